@@ -1,0 +1,1 @@
+src/chunkplan/napari.yaml

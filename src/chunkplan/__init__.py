@@ -1,0 +1,54 @@
+"""Process huge volumes interactively: only what is on screen is computed, in batches."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from chunkplan import ops
+from chunkplan._errors import Cancelled, ChunkplanError
+from chunkplan._graph.cancel import cancelled
+from chunkplan._graph.op import Op
+from chunkplan._graph.source import Source
+from chunkplan._grid import ArrayInfo, Box
+from chunkplan._pipeline.engine import Engine
+from chunkplan._pipeline.open import open  # noqa: A004
+from chunkplan._pipeline.pipeline import Pipeline
+
+if TYPE_CHECKING:
+    from napari.components import ViewerModel
+
+    from chunkplan._viewer.view import View
+
+__all__ = [
+    "ArrayInfo",
+    "Box",
+    "Cancelled",
+    "ChunkplanError",
+    "Engine",
+    "Op",
+    "Pipeline",
+    "Source",
+    "cancelled",
+    "open",
+    "ops",
+    "show",
+]
+
+
+def show(pipeline: Pipeline, viewer: ViewerModel | None = None) -> View:
+    """Add a pipeline to napari as a layer that computes only what is on screen.
+
+    Parameters
+    ----------
+    pipeline : Pipeline
+    viewer : napari.Viewer, optional
+        By default the current viewer, or a new one.
+
+    Returns
+    -------
+    View
+        With `layers`, `pipeline` (settable), `plan`, `done` and `overlay` (settable).
+    """
+    from chunkplan._viewer.view import open_view
+
+    return open_view(pipeline, viewer)

@@ -1,0 +1,32 @@
+"""The errors that a user can cause."""
+
+
+class ChunkplanError(Exception):
+    """Base of every error that a user can cause. The message names the cause."""
+
+
+class InputError(ChunkplanError, ValueError):
+    """An argument or a parameter is not valid."""
+
+
+class SourceError(ChunkplanError):
+    """A source cannot be opened."""
+
+
+class DeviceError(ChunkplanError):
+    """The device that was asked for does not work."""
+
+
+class ChunkError(ChunkplanError):
+    """A chunk could not be read or computed."""
+
+
+class Cancelled(ChunkplanError):
+    """Nobody wants the result any more."""
+
+
+def describe(error: BaseException) -> str:
+    """Say what went wrong, with the type only where the message may need it."""
+    if isinstance(error, ChunkplanError) and str(error):
+        return str(error)
+    return f"{type(error).__name__}: {error}".removesuffix(": ")

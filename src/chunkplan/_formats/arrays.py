@@ -1,0 +1,82 @@
+"""Any array-like, or a pyramid of them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkplan._errors import SourceError
+from chunkplan._formats.metadata import axes_named, plain_info, shrink_factors
+from chunkplan._formats.overrides import Overrides
+from chunkplan._graph.keys import array_token, digest, fresh_token, identity
+from chunkplan._graph.source import Source
+from chunkplan._grid import Shape
+
+# Up to this size, an array that is opened twice is compared by content and shares its chunks.
+_MOST_BYTES_HASHED = 16 * 2**20
+_CHUNKS_PER_COPY = 128
+
+
+class ArraySource(Source):
+    def __init__(self, arrays: Sequence[Any], overrides: Overrides) -> None:
+        if not arrays:
+            raise SourceError("a pyramid needs at least one level")
+        for array in arrays:
+            if not is_array_like(array):
+                raise SourceError(
+                    f"cannot open a {type(array).__name__}: give a path, a URL, an array "
+                    "(anything with shape, dtype and slicing) or a list of arrays"
+                )
+        self._arrays = tuple(arrays)
+        shapes = [tuple(map(int, array.shape)) for array in arrays]
+        chunks = [_chunks_of(array) for array in arrays]
+        axes = axes_named(getattr(arrays[0], "dims", None), len(shapes[0]))
+        infos = []
+        for array, shape, chunk_shape in zip(arrays, shapes, chunks, strict=True):
+            dtype = np.dtype(getattr(array.dtype, "numpy_dtype", array.dtype))
+            info = plain_info(shape, dtype, chunk_shape or shape, axes_named(axes, len(shape)))
+            infos.append(replace(info, voxel_size=shrink_factors(shapes[0], shape)))
+        if len({info.dtype for info in infos}) > 1:
+            raise SourceError(f"a pyramid has one dtype, not {[str(i.dtype) for i in infos]}")
+        self._infos = overrides.applied(infos, has_chunks=all(chunks))
+        self._name = f"{type(arrays[0]).__name__} {shapes[0]}"
+        self._token = digest([_token(array) for array in arrays], self._infos)
+        self._is_chunked = any(chunks)
+        if all(type(array) is np.ndarray for array in arrays):
+            self._batch, self._slots = _CHUNKS_PER_COPY, 2
+
+    def _read(self, level: int, regions: Sequence[tuple[slice, ...]]) -> list[NDArray[Any]]:
+        array, dtype = self._arrays[level], self._infos[level].dtype
+        return [np.array(_loaded(array[region]), dtype, order="C") for region in regions]
+
+
+def is_array_like(thing: object) -> bool:
+    return all(hasattr(thing, name) for name in ("shape", "dtype", "__getitem__"))
+
+
+def _loaded(part: Any) -> NDArray[Any]:
+    if hasattr(part, "__dask_graph__"):
+        # The engine already reads chunks side by side, and must know which thread is waiting.
+        part = part.compute(scheduler="synchronous")
+    return np.asarray(part.get() if hasattr(part, "__cuda_array_interface__") else part)
+
+
+def _chunks_of(array: Any) -> Shape | None:
+    """zarr and h5py give a shape, dask and xarray every size, tensorstore a layout."""
+    layout = getattr(array, "chunk_layout", None)
+    chunks = layout.read_chunk.shape if layout is not None else getattr(array, "chunks", None)
+    if not isinstance(chunks, tuple | list) or len(chunks) != len(array.shape):
+        return None
+    sides = [max(side) if isinstance(side, tuple) else side for side in chunks]
+    return tuple(map(int, sides)) if all(sides) else None
+
+
+def _token(array: Any) -> str:
+    # An array can change, so a second opening must not be served the first one's chunks.
+    if type(array) is np.ndarray and array.nbytes <= _MOST_BYTES_HASHED:
+        return identity(array) + array_token(array)
+    return fresh_token()

@@ -1,0 +1,72 @@
+"""What the user says about a source, over what its metadata says."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from chunkplan._errors import InputError
+from chunkplan._graph.tiling import with_spatial_sides
+from chunkplan._grid import ArrayInfo, Kind, Shape
+from chunkplan._grid.info import per_axis, spatial_axes, whole_per_axis
+
+_PLANE_CHUNKS = (512, 512)
+_VOLUME_CHUNKS = (32, 128, 128)
+
+
+@dataclass(frozen=True)
+class Overrides:
+    axes: str | Sequence[str] | None = None
+    voxel_size: float | Sequence[float] | None = None
+    units: str | Sequence[str | None] | None = None
+    chunks: int | Sequence[int] | None = None
+    kind: Kind | None = None
+    offset: Sequence[float] | None = None
+
+    def applied(self, infos: Sequence[ArrayInfo], *, has_chunks: bool) -> tuple[ArrayInfo, ...]:
+        """`has_chunks` is false where the chunks in `infos` mean nothing."""
+        finest = infos[0] if self.axes is None else replace(infos[0], axes=_letters(self.axes))
+        changes: dict[str, Any] = {"axes": finest.axes, "kind": self.kind or finest.kind}
+        if self.units is not None:
+            changes["units"] = _merged(self.units, finest.units, finest.axes, "units")
+        if self.chunks is not None:
+            changes["chunks"] = whole_per_axis(self.chunks, finest.axes, 1, "chunks")
+        elif not has_chunks:
+            changes["chunks"] = _default_chunks(finest)
+        if self.voxel_size is not None:
+            sizes = _merged(self.voxel_size, finest.voxel_size, finest.axes, "voxel_size")
+            finest = replace(finest, voxel_size=sizes)
+        if self.offset is not None:
+            finest = replace(finest, offset=tuple(self.offset))
+        return tuple(replace(_rescaled(info, infos[0], finest), **changes) for info in infos)
+
+
+def _letters(axes: str | Sequence[str]) -> tuple[str, ...]:
+    try:
+        return tuple(letter.lower() for letter in axes if letter not in (" ", ","))
+    except (TypeError, AttributeError):
+        raise InputError(f"axes must be letters from t c z y x, not {axes!r}") from None
+
+
+def _merged(given: Any, known: Sequence[Any], axes: tuple[str, ...], what: str) -> tuple[Any, ...]:
+    values = per_axis(given, axes, ..., what)
+    return tuple(old if new is ... else new for new, old in zip(values, known, strict=True))
+
+
+def _rescaled(info: ArrayInfo, old: ArrayInfo, new: ArrayInfo) -> ArrayInfo:
+    """A level, kept in its place in the pyramid when level 0 goes from `old` to `new`."""
+    if (old.voxel_size, old.offset) == (new.voxel_size, new.offset):
+        return info
+    sizes, offsets = [], []
+    for axis, size in enumerate(new.voxel_size):
+        unit = old.voxel_size[axis]
+        sizes.append(info.voxel_size[axis] / unit * size)
+        offsets.append(new.offset[axis] + (info.offset[axis] - old.offset[axis]) / unit * size)
+    return replace(info, voxel_size=tuple(sizes), offset=tuple(offsets))
+
+
+def _default_chunks(info: ArrayInfo) -> Shape:
+    spatial = spatial_axes(info.axes)
+    sides = _VOLUME_CHUNKS if len(spatial) == len(_VOLUME_CHUNKS) else _PLANE_CHUNKS
+    return with_spatial_sides(info, dict(zip(spatial, sides, strict=False)))

@@ -1,0 +1,79 @@
+"""``synthetic://cells``: fluorescent nuclei, drawn on demand at any size."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkplan._errors import SourceError
+from chunkplan._formats.overrides import Overrides
+from chunkplan._graph.keys import digest
+from chunkplan._graph.source import Source
+from chunkplan._grid import ArrayInfo, Shape, default_axes
+
+_DEFAULTS = {"shape": "4096,16384,16384", "seed": "0"}
+_VOXEL_MICROMETRES = 0.5
+_CHUNKS = (8, 256, 256)
+_COARSEST_SIDE = 256
+_LONGEST_SIDE = 2**31 - 1
+
+
+class CellsSource(Source):
+    _name = "cells"
+    _slots = None
+    _batch = 4
+    _is_chunked = False
+
+    def __init__(self, url: str, overrides: Overrides) -> None:
+        shape, self._seed = _parsed(url)
+        infos = [_level(shape, 1)]
+        while max(infos[-1].shape) > _COARSEST_SIDE:
+            infos.append(_level(shape, 2 ** len(infos)))
+        self._infos = overrides.applied(infos, has_chunks=True)
+        self._token = digest(self._name, self._seed, self._infos)
+
+    def _read(self, level: int, regions: Sequence[tuple[slice, ...]]) -> list[NDArray[Any]]:
+        from chunkplan._kernels import cells, jit
+
+        arrays = []
+        for region in regions:
+            shape = tuple(axis.stop - axis.start for axis in region)
+            z, y, x = (0, *(axis.start for axis in region))[-3:]
+            array = np.empty(shape, np.uint8)
+            volume = array.reshape((1, *shape)[-3:])
+            jit.launch(cells.draw, volume, z, y, x, 2**level, self._seed)
+            arrays.append(array)
+        return arrays
+
+
+def _parsed(url: str) -> tuple[Shape, int]:
+    parts = urlsplit(url)
+    if parts.netloc.lower() != "cells" or parts.path.strip("/"):
+        raise SourceError(f"there is no {url}; the synthetic volume is synthetic://cells")
+    options = _DEFAULTS | dict(parse_qsl(parts.query, keep_blank_values=True))
+    if unknown := options.keys() - _DEFAULTS.keys():
+        raise SourceError(f"synthetic://cells takes shape and seed, not {min(unknown)!r}")
+    try:
+        shape, seed = tuple(map(int, options["shape"].split(","))), int(options["seed"])
+    except ValueError:
+        raise SourceError(f"shape and seed must be whole numbers in {url}") from None
+    if len(shape) not in (2, 3) or not all(1 <= side <= _LONGEST_SIDE for side in shape):
+        raise SourceError(f"shape must be 2 or 3 sizes from 1 to {_LONGEST_SIDE} in {url}")
+    return shape, seed % 2**31
+
+
+def _level(finest: Shape, factor: int) -> ArrayInfo:
+    ndim = len(finest)
+    return ArrayInfo(
+        shape=tuple(-(-side // factor) for side in finest),
+        dtype=np.dtype(np.uint8),
+        chunks=_CHUNKS[-ndim:],
+        axes=default_axes(ndim),
+        voxel_size=(_VOXEL_MICROMETRES * factor,) * ndim,
+        offset=(0.0,) * ndim,
+        units=("micrometer",) * ndim,
+    )

@@ -1,0 +1,1 @@
+"""The `Op` and `Source` contracts, cutting ops into stages, and the plan."""

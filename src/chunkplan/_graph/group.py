@@ -1,0 +1,71 @@
+"""Cut a list of ops into the groups that become stages."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from chunkplan._errors import InputError
+from chunkplan._graph.blocks import Padding
+from chunkplan._graph.keys import digest, op_key
+from chunkplan._graph.op import Op
+
+
+class OpGroup:
+    """The ops of one stage, and how they ask to be scheduled."""
+
+    def __init__(self, ops: Sequence[Op], padding: Padding, upstream_lineage: str) -> None:
+        last = ops[-1]  # Only a group's last op can have any of these settings.
+        self.ops, self.padding = tuple(ops), padding
+        self.name = "+".join(op.name for op in ops)
+        self.ops_key = digest([op_key(op) for op in ops])
+        self.lineage = digest(upstream_lineage, self.ops_key, padding)
+        self.block = last.block
+        self.buckets = tuple(last.buckets)
+        self.batch = _batch_limit(last)
+        self.slots = last.slots or (1 if self.batch else None)
+        self.cost = last.cost if len(ops) == 1 else None
+        self.needs_full_blocks = self.batch is not None or last.block is not None
+        self.has_fixed_grid = self.needs_full_blocks or last.cache
+
+
+def cut(ops: Sequence[Op]) -> Iterator[list[Op]]:
+    group: list[Op] = []
+    for op in ops:
+        _check_settings(op)
+        stands_alone = bool(op.batch or op.buckets or op.slots)
+        if stands_alone and group:
+            yield group
+            group = []
+        group.append(op)
+        if stands_alone or op.cache or op.block is not None:
+            yield group
+            group = []
+    if group:
+        yield group
+
+
+def _batch_limit(op: Op) -> int | None:
+    if not op.buckets:
+        return op.batch
+    return max((size for size in op.buckets if size <= (op.batch or size)), default=op.batch)
+
+
+def _check_settings(op: object) -> None:
+    if not isinstance(op, Op):
+        is_class = isinstance(op, type) and issubclass(op, Op)
+        hint = ": call it with its parameters" if is_class else ""
+        raise InputError(f"{op!r} is not an op{hint}")
+    if not isinstance(op.buckets, tuple | list):
+        raise InputError(f"{op.name}'s buckets must be a tuple, not {op.buckets!r}")
+    counts = [("batch", op.batch), ("slots", op.slots), *(("buckets", b) for b in op.buckets)]
+    for setting, count in counts:
+        if count is not None and not (isinstance(count, int | np.integer) and count >= 1):
+            raise InputError(f"{op.name}'s {setting} must be at least 1 and whole, not {count!r}")
+    if op.device not in ("cpu", "any"):
+        raise InputError(f"{op.name}'s device must be 'cpu' or 'any', not {op.device!r}")
+    if op.cost is not None and np.shape(op.cost) != (2,):
+        raise InputError(f"{op.name}'s cost must be (overhead, per_block), not {op.cost!r}")
+    if np.any(op.overlap):
+        raise InputError(f"{op.name} sets overlap, and blending blocks is not supported")

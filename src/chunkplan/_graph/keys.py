@@ -1,0 +1,75 @@
+"""Keys that are equal only when two computations give the same voxels."""
+
+from __future__ import annotations
+
+import enum
+import hashlib
+import uuid
+import weakref
+from pathlib import PurePath
+from types import FunctionType
+
+import numpy as np
+from pydantic import BaseModel
+
+from chunkplan._graph.op import Op
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, PurePath, np.generic, np.dtype)
+_identities: dict[int, str] = {}
+
+
+def digest(*parts: object) -> str:
+    """Hash values whose `repr` says everything about them."""
+    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
+
+
+def fresh_token() -> str:
+    return uuid.uuid4().hex
+
+
+def identity(thing: object) -> str:
+    """A token for one object. Unlike its `id`, no later object can get the same one."""
+    if id(thing) not in _identities:
+        try:
+            weakref.finalize(thing, _identities.pop, id(thing), None)
+        except TypeError:
+            return fresh_token()
+    return _identities.setdefault(id(thing), fresh_token())
+
+
+def array_token(array: np.ndarray) -> str:
+    if array.dtype.hasobject:
+        return fresh_token()
+    content = hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return digest(array.shape, array.dtype, content.hexdigest())
+
+
+def op_key(op: Op) -> str:
+    # A class counts by identity as well as by code: the same code may close over other values.
+    classes = [cls for cls in type(op).__mro__ if cls not in Op.__mro__]
+    code = [
+        (name, member.__code__.co_code, member.__code__.co_consts, member.__code__.co_names)
+        for cls in classes
+        for name, member in vars(cls).items()
+        if isinstance(member, FunctionType)
+    ]
+    return digest(code, _token(op), _token(op.cache_token()))
+
+
+def _token(value: object) -> object:
+    if isinstance(value, enum.Enum):
+        return identity(type(value)), value.name
+    if isinstance(value, _PLAIN):
+        return value
+    if isinstance(value, tuple | list):
+        return type(value).__name__, [_token(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return "set", sorted(repr(_token(item)) for item in value)
+    if isinstance(value, dict):
+        return "dict", _token(list(value.items()))
+    if isinstance(value, np.ndarray):
+        return "array", array_token(value)
+    if isinstance(value, BaseModel):
+        fields = {name: getattr(value, name) for name in type(value).model_fields}
+        return identity(type(value)), _token(fields)
+    return "object", identity(value)

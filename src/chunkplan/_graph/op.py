@@ -1,0 +1,131 @@
+"""The contract that every op follows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from chunkplan._errors import InputError
+from chunkplan._grid import ArrayInfo, Box
+
+
+class Op(BaseModel):
+    """An operation on blocks. Its fields are its parameters, and its controls in the widget.
+
+    Attributes
+    ----------
+    name : str
+        Names the op in plans and statistics. The default is the class's name in lower case.
+    halo : int or tuple of int
+        Voxels of context read on each side. An int applies to the spatial axes. May be a
+        property.
+    batch : int or None
+        The most blocks per call.
+    slots : int or None
+        The most calls at once: 1 by default when `batch` or `buckets` is set.
+    buckets : tuple of int
+        The only batch sizes that the op accepts. The engine pads a batch up to one.
+    cost : (float, float) or None
+        Seconds per call and per block, for `Plan.seconds`. Measured when None.
+    block : tuple of int or None
+        A fixed shape for the op's output blocks.
+    cache : bool
+        Keep this op's output, so that editing later ops does not run it again.
+    device : {"cpu", "any"}
+        With "any", blocks are CuPy arrays on a GPU and NumPy arrays otherwise.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True)
+
+    name: ClassVar[str] = "op"
+    halo: ClassVar[Any] = 0
+    batch: ClassVar[int | None] = None
+    slots: ClassVar[int | None] = None
+    overlap: ClassVar[int | tuple[int, ...]] = 0
+    buckets: ClassVar[tuple[int, ...]] = ()
+    cost: ClassVar[tuple[float, float] | None] = None
+    block: ClassVar[int | tuple[int, ...] | None] = None
+    cache: ClassVar[bool] = False
+    device: ClassVar[str] = "cpu"
+
+    def __init__(self, *values: Any, **parameters: Any) -> None:
+        cls = type(self)
+        positional = dict(zip(cls.model_fields, values, strict=False))
+        if len(positional) < len(values) or positional.keys() & parameters.keys():
+            raise InputError(f"{_label(cls)} {_takes(cls)}, each at most once")
+        try:
+            super().__init__(**positional, **parameters)
+        except ValidationError as error:
+            raise InputError(_explain(cls, error)) from None
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        super().__pydantic_init_subclass__(**kwargs)
+        if "name" not in cls.model_fields and cls.name == Op.name and "name" not in vars(cls):
+            cls.name = cls.__name__.lower()
+
+    def apply(self, block: Any) -> Any:
+        """Process a block that includes the halo. Return its shape, or that less the halo."""
+        raise NotImplementedError(f"{type(self).__name__} must define apply or apply_batch")
+
+    def apply_at(self, block: Any, box: Box) -> Any:
+        """Like `apply`. `box` is where the block lies; it may reach past the volume."""
+        return self.apply(block)
+
+    def apply_batch(self, blocks: Any, boxes: Sequence[Box]) -> Any:
+        """Process the ``(n, ...)`` array `blocks`, and return the n results in order."""
+        results = [self.apply_at(block, box) for block, box in zip(blocks, boxes, strict=True)]
+        for result in results:
+            if not hasattr(result, "shape"):
+                raise TypeError(f"apply returned {type(result).__name__}, not an array")
+        return results[0][None] if len(results) == 1 else np.stack(results)
+
+    def output_info(self, info: ArrayInfo) -> ArrayInfo:
+        """Describe the result, given the input. Override this to change the dtype or kind."""
+        return info
+
+    def cache_token(self) -> object:
+        """Whatever else decides the result, such as the checksum of a file of weights."""
+        return None
+
+    def _at_level(self, info: ArrayInfo, finest: ArrayInfo) -> Self:
+        """This op with its sizes in voxels of the level that `info` describes."""
+        return self
+
+
+class KernelOp(Op):
+    """A built-in op: it runs on any device, on any leading axes, and returns no halo."""
+
+    name = "op"
+    device = "any"
+
+    def apply_batch(self, blocks: Any, boxes: Sequence[Box]) -> Any:
+        return self.apply(blocks)
+
+
+def _label(cls: type[Op]) -> str:
+    return str(getattr(cls, "name", cls.__name__))
+
+
+def _takes(cls: type[Op]) -> str:
+    return f"takes {', '.join(cls.model_fields) or 'no parameters'}"
+
+
+def _explain(cls: type[Op], error: ValidationError) -> str:
+    problems: dict[object, str] = {}
+    for detail in error.errors():
+        field = detail["loc"][0] if detail["loc"] else None
+        reason = detail["msg"].removeprefix("Value error, ")
+        if detail["type"] == "missing":
+            text = f"{field} is required"
+        elif detail["type"] == "extra_forbidden":
+            text = f"there is no parameter {field!r}; it {_takes(cls)}"
+        elif field is None:
+            text = reason
+        else:
+            text = f"{field} cannot be {detail['input']!r}: {reason[:1].lower()}{reason[1:]}"
+        problems.setdefault(field, text)
+    return f"{_label(cls)}: {'; '.join(problems.values())}"

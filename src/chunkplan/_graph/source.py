@@ -1,0 +1,56 @@
+"""The contract that every source follows."""
+
+from __future__ import annotations
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from chunkplan._errors import InputError
+from chunkplan._grid import ArrayInfo
+
+
+class Source(ABC):
+    """A stored volume and its pyramid, as `open` returns it."""
+
+    _name: str
+    _token: str
+    """Equal only for sources with equal voxels."""
+    _infos: tuple[ArrayInfo, ...]
+    _batch = 1
+    """The most regions per `_read`."""
+    _slots: int | None = 4
+    """The most `_read` calls at once; None for a source that computes and so needs a core."""
+    _is_chunked = True
+    """Whether touching a voxel costs as much as reading its whole chunk."""
+
+    @property
+    def num_levels(self) -> int:
+        """The number of stored levels."""
+        return len(self._infos)
+
+    def info(self, level: int = 0) -> ArrayInfo:
+        """Describe a stored level."""
+        return self._infos[checked_level(level, self.num_levels)]
+
+    @abstractmethod
+    def _read(self, level: int, regions: Sequence[tuple[slice, ...]]) -> list[NDArray[Any]]:
+        """Read each region, which may be strided, into an array that shares no memory."""
+
+    def __repr__(self) -> str:
+        info = self.info()
+        return f"<Source {self._name}: {info.shape} {info.dtype}, {self.num_levels} level(s)>"
+
+
+def checked_level(level: int, count: int) -> int:
+    try:
+        number = operator.index(level)
+    except TypeError:
+        raise InputError(f"a level is a whole number, not {level!r}") from None
+    if not 0 <= number < count:
+        levels = "the only level is 0" if count == 1 else f"the levels are 0 to {count - 1}"
+        raise InputError(f"there is no level {number}; {levels}")
+    return number

@@ -1,0 +1,19 @@
+"""Boxes, chunk grids, sets of chunks and the description of an array."""
+
+from chunkplan._grid.box import Box, BoxLike, Index, Shape, as_box
+from chunkplan._grid.chunk_grid import ChunkGrid
+from chunkplan._grid.chunk_set import ChunkSet
+from chunkplan._grid.info import ArrayInfo, Kind, default_axes
+
+__all__ = [
+    "ArrayInfo",
+    "Box",
+    "BoxLike",
+    "ChunkGrid",
+    "ChunkSet",
+    "Index",
+    "Kind",
+    "Shape",
+    "as_box",
+    "default_axes",
+]

@@ -1,0 +1,129 @@
+"""Axis-aligned boxes, and the ways in which a user may write one."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from types import EllipsisType
+from typing import Any, TypeAlias
+
+from chunkplan._errors import InputError
+
+Shape: TypeAlias = tuple[int, ...]
+Index: TypeAlias = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True, init=False)
+class Box:
+    """The voxels from `start` up to, but not including, `stop` on each axis."""
+
+    start: Index
+    stop: Index
+
+    def __init__(self, start: Sequence[int], stop: Sequence[int]) -> None:
+        try:
+            object.__setattr__(self, "start", tuple(map(operator.index, start)))
+            object.__setattr__(self, "stop", tuple(map(operator.index, stop)))
+        except TypeError:
+            raise InputError(
+                f"a box needs a whole number per axis, not {start!r} and {stop!r}"
+            ) from None
+        if len(self.start) != len(self.stop):
+            raise InputError(f"a box's start {start} and stop {stop} differ in length")
+
+    @property
+    def shape(self) -> Shape:
+        """The number of voxels on each axis."""
+        return tuple(map(operator.sub, self.stop, self.start))
+
+    @property
+    def size(self) -> int:
+        """The number of voxels."""
+        return math.prod(self.shape)
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        """The index that picks this box out of the whole array."""
+        return tuple(map(slice, self.start, self.stop))
+
+    def __str__(self) -> str:
+        return ",".join(f"{a}:{b}" for a, b in zip(self.start, self.stop, strict=True))
+
+
+BoxLike: TypeAlias = (
+    Box | slice | int | EllipsisType | Sequence[slice | int | EllipsisType] | None
+)
+
+
+def whole(shape: Shape) -> Box:
+    return Box((0,) * len(shape), shape)
+
+
+def intersect(a: Box, b: Box) -> Box:
+    start = tuple(map(max, a.start, b.start))
+    return Box(start, tuple(map(max, start, map(min, a.stop, b.stop))))
+
+
+def grow(box: Box, margin: Shape) -> Box:
+    return Box(
+        tuple(map(operator.sub, box.start, margin)), tuple(map(operator.add, box.stop, margin))
+    )
+
+
+def slices_within(inner: Box, outer: Box) -> tuple[slice, ...]:
+    """The index that picks `inner` out of an array which holds `outer`."""
+    return tuple(
+        slice(a - origin, b - origin)
+        for a, b, origin in zip(inner.start, inner.stop, outer.start, strict=True)
+    )
+
+
+def points(box: Box) -> Iterator[Index]:
+    return itertools.product(*map(range, box.start, box.stop))
+
+
+def as_box(box: BoxLike, shape: Shape) -> Box:
+    """Check a user's box against an array's shape. Unlike NumPy, it never clips."""
+    if box is None:
+        return whole(shape)
+    if not isinstance(box, Box):
+        box = _from_slices(list(box) if isinstance(box, tuple | list) else [box], shape)
+    if len(box.start) != len(shape):
+        raise InputError(f"the box {box} has {len(box.start)} axes, but the shape is {shape}")
+    for axis, (start, stop, length) in enumerate(zip(box.start, box.stop, shape, strict=True)):
+        if not (0 <= start <= length and 0 <= stop <= length):
+            raise InputError(f"the box {box} is outside the shape {shape} on axis {axis}")
+        if start > stop:
+            raise InputError(f"the box {box} stops before it starts on axis {axis}")
+    return box
+
+
+def _from_slices(items: list[Any], shape: Shape) -> Box:
+    at = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
+    before, after = items[:at], items[at + 1 :]
+    unnamed = len(shape) - len(before) - len(after)
+    if unnamed < 0:
+        raise InputError(f"the box has {len(shape) - unnamed} axes, but the shape is {shape}")
+    spans = map(_span, [*before, *[slice(None)] * unnamed, *after], shape)
+    return Box(*zip(*spans, strict=True))
+
+
+def _span(item: Any, length: int) -> tuple[int, int]:
+    def position(value: Any, default: int) -> int:
+        if value is None and isinstance(item, slice):
+            return default
+        try:
+            number = operator.index(value)
+        except TypeError:
+            raise InputError(f"a box is made of slices of whole numbers, not {item!r}") from None
+        return number + length if -length <= number < 0 else number
+
+    if not isinstance(item, slice):
+        start = position(item, 0)
+        return start, start + 1
+    if item.step not in (None, 1):
+        raise InputError(f"a box has no step, but {item!r} does; read a coarser level instead")
+    return position(item.start, 0), position(item.stop, length)

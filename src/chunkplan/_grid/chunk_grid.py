@@ -1,0 +1,72 @@
+"""A regular grid of chunks over an array."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+from chunkplan._grid.box import Box, Index, Shape, points
+
+# Sorting costs time per chunk, and past this size a box is no view.
+_MOST_CHUNKS_SORTED = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class ChunkGrid:
+    """A *span* is a box of chunk indices; every other box is in voxels."""
+
+    shape: Shape
+    chunks: Shape
+
+    def cell(self, index: Index) -> Box:
+        """The chunk at its full size, which may reach past the array."""
+        start = tuple(map(operator.mul, index, self.chunks))
+        return Box(start, tuple(map(operator.add, start, self.chunks)))
+
+    def box(self, index: Index) -> Box:
+        start = tuple(map(operator.mul, index, self.chunks))
+        return Box(start, tuple(map(min, map(operator.add, start, self.chunks), self.shape)))
+
+    def span_box(self, span: Box) -> Box:
+        return Box(
+            tuple(map(operator.mul, span.start, self.chunks)),
+            tuple(map(min, map(operator.mul, span.stop, self.chunks), self.shape)),
+        )
+
+    def covering(self, box: Box) -> Box:
+        """The span of the chunks that `box` touches."""
+        first = tuple(map(operator.floordiv, box.start, self.chunks))
+        if any(map(operator.ge, box.start, box.stop)):
+            return Box(first, first)
+        return Box(first, [-(-b // c) for b, c in zip(box.stop, self.chunks, strict=True)])
+
+    def pieces(
+        self, box: Box, within: Box
+    ) -> Iterator[tuple[Index, tuple[slice, ...], tuple[slice, ...]]]:
+        """Each chunk under `box`, its part of `box`, and that part's place in `within`."""
+        indices, parts, places = [], [], []
+        for start, stop, origin, side in zip(
+            box.start, box.stop, within.start, self.chunks, strict=True
+        ):
+            along = range(start // side, -(-stop // side) if stop > start else 0)
+            ends = [(i * side, max(start, i * side), min(stop, (i + 1) * side)) for i in along]
+            indices.append(along)
+            parts.append([slice(a - edge, b - edge) for edge, a, b in ends])
+            places.append([slice(a - origin, b - origin) for _, a, b in ends])
+        return zip(product(*indices), product(*parts), product(*places), strict=True)
+
+    def centre_first(self, box: Box) -> Iterator[Index]:
+        """The chunks under `box`, nearest its centre first; a great many come in C order."""
+        span = self.covering(box)
+        if span.size > _MOST_CHUNKS_SORTED:
+            return points(span)
+        squares = [
+            [((2 * i + 1) * side - start - stop) ** 2 for i in range(first, last)]
+            for first, last, side, start, stop in zip(
+                span.start, span.stop, self.chunks, box.start, box.stop, strict=True
+            )
+        ]
+        by_distance = sorted(zip(map(sum, product(*squares)), points(span), strict=True))
+        return (index for _, index in by_distance)

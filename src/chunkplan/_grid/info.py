@@ -1,0 +1,121 @@
+"""What is known about an array without reading it."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias, TypeVar, get_args
+
+import numpy as np
+
+from chunkplan._errors import InputError
+from chunkplan._grid.box import Shape
+
+Kind: TypeAlias = Literal["image", "label", "mask"]
+_T = TypeVar("_T")
+_AXES = ("t", "c", "z", "y", "x")
+
+
+@dataclass(frozen=True)
+class ArrayInfo:
+    """One level of a volume. Make a changed copy with `dataclasses.replace`.
+
+    Attributes
+    ----------
+    shape, chunks : tuple of int
+        In voxels of this level.
+    dtype : numpy.dtype
+        Always in native byte order.
+    axes : tuple of str
+        Letters from ``t c z y x``.
+    voxel_size, offset : tuple of float
+        Per axis, in `units`. The offset is the position of the first voxel's centre.
+    units : tuple of str or None
+        Per axis, as the file spells them; None where it gives none.
+    kind : {"image", "label", "mask"}
+    """
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    chunks: Shape
+    axes: tuple[str, ...]
+    voxel_size: tuple[float, ...]
+    offset: tuple[float, ...]
+    units: tuple[str | None, ...]
+    kind: Kind = "image"
+
+    def __post_init__(self) -> None:
+        converters: dict[str, Callable[[Any], object]] = {
+            "shape": operator.index,
+            "chunks": operator.index,
+            "axes": str,
+            "voxel_size": float,
+            "offset": float,
+            "units": lambda unit: str(unit) if unit else None,
+        }
+        for name, convert in converters.items():
+            given = getattr(self, name)
+            try:
+                values = tuple(map(convert, given))
+            except (TypeError, ValueError):
+                raise InputError(f"{name} cannot be {given!r}") from None
+            if len(values) != len(self.shape):
+                raise InputError(f"{name} {given!r} does not fit the shape {self.shape}")
+            object.__setattr__(self, name, values)
+        object.__setattr__(self, "dtype", np.dtype(self.dtype).newbyteorder("="))
+        self._check()
+
+    def _check(self) -> None:
+        if min(self.shape, default=0) < 1:
+            raise InputError(f"an array of shape {self.shape} has no voxels")
+        if self.dtype.kind not in "biufc":
+            raise InputError(f"voxels must be numbers, not {self.dtype}")
+        if min(self.chunks) < 1:
+            raise InputError(f"chunks must be positive, not {self.chunks}")
+        if len(set(self.axes) & set(_AXES)) != len(self.axes):
+            raise InputError(f"axes must be distinct letters from t c z y x, not {self.axes}")
+        if not all(0 < size < math.inf for size in self.voxel_size):
+            raise InputError(f"voxel_size must be positive and finite, not {self.voxel_size}")
+        if not all(map(math.isfinite, self.offset)):
+            raise InputError(f"offset must be finite, not {self.offset}")
+        if self.kind not in get_args(Kind):
+            raise InputError(f"kind must be 'image', 'label' or 'mask', not {self.kind!r}")
+        if self.kind != "image" and self.dtype.kind not in "biu":
+            raise InputError(f"a {self.kind} must have an integer dtype, not {self.dtype}")
+
+
+def default_axes(ndim: int) -> tuple[str, ...]:
+    if not 1 <= ndim <= len(_AXES):
+        raise InputError(f"an array must have 1 to {len(_AXES)} axes (t c z y x), not {ndim}")
+    return _AXES[-ndim:]
+
+
+def spatial_axes(axes: tuple[str, ...]) -> tuple[int, ...]:
+    return tuple(i for i, letter in enumerate(axes) if letter in "zyx")
+
+
+def per_axis(value: Any, axes: tuple[str, ...], others: _T, what: str) -> tuple[Any | _T, ...]:
+    """Spread one value, or one per spatial axis, over all axes; the rest get `others`."""
+    spatial = spatial_axes(axes)
+    values = tuple(value) if isinstance(value, tuple | list | np.ndarray) else None
+    if values is None:
+        values = (value,) * len(spatial)
+    if len(values) == len(axes):
+        return values
+    if len(values) != len(spatial):
+        raise InputError(
+            f"{what} has {len(values)} values, but the axes are {''.join(axes)}: "
+            f"give one value, or one for each of {''.join(axes[i] for i in spatial)}"
+        )
+    given = dict(zip(spatial, values, strict=True))
+    return tuple(given.get(axis, others) for axis in range(len(axes)))
+
+
+def whole_per_axis(value: Any, axes: tuple[str, ...], least: int, what: str) -> Shape:
+    """`per_axis` for whole numbers; time and channel axes get `least` unless given."""
+    values = per_axis(value, axes, least, what)
+    if not all(isinstance(v, int | np.integer) and v >= least for v in values):
+        raise InputError(f"{what} must be whole numbers of at least {least}, not {value!r}")
+    return tuple(map(int, values))

@@ -1,0 +1,1 @@
+"""Kernel sources for each device, and their compilation."""

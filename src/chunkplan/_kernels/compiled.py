@@ -1,0 +1,26 @@
+"""Kernels that this process has ready to launch."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias
+
+Kernel: TypeAlias = Callable[..., Any]
+
+_ready: dict[Hashable, Kernel] = {}
+_building = threading.Lock()
+
+
+def kernel_for(key: Hashable, build: Callable[[], Kernel]) -> Kernel:
+    """Build a kernel once, however many workers ask for it at the same time."""
+    if key not in _ready:
+        with _building:
+            if key not in _ready:
+                _ready[key] = build()
+    return _ready[key]
+
+
+def compile_count() -> int:
+    """How many kernels have been compiled or loaded from disk."""
+    return len(_ready)

@@ -1,0 +1,1 @@
+"""`Pipeline`, `Engine`, `open` and the dask array."""

@@ -1,0 +1,109 @@
+"""A pipeline's level as a dask array."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import dask.array as da
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkplan._graph.keys import digest
+from chunkplan._grid import Shape
+from chunkplan._grid.info import spatial_axes
+from chunkplan._pipeline.window import Window
+from chunkplan._schedule.admission import max_batch
+
+if TYPE_CHECKING:
+    from chunkplan._pipeline.pipeline import Pipeline
+
+_BLOCK_BYTES = 32 * 2**20
+_MOST_BLOCK_BYTES = 256 * 2**20
+
+display_slicer: ContextVar[Callable[[Window], Any] | None] = ContextVar("slicer", default=None)
+"""Set while a viewer slices for display. It gives a stand-in for a window, or None."""
+
+
+class LazyArray(da.Array):
+    """A dask array whose basic slices build no task per chunk, and compute as one request.
+
+    Everything else is ordinary dask, over blocks that are each one request.
+    """
+
+    _window: Window
+    _blocks: Shape
+    _original_name: str | None = None
+
+    def __getitem__(self, key: Any) -> Any:
+        window = self._window.narrowed(key) if self._is_unchanged else None
+        if window is None:
+            return super().__getitem__(key)
+        slicer = display_slicer.get()
+        stand_in = None if slicer is None else slicer(window)
+        return _over(window, self._blocks) if stand_in is None else stand_in
+
+    def compute(self, **kwargs: Any) -> Any:
+        if not self._is_unchanged:
+            return super().compute(**kwargs)
+        array = np.asarray(self._window)
+        return array if array.ndim else array[()]
+
+    @property
+    def _is_unchanged(self) -> bool:
+        """Assigning to a dask array replaces its graph and its name in place."""
+        return bool(self.name == self._original_name)
+
+
+def lazy_array(pipeline: Pipeline, level: int, blocks: Shape) -> LazyArray:
+    info = pipeline.info(level)
+    return _over(Window(pipeline, level, info.dtype, tuple(map(range, info.shape))), blocks)
+
+
+def batch_blocks(pipeline: Pipeline, level: int) -> Shape:
+    """Blocks of many chunks: dask asks for a block per thread, too few to fill a batch."""
+    stage, _ = pipeline._stage_for(level, None)
+    axes = spatial_axes(pipeline.info(level).axes)
+    return grown_blocks(pipeline, level, stage.grid.chunks, axes)
+
+
+def grown_blocks(pipeline: Pipeline, level: int, start: Shape, axes: Sequence[int]) -> Shape:
+    """`start`, doubled along `axes` until it is worth a task and can fill a batch."""
+    stage, box = pipeline._stage_for(level, None)
+    for_batch = max_batch(stage) * stage.full_chunk_bytes
+    wanted = min(max(_BLOCK_BYTES, for_batch), _MOST_BLOCK_BYTES)
+    blocks = list(map(min, start, box.shape))
+    while math.prod(blocks) * stage.dtype.itemsize < wanted:
+        if not (growing := [axis for axis in axes if blocks[axis] < box.shape[axis]]):
+            break
+        axis = min(growing, key=blocks.__getitem__)
+        blocks[axis] = min(2 * blocks[axis], box.shape[axis])
+    return tuple(blocks)
+
+
+def _over(window: Window, blocks: Shape) -> LazyArray:
+    pipeline = window.pipeline
+    chunks = tuple(
+        _block_sizes(pick, side)
+        for pick, side in zip(window.picks, blocks, strict=True)
+        if isinstance(pick, range)
+    )
+    name = f"chunkplan-{digest(pipeline._node.lineage, window.level, window.picks, blocks)}"
+    meta = np.empty((0,) * window.ndim, window.dtype)
+    plain = da.from_array(window, chunks, name, asarray=True, fancy=False, getitem=_read, meta=meta)
+    array = LazyArray(plain.dask, plain.name, plain.chunks, meta=meta)
+    array._window, array._blocks, array._original_name = window, blocks, array.name
+    return array
+
+
+def _read(window: Window, key: Any, asarray: bool = True, lock: Any = None) -> NDArray[Any]:
+    return np.asarray(window[key])
+
+
+def _block_sizes(pick: range, side: int) -> Shape:
+    """Cut a range where the whole array's blocks meet."""
+    first = min(len(pick), side - pick.start % side)
+    full, last = divmod(len(pick) - first, side)
+    return (first, *(side,) * full, *([last] if last else []))

@@ -1,0 +1,106 @@
+"""The engine: one cache, one scheduler and one device, shared by pipelines."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+import re
+import threading
+from typing import Self
+
+from chunkplan._devices import DeviceChoice
+from chunkplan._errors import InputError
+from chunkplan._graph.stage import Resources
+from chunkplan._kernels.compiled import compile_count
+from chunkplan._schedule.driver import Driver
+from chunkplan._schedule.state import State
+from chunkplan._schedule.stats import EngineStats
+
+_MEMORY = re.compile(r"\s*(\d+\.?\d*(?:e\d{1,2})?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+class Engine:
+    """Runs pipelines and holds their chunks. Use it as a context manager, or `close` it.
+
+    Parameters
+    ----------
+    device : str, default "auto"
+        "cpu", "cuda" or "cuda:N". "auto" takes a GPU that works, and otherwise the CPU.
+    memory : str or int, default "4GB"
+        The budget for held chunks and work in flight: bytes, or text such as "512MiB".
+    workers : int, optional
+        The most calls computing at once. By default, one per core.
+    """
+
+    def __init__(
+        self, device: str = "auto", memory: str | int = "4GB", workers: int | None = None
+    ) -> None:
+        if workers is None:
+            workers = _cores()
+        if not isinstance(workers, numbers.Integral) or workers < 1:
+            raise InputError(f"workers must be a whole number of at least 1, not {workers!r}")
+        self._compiles_before = compile_count()
+        self._resources = Resources(_bytes(memory), DeviceChoice(device))
+        self._driver = Driver(State(self._resources.budget_bytes, int(workers)))
+
+    @property
+    def device(self) -> str:
+        """The device in use, "cpu" or "cuda:N". With "auto", this waits for the choice."""
+        return self._resources.device.wait().name
+
+    def stats(self) -> EngineStats:
+        """Memory and work, as of now."""
+        with self._driver.inspect() as state:
+            return EngineStats(
+                budget_bytes=state.cache.budget_bytes,
+                held_bytes=state.cache.held_bytes,
+                peak_bytes=state.cache.peak_bytes,
+                evictions=state.cache.evictions,
+                jobs=sum(len(lane.jobs) for lane in state.jobs.lanes.values()),
+                compiles=compile_count() - self._compiles_before,
+            )
+
+    def close(self) -> None:
+        """Fail pending requests, wait briefly for running calls and free the cache."""
+        self._driver.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        budget = self._resources.budget_bytes / 1e6
+        return f"<Engine on {self._resources.device.summary}, {budget:,.0f} MB>"
+
+
+_default: Engine | None = None
+_default_lock = threading.Lock()
+
+
+def default_engine() -> Engine:
+    global _default
+    with _default_lock:
+        if _default is None or _default._driver.is_closed:
+            _default = Engine()
+        return _default
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _bytes(memory: object) -> int:
+    count = math.nan
+    if isinstance(memory, str) and (match := _MEMORY.fullmatch(memory)):
+        power = " kmgt".index((match[2] or " ").lower())
+        count = float(match[1]) * (1024 if match[3] else 1000) ** power
+    elif isinstance(memory, numbers.Real):
+        count = float(memory)
+    if not 1 <= count < math.inf:
+        raise InputError(f"memory must be a positive size such as '4GB' or '512MiB', not {memory!r}")
+    return int(count)

@@ -1,0 +1,144 @@
+"""A source and the ops to apply to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, get_args
+
+from numpy.typing import NDArray
+
+from chunkplan._errors import InputError
+from chunkplan._graph.blocks import Padding
+from chunkplan._graph.node import Node, SourceNode, extended
+from chunkplan._graph.op import Op
+from chunkplan._graph.plan import Plan, plan_read
+from chunkplan._graph.source import Source, checked_level
+from chunkplan._graph.stage import Stage
+from chunkplan._graph.tiling import tile_for
+from chunkplan._grid import ArrayInfo, Box, BoxLike, as_box
+from chunkplan._grid.info import whole_per_axis
+from chunkplan._pipeline.engine import Engine, default_engine
+from chunkplan._pipeline.open import open as open_source
+from chunkplan._pipeline.request import Request
+from chunkplan._schedule.stats import StageStats
+
+if TYPE_CHECKING:
+    import dask.array
+
+
+class Pipeline:
+    """Ops applied lazily to a source. It never changes: to edit one, make another.
+
+    Parameters
+    ----------
+    src : Source, Pipeline or anything that `open` takes
+    ops : sequence of Op
+    chunks : int or tuple of int, optional
+        The chunk shape of the ops' stages. By default it follows each request.
+    padding : {"edge", "zero"}, default "edge"
+        What each op sees beyond the volume's borders.
+    name : str, optional
+        Names the layer that `show` adds.
+    engine : Engine, optional
+        By default the engine of `src` if that is a pipeline, else one that is shared.
+    """
+
+    def __init__(
+        self,
+        src: Any,
+        ops: Iterable[Op] = (),
+        chunks: int | Sequence[int] | None = None,
+        padding: Padding = "edge",
+        name: str | None = None,
+        engine: Engine | None = None,
+    ) -> None:
+        if padding not in get_args(Padding):
+            raise InputError(f"padding must be 'edge' or 'zero', not {padding!r}")
+        if isinstance(ops, Op | str) or not isinstance(ops, Iterable):
+            raise InputError(f"ops must be a list of ops, not {ops!r}")
+        if engine is not None and not isinstance(engine, Engine):
+            raise InputError(f"engine must be an Engine, not {engine!r}")
+        self._source: Source | Pipeline
+        if isinstance(src, Pipeline):
+            self._source, first, engine = src, src._node, engine or src.engine
+        else:
+            self._source = open_source(src)
+            first = SourceNode(self._source)
+        if chunks is not None:
+            chunks = whole_per_axis(chunks, first.info(0).axes, 1, "chunks")
+        self._ops, self._chunks, self._padding, self._name = tuple(ops), chunks, padding, name
+        self._engine: Engine = engine or default_engine()
+        self._node: Node = extended(first, self._ops, chunks, padding)
+        # An op that does not suit the source fails here, not at the first read.
+        self._node.info(0)
+
+    @property
+    def source(self) -> Source | Pipeline:
+        """What the ops are applied to."""
+        return self._source
+
+    @property
+    def ops(self) -> tuple[Op, ...]:
+        return self._ops
+
+    @property
+    def name(self) -> str | None:
+        return self._name
+
+    @property
+    def engine(self) -> Engine:
+        return self._engine
+
+    @property
+    def num_levels(self) -> int:
+        """The source's stored levels, and then subsampled ones until a plane is small."""
+        return self._node.num_levels
+
+    def info(self, level: int = 0) -> ArrayInfo:
+        """Describe the result at a level."""
+        return self._node.info(checked_level(level, self.num_levels))
+
+    def plan(self, level: int = 0, box: BoxLike = None) -> Plan:
+        """What reading `box` would take. It reads and computes nothing."""
+        stage, region = self._stage_for(level, box)
+        with self._engine._driver.inspect() as state:
+            return plan_read(stage, region, state)
+
+    def request(self, level: int = 0, box: BoxLike = None) -> Request:
+        """Start reading `box`, and return at once."""
+        return Request(self._engine._driver, *self._stage_for(level, box))
+
+    def read(self, level: int = 0, box: BoxLike = None) -> NDArray[Any]:
+        """Compute `box`: slices or a `Box` in voxels of the level, or None for all of it."""
+        request = self.request(level, box)
+        try:
+            return request.result()
+        finally:
+            request.cancel()
+
+    def to_dask(self, level: int = 0) -> dask.array.Array:
+        """A level as a dask array. Slicing it is free, and computing a slice is one read."""
+        from chunkplan._pipeline.dask_array import batch_blocks, lazy_array
+
+        level = checked_level(level, self.num_levels)
+        return lazy_array(self, level, batch_blocks(self, level))
+
+    def stats(self) -> dict[str, StageStats]:
+        """Batch statistics by stage name, first to output."""
+        with self._engine._driver.inspect() as state:
+            return {node.name: state.stats(node.lineage) for node in self._node.upstream}
+
+    def __repr__(self) -> str:
+        info = self.info()
+        stages = " -> ".join(node.name for node in self._node.upstream)
+        return f"<Pipeline {stages}: {info.shape} {info.dtype}>"
+
+    def _stage_for(self, level: int, box: BoxLike) -> tuple[Stage, Box]:
+        level = checked_level(level, self.num_levels)
+        info = self._node.info(level)
+        region = as_box(box, info.shape)
+        tile = tile_for(info, region.shape)
+        return self._node.stage(level, tile, self._engine._resources), region
+
+    def _with_ops(self, ops: Iterable[Op]) -> Pipeline:
+        return Pipeline(self._source, ops, self._chunks, self._padding, self._name, self._engine)

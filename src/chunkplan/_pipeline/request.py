@@ -1,0 +1,126 @@
+"""A read in progress."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkplan._errors import Cancelled, InputError
+from chunkplan._graph.stage import Stage
+from chunkplan._grid import Box, Index
+from chunkplan._grid.box import intersect, slices_within
+from chunkplan._schedule.driver import Driver
+from chunkplan._schedule.work import Claim, Outcome, Tier
+
+# A read finishes its good chunks, so that a retry has only the bad ones to compute.
+# Past this many bad ones it gives up.
+_MOST_FAILED_CHUNKS = 256
+
+
+class Request:
+    """What `Pipeline.request` returns. Any thread may use it."""
+
+    def __init__(self, driver: Driver, stage: Stage, box: Box) -> None:
+        self._driver = driver
+        self._assembly = _Assembly(driver, stage, box)
+
+    def result(self, timeout: float | None = None) -> NDArray[Any]:
+        """Wait for the array.
+
+        Raises
+        ------
+        TimeoutError
+            After `timeout` seconds. The request carries on.
+        Cancelled
+            If it was cancelled.
+        ChunkplanError
+            If a chunk failed.
+        """
+        if not self.done():
+            with self._driver.waiting():
+                if not self._assembly.ended.wait(timeout):
+                    raise TimeoutError(f"the read did not finish within {timeout} s")
+        if self._assembly.error is not None:
+            raise self._assembly.error
+        return self._assembly.array
+
+    def done(self) -> bool:
+        """Whether it has finished, failed or been cancelled."""
+        return self._assembly.ended.is_set()
+
+    def cancel(self) -> bool:
+        """Drop the work that nothing else wants. False if the request was done already."""
+        return self._assembly.end(Cancelled("the request was cancelled"))
+
+
+class _Assembly:
+    """Copies chunks into the result as they arrive, so that none has to stay held."""
+
+    def __init__(self, driver: Driver, stage: Stage, box: Box) -> None:
+        self.array = _allocate(box, stage.dtype)
+        self.error: BaseException | None = None
+        self.ended = threading.Event()
+        self._driver, self._grid, self._box = driver, stage.grid, box
+        self._lock = threading.Lock()
+        self._missing = stage.covering(box).size
+        self._failures: list[BaseException] = []
+        claim = Claim(stage, stage.grid.centre_first(box), Tier.READ, self)
+        self._claims: list[Claim] | None = [claim]
+        driver.replace([], [claim])
+        if not box.size:
+            self.end(None)
+
+    def receive(self, index: Index, outcome: Outcome) -> None:
+        if not isinstance(outcome, BaseException):
+            chunk = self._grid.box(index)
+            part = intersect(chunk, self._box)
+            self.array[slices_within(part, self._box)] = outcome[slices_within(part, chunk)]
+        with self._lock:
+            self._missing -= 1
+            if isinstance(outcome, BaseException):
+                self._failures.append(outcome)
+            is_over = not self._missing or len(self._failures) >= _MOST_FAILED_CHUNKS
+        if is_over:
+            self.end(self._failures[0] if self._failures else None)
+
+    def abort(self, error: BaseException) -> None:
+        self.end(error)
+
+    def end(self, error: BaseException | None) -> bool:
+        with self._lock:
+            # Letting go of the claim also breaks the cycle that would keep the array alive.
+            claims, self._claims = self._claims, None
+        if claims is None:
+            return False
+        self.error = error
+        if error is not None:
+            self._driver.replace(claims, [])
+        self.ended.set()
+        return True
+
+
+def _allocate(box: Box, dtype: np.dtype[Any]) -> NDArray[Any]:
+    size = box.size * dtype.itemsize
+    try:
+        if size <= _machine_bytes():
+            return np.empty(box.shape, dtype)
+    except MemoryError:
+        pass
+    raise InputError(
+        f"the box {box} is {size / 1e9:,.1f} GB, more than this machine's memory; "
+        "read a smaller box or a coarser level, or use to_dask"
+    )
+
+
+@functools.cache
+def _machine_bytes() -> int:
+    try:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    except (AttributeError, ValueError, OSError):
+        # Windows has no sysconf, and does not overcommit: the allocation itself fails.
+        return 2**62

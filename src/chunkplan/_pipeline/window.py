@@ -1,0 +1,65 @@
+"""A box of a pipeline's result that is indexed like an array, and read only when converted."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from chunkplan._grid import Box, Shape
+
+if TYPE_CHECKING:
+    from chunkplan._pipeline.pipeline import Pipeline
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    pipeline: Pipeline
+    level: int
+    dtype: np.dtype[Any]
+    picks: tuple[range | int, ...]
+    """Per axis of the volume. An int drops its axis."""
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(len(pick) for pick in self.picks if isinstance(pick, range))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def box(self) -> Box:
+        spans = [pick if isinstance(pick, range) else range(pick, pick + 1) for pick in self.picks]
+        return Box([span.start for span in spans], [span.start + len(span) for span in spans])
+
+    def narrowed(self, key: Any) -> Window | None:
+        """The window that `key` picks, or None unless `key` is ints and slices with no step."""
+        items = list(key) if isinstance(key, tuple) else [key]
+        at = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
+        before, after = items[:at], items[at + 1 :]
+        unnamed = self.ndim - len(before) - len(after)
+        if unnamed < 0 or not all(map(_is_basic, before + after)):
+            return None
+        remaining = iter([*before, *[slice(None)] * unnamed, *after])
+        try:
+            picks = tuple(p[next(remaining)] if isinstance(p, range) else p for p in self.picks)
+        except IndexError:
+            raise IndexError(f"the index {key!r} is outside the shape {self.shape}") from None
+        return Window(self.pipeline, self.level, self.dtype, picks)
+
+    def __getitem__(self, key: Any) -> Any:
+        return np.asarray(self)[key] if (window := self.narrowed(key)) is None else window
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self.pipeline.read(self.level, self.box).reshape(self.shape), dtype)
+
+
+def _is_basic(item: Any) -> bool:
+    if isinstance(item, slice):
+        return item.step in (None, 1) and all(
+            end is None or _is_basic(end) for end in (item.start, item.stop)
+        )
+    return isinstance(item, int | np.integer) and not isinstance(item, bool)

@@ -1,0 +1,1 @@
+"""The scheduler: a synchronous state machine, and the threads that drive it."""

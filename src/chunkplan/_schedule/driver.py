@@ -1,0 +1,178 @@
+"""Runs the state machine's instructions on threads."""
+
+from __future__ import annotations
+
+import atexit
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from numpy.typing import NDArray
+
+from chunkplan._errors import ChunkplanError
+from chunkplan._graph.cancel import cancel_check
+from chunkplan._grid import Index
+from chunkplan._schedule.state import Instructions, State
+from chunkplan._schedule.work import Call, Claim, Tier
+
+# Threads start on demand and leave when idle, so an engine at rest has none.
+_IDLE_SECONDS = 1.0
+# A call that does not poll `cancelled` is not waited for past this.
+_CLOSE_SECONDS = 5.0
+
+_running: ContextVar[tuple[Driver, Call] | None] = ContextVar("running", default=None)
+_drivers: weakref.WeakSet[Driver] = weakref.WeakSet()
+
+
+class Driver:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._lock = threading.Lock()
+        self._handoff: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
+        self._threads: set[threading.Thread] = set()
+        self._idle_threads = 0
+        """Those waiting on `_handoff`, less the calls that are in it."""
+        self.is_closed = False
+        _drivers.add(self)
+
+    @contextmanager
+    def inspect(self) -> Iterator[State]:
+        """Hold the state still while reading it."""
+        with self._lock:
+            yield self._state
+
+    def peek(self, stage_key: str, index: Index) -> NDArray[Any] | None:
+        """A held chunk. It takes no lock, so the GUI thread may call it."""
+        held = self._state.cache.get(stage_key, index)
+        return None if held is None else held.array
+
+    def replace(self, old: Sequence[Claim], new: Sequence[Claim]) -> None:
+        """Submit `new` and then release `old`, so that jobs common to both carry on."""
+        if self._own_call() is not None:
+            for claim in new:
+                claim.tier = Tier.NESTED
+
+        def event() -> None:
+            if new and self.is_closed:
+                raise ChunkplanError("the engine is closed")
+            for claim in new:
+                self._state.submit(claim)
+            if old:
+                self._state.admission.admit()
+            for claim in old:
+                self._state.release(claim)
+
+        self._handle(event)
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Around a wait for chunks. A call that waits lends its worker, or both could hang."""
+        call = self._own_call()
+        if call is not None:
+            self._handle(lambda: self._state.set_blocked(call, True))
+        try:
+            yield
+        finally:
+            if call is not None:
+                self._handle(lambda: self._state.set_blocked(call, False))
+
+    def close(self) -> None:
+        with self._lock:
+            self.is_closed = True
+            claims = {claim for job in self._state.jobs for claim in job.claims}
+            claims.update(self._state.admission.feeding)
+            for claim in claims:
+                self._state.release(claim)
+            self._state.cache.evict_down_to(0)
+            threads = self._threads - {threading.current_thread()}
+            for _ in range(self._idle_threads):
+                self._handoff.put(None)
+            self._idle_threads = 0
+        for claim in claims:
+            claim.receiver.abort(ChunkplanError("the engine was closed"))
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        for thread in threads:
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+    def _own_call(self) -> Call | None:
+        running = _running.get()
+        return running[1] if running is not None and running[0] is self else None
+
+    def _handle(self, event: Callable[[], None] | None, *, keeps_one: bool = False) -> Call | None:
+        """Apply an event and carry out what follows. A worker keeps one call for itself."""
+        while True:
+            with self._lock:
+                if event is not None:
+                    event()
+                todo: Instructions = self._state.advance()
+                if self.is_closed:
+                    self._state.cache.evict_down_to(0)
+                kept = todo.calls.pop(0) if keeps_one and todo.calls and not todo.has_more else None
+                for call in todo.calls:
+                    self._hand_off(call)
+            for claim, index, outcome in todo.deliveries:
+                claim.receiver.receive(index, outcome)
+            if not todo.has_more:
+                return kept
+            event = None
+
+    def _hand_off(self, call: Call) -> None:
+        self._handoff.put(call)
+        if self._idle_threads:
+            self._idle_threads -= 1
+            return
+        thread = threading.Thread(target=self._work, name="chunkplan-worker", daemon=True)
+        self._threads.add(thread)
+        thread.start()
+
+    def _work(self) -> None:
+        while (call := self._next_call()) is not None:
+            while call is not None:
+                call = self._handle(self._run(call), keeps_one=True)
+            with self._lock:
+                if self.is_closed:
+                    break
+                self._idle_threads += 1
+        with self._lock:
+            self._threads.discard(threading.current_thread())
+
+    def _next_call(self) -> Call | None:
+        while True:
+            try:
+                return self._handoff.get(timeout=_IDLE_SECONDS)
+            except queue.Empty:
+                with self._lock:
+                    if self._handoff.empty() and self._idle_threads:
+                        self._idle_threads -= 1
+                        return None
+
+    def _run(self, call: Call) -> Callable[[], None]:
+        """Run a call, and return the event that reports it."""
+        _running.set((self, call))
+        cancel_check.set(call.should_stop)
+        start = time.perf_counter()
+        try:
+            arrays = call.stage.run([job.index for job in call.jobs], self._lookup)
+        except BaseException as raised:  # Even SystemExit must end its call.
+            error, seconds = raised, time.perf_counter() - start
+            return lambda: self._state.call_raised(call, error, seconds)
+        finally:
+            _running.set(None)
+            cancel_check.set(None)
+        seconds = time.perf_counter() - start
+        return lambda: self._state.call_finished(call, arrays, seconds)
+
+    def _lookup(self, stage_key: str, index: Index) -> NDArray[Any]:
+        return self._state.cache.stages[stage_key][index].array
+
+
+@atexit.register
+def _close_all() -> None:
+    # A thread still inside a kernel when the interpreter goes down can crash the process.
+    for driver in list(_drivers):
+        driver.close()

@@ -1,0 +1,178 @@
+"""The graph of jobs: who wants each, what it waits for, and how it ends."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+from numpy.typing import NDArray
+
+from chunkplan._graph.plan import needs
+from chunkplan._graph.stage import Stage
+from chunkplan._grid import Index
+from chunkplan._grid.box import points
+from chunkplan._schedule.cache import Cache
+from chunkplan._schedule.line import Lane
+from chunkplan._schedule.stats import Counters
+from chunkplan._schedule.work import Claim, Job, Outcome, Phase, Priority
+
+# Every parameter edit makes new stages, so what is remembered of old ones is bounded.
+_STAGES_REMEMBERED = 1024
+_FAILURES_REMEMBERED_PER_STAGE = 16_384
+
+
+class Jobs:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        self.lanes: dict[str, Lane] = {}
+        self.deferred: list[Job] = []
+        """Holds every deferred job, the deepest last, among jobs that have moved on."""
+        self.deliveries: list[tuple[Claim, Index, Outcome]] = []
+        self.counters: OrderedDict[str, Counters] = OrderedDict()
+        self.failures: OrderedDict[str, dict[Index, None]] = OrderedDict()
+
+    def __iter__(self) -> Iterator[Job]:
+        return (job for lane in self.lanes.values() for job in lane.jobs.values())
+
+    def find(self, stage: Stage, index: Index) -> Job | None:
+        lane = self.lanes.get(stage.key)
+        return None if lane is None else lane.jobs.get(index)
+
+    def create(self, stage: Stage, index: Index) -> Job:
+        if (lane := self.lanes.get(stage.key)) is None:
+            lane = self.lanes[stage.key] = Lane(stage, self._counters_for(stage))
+        job = lane.jobs[index] = Job(lane, index, stage.chunk_bytes(index))
+        lane.counters.jobs += 1
+        self._cache.reserved_bytes += job.result_bytes
+        if failed := self.failures.get(stage.key):
+            failed.pop(index, None)
+        return job
+
+    def expand(self, job: Job, *, all_the_way: bool) -> None:
+        """Pin a deferred job's held inputs and make jobs of the rest, deferred or expanded."""
+        for stage, span in needs(job.lane.stage, job.index, job.index):
+            for index in points(span):
+                if (held := self._cache.get(stage.key, index)) is not None:
+                    self._cache.pin(held)
+                    job.pinned.append(held)
+                    continue
+                known = self.find(stage, index)
+                needed = known or self.create(stage, index)
+                needed.dependents.add(job)
+                job.waits_for.add(needed)
+                for claim, priority in job.claims.items():
+                    self.want(needed, claim, priority)
+                if known is None and all_the_way:
+                    self.expand(needed, all_the_way=True)
+                elif needed.phase is Phase.DEFERRED:
+                    self.deferred.append(needed)
+        job.phase = Phase.WAITING
+        if not job.waits_for:
+            self.make_ready(job)
+
+    def bytes_to_expand(self, stage: Stage, index: Index, seen: set[tuple[str, Index]]) -> int:
+        """What expanding a chunk's job all the way would newly pin or reserve."""
+        total = 0
+        for each, span in needs(stage, index, index):
+            for needed in points(span):
+                if (each.key, needed) in seen:
+                    continue
+                seen.add((each.key, needed))
+                if (held := self._cache.get(each.key, needed)) is not None:
+                    total += 0 if held.pins else held.array.nbytes
+                elif self.find(each, needed) is None:
+                    total += each.chunk_bytes(needed) + self.bytes_to_expand(each, needed, seen)
+        return total
+
+    def want(self, job: Job, claim: Claim, priority: Priority) -> None:
+        # A claim's chunks come in order, so the first priority that it gives a job is its best.
+        if claim in job.claims:
+            return
+        job.claims[claim] = priority
+        claim.jobs.add(job)
+        if job.priority is None or priority < job.priority:
+            self._prioritise(job, priority)
+        for needed in job.waits_for:
+            self.want(needed, claim, priority)
+
+    def release(self, claim: Claim) -> None:
+        """Withdraw a claim, dropping the waiting jobs that only it wanted."""
+        wanted, claim.jobs, claim.outstanding = claim.jobs, set(), 0
+        for job in wanted:
+            del job.claims[claim]
+            if job.claims:
+                self._prioritise(job, min(job.claims.values()))
+            elif job.phase is Phase.RUNNING:
+                job.priority = None
+            else:
+                self.drop(job)
+
+    def make_ready(self, job: Job) -> None:
+        job.phase = Phase.READY
+        job.lane.enqueue(job)
+
+    def finish(self, job: Job, array: NDArray[Any]) -> None:
+        held = self._cache.add(job.lane.stage.key, job.index, array)
+        for dependent in job.dependents:
+            self._cache.pin(held)
+            dependent.pinned.append(held)
+            dependent.waits_for.remove(job)
+            if not dependent.waits_for:
+                self.make_ready(dependent)
+        job.dependents.clear()
+        self._remove(job, array)
+
+    def fail(self, job: Job, error: BaseException) -> None:
+        job.lane.counters.failed += 1
+        failed = self.failures.setdefault(job.lane.stage.key, {})
+        failed[job.index] = None
+        if len(failed) > _FAILURES_REMEMBERED_PER_STAGE:
+            del failed[next(iter(failed))]
+        if len(self.failures) > _STAGES_REMEMBERED:
+            self.failures.popitem(last=False)
+        while job.dependents:
+            self.fail(next(iter(job.dependents)), error)
+        self._remove(job, error)
+
+    def drop(self, job: Job) -> None:
+        job.lane.counters.dropped += 1
+        self._remove(job, None)
+
+    def _remove(self, job: Job, outcome: Outcome | None) -> None:
+        lane = job.lane
+        job.phase = Phase.GONE
+        for claim in job.claims:
+            claim.jobs.remove(job)
+            if outcome is not None and claim.stage.key == lane.stage.key:
+                claim.outstanding -= 1
+                self.deliveries.append((claim, job.index, outcome))
+        job.claims.clear()
+        for needed in job.waits_for:
+            needed.dependents.discard(job)
+        job.waits_for.clear()
+        for held in job.pinned:
+            self._cache.unpin(held)
+        job.pinned.clear()
+        self._cache.reserved_bytes -= job.result_bytes
+        lane.counters.jobs -= 1
+        del lane.jobs[job.index]
+        if not lane.jobs:
+            del self.lanes[lane.stage.key]
+
+    def _prioritise(self, job: Job, priority: Priority) -> None:
+        if priority != job.priority:
+            job.priority = priority
+            if job.phase is Phase.READY:
+                job.lane.enqueue(job)
+
+    def _counters_for(self, stage: Stage) -> Counters:
+        counters = self.counters.setdefault(stage.lineage, Counters())
+        self.counters.move_to_end(stage.lineage)
+        if len(self.counters) > _STAGES_REMEMBERED:
+            oldest = next(iter(self.counters))
+            if self.counters[oldest].jobs:
+                self.counters.move_to_end(oldest)
+            else:
+                del self.counters[oldest]
+        return counters

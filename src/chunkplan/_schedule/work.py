@@ -1,0 +1,114 @@
+"""The scheduler's nouns: claims, jobs and calls."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+from numpy.typing import NDArray
+
+from chunkplan._graph.stage import Stage
+from chunkplan._grid import Index
+from chunkplan._schedule.cache import Held
+
+if TYPE_CHECKING:
+    from chunkplan._schedule.line import Lane
+
+
+class Tier(enum.IntEnum):
+    """Lower goes first."""
+
+    NESTED = enum.auto()
+    """A read that a running call is blocked on."""
+    PREVIEW = enum.auto()
+    SCREEN = enum.auto()
+    READ = enum.auto()
+    PREFETCH = enum.auto()
+    BACKGROUND = enum.auto()
+
+
+Priority: TypeAlias = tuple[int, int, int, int]
+"""Tier, level, the claim's number, and the chunk's rank from the claim's centre."""
+
+Outcome: TypeAlias = NDArray[Any] | BaseException
+
+
+class Receiver(Protocol):
+    """Gets a claim's chunks, on any thread and outside the scheduler's lock."""
+
+    def receive(self, index: Index, outcome: Outcome) -> None: ...
+
+    def abort(self, error: BaseException) -> None:
+        """No more chunks will come."""
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    """Wants chunks of one stage, in order, and through them the chunks that they are made from."""
+
+    stage: Stage
+    chunks: Iterator[Index]
+    tier: Tier
+    receiver: Receiver
+    order: tuple[int, int, int] = (0, 0, 0)
+    """The first three parts of its jobs' priority."""
+    upcoming: Index | None = None
+    """The next chunk to admit; None once all are."""
+    admitted: int = 0
+    outstanding: int = 0
+    """How many of `jobs` belong to its own stage."""
+    jobs: set[Job] = field(default_factory=set)
+    """Exactly the jobs that list this claim."""
+    needs_bytes: int = 0
+    """What admitting `upcoming` was last found to take; 0 if it has not been held back."""
+
+
+class Phase(enum.Enum):
+    DEFERRED = enum.auto()
+    """Its inputs have not been asked for yet."""
+    WAITING = enum.auto()
+    READY = enum.auto()
+    RUNNING = enum.auto()
+    GONE = enum.auto()
+    """Held, failed or dropped."""
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """Computes one chunk of one stage."""
+
+    lane: Lane
+    index: Index
+    result_bytes: int
+    phase: Phase = Phase.DEFERRED
+    claims: dict[Claim, Priority] = field(default_factory=dict)
+    """Empty only while it runs. Each job in `waits_for` has all of these claims too."""
+    priority: Priority | None = None
+    """The best of `claims`."""
+    waits_for: set[Job] = field(default_factory=set)
+    dependents: set[Job] = field(default_factory=set)
+    """Exactly the jobs that wait for this one."""
+    pinned: list[Held] = field(default_factory=list)
+    """The inputs that are held already."""
+    most_in_call: int | None = None
+    """Halved each time that a call with this job in it raises."""
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """Runs a batch of jobs of one stage."""
+
+    stage: Stage
+    jobs: list[Job]
+    working_bytes: int
+    is_blocked: bool = False
+    """It waits for a nested read, and has lent its worker."""
+    was_told_to_stop: bool = False
+
+    def should_stop(self) -> bool:
+        """Safe to call with no lock."""
+        if not any(job.claims for job in self.jobs):
+            self.was_told_to_stop = True
+        return self.was_told_to_stop
