@@ -24,7 +24,8 @@ class Cpu(Device):
     def _smooth(self, source: Array, target: Array, weights: NDArray[Any], step: int) -> None:
         from chunkplan._kernels import cpu, jit
 
-        jit.launch(cpu.smooth, source, target, weights, step)
+        distances = np.arange(0, len(weights) * step, step, dtype=np.uint64)
+        jit.launch(cpu.smooth, source, target, weights, distances)
 
     def _in_range(self, source: Array, target: Array, bounds: NDArray[Any]) -> None:
         from chunkplan._kernels import cpu, jit

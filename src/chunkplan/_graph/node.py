@@ -35,7 +35,6 @@ class Node(ABC):
     lineage: str
     inputs: tuple[Node, ...] = ()
     num_levels: int
-    num_stored_levels: int
 
     def __init__(self) -> None:
         self._stages: dict[tuple[int, Shape, Resources], Stage] = {}
@@ -67,7 +66,7 @@ class SourceNode(Node):
         super().__init__()
         self._source, self._levels = source, levels_of(source)
         self.lineage = source._token
-        self.num_levels, self.num_stored_levels = len(self._levels), source.num_levels
+        self.num_levels = len(self._levels)
 
     def info(self, level: int) -> ArrayInfo:
         return self._levels[level].info
@@ -89,7 +88,7 @@ class OpNode(Node):
         self._group, self._chunks = group, chunks
         self._steps: dict[int, list[Step]] = {}
         self.inputs, self.lineage = (upstream,), group.lineage
-        self.num_levels, self.num_stored_levels = upstream.num_levels, upstream.num_stored_levels
+        self.num_levels = upstream.num_levels
         taken = {node.name for node in upstream.upstream}
         self.name, repeat = group.name, 1
         while self.name in taken:

@@ -1,7 +1,8 @@
 """The kernel that draws ``synthetic://cells``, for numba.
 
-Space is laid with bricks, each of which may hold one nucleus, and a slow wave sets how many
-do. Every voxel is a function of its position alone, so chunks agree wherever they are cut.
+Space is laid with bricks, each of which may hold the centre of one nucleus, and a slow wave sets
+how many do.
+Every voxel is a function of its position alone, so chunks agree wherever they are cut.
 """
 
 from __future__ import annotations
@@ -12,7 +13,9 @@ from typing import Any
 from numba import float32, int32, njit, uint32
 from numpy.typing import NDArray
 
-_BRICK_Z, _BRICK_Y, _BRICK_X = 30, 38, 38
+_BRICK_Z, _BRICK_Y, _BRICK_X = 30, 36, 36
+# No nucleus reaches further than this from its centre in y or x.
+_REACH = 19
 _BACKGROUND = 10.0
 # From this factor on, a nucleus is smaller than a voxel and only their density shows.
 _HAZE_FACTOR = 16
@@ -51,9 +54,8 @@ def _draw_nucleus(plane: Any, z: Any, y0: Any, x0: Any, factor: Any, corner: Any
     if depth >= 1:
         return
     lean = 0.6 * _unit(places, 3) - 0.3
-    reach = rx + abs(lean) * ry
-    cy = corner[1] + ry + (_BRICK_Y - 2 * ry) * _unit(places, 1)
-    cx = corner[2] + reach + (_BRICK_X - 2 * reach) * _unit(places, 2)
+    cy = corner[1] + _BRICK_Y * (0.08 + 0.84 * _unit(places, 1))
+    cx = corner[2] + _BRICK_X * (0.2 + 0.6 * _unit(places, 2))
     bright = 130 + 85 * _unit(sizes, 3)
     spot_y, spot_x = cy + ry * (_unit(bits, 1) - 0.5), cx + rx * (_unit(bits, 2) - 0.5)
     first, last = math.ceil((cy - ry) / factor), math.floor((cy + ry) / factor)
@@ -69,7 +71,8 @@ def _draw_nucleus(plane: Any, z: Any, y0: Any, x0: Any, factor: Any, corner: Any
             x = column * factor
             rim = min(1.0, max(0.0, 3.5 * (inside - (x - middle) ** 2 * flatness)))
             nucleolus = max(0.0, 0.55 - 0.04 * (off_spot + (x - spot_x) ** 2))
-            plane[row - y0, column - x0] = _BACKGROUND + bright * rim * (1 - nucleolus)
+            value = _BACKGROUND + bright * rim * (1 - nucleolus)
+            plane[row - y0, column - x0] = max(plane[row - y0, column - x0], value)
 
 
 def draw(volume: NDArray[Any], z0: int, y0: int, x0: int, factor: int, seed: int) -> None:
@@ -83,12 +86,14 @@ def draw(volume: NDArray[Any], z0: int, y0: int, x0: int, factor: int, seed: int
                 for i in range(width):
                     plane[j, i] += 45 * _density(z, (y0 + j) * factor, (x0 + i) * factor)
         else:
-            top, bottom = y0 * factor // _BRICK_Y, (y0 + height) * factor // _BRICK_Y
+            top = (y0 * factor - _REACH) // _BRICK_Y
+            bottom = ((y0 + height) * factor + _REACH) // _BRICK_Y
             for by in range(top, bottom + 1):
                 # Courses are shifted along x and columns along z, so that no lattice shows.
                 shift = _hash(seed, by, 0) % _BRICK_X
-                left = (x0 * factor + shift) // _BRICK_X
-                for bx in range(left, ((x0 + width) * factor + shift) // _BRICK_X + 1):
+                left = (x0 * factor + shift - _REACH) // _BRICK_X
+                right = ((x0 + width) * factor + shift + _REACH) // _BRICK_X
+                for bx in range(left, right + 1):
                     column = _hash(seed + 1, by, bx)
                     lift = column % _BRICK_Z
                     bz = (z + lift) // _BRICK_Z

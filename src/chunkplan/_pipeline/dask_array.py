@@ -57,9 +57,9 @@ class LazyArray(da.Array):
         return bool(self.name == self._original_name)
 
 
-def lazy_array(pipeline: Pipeline, level: int, blocks: Shape) -> LazyArray:
-    info = pipeline.info(level)
-    return _over(Window(pipeline, level, info.dtype, tuple(map(range, info.shape))), blocks)
+def lazy_array(pipeline: Pipeline, level: int, blocks: Shape, dtype: np.dtype[Any]) -> LazyArray:
+    picks = tuple(map(range, pipeline.info(level).shape))
+    return _over(Window(pipeline, level, dtype, picks), blocks)
 
 
 def batch_blocks(pipeline: Pipeline, level: int) -> Shape:
@@ -90,7 +90,8 @@ def _over(window: Window, blocks: Shape) -> LazyArray:
         for pick, side in zip(window.picks, blocks, strict=True)
         if isinstance(pick, range)
     )
-    name = f"chunkplan-{digest(pipeline._node.lineage, window.level, window.picks, blocks)}"
+    token = digest(pipeline._node.lineage, window.level, window.picks, window.dtype, blocks)
+    name = f"chunkplan-{token}"
     meta = np.empty((0,) * window.ndim, window.dtype)
     plain = da.from_array(window, chunks, name, asarray=True, fancy=False, getitem=_read, meta=meta)
     array = LazyArray(plain.dask, plain.name, plain.chunks, meta=meta)

@@ -121,7 +121,7 @@ class Pipeline:
         from chunkplan._pipeline.dask_array import batch_blocks, lazy_array
 
         level = checked_level(level, self.num_levels)
-        return lazy_array(self, level, batch_blocks(self, level))
+        return lazy_array(self, level, batch_blocks(self, level), self.info(level).dtype)
 
     def stats(self) -> dict[str, StageStats]:
         """Batch statistics by stage name, first to output."""
@@ -139,6 +139,10 @@ class Pipeline:
         region = as_box(box, info.shape)
         tile = tile_for(info, region.shape)
         return self._node.stage(level, tile, self._engine._resources), region
+
+    @property
+    def _root(self) -> Source:
+        return self._source._root if isinstance(self._source, Pipeline) else self._source
 
     def _with_ops(self, ops: Iterable[Op]) -> Pipeline:
         return Pipeline(self._source, ops, self._chunks, self._padding, self._name, self._engine)

@@ -19,6 +19,7 @@ class Window:
     pipeline: Pipeline
     level: int
     dtype: np.dtype[Any]
+    """The pipeline's own, or uint8 for bool."""
     picks: tuple[range | int, ...]
     """Per axis of the volume. An int drops its axis."""
 
@@ -54,7 +55,8 @@ class Window:
         return np.asarray(self)[key] if (window := self.narrowed(key)) is None else window
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.asarray(self.pipeline.read(self.level, self.box).reshape(self.shape), dtype)
+        array = self.pipeline.read(self.level, self.box).reshape(self.shape)
+        return np.asarray(array.view(self.dtype), dtype)
 
 
 def _is_basic(item: Any) -> bool:

@@ -1,0 +1,3 @@
+from chunkplan._cli import main
+
+main()

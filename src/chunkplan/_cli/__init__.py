@@ -1,0 +1,108 @@
+"""The command line."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from chunkplan._cli import report
+from chunkplan._cli.parse import parse_box
+from chunkplan._errors import ChunkplanError, InputError
+from chunkplan._pipeline.engine import Engine
+from chunkplan._pipeline.op_text import parse_op
+from chunkplan._pipeline.pipeline import Pipeline
+
+app = typer.Typer(
+    help="Process huge volumes interactively: only what is on screen is computed.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Source = Annotated[str, typer.Argument(help="An OME-Zarr or zarr folder, or synthetic://cells.")]
+Ops = Annotated[
+    list[str] | None,
+    typer.Option("--op", help="An op, such as gaussian:sigma=2. Repeat it for a chain."),
+]
+Memory = Annotated[str, typer.Option(help="The memory budget.")]
+Screenshot = Annotated[
+    Path | None, typer.Option(help="Save the window to this PNG file, print statistics and exit.")
+]
+
+
+@app.command()
+def view(
+    source: Source,
+    op: Ops = None,
+    screenshot: Screenshot = None,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    memory: Memory = "4GB",
+) -> None:
+    """Open napari on a source, with the ops applied as you pan."""
+    _check_screenshot(screenshot)
+    with Engine(device, memory) as engine:
+        pipeline = Pipeline(source, [parse_op(text) for text in op or ()], engine=engine)
+        from chunkplan._viewer.app import App
+
+        window = App(pipeline)
+        if screenshot is None:
+            window.run()
+            return
+        window.settle()
+        window.screenshot(screenshot)
+        report.print_stats(pipeline, screenshot)
+        window.close()
+
+
+@app.command()
+def plan(
+    source: Source,
+    op: Ops = None,
+    level: Annotated[int, typer.Option(help="0 is full resolution.")] = 0,
+    box: Annotated[
+        str | None, typer.Option(help="Such as 96,512:1536,512:1536. By default, everything.")
+    ] = None,
+    memory: Memory = "4GB",
+) -> None:
+    """Print the chunks that a read would take, stage by stage. Nothing is read or computed."""
+    with Engine("cpu", memory) as engine:
+        pipeline = Pipeline(source, [parse_op(text) for text in op or ()], engine=engine)
+        report.print_plan(pipeline, pipeline.plan(level, parse_box(box)))
+
+
+@app.command()
+def demo(screenshot: Screenshot = None) -> None:
+    """Open napari on a terabyte of synthetic nuclei. With --screenshot, pan across it first."""
+    _check_screenshot(screenshot)
+    from chunkplan._viewer import app as windows
+
+    windows.check_display()
+    from chunkplan._viewer import demo as demos
+
+    window = windows.App(pipeline := demos.demo_pipeline())
+    demos.present(window.view, window.viewer)
+    if screenshot is None:
+        window.run()
+        return
+    demos.tour(window, screenshot)
+    report.print_stats(pipeline, screenshot)
+    window.close()
+
+
+def _check_screenshot(path: Path | None) -> None:
+    if path is not None and path.suffix.lower() != ".png":
+        raise InputError(f"a screenshot's name must end in .png, unlike {path}")
+    if path is not None and not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+def main() -> None:
+    try:
+        app(prog_name="chunkplan")
+    except ChunkplanError as error:
+        print(f"error: {report.printable(str(error))}", file=sys.stderr)
+        sys.exit(1)

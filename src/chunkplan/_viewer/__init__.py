@@ -1,0 +1,1 @@
+"""The lazy layer, the plan overlay and the widgets. The only importer of napari and Qt."""

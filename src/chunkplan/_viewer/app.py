@@ -1,0 +1,88 @@
+"""A napari window with one pipeline in it, for the command line."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import napari
+
+from chunkplan._errors import ChunkplanError, describe
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer.napari_private import Viewer
+
+_WINDOW = (1440, 900)
+_POLL_MILLISECONDS = 5
+# A new window lays itself out, and resizes its canvas, over several turns of the event loop.
+_LAYOUT_MILLISECONDS = 200
+
+
+def add_widget(viewer: Viewer) -> Any:
+    return viewer.window.add_plugin_dock_widget("napari-chunkplan", "Pipeline and plan")[1]
+
+
+class App:
+    def __init__(self, pipeline: Pipeline) -> None:
+        check_display()
+        from chunkplan._viewer.view import open_view
+
+        self.viewer = napari.Viewer(title="napari-chunkplan")
+        self.viewer.window.resize(*_WINDOW)
+        self.widget = add_widget(self.viewer)
+        pause(_LAYOUT_MILLISECONDS)
+        self.view = open_view(pipeline, self.viewer)
+        self.view.overlay = True
+
+    def run(self) -> None:
+        napari.run()
+
+    def settle(self) -> None:
+        wait_until(lambda: self.view.done)
+
+    def pan(self, pixels: float) -> None:
+        camera = self.viewer.scene.camera
+        camera.center = (*camera.center[:-1], camera.center[-1] + pixels / camera.zoom)
+
+    def screenshot(self, path: Path) -> None:
+        try:
+            self.viewer.screenshot(str(path), canvas_only=False, flash=False)
+        except (OSError, ValueError) as error:
+            raise ChunkplanError(f"cannot write {path}: {describe(error)}") from error
+
+    def close(self) -> None:
+        """Close the window, and raise if what it showed had failed."""
+        screen = self.view._live.screen
+        failure = screen.problem or (screen.target.frame.failure if screen.target else None)
+        self.viewer.close()
+        if failure is not None:
+            raise failure
+
+
+def pause(milliseconds: int) -> None:
+    from qtpy.QtCore import QEventLoop, QTimer
+
+    loop = QEventLoop()
+    QTimer.singleShot(milliseconds, loop.quit)
+    loop.exec()
+
+
+def wait_until(condition: Callable[[], bool]) -> None:
+    pause(_POLL_MILLISECONDS)
+    while not condition():
+        pause(_POLL_MILLISECONDS)
+
+
+def check_display() -> None:
+    """Qt would abort the process, with no word of what to do."""
+    displays = ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM")
+    if sys.platform == "linux" and not any(map(os.environ.get, displays)):
+        raise ChunkplanError("there is no display; put `xvfb-run -a` before the command")
+    try:
+        import qtpy.QtWidgets  # noqa: F401
+    except ImportError as error:
+        raise ChunkplanError(
+            f"Qt does not load ({error}); install napari-chunkplan with its extra 'qt'"
+        ) from error

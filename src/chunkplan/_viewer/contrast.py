@@ -1,0 +1,57 @@
+"""Set an image layer's contrast from real values, until the user takes over."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from chunkplan._viewer.frame import Frame
+from chunkplan._viewer.napari_private import Layer
+
+# A few hot voxels must not darken everything else.
+_PERCENTILES = (0.3, 99.7)
+_MOST_SAMPLES = 50_000
+
+
+def first_guess(dtype: np.dtype[Any]) -> tuple[float, float]:
+    """Limits for a source of `dtype` before any of it has been read."""
+    if dtype.kind in "iu" and dtype.itemsize <= 2:
+        return float(np.iinfo(dtype).min), float(np.iinfo(dtype).max)
+    return 0.0, 1.0
+
+
+class AutoContrast:
+    """Follows the first view, then only widens, once for each finer level.
+
+    Coarse levels average bright details away, so limits taken from them alone would saturate.
+    """
+
+    def __init__(self, layer: Layer) -> None:
+        self._layer = layer
+        self._set = tuple(layer.contrast_limits)
+        self._settled_level: int | None = None
+
+    def update(self, frame: Frame, is_complete: bool) -> None:
+        if tuple(self._layer.contrast_limits) != self._set or not frame.samples:
+            return
+        if self._settled_level is not None and (frame.level >= self._settled_level or not is_complete):
+            return
+        values = np.concatenate(list(frame.samples))
+        values = values[:: len(values) // _MOST_SAMPLES + 1].astype(float)
+        values = values[np.isfinite(values)]
+        if not len(values) or values.min() == values.max():
+            return
+        low, high = np.percentile(values, _PERCENTILES)
+        least, most = values.min(), values.max()
+        if low == high:
+            low, high = least, most
+        if self._settled_level is not None:
+            low, high = min(low, self._set[0]), max(high, self._set[1])
+        if frame.pixels.dtype.kind in "iu" and frame.pixels.dtype.itemsize == 1:
+            least, most = first_guess(frame.pixels.dtype)
+        self._layer.contrast_limits_range = (min(least, low), max(most, high))
+        self._layer.contrast_limits = (low, high)
+        self._set = tuple(self._layer.contrast_limits)
+        if is_complete:
+            self._settled_level = frame.level

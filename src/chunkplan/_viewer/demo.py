@@ -1,0 +1,91 @@
+"""The demo: a terabyte of nuclei, smoothed and then flattened by a batched op."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import napari
+from pydantic import Field
+from qtpy.QtCore import QTimer
+
+from chunkplan._graph.op import Op
+from chunkplan._grid import ArrayInfo, Box
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer import layers
+from chunkplan._viewer.app import App, add_widget, pause, wait_until
+from chunkplan._viewer.napari_private import Viewer
+from chunkplan._viewer.view import View
+from chunkplan.ops import Gaussian
+
+# Screen pixels per level-0 voxel: close enough to see nuclei.
+_MAGNIFICATION = 0.8
+
+
+class RemoveBackground(Op):
+    """Subtract, plane by plane, whatever is wider than a nucleus."""
+
+    name = "remove_background"
+    batch = 16
+    slots = 2
+    block = (1, 128, 128)
+
+    radius: int = Field(default=16, ge=1, description="Half the widest object, in level-0 voxels")
+
+    @property
+    def halo(self) -> tuple[int, int, int]:  # type: ignore[override]
+        return (0, 2 * self.radius, 2 * self.radius)
+
+    def apply_batch(self, blocks: Any, boxes: Sequence[Box]) -> Any:
+        from scipy import ndimage
+
+        side = 2 * self.radius + 1
+        return ndimage.white_tophat(blocks, size=(1, 1, side, side))
+
+    def _at_level(self, info: ArrayInfo, finest: ArrayInfo) -> Self:
+        radius = round(self.radius * finest.voxel_size[-1] / info.voxel_size[-1])
+        return self.model_copy(update={"radius": max(radius, 1)})
+
+
+def demo_pipeline() -> Pipeline:
+    return Pipeline("synthetic://cells", [Gaussian(1.5), RemoveBackground()], name="nuclei")
+
+
+def present(view: View, viewer: Viewer) -> None:
+    view.overlay = True
+    viewer.scene.camera.zoom = _MAGNIFICATION / view.pipeline.info().voxel_size[-1]
+
+
+def tour(app: App, screenshot: Path) -> None:
+    """Pan as a user would, and take a picture while the last view is still being computed."""
+    app.settle()
+    for _ in range(10):
+        app.pan(pixels=150)
+        pause(milliseconds=40)
+    app.settle()
+    app.pan(pixels=500)
+    wait_until(lambda: app.view.done or _shows_work(app.view))
+    app.screenshot(screenshot)
+    app.settle()
+
+
+def _shows_work(view: View) -> bool:
+    return view._drawn is not None and bool(view._drawn.stage.running)
+
+
+def open_sample() -> list[tuple[Any, dict[str, Any], str]]:
+    """napari builds a sample's layer itself, so the view takes that layer over just afterwards."""
+    pipeline, viewer = demo_pipeline(), napari.current_viewer()
+    data = layers.layer_data(pipeline)
+
+    def take_over() -> None:
+        for layer in list(viewer.layers):
+            if getattr(layer, "multiscale", False) and layer.data[0] is data[0]:
+                view = View(pipeline, viewer, layer)
+                add_widget(viewer)
+                present(view, viewer)
+
+    if viewer is not None:
+        QTimer.singleShot(0, take_over)
+    return [(data, layers.layer_arguments(pipeline), "image")]

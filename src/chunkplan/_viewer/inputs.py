@@ -1,0 +1,61 @@
+"""A view that is fed by an ordinary napari layer, and follows it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from napari.layers import Image
+from napari.utils.notifications import show_error
+
+from chunkplan._errors import ChunkplanError
+from chunkplan._graph.op import Op
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer import layers
+from chunkplan._viewer.napari_private import Layer, Viewer
+from chunkplan._viewer.view import View, open_view
+
+_inputs: dict[View, Input] = {}
+
+
+class Input:
+    """It lasts as long as its view, whether or not the widget does."""
+
+    def __init__(self, viewer: Viewer, layer: Layer, ops: Sequence[Op]) -> None:
+        self.layer = layer
+        pipeline = Pipeline(layers.source_of(layer), ops, name=f"{layer.name} result")
+        changes = layers.placement_of(layer)
+        if isinstance(layer, Image) and layers.layer_type(pipeline.info()) == "image":
+            changes["colormap"] = layer.colormap
+        self.view = open_view(pipeline, viewer, **changes)
+        self._source = pipeline.source
+        names = ("data", "paint", *layers.PLACEMENT)
+        self._events = [getattr(layer.events, name) for name in names if name in layer.events]
+        for event in self._events:
+            event.connect(self._reopen, position="last")
+        self.view._signals.changed.connect(self._on_view_changed)
+        _inputs[self.view] = self
+
+    def _reopen(self) -> None:
+        """New voxels or a new calibration make another source, with none of the old chunks."""
+        old = self.view.pipeline
+        try:
+            source = layers.source_of(self.layer)
+            pipeline = Pipeline(source, old.ops, name=old.name, engine=old.engine)
+            self._source = source
+            self.view.pipeline = pipeline
+        except ChunkplanError as error:
+            self._source = old.source
+            show_error(f"{old.name} no longer follows {self.layer.name}: {error}")
+            return
+        for name, value in layers.placement_of(self.layer).items():
+            setattr(self.view.layers[0], name, value)
+
+    def _on_view_changed(self) -> None:
+        if self.view in _inputs and not (self.view.layers and self.view.pipeline.source is self._source):
+            del _inputs[self.view]
+            for event in self._events:
+                event.disconnect(self._reopen)
+
+
+def input_of(view: View) -> Input | None:
+    return _inputs.get(view)

@@ -1,0 +1,123 @@
+"""Translate between pipelines and napari's layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pint
+from napari.layers import Labels
+
+from chunkplan._errors import InputError
+from chunkplan._formats.metadata import axes_named
+from chunkplan._formats.overrides import Overrides
+from chunkplan._graph.source import Source
+from chunkplan._grid import ArrayInfo
+from chunkplan._grid.info import spatial_axes
+from chunkplan._pipeline.dask_array import LazyArray, grown_blocks, lazy_array
+from chunkplan._pipeline.open import open_with
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer.contrast import first_guess
+from chunkplan._viewer.napari_private import Layer, as_pyramid
+
+_LEAST_BLOCK_SIDE = 256
+PLACEMENT = ("scale", "translate", "rotate", "shear", "affine", "units", "axis_labels")
+
+
+def source_of(layer: Layer) -> Source:
+    """An Image or Labels layer's data, with its calibration."""
+    colours = ("c",) if getattr(layer, "rgb", False) else ()
+    axes = axes_named(layer.axis_labels, layer.ndim)
+    if colours and "c" in axes:
+        axes = tuple("t" if letter == "c" else letter for letter in axes)
+    units = [None if unit == "pixel" else unit for unit in map(str, layer.units)]
+    overrides = Overrides(
+        axes=(*axes, *colours),
+        voxel_size=(*np.abs(layer.scale), *[1.0] * len(colours)),
+        units=(*units, *[None] * len(colours)),
+        offset=(*layer.translate, *[0.0] * len(colours)),
+        kind="label" if isinstance(layer, Labels) else "image",
+    )
+    return open_with(list(layer.data) if layer.multiscale else layer.data, overrides)
+
+
+def placement_of(layer: Layer) -> dict[str, Any]:
+    """The arguments that put another layer exactly where this one is."""
+    placement = {name: getattr(layer, name) for name in PLACEMENT}
+    return placement | {"affine": layer.affine.affine_matrix}
+
+
+def is_rgb(info: ArrayInfo) -> bool:
+    return len(info.shape) > 2 and info.axes[-1] == "c" and info.shape[-1] in (3, 4)
+
+
+def layer_type(info: ArrayInfo) -> str:
+    return "image" if info.kind == "image" or is_rgb(info) else "labels"
+
+
+def position(info: ArrayInfo) -> object:
+    """Equal for results that lie in the same place."""
+    return info.shape, info.axes, info.voxel_size, info.offset, info.units
+
+
+def outline(pipeline: Pipeline) -> object:
+    """Equal for pipelines that can take turns in one layer."""
+    info = pipeline.info()
+    shapes = [pipeline._root.info(i).shape for i in range(pipeline._root.num_levels)]
+    return layer_type(info), position(info), shapes
+
+
+def default_name(pipeline: Pipeline) -> str:
+    return pipeline.name or f"{pipeline._root._name} result"
+
+
+def layer_arguments(pipeline: Pipeline) -> dict[str, Any]:
+    """For a layer whose constructor reads nothing."""
+    info = pipeline.info()
+    ndim = len(info.shape) - is_rgb(info)
+    arguments: dict[str, Any] = {
+        "name": default_name(pipeline),
+        "multiscale": True,
+        "visible": False,
+        "cache": False,
+        "projection_mode": "none",
+        "scale": info.voxel_size[:ndim],
+        "translate": info.offset[:ndim],
+        "units": [_unit(unit) for unit in info.units[:ndim]],
+        "axis_labels": info.axes[:ndim],
+    }
+    if layer_type(info) == "image":
+        limits = (0, 1) if info.kind == "mask" else first_guess(pipeline._root.info().dtype)
+        arguments |= {"rgb": is_rgb(info), "contrast_limits": limits}
+    return arguments
+
+
+def layer_data(pipeline: Pipeline) -> Sequence[LazyArray]:
+    info = pipeline.info()
+    if len(info.shape) < 2 or info.dtype.kind == "c":
+        raise InputError(f"napari cannot show {info.dtype} voxels of shape {info.shape}")
+    levels: Sequence[LazyArray] = as_pyramid(
+        [_level_data(pipeline, level) for level in range(pipeline.num_levels)]
+    )
+    return levels
+
+
+def _level_data(pipeline: Pipeline, level: int) -> LazyArray:
+    """napari widens its view to whole dask blocks, so these grow in depth, not in width."""
+    info = pipeline.info(level)
+    spatial = spatial_axes(info.axes)
+    blocks = tuple(
+        _LEAST_BLOCK_SIDE if axis in spatial[-2:] else side for axis, side in enumerate(info.chunks)
+    )
+    # Labels would wrap bool data in an ordinary dask array, which blocks.
+    dtype = np.dtype(np.uint8) if info.dtype == bool else info.dtype
+    return lazy_array(pipeline, level, grown_blocks(pipeline, level, blocks, spatial[:-2]), dtype)
+
+
+def _unit(name: str | None) -> str:
+    try:
+        pint.get_application_registry().Unit(name or "pixel")
+    except Exception:  # pint's parser raises many types
+        return "pixel"
+    return name or "pixel"

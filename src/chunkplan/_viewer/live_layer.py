@@ -1,0 +1,117 @@
+"""One napari layer that shows a pipeline without ever waiting for it."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from napari.layers import Image, Labels
+from numpy.typing import NDArray
+
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer import layers, napari_private
+from chunkplan._viewer.contrast import AutoContrast
+from chunkplan._viewer.frame import Frame
+from chunkplan._viewer.napari_private import Layer, Viewer
+from chunkplan._viewer.screen import Screen
+
+# Labels gives this one another colour than the 1 of a mask.
+_FAILED_LABEL = 127
+
+
+def new_layer(pipeline: Pipeline, changes: dict[str, Any]) -> Layer:
+    """A hidden layer, not yet hooked."""
+    cls = Image if layers.layer_type(pipeline.info()) == "image" else Labels
+    return cls(layers.layer_data(pipeline), **layers.layer_arguments(pipeline) | changes)
+
+
+class LiveLayer:
+    def __init__(self, viewer: Viewer, layer: Layer, on_change: Callable[[], None]) -> None:
+        self.layer, self.screen = layer, Screen(on_change)
+        self.voxels_per_pixel: dict[int, float] = {}
+        self.has_moved = False
+        """The camera has moved, and napari has not yet drawn to say where."""
+        self._dims = viewer.dims
+        self._shown: tuple[Frame, int] | None = None
+        self._contrast = AutoContrast(layer) if isinstance(layer, Image) else None
+        if not napari_private.install_hooks(layer, self._around_slice, self._on_draw):
+            warnings.warn(
+                "This version of napari slices layers in a way that chunkplan does not know. "
+                "Results stay exact, but the window will wait for them.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        layer.events.visible.connect(self._on_visible)
+        self._choose_stripes()
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        """The layer's axes that are displayed."""
+        # napari lines layers up with the viewer by their last axes.
+        extra = self._dims.ndim - self.layer.ndim
+        order = [axis - extra for axis in self._dims.order if axis >= extra]
+        return tuple(sorted(order[-self._dims.ndisplay :]))
+
+    @property
+    def is_done(self) -> bool:
+        if not self.layer.visible:
+            return True
+        is_settled = not self.has_moved and self.layer.loaded and self.screen.is_complete
+        return bool(is_settled and self._shown == self._latest())
+
+    def swap(self, pipeline: Pipeline, *, resets_contrast: bool) -> None:
+        """Show another pipeline of the same outline, over the old picture."""
+        napari_private.swap_data(self.layer, layers.layer_data(pipeline))
+        if resets_contrast and self._contrast is not None:
+            self._contrast = AutoContrast(self.layer)
+
+    def catch_up(self) -> None:
+        """Put what has been painted on the canvas."""
+        is_complete, latest = self.screen.is_complete, self._latest()
+        if latest == self._shown:
+            return
+        self._shown = latest
+        if latest is not None:
+            if self._contrast is not None:
+                self._contrast.update(latest[0], is_complete)
+                self._choose_stripes()
+            self.layer.refresh(extent=False, thumbnail=is_complete)
+
+    def close(self) -> None:
+        self.layer.events.visible.disconnect(self._on_visible)
+        self.screen.close()
+        self._shown = None
+
+    def _latest(self) -> tuple[Frame, int] | None:
+        target = self.screen.target
+        return None if target is None else (target.frame, target.frame.version)
+
+    def _choose_stripes(self) -> None:
+        limits = getattr(self.layer, "contrast_limits", (0, _FAILED_LABEL))
+        self.screen.stripes = (limits[0], limits[1])
+
+    def _around_slice(self) -> AbstractContextManager[None]:
+        axes = self.axes
+        return self.screen.slicing(axes, is_3d=len(axes) > 2)
+
+    def _on_draw(self, corners: NDArray[Any], pixels: NDArray[Any], axes: Sequence[int]) -> None:
+        visible: dict[int, tuple[int, int]] = {}
+        scales: dict[int, float] = {}
+        if len(axes) == 2 and self._dims.ndisplay == 2 and self.layer.locked_data_level is None:
+            for axis, first, last, length in zip(axes, *corners, np.maximum(pixels, 1), strict=True):
+                visible[axis] = (int(first), int(last))
+                # Coarse steps, so that rounding in a pan does not redraw the overlay.
+                scales[axis] = 2 ** (round(4 * math.log2(max(last - first, 1) / length)) / 4)
+        is_news = self.has_moved or scales != self.voxels_per_pixel
+        self.has_moved, self.voxels_per_pixel = False, scales
+        self.screen.look_at(visible)
+        if is_news:
+            self.screen.on_change()
+
+    def _on_visible(self) -> None:
+        self.screen.pause(not self.layer.visible)
+        self.screen.on_change()

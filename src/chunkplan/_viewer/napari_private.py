@@ -1,0 +1,70 @@
+"""Every private part of napari that we rely on. Each has a test."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+Layer: TypeAlias = Any
+Viewer: TypeAlias = Any
+DrawHook: TypeAlias = Callable[[NDArray[Any], NDArray[Any], Sequence[int]], None]
+"""Takes the corners of the canvas in level-0 voxels, its size in pixels and the axes shown."""
+
+LAYER_ATTRIBUTES = (
+    "dask_optimized_slicing",
+    "_slicing_state",
+    "_level_materializer",
+    "_update_level_and_corners",
+    "_reset_data_level",
+    "_reset_thumbnail_level_data",
+)
+
+
+def unwrapped(viewer: Viewer) -> Viewer:
+    """The viewer behind the proxy that a plugin's widget is given."""
+    return getattr(viewer, "__wrapped__", viewer)
+
+
+def as_pyramid(levels: Sequence[Any]) -> Any:
+    """Labels takes a plain list of one level for a single-scale image."""
+    try:
+        from napari.layers._multiscale_data import MultiScaleData
+    except ImportError:
+        return list(levels)
+    return MultiScaleData(levels)
+
+
+def install_hooks(
+    layer: Layer, around_slice: Callable[[], AbstractContextManager[object]], on_draw: DrawHook
+) -> bool:
+    """Hook a layer's display slices and draws. False if this napari has no place for that."""
+    if not all(hasattr(layer, name) for name in LAYER_ATTRIBUTES):
+        return False
+    if not hasattr(layer._slicing_state, "dask_optimized_slicing"):
+        return False
+    choose_level = layer._update_level_and_corners
+
+    def draw(corners: NDArray[Any], pixels: NDArray[Any], axes: Sequence[int]) -> None:
+        on_draw(corners, pixels, axes)
+        choose_level(corners, pixels, axes)
+
+    layer.dask_optimized_slicing = layer._slicing_state.dask_optimized_slicing = around_slice
+    layer._update_level_and_corners = draw
+    # A 2D layer would read its coarsest level once, outside the hook, and keep it for ever.
+    layer._level_materializer = None
+    return True
+
+
+def swap_data(layer: Layer, data: Any) -> None:
+    """Give a layer levels of the same shapes, keeping its level and its level lock."""
+    resets = ("_reset_data_level", "_reset_thumbnail_level_data")
+    is_hooked = "_update_level_and_corners" in vars(layer)
+    vars(layer).update(dict.fromkeys(resets if is_hooked else (), lambda: None))
+    try:
+        layer.data = data
+    finally:
+        for name in resets:
+            vars(layer).pop(name, None)

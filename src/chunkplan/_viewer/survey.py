@@ -1,0 +1,67 @@
+"""A snapshot of a view's plan and statistics, taken off the GUI thread."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkplan._graph.plan import Plan, StagePlan
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._schedule.stats import EngineStats, StageStats
+from chunkplan._viewer.overlay_mesh import Geometry, quads
+from chunkplan._viewer.screen import Screen
+
+# What a view is taken to span until the canvas says.
+_NOMINAL_PIXELS = 700
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """Equal to another if it would look the same."""
+
+    geometry: Geometry
+    stage: StagePlan
+    corners: NDArray[Any] = field(compare=False)
+    colours: NDArray[Any] = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Survey:
+    pipeline: Pipeline
+    plan: Plan | None
+    stats: dict[str, StageStats]
+    engine: EngineStats
+    drawing: Drawing | None
+
+
+@dataclass(frozen=True)
+class OverlayWish:
+    stage_name: str
+    axes: tuple[int, ...]
+    voxels_per_pixel: dict[int, float]
+
+
+def take_survey(screen: Screen, pipeline: Pipeline, wish: OverlayWish | None) -> Survey:
+    plan = screen.plan()
+    drawing = None if plan is None or wish is None else _drawing(plan, pipeline, wish)
+    return Survey(pipeline, plan, pipeline.stats(), pipeline.engine.stats(), drawing)
+
+
+def _drawing(plan: Plan, pipeline: Pipeline, wish: OverlayWish) -> Drawing | None:
+    stage = next((stage for stage in plan.stages if stage.name == wish.stage_name), None)
+    if stage is None:
+        return None
+    finest = pipeline.info(0)
+    shape = tuple(finest.shape[axis] for axis in wish.axes)
+    sizes = np.take(finest.voxel_size, wish.axes)
+    nominal = (sizes * shape).max() / _NOMINAL_PIXELS / sizes
+    geometry = Geometry(
+        axes=wish.axes,
+        level_shape=tuple(pipeline.info(plan.level).shape[axis] for axis in wish.axes),
+        shape=shape,
+        voxels_per_pixel=tuple(map(wish.voxels_per_pixel.get, wish.axes, nominal.tolist())),
+    )
+    return Drawing(geometry, stage, *quads(stage, geometry))

@@ -1,0 +1,283 @@
+"""A pipeline in a viewer: what `show` returns."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from typing import Any
+
+import napari
+from napari.utils.notifications import show_error
+from qtpy.QtCore import QObject, Qt, QTimer, Signal
+from qtpy.QtWidgets import QApplication
+
+from chunkplan._errors import ChunkplanError, InputError, describe
+from chunkplan._graph.plan import Plan
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer import layers
+from chunkplan._viewer.live_layer import LiveLayer, new_layer
+from chunkplan._viewer.napari_private import Layer, Viewer, unwrapped
+from chunkplan._viewer.overlay import Overlay
+from chunkplan._viewer.survey import Drawing, OverlayWish, Survey, take_survey
+
+_TICK_MILLISECONDS = 30
+_SURVEY_SECONDS = 0.1
+# A hidden window never draws, so a camera move is not waited for past this.
+_DRAW_SECONDS = 0.25
+
+_views: list[View] = []
+
+
+class Signals(QObject):
+    """Carries news from any thread to the GUI thread."""
+
+    woke = Signal()
+    surveyed = Signal(object)
+    changed = Signal()
+    """The view's pipeline, layer or overlay is another, or it has closed."""
+
+
+class View:
+    """A pipeline shown in a viewer. Removing its layer closes it."""
+
+    def __init__(self, pipeline: Pipeline, viewer: Viewer, layer: Layer) -> None:
+        self._pipeline, self._viewer = pipeline, viewer
+        self._overlay: Overlay | None = None
+        self._overlay_stage: str | None = None
+        self._drawn: Drawing | None = None
+        self._survey: Survey | None = None
+        self._reported: set[str] = set()
+        self._moved_at = self._surveyed_at = 0.0
+        self._is_awake = self._is_surveying = self._wants_survey = self._is_closed = False
+        self._signals = Signals()
+        self._timer = QTimer(self._signals)
+        self._timer.setInterval(_TICK_MILLISECONDS)
+        self._timer.timeout.connect(self._tick)
+        self._signals.woke.connect(self._timer.start, Qt.ConnectionType.QueuedConnection)  # type: ignore[call-arg]
+        self._signals.surveyed.connect(self._on_survey, Qt.ConnectionType.QueuedConnection)  # type: ignore[call-arg]
+        camera = viewer.scene.camera.events
+        self._connections = [
+            (viewer.layers.events.removed, self._on_layer_removed),
+            (camera.center, self._on_camera_moved),
+            (camera.zoom, self._on_camera_moved),
+        ]
+        for event, handler in self._connections:
+            event.connect(handler)
+        self._live = LiveLayer(viewer, layer, self._wake)
+        _views.append(self)
+        self._insert(len(viewer.layers), visible=True)
+
+    @property
+    def layers(self) -> list[Layer]:
+        """The layers that show the result. Their data are exact dask arrays, one per level."""
+        return [] if self._is_closed else [self._live.layer]
+
+    @property
+    def pipeline(self) -> Pipeline:
+        """Set it to show another. The camera stays, and so does the picture until replaced."""
+        return self._pipeline
+
+    @pipeline.setter
+    def pipeline(self, pipeline: Pipeline) -> None:
+        self._check_open()
+        old = self._pipeline
+        if layers.outline(_checked(pipeline)) == layers.outline(old):
+            is_edit = pipeline._root is old._root and _kinds(pipeline) == _kinds(old)
+            self._live.swap(pipeline, resets_contrast=not is_edit)
+            self._pipeline = pipeline
+        else:
+            self._replace_layer(pipeline)
+        self._reported.clear()
+        self._wake()
+        self._signals.changed.emit()
+
+    @property
+    def plan(self) -> Plan | None:
+        """The plan of what is on screen, as of now; None if nothing is."""
+        return self._live.screen.plan()
+
+    @property
+    def done(self) -> bool:
+        """Whether every chunk on screen is shown, exact or marked as failed."""
+        return self._is_closed or (self._live.is_done and not self._is_awake)
+
+    @property
+    def overlay(self) -> bool:
+        """Whether the plan is painted over the image."""
+        return self._overlay is not None
+
+    @overlay.setter
+    def overlay(self, is_shown: bool) -> None:
+        if bool(is_shown) == self.overlay:
+            return
+        overlay, self._overlay, self._drawn = self._overlay, None, None
+        if overlay is not None:
+            overlay.remove()
+        else:
+            self._check_open()
+            self._overlay = Overlay(self._viewer, self._live.layer)
+        self._wake()
+        self._signals.changed.emit()
+
+    @property
+    def _shown_stage(self) -> str:
+        """The stage in the overlay: the chosen one if it still exists, else the output."""
+        names = [node.name for node in self._pipeline._node.upstream]
+        return self._overlay_stage if self._overlay_stage in names else names[-1]
+
+    def _show_stage(self, name: str) -> None:
+        self._overlay_stage = name
+        self._wake()
+
+    def _refresh_survey(self) -> None:
+        if not self._is_awake and not self._is_surveying:
+            self._start_survey()
+
+    def _insert(self, position: int, *, visible: bool) -> None:
+        layer = self._live.layer
+        if layer not in self._viewer.layers:
+            self._viewer.layers.insert(position, layer)
+        for name in layers.PLACEMENT:
+            getattr(layer.events, name).connect(self._on_layer_moved)
+        layer.visible = visible
+
+    def _replace_layer(self, pipeline: Pipeline) -> None:
+        old, had_overlay = self._live, self.overlay
+        before, after = self._pipeline.info(), pipeline.info()
+        changes: dict[str, Any] = {"name": old.layer.name}
+        if layers.position(before) == layers.position(after):
+            changes |= layers.placement_of(old.layer)
+        layer = new_layer(pipeline, changes)
+        self.overlay = False
+        self._pipeline, self._live = pipeline, LiveLayer(self._viewer, layer, self._wake)
+        # The new layer comes before the old one goes, or an empty viewer would reset its camera.
+        self._insert(self._viewer.layers.index(old.layer), visible=False)
+        self._viewer.layers.remove(old.layer)
+        old.close()
+        layer.name, layer.visible = changes["name"], old.layer.visible
+        self._viewer.layers.selection.active = layer
+        self.overlay = had_overlay
+
+    def _wake(self) -> None:
+        """Any thread may call this, as often as it likes."""
+        self._wants_survey = True
+        if not self._is_awake and not self._is_closed:
+            self._is_awake = True
+            # Qt may have gone down before the last worker has.
+            with contextlib.suppress(RuntimeError):
+                self._signals.woke.emit()
+
+    def _tick(self) -> None:
+        if self._is_closed:
+            self._timer.stop()
+            return
+        now, live = time.monotonic(), self._live
+        if now - self._moved_at > _DRAW_SECONDS:
+            live.has_moved = False
+        live.catch_up()
+        self._report_problems()
+        is_done = live.is_done
+        if self._is_surveying:
+            return
+        if self._wants_survey or not is_done:
+            if is_done or now - self._surveyed_at >= _SURVEY_SECONDS:
+                self._start_survey()
+            return
+        self._timer.stop()
+        self._is_awake = False
+        if self._wants_survey:
+            self._wake()
+
+    def _start_survey(self) -> None:
+        self._is_surveying, self._wants_survey, self._surveyed_at = True, False, time.monotonic()
+        screen, pipeline, surveyed = self._live.screen, self._pipeline, self._signals.surveyed
+        wish = None
+        if self._overlay is not None and self._live.layer.visible:
+            wish = OverlayWish(self._shown_stage, self._live.axes, self._live.voxels_per_pixel)
+
+        def errand() -> None:
+            survey = None
+            try:
+                survey = take_survey(screen, pipeline, wish)
+            finally:
+                surveyed.emit(survey)
+
+        screen.run_errand(errand)
+
+    def _on_survey(self, survey: Survey | None) -> None:
+        self._is_surveying = False
+        if self._is_closed or survey is None or survey.pipeline is not self._pipeline:
+            return
+        self._survey = survey
+        if self._overlay is not None and survey.drawing != self._drawn:
+            self._drawn = survey.drawing
+            self._overlay.draw(survey.drawing)
+
+    def _report_problems(self) -> None:
+        """One notification per pipeline for failed chunks, and one per other cause."""
+        screen, name = self._live.screen, self._live.layer.name
+        target, problem = screen.target, screen.problem
+        failure = None if target is None else target.frame.failure
+        if target is not None and target.frame.window.pipeline is not self._pipeline:
+            failure = None
+        for kind, error in (("chunks", failure), (str(problem), problem)):
+            if error is not None and kind not in self._reported:
+                self._reported.add(kind)
+                show_error(f"{name}: {describe(error)}")
+
+    def _on_camera_moved(self) -> None:
+        self._live.has_moved, self._moved_at = True, time.monotonic()
+        self._wake()
+
+    def _on_layer_moved(self) -> None:
+        if self._overlay is not None:
+            self._overlay.follow_image()
+
+    def _on_layer_removed(self, event: Any) -> None:
+        if event.value is self._live.layer:
+            self._close()
+        elif self._overlay is not None and event.value is self._overlay.layer:
+            self.overlay = False
+
+    def _close(self) -> None:
+        self._is_closed = True
+        self._timer.stop()
+        self._live.close()
+        for event, handler in self._connections:
+            event.disconnect(handler)
+        _views.remove(self)
+        overlay, self._overlay, self._survey = self._overlay, None, None
+        if overlay is not None:
+            # The list may be in the middle of removing several layers, this one among them.
+            overlay.layer.visible = False
+            QTimer.singleShot(0, overlay.remove)
+        self._signals.changed.emit()
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise ChunkplanError("this view is closed, because its layer was removed")
+
+
+def open_view(pipeline: Pipeline, viewer: Viewer | None, **changes: Any) -> View:
+    """`changes` override the layer's arguments."""
+    _checked(pipeline)
+    viewer = unwrapped(viewer) if viewer is not None else napari.current_viewer() or napari.Viewer()
+    if QApplication.instance() is None:
+        raise InputError("show needs a napari.Viewer with a window, not a bare ViewerModel")
+    return View(pipeline, viewer, new_layer(pipeline, changes))
+
+
+def views_in(viewer: Viewer) -> list[View]:
+    return [view for view in _views if view._viewer is viewer]
+
+
+def _checked(pipeline: Pipeline) -> Pipeline:
+    if not isinstance(pipeline, Pipeline):
+        raise InputError(f"only a Pipeline can be shown, not a {type(pipeline).__name__}")
+    # A halo that is too large is the caller's error, not a notification later.
+    pipeline._stage_for(0, (0,) * max(len(pipeline.info().shape) - 2, 0))
+    return pipeline
+
+
+def _kinds(pipeline: Pipeline) -> list[type]:
+    return [type(op) for op in pipeline.ops]

@@ -1,0 +1,183 @@
+"""The dock widget: pick a layer, edit its ops, and watch the plan."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from napari.layers import Image, Labels
+from qtpy.QtCore import QSize, Qt, QTimer
+from qtpy.QtWidgets import QComboBox, QHBoxLayout, QScrollArea, QVBoxLayout, QWidget
+
+from chunkplan._errors import ChunkplanError
+from chunkplan._graph.op import Op
+from chunkplan._pipeline.engine import default_engine
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer.inputs import Input, input_of
+from chunkplan._viewer.napari_private import Layer, Viewer, unwrapped
+from chunkplan._viewer.view import View, views_in
+from chunkplan._viewer.widgets.op_list import OpList
+from chunkplan._viewer.widgets.parts import error_label, plain_label, show_message
+from chunkplan._viewer.widgets.plan_panel import PlanPanel
+
+_WIDTH = 360
+# Other code may use the engine too, which a view at rest would not notice.
+_POLL_MILLISECONDS = 1000
+
+
+class ChunkplanWidget(QScrollArea):
+    def __init__(self, napari_viewer: Viewer) -> None:
+        super().__init__()
+        self._viewer = unwrapped(napari_viewer)
+        self._choices: list[Layer] = []
+        self._known_views: list[View] = []
+        self._layer: Layer | None = None
+        """The chosen layer, if it is not a view's."""
+        self.view: View | None = None
+        self._edited: Pipeline | None = None
+        """The pipeline that the op list was last in step with."""
+        self.layer_chooser = QComboBox()
+        self.op_list, self.plan_panel = OpList(), PlanPanel()
+        self.error, self.device = error_label(), plain_label()
+        self._lay_out()
+
+        self.layer_chooser.currentIndexChanged.connect(self._on_choice)
+        self.op_list.changed.connect(self._apply_ops)
+        self.plan_panel.overlay_box.clicked.connect(self._on_overlay_clicked)
+        self.plan_panel.stage_chosen.connect(self._on_stage_chosen)
+        # The list of layers is in flux during its events, so it is read just afterwards.
+        self._relist = QTimer(self)
+        self._relist.setSingleShot(True)
+        self._relist.timeout.connect(self._list_layers)
+        events = self._viewer.layers.events
+        for event in (events.inserted, events.removed, events.reordered, events.renamed):
+            event.connect(self._on_layers_changed)
+        poll = QTimer(self)
+        poll.timeout.connect(self._poll)
+        poll.start(_POLL_MILLISECONDS)
+        self._list_layers()
+
+    def sizeHint(self) -> QSize:
+        return QSize(_WIDTH, 2 * _WIDTH)
+
+    def _lay_out(self) -> None:
+        self.layer_chooser.setToolTip("An image to process, or a result whose ops to edit")
+        policy = QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon
+        self.layer_chooser.setSizeAdjustPolicy(policy)
+        self.device.setWordWrap(True)
+        choosing = QHBoxLayout()
+        choosing.addWidget(plain_label("Layer"))
+        choosing.addWidget(self.layer_chooser, stretch=1)
+        content = QWidget()
+        column = QVBoxLayout(content)
+        column.setContentsMargins(6, 4, 6, 4)
+        column.addLayout(choosing)
+        for widget in (self.op_list, self.error, self.plan_panel, self.device):
+            column.addWidget(widget)
+        column.addStretch()
+        self.setWidget(content)
+        self.setWidgetResizable(True)
+        self.setMinimumWidth(_WIDTH)
+        self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+
+    def _on_layers_changed(self, event: Any) -> None:
+        try:
+            self._relist.start(0)
+        except RuntimeError:
+            # The dock has been closed, and Qt has deleted the widget.
+            event.source.events.disconnect(self._on_layers_changed)
+
+    def _list_layers(self) -> None:
+        views = views_in(self._viewer)
+        added = [view for view in views if view not in self._known_views]
+        self._known_views = views
+        self._choices = [each for each in self._viewer.layers if isinstance(each, Image | Labels)]
+        current = [self._layer, *(self.view.layers if self.view else ())]
+        fresh = [layer for view in added if view is not self.view for layer in view.layers]
+        wanted = [*fresh, *current, self._viewer.layers.selection.active, *self._choices[::-1]]
+        chosen = next((layer for layer in wanted if layer in self._choices), None)
+        self.layer_chooser.blockSignals(True)
+        self.layer_chooser.clear()
+        self.layer_chooser.addItems([layer.name for layer in self._choices])
+        self.layer_chooser.setCurrentIndex(-1 if chosen is None else self._choices.index(chosen))
+        self.layer_chooser.blockSignals(False)
+        self._on_choice()
+
+    def _on_choice(self) -> None:
+        at = self.layer_chooser.currentIndex()
+        layer = self._choices[at] if at >= 0 else None
+        views = views_in(self._viewer)
+        own = next((view for view in views if layer in view.layers), None)
+        fed = next((v for v in views if (feed := input_of(v)) and feed.layer is layer), None)
+        is_new_input = own is None and layer is not self._layer
+        self._layer = layer if own is None else None
+        if (own or fed) is not self.view or is_new_input:
+            self._follow(own or fed)
+        self.op_list.setEnabled(layer is not None)
+        self._show_state()
+
+    def _follow(self, view: View | None) -> None:
+        if self.view is not None:
+            self.view._signals.changed.disconnect(self._show_state)
+            self.view._signals.surveyed.disconnect(self._show_survey)
+        self.view = view
+        if view is not None:
+            view._signals.changed.connect(self._show_state)
+            view._signals.surveyed.connect(self._show_survey, Qt.ConnectionType.QueuedConnection)  # type: ignore[call-arg]
+        else:
+            self._edited = None
+            self.op_list.set_ops([])
+        show_message(self.error, "")
+
+    def _apply_ops(self) -> None:
+        ops = self.op_list.ops()
+        if ops is None:
+            return
+        try:
+            self._show_ops(ops)
+        except ChunkplanError as error:
+            # The last good pipeline stays.
+            self._edited = self.view.pipeline if self.view else None
+            show_message(self.error, str(error))
+        else:
+            show_message(self.error, "")
+
+    def _show_ops(self, ops: list[Op]) -> None:
+        if self.view is not None:
+            self._edited = self.view.pipeline._with_ops(ops)
+            self.view.pipeline = self._edited
+        elif self._layer is not None and ops:
+            view = Input(self._viewer, self._layer, ops).view
+            self._edited = view.pipeline
+            self._follow(view)
+            view.overlay = True
+
+    def _show_state(self) -> None:
+        view = self.view
+        if view is not None and not view.layers:
+            self._follow(view := None)
+        if view is not None and view.pipeline is not self._edited:
+            self._edited = view.pipeline
+            self.op_list.set_ops(view.pipeline.ops)
+        self.plan_panel.setEnabled(view is not None)
+        self.plan_panel.overlay_box.setChecked(view is not None and view.overlay)
+        self._show_survey()
+
+    def _show_survey(self) -> None:
+        view = self.view
+        self.plan_panel.set_survey(view._survey if view else None, view._shown_stage if view else "")
+        engine = view.pipeline.engine if view else default_engine()
+        self.device.setText(f"Device: {engine._resources.device.summary}")
+
+    def _poll(self) -> None:
+        if self.view is None:
+            self._show_survey()
+        elif self.isVisible():
+            self.view._refresh_survey()
+
+    def _on_overlay_clicked(self, is_checked: bool) -> None:
+        if self.view is not None:
+            self.view.overlay = is_checked
+
+    def _on_stage_chosen(self, name: str) -> None:
+        if self.view is not None:
+            self.view._show_stage(name)

@@ -1,0 +1,119 @@
+"""The plan and the batch statistics of each stage, and the overlay's controls."""
+
+from __future__ import annotations
+
+from qtpy.QtCore import Signal
+from qtpy.QtWidgets import (
+    QButtonGroup,
+    QCheckBox,
+    QHBoxLayout,
+    QLabel,
+    QRadioButton,
+    QSizePolicy,
+    QVBoxLayout,
+    QWidget,
+)
+
+from chunkplan._graph.plan import StagePlan
+from chunkplan._schedule.stats import StageStats
+from chunkplan._viewer.overlay_mesh import LOOKS
+from chunkplan._viewer.survey import Survey
+from chunkplan._viewer.widgets.charts import BatchHistogram, StateBar
+from chunkplan._viewer.widgets.parts import Card, plain_label
+
+
+class StageCard(Card):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.choice = QRadioButton(name.replace("&", "&&"))
+        self.choice.setToolTip("Show this stage's chunks in the overlay")
+        self.choice.setStyleSheet("font-weight: bold;")
+        self.chunks, self.bar, self.counts = plain_label(), StateBar(), _changing_label()
+        self.stats, self.histogram = _changing_label(), BatchHistogram()
+        self.chunks.setToolTip("The shape of a chunk")
+        title, bottom = QHBoxLayout(), QHBoxLayout()
+        title.addWidget(self.choice, stretch=1)
+        title.addWidget(self.chunks)
+        bottom.addWidget(self.stats, stretch=1)
+        bottom.addWidget(self.histogram)
+        self.body.addLayout(title)
+        self.body.addWidget(self.bar)
+        self.body.addWidget(self.counts)
+        self.body.addLayout(bottom)
+
+    def set_plan(self, plan: StagePlan | None) -> None:
+        if plan is None:
+            self.bar.set_counts(())
+            self.counts.setText("not needed for this view")
+            return
+        running, failed = len(plan.running), len(plan.failed)
+        counts = (len(plan.held), len(plan.compute) - running - failed, running, failed)
+        self.bar.set_counts(counts)
+        self.chunks.setText(" × ".join(map(str, plan.chunks)))
+        parts = [f"{n:,} {look.label}" for n, look in zip(counts, LOOKS, strict=True)]
+        self.counts.setText(", ".join(p for i, p in enumerate(parts) if i < 2 or counts[i]))
+
+    def set_stats(self, stats: StageStats) -> None:
+        self.stats.setText(
+            f"{stats.calls:,} calls, {stats.blocks:,} blocks\n"
+            f"mean batch {stats.mean_batch:.1f}, time {stats.seconds:,.2f} s\n"
+            f"{stats.queued:,} queued, {stats.dropped:,} dropped, {stats.failed:,} failed"
+        )
+        self.histogram.set_sizes(stats.batch_sizes)
+
+
+class PlanPanel(QWidget):
+    stage_chosen = Signal(str)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.cards: dict[str, StageCard] = {}
+        self.overlay_box = QCheckBox("Show the plan over the image")
+        self.legend = QLabel(
+            "&nbsp; ".join(f'<font color="{look.colour}">■</font> {look.label}' for look in LOOKS)
+        )
+        self.summary = _changing_label()
+        self._choices = QButtonGroup(self)
+        self._choices.idClicked.connect(self._on_choice)
+        self._column = QVBoxLayout(self)
+        self._column.setContentsMargins(0, 0, 0, 0)
+        self._column.setSpacing(4)
+        for widget in (self.overlay_box, self.legend, self.summary):
+            self._column.addWidget(widget)
+
+    def set_survey(self, survey: Survey | None, chosen: str = "") -> None:
+        self._set_stages(list(survey.stats) if survey else [])
+        if survey is None:
+            self.summary.setText("")
+            return
+        plans = {stage.name: stage for stage in survey.plan.stages} if survey.plan else {}
+        for name, card in self.cards.items():
+            card.set_plan(plans.get(name))
+            card.set_stats(survey.stats[name])
+        if chosen in self.cards:
+            self.cards[chosen].choice.setChecked(True)
+        level = f"Level {survey.plan.level}" if survey.plan else "Nothing in view"
+        held, budget = survey.engine.held_bytes / 1e6, survey.engine.budget_bytes / 1e6
+        self.summary.setText(f"{level}; {held:,.0f} of {budget:,.0f} MB held")
+
+    def _set_stages(self, names: list[str]) -> None:
+        if names == list(self.cards):
+            return
+        for card in self.cards.values():
+            self._choices.removeButton(card.choice)
+            card.hide()
+            card.deleteLater()
+        self.cards = {name: StageCard(name) for name in names}
+        for number, card in enumerate(self.cards.values()):
+            self._choices.addButton(card.choice, number)
+            self._column.addWidget(card)
+
+    def _on_choice(self, number: int) -> None:
+        self.stage_chosen.emit(list(self.cards)[number])
+
+
+def _changing_label() -> QLabel:
+    """Its text must not resize the dock, and with it the canvas and the view."""
+    label = plain_label()
+    label.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Preferred)
+    return label
