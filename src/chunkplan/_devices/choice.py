@@ -75,4 +75,4 @@ def device_of(array: Array) -> Device:
 
 
 def _has_cupy() -> bool:
-    return "cupy" in sys.modules or importlib.util.find_spec("cupy") is not None
+    return sys.modules.get("cupy") is not None or importlib.util.find_spec("cupy") is not None

@@ -27,7 +27,7 @@ class ZarrSource(Source):
     _batch = 16
 
     def __init__(self, path: Path, overrides: Overrides) -> None:
-        self._name = path.name
+        self._name = _name(path)
         # Chunks can be rewritten with no trace in the metadata, so no two openings share any.
         self._token = fresh_token()
         self._slots = max(2, (os.cpu_count() or 1) // 4)
@@ -56,6 +56,12 @@ class ZarrSource(Source):
 
 def is_zarr(path: Path) -> bool:
     return any((path / name).is_file() for name in ("zarr.json", ".zarray", ".zgroup", ".zattrs"))
+
+
+def _name(path: Path) -> str:
+    """Members are often just numbered, so the name starts at the store's own."""
+    root = next((each for each in (path, *path.parents) if not is_zarr(each.parent)), path)
+    return path.relative_to(root.parent).as_posix()
 
 
 def _json(file: Path) -> dict[str, Any]:

@@ -84,7 +84,9 @@ class OpStage(Stage):
         kept = [self.grid.box(chunk) for chunk in chunks]
         # A chunk at the volume's edge is padded to full size so that it batches with the rest.
         is_padded = len(chunks) > 1 or self._group.needs_full_blocks
-        boxes = [grow(box, self._halo) for box in (map(self.grid.cell, chunks) if is_padded else kept)]
+        boxes = [
+            grow(box, self._halo) for box in (map(self.grid.cell, chunks) if is_padded else kept)
+        ]
         boxes += boxes[-1:] * (self._bucket(len(boxes)) - len(boxes))
 
         blocks = np.empty((len(boxes), *boxes[0].shape), self.inputs[0].dtype)

@@ -53,9 +53,7 @@ class Box:
         return ",".join(f"{a}:{b}" for a, b in zip(self.start, self.stop, strict=True))
 
 
-BoxLike: TypeAlias = (
-    Box | slice | int | EllipsisType | Sequence[slice | int | EllipsisType] | None
-)
+BoxLike: TypeAlias = Box | slice | int | EllipsisType | Sequence[slice | int | EllipsisType] | None
 
 
 def whole(shape: Shape) -> Box:

@@ -77,7 +77,7 @@ class ChunkSet(Set[Index]):
         return f"<{len(self)} chunks>"
 
     @classmethod
-    def _from_iterable(cls, indices: Iterable[Any]) -> ChunkSet:
+    def _from_iterable(cls, indices: Iterable[Any]) -> Any:
         return cls.of_indices(indices)
 
 

@@ -8,6 +8,10 @@ from typing import Any, TypeAlias
 
 Kernel: TypeAlias = Callable[..., Any]
 
+spares_interpreter = threading.Event()
+"""Set once a window is open. numba's compiler holds the GIL for seconds, and the GUI thread
+would queue for it at every call into Qt, so from then on a child process compiles."""
+
 _ready: dict[Hashable, Kernel] = {}
 _building = threading.Lock()
 

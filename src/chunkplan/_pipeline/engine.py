@@ -33,6 +33,10 @@ class Engine:
         The most calls computing at once. By default, one per core.
     """
 
+    _resources: Resources
+    _driver: Driver
+    _compiles_before: int
+
     def __init__(
         self, device: str = "auto", memory: str | int = "4GB", workers: int | None = None
     ) -> None:
@@ -102,5 +106,7 @@ def _bytes(memory: object) -> int:
     elif isinstance(memory, numbers.Real):
         count = float(memory)
     if not 1 <= count < math.inf:
-        raise InputError(f"memory must be a positive size such as '4GB' or '512MiB', not {memory!r}")
+        raise InputError(
+            f"memory must be a positive size such as '4GB' or '512MiB', not {memory!r}"
+        )
     return int(count)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Iterator
 
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import Index
@@ -48,9 +47,6 @@ class Lane:
             self.running.add(job.index)
             taken.append(job)
         return taken
-
-    def queued(self) -> Iterator[Job]:
-        return (entry[2] for entry in self._heap if _is_live(entry))
 
 
 def _is_live(entry: tuple[Priority, int, Job]) -> bool:

@@ -32,15 +32,17 @@ class App:
         self.viewer = napari.Viewer(title="napari-chunkplan")
         self.viewer.window.resize(*_WINDOW)
         self.widget = add_widget(self.viewer)
-        pause(_LAYOUT_MILLISECONDS)
         self.view = open_view(pipeline, self.viewer)
         self.view.overlay = True
+        pause(_LAYOUT_MILLISECONDS)
+        self.viewer.reset_view()
 
     def run(self) -> None:
         napari.run()
 
     def settle(self) -> None:
         wait_until(lambda: self.view.done)
+        pause(_LAYOUT_MILLISECONDS)
 
     def pan(self, pixels: float) -> None:
         camera = self.viewer.scene.camera

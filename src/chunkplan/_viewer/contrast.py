@@ -35,7 +35,9 @@ class AutoContrast:
     def update(self, frame: Frame, is_complete: bool) -> None:
         if tuple(self._layer.contrast_limits) != self._set or not frame.samples:
             return
-        if self._settled_level is not None and (frame.level >= self._settled_level or not is_complete):
+        if self._settled_level is not None and (
+            frame.level >= self._settled_level or not is_complete
+        ):
             return
         values = np.concatenate(list(frame.samples))
         values = values[:: len(values) // _MOST_SAMPLES + 1].astype(float)

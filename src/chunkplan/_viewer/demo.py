@@ -34,7 +34,7 @@ class RemoveBackground(Op):
     radius: int = Field(default=16, ge=1, description="Half the widest object, in level-0 voxels")
 
     @property
-    def halo(self) -> tuple[int, int, int]:  # type: ignore[override]
+    def halo(self) -> tuple[int, int, int]:
         return (0, 2 * self.radius, 2 * self.radius)
 
     def apply_batch(self, blocks: Any, boxes: Sequence[Box]) -> Any:

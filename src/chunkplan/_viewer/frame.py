@@ -82,7 +82,9 @@ class Frame:
             wanted = self.bare if chunks is None else set(chunks)
             for index, _, place in self.stage.grid.pieces(covered, self.box):
                 if index in wanted:
-                    picks = [positions[part] for positions, part in zip(nearest, place, strict=True)]
+                    picks = [
+                        positions[part] for positions, part in zip(nearest, place, strict=True)
+                    ]
                     self.pixels[place] = _resampled(picture, picks)
                     self.version += 1
 
@@ -125,4 +127,4 @@ def _striped(box: Box, values: tuple[float, float], dtype: np.dtype[Any]) -> NDA
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         values = (max(low, min(int(values[0]), high)), max(low, min(int(values[1]), high)))
     diagonal = sum(np.ogrid[box.slices], np.zeros(1, int))
-    return np.array(values, dtype)[diagonal // _STRIPE_VOXELS % 2]
+    return np.where(diagonal // _STRIPE_VOXELS % 2, *np.array(values[::-1], dtype))

@@ -51,7 +51,9 @@ class Input:
             setattr(self.view.layers[0], name, value)
 
     def _on_view_changed(self) -> None:
-        if self.view in _inputs and not (self.view.layers and self.view.pipeline.source is self._source):
+        if self.view in _inputs and not (
+            self.view.layers and self.view.pipeline.source is self._source
+        ):
             del _inputs[self.view]
             for event in self._events:
                 event.disconnect(self._reopen)

@@ -102,7 +102,9 @@ class LiveLayer:
         visible: dict[int, tuple[int, int]] = {}
         scales: dict[int, float] = {}
         if len(axes) == 2 and self._dims.ndisplay == 2 and self.layer.locked_data_level is None:
-            for axis, first, last, length in zip(axes, *corners, np.maximum(pixels, 1), strict=True):
+            for axis, first, last, length in zip(
+                axes, *corners, np.maximum(pixels, 1), strict=True
+            ):
                 visible[axis] = (int(first), int(last))
                 # Coarse steps, so that rounding in a pan does not redraw the overlay.
                 scales[axis] = 2 ** (round(4 * math.log2(max(last - first, 1) / length)) / 4)

@@ -62,9 +62,9 @@ def swap_data(layer: Layer, data: Any) -> None:
     """Give a layer levels of the same shapes, keeping its level and its level lock."""
     resets = ("_reset_data_level", "_reset_thumbnail_level_data")
     is_hooked = "_update_level_and_corners" in vars(layer)
-    vars(layer).update(dict.fromkeys(resets if is_hooked else (), lambda: None))
+    layer.__dict__.update(dict.fromkeys(resets if is_hooked else (), lambda: None))
     try:
         layer.data = data
     finally:
         for name in resets:
-            vars(layer).pop(name, None)
+            layer.__dict__.pop(name, None)

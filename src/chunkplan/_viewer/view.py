@@ -13,6 +13,7 @@ from qtpy.QtWidgets import QApplication
 
 from chunkplan._errors import ChunkplanError, InputError, describe
 from chunkplan._graph.plan import Plan
+from chunkplan._kernels.compiled import spares_interpreter
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers
 from chunkplan._viewer.live_layer import LiveLayer, new_layer
@@ -41,6 +42,7 @@ class View:
     """A pipeline shown in a viewer. Removing its layer closes it."""
 
     def __init__(self, pipeline: Pipeline, viewer: Viewer, layer: Layer) -> None:
+        spares_interpreter.set()
         self._pipeline, self._viewer = pipeline, viewer
         self._overlay: Overlay | None = None
         self._overlay_stage: str | None = None
@@ -53,8 +55,8 @@ class View:
         self._timer = QTimer(self._signals)
         self._timer.setInterval(_TICK_MILLISECONDS)
         self._timer.timeout.connect(self._tick)
-        self._signals.woke.connect(self._timer.start, Qt.ConnectionType.QueuedConnection)  # type: ignore[call-arg]
-        self._signals.surveyed.connect(self._on_survey, Qt.ConnectionType.QueuedConnection)  # type: ignore[call-arg]
+        self._signals.woke.connect(self._timer.start, Qt.ConnectionType.QueuedConnection)
+        self._signals.surveyed.connect(self._on_survey, Qt.ConnectionType.QueuedConnection)
         camera = viewer.scene.camera.events
         self._connections = [
             (viewer.layers.events.removed, self._on_layer_removed),

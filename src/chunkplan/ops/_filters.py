@@ -36,13 +36,18 @@ class Gaussian(KernelOp):
     sigma: Size = Field(
         description="Width in voxels (2, or 1, 2, 2 per axis) or physical (0.5 um)",
         examples=[2.0],
+        kw_only=False,
     )
     truncate: float = Field(
-        default=4.0, gt=0, allow_inf_nan=False, description="Radius, in standard deviations"
+        default=4.0,
+        kw_only=False,
+        gt=0,
+        allow_inf_nan=False,
+        description="Radius, in standard deviations",
     )
 
     @property
-    def halo(self) -> int | tuple[int, ...]:  # type: ignore[override]
+    def halo(self) -> int | tuple[int, ...]:
         if isinstance(self.sigma, tuple):
             return tuple(map(self._radius, self.sigma))
         return self._radius(self.sigma)

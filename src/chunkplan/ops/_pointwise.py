@@ -40,9 +40,13 @@ class Threshold(KernelOp):
 
     name = "threshold"
 
-    low: Bound = Field(description="The lowest value inside the mask", examples=[100.0])
+    low: Bound = Field(
+        description="The lowest value inside the mask", examples=[100.0], kw_only=False
+    )
     high: Bound | None = Field(
-        default=None, description="The highest value inside the mask; empty for no limit"
+        default=None,
+        kw_only=False,
+        description="The highest value inside the mask; empty for no limit",
     )
 
     @model_validator(mode="after")

@@ -122,7 +122,7 @@ class ChunkplanWidget(QScrollArea):
         self.view = view
         if view is not None:
             view._signals.changed.connect(self._show_state)
-            view._signals.surveyed.connect(self._show_survey, Qt.ConnectionType.QueuedConnection)  # type: ignore[call-arg]
+            view._signals.surveyed.connect(self._show_survey, Qt.ConnectionType.QueuedConnection)
         else:
             self._edited = None
             self.op_list.set_ops([])
@@ -164,7 +164,9 @@ class ChunkplanWidget(QScrollArea):
 
     def _show_survey(self) -> None:
         view = self.view
-        self.plan_panel.set_survey(view._survey if view else None, view._shown_stage if view else "")
+        self.plan_panel.set_survey(
+            view._survey if view else None, view._shown_stage if view else ""
+        )
         engine = view.pipeline.engine if view else default_engine()
         self.device.setText(f"Device: {engine._resources.device.summary}")
 

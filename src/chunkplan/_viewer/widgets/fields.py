@@ -28,13 +28,18 @@ class Control:
         self._initial, self._is_parsed = value, False
         self.widget: Any
         if kind is int and abs(value or 0) <= _INT_LIMIT:
-            self.widget = widgets.SpinBox(value=value or 0, min=-_INT_LIMIT, max=_INT_LIMIT, **options)
+            self.widget = widgets.SpinBox(
+                value=value or 0, min=-_INT_LIMIT, max=_INT_LIMIT, **options
+            )
         elif value is not None and (
             kind in (bool, str) or get_origin(kind) is Literal or isinstance(value, enum.Enum)
         ):
             self.widget = widgets.create_widget(value, annotation=kind, options=options)
         elif _is_typeable(value):
-            self.widget, self._is_parsed = widgets.LineEdit(value=format_value(value), **options), True
+            self.widget, self._is_parsed = (
+                widgets.LineEdit(value=format_value(value), **options),
+                True,
+            )
             self.widget.native.installEventFilter(_Stepper(self.widget.native))
         else:
             self.widget = widgets.Label(value=f"<{type(value).__name__}>", **options)

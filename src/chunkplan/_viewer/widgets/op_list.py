@@ -21,7 +21,7 @@ _EDIT_MILLISECONDS = 120
 
 class OpCard(Card):
     edited = Signal()
-    removed = Signal()
+    removed = Signal(object)
 
     def __init__(self, cls: type[Op], values: dict[str, Any], op: Op | None = None) -> None:
         super().__init__()
@@ -30,7 +30,7 @@ class OpCard(Card):
             name: Control(name, field, values[name]) for name, field in cls.model_fields.items()
         }
         self.remove_button = QPushButton("Remove")
-        self.remove_button.clicked.connect(self.removed)
+        self.remove_button.clicked.connect(self._on_remove)
         self.error = error_label()
         self._form = Container(widgets=[control.widget for control in self.controls.values()])
         self._form.margins = (0, 0, 0, 0)
@@ -53,6 +53,9 @@ class OpCard(Card):
                 return None
         show_message(self.error, "")
         return self._op
+
+    def _on_remove(self) -> None:
+        self.removed.emit(self)
 
     def _on_change(self) -> None:
         self._op = None
@@ -118,8 +121,8 @@ class OpList(QWidget):
         if not self._pause.isActive():
             self._pause.start()
 
-    def _on_remove(self) -> None:
-        self._discard(next(card for card in self.cards if card is self.sender()))
+    def _on_remove(self, card: OpCard) -> None:
+        self._discard(card)
         self.changed.emit()
 
     def _discard(self, card: OpCard) -> None:

@@ -1,0 +1,74 @@
+import shutil
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import chunkplan as cp
+from chunkplan._devices.cuda import cuda_device
+from tests.support import emulated_cupy, invariants
+from tests.support.probes import Gate
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def make_engine():
+    """Each engine's invariants are checked when the test ends."""
+    engines = []
+
+    def make(device="cpu", **options):
+        engines.append(cp.Engine(device, **options))
+        return engines[-1]
+
+    yield make
+    for engine in engines:
+        with engine, engine._driver.inspect() as state:
+            invariants.check(state)
+
+
+@pytest.fixture
+def engine(make_engine):
+    return make_engine(workers=2)
+
+
+@pytest.fixture
+def gate(make_engine):
+    """Shut at first. It opens when the test ends, before the engines close."""
+    shut = Gate(is_open=False)
+    yield shut
+    shut.open()
+
+
+@pytest.fixture
+def emulated_gpu(monkeypatch):
+    if shutil.which("g++") is None:
+        pytest.skip("running CUDA source on the CPU needs g++")
+    monkeypatch.setitem(sys.modules, "cupy", emulated_cupy)
+    emulated_cupy.launches.clear()
+    cuda_device.cache_clear()
+    yield emulated_cupy
+    cuda_device.cache_clear()
+
+
+@pytest.fixture
+def real_gpu():
+    try:
+        cp.Engine("cuda").close()
+    except cp.ChunkplanError as error:
+        pytest.skip(f"no GPU: {error}")
+
+
+@pytest.fixture(params=["cpu", "emulated_gpu", pytest.param("real_gpu", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cpu":
+        return "cpu"
+    request.getfixturevalue(request.param)
+    return "cuda"

@@ -1,0 +1,106 @@
+import dask.array as da
+import numpy as np
+import pytest
+import tensorstore
+import zarr
+from scipy import ndimage
+
+import chunkplan as cp
+from tests.support.probes import WatchedArray
+from tests.support.reference import noise
+
+DATA = noise((6, 20, 30), np.uint16)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda a: a.astype(">u2"),
+        np.asfortranarray,
+        lambda a: a[::-1].copy()[::-1],
+        lambda a: da.from_array(a, (2, 7, 30)),
+        lambda a: zarr.create_array({}, data=a, chunks=(2, 7, 30)),
+        tensorstore.array,
+    ],
+)
+def test_any_array_like_is_a_source(engine, wrap):
+    np.testing.assert_array_equal(cp.Pipeline(wrap(DATA), engine=engine).read(), DATA, strict=True)
+
+
+def test_opening_reads_nothing_and_keeps_the_storage_chunks():
+    array = WatchedArray(DATA, (2, 7, 30))
+    assert (cp.open(array).info().chunks, array.gate.calls) == ((2, 7, 30), [])
+    assert cp.open(da.from_array(DATA, (2, 7, 30))).info().chunks == (2, 7, 30)
+
+
+@pytest.mark.parametrize("axes", ["x", "yx", "zyx", "czyx", "tczyx"])
+def test_unnamed_axes_end_in_zyx(axes):
+    assert cp.open(np.zeros((2,) * len(axes))).info().axes == tuple(axes)
+
+
+def test_levels_rounded_either_way_have_whole_factors():
+    source = cp.open([np.zeros(shape) for shape in [(27, 226, 99), (13, 113, 33), (6, 57, 11)]])
+    assert [source.info(i).voxel_size for i in (1, 2)] == [(2, 2, 3), (4, 4, 9)]
+
+
+def test_an_array_that_changed_is_fresh_once_reopened(engine):
+    data = DATA.copy()
+    cp.Pipeline(data, engine=engine).read()
+    data[3, 4, 5] = 999
+    np.testing.assert_array_equal(cp.Pipeline(data, engine=engine).read(), data)
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "cause"),
+    [
+        (42, {}, "cannot open a int"),
+        ([], {}, "at least one level"),
+        (np.zeros((0, 3)), {}, "no voxels"),
+        (np.zeros((1,) * 6), {}, "1 to 5 axes"),
+        (np.array(["a"]), {}, "must be numbers"),
+        ([DATA, DATA[0]], {}, "same axes"),
+        ([DATA, DATA[::2].astype(float)], {}, "one dtype"),
+        (DATA, {"axes": "yx"}, "does not fit the shape"),
+        (DATA, {"axes": "zyy"}, "distinct letters"),
+        (DATA, {"voxel_size": (1, 0, 1)}, "voxel_size must be positive"),
+        (DATA, {"voxel_size": (1, 1)}, "voxel_size has 2 values"),
+        (DATA, {"chunks": 0}, "chunks"),
+        (DATA, {"kind": "photo"}, "kind must be"),
+        (DATA / 2, {"kind": "label"}, "integer dtype"),
+        ("ftp://localhost/a", {}, "ftp:// is not supported"),
+        ("synthetic://blobs", {}, "synthetic://cells"),
+        ("synthetic://cells?size=3", {}, "not 'size'"),
+        ("synthetic://cells?shape=a,b", {}, "whole numbers"),
+        ("synthetic://cells?shape=0,5,5", {}, "shape must be"),
+    ],
+)
+def test_a_bad_source_names_its_cause(target, options, cause):
+    with pytest.raises(cp.ChunkplanError, match=cause):
+        cp.open(target, **options)
+
+
+def test_cells_is_a_terabyte_pyramid():
+    source = cp.open("synthetic://cells")
+    assert np.prod(source.info().shape) > 10**12
+    assert source.info(source.num_levels - 1).shape == (64, 256, 256)
+
+
+@pytest.mark.parametrize("level", [0, 2, 5])
+def test_cells_agree_wherever_chunks_are_cut(engine, level):
+    box = np.s_[30:50, 100:400, 50:300]
+    a, b = (
+        cp.Pipeline(cp.open("synthetic://cells", chunks=chunks), engine=engine).read(level, box)
+        for chunks in (None, (7, 33, 45))
+    )
+    np.testing.assert_array_equal(a, b)
+
+
+def test_cells_are_separate_nuclei_that_levels_agree_on(engine):
+    p = cp.Pipeline("synthetic://cells?shape=64,1024,1024", engine=engine)
+    fine, coarse = p.read(0, 32)[0], p.read(1, 16)[0]
+    labels, count = ndimage.label(ndimage.gaussian_filter(fine, 1) > 80)
+    assert count > 200
+    assert 100 < np.median(np.bincount(labels.ravel())[1:]) < 600
+    assert np.corrcoef(fine[::2, ::2].ravel(), coarse.ravel())[0, 1] > 0.95
+    other = cp.Pipeline("synthetic://cells?shape=64,1024,1024&seed=1", engine=engine).read(0, 32)
+    assert np.corrcoef(fine.ravel(), other.ravel())[0, 1] < 0.3

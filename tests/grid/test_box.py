@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+import chunkplan as cp
+from chunkplan._grid import ChunkGrid, as_box
+
+
+@pytest.mark.parametrize(
+    ("given", "start", "stop"),
+    [
+        (None, (0, 0, 0), (4, 5, 6)),
+        (np.s_[1:3], (1, 0, 0), (3, 5, 6)),
+        (np.s_[2, ..., -2:], (2, 0, 4), (3, 5, 6)),
+        (np.s_[-1, :0], (3, 0, 0), (4, 0, 6)),
+        (cp.Box([np.int64(1), 1, 1], np.array([2, 2, 2])), (1, 1, 1), (2, 2, 2)),
+    ],
+)
+def test_a_box_may_be_written_in_several_ways(given, start, stop):
+    assert as_box(given, (4, 5, 6)) == cp.Box(start, stop)
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        (np.s_[0:5], "outside the shape .* axis 0"),
+        (np.s_[0, -9:], "outside the shape .* axis 1"),
+        (4, "outside"),
+        (cp.Box((-1, 0, 0), (1, 1, 1)), "outside"),
+        (np.s_[3:1], "stops before it starts"),
+        (np.s_[::2], "no step"),
+        (np.s_[0, 0, 0, 0], "4 axes"),
+        (cp.Box((0,), (1,)), "1 axes"),
+        (np.s_[0.5:2], "whole numbers"),
+        ((None, 1), "whole numbers"),
+        ("all", "whole numbers"),
+    ],
+)
+def test_a_bad_box_names_its_cause(given, cause):
+    with pytest.raises(cp.ChunkplanError, match=cause):
+        as_box(given, (4, 5, 6))
+
+
+def test_chunks_come_nearest_the_centre_first():
+    order = list(ChunkGrid((50, 50), (10, 10)).centre_first(cp.Box((10, 10), (40, 40))))
+    assert order[0] == (2, 2)
+    assert set(order[1:5]) == {(1, 2), (2, 1), (2, 3), (3, 2)}
+    assert len(order) == 9

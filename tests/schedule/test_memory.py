@@ -1,0 +1,90 @@
+import gc
+import tracemalloc
+import weakref
+
+import numpy as np
+import pytest
+
+import chunkplan as cp
+from chunkplan import ops
+from tests.support.probes import Gate, maximum, maximum_reference, probe, virtual, wait_until
+from tests.support.reference import assert_close, gaussian, noise
+
+
+@pytest.mark.parametrize("chunks", [None, 16])
+def test_a_request_larger_than_the_budget_streams_through_it(make_engine, chunks):
+    engine, data = make_engine(memory="2MB"), noise((96, 128, 128))
+    p = cp.Pipeline(cp.open(data, chunks=32), [ops.Gaussian(1)], chunks, engine=engine)
+    assert_close(p.read(), gaussian(data, 1))
+    stats = engine.stats()
+    assert 1_000_000 < stats.peak_bytes <= stats.budget_bytes == 2_000_000
+    assert stats.evictions > 0
+
+
+def test_the_budget_bounds_what_is_really_allocated(make_engine):
+    engine = make_engine(memory="8MB")
+    chain = [ops.Gaussian(2, truncate=2), maximum(1, batch=8), ops.Threshold(3)]
+    p = cp.Pipeline(virtual((128, 256, 256), (32, 32, 32)), chain, engine=engine)
+    p.read(0, np.s_[:32, :32, :32])
+    tracemalloc.start()
+    try:
+        result = p.read()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert result.all()
+    assert peak - result.nbytes <= 8_000_000
+
+
+def test_a_chunk_whose_ancestry_is_larger_than_the_budget_stays_inside_it(make_engine):
+    engine, data = make_engine(memory=11_000), noise((200, 200))
+    p = cp.Pipeline(
+        cp.open(data, chunks=16), [maximum(1, slots=1) for _ in range(3)], 16, engine=engine
+    )
+    box = np.s_[96:112, 96:112]
+    assert sum(len(stage.compute) for stage in p.plan(0, box).stages) * 16 * 16 > 20_000
+    expected = maximum_reference(maximum_reference(maximum_reference(data, 1), 1), 1)
+    np.testing.assert_array_equal(p.read(0, box), expected[box])
+    assert engine.stats().peak_bytes <= 11_000
+
+
+def test_a_block_larger_than_the_budget_runs_alone(make_engine):
+    gate, data = Gate(), noise((64, 64))
+    p = cp.Pipeline(data, [maximum(1, gate, batch=4, slots=2)], 32, engine=make_engine(memory=500))
+    np.testing.assert_array_equal(p.read(), maximum_reference(data, 1))
+    assert (gate.sizes, gate.most_inside) == ([1] * 4, 1)
+
+
+def test_the_least_recently_used_chunk_goes_first(make_engine):
+    p = cp.Pipeline(cp.open(noise((10, 90)), chunks=10), engine=make_engine(memory=850))
+    for i in (0, 1, 2, 3, 4, 5, 6, 7, 0, 8):
+        p.read(0, np.s_[:, 10 * i])
+    assert p.plan().stages[0].compute == {(0, 1)}
+
+
+def test_a_huge_request_makes_few_jobs_at_a_time(engine, gate):
+    p = cp.Pipeline(virtual((4000, 4000), (100, 100)), [probe(gate)], 4, engine=engine)
+    request = p.request()
+    assert engine.stats().jobs < 1000
+    request.cancel()
+
+
+def test_a_result_is_freed_without_the_garbage_collector(engine):
+    gc.disable()
+    try:
+        result = weakref.ref(cp.Pipeline(noise((40, 40)), [maximum(1)], 8, engine=engine).read())
+        wait_until(lambda: result() is None)
+    finally:
+        gc.enable()
+
+
+def test_a_read_larger_than_the_machine_is_refused(engine):
+    with pytest.raises(
+        cp.ChunkplanError, match=r"1,000,000\.0 GB, more than this machine's memory"
+    ):
+        cp.Pipeline(virtual((10**5,) * 3, (64,) * 3), engine=engine).read()
+
+
+def test_an_absurd_halo_is_refused(engine):
+    with pytest.raises(cp.ChunkplanError, match=r"halo is \(40000, 40000, 40000\)"):
+        cp.Pipeline(noise((8, 8, 8)), [ops.Gaussian(1e4)], engine=engine).read()

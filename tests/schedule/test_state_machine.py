@@ -1,0 +1,151 @@
+"""Drive the state machine with no threads, through random events in random order."""
+
+from collections import Counter
+
+import numpy as np
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+import chunkplan as cp
+from chunkplan._grid.box import points
+from chunkplan._schedule.state import State
+from chunkplan._schedule.work import Claim, Phase, Tier
+from tests.support import invariants
+from tests.support.probes import maximum, maximum_reference
+from tests.support.reference import noise
+
+DATA = noise((26, 30))
+# Enough for any one chunk, taken apart depth first.
+LEAST_BUDGET = 1500
+ROOMY = 10**6
+sides = st.tuples(st.integers(0, 25), st.integers(1, 26)).map(
+    lambda s: slice(s[0], min(26, sum(s)))
+)
+
+
+class Inbox:
+    def __init__(self, stage, box, expected):
+        self.grid, self.expected = stage.grid, expected
+        self.missing = set(points(stage.covering(box)))
+
+    def receive(self, index, outcome):
+        self.missing.remove(index)
+        if not isinstance(outcome, BaseException):
+            np.testing.assert_array_equal(outcome, self.expected[self.grid.box(index).slices])
+
+
+class Scheduling(RuleBasedStateMachine):
+    @initialize(budget=st.sampled_from([50, LEAST_BUDGET, 2500, ROOMY]), workers=st.integers(1, 3))
+    def start(self, budget, workers):
+        self.state, self.claims, self.calls = State(budget, workers), [], []
+        self.computed = Counter()
+        source, engine = cp.open(DATA, chunks=(5, 4)), cp.Engine("cpu")
+        first = maximum(1, batch=3)
+        once = maximum_reference(DATA, 1)
+        chains = [
+            ([], DATA),
+            ([first], once),
+            ([first, maximum(2, slots=2)], maximum_reference(once, 2)),
+            (
+                [first, maximum(1, buckets=(1, 4)), maximum(1)],
+                maximum_reference(maximum_reference(once, 1), 1),
+            ),
+        ]
+        self.pipelines = [(cp.Pipeline(source, o, 4, engine=engine), r) for o, r in chains]
+
+    @rule(
+        which=st.integers(0, 3), box=st.tuples(sides, sides), tier=st.sampled_from(list(Tier)[1:])
+    )
+    def submit(self, which, box, tier):
+        pipeline, expected = self.pipelines[which]
+        stage, box = pipeline._stage_for(0, box)
+        self.claims.append(
+            Claim(stage, stage.grid.centre_first(box), tier, Inbox(stage, box, expected))
+        )
+        self.state.submit(self.claims[-1])
+        self.advance()
+
+    @precondition(lambda self: self.claims)
+    @rule(at=st.integers(0, 99))
+    def release(self, at):
+        self.state.release(self.claims.pop(at % len(self.claims)))
+        self.advance()
+
+    @precondition(lambda self: self.calls)
+    @rule(at=st.integers(0, 99), count=st.integers(1, 12))
+    def finish(self, at, count):
+        for _ in range(count):
+            if self.calls:
+                call = self.calls.pop(at % len(self.calls))
+                chunks = [job.index for job in call.jobs]
+                arrays = call.stage.run(chunks, lambda *key: self.state.cache.get(*key).array)
+                if not call.was_told_to_stop:
+                    self.computed.update((call.stage.key, chunk) for chunk in chunks)
+                self.state.call_finished(call, arrays, 0.001)
+                self.advance()
+
+    @precondition(lambda self: self.calls)
+    @rule(at=st.integers(0, 99))
+    def fail(self, at):
+        self.state.call_raised(self.calls.pop(at % len(self.calls)), RuntimeError("fault"), 0.001)
+        self.advance()
+
+    @precondition(lambda self: self.calls)
+    @rule(at=st.integers(0, 99))
+    def poll(self, at):
+        call = self.calls[at % len(self.calls)]
+        is_unwanted = call.was_told_to_stop or not any(job.claims for job in call.jobs)
+        assert call.should_stop() == is_unwanted
+
+    def advance(self):
+        has_more = True
+        while has_more:
+            calls, deliveries, has_more = self.state.advance()
+            for call in calls:
+                self.check_it_was_first_in_line(call)
+            self.calls += calls
+            for claim, index, outcome in deliveries:
+                assert claim in self.claims
+                claim.receiver.receive(index, outcome)
+
+    def check_it_was_first_in_line(self, call):
+        left = [job for job in call.jobs[0].lane.jobs.values() if job.phase is Phase.READY]
+        assert all(job.priority >= call.jobs[-1].priority for job in left)
+        is_retry = any(job.most_in_call for job in [*call.jobs, *left])
+        if left and self.state.cache.budget_bytes == ROOMY and not is_retry:
+            assert len(call.jobs) == call.stage.batch
+
+    @invariant()
+    def the_state_is_consistent(self):
+        invariants.check(self.state)
+        assert self.state.busy_workers <= self.state.workers
+
+    @invariant()
+    def memory_is_within_the_budget(self):
+        if self.state.cache.budget_bytes >= LEAST_BUDGET:
+            assert self.state.cache.peak_bytes <= self.state.cache.budget_bytes
+
+    @invariant()
+    def with_room_no_slot_idles_and_nothing_is_computed_twice(self):
+        if self.state.cache.budget_bytes == ROOMY:
+            ready = [job for job in self.state.jobs if job.phase is Phase.READY]
+            assert not any(self.state.has_free_slot(job.lane.stage) for job in ready)
+            assert set(self.computed.values()) <= {1}
+
+    def teardown(self):
+        if not hasattr(self, "state"):
+            return
+        # The last claim must be served in full; serving all of them would only be slow.
+        while len(self.claims) > 1:
+            self.release(0)
+        while self.calls:
+            self.finish(0, 100)
+        self.the_state_is_consistent()
+        self.memory_is_within_the_budget()
+        assert not any(claim.receiver.missing for claim in self.claims)
+        assert self.state.cache.free_bytes == self.state.cache.budget_bytes
+
+
+TestScheduling = Scheduling.TestCase
+TestScheduling.settings = settings(max_examples=80, stateful_step_count=30)

@@ -1,0 +1,1 @@
+"""References, probes and stand-ins that the tests share."""

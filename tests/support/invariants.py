@@ -1,0 +1,77 @@
+"""What is true of the scheduler's state whenever no event is being handled."""
+
+from collections import Counter
+
+from chunkplan._graph.plan import needs
+from chunkplan._grid.box import points
+from chunkplan._schedule.work import Phase
+
+
+def check(state):
+    jobs = list(state.jobs)
+    _check_memory(state, jobs)
+    _check_calls(state, jobs)
+    for job in jobs:
+        _check_job(state, job)
+    for claim in {claim for job in jobs for claim in job.claims}:
+        assert claim.jobs == {job for job in jobs if claim in job.claims}
+        assert claim.outstanding == sum(j.lane.stage.key == claim.stage.key for j in claim.jobs)
+    feeding = state.admission.feeding
+    assert all(claim.upcoming is not None for claim in feeding)
+    assert [claim.order for claim in feeding] == sorted(claim.order for claim in feeding)
+    assert all(lane.jobs for lane in state.jobs.lanes.values())
+    by_lineage = Counter(job.lane.stage.lineage for job in jobs)
+    assert by_lineage == Counter({key: c.jobs for key, c in state.jobs.counters.items()})
+
+
+def _check_memory(state, jobs):
+    cache = state.cache
+    held = [each for chunks in cache.stages.values() for each in chunks.values()]
+    pins = Counter(each for job in jobs for each in job.pinned)
+    assert pins == Counter({each: each.pins for each in held})
+    assert set(cache.evictable) == {each for each in held if not each.pins}
+    assert cache.held_bytes == sum(each.array.nbytes for each in held)
+    assert cache.pinned_bytes == sum(each.array.nbytes for each in held if each.pins)
+    assert cache.reserved_bytes == sum(job.result_bytes for job in jobs)
+    assert cache.working_bytes == sum(call.working_bytes for call in state.calls)
+    assert not any(each.array.flags.writeable for each in held)
+
+
+def _check_calls(state, jobs):
+    running = Counter(job for call in state.calls for job in call.jobs)
+    assert running == Counter(job for job in jobs if job.phase is Phase.RUNNING)
+    assert state.busy_slots == Counter(call.stage.slot_key for call in state.calls)
+    assert state.blocked_calls == sum(call.is_blocked for call in state.calls)
+    working = [call for call in state.calls if call.stage.needs_core and not call.is_blocked]
+    assert state.busy_workers == len(working)
+    for call in state.calls:
+        assert {job.lane.stage.key for job in call.jobs} == {call.stage.key}
+        assert len(call.jobs) <= call.stage.batch
+        assert state.busy_slots[call.stage.slot_key] <= (call.stage.slots or len(state.calls))
+    if not state.calls:
+        assert not jobs, "jobs are stuck"
+        assert not state.admission.feeding, "claims are stuck"
+
+
+def _check_job(state, job):
+    stage = job.lane.stage
+    assert state.cache.get(stage.key, job.index) is None
+    assert job.index not in state.failed(stage)
+    assert job.claims or job.phase is Phase.RUNNING
+    assert job.priority == min(job.claims.values(), default=None)
+    assert (job.phase is Phase.WAITING) == bool(job.waits_for)
+    assert (job.phase is Phase.RUNNING) == (job.index in job.lane.running)
+    assert all(job in dependent.waits_for for dependent in job.dependents)
+    for needed in job.waits_for:
+        assert job in needed.dependents
+        assert needed.phase is not Phase.GONE
+        assert job.claims.keys() <= needed.claims.keys()
+    if job.phase is Phase.READY:
+        assert any(entry[2] is job and entry[0] == job.priority for entry in job.lane._heap)
+    if job.phase is Phase.DEFERRED:
+        assert job in state.jobs.deferred
+        return
+    inputs = [(each.stage_key, each.index) for each in job.pinned]
+    inputs += [(needed.lane.stage.key, needed.index) for needed in job.waits_for]
+    spans = needs(stage, job.index, job.index)
+    assert sorted(inputs) == sorted((s.key, i) for s, span in spans for i in points(span))

@@ -1,0 +1,59 @@
+import sys
+
+import pytest
+
+from chunkplan._cli import main
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def invoke(*arguments):
+        monkeypatch.setattr(sys, "argv", ["chunkplan", *arguments])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return invoke
+
+
+def test_plan_prints_each_stage(run):
+    chain = ["--op", "gaussian:sigma=2", "--op", "threshold:low=120"]
+    code, out, _ = run(
+        "plan", "synthetic://cells", *chain, "--level", "1", "--box", "96,512:1536,:1024"
+    )
+    assert code == 0
+    assert [line.split() for line in out.splitlines()[-2:]] == [
+        ["source", "8×256×256", "60", "0", "60"],
+        ["gaussian+threshold", "1×256×256", "16", "0", "16"],
+    ]
+
+
+def test_plan_of_everything_counts_without_listing(run):
+    assert "2,097,152" in run("plan", "synthetic://cells")[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["plan", "nowhere\x1b[2J.zarr"], r"nowhere\x1b[2J.zarr: no such file"),
+        (["view", "nowhere.zarr"], "no such file"),
+        (["view", "synthetic://cells", "--op", "gaussian:sigma=-1"], "sigma cannot be -1"),
+        (["view", "synthetic://cells", "--screenshot", "nowhere/a.png"], "no folder nowhere"),
+        (["view", "synthetic://cells", "--device", "tpu"], "device must be"),
+        (["demo", "--screenshot", "a.txt"], "must end in .png"),
+        (["plan", "synthetic://cells", "--level", "9"], "the levels are 0 to 6"),
+        (["plan", "synthetic://cells", "--box", "0:5000"], "outside the shape"),
+        (["plan", "synthetic://cells", "--box", "a:b"], "cannot read the box"),
+    ],
+)
+def test_bad_input_is_one_line_that_names_the_cause(run, arguments, cause):
+    code, _, error = run(*arguments)
+    assert (code, error.count("\n")) == (1, 1)
+    assert cause in error
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can lack a display")
+def test_with_no_display_it_says_what_to_do(run, monkeypatch):
+    for name in ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM"):
+        monkeypatch.delenv(name, raising=False)
+    assert "xvfb-run" in run("view", "synthetic://cells")[2]

@@ -1,0 +1,107 @@
+import numpy as np
+import pytest
+
+import chunkplan as cp
+from chunkplan import ops
+from chunkplan._viewer.overlay_mesh import Geometry, quads
+from tests.support.canvas import look_at, screenshot, states_on_canvas
+from tests.support.probes import probe, virtual
+from tests.support.reference import noise
+
+
+@pytest.mark.parametrize("ndisplay", [2, 3])
+def test_each_state_is_painted_live(
+    slicing, viewer, engine, gate, until, settle, notices, ndisplay
+):
+    black = np.full((64, 192, 192), 255, np.uint8)
+    p = cp.Pipeline(black, [probe(gate, bad={(0, 64, 64)}, slots=1)], 64, engine=engine)
+    view = cp.show(p, viewer)
+    view.overlay = True
+    viewer.dims.ndisplay = ndisplay
+    view.layers[0].opacity = 0
+    until(lambda: states_on_canvas(viewer) == {"to compute", "running"})
+    gate.let_one_through()
+    gate.let_one_through()
+    until(lambda: states_on_canvas(viewer) == {"held", "to compute", "running", "failed"})
+    gate.open()
+    settle(view)
+    assert states_on_canvas(viewer) == {"held", "failed"}
+    assert "bad block" in notices.pop()
+
+
+def test_outlines_lie_on_the_chunks_and_the_image_stays_readable(viewer, engine, settle):
+    y, x = np.indices((300, 200))
+    data = np.broadcast_to(((y // 100 + x // 80) % 2 * 200).astype(np.uint8), (5, 300, 200))
+    source = cp.open(data, voxel_size=(3, 0.5, 0.7))
+    view = cp.show(cp.Pipeline(source, [ops.Gaussian(0)], (1, 100, 80), engine=engine), viewer)
+    view.layers[0].translate = (7, -40, 25)
+    viewer.reset_view()
+    settle(view)
+    plain = screenshot(viewer)[..., 0]
+    view.overlay = True
+    settle(view)
+    change = np.abs(screenshot(viewer)[..., 0] - plain)
+    assert np.median(change[plain > 128]) < 20
+    from scipy import ndimage
+
+    edges = ndimage.morphological_gradient(plain, size=9) > 128
+    lines = change > 100
+    assert lines.sum() > 1000
+    assert not (lines & ~edges).any()
+
+
+@pytest.mark.parametrize("ndisplay", [2, 3])
+def test_it_changes_neither_sliders_nor_reset_view(viewer, engine, settle, ndisplay):
+    source = cp.open(noise((2, 70, 300, 270)), voxel_size=(2, 0.3, 0.3), units="um")
+    view = cp.show(cp.Pipeline(source, [ops.Gaussian(1)], engine=engine), viewer)
+    viewer.dims.ndisplay = ndisplay
+
+    def state():
+        viewer.reset_view()
+        settle(view)
+        dims, camera = viewer.dims, viewer.scene.camera
+        return dims.range, dims.point, dims.axis_labels, dims.units, camera.center, camera.zoom
+
+    before = state()
+    view.overlay = True
+    settle(view)
+    assert state() == before
+    assert viewer.layers.selection.active is view.layers[0]
+
+
+def test_it_stays_on_every_plane_and_with_rolled_axes(viewer, engine, settle):
+    view = cp.show(cp.Pipeline(np.zeros((40, 50, 60), np.uint8), engine=engine), viewer)
+    view.overlay = True
+    for order, step in [((0, 1, 2), 0), ((0, 1, 2), 39), ((2, 0, 1), 59), ((1, 2, 0), 0)]:
+        viewer.dims.order = order
+        viewer.dims.set_current_step(order[0], step)
+        settle(view)
+        assert states_on_canvas(viewer) == {"held"}
+
+
+def test_deleting_its_layer_turns_it_off(viewer, engine):
+    view = cp.show(cp.Pipeline(noise((40, 40)), engine=engine), viewer)
+    view.overlay = True
+    viewer.layers.pop()
+    assert not view.overlay
+    view.overlay = True
+    viewer.layers.select_all()
+    viewer.layers.remove_selected()
+    assert not viewer.layers
+
+
+def test_its_size_follows_the_view_not_the_volume(viewer, engine, settle):
+    chain = [ops.Gaussian(1), ops.Threshold(3)]
+    view = cp.show(cp.Pipeline(virtual((10**5,) * 3, (64,) * 3), chain, engine=engine), viewer)
+    view.overlay = True
+    look_at(viewer, (50_000, 50_000), 12)
+    settle(view)
+    assert view.plan.level == 0
+    assert 3 < len(viewer.layers[1].vertices) < 100
+
+
+def test_a_great_many_chunks_are_drawn_merged(engine):
+    stage = cp.Pipeline(virtual((10**5,) * 3, (64,) * 3), engine=engine).plan().stages[0]
+    corners, _ = quads(stage, Geometry((1, 2), (10**5,) * 2, (10**5,) * 2, (100, 100)))
+    assert len(corners) < 10_000
+    assert (corners.min(), corners.max()) == (0, 10**5 - 1)

@@ -1,0 +1,245 @@
+"""The dock widget, opened from the Plugins menu and driven by clicks and keys."""
+
+import enum
+from typing import Literal
+
+import numpy as np
+import pytest
+from napari.layers import Labels
+from qtpy.QtCore import QPoint, Qt
+
+import chunkplan as cp
+from chunkplan import ops
+from chunkplan._viewer.app import add_widget
+from chunkplan._viewer.view import views_in
+from tests.support.canvas import assert_shows_exact_values, screenshot, shown
+from tests.support.probes import Gate, probe
+from tests.support.reference import CORPUS, assert_close, gaussian, needs_corpus, noise
+
+DATA = noise((6, 90, 100))
+
+
+class User:
+    def __init__(self, viewer, qtbot, until, settle):
+        self.widget = add_widget(viewer)
+        self._qtbot, self._until, self._settle = qtbot, until, settle
+
+    def click(self, button):
+        self._qtbot.mouseClick(
+            button, Qt.MouseButton.LeftButton, pos=QPoint(8, button.height() // 2)
+        )
+        self.wait()
+
+    def choose(self, combo, text):
+        self._qtbot.wait(10)
+        self._qtbot.keyClick(combo, Qt.Key.Key_Home)
+        for _ in range(combo.findText(text)):
+            self._qtbot.keyClick(combo, Qt.Key.Key_Down)
+        assert combo.currentText() == text
+
+    def add(self, name):
+        self.choose(self.widget.op_list.chooser, name)
+        self.click(self.widget.op_list.add_button)
+
+    def control(self, number, name):
+        return self.widget.op_list.cards[number].controls[name].widget.native
+
+    def type(self, number, name, text):
+        self.control(number, name).selectAll()
+        self._qtbot.keyClicks(self.control(number, name), text)
+        self.wait()
+
+    def press(self, number, name, key):
+        self._qtbot.keyClick(self.control(number, name), key)
+        self.wait()
+
+    def wait(self):
+        self._qtbot.wait(10)
+        self._until(lambda: not self.widget.op_list._pause.isActive())
+        if self.widget.view is not None:
+            self._settle(self.widget.view)
+            self._qtbot.wait(10)
+
+
+@pytest.fixture
+def user(viewer, qtbot, until, settle):
+    return User(viewer, qtbot, until, settle)
+
+
+def test_pick_a_layer_add_ops_and_edit_them(slicing, viewer, user):
+    assert not user.widget.op_list.isEnabled()
+    viewer.add_image(DATA, name="raw", scale=(2, 0.5, 0.5), units=["um"] * 3, colormap="green")
+    viewer.add_image(DATA[:, :9], name="other", units=["um"] * 3)
+    user.choose(user.widget.layer_chooser, "raw")
+    user.add("gaussian")
+    view = user.widget.view
+    assert (view.layers[0].name, view.layers[0].colormap.name) == ("raw result", "green")
+    assert_close(shown(view)[0], gaussian(DATA, 2)[shown(view)[2]])
+
+    user.type(0, "sigma", "1 um")
+    assert_close(shown(view)[0], gaussian(DATA, (0.5, 2, 2))[shown(view)[2]])
+    user.add("threshold")
+    user.type(1, "low", "59")
+    user.press(1, "low", Qt.Key.Key_Up)
+    assert view.pipeline.ops == (ops.Gaussian("1 um"), ops.Threshold(60))
+    assert isinstance(view.layers[0], Labels)
+    assert 0.2 < shown(view)[0].mean() < 0.8
+
+    user.click(user.widget.op_list.cards[0].remove_button)
+    np.testing.assert_array_equal(shown(view)[0], (DATA >= 60)[shown(view)[2]])
+    assert views_in(viewer) == [view]
+    assert user.widget.layer_chooser.currentText() == "raw"
+
+
+def test_a_bad_value_is_marked_and_the_last_good_pipeline_stays(viewer, user):
+    viewer.add_image(DATA)
+    user.add("gaussian")
+    good, card = user.widget.view.pipeline, user.widget.op_list.cards[0]
+    for text, label, cause in [
+        ("-3", card.error, "not negative"),
+        ("wide", card.error, "a size is"),
+        ("1 um", user.widget.error, "no unit of length"),
+        ("1e5", user.widget.error, "halo"),
+    ]:
+        user.type(0, "sigma", text)
+        assert label.isVisible()
+        assert cause in label.text()
+        assert user.widget.view.pipeline is good
+    user.type(0, "sigma", "0, 1, 1")
+    assert not card.error.isVisible()
+    assert not user.widget.error.isVisible()
+    assert user.widget.view.pipeline.ops == (ops.Gaussian((0, 1, 1)),)
+
+
+def test_it_shows_the_plan_and_batch_statistics_of_each_stage(viewer, engine, gate, user, until):
+    source = cp.open(noise((64, 64)))
+    view = cp.show(cp.Pipeline(source, [probe(gate, batch=6)], 16, engine=engine), viewer)
+    panel = user.widget.plan_panel
+    until(lambda: "probe" in panel.cards and "running" in panel.cards["probe"].counts.text())
+    card = panel.cards["probe"]
+    assert card.counts.text() == "0 held, 10 to compute, 6 running"
+    assert "10 queued" in card.stats.text()
+    assert panel.cards["source"].counts.text() == "1 held, 0 to compute"
+
+    panel.overlay_box.click()
+    until(lambda: view._drawn and view._drawn.stage.name == "probe")
+    panel.cards["source"].choice.click()
+    until(lambda: view._drawn and view._drawn.stage.name == "source")
+    gate.open()
+    user.wait()
+    assert card.counts.text() == "16 held, 0 to compute"
+    assert "3 calls, 16 blocks\nmean batch 5.3" in card.stats.text()
+    assert card.histogram.sizes == {4: 1, 6: 2}
+    assert all(word in panel.legend.text() for word in ("held", "to compute", "running", "failed"))
+    assert user.widget.device.text() == "Device: CPU"
+    user.click(panel.overlay_box)
+    assert len(viewer.layers) == 1
+
+
+def test_the_fields_of_one_s_own_op_become_controls(viewer, engine, user):
+    class Side(enum.Enum):
+        LEFT, RIGHT = 1, 2
+
+    class Mine(cp.Op):
+        amount: int = 3
+        is_negative: bool = False
+        mode: Literal["a", "b"] = "a"
+        side: Side = Side.LEFT
+        table: np.ndarray
+
+        def apply(self, block):
+            return block + self.amount
+
+    table = np.arange(3)
+    view = cp.show(cp.Pipeline(DATA, [Mine(table=table)], engine=engine), viewer)
+    user.wait()
+    user.press(0, "amount", Qt.Key.Key_Up)
+    user.click(user.control(0, "is_negative"))
+    user.press(0, "mode", Qt.Key.Key_Down)
+    (op,) = view.pipeline.ops
+    assert (op.amount, op.is_negative, op.mode, op.side) == (4, True, "b", Side.LEFT)
+    assert op.table is table
+    np.testing.assert_array_equal(shown(view)[0], DATA[shown(view)[2]] + 4)
+
+
+def test_it_follows_a_pipeline_set_from_code_and_a_removed_layer(viewer, engine, user):
+    view = cp.show(cp.Pipeline(DATA, [probe(Gate())], engine=engine), viewer)
+    user.wait()
+    view.pipeline = cp.Pipeline(DATA, [ops.Gaussian(3), ops.Threshold(7)], engine=engine)
+    user.wait()
+    assert user.widget.op_list.ops() == [ops.Gaussian(3), ops.Threshold(7)]
+    assert list(user.widget.plan_panel.cards) == ["source", "gaussian+threshold"]
+    viewer.layers.clear()
+    user.wait()
+    assert (user.widget.view, user.widget.op_list.cards) == (None, [])
+
+
+def test_the_result_follows_its_input_layer(viewer, user):
+    labels = viewer.add_labels(np.zeros((50, 60), np.uint8))
+    user.add("gaussian")
+    view = user.widget.view
+    labels.paint((25, 30), 9)
+    user.wait()
+    assert_close(shown(view)[0], gaussian(labels.data, 2))
+    labels.data = noise((70, 40))
+    labels.scale, labels.rotate = (2, -1), 30
+    viewer.reset_view()
+    user.wait()
+    assert_close(shown(view)[0], gaussian(labels.data, 2))
+    np.testing.assert_allclose(view.layers[0].extent.world, labels.extent.world)
+    viewer.layers.remove(labels)
+    user.wait()
+    assert user.widget.view is view
+
+
+def test_a_view_outlives_the_widget(viewer, qtbot, settle, user):
+    viewer.add_image(DATA)
+    user.add("gaussian")
+    view = user.widget.view
+    viewer.window.remove_dock_widget(user.widget)
+    user.widget.deleteLater()
+    qtbot.wait(20)
+    viewer.add_image(DATA)
+    viewer.dims.set_current_step(0, 0)
+    settle(view)
+    assert_shows_exact_values(view)
+    assert add_widget(viewer).view is view
+
+
+def test_the_sample_opens_the_demo(viewer, until, settle):
+    (layer,) = viewer.open_sample("napari-chunkplan", "cells")
+    until(lambda: views_in(viewer))
+    view = add_widget(viewer).view
+    settle(view)
+    assert (view.layers, view.overlay) == ([layer], True)
+    assert max(view.pipeline.stats()["remove_background"].batch_sizes) > 1
+    assert (screenshot(viewer).min(axis=2) > 120).mean() > 0.02
+
+    from scipy import ndimage
+
+    pixels, level, (z, y, x) = shown(view)
+    assert level == 0
+    around = np.s_[z.start - 6 : z.stop + 6, y.start - 40 : y.stop + 40, x.start - 40 : x.stop + 40]
+    smooth = gaussian(cp.Pipeline("synthetic://cells").read(0, around), 1.5)[6]
+    assert_close(pixels[0], ndimage.white_tophat(smooth, 33)[40:-40, 40:-40])
+
+
+@needs_corpus
+def test_real_nuclei_opened_as_an_ordinary_layer_equal_scipy(viewer, user):
+    (layer,) = viewer.open(CORPUS / "xyz_8bit__nuclei_autothresh.tif")
+    user.add("gaussian")
+    view, expected = user.widget.view, gaussian(np.asarray(layer.data), 2)
+    assert_close(shown(view)[0], expected[shown(view)[2]])
+    assert_close(np.asarray(view.layers[0].data[0]), expected)
+
+
+@needs_corpus
+def test_a_real_plate_field_equals_scipy(viewer, engine, settle):
+    import zarr
+
+    path = CORPUS / "single-plane-hcs.zarr/E/07/0"
+    view = cp.show(cp.Pipeline(path, [ops.Gaussian(2)], engine=engine), viewer)
+    settle(view)
+    pixels, level, box = shown(view)
+    assert level == 0
+    assert_close(pixels, gaussian(zarr.open_array(path / "0", mode="r")[:], (0, 2, 2))[box])
