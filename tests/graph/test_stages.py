@@ -32,8 +32,8 @@ def test_settings_cut_stages(engine, settings, expected):
 
 def test_stages_of_the_same_name_keep_their_own_statistics(engine):
     p = cp.Pipeline(DATA, [probe(Gate(), batch=2)] * 2, 8, engine=engine)
-    p.read()
     assert names(p) == list(p.stats()) == ["source", "probe", "probe (2)"]
+    p.read()
     assert p.stats()["probe (2)"].blocks == 6
 
 

@@ -15,7 +15,7 @@ EXPECTED = maximum_reference(DATA, 1)
 @pytest.fixture
 def array(engine, monkeypatch):
     monkeypatch.setattr(dask_array, "_BLOCK_BYTES", 500)
-    array = cp.Pipeline(DATA, [maximum(1)], 4, engine=engine).to_dask()
+    array = cp.Pipeline(cp.open(DATA, chunks=4), [maximum(1)], 4, engine=engine).to_dask()
     assert array.npartitions > 8
     return array
 

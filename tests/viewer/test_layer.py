@@ -36,7 +36,7 @@ def test_panning_zooming_and_scrolling_end_in_exact_values(slicing, viewer, engi
     pixels, level, box = shown(view)
     assert (level, box[:-2]) == (0, (slice(1, 2),) * (len(shape) - 2))
     assert_close(pixels, gaussian(data, (0, 0, 1, 1, 1)[-len(shape) :])[box])
-    assert screenshot(viewer).std() > 20
+    assert np.ptp(screenshot(viewer)) > 60
 
 
 @pytest.mark.parametrize("shape", [(900, 900), (4, 900, 900)])

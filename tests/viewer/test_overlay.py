@@ -55,6 +55,7 @@ def test_it_changes_neither_sliders_nor_reset_view(viewer, engine, settle, ndisp
     source = cp.open(noise((2, 70, 300, 270)), voxel_size=(2, 0.3, 0.3), units="um")
     view = cp.show(cp.Pipeline(source, [ops.Gaussian(1)], engine=engine), viewer)
     viewer.dims.ndisplay = ndisplay
+    viewer.window._qt_viewer.canvas.native.setFixedSize(500, 500)
 
     def state():
         viewer.reset_view()

@@ -88,14 +88,9 @@ class OpStage(Stage):
             grow(box, self._halo) for box in (map(self.grid.cell, chunks) if is_padded else kept)
         ]
         boxes += boxes[-1:] * (self._bucket(len(boxes)) - len(boxes))
-
-        blocks = np.empty((len(boxes), *boxes[0].shape), self.inputs[0].dtype)
-        for block, box in zip(blocks, boxes, strict=True):
-            gather(block, box, self.inputs[0], lookup)
-        self._pad(blocks, boxes)
         device = self._choice.wait() if self._can_use_gpu else CPU
         with device.session():
-            blocks = CPU.take(self._apply(blocks, boxes, device))
+            blocks = CPU.take(self._apply(boxes, lookup, device))
         return [blocks[(i, *map(slice, box.shape))].copy() for i, box in enumerate(kept)]
 
     def call_bytes(self, blocks: int) -> int:
@@ -104,7 +99,15 @@ class OpStage(Stage):
     def _bucket(self, blocks: int) -> int:
         return min((size for size in self._group.buckets if size >= blocks), default=blocks)
 
-    def _apply(self, blocks: Array, boxes: list[Box], device: Device) -> Array:
+    def _gather(self, boxes: Sequence[Box], lookup: Lookup) -> NDArray[Any]:
+        blocks = np.empty((len(boxes), *boxes[0].shape), self.inputs[0].dtype)
+        for i, box in enumerate(boxes):
+            gather(blocks[i], box, self.inputs[0], lookup)
+        self._pad(blocks, boxes)
+        return blocks
+
+    def _apply(self, boxes: list[Box], lookup: Lookup, device: Device) -> Array:
+        blocks = self._gather(boxes, lookup)
         for step in self._steps:
             where = device if step.op.device == "any" else CPU
             blocks = step.run(where.take(blocks), boxes, where)

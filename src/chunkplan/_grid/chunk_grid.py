@@ -11,6 +11,7 @@ from chunkplan._grid.box import Box, Index, Shape, points
 
 # Sorting costs time per chunk, and past this size a box is no view.
 _MOST_CHUNKS_SORTED = 4096
+_CHUNKS_PER_RUN = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,10 +59,10 @@ class ChunkGrid:
         return zip(product(*indices), product(*parts), product(*places), strict=True)
 
     def centre_first(self, box: Box) -> Iterator[Index]:
-        """The chunks under `box`, nearest its centre first; a great many come in C order."""
+        """The chunks under `box`, nearest its centre first; a great many come `nearby`."""
         span = self.covering(box)
         if span.size > _MOST_CHUNKS_SORTED:
-            return points(span)
+            return nearby(span)
         squares = [
             [((2 * i + 1) * side - start - stop) ** 2 for i in range(first, last)]
             for first, last, side, start, stop in zip(
@@ -70,3 +71,14 @@ class ChunkGrid:
         ]
         by_distance = sorted(zip(map(sum, product(*squares)), points(span), strict=True))
         return (index for _, index in by_distance)
+
+
+def nearby(span: Box) -> Iterator[Index]:
+    """A span's chunks, half by half, so that each has most of its halo from those just before."""
+    if span.size <= _CHUNKS_PER_RUN:
+        yield from points(span)
+        return
+    axis = span.shape.index(max(span.shape))
+    middle = (span.start[axis] + span.stop[axis]) // 2
+    yield from nearby(Box(span.start, (*span.stop[:axis], middle, *span.stop[axis + 1 :])))
+    yield from nearby(Box((*span.start[:axis], middle, *span.start[axis + 1 :]), span.stop))

@@ -15,7 +15,6 @@ from chunkplan._graph.keys import digest
 from chunkplan._grid import Shape
 from chunkplan._grid.info import spatial_axes
 from chunkplan._pipeline.window import Window
-from chunkplan._schedule.admission import max_batch
 
 if TYPE_CHECKING:
     from chunkplan._pipeline.pipeline import Pipeline
@@ -72,7 +71,9 @@ def batch_blocks(pipeline: Pipeline, level: int) -> Shape:
 def grown_blocks(pipeline: Pipeline, level: int, start: Shape, axes: Sequence[int]) -> Shape:
     """`start`, doubled along `axes` until it is worth a task and can fill a batch."""
     stage, box = pipeline._stage_for(level, None)
-    for_batch = max_batch(stage) * stage.full_chunk_bytes
+    for_batch = stage.dtype.itemsize * max(
+        each.batch * math.prod(each.grid.chunks) for each in stage.upstream if each.inputs or each is stage
+    )
     wanted = min(max(_BLOCK_BYTES, for_batch), _MOST_BLOCK_BYTES)
     blocks = list(map(min, start, box.shape))
     while math.prod(blocks) * stage.dtype.itemsize < wanted:

@@ -14,6 +14,7 @@ from chunkplan._errors import Cancelled, InputError
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import Box, Index
 from chunkplan._grid.box import intersect, slices_within
+from chunkplan._grid.chunk_grid import nearby
 from chunkplan._schedule.driver import Driver
 from chunkplan._schedule.work import Claim, Outcome, Tier
 
@@ -69,7 +70,10 @@ class _Assembly:
         self._lock = threading.Lock()
         self._missing = stage.covering(box).size
         self._failures: list[BaseException] = []
-        claim = Claim(stage, stage.grid.centre_first(box), Tier.READ, self)
+        # Rings around the centre soon outgrow the cache, and their halos would be made again.
+        streams = self.array.nbytes * len(stage.upstream) > driver.budget_bytes
+        chunks = nearby(stage.covering(box)) if streams else stage.grid.centre_first(box)
+        claim = Claim(stage, chunks, Tier.READ, self)
         self._claims: list[Claim] | None = [claim]
         driver.replace([], [claim])
         if not box.size:

@@ -51,7 +51,8 @@ class Admission:
         at = 0
         while at < len(self.feeding):
             claim = self.feeding[at]
-            window = max(_WINDOW_CHUNKS, _WINDOW_BATCHES * max_batch(claim.stage))
+            batch = max(stage.batch for stage in claim.stage.upstream)
+            window = max(_WINDOW_CHUNKS, _WINDOW_BATCHES * batch)
             while claim.upcoming is not None and claim.outstanding < window:
                 if len(self._jobs.deliveries) >= _WINDOW_CHUNKS:
                     return True
@@ -121,10 +122,6 @@ class Admission:
             waiting = (job for job in reversed(deferred) if job.phase is Phase.DEFERRED)
             return next((job for job in waiting if is_nested(job)), None)
         return deferred[-1] if deferred else None
-
-
-def max_batch(stage: Stage) -> int:
-    return max(each.batch for each in stage.upstream)
 
 
 def is_nested(job: Job) -> bool:

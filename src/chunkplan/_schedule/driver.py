@@ -32,6 +32,7 @@ _drivers: weakref.WeakSet[Driver] = weakref.WeakSet()
 class Driver:
     def __init__(self, state: State) -> None:
         self._state = state
+        self.budget_bytes = state.cache.budget_bytes
         self._lock = threading.Lock()
         self._handoff: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         self._threads: set[threading.Thread] = set()

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from napari.layers import Image
 from napari.utils.notifications import show_error
+from qtpy.QtCore import QTimer
 
 from chunkplan._errors import ChunkplanError
 from chunkplan._graph.op import Op
@@ -31,9 +32,16 @@ class Input:
         names = ("data", "paint", *layers.PLACEMENT)
         self._events = [getattr(layer.events, name) for name in names if name in layer.events]
         for event in self._events:
-            event.connect(self._reopen, position="last")
+            event.connect(self._on_layer_changed)
+        # Labels announces a stroke before it has written it.
+        self._soon = QTimer()
+        self._soon.setSingleShot(True)
+        self._soon.timeout.connect(self._reopen)
         self.view._signals.changed.connect(self._on_view_changed)
         _inputs[self.view] = self
+
+    def _on_layer_changed(self) -> None:
+        self._soon.start(0)
 
     def _reopen(self) -> None:
         """New voxels or a new calibration make another source, with none of the old chunks."""
@@ -55,8 +63,9 @@ class Input:
             self.view.layers and self.view.pipeline.source is self._source
         ):
             del _inputs[self.view]
+            self._soon.stop()
             for event in self._events:
-                event.disconnect(self._reopen)
+                event.disconnect(self._on_layer_changed)
 
 
 def input_of(view: View) -> Input | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
@@ -26,6 +27,16 @@ LAYER_ATTRIBUTES = (
 def unwrapped(viewer: Viewer) -> Viewer:
     """The viewer behind the proxy that a plugin's widget is given."""
     return getattr(viewer, "__wrapped__", viewer)
+
+
+def make_canvas_current(viewer: Viewer) -> None:
+    """Call before a layer is removed.
+
+    napari then frees GL buffers in whichever context is current. If that is Qt's own, and two
+    layers go one after the other, the next draw can crash.
+    """
+    with contextlib.suppress(AttributeError, RuntimeError):
+        viewer.window._qt_viewer.canvas._scene_canvas.set_current()
 
 
 def as_pyramid(levels: Sequence[Any]) -> Any:

@@ -10,7 +10,7 @@ from napari.utils import Colormap
 from numpy.typing import NDArray
 
 from chunkplan._viewer.layers import placement_of
-from chunkplan._viewer.napari_private import Layer, Viewer
+from chunkplan._viewer.napari_private import Layer, Viewer, make_canvas_current
 from chunkplan._viewer.overlay_mesh import colour_table
 from chunkplan._viewer.survey import Drawing
 
@@ -59,6 +59,7 @@ class Overlay:
 
     def remove(self) -> None:
         if self.layer in self._viewer.layers:
+            make_canvas_current(self._viewer)
             self._viewer.layers.remove(self.layer)
 
     def _mesh(self, drawing: Drawing | None) -> tuple[NDArray[Any], ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from typing import Any
 
@@ -17,7 +18,7 @@ from chunkplan._kernels.compiled import spares_interpreter
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers
 from chunkplan._viewer.live_layer import LiveLayer, new_layer
-from chunkplan._viewer.napari_private import Layer, Viewer, unwrapped
+from chunkplan._viewer.napari_private import Layer, Viewer, make_canvas_current, unwrapped
 from chunkplan._viewer.overlay import Overlay
 from chunkplan._viewer.survey import Drawing, OverlayWish, Survey, take_survey
 
@@ -59,6 +60,7 @@ class View:
         self._signals.surveyed.connect(self._on_survey, Qt.ConnectionType.QueuedConnection)
         camera = viewer.scene.camera.events
         self._connections = [
+            (viewer.layers.events.removing, self._on_layer_removing),
             (viewer.layers.events.removed, self._on_layer_removed),
             (camera.center, self._on_camera_moved),
             (camera.zoom, self._on_camera_moved),
@@ -101,7 +103,8 @@ class View:
     @property
     def done(self) -> bool:
         """Whether every chunk on screen is shown, exact or marked as failed."""
-        return self._is_closed or (self._live.is_done and not self._is_awake)
+        is_drawn = self._overlay is None or self._overlay.layer.loaded
+        return self._is_closed or (self._live.is_done and is_drawn and not self._is_awake)
 
     @property
     def overlay(self) -> bool:
@@ -235,6 +238,9 @@ class View:
         if self._overlay is not None:
             self._overlay.follow_image()
 
+    def _on_layer_removing(self) -> None:
+        make_canvas_current(self._viewer)
+
     def _on_layer_removed(self, event: Any) -> None:
         if event.value is self._live.layer:
             self._close()
@@ -252,7 +258,7 @@ class View:
         if overlay is not None:
             # The list may be in the middle of removing several layers, this one among them.
             overlay.layer.visible = False
-            QTimer.singleShot(0, overlay.remove)
+            QTimer.singleShot(0, functools.partial(Overlay.remove, overlay))
         self._signals.changed.emit()
 
     def _check_open(self) -> None:
