@@ -24,7 +24,8 @@ def test_a_request_larger_than_the_budget_streams_through_it(make_engine, chunks
 def test_the_budget_bounds_what_is_really_allocated(make_engine):
     engine = make_engine(memory="8MB")
     chain = [ops.Gaussian(2, truncate=2), maximum(1, batch=8), ops.Threshold(3)]
-    p = cp.Pipeline(virtual((128, 256, 256), (32, 32, 32)), chain, engine=engine)
+    sevens = np.broadcast_to(np.uint8(7), (128, 128, 256))
+    p = cp.Pipeline(cp.open(sevens, chunks=32), chain, engine=engine)
     p.read(0, np.s_[:32, :32, :32])
     tracemalloc.start()
     try:

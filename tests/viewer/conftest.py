@@ -1,32 +1,19 @@
-"""A real napari window with a real GL canvas. With no display, the tests start Xvfb."""
-
-import os
-import shutil
-import subprocess
-import sys
+"""A real napari window with a real GL canvas."""
 
 import pytest
 
+from chunkplan import ChunkplanError
+from chunkplan._viewer.app import check_display
 from tests.support.probes import TIMEOUT
 
 
 @pytest.fixture(scope="session")
 def display():
-    if sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"):
-        yield
-        return
-    if shutil.which("Xvfb") is None:
-        pytest.fail("there is no display and no Xvfb; run `python dev.py test`")
-    command = ["Xvfb", "-displayfd", "1", "-screen", "0", "1600x1000x24", "-noreset"]
-    server = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
-    os.environ["DISPLAY"] = f":{server.stdout.readline().strip()}"
-    server.stdout.close()
-    # Qt ends the process if its server goes first, so a watcher stops Xvfb after this one exits.
-    watcher = subprocess.Popen(["sh", "-c", f"cat; kill {server.pid}"], stdin=subprocess.PIPE)
-    os.dup(watcher.stdin.fileno())
-    watcher.stdin.close()
-    server.returncode = watcher.returncode = 0
-    yield
+    """Qt would abort the whole run."""
+    try:
+        check_display()
+    except ChunkplanError as error:
+        pytest.fail(f"{error}, or run `python dev.py test`", pytrace=False)
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,1 @@
+"""Speed, as ratios to peers that run in the same process. See docs/performance.md."""

@@ -1,0 +1,25 @@
+"""Run the benchmarks named, or all of them. The status is 1 if a target is missed."""
+
+import importlib
+import os
+import platform
+import sys
+import tempfile
+from pathlib import Path
+
+NAMES = ("cold_view", "batching", "plan", "gui_thread")
+
+names = sys.argv[1:] or NAMES
+if unknown := set(names) - set(NAMES):
+    sys.exit(f"there is no benchmark {min(unknown)}; there are {', '.join(NAMES)}")
+print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
+missed = False
+for name in names:
+    module = importlib.import_module(f"benchmarks.{name}")
+    print(f"\n{name}: {module.__doc__.splitlines()[0]}", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for figure in module.run(Path(folder)):
+            verdict = f"{figure.target}{'  MISSED' * figure.is_missed}"
+            print(f"  {figure.what:<52}{figure.value:>10,.2f}{figure.unit:<4} {verdict}".rstrip())
+            missed |= figure.is_missed
+sys.exit(int(missed))

@@ -1,0 +1,196 @@
+"""Set up and run napari-chunkplan with nothing but Python.
+
+python dev.py demo     open napari on the demo; with no display, write demo.png
+python dev.py test     run the tests; further arguments go to pytest
+python dev.py lint     run ruff, mypy and import-linter
+python dev.py bench    run the benchmarks; further arguments name the ones to run
+"""
+
+import ctypes
+import hashlib
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
+PYTHON = BIN / ("python.exe" if os.name == "nt" else "python")
+
+# What Qt and a GL canvas need on Linux: each library, and the Debian package that has it.
+LIBRARIES = {
+    "libGL.so.1": "libgl1",
+    "libEGL.so.1": "libegl1",
+    "libGLX_mesa.so.0": "libglx-mesa0",
+    "libxkbcommon-x11.so.0": "libxkbcommon-x11-0",
+    "libxcb-icccm.so.4": "libxcb-icccm4",
+    "libxcb-image.so.0": "libxcb-image0",
+    "libxcb-keysyms.so.1": "libxcb-keysyms1",
+    "libxcb-randr.so.0": "libxcb-randr0",
+    "libxcb-render-util.so.0": "libxcb-render-util0",
+    "libxcb-xinerama.so.0": "libxcb-xinerama0",
+    "libxcb-cursor.so.0": "libxcb-cursor0",
+    "libxcb-shape.so.0": "libxcb-shape0",
+    "libxcb-xfixes.so.0": "libxcb-xfixes0",
+    "libdbus-1.so.3": "libdbus-1-3",
+    "libfontconfig.so.1": "libfontconfig1",
+    "libglib-2.0.so.0": "libglib2.0-0",
+}
+HEADLESS_PROGRAMS = {"Xvfb": "xvfb", "xauth": "xauth"}
+# These have no library to look for. Without them there is no software GL, and no text.
+COMPANIONS = ["libgl1-mesa-dri", "fonts-dejavu-core"]
+
+
+def say(message):
+    print(f"dev.py: {message}", flush=True)
+
+
+def run(*command, **options):
+    status = subprocess.run([str(part) for part in command], cwd=ROOT, **options).returncode
+    if status:
+        say(f"failed with status {status}: {shlex.join(map(str, command))}")
+        sys.exit(status)
+
+
+def is_headless():
+    displays = ("DISPLAY", "WAYLAND_DISPLAY")
+    return sys.platform == "linux" and not any(map(os.environ.get, displays))
+
+
+def loads(library):
+    try:
+        ctypes.CDLL(library)
+    except OSError:
+        return False
+    return True
+
+
+def missing_from_system():
+    """What is missing, and the Debian package that has each."""
+    missing = {name: package for name, package in LIBRARIES.items() if not loads(name)}
+    if is_headless():
+        missing |= {
+            name: each for name, each in HEADLESS_PROGRAMS.items() if not shutil.which(name)
+        }
+    return missing
+
+
+def apt_install(packages):
+    """False where that cannot be done: not Debian or Ubuntu, or no way to become root."""
+    sudo = [] if os.geteuid() == 0 else ["sudo"]
+    if not all(map(shutil.which, [*sudo, "apt-get", "dpkg"])):
+        return False
+    say(f"installing system packages with {' '.join([*sudo, 'apt-get'])}: {' '.join(packages)}")
+    apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]
+    # One stale repository fails the update, and need not fail the install.
+    subprocess.run([*apt, "update"])
+    return subprocess.run([*apt, "install", "-y", *packages]).returncode == 0
+
+
+def set_up_system():
+    if sys.platform != "linux" or not (missing := missing_from_system()):
+        return
+    if not apt_install([*missing.values(), *COMPANIONS]):
+        listed = ", ".join(f"{name} (Debian: {package})" for name, package in missing.items())
+        say(f"napari may not start, because these are missing; please install them: {listed}")
+
+
+def cuda_extra():
+    """The extra that suits the NVIDIA driver, if there is one."""
+    try:
+        report = subprocess.run(["nvidia-smi"], capture_output=True, text=True, timeout=60).stdout
+    except (OSError, subprocess.SubprocessError):
+        return None
+    match = re.search(r"CUDA (?:UMD )?Version:\s*(\d+)", report)
+    if match is None:
+        return None
+    if int(match[1]) < 12:
+        say(f"the NVIDIA driver supports only CUDA {match[1]}, so the CPU will compute")
+        return None
+    return f"cuda{min(int(match[1]), 13)}"
+
+
+def make_venv():
+    if PYTHON.exists() and not subprocess.run([PYTHON, "-c", "import pip"]).returncode:
+        return
+    say(f"making a virtual environment in {VENV}")
+    try:
+        import ensurepip  # noqa: F401
+    except ImportError:
+        # Debian ships this part of Python apart.
+        package = f"python3.{sys.version_info.minor}-venv"
+        if not apt_install([package]):
+            sys.exit(f"dev.py: this Python cannot make virtual environments; install {package}")
+    venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+
+
+def install(*groups):
+    """Install the project and these dependency groups, unless that has been done."""
+    import tomllib
+
+    make_venv()
+    project = (ROOT / "pyproject.toml").read_text("utf-8")
+    wanted = [
+        each for group in groups for each in tomllib.loads(project)["dependency-groups"][group]
+    ]
+    arguments = ["-e", f".[{','.join(filter(None, ['qt', cuda_extra()]))}]", *wanted]
+    digest = hashlib.sha256(repr((project, arguments, ROOT)).encode()).hexdigest()
+    stamp = VENV / f"installed-{digest[:16]}"
+    if not stamp.exists():
+        say(f"installing {' '.join(arguments)}; the first time takes a few minutes")
+        run(PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *arguments)
+        stamp.touch()
+
+
+def on_a_screen(*command):
+    if not is_headless():
+        return command
+    if not shutil.which("xvfb-run"):
+        sys.exit("dev.py: there is no display, and xvfb-run is not installed")
+    return ("xvfb-run", "-a", "-s", "-screen 0 1600x1000x24", *command)
+
+
+def demo(arguments):
+    set_up_system()
+    install()
+    if is_headless() and not any(each.startswith("--screenshot") for each in arguments):
+        say("there is no display, so the demo pans under Xvfb")
+        arguments = [*arguments, "--screenshot", "demo.png"]
+    run(*on_a_screen(PYTHON, "-m", "chunkplan", "demo", *arguments))
+
+
+def test(arguments):
+    set_up_system()
+    install("test")
+    run(*on_a_screen(PYTHON, "-m", "pytest", *arguments))
+
+
+def lint(arguments):
+    install("lint")
+    run(BIN / "ruff", "check", ".")
+    run(BIN / "ruff", "format", "--check", ".")
+    run(BIN / "mypy")
+    run(BIN / "lint-imports")
+
+
+def bench(arguments):
+    set_up_system()
+    install("bench")
+    run(*on_a_screen(PYTHON, "-m", "benchmarks", *arguments))
+
+
+if __name__ == "__main__":
+    commands = {command.__name__: command for command in (demo, test, lint, bench)}
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit(f"dev.py: Python 3.11 or later is needed, and this is {sys.version.split()[0]}")
+    if len(sys.argv) < 2 or sys.argv[1] not in commands:
+        sys.exit(__doc__)
+    try:
+        commands[sys.argv[1]](sys.argv[2:])
+    except KeyboardInterrupt:
+        sys.exit(130)
