@@ -1,7 +1,7 @@
 """The GUI thread during pans and slider steps of the demo, with overlay and widget on.
 
 Our share is the wall time in our handlers, and in all that they call in napari, while the
-workers compete for the cores and the GIL. napari's painting is reported apart.
+workers compete for the cores and the GIL. A whole paint is reported apart.
 """
 
 import functools
@@ -22,7 +22,7 @@ from chunkplan._viewer.widgets.plan_panel import PlanPanel
 
 STEPS = 100
 # Everything of ours that Qt or napari calls on the GUI thread. A slice is napari's code around
-# ours, and is counted whole.
+# ours, and is counted whole, the overlay's too.
 OURS = [
     (View, "_tick"),
     (View, "_on_survey"),
@@ -82,7 +82,7 @@ def run(folder):
                 Figure(f"our share of a {name}, median", np.median(shares), " ms", at_most=16),
                 Figure(f"our share of a {name}, 95th percentile", np.percentile(shares, 95), " ms"),
                 Figure(f"our longest handler during a {name}", longest, " ms"),
-                Figure("one paint by napari, median", 1000 * np.median(painting.seconds), " ms"),
+                Figure("one whole paint, median", 1000 * np.median(painting.seconds), " ms"),
             ]
         window.close()
     return figures

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from chunkplan._viewer.overlay_mesh import LOOKS
+from chunkplan._viewer.overlay.looks import LOOKS
 
 
 def shown(view):

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
+from scipy import ndimage
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._viewer.overlay_mesh import Geometry, quads
+from chunkplan._viewer.overlay.cells import Geometry, cells
 from tests.support.canvas import look_at, screenshot, states_on_canvas
 from tests.support.probes import probe, virtual
 from tests.support.reference import noise
@@ -29,12 +30,15 @@ def test_each_state_is_painted_live(
     assert "bad block" in notices.pop()
 
 
-def test_outlines_lie_on_the_chunks_and_the_image_stays_readable(viewer, engine, settle):
+@pytest.mark.parametrize("place", [{}, {"rotate": 25, "shear": (0, 0, 0.3)}])
+def test_outlines_lie_on_the_chunks_and_the_image_stays_readable(viewer, engine, settle, place):
     y, x = np.indices((300, 200))
-    data = np.broadcast_to(((y // 100 + x // 80) % 2 * 200).astype(np.uint8), (5, 300, 200))
+    data = np.broadcast_to(((y // 100 + x // 80) % 2 * 100 + 100).astype(np.uint8), (5, 300, 200))
     source = cp.open(data, voxel_size=(3, 0.5, 0.7))
     view = cp.show(cp.Pipeline(source, [ops.Gaussian(0)], (1, 100, 80), engine=engine), viewer)
-    view.layers[0].translate = (7, -40, 25)
+    for name, value in {"translate": (7, -40, 25), **place}.items():
+        setattr(view.layers[0], name, value)
+    view.layers[0].contrast_limits = (0, 200)
     viewer.reset_view()
     settle(view)
     plain = screenshot(viewer)[..., 0]
@@ -42,10 +46,8 @@ def test_outlines_lie_on_the_chunks_and_the_image_stays_readable(viewer, engine,
     settle(view)
     change = np.abs(screenshot(viewer)[..., 0] - plain)
     assert np.median(change[plain > 128]) < 20
-    from scipy import ndimage
-
-    edges = ndimage.morphological_gradient(plain, size=9) > 128
-    lines = change > 100
+    edges = ndimage.morphological_gradient(plain, size=9) > 100
+    lines = change > 60
     assert lines.sum() > 1000
     assert not (lines & ~edges).any()
 
@@ -98,11 +100,12 @@ def test_its_size_follows_the_view_not_the_volume(viewer, engine, settle):
     look_at(viewer, (50_000, 50_000), 12)
     settle(view)
     assert view.plan.level == 0
-    assert 3 < len(viewer.layers[1].vertices) < 100
+    assert 10_000 < viewer.layers[1].data.size < 1_000_000
+    assert (viewer.layers.extent.step == 1).all()
 
 
 def test_a_great_many_chunks_are_drawn_merged(engine):
     stage = cp.Pipeline(virtual((10**5,) * 3, (64,) * 3), engine=engine).plan().stages[0]
-    corners, _ = quads(stage, Geometry((1, 2), (10**5,) * 2, (10**5,) * 2, (100, 100)))
-    assert len(corners) < 10_000
-    assert (corners.min(), corners.max()) == (0, 10**5 - 1)
+    ((_, low, high),) = cells(stage, Geometry((1, 2), (10**5,) * 2, (10**5,) * 2, (100, 100)))
+    assert 100 < len(low) < 2000
+    assert (low.min(), high.max()) == (0, 10**5 - 1)

@@ -39,7 +39,7 @@ class AutoContrast:
             frame.level >= self._settled_level or not is_complete
         ):
             return
-        values = np.concatenate(list(frame.samples))
+        values = np.concatenate(list(frame.samples.values()))
         values = values[:: len(values) // _MOST_SAMPLES + 1].astype(float)
         values = values[np.isfinite(values)]
         if not len(values) or values.min() == values.max():

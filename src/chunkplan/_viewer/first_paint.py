@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
 from chunkplan._errors import InputError
-from chunkplan._grid import Box
+from chunkplan._grid import Box, Index
 from chunkplan._grid.box import intersect, points
 from chunkplan._pipeline.window import Window
 from chunkplan._viewer.frame import Frame, rescaled
@@ -62,14 +63,27 @@ def next_frame(window: Window, previous: Frame | None, axes: tuple[int, ...]) ->
     )
     if not is_quick:
         return frame
+    is_pan = previous is not None and _is_pan(previous, frame, axes)
+    if previous is not None and is_pan:
+        frame.continue_from(previous)
     for index in list(frame.pending):
         if (chunk := frame.driver.peek(frame.stage.key, index)) is not None:
             frame.paint(index, chunk, (0, 0))
-    if previous is not None and frame.pending and _can_stand_in(previous, frame, axes):
-        _carry_over(previous, frame)
-    if not keeps_pixels:
-        _underlay_held_levels(frame)
+    if not is_pan:
+        # What a pan uncovers is mostly off screen still, and can wait for `Screen`'s errand.
+        if previous is not None and frame.pending and _can_stand_in(previous, frame, axes):
+            _carry_over(previous, frame)
+        fill_from_coarser_levels(frame, frame.blank)
     return frame
+
+
+def _is_pan(previous: Frame, frame: Frame, axes: tuple[int, ...]) -> bool:
+    picks = enumerate(zip(previous.window.picks, frame.window.picks, strict=True))
+    return (
+        previous.stage is frame.stage
+        and intersect(previous.box, frame.box).size > 0
+        and all(axis in axes or old == new for axis, (old, new) in picks)
+    )
 
 
 def _has_same_outline(frame: Frame, window: Window, axes: tuple[int, ...]) -> bool:
@@ -104,23 +118,23 @@ def _carry_over(previous: Frame, frame: Frame) -> None:
     shown = _shifted(previous.box, shift)
     if frame.pixels is not previous.pixels:
         frame.underlay(previous.pixels, shown, theirs)
-    if previous.level > frame.level + 1:
-        return
     for index in list(frame.bare):
         under = rescaled(intersect(frame.stage.grid.box(index), frame.box), ours, theirs)
         old = previous.stage.covering(_shifted(under, [-step for step in shift]))
-        if intersect(under, shown) == under and previous.bare.isdisjoint(points(old)):
-            frame.bare.remove(index)
+        if intersect(under, shown) == under and previous.blank.isdisjoint(points(old)):
+            frame.blank.discard(index)
+            if previous.level <= frame.level + 1 and previous.bare.isdisjoint(points(old)):
+                frame.bare.remove(index)
 
 
 def _shifted(box: Box, shift: list[int]) -> Box:
     return Box(list(map(int.__add__, box.start, shift)), list(map(int.__add__, box.stop, shift)))
 
 
-def _underlay_held_levels(frame: Frame) -> None:
-    """Give each bare chunk the finest coarser level that holds all of it."""
+def fill_from_coarser_levels(frame: Frame, chunks: Iterable[Index]) -> None:
+    """Give each of `chunks` that is blank the finest coarser level that holds all of it."""
     pipeline, grid = frame.window.pipeline, frame.stage.grid
-    unfilled = set(frame.bare)
+    unfilled = frame.blank & set(chunks)
     for level in range(frame.level + 1, pipeline.num_levels):
         if not unfilled:
             return
@@ -143,3 +157,4 @@ def _underlay_held_levels(frame: Frame) -> None:
         for index, chunk in held.items():
             frame.underlay(chunk, stage.grid.box(index), shape, filled)
         unfilled -= filled
+        frame.blank -= filled

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from chunkplan._pipeline.window import Window
 from chunkplan._schedule.work import Outcome
 
 _SAMPLES_PER_CHUNK = 2048
+_COLOURS = 4
 _STRIPE_VOXELS = 8
 
 
@@ -30,10 +31,12 @@ class Frame:
         """The chunks that are neither exact nor marked as failed."""
         self.bare = set(self.pending)
         """The pending chunks with no better picture than a coarse preview would be."""
+        self.blank = set(self.pending) if pixels is None else set()
+        """The bare chunks with no picture at all."""
         self.version = 0
         """Counts changes to `pixels`."""
-        self.samples: list[NDArray[Any]] = []
-        """Real values, never placeholders, for setting the contrast."""
+        self.samples: dict[Index, NDArray[Any]] = {}
+        """A few values of each exact chunk, for setting the contrast."""
         self.failure: BaseException | None = None
         self.lock = threading.Lock()
         self._is_retired = False
@@ -56,15 +59,36 @@ class Frame:
                 self.failure = self.failure or outcome
             else:
                 target[...] = outcome[slices_within(part, chunk)]
-                self.samples.append(_sample(target))
-            self.pending.remove(index)
-            self.bare.discard(index)
-            self.version += 1
+                self.samples[index] = _sample(target)
+            self._settle([index])
+
+    def continue_from(self, previous: Frame) -> None:
+        """After a pan, take over what a retired frame of the same stage and plane shows."""
+        both = intersect(self.box, previous.box)
+        self.pixels[slices_within(both, self.box)] = previous.pixels[
+            slices_within(both, previous.box)
+        ]
+        # A chunk that the old frame cut short, and this one does not, is not whole.
+        start, stop = [], []
+        for axis, side in enumerate(self.stage.grid.chunks):
+            first, last = both.start[axis], both.stop[axis]
+            start.append(first // side if first == self.box.start[axis] else -(-first // side))
+            stop.append(-(-last // side) if last == self.box.stop[axis] else last // side)
+        whole = set(points(Box(start, stop))) if both.size else set()
+        self.samples = {index: previous.samples[index] for index in whole & previous.samples.keys()}
+        self.bare -= whole - previous.bare
+        self.blank -= whole - previous.blank
+        self._settle(self.samples.keys())
+
+    def _settle(self, chunks: Collection[Index]) -> None:
+        for unsettled in (self.pending, self.bare, self.blank):
+            unsettled.difference_update(chunks)
+        self.version += 1
 
     def underlay(
-        self, picture: NDArray[Any], box: Box, shape: Shape, chunks: Iterable[Index] | None = None
+        self, picture: NDArray[Any], box: Box, shape: Shape, among: set[Index] | None = None
     ) -> None:
-        """Stand in for `chunks`, by default the bare ones, with `box` of a level of `shape`."""
+        """Stand in for bare chunks with `picture`, which is `box` of a level of `shape`."""
         nearest = [
             _positions(np.arange(start, stop), ours, theirs) - origin
             for start, stop, ours, theirs, origin in zip(
@@ -79,7 +103,7 @@ class Frame:
         with self.lock:
             if self._is_retired:
                 return
-            wanted = self.bare if chunks is None else set(chunks)
+            wanted = self.bare if among is None else self.bare & among
             for index, _, place in self.stage.grid.pieces(covered, self.box):
                 if index in wanted:
                     picks = [
@@ -118,8 +142,9 @@ def _resampled(picture: NDArray[Any], picks: list[NDArray[Any]]) -> NDArray[Any]
 
 
 def _sample(values: NDArray[Any]) -> NDArray[Any]:
-    # An odd step does not fall in line with a chunk's rows.
-    return np.array(values.flat[:: values.size // _SAMPLES_PER_CHUNK | 1])
+    wide = [side > _COLOURS for side in values.shape]
+    step = max(1, int((values.size / _SAMPLES_PER_CHUNK) ** (1 / max(sum(wide), 1))))
+    return values[tuple(slice(None, None, step if is_wide else 1) for is_wide in wide)].flatten()
 
 
 def _striped(box: Box, values: tuple[float, float], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -22,7 +22,7 @@ from chunkplan._pipeline.dask_array import display_slicer
 from chunkplan._pipeline.window import Window
 from chunkplan._schedule.driver import Driver
 from chunkplan._schedule.work import Claim, Outcome, Tier
-from chunkplan._viewer.first_paint import check_size, next_frame
+from chunkplan._viewer.first_paint import check_size, fill_from_coarser_levels, next_frame
 from chunkplan._viewer.frame import Frame, rescaled
 
 # A preview is cheap if it is at most this share of the chunks that it stands in for.
@@ -182,6 +182,8 @@ class Screen:
                 driver, new = target.frame.driver, self._claims_for(target)
                 driver.replace(old.pop(driver, []), new)
                 self._claims = {driver: new}
+                fill_from_coarser_levels(target.frame, points(target.span))
+                self.on_change()
         finally:
             for driver, claims in old.items():
                 driver.replace(claims, [])

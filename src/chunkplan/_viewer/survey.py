@@ -2,30 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from chunkplan._graph.plan import Plan, StagePlan
+from chunkplan._graph.plan import Plan
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._schedule.stats import EngineStats, StageStats
-from chunkplan._viewer.overlay_mesh import Geometry, quads
+from chunkplan._viewer.overlay.cells import Geometry
+from chunkplan._viewer.overlay.drawing import Drawing, draw
 from chunkplan._viewer.screen import Screen
 
 # What a view is taken to span until the canvas says.
 _NOMINAL_PIXELS = 700
-
-
-@dataclass(frozen=True)
-class Drawing:
-    """Equal to another if it would look the same."""
-
-    geometry: Geometry
-    stage: StagePlan
-    corners: NDArray[Any] = field(compare=False)
-    colours: NDArray[Any] = field(compare=False)
 
 
 @dataclass(frozen=True)
@@ -64,4 +53,4 @@ def _drawing(plan: Plan, pipeline: Pipeline, wish: OverlayWish) -> Drawing | Non
         shape=shape,
         voxels_per_pixel=tuple(map(wish.voxels_per_pixel.get, wish.axes, nominal.tolist())),
     )
-    return Drawing(geometry, stage, *quads(stage, geometry))
+    return draw(stage, geometry, plan.box)

@@ -19,8 +19,9 @@ from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers
 from chunkplan._viewer.live_layer import LiveLayer, new_layer
 from chunkplan._viewer.napari_private import Layer, Viewer, make_canvas_current, unwrapped
-from chunkplan._viewer.overlay import Overlay
-from chunkplan._viewer.survey import Drawing, OverlayWish, Survey, take_survey
+from chunkplan._viewer.overlay.drawing import Drawing
+from chunkplan._viewer.overlay.layer import Overlay
+from chunkplan._viewer.survey import OverlayWish, Survey, take_survey
 
 _TICK_MILLISECONDS = 30
 _SURVEY_SECONDS = 0.1

@@ -8,7 +8,7 @@ from qtpy.QtCore import QRectF, Qt
 from qtpy.QtGui import QColor, QPainter, QPaintEvent
 from qtpy.QtWidgets import QWidget
 
-from chunkplan._viewer.overlay_mesh import LOOKS
+from chunkplan._viewer.overlay.looks import LOOKS
 
 _TRACK = QColor(128, 128, 128, 70)
 _LEAST_BINS = 4

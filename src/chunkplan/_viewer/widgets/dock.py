@@ -14,6 +14,7 @@ from chunkplan._pipeline.engine import default_engine
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer.inputs import Input, input_of
 from chunkplan._viewer.napari_private import Layer, Viewer, unwrapped
+from chunkplan._viewer.overlay import layer as overlay
 from chunkplan._viewer.view import View, views_in
 from chunkplan._viewer.widgets.op_list import OpList
 from chunkplan._viewer.widgets.parts import error_label, plain_label, show_message
@@ -90,7 +91,11 @@ class ChunkplanWidget(QScrollArea):
         views = views_in(self._viewer)
         added = [view for view in views if view not in self._known_views]
         self._known_views = views
-        self._choices = [each for each in self._viewer.layers if isinstance(each, Image | Labels)]
+        self._choices = [
+            each
+            for each in self._viewer.layers
+            if isinstance(each, Image | Labels) and not isinstance(each, overlay.Image)
+        ]
         current = [self._layer, *(self.view.layers if self.view else ())]
         fresh = [layer for view in added if view is not self.view for layer in view.layers]
         wanted = [*fresh, *current, self._viewer.layers.selection.active, *self._choices[::-1]]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QFrame, QLabel, QVBoxLayout
 
-from chunkplan._viewer.overlay_mesh import LOOKS
+from chunkplan._viewer.overlay.looks import LOOKS
 
 # Grey at low opacity suits both of napari's themes.
 _CARD_STYLE = """

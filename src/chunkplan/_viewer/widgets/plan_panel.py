@@ -16,7 +16,7 @@ from qtpy.QtWidgets import (
 
 from chunkplan._graph.plan import StagePlan
 from chunkplan._schedule.stats import StageStats
-from chunkplan._viewer.overlay_mesh import LOOKS
+from chunkplan._viewer.overlay.looks import LOOKS
 from chunkplan._viewer.survey import Survey
 from chunkplan._viewer.widgets.charts import BatchHistogram, StateBar
 from chunkplan._viewer.widgets.parts import Card, plain_label

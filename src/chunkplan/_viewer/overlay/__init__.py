@@ -1,0 +1,1 @@
+"""The plan, painted over the image."""

@@ -1,0 +1,118 @@
+"""The layer that shows a drawing over its image."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+import napari.layers
+import numpy as np
+from napari.utils import Colormap
+
+from chunkplan._viewer.layers import PLACEMENT, placement_of
+from chunkplan._viewer.napari_private import Layer, Viewer, make_canvas_current
+from chunkplan._viewer.overlay.drawing import Drawing
+from chunkplan._viewer.overlay.looks import CLEAR, SHADE_LIMITS, colour_table
+
+
+class Image(napari.layers.Image):  # type: ignore[misc]
+    """A raster whose fine pixels do not make the sliders' steps finer.
+
+    napari takes a layer's type from the name of its class.
+    """
+
+    @property
+    def extent(self) -> Any:
+        extent = napari.layers.Image.extent.func(self)
+        return extent._replace(step=np.full_like(extent.step, 1e30))
+
+
+class Overlay:
+    """It lies inside the image's extent, so the sliders and Reset View do not notice it."""
+
+    def __init__(self, viewer: Viewer, image: Layer) -> None:
+        self._viewer, self._image = viewer, image
+        self._drawing: Drawing | None = None
+        self.layer = self._added(Image, self._data(None))
+
+    def draw(self, drawing: Drawing | None) -> None:
+        self._drawing = drawing
+        is_mesh = drawing is not None and len(drawing.geometry.axes) > 2
+        cls = napari.layers.Surface if is_mesh else Image
+        if isinstance(self.layer, cls):
+            self.follow_image(self._data(drawing))
+            return
+        old, self.layer = self.layer, self._added(cls, self._data(drawing))
+        self._remove(old)
+        self.layer.name, self.layer.opacity, self.layer.visible = old.name, old.opacity, old.visible
+
+    def follow_image(self, data: Any = None) -> None:
+        with ExitStack() as quiet:
+            # Each event would have the viewer work its extent out again, to the same result.
+            for name in ("data", *PLACEMENT):
+                quiet.enter_context(getattr(self.layer.events, name).blocker())
+            for name, value in self._placement().items():
+                now = getattr(self.layer, name)
+                if not np.array_equal(getattr(now, "affine_matrix", now), value):
+                    setattr(self.layer, name, value)
+            # The canvas takes the new place together with the data.
+            self.layer.data = self.layer.data if data is None else data
+
+    def remove(self) -> None:
+        self._remove(self.layer)
+
+    def _added(self, cls: type, data: Any) -> Layer:
+        options = {"rgb": False, "projection_mode": "none"} if cls is Image else {"shading": "none"}
+        layer = cls(
+            data,
+            name=f"plan of {self._image.name}",
+            colormap=Colormap(colour_table(), name="chunk states", interpolation="zero"),
+            contrast_limits=SHADE_LIMITS,
+            blending="translucent_no_depth",
+            **options,
+            **self._placement(),
+        )
+        layers = self._viewer.layers
+        selected = set(layers.selection)
+        layers.insert(layers.index(self._image) + 1, layer)
+        layers.selection = selected
+        return layer
+
+    def _remove(self, layer: Layer) -> None:
+        if layer in self._viewer.layers:
+            make_canvas_current(self._viewer)
+            self._viewer.layers.remove(layer)
+
+    def _placement(self) -> dict[str, Any]:
+        """One step spans each axis that is not displayed, so that no slider hides the layer."""
+        placement = placement_of(self._image)
+        step = np.array(self._image.data.shape[: self._image.ndim], float)
+        origin = (step - 1) / 2
+        if self._drawing is not None:
+            axes = list(self._drawing.geometry.axes)
+            origin[axes], step[axes] = self._drawing.origin, self._drawing.step
+        linear = placement["rotate"] @ _shear_matrix(placement["shear"], len(step))
+        return placement | {
+            "translate": placement["translate"] + linear @ (origin * placement["scale"]),
+            "scale": placement["scale"] * step,
+        }
+
+    def _data(self, drawing: Drawing | None) -> Any:
+        ndim = self._image.ndim
+        if drawing is None:
+            return np.full((1,) * ndim, CLEAR, np.uint8)
+        axes = drawing.geometry.axes
+        if len(axes) == 2:
+            return np.expand_dims(drawing.data[0], [a for a in range(ndim) if a not in axes])
+        vertices = np.zeros((len(drawing.data[0]), ndim))
+        vertices[:, list(axes)] = drawing.data[0]
+        return vertices, *drawing.data[1:]
+
+
+def _shear_matrix(shear: Any, ndim: int) -> Any:
+    """napari gives a shear as a matrix, or as the values above its diagonal."""
+    if np.ndim(shear) == 2:
+        return shear
+    matrix = np.eye(ndim)
+    matrix[np.triu_indices(ndim, 1)] = shear
+    return matrix
