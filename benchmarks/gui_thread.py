@@ -22,7 +22,7 @@ from chunkplan._viewer.widgets.plan_panel import PlanPanel
 
 STEPS = 100
 # Everything of ours that Qt or napari calls on the GUI thread. A slice is napari's code around
-# ours, and is counted whole, the overlay's too.
+# ours, and is counted whole, with its hand-over to the canvas, for the image and the overlay.
 OURS = [
     (View, "_tick"),
     (View, "_on_survey"),
@@ -30,6 +30,7 @@ OURS = [
     (PlanPanel, "set_survey"),
     (LiveLayer, "_on_draw"),
     (Image, "set_view_slice"),
+    (Image, "_refresh_sync"),
 ]
 
 
@@ -39,12 +40,12 @@ class Stopwatch:
 
     def around(self, function):
         @functools.wraps(function)
-        def timed(*arguments):
+        def timed(*arguments, **options):
             if self._depth or threading.current_thread() is not threading.main_thread():
-                return function(*arguments)
+                return function(*arguments, **options)
             self._depth, start = 1, time.perf_counter()
             try:
-                return function(*arguments)
+                return function(*arguments, **options)
             finally:
                 self._depth = 0
                 self.seconds.append(time.perf_counter() - start)

@@ -6,6 +6,7 @@ import dask.array as da
 import numpy as np
 import pytest
 from napari.layers import Image, Labels
+from qtpy.QtGui import QOpenGLContext
 
 import chunkplan as cp
 from chunkplan import ops
@@ -344,13 +345,47 @@ def test_what_cannot_be_shown_is_refused(viewer, thing, cause):
     assert not viewer.layers
 
 
-@pytest.mark.parametrize("name", napari_private.LAYER_ATTRIBUTES)
+@pytest.mark.parametrize(
+    "name", [*napari_private.LAYER_ATTRIBUTES, "_block_refresh", "_slice_dims"]
+)
 def test_napari_has_each_private_attribute_that_we_use(name):
     for cls in (Image, Labels):
         layer = cls(napari_private.as_pyramid([noise((8, 8))]), multiscale=True)
         assert layer.level_shapes.tolist() == [[8, 8]]
         assert hasattr(layer, name)
         assert hasattr(layer._slicing_state, "dask_optimized_slicing")
+
+
+def test_the_canvas_s_context_can_be_made_current(viewer):
+    viewer.window._qt_viewer.canvas.native.doneCurrent()
+    assert QOpenGLContext.currentContext() is None
+    napari_private.make_canvas_current(viewer)
+    assert QOpenGLContext.currentContext() is not None
+
+
+def test_a_jump_shows_a_held_coarser_level_at_once(viewer, engine, gate, settle, until):
+    levels = [np.full((4096 >> i, 4096 >> i), 10 * (i + 1), np.uint8) for i in range(5)]
+    gate.open()
+    view = cp.show(cp.Pipeline(levels, [probe(gate)], engine=engine), viewer)
+    settle(view)
+    overview = view.plan.level
+    gate.shut()
+    for centre in [(500, 500), (3500, 3500), (3500, 3200)]:
+        look_at(viewer, centre, 2)
+        until(lambda centre=centre: 0 < centre[1] - view.plan.box.start[1] < 400)
+        until(lambda: (shown(view)[0] == 10 * (overview + 1) + 1).all())
+
+
+def test_a_pan_keeps_exact_chunks_that_the_cache_has_lost(viewer, make_engine, settle):
+    gate, engine = Gate(), make_engine(memory="100kB")
+    view = cp.show(cp.Pipeline(noise((2000, 2000)), [probe(gate)], 100, engine=engine), viewer)
+    look_at(viewer, (900, 900), 1)
+    settle(view)
+    gate.calls.clear()
+    look_at(viewer, (900, 1200), 1)
+    settle(view)
+    assert 0 < len(gate.calls) < 0.7 * len(view.plan.stages[-1].asked)
+    assert_shows_exact_values(view)
 
 
 def test_without_the_hooks_reads_block_and_are_exact(viewer, engine, monkeypatch):

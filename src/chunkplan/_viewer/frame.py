@@ -144,7 +144,8 @@ def _resampled(picture: NDArray[Any], picks: list[NDArray[Any]]) -> NDArray[Any]
 def _sample(values: NDArray[Any]) -> NDArray[Any]:
     wide = [side > _COLOURS for side in values.shape]
     step = max(1, int((values.size / _SAMPLES_PER_CHUNK) ** (1 / max(sum(wide), 1))))
-    return values[tuple(slice(None, None, step if is_wide else 1) for is_wide in wide)].flatten()
+    picks = tuple(slice(None, None, step if is_wide else 1) for is_wide in wide)
+    return np.array(values[picks]).ravel()
 
 
 def _striped(box: Box, values: tuple[float, float], dtype: np.dtype[Any]) -> NDArray[Any]:

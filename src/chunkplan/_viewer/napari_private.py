@@ -79,3 +79,22 @@ def swap_data(layer: Layer, data: Any) -> None:
     finally:
         for name in resets:
             layer.__dict__.pop(name, None)
+
+
+def without_refresh(layer: Layer) -> AbstractContextManager[object]:
+    """Setting a scale or a translation slices the layer again, which takes milliseconds."""
+    block: Callable[[], AbstractContextManager[object]]
+    block = getattr(layer, "_block_refresh", contextlib.nullcontext)
+    return block()
+
+
+class IgnoresSliders:
+    """Mixed into a layer that looks the same wherever the sliders are."""
+
+    _sliced_for: object = None
+
+    def _slice_dims(self, dims: Any, force: bool = False) -> None:
+        arrangement = (dims.order, dims.ndisplay)
+        if force or arrangement != self._sliced_for:
+            self._sliced_for = arrangement
+            super()._slice_dims(dims, force)  # type: ignore[misc]

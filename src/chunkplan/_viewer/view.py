@@ -23,7 +23,7 @@ from chunkplan._viewer.overlay.drawing import Drawing
 from chunkplan._viewer.overlay.layer import Overlay
 from chunkplan._viewer.survey import OverlayWish, Survey, take_survey
 
-_TICK_MILLISECONDS = 30
+_TICK_MILLISECONDS = 40
 _SURVEY_SECONDS = 0.1
 # A hidden window never draws, so a camera move is not waited for past this.
 _DRAW_SECONDS = 0.25

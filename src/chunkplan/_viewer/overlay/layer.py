@@ -10,12 +10,18 @@ import numpy as np
 from napari.utils import Colormap
 
 from chunkplan._viewer.layers import PLACEMENT, placement_of
-from chunkplan._viewer.napari_private import Layer, Viewer, make_canvas_current
+from chunkplan._viewer.napari_private import (
+    IgnoresSliders,
+    Layer,
+    Viewer,
+    make_canvas_current,
+    without_refresh,
+)
 from chunkplan._viewer.overlay.drawing import Drawing
 from chunkplan._viewer.overlay.looks import CLEAR, SHADE_LIMITS, colour_table
 
 
-class Image(napari.layers.Image):  # type: ignore[misc]
+class Image(IgnoresSliders, napari.layers.Image):  # type: ignore[misc]
     """A raster whose fine pixels do not make the sliders' steps finer.
 
     napari takes a layer's type from the name of its class.
@@ -51,10 +57,11 @@ class Overlay:
             # Each event would have the viewer work its extent out again, to the same result.
             for name in ("data", *PLACEMENT):
                 quiet.enter_context(getattr(self.layer.events, name).blocker())
-            for name, value in self._placement().items():
-                now = getattr(self.layer, name)
-                if not np.array_equal(getattr(now, "affine_matrix", now), value):
-                    setattr(self.layer, name, value)
+            with without_refresh(self.layer):
+                for name, value in self._placement().items():
+                    now = getattr(self.layer, name)
+                    if not np.array_equal(getattr(now, "affine_matrix", now), value):
+                        setattr(self.layer, name, value)
             # The canvas takes the new place together with the data.
             self.layer.data = self.layer.data if data is None else data
 
