@@ -30,6 +30,8 @@ def test_a_box_may_be_written_in_several_ways(given, start, stop):
         (np.s_[::2], "no step"),
         (np.s_[0, 0, 0, 0], "4 axes"),
         (cp.Box((0,), (1,)), "1 axes"),
+        (cp.Box((0, 0, 0), (1, 1)), "differ in length"),
+        (cp.Box((0, 0, 0), (1, 1, 1.5)), "whole numbers"),
         (np.s_[0.5:2], "whole numbers"),
         ((None, 1), "whole numbers"),
         ("all", "whole numbers"),

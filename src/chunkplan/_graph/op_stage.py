@@ -17,7 +17,7 @@ from chunkplan._graph.op import KernelOp
 from chunkplan._graph.stage import Lookup, Resources, Stage
 from chunkplan._graph.step import Step
 from chunkplan._grid import Box, ChunkGrid, Index, Shape
-from chunkplan._grid.box import grow, intersect, whole
+from chunkplan._grid.box import grow, whole
 
 # Built-in ops batch until a call works on about this much memory. On the CPU that hides
 # Python's share and stays in cache; on a GPU it hides the launches and copies.
@@ -58,7 +58,6 @@ class OpStage(Stage):
     ) -> None:
         self._group, self._steps, self._choice = group, tuple(steps), resources.device
         self._halo = total_halo(steps)
-        self._volume = whole(upstream.grid.shape)
         self._is_built_in = all(isinstance(step.op, KernelOp) for step in steps)
         self._can_use_gpu = any(step.op.device == "any" for step in steps)
         self.name, self.lineage, self.cost = group.name, group.lineage, group.cost
@@ -78,7 +77,14 @@ class OpStage(Stage):
         return max(1, min(call_bytes // self.work_bytes, _MOST_BUILT_IN_BLOCKS))
 
     def reads(self, chunk: Index) -> tuple[Box, ...]:
-        return (intersect(grow(self.grid.cell(chunk), self._halo), self._volume),)
+        start, stop = [], []
+        for i, side, halo, length in zip(
+            chunk, self.grid.chunks, self._halo, self.grid.shape, strict=True
+        ):
+            low, high = i * side - halo, (i + 1) * side + halo
+            start.append(low if low > 0 else 0)
+            stop.append(high if high < length else length)
+        return (Box(start, stop),)
 
     def run(self, chunks: Sequence[Index], lookup: Lookup) -> list[NDArray[Any]]:
         kept = [self.grid.box(chunk) for chunk in chunks]

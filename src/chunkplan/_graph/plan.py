@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Set
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -66,7 +66,7 @@ class Progress(Protocol):
     def seconds_for(self, stage: Stage, chunks: int) -> float | None: ...
 
 
-def needs(stage: Stage, first: Index, last: Index) -> Iterator[tuple[Stage, Box]]:
+def needs(stage: Stage, first: Index, last: Index) -> list[tuple[Stage, Box]]:
     """The span of each input's chunks that the chunks from `first` to `last` are made from.
 
     A stage's reads move in step with its chunks, so two corners answer for all between them.
@@ -74,7 +74,7 @@ def needs(stage: Stage, first: Index, last: Index) -> Iterator[tuple[Stage, Box]
     boxes = stage.reads(first)
     if last != first:
         boxes = tuple(Box(a.start, b.stop) for a, b in zip(boxes, stage.reads(last), strict=True))
-    return ((each, each.covering(box)) for each, box in zip(stage.inputs, boxes, strict=True))
+    return [(each, each.covering(box)) for each, box in zip(stage.inputs, boxes, strict=True)]
 
 
 def plan_read(output: Stage, box: Box, progress: Progress) -> Plan:

@@ -24,15 +24,9 @@ class Box:
     stop: Index
 
     def __init__(self, start: Sequence[int], stop: Sequence[int]) -> None:
-        try:
-            object.__setattr__(self, "start", tuple(map(operator.index, start)))
-            object.__setattr__(self, "stop", tuple(map(operator.index, stop)))
-        except TypeError:
-            raise InputError(
-                f"a box needs a whole number per axis, not {start!r} and {stop!r}"
-            ) from None
-        if len(self.start) != len(self.stop):
-            raise InputError(f"a box's start {start} and stop {stop} differ in length")
+        # The scheduler makes several boxes per job, so checking is left to `as_box`.
+        object.__setattr__(self, "start", tuple(start))
+        object.__setattr__(self, "stop", tuple(stop))
 
     @property
     def shape(self) -> Shape:
@@ -87,7 +81,9 @@ def as_box(box: BoxLike, shape: Shape) -> Box:
     """Check a user's box against an array's shape. Unlike NumPy, it never clips."""
     if box is None:
         return whole(shape)
-    if not isinstance(box, Box):
+    if isinstance(box, Box):
+        box = _checked(box)
+    else:
         box = _from_slices(list(box) if isinstance(box, tuple | list) else [box], shape)
     if len(box.start) != len(shape):
         raise InputError(f"the box {box} has {len(box.start)} axes, but the shape is {shape}")
@@ -97,6 +93,15 @@ def as_box(box: BoxLike, shape: Shape) -> Box:
         if start > stop:
             raise InputError(f"the box {box} stops before it starts on axis {axis}")
     return box
+
+
+def _checked(box: Box) -> Box:
+    if len(box.start) != len(box.stop):
+        raise InputError(f"a box's start {box.start} and stop {box.stop} differ in length")
+    try:
+        return Box(list(map(operator.index, box.start)), list(map(operator.index, box.stop)))
+    except TypeError:
+        raise InputError(f"a box is made of whole numbers, not {box!r}") from None
 
 
 def _from_slices(items: list[Any], shape: Shape) -> Box:

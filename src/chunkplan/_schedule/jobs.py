@@ -52,8 +52,9 @@ class Jobs:
     def expand(self, job: Job, *, all_the_way: bool) -> None:
         """Pin a deferred job's held inputs and make jobs of the rest, deferred or expanded."""
         for stage, span in needs(job.lane.stage, job.index, job.index):
+            held_chunks = self._cache.stages.get(stage.key, {})
             for index in points(span):
-                if (held := self._cache.get(stage.key, index)) is not None:
+                if (held := held_chunks.get(index)) is not None:
                     self._cache.pin(held)
                     job.pinned.append(held)
                     continue
@@ -62,7 +63,8 @@ class Jobs:
                 needed.dependents.add(job)
                 job.waits_for.add(needed)
                 for claim, priority in job.claims.items():
-                    self.want(needed, claim, priority)
+                    if claim not in needed.claims:
+                        self.want(needed, claim, priority)
                 if known is None and all_the_way:
                     self.expand(needed, all_the_way=True)
                 elif needed.phase is Phase.DEFERRED:

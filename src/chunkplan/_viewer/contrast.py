@@ -31,6 +31,7 @@ class AutoContrast:
         self._layer = layer
         self._set = tuple(layer.contrast_limits)
         self._settled_level: int | None = None
+        self._last_seen: tuple[int, int, bool] | None = None
 
     def update(self, frame: Frame, is_complete: bool) -> None:
         if tuple(self._layer.contrast_limits) != self._set or not frame.samples:
@@ -38,6 +39,9 @@ class AutoContrast:
         if self._settled_level is not None and (
             frame.level >= self._settled_level or not is_complete
         ):
+            return
+        seen, self._last_seen = self._last_seen, (id(frame), len(frame.samples), is_complete)
+        if seen == self._last_seen:
             return
         values = np.concatenate(list(frame.samples.values()))
         values = values[:: len(values) // _MOST_SAMPLES + 1].astype(float)

@@ -99,7 +99,7 @@ class Frame:
             origin + np.searchsorted(positions, [0, length])
             for origin, positions, length in zip(self.box.start, nearest, box.shape, strict=True)
         ]
-        covered = Box(*zip(*ends, strict=True))
+        covered = Box(*np.transpose(ends).tolist())
         with self.lock:
             if self._is_retired:
                 return
@@ -145,7 +145,7 @@ def _sample(values: NDArray[Any]) -> NDArray[Any]:
     wide = [side > _COLOURS for side in values.shape]
     step = max(1, int((values.size / _SAMPLES_PER_CHUNK) ** (1 / max(sum(wide), 1))))
     picks = tuple(slice(None, None, step if is_wide else 1) for is_wide in wide)
-    return np.array(values[picks]).ravel()
+    return np.array(values[picks].flat)
 
 
 def _striped(box: Box, values: tuple[float, float], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -153,4 +153,5 @@ def _striped(box: Box, values: tuple[float, float], dtype: np.dtype[Any]) -> NDA
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
         values = (max(low, min(int(values[0]), high)), max(low, min(int(values[1]), high)))
     diagonal = sum(np.ogrid[box.slices], np.zeros(1, int))
-    return np.where(diagonal // _STRIPE_VOXELS % 2, *np.array(values[::-1], dtype))
+    stripes: NDArray[Any] = np.array(values, dtype)[diagonal // _STRIPE_VOXELS % 2]
+    return stripes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -15,12 +16,12 @@ from numpy.typing import NDArray
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers, napari_private
 from chunkplan._viewer.contrast import AutoContrast
-from chunkplan._viewer.frame import Frame
 from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.screen import Screen
 
 # Labels gives this one another colour than the 1 of a mask.
 _FAILED_LABEL = 127
+_REFRESH_SECONDS = 0.07
 
 
 def new_layer(pipeline: Pipeline, changes: dict[str, Any]) -> Layer:
@@ -36,7 +37,6 @@ class LiveLayer:
         self.has_moved = False
         """The camera has moved, and napari has not yet drawn to say where."""
         self._dims = viewer.dims
-        self._shown: tuple[Frame, int] | None = None
         self._contrast = AutoContrast(layer) if isinstance(layer, Image) else None
         if not napari_private.install_hooks(layer, self._around_slice, self._on_draw):
             warnings.warn(
@@ -61,7 +61,7 @@ class LiveLayer:
         if not self.layer.visible:
             return True
         is_settled = not self.has_moved and self.layer.loaded and self.screen.is_complete
-        return bool(is_settled and self._shown == self._latest())
+        return bool(is_settled and not self.screen.has_news)
 
     def swap(self, pipeline: Pipeline, *, resets_contrast: bool) -> None:
         """Show another pipeline of the same outline, over the old picture."""
@@ -71,24 +71,21 @@ class LiveLayer:
 
     def catch_up(self) -> None:
         """Put what has been painted on the canvas."""
-        is_complete, latest = self.screen.is_complete, self._latest()
-        if latest == self._shown:
+        screen, target = self.screen, self.screen.target
+        is_complete = screen.is_complete
+        if target is None or not self.layer.visible:
             return
-        self._shown = latest
-        if latest is not None:
-            if self._contrast is not None:
-                self._contrast.update(latest[0], is_complete)
-                self._choose_stripes()
+        if self._contrast is not None:
+            self._contrast.update(target.frame, is_complete)
+            self._choose_stripes()
+        # While the user drags, napari's own slices show the progress.
+        is_due = is_complete or time.monotonic() - screen.sliced_at >= _REFRESH_SECONDS
+        if screen.has_news and is_due:
             self.layer.refresh(extent=False, thumbnail=is_complete)
 
     def close(self) -> None:
         self.layer.events.visible.disconnect(self._on_visible)
         self.screen.close()
-        self._shown = None
-
-    def _latest(self) -> tuple[Frame, int] | None:
-        target = self.screen.target
-        return None if target is None else (target.frame, target.frame.version)
 
     def _choose_stripes(self) -> None:
         limits = getattr(self.layer, "contrast_limits", (0, _FAILED_LABEL))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -55,6 +56,9 @@ class Screen:
         self.stripes: tuple[float, float] = (0, 1)
         """The two values that mark a failed chunk."""
         self.on_change = on_change
+        self.sliced_at = 0.0
+        self._sliced: tuple[Frame, int] | None = None
+        """The frame that napari last took, and its version then."""
         self._lock = threading.RLock()
         self._axes: tuple[int, ...] = ()
         self._visible: dict[int, tuple[int, int]] = {}
@@ -100,6 +104,7 @@ class Screen:
     def close(self) -> None:
         self.on_change = lambda: None
         self._aim(None)
+        self._sliced = None
         self.pause(True)
         with self._lock:
             errands, self._errands = self._errands, None
@@ -112,6 +117,12 @@ class Screen:
         if target is None or self._is_paused or self.problem is not None:
             return True
         return target.frame.pending.isdisjoint(points(target.span))
+
+    @property
+    def has_news(self) -> bool:
+        """Whether the frame has been painted on since napari took it."""
+        target = self.target
+        return target is not None and self._sliced != (target.frame, target.frame.version)
 
     def plan(self) -> Plan | None:
         """The plan of what is on screen. It takes the scheduler's lock."""
@@ -149,6 +160,7 @@ class Screen:
                     return _blank(window)
                 self.problem, self._axes = None, axes
                 self._aim(frame)
+            self._sliced, self.sliced_at = (frame, frame.version), time.monotonic()
             return frame.pixels.reshape(window.shape)
 
     def _aim(self, frame: Frame | None) -> None:

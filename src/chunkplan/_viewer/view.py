@@ -23,8 +23,8 @@ from chunkplan._viewer.overlay.drawing import Drawing
 from chunkplan._viewer.overlay.layer import Overlay
 from chunkplan._viewer.survey import OverlayWish, Survey, take_survey
 
-_TICK_MILLISECONDS = 40
-_SURVEY_SECONDS = 0.1
+_TICK_MILLISECONDS = 20
+_SURVEY_SECONDS = 0.15
 # A hidden window never draws, so a camera move is not waited for past this.
 _DRAW_SECONDS = 0.25
 
@@ -186,7 +186,7 @@ class View:
         if self._is_surveying:
             return
         if self._wants_survey or not is_done:
-            if is_done or now - self._surveyed_at >= _SURVEY_SECONDS:
+            if now - self._surveyed_at >= _SURVEY_SECONDS:
                 self._start_survey()
             return
         self._timer.stop()

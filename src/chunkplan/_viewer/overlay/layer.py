@@ -42,11 +42,17 @@ class Overlay:
         self.layer = self._added(Image, self._data(None))
 
     def draw(self, drawing: Drawing | None) -> None:
-        self._drawing = drawing
+        before, self._drawing = self._drawing, drawing
         is_mesh = drawing is not None and len(drawing.geometry.axes) > 2
         cls = napari.layers.Surface if is_mesh else Image
         if isinstance(self.layer, cls):
-            self.follow_image(self._data(drawing))
+            data, shown = self._data(drawing), self.layer.data
+            if cls is Image and _place(drawing) == _place(before) and data.shape == shown.shape:
+                # Most redraws only change colours.
+                shown[...] = data
+                self.layer.refresh(extent=False, thumbnail=False)
+            else:
+                self.follow_image(data)
             return
         old, self.layer = self.layer, self._added(cls, self._data(drawing))
         self._remove(old)
@@ -114,6 +120,10 @@ class Overlay:
         vertices = np.zeros((len(drawing.data[0]), ndim))
         vertices[:, list(axes)] = drawing.data[0]
         return vertices, *drawing.data[1:]
+
+
+def _place(drawing: Drawing | None) -> object:
+    return drawing and (drawing.geometry.axes, drawing.origin, drawing.step)
 
 
 def _shear_matrix(shear: Any, ndim: int) -> Any:
