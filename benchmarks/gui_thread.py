@@ -24,6 +24,7 @@ from chunkplan._viewer.view import View
 from chunkplan._viewer.widgets.plan_panel import PlanPanel
 
 STEPS = 150
+PAN_PIXELS = 60
 OURS = [
     (View, "_tick"),
     (View, "_on_survey"),
@@ -72,9 +73,10 @@ def run(folder):
         watches = [Stopwatch(each, patches) for each in (OURS, OURS + SLICING, PAINTING)]
         window = app.App(demo.demo_pipeline())
         demo.present(window.view, window.viewer)
+        window.pan(pixels=-STEPS * PAN_PIXELS / 2)
         dims = window.viewer.dims
         steps = {
-            "pan": lambda: window.pan(pixels=60),
+            "pan": lambda: window.pan(pixels=PAN_PIXELS),
             "slider step": lambda: dims.set_current_step(0, dims.current_step[0] + 1),
         }
         for name, step in steps.items():
@@ -84,6 +86,7 @@ def run(folder):
                 laps.append([watch.lap_milliseconds() for watch in watches])
                 step()
                 app.pause(milliseconds=33)
+            assert len(window.view.plan.stages[-1].asked) > 40, "the view has left the volume"
             ours, with_slicing, painting = np.transpose(laps[1:])
             figures += [
                 Figure(f"{name}: our share, median", np.median(ours), " ms", at_most=16),

@@ -63,6 +63,8 @@ class View:
         self._connections = [
             (viewer.layers.events.removing, self._on_layer_removing),
             (viewer.layers.events.removed, self._on_layer_removed),
+            (viewer.dims.events.ndisplay, self._on_axes_changed),
+            (viewer.dims.events.order, self._on_axes_changed),
             (camera.center, self._on_camera_moved),
             (camera.zoom, self._on_camera_moved),
         ]
@@ -215,6 +217,8 @@ class View:
         if self._is_closed or survey is None or survey.pipeline is not self._pipeline:
             return
         self._survey = survey
+        if survey.drawing is not None and survey.drawing.geometry.axes != self._live.axes:
+            return
         if self._overlay is not None and survey.drawing != self._drawn:
             self._drawn = survey.drawing
             self._overlay.draw(survey.drawing)
@@ -233,6 +237,12 @@ class View:
 
     def _on_camera_moved(self) -> None:
         self._live.has_moved, self._moved_at = True, time.monotonic()
+        self._wake()
+
+    def _on_axes_changed(self) -> None:
+        if self._overlay is not None and self._drawn is not None:
+            self._drawn = None
+            self._overlay.draw(None)
         self._wake()
 
     def _on_layer_moved(self) -> None:

@@ -39,18 +39,21 @@ class Overlay:
     def __init__(self, viewer: Viewer, image: Layer) -> None:
         self._viewer, self._image = viewer, image
         self._drawing: Drawing | None = None
-        self.layer = self._added(Image, self._data(None))
+        self.layer = self._added(Image, np.full((1,) * image.ndim, CLEAR, np.uint8))
 
     def draw(self, drawing: Drawing | None) -> None:
         before, self._drawing = self._drawing, drawing
-        is_mesh = drawing is not None and len(drawing.geometry.axes) > 2
+        if drawing is None:
+            self.follow_image(self._data(None))
+            return
+        is_mesh = len(drawing.geometry.axes) > 2
         cls = napari.layers.Surface if is_mesh else Image
         if isinstance(self.layer, cls):
             data, shown = self._data(drawing), self.layer.data
             if cls is Image and _place(drawing) == _place(before) and data.shape == shown.shape:
                 # Most redraws only change colours.
                 shown[...] = data
-                self.layer.refresh(extent=False, thumbnail=False)
+                self.layer.refresh(extent=False, thumbnail=not drawing.stage.compute)
             else:
                 self.follow_image(data)
             return
@@ -112,6 +115,8 @@ class Overlay:
 
     def _data(self, drawing: Drawing | None) -> Any:
         ndim = self._image.ndim
+        if drawing is None and not isinstance(self.layer, Image):
+            return np.zeros((3, ndim)), np.array([[0, 1, 2]]), np.full(3, CLEAR, np.float32)
         if drawing is None:
             return np.full((1,) * ndim, CLEAR, np.uint8)
         axes = drawing.geometry.axes

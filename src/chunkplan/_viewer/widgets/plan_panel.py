@@ -55,7 +55,7 @@ class StageCard(Card):
 
     def set_stats(self, stats: StageStats) -> None:
         self.stats.setText(
-            f"{stats.calls:,} calls, {stats.blocks:,} blocks\n"
+            f"{_count(stats.calls, 'call')}, {_count(stats.blocks, 'block')}\n"
             f"mean batch {stats.mean_batch:.1f}, time {stats.seconds:,.2f} s\n"
             f"{stats.queued:,} queued, {stats.dropped:,} dropped, {stats.failed:,} failed"
         )
@@ -110,6 +110,10 @@ class PlanPanel(QWidget):
 
     def _on_choice(self, number: int) -> None:
         self.stage_chosen.emit(list(self.cards)[number])
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _changing_label() -> QLabel:
