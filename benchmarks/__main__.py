@@ -9,6 +9,9 @@ from pathlib import Path
 
 NAMES = ("cold_view", "batching", "plan", "gui_thread")
 
+# napari's defaults, whatever the user has set.
+os.environ["NAPARI_CONFIG"] = ""
+
 names = sys.argv[1:] or NAMES
 if unknown := set(names) - set(NAMES):
     sys.exit(f"there is no benchmark {min(unknown)}; there are {', '.join(NAMES)}")

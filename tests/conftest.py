@@ -1,3 +1,4 @@
+import os
 import shutil
 import sys
 
@@ -8,6 +9,9 @@ import chunkplan as cp
 from chunkplan._devices.cuda import cuda_device
 from tests.support import emulated_cupy, invariants
 from tests.support.probes import Gate
+
+# Tests neither read nor change the user's napari settings.
+os.environ["NAPARI_CONFIG"] = ""
 
 settings.register_profile(
     "seeded",

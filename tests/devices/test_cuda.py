@@ -68,12 +68,13 @@ def test_an_op_for_any_device_gets_that_device_s_arrays(device, make_engine):
 
     class Anywhere(cp.Op):
         device = "any"
+        batch = 3
 
         def apply(self, block):
             seen.add(type(block).__module__)
             return block + 1
 
     data = noise((9, 9))
-    result = cp.Pipeline(data, [Anywhere()], engine=make_engine(device)).read()
+    result = cp.Pipeline(data, [Anywhere()], 5, engine=make_engine(device)).read()
     np.testing.assert_array_equal(result, data + 1)
     assert seen == {"numpy" if device == CPU.name else "cupy"}

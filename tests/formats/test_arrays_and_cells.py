@@ -21,6 +21,7 @@ DATA = noise((6, 20, 30), np.uint16)
         lambda a: da.from_array(a, (2, 7, 30)),
         lambda a: zarr.create_array({}, data=a, chunks=(2, 7, 30)),
         tensorstore.array,
+        lambda a: tensorstore.array(np.pad(a, 2))[2:8, 2:22, 2:32],
     ],
 )
 def test_any_array_like_is_a_source(engine, wrap):
@@ -68,6 +69,8 @@ def test_an_array_that_changed_is_fresh_once_reopened(engine):
         (DATA, {"kind": "photo"}, "kind must be"),
         (DATA / 2, {"kind": "label"}, "integer dtype"),
         ("ftp://localhost/a", {}, "ftp:// is not supported"),
+        (da.ones(5)[da.ones(5) > 0], {}, "known shape"),
+        ("synthetic://[cells", {}, "cannot open"),
         ("synthetic://blobs", {}, "synthetic://cells"),
         ("synthetic://cells?size=3", {}, "not 'size'"),
         ("synthetic://cells?shape=a,b", {}, "whole numbers"),

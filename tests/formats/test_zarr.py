@@ -176,3 +176,12 @@ def test_public_stores_match_their_manifest(engine, name):
         assert entry[field] in (None, list(getattr(info, field)))
     voxels = cp.Pipeline(source, engine=engine).read()
     assert hashlib.sha256(voxels.tobytes()).hexdigest() == entry["sha256"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [({"name": "t"}, {"name": "c"}), ({"name": "phase", "type": "other"}, AXES[0])],
+)
+def test_an_axis_with_no_known_type_never_becomes_spatial(tmp_path, first, second):
+    path = write_ome(tmp_path / "a", "0.4", axes=[first, second, *AXES[2:]])
+    assert cp.open(path).info().axes == tuple("tcyx")

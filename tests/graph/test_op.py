@@ -111,6 +111,10 @@ def test_an_op_that_breaks_the_contract_is_named(engine, function, cause):
         ({"buckets": 4}, "probe's buckets"),
         ({"block": 0}, "probe's block"),
         ({"device": "cuda"}, "probe's device"),
+        ({"name": None}, "name must be text"),
+        ({"cost": (0.1, None)}, "probe's cost"),
+        ({"halo": 10**200}, "halo is over"),
+        ({"cache_token": lambda self: 1 / 0}, "cache_token.*ZeroDivisionError"),
         ({"overlap": 2}, "overlap"),
         ({"output_info": lambda self, info: None}, "not an ArrayInfo"),
         ({"output_info": lambda self, info: replace(info, shape=(1, 1))}, "changes the shape"),
@@ -146,3 +150,15 @@ def test_a_bad_parameter_is_named(make, cause):
 def test_an_op_is_frozen():
     with pytest.raises(pydantic.ValidationError, match="frozen"):
         Shift().distance = 3
+
+
+def test_apply_may_return_the_same_buffer_for_each_block_of_a_batch(engine):
+    buffer = np.empty((4, 4), np.uint8)
+
+    class Reusing(cp.Op):
+        batch = 8
+
+        def apply(self, block):
+            return np.add(block, 1, out=buffer)
+
+    np.testing.assert_array_equal(cp.Pipeline(DATA, [Reusing()], 4, engine=engine).read(), DATA + 1)

@@ -1,5 +1,8 @@
 """How ops are cut into stages, tiled and keyed."""
 
+import dataclasses
+from typing import Any
+
 import numpy as np
 import pytest
 
@@ -156,3 +159,54 @@ def test_a_flat_volume_gets_subsampled_levels(engine):
 def test_the_coarsest_level_of_a_cube_is_small_enough_for_3d(engine):
     p = cp.Pipeline(virtual((4096,) * 3, (64,) * 3), engine=engine)
     assert p.info(p.num_levels - 1).shape == (256, 256, 256)
+
+
+@dataclasses.dataclass
+class Settings:
+    amount: int
+
+
+class FromSettings(cp.Op):
+    settings: Any
+
+    def apply(self, block):
+        return block + self.settings.amount
+
+
+class Private(cp.Op):
+    _amount: int = 0
+
+    def __init__(self, amount):
+        super().__init__()
+        self._amount = amount
+
+    def apply(self, block):
+        return block + self._amount
+
+
+class Extra(cp.Op, extra="allow"):
+    def apply(self, block):
+        return block + self.amount
+
+
+def test_state_outside_plain_fields_is_in_the_key(engine):
+    source, settings = cp.open(DATA), Settings(0)
+    for amount in (1, 2):
+        settings.amount = amount
+        for op in (FromSettings(settings), Private(amount), Extra(amount=amount)):
+            result = cp.Pipeline(source, [op], engine=engine).read()
+            np.testing.assert_array_equal(result, DATA + amount)
+
+
+def test_an_op_does_not_see_its_caller_s_array_change(engine):
+    values = np.ones(10_000, np.uint8)
+    p = cp.Pipeline(DATA, [Table(values)], engine=engine)
+    values[:] = 3
+    np.testing.assert_array_equal(p.read(), DATA + 1)
+
+
+def test_an_axis_of_one_voxel_needs_no_halo(engine):
+    data = noise((1, 1, 1, 60, 70))
+    result = cp.Pipeline(data, [ops.Gaussian(200)], engine=engine).read()
+    assert_close(result, gaussian(data, (0, 0, 0, 200, 200)))
+    assert engine.stats().peak_bytes < 30e6

@@ -30,6 +30,9 @@ def array(engine, monkeypatch):
         np.s_[5:2],
         np.s_[::2, ::-3],
         np.s_[None, 1],
+        np.s_[-2, ..., 17:2:-4],
+        np.s_[4:4:2, None, 3:9:2],
+        np.s_[:, 3, np.arange(30) % 4 == 1],
         np.s_[:, [1, 5, 2]],
     ],
 )
@@ -80,3 +83,9 @@ def test_it_can_be_a_source_in_its_own_engine(make_engine):
     inner = cp.Pipeline(DATA, [maximum(1)], 8, engine=engine).to_dask()
     outer = cp.Pipeline(cp.open(inner + 1, chunks=8), [maximum(1)], 8, engine=engine)
     np.testing.assert_array_equal(outer.request().result(60), maximum_reference(EXPECTED + 1, 1))
+
+
+def test_a_plane_with_steps_computes_one_plane(engine):
+    gate = Gate()
+    cp.Pipeline(noise((40, 64, 64)), [probe(gate)], engine=engine).to_dask()[5, ::2, ::2].compute()
+    assert gate.starts == [(5, 0, 0)]

@@ -89,3 +89,13 @@ def test_a_read_larger_than_the_machine_is_refused(engine):
 def test_an_absurd_halo_is_refused(engine):
     with pytest.raises(cp.ChunkplanError, match=r"halo is \(40000, 40000, 40000\)"):
         cp.Pipeline(noise((8, 8, 8)), [ops.Gaussian(1e4)], engine=engine).read()
+
+
+@pytest.mark.parametrize(("sigma", "memory", "most_reads"), [(2, "16MB", 2), (4, "8MB", 8)])
+def test_whole_stored_planes_stream_inside_the_budget(make_engine, sigma, memory, most_reads):
+    engine, array = make_engine(memory=memory), virtual((100, 512, 512), (1, 512, 512), np.uint16)
+    p, box = cp.Pipeline(array, [ops.Gaussian(sigma)], engine=engine), np.s_[20:84, :96, :96]
+    planned = len(p.plan(0, box).stages[0].compute)
+    assert (p.read(0, box) == 7).all()
+    assert engine.stats().peak_bytes <= engine.stats().budget_bytes
+    assert len(array.gate.calls) <= most_reads * planned

@@ -1,5 +1,8 @@
 """The scheduler's rules, through the public API and real threads."""
 
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -305,3 +308,45 @@ def test_many_threads_under_a_small_budget_get_exact_results(make_engine):
         list(pool.map(use, range(200)))
     wait_until(lambda: engine.stats().jobs == 0)
     assert engine.stats().peak_bytes <= 20_000
+
+
+def test_slots_hold_across_an_edit(engine, gate):
+    class Model(cp.Op):
+        batch = 4
+        gain: int
+
+        def apply_batch(self, blocks, boxes):
+            gate.enter(boxes)
+            return blocks
+
+    pipelines = [loaded(engine, Model(gain)) for gain in (1, 2)]
+    requests = [p.request() for p in pipelines]
+    assert [p.stats()["model"].running for p in pipelines] == [4, 0]
+    gate.open()
+    assert all(request.result(TIMEOUT).any() for request in requests)
+
+
+def test_an_op_may_read_a_pipeline_that_needs_its_own_slot(engine):
+    class Recursive(cp.Op):
+        batch = 2
+        depth: int
+
+        def apply_at(self, block, box):
+            return block + (inner.read(0, box) if self.depth else 1)
+
+    inner = loaded(engine, Recursive(0))
+    result = loaded(engine, Recursive(1)).request().result(TIMEOUT)
+    np.testing.assert_array_equal(result, 2 * ROW + 1)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")
+def test_a_forked_child_can_read():
+    script = """
+import os, numpy as np, chunkplan as cp
+p = cp.Pipeline(cp.open(np.ones((8, 8)), chunks=4))
+p.read(0, np.s_[:4])
+if os.fork() == 0:
+    os._exit(int(p.request().result(20).sum()))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "64\n"

@@ -130,7 +130,7 @@ class Scheduling(RuleBasedStateMachine):
     def with_room_no_slot_idles_and_nothing_is_computed_twice(self):
         if self.state.cache.budget_bytes == ROOMY:
             ready = [job for job in self.state.jobs if job.phase is Phase.READY]
-            assert not any(self.state.has_free_slot(job.lane.stage) for job in ready)
+            assert not any(self.state.can_start(job) for job in ready)
             assert set(self.computed.values()) <= {1}
 
     def teardown(self):

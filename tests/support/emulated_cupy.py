@@ -63,6 +63,10 @@ def ascontiguousarray(given, dtype):
     return ndarray(np.ascontiguousarray(given._host, dtype))
 
 
+def stack(arrays):
+    return ndarray(np.stack([each._host for each in arrays]))
+
+
 def empty(shape, dtype):
     return ndarray(np.full(shape, 77, dtype))
 

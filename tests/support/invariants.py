@@ -14,7 +14,7 @@ def check(state):
     for job in jobs:
         _check_job(state, job)
     for claim in {claim for job in jobs for claim in job.claims}:
-        assert claim.jobs == {job for job in jobs if claim in job.claims}
+        assert claim.jobs.keys() == {job for job in jobs if claim in job.claims}
         assert claim.outstanding == sum(j.lane.stage.key == claim.stage.key for j in claim.jobs)
     feeding = state.admission.feeding
     assert all(claim.upcoming is not None for claim in feeding)
@@ -47,7 +47,9 @@ def _check_calls(state, jobs):
     for call in state.calls:
         assert {job.lane.stage.key for job in call.jobs} == {call.stage.key}
         assert len(call.jobs) <= call.stage.batch
-        assert state.busy_slots[call.stage.slot_key] <= (call.stage.slots or len(state.calls))
+        assert state.busy_slots[call.stage.slot_key] - state.blocked_calls <= (
+            call.stage.slots or len(state.calls)
+        )
     if not state.calls:
         assert not jobs, "jobs are stuck"
         assert not state.admission.feeding, "claims are stuck"

@@ -3,6 +3,7 @@ import threading
 import weakref
 
 import dask.array as da
+import napari
 import numpy as np
 import pytest
 from napari.layers import Image, Labels
@@ -11,6 +12,7 @@ from qtpy.QtGui import QOpenGLContext
 import chunkplan as cp
 from chunkplan import ops
 from chunkplan._viewer import napari_private
+from chunkplan._viewer.view import views_in
 from tests.support.canvas import assert_shows_exact_values, look_at, screenshot, shown
 from tests.support.probes import Gate, WatchedArray, maximum, probe, virtual
 from tests.support.reference import CORPUS, assert_close, gaussian, needs_corpus, noise
@@ -323,6 +325,64 @@ def test_removed_layers_leave_nothing_behind(slicing, viewer, engine, gate, qtbo
     gc.collect()
     # napari itself remembers the last layer for a while.
     assert not [each() for each in references[:-1] if each() is not None]
+
+
+def test_a_slider_outside_the_volume_drops_its_work(slicing, viewer, engine, gate, until, settle):
+    viewer.add_image(noise((30, 8, 8)))
+    viewer.dims.set_current_step(0, 1)
+    p = cp.Pipeline(noise((4, 200, 200)), [probe(gate, slots=1)], (1, 64, 64), engine=engine)
+    view = cp.show(p, viewer)
+    viewer.reset_view()
+    until(lambda: p.stats()["probe"].queued)
+    viewer.dims.set_current_step(0, 20)
+    settle(view)
+    assert view.plan is None
+    until(lambda: not p.stats()["probe"].queued)
+    gate.open()
+    viewer.dims.set_current_step(0, 2)
+    settle(view)
+    assert_shows_exact_values(view)
+
+
+def test_a_duplicate_does_not_block_the_window(slicing, viewer, engine, gate, qtbot, settle):
+    from napari.layers._layer_actions import _duplicate_layer
+
+    gate.open()
+    view = cp.show(cp.Pipeline(noise((4, 100, 100)), [probe(gate)], engine=engine), viewer)
+    settle(view)
+    _duplicate_layer(viewer.layers)
+    _, duplicate = views_in(viewer)
+    gate.shut()
+    viewer.dims.set_current_step(0, 3)
+    qtbot.wait(100)
+    assert not duplicate.done
+    gate.open()
+    settle(duplicate)
+    assert_shows_exact_values(duplicate)
+
+
+def test_edits_keep_what_the_user_chose(viewer, engine, settle):
+    source = cp.open(pyramid((200, 200)))
+    view = cp.show(cp.Pipeline(source, engine=engine), viewer)
+    chosen = {"contrast_limits": [10, 20], "gamma": 0.5, "locked_data_level": 2}
+    for name, value in (chosen | {"colormap": "green"}).items():
+        setattr(view.layers[0], name, value)
+    for chain in ([ops.Gaussian(1)], [ops.Threshold(9)], [maximum(1)]):
+        view.pipeline = cp.Pipeline(source, chain, engine=engine)
+        settle(view)
+        assert view.plan.level == 2
+    assert {name: getattr(view.layers[0], name) for name in chosen} == chosen
+    assert view.layers[0].colormap.name == "green"
+
+
+def test_closing_the_window_closes_the_view(viewer, engine, gate, until):
+    other = napari.Viewer()
+    p = cp.Pipeline(noise((200, 200)), [probe(gate, slots=1)], 64, engine=engine)
+    view = cp.show(p, other)
+    view.overlay = True
+    until(lambda: p.stats()["probe"].queued)
+    napari_private.qt_window(other).close()
+    until(lambda: not view.layers and not p.stats()["probe"].queued)
 
 
 def test_a_closed_engine_is_one_notification(viewer, settle, notices):

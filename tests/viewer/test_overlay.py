@@ -109,3 +109,29 @@ def test_a_great_many_chunks_are_drawn_merged(engine):
     ((_, low, high),) = cells(stage, Geometry((1, 2), (10**5,) * 2, (10**5,) * 2, (100, 100)))
     assert 100 < len(low) < 2000
     assert (low.min(), high.max()) == (0, 10**5 - 1)
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1), (0, 2, 1)])
+def test_its_boxes_enclose_the_volume_in_any_order_of_axes(viewer, engine, settle, order):
+    view = cp.show(cp.Pipeline(np.full((20, 50, 120), 255, np.uint8), engine=engine), viewer)
+    view.overlay = True
+    viewer.dims.ndisplay = 3
+    settle(view)
+    viewer.dims.order = order
+    viewer.reset_view()
+    settle(view)
+
+    def bounds(of, without):
+        of.opacity, without.opacity = 1, 0
+        lit = np.argwhere(screenshot(viewer).max(axis=2) > 60)
+        return [*lit.min(axis=0), *lit.max(axis=0)]
+
+    image, overlay = viewer.layers
+    assert bounds(overlay, image) == pytest.approx(bounds(image, overlay), abs=12)
+
+
+def test_it_is_named_after_its_layer(viewer, engine):
+    view = cp.show(cp.Pipeline(noise((40, 40)), engine=engine), viewer)
+    view.overlay = True
+    view.layers[0].name = "smooth"
+    assert viewer.layers[1].name == "plan of smooth"

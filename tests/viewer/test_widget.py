@@ -158,7 +158,7 @@ def test_the_fields_of_one_s_own_op_become_controls(viewer, engine, user):
     user.press(0, "mode", Qt.Key.Key_Down)
     (op,) = view.pipeline.ops
     assert (op.amount, op.is_negative, op.mode, op.side) == (4, True, "b", Side.LEFT)
-    assert op.table is table
+    assert op.table.tolist() == [0, 1, 2]
     np.testing.assert_array_equal(shown(view)[0], DATA[shown(view)[2]] + 4)
 
 
@@ -181,6 +181,11 @@ def test_the_result_follows_its_input_layer(viewer, user):
     labels.paint((25, 30), 9)
     user.wait()
     assert_close(shown(view)[0], gaussian(labels.data, 2))
+    labels.undo()
+    user.wait()
+    assert not shown(view)[0].any()
+    labels.translate = (5, 5)
+    user.wait()
     labels.data = noise((70, 40))
     labels.scale, labels.rotate = (2, -1), 30
     viewer.reset_view()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,8 @@ from chunkplan._grid import Shape
 # Up to this size, an array that is opened twice is compared by content and shares its chunks.
 _MOST_BYTES_HASHED = 16 * 2**20
 _CHUNKS_PER_COPY = 128
+# dask goes over its whole graph for each compute, so few and large ones are best.
+_BYTES_PER_DASK_COMPUTE = 16 * 2**20
 
 
 class ArraySource(Source):
@@ -31,13 +34,20 @@ class ArraySource(Source):
                     f"cannot open a {type(array).__name__}: give a path, a URL, an array "
                     "(anything with shape, dtype and slicing) or a list of arrays"
                 )
-        self._arrays = tuple(arrays)
-        shapes = [tuple(map(int, array.shape)) for array in arrays]
+        # A slice of a tensorstore keeps its parent's coordinates.
+        self._arrays = tuple(a.translate_to[0] if hasattr(a, "translate_to") else a for a in arrays)
+        try:
+            shapes = [tuple(map(operator.index, array.shape)) for array in arrays]
+            dtypes = [np.dtype(getattr(a.dtype, "numpy_dtype", a.dtype)) for a in arrays]
+        except TypeError:
+            raise SourceError(
+                "an array needs a known shape and a NumPy dtype, "
+                f"not {arrays[0].shape} and {arrays[0].dtype}"
+            ) from None
         chunks = [_chunks_of(array) for array in arrays]
         axes = axes_named(getattr(arrays[0], "dims", None), len(shapes[0]))
         infos = []
-        for array, shape, chunk_shape in zip(arrays, shapes, chunks, strict=True):
-            dtype = np.dtype(getattr(array.dtype, "numpy_dtype", array.dtype))
+        for dtype, shape, chunk_shape in zip(dtypes, shapes, chunks, strict=True):
             info = plain_info(shape, dtype, chunk_shape or shape, axes_named(axes, len(shape)))
             infos.append(replace(info, voxel_size=shrink_factors(shapes[0], shape)))
         if len({info.dtype for info in infos}) > 1:
@@ -48,20 +58,29 @@ class ArraySource(Source):
         self._is_chunked = any(chunks)
         if all(type(array) is np.ndarray for array in arrays):
             self._batch, self._slots = _CHUNKS_PER_COPY, 2
+        elif _is_dask(arrays[0]):
+            self._batch, self._call_bytes = _CHUNKS_PER_COPY, _BYTES_PER_DASK_COMPUTE
 
     def _read(self, level: int, regions: Sequence[tuple[slice, ...]]) -> list[NDArray[Any]]:
         array, dtype = self._arrays[level], self._infos[level].dtype
-        return [np.array(_loaded(array[region]), dtype, order="C") for region in regions]
+        parts = [array[region] for region in regions]
+        if _is_dask(array):
+            from dask.base import compute
+
+            # The engine already reads side by side, and must know which thread is waiting.
+            parts = list(compute(*parts, scheduler="synchronous"))
+        return [np.array(_on_host(part), dtype, order="C") for part in parts]
 
 
 def is_array_like(thing: object) -> bool:
     return all(hasattr(thing, name) for name in ("shape", "dtype", "__getitem__"))
 
 
-def _loaded(part: Any) -> NDArray[Any]:
-    if hasattr(part, "__dask_graph__"):
-        # The engine already reads chunks side by side, and must know which thread is waiting.
-        part = part.compute(scheduler="synchronous")
+def _is_dask(array: Any) -> bool:
+    return hasattr(array, "__dask_graph__") and array.__dask_graph__() is not None
+
+
+def _on_host(part: Any) -> NDArray[Any]:
     return np.asarray(part.get() if hasattr(part, "__cuda_array_interface__") else part)
 
 

@@ -12,6 +12,9 @@ from chunkplan._errors import InputError
 from chunkplan._formats.metadata import axes_named, shrink_factors
 from chunkplan._grid import ArrayInfo
 
+_TYPES = {"t": "time", "time": "time", "c": "channel", "channel": "channel"}
+_TYPES |= dict.fromkeys("zyx", "space")
+
 
 def is_image(attributes: dict[str, Any]) -> bool:
     return bool(attributes.get("multiscales"))
@@ -60,16 +63,25 @@ def described(
 
 def _letters(axes: Sequence[dict[str, Any]], ndim: int) -> tuple[str, ...]:
     """Names are free text, so an axis's type decides; the spec puts spatial axes last."""
-    types = [axis.get("type") for axis in axes]
     names = [str(axis["name"]).lower() for axis in axes]
+    types = [
+        axis.get("type") or _TYPES.get(name, "") for axis, name in zip(axes, names, strict=True)
+    ]
     spatial = [i for i, kind in enumerate(types) if kind == "space"]
     if not spatial:
-        return axes_named(names, ndim)
-    letters = ["t" if kind == "time" else "c" for kind in types]
+        return axes_named(None, ndim)
+    letters = [{"time": "t", "channel": "c"}.get(kind, "") for kind in types]
+    # An axis of any other type is not spatial, and takes a letter that is left over.
+    spare = [letter for letter in "tc" if letter not in letters]
+    for i in reversed(range(ndim)):
+        if not letters[i] and i not in spatial and spare:
+            letters[i] = spare.pop()
     is_named = all(names[i] in ("z", "y", "x") for i in spatial)
     for i, default in zip(reversed(spatial), "xyz", strict=False):
         letters[i] = names[i] if is_named else default
-    return axes_named(letters, ndim)
+    if len(set(letters) - {""}) != ndim:
+        raise InputError(f"its axes {names} are not at most t, c and three spatial ones")
+    return tuple(letters)
 
 
 def _composed(

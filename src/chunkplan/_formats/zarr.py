@@ -98,7 +98,15 @@ def _open_array(path: Path) -> Any:
         if not metadata.get("dimension_separator") and _nests_chunks(path):
             # Old writers nested chunks without saying so; read as declared, they are all zeros.
             spec["metadata"], assumes_metadata = metadata | {"dimension_separator": "/"}, True
-    return tensorstore.open(spec, read=True, open=True, assume_metadata=assumes_metadata).result()
+    try:
+        return tensorstore.open(
+            spec, read=True, open=True, assume_metadata=assumes_metadata
+        ).result()
+    except ValueError as error:
+        raise SourceError(
+            f"cannot open {path}: {_cause(error)}. If zarr-python reads it, open the array with "
+            "that and pass it instead of the path"
+        ) from error
 
 
 def _nests_chunks(path: Path) -> bool:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from numbers import Real
 
 import numpy as np
 
 from chunkplan._errors import InputError
 from chunkplan._graph.blocks import Padding
-from chunkplan._graph.keys import digest, op_key
+from chunkplan._graph.keys import digest, identity, op_key
 from chunkplan._graph.op import Op
 
 
@@ -19,8 +20,9 @@ class OpGroup:
         last = ops[-1]  # Only a group's last op can have any of these settings.
         self.ops, self.padding = tuple(ops), padding
         self.name = "+".join(op.name for op in ops)
-        self.ops_key = digest([op_key(op) for op in ops])
-        self.lineage = digest(upstream_lineage, self.ops_key, padding)
+        self.lineage = digest(upstream_lineage, [op_key(op) for op in ops], padding)
+        # By class: an edit must not start a second call on a model that allows one.
+        self.slot_key = f"{identity(type(last))} {last.name}"
         self.block = last.block
         self.buckets = tuple(last.buckets)
         self.batch = _batch_limit(last)
@@ -57,6 +59,8 @@ def _check_settings(op: object) -> None:
         is_class = isinstance(op, type) and issubclass(op, Op)
         hint = ": call it with its parameters" if is_class else ""
         raise InputError(f"{op!r} is not an op{hint}")
+    if not isinstance(op.name, str):
+        raise InputError(f"{type(op).__name__}'s name must be text, not {op.name!r}")
     if not isinstance(op.buckets, tuple | list):
         raise InputError(f"{op.name}'s buckets must be a tuple, not {op.buckets!r}")
     counts = [("batch", op.batch), ("slots", op.slots), *(("buckets", b) for b in op.buckets)]
@@ -65,7 +69,11 @@ def _check_settings(op: object) -> None:
             raise InputError(f"{op.name}'s {setting} must be at least 1 and whole, not {count!r}")
     if op.device not in ("cpu", "any"):
         raise InputError(f"{op.name}'s device must be 'cpu' or 'any', not {op.device!r}")
-    if op.cost is not None and np.shape(op.cost) != (2,):
+    if op.cost is not None and not _is_pair_of_numbers(op.cost):
         raise InputError(f"{op.name}'s cost must be (overhead, per_block), not {op.cost!r}")
     if np.any(op.overlap):
         raise InputError(f"{op.name} sets overlap, and blending blocks is not supported")
+
+
+def _is_pair_of_numbers(pair: object) -> bool:
+    return isinstance(pair, tuple | list) and [isinstance(x, Real) for x in pair] == [True, True]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import hashlib
 import uuid
@@ -12,6 +13,7 @@ from types import FunctionType
 import numpy as np
 from pydantic import BaseModel
 
+from chunkplan._errors import InputError, describe
 from chunkplan._graph.op import Op
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, PurePath, np.generic, np.dtype)
@@ -53,7 +55,10 @@ def op_key(op: Op) -> str:
         for name, member in vars(cls).items()
         if isinstance(member, FunctionType)
     ]
-    return digest(code, _token(op), _token(op.cache_token()))
+    try:
+        return digest(code, _token(op), _token(op.cache_token()))
+    except Exception as error:
+        raise InputError(f"{op.name}'s cache_token or parameters: {describe(error)}") from error
 
 
 def _token(value: object) -> object:
@@ -70,6 +75,9 @@ def _token(value: object) -> object:
     if isinstance(value, np.ndarray):
         return "array", array_token(value)
     if isinstance(value, BaseModel):
-        fields = {name: getattr(value, name) for name in type(value).model_fields}
+        # Private attributes are beyond comparing, so only the same instance is surely the same.
+        return identity(value if value.__pydantic_private__ else type(value)), _token(dict(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
         return identity(type(value)), _token(fields)
     return "object", identity(value)

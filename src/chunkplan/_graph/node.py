@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from chunkplan._errors import InputError
@@ -26,6 +26,7 @@ _MOST_SOURCE_CHUNK_BYTES = 64 * 2**20
 _MOST_SOURCE_CHUNK_SHARE = 1 / 8
 # One chunk's block and inputs may take this share of the budget, so that several run at once.
 _TILE_SHARE = 1 / 3
+_MOST_BLOCK_SHARE = 0.9
 # A block that outgrows the budget runs alone, but past this size it is refused.
 _MOST_BLOCK_BYTES_OVER_BUDGET = 2**30
 
@@ -71,6 +72,18 @@ class SourceNode(Node):
     def info(self, level: int) -> ArrayInfo:
         return self._levels[level].info
 
+    def split_to_fit(
+        self, stage: Stage, needs_bytes: Callable[[Stage], int], resources: Resources
+    ) -> Stage:
+        """Hold storage chunks in parts if those that one block reads would not fit whole."""
+
+        def held_in(chunks: Shape) -> Stage:
+            return SourceStage(self._source, stage.level, self._levels[stage.level], chunks)
+
+        limit = int(resources.budget_bytes * _MOST_BLOCK_SHARE)
+        chunks = tiling.shrunk(stage.grid.chunks, lambda each: needs_bytes(held_in(each)), limit)
+        return held_in(chunks) if needs_bytes(held_in(chunks)) <= limit else stage
+
     def _build(self, level: int, tile: Shape, resources: Resources) -> Stage:
         info = self.info(level)
         limit = min(_MOST_SOURCE_CHUNK_BYTES, resources.budget_bytes * _MOST_SOURCE_CHUNK_SHARE)
@@ -106,7 +119,7 @@ class OpNode(Node):
             info, finest = self.inputs[0].info(level), self.inputs[0].info(0)
             steps = []
             for op in self._group.ops:
-                steps.append(Step.of(op, info, finest))
+                steps.append(Step.of(op, info, finest, self._group.padding))
                 info = steps[-1].gives
             self._steps[level] = steps
         return self._steps[level]
@@ -135,6 +148,10 @@ class OpNode(Node):
                 wanted,
                 lambda chunks: _bytes_to_compute(steps, chunks, upstream),
                 int(resources.budget_bytes * _TILE_SHARE),
+            )
+        if isinstance(self.inputs[0], SourceNode):
+            upstream = self.inputs[0].split_to_fit(
+                upstream, lambda source: _bytes_to_compute(steps, chunks, source), resources
             )
         stage = OpStage(self._group, steps, upstream, chunks, resources)
         if stage.work_bytes > max(resources.budget_bytes, _MOST_BLOCK_BYTES_OVER_BUDGET):

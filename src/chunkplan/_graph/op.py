@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from chunkplan._devices import device_of
 from chunkplan._errors import InputError
 from chunkplan._grid import ArrayInfo, Box
 
@@ -51,13 +52,18 @@ class Op(BaseModel):
     cache: ClassVar[bool] = False
     device: ClassVar[str] = "cpu"
 
-    def __init__(self, *values: Any, **parameters: Any) -> None:
+    def __init__(self, /, *values: Any, **parameters: Any) -> None:
         cls = type(self)
         positional = dict(zip(cls.model_fields, values, strict=False))
         if len(positional) < len(values) or positional.keys() & parameters.keys():
             raise InputError(f"{_label(cls)} {_takes(cls)}, each at most once")
+        # An op is frozen, so it must not see the caller's array change later.
+        given = {
+            name: value.copy() if type(value) is np.ndarray and value.flags.writeable else value
+            for name, value in (positional | parameters).items()
+        }
         try:
-            super().__init__(**positional, **parameters)
+            super().__init__(**given)
         except ValidationError as error:
             raise InputError(_explain(cls, error)) from None
 
@@ -77,11 +83,17 @@ class Op(BaseModel):
 
     def apply_batch(self, blocks: Any, boxes: Sequence[Box]) -> Any:
         """Process the ``(n, ...)`` array `blocks`, and return the n results in order."""
-        results = [self.apply_at(block, box) for block, box in zip(blocks, boxes, strict=True)]
-        for result in results:
+        xp = device_of(blocks).xp
+        results = []
+        for block, box in zip(blocks, boxes, strict=True):
+            result = self.apply_at(block, box)
             if not hasattr(result, "shape"):
                 raise TypeError(f"apply returned {type(result).__name__}, not an array")
-        return results[0][None] if len(results) == 1 else np.stack(results)
+            if len(boxes) == 1:
+                return result[None]
+            # The op may return the same buffer each time.
+            results.append(xp.array(result, order="C"))
+        return xp.stack(results)
 
     def output_info(self, info: ArrayInfo) -> ArrayInfo:
         """Describe the result, given the input. Override this to change the dtype or kind."""
@@ -91,7 +103,7 @@ class Op(BaseModel):
         """Whatever else decides the result, such as the checksum of a file of weights."""
         return None
 
-    def _at_level(self, info: ArrayInfo, finest: ArrayInfo) -> Self:
+    def _at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: str) -> Self:
         """This op with its sizes in voxels of the level that `info` describes."""
         return self
 

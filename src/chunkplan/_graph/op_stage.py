@@ -61,7 +61,7 @@ class OpStage(Stage):
         self._is_built_in = all(isinstance(step.op, KernelOp) for step in steps)
         self._can_use_gpu = any(step.op.device == "any" for step in steps)
         self.name, self.lineage, self.cost = group.name, group.lineage, group.cost
-        self.slots, self.slot_key = group.slots, group.ops_key
+        self.slots, self.slot_key = group.slots, group.slot_key
         self.level, self.inputs = upstream.level, (upstream,)
         self.grid = ChunkGrid(upstream.grid.shape, chunks)
         self.dtype = steps[-1].gives.dtype

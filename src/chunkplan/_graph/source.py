@@ -22,6 +22,8 @@ class Source(ABC):
     _infos: tuple[ArrayInfo, ...]
     _batch = 1
     """The most regions per `_read`."""
+    _call_bytes = 4 * 2**20
+    """The most bytes per `_read`, unless one region is larger."""
     _slots: int | None = 4
     """The most `_read` calls at once; None for a source that computes and so needs a core."""
     _is_chunked = True

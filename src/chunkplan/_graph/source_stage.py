@@ -17,7 +17,6 @@ from chunkplan._graph.stage import Lookup, Stage
 from chunkplan._grid import Box, ChunkGrid, Index, Shape
 from chunkplan._grid.box import slices_within
 
-_CALL_BYTES = 4 * 2**20
 # A subsampled chunk is read in parts that each touch about this many storage chunks per axis.
 _STORAGE_CHUNKS_PER_PART = 8
 
@@ -40,7 +39,7 @@ class SourceStage(Stage):
     def batch(self) -> int:
         if self._reads_in_parts:
             return 1
-        return max(1, min(self._source._batch, _CALL_BYTES // self.full_chunk_bytes))
+        return max(1, min(self._source._batch, self._source._call_bytes // self.full_chunk_bytes))
 
     def reads(self, chunk: Index) -> tuple[Box, ...]:
         return ()

@@ -15,6 +15,8 @@ from chunkplan._graph.op import KernelOp, Op
 from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._grid.info import whole_per_axis
 
+_MOST_HALO = 2**20
+
 
 @dataclass(frozen=True)
 class Step:
@@ -24,10 +26,12 @@ class Step:
     gives: ArrayInfo
 
     @classmethod
-    def of(cls, op: Op, info: ArrayInfo, finest: ArrayInfo) -> Step:
+    def of(cls, op: Op, info: ArrayInfo, finest: ArrayInfo, padding: str) -> Step:
         try:
-            op = op._at_level(info, finest)
+            op = op._at_level(info, finest, padding)
             halo = whole_per_axis(op.halo, info.axes, 0, f"{op.name}'s halo")
+            if max(halo) > _MOST_HALO:
+                raise InputError(f"{op.name}'s halo is over {_MOST_HALO:,} voxels")
             gives = op.output_info(info)
         except ChunkplanError:
             raise

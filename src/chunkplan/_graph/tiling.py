@@ -47,11 +47,17 @@ def widened(tile: Shape, halo: Shape, shape: Shape) -> Shape:
 
 
 def shrunk(tile: Shape, needs_bytes: Callable[[Shape], int], limit_bytes: int) -> Shape:
-    """Halve a tile's longest side until what it needs fits, or until halving stops helping."""
+    """Halve a tile's sides until what it needs fits, or until halving stops helping."""
     best = tile
     while needs_bytes(best) > limit_bytes and max(tile) > _LEAST_SIDE:
-        axis = tile.index(max(tile))
-        tile = (*tile[:axis], -(-tile[axis] // 2), *tile[axis + 1 :])
+        halves = [
+            (*tile[:axis], -(-tile[axis] // 2), *tile[axis + 1 :])
+            for axis in sorted(range(len(tile)), key=tile.__getitem__, reverse=True)
+            if tile[axis] > _LEAST_SIDE
+        ]
+        # The longest side, unless another saves clearly more, as z does over stored planes.
+        least_bytes = min(map(needs_bytes, halves))
+        tile = next(half for half in halves if needs_bytes(half) <= 1.15 * least_bytes)
         if needs_bytes(tile) < 0.75 * needs_bytes(best):
             best = tile
     return best

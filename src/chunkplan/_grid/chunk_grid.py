@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 
@@ -11,7 +11,6 @@ from chunkplan._grid.box import Box, Index, Shape, points
 
 # Sorting costs time per chunk, and past this size a box is no view.
 _MOST_CHUNKS_SORTED = 4096
-_CHUNKS_PER_RUN = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +61,7 @@ class ChunkGrid:
         """The chunks under `box`, nearest its centre first; a great many come `nearby`."""
         span = self.covering(box)
         if span.size > _MOST_CHUNKS_SORTED:
-            return nearby(span)
+            return nearby(span, self.chunks)
         squares = [
             [((2 * i + 1) * side - start - stop) ** 2 for i in range(first, last)]
             for first, last, side, start, stop in zip(
@@ -73,12 +72,20 @@ class ChunkGrid:
         return (index for _, index in by_distance)
 
 
-def nearby(span: Box) -> Iterator[Index]:
-    """A span's chunks, half by half, so that each has most of its halo from those just before."""
-    if span.size <= _CHUNKS_PER_RUN:
+def nearby(span: Box, weights: Sequence[float]) -> Iterator[Index]:
+    """A span's chunks, half by half, so that each has most of its inputs from those just before.
+
+    It is cut across the axis on which its length, times that axis's weight, is greatest.
+    """
+    if span.size <= 1:
         yield from points(span)
         return
-    axis = span.shape.index(max(span.shape))
+    lengths = [(side > 1) * side * weight for side, weight in zip(span.shape, weights, strict=True)]
+    axis = lengths.index(max(lengths))
     middle = (span.start[axis] + span.stop[axis]) // 2
-    yield from nearby(Box(span.start, (*span.stop[:axis], middle, *span.stop[axis + 1 :])))
-    yield from nearby(Box((*span.start[:axis], middle, *span.start[axis + 1 :]), span.stop))
+    for start, stop in ((span.start[axis], middle), (middle, span.stop[axis])):
+        half = Box(
+            (*span.start[:axis], start, *span.start[axis + 1 :]),
+            (*span.stop[:axis], stop, *span.stop[axis + 1 :]),
+        )
+        yield from nearby(half, weights)

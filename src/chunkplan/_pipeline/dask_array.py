@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from chunkplan._graph.keys import digest
 from chunkplan._grid import Shape
 from chunkplan._grid.info import spatial_axes
-from chunkplan._pipeline.window import Window
+from chunkplan._pipeline.window import Window, split_key
 
 if TYPE_CHECKING:
     from chunkplan._pipeline.pipeline import Pipeline
@@ -39,10 +39,15 @@ class LazyArray(da.Array):
     def __getitem__(self, key: Any) -> Any:
         window = self._window.narrowed(key) if self._is_unchanged else None
         if window is None:
-            return super().__getitem__(key)
+            # Ordinary dask computes whole blocks, so they are first cut down to the planes asked.
+            basic, rest = split_key(key, self.shape) if self._is_unchanged else (None, key)
+            return da.Array.__getitem__(self if basic is None else self[basic], rest)
         slicer = display_slicer.get()
         stand_in = None if slicer is None else slicer(window)
         return _over(window, self._blocks) if stand_in is None else stand_in
+
+    def copy(self) -> Any:
+        return _over(self._window, self._blocks) if self._is_unchanged else super().copy()
 
     def compute(self, **kwargs: Any) -> Any:
         if not self._is_unchanged:

@@ -14,7 +14,6 @@ from chunkplan._errors import InputError
 from chunkplan._graph.stage import Resources
 from chunkplan._kernels.compiled import compile_count
 from chunkplan._schedule.driver import Driver
-from chunkplan._schedule.state import State
 from chunkplan._schedule.stats import EngineStats
 
 _MEMORY = re.compile(r"\s*(\d+\.?\d*(?:e\d{1,2})?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
@@ -46,7 +45,7 @@ class Engine:
             raise InputError(f"workers must be a whole number of at least 1, not {workers!r}")
         self._compiles_before = compile_count()
         self._resources = Resources(_bytes(memory), DeviceChoice(device))
-        self._driver = Driver(State(self._resources.budget_bytes, int(workers)))
+        self._driver = Driver(self._resources.budget_bytes, int(workers))
 
     @property
     def device(self) -> str:

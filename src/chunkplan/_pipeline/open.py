@@ -55,13 +55,17 @@ def open_with(target: Any, overrides: Overrides) -> Source:
 def _open_named(name: str, overrides: Overrides) -> Source:
     if match := re.match(r"(\w[\w+.-]+)://", name):
         scheme = match[1].lower()
+        try:
+            url = urlsplit(name)
+        except ValueError as error:
+            raise SourceError(f"cannot open {name}: {error}") from None
         if scheme == "synthetic":
             return CellsSource(name, overrides)
         if scheme != "file":
             raise SourceError(f"cannot open {name}: {scheme}:// is not supported")
         from urllib.request import url2pathname
 
-        name = url2pathname(urlsplit(name).path)
+        name = url2pathname(url.path)
     try:
         path = Path(name).expanduser().resolve()
         exists = bool(name) and path.exists()

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import operator
 import os
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -70,10 +72,7 @@ class _Assembly:
         self._lock = threading.Lock()
         self._missing = stage.covering(box).size
         self._failures: list[BaseException] = []
-        # Rings around the centre soon outgrow the cache, and their halos would be made again.
-        streams = self.array.nbytes * len(stage.upstream) > driver.budget_bytes
-        chunks = nearby(stage.covering(box)) if streams else stage.grid.centre_first(box)
-        claim = Claim(stage, chunks, Tier.READ, self)
+        claim = Claim(stage, _in_order(stage, box, driver.budget_bytes), Tier.READ, self)
         self._claims: list[Claim] | None = [claim]
         driver.replace([], [claim])
         if not box.size:
@@ -106,6 +105,14 @@ class _Assembly:
             self._driver.replace(claims, [])
         self.ended.set()
         return True
+
+
+def _in_order(stage: Stage, box: Box, budget_bytes: int) -> Iterator[Index]:
+    """Centre first, unless the read streams: rings around it would outgrow the cache."""
+    if sum(s.covering(box).size * s.full_chunk_bytes for s in stage.upstream) <= budget_bytes:
+        return stage.grid.centre_first(box)
+    storage = stage.upstream[0].grid.chunks
+    return nearby(stage.covering(box), list(map(operator.truediv, stage.grid.chunks, storage)))
 
 
 def _allocate(box: Box, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -59,6 +59,38 @@ class Window:
         return np.asarray(array.view(self.dtype), dtype)
 
 
+def split_key(key: Any, shape: Shape) -> tuple[tuple[slice, ...] | None, Any]:
+    """Slices with no step that keep every axis, and the key that then gives what `key` would."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    if not all(item is None or item is ... or _takes_one_axis(item) for item in items):
+        return None, key
+    unnamed = len(shape) - sum(map(_takes_one_axis, items))
+    at = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
+    items[at : at + 1] = [slice(None)] * unnamed
+    if unnamed < 0 or any(item is Ellipsis for item in items):
+        return None, key
+    basic: list[slice] = []
+    for i, item in enumerate(items):
+        if item is None:
+            continue
+        length = shape[len(basic)]
+        if isinstance(item, slice) and (picks := range(length)[item]):
+            basic.append(slice(min(picks[0], picks[-1]), max(picks[0], picks[-1]) + 1))
+            items[i] = slice(None, None, item.step)
+        elif _is_basic(item) and not isinstance(item, slice) and -length <= item < length:
+            basic.append(slice(item % length, item % length + 1))
+            items[i] = 0
+        else:
+            basic.append(slice(None))
+    return tuple(basic), tuple(items)
+
+
+def _takes_one_axis(item: Any) -> bool:
+    if isinstance(item, slice):
+        return all(end is None or _is_basic(end) for end in (item.start, item.stop, item.step))
+    return _is_basic(item) or (isinstance(item, list | np.ndarray) and np.ndim(item) == 1)
+
+
 def _is_basic(item: Any) -> bool:
     if isinstance(item, slice):
         return item.step in (None, 1) and all(

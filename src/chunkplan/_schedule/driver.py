@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import os
 import queue
 import threading
 import time
@@ -30,16 +31,19 @@ _drivers: weakref.WeakSet[Driver] = weakref.WeakSet()
 
 
 class Driver:
-    def __init__(self, state: State) -> None:
-        self._state = state
-        self.budget_bytes = state.cache.budget_bytes
+    def __init__(self, budget_bytes: int, workers: int) -> None:
+        self.budget_bytes, self._workers = budget_bytes, workers
+        self.is_closed = False
+        self.start_afresh()
+        _drivers.add(self)
+
+    def start_afresh(self) -> None:
+        self._state = State(self.budget_bytes, self._workers)
         self._lock = threading.Lock()
         self._handoff: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         self._threads: set[threading.Thread] = set()
         self._idle_threads = 0
         """Those waiting on `_handoff`, less the calls that are in it."""
-        self.is_closed = False
-        _drivers.add(self)
 
     @contextmanager
     def inspect(self) -> Iterator[State]:
@@ -177,3 +181,13 @@ def _close_all() -> None:
     # A thread still inside a kernel when the interpreter goes down can crash the process.
     for driver in list(_drivers):
         driver.close()
+
+
+def _start_all_afresh() -> None:
+    # A forked child has none of the threads that its drivers remember.
+    for driver in list(_drivers):
+        driver.start_afresh()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_all_afresh)

@@ -60,8 +60,8 @@ class Jobs:
                     continue
                 known = self.find(stage, index)
                 needed = known or self.create(stage, index)
-                needed.dependents.add(job)
-                job.waits_for.add(needed)
+                needed.dependents[job] = None
+                job.waits_for[needed] = None
                 for claim, priority in job.claims.items():
                     if claim not in needed.claims:
                         self.want(needed, claim, priority)
@@ -92,7 +92,7 @@ class Jobs:
         if claim in job.claims:
             return
         job.claims[claim] = priority
-        claim.jobs.add(job)
+        claim.jobs[job] = None
         if job.priority is None or priority < job.priority:
             self._prioritise(job, priority)
         for needed in job.waits_for:
@@ -100,7 +100,7 @@ class Jobs:
 
     def release(self, claim: Claim) -> None:
         """Withdraw a claim, dropping the waiting jobs that only it wanted."""
-        wanted, claim.jobs, claim.outstanding = claim.jobs, set(), 0
+        wanted, claim.jobs, claim.outstanding = claim.jobs, {}, 0
         for job in wanted:
             del job.claims[claim]
             if job.claims:
@@ -119,7 +119,7 @@ class Jobs:
         for dependent in job.dependents:
             self._cache.pin(held)
             dependent.pinned.append(held)
-            dependent.waits_for.remove(job)
+            del dependent.waits_for[job]
             if not dependent.waits_for:
                 self.make_ready(dependent)
         job.dependents.clear()
@@ -145,13 +145,13 @@ class Jobs:
         lane = job.lane
         job.phase = Phase.GONE
         for claim in job.claims:
-            claim.jobs.remove(job)
+            del claim.jobs[job]
             if outcome is not None and claim.stage.key == lane.stage.key:
                 claim.outstanding -= 1
                 self.deliveries.append((claim, job.index, outcome))
         job.claims.clear()
         for needed in job.waits_for:
-            needed.dependents.discard(job)
+            needed.dependents.pop(job, None)
         job.waits_for.clear()
         for held in job.pinned:
             self._cache.unpin(held)

@@ -115,16 +115,21 @@ class State:
     def stats(self, lineage: str) -> StageStats:
         return self.jobs.counters.get(lineage, Counters()).snapshot()
 
-    def has_free_slot(self, stage: Stage) -> bool:
+    def can_start(self, job: Job) -> bool:
+        stage = job.lane.stage
         if stage.needs_core and self.busy_workers >= self.workers:
             return False
-        return stage.slots is None or self.busy_slots[stage.slot_key] < stage.slots
+        busy = self.busy_slots[stage.slot_key]
+        if self.blocked_calls and is_nested(job):
+            # The call that holds the slot may be the one that is waiting for this job.
+            busy -= sum(c.is_blocked and c.stage.slot_key == stage.slot_key for c in self.calls)
+        return stage.slots is None or busy < stage.slots
 
     def _start_next(self) -> Call | None:
         firsts = [
             first
             for lane in self.jobs.lanes.values()
-            if self.has_free_slot(lane.stage) and (first := lane.first()) is not None
+            if (first := lane.first()) is not None and self.can_start(first[2])
         ]
         if not firsts:
             return None

@@ -32,6 +32,9 @@ class Tier(enum.IntEnum):
 Priority: TypeAlias = tuple[int, int, int, int]
 """Tier, level, the claim's number, and the chunk's rank from the claim's centre."""
 
+JobSet: TypeAlias = dict["Job", None]
+"""Ordered, so that the same events always give the same instructions."""
+
 Outcome: TypeAlias = NDArray[Any] | BaseException
 
 
@@ -59,7 +62,7 @@ class Claim:
     admitted: int = 0
     outstanding: int = 0
     """How many of `jobs` belong to its own stage."""
-    jobs: set[Job] = field(default_factory=set)
+    jobs: JobSet = field(default_factory=dict)
     """Exactly the jobs that list this claim."""
     needs_bytes: int = 0
     """What admitting `upcoming` was last found to take; 0 if it has not been held back."""
@@ -87,8 +90,8 @@ class Job:
     """Empty only while it runs. Each job in `waits_for` has all of these claims too."""
     priority: Priority | None = None
     """The best of `claims`."""
-    waits_for: set[Job] = field(default_factory=set)
-    dependents: set[Job] = field(default_factory=set)
+    waits_for: JobSet = field(default_factory=dict)
+    dependents: JobSet = field(default_factory=dict)
     """Exactly the jobs that wait for this one."""
     pinned: list[Held] = field(default_factory=list)
     """The inputs that are held already."""

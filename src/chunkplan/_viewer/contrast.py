@@ -33,8 +33,12 @@ class AutoContrast:
         self._settled_level: int | None = None
         self._last_seen: tuple[int, int, bool] | None = None
 
+    @property
+    def is_in_charge(self) -> bool:
+        return tuple(self._layer.contrast_limits) == self._set
+
     def update(self, frame: Frame, is_complete: bool) -> None:
-        if tuple(self._layer.contrast_limits) != self._set or not frame.samples:
+        if not self.is_in_charge or not frame.samples:
             return
         if self._settled_level is not None and (
             frame.level >= self._settled_level or not is_complete

@@ -43,7 +43,7 @@ class RemoveBackground(Op):
         side = 2 * self.radius + 1
         return ndimage.white_tophat(blocks, size=(1, 1, side, side))
 
-    def _at_level(self, info: ArrayInfo, finest: ArrayInfo) -> Self:
+    def _at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: str) -> Self:
         radius = round(self.radius * finest.voxel_size[-1] / info.voxel_size[-1])
         return self.model_copy(update={"radius": max(radius, 1)})
 
@@ -77,15 +77,15 @@ def _shows_work(view: View) -> bool:
 def open_sample() -> list[tuple[Any, dict[str, Any], str]]:
     """napari builds a sample's layer itself, so the view takes that layer over just afterwards."""
     pipeline, viewer = demo_pipeline(), napari.current_viewer()
-    data = layers.layer_data(pipeline)
 
     def take_over() -> None:
         for layer in list(viewer.layers):
-            if getattr(layer, "multiscale", False) and layer.data[0] is data[0]:
+            if layers.pipeline_of(layer) is pipeline:
                 view = View(pipeline, viewer, layer)
+                layer.visible = True
                 add_widget(viewer)
                 present(view, viewer)
 
     if viewer is not None:
         QTimer.singleShot(0, take_over)
-    return [(data, layers.layer_arguments(pipeline), "image")]
+    return [(layers.layer_data(pipeline), layers.layer_arguments(pipeline), "image")]

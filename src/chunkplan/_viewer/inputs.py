@@ -12,7 +12,7 @@ from chunkplan._errors import ChunkplanError
 from chunkplan._graph.op import Op
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers
-from chunkplan._viewer.napari_private import Layer, Viewer
+from chunkplan._viewer.napari_private import Layer, Viewer, history_position
 from chunkplan._viewer.view import View, open_view
 
 _inputs: dict[View, Input] = {}
@@ -30,6 +30,8 @@ class Input:
         self.view = open_view(pipeline, viewer, **changes)
         self._source = pipeline.source
         names = ("data", "paint", *layers.PLACEMENT)
+        self._history = history_position(layer)
+        layer.events.set_data.connect(self._on_layer_sliced)
         self._events = [getattr(layer.events, name) for name in names if name in layer.events]
         for event in self._events:
             event.connect(self._on_layer_changed)
@@ -40,12 +42,16 @@ class Input:
         self.view._signals.changed.connect(self._on_view_changed)
         _inputs[self.view] = self
 
+    def _on_layer_sliced(self) -> None:
+        if history_position(self.layer) != self._history:
+            self._on_layer_changed()
+
     def _on_layer_changed(self) -> None:
         self._soon.start(0)
 
     def _reopen(self) -> None:
         """New voxels or a new calibration make another source, with none of the old chunks."""
-        old = self.view.pipeline
+        old, self._history = self.view.pipeline, history_position(self.layer)
         try:
             source = layers.source_of(self.layer)
             pipeline = Pipeline(source, old.ops, name=old.name, engine=old.engine)
@@ -64,6 +70,7 @@ class Input:
         ):
             del _inputs[self.view]
             self._soon.stop()
+            self.layer.events.set_data.disconnect(self._on_layer_sliced)
             for event in self._events:
                 event.disconnect(self._on_layer_changed)
 

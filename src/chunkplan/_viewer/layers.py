@@ -42,6 +42,17 @@ def source_of(layer: Layer) -> Source:
     return open_with(list(layer.data) if layer.multiscale else layer.data, overrides)
 
 
+def pipeline_of(layer: Layer) -> Pipeline | None:
+    """The pipeline whose levels are exactly this layer's data."""
+    levels = list(layer.data) if getattr(layer, "multiscale", False) else []
+    if not levels or not all(isinstance(a, LazyArray) and a._is_unchanged for a in levels):
+        return None
+    pipeline: Pipeline = levels[0]._window.pipeline
+    expected = [(pipeline, i, pipeline.info(i).shape) for i in range(pipeline.num_levels)]
+    found = [(array._window.pipeline, array._window.level, array.shape) for array in levels]
+    return pipeline if found == expected else None
+
+
 def placement_of(layer: Layer) -> dict[str, Any]:
     """The arguments that put another layer exactly where this one is."""
     placement = {name: getattr(layer, name) for name in PLACEMENT}

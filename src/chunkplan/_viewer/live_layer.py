@@ -46,6 +46,7 @@ class LiveLayer:
                 stacklevel=1,
             )
         layer.events.visible.connect(self._on_visible)
+        layer.events.set_data.connect(self._on_sliced)
         self._choose_stripes()
 
     @property
@@ -66,16 +67,24 @@ class LiveLayer:
     def swap(self, pipeline: Pipeline, *, resets_contrast: bool) -> None:
         """Show another pipeline of the same outline, over the old picture."""
         napari_private.swap_data(self.layer, layers.layer_data(pipeline))
-        if resets_contrast and self._contrast is not None:
+        if resets_contrast and self._contrast is not None and self._contrast.is_in_charge:
             self._contrast = AutoContrast(self.layer)
 
-    def catch_up(self) -> None:
+    def appearance(self) -> dict[str, Any]:
+        """What the user may have chosen, to give to a later layer of the same type."""
+        names = ["colormap", "opacity", "blending"]
+        if self._contrast is not None:
+            names += ["gamma"] + ["contrast_limits"] * (not self._contrast.is_in_charge)
+        return {name: getattr(self.layer, name) for name in names}
+
+    def catch_up(self, pipeline: Pipeline) -> None:
         """Put what has been painted on the canvas."""
         screen, target = self.screen, self.screen.target
         is_complete = screen.is_complete
         if target is None or not self.layer.visible:
             return
-        if self._contrast is not None:
+        # With async slicing, the frame may still be that of the pipeline before an edit.
+        if self._contrast is not None and target.frame.window.pipeline is pipeline:
             self._contrast.update(target.frame, is_complete)
             self._choose_stripes()
         # While the user drags, napari's own slices show the progress.
@@ -85,6 +94,7 @@ class LiveLayer:
 
     def close(self) -> None:
         self.layer.events.visible.disconnect(self._on_visible)
+        self.layer.events.set_data.disconnect(self._on_sliced)
         self.screen.close()
 
     def _choose_stripes(self) -> None:
@@ -110,6 +120,10 @@ class LiveLayer:
         self.screen.look_at(visible)
         if is_news:
             self.screen.on_change()
+
+    def _on_sliced(self) -> None:
+        if self.screen.target is not None and napari_private.shows_nothing(self.layer):
+            self.screen.clear()
 
     def _on_visible(self) -> None:
         self.screen.pause(not self.layer.visible)

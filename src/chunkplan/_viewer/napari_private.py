@@ -98,3 +98,29 @@ class IgnoresSliders:
         if force or arrangement != self._sliced_for:
             self._sliced_for = arrangement
             super()._slice_dims(dims, force)  # type: ignore[misc]
+
+
+class PermutesVertices:
+    """Mixed into a Surface. With no axis hidden, napari forgets to put them in displayed order."""
+
+    vertices: NDArray[Any]
+    _slice_input: Any
+
+    @property
+    def _view_vertices(self) -> NDArray[Any]:
+        sliced: NDArray[Any] = super()._view_vertices  # type: ignore[misc]
+        return sliced[:, list(self._slice_input.displayed)] if sliced is self.vertices else sliced
+
+
+def shows_nothing(layer: Layer) -> bool:
+    """Whether the latest slice is outside the layer. An async one then skips the hook."""
+    return bool(layer.loaded and getattr(getattr(layer, "_slice", None), "empty", False))
+
+
+def history_position(layer: Layer) -> tuple[int, ...]:
+    """Changes on undo and redo, which a Labels layer does not announce."""
+    return tuple(len(getattr(layer, name, ())) for name in ("_undo_history", "_redo_history"))
+
+
+def qt_window(viewer: Viewer) -> Any:
+    return getattr(getattr(viewer, "window", None), "_qt_window", None)

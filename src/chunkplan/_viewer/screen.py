@@ -86,8 +86,11 @@ class Screen:
         finally:
             display_slicer.reset(token)
             if not reads:
-                # The sliders are outside the volume.
-                self._aim(None)
+                self.clear()
+
+    def clear(self) -> None:
+        """The sliders are outside the volume."""
+        self._aim(None)
 
     def look_at(self, visible: dict[int, tuple[int, int]]) -> None:
         """Say what the canvas covers, per axis in level-0 voxels. An axis left out is all."""

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import napari
 from napari.utils.notifications import show_error
-from qtpy.QtCore import QObject, Qt, QTimer, Signal
+from qtpy.QtCore import QObject, QTimer, Signal
 from qtpy.QtWidgets import QApplication
 
 from chunkplan._errors import ChunkplanError, InputError, describe
@@ -18,13 +18,18 @@ from chunkplan._kernels.compiled import spares_interpreter
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers
 from chunkplan._viewer.live_layer import LiveLayer, new_layer
-from chunkplan._viewer.napari_private import Layer, Viewer, make_canvas_current, unwrapped
+from chunkplan._viewer.napari_private import (
+    Layer,
+    Viewer,
+    make_canvas_current,
+    qt_window,
+    unwrapped,
+)
 from chunkplan._viewer.overlay.drawing import Drawing
 from chunkplan._viewer.overlay.layer import Overlay
+from chunkplan._viewer.pulse import Pulse
 from chunkplan._viewer.survey import OverlayWish, Survey, take_survey
 
-_TICK_MILLISECONDS = 20
-_SURVEY_SECONDS = 0.15
 # A hidden window never draws, so a camera move is not waited for past this.
 _DRAW_SECONDS = 0.25
 
@@ -32,10 +37,7 @@ _views: list[View] = []
 
 
 class Signals(QObject):
-    """Carries news from any thread to the GUI thread."""
-
-    woke = Signal()
-    surveyed = Signal(object)
+    window_closed = Signal()
     changed = Signal()
     """The view's pipeline, layer or overlay is another, or it has closed."""
 
@@ -50,17 +52,14 @@ class View:
         self._overlay_stage: str | None = None
         self._drawn: Drawing | None = None
         self._survey: Survey | None = None
+        self._appearances: dict[type, dict[str, Any]] = {}
         self._reported: set[str] = set()
-        self._moved_at = self._surveyed_at = 0.0
-        self._is_awake = self._is_surveying = self._wants_survey = self._is_closed = False
-        self._signals = Signals()
-        self._timer = QTimer(self._signals)
-        self._timer.setInterval(_TICK_MILLISECONDS)
-        self._timer.timeout.connect(self._tick)
-        self._signals.woke.connect(self._timer.start, Qt.ConnectionType.QueuedConnection)
-        self._signals.surveyed.connect(self._on_survey, Qt.ConnectionType.QueuedConnection)
+        self._moved_at, self._is_closed = 0.0, False
+        self._signals, self._pulse = Signals(), Pulse(self._tick, self._start_survey)
+        self._pulse.surveyed.connect(self._on_survey)
         camera = viewer.scene.camera.events
         self._connections = [
+            (viewer.layers.events.inserted, self._on_layer_inserted),
             (viewer.layers.events.removing, self._on_layer_removing),
             (viewer.layers.events.removed, self._on_layer_removed),
             (viewer.dims.events.ndisplay, self._on_axes_changed),
@@ -70,9 +69,12 @@ class View:
         ]
         for event, handler in self._connections:
             event.connect(handler)
-        self._live = LiveLayer(viewer, layer, self._wake)
+        self._live = LiveLayer(viewer, layer, self._pulse.wake)
         _views.append(self)
-        self._insert(len(viewer.layers), visible=True)
+        self._insert(len(viewer.layers))
+        if (window := qt_window(viewer)) is not None:
+            window.destroyed.connect(self._signals.window_closed)
+        self._signals.window_closed.connect(self._on_window_closed)
 
     @property
     def layers(self) -> list[Layer]:
@@ -95,7 +97,7 @@ class View:
         else:
             self._replace_layer(pipeline)
         self._reported.clear()
-        self._wake()
+        self._pulse.wake()
         self._signals.changed.emit()
 
     @property
@@ -107,7 +109,7 @@ class View:
     def done(self) -> bool:
         """Whether every chunk on screen is shown, exact or marked as failed."""
         is_drawn = self._overlay is None or self._overlay.layer.loaded
-        return self._is_closed or (self._live.is_done and is_drawn and not self._is_awake)
+        return self._is_closed or (self._live.is_done and is_drawn and not self._pulse.is_awake)
 
     @property
     def overlay(self) -> bool:
@@ -124,7 +126,7 @@ class View:
         else:
             self._check_open()
             self._overlay = Overlay(self._viewer, self._live.layer)
-        self._wake()
+        self._pulse.wake()
         self._signals.changed.emit()
 
     @property
@@ -135,71 +137,47 @@ class View:
 
     def _show_stage(self, name: str) -> None:
         self._overlay_stage = name
-        self._wake()
+        self._pulse.wake()
 
-    def _refresh_survey(self) -> None:
-        if not self._is_awake and not self._is_surveying:
-            self._start_survey()
-
-    def _insert(self, position: int, *, visible: bool) -> None:
+    def _insert(self, position: int) -> None:
         layer = self._live.layer
         if layer not in self._viewer.layers:
             self._viewer.layers.insert(position, layer)
         for name in layers.PLACEMENT:
             getattr(layer.events, name).connect(self._on_layer_moved)
-        layer.visible = visible
+        layer.events.name.connect(self._on_layer_renamed)
 
     def _replace_layer(self, pipeline: Pipeline) -> None:
-        old, had_overlay = self._live, self.overlay
-        before, after = self._pipeline.info(), pipeline.info()
-        changes: dict[str, Any] = {"name": old.layer.name}
-        if layers.position(before) == layers.position(after):
-            changes |= layers.placement_of(old.layer)
-        layer = new_layer(pipeline, changes)
-        self.overlay = False
-        self._pipeline, self._live = pipeline, LiveLayer(self._viewer, layer, self._wake)
+        old, overlay = self._live, self._overlay
+        is_in_place = layers.position(self._pipeline.info()) == layers.position(pipeline.info())
+        layer = new_layer(pipeline, layers.placement_of(old.layer) if is_in_place else {})
+        self._overlay, self._drawn = None, None
+        if overlay is not None:
+            overlay.remove()
+        self._pipeline, self._live = pipeline, LiveLayer(self._viewer, layer, self._pulse.wake)
+        self._appearances[type(old.layer)] = old.appearance()
         # The new layer comes before the old one goes, or an empty viewer would reset its camera.
-        self._insert(self._viewer.layers.index(old.layer), visible=False)
+        self._insert(self._viewer.layers.index(old.layer))
         self._viewer.layers.remove(old.layer)
         old.close()
-        layer.name, layer.visible = changes["name"], old.layer.visible
+        kept = self._appearances.get(type(layer), {}) | {"name": old.layer.name}
+        if is_in_place and old.layer.locked_data_level is not None:
+            kept["locked_data_level"] = old.layer.locked_data_level
+        for name, value in (kept | {"visible": old.layer.visible}).items():
+            setattr(layer, name, value)
         self._viewer.layers.selection.active = layer
-        self.overlay = had_overlay
+        if overlay is not None:
+            self._overlay = Overlay(self._viewer, layer)
 
-    def _wake(self) -> None:
-        """Any thread may call this, as often as it likes."""
-        self._wants_survey = True
-        if not self._is_awake and not self._is_closed:
-            self._is_awake = True
-            # Qt may have gone down before the last worker has.
-            with contextlib.suppress(RuntimeError):
-                self._signals.woke.emit()
-
-    def _tick(self) -> None:
-        if self._is_closed:
-            self._timer.stop()
-            return
-        now, live = time.monotonic(), self._live
-        if now - self._moved_at > _DRAW_SECONDS:
-            live.has_moved = False
-        live.catch_up()
+    def _tick(self) -> bool:
+        if time.monotonic() - self._moved_at > _DRAW_SECONDS:
+            self._live.has_moved = False
+        self._live.catch_up(self._pipeline)
         self._report_problems()
-        is_done = live.is_done
-        if self._is_surveying:
-            return
-        if self._wants_survey or not is_done:
-            if now - self._surveyed_at >= _SURVEY_SECONDS:
-                self._start_survey()
-            return
-        self._timer.stop()
-        self._is_awake = False
-        if self._wants_survey:
-            self._wake()
+        return self._live.is_done
 
-    def _start_survey(self) -> None:
-        self._is_surveying, self._wants_survey, self._surveyed_at = True, False, time.monotonic()
-        screen, pipeline, surveyed = self._live.screen, self._pipeline, self._signals.surveyed
-        wish = None
+    def _start_survey(self, deliver: Callable[[Survey | None], None]) -> None:
+        screen, pipeline, wish = self._live.screen, self._pipeline, None
         if self._overlay is not None and self._live.layer.visible:
             wish = OverlayWish(self._shown_stage, self._live.axes, self._live.voxels_per_pixel)
 
@@ -208,13 +186,12 @@ class View:
             try:
                 survey = take_survey(screen, pipeline, wish)
             finally:
-                surveyed.emit(survey)
+                deliver(survey)
 
         screen.run_errand(errand)
 
-    def _on_survey(self, survey: Survey | None) -> None:
-        self._is_surveying = False
-        if self._is_closed or survey is None or survey.pipeline is not self._pipeline:
+    def _on_survey(self, survey: Survey) -> None:
+        if survey.pipeline is not self._pipeline:
             return
         self._survey = survey
         if survey.drawing is not None and survey.drawing.geometry.axes != self._live.axes:
@@ -237,17 +214,33 @@ class View:
 
     def _on_camera_moved(self) -> None:
         self._live.has_moved, self._moved_at = True, time.monotonic()
-        self._wake()
+        self._pulse.wake()
 
     def _on_axes_changed(self) -> None:
         if self._overlay is not None and self._drawn is not None:
             self._drawn = None
             self._overlay.draw(None)
-        self._wake()
+        self._pulse.wake()
 
     def _on_layer_moved(self) -> None:
         if self._overlay is not None:
             self._overlay.follow_image()
+
+    def _on_layer_renamed(self) -> None:
+        if self._overlay is not None:
+            self._overlay.follow_name()
+
+    def _on_layer_inserted(self, event: Any) -> None:
+        """A duplicate of the layer would block the window, so it gets a view of its own."""
+        is_known = any(event.value in view.layers for view in _views)
+        if not is_known and layers.pipeline_of(event.value) is self._pipeline:
+            View(self._pipeline, self._viewer, event.value)
+            event.value.refresh()
+
+    def _on_window_closed(self) -> None:
+        if not self._is_closed:
+            self._overlay = None
+            self._close()
 
     def _on_layer_removing(self) -> None:
         make_canvas_current(self._viewer)
@@ -260,7 +253,7 @@ class View:
 
     def _close(self) -> None:
         self._is_closed = True
-        self._timer.stop()
+        self._pulse.stop()
         self._live.close()
         for event, handler in self._connections:
             event.disconnect(handler)
@@ -283,7 +276,9 @@ def open_view(pipeline: Pipeline, viewer: Viewer | None, **changes: Any) -> View
     viewer = unwrapped(viewer) if viewer is not None else napari.current_viewer() or napari.Viewer()
     if QApplication.instance() is None:
         raise InputError("show needs a napari.Viewer with a window, not a bare ViewerModel")
-    return View(pipeline, viewer, new_layer(pipeline, changes))
+    view = View(pipeline, viewer, new_layer(pipeline, changes))
+    view.layers[0].visible = True
+    return view
 
 
 def views_in(viewer: Viewer) -> list[View]:

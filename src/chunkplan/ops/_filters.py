@@ -63,8 +63,13 @@ class Gaussian(KernelOp):
     def output_info(self, info: ArrayInfo) -> ArrayInfo:
         return replace(info, dtype=_real(info.dtype), kind="image")
 
-    def _at_level(self, info: ArrayInfo, finest: ArrayInfo) -> Self:
+    def _at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: str) -> Self:
         sigma = in_voxels(self.sigma, info, finest, f"{self.name}'s sigma")
+        if padding == "edge":
+            # Along an axis of one voxel every tap would read that voxel.
+            sigma = tuple(
+                each * (length > 1) for each, length in zip(sigma, info.shape, strict=True)
+            )
         return self.model_copy(update={"sigma": sigma})
 
     def _radius(self, sigma: float | str) -> int:

@@ -13,6 +13,7 @@ from chunkplan._viewer.layers import PLACEMENT, placement_of
 from chunkplan._viewer.napari_private import (
     IgnoresSliders,
     Layer,
+    PermutesVertices,
     Viewer,
     make_canvas_current,
     without_refresh,
@@ -33,6 +34,10 @@ class Image(IgnoresSliders, napari.layers.Image):  # type: ignore[misc]
         return extent._replace(step=np.full_like(extent.step, 1e30))
 
 
+class Surface(PermutesVertices, napari.layers.Surface):  # type: ignore[misc]
+    pass
+
+
 class Overlay:
     """It lies inside the image's extent, so the sliders and Reset View do not notice it."""
 
@@ -47,7 +52,7 @@ class Overlay:
             self.follow_image(self._data(None))
             return
         is_mesh = len(drawing.geometry.axes) > 2
-        cls = napari.layers.Surface if is_mesh else Image
+        cls = Surface if is_mesh else Image
         if isinstance(self.layer, cls):
             data, shown = self._data(drawing), self.layer.data
             if cls is Image and _place(drawing) == _place(before) and data.shape == shown.shape:
@@ -74,6 +79,13 @@ class Overlay:
             # The canvas takes the new place together with the data.
             self.layer.data = self.layer.data if data is None else data
 
+    def follow_name(self) -> None:
+        self.layer.name = self._name
+
+    @property
+    def _name(self) -> str:
+        return f"plan of {self._image.name}"
+
     def remove(self) -> None:
         self._remove(self.layer)
 
@@ -81,7 +93,7 @@ class Overlay:
         options = {"rgb": False, "projection_mode": "none"} if cls is Image else {"shading": "none"}
         layer = cls(
             data,
-            name=f"plan of {self._image.name}",
+            name=self._name,
             colormap=Colormap(colour_table(), name="chunk states", interpolation="zero"),
             contrast_limits=SHADE_LIMITS,
             blending="translucent_no_depth",

@@ -123,11 +123,11 @@ class ChunkplanWidget(QScrollArea):
     def _follow(self, view: View | None) -> None:
         if self.view is not None:
             self.view._signals.changed.disconnect(self._show_state)
-            self.view._signals.surveyed.disconnect(self._show_survey)
+            self.view._pulse.surveyed.disconnect(self._show_survey)
         self.view = view
         if view is not None:
             view._signals.changed.connect(self._show_state)
-            view._signals.surveyed.connect(self._show_survey, Qt.ConnectionType.QueuedConnection)
+            view._pulse.surveyed.connect(self._show_survey)
         else:
             self._edited = None
             self.op_list.set_ops([])
@@ -179,7 +179,7 @@ class ChunkplanWidget(QScrollArea):
         if self.view is None:
             self._show_survey()
         elif self.isVisible():
-            self.view._refresh_survey()
+            self.view._pulse.survey_now()
 
     def _on_overlay_clicked(self, is_checked: bool) -> None:
         if self.view is not None:
