@@ -21,6 +21,7 @@ from chunkplan.ops import Gaussian
 
 # Screen pixels per level-0 voxel: close enough to see nuclei.
 _MAGNIFICATION = 0.8
+_MOST_JUMPS = 5
 
 
 class RemoveBackground(Op):
@@ -40,12 +41,15 @@ class RemoveBackground(Op):
     def apply_batch(self, blocks: Any, boxes: Sequence[Box]) -> Any:
         from scipy import ndimage
 
+        if not self.radius:
+            return blocks
         side = 2 * self.radius + 1
         return ndimage.white_tophat(blocks, size=(1, 1, side, side))
 
     def _at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: str) -> Self:
         radius = round(self.radius * finest.voxel_size[-1] / info.voxel_size[-1])
-        return self.model_copy(update={"radius": max(radius, 1)})
+        # Where a nucleus is a voxel or so, it cannot be told from the background.
+        return self.model_copy(update={"radius": radius if radius > 1 or info == finest else 0})
 
 
 def demo_pipeline() -> Pipeline:
@@ -58,20 +62,24 @@ def present(view: View, viewer: Viewer) -> None:
 
 
 def tour(app: App, screenshot: Path) -> None:
-    """Pan as a user would, and take a picture while the last view is still being computed."""
+    """Pan as a user would, and then jump in z and take a picture while that is being computed."""
     app.settle()
     for _ in range(10):
         app.pan(pixels=150)
         pause(milliseconds=40)
-    app.settle()
-    app.pan(pixels=500)
-    wait_until(lambda: app.view.done or _shows_work(app.view))
+    for _ in range(_MOST_JUMPS):
+        app.settle()
+        app.viewer.dims.set_current_step(0, app.viewer.dims.current_step[0] + 40)
+        wait_until(lambda: app.view.done or _shows_work(app.view))
+        if not app.view.done:
+            break
     app.screenshot(screenshot)
     app.settle()
 
 
 def _shows_work(view: View) -> bool:
-    return view._drawn is not None and bool(view._drawn.stage.running)
+    stage = view._drawn.stage if view._drawn else None
+    return stage is not None and bool(stage.running) and 0 < len(stage.held) < len(stage.compute)
 
 
 def open_sample() -> list[tuple[Any, dict[str, Any], str]]:
