@@ -76,8 +76,12 @@ def test_the_window_does_not_need_the_scheduler_s_lock(viewer, engine, qtbot, se
 
 def test_chunks_appear_centre_first_over_a_preview(slicing, viewer, engine, gate, until, settle):
     levels = [np.full((2048 >> i, 2048 >> i), 10 * (i + 1), np.uint8) for i in range(5)]
+    source = cp.open(levels)
+    # With the source held, no job overtakes another by getting its input first.
+    for level in range(source.num_levels):
+        cp.Pipeline(source, engine=engine).read(level)
     gate.open()
-    view = cp.show(cp.Pipeline(levels, [probe(gate, slots=1)], 128, engine=engine), viewer)
+    view = cp.show(cp.Pipeline(source, [probe(gate, slots=1)], 128, engine=engine), viewer)
     look_at(viewer, (64, 64), 8)
     settle(view)
     gate.shut()
