@@ -55,7 +55,7 @@ def test_the_window_never_waits_for_a_read_or_an_op(
         viewer.dims.set_current_step(0, 1)
         view.pipeline = cp.Pipeline(view.pipeline.source, [probe(calls)], engine=engine)
         qtbot.wait(60)
-    assert gate.inside
+    gate.wait_for_calls(1)
     assert not view.done
     gate.open()
     settle(view)
@@ -118,6 +118,7 @@ def test_leaving_a_view_drops_its_work(slicing, viewer, engine, gate, until, set
     view = cp.show(p, viewer)
     look_at(viewer, (500, 500), 1.5)
     until(lambda: view.plan and view.plan.level == 0 and p.stats()["probe"].queued > 40)
+    until(lambda: gate.inside)
     dropped = p.stats()["probe"].dropped
     look_at(viewer, (7000, 7000), 1.5)
     until(lambda: p.stats()["probe"].dropped > dropped + 40)
@@ -130,7 +131,7 @@ def test_leaving_a_view_drops_its_work(slicing, viewer, engine, gate, until, set
 def test_a_hidden_layer_wants_nothing_and_catches_up(slicing, viewer, engine, gate, until, settle):
     p = cp.Pipeline(noise((4, 300, 300)), [probe(gate, slots=1)], (1, 64, 64), engine=engine)
     view = cp.show(p, viewer)
-    until(lambda: p.stats()["probe"].queued)
+    until(lambda: gate.inside and p.stats()["probe"].queued)
     view.layers[0].visible = False
     until(lambda: not p.stats()["probe"].queued)
     viewer.dims.set_current_step(0, 3)
@@ -337,7 +338,7 @@ def test_a_slider_outside_the_volume_drops_its_work(slicing, viewer, engine, gat
     p = cp.Pipeline(noise((4, 200, 200)), [probe(gate, slots=1)], (1, 64, 64), engine=engine)
     view = cp.show(p, viewer)
     viewer.reset_view()
-    until(lambda: p.stats()["probe"].queued)
+    until(lambda: gate.inside and p.stats()["probe"].queued)
     viewer.dims.set_current_step(0, 20)
     settle(view)
     assert view.plan is None
@@ -384,7 +385,7 @@ def test_closing_the_window_closes_the_view(viewer, engine, gate, until):
     p = cp.Pipeline(noise((200, 200)), [probe(gate, slots=1)], 64, engine=engine)
     view = cp.show(p, other)
     view.overlay = True
-    until(lambda: p.stats()["probe"].queued)
+    until(lambda: gate.inside and p.stats()["probe"].queued)
     napari_private.qt_window(other).close()
     until(lambda: not view.layers and not p.stats()["probe"].queued)
 
