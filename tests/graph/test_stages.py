@@ -61,6 +61,7 @@ def test_tiling_follows_the_request(engine, box, tile):
 def test_some_stages_keep_one_grid(engine, settings):
     p = cp.Pipeline(virtual((512,) * 3, (32, 64, 64)), [probe(Gate(), **settings)], engine=engine)
     assert {p.plan(0, box).stages[-1].chunks for box in (3, np.s_[:, 3], None)} == {(32, 64, 64)}
+    assert p.info().chunks == (32, 64, 64)
 
 
 def test_a_fixed_block_is_given_whole_even_in_a_smaller_volume(engine):

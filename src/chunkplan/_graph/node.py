@@ -19,7 +19,7 @@ from chunkplan._graph.source_stage import SourceStage
 from chunkplan._graph.stage import Resources, Stage
 from chunkplan._graph.step import Step
 from chunkplan._grid import ArrayInfo, Shape
-from chunkplan._grid.info import spatial_axes, whole_per_axis
+from chunkplan._grid.info import whole_per_axis
 
 # A storage chunk past either limit is held in parts.
 _MOST_SOURCE_CHUNK_BYTES = 64 * 2**20
@@ -111,8 +111,10 @@ class OpNode(Node):
 
     def info(self, level: int) -> ArrayInfo:
         info = self._steps_at(level)[-1].gives
-        chunks = self._fixed_chunks(level) or tiling.tile_for(info, info.shape)
-        return replace(info, chunks=chunks)
+        chunks = self._fixed_chunks(level)
+        if chunks is None and self._group.has_fixed_grid:
+            chunks = tiling.like_storage(info, self.upstream[0].info(level).chunks)
+        return replace(info, chunks=chunks or tiling.tile_for(info, info.shape))
 
     def _steps_at(self, level: int) -> list[Step]:
         if level not in self._steps:
@@ -139,8 +141,7 @@ class OpNode(Node):
             info = steps[0].takes
             if self._group.has_fixed_grid:
                 storage = self.upstream[0].stage(level, tile, resources).grid.chunks
-                sides = {axis: storage[axis] for axis in spatial_axes(info.axes)}
-                tile = wanted = tiling.with_spatial_sides(info, sides)
+                tile = wanted = tiling.like_storage(info, storage)
             else:
                 wanted = tiling.widened(tile, total_halo(steps), info.shape)
             upstream = self.inputs[0].stage(level, tile, resources)

@@ -38,6 +38,10 @@ def with_spatial_sides(info: ArrayInfo, sides: dict[int, int]) -> Shape:
     )
 
 
+def like_storage(info: ArrayInfo, storage: Shape) -> Shape:
+    return with_spatial_sides(info, {axis: storage[axis] for axis in spatial_axes(info.axes)})
+
+
 def widened(tile: Shape, halo: Shape, shape: Shape) -> Shape:
     """Grow a tile's wide sides until the halo is no longer most of its block."""
     return tuple(
