@@ -15,7 +15,7 @@ from chunkplan._graph.levels import Level
 from chunkplan._graph.source import Source
 from chunkplan._graph.stage import Lookup, Stage
 from chunkplan._grid import Box, ChunkGrid, Index, Shape
-from chunkplan._grid.box import slices_within
+from chunkplan._grid.box import slices_within, whole
 
 # A subsampled chunk is read in parts that each touch about this many storage chunks per axis.
 _STORAGE_CHUNKS_PER_PART = 8
@@ -75,7 +75,7 @@ class SourceStage(Stage):
             for chunk, step in zip(storage, self._level.steps, strict=True)
         )
         array = np.empty(box.shape, self.dtype)
-        origin = Box((0,) * len(part), self.grid.shape)
+        origin = whole(self.grid.shape)
         for _, _, place in ChunkGrid(self.grid.shape, part).pieces(box, origin):
             if cancelled():
                 raise Cancelled

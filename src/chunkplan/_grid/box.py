@@ -104,13 +104,17 @@ def _checked(box: Box) -> Box:
         raise InputError(f"a box is made of whole numbers, not {box!r}") from None
 
 
-def _from_slices(items: list[Any], shape: Shape) -> Box:
+def spelled_out(items: list[Any], unnamed: int) -> list[Any]:
+    """An index with `unnamed` full slices in place of its first ellipsis, or at its end."""
     at = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
-    before, after = items[:at], items[at + 1 :]
-    unnamed = len(shape) - len(before) - len(after)
-    if unnamed < 0:
-        raise InputError(f"the box has {len(shape) - unnamed} axes, but the shape is {shape}")
-    spans = map(_span, [*before, *[slice(None)] * unnamed, *after], shape)
+    return [*items[:at], *[slice(None)] * unnamed, *items[at + 1 :]]
+
+
+def _from_slices(items: list[Any], shape: Shape) -> Box:
+    named = len(spelled_out(items, 0))
+    if named > len(shape):
+        raise InputError(f"the box has {named} axes, but the shape is {shape}")
+    spans = map(_span, spelled_out(items, len(shape) - named), shape)
     return Box(*zip(*spans, strict=True))
 
 

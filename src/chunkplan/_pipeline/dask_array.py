@@ -37,10 +37,12 @@ class LazyArray(da.Array):
     _original_name: str | None = None
 
     def __getitem__(self, key: Any) -> Any:
-        window = self._window.narrowed(key) if self._is_unchanged else None
+        if not self._is_unchanged:
+            return super().__getitem__(key)
+        window = self._window.narrowed(key)
         if window is None:
             # Ordinary dask computes whole blocks, so they are first cut down to the planes asked.
-            basic, rest = split_key(key, self.shape) if self._is_unchanged else (None, key)
+            basic, rest = split_key(key, self.shape)
             return da.Array.__getitem__(self if basic is None else self[basic], rest)
         slicer = display_slicer.get()
         stand_in = None if slicer is None else slicer(window)

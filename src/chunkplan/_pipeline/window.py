@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from chunkplan._grid import Box, Shape
+from chunkplan._grid.box import spelled_out
 
 if TYPE_CHECKING:
     from chunkplan._pipeline.pipeline import Pipeline
@@ -39,12 +40,10 @@ class Window:
     def narrowed(self, key: Any) -> Window | None:
         """The window that `key` picks, or None unless `key` is ints and slices with no step."""
         items = list(key) if isinstance(key, tuple) else [key]
-        at = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
-        before, after = items[:at], items[at + 1 :]
-        unnamed = self.ndim - len(before) - len(after)
-        if unnamed < 0 or not all(map(_is_basic, before + after)):
+        named = spelled_out(items, 0)
+        if len(named) > self.ndim or not all(map(_is_basic, named)):
             return None
-        remaining = iter([*before, *[slice(None)] * unnamed, *after])
+        remaining = iter(spelled_out(items, self.ndim - len(named)))
         try:
             picks = tuple(p[next(remaining)] if isinstance(p, range) else p for p in self.picks)
         except IndexError:
@@ -65,8 +64,7 @@ def split_key(key: Any, shape: Shape) -> tuple[tuple[slice, ...] | None, Any]:
     if not all(item is None or item is ... or _takes_one_axis(item) for item in items):
         return None, key
     unnamed = len(shape) - sum(map(_takes_one_axis, items))
-    at = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
-    items[at : at + 1] = [slice(None)] * unnamed
+    items = spelled_out(items, unnamed)
     if unnamed < 0 or any(item is Ellipsis for item in items):
         return None, key
     basic: list[slice] = []

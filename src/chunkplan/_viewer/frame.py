@@ -15,7 +15,7 @@ from chunkplan._pipeline.window import Window
 from chunkplan._schedule.work import Outcome
 
 _SAMPLES_PER_CHUNK = 2048
-_COLOURS = 4
+MOST_COLOURS = 4
 _STRIPE_VOXELS = 8
 
 
@@ -142,7 +142,7 @@ def _resampled(picture: NDArray[Any], picks: list[NDArray[Any]]) -> NDArray[Any]
 
 
 def _sample(values: NDArray[Any]) -> NDArray[Any]:
-    wide = [side > _COLOURS for side in values.shape]
+    wide = [side > MOST_COLOURS for side in values.shape]
     step = max(1, int((values.size / _SAMPLES_PER_CHUNK) ** (1 / max(sum(wide), 1))))
     picks = tuple(slice(None, None, step if is_wide else 1) for is_wide in wide)
     return np.array(values[picks].flat)

@@ -102,8 +102,7 @@ class LiveLayer:
         self.screen.stripes = (limits[0], limits[1])
 
     def _around_slice(self) -> AbstractContextManager[None]:
-        axes = self.axes
-        return self.screen.slicing(axes, is_3d=len(axes) > 2)
+        return self.screen.slicing(self.axes)
 
     def _on_draw(self, corners: NDArray[Any], pixels: NDArray[Any], axes: Sequence[int]) -> None:
         visible: dict[int, tuple[int, int]] = {}

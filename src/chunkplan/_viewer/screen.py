@@ -24,7 +24,7 @@ from chunkplan._pipeline.window import Window
 from chunkplan._schedule.driver import Driver
 from chunkplan._schedule.work import Claim, Outcome, Tier
 from chunkplan._viewer.first_paint import check_size, fill_from_coarser_levels, next_frame
-from chunkplan._viewer.frame import Frame, rescaled
+from chunkplan._viewer.frame import MOST_COLOURS, Frame, rescaled
 
 # A preview is cheap if it is at most this share of the chunks that it stands in for.
 _PREVIEW_SHARE = 1 / 4
@@ -69,14 +69,14 @@ class Screen:
         self._claims: dict[Driver, list[Claim]] = {}
 
     @contextmanager
-    def slicing(self, axes: tuple[int, ...], is_3d: bool) -> Iterator[None]:
+    def slicing(self, axes: tuple[int, ...]) -> Iterator[None]:
         """Around one of napari's slices, which reads the image and then a thumbnail."""
         reads: list[NDArray[Any]] = []
 
         def read(window: Window) -> NDArray[Any]:
             if len(reads) > 1:
                 return np.asarray(window)
-            reads.append(_thumbnail(reads[0]) if reads else self._show(window, axes, is_3d))
+            reads.append(_thumbnail(reads[0]) if reads else self._show(window, axes))
             return reads[-1]
 
         # Anything else that is read meanwhile, by an event handler say, is exact.
@@ -147,7 +147,7 @@ class Screen:
         if (error := errand.exception()) is not None:
             self.fail(error)
 
-    def _show(self, window: Window, axes: tuple[int, ...], is_3d: bool) -> NDArray[Any]:
+    def _show(self, window: Window, axes: tuple[int, ...]) -> NDArray[Any]:
         if not window.box.size:
             self._aim(None)
             return _blank(window)
@@ -155,7 +155,7 @@ class Screen:
             frame = self.target.frame if self.target and axes == self._axes else None
             if frame is None or not _is_same(frame.window, window):
                 try:
-                    check_size(window, is_3d)
+                    check_size(window, is_3d=len(axes) > 2)
                     frame = next_frame(window, frame, axes)
                 except ChunkplanError as error:
                     self._aim(None)
@@ -266,10 +266,14 @@ def _is_same(a: Window, b: Window) -> bool:
 
 def _blank(window: Window) -> NDArray[Any]:
     """napari takes a slice of any size, if it has the right axes and colours."""
-    return np.zeros([max(1, side) if side <= 4 else 1 for side in window.shape], window.dtype)
+    return np.zeros(
+        [max(1, side) if side <= MOST_COLOURS else 1 for side in window.shape], window.dtype
+    )
 
 
 def _thumbnail(image: NDArray[Any]) -> NDArray[Any]:
     """The view itself in miniature, so that a thumbnail starts no work."""
     step = max(1, max(image.shape) // _THUMBNAIL_SIDE)
-    return image[tuple(slice(None, None, step if side > 4 else 1) for side in image.shape)]
+    return image[
+        tuple(slice(None, None, step if side > MOST_COLOURS else 1) for side in image.shape)
+    ]
