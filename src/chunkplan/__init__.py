@@ -9,6 +9,7 @@ from chunkplan._errors import Cancelled, ChunkplanError
 from chunkplan._graph.cancel import cancelled
 from chunkplan._graph.op import Op
 from chunkplan._graph.source import Source
+from chunkplan._graph.user_kernel import kernel
 from chunkplan._grid import ArrayInfo, Box
 from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.open import open  # noqa: A004
@@ -29,6 +30,7 @@ __all__ = [
     "Pipeline",
     "Source",
     "cancelled",
+    "kernel",
     "open",
     "ops",
     "show",

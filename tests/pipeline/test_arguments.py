@@ -32,7 +32,7 @@ DATA = noise((2, 4, 8, 8))
         (lambda: cp.Engine(memory="lots"), "memory must be"),
         (lambda: cp.Engine(memory=0), "memory must be"),
         (lambda: cp.Engine(workers=0), "workers must be"),
-        (lambda: parse_op("blur"), "no op 'blur'; the ops are gaussian, threshold"),
+        (lambda: parse_op("blur"), "no op 'blur'; the ops are gaussian, mean, "),
         (lambda: parse_op("gaussian:sigma=1,sigma=2"), "given twice"),
         (lambda: parse_op("gaussian:self=1"), "no parameter 'self'"),
         (lambda: parse_op("gaussian:sigma="), "sigma cannot be None"),

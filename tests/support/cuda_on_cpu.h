@@ -1,27 +1,65 @@
 // Lets g++ build our CUDA source. Threads run one after another, which is enough for kernels
-// with no shared memory and no barriers.
-#include <cmath>
-#include <utility>
-using std::fabs;
-using std::fma;
+// with no shared memory and no barriers. It includes nothing, since headers take most of a build.
 
 #define __global__
-struct Dim { unsigned x, y; };
-static thread_local Dim threadIdx, blockIdx, blockDim, gridDim;
+#define __device__
+#define __noinline__ __attribute__((noinline))
+#define UNCHECKED __attribute__((no_sanitize_address))
 
-template <class... Parameters>
-void run(void (*kernel)(Parameters...), const unsigned* sizes, void** values, const int* widths,
-         int count, int* is_mismatch) {
+#define ONE(name) extern "C" double name(double); extern "C" float name##f(float);
+#define TWO(name) extern "C" double name(double, double); extern "C" float name##f(float, float);
+ONE(fabs) ONE(sqrt) ONE(floor) ONE(ceil) ONE(trunc) ONE(rint) ONE(cbrt) ONE(erf) ONE(erfc)
+ONE(exp) ONE(exp2) ONE(expm1) ONE(log) ONE(log2) ONE(log10) ONE(log1p) ONE(tgamma) ONE(lgamma)
+ONE(sin) ONE(cos) ONE(tan) ONE(asin) ONE(acos) ONE(atan)
+ONE(sinh) ONE(cosh) ONE(tanh) ONE(asinh) ONE(acosh) ONE(atanh)
+TWO(pow) TWO(atan2) TWO(hypot) TWO(fmod) TWO(copysign)
+extern "C" double fma(double, double, double);
+extern "C" float fmaf(float, float, float);
+
+#define BITCAST(name, To, From) inline To name(From x) { return __builtin_bit_cast(To, x); }
+BITCAST(__int_as_float, float, int) BITCAST(__longlong_as_double, double, long long)
+BITCAST(__float_as_int, int, float) BITCAST(__double_as_longlong, long long, double)
+
+inline void atomicAdd(unsigned long long* at, unsigned long long value) { *at += value; }
+inline void atomicMax(long long* at, long long value) { if (value > *at) *at = value; }
+
+struct Dim { unsigned x, y, z; };
+static Dim threadIdx, blockIdx, blockDim, gridDim;
+
+// g++ calls these at each load and store, which must be inside an argument or on the stack.
+struct Span { char *start, *stop; };
+static const Span* spans;
+static int span_count, stray_accesses;
+
+UNCHECKED static inline void check(char* at, long bytes) {
+    for (int i = 0; i < span_count; ++i)
+        if (spans[i].start <= at && at + bytes <= spans[i].stop) return;
+    const long from_stack = at - (char*)__builtin_frame_address(0);
+    stray_accesses += from_stack < 0 || from_stack > 1 << 16;
+}
+#define HOOKS(n) \
+    extern "C" UNCHECKED void __asan_load##n##_noabort(char* at) { check(at, n); } \
+    extern "C" UNCHECKED void __asan_store##n##_noabort(char* at) { check(at, n); }
+HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8)
+
+template <int... I> struct Indices {};
+
+template <class... Pointers, int... I>
+UNCHECKED void call(void (*kernel)(Pointers...), const Span* arrays, Indices<I...>) {
+    kernel((Pointers)arrays[I].start...);
+}
+
+// Returns the number of stray accesses, or -1 if the arguments do not fit the parameters.
+template <class... Pointers>
+UNCHECKED int run_grid(void (*kernel)(Pointers...), const Dim* sizes, const Span* arrays,
+                       const int* widths, int count) {
     int i = 0;
-    *is_mismatch = count != sizeof...(Parameters) || (... || (widths[i++] != sizeof(Parameters)));
-    if (*is_mismatch) return;
-    gridDim = {sizes[0], sizes[1]};
-    blockDim = {sizes[2], sizes[3]};
-    [&]<int... I>(std::integer_sequence<int, I...>) {
-        for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y)
-            for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x)
-                for (threadIdx.y = 0; threadIdx.y < blockDim.y; ++threadIdx.y)
-                    for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x)
-                        kernel(*static_cast<Parameters*>(values[I])...);
-    }(std::make_integer_sequence<int, sizeof...(Parameters)>{});
+    if (count != sizeof...(Pointers) || (... || (widths[i++] != sizeof(*Pointers())))) return -1;
+    gridDim = sizes[0], blockDim = sizes[1];
+    spans = arrays, span_count = count, stray_accesses = 0;
+#define EACH(index, size, axis) for (index.axis = 0; index.axis < size.axis; ++index.axis)
+    EACH(blockIdx, gridDim, z) EACH(blockIdx, gridDim, y) EACH(blockIdx, gridDim, x)
+        EACH(threadIdx, blockDim, z) EACH(threadIdx, blockDim, y) EACH(threadIdx, blockDim, x)
+            call(kernel, arrays, Indices<__integer_pack(sizeof...(Pointers))...>{});
+    return stray_accesses;
 }

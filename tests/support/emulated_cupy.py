@@ -1,23 +1,34 @@
 """Stands in for CuPy, and runs the real CUDA source on the CPU, built by g++.
 
 It is as strict as a GPU where that matters: device arrays do not convert to NumPy, a launch
-checks its arguments' widths and its grid, and a kernel that writes outside its arrays is caught.
-It says nothing of streams, races or speed.
+checks its arguments and its grid, and a kernel that reads or writes outside its arrays is caught.
+Every source must also pass NVRTC. It says nothing of streams, races or speed.
 """
 
 import contextlib
 import ctypes
 import functools
+import math
 import subprocess
 import tempfile
+import threading
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 
+from tests.support import nvrtc
+
 HEADER = Path(__file__).with_name("cuda_on_cpu.h")
-GUARD_BYTES, GUARD = 4096, 0xFF
+FLAGS = [
+    *("-std=c++20", "-O1", "-march=native", "-fno-strict-aliasing", "-shared", "-fPIC"),
+    *("-nostdlib", "-Wl,-Bsymbolic", "-include", HEADER, "-fsanitize=kernel-address"),
+    "--param=asan-instrumentation-with-call-threshold=0",
+]
 launches = []
+"""The source of each kernel launched."""
+_one_at_a_time = threading.Lock()
 
 
 class ndarray:
@@ -71,58 +82,62 @@ def empty(shape, dtype):
     return ndarray(np.full(shape, 77, dtype))
 
 
+def full(shape, value, dtype):
+    return ndarray(np.full(shape, value, dtype))
+
+
 @functools.cache
-def _built(source, name):
+def _built(source, name, options):
     entry = f"""
-    extern "C" void launch(const unsigned* s, void** v, const int* w, int n, int* is_mismatch) {{
-        run({name}, s, v, w, n, is_mismatch);
+    extern "C" int launch(const Dim* sizes, const Span* arrays, const int* widths, int count) {{
+        return run_grid({name}, sizes, arrays, widths, count);
     }}"""
     with tempfile.TemporaryDirectory() as folder:
-        library = Path(folder, "kernel.so")
-        flags = ["-std=c++20", "-O1", "-ffp-contract=off", "-shared", "-fPIC", "-include", HEADER]
-        command = ["g++", *flags, "-x", "c++", "-", "-o", library]
-        subprocess.run(command, input=source + entry, text=True, check=True)
+        code, library = Path(folder, "kernel.cpp"), Path(folder, "kernel.so")
+        code.write_text(source + entry)
+        contraction = "off" if "--fmad=false" in options else "fast"
+        command = ["g++", *FLAGS, f"-ffp-contract={contraction}", code, "-o", library, "-lm"]
+        with subprocess.Popen(command) as build:
+            if nvrtc.library() is not None:
+                status, log, _ = nvrtc.compiled(source, options=options)
+                assert status == 0, log
+                assert "warning" not in log, log
+        assert build.returncode == 0
         return ctypes.CDLL(str(library)).launch
 
 
 class RawKernel:
-    def __init__(self, source, name):
-        self._source, self._name = source, name
+    def __init__(self, source, name, options=()):
+        self.source, self._name, self._options = source, name, options
 
     def compile(self):
-        self._launch = _built(self._source, self._name)
+        self._launch = _built(self.source, self._name, self._options)
 
     def __call__(self, grid, block, arguments):
-        grid, block = (*grid, 1)[:2], (*block, 1)[:2]
         assert min(grid) > 0
-        assert grid[1] <= 65_535
-        assert 0 < block[0] * block[1] <= 1024
-        launches.append(self._name)
-        # Between guards that read as NaN or -1, so that a stray read spoils the result.
-        guarded = {i: _guarded(a._host) for i, a in enumerate(arguments) if isinstance(a, ndarray)}
-        values = [
-            np.array(guarded[i].ctypes.data + GUARD_BYTES if i in guarded else argument)
-            for i, argument in enumerate(arguments)
-        ]
-        is_mismatch = ctypes.c_int()
-        self._launch(
-            (ctypes.c_uint * 4)(*grid, *block),
-            (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values)),
-            (ctypes.c_int * len(values))(*(value.nbytes for value in values)),
-            len(values),
-            ctypes.byref(is_mismatch),
-        )
-        assert not is_mismatch.value, "the arguments do not fit the kernel's parameters"
-        for i, memory in guarded.items():
-            assert (memory[:GUARD_BYTES] == GUARD).all()
-            assert (memory[-GUARD_BYTES:] == GUARD).all()
-            arguments[i]._host.reshape(-1).view(np.uint8)[:] = memory[GUARD_BYTES:-GUARD_BYTES]
+        assert max(grid[1:]) <= 65_535
+        assert 0 < math.prod(block) <= 1024
+        launches.append(self.source)
+        arrays = [argument._host for argument in arguments]
+        assert all(each.flags.c_contiguous and each.dtype.isnative for each in arrays)
+        ends = [each.ctypes.data + end for each in arrays for end in (0, each.nbytes)]
+        with _one_at_a_time:
+            strays = self._launch(
+                (ctypes.c_uint * 6)(*grid, *block),
+                (ctypes.c_void_p * len(ends))(*ends),
+                (ctypes.c_int * len(arrays))(*(each.itemsize for each in arrays)),
+                len(arrays),
+            )
+        assert strays >= 0, "the arguments do not fit the kernel's parameters"
+        assert strays == 0, "the kernel went outside its arrays"
 
 
-def _guarded(host):
-    assert host.flags.c_contiguous
-    assert host.dtype.isnative
-    return np.pad(host.reshape(-1).view(np.uint8), GUARD_BYTES, constant_values=GUARD)
+class Event:
+    def record(self):
+        self.seconds = time.perf_counter()
+
+    def synchronize(self):
+        pass
 
 
 class Stream(contextlib.nullcontext):
@@ -135,7 +150,9 @@ class Stream(contextlib.nullcontext):
 
 cuda = SimpleNamespace(
     Device=contextlib.nullcontext,
+    Event=Event,
     Stream=Stream,
+    get_elapsed_time=lambda start, end: 1000 * (end.seconds - start.seconds),
     get_current_stream=Stream,
     runtime=SimpleNamespace(
         getDeviceCount=lambda: 1, getDeviceProperties=lambda number: {"name": b"Emulated GPU"}

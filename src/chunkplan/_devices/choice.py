@@ -43,6 +43,15 @@ class DeviceChoice:
         """False until the probe has finished."""
         return self._device is not CPU
 
+    @property
+    def so_far(self) -> Device:
+        """The CPU until the probe has finished."""
+        return self._device
+
+    @property
+    def is_settled(self) -> bool:
+        return self._settled.is_set()
+
     def wait(self) -> Device:
         self._settled.wait()
         return self._device

@@ -9,20 +9,28 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from chunkplan._devices.device import Array, Device
+from chunkplan._devices.cuda_kernel import CudaKernel
+from chunkplan._devices.device import Array, Device, Launch
 from chunkplan._errors import DeviceError
-from chunkplan._kernels.compiled import Kernel, kernel_for
-from chunkplan._kernels.gpu import cuda_source
+from chunkplan._grid import Shape
+from chunkplan._kernels import cache
+from chunkplan._kernels.algebra import apply
+from chunkplan._kernels.image import Image, combined
+from chunkplan._kernels.ir import Node
+from chunkplan._kernels.layout import COLUMNS, PLANES, ROWS, Sweep
+from chunkplan._kernels.program import Program
+from chunkplan._kernels.template import Template
 
 _THREADS_PER_BLOCK = 256
 _WARP = 32
-# CUDA's limit on a grid's y. The kernels stride over whatever a grid does not reach.
-_MOST_BLOCKS = 65_535
+# Enough to fill any GPU several times. Threads stride over the rest, and so read a frame less.
+_MOST_BLOCKS = 8192
 
 
 class Cuda(Device):
+    _interleaves = False
+
     def __init__(self, number: int) -> None:
         import cupy
 
@@ -31,20 +39,23 @@ class Cuda(Device):
         self._number = number
         # CuPy pools memory per stream, so streams are reused rather than tied to threads.
         self._free_streams: deque[Any] = deque()
-        self._weights_on_device = functools.lru_cache(maxsize=256)(self._upload_weights)
 
     def probe(self) -> str:
         """Run a real kernel, since a device can be present while compiling fails."""
-        runtime = self.xp.cuda.runtime
-        count = runtime.getDeviceCount()
+        count = self.xp.cuda.runtime.getDeviceCount()
         if self._number >= count:
             raise DeviceError(f"there is no {self.name}; this machine has {count} CUDA device(s)")
+        source = Image(np.dtype(np.uint8))
         with self.session():
-            voxels = self.take(np.arange(4, dtype=np.uint8))
-            mask = self.in_range(voxels, np.array([1, 2])).get()
-        if mask.tolist() != [0, 1, 1, 0]:
+            voxels = self.take(np.arange(4, dtype=np.uint8)[None])
+            squares = self.run(Program(source, combined(_square, source), (1,)), voxels).get()
+        if squares.tolist() != [[0, 1, 4, 9]]:
             raise DeviceError("a test kernel gave a wrong result")
-        return str(runtime.getDeviceProperties(self._number)["name"].decode())
+        return self._model
+
+    @functools.cached_property
+    def _model(self) -> str:
+        return str(self.xp.cuda.runtime.getDeviceProperties(self._number)["name"].decode())
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -63,38 +74,34 @@ class Cuda(Device):
     def take(self, array: Array) -> Array:
         return self.xp.asarray(array)
 
-    def _smooth(self, source: Array, target: Array, weights: NDArray[Any], step: int) -> None:
-        rows, length = target.shape
-        wide = min(_THREADS_PER_BLOCK, -(-length // _WARP) * _WARP)
-        tall = _THREADS_PER_BLOCK // wide
-        taps = self._weights_on_device(weights.tobytes(), weights.dtype)
-        sizes = (np.int32(len(weights) - 1), np.int64(step), np.int64(rows), np.int64(length))
-        self._kernel("smooth", source.dtype, target.dtype)(
-            (_blocks(length, wide), _blocks(rows, tall)),
-            (wide, tall),
-            (source, target, taps, *sizes),
-        )
+    def is_ready(self, program: Program) -> bool:
+        return all(cache.ready((self, each.template.key)) for each in program.passes)
 
-    def _in_range(self, source: Array, target: Array, bounds: NDArray[Any]) -> None:
-        self._kernel("in_range", source.dtype, np.dtype(np.float32))(
-            (_blocks(source.size, _THREADS_PER_BLOCK),),
-            (_THREADS_PER_BLOCK,),
-            (source, target, bounds[0], bounds[1], np.int64(source.size)),
-        )
+    def prepare(self, program: Program) -> None:
+        with self.xp.cuda.Device(self._number):
+            for each in program.passes:
+                self._kernel(each.template)
 
-    def _upload_weights(self, raw: bytes, dtype: np.dtype[Any]) -> Array:
-        weights = self.xp.asarray(np.frombuffer(raw, dtype))
-        # Other streams will read them.
+    def shared_calls(self, template: Template) -> str:
+        kernel: CudaKernel | None = cache.ready((self, template.key))
+        if kernel is None or kernel.milliseconds is None:
+            return "shared or inline, whichever is faster at the first launch"
+        times = ", ".join(f"{name} {time:.3g} ms" for name, time in kernel.milliseconds.items())
+        return f"{kernel.winner} (timed: {times})"
+
+    def _launch_for(self, program: Program, sweep: Sweep) -> Launch:
+        (number,), (words,) = sweep.numbers, sweep.frames
+        each = program.passes[number]
+        kernel, frame = self._kernel(each.template), self.take(words)
+        # Other streams will read it.
         self.xp.cuda.get_current_stream().synchronize()
-        return weights
+        grid, block = _geometry(int(words[PLANES]), int(words[ROWS]), int(words[COLUMNS]))
+        arrays = (number + 1, *each.buffers)
+        return lambda buffers: kernel.launch(grid, block, frame, *(buffers[i] for i in arrays))
 
-    def _kernel(self, name: str, voxel: np.dtype[Any], real: np.dtype[Any]) -> Kernel:
-        def build() -> Kernel:
-            kernel = self.xp.RawKernel(cuda_source(name, voxel, real), name)
-            kernel.compile()
-            return kernel  # type: ignore[no-any-return]
-
-        return kernel_for((self, name, voxel, real), build)
+    def _kernel(self, template: Template) -> CudaKernel:
+        key = (self, template.key)
+        return cache.kernel_for(key, lambda: CudaKernel(self.xp, self._model, template))
 
 
 @functools.cache
@@ -102,5 +109,13 @@ def cuda_device(number: int) -> Cuda:
     return Cuda(number)
 
 
-def _blocks(threads: int, per_block: int) -> int:
-    return min(-(-threads // per_block), _MOST_BLOCKS)
+def _square(x: Node) -> Node:
+    return apply("mul", x, x)
+
+
+def _geometry(planes: int, rows: int, columns: int) -> tuple[Shape, Shape]:
+    wide = min(_THREADS_PER_BLOCK, -(-columns // _WARP) * _WARP)
+    tall = min(_THREADS_PER_BLOCK // wide, rows)
+    across = min(-(-columns // wide), _MOST_BLOCKS)
+    down = min(-(-rows // tall), _MOST_BLOCKS // across)
+    return (across, down, min(planes, _MOST_BLOCKS // (across * down))), (wide, tall, 1)

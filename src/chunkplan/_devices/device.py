@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+
+from chunkplan._grid import Shape
+from chunkplan._kernels.layout import Sweep, lay_out
+from chunkplan._kernels.program import Program
+from chunkplan._kernels.template import Template
 
 Array: TypeAlias = Any
 """A NumPy array on the CPU, a CuPy array on a GPU."""
+Launch: TypeAlias = Callable[[list[Array]], None]
+"""Runs a sweep, given all of a program's buffers."""
+
+_MOST_SHAPES_KEPT = 64
 
 
 class Device(ABC):
     name: str
     xp: Any
     """The array module: numpy or cupy."""
+    _interleaves: bool
 
     @abstractmethod
     def session(self) -> AbstractContextManager[object]:
@@ -28,38 +37,51 @@ class Device(ABC):
         """The array on this device, copied only if it is elsewhere."""
 
     @abstractmethod
-    def _smooth(self, source: Array, target: Array, weights: NDArray[Any], step: int) -> None: ...
+    def is_ready(self, program: Program) -> bool:
+        """Whether running it would compile or load nothing. It never waits."""
 
     @abstractmethod
-    def _in_range(self, source: Array, target: Array, bounds: NDArray[Any]) -> None: ...
+    def prepare(self, program: Program) -> None:
+        """Compile or load its kernels."""
 
-    def smooth(self, array: Array, axis: int, weights: NDArray[Any]) -> Array:
-        """Correlate along `axis` with symmetric `weights`, centre first, that sum to one.
+    @abstractmethod
+    def shared_calls(self, template: Template) -> str:
+        """How a template's shareable helpers are emitted here. It never waits."""
 
-        The result has the weights' dtype and lacks their radius at both ends of the axis.
+    @abstractmethod
+    def _launch_for(self, program: Program, sweep: Sweep) -> Launch: ...
+
+    def run(
+        self, program: Program, blocks: Array, pad: Callable[[Array, Shape], None] | None = None
+    ) -> Array:
+        """The result for a batch of blocks, less the halo.
+
+        `pad` is given each buffer whose borders matter, and its margin.
         """
-        source = self._for_kernel(array)
-        shape = list(source.shape)
-        shape[axis] -= 2 * (len(weights) - 1)
-        target = self.xp.empty(tuple(shape), weights.dtype)
-        # Flattened from `axis` on, every axis is the same problem with another step.
-        rows, step = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
-        if target.size:
-            self._smooth(source.reshape(rows, -1), target.reshape(rows, -1), weights, step)
-        return target
+        buffers = [self.xp.ascontiguousarray(blocks, program.dtypes[0])]
+        for sweep, launch in self._launches(program, blocks.shape):
+            for number, shape in zip(sweep.numbers, sweep.shapes, strict=True):
+                buffers.append(self._target(program, number, shape))
+            launch(buffers)
+            for buffer in range(1, len(buffers)):
+                if pad is not None and buffer - 1 in sweep.numbers and buffer in program.padded:
+                    pad(buffers[buffer], program.margins[buffer])
+                if program.last_readers.get(buffer, -1) in sweep.numbers:
+                    buffers[buffer] = None
+        return buffers[-1]
 
-    def in_range(self, array: Array, bounds: NDArray[Any]) -> Array:
-        """A uint8 mask of `bounds[0] <= array <= bounds[1]`."""
-        source = self._for_kernel(array)
-        target = self.xp.empty(source.shape, np.uint8)
-        if target.size:
-            self._in_range(source.reshape(-1), target.reshape(-1), bounds.astype(source.dtype))
-        return target
+    def _target(self, program: Program, number: int, shape: Shape) -> Array:
+        root = program.passes[number].template.root
+        if root.op != "accumulate":
+            return self.xp.empty(shape, root.dtype)
+        return self.xp.full(shape, 0 if root.detail == "add" else np.iinfo(np.int64).min, np.int64)
 
-    def _for_kernel(self, array: Array) -> Array:
-        dtype = array.dtype.newbyteorder("=")
-        if dtype.kind == "b":
-            dtype = np.dtype(np.uint8)
-        elif dtype.kind == "f" and dtype.itemsize not in (4, 8):
-            dtype = np.dtype(np.float32 if dtype.itemsize < 4 else np.float64)
-        return self.xp.ascontiguousarray(array, dtype)
+    def _launches(self, program: Program, given: Shape) -> list[tuple[Sweep, Launch]]:
+        launches: list[tuple[Sweep, Launch]] | None = program.launches.get((self, given))
+        if launches is None:
+            sweeps = lay_out(program, given, interleaves=self._interleaves)
+            launches = [(sweep, self._launch_for(program, sweep)) for sweep in sweeps]
+            if len(program.launches) >= _MOST_SHAPES_KEPT:
+                program.launches.clear()
+            program.launches[self, given] = launches
+        return launches

@@ -14,6 +14,7 @@ from chunkplan._formats.overrides import Overrides
 from chunkplan._graph.keys import digest
 from chunkplan._graph.source import Source
 from chunkplan._grid import ArrayInfo, Shape, default_axes
+from chunkplan._kernels.cpu.build import hand_written
 
 _DEFAULTS = {"shape": "4096,16384,16384", "seed": "0"}
 _VOXEL_MICROMETRES = 0.5
@@ -37,15 +38,13 @@ class CellsSource(Source):
         self._token = digest(self._name, self._seed, self._infos)
 
     def _read(self, level: int, regions: Sequence[tuple[slice, ...]]) -> list[NDArray[Any]]:
-        from chunkplan._kernels import cells, jit
-
-        arrays = []
+        draw, arrays = hand_written("cells"), []
         for region in regions:
             shape = tuple(axis.stop - axis.start for axis in region)
             z, y, x = (0, *(axis.start for axis in region))[-3:]
             array = np.empty(shape, np.uint8)
-            volume = array.reshape((1, *shape)[-3:])
-            jit.launch(cells.draw, volume, z, y, x, 2**level, self._seed)
+            place = np.array([*(1, *shape)[-3:], z, y, x], np.int64)
+            draw.run(array.ctypes.data, place.ctypes.data, 2**level, self._seed)
             arrays.append(array)
         return arrays
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias
 
 from numpy.typing import NDArray
@@ -21,12 +22,14 @@ def gather(block: NDArray[Any], box: Box, stage: Stage, lookup: Lookup) -> None:
         block[place] = lookup(stage.key, index)[part]
 
 
-def reaches_outside(box: Box, shape: Shape) -> bool:
-    return min(box.start) < 0 or any(map(int.__gt__, box.stop, shape))
+def pad_all(blocks: Array, boxes: Sequence[Box], shape: Shape, padding: Padding) -> None:
+    """Overwrite the part of each block that is outside a volume of `shape`."""
+    for i, box in enumerate(boxes):
+        if min(box.start) < 0 or any(map(int.__gt__, box.stop, shape)):
+            _pad(blocks[i], box, shape, padding)
 
 
-def pad(block: Array, box: Box, shape: Shape, padding: Padding) -> None:
-    """Overwrite the part of `block` that is outside a volume of `shape`."""
+def _pad(block: Array, box: Box, shape: Shape, padding: Padding) -> None:
     for axis, (start, stop, length) in enumerate(zip(box.start, box.stop, shape, strict=True)):
         before = (slice(None),) * axis
         first, last = -start, length - start - 1

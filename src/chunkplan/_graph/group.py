@@ -9,6 +9,7 @@ import numpy as np
 
 from chunkplan._errors import InputError
 from chunkplan._graph.blocks import Padding
+from chunkplan._graph.kernel_op import KernelOp
 from chunkplan._graph.keys import digest, identity, op_key
 from chunkplan._graph.op import Op
 
@@ -30,6 +31,8 @@ class OpGroup:
         self.cost = last.cost if len(ops) == 1 else None
         self.needs_full_blocks = self.batch is not None or last.block is not None
         self.has_fixed_grid = self.needs_full_blocks or last.cache
+        self.is_open = not (self.has_fixed_grid or self.slots)
+        """Whether a further op would join it."""
 
 
 def cut(ops: Sequence[Op]) -> Iterator[list[Op]]:
@@ -37,7 +40,7 @@ def cut(ops: Sequence[Op]) -> Iterator[list[Op]]:
     for op in ops:
         _check_settings(op)
         stands_alone = bool(op.batch or op.buckets or op.slots)
-        if stands_alone and group:
+        if group and (stands_alone or (isinstance(op, KernelOp) and op._changes_grid)):
             yield group
             group = []
         group.append(op)

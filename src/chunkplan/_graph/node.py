@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from chunkplan._errors import InputError
 from chunkplan._graph import tiling
 from chunkplan._graph.blocks import Padding
+from chunkplan._graph.chain import Chain
 from chunkplan._graph.group import OpGroup, cut
+from chunkplan._graph.kernel_op import Site, is_compiled
 from chunkplan._graph.levels import levels_of
 from chunkplan._graph.op import Op
-from chunkplan._graph.op_stage import OpStage, block_work_bytes, most_input_chunks, total_halo
+from chunkplan._graph.op_stage import OpStage
+from chunkplan._graph.opaque_step import OpaqueStep
 from chunkplan._graph.source import Source
 from chunkplan._graph.source_stage import SourceStage
 from chunkplan._graph.stage import Resources, Stage
-from chunkplan._graph.step import Step
+from chunkplan._graph.step import Step, block_work_bytes, most_input_chunks, total_halo
 from chunkplan._grid import ArrayInfo, Shape
 from chunkplan._grid.info import whole_per_axis
 
@@ -95,11 +100,22 @@ class SourceNode(Node):
         return SourceStage(self._source, level, self._levels[level], chunks)
 
 
+@dataclass(frozen=True)
+class Settings:
+    """What a pipeline says of all its stages."""
+
+    chunks: Mapping[str, int] | None
+    """By the axis's letter."""
+    padding: Padding
+    fuses: bool
+
+
 class OpNode(Node):
-    def __init__(self, upstream: Node, group: OpGroup, chunks: Shape | None) -> None:
+    def __init__(self, upstream: Node, group: OpGroup, settings: Settings) -> None:
         super().__init__()
-        self._group, self._chunks = group, chunks
+        self.group, self.settings = group, settings
         self._steps: dict[int, list[Step]] = {}
+        self._infos: dict[int, ArrayInfo] = {}
         self.inputs, self.lineage = (upstream,), group.lineage
         self.num_levels = upstream.num_levels
         taken = {node.name for node in upstream.upstream}
@@ -110,51 +126,68 @@ class OpNode(Node):
         group.name = self.name
 
     def info(self, level: int) -> ArrayInfo:
-        info = self._steps_at(level)[-1].gives
-        chunks = self._fixed_chunks(level)
-        if chunks is None and self._group.has_fixed_grid:
-            chunks = tiling.like_storage(info, self.upstream[0].info(level).chunks)
-        return replace(info, chunks=chunks or tiling.tile_for(info, info.shape))
+        if level not in self._infos:
+            info = self.steps_at(level)[-1].gives
+            chunks = self._fixed_chunks(info)
+            if chunks is None and self.group.has_fixed_grid:
+                stored = self.upstream[0].info(level)
+                chunks = tiling.like_storage(info, stored.axes, stored.chunks)
+            self._infos[level] = replace(info, chunks=chunks or tiling.tile_for(info, info.shape))
+        return self._infos[level]
 
-    def _steps_at(self, level: int) -> list[Step]:
+    def steps_at(self, level: int) -> list[Step]:
         if level not in self._steps:
-            info, finest = self.inputs[0].info(level), self.inputs[0].info(0)
-            steps = []
-            for op in self._group.ops:
-                steps.append(Step.of(op, info, finest, self._group.padding))
-                info = steps[-1].gives
+            site = Site(self.inputs[0].info(level), self.inputs[0].info(0), self.group.padding)
+            finest = self.info(0) if level else None
+            steps: list[Step] = []
+            for are_compiled, run in itertools.groupby(self.group.ops, is_compiled):
+                ops: list[Any] = list(run)
+                for op in ops[:1] if are_compiled else ops:
+                    if are_compiled:
+                        steps.append(Chain(ops, site, finest, fuses=self.settings.fuses))
+                    else:
+                        steps.append(OpaqueStep(op, site))
+                    site = Site(steps[-1].gives, finest or steps[-1].gives, site.padding)
             self._steps[level] = steps
         return self._steps[level]
 
-    def _fixed_chunks(self, level: int) -> Shape | None:
+    def _fixed_chunks(self, info: ArrayInfo) -> Shape | None:
         """The grid that the op or the user dictates."""
-        info = self.inputs[0].info(level)
-        if self._group.block is not None:
-            return whole_per_axis(self._group.block, info.axes, 1, f"{self.name}'s block")
-        return None if self._chunks is None else tuple(map(min, self._chunks, info.shape))
+        if self.group.block is not None:
+            return whole_per_axis(self.group.block, info.axes, 1, f"{self.name}'s block")
+        if (chunks := self.settings.chunks) is None:
+            return None
+        return tuple(map(min, (chunks[letter] for letter in info.axes), info.shape))
 
     def _build(self, level: int, tile: Shape, resources: Resources) -> Stage:
-        steps, chunks = self._steps_at(level), self._fixed_chunks(level)
-        if chunks is not None:
-            upstream = self.inputs[0].stage(level, chunks, resources)
+        steps, (before,) = self.steps_at(level), self.inputs
+        info, regrid = steps[-1].gives, steps[0].regrid
+
+        def upstream_for(tile: Shape) -> Stage:
+            wanted = map(min, regrid.source_shape(tile), before.info(level).shape)
+            return before.stage(level, tuple(wanted), resources)
+
+        if (chunks := self._fixed_chunks(info)) is not None:
+            upstream = upstream_for(chunks)
         else:
-            info = steps[0].takes
-            if self._group.has_fixed_grid:
-                storage = self.upstream[0].stage(level, tile, resources).grid.chunks
-                tile = wanted = tiling.like_storage(info, storage)
-            else:
+            if self.group.has_fixed_grid:
+                root = self.upstream[0]
+                storage = root.stage(level, tile, resources).grid.chunks
+                tile = tiling.like_storage(info, root.info(level).axes, storage)
+            tile = wanted = tiling.coarsened(tile, regrid.factors)
+            if not self.group.has_fixed_grid:
                 wanted = tiling.widened(tile, total_halo(steps), info.shape)
-            upstream = self.inputs[0].stage(level, tile, resources)
+            upstream = upstream_for(tile)
             chunks = tiling.shrunk(
                 wanted,
                 lambda chunks: _bytes_to_compute(steps, chunks, upstream),
                 int(resources.budget_bytes * _TILE_SHARE),
             )
-        if isinstance(self.inputs[0], SourceNode):
-            upstream = self.inputs[0].split_to_fit(
+        if isinstance(before, SourceNode):
+            upstream = before.split_to_fit(
                 upstream, lambda source: _bytes_to_compute(steps, chunks, source), resources
             )
-        stage = OpStage(self._group, steps, upstream, chunks, resources)
+        stage = self._stage(steps, upstream, chunks, resources)
         if stage.work_bytes > max(resources.budget_bytes, _MOST_BLOCK_BYTES_OVER_BUDGET):
             raise InputError(
                 f"one block of {self.name} needs {stage.work_bytes / 1e9:,.1f} GB, more than the "
@@ -162,14 +195,17 @@ class OpNode(Node):
             )
         return stage
 
+    def _stage(self, steps: list[Step], upstream: Stage, chunks: Shape, use: Resources) -> Stage:
+        return OpStage(self.group, steps, upstream, chunks, use)
+
 
 def _bytes_to_compute(steps: Sequence[Step], chunks: Shape, upstream: Stage) -> int:
-    inputs = most_input_chunks(steps, chunks, upstream)
+    inputs = most_input_chunks(steps, chunks, upstream.grid)
     return block_work_bytes(steps, chunks) + inputs * upstream.full_chunk_bytes
 
 
-def extended(node: Node, ops: Sequence[Op], chunks: Shape | None, padding: Padding) -> Node:
+def extended(node: Node, ops: Sequence[Op], settings: Settings) -> Node:
     """The node that applies `ops` to `node`."""
     for members in cut(ops):
-        node = OpNode(node, OpGroup(members, padding, node.lineage), chunks)
+        node = OpNode(node, OpGroup(members, settings.padding, node.lineage), settings)
     return node

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from chunkplan._devices import device_of
 from chunkplan._errors import InputError
+from chunkplan._graph.blocks import Padding
 from chunkplan._grid import ArrayInfo, Box
 
 
@@ -51,12 +52,14 @@ class Op(BaseModel):
     block: ClassVar[int | tuple[int, ...] | None] = None
     cache: ClassVar[bool] = False
     device: ClassVar[str] = "cpu"
+    _declares_dtype: ClassVar[str] = "in output_info"
 
     def __init__(self, /, *values: Any, **parameters: Any) -> None:
         cls = type(self)
-        positional = dict(zip(cls.model_fields, values, strict=False))
+        names = (name for name, field in cls.model_fields.items() if not field.kw_only)
+        positional = dict(zip(names, values, strict=False))
         if len(positional) < len(values) or positional.keys() & parameters.keys():
-            raise InputError(f"{_label(cls)} {_takes(cls)}, each at most once")
+            raise InputError(f"{_label(cls)} {_takes(cls)}, each at most once{_named_only(cls)}")
         # An op is frozen, so it must not see the caller's array change later.
         given = {
             name: value.copy() if type(value) is np.ndarray and value.flags.writeable else value
@@ -103,19 +106,9 @@ class Op(BaseModel):
         """Whatever else decides the result, such as the checksum of a file of weights."""
         return None
 
-    def _at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: str) -> Self:
+    def _at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
         """This op with its sizes in voxels of the level that `info` describes."""
         return self
-
-
-class KernelOp(Op):
-    """A built-in op: it runs on any device, on any leading axes, and returns no halo."""
-
-    name = "op"
-    device = "any"
-
-    def apply_batch(self, blocks: Any, boxes: Sequence[Box]) -> Any:
-        return self.apply(blocks)
 
 
 def _label(cls: type[Op]) -> str:
@@ -124,6 +117,11 @@ def _label(cls: type[Op]) -> str:
 
 def _takes(cls: type[Op]) -> str:
     return f"takes {', '.join(cls.model_fields) or 'no parameters'}"
+
+
+def _named_only(cls: type[Op]) -> str:
+    names = [name for name, field in cls.model_fields.items() if field.kw_only]
+    return f", and {', '.join(names)} only by name" * bool(names)
 
 
 def _explain(cls: type[Op], error: ValidationError) -> str:

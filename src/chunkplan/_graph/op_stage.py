@@ -2,49 +2,27 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan._devices import CPU, Array, Device, device_of
-from chunkplan._graph.blocks import gather, pad, reaches_outside
+from chunkplan._devices import CPU, Array, device_of
+from chunkplan._graph.blocks import gather, pad_all
+from chunkplan._graph.chain import Chain
 from chunkplan._graph.group import OpGroup
 from chunkplan._graph.keys import digest
-from chunkplan._graph.op import KernelOp
 from chunkplan._graph.stage import Lookup, Resources, Stage
-from chunkplan._graph.step import Step
+from chunkplan._graph.step import Step, block_work_bytes, most_input_chunks, total_halo
 from chunkplan._grid import Box, ChunkGrid, Index, Shape
-from chunkplan._grid.box import grow, whole
+from chunkplan._grid.box import grow, intersect, whole
 
 # Built-in ops batch until a call works on about this much memory. On the CPU that hides
 # Python's share and stays in cache; on a GPU it hides the launches and copies.
 _CPU_CALL_BYTES = 2 * 2**20
 _GPU_CALL_BYTES = 256 * 2**20
 _MOST_BUILT_IN_BLOCKS = 128
-
-
-def total_halo(steps: Sequence[Step]) -> Shape:
-    return tuple(map(sum, zip(*(step.halo for step in steps), strict=True)))
-
-
-def block_work_bytes(steps: Sequence[Step], chunks: Shape) -> int:
-    shape = grow(whole(chunks), total_halo(steps)).shape
-    most = 0
-    for step in steps:
-        most, shape = max(most, step.work_bytes(shape)), step.inner(shape)
-    return most
-
-
-def most_input_chunks(steps: Sequence[Step], chunks: Shape, upstream: Stage) -> int:
-    """How many of `upstream`'s chunks one block can touch, wherever it lies."""
-    extent, grid = grow(whole(chunks), total_halo(steps)).shape, upstream.grid
-    return math.prod(
-        min((side + chunk - 2) // chunk + 1, -(-length // chunk))
-        for side, chunk, length in zip(extent, grid.chunks, grid.shape, strict=True)
-    )
 
 
 class OpStage(Stage):
@@ -57,16 +35,17 @@ class OpStage(Stage):
         resources: Resources,
     ) -> None:
         self._group, self._steps, self._choice = group, tuple(steps), resources.device
-        self._halo = total_halo(steps)
-        self._is_built_in = all(isinstance(step.op, KernelOp) for step in steps)
-        self._can_use_gpu = any(step.op.device == "any" for step in steps)
+        self._halo, self._regrid = total_halo(steps), steps[0].regrid
+        self._unprepared = [step.program for step in steps if isinstance(step, Chain)]
+        self._is_built_in = len(self._unprepared) == len(steps)
+        self._can_use_gpu = any(step.can_use_gpu for step in steps)
         self.name, self.lineage, self.cost = group.name, group.lineage, group.cost
         self.slots, self.slot_key = group.slots, group.slot_key
         self.level, self.inputs = upstream.level, (upstream,)
-        self.grid = ChunkGrid(upstream.grid.shape, chunks)
-        self.dtype = steps[-1].gives.dtype
+        self.grid = ChunkGrid(steps[-1].gives.shape, chunks)
+        self.axes, self.dtype = steps[-1].gives.axes, steps[-1].gives.dtype
         self.work_bytes = block_work_bytes(steps, chunks)
-        self.most_inputs = most_input_chunks(steps, chunks, upstream)
+        self.most_inputs = most_input_chunks(steps, chunks, upstream.grid)
         self.key = digest(upstream.key, group.lineage, self.level, chunks)
 
     @property
@@ -84,20 +63,34 @@ class OpStage(Stage):
             low, high = i * side - halo, (i + 1) * side + halo
             start.append(low if low > 0 else 0)
             stop.append(high if high < length else length)
-        return (Box(start, stop),)
+        box = Box(start, stop)
+        if self._regrid.changes_grid:
+            box = intersect(self._regrid.source_box(box), whole(self.inputs[0].grid.shape))
+        return (box,)
+
+    def preparation(self) -> Callable[[], None] | None:
+        programs, self._unprepared = self._unprepared, []
+        if not programs or (
+            self._choice.is_settled and all(map(self._choice.so_far.is_ready, programs))
+        ):
+            return None
+
+        def prepare() -> None:
+            for program in programs:
+                self._choice.wait().prepare(program)
+
+        return prepare
 
     def run(self, chunks: Sequence[Index], lookup: Lookup) -> list[NDArray[Any]]:
         kept = [self.grid.box(chunk) for chunk in chunks]
         # A chunk at the volume's edge is padded to full size so that it batches with the rest.
         is_padded = len(chunks) > 1 or self._group.needs_full_blocks
-        boxes = [
-            grow(box, self._halo) for box in (map(self.grid.cell, chunks) if is_padded else kept)
-        ]
+        boxes = list(map(self.grid.cell, chunks)) if is_padded else list(kept)
         boxes += boxes[-1:] * (self._bucket(len(boxes)) - len(boxes))
-        device = self._choice.wait() if self._can_use_gpu else CPU
-        with device.session():
-            blocks = CPU.take(self._apply(boxes, lookup, device))
-        return [blocks[(i, *map(slice, box.shape))].copy() for i, box in enumerate(kept)]
+        blocks = self._compute(boxes, lookup)
+        if boxes == kept[:1] and isinstance(self._steps[-1], Chain) and _is_all_of_its_base(blocks):
+            return [blocks[0]]
+        return [blocks[i][whole(box.shape).slices].copy() for i, box in enumerate(kept)]
 
     def call_bytes(self, blocks: int) -> int:
         return self._bucket(blocks) * self.work_bytes
@@ -105,29 +98,36 @@ class OpStage(Stage):
     def _bucket(self, blocks: int) -> int:
         return min((size for size in self._group.buckets if size >= blocks), default=blocks)
 
+    def _compute(self, boxes: Sequence[Box], lookup: Lookup) -> NDArray[Any]:
+        """The result for boxes of one shape."""
+        device = self._choice.wait() if self._can_use_gpu else CPU
+        boxes = [grow(box, self._halo) for box in boxes]
+        blocks: Array = self._gather(list(map(self._regrid.source_box, boxes)), lookup)
+        with device.session():
+            for step in self._steps:
+                where = device if step.can_use_gpu else CPU
+                boxes = [grow(box, tuple(-halo for halo in step.halo)) for box in boxes]
+                blocks = where.take(blocks)
+                blocks = step.run(blocks, boxes, where)
+                if step is self._steps[-1]:
+                    break
+                if not isinstance(step, Chain):
+                    # The op may still own what it returned, and the next one may write to it.
+                    blocks = device_of(blocks).xp.array(blocks, order="C")
+                # Each op sees the borders of its own input, as it would on the whole array.
+                pad_all(blocks, boxes, self.grid.shape, self._group.padding)
+            result: NDArray[Any] = CPU.take(blocks)
+        return result
+
     def _gather(self, boxes: Sequence[Box], lookup: Lookup) -> NDArray[Any]:
-        blocks = np.empty((len(boxes), *boxes[0].shape), self.inputs[0].dtype)
+        (upstream,) = self.inputs
+        blocks = np.empty((len(boxes), *boxes[0].shape), upstream.dtype)
         for i, box in enumerate(boxes):
-            gather(blocks[i], box, self.inputs[0], lookup)
-        self._pad(blocks, boxes)
+            gather(blocks[i], box, upstream, lookup)
+        pad_all(blocks, boxes, upstream.grid.shape, self._group.padding)
         return blocks
 
-    def _apply(self, boxes: list[Box], lookup: Lookup, device: Device) -> Array:
-        blocks = self._gather(boxes, lookup)
-        for step in self._steps:
-            where = device if step.op.device == "any" else CPU
-            blocks = step.run(where.take(blocks), boxes, where)
-            if step is self._steps[-1]:
-                break
-            boxes = [grow(box, tuple(-halo for halo in step.halo)) for box in boxes]
-            if not isinstance(step.op, KernelOp):
-                # The op may still own what it returned, and the next one may write to it.
-                blocks = device_of(blocks).xp.array(blocks, order="C")
-            # Each op sees the borders of its own input, as it would on the whole array.
-            self._pad(blocks, boxes)
-        return blocks
 
-    def _pad(self, blocks: Array, boxes: Sequence[Box]) -> None:
-        for i, box in enumerate(boxes):
-            if reaches_outside(box, self.grid.shape):
-                pad(blocks[i], box, self.grid.shape, self._group.padding)
+def _is_all_of_its_base(array: NDArray[Any]) -> bool:
+    """Whether holding it holds no other memory."""
+    return array.base is None or getattr(array.base, "nbytes", None) == array.nbytes

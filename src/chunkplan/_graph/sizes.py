@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import PlainValidator
 
 from chunkplan._errors import InputError
-from chunkplan._grid import ArrayInfo
+from chunkplan._graph.kernel_op import Site
 from chunkplan._grid.info import per_axis
 
 _NANOMETRES = {
@@ -27,6 +27,7 @@ _NANOMETRES = {
     }.items()
     for name in names.split()
 }
+_MOST_VOXELS = 2**20
 _PHYSICAL = re.compile(r"\s*((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(\S+)\s*")
 
 
@@ -64,14 +65,35 @@ def _checked_size(value: Any) -> float | str | tuple[float | str, ...]:
 Size: TypeAlias = Annotated[float | str | tuple[float | str, ...], PlainValidator(_checked_size)]
 
 
-def in_voxels(size: Size, info: ArrayInfo, finest: ArrayInfo, what: str) -> tuple[float, ...]:
-    """The size on every axis of the level that `info` describes; 0 on time and channels."""
-    voxels = []
-    for axis, length in enumerate(per_axis(size, info.axes, 0.0, what)):
+def _checked_box(value: Any) -> int | str | tuple[int | str, ...]:
+    size = _checked_size(value)
+    lengths = size if isinstance(size, tuple) else (size,)
+    if any(isinstance(each, float) and (each < 1 or each % 1) for each in lengths):
+        raise ValueError("in voxels it must be whole and at least 1")
+    whole = tuple(each if isinstance(each, str) else int(each) for each in lengths)
+    return whole if isinstance(size, tuple) else whole[0]
+
+
+BoxSize: TypeAlias = Annotated[int | str | tuple[int | str, ...], PlainValidator(_checked_box)]
+
+
+def in_voxels(
+    size: Size, site: Site, what: str, *, per_plane: bool, untouched: float = 0.0
+) -> tuple[float, ...]:
+    """The size on every axis of the site's level; `untouched` on the axes that it leaves alone."""
+    info, finest, voxels = site.info, site.finest, []
+    if per_plane and isinstance(size, tuple) and len(size) == 2 and set("zyx") <= set(info.axes):
+        sides = iter(size)
+        size = tuple(next(sides) if letter in "yx" else untouched for letter in info.axes)
+    for axis, length in enumerate(per_axis(size, info.axes, untouched, what)):
         letter = info.axes[axis]
-        if letter in "tc" and length:
-            raise InputError(f"{what} must be 0 on the {letter} axis, which is not spatial")
-        if not isinstance(length, str):
+        if letter in "tc" and length != untouched:
+            raise InputError(
+                f"{what} must be {untouched:g} on the {letter} axis, which is not spatial"
+            )
+        if letter in "tc" or (letter == "z" and per_plane):
+            voxels.append(untouched)
+        elif not isinstance(length, str):
             voxels.append(length * (finest.voxel_size[axis] / info.voxel_size[axis]))
         elif (unit := _nanometres_per(info.units[axis])) is None:
             raise InputError(
@@ -80,5 +102,7 @@ def in_voxels(size: Size, info: ArrayInfo, finest: ArrayInfo, what: str) -> tupl
             )
         else:
             voxels.append(_nanometres(length) / (info.voxel_size[axis] * unit))
+    if max(voxels) > _MOST_VOXELS:
+        raise InputError(f"{what} is over {_MOST_VOXELS:,} voxels")
     # Metadata is decimal: a ratio that is off in its last bits must not change a radius.
     return tuple(float(f"{value:.13g}") for value in voxels)

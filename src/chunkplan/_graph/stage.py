@@ -35,6 +35,7 @@ class Stage(ABC):
     """Like `key`, but the same at every level and tiling. Statistics are kept under it."""
     level: int
     grid: ChunkGrid
+    axes: tuple[str, ...]
     dtype: np.dtype[Any]
     inputs: tuple[Stage, ...] = ()
     slots: int | None = None
@@ -64,6 +65,10 @@ class Stage(ABC):
     @abstractmethod
     def run(self, chunks: Sequence[Index], lookup: Lookup) -> list[NDArray[Any]]:
         """Compute `chunks`, each into an array of its own."""
+
+    def preparation(self) -> Callable[[], None] | None:
+        """Work, such as compiling, that can be done while inputs load. It is given only once."""
+        return None
 
     def call_bytes(self, blocks: int) -> int:
         """The working memory of a call."""

@@ -38,8 +38,17 @@ def with_spatial_sides(info: ArrayInfo, sides: dict[int, int]) -> Shape:
     )
 
 
-def like_storage(info: ArrayInfo, storage: Shape) -> Shape:
-    return with_spatial_sides(info, {axis: storage[axis] for axis in spatial_axes(info.axes)})
+def like_storage(info: ArrayInfo, stored_axes: tuple[str, ...], storage: Shape) -> Shape:
+    sides = dict(zip(stored_axes, storage, strict=True))
+    return with_spatial_sides(info, {i: sides[info.axes[i]] for i in spatial_axes(info.axes)})
+
+
+def coarsened(tile: Shape, factors: Shape) -> Shape:
+    """The tile that is made from about one `tile` of input, if voxels grow by `factors`."""
+    return tuple(
+        max(side // factor, min(side, _LEAST_SIDE))
+        for side, factor in zip(tile, factors, strict=True)
+    )
 
 
 def widened(tile: Shape, halo: Shape, shape: Shape) -> Shape:

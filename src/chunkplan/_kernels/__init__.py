@@ -1,1 +1,1 @@
-"""Kernel sources for each device, and their compilation."""
+"""The kernel compiler: formulas and filters become one IR, are fused, and are rendered."""

@@ -12,7 +12,7 @@ from typing import Self
 from chunkplan._devices import DeviceChoice
 from chunkplan._errors import InputError
 from chunkplan._graph.stage import Resources
-from chunkplan._kernels.compiled import compile_count
+from chunkplan._kernels.cache import compile_count
 from chunkplan._schedule.driver import Driver
 from chunkplan._schedule.stats import EngineStats
 
@@ -30,6 +30,8 @@ class Engine:
         The budget for held chunks and work in flight: bytes, or text such as "512MiB".
     workers : int, optional
         The most calls computing at once. By default, one per core.
+    fuse : bool, default True
+        With False, every op is a dispatch of its own. Results are the same, only slower.
     """
 
     _resources: Resources
@@ -37,8 +39,14 @@ class Engine:
     _compiles_before: int
 
     def __init__(
-        self, device: str = "auto", memory: str | int = "4GB", workers: int | None = None
+        self,
+        device: str = "auto",
+        memory: str | int = "4GB",
+        workers: int | None = None,
+        *,
+        fuse: bool = True,
     ) -> None:
+        self._fuses = bool(fuse)
         if workers is None:
             workers = _cores()
         if not isinstance(workers, numbers.Integral) or workers < 1:

@@ -5,21 +5,14 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from chunkplan import ops
 from chunkplan._errors import InputError
 from chunkplan._graph.op import Op
-
-
-def built_in_ops() -> dict[str, type[Op]]:
-    classes: list[type[Op]] = [getattr(ops, name) for name in ops.__all__]
-    return {cls.name: cls for cls in classes}
+from chunkplan._pipeline.catalogue import op_named
 
 
 def parse_op(text: str) -> Op:
     name, _, rest = text.partition(":")
-    known = built_in_ops()
-    if (cls := known.get(name.strip().lower())) is None:
-        raise InputError(f"there is no op {name.strip()!r}; the ops are {', '.join(known)}")
+    cls = op_named(name)
     # A comma starts a new parameter only where a name and "=" follow it.
     unnamed, *named = re.split(r"(?:^|,)\s*([A-Za-z_]\w*)\s*=", rest)
     names = [each.lower() for each in named[::2]]

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from chunkplan._errors import InputError
 from chunkplan._graph.blocks import Padding
-from chunkplan._graph.node import Node, SourceNode, extended
+from chunkplan._graph.explain import Explanation, explain
+from chunkplan._graph.node import Node, Settings, SourceNode, extended
 from chunkplan._graph.op import Op
 from chunkplan._graph.plan import Plan, plan_read
 from chunkplan._graph.source import Source, checked_level
@@ -19,7 +20,8 @@ from chunkplan._grid import ArrayInfo, Box, BoxLike, as_box
 from chunkplan._grid.info import whole_per_axis
 from chunkplan._pipeline.engine import Engine, default_engine
 from chunkplan._pipeline.open import open as open_source
-from chunkplan._pipeline.request import Request
+from chunkplan._pipeline.reducer import Reducer
+from chunkplan._pipeline.request import Mosaic, Request
 from chunkplan._schedule.stats import StageStats
 
 if TYPE_CHECKING:
@@ -64,11 +66,14 @@ class Pipeline:
         else:
             self._source = open_source(src)
             first = SourceNode(self._source)
+        axes, sides = first.info(0).axes, None
         if chunks is not None:
-            chunks = whole_per_axis(chunks, first.info(0).axes, 1, "chunks")
+            chunks = whole_per_axis(chunks, axes, 1, "chunks")
+            sides = dict(zip(axes, chunks, strict=True))
         self._ops, self._chunks, self._padding, self._name = tuple(ops), chunks, padding, name
         self._engine: Engine = engine or default_engine()
-        self._node: Node = extended(first, self._ops, chunks, padding)
+        self._settings = Settings(sides, padding, self._engine._fuses)
+        self._node: Node = extended(first, self._ops, self._settings)
         # An op that does not suit the source fails here, not at the first read.
         self._node.info(0)
 
@@ -106,15 +111,43 @@ class Pipeline:
 
     def request(self, level: int = 0, box: BoxLike = None) -> Request:
         """Start reading `box`, and return at once."""
-        return Request(self._engine._driver, *self._stage_for(level, box))
+        stage, region = self._stage_for(level, box)
+        return Request(self._engine._driver, stage, region, Mosaic(stage, region))
 
     def read(self, level: int = 0, box: BoxLike = None) -> NDArray[Any]:
         """Compute `box`: slices or a `Box` in voxels of the level, or None for all of it."""
-        request = self.request(level, box)
-        try:
-            return request.result()
-        finally:
-            request.cancel()
+        return self.request(level, box)._wait()
+
+    def reduce(
+        self,
+        level: int = 0,
+        box: BoxLike = None,
+        reduction: str = "sum",
+        *,
+        bins: int | None = None,
+        range: tuple[float, float] | None = None,  # noqa: A002
+    ) -> Any:
+        """Reduce `box` to a number or a histogram, in bounded memory.
+
+        Sums are exact and rounded once, so no chunking, order or device changes them.
+
+        Parameters
+        ----------
+        reduction : {"sum", "min", "max", "mean", "count_nonzero", "histogram"}
+        bins : int, default 256
+        range : (float, float), optional
+            For a histogram, as in `numpy.histogram`. By default that of the finite voxels.
+
+        Returns
+        -------
+        int, float or (counts, edges)
+        """
+        return self._reducer(level, box).named(reduction, bins, range)
+
+    def explain(self, level: int = 0) -> Explanation:
+        """The dispatches that the ops run as, and why each starts. It compiles nothing."""
+        device = self._engine._resources.device.so_far
+        return explain(self._node, checked_level(level, self.num_levels), device)
 
     def to_dask(self, level: int = 0) -> dask.array.Array:
         """A level as a dask array. Slicing it is free, and computing a slice is one read."""
@@ -139,6 +172,10 @@ class Pipeline:
         region = as_box(box, info.shape)
         tile = tile_for(info, region.shape)
         return self._node.stage(level, tile, self._engine._resources), region
+
+    def _reducer(self, level: int, box: BoxLike) -> Reducer:
+        level = checked_level(level, self.num_levels)
+        return Reducer(self, level, as_box(box, self.info(level).shape))
 
     @property
     def _root(self) -> Source:

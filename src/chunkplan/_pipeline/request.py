@@ -7,12 +7,13 @@ import operator
 import os
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import Cancelled, InputError
+from chunkplan._graph.plan import needs
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import Box, Index
 from chunkplan._grid.box import intersect, slices_within
@@ -25,12 +26,32 @@ from chunkplan._schedule.work import Claim, Outcome, Tier
 _MOST_FAILED_CHUNKS = 256
 
 
+class Collector(Protocol):
+    """Takes chunks as they arrive, on any thread, so that none has to stay held."""
+
+    array: NDArray[Any]
+
+    def take(self, index: Index, chunk: NDArray[Any]) -> None: ...
+
+
+class Mosaic:
+    """Copies each chunk to its place."""
+
+    def __init__(self, stage: Stage, box: Box) -> None:
+        self.array, self._grid, self._box = _allocate(box, stage.dtype), stage.grid, box
+
+    def take(self, index: Index, chunk: NDArray[Any]) -> None:
+        place = self._grid.box(index)
+        part = intersect(place, self._box)
+        self.array[slices_within(part, self._box)] = chunk[slices_within(part, place)]
+
+
 class Request:
     """What `Pipeline.request` returns. Any thread may use it."""
 
-    def __init__(self, driver: Driver, stage: Stage, box: Box) -> None:
-        self._driver = driver
-        self._assembly = _Assembly(driver, stage, box)
+    def __init__(self, driver: Driver, stage: Stage, box: Box, collector: Collector) -> None:
+        self._driver, self._collector = driver, collector
+        self._assembly = _Assembly(driver, stage, box, collector)
 
     def result(self, timeout: float | None = None) -> NDArray[Any]:
         """Wait for the array.
@@ -50,7 +71,14 @@ class Request:
                     raise TimeoutError(f"the read did not finish within {timeout} s")
         if self._assembly.error is not None:
             raise self._assembly.error
-        return self._assembly.array
+        return self._collector.array
+
+    def _wait(self) -> NDArray[Any]:
+        """For a caller that alone has the request, so that Ctrl-C stops its work."""
+        try:
+            return self.result()
+        finally:
+            self.cancel()
 
     def done(self) -> bool:
         """Whether it has finished, failed or been cancelled."""
@@ -62,13 +90,10 @@ class Request:
 
 
 class _Assembly:
-    """Copies chunks into the result as they arrive, so that none has to stay held."""
-
-    def __init__(self, driver: Driver, stage: Stage, box: Box) -> None:
-        self.array = _allocate(box, stage.dtype)
+    def __init__(self, driver: Driver, stage: Stage, box: Box, collector: Collector) -> None:
         self.error: BaseException | None = None
         self.ended = threading.Event()
-        self._driver, self._grid, self._box = driver, stage.grid, box
+        self._driver, self._collector = driver, collector
         self._lock = threading.Lock()
         self._missing = stage.covering(box).size
         self._failures: list[BaseException] = []
@@ -80,9 +105,7 @@ class _Assembly:
 
     def receive(self, index: Index, outcome: Outcome) -> None:
         if not isinstance(outcome, BaseException):
-            chunk = self._grid.box(index)
-            part = intersect(chunk, self._box)
-            self.array[slices_within(part, self._box)] = outcome[slices_within(part, chunk)]
+            self._collector.take(index, outcome)
         with self._lock:
             self._missing -= 1
             if isinstance(outcome, BaseException):
@@ -109,10 +132,22 @@ class _Assembly:
 
 def _in_order(stage: Stage, box: Box, budget_bytes: int) -> Iterator[Index]:
     """Centre first, unless the read streams: rings around it would outgrow the cache."""
-    if sum(s.covering(box).size * s.full_chunk_bytes for s in stage.upstream) <= budget_bytes:
+    span = stage.covering(box)
+    spans = {stage.key: span}
+    for each in reversed(stage.upstream if box.size else ()):
+        last = tuple(i - 1 for i in spans[each.key].stop)
+        spans |= {fed.key: taken for fed, taken in needs(each, spans[each.key].start, last)}
+    if (
+        not box.size
+        or sum(spans[s.key].size * s.full_chunk_bytes for s in stage.upstream) <= budget_bytes
+    ):
         return stage.grid.centre_first(box)
-    storage = stage.upstream[0].grid.chunks
-    return nearby(stage.covering(box), list(map(operator.truediv, stage.grid.chunks, storage)))
+    # A chunk's length in storage chunks. An op may have dropped an axis, or made voxels larger.
+    storage = stage.upstream[0].grid
+    counts = [length / side for length, side in zip(storage.shape, storage.chunks, strict=True)]
+    counts = [counts[stage.upstream[0].axes.index(letter)] for letter in stage.axes]
+    shares = map(operator.truediv, stage.grid.chunks, stage.grid.shape)
+    return nearby(span, list(map(operator.mul, counts, shares)))
 
 
 def _allocate(box: Box, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -67,6 +67,9 @@ class Driver:
                 raise ChunkplanError("the engine is closed")
             for claim in new:
                 self._state.submit(claim)
+                for stage in claim.stage.upstream:
+                    if (preparation := stage.preparation()) is not None:
+                        self._start("chunkplan-compiler", self._prepare, preparation)
             if old:
                 self._state.admission.admit()
             for claim in old:
@@ -131,9 +134,19 @@ class Driver:
         if self._idle_threads:
             self._idle_threads -= 1
             return
-        thread = threading.Thread(target=self._work, name="chunkplan-worker", daemon=True)
+        self._start("chunkplan-worker", self._work)
+
+    def _start(self, name: str, work: Callable[..., None], *arguments: Any) -> None:
+        thread = threading.Thread(target=work, args=arguments, name=name, daemon=True)
         self._threads.add(thread)
         thread.start()
+
+    def _prepare(self, preparation: Callable[[], None]) -> None:
+        # The first call meets the same error, and reports it with its chunk.
+        with suppress(Exception):
+            preparation()
+        with self._lock:
+            self._threads.discard(threading.current_thread())
 
     def _work(self) -> None:
         while (call := self._next_call()) is not None:

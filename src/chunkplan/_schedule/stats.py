@@ -54,7 +54,8 @@ class EngineStats:
     jobs : int
         Jobs waiting or running.
     compiles : int
-        Kernels that the process has compiled or loaded since the engine was made.
+        Kernels that the process has compiled since the engine was made. CPU kernels found on
+        disk do not count.
     """
 
     budget_bytes: int

@@ -14,7 +14,7 @@ from qtpy.QtWidgets import QApplication
 
 from chunkplan._errors import ChunkplanError, InputError, describe
 from chunkplan._graph.plan import Plan
-from chunkplan._kernels.compiled import spares_interpreter
+from chunkplan._kernels.cache import spares_interpreter
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers
 from chunkplan._viewer.live_layer import LiveLayer, new_layer

@@ -1,6 +1,41 @@
 """The built-in ops."""
 
-from chunkplan.ops._filters import Gaussian
-from chunkplan.ops._pointwise import Threshold
+from chunkplan.ops._geometry import Downsample, SelectChannel
+from chunkplan.ops._linear import (
+    DifferenceOfGaussians,
+    Gaussian,
+    GradientMagnitude,
+    LaplacianOfGaussian,
+    Mean,
+    UnsharpMask,
+)
+from chunkplan.ops._pointwise import Cast, Clip, Gamma, Invert, Normalize, Scale, Threshold
+from chunkplan.ops._rank import Close, Dilate, Erode, LocalMaxima, Median, Open, TopHat
+from chunkplan.ops._wrap import wrap
 
-__all__ = ["Gaussian", "Threshold"]
+# In the order of the widget's list.
+__all__ = [  # noqa: RUF022
+    "Gaussian",
+    "Mean",
+    "Median",
+    "DifferenceOfGaussians",
+    "LaplacianOfGaussian",
+    "GradientMagnitude",
+    "UnsharpMask",
+    "Erode",
+    "Dilate",
+    "Open",
+    "Close",
+    "TopHat",
+    "LocalMaxima",
+    "Threshold",
+    "Scale",
+    "Clip",
+    "Gamma",
+    "Invert",
+    "Normalize",
+    "Cast",
+    "SelectChannel",
+    "Downsample",
+    "wrap",
+]

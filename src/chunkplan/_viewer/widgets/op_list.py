@@ -11,7 +11,7 @@ from qtpy.QtWidgets import QComboBox, QHBoxLayout, QPushButton, QVBoxLayout, QWi
 
 from chunkplan._errors import ChunkplanError
 from chunkplan._graph.op import Op
-from chunkplan._pipeline.op_text import built_in_ops
+from chunkplan._pipeline.catalogue import all_ops
 from chunkplan._viewer.widgets.fields import Control, starting_value
 from chunkplan._viewer.widgets.parts import Card, error_label, plain_label, show_message
 
@@ -71,7 +71,7 @@ class OpList(QWidget):
         self.chooser = QComboBox()
         self.add_button = QPushButton("Add op")
         self.add_button.clicked.connect(self._add_chosen)
-        for cls in built_in_ops().values():
+        for cls in all_ops().values():
             self._offer(cls)
         self._pause = QTimer(self)
         self._pause.setSingleShot(True)

@@ -10,8 +10,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from numba import float32, int32, njit, uint32
-from numpy.typing import NDArray
+from numba import float32, int32, njit, uint8, uint32
+
+from chunkplan._kernels.cpu.memory import pointer, word
 
 _BRICK_Z, _BRICK_Y, _BRICK_X = 30, 36, 36
 # No nucleus reaches further than this from its centre in y or x.
@@ -46,7 +47,8 @@ def _density(z: Any, y: Any, x: Any) -> Any:
 
 
 @njit
-def _draw_nucleus(plane: Any, z: Any, y0: Any, x0: Any, factor: Any, corner: Any, bits: Any) -> Any:
+def _draw_nucleus(plane: Any, z: Any, window: Any, factor: Any, corner: Any, bits: Any) -> Any:
+    y0, x0, height, width = window
     sizes, places = _mix(bits + uint32(1)), _mix(bits + uint32(2))
     rz, ry, rx = 10 + 4 * _unit(sizes, 0), 9 + 5 * _unit(sizes, 1), 9 + 5 * _unit(sizes, 2)
     cz = corner[0] + rz + (_BRICK_Z - 2 * rz) * _unit(places, 0)
@@ -59,7 +61,7 @@ def _draw_nucleus(plane: Any, z: Any, y0: Any, x0: Any, factor: Any, corner: Any
     bright = 130 + 85 * _unit(sizes, 3)
     spot_y, spot_x = cy + ry * (_unit(bits, 1) - 0.5), cx + rx * (_unit(bits, 2) - 0.5)
     first, last = math.ceil((cy - ry) / factor), math.floor((cy + ry) / factor)
-    for row in range(max(first, y0), min(last + 1, y0 + plane.shape[0])):
+    for row in range(max(first, y0), min(last + 1, y0 + height)):
         y = row * factor
         inside = 1 - depth - ((y - cy) / ry) ** 2
         if inside <= 0:
@@ -67,24 +69,29 @@ def _draw_nucleus(plane: Any, z: Any, y0: Any, x0: Any, factor: Any, corner: Any
         middle, half = cx + lean * (y - cy), rx * math.sqrt(inside)
         left, right = math.ceil((middle - half) / factor), math.floor((middle + half) / factor)
         flatness, off_spot = 1 / (rx * rx), (y - spot_y) ** 2 + (z - cz) ** 2 / 4
-        for column in range(max(left, x0), min(right + 1, x0 + plane.shape[1])):
+        for column in range(max(left, x0), min(right + 1, x0 + width)):
             x = column * factor
             rim = min(1.0, max(0.0, 3.5 * (inside - (x - middle) ** 2 * flatness)))
             nucleolus = max(0.0, 0.55 - 0.04 * (off_spot + (x - spot_x) ** 2))
             value = _BACKGROUND + bright * rim * (1 - nucleolus)
-            plane[row - y0, column - x0] = max(plane[row - y0, column - x0], value)
+            at = (row - y0) * width + column - x0
+            plane[at] = uint8(max(plane[at], value))
 
 
-def draw(volume: NDArray[Any], z0: int, y0: int, x0: int, factor: int, seed: int) -> None:
-    """Fill `volume`, whose first voxel is (z0, y0, x0) of the level `factor` times coarser."""
-    depth, height, width = volume.shape
+def run(voxels: int, place: int, factor: int, seed: int) -> None:
+    """Fill a box of the level `factor` times coarser. At `place` are its shape and its start."""
+    depth, height, width = word(place, 0), word(place, 1), word(place, 2)
+    z0, y0, x0 = word(place, 3), word(place, 4), word(place, 5)
     for k in range(depth):
-        plane, z = volume[k], (z0 + k) * factor
-        plane[:] = _BACKGROUND
+        first, z = voxels + k * height * width, (z0 + k) * factor
+        plane = pointer(first, uint8)
+        for i in range(height * width):
+            plane[i] = uint8(_BACKGROUND)
         if factor >= _HAZE_FACTOR:
             for j in range(height):
                 for i in range(width):
-                    plane[j, i] += 45 * _density(z, (y0 + j) * factor, (x0 + i) * factor)
+                    haze = 45 * _density(z, (y0 + j) * factor, (x0 + i) * factor)
+                    plane[j * width + i] = uint8(_BACKGROUND + haze)
         else:
             top = (y0 * factor - _REACH) // _BRICK_Y
             bottom = ((y0 + height) * factor + _REACH) // _BRICK_Y
@@ -100,9 +107,10 @@ def draw(volume: NDArray[Any], z0: int, y0: int, x0: int, factor: int, seed: int
                     corner = (bz * _BRICK_Z - lift, by * _BRICK_Y, bx * _BRICK_X - shift)
                     bits = _mix(column + uint32(bz))
                     if _unit(bits, 0) < _density(corner[0], corner[1], corner[2]):
-                        _draw_nucleus(plane, z, y0, x0, factor, corner, bits)
+                        _draw_nucleus(plane, z, (y0, x0, height, width), factor, corner, bits)
         for j in range(height):
-            row, start = plane[j], _hash(seed + 2 + factor, z0 + k, y0 + j) + uint32(x0)
+            row = pointer(first + j * width, uint8)
+            start = _hash(seed + 2 + factor, z0 + k, y0 + j) + uint32(x0)
             for i in range(width):
                 noise = _mix(start + uint32(i))
                 both = int32(noise & uint32(255)) + int32(noise >> uint32(24))
@@ -110,4 +118,4 @@ def draw(volume: NDArray[Any], z0: int, y0: int, x0: int, factor: int, seed: int
                 # Noise grows with the signal, as shot noise does.
                 spread = float32(0.035) + float32(0.0007) * value
                 noisy = value + float32(int32(both - 255)) * spread
-                row[i] = int32(min(float32(255), max(float32(0), noisy)))
+                row[i] = uint8(int32(min(float32(255), max(float32(0), noisy))))

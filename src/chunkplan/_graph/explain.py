@@ -1,0 +1,112 @@
+"""The dispatches of a pipeline, and why each one starts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from chunkplan._devices import Device
+from chunkplan._graph.chain import Chain, Link
+from chunkplan._graph.node import Node, OpNode
+from chunkplan._graph.opaque_step import OpaqueStep
+from chunkplan._kernels.program import images_behind
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """Ops that run as one, with no buffer between them.
+
+    Attributes
+    ----------
+    ops : tuple of str
+    why : str or None
+        Why its first op could not join the dispatch before. None for the first dispatch.
+    stage : str
+    passes : int or None
+        Its kernel launches: a filter may take one per axis. None for an opaque op.
+    shared_calls : tuple of str
+        How each helper that holds a loop and is called more than once is emitted.
+    """
+
+    ops: tuple[str, ...]
+    why: str | None
+    stage: str
+    passes: int | None = None
+    shared_calls: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """What `Pipeline.explain` returns. Print it for a report.
+
+    Attributes
+    ----------
+    groups : tuple of Dispatch
+        First to last.
+    dropped : tuple of str
+        The ops that need no dispatch: they compute nothing, or nothing uses their result.
+    """
+
+    groups: tuple[Dispatch, ...]
+    dropped: tuple[str, ...]
+
+    def __str__(self) -> str:
+        lines = []
+        for number, group in enumerate(self.groups, 1):
+            passes = f" ({group.passes} passes)" * ((group.passes or 0) > 1)
+            lines.append(f"{number}. {' + '.join(group.ops)}{passes}")
+            lines += [f"   {note}" for note in (group.why, *group.shared_calls) if note]
+        if self.dropped:
+            lines.append(f"Nothing to compute: {', '.join(self.dropped)}")
+        return "\n".join(lines) or "No ops"
+
+
+def explain(output: Node, level: int, device: Device) -> Explanation:
+    groups: list[Dispatch] = []
+    dropped: list[str] = []
+    for node in output.upstream:
+        for step in node.steps_at(level) if isinstance(node, OpNode) else ():
+            if isinstance(step, OpaqueStep):
+                why = f"{step.op.name} is opaque: it is not a kernel"
+                groups.append(Dispatch((step.op.name,), why, node.name))
+            elif isinstance(step, Chain):
+                needed = set(images_behind(step.links[-1].gives))
+                links = [link for link in step.links if link.images and link.gives in needed]
+                dropped += [link.op.name for link in step.links if link not in links]
+                for members in _fused_runs(links, step.fuses):
+                    why = _why(members[0], groups[-1], node.name) if groups else ""
+                    groups.append(_dispatch(members, why, node.name, step, device))
+    return Explanation((*(replace(g, why=None) for g in groups[:1]), *groups[1:]), tuple(dropped))
+
+
+def _fused_runs(links: list[Link], fuses: bool) -> Iterator[list[Link]]:
+    start = 0
+    for i, link in enumerate(links):
+        if i and (link.reads_neighbours or not fuses):
+            yield links[start:i]
+            start = i
+    if links:
+        yield links[start:]
+
+
+def _why(link: Link, before: Dispatch, stage: str) -> str:
+    name, last = link.op.name, before.ops[-1]
+    if link.reads_neighbours:
+        place = link.op._neighbour_read(link.takes)
+        return f"{name} reads neighbours of what {last} computes" + f", at {place}" * bool(place)
+    if before.passes is None:
+        return f"{name} follows {last}, which is opaque"
+    if before.stage != stage:
+        return f"{name} is in a new stage, so the result of {last} is held"
+    return "fusion is turned off"
+
+
+def _dispatch(links: list[Link], why: str, stage: str, chain: Chain, device: Device) -> Dispatch:
+    images = {image for link in links for image in link.images}
+    templates = [each.template for each in chain.program.passes if each.origin in images]
+    shared = tuple(
+        f"calls to {', '.join(sorted(set(names.values())))}: {device.shared_calls(template)}"
+        for template in templates
+        if (names := template.shareable)
+    )
+    return Dispatch(tuple(link.op.name for link in links), why, stage, len(templates), shared)

@@ -1,0 +1,120 @@
+"""Ops that the compiler can see inside: the built-in ones, and those made by `kernel`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from chunkplan._devices import Array, device_of
+from chunkplan._errors import InputError
+from chunkplan._graph.blocks import Padding
+from chunkplan._graph.op import Op
+from chunkplan._graph.regrid import Regrid
+from chunkplan._grid import ArrayInfo, Shape
+from chunkplan._grid.info import Kind, default_axes
+from chunkplan._kernels.image import Image
+from chunkplan._kernels.ir import FLOAT32, FLOAT64, UINT8, DType
+from chunkplan._kernels.program import Program
+
+_CONTRACT = ("apply", "apply_at", "apply_batch", "output_info", "halo")
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where an op is applied: its input at this level and at level 0, and the padding."""
+
+    info: ArrayInfo
+    finest: ArrayInfo
+    padding: Padding
+
+
+class KernelOp(Op):
+    name = "op"
+    device = "any"
+    _chooses_voxels: ClassVar[bool] = False
+    """Its results are voxels of its input, so they keep their dtype and their kind."""
+    _changes_grid: ClassVar[bool] = False
+    _takes_complex: ClassVar[bool] = False
+
+    def _image(self, source: Image, site: Site) -> Image:
+        raise NotImplementedError
+
+    def _kind(self, site: Site) -> Kind:
+        return site.info.kind if self._chooses_voxels else "image"
+
+    def _regrid(self, site: Site) -> Regrid:
+        return Regrid((1,) * len(site.info.shape))
+
+    def _neighbour_read(self, source: Image) -> str | None:
+        """The file and line of the read, if a user wrote it."""
+        return None
+
+    def _applied(self, source: Image, site: Site) -> tuple[Image, ArrayInfo]:
+        info = site.info
+        if info.dtype.kind == "c" and not self._takes_complex:
+            raise InputError(f"{self.name} needs real voxels, not {info.dtype}")
+        image, kind = self._image(source, site), self._kind(site)
+        if self._changes_grid:
+            info = self._regrid(site).result_info(info)
+        dtype = info.dtype if self._chooses_voxels else image.dtype
+        if (dtype, kind) != (info.dtype, info.kind):
+            info = replace(info, dtype=dtype, kind=kind)
+        return image, info
+
+    # The engine compiles the op, and needs the rest only for a subclass that overrides some of it.
+
+    @property
+    def halo(self) -> int | Shape:
+        halo = self._alone(self._site_for(FLOAT32, self._usual_ndim()))[0].halo
+        return halo[0] if len(set(halo)) == 1 and "_site" not in vars(self) else halo
+
+    def apply(self, block: Array) -> Array:
+        """The result for one block, less the halo."""
+        program, info = self._alone(self._site_for(block.dtype, block.ndim))
+        if self._changes_grid or min(program.result_shape(block.shape)) < 1:
+            raise InputError(f"{self.name} cannot take this block alone; use a Pipeline")
+        return device_of(block).run(program, block[None])[0].astype(info.dtype, copy=False)
+
+    def output_info(self, info: ArrayInfo) -> ArrayInfo:
+        return self._applied(Image(stored_as(info.dtype)), Site(info, info, "edge"))[1]
+
+    def _at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
+        placed = self.model_copy()
+        vars(placed)["_site"] = Site(info, finest, padding)
+        return placed
+
+    def _usual_ndim(self) -> int:
+        return max((len(value) for _, value in self if isinstance(value, tuple)), default=3)
+
+    def _site_for(self, dtype: DType, ndim: int) -> Site:
+        site: Site | None = vars(self).get("_site")
+        if site is not None:
+            return replace(site, info=replace(site.info, dtype=dtype, kind="image"))
+        # With no bounds, so that no axis is taken for too short to filter.
+        ones, zeros = (1,) * ndim, (0.0,) * ndim
+        axes, units = default_axes(ndim), (None,) * ndim
+        info = ArrayInfo((2**40,) * ndim, dtype, ones, axes, ones, zeros, units)
+        return Site(info, info, "edge")
+
+    def _alone(self, site: Site) -> tuple[Program, ArrayInfo]:
+        source = Image(stored_as(site.info.dtype))
+        if self._changes_grid:
+            return Program(source, source, (1,) * len(site.info.shape)), site.info
+        image, info = self._applied(source, site)
+        return Program(source, image, (1,) * len(info.shape)), info
+
+
+def is_compiled(op: Any) -> bool:
+    """False for a subclass that has changed what the op does."""
+    if not isinstance(op, KernelOp):
+        return False
+    return all(getattr(type(op), name) is getattr(KernelOp, name) for name in _CONTRACT)
+
+
+def stored_as(dtype: DType) -> DType:
+    """Kernels have no bool, half or extended voxels."""
+    if dtype.kind == "f" and dtype.itemsize not in (4, 8):
+        return FLOAT32 if dtype.itemsize < 4 else FLOAT64
+    return UINT8 if dtype.kind == "b" else np.dtype(dtype).newbyteorder("=")

@@ -1,0 +1,77 @@
+"""A stage that ends in a reduction. Each of its chunks is a partial result."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from chunkplan._graph.chain import Chain
+from chunkplan._graph.group import OpGroup
+from chunkplan._graph.kernel_op import KernelOp, Site
+from chunkplan._graph.keys import digest
+from chunkplan._graph.node import Node, OpNode, Settings
+from chunkplan._graph.op_stage import OpStage
+from chunkplan._graph.stage import Lookup, Resources, Stage
+from chunkplan._graph.step import Step
+from chunkplan._grid import Box, Index, Shape
+from chunkplan._grid.box import intersect
+from chunkplan._kernels.image import Image
+from chunkplan._kernels.library.reductions import Reduction
+
+
+class Reduce(KernelOp):
+    reduction: Reduction
+
+    def _image(self, source: Image, site: Site) -> Image:
+        return self.reduction.image(source)
+
+
+class ReduceNode(OpNode):
+    def __init__(
+        self, output: Node, reduction: Reduction, box: Box, settings: Settings, *, joins: bool
+    ) -> None:
+        """If it `joins` the output's stage, that stage's result is never stored."""
+        ops: list[Any] = [Reduce(reduction=reduction)]
+        if joins and isinstance(output, OpNode) and output.group.is_open:
+            ops, settings, output = [*output.group.ops, *ops], output.settings, output.inputs[0]
+        super().__init__(output, OpGroup(ops, settings.padding, output.lineage), settings)
+        self._box = box
+
+    def _stage(self, steps: list[Step], upstream: Stage, chunks: Shape, use: Resources) -> Stage:
+        return ReduceStage(self.group, steps, upstream, chunks, use, self._box)
+
+
+class ReduceStage(OpStage):
+    def __init__(
+        self,
+        group: OpGroup,
+        steps: Sequence[Step],
+        upstream: Stage,
+        chunks: Shape,
+        resources: Resources,
+        box: Box,
+    ) -> None:
+        super().__init__(group, steps, upstream, chunks, resources)
+        last = steps[-1]
+        assert isinstance(last, Chain)
+        self._box, self.key = box, digest(self.key, box)
+        self.full_chunk_bytes = last.program.bins * self.dtype.itemsize
+
+    def chunk_bytes(self, chunk: Index) -> int:
+        return self.full_chunk_bytes
+
+    def run(self, chunks: Sequence[Index], lookup: Lookup) -> list[NDArray[Any]]:
+        # Padding would be counted, so only parts of one shape go together.
+        alike: dict[Shape, dict[Index, Box]] = defaultdict(dict)
+        for chunk in chunks:
+            part = intersect(self.grid.box(chunk), self._box)
+            alike[part.shape][chunk] = part
+        partials = {
+            chunk: bins.copy()
+            for parts in alike.values()
+            for chunk, bins in zip(parts, self._compute(list(parts.values()), lookup), strict=True)
+        }
+        return [partials[chunk] for chunk in chunks]

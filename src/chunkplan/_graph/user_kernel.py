@@ -1,0 +1,149 @@
+"""`kernel`: a per-voxel function as an op."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+from pydantic import Field, create_model
+
+from chunkplan._errors import InputError, describe
+from chunkplan._graph.kernel_op import KernelOp, Site, stored_as
+from chunkplan._graph.op import Op
+from chunkplan._grid.info import Kind as ArrayKind
+from chunkplan._grid.info import spatial_axes
+from chunkplan._kernels.image import Image
+from chunkplan._kernels.ir import FLOAT32, DType
+from chunkplan._kernels.language.definition import Definition, KernelError
+from chunkplan._kernels.language.formula import Formula, formula_of
+from chunkplan._kernels.language.values import Kind
+
+_KINDS = {bool: Kind.BOOL, int: Kind.INT, float: Kind.FLOAT}
+_Int64 = Field(ge=-(2**63), lt=2**63)
+
+
+class FormulaOp(KernelOp):
+    name = "op"
+    _definition: ClassVar[Definition]
+    _kinds: ClassVar[tuple[Kind, ...]]
+
+    def _formula(self, voxel: DType) -> Formula:
+        return formula_of(self._definition, voxel, self._kinds)
+
+    def _image(self, source: Image, site: Site) -> Image:
+        formula, axes = self._formula(source.dtype), site.info.axes
+        if len(formula.reach) > len(axes):
+            raise InputError(
+                f"{formula.neighbour_read}: {self.name} reads neighbours on "
+                f"{len(formula.reach)} axes, but the axes are {''.join(axes)}"
+            )
+        # Spatial axes count as the last ones, so that x[0, 1] does not mix colours.
+        order = sorted(range(len(axes)), key=spatial_axes(axes).__contains__)
+        values = [getattr(self, each.name) for each in self._definition.parameters]
+        return formula.image(source, order[len(axes) - len(formula.reach) :], values)
+
+    def _kind(self, site: Site) -> ArrayKind:
+        kind = self._formula(stored_as(site.info.dtype)).kind
+        return "mask" if kind is Kind.BOOL else site.info.kind if kind is Kind.VOXEL else "image"
+
+    def _neighbour_read(self, source: Image) -> str | None:
+        return self._formula(source.dtype).neighbour_read
+
+    def _usual_ndim(self) -> int:
+        return len(self._formula(FLOAT32).reach) or 1
+
+
+def kernel(function: Callable[..., Any]) -> type[Op]:
+    """Turn a function of one voxel into an op that is compiled and fused on every device.
+
+    The first parameter is the voxel, and ``x[0, 1]`` is a neighbour of it. The others become the
+    op's fields. The body may use arithmetic, comparisons, `math` functions, ``if``, ``for`` over
+    a range with ``break``, and other kernels.
+
+    Raises
+    ------
+    ChunkplanError
+        With the file, the line and the reason, if the function uses anything else.
+    """
+    definition = Definition.of(function)
+    annotations = _annotations(function, definition)
+    kinds = _parameter_kinds(definition, annotations)
+    fields: dict[str, Any] = {}
+    for parameter, kind in zip(definition.parameters, kinds, strict=True):
+        plain = next(each for each in _KINDS if _KINDS[each] is kind)
+        annotation = annotations.get(parameter.name, plain)
+        if kind is Kind.INT:
+            annotation = Annotated[annotation, _Int64]
+        if parameter.default is parameter.empty:
+            fields[parameter.name] = (annotation, Field(examples=[plain(1)]))
+        else:
+            fields[parameter.name] = (annotation, plain(parameter.default))
+    cls = create_model(
+        definition.name, __base__=FormulaOp, __module__=function.__module__, **fields
+    )
+    cls.name, cls._definition, cls._kinds = definition.name, definition, kinds
+    cls.__doc__, cls.__qualname__ = function.__doc__, function.__qualname__
+    return cls
+
+
+def by_formula(function: Callable[..., Any], source: Image, *values: Any) -> Image:
+    """Apply a built-in pointwise kernel. A NumPy scalar has the voxels' own dtype."""
+    kinds = tuple(Kind.VOXEL if isinstance(v, np.generic) else _KINDS[type(v)] for v in values)
+    return formula_of(_definition_of(function), source.dtype, kinds).image(source, (), values)
+
+
+_definition_of = functools.cache(Definition.of)
+
+
+def _annotations(function: Callable[..., Any], definition: Definition) -> dict[str, Any]:
+    annotations = {}
+    for parameter in definition.parameters:
+        name, given = parameter.name, parameter.annotation
+        if name.startswith(("_", "model_")) or hasattr(FormulaOp, name):
+            raise definition.refusal(definition.tree, f"{name} is reserved; rename the parameter")
+        if given is parameter.empty:
+            continue
+        try:
+            annotations[name] = (
+                eval(given, function.__globals__) if isinstance(given, str) else given
+            )
+        except Exception as error:
+            reason = f"the type of {name} cannot be read: {describe(error)}"
+            raise definition.refusal(definition.tree, reason) from None
+    return annotations
+
+
+def _parameter_kinds(definition: Definition, annotations: dict[str, Any]) -> tuple[Kind, ...]:
+    """It also refuses what is outside the subset, which does not depend on the voxels' dtype."""
+    parameters = definition.parameters
+    kinds = tuple(_declared_kind(definition, each, annotations) for each in parameters)
+    formula_of(definition, FLOAT32, kinds)
+    # With no annotation, `gain=2` takes 2.5 as well, unless the body needs it to be whole.
+    for i, parameter in enumerate(parameters):
+        if kinds[i] is Kind.INT and parameter.name not in annotations:
+            try:
+                formula_of(definition, FLOAT32, trial := (*kinds[:i], Kind.FLOAT, *kinds[i + 1 :]))
+            except KernelError:
+                continue
+            kinds = trial
+    return kinds
+
+
+def _declared_kind(
+    definition: Definition, parameter: inspect.Parameter, annotations: dict[str, Any]
+) -> Kind:
+    default = parameter.default
+    default = default.item() if isinstance(default, np.generic) else default
+    has_default = default is not parameter.empty
+    declared = annotations.get(parameter.name, type(default) if has_default else float)
+    if typing.get_origin(declared) is Annotated:
+        declared = typing.get_args(declared)[0]
+    kind = next((kind for plain, kind in _KINDS.items() if declared is plain), None)
+    if kind is None or (has_default and _KINDS.get(type(default), Kind.REAL) > kind):
+        reason = f"{parameter.name} must be a float, an int or a bool, with a default to match"
+        raise definition.refusal(definition.tree, reason)
+    return kind

@@ -1,0 +1,136 @@
+"""NumPy's arithmetic, spelled out in ops that mean the same on every device."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from chunkplan._kernels.algebra import apply, bitcast, cast, const, equals, negation, select
+from chunkplan._kernels.ir import FLOAT32, FLOAT64, DType, Node
+
+_MOST_POWER_BY_PRODUCTS = 4
+
+
+def real_for(dtype: DType) -> DType:
+    """The dtype that arithmetic on such voxels gives."""
+    return FLOAT64 if dtype == FLOAT64 else FLOAT32
+
+
+def exact_real_for(dtype: DType) -> DType:
+    """The dtype that it works in: float32 would round wide integers before they are subtracted."""
+    return FLOAT32 if dtype.itemsize <= 2 or dtype == FLOAT32 else FLOAT64
+
+
+def signed_like(dtype: DType) -> DType:
+    return np.dtype(f"i{dtype.itemsize}")
+
+
+def is_nan(a: Node) -> Node:
+    return apply("ne", a, a)
+
+
+def is_finite(a: Node) -> Node:
+    return apply("lt", apply("fabs", a), math.inf)
+
+
+def extreme(op: str, a: Node, b: Node) -> Node:
+    """The op "min" or "max", but NaN if either is. By itself it passes only a NaN `a` on."""
+    if a.dtype.kind != "f" or a is b:
+        return apply(op, a, b)
+    if not a.varies:
+        a, b = b, a
+    # All ones is a NaN. With a select here, LLVM would no longer see a min or max instruction.
+    bits = bitcast(apply(op, a, b), signed_like(a.dtype))
+    return bitcast(apply("or", bits, apply("neg", cast(is_nan(b), bits.dtype))), a.dtype)
+
+
+def floor_and_remainder(a: Node, b: Node) -> tuple[Node, Node]:
+    """``a // b`` and ``a % b``. Integers divided by zero give zeros."""
+    if a.dtype.kind == "f":
+        rest = apply("fmod", a, b)
+        whole = apply("rint", apply("div", apply("sub", a, rest), b))
+        whole = select(apply("eq", b, 0), apply("div", a, b), whole)
+    else:
+        # Dividing by 0 traps, and so does dividing the least integer by -1.
+        is_unsafe = apply("or", apply("eq", b, 0), apply("eq", b, -1))
+        divisor = select(is_unsafe, 1, b)
+        rest = apply("fmod", a, divisor)
+        whole = select(is_unsafe, apply("mul", a, b), apply("quotient", a, divisor))
+    differs = apply("xor", apply("lt", rest, 0), apply("lt", b, 0))
+    is_over = apply("and", apply("ne", rest, 0), differs)
+    return (
+        select(is_over, apply("sub", whole, 1), whole),
+        select(is_over, apply("add", rest, b), rest),
+    )
+
+
+def power(base: Node, exponent: Node) -> Node:
+    if equals(exponent, 0.5):
+        return apply("sqrt", base)
+    if any(equals(exponent, n) for n in range(2, _MOST_POWER_BY_PRODUCTS + 1)):
+        return whole_power(base, int(exponent.detail))
+    return apply("pow", base, exponent)
+
+
+def whole_power(base: Node, exponent: int) -> Node:
+    if exponent == 0:
+        return const(1, base.dtype)
+    half = whole_power(base, exponent // 2)
+    square = apply("mul", half, half)
+    return apply("mul", square, base) if exponent % 2 else square
+
+
+def shifted(op: str, a: Node, count: Node) -> Node:
+    """ "shl" or "shr" by any count; C defines only those below the width."""
+    last = 8 * a.dtype.itemsize - 1
+    is_inside = apply("and", apply("le", 0, count), apply("le", count, last))
+    moved = apply(op, a, select(is_inside, count, last))
+    return moved if op == "shr" else select(is_inside, moved, 0)
+
+
+def saturated(a: Node, dtype: DType) -> Node:
+    """What a "saturate" node means."""
+    if dtype.kind == "f":
+        most = float(np.finfo(dtype).max)
+        return cast(select(is_finite(a), apply("min", apply("max", a, -most), most), a), dtype)
+    limits = np.iinfo(dtype)
+    if a.dtype.kind != "f":
+        own = np.iinfo(a.dtype)
+        low, high = max(limits.min, own.min), min(limits.max, own.max)
+        return cast(apply("min", apply("max", a, low), high), dtype)
+    # The greatest integer may be no float, but the power of two just above it is one.
+    beyond = float(limits.max + 1)
+    whole = apply("max", apply("rint", a), float(limits.min))
+    fits = apply("lt", whole, beyond)
+    inside = cast(select(fits, whole, 0), dtype)
+    return select(apply("le", beyond, whole), limits.max, inside)
+
+
+def order_key(a: Node) -> Node:
+    """A signed integer that sorts as `a` does, with NaN last. A float 0 has the key 0."""
+    signed = signed_like(a.dtype)
+    limits = np.iinfo(signed)
+    if a.dtype.kind == "u":
+        return apply("xor", cast(a, signed), limits.min)
+    if a.dtype.kind == "i":
+        return a
+    return select(negation(is_nan(a)), _mirrored(bitcast(a, signed)), limits.max)
+
+
+def float_from_key(key: Node) -> Node:
+    return bitcast(_mirrored(key), np.dtype(f"f{key.dtype.itemsize}"))
+
+
+def value_from_key(key: int, dtype: DType) -> int | float:
+    limits = np.iinfo(signed_like(dtype))
+    if dtype.kind != "f":
+        return key - limits.min if dtype.kind == "u" else key
+    bits = np.array(key ^ limits.max if key < 0 else key, limits.dtype)
+    return float(bits.view(dtype))
+
+
+def _mirrored(bits: Node) -> Node:
+    """Negative floats grow downwards as their bits grow."""
+    sign = apply("shr", bits, 8 * bits.dtype.itemsize - 1)
+    return apply("xor", bits, apply("and", sign, np.iinfo(bits.dtype).max))

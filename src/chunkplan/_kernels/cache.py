@@ -1,0 +1,92 @@
+"""Compiled kernels: those that this process has ready, and those on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import threading
+import uuid
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import platformdirs
+
+_T = TypeVar("_T")
+_CHECKSUM_BYTES = 32
+
+spares_interpreter = threading.Event()
+"""Set once a window is open. From then on a child process compiles."""
+
+_ready: dict[Hashable, Any] = {}
+_building = threading.Lock()
+_compiles = 0
+
+
+def kernel_for(key: Hashable, build: Callable[[], _T]) -> _T:
+    """Build a kernel once, however many workers ask for it at the same time."""
+    if key not in _ready:
+        with _building:
+            if key not in _ready:
+                _ready[key] = build()
+    kernel: _T = _ready[key]
+    return kernel
+
+
+def ready(key: Hashable) -> Any:
+    """The kernel, or None if it has not been built. It never waits."""
+    return _ready.get(key)
+
+
+def count_compile() -> None:
+    global _compiles
+    _compiles += 1
+
+
+def compile_count() -> int:
+    return _compiles
+
+
+def digest(key: object) -> str:
+    return hashlib.blake2b(repr(key).encode(), digest_size=20).hexdigest()
+
+
+def load(key: object) -> bytes | None:
+    """None if the entry is missing or damaged in any way: it may be run as machine code."""
+    try:
+        entry = (_folder() / digest(key)).read_bytes()
+    except OSError:
+        return None
+    content = entry[_CHECKSUM_BYTES:]
+    return content if entry[:_CHECKSUM_BYTES] == _checksum(key, content) else None
+
+
+def store(key: object, content: bytes) -> None:
+    """Other processes see all of the entry or none. Failing to write it is no error."""
+    partial = _folder() / f"{uuid.uuid4().hex}.part"
+    try:
+        partial.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        partial.write_bytes(_checksum(key, content) + content)
+        partial.replace(partial.with_name(digest(key)))
+    except OSError:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def _checksum(key: object, content: bytes) -> bytes:
+    return hashlib.blake2b(digest(key).encode() + content, digest_size=_CHECKSUM_BYTES).digest()
+
+
+def _folder() -> Path:
+    chosen = os.environ.get("CHUNKPLAN_CACHE_DIR")
+    return Path(chosen or platformdirs.user_cache_dir("chunkplan", appauthor=False), "kernels")
+
+
+def _unlock() -> None:
+    global _building
+    _building = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock)

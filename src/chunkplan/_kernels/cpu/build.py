@@ -1,0 +1,45 @@
+"""Get a CPU kernel from the disk, or else from the compiler."""
+
+from __future__ import annotations
+
+import functools
+import os
+from importlib import metadata, resources
+from typing import TYPE_CHECKING
+
+from chunkplan._kernels import cache
+from chunkplan._kernels.cpu import child
+
+if TYPE_CHECKING:
+    from chunkplan._kernels.cpu.machine import Kernel
+
+
+def build(source: str) -> Kernel:
+    from chunkplan._kernels.cpu.machine import Kernel
+
+    key = (source, _toolchain())
+    if (code := cache.load(key)) is None:
+        needs_child = cache.spares_interpreter.is_set() or "NUMBA_DISABLE_JIT" in os.environ
+        code = child.object_code(source) if needs_child else None
+        if code is None:
+            from chunkplan._kernels.cpu.compiler import object_code
+
+            code = object_code(source)
+        cache.count_compile()
+        cache.store(key, code)
+    return Kernel(code)
+
+
+def hand_written(module: str) -> Kernel:
+    """The function ``run`` of a module in this package."""
+    return cache.kernel_for(module, lambda: build(f"from {__package__}.{module} import run\n"))
+
+
+@functools.cache
+def _toolchain() -> object:
+    """All that decides a kernel's machine code, besides its source."""
+    from chunkplan._kernels.cpu.machine import processor
+
+    files = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)
+    support = [file.read_bytes() for file in files if file.name.endswith(".py")]
+    return cache.digest((processor(), metadata.version("numba"), support))

@@ -1,0 +1,67 @@
+"""A child process that compiles.
+
+numba holds the GIL while it works, and a GUI thread would queue for it at every call into Qt.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+
+_child: subprocess.Popen[bytes] | None = None
+
+
+def object_code(source: str) -> bytes | None:
+    """None if the child cannot do it. Only one thread may call this at a time."""
+    global _child
+    # The first try may meet a child that is just leaving, idle.
+    for _ in range(1 if _child is None else 2):
+        try:
+            child = _child = _child or _start()
+            assert child.stdin is not None
+            assert child.stdout is not None
+            pickle.dump(source, child.stdin)
+            child.stdin.flush()
+            return bytes(pickle.load(child.stdout))
+        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
+            _stop()
+    return None
+
+
+def _start() -> subprocess.Popen[bytes]:
+    if getattr(sys, "frozen", False):
+        raise OSError("the executable is an application, not Python")
+    path = os.pathsep.join(filter(None, sys.path))
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "chunkplan._kernels.cpu.compiler"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"PYTHONPATH": path, "NUMBA_DISABLE_JIT": "0"},
+        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+    )
+
+
+@atexit.register
+def _stop() -> None:
+    global _child
+    child, _child = _child, None
+    if child is not None:
+        with contextlib.suppress(OSError), child:
+            child.kill()
+
+
+def _forget() -> None:
+    global _child
+    if _child is not None:
+        # It is the parent's, and polling it here finds that out without a warning.
+        _child.poll()
+    _child = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)

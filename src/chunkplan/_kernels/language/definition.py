@@ -1,0 +1,113 @@
+"""A kernel as it was written: its syntax tree, its parameters and the names that it uses."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FunctionType, ModuleType
+from typing import Any
+
+from chunkplan._errors import InputError
+
+UNDEFINED = inspect.Parameter.empty
+
+
+class KernelError(InputError):
+    """A function is outside the subset. The message gives the file, the line and the reason."""
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    name: str
+    file: str
+    tree: ast.FunctionDef
+    """Its line numbers are the file's."""
+    signature: inspect.Signature
+    outside: dict[str, Any]
+    """What each outside name, dotted or not, meant when the kernel was defined."""
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> Definition:
+        if not isinstance(function, FunctionType):
+            raise KernelError(f"a kernel is made from a function, not from {function!r}")
+        code = function.__code__
+        where = f"{code.co_filename}, line {code.co_firstlineno}: {function.__name__}"
+        if code.co_name == "<lambda>":
+            raise KernelError(f"{where} cannot be a kernel; write it with def")
+        if hasattr(function, "__wrapped__"):
+            raise KernelError(f"{where} has another decorator, which a kernel would ignore")
+        try:
+            lines, first = inspect.getsourcelines(function)
+            # Inside a block, any indentation parses.
+            prefix = "if 1:\n" * lines[0][0].isspace()
+            tree = ast.parse(prefix + "".join(lines)).body[0]
+        except (OSError, SyntaxError):
+            raise KernelError(
+                f"{where} has no source to read; "
+                "define it in a file, a notebook, IPython or napari's console"
+            ) from None
+        tree = tree.body[0] if isinstance(tree, ast.If) else tree
+        if not isinstance(tree, ast.FunctionDef) or tree.name != code.co_name:
+            raise KernelError(f"{where} is not a plain def in the source of that file")
+        ast.increment_lineno(tree, first - 1 - bool(prefix))
+        signature, outside = inspect.signature(function), _outside_names(function, tree)
+        definition = cls(function.__name__, code.co_filename, tree, signature, outside)
+        definition._check_signature()
+        return definition
+
+    @property
+    def parameters(self) -> list[inspect.Parameter]:
+        """All but the voxel."""
+        return list(self.signature.parameters.values())[1:]
+
+    def place(self, node: ast.AST) -> str:
+        return f"{self.file}, line {getattr(node, 'lineno', self.tree.lineno)}"
+
+    def refusal(self, node: ast.AST, reason: str) -> KernelError:
+        return KernelError(f"{self.place(node)}: in the kernel {self.name}, {reason}")
+
+    def holds(self, syntax: type[ast.AST]) -> bool:
+        """Whether it, or a kernel that it calls, has such syntax in its body."""
+        nodes = (node for statement in self.tree.body for node in ast.walk(statement))
+        return any(isinstance(node, syntax) for node in nodes) or any(
+            each.holds(syntax) for each in self.outside.values() if isinstance(each, Definition)
+        )
+
+    def _check_signature(self) -> None:
+        given = self.tree.args
+        if given.vararg or given.kwarg:
+            raise self.refusal(self.tree, "*args and **kwargs are not allowed")
+        if not (given.posonlyargs or given.args):
+            raise self.refusal(self.tree, "the first parameter must be the voxel")
+
+
+def dotted_name(node: ast.AST) -> str | None:
+    if isinstance(node, ast.Attribute):
+        owner = dotted_name(node.value)
+        return owner and f"{owner}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else None
+
+
+def _outside_names(function: FunctionType, tree: ast.FunctionDef) -> dict[str, Any]:
+    code, cells = function.__code__, {}
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            cells[name] = cell.cell_contents
+        except ValueError:
+            cells[name] = UNDEFINED
+    scope, found = vars(builtins) | function.__globals__ | cells, {}
+    for node in (node for statement in tree.body for node in ast.walk(statement)):
+        if (dotted := dotted_name(node)) is not None:
+            first, *rest = dotted.split(".")
+            if first in code.co_varnames:
+                continue
+            value = scope.get(first, UNDEFINED)
+            for part in rest:
+                is_module = isinstance(value, ModuleType)
+                value = getattr(value, part, UNDEFINED) if is_module else None
+            is_op = isinstance(value, type) and "_definition" in vars(value)
+            found[dotted] = value._definition if is_op else value
+    return found

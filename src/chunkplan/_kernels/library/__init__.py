@@ -1,0 +1,1 @@
+"""Filters and reductions, written once in the IR for every device."""

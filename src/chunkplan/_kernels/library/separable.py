@@ -1,0 +1,97 @@
+"""Filters that go along one axis at a time. Their sizes are launch arguments."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from chunkplan._grid import Shape
+from chunkplan._kernels.algebra import apply, cast, const, fold, load, parameter, select, table
+from chunkplan._kernels.arithmetic import extreme, real_for
+from chunkplan._kernels.image import Image, Read, computed
+from chunkplan._kernels.ir import INT32, INT64, DType, Node
+from chunkplan._kernels.template import Operand, Slot, Template
+
+# Twice this still fits in a float32.
+_HUGE = 1e37
+
+
+@dataclass(frozen=True)
+class Taps:
+    """Weights that are symmetric about the centre, or antisymmetric."""
+
+    weights: NDArray[Any]
+    """From the centre forwards."""
+    total: float
+    """The sum of all of them, on both sides."""
+    is_odd: bool = False
+
+
+def correlated(image: Image, taps: Mapping[int, Taps]) -> Image:
+    """`taps` by axis. The result is real, unless there are none."""
+    sees_border = True
+    for axis, each in sorted(taps.items()):
+        radius, template = len(each.weights) - 1, _correlation(image.dtype, each.is_odd)
+        read = Read(image, (axis,), (radius,), sees_border)
+        image = computed(template, (read,), (radius, each.weights, each.total))
+        sees_border &= radius == 0
+    return image
+
+
+@functools.cache
+def _correlation(voxel: DType, is_odd: bool) -> Template:
+    """Sums are of differences from the centre, so that a flat region keeps its exact value."""
+    real = real_for(voxel)
+    radius, total = parameter(0, INT64), parameter(2, real)
+    # Differences of narrow integers are exact either way, and cheaper as integers.
+    exact = INT32 if voxel.itemsize <= 2 else real
+    centre = cast(load(0, voxel), exact)
+    twice, scale = apply("add", centre, centre), total
+    if voxel.kind == "f" and not is_odd:
+        # Differences from an infinite or huge centre would be NaN, so none are taken.
+        is_moderate = apply("lt", apply("fabs", centre), _HUGE)
+        twice = select(is_moderate, twice, 0)
+        scale = select(is_moderate, total, table(1, real, const(0)))
+
+    def add_pair(so_far: Node, turn: Node) -> Node:
+        distance = apply("sub", radius, turn)
+        ahead, behind = (cast(load(0, voxel, d), exact) for d in (distance, apply("neg", distance)))
+        if is_odd:
+            pair = apply("sub", ahead, behind)
+        else:
+            pair = apply("sub", apply("add", behind, ahead), twice)
+        return apply("fma", table(1, real, distance), cast(pair, real), so_far)
+
+    root = apply("fma", cast(centre, real), scale, fold(0, radius, const(0, real), add_pair))
+    return Template(root, (Operand(voxel, 1),), (Slot(INT64), Slot(real, True), Slot(real)))
+
+
+def windowed(
+    op: str, image: Image, sizes: Shape, dtype: DType | None = None, *, is_mirrored: bool = False
+) -> Image:
+    """The "min", "max" or "add" of a box, in `dtype`.
+
+    An even side has more voxels behind the centre than ahead, unless it `is_mirrored`.
+    """
+    for number, axis in enumerate(axis for axis, size in enumerate(sizes) if size > 1):
+        size = sizes[axis]
+        template = _window(op, image.dtype, image.dtype if dtype is None else dtype)
+        read = Read(image, (axis,), (size // 2,), sees_border=number == 0)
+        image = computed(template, (read,), (-((size - is_mirrored) // 2), size - 1))
+    return image
+
+
+@functools.cache
+def _window(op: str, voxel: DType, dtype: DType) -> Template:
+    first, others = parameter(0, INT64), parameter(1, INT64)
+
+    def take(so_far: Node, turn: Node) -> Node:
+        value = cast(load(0, voxel, apply("add", apply("add", first, 1), turn)), dtype)
+        return apply(op, so_far, value) if op == "add" else extreme(op, so_far, value)
+
+    root = fold(0, others, cast(load(0, voxel, first), dtype), take)
+    return Template(root, (Operand(voxel, 1),), (Slot(INT64), Slot(INT64)))

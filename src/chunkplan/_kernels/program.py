@@ -1,0 +1,148 @@
+"""Fuse a graph of images into the passes that compute it."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from chunkplan._grid import Shape
+from chunkplan._kernels.image import Image, Read, computed
+from chunkplan._kernels.template import Template, fused, widening
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One launch. Buffer 0 is the program's input, and pass *n* writes buffer *n* + 1."""
+
+    template: Template
+    buffers: tuple[int, ...]
+    reads: tuple[Read, ...]
+    """These two have an entry for each operand."""
+    values: tuple[Any, ...]
+    origin: Image
+    """The earliest of the images that were fused into it."""
+
+
+class Program:
+    """Shapes here have no batch axis. A margin is what a buffer has beyond the result's box."""
+
+    def __init__(
+        self, source: Image, result: Image, factors: Shape, kept_apart: Collection[Image] = ()
+    ) -> None:
+        self.factors = factors
+        """The input's voxels per voxel of every other buffer, on each axis."""
+        self.bins = result.bins
+        self.passes = _passes(source, result, kept_apart)
+        self.dtypes = (source.dtype, *(each.template.root.dtype for each in self.passes))
+        self.margins = self._margins()
+        self.last_readers = {b: n for n, each in enumerate(self.passes) for b in each.buffers}
+        self.padded = {
+            buffer
+            for each in self.passes
+            for buffer, read in zip(each.buffers, each.reads, strict=True)
+            if buffer and read.sees_border and any(read.reach)
+        }
+        """The buffers that must be padded past the volume's borders before they are read."""
+        self.launches: dict[object, Any] = {}
+        """Devices keep here what they have worked out for each shape of batch."""
+
+    @property
+    def halo(self) -> Shape:
+        return self.margins[0]
+
+    def result_shape(self, block: Shape) -> Shape:
+        sides = zip(block, self.factors, self.halo, strict=True)
+        return tuple(side // factor - 2 * halo for side, factor, halo in sides)
+
+    def shape_of(self, buffer: int, result: Shape) -> Shape:
+        shape = (side + 2 * m for side, m in zip(result, self.margins[buffer], strict=True))
+        return tuple(shape if buffer else map(int.__mul__, shape, self.factors))
+
+    def peak_bytes(self, result: Shape) -> int:
+        """The most that the buffers of one block take at once; the caller keeps the input."""
+        sizes = [
+            math.prod(self.shape_of(buffer, result)) * dtype.itemsize
+            for buffer, dtype in enumerate(self.dtypes)
+        ]
+        if self.bins:
+            sizes[-1] = self.bins * self.dtypes[-1].itemsize
+        live = peak = sizes[0]
+        for number, each in enumerate(self.passes):
+            live += sizes[number + 1]
+            peak = max(peak, live)
+            live -= sum(sizes[b] for b in set(each.buffers) if b and self.last_readers[b] == number)
+        return peak
+
+    def _margins(self) -> list[Shape]:
+        margins = [(0,) * len(self.factors)] * len(self.dtypes)
+        for number, each in reversed(list(enumerate(self.passes, 1))):
+            for buffer, read in zip(each.buffers, each.reads, strict=True):
+                needed = list(margins[number])
+                for axis, reach in zip(read.axes, read.reach, strict=True):
+                    needed[axis] += reach
+                margins[buffer] = tuple(map(max, margins[buffer], needed))
+        return margins
+
+
+def images_behind(result: Image, stop: Image | None = None) -> list[Image]:
+    """Each image that `result` is made from, after its inputs, going no further than `stop`."""
+    order: list[Image] = []
+    seen = {result}
+    stack: list[tuple[Image, Iterator[Read]]] = [(result, iter(result.reads))]
+    while stack:
+        image, reads = stack[-1]
+        read = None if image is stop else next((r for r in reads if r.image not in seen), None)
+        if read is None:
+            order.append(stack.pop()[0])
+        else:
+            seen.add(read.image)
+            stack.append((read.image, iter(read.image.reads)))
+    return order
+
+
+def _passes(source: Image, result: Image, kept_apart: Collection[Image]) -> tuple[Pass, ...]:
+    images = images_behind(result)
+    readers = Counter(read.image for image in images for read in image.reads)
+    merged = {source: source}
+    origins: dict[Image, Image] = {}
+    for image in images:
+        if image.template is not None:
+            merged[image], taken = _merged(image, image.template, merged, readers, kept_apart)
+            origins.setdefault(merged[image], origins[taken[0]] if taken else image)
+    numbers, passes = {source: 0}, []
+    for image in images_behind(merged[result]):
+        if image.template is not None:
+            buffers = tuple(numbers[read.image] for read in image.reads)
+            passes.append(Pass(image.template, buffers, image.reads, image.values, origins[image]))
+            numbers[image] = len(passes)
+    return tuple(passes)
+
+
+def _merged(
+    image: Image,
+    template: Template,
+    merged: dict[Image, Image],
+    readers: Counter[Image],
+    kept_apart: Collection[Image],
+) -> tuple[Image, list[Image]]:
+    """`image` with each input that needs no buffer computed in place, and those inputs."""
+    values, taken = image.values, []
+    reads: list[Read] = []
+    for read in image.reads:
+        producer = merged[read.image]
+        if producer.template is None or read.image in kept_apart:
+            reads.append(read._replace(image=producer))
+        elif producer.template.is_view:
+            stored = producer.reads[0].image
+            template = widening(template, len(reads), stored.dtype)
+            reads.append(read._replace(image=stored))
+        elif read.axes or readers[read.image] > 1:
+            reads.append(read._replace(image=producer))
+        else:
+            template = fused(producer.template, template, len(reads))
+            reads, values = [*producer.reads, *reads], producer.values + values
+            taken.append(producer)
+    return computed(template, tuple(reads), values), taken

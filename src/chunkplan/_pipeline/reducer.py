@@ -1,0 +1,151 @@
+"""Statistics of a box of a pipeline's result."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkplan._errors import InputError, describe
+from chunkplan._graph.kernel_op import stored_as
+from chunkplan._graph.reduce import ReduceNode
+from chunkplan._graph.tiling import tile_for
+from chunkplan._grid import Box, Index
+from chunkplan._kernels.arithmetic import value_from_key
+from chunkplan._kernels.library.reductions import (
+    DIGIT_BITS,
+    CountNonzero,
+    Digits,
+    Extremes,
+    Histogram,
+    Reduction,
+    Sum,
+)
+from chunkplan._pipeline.request import Request
+
+if TYPE_CHECKING:
+    from chunkplan._pipeline.pipeline import Pipeline
+
+_NAMES = ("sum", "min", "max", "mean", "count_nonzero", "histogram")
+_DEFAULT_BINS, _MOST_BINS = 256, 2**20
+# A result that is gone over again is held meanwhile, if it takes less than this of the budget.
+_HELD_SHARE = 1 / 3
+
+
+class Reducer:
+    def __init__(self, pipeline: Pipeline, level: int, box: Box) -> None:
+        self._pipeline, self._level, self._box = pipeline, level, box
+        self.info = pipeline.info(level)
+        self._dtype = stored_as(self.info.dtype)
+        if self._dtype.kind == "c":
+            raise InputError(f"a reduction needs real voxels, not {self._dtype}")
+
+    def named(self, name: str, bins: int | None, span: Any) -> Any:
+        if name not in _NAMES:
+            raise InputError(f"there is no reduction {name!r}; there are {', '.join(_NAMES)}")
+        if name == "histogram":
+            return self._histogram(_DEFAULT_BINS if bins is None else bins, span)
+        if bins is not None or span is not None:
+            raise InputError(f"bins and range are for a histogram, not for {name}")
+        if not self._box.size:
+            if name in ("sum", "count_nonzero"):
+                return 0
+            raise InputError(f"the box {self._box} is empty, and so has no {name}")
+        if name == "count_nonzero":
+            return int(self._folded(CountNonzero())[0])
+        if name in ("min", "max"):
+            return Extremes.both(self._folded(Extremes()), self._dtype)[name == "max"]
+        total = Sum.total(self._folded(Sum()), self._dtype)
+        if name == "sum" and isinstance(total, int):
+            return total
+        try:
+            return float(total / self._box.size if name == "mean" else total)
+        except OverflowError:
+            return math.inf if total > 0 else -math.inf
+
+    def finite_range(self) -> tuple[Any, Any]:
+        self._check_not_empty()
+        low, high = Extremes.both(self._folded(Extremes(only_finite=True), True), self._dtype)
+        if math.isnan(high):
+            raise InputError(f"the box {self._box} has no finite voxel")
+        return low, high
+
+    def counts_between(self, edges: NDArray[Any]) -> NDArray[Any]:
+        if not self._box.size:
+            return np.zeros(len(edges) - 1, np.int64)
+        return self._folded(Histogram(edges.astype(stored_as(edges.dtype)))).copy()
+
+    def percentiles(self, percents: Sequence[float]) -> list[float]:
+        """Of the finite voxels, exactly, interpolating as `numpy.percentile` does."""
+        self._check_not_empty()
+        bits = 8 * self._dtype.itemsize
+        top = max(bits - DIGIT_BITS, 0)
+        known: dict[tuple[int, int], NDArray[Any]] = {}
+
+        def totals(shift: int, higher: int) -> NDArray[Any]:
+            if (shift, higher) not in known:
+                known[shift, higher] = np.cumsum(self._folded(Digits(shift, higher), top > 0))
+            return known[shift, higher]
+
+        def voxel_of(rank: int) -> float:
+            key = 0
+            for shift in range(top, -1, -DIGIT_BITS):
+                up_to = totals(shift, key)
+                digit = int(np.searchsorted(up_to, rank, side="right"))
+                rank -= int(up_to[digit - 1]) if digit else 0
+                key = key << DIGIT_BITS | digit
+            return value_from_key(key - 2 ** (bits - 1), self._dtype)
+
+        if (last := int(totals(top, 0)[-1]) - 1) < 0:
+            raise InputError(f"the box {self._box} has no finite voxel")
+        values = []
+        for place in (percent / 100 * last for percent in percents):
+            below, above = voxel_of(math.floor(place)), voxel_of(math.ceil(place))
+            values.append(below + (above - below) * (place % 1))
+        return values
+
+    def _histogram(self, bins: int, span: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+        if not isinstance(bins, numbers.Integral) or not 1 <= bins <= _MOST_BINS:
+            raise InputError(f"bins must be a whole number from 1 to {_MOST_BINS:,}, not {bins!r}")
+        dtype = self.info.dtype if self.info.dtype.kind == "f" else self._dtype
+        ends = np.array(self.finite_range() if span is None and self._box.size else (), dtype)
+        try:
+            with np.errstate(over="raise", invalid="raise"):
+                edges = np.histogram_bin_edges(ends, bins, span)
+        except (ArithmeticError, TypeError, ValueError) as error:
+            given = tuple(ends.tolist()) if span is None else span
+            raise InputError(
+                f"{bins} bins cannot span the range {given!r}: {describe(error)}"
+            ) from None
+        return self.counts_between(edges), edges
+
+    def _check_not_empty(self) -> None:
+        if not self._box.size:
+            raise InputError(f"the box {self._box} is empty")
+
+    def _folded(self, reduction: Reduction, is_one_of_several: bool = False) -> NDArray[Any]:
+        pipeline, level, box = self._pipeline, self._level, self._box
+        engine = pipeline.engine
+        fits = box.size * self.info.dtype.itemsize < _HELD_SHARE * engine._resources.budget_bytes
+        is_held = fits and not pipeline.plan(level, box).stages[-1].compute
+        joins = not (is_held or (fits and is_one_of_several))
+        node = ReduceNode(pipeline._node, reduction, box, pipeline._settings, joins=joins)
+        stage = node.stage(level, tile_for(self.info, box.shape), engine._resources)
+        return Request(engine._driver, stage, box, _Fold(reduction))._wait()
+
+
+class _Fold:
+    """Partial results are integers, so the order in which they arrive does not matter."""
+
+    def __init__(self, reduction: Reduction) -> None:
+        self._reduction, self._lock = reduction, threading.Lock()
+        self.array: NDArray[Any] = np.empty(0)
+
+    def take(self, index: Index, chunk: NDArray[Any]) -> None:
+        with self._lock:
+            self.array = self._reduction.folded(self.array, chunk) if self.array.size else chunk

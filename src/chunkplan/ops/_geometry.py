@@ -1,0 +1,79 @@
+"""Ops that change the grid. Each starts a stage."""
+
+from __future__ import annotations
+
+from pydantic import Field
+
+from chunkplan._errors import InputError
+from chunkplan._graph.kernel_op import KernelOp, Site
+from chunkplan._graph.regrid import Regrid
+from chunkplan._graph.sizes import BoxSize, in_voxels
+from chunkplan._grid.info import Kind
+from chunkplan._kernels.algebra import cast
+from chunkplan._kernels.arithmetic import real_for
+from chunkplan._kernels.image import Image, combined
+from chunkplan._kernels.library.pooling import pooled
+from chunkplan.ops._fields import PerPlane
+
+
+class SelectChannel(KernelOp):
+    """One channel, with the channel axis dropped. Chunks of the others are not read."""
+
+    name = "select_channel"
+    _chooses_voxels = _changes_grid = _takes_complex = True
+
+    channel: int = Field(ge=0, examples=[0], kw_only=False, description="Counted from 0")
+
+    def _image(self, source: Image, site: Site) -> Image:
+        return source
+
+    def _regrid(self, site: Site) -> Regrid:
+        axes = site.info.axes
+        if "c" not in axes or len(axes) == 1:
+            raise InputError(
+                f"{self.name} needs a channel axis and another, but the axes are {''.join(axes)}"
+            )
+        axis = axes.index("c")
+        if self.channel >= (count := site.info.shape[axis]):
+            raise InputError(f"there is no channel {self.channel}; they are 0 to {count - 1}")
+        return Regrid((1,) * (len(axes) - 1), (axis, self.channel))
+
+
+class Downsample(KernelOp):
+    """Make voxels larger: the mean of each box for an image, the mode for labels and masks.
+
+    The least label wins a tie. A last box that overhangs the volume is padded, as for any op.
+
+    Parameters
+    ----------
+    factor : int, str or tuple
+        The box's side in voxels (``2``, ``(1, 4, 4)``), or the voxel size to come nearest to
+        (``"1 um"``). Every level shrinks by the same factor.
+    per_plane : bool, default False
+        Leave z alone.
+    """
+
+    name = "downsample"
+    _changes_grid = True
+
+    factor: BoxSize = Field(
+        description="Voxels per new voxel (2, or 1, 4, 4 per axis), or its size (1 um)",
+        examples=[2],
+        kw_only=False,
+    )
+    per_plane: PerPlane = False
+
+    def _image(self, source: Image, site: Site) -> Image:
+        by_mode = site.info.kind != "image"
+        image = pooled(source, self._regrid(site).factors, by_mode=by_mode)
+        if image is source and not by_mode:
+            return combined(cast, source, real_for(source.dtype))
+        return image
+
+    def _kind(self, site: Site) -> Kind:
+        return site.info.kind
+
+    def _regrid(self, site: Site) -> Regrid:
+        finest, what = Site(site.finest, site.finest, site.padding), f"{self.name}'s factor"
+        sides = in_voxels(self.factor, finest, what, per_plane=self.per_plane, untouched=1)
+        return Regrid(tuple(map(min, (max(round(side), 1) for side in sides), site.info.shape)))

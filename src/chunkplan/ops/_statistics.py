@@ -1,0 +1,58 @@
+"""Parameter values that are found in the data, once."""
+
+from __future__ import annotations
+
+import numbers
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from chunkplan._errors import InputError
+from chunkplan._grid import BoxLike
+
+if TYPE_CHECKING:
+    from chunkplan._pipeline.pipeline import Pipeline
+    from chunkplan._pipeline.reducer import Reducer
+
+# Enough that a few hot voxels do not squeeze the rest into one bin.
+_OTSU_BINS = 2**16
+
+
+def percentile_range(
+    pipeline: Pipeline, low: float, high: float, level: int, box: BoxLike
+) -> tuple[float, float]:
+    if (
+        not all(isinstance(each, numbers.Real) for each in (low, high))
+        or not 0 <= low < high <= 100
+    ):
+        raise InputError(f"percentiles must rise within 0 to 100, unlike {low!r} and {high!r}")
+    reducer = _reducer(pipeline, level, box)
+    least, most = reducer.finite_range() if high - low == 100 else reducer.percentiles((low, high))
+    if least == most:
+        raise InputError(f"the percentiles {low:g} and {high:g} are both {least:g}")
+    return least, most
+
+
+def otsu(pipeline: Pipeline, level: int, box: BoxLike) -> float:
+    """The least value of the bright class."""
+    reducer = _reducer(pipeline, level, box)
+    least, most = reducer.finite_range()
+    if least == most:
+        raise InputError(f"every voxel is {least:g}, so no threshold divides them")
+    if isinstance(least, int) and most - least < _OTSU_BINS:
+        edges = np.arange(most - least + 2, dtype=float) + least
+    else:
+        steps = (most - least) / np.spacing(max(abs(least), abs(most)) * 4.0)
+        edges = np.linspace(least, most, int(np.clip(steps, 2, _OTSU_BINS)) + 1)
+    counts = reducer.counts_between(edges).astype(float)
+    # Bins are even, so their numbers serve as their values.
+    dark, dark_sum = np.cumsum(counts), np.cumsum(counts * np.arange(len(counts)))
+    sizes = np.maximum(dark * (dark[-1] - dark), 1)
+    between = (dark_sum[-1] * dark - dark_sum * dark[-1]) ** 2 / sizes
+    return float(edges[np.argmax(between[:-1]) + 1])
+
+
+def _reducer(pipeline: Pipeline, level: int, box: BoxLike) -> Reducer:
+    if not hasattr(pipeline, "_reducer"):
+        raise InputError(f"statistics come from a Pipeline, not from a {type(pipeline).__name__}")
+    return pipeline._reducer(level, box)

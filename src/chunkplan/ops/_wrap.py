@@ -1,0 +1,71 @@
+"""Any function of an array as an op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from chunkplan._errors import InputError
+from chunkplan._graph.op import Op
+from chunkplan._grid import ArrayInfo
+from chunkplan._grid.info import Kind
+
+
+def wrap(
+    function: Callable[..., Any],
+    /,
+    halo: int | Sequence[int],
+    *,
+    dtype: DTypeLike | None = None,
+    kind: Kind | None = None,
+    **parameters: Any,
+) -> Op:
+    """The op ``block -> function(block, **parameters)``.
+
+    Parameters
+    ----------
+    function : callable
+        It gets a NumPy block with all of the volume's axes, and returns an array of its shape.
+    halo : int or tuple of int
+        How far it looks, in voxels of the level. If that is understated, chunks show seams.
+    dtype : dtype, optional
+        Of the result. By default the input's.
+    kind : {"image", "label", "mask"}, optional
+        Of the result. By default the input's, or "image" for floats.
+    **parameters
+        They become the op's fields, and its controls in the widget.
+    """
+    if not callable(function):
+        raise InputError(f"wrap takes a function, not {function!r}")
+    try:
+        declared = None if dtype is None else np.dtype(dtype)
+    except (TypeError, ValueError):
+        raise InputError(f"{dtype!r} is not a dtype") from None
+    if taken := [name for name in parameters if name.startswith("_") or hasattr(Op, name)]:
+        raise InputError(f"an op cannot have a field {taken[0]!r}; bind it with functools.partial")
+
+    def apply(self: Op, block: Any) -> Any:
+        return function(block, **dict(self))
+
+    def output_info(self: Op, info: ArrayInfo) -> ArrayInfo:
+        result = info.dtype if declared is None else declared
+        usual = info.kind if result.kind in "biu" else "image"
+        return replace(info, dtype=result, kind=kind or usual)
+
+    name = getattr(getattr(function, "func", function), "__name__", "function").strip("<>")
+    members = {
+        "__module__": __name__,
+        "__doc__": function.__doc__,
+        "__annotations__": {key: bool if type(v) is bool else Any for key, v in parameters.items()},
+        "name": name,
+        "halo": halo,
+        "apply": apply,
+        "output_info": output_info,
+        "_declares_dtype": "with wrap(..., dtype=)",
+    }
+    cls: type[Op] = type(name, (Op,), members)
+    return cls(**parameters)
