@@ -29,6 +29,7 @@ Ops = Annotated[
     typer.Option("--op", help="An op, such as gaussian:sigma=2. Repeat it for a chain."),
 ]
 Memory = Annotated[str, typer.Option(help="The memory budget.")]
+Fuse = Annotated[bool, typer.Option(help="Run consecutive ops as one dispatch where they can.")]
 Screenshot = Annotated[
     Path | None, typer.Option(help="Save the window to this PNG file, print statistics and exit.")
 ]
@@ -41,10 +42,11 @@ def view(
     screenshot: Screenshot = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     memory: Memory = "4GB",
+    fuse: Fuse = True,
 ) -> None:
     """Open napari on a source, with the ops applied as you pan."""
     _check_screenshot(screenshot)
-    with Engine(device, memory) as engine:
+    with Engine(device, memory, fuse=fuse) as engine:
         pipeline = Pipeline(source, [parse_op(text) for text in op or ()], engine=engine)
         from chunkplan._viewer.app import App
 
@@ -67,11 +69,17 @@ def plan(
         str | None, typer.Option(help="Such as 96,512:1536,512:1536. By default, everything.")
     ] = None,
     memory: Memory = "4GB",
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Also print the dispatches, and why each starts.")
+    ] = False,
+    fuse: Fuse = True,
 ) -> None:
     """Print the chunks that a read would take, stage by stage. Nothing is read or computed."""
-    with Engine("cpu", memory) as engine:
+    with Engine("cpu", memory, fuse=fuse) as engine:
         pipeline = Pipeline(source, [parse_op(text) for text in op or ()], engine=engine)
         report.print_plan(pipeline, pipeline.plan(level, parse_box(box)))
+        if explain:
+            print(f"\nDispatches:\n{report.printable(str(pipeline.explain(level)))}")
 
 
 @app.command()

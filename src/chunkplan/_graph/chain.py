@@ -44,6 +44,7 @@ class Chain(Step):
         self.regrid, self._padding = ops[0]._regrid(site), site.padding
         self.fuses = fuses
         self.links: list[Link] = []
+        self._peaks: dict[Shape, int] = {}
         source = image = Image(stored_as(site.info.dtype))
         is_unchanged = True
         for op in ops:
@@ -64,7 +65,10 @@ class Chain(Step):
         check_halo(self.halo, "+".join(op.name for op in ops))
 
     def work_bytes(self, result: Shape) -> int:
-        return self.program.peak_bytes(result)
+        # Choosing a tiling asks about the same shape several times.
+        if result not in self._peaks:
+            self._peaks[result] = self.program.peak_bytes(result)
+        return self._peaks[result]
 
     def run(self, blocks: Array, boxes: Sequence[Box], device: Device) -> Array:
         def pad(buffer: Array, margin: Shape) -> None:

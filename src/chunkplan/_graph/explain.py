@@ -34,6 +34,11 @@ class Dispatch:
     passes: int | None = None
     shared_calls: tuple[str, ...] = ()
 
+    def _report(self, number: int) -> str:
+        passes = f" ({self.passes} passes)" * ((self.passes or 0) > 1)
+        notes = (note for note in (self.why, *self.shared_calls) if note)
+        return "\n   ".join([f"{number}. {' + '.join(self.ops)}{passes}", *notes])
+
 
 @dataclass(frozen=True)
 class Explanation:
@@ -51,11 +56,7 @@ class Explanation:
     dropped: tuple[str, ...]
 
     def __str__(self) -> str:
-        lines = []
-        for number, group in enumerate(self.groups, 1):
-            passes = f" ({group.passes} passes)" * ((group.passes or 0) > 1)
-            lines.append(f"{number}. {' + '.join(group.ops)}{passes}")
-            lines += [f"   {note}" for note in (group.why, *group.shared_calls) if note]
+        lines = [group._report(number) for number, group in enumerate(self.groups, 1)]
         if self.dropped:
             lines.append(f"Nothing to compute: {', '.join(self.dropped)}")
         return "\n".join(lines) or "No ops"
@@ -91,6 +92,8 @@ def _fused_runs(links: list[Link], fuses: bool) -> Iterator[list[Link]]:
 
 def _why(link: Link, before: Dispatch, stage: str) -> str:
     name, last = link.op.name, before.ops[-1]
+    if link.op._changes_grid:
+        return f"{name} changes the grid"
     if link.reads_neighbours:
         place = link.op._neighbour_read(link.takes)
         return f"{name} reads neighbours of what {last} computes" + f", at {place}" * bool(place)

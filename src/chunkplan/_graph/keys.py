@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import hashlib
 import uuid
 import weakref
 from pathlib import PurePath
-from types import FunctionType
+from types import CodeType, FunctionType
 
 import numpy as np
 from pydantic import BaseModel
 
 from chunkplan._errors import InputError, describe
+from chunkplan._graph.kernel_op import KernelOp
 from chunkplan._graph.op import Op
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, PurePath, np.generic, np.dtype)
@@ -31,11 +33,12 @@ def fresh_token() -> str:
 
 def identity(thing: object) -> str:
     """A token for one object. Unlike its `id`, no later object can get the same one."""
-    if id(thing) not in _identities:
-        try:
-            weakref.finalize(thing, _identities.pop, id(thing), None)
-        except TypeError:
-            return fresh_token()
+    if id(thing) in _identities:
+        return _identities[id(thing)]
+    try:
+        weakref.finalize(thing, _identities.pop, id(thing), None)
+    except TypeError:
+        return fresh_token()
     return _identities.setdefault(id(thing), fresh_token())
 
 
@@ -48,17 +51,22 @@ def array_token(array: np.ndarray) -> str:
 
 def op_key(op: Op) -> str:
     # A class counts by identity as well as by code: the same code may close over other values.
-    classes = [cls for cls in type(op).__mro__ if cls not in Op.__mro__]
     code = [
-        (name, member.__code__.co_code, member.__code__.co_consts, member.__code__.co_names)
-        for cls in classes
-        for name, member in vars(cls).items()
-        if isinstance(member, FunctionType)
+        _code_token(member.__code__)
+        for cls in type(op).__mro__
+        if cls not in KernelOp.__mro__
+        for member in vars(cls).values()
+        if type(member) is FunctionType
     ]
     try:
         return digest(code, _token(op), _token(op.cache_token()))
     except Exception as error:
         raise InputError(f"{op.name}'s cache_token or parameters: {describe(error)}") from error
+
+
+@functools.lru_cache(maxsize=1024)
+def _code_token(code: CodeType) -> str:
+    return digest(code.co_name, code.co_code, code.co_consts, code.co_names)
 
 
 def _token(value: object) -> object:
@@ -71,7 +79,7 @@ def _token(value: object) -> object:
     if isinstance(value, set | frozenset):
         return "set", sorted(repr(_token(item)) for item in value)
     if isinstance(value, dict):
-        return "dict", _token(list(value.items()))
+        return "dict", [(_token(key), _token(item)) for key, item in value.items()]
     if isinstance(value, np.ndarray):
         return "array", array_token(value)
     if isinstance(value, BaseModel):

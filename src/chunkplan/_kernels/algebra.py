@@ -137,6 +137,10 @@ def _simpler(op: str, a: Node, b: Node) -> Node | None:
         a, b = b, a
     if op in _LEAVES_UNCHANGED and equals(b, _LEAVES_UNCHANGED[op]):
         return a
+    if op in ("min", "max") and a.dtype.kind in "iu":
+        limits = np.iinfo(a.dtype)
+        if equals(b, limits.max if op == "min" else limits.min):
+            return a
     if a.dtype == BOOL and b.op == "const" and op in ("and", "or"):
         return a if b.detail == (op == "and") else b
     if a is b and op in ("min", "max", "and", "or"):

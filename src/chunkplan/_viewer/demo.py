@@ -10,6 +10,7 @@ import napari
 from pydantic import Field
 from qtpy.QtCore import QTimer
 
+from chunkplan._graph.blocks import Padding
 from chunkplan._graph.op import Op
 from chunkplan._grid import ArrayInfo, Box
 from chunkplan._pipeline.pipeline import Pipeline
@@ -46,7 +47,7 @@ class RemoveBackground(Op):
         side = 2 * self.radius + 1
         return ndimage.white_tophat(blocks, size=(1, 1, side, side))
 
-    def _at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: str) -> Self:
+    def _at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
         radius = round(self.radius * finest.voxel_size[-1] / info.voxel_size[-1])
         # Where a nucleus is a voxel or so, it cannot be told from the background.
         return self.model_copy(update={"radius": radius if radius > 1 or info == finest else 0})

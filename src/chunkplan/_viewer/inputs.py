@@ -13,6 +13,7 @@ from chunkplan._graph.op import Op
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers
 from chunkplan._viewer.napari_private import Layer, Viewer, history_position
+from chunkplan._viewer.placement import PLACEMENT, Placement, placement_of, regridded
 from chunkplan._viewer.view import View, open_view
 
 _inputs: dict[View, Input] = {}
@@ -24,12 +25,12 @@ class Input:
     def __init__(self, viewer: Viewer, layer: Layer, ops: Sequence[Op]) -> None:
         self.layer = layer
         pipeline = Pipeline(layers.source_of(layer), ops, name=f"{layer.name} result")
-        changes = layers.placement_of(layer)
+        changes = self._placement_for(pipeline)
         if isinstance(layer, Image) and layers.layer_type(pipeline.info()) == "image":
             changes["colormap"] = layer.colormap
         self.view = open_view(pipeline, viewer, **changes)
         self._source = pipeline.source
-        names = ("data", "paint", *layers.PLACEMENT)
+        names = ("data", "paint", *PLACEMENT)
         self._history = history_position(layer)
         layer.events.set_data.connect(self._on_layer_sliced)
         self._events = [getattr(layer.events, name) for name in names if name in layer.events]
@@ -41,6 +42,9 @@ class Input:
         self._soon.timeout.connect(self._reopen)
         self.view._signals.changed.connect(self._on_view_changed)
         _inputs[self.view] = self
+
+    def _placement_for(self, pipeline: Pipeline) -> Placement:
+        return regridded(placement_of(self.layer), pipeline._root.info(), pipeline.info())
 
     def _on_layer_sliced(self) -> None:
         if history_position(self.layer) != self._history:
@@ -61,7 +65,7 @@ class Input:
             self._source = old.source
             show_error(f"{old.name} no longer follows {self.layer.name}: {error}")
             return
-        for name, value in layers.placement_of(self.layer).items():
+        for name, value in self._placement_for(pipeline).items():
             setattr(self.view.layers[0], name, value)
 
     def _on_view_changed(self) -> None:

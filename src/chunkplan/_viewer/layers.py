@@ -22,7 +22,6 @@ from chunkplan._viewer.contrast import first_guess
 from chunkplan._viewer.napari_private import Layer, as_pyramid
 
 _LEAST_BLOCK_SIDE = 256
-PLACEMENT = ("scale", "translate", "rotate", "shear", "affine", "units", "axis_labels")
 
 
 def source_of(layer: Layer) -> Source:
@@ -53,12 +52,6 @@ def pipeline_of(layer: Layer) -> Pipeline | None:
     return pipeline if found == expected else None
 
 
-def placement_of(layer: Layer) -> dict[str, Any]:
-    """The arguments that put another layer exactly where this one is."""
-    placement = {name: getattr(layer, name) for name in PLACEMENT}
-    return placement | {"affine": layer.affine.affine_matrix}
-
-
 def is_rgb(info: ArrayInfo) -> bool:
     return len(info.shape) > 2 and info.axes[-1] == "c" and info.shape[-1] in (3, 4)
 
@@ -83,20 +76,26 @@ def default_name(pipeline: Pipeline) -> str:
     return pipeline.name or f"{pipeline._root._name} result"
 
 
+def own_placement(info: ArrayInfo) -> dict[str, Any]:
+    ndim = len(info.shape) - is_rgb(info)
+    return {
+        "scale": info.voxel_size[:ndim],
+        "translate": info.offset[:ndim],
+        "units": [_unit(unit) for unit in info.units[:ndim]],
+        "axis_labels": info.axes[:ndim],
+    }
+
+
 def layer_arguments(pipeline: Pipeline) -> dict[str, Any]:
     """For a layer whose constructor reads nothing."""
     info = pipeline.info()
-    ndim = len(info.shape) - is_rgb(info)
     arguments: dict[str, Any] = {
         "name": default_name(pipeline),
         "multiscale": True,
         "visible": False,
         "cache": False,
         "projection_mode": "none",
-        "scale": info.voxel_size[:ndim],
-        "translate": info.offset[:ndim],
-        "units": [_unit(unit) for unit in info.units[:ndim]],
-        "axis_labels": info.axes[:ndim],
+        **own_placement(info),
     }
     if layer_type(info) == "image":
         limits = (0, 1) if info.kind == "mask" else first_guess(pipeline._root.info().dtype)

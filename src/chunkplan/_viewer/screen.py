@@ -177,7 +177,7 @@ class Screen:
     def _on_screen(self, frame: Frame) -> Box:
         """napari widens a frame to whole dask blocks, and does not narrow it on zooming in."""
         start, stop = list(frame.box.start), list(frame.box.stop)
-        finest = frame.window.pipeline._root.info(0).shape
+        finest = frame.window.pipeline.info(0).shape
         for axis, (first, last) in self._visible.items():
             if axis in self._axes:
                 ratio = frame.stage.grid.shape[axis] / finest[axis]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from chunkplan._graph.explain import Explanation
 from chunkplan._graph.plan import Plan
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._schedule.stats import EngineStats, StageStats
@@ -24,6 +25,7 @@ class Survey:
     stats: dict[str, StageStats]
     engine: EngineStats
     drawing: Drawing | None
+    explanation: Explanation
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,8 @@ class OverlayWish:
 def take_survey(screen: Screen, pipeline: Pipeline, wish: OverlayWish | None) -> Survey:
     plan = screen.plan()
     drawing = None if plan is None or wish is None else _drawing(plan, pipeline, wish)
-    return Survey(pipeline, plan, pipeline.stats(), pipeline.engine.stats(), drawing)
+    explanation = pipeline.explain(0 if plan is None else plan.level)
+    return Survey(pipeline, plan, pipeline.stats(), pipeline.engine.stats(), drawing, explanation)
 
 
 def _drawing(plan: Plan, pipeline: Pipeline, wish: OverlayWish) -> Drawing | None:
@@ -47,10 +50,14 @@ def _drawing(plan: Plan, pipeline: Pipeline, wish: OverlayWish) -> Drawing | Non
     shape = tuple(finest.shape[axis] for axis in wish.axes)
     sizes = np.take(finest.voxel_size, wish.axes)
     nominal = (sizes * shape).max() / _NOMINAL_PIXELS / sizes
+    own = next(n for n in pipeline._node.upstream if n.name == stage.name).info(plan.level)
+    own_axes = tuple(own.axes.index(finest.axes[axis]) for axis in wish.axes)
     geometry = Geometry(
         axes=wish.axes,
         level_shape=tuple(pipeline.info(plan.level).shape[axis] for axis in wish.axes),
         shape=shape,
         voxels_per_pixel=tuple(map(wish.voxels_per_pixel.get, wish.axes, nominal.tolist())),
+        stage_axes=own_axes,
+        stage_shape=tuple(own.shape[axis] for axis in own_axes),
     )
     return draw(stage, geometry, plan.box)

@@ -27,6 +27,7 @@ from chunkplan._viewer.napari_private import (
 )
 from chunkplan._viewer.overlay.drawing import Drawing
 from chunkplan._viewer.overlay.layer import Overlay
+from chunkplan._viewer.placement import PLACEMENT, placement_of, regridded
 from chunkplan._viewer.pulse import Pulse
 from chunkplan._viewer.survey import OverlayWish, Survey, take_survey
 
@@ -143,14 +144,17 @@ class View:
         layer = self._live.layer
         if layer not in self._viewer.layers:
             self._viewer.layers.insert(position, layer)
-        for name in layers.PLACEMENT:
+        for name in PLACEMENT:
             getattr(layer.events, name).connect(self._on_layer_moved)
         layer.events.name.connect(self._on_layer_renamed)
 
     def _replace_layer(self, pipeline: Pipeline) -> None:
         old, overlay = self._live, self._overlay
-        is_in_place = layers.position(self._pipeline.info()) == layers.position(pipeline.info())
-        layer = new_layer(pipeline, layers.placement_of(old.layer) if is_in_place else {})
+        before, after = self._pipeline.info(), pipeline.info()
+        is_in_place = layers.position(before) == layers.position(after)
+        is_same_volume = is_in_place or pipeline._root is self._pipeline._root
+        placement = regridded(placement_of(old.layer), before, after) if is_same_volume else {}
+        layer = new_layer(pipeline, placement)
         self._overlay, self._drawn = None, None
         if overlay is not None:
             overlay.remove()

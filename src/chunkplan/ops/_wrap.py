@@ -67,5 +67,5 @@ def wrap(
         "output_info": output_info,
         "_declares_dtype": "with wrap(..., dtype=)",
     }
-    cls: type[Op] = type(name, (Op,), members)
+    cls: type[Op] = type(name, (Op,), members | parameters)
     return cls(**parameters)

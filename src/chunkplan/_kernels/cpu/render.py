@@ -12,31 +12,35 @@ from collections.abc import Iterable
 import numpy as np
 
 from chunkplan._kernels import layout
-from chunkplan._kernels.algebra import TRUE
+from chunkplan._kernels.algebra import TRUE, rewrite
+from chunkplan._kernels.cpu.elementary import vectorised
 from chunkplan._kernels.ir import DType, Loop, Node, walk
 from chunkplan._kernels.render import Renderer, lowered
 from chunkplan._kernels.template import TEMPLATES_KEPT, Template
 
 MOST_LANES = 64
-# Bytes per value. A small loop needs several registers' worth to hide the latency of its sums;
-# a long formula has too many values alive for more than one.
-_WIDE, _USUAL, _NARROW = 128, 64, 32
-_MOST_NODES_OF_SHORT_FORMULA = 100
+# Bytes per value. Several registers' worth hide the latency of each step, unless many values
+# are alive at once, or one slow lane can hold up the rest.
+_WIDE, _DIVERGING, _NARROW = 128, 64, 32
+_MOST_LOADS_WHEN_WIDE = 12
 
 
 def numba_source(template: Template) -> str:
     """Defines ``run(frame, addresses, first_plane, last_plane)``."""
-    return _Numba(template, lowered(template.root)).source()
+    return _Numba(template, _lowered(template)).source()
+
+
+def _lowered(template: Template) -> Node:
+    return rewrite(lowered(template.root), vectorised)
 
 
 @functools.lru_cache(TEMPLATES_KEPT)
 def lanes_for(template: Template) -> int:
     """The voxels in a vector."""
-    nodes = [node for node in walk([template.root]) if node.varies and node.op != "accumulate"]
-    loops = [Loop.of(node) for node in nodes if node.op == "loop"]
-    size = _NARROW if len(nodes) > _MOST_NODES_OF_SHORT_FORMULA else _USUAL
-    if loops and not any(map(_diverges, loops)):
-        size = _WIDE
+    nodes = [n for n in walk([_lowered(template)]) if n.varies and n.op != "accumulate"]
+    size = _DIVERGING if any(_diverges(Loop.of(n)) for n in nodes if n.op == "loop") else _WIDE
+    if sum(node.op == "load" for node in nodes) > _MOST_LOADS_WHEN_WIDE:
+        size = _NARROW
     return min(size // max((node.dtype.itemsize for node in nodes), default=1), MOST_LANES)
 
 

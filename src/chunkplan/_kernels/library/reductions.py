@@ -30,7 +30,7 @@ class Reduction(ABC):
         """An image whose template accumulates."""
 
     def folded(self, so_far: NDArray[Any], bins: NDArray[Any]) -> NDArray[Any]:
-        return so_far + bins
+        return np.asarray(so_far + bins)
 
 
 def _accumulate(fold: str, *bins_and_values: Node) -> Node:
@@ -48,7 +48,7 @@ class Sum(Reduction):
 
     def folded(self, so_far: NDArray[Any], bins: NDArray[Any]) -> NDArray[Any]:
         # Python's integers do not overflow.
-        return so_far.astype(object) + bins.astype(object)
+        return np.asarray(so_far.astype(object) + bins.astype(object))
 
     @staticmethod
     def total(bins: NDArray[Any], dtype: DType) -> int | Fraction | float:

@@ -7,17 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._grid import Shape
-from chunkplan._kernels.algebra import apply, cast, const, fold, load, parameter, select, table
+from chunkplan._kernels.algebra import apply, cast, const, fold, load, parameter, table
 from chunkplan._kernels.arithmetic import extreme, real_for
 from chunkplan._kernels.image import Image, Read, computed
 from chunkplan._kernels.ir import INT32, INT64, DType, Node
 from chunkplan._kernels.template import Operand, Slot, Template
-
-# Twice this still fits in a float32.
-_HUGE = 1e37
 
 
 @dataclass(frozen=True)
@@ -46,27 +44,27 @@ def correlated(image: Image, taps: Mapping[int, Taps]) -> Image:
 def _correlation(voxel: DType, is_odd: bool) -> Template:
     """Sums are of differences from the centre, so that a flat region keeps its exact value."""
     real = real_for(voxel)
-    radius, total = parameter(0, INT64), parameter(2, real)
+    radius, total, huge = parameter(0, INT64), parameter(2, real), float(np.finfo(real).max) / 8
     # Differences of narrow integers are exact either way, and cheaper as integers.
     exact = INT32 if voxel.itemsize <= 2 else real
-    centre = cast(load(0, voxel), exact)
-    twice, scale = apply("add", centre, centre), total
-    if voxel.kind == "f" and not is_odd:
-        # Differences from an infinite or huge centre would be NaN, so none are taken.
-        is_moderate = apply("lt", apply("fabs", centre), _HUGE)
-        twice = select(is_moderate, twice, 0)
-        scale = select(is_moderate, total, table(1, real, const(0)))
+    base, first = cast(load(0, voxel), exact), const(0, real)
+    if voxel.kind == "f":
+        # Differences from an infinite or huge centre would be NaN, so they are from a bound.
+        centre, base = base, apply("min", apply("max", base, -huge), huge)
+        first = apply("mul", apply("sub", centre, base), table(1, real, const(0)))
 
     def add_pair(so_far: Node, turn: Node) -> Node:
         distance = apply("sub", radius, turn)
         ahead, behind = (cast(load(0, voxel, d), exact) for d in (distance, apply("neg", distance)))
-        if is_odd:
-            pair = apply("sub", ahead, behind)
-        else:
-            pair = apply("sub", apply("add", behind, ahead), twice)
+        pair = apply("sub" if is_odd else "add", ahead, behind)
+        if not is_odd and exact == real:
+            # The adders are the busier units.
+            pair = apply("fma", base, -2, pair)
+        elif not is_odd:
+            pair = apply("sub", pair, apply("add", base, base))
         return apply("fma", table(1, real, distance), cast(pair, real), so_far)
 
-    root = apply("fma", cast(centre, real), scale, fold(0, radius, const(0, real), add_pair))
+    root = apply("fma", cast(base, real), total, fold(0, radius, first, add_pair))
     return Template(root, (Operand(voxel, 1),), (Slot(INT64), Slot(real, True), Slot(real)))
 
 

@@ -26,14 +26,17 @@ class Geometry:
     level_shape: Shape
     shape: Shape
     voxels_per_pixel: tuple[float, ...]
+    stage_axes: tuple[int, ...]
+    stage_shape: Shape
+    """A stage ahead of an op that changes the grid has axes and a shape of its own."""
 
 
 def cells(stage: StagePlan, geometry: Geometry) -> Iterator[tuple[int, NDArray[Any], NDArray[Any]]]:
     """For each look in use, its cells' low and high corners, in the layer's voxels."""
     extent = np.array(geometry.shape, float)
-    chunk = np.take(stage.chunks, geometry.axes) * extent / geometry.level_shape
+    chunk = np.take(stage.chunks, geometry.stage_axes) * extent / geometry.stage_shape
     chunk_pixels = chunk / geometry.voxels_per_pixel
-    states = _states(stage, geometry.axes)
+    states = _states(stage, geometry.stage_axes)
     merged = np.ceil(_LEAST_CELL_PIXELS / chunk_pixels).astype(int)
     while sum(map(len, states)) / merged.prod(dtype=float) > _MOST_CELLS:
         merged[np.argmin(merged * chunk_pixels)] *= 2

@@ -9,7 +9,6 @@ import napari.layers
 import numpy as np
 from napari.utils import Colormap
 
-from chunkplan._viewer.layers import PLACEMENT, placement_of
 from chunkplan._viewer.napari_private import (
     IgnoresSliders,
     Layer,
@@ -20,6 +19,7 @@ from chunkplan._viewer.napari_private import (
 )
 from chunkplan._viewer.overlay.drawing import Drawing
 from chunkplan._viewer.overlay.looks import CLEAR, SHADE_LIMITS, colour_table
+from chunkplan._viewer.placement import PLACEMENT, placement_of, resampled
 
 
 class Image(IgnoresSliders, napari.layers.Image):  # type: ignore[misc]
@@ -113,17 +113,12 @@ class Overlay:
 
     def _placement(self) -> dict[str, Any]:
         """One step spans each axis that is not displayed, so that no slider hides the layer."""
-        placement = placement_of(self._image)
         step = np.array(self._image.data.shape[: self._image.ndim], float)
         origin = (step - 1) / 2
         if self._drawing is not None:
             axes = list(self._drawing.geometry.axes)
             origin[axes], step[axes] = self._drawing.origin, self._drawing.step
-        linear = placement["rotate"] @ _shear_matrix(placement["shear"], len(step))
-        return placement | {
-            "translate": placement["translate"] + linear @ (origin * placement["scale"]),
-            "scale": placement["scale"] * step,
-        }
+        return resampled(placement_of(self._image), origin, step)
 
     def _data(self, drawing: Drawing | None) -> Any:
         ndim = self._image.ndim
@@ -141,12 +136,3 @@ class Overlay:
 
 def _place(drawing: Drawing | None) -> object:
     return drawing and (drawing.geometry.axes, drawing.origin, drawing.step)
-
-
-def _shear_matrix(shear: Any, ndim: int) -> Any:
-    """napari gives a shear as a matrix, or as the values above its diagonal."""
-    if np.ndim(shear) == 2:
-        return shear
-    matrix = np.eye(ndim)
-    matrix[np.triu_indices(ndim, 1)] = shear
-    return matrix

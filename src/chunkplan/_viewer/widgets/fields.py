@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import math
 import re
-from typing import Any, Literal, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from magicgui import widgets
 from pydantic.fields import FieldInfo
@@ -40,7 +40,8 @@ class Control:
                 widgets.LineEdit(value=format_value(value), **options),
                 True,
             )
-            self.widget.native.installEventFilter(_Stepper(self.widget.native))
+            is_whole = int in get_args(kind) and float not in get_args(kind)
+            self.widget.native.installEventFilter(_Stepper(self.widget.native, is_whole))
         else:
             self.widget = widgets.Label(value=f"<{type(value).__name__}>", **options)
             self.widget.native.setTextFormat(Qt.TextFormat.PlainText)
@@ -68,6 +69,10 @@ def _is_typeable(value: Any) -> bool:
 class _Stepper(QObject):
     """The arrow keys and the wheel step every number in a line, as in a spin box."""
 
+    def __init__(self, line: Any, is_whole: bool) -> None:
+        super().__init__(line)
+        self._is_whole = is_whole
+
     def eventFilter(self, line: QObject | None, event: QEvent | None) -> bool:
         direction = 0
         if isinstance(event, QKeyEvent) and event.type() == QEvent.Type.KeyPress:
@@ -75,12 +80,15 @@ class _Stepper(QObject):
         elif isinstance(event, QWheelEvent) and isinstance(line, QLineEdit) and line.hasFocus():
             direction = (event.angleDelta().y() > 0) - (event.angleDelta().y() < 0)
         if direction and isinstance(line, QLineEdit):
-            line.setText(_NUMBER.sub(lambda m: _stepped(float(m[0]), direction), line.text()))
+            # A size with a unit is a length, even where one in voxels must be whole.
+            text = line.text()
+            least = int(self._is_whole and not any(map(str.isalpha, text)))
+            line.setText(_NUMBER.sub(lambda m: _stepped(float(m[0]), direction, least), text))
         return bool(direction)
 
 
-def _stepped(number: float, direction: int) -> str:
+def _stepped(number: float, direction: int, least_step: int) -> str:
     if not math.isfinite(number):
         return str(number)
     step = 10 ** math.floor(math.log10(abs(number) / 2) - 0.5) if number else 0.1
-    return f"{number + direction * step:.10g}"
+    return f"{number + direction * max(step, least_step):.10g}"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import html
+
 from qtpy.QtCore import Signal
 from qtpy.QtWidgets import (
     QButtonGroup,
@@ -19,17 +21,22 @@ from chunkplan._schedule.stats import StageStats
 from chunkplan._viewer.overlay.looks import LOOKS
 from chunkplan._viewer.survey import Survey
 from chunkplan._viewer.widgets.charts import BatchHistogram, StateBar
-from chunkplan._viewer.widgets.parts import Card, plain_label
+from chunkplan._viewer.widgets.parts import Card, plain_label, show_message
 
 
 class StageCard(Card):
     def __init__(self, name: str) -> None:
         super().__init__()
         self.choice = QRadioButton(name.replace("&", "&&"))
-        self.choice.setToolTip("Show this stage's chunks in the overlay")
+        self.choice.setToolTip(f"Show the chunks of {html.escape(name)} in the overlay")
         self.choice.setStyleSheet("font-weight: bold;")
+        # A long chain's name must not widen the dock.
+        self.choice.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Preferred)
         self.chunks, self.bar, self.counts = plain_label(), StateBar(), _changing_label()
         self.stats, self.histogram = _changing_label(), BatchHistogram()
+        self.dispatches = _changing_label()
+        self.dispatches.setWordWrap(True)
+        self.dispatches.setToolTip("Each numbered dispatch runs with no buffer between its ops")
         self.chunks.setToolTip("The shape of a chunk")
         title, bottom = QHBoxLayout(), QHBoxLayout()
         title.addWidget(self.choice, stretch=1)
@@ -37,6 +44,7 @@ class StageCard(Card):
         bottom.addWidget(self.stats, stretch=1)
         bottom.addWidget(self.histogram)
         self.body.addLayout(title)
+        self.body.addWidget(self.dispatches)
         self.body.addWidget(self.bar)
         self.body.addWidget(self.counts)
         self.body.addLayout(bottom)
@@ -90,6 +98,10 @@ class PlanPanel(QWidget):
         for name, card in self.cards.items():
             card.set_plan(plans.get(name))
             card.set_stats(survey.stats[name])
+            groups = enumerate(survey.explanation.groups, 1)
+            show_message(
+                card.dispatches, "\n".join(g._report(n) for n, g in groups if g.stage == name)
+            )
         if chosen in self.cards:
             self.cards[chosen].choice.setChecked(True)
         level = f"Level {survey.plan.level}" if survey.plan else "Nothing in view"
