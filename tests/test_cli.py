@@ -28,6 +28,18 @@ def test_plan_prints_each_stage(run):
     ]
 
 
+def test_plan_explains_the_dispatches(run):
+    chain = ["--op", "scale:2", "--op", "median:3", "--op", "cast:uint8"]
+    out = run("plan", "synthetic://cells", *chain, "--explain")[1]
+    assert out.splitlines()[-3:] == [
+        "1. scale",
+        "2. median + cast",
+        "   median reads neighbours of what scale computes",
+    ]
+    out = run("plan", "synthetic://cells", *chain, "--explain", "--no-fuse")[1]
+    assert out.splitlines()[-2:] == ["3. cast", "   fusion is turned off"]
+
+
 def test_plan_of_everything_counts_without_listing(run):
     assert "2,097,152" in run("plan", "synthetic://cells")[1]
 

@@ -1,6 +1,7 @@
 """The manual's examples run. Those that open a window are left out."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -15,5 +16,6 @@ EXAMPLES = [
 
 
 @pytest.mark.parametrize("code", EXAMPLES)
-def test_an_example_runs(code):
-    exec(code, {"__name__": "example"})
+def test_an_example_runs(code, tmp_path):
+    (tmp_path / "example.py").write_text(code, "utf-8")
+    runpy.run_path(str(tmp_path / "example.py"))

@@ -1,5 +1,3 @@
-"""Each test runs on the CPU, on the CUDA source built for the CPU, and on a real GPU."""
-
 import numpy as np
 import pytest
 
@@ -7,13 +5,6 @@ import chunkplan as cp
 from chunkplan import ops
 from tests.support.probes import maximum, maximum_reference
 from tests.support.reference import assert_close, gaussian, noise
-
-pytestmark = pytest.mark.usefixtures("device")
-
-
-@pytest.fixture
-def engine(make_engine, device):
-    return make_engine(device, workers=2)
 
 
 @pytest.mark.parametrize(
@@ -105,32 +96,3 @@ def test_colours_are_not_mixed(engine):
     data = noise((20, 20, 3))
     result = cp.Pipeline(cp.open(data, "yxc"), [ops.Gaussian(2)], engine=engine).read()
     assert_close(result, gaussian(data, (2, 2, 0)))
-
-
-@pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", "uint64", "float16", "float32"])
-def test_threshold_equals_numpy(engine, dtype):
-    data = np.array([[0, 0.7, 1, 2, 3, 100, 254, 255]]).astype(dtype)
-    for low, high in [(0.7, None), (1, 3), (2.5, 2.6), (-5, 0), (255.5, None), (-np.inf, 1e4)]:
-        p = cp.Pipeline(data, [ops.Threshold(low, high)], engine=engine)
-        expected = (data >= low) & (data <= (np.inf if high is None else high))
-        np.testing.assert_array_equal(p.read(), expected.astype(np.uint8), strict=True)
-        assert p.info().kind == "mask"
-
-
-def test_threshold_is_exact_for_nan_and_for_large_labels(engine):
-    floats = np.array([np.nan, np.inf, -np.inf, 1], np.float32)
-    assert cp.Pipeline(floats, [ops.Threshold(0)], engine=engine).read().tolist() == [0, 1, 0, 1]
-    labels, one = np.arange(3, dtype=np.uint64) + 2**63, 2**63 + 1
-    assert cp.Pipeline(labels, [ops.Threshold(one, one)], engine=engine).read().tolist() == [
-        0,
-        1,
-        0,
-    ]
-
-
-def test_editing_a_parameter_compiles_nothing(engine):
-    def read(sigma, low):
-        cp.Pipeline(noise((9, 9)), [ops.Gaussian(sigma), ops.Threshold(low)], engine=engine).read()
-        return engine.stats().compiles
-
-    assert read(1, 5) == read(2.7, 60) == read(0.4, -1)

@@ -106,7 +106,8 @@ def test_its_size_follows_the_view_not_the_volume(viewer, engine, settle):
 
 def test_a_great_many_chunks_are_drawn_merged(engine):
     stage = cp.Pipeline(virtual((10**5,) * 3, (64,) * 3), engine=engine).plan().stages[0]
-    ((_, low, high),) = cells(stage, Geometry((1, 2), (10**5,) * 2, (10**5,) * 2, (100, 100)))
+    axes, shape = (1, 2), (10**5,) * 2
+    ((_, low, high),) = cells(stage, Geometry(axes, shape, shape, (100, 100), axes, shape))
     assert 100 < len(low) < 2000
     assert (low.min(), high.max()) == (0, 10**5 - 1)
 
@@ -135,3 +136,14 @@ def test_it_is_named_after_its_layer(viewer, engine):
     view.overlay = True
     view.layers[0].name = "smooth"
     assert viewer.layers[1].name == "plan of smooth"
+
+
+def test_a_stage_on_another_grid_is_drawn_where_its_chunks_lie(viewer, engine, gate, until):
+    source = cp.open(noise((3, 400, 600)), "cyx", chunks=(1, 200, 200))
+    chain = [ops.SelectChannel(1), ops.Downsample(4), probe(gate)]
+    view = cp.show(cp.Pipeline(source, chain, engine=engine), viewer)
+    view.overlay = True
+    view._show_stage("source")
+    until(lambda: view._drawn and len(view._drawn.stage.held) == 6)
+    ((_, low, _),) = cells(view._drawn.stage, view._drawn.geometry)
+    assert sorted(low.tolist()) == [[y, x] for y in (0, 49.5) for x in (0, 49.5, 99.5)]

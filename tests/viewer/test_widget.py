@@ -248,3 +248,49 @@ def test_a_real_plate_field_equals_scipy(viewer, engine, settle):
     pixels, level, box = shown(view)
     assert level == 0
     assert_close(pixels, gaussian(zarr.open_array(path / "0", mode="r")[:], (0, 2, 2))[box])
+
+
+def test_the_widget_shows_the_dispatches_and_why_each_starts(viewer, user):
+    viewer.add_image(DATA)
+    for name in ("gaussian", "gamma", "erode"):
+        user.add(name)
+    (_, card) = user.widget.plan_panel.cards.values()
+    assert card.dispatches.isVisible()
+    assert card.dispatches.text().splitlines() == [
+        "1. gaussian + gamma (3 passes)",
+        "2. erode (3 passes)",
+        "   erode reads neighbours of what gamma computes",
+    ]
+    compiles = user.widget.view.pipeline.engine.stats().compiles
+    user.press(2, "size", Qt.Key.Key_Up)
+    user.press(1, "gamma", Qt.Key.Key_Up)
+    assert user.widget.view.pipeline.ops[2] == ops.Erode(4)
+    assert user.widget.view.pipeline.engine.stats().compiles == compiles
+    user.click(user.control(2, "per_plane"))
+    assert "erode (2 passes)" in card.dispatches.text()
+
+
+def test_a_result_on_another_grid_lies_over_its_input(viewer, user):
+    data = noise((2, 6, 90, 100))
+    place = {"scale": (1, 2, 0.5, 0.5), "translate": (0, 3, 40, -7), "rotate": 20}
+    raw = viewer.add_image(data, **place)
+
+    def assert_lies_at(first_voxel, step):
+        (result,) = user.widget.view.layers
+        for voxel in np.array([(0, 0, 0), (1, 5, 9)]):
+            expected = raw.data_to_world((0, *(first_voxel + step * voxel)))[1:]
+            actual = result.data_to_world((0, *voxel)[-result.ndim :])[-3:]
+            np.testing.assert_allclose(actual, expected, atol=1e-9)
+
+    user.add("downsample")
+    assert_lies_at(0.5, 2)
+    user.add("select_channel")
+    user.type(0, "factor", "3")
+    assert_lies_at(1, 3)
+    assert_shows_exact_values(user.widget.view)
+    raw.translate = (0, 0, 5, 5)
+    user.wait()
+    assert_lies_at(1, 3)
+    for _ in range(2):
+        user.click(user.widget.op_list.cards[-1].remove_button)
+    assert_lies_at(0, 1)

@@ -1,0 +1,143 @@
+"""Where and when kernels compile, and the cache on disk."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import chunkplan as cp
+from chunkplan import ops
+from chunkplan._devices import cpu
+from chunkplan._kernels.cpu import child
+from chunkplan._kernels.cuda import cuda_source
+from tests.support import nvrtc
+from tests.support.kernels import kernels_in
+from tests.support.probes import TIMEOUT, probe
+from tests.support.reference import noise
+
+SCRIPT = """
+import sys
+import numpy as np
+import chunkplan as cp
+from chunkplan._kernels.cache import spares_interpreter
+
+if sys.argv[1] == "window":
+    spares_interpreter.set()
+with cp.Engine("cpu") as engine:
+    mask = cp.Pipeline(np.arange(4), [cp.ops.Threshold(2)], engine=engine).read()
+    assert mask.tolist() == [0, 0, 1, 1]
+    print(engine.stats().compiles, "numba" in sys.modules)
+"""
+
+
+def start(cache, mode="script", **variables):
+    environment = os.environ | {"CHUNKPLAN_CACHE_DIR": str(cache), **variables}
+    command = [sys.executable, "-W", "error", "-c", SCRIPT, mode]
+    return subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE)
+
+
+def outcome(process):
+    """How many kernels it compiled, and whether it loaded numba itself."""
+    count, has_numba = process.communicate()[0].split()
+    assert process.returncode == 0
+    return int(count), has_numba == "True"
+
+
+def test_processes_share_the_disk_and_damage_costs_only_a_compile(tmp_path):
+    racing = [start(tmp_path) for _ in range(3)]
+    assert sum(outcome(each)[0] for each in racing) >= 2
+    assert outcome(start(tmp_path)) == (0, False)
+    first, second = sorted((tmp_path / "kernels").iterdir())
+    entry = bytearray(first.read_bytes())
+    entry[len(entry) // 2] ^= 1
+    second.write_bytes(first.read_bytes())
+    first.write_bytes(entry)
+    assert outcome(start(tmp_path)) == (2, True)
+    assert outcome(start(tmp_path)) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("mode", "variables"), [("window", {}), ("script", {"NUMBA_DISABLE_JIT": "1"})]
+)
+def test_another_process_compiles_even_with_a_cache_that_cannot_be_written(
+    tmp_path, mode, variables
+):
+    (tmp_path / "file").touch()
+    assert outcome(start(tmp_path / "file" / "cache", mode, **variables)) == (2, False)
+
+
+def test_a_compiler_process_that_has_gone_is_replaced():
+    source = "def run(a, b, c, d):\n    pass\n"
+    assert child.object_code(source)
+    child._child.kill()
+    assert child.object_code(source)
+    assert child.object_code("not Python") is None
+
+
+def test_compiling_starts_while_inputs_are_still_loading(engine, gate, monkeypatch):
+    compiled, threads, build = threading.Event(), [], cpu.build
+
+    def watched(source):
+        threads.append(threading.current_thread())
+        kernel = build(source)
+        compiled.set()
+        return kernel
+
+    monkeypatch.setattr(cpu, "build", watched)
+    fresh = kernels_in("@kernel\ndef f(x):\n    return x + 12345")["f"]
+    p = cp.Pipeline(np.zeros(4), [probe(gate, batch=1), fresh()], engine=engine)
+    p.plan(), p.explain()
+    assert not threads
+    request = p.request()
+    assert compiled.wait(TIMEOUT)
+    gate.open()
+    assert request.result(TIMEOUT).tolist() == [12346] * 4
+    assert len(threads) == 1
+    assert threads != [threading.current_thread()]
+
+
+def test_a_read_only_cupy_cache_costs_only_a_compile(emulated_gpu, make_engine, monkeypatch):
+    real = emulated_gpu.RawKernel.compile
+
+    def saving(kernel):
+        if os.environ["CUPY_CACHE_IN_MEMORY"] == "0":
+            raise PermissionError("read-only")
+        real(kernel)
+
+    monkeypatch.setenv("CUPY_CACHE_IN_MEMORY", "0")
+    monkeypatch.setattr(emulated_gpu.RawKernel, "compile", saving)
+    assert make_engine("cuda").device == "cuda:0"
+
+
+needs_nvrtc = pytest.mark.skipif(nvrtc.library() is None, reason="NVRTC is not installed")
+
+
+@needs_nvrtc
+def test_filters_compile_for_an_old_gpu_with_no_spills_and_no_contraction():
+    chain = [ops.Median(3), ops.Median(5), ops.LaplacianOfGaussian(1), ops.Mean(3), ops.Scale(2, 1)]
+    (step,) = cp.Pipeline(noise((9, 9, 9)), chain)._node.steps_at(0)
+    for template in dict.fromkeys(each.template for each in step.program.passes):
+        status, log, _ = nvrtc.compiled(cuda_source(template), "sm_75")
+        assert status == 0, log
+        assert "0 bytes spill stores" in log
+    (step,) = cp.Pipeline(noise(9), chain[-1:])._node.steps_at(0)
+    source = cuda_source(step.program.passes[0].template)
+    assert "fma." not in nvrtc.compiled(source)[2]
+    assert "fma." in nvrtc.compiled(source, options=())[2]
+
+
+def test_the_tiers_do_catch_bad_kernels(emulated_gpu):
+    head = 'extern "C" __global__ void k(int* a) '
+    kernel = emulated_gpu.RawKernel(head + "{ a[0] = a[4]; }", "k")
+    kernel.compile()
+    kernel((1, 1, 1), (1, 1, 1), [emulated_gpu.empty(5, np.int32)])
+    with pytest.raises(AssertionError, match="outside its arrays"):
+        kernel((1, 1, 1), (1, 1, 1), [emulated_gpu.empty(4, np.int32)])
+    with pytest.raises(AssertionError, match="do not fit"):
+        kernel((1, 1, 1), (1, 1, 1), [emulated_gpu.empty(5, np.int64)])
+    if nvrtc.library() is not None:
+        with pytest.raises(AssertionError, match="__builtin_cpu_init"):
+            emulated_gpu.RawKernel(head + "{ __builtin_cpu_init(); }", "k").compile()

@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+from skimage.filters import threshold_otsu
+
+import chunkplan as cp
+from chunkplan import ops
+
+
+def test_normalising_uses_one_frozen_statistic(engine):
+    data = np.tile(100 * np.arange(16, dtype=np.uint16), (8, 1))
+    raw = cp.Pipeline(cp.open(data, chunks=8), engine=engine)
+    op = ops.Normalize.from_percentiles(raw, 0, 100)
+    assert op == ops.Normalize(0, 1500)
+    p = cp.Pipeline(raw, [op], 8)
+    halves = [p.read(0, np.s_[:, :8]), p.read(0, np.s_[:, 8:])]
+    np.testing.assert_array_equal(np.hstack(halves)[3], np.arange(16, dtype=np.float32) / 15)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int64", "float32", "float64"])
+def test_percentiles_equal_numpy_s(engine, dtype):
+    data = np.random.default_rng(0).normal(20 if dtype != "uint16" else 900, 25, (30, 40))
+    data = (data * (1e9 if dtype == "int64" else 1)).astype(dtype)
+    data[:9] = 0
+    if dtype.startswith("float"):
+        data[-1, -3:] = np.nan, np.inf, -np.inf
+    p, inside = cp.Pipeline(data, [], 16, engine=engine), data[:, 3:]
+    op = ops.Normalize.from_percentiles(p, 2.5, 99.3, box=np.s_[:, 3:])
+    expected = np.percentile(inside[np.isfinite(inside)].astype(float), [2.5, 99.3])
+    assert [op.low, op.high] == pytest.approx(expected, rel=1e-12)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int16", "float32"])
+def test_otsu_s_mask_is_scikit_image_s(engine, dtype):
+    random = np.random.default_rng(0)
+    data = np.concatenate([random.normal(60, 12, 3000), random.normal(130, 25, 900)]).astype(dtype)
+    p = cp.Pipeline(data, engine=engine)
+    mask = cp.Pipeline(p, [ops.Threshold.otsu(p)]).read()
+    differing = mask != (data > threshold_otsu(data, nbins=2**16))
+    # For floats, scikit-image splits a bin at its centre.
+    assert differing.sum() <= (dtype == "float32")
+
+
+@pytest.mark.parametrize(
+    ("find", "data", "cause"),
+    [
+        (ops.Threshold.otsu, np.full(5, 7), "every voxel is 7"),
+        (ops.Threshold.otsu, np.full(5, np.nan), "no finite voxel"),
+        (ops.Normalize.from_percentiles, np.full(5, np.inf), "no finite voxel"),
+        (ops.Normalize.from_percentiles, np.full(5, 7), "are both 7"),
+        (lambda p: ops.Normalize.from_percentiles(p, 60, 40), np.arange(5), "must rise"),
+        (lambda p: ops.Threshold.otsu(p, box=np.s_[:0]), np.arange(5), "is empty"),
+        (lambda p: ops.Threshold.otsu(p.read()), np.arange(5), "not from a ndarray"),
+    ],
+)
+def test_a_statistic_that_does_not_exist_says_why(make_engine, find, data, cause):
+    with pytest.raises(cp.ChunkplanError, match=cause):
+        find(cp.Pipeline(data, engine=make_engine()))
