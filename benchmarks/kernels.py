@@ -1,8 +1,9 @@
 """Kernels on one thread, each giving a 64 x 128 x 128 block, against SciPy, OpenCV and NumPy."""
 
-import math
+from functools import partial
 
 import cv2
+import numba
 import numpy as np
 from scipy import ndimage
 
@@ -13,11 +14,7 @@ from chunkplan._devices import CPU
 
 SHAPE = (64, 128, 128)
 SIGMA, TRUNCATE, RADIUS = 2, 3, 6
-
-
-@cp.kernel
-def root(x):
-    return math.sqrt(x)
+TAPS = cv2.getGaussianKernel(2 * RADIUS + 1, SIGMA, cv2.CV_32F).ravel()
 
 
 def block_for(halo, dtype):
@@ -38,30 +35,59 @@ def inner(array):
     ]
 
 
-def compared(what, contenders, targets=(), rounds=15):
+def compared(what, contenders, targets=(), rounds=15, calls=10):
+    """A round is several calls in a row, since the engine's kernels also run back to back."""
     expected = inner(list(contenders.values())[1]())
 
     def check(name, result):
         np.testing.assert_allclose(inner(result), expected, rtol=1e-5, atol=1e-3, err_msg=name)
 
-    seconds = median_seconds({k: lambda v=v: v for k, v in contenders.items()}, check, rounds)
-    own = seconds.pop("chunkplan")
-    yield Figure(what, 1000 * own, " ms")
-    for name, each in seconds.items():
+    def repeated(work):
+        for _ in range(calls - 1):
+            work()
+        return work()
+
+    timed = {name: lambda w=work: partial(repeated, w) for name, work in contenders.items()}
+    times = {name: 1000 * s / calls for name, s in median_seconds(timed, check, rounds).items()}
+    own = times.pop("chunkplan")
+    yield Figure(what, own, " ms")
+    for name, each in times.items():
         yield Figure(
-            f"  faster than {name} ({1000 * each:,.1f} ms)",
-            each / own,
-            "x",
-            dict(targets).get(name),
+            f"  faster than {name} ({each:,.1f} ms)", each / own, "x", dict(targets).get(name)
         )
+
+
+@numba.njit(fastmath={"contract"})
+def loop_nest(block, taps):
+    """What numba makes of the plainest valid-region Gaussian, with a constant number of taps."""
+    result = np.empty(SHAPE, np.float32)
+    plane, row = np.empty(block.shape[1:], np.float32), np.empty(block.shape[2], np.float32)
+    for z in range(SHAPE[0]):
+        for y in range(block.shape[1]):
+            for x in range(block.shape[2]):
+                total = np.float32(0)
+                for k in range(2 * RADIUS + 1):
+                    total += taps[k] * np.float32(block[z + k, y, x])
+                plane[y, x] = total
+        for y in range(SHAPE[1]):
+            for x in range(block.shape[2]):
+                total = np.float32(0)
+                for k in range(2 * RADIUS + 1):
+                    total += taps[k] * plane[y + k, x]
+                row[x] = total
+            for x in range(SHAPE[2]):
+                total = np.float32(0)
+                for k in range(2 * RADIUS + 1):
+                    total += taps[k] * row[x + k]
+                result[z, y, x] = total
+    return result
 
 
 def opencv_gaussian(block):
     """OpenCV filters planes, so z is a second filter, of the planes flattened to rows."""
-    taps = cv2.getGaussianKernel(2 * RADIUS + 1, SIGMA, cv2.CV_32F)
-    rows = cv2.sepFilter2D(block.reshape(len(block), -1), cv2.CV_32F, np.ones(1, np.float32), taps)
+    rows = cv2.sepFilter2D(block.reshape(len(block), -1), cv2.CV_32F, np.ones(1, np.float32), TAPS)
     planes = rows[RADIUS:-RADIUS].reshape(-1, block.shape[2])
-    return cv2.sepFilter2D(planes, cv2.CV_32F, taps, taps).reshape(-1, *block.shape[1:])
+    return cv2.sepFilter2D(planes, cv2.CV_32F, TAPS, TAPS).reshape(-1, *block.shape[1:])
 
 
 def gaussian(dtype):
@@ -72,8 +98,9 @@ def gaussian(dtype):
             block, SIGMA, truncate=TRUNCATE, output=np.float32
         ),
         "OpenCV": lambda: opencv_gaussian(block),
+        "a numba loop nest": lambda: loop_nest(block, TAPS),
     }
-    return compared(f"Gaussian, {dtype}", contenders, {"SciPy": 15, "OpenCV": 3}, 41)
+    return compared(f"Gaussian, {dtype}", contenders, {"SciPy": 15, "OpenCV": 3})
 
 
 def median(dtype):
@@ -82,17 +109,21 @@ def median(dtype):
         "chunkplan": ours([ops.Median(3)], block),
         "SciPy": lambda: ndimage.median_filter(block, 3),
     }
-    return compared(f"3x3x3 median, {dtype}", contenders, {"SciPy": 30}, 5)
+    return compared(f"3x3x3 median, {dtype}", contenders, {"SciPy": 30}, 5, calls=1)
 
 
 def pointwise(dtype):
-    block, (gain, offset) = block_for(0, dtype), np.float32([1.5, -10])
-    chain = [ops.Scale(gain, offset), ops.Clip(0, 200), root(), ops.Threshold(9)]
-    contenders = {
-        "chunkplan": ours(chain, block),
-        "NumPy": lambda: (np.sqrt(np.clip(block * gain + offset, 0, 200)) >= 9).view(np.uint8),
-    }
-    return compared(f"scale, clip, sqrt, threshold, {dtype}", contenders, {"NumPy": 8}, 41)
+    chain = [ops.Scale(1.5, -10), ops.Clip(0, 200), ops.Gamma(0.5), ops.Threshold(9)]
+    gain, offset = np.float32([1.5, -10])
+    # NumPy's temporaries stay in the cache for one block, and not for sixteen.
+    for blocks in (1, 16):
+        x = np.concatenate([block_for(0, dtype)] * blocks)
+        contenders = {
+            "chunkplan": ours(chain, x),
+            "NumPy": lambda x=x: (np.sqrt(np.clip(x * gain + offset, 0, 200)) >= 9).view(np.uint8),
+        }
+        what = f"scale, clip, sqrt, threshold, {dtype}, {blocks} block(s)"
+        yield from compared(what, contenders, {"NumPy": 8}, calls=16 // blocks)
 
 
 def others():
@@ -110,7 +141,7 @@ def others():
         block = block_for(op.halo, "uint16")
         name = "NumPy" if what == "gamma" else "SciPy"
         contenders = {"chunkplan": ours([op], block), name: lambda: peer(block)}  # noqa: B023
-        yield from compared(f"{what}, uint16", contenders, rounds=3)
+        yield from compared(f"{what}, uint16", contenders, rounds=3, calls=1)
 
 
 def run(folder):

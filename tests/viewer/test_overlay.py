@@ -140,7 +140,7 @@ def test_it_is_named_after_its_layer(viewer, engine):
 
 def test_a_stage_on_another_grid_is_drawn_where_its_chunks_lie(viewer, engine, gate, until):
     source = cp.open(noise((3, 400, 600)), "cyx", chunks=(1, 200, 200))
-    chain = [ops.SelectChannel(1), ops.Downsample(4), probe(gate)]
+    chain = [probe(gate), ops.SelectChannel(1), ops.Downsample(4)]
     view = cp.show(cp.Pipeline(source, chain, engine=engine), viewer)
     view.overlay = True
     view._show_stage("source")

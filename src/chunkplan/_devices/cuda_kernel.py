@@ -60,12 +60,12 @@ class CudaKernel:
             cache.store(self._key, json.dumps(self.milliseconds).encode())
 
     def _compiled(self, source: str) -> Any:
-        cache.count_compile()
         kernel = self._cupy.RawKernel(source, ENTRY, options=OPTIONS)
-        try:
-            kernel.compile()
-        except OSError:
-            # CuPy checks its own cache for damage, but raises if it cannot write to it.
-            os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
-            kernel.compile()
+        with cache.compiling():
+            try:
+                kernel.compile()
+            except OSError:
+                # CuPy checks its own cache for damage, but raises if it cannot write to it.
+                os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
+                kernel.compile()
         return kernel

@@ -7,7 +7,7 @@ import hashlib
 import os
 import threading
 import uuid
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,14 +20,15 @@ spares_interpreter = threading.Event()
 """Set once a window is open. From then on a child process compiles."""
 
 _ready: dict[Hashable, Any] = {}
-_building = threading.Lock()
+_building: dict[Hashable, threading.Lock] = {}
+_compiling = threading.Lock()
 _compiles = 0
 
 
 def kernel_for(key: Hashable, build: Callable[[], _T]) -> _T:
     """Build a kernel once, however many workers ask for it at the same time."""
     if key not in _ready:
-        with _building:
+        with _building.setdefault(key, threading.Lock()):
             if key not in _ready:
                 _ready[key] = build()
     kernel: _T = _ready[key]
@@ -39,9 +40,13 @@ def ready(key: Hashable) -> Any:
     return _ready.get(key)
 
 
-def count_compile() -> None:
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Around each compile. They take turns, while kernels that are on disk load regardless."""
     global _compiles
-    _compiles += 1
+    with _compiling:
+        yield
+        _compiles += 1
 
 
 def compile_count() -> int:
@@ -84,8 +89,9 @@ def _folder() -> Path:
 
 
 def _unlock() -> None:
-    global _building
-    _building = threading.Lock()
+    global _compiling
+    _compiling = threading.Lock()
+    _building.clear()
 
 
 if hasattr(os, "register_at_fork"):

@@ -143,7 +143,9 @@ class View:
     def _insert(self, position: int) -> None:
         layer = self._live.layer
         if layer not in self._viewer.layers:
-            self._viewer.layers.insert(position, layer)
+            # Inserting mid-list makes Qt warn, if the layer changes the viewer's extent.
+            self._viewer.layers.append(layer)
+            self._viewer.layers.move(len(self._viewer.layers) - 1, position)
         for name in PLACEMENT:
             getattr(layer.events, name).connect(self._on_layer_moved)
         layer.events.name.connect(self._on_layer_renamed)

@@ -19,13 +19,8 @@ def build(source: str) -> Kernel:
 
     key = (source, _toolchain())
     if (code := cache.load(key)) is None:
-        needs_child = cache.spares_interpreter.is_set() or "NUMBA_DISABLE_JIT" in os.environ
-        code = child.object_code(source) if needs_child else None
-        if code is None:
-            from chunkplan._kernels.cpu.compiler import object_code
-
-            code = object_code(source)
-        cache.count_compile()
+        with cache.compiling():
+            code = _compiled(source)
         cache.store(key, code)
     return Kernel(code)
 
@@ -33,6 +28,15 @@ def build(source: str) -> Kernel:
 def hand_written(module: str) -> Kernel:
     """The function ``run`` of a module in this package."""
     return cache.kernel_for(module, lambda: build(f"from {__package__}.{module} import run\n"))
+
+
+def _compiled(source: str) -> bytes:
+    needs_child = cache.spares_interpreter.is_set() or "NUMBA_DISABLE_JIT" in os.environ
+    if needs_child and (code := child.object_code(source)) is not None:
+        return code
+    from chunkplan._kernels.cpu.compiler import object_code
+
+    return object_code(source)
 
 
 @functools.cache

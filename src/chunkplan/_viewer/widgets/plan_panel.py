@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 
-from qtpy.QtCore import Signal
+from qtpy.QtCore import Qt, Signal
 from qtpy.QtWidgets import (
     QButtonGroup,
     QCheckBox,
@@ -23,15 +23,18 @@ from chunkplan._viewer.survey import Survey
 from chunkplan._viewer.widgets.charts import BatchHistogram, StateBar
 from chunkplan._viewer.widgets.parts import Card, plain_label, show_message
 
+_TITLE_PIXELS = 165
+
 
 class StageCard(Card):
     def __init__(self, name: str) -> None:
         super().__init__()
-        self.choice = QRadioButton(name.replace("&", "&&"))
+        self.choice = QRadioButton()
         self.choice.setToolTip(f"Show the chunks of {html.escape(name)} in the overlay")
         self.choice.setStyleSheet("font-weight: bold;")
         # A long chain's name must not widen the dock.
-        self.choice.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Preferred)
+        short = self.fontMetrics().elidedText(name, Qt.TextElideMode.ElideRight, _TITLE_PIXELS)
+        self.choice.setText(short.replace("&", "&&"))
         self.chunks, self.bar, self.counts = plain_label(), StateBar(), _changing_label()
         self.stats, self.histogram = _changing_label(), BatchHistogram()
         self.dispatches = _changing_label()
