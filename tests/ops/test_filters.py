@@ -257,6 +257,8 @@ def test_a_filter_states_its_halo_and_can_be_applied_to_a_block():
     ("make", "cause"),
     [
         (lambda: ops.Median(2.5), "must be whole and at least 1"),
+        (lambda: ops.Gaussian(10**400), "must be finite"),
+        (lambda: ops.Mean(np.array(0.5)), "must be whole"),
         (lambda: ops.Erode(0), "must be whole and at least 1"),
         (lambda: ops.Median(41), "over 65,535 voxels"),
         (lambda: ops.Mean(10**9), "size is over 1,048,576 voxels"),
@@ -280,3 +282,10 @@ def test_real_nuclei_equal_scipy(make_engine):
     )
     result = cp.Pipeline(source, [ops.Median(3, per_plane=True), ops.TopHat(9)]).read()
     np.testing.assert_array_equal(result, expected)
+
+
+def test_a_gradient_s_square_neither_overflows_nor_vanishes(engine):
+    for height in (1e25, 1e-25):
+        data = np.float32([0, 0, 0, height, 0, 0, 0])
+        expected = ndimage.gaussian_gradient_magnitude(data.astype(float), 1, mode="nearest")
+        assert_close(cp.Pipeline(data, [ops.GradientMagnitude(1)], engine=engine).read(), expected)

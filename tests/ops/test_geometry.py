@@ -109,3 +109,25 @@ def test_a_channel_that_is_not_there_is_named():
         cp.Pipeline(noise((2, 3, 3, 3)), [ops.SelectChannel(2)])
     with pytest.raises(cp.ChunkplanError, match="the axes are zyx"):
         cp.Pipeline(noise((3, 3, 3)), [ops.SelectChannel(0)])
+
+
+def test_a_filter_after_a_downsample_pools_each_voxel_once(make_engine):
+    source, engine = cp.open(noise((128,) * 3), chunks=32), make_engine(memory="4MB")
+    p = cp.Pipeline(source, [ops.Downsample(8), ops.Scale(2), ops.Gaussian(4)], engine=engine)
+    p.read()
+    assert list(p.stats()) == ["source", "downsample+scale", "gaussian"]
+    assert p.stats()["source"].blocks == 64
+    assert cp.Pipeline("synthetic://cells", [ops.Downsample(16), ops.Gaussian(20)]).plan(0, 9)
+
+
+def test_a_large_factor_keeps_to_the_budget(make_engine):
+    engine = make_engine(memory="4MB")
+    p = cp.Pipeline(virtual((256,) * 3, (64,) * 3), [ops.Downsample(64)], engine=engine)
+    assert (p.read() == 7).all()
+    assert engine.stats().peak_bytes <= 4e6
+
+
+def test_the_mode_of_large_boxes_of_many_labels(make_engine):
+    data = noise((16, 16, 16)).repeat(4, 0).repeat(4, 1).repeat(4, 2)
+    p = cp.Pipeline(cp.open(data, kind="label"), [ops.Downsample(32)], engine=make_engine())
+    np.testing.assert_array_equal(p.read(), stats.mode(boxes(data, (32,) * 3), -1).mode)

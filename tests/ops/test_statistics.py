@@ -55,3 +55,18 @@ def test_otsu_s_mask_is_scikit_image_s(engine, dtype):
 def test_a_statistic_that_does_not_exist_says_why(make_engine, find, data, cause):
     with pytest.raises(cp.ChunkplanError, match=cause):
         find(cp.Pipeline(data, engine=make_engine()))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dark", "bright"), [("f4", 1000, 1001), ("f2", 1000, 1100), ("f8", -1e308, 1e308)]
+)
+def test_two_values_are_told_apart_at_any_precision(make_engine, dtype, dark, bright):
+    p = cp.Pipeline(np.array([dark, dark, dark, bright, bright], dtype), engine=make_engine())
+    assert cp.Pipeline(p, [ops.Threshold.otsu(p)]).read().tolist() == [0, 0, 0, 1, 1]
+    assert ops.Normalize.from_percentiles(p, 0, 62.5).high == dark / 2 + bright / 2
+
+
+def test_partial_results_are_not_held(make_engine):
+    data, engine = np.arange(4096, dtype=np.float32), make_engine()
+    ops.Normalize.from_percentiles(cp.Pipeline(data, [ops.Scale(2)], 64, engine=engine))
+    assert engine.stats().held_bytes == 2 * data.nbytes

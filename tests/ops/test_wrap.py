@@ -51,3 +51,12 @@ def test_a_new_dtype_must_be_declared(make_engine):
 def test_a_bad_argument_is_named(make, cause):
     with pytest.raises(cp.ChunkplanError, match=cause):
         cp.Pipeline(DATA, [make()])
+
+
+@pytest.mark.parametrize("chunks", [None, (2, 8, 2, 8), (1, 5, 3, 16)])
+def test_channels_and_times_go_one_by_one_whatever_the_chunks(make_engine, chunks):
+    data = noise((2, 12, 3, 16))
+    for halo, size in [(1, (1, 3, 1, 3)), ((1, 1, 0, 1), (3, 3, 1, 3))]:
+        op = ops.wrap(ndimage.median_filter, halo, size=3)
+        result = cp.Pipeline(cp.open(data, "tycx"), [op], chunks, engine=make_engine()).read()
+        np.testing.assert_array_equal(result, ndimage.median_filter(data, size, mode="nearest"))

@@ -9,7 +9,7 @@ from chunkplan._pipeline.op_text import parse_op
 from tests.support.reference import noise
 
 FILES = {
-    "extra_ops.py": "import chunkplan as cp\n@cp.kernel\ndef twice(x, plus=0):\n return 2*x + plus",
+    "extra_ops.py": "import chunkplan as cp\n@cp.kernel\ndef twice(x, Plus=0):\n return 2*x + Plus",
     "raising_ops.py": "import a_missing_dependency",
     "exiting_ops.py": "raise SystemExit(3)",
     "extra-1.dist-info/METADATA": "Name: extra\nVersion: 1",

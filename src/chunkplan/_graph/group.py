@@ -9,7 +9,7 @@ import numpy as np
 
 from chunkplan._errors import InputError
 from chunkplan._graph.blocks import Padding
-from chunkplan._graph.kernel_op import KernelOp
+from chunkplan._graph.kernel_op import KernelOp, is_compiled
 from chunkplan._graph.keys import digest, identity, op_key
 from chunkplan._graph.op import Op
 
@@ -40,7 +40,7 @@ def cut(ops: Sequence[Op]) -> Iterator[list[Op]]:
     for op in ops:
         _check_settings(op)
         stands_alone = bool(op.batch or op.buckets or op.slots)
-        if group and (stands_alone or (isinstance(op, KernelOp) and op._changes_grid)):
+        if group and (stands_alone or _needs_new_stage(op, group[0])):
             yield group
             group = []
         group.append(op)
@@ -49,6 +49,13 @@ def cut(ops: Sequence[Op]) -> Iterator[list[Op]]:
             group = []
     if group:
         yield group
+
+
+def _needs_new_stage(op: Op, first: Op) -> bool:
+    if isinstance(op, KernelOp) and op._changes_grid:
+        return True
+    is_pointwise = isinstance(op, KernelOp) and op._is_pointwise and is_compiled(op)
+    return isinstance(first, KernelOp) and first._pools and not is_pointwise
 
 
 def _batch_limit(op: Op) -> int | None:

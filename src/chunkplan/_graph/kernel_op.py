@@ -37,6 +37,10 @@ class KernelOp(Op):
     """Its results are voxels of its input, so they keep their dtype and their kind."""
     _changes_grid: ClassVar[bool] = False
     _takes_complex: ClassVar[bool] = False
+    _pools: ClassVar[bool] = False
+    """Each voxel of its result is made from many, so a halo on that result would be dear."""
+    _is_pointwise: ClassVar[bool] = False
+    """Whatever its parameters are."""
 
     def _image(self, source: Image, site: Site) -> Image:
         raise NotImplementedError

@@ -182,6 +182,7 @@ class OpNode(Node):
                 wanted,
                 lambda chunks: _bytes_to_compute(steps, chunks, upstream),
                 int(resources.budget_bytes * _TILE_SHARE),
+                regrid.factors,
             )
         if isinstance(before, SourceNode):
             upstream = before.split_to_fit(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from numpy.typing import NDArray
@@ -37,6 +38,8 @@ class ReduceNode(OpNode):
         ops: list[Any] = [Reduce(reduction=reduction)]
         if joins and isinstance(output, OpNode) and output.group.is_open:
             ops, settings, output = [*output.group.ops, *ops], output.settings, output.inputs[0]
+        else:
+            settings = replace(settings, chunks=None)
         super().__init__(output, OpGroup(ops, settings.padding, output.lineage), settings)
         self._box = box
 
@@ -45,6 +48,8 @@ class ReduceNode(OpNode):
 
 
 class ReduceStage(OpStage):
+    is_cached = False
+
     def __init__(
         self,
         group: OpGroup,

@@ -49,6 +49,8 @@ def _checked_length(value: Any) -> float | str:
     try:
         amount = float(value)
         length: float | str = amount
+    except OverflowError:
+        amount = length = math.inf
     except ValueError:
         amount, length = _nanometres(str(value)), str(value).strip()
     if not 0 <= amount < math.inf:
@@ -57,7 +59,8 @@ def _checked_length(value: Any) -> float | str:
 
 
 def _checked_size(value: Any) -> float | str | tuple[float | str, ...]:
-    if isinstance(value, tuple | list | np.ndarray) and len(value):
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    if isinstance(value, tuple | list) and value:
         return tuple(map(_checked_length, value))
     return _checked_length(value)
 

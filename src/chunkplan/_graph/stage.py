@@ -43,6 +43,8 @@ class Stage(ABC):
     slot_key: str
     needs_core: bool = True
     """False if a call mostly waits for storage, and so takes none of the engine's workers."""
+    is_cached: bool = True
+    """False if its chunks are only delivered. No stage can then take it as an input."""
     work_bytes: int = 0
     """What a call needs per block besides its inputs and its result."""
     most_inputs: int = 0

@@ -45,10 +45,7 @@ def like_storage(info: ArrayInfo, stored_axes: tuple[str, ...], storage: Shape) 
 
 def coarsened(tile: Shape, factors: Shape) -> Shape:
     """The tile that is made from about one `tile` of input, if voxels grow by `factors`."""
-    return tuple(
-        max(side // factor, min(side, _LEAST_SIDE))
-        for side, factor in zip(tile, factors, strict=True)
-    )
+    return tuple(max(side // factor, 1) for side, factor in zip(tile, factors, strict=True))
 
 
 def widened(tile: Shape, halo: Shape, shape: Shape) -> Shape:
@@ -59,14 +56,16 @@ def widened(tile: Shape, halo: Shape, shape: Shape) -> Shape:
     )
 
 
-def shrunk(tile: Shape, needs_bytes: Callable[[Shape], int], limit_bytes: int) -> Shape:
+def shrunk(
+    tile: Shape, needs_bytes: Callable[[Shape], int], limit_bytes: int, factors: Shape | None = None
+) -> Shape:
     """Halve a tile's sides until what it needs fits, or until halving stops helping."""
-    best = tile
-    while needs_bytes(best) > limit_bytes and max(tile) > _LEAST_SIDE:
+    best, least = tile, coarsened((_LEAST_SIDE,) * len(tile), factors or (1,) * len(tile))
+    while needs_bytes(best) > limit_bytes and any(map(int.__gt__, tile, least)):
         halves = [
             (*tile[:axis], -(-tile[axis] // 2), *tile[axis + 1 :])
             for axis in sorted(range(len(tile)), key=tile.__getitem__, reverse=True)
-            if tile[axis] > _LEAST_SIDE
+            if tile[axis] > least[axis]
         ]
         # The longest side, unless another saves clearly more, as z does over stored planes.
         least_bytes = min(map(needs_bytes, halves))

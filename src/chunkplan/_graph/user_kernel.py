@@ -86,6 +86,7 @@ def kernel(function: Callable[..., Any]) -> type[Op]:
         definition.name, __base__=FormulaOp, __module__=function.__module__, **fields
     )
     cls.name, cls._definition, cls._kinds = definition.name, definition, kinds
+    cls._is_pointwise = not formula_of(definition, FLOAT32, kinds).reach
     cls.__doc__, cls.__qualname__ = function.__doc__, function.__qualname__
     return cls
 

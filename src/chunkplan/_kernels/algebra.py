@@ -187,8 +187,35 @@ def results(loop: Loop, depth: int) -> list[Node]:
 
 def fold(depth: int, turns: Node, first: Node, step: Callable[[Node, Node], Node]) -> Node:
     """A loop that carries one value: ``value = step(value, turn)``."""
-    following = step(carried(depth, 0, first.dtype), index(depth, turns))
-    return results(Loop(turns, TRUE, TRUE, (first,), (following,)), depth)[0]
+    return fold_all(depth, turns, [first], lambda state, turn: [step(state[0], turn)])[0]
+
+
+def fold_all(
+    depth: int,
+    turns: Node,
+    firsts: Sequence[Node],
+    step: Callable[[Sequence[Node], Node], Sequence[Node]],
+) -> list[Node]:
+    state = [carried(depth, i, first.dtype) for i, first in enumerate(firsts)]
+    nexts = tuple(step(state, index(depth, turns)))
+    return results(Loop(turns, TRUE, TRUE, tuple(firsts), nexts), depth)
+
+
+def fold_box(
+    depth: int,
+    sides: Sequence[Node],
+    firsts: Sequence[Node],
+    step: Callable[[Sequence[Node], Sequence[Node]], Sequence[Node]],
+    turns: Sequence[Node] = (),
+) -> Sequence[Node]:
+    """A loop per side, nested: ``state = step(state, turns)``."""
+    if not sides:
+        return step(firsts, turns)
+
+    def inner(state: Sequence[Node], turn: Node) -> Sequence[Node]:
+        return fold_box(depth + 1, sides[1:], state, step, (*turns, turn))
+
+    return fold_all(depth, sides[0], firsts, inner)
 
 
 def bounds(node: Node) -> tuple[int, int] | None:

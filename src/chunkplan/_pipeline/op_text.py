@@ -15,7 +15,8 @@ def parse_op(text: str) -> Op:
     cls = op_named(name)
     # A comma starts a new parameter only where a name and "=" follow it.
     unnamed, *named = re.split(r"(?:^|,)\s*([A-Za-z_]\w*)\s*=", rest)
-    names = [each.lower() for each in named[::2]]
+    spellings = {field.lower(): field for field in cls.model_fields}
+    names = [n if n in cls.model_fields else spellings.get(n.lower(), n) for n in named[::2]]
     if repeated := [each for each in names if names.count(each) > 1]:
         raise InputError(f"{cls.name}: {repeated[0]} is given twice")
     parameters = dict(zip(names, map(parse_value, named[1::2]), strict=True))

@@ -6,6 +6,7 @@ import math
 import numbers
 import threading
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -78,7 +79,7 @@ class Reducer:
     def counts_between(self, edges: NDArray[Any]) -> NDArray[Any]:
         if not self._box.size:
             return np.zeros(len(edges) - 1, np.int64)
-        return self._folded(Histogram(edges.astype(stored_as(edges.dtype)))).copy()
+        return self._folded(Histogram(edges.astype(stored_as(edges.dtype))))
 
     def percentiles(self, percents: Sequence[float]) -> list[float]:
         """Of the finite voxels, exactly, interpolating as `numpy.percentile` does."""
@@ -105,8 +106,8 @@ class Reducer:
             raise InputError(f"the box {self._box} has no finite voxel")
         values = []
         for place in (percent / 100 * last for percent in percents):
-            below, above = voxel_of(math.floor(place)), voxel_of(math.ceil(place))
-            values.append(below + (above - below) * (place % 1))
+            below, above = (Fraction(voxel_of(end(place))) for end in (math.floor, math.ceil))
+            values.append(float(below + (above - below) * Fraction(place % 1)))
         return values
 
     def _histogram(self, bins: int, span: Any) -> tuple[NDArray[Any], NDArray[Any]]:

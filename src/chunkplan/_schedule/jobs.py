@@ -115,6 +115,9 @@ class Jobs:
         job.lane.enqueue(job)
 
     def finish(self, job: Job, array: NDArray[Any]) -> None:
+        if not job.lane.stage.is_cached:
+            self._remove(job, array)
+            return
         held = self._cache.add(job.lane.stage.key, job.index, array)
         for dependent in job.dependents:
             self._cache.pin(held)

@@ -54,7 +54,7 @@ class Downsample(KernelOp):
     """
 
     name = "downsample"
-    _changes_grid = True
+    _changes_grid = _pools = True
 
     factor: BoxSize = Field(
         description="Voxels per new voxel (2, or 1, 4, 4 per axis), or its size (1 um)",

@@ -16,7 +16,7 @@ from chunkplan._graph.step import check_halo
 from chunkplan._kernels.algebra import apply, cast
 from chunkplan._kernels.arithmetic import real_for
 from chunkplan._kernels.image import Image, combined
-from chunkplan._kernels.ir import Node
+from chunkplan._kernels.ir import FLOAT64, Node
 from chunkplan._kernels.library.pooling import divided, sum_dtype
 from chunkplan._kernels.library.separable import Taps, correlated, windowed
 from chunkplan.ops._fields import BoxOp, PerPlane
@@ -207,7 +207,9 @@ def _total(*terms: Node) -> Node:
 
 
 def _length(*components: Node) -> Node:
-    return apply("sqrt", _total(*(apply("mul", each, each) for each in components)))
+    """In float64, where the square of any float32 fits."""
+    wide = [cast(each, FLOAT64) for each in components]
+    return cast(apply("sqrt", _total(*(apply("mul", w, w) for w in wide))), components[0].dtype)
 
 
 def _sharpened(x: Node, smooth: Node, amount: Node) -> Node:

@@ -23,11 +23,16 @@ if TYPE_CHECKING:
     from chunkplan._pipeline.pipeline import Pipeline
 
 
+class _Pointwise(KernelOp):
+    name = "op"
+    _is_pointwise = True
+
+
 def _scale(x: float, gain: float, offset: float) -> float:
     return x * gain + offset
 
 
-class Scale(KernelOp):
+class Scale(_Pointwise):
     """``x * gain + offset``."""
 
     name = "scale"
@@ -43,7 +48,7 @@ def _clip(x: float, low: float, high: float) -> float:
     return min(max(float(x), low), high)
 
 
-class Clip(KernelOp):
+class Clip(_Pointwise):
     """Keep values between `low` and `high`. None is no limit, and NaN stays NaN."""
 
     name = "clip"
@@ -65,7 +70,7 @@ def _gamma(x: float, gamma: float) -> float:
     return math.copysign(math.pow(abs(x), gamma), x)
 
 
-class Gamma(KernelOp):
+class Gamma(_Pointwise):
     """``x ** gamma``. A negative voxel keeps its sign."""
 
     name = "gamma"
@@ -90,7 +95,7 @@ def _complement(x: Node) -> Node:
     return apply("xor", x, const(-1, x.dtype))
 
 
-class Invert(KernelOp):
+class Invert(_Pointwise):
     """Swap dark and bright: ``maximum - x``.
 
     With no `maximum`, integers are mirrored within their dtype and keep it, floats give
@@ -131,7 +136,7 @@ _DTypeName = Literal[
 ]
 
 
-class Cast(KernelOp):
+class Cast(_Pointwise):
     """Convert to `dtype`, saturating: round to the nearest, ties to even, and clamp.
 
     As an integer, NaN is 0.
@@ -154,7 +159,7 @@ def _in_range(x: float, low: float, high: float) -> bool:
     return low <= x <= high
 
 
-class Threshold(KernelOp):
+class Threshold(_Pointwise):
     """A uint8 mask of ``low <= x <= high``. NaN is outside every range.
 
     Parameters
@@ -210,7 +215,7 @@ def _normalize(x: float, low: float, high: float, clips: bool) -> float:
     return min(max(share, 0), 1) if clips else share
 
 
-class Normalize(KernelOp):
+class Normalize(_Pointwise):
     """Map `low` to 0 and `high` to 1. With `clip`, nothing goes outside 0 to 1.
 
     The values are fixed, so that chunks agree. `from_percentiles` finds them in the data.

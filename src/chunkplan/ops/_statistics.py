@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from typing import TYPE_CHECKING
 
@@ -42,14 +43,19 @@ def otsu(pipeline: Pipeline, level: int, box: BoxLike) -> float:
     if isinstance(least, int) and most - least < _OTSU_BINS:
         edges = np.arange(most - least + 2, dtype=float) + least
     else:
-        steps = (most - least) / np.spacing(max(abs(least), abs(most)) * 4.0)
-        edges = np.linspace(least, most, int(np.clip(steps, 2, _OTSU_BINS)) + 1)
+        # In halves, since the whole range may be more than a float holds.
+        steps = (most / 2 - least / 2) / math.ulp(max(abs(least), abs(most))) / 2
+        edges = 2 * np.linspace(least / 2, most / 2, int(np.clip(steps, 2, _OTSU_BINS)) + 1)
     counts = reducer.counts_between(edges).astype(float)
     # Bins are even, so their numbers serve as their values.
     dark, dark_sum = np.cumsum(counts), np.cumsum(counts * np.arange(len(counts)))
     sizes = np.maximum(dark * (dark[-1] - dark), 1)
     between = (dark_sum[-1] * dark - dark_sum * dark[-1]) ** 2 / sizes
-    return float(edges[np.argmax(between[:-1]) + 1])
+    edge, dtype = float(edges[np.argmax(between[:-1]) + 1]), reducer.info.dtype
+    # A threshold is rounded to the voxels' dtype, which must not take it back into the dark class.
+    if dtype.kind == "f" and float(dtype.type(edge)) < edge:
+        return float(np.nextafter(dtype.type(edge), dtype.type(math.inf)))
+    return edge
 
 
 def _reducer(pipeline: Pipeline, level: int, box: BoxLike) -> Reducer:

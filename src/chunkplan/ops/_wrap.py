@@ -4,15 +4,42 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from chunkplan._errors import InputError
+from chunkplan._graph.blocks import Padding
 from chunkplan._graph.op import Op
 from chunkplan._grid import ArrayInfo
-from chunkplan._grid.info import Kind
+from chunkplan._grid.info import Kind, whole_per_axis
+
+
+class _Wrapped(Op):
+    name = "op"
+    _declares_dtype = "with wrap(..., dtype=)"
+
+    def _call(self, block: Any) -> Any:
+        raise NotImplementedError
+
+    def _at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
+        # How many channels or times a block has depends on the chunks, so the function sees one.
+        halo, placed = (
+            whole_per_axis(self.halo, info.axes, 0, f"{self.name}'s halo"),
+            self.model_copy(),
+        )
+        vars(placed)["_apart"] = [i for i, a in enumerate(info.axes) if a in "tc" and not halo[i]]
+        return placed
+
+    def apply(self, block: Any) -> Any:
+        apart = vars(self).get("_apart")
+        if not apart or len(apart) == block.ndim:
+            return self._call(block)
+        front = np.moveaxis(block, apart, range(len(apart)))
+        counts = front.shape[: len(apart)]
+        results = np.array([np.array(self._call(front[at])) for at in np.ndindex(counts)])
+        return np.moveaxis(results.reshape(counts + results.shape[1:]), range(len(apart)), apart)
 
 
 def wrap(
@@ -29,7 +56,8 @@ def wrap(
     Parameters
     ----------
     function : callable
-        It gets a NumPy block with all of the volume's axes, and returns an array of its shape.
+        It gets a NumPy block of one time point and channel, with only the spatial axes, and
+        returns an array of its shape. A time or channel axis with a halo is kept.
     halo : int or tuple of int
         How far it looks, in voxels of the level. If that is understated, chunks show seams.
     dtype : dtype, optional
@@ -48,7 +76,7 @@ def wrap(
     if taken := [name for name in parameters if name.startswith("_") or hasattr(Op, name)]:
         raise InputError(f"an op cannot have a field {taken[0]!r}; bind it with functools.partial")
 
-    def apply(self: Op, block: Any) -> Any:
+    def call(self: Op, block: Any) -> Any:
         return function(block, **dict(self))
 
     def output_info(self: Op, info: ArrayInfo) -> ArrayInfo:
@@ -63,9 +91,8 @@ def wrap(
         "__annotations__": {key: bool if type(v) is bool else Any for key, v in parameters.items()},
         "name": name,
         "halo": halo,
-        "apply": apply,
+        "_call": call,
         "output_info": output_info,
-        "_declares_dtype": "with wrap(..., dtype=)",
     }
-    cls: type[Op] = type(name, (Op,), members | parameters)
+    cls: type[Op] = type(name, (_Wrapped,), members | parameters)
     return cls(**parameters)

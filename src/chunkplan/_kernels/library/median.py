@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from chunkplan._grid import Shape
-from chunkplan._kernels.algebra import apply, cast, const, fold, load, parameter, select
+from chunkplan._kernels.algebra import apply, cast, const, fold, fold_box, load, parameter, select
 from chunkplan._kernels.arithmetic import float_from_key, order_key
 from chunkplan._kernels.image import Image, Read, combined, computed
 from chunkplan._kernels.ir import INT64, DType, Node
@@ -69,20 +69,15 @@ def _bisection(voxel: DType, directions: int) -> Template:
         bit = apply("shl", 1, apply("sub", bits - 1, turn))
         candidate = apply("add", so_far, cast(bit, voxel))
 
-        def below(count: Node, offsets: tuple[Node, ...]) -> Node:
-            if len(offsets) == directions:
-                is_below = apply("lt", load(0, voxel, *offsets), candidate)
-                return apply("add", count, cast(is_below, counter))
-            side = sides[len(offsets)]
-            half = apply("shr", side, 1)
-            return fold(
-                len(offsets) + 1,
-                side,
-                count,
-                lambda count, turn: below(count, (*offsets, apply("sub", turn, half))),
+        def count_below(state: Sequence[Node], turns: Sequence[Node]) -> list[Node]:
+            offsets = (
+                apply("sub", t, apply("shr", s, 1)) for t, s in zip(turns, sides, strict=True)
             )
+            is_below = apply("lt", load(0, voxel, *offsets), candidate)
+            return [apply("add", state[0], cast(is_below, counter))]
 
-        return select(apply("le", below(const(0, counter), ()), rank), candidate, so_far)
+        (below,) = fold_box(1, sides, [const(0, counter)], count_below)
+        return select(apply("le", below, rank), candidate, so_far)
 
     root = fold(0, const(bits), const(np.iinfo(voxel).min, voxel), try_bit)
     slots = (*[Slot(INT64)] * directions, Slot(counter))

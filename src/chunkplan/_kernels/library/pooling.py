@@ -4,11 +4,23 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+
+import numpy as np
 
 from chunkplan._grid import Shape
 from chunkplan._kernels import algebra
-from chunkplan._kernels.algebra import TRUE, apply, cast, const, fold, load, parameter, select
+from chunkplan._kernels.algebra import (
+    TRUE,
+    apply,
+    cast,
+    const,
+    fold_box,
+    load,
+    parameter,
+    saturate,
+    select,
+)
 from chunkplan._kernels.arithmetic import real_for
 from chunkplan._kernels.image import Image, Read, computed
 from chunkplan._kernels.ir import FLOAT64, INT32, INT64, DType, Loop, Node
@@ -40,26 +52,13 @@ def pooled(image: Image, factors: Shape, *, by_mode: bool) -> Image:
     return computed(template, (Read(image, axes, (0,) * len(axes)),), (*sides, count))
 
 
-def _over_box(
-    depth: int, sides: Sequence[Node], first: Node, take: Callable[..., Node], *offsets: Node
-) -> Node:
-    if not sides:
-        return take(first, offsets)
-    return fold(
-        depth,
-        sides[0],
-        first,
-        lambda so_far, turn: _over_box(depth + 1, sides[1:], so_far, take, *offsets, turn),
-    )
-
-
 @functools.cache
 def _mean(voxel: DType, directions: int, dtype: DType) -> Template:
-    def add(total: Node, offsets: Sequence[Node]) -> Node:
-        return apply("add", total, cast(load(0, voxel, *offsets), dtype))
+    def add(state: Sequence[Node], offsets: Sequence[Node]) -> list[Node]:
+        return [apply("add", state[0], cast(load(0, voxel, *offsets), dtype))]
 
     sides = [parameter(i, INT64) for i in range(directions)]
-    total = _over_box(0, sides, const(0, dtype), add)
+    (total,) = fold_box(0, sides, [const(0, dtype)], add)
     root = divided(total, parameter(directions, FLOAT64), real_for(voxel))
     slots = (*[Slot(INT64)] * directions, Slot(FLOAT64))
     return Template(root, (Operand(voxel, directions, is_strided=True),), slots)
@@ -67,25 +66,28 @@ def _mean(voxel: DType, directions: int, dtype: DType) -> Template:
 
 @functools.cache
 def _mode(voxel: DType, directions: int) -> Template:
-    """The commonest value, and the least of those that tie. A majority ends the search."""
-    sides = [parameter(i, INT64) for i in range(directions)]
-    size = parameter(directions, INT64)
-    best, most = algebra.carried(0, 0, voxel), algebra.carried(0, 1, INT32)
-    rest = algebra.index(0, size)
-    offsets: list[Node] = []
-    for side in reversed(sides):
-        offsets.insert(0, apply("fmod", rest, side))
-        rest = apply("quotient", rest, side)
-    candidate = load(0, voxel, *offsets)
+    """The commonest value, and the least of those that tie.
 
-    def add_match(count: Node, others: Sequence[Node]) -> Node:
-        return apply("add", count, cast(apply("eq", load(0, voxel, *others), candidate), INT32))
+    Each scan of the box counts one value and finds the next greater one, until too few voxels
+    are left to win. So the time follows the number of distinct values, with no scratch memory.
+    """
+    sides, size = [parameter(i, INT64) for i in range(directions)], parameter(directions, INT64)
+    least, greatest = (const(end, voxel) for end in (np.iinfo(voxel).min, np.iinfo(voxel).max))
+    firsts = (least, least, const(0, INT32), saturate(size, INT32))
+    best, value, most, left = (algebra.carried(0, i, each.dtype) for i, each in enumerate(firsts))
 
-    count = _over_box(1, sides, const(0, INT32), add_match)
-    wins_tie = apply("and", apply("eq", count, most), apply("lt", candidate, best))
-    wins = apply("or", apply("lt", most, count), wins_tie)
-    nexts = (select(wins, candidate, best), apply("max", count, most))
-    go_on = apply("le", count, cast(apply("shr", size, 1), INT32))
-    loop = Loop(size, TRUE, go_on, (const(0, voxel), const(0, INT32)), nexts)
+    def scan(state: Sequence[Node], offsets: Sequence[Node]) -> list[Node]:
+        other = load(0, voxel, *offsets)
+        return [
+            apply("add", state[0], cast(apply("eq", other, value), INT32)),
+            apply("min", state[1], select(apply("lt", value, other), other, greatest)),
+        ]
+
+    count, following = fold_box(1, sides, [const(0, INT32), greatest], scan)
+    best = select(apply("lt", most, count), value, best)
+    most, left = apply("max", most, count), apply("sub", left, count)
+    loop = Loop(
+        apply("add", size, 1), TRUE, apply("lt", most, left), firsts, (best, following, most, left)
+    )
     slots = (Slot(INT64),) * (directions + 1)
     return Template(algebra.results(loop, 0)[0], (Operand(voxel, directions, True),), slots)
