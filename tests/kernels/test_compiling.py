@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import pytest
 import chunkplan as cp
 from chunkplan import ops
 from chunkplan._devices import cpu
+from chunkplan._devices.cuda_kernel import allow_for_read_only_cache
 from chunkplan._kernels.cpu import child
 from chunkplan._kernels.cuda import cuda_source
 from tests.support import nvrtc
@@ -97,6 +99,37 @@ def test_compiling_starts_while_inputs_are_still_loading(engine, gate, monkeypat
     assert request.result(TIMEOUT).tolist() == [12346] * 4
     assert len(threads) == 1
     assert threads != [threading.current_thread()]
+
+
+FORK = """
+import os, signal, sys, time
+import numpy as np
+import chunkplan as cp
+
+request = cp.Pipeline(np.arange(4), [cp.ops.Median(9)], engine=cp.Engine("cpu")).request()
+while "chunkplan._kernels.cpu.lanes" not in sys.modules:
+    time.sleep(0.001)
+if os.fork() == 0:
+    signal.alarm(60)
+    os._exit(int(cp.Pipeline(np.arange(4), [cp.ops.Scale(2)], engine=cp.Engine("cpu")).read()[3]))
+sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_a_process_forked_in_mid_compile_can_compile(tmp_path, monkeypatch):
+    monkeypatch.setenv("CHUNKPLAN_CACHE_DIR", str(tmp_path))
+    assert subprocess.run([sys.executable, "-c", FORK]).returncode == 6
+
+
+def test_cupy_is_given_a_folder_that_exists_if_its_own_cannot(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.delitem(sys.modules, "cupy", raising=False)
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    monkeypatch.setenv("CUPY_CACHE_IN_MEMORY", "0")
+    allow_for_read_only_cache()
+    assert Path(os.environ["CUPY_CACHE_DIR"]).is_dir()
+    assert os.environ["CUPY_CACHE_IN_MEMORY"] == "1"
 
 
 def test_a_read_only_cupy_cache_costs_only_a_compile(emulated_gpu, make_engine, monkeypatch):

@@ -61,6 +61,9 @@ CHAINS = [
     ([times(2), ops.Gaussian(0), ops.Median(1), times(2)], ["times+times"]),
     ([times(2), looks_but_ignores()], ["times+looks_but_ignores"]),
     ([ops.Gaussian(1), seven()], ["seven"]),
+    ([ops.Clip(0, 255), pair_sum()], ["pair_sum"]),
+    ([ops.Cast("uint16"), ops.Scale(1, 0), ops.Downsample(2), times(2)], ["downsample+times"]),
+    ([times(2), ops.Downsample(1), times(2)], ["times+times"]),
     ([ops.Cast("int8"), pair_sum()], ["cast", "pair_sum"]),
 ]
 

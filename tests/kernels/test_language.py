@@ -77,6 +77,32 @@ def integers(x, by: int = -3):
     return n // by + 10 * (n % by) + (n << 2 ^ ~n >> 1 | 5) + n**2 + x // 2.5 + x % -4 + (n > 2)
 
 @kernel
+def skipping(x, seed=12345):
+    total = (int(x) * 1103515245 + seed) % 256
+    for i in range(-4, 5):
+        if x[i // 3, i % 3 - 1] > 0:
+            weight = i
+        else:
+            continue
+        total += weight
+    return total
+
+@kernel
+def zeros(x):
+    return 2 * math.copysign(1, (x - 6) % 3) + math.copysign(1, -x + 0.0)
+
+@kernel
+def bits(n: int, width):
+    total = 0
+    for k in range(width):
+        total += n >> k & 1
+    return total
+
+@kernel
+def set_bits(x):
+    return bits(int(x), 4) + bits(int(x[1]), 7)
+
+@kernel
 def slope(x, step: int = 1):
     return x[0, 1] - x[0, -1] * step
 
@@ -115,6 +141,9 @@ DATA = noise((6, 41), float) / 2 - 15
         ("window", {}),
         ("integers", {}),
         ("integers", {"by": -1}),
+        ("skipping", {}),
+        ("zeros", {}),
+        ("set_bits", {}),
         ("calls", {}),
         ("calls", {"flag": False}),
     ],
@@ -216,6 +245,44 @@ def test_a_result_s_dtype_and_kind_follow_what_is_returned(on_device):
     assert p.info().kind == "mask"
 
 
+LABEL_KERNELS = """
+@kernel
+def eroded(x):
+    for i in range(-1, 2):
+        if x[i] != x:
+            return 0
+    return x
+
+@kernel
+def greatest(x):
+    best = 0
+    for i in range(2):
+        best = max(best, x[i])
+    return best
+
+@kernel
+def relabelled(x, old=2**24 + 3, new=2**24 + 5):
+    if x < 10:
+        return 1 if x > 5 else 2
+    return new if x == old else x
+"""
+
+
+@pytest.mark.parametrize("name", ["eroded", "greatest", "relabelled"])
+def test_labels_stay_exact_through_loops_literals_and_parameters(on_device, name):
+    labels = np.uint32([3, 7, *[2**24 + 1] * 3, 2**24 + 3, 0])
+    op = kernels_in(LABEL_KERNELS)[name]()
+    p = cp.Pipeline(cp.open(labels, kind="label"), [op], engine=on_device)
+    expected = interpreted(LABEL_KERNELS, name, labels).astype(np.uint32)
+    np.testing.assert_array_equal(p.read(), expected, strict=True)
+    assert p.info().kind == "label"
+
+
+def test_a_parameter_that_the_dtype_cannot_hold_does_not_wrap(engine):
+    op = kernels_in(LABEL_KERNELS)["relabelled"](old=20, new=-300)
+    assert cp.Pipeline(np.uint8([20, 30]), [op], engine=engine).read().tolist() == [-300, 30]
+
+
 def test_nothing_traps(on_device):
     @cp.kernel
     def divide(x):
@@ -260,6 +327,8 @@ def test_parameters_are_validated_fields():
         ("if x > 0:\n    return x", 1, "no return"),
         ("if x > 0:\n    y = 1\nreturn y", 3, "y may not have a value"),
         ("for i in range(k):\n    y = i\nreturn y", 3, "y may not have a value"),
+        ("for i in range(2):\n    if x: continue\n    y = i\nreturn y", 4, "y may not have"),
+        ("return x / 2**64", 1, "write it as a float"),
         ("for i in (1, 2):\n    x += i\nreturn x", 1, "goes over a range"),
         ("for i in range(x):\n    pass\nreturn x", 1, "range takes whole numbers"),
         ("for i in range(0, 3, 0):\n    pass\nreturn x", 1, "cannot be 0"),
@@ -272,7 +341,7 @@ def test_parameters_are_validated_fields():
         ("return max(x)", 1, "takes 2 or more"),
         ("return helper(x, 1, 2)", 1, "too many positional"),
         ("return x, x", 1, "single numbers"),
-        ("return 10**30 * 1j", 1, "complex values"),
+        ("return x * 1j", 1, "complex values"),
         ("return x\nimport os", 2, "`import os` is not allowed"),
         ("if False:\n    assert x\nreturn x", 2, "`assert x` is not allowed"),
         ("return", 1, "needs a value"),

@@ -28,6 +28,14 @@ def twice(x):
     return halvings(x) if x > 60 else 100 * halvings(x[1] * 3)
 
 @kernel
+def ignoring(x, unused=1):
+    return halvings(x) + 1
+
+@kernel
+def unlike(x):
+    return ignoring(x, 2) + ignoring(x[1], x)
+
+@kernel
 def once(x):
     return halvings(x) + plain(x) + plain(x[1])
 """
@@ -90,6 +98,11 @@ def test_timing_does_not_count_voxels_twice(on_device, monkeypatch, tmp_path):
     monkeypatch.setenv("CHUNKPLAN_CACHE_DIR", str(tmp_path))
     p = cp.Pipeline(DATA, [KERNELS["twice"]()], engine=on_device)
     assert p.reduce() == interpreted(TEXT, "twice", DATA).sum()
+
+
+def test_calls_that_differ_in_an_unused_argument_share_a_helper(on_device):
+    result = cp.Pipeline(DATA, [KERNELS["unlike"]()], engine=on_device).read()
+    np.testing.assert_array_equal(result, interpreted(TEXT, "unlike", DATA))
 
 
 def test_on_the_cpu_helpers_stay_inline(engine):

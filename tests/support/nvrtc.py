@@ -8,6 +8,8 @@ from pathlib import Path
 from chunkplan._kernels.cuda import OPTIONS
 
 CUPY_OPTIONS = ("--std=c++17", "-ftz=true")
+# Unused variables are harmless in generated code.
+_CHECKS = ("--ptxas-options=-v", "--diag-suppress=177,550")
 
 
 @functools.cache
@@ -27,7 +29,7 @@ def compiled(source, architecture="sm_90", options=OPTIONS):
     """The status, the log and the PTX."""
     nvrtc, program = library(), ctypes.c_void_p()
     assert not nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"k.cu", 0, 0, 0)
-    options = [*CUPY_OPTIONS, *options, "--ptxas-options=-v", f"-arch={architecture}"]
+    options = [*CUPY_OPTIONS, *options, *_CHECKS, f"-arch={architecture}"]
     array = (ctypes.c_char_p * len(options))(*map(str.encode, options))
     status = nvrtc.nvrtcCompileProgram(program, len(options), array)
     texts = []

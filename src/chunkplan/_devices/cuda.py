@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkplan._devices.cuda_kernel import CudaKernel
+from chunkplan._devices.cuda_kernel import CudaKernel, allow_for_read_only_cache
 from chunkplan._devices.device import Array, Device, Launch
 from chunkplan._errors import DeviceError
 from chunkplan._grid import Shape
@@ -32,6 +32,7 @@ class Cuda(Device):
     _interleaves = False
 
     def __init__(self, number: int) -> None:
+        allow_for_read_only_cache()
         import cupy
 
         self.xp = cupy

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import json
 import os
+import sys
+import tempfile
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from chunkplan._kernels import cache
@@ -13,6 +16,17 @@ from chunkplan._kernels.cuda import ENTRY, OPTIONS, cuda_source
 from chunkplan._kernels.template import Template
 
 _TIMED_RUNS = 3
+
+
+def allow_for_read_only_cache() -> None:
+    """CuPy makes its cache's folder as it is imported, and raises if it cannot."""
+    if "cupy" in sys.modules:
+        return
+    try:
+        folder = os.environ.get("CUPY_CACHE_DIR") or Path.home() / ".cupy" / "kernel_cache"
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        os.environ.update(CUPY_CACHE_DIR=tempfile.gettempdir(), CUPY_CACHE_IN_MEMORY="1")
 
 
 class CudaKernel:

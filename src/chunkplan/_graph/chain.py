@@ -41,7 +41,8 @@ class Chain(Step):
         self, ops: Sequence[KernelOp], site: Site, finest_result: ArrayInfo | None, *, fuses: bool
     ) -> None:
         """`finest_result` is the stage's result at level 0; None if this is level 0."""
-        self.regrid, self._padding = ops[0]._regrid(site), site.padding
+        changing = next((op for op in ops if op._changes_grid), ops[0])
+        self.regrid, self._padding = changing._regrid(site), site.padding
         self.fuses = fuses
         self.links: list[Link] = []
         self._peaks: dict[Shape, int] = {}
@@ -57,7 +58,10 @@ class Chain(Step):
                 link = Link(op, image, op._applied(image, site)[0])
             is_unchanged = is_unchanged and _changes_nothing(link, source)
             self.links.append(link)
-            image, site = link.gives, Site(info, finest_result or info, site.padding)
+            finest = (finest_result or info) if op._changes_grid else site.finest
+            image, site = link.gives, Site(info, finest, site.padding)
+        self.is_unchanged = is_unchanged
+        """Whether the ops leave every value as it is."""
         self.gives = site.info
         kept_apart = () if fuses else {link.gives for link in self.links}
         self.program = Program(source, image, self.regrid.factors, kept_apart)

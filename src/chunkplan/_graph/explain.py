@@ -92,7 +92,7 @@ def _fused_runs(links: list[Link], fuses: bool) -> Iterator[list[Link]]:
 
 def _why(link: Link, before: Dispatch, stage: str) -> str:
     name, last = link.op.name, before.ops[-1]
-    if link.op._changes_grid:
+    if link.op._changes_grid and link.reads_neighbours:
         return f"{name} changes the grid"
     if link.reads_neighbours:
         place = link.op._neighbour_read(link.takes)

@@ -14,7 +14,7 @@ from chunkplan._graph import tiling
 from chunkplan._graph.blocks import Padding
 from chunkplan._graph.chain import Chain
 from chunkplan._graph.group import OpGroup, cut
-from chunkplan._graph.kernel_op import Site, is_compiled
+from chunkplan._graph.kernel_op import KernelOp, Site, is_compiled
 from chunkplan._graph.levels import levels_of
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_stage import OpStage
@@ -207,6 +207,26 @@ def _bytes_to_compute(steps: Sequence[Step], chunks: Shape, upstream: Stage) -> 
 
 def extended(node: Node, ops: Sequence[Op], settings: Settings) -> Node:
     """The node that applies `ops` to `node`."""
+    first = node
     for members in cut(ops):
+        if isinstance(node, OpNode) and node is not first and _can_lead(node, members[0]):
+            members, node = [*node.group.ops, *members], node.inputs[0]
         node = OpNode(node, OpGroup(members, settings.padding, node.lineage), settings)
     return node
+
+
+def _can_lead(node: OpNode, op: Op) -> bool:
+    """An op that changes the grid needs no new stage if it, or all before it, does nothing."""
+    if not (node.group.is_open and isinstance(op, KernelOp) and op._changes_grid):
+        return False
+    first, *rest = node.steps_at(0)
+    if op.batch or op.buckets or op.slots or first.regrid.changes_grid or not is_compiled(op):
+        return False
+    if not op._regrid(Site(node.info(0), node.info(0), node.group.padding)).changes_grid:
+        return True
+    return (
+        isinstance(first, Chain)
+        and not rest
+        and first.is_unchanged
+        and all(link.op._is_pointwise for link in first.links)
+    )

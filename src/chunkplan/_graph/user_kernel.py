@@ -20,7 +20,7 @@ from chunkplan._kernels.image import Image
 from chunkplan._kernels.ir import FLOAT32, DType
 from chunkplan._kernels.language.definition import Definition, KernelError
 from chunkplan._kernels.language.formula import Formula, formula_of
-from chunkplan._kernels.language.values import Kind
+from chunkplan._kernels.language.values import Kind, holds
 
 _KINDS = {bool: Kind.BOOL, int: Kind.INT, float: Kind.FLOAT}
 _Int64 = Field(ge=-(2**63), lt=2**63)
@@ -29,10 +29,14 @@ _Int64 = Field(ge=-(2**63), lt=2**63)
 class FormulaOp(KernelOp):
     name = "op"
     _definition: ClassVar[Definition]
-    _kinds: ClassVar[tuple[Kind, ...]]
+
+    def _values(self) -> list[Any]:
+        return [getattr(self, each.name) for each in self._definition.parameters]
 
     def _formula(self, voxel: DType) -> Formula:
-        return formula_of(self._definition, voxel, self._kinds)
+        values = self._values()
+        fitting = tuple(i for i, v in enumerate(values) if type(v) is int and holds(voxel, v))
+        return formula_of(self._definition, voxel, tuple(_KINDS[type(v)] for v in values), fitting)
 
     def _image(self, source: Image, site: Site) -> Image:
         formula, axes = self._formula(source.dtype), site.info.axes
@@ -43,8 +47,7 @@ class FormulaOp(KernelOp):
             )
         # Spatial axes count as the last ones, so that x[0, 1] does not mix colours.
         order = sorted(range(len(axes)), key=spatial_axes(axes).__contains__)
-        values = [getattr(self, each.name) for each in self._definition.parameters]
-        return formula.image(source, order[len(axes) - len(formula.reach) :], values)
+        return formula.image(source, order[len(axes) - len(formula.reach) :], self._values())
 
     def _kind(self, site: Site) -> ArrayKind:
         kind = self._formula(stored_as(site.info.dtype)).kind
@@ -71,13 +74,17 @@ def kernel(function: Callable[..., Any]) -> type[Op]:
     """
     definition = Definition.of(function)
     annotations = _annotations(function, definition)
-    kinds = _parameter_kinds(definition, annotations)
+    kinds = tuple(_declared_kind(definition, each, annotations) for each in definition.parameters)
+    # What is outside the subset does not depend on the voxels' dtype.
+    formula = formula_of(definition, FLOAT32, kinds)
     fields: dict[str, Any] = {}
-    for parameter, kind in zip(definition.parameters, kinds, strict=True):
-        plain = next(each for each in _KINDS if _KINDS[each] is kind)
+    for i, parameter in enumerate(definition.parameters):
+        plain = next(each for each in _KINDS if _KINDS[each] is kinds[i])
         annotation = annotations.get(parameter.name, plain)
-        if kind is Kind.INT:
+        if plain is int:
             annotation = Annotated[annotation, _Int64]
+            if parameter.name not in annotations and _may_be_float(definition, kinds, i):
+                annotation = annotation | float
         if parameter.default is parameter.empty:
             fields[parameter.name] = (annotation, Field(examples=[plain(1)]))
         else:
@@ -85,8 +92,8 @@ def kernel(function: Callable[..., Any]) -> type[Op]:
     cls = create_model(
         definition.name, __base__=FormulaOp, __module__=function.__module__, **fields
     )
-    cls.name, cls._definition, cls._kinds = definition.name, definition, kinds
-    cls._is_pointwise = not formula_of(definition, FLOAT32, kinds).reach
+    cls.name, cls._definition = definition.name, definition
+    cls._is_pointwise = not formula.reach
     cls.__doc__, cls.__qualname__ = function.__doc__, function.__qualname__
     return cls
 
@@ -118,20 +125,13 @@ def _annotations(function: Callable[..., Any], definition: Definition) -> dict[s
     return annotations
 
 
-def _parameter_kinds(definition: Definition, annotations: dict[str, Any]) -> tuple[Kind, ...]:
-    """It also refuses what is outside the subset, which does not depend on the voxels' dtype."""
-    parameters = definition.parameters
-    kinds = tuple(_declared_kind(definition, each, annotations) for each in parameters)
-    formula_of(definition, FLOAT32, kinds)
-    # With no annotation, `gain=2` takes 2.5 as well, unless the body needs it to be whole.
-    for i, parameter in enumerate(parameters):
-        if kinds[i] is Kind.INT and parameter.name not in annotations:
-            try:
-                formula_of(definition, FLOAT32, trial := (*kinds[:i], Kind.FLOAT, *kinds[i + 1 :]))
-            except KernelError:
-                continue
-            kinds = trial
-    return kinds
+def _may_be_float(definition: Definition, kinds: tuple[Kind, ...], position: int) -> bool:
+    """With no annotation, ``gain=2`` takes 2.5 as well, unless the body needs it to be whole."""
+    try:
+        formula_of(definition, FLOAT32, (*kinds[:position], Kind.FLOAT, *kinds[position + 1 :]))
+    except KernelError:
+        return False
+    return True
 
 
 def _declared_kind(
@@ -140,7 +140,7 @@ def _declared_kind(
     default = parameter.default
     default = default.item() if isinstance(default, np.generic) else default
     has_default = default is not parameter.empty
-    declared = annotations.get(parameter.name, type(default) if has_default else float)
+    declared = annotations.get(parameter.name, type(default) if has_default else int)
     if typing.get_origin(declared) is Annotated:
         declared = typing.get_args(declared)[0]
     kind = next((kind for plain, kind in _KINDS.items() if declared is plain), None)

@@ -1,4 +1,4 @@
-"""Build nodes, simplifying on the way. No rule changes a value, beyond the sign of a zero."""
+"""Build nodes, simplifying on the way. No rule changes a value."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "rint": np.rint,
 }
 _LEAVES_UNCHANGED = {
-    "add": 0,
+    "add": -0.0,
     "sub": 0,
     "mul": 1,
     "div": 1,
@@ -48,8 +48,6 @@ _LEAVES_UNCHANGED = {
     "xor": 0,
     "shl": 0,
     "shr": 0,
-    "min": math.inf,
-    "max": -math.inf,
 }
 
 
@@ -135,11 +133,12 @@ def apply(op: str, *given: Node | float) -> Node:
 def _simpler(op: str, a: Node, b: Node) -> Node | None:
     if a.op == "const" and op in ("add", "mul", "and", "or", "xor"):
         a, b = b, a
-    if op in _LEAVES_UNCHANGED and equals(b, _LEAVES_UNCHANGED[op]):
+    if b.op == "const" and op in _LEAVES_UNCHANGED and b is const(_LEAVES_UNCHANGED[op], a.dtype):
         return a
-    if op in ("min", "max") and a.dtype.kind in "iu":
-        limits = np.iinfo(a.dtype)
-        if equals(b, limits.max if op == "min" else limits.min):
+    if op in ("min", "max") and b.op == "const":
+        is_real = a.dtype.kind == "f"
+        ends = (-math.inf, math.inf) if is_real else (np.iinfo(a.dtype).min, np.iinfo(a.dtype).max)
+        if b.detail == ends[op == "min"]:
             return a
     if a.dtype == BOOL and b.op == "const" and op in ("and", "or"):
         return a if b.detail == (op == "and") else b
@@ -238,6 +237,9 @@ def _bounds(node: Node, spans: Sequence[tuple[int, int]]) -> tuple[int, int] | N
         return 0, max(node.detail[1] - 1, 0)
     if node.op == "neg":
         return -spans[0][1], -spans[0][0]
+    if node.op in ("quotient", "fmod") and spans[0][0] >= 0 and 0 < spans[1][0] == spans[1][1]:
+        (low, high), divisor = spans[0], spans[1][0]
+        return (0, divisor - 1) if node.op == "fmod" else (low // divisor, high // divisor)
     monotone: dict[str, Callable[[int, int], int]] = {
         "add": int.__add__,
         "sub": int.__sub__,

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from chunkplan._kernels.algebra import apply, bitcast, cast, const, equals, negation, select
+from chunkplan._kernels.algebra import apply, bitcast, bounds, cast, const, equals, negation, select
 from chunkplan._kernels.ir import FLOAT32, FLOAT64, DType, Node
 
 _MOST_POWER_BY_PRODUCTS = 4
@@ -51,6 +51,12 @@ def floor_and_remainder(a: Node, b: Node) -> tuple[Node, Node]:
         rest = apply("fmod", a, b)
         whole = apply("rint", apply("div", apply("sub", a, rest), b))
         whole = select(apply("eq", b, 0), apply("div", a, b), whole)
+        rest = select(apply("eq", rest, 0), apply("copysign", rest, b), rest)
+    elif b.op == "const" and b.detail > 0 and (span := bounds(a)) is not None:
+        # Shifted above zero, C's rounding is Python's, and the result's bounds can be found.
+        shift = max(-(span[0] // b.detail), 0)
+        above = apply("add", a, shift * b.detail)
+        return apply("sub", apply("quotient", above, b), shift), apply("fmod", above, b)
     else:
         # Dividing by 0 traps, and so does dividing the least integer by -1.
         is_unsafe = apply("or", apply("eq", b, 0), apply("eq", b, -1))

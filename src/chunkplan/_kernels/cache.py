@@ -88,11 +88,13 @@ def _folder() -> Path:
     return Path(chosen or platformdirs.user_cache_dir("chunkplan", appauthor=False), "kernels")
 
 
-def _unlock() -> None:
-    global _compiling
-    _compiling = threading.Lock()
+def _start_afresh() -> None:
     _building.clear()
+    _compiling.release()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock)
+    # A child that is forked in mid-compile would find numba's own lock held for ever.
+    os.register_at_fork(
+        before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_start_afresh
+    )

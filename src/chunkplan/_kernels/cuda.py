@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 from chunkplan._kernels import layout
 from chunkplan._kernels.ir import DType, Loop, Node, walk
-from chunkplan._kernels.render import Renderer, lowered
+from chunkplan._kernels.render import Renderer, lowered, used_arguments
 from chunkplan._kernels.template import Template
 
 ENTRY = "run"
@@ -154,8 +154,13 @@ class _Cuda(Renderer):
                     continue
                 name = f"helper{len(self._functions)}"
                 names = [f"given{i}" for i in range(len(call.sources) - 1)]
-                kinds = [_type(each.dtype) for each in call.sources[1:]]
-                parameters = [*map("{} {}".format, kinds, names), *self._context(body).values()]
+                parameters = [
+                    *(
+                        f"{_type(call.sources[i + 1].dtype)} {names[i]}"
+                        for i in used_arguments(body)
+                    ),
+                    *self._context(body).values(),
+                ]
                 opening = f"{_type(body.dtype)} {name}({', '.join(parameters)}) {{"
                 with self.block(f"__device__ __noinline__ {opening}", "}"):
                     self.line(f"return {self.body_of(body, names)};")
@@ -171,7 +176,10 @@ class _Cuda(Renderer):
         body = node.sources[0]
         if body not in self._functions:
             return super().write_call(name, node)
-        given = [*(self.names[each] for each in node.sources[1:]), *self._context(body)]
+        given = [
+            *(self.names[node.sources[i + 1]] for i in used_arguments(body)),
+            *self._context(body),
+        ]
         self._declare(name, node.dtype, f"{self._functions[body]}({', '.join(given)})")
         return name
 
@@ -179,7 +187,7 @@ class _Cuda(Renderer):
         loop, turn, alive = Loop.of(node), f"{name}_turn", f"{name}_alive"
         self.line(f"bool {alive} = {self.names[loop.gate]};")
         for i, first in enumerate(loop.firsts):
-            self.line(f"[[maybe_unused]] {_type(first.dtype)} {name}_{i} = {self.names[first]};")
+            self.line(f"{_type(first.dtype)} {name}_{i} = {self.names[first]};")
         test = f"{alive} && {turn} < {self.names[loop.turns]}"
         with self.block(f"for (long long {turn} = 0; {test}; ++{turn}) {{", "}"):
             go_on, *nexts = self.turn_of(name, node, turn)

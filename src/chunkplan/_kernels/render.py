@@ -102,6 +102,11 @@ class Renderer(ABC):
         return name
 
 
+def used_arguments(body: Node) -> list[int]:
+    """Their positions. Calls that differ only in the others may have the same body."""
+    return sorted({node.detail[0] for node in walk([body], _sources) if node.op == "argument"})
+
+
 def _sources(node: Node) -> Sequence[Node]:
     return node.sources[node.op == "call" :]
 

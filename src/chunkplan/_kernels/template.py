@@ -112,6 +112,9 @@ def _with_values(template: Template, values: tuple[object, ...]) -> Template:
     def replace(node: Node) -> Node:
         if node.op == "parameter" and values[node.detail] is not None:
             return algebra.const(values[node.detail], node.dtype)
+        if node.op == "add" and algebra.equals(node.sources[1], 0):
+            # It would change only the sign of a zero.
+            return node.sources[0]
         return node
 
     return Template(algebra.rewrite(template.root, replace), template.operands)

@@ -63,7 +63,12 @@ class Clip(_Pointwise):
 
     def _image(self, source: Image, site: Site) -> Image:
         low = -math.inf if self.low is None else float(self.low)
-        return by_formula(_clip, source, low, math.inf if self.high is None else float(self.high))
+        high = math.inf if self.high is None else float(self.high)
+        if source.dtype.kind != "f":
+            # A bound that no voxel can pass is none, and the op may then be dropped.
+            low = -math.inf if low <= np.iinfo(source.dtype).min else low
+            high = math.inf if high >= np.iinfo(source.dtype).max else high
+        return by_formula(_clip, source, low, high)
 
 
 def _gamma(x: float, gamma: float) -> float:

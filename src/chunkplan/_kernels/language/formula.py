@@ -34,12 +34,18 @@ class Formula:
 
 
 @functools.lru_cache(TEMPLATES_KEPT)
-def formula_of(definition: Definition, voxel: DType, kinds: tuple[Kind, ...]) -> Formula:
-    """`kinds` are those of the parameters after the voxel."""
+def formula_of(
+    definition: Definition, voxel: DType, kinds: tuple[Kind, ...], fitting: tuple[int, ...] = ()
+) -> Formula:
+    """`kinds` are those of the parameters after the voxel, and `fitting` is the positions of
+    the ints among them whose values `voxel` holds."""
     shared = Shared(Numbers(voxel))
     slots = tuple(Slot(shared.numbers.dtypes[kind]) for kind in kinds)
     values = [Value(algebra.load(0, voxel), Kind.VOXEL, ())]
-    values += [Value(algebra.parameter(i, slots[i].dtype), kind) for i, kind in enumerate(kinds)]
+    if next(iter(definition.signature.parameters.values())).annotation in (int, "int"):
+        values = [shared.numbers.integer(values[0])]
+    for i, kind in enumerate(kinds):
+        values.append(Value(algebra.parameter(i, slots[i].dtype), kind, None, i in fitting))
     arguments = dict(zip(definition.signature.parameters, values, strict=True))
     try:
         result = Tracer(definition, shared, algebra.TRUE, 0).result(arguments)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Sequence
+from dataclasses import replace
 
 from chunkplan._kernels import algebra
 from chunkplan._kernels.algebra import FALSE, TRUE, apply, const, negation, select
@@ -21,6 +22,8 @@ _YES, _NO = truth_value(TRUE), truth_value(FALSE)
 
 class Tracer(Expressions):
     def result(self, arguments: Scope) -> Value:
+        self._skippable: set[str] = set()
+        """Variables that a turn of a loop may end without setting."""
         flags = dict.fromkeys(_FLAGS, _NO)
         scope = self._block(self.definition.tree.body, arguments | flags)
         if scope[_RETURNED].node is not TRUE:
@@ -30,24 +33,25 @@ class Tracer(Expressions):
 
     def call_helper(self, helper: Definition, arguments: Scope) -> Value:
         reads_neighbours = helper.holds(ast.Subscript)
-        is_tied_to_caller = reads_neighbours and any(a.node.depths for a in arguments.values())
+        places = (offset for each in arguments.values() for offset in each.offsets or ())
+        is_tied_to_caller = reads_neighbours and any(offset.depths for offset in places)
         if not helper.holds(ast.For) or is_tied_to_caller:
             return Tracer(helper, self.shared, self.gate, self.depth).result(arguments)
         # As a call, a GPU can share one copy of its loop.
         given, inner = [self.gate], {}
         for name, value in arguments.items():
-            if reads_neighbours and value.kind is Kind.INT and value.node.op == "const":
-                inner[name] = value
-                continue
             kind = Kind.REAL if value.kind is Kind.FLOAT else value.kind
             node = self.numbers.node(value, kind)
             detail = (len(given), kind is not Kind.INT or node.varies)
             offsets = value.offsets if reads_neighbours else None
-            inner[name] = Value(make("argument", node.dtype, (), detail), kind, offsets)
+            argument = self.numbers.chosen(make("argument", node.dtype, (), detail), kind, value)
+            inner[name] = replace(argument, offsets=offsets)
             given.append(node)
         result = Tracer(helper, self.shared, make("argument", BOOL, (), (0, True)), 0).result(inner)
         call = make("call", result.node.dtype, (result.node, *given), helper.name)
-        return self.numbers.made(call, result.kind)
+        if result.kind is Kind.FLOAT:
+            return self.numbers.made(call, result.kind)
+        return self.numbers.chosen(call, result.kind, result)
 
     def _block(self, statements: Sequence[ast.stmt], scope: Scope) -> Scope:
         exits, outer_gate = [], self.gate
@@ -107,6 +111,9 @@ class Tracer(Expressions):
                 merged[name] = self.numbers.choice(condition, a[name], b[name])
             elif name == _RESULT and name in a | b:
                 merged[name] = (a | b)[name]
+            elif name in a | b and (b if name in a else a)[_LEFT_TURN] == _YES:
+                merged[name] = (a | b)[name]
+                self._skippable.add(name)
         return merged
 
     def _loop(self, syntax: ast.For, scope: Scope) -> Scope:
@@ -118,39 +125,39 @@ class Tracer(Expressions):
         assigned = {n.id for n in ast.walk(syntax) if isinstance(n, ast.Name) and _is_set(n)}
         scope = {counter: Value(start, Kind.INT)} | scope
         firsts = {name: scope[name] for name in scope if name in assigned or name == _RESULT}
-        kinds = {name: self._carried_kind(first, first) for name, first in firsts.items()}
+        state = {name: self._carried(depth, i, firsts[name]) for i, name in enumerate(firsts)}
         self.depth += 1
         # A variable that starts whole may come round real, and then it was real all along.
         while True:
-            state = {
-                name: Value(algebra.carried(depth, i, self.numbers.dtypes[kind]), kind)
-                for i, (name, kind) in enumerate(kinds.items())
-            }
             after = self._block(syntax.body, scope | state | {counter: number})
-            widened = {name: self._carried_kind(state[name], after[name]) for name in state}
-            if widened == kinds:
+            widened = {n: self._carried(depth, i, state[n], after[n]) for i, n in enumerate(state)}
+            if widened == state:
                 break
-            kinds = widened
+            state = widened
         self.depth -= 1
         runs = turns.op == "const" and turns.detail > 0
         for name, value in after.items():
-            if name in (_RESULT, _RETURNED) or (runs and name in assigned):
-                kinds.setdefault(name, self._carried_kind(value, value))
+            is_set = runs and name in assigned and name not in self._skippable
+            if name not in state and (name in (_RESULT, _RETURNED) or is_set):
+                state[name] = self._carried(depth, len(state), value)
         loop = Loop(
             turns,
             self.gate,
             negation(after[_LEFT_LOOP].node),
-            tuple(self.numbers.node(firsts.get(name, _NO), kind) for name, kind in kinds.items()),
-            tuple(self.numbers.node(after[name], kind) for name, kind in kinds.items()),
+            tuple(self.numbers.node(firsts.get(name, _NO), v.kind) for name, v in state.items()),
+            tuple(self.numbers.node(after[name], v.kind) for name, v in state.items()),
         )
-        values = map(Value, algebra.results(loop, depth), kinds.values())
-        results = dict(zip(kinds, values, strict=True))
+        nodes = zip(state, algebra.results(loop, depth), strict=True)
+        results = {name: replace(state[name], node=node) for name, node in nodes}
         returned = _NO if after[_RETURNED] == _NO else results[_RETURNED]
         return scope | results | dict.fromkeys(_FLAGS, returned)
 
-    def _carried_kind(self, before: Value, after: Value) -> Kind:
-        kind = self.numbers.common(before, after)
-        return Kind.REAL if kind is Kind.FLOAT else kind
+    def _carried(self, depth: int, position: int, *values: Value) -> Value:
+        """A loop's variable, able to hold each of `values`."""
+        kind = self.numbers.common(*values)
+        kind = Kind.REAL if kind is Kind.FLOAT else kind
+        node = algebra.carried(depth, position, self.numbers.dtypes[kind])
+        return self.numbers.chosen(node, kind, *values)
 
     def _range(self, syntax: ast.expr, scope: Scope) -> tuple[Node, Node, Node]:
         """Its start, its step and its length."""

@@ -38,6 +38,8 @@ class Value:
     kind: Kind
     offsets: tuple[Node, ...] | None = None
     """Where it lies, last axis first, if it is a voxel of the input as it was read."""
+    fits_voxel: bool = False
+    """For an int that is not a constant: whether the voxels' dtype surely holds it."""
 
 
 def truth_value(node: Node) -> Value:
@@ -52,13 +54,20 @@ def literal(number: Any) -> Value:
     if not isinstance(number, int | np.integer):
         raise Unsupported(f"{type(number).__name__} values are not allowed, only numbers")
     if not -(2**63) <= int(number) < 2**63:
-        raise Unsupported("a whole number must fit in 64 bits")
+        raise Unsupported("a whole number must fit in 64 bits; write it as a float")
     return Value(const(int(number)), Kind.INT)
 
 
 _BITWISE = {ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor"}
 _SHIFTS = {ast.LShift: "shl", ast.RShift: "shr"}
 _PLAIN = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
+_GROWING: dict[type, Callable[[int, int], int]] = {
+    ast.Add: int.__add__,
+    ast.Sub: int.__sub__,
+    ast.Mult: int.__mul__,
+    ast.Pow: pow,
+    ast.LShift: int.__lshift__,
+}
 _RELATIONS = {ast.Lt: "lt", ast.LtE: "le", ast.Eq: "eq", ast.NotEq: "ne"}
 _MIRRORED = {ast.Gt: "lt", ast.GtE: "le"}
 
@@ -90,7 +99,10 @@ class Numbers:
             return a
         kind = self.common(a, b)
         kind = Kind.REAL if kind is Kind.FLOAT and condition.varies else kind
-        return Value(select(condition, self.node(a, kind), self.node(b, kind)), kind)
+        return self.chosen(select(condition, self.node(a, kind), self.node(b, kind)), kind, a, b)
+
+    def chosen(self, node: Node, kind: Kind, *among: Value) -> Value:
+        return Value(node, kind, None, kind is Kind.INT and all(map(self._fits_voxel, among)))
 
     def unary(self, operator: ast.unaryop, a: Value) -> Value:
         if isinstance(operator, ast.Not):
@@ -104,6 +116,7 @@ class Numbers:
 
     def binary(self, operator: ast.operator, a: Value, b: Value) -> Value:
         sign = type(operator)
+        _check_fits(sign, a, b)
         if sign in _BITWISE and a.kind is b.kind is Kind.BOOL:
             return truth_value(apply(_BITWISE[sign], a.node, b.node))
         if sign in _BITWISE:
@@ -149,7 +162,8 @@ class Numbers:
     def extreme(self, op: str, *values: Value) -> Value:
         kind = max(self.common(*values), Kind.INT)
         nodes = (self.node(value, kind) for value in values)
-        return self.made(functools.reduce(functools.partial(arithmetic.extreme, op), nodes), kind)
+        node = functools.reduce(functools.partial(arithmetic.extreme, op), nodes)
+        return self.made(node, kind) if kind is Kind.FLOAT else self.chosen(node, kind, *values)
 
     def absolute(self, a: Value) -> Value:
         kind, (node,) = self.promoted(a)
@@ -174,12 +188,24 @@ class Numbers:
         return self.node(value, Kind.INT)
 
     def _fits_voxel(self, value: Value) -> bool:
-        voxel = self.dtypes[Kind.VOXEL]
-        if voxel.kind == "f" or value.kind in (Kind.BOOL, Kind.VOXEL):
+        if self.dtypes[Kind.VOXEL].kind == "f" or value.kind in (Kind.BOOL, Kind.VOXEL):
             return True
-        limits = np.iinfo(voxel)
         is_literal = value.kind is Kind.INT and value.node.op == "const"
-        return is_literal and bool(limits.min <= value.node.detail <= limits.max)
+        return value.fits_voxel or (
+            is_literal and holds(self.dtypes[Kind.VOXEL], value.node.detail)
+        )
+
+
+def _check_fits(sign: type, a: Value, b: Value) -> None:
+    """Ints wrap, but nobody writes ``2**64`` to mean 0."""
+    if sign in _GROWING and all(v.kind is Kind.INT and v.node.op == "const" for v in (a, b)):
+        is_exponent = sign in (ast.Pow, ast.LShift)
+        count = max(min(b.node.detail, 64), 0) if is_exponent else b.node.detail
+        literal(_GROWING[sign](a.node.detail, count))
+
+
+def holds(dtype: DType, number: int) -> bool:
+    return dtype.kind == "f" or bool(np.iinfo(dtype).min <= number <= np.iinfo(dtype).max)
 
 
 def _compare_integers(relation: str, a: Node, b: Node) -> Node:
