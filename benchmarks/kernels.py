@@ -1,5 +1,6 @@
 """Kernels on one thread, each giving a 64 x 128 x 128 block, against SciPy, OpenCV and NumPy."""
 
+import math
 from functools import partial
 
 import cv2
@@ -15,6 +16,11 @@ from chunkplan._devices import CPU
 SHAPE = (64, 128, 128)
 SIGMA, TRUNCATE, RADIUS = 2, 3, 6
 TAPS = cv2.getGaussianKernel(2 * RADIUS + 1, SIGMA, cv2.CV_32F).ravel()
+
+
+@cp.kernel
+def root(x):
+    return math.sqrt(x)
 
 
 def block_for(halo, dtype):
@@ -113,7 +119,7 @@ def median(dtype):
 
 
 def pointwise(dtype):
-    chain = [ops.Scale(1.5, -10), ops.Clip(0, 200), ops.Gamma(0.5), ops.Threshold(9)]
+    chain = [ops.Scale(1.5, -10), ops.Clip(0, 200), root(), ops.Threshold(9)]
     gain, offset = np.float32([1.5, -10])
     # NumPy's temporaries stay in the cache for one block, and not for sixteen.
     for blocks in (1, 16):

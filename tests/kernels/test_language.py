@@ -283,6 +283,19 @@ def test_a_parameter_that_the_dtype_cannot_hold_does_not_wrap(engine):
     assert cp.Pipeline(np.uint8([20, 30]), [op], engine=engine).read().tolist() == [-300, 30]
 
 
+def test_min_and_max_pass_nan_on_from_either_side(on_device):
+    @cp.kernel
+    def f(x, floor=0.0):
+        return min(x[1], max(floor, x))
+
+    data = np.float32([1, 5, np.nan, -3, 2, 2])
+    for floor in (1.5, np.nan):
+        expected = np.minimum(np.append(data[1:], 2), np.maximum(floor, data))
+        np.testing.assert_array_equal(
+            cp.Pipeline(data, [f(floor)], engine=on_device).read(), expected
+        )
+
+
 def test_nothing_traps(on_device):
     @cp.kernel
     def divide(x):

@@ -81,7 +81,7 @@ def _check_settings(op: object) -> None:
         raise InputError(f"{op.name}'s device must be 'cpu' or 'any', not {op.device!r}")
     if op.cost is not None and not _is_pair_of_numbers(op.cost):
         raise InputError(f"{op.name}'s cost must be (overhead, per_block), not {op.cost!r}")
-    if np.any(op.overlap):
+    if op.overlap is not Op.overlap and np.any(op.overlap):
         raise InputError(f"{op.name} sets overlap, and blending blocks is not supported")
 
 

@@ -13,7 +13,7 @@ from chunkplan._graph.blocks import Padding
 from chunkplan._graph.op import Op
 from chunkplan._graph.regrid import Regrid
 from chunkplan._grid import ArrayInfo, Shape
-from chunkplan._grid.info import Kind, default_axes
+from chunkplan._grid.info import Kind, default_axes, unchecked_replace
 from chunkplan._kernels.image import Image
 from chunkplan._kernels.ir import FLOAT32, FLOAT64, UINT8, DType
 from chunkplan._kernels.program import Program
@@ -64,7 +64,7 @@ class KernelOp(Op):
             info = self._regrid(site).result_info(info)
         dtype = info.dtype if self._chooses_voxels else image.dtype
         if (dtype, kind) != (info.dtype, info.kind):
-            info = replace(info, dtype=dtype, kind=kind)
+            info = unchecked_replace(info, dtype=dtype, kind=kind)
         return image, info
 
     # The engine compiles the op, and needs the rest only for a subclass that overrides some of it.

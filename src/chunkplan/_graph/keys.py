@@ -19,6 +19,7 @@ from chunkplan._graph.kernel_op import KernelOp
 from chunkplan._graph.op import Op
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, PurePath, np.generic, np.dtype)
+_OUR_BASES = frozenset(KernelOp.__mro__)
 _identities: dict[int, str] = {}
 
 
@@ -54,7 +55,7 @@ def op_key(op: Op) -> str:
     code = [
         _code_token(member.__code__)
         for cls in type(op).__mro__
-        if cls not in KernelOp.__mro__
+        if cls not in _OUR_BASES
         for member in vars(cls).values()
         if type(member) is FunctionType
     ]
@@ -70,6 +71,8 @@ def _code_token(code: CodeType) -> str:
 
 
 def _token(value: object) -> object:
+    if type(value) in _PLAIN:
+        return value
     if isinstance(value, enum.Enum):
         return identity(type(value)), value.name
     if isinstance(value, _PLAIN):

@@ -6,7 +6,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from chunkplan._errors import InputError
@@ -24,7 +24,7 @@ from chunkplan._graph.source_stage import SourceStage
 from chunkplan._graph.stage import Resources, Stage
 from chunkplan._graph.step import Step, block_work_bytes, most_input_chunks, total_halo
 from chunkplan._grid import ArrayInfo, Shape
-from chunkplan._grid.info import whole_per_axis
+from chunkplan._grid.info import unchecked_replace, whole_per_axis
 
 # A storage chunk past either limit is held in parts.
 _MOST_SOURCE_CHUNK_BYTES = 64 * 2**20
@@ -86,6 +86,8 @@ class SourceNode(Node):
             return SourceStage(self._source, stage.level, self._levels[stage.level], chunks)
 
         limit = int(resources.budget_bytes * _MOST_BLOCK_SHARE)
+        if needs_bytes(stage) <= limit:
+            return stage
         chunks = tiling.shrunk(stage.grid.chunks, lambda each: needs_bytes(held_in(each)), limit)
         return held_in(chunks) if needs_bytes(held_in(chunks)) <= limit else stage
 
@@ -132,7 +134,8 @@ class OpNode(Node):
             if chunks is None and self.group.has_fixed_grid:
                 stored = self.upstream[0].info(level)
                 chunks = tiling.like_storage(info, stored.axes, stored.chunks)
-            self._infos[level] = replace(info, chunks=chunks or tiling.tile_for(info, info.shape))
+            chunks = chunks or tiling.tile_for(info, info.shape)
+            self._infos[level] = unchecked_replace(info, chunks=chunks)
         return self._infos[level]
 
     def steps_at(self, level: int) -> list[Step]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
@@ -19,7 +19,7 @@ from chunkplan._grid.info import spatial_axes
 from chunkplan._kernels.image import Image
 from chunkplan._kernels.ir import FLOAT32, DType
 from chunkplan._kernels.language.definition import Definition, KernelError
-from chunkplan._kernels.language.formula import Formula, formula_of
+from chunkplan._kernels.language.formula import Formula, Given, formula_of
 from chunkplan._kernels.language.values import Kind, holds
 
 _KINDS = {bool: Kind.BOOL, int: Kind.INT, float: Kind.FLOAT}
@@ -34,9 +34,7 @@ class FormulaOp(KernelOp):
         return [getattr(self, each.name) for each in self._definition.parameters]
 
     def _formula(self, voxel: DType) -> Formula:
-        values = self._values()
-        fitting = tuple(i for i, v in enumerate(values) if type(v) is int and holds(voxel, v))
-        return formula_of(self._definition, voxel, tuple(_KINDS[type(v)] for v in values), fitting)
+        return formula_of(self._definition, voxel, _given(self._values(), voxel))
 
     def _image(self, source: Image, site: Site) -> Image:
         formula, axes = self._formula(source.dtype), site.info.axes
@@ -76,7 +74,7 @@ def kernel(function: Callable[..., Any]) -> type[Op]:
     annotations = _annotations(function, definition)
     kinds = tuple(_declared_kind(definition, each, annotations) for each in definition.parameters)
     # What is outside the subset does not depend on the voxels' dtype.
-    formula = formula_of(definition, FLOAT32, kinds)
+    formula = formula_of(definition, FLOAT32, tuple(map(Given, kinds)))
     fields: dict[str, Any] = {}
     for i, parameter in enumerate(definition.parameters):
         plain = next(each for each in _KINDS if _KINDS[each] is kinds[i])
@@ -100,8 +98,15 @@ def kernel(function: Callable[..., Any]) -> type[Op]:
 
 def by_formula(function: Callable[..., Any], source: Image, *values: Any) -> Image:
     """Apply a built-in pointwise kernel. A NumPy scalar has the voxels' own dtype."""
-    kinds = tuple(Kind.VOXEL if isinstance(v, np.generic) else _KINDS[type(v)] for v in values)
-    return formula_of(_definition_of(function), source.dtype, kinds).image(source, (), values)
+    formula = formula_of(_definition_of(function), source.dtype, _given(values, source.dtype))
+    return formula.image(source, (), values)
+
+
+def _given(values: Sequence[Any], voxel: DType) -> tuple[Given, ...]:
+    return tuple(
+        Given(_KINDS.get(type(v), Kind.VOXEL), type(v) is int and holds(voxel, v), bool(v != v))
+        for v in values
+    )
 
 
 _definition_of = functools.cache(Definition.of)
@@ -128,7 +133,8 @@ def _annotations(function: Callable[..., Any], definition: Definition) -> dict[s
 def _may_be_float(definition: Definition, kinds: tuple[Kind, ...], position: int) -> bool:
     """With no annotation, ``gain=2`` takes 2.5 as well, unless the body needs it to be whole."""
     try:
-        formula_of(definition, FLOAT32, (*kinds[:position], Kind.FLOAT, *kinds[position + 1 :]))
+        trial = (*kinds[:position], Kind.FLOAT, *kinds[position + 1 :])
+        formula_of(definition, FLOAT32, tuple(map(Given, trial)))
     except KernelError:
         return False
     return True

@@ -86,6 +86,13 @@ class ArrayInfo:
             raise InputError(f"a {self.kind} must have an integer dtype, not {self.dtype}")
 
 
+def unchecked_replace(info: ArrayInfo, **changes: Any) -> ArrayInfo:
+    """For changes that are valid by construction, on the path of every edit."""
+    copy = object.__new__(ArrayInfo)
+    vars(copy).update(vars(info), **changes)
+    return copy
+
+
 def default_axes(ndim: int) -> tuple[str, ...]:
     if not 1 <= ndim <= len(_AXES):
         raise InputError(f"an array must have 1 to {len(_AXES)} axes (t c z y x), not {ndim}")

@@ -40,6 +40,9 @@ def extreme(op: str, a: Node, b: Node) -> Node:
         return apply(op, a, b)
     if not a.varies:
         a, b = b, a
+    if (b.sources[0] if b.op == "cast" else b).op == "parameter":
+        # A NaN is never passed as a parameter: it is written into a variant of its own.
+        return apply(op, a, b)
     # All ones is a NaN. With a select here, LLVM would no longer see a min or max instruction.
     bits = bitcast(apply(op, a, b), signed_like(a.dtype))
     return bitcast(apply("or", bits, apply("neg", cast(is_nan(b), bits.dtype))), a.dtype)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from chunkplan._kernels.algebra import apply, bitcast, cast, const, fold, negation, select
+from chunkplan._kernels.algebra import apply, bitcast, cast, const, fold_all, negation, select
 from chunkplan._kernels.arithmetic import is_finite
 from chunkplan._kernels.ir import FLOAT32, FLOAT64, INT64, Node
 
@@ -78,11 +78,11 @@ def _power(node: Node) -> Node:
     base, exponent = node.sources
     if exponent.varies:
         return _any_power(base, exponent)
-    # A square root is several times faster, and NumPy takes it too. A loop of 0 or 1 turns
-    # is a branch.
-    is_root, depth = apply("eq", exponent, 0.5), max(node.depths, default=-1) + 1
-    rooted = fold(depth, cast(is_root, INT64), base, lambda x, _: apply("sqrt", x))
-    return fold(depth, cast(negation(is_root), INT64), rooted, lambda x, _: _any_power(x, exponent))
+    # A square root is several times faster, and NumPy takes it too. A loop of 0 or 1 turns is a
+    # branch, and carrying the base keeps the power from being moved out of it.
+    turns, depth = cast(apply("ne", exponent, 0.5), INT64), max(node.depths, default=-1) + 1
+    firsts = (base, apply("sqrt", base))
+    return fold_all(depth, turns, firsts, lambda s, _: (s[0], _any_power(s[0], exponent)))[1]
 
 
 def _any_power(base: Node, exponent: Node) -> Node:

@@ -27,17 +27,13 @@ _MOST_LOADS_WHEN_WIDE = 12
 
 def numba_source(template: Template) -> str:
     """Defines ``run(frame, addresses, first_plane, last_plane)``."""
-    return _Numba(template, _lowered(template)).source()
-
-
-def _lowered(template: Template) -> Node:
-    return rewrite(lowered(template.root), vectorised)
+    return _Numba(template, rewrite(lowered(template.root), vectorised)).source()
 
 
 @functools.lru_cache(TEMPLATES_KEPT)
 def lanes_for(template: Template) -> int:
     """The voxels in a vector."""
-    nodes = [n for n in walk([_lowered(template)]) if n.varies and n.op != "accumulate"]
+    nodes = [n for n in walk([template.root]) if n.varies and n.op != "accumulate"]
     size = _DIVERGING if any(_diverges(Loop.of(n)) for n in nodes if n.op == "loop") else _WIDE
     if sum(node.op == "load" for node in nodes) > _MOST_LOADS_WHEN_WIDE:
         size = _NARROW

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from chunkplan._kernels import algebra
 from chunkplan._kernels.arithmetic import real_for
@@ -15,6 +17,14 @@ from chunkplan._kernels.language.expressions import Shared
 from chunkplan._kernels.language.statements import Tracer
 from chunkplan._kernels.language.values import Kind, Numbers, Value
 from chunkplan._kernels.template import TEMPLATES_KEPT, Operand, Slot, Template
+
+
+class Given(NamedTuple):
+    """All that a template may know of a parameter's value."""
+
+    kind: Kind
+    fits_voxel: bool = False
+    is_nan: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,18 +44,18 @@ class Formula:
 
 
 @functools.lru_cache(TEMPLATES_KEPT)
-def formula_of(
-    definition: Definition, voxel: DType, kinds: tuple[Kind, ...], fitting: tuple[int, ...] = ()
-) -> Formula:
-    """`kinds` are those of the parameters after the voxel, and `fitting` is the positions of
-    the ints among them whose values `voxel` holds."""
+def formula_of(definition: Definition, voxel: DType, given: tuple[Given, ...]) -> Formula:
+    """`given` has an entry for each parameter after the voxel."""
     shared = Shared(Numbers(voxel))
-    slots = tuple(Slot(shared.numbers.dtypes[kind]) for kind in kinds)
+    slots = tuple(Slot(shared.numbers.dtypes[each.kind]) for each in given)
     values = [Value(algebra.load(0, voxel), Kind.VOXEL, ())]
     if next(iter(definition.signature.parameters.values())).annotation in (int, "int"):
         values = [shared.numbers.integer(values[0])]
-    for i, kind in enumerate(kinds):
-        values.append(Value(algebra.parameter(i, slots[i].dtype), kind, None, i in fitting))
+    for i, (each, slot) in enumerate(zip(given, slots, strict=True)):
+        node = (
+            algebra.const(math.nan, slot.dtype) if each.is_nan else algebra.parameter(i, slot.dtype)
+        )
+        values.append(Value(node, each.kind, None, each.fits_voxel))
     arguments = dict(zip(definition.signature.parameters, values, strict=True))
     try:
         result = Tracer(definition, shared, algebra.TRUE, 0).result(arguments)
