@@ -167,6 +167,8 @@ def demo(arguments):
 def test(arguments):
     set_up_system()
     install("test")
+    # A whole run takes two processes: one for the viewer, and one that mostly compiles kernels.
+    arguments = arguments or ["-n", "2", "--dist", "loadgroup"]
     run(*on_a_screen(PYTHON, "-m", "pytest", *arguments))
 
 

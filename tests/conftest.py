@@ -23,6 +23,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Windows must not compete for one screen, nor two processes compile the same kernels."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            group = "viewer" if item.path.parent.name == "viewer" else "engine"
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _kernel_cache(tmp_path_factory):
     """Every run compiles its kernels afresh, and leaves the user's cache alone."""

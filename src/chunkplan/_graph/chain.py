@@ -47,21 +47,20 @@ class Chain(Step):
         self.links: list[Link] = []
         self._peaks: dict[Shape, int] = {}
         source = image = Image(stored_as(site.info.dtype))
-        is_unchanged = True
+        self.is_unchanged = True
+        """Whether the ops leave every value as it is."""
         for op in ops:
             result, info = op._applied(image, site)
             link = Link(op, image, result)
-            if is_unchanged and image is not source and link.reads_neighbours:
+            if self.is_unchanged and image is not source and link.reads_neighbours:
                 # So far the ops do nothing, with these values, and would cost a dispatch for it.
                 # Elsewhere they cost none, and stay, so that their next values compile nothing.
                 image = combined(cast, source, image.dtype)
                 link = Link(op, image, op._applied(image, site)[0])
-            is_unchanged = is_unchanged and _changes_nothing(link, source)
+            self.is_unchanged = self.is_unchanged and _changes_nothing(link, source)
             self.links.append(link)
             finest = (finest_result or info) if op._changes_grid else site.finest
             image, site = link.gives, Site(info, finest, site.padding)
-        self.is_unchanged = is_unchanged
-        """Whether the ops leave every value as it is."""
         self.gives = site.info
         kept_apart = () if fuses else {link.gives for link in self.links}
         self.program = Program(source, image, self.regrid.factors, kept_apart)

@@ -6,8 +6,9 @@ import math
 
 import numpy as np
 
-from chunkplan._kernels.algebra import apply, bitcast, bounds, cast, const, equals, negation, select
+from chunkplan._kernels.algebra import apply, bitcast, cast, const, equals, negation, select
 from chunkplan._kernels.ir import FLOAT32, FLOAT64, DType, Node
+from chunkplan._kernels.loops import bounds
 
 _MOST_POWER_BY_PRODUCTS = 4
 

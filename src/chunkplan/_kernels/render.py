@@ -8,10 +8,11 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from chunkplan._kernels.algebra import carried, rewrite
+from chunkplan._kernels.algebra import rewrite
 from chunkplan._kernels.arithmetic import saturated
 from chunkplan._kernels.ir import Loop, Node, walk
 from chunkplan._kernels.layout import word_positions
+from chunkplan._kernels.loops import carried
 from chunkplan._kernels.template import Template
 
 

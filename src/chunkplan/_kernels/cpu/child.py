@@ -11,7 +11,9 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 
+_MOST_SECONDS = 120
 _child: subprocess.Popen[bytes] | None = None
 
 
@@ -21,15 +23,25 @@ def object_code(source: str) -> bytes | None:
     # The first try may meet a child that is just leaving, idle.
     for _ in range(1 if _child is None else 2):
         try:
-            child = _child = _child or _start()
-            assert child.stdin is not None
-            assert child.stdout is not None
-            pickle.dump(source, child.stdin)
-            child.stdin.flush()
-            return bytes(pickle.load(child.stdout))
+            _child = _child or _start()
+            return _ask(_child, source)
         except (OSError, EOFError, ValueError, pickle.UnpicklingError):
             _stop()
     return None
+
+
+def _ask(child: subprocess.Popen[bytes], source: str) -> bytes:
+    assert child.stdin is not None
+    assert child.stdout is not None
+    deadline = threading.Timer(_MOST_SECONDS, child.kill)
+    deadline.daemon = True
+    deadline.start()
+    try:
+        pickle.dump(source, child.stdin)
+        child.stdin.flush()
+        return bytes(pickle.load(child.stdout))
+    finally:
+        deadline.cancel()
 
 
 def _start() -> subprocess.Popen[bytes]:

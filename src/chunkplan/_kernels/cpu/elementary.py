@@ -11,9 +11,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from chunkplan._kernels.algebra import apply, bitcast, cast, const, fold_all, negation, select
+from chunkplan._kernels.algebra import apply, bitcast, cast, const, negation, select
 from chunkplan._kernels.arithmetic import is_finite
 from chunkplan._kernels.ir import FLOAT32, FLOAT64, INT64, Node
+from chunkplan._kernels.loops import fold_all
 
 _BITS = np.dtype(np.uint64)
 _FRACTION_BITS, _BIAS = 52, 1023

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, TypeAlias
 
-from chunkplan._kernels.algebra import TRUE, apply, bounds, cast, const, equals, load, negation
+from chunkplan._kernels.algebra import TRUE, apply, cast, const, equals, load, negation
 from chunkplan._kernels.ir import BOOL, Node
 from chunkplan._kernels.language.definition import UNDEFINED, Definition, dotted_name
 from chunkplan._kernels.language.functions import FUNCTIONS
@@ -23,6 +23,7 @@ from chunkplan._kernels.language.values import (
     literal,
     truth_value,
 )
+from chunkplan._kernels.loops import bounds
 
 Scope: TypeAlias = dict[str, Value]
 """The variables that are surely set."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from chunkplan._kernels import algebra
+from chunkplan._kernels import algebra, loops
 from chunkplan._kernels.arithmetic import real_for
 from chunkplan._kernels.image import Image, Read, computed
 from chunkplan._kernels.ir import UINT8, DType, Node, walk
@@ -62,7 +62,7 @@ def formula_of(definition: Definition, voxel: DType, given: tuple[Given, ...]) -
     except RecursionError:
         raise definition.refusal(definition.tree, "the code is nested too deeply") from None
     stored = {Kind.BOOL: UINT8, Kind.VOXEL: voxel}.get(result.kind, real_for(voxel))
-    root = algebra.without_dead_state(algebra.cast(result.node, stored))
+    root = loops.without_dead_state(algebra.cast(result.node, stored))
     loads = [node for node in walk([root]) if node.op == "load"]
     reach = tuple(_reach(loads, i) for i in range(max((len(n.sources) for n in loads), default=0)))
     operands = (Operand(voxel, len(reach)),) if loads else ()
@@ -73,5 +73,5 @@ def formula_of(definition: Definition, voxel: DType, given: tuple[Given, ...]) -
 
 
 def _reach(loads: Sequence[Node], direction: int) -> int:
-    spans = [algebra.bounds(n.sources[direction]) for n in loads if len(n.sources) > direction]
+    spans = [loops.bounds(n.sources[direction]) for n in loads if len(n.sources) > direction]
     return max(abs(end) for span in spans if span is not None for end in span)

@@ -6,12 +6,12 @@ import ast
 from collections.abc import Sequence
 from dataclasses import replace
 
-from chunkplan._kernels import algebra
+from chunkplan._kernels import algebra, loops
 from chunkplan._kernels.algebra import FALSE, TRUE, apply, const, negation, select
 from chunkplan._kernels.arithmetic import floor_and_remainder
 from chunkplan._kernels.ir import BOOL, Loop, Node, make
 from chunkplan._kernels.language.definition import Definition
-from chunkplan._kernels.language.expressions import Expressions, Scope, quoted
+from chunkplan._kernels.language.expressions import Expressions, Scope, Shared, quoted
 from chunkplan._kernels.language.values import Kind, Unsupported, Value, truth_value
 
 # Control flow is kept in variables that no kernel can name. Each flag implies those after it.
@@ -21,9 +21,12 @@ _YES, _NO = truth_value(TRUE), truth_value(FALSE)
 
 
 class Tracer(Expressions):
-    def result(self, arguments: Scope) -> Value:
+    def __init__(self, definition: Definition, shared: Shared, gate: Node, depth: int) -> None:
+        super().__init__(definition, shared, gate, depth)
         self._skippable: set[str] = set()
         """Variables that a turn of a loop may end without setting."""
+
+    def result(self, arguments: Scope) -> Value:
         flags = dict.fromkeys(_FLAGS, _NO)
         scope = self._block(self.definition.tree.body, arguments | flags)
         if scope[_RETURNED].node is not TRUE:
@@ -120,7 +123,7 @@ class Tracer(Expressions):
         if syntax.orelse:
             raise Unsupported("for with else is not allowed")
         counter, (start, step, turns) = _variable(syntax.target), self._range(syntax.iter, scope)
-        depth, turn = self.depth, algebra.index(self.depth, turns)
+        depth, turn = self.depth, loops.index(self.depth, turns)
         number = Value(apply("add", start, apply("mul", turn, step)), Kind.INT)
         assigned = {n.id for n in ast.walk(syntax) if isinstance(n, ast.Name) and _is_set(n)}
         scope = {counter: Value(start, Kind.INT)} | scope
@@ -147,7 +150,7 @@ class Tracer(Expressions):
             tuple(self.numbers.node(firsts.get(name, _NO), v.kind) for name, v in state.items()),
             tuple(self.numbers.node(after[name], v.kind) for name, v in state.items()),
         )
-        nodes = zip(state, algebra.results(loop, depth), strict=True)
+        nodes = zip(state, loops.results(loop, depth), strict=True)
         results = {name: replace(state[name], node=node) for name, node in nodes}
         returned = _NO if after[_RETURNED] == _NO else results[_RETURNED]
         return scope | results | dict.fromkeys(_FLAGS, returned)
@@ -156,7 +159,7 @@ class Tracer(Expressions):
         """A loop's variable, able to hold each of `values`."""
         kind = self.numbers.common(*values)
         kind = Kind.REAL if kind is Kind.FLOAT else kind
-        node = algebra.carried(depth, position, self.numbers.dtypes[kind])
+        node = loops.carried(depth, position, self.numbers.dtypes[kind])
         return self.numbers.chosen(node, kind, *values)
 
     def _range(self, syntax: ast.expr, scope: Scope) -> tuple[Node, Node, Node]:
@@ -168,9 +171,9 @@ class Tracer(Expressions):
         given = [self.value(each, scope) for each in syntax.args]
         if any(value.kind is not Kind.INT for value in given):
             raise Unsupported("range takes whole numbers; use int(), or an int parameter")
-        start, stop, step, *_ = (
-            [const(0)] * (len(given) == 1) + [v.node for v in given] + [const(1)]
-        )
+        nodes = [value.node for value in given]
+        start, stop = nodes[:2] if len(nodes) > 1 else (const(0), nodes[0])
+        step = nodes[2] if len(nodes) > 2 else const(1)
         if algebra.equals(step, 0):
             raise Unsupported("the step of a range cannot be 0")
         length = apply("sub", stop, start)

@@ -10,10 +10,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from chunkplan._grid import Shape
-from chunkplan._kernels.algebra import apply, cast, const, fold, fold_box, load, parameter, select
+from chunkplan._kernels.algebra import apply, cast, const, load, parameter, select
 from chunkplan._kernels.arithmetic import float_from_key, order_key
 from chunkplan._kernels.image import Image, Read, combined, computed
 from chunkplan._kernels.ir import INT64, DType, Node
+from chunkplan._kernels.loops import fold, fold_box
 from chunkplan._kernels.template import Operand, Slot, Template
 
 MOST_VOXELS = 2**16 - 1

@@ -9,21 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from chunkplan._grid import Shape
-from chunkplan._kernels import algebra
-from chunkplan._kernels.algebra import (
-    TRUE,
-    apply,
-    cast,
-    const,
-    fold_box,
-    load,
-    parameter,
-    saturate,
-    select,
-)
+from chunkplan._kernels import loops
+from chunkplan._kernels.algebra import TRUE, apply, cast, const, load, parameter, saturate, select
 from chunkplan._kernels.arithmetic import real_for
 from chunkplan._kernels.image import Image, Read, computed
 from chunkplan._kernels.ir import FLOAT64, INT32, INT64, DType, Loop, Node
+from chunkplan._kernels.loops import fold_box
 from chunkplan._kernels.template import Operand, Slot, Template
 
 # Sums of this many 16-bit voxels fit in an int32.
@@ -74,7 +65,7 @@ def _mode(voxel: DType, directions: int) -> Template:
     sides, size = [parameter(i, INT64) for i in range(directions)], parameter(directions, INT64)
     least, greatest = (const(end, voxel) for end in (np.iinfo(voxel).min, np.iinfo(voxel).max))
     firsts = (least, least, const(0, INT32), saturate(size, INT32))
-    best, value, most, left = (algebra.carried(0, i, each.dtype) for i, each in enumerate(firsts))
+    best, value, most, left = (loops.carried(0, i, each.dtype) for i, each in enumerate(firsts))
 
     def scan(state: Sequence[Node], offsets: Sequence[Node]) -> list[Node]:
         other = load(0, voxel, *offsets)
@@ -90,4 +81,4 @@ def _mode(voxel: DType, directions: int) -> Template:
         apply("add", size, 1), TRUE, apply("lt", most, left), firsts, (best, following, most, left)
     )
     slots = (Slot(INT64),) * (directions + 1)
-    return Template(algebra.results(loop, 0)[0], (Operand(voxel, directions, True),), slots)
+    return Template(loops.results(loop, 0)[0], (Operand(voxel, directions, True),), slots)

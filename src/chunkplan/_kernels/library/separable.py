@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._grid import Shape
-from chunkplan._kernels.algebra import apply, cast, const, fold, load, parameter, table
+from chunkplan._kernels.algebra import apply, cast, const, load, parameter, table
 from chunkplan._kernels.arithmetic import extreme, real_for
 from chunkplan._kernels.image import Image, Read, computed
 from chunkplan._kernels.ir import INT32, INT64, DType, Node
+from chunkplan._kernels.loops import fold
 from chunkplan._kernels.template import Operand, Slot, Template
 
 
