@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from chunkplan._digest import digest
 from chunkplan._errors import SourceError
 from chunkplan._formats.metadata import axes_named, plain_info, shrink_factors
 from chunkplan._formats.overrides import Overrides
-from chunkplan._graph.keys import array_token, digest, fresh_token, identity
+from chunkplan._graph.keys import array_token, fresh_token, identity
 from chunkplan._graph.source import Source
 from chunkplan._grid import Shape
 

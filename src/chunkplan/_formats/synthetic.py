@@ -9,9 +9,9 @@ from urllib.parse import parse_qsl, urlsplit
 import numpy as np
 from numpy.typing import NDArray
 
+from chunkplan._digest import digest
 from chunkplan._errors import SourceError
 from chunkplan._formats.overrides import Overrides
-from chunkplan._graph.keys import digest
 from chunkplan._graph.source import Source
 from chunkplan._grid import ArrayInfo, Shape, default_axes
 from chunkplan._kernels.cpu.build import hand_written

@@ -7,10 +7,11 @@ from numbers import Real
 
 import numpy as np
 
+from chunkplan._digest import digest
 from chunkplan._errors import InputError
 from chunkplan._graph.blocks import Padding
 from chunkplan._graph.kernel_op import KernelOp, is_compiled
-from chunkplan._graph.keys import digest, identity, op_key
+from chunkplan._graph.keys import identity, op_key
 from chunkplan._graph.op import Op
 
 

@@ -14,6 +14,7 @@ from types import CodeType, FunctionType
 import numpy as np
 from pydantic import BaseModel
 
+from chunkplan._digest import digest
 from chunkplan._errors import InputError, describe
 from chunkplan._graph.kernel_op import KernelOp
 from chunkplan._graph.op import Op
@@ -21,11 +22,6 @@ from chunkplan._graph.op import Op
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, PurePath, np.generic, np.dtype)
 _OUR_BASES = frozenset(KernelOp.__mro__)
 _identities: dict[int, str] = {}
-
-
-def digest(*parts: object) -> str:
-    """Hash values whose `repr` says everything about them."""
-    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
 
 
 def fresh_token() -> str:

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._devices import CPU, Array, device_of
+from chunkplan._digest import digest
 from chunkplan._graph.blocks import gather, pad_all
 from chunkplan._graph.chain import Chain
 from chunkplan._graph.group import OpGroup
-from chunkplan._graph.keys import digest
 from chunkplan._graph.stage import Lookup, Resources, Stage
 from chunkplan._graph.step import Step, block_work_bytes, most_input_chunks, total_halo
 from chunkplan._grid import Box, ChunkGrid, Index, Shape

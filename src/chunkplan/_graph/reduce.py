@@ -9,10 +9,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from chunkplan._digest import digest
 from chunkplan._graph.chain import Chain
 from chunkplan._graph.group import OpGroup
 from chunkplan._graph.kernel_op import KernelOp, Site
-from chunkplan._graph.keys import digest
 from chunkplan._graph.node import Node, OpNode, Settings
 from chunkplan._graph.op_stage import OpStage
 from chunkplan._graph.stage import Lookup, Resources, Stage

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from chunkplan._grid import ArrayInfo, Box, Shape
+from chunkplan._grid.box import whole
 
 _PER_AXIS = ("shape", "chunks", "axes", "voxel_size", "offset", "units")
 
@@ -32,7 +33,7 @@ class Regrid:
         return Box(start, stop)
 
     def source_shape(self, shape: Shape) -> Shape:
-        return self.source_box(Box((0,) * len(shape), shape)).shape
+        return self.source_box(whole(shape)).shape
 
     def result_info(self, info: ArrayInfo) -> ArrayInfo:
         fields = {name: list(getattr(info, name)) for name in _PER_AXIS}

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from chunkplan._digest import digest
 from chunkplan._errors import Cancelled, ChunkError, describe
 from chunkplan._graph.cancel import cancelled
-from chunkplan._graph.keys import digest
 from chunkplan._graph.levels import Level
 from chunkplan._graph.source import Source
 from chunkplan._graph.stage import Lookup, Stage

@@ -92,7 +92,7 @@ def whole_power(base: Node, exponent: int) -> Node:
 
 
 def shifted(op: str, a: Node, count: Node) -> Node:
-    """ "shl" or "shr" by any count; C defines only those below the width."""
+    """The op "shl" or "shr", by any count; C defines only those below the width."""
     last = 8 * a.dtype.itemsize - 1
     is_inside = apply("and", apply("le", 0, count), apply("le", count, last))
     moved = apply(op, a, select(is_inside, count, last))

@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 
 import platformdirs
 
+from chunkplan._digest import digest
+
 _T = TypeVar("_T")
 _CHECKSUM_BYTES = 32
 
@@ -51,10 +53,6 @@ def compiling() -> Iterator[None]:
 
 def compile_count() -> int:
     return _compiles
-
-
-def digest(key: object) -> str:
-    return hashlib.blake2b(repr(key).encode(), digest_size=20).hexdigest()
 
 
 def load(key: object) -> bytes | None:

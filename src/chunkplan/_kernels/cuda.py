@@ -198,10 +198,8 @@ class _Cuda(Renderer):
             for i in range(len(nexts)):
                 self.line(f"{name}_{i} = {name}_next{i};")
 
-    def assign(self, name: str, node: Node) -> None:
-        self._declare(
-            name, node.dtype, self._expression(node, [self.names[s] for s in node.sources])
-        )
+    def assign(self, name: str, node: Node, sources: list[str]) -> None:
+        self._declare(name, node.dtype, self._expression(node, sources))
 
     def _declare(self, name: str, dtype: DType, value: str) -> None:
         self.line(f"const {_type(dtype)} {name} = ({_type(dtype)})({value});")

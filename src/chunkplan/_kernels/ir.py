@@ -30,10 +30,11 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+_T = TypeVar("_T")
 DType: TypeAlias = np.dtype[Any]
 BOOL, UINT8, INT32, INT64 = (np.dtype(name) for name in ("bool", "uint8", "int32", "int64"))
 FLOAT32, FLOAT64 = np.dtype("float32"), np.dtype("float64")
@@ -112,18 +113,27 @@ def _dependence(op: str, sources: tuple[Node, ...], detail: Any) -> tuple[frozen
     return depths, op in ("load", "loop", "call") or any(each.varies for each in sources)
 
 
+def outer_sources(node: Node) -> tuple[Node, ...]:
+    """Its sources, less the body of a call, which is a scope of its own."""
+    return node.sources[node.op == "call" :]
+
+
 def walk(
     roots: Iterable[Node], sources_of: Callable[[Node], Iterable[Node]] = lambda node: node.sources
 ) -> Iterator[Node]:
-    """Each node once, after its sources. It does not recurse, so chains may be any length."""
-    seen: set[Node] = set()
-    stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
+    return sources_first(roots, sources_of)
+
+
+def sources_first(roots: Iterable[_T], sources_of: Callable[[_T], Iterable[_T]]) -> Iterator[_T]:
+    """Each item once, after its sources. It does not recurse, so chains may be any length."""
+    seen: set[_T] = set()
+    stack: list[tuple[_T | None, Iterator[_T]]] = [(None, iter(roots))]
     while stack:
-        node, remaining = stack[-1]
+        item, remaining = stack[-1]
         if (source := next((each for each in remaining if each not in seen), None)) is not None:
             seen.add(source)
             stack.append((source, iter(sources_of(source))))
         else:
             stack.pop()
-            if node is not None:
-                yield node
+            if item is not None:
+                yield item

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from chunkplan._kernels.algebra import FALSE, TRUE, rewrite
-from chunkplan._kernels.ir import INT64, DType, Loop, Node, make, walk
+from chunkplan._kernels.ir import INT64, DType, Loop, Node, make, outer_sources, walk
 
 
 def index(depth: int, turns: Node) -> Node:
@@ -119,7 +119,7 @@ def _pruned(node: Node, used: set[int]) -> Node:
     def feeds(each: Node) -> Sequence[Node]:
         if each.op == "carried" and each.detail[0] == depth:
             return [loop.nexts[each.detail[1]]]
-        return each.sources[each.op == "call" :] if depth in each.depths else ()
+        return outer_sources(each) if depth in each.depths else ()
 
     reached = walk([loop.go_on, *(loop.nexts[i] for i in used)], feeds)
     live = used | {n.detail[1] for n in reached if n.op == "carried" and n.detail[0] == depth}

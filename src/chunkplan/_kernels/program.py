@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from chunkplan._grid import Shape
 from chunkplan._kernels.image import Image, Read, computed
+from chunkplan._kernels.ir import sources_first
 from chunkplan._kernels.template import Template, fused, widening
 
 
@@ -89,18 +90,11 @@ class Program:
 
 def images_behind(result: Image, stop: Image | None = None) -> list[Image]:
     """Each image that `result` is made from, after its inputs, going no further than `stop`."""
-    order: list[Image] = []
-    seen = {result}
-    stack: list[tuple[Image, Iterator[Read]]] = [(result, iter(result.reads))]
-    while stack:
-        image, reads = stack[-1]
-        read = None if image is stop else next((r for r in reads if r.image not in seen), None)
-        if read is None:
-            order.append(stack.pop()[0])
-        else:
-            seen.add(read.image)
-            stack.append((read.image, iter(read.image.reads)))
-    return order
+
+    def inputs(image: Image) -> list[Image]:
+        return [] if image is stop else [read.image for read in image.reads]
+
+    return list(sources_first([result], inputs))
 
 
 def _passes(source: Image, result: Image, kept_apart: Collection[Image]) -> tuple[Pass, ...]:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from chunkplan._kernels.algebra import rewrite
 from chunkplan._kernels.arithmetic import saturated
-from chunkplan._kernels.ir import Loop, Node, walk
+from chunkplan._kernels.ir import Loop, Node, outer_sources, walk
 from chunkplan._kernels.layout import word_positions
 from chunkplan._kernels.loops import carried
 from chunkplan._kernels.template import Template
@@ -33,8 +33,8 @@ class Renderer(ABC):
         self._indent, self._numbers = 0, itertools.count()
 
     @abstractmethod
-    def assign(self, name: str, node: Node) -> None:
-        """Write the statement that gives `name` the value of a node whose sources have names."""
+    def assign(self, name: str, node: Node, sources: list[str]) -> None:
+        """Write the statement that gives `name` a node's value, from its sources' names."""
 
     @abstractmethod
     def write_loop(self, name: str, node: Node) -> None: ...
@@ -71,7 +71,7 @@ class Renderer(ABC):
             elif node.op == "call":
                 name = self.write_call(name, node)
             else:
-                self.assign(name, node)
+                self.assign(name, node, [self.names[each] for each in node.sources])
             self.names[node] = name
         return [self.names[root] for root in roots]
 
@@ -87,7 +87,7 @@ class Renderer(ABC):
         for i, first in enumerate(loop.firsts):
             self.names[carried(depth, i, first.dtype)] = f"{name}_{i}"
         roots = (loop.go_on, *loop.nexts)
-        for each in walk(roots, lambda each: _sources(each) if depth in each.depths else ()):
+        for each in walk(roots, lambda each: outer_sources(each) if depth in each.depths else ()):
             if each.op == "index" and each.detail[0] == depth:
                 self.names[each] = turn
         return self.write(*roots)
@@ -95,7 +95,7 @@ class Renderer(ABC):
     def body_of(self, body: Node, arguments: Sequence[str]) -> str:
         # The helper's loops have the same depths as the caller's, and so the same nodes.
         outer, self.names = self.names, ChainMap()
-        for node in walk([body], _sources):
+        for node in walk([body], outer_sources):
             if node.op == "argument":
                 self.names[node] = arguments[node.detail[0]]
         (name,) = self.write(body)
@@ -105,16 +105,12 @@ class Renderer(ABC):
 
 def used_arguments(body: Node) -> list[int]:
     """Their positions. Calls that differ only in the others may have the same body."""
-    return sorted({node.detail[0] for node in walk([body], _sources) if node.op == "argument"})
-
-
-def _sources(node: Node) -> Sequence[Node]:
-    return node.sources[node.op == "call" :]
+    return sorted({node.detail[0] for node in walk([body], outer_sources) if node.op == "argument"})
 
 
 def _needed_before(node: Node) -> Sequence[Node]:
     if node.op != "loop":
-        return _sources(node)
+        return outer_sources(node)
     loop = Loop.of(node)
     same_each_turn = _frontier(
         (loop.go_on, *loop.nexts), lambda each: max(each.depths, default=-1) >= node.detail
@@ -130,4 +126,6 @@ def _frontier(
     def is_open(node: Node) -> bool:
         return node is opened or is_inside(node)
 
-    return [n for n in walk(roots, lambda n: _sources(n) if is_open(n) else ()) if not is_open(n)]
+    return [
+        n for n in walk(roots, lambda n: outer_sources(n) if is_open(n) else ()) if not is_open(n)
+    ]

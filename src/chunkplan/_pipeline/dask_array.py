@@ -11,7 +11,7 @@ import dask.array as da
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan._graph.keys import digest
+from chunkplan._digest import digest
 from chunkplan._grid import Shape
 from chunkplan._grid.info import spatial_axes
 from chunkplan._pipeline.window import Window, split_key

@@ -68,9 +68,8 @@ class Pipeline:
             first = SourceNode(self._source)
         axes, sides = first.info(0).axes, None
         if chunks is not None:
-            chunks = whole_per_axis(chunks, axes, 1, "chunks")
-            sides = dict(zip(axes, chunks, strict=True))
-        self._ops, self._chunks, self._padding, self._name = tuple(ops), chunks, padding, name
+            sides = dict(zip(axes, whole_per_axis(chunks, axes, 1, "chunks"), strict=True))
+        self._ops, self._name = tuple(ops), name
         self._engine: Engine = engine or default_engine()
         self._settings = Settings(sides, padding, self._engine._fuses)
         self._node: Node = extended(first, self._ops, self._settings)
@@ -182,4 +181,6 @@ class Pipeline:
         return self._source._root if isinstance(self._source, Pipeline) else self._source
 
     def _with_ops(self, ops: Iterable[Op]) -> Pipeline:
-        return Pipeline(self._source, ops, self._chunks, self._padding, self._name, self._engine)
+        sides, padding = self._settings.chunks, self._settings.padding
+        chunks = None if sides is None else tuple(sides.values())
+        return Pipeline(self._source, ops, chunks, padding, self._name, self._engine)

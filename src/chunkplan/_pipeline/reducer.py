@@ -133,9 +133,8 @@ class Reducer:
         pipeline, level, box = self._pipeline, self._level, self._box
         engine = pipeline.engine
         fits = box.size * self.info.dtype.itemsize < _HELD_SHARE * engine._resources.budget_bytes
-        is_held = fits and not pipeline.plan(level, box).stages[-1].compute
-        joins = not (is_held or (fits and is_one_of_several))
-        node = ReduceNode(pipeline._node, reduction, box, pipeline._settings, joins=joins)
+        holds = fits and (is_one_of_several or not pipeline.plan(level, box).stages[-1].compute)
+        node = ReduceNode(pipeline._node, reduction, box, pipeline._settings, joins=not holds)
         stage = node.stage(level, tile_for(self.info, box.shape), engine._resources)
         return Request(engine._driver, stage, box, _Fold(reduction))._wait()
 

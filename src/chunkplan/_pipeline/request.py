@@ -133,21 +133,21 @@ class _Assembly:
 def _in_order(stage: Stage, box: Box, budget_bytes: int) -> Iterator[Index]:
     """Centre first, unless the read streams: rings around it would outgrow the cache."""
     span = stage.covering(box)
-    spans = {stage.key: span}
-    for each in reversed(stage.upstream if box.size else ()):
-        last = tuple(i - 1 for i in spans[each.key].stop)
-        spans |= {fed.key: taken for fed, taken in needs(each, spans[each.key].start, last)}
-    if (
-        not box.size
-        or sum(spans[s.key].size * s.full_chunk_bytes for s in stage.upstream) <= budget_bytes
-    ):
+    if not box.size or _ancestry_bytes(stage, span) <= budget_bytes:
         return stage.grid.centre_first(box)
     # A chunk's length in storage chunks. An op may have dropped an axis, or made voxels larger.
-    storage = stage.upstream[0].grid
-    counts = [length / side for length, side in zip(storage.shape, storage.chunks, strict=True)]
-    counts = [counts[stage.upstream[0].axes.index(letter)] for letter in stage.axes]
+    root = stage.upstream[0]
+    counts = dict(
+        zip(root.axes, map(operator.truediv, root.grid.shape, root.grid.chunks), strict=True)
+    )
     shares = map(operator.truediv, stage.grid.chunks, stage.grid.shape)
-    return nearby(span, list(map(operator.mul, counts, shares)))
+    return nearby(span, list(map(operator.mul, map(counts.__getitem__, stage.axes), shares)))
+
+
+def _ancestry_bytes(stage: Stage, span: Box) -> int:
+    """A span's chunks together with all that they are made from."""
+    inputs = needs(stage, span.start, tuple(i - 1 for i in span.stop))
+    return span.size * stage.full_chunk_bytes + sum(_ancestry_bytes(*each) for each in inputs)
 
 
 def _allocate(box: Box, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -36,11 +36,8 @@ def regridded(placement: Placement, old: ArrayInfo, new: ArrayInfo) -> Placement
     before, after = (info.axes[: len(info.axes) - is_rgb(info)] for info in (old, new))
     common = [letter for letter in after if letter in before]
     theirs, ours = ([axes.index(letter) for letter in common] for axes in (before, after))
-    origin, step, sizes = (
-        np.zeros(len(before)),
-        np.ones(len(before)),
-        np.take(old.voxel_size, theirs),
-    )
+    origin, step = np.zeros(len(before)), np.ones(len(before))
+    sizes = np.take(old.voxel_size, theirs)
     origin[theirs] = (np.take(new.offset, ours) - np.take(old.offset, theirs)) / sizes
     step[theirs] = np.take(new.voxel_size, ours) / sizes
     moved = resampled(placement, origin, step)

@@ -19,7 +19,7 @@ from chunkplan._kernels.image import Image, combined
 from chunkplan._kernels.ir import FLOAT64, Node
 from chunkplan._kernels.library.pooling import divided, sum_dtype
 from chunkplan._kernels.library.separable import Taps, correlated, windowed
-from chunkplan.ops._fields import BoxOp, PerPlane
+from chunkplan.ops._fields import BoxOp, Finite, PerPlane
 
 _Sigma = Annotated[
     Size, Field(description="Width in voxels (2, or 1, 2, 2 per axis) or physical (0.5 um)")
@@ -27,7 +27,15 @@ _Sigma = Annotated[
 _Truncate = Annotated[float, Field(gt=0, le=100, description="Radius, in standard deviations")]
 
 
-class Gaussian(KernelOp):
+class _SigmaOp(KernelOp):
+    name = "op"
+
+    sigma: _Sigma = Field(examples=[2.0], kw_only=False)
+    truncate: _Truncate = Field(default=4.0, kw_only=False)
+    per_plane: PerPlane = False
+
+
+class Gaussian(_SigmaOp):
     """Smooth the spatial axes, like `scipy.ndimage.gaussian_filter`.
 
     Parameters
@@ -42,10 +50,6 @@ class Gaussian(KernelOp):
     """
 
     name = "gaussian"
-
-    sigma: _Sigma = Field(examples=[2.0], kw_only=False)
-    truncate: _Truncate = Field(default=4.0, kw_only=False)
-    per_plane: PerPlane = False
 
     def _image(self, source: Image, site: Site) -> Image:
         return _Bell(self, self.sigma, site).applied(source)
@@ -81,7 +85,7 @@ class DifferenceOfGaussians(KernelOp):
         return combined(_difference, narrow.applied(source), wide.applied(source))
 
 
-class LaplacianOfGaussian(KernelOp):
+class LaplacianOfGaussian(_SigmaOp):
     """Second derivatives, negative in bright blobs, like `scipy.ndimage.gaussian_laplace`.
 
     The parameters are those of `Gaussian`. Derivatives are per voxel.
@@ -89,15 +93,11 @@ class LaplacianOfGaussian(KernelOp):
 
     name = "laplacian_of_gaussian"
 
-    sigma: _Sigma = Field(examples=[2.0], kw_only=False)
-    truncate: _Truncate = Field(default=4.0, kw_only=False)
-    per_plane: PerPlane = False
-
     def _image(self, source: Image, site: Site) -> Image:
         return combined(_total, *_Bell(self, self.sigma, site).derivatives(source, 2))
 
 
-class GradientMagnitude(KernelOp):
+class GradientMagnitude(_SigmaOp):
     """The strength of edges, like `scipy.ndimage.gaussian_gradient_magnitude`.
 
     The parameters are those of `Gaussian`. Derivatives are per voxel.
@@ -106,8 +106,6 @@ class GradientMagnitude(KernelOp):
     name = "gradient_magnitude"
 
     sigma: _Sigma = Field(examples=[1.5], kw_only=False)
-    truncate: _Truncate = Field(default=4.0, kw_only=False)
-    per_plane: PerPlane = False
 
     def _image(self, source: Image, site: Site) -> Image:
         return combined(_length, *_Bell(self, self.sigma, site).derivatives(source, 1))
@@ -122,9 +120,7 @@ class UnsharpMask(KernelOp):
     name = "unsharp_mask"
 
     sigma: _Sigma = Field(examples=[2.0], kw_only=False)
-    amount: float = Field(
-        default=1.0, kw_only=False, allow_inf_nan=False, description="How much detail is added"
-    )
+    amount: Finite = Field(default=1.0, kw_only=False, description="How much detail is added")
     truncate: _Truncate = Field(default=4.0, kw_only=False)
     per_plane: PerPlane = False
 
@@ -151,11 +147,7 @@ class _Bell:
 
     def __init__(
         self,
-        op: Gaussian
-        | DifferenceOfGaussians
-        | LaplacianOfGaussian
-        | GradientMagnitude
-        | UnsharpMask,
+        op: _SigmaOp | DifferenceOfGaussians | UnsharpMask,
         sigma: Size,
         site: Site,
         stretch: float = 1.0,

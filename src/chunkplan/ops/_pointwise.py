@@ -126,12 +126,10 @@ class Invert(_Pointwise):
 
 
 def _dtype_name(value: Any) -> Any:
+    if value is None:
+        return value
     try:
-        return (
-            value
-            if value is None
-            else np.dtype(value.lower() if isinstance(value, str) else value).name
-        )
+        return np.dtype(value.lower() if isinstance(value, str) else value).name
     except (TypeError, ValueError):
         return value
 

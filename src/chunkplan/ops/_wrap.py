@@ -25,10 +25,8 @@ class _Wrapped(Op):
 
     def _at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
         # How many channels or times a block has depends on the chunks, so the function sees one.
-        halo, placed = (
-            whole_per_axis(self.halo, info.axes, 0, f"{self.name}'s halo"),
-            self.model_copy(),
-        )
+        halo = whole_per_axis(self.halo, info.axes, 0, f"{self.name}'s halo")
+        placed = self.model_copy()
         vars(placed)["_apart"] = [i for i, a in enumerate(info.axes) if a in "tc" and not halo[i]]
         return placed
 

@@ -7,6 +7,7 @@ import os
 from importlib import metadata, resources
 from typing import TYPE_CHECKING
 
+from chunkplan._digest import digest
 from chunkplan._kernels import cache
 from chunkplan._kernels.cpu import child
 
@@ -46,4 +47,4 @@ def _toolchain() -> object:
 
     files = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)
     support = [file.read_bytes() for file in files if file.name.endswith(".py")]
-    return cache.digest((processor(), metadata.version("numba"), support))
+    return digest(processor(), metadata.version("numba"), support)

@@ -103,8 +103,8 @@ class _Numba(Renderer):
             value = self._spread(value, node.dtype)
             self.line(f"{self.root.detail}_at(base0 + 8 * row0, {place}, {value}, inside)")
 
-    def assign(self, name: str, node: Node) -> None:
-        self.line(f"{name} = {self._expression(node, [self.names[s] for s in node.sources])}")
+    def assign(self, name: str, node: Node, sources: list[str]) -> None:
+        self.line(f"{name} = {self._expression(node, sources)}")
 
     def _expression(self, node: Node, sources: list[str]) -> str:
         scalar = f"S.{node.dtype}"

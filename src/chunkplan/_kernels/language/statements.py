@@ -52,8 +52,6 @@ class Tracer(Expressions):
             given.append(node)
         result = Tracer(helper, self.shared, make("argument", BOOL, (), (0, True)), 0).result(inner)
         call = make("call", result.node.dtype, (result.node, *given), helper.name)
-        if result.kind is Kind.FLOAT:
-            return self.numbers.made(call, result.kind)
         return self.numbers.chosen(call, result.kind, result)
 
     def _block(self, statements: Sequence[ast.stmt], scope: Scope) -> Scope:

@@ -102,7 +102,9 @@ class Numbers:
         return self.chosen(select(condition, self.node(a, kind), self.node(b, kind)), kind, a, b)
 
     def chosen(self, node: Node, kind: Kind, *among: Value) -> Value:
-        return Value(node, kind, None, kind is Kind.INT and all(map(self._fits_voxel, among)))
+        if kind is not Kind.INT:
+            return self.made(node, kind)
+        return Value(node, kind, None, all(map(self._fits_voxel, among)))
 
     def unary(self, operator: ast.unaryop, a: Value) -> Value:
         if isinstance(operator, ast.Not):
@@ -163,7 +165,7 @@ class Numbers:
         kind = max(self.common(*values), Kind.INT)
         nodes = (self.node(value, kind) for value in values)
         node = functools.reduce(functools.partial(arithmetic.extreme, op), nodes)
-        return self.made(node, kind) if kind is Kind.FLOAT else self.chosen(node, kind, *values)
+        return self.chosen(node, kind, *values)
 
     def absolute(self, a: Value) -> Value:
         kind, (node,) = self.promoted(a)
