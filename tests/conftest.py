@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import chunkplan as cp
-from chunkplan._devices.cuda import cuda_device
+from chunkplan._devices.cuda.device import cuda_device
 from tests.support import emulated_cupy, invariants
 from tests.support.probes import Gate
 
@@ -73,7 +73,9 @@ def emulated_gpu(monkeypatch):
     if shutil.which("g++") is None:
         pytest.skip("running CUDA source on the CPU needs g++")
     monkeypatch.setitem(sys.modules, "cupy", emulated_cupy)
-    emulated_cupy.launches.clear()
+    # The shared engine would otherwise take the stand-in, and keep it for later tests.
+    monkeypatch.setattr("chunkplan._pipeline.engine._default", cp.Engine("cpu"))
+    emulated_cupy.gpu.reset()
     cuda_device.cache_clear()
     yield emulated_cupy
     cuda_device.cache_clear()
@@ -88,8 +90,9 @@ def real_gpu():
 
 
 @pytest.fixture(params=["cpu", "emulated_gpu", pytest.param("real_gpu", marks=pytest.mark.gpu)])
-def device(request):
-    if request.param == "cpu":
-        return "cpu"
-    request.getfixturevalue(request.param)
-    return "cuda"
+def device(request, caplog):
+    if request.param != "cpu":
+        request.getfixturevalue(request.param)
+    yield "cpu" if request.param == "cpu" else "cuda"
+    # Or a result from the CPU could pass for the GPU's.
+    assert not [each.message for each in caplog.get_records("call") if each.name == "chunkplan"]

@@ -1,4 +1,3 @@
-import logging
 import sys
 
 import numpy as np
@@ -6,7 +5,8 @@ import pytest
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._devices import CPU, cuda
+from chunkplan._devices import CPU
+from chunkplan._devices.cuda import script
 from tests.support.reference import assert_close, gaussian, noise
 
 
@@ -14,22 +14,6 @@ def test_auto_takes_a_gpu_that_works_and_says_so(emulated_gpu, make_engine):
     engine = make_engine("auto")
     assert engine.device == "cuda:0"
     assert "Emulated GPU" in repr(engine)
-
-
-def test_auto_falls_back_with_one_notice_when_compiling_fails(
-    emulated_gpu, make_engine, monkeypatch, caplog
-):
-    def broken(kernel):
-        raise OSError("libnvrtc.so is missing")
-
-    monkeypatch.setattr(emulated_gpu.RawKernel, "compile", broken)
-    engine, data = make_engine("auto"), noise((20, 20))
-    assert_close(cp.Pipeline(data, [ops.Gaussian(1)], engine=engine).read(), gaussian(data, 1))
-    assert engine.device == "cpu"
-    (notice,) = [record for record in caplog.records if record.levelno >= logging.WARNING]
-    assert "libnvrtc.so is missing" in notice.getMessage()
-    with pytest.raises(cp.ChunkplanError, match=r"libnvrtc\.so is missing"):
-        cp.Engine("cuda")
 
 
 def test_a_gpu_that_is_not_there_is_named(emulated_gpu):
@@ -55,7 +39,7 @@ def test_one_launch_per_pass_takes_a_whole_batch(emulated_gpu, make_engine):
 
 
 def test_kernels_cover_more_than_one_grid(emulated_gpu, make_engine, monkeypatch):
-    monkeypatch.setattr(cuda, "_MOST_BLOCKS", 2)
+    monkeypatch.setattr(script, "_MOST_BLOCKS", 2)
     data = noise((30, 40, 50))
     chain = [ops.Threshold(60), ops.Gaussian(1)]
     assert_close(

@@ -113,6 +113,8 @@ def test_an_op_that_breaks_the_contract_is_named(engine, function, cause):
         ({"device": "cuda"}, "probe's device"),
         ({"name": None}, "name must be text"),
         ({"cost": (0.1, None)}, "probe's cost"),
+        ({"cost": (-0.1, 1)}, "probe's cost"),
+        ({"cost": (0.1, float("nan"))}, "probe's cost"),
         ({"halo": 10**200}, "halo is over"),
         ({"cache_token": lambda self: 1 / 0}, "cache_token.*ZeroDivisionError"),
         ({"overlap": 2}, "overlap"),

@@ -6,7 +6,14 @@ from hypothesis import strategies as st
 
 import chunkplan as cp
 from chunkplan import ops
-from tests.support.probes import Gate, WatchedArray, maximum, maximum_reference, probe, virtual
+from tests.support.probes import (
+    Gate,
+    WatchedArray,
+    maximum,
+    maximum_reference,
+    probe,
+    virtual,
+)
 from tests.support.reference import noise
 
 DATA = noise((9, 21, 17))
@@ -94,6 +101,33 @@ def test_seconds_come_from_a_declared_cost(engine):
     cp.Pipeline(source, engine=engine).read()
     p = cp.Pipeline(source, [probe(Gate(), batch=4, cost=(2.0, 0.5))], 8, engine=engine)
     assert p.plan().seconds == 3 * 2.0 + 10 * 0.5
+
+
+def test_seconds_count_each_bucket_s_padding(engine):
+    source = cp.open(noise((1, 64)), chunks=1)
+    cp.Pipeline(source, engine=engine).read()
+    p = cp.Pipeline(source, [probe(Gate(), buckets=(1, 32, 64), cost=(2.0, 0.5))], engine=engine)
+    assert p.plan(0, np.s_[:, :31]).seconds == 2.0 + 32 * 0.5
+    assert p.plan(0, np.s_[:, :33]).stages[-1].seconds == 2 * 2.0 + 33 * 0.5
+
+
+def test_a_plan_gives_the_bytes_that_it_will_read_and_hold(engine):
+    array = WatchedArray(noise((20, 30), np.uint16), (8, 8))
+    p = cp.Pipeline(array, [ops.Gaussian(0.25)], 10, engine=engine)
+    p.read(0, np.s_[:10, :10])
+    plan, before = p.plan(), engine.stats().held_bytes
+    array.gate.calls.clear()
+    p.read()
+    assert plan.read_bytes == sum(array.array[key].nbytes for key in array.gate.calls) == 688
+    # Only the chunk that was held already reads the first source chunk.
+    assert plan.hold_bytes == engine.stats().held_bytes - 8 * 8 * 2
+    assert sum(stage.compute_bytes for stage in plan.stages) == engine.stats().held_bytes - before
+    assert (p.plan().read_bytes, p.plan().hold_bytes) == (0, 20 * 30 * 4)
+
+
+def test_a_subsampled_level_reads_all_of_the_storage_under_it(engine):
+    p = cp.Pipeline(virtual((2048, 2048), (64, 64)), engine=engine)
+    assert (p.plan(2).read_bytes, p.plan(2).hold_bytes) == (2048**2, 512**2)
 
 
 def test_seconds_are_known_once_measured(engine):

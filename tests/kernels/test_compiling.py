@@ -12,7 +12,7 @@ import pytest
 import chunkplan as cp
 from chunkplan import ops
 from chunkplan._devices import cpu
-from chunkplan._devices.cuda_kernel import allow_for_read_only_cache
+from chunkplan._devices.cuda.kernel import allow_for_read_only_cache
 from chunkplan._kernels.cpu import child
 from chunkplan._kernels.cuda import cuda_source
 from tests.support import nvrtc

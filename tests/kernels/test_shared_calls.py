@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import chunkplan as cp
-from chunkplan._devices.cuda import cuda_device
+from chunkplan._devices.cuda.device import cuda_device
 from chunkplan._kernels.cuda import cuda_source
 from tests.support import nvrtc
 from tests.support.kernels import interpreted, kernels_in
@@ -76,7 +76,9 @@ def test_both_variants_are_timed_once_and_the_winner_is_kept(
 
     monkeypatch.setenv("CHUNKPLAN_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(
-        emulated_gpu.cuda, "get_elapsed_time", lambda *_: 1.0 if variants()[-1] == winner else 3.0
+        emulated_gpu.cuda,
+        "get_elapsed_time",
+        lambda *_: 1.0 if variants()[-1:] == [winner] else 3.0,
     )
     expected = interpreted(TEXT, "twice", DATA)
     p = cp.Pipeline(DATA, [KERNELS["twice"]()], engine=make_engine("cuda"))

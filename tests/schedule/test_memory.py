@@ -7,7 +7,7 @@ import pytest
 
 import chunkplan as cp
 from chunkplan import ops
-from tests.support.probes import Gate, maximum, maximum_reference, probe, virtual, wait_until
+from tests.support.probes import Apply, Gate, maximum, maximum_reference, probe, virtual, wait_until
 from tests.support.reference import assert_close, gaussian, noise
 
 
@@ -61,6 +61,55 @@ def test_the_least_recently_used_chunk_goes_first(make_engine):
     for i in (0, 1, 2, 3, 4, 5, 6, 7, 0, 8):
         p.read(0, np.s_[:, 10 * i])
     assert p.plan().stages[0].compute == {(0, 1)}
+
+
+def costly(seconds):
+    return probe(Gate(), batch=4, cost=(0.0, seconds))
+
+
+def test_model_output_outlives_thresholded_tiles(make_engine):
+    engine, source = make_engine(memory="1MB"), cp.open(noise((640, 640)), chunks=64)
+    model = cp.Pipeline(source, [costly(0.5)], engine=engine)
+    model.read()
+    for low in range(10):
+        cp.Pipeline(model, [ops.Threshold(low)], 64).read()
+        cp.Pipeline(cp.open(noise((640, 640)) + low + 1), [ops.Threshold(9)], engine=engine).read()
+    assert engine.stats().evictions > 1000
+    assert model.stats()["probe"].blocks == len(model.plan().stages[-1].held) == 100
+
+
+def test_of_two_chunks_that_cost_the_same_the_larger_goes_first(make_engine):
+    engine = make_engine(memory=100_000)
+    small, large = (
+        cp.Pipeline(cp.open(noise((side, side * 40)), chunks=side), [costly(0.5)], engine=engine)
+        for side in (8, 64)
+    )
+    small.read(), large.read()
+    assert len(small.plan().stages[-1].held) == 40 > len(large.plan().stages[-1].held)
+
+
+def test_old_model_output_leaves_room_for_the_view_and_goes_in_the_end(make_engine):
+    engine, source = make_engine(memory=40_000), cp.open(noise((20, 4000)), chunks=20)
+    old = cp.Pipeline(source, [costly(50.0)], engine=engine)
+    old.read()
+    view, box = cp.Pipeline(source, [costly(10.0)], engine=engine), np.s_[:, :100]
+    view.read(0, box)
+    assert not view.plan(0, box).stages[-1].compute
+    assert len(old.plan().stages[-1].held) > 50
+    for _ in range(6):
+        view.read()
+    assert not old.plan().stages[-1].held
+
+
+def test_a_lone_block_over_the_budget_that_fails_says_so(make_engine):
+    def needs_too_much(block):
+        raise MemoryError
+
+    p = cp.Pipeline(noise((64, 64)), [Apply(needs_too_much)], 64, engine=make_engine(memory=500))
+    with pytest.raises(
+        cp.ChunkplanError, match=r"MemoryError.*needs 12,288 bytes, and the memory budget is 500"
+    ):
+        p.read()
 
 
 def test_a_huge_request_makes_few_jobs_at_a_time(engine, gate):

@@ -22,20 +22,7 @@ from tests.support.probes import (
     wait_until,
 )
 from tests.support.reference import noise
-
-ROW = noise((4, 64))
-
-
-def loaded(engine, op, data=ROW, chunks=4):
-    """A pipeline whose source is held, so that its jobs are ready as soon as they are claimed."""
-    source = cp.open(data, chunks=chunks)
-    for level in range(source.num_levels):
-        cp.Pipeline(source, engine=engine).read(level)
-    return cp.Pipeline(source, [op], chunks, engine=engine)
-
-
-def cells(first, last=None):
-    return np.s_[:, 4 * first : 4 * ((first if last is None else last) + 1)]
+from tests.support.row import ROW, cells, loaded
 
 
 def test_blocks_that_arrive_during_a_call_form_the_next_batches(engine, gate):
@@ -74,7 +61,7 @@ def test_buckets_are_the_only_batch_sizes(engine):
     gate = Gate()
     result = loaded(engine, probe(gate, buckets=(2, 8))).read(0, cells(0, 10))
     np.testing.assert_array_equal(result, ROW[cells(0, 10)] + 1)
-    assert gate.sizes == [8, 8]
+    assert gate.sizes == [8, 2, 2]
 
 
 def test_a_job_is_computed_once_however_many_claim_it(engine, gate):

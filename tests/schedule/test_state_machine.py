@@ -78,17 +78,16 @@ class Scheduling(RuleBasedStateMachine):
         for _ in range(count):
             if self.calls:
                 call = self.calls.pop(at % len(self.calls))
-                chunks = [job.index for job in call.jobs]
-                arrays = call.stage.run(chunks, lambda *key: self.state.cache.get(*key).array)
+                chunks, arrays = call.batch.chunks, call.stage.run(call.batch)
                 if not call.was_told_to_stop:
                     self.computed.update((call.stage.key, chunk) for chunk in chunks)
-                self.state.call_finished(call, arrays, 0.001)
+                self.state.call_finished(call, arrays)
                 self.advance()
 
     @precondition(lambda self: self.calls)
     @rule(at=st.integers(0, 99))
     def fail(self, at):
-        self.state.call_raised(self.calls.pop(at % len(self.calls)), RuntimeError("fault"), 0.001)
+        self.state.call_raised(self.calls.pop(at % len(self.calls)), RuntimeError("fault"))
         self.advance()
 
     @precondition(lambda self: self.calls)
@@ -100,6 +99,7 @@ class Scheduling(RuleBasedStateMachine):
 
     def advance(self):
         has_more = True
+        self.state.now += 0.001
         while has_more:
             calls, deliveries, has_more = self.state.advance()
             for call in calls:
@@ -114,12 +114,12 @@ class Scheduling(RuleBasedStateMachine):
         assert all(job.priority >= call.jobs[-1].priority for job in left)
         is_retry = any(job.most_in_call for job in [*call.jobs, *left])
         if left and self.state.cache.budget_bytes == ROOMY and not is_retry:
-            assert len(call.jobs) == call.stage.batch
+            assert len(call.jobs) in (call.stage.buckets or [call.stage.batch])
 
     @invariant()
     def the_state_is_consistent(self):
         invariants.check(self.state)
-        assert self.state.busy_workers <= self.state.workers
+        assert self.state.slots.busy_workers <= self.state.slots.workers
 
     @invariant()
     def memory_is_within_the_budget(self):
@@ -130,7 +130,7 @@ class Scheduling(RuleBasedStateMachine):
     def with_room_no_slot_idles_and_nothing_is_computed_twice(self):
         if self.state.cache.budget_bytes == ROOMY:
             ready = [job for job in self.state.jobs if job.phase is Phase.READY]
-            assert not any(self.state.can_start(job) for job in ready)
+            assert not any(self.state.slots.can_start(job) for job in ready)
             assert set(self.computed.values()) <= {1}
 
     def teardown(self):

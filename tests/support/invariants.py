@@ -29,28 +29,38 @@ def _check_memory(state, jobs):
     held = [each for chunks in cache.stages.values() for each in chunks.values()]
     pins = Counter(each for job in jobs for each in job.pinned)
     assert pins == Counter({each: each.pins for each in held})
-    assert set(cache.evictable) == {each for each in held if not each.pins}
-    assert cache.held_bytes == sum(each.array.nbytes for each in held)
-    assert cache.pinned_bytes == sum(each.array.nbytes for each in held if each.pins)
+    assert Counter([*cache.recent, *cache.aged.values()]) == Counter(h for h in held if not h.pins)
+    assert all(cache.aged.get(each.ticket) is each for each in held if each.ticket is not None)
+    assert cache.aged.keys() <= {ticket for _, ticket in cache._by_worth}
+    assert cache.recent_bytes == sum(each.nbytes for each in cache.recent)
+    assert cache.seconds_per_byte.keys() == cache.stages.keys()
+    assert cache.held_bytes == sum(each.chunk.nbytes for each in held)
+    assert cache.pinned_bytes == sum(each.chunk.nbytes for each in held if each.pins)
     assert cache.reserved_bytes == sum(job.result_bytes for job in jobs)
-    assert cache.working_bytes == sum(call.working_bytes for call in state.calls)
-    assert not any(each.array.flags.writeable for each in held)
+    assert cache.working_bytes == sum(call.working_bytes for call in state.slots.calls)
+    assert cache.landing_bytes == sum(j.result_bytes for j in jobs if j.phase is Phase.RUNNING)
+    arrays = [getattr(each.chunk, "host", each.chunk) for each in held]
+    assert not any(each.flags.writeable for each in arrays if each is not None)
 
 
 def _check_calls(state, jobs):
-    running = Counter(job for call in state.calls for job in call.jobs)
+    running = Counter(job for call in state.slots.calls for job in call.jobs)
     assert running == Counter(job for job in jobs if job.phase is Phase.RUNNING)
-    assert state.busy_slots == Counter(call.stage.slot_key for call in state.calls)
-    assert state.blocked_calls == sum(call.is_blocked for call in state.calls)
-    working = [call for call in state.calls if call.stage.needs_core and not call.is_blocked]
-    assert state.busy_workers == len(working)
-    for call in state.calls:
+    assert state.slots.busy == Counter(call.stage.slot_key for call in state.slots.calls)
+    assert state.slots.blocked_calls == sum(call.is_blocked for call in state.slots.calls)
+    working = [call for call in state.slots.calls if call.stage.needs_core and not call.is_blocked]
+    assert state.slots.busy_workers == len(working)
+    streams = [call.batch.streams for call in state.slots.calls if not call.is_blocked]
+    assert state.slots.busy_streams == sum(streams)
+    for lane in state.jobs.lanes.values():
+        assert lane.ready == sum(job.phase is Phase.READY for job in lane.jobs.values())
+    for call in state.slots.calls:
         assert {job.lane.stage.key for job in call.jobs} == {call.stage.key}
         assert len(call.jobs) <= call.stage.batch
-        assert state.busy_slots[call.stage.slot_key] - state.blocked_calls <= (
-            call.stage.slots or len(state.calls)
+        assert state.slots.busy[call.stage.slot_key] - state.slots.blocked_calls <= (
+            call.stage.slots or len(state.slots.calls)
         )
-    if not state.calls:
+    if not state.slots.calls:
         assert not jobs, "jobs are stuck"
         assert not state.admission.feeding, "claims are stuck"
 
@@ -70,6 +80,9 @@ def _check_job(state, job):
         assert job.claims.keys() <= needed.claims.keys()
     if job.phase is Phase.READY:
         assert any(entry[2] is job and entry[0] == job.priority for entry in job.lane._heap)
+    if job.has_lost_input:
+        assert job.phase is Phase.RUNNING
+        return
     if job.phase is Phase.DEFERRED:
         assert job in state.jobs.deferred
         return

@@ -8,9 +8,11 @@ import re
 import sys
 import threading
 
+from chunkplan._devices.blocks import Array
 from chunkplan._devices.cpu import CPU, is_on_gpu
-from chunkplan._devices.cuda import cuda_device
-from chunkplan._devices.device import Array, Device
+from chunkplan._devices.cuda.device import cuda_device
+from chunkplan._devices.cuda.gpu import Gpu
+from chunkplan._devices.device import Device
 from chunkplan._errors import DeviceError, InputError, describe
 
 _log = logging.getLogger("chunkplan")
@@ -22,31 +24,36 @@ class DeviceChoice:
     Probing a GPU takes seconds, so "auto" does it on a thread, and only `wait` blocks.
     """
 
-    def __init__(self, wanted: str) -> None:
-        self._device: Device = CPU
-        self._settled = threading.Event()
-        self.summary = "looking for a GPU"
+    def __init__(self, wanted: str, budget_bytes: int) -> None:
+        self._budget_bytes, self._settled = budget_bytes, threading.Event()
+        self._summary = "looking for a GPU"
+        self.gpu: Gpu | None = None
+        """It stays set after the device is lost."""
+        self.notices: tuple[str, ...] = ()
+        self._noticed: dict[str, object] = {}
         match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", str(wanted).lower())
         if match is None:
             raise InputError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {wanted!r}")
+        self.is_automatic = match[0] == "auto"
         if match[0] == "cpu":
-            self._settle(CPU, "CPU")
-        elif match[0] != "auto":
+            self._settle("CPU")
+        elif not self.is_automatic:
             self._use_gpu(int(match[1] or 0))
         elif _has_cupy():
             threading.Thread(target=self._prefer_gpu, name="chunkplan-probe", daemon=True).start()
         else:
-            self._settle(CPU, "CPU (CuPy is not installed)")
-
-    @property
-    def is_gpu(self) -> bool:
-        """False until the probe has finished."""
-        return self._device is not CPU
+            self._settle("CPU (CuPy is not installed)")
 
     @property
     def so_far(self) -> Device:
-        """The CPU until the probe has finished."""
-        return self._device
+        """The CPU until the probe has finished, and again once the GPU is lost."""
+        gpu = self.gpu
+        return CPU if gpu is None or gpu.cuda.loss is not None else gpu.cuda
+
+    @property
+    def summary(self) -> str:
+        is_lost = self.gpu is not None and self.gpu.cuda.loss is not None
+        return "CPU (the GPU was lost)" if is_lost else self._summary
 
     @property
     def is_settled(self) -> bool:
@@ -54,27 +61,39 @@ class DeviceChoice:
 
     def wait(self) -> Device:
         self._settled.wait()
-        return self._device
+        return self.so_far
+
+    def notify(self, subject: str, notice: str) -> None:
+        """Tell the user, once for each subject."""
+        mine = object()
+        if self._noticed.setdefault(subject, mine) is mine:
+            self.notices += (notice,)
+            _log.warning("%s", notice)
+
+    def close(self) -> None:
+        if self.gpu is not None:
+            self.gpu.close()
 
     def _prefer_gpu(self) -> None:
         try:
             self._use_gpu(0)
         except DeviceError as error:
-            _log.warning("%s; computing on the CPU", error)
-            self._settle(CPU, f"CPU ({error})")
+            self.notify("probe", f"{error}; computing on the CPU. `chunkplan doctor` says more")
+            self._settle("CPU (CUDA does not work)")
 
     def _use_gpu(self, number: int) -> None:
         if not _has_cupy():
             raise DeviceError("CUDA needs CuPy: install the extra 'cuda12' or 'cuda13'")
         try:
-            device = cuda_device(number)
-            model = device.probe()
-        except Exception as error:
+            gpu = Gpu(cuda_device(number), self._budget_bytes)
+            gpu.probe()
+        except (Exception, SystemExit) as error:
             raise DeviceError(f"CUDA does not work: {describe(error)}") from error
-        self._settle(device, f"{model} ({device.name})")
+        self.gpu = gpu
+        self._settle(f"{gpu.cuda.model} ({gpu.cuda.name})")
 
-    def _settle(self, device: Device, summary: str) -> None:
-        self._device, self.summary = device, summary
+    def _settle(self, summary: str) -> None:
+        self._summary = summary
         _log.info("computing on %s", summary)
         self._settled.set()
 

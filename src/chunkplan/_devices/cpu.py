@@ -2,49 +2,66 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from chunkplan._devices.device import Array, Device, Launch
+from chunkplan._devices.blocks import Array, Borders, Chunk, Gathering, cut_out
+from chunkplan._devices.device import Device, Report, Session
+from chunkplan._grid import Shape
 from chunkplan._kernels import cache
 from chunkplan._kernels.cpu.build import build, hand_written
 from chunkplan._kernels.cpu.render import MOST_LANES, lanes_for, numba_source
-from chunkplan._kernels.layout import COLUMNS, PLANES, Sweep
+from chunkplan._kernels.layout import COLUMNS, PLANES, Sweep, lay_out
 from chunkplan._kernels.program import Program
 from chunkplan._kernels.template import Template
 
 if TYPE_CHECKING:
     from chunkplan._kernels.cpu.machine import Kernel
 
+_Launch: TypeAlias = Callable[[list[Array]], None]
+"""Runs a sweep, given all of a program's buffers."""
+
 
 class Cpu(Device):
     name = "cpu"
     xp = np
-    _interleaves = True
-
-    def session(self) -> AbstractContextManager[object]:
-        return nullcontext()
-
-    def take(self, array: Array) -> Array:
-        return array.get() if is_on_gpu(array) else np.asarray(array)
-
-    def is_ready(self, program: Program) -> bool:
-        return all(cache.ready(each.template.key) for each in program.passes)
 
     def prepare(self, program: Program) -> None:
         hand_written("sweep")
         for each in program.passes:
-            _kernel(each.template)
+            self._kernel(each.template)
 
     def shared_calls(self, template: Template) -> str:
         return "inline, as always on the CPU"
 
-    def _launch_for(self, program: Program, sweep: Sweep) -> Launch:
+    def run(self, program: Program, blocks: Array, borders: Borders | None = None) -> Array:
+        def launches() -> list[tuple[Sweep, _Launch]]:
+            sweeps = lay_out(program, blocks.shape, interleaves=True)
+            return [(sweep, self._launch_for(program, sweep)) for sweep in sweeps]
+
+        buffers: list[Array] = [np.ascontiguousarray(blocks, program.dtypes[0])]
+        for sweep, launch in self._laid_out(program, blocks.shape, launches):
+            for number, shape in zip(sweep.numbers, sweep.shapes, strict=True):
+                dtype, fill = program.dtypes[number + 1], program.passes[number].fill
+                buffers.append(
+                    np.empty(shape, dtype) if fill is None else np.full(shape, fill, dtype)
+                )
+            launch(buffers)
+            for buffer in range(1, len(buffers)):
+                if borders is not None and buffer - 1 in sweep.numbers and buffer in program.padded:
+                    borders.pad(buffers[buffer])
+                if program.last_readers.get(buffer, -1) in sweep.numbers:
+                    buffers[buffer] = None
+        return buffers[-1]
+
+    def _launch_for(self, program: Program, sweep: Sweep) -> _Launch:
         passes = [program.passes[number] for number in sweep.numbers]
         pairs = zip(passes, sweep.frames, strict=True)
-        turns = np.array([(_kernel(p.template).address, address(frame)) for p, frame in pairs])
+        turns = np.array([(self._kernel(p.template).address, address(f)) for p, f in pairs])
         run, planes = hand_written("sweep").run, int(sweep.frames[0][PLANES])
         # A vector that is longer than its row reads past it, and so maybe past the buffer.
         overread = {
@@ -63,9 +80,45 @@ class Cpu(Device):
 
         return launch
 
+    def _kernel(self, template: Template) -> Kernel:
+        return cache.kernel_for(self._key(template), lambda: build(numba_source(template)))
 
-def _kernel(template: Template) -> Kernel:
-    return cache.kernel_for(template.key, lambda: build(numba_source(template)))
+
+CPU = Cpu()
+
+
+class HostSession(Session):
+    device = CPU
+
+    def __init__(self, report: Report) -> None:
+        self.report = report
+
+    def take(self, blocks: Array | Gathering) -> Array:
+        return self.to_host(blocks)
+
+    def to_host(self, blocks: Array | Gathering) -> NDArray[Any]:
+        if not isinstance(blocks, Gathering):
+            return np.asarray(blocks.get() if is_on_gpu(blocks) else blocks)
+        start = time.perf_counter()
+        gathered = blocks.on_host()
+        self.report.input_seconds += time.perf_counter() - start
+        return gathered
+
+    def run(self, program: Program, blocks: Array | Gathering, borders: Borders) -> Array:
+        return CPU.run(program, self.take(blocks), borders)
+
+    def pad(self, blocks: Array, borders: Borders) -> None:
+        borders.pad(blocks)
+
+    def split(
+        self, blocks: Array, shapes: Sequence[Shape], *, is_ours: bool, to_host: bool, stays: bool
+    ) -> Sequence[Chunk]:
+        if is_ours and blocks.shape == (1, *shapes[0]) and _is_all_of_its_base(blocks):
+            return [blocks[0]]
+        start = time.perf_counter()
+        chunks = cut_out(blocks, shapes)
+        self.report.output_seconds += time.perf_counter() - start
+        return chunks
 
 
 def address(array: Array) -> int:
@@ -82,4 +135,6 @@ def is_on_gpu(array: Array) -> bool:
     return type(array).__module__.partition(".")[0] == "cupy"
 
 
-CPU = Cpu()
+def _is_all_of_its_base(array: NDArray[Any]) -> bool:
+    """Whether holding it holds no other memory."""
+    return array.base is None or getattr(array.base, "nbytes", None) == array.nbytes

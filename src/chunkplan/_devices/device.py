@@ -3,42 +3,51 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-import numpy as np
+from numpy.typing import NDArray
 
+from chunkplan._devices.blocks import Array, Borders, Chunk, Gathering
 from chunkplan._grid import Shape
-from chunkplan._kernels.layout import Sweep, lay_out
+from chunkplan._kernels import cache
 from chunkplan._kernels.program import Program
 from chunkplan._kernels.template import Template
 
-Array: TypeAlias = Any
-"""A NumPy array on the CPU, a CuPy array on a GPU."""
-Launch: TypeAlias = Callable[[list[Array]], None]
-"""Runs a sweep, given all of a program's buffers."""
-
+_T = TypeVar("_T")
 _MOST_SHAPES_KEPT = 64
+
+
+class Retry(Exception):
+    """A call failed through no fault of its blocks, and something has changed so that it won't."""
+
+
+@dataclass(slots=True)
+class Report:
+    """What a call says of itself, filled in as it runs."""
+
+    device: str = "cpu"
+    seconds: float = 0.0
+    input_seconds: float = 0.0
+    output_seconds: float = 0.0
+    setup_seconds: float = 0.0
+    """Waiting for a device or a compile, or timing alternatives: no part of the call's cost."""
+    compile_seconds: float = 0.0
+    """What its kernels took to build, on whichever thread. Only their first call reports it."""
 
 
 class Device(ABC):
     name: str
     xp: Any
     """The array module: numpy or cupy."""
-    _interleaves: bool
 
-    @abstractmethod
-    def session(self) -> AbstractContextManager[object]:
-        """Entered around each call, on the thread that runs it."""
-
-    @abstractmethod
-    def take(self, array: Array) -> Array:
-        """The array on this device, copied only if it is elsewhere."""
-
-    @abstractmethod
     def is_ready(self, program: Program) -> bool:
         """Whether running it would compile or load nothing. It never waits."""
+        return all(cache.ready(self._key(each.template)) for each in program.passes)
+
+    def claim_compile_seconds(self, program: Program) -> float:
+        return sum(cache.claim_seconds(self._key(each.template)) for each in program.passes)
 
     @abstractmethod
     def prepare(self, program: Program) -> None:
@@ -49,39 +58,49 @@ class Device(ABC):
         """How a template's shareable helpers are emitted here. It never waits."""
 
     @abstractmethod
-    def _launch_for(self, program: Program, sweep: Sweep) -> Launch: ...
+    def run(self, program: Program, blocks: Array) -> Array:
+        """The result for a batch of blocks that lie inside the volume, less the halo."""
 
-    def run(
-        self, program: Program, blocks: Array, pad: Callable[[Array, Shape], None] | None = None
-    ) -> Array:
-        """The result for a batch of blocks, less the halo.
+    def _key(self, template: Template) -> Hashable:
+        return self.name, template.key
 
-        `pad` is given each buffer whose borders matter, and its margin.
-        """
-        buffers = [self.xp.ascontiguousarray(blocks, program.dtypes[0])]
-        for sweep, launch in self._launches(program, blocks.shape):
-            for number, shape in zip(sweep.numbers, sweep.shapes, strict=True):
-                buffers.append(self._target(program, number, shape))
-            launch(buffers)
-            for buffer in range(1, len(buffers)):
-                if pad is not None and buffer - 1 in sweep.numbers and buffer in program.padded:
-                    pad(buffers[buffer], program.margins[buffer])
-                if program.last_readers.get(buffer, -1) in sweep.numbers:
-                    buffers[buffer] = None
-        return buffers[-1]
-
-    def _target(self, program: Program, number: int, shape: Shape) -> Array:
-        root = program.passes[number].template.root
-        if root.op != "accumulate":
-            return self.xp.empty(shape, root.dtype)
-        return self.xp.full(shape, 0 if root.detail == "add" else np.iinfo(np.int64).min, np.int64)
-
-    def _launches(self, program: Program, given: Shape) -> list[tuple[Sweep, Launch]]:
-        launches: list[tuple[Sweep, Launch]] | None = program.launches.get((self, given))
-        if launches is None:
-            sweeps = lay_out(program, given, interleaves=self._interleaves)
-            launches = [(sweep, self._launch_for(program, sweep)) for sweep in sweeps]
+    def _laid_out(self, program: Program, given: Shape, work_out: Callable[[], _T]) -> _T:
+        """What this device has to work out once for each shape of batch."""
+        known: _T | None = program.launches.get((self, given))
+        if known is None:
             if len(program.launches) >= _MOST_SHAPES_KEPT:
                 program.launches.clear()
-            program.launches[self, given] = launches
-        return launches
+            known = program.launches[self, given] = work_out()
+        return known
+
+
+class Session(ABC):
+    """One call's use of a device, on the thread that runs the call."""
+
+    device: Device
+    report: Report
+
+    @abstractmethod
+    def take(self, blocks: Array | Gathering) -> Array:
+        """The blocks on this device, copied only if they are elsewhere."""
+
+    @abstractmethod
+    def to_host(self, blocks: Array | Gathering) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def run(self, program: Program, blocks: Array | Gathering, borders: Borders) -> Array:
+        """The result for the boxes of `borders`, from blocks that have the halo."""
+
+    @abstractmethod
+    def pad(self, blocks: Array, borders: Borders) -> None:
+        """Overwrite the part of each contiguous block that is outside the volume."""
+
+    @abstractmethod
+    def split(
+        self, blocks: Array, shapes: Sequence[Shape], *, is_ours: bool, to_host: bool, stays: bool
+    ) -> Sequence[Chunk]:
+        """The first blocks, cropped to `shapes`, as chunks.
+
+        `is_ours` says that no op may still own `blocks`. `stays` says that the next stage will
+        want them on this device, and `to_host` that something will want them on the host.
+        """

@@ -6,12 +6,10 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from chunkplan._devices import Array, Device
-from chunkplan._graph.blocks import pad_all
+from chunkplan._devices import Array, Borders, Gathering, Session, gpus_have
 from chunkplan._graph.kernel_op import KernelOp, Site, stored_as
 from chunkplan._graph.step import Step, check_halo
 from chunkplan._grid import ArrayInfo, Box, Shape
-from chunkplan._grid.box import grow
 from chunkplan._kernels.algebra import cast
 from chunkplan._kernels.image import Image, combined
 from chunkplan._kernels.program import Program, images_behind
@@ -35,15 +33,13 @@ class Link:
 
 
 class Chain(Step):
-    can_use_gpu = True
-
     def __init__(
         self, ops: Sequence[KernelOp], site: Site, finest_result: ArrayInfo | None, *, fuses: bool
     ) -> None:
         """`finest_result` is the stage's result at level 0; None if this is level 0."""
         changing = next((op for op in ops if op._changes_grid), ops[0])
         self.regrid, self._padding = changing._regrid(site), site.padding
-        self.fuses = fuses
+        self.fuses, takes = fuses, site.info.dtype
         self.links: list[Link] = []
         self._peaks: dict[Shape, int] = {}
         source = image = Image(stored_as(site.info.dtype))
@@ -62,6 +58,7 @@ class Chain(Step):
             finest = (finest_result or info) if op._changes_grid else site.finest
             image, site = link.gives, Site(info, finest, site.padding)
         self.gives = site.info
+        self.can_use_gpu = gpus_have(takes) and gpus_have(self.gives.dtype)
         kept_apart = () if fuses else {link.gives for link in self.links}
         self.program = Program(source, image, self.regrid.factors, kept_apart)
         self.halo = self.program.halo
@@ -73,14 +70,12 @@ class Chain(Step):
             self._peaks[result] = self.program.peak_bytes(result)
         return self._peaks[result]
 
-    def run(self, blocks: Array, boxes: Sequence[Box], device: Device) -> Array:
-        def pad(buffer: Array, margin: Shape) -> None:
-            pad_all(buffer, [grow(box, margin) for box in boxes], self.gives.shape, self._padding)
-
+    def run(self, blocks: Array | Gathering, boxes: Sequence[Box], session: Session) -> Array:
         if self.regrid.dropped is not None:
             axis = self.regrid.dropped[0] + 1
             blocks = blocks.reshape(blocks.shape[:axis] + blocks.shape[axis + 1 :])
-        return device.run(self.program, blocks, pad).astype(self.gives.dtype, copy=False)
+        borders = Borders(boxes, self.gives.shape, self._padding)
+        return session.run(self.program, blocks, borders).astype(self.gives.dtype, copy=False)
 
 
 def _changes_nothing(link: Link, source: Image) -> bool:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from numbers import Real
 
 import numpy as np
 
+from chunkplan._devices import Padding
 from chunkplan._digest import digest
 from chunkplan._errors import InputError
-from chunkplan._graph.blocks import Padding
 from chunkplan._graph.kernel_op import KernelOp, is_compiled
 from chunkplan._graph.keys import identity, op_key
 from chunkplan._graph.op import Op
@@ -26,8 +27,8 @@ class OpGroup:
         # By class: an edit must not start a second call on a model that allows one.
         self.slot_key = f"{identity(type(last))} {last.name}"
         self.block = last.block
-        self.buckets = tuple(last.buckets)
-        self.batch = _batch_limit(last)
+        self.buckets = tuple(sorted(map(int, last.buckets)))
+        self.batch = batch_limit(last)
         self.slots = last.slots or (1 if self.batch else None)
         self.cost = last.cost if len(ops) == 1 else None
         self.needs_full_blocks = self.batch is not None or last.block is not None
@@ -59,7 +60,7 @@ def _needs_new_stage(op: Op, first: Op) -> bool:
     return isinstance(first, KernelOp) and first._pools and not is_pointwise
 
 
-def _batch_limit(op: Op) -> int | None:
+def batch_limit(op: Op) -> int | None:
     if not op.buckets:
         return op.batch
     return max((size for size in op.buckets if size <= (op.batch or size)), default=op.batch)
@@ -80,11 +81,15 @@ def _check_settings(op: object) -> None:
             raise InputError(f"{op.name}'s {setting} must be at least 1 and whole, not {count!r}")
     if op.device not in ("cpu", "any"):
         raise InputError(f"{op.name}'s device must be 'cpu' or 'any', not {op.device!r}")
-    if op.cost is not None and not _is_pair_of_numbers(op.cost):
-        raise InputError(f"{op.name}'s cost must be (overhead, per_block), not {op.cost!r}")
+    if op.cost is not None and not _is_pair_of_seconds(op.cost):
+        raise InputError(
+            f"{op.name}'s cost must be (overhead, per_block) in seconds, not {op.cost!r}"
+        )
     if op.overlap is not Op.overlap and np.any(op.overlap):
         raise InputError(f"{op.name} sets overlap, and blending blocks is not supported")
 
 
-def _is_pair_of_numbers(pair: object) -> bool:
-    return isinstance(pair, tuple | list) and [isinstance(x, Real) for x in pair] == [True, True]
+def _is_pair_of_seconds(pair: object) -> bool:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        return False
+    return all(isinstance(each, Real) and 0 <= float(each) < math.inf for each in pair)

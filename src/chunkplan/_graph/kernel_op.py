@@ -7,9 +7,8 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from chunkplan._devices import Array, device_of
+from chunkplan._devices import Array, Padding, device_of
 from chunkplan._errors import InputError
-from chunkplan._graph.blocks import Padding
 from chunkplan._graph.op import Op
 from chunkplan._graph.regrid import Regrid
 from chunkplan._grid import ArrayInfo, Shape

@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from chunkplan._devices import Padding
 from chunkplan._errors import InputError
 from chunkplan._graph import tiling
-from chunkplan._graph.blocks import Padding
 from chunkplan._graph.chain import Chain
 from chunkplan._graph.group import OpGroup, cut
 from chunkplan._graph.kernel_op import KernelOp, Site, is_compiled

@@ -8,9 +8,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from chunkplan._devices import device_of
+from chunkplan._devices import Padding, device_of
 from chunkplan._errors import InputError
-from chunkplan._graph.blocks import Padding
 from chunkplan._grid import ArrayInfo, Box
 
 

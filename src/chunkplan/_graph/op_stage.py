@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import math
+import time
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property, partial
+from numbers import Integral
 
-import numpy as np
-from numpy.typing import NDArray
-
-from chunkplan._devices import CPU, Array, device_of
+from chunkplan._devices import (
+    CPU,
+    STREAMS,
+    Array,
+    Borders,
+    Chunk,
+    Device,
+    Gathering,
+    HostSession,
+    Session,
+)
 from chunkplan._digest import digest
-from chunkplan._graph.blocks import gather, pad_all
 from chunkplan._graph.chain import Chain
 from chunkplan._graph.group import OpGroup
-from chunkplan._graph.stage import Lookup, Resources, Stage
+from chunkplan._graph.stage import Batch, Resources, Stage
 from chunkplan._graph.step import Step, block_work_bytes, most_input_chunks, total_halo
 from chunkplan._grid import Box, ChunkGrid, Index, Shape
 from chunkplan._grid.box import grow, intersect, whole
 
-# Built-in ops batch until a call works on about this much memory. On the CPU that hides
-# Python's share and stays in cache; on a GPU it hides the launches and copies.
-_CPU_CALL_BYTES = 2 * 2**20
-_GPU_CALL_BYTES = 256 * 2**20
-_MOST_BUILT_IN_BLOCKS = 128
+# The working memory of a built-in op's call until its cost is known, and on the CPU at most.
+_FIRST_CPU_CALL_BYTES = 2 * 2**20
+_FIRST_GPU_CALL_BYTES = 64 * 2**20
+_MOST_CPU_CALL_BYTES = 64 * 2**20
+# With few sizes, a GPU can reuse its allocations and replay its graphs.
+_GPU_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 
 
 class OpStage(Stage):
@@ -34,26 +44,70 @@ class OpStage(Stage):
         chunks: Shape,
         resources: Resources,
     ) -> None:
-        self._group, self._steps, self._choice = group, tuple(steps), resources.device
+        self._group, self._steps = group, tuple(steps)
         self._halo, self._regrid = total_halo(steps), steps[0].regrid
-        self._unprepared = [step.program for step in steps if isinstance(step, Chain)]
-        self._is_built_in = len(self._unprepared) == len(steps)
-        self._can_use_gpu = any(step.can_use_gpu for step in steps)
+        self._chains = [step for step in steps if isinstance(step, Chain)]
+        self._is_built_in = len(self._chains) == len(steps)
+        self._was_offered = not self._chains
+        self.chooses_batch = self._is_built_in and group.batch is None
         self.name, self.lineage, self.cost = group.name, group.lineage, group.cost
         self.slots, self.slot_key = group.slots, group.slot_key
         self.level, self.inputs = upstream.level, (upstream,)
         self.grid = ChunkGrid(steps[-1].gives.shape, chunks)
         self.axes, self.dtype = steps[-1].gives.axes, steps[-1].gives.dtype
         self.work_bytes = block_work_bytes(steps, chunks)
+        self.halo_voxels = grow(whole(chunks), self._halo).size - math.prod(chunks)
         self.most_inputs = most_input_chunks(steps, chunks, upstream.grid)
         self.key = digest(upstream.key, group.lineage, self.level, chunks)
+        can_use_gpu = any(step.can_use_gpu for step in steps)
+        self._placement = resources.placements.of(self.key, self.name, can_use_gpu=can_use_gpu)
+
+    @property
+    def device(self) -> Device:
+        return self._placement.device
 
     @property
     def batch(self) -> int:
-        if self._group.batch is not None or not self._is_built_in:
-            return self._group.batch or 1
-        call_bytes = _GPU_CALL_BYTES if self._choice.is_gpu else _CPU_CALL_BYTES
-        return max(1, min(call_bytes // self.work_bytes, _MOST_BUILT_IN_BLOCKS))
+        most = self._group.batch or 1
+        if self.chooses_batch and self.device is CPU:
+            most = max(1, min(_MOST_CPU_CALL_BYTES // self.work_bytes, _GPU_BUCKETS[-1]))
+        elif self.chooses_batch:
+            most = min(self._placement.most_at(self.work_bytes), _GPU_BUCKETS[-1])
+        return min(most, self._placement.most_blocks or most)
+
+    @property
+    def first_batch(self) -> int:
+        call_bytes = _FIRST_CPU_CALL_BYTES if self.device is CPU else _FIRST_GPU_CALL_BYTES
+        return max(1, call_bytes // self.work_bytes)
+
+    @property
+    def buckets(self) -> Shape:
+        return (
+            _GPU_BUCKETS if self.chooses_batch and self.device is not CPU else self._group.buckets
+        )
+
+    @property
+    def streams(self) -> int:
+        if self.device is CPU:
+            return 0
+        # A stage with a step on the CPU must be able to use every core.
+        return STREAMS if self._placement.runs_alone else all(s.can_use_gpu for s in self._steps)
+
+    @property
+    def gathers_on_gpu(self) -> bool:
+        return self._steps[0].can_use_gpu and self.device is not CPU
+
+    @cached_property
+    def cost_key(self) -> Hashable:
+        if not self._is_built_in:
+            return self.lineage, self.grid.chunks
+        # An edit keeps what has been measured, unless it may change how often a loop turns.
+        code = tuple(
+            (each.template.key, *(value for value in each.values if isinstance(value, Integral)))
+            for chain in self._chains
+            for each in chain.program.passes
+        )
+        return code, self._halo, self._regrid.factors, self.grid.chunks, self.inputs[0].grid.chunks
 
     def reads(self, chunk: Index) -> tuple[Box, ...]:
         start, stop = [], []
@@ -69,65 +123,66 @@ class OpStage(Stage):
         return (box,)
 
     def preparation(self) -> Callable[[], None] | None:
-        programs, self._unprepared = self._unprepared, []
-        if not programs or (
-            self._choice.is_settled and all(map(self._choice.so_far.is_ready, programs))
-        ):
+        was_offered, self._was_offered = self._was_offered, True
+        if was_offered or (self._placement.is_settled and self._is_ready(self.device)):
             return None
+        return lambda: self._prepare(self._placement.wait())
 
-        def prepare() -> None:
-            for program in programs:
-                self._choice.wait().prepare(program)
+    def run(self, batch: Batch) -> Sequence[Chunk]:
+        def work(session: Session) -> Sequence[Chunk]:
+            start = time.perf_counter()
+            if not self._is_ready(session.device):
+                self._prepare(session.device)
+            batch.report.setup_seconds += time.perf_counter() - start
+            for chain in self._chains:
+                device = session.device if chain.can_use_gpu else CPU
+                batch.report.compile_seconds += device.claim_compile_seconds(chain.program)
+            return self._chunks(batch, session)
 
-        return prepare
+        halved = batch.size // 2 if batch.size > min(self.buckets, default=1) else None
+        return self._placement.run(work, batch.report, halved, is_alone=batch.streams == STREAMS)
 
-    def run(self, chunks: Sequence[Index], lookup: Lookup) -> list[NDArray[Any]]:
-        kept = [self.grid.box(chunk) for chunk in chunks]
+    def _is_ready(self, device: Device) -> bool:
+        return all((device if c.can_use_gpu else CPU).is_ready(c.program) for c in self._chains)
+
+    def _prepare(self, device: Device) -> None:
+        for chain in self._chains:
+            (device if chain.can_use_gpu else CPU).prepare(chain.program)
+
+    def _chunks(self, batch: Batch, session: Session) -> Sequence[Chunk]:
+        kept = [self.grid.box(chunk) for chunk in batch.chunks]
         # A chunk at the volume's edge is padded to full size so that it batches with the rest.
-        is_padded = len(chunks) > 1 or self._group.needs_full_blocks
-        boxes = list(map(self.grid.cell, chunks)) if is_padded else list(kept)
-        boxes += boxes[-1:] * (self._bucket(len(boxes)) - len(boxes))
-        blocks = self._compute(boxes, lookup)
-        if boxes == kept[:1] and isinstance(self._steps[-1], Chain) and _is_all_of_its_base(blocks):
-            return [blocks[0]]
-        return [blocks[i][whole(box.shape).slices].copy() for i, box in enumerate(kept)]
+        is_padded = batch.size > 1 or self._group.needs_full_blocks
+        boxes = list(map(self.grid.cell, batch.chunks)) if is_padded else list(kept)
+        boxes += boxes[-1:] * (batch.size - len(boxes))
+        blocks, where = self._compute(boxes, batch, session)
+        shapes, is_ours = [box.shape for box in kept], isinstance(self._steps[-1], Chain)
+        return where.split(
+            blocks, shapes, is_ours=is_ours, to_host=batch.to_host, stays=batch.stays
+        )
 
-    def call_bytes(self, blocks: int) -> int:
-        return self._bucket(blocks) * self.work_bytes
-
-    def _bucket(self, blocks: int) -> int:
-        return min((size for size in self._group.buckets if size >= blocks), default=blocks)
-
-    def _compute(self, boxes: Sequence[Box], lookup: Lookup) -> NDArray[Any]:
-        """The result for boxes of one shape."""
-        device = self._choice.wait() if self._can_use_gpu else CPU
+    def _compute(
+        self, boxes: Sequence[Box], batch: Batch, session: Session
+    ) -> tuple[Array, Session]:
+        """The result for boxes of one shape, and where it is."""
+        (upstream,), padding = self.inputs, self._group.padding
         boxes = [grow(box, self._halo) for box in boxes]
-        blocks: Array = self._gather(list(map(self._regrid.source_box, boxes)), lookup)
-        with device.session():
-            for step in self._steps:
-                where = device if step.can_use_gpu else CPU
-                boxes = [grow(box, tuple(-halo for halo in step.halo)) for box in boxes]
-                blocks = where.take(blocks)
-                blocks = step.run(blocks, boxes, where)
-                if step is self._steps[-1]:
-                    break
-                if not isinstance(step, Chain):
-                    # The op may still own what it returned, and the next one may write to it.
-                    blocks = device_of(blocks).xp.array(blocks, order="C")
-                # Each op sees the borders of its own input, as it would on the whole array.
-                pad_all(blocks, boxes, self.grid.shape, self._group.padding)
-            result: NDArray[Any] = CPU.take(blocks)
-        return result
-
-    def _gather(self, boxes: Sequence[Box], lookup: Lookup) -> NDArray[Any]:
-        (upstream,) = self.inputs
-        blocks = np.empty((len(boxes), *boxes[0].shape), upstream.dtype)
-        for i, box in enumerate(boxes):
-            gather(blocks[i], box, upstream, lookup)
-        pad_all(blocks, boxes, upstream.grid.shape, self._group.padding)
-        return blocks
-
-
-def _is_all_of_its_base(array: NDArray[Any]) -> bool:
-    """Whether holding it holds no other memory."""
-    return array.base is None or getattr(array.base, "nbytes", None) == array.nbytes
+        read = list(map(self._regrid.source_box, boxes))
+        chunk, shape = partial(batch.lookup, upstream.key), (len(read), *read[0].shape)
+        blocks: Array = Gathering(read, upstream.grid, chunk, padding, shape, upstream.dtype)
+        where = session
+        for step in self._steps:
+            boxes = [grow(box, tuple(-halo for halo in step.halo)) for box in boxes]
+            if step.can_use_gpu or session.device is CPU:
+                where = session
+            else:
+                where, blocks = HostSession(batch.report), session.to_host(blocks)
+            blocks = step.run(blocks, boxes, where)
+            if step is self._steps[-1]:
+                break
+            if not isinstance(step, Chain):
+                # The op may still own what it returned, and the next one may write to it.
+                blocks = where.device.xp.array(blocks, order="C")
+            # Each op sees the borders of its own input, as it would on the whole array.
+            where.pad(blocks, Borders(boxes, self.grid.shape, padding))
+        return blocks, where

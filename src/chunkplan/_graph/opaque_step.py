@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from chunkplan._devices import Array, Device
+from chunkplan._devices import Array, Gathering, Session, gpus_have
 from chunkplan._errors import Cancelled, ChunkError, ChunkplanError, InputError, describe
 from chunkplan._graph.kernel_op import Site
 from chunkplan._graph.op import Op
@@ -38,20 +38,21 @@ class OpaqueStep(Step):
                 f"{op.name}'s output_info changes the shape or axes, which is not supported"
             )
         self._takes, self.gives = info.dtype, replace(gives, chunks=info.chunks)
-        self.regrid, self.can_use_gpu = Regrid((1,) * len(info.shape)), op.device == "any"
+        self.regrid = Regrid((1,) * len(info.shape))
+        self.can_use_gpu = op.device == "any" and gpus_have(info.dtype) and gpus_have(gives.dtype)
 
     def work_bytes(self, result: Shape) -> int:
         """Room for the block, its result and one temporary."""
         voxels = grow(whole(result), self.halo).size
         return voxels * (self._takes.itemsize + 2 * self.gives.dtype.itemsize)
 
-    def run(self, blocks: Array, boxes: Sequence[Box], device: Device) -> Array:
-        boxes = [grow(box, self.halo) for box in boxes]
+    def run(self, blocks: Array | Gathering, boxes: Sequence[Box], session: Session) -> Array:
+        blocks, boxes = session.take(blocks), [grow(box, self.halo) for box in boxes]
         try:
             result = self.op.apply_batch(blocks, boxes)
             if isinstance(result, list | tuple):
-                result = device.xp.stack([device.take(each) for each in result])
-            result = device.take(result)
+                result = session.device.xp.stack([session.take(each) for each in result])
+            result = session.take(result)
         except Cancelled:
             raise
         except Exception as error:

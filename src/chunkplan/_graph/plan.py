@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Set
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import Box, ChunkSet, Index, Shape
@@ -24,6 +25,10 @@ class StagePlan:
         `asked` is split between `held` and `compute`.
     running, failed : set
         Subsets of `compute`. Reading a failed chunk again retries it.
+    compute_bytes : int
+        The size of the chunks in `compute`.
+    seconds : float or None
+        How long they would keep the stage busy; None until it has been measured.
     """
 
     name: str
@@ -33,6 +38,8 @@ class StagePlan:
     compute: ChunkSet
     running: ChunkSet
     failed: ChunkSet
+    compute_bytes: int
+    seconds: float | None
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,11 @@ class Plan:
         Why the walk could not go further, else None.
     seconds : float or None
         An estimate, or None until each stage with work to do has been measured.
+    read_bytes : int
+        What would be read from the source, once decoded.
+    hold_bytes : int
+        The size of all the chunks that are asked for, held already or not. If that is over the
+        budget, the read streams.
     """
 
     level: int
@@ -55,6 +67,15 @@ class Plan:
     stages: tuple[StagePlan, ...]
     stops: str | None
     seconds: float | None
+    read_bytes: int
+    hold_bytes: int
+
+
+class Forecast(NamedTuple):
+    seconds: float
+    """As its calls were measured: beside those of other stages, and slowed by them."""
+    own_share: float
+    """Of all the calls that were running then, the share that was this stage's."""
 
 
 class Progress(Protocol):
@@ -63,7 +84,7 @@ class Progress(Protocol):
     def held(self, stage: Stage) -> Set[Index]: ...
     def running(self, stage: Stage) -> Set[Index]: ...
     def failed(self, stage: Stage) -> Set[Index]: ...
-    def seconds_for(self, stage: Stage, chunks: int) -> float | None: ...
+    def forecast(self, stage: Stage, chunks: int, waits: bool) -> Forecast | None: ...
 
 
 def needs(stage: Stage, first: Index, last: Index) -> list[tuple[Stage, Box]]:
@@ -78,9 +99,23 @@ def needs(stage: Stage, first: Index, last: Index) -> list[tuple[Stage, Box]]:
 
 
 def plan_read(output: Stage, box: Box, progress: Progress) -> Plan:
-    spans: dict[str, list[Box]] = defaultdict(list, {output.key: [output.covering(box)]})
     stages: list[StagePlan] = []
-    seconds: float | None = 0.0
+    forecasts: list[Forecast | None] = []
+    read_bytes = hold_bytes = 0
+    for stage, plan in reversed(_walk(output, box, progress)):
+        if plan.compute:
+            waits = any(before.compute for before in stages)
+            forecasts.append(forecast := progress.forecast(stage, len(plan.compute), waits))
+            plan = replace(plan, seconds=None if forecast is None else forecast.seconds)
+        stages.append(plan)
+        hold_bytes += _bytes(stage, plan.asked)
+        read_bytes += 0 if stage.inputs else plan.compute_bytes * stage.stored_per_voxel
+    return Plan(output.level, box, tuple(stages), None, _total(forecasts), read_bytes, hold_bytes)
+
+
+def _walk(output: Stage, box: Box, progress: Progress) -> list[tuple[Stage, StagePlan]]:
+    spans: dict[str, list[Box]] = defaultdict(list, {output.key: [output.covering(box)]})
+    found = []
     for stage in reversed(output.upstream):
         if stage.key not in spans:
             continue
@@ -89,12 +124,23 @@ def plan_read(output: Stage, box: Box, progress: Progress) -> Plan:
         compute = asked.without(held)
         running = compute.among(progress.running(stage))
         failed = compute.among(progress.failed(stage))
-        stages.append(
-            StagePlan(stage.name, stage.grid.chunks, asked, held, compute, running, failed)
-        )
+        sets = (asked, held, compute, running, failed)
+        plan = StagePlan(stage.name, stage.grid.chunks, *sets, _bytes(stage, compute), 0.0)
+        found.append((stage, plan))
         for span in compute.spans():
             for each, needed in needs(stage, span.start, tuple(i - 1 for i in span.stop)):
                 spans[each.key].append(needed)
-        more = progress.seconds_for(stage, len(compute)) if compute else 0.0
-        seconds = None if seconds is None or more is None else seconds + more
-    return Plan(output.level, box, tuple(reversed(stages)), None, seconds)
+    return found
+
+
+def _bytes(stage: Stage, chunks: ChunkSet) -> int:
+    return sum(stage.grid.span_box(span).size for span in chunks.spans()) * stage.dtype.itemsize
+
+
+def _total(forecasts: list[Forecast | None]) -> float | None:
+    """Stages that ran side by side share the clock, but none ends sooner than it would alone."""
+    known = [each for each in forecasts if each is not None]
+    if len(known) < len(forecasts):
+        return None
+    shared = math.fsum(each.seconds * each.own_share for each in known)
+    return max([shared, *(each.seconds for each in known)])

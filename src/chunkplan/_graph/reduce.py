@@ -7,15 +7,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from numpy.typing import NDArray
-
+from chunkplan._devices import Chunk, Session
 from chunkplan._digest import digest
 from chunkplan._graph.chain import Chain
 from chunkplan._graph.group import OpGroup
 from chunkplan._graph.kernel_op import KernelOp, Site
 from chunkplan._graph.node import Node, OpNode, Settings
 from chunkplan._graph.op_stage import OpStage
-from chunkplan._graph.stage import Lookup, Resources, Stage
+from chunkplan._graph.stage import Batch, Resources, Stage
 from chunkplan._graph.step import Step
 from chunkplan._grid import Box, Index, Shape
 from chunkplan._grid.box import intersect
@@ -68,15 +67,18 @@ class ReduceStage(OpStage):
     def chunk_bytes(self, chunk: Index) -> int:
         return self.full_chunk_bytes
 
-    def run(self, chunks: Sequence[Index], lookup: Lookup) -> list[NDArray[Any]]:
+    @property
+    def buckets(self) -> Shape:
+        return ()
+
+    def _chunks(self, batch: Batch, session: Session) -> Sequence[Chunk]:
         # Padding would be counted, so only parts of one shape go together.
         alike: dict[Shape, dict[Index, Box]] = defaultdict(dict)
-        for chunk in chunks:
+        for chunk in batch.chunks:
             part = intersect(self.grid.box(chunk), self._box)
             alike[part.shape][chunk] = part
-        partials = {
-            chunk: bins.copy()
-            for parts in alike.values()
-            for chunk, bins in zip(parts, self._compute(list(parts.values()), lookup), strict=True)
-        }
-        return [partials[chunk] for chunk in chunks]
+        partials: dict[Index, Chunk] = {}
+        for parts in alike.values():
+            bins = session.to_host(self._compute(list(parts.values()), batch, session)[0])
+            partials.update(zip(parts, (each.copy() for each in bins), strict=True))
+        return [partials[chunk] for chunk in batch.chunks]

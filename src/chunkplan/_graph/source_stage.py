@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +15,7 @@ from chunkplan._errors import Cancelled, ChunkError, describe
 from chunkplan._graph.cancel import cancelled
 from chunkplan._graph.levels import Level
 from chunkplan._graph.source import Source
-from chunkplan._graph.stage import Lookup, Stage
+from chunkplan._graph.stage import Batch, Stage
 from chunkplan._grid import Box, ChunkGrid, Index, Shape
 from chunkplan._grid.box import slices_within, whole
 
@@ -34,6 +36,10 @@ class SourceStage(Stage):
         self.slots = source._slots
         self.needs_core = source._slots is None
         self._reads_in_parts = source._is_chunked and max(level.steps) > 1
+        if self._reads_in_parts:
+            self.stored_per_voxel = math.prod(
+                map(min, level.steps, source.info(level.stored).chunks)
+            )
 
     @property
     def batch(self) -> int:
@@ -44,11 +50,14 @@ class SourceStage(Stage):
     def reads(self, chunk: Index) -> tuple[Box, ...]:
         return ()
 
-    def run(self, chunks: Sequence[Index], lookup: Lookup) -> list[NDArray[Any]]:
-        boxes = [self.grid.box(chunk) for chunk in chunks]
-        if self._reads_in_parts:
-            return [self._read_in_parts(box) for box in boxes]
-        return self._read(boxes)
+    def run(self, batch: Batch) -> list[NDArray[Any]]:
+        boxes, start = [self.grid.box(chunk) for chunk in batch.chunks], time.perf_counter()
+        try:
+            if self._reads_in_parts:
+                return [self._read_in_parts(box) for box in boxes]
+            return self._read(boxes)
+        finally:
+            batch.report.input_seconds = time.perf_counter() - start
 
     def _read(self, boxes: Sequence[Box]) -> list[NDArray[Any]]:
         regions = [

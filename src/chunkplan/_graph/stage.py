@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from chunkplan._devices import DeviceChoice
-from chunkplan._grid import Box, ChunkGrid, Index
+from chunkplan._devices import CPU, Chunk, Device, DeviceChoice, Placements, Report
+from chunkplan._grid import Box, ChunkGrid, Index, Shape
 
-Lookup: TypeAlias = Callable[[str, Index], NDArray[Any]]
+Lookup: TypeAlias = Callable[[str, Index], Chunk]
 """Gives a held chunk, by its stage's key and its index."""
 
 
@@ -25,6 +24,24 @@ class Resources:
 
     budget_bytes: int
     device: DeviceChoice
+    placements: Placements
+
+
+@dataclass(slots=True)
+class Batch:
+    """What one call is to compute."""
+
+    chunks: Sequence[Index]
+    size: int
+    """With the padding that fills its bucket."""
+    lookup: Lookup
+    streams: int = 0
+    """How many of the GPU's it was given."""
+    stays: bool = False
+    """Whether a stage on the GPU will read the results."""
+    to_host: bool = True
+    """Whether anything else will."""
+    report: Report = field(default_factory=Report)
 
 
 class Stage(ABC):
@@ -49,12 +66,48 @@ class Stage(ABC):
     """What a call needs per block besides its inputs and its result."""
     most_inputs: int = 0
     """The most chunks of any one input that a chunk reads."""
+    halo_voxels: int = 0
+    """Of one block."""
     cost: tuple[float, float] | None = None
+    """As its op declares it."""
+    chooses_batch: bool = False
+    """Whether its batch size is left to the cost model, and `batch` is only a limit."""
+    stored_per_voxel: int = 1
+    """How many voxels of storage are read for each of its own, if it has no inputs."""
 
     @property
     @abstractmethod
     def batch(self) -> int:
         """The most blocks per call. Any of the stage's chunks can share a call."""
+
+    @property
+    def first_batch(self) -> int:
+        """If it chooses its batch size, the size until its cost is known."""
+        return self.batch
+
+    @property
+    def buckets(self) -> Shape:
+        """The only sizes that a call may have, in order. With none, it may have any."""
+        return ()
+
+    @property
+    def device(self) -> Device:
+        """Where its next call would run. It never waits."""
+        return CPU
+
+    @property
+    def streams(self) -> int:
+        """How many of the GPU's streams a call takes up."""
+        return 0
+
+    @property
+    def gathers_on_gpu(self) -> bool:
+        return False
+
+    @property
+    def cost_key(self) -> Hashable:
+        """Equal for stages whose calls cost the same on any one device."""
+        return self.key
 
     def covering(self, box: Box) -> Box:
         """The span of the chunks that a read of `box` takes."""
@@ -65,16 +118,19 @@ class Stage(ABC):
         """The box of each input that computing `chunk` reads."""
 
     @abstractmethod
-    def run(self, chunks: Sequence[Index], lookup: Lookup) -> list[NDArray[Any]]:
-        """Compute `chunks`, each into an array of its own."""
+    def run(self, batch: Batch) -> Sequence[Chunk]:
+        """Compute the chunks, each into an array of its own."""
 
     def preparation(self) -> Callable[[], None] | None:
         """Work, such as compiling, that can be done while inputs load. It is given only once."""
         return None
 
+    def bucket_for(self, blocks: int) -> int:
+        return next((size for size in self.buckets if size >= blocks), blocks)
+
     def call_bytes(self, blocks: int) -> int:
         """The working memory of a call."""
-        return blocks * self.work_bytes
+        return self.bucket_for(blocks) * self.work_bytes
 
     def chunk_bytes(self, chunk: Index) -> int:
         size = self.dtype.itemsize
@@ -93,8 +149,9 @@ class Stage(ABC):
         return (*found.values(), self)
 
     @cached_property
-    def most_work_bytes(self) -> int:
-        return max(stage.work_bytes for stage in self.upstream)
+    def least_call_bytes(self) -> int:
+        """What the smallest call of any stage up to this one may need."""
+        return max(stage.call_bytes(1) for stage in self.upstream)
 
     @cached_property
     def most_ancestry_bytes(self) -> int:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from chunkplan._devices import Array, Device
+from chunkplan._devices import Array, Gathering, Session
 from chunkplan._errors import InputError
 from chunkplan._graph.regrid import Regrid
 from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Shape
@@ -28,7 +27,7 @@ class Step(ABC):
         """The memory that one block needs, its input included."""
 
     @abstractmethod
-    def run(self, blocks: Array, boxes: Sequence[Box], device: Device) -> Array:
+    def run(self, blocks: Array | Gathering, boxes: Sequence[Box], session: Session) -> Array:
         """The result for each of `boxes`. `blocks` have the halo, and are padded."""
 
 
@@ -50,8 +49,5 @@ def block_work_bytes(steps: Sequence[Step], chunks: Shape) -> int:
 
 def most_input_chunks(steps: Sequence[Step], chunks: Shape, grid: ChunkGrid) -> int:
     """How many chunks of the input's `grid` one block can touch, wherever it lies."""
-    extent = steps[0].regrid.source_shape(grow(whole(chunks), total_halo(steps)).shape)
-    return math.prod(
-        min((side + chunk - 2) // chunk + 1, -(-length // chunk))
-        for side, chunk, length in zip(extent, grid.chunks, grid.shape, strict=True)
-    )
+    block = grow(whole(chunks), total_halo(steps))
+    return grid.most_touched(steps[0].regrid.source_shape(block.shape))

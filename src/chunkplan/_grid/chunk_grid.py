@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -41,6 +42,13 @@ class ChunkGrid:
         if any(map(operator.ge, box.start, box.stop)):
             return Box(first, first)
         return Box(first, [-(-b // c) for b, c in zip(box.stop, self.chunks, strict=True)])
+
+    def most_touched(self, extent: Shape) -> int:
+        """How many chunks a box of this shape can touch, wherever it lies."""
+        return math.prod(
+            min((side + chunk - 2) // chunk + 1, -(-length // chunk))
+            for side, chunk, length in zip(extent, self.chunks, self.shape, strict=True)
+        )
 
     def pieces(
         self, box: Box, within: Box

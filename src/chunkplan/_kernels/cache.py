@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import os
 import threading
+import time
 import uuid
 from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
@@ -23,6 +24,7 @@ spares_interpreter = threading.Event()
 
 _ready: dict[Hashable, Any] = {}
 _building: dict[Hashable, threading.Lock] = {}
+_unclaimed_seconds: dict[Hashable, float] = {}
 _compiling = threading.Lock()
 _compiles = 0
 
@@ -32,7 +34,10 @@ def kernel_for(key: Hashable, build: Callable[[], _T]) -> _T:
     if key not in _ready:
         with _building.setdefault(key, threading.Lock()):
             if key not in _ready:
-                _ready[key] = build()
+                start = time.perf_counter()
+                built = build()
+                _unclaimed_seconds[key] = time.perf_counter() - start
+                _ready[key] = built
     kernel: _T = _ready[key]
     return kernel
 
@@ -40,6 +45,11 @@ def kernel_for(key: Hashable, build: Callable[[], _T]) -> _T:
 def ready(key: Hashable) -> Any:
     """The kernel, or None if it has not been built. It never waits."""
     return _ready.get(key)
+
+
+def claim_seconds(key: Hashable) -> float:
+    """How long the kernel took to compile or load. Only the first to ask is told."""
+    return _unclaimed_seconds.pop(key, 0.0)
 
 
 @contextlib.contextmanager

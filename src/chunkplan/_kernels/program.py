@@ -26,6 +26,14 @@ class Pass:
     origin: Image
     """The earliest of the images that were fused into it."""
 
+    @property
+    def fill(self) -> int | None:
+        """What its target must hold at the start, if it folds into it."""
+        root = self.template.root
+        if root.op != "accumulate":
+            return None
+        return 0 if root.detail == "add" else -(2**63)
+
 
 class Program:
     """Shapes here have no batch axis. A margin is what a buffer has beyond the result's box."""

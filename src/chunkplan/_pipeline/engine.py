@@ -9,7 +9,7 @@ import re
 import threading
 from typing import Self
 
-from chunkplan._devices import DeviceChoice
+from chunkplan._devices import DeviceChoice, Placements
 from chunkplan._errors import InputError
 from chunkplan._graph.stage import Resources
 from chunkplan._kernels.cache import compile_count
@@ -52,7 +52,8 @@ class Engine:
         if not isinstance(workers, numbers.Integral) or workers < 1:
             raise InputError(f"workers must be a whole number of at least 1, not {workers!r}")
         self._compiles_before = compile_count()
-        self._resources = Resources(_bytes(memory), DeviceChoice(device))
+        choice = DeviceChoice(device, budget_bytes := _bytes(memory))
+        self._resources = Resources(budget_bytes, choice, Placements(choice))
         self._driver = Driver(self._resources.budget_bytes, int(workers))
 
     @property
@@ -62,6 +63,7 @@ class Engine:
 
     def stats(self) -> EngineStats:
         """Memory and work, as of now."""
+        gpu = self._resources.device.gpu
         with self._driver.inspect() as state:
             return EngineStats(
                 budget_bytes=state.cache.budget_bytes,
@@ -70,11 +72,16 @@ class Engine:
                 evictions=state.cache.evictions,
                 jobs=sum(len(lane.jobs) for lane in state.jobs.lanes.values()),
                 compiles=compile_count() - self._compiles_before,
+                device_bytes=gpu.held_bytes if gpu else 0,
+                uploaded_bytes=gpu.tier.traffic.uploaded_bytes if gpu else 0,
+                downloaded_bytes=gpu.tier.traffic.downloaded_bytes if gpu else 0,
+                notices=self._resources.device.notices,
             )
 
     def close(self) -> None:
         """Fail pending requests, wait briefly for running calls and free the cache."""
         self._driver.close()
+        self._resources.device.close()
 
     def __enter__(self) -> Self:
         return self

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from numpy.typing import NDArray
 
+from chunkplan._devices import Padding
 from chunkplan._errors import InputError
-from chunkplan._graph.blocks import Padding
 from chunkplan._graph.explain import Explanation, explain
 from chunkplan._graph.node import Node, Settings, SourceNode, extended
 from chunkplan._graph.op import Op

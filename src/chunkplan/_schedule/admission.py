@@ -74,11 +74,24 @@ class Admission:
                 return self._admit_next(claim, claim.upcoming, force=True)
         return False
 
+    def admit_again(self, claim: Claim, index: Index) -> None:
+        self._admit(claim, index, force=True)
+
     def _admit_next(self, claim: Claim, index: Index, *, force: bool) -> bool:
+        if not self._admit(claim, index, force=force):
+            return False
+        claim.admitted += 1
+        claim.needs_bytes = 0
+        claim.upcoming = next(claim.chunks, None)
+        if claim.upcoming is None:
+            self.feeding.remove(claim)
+        return True
+
+    def _admit(self, claim: Claim, index: Index, *, force: bool) -> bool:
         stage = claim.stage
         if (held := self._cache.get(stage.key, index)) is not None:
             self._cache.touch(held)
-            self._jobs.deliveries.append((claim, index, held.array))
+            self._jobs.deliveries.append((claim, index, held.chunk))
         else:
             known = self._jobs.find(stage, index)
             if known is None and not force and not self._fits(claim, index):
@@ -88,15 +101,12 @@ class Admission:
             claim.outstanding += 1
             if known is None:
                 self._jobs.expand(job, all_the_way=not force)
-        claim.admitted += 1
-        claim.needs_bytes = 0
-        claim.upcoming = next(claim.chunks, None)
-        if claim.upcoming is None:
-            self.feeding.remove(claim)
         return True
 
     def _fits(self, claim: Claim, index: Index) -> bool:
         stage, room = claim.stage, self._room(claim.stage)
+        if claim.outstanding:
+            room -= claim.spared_bytes
         if stage.most_ancestry_bytes <= room:
             return True
         if claim.needs_bytes <= room:
@@ -109,8 +119,8 @@ class Admission:
         for_calls = max(
             cache.budget_bytes // _WORKING_SHARE,
             cache.working_bytes,
-            stage.most_work_bytes,
-            *[lane.stage.work_bytes for lane in self._jobs.lanes.values()],
+            stage.least_call_bytes,
+            *[lane.stage.least_call_bytes for lane in self._jobs.lanes.values()],
         )
         return cache.free_bytes + cache.working_bytes - for_calls
 

@@ -2,27 +2,45 @@
 
 from __future__ import annotations
 
+import heapq
+import itertools
 from collections import OrderedDict
-from collections.abc import Set
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
-from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
 
+from chunkplan._devices import Chunk
 from chunkplan._grid import Index
+
+# The most recently used chunks keep this share of the budget however cheap they are, or old
+# results of a costly op would push out what is on screen.
+_RECENT_SHARE = 4
+# Work in flight leaves up to this share to chunks that cost this many times what its own do.
+_SPARED_SHARE, _DEARER = 2, 8
+# Room is made ahead for waiting jobs up to this share, which also covers their own objects.
+_AHEAD_SHARE = 8
 
 
 @dataclass(slots=True, eq=False)
 class Held:
     stage_key: str
     index: Index
-    array: NDArray[Any]
+    chunk: Chunk
+    nbytes: int
+    """It counts even while the chunk is only on a GPU, so there is always room to fetch it."""
     pins: int = 0
     """How many jobs will read it. A pinned chunk is never evicted."""
+    ticket: int | None = None
+    """Its key in `Cache.aged`, if it is there."""
 
 
 class Cache:
-    """Evicts the least recently used chunks so that held plus promised bytes fit the budget."""
+    """Evicts so that held chunks and running calls fit the budget.
+
+    Past the recent ones, chunks go by GreedyDual-Size (Cao and Irani, 1997): each is worth its
+    seconds per byte plus the worth of the last one evicted, so even the dearest age out in time.
+    """
 
     def __init__(self, budget_bytes: int) -> None:
         self.budget_bytes = budget_bytes
@@ -31,13 +49,26 @@ class Cache:
         """The part of `held_bytes` that cannot be evicted."""
         self.reserved_bytes = 0
         """Promised to the results of jobs."""
+        self.landing_bytes = 0
+        """The part of `reserved_bytes` whose jobs are running."""
         self.working_bytes = 0
         """Promised to the blocks of running calls."""
         self.peak_bytes = 0
         self.evictions = 0
         self.stages: dict[str, dict[Index, Held]] = {}
-        self.evictable: OrderedDict[Held, None] = OrderedDict()
-        """Exactly the chunks with no pins, least recently used first."""
+        self.seconds_per_byte: dict[str, float] = {}
+        """For exactly the keys of `stages`."""
+        self.recent: OrderedDict[Held, None] = OrderedDict()
+        """Least recently used first. With `aged`, exactly the chunks that have no pins."""
+        self.recent_bytes = 0
+        self.aged: dict[int, Held] = {}
+        # An entry is stale, and skipped, once its ticket is not in `aged`.
+        self._by_worth: list[tuple[float, int]] = []
+        self._tickets = itertools.count()
+        self._evicted_worth = 0.0
+
+    def __iter__(self) -> Iterator[Held]:
+        return (held for chunks in self.stages.values() for held in chunks.values())
 
     @property
     def free_bytes(self) -> int:
@@ -52,41 +83,91 @@ class Cache:
     def indices(self, stage_key: str) -> Set[Index]:
         return self.stages.get(stage_key, {}).keys()
 
-    def add(self, stage_key: str, index: Index, array: NDArray[Any]) -> Held:
-        array.flags.writeable = False
-        held = Held(stage_key, index, array)
+    def spared_bytes(self, seconds_per_byte: float) -> int:
+        """What work on chunks of this cost should not make room for itself by evicting."""
+        dear = (
+            self.stages[key]
+            for key, cost in self.seconds_per_byte.items()
+            if cost > _DEARER * seconds_per_byte
+        )
+        about = sum(len(chunks) * next(iter(chunks.values())).nbytes for chunks in dear)
+        return min(about, self.budget_bytes // _SPARED_SHARE)
+
+    def add(self, stage_key: str, index: Index, chunk: Chunk, seconds_per_byte: float) -> Held:
+        if isinstance(chunk, np.ndarray):
+            chunk.flags.writeable = False
+        held = Held(stage_key, index, chunk, chunk.nbytes)
         self.stages.setdefault(stage_key, {})[index] = held
-        self.evictable[held] = None
-        self.held_bytes += array.nbytes
+        self.seconds_per_byte[stage_key] = seconds_per_byte
+        self.held_bytes += held.nbytes
+        self._offer(held)
         return held
+
+    def discard(self, held: Held) -> None:
+        """Of a chunk with no pins."""
+        self._withdraw(held)
+        chunks = self.stages[held.stage_key]
+        del chunks[held.index]
+        if not chunks:
+            del self.stages[held.stage_key], self.seconds_per_byte[held.stage_key]
+        self.held_bytes -= held.nbytes
 
     def touch(self, held: Held) -> None:
         if not held.pins:
-            self.evictable.move_to_end(held)
+            self._withdraw(held)
+            self._offer(held)
 
     def pin(self, held: Held) -> None:
         if not held.pins:
-            del self.evictable[held]
-            self.pinned_bytes += held.array.nbytes
+            self._withdraw(held)
+            self.pinned_bytes += held.nbytes
         held.pins += 1
 
     def unpin(self, held: Held) -> None:
         held.pins -= 1
         if not held.pins:
-            self.evictable[held] = None
-            self.pinned_bytes -= held.array.nbytes
+            self._offer(held)
+            self.pinned_bytes -= held.nbytes
 
     def make_room(self) -> None:
-        promised = self.reserved_bytes + self.working_bytes
-        self.evict_down_to(self.budget_bytes - promised)
-        self.peak_bytes = max(self.peak_bytes, self.held_bytes + promised)
+        in_calls = self.landing_bytes + self.working_bytes
+        ahead = min(self.reserved_bytes - self.landing_bytes, self.budget_bytes // _AHEAD_SHARE)
+        self.evict_down_to(self.budget_bytes - in_calls - ahead)
+        self.peak_bytes = max(self.peak_bytes, self.held_bytes + in_calls)
 
     def evict_down_to(self, held_bytes: int) -> None:
-        while self.held_bytes > held_bytes and self.evictable:
-            held, _ = self.evictable.popitem(last=False)
-            chunks = self.stages[held.stage_key]
-            del chunks[held.index]
-            if not chunks:
-                del self.stages[held.stage_key]
-            self.held_bytes -= held.array.nbytes
-            self.evictions += 1
+        if self.held_bytes <= held_bytes:
+            return
+        in_flight = self.pinned_bytes + self.landing_bytes + self.working_bytes
+        self._age(self.budget_bytes // _RECENT_SHARE - in_flight)
+        while self.held_bytes > held_bytes and (self.aged or self.recent):
+            if not self.aged:
+                self._age(self.recent_bytes - 1)
+            worth, ticket = heapq.heappop(self._by_worth)
+            if ticket in self.aged:
+                self._evicted_worth = worth
+                self.discard(self.aged[ticket])
+                self.evictions += 1
+
+    def _age(self, recent_bytes: int) -> None:
+        while self.recent and self.recent_bytes > recent_bytes:
+            held, _ = self.recent.popitem(last=False)
+            self.recent_bytes -= held.nbytes
+            held.ticket = next(self._tickets)
+            self.aged[held.ticket] = held
+            worth = self._evicted_worth + self.seconds_per_byte[held.stage_key]
+            heapq.heappush(self._by_worth, (worth, held.ticket))
+        if len(self._by_worth) > 2 * len(self.aged) + 64:
+            self._by_worth = sorted(entry for entry in self._by_worth if entry[1] in self.aged)
+
+    def _offer(self, held: Held) -> None:
+        self.recent[held] = None
+        self.recent_bytes += held.nbytes
+
+    def _withdraw(self, held: Held) -> None:
+        if held.ticket is None:
+            del self.recent[held]
+            self.recent_bytes -= held.nbytes
+        else:
+            del self.aged[held.ticket]
+            held.ticket = None

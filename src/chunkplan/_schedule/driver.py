@@ -11,15 +11,17 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from numpy.typing import NDArray
 
-from chunkplan._errors import ChunkplanError
+from chunkplan._devices import Remote, Retry
+from chunkplan._errors import ChunkError, ChunkplanError, describe
 from chunkplan._graph.cancel import cancel_check
 from chunkplan._grid import Index
 from chunkplan._schedule.state import Instructions, State
-from chunkplan._schedule.work import Call, Claim, Tier
+from chunkplan._schedule.work import Call, Claim, Delivery, Outcome, Tier
 
 # Threads start on demand and leave when idle, so an engine at rest has none.
 _IDLE_SECONDS = 1.0
@@ -52,9 +54,10 @@ class Driver:
             yield self._state
 
     def peek(self, stage_key: str, index: Index) -> NDArray[Any] | None:
-        """A held chunk. It takes no lock, so the GUI thread may call it."""
-        held = self._state.cache.get(stage_key, index)
-        return None if held is None else held.array
+        """A chunk that is held on the host. It takes no lock, so the GUI thread may call it."""
+        if (held := self._state.cache.get(stage_key, index)) is None:
+            return None
+        return held.chunk.host if isinstance(held.chunk, Remote) else held.chunk
 
     def replace(self, old: Sequence[Claim], new: Sequence[Claim]) -> None:
         """Submit `new` and then release `old`, so that jobs common to both carry on."""
@@ -115,6 +118,7 @@ class Driver:
         """Apply an event and carry out what follows. A worker keeps one call for itself."""
         while True:
             with self._lock:
+                self._state.now = time.perf_counter()
                 if event is not None:
                     event()
                 todo: Instructions = self._state.advance()
@@ -123,8 +127,9 @@ class Driver:
                 kept = todo.calls.pop(0) if keeps_one and todo.calls and not todo.has_more else None
                 for call in todo.calls:
                     self._hand_off(call)
-            for claim, index, outcome in todo.deliveries:
-                claim.receiver.receive(index, outcome)
+            lost = [each for each in todo.deliveries if not _deliver(each)]
+            if lost:
+                self._handle(partial(self._state.chunks_lost, lost))
             if not todo.has_more:
                 return kept
             event = None
@@ -175,18 +180,30 @@ class Driver:
         cancel_check.set(call.should_stop)
         start = time.perf_counter()
         try:
-            arrays = call.stage.run([job.index for job in call.jobs], self._lookup)
-        except BaseException as raised:  # Even SystemExit must end its call.
-            error, seconds = raised, time.perf_counter() - start
-            return lambda: self._state.call_raised(call, error, seconds)
+            return partial(self._state.call_finished, call, call.stage.run(call.batch))
+        except Retry:
+            # Not the error itself, whose frames hold GPU memory that the next try may need.
+            return partial(self._state.call_raised, call, Retry())
+        except BaseException as error:  # Even SystemExit must end its call.
+            return partial(self._state.call_raised, call, error)
         finally:
+            call.batch.report.seconds = time.perf_counter() - start
             _running.set(None)
             cancel_check.set(None)
-        seconds = time.perf_counter() - start
-        return lambda: self._state.call_finished(call, arrays, seconds)
 
-    def _lookup(self, stage_key: str, index: Index) -> NDArray[Any]:
-        return self._state.cache.stages[stage_key][index].array
+
+def _deliver(delivery: Delivery) -> bool:
+    """False if the chunk was on a GPU that has been lost."""
+    claim, index, given = delivery
+    outcome: Outcome
+    try:
+        outcome = given.fetch() if isinstance(given, Remote) else given
+    except Retry:
+        return False
+    except Exception as error:
+        outcome = ChunkError(f"cannot download chunk {index}: {describe(error)}")
+    claim.receiver.receive(index, outcome)
+    return True
 
 
 @atexit.register

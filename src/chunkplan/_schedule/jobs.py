@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-from numpy.typing import NDArray
-
+from chunkplan._devices import Chunk
 from chunkplan._graph.plan import needs
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import Index
 from chunkplan._grid.box import points
-from chunkplan._schedule.cache import Cache
+from chunkplan._schedule.cache import Cache, Held
 from chunkplan._schedule.line import Lane
 from chunkplan._schedule.stats import Counters
-from chunkplan._schedule.work import Claim, Job, Outcome, Phase, Priority
+from chunkplan._schedule.work import Claim, Delivery, Job, Phase, Priority
 
 # Every parameter edit makes new stages, so what is remembered of old ones is bounded.
 _STAGES_REMEMBERED = 1024
@@ -25,10 +23,11 @@ _FAILURES_REMEMBERED_PER_STAGE = 16_384
 class Jobs:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
+        self.now = 0.0
         self.lanes: dict[str, Lane] = {}
         self.deferred: list[Job] = []
         """Holds every deferred job, the deepest last, among jobs that have moved on."""
-        self.deliveries: list[tuple[Claim, Index, Outcome]] = []
+        self.deliveries: list[Delivery] = []
         self.counters: OrderedDict[str, Counters] = OrderedDict()
         self.failures: OrderedDict[str, dict[Index, None]] = OrderedDict()
 
@@ -82,7 +81,7 @@ class Jobs:
                     continue
                 seen.add((each.key, needed))
                 if (held := self._cache.get(each.key, needed)) is not None:
-                    total += 0 if held.pins else held.array.nbytes
+                    total += 0 if held.pins else held.nbytes
                 elif self.find(each, needed) is None:
                     total += each.chunk_bytes(needed) + self.bytes_to_expand(each, needed, seen)
         return total
@@ -111,14 +110,39 @@ class Jobs:
                 self.drop(job)
 
     def make_ready(self, job: Job) -> None:
-        job.phase = Phase.READY
+        job.phase, job.ready_at = Phase.READY, self.now
+        job.lane.ready += 1
         job.lane.enqueue(job)
 
-    def finish(self, job: Job, array: NDArray[Any]) -> None:
+    def requeue(self, jobs: Sequence[Job]) -> None:
+        """The jobs of a call that gave no result."""
+        for job in jobs:
+            if not job.claims:
+                self.drop(job)
+            elif job.has_lost_input:
+                self._expand_again(job)
+            else:
+                self.make_ready(job)
+
+    def forget(self, lost: set[Held]) -> None:
+        """Take chunks out of the cache although jobs have pinned them. They are computed again."""
+        readers = [job for job in self if not lost.isdisjoint(job.pinned)] if lost else []
+        for job in readers:
+            for held in lost.intersection(job.pinned):
+                job.pinned.remove(held)
+                self._cache.unpin(held)
+            job.has_lost_input = True
+        for held in lost:
+            self._cache.discard(held)
+        for job in readers:
+            if job.phase is not Phase.RUNNING:
+                self._expand_again(job)
+
+    def finish(self, job: Job, chunk: Chunk, seconds_per_byte: float) -> None:
         if not job.lane.stage.is_cached:
-            self._remove(job, array)
+            self._remove(job, chunk)
             return
-        held = self._cache.add(job.lane.stage.key, job.index, array)
+        held = self._cache.add(job.lane.stage.key, job.index, chunk, seconds_per_byte)
         for dependent in job.dependents:
             self._cache.pin(held)
             dependent.pinned.append(held)
@@ -126,7 +150,7 @@ class Jobs:
             if not dependent.waits_for:
                 self.make_ready(dependent)
         job.dependents.clear()
-        self._remove(job, array)
+        self._remove(job, chunk)
 
     def fail(self, job: Job, error: BaseException) -> None:
         job.lane.counters.failed += 1
@@ -144,8 +168,20 @@ class Jobs:
         job.lane.counters.dropped += 1
         self._remove(job, None)
 
-    def _remove(self, job: Job, outcome: Outcome | None) -> None:
+    def _expand_again(self, job: Job) -> None:
+        job.lane.ready -= job.phase is Phase.READY
+        job.has_lost_input = False
+        self._unpin_inputs(job)
+        self.expand(job, all_the_way=False)
+
+    def _unpin_inputs(self, job: Job) -> None:
+        for held in job.pinned:
+            self._cache.unpin(held)
+        job.pinned.clear()
+
+    def _remove(self, job: Job, outcome: Chunk | BaseException | None) -> None:
         lane = job.lane
+        lane.ready -= job.phase is Phase.READY
         job.phase = Phase.GONE
         for claim in job.claims:
             del claim.jobs[job]
@@ -156,9 +192,7 @@ class Jobs:
         for needed in job.waits_for:
             needed.dependents.pop(job, None)
         job.waits_for.clear()
-        for held in job.pinned:
-            self._cache.unpin(held)
-        job.pinned.clear()
+        self._unpin_inputs(job)
         self._cache.reserved_bytes -= job.result_bytes
         lane.counters.jobs -= 1
         del lane.jobs[job.index]

@@ -18,6 +18,8 @@ class Lane:
         self.stage, self.counters = stage, counters
         self.jobs: dict[Index, Job] = {}
         self.running: set[Index] = set()
+        self.ready = 0
+        """How many of its jobs are."""
         # An entry is stale, and skipped, once its job has another priority or is not ready.
         self._heap: list[tuple[Priority, int, Job]] = []
         self._arrivals = itertools.count()
@@ -46,6 +48,7 @@ class Lane:
             job.phase = Phase.RUNNING
             self.running.add(job.index)
             taken.append(job)
+        self.ready -= len(taken)
         return taken
 
 

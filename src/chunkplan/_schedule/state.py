@@ -1,81 +1,95 @@
 """The scheduler's state machine. It has no threads, no clock and no I/O.
 
-The events are `submit`, `release`, `call_finished`, `call_raised` and `set_blocked`. After any
-of them, `advance` gives the instructions: calls to start and chunks to deliver.
+The events are `submit`, `release`, `call_finished`, `call_raised`, `set_blocked` and
+`chunks_lost`. Set `now` before any of them. Afterwards `advance` gives the instructions: calls to
+start and chunks to deliver.
 """
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Sequence, Set
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from numpy.typing import NDArray
-
+from chunkplan._devices import CPU, Chunk, Remote, Retry
 from chunkplan._errors import ChunkError, describe
-from chunkplan._graph.stage import Stage
+from chunkplan._graph.plan import Forecast
+from chunkplan._graph.stage import Batch, Stage
 from chunkplan._grid import Index
 from chunkplan._schedule.admission import Admission, is_nested
 from chunkplan._schedule.cache import Cache
+from chunkplan._schedule.costs import Costs
 from chunkplan._schedule.jobs import Jobs
-from chunkplan._schedule.line import Lane
-from chunkplan._schedule.stats import Counters, StageStats
-from chunkplan._schedule.work import Call, Claim, Job, Outcome
+from chunkplan._schedule.slots import Slots
+from chunkplan._schedule.stats import Counters, StageStats, Times
+from chunkplan._schedule.work import Call, Claim, Delivery, Job
 
 
 class Instructions(NamedTuple):
     calls: list[Call]
-    deliveries: list[tuple[Claim, Index, Outcome]]
+    deliveries: list[Delivery]
     has_more: bool
     """Call `advance` again without waiting for an event."""
 
 
 class State:
     def __init__(self, budget_bytes: int, workers: int) -> None:
-        self.workers = workers
         self.cache = Cache(budget_bytes)
         self.jobs = Jobs(self.cache)
         self.admission = Admission(self.cache, self.jobs)
-        self.calls: set[Call] = set()
-        self.busy_workers = 0
-        """The calls that need a core and are not blocked."""
-        self.blocked_calls = 0
-        self.busy_slots: Counter[str] = Counter()
+        self.slots, self.costs = Slots(workers), Costs(workers)
+
+    @property
+    def now(self) -> float:
+        return self.jobs.now
+
+    @now.setter
+    def now(self, seconds: float) -> None:
+        self.jobs.now = seconds
 
     def submit(self, claim: Claim) -> None:
+        claim.spared_bytes = self.cache.spared_bytes(self.costs.seconds_per_byte(claim.stage))
         self.admission.add(claim)
 
     def release(self, claim: Claim) -> None:
+        claim.is_released = True
         self.admission.remove(claim)
         self.jobs.release(claim)
 
-    def call_finished(self, call: Call, arrays: Sequence[NDArray[Any]], seconds: float) -> None:
-        counters = self._end(call, seconds)
+    def call_finished(self, call: Call, chunks: Sequence[Chunk]) -> None:
+        if not call.was_told_to_stop:
+            self._measure(call)
+        self._end(call)
         if call.was_told_to_stop:
             # An op that was told to stop may have returned half a result.
-            self._requeue(call.jobs)
+            self.jobs.requeue(call.jobs)
             return
-        counters.measure(seconds, sum(job.result_bytes for job in call.jobs))
-        for job, array in zip(call.jobs, arrays, strict=True):
-            self.jobs.finish(job, array)
+        seconds_per_byte = self.costs.seconds_per_byte(call.stage)
+        for job, chunk in zip(call.jobs, chunks, strict=True):
+            self.jobs.finish(job, chunk, seconds_per_byte)
 
-    def call_raised(self, call: Call, error: BaseException, seconds: float) -> None:
-        self._end(call, seconds)
-        if call.was_told_to_stop:
-            self._requeue(call.jobs)
-        elif len(call.jobs) > 1:
+    def call_raised(self, call: Call, error: BaseException) -> None:
+        self._end(call)
+        if isinstance(error, Retry):
+            self._forget_lost_chunks()
+        elif len(call.jobs) > 1 and not call.was_told_to_stop:
             for job in call.jobs:
                 job.most_in_call = (len(call.jobs) + 1) // 2
-            self._requeue(call.jobs)
-        else:
-            self.jobs.fail(call.jobs[0], _located(error, call.stage, call.jobs[0].index))
+        elif not call.was_told_to_stop:
+            self.jobs.fail(call.jobs[0], self._located(error, call))
+            return
+        self.jobs.requeue(call.jobs)
 
     def set_blocked(self, call: Call, is_blocked: bool) -> None:
-        change = is_blocked - call.is_blocked
-        call.is_blocked = is_blocked
-        self.blocked_calls += change
-        self.busy_workers -= change * call.stage.needs_core
+        self.slots.set_blocked(call, is_blocked)
+
+    def chunks_lost(self, deliveries: Sequence[Delivery]) -> None:
+        """They could not be fetched from their GPU, and are to be computed again."""
+        self._forget_lost_chunks()
+        for claim, index, _ in deliveries:
+            if not claim.is_released:
+                self.admission.admit_again(claim, index)
 
     def advance(self) -> Instructions:
         calls: list[Call] = []
@@ -83,9 +97,9 @@ class State:
             has_more = self.admission.admit()
             while (call := self._start_next()) is not None:
                 calls.append(call)
-            if has_more or len(self.calls) > self.blocked_calls:
+            if has_more or self.slots.has_active_calls:
                 break
-            if not self.admission.force(only_nested=self.blocked_calls > 0):
+            if not self.admission.force(only_nested=self.slots.blocked_calls > 0):
                 break
         self.cache.make_room()
         deliveries, self.jobs.deliveries = self.jobs.deliveries, []
@@ -101,81 +115,124 @@ class State:
     def failed(self, stage: Stage) -> Set[Index]:
         return self.jobs.failures.get(stage.key, {}).keys()
 
-    def seconds_for(self, stage: Stage, chunks: int) -> float | None:
-        counters = self.jobs.counters.get(stage.lineage)
-        if stage.cost is not None:
-            seconds = stage.cost[0] * -(-chunks // stage.batch) + stage.cost[1] * chunks
-        elif counters is not None and counters.seconds_per_byte is not None:
-            seconds = counters.seconds_per_byte * stage.full_chunk_bytes * chunks
-        else:
-            return None
-        at_once = stage.slots or self.workers
-        return seconds / min(chunks, at_once, self.workers if stage.needs_core else at_once)
+    def forecast(self, stage: Stage, chunks: int, waits: bool) -> Forecast | None:
+        most = max(1, _most_within(stage, stage.batch, self.cache.budget_bytes))
+        return self.costs.forecast(stage, chunks, most, waits)
 
     def stats(self, lineage: str) -> StageStats:
         return self.jobs.counters.get(lineage, Counters()).snapshot()
 
-    def can_start(self, job: Job) -> bool:
-        stage = job.lane.stage
-        if stage.needs_core and self.busy_workers >= self.workers:
-            return False
-        busy = self.busy_slots[stage.slot_key]
-        if self.blocked_calls and is_nested(job):
-            # The call that holds the slot may be the one that is waiting for this job.
-            busy -= sum(c.is_blocked and c.stage.slot_key == stage.slot_key for c in self.calls)
-        return stage.slots is None or busy < stage.slots
+    def lookup(self, stage_key: str, index: Index) -> Chunk:
+        """For running calls, with no lock."""
+        if (held := self.cache.get(stage_key, index)) is None:
+            # It was pinned, so only the loss of a GPU can have removed it.
+            raise Retry
+        return held.chunk
 
     def _start_next(self) -> Call | None:
         firsts = [
             first
             for lane in self.jobs.lanes.values()
-            if (first := lane.first()) is not None and self.can_start(first[2])
+            if (first := lane.first()) is not None and self.slots.can_start(first[2])
         ]
         if not firsts:
             return None
         job = min(firsts, key=lambda first: first[0])[2]
-        stage, free_bytes = job.lane.stage, max(self.cache.free_bytes, 0)
-        most = bisect_right(range(1, stage.batch + 1), free_bytes, key=stage.call_bytes)
-        if not most:
-            # Wait for memory if a call will free some. Otherwise the block runs alone.
-            if len(self.calls) > self.blocked_calls or (self.calls and not is_nested(job)):
-                return None
-            most = 1
-        return self._begin(job.lane, job.lane.take(most))
+        lane, free_bytes = job.lane, max(self.cache.free_bytes, 0)
+        stage = lane.stage
+        wanted = self.costs.wanted_batch(stage, lane.ready, len(lane.running))
+        most = _most_within(stage, wanted, free_bytes)
+        if not most and (self.slots.has_active_calls or (self.slots.calls and not is_nested(job))):
+            # Wait for the memory that a call will free. With none running, the block runs alone.
+            return None
+        if most > 1:
+            most = _most_within(stage, most, free_bytes - self._spared_bytes(job))
+        most = max(1, min(most, job.most_in_call or most))
+        if stage.buckets:
+            most = min(most, max(self.costs.calls(stage, lane.ready, most)))
+        return self._begin(stage, lane.take(most))
 
-    def _begin(self, lane: Lane, jobs: list[Job]) -> Call:
-        call = Call(lane.stage, jobs, lane.stage.call_bytes(len(jobs)))
-        self.calls.add(call)
+    def _spared_bytes(self, job: Job) -> int:
+        """A model's full batch is worth more than the chunks that it pushes out."""
+        claim, stage = next(iter(job.claims)), job.lane.stage
+        if not claim.spared_bytes or stage.chooses_batch:
+            return claim.spared_bytes
+        is_dearer = self.costs.seconds_per_byte(stage) > self.costs.seconds_per_byte(claim.stage)
+        return 0 if is_dearer else claim.spared_bytes
+
+    def _begin(self, stage: Stage, jobs: list[Job]) -> Call:
+        batch = Batch([job.index for job in jobs], stage.bucket_for(len(jobs)), self.lookup)
+        if stage.device is not CPU:
+            batch.streams = stage.streams
+            readers = {each.lane.stage.gathers_on_gpu for job in jobs for each in job.dependents}
+            is_asked = any(claim.stage.key == stage.key for job in jobs for claim in job.claims)
+            batch.stays, batch.to_host = True in readers, is_asked or readers != {True}
+        call = Call(stage, jobs, batch, stage.call_bytes(len(jobs)), self.now)
+        call.bucket = batch.size if stage.buckets else None
+        call.is_warm = self.costs.fit(stage, stage.device.name).is_warm(call.bucket)
+        self.slots.take(call)
         self.cache.working_bytes += call.working_bytes
-        self.busy_workers += call.stage.needs_core
-        self.busy_slots[call.stage.slot_key] += 1
-        lane.counters.running += len(jobs)
+        self.cache.landing_bytes += sum(job.result_bytes for job in jobs)
+        jobs[0].lane.counters.running += len(jobs)
         return call
 
-    def _end(self, call: Call, seconds: float) -> Counters:
-        self.set_blocked(call, False)
-        self.calls.remove(call)
+    def _measure(self, call: Call) -> None:
+        """A call costs as long as it kept its slot, the scheduler's work around it included."""
+        stage, report = call.stage, call.batch.report
+        fit = self.costs.fit(stage, report.device)
+        seconds = self.now - call.started_at - report.setup_seconds
+        is_warm = call.is_warm and fit.is_warm(call.bucket)
+        fit.add(call.batch.size, call.bucket, seconds, was_warm=is_warm)
+        own = sum(other.stage.key == stage.key for other in self.slots.calls)
+        fit.add_company(own / len(self.slots.calls))
+
+    def _end(self, call: Call) -> None:
+        stage, report, count = call.stage, call.batch.report, len(call.jobs)
+        self.slots.free(call)
         self.cache.working_bytes -= call.working_bytes
-        self.busy_workers -= call.stage.needs_core
-        self.busy_slots[call.stage.slot_key] -= 1
-        if not self.busy_slots[call.stage.slot_key]:
-            del self.busy_slots[call.stage.slot_key]
-        lane = call.jobs[0].lane
-        lane.running.difference_update(job.index for job in call.jobs)
-        lane.counters.running -= len(call.jobs)
-        lane.counters.batch_sizes[len(call.jobs)] += 1
-        lane.counters.seconds += seconds
-        return lane.counters
+        self.cache.landing_bytes -= sum(job.result_bytes for job in call.jobs)
+        call.jobs[0].lane.running.difference_update(call.batch.chunks)
+        counters, seconds = call.jobs[0].lane.counters, report.seconds - report.setup_seconds
+        queue = call.started_at - sum(job.ready_at for job in call.jobs) / count
+        moving = report.input_seconds + report.output_seconds
+        times = Times(
+            queue=max(queue, 0.0) + report.setup_seconds,
+            input=report.input_seconds,
+            compute=max(seconds - moving, 0.0),
+            output=report.output_seconds,
+        )
+        counters.add_call(count, times)
+        counters.running -= count
+        counters.compile_seconds += report.compile_seconds
+        counters.padded_blocks += call.batch.size - count
+        counters.halo_voxels += count * stage.halo_voxels
+        counters.result_voxels += count * math.prod(stage.grid.chunks)
+        unwanted = sum(not job.claims for job in call.jobs)
+        counters.unwanted_blocks += unwanted
+        counters.unwanted_seconds += seconds * unwanted / count
+        counters.device, counters.cost = report.device, self.costs.cost(stage)
 
-    def _requeue(self, jobs: Sequence[Job]) -> None:
-        for job in jobs:
-            if job.claims:
-                self.jobs.make_ready(job)
-            else:
-                self.jobs.drop(job)
+    def _forget_lost_chunks(self) -> None:
+        self.jobs.forget(
+            {held for held in self.cache if isinstance(held.chunk, Remote) and held.chunk.is_lost}
+        )
+
+    def _located(self, error: BaseException, call: Call) -> ChunkError:
+        stage, budget = call.stage, self.cache.budget_bytes
+        text = (
+            f"{describe(error)} (chunk {call.jobs[0].index} of {stage.name}, level {stage.level})"
+        )
+        if call.working_bytes > budget:
+            text += (
+                f"; its call needs {call.working_bytes:,} bytes, and the memory budget is "
+                f"{budget:,}: use smaller chunks or more memory"
+            )
+        located = ChunkError(text)
+        located.__cause__ = error.__cause__ if isinstance(error, ChunkError) else error
+        return located
 
 
-def _located(error: BaseException, stage: Stage, index: Index) -> ChunkError:
-    located = ChunkError(f"{describe(error)} (chunk {index} of {stage.name}, level {stage.level})")
-    located.__cause__ = error.__cause__ if isinstance(error, ChunkError) else error
-    return located
+def _most_within(stage: Stage, most: int, free_bytes: int) -> int:
+    if stage.call_bytes(most) <= free_bytes:
+        return most
+    return bisect_right(range(1, most), free_bytes, key=stage.call_bytes)

@@ -4,6 +4,32 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Times(NamedTuple):
+    """Where the time of some calls went, in seconds summed over the calls.
+
+    Attributes
+    ----------
+    queue : float
+        From when a call's blocks were ready, on average, until it could start work. It includes
+        waiting for a compile.
+    input : float
+        Reading storage, gathering blocks on the host, and uploading.
+    compute : float
+        The ops. On a GPU it includes gathering.
+    output : float
+        Downloading, and cutting the result into chunks.
+    """
+
+    queue: float = 0.0
+    input: float = 0.0
+    compute: float = 0.0
+    output: float = 0.0
+
+    def _plus(self, other: Times) -> Times:
+        return Times(*map(float.__add__, self, other))
 
 
 @dataclass(frozen=True)
@@ -13,7 +39,7 @@ class StageStats:
     Attributes
     ----------
     calls, blocks : int
-        Finished calls and the blocks in them, calls that raised included.
+        Finished calls and the blocks in them, calls that raised included and padding not.
     batch_sizes : dict
         The number of calls of each size.
     queued, running : int
@@ -22,8 +48,22 @@ class StageStats:
         Jobs given up because nothing wanted them any more.
     failed : int
         Jobs that raised, or whose input did.
-    seconds : float
-        Time inside calls, summed over workers.
+    times : Times
+    times_by_size : dict
+        `Times` for each key of `batch_sizes`.
+    compile_seconds : float
+        Compiling or loading the kernels that this stage was the first to run.
+    padded_blocks : int
+        Blocks that only filled a bucket.
+    halo_overhead : float
+        Voxels of halo for each voxel of a block's result.
+    unwanted_blocks, unwanted_seconds : int, float
+        Blocks that nothing wanted any more when their call ended, and their share of its time.
+    device : str or None
+        Of the latest call.
+    cost : (float, float) or None
+        Seconds per call and per block, declared or fitted, for the latest call's device and
+        shape of block.
     """
 
     calls: int
@@ -33,12 +73,30 @@ class StageStats:
     running: int
     dropped: int
     failed: int
-    seconds: float
+    times: Times
+    times_by_size: dict[int, Times]
+    compile_seconds: float
+    padded_blocks: int
+    halo_overhead: float
+    unwanted_blocks: int
+    unwanted_seconds: float
+    device: str | None
+    cost: tuple[float, float] | None
 
     @property
     def mean_batch(self) -> float:
         """Blocks per call; 0 before the first call."""
         return self.blocks / self.calls if self.calls else 0.0
+
+    @property
+    def seconds(self) -> float:
+        """Input, compute and output together."""
+        return self.times.input + self.times.compute + self.times.output
+
+    @property
+    def padding_waste(self) -> float:
+        """The share of all blocks run that were padding."""
+        return self.padded_blocks / (self.blocks + self.padded_blocks) if self.calls else 0.0
 
 
 @dataclass(frozen=True)
@@ -50,12 +108,18 @@ class EngineStats:
     held_bytes : int
         The chunks in the cache.
     peak_bytes : int
-        The most that held chunks and work in flight have taken together.
+        The most that held chunks and running calls have taken together.
     jobs : int
         Jobs waiting or running.
     compiles : int
         Kernels that the process has compiled since the engine was made. CPU kernels found on
         disk do not count.
+    device_bytes : int
+        What is kept on the GPU between calls.
+    uploaded_bytes, downloaded_bytes : int
+        Voxels copied to and from the GPU.
+    notices : tuple of str
+        Each time that work moved from the GPU to the CPU, and why.
     """
 
     budget_bytes: int
@@ -64,22 +128,32 @@ class EngineStats:
     evictions: int
     jobs: int
     compiles: int
+    device_bytes: int
+    uploaded_bytes: int
+    downloaded_bytes: int
+    notices: tuple[str, ...]
 
 
 @dataclass(slots=True)
 class Counters:
     batch_sizes: Counter[int] = field(default_factory=Counter)
+    times_by_size: dict[int, Times] = field(default_factory=dict)
     jobs: int = 0
     running: int = 0
     dropped: int = 0
     failed: int = 0
-    seconds: float = 0.0
-    seconds_per_byte: float | None = None
-    """A moving average that follows the cheaper calls, so that a compile is soon forgotten."""
+    compile_seconds: float = 0.0
+    padded_blocks: int = 0
+    halo_voxels: int = 0
+    result_voxels: int = 0
+    unwanted_blocks: int = 0
+    unwanted_seconds: float = 0.0
+    device: str | None = None
+    cost: tuple[float, float] | None = None
 
-    def measure(self, seconds: float, result_bytes: int) -> None:
-        rate, known = seconds / result_bytes, self.seconds_per_byte
-        self.seconds_per_byte = rate if known is None else min(0.8 * known + 0.2 * rate, 2 * rate)
+    def add_call(self, blocks: int, times: Times) -> None:
+        self.batch_sizes[blocks] += 1
+        self.times_by_size[blocks] = times._plus(self.times_by_size.get(blocks, Times()))
 
     def snapshot(self) -> StageStats:
         return StageStats(
@@ -90,5 +164,13 @@ class Counters:
             running=self.running,
             dropped=self.dropped,
             failed=self.failed,
-            seconds=self.seconds,
+            times=Times(*map(sum, zip(Times(), *self.times_by_size.values(), strict=True))),
+            times_by_size=dict(sorted(self.times_by_size.items())),
+            compile_seconds=self.compile_seconds,
+            padded_blocks=self.padded_blocks,
+            halo_overhead=self.halo_voxels / max(self.result_voxels, 1),
+            unwanted_blocks=self.unwanted_blocks,
+            unwanted_seconds=self.unwanted_seconds,
+            device=self.device,
+            cost=self.cost,
         )

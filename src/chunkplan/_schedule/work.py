@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
-from chunkplan._graph.stage import Stage
+from chunkplan._devices import Chunk
+from chunkplan._graph.stage import Batch, Stage
 from chunkplan._grid import Index
 from chunkplan._schedule.cache import Held
 
@@ -47,7 +48,7 @@ class Receiver(Protocol):
         """No more chunks will come."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Claim:
     """Wants chunks of one stage, in order, and through them the chunks that they are made from."""
 
@@ -66,6 +67,12 @@ class Claim:
     """Exactly the jobs that list this claim."""
     needs_bytes: int = 0
     """What admitting `upcoming` was last found to take; 0 if it has not been held back."""
+    spared_bytes: int = 0
+    """Of dearer chunks, which its lookahead and its batches should not push out."""
+    is_released: bool = False
+
+
+Delivery: TypeAlias = tuple[Claim, Index, Chunk | BaseException]
 
 
 class Phase(enum.Enum):
@@ -78,7 +85,7 @@ class Phase(enum.Enum):
     """Held, failed or dropped."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Job:
     """Computes one chunk of one stage."""
 
@@ -97,15 +104,23 @@ class Job:
     """The inputs that are held already."""
     most_in_call: int | None = None
     """Halved each time that a call with this job in it raises."""
+    ready_at: float = 0.0
+    has_lost_input: bool = False
+    """Only while it runs: a chunk that it had pinned went with a GPU."""
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Call:
     """Runs a batch of jobs of one stage."""
 
     stage: Stage
     jobs: list[Job]
+    batch: Batch
     working_bytes: int
+    started_at: float
+    bucket: int | None = None
+    is_warm: bool = False
+    """Whether a call like it had finished when it started."""
     is_blocked: bool = False
     """It waits for a nested read, and has lent its worker."""
     was_told_to_stop: bool = False

@@ -10,7 +10,7 @@ import napari
 from pydantic import Field
 from qtpy.QtCore import QTimer
 
-from chunkplan._graph.blocks import Padding
+from chunkplan._devices import Padding
 from chunkplan._graph.op import Op
 from chunkplan._grid import ArrayInfo, Box
 from chunkplan._pipeline.pipeline import Pipeline

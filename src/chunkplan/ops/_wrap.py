@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
+from chunkplan._devices import Padding
 from chunkplan._errors import InputError
-from chunkplan._graph.blocks import Padding
 from chunkplan._graph.op import Op
 from chunkplan._grid import ArrayInfo
 from chunkplan._grid.info import Kind, whole_per_axis

@@ -26,21 +26,27 @@ inline void atomicMax(long long* at, long long value) { if (value > *at) *at = v
 struct Dim { unsigned x, y, z; };
 static Dim threadIdx, blockIdx, blockDim, gridDim;
 
-// g++ calls these at each load and store, which must be inside an argument or on the stack.
+// g++ calls these at each load and store, which must be inside a span or on the stack.
 struct Span { char *start, *stop; };
 static const Span* spans;
-static int span_count, stray_accesses;
+static int span_count, last_span, stray_accesses;
 
 UNCHECKED static inline void check(char* at, long bytes) {
-    for (int i = 0; i < span_count; ++i)
-        if (spans[i].start <= at && at + bytes <= spans[i].stop) return;
     const long from_stack = at - (char*)__builtin_frame_address(0);
-    stray_accesses += from_stack < 0 || from_stack > 1 << 16;
+    if (from_stack >= 0 && from_stack < 1 << 16) return;
+#define IS_IN(i) (spans[i].start <= at && at + bytes <= spans[i].stop)
+    if (IS_IN(0) || IS_IN(last_span)) return;
+    for (int i = 1; i < span_count; ++i)
+        if (IS_IN(i)) { last_span = i > 1 ? i : last_span; return; }
+    ++stray_accesses;
 }
 #define HOOKS(n) \
     extern "C" UNCHECKED void __asan_load##n##_noabort(char* at) { check(at, n); } \
     extern "C" UNCHECKED void __asan_store##n##_noabort(char* at) { check(at, n); }
-HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8)
+HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
+
+template <class T> constexpr bool fits(int width, T*) { return width == sizeof(T); }
+constexpr bool fits(int, void*) { return true; }
 
 template <int... I> struct Indices {};
 
@@ -49,14 +55,15 @@ UNCHECKED void call(void (*kernel)(Pointers...), const Span* arrays, Indices<I..
     kernel((Pointers)arrays[I].start...);
 }
 
+// The spans are the `count` arguments and then whatever else the kernel may read.
 // Returns the number of stray accesses, or -1 if the arguments do not fit the parameters.
 template <class... Pointers>
 UNCHECKED int run_grid(void (*kernel)(Pointers...), const Dim* sizes, const Span* arrays,
-                       const int* widths, int count) {
+                       const int* widths, int count, int all_spans) {
     int i = 0;
-    if (count != sizeof...(Pointers) || (... || (widths[i++] != sizeof(*Pointers())))) return -1;
+    if (count != sizeof...(Pointers) || (... || !fits(widths[i++], Pointers()))) return -1;
     gridDim = sizes[0], blockDim = sizes[1];
-    spans = arrays, span_count = count, stray_accesses = 0;
+    spans = arrays, span_count = all_spans, last_span = 0, stray_accesses = 0;
 #define EACH(index, size, axis) for (index.axis = 0; index.axis < size.axis; ++index.axis)
     EACH(blockIdx, gridDim, z) EACH(blockIdx, gridDim, y) EACH(blockIdx, gridDim, x)
         EACH(threadIdx, blockDim, z) EACH(threadIdx, blockDim, y) EACH(threadIdx, blockDim, x)

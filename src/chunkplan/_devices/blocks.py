@@ -1,0 +1,105 @@
+"""Assemble blocks from chunks, and pad them past the volume's borders, on the host."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkplan._grid import Box, ChunkGrid, Index, Shape
+from chunkplan._grid.box import grow, intersect, whole
+
+Array: TypeAlias = Any
+"""A NumPy array on the CPU, a CuPy array on a GPU."""
+Padding: TypeAlias = Literal["edge", "zero"]
+
+
+class Remote(ABC):
+    """A chunk that was left on the GPU that computed it."""
+
+    nbytes: int
+    host: NDArray[Any] | None
+    """None until something has needed it on the host."""
+
+    @property
+    @abstractmethod
+    def is_lost(self) -> bool: ...
+
+    @abstractmethod
+    def fetch(self) -> NDArray[Any]:
+        """Wait for it on the host. Raises `Retry` if it is lost."""
+
+
+Chunk: TypeAlias = NDArray[Any] | Remote
+
+
+def on_host(chunk: Chunk) -> NDArray[Any]:
+    return chunk if isinstance(chunk, np.ndarray) else chunk.fetch()
+
+
+@dataclass(frozen=True)
+class Borders:
+    """Where a batch's boxes, all of one shape, lie in a volume."""
+
+    boxes: Sequence[Box]
+    volume: Shape
+    padding: Padding
+
+    def margin(self, shape: Shape) -> Shape:
+        """What blocks of this shape, centred on the boxes, have on each side of them."""
+        return tuple((a - b) // 2 for a, b in zip(shape, self.boxes[0].shape, strict=True))
+
+    def pad(self, blocks: NDArray[Any]) -> None:
+        """Overwrite the part of each block that is outside the volume."""
+        margin = self.margin(blocks.shape[1:])
+        boxes = [grow(box, margin) for box in self.boxes] if any(margin) else self.boxes
+        for i, box in enumerate(boxes):
+            if min(box.start) < 0 or any(map(int.__gt__, box.stop, self.volume)):
+                _pad(blocks[i], box, self.volume, self.padding)
+
+
+@dataclass(frozen=True)
+class Gathering:
+    """A batch that is still to be assembled, so that a GPU can do it from the chunks it has."""
+
+    boxes: Sequence[Box]
+    grid: ChunkGrid
+    chunk: Callable[[Index], Chunk]
+    padding: Padding
+    shape: Shape
+    """Of the batch. It may leave out an axis on which the boxes have one voxel."""
+    dtype: np.dtype[Any]
+
+    def reshape(self, shape: Shape) -> Gathering:
+        return replace(self, shape=shape)
+
+    def on_host(self) -> NDArray[Any]:
+        blocks = np.empty((len(self.boxes), *self.boxes[0].shape), self.dtype)
+        volume = whole(self.grid.shape)
+        for i, box in enumerate(self.boxes):
+            block = blocks[i]
+            for index, part, place in self.grid.pieces(intersect(box, volume), box):
+                block[place] = on_host(self.chunk(index))[part]
+        Borders(self.boxes, self.grid.shape, self.padding).pad(blocks)
+        return blocks.reshape(self.shape)
+
+
+def cut_out(blocks: NDArray[Any], shapes: Sequence[Shape]) -> list[NDArray[Any]]:
+    """The corner of each block that is its chunk, as an array of its own."""
+    return [blocks[i][tuple(map(slice, shape))].copy() for i, shape in enumerate(shapes)]
+
+
+def _pad(block: NDArray[Any], box: Box, shape: Shape, padding: Padding) -> None:
+    for axis, (start, stop, length) in enumerate(zip(box.start, box.stop, shape, strict=True)):
+        before = (slice(None),) * axis
+        first, last = -start, length - start - 1
+        if start < 0:
+            edge = block[(*before, slice(first, first + 1))]
+            block[(*before, slice(None, first))] = edge if padding == "edge" else 0
+        if stop > length:
+            edge = block[(*before, slice(last, last + 1))]
+            block[(*before, slice(last + 1, None))] = edge if padding == "edge" else 0

@@ -1,0 +1,154 @@
+"""A GPU as the whole process has it: its kernels, its streams and its health."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager, suppress
+
+from chunkplan._devices.blocks import Array, Borders
+from chunkplan._devices.cuda.channel import Channel
+from chunkplan._devices.cuda.kernel import CudaKernel, HandWritten, allow_for_read_only_cache
+from chunkplan._devices.cuda.script import Buffer, Script
+from chunkplan._devices.cuda.tables import pad_table
+from chunkplan._devices.device import Device
+from chunkplan._errors import DeviceError, describe
+from chunkplan._kernels import cache
+from chunkplan._kernels.cuda_blocks import PAD
+from chunkplan._kernels.ir import DType
+from chunkplan._kernels.layout import COLUMNS, PLANES, ROWS, lay_out
+from chunkplan._kernels.program import Program
+from chunkplan._kernels.template import Template
+
+
+class Cuda(Device):
+    def __init__(self, number: int) -> None:
+        allow_for_read_only_cache()
+        import cupy
+
+        count = cupy.cuda.runtime.getDeviceCount()
+        self.xp, self.name, self._number = cupy, f"cuda:{number}", number
+        if number >= count:
+            raise DeviceError(f"there is no {self.name}; this machine has {count} CUDA device(s)")
+        self.model = str(cupy.cuda.runtime.getDeviceProperties(number)["name"].decode())
+        self.loss: str | None = None
+        """Why it stopped working. CUDA offers no way back within a process."""
+        # CuPy pools memory per stream, so streams are reused rather than tied to threads.
+        self._idle: deque[Channel] = deque()
+
+    @contextmanager
+    def channel(self, most_pinned_bytes: int) -> Iterator[Channel]:
+        """Its stream is the thread's current one, and is waited for at the end."""
+        with self.xp.cuda.Device(self._number):
+            try:
+                channel = self._idle.pop()
+            except IndexError:
+                channel = Channel(self.xp)
+            channel.most_pinned_bytes = most_pinned_bytes
+            channel.upload_seconds = channel.download_seconds = 0.0
+            try:
+                with channel.stream:
+                    yield channel
+            finally:
+                channel.finish()
+                self._idle.append(channel)
+
+    def free_bytes(self) -> int:
+        """What could be allocated now, were there no limit on CuPy's pool."""
+        with self.xp.cuda.Device(self._number):
+            pooled = self.xp.get_default_memory_pool().free_bytes()
+            return int(self.xp.cuda.runtime.memGetInfo()[0] + pooled)
+
+    def give_back(self) -> None:
+        """Return to the system the memory that nothing is using."""
+        with suppress(Exception), self.xp.cuda.Device(self._number):
+            idle = []
+            with suppress(IndexError):
+                while True:
+                    idle.append(self._idle.popleft())
+            for channel in idle:
+                channel.unpin()
+            self._idle.extend(idle)
+            self.xp.get_default_memory_pool().free_all_blocks()
+
+    def is_lost_after(self, error: BaseException) -> bool:
+        """An error that ruins a device comes back from every later call to it."""
+        if self.loss is None:
+            try:
+                self.free_bytes()
+                with self.channel(0):
+                    pass
+            except Exception as again:
+                if not is_out_of_memory(again):
+                    self.loss = describe(error)
+        return self.loss is not None
+
+    def prepare(self, program: Program) -> None:
+        with self.xp.cuda.Device(self._number):
+            for each in program.passes:
+                self._kernel(each.template)
+
+    def shared_calls(self, template: Template) -> str:
+        kernel: CudaKernel | None = cache.ready(self._key(template))
+        if kernel is None or kernel.milliseconds is None:
+            return "shared or inline, whichever is faster at the first launch"
+        times = ", ".join(f"{name} {time:.3g} ms" for name, time in kernel.milliseconds.items())
+        return f"{kernel.winner} (timed: {times})"
+
+    def run(self, program: Program, blocks: Array) -> Array:
+        script = Script(Buffer(blocks.shape, program.dtypes[0]))
+        with self.xp.cuda.Device(self._number):
+            self.add_passes(script, program, None)
+            words = self.xp.asarray(script.all_words())
+            given = self.xp.ascontiguousarray(blocks, program.dtypes[0])
+            return script.play(self.xp, words, {0: given})
+
+    def add_passes(self, script: Script, program: Program, borders: Borders | None) -> None:
+        given = script.buffers[0].shape
+        sweeps = self._laid_out(program, given, lambda: lay_out(program, given, interleaves=False))
+        for number, (each, sweep) in enumerate(zip(program.passes, sweeps, strict=True), 1):
+            (frame,), (shape,) = sweep.frames, sweep.shapes
+            script.buffers.append(Buffer(shape, program.dtypes[number], each.fill))
+            extent = tuple(frame[[PLANES, ROWS, COLUMNS]].tolist())
+            script.add_pass(self._kernel(each.template), frame, extent, (number, *each.buffers))
+            if borders is not None and number in program.padded:
+                self.add_padding(script, borders)
+
+    def add_padding(self, script: Script, borders: Borders) -> None:
+        """Of the script's newest buffer."""
+        shape, dtype, _ = script.buffers[-1]
+        if (table := pad_table(borders, shape, dtype)) is not None:
+            script.add_by_rows(self.hand_written(PAD), table, shape, len(script.buffers) - 1)
+
+    def hand_written(self, name: str) -> HandWritten:
+        return cache.kernel_for((self, name), lambda: HandWritten(self.xp, name))
+
+    def _key(self, template: Template) -> Hashable:
+        return self, template.key
+
+    def _kernel(self, template: Template) -> CudaKernel:
+        return cache.kernel_for(
+            self._key(template), lambda: CudaKernel(self.xp, self.model, template)
+        )
+
+
+@functools.cache
+def cuda_device(number: int) -> Cuda:
+    return Cuda(number)
+
+
+def gpus_have(dtype: DType) -> bool:
+    """They have no extended precision."""
+    return dtype.kind in "biufc" and dtype.itemsize <= (16 if dtype.kind == "c" else 8)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """By name, so that PyTorch's error in a user's op counts as well as CuPy's."""
+    for _ in range(8):
+        name = type(error).__name__
+        # 2 is the status that both the runtime and the driver give for it.
+        if name == "OutOfMemoryError" or ("CUDA" in name and getattr(error, "status", 0) == 2):
+            return True
+        error = error and error.__cause__
+    return False

@@ -1,0 +1,99 @@
+"""A GPU as one engine has it: its share of the memory, and the calls that it runs there."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from chunkplan._devices.blocks import Borders, Gathering
+from chunkplan._devices.cuda.device import Cuda
+from chunkplan._devices.cuda.replay import Replays
+from chunkplan._devices.cuda.session import CudaSession
+from chunkplan._devices.cuda.tier import Tier
+from chunkplan._devices.device import Report, Session
+from chunkplan._errors import DeviceError
+from chunkplan._grid import Box, ChunkGrid
+from chunkplan._kernels.algebra import apply
+from chunkplan._kernels.image import Image, combined
+from chunkplan._kernels.ir import UINT8, Node
+from chunkplan._kernels.program import Program
+
+_T = TypeVar("_T")
+
+STREAMS = 3
+"""Calls at once: one can upload and one download while the third computes."""
+
+# Of the memory that is free at the start. The rest is left to the window and to users' ops.
+_TIER_SHARE, _CALL_SHARE = 3, 9
+# Of the engine's budget, for each stream.
+_PINNED_SHARE = 16
+
+
+class Gpu:
+    def __init__(self, cuda: Cuda, budget_bytes: int) -> None:
+        self.cuda, self._budget_bytes = cuda, budget_bytes
+        self.tier, self._replays = Tier(cuda, budget_bytes // _PINNED_SHARE), Replays(cuda.xp)
+        self._free_bytes = self._usable_bytes = cuda.free_bytes()
+        self._is_closed = False
+
+    @property
+    def held_bytes(self) -> int:
+        return self.tier.held_bytes + self._replays.held_bytes
+
+    @property
+    def call_bytes(self) -> int:
+        """What a call should keep to, if its size is ours to choose."""
+        return self._usable_bytes // _CALL_SHARE
+
+    def probe(self) -> None:
+        """Run real kernels, since a device can be present while compiling fails."""
+        source, voxels = Image(UINT8), np.arange(1, 4, dtype=np.uint8)
+        program, boxes = Program(source, combined(_square, source), (1,)), [Box((-1,), (4,))]
+        grid = ChunkGrid(voxels.shape, voxels.shape)
+        gathering = Gathering(boxes, grid, lambda _: voxels, "zero", (1, 5), UINT8)
+
+        def squares(session: Session) -> object:
+            blocks = session.run(program, gathering, borders := Borders(boxes, grid.shape, "edge"))
+            session.pad(blocks, borders)
+            return session.to_host(blocks).tolist()
+
+        if self.run(squares, Report()) != [[1, 1, 4, 9, 9]]:
+            raise DeviceError("a test kernel gave a wrong result")
+        self.tier = Tier(self.cuda, self.tier.most_pinned_bytes)
+
+    def run(self, work: Callable[[Session], _T], report: Report) -> _T:
+        with self.cuda.channel(self.tier.most_pinned_bytes) as channel:
+            limit = self.cuda.xp.get_default_memory_pool().get_limit()
+            self._usable_bytes = min(self._free_bytes, limit or self._free_bytes)
+            tier_bytes = min(self._budget_bytes, self._usable_bytes // _TIER_SHARE)
+            session = CudaSession(channel, self.tier, self._replays, tier_bytes, report)
+            result = work(session)
+            channel.finish()
+            report.input_seconds += channel.upload_seconds
+            report.output_seconds += channel.download_seconds
+        for slab in session.new_slabs:
+            self.tier.add(slab)
+        if self._is_closed:
+            del session
+            self.close()
+        self.tier.evict_down_to(tier_bytes)
+        return result
+
+    def evict_all(self) -> bool:
+        """False if nothing was held."""
+        had_some = self.held_bytes > 0
+        self._replays.evict_down_to(0)
+        self.tier.evict_down_to(0)
+        return had_some
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._replays.evict_down_to(0)
+        self.tier.evict_down_to(0, spills=False)
+        self.cuda.give_back()
+
+
+def _square(x: Node) -> Node:
+    return apply("mul", x, x)

@@ -1,0 +1,109 @@
+"""The launches that turn a batch into its result, as a value."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from chunkplan._devices.blocks import Array
+from chunkplan._devices.cuda.tables import Words
+from chunkplan._grid import Shape
+from chunkplan._kernels.ir import DType
+
+_THREADS_PER_BLOCK = 256
+_WARP = 32
+# Enough to fill any GPU several times. Threads stride over the rest, and so read a frame less.
+_MOST_BLOCKS = 8192
+
+
+class Kernel(Protocol):
+    def launch(self, grid: Shape, block: Shape, words: Array, *buffers: Array) -> None: ...
+
+
+class Buffer(NamedTuple):
+    shape: Shape
+    dtype: DType
+    fill: int | None = None
+
+    def allocate(self, xp: Any) -> Array:
+        if self.fill is None:
+            return xp.empty(self.shape, self.dtype)
+        return xp.full(self.shape, self.fill, self.dtype)
+
+
+class _Launch(NamedTuple):
+    kernel: Kernel
+    grid: Shape
+    block: Shape
+    words: range
+    buffers: tuple[int, ...]
+
+
+class Script:
+    """All that varies between batches of one shape is in its words, parameter values included.
+
+    They go to the device in the same upload as the batch.
+    """
+
+    def __init__(self, given: Buffer) -> None:
+        self.buffers = [given]
+        """The last is the result."""
+        self.launches: list[_Launch] = []
+        self._words: list[Words] = []
+        self.size = 0
+        """How many words it has."""
+
+    @property
+    def signature(self) -> object:
+        """Equal for scripts that differ only in their words."""
+        return tuple(self.launches), tuple(self.buffers)
+
+    @property
+    def nbytes(self) -> int:
+        return 8 * self.size + sum(math.prod(b.shape) * b.dtype.itemsize for b in self.buffers)
+
+    def add_pass(
+        self, kernel: Kernel, frame: Words, extent: Shape, buffers: tuple[int, ...]
+    ) -> None:
+        self._add(kernel, _geometry(*extent), frame, buffers)
+
+    def add_by_rows(self, kernel: Kernel, table: Words, shape: Shape, buffer: int) -> None:
+        """One warp takes a whole row, since finding the row is most of the work."""
+        geometry = _geometry(shape[0], math.prod(shape[1:-1]), min(shape[-1], _WARP))
+        self._add(kernel, geometry, table, (buffer,))
+
+    def all_words(self) -> Words:
+        return np.concatenate([np.zeros(0, np.int64), *self._words])
+
+    def play(self, xp: Any, words: Array, given: dict[int, Array]) -> Array:
+        """Launch it on the current stream. Buffers that are not given live only while needed."""
+        arrays = dict(given)
+        last_uses = {buffer: launch for launch in self.launches for buffer in launch.buffers}
+        for launch in self.launches:
+            for number in launch.buffers:
+                if number not in arrays:
+                    arrays[number] = self.buffers[number].allocate(xp)
+            own = words[launch.words.start : launch.words.stop]
+            launch.kernel.launch(launch.grid, launch.block, own, *map(arrays.get, launch.buffers))
+            for number in launch.buffers:
+                if last_uses[number] is launch and number + 1 < len(self.buffers):
+                    arrays.pop(number, None)
+        return arrays[len(self.buffers) - 1]
+
+    def _add(
+        self, kernel: Kernel, geometry: tuple[Shape, Shape], words: Words, buffers: tuple[int, ...]
+    ) -> None:
+        place = range(self.size, self.size + len(words))
+        self.launches.append(_Launch(kernel, *geometry, place, buffers))
+        self._words.append(words)
+        self.size = place.stop
+
+
+def _geometry(planes: int, rows: int, columns: int) -> tuple[Shape, Shape]:
+    wide = min(_THREADS_PER_BLOCK, -(-columns // _WARP) * _WARP)
+    tall = min(_THREADS_PER_BLOCK // wide, rows)
+    across = min(-(-columns // wide), _MOST_BLOCKS)
+    down = min(-(-rows // tall), _MOST_BLOCKS // across)
+    return (across, down, min(planes, _MOST_BLOCKS // (across * down))), (wide, tall, 1)

@@ -1,0 +1,158 @@
+"""One call on a GPU: an upload, launches and a download, all on one stream."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkplan._devices.blocks import Array, Borders, Chunk, Gathering, on_host
+from chunkplan._devices.cpu import HostSession, is_on_gpu
+from chunkplan._devices.cuda.channel import Channel
+from chunkplan._devices.cuda.device import gpus_have
+from chunkplan._devices.cuda.replay import Graph, Replays
+from chunkplan._devices.cuda.script import Buffer, Script
+from chunkplan._devices.cuda.tables import GatherTable
+from chunkplan._devices.cuda.tier import ResultSlab, Slab, Tier, download
+from chunkplan._devices.device import Report, Session
+from chunkplan._grid import Shape
+from chunkplan._kernels.cuda_blocks import GATHER
+from chunkplan._kernels.ir import DType
+from chunkplan._kernels.program import Program
+
+_Writer: TypeAlias = Callable[[Script], None]
+
+# The widest voxel.
+_ALIGNMENT = 16
+_GRAPHS_SHARE = 4
+
+
+class CudaSession(Session):
+    def __init__(
+        self, channel: Channel, tier: Tier, replays: Replays, tier_bytes: int, report: Report
+    ) -> None:
+        self.device = self._cuda = tier.cuda
+        self.report, self._host, self._xp = report, HostSession(report), tier.cuda.xp
+        self._channel, self._tier, self._replays = channel, tier, replays
+        self._tier_bytes = tier_bytes
+        self.new_slabs: list[Slab] = []
+        """For the tier, once the stream has finished them."""
+        self._read: list[Slab] = []
+        """The pool would hand out a freed slab without waiting for this stream."""
+        self._graph: Graph | None = None
+
+    def take(self, blocks: Array | Gathering) -> Array:
+        if isinstance(blocks, Gathering) or _can_upload(blocks):
+            return self._play(blocks, blocks.dtype, lambda script: None)
+        return self._own(self._xp.asarray(blocks))
+
+    def to_host(self, blocks: Array | Gathering) -> NDArray[Any]:
+        if not is_on_gpu(blocks):
+            return self._host.to_host(blocks)
+        batch = self._xp.ascontiguousarray(blocks)
+        self._tier.traffic.add(down=batch.nbytes)
+        return self._channel.download(batch, batch.shape[0], np.copy)
+
+    def run(self, program: Program, blocks: Array | Gathering, borders: Borders) -> Array:
+        dtype = program.dtypes[0]
+        # Voxels cross the bus as they are stored, and are widened here.
+        if is_on_gpu(blocks) or blocks.dtype.itemsize != dtype.itemsize:
+            blocks = self._xp.ascontiguousarray(self.take(blocks), dtype)
+        return self._play(blocks, dtype, lambda each: self._cuda.add_passes(each, program, borders))
+
+    def pad(self, blocks: Array, borders: Borders) -> None:
+        self._play(blocks, blocks.dtype, lambda script: self._cuda.add_padding(script, borders))
+
+    def split(
+        self, blocks: Array, shapes: Sequence[Shape], *, is_ours: bool, to_host: bool, stays: bool
+    ) -> Sequence[Chunk]:
+        blocks = self._xp.ascontiguousarray(blocks)
+        if not stays or blocks.nbytes > self._tier_bytes:
+            return download(self._channel, blocks, shapes, self._tier.traffic)
+        blocks = self._own(blocks) if is_ours else blocks.copy()
+        chunks: Sequence[Chunk]
+        if to_host:
+            slab, chunks = Slab(blocks), download(self._channel, blocks, shapes, self._tier.traffic)
+            slab.note_blocks(chunks, shapes)
+        else:
+            slab = ResultSlab(blocks, shapes, self._tier)
+            chunks = slab.make_chunks()
+        self.new_slabs.append(slab)
+        return chunks
+
+    def _own(self, blocks: Array) -> Array:
+        """Out of the graph's buffer, which its next replay overwrites."""
+        return blocks.copy() if self._graph and blocks is self._graph.result else blocks
+
+    def _play(self, blocks: Array | Gathering, dtype: DType, write: _Writer) -> Array:
+        """Bring the blocks here, as `dtype`, and run what `write` adds to their script."""
+        script = Script(Buffer(blocks.shape, dtype))
+        if isinstance(blocks, Gathering):
+            if (words := self._upload_for_gathering(blocks, script, write)) is not None:
+                return self._play_or_replay(script, words)
+            blocks = self._host.to_host(blocks)
+        write(script)
+        if is_on_gpu(blocks):
+            words = self._upload(self._allocate(0, script), [], script) if script.size else None
+        else:
+            memory = self._allocate(_aligned(blocks.nbytes), script)
+            words = self._upload(memory, [(0, blocks)], script)
+            blocks = memory[: blocks.nbytes].view(dtype).reshape(blocks.shape)
+        return script.play(self._xp, words, {0: blocks})
+
+    def _play_or_replay(self, script: Script, words: Array) -> Array:
+        most_bytes = self._tier_bytes // _GRAPHS_SHARE
+        graph = self._replays.graph_for(self._channel, script, words, most_bytes, self.report)
+        if graph is None:
+            return script.play(self._xp, words, {})
+        self._graph = graph
+        return graph.replay(words)
+
+    def _upload_for_gathering(self, gathering: Gathering, script: Script, write: _Writer) -> Array:
+        """Send the chunks that are not here yet, whole. None if the tier could not keep them."""
+        start = time.perf_counter()
+        table = GatherTable(gathering)
+        chunks = {index: gathering.chunk(index) for index in dict.fromkeys(table.indices)}
+        addresses, slabs = self._tier.find(chunks)
+        missing = [index for index in chunks if index not in addresses]
+        *offsets, size = accumulate((_aligned(chunks[i].nbytes) for i in missing), initial=0)
+        if size > self._tier_bytes:
+            return None
+        self._read += slabs
+        # The table has the addresses of an allocation whose size depends on the script.
+        words = np.empty(table.size, np.int64)
+        script.add_by_rows(self._cuda.hand_written(GATHER), words, table.shape, 0)
+        write(script)
+        slab, parts = Slab(self._allocate(size, script)), []
+        for index, offset in zip(missing, offsets, strict=True):
+            parts.append((offset, on_host(chunks[index])))
+            addresses[index] = slab.note(chunks[index], offset)
+        words[...] = table.words(addresses)
+        if missing:
+            self.new_slabs.append(slab)
+        self.report.input_seconds += time.perf_counter() - start
+        return self._upload(slab.memory, parts, script)
+
+    def _allocate(self, voxel_bytes: int, script: Script) -> Array:
+        return self._xp.empty(voxel_bytes + 8 * script.size, np.uint8)
+
+    def _upload(self, memory: Array, parts: list[tuple[int, Array]], script: Script) -> Array:
+        """One copy takes the voxels and, at the end of `memory`, the words that it returns."""
+        end = memory.nbytes - 8 * script.size
+        self._tier.traffic.add(up=sum(part.nbytes for _, part in parts))
+        self._channel.upload(memory, [*parts, (end, script.all_words())])
+        return memory[end:].view(np.int64) if script.size else None
+
+
+def _aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def _can_upload(array: object) -> bool:
+    if not isinstance(array, np.ndarray):
+        return False
+    return array.size > 0 and array.dtype.isnative and gpus_have(array.dtype)

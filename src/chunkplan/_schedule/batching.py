@@ -1,0 +1,81 @@
+"""How many blocks a call should take."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from chunkplan._schedule.cost import Cost, Line
+
+# A launch cannot be interrupted, so this is how long a pan may wait for one.
+_SHORT_SECONDS = 0.05
+# A call's work should be this many times its overhead.
+_AMORTISED = 20
+# Python's part in any call. Noise can fit less, and a batch of one would never find that out.
+_LEAST_OVERHEAD_SECONDS = 100e-6
+# How far a fit is trusted beyond the largest batch that has run.
+_GROWTH = 4
+
+
+def chosen_batch(line: Line | None, first: int, pending: int, at_once: int) -> int:
+    """The batch size of a built-in op, which is `first` until something has been measured.
+
+    `pending` blocks are ready or running, and `at_once` calls can share them.
+    """
+    if line is None:
+        return first
+    if not line.is_resolved:
+        # Try another size, which will tell the overhead.
+        size, short = line.mean_size, _SHORT_SECONDS / line.seconds_per_block
+        if size < 2 or (2 * size <= short and (2 * size <= pending or at_once == 1)):
+            return round(max(2 * size, min(first, short)))
+        return max(1, int(min(size / 2, short)))
+    overhead = max(line.cost.overhead, _LEAST_OVERHEAD_SECONDS)
+    per_block = max(line.cost.per_block, 1e-9)
+    # Up to here the overhead is most of a call, and more blocks hardly lengthen it.
+    even = overhead / per_block
+    short = max((_SHORT_SECONDS - overhead) / per_block, even)
+    # Leave work for the other slots, so that they all finish together.
+    share = max(math.ceil(pending / at_once), 2 * even)
+    return max(1, int(min(_AMORTISED * even, short, share, max(_GROWTH * line.largest, first))))
+
+
+def cut(count: int, most: int, buckets: Sequence[int], cost: Cost) -> Counter[int]:
+    """The cheapest calls for `count` blocks, as the number of calls of each size.
+
+    No call is larger than `most`, unless even the smallest bucket is. Blocks fill the largest
+    calls first, so only the last call is padded.
+    """
+    if not buckets:
+        return +Counter({most: count // most, count % most: int(count % most > 0)})
+    if not (sizes := sorted({size for size in buckets if size <= most})):
+        return Counter({min(buckets): -(-count // most)})
+    largest = sizes[-1]
+    # Smaller calls that add up to a multiple of the largest bucket are never cheaper than it.
+    in_smaller = sum(math.lcm(size, largest) - size for size in sizes)
+    in_smaller = min(in_smaller, (largest - 1) * max(sizes[:-1], default=0))
+    whole = max(count - in_smaller - 1, 0) // largest
+    calls = _cheapest(count - whole * largest, sizes, cost)
+    calls[largest] += whole
+    return +calls
+
+
+def _cheapest(count: int, sizes: Sequence[int], cost: Cost) -> Counter[int]:
+    # For each number of blocks: the cost, the calls, their total size, and the last one's size.
+    best = [(0.0, 0, 0, 0)]
+    for blocks in range(1, count + 1):
+        options = []
+        for size in sizes:
+            _, calls, total, _ = best[max(blocks - size, 0)]
+            calls, total = calls + 1, total + size
+            options.append((cost.overhead * calls + cost.per_block * total, calls, total, -size))
+            if size >= blocks:
+                break
+        best.append(min(options))
+    chosen: Counter[int] = Counter()
+    while count > 0:
+        size = -best[count][3]
+        chosen[size] += 1
+        count -= size
+    return chosen

@@ -1,0 +1,295 @@
+"""What crosses the bus, and what stays on the device."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import ndimage
+
+import chunkplan as cp
+from chunkplan import ops
+from tests.support.probes import TIMEOUT, Gate, maximum, maximum_reference, wait_until
+from tests.support.reference import assert_close, gaussian, noise
+
+DATA = noise((16, 32, 48))
+
+
+def held(engine, data=DATA, chunks=8):
+    source = cp.open(data, chunks=chunks)
+    cp.Pipeline(source, engine=engine).read()
+    return source
+
+
+def traffic(engine):
+    stats = engine.stats()
+    assert not stats.notices
+    return stats.uploaded_bytes, stats.downloaded_bytes
+
+
+class AddOne(cp.Op):
+    device = "any"
+    batch = 4
+
+    def apply_batch(self, blocks, boxes):
+        return blocks + 1
+
+
+class Smooth(ops.Gaussian):
+    cache = True
+
+
+def test_a_batch_is_one_pinned_upload_and_one_pinned_download(emulated_gpu, make_engine):
+    engine, gpu = make_engine("cuda"), emulated_gpu.gpu
+    source = held(engine)
+    gpu.log.clear()
+    chain = [ops.Gaussian(1), ops.Scale(2), ops.Erode(3), ops.Threshold(110)]
+    p = cp.Pipeline(source, chain, 8, engine=engine)
+    expected = cp.Pipeline(source, chain, engine=make_engine()).read()
+    np.testing.assert_array_equal(p.read(), expected)
+    assert p.stats()[p.explain().groups[0].stage].calls == 1
+    kinds = [what if kind == "launch" else kind for kind, _, what in gpu.log]
+    assert kinds == ["upload", "gather", *["run"] * 3, "pad", *["run"] * 3, "download"]
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "uint16", "float16", "float64"])
+def test_voxels_cross_once_in_their_own_dtype_and_without_halos(cupy, make_engine, dtype):
+    engine, data = make_engine("cuda"), DATA.astype(dtype)
+    p = cp.Pipeline(held(engine, data), [ops.Gaussian(1), ops.Threshold(0.5)], 8, engine=engine)
+    assert p.read().all()
+    assert traffic(engine) == (data.nbytes, data.size)
+
+
+def test_padding_is_not_downloaded(cupy, make_engine):
+    engine = make_engine("cuda")
+    p = cp.Pipeline(held(engine), [ops.Threshold(3)], 8, engine=engine)
+    p.read(0, np.s_[:8, :8, :40])
+    assert p.stats()["threshold"].padded_blocks == 1
+    assert traffic(engine) == (5 * 8**3, 5 * 8**3)
+
+
+def test_scrolling_and_editing_over_held_chunks_upload_no_voxels(cupy, make_engine):
+    engine = make_engine("cuda")
+    source, expected = held(engine, chunks=16), gaussian(DATA, 1)
+    p = cp.Pipeline(source, [ops.Gaussian(1)], engine=engine)
+    for z in range(16):
+        assert_close(p.read(0, np.s_[z]), expected[z : z + 1])
+    assert_close(cp.Pipeline(source, [ops.Gaussian(2)], engine=engine).read(), gaussian(DATA, 2))
+    assert traffic(engine)[0] == DATA.nbytes
+
+
+def test_pinned_buffers_are_reused(emulated_gpu, make_engine):
+    engine = make_engine("cuda", workers=1)
+    p = cp.Pipeline(noise((40, 200, 200)), [ops.Threshold(3)], (1, 200, 200), engine=engine)
+    p.read(0, np.s_[0])
+    before = emulated_gpu.gpu.pinned_allocations
+    for z in range(1, 40):
+        p.read(0, np.s_[z])
+    assert emulated_gpu.gpu.pinned_allocations == before
+
+
+def test_with_no_pinned_memory_copies_are_only_slower(emulated_gpu, make_engine, monkeypatch):
+    def refuse(size):
+        raise emulated_gpu.cuda.runtime.CUDARuntimeError(2)
+
+    monkeypatch.setattr(emulated_gpu.cuda, "PinnedMemory", refuse)
+    p = cp.Pipeline(cp.open(DATA, chunks=9), [ops.Gaussian(1)], 8, engine=make_engine("cuda"))
+    assert_close(p.read(), gaussian(DATA, 1))
+    assert emulated_gpu.gpu.count("pageable upload") > emulated_gpu.gpu.count("upload") == 0
+
+
+def test_chunks_between_gpu_stages_never_reach_the_host(cupy, make_engine):
+    engine, data = make_engine("cuda"), noise((13, 30, 21))
+    chain = [Smooth(1), AddOne(), ops.Dilate(3), ops.Threshold(70)]
+    p = cp.Pipeline(held(engine, data), chain, 8, engine=engine)
+    on_cpu = cp.Pipeline(data, chain, engine=make_engine())
+    np.testing.assert_array_equal(p.read(), on_cpu.read())
+    assert len(p.plan().stages[-1].held) == 24
+    # Edge chunks come down at full size, unless they are alone in a call.
+    assert data.size <= traffic(engine)[1] <= 24 * 8**3
+
+    before = traffic(engine)[1]
+    middle = cp.Pipeline(p.source, chain[:1], 8, engine=engine)
+    assert not middle.plan().stages[-1].compute
+    assert_close(middle.read(), gaussian(data, 1))
+    assert traffic(engine)[1] >= before + 4 * data.size
+
+
+def test_a_cpu_stage_can_read_what_was_left_on_the_gpu(cupy, make_engine):
+    engine = make_engine("cuda")
+    first = cp.Pipeline(held(engine), [AddOne()], engine=engine)
+    cp.Pipeline(first, [ops.Threshold(3)]).read()
+    result = cp.Pipeline(first, [maximum(1)]).read()
+    np.testing.assert_array_equal(result, maximum_reference(DATA + 1, 1))
+    assert first.stats()["addone"].blocks == 48
+
+
+def test_the_window_s_thread_never_downloads(cupy, make_engine):
+    engine = make_engine("cuda")
+    first = cp.Pipeline(held(engine), [AddOne()], engine=engine)
+    cp.Pipeline(first, [ops.Threshold(3)]).read()
+    key = first._stage_for(0, None)[0].key
+    assert engine._driver.peek(key, (0, 0, 0)) is None
+    first.read()
+    np.testing.assert_array_equal(engine._driver.peek(key, (0, 0, 0)), DATA[:8, :8, :8] + 1)
+
+
+def test_the_device_tier_is_bounded_and_spills_to_the_host(cupy, make_engine):
+    cupy.get_default_memory_pool().set_limit(6_000_000)
+    engine, data = make_engine("cuda"), noise((30, 300, 300))
+    first = cp.Pipeline(held(engine, data, (1, 300, 300)), [AddOne()], engine=engine)
+    p = cp.Pipeline(first, [ops.Threshold(50)], (1, 300, 300))
+    for z in range(30):
+        p.read(0, np.s_[z])
+        assert 0 < engine.stats().device_bytes <= 2_500_000
+    np.testing.assert_array_equal(cp.Pipeline(first, [ops.Threshold(9)]).read(), data + 1 >= 9)
+    assert first.stats()["addone"].blocks == 30
+    assert not engine.stats().notices
+
+
+def test_a_copy_on_the_device_cannot_go_stale(cupy, make_engine):
+    engine, data = make_engine("cuda", memory=20_000), np.zeros((40, 32, 32), np.uint8)
+    p = cp.Pipeline(cp.open(data, chunks=(1, 32, 32)), [AddOne()], engine=engine)
+    for turn in range(3):
+        data[...] = turn
+        assert (np.stack([p.read(0, np.s_[z]) for z in range(40)])[:5] == turn + 1).all()
+
+
+@pytest.mark.parametrize("op", [AddOne, type("Two", (AddOne,), {"slots": 2}), ops.Scale])
+def test_each_chunk_is_right_from_the_moment_that_it_is_held(cupy, make_engine, op):
+    engine = make_engine("cuda", workers=2)
+    data = np.arange(64, dtype=np.uint8).repeat(16 * 16).reshape(64, 16, 16)
+    source = cp.open(data, chunks=(1, 16, 16))
+    p = cp.Pipeline(source, [op(1, 1) if op is ops.Scale else op()], (1, 16, 16), engine=engine)
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda i: p.read(0, np.s_[i]), range(64)))
+    assert [np.unique(each).tolist() for each in results] == [[i + 1] for i in range(64)]
+
+
+def test_calls_overlap_on_streams_of_their_own(cupy, make_engine, gate):
+    streams = []
+
+    class Waits(cp.Op):
+        device = "any"
+
+        def apply_at(self, block, box):
+            streams.append(cupy.cuda.get_current_stream())
+            gate.enter([box])
+            return block + 1
+
+    engine = make_engine("cuda", workers=8)
+    p = cp.Pipeline(held(engine), [Waits()], 8, engine=engine)
+    request = p.request()
+    gate.wait_for_calls(3)
+    assert p.stats()["waits"].running == 3
+    gate.open()
+    np.testing.assert_array_equal(request.result(TIMEOUT), DATA + 1)
+    assert len(set(map(id, streams[:3]))) == 3
+    assert not any(stream is cupy.cuda.get_current_stream() for stream in streams)
+
+
+def test_a_stage_with_a_cpu_op_in_it_uses_every_worker(cupy, make_engine, gate):
+    engine = make_engine("cuda", workers=5)
+    p = cp.Pipeline(held(engine), [ops.Dilate(3), maximum(1, gate), ops.Erode(3)], 8, engine=engine)
+    request = p.request()
+    gate.wait_for_calls(5)
+    gate.open()
+    expected = ndimage.minimum_filter(maximum_reference(DATA, 2), 3, mode="nearest")
+    np.testing.assert_array_equal(request.result(TIMEOUT), expected)
+
+
+def test_an_op_may_return_the_same_buffer_each_time(cupy, make_engine):
+    buffer = cupy.empty((1, 8, 8, 8), np.uint8)
+
+    class Reuses(AddOne):
+        batch = 1
+
+        def apply_batch(self, blocks, boxes):
+            buffer[...] = blocks + 1
+            return buffer
+
+    engine = make_engine("cuda")
+    p = cp.Pipeline(held(engine), [Reuses(), ops.Threshold(60)], engine=engine)
+    np.testing.assert_array_equal(p.read(), DATA + 1 >= 60)
+
+
+def test_an_op_on_the_gpu_may_read_another_pipeline(cupy, make_engine):
+    engine = make_engine("cuda", workers=4)
+    inner = cp.Pipeline(held(engine), [ops.Dilate(3)], 8, engine=engine)
+
+    class Inner(cp.Op):
+        device = "any"
+
+        def apply_at(self, block, box):
+            return inner.read(0, box)
+
+    result = cp.Pipeline(inner.source, [Inner()], 8, engine=engine).request().result(TIMEOUT)
+    np.testing.assert_array_equal(result, maximum_reference(DATA, 1) - 1)
+
+
+def test_a_dtype_that_gpus_lack_is_computed_on_the_cpu(cupy, make_engine):
+    data = DATA.astype(np.longdouble)
+    assert_close(cp.Pipeline(data, [AddOne()], engine=make_engine("cuda")).read(), data + 1)
+
+
+sides = st.integers(1, 7)
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.tuples(st.integers(1, 9), sides, sides, st.integers(0, 3)), min_size=1, max_size=4),
+    st.sampled_from(["u1", "i2", "f4", "u8", "c16"]),
+    st.sampled_from(["edge", "zero"]),
+)
+def test_blocks_gathered_on_the_device_are_what_numpy_pads(cupy, axes, dtype, padding):
+    shape, stored, chunks, halo_sides = zip(*axes, strict=True)
+    data, seen = noise(shape, dtype), []
+
+    class Looks(cp.Op):
+        device = "any"
+        halo = halo_sides
+        batch = 5
+
+        def apply_at(self, block, box):
+            seen.append((box, block.get()))
+            return block
+
+    with cp.Engine("cuda") as engine:
+        # The second reads chunks that the first left on the device, at full size.
+        first = cp.Pipeline(cp.open(data, chunks=stored), [Looks()], stored, padding, engine=engine)
+        np.testing.assert_array_equal(cp.Pipeline(first, [Looks()], chunks, padding).read(), data)
+    padded = np.pad(data, 10, "edge" if padding == "edge" else "constant")
+    for box, block in seen:
+        place = tuple(slice(side.start + 10, side.stop + 10) for side in box.slices)
+        np.testing.assert_array_equal(block, padded[place])
+
+
+def test_closing_gives_the_device_s_memory_back(cupy):
+    pool, levels, kept = cupy.get_default_memory_pool(), [], []
+    gc.disable()
+    try:
+        for cycle in range(20):
+            with cp.Engine("cuda") as engine:
+                chain = [Smooth(1), ops.Threshold(cycle)]
+                kept.append(cp.Pipeline(DATA[:8, :16, :16], chain, (1, 8, 8), engine=engine))
+                for z in range(4):
+                    kept[-1].read(0, np.s_[z])
+                assert engine.stats().device_bytes > 0
+            levels.append((pool.used_bytes(), pool.free_bytes()))
+    finally:
+        gc.enable()
+    assert levels == levels[:1] * 20
+
+
+def test_a_call_that_ends_after_closing_leaves_nothing_on_the_device(cupy, monkeypatch):
+    monkeypatch.setattr("chunkplan._schedule.driver._CLOSE_SECONDS", 0)
+    gate, pool = Gate(is_open=False), cupy.get_default_memory_pool()
+    with cp.Engine("cuda") as engine:
+        before = pool.used_bytes()
+        cp.Pipeline(DATA, [ops.Dilate(3), maximum(0, gate)], engine=engine).request()
+        gate.wait_for_calls(1)
+    gate.open()
+    wait_until(lambda: pool.used_bytes() <= before and not engine.stats().jobs)
+    assert engine.stats().device_bytes == 0

@@ -1,0 +1,139 @@
+"""The cost model, on a simulated clock."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import chunkplan as cp
+from chunkplan import ops
+from chunkplan._schedule.cost import Line
+from tests.support.probes import Gate, probe
+from tests.support.simulation import Simulation
+
+SOURCE = cp.open(np.zeros((128, 128 * 4000), np.uint8), chunks=(128, 128 * 4000))
+
+
+def pipeline(op, chunks=128):
+    return cp.Pipeline(SOURCE, [op], chunks, engine=cp.Engine("cpu"))
+
+
+def views(count):
+    """Boxes of `count` chunks that do not overlap."""
+    return (np.s_[:, 128 * i : 128 * (i + count)] for i in itertools.count(0, count))
+
+
+def linear(overhead, per_block):
+    return lambda call: overhead + per_block * call.batch.size
+
+
+@pytest.mark.parametrize("noise", [0, 0.1])
+def test_the_fit_finds_the_overhead_and_the_cost_per_block(noise):
+    line, rng = Line(), np.random.default_rng(0)
+    for size in [1, 8, 32] * 10:
+        line.add(size, (0.02 + 0.001 * size) * (1 + noise * rng.uniform(-1, 1)))
+    assert line.cost == pytest.approx((0.02, 0.001), rel=2 * noise + 1e-9)
+
+
+def test_a_long_run_of_one_size_keeps_the_overhead_and_follows_a_slowdown():
+    line = Line()
+    for size in [1, 8] + [32] * 500:
+        line.add(size, 0.02 + 0.001 * size)
+    for _ in range(100):
+        line.add(32, 2 * 0.052)
+    assert line.cost == pytest.approx((0.04, 0.002), rel=1e-3)
+
+
+@pytest.mark.parametrize("seconds", [(0.5, 0.1), (0.001, 1.0), (0.0, 0.0)])
+def test_noise_never_makes_a_cost_negative(seconds):
+    line = Line()
+    line.add(4, seconds[0]), line.add(8, seconds[1])
+    assert min(line.cost) >= 0 < max(line.cost)
+
+
+def test_warm_up_is_left_out_for_each_bucket_and_for_calls_that_start_together():
+    def seconds(call):
+        first = seen.setdefault(call.batch.size, call.started_at)
+        return linear(0.02, 0.001)(call) + 5 * (call.started_at == first)
+
+    seen, p = {}, pipeline(probe(Gate(), buckets=(1, 16), slots=2))
+    simulation, boxes = Simulation(workers=2, seconds=seconds), views(33)
+    for box in itertools.islice(boxes, 4):
+        simulation.read(p, box)
+    assert simulation.state.stats(p._node.lineage).cost == pytest.approx((0.02, 0.001))
+
+
+def test_waiting_for_a_compile_is_left_out():
+    def seconds(call):
+        call.batch.report.setup_seconds = 3.0
+        return 3.01
+
+    p, simulation, boxes = pipeline(probe(Gate())), Simulation(seconds=seconds), views(5)
+    simulation.read(p, next(boxes))
+    assert simulation.plan(p, next(boxes)).seconds == pytest.approx(0.05)
+
+
+def test_each_block_shape_and_device_has_a_cost_of_its_own():
+    op, simulation = probe(Gate()), Simulation()
+    simulation.read(pipeline(op), next(views(3)))
+    assert simulation.plan(pipeline(op)).seconds > 0
+    assert simulation.plan(pipeline(op, 64)).seconds is None
+    stage, _ = pipeline(op)._stage_for(0, None)
+    assert simulation.state.costs.fit(stage, "cuda:0").line is None
+
+
+def test_an_edit_keeps_a_built_in_op_s_cost_unless_it_changes_the_work():
+    simulation = Simulation()
+    simulation.read(pipeline(ops.Gaussian(2)), next(views(3)))
+    assert simulation.plan(pipeline(ops.Gaussian(2.01))).seconds > 0
+    assert simulation.plan(pipeline(ops.Gaussian(5))).seconds is None
+
+
+@pytest.mark.parametrize(
+    ("overhead", "per_block", "least", "most"),
+    [
+        # Just large enough to amortise the overhead.
+        (0.0005, 0.001, 9, 10),
+        # As large as a call of 50 ms allows.
+        (0.010, 0.002, 19, 20),
+        (0.001, 0.2, 1, 1),
+        # The overhead alone is longer than that.
+        (0.2, 0.004, 49, 50),
+        (0.02, 0.00001, 128, 128),
+    ],
+)
+def test_a_built_in_op_chooses_its_batch_size(overhead, per_block, least, most):
+    simulation = Simulation(seconds=linear(overhead, per_block))
+    sizes = [len(call.jobs) for call in simulation.read(pipeline(ops.Scale(2)), next(views(1500)))]
+    assert least <= np.median(sizes[len(sizes) // 2 :]) <= most
+
+
+def test_a_built_in_op_s_batch_fits_the_memory():
+
+    p = cp.Pipeline(cp.open(np.zeros((128, 128 * 500), np.uint8), chunks=128), [ops.Scale(2)], 128)
+    simulation = Simulation(budget := 4 * 2**20, seconds=linear(0.02, 0.00001))
+    assert 4 < max(len(call.jobs) for call in simulation.read(p)) < 128
+    assert simulation.state.cache.peak_bytes <= budget
+
+
+def test_a_view_is_shared_among_the_workers():
+    simulation, boxes = Simulation(workers=4, seconds=linear(0.001, 0.001)), views(16)
+    p = pipeline(ops.Scale(2))
+    for box in itertools.islice(boxes, 8):
+        start = simulation.state.now
+        simulation.read(p, box)
+    assert simulation.state.now - start < 0.4 * 0.017
+
+
+@pytest.mark.parametrize("workers", [1, 4])
+@pytest.mark.parametrize(
+    "op", [ops.Scale(2), probe(Gate()), probe(Gate(), batch=32), probe(Gate(), buckets=(4, 32))]
+)
+def test_a_plan_foresees_the_time_of_a_larger_read(op, workers):
+    p, simulation = pipeline(op), Simulation(workers=workers, seconds=linear(0.02, 0.002))
+    for box in itertools.islice(views(36), 3):
+        simulation.read(p, box)
+    box = np.s_[:, 128 * 1000 : 128 * 1300]
+    foreseen, start = simulation.plan(p, box).seconds, simulation.state.now
+    simulation.read(p, box)
+    assert foreseen == pytest.approx(simulation.state.now - start, rel=0.15)

@@ -1,0 +1,90 @@
+"""Where each op's time went. A clock that only the test moves makes the figures exact."""
+
+import time
+
+import numpy as np
+import pytest
+
+import chunkplan as cp
+from chunkplan._devices import blocks, cpu
+from tests.support.probes import TIMEOUT, Apply, Gate, WatchedArray, maximum, probe, wait_until
+from tests.support.reference import noise
+from tests.support.row import ROW, cells, loaded
+
+
+class Clock:
+    now = 0.0
+
+    def slowed(self, function, seconds):
+        def slow(*arguments):
+            self.now += seconds
+            return function(*arguments)
+
+        return slow
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(time, "perf_counter", lambda: clock.now)
+    return clock
+
+
+def test_time_is_split_into_queue_input_compute_and_output(engine, clock, monkeypatch):
+    gate = Gate()
+    p = loaded(engine, probe(gate, batch=4))
+    gate.enter = clock.slowed(gate.enter, 20)
+    monkeypatch.setattr(blocks.Gathering, "on_host", clock.slowed(blocks.Gathering.on_host, 3))
+    monkeypatch.setattr(cpu, "cut_out", clock.slowed(cpu.cut_out, 1))
+    p.read(0, cells(0, 8))
+    stats = p.stats()["probe"]
+    assert stats.times_by_size == {1: (48, 3, 20, 1), 4: (0 + 24, 6, 40, 2)}
+    times = stats.times
+    assert (times.queue, times.input, times.compute, times.output) == (72, 9, 60, 3)
+    assert (stats.seconds, stats.device) == (72, "cpu")
+    assert stats.cost == pytest.approx((24, 0), abs=1e-6)
+
+
+def test_reading_storage_is_input(engine, clock):
+    array = WatchedArray(ROW, ROW.shape)
+    array.gate.enter = clock.slowed(array.gate.enter, 2)
+    p = cp.Pipeline(array, engine=engine)
+    p.read()
+    assert p.stats()["source"].times == (0, 2, 0, 0)
+
+
+def test_halo_overhead_is_the_context_read_per_voxel_of_result(engine):
+    p = loaded(engine, maximum(1))
+    p.read()
+    assert p.stats()["max"].halo_overhead == (6 * 6 - 4 * 4) / (4 * 4)
+    assert p.stats()["source"].halo_overhead == 0
+
+
+def test_work_that_ends_after_it_left_the_view_is_counted(engine, gate, clock):
+    p = loaded(engine, probe(gate, batch=4))
+    view, still_wanted = p.request(0, cells(0, 3)), p.request(0, cells(3))
+    gate.wait_for_calls(1)
+    view.cancel()
+    clock.now += 8
+    gate.open()
+    still_wanted.result(TIMEOUT)
+    wait_until(lambda: engine.stats().jobs == 0)
+    stats = p.stats()["probe"]
+    assert (stats.unwanted_blocks, stats.unwanted_seconds) == (3, 6)
+
+
+def test_a_compile_is_counted_once_and_is_no_part_of_compute_or_cost(engine, clock, monkeypatch):
+    @cp.kernel
+    def seen_nowhere_else(x):
+        return x * 3.0625 + 17
+
+    source = loaded(engine, Apply(np.copy), noise((4, 4))).source
+    monkeypatch.setattr(cpu, "build", clock.slowed(cpu.build, 7))
+    p = cp.Pipeline(source, [seen_nowhere_else()], engine=engine)
+    p.read()
+    stats = p.stats()["seen_nowhere_else"]
+    assert (stats.compile_seconds, stats.seconds) == (7, 0)
+    assert sum(stats.cost) < 1e-6
+    again = cp.Pipeline(ROW, [seen_nowhere_else()], engine=engine)
+    again.read()
+    assert again.stats()["seen_nowhere_else"].compile_seconds == 0

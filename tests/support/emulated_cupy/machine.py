@@ -1,0 +1,86 @@
+"""The emulated GPU's memory and health, and a record of what it was asked to do."""
+
+import contextlib
+import threading
+import weakref
+
+import numpy as np
+
+TOTAL_BYTES = 8 * 2**30
+
+
+class CUDARuntimeError(RuntimeError):
+    def __init__(self, status):
+        super().__init__({2: "cudaErrorMemoryAllocation", 719: "cudaErrorLaunchFailure"}[status])
+        self.status = status
+
+
+class OutOfMemoryError(MemoryError):
+    pass
+
+
+class Gpu:
+    """It is also the memory pool."""
+
+    def __init__(self):
+        self.launches = []
+        """The source of each generated kernel launched, outside graphs."""
+        self.live = {}
+        """The end of each allocation that kernels may still use, by its start."""
+        self.pinned = weakref.WeakValueDictionary()
+        self._used, self._counting = 0, threading.RLock()
+        self.reset()
+
+    def reset(self):
+        self.launches.clear()
+        self.log = []
+        """Each copy, launch and replay: its kind, its stream, and its bytes or kernel."""
+        self.pinned_allocations = 0
+        self.is_lost, self._limit = False, 0
+
+    def count(self, kind):
+        return sum(entry[0] == kind for entry in self.log)
+
+    def check(self):
+        if self.is_lost:
+            raise CUDARuntimeError(719)
+
+    def charge(self, size):
+        with self._counting:
+            if size > 0 and self._used + size > (self._limit or TOTAL_BYTES):
+                raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
+            self._used += size
+
+    def free_and_total(self):
+        self.check()
+        return TOTAL_BYTES - self._used, TOTAL_BYTES
+
+    def used_bytes(self):
+        return self._used
+
+    def free_bytes(self):
+        return 0
+
+    def free_all_blocks(self):
+        self.check()
+
+    def get_limit(self):
+        return self._limit
+
+    def set_limit(self, size):
+        self._limit = size
+
+
+gpu = Gpu()
+
+
+def device(number):
+    return contextlib.nullcontext()
+
+
+def pinned_memory(size):
+    gpu.check()
+    gpu.pinned_allocations += 1
+    memory = np.full(size, 55, np.uint8)
+    gpu.pinned[memory.ctypes.data] = memory
+    return memory

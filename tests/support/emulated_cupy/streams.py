@@ -1,0 +1,78 @@
+"""Streams that do nothing until they are waited for."""
+
+import threading
+import time
+from collections import deque
+
+from tests.support.emulated_cupy.machine import gpu
+
+_local = threading.local()
+
+
+class Stream:
+    def __init__(self, non_blocking=False):
+        self.queue, self.captured = deque(), None
+
+    def __enter__(self):
+        vars(_local).setdefault("stack", []).append(self)
+        return self
+
+    def __exit__(self, *exception):
+        _local.stack.pop()
+
+    def add(self, work):
+        gpu.check()
+        (self.queue if self.captured is None else self.captured).append(work)
+        if self is NULL:
+            self.synchronize()
+
+    def synchronize(self, until=lambda: False):
+        gpu.check()
+        assert self.captured is None, "a stream cannot be waited for during a capture"
+        while self.queue and not until():
+            try:
+                self.queue[0]()
+            finally:
+                self.queue.popleft()
+
+    def begin_capture(self):
+        assert self is not NULL
+        self.captured = []
+
+    def end_capture(self):
+        captured, self.captured = self.captured, None
+        return Graph(captured)
+
+
+NULL = Stream()
+
+
+def current():
+    return (getattr(_local, "stack", None) or [NULL])[-1]
+
+
+class Graph:
+    def __init__(self, captured):
+        self._captured = captured
+
+    def launch(self, stream):
+        gpu.log.append(("graph", stream, len(self._captured)))
+        for work in self._captured:
+            stream.add(work)
+
+
+class Event:
+    def record(self, stream):
+        self._stream, self.reached = stream, []
+        reached = self.reached
+        stream.add(lambda: reached.append(time.perf_counter()))
+
+    def synchronize(self):
+        self._stream.synchronize(until=lambda: self.reached)
+
+
+def elapsed_milliseconds(start, end):
+    gpu.check()
+    assert start.reached, "the first event has not been reached"
+    assert end.reached, "the second event has not been reached"
+    return 1000 * (end.reached[0] - start.reached[0])

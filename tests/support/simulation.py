@@ -1,0 +1,58 @@
+"""The scheduler's state machine on a simulated clock, so that costs are known exactly."""
+
+import numpy as np
+
+from chunkplan._graph.plan import plan_read
+from chunkplan._grid.box import points, whole
+from chunkplan._schedule.state import State
+from chunkplan._schedule.work import Claim, Tier
+from tests.support import invariants
+
+
+class Simulation:
+    def __init__(self, budget_bytes=10**10, workers=1, seconds=lambda call: 0.001):
+        """`seconds` gives the length of an op's call. Sources take no time."""
+        self.state, self.seconds, self._ends = State(budget_bytes, workers), seconds, {}
+
+    def plan(self, pipeline, box=None):
+        return plan_read(*pipeline._stage_for(0, box), self.state)
+
+    def read(self, pipeline, box=None):
+        """The ops' calls, in the order in which they end."""
+        stage, box = pipeline._stage_for(0, box)
+        self.state.submit(Claim(stage, stage.grid.centre_first(box), Tier.READ, None))
+        return self.run()
+
+    def hold_inputs_and_queue(self, stage, line):
+        (source,) = stage.inputs
+        for index in points(source.covering(whole(source.grid.shape))):
+            self.state.cache.add(source.key, index, _blank(source, index), 0.0)
+        claim = Claim(stage, iter(()), Tier.READ, None)
+        for rank, index in enumerate(line):
+            self.state.jobs.want(
+                job := self.state.jobs.create(stage, index), claim, (0, 0, 0, rank)
+            )
+            self.state.jobs.expand(job, all_the_way=True)
+        claim.outstanding = len(line)
+
+    def run(self, *, really=False):
+        finished = []
+        while True:
+            calls, _, has_more = self.state.advance()
+            for call in calls:
+                self._ends[call] = self.state.now + (self.seconds(call) if call.stage.inputs else 0)
+            if has_more:
+                continue
+            if not self._ends:
+                invariants.check(self.state)
+                return finished
+            call = min(self._ends, key=self._ends.get)
+            self.state.now = self._ends.pop(call)
+            call.batch.report.seconds = self.state.now - call.started_at
+            blank = (_blank(call.stage, index) for index in call.batch.chunks)
+            self.state.call_finished(call, call.stage.run(call.batch) if really else list(blank))
+            finished += [call] * bool(call.stage.inputs)
+
+
+def _blank(stage, index):
+    return np.zeros(stage.grid.box(index).shape, stage.dtype)
