@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-NAMES = ("cold_view", "batching", "plan", "kernels", "compiling", "gui_thread")
+NAMES = ("cold_view", "batching", "plan", "forecast", "kernels", "compiling", "gui_thread")
 
 # napari's defaults, whatever the user has set.
 os.environ["NAPARI_CONFIG"] = ""

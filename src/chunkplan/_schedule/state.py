@@ -180,9 +180,10 @@ class State:
         """A call costs as long as it kept its slot, the scheduler's work around it included."""
         stage, report = call.stage, call.batch.report
         fit = self.costs.fit(stage, report.device)
-        seconds = self.now - call.started_at - report.setup_seconds
-        is_warm = call.is_warm and fit.is_warm(call.bucket)
-        fit.add(call.batch.size, call.bucket, seconds, was_warm=is_warm)
+        # A compile on another thread can hold the GIL, and so delay the start of the call.
+        seconds = report.seconds if report.compile_seconds else self.now - call.started_at
+        is_warm = call.is_warm and fit.is_warm(call.bucket) and not report.compile_seconds
+        fit.add(call.batch.size, call.bucket, seconds - report.setup_seconds, was_warm=is_warm)
         own = sum(other.stage.key == stage.key for other in self.slots.calls)
         fit.add_company(own / len(self.slots.calls))
 
