@@ -1,13 +1,17 @@
 """Set up and run napari-chunkplan with nothing but Python.
 
-python dev.py demo     open napari on the demo; with no display, write demo.png
-python dev.py test     run the tests; further arguments go to pytest
-python dev.py lint     run ruff, mypy and import-linter
-python dev.py bench    run the benchmarks; further arguments name the ones to run
+python dev.py demo        open napari on the demo; with no display, write demo.png
+python dev.py test        run the tests; further arguments go to pytest
+python dev.py lint        run ruff, mypy and import-linter
+python dev.py bench       run the benchmarks; further arguments name the ones to run
+python dev.py gpu-test    run the tests that need a GPU, with no napari, Qt or dask
+python dev.py gpu-bench   run the GPU benchmarks, likewise
 """
 
 import ctypes
 import hashlib
+import importlib.metadata
+import importlib.util
 import os
 import re
 import shlex
@@ -19,8 +23,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
-BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
-PYTHON = BIN / ("python.exe" if os.name == "nt" else "python")
+GPU_VENV = ROOT / ".venv-gpu"
+INTERPRETER = Path("Scripts/python.exe" if os.name == "nt" else "bin/python")
+PYTHON = VENV / INTERPRETER
+BIN = PYTHON.parent
 
 # What Qt and a GL canvas need on Linux: each library, and the Debian package that has it.
 LIBRARIES = {
@@ -115,10 +121,11 @@ def cuda_extra():
     return f"cuda{min(int(match[1]), 13)}"
 
 
-def make_venv():
-    if PYTHON.exists() and not subprocess.run([PYTHON, "-c", "import pip"]).returncode:
+def make_venv(folder):
+    python = folder / INTERPRETER
+    if python.exists() and not subprocess.run([python, "-c", "import pip"]).returncode:
         return
-    say(f"making a virtual environment in {VENV}")
+    say(f"making a virtual environment in {folder}")
     try:
         import ensurepip  # noqa: F401
     except ImportError:
@@ -126,25 +133,51 @@ def make_venv():
         package = f"python3.{sys.version_info.minor}-venv"
         if not apt_install([package]):
             sys.exit(f"dev.py: this Python cannot make virtual environments; install {package}")
-    venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+    venv.create(folder, with_pip=True, symlinks=os.name != "nt")
+
+
+def project():
+    import tomllib
+
+    return tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
+
+
+def pip_install(folder, arguments):
+    """Into a virtual environment, unless that has been done."""
+    make_venv(folder)
+    digest = hashlib.sha256(repr((project(), arguments, ROOT)).encode()).hexdigest()
+    stamp, pip = folder / f"installed-{digest[:16]}", [folder / INTERPRETER, "-m", "pip"]
+    if not stamp.exists():
+        say(f"installing {' '.join(arguments)}; the first time takes a few minutes")
+        run(*pip, "install", "--quiet", "--disable-pip-version-check", *arguments)
+        stamp.touch()
 
 
 def install(*groups):
-    """Install the project and these dependency groups, unless that has been done."""
-    import tomllib
+    """The project, and these dependency groups."""
+    wanted = [each for group in groups for each in project()["dependency-groups"][group]]
+    pip_install(VENV, ["-e", f".[{','.join(filter(None, ['qt', cuda_extra()]))}]", *wanted])
 
-    make_venv()
-    project = (ROOT / "pyproject.toml").read_text("utf-8")
-    wanted = [
-        each for group in groups for each in tomllib.loads(project)["dependency-groups"][group]
-    ]
-    arguments = ["-e", f".[{','.join(filter(None, ['qt', cuda_extra()]))}]", *wanted]
-    digest = hashlib.sha256(repr((project, arguments, ROOT)).encode()).hexdigest()
-    stamp = VENV / f"installed-{digest[:16]}"
-    if not stamp.exists():
-        say(f"installing {' '.join(arguments)}; the first time takes a few minutes")
-        run(PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check", *arguments)
-        stamp.touch()
+
+def is_installed(requirement):
+    try:
+        return bool(importlib.metadata.version(re.match(r"[\w.-]+", requirement)[0]))
+    except importlib.metadata.PackageNotFoundError:
+        return False
+
+
+def run_for_gpu(*arguments):
+    """With this Python if it has all that is needed, since a GPU server may be offline."""
+    python, wanted = sys.executable, project()["dependency-groups"]["gpu"]
+    if not (importlib.util.find_spec("cupy") and all(map(is_installed, wanted))):
+        if (extra := cuda_extra()) is None:
+            sys.exit(
+                "dev.py: this needs an NVIDIA GPU, and nvidia-smi finds none for CUDA 12 or 13"
+            )
+        pip_install(GPU_VENV, [*wanted, *project()["project"]["optional-dependencies"][extra]])
+        python = GPU_VENV / INTERPRETER
+    paths = filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")])
+    run(python, *arguments, env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)})
 
 
 def on_a_screen(*command):
@@ -186,8 +219,17 @@ def bench(arguments):
     run(*on_a_screen(PYTHON, "-m", "benchmarks", *arguments))
 
 
+def gpu_test(arguments):
+    run_for_gpu("-m", "pytest", "-m", "gpu", "--require-gpu", *arguments)
+
+
+def gpu_bench(arguments):
+    run_for_gpu("-m", "benchmarks", "gpu")
+
+
 if __name__ == "__main__":
-    commands = {command.__name__: command for command in (demo, test, lint, bench)}
+    offered = (demo, test, lint, bench, gpu_test, gpu_bench)
+    commands = {command.__name__.replace("_", "-"): command for command in offered}
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(f"dev.py: Python 3.11 or later is needed, and this is {sys.version.split()[0]}")
     if len(sys.argv) < 2 or sys.argv[1] not in commands:

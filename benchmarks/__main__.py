@@ -7,14 +7,22 @@ import sys
 import tempfile
 from pathlib import Path
 
+import chunkplan as cp
+
 NAMES = ("cold_view", "batching", "plan", "forecast", "kernels", "compiling", "gui_thread")
+ONLY_BY_NAME = ("gpu",)
 
 # napari's defaults, whatever the user has set.
 os.environ["NAPARI_CONFIG"] = ""
 
 names = sys.argv[1:] or NAMES
-if unknown := set(names) - set(NAMES):
-    sys.exit(f"there is no benchmark {min(unknown)}; there are {', '.join(NAMES)}")
+if unknown := set(names) - {*NAMES, *ONLY_BY_NAME}:
+    sys.exit(f"there is no benchmark {min(unknown)}; there are {', '.join(NAMES + ONLY_BY_NAME)}")
+if "gpu" in names:
+    try:
+        cp.Engine("cuda").close()
+    except cp.ChunkplanError as error:
+        sys.exit(f"the gpu benchmark needs a GPU: {error}")
 print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
 missed = False
 for name in names:

@@ -1,6 +1,7 @@
 """Time several contenders in turn, so that a noisy moment costs all of them alike."""
 
 import gc
+import itertools
 import statistics
 import time
 from dataclasses import dataclass
@@ -47,3 +48,17 @@ def median_seconds(contenders, check, rounds):
 
 def times(seconds):
     return [Figure(name, 1000 * each, " ms") for name, each in seconds.items()]
+
+
+def forecast_errors(what, reads, warm_up=2, rounds=10):
+    """How far `Plan.seconds` is off. `reads` gives pipelines of one engine, and boxes."""
+    ratios, seconds = [], []
+    for p, box in itertools.islice(reads, warm_up + rounds):
+        foreseen, start = p.plan(0, box).seconds, time.perf_counter()
+        p.read(0, box)
+        seconds.append(time.perf_counter() - start)
+        ratios.append(foreseen and foreseen / seconds[-1])
+    off = [100 * abs(ratio - 1) for ratio in ratios[warm_up:]]
+    what = f"{what} ({1000 * statistics.median(seconds):,.0f} ms)"
+    yield Figure(f"{what}, median", statistics.median(off), "%", at_most=30)
+    yield Figure("  worst", max(off), "%")

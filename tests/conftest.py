@@ -23,6 +23,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail rather than skip without one")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """These have no GPU tests, and import what a GPU server need not have."""
+    names = ("viewer", "formats", "test_dask_array.py")
+    return (config.option.markexpr == "gpu" and collection_path.name in names) or None
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Windows must not compete for one screen, nor two processes compile the same kernels."""
@@ -82,11 +92,11 @@ def emulated_gpu(monkeypatch):
 
 
 @pytest.fixture
-def real_gpu():
+def real_gpu(request):
     try:
         cp.Engine("cuda").close()
     except cp.ChunkplanError as error:
-        pytest.skip(f"no GPU: {error}")
+        (pytest.fail if request.config.option.require_gpu else pytest.skip)(f"no GPU: {error}")
 
 
 @pytest.fixture(params=["cpu", "emulated_gpu", pytest.param("real_gpu", marks=pytest.mark.gpu)])

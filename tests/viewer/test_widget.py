@@ -130,6 +130,7 @@ def test_it_shows_the_plan_and_batch_statistics_of_each_stage(viewer, engine, ga
     assert card.counts.text() == "16 held, 0 to compute"
     assert "3 calls, 16 blocks\nmean batch 5.3" in card.stats.text()
     assert card.histogram.sizes == {4: 1, 6: 2}
+    assert all(word in card.times.text() for word in ("queue", "input", "compute", "output"))
     assert all(word in panel.legend.text() for word in ("held", "to compute", "running", "failed"))
     assert user.widget.device.text() == "Device: CPU"
     user.click(panel.overlay_box)
@@ -294,3 +295,20 @@ def test_a_result_on_another_grid_lies_over_its_input(viewer, user):
     for _ in range(2):
         user.click(user.widget.op_list.cards[-1].remove_button)
     assert_lies_at(0, 1)
+
+
+def test_losing_the_gpu_is_a_notice_and_the_view_carries_on(
+    emulated_gpu, make_engine, viewer, user, until
+):
+    p = cp.Pipeline(DATA, [ops.Gaussian(1)], engine=make_engine("cuda"))
+    view = cp.show(p, viewer)
+    user.wait()
+    until(lambda: "Emulated GPU" in user.widget.device.text())
+    assert not user.widget.notices.isVisible()
+    emulated_gpu.gpu.is_lost = True
+    view.pipeline = cp.Pipeline(p.source, [ops.Gaussian(2)], engine=p.engine)
+    user.wait()
+    until(lambda: "cudaErrorLaunchFailure" in user.widget.notices.text())
+    assert user.widget.device.text() == "Device: CPU (the GPU was lost)"
+    pixels, _, box = shown(view)
+    assert_close(pixels, gaussian(DATA, 2)[box])

@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from chunkplan._cli import report
+from chunkplan._cli import listing, report
+from chunkplan._cli.checkup import examine
 from chunkplan._cli.parse import parse_box
 from chunkplan._errors import ChunkplanError, InputError
 from chunkplan._pipeline.engine import Engine
@@ -28,6 +29,7 @@ Ops = Annotated[
     list[str] | None,
     typer.Option("--op", help="An op, such as gaussian:sigma=2. Repeat it for a chain."),
 ]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 Memory = Annotated[str, typer.Option(help="The memory budget.")]
 Fuse = Annotated[bool, typer.Option(help="Run consecutive ops as one dispatch where they can.")]
 Screenshot = Annotated[
@@ -40,7 +42,7 @@ def view(
     source: Source,
     op: Ops = None,
     screenshot: Screenshot = None,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    device: Device = "auto",
     memory: Memory = "4GB",
     fuse: Fuse = True,
 ) -> None:
@@ -99,6 +101,21 @@ def demo(screenshot: Screenshot = None) -> None:
     demos.tour(window, screenshot)
     report.print_stats(pipeline, screenshot)
     window.close()
+
+
+@app.command()
+def ops(
+    as_json: Annotated[bool, typer.Option("--json", help="Print a list of objects.")] = False,
+) -> None:
+    """List the ops, with their parameters and how each is batched."""
+    listing.print_ops(as_json=as_json)
+
+
+@app.command()
+def doctor(device: Device = "auto") -> None:
+    """Report the device and versions, test the kernels, and say how to get a missing GPU."""
+    if not examine(device):
+        raise typer.Exit(1)
 
 
 def _check_screenshot(path: Path | None) -> None:

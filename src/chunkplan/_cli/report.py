@@ -11,6 +11,7 @@ from rich.table import Table
 
 from chunkplan._graph.plan import Plan
 from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._schedule.stats import Times
 
 # In a pipe or a log nothing needs to be wrapped.
 _UNLIMITED_COLUMNS = 200
@@ -23,7 +24,7 @@ def printable(text: str) -> str:
 
 def print_plan(pipeline: Pipeline, plan: Plan) -> None:
     info = pipeline.info(plan.level)
-    _print(
+    print_table(
         f"Level {plan.level} of {_shape(info.shape)} {''.join(info.axes)}, box {plan.box}",
         ("stage", "chunk shape", "asked", "held", "to compute"),
         (
@@ -31,39 +32,63 @@ def print_plan(pipeline: Pipeline, plan: Plan) -> None:
             for s in plan.stages
         ),
     )
+    print(
+        f"It reads {_in_units(plan.read_bytes)}, and its chunks take {_in_units(plan.hold_bytes)}."
+    )
 
 
 def print_stats(pipeline: Pipeline, screenshot: Path) -> None:
-    _print(
+    by_stage = pipeline.stats()
+    print_table(
         f"Wrote {screenshot}. Batch statistics on {pipeline.engine._resources.device.summary}:",
-        ("stage", "calls", "blocks", "mean batch", "dropped", "failed", "seconds", "size×calls"),
+        ("stage", "calls", "blocks", "mean batch", "dropped", "unwanted", "failed", "size×calls"),
         (
             (
                 name,
                 f"{stats.calls:,}",
                 f"{stats.blocks:,}",
                 f"{stats.mean_batch:.1f}",
-                f"{stats.dropped:,}",
-                f"{stats.failed:,}",
-                f"{stats.seconds:.2f}",
+                *(f"{count:,}" for count in (stats.dropped, stats.unwanted_blocks, stats.failed)),
                 " ".join(f"{size}×{calls}" for size, calls in stats.batch_sizes.items()),
             )
-            for name, stats in pipeline.stats().items()
+            for name, stats in by_stage.items()
         ),
     )
+    print_table(
+        "Seconds, summed over calls, and work beyond the chunks themselves:",
+        ("stage", *Times._fields, "compile", "padding", "halo"),
+        (
+            (
+                name,
+                *(f"{seconds:,.2f}" for seconds in (*stats.times, stats.compile_seconds)),
+                f"{stats.padding_waste:.0%}",
+                f"+{stats.halo_overhead:,.0%}",
+            )
+            for name, stats in by_stage.items()
+        ),
+    )
+
+
+def _in_units(size: float) -> str:
+    unit = min((len(str(int(size))) - 1) // 3, 5)
+    return f"{size / 1000**unit:,.{int(unit > 0)}f} {' kMGTP'[unit].strip()}B"
 
 
 def _shape(shape: Sequence[int]) -> str:
     return "×".join(map(str, shape))
 
 
-def _print(title: str, headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(
+    title: str, headings: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1
+) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = _UNLIMITED_COLUMNS
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for number, heading in enumerate(headings):
-        table.add_column(heading, justify="right" if number else "left", overflow="fold")
+        table.add_column(
+            heading, justify="left" if number < text_columns else "right", overflow="fold"
+        )
     for row in rows:
         table.add_row(*map(printable, row))
     console.print(printable(title))

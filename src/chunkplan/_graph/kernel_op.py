@@ -40,6 +40,8 @@ class KernelOp(Op):
     """Each voxel of its result is made from many, so a halo on that result would be dear."""
     _is_pointwise: ClassVar[bool] = False
     """Whatever its parameters are."""
+    _reach: ClassVar[Shape | None] = None
+    """Its halo on the last axes, if no parameter changes that."""
 
     def _image(self, source: Image, site: Site) -> Image:
         raise NotImplementedError

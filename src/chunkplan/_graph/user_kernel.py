@@ -91,7 +91,7 @@ def kernel(function: Callable[..., Any]) -> type[Op]:
         definition.name, __base__=FormulaOp, __module__=function.__module__, **fields
     )
     cls.name, cls._definition = definition.name, definition
-    cls._is_pointwise = not formula.reach
+    cls._is_pointwise, cls._reach = not formula.reach, formula.reach[::-1]
     cls.__doc__, cls.__qualname__ = function.__doc__, function.__qualname__
     return cls
 

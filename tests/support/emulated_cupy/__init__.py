@@ -13,7 +13,6 @@ from tests.support.emulated_cupy.arrays import (
     array,
     asarray,
     ascontiguousarray,
-    asnumpy,
     empty,
     full,
     ndarray,
@@ -28,14 +27,12 @@ __all__ = [
     "arrays",
     "asarray",
     "ascontiguousarray",
-    "asnumpy",
     "empty",
     "full",
     "kernels",
     "ndarray",
     "stack",
 ]
-__version__ = "emulated"
 launches = gpu.launches
 
 

@@ -89,6 +89,12 @@ class ndarray:
     def __add__(self, number):
         return computed(self.shape, np.result_type(self.dtype, number), lambda x: x + number, self)
 
+    def __mul__(self, number):
+        return computed(self.shape, np.result_type(self.dtype, number), lambda x: x * number, self)
+
+    def __ge__(self, number):
+        return computed(self.shape, bool, lambda x: x >= number, self)
+
     def get(self):
         gpu.log.append(("pageable download", streams.current(), self.nbytes))
         streams.current().synchronize()
@@ -136,10 +142,6 @@ def asarray(given):
     host = np.array(given)
     gpu.log.append(("pageable upload", streams.current(), host.nbytes))
     return computed(host.shape, host.dtype, lambda: host)
-
-
-def asnumpy(given):
-    return given.get()
 
 
 def array(given, order):

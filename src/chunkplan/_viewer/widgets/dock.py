@@ -38,7 +38,7 @@ class ChunkplanWidget(QScrollArea):
         """The pipeline that the op list was last in step with."""
         self.layer_chooser = QComboBox()
         self.op_list, self.plan_panel = OpList(), PlanPanel()
-        self.error, self.device = error_label(), plain_label()
+        self.error, self.device, self.notices = error_label(), plain_label(), error_label()
         self._lay_out()
 
         self.layer_chooser.currentIndexChanged.connect(self._on_choice)
@@ -72,7 +72,7 @@ class ChunkplanWidget(QScrollArea):
         column = QVBoxLayout(content)
         column.setContentsMargins(6, 4, 6, 4)
         column.addLayout(choosing)
-        for widget in (self.op_list, self.error, self.plan_panel, self.device):
+        for widget in (self.op_list, self.error, self.plan_panel, self.device, self.notices):
             column.addWidget(widget)
         column.addStretch()
         self.setWidget(content)
@@ -174,6 +174,7 @@ class ChunkplanWidget(QScrollArea):
         )
         engine = view.pipeline.engine if view else default_engine()
         self.device.setText(f"Device: {engine._resources.device.summary}")
+        show_message(self.notices, "\n".join(engine._resources.device.notices))
 
     def _poll(self) -> None:
         if self.view is None:

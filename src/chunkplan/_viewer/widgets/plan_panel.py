@@ -17,7 +17,7 @@ from qtpy.QtWidgets import (
 )
 
 from chunkplan._graph.plan import StagePlan
-from chunkplan._schedule.stats import StageStats
+from chunkplan._schedule.stats import StageStats, Times
 from chunkplan._viewer.overlay.looks import LOOKS
 from chunkplan._viewer.survey import Survey
 from chunkplan._viewer.widgets.charts import BatchHistogram, StateBar
@@ -37,7 +37,8 @@ class StageCard(Card):
         self.choice.setText(short.replace("&", "&&"))
         self.chunks, self.bar, self.counts = plain_label(), StateBar(), _changing_label()
         self.stats, self.histogram = _changing_label(), BatchHistogram()
-        self.dispatches = _changing_label()
+        self.times, self.dispatches = _changing_label(), _changing_label()
+        self.times.setWordWrap(True)
         self.dispatches.setWordWrap(True)
         self.dispatches.setToolTip("Each numbered dispatch runs with no buffer between its ops")
         self.chunks.setToolTip("The shape of a chunk")
@@ -51,6 +52,7 @@ class StageCard(Card):
         self.body.addWidget(self.bar)
         self.body.addWidget(self.counts)
         self.body.addLayout(bottom)
+        self.body.addWidget(self.times)
 
     def set_plan(self, plan: StagePlan | None) -> None:
         if plan is None:
@@ -71,6 +73,7 @@ class StageCard(Card):
             f"{stats.queued:,} queued, {stats.dropped:,} dropped, {stats.failed:,} failed"
         )
         self.histogram.set_sizes(stats.batch_sizes)
+        show_message(self.times, _time_report(stats))
 
 
 class PlanPanel(QWidget):
@@ -109,7 +112,10 @@ class PlanPanel(QWidget):
             self.cards[chosen].choice.setChecked(True)
         level = f"Level {survey.plan.level}" if survey.plan else "Nothing in view"
         held, budget = survey.engine.held_bytes / 1e6, survey.engine.budget_bytes / 1e6
-        self.summary.setText(f"{level}; {held:,.0f} of {budget:,.0f} MB held")
+        parts = [level, f"{held:,.0f} of {budget:,.0f} MB held"]
+        if survey.plan and survey.plan.seconds:
+            parts.append(f"{survey.plan.seconds:,.1f} s to go")
+        self.summary.setText("; ".join(parts))
 
     def _set_stages(self, names: list[str]) -> None:
         if names == list(self.cards):
@@ -125,6 +131,21 @@ class PlanPanel(QWidget):
 
     def _on_choice(self, number: int) -> None:
         self.stage_chosen.emit(list(self.cards)[number])
+
+
+def _time_report(stats: StageStats) -> str:
+    if not stats.calls:
+        return ""
+    phases = zip(Times._fields, stats.times, strict=True)
+    per_call = [f"{name} {1000 * total / stats.calls:,.1f}" for name, total in phases if total]
+    extras = {
+        f"halo +{stats.halo_overhead:,.0%}": stats.halo_overhead,
+        f"padding {stats.padding_waste:.0%}": stats.padded_blocks,
+        f"compile {stats.compile_seconds:,.1f} s": stats.compile_seconds >= 0.05,
+        f"{stats.unwanted_blocks:,} done out of view": stats.unwanted_blocks,
+    }
+    rest = ", ".join(text for text, is_shown in extras.items() if is_shown)
+    return f"ms per call: {', '.join(per_call)}\n{rest}".strip()
 
 
 def _count(number: int, noun: str) -> str:

@@ -2,19 +2,6 @@ import sys
 
 import pytest
 
-from chunkplan._cli import main
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def invoke(*arguments):
-        monkeypatch.setattr(sys, "argv", ["chunkplan", *arguments])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capsys.readouterr()
-
-    return invoke
-
 
 def test_plan_prints_each_stage(run):
     chain = ["--op", "gaussian:sigma=2", "--op", "threshold:low=120"]
@@ -22,10 +9,11 @@ def test_plan_prints_each_stage(run):
         "plan", "synthetic://cells", *chain, "--level", "1", "--box", "96,512:1536,:1024"
     )
     assert code == 0
-    assert [line.split() for line in out.splitlines()[-2:]] == [
+    assert [line.split() for line in out.splitlines()[-3:-1]] == [
         ["source", "8×256×256", "60", "0", "60"],
         ["gaussian+threshold", "1×256×256", "16", "0", "16"],
     ]
+    assert out.endswith("It reads 31.5 MB, and its chunks take 32.5 MB.\n")
 
 
 def test_plan_explains_the_dispatches(run):

@@ -1,0 +1,102 @@
+"""What `chunkplan ops` says of each op."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from typing import Any
+
+from pydantic.fields import FieldInfo
+
+from chunkplan._cli.report import print_table
+from chunkplan._graph.kernel_op import KernelOp
+from chunkplan._graph.op import Op
+from chunkplan._pipeline.catalogue import all_ops
+from chunkplan._pipeline.op_text import format_value
+
+# The class cannot tell: the setting is a property or a field, and so follows the parameters.
+_VARIES = "varies"
+
+
+def print_ops(*, as_json: bool) -> None:
+    described = [_described(name, cls) for name, cls in all_ops().items()]
+    if as_json:
+        print(json.dumps(described, indent=2))
+        return
+    settings = ("halo", "overlap", "slots", "batch", "buckets", "devices")
+    print_table(
+        "Use one as --op name:parameter=value. An auto batch or slots is the engine's choice.",
+        ("op", "parameters", *settings),
+        (
+            (
+                op["name"],
+                ", ".join(map(_usage, op["parameters"])),
+                *(
+                    "auto" if op[each] is None else format_value(op[each]) or "-"
+                    for each in settings
+                ),
+            )
+            for op in described
+        ),
+        text_columns=2,
+    )
+
+
+def _described(name: str, cls: type[Op]) -> dict[str, Any]:
+    batch, buckets, slots = (_setting(cls, each) for each in ("batch", "buckets", "slots"))
+    if batch is None and buckets:
+        batch = buckets if buckets == _VARIES else max(buckets)
+    return {
+        "name": name,
+        "summary": inspect.cleandoc(cls.__doc__ or "").partition("\n")[0],
+        "parameters": [_parameter(*item) for item in cls.model_fields.items()],
+        "halo": _halo(cls),
+        "overlap": _setting(cls, "overlap"),
+        "slots": slots or (1 if batch else None),
+        "batch": batch or (None if issubclass(cls, KernelOp) else 1),
+        "buckets": buckets,
+        "devices": ["cpu"] if _setting(cls, "device") == "cpu" else ["cpu", "cuda"],
+    }
+
+
+def _setting(cls: type[Op], name: str) -> Any:
+    if name in cls.model_fields or hasattr(value := getattr(cls, name), "__get__"):
+        return _VARIES
+    return _plain(value)
+
+
+def _halo(cls: type[Op]) -> Any:
+    if not issubclass(cls, KernelOp) or cls.halo is not KernelOp.halo:
+        return _setting(cls, "halo")
+    if cls._is_pointwise or cls._changes_grid:
+        return 0
+    return _VARIES if cls._reach is None else list(cls._reach)
+
+
+def _parameter(name: str, field: FieldInfo) -> dict[str, Any]:
+    is_required = field.is_required()
+    default = (
+        None if is_required else field.get_default(call_default_factory=True, validated_data={})
+    )
+    return {
+        "name": name,
+        "required": is_required,
+        "default": _plain(default),
+        "description": field.description,
+    }
+
+
+def _plain(value: Any) -> Any:
+    """As strict JSON can hold it, which is without infinity or NaN."""
+    text = json.dumps(value, skipkeys=True, default=_stand_in)
+    return json.loads(text, parse_constant=lambda name: str(float(name)))
+
+
+def _stand_in(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(getattr(value, "value", value))
+
+
+def _usage(parameter: dict[str, Any]) -> str:
+    if parameter["required"]:
+        return str(parameter["name"])
+    return f"{parameter['name']}={format_value(parameter['default']) or 'none'}"
