@@ -99,7 +99,6 @@ def test_selecting_a_channel_drops_its_axis(engine, axes):
     p = cp.Pipeline(source, [ops.SelectChannel(2)], (2, 2, 2, 2), engine=engine)
     np.testing.assert_array_equal(p.read(), expected, strict=True)
     assert p.info().axes == tuple("zyx")
-    np.testing.assert_array_equal(p.to_dask()[1:].compute(), expected[1:])
     p = cp.Pipeline(source, [ops.SelectChannel(2), ops.Gaussian("1 um")], engine=engine)
     assert_close(p.read(), gaussian(expected, 1))
 

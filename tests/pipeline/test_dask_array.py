@@ -89,3 +89,10 @@ def test_a_plane_with_steps_computes_one_plane(engine):
     gate = Gate()
     cp.Pipeline(noise((40, 64, 64)), [probe(gate)], engine=engine).to_dask()[5, ::2, ::2].compute()
     assert gate.starts == [(5, 0, 0)]
+
+
+@pytest.mark.parametrize("axes", ["czyx", "zcyx", "zyxc"])
+def test_the_array_has_no_axis_that_an_op_dropped(engine, axes):
+    data = noise((3, 4, 5, 6))
+    p = cp.Pipeline(cp.open(data, axes), [cp.ops.SelectChannel(2)], (2, 2, 2, 2), engine=engine)
+    np.testing.assert_array_equal(p.to_dask()[1:].compute(), data.take(2, axes.index("c"))[1:])

@@ -43,6 +43,7 @@ def test_view_fails_if_a_chunk_did(tmp_path):
 def test_the_demo_pans_and_batches(tmp_path):
     done = run("chunkplan", "demo", "--screenshot", tmp_path / "demo.png")
     assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
-    _, calls, blocks, *_ = done.stdout.splitlines()[-1].replace(",", "").split()
+    counts, _ = done.stdout.split("\nSeconds, ")
+    _, calls, blocks, *_ = counts.splitlines()[-1].replace(",", "").split()
     assert int(blocks) > int(calls) > 0
     assert (tmp_path / "demo.png").stat().st_size > 50_000

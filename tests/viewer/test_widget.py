@@ -130,7 +130,7 @@ def test_it_shows_the_plan_and_batch_statistics_of_each_stage(viewer, engine, ga
     assert card.counts.text() == "16 held, 0 to compute"
     assert "3 calls, 16 blocks\nmean batch 5.3" in card.stats.text()
     assert card.histogram.sizes == {4: 1, 6: 2}
-    assert all(word in card.times.text() for word in ("queue", "input", "compute", "output"))
+    assert all(word in card.stats.toolTip() for word in ("queue", "input", "compute", "output"))
     assert all(word in panel.legend.text() for word in ("held", "to compute", "running", "failed"))
     assert user.widget.device.text() == "Device: CPU"
     user.click(panel.overlay_box)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections import Counter
 from collections.abc import Sequence
 
@@ -62,20 +64,22 @@ def cut(count: int, most: int, buckets: Sequence[int], cost: Cost) -> Counter[in
 
 
 def _cheapest(count: int, sizes: Sequence[int], cost: Cost) -> Counter[int]:
-    # For each number of blocks: the cost, the calls, their total size, and the last one's size.
-    best = [(0.0, 0, 0, 0)]
-    for blocks in range(1, count + 1):
-        options = []
-        for size in sizes:
-            _, calls, total, _ = best[max(blocks - size, 0)]
-            calls, total = calls + 1, total + size
-            options.append((cost.overhead * calls + cost.per_block * total, calls, total, -size))
-            if size >= blocks:
-                break
-        best.append(min(options))
+    """With any one number of calls, the least total that holds the blocks is best."""
+    # Bit t of totals[n] is set if n buckets can add up to t.
+    totals, best = [1], (math.inf, 0, 0)
+    while cost.overhead * len(totals) + cost.per_block * count < best[0]:
+        too_few = totals[-1] & ((1 << count) - 1)
+        if not too_few:
+            break
+        calls = len(totals)
+        totals.append(functools.reduce(operator.or_, (too_few << size for size in sizes)))
+        if enough := totals[calls] >> count:
+            total = count + (enough & -enough).bit_length() - 1
+            best = min(best, (cost.overhead * calls + cost.per_block * total, calls, total))
+    _, calls, total = best
     chosen: Counter[int] = Counter()
-    while count > 0:
-        size = -best[count][3]
+    for before in reversed(totals[:calls]):
+        size = next(s for s in reversed(sizes) if s <= total and before >> (total - s) & 1)
         chosen[size] += 1
-        count -= size
+        total -= size
     return chosen

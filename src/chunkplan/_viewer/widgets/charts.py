@@ -43,7 +43,7 @@ class BatchHistogram(QWidget):
     def __init__(self) -> None:
         super().__init__()
         self.sizes: dict[int, int] = {}
-        self.setFixedSize(112, 46)
+        self.setFixedSize(98, 46)
 
     def set_sizes(self, sizes: dict[int, int]) -> None:
         if sizes != self.sizes:
@@ -66,6 +66,6 @@ class BatchHistogram(QWidget):
             height = max(2.0, floor * calls / max(bins)) if calls else 1.0
             bar = QRectF(i * width + 1, floor - height, width - 2, height)
             painter.fillRect(bar, ink if calls else _TRACK)
-            if len(bins) <= 7 or (len(bins) - i) % 2:
+            if len(bins) <= 6 or (len(bins) - i) % 2:
                 label = QRectF((i - 0.5) * width, floor, 2 * width, 12)
                 painter.drawText(label, Qt.AlignmentFlag.AlignCenter, str(2**i))

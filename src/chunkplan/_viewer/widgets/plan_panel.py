@@ -37,8 +37,7 @@ class StageCard(Card):
         self.choice.setText(short.replace("&", "&&"))
         self.chunks, self.bar, self.counts = plain_label(), StateBar(), _changing_label()
         self.stats, self.histogram = _changing_label(), BatchHistogram()
-        self.times, self.dispatches = _changing_label(), _changing_label()
-        self.times.setWordWrap(True)
+        self.dispatches = _changing_label()
         self.dispatches.setWordWrap(True)
         self.dispatches.setToolTip("Each numbered dispatch runs with no buffer between its ops")
         self.chunks.setToolTip("The shape of a chunk")
@@ -52,7 +51,6 @@ class StageCard(Card):
         self.body.addWidget(self.bar)
         self.body.addWidget(self.counts)
         self.body.addLayout(bottom)
-        self.body.addWidget(self.times)
 
     def set_plan(self, plan: StagePlan | None) -> None:
         if plan is None:
@@ -73,7 +71,7 @@ class StageCard(Card):
             f"{stats.queued:,} queued, {stats.dropped:,} dropped, {stats.failed:,} failed"
         )
         self.histogram.set_sizes(stats.batch_sizes)
-        show_message(self.times, _time_report(stats))
+        self.stats.setToolTip(_details(stats) if stats.calls else "")
 
 
 class PlanPanel(QWidget):
@@ -133,19 +131,16 @@ class PlanPanel(QWidget):
         self.stage_chosen.emit(list(self.cards)[number])
 
 
-def _time_report(stats: StageStats) -> str:
-    if not stats.calls:
-        return ""
+def _details(stats: StageStats) -> str:
     phases = zip(Times._fields, stats.times, strict=True)
-    per_call = [f"{name} {1000 * total / stats.calls:,.1f}" for name, total in phases if total]
-    extras = {
-        f"halo +{stats.halo_overhead:,.0%}": stats.halo_overhead,
-        f"padding {stats.padding_waste:.0%}": stats.padded_blocks,
-        f"compile {stats.compile_seconds:,.1f} s": stats.compile_seconds >= 0.05,
-        f"{stats.unwanted_blocks:,} done out of view": stats.unwanted_blocks,
-    }
-    rest = ", ".join(text for text, is_shown in extras.items() if is_shown)
-    return f"ms per call: {', '.join(per_call)}\n{rest}".strip()
+    per_call = ", ".join(f"{name} {1000 * total / stats.calls:,.1f}" for name, total in phases)
+    return (
+        f"An average call, in ms: {per_call}\n"
+        f"Halo: +{stats.halo_overhead:,.0%}\n"
+        f"Padding: {stats.padding_waste:.0%}\n"
+        f"Compiling: {stats.compile_seconds:,.1f} s\n"
+        f"Finished out of view: {_count(stats.unwanted_blocks, 'block')}"
+    )
 
 
 def _count(number: int, noun: str) -> str:
