@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from pydantic import Field
 
 import chunkplan as cp
 from chunkplan import ops
@@ -76,3 +77,19 @@ def test_the_table_has_a_row_per_op(run):
     rows = [" ".join(line.split()) for line in run("ops")[1].splitlines()]
     assert "op parameters halo overlap slots batch buckets devices" in rows
     assert "threshold low, high=none 0 0 auto auto - cpu, cuda" in rows
+
+
+def test_unusual_defaults_are_listed_and_a_broken_op_is_skipped(run, monkeypatch):
+    class Unusual(cp.Op):
+        batch, buckets = 20, (1, 8, 32)
+        dtype: object = np.float32
+        twice: int = Field(default_factory=lambda others: 2 * others["dtype"]().itemsize)
+
+    broken = type("Broken", (cp.Op,), {"buckets": 8, "__module__": __name__})
+    monkeypatch.setattr(listing, "all_ops", lambda: {"broken": broken, "unusual": Unusual})
+    (unusual,) = listed(run).values()
+    assert [each["default"] for each in unusual["parameters"]] == ["float32", "varies"]
+    assert unusual["batch"] == 8
+    _, out, error = run("ops")
+    assert out.split()[-1] == "cpu"
+    assert error == "skipped the op 'broken': its buckets must be a tuple, not 8\n"

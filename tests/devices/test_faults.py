@@ -2,6 +2,8 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import pytest
 import chunkplan as cp
 from chunkplan import ops
 from chunkplan._devices.cuda.device import cuda_device
+from chunkplan._schedule.work import Claim, Tier
 from tests.support.probes import TIMEOUT, maximum, maximum_reference, wait_until
 from tests.support.reference import assert_close, gaussian, noise
 
@@ -56,7 +59,7 @@ def test_batches_shrink_and_then_the_cpu_takes_over(cupy, make_engine, notices):
 def test_what_the_tier_holds_is_evicted_first(cupy, make_engine):
     cupy.get_default_memory_pool().set_limit(9_000_000)
     engine, calls = make_engine("cuda"), []
-    cp.Pipeline(noise((2000, 1000)), [ops.Threshold(3)], engine=engine).read()
+    cp.Pipeline(cp.open(noise((2000, 1000)), chunks=256), [ops.Threshold(3)], engine=engine).read()
     assert engine.stats().device_bytes > 1_500_000
     p = cp.Pipeline(held(engine), [needing(cupy, 500_000, calls, batch=16)], engine=engine)
     np.testing.assert_array_equal(p.read(), DATA + 1)
@@ -220,3 +223,45 @@ with cp.Engine("cuda") as engine:
     print((p.read() == 6 * data + 3).all(), engine.device, len(engine.stats().notices))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True cpu 1\n"
+
+
+def test_a_stage_that_runs_alone_is_alone_and_is_not_starved(cupy, make_engine, gate):
+    engine, calls = make_engine("cuda", workers=2), []
+    source = held(engine)
+    hungry = cp.Pipeline(source, [needing(cupy, 1, calls)], 8, engine=engine)
+    stage, box = hungry._stage_for(0, np.s_[:, :8, :8])
+    stage._placement.runs_alone = True
+    mixed = cp.Pipeline(source, [ops.Dilate(3), maximum(0, gate)], 8, engine=engine)
+    behind = mixed.request()
+    gate.wait_for_calls(2)
+    receiver = SimpleNamespace(receive=lambda *_: None, abort=lambda *_: None)
+    engine._driver.replace([], [Claim(stage, stage.grid.centre_first(box), Tier.SCREEN, receiver)])
+    gate.let_one_through()
+    wait_until(lambda: mixed.stats()["dilate+max"].calls == 1)
+    assert (mixed.stats()["dilate+max"].running, hungry.stats()["hungry"].queued) == (1, 1)
+    gate.let_one_through()
+    gate.wait_for_calls(3)
+    assert calls == [(1, True)]
+    gate.open()
+    behind.result(TIMEOUT)
+
+
+def test_an_op_that_is_refused_because_of_our_capture_is_run_again(emulated_gpu, make_engine):
+    engine, tries = make_engine("cuda"), []
+
+    class WaitsForTheDevice(cp.Op):
+        device = "any"
+        meets_capture: bool
+
+        def apply(self, block):
+            tries.append(self.meets_capture)
+            if self.meets_capture and len(tries) > 1:
+                return block
+            with cuda_device(0).capturing() if self.meets_capture else nullcontext():
+                raise RuntimeError("operation not permitted when stream is capturing")
+
+    p = cp.Pipeline(DATA, [WaitsForTheDevice(True)], engine=engine)
+    np.testing.assert_array_equal(p.read(), DATA)
+    with pytest.raises(cp.ChunkplanError, match="capturing"):
+        cp.Pipeline(DATA, [WaitsForTheDevice(False)], engine=engine).read()
+    assert tries == [True, True, False]

@@ -90,3 +90,17 @@ def test_a_capture_that_fails_costs_only_the_graph(emulated_gpu, make_engine, re
     made, engine = replays(winner="graph"), make_engine("cuda")
     assert_close(scroll(engine, [Whole(1)]), gaussian(DATA, 1))
     assert (made, engine.stats().notices) == ([], ())
+
+
+def test_graphs_that_do_not_all_fit_are_not_tried_again_and_again(
+    emulated_gpu, make_engine, replays, monkeypatch
+):
+    replays(winner="graph")
+    trials, race = [], replay.race
+    monkeypatch.setattr(replay, "race", lambda *given: trials.append(1) or race(*given))
+    engine = make_engine("cuda", memory="200kB")
+    for turn in range(12):
+        for sigma in (1, 1.25, 1.5):
+            scroll(engine, [Whole(sigma)], [turn])
+    assert len(trials) == 3
+    assert 0 < engine._resources.device.gpu._replays.held_bytes <= 50_000

@@ -80,6 +80,32 @@ def test_scrolling_and_editing_over_held_chunks_upload_no_voxels(cupy, make_engi
     assert traffic(engine)[0] == DATA.nbytes
 
 
+def test_a_reduction_uploads_a_chunk_once_for_all_its_shapes_of_block(cupy, make_engine):
+    engine = make_engine("cuda")
+    p = cp.Pipeline(held(engine, chunks=DATA.shape), [ops.Scale(2)], 8, engine=engine)
+    assert p.reduce(0, np.s_[1:-1, 1:-2, 1:-3]) == 2 * DATA[1:-1, 1:-2, 1:-3].sum()
+    assert traffic(engine)[0] == DATA.nbytes
+
+
+def test_calls_that_start_together_leave_one_copy_on_the_device(cupy, make_engine, gate):
+    engine = make_engine("cuda", workers=3)
+    p = cp.Pipeline(held(engine, chunks=DATA.shape), [maximum(0, gate)], 16, engine=engine)
+    request = p._with_ops([ops.Scale(2), *p.ops]).request()
+    gate.wait_for_calls(3)
+    gate.open()
+    request.result(TIMEOUT)
+    assert DATA.nbytes <= engine.stats().device_bytes < 2 * DATA.nbytes
+
+
+def test_memory_that_lies_idle_in_the_pool_is_given_back(emulated_gpu, make_engine, monkeypatch):
+    engine, freed = make_engine("cuda"), []
+    monkeypatch.setattr(emulated_gpu.gpu, "free_all_blocks", lambda: freed.append(idle))
+    for idle in (2**20, 2**32):
+        monkeypatch.setattr(emulated_gpu.gpu, "free_bytes", lambda idle=idle: idle)
+        cp.Pipeline(DATA, [ops.Threshold(idle)], engine=engine).read()
+    assert freed == [2**32]
+
+
 def test_pinned_buffers_are_reused(emulated_gpu, make_engine):
     engine = make_engine("cuda", workers=1)
     p = cp.Pipeline(noise((40, 200, 200)), [ops.Threshold(3)], (1, 200, 200), engine=engine)

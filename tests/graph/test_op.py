@@ -109,6 +109,7 @@ def test_an_op_that_breaks_the_contract_is_named(engine, function, cause):
         ({"batch": 0}, "probe's batch"),
         ({"slots": "two"}, "probe's slots"),
         ({"buckets": 4}, "probe's buckets"),
+        ({"buckets": (None, 4)}, "probe's buckets"),
         ({"block": 0}, "probe's block"),
         ({"device": "cuda"}, "probe's device"),
         ({"name": None}, "name must be text"),

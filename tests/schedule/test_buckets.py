@@ -69,11 +69,21 @@ def test_the_scheduler_runs_each_block_once_in_line_order_at_the_least_cost(
         if one_batch := [size for size in sizes if size >= count]:
             assert sum(map(cost.of, gate.sizes)) <= cost.of(one_batch[0])
     else:
-        assert [len(call.jobs) for call in calls] == [1] * count
+        assert gate.sizes == [buckets[0]] * -(-count // buckets[0])
+
+
+def test_a_block_too_large_for_the_memory_gets_a_call_of_its_own(make_engine):
+    gate, data = Gate(), noise((16, 48))
+    p = cp.Pipeline(data, [probe(gate, buckets=(2, 4))], 16, engine=make_engine(memory=500))
+    np.testing.assert_array_equal(p.read(), data + 1)
+    assert p.stats()["probe"].batch_sizes == {1: 3}
 
 
 def test_a_billion_blocks_are_cut_without_going_over_them():
     assert cut(10**9 + 1, 64, (1, 32, 64), Cost(0.1, 1.0)) == {64: 10**9 // 64, 1: 1}
+    source = cp.open(np.broadcast_to(np.uint8(0), (1, 10**9 + 1)), chunks=(1, 10**6))
+    op = probe(Gate(), buckets=tuple(range(8, 1025, 8)), cost=(0.0, 1.0))
+    assert cp.Pipeline(source, [op], 1).plan().stages[-1].seconds == 10**9 + 8
 
 
 @pytest.mark.parametrize(
@@ -113,3 +123,17 @@ def test_a_measured_cost_decides_the_cut(overhead, sizes):
         simulation.read(p, np.s_[:, start : start + 33])
     simulation.read(p, np.s_[:, 330:331]), simulation.read(p, np.s_[:, 331:332])
     assert [call.batch.size for call in simulation.read(p, np.s_[:, 365:])] == sizes
+
+
+@pytest.mark.parametrize(
+    ("count", "overhead", "per_block", "sizes"),
+    [(5, 0.05, 0.0001, [32]), (20, 0.0, 0.005, [1] * 20), (31, 0.05, 0.0001, [32])],
+)
+def test_a_view_that_always_has_one_size_still_finds_its_best_cut(
+    count, overhead, per_block, sizes
+):
+    source = cp.open(noise((1, 400)), chunks=400)
+    p = cp.Pipeline(source, [probe(Gate(), buckets=(1, 32, 64))], 1, engine=cp.Engine("cpu"))
+    simulation = Simulation(seconds=lambda call: overhead + per_block * call.batch.size)
+    reads = [simulation.read(p, np.s_[:, i * count : (i + 1) * count]) for i in range(4)]
+    assert [call.batch.size for call in reads[-1]] == sizes

@@ -14,6 +14,13 @@ from tests.support.simulation import Simulation
 SOURCE = cp.open(np.zeros((128, 128 * 4000), np.uint8), chunks=(128, 128 * 4000))
 
 
+@cp.kernel
+def repeated(x, turns: float):
+    for _ in range(int(turns)):
+        x = x * 0.5 + 1
+    return x
+
+
 def pipeline(op, chunks=128):
     return cp.Pipeline(SOURCE, [op], chunks, engine=cp.Engine("cpu"))
 
@@ -39,9 +46,19 @@ def test_a_long_run_of_one_size_keeps_the_overhead_and_follows_a_slowdown():
     line = Line()
     for size in [1, 8] + [32] * 500:
         line.add(size, 0.02 + 0.001 * size)
-    for _ in range(100):
+    for _ in range(200):
         line.add(32, 2 * 0.052)
     assert line.cost == pytest.approx((0.04, 0.002), rel=1e-3)
+
+
+def test_a_stall_hardly_moves_the_fit_but_a_lasting_change_does():
+    line = Line()
+    for seconds in [0.01] * 40 + [1.0] * 2:
+        line.add(4, seconds)
+    assert line.cost.of(4) < 0.013
+    for _ in range(30):
+        line.add(4, 1.0)
+    assert line.cost.of(4) > 0.7
 
 
 @pytest.mark.parametrize("seconds", [(0.5, 0.1), (0.001, 1.0), (0.0, 0.0)])
@@ -87,6 +104,10 @@ def test_an_edit_keeps_a_built_in_op_s_cost_unless_it_changes_the_work():
     simulation.read(pipeline(ops.Gaussian(2)), next(views(3)))
     assert simulation.plan(pipeline(ops.Gaussian(2.01))).seconds > 0
     assert simulation.plan(pipeline(ops.Gaussian(5))).seconds is None
+    for op in (ops.Threshold(3), repeated(2)):
+        simulation.read(pipeline(op), next(views(3)))
+    assert simulation.plan(pipeline(ops.Threshold(4.5))).seconds > 0
+    assert simulation.plan(pipeline(repeated(60))).seconds is None
 
 
 @pytest.mark.parametrize(
@@ -105,6 +126,7 @@ def test_an_edit_keeps_a_built_in_op_s_cost_unless_it_changes_the_work():
 def test_a_built_in_op_chooses_its_batch_size(overhead, per_block, least, most):
     simulation = Simulation(seconds=linear(overhead, per_block))
     sizes = [len(call.jobs) for call in simulation.read(pipeline(ops.Scale(2)), next(views(1500)))]
+    assert sizes[0] == 1
     assert least <= np.median(sizes[len(sizes) // 2 :]) <= most
 
 
@@ -137,3 +159,25 @@ def test_a_plan_foresees_the_time_of_a_larger_read(op, workers):
     foreseen, start = simulation.plan(p, box).seconds, simulation.state.now
     simulation.read(p, box)
     assert foreseen == pytest.approx(simulation.state.now - start, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("chain", "workers", "warm", "count"),
+    [
+        # The last round is not full.
+        ([probe(Gate())], 8, 9, 9),
+        ([probe(Gate(), batch=8, slots=2)], 2, 9, 17),
+        # Stages overlap in a large read, and not in a small one.
+        *(([probe(Gate(), name=n, slots=1) for n in "abc"], w, 1, 40) for w in (1, 2, 4)),
+        ([probe(Gate(), name=n, slots=1) for n in "abc"], 2, 40, 1),
+    ],
+)
+def test_a_plan_foresees_how_its_calls_overlap(chain, workers, warm, count):
+    p = cp.Pipeline(SOURCE, chain, 128, engine=cp.Engine("cpu"))
+    simulation = Simulation(workers=workers, seconds=linear(0.02, 0.002))
+    for box in itertools.islice(views(warm), 3):
+        simulation.read(p, box)
+    box = np.s_[:, 128 * 1000 : 128 * (1000 + count)]
+    foreseen, start = simulation.plan(p, box).seconds, simulation.state.now
+    simulation.read(p, box)
+    assert foreseen == pytest.approx(simulation.state.now - start, rel=0.1)

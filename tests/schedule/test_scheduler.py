@@ -61,7 +61,7 @@ def test_buckets_are_the_only_batch_sizes(engine):
     gate = Gate()
     result = loaded(engine, probe(gate, buckets=(2, 8))).read(0, cells(0, 10))
     np.testing.assert_array_equal(result, ROW[cells(0, 10)] + 1)
-    assert gate.sizes == [8, 2, 2]
+    assert gate.sizes == [8, 8]
 
 
 def test_a_job_is_computed_once_however_many_claim_it(engine, gate):

@@ -84,7 +84,7 @@ def test_a_compile_is_counted_once_and_is_no_part_of_compute_or_cost(engine, clo
     p.read()
     stats = p.stats()["seen_nowhere_else"]
     assert (stats.compile_seconds, stats.seconds) == (7, 0)
-    assert sum(stats.cost) < 1e-6
-    again = cp.Pipeline(ROW, [seen_nowhere_else()], engine=engine)
-    again.read()
-    assert again.stats()["seen_nowhere_else"].compile_seconds == 0
+    alike = loaded(engine, seen_nowhere_else(), noise((4, 4), seed=1))
+    assert 0 < alike.plan().seconds < 1e-6
+    alike.read()
+    assert alike.stats()["seen_nowhere_else"].compile_seconds == 0

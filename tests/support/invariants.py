@@ -3,6 +3,7 @@
 from collections import Counter
 
 from chunkplan._graph.plan import needs
+from chunkplan._graph.stage import GpuUse
 from chunkplan._grid.box import points
 from chunkplan._schedule.work import Phase
 
@@ -50,13 +51,15 @@ def _check_calls(state, jobs):
     assert state.slots.blocked_calls == sum(call.is_blocked for call in state.slots.calls)
     working = [call for call in state.slots.calls if call.stage.needs_core and not call.is_blocked]
     assert state.slots.busy_workers == len(working)
-    streams = [call.batch.streams for call in state.slots.calls if not call.is_blocked]
-    assert state.slots.busy_streams == sum(streams)
+    uses = [call.batch.gpu_use for call in state.slots.calls if not call.is_blocked]
+    assert dict(state.slots.on_gpu) == Counter(use for use in uses if use is not GpuUse.NONE)
     for lane in state.jobs.lanes.values():
         assert lane.ready == sum(job.phase is Phase.READY for job in lane.jobs.values())
     for call in state.slots.calls:
         assert {job.lane.stage.key for job in call.jobs} == {call.stage.key}
-        assert len(call.jobs) <= call.stage.batch
+        assert len(call.jobs) <= call.batch.size
+        # On a GPU, a fault may have lowered the limit since the call started.
+        assert len(call.jobs) <= call.stage.batch or call.batch.gpu_use is not GpuUse.NONE
         assert state.slots.busy[call.stage.slot_key] - state.slots.blocked_calls <= (
             call.stage.slots or len(state.slots.calls)
         )

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import enum
 import inspect
 import json
+import sys
 from typing import Any
 
+import numpy as np
 from pydantic.fields import FieldInfo
 
-from chunkplan._cli.report import print_table
+from chunkplan._cli.report import print_table, printable
+from chunkplan._errors import InputError, describe
+from chunkplan._graph.group import batch_limit
 from chunkplan._graph.kernel_op import KernelOp
 from chunkplan._graph.op import Op
 from chunkplan._pipeline.catalogue import all_ops
@@ -16,10 +21,16 @@ from chunkplan._pipeline.op_text import format_value
 
 # The class cannot tell: the setting is a property or a field, and so follows the parameters.
 _VARIES = "varies"
+_DEVICES = {"cpu": ["cpu"], "any": ["cpu", "cuda"], _VARIES: _VARIES}
 
 
 def print_ops(*, as_json: bool) -> None:
-    described = [_described(name, cls) for name, cls in all_ops().items()]
+    described = []
+    for name, cls in all_ops().items():
+        try:
+            described.append(_described(name, cls))
+        except Exception as error:
+            print(printable(f"skipped the op {name!r}: {describe(error)}"), file=sys.stderr)
     if as_json:
         print(json.dumps(described, indent=2))
         return
@@ -31,10 +42,7 @@ def print_ops(*, as_json: bool) -> None:
             (
                 op["name"],
                 ", ".join(map(_usage, op["parameters"])),
-                *(
-                    "auto" if op[each] is None else format_value(op[each]) or "-"
-                    for each in settings
-                ),
+                *(_cell(op[each]) for each in settings),
             )
             for op in described
         ),
@@ -44,8 +52,11 @@ def print_ops(*, as_json: bool) -> None:
 
 def _described(name: str, cls: type[Op]) -> dict[str, Any]:
     batch, buckets, slots = (_setting(cls, each) for each in ("batch", "buckets", "slots"))
-    if batch is None and buckets:
-        batch = buckets if buckets == _VARIES else max(buckets)
+    if not isinstance(buckets, list) and buckets != _VARIES:
+        raise InputError(f"its buckets must be a tuple, not {buckets}")
+    batch = _VARIES if _VARIES in (batch, buckets) else batch_limit(batch, buckets)
+    if (devices := _DEVICES.get(device := _setting(cls, "device"))) is None:
+        raise InputError(f"its device must be 'cpu' or 'any', not {device!r}")
     return {
         "name": name,
         "summary": inspect.cleandoc(cls.__doc__ or "").partition("\n")[0],
@@ -55,7 +66,7 @@ def _described(name: str, cls: type[Op]) -> dict[str, Any]:
         "slots": slots or (1 if batch else None),
         "batch": batch or (None if issubclass(cls, KernelOp) else 1),
         "buckets": buckets,
-        "devices": ["cpu"] if _setting(cls, "device") == "cpu" else ["cpu", "cuda"],
+        "devices": devices,
     }
 
 
@@ -75,9 +86,10 @@ def _halo(cls: type[Op]) -> Any:
 
 def _parameter(name: str, field: FieldInfo) -> dict[str, Any]:
     is_required = field.is_required()
-    default = (
-        None if is_required else field.get_default(call_default_factory=True, validated_data={})
-    )
+    default = None if is_required else field.default
+    if field.default_factory is not None:
+        takes_others = field.default_factory_takes_validated_data
+        default = _VARIES if takes_others else field.get_default(call_default_factory=True)
     return {
         "name": name,
         "required": is_required,
@@ -93,7 +105,13 @@ def _plain(value: Any) -> Any:
 
 
 def _stand_in(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(getattr(value, "value", value))
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    return value.value if isinstance(value, enum.Enum) else getattr(value, "__name__", str(value))
+
+
+def _cell(setting: Any) -> str:
+    return "auto" if setting is None else format_value(setting).rstrip(",") or "-"
 
 
 def _usage(parameter: dict[str, Any]) -> str:

@@ -55,6 +55,7 @@ class Placement:
         if gpu is None or device is CPU:
             self._mention_loss()
             return work(HostSession(report))
+        captures = gpu.cuda.captures_ended
         for has_evicted in (False, True):
             try:
                 return gpu.run(work, report)
@@ -62,7 +63,8 @@ class Placement:
                 raise
             except Exception as error:
                 is_short, cause = is_out_of_memory(error), describe(error)
-                if not is_short and not self._moves_after(error, gpu):
+                met_capture = "captur" in cause.lower() and gpu.cuda.has_captured_since(captures)
+                if not (is_short or met_capture or self._moves_after(error, gpu)):
                     raise
                 _let_go_of_frames(error)
             if not is_short:

@@ -28,7 +28,7 @@ class OpGroup:
         self.slot_key = f"{identity(type(last))} {last.name}"
         self.block = last.block
         self.buckets = tuple(sorted(map(int, last.buckets)))
-        self.batch = batch_limit(last)
+        self.batch = batch_limit(last.batch, last.buckets)
         self.slots = last.slots or (1 if self.batch else None)
         self.cost = last.cost if len(ops) == 1 else None
         self.needs_full_blocks = self.batch is not None or last.block is not None
@@ -60,10 +60,8 @@ def _needs_new_stage(op: Op, first: Op) -> bool:
     return isinstance(first, KernelOp) and first._pools and not is_pointwise
 
 
-def batch_limit(op: Op) -> int | None:
-    if not op.buckets:
-        return op.batch
-    return max((size for size in op.buckets if size <= (op.batch or size)), default=op.batch)
+def batch_limit(batch: int | None, buckets: Sequence[int]) -> int | None:
+    return max((size for size in buckets if size <= (batch or size)), default=batch)
 
 
 def _check_settings(op: object) -> None:
@@ -75,9 +73,9 @@ def _check_settings(op: object) -> None:
         raise InputError(f"{type(op).__name__}'s name must be text, not {op.name!r}")
     if not isinstance(op.buckets, tuple | list):
         raise InputError(f"{op.name}'s buckets must be a tuple, not {op.buckets!r}")
-    counts = [("batch", op.batch), ("slots", op.slots), *(("buckets", b) for b in op.buckets)]
-    for setting, count in counts:
-        if count is not None and not (isinstance(count, int | np.integer) and count >= 1):
+    limits = [each for each in (("batch", op.batch), ("slots", op.slots)) if each[1] is not None]
+    for setting, count in (*limits, *(("buckets", size) for size in op.buckets)):
+        if not (isinstance(count, int | np.integer) and count >= 1):
             raise InputError(f"{op.name}'s {setting} must be at least 1 and whole, not {count!r}")
     if op.device not in ("cpu", "any"):
         raise InputError(f"{op.name}'s device must be 'cpu' or 'any', not {op.device!r}")

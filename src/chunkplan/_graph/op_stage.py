@@ -6,11 +6,9 @@ import math
 import time
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
-from numbers import Integral
 
 from chunkplan._devices import (
     CPU,
-    STREAMS,
     Array,
     Borders,
     Chunk,
@@ -22,14 +20,16 @@ from chunkplan._devices import (
 from chunkplan._digest import digest
 from chunkplan._graph.chain import Chain
 from chunkplan._graph.group import OpGroup
-from chunkplan._graph.stage import Batch, Resources, Stage
+from chunkplan._graph.keys import op_key
+from chunkplan._graph.stage import Batch, GpuUse, Resources, Stage
 from chunkplan._graph.step import Step, block_work_bytes, most_input_chunks, total_halo
+from chunkplan._graph.user_kernel import FormulaOp
 from chunkplan._grid import Box, ChunkGrid, Index, Shape
 from chunkplan._grid.box import grow, intersect, whole
 
 # The working memory of a built-in op's call until its cost is known, and on the CPU at most.
 _FIRST_CPU_CALL_BYTES = 2 * 2**20
-_FIRST_GPU_CALL_BYTES = 64 * 2**20
+_FIRST_GPU_CALL_BYTES = 16 * 2**20
 _MOST_CPU_CALL_BYTES = 64 * 2**20
 # With few sizes, a GPU can reuse its allocations and replay its graphs.
 _GPU_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
@@ -87,11 +87,12 @@ class OpStage(Stage):
         )
 
     @property
-    def streams(self) -> int:
+    def gpu_use(self) -> GpuUse:
         if self.device is CPU:
-            return 0
-        # A stage with a step on the CPU must be able to use every core.
-        return STREAMS if self._placement.runs_alone else all(s.can_use_gpu for s in self._steps)
+            return GpuUse.NONE
+        if self._placement.runs_alone:
+            return GpuUse.ALONE
+        return GpuUse.WHOLLY if all(step.can_use_gpu for step in self._steps) else GpuUse.PARTLY
 
     @property
     def gathers_on_gpu(self) -> bool:
@@ -101,11 +102,10 @@ class OpStage(Stage):
     def cost_key(self) -> Hashable:
         if not self._is_built_in:
             return self.lineage, self.grid.chunks
-        # An edit keeps what has been measured, unless it may change how often a loop turns.
-        code = tuple(
-            (each.template.key, *(value for value in each.values if isinstance(value, Integral)))
-            for chain in self._chains
-            for each in chain.program.passes
+        # An edit keeps what has been measured, unless it may change how often a user's loop turns.
+        code = (
+            *(each.template.key for chain in self._chains for each in chain.program.passes),
+            *(op_key(op) for op in self._group.ops if isinstance(op, FormulaOp)),
         )
         return code, self._halo, self._regrid.factors, self.grid.chunks, self.inputs[0].grid.chunks
 
@@ -140,7 +140,8 @@ class OpStage(Stage):
             return self._chunks(batch, session)
 
         halved = batch.size // 2 if batch.size > min(self.buckets, default=1) else None
-        return self._placement.run(work, batch.report, halved, is_alone=batch.streams == STREAMS)
+        is_alone = batch.gpu_use is GpuUse.ALONE
+        return self._placement.run(work, batch.report, halved, is_alone=is_alone)
 
     def _is_ready(self, device: Device) -> bool:
         return all((device if c.can_use_gpu else CPU).is_ready(c.program) for c in self._chains)

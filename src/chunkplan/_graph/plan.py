@@ -73,9 +73,11 @@ class Plan:
 
 class Forecast(NamedTuple):
     seconds: float
-    """As its calls were measured: beside those of other stages, and slowed by them."""
-    own_share: float
-    """Of all the calls that were running then, the share that was this stage's."""
+    """Until its last call would end, were its inputs held."""
+    core_seconds: float
+    """Its calls' time, shared among all the workers."""
+    call_seconds: float
+    """Of its smallest call."""
 
 
 class Progress(Protocol):
@@ -138,9 +140,10 @@ def _bytes(stage: Stage, chunks: ChunkSet) -> int:
 
 
 def _total(forecasts: list[Forecast | None]) -> float | None:
-    """Stages that ran side by side share the clock, but none ends sooner than it would alone."""
+    """Stages overlap: the slowest, after a call of each other one, unless workers are short."""
     known = [each for each in forecasts if each is not None]
     if len(known) < len(forecasts):
         return None
-    shared = math.fsum(each.seconds * each.own_share for each in known)
-    return max([shared, *(each.seconds for each in known)])
+    calls = math.fsum(each.call_seconds for each in known)
+    slowest = max((each.seconds + (calls - each.call_seconds) for each in known), default=0.0)
+    return max(slowest, math.fsum(each.core_seconds for each in known))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -27,6 +28,15 @@ class Resources:
     placements: Placements
 
 
+class GpuUse(enum.Enum):
+    NONE = enum.auto()
+    PARTLY = enum.auto()
+    """It has a step on the CPU too, and so as many calls at once as there are workers."""
+    WHOLLY = enum.auto()
+    ALONE = enum.auto()
+    """It needs the memory that any other call would take."""
+
+
 @dataclass(slots=True)
 class Batch:
     """What one call is to compute."""
@@ -35,8 +45,8 @@ class Batch:
     size: int
     """With the padding that fills its bucket."""
     lookup: Lookup
-    streams: int = 0
-    """How many of the GPU's it was given."""
+    gpu_use: GpuUse = GpuUse.NONE
+    """As it was scheduled."""
     stays: bool = False
     """Whether a stage on the GPU will read the results."""
     to_host: bool = True
@@ -96,9 +106,8 @@ class Stage(ABC):
         return CPU
 
     @property
-    def streams(self) -> int:
-        """How many of the GPU's streams a call takes up."""
-        return 0
+    def gpu_use(self) -> GpuUse:
+        return GpuUse.NONE
 
     @property
     def gathers_on_gpu(self) -> bool:

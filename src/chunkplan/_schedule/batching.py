@@ -18,6 +18,8 @@ _AMORTISED = 20
 _LEAST_OVERHEAD_SECONDS = 100e-6
 # How far a fit is trusted beyond the largest batch that has run.
 _GROWTH = 4
+# Ratios: of two sizes that can tell the overhead, and of a bucket to its blocks.
+_TELLING, _WASTEFUL = 1.5, 1.3
 
 
 def chosen_batch(line: Line | None, first: int, pending: int, at_once: int) -> int:
@@ -43,6 +45,21 @@ def chosen_batch(line: Line | None, first: int, pending: int, at_once: int) -> i
     return max(1, int(min(_AMORTISED * even, short, share, max(_GROWTH * line.largest, first))))
 
 
+def telling_bucket(size: int, seen: float, ready: int, most: int, buckets: Sequence[int]) -> int:
+    """Instead of the only `size` that has been `seen`, one that will tell the overhead.
+
+    It is tried only where the answer could make a cut much cheaper.
+    """
+    if not seen / _TELLING < size < seen * _TELLING:
+        return size
+    if_all_overhead = max(cut(ready, most, buckets, Cost(1.0, 0.0)))
+    if if_all_overhead >= size * _TELLING:
+        return if_all_overhead
+    if_no_overhead = max(cut(ready, most, buckets, Cost(0.0, 1.0)))
+    is_wasteful = size >= ready * _WASTEFUL and size >= if_no_overhead * _TELLING
+    return if_no_overhead if is_wasteful else size
+
+
 def cut(count: int, most: int, buckets: Sequence[int], cost: Cost) -> Counter[int]:
     """The cheapest calls for `count` blocks, as the number of calls of each size.
 
@@ -53,6 +70,10 @@ def cut(count: int, most: int, buckets: Sequence[int], cost: Cost) -> Counter[in
         return +Counter({most: count // most, count % most: int(count % most > 0)})
     if not (sizes := sorted({size for size in buckets if size <= most})):
         return Counter({min(buckets): -(-count // most)})
+    if (unit := math.gcd(*sizes)) > 1:
+        in_units = Cost(cost.overhead, cost.per_block * unit)
+        calls = cut(-(-count // unit), most // unit, [size // unit for size in sizes], in_units)
+        return Counter({size * unit: number for size, number in calls.items()})
     largest = sizes[-1]
     # Smaller calls that add up to a multiple of the largest bucket are never cheaper than it.
     in_smaller = sum(math.lcm(size, largest) - size for size in sizes)

@@ -20,6 +20,8 @@ _RECENT_SHARE = 4
 _SPARED_SHARE, _DEARER = 2, 8
 # Room is made ahead for waiting jobs up to this share, which also covers their own objects.
 _AHEAD_SHARE = 8
+# Python's own objects for each held chunk get room too, up to a share.
+_OBJECT_BYTES, _OBJECTS_SHARE = 1024, 32
 
 
 @dataclass(slots=True, eq=False)
@@ -132,7 +134,9 @@ class Cache:
     def make_room(self) -> None:
         in_calls = self.landing_bytes + self.working_bytes
         ahead = min(self.reserved_bytes - self.landing_bytes, self.budget_bytes // _AHEAD_SHARE)
-        self.evict_down_to(self.budget_bytes - in_calls - ahead)
+        objects = _OBJECT_BYTES * (len(self.recent) + len(self.aged))
+        spare = ahead + min(objects, self.budget_bytes // _OBJECTS_SHARE)
+        self.evict_down_to(self.budget_bytes - in_calls - spare)
         self.peak_bytes = max(self.peak_bytes, self.held_bytes + in_calls)
 
     def evict_down_to(self, held_bytes: int) -> None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
-# Each call weighs this much less than the next, so the last ten or so decide.
-_DECAY = 0.9
+# Each call weighs this much less than the next, so the last twenty or so decide.
+_DECAY = 0.95
+# A call counts as at most this many times its fit, unless as many in a row have stalled.
+_STALL = 3
 # Sizes that differ by less than this share cannot tell the overhead from noise.
 _LEAST_SPREAD = 0.15
 
@@ -21,8 +24,8 @@ class Cost(NamedTuple):
         return self.overhead + self.per_block * size
 
 
-GUESS = Cost(1.0, 1.0)
-"""Until sizes have differed, a call's overhead is taken to equal one block."""
+GUESS = Cost(4.0, 1.0)
+"""Until sizes have differed, a call's overhead is taken to equal four blocks."""
 
 
 class Line:
@@ -37,7 +40,7 @@ class Line:
         self.is_resolved = False
         """Whether the sizes have ever differed enough to tell the overhead."""
         self.largest = 0
-        self._sums = [0.0] * 5
+        self._sums, self._stalls = [0.0] * 5, 0
 
     @property
     def mean_size(self) -> float:
@@ -48,7 +51,11 @@ class Line:
         return self._sums[4] / self._sums[2]
 
     def add(self, size: int, seconds: float) -> None:
-        seconds, self.largest = max(seconds, 1e-9), max(self.largest, size)
+        is_foreseen = self.largest and (self.is_resolved or size == round(self.mean_size))
+        most = _STALL * self.cost.of(size) if is_foreseen and size <= self.largest else math.inf
+        self._stalls = self._stalls + 1 if seconds > most else 0
+        seconds = max(seconds if self._stalls > _STALL else min(seconds, most), 1e-9)
+        self.largest = max(self.largest, size)
         terms = (1 / size, 1.0, size, seconds / size, seconds)
         self._sums = [_DECAY * old + new for old, new in zip(self._sums, terms, strict=True)]
         x, xx, y, xy = (each / self._sums[0] for each in self._sums[1:])
@@ -69,12 +76,15 @@ class Fit:
     def __init__(self) -> None:
         self._cold, self._warm = Line(), Line()
         self._warmed: set[Hashable] = set()
-        self.own_share = 1.0
-        """Of all the calls that ran beside its own, the share that was this stage's."""
 
     @property
     def line(self) -> Line | None:
         return self._warm if self._warm.largest else self._cold if self._cold.largest else None
+
+    @property
+    def only_size(self) -> float | None:
+        """The size of its warm calls, if they have had just one."""
+        return self._warm.mean_size if self._warm.largest and not self._warm.is_resolved else None
 
     def is_warm(self, bucket: int | None) -> bool:
         """Ask when a call starts."""
@@ -83,6 +93,3 @@ class Fit:
     def add(self, size: int, bucket: int | None, seconds: float, *, was_warm: bool) -> None:
         self._warmed.add(bucket)
         (self._warm if was_warm else self._cold).add(size, seconds)
-
-    def add_company(self, own_share: float) -> None:
-        self.own_share += (own_share - self.own_share) * (1 - _DECAY)

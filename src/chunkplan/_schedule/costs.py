@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections import Counter, OrderedDict
+import heapq
+import math
+from collections import OrderedDict
 from collections.abc import Hashable
 
-from chunkplan._devices import STREAMS
+from chunkplan._devices import CPU, STREAMS
 from chunkplan._graph.plan import Forecast
-from chunkplan._graph.stage import Stage
-from chunkplan._schedule.batching import chosen_batch, cut
+from chunkplan._graph.stage import GpuUse, Stage
+from chunkplan._schedule.batching import chosen_batch, cut, telling_bucket
 from chunkplan._schedule.cost import GUESS, Cost, Fit, Line
 
 _FITS_REMEMBERED = 1024
@@ -28,10 +30,10 @@ class Costs:
         self._fits.move_to_end(key)
         return fit
 
-    def cost(self, stage: Stage) -> Cost | None:
-        if stage.cost is not None:
-            return Cost(*stage.cost)
-        return None if (line := self._line(stage)) is None else line.cost
+    def known_cost(self, stage: Stage) -> Cost | None:
+        """None until calls of different sizes have told the overhead from the rest."""
+        line = self._line(stage)
+        return self._cost(stage) if stage.cost is not None or (line and line.is_resolved) else None
 
     def seconds_per_byte(self, stage: Stage) -> float:
         """What its chunks would cost to compute again; 0 until that is known."""
@@ -44,34 +46,53 @@ class Costs:
         if not stage.chooses_batch:
             return stage.batch
         line, at_once = self._line(stage), self._at_once(stage)
+        if line is None and stage.device is CPU:
+            # It may be very slow, and one more call costs little here.
+            return 1
         chosen = chosen_batch(line, stage.first_batch, ready + running, at_once)
         # What could be padded up to a bucket need not be cut down to the one below.
         return min(stage.batch, stage.bucket_for(chosen) if chosen >= ready else chosen)
 
-    def calls(self, stage: Stage, blocks: int, most: int) -> Counter[int]:
-        cost, line = self.cost(stage) or GUESS, self._line(stage)
-        if stage.chooses_batch and stage.cost is None and not (line and line.is_resolved):
-            # Only a GPU gives a built-in op buckets, and a call there is mostly overhead.
-            cost = Cost(1.0, 0.0)
-        return cut(blocks, most, stage.buckets, cost)
+    def next_bucket(self, stage: Stage, ready: int, most: int) -> int:
+        size = max(cut(ready, most, stage.buckets, self._cost_for_cuts(stage)))
+        seen = self.fit(stage, stage.device.name).only_size
+        if seen is None or stage.cost is not None or stage.chooses_batch:
+            return size
+        return telling_bucket(size, seen, ready, most, stage.buckets)
 
     def forecast(self, stage: Stage, blocks: int, most: int, waits: bool) -> Forecast | None:
         """`most` is what memory allows. If it `waits` for input, its first call is not full."""
-        if (cost := self.cost(stage)) is None:
+        if (cost := self._cost(stage)) is None:
             return None
-        most = min(most, self.wanted_batch(stage, blocks))
-        calls = self.calls(stage, blocks, most)
-        seconds = sum(cost.of(size) * count for size, count in calls.items())
-        if waits and min(blocks, most) > 1:
-            seconds += cost.overhead
-        fit = self._fits.get((stage.cost_key, stage.device.name))
-        own_share = 1.0 if fit is None else fit.own_share
-        return Forecast(seconds / min(calls.total(), self._at_once(stage)), own_share)
+        most, at_once = min(most, self.wanted_batch(stage, blocks)), self._at_once(stage)
+        full = max((size for size in stage.buckets if size <= most), default=most)
+        # All but the last few rounds are of full calls, however many blocks there are.
+        rounds = max(blocks // (full * at_once) - 2, 0)
+        last = cut(
+            blocks - rounds * full * at_once, most, stage.buckets, self._cost_for_cuts(stage)
+        )
+        ends = [rounds * cost.of(stage.bucket_for(full))] * at_once
+        extra = [0] * (waits and min(blocks, most) > 1)
+        for size in sorted([*last.elements(), *extra], reverse=True):
+            heapq.heapreplace(ends, ends[0] + cost.of(size))
+        core_seconds = math.fsum(ends) / self._workers if stage.needs_core else 0.0
+        # A stage that keeps up with its input has little left to do when that ends.
+        smallest = stage.bucket_for(1) if waits else min(last)
+        return Forecast(max(ends), core_seconds, cost.of(smallest))
+
+    def _cost(self, stage: Stage) -> Cost | None:
+        if stage.cost is not None:
+            return Cost(*stage.cost)
+        return None if (line := self._line(stage)) is None else line.cost
+
+    def _cost_for_cuts(self, stage: Stage) -> Cost:
+        # Only a GPU gives a built-in op buckets, and a call there is mostly overhead.
+        return self.known_cost(stage) or (Cost(1.0, 0.0) if stage.chooses_batch else GUESS)
 
     def _line(self, stage: Stage) -> Line | None:
         fit = self._fits.get((stage.cost_key, stage.device.name))
         return None if fit is None else fit.line
 
     def _at_once(self, stage: Stage) -> int:
-        limits = [stage.slots, self._workers * stage.needs_core]
-        return min(filter(None, [*limits, stage.streams and STREAMS // stage.streams]))
+        on_gpu = {GpuUse.WHOLLY: STREAMS, GpuUse.ALONE: 1}.get(stage.gpu_use)
+        return min(filter(None, [stage.slots, self._workers * stage.needs_core, on_gpu]))

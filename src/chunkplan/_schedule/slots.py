@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 
 from chunkplan._devices import STREAMS
+from chunkplan._graph.stage import GpuUse
 from chunkplan._schedule.admission import is_nested
 from chunkplan._schedule.work import Call, Job
 
@@ -14,8 +16,9 @@ class Slots:
         self.workers = workers
         self.calls: set[Call] = set()
         self.blocked_calls = 0
-        self.busy_workers = self.busy_streams = 0
-        """A blocked call takes neither."""
+        self.busy_workers = 0
+        self.on_gpu: Counter[GpuUse] = Counter()
+        """Neither counts a blocked call, and this has no zeros."""
         self.busy: Counter[str] = Counter()
         """Calls by slot key."""
 
@@ -23,15 +26,22 @@ class Slots:
     def has_active_calls(self) -> bool:
         return len(self.calls) > self.blocked_calls
 
+    def first_to_start(self, line: Sequence[Job]) -> Job | None:
+        """Of the first job of each lane, best first."""
+        is_draining = False
+        for job in line:
+            use = job.lane.stage.gpu_use if self.on_gpu else GpuUse.NONE
+            # Or a job that needs the whole GPU would wait for all that is behind it.
+            if self.can_start(job) and not (is_draining and use is not GpuUse.NONE):
+                return job
+            is_draining |= use is GpuUse.ALONE
+        return None
+
     def can_start(self, job: Job) -> bool:
         stage = job.lane.stage
         if stage.needs_core and self.busy_workers >= self.workers:
             return False
-        if (
-            self.busy_streams
-            and (streams := stage.streams)
-            and self.busy_streams + streams > STREAMS
-        ):
+        if self.on_gpu and not self._has_room_on_gpu(stage.gpu_use):
             return False
         busy = self.busy[stage.slot_key]
         if self.blocked_calls and is_nested(job):
@@ -60,4 +70,13 @@ class Slots:
 
     def _occupy(self, call: Call, change: int) -> None:
         self.busy_workers += change * call.stage.needs_core
-        self.busy_streams += change * call.batch.streams
+        if call.batch.gpu_use is not GpuUse.NONE:
+            self.on_gpu[call.batch.gpu_use] += change
+            self.on_gpu = +self.on_gpu
+
+    def _has_room_on_gpu(self, use: GpuUse) -> bool:
+        if use is GpuUse.NONE:
+            return True
+        if use is GpuUse.ALONE or GpuUse.ALONE in self.on_gpu:
+            return False
+        return use is GpuUse.PARTLY or self.on_gpu[use] < STREAMS

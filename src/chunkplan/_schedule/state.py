@@ -116,7 +116,7 @@ class State:
         return self.jobs.failures.get(stage.key, {}).keys()
 
     def forecast(self, stage: Stage, chunks: int, waits: bool) -> Forecast | None:
-        most = max(1, _most_within(stage, stage.batch, self.cache.budget_bytes))
+        most = _most_within(stage, stage.batch, self.cache.budget_bytes) or self._over_budget(stage)
         return self.costs.forecast(stage, chunks, most, waits)
 
     def stats(self, lineage: str) -> StageStats:
@@ -130,14 +130,10 @@ class State:
         return held.chunk
 
     def _start_next(self) -> Call | None:
-        firsts = [
-            first
-            for lane in self.jobs.lanes.values()
-            if (first := lane.first()) is not None and self.slots.can_start(first[2])
-        ]
-        if not firsts:
+        firsts = filter(None, (lane.first() for lane in self.jobs.lanes.values()))
+        line = [job for _, _, job in sorted(firsts, key=lambda first: first[0])]
+        if (job := self.slots.first_to_start(line)) is None:
             return None
-        job = min(firsts, key=lambda first: first[0])[2]
         lane, free_bytes = job.lane, max(self.cache.free_bytes, 0)
         stage = lane.stage
         wanted = self.costs.wanted_batch(stage, lane.ready, len(lane.running))
@@ -145,12 +141,20 @@ class State:
         if not most and (self.slots.has_active_calls or (self.slots.calls and not is_nested(job))):
             # Wait for the memory that a call will free. With none running, the block runs alone.
             return None
-        if most > 1:
-            most = _most_within(stage, most, free_bytes - self._spared_bytes(job))
-        most = max(1, min(most, job.most_in_call or most))
+        if not most:
+            most = self._over_budget(stage)
+        elif most > 1:
+            least = min(most, stage.bucket_for(1))
+            most = max(least, _most_within(stage, most, free_bytes - self._spared_bytes(job)))
+        most = min(most, job.most_in_call or most)
         if stage.buckets:
-            most = min(most, max(self.costs.calls(stage, lane.ready, most)))
+            most = min(most, self.costs.next_bucket(stage, lane.ready, most))
         return self._begin(stage, lane.take(most))
+
+    def _over_budget(self, stage: Stage) -> int:
+        """The blocks of a call that cannot fit. Its bucket is as large empty as full."""
+        fits = stage.work_bytes <= self.cache.budget_bytes
+        return min(stage.bucket_for(1), stage.batch) if fits else 1
 
     def _spared_bytes(self, job: Job) -> int:
         """A model's full batch is worth more than the chunks that it pushes out."""
@@ -163,7 +167,7 @@ class State:
     def _begin(self, stage: Stage, jobs: list[Job]) -> Call:
         batch = Batch([job.index for job in jobs], stage.bucket_for(len(jobs)), self.lookup)
         if stage.device is not CPU:
-            batch.streams = stage.streams
+            batch.gpu_use = stage.gpu_use
             readers = {each.lane.stage.gathers_on_gpu for job in jobs for each in job.dependents}
             is_asked = any(claim.stage.key == stage.key for job in jobs for claim in job.claims)
             batch.stays, batch.to_host = True in readers, is_asked or readers != {True}
@@ -184,8 +188,6 @@ class State:
         seconds = report.seconds if report.compile_seconds else self.now - call.started_at
         is_warm = call.is_warm and fit.is_warm(call.bucket) and not report.compile_seconds
         fit.add(call.batch.size, call.bucket, seconds - report.setup_seconds, was_warm=is_warm)
-        own = sum(other.stage.key == stage.key for other in self.slots.calls)
-        fit.add_company(own / len(self.slots.calls))
 
     def _end(self, call: Call) -> None:
         stage, report, count = call.stage, call.batch.report, len(call.jobs)
@@ -211,7 +213,7 @@ class State:
         unwanted = sum(not job.claims for job in call.jobs)
         counters.unwanted_blocks += unwanted
         counters.unwanted_seconds += seconds * unwanted / count
-        counters.device, counters.cost = report.device, self.costs.cost(stage)
+        counters.device, counters.cost = report.device, self.costs.known_cost(stage)
 
     def _forget_lost_chunks(self) -> None:
         self.jobs.forget(

@@ -10,7 +10,7 @@ import numpy as np
 from chunkplan._devices.blocks import Borders, Gathering
 from chunkplan._devices.cuda.device import Cuda
 from chunkplan._devices.cuda.replay import Replays
-from chunkplan._devices.cuda.session import CudaSession
+from chunkplan._devices.cuda.session import CudaSession, Limits
 from chunkplan._devices.cuda.tier import Tier
 from chunkplan._devices.device import Report, Session
 from chunkplan._errors import DeviceError
@@ -26,7 +26,9 @@ STREAMS = 3
 """Calls at once: one can upload and one download while the third computes."""
 
 # Of the memory that is free at the start. The rest is left to the window and to users' ops.
-_TIER_SHARE, _CALL_SHARE = 3, 9
+_TIER_SHARE, _CALL_SHARE, _POOL_SHARE = 3, 12, 3
+# Of what the tier may take.
+_GRAPHS_SHARE = 4
 # Of the engine's budget, for each stream.
 _PINNED_SHARE = 16
 
@@ -34,7 +36,7 @@ _PINNED_SHARE = 16
 class Gpu:
     def __init__(self, cuda: Cuda, budget_bytes: int) -> None:
         self.cuda, self._budget_bytes = cuda, budget_bytes
-        self.tier, self._replays = Tier(cuda, budget_bytes // _PINNED_SHARE), Replays(cuda.xp)
+        self.tier, self._replays = Tier(cuda, budget_bytes // _PINNED_SHARE), Replays(cuda)
         self._free_bytes = self._usable_bytes = cuda.free_bytes()
         self._is_closed = False
 
@@ -65,10 +67,14 @@ class Gpu:
 
     def run(self, work: Callable[[Session], _T], report: Report) -> _T:
         with self.cuda.channel(self.tier.most_pinned_bytes) as channel:
-            limit = self.cuda.xp.get_default_memory_pool().get_limit()
-            self._usable_bytes = min(self._free_bytes, limit or self._free_bytes)
+            pool = self.cuda.xp.get_default_memory_pool()
+            self._usable_bytes = min(self._free_bytes, pool.get_limit() or self._free_bytes)
+            # Neither the window nor another library can take memory that lies idle in the pool.
+            if pool.free_bytes() > self._free_bytes // _POOL_SHARE:
+                pool.free_all_blocks()
             tier_bytes = min(self._budget_bytes, self._usable_bytes // _TIER_SHARE)
-            session = CudaSession(channel, self.tier, self._replays, tier_bytes, report)
+            limits = Limits(tier_bytes, tier_bytes // _GRAPHS_SHARE, self.call_bytes)
+            session = CudaSession(channel, self.tier, self._replays, limits, report)
             result = work(session)
             channel.finish()
             report.input_seconds += channel.upload_seconds

@@ -13,11 +13,14 @@ import numpy as np
 
 from chunkplan._devices.blocks import Array
 from chunkplan._devices.cuda.channel import Channel
+from chunkplan._devices.cuda.device import Cuda
 from chunkplan._devices.cuda.kernel import milliseconds_of, race
 from chunkplan._devices.cuda.script import Script
 from chunkplan._devices.device import Report
 
 _PLAYS_BEFORE_TRIAL = 2
+# Or graphs that do not all fit would be tried and evicted in turn for ever.
+_PLAYS_AFTER_EVICTION = 500
 # A graph saves microseconds per launch, which is nothing beside work that takes this long.
 _MOST_MILLISECONDS = 2.0
 _MOST_SCRIPTS_KEPT = 256
@@ -46,8 +49,8 @@ class Graph:
 class Replays:
     """Each stream has graphs of its own, so no two calls ever share a graph's buffers."""
 
-    def __init__(self, cupy: Any) -> None:
-        self._cupy, self._lock = cupy, threading.Lock()
+    def __init__(self, cuda: Cuda) -> None:
+        self._cuda, self._cupy, self._lock = cuda, cuda.xp, threading.Lock()
         self._known: OrderedDict[Hashable, Graph | int | None] = OrderedDict()
         """The plays so far, and after the trial a graph, or None where launches won."""
         self.held_bytes = 0
@@ -75,8 +78,12 @@ class Replays:
 
     def evict_down_to(self, held_bytes: int) -> None:
         with self._lock:
-            while self.held_bytes > held_bytes or len(self._known) > _MOST_SCRIPTS_KEPT:
+            while len(self._known) > _MOST_SCRIPTS_KEPT:
                 self.held_bytes -= _bytes(self._known.popitem(last=False)[1])
+            for key, known in list(self._known.items()) if self.held_bytes > held_bytes else ():
+                if self.held_bytes > held_bytes and isinstance(known, Graph):
+                    self.held_bytes -= known.nbytes
+                    self._known[key] = -_PLAYS_AFTER_EVICTION
 
     def _trial(self, channel: Channel, script: Script, words: Array) -> Graph | None:
         def launches() -> None:
@@ -86,7 +93,7 @@ class Replays:
             return None
         graph = None
         # Memory may be short, or another thread may void the capture by waiting for the device.
-        with suppress(Exception):
+        with suppress(Exception), self._cuda.capturing():
             graph = Graph(self._cupy, channel, script)
         if graph is None:
             return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,17 +28,23 @@ _Writer: TypeAlias = Callable[[Script], None]
 
 # The widest voxel.
 _ALIGNMENT = 16
-_GRAPHS_SHARE = 4
+
+
+class Limits(NamedTuple):
+    tier_bytes: int
+    graph_bytes: int
+    call_bytes: int
+    """For a call's blocks, if its size is ours to choose, and as much again for its upload."""
 
 
 class CudaSession(Session):
     def __init__(
-        self, channel: Channel, tier: Tier, replays: Replays, tier_bytes: int, report: Report
+        self, channel: Channel, tier: Tier, replays: Replays, limits: Limits, report: Report
     ) -> None:
         self.device = self._cuda = tier.cuda
         self.report, self._host, self._xp = report, HostSession(report), tier.cuda.xp
         self._channel, self._tier, self._replays = channel, tier, replays
-        self._tier_bytes = tier_bytes
+        self._limits = limits
         self.new_slabs: list[Slab] = []
         """For the tier, once the stream has finished them."""
         self._read: list[Slab] = []
@@ -71,7 +77,7 @@ class CudaSession(Session):
         self, blocks: Array, shapes: Sequence[Shape], *, is_ours: bool, to_host: bool, stays: bool
     ) -> Sequence[Chunk]:
         blocks = self._xp.ascontiguousarray(blocks)
-        if not stays or blocks.nbytes > self._tier_bytes:
+        if not stays or blocks.nbytes > self._limits.tier_bytes:
             return download(self._channel, blocks, shapes, self._tier.traffic)
         blocks = self._own(blocks) if is_ours else blocks.copy()
         chunks: Sequence[Chunk]
@@ -105,7 +111,7 @@ class CudaSession(Session):
         return script.play(self._xp, words, {0: blocks})
 
     def _play_or_replay(self, script: Script, words: Array) -> Array:
-        most_bytes = self._tier_bytes // _GRAPHS_SHARE
+        most_bytes = self._limits.graph_bytes
         graph = self._replays.graph_for(self._channel, script, words, most_bytes, self.report)
         if graph is None:
             return script.play(self._xp, words, {})
@@ -113,14 +119,16 @@ class CudaSession(Session):
         return graph.replay(words)
 
     def _upload_for_gathering(self, gathering: Gathering, script: Script, write: _Writer) -> Array:
-        """Send the chunks that are not here yet, whole. None if the tier could not keep them."""
+        """Send the chunks that are not here yet, whole. None if they are too large."""
         start = time.perf_counter()
         table = GatherTable(gathering)
         chunks = {index: gathering.chunk(index) for index in dict.fromkeys(table.indices)}
         addresses, slabs = self._tier.find(chunks)
+        if sent := {key: at for slab in self.new_slabs for _, key, at in slab.places}:
+            addresses |= {i: sent[id(chunk)] for i, chunk in chunks.items() if id(chunk) in sent}
         missing = [index for index in chunks if index not in addresses]
         *offsets, size = accumulate((_aligned(chunks[i].nbytes) for i in missing), initial=0)
-        if size > self._tier_bytes:
+        if size > min(self._limits.tier_bytes, self._limits.call_bytes):
             return None
         self._read += slabs
         # The table has the addresses of an allocation whose size depends on the script.

@@ -141,9 +141,15 @@ class Tier:
 
     def add(self, slab: Slab) -> None:
         with self._lock:
+            # Calls that start together may each upload the same chunks.
+            if all(self._has(ref(), key) for ref, key, _ in slab.places):
+                return
             self._slabs[slab] = None
             self.held_bytes += slab.memory.nbytes
             self._places.update((key, (ref, slab, at)) for ref, key, at in slab.places)
+
+    def _has(self, chunk: Chunk | None, key: int) -> bool:
+        return key in self._places and self._places[key][0]() is chunk
 
     def evict_down_to(self, held_bytes: int, *, spills: bool = True) -> None:
         while True:
