@@ -78,6 +78,16 @@ def test_model_output_outlives_thresholded_tiles(make_engine):
     assert model.stats()["probe"].blocks == len(model.plan().stages[-1].held) == 100
 
 
+def test_model_output_that_has_overflowed_the_cache_still_outlives_them(make_engine):
+    engine, source = make_engine(memory="1MB"), cp.open(noise((1280, 1280)), chunks=64)
+    model = cp.Pipeline(source, [costly(50.0)], engine=engine)
+    for y in range(0, 1280, 64):
+        model.read(0, np.s_[y])
+    for low in range(5):
+        cp.Pipeline(source, [ops.Threshold(low)], 64, engine=engine).read()
+    assert len(model.plan().stages[-1].held) * 64 * 64 > 450_000
+
+
 def test_of_two_chunks_that_cost_the_same_the_larger_goes_first(make_engine):
     engine = make_engine(memory=100_000)
     small, large = (
@@ -91,7 +101,9 @@ def test_of_two_chunks_that_cost_the_same_the_larger_goes_first(make_engine):
 def test_old_model_output_leaves_room_for_the_view_and_goes_in_the_end(make_engine):
     engine, source = make_engine(memory=40_000), cp.open(noise((20, 4000)), chunks=20)
     old = cp.Pipeline(source, [costly(50.0)], engine=engine)
-    old.read()
+    for x in range(0, 4000, 20):
+        old.read(0, np.s_[:, x])
+    assert len(old.plan().stages[-1].held) > 70
     view, box = cp.Pipeline(source, [costly(10.0)], engine=engine), np.s_[:, :100]
     view.read(0, box)
     assert not view.plan(0, box).stages[-1].compute

@@ -30,9 +30,10 @@ def _check_memory(state, jobs):
     held = [each for chunks in cache.stages.values() for each in chunks.values()]
     pins = Counter(each for job in jobs for each in job.pinned)
     assert pins == Counter({each: each.pins for each in held})
-    assert Counter([*cache.recent, *cache.aged.values()]) == Counter(h for h in held if not h.pins)
-    assert all(cache.aged.get(each.ticket) is each for each in held if each.ticket is not None)
-    assert cache.aged.keys() <= {ticket for _, ticket in cache._by_worth}
+    queues = {None: cache.recent} | cache.aged
+    queued = [(each, worth) for worth, queue in queues.items() for each in queue]
+    assert Counter(queued) == Counter((each, each.worth) for each in held if not each.pins)
+    assert all(cache.aged.values())
     assert cache.recent_bytes == sum(each.nbytes for each in cache.recent)
     assert cache.seconds_per_byte.keys() == cache.stages.keys()
     assert cache.held_bytes == sum(each.chunk.nbytes for each in held)

@@ -30,7 +30,7 @@ class Op(BaseModel):
     buckets : tuple of int
         The only batch sizes that the op accepts. The engine pads a batch up to one.
     cost : (float, float) or None
-        Seconds per call and per block, for `Plan.seconds`. Measured when None.
+        Seconds per call and per block, for buckets, eviction and plans. Measured when None.
     block : tuple of int or None
         A fixed shape for the op's output blocks.
     cache : bool

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import heapq
-import itertools
+import math
 from collections import OrderedDict
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ _SPARED_SHARE, _DEARER = 2, 8
 _AHEAD_SHARE = 8
 # Python's own objects for each held chunk get room too, up to a share.
 _OBJECT_BYTES, _OBJECTS_SHARE = 1024, 32
+_LEAST_SECONDS_PER_BYTE = 1e-12
 
 
 @dataclass(slots=True, eq=False)
@@ -33,15 +33,15 @@ class Held:
     """It counts even while the chunk is only on a GPU, so there is always room to fetch it."""
     pins: int = 0
     """How many jobs will read it. A pinned chunk is never evicted."""
-    ticket: int | None = None
-    """Its key in `Cache.aged`, if it is there."""
+    worth: float | None = None
+    """The key of its queue in `Cache.aged`, if it is there."""
 
 
 class Cache:
     """Evicts so that held chunks and running calls fit the budget.
 
-    Past the recent ones, chunks go by GreedyDual-Size (Cao and Irani, 1997): each is worth its
-    seconds per byte plus the worth of the last one evicted, so even the dearest age out in time.
+    Past the recent ones, the next to go is the one whose age over its seconds per byte is
+    greatest. So a chunk stays in proportion to its cost, and even the dearest goes in the end.
     """
 
     def __init__(self, budget_bytes: int) -> None:
@@ -63,11 +63,11 @@ class Cache:
         self.recent: OrderedDict[Held, None] = OrderedDict()
         """Least recently used first. With `aged`, exactly the chunks that have no pins."""
         self.recent_bytes = 0
-        self.aged: dict[int, Held] = {}
-        # An entry is stale, and skipped, once its ticket is not in `aged`.
-        self._by_worth: list[tuple[float, int]] = []
-        self._tickets = itertools.count()
-        self._evicted_worth = 0.0
+        self.aged: dict[float, OrderedDict[Held, int]] = {}
+        """A queue, never empty, for each power of two of seconds per byte. Values are times."""
+        self._time = 0
+        """In bytes that have aged."""
+        self._count = 0
 
     def __iter__(self) -> Iterator[Held]:
         return (held for chunks in self.stages.values() for held in chunks.values())
@@ -93,7 +93,8 @@ class Cache:
             if cost > _DEARER * seconds_per_byte
         )
         about = sum(len(chunks) * next(iter(chunks.values())).nbytes for chunks in dear)
-        return min(about, self.budget_bytes // _SPARED_SHARE)
+        objects = self.budget_bytes // _OBJECTS_SHARE if about else 0
+        return min(about, self.budget_bytes // _SPARED_SHARE) + objects
 
     def add(self, stage_key: str, index: Index, chunk: Chunk, seconds_per_byte: float) -> Held:
         if isinstance(chunk, np.ndarray):
@@ -102,6 +103,7 @@ class Cache:
         self.stages.setdefault(stage_key, {})[index] = held
         self.seconds_per_byte[stage_key] = seconds_per_byte
         self.held_bytes += held.nbytes
+        self._count += 1
         self._offer(held)
         return held
 
@@ -113,6 +115,7 @@ class Cache:
         if not chunks:
             del self.stages[held.stage_key], self.seconds_per_byte[held.stage_key]
         self.held_bytes -= held.nbytes
+        self._count -= 1
 
     def touch(self, held: Held) -> None:
         if not held.pins:
@@ -134,7 +137,7 @@ class Cache:
     def make_room(self) -> None:
         in_calls = self.landing_bytes + self.working_bytes
         ahead = min(self.reserved_bytes - self.landing_bytes, self.budget_bytes // _AHEAD_SHARE)
-        objects = _OBJECT_BYTES * (len(self.recent) + len(self.aged))
+        objects = _OBJECT_BYTES * self._count
         spare = ahead + min(objects, self.budget_bytes // _OBJECTS_SHARE)
         self.evict_down_to(self.budget_bytes - in_calls - spare)
         self.peak_bytes = max(self.peak_bytes, self.held_bytes + in_calls)
@@ -147,31 +150,31 @@ class Cache:
         while self.held_bytes > held_bytes and (self.aged or self.recent):
             if not self.aged:
                 self._age(self.recent_bytes - 1)
-            worth, ticket = heapq.heappop(self._by_worth)
-            if ticket in self.aged:
-                self._evicted_worth = worth
-                self.discard(self.aged[ticket])
-                self.evictions += 1
+            self.discard(next(iter(self.aged[max(self.aged, key=self._staleness)])))
+            self.evictions += 1
+
+    def _staleness(self, worth: float) -> float:
+        return (self._time - next(iter(self.aged[worth].values()))) / worth
 
     def _age(self, recent_bytes: int) -> None:
         while self.recent and self.recent_bytes > recent_bytes:
             held, _ = self.recent.popitem(last=False)
             self.recent_bytes -= held.nbytes
-            held.ticket = next(self._tickets)
-            self.aged[held.ticket] = held
-            worth = self._evicted_worth + self.seconds_per_byte[held.stage_key]
-            heapq.heappush(self._by_worth, (worth, held.ticket))
-        if len(self._by_worth) > 2 * len(self.aged) + 64:
-            self._by_worth = sorted(entry for entry in self._by_worth if entry[1] in self.aged)
+            cost = max(self.seconds_per_byte[held.stage_key], _LEAST_SECONDS_PER_BYTE)
+            held.worth = 2.0 ** round(math.log2(cost))
+            self.aged.setdefault(held.worth, OrderedDict())[held] = self._time
+            self._time += held.nbytes
 
     def _offer(self, held: Held) -> None:
         self.recent[held] = None
         self.recent_bytes += held.nbytes
 
     def _withdraw(self, held: Held) -> None:
-        if held.ticket is None:
+        if held.worth is None:
             del self.recent[held]
             self.recent_bytes -= held.nbytes
-        else:
-            del self.aged[held.ticket]
-            held.ticket = None
+            return
+        del self.aged[held.worth][held]
+        if not self.aged[held.worth]:
+            del self.aged[held.worth]
+        held.worth = None

@@ -12,6 +12,7 @@ from chunkplan._graph.plan import Forecast
 from chunkplan._graph.stage import GpuUse, Stage
 from chunkplan._schedule.batching import chosen_batch, cut, telling_bucket
 from chunkplan._schedule.cost import GUESS, Cost, Fit, Line
+from chunkplan._schedule.work import Call
 
 _FITS_REMEMBERED = 1024
 
@@ -29,6 +30,15 @@ class Costs:
                 self._fits.popitem(last=False)
         self._fits.move_to_end(key)
         return fit
+
+    def measure(self, call: Call, now: float) -> None:
+        """A call costs as long as it kept its slot, the scheduler's work around it included."""
+        stage, report = call.stage, call.batch.report
+        fit = self.fit(stage, report.device)
+        # A compile on another thread can hold the GIL, and so delay the start of the call.
+        seconds = report.seconds if report.compile_seconds else now - call.started_at
+        is_warm = call.is_warm and fit.is_warm(call.bucket) and not report.compile_seconds
+        fit.add(call.batch.size, call.bucket, seconds - report.setup_seconds, was_warm=is_warm)
 
     def known_cost(self, stage: Stage) -> Cost | None:
         """None until calls of different sizes have told the overhead from the rest."""

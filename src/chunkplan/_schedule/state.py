@@ -7,8 +7,6 @@ start and chunks to deliver.
 
 from __future__ import annotations
 
-import math
-from bisect import bisect_right
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
@@ -21,8 +19,9 @@ from chunkplan._schedule.admission import Admission, is_nested
 from chunkplan._schedule.cache import Cache
 from chunkplan._schedule.costs import Costs
 from chunkplan._schedule.jobs import Jobs
+from chunkplan._schedule.sizing import Sizing
 from chunkplan._schedule.slots import Slots
-from chunkplan._schedule.stats import Counters, StageStats, Times
+from chunkplan._schedule.stats import Counters, StageStats
 from chunkplan._schedule.work import Call, Claim, Delivery, Job
 
 
@@ -39,6 +38,7 @@ class State:
         self.jobs = Jobs(self.cache)
         self.admission = Admission(self.cache, self.jobs)
         self.slots, self.costs = Slots(workers), Costs(workers)
+        self._sizing = Sizing(self.cache, self.costs)
 
     @property
     def now(self) -> float:
@@ -59,7 +59,7 @@ class State:
 
     def call_finished(self, call: Call, chunks: Sequence[Chunk]) -> None:
         if not call.was_told_to_stop:
-            self._measure(call)
+            self.costs.measure(call, self.now)
         self._end(call)
         if call.was_told_to_stop:
             # An op that was told to stop may have returned half a result.
@@ -116,8 +116,7 @@ class State:
         return self.jobs.failures.get(stage.key, {}).keys()
 
     def forecast(self, stage: Stage, chunks: int, waits: bool) -> Forecast | None:
-        most = _most_within(stage, stage.batch, self.cache.budget_bytes) or self._over_budget(stage)
-        return self.costs.forecast(stage, chunks, most, waits)
+        return self.costs.forecast(stage, chunks, self._sizing.most_ever(stage), waits)
 
     def stats(self, lineage: str) -> StageStats:
         return self.jobs.counters.get(lineage, Counters()).snapshot()
@@ -134,35 +133,11 @@ class State:
         line = [job for _, _, job in sorted(firsts, key=lambda first: first[0])]
         if (job := self.slots.first_to_start(line)) is None:
             return None
-        lane, free_bytes = job.lane, max(self.cache.free_bytes, 0)
-        stage = lane.stage
-        wanted = self.costs.wanted_batch(stage, lane.ready, len(lane.running))
-        most = _most_within(stage, wanted, free_bytes)
-        if not most and (self.slots.has_active_calls or (self.slots.calls and not is_nested(job))):
+        may_wait = self.slots.has_active_calls or (self.slots.calls and not is_nested(job))
+        if may_wait and not self._sizing.can_fit(job.lane.stage):
             # Wait for the memory that a call will free. With none running, the block runs alone.
             return None
-        if not most:
-            most = self._over_budget(stage)
-        elif most > 1:
-            least = min(most, stage.bucket_for(1))
-            most = max(least, _most_within(stage, most, free_bytes - self._spared_bytes(job)))
-        most = min(most, job.most_in_call or most)
-        if stage.buckets:
-            most = min(most, self.costs.next_bucket(stage, lane.ready, most))
-        return self._begin(stage, lane.take(most))
-
-    def _over_budget(self, stage: Stage) -> int:
-        """The blocks of a call that cannot fit. Its bucket is as large empty as full."""
-        fits = stage.work_bytes <= self.cache.budget_bytes
-        return min(stage.bucket_for(1), stage.batch) if fits else 1
-
-    def _spared_bytes(self, job: Job) -> int:
-        """A model's full batch is worth more than the chunks that it pushes out."""
-        claim, stage = next(iter(job.claims)), job.lane.stage
-        if not claim.spared_bytes or stage.chooses_batch:
-            return claim.spared_bytes
-        is_dearer = self.costs.seconds_per_byte(stage) > self.costs.seconds_per_byte(claim.stage)
-        return 0 if is_dearer else claim.spared_bytes
+        return self._begin(job.lane.stage, job.lane.take(self._sizing.next_call(job)))
 
     def _begin(self, stage: Stage, jobs: list[Job]) -> Call:
         batch = Batch([job.index for job in jobs], stage.bucket_for(len(jobs)), self.lookup)
@@ -180,40 +155,12 @@ class State:
         jobs[0].lane.counters.running += len(jobs)
         return call
 
-    def _measure(self, call: Call) -> None:
-        """A call costs as long as it kept its slot, the scheduler's work around it included."""
-        stage, report = call.stage, call.batch.report
-        fit = self.costs.fit(stage, report.device)
-        # A compile on another thread can hold the GIL, and so delay the start of the call.
-        seconds = report.seconds if report.compile_seconds else self.now - call.started_at
-        is_warm = call.is_warm and fit.is_warm(call.bucket) and not report.compile_seconds
-        fit.add(call.batch.size, call.bucket, seconds - report.setup_seconds, was_warm=is_warm)
-
     def _end(self, call: Call) -> None:
-        stage, report, count = call.stage, call.batch.report, len(call.jobs)
         self.slots.free(call)
         self.cache.working_bytes -= call.working_bytes
         self.cache.landing_bytes -= sum(job.result_bytes for job in call.jobs)
         call.jobs[0].lane.running.difference_update(call.batch.chunks)
-        counters, seconds = call.jobs[0].lane.counters, report.seconds - report.setup_seconds
-        queue = call.started_at - sum(job.ready_at for job in call.jobs) / count
-        moving = report.input_seconds + report.output_seconds
-        times = Times(
-            queue=max(queue, 0.0) + report.setup_seconds,
-            input=report.input_seconds,
-            compute=max(seconds - moving, 0.0),
-            output=report.output_seconds,
-        )
-        counters.add_call(count, times)
-        counters.running -= count
-        counters.compile_seconds += report.compile_seconds
-        counters.padded_blocks += call.batch.size - count
-        counters.halo_voxels += count * stage.halo_voxels
-        counters.result_voxels += count * math.prod(stage.grid.chunks)
-        unwanted = sum(not job.claims for job in call.jobs)
-        counters.unwanted_blocks += unwanted
-        counters.unwanted_seconds += seconds * unwanted / count
-        counters.device, counters.cost = report.device, self.costs.known_cost(stage)
+        call.jobs[0].lane.counters.record(call, self.costs.known_cost(call.stage))
 
     def _forget_lost_chunks(self) -> None:
         self.jobs.forget(
@@ -233,9 +180,3 @@ class State:
         located = ChunkError(text)
         located.__cause__ = error.__cause__ if isinstance(error, ChunkError) else error
         return located
-
-
-def _most_within(stage: Stage, most: int, free_bytes: int) -> int:
-    if stage.call_bytes(most) <= free_bytes:
-        return most
-    return bisect_right(range(1, most), free_bytes, key=stage.call_bytes)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from chunkplan._schedule.work import Call
 
 
 class Times(NamedTuple):
@@ -27,9 +31,6 @@ class Times(NamedTuple):
     input: float = 0.0
     compute: float = 0.0
     output: float = 0.0
-
-    def _plus(self, other: Times) -> Times:
-        return Times(*map(float.__add__, self, other))
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class StageStats:
         Of the latest call.
     cost : (float, float) or None
         Seconds per call and per block, declared or fitted, for the latest call's device and
-        shape of block.
+        shape of block. A fit needs calls of two sizes.
     """
 
     calls: int
@@ -151,9 +152,28 @@ class Counters:
     device: str | None = None
     cost: tuple[float, float] | None = None
 
-    def add_call(self, blocks: int, times: Times) -> None:
-        self.batch_sizes[blocks] += 1
-        self.times_by_size[blocks] = times._plus(self.times_by_size.get(blocks, Times()))
+    def record(self, call: Call, cost: tuple[float, float] | None) -> None:
+        """A call that has ended, in whatever way."""
+        stage, report, count = call.stage, call.batch.report, len(call.jobs)
+        seconds = report.seconds - report.setup_seconds
+        queue = call.started_at - sum(job.ready_at for job in call.jobs) / count
+        times = Times(
+            queue=max(queue, 0.0) + report.setup_seconds,
+            input=report.input_seconds,
+            compute=max(seconds - report.input_seconds - report.output_seconds, 0.0),
+            output=report.output_seconds,
+        )
+        self.batch_sizes[count] += 1
+        self.times_by_size[count] = _total([times, self.times_by_size.get(count, Times())])
+        self.running -= count
+        self.compile_seconds += report.compile_seconds
+        self.padded_blocks += call.batch.size - count
+        self.halo_voxels += count * stage.halo_voxels
+        self.result_voxels += count * math.prod(stage.grid.chunks)
+        unwanted = sum(not job.claims for job in call.jobs)
+        self.unwanted_blocks += unwanted
+        self.unwanted_seconds += seconds * unwanted / count
+        self.device, self.cost = report.device, cost
 
     def snapshot(self) -> StageStats:
         return StageStats(
@@ -164,7 +184,7 @@ class Counters:
             running=self.running,
             dropped=self.dropped,
             failed=self.failed,
-            times=Times(*map(sum, zip(Times(), *self.times_by_size.values(), strict=True))),
+            times=_total(self.times_by_size.values()),
             times_by_size=dict(sorted(self.times_by_size.items())),
             compile_seconds=self.compile_seconds,
             padded_blocks=self.padded_blocks,
@@ -174,3 +194,7 @@ class Counters:
             device=self.device,
             cost=self.cost,
         )
+
+
+def _total(times: Iterable[Times]) -> Times:
+    return Times(*map(sum, zip(*times, strict=True)))
