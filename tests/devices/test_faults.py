@@ -12,8 +12,9 @@ import chunkplan as cp
 from chunkplan import ops
 from chunkplan._devices.cuda.device import cuda_device
 from chunkplan._schedule.work import Claim, Tier
-from tests.support.probes import TIMEOUT, maximum, maximum_reference, wait_until
+from tests.support.probes import TIMEOUT, Smooth, maximum, maximum_reference, wait_until
 from tests.support.reference import assert_close, gaussian, noise
+from tests.support.row import held
 
 DATA = noise((8, 16, 64))
 
@@ -30,12 +31,6 @@ def needing(cupy, bytes_per_block, calls, **settings):
 
     members = {"name": "hungry", "device": "any", "apply_batch": apply_batch}
     return type("Hungry", (cp.Op,), members | {"__module__": __name__} | settings)()
-
-
-def held(engine, data=DATA, chunks=8):
-    source = cp.open(data, chunks=chunks)
-    cp.Pipeline(source, engine=engine).read()
-    return source
 
 
 def test_batches_shrink_and_then_the_cpu_takes_over(cupy, make_engine, notices):
@@ -61,7 +56,7 @@ def test_what_the_tier_holds_is_evicted_first(cupy, make_engine):
     engine, calls = make_engine("cuda"), []
     cp.Pipeline(cp.open(noise((2000, 1000)), chunks=256), [ops.Threshold(3)], engine=engine).read()
     assert engine.stats().device_bytes > 1_500_000
-    p = cp.Pipeline(held(engine), [needing(cupy, 500_000, calls, batch=16)], engine=engine)
+    p = cp.Pipeline(held(engine, DATA), [needing(cupy, 500_000, calls, batch=16)], engine=engine)
     np.testing.assert_array_equal(p.read(), DATA + 1)
     assert calls == [(16, True)] * 2
     assert not engine.stats().notices
@@ -74,7 +69,9 @@ def test_what_the_tier_holds_is_evicted_first(cupy, make_engine):
 def test_the_batch_is_halved_and_stays_so(cupy, make_engine, settings, sizes):
     cupy.get_default_memory_pool().set_limit(5_000_000)
     engine, calls = make_engine("cuda"), []
-    p = cp.Pipeline(held(engine), [needing(cupy, 1_000_000, calls, **settings)], engine=engine)
+    p = cp.Pipeline(
+        held(engine, DATA), [needing(cupy, 1_000_000, calls, **settings)], engine=engine
+    )
     np.testing.assert_array_equal(p.read(), DATA + 1)
     assert calls == [(size, True) for size in sizes]
     assert (p.stats()["hungry"].failed, engine.stats().notices) == (0, ())
@@ -92,7 +89,7 @@ def test_blocks_that_fit_only_one_at_a_time_stay_on_the_gpu(cupy, make_engine, g
 
     cupy.get_default_memory_pool().set_limit(5_000_000)
     engine = make_engine("cuda", workers=3)
-    p = cp.Pipeline(held(engine), [Hoards()], 8, engine=engine)
+    p = cp.Pipeline(held(engine, DATA), [Hoards()], 8, engine=engine)
     request = p.request()
     wait_until(lambda: p.stats()["hoards"].calls >= 2)
     gate.open()
@@ -104,7 +101,7 @@ def test_only_the_stage_that_does_not_fit_moves(cupy, make_engine, notices):
     cupy.get_default_memory_pool().set_limit(5_000_000)
     engine, calls = make_engine("cuda"), []
     chain = [ops.Dilate(3), needing(cupy, 10**7, calls, batch=4), ops.Threshold(119)]
-    p = cp.Pipeline(held(engine), chain, engine=engine)
+    p = cp.Pipeline(held(engine, DATA), chain, engine=engine)
     np.testing.assert_array_equal(p.read(), maximum_reference(DATA, 1) >= 119)
     assert [each.device for each in p.stats().values()] == ["cpu", "cuda:0", "cpu", "cuda:0"]
     assert (4, False) in calls
@@ -158,10 +155,6 @@ def test_a_cupy_that_cannot_be_imported_leaves_the_cpu(
     assert "chunkplan doctor" in notice
 
 
-class Smooth(ops.Gaussian):
-    cache = True
-
-
 def lose_at(emulated_gpu, monkeypatch, step):
     class Log(list):
         def append(self, entry):
@@ -179,7 +172,7 @@ def test_losing_the_device_at_any_moment_loses_no_voxel(
     engine = make_engine("cuda", memory=memory, workers=2)
     chain = [Smooth(0.5), needing(emulated_gpu, 1, [], batch=2), ops.Dilate(3)]
     expected = cp.Pipeline(DATA, chain, engine=make_engine()).read()
-    p = cp.Pipeline(held(engine), chain, 8, engine=engine)
+    p = cp.Pipeline(held(engine, DATA), chain, 8, engine=engine)
     lose_at(emulated_gpu, monkeypatch, step)
     np.testing.assert_array_equal(p.request().result(TIMEOUT), expected)
     (notice,) = notices()
@@ -192,7 +185,7 @@ def test_chunks_that_were_only_on_a_lost_device_are_computed_again(
     emulated_gpu, make_engine, notices, after
 ):
     engine = make_engine("cuda")
-    first = cp.Pipeline(held(engine), [Smooth(1)], engine=engine)
+    first = cp.Pipeline(held(engine, DATA), [Smooth(1)], engine=engine)
     cp.Pipeline(first, [ops.Threshold(3)]).read()
     emulated_gpu.gpu.is_lost = True
     result = cp.Pipeline(first, after).request().result(TIMEOUT)
@@ -227,7 +220,7 @@ with cp.Engine("cuda") as engine:
 
 def test_a_stage_that_runs_alone_is_alone_and_is_not_starved(cupy, make_engine, gate):
     engine, calls = make_engine("cuda", workers=2), []
-    source = held(engine)
+    source = held(engine, DATA)
     hungry = cp.Pipeline(source, [needing(cupy, 1, calls)], 8, engine=engine)
     stage, box = hungry._stage_for(0, np.s_[:, :8, :8])
     stage._placement.runs_alone = True

@@ -11,16 +11,11 @@ from scipy import ndimage
 
 import chunkplan as cp
 from chunkplan import ops
-from tests.support.probes import TIMEOUT, Gate, maximum, maximum_reference, wait_until
+from tests.support.probes import TIMEOUT, Gate, Smooth, maximum, maximum_reference, wait_until
 from tests.support.reference import assert_close, gaussian, noise
+from tests.support.row import held
 
 DATA = noise((16, 32, 48))
-
-
-def held(engine, data=DATA, chunks=8):
-    source = cp.open(data, chunks=chunks)
-    cp.Pipeline(source, engine=engine).read()
-    return source
 
 
 def traffic(engine):
@@ -37,13 +32,9 @@ class AddOne(cp.Op):
         return blocks + 1
 
 
-class Smooth(ops.Gaussian):
-    cache = True
-
-
 def test_a_batch_is_one_pinned_upload_and_one_pinned_download(emulated_gpu, make_engine):
     engine, gpu = make_engine("cuda"), emulated_gpu.gpu
-    source = held(engine)
+    source = held(engine, DATA)
     gpu.log.clear()
     chain = [ops.Gaussian(1), ops.Scale(2), ops.Erode(3), ops.Threshold(110)]
     p = cp.Pipeline(source, chain, 8, engine=engine)
@@ -64,7 +55,7 @@ def test_voxels_cross_once_in_their_own_dtype_and_without_halos(cupy, make_engin
 
 def test_padding_is_not_downloaded(cupy, make_engine):
     engine = make_engine("cuda")
-    p = cp.Pipeline(held(engine), [ops.Threshold(3)], 8, engine=engine)
+    p = cp.Pipeline(held(engine, DATA), [ops.Threshold(3)], 8, engine=engine)
     p.read(0, np.s_[:8, :8, :40])
     assert p.stats()["threshold"].padded_blocks == 1
     assert traffic(engine) == (5 * 8**3, 5 * 8**3)
@@ -72,7 +63,7 @@ def test_padding_is_not_downloaded(cupy, make_engine):
 
 def test_scrolling_and_editing_over_held_chunks_upload_no_voxels(cupy, make_engine):
     engine = make_engine("cuda")
-    source, expected = held(engine, chunks=16), gaussian(DATA, 1)
+    source, expected = held(engine, DATA, chunks=16), gaussian(DATA, 1)
     p = cp.Pipeline(source, [ops.Gaussian(1)], engine=engine)
     for z in range(16):
         assert_close(p.read(0, np.s_[z]), expected[z : z + 1])
@@ -82,14 +73,14 @@ def test_scrolling_and_editing_over_held_chunks_upload_no_voxels(cupy, make_engi
 
 def test_a_reduction_uploads_a_chunk_once_for_all_its_shapes_of_block(cupy, make_engine):
     engine = make_engine("cuda")
-    p = cp.Pipeline(held(engine, chunks=DATA.shape), [ops.Scale(2)], 8, engine=engine)
+    p = cp.Pipeline(held(engine, DATA, chunks=DATA.shape), [ops.Scale(2)], 8, engine=engine)
     assert p.reduce(0, np.s_[1:-1, 1:-2, 1:-3]) == 2 * DATA[1:-1, 1:-2, 1:-3].sum()
     assert traffic(engine)[0] == DATA.nbytes
 
 
 def test_calls_that_start_together_leave_one_copy_on_the_device(cupy, make_engine, gate):
     engine = make_engine("cuda", workers=3)
-    p = cp.Pipeline(held(engine, chunks=DATA.shape), [maximum(0, gate)], 16, engine=engine)
+    p = cp.Pipeline(held(engine, DATA, chunks=DATA.shape), [maximum(0, gate)], 16, engine=engine)
     request = p._with_ops([ops.Scale(2), *p.ops]).request()
     gate.wait_for_calls(3)
     gate.open()
@@ -145,7 +136,7 @@ def test_chunks_between_gpu_stages_never_reach_the_host(cupy, make_engine):
 
 def test_a_cpu_stage_can_read_what_was_left_on_the_gpu(cupy, make_engine):
     engine = make_engine("cuda")
-    first = cp.Pipeline(held(engine), [AddOne()], engine=engine)
+    first = cp.Pipeline(held(engine, DATA), [AddOne()], engine=engine)
     cp.Pipeline(first, [ops.Threshold(3)]).read()
     result = cp.Pipeline(first, [maximum(1)]).read()
     np.testing.assert_array_equal(result, maximum_reference(DATA + 1, 1))
@@ -154,7 +145,7 @@ def test_a_cpu_stage_can_read_what_was_left_on_the_gpu(cupy, make_engine):
 
 def test_the_window_s_thread_never_downloads(cupy, make_engine):
     engine = make_engine("cuda")
-    first = cp.Pipeline(held(engine), [AddOne()], engine=engine)
+    first = cp.Pipeline(held(engine, DATA), [AddOne()], engine=engine)
     cp.Pipeline(first, [ops.Threshold(3)]).read()
     key = first._stage_for(0, None)[0].key
     assert engine._driver.peek(key, (0, 0, 0)) is None
@@ -206,7 +197,7 @@ def test_calls_overlap_on_streams_of_their_own(cupy, make_engine, gate):
             return block + 1
 
     engine = make_engine("cuda", workers=8)
-    p = cp.Pipeline(held(engine), [Waits()], 8, engine=engine)
+    p = cp.Pipeline(held(engine, DATA), [Waits()], 8, engine=engine)
     request = p.request()
     gate.wait_for_calls(3)
     assert p.stats()["waits"].running == 3
@@ -218,7 +209,9 @@ def test_calls_overlap_on_streams_of_their_own(cupy, make_engine, gate):
 
 def test_a_stage_with_a_cpu_op_in_it_uses_every_worker(cupy, make_engine, gate):
     engine = make_engine("cuda", workers=5)
-    p = cp.Pipeline(held(engine), [ops.Dilate(3), maximum(1, gate), ops.Erode(3)], 8, engine=engine)
+    p = cp.Pipeline(
+        held(engine, DATA), [ops.Dilate(3), maximum(1, gate), ops.Erode(3)], 8, engine=engine
+    )
     request = p.request()
     gate.wait_for_calls(5)
     gate.open()
@@ -237,13 +230,13 @@ def test_an_op_may_return_the_same_buffer_each_time(cupy, make_engine):
             return buffer
 
     engine = make_engine("cuda")
-    p = cp.Pipeline(held(engine), [Reuses(), ops.Threshold(60)], engine=engine)
+    p = cp.Pipeline(held(engine, DATA), [Reuses(), ops.Threshold(60)], engine=engine)
     np.testing.assert_array_equal(p.read(), DATA + 1 >= 60)
 
 
 def test_an_op_on_the_gpu_may_read_another_pipeline(cupy, make_engine):
     engine = make_engine("cuda", workers=4)
-    inner = cp.Pipeline(held(engine), [ops.Dilate(3)], 8, engine=engine)
+    inner = cp.Pipeline(held(engine, DATA), [ops.Dilate(3)], 8, engine=engine)
 
     class Inner(cp.Op):
         device = "any"

@@ -96,6 +96,10 @@ class Apply(cp.Op):
         return self.function(block)
 
 
+class Smooth(cp.ops.Gaussian):
+    cache = True
+
+
 class WatchedArray:
     """An array-like whose reads go through a gate."""
 

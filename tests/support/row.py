@@ -1,4 +1,4 @@
-"""A row of small chunks, for tests of the scheduler."""
+"""Held sources, and a row of small chunks, for tests of the scheduler."""
 
 import numpy as np
 
@@ -8,12 +8,16 @@ from tests.support.reference import noise
 ROW = noise((4, 64))
 
 
-def loaded(engine, op, data=ROW, chunks=4):
-    """A pipeline whose source is held, so that its jobs are ready as soon as they are claimed."""
+def held(engine, data, chunks=8):
+    """A source that is held, so that jobs which read it are ready as soon as they are claimed."""
     source = cp.open(data, chunks=chunks)
     for level in range(source.num_levels):
         cp.Pipeline(source, engine=engine).read(level)
-    return cp.Pipeline(source, [op], chunks, engine=engine)
+    return source
+
+
+def loaded(engine, op, data=ROW, chunks=4):
+    return cp.Pipeline(held(engine, data, chunks), [op], chunks, engine=engine)
 
 
 def cells(first, last=None):

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._devices.blocks import Array, Borders, Chunk, Gathering, cut_out
-from chunkplan._devices.device import Device, Report, Session
+from chunkplan._devices.device import Buffer, Device, Report, Session
 from chunkplan._grid import Shape
 from chunkplan._kernels import cache
 from chunkplan._kernels.cpu.build import build, hand_written
@@ -47,9 +47,7 @@ class Cpu(Device):
         for sweep, launch in self._laid_out(program, blocks.shape, launches):
             for number, shape in zip(sweep.numbers, sweep.shapes, strict=True):
                 dtype, fill = program.dtypes[number + 1], program.passes[number].fill
-                buffers.append(
-                    np.empty(shape, dtype) if fill is None else np.full(shape, fill, dtype)
-                )
+                buffers.append(Buffer(shape, dtype, fill).allocate(np))
             launch(buffers)
             for buffer in range(1, len(buffers)):
                 if borders is not None and buffer - 1 in sweep.numbers and buffer in program.padded:

@@ -5,13 +5,14 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import NDArray
 
 from chunkplan._devices.blocks import Array, Borders, Chunk, Gathering
 from chunkplan._grid import Shape
 from chunkplan._kernels import cache
+from chunkplan._kernels.ir import DType
 from chunkplan._kernels.program import Program
 from chunkplan._kernels.template import Template
 
@@ -21,6 +22,17 @@ _MOST_SHAPES_KEPT = 64
 
 class Retry(Exception):
     """A call failed through no fault of its blocks, and something has changed so that it won't."""
+
+
+class Buffer(NamedTuple):
+    shape: Shape
+    dtype: DType
+    fill: int | None = None
+
+    def allocate(self, xp: Any) -> Array:
+        if self.fill is None:
+            return xp.empty(self.shape, self.dtype)
+        return xp.full(self.shape, self.fill, self.dtype)
 
 
 @dataclass(slots=True)
@@ -62,7 +74,7 @@ class Device(ABC):
         """The result for a batch of blocks that lie inside the volume, less the halo."""
 
     def _key(self, template: Template) -> Hashable:
-        return self.name, template.key
+        return self, template.key
 
     def _laid_out(self, program: Program, given: Shape, work_out: Callable[[], _T]) -> _T:
         """What this device has to work out once for each shape of batch."""

@@ -26,6 +26,7 @@ from chunkplan._graph.step import Step, block_work_bytes, most_input_chunks, tot
 from chunkplan._graph.user_kernel import FormulaOp
 from chunkplan._grid import Box, ChunkGrid, Index, Shape
 from chunkplan._grid.box import grow, intersect, whole
+from chunkplan._kernels.program import Program
 
 # The working memory of a built-in op's call until its cost is known, and on the CPU at most.
 _FIRST_CPU_CALL_BYTES = 2 * 2**20
@@ -134,21 +135,24 @@ class OpStage(Stage):
             if not self._is_ready(session.device):
                 self._prepare(session.device)
             batch.report.setup_seconds += time.perf_counter() - start
-            for chain in self._chains:
-                device = session.device if chain.can_use_gpu else CPU
-                batch.report.compile_seconds += device.claim_compile_seconds(chain.program)
+            for device, program in self._programs(session.device):
+                batch.report.compile_seconds += device.claim_compile_seconds(program)
             return self._chunks(batch, session)
 
         halved = batch.size // 2 if batch.size > min(self.buckets, default=1) else None
         is_alone = batch.gpu_use is GpuUse.ALONE
         return self._placement.run(work, batch.report, halved, is_alone=is_alone)
 
+    def _programs(self, device: Device) -> list[tuple[Device, Program]]:
+        """Each with where it runs, in a call on `device`."""
+        return [(device if chain.can_use_gpu else CPU, chain.program) for chain in self._chains]
+
     def _is_ready(self, device: Device) -> bool:
-        return all((device if c.can_use_gpu else CPU).is_ready(c.program) for c in self._chains)
+        return all(where.is_ready(program) for where, program in self._programs(device))
 
     def _prepare(self, device: Device) -> None:
-        for chain in self._chains:
-            (device if chain.can_use_gpu else CPU).prepare(chain.program)
+        for where, program in self._programs(device):
+            where.prepare(program)
 
     def _chunks(self, batch: Batch, session: Session) -> Sequence[Chunk]:
         kept = [self.grid.box(chunk) for chunk in batch.chunks]

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._devices.blocks import Array
+from chunkplan._devices.device import Report
 
 _T = TypeVar("_T")
 _LEAST_PINNED_BYTES = 2**16
@@ -23,7 +24,8 @@ class Channel:
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self.most_pinned_bytes = 0
         """Larger copies go straight from and to ordinary memory, which is slower."""
-        self.upload_seconds = self.download_seconds = 0.0
+        self.report = Report()
+        """Of the call that has it, and is charged for its copies."""
         self._pinned: NDArray[np.uint8] = np.empty(0, np.uint8)
         self._began, self._ended = cupy.cuda.Event(), cupy.cuda.Event()
         self._uploading: list[NDArray[Any]] = []
@@ -42,7 +44,7 @@ class Channel:
         for (offset, _), part in zip(parts, self._uploading, strict=True):
             (target.data + offset).copy_from_host_async(part.ctypes.data, part.nbytes, self.stream)
         self._ended.record(self.stream)
-        self.upload_seconds += time.perf_counter() - start
+        self.report.input_seconds += time.perf_counter() - start
 
     def download(self, source: Array, count: int, use: Callable[[NDArray[Any]], _T]) -> _T:
         """The first `count` blocks of a contiguous batch. `use` must copy what it keeps."""
@@ -56,7 +58,7 @@ class Channel:
         self.stream.synchronize()
         start = time.perf_counter()
         result = use(landing.view(source.dtype).reshape(count, *source.shape[1:]))
-        self.download_seconds += self._copy_seconds() + time.perf_counter() - start
+        self.report.output_seconds += self._copy_seconds() + time.perf_counter() - start
         return result
 
     def finish(self) -> None:
@@ -70,7 +72,7 @@ class Channel:
         if self._uploading:
             self._ended.synchronize()
             self._uploading = []
-            self.upload_seconds += self._copy_seconds()
+            self.report.input_seconds += self._copy_seconds()
 
     def _copy_seconds(self) -> float:
         return float(self._cupy.cuda.get_elapsed_time(self._began, self._ended)) / 1000
@@ -80,10 +82,8 @@ class Channel:
             most = max(self.most_pinned_bytes, _LEAST_PINNED_BYTES)
             if size > most:
                 return None
-            cuda, grown = (
-                self._cupy.cuda,
-                min(max(1 << size.bit_length(), _LEAST_PINNED_BYTES), most),
-            )
+            cuda = self._cupy.cuda
+            grown = min(max(1 << size.bit_length(), _LEAST_PINNED_BYTES), most)
             self.unpin()
             try:
                 # Not from CuPy's pool, which would keep every size that was outgrown.

@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 import threading
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from chunkplan._devices.blocks import Array, Borders
 from chunkplan._devices.cuda.channel import Channel
 from chunkplan._devices.cuda.kernel import CudaKernel, HandWritten, allow_for_read_only_cache
-from chunkplan._devices.cuda.script import Buffer, Script
+from chunkplan._devices.cuda.script import Script
 from chunkplan._devices.cuda.tables import pad_table
-from chunkplan._devices.device import Device
+from chunkplan._devices.device import Buffer, Device, Report
 from chunkplan._errors import DeviceError, describe
 from chunkplan._kernels import cache
 from chunkplan._kernels.cuda_blocks import PAD
@@ -41,15 +41,14 @@ class Cuda(Device):
         self._idle: deque[Channel] = deque()
 
     @contextmanager
-    def channel(self, most_pinned_bytes: int) -> Iterator[Channel]:
+    def channel(self, most_pinned_bytes: int, report: Report) -> Iterator[Channel]:
         """Its stream is the thread's current one, and is waited for at the end."""
         with self.xp.cuda.Device(self._number):
             try:
                 channel = self._idle.pop()
             except IndexError:
                 channel = Channel(self.xp)
-            channel.most_pinned_bytes = most_pinned_bytes
-            channel.upload_seconds = channel.download_seconds = 0.0
+            channel.most_pinned_bytes, channel.report = most_pinned_bytes, report
             try:
                 with channel.stream:
                     yield channel
@@ -93,7 +92,7 @@ class Cuda(Device):
         if self.loss is None:
             try:
                 self.free_bytes()
-                with self.channel(0):
+                with self.channel(0, Report()):
                     pass
             except Exception as again:
                 if not is_out_of_memory(again):
@@ -139,9 +138,6 @@ class Cuda(Device):
 
     def hand_written(self, name: str) -> HandWritten:
         return cache.kernel_for((self, name), lambda: HandWritten(self.xp, name))
-
-    def _key(self, template: Template) -> Hashable:
-        return self, template.key
 
     def _kernel(self, template: Template) -> CudaKernel:
         return cache.kernel_for(

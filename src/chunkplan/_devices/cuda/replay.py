@@ -80,10 +80,10 @@ class Replays:
         with self._lock:
             while len(self._known) > _MOST_SCRIPTS_KEPT:
                 self.held_bytes -= _bytes(self._known.popitem(last=False)[1])
-            for key, known in list(self._known.items()) if self.held_bytes > held_bytes else ():
-                if self.held_bytes > held_bytes and isinstance(known, Graph):
-                    self.held_bytes -= known.nbytes
-                    self._known[key] = -_PLAYS_AFTER_EVICTION
+            while self.held_bytes > held_bytes:
+                key = next(key for key, known in self._known.items() if isinstance(known, Graph))
+                self.held_bytes -= _bytes(self._known[key])
+                self._known[key] = -_PLAYS_AFTER_EVICTION
 
     def _trial(self, channel: Channel, script: Script, words: Array) -> Graph | None:
         def launches() -> None:

@@ -9,8 +9,8 @@ import numpy as np
 
 from chunkplan._devices.blocks import Array
 from chunkplan._devices.cuda.tables import Words
+from chunkplan._devices.device import Buffer
 from chunkplan._grid import Shape
-from chunkplan._kernels.ir import DType
 
 _THREADS_PER_BLOCK = 256
 _WARP = 32
@@ -20,17 +20,6 @@ _MOST_BLOCKS = 8192
 
 class Kernel(Protocol):
     def launch(self, grid: Shape, block: Shape, words: Array, *buffers: Array) -> None: ...
-
-
-class Buffer(NamedTuple):
-    shape: Shape
-    dtype: DType
-    fill: int | None = None
-
-    def allocate(self, xp: Any) -> Array:
-        if self.fill is None:
-            return xp.empty(self.shape, self.dtype)
-        return xp.full(self.shape, self.fill, self.dtype)
 
 
 class _Launch(NamedTuple):

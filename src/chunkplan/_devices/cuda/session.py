@@ -15,10 +15,10 @@ from chunkplan._devices.cpu import HostSession, is_on_gpu
 from chunkplan._devices.cuda.channel import Channel
 from chunkplan._devices.cuda.device import gpus_have
 from chunkplan._devices.cuda.replay import Graph, Replays
-from chunkplan._devices.cuda.script import Buffer, Script
+from chunkplan._devices.cuda.script import Script
 from chunkplan._devices.cuda.tables import GatherTable
 from chunkplan._devices.cuda.tier import ResultSlab, Slab, Tier, download
-from chunkplan._devices.device import Report, Session
+from chunkplan._devices.device import Buffer, Report, Session
 from chunkplan._grid import Shape
 from chunkplan._kernels.cuda_blocks import GATHER
 from chunkplan._kernels.ir import DType

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._devices.blocks import Array, Chunk, Remote, cut_out
 from chunkplan._devices.cuda.channel import Channel
 from chunkplan._devices.cuda.device import Cuda
-from chunkplan._devices.device import Retry
+from chunkplan._devices.device import Report, Retry
 from chunkplan._grid import Index, Shape
 
 
@@ -65,7 +65,7 @@ class ResultSlab(Slab):
 
     def make_chunks(self) -> list[Chunk]:
         size = self.memory.dtype.itemsize
-        chunks: list[Chunk] = [_OnGpu(self, size * int(np.prod(each))) for each in self._shapes]
+        chunks: list[Chunk] = [_OnGpu(self, size * math.prod(each)) for each in self._shapes]
         self.note_blocks(chunks, self._shapes)
         return chunks
 
@@ -77,7 +77,7 @@ class ResultSlab(Slab):
             if self.cuda.loss is not None:
                 raise Retry
             try:
-                with self.cuda.channel(self._pinned) as channel:
+                with self.cuda.channel(self._pinned, Report()) as channel:
                     arrays = download(channel, self.memory, self._shapes, self._traffic)
             except Exception as error:
                 if self.cuda.is_lost_after(error):
@@ -132,9 +132,9 @@ class Tier:
         addresses, slabs = {}, {}
         with self._lock:
             for index, chunk in chunks.items():
-                place = self._places.get(id(chunk))
-                if place is not None and place[0]() is chunk:
-                    slabs[place[1]], addresses[index] = True, place[2]
+                if self._has(chunk, id(chunk)):
+                    _, slab, addresses[index] = self._places[id(chunk)]
+                    slabs[slab] = True
             for slab in slabs:
                 self._slabs.move_to_end(slab)
         return addresses, list(slabs)
