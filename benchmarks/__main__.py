@@ -9,7 +9,16 @@ from pathlib import Path
 
 import chunkplan as cp
 
-NAMES = ("cold_view", "batching", "plan", "forecast", "kernels", "compiling", "gui_thread")
+NAMES = (
+    "cold_view",
+    "formats",
+    "batching",
+    "plan",
+    "forecast",
+    "kernels",
+    "compiling",
+    "gui_thread",
+)
 ONLY_BY_NAME = ("gpu",)
 
 # napari's defaults, whatever the user has set.

@@ -9,9 +9,20 @@ import chunkplan as cp
 from chunkplan._devices.cuda.device import cuda_device
 from tests.support import emulated_cupy, invariants
 from tests.support.probes import Gate
+from tests.support.server import Server
 
 # Tests neither read nor change the user's napari settings.
 os.environ["NAPARI_CONFIG"] = ""
+
+# Nor do they look for cloud credentials, or reach any endpoint but those that they start.
+for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "CLOUDSDK_"))]:
+    del os.environ[name]
+os.environ |= dict.fromkeys(("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"), os.devnull)
+os.environ |= {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "NO_PROXY": "127.0.0.1",
+    "no_proxy": "127.0.0.1",
+}
 
 settings.register_profile(
     "seeded",
@@ -76,6 +87,13 @@ def gate(make_engine):
     shut = Gate(is_open=False)
     yield shut
     shut.open()
+
+
+@pytest.fixture
+def server(tmp_path):
+    """It serves `tmp_path`."""
+    with Server(tmp_path) as started:
+        yield started
 
 
 @pytest.fixture

@@ -9,7 +9,21 @@ from scipy import ndimage
 import dev
 from benchmarks import gpu as benchmark
 
-ABSENT = ["napari", "qtpy", "PyQt6", "dask", "zarr", "tensorstore", "IPython", "pytestqt", "xdist"]
+ABSENT = [
+    "napari",
+    "qtpy",
+    "PyQt6",
+    "dask",
+    "zarr",
+    "tensorstore",
+    "h5py",
+    "tifffile",
+    "imagecodecs",
+    "natsort",
+    "IPython",
+    "pytestqt",
+    "xdist",
+]
 
 
 def on_a_bare_server(code):

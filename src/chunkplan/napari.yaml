@@ -9,6 +9,17 @@ contributions:
     - id: napari-chunkplan.demo
       title: Open the terabyte demo
       python_name: chunkplan._viewer.demo:open_sample
+    - id: napari-chunkplan.reader
+      title: Open a volume lazily
+      python_name: chunkplan._viewer.reader:get_reader
+  readers:
+    - command: napari-chunkplan.reader
+      accepts_directories: true
+      filename_patterns:
+        ["*.zarr", "*.n5", "*.tif", "*.tiff", "*.btf", "*.tf2", "*.tf8", "*.ome", "*.lsm", "*.stk",
+         "*.svs", "*.ndpi", "*.qptiff", "*.scn", "*.h5", "*.hdf5", "*.hdf", "*.he5", "*.ims", "*.xml",
+         "*zarr.json", "*attributes.json", "*.zarray", "*.zattrs", "*.zgroup", "*.zmetadata",
+         "info", "*://*"]
   widgets:
     - command: napari-chunkplan.widget
       display_name: Pipeline and plan

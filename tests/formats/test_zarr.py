@@ -1,46 +1,14 @@
-"""Stores written by zarr-python, and public ones written by other tools."""
+"""Stores written by zarr-python."""
 
-import hashlib
-import json
+import shutil
 
+import numcodecs
 import numpy as np
 import pytest
 import zarr
 
 import chunkplan as cp
-from tests.support.reference import CORPUS, needs_corpus, noise
-
-DATA = noise((2, 10, 24, 20), np.uint16)
-AXES = [
-    {"name": "Dye", "type": "channel"},
-    *({"name": name, "type": "space", "unit": "nanometer"} for name in "zyx"),
-]
-
-
-def transforms(scale, translation):
-    return [{"type": "scale", "scale": scale}, {"type": "translation", "translation": translation}]
-
-
-def write_ome(path, version, **changes):
-    group = zarr.open_group(path, mode="w", zarr_format=2 if version == "0.4" else 3)
-    for name, data in (("full", DATA), ("small/er", DATA[:, :, ::2, ::2])):
-        group.create_array(name, data=data, chunks=(1, 4, 8, 8))
-    image = {
-        "axes": AXES,
-        "datasets": [
-            {"path": "full", "coordinateTransformations": transforms([1, 4, 1, 1], [0, 8, 0, 0])},
-            {
-                "path": "small/er",
-                "coordinateTransformations": transforms([1, 4, 2, 2], [0, 8, 0.5, 0.5]),
-            },
-        ],
-        "coordinateTransformations": transforms([1, 10, 10, 10], [0, 0, 0, -3]),
-    } | changes
-    if version == "0.4":
-        group.attrs["multiscales"] = [image | {"version": version}]
-    else:
-        group.attrs["ome"] = {"version": version, "multiscales": [image]}
-    return path
+from tests.formats.writers import AXES, DATA, edit_json, members_of, write_group, write_ome
 
 
 @pytest.mark.parametrize("version", ["0.4", "0.5"])
@@ -95,15 +63,28 @@ def test_plain_zarr_is_read_with_absent_chunks_as_the_fill_value(tmp_path, engin
 
 @pytest.mark.parametrize("separator", [".", "/"])
 @pytest.mark.parametrize("is_declared", [True, False])
-def test_chunk_keys_never_give_silent_zeros(tmp_path, engine, separator, is_declared):
-    keys = {"name": "v2", "separator": separator}
+@pytest.mark.parametrize("compressor", [numcodecs.Zlib(), numcodecs.LZ4()], ids=repr)
+@pytest.mark.parametrize("where", ["disk", "404", "403"])
+def test_chunk_keys_never_give_silent_zeros(
+    tmp_path, server, read, separator, is_declared, compressor, where
+):
     sevens = np.full((8, 8), 7, np.uint8)
-    zarr.create_array(tmp_path, data=sevens, chunks=(4, 4), zarr_format=2, chunk_key_encoding=keys)
+    sevens[:4, :4] = 0
+    keys = {"name": "v2", "separator": separator}
+    zarr.create_array(
+        tmp_path,
+        data=sevens,
+        chunks=(4, 4),
+        zarr_format=2,
+        chunk_key_encoding=keys,
+        compressors=compressor,
+    )
     if not is_declared:
-        metadata = json.loads((tmp_path / ".zarray").read_text())
-        del metadata["dimension_separator"]
-        (tmp_path / ".zarray").write_text(json.dumps(metadata))
-    np.testing.assert_array_equal(cp.Pipeline(tmp_path, engine=engine).read(), sevens)
+        edit_json(tmp_path / ".zarray", dimension_separator=...)
+    server.absent = 403 if where == "403" else 404
+    source = cp.open(tmp_path if where == "disk" else server.url, forbidden_is_empty=where == "403")
+    assert not read(source, 0, np.s_[:4, :4]).any()
+    np.testing.assert_array_equal(read(source), sevens)
 
 
 def test_a_corrupt_chunk_fails_alone_and_names_its_file(tmp_path, engine):
@@ -139,45 +120,6 @@ def test_bad_metadata_is_named(tmp_path, changes, cause):
         cp.open(write_ome(tmp_path / "a", "0.5", **changes))
 
 
-def test_what_is_not_an_image_is_named(tmp_path):
-    zarr.open_group(tmp_path / "group", mode="w").create_array("raw", data=DATA)
-    (tmp_path / "torn").mkdir()
-    (tmp_path / "torn/.zarray").write_text("{")
-    (tmp_path / "a.txt").touch()
-    for name, cause in [
-        ("group", "open one of its members: raw"),
-        ("torn", "cannot open|not valid JSON"),
-        ("a.txt", "not a zarr"),
-        ("nowhere.zarr", "nowhere.zarr: no such file"),
-    ]:
-        with pytest.raises(cp.ChunkplanError, match=cause):
-            cp.open(tmp_path / name)
-
-
-@needs_corpus
-@pytest.mark.parametrize(
-    "name",
-    [
-        "single-plane-hcs.zarr/E/07/0",
-        "simple_0.4",
-        "zarrjava_v0.5",
-        "zarrjava_v0.5/labels/nuclei",
-        "sharded_index_start",
-        "syto.zarr",
-    ],
-)
-def test_public_stores_match_their_manifest(engine, name):
-    (entry,) = [e for e in json.loads((CORPUS / "manifest.json").read_text()) if e["path"] == name]
-    source = cp.open(CORPUS / name)
-    info = source.info()
-    assert [list(source.info(i).shape) for i in range(source.num_levels)] == entry["shapes"]
-    assert (info.dtype, info.kind) == (entry["dtype"], "label" if "labels" in name else "image")
-    for field in ("axes", "voxel_size", "units"):
-        assert entry[field] in (None, list(getattr(info, field)))
-    voxels = cp.Pipeline(source, engine=engine).read()
-    assert hashlib.sha256(voxels.tobytes()).hexdigest() == entry["sha256"]
-
-
 @pytest.mark.parametrize(
     ("first", "second"),
     [({"name": "t"}, {"name": "c"}), ({"name": "phase", "type": "other"}, AXES[0])],
@@ -185,3 +127,154 @@ def test_public_stores_match_their_manifest(engine, name):
 def test_an_axis_with_no_known_type_never_becomes_spatial(tmp_path, first, second):
     path = write_ome(tmp_path / "a", "0.4", axes=[first, second, *AXES[2:]])
     assert cp.open(path).info().axes == tuple("tcyx")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"zarr_format": 2, "compressors": numcodecs.Zstd(checksum=True)},
+        {"zarr_format": 2, "compressors": numcodecs.LZMA(), "order": "F", "dtype": ">u2"},
+        {"zarr_format": 2, "filters": [numcodecs.Delta("u2")]},
+        {"zarr_format": 2, "filters": [numcodecs.Shuffle(2)], "compressors": numcodecs.LZ4()},
+        {"compressors": {"name": "numcodecs.lz4", "configuration": {}}},
+        {"compressors": {"name": "numcodecs.zlib", "configuration": {}}, "shards": (1, 8, 16, 16)},
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:Numcodecs codecs are not in")
+def test_what_zarr_python_reads_is_read(tmp_path, server, read, options):
+    options = {"dtype": "u2", "fill_value": 9} | options
+    array = zarr.create_array(tmp_path, shape=DATA.shape, chunks=(1, 4, 8, 8), **options)
+    array[0] = DATA[0]
+    for target in (tmp_path, server.url):
+        np.testing.assert_array_equal(read(target), array[:].astype("u2"), strict=True)
+    key = next(key for key in ("0.0.0.0", "c/0/0/0/0") if (tmp_path / key).exists())
+    (tmp_path / key).write_bytes((tmp_path / key).read_bytes()[:-9])
+    with pytest.raises(cp.ChunkplanError, match=key):
+        read(tmp_path)
+
+
+def test_settings_that_tensorstore_rejects_do_not_matter(tmp_path, read):
+    zarr.create_array(tmp_path, data=DATA, zarr_format=2, compressors=numcodecs.Blosc())
+    codec = {"id": "blosc", "cname": "lz4", "clevel": 5, "shuffle": 1, "typesize": 2}
+    edit_json(tmp_path / ".zarray", compressor=codec, filters=[], written_by="a script")
+    np.testing.assert_array_equal(read(tmp_path), DATA)
+
+
+@pytest.mark.parametrize(("codec", "cause"), [("pickle", "pickles"), ("novel", "novel")])
+def test_a_codec_that_cannot_be_used_is_named(tmp_path, codec, cause):
+    zarr.create_array(tmp_path, data=DATA, zarr_format=2)
+    edit_json(tmp_path / ".zarray", compressor={"id": codec})
+    with pytest.raises(cp.ChunkplanError, match=cause):
+        cp.open(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "axes", "sizes", "offset"),
+    [
+        ({"_ARRAY_DIMENSIONS": ["time", "z", "y", "x"]}, "tzyx", (1, 1, 1, 1), (0, 0, 0, 0)),
+        ({"_ARRAY_DIMENSIONS": ["z", "y", "x", "dye"]}, "zyxc", (1, 1, 1, 1), (0, 0, 0, 0)),
+        ({"voxel_size": [40, 4, 2], "offset": [80, 0, -2]}, "czyx", (1, 40, 4, 2), (0, 80, 0, -2)),
+        (
+            {"axis_names": ["z", "c^", "y", "x"], "resolution": [3, 2, 1]},
+            "zcyx",
+            (3, 1, 2, 1),
+            None,
+        ),
+        ({"resolution": "high", "offset": {"a": 1}, "axes": 3}, "czyx", (1, 1, 1, 1), (0, 0, 0, 0)),
+    ],
+)
+def test_a_plain_array_s_attributes_calibrate_it(tmp_path, attributes, axes, sizes, offset):
+    zarr.create_array(tmp_path, data=DATA, zarr_format=2, attributes=attributes)
+    info = cp.open(tmp_path).info()
+    assert (info.axes, info.voxel_size) == (tuple(axes), sizes)
+    assert offset in (None, info.offset)
+
+
+@pytest.mark.parametrize("version", ["0.4", "0.5"])
+def test_channels_have_names_and_colours(tmp_path, version):
+    omero = {"channels": [{"label": "DAPI", "color": "0000FF"}, {"color": "green"}]}
+    source = cp.open(write_ome(tmp_path / "a", version, extra={"omero": omero}))
+    assert source.channels == (("DAPI", "#0000ff"), (None, None))
+    assert cp.open(source, axes="tzyx").channels == ()
+
+
+def test_a_transformation_may_be_stored_as_an_array(tmp_path):
+    stored = [{"type": "identity"}, {"type": "scale", "path": "sizes"}]
+    path = write_ome(tmp_path / "a", "0.4", coordinateTransformations=stored)
+    zarr.open_group(path).create_array("sizes", data=np.array([1, 0.5, 3, 3]))
+    assert cp.open(path).info(1).voxel_size == (1, 2, 6, 6)
+
+
+def test_before_0_4_levels_are_scaled_by_their_shapes(tmp_path):
+    datasets = [{"path": "full"}, {"path": "small/er"}]
+    changes = {"axes": list("czyx"), "datasets": datasets, "coordinateTransformations": None}
+    assert cp.open(write_ome(tmp_path / "a", "0.4", **changes)).info(1).voxel_size == (1, 1, 2, 2)
+
+
+@pytest.mark.parametrize("version", ["0.4", "0.5"])
+def test_one_level_keeps_its_calibration_and_the_coarser_levels(tmp_path, server, version):
+    whole = cp.open(write_ome(tmp_path / "a", version))
+    for root in (tmp_path, server.url):
+        assert cp.open(f"{root}/a/full").num_levels == 2
+        assert cp.open(f"{root}/a/small/er").info() == whole.info(1)
+
+
+def test_an_array_opens_although_its_image_does_not(tmp_path, read, caplog):
+    path = write_ome(tmp_path / "a", "0.5", coordinateSystems=[])
+    with pytest.raises(cp.ChunkplanError, match="open one of its arrays"):
+        cp.open(path)
+    np.testing.assert_array_equal(read(path / "full"), DATA)
+    assert "is left out" in caplog.text
+
+
+@pytest.mark.parametrize("version", ["0.4", "0.5"])
+def test_a_bioformats2raw_root_opens_its_one_image_or_lists_them(tmp_path, server, read, version):
+    write_group(tmp_path, version, {"bioformats2raw.layout": 3})
+    write_ome(tmp_path / "0", version)
+    for root in (tmp_path, server.url):
+        np.testing.assert_array_equal(read(root), DATA)
+    for number in range(1, 18):
+        shutil.copytree(tmp_path / "0", tmp_path / str(number))
+    for root in (tmp_path, server.url):
+        assert list(members_of(root)) == list(map(str, range(18)))
+    write_group(tmp_path / "OME", version, {"series": ["3", "1"]})
+    assert list(members_of(server.url)) == ["3", "1"]
+
+
+@pytest.mark.parametrize("version", ["0.4", "0.5"])
+def test_a_plate_lists_the_fields_that_exist_in_order(tmp_path, server, read, version):
+    wells = [{"path": path} for path in ("B/10", "A/1", "B/2")]
+    write_group(tmp_path, version, {"plate": {"wells": wells}})
+    for well, fields in {"B/10": ["0"], "B/2": ["1", "0"]}.items():
+        write_group(tmp_path / well, version, {"well": {"images": [{"path": f} for f in fields]}})
+        for field in fields:
+            write_ome(tmp_path / well / field, version)
+    for root in (tmp_path, server.url):
+        members = members_of(root)
+        assert list(members) == ["B/2/0", "B/2/1", "B/10/0"]
+        np.testing.assert_array_equal(read(members["B/2/1"]), DATA)
+        np.testing.assert_array_equal(read(f"{root}/B/10"), DATA)
+
+
+def test_labels_are_labels(tmp_path):
+    write_ome(tmp_path, "0.5")
+    write_group(tmp_path / "labels", "0.5", {"labels": ["cells"]})
+    write_ome(tmp_path / "labels/cells", "0.5")
+    kinds = [cp.open(tmp_path / path).info().kind for path in ("", "labels", "labels/cells/full")]
+    assert kinds == ["image", "label", "label"]
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_a_group_stands_for_its_one_image(tmp_path, server, read, zarr_format):
+    group = zarr.open_group(tmp_path, mode="w", zarr_format=zarr_format)
+    with pytest.raises(cp.ChunkplanError, match="no image in it"):
+        cp.open(tmp_path)
+    group.create_array("volumes/raw", data=DATA)
+    group.create_array("z", data=np.arange(10))
+    np.testing.assert_array_equal(read(tmp_path), DATA)
+    group.create_array("volumes/labels/ids", data=DATA)
+    zarr.consolidate_metadata(tmp_path)
+    for root in (tmp_path, server.url):
+        assert list(members_of(root)) == ["volumes/labels/ids", "volumes/raw"]

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from chunkplan._cli import listing, report
+from chunkplan._cli import listing, report, sources
 from chunkplan._cli.checkup import examine
 from chunkplan._cli.parse import parse_box
 from chunkplan._errors import ChunkplanError, InputError
+from chunkplan._formats.overrides import parse_overrides
+from chunkplan._formats.stored import SeveralImages
 from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.op_text import parse_op
+from chunkplan._pipeline.open import open_with
 from chunkplan._pipeline.pipeline import Pipeline
 
 app = typer.Typer(
@@ -24,7 +27,15 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Source = Annotated[str, typer.Argument(help="An OME-Zarr or zarr folder, or synthetic://cells.")]
+Source = Annotated[
+    str, typer.Argument(help="A path, URL or glob; file.h5/name for an image in a container.")
+]
+Axes = Annotated[str | None, typer.Option(help="Override the axes, such as czyx.")]
+VoxelSize = Annotated[str | None, typer.Option(help="Override the voxel size, such as 2,0.5,0.5.")]
+Units = Annotated[str | None, typer.Option(help="Override the units, such as um.")]
+Forbidden = Annotated[
+    bool, typer.Option("--forbidden-is-empty", help="Take a chunk that answers 403 as absent.")
+]
 Ops = Annotated[
     list[str] | None,
     typer.Option("--op", help="An op, such as gaussian:sigma=2. Repeat it for a chain."),
@@ -45,11 +56,16 @@ def view(
     device: Device = "auto",
     memory: Memory = "4GB",
     fuse: Fuse = True,
+    axes: Axes = None,
+    voxel_size: VoxelSize = None,
+    units: Units = None,
+    forbidden_is_empty: Forbidden = False,
 ) -> None:
     """Open napari on a source, with the ops applied as you pan."""
     _check_screenshot(screenshot)
+    opened = _opened(source, axes, voxel_size, units, forbidden_is_empty)
     with Engine(device, memory, fuse=fuse) as engine:
-        pipeline = Pipeline(source, [parse_op(text) for text in op or ()], engine=engine)
+        pipeline = Pipeline(opened, [parse_op(text) for text in op or ()], engine=engine)
         from chunkplan._viewer.app import App
 
         window = App(pipeline)
@@ -58,7 +74,7 @@ def view(
             return
         window.settle()
         window.screenshot(screenshot)
-        report.print_stats(pipeline, screenshot)
+        report.print_stats(window.view.pipeline, screenshot)
         window.close()
 
 
@@ -75,13 +91,35 @@ def plan(
         bool, typer.Option("--explain", help="Also print the dispatches, and why each starts.")
     ] = False,
     fuse: Fuse = True,
+    axes: Axes = None,
+    voxel_size: VoxelSize = None,
+    units: Units = None,
+    forbidden_is_empty: Forbidden = False,
 ) -> None:
     """Print the chunks that a read would take, stage by stage. Nothing is read or computed."""
+    opened = _opened(source, axes, voxel_size, units, forbidden_is_empty)
     with Engine("cpu", memory, fuse=fuse) as engine:
-        pipeline = Pipeline(source, [parse_op(text) for text in op or ()], engine=engine)
+        pipeline = Pipeline(opened, [parse_op(text) for text in op or ()], engine=engine)
         report.print_plan(pipeline, pipeline.plan(level, parse_box(box)))
         if explain:
             print(f"\nDispatches:\n{report.printable(str(pipeline.explain(level)))}")
+
+
+@app.command()
+def info(
+    source: Source,
+    axes: Axes = None,
+    voxel_size: VoxelSize = None,
+    units: Units = None,
+    forbidden_is_empty: Forbidden = False,
+) -> None:
+    """Print what a source's metadata says, or the images in a container."""
+    try:
+        opened = open_with(source, parse_overrides(axes, voxel_size, units, forbidden_is_empty))
+    except SeveralImages as error:
+        sources.print_members(error.members)
+        raise
+    sources.print_source(opened)
 
 
 @app.command()
@@ -116,6 +154,15 @@ def doctor(device: Device = "auto") -> None:
     """Report the device and versions, test the kernels, and say how to get a missing GPU."""
     if not examine(device):
         raise typer.Exit(1)
+
+
+def _opened(
+    source: str, axes: str | None, voxel_size: str | None, units: str | None, is_lenient: bool
+) -> Any:
+    opened = open_with(source, parse_overrides(axes, voxel_size, units, is_lenient))
+    for note in opened._notes:
+        print(f"note: {report.printable(note)}", file=sys.stderr)
+    return opened
 
 
 def _check_screenshot(path: Path | None) -> None:

@@ -25,16 +25,14 @@ def printable(text: str) -> str:
 def print_plan(pipeline: Pipeline, plan: Plan) -> None:
     info = pipeline.info(plan.level)
     print_table(
-        f"Level {plan.level} of {_shape(info.shape)} {''.join(info.axes)}, box {plan.box}",
+        f"Level {plan.level} of {shape_text(info.shape)} {''.join(info.axes)}, box {plan.box}",
         ("stage", "chunk shape", "asked", "held", "to compute"),
         (
-            (s.name, _shape(s.chunks), *(f"{len(c):,}" for c in (s.asked, s.held, s.compute)))
+            (s.name, shape_text(s.chunks), *(f"{len(c):,}" for c in (s.asked, s.held, s.compute)))
             for s in plan.stages
         ),
     )
-    print(
-        f"It reads {_in_units(plan.read_bytes)}, and its chunks take {_in_units(plan.hold_bytes)}."
-    )
+    print(f"It reads {in_units(plan.read_bytes)}, and its chunks take {in_units(plan.hold_bytes)}.")
 
 
 def print_stats(pipeline: Pipeline, screenshot: Path) -> None:
@@ -69,12 +67,12 @@ def print_stats(pipeline: Pipeline, screenshot: Path) -> None:
     )
 
 
-def _in_units(size: float) -> str:
+def in_units(size: float) -> str:
     unit = min((len(str(int(size))) - 1) // 3, 5)
     return f"{size / 1000**unit:,.{int(unit > 0)}f} {' kMGTP'[unit].strip()}B"
 
 
-def _shape(shape: Sequence[int]) -> str:
+def shape_text(shape: Sequence[int]) -> str:
     return "×".join(map(str, shape))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,11 +13,13 @@ from numpy.typing import NDArray
 
 from chunkplan._digest import digest
 from chunkplan._errors import SourceError
-from chunkplan._formats.metadata import axes_named, plain_info, shrink_factors
+from chunkplan._formats import labelled
+from chunkplan._formats.metadata import axes_named, calibrated, plain_info, shrink_factors, text_of
 from chunkplan._formats.overrides import Overrides
+from chunkplan._formats.stored import fitting
 from chunkplan._graph.keys import array_token, fresh_token, identity
 from chunkplan._graph.source import Source
-from chunkplan._grid import Shape
+from chunkplan._grid import ArrayInfo, Shape
 
 # Up to this size, an array that is opened twice is compared by content and shares its chunks.
 _MOST_BYTES_HASHED = 16 * 2**20
@@ -35,8 +38,8 @@ class ArraySource(Source):
                     f"cannot open a {type(array).__name__}: give a path, a URL, an array "
                     "(anything with shape, dtype and slicing) or a list of arrays"
                 )
-        # A slice of a tensorstore keeps its parent's coordinates.
-        self._arrays = tuple(a.translate_to[0] if hasattr(a, "translate_to") else a for a in arrays)
+        given, self._arrays = arrays, tuple(map(_sliceable, arrays))
+        arrays = self._arrays
         try:
             shapes = [tuple(map(operator.index, array.shape)) for array in arrays]
             dtypes = [np.dtype(getattr(a.dtype, "numpy_dtype", a.dtype)) for a in arrays]
@@ -46,17 +49,29 @@ class ArraySource(Source):
                 f"not {arrays[0].shape} and {arrays[0].dtype}"
             ) from None
         chunks = [_chunks_of(array) for array in arrays]
-        axes = axes_named(getattr(arrays[0], "dims", None), len(shapes[0]))
-        infos = []
-        for dtype, shape, chunk_shape in zip(dtypes, shapes, chunks, strict=True):
-            info = plain_info(shape, dtype, chunk_shape or shape, axes_named(axes, len(shape)))
-            infos.append(replace(info, voxel_size=shrink_factors(shapes[0], shape)))
+        axes = axes_named(_axis_names(given[0]), len(shapes[0]))
+        infos: list[ArrayInfo] = []
+        notes: list[str] = []
+        for array, dtype, shape, chunk_shape in zip(given, dtypes, shapes, chunks, strict=True):
+            factors = shrink_factors(shapes[0], shape)
+            info = plain_info(shape, dtype, chunk_shape or shape, axes)
+            if infos:
+                sizes = tuple(np.multiply(infos[0].voxel_size, factors))
+                info = replace(info, voxel_size=sizes, offset=infos[0].offset, units=infos[0].units)
+            if labelled.is_labelled(array):
+                info = calibrated(info, labelled.calibration_of(array, axes, notes))
+            infos.append(info)
         if len({info.dtype for info in infos}) > 1:
             raise SourceError(f"a pyramid has one dtype, not {[str(i.dtype) for i in infos]}")
         self._infos = overrides.applied(infos, has_chunks=all(chunks))
-        self._name = f"{type(arrays[0]).__name__} {shapes[0]}"
+        self._format = type(given[0]).__name__
+        self._name = _own_name(given[0]) or f"{self._format} {shapes[0]}"
+        self._notes = tuple(dict.fromkeys(notes))
+        if labelled.is_labelled(given[0]):
+            channels = fitting(labelled.channels_of(given[0], axes), infos[0])
+            self._channels = overrides.channels_left(channels, infos[0], self._infos[0])
         self._token = digest([_token(array) for array in arrays], self._infos)
-        self._is_chunked = any(chunks)
+        self._storage = tuple(chunks)
         if all(type(array) is np.ndarray for array in arrays):
             self._batch, self._slots = _CHUNKS_PER_COPY, 2
         elif _is_dask(arrays[0]):
@@ -75,6 +90,29 @@ class ArraySource(Source):
 
 def is_array_like(thing: object) -> bool:
     return all(hasattr(thing, name) for name in ("shape", "dtype", "__getitem__"))
+
+
+def _sliceable(array: Any) -> Any:
+    if labelled.is_labelled(array):
+        return labelled.voxels_in(array)
+    # A slice of a tensorstore keeps its parent's coordinates.
+    return array.translate_to[0] if hasattr(array, "translate_to") else array
+
+
+def _axis_names(array: Any) -> list[object]:
+    """xarray has names, h5py objects with labels, and tensorstore a domain."""
+    names = getattr(array, "dims", None) or getattr(getattr(array, "domain", None), "labels", ())
+    return [getattr(name, "label", name) for name in names]
+
+
+def _own_name(array: Any) -> str:
+    """dask ends a name that nobody chose with a hash."""
+    name = getattr(array, "name", None)
+    return (
+        text_of(name).strip("/")
+        if isinstance(name, str) and not re.search("[0-9a-f]{32}$", name)
+        else ""
+    )
 
 
 def _is_dask(array: Any) -> bool:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import copy
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from chunkplan._digest import digest
 from chunkplan._errors import InputError
+from chunkplan._graph.source import Channel, Source
 from chunkplan._graph.tiling import with_spatial_sides
 from chunkplan._grid import ArrayInfo, Kind, Shape
 from chunkplan._grid.info import per_axis, spatial_axes, whole_per_axis
 
+_SEPARATORS = re.compile(r"[,;x×\s]+")
 _PLANE_CHUNKS = (512, 512)
 _VOLUME_CHUNKS = (32, 128, 128)
 
@@ -23,6 +28,30 @@ class Overrides:
     chunks: int | Sequence[int] | None = None
     kind: Kind | None = None
     offset: Sequence[float] | None = None
+    forbidden_is_empty: bool | None = None
+
+    def over(self, source: Source) -> Source:
+        """The same voxels under another description, with nothing opened again."""
+        infos = self.applied(source._infos, has_chunks=True)
+        is_lenient = (
+            source._forbidden_is_empty
+            if self.forbidden_is_empty is None
+            else self.forbidden_is_empty
+        )
+        if (infos, is_lenient) == (source._infos, source._forbidden_is_empty):
+            return source
+        changed = copy.copy(source)
+        changed._infos, changed._forbidden_is_empty = infos, is_lenient
+        changed._token = digest(source._token, infos, is_lenient)
+        changed._channels = self.channels_left(source._channels, source.info(), infos[0])
+        return changed
+
+    @staticmethod
+    def channels_left(
+        channels: tuple[Channel, ...], old: ArrayInfo, new: ArrayInfo
+    ) -> tuple[Channel, ...]:
+        """They go when their axis is called something else."""
+        return channels if "".join(old.axes).find("c") == "".join(new.axes).find("c") else ()
 
     def applied(self, infos: Sequence[ArrayInfo], *, has_chunks: bool) -> tuple[ArrayInfo, ...]:
         """`has_chunks` is false where the chunks in `infos` mean nothing."""
@@ -40,6 +69,28 @@ class Overrides:
         if self.offset is not None:
             finest = replace(finest, offset=tuple(self.offset))
         return tuple(replace(_rescaled(info, infos[0], finest), **changes) for info in infos)
+
+
+def parse_overrides(
+    axes: str | None, voxel_size: str | None, units: str | None, forbidden_is_empty: bool
+) -> Overrides:
+    """As they are typed: "czyx", "2, 0.5, 0.5" and "um". A dash is no unit."""
+    try:
+        sizes = [
+            float(each) for each in _SEPARATORS.split((voxel_size or "").strip("()[] ")) if each
+        ]
+    except ValueError:
+        raise InputError(
+            f"cannot read the voxel size {voxel_size!r}; write numbers such as 2, 0.5, 0.5, "
+            "and give their units apart"
+        ) from None
+    names = [each.strip("-") for each in re.split(r"[,;\s]+", (units or "").strip()) if each]
+    return Overrides(
+        axes=(axes or "").strip() or None,
+        voxel_size=sizes[0] if len(sizes) == 1 else sizes or None,
+        units=names[0] if len(names) == 1 else names or None,
+        forbidden_is_empty=forbidden_is_empty,
+    )
 
 
 def _letters(axes: str | Sequence[str]) -> tuple[str, ...]:

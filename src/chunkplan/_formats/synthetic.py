@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from chunkplan._digest import digest
 from chunkplan._errors import SourceError
-from chunkplan._formats.overrides import Overrides
 from chunkplan._graph.source import Source
 from chunkplan._grid import ArrayInfo, Shape, default_axes
 from chunkplan._kernels.cpu.build import hand_written
@@ -27,14 +26,14 @@ class CellsSource(Source):
     _name = "cells"
     _slots = None
     _batch = 4
-    _is_chunked = False
+    _format = "synthetic"
 
-    def __init__(self, url: str, overrides: Overrides) -> None:
+    def __init__(self, url: str) -> None:
         shape, self._seed = _parsed(url)
         infos = [_level(shape, 1)]
         while max(infos[-1].shape) > _COARSEST_SIDE:
             infos.append(_level(shape, 2 ** len(infos)))
-        self._infos = overrides.applied(infos, has_chunks=True)
+        self._infos, self._storage = tuple(infos), (None,) * len(infos)
         self._token = digest(self._name, self._seed, self._infos)
 
     def _read(self, level: int, regions: Sequence[tuple[slice, ...]]) -> list[NDArray[Any]]:

@@ -23,6 +23,7 @@ _NANOMETRES = {
         1e3: "um µm μm micron micrometer",
         1e6: "mm millimeter",
         1e7: "cm centimeter",
+        2.54e7: "in inch",
         1e9: "m meter",
     }.items()
     for name in names.split()

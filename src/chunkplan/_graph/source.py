@@ -5,12 +5,27 @@ from __future__ import annotations
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from chunkplan._errors import InputError
-from chunkplan._grid import ArrayInfo
+from chunkplan._grid import ArrayInfo, Shape
+
+
+class Channel(NamedTuple):
+    name: str | None = None
+    color: str | None = None
+    """As ``"#rrggbb"``."""
+
+
+class Member(NamedTuple):
+    """An image inside a container, or beside another."""
+
+    name: str
+    target: str
+    """What `open` takes for it."""
+    detail: str = ""
 
 
 class Source(ABC):
@@ -26,13 +41,25 @@ class Source(ABC):
     """The most bytes per `_read`, unless one region is larger."""
     _slots: int | None = 4
     """The most `_read` calls at once; None for a source that computes and so needs a core."""
-    _is_chunked = True
-    """Whether touching a voxel costs as much as reading its whole chunk."""
+    _storage: tuple[Shape | None, ...]
+    """Per level, what is decoded whole to touch one voxel of it; None where nothing is."""
+    _format: str
+    _channels: tuple[Channel, ...] = ()
+    _labels: tuple[Member, ...] = ()
+    _notes: tuple[str, ...] = ()
+    """What the file says that was left out, or that the user should know."""
+    _is_remote = False
+    _forbidden_is_empty = False
 
     @property
     def num_levels(self) -> int:
         """The number of stored levels."""
         return len(self._infos)
+
+    @property
+    def channels(self) -> tuple[Channel, ...]:
+        """The `name` and `color` of each channel; empty if the file gives neither."""
+        return self._channels
 
     def info(self, level: int = 0) -> ArrayInfo:
         """Describe a stored level."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,10 +19,14 @@ from chunkplan._graph.levels import Level
 from chunkplan._graph.source import Source
 from chunkplan._graph.stage import Batch, Stage
 from chunkplan._grid import Box, ChunkGrid, Index, Shape
-from chunkplan._grid.box import slices_within, whole
+from chunkplan._grid.box import slices_within
 
-# A subsampled chunk is read in parts that each touch about this many storage chunks per axis.
-_STORAGE_CHUNKS_PER_PART = 8
+# Where chunks are smaller than what is decoded for them, they are read a tract at a time.
+# A tract is a box of storage chunks, within these limits unless it is only one.
+_MOST_CHUNKS_PER_TRACT_SIDE = 8
+_MOST_TRACT_BYTES = 16 * 2**20
+# The parts of a large storage chunk come in one call, so that it is decoded once for all.
+_MOST_PARTS_PER_CALL = 64
 
 
 class SourceStage(Stage):
@@ -35,17 +41,32 @@ class SourceStage(Stage):
         self.key = digest(source._token, level.stored, level.steps, chunks)
         self.slots = source._slots
         self.needs_core = source._slots is None
-        self._reads_in_parts = source._is_chunked and max(level.steps) > 1
-        if self._reads_in_parts:
-            self.stored_per_voxel = math.prod(
-                map(min, level.steps, source.info(level.stored).chunks)
+        self._tract: Shape | None = None
+        self._decoding_bytes = 0
+        if (storage := source._storage[level.stored]) is not None:
+            self._plan_tracts(storage, source.info(level.stored).shape)
+
+    def _plan_tracts(self, storage: Shape, shape: Shape) -> None:
+        stored_bytes = math.prod(map(min, storage, shape)) * self.dtype.itemsize
+        self.stored_per_voxel = math.prod(map(min, self._level.steps, storage))
+        if stored_bytes > max(_MOST_TRACT_BYTES, self.full_chunk_bytes):
+            # As it was read, and as it is decoded.
+            self._tract, self._decoding_bytes = storage, 2 * stored_bytes
+        elif max(self._level.steps) > 1:
+            count = min(math.isqrt(_MOST_TRACT_BYTES // stored_bytes), _MOST_CHUNKS_PER_TRACT_SIDE)
+            self._tract = tuple(
+                max(side, step) * (max(count, 1) if letter in "yx" else 1)
+                for side, step, letter in zip(storage, self._level.steps, self.axes, strict=True)
             )
 
     @property
     def batch(self) -> int:
-        if self._reads_in_parts:
-            return 1
+        if self._tract is not None:
+            return _MOST_PARTS_PER_CALL if self._decoding_bytes else 1
         return max(1, min(self._source._batch, self._source._call_bytes // self.full_chunk_bytes))
+
+    def call_bytes(self, blocks: int) -> int:
+        return self._decoding_bytes
 
     def reads(self, chunk: Index) -> tuple[Box, ...]:
         return ()
@@ -53,8 +74,8 @@ class SourceStage(Stage):
     def run(self, batch: Batch) -> list[NDArray[Any]]:
         boxes, start = [self.grid.box(chunk) for chunk in batch.chunks], time.perf_counter()
         try:
-            if self._reads_in_parts:
-                return [self._read_in_parts(box) for box in boxes]
+            if self._tract is not None:
+                return self._read_by_tract(boxes, self._tract)
             return self._read(boxes)
         finally:
             batch.report.input_seconds = time.perf_counter() - start
@@ -70,24 +91,37 @@ class SourceStage(Stage):
         try:
             arrays = self._source._read(self._level.stored, regions)
         except Exception as error:
+            if isinstance(error, Cancelled) and cancelled():
+                raise
             raise ChunkError(f"cannot read {self._source._name}: {describe(error)}") from error
         for array, box in zip(arrays, boxes, strict=True):
             if array.shape != box.shape:
                 raise ChunkError(f"{self._source._name} gave shape {array.shape} for {box}")
         return arrays
 
-    def _read_in_parts(self, box: Box) -> NDArray[Any]:
-        """Bound the storage chunks decoded at once, and stop early when the view moves on."""
-        storage = self._source.info(self._level.stored).chunks
-        part = tuple(
-            max(1, chunk // step) * _STORAGE_CHUNKS_PER_PART
-            for chunk, step in zip(storage, self._level.steps, strict=True)
-        )
-        array = np.empty(box.shape, self.dtype)
-        origin = whole(self.grid.shape)
-        for _, _, place in ChunkGrid(self.grid.shape, part).pieces(box, origin):
+    def _read_by_tract(self, boxes: Sequence[Box], tract: Shape) -> list[NDArray[Any]]:
+        """Bound what is decoded at once, and stop early when the view moves on."""
+        arrays = [np.empty(box.shape, self.dtype) for box in boxes]
+        pieces: dict[Index, dict[Box, NDArray[Any]]] = defaultdict(dict)
+        for box, array in zip(boxes, arrays, strict=True):
+            for cuts in itertools.product(
+                *map(_cut, box.start, box.stop, self._level.steps, tract)
+            ):
+                index, start, stop = zip(*cuts, strict=True)
+                piece = Box(start, stop)
+                pieces[index][piece] = array[slices_within(piece, box)]
+        for places in pieces.values():
             if cancelled():
                 raise Cancelled
-            piece = Box([s.start for s in place], [s.stop for s in place])
-            array[slices_within(piece, box)] = self._read([piece])[0]
-        return array
+            for place, voxels in zip(places.values(), self._read(list(places)), strict=True):
+                place[...] = voxels
+        return arrays
+
+
+def _cut(start: int, stop: int, step: int, side: int) -> Iterator[tuple[int, int, int]]:
+    """Each tract that a range of subsampled voxels touches, with the range inside it."""
+    while start < stop:
+        tract = start * step // side
+        end = min(stop, -(-(tract + 1) * side // step))
+        yield tract, start, end
+        start = end

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import logging
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
-from chunkplan._errors import InputError, SourceError
+from chunkplan._errors import Cancelled, SourceError, describe
+from chunkplan._formats import address, labelled, plugins
 from chunkplan._formats.arrays import ArraySource
+from chunkplan._formats.detect import Unknown, open_place
 from chunkplan._formats.overrides import Overrides
+from chunkplan._formats.stored import SeveralImages
 from chunkplan._formats.synthetic import CellsSource
-from chunkplan._formats.zarr import ZarrSource, is_zarr
 from chunkplan._graph.source import Source
 from chunkplan._grid import Kind
+
+_log = logging.getLogger("chunkplan")
 
 
 def open(  # noqa: A001
@@ -25,58 +28,76 @@ def open(  # noqa: A001
     units: str | Sequence[str | None] | None = None,
     chunks: int | Sequence[int] | None = None,
     kind: Kind | None = None,
+    *,
+    forbidden_is_empty: bool = False,
 ) -> Source:
     """Open a volume, reading only its metadata.
 
     Parameters
     ----------
-    target : str, path, array-like or list of array-likes
-        An OME-Zarr or zarr folder, ``"synthetic://cells?shape=4096,16384,16384"``, anything
-        with `shape`, `dtype` and slicing, or a pyramid of such arrays, finest first.
+    target : str, path, array-like or list
+        A path, URL or glob: zarr, OME-Zarr, N5, Neuroglancer precomputed, TIFF, HDF5, Imaris or
+        BigDataViewer. An image in a container follows a slash, as in ``file.h5/group/name``.
+        Also ``"synthetic://cells?shape=4096,16384,16384"``, anything with `shape`, `dtype` and
+        slicing, a pyramid of such arrays, finest first, or a list of TIFF files to stack.
     axes : str, optional
         Letters from ``t c z y x``. An array that names none ends in ``z y x``.
     voxel_size, units, chunks : optional
         One value, one per spatial axis or one per axis. They override the metadata.
     kind : {"image", "label", "mask"}, optional
+    forbidden_is_empty : bool, default False
+        Take a chunk for which a server answers 403 as absent, rather than as failed.
     """
-    return open_with(target, Overrides(axes, voxel_size, units, chunks, kind))
+    overrides = Overrides(axes, voxel_size, units, chunks, kind, None, forbidden_is_empty or None)
+    source = open_with(target, overrides)
+    for note in () if isinstance(target, Source) else source._notes:
+        _log.warning("%r: %s", source._name, note)
+    return source
 
 
 def open_with(target: Any, overrides: Overrides) -> Source:
+    if _is_path(target) or (
+        isinstance(target, list | tuple) and target and all(map(_is_path, target))
+    ):
+        target = _opened(target)
     if isinstance(target, Source):
-        if any(value is not None for value in vars(overrides).values()):
-            raise InputError("this source is open already; open its path or array to change it")
-        return target
-    if isinstance(target, str | os.PathLike):
-        return _open_named(os.fspath(target), overrides)
-    return ArraySource(target if isinstance(target, Sequence) else [target], overrides)
+        return overrides.over(target)
+    return ArraySource(labelled.levels_in(target), overrides)
 
 
-def _open_named(name: str, overrides: Overrides) -> Source:
-    if match := re.match(r"(\w[\w+.-]+)://", name):
-        scheme = match[1].lower()
-        try:
-            url = urlsplit(name)
-        except ValueError as error:
-            raise SourceError(f"cannot open {name}: {error}") from None
-        if scheme == "synthetic":
-            return CellsSource(name, overrides)
-        if scheme != "file":
-            raise SourceError(f"cannot open {name}: {scheme}:// is not supported")
-        from urllib.request import url2pathname
+def _is_path(target: object) -> bool:
+    return isinstance(target, str | bytes | os.PathLike)
 
-        name = url2pathname(url.path)
+
+def _opened(target: Any) -> Any:
+    names = [os.fsdecode(each) for each in ([target] if _is_path(target) else target)]
     try:
-        path = Path(name).expanduser().resolve()
-        exists = bool(name) and path.exists()
-        is_store = exists and is_zarr(path)
-    except (OSError, ValueError, RuntimeError) as error:
-        raise SourceError(f"cannot open {name}: {error}") from error
-    if not exists:
-        raise SourceError(f"cannot open {name}: no such file or folder")
-    if not is_store:
-        raise SourceError(
-            f"cannot open {name}: it is not a zarr or OME-Zarr folder. "
-            "Open other formats in napari and choose the layer in the widget"
-        )
-    return ZarrSource(path, overrides)
+        return _named(address.cleaned(names[0])) if len(names) == 1 else _stacked(names)
+    except (SeveralImages, Cancelled):
+        raise
+    except Exception as error:  # Broken metadata can make a library raise anything.
+        cause = f"its metadata lacks {error}" if isinstance(error, KeyError) else describe(error)
+        raise SourceError(f"cannot open {names[0]}: {cause}") from error
+
+
+def _named(text: str) -> Any:
+    scheme = address.scheme_of(text)
+    if scheme == "synthetic":
+        return CellsSource(text)
+    expanded = text if scheme else str(Path(text).expanduser())
+    if (opened := plugins.first_to_open(expanded, plugins.named_for(text))) is not None:
+        return opened
+    try:
+        return open_place(*address.located(text))
+    except Unknown:
+        if (opened := plugins.any_other(expanded)) is None:
+            raise
+        return opened
+
+
+def _stacked(names: Sequence[str]) -> Source:
+    from chunkplan._formats.tiff.folder import open_files
+    from chunkplan._formats.tiff.names import in_order
+
+    paths = [Path(name).expanduser().absolute() for name in names]
+    return open_files(paths[0].parent.name, in_order(paths))

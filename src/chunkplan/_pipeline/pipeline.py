@@ -180,7 +180,12 @@ class Pipeline:
     def _root(self) -> Source:
         return self._source._root if isinstance(self._source, Pipeline) else self._source
 
-    def _with_ops(self, ops: Iterable[Op]) -> Pipeline:
+    def _on(self, root: Source) -> Pipeline:
+        """The same ops over another source."""
+        source = self._source._on(root) if isinstance(self._source, Pipeline) else root
+        return self._with_ops(self._ops, source)
+
+    def _with_ops(self, ops: Iterable[Op], source: Source | Pipeline | None = None) -> Pipeline:
         sides, padding = self._settings.chunks, self._settings.padding
         chunks = None if sides is None else tuple(sides.values())
-        return Pipeline(self._source, ops, chunks, padding, self._name, self._engine)
+        return Pipeline(source or self._source, ops, chunks, padding, self._name, self._engine)

@@ -27,12 +27,18 @@ def add_widget(viewer: Viewer) -> Any:
 class App:
     def __init__(self, pipeline: Pipeline) -> None:
         check_display()
+        from chunkplan._viewer.files import OpenFile, labels_of
         from chunkplan._viewer.view import open_view
 
         self.viewer = napari.Viewer(title="napari-chunkplan")
         self.viewer.window.resize(*_WINDOW)
         self.widget = add_widget(self.viewer)
-        self.view = open_view(pipeline, self.viewer)
+        if pipeline.ops:
+            self._views = [open_view(pipeline, self.viewer)]
+        else:
+            file = OpenFile(pipeline._root, labels_of(pipeline._root), pipeline.engine)
+            self._views = file.show_in(self.viewer)
+        self.view = self._views[0]
         self.view.overlay = True
         pause(_LAYOUT_MILLISECONDS)
         self.viewer.reset_view()
@@ -41,7 +47,7 @@ class App:
         napari.run()
 
     def settle(self) -> None:
-        wait_until(lambda: self.view.done)
+        wait_until(lambda: all(view.done for view in self._views))
         pause(_LAYOUT_MILLISECONDS)
 
     def pan(self, pixels: float) -> None:
@@ -56,10 +62,12 @@ class App:
 
     def close(self) -> None:
         """Close the window, and raise if what it showed had failed."""
-        screen = self.view._live.screen
-        failure = screen.problem or (screen.target.frame.failure if screen.target else None)
+        failures = [
+            screen.problem or (screen.target.frame.failure if screen.target else None)
+            for screen in (view._live.screen for view in self._views)
+        ]
         self.viewer.close()
-        if failure is not None:
+        for failure in filter(None, failures):
             raise failure
 
 

@@ -37,7 +37,7 @@ def check_size(window: Window, is_3d: bool) -> None:
             "choose a coarser resolution, or automatic resolution in 2D"
         )
     source = pipeline._root
-    if is_3d and window.level >= source.num_levels and source._is_chunked:
+    if is_3d and window.level >= source.num_levels and source._storage[-1]:
         stored, shown = source.info(source.num_levels - 1), pipeline.info(window.level)
         share = math.prod(shape) / math.prod(shown.shape)
         scanned = share * math.prod(stored.shape) * stored.dtype.itemsize

@@ -26,6 +26,15 @@ _LEAST_BLOCK_SIDE = 256
 
 def source_of(layer: Layer) -> Source:
     """An Image or Labels layer's data, with its calibration."""
+    target = list(layer.data) if layer.multiscale else layer.data
+    if (
+        (shown := pipeline_of(layer)) is not None
+        and not shown.ops
+        and isinstance(shown.source, Source)
+    ):
+        target = shown.source
+        if _is_placed_as(layer, target.info()):
+            return target
     colours = ("c",) if getattr(layer, "rgb", False) else ()
     axes = axes_named(layer.axis_labels, layer.ndim)
     if colours and "c" in axes:
@@ -38,7 +47,13 @@ def source_of(layer: Layer) -> Source:
         offset=(*layer.translate, *[0.0] * len(colours)),
         kind="label" if isinstance(layer, Labels) else "image",
     )
-    return open_with(list(layer.data) if layer.multiscale else layer.data, overrides)
+    return open_with(target, overrides)
+
+
+def _is_placed_as(layer: Layer, info: ArrayInfo) -> bool:
+    own = own_placement(info)
+    own["units"] = map(pint.get_application_registry().Unit, own["units"])
+    return all(tuple(getattr(layer, name)) == tuple(values) for name, values in own.items())
 
 
 def pipeline_of(layer: Layer) -> Pipeline | None:
@@ -76,8 +91,8 @@ def default_name(pipeline: Pipeline) -> str:
     return pipeline.name or f"{pipeline._root._name} result"
 
 
-def own_placement(info: ArrayInfo) -> dict[str, Any]:
-    ndim = len(info.shape) - is_rgb(info)
+def own_placement(info: ArrayInfo, ndim: int | None = None) -> dict[str, Any]:
+    ndim = ndim or len(info.shape) - is_rgb(info)
     return {
         "scale": info.voxel_size[:ndim],
         "translate": info.offset[:ndim],

@@ -29,6 +29,13 @@ def unwrapped(viewer: Viewer) -> Viewer:
     return getattr(viewer, "__wrapped__", viewer)
 
 
+def all_viewers() -> list[Viewer]:
+    """A reader is not told which viewer it reads for."""
+    import napari
+
+    return list(getattr(napari.Viewer, "_instances", filter(None, [napari.current_viewer()])))
+
+
 def make_canvas_current(viewer: Viewer) -> None:
     """Call before a layer is removed.
 

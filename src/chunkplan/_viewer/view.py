@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import napari
-from napari.utils.notifications import show_error
 from qtpy.QtCore import QObject, QTimer, Signal
 from qtpy.QtWidgets import QApplication
 
@@ -25,6 +24,7 @@ from chunkplan._viewer.napari_private import (
     qt_window,
     unwrapped,
 )
+from chunkplan._viewer.notices import show_error
 from chunkplan._viewer.overlay.drawing import Drawing
 from chunkplan._viewer.overlay.layer import Overlay
 from chunkplan._viewer.placement import PLACEMENT, placement_of, regridded

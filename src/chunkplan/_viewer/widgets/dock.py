@@ -12,6 +12,7 @@ from chunkplan._errors import ChunkplanError
 from chunkplan._graph.op import Op
 from chunkplan._pipeline.engine import default_engine
 from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer.files import file_of
 from chunkplan._viewer.inputs import Input, input_of
 from chunkplan._viewer.napari_private import Layer, Viewer, unwrapped
 from chunkplan._viewer.overlay import layer as overlay
@@ -19,6 +20,7 @@ from chunkplan._viewer.view import View, views_in
 from chunkplan._viewer.widgets.op_list import OpList
 from chunkplan._viewer.widgets.parts import error_label, plain_label, show_message
 from chunkplan._viewer.widgets.plan_panel import PlanPanel
+from chunkplan._viewer.widgets.source_panel import SourcePanel
 
 _WIDTH = 360
 # Other code may use the engine too, which a view at rest would not notice.
@@ -37,6 +39,7 @@ class ChunkplanWidget(QScrollArea):
         self._edited: Pipeline | None = None
         """The pipeline that the op list was last in step with."""
         self.layer_chooser = QComboBox()
+        self.source_panel = SourcePanel(self._viewer)
         self.op_list, self.plan_panel = OpList(), PlanPanel()
         self.error, self.device, self.notices = error_label(), plain_label(), error_label()
         self._lay_out()
@@ -72,6 +75,7 @@ class ChunkplanWidget(QScrollArea):
         column = QVBoxLayout(content)
         column.setContentsMargins(6, 4, 6, 4)
         column.addLayout(choosing)
+        column.addWidget(self.source_panel)
         for widget in (self.op_list, self.error, self.plan_panel, self.device, self.notices):
             column.addWidget(widget)
         column.addStretch()
@@ -98,6 +102,8 @@ class ChunkplanWidget(QScrollArea):
         ]
         current = [self._layer, *(self.view.layers if self.view else ())]
         fresh = [layer for view in added if view is not self.view for layer in view.layers]
+        # Of a file, the image rather than the labels on top of it.
+        fresh.sort(key=lambda layer: bool(file_of(layer)) and isinstance(layer, Labels))
         wanted = [*fresh, *current, self._viewer.layers.selection.active, *self._choices[::-1]]
         chosen = next((layer for layer in wanted if layer in self._choices), None)
         self.layer_chooser.blockSignals(True)
@@ -111,13 +117,15 @@ class ChunkplanWidget(QScrollArea):
         at = self.layer_chooser.currentIndex()
         layer = self._choices[at] if at >= 0 else None
         views = views_in(self._viewer)
-        own = next((view for view in views if layer in view.layers), None)
+        # A file's layer stays as it is, and feeds a result as any other layer would.
+        own = next((view for view in views if layer in view.layers and not file_of(layer)), None)
         fed = next((v for v in views if (feed := input_of(v)) and feed.layer is layer), None)
         is_new_input = own is None and layer is not self._layer
         self._layer = layer if own is None else None
         if (own or fed) is not self.view or is_new_input:
             self._follow(own or fed)
         self.op_list.setEnabled(layer is not None)
+        self.source_panel.set_layer(layer)
         self._show_state()
 
     def _follow(self, view: View | None) -> None:

@@ -1,0 +1,131 @@
+"""Where BigDataViewer keeps each setup, time point and level."""
+
+from __future__ import annotations
+
+import functools
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from chunkplan._errors import SourceError
+from chunkplan._formats.bdv.xml import Description, Setup
+from chunkplan._formats.metadata import calibration_of, text_of
+from chunkplan._formats.n5 import dataset as n5
+from chunkplan._formats.place import OnDisk, Place
+from chunkplan._formats.voxels import Voxels
+
+_VIEWS_KEPT = 256
+
+
+class Container(ABC):
+    @abstractmethod
+    def factors(self, setup: int) -> list[list[float]]:
+        """Per level, x first."""
+
+    @abstractmethod
+    def voxels(self, setup: int, time: int, level: int) -> Voxels: ...
+
+    @abstractmethod
+    def description(self) -> Description:
+        """As much as can be told without the XML file."""
+
+
+def _numbered(names: Iterable[str], prefix: str) -> list[int]:
+    return sorted(int(m[1]) for name in names if (m := re.fullmatch(rf"{prefix}(\d+)", name)))
+
+
+class InHdf5(Container):
+    INNER = re.compile(r"t(?P<time>\d+)(?:/s(?P<setup>\d+)(?:/(?P<level>\d+)(?:/cells)?)?)?")
+
+    def __init__(self, path: Path) -> None:
+        from chunkplan._formats.hdf5.dataset import opened
+
+        self._path, self._open = path, functools.partial(opened, path)
+
+    def is_valid(self) -> bool:
+        with self._open() as file:
+            return any(f"s{n:02}/resolutions" in file for n in _numbered(file, "s")[:1])
+
+    def factors(self, setup: int) -> list[list[float]]:
+        with self._open() as file:
+            factors: list[list[float]] = self._entry(file, f"s{setup:02}/resolutions")[()].tolist()
+        return factors
+
+    def voxels(self, setup: int, time: int, level: int) -> Voxels:
+        from chunkplan._formats.hdf5.dataset import DatasetVoxels
+
+        name = f"t{time:05}/s{setup:02}/{level}/cells"
+        with self._open() as file:
+            dataset = self._entry(file, name)
+            declared = self._entry(file, f"s{setup:02}").attrs.get("dataType", "uint16")
+            stored, meant = dataset.dtype, np.dtype(text_of(np.ravel(declared)[0]).lower())
+            # Java has no unsigned integers, so it stores their bits as signed ones.
+            is_unsigned = (stored.kind, meant.kind, stored.itemsize) == ("i", "u", meant.itemsize)
+            return DatasetVoxels(self._path, name, dataset, dtype=meant if is_unsigned else None)
+
+    def description(self) -> Description:
+        with self._open() as file:
+            setups, times = _numbered(file, "s"), _numbered(file, "t")
+        return Description(OnDisk(self._path), False, [_alone(each) for each in setups], times)
+
+    def _entry(self, file: Any, name: str) -> Any:
+        if (entry := file.get(name)) is None:
+            raise SourceError(f"{self._path}/{name} is missing")
+        return entry
+
+
+class InN5(Container):
+    INNER = re.compile(r"setup(?P<setup>\d+)(?:/timepoint(?P<time>\d+)(?:/s(?P<level>\d+))?)?")
+
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self._cached_voxels = functools.lru_cache(_VIEWS_KEPT)(self._voxels)
+
+    def is_valid(self) -> bool:
+        first = (_numbered(self._place.folders(), "setup") or [0])[0]
+        return "downsamplingFactors" in (self._setup(first).json(n5.FILE) or {})
+
+    def factors(self, setup: int) -> list[list[float]]:
+        if (attributes := self._setup(setup).json(n5.FILE)) is None:
+            raise SourceError(f"{self._setup(setup) / n5.FILE} is missing")
+        return list(attributes["downsamplingFactors"])
+
+    def voxels(self, setup: int, time: int, level: int) -> Voxels:
+        return self._cached_voxels(setup, time, level)
+
+    def description(self) -> Description:
+        numbers = _numbered(self._place.folders(), "setup") or [0]
+        times = _numbered(self._setup(numbers[0]).folders(), "timepoint") or [0]
+        setups = []
+        for number in numbers:
+            attributes = self._view(number, times[0]).json(n5.FILE) or {}
+            setups.append(_alone(number, attributes.get("resolution", [])[::-1]))
+        return Description(self._place, True, setups, times)
+
+    def _voxels(self, setup: int, time: int, level: int) -> Voxels:
+        place = self._view(setup, time) / f"s{level}"
+        if (attributes := place.json(n5.FILE)) is None:
+            raise SourceError(f"{place} is missing")
+        return n5.voxels_of(place, attributes)
+
+    def _setup(self, number: int) -> Place:
+        return _padded_or_not(self._place, "setup", number, 2)
+
+    def _view(self, setup: int, time: int) -> Place:
+        return _padded_or_not(self._setup(setup), "timepoint", time, 5)
+
+
+def _padded_or_not(folder: Place, word: str, number: int, digits: int) -> Place:
+    """The format's description pads these numbers, and its writers do not."""
+    padded = folder / f"{word}{number:0{digits}}"
+    is_padded = isinstance(padded, OnDisk) and padded.path.is_dir()
+    return padded if is_padded else folder / f"{word}{number}"
+
+
+def _alone(number: int, sizes: Any = None) -> Setup:
+    """Nothing says that it is a channel of the same volume as the others."""
+    return Setup(number, others=(("setup", str(number)),), calibration=calibration_of("zyx", sizes))

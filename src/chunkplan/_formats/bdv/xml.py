@@ -1,0 +1,158 @@
+"""What a BigDataViewer XML file says."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from chunkplan._errors import SourceError
+from chunkplan._formats import limits
+from chunkplan._formats.metadata import Axis, calibration_of, text_of
+from chunkplan._formats.place import OnDisk, Place
+
+_LOADERS = {"bdv.hdf5": "hdf5", "bdv.n5": "n5"}
+_MOST_TIME_POINTS = 10**6
+_MOST_FILES_TRIED = 32
+
+
+@dataclass(frozen=True)
+class Setup:
+    number: int
+    name: str = ""
+    channel: str = ""
+    others: tuple[tuple[str, str], ...] = ()
+    """Its tile, angle and whatever else it has besides a channel."""
+    calibration: dict[str, Axis] = field(default_factory=dict)
+    is_turned: bool = False
+    """Whether its registration does more than scale and shift it, or changes with time."""
+
+
+@dataclass(frozen=True)
+class Description:
+    container: Place
+    is_n5: bool
+    setups: list[Setup]
+    times: list[int]
+    missing: frozenset[tuple[int, int]] = frozenset()
+    """Setups and times that were never acquired."""
+
+
+def read(place: Place) -> Description:
+    if (content := place.metadata()) is None:
+        raise SourceError("there is no such file")
+    root = limits.parsed_xml(content, place)
+    if root.tag != "SpimData" or (sequence := root.find("SequenceDescription")) is None:
+        raise SourceError("it is XML, but not BigDataViewer's")
+    loader = sequence.find("ImageLoader")
+    kind = (
+        ""
+        if loader is None
+        else loader.get("format") or "bdv.hdf5" * (loader.find("hdf5") is not None)
+    )
+    if loader is None or kind not in _LOADERS:
+        raise SourceError(
+            f"its image loader is {kind!r}; those supported are {', '.join(_LOADERS)}"
+        )
+    base = place / ".." / _path(root.findtext("BasePath"))
+    container = base / _path(loader.findtext(_LOADERS[kind]))
+    if isinstance(container, OnDisk) and not container.path.exists():
+        # An absolute path from another machine.
+        moved = (place / "..") / container.name
+        if not (isinstance(moved, OnDisk) and moved.path.exists()):
+            raise SourceError(f"its voxels are in {container}, which is missing")
+        container = moved
+    registrations: dict[str | None, list[Element]] = {}
+    for each in root.iterfind("ViewRegistrations/ViewRegistration"):
+        registrations.setdefault(each.get("setup"), []).append(each)
+    channels = {
+        each.findtext("id"): text_of(each.findtext("name"))
+        for each in sequence.iterfind("ViewSetups/Attributes/Channel")
+    }
+    setups = [
+        _setup(each, channels, registrations.get(text_of(each.findtext("id")), []))
+        for each in sequence.iterfind(".//ViewSetup")
+    ]
+    missing = frozenset(
+        (int(each.attrib["setup"]), int(each.attrib["timepoint"]))
+        for each in sequence.iterfind("MissingViews/*")
+    )
+    return Description(container, kind == "bdv.n5", setups, _times(sequence), missing)
+
+
+def describing(container: Place) -> Description | None:
+    """From the XML file beside a container, which need not have the same name."""
+    folder = container / ".."
+    names = [f"{container.name.rpartition('.')[0]}.xml"]
+    if isinstance(folder, OnDisk):
+        names += sorted(each.name for each in folder.path.glob("*.[xX][mM][lL]"))
+    for name in names[:_MOST_FILES_TRIED]:
+        try:
+            description = read(folder / name)
+        except (SourceError, LookupError, ValueError, OSError):
+            continue
+        if description.container == container:
+            return description
+    return None
+
+
+def _path(text: str | None) -> str:
+    return (text or ".").strip().replace("\\", "/")
+
+
+def _setup(
+    element: Element, channels: dict[str | None, str], registrations: list[Element]
+) -> Setup:
+    sizes = [float(each) for each in element.findtext("voxelSize/size", "").split()]
+    affines = [_affine(each) for each in registrations] or [np.eye(4)]
+    linear, shift = affines[0][:3, :3], affines[0][:3, 3]
+    scale = np.diag(linear)
+    is_upright = bool((scale > 0).all()) and np.allclose(linear, np.diag(scale))
+    # A registration may be in any unit, so its shift is counted in voxels.
+    offsets = (shift / scale * (sizes or 1.0))[::-1] if is_upright else None
+    attributes = {each.tag: text_of(each.text) for each in element.iterfind("attributes/*")}
+    channel = attributes.pop("channel", "")
+    name = text_of(element.findtext("name"))
+    own = channels.get(channel, "")
+    return Setup(
+        number=int(element.findtext("id", "")),
+        name=name,
+        channel=own if own and own != channel else name or channel,
+        others=tuple(sorted(attributes.items())),
+        calibration=calibration_of("zyx", sizes[::-1], offsets, element.findtext("voxelSize/unit")),
+        is_turned=not is_upright or not all(np.allclose(each, affines[0]) for each in affines),
+    )
+
+
+def _affine(registration: Element) -> np.ndarray:
+    """The transform that is listed last is applied first."""
+    total = np.eye(4)
+    for each in registration.iterfind(".//affine"):
+        rows = np.array((each.text or "").split(), float).reshape(3, 4)
+        total = total @ np.vstack([rows, [0, 0, 0, 1]])
+    return total
+
+
+def _times(sequence: Element) -> list[int]:
+    if (element := sequence.find("Timepoints")) is None:
+        return [0]
+    spans = list(_spans(element))
+    if not 0 < (count := sum(map(len, spans))) <= _MOST_TIME_POINTS:
+        raise SourceError(f"it has {count:,} time points, not 1 to {_MOST_TIME_POINTS:,}")
+    return sorted({time for span in spans for time in span})
+
+
+def _spans(element: Element) -> Iterator[range]:
+    if element.get("type") == "range":
+        yield range(int(element.findtext("first", "")), int(element.findtext("last", "")) + 1)
+    elif element.get("type") == "pattern":
+        pattern = element.findtext("integerpattern", "")
+        for first, last, step in re.findall(r"(\d+)(?:\s*-\s*(\d+)(?:\s*:\s*(\d+))?)?", pattern):
+            yield range(int(first), int(last or first) + 1, int(step or 1))
+    else:
+        yield from (
+            range(int(each.text or ""), int(each.text or "") + 1) for each in element.iter("id")
+        )

@@ -1,0 +1,1 @@
+"""HDF5: plain, ilastik and Imaris."""

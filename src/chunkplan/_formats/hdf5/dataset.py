@@ -1,0 +1,169 @@
+"""The voxels of an HDF5 dataset."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+import h5py
+import imagecodecs
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkplan._errors import ChunkError, SourceError, describe
+from chunkplan._formats.raw import RawVoxels, bands
+from chunkplan._formats.voxels import Region, Voxels, decoded_as
+from chunkplan._grid import Index, Shape
+
+_SHUFFLE = 2
+# By filter number. h5py decodes one chunk at a time in the whole process, and lacks most of these.
+_CODECS = {1: "deflate", 32001: "blosc", 32004: "lz4h5", 32015: "zstd"}
+
+
+def opened(path: Path) -> Any:
+    """Files are open only while they are read, so that others can lock or replace them."""
+    try:
+        return h5py.File(path, "r")
+    except OSError as error:
+        if "lock" not in str(error):
+            raise
+    # Network drives often have no locks.
+    return h5py.File(path, "r", locking=False)
+
+
+class DatasetVoxels(Voxels):
+    def __init__(
+        self, path: Path, name: str, dataset: Any, shape: Shape | None = None, dtype: Any = None
+    ) -> None:
+        """`shape` crops the dataset, and `dtype` says what its bits really are."""
+        self._path, self._name = path, name
+        self._stored = dataset.shape, dataset.dtype.newbyteorder("=")
+        self.shape = tuple(map(min, shape or dataset.shape, dataset.shape))
+        self.dtype = np.dtype(dtype or self._stored[1])
+        if self.dtype.kind not in "biufc" or not self.shape or 0 in self.shape:
+            raise SourceError(f"{name} is no image: it is {self.shape} {self.dtype}")
+        self.chunks = dataset.chunks or bands(self.shape, self.dtype.itemsize)
+        self.is_chunked = dataset.chunks is not None or dataset.is_virtual
+        _check_filters(dataset)
+        _check_virtual_sources(dataset)
+
+    def named(self, name: str) -> DatasetVoxels:
+        """Another dataset of the file, which must be like this one when it is read."""
+        other = copy.copy(self)
+        other._name = name
+        return other
+
+    def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
+        what = f"{self._path}/{self._name}"
+        with opened(self._path) as file:
+            if not isinstance(dataset := file.get(self._name), h5py.Dataset):
+                raise ChunkError(f"{what} is missing")
+            shape, dtype = dataset.shape, dataset.dtype.newbyteorder("=")
+            is_smaller = len(shape) != len(self.shape) or any(map(int.__lt__, shape, self.shape))
+            if is_smaller or dtype != self._stored[1] or (shape != self.shape == self._stored[0]):
+                raise ChunkError(f"{what} is {shape} {dtype}, not {self.shape} {self._stored[1]}")
+            arrays = _Reading(dataset, what).read(regions)
+        return [array.view(self.dtype) for array in arrays]
+
+
+class _Reading(Voxels):
+    """A dataset while its file is open."""
+
+    def __init__(self, dataset: Any, what: str) -> None:
+        self._dataset, self._what, self._stored = dataset, what, dataset.dtype
+        self.shape, self.dtype = dataset.shape, self._stored.newbyteorder("=")
+        self.chunks = dataset.chunks
+        # HDF5 converts voxels of an odd precision as it reads, and a writer may not have flushed.
+        own_type = h5py.h5t.py_create(self._stored, logical=True)
+        self._is_direct = dataset.id.get_type() == own_type and dataset.file.mode == "r"
+        self._filters = _filters(dataset)
+
+    def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
+        dataset = self._dataset
+        if self.chunks is not None:
+            is_known = all(each in _CODECS or each == _SHUFFLE for each in self._filters)
+            return self.gathered(
+                regions, self._decoded if self._is_direct and is_known else self._by_h5py
+            )
+        if (
+            self._is_direct
+            and dataset.id.get_storage_size()
+            and (offset := dataset.id.get_offset())
+        ):
+            open_file: Callable[[], FileIO] = partial(FileIO, dataset.file.filename)
+            return RawVoxels(open_file, offset, self.shape, self._stored, self._what).read(regions)
+        _check_virtual_sources(dataset)
+        return [np.ascontiguousarray(dataset[region], self.dtype) for region in regions]
+
+    def _decoded(self, chunk: Index) -> NDArray[Any]:
+        size = math.prod(self.chunks) * self.dtype.itemsize
+        try:
+            skipped, data = self._dataset.id.read_direct_chunk(
+                tuple(map(int.__mul__, chunk, self.chunks))
+            )
+            for position, number in reversed(list(enumerate(self._filters))):
+                if skipped >> position & 1:
+                    continue
+                if number == _SHUFFLE:
+                    data = _unshuffled(data, self.dtype.itemsize)
+                else:
+                    data = getattr(imagecodecs, f"{_CODECS[number]}_decode")(data, out=size)
+            return decoded_as(data, self._stored, self.chunks, self._what)
+        except (RuntimeError, ValueError, OSError, MemoryError, ChunkError):
+            # The library tells an absent chunk from a corrupt one.
+            return self._by_h5py(chunk)
+
+    def _by_h5py(self, chunk: Index) -> NDArray[Any]:
+        try:
+            return np.asarray(self._dataset[self.region_of(chunk)])
+        except (OSError, RuntimeError) as error:
+            cause = (
+                describe(error)
+                if all(map(h5py.h5z.filter_avail, self._filters))
+                else "it does not decode"
+            )
+            raise ChunkError(f"chunk {chunk} of {self._what} is corrupt: {cause}") from error
+
+
+def _unshuffled(data: Any, itemsize: int) -> NDArray[Any]:
+    planes = np.frombuffer(data, np.uint8).reshape(itemsize, -1)
+    voxels = np.empty(planes.shape[::-1], np.uint8)
+    # Several times faster than copying the transpose.
+    for byte, plane in enumerate(planes):
+        voxels[:, byte] = plane
+    return voxels.reshape(-1)
+
+
+def _filters(dataset: Any) -> list[int]:
+    settings = dataset.id.get_create_plist()
+    return [settings.get_filter(i)[0] for i in range(settings.get_nfilters())]
+
+
+def _check_filters(dataset: Any) -> None:
+    filters = _filters(dataset)
+    if all(each in _CODECS or each == _SHUFFLE for each in filters):
+        return
+    if not all(map(h5py.h5z.filter_avail, filters)):
+        with contextlib.suppress(ImportError):
+            import hdf5plugin  # noqa: F401
+    if lacking := [each for each in filters if not h5py.h5z.filter_avail(each)]:
+        raise SourceError(
+            f"it needs HDF5 filter {lacking[0]}, which `pip install hdf5plugin` may bring"
+        )
+
+
+def _check_virtual_sources(dataset: Any) -> None:
+    """HDF5 gives the fill value for a file that has gone."""
+    if not dataset.is_virtual:
+        return
+    folder = Path(dataset.file.filename).parent
+    for name in {each.file_name for each in dataset.virtual_sources()} - {"."}:
+        places = (folder / name, folder / Path(name).name, Path(name))
+        if "%" not in name and not any(place.is_file() for place in places):
+            raise SourceError(f"{name}, which holds part of {dataset.name}, is missing")

@@ -1,0 +1,1 @@
+"""N5: plain, n5-viewer and COSEM."""

@@ -1,0 +1,208 @@
+"""A file or a folder, on disk or on a server."""
+
+from __future__ import annotations
+
+import math
+import os
+import posixpath
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from chunkplan._errors import SourceError
+from chunkplan._formats import limits
+from chunkplan._formats.remote import Forbidden, Server, Unauthorized, awaited
+from chunkplan._formats.voxels import DECODED_IN_CALL, REMOTE
+
+_T = TypeVar("_T")
+_R = TypeVar("_R")
+_NOT_A_FILE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+# A network drive answers late, so reads wait side by side.
+_FILE_READS_AT_ONCE = 16
+
+
+class Place(ABC):
+    pace = DECODED_IN_CALL
+    """For chunks that are fetched and decoded one by one."""
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> Place: ...
+
+    @property
+    @abstractmethod
+    def parts(self) -> tuple[str, ...]: ...
+
+    @abstractmethod
+    def metadata(self) -> bytes | None:
+        """A small file's content, or None if there is no such file."""
+
+    @abstractmethod
+    def fetch(self, span: slice = slice(None)) -> bytes | None:
+        """A chunk's bytes, or None if it is absent. A negative start counts from the end."""
+
+    @abstractmethod
+    def folders(self) -> list[str]:
+        """The names of the folders inside, as far as they can be listed."""
+
+    @abstractmethod
+    def open_array(self, spec: dict[str, Any], **options: Any) -> Any:
+        """The future of a tensorstore whose keys lie inside."""
+
+    def expect(self, *names: str) -> None:  # noqa: B027
+        """Ask early for metadata that may be needed, so that the answers come side by side."""
+
+    def each(self, work: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
+        """Do work that reads metadata, side by side where that helps."""
+        return list(map(work, items))
+
+    @property
+    def timeout(self) -> float:
+        return math.inf
+
+    @property
+    def name(self) -> str:
+        return self.parts[-1]
+
+    def ancestors(self, most: int) -> Iterator[tuple[Place, str]]:
+        """The folders above, nearest first, each with the path from it to here."""
+        for depth in range(1, min(most, len(self.parts) - 1) + 1):
+            yield self / "/".join([".."] * depth), "/".join(self.parts[-depth:])
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        content = (self / name).metadata()
+        return None if content is None else limits.parsed_json(content, self / name)
+
+    def fetch_any(self, keys: Iterable[str], span: slice = slice(None)) -> tuple[str, bytes] | None:
+        """The first of a chunk's possible keys that it is stored under, and its bytes."""
+        refusal = None
+        for key in keys:
+            try:
+                if (content := (self / key).fetch(span)) is not None:
+                    return key, content
+            except Forbidden as error:
+                refusal = refusal or error
+        if refusal is not None:
+            raise refusal
+        return None
+
+    @property
+    def title(self) -> str:
+        """Members are often just numbered, so it starts at the store's own name."""
+        stores = [i for i, part in enumerate(self.parts) if part.lower().endswith((".zarr", ".n5"))]
+        named = [i for i, part in enumerate(self.parts) if len(part) > 2 and not part.isdigit()]
+        return "/".join(self.parts[(stores or named or [-1])[-1] :])
+
+
+@dataclass(frozen=True)
+class OnDisk(Place):
+    path: Path
+
+    def __truediv__(self, name: str) -> OnDisk:
+        return OnDisk(Path(os.path.normpath(self.path / name)))
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return self.path.parts
+
+    def metadata(self) -> bytes | None:
+        if not self.path.is_file():
+            return None
+        limits.check_size(self.path.stat().st_size, self)
+        return self.path.read_bytes()
+
+    def fetch(self, span: slice = slice(None)) -> bytes | None:
+        try:
+            with self.path.open("rb") as file:
+                start, stop, _ = span.indices(os.fstat(file.fileno()).st_size)
+                file.seek(start)
+                return file.read(max(stop - start, 0))
+        except _NOT_A_FILE:
+            return None
+
+    def folders(self) -> list[str]:
+        try:
+            with os.scandir(self.path) as entries:
+                return [e.name for e in entries if e.is_dir() and not e.name.startswith(".")]
+        except (*_NOT_A_FILE, PermissionError):
+            return []
+
+    def open_array(self, spec: dict[str, Any], **options: Any) -> Any:
+        import tensorstore
+
+        kvstore = {"driver": "file", "path": f"{self.path}/"}
+        at_once = max(_FILE_READS_AT_ONCE, os.cpu_count() or 1)
+        context = {"file_io_concurrency": {"limit": at_once}}
+        return tensorstore.open(spec | {"kvstore": kvstore, "context": context}, **options)
+
+
+@dataclass(frozen=True)
+class OnServer(Place):
+    server: Server
+    key: str
+    pace = REMOTE
+
+    def __truediv__(self, name: str) -> OnServer:
+        return OnServer(self.server, posixpath.normpath(f"/{self.key}/{name}").lstrip("/"))
+
+    def __str__(self) -> str:
+        return self.server.url(self.key)
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return (self.server.host.rpartition("@")[2], *filter(None, self.key.split("/")))
+
+    @property
+    def timeout(self) -> float:
+        return self.server.timeout
+
+    def expect(self, *names: str) -> None:
+        for name in names:
+            if (key := (self / name).key) not in self.server.metadata:
+                self.server.metadata[key] = self.server.kvstore.read(key)
+
+    def metadata(self) -> bytes | None:
+        self.expect(".")
+        try:
+            content = self._content(self.server.metadata[self.key])
+        except (Forbidden, Unauthorized) as error:
+            self.server.refusal = str(error)
+            return None
+        limits.check_size(len(content or b""), self)
+        return content
+
+    def fetch(self, span: slice = slice(None)) -> bytes | None:
+        return self._content(self.server.kvstore.read(self.key, byte_range=span))
+
+    def _content(self, future: Any) -> bytes | None:
+        result = awaited(future, self, self.timeout)
+        return bytes(result.value) if result.state == "value" else None
+
+    def folders(self) -> list[str]:
+        return self.server.folders_in(self.key)
+
+    def each(self, work: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
+        pool = ThreadPoolExecutor(REMOTE.slots, "chunkplan-opener")
+        try:
+            futures = [pool.submit(copy_context().run, work, item) for item in items]
+            return [future.result() for future in futures]
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def open_array(self, spec: dict[str, Any], **options: Any) -> Any:
+        import tensorstore
+
+        kvstore = self.server.kvstore / f"{self.key}/" if self.key else self.server.kvstore
+        return tensorstore.open(spec, kvstore=kvstore, context=self.server.context, **options)
+
+
+def on_disk(place: Place, what: str) -> Path:
+    if not isinstance(place, OnDisk):
+        raise SourceError(f"{what} is read from disk only; download it, or mount its folder")
+    return place.path

@@ -1,0 +1,120 @@
+"""Voxels that lie in a file uncompressed, in C order."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkplan._errors import ChunkError
+from chunkplan._formats.voxels import Region, Voxels, positions, shape_of
+from chunkplan._grid import Shape
+
+BAND_BYTES = 2**20
+"""Rows are read in bands of about this size."""
+_MOST_BAND_WIDTH = 2048
+_MOST_COLOURS = 4
+# A seek and a read take about as long as copying this much.
+_READ_COSTS_BYTES = 16 * 2**10
+_MOST_SCRATCH_BYTES = 8 * 2**20
+
+
+class DataFile:
+    """A file whose offsets were noted, and which must therefore stay as it was.
+
+    It is opened for each read, so that nothing keeps others from replacing it.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._stamp = self._current_stamp()
+        self.size = self._stamp[0]
+
+    def open(self) -> FileIO:
+        if self._current_stamp() != self._stamp:
+            raise ChunkError(f"{self.path} has changed since it was opened; open it again")
+        return FileIO(self.path)
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = self.path.stat()
+        return status.st_size, status.st_mtime_ns
+
+
+def _read_into(file: FileIO, offset: int, buffer: NDArray[Any], what: object) -> None:
+    """Fill a contiguous array. A memory map would crash on a file that is cut short."""
+    rest = buffer.reshape(-1).view(np.uint8).data
+    file.seek(offset)
+    while rest.nbytes:
+        if not (count := file.readinto(rest)):
+            raise ChunkError(f"{what} is cut short: the file ends before it does")
+        rest = rest[count:]
+
+
+def bands(shape: Shape, itemsize: int, interleaved: bool | None = None) -> Shape:
+    """Chunks that take few reads: wide, and one plane deep. Colours stored last stay together."""
+    if interleaved is None:
+        interleaved = len(shape) > 2 and shape[-1] <= _MOST_COLOURS
+    colours = shape[-1:] if interleaved else ()
+    *outer, width = shape[: len(shape) - len(colours)]
+    if not outer:
+        return (min(width, BAND_BYTES),)
+    width = min(width, _MOST_BAND_WIDTH)
+    rows = 1 << max(BAND_BYTES // (width * itemsize * math.prod(colours)), 1).bit_length() - 1
+    return (*[1] * (len(outer) - 1), min(rows, outer[-1]), width, *colours)
+
+
+class RawVoxels(Voxels):
+    is_chunked = False
+
+    def __init__(
+        self,
+        open_file: Callable[[], FileIO],
+        offset: int,
+        shape: Shape,
+        stored: np.dtype[Any],
+        what: str,
+        interleaved: bool | None = None,
+    ) -> None:
+        self._open_file, self._offset, self._stored, self._what = open_file, offset, stored, what
+        self.shape, self.dtype = shape, stored.newbyteorder("=")
+        self.chunks = bands(shape, stored.itemsize, interleaved)
+        self._strides = [stored.itemsize * math.prod(shape[i + 1 :]) for i in range(len(shape))]
+
+    def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
+        with self._open_file() as file:
+            return [self._read(file, region) for region in regions]
+
+    def _read(self, file: FileIO, region: Region) -> NDArray[Any]:
+        array = np.empty(shape_of(region), self._stored)
+        steps = [
+            positions(a).step * stride for a, stride in zip(region, self._strides, strict=True)
+        ]
+        first = self._offset + sum(map(int.__mul__, (a.start for a in region), self._strides))
+        depth, span = _cheapest_runs(array.shape, steps, array.itemsize)
+        is_dense = span == math.prod(array.shape[depth:]) * array.itemsize
+        scratch = np.empty(0 if is_dense else span, np.uint8)
+        for index in itertools.product(*map(range, array.shape[:depth])):
+            at: Any = (*index, ...)
+            run, offset = array[at], first + sum(map(int.__mul__, index, steps))
+            _read_into(file, offset, run if is_dense else scratch, self._what)
+            if not is_dense:
+                run[...] = np.ndarray(run.shape, self._stored, scratch, strides=steps[depth:])
+        return array if self._stored.isnative else array.byteswap(inplace=True).view(self.dtype)
+
+
+def _cheapest_runs(shape: Shape, steps: Sequence[int], itemsize: int) -> tuple[int, int]:
+    """How many leading axes to loop over, and the bytes that each turn then reads."""
+    options = []
+    for depth in range(len(shape) + 1):
+        span = itemsize + sum(
+            (n - 1) * s for n, s in zip(shape[depth:], steps[depth:], strict=True)
+        )
+        if span <= max(_MOST_SCRATCH_BYTES, math.prod(shape[depth:]) * itemsize):
+            options.append((math.prod(shape[:depth]) * (_READ_COSTS_BYTES + span), depth, span))
+    return min(options)[1:]

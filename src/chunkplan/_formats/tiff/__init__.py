@@ -1,0 +1,1 @@
+"""TIFF, OME-TIFF, ImageJ hyperstacks, slides, and folders of them."""

@@ -1,0 +1,128 @@
+"""One of tifffile's series as voxels with our axes."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from chunkplan._errors import ChunkError, SourceError
+from chunkplan._formats.raw import DataFile
+from chunkplan._formats.tiff.pages import check_decodable, page_voxels
+from chunkplan._formats.voxels import Picked, Stack, Voxels
+from chunkplan._grid import Index
+
+# tifffile's codes, each with the letters that it may take. The rest tell images apart.
+_LETTERS = {"X": "x", "Y": "y", "Z": "z", "T": "t", "C": "c", "S": "c"}
+_LESSER_LETTERS = {"E": "ct", "H": "tc", "I": "zct", "Q": "zct"}
+
+
+class Layout:
+    """Which of a series' axes are ours, and which tell its images apart, as stage positions do."""
+
+    def __init__(self, series: Any) -> None:
+        self.codes, self.shape = series.axes, series.shape
+        page = [side for side in series.keyframe.shaped if side > 1]
+        if [side for side in self.shape if side > 1][
+            len(self.shape) - self.shape.count(1) - len(page) :
+        ] != page:
+            # It was reshaped across its pages.
+            count = math.prod(self.shape) // series.keyframe.size
+            self.codes = "I" * (count > 1) + series.keyframe.axes
+            self.shape = (count,) * (count > 1) + series.keyframe.shape
+        self.letters: dict[int, str] = {}
+        for choices in (_LETTERS, _LESSER_LETTERS):
+            for axis, code in reversed(list(enumerate(self.codes))):
+                wanted = choices.get(code, "")
+                if code == "Q" and "X" in self.codes[:axis]:
+                    wanted = wanted and "czt"
+                if free := [each for each in wanted if each not in self.letters.values()]:
+                    self.letters[axis] = free[0]
+        self.samples: int | None = None
+        """The axis of colour samples, if there is one of channels too. The two become one."""
+        if "C" in self.codes and "S" in self.codes:
+            self.samples = self.codes.index("S")
+            self.letters.pop(self.samples, None)
+            self.letters[self.codes.index("C")] = "c"
+        self.letters = dict(sorted(self.letters.items()))
+        self._apart = [
+            a for a in range(len(self.shape)) if a not in self.letters and a != self.samples
+        ]
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return tuple(self.letters.values())
+
+    def images(self) -> Iterator[dict[int, int]]:
+        for index in itertools.product(*(range(self.shape[axis]) for axis in self._apart)):
+            yield dict(zip(self._apart, index, strict=True))
+
+
+def voxels_of(series: Any, held: dict[int, int]) -> Voxels:
+    """While the file is open. `held` is one of its layout's images."""
+    layout = Layout(series)
+    whole = _whole(series, layout)
+    if (samples := layout.samples) is None:
+        return Picked(whole, list(layout.letters), held)
+    channels, count = layout.codes.index("C"), layout.shape[samples]
+    rest = [axis for axis in layout.letters if axis != channels]
+
+    def colour_at(index: Index) -> Voxels:
+        return Picked(
+            whole, rest, held | dict(zip((channels, samples), divmod(index[0], count), strict=True))
+        )
+
+    merged = Stack((layout.shape[channels] * count,), colour_at((0,)), colour_at)
+    return Picked(merged, [[channels, *rest].index(axis) for axis in layout.letters])
+
+
+def _whole(series: Any, layout: Layout) -> Voxels:
+    keyframe, shape = series.keyframe, layout.shape
+    depth = next(n for n in range(len(shape) + 1) if math.prod(shape[n:]) == keyframe.size)
+    own = iter(axis for axis, side in enumerate(keyframe.shaped) if side > 1)
+    axes = [next(own) if side > 1 else None for side in shape[depth:]]
+    page_at = _pages(series)
+
+    def part_at(index: Index) -> Voxels:
+        return Picked(
+            page_at(int(np.ravel_multi_index(index, shape[:depth])) if index else 0), axes
+        )
+
+    first = Picked(page_voxels(_file_of(keyframe), keyframe, 0), axes)
+    return Stack(shape[:depth], first, part_at)
+
+
+def _pages(series: Any) -> Callable[[int], Voxels]:
+    keyframe = series.keyframe
+    check_decodable(keyframe)
+    if start := series.dataoffset:
+        file = _file_of(keyframe)
+        return lambda number: page_voxels(file, keyframe, number, start + number * keyframe.nbytes)
+    pages: list[Any] = []
+    # The planes that a file cut short still has can be read.
+    with contextlib.suppress(IndexError):
+        pages.extend(series)
+    present = [page for page in pages if page is not None]
+    files = {each: _file_of(page) for each, page in {page.parent: page for page in present}.items()}
+    for other in {id(page.keyframe): page.keyframe for page in present}.values():
+        if (other.shaped, other.dtype) != (keyframe.shaped, keyframe.dtype):
+            raise SourceError(f"{other.parent.filename} has pages of another shape or dtype")
+        check_decodable(other)
+
+    def page_at(number: int) -> Voxels:
+        if number >= len(pages) or (page := pages[number]) is None:
+            raise ChunkError(
+                f"plane {number} of {keyframe.parent.filename} is missing, or is in a file that is"
+            )
+        return page_voxels(files[page.parent], page, number)
+
+    return page_at
+
+
+def _file_of(page: Any) -> DataFile:
+    return DataFile(Path(page.parent.filehandle.path))

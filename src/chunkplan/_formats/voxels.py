@@ -1,0 +1,201 @@
+"""One stored array, and ways to put such arrays together."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkplan._errors import ChunkError
+from chunkplan._grid import Index, Shape
+
+Region: TypeAlias = tuple[slice, ...]
+"""Inside the array, not empty, and with a start and a stop on every axis. It may be strided."""
+Fetch: TypeAlias = Callable[[Index], NDArray[Any] | None]
+"""Gives a chunk, which may overhang the array, or None if it is absent."""
+
+
+class Pace(NamedTuple):
+    """The `Source` settings of the same names."""
+
+    batch: int
+    call_bytes: int
+    slots: int | None
+
+
+# Each call decodes on its own thread, so small calls share a view between the cores.
+DECODED_IN_CALL = Pace(32, 2**20, min(max(4, os.cpu_count() or 1), 16))
+# One chunk per call: a slow or failing one holds up no other.
+REMOTE = Pace(1, 2**20, 32)
+
+
+class Voxels(ABC):
+    shape: Shape
+    dtype: np.dtype[Any]
+    """In native byte order."""
+    chunks: Shape
+    is_chunked = True
+    """Whether touching a voxel costs as much as reading its whole chunk."""
+    fill: Any = 0
+    pace = DECODED_IN_CALL
+
+    @abstractmethod
+    def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
+        """Each region, as a C-ordered array that shares no memory."""
+
+    def resemble(self, other: Voxels) -> None:
+        self.shape, self.dtype, self.chunks = other.shape, other.dtype, other.chunks
+        self.is_chunked, self.fill, self.pace = other.is_chunked, other.fill, other.pace
+
+    def region_of(self, chunk: Index) -> Region:
+        return tuple(
+            slice(i * side, min((i + 1) * side, length))
+            for i, side, length in zip(chunk, self.chunks, self.shape, strict=True)
+        )
+
+    def gathered(
+        self, regions: Sequence[Region], fetch: Fetch, chunks: Shape | None = None
+    ) -> list[NDArray[Any]]:
+        """Put regions together from whole chunks, fetching each once and holding one at a time."""
+        shapes = [shape_of(region) for region in regions]
+        uses: dict[Index, list[tuple[int, Region, Region]]] = defaultdict(list)
+        for number, region in enumerate(regions):
+            for cuts in itertools.product(*map(_cut, region, chunks or self.chunks)):
+                index, source, target = zip(*cuts, strict=True)
+                uses[index].append((number, source, target))
+        arrays: dict[int, NDArray[Any]] = {}
+        for index, parts in uses.items():
+            chunk = fetch(index)
+            for number, source, target in parts:
+                if chunk is not None and chunk.shape == shapes[number] == chunk[source].shape:
+                    arrays[number] = np.array(
+                        chunk, self.dtype, copy=len(parts) > 1 or None, order="C"
+                    )
+                    continue
+                if number not in arrays:
+                    arrays[number] = np.empty(shapes[number], self.dtype)
+                arrays[number][target] = self.fill if chunk is None else chunk[source]
+            del chunk
+        return [arrays[number] for number in range(len(regions))]
+
+
+def shape_of(region: Region) -> Shape:
+    return tuple(len(positions(axis)) for axis in region)
+
+
+def positions(axis: slice) -> range:
+    return range(axis.start, axis.stop, axis.step or 1)
+
+
+def _cut(axis: slice, side: int) -> Iterator[tuple[int, slice, slice]]:
+    """Each chunk that a slice touches, with the slice's place in it and in the result."""
+    wanted, done = positions(axis), 0
+    while done < len(wanted):
+        index, start = divmod(wanted[done], side)
+        count = min(len(wanted) - done, len(range(start, side, wanted.step)))
+        stop = start + (count - 1) * wanted.step + 1
+        yield index, slice(start, stop, wanted.step), slice(done, done + count)
+        done += count
+
+
+def decoded_as(data: Any, dtype: Any, shape: Shape, what: object) -> NDArray[Any]:
+    """Bytes as voxels, if there are just as many as there should be."""
+    size, expected = memoryview(data).nbytes, math.prod(shape) * np.dtype(dtype).itemsize
+    if size != expected:
+        raise ChunkError(f"{what} is corrupt: it holds {size:,} bytes of voxels, not {expected:,}")
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+class Stack(Voxels):
+    """Arrays like `first` along new leading axes. Each is opened when it is read."""
+
+    def __init__(
+        self, counts: Shape, first: Voxels, part_at: Callable[[Index], Voxels | None]
+    ) -> None:
+        self.resemble(first)
+        self.shape, self.chunks = (*counts, *first.shape), (*[1] * len(counts), *first.chunks)
+        self._depth, self._part_at = len(counts), part_at
+
+    def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
+        depth = self._depth
+        uses: dict[Index, list[tuple[int, Index]]] = defaultdict(list)
+        for number, region in enumerate(regions):
+            for steps in itertools.product(*(enumerate(positions(a)) for a in region[:depth])):
+                uses[tuple(step[1] for step in steps)].append(
+                    (number, tuple(step[0] for step in steps))
+                )
+        arrays: dict[int, NDArray[Any]] = {}
+        for index, places in uses.items():
+            inner = [regions[number][depth:] for number, _ in places]
+            if (part := self._part_at(index)) is None:
+                pieces = [np.full(shape_of(each), self.fill, self.dtype) for each in inner]
+            else:
+                pieces = part.read(inner)
+            for (number, place), piece in zip(places, pieces, strict=True):
+                shape = shape_of(regions[number])
+                if math.prod(shape) == piece.size:
+                    arrays[number] = piece.reshape(shape)
+                    continue
+                if number not in arrays:
+                    arrays[number] = np.empty(shape, self.dtype)
+                arrays[number][place] = piece
+        return [arrays[number] for number in range(len(regions))]
+
+
+def checked_like(part: Voxels, first: Voxels, what: object) -> Voxels:
+    if (part.shape, part.dtype) != (first.shape, first.dtype):
+        raise ChunkError(
+            f"{what} is {part.shape} {part.dtype}, but the first is {first.shape} {first.dtype}"
+        )
+    return part
+
+
+class Picked(Voxels):
+    """An array with its axes in another order, some of them held still and some added.
+
+    `axes` gives the inner axis for each outer one, or None for one along which the array
+    repeats `repeats[outer axis]` times. Other inner axes are held at `held[inner axis]`, or 0.
+    """
+
+    def __init__(
+        self,
+        inner: Voxels,
+        axes: Sequence[int | None],
+        held: Mapping[int, int] | None = None,
+        repeats: Mapping[int, int] | None = None,
+    ) -> None:
+        self.resemble(inner)
+        self._inner, self._axes, held, repeats = inner, tuple(axes), held or {}, repeats or {}
+        self.shape = tuple(
+            repeats.get(i, 1) if axis is None else inner.shape[axis] for i, axis in enumerate(axes)
+        )
+        self.chunks = tuple(1 if axis is None else inner.chunks[axis] for axis in axes)
+        everywhere = range(len(inner.shape))
+        self._held = [slice(held.get(axis, 0), held.get(axis, 0) + 1) for axis in everywhere]
+        kept = [axis for axis in axes if axis is not None]
+        self._order = [*kept, *(axis for axis in everywhere if axis not in kept)]
+
+    def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
+        arrays = self._inner.read([self._inner_region(region) for region in regions])
+        return list(map(self._arranged, arrays, regions))
+
+    def _inner_region(self, region: Region) -> Region:
+        inner = list(self._held)
+        for axis, wanted in zip(self._axes, region, strict=True):
+            if axis is not None:
+                inner[axis] = wanted
+        return tuple(inner)
+
+    def _arranged(self, array: NDArray[Any], region: Region) -> NDArray[Any]:
+        once = [1 if axis is None else array.shape[axis] for axis in self._axes]
+        array = array.transpose(self._order).reshape(once)
+        if None in self._axes:
+            array = np.broadcast_to(array, shape_of(region))
+        return np.ascontiguousarray(array)

@@ -1,0 +1,206 @@
+"""A file in the viewer: a layer for each of its channels and label images."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from chunkplan._errors import ChunkplanError, SourceError
+from chunkplan._formats.metadata import RGB
+from chunkplan._formats.overrides import Overrides
+from chunkplan._formats.rearranged import Rearranged
+from chunkplan._graph.source import Channel, Source
+from chunkplan._grid import ArrayInfo
+from chunkplan._pipeline.engine import Engine
+from chunkplan._pipeline.open import open_with
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer import layers
+from chunkplan._viewer.inputs import inputs_fed_by
+from chunkplan._viewer.live_layer import new_layer
+from chunkplan._viewer.napari_private import Layer, Viewer
+from chunkplan._viewer.notices import plain, show_warning
+from chunkplan._viewer.view import View, open_view
+
+# With more, the channels are a slider.
+_MOST_CHANNEL_LAYERS = 16
+_COLOURS = ("magenta", "green", "cyan", "yellow", "red", "blue")
+
+_files: dict[View, OpenFile] = {}
+
+
+class Labelling(NamedTuple):
+    name: str
+    source: Source | ChunkplanError
+
+
+class _Part(NamedTuple):
+    pipeline: Pipeline
+    looks: dict[str, Any]
+
+
+def labels_of(source: Source) -> list[Labelling]:
+    """It reads metadata. Labels that are broken do not keep the image from opening."""
+    found = []
+    for member in source._labels:
+        try:
+            overrides = Overrides(forbidden_is_empty=source._forbidden_is_empty)
+            found.append(Labelling(member.name, open_with(member.target, overrides)))
+        except SourceError as error:
+            found.append(Labelling(member.name, error))
+    return found
+
+
+class OpenFile:
+    """It lasts as long as any of its layers."""
+
+    def __init__(
+        self, source: Source, labels: Sequence[Labelling], engine: Engine | None = None
+    ) -> None:
+        self.source, self._engine = source, engine
+        self._labels = {name: each for name, each in labels if isinstance(each, Source)}
+        self._parts = self._parts_of(source, self._labels)
+        self._views: dict[object, View] = {}
+        for note in (*source._notes, *(each for _, each in labels if not isinstance(each, Source))):
+            show_warning(f"{source._name}: {note}")
+
+    def show_in(self, viewer: Viewer) -> list[View]:
+        return [self._show(key, viewer) for key in self._parts]
+
+    def layers_for(self, viewers: Sequence[Viewer]) -> list[Layer]:
+        """Layers that come alive when they are added to one of `viewers`.
+
+        With no viewer there is no window to keep moving, and they are ordinary dask layers.
+        """
+        made = {new_layer(*part): key for key, part in self._parts.items()}
+        waiting = weakref.WeakKeyDictionary(made)
+        handlers: list[tuple[Any, Callable[[Any], None]]] = []
+
+        def take_over(viewer: Viewer, event: Any) -> None:
+            if event.value in waiting:
+                key = waiting.pop(event.value)
+                self._keep(key, View(self._parts[key].pipeline, viewer, event.value))
+                event.value.visible = True
+            while handlers and not waiting:
+                inserted, handler = handlers.pop()
+                inserted.disconnect(handler)
+
+        for viewer in viewers:
+            handlers.append((viewer.layers.events.inserted, functools.partial(take_over, viewer)))
+            viewer.layers.events.inserted.connect(handlers[-1][1], position="last")
+        for layer in () if viewers else made:
+            layer.visible = True
+        return list(made)
+
+    def override(self, overrides: Overrides) -> None:
+        """Show it under other axes or another voxel size. Results follow their layers."""
+        source = overrides.over(self.source)
+        if source is self.source:
+            return
+        labels = {
+            name: _like(each, self.source.info(), source) for name, each in self._labels.items()
+        }
+        parts, before = self._parts_of(source, labels), self._parts
+        self.source, self._labels, self._parts = source, labels, parts
+        views = dict(self._views)
+        viewer = next(iter(views.values()))._viewer
+        fed = {key: inputs_fed_by(view.layers[0]) for key, view in views.items()}
+        for key, part in parts.items():
+            if key in views:
+                views[key].pipeline = part.pipeline
+            elif key not in before:
+                self._show(key, viewer)
+        first = next(view for key, view in self._views.items() if key in parts)
+        for key, view in views.items():
+            for each in fed[key]:
+                each.follow((view if key in parts else first).layers[0])
+            if key not in parts:
+                viewer.layers.remove(view.layers[0])
+
+    def _show(self, key: object, viewer: Viewer) -> View:
+        pipeline, looks = self._parts[key]
+        return self._keep(key, open_view(pipeline, viewer, **looks))
+
+    def _keep(self, key: object, view: View) -> View:
+        def on_changed() -> None:
+            is_ours = view.layers and key in self._parts and not view.pipeline.ops
+            if not is_ours and _files.pop(view, None) is not None:
+                del self._views[key]
+
+        self._views[key], _files[view] = view, self
+        view._signals.changed.connect(on_changed)
+        return view
+
+    def _parts_of(self, source: Source, labels: dict[str, Source]) -> dict[object, _Part]:
+        """By what each shows: a channel's number, a label image's name, or None for all."""
+        info, name = source.info(), plain(source._name)
+        count = info.shape[info.axes.index("c")] if "c" in info.axes else 1
+        channels = source.channels or [Channel()] * count
+        axes = [letter for letter in "tzyx" if letter in info.axes]
+        parts: dict[object, _Part] = {}
+        if _is_colour(source):
+            parts[None] = self._part(source, [*axes, "c"], name)
+        elif count > _MOST_CHANNEL_LAYERS:
+            axes = [letter for letter in "tczyx" if letter in info.axes]
+            parts[None] = self._part(source, axes, name)
+        else:
+            for number, (own, colour) in enumerate(channels):
+                title = name if count == 1 else f"{plain(own or f'channel {number}')} of {name}"
+                part = parts[number if count > 1 else None] = self._part(
+                    source, axes, title, number
+                )
+                if info.kind == "image":
+                    part.looks.update(_colouring(colour, number, count))
+        for title, labelled in labels.items():
+            axes = [each for each in "tzyx" if each in (*info.axes, *labelled.info().axes)]
+            parts[title] = self._part(labelled, axes, plain(title), like=info)
+        return parts
+
+    def _part(
+        self,
+        source: Source,
+        axes: Sequence[str],
+        name: str,
+        channel: int = 0,
+        like: ArrayInfo | None = None,
+    ) -> _Part:
+        if tuple(axes) != source.info().axes:
+            source = Rearranged(source, axes, channel, like)
+        pipeline = Pipeline(source, name=name, engine=self._engine)
+        # What napari cannot show is refused before any layer is made or changed.
+        layers.layer_data(pipeline)
+        return _Part(pipeline, {})
+
+
+def file_of(layer: Layer | None) -> OpenFile | None:
+    return next((file for view, file in _files.items() if layer in view.layers), None)
+
+
+def _is_colour(source: Source) -> bool:
+    """Interleaved samples. Three classes or dyes stored last have names, or are not bytes."""
+    info = source.info()
+    is_unnamed = (
+        not source.channels and info.dtype.name == "uint8" and source._format != "ilastik HDF5"
+    )
+    return layers.is_rgb(info) and (is_unnamed or source.channels[:3] == RGB[:3])
+
+
+def _colouring(colour: str | None, number: int, count: int) -> dict[str, Any]:
+    if count == 1:
+        return {} if colour in (None, "#ffffff", "#000000") else {"colormap": colour}
+    if colour in (None, "#000000"):
+        colour = _COLOURS[number % len(_COLOURS)]
+    return {"colormap": "gray" if colour == "#ffffff" else colour, "blending": "additive"}
+
+
+def _like(labels: Source, old: ArrayInfo, image: Source) -> Source:
+    """Labels, stretched and renamed as their image has been."""
+    own, new = labels.info(), image.info()
+    axes, sizes, units = list(own.axes), list(own.voxel_size), list(own.units)
+    for axis, letter in enumerate(own.axes):
+        if letter in old.axes:
+            at = old.axes.index(letter)
+            axes[axis], units[axis] = new.axes[at], new.units[at]
+            sizes[axis] *= new.voxel_size[at] / old.voxel_size[at]
+    return Overrides(axes, sizes, units, forbidden_is_empty=image._forbidden_is_empty).over(labels)

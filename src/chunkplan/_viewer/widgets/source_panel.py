@@ -1,0 +1,143 @@
+"""Open a path or URL, and correct the chosen layer's axes and voxel size."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from qtpy.QtCore import Qt
+from qtpy.QtWidgets import QCheckBox, QFormLayout, QLineEdit, QToolButton, QWidget
+
+from chunkplan._errors import ChunkplanError
+from chunkplan._formats.overrides import parse_overrides
+from chunkplan._formats.stored import summary
+from chunkplan._graph.source import Source
+from chunkplan._viewer.napari_private import Layer, Viewer
+from chunkplan._viewer.reader import open_files
+from chunkplan._viewer.subjects import Subject, subject_of
+from chunkplan._viewer.widgets.parts import Card, error_label, plain_label, show_message
+
+
+class SourcePanel(Card):
+    def __init__(self, viewer: Viewer) -> None:
+        super().__init__()
+        self._viewer = viewer
+        self._layer: Layer | None = None
+        self._shown: tuple[str, ...] = ()
+        """What the fields held before the user typed."""
+        self.toggle, self._details = QToolButton(), QWidget()
+        self.address, self.summary, self.error = QLineEdit(), plain_label(), error_label()
+        self.axes, self.voxel_size, self.units = self._fields = (
+            QLineEdit(),
+            QLineEdit(),
+            QLineEdit(),
+        )
+        self.forbidden = QCheckBox("Take 403 as an absent chunk")
+        self._lay_out()
+        self.toggle.toggled.connect(self._on_toggled)
+        self.address.returnPressed.connect(self._open)
+        for field in self._fields:
+            field.editingFinished.connect(self._apply)
+        self.forbidden.clicked.connect(self._apply)
+        self._on_toggled(False)
+
+    def _lay_out(self) -> None:
+        self.toggle.setText("Source")
+        self.toggle.setCheckable(True)
+        self.toggle.setToolButtonStyle(Qt.ToolButtonStyle.ToolButtonTextBesideIcon)
+        self.toggle.setStyleSheet("background: transparent; border: none; font-weight: bold;")
+        self.address.setPlaceholderText("A path, URL or glob, then Enter")
+        self.axes.setToolTip("Letters from t c z y x, in the order that the voxels are stored")
+        self.voxel_size.setToolTip("One number, one per spatial axis or one per axis")
+        self.units.setToolTip("Such as um: one, one per spatial axis or one per axis. - is none")
+        self.forbidden.setToolTip("A server that forbids listing answers 403 for absent chunks")
+        self.summary.setWordWrap(True)
+        self._details.setObjectName("bare")
+        form = QFormLayout(self._details)
+        form.setContentsMargins(0, 0, 0, 0)
+        form.addRow("Open", self.address)
+        form.addRow(self.summary)
+        for name, field in zip(("Axes", "Voxel size", "Units"), self._fields, strict=True):
+            form.addRow(name, field)
+        form.addRow(self.forbidden)
+        form.addRow(self.error)
+        self.body.addWidget(self.toggle)
+        self.body.addWidget(self._details)
+
+    def set_layer(self, layer: Layer | None) -> None:
+        self._layer = layer
+        if self.toggle.isChecked():
+            self._show_source()
+
+    def _on_toggled(self, is_open: bool) -> None:
+        self.toggle.setArrowType(Qt.ArrowType.DownArrow if is_open else Qt.ArrowType.RightArrow)
+        self._details.setVisible(is_open)
+        self.set_layer(self._layer)
+
+    @property
+    def _subject(self) -> Subject | None:
+        return subject_of(self._layer, self._viewer) if self._layer in self._viewer.layers else None
+
+    def _show_source(self) -> None:
+        source, problem = None, ""
+        try:
+            source = None if (subject := self._subject) is None else subject.source
+        except ChunkplanError as error:
+            problem = str(error)
+        self._shown = _texts(source) if source else ("", "", "")
+        for field, text in zip(self._fields, self._shown, strict=True):
+            field.setText(text)
+            field.setEnabled(source is not None)
+        self.forbidden.setVisible(source is not None and source._is_remote)
+        self.forbidden.setChecked(source is not None and source._forbidden_is_empty)
+        show_message(self.summary, _summary(source) if source else "")
+        show_message(self.error, problem)
+
+    def _apply(self) -> None:
+        if (subject := self._subject) is None:
+            return
+        # What was not touched keeps its digits.
+        axes, sizes, units = (
+            None if field.text() == shown else field.text()
+            for field, shown in zip(self._fields, self._shown, strict=True)
+        )
+        is_lenient = self.forbidden.isChecked()
+        try:
+            if not (axes or sizes or units) and is_lenient == subject.source._forbidden_is_empty:
+                return
+            subject.override(parse_overrides(axes, sizes, units, is_lenient))
+        except ChunkplanError as error:
+            show_message(self.error, str(error))
+            return
+        if axes or sizes or units:
+            self._viewer.reset_view()
+        if self._layer in self._viewer.layers:
+            self._show_source()
+
+    def _open(self) -> None:
+        if not (target := self.address.text()).strip():
+            return
+        try:
+            for file in open_files(target):
+                file.show_in(self._viewer)
+        except ChunkplanError as error:
+            show_message(self.error, str(error))
+        else:
+            self.address.clear()
+
+
+def _texts(source: Source) -> tuple[str, ...]:
+    info = source.info()
+    sizes = ", ".join(f"{size:.6g}" for size in info.voxel_size)
+    return "".join(info.axes), sizes, _joined([unit or "-" for unit in info.units], info.axes)
+
+
+def _joined(units: Sequence[str], axes: Sequence[str]) -> str:
+    spatial = {unit for unit, letter in zip(units, axes, strict=True) if letter in "zyx"}
+    others = {unit for unit, letter in zip(units, axes, strict=True) if letter not in "zyx"}
+    return spatial.pop() if len(spatial) == 1 and others <= {"-"} else ", ".join(units)
+
+
+def _summary(source: Source) -> str:
+    info = source.info()
+    first = f"{source._format}, {summary(info.shape, info.dtype)}, {source.num_levels} level(s)"
+    return "\n".join([first, *source._notes])

@@ -1,0 +1,110 @@
+"""Paths as people type or drop them, and formats from other packages."""
+
+import unicodedata
+
+import h5py
+import numpy as np
+import pytest
+import tifffile
+
+import chunkplan as cp
+from chunkplan._formats import plugins
+from tests.formats.writers import DATA, write_ome
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        lambda path: f"{path}/",
+        lambda path: f' "{path}"\n',
+        lambda path: path.as_uri(),
+        lambda path: f"file://localhost{path}",
+        lambda path: f"~/{path.parent.name}/{path.name}",
+        lambda path: f"{path.parent.name}/../{path.parent.name}/{path.name}",
+        lambda path: unicodedata.normalize("NFD", str(path)),
+        bytes,
+    ],
+)
+@pytest.mark.parametrize("name", ["CELLS.ZARR", "CELLS.TIF", "CELLS.H5", "no suffix"])
+def test_a_path_works_however_it_is_spelt(tmp_path, read, monkeypatch, spell, name):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    path = tmp_path / "été [1] #2 100%" / name
+    path.parent.mkdir()
+    if name.endswith("ZARR"):
+        write_ome(path, "0.4")
+    elif name.endswith("H5"):
+        with h5py.File(path, "w") as file:
+            file["a"] = DATA
+    else:
+        tifffile.imwrite(path, DATA)
+    np.testing.assert_array_equal(read(spell(path)), DATA)
+
+
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [("0.4", ".zattrs"), ("0.4", ".zgroup"), ("0.4", "full/.zarray"), ("0.5", "zarr.json")],
+)
+def test_a_metadata_file_stands_for_its_image(tmp_path, server, version, name):
+    expected = cp.open(write_ome(tmp_path / "a", version)).info(1)
+    for root in (tmp_path, server.url):
+        assert cp.open(f"{root}/a/{name}").info(1) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.txt", b"text", "it is not zarr, N5"),
+        ("a.tif", b"", "it is empty"),
+        ("a.tif", b"II*\0\xff\xff\0\0", "no pages, or is cut short"),
+        ("a/.zarray", b"{", "not valid JSON"),
+        ("a/zarr.json", b'{"node_type": "array"}', "not readable"),
+        ("a/attributes.json", b'{"dimensions": 3, "dataType": "uint8"}', "lacks 'blockSize'"),
+        ("nowhere.zarr", None, "nowhere.zarr: no such file"),
+        ("*.tif", None, "no TIFF file matches"),
+    ],
+)
+def test_what_is_not_an_image_is_named(tmp_path, name, content, cause):
+    if content is not None:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(cp.ChunkplanError, match=cause):
+        cp.open(tmp_path / name)
+
+
+@pytest.fixture
+def with_plugins(tmp_path, monkeypatch):
+    (tmp_path / "npy_format.py").write_text(
+        "import pathlib, numpy, chunkplan\n"
+        "def open_npy(target):\n"
+        "    if pathlib.Path(target).read_bytes().startswith(b'\\x93NUMPY'):\n"
+        "        return chunkplan.open(numpy.load(target), voxel_size=2, units='um')\n"
+        "def ones(target):\n"
+        "    return [numpy.ones((8, 8)), numpy.ones((4, 4))] if '://' in target else None\n"
+    )
+    (tmp_path / "formats-1.dist-info").mkdir()
+    (tmp_path / "formats-1.dist-info/METADATA").write_text("Name: formats\nVersion: 1\n")
+    (tmp_path / "formats-1.dist-info/entry_points.txt").write_text(
+        "[chunkplan.formats]\nbroken = absent_module:open\nnpy = npy_format:open_npy\n"
+        "ones = npy_format:ones\ntif = npy_format:open_npy\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    plugins.installed.cache_clear()
+    yield
+    plugins.installed.cache_clear()
+
+
+@pytest.mark.usefixtures("with_plugins")
+def test_other_packages_add_formats(tmp_path, read):
+    np.save(tmp_path / "a.npy", DATA)
+    for name in ("b.NPY", "c.unheard-of"):
+        (tmp_path / name).write_bytes((tmp_path / "a.npy").read_bytes())
+        source = cp.open(tmp_path / name, axes="tzyx")
+        assert (source.info().axes[0], source.info().voxel_size) == ("t", (1, 2, 2, 2))
+        np.testing.assert_array_equal(read(source), DATA)
+    assert cp.open("ones://").num_levels == 2
+    tifffile.imwrite(tmp_path / "declined.tif", DATA)
+    np.testing.assert_array_equal(read(tmp_path / "declined.tif"), DATA)
+    (tmp_path / "a.broken").touch()
+    with pytest.raises(cp.ChunkplanError, match=r"format 'broken'.*absent_module"):
+        cp.open(tmp_path / "a.broken")

@@ -1,0 +1,126 @@
+"""BigDataViewer files written by npy2bdv and pybdv."""
+
+import h5py
+import npy2bdv
+import numpy as np
+import pybdv
+import pytest
+
+import chunkplan as cp
+from tests.formats.writers import members_of
+from tests.support.reference import noise
+
+VIEWS = noise((3, 2, 8, 16, 12), np.uint16) * 500
+
+
+def write(path, second="channel", skipped=(), affine=None):
+    writer = npy2bdv.BdvWriter(
+        str(path), **{f"n{second}s": 2}, subsamp=((1, 1, 1), (1, 2, 2)), blockdim=((4, 8, 8),) * 2
+    )
+    for time, other in np.ndindex(VIEWS.shape[:2]):
+        if (time, other) not in skipped:
+            writer.append_view(
+                VIEWS[time, other],
+                time=time,
+                **{second: other},
+                m_affine=affine,
+                voxel_size_xyz=(0.5, 0.5, 2),
+                voxel_units="um",
+                calibration=(1, 1, 4),
+            )
+    writer.set_attribute_labels(second, ("488", "561"))
+    writer.write_xml()
+    writer.close()
+    return path.with_suffix(".xml")
+
+
+def test_channels_and_time_points_make_one_image(tmp_path, read):
+    shift = np.array([[1, 0, 0, 10], [0, 1, 0, -4], [0, 0, 1, 8]], float)
+    xml = write(tmp_path / "a.h5", skipped=[(1, 0)], affine=shift)
+    source, expected = cp.open(xml), VIEWS.copy()
+    expected[1, 0] = 0
+    np.testing.assert_array_equal(read(source), expected, strict=True)
+    assert [each.name for each in source.channels] == ["488", "561"]
+    assert (source.info().offset, source.info().units[-1]) == ((0, 0, 4, -2, 5), "um")
+    assert source.info(1).voxel_size == (1, 1, 2, 1, 1)
+    assert source.info(1).offset == (0, 0, 4, -1.75, 5.25)
+    assert cp.open(tmp_path / "a.h5").info() == source.info()
+    np.testing.assert_array_equal(read(tmp_path / "a.h5/t00002/s01/0/cells"), VIEWS[2, 1])
+    with h5py.File(tmp_path / "a.h5", "a") as file:
+        del file["t00002/s01"]
+    with pytest.raises(cp.ChunkplanError, match="t00002/s01/0/cells is missing"):
+        read(xml)
+
+
+def test_tiles_are_several_images(tmp_path, read):
+    members = members_of(write(tmp_path / "a.h5", "tile"))
+    assert list(members) == ["setup0", "setup1"]
+    np.testing.assert_array_equal(read(members["setup1"]), VIEWS[:, 1])
+
+
+def test_a_rotation_is_left_out_with_a_note(tmp_path, caplog):
+    turn = np.array([[0, 1, 0, 3], [-1, 0, 0, 0], [0, 0, 1, 0]], float)
+    assert not any(cp.open(write(tmp_path / "a.h5", affine=turn)).info().offset)
+    assert "registration" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("is_bdv", "declared", "expected"),
+    [
+        (True, None, np.array([100, 40000, 65535], "u2")),
+        (True, "int16", np.array([100, -25536, -1], "i2")),
+        (False, None, np.array([100, -25536, -1], "i2")),
+    ],
+)
+def test_int16_means_uint16_unless_declared(tmp_path, read, is_bdv, declared, expected):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["t00000/s00/0/cells"] = np.array([[[100, -25536, -1]]], "i2")
+        if is_bdv:
+            file["s00/resolutions"] = [[1.0, 1.0, 1.0]]
+        if declared:
+            file["s00"].attrs["dataType"] = declared
+    np.testing.assert_array_equal(read(tmp_path / "a.h5")[0, 0], expected, strict=True)
+
+
+@pytest.mark.parametrize("suffix", ["h5", "n5"])
+@pytest.mark.filterwarnings("ignore:Setup 0 is present")
+def test_the_xml_leads_to_its_container(tmp_path, server, read, suffix):
+    for time in (0, 1):
+        pybdv.make_bdv(
+            VIEWS[time, 0] // 2,
+            str(tmp_path / f"a.{suffix}"),
+            [[2, 2, 2]],
+            resolution=[2, 0.5, 0.25],
+            unit="micrometer",
+            timepoint=time,
+            setup_id=0,
+            chunks=(4, 4, 4),
+        )
+    (tmp_path / "meta").mkdir()
+    text = (tmp_path / "a.xml").read_text().replace(f">a.{suffix}<", f">..\\a.{suffix}<")
+    (tmp_path / "meta/b.xml").write_text(text)
+    for root in (tmp_path, server.url)[: 1 + (suffix == "n5")]:
+        source = cp.open(f"{root}/meta/b.xml")
+        assert source.info(1).voxel_size == (1, 4, 1, 0.5)
+        np.testing.assert_array_equal(read(source), VIEWS[:2, 0] // 2)
+        np.testing.assert_array_equal(
+            read(f"{root}/meta/b.xml/setup0/timepoint1"), VIEWS[1, 0] // 2
+        )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("bdv.hdf5", "spimreconstruction.filemap2", "loader is 'spimreconstruction.filemap2'"),
+        (">a.h5<", ">b.h5<", r"b\.h5, which is missing"),
+        ("SpimData", "html", "not BigDataViewer's"),
+        ("</SpimData>", "", "not valid XML"),
+        ("<last>2<", "<last>99999999999<", "time points"),
+        ("<ViewSetups>", "<ViewSetups>" + "<a>" * 100, "nests more than 64"),
+    ],
+)
+def test_an_xml_that_cannot_be_used_says_why(tmp_path, old, new, cause):
+    xml = write(tmp_path / "a.h5")
+    xml.write_text(xml.read_text().replace(old, new))
+    with pytest.raises(cp.ChunkplanError, match=cause):
+        cp.open(xml)

@@ -1,0 +1,93 @@
+"""Folders, globs and lists of TIFF files."""
+
+import numpy as np
+import pytest
+import tifffile
+
+import chunkplan as cp
+from tests.formats.writers import members_of
+
+
+def write(folder, values, shape=(6, 8), **options):
+    for name, value in values.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        tifffile.imwrite(folder / name, np.full(shape, value, np.uint16), **options)
+
+
+@pytest.fixture
+def corners(read):
+    return lambda target: read(target)[..., 0, 0].tolist()
+
+
+@pytest.mark.parametrize("pattern", ["", "z*.tif", "*", "z#.tif"])
+def test_planes_are_in_numeric_order_whatever_else_is_there(tmp_path, corners, pattern):
+    write(tmp_path, {f"z{z}.{'TIF' if z == 4 else 'tif'}": z for z in range(1, 11)})
+    for stray in ("Thumbs.db", "._z1.tif", "info", "notes.xml"):
+        (tmp_path / stray).write_text("stray")
+    assert corners(tmp_path / pattern) == list(range(1, 11))
+    assert cp.open(tmp_path / pattern).info().axes == tuple("zyx")
+
+
+@pytest.mark.parametrize(
+    ("template", "axes", "pattern"),
+    [
+        ("Series1_z{1:02}_ch{0:02}.tif", "czyx", ""),
+        ("img_time{0}_z{1}.tif", "tzyx", ""),
+        ("t{0}/z{1}.tif", "tzyx", "*/*.tif"),
+    ],
+)
+def test_numbers_in_names_are_axes(tmp_path, corners, template, axes, pattern):
+    write(tmp_path, {template.format(a, b): 10 * a + b for a, b in np.ndindex(2, 3)})
+    assert cp.open(tmp_path / pattern).info().axes == tuple(axes)
+    assert corners(tmp_path / pattern) == [[0, 1, 2], [10, 11, 12]]
+
+
+def test_stacks_are_time_points_and_keep_their_calibration(tmp_path, corners):
+    metadata = {"axes": "ZYX", "unit": "um", "spacing": 3}
+    values = {"scan_1_at_120501.tif": 1, "scan_2_at_120417.tif": 2}
+    write(tmp_path, values, (2, 6, 8), imagej=True, resolution=(2, 2), metadata=metadata)
+    info = cp.open(tmp_path).info()
+    assert (info.axes, info.voxel_size) == (tuple("tzyx"), (1, 3, 0.5, 0.5))
+    assert corners(tmp_path) == [[1, 1], [2, 2]]
+
+
+@pytest.mark.parametrize("series", [("dapi", "gfp"), ("pos1", "pos2")])
+def test_several_series_are_never_interleaved(tmp_path, corners, series):
+    write(
+        tmp_path, {f"z{z}_{name}.tif": 10 * i + z for i, name in enumerate(series) for z in (1, 2)}
+    )
+    members = members_of(tmp_path)
+    assert list(members) == [f"z#_{name}.tif" for name in series]
+    assert list(map(corners, members.values())) == [[1, 2], [11, 12]]
+
+
+def test_unrelated_files_are_listed(tmp_path):
+    write(tmp_path, {"brain.tif": 1})
+    write(tmp_path, {"liver.tif": 1}, (9, 9))
+    assert list(members_of(tmp_path)) == ["brain.tif", "liver.tif"]
+
+
+def test_a_list_is_stacked_in_its_own_order(tmp_path, corners):
+    write(tmp_path, {"a.tif": 1, "b.tif": 2})
+    assert corners([tmp_path / "b.tif", str(tmp_path / "a.tif")]) == [2, 1]
+
+
+def test_a_gap_is_noted_and_a_hole_fails(tmp_path, corners, caplog):
+    write(tmp_path, {f"c{c}_z{z}.tif": z for c in (0, 1) for z in (1, 2, 4)})
+    assert corners(tmp_path) == [[1, 2, 4]] * 2
+    assert "jump from 2 to 4" in caplog.text
+    (tmp_path / "c1_z2.tif").unlink()
+    with pytest.raises(cp.ChunkplanError, match=r"no file c#_z#\.tif for the numbers \(1, 2\)"):
+        corners(tmp_path)
+
+
+def test_a_bad_plane_fails_alone_until_it_is_replaced(tmp_path, engine):
+    write(tmp_path, {f"{z}.tif": z for z in range(5)})
+    write(tmp_path, {"1.tif": 0}, (6, 9))
+    (tmp_path / "3.tif").write_text("torn")
+    p = cp.Pipeline(tmp_path, engine=engine)
+    for z, cause in {1: r"1\.tif is \(6, 9\)", 3: r"3\.tif is not readable"}.items():
+        with pytest.raises(cp.ChunkplanError, match=cause):
+            p.read(0, z)
+    write(tmp_path, {"1.tif": 1, "3.tif": 3})
+    assert p.read()[:, 0, 0].tolist() == list(range(5))

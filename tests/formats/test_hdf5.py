@@ -1,0 +1,210 @@
+"""Files written by h5py: plain, and laid out as ilastik and Imaris do."""
+
+import json
+
+import h5py
+import hdf5plugin
+import numpy as np
+import pytest
+
+import chunkplan as cp
+from tests.formats.writers import members_of, overwrite, sum_in_another_process
+from tests.support.reference import noise
+
+VOLUME = noise((10, 24, 20), np.int16) * 200 - 9000
+CHUNKS = {"chunks": (4, 8, 8), "fillvalue": 5}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "a.h5"
+
+
+def write(path, name, data, attributes=None, **options):
+    with h5py.File(path, "a") as file:
+        file.create_dataset(name, data=data, **options).attrs.update(attributes or {})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"dtype": ">i2"},
+        CHUNKS,
+        CHUNKS | {"compression": "gzip", "shuffle": True, "dtype": ">i2"},
+        CHUNKS | {"compression": "gzip", "fletcher32": True},
+        CHUNKS | {"compression": "lzf"},
+        CHUNKS | {"scaleoffset": 0},
+        CHUNKS | dict(hdf5plugin.LZ4()) | {"shuffle": True},
+        CHUNKS | dict(hdf5plugin.Blosc()),
+        CHUNKS | dict(hdf5plugin.Zstd()),
+        CHUNKS | dict(hdf5plugin.Bitshuffle()),
+    ],
+    ids=str,
+)
+def test_each_layout_and_filter_is_read_as_h5py_reads_it(path, read, options):
+    with h5py.File(path, "w", userblock_size=512) as file:
+        dataset = file.create_dataset("g/image", VOLUME.shape, **{"dtype": "i2"} | options)
+        dataset[:7] = VOLUME[:7]
+        expected = dataset[:].astype("i2")
+    np.testing.assert_array_equal(read(path), expected, strict=True)
+    np.testing.assert_array_equal(read(cp.open(path, chunks=(3, 5, 7))), expected)
+
+
+def test_lz4_needs_no_plugin(path):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("a", (8, 8), "u1", chunks=(4, 8), fillvalue=2, **hdf5plugin.LZ4())[
+            :4
+        ] = 1
+    assert sum_in_another_process(path, before="sys.modules['hdf5plugin'] = None") == 96
+
+
+def test_a_filter_that_is_lacking_is_named(path):
+    write(path, "a", None, shape=(8, 8), dtype="u1", compression=32999, allow_unknown_filter=True)
+    with pytest.raises(cp.ChunkplanError, match="filter 32999"):
+        cp.open(path)
+
+
+@pytest.mark.parametrize("options", [{"compression": "gzip"}, {"fletcher32": True}])
+def test_a_corrupt_chunk_fails_alone_and_by_name(path, engine, options):
+    write(path, "a", VOLUME, **CHUNKS, **options)
+    with h5py.File(path) as file:
+        offset = file["a"].id.get_chunk_info_by_coord((4, 8, 0)).byte_offset
+    whole = path.read_bytes()
+    overwrite(path, offset + 60, b"torn")
+    p = cp.Pipeline(path, engine=engine)
+    with pytest.raises(cp.ChunkplanError, match=r"chunk \(1, 1, 0\) of .*a\.h5/a is corrupt"):
+        p.read()
+    assert p.plan().stages[0].compute == {(1, 1, 0)}
+    path.write_bytes(whole)
+    np.testing.assert_array_equal(p.read(), VOLUME)
+
+
+def test_a_file_that_is_cut_short_is_never_read_as_zeros(path, read):
+    write(path, "a", VOLUME)
+    source = cp.open(path)
+    path.write_bytes(path.read_bytes()[:-100])
+    for target in (source, path):
+        with pytest.raises(cp.ChunkplanError, match="truncated"):
+            read(target)
+
+
+def test_a_file_can_be_rewritten_while_it_is_open(path, read):
+    write(path, "a", VOLUME)
+    source = cp.open(path)
+    read(source, 0, 0)
+    with h5py.File(path, "w") as file:
+        file["a"] = VOLUME[:, :5] + 1
+        np.testing.assert_array_equal(read(path), VOLUME[:, :5] + 1)
+    with pytest.raises(cp.ChunkplanError, match=r"is \(10, 5, 20\) int16, not"):
+        read(source)
+
+
+def test_several_images_are_listed_through_links_and_cycles(tmp_path, path, read):
+    write(tmp_path / "other.h5", "far", VOLUME + 1)
+    write(path, "group/raw", VOLUME)
+    with h5py.File(path, "a") as file:
+        file["linked"] = h5py.ExternalLink("other.h5", "/")
+        file["group/loop"], file["dead"] = file["/"], h5py.SoftLink("/nothing")
+        file["times"], file["names"] = np.arange(5), [[b"a"], [b"b"]]
+    members = members_of(path)
+    assert sorted(members) == ["group/raw", "linked/far"]
+    np.testing.assert_array_equal(read(members["linked/far"]), VOLUME + 1)
+    np.testing.assert_array_equal(read(path / "linked"), VOLUME + 1)
+    with pytest.raises(cp.ChunkplanError, match=r"no group/cooked in a\.h5.*group/raw"):
+        cp.open(path / "group/cooked")
+
+
+def test_a_virtual_dataset_whose_file_has_gone_is_not_its_fill_value(tmp_path, path, read):
+    write(tmp_path / "part.h5", "a", VOLUME)
+    layout = h5py.VirtualLayout(VOLUME.shape, VOLUME.dtype)
+    layout[:] = h5py.VirtualSource("part.h5", "a", VOLUME.shape)
+    with h5py.File(path, "w") as file:
+        file.create_virtual_dataset("a", layout)
+    np.testing.assert_array_equal(read(path), VOLUME)
+    source = cp.open(path)
+    (tmp_path / "part.h5").unlink()
+    with pytest.raises(cp.ChunkplanError, match=r"part\.h5, which holds part of /a, is missing"):
+        read(source)
+
+
+def tags(**resolutions):
+    return {
+        "axistags": json.dumps(
+            {"axes": [{"key": k, "resolution": r} for k, r in resolutions.items()]}
+        )
+    }
+
+
+@pytest.mark.parametrize(
+    ("attributes", "axes", "sizes", "units"),
+    [
+        ({"element_size_um": [2, 0.5, 0.25]}, "zyx", (2, 0.5, 0.25), "um"),
+        ({"resolution": [40, 4, 4]}, "zyx", (40, 4, 4), None),
+        (tags(x=0.5, y=0, c=0), "xyc", (0.5, 1, 1), None),
+        ({"DIMENSION_LABELS": ["t", "y", "x"]}, "tyx", (1, 1, 1), None),
+    ],
+)
+def test_attributes_calibrate_it(path, attributes, axes, sizes, units):
+    write(path, "a", VOLUME, attributes)
+    info = cp.open(path).info()
+    assert (info.axes, info.voxel_size, info.units) == (tuple(axes), sizes, (units,) * 3)
+
+
+def write_imaris(path, data, suffix=""):
+    """Padded to whole chunks, and with every attribute an array of characters."""
+
+    def describe(group, **values):
+        for name, value in values.items():
+            group.attrs[name] = np.frombuffer(str(value).encode(), "S1")
+
+    with h5py.File(path, "a") as file:
+        for level, voxels in enumerate((data, data[..., ::2, ::2])):
+            for t, c in np.ndindex(data.shape[:2]):
+                group = file.create_group(
+                    f"DataSet{suffix}/ResolutionLevel {level}/TimePoint {t}/Channel {c}"
+                )
+                describe(
+                    group,
+                    **dict(
+                        zip(
+                            ("ImageSizeZ", "ImageSizeY", "ImageSizeX"),
+                            voxels.shape[2:],
+                            strict=True,
+                        )
+                    ),
+                )
+                padded = np.pad(voxels[t, c], [(0, -side % 8) for side in voxels.shape[2:]])
+                group.create_dataset("Data", data=padded, chunks=(8, 8, 8), compression="gzip")
+        info = file.create_group(f"DataSetInfo{suffix}")
+        extents = {
+            "ExtMin0": -5,
+            "ExtMax0": 0,
+            "ExtMin1": 10,
+            "ExtMax1": 21,
+            "ExtMin2": 0,
+            "ExtMax2": 6,
+        }
+        describe(info.create_group("Image"), Unit="µm", **extents)
+        describe(info.create_group("Channel 0"), Name="Kern é", Color="0.000 0.000 1.000")
+        describe(info.create_group("Channel 1"), Name="(name not specified)", Color="1 0.5 0")
+
+
+def test_imaris_is_cropped_and_stacked_in_numeric_order(tmp_path, read):
+    data, path = noise((11, 2, 3, 22, 20)), tmp_path / "a.ims"
+    write_imaris(path, data)
+    source = cp.open(path)
+    info = source.info()
+    assert (info.voxel_size, info.offset) == ((1, 1, 2, 0.5, 0.25), (0, 0, 0, 10, -5))
+    assert (info.units[-1], source.info(1).voxel_size) == ("µm", (1, 1, 2, 1, 0.5))
+    assert [each.color for each in source.channels] == ["#0000ff", "#ff8000"]
+    assert [each.name for each in source.channels] == ["Kern é", None]
+    np.testing.assert_array_equal(read(source), data)
+    one = path / "DataSet/ResolutionLevel 1/TimePoint 3/Channel 1/Data"
+    np.testing.assert_array_equal(read(one), data[3:4, 1:, :, ::2, ::2])
+    with h5py.File(path, "a") as file:
+        del file["DataSet/ResolutionLevel 0/TimePoint 4"]
+    with pytest.raises(cp.ChunkplanError, match=r"TimePoint 4/Channel ./Data is missing"):
+        read(path)
+    write_imaris(path, data[:1], suffix="1")
+    np.testing.assert_array_equal(read(members_of(path)["DataSet1"]), data[:1])

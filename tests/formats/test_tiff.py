@@ -1,0 +1,312 @@
+"""Files written by tifffile, and by Pillow through libtiff."""
+
+import os
+import uuid
+
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+import chunkplan as cp
+from chunkplan import ops
+from tests.formats.writers import members_of, overwrite
+from tests.support.reference import assert_close, gaussian, noise
+
+STACK = noise((5, 70, 50), np.uint16) * 300
+GREY = {"photometric": "minisblack"}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "a.tif"
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options", "axes"),
+    [
+        ((70, 50), "u1", {}, "yx"),
+        ((5, 70, 50), "u2", {"byteorder": ">", "rowsperstrip": 8}, "zyx"),
+        ((5, 70, 50), "f4", {"truncate": True}, "zyx"),
+        ((5, 70, 50), "f4", {"compression": "zlib", "predictor": True, "bigtiff": True}, "zyx"),
+        ((5, 70, 50), "i2", {"compression": "lzw", "rowsperstrip": 1, "metadata": None}, "zyx"),
+        ((2, 5, 70, 50), "u2", {"tile": (32, 16)}, "czyx"),
+        (
+            (5, 70, 50),
+            "u2",
+            {"tile": (2, 32, 16), "volumetric": True, "compression": "zstd"},
+            "zyx",
+        ),
+        ((2, 1, 70, 50), "u2", {"metadata": {"axes": "TZYX"}}, "tzyx"),
+        ((70, 50, 1), "u2", {}, "yxc"),
+        ((70, 50), "?", {"compression": "packbits"}, "yx"),
+        ((70, 50), "u2", {"bitspersample": 12}, "yx"),
+        (
+            (2, 70, 50, 3),
+            "u1",
+            {"photometric": "rgb", "compression": "jpeg", "tile": (32, 32)},
+            "zyxc",
+        ),
+        (
+            (2, 3, 70, 50),
+            "u1",
+            {"photometric": "rgb", "planarconfig": "separate", "compression": "zlib"},
+            "zcyx",
+        ),
+        ((2, 3, 2, 70, 50), "u2", {"imagej": True, "metadata": {"axes": "TZCYX"}}, "tzcyx"),
+        (
+            (2, 3, 70, 50),
+            "u2",
+            {"imagej": True, "truncate": True, "metadata": {"axes": "TZYX"}},
+            "tzyx",
+        ),
+        (
+            (2, 3, 70, 50),
+            "u2",
+            {"ome": True, "metadata": {"axes": "ZTYX"}, "compression": "lzw"},
+            "ztyx",
+        ),
+    ],
+    ids=str,
+)
+def test_each_layout_is_read_as_tifffile_reads_it(path, read, shape, dtype, options, axes):
+    tifffile.imwrite(
+        path, noise(shape) > 60 if dtype == "?" else noise(shape, dtype), **GREY | options
+    )
+    expected = tifffile.imread(path)
+    assert cp.open(path).info().axes == tuple(axes)
+    np.testing.assert_array_equal(read(path), expected, strict=True)
+    np.testing.assert_array_equal(read(cp.open(path, chunks=13)), expected)
+
+
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw", "tiff_adobe_deflate", "packbits"])
+def test_a_stack_from_libtiff(path, read, compression):
+    first, *rest = map(Image.fromarray, STACK)
+    first.save(path, save_all=True, append_images=rest, compression=compression, dpi=(72, 72))
+    np.testing.assert_array_equal(read(path), STACK)
+    assert cp.open(path).info().units == (None,) * 3
+
+
+@pytest.mark.parametrize("options", [{}, {"tile": (64, 64)}, {"compression": "zlib"}], ids=str)
+def test_a_file_with_no_pyramid_zooms_out(path, engine, options):
+    data = noise((2, 1100, 2300), np.uint16)
+    tifffile.imwrite(path, data, **options)
+    p = cp.Pipeline(path, engine=engine)
+    assert p.num_levels == 4
+    for level, step in enumerate((1, 2, 4, 8)):
+        np.testing.assert_array_equal(p.read(level), data[:, ::step, ::step])
+
+
+@pytest.mark.parametrize("unit", ["micron", "um", "\\u00B5m"])
+def test_imagej_s_calibration_sizes_an_op(path, engine, unit):
+    metadata = {"axes": "ZYX", "spacing": 0.3, "unit": unit}
+    tifffile.imwrite(path, STACK, imagej=True, resolution=(10, 10), metadata=metadata)
+    assert cp.open(path).info().voxel_size == (0.3, 0.1, 0.1)
+    smoothed = cp.Pipeline(path, [ops.Gaussian("0.3 um")], engine=engine).read()
+    assert_close(smoothed, gaussian(STACK, (1, 3, 3)))
+
+
+def test_imagej_s_time_origin_and_colours(path):
+    ramp, dark = np.arange(256, dtype="u1"), np.zeros(256, "u1")
+    tables = [np.stack([ramp, dark, ramp]), np.stack([dark, ramp, dark])]
+    metadata = {
+        "axes": "TCYX",
+        "unit": "nm",
+        "finterval": 2.5,
+        "tunit": "min",
+        "xorigin": 4,
+        "LUTs": tables,
+    }
+    tifffile.imwrite(path, noise((3, 2, 8, 8)), imagej=True, resolution=(2, 4), metadata=metadata)
+    source = cp.open(path)
+    info = source.info()
+    assert (info.voxel_size, info.offset) == ((2.5, 1, 0.25, 0.5), (0, 0, 0, -2))
+    assert info.units == ("min", None, "nm", "nm")
+    assert [each.color for each in source.channels] == ["#ff00ff", "#00ff00"]
+
+
+@pytest.mark.parametrize(
+    ("resolution", "unit", "size"),
+    [
+        (1, "inch", (1, None)),
+        (72, "inch", (1, None)),
+        (5, "none", (1, None)),
+        (20000, "centimeter", (5e-5, "cm")),
+    ],
+)
+def test_a_plain_resolution_counts_only_if_it_says_something(path, resolution, unit, size):
+    tifffile.imwrite(path, STACK[0], resolution=(resolution,) * 2, resolutionunit=unit)
+    info = cp.open(path).info()
+    assert (info.voxel_size[0], info.units[0]) == size
+
+
+def test_ome_tiff_s_pyramids_channels_and_series(path, read):
+    data = noise((2, 3, 64, 48), np.uint16)
+    channels = {"Name": ["DAPI", "<b>GFP</b>"], "Color": [65535, -16776961]}
+    sizes = {
+        "PhysicalSizeX": 200,
+        "PhysicalSizeXUnit": "nm",
+        "PhysicalSizeY": 0.2,
+        "PhysicalSizeZ": 2,
+    }
+    with tifffile.TiffWriter(path, ome=True) as tif:
+        tif.write(STACK, metadata={"axes": "TYX", "Name": "first"})
+        tif.write(
+            data,
+            **GREY,
+            subifds=1,
+            tile=(16, 16),
+            metadata={"axes": "CZYX", "Channel": channels} | sizes,
+        )
+        tif.write(data[..., ::2, ::2], **GREY, subfiletype=1, tile=(16, 16))
+        tif.write(STACK[0, :8, :8], metadata={"Name": "thumbnail"})
+    members = members_of(path)
+    assert list(members) == ["0", "1"]
+    source = cp.open(members["1"])
+    assert source.channels == (("DAPI", "#0000ff"), ("<b>GFP</b>", "#ff0000"))
+    info = source.info(1)
+    assert (info.voxel_size, info.units) == ((1, 2, 0.4, 400), (None, "µm", "µm", "nm"))
+    np.testing.assert_array_equal(read(source, 1), data[..., ::2, ::2])
+    with pytest.raises(cp.ChunkplanError, match="they are 0 to 2"):
+        cp.open(path / "3")
+
+
+def test_colours_of_several_channels_become_one_axis(path, read):
+    data = noise((2, 4, 16, 20, 3))
+    tifffile.imwrite(path, data, ome=True, photometric="rgb", metadata={"axes": "ZCYXS"})
+    assert cp.open(path).channels[4].color == "#00ff00"
+    np.testing.assert_array_equal(read(path), np.moveaxis(data, -1, 2).reshape(2, 12, 16, 20))
+
+
+def test_stage_positions_are_several_images(path, read):
+    tifffile.imwrite(path, np.stack([STACK, STACK + 1]), metadata={"axes": "RZYX"})
+    np.testing.assert_array_equal(read(members_of(path)["1"]), STACK + 1)
+
+
+def test_planes_appended_one_at_a_time_are_a_stack(path, read):
+    for plane in STACK:
+        tifffile.imwrite(path, plane, append=True)
+    np.testing.assert_array_equal(read(path), STACK)
+
+
+@pytest.mark.parametrize("has_companion", [False, True])
+def test_an_ome_tiff_in_several_files(tmp_path, read, has_companion):
+    ids = [f"urn:uuid:{uuid.UUID(int=z)}" for z in range(5)]
+    planes = "".join(
+        f'<TiffData FirstZ="{z}" IFD="0" PlaneCount="1">'
+        f'<UUID FileName="{z}.ome.tif">{each}</UUID></TiffData>'
+        for z, each in enumerate(ids)
+    )
+    image = (
+        '<Image ID="Image:0"><Pixels ID="Pixels:0" DimensionOrder="XYZCT" Type="uint16" SizeX="50" '
+        f'SizeY="70" SizeZ="5" SizeC="1" SizeT="1" PhysicalSizeX="2" PhysicalSizeZ="7">'
+        f"{planes}</Pixels></Image>"
+    )
+    xml = '<?xml version="1.0"?><OME UUID="{}">{}</OME>'
+    (tmp_path / "a.companion.ome").write_text(xml.format("urn:uuid:other", image))
+    for z, each in enumerate(ids):
+        content = '<BinaryOnly MetadataFile="a.companion.ome"/>' if has_companion else image
+        tifffile.imwrite(
+            tmp_path / f"{z}.ome.tif",
+            STACK[z],
+            description=xml.format(each, content),
+            metadata=None,
+        )
+    for name in ("", "3.ome.tif", "*.tif", "a.companion.ome"):
+        np.testing.assert_array_equal(read(tmp_path / name), STACK)
+        assert cp.open(tmp_path / name).info().voxel_size == (7, 1, 2)
+    (tmp_path / "2.ome.tif").unlink()
+    with pytest.raises(cp.ChunkplanError, match=r"plane 2 .* is missing"):
+        read(tmp_path / "0.ome.tif")
+
+
+@pytest.mark.parametrize(
+    "vendor", ["Aperio Image Library v12\n|MPP = 0.25", "A scanner|MPP = 0.25"]
+)
+@pytest.mark.parametrize("metadata", [None, {}])
+def test_a_slide_has_only_its_tiled_levels_and_keeps_its_colours_apart(
+    path, engine, vendor, metadata
+):
+    slide = np.zeros((256, 320, 3), np.uint8)
+    slide[..., 1] = noise(slide.shape[:2])
+    options = {"photometric": "rgb", "metadata": metadata, "compression": "zlib"}
+    with tifffile.TiffWriter(path) as tif:
+        tif.write(slide, tile=(64, 64), description=vendor, **options)
+        tif.write(slide[::8, ::8], **options)
+        for step in (2, 4):
+            tif.write(
+                slide[::step, ::step], tile=(64, 64), subfiletype=int(metadata == {}), **options
+            )
+        tif.write(slide[:40, :40], subfiletype=1, description="label 40x40", **options)
+        tif.write(slide[:30, :90], subfiletype=9, description="macro 90x30", **options)
+    source = cp.open(path)
+    assert [source.info(i).voxel_size[0] for i in range(source.num_levels)] == [0.25, 0.5, 1]
+    smoothed = cp.Pipeline(source, [ops.Gaussian(2)], engine=engine).read(1)
+    assert_close(smoothed, gaussian(slide[::2, ::2], (1, 1, 0)))
+    assert not smoothed[..., ::2].any()
+
+
+def test_an_absent_tile_is_zeros(path, read):
+    tiles = iter([np.ones((16, 16), "u1"), None])
+    tifffile.imwrite(path, tiles, shape=(16, 32), dtype="u1", tile=(16, 16))
+    np.testing.assert_array_equal(read(path)[0], [1] * 16 + [0] * 16)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"compression": "zlib"},
+        {"compression": "lzw", "predictor": True},
+        {"compression": "packbits"},
+        {"compression": "jpeg"},
+    ],
+    ids=str,
+)
+def test_a_tile_that_stops_early_fails_alone_and_by_name(path, engine, options):
+    tifffile.imwrite(path, noise((2, 64, 64)) + 1, tile=(32, 32), **options)
+    expected = tifffile.imread(path)
+    with tifffile.TiffFile(path, mode="r+") as tif:
+        counts = tif.pages[1].tags["TileByteCounts"]
+        counts.overwrite([count - 100 * (i == 2) for i, count in enumerate(counts.value)])
+    p = cp.Pipeline(path, engine=engine)
+    np.testing.assert_array_equal(p.read(0, np.s_[:, :, 32:]), expected[:, :, 32:])
+    with pytest.raises(cp.ChunkplanError, match=r"tile 2 of page 1 of .*a\.tif is corrupt"):
+        p.read()
+    assert p.plan().stages[0].compute == {(1, 1, 0)}
+
+
+def test_only_the_strips_that_are_needed_are_read(path, read):
+    data = noise((4096, 512), np.uint16)
+    tifffile.imwrite(path, data, compression="zlib", rowsperstrip=16)
+    with tifffile.TiffFile(path) as tif:
+        offsets = tif.pages[0].dataoffsets
+    for offset in (*offsets[:64], *offsets[80:]):
+        overwrite(path, offset, b"torn")
+    np.testing.assert_array_equal(read(path, 0, np.s_[1100:1200]), data[1100:1200])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"metadata": None}, {"imagej": True}, {"ome": True}, {"metadata": None, "tile": (32, 32)}],
+    ids=str,
+)
+@pytest.mark.parametrize("compression", [None, "zlib"])
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.9])
+def test_a_file_that_is_cut_short_never_passes_for_a_smaller_one(
+    path, read, options, compression, share
+):
+    tifffile.imwrite(path, STACK, compression=compression, **options)
+    os.truncate(path, int(path.stat().st_size * share))
+    with pytest.raises(cp.ChunkplanError, match=r"cut short|is missing"):
+        read(path)
+
+
+def test_a_file_that_is_rewritten_is_fresh_once_reopened_and_refused_until_then(path, read):
+    tifffile.imwrite(path, STACK, compression="zlib")
+    source = cp.open(path)
+    read(source, 0, 0)
+    tifffile.imwrite(path, STACK + 1)
+    np.testing.assert_array_equal(read(path), STACK + 1)
+    with pytest.raises(cp.ChunkplanError, match="has changed since it was opened"):
+        read(source)
