@@ -40,6 +40,6 @@ for name in names:
     with tempfile.TemporaryDirectory() as folder:
         for figure in module.run(Path(folder)):
             verdict = f"{figure.target}{'  MISSED' * figure.is_missed}"
-            print(f"  {figure.what:<52}{figure.value:>10,.2f}{figure.unit:<4} {verdict}".rstrip())
+            print(f"  {figure.what:<60}{figure.value:>10,.2f}{figure.unit:<4} {verdict}".rstrip())
             missed |= figure.is_missed
 sys.exit(int(missed))

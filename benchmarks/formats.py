@@ -1,5 +1,8 @@
 """A cold 2048 x 2048 uint16 plane from each format, and 256 chunks from a slow server."""
 
+import os
+from pathlib import Path
+
 import h5py
 import numpy as np
 import tensorstore
@@ -64,15 +67,30 @@ def ours(target, box):
     return lambda: cp.Pipeline(target, engine=engine).read(0, box)
 
 
+def forget(path):
+    """Drop a file or folder from the operating system's cache."""
+    for file in filter(Path.is_file, [path, *path.rglob("*")]):
+        with file.open("rb") as handle:
+            os.fsync(handle.fileno())
+            os.posix_fadvise(handle.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def cold_plane(path, volume, name):
     write, layout = FILES[name]
     bare = write(path, volume, **layout)
-    contenders = {"ours": lambda: ours(path, BOX), "bare": lambda: bare}
-    own, library = median_seconds(
-        contenders, lambda _, result: np.testing.assert_array_equal(result, volume[BOX]), rounds=15
-    ).values()
-    what = f"{name}: {1000 * own:.1f} / {1000 * library:.1f} ms"
-    return Figure(what, own / library, "x", at_most=1.5)
+
+    def check(_, result):
+        np.testing.assert_array_equal(result, volume[BOX])
+
+    settings = {"from disk": forget} if hasattr(os, "posix_fadvise") else {}
+    for where, prepare in (settings | {"from RAM": lambda _: None}).items():
+        contenders = {
+            "ours": lambda prepare=prepare: prepare(path) or ours(path, BOX),
+            "bare": lambda prepare=prepare: prepare(path) or bare,
+        }
+        own, library = median_seconds(contenders, check, rounds=15).values()
+        what = f"{name}, {where}: {1000 * own:.1f} / {1000 * library:.1f} ms"
+        yield Figure(what, own / library, "x", at_most=1.5)
 
 
 def slow_server(folder, plane):
@@ -99,5 +117,5 @@ def slow_server(folder, plane):
 def run(folder):
     volume = camera_volume()
     for number, name in enumerate(FILES):
-        yield cold_plane(folder / str(number), volume, name)
+        yield from cold_plane(folder / str(number), volume, name)
     yield slow_server(folder / "served", volume[PLANE])

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import chunkplan as cp
+from chunkplan._cli import main
 from chunkplan._devices.cuda.device import cuda_device
 from tests.support import emulated_cupy, invariants
 from tests.support.probes import Gate
@@ -124,3 +125,14 @@ def device(request, caplog):
     yield "cpu" if request.param == "cpu" else "cuda"
     # Or a result from the CPU could pass for the GPU's.
     assert not [each.message for each in caplog.get_records("call") if each.name == "chunkplan"]
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def invoke(*arguments):
+        monkeypatch.setattr(sys, "argv", ["chunkplan", *arguments])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return invoke

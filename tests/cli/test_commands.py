@@ -57,3 +57,14 @@ def test_with_no_display_it_says_what_to_do(run, monkeypatch):
     for name in ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM"):
         monkeypatch.delenv(name, raising=False)
     assert "xvfb-run" in run("view", "synthetic://cells")[2]
+
+
+def test_info_prints_what_was_understood_with_overrides(run):
+    cells = "synthetic://cells?shape=4,600,300"
+    status, out, _ = run("info", cells, "--axes", "tyx", "--voxel-size", "2, 3", "--units", "nm")
+    rows = [line.split() for line in out.splitlines()]
+    assert (status, rows[0][-4:]) == (0, ["uint8", "image,", "720.0", "kB"])
+    assert ["y", "nm", "600", "2", "0"] in rows
+    assert ["1", "2×300×150", "8×256×256", "1×4×6"] in rows
+    status, _, err = run("plan", cells, "--voxel-size", "2 um")
+    assert (status, "cannot read the voxel size '2 um'" in err) == (1, True)

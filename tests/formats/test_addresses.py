@@ -9,7 +9,7 @@ import tifffile
 
 import chunkplan as cp
 from chunkplan._formats import plugins
-from tests.formats.writers import DATA, write_ome
+from tests.formats.writers import DATA, write_group, write_ome
 
 
 @pytest.mark.parametrize(
@@ -108,3 +108,18 @@ def test_other_packages_add_formats(tmp_path, read):
     (tmp_path / "a.broken").touch()
     with pytest.raises(cp.ChunkplanError, match=r"format 'broken'.*absent_module"):
         cp.open(tmp_path / "a.broken")
+
+
+def test_info_lists_channels_labels_and_members_as_plain_text(tmp_path, run):
+    omero = {"channels": [{"label": "[red]\x1b[2Ja", "color": "0000FF"}, {}]}
+    write_ome(tmp_path / "a.zarr", "0.4", extra={"omero": omero})
+    write_group(tmp_path / "a.zarr/labels", "0.4", {"labels": ["cells"]})
+    status, out, _ = run("info", str(tmp_path / "a.zarr"))
+    rows = [line.split() for line in out.splitlines()]
+    assert (status, "OME-Zarr 0.4" in out, "\x1b" in out) == (0, True, False)
+    assert ["0", r"[red]\x1b[2Ja", "#0000ff"] in rows
+    assert ["cells", str(tmp_path / "a.zarr/labels/cells")] in rows
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.update({f"image{number}": DATA for number in range(25)})
+    status, out, err = run("info", str(tmp_path / "a.h5"))
+    assert (status, "image24" in out, "holds 25 images" in err) == (1, True, True)

@@ -51,6 +51,14 @@ def test_each_layout_and_filter_is_read_as_h5py_reads_it(path, read, options):
     np.testing.assert_array_equal(read(cp.open(path, chunks=(3, 5, 7))), expected)
 
 
+def test_of_uncompressed_chunks_only_the_plane_is_held(path, engine):
+    data = noise((5, 100, 150), np.uint16)
+    write(path, "a", data, chunks=(4, 64, 64))
+    p = cp.Pipeline(path, engine=engine)
+    np.testing.assert_array_equal(p.read(0, 3), data[3:4])
+    assert engine.stats().held_bytes == data[3].nbytes
+
+
 def test_lz4_needs_no_plugin(path):
     with h5py.File(path, "w") as file:
         file.create_dataset("a", (8, 8), "u1", chunks=(4, 8), fillvalue=2, **hdf5plugin.LZ4())[

@@ -34,6 +34,7 @@ def test_overrides_reach_every_level(tmp_path):
     info = source.info(1)
     assert (info.axes, info.voxel_size, info.kind) == (tuple("tzyx"), (1, 2, 1, 1), "label")
     assert info.units == (None, "um", "um", "um")
+    assert cp.open(source, "ctyx").info(1).units == (None, None, "um", "um")
 
 
 @pytest.mark.parametrize(

@@ -65,3 +65,10 @@ def notices(monkeypatch):
     monkeypatch.setattr(notification_manager, "dispatch", lambda n: shown.append(str(n.message)))
     yield shown
     assert not shown
+
+
+@pytest.fixture
+def user(viewer, qtbot, until, settle):
+    from tests.viewer.user import User
+
+    return User(viewer, qtbot, until, settle)

@@ -421,6 +421,11 @@ def test_napari_has_each_private_attribute_that_we_use(name):
         assert hasattr(layer._slicing_state, "dask_optimized_slicing")
 
 
+def test_every_viewer_is_known(viewer):
+    assert viewer in viewer._instances
+    assert viewer in napari_private.all_viewers()
+
+
 def test_the_canvas_s_context_can_be_made_current(viewer):
     viewer.window._qt_viewer.canvas.native.doneCurrent()
     assert QOpenGLContext.currentContext() is None

@@ -57,8 +57,13 @@ class Overrides:
         """`has_chunks` is false where the chunks in `infos` mean nothing."""
         finest = infos[0] if self.axes is None else replace(infos[0], axes=_letters(self.axes))
         changes: dict[str, Any] = {"axes": finest.axes, "kind": self.kind or finest.kind}
+        # Planes that turn out to be time points are not micrometres apart.
+        changes["units"] = tuple(
+            unit if (old in "zyx") == (new in "zyx") else None
+            for unit, old, new in zip(finest.units, infos[0].axes, finest.axes, strict=True)
+        )
         if self.units is not None:
-            changes["units"] = _merged(self.units, finest.units, finest.axes, "units")
+            changes["units"] = _merged(self.units, changes["units"], finest.axes, "units")
         if self.chunks is not None:
             changes["chunks"] = whole_per_axis(self.chunks, finest.axes, 1, "chunks")
         elif not has_chunks:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import ChunkError
-from chunkplan._formats.voxels import Region, Voxels, positions, shape_of
+from chunkplan._formats.voxels import COPIED, Region, Voxels, positions, shape_of
 from chunkplan._grid import Shape
 
 BAND_BYTES = 2**20
@@ -71,6 +71,7 @@ def bands(shape: Shape, itemsize: int, interleaved: bool | None = None) -> Shape
 
 class RawVoxels(Voxels):
     is_chunked = False
+    pace = COPIED
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ from chunkplan._formats.remote import awaited
 from chunkplan._formats.voxels import Pace, Region, Voxels
 
 # tensorstore decodes on threads of its own, so a few calls keep every core busy.
-_ON_DISK = Pace(16, 4 * 2**20, max(2, (os.cpu_count() or 1) // 4))
+_ON_DISK = Pace(8, 8 * 2**20, max(2, (os.cpu_count() or 1) // 4))
 
 
 class Unsupported(SourceError):

@@ -32,6 +32,8 @@ class Pace(NamedTuple):
 
 # Each call decodes on its own thread, so small calls share a view between the cores.
 DECODED_IN_CALL = Pace(32, 2**20, min(max(4, os.cpu_count() or 1), 16))
+# With nothing to decode, opening the file is much of a call.
+COPIED = DECODED_IN_CALL._replace(call_bytes=4 * 2**20)
 # One chunk per call: a slow or failing one holds up no other.
 REMOTE = Pace(1, 2**20, 32)
 

@@ -21,6 +21,7 @@ from chunkplan._viewer.inputs import inputs_fed_by
 from chunkplan._viewer.live_layer import new_layer
 from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.notices import plain, show_warning
+from chunkplan._viewer.placement import take_units
 from chunkplan._viewer.view import View, open_view
 
 # With more, the channels are a slider.
@@ -106,6 +107,10 @@ class OpenFile:
         views = dict(self._views)
         viewer = next(iter(views.values()))._viewer
         fed = {key: inputs_fed_by(view.layers[0]) for key, view in views.items()}
+        units = layers.own_placement(next(iter(parts.values())).pipeline.info())["units"]
+        for key, view in views.items():
+            for each in (view, *(feed.view for feed in fed[key])):
+                take_units(each.layers[0], units)
         for key, part in parts.items():
             if key in views:
                 views[key].pipeline = part.pipeline

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,6 +19,14 @@ def placement_of(layer: Layer) -> Placement:
     """The arguments that put another layer exactly where this one is."""
     placement = {name: getattr(layer, name) for name in PLACEMENT}
     return placement | {"affine": layer.affine.affine_matrix}
+
+
+def take_units(layer: Layer, units: Sequence[Any]) -> None:
+    """For a layer about to be replaced: napari warns while any two disagree, by their last axes."""
+    own = [*layer.units]
+    shared = min(len(own), len(units))
+    if own[-shared:] != [*units[-shared:]]:
+        layer.units = [*own[:-shared], *units[-shared:]]
 
 
 def resampled(placement: Placement, origin: Any, step: Any) -> Placement:

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from qtpy.QtCore import QEventLoop, Qt, QTimer
-from qtpy.QtWidgets import QApplication, QProgressDialog
+from qtpy.QtWidgets import QProgressDialog
 
 from chunkplan._errors import Cancelled
 from chunkplan._formats.overrides import Overrides
@@ -19,7 +19,7 @@ from chunkplan._pipeline.open import open_with
 from chunkplan._viewer.files import Labelling, OpenFile, labels_of
 from chunkplan._viewer.napari_private import all_viewers
 from chunkplan._viewer.widgets.chooser import choose
-from chunkplan._viewer.widgets.parts import plain_label
+from chunkplan._viewer.widgets.parts import main_window, plain_label
 
 _POLL_MILLISECONDS = 10
 _DIALOG_AFTER_MILLISECONDS = 400
@@ -71,6 +71,7 @@ def _while_waiting(target: str | Sequence[str]) -> tuple[Source, list[Labelling]
     dialog = _busy_dialog(target if isinstance(target, str) else target[0])
     loop, poll = QEventLoop(), QTimer()
     dialog.canceled.connect(loop.quit)
+    dialog.rejected.connect(loop.quit)
     poll.timeout.connect(lambda: loop.quit() if result.done() else None)
     poll.start(_POLL_MILLISECONDS)
     loop.exec()
@@ -84,7 +85,7 @@ def _while_waiting(target: str | Sequence[str]) -> tuple[Source, list[Labelling]
 
 
 def _busy_dialog(name: str) -> QProgressDialog:
-    dialog = QProgressDialog("", "Cancel", 0, 0, QApplication.activeWindow())
+    dialog = QProgressDialog("", "Cancel", 0, 0, main_window())
     label = plain_label(f"Opening {name}")
     label.setWordWrap(True)
     dialog.setLabel(label)

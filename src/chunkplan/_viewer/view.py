@@ -27,7 +27,7 @@ from chunkplan._viewer.napari_private import (
 from chunkplan._viewer.notices import show_error
 from chunkplan._viewer.overlay.drawing import Drawing
 from chunkplan._viewer.overlay.layer import Overlay
-from chunkplan._viewer.placement import PLACEMENT, placement_of, regridded
+from chunkplan._viewer.placement import PLACEMENT, placement_of, regridded, take_units
 from chunkplan._viewer.pulse import Pulse
 from chunkplan._viewer.survey import OverlayWish, Survey, take_survey
 
@@ -160,6 +160,7 @@ class View:
         self._overlay, self._drawn = None, None
         if overlay is not None:
             overlay.remove()
+        take_units(old.layer, layer.units)
         self._pipeline, self._live = pipeline, LiveLayer(self._viewer, layer, self._pulse.wake)
         self._appearances[type(old.layer)] = old.appearance()
         # The new layer comes before the old one goes, or an empty viewer would reset its camera.

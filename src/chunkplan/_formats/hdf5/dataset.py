@@ -18,9 +18,12 @@ from numpy.typing import NDArray
 
 from chunkplan._errors import ChunkError, SourceError, describe
 from chunkplan._formats.raw import RawVoxels, bands
-from chunkplan._formats.voxels import Region, Voxels, decoded_as
+from chunkplan._formats.voxels import COPIED, Region, Voxels, decoded_as
 from chunkplan._grid import Index, Shape
 
+# The engine has its own. Without one, HDF5 reads just the wanted part of an uncompressed chunk.
+_NO_CHUNK_CACHE = {"rdcc_nbytes": 0}
+_LEAST_PLANE_BYTES = 4096
 _SHUFFLE = 2
 # By filter number. h5py decodes one chunk at a time in the whole process, and lacks most of these.
 _CODECS = {1: "deflate", 32001: "blosc", 32004: "lz4h5", 32015: "zstd"}
@@ -29,12 +32,12 @@ _CODECS = {1: "deflate", 32001: "blosc", 32004: "lz4h5", 32015: "zstd"}
 def opened(path: Path) -> Any:
     """Files are open only while they are read, so that others can lock or replace them."""
     try:
-        return h5py.File(path, "r")
+        return h5py.File(path, "r", **_NO_CHUNK_CACHE)
     except OSError as error:
         if "lock" not in str(error):
             raise
     # Network drives often have no locks.
-    return h5py.File(path, "r", locking=False)
+    return h5py.File(path, "r", locking=False, **_NO_CHUNK_CACHE)
 
 
 class DatasetVoxels(Voxels):
@@ -48,8 +51,12 @@ class DatasetVoxels(Voxels):
         self.dtype = np.dtype(dtype or self._stored[1])
         if self.dtype.kind not in "biufc" or not self.shape or 0 in self.shape:
             raise SourceError(f"{name} is no image: it is {self.shape} {self.dtype}")
-        self.chunks = dataset.chunks or bands(self.shape, self.dtype.itemsize)
-        self.is_chunked = dataset.chunks is not None or dataset.is_virtual
+        self.is_chunked = bool(_filters(dataset)) or dataset.is_virtual
+        self.chunks = bands(self.shape, self.dtype.itemsize)
+        if dataset.chunks is not None and _unit_of(dataset) == dataset.chunks:
+            self.chunks = dataset.chunks
+        if not self.is_chunked:
+            self.pace = COPIED
         _check_filters(dataset)
         _check_virtual_sources(dataset)
 
@@ -78,7 +85,7 @@ class _Reading(Voxels):
     def __init__(self, dataset: Any, what: str) -> None:
         self._dataset, self._what, self._stored = dataset, what, dataset.dtype
         self.shape, self.dtype = dataset.shape, self._stored.newbyteorder("=")
-        self.chunks = dataset.chunks
+        self.chunks = dataset.chunks and _unit_of(dataset)
         # HDF5 converts voxels of an odd precision as it reads, and a writer may not have flushed.
         own_type = h5py.h5t.py_create(self._stored, logical=True)
         self._is_direct = dataset.id.get_type() == own_type and dataset.file.mode == "r"
@@ -87,10 +94,8 @@ class _Reading(Voxels):
     def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
         dataset = self._dataset
         if self.chunks is not None:
-            is_known = all(each in _CODECS or each == _SHUFFLE for each in self._filters)
-            return self.gathered(
-                regions, self._decoded if self._is_direct and is_known else self._by_h5py
-            )
+            is_ours = self._filters and self._is_direct and _are_known(self._filters)
+            return self.gathered(regions, self._decoded if is_ours else self._by_h5py)
         if (
             self._is_direct
             and dataset.id.get_storage_size()
@@ -128,7 +133,17 @@ class _Reading(Voxels):
                 if all(map(h5py.h5z.filter_avail, self._filters))
                 else "it does not decode"
             )
-            raise ChunkError(f"chunk {chunk} of {self._what} is corrupt: {cause}") from error
+            start = (axis.start for axis in self.region_of(chunk))
+            stored = tuple(map(int.__floordiv__, start, self._dataset.chunks))
+            raise ChunkError(f"chunk {stored} of {self._what} is corrupt: {cause}") from error
+
+
+def _unit_of(dataset: Any) -> Shape:
+    """What is read at once: a chunk, or just a plane of one if it needs no decoding."""
+    chunks: Shape = dataset.chunks
+    plane = tuple(map(min, chunks, bands(chunks, dataset.dtype.itemsize)))
+    is_worthwhile = math.prod(plane) * dataset.dtype.itemsize >= _LEAST_PLANE_BYTES
+    return plane if is_worthwhile and not _filters(dataset) else chunks
 
 
 def _unshuffled(data: Any, itemsize: int) -> NDArray[Any]:
@@ -145,9 +160,13 @@ def _filters(dataset: Any) -> list[int]:
     return [settings.get_filter(i)[0] for i in range(settings.get_nfilters())]
 
 
+def _are_known(filters: Sequence[int]) -> bool:
+    return all(each in _CODECS or each == _SHUFFLE for each in filters)
+
+
 def _check_filters(dataset: Any) -> None:
     filters = _filters(dataset)
-    if all(each in _CODECS or each == _SHUFFLE for each in filters):
+    if _are_known(filters):
         return
     if not all(map(h5py.h5z.filter_avail, filters)):
         with contextlib.suppress(ImportError):

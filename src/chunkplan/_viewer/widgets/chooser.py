@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from qtpy.QtWidgets import (
     QAbstractItemView,
-    QApplication,
     QDialog,
     QDialogButtonBox,
     QLineEdit,
@@ -15,14 +14,14 @@ from qtpy.QtWidgets import (
 )
 
 from chunkplan._graph.source import Member
-from chunkplan._viewer.widgets.parts import plain_label
+from chunkplan._viewer.widgets.parts import main_window, plain_label
 
 _SIZE = (460, 380)
 
 
 class Chooser(QDialog):
     def __init__(self, members: Sequence[Member]) -> None:
-        super().__init__(QApplication.activeWindow())
+        super().__init__(main_window())
         self.setWindowTitle("Choose an image")
         self.resize(*_SIZE)
         self.filter, self.list = QLineEdit(), QListWidget()

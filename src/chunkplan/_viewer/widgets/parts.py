@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import napari
 from qtpy.QtCore import Qt
-from qtpy.QtWidgets import QFrame, QLabel, QVBoxLayout
+from qtpy.QtWidgets import QFrame, QLabel, QVBoxLayout, QWidget
 
+from chunkplan._viewer.napari_private import qt_window
 from chunkplan._viewer.overlay.looks import LOOKS
 
 # Grey at low opacity suits both of napari's themes.
 _CARD_STYLE = """
 #card { background: rgba(128, 128, 128, 30); border-radius: 4px; }
-#bare, #bare > QWidget, #card QLabel, #card QRadioButton { background: transparent; }
+#bare, #bare > QWidget, #clear, #clear > QCheckBox, #card QLabel, #card QRadioButton {
+    background: transparent;
+}
 """
 
 
@@ -22,6 +26,12 @@ class Card(QFrame):
         self.body = QVBoxLayout(self)
         self.body.setContentsMargins(6, 4, 6, 4)
         self.body.setSpacing(2)
+
+
+def main_window() -> QWidget | None:
+    """A dialog's parent, for its theme. The window that a file is dropped on may not be active."""
+    window: QWidget | None = qt_window(napari.current_viewer())
+    return window
 
 
 def plain_label(text: str = "", *, bold: bool = False) -> QLabel:

@@ -51,7 +51,7 @@ class SourcePanel(Card):
         self.units.setToolTip("Such as um: one, one per spatial axis or one per axis. - is none")
         self.forbidden.setToolTip("A server that forbids listing answers 403 for absent chunks")
         self.summary.setWordWrap(True)
-        self._details.setObjectName("bare")
+        self._details.setObjectName("clear")
         form = QFormLayout(self._details)
         form.setContentsMargins(0, 0, 0, 0)
         form.addRow("Open", self.address)
@@ -86,6 +86,7 @@ class SourcePanel(Card):
         self._shown = _texts(source) if source else ("", "", "")
         for field, text in zip(self._fields, self._shown, strict=True):
             field.setText(text)
+            field.setCursorPosition(0)
             field.setEnabled(source is not None)
         self.forbidden.setVisible(source is not None and source._is_remote)
         self.forbidden.setChecked(source is not None and source._forbidden_is_empty)
