@@ -18,6 +18,7 @@ from tests.formats.writers import DATA, write_group, write_ome
         lambda path: f"{path}/",
         lambda path: f' "{path}"\n',
         lambda path: path.as_uri(),
+        lambda path: path.as_uri().replace("///", "/"),
         lambda path: f"file://localhost{path}",
         lambda path: f"~/{path.parent.name}/{path.name}",
         lambda path: f"{path.parent.name}/../{path.parent.name}/{path.name}",
@@ -56,6 +57,7 @@ def test_a_metadata_file_stands_for_its_image(tmp_path, server, version, name):
     [
         ("a.txt", b"text", "it is not zarr, N5"),
         ("a.tif", b"", "it is empty"),
+        ("a.zarr.zip", b"PK\3\4", "unpack it first"),
         ("a.tif", b"II*\0\xff\xff\0\0", "no pages, or is cut short"),
         ("a/.zarray", b"{", "not valid JSON"),
         ("a/zarr.json", b'{"node_type": "array"}', "not readable"),

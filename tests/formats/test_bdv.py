@@ -124,3 +124,21 @@ def test_an_xml_that_cannot_be_used_says_why(tmp_path, old, new, cause):
     xml.write_text(xml.read_text().replace(old, new))
     with pytest.raises(cp.ChunkplanError, match=cause):
         cp.open(xml)
+
+
+def test_a_registration_gives_the_voxel_size_if_nothing_else_does(tmp_path):
+    affine = [0.25, 0, 0, 10, 0, 0.25, 0, 20, 0, 0, 2, 30]
+    pybdv.make_bdv(
+        VIEWS[0, 0] // 2, str(tmp_path / "a.h5"), affine=list(map(float, affine)), chunks=(4, 4, 4)
+    )
+    info = cp.open(tmp_path / "a.xml").info()
+    assert (info.voxel_size, info.offset) == ((2, 0.25, 0.25), (30, 20, 10))
+
+
+@pytest.mark.filterwarnings("ignore:Setup . is present")
+def test_a_container_on_a_server_has_all_its_views_with_no_xml(tmp_path, server, read):
+    for time, setup in np.ndindex(3, 2):
+        path, view = str(tmp_path / "a.n5"), VIEWS[time, setup]
+        pybdv.make_bdv(view, path, timepoint=time, setup_id=setup, chunks=(4, 4, 4))
+    (tmp_path / "a.xml").unlink()
+    np.testing.assert_array_equal(read(members_of(f"{server.url}/a.n5")["setup1"]), VIEWS[:, 1])

@@ -34,12 +34,42 @@ def test_planes_are_in_numeric_order_whatever_else_is_there(tmp_path, corners, p
         ("Series1_z{1:02}_ch{0:02}.tif", "czyx", ""),
         ("img_time{0}_z{1}.tif", "tzyx", ""),
         ("t{0}/z{1}.tif", "tzyx", "*/*.tif"),
+        ("img_ch{0}_z{1}_{2:04}.tif", "czyx", ""),
+        ("{2}_t{0}_z{1}.tif", "tzyx", ""),
+        ("cell_ch{0}_stack{1}_{0}88nm_{2}07msec.tif", "ctyx", ""),
+        ("img_Cycle1_Ch{0}_{1:06}.tif", "czyx", ""),
+        ("r01c01f01p{1:02}-ch{0}sk1.tif", "czyx", ""),
+        ("img_ch{0}_{2}.tif", "czyx", ""),
     ],
 )
 def test_numbers_in_names_are_axes(tmp_path, corners, template, axes, pattern):
-    write(tmp_path, {template.format(a, b): 10 * a + b for a, b in np.ndindex(2, 3)})
+    write(tmp_path, {template.format(a, b, a + 2 * b): 10 * a + b for a, b in np.ndindex(2, 3)})
+    expected = np.array([[0, 1, 2], [10, 11, 12]])
+    if axes == "ctyx":
+        axes, expected = "tcyx", expected.T
     assert cp.open(tmp_path / pattern).info().axes == tuple(axes)
-    assert corners(tmp_path / pattern) == [[0, 1, 2], [10, 11, 12]]
+    assert corners(tmp_path / pattern) == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    "stems",
+    [
+        ["slice_0.0", "slice_0.25", "slice_0.5", "slice_0.75", "slice_1"],
+        ["img_235958_000", "img_235959_001", "img_000000_002", "img_000001_003"],
+        ["20240101_235958", "20240101_235959", "20240102_000003", "20240102_000004"],
+        ["s1", "s2", "s10"],
+    ],
+)
+def test_planes_come_in_the_order_that_they_were_taken(tmp_path, corners, stems):
+    write(tmp_path, {f"{stem}.tif": z for z, stem in enumerate(stems)})
+    assert corners(tmp_path) == list(range(len(stems)))
+
+
+def test_an_axis_that_the_names_give_wins_over_a_guess(tmp_path, caplog):
+    write(tmp_path, {f"z{z}.tif": z for z in range(3)}, (2, 6, 8))
+    info = cp.open(tmp_path).info()
+    assert (info.axes, info.shape) == (tuple("ztyx"), (3, 2, 6, 8))
+    assert "one is called t" in caplog.text
 
 
 def test_stacks_are_time_points_and_keep_their_calibration(tmp_path, corners):
@@ -61,10 +91,19 @@ def test_several_series_are_never_interleaved(tmp_path, corners, series):
     assert list(map(corners, members.values())) == [[1, 2], [11, 12]]
 
 
-def test_unrelated_files_are_listed(tmp_path):
-    write(tmp_path, {"brain.tif": 1})
-    write(tmp_path, {"liver.tif": 1}, (9, 9))
-    assert list(members_of(tmp_path)) == ["brain.tif", "liver.tif"]
+@pytest.mark.parametrize(
+    ("stems", "second"),
+    [
+        (["DAPI", "GFP"], {}),
+        (["pos1", "pos2"], {}),
+        (["cell1", "cell2"], {"shape": (9, 9)}),
+        (["cell1", "cell2"], {"resolution": (5000, 5000)}),
+    ],
+)
+def test_unrelated_files_are_listed(tmp_path, stems, second):
+    write(tmp_path, {f"{stems[0]}.tif": 1})
+    write(tmp_path, {f"{stems[1]}.tif": 1}, **second)
+    assert list(members_of(tmp_path)) == [f"{stem}.tif" for stem in stems]
 
 
 def test_a_list_is_stacked_in_its_own_order(tmp_path, corners):
@@ -77,7 +116,7 @@ def test_a_gap_is_noted_and_a_hole_fails(tmp_path, corners, caplog):
     assert corners(tmp_path) == [[1, 2, 4]] * 2
     assert "jump from 2 to 4" in caplog.text
     (tmp_path / "c1_z2.tif").unlink()
-    with pytest.raises(cp.ChunkplanError, match=r"no file c#_z#\.tif for the numbers \(1, 2\)"):
+    with pytest.raises(cp.ChunkplanError, match=r"no file c#_z#\.tif for 1, 2"):
         corners(tmp_path)
 
 

@@ -131,6 +131,10 @@ def test_a_virtual_dataset_whose_file_has_gone_is_not_its_fill_value(tmp_path, p
         file.create_virtual_dataset("a", layout)
     np.testing.assert_array_equal(read(path), VOLUME)
     source = cp.open(path)
+    with h5py.File(tmp_path / "part.h5", "a") as file:
+        file.move("a", "renamed")
+    with pytest.raises(cp.ChunkplanError, match=r"part\.h5/a, which holds"):
+        cp.open(path)
     (tmp_path / "part.h5").unlink()
     with pytest.raises(cp.ChunkplanError, match=r"part\.h5, which holds part of /a, is missing"):
         read(source)
@@ -150,6 +154,16 @@ def tags(**resolutions):
         ({"element_size_um": [2, 0.5, 0.25]}, "zyx", (2, 0.5, 0.25), "um"),
         ({"resolution": [40, 4, 4]}, "zyx", (40, 4, 4), None),
         (tags(x=0.5, y=0, c=0), "xyc", (0.5, 1, 1), None),
+        (tags(z=0, y=0, x=0) | {"element_size_um": [2, 1, 1]}, "zyx", (2, 1, 1), "um"),
+        (tags(t=0, z=0, y=0, x=0), "zyx", (1, 1, 1), None),
+        ({"resolution": 16, "offset": 100, "units": "counts"}, "zyx", (1, 1, 1), None),
+        (
+            {"CLASS": "IMAGE", "INTERLACE_MODE": np.bytes_("INTERLACE_PIXEL")},
+            "yxc",
+            (1, 1, 1),
+            None,
+        ),
+        ({"axes": "y, x, c"}, "yxc", (1, 1, 1), None),
         ({"DIMENSION_LABELS": ["t", "y", "x"]}, "tyx", (1, 1, 1), None),
     ],
 )
@@ -157,6 +171,7 @@ def test_attributes_calibrate_it(path, attributes, axes, sizes, units):
     write(path, "a", VOLUME, attributes)
     info = cp.open(path).info()
     assert (info.axes, info.voxel_size, info.units) == (tuple(axes), sizes, (units,) * 3)
+    assert not any(info.offset)
 
 
 def write_imaris(path, data, suffix=""):
@@ -216,3 +231,19 @@ def test_imaris_is_cropped_and_stacked_in_numeric_order(tmp_path, read):
         read(path)
     write_imaris(path, data[:1], suffix="1")
     np.testing.assert_array_equal(read(members_of(path)["DataSet1"]), data[:1])
+
+
+def test_external_storage_that_is_cut_short_is_not_zeros(tmp_path, path, read):
+    write(path, "a", VOLUME, external=[(str(tmp_path / "raw"), 0, VOLUME.nbytes)])
+    np.testing.assert_array_equal(read(path), VOLUME)
+    (tmp_path / "raw").write_bytes(VOLUME[:5].tobytes())
+    with pytest.raises(cp.ChunkplanError, match="missing or cut short"):
+        read(path)
+
+
+def test_a_thumbnail_does_not_stand_in_for_a_dead_link(path):
+    write(path, "thumb", VOLUME[0])
+    with h5py.File(path, "a") as file:
+        file["raw"] = h5py.ExternalLink("gone.h5", "/a")
+    with pytest.raises(cp.ChunkplanError, match=r"raw \(in gone\.h5, which is missing"):
+        cp.open(path)

@@ -9,7 +9,7 @@ import pytest
 import z5py
 
 import chunkplan as cp
-from tests.formats.writers import edit_json, members_of
+from tests.formats.writers import edit_json, members_of, transforms
 from tests.support.reference import noise
 
 VOLUME = noise((10, 24, 20), np.uint16) * 300
@@ -57,6 +57,23 @@ RESOLUTION = {"pixelResolution": {"dimensions": [0.1, 0.2, 3], "unit": "um"}}
 FACTORS = {"downsamplingFactors": [2, 2, 1]}
 
 
+# As Fiji writes it, x first.
+NGFF = {
+    "multiscales": [
+        {
+            "axes": [{"name": name, "type": "space", "unit": "um"} for name in "xyz"],
+            "datasets": [
+                {"path": "s0", "coordinateTransformations": transforms([0.1, 0.2, 3], [0, 0, 0])},
+                {
+                    "path": "s1",
+                    "coordinateTransformations": transforms([0.2, 0.4, 3], [0.05, 0.1, 0]),
+                },
+            ],
+        }
+    ]
+}
+
+
 def cosem(scale, translate):
     return {
         "transform": {
@@ -74,6 +91,7 @@ def cosem(scale, translate):
         ({}, RESOLUTION, RESOLUTION | FACTORS),
         ({}, RESOLUTION, FACTORS),
         ({}, RESOLUTION, {}),
+        (NGFF, {}, {}),
         (RESOLUTION | {"scales": [[1, 1, 1], [2, 2, 1]]}, {}, {}),
         ({"resolution": [0.1, 0.2, 3], "units": ["um"] * 3, "axes": list("xyz")}, {}, FACTORS),
         ({}, cosem([3, 0.2, 0.1], [0, 0, 0]), cosem([3, 0.4, 0.2], [0, 0.1, 0.05])),
@@ -134,3 +152,28 @@ def test_what_is_not_supported_is_named(tmp_path, changes, cause):
     edit_json(tmp_path / "a.n5/raw/attributes.json", **changes)
     with pytest.raises(cp.ChunkplanError, match=cause):
         cp.open(tmp_path / "a.n5")
+
+
+def test_n5_viewer_s_fourth_axis_is_time(tmp_path):
+    for channel in ("c0", "c1"):
+        z5py.File(str(tmp_path / "a.n5"), "a").create_dataset(
+            f"{channel}/s0", data=np.ones((5, 4, 6, 8))
+        )
+    edit_json(tmp_path / "a.n5/attributes.json", **RESOLUTION)
+    info = cp.open(tmp_path / "a.n5").info()
+    assert (info.axes, info.voxel_size) == (tuple("ctzyx"), (1, 1, 3, 0.2, 0.1))
+
+
+def test_the_finest_level_may_itself_be_downsampled(tmp_path):
+    write(tmp_path / "a.n5", LEVELS)
+    factors = [[2, 2, 1], [4, 4, 1]]
+    edit_json(tmp_path / "a.n5/attributes.json", resolution=[4, 4, 40], downsamplingFactors=factors)
+    source = cp.open(tmp_path / "a.n5")
+    assert [source.info(level).voxel_size for level in (0, 1)] == [(40, 8, 8), (40, 16, 16)]
+
+
+def test_a_partial_download_keeps_its_calibration(tmp_path, caplog):
+    write(tmp_path / "a.n5", {"s0": VOLUME})
+    edit_json(tmp_path / "a.n5/attributes.json", **NGFF)
+    assert cp.open(tmp_path / "a.n5").info().voxel_size == (3, 0.2, 0.1)
+    assert "s1 are listed" in caplog.text

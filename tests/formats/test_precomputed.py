@@ -1,6 +1,7 @@
 """Volumes written by neuroglancer-scripts and by tensorstore."""
 
 import json
+from gzip import decompress
 
 import numpy as np
 import pytest
@@ -48,7 +49,7 @@ def write(path, data, encoding="raw", **layout):
 def test_each_encoding_and_layout(tmp_path, server, read, encoding, dtype, channels, flat, gzip):
     writer = write(tmp_path, noise((channels, 6, 24, 20), dtype), encoding, flat=flat, gzip=gzip)
     parts = [writer.read_chunk("fine", (*x, 0, 24, 0, 6)) for x in ((0, 16), (16, 20))]
-    for target in (tmp_path, f"precomputed://{server.url}")[: 1 + flat]:
+    for target in (tmp_path, f"precomputed://{server.url}"):
         source = cp.open(target)
         np.testing.assert_array_equal(read(source), np.concatenate(parts, -1), strict=True)
     info = source.info(1)
@@ -117,3 +118,15 @@ def test_a_mesh_folder_is_not_a_volume(tmp_path):
     edit_json(tmp_path / "info", **{"@type": "neuroglancer_legacy_mesh"})
     with pytest.raises(cp.ChunkplanError, match=r"not that of a precomputed volume.*legacy_mesh"):
         cp.open(tmp_path)
+
+
+def test_compressed_and_plain_chunks_may_be_mixed(tmp_path, server, read):
+    data = noise((1, 6, 24, 20))
+    write(tmp_path, data, flat=True, gzip=True)
+    packed = tmp_path / "fine/16-20_0-24_0-6.gz"
+    packed.with_suffix("").write_bytes(decompress(packed.read_bytes()))
+    packed.unlink()
+    for target in (tmp_path, server.url):
+        source = cp.open(target)
+        read(source, 0, np.s_[..., :16])
+        np.testing.assert_array_equal(read(source), data)

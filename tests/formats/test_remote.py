@@ -195,3 +195,32 @@ def test_metadata_past_a_limit_is_refused(tmp_path, server, change, cause):
     for target in (tmp_path, server.url):
         with pytest.raises(cp.ChunkplanError, match=cause):
             cp.open(target)
+
+
+@pytest.mark.parametrize("status", [301, 307])
+def test_a_store_that_has_moved_is_followed(tmp_path, server, read, status):
+    write_ome(tmp_path / "new/a.zarr", "0.4")
+    server.moved = (status, "old/", "new/")
+    np.testing.assert_array_equal(read(f"{server.url}/old/a.zarr"), DATA)
+
+
+def test_a_fault_above_an_array_is_only_noted(server, plane, read, caplog):
+    server.faults["zarr.json"] = itertools.repeat(400)
+    np.testing.assert_array_equal(read(plane), PLANE)
+    assert "/zarr.json: Bad Request" in caplog.text
+
+
+def test_errors_leave_out_passwords_and_signatures(server, plane, read):
+    url = f"{plane.replace('//', '//me:secret@')}?signature=secret"
+    for key in ("a/c/0/0", "a/zarr.json"):
+        server.faults[key] = itertools.repeat(400)
+        with pytest.raises(cp.ChunkplanError, match=key) as caught:
+            read(url)
+        assert "secret" not in str(caught.value)
+
+
+def test_huge_metadata_is_refused_before_it_has_arrived(tmp_path, server, plane):
+    os.truncate(tmp_path / "a/zarr.json", 2**26 + 1)
+    server.faults["a/zarr.json"] = iter([HANG])
+    with pytest.raises(cp.ChunkplanError, match="over 64 MiB"):
+        cp.open(plane)

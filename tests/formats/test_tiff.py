@@ -39,6 +39,8 @@ def path(tmp_path):
         ),
         ((2, 1, 70, 50), "u2", {"metadata": {"axes": "TZYX"}}, "tzyx"),
         ((70, 50, 1), "u2", {}, "yxc"),
+        ((5, 70, 50), "u1", {"metadata": {"axes": "tyx"}}, "tyx"),
+        ((70, 50), "u1", {"compression": "lerc", "tile": (32, 32)}, "yx"),
         ((70, 50), "?", {"compression": "packbits"}, "yx"),
         ((70, 50), "u2", {"bitspersample": 12}, "yx"),
         (
@@ -131,6 +133,8 @@ def test_imagej_s_time_origin_and_colours(path):
         (1, "inch", (1, None)),
         (72, "inch", (1, None)),
         (5, "none", (1, None)),
+        (300, "inch", (1, None)),
+        (28.35, "centimeter", (1, None)),
         (20000, "centimeter", (5e-5, "cm")),
     ],
 )
@@ -190,7 +194,7 @@ def test_planes_appended_one_at_a_time_are_a_stack(path, read):
 
 
 @pytest.mark.parametrize("has_companion", [False, True])
-def test_an_ome_tiff_in_several_files(tmp_path, read, has_companion):
+def test_an_ome_tiff_in_several_files(tmp_path, read, caplog, has_companion):
     ids = [f"urn:uuid:{uuid.UUID(int=z)}" for z in range(5)]
     planes = "".join(
         f'<TiffData FirstZ="{z}" IFD="0" PlaneCount="1">'
@@ -212,12 +216,17 @@ def test_an_ome_tiff_in_several_files(tmp_path, read, has_companion):
             description=xml.format(each, content),
             metadata=None,
         )
+    np.testing.assert_array_equal(read(tmp_path / "[1-3].ome.tif"), STACK[1:4])
     for name in ("", "3.ome.tif", "*.tif", "a.companion.ome"):
         np.testing.assert_array_equal(read(tmp_path / name), STACK)
         assert cp.open(tmp_path / name).info().voxel_size == (7, 1, 2)
+    assert cp.open(sorted(tmp_path.glob("*.tif"), reverse=True))._format == "OME-TIFF"
+    tifffile.imwrite(tmp_path / "other.tif", STACK)
+    assert list(members_of(tmp_path)) == ["0.ome.tif", "other.tif"]
     (tmp_path / "2.ome.tif").unlink()
-    with pytest.raises(cp.ChunkplanError, match=r"plane 2 .* is missing"):
+    with pytest.raises(cp.ChunkplanError, match="plane 2 is missing"):
         read(tmp_path / "0.ome.tif")
+    assert "missing, such as 2.ome.tif" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -310,3 +319,25 @@ def test_a_file_that_is_rewritten_is_fresh_once_reopened_and_refused_until_then(
     np.testing.assert_array_equal(read(path), STACK + 1)
     with pytest.raises(cp.ChunkplanError, match="has changed since it was opened"):
         read(source)
+
+
+def test_a_hyperstack_with_one_page_that_is_cut_in_its_second_plane(path):
+    tifffile.imwrite(path, STACK, imagej=True, truncate=True)
+    os.truncate(path, int(1.7 * STACK[0].nbytes))
+    with pytest.raises(cp.ChunkplanError, match="cut short"):
+        cp.open(path)
+
+
+def test_a_plane_that_kept_its_stack_s_description_opens_with_a_note(path, read, caplog):
+    tifffile.imwrite(path, STACK[0], description="ImageJ=1.53\nimages=5\nslices=5\n", metadata=None)
+    np.testing.assert_array_equal(read(path), STACK[0])
+    assert "of 5 planes, but it has 1" in caplog.text
+
+
+def test_a_strip_of_no_bytes_is_corrupt(path, read):
+    tifffile.imwrite(path, STACK[0], compression="zlib", rowsperstrip=35)
+    with tifffile.TiffFile(path, mode="r+") as tif:
+        counts = tif.pages[0].tags["StripByteCounts"]
+        counts.overwrite([counts.value[0], 0])
+    with pytest.raises(cp.ChunkplanError, match=r"strip 1 .* is corrupt"):
+        read(path)

@@ -56,10 +56,18 @@ def test_an_array_that_xarray_reads_lazily_is_not_loaded(tmp_path, read):
     (tmp_path / "embryo/2.0.0.0").write_text("torn")
     source = cp.open(xr.open_zarr(tmp_path, chunks=None))
     np.testing.assert_array_equal(read(source, 0, np.s_[:2]), DATA[:2])
-    assert cp.open(tmp_path).info().axes == tuple("tyxc")
+    info = cp.open(tmp_path).info()
+    assert (info.axes, info.voxel_size[:2], info.offset[1]) == (tuple("tyxc"), (90, 0.5), 10)
 
 
 def test_uneven_coordinates_are_left_out_with_a_note(caplog):
     source = cp.open(xr.DataArray(np.ones((3, 4)), {"y": [0, 1, 5]}, ("y", "x")))
     assert source.info().voxel_size == (1, 1)
     assert "y are not evenly spaced" in caplog.text
+
+
+def test_a_reader_s_spare_axes_are_dropped_and_rounded_coordinates_still_count():
+    coordinates = {"X": (50000 + 0.108 * np.arange(500)).astype("f4")}
+    info = cp.open(xr.DataArray(np.ones((1, 1, 2, 6, 500, 3)), coordinates, list("TCZYXS"))).info()
+    assert (info.axes, info.shape) == (tuple("zyxc"), (2, 6, 500, 3))
+    assert info.voxel_size[2] == pytest.approx(0.108, rel=1e-3)

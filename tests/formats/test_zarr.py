@@ -6,6 +6,7 @@ import numcodecs
 import numpy as np
 import pytest
 import zarr
+from imagecodecs.numcodecs import Jpeg, register_codecs
 
 import chunkplan as cp
 from tests.formats.writers import AXES, DATA, edit_json, members_of, write_group, write_ome
@@ -279,3 +280,67 @@ def test_a_group_stands_for_its_one_image(tmp_path, server, read, zarr_format):
     zarr.consolidate_metadata(tmp_path)
     for root in (tmp_path, server.url):
         assert list(members_of(root)) == ["volumes/labels/ids", "volumes/raw"]
+
+
+@pytest.mark.parametrize("codec", [numcodecs.Blosc(), Jpeg()], ids=repr)
+def test_decoders_that_would_make_up_the_rest_do_not_get_to(tmp_path, read, codec):
+    register_codecs(verbose=False)
+    filters = [numcodecs.Delta("u1")] if codec.codec_id == "blosc" else None
+    data = np.random.default_rng(0).integers(0, 256, (64, 64), "u1")
+    array = zarr.create_array(
+        tmp_path, data=data, zarr_format=2, filters=filters, compressors=codec
+    )
+    np.testing.assert_array_equal(read(tmp_path), array[:])
+    (tmp_path / "0.0").write_bytes((tmp_path / "0.0").read_bytes()[:2000])
+    with pytest.raises(cp.ChunkplanError, match=r"0\.0 is cut short"):
+        read(tmp_path)
+
+
+def test_a_store_that_has_gone_is_not_its_fill_value(tmp_path, read):
+    source = cp.open(write_ome(tmp_path / "a", "0.5"))
+    (tmp_path / "a").rename(tmp_path / "b")
+    with pytest.raises(cp.ChunkplanError, match="no longer there"):
+        read(source)
+
+
+def test_a_link_whose_content_was_never_fetched_is_not_an_absent_chunk(tmp_path, read):
+    zarr.create_array(tmp_path / "a", data=DATA[0, 0], chunks=(12, 20))
+    for row in "01":
+        chunk = tmp_path / f"a/c/{row}/0"
+        chunk.symlink_to(chunk.rename(tmp_path / row))
+    np.testing.assert_array_equal(read(tmp_path / "a"), DATA[0, 0])
+    (tmp_path / "1").unlink()
+    with pytest.raises(cp.ChunkplanError, match="c/1/0 is a link"):
+        read(tmp_path / "a")
+
+
+def test_a_backslash_in_a_folder_s_name(tmp_path, read):
+    write_ome(tmp_path / "a", "0.5").rename(tmp_path / "a\\b")
+    np.testing.assert_array_equal(read(tmp_path / "a\\b"), DATA)
+
+
+def test_missing_levels_and_broken_labels_are_noted(tmp_path, read, caplog):
+    expected = cp.open(write_ome(tmp_path / "a", "0.4")).info(1)
+    shutil.copytree(tmp_path / "a", tmp_path / "b", ignore=shutil.ignore_patterns("full"))
+    assert cp.open(tmp_path / "b/small/er").info() == expected
+    shutil.rmtree(tmp_path / "a/small")
+    (tmp_path / "a/labels").mkdir()
+    (tmp_path / "a/labels/.zattrs").touch()
+    np.testing.assert_array_equal(read(tmp_path / "a"), DATA)
+    assert "small/er are listed, but are not there" in caplog.text
+    assert "labels are left out" in caplog.text
+    with pytest.raises(cp.ChunkplanError, match="no such file or folder; a has full"):
+        cp.open(tmp_path / "a/typo")
+
+
+def test_an_old_bioformats2raw_series_is_calibrated_by_its_ome_xml(tmp_path):
+    write_group(tmp_path, "0.4", {"bioformats2raw.layout": 3})
+    datasets = [{"path": "full"}, {"path": "small/er"}]
+    write_ome(tmp_path / "0", "0.4", axes=None, datasets=datasets, coordinateTransformations=None)
+    (tmp_path / "OME").mkdir()
+    pixels = (
+        '<Pixels PhysicalSizeX="0.2" PhysicalSizeY="0.3"><Channel Name="a"/><Channel/></Pixels>'
+    )
+    (tmp_path / "OME/METADATA.ome.xml").write_text(f"<OME><Image>{pixels}</Image></OME>")
+    source = cp.open(tmp_path / "OME/METADATA.ome.xml")
+    assert (source.info(1).voxel_size, source.channels[0].name) == ((1, 1, 0.6, 0.4), "a")

@@ -28,6 +28,8 @@ class Server(ThreadingHTTPServer):
         self.absent, self.honours_range, self.is_private, self.latency_seconds = 404, True, False, 0
         self.faults = {}
         """By key: an iterator of statuses, HANG or CUT. Once it is spent, the key is served."""
+        self.moved = None
+        """A status, and the prefix of keys that it redirects to another."""
         self.before_answer = lambda key: None
         self.log, self.released = [], threading.Event()
 
@@ -67,6 +69,9 @@ class Handler(BaseHTTPRequestHandler):
             self.close_connection = True
         elif isinstance(fault, int):
             self.answer(fault)
+        elif server.moved and self.key.startswith(server.moved[1]):
+            status, old, new = server.moved
+            self.answer(status, headers={"Location": self.path.replace(old, new, 1)})
         elif server.is_private and "Authorization" not in self.headers:
             self.answer(403)
         elif "list-type" in url.query:

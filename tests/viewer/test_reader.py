@@ -106,6 +106,13 @@ def test_colours_are_one_layer_and_axes_come_in_the_usual_order(tmp_path, drop):
     np.testing.assert_array_equal(classes[2].data[0], data[..., 2].T)
 
 
+def test_what_the_caller_asks_of_the_layer_holds(tmp_path, viewer, drop):
+    tifffile.imwrite(tmp_path / "a.tif", DATA[0])
+    (layer,) = drop(tmp_path / "a.tif", layer_type="labels", name="cells", scale=(3, 1, 1))
+    assert (isinstance(layer, Labels), layer.name, layer.scale[0]) == (True, "cells", 3)
+    assert_shows_exact_values(*views_in(viewer))
+
+
 def test_files_opened_as_a_stack(tmp_path, drop):
     for z in (0, 1):
         tifffile.imwrite(tmp_path / f"{z}.tif", DATA[0, z])

@@ -118,7 +118,7 @@ def info(
         opened = open_with(source, parse_overrides(axes, voxel_size, units, forbidden_is_empty))
     except SeveralImages as error:
         sources.print_members(error.members)
-        raise
+        raise InputError(f"it holds {len(error.members):,} images; give one of them") from None
     sources.print_source(opened)
 
 

@@ -29,7 +29,8 @@ def cleaned(text: str) -> str:
     bare = text.strip().strip("\"'")
     if bare != text and _exists(Path(text)):
         return text
-    return _FORMAT_HINT.sub("", bare)
+    # Java writes a file URL with one slash.
+    return re.sub(r"^file:/(?!/)", "file:///", _FORMAT_HINT.sub("", bare))
 
 
 def located(text: str) -> tuple[Place, str]:

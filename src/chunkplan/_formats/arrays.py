@@ -14,7 +14,14 @@ from numpy.typing import NDArray
 from chunkplan._digest import digest
 from chunkplan._errors import SourceError
 from chunkplan._formats import labelled
-from chunkplan._formats.metadata import axes_named, calibrated, plain_info, shrink_factors, text_of
+from chunkplan._formats.metadata import (
+    axes_named,
+    calibrated,
+    letter_for,
+    plain_info,
+    shrink_factors,
+    text_of,
+)
 from chunkplan._formats.overrides import Overrides
 from chunkplan._formats.stored import fitting
 from chunkplan._graph.keys import array_token, fresh_token, identity
@@ -51,7 +58,11 @@ class ArraySource(Source):
         chunks = [_chunks_of(array) for array in arrays]
         axes = axes_named(_axis_names(given[0]), len(shapes[0]))
         infos: list[ArrayInfo] = []
-        notes: list[str] = []
+        notes = [
+            f"Its axis {name} is called {letter}."
+            for name, letter in zip(_axis_names(given[0]), axes, strict=False)
+            if letter_for(name) not in ("", letter)
+        ]
         for array, dtype, shape, chunk_shape in zip(given, dtypes, shapes, chunks, strict=True):
             factors = shrink_factors(shapes[0], shape)
             info = plain_info(shape, dtype, chunk_shape or shape, axes)

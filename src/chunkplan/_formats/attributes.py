@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from chunkplan._formats.metadata import Axis, axes_named, calibration_of, described
 from chunkplan._formats.stored import Level
 from chunkplan._formats.voxels import Voxels
+from chunkplan._grid import default_axes
 
+_MOST_COLOURS = 4
 NAMES = (
     "_ARRAY_DIMENSIONS",
     "axis_names",
@@ -26,6 +29,11 @@ def first_of(attributes: Mapping[str, Any], *names: str) -> Any:
     return next((attributes[name] for name in names if attributes.get(name) is not None), None)
 
 
+def _list_of(attributes: Mapping[str, Any], name: str) -> list[Any] | None:
+    value = attributes.get(name)
+    return value if isinstance(value, list) else None
+
+
 def plain_level(voxels: Voxels, attributes: Mapping[str, Any], names: Any = None) -> Level:
     """`names` are the axes' own, if the format has a place for them."""
     ndim = len(voxels.shape)
@@ -33,18 +41,24 @@ def plain_level(voxels: Voxels, attributes: Mapping[str, Any], names: Any = None
         return Level(voxels, described(voxels, *transform))
     if names is None or not any(names):
         names = first_of(attributes, "_ARRAY_DIMENSIONS", "axis_names", "axes")
-    axes = axes_named(names if isinstance(names, list | tuple | str) else None, ndim)
-    calibration = calibration_of(
-        axes,
-        first_of(attributes, "voxel_size", "resolution"),
-        attributes.get("offset"),
-        first_of(attributes, "units", "unit")
-        if first_of(attributes, "voxel_size", "resolution") is not None
-        else None,
-    )
-    if isinstance(sizes := attributes.get("element_size_um"), list):
+    fiji_sizes = _list_of(attributes, "element_size_um")
+    if isinstance(names, str):
+        names = re.findall(r"\w+" if re.search(r"\W", names) else r"\w", names)
+    if (
+        names is None
+        and fiji_sizes
+        and ndim > len(fiji_sizes)
+        and voxels.shape[-1] <= _MOST_COLOURS
+    ):
+        names = [*default_axes(ndim - 1), "c"]
+    axes = axes_named(names if isinstance(names, list | tuple) else None, ndim)
+    # One number alone is as likely a camera's baseline, or its bit depth.
+    sizes = attributes.get("voxel_size") or _list_of(attributes, "resolution")
+    units = first_of(attributes, "units", "unit") if sizes else None
+    calibration = calibration_of(axes, sizes, _list_of(attributes, "offset"), units)
+    if fiji_sizes:
         # Fiji writes z, y and x, whatever axes the array has.
-        calibration |= calibration_of("zyx"[-len(sizes) :], sizes, None, "um")
+        calibration |= calibration_of("zyx"[-len(fiji_sizes) :], fiji_sizes, None, "um")
     return Level(voxels, described(voxels, axes, calibration))
 
 

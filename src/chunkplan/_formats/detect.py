@@ -4,20 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import quote, urlsplit
 
 from chunkplan._errors import SourceError
-from chunkplan._formats import precomputed, search
+from chunkplan._formats import address, precomputed, search
 from chunkplan._formats.bdv import image as bdv
 from chunkplan._formats.bdv.containers import InHdf5, InN5
 from chunkplan._formats.n5 import image as n5
 from chunkplan._formats.n5.dataset import FILE as N5_FILE
 from chunkplan._formats.place import OnDisk, OnServer, Place
-from chunkplan._formats.stored import StoredSource, only
+from chunkplan._formats.remote import Redirected
+from chunkplan._formats.stored import StoredSource, listed, only
 from chunkplan._formats.zarr import ome, store
 from chunkplan._formats.zarr.node import FILES as ZARR_FILES
 from chunkplan._formats.zarr.node import node_at
 
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_ZIP_START = b"PK\3\4"
 _DISK_ONLY = (".tif", ".tiff", ".btf", ".svs", ".ndpi", ".h5", ".hdf5", ".hdf", ".ims")
 _KNOWN = "zarr, N5, Neuroglancer precomputed, TIFF, HDF5, Imaris or BigDataViewer XML"
 
@@ -28,25 +31,45 @@ class Unknown(SourceError):
 
 def open_place(place: Place, inner: str) -> StoredSource:
     if isinstance(place, OnServer):
-        return _open_remote(place, inner)
+        try:
+            return _open_remote(place, inner)
+        except Redirected:
+            if (moved := _moved(place)) is None:
+                raise
+            return _open_remote(moved, inner)
     assert isinstance(place, OnDisk)
     if not place.path.is_dir():
         return _open_file(place, inner)
     return _open_matching(place.path, inner) if inner else _open_folder(place)
 
 
+def _moved(place: OnServer) -> OnServer | None:
+    """Where a server sends a whole store, such as from http to https."""
+    probe = place if _is_xml(place) else place / "zarr.json"
+    url = place.server.destination(probe.key) if place.server.scheme.startswith("http") else None
+    if url is None or not urlsplit(url).path.endswith(quote(probe.name)):
+        return None
+    moved, _ = address.located(url)
+    return moved if isinstance(moved, OnServer) else None
+
+
+def _is_xml(place: Place) -> bool:
+    return place.name.lower().endswith(".xml")
+
+
 def _open_remote(place: OnServer, inner: str) -> StoredSource:
     try:
-        if place.name.lower().endswith(".xml"):
-            return bdv.open_xml(place, inner)
-        return _open_folder(place)
-    except SourceError as error:
-        is_unseen = isinstance(error, Unknown) or "no such file" in str(error)
-        if is_unseen and place.name.lower().endswith(_DISK_ONLY):
+        if not _is_xml(place):
+            return _open_folder(place)
+        if place.metadata() is None:
+            raise Unknown("no such file")
+        return bdv.open_xml(place, inner)
+    except Unknown:
+        if place.name.lower().endswith(_DISK_ONLY):
             raise Unknown(
                 "TIFF and HDF5 are read from disk only; download it, or mount its folder"
             ) from None
-        if not is_unseen or place.server.refusal is None:
+        if place.server.refusal is None:
             raise
     if (server := place.server.signed_in()) is not None:
         return _open_remote(OnServer(server, place.key), inner)
@@ -54,20 +77,21 @@ def _open_remote(place: OnServer, inner: str) -> StoredSource:
 
 
 def _open_file(place: OnDisk, inner: str) -> StoredSource:
-    path, start = place.path, place.fetch(slice(0, 256)) if place.path.is_file() else b""
-    if (start and start.startswith(_TIFF_STARTS)) or path.name.lower().endswith(
-        (".ome", ".ome.xml")
-    ):
+    path = place.path
+    if not (start := place.fetch(slice(0, 4)) if path.is_file() else b""):
+        raise Unknown("it is empty")
+    if start in _TIFF_STARTS or path.name.lower().endswith((".ome", ".ome.xml")):
         from chunkplan._formats.tiff.file import first_file_of, read_image
 
-        tiff = path if start and start.startswith(_TIFF_STARTS) else first_file_of(path)
+        tiff = path if start in _TIFF_STARTS else first_file_of(path)
         return read_image(tiff, inner).as_source(f"{path.name}/{inner}".rstrip("/"))
-    if path.suffix.lower() == ".xml":
+    if _is_xml(place):
         return bdv.open_xml(place, inner)
     import h5py
 
-    if not (start and h5py.is_hdf5(path)):
-        raise Unknown(f"it is not {_KNOWN}" if start else "it is empty")
+    if not h5py.is_hdf5(path):
+        is_zip = start == _ZIP_START
+        raise Unknown("it is a zip file; unpack it first" if is_zip else f"it is not {_KNOWN}")
     from chunkplan._formats.hdf5.file import open_file
 
     if bdv.is_inner(inner) and (container := InHdf5(path)).is_valid():
@@ -77,9 +101,11 @@ def _open_file(place: OnDisk, inner: str) -> StoredSource:
 
 def _open_matching(folder: Path, pattern: str) -> StoredSource:
     if not set(pattern) & set("*?[#"):
-        raise SourceError("no such file or folder")
+        found = search.images_in(OnDisk(folder)) if search.is_store(OnDisk(folder)) else []
+        hint = f"; {folder.name} has {listed(found)}" * bool(found)
+        raise SourceError(f"no such file or folder{hint}")
     from chunkplan._formats.tiff import names
-    from chunkplan._formats.tiff.folder import open_folder
+    from chunkplan._formats.tiff.folder import open_matching
 
     if "#" in pattern and "*" not in pattern:
         paths = [path for path in folder.iterdir() if names.matches(pattern, path)]
@@ -87,7 +113,7 @@ def _open_matching(folder: Path, pattern: str) -> StoredSource:
         paths = list(folder.glob(_in_any_case(pattern)))
     if not (paths := [path for path in paths if names.is_plane(path)]):
         raise SourceError("no such file or folder, and no TIFF file matches it as a pattern")
-    return open_folder(folder, paths, pattern)
+    return open_matching(folder, pattern, paths)
 
 
 def _in_any_case(pattern: str) -> str:
@@ -99,6 +125,13 @@ def _in_any_case(pattern: str) -> str:
 
 
 def _open_folder(place: Place) -> StoredSource:
+    source = _image_in(place)
+    if isinstance(place, OnDisk) and source._folder is None:
+        source._folder = place.path
+    return source
+
+
+def _image_in(place: Place) -> StoredSource:
     place.expect(*ZARR_FILES, N5_FILE, precomputed.FILE)
     if (node := node_at(place)) is not None:
         if node.array is not None:
@@ -108,7 +141,7 @@ def _open_folder(place: Place) -> StoredSource:
         members = store.declared_members(node)
         members = search.images_in(place) if members is None else members
         return _open_folder(place / only(members, place).name)
-    if (place / precomputed.FILE).metadata() is not None and search.is_precomputed(place):
+    if search.is_precomputed(place):
         return precomputed.open_volume(place)
     if (source := next(filter(None, _as_n5_or_level(place)), None)) is not None:
         return source
@@ -130,8 +163,7 @@ def _as_n5_or_level(place: Place) -> Iterator[StoredSource | None]:
     place.expect(*(f"{name}/{N5_FILE}" for name in ("s0", "c0/s0", "setup0")))
     if n5.is_image(place):
         yield n5.open_image(place)
-    if n5.has_channels(place):
-        yield n5.open_channels(place)
+    yield n5.open_channels(place)
     if (container := InN5(place)).is_valid():
         yield bdv.open_container(place, container, "")
     for volume, key in place.ancestors(2):

@@ -49,19 +49,20 @@ def letter_for(name: object) -> str:
 def axes_named(names: Iterable[object] | None, ndim: int) -> tuple[str, ...]:
     """The letters that `names` stand for. Unknown ones get those that are left, as if unnamed."""
     default, letters = default_axes(ndim), [letter_for(name) for name in names or ()]
-    known = [letter for letter in letters if letter]
-    if len(letters) != ndim or len(set(known)) != len(known):
+    if len(letters) != ndim:
         return default
-    spare = [letter for letter in "tczyx" if letter not in known]
-    if not letters[-1] and "x" in known and "c" in spare:
-        letters[-1] = spare.pop(spare.index("c"))
+    letters = ["" if letter in letters[:axis] else letter for axis, letter in enumerate(letters)]
+    spare = [letter for letter in "tczyx" if letter not in letters]
+    if not letters[-1] and "x" in letters and (others := [k for k in "ct" if k in spare]):
+        # What follows x is most likely colours, and is best not taken for depth.
+        letters[-1] = spare.pop(spare.index(others[0]))
     return tuple([letter or spare.pop() for letter in reversed(letters)][::-1])
 
 
 def calibration_of(
     axes: Sequence[str], sizes: Any = None, offsets: Any = None, units: Any = None
 ) -> dict[str, Axis]:
-    """Each may be one value, or one per axis or per spatial axis. Others are left out."""
+    """Each may be one value, or one per axis, per spatial axis or for a plane."""
     by_letter = [_by_letter(values, axes) for values in (sizes, offsets, units)]
     size, offset, unit = by_letter
     return {
@@ -79,7 +80,7 @@ def _by_letter(values: Any, axes: Sequence[str]) -> dict[str, Any]:
     spatial = [letter for letter in axes if letter in "zyx"]
     values = values.tolist() if isinstance(values, np.ndarray | np.generic) else values
     if isinstance(values, list | tuple):
-        letters = axes if len(values) == len(axes) else spatial
+        letters = axes if len(values) == len(axes) else spatial[-max(len(values), 2) :]
         return dict(zip(letters, values, strict=True)) if len(values) == len(letters) else {}
     return dict.fromkeys(spatial, values) if isinstance(values, int | float | str | bytes) else {}
 

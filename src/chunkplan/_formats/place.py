@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from chunkplan._errors import SourceError
+from chunkplan._errors import ChunkError, SourceError
 from chunkplan._formats import limits
 from chunkplan._formats.remote import Forbidden, Server, Unauthorized, awaited
 from chunkplan._formats.voxels import DECODED_IN_CALL, REMOTE
@@ -23,6 +23,8 @@ _R = TypeVar("_R")
 _NOT_A_FILE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 # A network drive answers late, so reads wait side by side.
 _FILE_READS_AT_ONCE = 16
+_PROBES_PER_ROUND = 8
+_SLOW_METADATA_SECONDS = 1
 
 
 class Place(ABC):
@@ -76,6 +78,15 @@ class Place(ABC):
         content = (self / name).metadata()
         return None if content is None else limits.parsed_json(content, self / name)
 
+    def numbered(self, pattern: str, most: int) -> range:
+        """The numbers from 0 for which a metadata file exists. A server cannot be listed."""
+        for count in range(most + 2):
+            if count % _PROBES_PER_ROUND == 0:
+                self.expect(*map(pattern.format, range(count, count + _PROBES_PER_ROUND)))
+            if (self / pattern.format(count)).metadata() is None:
+                break
+        return range(count)
+
     def fetch_any(self, keys: Iterable[str], span: slice = slice(None)) -> tuple[str, bytes] | None:
         """The first of a chunk's possible keys that it is stored under, and its bytes."""
         refusal = None
@@ -124,6 +135,8 @@ class OnDisk(Place):
                 file.seek(start)
                 return file.read(max(stop - start, 0))
         except _NOT_A_FILE:
+            if self.path.is_symlink():
+                raise ChunkError(f"{self} is a link to a file that is not there") from None
             return None
 
     def folders(self) -> list[str]:
@@ -136,6 +149,8 @@ class OnDisk(Place):
     def open_array(self, spec: dict[str, Any], **options: Any) -> Any:
         import tensorstore
 
+        if "\\" in self.path.as_posix():
+            raise ChunkError("tensorstore takes the backslash in its path for a separator")
         kvstore = {"driver": "file", "path": f"{self.path}/"}
         at_once = max(_FILE_READS_AT_ONCE, os.cpu_count() or 1)
         context = {"file_io_concurrency": {"limit": at_once}}
@@ -169,8 +184,14 @@ class OnServer(Place):
 
     def metadata(self) -> bytes | None:
         self.expect(".")
+        future = self.server.metadata[self.key]
         try:
-            content = self._content(self.server.metadata[self.key])
+            future.exception(timeout=_SLOW_METADATA_SECONDS)
+        except TimeoutError:
+            # tensorstore tells a size only when all has arrived.
+            limits.check_size(self.server.size_of(self.key), self)
+        try:
+            content = self._content(future)
         except (Forbidden, Unauthorized) as error:
             self.server.refusal = str(error)
             return None

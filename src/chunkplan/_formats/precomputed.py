@@ -21,6 +21,7 @@ from chunkplan._grid import Index, Shape
 
 FILE = "info"
 _DRIVER = "neuroglancer_precomputed"
+_GZIP_START = b"\x1f\x8b"
 _ENCODINGS = ("raw", "jpeg", "png", "compressed_segmentation")
 # CloudVolume and neuroglancer-scripts compress files on disk, and add a suffix for it.
 _SUFFIXES = {
@@ -86,10 +87,8 @@ class _ChunkFiles(Voxels):
         self.shape = (channels, *scale["size"][::-1])
         self.chunks = (channels, *scale["chunk_sizes"][0][::-1])
         self.dtype = np.dtype(str(volume["data_type"]).lower())
-        self._spellings = [("_", ""), ("_", ".gz")]
+        self._spellings = [(joint, suffix) for suffix in _SUFFIXES for joint in "_/"]
         """Each is what joins a name's ranges, and its suffix. The last that was found is first."""
-        if isinstance(place, OnDisk):
-            self._spellings = [(joint, suffix) for joint in "_/" for suffix in _SUFFIXES]
 
     def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
         return self.gathered(regions, self._fetch)
@@ -110,9 +109,17 @@ class _ChunkFiles(Voxels):
         key, content = found
         spelling, place = keys[key], self._place / key
         others = [each for each in keys.values() if each != spelling]
-        self._spellings = [spelling, *(others if isinstance(place, OnDisk) else ())]
+        if not isinstance(place, OnDisk):
+            # Each costs a request, so only those are kept that one writer may mix.
+            others = [each for each in others if each in ((spelling[0], ""), (spelling[0], ".gz"))]
+        self._spellings = [spelling, *others]
+        # A server may have had the transfer undo the compression.
+        codec = _SUFFIXES[spelling[1]]
+        is_unpacked = (
+            codec == "gzip" and not isinstance(place, OnDisk) and content[:2] != _GZIP_START
+        )
         try:
-            if (codec := _SUFFIXES[spelling[1]]) is not None:
+            if codec is not None and not is_unpacked:
                 content = getattr(imagecodecs, f"{codec}_decode")(content)
             if self._scale["encoding"] != "raw":
                 return self._decoded(content, shape_of(region))

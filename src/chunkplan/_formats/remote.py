@@ -25,6 +25,7 @@ _RETRIES = {"max_retries": 4, "initial_delay": "0.2s", "max_delay": "2s"}
 _POLL_SECONDS = 0.5
 # For shard indexes, which would otherwise travel again with every chunk.
 _CACHE_BYTES = 32 * 2**20
+_MOST_LISTING_PAGES = 21
 # A refusal for one of these reasons says nothing about the key.
 _ABOUT_CREDENTIALS = re.compile(
     r"^UNAUTHENTICATED|HTTP code 401|ExpiredToken|InvalidAccessKeyId|SignatureDoesNotMatch"
@@ -37,6 +38,10 @@ class Forbidden(ChunkError):
 
 class Unauthorized(ChunkError):
     """The server wants credentials, or others."""
+
+
+class Redirected(ChunkError):
+    """tensorstore follows no redirect."""
 
 
 class Absent(ChunkError):
@@ -61,14 +66,16 @@ def awaited(future: Any, what: object, timeout: float = math.inf) -> Any:
         try:
             return future.result(timeout=min(_POLL_SECONDS, timeout))
         except TimeoutError:
-            if future.done() and future.exception() is not None:
-                raise ChunkError(f"{what} timed out: {cause(future.exception())}") from None
+            if future.done() and (failure := future.exception()) is not None:
+                raise _translated(failure, what) from None
         except ValueError as error:
-            raise _translated(error) from error
+            raise _translated(error, what) from None
         if cancelled():
             raise Cancelled
         if time.monotonic() > deadline:
-            raise ChunkError(f"{what} did not arrive within {timeout:g} s (CHUNKPLAN_TIMEOUT)")
+            raise ChunkError(
+                f"{redacted(str(what))} did not arrive within {timeout:g} s (CHUNKPLAN_TIMEOUT)"
+            )
 
 
 def cause(error: BaseException) -> str:
@@ -77,17 +84,22 @@ def cause(error: BaseException) -> str:
     return re.sub(r"^[A-Z_]+: ", "", message)
 
 
-def _translated(error: ValueError) -> ChunkError:
-    message = cause(error)
+def redacted(message: str) -> str:
+    """Errors end up in bug reports, so they leave out passwords and signed queries."""
+    message = re.sub(r"(https?://)[^/\s]+@", r"\1", message)
+    return re.sub(r"(https?://[^?\n]+?)\?\S*[^\s:,.]", r"\1?...", message)
+
+
+def _translated(error: BaseException, what: object) -> ChunkError:
+    message, code = cause(error), str(error).partition(":")[0]
+    is_local = "local file" in message
+    message = redacted(message if is_local or "://" in message else f"{what}: {message}")
     if str(error).startswith("NOT_FOUND: chunk"):
         return Absent(message)
-    if (
-        str(error).startswith(("PERMISSION_DENIED", "UNAUTHENTICATED"))
-        and "local file" not in message
-    ):
-        return (
-            Unauthorized(message) if _ABOUT_CREDENTIALS.search(str(error)) else Forbidden(message)
-        )
+    if code in ("PERMISSION_DENIED", "UNAUTHENTICATED") and not is_local:
+        return (Unauthorized if _ABOUT_CREDENTIALS.search(str(error)) else Forbidden)(message)
+    if re.search(r"HTTP code 30[12378]", message):
+        return Redirected(f"{message}. That is a redirect; give the URL that it leads to")
     if "was ignored by server" in message:
         message += ". Shards are read by byte range, so serve them from a server that honours Range"
     return ChunkError(message)
@@ -136,19 +148,58 @@ class Server:
         """Only a public bucket can say. tensorstore would list every chunk below it too."""
         if self.scheme.startswith("http"):
             return []
+        prefix = f"{key}/" if key else ""
+        query, names = {"list-type": "2", "delimiter": "/", "prefix": prefix}, []
+        for _ in range(_MOST_LISTING_PAGES):
+            try:
+                with self._request(f"{self._bucket_url()}?{urlencode(query)}") as reply:
+                    page = parsed_xml(reply.read(MOST_METADATA_BYTES + 1), "the bucket's listing")
+            except OSError:
+                break
+            found = page.iterfind("CommonPrefixes/Prefix")
+            names += [(each.text or "").removeprefix(prefix).strip("/") for each in found]
+            if not (token := page.findtext("NextContinuationToken")):
+                break
+            query["continuation-token"] = token
+        return names
+
+    def destination(self, key: str) -> str | None:
+        """Where a web server's redirects for a key end, even if nothing is there."""
+        from urllib.error import HTTPError
+
+        try:
+            with self._request(self.url(key)) as reply:
+                return str(reply.url)
+        except HTTPError as error:
+            return error.url
+        except (OSError, ValueError):
+            return None
+
+    def size_of(self, key: str) -> int:
+        """What a web server or a public bucket says, or 0."""
+        url = (
+            self.url(key)
+            if self.scheme.startswith("http")
+            else f"{self._bucket_url()}/{quote(key)}"
+        )
+        try:
+            with self._request(url) as reply:
+                return int(reply.length or 0)
+        except (OSError, ValueError):
+            return 0
+
+    def _request(self, url: str) -> Any:
+        from http.client import HTTPException
+        from urllib.error import HTTPError
         from urllib.request import urlopen
 
-        prefix = f"{key}/" if key else ""
-        query = urlencode({"list-type": 2, "delimiter": "/", "prefix": prefix})
         try:
-            with urlopen(
-                f"{self._bucket_url()}?{query}", timeout=self.timeout * _STALL_SHARE
-            ) as reply:
-                listing = parsed_xml(reply.read(MOST_METADATA_BYTES + 1), "the bucket's listing")
-        except OSError:
-            return []
-        found = listing.iterfind("CommonPrefixes/Prefix")
-        return [(each.text or "").removeprefix(prefix).strip("/") for each in found]
+            return urlopen(url, timeout=self.timeout * _STALL_SHARE)
+        except HTTPError as error:
+            error.close()
+            raise
+        except HTTPException as error:
+            raise OSError(error) from error
 
     def _spec(self) -> dict[str, Any]:
         if self.scheme == "s3":

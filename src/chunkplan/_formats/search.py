@@ -23,25 +23,25 @@ def is_precomputed(place: Place) -> bool:
     return content is not None and content.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
 
 
+def is_store(place: Place) -> bool:
+    """Groups need not have metadata, so a name above counts too."""
+    is_named = any(part.lower().endswith((".zarr", ".n5")) for part in place.parts)
+    return is_named or node_at(place) is not None or place.json(n5.FILE) is not None
+
+
 def images_in(top: Place) -> list[Member]:
     """An ordinary folder is only looked into one deep: it could be someone's whole disk."""
     from natsort import natsorted
 
     group = node_at(top)
     known = consolidated_paths(group) if group else []
-    is_store = (
-        group
-        or top.json(n5.FILE) is not None
-        or top.title.lower().count(".n5")
-        or ".zarr" in top.title.lower()
-    )
 
     def inside(path: str) -> list[str]:
         listed = [each for each in known if each.rpartition("/")[0] == path]
         return list({*listed, *(f"{path}/{name}".lstrip("/") for name in (top / path).folders())})
 
     members, groups, count = [], [""], 0
-    for _ in range(_MOST_DEPTH if is_store else 1):
+    for _ in range(_MOST_DEPTH if is_store(top) else 1):
         paths = [path for each in top.each(inside, groups) for path in each]
         if (count := count + len(paths)) > limits.MOST_SEARCHED:
             raise SourceError(

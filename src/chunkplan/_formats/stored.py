@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from chunkplan._errors import SourceError
+from chunkplan._errors import ChunkError, SourceError
 from chunkplan._formats import limits
 from chunkplan._formats.metadata import shrink_factors, text_of
-from chunkplan._formats.remote import Forbidden
+from chunkplan._formats.remote import Forbidden, redacted
 from chunkplan._formats.voxels import REMOTE, Region, Voxels
 from chunkplan._graph.keys import fresh_token
 from chunkplan._graph.source import Channel, Member, Source
@@ -26,6 +27,9 @@ class Level(NamedTuple):
 
 
 class StoredSource(Source):
+    _folder: Path | None = None
+    """If this has gone, as with a drive that is unplugged, its chunks are not merely absent."""
+
     def __init__(
         self,
         name: str,
@@ -60,8 +64,12 @@ class StoredSource(Source):
         return levels
 
     def _read(self, level: int, regions: Sequence[Region]) -> list[NDArray[Any]]:
-        voxels: Voxels = self._voxels[level]
+        arrays = self._read_from(self._voxels[level], regions)
+        if self._folder is not None and not self._folder.is_dir():
+            raise ChunkError(f"{self._folder} is no longer there")
+        return arrays
 
+    def _read_from(self, voxels: Voxels, regions: Sequence[Region]) -> list[NDArray[Any]]:
         def unless_forbidden(chunk: Index) -> NDArray[Any] | None:
             try:
                 return voxels.read([voxels.region_of(chunk)])[0]
@@ -86,6 +94,11 @@ def fitting(channels: Sequence[Channel], info: ArrayInfo) -> tuple[Channel, ...]
     return tuple(channels) if len(channels) == count and any(map(any, channels)) else ()
 
 
+def missing_levels(paths: Sequence[str]) -> list[str]:
+    """A note, as after a download of only some."""
+    return [f"Its levels {', '.join(paths)} are listed, but are not there."] * bool(paths)
+
+
 class SeveralImages(SourceError):
     members: Sequence[Member] = ()
 
@@ -96,17 +109,20 @@ def only(members: Sequence[Member], container: object) -> Member:
         return members[0]
     if not members:
         raise SourceError("there is no image in it")
-    listed = ", ".join(
-        f"{each.name} ({each.detail})" if each.detail else each.name
-        for each in members[:_MOST_NAMES_LISTED]
-    )
-    more = ", and more that `chunkplan info` lists" * (len(members) > _MOST_NAMES_LISTED)
     error = SeveralImages(
-        f"{container} holds {len(members):,} images: {listed}{more}. "
-        f"Open one of them, such as {members[0].target}"
+        f"{redacted(str(container))} holds {len(members):,} images: {listed(members)}. "
+        f"Open one of them, such as {redacted(members[0].target)}"
     )
     error.members = members
     raise error
+
+
+def listed(members: Sequence[Member]) -> str:
+    names = ", ".join(
+        f"{each.name} ({each.detail})" if each.detail else each.name
+        for each in members[:_MOST_NAMES_LISTED]
+    )
+    return names + ", and more that `chunkplan info` lists" * (len(members) > _MOST_NAMES_LISTED)
 
 
 def summary(shape: Sequence[int], dtype: object) -> str:

@@ -13,6 +13,7 @@ from chunkplan._formats import address, labelled, plugins
 from chunkplan._formats.arrays import ArraySource
 from chunkplan._formats.detect import Unknown, open_place
 from chunkplan._formats.overrides import Overrides
+from chunkplan._formats.remote import redacted
 from chunkplan._formats.stored import SeveralImages
 from chunkplan._formats.synthetic import CellsSource
 from chunkplan._graph.source import Source
@@ -77,7 +78,7 @@ def _opened(target: Any) -> Any:
         raise
     except Exception as error:  # Broken metadata can make a library raise anything.
         cause = f"its metadata lacks {error}" if isinstance(error, KeyError) else describe(error)
-        raise SourceError(f"cannot open {names[0]}: {cause}") from error
+        raise SourceError(f"cannot open {redacted(names[0])}: {redacted(cause)}") from error
 
 
 def _named(text: str) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +17,6 @@ from chunkplan._pipeline.open import open_with
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers
 from chunkplan._viewer.inputs import inputs_fed_by
-from chunkplan._viewer.live_layer import new_layer
 from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.notices import plain, show_warning
 from chunkplan._viewer.placement import take_units
@@ -69,19 +67,17 @@ class OpenFile:
     def show_in(self, viewer: Viewer) -> list[View]:
         return [self._show(key, viewer) for key in self._parts]
 
-    def layers_for(self, viewers: Sequence[Viewer]) -> list[Layer]:
-        """Layers that come alive when they are added to one of `viewers`.
+    def layer_data_for(self, viewers: Sequence[Viewer]) -> list[tuple[Any, dict[str, Any], str]]:
+        """For layers that come alive when napari adds them to one of `viewers`.
 
         With no viewer there is no window to keep moving, and they are ordinary dask layers.
         """
-        made = {new_layer(*part): key for key, part in self._parts.items()}
-        waiting = weakref.WeakKeyDictionary(made)
+        waiting = {part.pipeline: key for key, part in self._parts.items()}
         handlers: list[tuple[Any, Callable[[Any], None]]] = []
 
         def take_over(viewer: Viewer, event: Any) -> None:
-            if event.value in waiting:
-                key = waiting.pop(event.value)
-                self._keep(key, View(self._parts[key].pipeline, viewer, event.value))
+            if (pipeline := layers.pipeline_of(event.value)) is not None and pipeline in waiting:
+                self._keep(waiting.pop(pipeline), View(pipeline, viewer, event.value))
                 event.value.visible = True
             while handlers and not waiting:
                 inserted, handler = handlers.pop()
@@ -90,9 +86,14 @@ class OpenFile:
         for viewer in viewers:
             handlers.append((viewer.layers.events.inserted, functools.partial(take_over, viewer)))
             viewer.layers.events.inserted.connect(handlers[-1][1], position="last")
-        for layer in () if viewers else made:
-            layer.visible = True
-        return list(made)
+        return [
+            (
+                layers.layer_data(pipeline),
+                layers.layer_arguments(pipeline) | looks | {"visible": not viewers},
+                layers.layer_type(pipeline.info()),
+            )
+            for pipeline, looks in self._parts.values()
+        ]
 
     def override(self, overrides: Overrides) -> None:
         """Show it under other axes or another voxel size. Results follow their layers."""
@@ -118,8 +119,8 @@ class OpenFile:
                 self._show(key, viewer)
         first = next(view for key, view in self._views.items() if key in parts)
         for key, view in views.items():
-            for each in fed[key]:
-                each.follow((view if key in parts else first).layers[0])
+            for feed in fed[key]:
+                feed.follow((view if key in parts else first).layers[0])
             if key not in parts:
                 viewer.layers.remove(view.layers[0])
 

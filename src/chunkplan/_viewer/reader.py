@@ -34,8 +34,8 @@ def get_reader(path: str | Sequence[str]) -> Callable[[Any], list[Any]]:
 def read_layers(path: str | Sequence[str]) -> list[Any]:
     viewers = all_viewers()
     if not viewers:
-        return OpenFile(*_opened(path)).layers_for(viewers)
-    made = [layer for file in open_files(path) for layer in file.layers_for(viewers)]
+        return OpenFile(*_opened(path)).layer_data_for(viewers)
+    made = [layer for file in open_files(path) for layer in file.layer_data_for(viewers)]
     return made or _NO_LAYERS
 
 

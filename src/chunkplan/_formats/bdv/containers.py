@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from chunkplan._errors import SourceError
+from chunkplan._formats import limits
 from chunkplan._formats.bdv.xml import Description, Setup
-from chunkplan._formats.metadata import calibration_of, text_of
+from chunkplan._formats.metadata import text_of
 from chunkplan._formats.n5 import dataset as n5
 from chunkplan._formats.place import OnDisk, Place
 from chunkplan._formats.voxels import Voxels
@@ -98,12 +99,12 @@ class InN5(Container):
         return self._cached_voxels(setup, time, level)
 
     def description(self) -> Description:
-        numbers = _numbered(self._place.folders(), "setup") or [0]
-        times = _numbered(self._setup(numbers[0]).folders(), "timepoint") or [0]
+        numbers = _counted(self._place, "setup", n5.FILE)
+        times = _counted(self._setup(numbers[0]), "timepoint", f"s0/{n5.FILE}")
         setups = []
         for number in numbers:
             attributes = self._view(number, times[0]).json(n5.FILE) or {}
-            setups.append(_alone(number, attributes.get("resolution", [])[::-1]))
+            setups.append(_alone(number, attributes.get("resolution", ())))
         return Description(self._place, True, setups, times)
 
     def _voxels(self, setup: int, time: int, level: int) -> Voxels:
@@ -119,6 +120,11 @@ class InN5(Container):
         return _padded_or_not(self._setup(setup), "timepoint", time, 5)
 
 
+def _counted(folder: Place, word: str, file: str) -> list[int]:
+    listed = _numbered(folder.folders(), word)
+    return listed or list(folder.numbered(f"{word}{{}}/{file}", limits.MOST_SEARCHED)) or [0]
+
+
 def _padded_or_not(folder: Place, word: str, number: int, digits: int) -> Place:
     """The format's description pads these numbers, and its writers do not."""
     padded = folder / f"{word}{number:0{digits}}"
@@ -126,6 +132,6 @@ def _padded_or_not(folder: Place, word: str, number: int, digits: int) -> Place:
     return padded if is_padded else folder / f"{word}{number}"
 
 
-def _alone(number: int, sizes: Any = None) -> Setup:
+def _alone(number: int, sizes: Iterable[float] = ()) -> Setup:
     """Nothing says that it is a channel of the same volume as the others."""
-    return Setup(number, others=(("setup", str(number)),), calibration=calibration_of("zyx", sizes))
+    return Setup(number, others=(("setup", str(number)),), sizes=tuple(sizes))

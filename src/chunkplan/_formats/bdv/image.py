@@ -10,7 +10,7 @@ from chunkplan._formats.bdv import xml
 from chunkplan._formats.bdv.containers import Container, InHdf5, InN5
 from chunkplan._formats.bdv.xml import Description, Setup
 from chunkplan._formats.metadata import channel, described, downsampled
-from chunkplan._formats.place import Place, on_disk
+from chunkplan._formats.place import OnDisk, Place, on_disk
 from chunkplan._formats.stored import Level, StoredSource, only
 from chunkplan._formats.voxels import Picked, Stack, Voxels, checked_like
 from chunkplan._graph.source import Member
@@ -29,7 +29,10 @@ def open_xml(place: Place, inner: str) -> StoredSource:
         container = InN5(description.container)
     else:
         container = InHdf5(on_disk(description.container, "HDF5"))
-    return _opened(place, description, container, inner)
+    source = _opened(place, description, container, inner)
+    if description.is_n5 and isinstance(description.container, OnDisk):
+        source._folder = description.container.path
+    return source
 
 
 def open_container(place: Place, container: Container, inner: str) -> StoredSource:
@@ -61,13 +64,13 @@ def _opened(
         )
     if not (levels := views.levels(acquired)[first_level:]):
         raise SourceError(f"there is no {inner} in {place.name}")
-    notes = ["Its registration turns it or changes with time, and is not applied."]
+    notes = ["Its registration turns or stretches it, or changes with time; that is left out."]
     return StoredSource(
         f"{place.name}/{inner}".rstrip("/"),
         f"BigDataViewer {'N5' if description.is_n5 else 'HDF5'}",
         levels,
         [channel(each.channel) for each in acquired],
-        notes * any(each.is_turned for each in acquired),
+        notes * (not all(each.placed(times)[1] for each in acquired)),
     )
 
 
@@ -79,26 +82,22 @@ class _Views:
 
     def are_channels(self, setups: Sequence[Setup]) -> bool:
         """Whether they differ in nothing else, and so lie on one grid."""
-        first = setups[0]
-        if any(
-            (each.others, each.calibration) != (first.others, first.calibration) for each in setups
-        ):
-            return False
-        grids = [
-            (self._container.factors(each.number), voxels.shape, voxels.dtype)
+        places = {
+            (each.others, each.sizes, each.unit, each.affine(self._times).tobytes())
             for each in setups
-            for voxels in [self._first(each, 0)]
-        ]
-        return len({each.channel for each in setups}) == len(setups) and all(
-            g == grids[0] for g in grids
-        )
+        }
+        if len(places) > 1 or len({each.channel for each in setups}) < len(setups):
+            return False
+        factors = [self._container.factors(each.number) for each in setups]
+        arrays = {(view.shape, view.dtype) for view in (self._first(each, 0) for each in setups)}
+        return len(arrays) == 1 and factors.count(factors[0]) == len(factors)
 
     def levels(self, setups: Sequence[Setup]) -> list[Level]:
         factors = self._container.factors(setups[0].number)
         limits.check_levels(len(factors))
         axes = "t" * (len(self._times) > 1) + "c" * (len(setups) > 1) + "zyx"
         arrays = [self._stack(setups, level, axes) for level in range(len(factors))]
-        full = described(arrays[0], axes, setups[0].calibration)
+        full = described(arrays[0], axes, setups[0].placed(self._times)[0])
         return [
             Level(voxels, downsampled(full, voxels, own[::-1]))
             for voxels, own in zip(arrays, factors, strict=True)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from chunkplan._errors import SourceError
+from chunkplan._errors import ChunkError, SourceError
 from chunkplan._formats import limits
 from chunkplan._formats.metadata import Axis, calibration_of, text_of
 from chunkplan._formats.place import OnDisk, Place
@@ -26,9 +26,30 @@ class Setup:
     channel: str = ""
     others: tuple[tuple[str, str], ...] = ()
     """Its tile, angle and whatever else it has besides a channel."""
-    calibration: dict[str, Axis] = field(default_factory=dict)
-    is_turned: bool = False
-    """Whether its registration does more than scale and shift it, or changes with time."""
+    sizes: tuple[float, ...] = ()
+    """x first."""
+    unit: str | None = None
+    affines: dict[int, np.ndarray] = field(default_factory=dict)
+    """By time point."""
+
+    def affine(self, times: Sequence[int]) -> np.ndarray:
+        return next((self.affines[time] for time in times if time in self.affines), np.eye(4))
+
+    def placed(self, times: Sequence[int]) -> tuple[dict[str, Axis], bool]:
+        """Its calibration, and whether that is all that its registration does."""
+        affine, sizes = self.affine(times), np.array(self.sizes or (1.0,) * 3)
+        scale, shift = np.diag(affine)[:3], affine[:3, 3]
+        if not ((scale > 0).all() and np.allclose(affine[:3, :3], np.diag(scale))):
+            return calibration_of("zyx", sizes[::-1], None, self.unit), False
+        if (sizes == 1).all():
+            sizes = scale
+        # A registration may be in any unit, so its shift is counted in voxels.
+        calibration = calibration_of("zyx", sizes[::-1], (shift / scale * sizes)[::-1], self.unit)
+        is_steady = all(np.allclose(self.affines.get(time, affine), affine) for time in times)
+        is_in_proportion = not self.affines or np.allclose(
+            sizes / scale, sizes[0] / scale[0], rtol=1e-3
+        )
+        return calibration, is_steady and is_in_proportion
 
 
 @dataclass(frozen=True)
@@ -42,9 +63,7 @@ class Description:
 
 
 def read(place: Place) -> Description:
-    if (content := place.metadata()) is None:
-        raise SourceError("there is no such file")
-    root = limits.parsed_xml(content, place)
+    root = limits.parsed_xml(place.metadata() or b"", place)
     if root.tag != "SpimData" or (sequence := root.find("SequenceDescription")) is None:
         raise SourceError("it is XML, but not BigDataViewer's")
     loader = sequence.find("ImageLoader")
@@ -86,13 +105,13 @@ def read(place: Place) -> Description:
 def describing(container: Place) -> Description | None:
     """From the XML file beside a container, which need not have the same name."""
     folder = container / ".."
-    names = [f"{container.name.rpartition('.')[0]}.xml"]
+    names = [f"{container.name.rpartition('.')[0]}.xml", "dataset.xml"]
     if isinstance(folder, OnDisk):
         names += sorted(each.name for each in folder.path.glob("*.[xX][mM][lL]"))
     for name in names[:_MOST_FILES_TRIED]:
         try:
             description = read(folder / name)
-        except (SourceError, LookupError, ValueError, OSError):
+        except (SourceError, ChunkError, LookupError, ValueError, OSError):
             continue
         if description.container == container:
             return description
@@ -106,13 +125,6 @@ def _path(text: str | None) -> str:
 def _setup(
     element: Element, channels: dict[str | None, str], registrations: list[Element]
 ) -> Setup:
-    sizes = [float(each) for each in element.findtext("voxelSize/size", "").split()]
-    affines = [_affine(each) for each in registrations] or [np.eye(4)]
-    linear, shift = affines[0][:3, :3], affines[0][:3, 3]
-    scale = np.diag(linear)
-    is_upright = bool((scale > 0).all()) and np.allclose(linear, np.diag(scale))
-    # A registration may be in any unit, so its shift is counted in voxels.
-    offsets = (shift / scale * (sizes or 1.0))[::-1] if is_upright else None
     attributes = {each.tag: text_of(each.text) for each in element.iterfind("attributes/*")}
     channel = attributes.pop("channel", "")
     name = text_of(element.findtext("name"))
@@ -122,8 +134,9 @@ def _setup(
         name=name,
         channel=own if own and own != channel else name or channel,
         others=tuple(sorted(attributes.items())),
-        calibration=calibration_of("zyx", sizes[::-1], offsets, element.findtext("voxelSize/unit")),
-        is_turned=not is_upright or not all(np.allclose(each, affines[0]) for each in affines),
+        sizes=tuple(map(float, element.findtext("voxelSize/size", "").split())),
+        unit=element.findtext("voxelSize/unit"),
+        affines={int(each.attrib["timepoint"]): _affine(each) for each in registrations},
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from io import FileIO
@@ -58,7 +59,7 @@ class DatasetVoxels(Voxels):
         if not self.is_chunked:
             self.pace = COPIED
         _check_filters(dataset)
-        _check_virtual_sources(dataset)
+        _check_other_files(dataset, looks_inside=True)
 
     def named(self, name: str) -> DatasetVoxels:
         """Another dataset of the file, which must be like this one when it is read."""
@@ -103,7 +104,7 @@ class _Reading(Voxels):
         ):
             open_file: Callable[[], FileIO] = partial(FileIO, dataset.file.filename)
             return RawVoxels(open_file, offset, self.shape, self._stored, self._what).read(regions)
-        _check_virtual_sources(dataset)
+        _check_other_files(dataset)
         return [np.ascontiguousarray(dataset[region], self.dtype) for region in regions]
 
     def _decoded(self, chunk: Index) -> NDArray[Any]:
@@ -177,12 +178,25 @@ def _check_filters(dataset: Any) -> None:
         )
 
 
-def _check_virtual_sources(dataset: Any) -> None:
-    """HDF5 gives the fill value for a file that has gone."""
-    if not dataset.is_virtual:
-        return
-    folder = Path(dataset.file.filename).parent
-    for name in {each.file_name for each in dataset.virtual_sources()} - {"."}:
+def _check_other_files(dataset: Any, *, looks_inside: bool = False) -> None:
+    """HDF5 gives the fill value for whatever has gone from them."""
+    for name, offset, size in dataset.external or ():
+        length = Path(name).stat().st_size if Path(name).is_file() else 0
+        if length < offset + min(size, dataset.nbytes):
+            raise SourceError(
+                f"{Path(name).absolute()}, which holds {dataset.name}, is missing or cut short"
+            )
+    folder, wanted = Path(dataset.file.filename).parent, defaultdict(set)
+    for each in dataset.virtual_sources() if dataset.is_virtual else ():
+        if "%" not in each.file_name + each.dset_name:
+            wanted[dataset.file.filename if each.file_name == "." else each.file_name].add(
+                each.dset_name
+            )
+    for name, inner in wanted.items():
         places = (folder / name, folder / Path(name).name, Path(name))
-        if "%" not in name and not any(place.is_file() for place in places):
-            raise SourceError(f"{name}, which holds part of {dataset.name}, is missing")
+        gone = [name] if (path := next(filter(Path.is_file, places), None)) is None else []
+        if path is not None and looks_inside:
+            with opened(path) as file:
+                gone = [f"{name}/{each}" for each in inner if each not in file]
+        if gone:
+            raise SourceError(f"{gone[0]}, which holds part of {dataset.name}, is missing")

@@ -13,9 +13,12 @@ from chunkplan._errors import SourceError
 from chunkplan._formats import attributes, limits
 from chunkplan._formats.hdf5 import imaris
 from chunkplan._formats.hdf5.dataset import DatasetVoxels, opened
-from chunkplan._formats.metadata import axes_named, calibration_of, described, text_of
-from chunkplan._formats.stored import Level, StoredSource, only, summary
+from chunkplan._formats.stored import StoredSource, only, summary
+from chunkplan._formats.voxels import Voxels
 from chunkplan._graph.source import Member
+
+# HDF5's own convention for colour images.
+_INTERLACED = {"INTERLACE_PIXEL": "yxc", "INTERLACE_PLANE": "cyx"}
 
 
 def open_file(path: Path, inner: str) -> StoredSource:
@@ -28,67 +31,69 @@ def open_file(path: Path, inner: str) -> StoredSource:
                 f"there is no {inner} in {path.name}, which has: {names or 'no image'}"
             )
         if isinstance(found, h5py.Group):
-            members = [
-                Member(name, f"{path}/{name}", summary(each.shape, each.dtype))
-                for name, each in _images(found, inner)
-            ]
+            members = [Member(name, f"{path}/{name}", what) for name, what in _images(found, inner)]
             inner = only(members, path / inner).name
-        if not isinstance(dataset := file[inner], h5py.Dataset):
-            raise SourceError(f"{inner} is not a dataset")
-        voxels = DatasetVoxels(path, inner, dataset)
-        name = f"{path.name}/{inner}"
-        if "axistags" in dataset.attrs:
-            return StoredSource(name, "ilastik HDF5", [_tagged(voxels, dataset.attrs["axistags"])])
-        values = {
-            key: _plain(dataset.attrs[key]) for key in attributes.NAMES if key in dataset.attrs
-        }
-        level = attributes.plain_level(
-            voxels, values, _plain(dataset.attrs.get("DIMENSION_LABELS"))
-        )
-        return StoredSource(name, "HDF5", [level])
+        if not isinstance(dataset := file.get(inner), h5py.Dataset):
+            raise SourceError(f"{inner} is not a dataset, or is a link to one that is missing")
+        return _source(f"{path.name}/{inner}", DatasetVoxels(path, inner, dataset), dataset.attrs)
+
+
+def _source(name: str, voxels: Voxels, stored: Any) -> StoredSource:
+    keys = (*attributes.NAMES, "DIMENSION_LABELS", "INTERLACE_MODE", "axistags")
+    values, notes = {key: _plain(stored[key]) for key in keys if key in stored}, []
+    names = values.get("DIMENSION_LABELS") or _INTERLACED.get(str(values.get("INTERLACE_MODE")))
+    if "axistags" in values:
+        try:
+            names, values["resolution"], values["units"] = _tags(values["axistags"], voxels)
+        except (SourceError, LookupError, TypeError) as error:
+            notes.append(f"Its axistags are left out: {error}.")
+    level = attributes.plain_level(voxels, values, names)
+    return StoredSource(
+        name, "ilastik HDF5" if "axistags" in values else "HDF5", [level], notes=notes
+    )
 
 
 def _plain(value: Any) -> Any:
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-    return text_of(value) if isinstance(value, bytes) else value
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _tagged(voxels: DatasetVoxels, text: Any) -> Level:
-    tags = limits.parsed_json(text, "its axistags")["axes"]
+def _tags(text: Any, voxels: Voxels) -> list[list[Any]]:
+    """Each axis's name, size and unit."""
+    tags = limits.parsed_json(text[0] if isinstance(text, list) else text, "their text")["axes"]
     if len(tags) != len(voxels.shape):
-        raise SourceError(f"its axistags name {len(tags)} axes, but its shape is {voxels.shape}")
-    axes = axes_named([tag["key"] for tag in tags], len(tags))
-    sizes, units = ([tag.get(key) for tag in tags] for key in ("resolution", "unit"))
-    return Level(voxels, described(voxels, axes, calibration_of(axes, sizes, None, units)))
+        raise SourceError(f"they name {len(tags)} axes, but its shape is {voxels.shape}")
+    return [[tag.get(key) for tag in tags] for key in ("key", "resolution", "unit")]
 
 
-def _images(top: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """Unlike `visititems`, it follows links to other files."""
+def _images(top: Any, prefix: str) -> Iterator[tuple[str, str]]:
+    """Each one's path, and what it is. Unlike `visititems`, it follows links to other files."""
     from natsort import natsorted
 
     seen, groups, count = {top}, [(prefix, top)], 0
-    for path, group in groups:
+    for above, group in groups:
         count += len(group)
-        if count > limits.MOST_SEARCHED or path.count("/") >= limits.MOST_NESTING:
+        if count > limits.MOST_SEARCHED or above.count("/") >= limits.MOST_NESTING:
             raise SourceError(
                 f"the search for images stops at {limits.MOST_SEARCHED:,} entries or "
                 f"{limits.MOST_NESTING} nested groups; add the dataset's name to the path"
             )
         for name in natsorted(group, key=str):
+            path = f"{above}/{name}".lstrip("/")
             try:
                 member = group[name]
             except (KeyError, RuntimeError, OSError):
-                # A link that leads nowhere.
+                # It is listed, or a thumbnail beside it would pass for the file's one image.
+                if isinstance(link := group.get(name, getlink=True), h5py.ExternalLink):
+                    yield path, f"in {link.filename}, which is missing"
                 continue
-            if member in seen:
-                continue
+            if member not in seen and isinstance(member, h5py.Group):
+                groups.append((path, member))
+            elif member not in seen and _is_image(member):
+                yield path, summary(member.shape, member.dtype)
             seen.add(member)
-            if isinstance(member, h5py.Group):
-                groups.append((f"{path}/{name}".lstrip("/"), member))
-            elif (
-                isinstance(member, h5py.Dataset)
-                and member.ndim > 1
-                and member.dtype.kind in "biufc"
-                and member.size
-            ):
-                yield f"{path}/{name}".lstrip("/"), member
+
+
+def _is_image(member: Any) -> bool:
+    is_numbers = isinstance(member, h5py.Dataset) and member.dtype.kind in "biufc"
+    return bool(is_numbers and member.ndim > 1 and member.size)

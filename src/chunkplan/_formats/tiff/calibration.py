@@ -9,12 +9,15 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
+from chunkplan._formats import ome_xml
 from chunkplan._formats.metadata import RGB, Axis, channel, number, text_of
 from chunkplan._graph.source import Channel
 
 _RESOLUTION_UNITS = {2: "inch", 3: "cm", 4: "mm", 5: "um"}
-# What software writes when it knows nothing.
-_NO_CALIBRATION = (1, 72, 96)
+_NO_UNIT = 1
+_PER_INCH = {"inch": 1.0, "cm": 2.54}
+# What software writes for screens and printers when it knows nothing.
+_USUAL_DOTS_PER_INCH = (72, 96, 100, 150, 200, 300, 600)
 _COLOUR_MODELS = (2, 6)
 """RGB, and YCbCr, which is decoded to it."""
 
@@ -22,8 +25,8 @@ _COLOUR_MODELS = (2, 6)
 def calibration_of(tif: Any, keyframe: Any, pixels: Element | None) -> dict[str, Axis]:
     """`pixels` is the series' element in the OME-XML."""
     if pixels is not None and pixels.get("PhysicalSizeX"):
-        return _of_ome(pixels)
-    others = {} if pixels is None else _of_ome(pixels)
+        return ome_xml.calibration_of(pixels)
+    others = {} if pixels is None else ome_xml.calibration_of(pixels)
     if tif.is_imagej:
         return _of_imagej(tif.imagej_metadata, keyframe) | others
     if tif.is_lsm:
@@ -31,15 +34,22 @@ def calibration_of(tif: Any, keyframe: Any, pixels: Element | None) -> dict[str,
         return {letter: Axis(size, 0.0, "um") for letter, size in zip("zyx", sizes, strict=True)}
     if match := re.search(r"\bMPP\s*=\s*(\d+(?:[.,]\d+)?)", keyframe.description):
         return dict.fromkeys("yx", Axis(float(match[1].replace(",", ".")), 0.0, "um"))
-    unit = _RESOLUTION_UNITS.get(keyframe.tags.valueof("ResolutionUnit", 2))
-    densities = _densities(keyframe)
+    return _of_tags(keyframe) | others
+
+
+def _of_tags(keyframe: Any) -> dict[str, Axis]:
+    unit, densities = (
+        _RESOLUTION_UNITS.get(keyframe.tags.valueof("ResolutionUnit", 2)),
+        _densities(keyframe),
+    )
+    dots = (round(each * _PER_INCH.get(unit or "", 0)) for each in densities.values())
     if (
         unit is None
-        or not densities
-        or any(round(d, 1) in _NO_CALIBRATION for d in densities.values())
+        or 1 in densities.values()
+        or any(each in _USUAL_DOTS_PER_INCH for each in dots)
     ):
-        return others
-    return {letter: Axis(1 / each, 0.0, unit) for letter, each in densities.items()} | others
+        return {}
+    return {letter: Axis(1 / each, 0.0, unit) for letter, each in densities.items()}
 
 
 def _densities(keyframe: Any) -> dict[str, float]:
@@ -52,15 +62,6 @@ def _densities(keyframe: Any) -> dict[str, float]:
     }
 
 
-def _of_ome(pixels: Element) -> dict[str, Axis]:
-    names = {letter: (f"PhysicalSize{letter.upper()}", "µm") for letter in "zyx"}
-    return {
-        letter: Axis(number(pixels.get(name), 0), 0.0, text_of(pixels.get(f"{name}Unit", unit)))
-        for letter, (name, unit) in (names | {"t": ("TimeIncrement", "s")}).items()
-        if pixels.get(name)
-    }
-
-
 def _of_imagej(metadata: Mapping[str, Any], keyframe: Any) -> dict[str, Axis]:
     def unit_in(*keys: str) -> str | None:
         text = next((text_of(metadata[key]) for key in keys if key in metadata), "")
@@ -69,15 +70,13 @@ def _of_imagej(metadata: Mapping[str, Any], keyframe: Any) -> dict[str, Axis]:
         return None if text in ("", "pixel", "pixels") else text
 
     sizes = {letter: 1 / density for letter, density in _densities(keyframe).items()}
+    calibration: dict[str, Axis] = {}
+    if "unit" not in metadata and keyframe.tags.valueof("ResolutionUnit") != _NO_UNIT:
+        sizes, calibration = {}, _of_tags(keyframe)
     if "spacing" in metadata or "slices" in metadata:
         sizes["z"] = number(metadata.get("spacing"), 1.0)
-    calibration = {}
     for letter, size in sizes.items():
         unit = unit_in(f"{letter}unit", "unit")
-        if "unit" not in metadata and letter != "z":
-            unit = _RESOLUTION_UNITS.get(keyframe.tags.valueof("ResolutionUnit"))
-            if round(1 / size, 1) in _NO_CALIBRATION:
-                continue
         origin = number(metadata.get(f"{letter}origin"), 0.0)
         calibration[letter] = Axis(size, -origin * size + 0.0, unit)
     if "finterval" in metadata:
@@ -86,7 +85,7 @@ def _of_imagej(metadata: Mapping[str, Any], keyframe: Any) -> dict[str, Axis]:
 
 
 def channels_of(tif: Any, keyframe: Any, pixels: Element | None) -> list[Channel]:
-    named = [] if pixels is None else list(map(_ome_channel, pixels.iterfind("Channel")))
+    named = [] if pixels is None else ome_xml.channels_of(pixels)
     if (
         keyframe.photometric in _COLOUR_MODELS
         and keyframe.samplesperpixel <= len(RGB)
@@ -108,13 +107,6 @@ def channels_of(tif: Any, keyframe: Any, pixels: Element | None) -> list[Channel
         colours = [np.divide(each, 255).tolist() for each in looks.get("Colors", ())]
         return list(map(channel, looks.get("ColorNames") or [None] * len(colours), colours))
     return named
-
-
-def _ome_channel(element: Element) -> Channel:
-    """A colour is RGBA in a signed integer."""
-    packed = element.get("Color")
-    colour = packed and f"{int(number(packed, -1)) % 2**32:08x}"
-    return channel(element.get("Name") or element.get("Fluor"), colour)
 
 
 def _imagej_channels(metadata: Mapping[str, Any]) -> list[Channel]:

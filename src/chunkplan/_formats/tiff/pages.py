@@ -25,6 +25,8 @@ _STRIPS_BYTES = BAND_BYTES // 4
 
 def check_decodable(keyframe: Any) -> None:
     """While the file is open, as the decoder may have tags to load."""
+    if not keyframe.dataoffsets:
+        raise SourceError("it is cut short or corrupt: a page does not say where its pixels are")
     if keyframe.dtype is None:
         raise SourceError(f"its {keyframe.bitspersample}-bit samples are not supported")
     try:
@@ -86,8 +88,11 @@ class _Segments(Voxels):
         if number >= min(len(page.dataoffsets), len(page.databytecounts)):
             raise ChunkError(f"{what} is not in the page's list")
         offset, size = page.dataoffsets[number], page.databytecounts[number]
-        if not (offset and size):
+        # Some writers give an absent tile the offset of the next.
+        if not size and (keyframe.is_tiled or not offset):
             return None
+        if not (offset and size):
+            raise ChunkError(f"{what} is corrupt: it has no bytes")
         if offset + size > self._file.size:
             raise ChunkError(f"{what} is cut short: the file ends before it does")
         file.seek(offset)
@@ -125,4 +130,4 @@ class _Segments(Voxels):
             full = math.prod(self._segment) * self.dtype.itemsize
             data = tifffile.TIFF.DECOMPRESSORS[keyframe.compression](data, out=full)
         rows = min(segment.shape[2], self.shape[2] - index[2] * self._segment[2])
-        return bool(len(data) >= segment.nbytes // segment.shape[2] * rows)
+        return bool(memoryview(data).nbytes >= segment.nbytes // segment.shape[2] * rows)

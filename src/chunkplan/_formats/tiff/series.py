@@ -15,7 +15,7 @@ from chunkplan._errors import ChunkError, SourceError
 from chunkplan._formats.raw import DataFile
 from chunkplan._formats.tiff.pages import check_decodable, page_voxels
 from chunkplan._formats.voxels import Picked, Stack, Voxels
-from chunkplan._grid import Index
+from chunkplan._grid import Index, Shape
 
 # tifffile's codes, each with the letters that it may take. The rest tell images apart.
 _LETTERS = {"X": "x", "Y": "y", "Z": "z", "T": "t", "C": "c", "S": "c"}
@@ -26,12 +26,8 @@ class Layout:
     """Which of a series' axes are ours, and which tell its images apart, as stage positions do."""
 
     def __init__(self, series: Any) -> None:
-        self.codes, self.shape = series.axes, series.shape
-        page = [side for side in series.keyframe.shaped if side > 1]
-        if [side for side in self.shape if side > 1][
-            len(self.shape) - self.shape.count(1) - len(page) :
-        ] != page:
-            # It was reshaped across its pages.
+        self.codes, self.shape = series.axes.upper(), series.shape
+        if not _ends_in_its_page(self.codes, self.shape, series.keyframe):
             count = math.prod(self.shape) // series.keyframe.size
             self.codes = "I" * (count > 1) + series.keyframe.axes
             self.shape = (count,) * (count > 1) + series.keyframe.shape
@@ -58,9 +54,20 @@ class Layout:
     def axes(self) -> tuple[str, ...]:
         return tuple(self.letters.values())
 
+    @property
+    def guessed(self) -> list[str]:
+        return [letter for axis, letter in self.letters.items() if self.codes[axis] in "IQ"]
+
     def images(self) -> Iterator[dict[int, int]]:
         for index in itertools.product(*(range(self.shape[axis]) for axis in self._apart)):
             yield dict(zip(self._apart, index, strict=True))
+
+
+def _ends_in_its_page(codes: str, shape: Shape, keyframe: Any) -> bool:
+    """Not if it was reshaped across its pages, or its axes have names that tell nothing."""
+    page = [side for side in keyframe.shaped if side > 1]
+    sides = [side for side in shape if side > 1]
+    return sides[len(sides) - len(page) :] == page and "X" in codes
 
 
 def voxels_of(series: Any, held: dict[int, int]) -> Voxels:
@@ -116,9 +123,7 @@ def _pages(series: Any) -> Callable[[int], Voxels]:
 
     def page_at(number: int) -> Voxels:
         if number >= len(pages) or (page := pages[number]) is None:
-            raise ChunkError(
-                f"plane {number} of {keyframe.parent.filename} is missing, or is in a file that is"
-            )
+            raise ChunkError(f"plane {number} is missing: its file is cut short, or is not there")
         return page_voxels(files[page.parent], page, number)
 
     return page_at

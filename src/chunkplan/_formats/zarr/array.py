@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
@@ -21,17 +23,33 @@ _V3_EXTRAS = ("attributes", "dimension_names", "consolidated_metadata")
 
 def voxels_of(place: Place, version: int, metadata: dict[str, Any]) -> Voxels:
     separators = _separators(place, metadata) if version == 2 else ""
-    try:
+    with contextlib.suppress(Unsupported):
+        if isinstance(place, OnDisk) and _holds_links(place.path):
+            raise Unsupported(
+                "tensorstore takes a link whose file is not there for an absent chunk"
+            )
         if version == 3:
             fields = {key: value for key, value in metadata.items() if key not in _V3_EXTRAS}
             return TensorVoxels(place, {"driver": "zarr3", "metadata": fields})
         if len(separators) == 1:
             return TensorVoxels(place, _v2_spec(metadata, separators))
         return _EitherSeparator(place, metadata)
-    except Unsupported:
-        from chunkplan._formats.zarr.fallback import ZarrPythonVoxels
+    from chunkplan._formats.zarr.fallback import ZarrPythonVoxels
 
-        return ZarrPythonVoxels(place, metadata, separators)
+    return ZarrPythonVoxels(place, metadata, separators)
+
+
+def _holds_links(folder: Path) -> bool:
+    """As git-annex leaves them. The first chunk stands for all."""
+    entry = _first_key(folder)
+    if entry is None or entry.is_dir(follow_symlinks=False):
+        return entry is not None and _holds_links(Path(entry.path))
+    return entry.is_symlink() and not entry.is_dir()
+
+
+def _first_key(folder: Path) -> os.DirEntry[str] | None:
+    with os.scandir(folder) as entries:
+        return next((each for each in entries if re.fullmatch(r"(c|\d+)(\.\d+)*", each.name)), None)
 
 
 def _v2_spec(metadata: dict[str, Any], separator: str) -> dict[str, Any]:
@@ -48,13 +66,11 @@ def _v2_spec(metadata: dict[str, Any], separator: str) -> dict[str, Any]:
 def _separators(place: Place, metadata: dict[str, Any]) -> str:
     """Those that the keys may have. Old writers nested chunks without saying so."""
     declared = metadata.get("dimension_separator")
-    if isinstance(place, OnDisk):
-        with os.scandir(place.path) as entries:
-            for entry in entries:
-                if re.fullmatch(r"\d+(\.\d+)*", entry.name):
-                    return "/" if entry.is_dir() else "."
+    if not isinstance(place, OnDisk):
+        return "/" if declared == "/" else "./"
+    if (entry := _first_key(place.path)) is None:
         return str(declared or ".")
-    return str(declared or "./")
+    return "/" if entry.is_dir() else "."
 
 
 class _EitherSeparator(Voxels):

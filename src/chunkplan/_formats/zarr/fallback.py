@@ -23,6 +23,11 @@ from chunkplan._grid import Index
 class ZarrPythonVoxels(Voxels):
     def __init__(self, place: Place, metadata: dict[str, Any], separators: str) -> None:
         metadata = {key: value for key, value in metadata.items() if key != "attributes"}
+        codecs = metadata.get("codecs") or [
+            *(metadata.get("filters") or ()),
+            metadata.get("compressor"),
+        ]
+        outermost = next((each.get("id") or each.get("name") for each in codecs[::-1] if each), "")
         _prepare_codecs(json.dumps([metadata.get(k) for k in ("compressor", "filters", "codecs")]))
         if separators:
             metadata["dimension_separator"] = "."
@@ -30,7 +35,7 @@ class ZarrPythonVoxels(Voxels):
             with warnings.catch_warnings():
                 # They tell writers what other readers may lack.
                 warnings.simplefilter("ignore")
-                self._array = AsyncArray(metadata, StorePath(_Keys(place, separators)))
+                self._array = AsyncArray(metadata, StorePath(_Keys(place, separators, outermost)))
         except Exception as error:
             raise SourceError(
                 f"the zarr array at {place} is not readable: {describe(error)}"
@@ -75,9 +80,9 @@ def _spelt(key: str, separators: str) -> list[str]:
 class _Keys(MemoryStore):  # type: ignore[misc]
     """Fetches as every other format does. It may block: each read has its own event loop."""
 
-    def __init__(self, place: Place, separators: str) -> None:
+    def __init__(self, place: Place, separators: str, codec: str) -> None:
         super().__init__(read_only=True)
-        self._place, self._separators = place, separators
+        self._place, self._separators, self._codec = place, separators, codec
 
     async def get(self, key: str, prototype: Any = None, byte_range: Any = None) -> Any:
         if isinstance(byte_range, RangeByteRequest):
@@ -87,4 +92,15 @@ class _Keys(MemoryStore):  # type: ignore[misc]
         else:
             span = slice(byte_range and byte_range.offset, None)
         found = self._place.fetch_any(_spelt(key, self._separators), span)
-        return None if found is None else prototype.buffer.from_bytes(found[1])
+        if found is None:
+            return None
+        if _is_cut_short(found[1], self._codec):
+            raise ChunkError(f"{self._place / found[0]} is cut short")
+        return prototype.buffer.from_bytes(found[1])
+
+
+def _is_cut_short(content: bytes, codec: str) -> bool:
+    """These two decoders would make up the rest."""
+    if codec.endswith("blosc"):
+        return len(content) < max(int.from_bytes(content[12:16], "little"), 16)
+    return codec.endswith("jpeg") and b"\xff\xd9" not in content

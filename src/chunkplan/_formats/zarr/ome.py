@@ -2,30 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
-
-import numpy as np
+from xml.etree.ElementTree import Element
 
 from chunkplan._errors import SourceError
-from chunkplan._formats import limits
+from chunkplan._formats import limits, ngff, ome_xml
 from chunkplan._formats.metadata import (
-    axes_named,
     calibration_of,
     channel,
     described,
-    letter_for,
+    downsampled,
     shrink_factors,
     text_of,
 )
-from chunkplan._formats.stored import Level, StoredSource
+from chunkplan._formats.stored import Level, StoredSource, missing_levels
 from chunkplan._formats.voxels import Voxels
 from chunkplan._formats.zarr.array import voxels_of
 from chunkplan._formats.zarr.node import Node, node_at
 from chunkplan._graph.source import Member
-
-_TYPES = {"t": "time", "c": "channel"} | dict.fromkeys("zyx", "space")
 
 
 def is_image(group: Node) -> bool:
@@ -53,114 +48,90 @@ def open_image(group: Node, pyramid: int = 0, first_level: int = 0) -> StoredSou
         raise SourceError("its multiscales list no datasets")
     limits.check_levels(len(datasets))
     group.place.expect("labels/zarr.json" if group.version == 3 else "labels/.zattrs")
-    arrays = group.place.each(lambda dataset: _array(group, dataset["path"]), datasets)
-    levels, notes = _described(group, image, arrays)
-    if others := len(group.ome["multiscales"]) - 1:
-        notes.append(f"It has {others} more pyramid(s); open one by the path of its finest array.")
-    title = (group.place / datasets[first_level]["path"] if first_level else group.place).title
+    paths = [str(dataset["path"]) for dataset in datasets]
+    arrays = group.place.each(lambda path: _array(group, path), paths)
+    if arrays[first_level] is None:
+        raise SourceError(f"there is no zarr array at {group.place / paths[first_level]}")
+    present = {level: voxels for level, voxels in enumerate(arrays) if voxels is not None}
+    notes = missing_levels([p for i, p in enumerate(paths) if i > first_level and i not in present])
+    levels = _described(group, image, present, notes)
     channels = [
         channel(each.get("label"), each.get("color"))
         for each in (group.ome.get("omero") or {}).get("channels") or ()
     ]
-    source = StoredSource(
-        title, f"OME-Zarr {version}".strip(), levels[first_level:], channels, notes
-    )
-    source._labels = _labels(group)
+    if "coordinateTransformations" not in datasets[0] and (pixels := _pixels(group)) is not None:
+        finest = described(levels[0].voxels, levels[0].info.axes, ome_xml.calibration_of(pixels))
+        levels = [Level(voxels, downsampled(finest, voxels)) for voxels, _ in levels]
+        channels = channels or ome_xml.channels_of(pixels)
+    if others := len(group.ome["multiscales"]) - 1:
+        notes.append(f"It has {others} more pyramid(s); open one by the path of its finest array.")
+    labels = _labels(group, notes)
+    title = (group.place / paths[first_level] if first_level else group.place).title
+    levels = levels[list(present).index(first_level) :]
+    source = StoredSource(title, f"OME-Zarr {version}".strip(), levels, channels, notes)
+    source._labels = labels
     return source
 
 
-def _array(group: Node, path: object) -> Voxels:
-    place = group.place / str(path).lstrip("/")
-    node = node_at(place, group.version)
+def _array(group: Node, path: str) -> Voxels | None:
+    node = node_at(group.place / path.lstrip("/"), group.version)
     if node is None or node.array is None:
-        raise SourceError(f"there is no zarr array at {place}")
-    return voxels_of(place, node.version, node.array)
+        return None
+    return voxels_of(node.place, node.version, node.array)
 
 
-def _labels(group: Node) -> tuple[Member, ...]:
+def _labels(group: Node, notes: list[str]) -> tuple[Member, ...]:
     place = group.place / "labels"
-    node = node_at(place, group.version)
+    try:
+        node = node_at(place, group.version)
+    except SourceError as error:
+        notes.append(f"Its labels are left out: {error}.")
+        return ()
     names = [] if node is None else node.ome.get("labels") or place.folders()
     return tuple(Member(text_of(name), str(place / str(name))) for name in names)
 
 
+def _pixels(group: Node) -> Element | None:
+    """Before 0.4, bioformats2raw kept the calibration only in its OME-XML."""
+    place = group.place / "../OME/METADATA.ome.xml"
+    if not group.place.name.isdecimal() or (content := place.metadata()) is None:
+        return None
+    return limits.parsed_xml(content, place).find(f"Image[{int(group.place.name) + 1}]/Pixels")
+
+
 def _described(
-    group: Node, image: dict[str, Any], arrays: Sequence[Voxels]
-) -> tuple[list[Level], list[str]]:
-    finest = arrays[0]
-    notes: list[str] = []
-    ndim = len(finest.shape)
-    axes = [axis if isinstance(axis, dict) else {"name": axis} for axis in image.get("axes") or ()]
-    if axes and len(axes) != ndim:
-        raise SourceError(f"its metadata names {len(axes)} axes, but its shape is {finest.shape}")
-    letters, units = _letters(axes, ndim), [axis.get("unit") for axis in axes]
+    group: Node, image: dict[str, Any], arrays: dict[int, Voxels], notes: list[str]
+) -> list[Level]:
+    shape, axes = next(iter(arrays.values())).shape, ngff.axes_of(image)
+    if axes and len(axes) != len(shape):
+        raise SourceError(f"its metadata names {len(axes)} axes, but its shape is {shape}")
+    letters, units = ngff.letters_of(axes, len(shape)), [axis.get("unit") for axis in axes]
     is_label = "image-label" in group.ome or group.place.parts[-2:-1] == ("labels",)
-    levels = []
-    for voxels, dataset in zip(arrays, image["datasets"], strict=True):
-        factors = shrink_factors(finest.shape, voxels.shape)
+
+    def load(path: str) -> Any:
+        stored = _array(group, path)
+        return (
+            stored.read([(slice(0, len(shape)),)])[0]
+            if stored and stored.shape == (len(shape),)
+            else ()
+        )
+
+    levels, is_mirrored = [], False
+    for level, voxels in arrays.items():
+        dataset, factors = image["datasets"][level], shrink_factors(shape, voxels.shape)
         # Before 0.4 there were no transformations, but COSEM had one of its own.
         older = dataset.get("transform") or {}
         own = dataset.get("coordinateTransformations") or [
             {"type": "scale", "scale": older.get("scale", factors)},
-            {"type": "translation", "translation": older.get("translate", [0] * ndim)},
+            {"type": "translation", "translation": older.get("translate", [0] * len(shape))},
         ]
-        size, offset = _composed(
-            group, [*own, *(image.get("coordinateTransformations") or ())], ndim
-        )
-        if min(size) < 0 and not notes:
-            notes.append("A scale is negative; the image is not mirrored for it.")
-        info = described(
-            voxels, letters, calibration_of(letters, size, offset, units or older.get("units"))
-        )
+        transforms = [*own, *(image.get("coordinateTransformations") or ())]
+        size, offset = ngff.composed(transforms, len(shape), load)
+        is_mirrored |= min(size) < 0
+        calibration = calibration_of(letters, size, offset, units or older.get("units"))
+        info = described(voxels, letters, calibration)
         if is_label and info.dtype.kind in "iu":
             info = replace(info, kind="label")
         levels.append(Level(voxels, info))
-    return levels, notes
-
-
-def _letters(axes: Sequence[dict[str, Any]], ndim: int) -> tuple[str, ...]:
-    """Names are free text, so an axis's type decides; the spec puts spatial axes last."""
-    names = [letter_for(axis["name"]) for axis in axes]
-    types = [
-        axis.get("type") or _TYPES.get(name, "") for axis, name in zip(axes, names, strict=True)
-    ]
-    spatial = [i for i, kind in enumerate(types) if kind == "space"]
-    if not spatial:
-        return axes_named(None, ndim)
-    letters = [{"time": "t", "channel": "c"}.get(kind, "") for kind in types]
-    # An axis of any other type is not spatial, and takes a letter that is left over.
-    spare = [letter for letter in "tc" if letter not in letters]
-    for i in reversed(range(ndim)):
-        if not letters[i] and i not in spatial and spare:
-            letters[i] = spare.pop()
-    is_named = all(names[i] in ("z", "y", "x") for i in spatial)
-    for i, default in zip(reversed(spatial), "xyz", strict=False):
-        letters[i] = names[i] if is_named else default
-    if len(set(letters) - {""}) != ndim:
-        given = [axis["name"] for axis in axes]
-        raise SourceError(f"its axes {given} are not at most t, c and three spatial ones")
-    return tuple(letters)
-
-
-def _composed(
-    group: Node, transforms: Sequence[dict[str, Any]], ndim: int
-) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    size, offset = np.ones(ndim), np.zeros(ndim)
-    for transform in transforms:
-        kind = transform["type"]
-        if kind == "identity":
-            continue
-        if kind not in ("scale", "translation"):
-            raise SourceError(f"its coordinate transformation {transform} is not supported")
-        if kind in transform:
-            values = np.asarray(transform[kind], float)
-        else:
-            stored = _array(group, transform["path"])
-            values = stored.read([(slice(0, ndim),)])[0] if stored.shape == (ndim,) else np.empty(0)
-        if values.shape != (ndim,):
-            raise SourceError(f"its {kind} {transform} does not have {ndim} values")
-        if kind == "scale":
-            size, offset = size * values, offset * values
-        else:
-            offset = offset + values
-    return tuple(size), tuple(offset)
+    notes += ["A scale is negative; the image is not mirrored for it."] * is_mirrored
+    return levels

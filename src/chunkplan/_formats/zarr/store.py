@@ -2,42 +2,76 @@
 
 from __future__ import annotations
 
-import itertools
+from collections.abc import Sequence
 
-from chunkplan._errors import SourceError
+from chunkplan._errors import ChunkError, SourceError
 from chunkplan._formats import limits
 from chunkplan._formats.attributes import plain_level
-from chunkplan._formats.metadata import text_of
+from chunkplan._formats.labelled import along
+from chunkplan._formats.metadata import Axis, calibrated, text_of
 from chunkplan._formats.place import OnDisk, Place
-from chunkplan._formats.stored import StoredSource
+from chunkplan._formats.stored import Level, StoredSource
 from chunkplan._formats.zarr import ome
 from chunkplan._formats.zarr.array import voxels_of
 from chunkplan._formats.zarr.node import Node, node_at
 from chunkplan._graph.source import Member
+from chunkplan._grid import ArrayInfo
 
 # How far above an array its image may be.
 _MOST_LEVEL_DEPTH = 3
-_SERIES_PER_ROUND = 16
+_MOST_COORDINATES = 2**20
 
 
 def open_array(node: Node) -> StoredSource:
     """An array that is one level of an image brings its calibration and the coarser levels."""
     assert node.array is not None
-    notes = []
-    for place, _ in (above := list(node.place.ancestors(_MOST_LEVEL_DEPTH))):
-        place.expect("zarr.json" if node.version == 3 else ".zattrs")
+    notes: list[str] = []
+    file = "zarr.json" if node.version == 3 else ".zattrs"
+    above = list(node.place.ancestors(_MOST_LEVEL_DEPTH))
+    for place, _ in above:
+        place.expect(file)
     for place, path in above:
-        if (place / ("zarr.json" if node.version == 3 else ".zattrs")).metadata() is None:
-            continue
         try:
-            group = node_at(place, node.version)
+            group = node_at(place, node.version) if (place / file).metadata() else None
             if group and ome.is_image(group) and (found := ome.level_of(group, path)):
                 return ome.open_image(group, *found)
-        except (SourceError, LookupError, TypeError, ValueError, AttributeError) as error:
-            notes.append(f"The metadata of {place} is left out: {error}.")
+        except (
+            SourceError,
+            ChunkError,
+            LookupError,
+            TypeError,
+            ValueError,
+            AttributeError,
+        ) as error:
+            notes.append(f"The metadata of {place.name} is left out: {error}.")
     voxels = voxels_of(node.place, node.version, node.array)
-    level = plain_level(voxels, node.attributes, node.array.get("dimension_names"))
-    return StoredSource(node.place.title, f"zarr v{node.version}", [level], notes=notes)
+    names = node.array.get("dimension_names") or node.attributes.get("_ARRAY_DIMENSIONS") or ()
+    info = plain_level(voxels, node.attributes, names).info
+    if len(names) == len(info.axes) and info.voxel_size == (1,) * len(names):
+        info = calibrated(info, _coordinates(node, names, info, notes))
+    return StoredSource(
+        node.place.title, f"zarr v{node.version}", [Level(voxels, info)], notes=notes
+    )
+
+
+def _coordinates(
+    array: Node, names: Sequence[str], info: ArrayInfo, notes: list[str]
+) -> dict[str, Axis]:
+    """xarray keeps them beside the array, each under its dimension's name."""
+    calibration: dict[str, Axis] = {}
+    for name, letter, length in zip(names, info.axes, info.shape, strict=True):
+        if letter == "c" or not name or length > _MOST_COORDINATES:
+            continue
+        try:
+            node = node_at(array.place / ".." / name, array.version)
+            if node is None or node.array is None or node.array["shape"] != [length]:
+                continue
+            values = voxels_of(node.place, node.version, node.array).read([(slice(0, length),)])[0]
+        except (SourceError, ChunkError) as error:
+            notes.append(f"The coordinates of {name} are left out: {error}.")
+            continue
+        calibration |= along(letter, name, values, node.attributes, notes)
+    return calibration
 
 
 def declared_members(group: Node) -> list[Member] | None:
@@ -86,12 +120,7 @@ def _series(root: Node) -> list[Member]:
         return Member(path, str(node.place), text_of(node.ome["multiscales"][0].get("name")))
 
     listing = node_at(root.place / "OME", root.version)
-    if listed := listing and listing.ome.get("series"):
-        return list(filter(None, root.place.each(member, map(str, listed[: limits.MOST_SEARCHED]))))
-    members: list[Member] = []
-    for start in range(0, limits.MOST_SEARCHED, _SERIES_PER_ROUND):
-        found = root.place.each(member, map(str, range(start, start + _SERIES_PER_ROUND)))
-        members += filter(None, itertools.takewhile(bool, found))
-        if not all(found):
-            break
-    return members
+    if not (paths := listing and listing.ome.get("series")):
+        pattern = "{}/zarr.json" if root.version == 3 else "{}/.zattrs"
+        paths = root.place.numbered(pattern, limits.MOST_SEARCHED)
+    return list(filter(None, root.place.each(member, map(str, paths[: limits.MOST_SEARCHED]))))
