@@ -36,17 +36,20 @@ def test_planes_are_in_numeric_order_whatever_else_is_there(tmp_path, corners, p
         ("t{0}/z{1}.tif", "tzyx", "*/*.tif"),
         ("img_ch{0}_z{1}_{2:04}.tif", "czyx", ""),
         ("{2}_t{0}_z{1}.tif", "tzyx", ""),
-        ("cell_ch{0}_stack{1}_{0}88nm_{2}07msec.tif", "ctyx", ""),
+        ("cell_ch{0}_stack{1}_{0}88nm_{2}07msec.tif", "czyx", ""),
         ("img_Cycle1_Ch{0}_{1:06}.tif", "czyx", ""),
         ("r01c01f01p{1:02}-ch{0}sk1.tif", "czyx", ""),
         ("img_ch{0}_{2}.tif", "czyx", ""),
+        ("{2:04}_z{1}.tif", "tzyx", ""),
+        ("r01c01f01p{1:02}-ch1sk{0}.tif", "tzyx", ""),
+        ("c{0}.{1:03}.tif", "czyx", ""),
+        ("ch{0}/z{1}.tif", "czyx", "ch#/z#.tif"),
+        ("Ultra[00 x 00]_C{0}_Z{1}.tif", "czyx", "Ultra[00 x 00]_*.tif"),
     ],
 )
 def test_numbers_in_names_are_axes(tmp_path, corners, template, axes, pattern):
     write(tmp_path, {template.format(a, b, a + 2 * b): 10 * a + b for a, b in np.ndindex(2, 3)})
     expected = np.array([[0, 1, 2], [10, 11, 12]])
-    if axes == "ctyx":
-        axes, expected = "tcyx", expected.T
     assert cp.open(tmp_path / pattern).info().axes == tuple(axes)
     assert corners(tmp_path / pattern) == expected.tolist()
 
@@ -58,6 +61,9 @@ def test_numbers_in_names_are_axes(tmp_path, corners, template, axes, pattern):
         ["img_235958_000", "img_235959_001", "img_000000_002", "img_000001_003"],
         ["20240101_235958", "20240101_235959", "20240102_000003", "20240102_000004"],
         ["s1", "s2", "s10"],
+        ["stack1", "stack2"],
+        ["frame0_z100", "frame1_z102", "frame2_z104"],
+        ["2021.8", "2021.9", "2021.10", "2021.11"],
     ],
 )
 def test_planes_come_in_the_order_that_they_were_taken(tmp_path, corners, stems):
@@ -130,3 +136,32 @@ def test_a_bad_plane_fails_alone_until_it_is_replaced(tmp_path, engine):
             p.read(0, z)
     write(tmp_path, {"1.tif": 1, "3.tif": 3})
     assert p.read()[:, 0, 0].tolist() == list(range(5))
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{2:03}_pos{0}.tif",
+        "pos{0}_17000{2}9.tif",
+        "{2}_{0}88nm.tif",
+        "img{1:03}_{0}88.tif",
+        "r01c0{0}f01p{1}-ch1sk1.tif",
+        "img_z{1}m{0}.tif",
+        "sample #1_{0}a_z{1}.tif",
+    ],
+)
+def test_places_and_wavelengths_are_never_taken_for_planes(tmp_path, corners, template):
+    write(tmp_path, {template.format(a, b, a + 2 * b): 10 * a + b for a, b in np.ndindex(2, 3)})
+    assert list(map(corners, members_of(tmp_path).values())) == [[0, 1, 2], [10, 11, 12]]
+
+
+def test_a_file_that_a_counter_skips_is_noted(tmp_path, caplog):
+    write(tmp_path, {f"img{i}_ch{i % 2}.tif": i for i in (0, 1, 4, 5, 6, 7, 8, 9)})
+    cp.open(tmp_path)
+    assert "jump from 0 to 4" in caplog.text
+
+
+def test_a_number_that_comes_twice_stays_in_its_series(tmp_path, caplog):
+    write(tmp_path, dict.fromkeys(["a1.tif", "a01.tif", "a2.tif", "b1.tif", "b2.tif"], 1))
+    assert cp.open(members_of(tmp_path)["a#.tif"]).info().shape[0] == 3
+    assert "the same number" in caplog.text

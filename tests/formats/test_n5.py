@@ -92,6 +92,11 @@ def cosem(scale, translate):
         ({}, RESOLUTION, FACTORS),
         ({}, RESOLUTION, {}),
         (NGFF, {}, {}),
+        (
+            {},
+            {"resolution": [0.1, 0.2, 3], "units": ["um"] * 3},
+            {"resolution": [0.1, 0.2, 3]} | FACTORS,
+        ),
         (RESOLUTION | {"scales": [[1, 1, 1], [2, 2, 1]]}, {}, {}),
         ({"resolution": [0.1, 0.2, 3], "units": ["um"] * 3, "axes": list("xyz")}, {}, FACTORS),
         ({}, cosem([3, 0.2, 0.1], [0, 0, 0]), cosem([3, 0.4, 0.2], [0, 0.1, 0.05])),
@@ -177,3 +182,10 @@ def test_a_partial_download_keeps_its_calibration(tmp_path, caplog):
     edit_json(tmp_path / "a.n5/attributes.json", **NGFF)
     assert cp.open(tmp_path / "a.n5").info().voxel_size == (3, 0.2, 0.1)
     assert "s1 are listed" in caplog.text
+
+
+def test_a_dataset_takes_what_its_group_says(tmp_path):
+    write(tmp_path / "a.n5", {"raw": VOLUME, "s1": VOLUME})
+    edit_json(tmp_path / "a.n5/attributes.json", scales=[[1, 1, 1], [2, 2, 1]], **RESOLUTION)
+    sizes = [cp.open(tmp_path / "a.n5" / name).info().voxel_size for name in ("raw", "s1")]
+    assert sizes == [(3, 0.2, 0.1), (3, 0.4, 0.2)]

@@ -341,3 +341,20 @@ def test_a_strip_of_no_bytes_is_corrupt(path, read):
         counts.overwrite([counts.value[0], 0])
     with pytest.raises(cp.ChunkplanError, match=r"strip 1 .* is corrupt"):
         read(path)
+
+
+def test_a_page_of_half_the_size_is_a_level_only_if_it_says_so(path):
+    for is_reduced in (True, False):
+        with tifffile.TiffWriter(path) as tif:
+            tif.write(noise((256, 256)), metadata=None)
+            tif.write(noise((128, 128)), metadata=None, subfiletype=int(is_reduced))
+        assert cp.open(path / "0").num_levels == 1 + is_reduced
+    assert list(members_of(path)) == ["0", "1"]
+
+
+def test_scanimage_keeps_its_last_frame(path, read):
+    frames = noise((12, 8, 8), np.int16)
+    with tifffile.TiffWriter(path) as tif:
+        for frame in frames:
+            tif.write(frame, description="state.acq.numberOfFrames=12\n", metadata=None)
+    np.testing.assert_array_equal(read(path), frames)

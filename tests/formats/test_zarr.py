@@ -296,9 +296,10 @@ def test_decoders_that_would_make_up_the_rest_do_not_get_to(tmp_path, read, code
         read(tmp_path)
 
 
-def test_a_store_that_has_gone_is_not_its_fill_value(tmp_path, read):
+@pytest.mark.parametrize("gone", ["a", "a/full"])
+def test_a_store_that_has_gone_is_not_its_fill_value(tmp_path, read, gone):
     source = cp.open(write_ome(tmp_path / "a", "0.5"))
-    (tmp_path / "a").rename(tmp_path / "b")
+    (tmp_path / gone).rename(tmp_path / "b")
     with pytest.raises(cp.ChunkplanError, match="no longer there"):
         read(source)
 

@@ -104,30 +104,18 @@ def _open_matching(folder: Path, pattern: str) -> StoredSource:
         found = search.images_in(OnDisk(folder)) if search.is_store(OnDisk(folder)) else []
         hint = f"; {folder.name} has {listed(found)}" * bool(found)
         raise SourceError(f"no such file or folder{hint}")
-    from chunkplan._formats.tiff import names
     from chunkplan._formats.tiff.folder import open_matching
+    from chunkplan._formats.tiff.patterns import matching
 
-    if "#" in pattern and "*" not in pattern:
-        paths = [path for path in folder.iterdir() if names.matches(pattern, path)]
-    else:
-        paths = list(folder.glob(_in_any_case(pattern)))
-    if not (paths := [path for path in paths if names.is_plane(path)]):
+    if not (paths := matching(folder, pattern)):
         raise SourceError("no such file or folder, and no TIFF file matches it as a pattern")
     return open_matching(folder, pattern, paths)
-
-
-def _in_any_case(pattern: str) -> str:
-    """For its suffix, which Windows programs write in capitals."""
-    stem, dot, suffix = pattern.rpartition(".")
-    if not (dot and suffix.isalnum()):
-        return pattern
-    return stem + dot + "".join(f"[{letter.lower()}{letter.upper()}]" for letter in suffix)
 
 
 def _open_folder(place: Place) -> StoredSource:
     source = _image_in(place)
     if isinstance(place, OnDisk) and source._folder is None:
-        source._folder = place.path
+        source._folder = place
     return source
 
 

@@ -122,6 +122,11 @@ class OnDisk(Place):
     def parts(self) -> tuple[str, ...]:
         return self.path.parts
 
+    def check_present(self) -> None:
+        """If a folder has gone, as with a drive that is unplugged, chunks are not merely absent."""
+        if not self.path.is_dir():
+            raise ChunkError(f"{self} is no longer there")
+
     def metadata(self) -> bytes | None:
         if not self.path.is_file():
             return None

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from chunkplan._errors import ChunkError, SourceError
+from chunkplan._errors import SourceError
 from chunkplan._formats import limits
 from chunkplan._formats.metadata import shrink_factors, text_of
+from chunkplan._formats.place import OnDisk
 from chunkplan._formats.remote import Forbidden, redacted
 from chunkplan._formats.voxels import REMOTE, Region, Voxels
 from chunkplan._graph.keys import fresh_token
@@ -27,8 +27,7 @@ class Level(NamedTuple):
 
 
 class StoredSource(Source):
-    _folder: Path | None = None
-    """If this has gone, as with a drive that is unplugged, its chunks are not merely absent."""
+    _folder: OnDisk | None = None
 
     def __init__(
         self,
@@ -65,8 +64,8 @@ class StoredSource(Source):
 
     def _read(self, level: int, regions: Sequence[Region]) -> list[NDArray[Any]]:
         arrays = self._read_from(self._voxels[level], regions)
-        if self._folder is not None and not self._folder.is_dir():
-            raise ChunkError(f"{self._folder} is no longer there")
+        if self._folder is not None:
+            self._folder.check_present()
         return arrays
 
     def _read_from(self, voxels: Voxels, regions: Sequence[Region]) -> list[NDArray[Any]]:

@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from chunkplan._errors import ChunkError, SourceError
-from chunkplan._formats.place import OnServer, Place
+from chunkplan._formats.place import OnDisk, OnServer, Place
 from chunkplan._formats.remote import awaited
 from chunkplan._formats.voxels import Pace, Region, Voxels
 
@@ -42,10 +42,13 @@ class TensorVoxels(Voxels):
 
     def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
         reads = [self._store[region].read() for region in regions]
-        return [
+        arrays = [
             awaited(read, _Chunk(self, region), self._place.timeout)
             for read, region in zip(reads, regions, strict=True)
         ]
+        if isinstance(self._place, OnDisk):
+            self._place.check_present()
+        return arrays
 
 
 class _Chunk:

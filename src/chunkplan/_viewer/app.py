@@ -35,11 +35,11 @@ class App:
         self.widget = add_widget(self.viewer)
         if pipeline.ops:
             self._views = [open_view(pipeline, self.viewer)]
+            self._views[0].overlay = True
         else:
             file = OpenFile(pipeline._root, labels_of(pipeline._root), pipeline.engine)
             self._views = file.show_in(self.viewer)
         self.view = self._views[0]
-        self.view.overlay = True
         pause(_LAYOUT_MILLISECONDS)
         self.viewer.reset_view()
 

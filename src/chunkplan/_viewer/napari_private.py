@@ -33,7 +33,10 @@ def all_viewers() -> list[Viewer]:
     """A reader is not told which viewer it reads for."""
     import napari
 
-    return list(getattr(napari.Viewer, "_instances", filter(None, [napari.current_viewer()])))
+    # The set keeps those whose windows the user has closed.
+    if (current := napari.current_viewer()) is None:
+        return []
+    return list(getattr(napari.Viewer, "_instances", [current]))
 
 
 def make_canvas_current(viewer: Viewer) -> None:

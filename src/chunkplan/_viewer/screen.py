@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 import time
@@ -137,7 +138,9 @@ class Screen:
     def run_errand(self, errand: Callable[[], None]) -> None:
         with self._lock:
             if self._errands is not None:
-                self._errands.submit(errand).add_done_callback(self._report)
+                # Python stops the thread as it exits, which may be before the window closes.
+                with contextlib.suppress(RuntimeError):
+                    self._errands.submit(errand).add_done_callback(self._report)
 
     def fail(self, problem: BaseException) -> None:
         self.problem = problem

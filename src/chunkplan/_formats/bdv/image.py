@@ -31,7 +31,7 @@ def open_xml(place: Place, inner: str) -> StoredSource:
         container = InHdf5(on_disk(description.container, "HDF5"))
     source = _opened(place, description, container, inner)
     if description.is_n5 and isinstance(description.container, OnDisk):
-        source._folder = description.container.path
+        source._folder = description.container
     return source
 
 

@@ -87,7 +87,10 @@ def _voxels(
 def _extents(image: Mapping[str, str], shape: Sequence[int]) -> dict[str, Axis]:
     calibration = {}
     for position, (letter, side) in enumerate(zip("xyz", shape[::-1], strict=True)):
-        low, high = (number(image.get(f"Ext{end}{position}"), 0.0) for end in ("Min", "Max"))
+        low, high = (
+            number(image.get(f"Ext{end}{position}", "").replace(",", "."), 0.0)
+            for end in ("Min", "Max")
+        )
         calibration[letter] = Axis((high - low) / side, low, text_of(image.get("Unit")) or "um")
     return calibration
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from chunkplan._formats import ngff
@@ -42,7 +43,9 @@ def infos_of(arrays: Sequence[Voxels], attributes: Sequence[Mapping[str, Any]]) 
     for voxels, own in zip(arrays, attributes, strict=True):
         calibration, factors = _calibration(own, axes) or shared, _factors(own, ndim)
         # A resolution is that of the full-size data, unless each level gives its own.
-        is_scaled = calibration != shared and not (factors and "pixelResolution" in own)
+        is_scaled = _sizes(calibration) != _sizes(shared) and not (
+            factors and "pixelResolution" in own
+        )
         if (transform := cosem_transform(own, ndim)) is not None:
             info = described(voxels, *transform)
         elif infos and not (calibration and (is_scaled or factors)):
@@ -50,9 +53,14 @@ def infos_of(arrays: Sequence[Voxels], attributes: Sequence[Mapping[str, Any]]) 
             info = downsampled(infos[0], voxels, list(map(float.__truediv__, factors, first)))
         else:
             info = described(voxels, axes, calibration)
+            info = replace(info, units=infos[0].units) if infos and not any(info.units) else info
             info = downsampled(info, voxels, factors) if factors and not is_scaled else info
         infos.append(info)
     return infos
+
+
+def _sizes(calibration: Mapping[str, Axis]) -> list[float]:
+    return [axis.size for axis in calibration.values()]
 
 
 def _factors(attributes: Mapping[str, Any], ndim: int) -> list[float]:
@@ -66,7 +74,7 @@ def _axes(attributes: Mapping[str, Any], ndim: int) -> tuple[str, ...]:
         # Fiji leaves out those of x, y, c, z and t that have one position.
         counts = {"t": "numFrames", "z": "numSlices", "c": "numChannels"}
         names = [letter for letter, key in counts.items() if number(attributes.get(key), 1) > 1]
-        return axes_named([*names, "y", "x"], ndim)
+        return axes_named([*(counts if ndim == len(counts) + 2 else names), "y", "x"], ndim)
     return axes_named(_c_order(attributes.get("axes")), ndim)
 
 

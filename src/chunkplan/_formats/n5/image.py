@@ -12,7 +12,7 @@ from chunkplan._formats.attributes import first_of
 from chunkplan._formats.metadata import Axis, described
 from chunkplan._formats.n5.calibration import INHERITED, infos_of, transform_of
 from chunkplan._formats.n5.dataset import FILE, is_dataset, voxels_of
-from chunkplan._formats.place import Place
+from chunkplan._formats.place import OnDisk, Place
 from chunkplan._formats.stored import Level, StoredSource, missing_levels
 from chunkplan._formats.voxels import Stack
 
@@ -35,6 +35,8 @@ def open_image(place: Place) -> StoredSource:
         try:
             if place in (siblings := _datasets(place / "..")):
                 datasets = siblings
+            elif not is_dataset(group := (place / "..").json(FILE) or {}):
+                datasets[place] = _inherited(group) | datasets[place]
         except (SourceError, ChunkError) as error:
             notes.append(f"The metadata of the group above is left out: {error}.")
     first = place if place in datasets else next(iter(datasets))
@@ -54,7 +56,10 @@ def open_channels(place: Place) -> StoredSource | None:
         return None
     if len(names) == 1:
         return open_image(place / names[0])
-    pyramids = place.each(lambda name: _levels(_datasets(place / name)), names)
+    listed = place.each(lambda name: _datasets(place / name), names)
+    if not all(is_dataset(own) for datasets in listed for own in datasets.values()):
+        return None
+    pyramids = list(map(_levels, listed))
     grids = {tuple(level.info for level in pyramid) for pyramid in pyramids}
     if len(grids) > 1 or "c" in pyramids[0][0].info.axes:
         return None
@@ -81,6 +86,9 @@ def _datasets(place: Place) -> dict[Place, dict[str, Any]]:
         image = group["multiscales"][0]
     else:
         numbers = place.numbered(f"s{{}}/{FILE}", limits.MOST_LEVELS)
+        if isinstance(place, OnDisk):
+            listed = (int(name[1:]) for name in place.folders() if re.fullmatch(r"s1?\d", name))
+            numbers = range(max(len(numbers), 1 + max(listed, default=-1)))
         image = {"datasets": [{"path": f"s{i}"} for i in numbers]}
     limits.check_levels(len(image["datasets"]))
     place.expect(*(f"{each['path']}/{FILE}" for each in image["datasets"]))
@@ -88,7 +96,7 @@ def _datasets(place: Place) -> dict[Place, dict[str, Any]]:
     datasets = {}
     for level, entry in enumerate(image["datasets"]):
         own = (place / entry["path"]).json(FILE) or {}
-        shared = {key: group[key] for key in INHERITED if key in group}
+        shared = _inherited(group)
         shared |= {
             "downsamplingFactors": scales.get(level),
             "transform": transform_of(image, entry),
@@ -97,6 +105,10 @@ def _datasets(place: Place) -> dict[Place, dict[str, Any]]:
             shared.setdefault("axes", _TIME_LAPSE)
         datasets[place / entry["path"]] = shared | own
     return datasets
+
+
+def _inherited(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: group[key] for key in INHERITED if key in group}
 
 
 def _levels(datasets: dict[Place, dict[str, Any]]) -> list[Level]:

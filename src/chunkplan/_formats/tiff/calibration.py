@@ -17,7 +17,7 @@ _RESOLUTION_UNITS = {2: "inch", 3: "cm", 4: "mm", 5: "um"}
 _NO_UNIT = 1
 _PER_INCH = {"inch": 1.0, "cm": 2.54}
 # What software writes for screens and printers when it knows nothing.
-_USUAL_DOTS_PER_INCH = (72, 96, 100, 150, 200, 300, 600)
+_USUAL_DOTS_PER_INCH = (72, 96, 100, 120, 144, 150, 180, 200, 240, 300, 400, 600, 1200)
 _COLOUR_MODELS = (2, 6)
 """RGB, and YCbCr, which is decoded to it."""
 
@@ -31,7 +31,15 @@ def calibration_of(tif: Any, keyframe: Any, pixels: Element | None) -> dict[str,
         return _of_imagej(tif.imagej_metadata, keyframe) | others
     if tif.is_lsm:
         sizes = (number(tif.lsm_metadata.get(f"VoxelSize{axis}"), 0) * 1e6 for axis in "ZYX")
-        return {letter: Axis(size, 0.0, "um") for letter, size in zip("zyx", sizes, strict=True)}
+        interval = Axis(number(tif.lsm_metadata.get("TimeIntervall"), 0), 0.0, "s")
+        spatial = {letter: Axis(size, 0.0, "um") for letter, size in zip("zyx", sizes, strict=True)}
+        return spatial | {"t": interval}
+    if tif.is_stk and (stk := tif.stk_metadata).get("SpatialCalibration"):
+        sides = (
+            np.ravel(stk.get(key, 0))[0] for key in ("ZDistance", "YCalibration", "XCalibration")
+        )
+        unit = text_of(stk.get("CalibrationUnits")) or None
+        return {k: Axis(number(side, 0), 0.0, unit) for k, side in zip("zyx", sides, strict=True)}
     if match := re.search(r"\bMPP\s*=\s*(\d+(?:[.,]\d+)?)", keyframe.description):
         return dict.fromkeys("yx", Axis(float(match[1].replace(",", ".")), 0.0, "um"))
     return _of_tags(keyframe) | others

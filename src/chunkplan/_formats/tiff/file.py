@@ -26,6 +26,8 @@ _FORMATS = {"ome": "OME-TIFF", "imagej": "ImageJ TIFF", "svs": "Aperio TIFF", "l
 _PALETTE, _MIN_IS_WHITE = 3, 0
 # Padding that a writer may leave after the last plane.
 _SLACK_BYTES = 64
+# Past this, ScanImage's own offsets overflow.
+_MOST_CLASSIC_BYTES = 2**31
 
 
 class TiffImage(NamedTuple):
@@ -59,6 +61,13 @@ def files_with(path: Path) -> set[Path]:
 
 def _spans_files(ome: Element) -> bool:
     return len({each.text for each in ome.iter("UUID")}) > 1
+
+
+def _confuses_files(ome: Element) -> bool:
+    """tifffile tells files by their UUID, and would read the same one for all of these."""
+    return len(
+        {each.get("FileName") for each in ome.iter("UUID")} - {None}
+    ) > 1 and not _spans_files(ome)
 
 
 def read_image(path: Path, inner: str = "", *, alone: bool = False) -> TiffImage:
@@ -132,10 +141,13 @@ def _opened(path: Path, *, alone: bool = False) -> Iterator[tuple[Any, Element |
         link = None if ome is None else ome.find("BinaryOnly")
         if link is not None and (text := _companion(path.parent / link.get("MetadataFile", ""))):
             ome, options["omexml"] = _ome_xml(text), text
-        if alone and ome is not None and _spans_files(ome):
+        if ome is not None and ((alone and _spans_files(ome)) or _confuses_files(ome)):
             options = {"is_ome": False, "is_mmstack": False, "is_imagej": False}
         elif tif.is_shaped and _is_appended(tif.series):
             options["is_shaped"] = False
+        elif tif.is_scanimage and not tif.is_bigtiff and tif.filehandle.size < _MOST_CLASSIC_BYTES:
+            # tifffile reckons where the pages are, and may lose the last.
+            options["is_scanimage"] = False
         elif "omexml" not in options:
             yield tif, ome
             return
@@ -170,7 +182,8 @@ def _is_appended(series: Sequence[Any]) -> bool:
 
 def _check_complete(tif: Any) -> None:
     """tifffile takes a file that is cut short for one with fewer planes."""
-    if not tif.series or (series := tif.series[0]).kind not in BY_PAGES:
+    kinds = (*BY_PAGES, "scanimage") if tif.is_bigtiff else BY_PAGES
+    if not tif.series or (series := tif.series[0]).kind not in kinds:
         return
     count, handle = len(tif.pages), tif.filehandle
     if (

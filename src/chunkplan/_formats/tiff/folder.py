@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -44,7 +43,7 @@ def open_matching(folder: Path, pattern: str, paths: Sequence[Path]) -> StoredSo
     sets, notes = names.sets_of(paths, folder), []
     if len(sets) > 1:
         if len(sets) < len(paths):
-            notes.append(f"The names make {len(sets)} series, which are stacked one after another.")
+            notes.append(f"The names make {len(sets)} series, but are all stacked in their order.")
         sets = [names.in_order(names.naturally(paths))]
     return open_files(f"{folder.name}/{pattern}", sets[0], notes)
 
@@ -120,17 +119,17 @@ class _Planes:
             arrays=[Picked(each, [*order, *range(len(order), len(each.shape))]) for each in stacks],
             axes=(*(letters[axis] for axis in order), *own),
         )
-        return image.as_source(name, [*notes, *_gaps(self._files)])
+        return image.as_source(name, [*notes, *_doubts(self._files, letters)])
 
     def _image_in(self, path: Path) -> TiffImage:
         status = path.stat()
         return self._kept(path, (status.st_size, status.st_mtime_ns))
 
     def _stack(self, level: int, first: Voxels) -> Voxels:
-        files = self._files
+        files, positions = self._files, self._files.positions
 
         def part_at(index: Index) -> Voxels:
-            numbers = tuple(each[i] for each, i in zip(files.positions, index, strict=True))
+            numbers = tuple(each[i] for each, i in zip(positions, index, strict=True))
             if (path := files.paths.get(numbers)) is None:
                 raise ChunkError(
                     f"there is no file {files.pattern} for {', '.join(map(str, numbers))}"
@@ -141,7 +140,7 @@ class _Planes:
                 raise ChunkError(f"{path} is not readable: {describe(error)}") from error
             return checked_like(part, first, path)
 
-        return Stack(tuple(map(len, files.positions)), first, part_at)
+        return Stack(tuple(map(len, positions)), first, part_at)
 
 
 def _letters(
@@ -164,14 +163,9 @@ def _letters(
     return letters, own
 
 
-def _gaps(files: Files) -> list[str]:
-    notes = []
-    for numbers in files.positions:
-        if not names.is_even(numbers):
-            low, high = max(itertools.pairwise(numbers), key=lambda pair: pair[1] - pair[0])
-            notes.append(
-                f"The files' numbers jump from {low} to {high}, but they are stacked evenly."
-            )
+def _doubts(files: Files, letters: Sequence[str]) -> Iterator[str]:
+    yield from files.notes
+    if "" in files.letters and files.pattern.count("#") > 1:
+        yield f"The names {files.pattern} do not say what the axis {letters[-1]} is."
     if missing := math.prod(map(len, files.positions)) - len(files.paths):
-        notes.append(f"{missing:,} file(s) are missing, and their chunks will fail.")
-    return notes
+        yield f"{missing:,} file(s) are missing, and their chunks will fail."

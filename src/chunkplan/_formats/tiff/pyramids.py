@@ -31,7 +31,11 @@ def pyramids_in(tif: Any, ome: Element | None) -> list[Pyramid]:
             _EXTRA.fullmatch(each.name) or each.keyframe.is_reduced
         )
         pixels = _pixels(ome, each, number, len(series))
-        pyramids.append(Pyramid(list(each.levels), pixels, bool(is_extra)))
+        # tifffile takes any page of half the size for a level.
+        is_guess = each.kind == "generic" and not each.keyframe.subifds
+        others = [level for level in each.levels[1:] if is_guess and not level.keyframe.is_reduced]
+        levels = [level for level in each.levels if not any(level is other for other in others)]
+        pyramids += [Pyramid(levels, pixels, bool(is_extra)), *(Pyramid([o]) for o in others)]
     return pyramids
 
 
