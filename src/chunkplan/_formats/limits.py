@@ -40,9 +40,9 @@ def parsed_json(text: bytes | str, what: object) -> dict[str, Any]:
     for _ in range(MOST_NESTING):
         inside = (each.values() if isinstance(each, dict) else each for each in layer)
         layer = [item for items in inside for item in items if isinstance(item, dict | list)]
-    if layer:
-        raise _too_deep(what)
-    return content
+        if not layer:
+            return content
+    raise _too_deep(what)
 
 
 class _BoundedTree(ElementTree.TreeBuilder):

@@ -113,7 +113,8 @@ class OnDisk(Place):
     path: Path
 
     def __truediv__(self, name: str) -> OnDisk:
-        return OnDisk(Path(os.path.normpath(self.path / name)))
+        path = self.path / name
+        return OnDisk(Path(os.path.normpath(path)) if ".." in name else path)
 
     def __str__(self) -> str:
         return str(self.path)
