@@ -1,3 +1,5 @@
+import os
+import subprocess
 import sys
 
 import pytest
@@ -68,3 +70,11 @@ def test_info_prints_what_was_understood_with_overrides(run):
     assert ["1", "2×300×150", "8×256×256", "1×4×6"] in rows
     status, _, err = run("plan", cells, "--voxel-size", "2 um")
     assert (status, "cannot read the voxel size '2 um'" in err) == (1, True)
+
+
+def test_a_terminal_with_only_ascii_still_gets_its_table():
+    command = [sys.executable, "-m", "chunkplan", "info", "synthetic://cells", "--units", "µm"]
+    ran = subprocess.run(
+        command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True
+    )
+    assert (ran.returncode, b"4096?16384?16384" in ran.stdout) == (0, True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -173,6 +174,9 @@ def _check_screenshot(path: Path | None) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A terminal may lack the letters of a name, or a unit's micro sign.
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="chunkplan")
     except ChunkplanError as error:
