@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from chunkplan._formats.metadata import Axis, axes_named, calibration_of, described
+from chunkplan._formats.raw import MOST_COLOURS
 from chunkplan._formats.stored import Level
 from chunkplan._formats.voxels import Voxels
 from chunkplan._grid import default_axes
 
-_MOST_COLOURS = 4
 NAMES = (
     "_ARRAY_DIMENSIONS",
     "axis_names",
@@ -44,12 +44,7 @@ def plain_level(voxels: Voxels, attributes: Mapping[str, Any], names: Any = None
     fiji_sizes = _list_of(attributes, "element_size_um")
     if isinstance(names, str):
         names = re.findall(r"\w+" if re.search(r"\W", names) else r"\w", names)
-    if (
-        names is None
-        and fiji_sizes
-        and ndim > len(fiji_sizes)
-        and voxels.shape[-1] <= _MOST_COLOURS
-    ):
+    if names is None and fiji_sizes and ndim > len(fiji_sizes) and voxels.shape[-1] <= MOST_COLOURS:
         names = [*default_axes(ndim - 1), "c"]
     axes = axes_named(names if isinstance(names, list | tuple) else None, ndim)
     # One number alone is as likely a camera's baseline, or its bit depth.

@@ -46,7 +46,7 @@ def open_place(place: Place, inner: str) -> StoredSource:
 def _moved(place: OnServer) -> OnServer | None:
     """Where a server sends a whole store, such as from http to https."""
     probe = place if _is_xml(place) else place / "zarr.json"
-    url = place.server.destination(probe.key) if place.server.scheme.startswith("http") else None
+    url = place.server.destination(probe.key) if place.server.is_web else None
     if url is None or not urlsplit(url).path.endswith(quote(probe.name)):
         return None
     moved, _ = address.located(url)

@@ -16,6 +16,10 @@ MOST_SEARCHED = 20_000
 """Groups and arrays that are looked at for the images in a container."""
 
 
+class Malformed(SourceError):
+    """A document does not parse, as opposed to being past a limit."""
+
+
 def check_size(size: int, what: object) -> None:
     if size > MOST_METADATA_BYTES:
         raise SourceError(f"{what} is over {MOST_METADATA_BYTES >> 20} MiB, the limit for metadata")
@@ -68,7 +72,7 @@ def parsed_xml(text: bytes | str, what: object) -> ElementTree.Element:
     try:
         return ElementTree.fromstring(text, ElementTree.XMLParser(target=_BoundedTree(what)))
     except ElementTree.ParseError as error:
-        raise SourceError(f"{what} is not valid XML: {error}") from None
+        raise Malformed(f"{what} is not valid XML: {error}") from None
 
 
 def _too_deep(what: object) -> SourceError:

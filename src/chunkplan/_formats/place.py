@@ -20,6 +20,7 @@ from chunkplan._formats.voxels import DECODED_IN_CALL, REMOTE
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
+STORE_SUFFIXES = (".zarr", ".n5")
 _NOT_A_FILE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 # A network drive answers late, so reads wait side by side.
 _FILE_READS_AT_ONCE = 16
@@ -103,7 +104,7 @@ class Place(ABC):
     @property
     def title(self) -> str:
         """Members are often just numbered, so it starts at the store's own name."""
-        stores = [i for i, part in enumerate(self.parts) if part.lower().endswith((".zarr", ".n5"))]
+        stores = [i for i, part in enumerate(self.parts) if part.lower().endswith(STORE_SUFFIXES)]
         named = [i for i, part in enumerate(self.parts) if len(part) > 2 and not part.isdigit()]
         return "/".join(self.parts[(stores or named or [-1])[-1] :])
 

@@ -13,13 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import ChunkError
-from chunkplan._formats.voxels import COPIED, Region, Voxels, positions, shape_of
+from chunkplan._formats.voxels import COPIED, Region, Voxels, shape_of
 from chunkplan._grid import Shape
+from chunkplan._grid.strided import positions
 
 BAND_BYTES = 2**20
 """Rows are read in bands of about this size."""
 _MOST_BAND_WIDTH = 2048
-_MOST_COLOURS = 4
+MOST_COLOURS = 4
 # A seek and a read take about as long as copying this much.
 _READ_COSTS_BYTES = 16 * 2**10
 _MOST_SCRATCH_BYTES = 8 * 2**20
@@ -59,7 +60,7 @@ def _read_into(file: FileIO, offset: int, buffer: NDArray[Any], what: object) ->
 def bands(shape: Shape, itemsize: int, interleaved: bool | None = None) -> Shape:
     """Chunks that take few reads: wide, and one plane deep. Colours stored last stay together."""
     if interleaved is None:
-        interleaved = len(shape) > 2 and shape[-1] <= _MOST_COLOURS
+        interleaved = len(shape) > 2 and shape[-1] <= MOST_COLOURS
     colours = shape[-1:] if interleaved else ()
     *outer, width = shape[: len(shape) - len(colours)]
     if not outer:

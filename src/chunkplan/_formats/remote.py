@@ -132,21 +132,26 @@ class Server:
         self.refusal: str | None = None
         """What the server said when it last forbade a metadata file."""
 
+    @property
+    def is_web(self) -> bool:
+        """Rather than a bucket."""
+        return self.scheme.startswith("http")
+
     def url(self, key: str) -> str:
-        if not self.scheme.startswith("http"):
+        if not self.is_web:
             return f"{self.scheme}://{self.host}/{key}"
         return f"{self.scheme}://{self.host}/{quote(key)}{'?' * bool(self.query)}{self.query}"
 
     def signed_in(self) -> Server | None:
         """With the user's credentials. Buckets are first tried without, in case those are stale."""
-        if self._credentials is not None or self.scheme.startswith("http"):
+        if self._credentials is not None or self.is_web:
             return None
         credentials = "default" if self.scheme == "gs" else next(_aws_credentials(), None)
         return None if credentials is None else Server(self.scheme, self.host, "", credentials)
 
     def folders_in(self, key: str) -> list[str]:
         """Only a public bucket can say. tensorstore would list every chunk below it too."""
-        if self.scheme.startswith("http"):
+        if self.is_web:
             return []
         prefix = f"{key}/" if key else ""
         query, names = {"list-type": "2", "delimiter": "/", "prefix": prefix}, []
@@ -177,11 +182,7 @@ class Server:
 
     def size_of(self, key: str) -> int:
         """What a web server or a public bucket says, or 0."""
-        url = (
-            self.url(key)
-            if self.scheme.startswith("http")
-            else f"{self._bucket_url()}/{quote(key)}"
-        )
+        url = self.url(key) if self.is_web else f"{self._bucket_url()}/{quote(key)}"
         try:
             with self._request(url) as reply:
                 return int(reply.length or 0)

@@ -6,7 +6,7 @@ from chunkplan._errors import SourceError
 from chunkplan._formats import limits, precomputed
 from chunkplan._formats.n5 import dataset as n5
 from chunkplan._formats.n5.image import is_image as is_n5_image
-from chunkplan._formats.place import Place
+from chunkplan._formats.place import STORE_SUFFIXES, Place
 from chunkplan._formats.stored import summary
 from chunkplan._formats.zarr import ome
 from chunkplan._formats.zarr.node import consolidated_paths, node_at
@@ -25,7 +25,7 @@ def is_precomputed(place: Place) -> bool:
 
 def is_store(place: Place) -> bool:
     """Groups need not have metadata, so a name above counts too."""
-    is_named = any(part.lower().endswith((".zarr", ".n5")) for part in place.parts)
+    is_named = any(part.lower().endswith(STORE_SUFFIXES) for part in place.parts)
     return is_named or node_at(place) is not None or place.json(n5.FILE) is not None
 
 
@@ -34,10 +34,12 @@ def images_in(top: Place) -> list[Member]:
     from natsort import natsorted
 
     group = node_at(top)
-    known = consolidated_paths(group) if group else []
+    known: dict[str, list[str]] = {}
+    for each in consolidated_paths(group) if group else ():
+        known.setdefault(each.rpartition("/")[0], []).append(each)
 
     def inside(path: str) -> list[str]:
-        listed = [each for each in known if each.rpartition("/")[0] == path]
+        listed = known.get(path, ())
         return list({*listed, *(f"{path}/{name}".lstrip("/") for name in (top / path).folders())})
 
     members, groups, count = [], [""], 0

@@ -17,6 +17,7 @@ from chunkplan._formats.voxels import REMOTE, Region, Voxels
 from chunkplan._graph.keys import fresh_token
 from chunkplan._graph.source import Channel, Member, Source
 from chunkplan._grid import ArrayInfo, Index
+from chunkplan._grid.info import channel_count
 
 _MOST_NAMES_LISTED = 20
 
@@ -89,7 +90,7 @@ class StoredSource(Source):
 
 def fitting(channels: Sequence[Channel], info: ArrayInfo) -> tuple[Channel, ...]:
     """One for each of the array's channels, or none if they say nothing or are another's."""
-    count = info.shape[info.axes.index("c")] if "c" in info.axes else 1
+    count = channel_count(info)
     return tuple(channels) if len(channels) == count and any(map(any, channels)) else ()
 
 

@@ -7,7 +7,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from chunkplan._errors import ChunkError
 from chunkplan._grid import Index, Shape
+from chunkplan._grid.strided import cut_slice, positions
 
 Region: TypeAlias = tuple[slice, ...]
 """Inside the array, not empty, and with a start and a stop on every axis. It may be strided."""
@@ -69,7 +70,7 @@ class Voxels(ABC):
         shapes = [shape_of(region) for region in regions]
         uses: dict[Index, list[tuple[int, Region, Region]]] = defaultdict(list)
         for number, region in enumerate(regions):
-            for cuts in itertools.product(*map(_cut, region, chunks or self.chunks)):
+            for cuts in itertools.product(*map(cut_slice, region, chunks or self.chunks)):
                 index, source, target = zip(*cuts, strict=True)
                 uses[index].append((number, source, target))
         arrays: dict[int, NDArray[Any]] = {}
@@ -90,21 +91,6 @@ class Voxels(ABC):
 
 def shape_of(region: Region) -> Shape:
     return tuple(len(positions(axis)) for axis in region)
-
-
-def positions(axis: slice) -> range:
-    return range(axis.start, axis.stop, axis.step or 1)
-
-
-def _cut(axis: slice, side: int) -> Iterator[tuple[int, slice, slice]]:
-    """Each chunk that a slice touches, with the slice's place in it and in the result."""
-    wanted, done = positions(axis), 0
-    while done < len(wanted):
-        index, start = divmod(wanted[done], side)
-        count = min(len(wanted) - done, len(range(start, side, wanted.step)))
-        stop = start + (count - 1) * wanted.step + 1
-        yield index, slice(start, stop, wanted.step), slice(done, done + count)
-        done += count
 
 
 def decoded_as(data: Any, dtype: Any, shape: Shape, what: object) -> NDArray[Any]:

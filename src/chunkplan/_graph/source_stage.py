@@ -6,7 +6,7 @@ import itertools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from chunkplan._graph.levels import Level
 from chunkplan._graph.source import Source
 from chunkplan._graph.stage import Batch, Stage
 from chunkplan._grid import Box, ChunkGrid, Index, Shape
-from chunkplan._grid.box import slices_within
+from chunkplan._grid.strided import cut_slice
 
 # Where chunks are smaller than what is decoded for them, they are read a tract at a time.
 # A tract is a box of storage chunks, within these limits unless it is only one.
@@ -80,16 +80,16 @@ class SourceStage(Stage):
         finally:
             batch.report.input_seconds = time.perf_counter() - start
 
+    def _region(self, box: Box) -> tuple[slice, ...]:
+        """The box in the stored level."""
+        return tuple(
+            slice(start * step, (stop - 1) * step + 1, step if step > 1 else None)
+            for start, stop, step in zip(box.start, box.stop, self._level.steps, strict=True)
+        )
+
     def _read(self, boxes: Sequence[Box]) -> list[NDArray[Any]]:
-        regions = [
-            tuple(
-                slice(start * step, (stop - 1) * step + 1, step if step > 1 else None)
-                for start, stop, step in zip(box.start, box.stop, self._level.steps, strict=True)
-            )
-            for box in boxes
-        ]
         try:
-            arrays = self._source._read(self._level.stored, regions)
+            arrays = self._source._read(self._level.stored, list(map(self._region, boxes)))
         except Exception as error:
             if isinstance(error, Cancelled) and cancelled():
                 raise
@@ -104,24 +104,14 @@ class SourceStage(Stage):
         arrays = [np.empty(box.shape, self.dtype) for box in boxes]
         pieces: dict[Index, dict[Box, NDArray[Any]]] = defaultdict(dict)
         for box, array in zip(boxes, arrays, strict=True):
-            for cuts in itertools.product(
-                *map(_cut, box.start, box.stop, self._level.steps, tract)
-            ):
-                index, start, stop = zip(*cuts, strict=True)
-                piece = Box(start, stop)
-                pieces[index][piece] = array[slices_within(piece, box)]
+            for cuts in itertools.product(*map(cut_slice, self._region(box), tract)):
+                index, _, place = zip(*cuts, strict=True)
+                start = [corner + axis.start for corner, axis in zip(box.start, place, strict=True)]
+                stop = [corner + axis.stop for corner, axis in zip(box.start, place, strict=True)]
+                pieces[index][Box(start, stop)] = array[place]
         for places in pieces.values():
             if cancelled():
                 raise Cancelled
             for place, voxels in zip(places.values(), self._read(list(places)), strict=True):
                 place[...] = voxels
         return arrays
-
-
-def _cut(start: int, stop: int, step: int, side: int) -> Iterator[tuple[int, int, int]]:
-    """Each tract that a range of subsampled voxels touches, with the range inside it."""
-    while start < stop:
-        tract = start * step // side
-        end = min(stop, -(-(tract + 1) * side // step))
-        yield tract, start, end
-        start = end

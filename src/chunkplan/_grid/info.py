@@ -103,6 +103,10 @@ def spatial_axes(axes: tuple[str, ...]) -> tuple[int, ...]:
     return tuple(i for i, letter in enumerate(axes) if letter in "zyx")
 
 
+def channel_count(info: ArrayInfo) -> int:
+    return info.shape[info.axes.index("c")] if "c" in info.axes else 1
+
+
 def per_axis(value: Any, axes: tuple[str, ...], others: _T, what: str) -> tuple[Any | _T, ...]:
     """Spread one value, or one per spatial axis, over all axes; the rest get `others`."""
     spatial = spatial_axes(axes)

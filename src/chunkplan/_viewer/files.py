@@ -12,6 +12,7 @@ from chunkplan._formats.overrides import Overrides
 from chunkplan._formats.rearranged import Rearranged
 from chunkplan._graph.source import Channel, Source
 from chunkplan._grid import ArrayInfo
+from chunkplan._grid.info import channel_count
 from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.open import open_with
 from chunkplan._pipeline.pipeline import Pipeline
@@ -141,7 +142,7 @@ class OpenFile:
     def _parts_of(self, source: Source, labels: dict[str, Source]) -> dict[object, _Part]:
         """By what each shows: a channel's number, a label image's name, or None for all."""
         info, name = source.info(), plain(source._name)
-        count = info.shape[info.axes.index("c")] if "c" in info.axes else 1
+        count = channel_count(info)
         channels = source.channels or [Channel()] * count
         axes = [letter for letter in "tzyx" if letter in info.axes]
         parts: dict[object, _Part] = {}

@@ -158,10 +158,8 @@ def _opened(path: Path, *, alone: bool = False) -> Iterator[tuple[Any, Element |
 def _ome_xml(text: str) -> Element | None:
     try:
         return limits.parsed_xml(text, "its OME-XML")
-    except SourceError as error:
+    except limits.Malformed:
         # tifffile then goes by the pages.
-        if "limit" in str(error):
-            raise
         return None
 
 

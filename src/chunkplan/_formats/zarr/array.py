@@ -23,20 +23,23 @@ _V3_EXTRAS = ("attributes", "dimension_names", "consolidated_metadata")
 
 def voxels_of(place: Place, version: int, metadata: dict[str, Any]) -> Voxels:
     separators = _separators(place, metadata) if version == 2 else ""
-    with contextlib.suppress(Unsupported):
-        if isinstance(place, OnDisk) and _holds_links(place.path):
-            raise Unsupported(
-                "tensorstore takes a link whose file is not there for an absent chunk"
-            )
-        if version == 3:
-            fields = {key: value for key, value in metadata.items() if key not in _V3_EXTRAS}
-            return TensorVoxels(place, {"driver": "zarr3", "metadata": fields})
-        if len(separators) == 1:
-            return TensorVoxels(place, _v2_spec(metadata, separators))
-        return _EitherSeparator(place, metadata)
+    # tensorstore takes a link whose file is not there for an absent chunk.
+    if not (isinstance(place, OnDisk) and _holds_links(place.path)):
+        with contextlib.suppress(Unsupported):
+            return _by_tensorstore(place, metadata, separators)
     from chunkplan._formats.zarr.fallback import ZarrPythonVoxels
 
     return ZarrPythonVoxels(place, metadata, separators)
+
+
+def _by_tensorstore(place: Place, metadata: dict[str, Any], separators: str) -> Voxels:
+    """Only v2 has separators to choose from."""
+    if not separators:
+        fields = {key: value for key, value in metadata.items() if key not in _V3_EXTRAS}
+        return TensorVoxels(place, {"driver": "zarr3", "metadata": fields})
+    if len(separators) == 1:
+        return TensorVoxels(place, _v2_spec(metadata, separators))
+    return _EitherSeparator(place, metadata)
 
 
 def _holds_links(folder: Path) -> bool:
