@@ -142,3 +142,16 @@ def test_a_container_on_a_server_has_all_its_views_with_no_xml(tmp_path, server,
         pybdv.make_bdv(view, path, timepoint=time, setup_id=setup, chunks=(4, 4, 4))
     (tmp_path / "a.xml").unlink()
     np.testing.assert_array_equal(read(members_of(f"{server.url}/a.n5")["setup1"]), VIEWS[:, 1])
+
+
+@pytest.mark.filterwarnings("ignore:Setup . is present")
+def test_a_time_point_whose_metadata_failed_can_be_retried(tmp_path, server, read):
+    for time in (0, 1):
+        pybdv.make_bdv(
+            VIEWS[time, 0], str(tmp_path / "a.n5"), timepoint=time, setup_id=0, chunks=(8, 16, 12)
+        )
+    source = cp.open(f"{server.url}/a.xml")
+    server.faults["a.n5/setup0/timepoint1/s0/attributes.json"] = iter([400])
+    with pytest.raises(cp.ChunkplanError, match=r"timepoint1/s0/attributes\.json.*400"):
+        read(source)
+    np.testing.assert_array_equal(read(source), VIEWS[:2, 0])

@@ -186,12 +186,15 @@ class OnServer(Place):
 
     def expect(self, *names: str) -> None:
         for name in names:
-            if (key := (self / name).key) not in self.server.metadata:
-                self.server.metadata[key] = self.server.kvstore.read(key)
+            (self / name)._request()
+
+    def _request(self) -> Any:
+        if (future := self.server.metadata.get(self.key)) is None:
+            future = self.server.metadata[self.key] = self.server.kvstore.read(self.key)
+        return future
 
     def metadata(self) -> bytes | None:
-        self.expect(".")
-        future = self.server.metadata[self.key]
+        future = self._request()
         try:
             future.exception(timeout=_SLOW_METADATA_SECONDS)
         except TimeoutError:
@@ -202,6 +205,10 @@ class OnServer(Place):
         except (Forbidden, Unauthorized) as error:
             self.server.refusal = str(error)
             return None
+        except ChunkError:
+            # Some metadata is read with the chunks, which can be retried.
+            self.server.metadata.pop(self.key, None)
+            raise
         limits.check_size(len(content or b""), self)
         return content
 
