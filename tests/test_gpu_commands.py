@@ -20,6 +20,8 @@ ABSENT = [
     "tifffile",
     "imagecodecs",
     "natsort",
+    "onnx",
+    "onnxruntime",
     "IPython",
     "pytestqt",
     "xdist",

@@ -118,9 +118,13 @@ def test_an_op_that_breaks_the_contract_is_named(engine, function, cause):
         ({"cost": (0.1, float("nan"))}, "probe's cost"),
         ({"halo": 10**200}, "halo is over"),
         ({"cache_token": lambda self: 1 / 0}, "cache_token.*ZeroDivisionError"),
-        ({"overlap": 2}, "overlap"),
+        ({"overlap": -2}, "probe's overlap must be whole"),
+        ({"overlap": "2"}, "probe's overlap must be whole"),
+        ({"pinned_level": -1}, "probe's pinned_level"),
+        ({"pinned_level": 1}, "pinned to level 1, but the last level of its input is 0"),
         ({"output_info": lambda self, info: None}, "not an ArrayInfo"),
-        ({"output_info": lambda self, info: replace(info, shape=(1, 1))}, "changes the shape"),
+        ({"output_info": lambda self, info: replace(info, shape=(99, 99))}, "by a whole number"),
+        ({"output_info": lambda self, info: replace(info, axes="zx")}, "only c may come or go"),
     ],
 )
 def test_a_bad_setting_is_refused_when_the_pipeline_is_made(engine, settings, cause):

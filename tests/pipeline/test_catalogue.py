@@ -6,6 +6,7 @@ import chunkplan as cp
 from chunkplan import ops
 from chunkplan._pipeline.catalogue import all_ops
 from chunkplan._pipeline.op_text import parse_op
+from tests.support.networks import convolutions
 from tests.support.reference import noise
 
 FILES = {
@@ -47,11 +48,15 @@ def test_another_package_adds_ops_and_broken_ones_are_skipped(installed, engine)
     assert all_ops()["gaussian"] is ops.Gaussian
 
 
-def test_every_built_in_op_can_be_typed_and_has_starting_values():
+def test_every_built_in_op_can_be_typed_and_has_starting_values(tmp_path):
     assert len(all_ops()) == len(ops.__all__) - 1
+    data = noise((1, 4, 4, 4))
+    cp.Pipeline(noise((3, 4, 4, 4)), name="a field")
+    inputs = dict.fromkeys(("other", "mask", "fixed"), "synthetic://cells?shape=4,4,4")
+    inputs |= {"field": "dataset://a field", "path": convolutions(tmp_path / "a,b.onnx")}
     for name, cls in all_ops().items():
         fields = {key: field for key, field in cls.model_fields.items() if field.is_required()}
-        text = ",".join(f"{key}={field.examples[0]}" for key, field in fields.items())
-        cp.Pipeline(noise((2, 4, 4, 4)), [parse_op(f"{name}:{text}")])
+        text = ",".join(f"{key}={inputs.get(key) or f.examples[0]}" for key, f in fields.items())
+        cp.Pipeline(cp.open(data, voxel_size=0.5), [parse_op(f"{name}:{text}")])
         assert all(field.description for field in cls.model_fields.values())
     assert parse_op("top-hat:5,per_plane=true") == ops.TopHat(5, per_plane=True)

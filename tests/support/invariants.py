@@ -38,7 +38,7 @@ def _check_memory(state, jobs):
     assert cache.seconds_per_byte.keys() == cache.stages.keys()
     assert cache.held_bytes == sum(each.chunk.nbytes for each in held)
     assert cache.pinned_bytes == sum(each.chunk.nbytes for each in held if each.pins)
-    assert cache.reserved_bytes == sum(job.result_bytes for job in jobs)
+    assert cache.reserved_bytes == sum(job.result_bytes + job.promised_bytes for job in jobs)
     assert cache.working_bytes == sum(call.working_bytes for call in state.slots.calls)
     assert cache.landing_bytes == sum(j.result_bytes for j in jobs if j.phase is Phase.RUNNING)
     arrays = [getattr(each.chunk, "host", each.chunk) for each in held]
@@ -93,4 +93,7 @@ def _check_job(state, job):
     inputs = [(each.stage_key, each.index) for each in job.pinned]
     inputs += [(needed.lane.stage.key, needed.index) for needed in job.waits_for]
     spans = needs(stage, job.index, job.index)
+    if job.reach is not None:
+        spans.append((stage.guided, stage.guided.covering(job.reach.box)))
+    assert job.reach is not None or stage.guided is None or job.phase is Phase.WAITING
     assert sorted(inputs) == sorted((s.key, i) for s, span in spans for i in points(span))

@@ -122,3 +122,16 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.001)
+
+
+def assert_reads_as_planned(pipeline, level=0, box=None):
+    """Returns what was read."""
+    plan, before = pipeline.plan(level, box), pipeline.stats()
+    assert plan.stops is None
+    result = pipeline.read(level, box)
+    computed = {name: s.blocks - before[name].blocks for name, s in pipeline.stats().items()}
+    planned = dict.fromkeys(computed, 0)
+    for stage in plan.stages:
+        planned[stage.name.partition(" at level")[0]] += len(stage.compute)
+    assert computed == planned
+    return result

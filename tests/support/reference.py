@@ -23,3 +23,35 @@ def assert_close(result, expected):
     assert result.shape == expected.shape
     scale = np.abs(expected[np.isfinite(expected)]).max()
     np.testing.assert_allclose(result, expected, rtol=0, atol=2e-6 * scale)
+
+
+def texture(shape, seed=0):
+    """Features a few voxels wide, everywhere."""
+    return (
+        100 * ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=shape), 1.2)
+    ).astype(np.float32)
+
+
+def waves(positions, amplitude=3.0):
+    """A smooth field at ``(axis, ...)`` positions. No displacement is longer than `amplitude`."""
+    ndim = len(positions)
+    phases = [
+        positions[a - 1] / (23 + 2 * a) + positions[a - 2] / (31 - 3 * a) + a for a in range(ndim)
+    ]
+    return amplitude / np.sqrt(ndim) * np.sin(phases)
+
+
+def resampled(array, field, order=1, mode="nearest"):
+    positions = np.indices(array.shape) + field
+    return ndimage.map_coordinates(array.astype(np.float64), positions, order=order, mode=mode)
+
+
+def node_positions(field, image):
+    """Of a lattice's nodes, in the image's voxels. Both are `ArrayInfo`."""
+    along = [
+        (field.offset[a] + np.arange(field.shape[a]) * field.voxel_size[a] - start) / size
+        for a, start, size in zip(
+            range(1, len(field.shape)), image.offset, image.voxel_size, strict=True
+        )
+    ]
+    return np.array(np.meshgrid(*along, indexing="ij"))

@@ -15,7 +15,7 @@ class Simulation:
         self.state, self.seconds, self._ends = State(budget_bytes, workers), seconds, {}
 
     def plan(self, pipeline, box=None):
-        return plan_read(*pipeline._stage_for(0, box), self.state)
+        return plan_read(*pipeline._stage_for(0, box), self.state, pipeline._node.names)
 
     def read(self, pipeline, box=None):
         """The ops' calls, in the order in which they end."""

@@ -18,6 +18,7 @@ from chunkplan._graph.kernel_op import KernelOp
 from chunkplan._graph.op import Op
 from chunkplan._pipeline.catalogue import all_ops
 from chunkplan._pipeline.op_text import format_value
+from chunkplan.ops import BlockMatch, Warp
 
 # The class cannot tell: the setting is a property or a field, and so follows the parameters.
 _VARIES = "varies"
@@ -63,8 +64,8 @@ def _described(name: str, cls: type[Op]) -> dict[str, Any]:
         "parameters": [_parameter(*item) for item in cls.model_fields.items()],
         "halo": _halo(cls),
         "overlap": _setting(cls, "overlap"),
-        "slots": slots or (1 if batch else None),
-        "batch": batch or (None if issubclass(cls, KernelOp) else 1),
+        "slots": slots or (1 if batch and not cls._uses_all_workers else None),
+        "batch": batch or (None if issubclass(cls, KernelOp | Warp) else 1),
         "buckets": buckets,
         "devices": devices,
     }
@@ -77,6 +78,8 @@ def _setting(cls: type[Op], name: str) -> Any:
 
 
 def _halo(cls: type[Op]) -> Any:
+    if issubclass(cls, BlockMatch | Warp):
+        return _VARIES
     if not issubclass(cls, KernelOp) or cls.halo is not KernelOp.halo:
         return _setting(cls, "halo")
     if cls._is_pointwise or cls._changes_grid:

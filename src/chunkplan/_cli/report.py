@@ -33,6 +33,8 @@ def print_plan(pipeline: Pipeline, plan: Plan) -> None:
         ),
     )
     print(f"It reads {in_units(plan.read_bytes)}, and its chunks take {in_units(plan.hold_bytes)}.")
+    if plan.stops:
+        print(printable(f"The plan stops short: {plan.stops}."))
 
 
 def print_stats(pipeline: Pipeline, screenshot: Path) -> None:

@@ -1,6 +1,6 @@
 """The CPU and CUDA devices: buffers, copies and launches."""
 
-from chunkplan._devices.blocks import Array, Borders, Chunk, Gathering, Padding, Remote
+from chunkplan._devices.blocks import Array, Borders, Chunk, Gathering, Padding, Remote, on_host
 from chunkplan._devices.choice import DeviceChoice, device_of
 from chunkplan._devices.cpu import CPU, HostSession
 from chunkplan._devices.cuda.device import gpus_have
@@ -26,4 +26,5 @@ __all__ = [
     "Session",
     "device_of",
     "gpus_have",
+    "on_host",
 ]

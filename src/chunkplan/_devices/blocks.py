@@ -73,6 +73,24 @@ class Gathering:
     shape: Shape
     """Of the batch. It may leave out an axis on which the boxes have one voxel."""
     dtype: np.dtype[Any]
+    needed: Sequence[Box] | None = None
+    """If only a corner of each box is. The rest of its block then holds anything."""
+
+    @classmethod
+    def of_corners(
+        cls,
+        needed: Sequence[Box],
+        grid: ChunkGrid,
+        chunk: Callable[[Index], Chunk],
+        padding: Padding,
+        dtype: np.dtype[Any],
+        spare: Shape,
+    ) -> Gathering:
+        """Boxes of any shapes, each in the corner of a block that has room to `spare` for any."""
+        largest = map(max, zip(*(box.shape for box in needed), strict=True))
+        shape = tuple(map(int.__add__, largest, spare))
+        boxes = [Box(box.start, list(map(int.__add__, box.start, shape))) for box in needed]
+        return cls(boxes, grid, chunk, padding, (len(boxes), *shape), dtype, needed)
 
     def reshape(self, shape: Shape) -> Gathering:
         return replace(self, shape=shape)
@@ -80,8 +98,7 @@ class Gathering:
     def on_host(self) -> NDArray[Any]:
         blocks = np.empty((len(self.boxes), *self.boxes[0].shape), self.dtype)
         volume = whole(self.grid.shape)
-        for i, box in enumerate(self.boxes):
-            block = blocks[i]
+        for block, box in zip(blocks, self.needed or self.boxes, strict=True):
             for index, part, place in self.grid.pieces(intersect(box, volume), box):
                 block[place] = on_host(self.chunk(index))[part]
         Borders(self.boxes, self.grid.shape, self.padding).pad(blocks)

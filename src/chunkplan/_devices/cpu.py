@@ -38,19 +38,26 @@ class Cpu(Device):
     def shared_calls(self, template: Template) -> str:
         return "inline, as always on the CPU"
 
-    def run(self, program: Program, blocks: Array, borders: Borders | None = None) -> Array:
+    def run(
+        self,
+        program: Program,
+        blocks: Array,
+        borders: Borders | None = None,
+        others: Sequence[Array] = (),
+    ) -> Array:
         def launches() -> list[tuple[Sweep, _Launch]]:
             sweeps = lay_out(program, blocks.shape, interleaves=True)
             return [(sweep, self._launch_for(program, sweep)) for sweep in sweeps]
 
-        buffers: list[Array] = [np.ascontiguousarray(blocks, program.dtypes[0])]
+        buffers: list[Array] = list(map(np.ascontiguousarray, (blocks, *others), program.dtypes))
         for sweep, launch in self._laid_out(program, blocks.shape, launches):
             for number, shape in zip(sweep.numbers, sweep.shapes, strict=True):
-                dtype, fill = program.dtypes[number + 1], program.passes[number].fill
+                dtype, fill = program.dtypes[len(buffers)], program.passes[number].fill
                 buffers.append(Buffer(shape, dtype, fill).allocate(np))
             launch(buffers)
             for buffer in range(1, len(buffers)):
-                if borders is not None and buffer - 1 in sweep.numbers and buffer in program.padded:
+                is_new = buffer - program.inputs in sweep.numbers
+                if borders is not None and is_new and buffer in program.padded:
                     borders.pad(buffers[buffer])
                 if program.last_readers.get(buffer, -1) in sweep.numbers:
                     buffers[buffer] = None
@@ -102,8 +109,14 @@ class HostSession(Session):
         self.report.input_seconds += time.perf_counter() - start
         return gathered
 
-    def run(self, program: Program, blocks: Array | Gathering, borders: Borders) -> Array:
-        return CPU.run(program, self.take(blocks), borders)
+    def run(
+        self,
+        program: Program,
+        blocks: Array | Gathering,
+        borders: Borders,
+        others: Sequence[Gathering] = (),
+    ) -> Array:
+        return CPU.run(program, self.take(blocks), borders, list(map(self.take, others)))
 
     def pad(self, blocks: Array, borders: Borders) -> None:
         borders.pad(blocks)

@@ -100,8 +100,14 @@ class Session(ABC):
     def to_host(self, blocks: Array | Gathering) -> NDArray[Any]: ...
 
     @abstractmethod
-    def run(self, program: Program, blocks: Array | Gathering, borders: Borders) -> Array:
-        """The result for the boxes of `borders`, from blocks that have the halo."""
+    def run(
+        self,
+        program: Program,
+        blocks: Array | Gathering,
+        borders: Borders,
+        others: Sequence[Gathering] = (),
+    ) -> Array:
+        """The result for the boxes of `borders`, from blocks that have their margins."""
 
     @abstractmethod
     def pad(self, blocks: Array, borders: Borders) -> None:

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
-from chunkplan._devices import Array, Borders, Gathering, Session, gpus_have
+from chunkplan._devices import Array, Borders, Device, Gathering, Session, gpus_have
+from chunkplan._errors import InputError
+from chunkplan._graph.align import check_same_grid
 from chunkplan._graph.kernel_op import KernelOp, Site, stored_as
-from chunkplan._graph.step import Step, check_halo
+from chunkplan._graph.regrid import Regrid
+from chunkplan._graph.step import Other, Step, check_halo
 from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._kernels.algebra import cast
 from chunkplan._kernels.image import Image, combined
 from chunkplan._kernels.program import Program, images_behind
 from chunkplan._kernels.template import is_view_with, widening
+
+if TYPE_CHECKING:
+    from chunkplan._graph.node import Node, Settings
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,18 +41,28 @@ class Link:
 
 class Chain(Step):
     def __init__(
-        self, ops: Sequence[KernelOp], site: Site, finest_result: ArrayInfo | None, *, fuses: bool
+        self,
+        ops: Sequence[KernelOp],
+        site: Site,
+        finest_result: ArrayInfo | None,
+        settings: Settings,
     ) -> None:
         """`finest_result` is the stage's result at level 0; None if this is level 0."""
         changing = next((op for op in ops if op._changes_grid), ops[0])
         self.regrid, self._padding = changing._regrid(site), site.padding
-        self.fuses, takes = fuses, site.info.dtype
+        self.op, self.fuses, takes = ops[-1], settings.fuses, site.info.dtype
         self.links: list[Link] = []
         self._peaks: dict[Shape, int] = {}
         source = image = Image(stored_as(site.info.dtype))
         self.is_unchanged = True
         """Whether the ops leave every value as it is."""
+        others: dict[Image, tuple[Node, Site]] = {}
         for op in ops:
+            if op._inputs:
+                own = {_other(op, name, settings, site): site for name in op._inputs}
+                images = tuple(Image(stored_as(node.info(0).dtype)) for node in own)
+                others.update(zip(images, own.items(), strict=True))
+                site = replace(site, others=images)
             result, info = op._applied(image, site)
             link = Link(op, image, result)
             if self.is_unchanged and image is not source and link.reads_neighbours:
@@ -58,9 +75,16 @@ class Chain(Step):
             finest = (finest_result or info) if op._changes_grid else site.finest
             image, site = link.gives, Site(info, finest, site.padding)
         self.gives = site.info
-        self.can_use_gpu = gpus_have(takes) and gpus_have(self.gives.dtype)
-        kept_apart = () if fuses else {link.gives for link in self.links}
-        self.program = Program(source, image, self.regrid.factors, kept_apart)
+        dtypes = (takes, self.gives.dtype, *(node.info(0).dtype for node, _ in others.values()))
+        self.can_use_gpu = all(map(gpus_have, dtypes))
+        kept_apart = () if self.fuses else {link.gives for link in self.links}
+        self.program = Program(source, image, self.regrid.factors, kept_apart, list(others))
+        self.others = [
+            Other(node, there, Regrid((1,) * len(margin), margins=(margin, margin)))
+            for (node, there), margin in zip(
+                others.values(), self.program.margins[1:], strict=False
+            )
+        ]
         self.halo = self.program.halo
         check_halo(self.halo, "+".join(op.name for op in ops))
 
@@ -70,12 +94,36 @@ class Chain(Step):
             self._peaks[result] = self.program.peak_bytes(result)
         return self._peaks[result]
 
-    def run(self, blocks: Array | Gathering, boxes: Sequence[Box], session: Session) -> Array:
+    def prepare(self, device: Device) -> None:
+        device.prepare(self.program)
+
+    def is_ready(self, device: Device) -> bool:
+        return device.is_ready(self.program)
+
+    def claim_compile_seconds(self, device: Device) -> float:
+        return device.claim_compile_seconds(self.program)
+
+    def run(
+        self,
+        blocks: Array | Gathering,
+        boxes: Sequence[Box],
+        session: Session,
+        others: Sequence[Gathering],
+    ) -> Array:
         if self.regrid.dropped is not None:
             axis = self.regrid.dropped[0] + 1
             blocks = blocks.reshape(blocks.shape[:axis] + blocks.shape[axis + 1 :])
         borders = Borders(boxes, self.gives.shape, self._padding)
-        return session.run(self.program, blocks, borders).astype(self.gives.dtype, copy=False)
+        result = session.run(self.program, blocks, borders, others)
+        return result.astype(self.gives.dtype, copy=False)
+
+
+def _other(op: KernelOp, name: str, settings: Settings, site: Site) -> Node:
+    node, what = settings.others_of(op)[name], f"{op.name}'s {name}"
+    check_same_grid(what, site.finest, node.info(0))
+    if (dtype := node.info(0).dtype).kind == "c":
+        raise InputError(f"{what} needs real voxels, not {dtype}")
+    return node
 
 
 def _changes_nothing(link: Link, source: Image) -> bool:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 from chunkplan._devices import Device
 from chunkplan._graph.chain import Chain, Link
-from chunkplan._graph.node import Node, OpNode
-from chunkplan._graph.opaque_step import OpaqueStep
+from chunkplan._graph.node import Node
+from chunkplan._graph.op_node import OpNode
+from chunkplan._graph.warp import WarpNode
 from chunkplan._kernels.program import images_behind
 
 
@@ -66,17 +67,24 @@ def explain(output: Node, level: int, device: Device) -> Explanation:
     groups: list[Dispatch] = []
     dropped: list[str] = []
     for node in output.upstream:
-        for step in node.steps_at(level) if isinstance(node, OpNode) else ():
-            if isinstance(step, OpaqueStep):
-                why = f"{step.op.name} is opaque: it is not a kernel"
-                groups.append(Dispatch((step.op.name,), why, node.name))
-            elif isinstance(step, Chain):
+        stage = output.names[node.lineage]
+        if isinstance(node, WarpNode):
+            groups.append(Dispatch((node.name,), f"{node.name} has a kernel of its own", stage, 1))
+        for step in (
+            node.steps_at(min(level, node.num_levels - 1)) if isinstance(node, OpNode) else ()
+        ):
+            if not isinstance(step, Chain):
+                why = (
+                    "is opaque: it is not a kernel" if step.is_opaque else "has kernels of its own"
+                )
+                groups.append(Dispatch((step.op.name,), f"{step.op.name} {why}", stage))
+            else:
                 needed = set(images_behind(step.links[-1].gives))
                 links = [link for link in step.links if link.images and link.gives in needed]
                 dropped += [link.op.name for link in step.links if link not in links]
                 for members in _fused_runs(links, step.fuses):
-                    why = _why(members[0], groups[-1], node.name) if groups else ""
-                    groups.append(_dispatch(members, why, node.name, step, device))
+                    why = _why(members[0], groups[-1], stage) if groups else ""
+                    groups.append(_dispatch(members, why, stage, step, device))
     return Explanation((*(replace(g, why=None) for g in groups[:1]), *groups[1:]), tuple(dropped))
 
 

@@ -27,6 +27,8 @@ class Site:
     info: ArrayInfo
     finest: ArrayInfo
     padding: Padding
+    others: tuple[Image, ...] = ()
+    """The op's further inputs, if it is being compiled."""
 
 
 class KernelOp(Op):
@@ -60,6 +62,8 @@ class KernelOp(Op):
         info = site.info
         if info.dtype.kind == "c" and not self._takes_complex:
             raise InputError(f"{self.name} needs real voxels, not {info.dtype}")
+        if self._inputs and not site.others:
+            site = replace(site, others=(source,) * len(self._inputs))
         image, kind = self._image(source, site), self._kind(site)
         if self._changes_grid:
             info = self._regrid(site).result_info(info)
@@ -75,10 +79,10 @@ class KernelOp(Op):
         halo = self._alone(self._site_for(FLOAT32, self._usual_ndim()))[0].halo
         return halo[0] if len(set(halo)) == 1 and "_site" not in vars(self) else halo
 
-    def apply(self, block: Array) -> Array:
+    def apply(self, block: Array, *_: Any, **others: Any) -> Array:
         """The result for one block, less the halo."""
         program, info = self._alone(self._site_for(block.dtype, block.ndim))
-        if self._changes_grid or min(program.result_shape(block.shape)) < 1:
+        if self._changes_grid or self._inputs or min(program.result_shape(block.shape)) < 1:
             raise InputError(f"{self.name} cannot take this block alone; use a Pipeline")
         return device_of(block).run(program, block[None])[0].astype(info.dtype, copy=False)
 

@@ -8,6 +8,7 @@ import functools
 import hashlib
 import uuid
 import weakref
+from collections.abc import Mapping
 from pathlib import PurePath
 from types import CodeType, FunctionType
 
@@ -46,7 +47,8 @@ def array_token(array: np.ndarray) -> str:
     return digest(array.shape, array.dtype, content.hexdigest())
 
 
-def op_key(op: Op) -> str:
+def op_key(op: Op, lineages: Mapping[str, str] | None = None) -> str:
+    """`lineages` stand for the fields that are pipelines."""
     # A class counts by identity as well as by code: the same code may close over other values.
     code = [
         _code_token(member.__code__)
@@ -56,7 +58,7 @@ def op_key(op: Op) -> str:
         if type(member) is FunctionType
     ]
     try:
-        return digest(code, _token(op), _token(op.cache_token()))
+        return digest(code, _model_token(op, lineages or {}), _token(op.cache_token()))
     except Exception as error:
         raise InputError(f"{op.name}'s cache_token or parameters: {describe(error)}") from error
 
@@ -64,6 +66,12 @@ def op_key(op: Op) -> str:
 @functools.lru_cache(maxsize=1024)
 def _code_token(code: CodeType) -> str:
     return digest(code.co_name, code.co_code, code.co_consts, code.co_names)
+
+
+def _model_token(model: BaseModel, instead: Mapping[str, str]) -> object:
+    # Private attributes are beyond comparing, so only the same instance is surely the same.
+    owner = identity(model if model.__pydantic_private__ else type(model))
+    return owner, _token({**dict(model), **instead})
 
 
 def _token(value: object) -> object:
@@ -82,8 +90,7 @@ def _token(value: object) -> object:
     if isinstance(value, np.ndarray):
         return "array", array_token(value)
     if isinstance(value, BaseModel):
-        # Private attributes are beyond comparing, so only the same instance is surely the same.
-        return identity(value if value.__pydantic_private__ else type(value)), _token(dict(value))
+        return _model_token(value, {})
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
         return identity(type(value)), _token(fields)

@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from chunkplan._devices import Padding, device_of
 from chunkplan._errors import InputError
-from chunkplan._grid import ArrayInfo, Box
+from chunkplan._grid import ArrayInfo, Box, Shape
+
+if TYPE_CHECKING:
+    from chunkplan._graph.kernel_op import Site
+    from chunkplan._graph.node import Node, Settings
+    from chunkplan._graph.step import Step
+
+# How many arguments each has of its own, with self.
+_APPLY_METHODS = {"apply": 2, "apply_at": 3, "apply_batch": 3}
 
 
 class Op(BaseModel):
     """An operation on blocks. Its fields are its parameters, and its controls in the widget.
+
+    A field may be another pipeline on the same grid. If the op's apply method has a further
+    parameter of that field's name, it gets that pipeline's block there.
 
     Attributes
     ----------
@@ -27,6 +39,10 @@ class Op(BaseModel):
         The most blocks per call.
     slots : int or None
         The most calls at once: 1 by default when `batch` or `buckets` is set.
+    overlap : int or tuple of int
+        Voxels of result computed beyond each side of a chunk, and blended where blocks meet.
+    pinned_level : int or None
+        The only level of its input that the op runs on. Coarser levels are pooled from its result.
     buckets : tuple of int
         The only batch sizes that the op accepts. The engine pads a batch up to one.
     cost : (float, float) or None
@@ -45,13 +61,19 @@ class Op(BaseModel):
     halo: ClassVar[Any] = 0
     batch: ClassVar[int | None] = None
     slots: ClassVar[int | None] = None
-    overlap: ClassVar[int | tuple[int, ...]] = 0
+    overlap: ClassVar[Any] = 0
+    pinned_level: ClassVar[Any] = None
     buckets: ClassVar[tuple[int, ...]] = ()
     cost: ClassVar[tuple[float, float] | None] = None
     block: ClassVar[int | tuple[int, ...] | None] = None
     cache: ClassVar[bool] = False
     device: ClassVar[str] = "cpu"
     _declares_dtype: ClassVar[str] = "in output_info"
+    _inputs: ClassVar[tuple[str, ...]] = ()
+    """The fields that are further inputs."""
+    _mixes_channels: ClassVar[bool] = False
+    _uses_all_workers: ClassVar[bool] = False
+    """Although it sets `batch`."""
 
     def __init__(self, /, *values: Any, **parameters: Any) -> None:
         cls = type(self)
@@ -74,21 +96,30 @@ class Op(BaseModel):
         super().__pydantic_init_subclass__(**kwargs)
         if "name" not in cls.model_fields and cls.name == Op.name and "name" not in vars(cls):
             cls.name = cls.__name__.lower()
+        taken = [
+            name
+            for method, own in _APPLY_METHODS.items()
+            if inspect.isfunction(function := vars(cls).get(method))
+            for name in list(inspect.signature(function).parameters)[own:]
+        ]
+        cls._inputs = tuple(name for name in cls.model_fields if name in (*cls._inputs, *taken))
 
-    def apply(self, block: Any) -> Any:
+    # With both stars, type checkers let an override take whichever further inputs it has.
+    def apply(self, block: Any, *_: Any, **others: Any) -> Any:
         """Process a block that includes the halo. Return its shape, or that less the halo."""
         raise NotImplementedError(f"{type(self).__name__} must define apply or apply_batch")
 
-    def apply_at(self, block: Any, box: Box) -> Any:
+    def apply_at(self, block: Any, box: Box, *_: Any, **others: Any) -> Any:
         """Like `apply`. `box` is where the block lies; it may reach past the volume."""
-        return self.apply(block)
+        return self.apply(block, **others)
 
-    def apply_batch(self, blocks: Any, boxes: Sequence[Box]) -> Any:
+    def apply_batch(self, blocks: Any, boxes: Sequence[Box], *_: Any, **others: Any) -> Any:
         """Process the ``(n, ...)`` array `blocks`, and return the n results in order."""
         xp = device_of(blocks).xp
         results = []
-        for block, box in zip(blocks, boxes, strict=True):
-            result = self.apply_at(block, box)
+        for i, (block, box) in enumerate(zip(blocks, boxes, strict=True)):
+            own = {name: None if each is None else each[i] for name, each in others.items()}
+            result = self.apply_at(block, box, **own)
             if not hasattr(result, "shape"):
                 raise TypeError(f"apply returned {type(result).__name__}, not an array")
             if len(boxes) == 1:
@@ -98,7 +129,7 @@ class Op(BaseModel):
         return xp.stack(results)
 
     def output_info(self, info: ArrayInfo) -> ArrayInfo:
-        """Describe the result, given the input. Override this to change the dtype or kind."""
+        """Describe the result, given the input. It may have larger voxels, or other channels."""
         return info
 
     def cache_token(self) -> object:
@@ -108,6 +139,22 @@ class Op(BaseModel):
     def _at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
         """This op with its sizes in voxels of the level that `info` describes."""
         return self
+
+    def _usual_block(self, gives: ArrayInfo) -> Shape | None:
+        """Its grid, unless `block` or the pipeline says otherwise."""
+        return None
+
+    def _loaded(self, device: str) -> Self:
+        """This op with its files as they are now, for an engine that was asked for `device`."""
+        return self
+
+    def _step(self, site: Site, others: Mapping[str, Node]) -> Step | None:
+        """For a built-in op with kernels of its own."""
+        return None
+
+    def _node(self, before: Node, settings: Settings) -> Node | None:
+        """For a built-in op that is no step of an ordinary stage."""
+        return None
 
 
 def _label(cls: type[Op]) -> str:

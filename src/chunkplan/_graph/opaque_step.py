@@ -2,54 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from chunkplan._devices import Array, Gathering, Session, gpus_have
 from chunkplan._errors import Cancelled, ChunkError, ChunkplanError, InputError, describe
+from chunkplan._graph.align import check_same_grid
+from chunkplan._graph.declared import declared_factors, declared_grid
 from chunkplan._graph.kernel_op import Site
 from chunkplan._graph.op import Op
 from chunkplan._graph.regrid import Regrid
-from chunkplan._graph.step import Step, check_halo
+from chunkplan._graph.step import Other, Step, check_halo
 from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._grid.box import grow, whole
 from chunkplan._grid.info import whole_per_axis
 
+if TYPE_CHECKING:
+    from chunkplan._graph.node import Node
+
 
 class OpaqueStep(Step):
-    def __init__(self, op: Op, site: Site) -> None:
-        info = site.info
-        try:
-            self.op = op = op._at_level(info, site.finest, site.padding)
-            self.halo = whole_per_axis(op.halo, info.axes, 0, f"{op.name}'s halo")
-            gives = op.output_info(info)
-        except ChunkplanError:
-            raise
-        except Exception as error:
-            raise InputError(f"{op.name} cannot take this input: {describe(error)}") from error
-        check_halo(self.halo, op.name)
-        if not isinstance(gives, ArrayInfo):
-            raise InputError(f"{op.name}'s output_info returned {gives!r}, not an ArrayInfo")
+    is_opaque = True
+
+    def __init__(self, op: Op, site: Site, others: Mapping[str, Node]) -> None:
+        info, finest = site.info, site.finest
+        self.op, halo, gives = _placed(op, info, site)
+        check_halo(halo, op.name)
+        factors = {}
         if (gives.shape, gives.axes) != (info.shape, info.axes):
-            raise InputError(
-                f"{op.name}'s output_info changes the shape or axes, which is not supported"
-            )
-        self._takes, self.gives = info.dtype, replace(gives, chunks=info.chunks)
-        self.regrid = Regrid((1,) * len(info.shape))
-        self.can_use_gpu = op.device == "any" and gpus_have(info.dtype) and gpus_have(gives.dtype)
+            # A coarse level's few voxels may fit several factors.
+            at_finest = gives if info is finest else _placed(op, finest, site)[2]
+            factors = declared_factors(op.name, finest, at_finest)
+        regrid, self.gives = declared_grid(info, gives, factors, mixes_channels=op._mixes_channels)
+        self._context = regrid.with_margins(halo, halo)
+        """The block that a box of the result is made from."""
+        if regrid.changes_grid:
+            self.regrid, self.halo = self._context, (0,) * len(gives.axes)
+        else:
+            self.regrid, self.halo = regrid, halo
+        self._names = [name for name in op._inputs if name in others]
+        for name in self._names:
+            check_same_grid(f"{op.name}'s {name}", finest, others[name].info(0))
+        self.others = [Other(others[name], site, self._context) for name in self._names]
+        self._takes = [info.dtype, *(each.node.info(0).dtype for each in self.others)]
+        self.can_use_gpu = op.device == "any" and all(map(gpus_have, (*self._takes, gives.dtype)))
+        self._spare = _spare(regrid, halo)
+        self.usual_chunks = self.op._usual_block(self.gives)
 
     def work_bytes(self, result: Shape) -> int:
-        """Room for the block, its result and one temporary."""
-        voxels = grow(whole(result), self.halo).size
-        return voxels * (self._takes.itemsize + 2 * self.gives.dtype.itemsize)
+        """Room for the blocks, the result and one temporary."""
+        taken = self._context.source_box(whole(result)).size
+        given = grow(whole(result), self._spare or (0,) * len(result)).size
+        return taken * sum(t.itemsize for t in self._takes) + 2 * given * self.gives.dtype.itemsize
 
-    def run(self, blocks: Array | Gathering, boxes: Sequence[Box], session: Session) -> Array:
-        blocks, boxes = session.take(blocks), [grow(box, self.halo) for box in boxes]
+    def run(
+        self,
+        blocks: Array | Gathering,
+        boxes: Sequence[Box],
+        session: Session,
+        others: Sequence[Gathering],
+    ) -> Array:
+        blocks, places = session.take(blocks), list(map(self._context.source_box, boxes))
+        named = dict.fromkeys(self.op._inputs)
+        named.update(zip(self._names, map(session.take, others), strict=True))
         try:
-            result = self.op.apply_batch(blocks, boxes)
+            result = self.op.apply_batch(blocks, places, **named)
             if isinstance(result, list | tuple):
                 result = session.device.xp.stack([session.take(each) for each in result])
             result = session.take(result)
@@ -57,15 +76,15 @@ class OpaqueStep(Step):
             raise
         except Exception as error:
             raise ChunkError(f"{self.op.name} raised {describe(error)}") from error
-        return self._as_declared(self._without_halo(result, blocks.shape))
+        return self._as_declared(self._without_halo(result, blocks.shape, boxes[0].shape))
 
-    def _without_halo(self, result: Array, given: Shape) -> Array:
-        count, shape = given[0], given[1:]
-        inner = grow(whole(shape), tuple(-halo for halo in self.halo)).shape
+    def _without_halo(self, result: Array, given: Shape, inner: Shape) -> Array:
+        count, spare = given[0], self._spare or (0,) * len(inner)
+        shape = grow(whole(inner), spare).shape
         if result.shape == (count, *inner):
             return result
-        if result.shape == given:
-            crop = (slice(halo, halo + side) for halo, side in zip(self.halo, inner, strict=True))
+        if result.shape == (count, *shape):
+            crop = (slice(halo, halo + side) for halo, side in zip(spare, inner, strict=True))
             return result[(slice(None), *crop)]
         if result.shape[:1] != (count,):
             raise ChunkError(
@@ -90,3 +109,25 @@ class OpaqueStep(Step):
             f"{self.op.name} returned {result.dtype} values that {declared} cannot hold; "
             f"declare the result's dtype {self.op._declares_dtype}"
         )
+
+
+def _placed(op: Op, info: ArrayInfo, site: Site) -> tuple[Op, Shape, ArrayInfo]:
+    """The op at the level that `info` describes, its halo and its result."""
+    try:
+        op = op._at_level(info, site.finest, site.padding)
+        halo = whole_per_axis(op.halo, info.axes, 0, f"{op.name}'s halo")
+        gives = op.output_info(info)
+    except ChunkplanError:
+        raise
+    except Exception as error:
+        raise InputError(f"{op.name} cannot take this input: {describe(error)}") from error
+    if not isinstance(gives, ArrayInfo):
+        raise InputError(f"{op.name}'s output_info returned {gives!r}, not an ArrayInfo")
+    return op, halo, gives
+
+
+def _spare(regrid: Regrid, halo: Shape) -> Shape | None:
+    """The halo in voxels of the result, if it is a whole number of them."""
+    halos = dict(zip(regrid.result_axes, halo, strict=True))
+    parts = [divmod(halos.get(axis, 0), factor) for axis, factor in enumerate(regrid.factors)]
+    return None if any(rest for _, rest in parts) else tuple(spare for spare, _ in parts)

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Set
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
+from chunkplan._devices import Chunk, Retry
+from chunkplan._errors import ChunkError
 from chunkplan._graph.stage import Stage
-from chunkplan._grid import Box, ChunkSet, Index, Shape
+from chunkplan._grid import ArrayInfo, Box, ChunkSet, Index, Shape
+from chunkplan._grid.box import points
+
+# Reads that depend on values are followed chunk by chunk, and a plan must stay quick.
+_MOST_CHUNKS_FOLLOWED = 4096
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class StagePlan:
     failed: ChunkSet
     compute_bytes: int
     seconds: float | None
+    _info: ArrayInfo = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,7 @@ class Plan:
         First to output. Stages that nothing is asked of, because a later one holds all that
         it is asked for, are left out.
     stops : str or None
-        Why the walk could not go further, else None.
+        Why the walk could not go further, else None. What lies beyond is in no set or figure.
     seconds : float or None
         An estimate, or None until each stage with work to do has been measured.
     read_bytes : int
@@ -86,6 +93,7 @@ class Progress(Protocol):
     def held(self, stage: Stage) -> Set[Index]: ...
     def running(self, stage: Stage) -> Set[Index]: ...
     def failed(self, stage: Stage) -> Set[Index]: ...
+    def lookup(self, stage_key: str, index: Index) -> Chunk: ...
     def forecast(self, stage: Stage, chunks: int, waits: bool) -> Forecast | None: ...
 
 
@@ -97,14 +105,17 @@ def needs(stage: Stage, first: Index, last: Index) -> list[tuple[Stage, Box]]:
     boxes = stage.reads(first)
     if last != first:
         boxes = tuple(Box(a.start, b.stop) for a, b in zip(boxes, stage.reads(last), strict=True))
-    return [(each, each.covering(box)) for each, box in zip(stage.inputs, boxes, strict=True)]
+    pairs = zip(stage.inputs, boxes, strict=True)
+    return [(each, each.covering(box)) for each, box in pairs if each is not stage.guided]
 
 
-def plan_read(output: Stage, box: Box, progress: Progress) -> Plan:
+def plan_read(output: Stage, box: Box, progress: Progress, names: Mapping[str, str]) -> Plan:
+    """`names` are those of the stages, by their lineage."""
+    walked, stops = _walk(output, box, progress, names)
     stages: list[StagePlan] = []
     forecasts: list[Forecast | None] = []
     read_bytes = hold_bytes = 0
-    for stage, plan in reversed(_walk(output, box, progress)):
+    for stage, plan in reversed(walked):
         if plan.compute:
             waits = any(before.compute for before in stages)
             forecasts.append(forecast := progress.forecast(stage, len(plan.compute), waits))
@@ -112,12 +123,23 @@ def plan_read(output: Stage, box: Box, progress: Progress) -> Plan:
         stages.append(plan)
         hold_bytes += _bytes(stage, plan.asked)
         read_bytes += 0 if stage.inputs else plan.compute_bytes * stage.stored_per_voxel
-    return Plan(output.level, box, tuple(stages), None, _total(forecasts), read_bytes, hold_bytes)
+    return Plan(
+        output.level,
+        box,
+        tuple(stages),
+        "; ".join(stops) or None,
+        _total(forecasts),
+        read_bytes,
+        hold_bytes,
+    )
 
 
-def _walk(output: Stage, box: Box, progress: Progress) -> list[tuple[Stage, StagePlan]]:
+def _walk(
+    output: Stage, box: Box, progress: Progress, names: Mapping[str, str]
+) -> tuple[list[tuple[Stage, StagePlan]], list[str]]:
     spans: dict[str, list[Box]] = defaultdict(list, {output.key: [output.covering(box)]})
-    found = []
+    found: dict[str, tuple[Stage, StagePlan]] = {}
+    stops = []
     for stage in reversed(output.upstream):
         if stage.key not in spans:
             continue
@@ -127,16 +149,55 @@ def _walk(output: Stage, box: Box, progress: Progress) -> list[tuple[Stage, Stag
         running = compute.among(progress.running(stage))
         failed = compute.among(progress.failed(stage))
         sets = (asked, held, compute, running, failed)
-        plan = StagePlan(stage.name, stage.grid.chunks, *sets, _bytes(stage, compute), 0.0)
-        found.append((stage, plan))
+        name = _unused(names.get(stage.lineage, stage.name), stage.level, found.keys())
+        size = _bytes(stage, compute)
+        found[name] = stage, StagePlan(name, stage.grid.chunks, *sets, size, 0.0, stage.info)
         for span in compute.spans():
             for each, needed in needs(stage, span.start, tuple(i - 1 for i in span.stop)):
                 spans[each.key].append(needed)
-    return found
+        if stage.guided is not None and compute:
+            reached, why = _follow(stage, stage.guided, compute, progress)
+            if reached:
+                spans[stage.guided.key] += reached
+            stops += [f"what {name} reads {why}"] * bool(why)
+    return list(found.values()), stops
+
+
+def _unused(name: str, level: int, taken: Set[str]) -> str:
+    """One node has several stages in a plan if several of its levels are read."""
+    if name in taken:
+        name += f" at level {level}"
+    while name in taken:
+        name += "'"
+    return name
+
+
+def _follow(
+    stage: Stage, guided: Stage, chunks: ChunkSet, progress: Progress
+) -> tuple[set[Box], str]:
+    """The spans that `chunks` read of the guided input, and why there may be more."""
+    if len(chunks) > _MOST_CHUNKS_FOLLOWED:
+        most = f"{_MOST_CHUNKS_FOLLOWED:,}"
+        return set(), f"depends on its field, and is followed for at most {most} chunks at once"
+    reached, unknown, refusal = set(), 0, ""
+    for chunk in chunks:
+        try:
+            for each, span in needs(stage, chunk, chunk):
+                if not all(map(progress.held(each).__contains__, points(span))):
+                    raise Retry
+            reached.add(guided.covering(stage.reach(chunk, progress.lookup).box))
+        except Retry:
+            unknown += 1
+        except ChunkError as error:
+            refusal = f"is refused: {error}"
+    if unknown:
+        share = f"{unknown:,} of {len(chunks):,}"
+        return reached, f"depends on its field's values, which are not held for {share} chunks"
+    return reached, refusal
 
 
 def _bytes(stage: Stage, chunks: ChunkSet) -> int:
-    return sum(stage.grid.span_box(span).size for span in chunks.spans()) * stage.dtype.itemsize
+    return sum(map(stage.span_bytes, chunks.spans()))
 
 
 def _total(forecasts: list[Forecast | None]) -> float | None:

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from chunkplan._devices import Chunk, Session
 from chunkplan._digest import digest
 from chunkplan._graph.chain import Chain
-from chunkplan._graph.group import OpGroup
 from chunkplan._graph.kernel_op import KernelOp, Site
-from chunkplan._graph.node import Node, OpNode, Settings
-from chunkplan._graph.op_stage import OpStage
-from chunkplan._graph.stage import Batch, Resources, Stage
-from chunkplan._graph.step import Step
+from chunkplan._graph.node import Node, Settings
+from chunkplan._graph.op_node import OpNode
+from chunkplan._graph.op_stage import OpStage, Work
+from chunkplan._graph.stage import Batch, Stage
 from chunkplan._grid import Box, Index, Shape
 from chunkplan._grid.box import intersect
 from chunkplan._kernels.image import Image
@@ -35,31 +33,21 @@ class ReduceNode(OpNode):
     ) -> None:
         """If it `joins` the output's stage, that stage's result is never stored."""
         ops: list[Any] = [Reduce(reduction=reduction)]
-        if joins and isinstance(output, OpNode) and output.group.is_open:
+        if joins and isinstance(output, OpNode) and output.is_open:
             ops, settings, output = [*output.group.ops, *ops], output.settings, output.inputs[0]
-        else:
-            settings = replace(settings, chunks=None)
-        super().__init__(output, OpGroup(ops, settings.padding, output.lineage), settings)
+        super().__init__(output, ops, settings)
         self._box = box
 
-    def _stage(self, steps: list[Step], upstream: Stage, chunks: Shape, use: Resources) -> Stage:
-        return ReduceStage(self.group, steps, upstream, chunks, use, self._box)
+    def _stage(self, work: Work) -> Stage:
+        return ReduceStage(work, self._box)
 
 
 class ReduceStage(OpStage):
     is_cached = False
 
-    def __init__(
-        self,
-        group: OpGroup,
-        steps: Sequence[Step],
-        upstream: Stage,
-        chunks: Shape,
-        resources: Resources,
-        box: Box,
-    ) -> None:
-        super().__init__(group, steps, upstream, chunks, resources)
-        last = steps[-1]
+    def __init__(self, work: Work, box: Box) -> None:
+        super().__init__(work)
+        last = work.steps[-1]
         assert isinstance(last, Chain)
         self._box, self.key = box, digest(self.key, box)
         self.full_chunk_bytes = last.program.bins * self.dtype.itemsize

@@ -37,6 +37,12 @@ def _nanometres_per(unit: str | None) -> float | None:
     return _NANOMETRES.get(name.removesuffix("s") if len(name) > 3 else name)
 
 
+def length_ratio(unit: str | None, to_unit: str | None) -> float:
+    """1 unless both are known lengths."""
+    given, wanted = _nanometres_per(unit), _nanometres_per(to_unit)
+    return given / wanted if given and wanted else 1.0
+
+
 def _nanometres(text: str) -> float:
     match = _PHYSICAL.fullmatch(text)
     if match is None or (unit := _nanometres_per(match[2])) is None:

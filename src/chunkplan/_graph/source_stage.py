@@ -36,7 +36,7 @@ class SourceStage(Stage):
         self._source, self._level = source, level
         self.level = number
         self.grid = ChunkGrid(level.info.shape, chunks)
-        self.axes, self.dtype = level.info.axes, level.info.dtype
+        self.info = level.info
         self.lineage = self.slot_key = source._token
         self.key = digest(source._token, level.stored, level.steps, chunks)
         self.slots = source._slots

@@ -8,12 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from chunkplan._devices import CPU, Chunk, Device, DeviceChoice, Placements, Report
-from chunkplan._grid import Box, ChunkGrid, Index, Shape
+from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Index, Shape
 
 Lookup: TypeAlias = Callable[[str, Index], Chunk]
 """Gives a held chunk, by its stage's key and its index."""
@@ -37,6 +37,16 @@ class GpuUse(enum.Enum):
     """It needs the memory that any other call would take."""
 
 
+class Reach(NamedTuple):
+    """What a chunk reads of the input that is guided by the others' values."""
+
+    box: Box
+    block: Box
+    """The same, with any padding."""
+    extra_bytes: int
+    """Working memory beyond the stage's usual. A job that needs any has a call to itself."""
+
+
 @dataclass(slots=True)
 class Batch:
     """What one call is to compute."""
@@ -45,6 +55,8 @@ class Batch:
     size: int
     """With the padding that fills its bucket."""
     lookup: Lookup
+    reaches: Sequence[Reach] = ()
+    """What each chunk reads of the guided input, if there is one."""
     gpu_use: GpuUse = GpuUse.NONE
     """As it was scheduled."""
     stays: bool = False
@@ -62,9 +74,16 @@ class Stage(ABC):
     """Like `key`, but the same at every level and tiling. Statistics are kept under it."""
     level: int
     grid: ChunkGrid
-    axes: tuple[str, ...]
-    dtype: np.dtype[Any]
+    info: ArrayInfo
+    """Its chunks are those of `grid`, whatever this says."""
     inputs: tuple[Stage, ...] = ()
+    """Each only once."""
+    guided: Stage | None = None
+    """The input whose reads are known only once the others are held. See `reach`."""
+    guided_bytes: int = 0
+    """What a chunk usually reads of that input."""
+    is_pooled: bool = False
+    """Whether it is made from a finer level, and so costs as much as that."""
     slots: int | None = None
     """The most calls at once, among all stages with this `slot_key`."""
     slot_key: str
@@ -84,6 +103,14 @@ class Stage(ABC):
     """Whether its batch size is left to the cost model, and `batch` is only a limit."""
     stored_per_voxel: int = 1
     """How many voxels of storage are read for each of its own, if it has no inputs."""
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return self.info.axes
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.info.dtype
 
     @property
     @abstractmethod
@@ -109,8 +136,8 @@ class Stage(ABC):
     def gpu_use(self) -> GpuUse:
         return GpuUse.NONE
 
-    @property
-    def gathers_on_gpu(self) -> bool:
+    def gathers_on_gpu(self, source: Stage) -> bool:
+        """Whether it would best find the chunks of this input on the GPU."""
         return False
 
     @property
@@ -124,7 +151,11 @@ class Stage(ABC):
 
     @abstractmethod
     def reads(self, chunk: Index) -> tuple[Box, ...]:
-        """The box of each input that computing `chunk` reads."""
+        """The box of each input that computing `chunk` reads. It is empty for a guided one."""
+
+    def reach(self, chunk: Index, lookup: Lookup) -> Reach:
+        """Given that all of `reads` is held. Raises `ChunkError` if it would be too much."""
+        raise NotImplementedError
 
     @abstractmethod
     def run(self, batch: Batch) -> Sequence[Chunk]:
@@ -147,6 +178,9 @@ class Stage(ABC):
             size *= min(side, length - i * side)
         return size
 
+    def span_bytes(self, span: Box) -> int:
+        return self.grid.span_box(span).size * self.dtype.itemsize
+
     @cached_property
     def full_chunk_bytes(self) -> int:
         return math.prod(map(min, self.grid.chunks, self.grid.shape)) * self.dtype.itemsize
@@ -158,6 +192,11 @@ class Stage(ABC):
         return (*found.values(), self)
 
     @cached_property
+    def is_pooled_upstream(self) -> bool:
+        """Whether one of its chunks may be made from any number of others."""
+        return any(stage.is_pooled for stage in self.upstream)
+
+    @cached_property
     def least_call_bytes(self) -> int:
         """What the smallest call of any stage up to this one may need."""
         return max(stage.call_bytes(1) for stage in self.upstream)
@@ -165,5 +204,5 @@ class Stage(ABC):
     @cached_property
     def most_ancestry_bytes(self) -> int:
         """A loose bound on one chunk together with all that it is made from."""
-        inputs = sum(stage.most_ancestry_bytes for stage in self.inputs)
-        return self.full_chunk_bytes + self.most_inputs * inputs
+        inputs = sum(s.most_ancestry_bytes for s in self.inputs if s is not self.guided)
+        return self.full_chunk_bytes + self.guided_bytes + self.most_inputs * inputs

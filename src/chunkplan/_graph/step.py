@@ -4,31 +4,71 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
-from chunkplan._devices import Array, Gathering, Session
+from chunkplan._devices import Array, Device, Gathering, Session
 from chunkplan._errors import InputError
 from chunkplan._graph.regrid import Regrid
 from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Shape
 from chunkplan._grid.box import grow, whole
 
+if TYPE_CHECKING:
+    from chunkplan._graph.kernel_op import Site
+    from chunkplan._graph.node import Node
+    from chunkplan._graph.op import Op
+
 _MOST_HALO = 2**20
 
 
+class Other(NamedTuple):
+    """A further input of a step."""
+
+    node: Node
+    site: Site
+    """Its `info` is the grid that the voxels are wanted on."""
+    regrid: Regrid
+    """What a box of the step's result reads of it."""
+
+
 class Step(ABC):
+    op: Op
+    """Its last, with the settings that it has at this site."""
     halo: Shape
     """In voxels of the result."""
     regrid: Regrid
     """Only a stage's first step may change the grid."""
     gives: ArrayInfo
     can_use_gpu: bool
+    others: Sequence[Other] = ()
+    usual_chunks: Shape | None = None
+    """Its stage's grid, unless the op's `block` or the pipeline says otherwise."""
+    is_opaque = False
+    """Whether it runs code that is not ours."""
 
     @abstractmethod
     def work_bytes(self, result: Shape) -> int:
-        """The memory that one block needs, its input included."""
+        """The memory that one block needs, its inputs included."""
 
     @abstractmethod
-    def run(self, blocks: Array | Gathering, boxes: Sequence[Box], session: Session) -> Array:
+    def run(
+        self,
+        blocks: Array | Gathering,
+        boxes: Sequence[Box],
+        session: Session,
+        others: Sequence[Gathering],
+    ) -> Array:
         """The result for each of `boxes`. `blocks` have the halo, and are padded."""
+
+    def prepare(self, device: Device) -> None:
+        """Compile or load its kernels."""
+        return
+
+    def is_ready(self, device: Device) -> bool:
+        """Whether `prepare` has nothing to do. It never waits."""
+        return True
+
+    def claim_compile_seconds(self, device: Device) -> float:
+        return 0.0
 
 
 def check_halo(halo: Shape, name: str) -> None:
@@ -48,6 +88,6 @@ def block_work_bytes(steps: Sequence[Step], chunks: Shape) -> int:
 
 
 def most_input_chunks(steps: Sequence[Step], chunks: Shape, grid: ChunkGrid) -> int:
-    """How many chunks of the input's `grid` one block can touch, wherever it lies."""
+    """How many chunks of the first input's `grid` one block can touch, wherever it lies."""
     block = grow(whole(chunks), total_halo(steps))
     return grid.most_touched(steps[0].regrid.source_shape(block.shape))

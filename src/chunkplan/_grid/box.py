@@ -59,6 +59,10 @@ def intersect(a: Box, b: Box) -> Box:
     return Box(start, tuple(map(max, start, map(min, a.stop, b.stop))))
 
 
+def hull(a: Box, b: Box) -> Box:
+    return Box(tuple(map(min, a.start, b.start)), tuple(map(max, a.stop, b.stop)))
+
+
 def grow(box: Box, margin: Shape) -> Box:
     return Box(
         tuple(map(operator.sub, box.start, margin)), tuple(map(operator.add, box.stop, margin))

@@ -229,3 +229,7 @@ class _Cuda(Renderer):
         if node.dtype.kind != "f":
             return f"{sources[0]} % {sources[1]}"
         return f"{node.op}{'f' * (node.dtype.itemsize == 4)}({', '.join(sources)})"
+
+
+def c_type(dtype: DType) -> str:
+    return _TYPES[dtype.name]

@@ -55,7 +55,7 @@ class _Array(NamedTuple):
 
 
 def lay_out(program: Program, given: Shape, *, interleaves: bool) -> list[Sweep]:
-    """`given` is the input's shape. Here the batch axis comes first in every shape."""
+    """`given` is the first input's shape. Here the batch axis comes first in every shape."""
     batch = (given[0], *program.result_shape(given[1:]))
     plane_axes = _plane_axes(program, batch)
     runs = _runs(program, plane_axes) if interleaves else _alone(program)
@@ -79,9 +79,10 @@ def _alone(program: Program) -> Iterator[range]:
 def _runs(program: Program, plane_axes: int) -> Iterator[range]:
     across, start = slice(max(plane_axes - 1, 0)), 0
     for number, each in enumerate(program.passes):
-        has_same_planes = program.margins[number + 1][across] == program.margins[start + 1][across]
+        first, own = program.inputs + start, program.inputs + number
+        has_same_planes = program.margins[own][across] == program.margins[first][across]
         looks_outside = any(
-            buffer > start
+            buffer >= first
             and (buffer in program.padded or any(axis + 1 < plane_axes for axis in read.axes))
             for buffer, read in zip(each.buffers, each.reads, strict=True)
         )
@@ -95,31 +96,32 @@ def _runs(program: Program, plane_axes: int) -> Iterator[range]:
 def _sweep(program: Program, run: range, batch: Shape, plane_axes: int | None) -> Sweep:
     shapes = [(batch[0], *program.shape_of(b, batch[1:])) for b in range(len(program.dtypes))]
     stored = list(shapes)
-    for number in run:
-        if plane_axes is not None and program.last_readers.get(number + 1, -1) in run:
-            stored[number + 1] = (1,) * plane_axes + shapes[number + 1][plane_axes:]
+    targets = range(program.inputs + run.start, program.inputs + run.stop)
+    for target in targets:
+        if plane_axes is not None and program.last_readers.get(target, -1) in run:
+            stored[target] = (1,) * plane_axes + shapes[target][plane_axes:]
     if program.bins:
         stored[-1] = (batch[0], program.bins)
     frames = []
-    for number in run:
-        each, extent = program.passes[number], shapes[number + 1]
-        arrays = [_array(program, number, number + 1, (), stored)]
+    for target in targets:
+        each = program.passes[target - program.inputs]
+        arrays = [_array(program, target, target, (), stored)]
         for buffer, read in zip(each.buffers, each.reads, strict=True):
-            arrays.append(_array(program, number, buffer, read.axes, stored))
-        frames.append(_frame(each, extent, arrays, plane_axes))
-    return Sweep(run, tuple(frames), tuple(stored[number + 1] for number in run))
+            arrays.append(_array(program, target, buffer, read.axes, stored))
+        frames.append(_frame(each, shapes[target], arrays, plane_axes))
+    return Sweep(run, tuple(frames), tuple(stored[target] for target in targets))
 
 
 def _array(
-    program: Program, number: int, buffer: int, axes: Shape, stored: Sequence[Shape]
+    program: Program, target: int, buffer: int, axes: Shape, stored: Sequence[Shape]
 ) -> _Array:
     shape, ndim = stored[buffer], len(program.factors)
-    if program.bins and buffer == len(program.passes):
+    if program.bins and buffer == len(stored) - 1:
         return _Array(buffer, 0, (program.bins, *[0] * ndim), ())
     # An axis of one voxel has no stride, so a buffer of one plane serves every plane.
     own = [math.prod(shape[axis + 1 :]) * (side > 1) for axis, side in enumerate(shape)]
     strides = [own[0], *map(int.__mul__, own[1:], (1,) * ndim if buffer else program.factors)]
-    spare = map(int.__sub__, program.margins[buffer], program.margins[number + 1])
+    spare = map(int.__sub__, program.margins[buffer], program.margins[target])
     origin = sum(map(int.__mul__, spare, strides[1:]))
     return _Array(buffer, origin, tuple(strides), tuple(own[axis + 1] for axis in axes))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from chunkplan._kernels.template import Template, fused, widening
 
 @dataclass(frozen=True)
 class Pass:
-    """One launch. Buffer 0 is the program's input, and pass *n* writes buffer *n* + 1."""
+    """One launch. The program's inputs are its first buffers, and each pass writes the next."""
 
     template: Template
     buffers: tuple[int, ...]
@@ -39,20 +39,27 @@ class Program:
     """Shapes here have no batch axis. A margin is what a buffer has beyond the result's box."""
 
     def __init__(
-        self, source: Image, result: Image, factors: Shape, kept_apart: Collection[Image] = ()
+        self,
+        source: Image,
+        result: Image,
+        factors: Shape,
+        kept_apart: Collection[Image] = (),
+        others: Sequence[Image] = (),
     ) -> None:
+        """`others` are further inputs, on the grid of the result."""
         self.factors = factors
-        """The input's voxels per voxel of every other buffer, on each axis."""
-        self.bins = result.bins
-        self.passes = _passes(source, result, kept_apart)
-        self.dtypes = (source.dtype, *(each.template.root.dtype for each in self.passes))
+        """The first input's voxels per voxel of every other buffer, on each axis."""
+        self.bins, inputs = result.bins, (source, *others)
+        self.inputs = len(inputs)
+        self.passes = _passes(inputs, result, kept_apart)
+        self.dtypes = (*(i.dtype for i in inputs), *(p.template.root.dtype for p in self.passes))
         self.margins = self._margins()
         self.last_readers = {b: n for n, each in enumerate(self.passes) for b in each.buffers}
         self.padded = {
             buffer
             for each in self.passes
             for buffer, read in zip(each.buffers, each.reads, strict=True)
-            if buffer and read.sees_border and any(read.reach)
+            if buffer >= self.inputs and read.sees_border and any(read.reach)
         }
         """The buffers that must be padded past the volume's borders before they are read."""
         self.launches: dict[object, Any] = {}
@@ -71,23 +78,24 @@ class Program:
         return tuple(shape if buffer else map(int.__mul__, shape, self.factors))
 
     def peak_bytes(self, result: Shape) -> int:
-        """The most that the buffers of one block take at once; the caller keeps the input."""
+        """The most that the buffers of one block take at once; the caller keeps the inputs."""
         sizes = [
             math.prod(self.shape_of(buffer, result)) * dtype.itemsize
             for buffer, dtype in enumerate(self.dtypes)
         ]
         if self.bins:
             sizes[-1] = self.bins * self.dtypes[-1].itemsize
-        live = peak = sizes[0]
+        live = peak = sum(sizes[: self.inputs])
         for number, each in enumerate(self.passes):
-            live += sizes[number + 1]
+            live += sizes[self.inputs + number]
             peak = max(peak, live)
-            live -= sum(sizes[b] for b in set(each.buffers) if b and self.last_readers[b] == number)
+            ending = (b for b in set(each.buffers) if self.last_readers[b] == number)
+            live -= sum(sizes[b] for b in ending if b >= self.inputs)
         return peak
 
     def _margins(self) -> list[Shape]:
         margins = [(0,) * len(self.factors)] * len(self.dtypes)
-        for number, each in reversed(list(enumerate(self.passes, 1))):
+        for number, each in reversed(list(enumerate(self.passes, self.inputs))):
             for buffer, read in zip(each.buffers, each.reads, strict=True):
                 needed = list(margins[number])
                 for axis, reach in zip(read.axes, read.reach, strict=True):
@@ -105,21 +113,23 @@ def images_behind(result: Image, stop: Image | None = None) -> list[Image]:
     return list(sources_first([result], inputs))
 
 
-def _passes(source: Image, result: Image, kept_apart: Collection[Image]) -> tuple[Pass, ...]:
+def _passes(
+    inputs: Sequence[Image], result: Image, kept_apart: Collection[Image]
+) -> tuple[Pass, ...]:
     images = images_behind(result)
     readers = Counter(read.image for image in images for read in image.reads)
-    merged = {source: source}
+    merged = {image: image for image in inputs}
     origins: dict[Image, Image] = {}
     for image in images:
         if image.template is not None:
             merged[image], taken = _merged(image, image.template, merged, readers, kept_apart)
             origins.setdefault(merged[image], origins[taken[0]] if taken else image)
-    numbers, passes = {source: 0}, []
+    numbers, passes = {image: number for number, image in enumerate(inputs)}, []
     for image in images_behind(merged[result]):
         if image.template is not None:
             buffers = tuple(numbers[read.image] for read in image.reads)
             passes.append(Pass(image.template, buffers, image.reads, image.values, origins[image]))
-            numbers[image] = len(passes)
+            numbers[image] = len(numbers)
     return tuple(passes)
 
 

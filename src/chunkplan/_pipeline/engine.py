@@ -13,6 +13,7 @@ from chunkplan._devices import DeviceChoice, Placements
 from chunkplan._errors import InputError
 from chunkplan._graph.stage import Resources
 from chunkplan._kernels.cache import compile_count
+from chunkplan._pipeline.datasets import Datasets
 from chunkplan._schedule.driver import Driver
 from chunkplan._schedule.stats import EngineStats
 
@@ -46,7 +47,11 @@ class Engine:
         *,
         fuse: bool = True,
     ) -> None:
-        self._fuses = bool(fuse)
+        self._fuses, self._wanted_device, self._datasets = (
+            bool(fuse),
+            str(device).lower(),
+            Datasets(),
+        )
         if workers is None:
             workers = _cores()
         if not isinstance(workers, numbers.Integral) or workers < 1:
@@ -81,6 +86,7 @@ class Engine:
     def close(self) -> None:
         """Fail pending requests, wait briefly for running calls and free the cache."""
         self._driver.close()
+        self._datasets.close()
         self._resources.device.close()
 
     def __enter__(self) -> Self:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from pathlib import Path
 from typing import Any
 
 from chunkplan._errors import InputError
@@ -19,8 +20,20 @@ def parse_op(text: str) -> Op:
     names = [n if n in cls.model_fields else spellings.get(n.lower(), n) for n in named[::2]]
     if repeated := [each for each in names if names.count(each) > 1]:
         raise InputError(f"{cls.name}: {repeated[0]} is given twice")
-    parameters = dict(zip(names, map(parse_value, named[1::2]), strict=True))
-    return cls(*([parse_value(unnamed)] if unnamed.strip() else []), **parameters)
+    values = [parse_field(cls, n, each) for n, each in zip(names, named[1::2], strict=True)]
+    first = [parse_field(cls, next(iter(cls.model_fields), ""), unnamed)] if unnamed.strip() else []
+    return cls(*first, **dict(zip(names, values, strict=True)))
+
+
+def parse_field(cls: type[Op], name: str, text: str) -> Any:
+    """A path or a URL stays whole, whatever commas and digits it has."""
+    if name in cls._inputs or is_path(cls, name):
+        return None if text.strip().lower() in ("", "none") else text.strip().strip("'\"")
+    return parse_value(text)
+
+
+def is_path(cls: type[Op], name: str) -> bool:
+    return name in cls.model_fields and cls.model_fields[name].annotation is Path
 
 
 def parse_value(text: str) -> Any:

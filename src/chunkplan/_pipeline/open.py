@@ -18,6 +18,7 @@ from chunkplan._formats.stored import SeveralImages
 from chunkplan._formats.synthetic import CellsSource
 from chunkplan._graph.source import Source
 from chunkplan._grid import Kind
+from chunkplan._pipeline.derived import Named, Warped, name_in, open_warp
 
 _log = logging.getLogger("chunkplan")
 
@@ -39,7 +40,8 @@ def open(  # noqa: A001
     target : str, path, array-like or list
         A path, URL or glob: zarr, OME-Zarr, N5, Neuroglancer precomputed, TIFF, HDF5, Imaris or
         BigDataViewer. An image in a container follows a slash, as in ``file.h5/group/name``.
-        Also ``"synthetic://cells?shape=4096,16384,16384"``, anything with `shape`, `dtype` and
+        Also ``"synthetic://cells?shape=4096,16384,16384"``, ``"dataset://name"`` for a named
+        pipeline, ``"warp://image?field=source"``, anything with `shape`, `dtype` and
         slicing, a pyramid of such arrays, finest first, or a list of TIFF files to stack.
     axes : str, optional
         Letters from ``t c z y x``. An array that names none ends in ``z y x``.
@@ -57,10 +59,19 @@ def open(  # noqa: A001
 
 
 def open_with(target: Any, overrides: Overrides) -> Source:
-    if _is_path(target) or (
+    if (name := name_in(target)) is not None:
+        target = Named(name)
+    elif _is_path(target) or (
         isinstance(target, list | tuple) and target and all(map(_is_path, target))
     ):
         target = _opened(target)
+    if isinstance(target, Warped):
+        image = open_with(target.image, overrides)
+        return target if image is target.image else Warped(image, target.field, target.affine)
+    if isinstance(target, Named) and overrides.over(target) is not target:
+        raise SourceError(
+            f"a pipeline cannot be described anew; open the source of {target._name!r} so"
+        )
     if isinstance(target, Source):
         return overrides.over(target)
     return ArraySource(labelled.levels_in(target), overrides)
@@ -85,6 +96,8 @@ def _named(text: str) -> Any:
     scheme = address.scheme_of(text)
     if scheme == "synthetic":
         return CellsSource(text)
+    if scheme == "warp":
+        return open_warp(text, open)
     expanded = text if scheme else str(Path(text).expanduser())
     if (opened := plugins.first_to_open(expanded, plugins.named_for(text))) is not None:
         return opened

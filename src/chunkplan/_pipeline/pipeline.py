@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -10,16 +11,17 @@ from numpy.typing import NDArray
 from chunkplan._devices import Padding
 from chunkplan._errors import InputError
 from chunkplan._graph.explain import Explanation, explain
-from chunkplan._graph.node import Node, Settings, SourceNode, extended
+from chunkplan._graph.group import check_is_op
+from chunkplan._graph.node import Node, Settings
 from chunkplan._graph.op import Op
 from chunkplan._graph.plan import Plan, plan_read
 from chunkplan._graph.source import Source, checked_level
 from chunkplan._graph.stage import Stage
 from chunkplan._graph.tiling import tile_for
 from chunkplan._grid import ArrayInfo, Box, BoxLike, as_box
-from chunkplan._grid.info import whole_per_axis
+from chunkplan._pipeline.binding import Bound, bind, opened
+from chunkplan._pipeline.derived import Derived
 from chunkplan._pipeline.engine import Engine, default_engine
-from chunkplan._pipeline.open import open as open_source
 from chunkplan._pipeline.reducer import Reducer
 from chunkplan._pipeline.request import Mosaic, Request
 from chunkplan._schedule.stats import StageStats
@@ -29,7 +31,9 @@ if TYPE_CHECKING:
 
 
 class Pipeline:
-    """Ops applied lazily to a source. It never changes: to edit one, make another.
+    """Ops applied lazily to a source. To edit one, make another.
+
+    It changes only when a name that it reads, as ``dataset://name``, is given to another pipeline.
 
     Parameters
     ----------
@@ -40,7 +44,8 @@ class Pipeline:
     padding : {"edge", "zero"}, default "edge"
         What each op sees beyond the volume's borders.
     name : str, optional
-        Names the layer that `show` adds.
+        Other pipelines of the engine can read it as ``dataset://name``. It replaces any earlier
+        one of that name, and names the layer that `show` adds.
     engine : Engine, optional
         By default the engine of `src` if that is a pipeline, else one that is shared.
     """
@@ -60,21 +65,20 @@ class Pipeline:
             raise InputError(f"ops must be a list of ops, not {ops!r}")
         if engine is not None and not isinstance(engine, Engine):
             raise InputError(f"engine must be an Engine, not {engine!r}")
-        self._source: Source | Pipeline
-        if isinstance(src, Pipeline):
-            self._source, first, engine = src, src._node, engine or src.engine
-        else:
-            self._source = open_source(src)
-            first = SourceNode(self._source)
-        axes, sides = first.info(0).axes, None
-        if chunks is not None:
-            sides = dict(zip(axes, whole_per_axis(chunks, axes, 1, "chunks"), strict=True))
-        self._ops, self._name = tuple(ops), name
-        self._engine: Engine = engine or default_engine()
-        self._settings = Settings(sides, padding, self._engine._fuses)
-        self._node: Node = extended(first, self._ops, self._settings)
-        # An op that does not suit the source fails here, not at the first read.
-        self._node.info(0)
+        if name is not None and not isinstance(name, str):
+            raise InputError(f"name must be text, not {name!r}")
+        self._engine: Engine = engine or (
+            src.engine if isinstance(src, Pipeline) else default_engine()
+        )
+        self._source, self._ops, self._name = opened(src, self._engine), tuple(ops), name
+        for op in self._ops:
+            check_is_op(op)
+        self._loaded_ops = [op._loaded(self._engine._wanted_device) for op in self._ops]
+        self._chunks = tuple(chunks) if isinstance(chunks, list) else chunks
+        self._padding, self._is_frozen = padding, False
+        self._last_bound = self._bind()
+        if name:
+            self._engine._datasets.publish(name, self)
 
     @property
     def source(self) -> Source | Pipeline:
@@ -104,9 +108,10 @@ class Pipeline:
 
     def plan(self, level: int = 0, box: BoxLike = None) -> Plan:
         """What reading `box` would take. It reads and computes nothing."""
-        stage, region = self._stage_for(level, box)
+        frozen = self._frozen()
+        stage, region = frozen._stage_for(level, box)
         with self._engine._driver.inspect() as state:
-            return plan_read(stage, region, state)
+            return plan_read(stage, region, state, frozen._node.names)
 
     def request(self, level: int = 0, box: BoxLike = None) -> Request:
         """Start reading `box`, and return at once."""
@@ -152,40 +157,75 @@ class Pipeline:
         """A level as a dask array. Slicing it is free, and computing a slice is one read."""
         from chunkplan._pipeline.dask_array import batch_blocks, lazy_array
 
-        level = checked_level(level, self.num_levels)
-        return lazy_array(self, level, batch_blocks(self, level), self.info(level).dtype)
+        frozen = self._frozen()
+        level = checked_level(level, frozen.num_levels)
+        return lazy_array(frozen, level, batch_blocks(frozen, level), frozen.info(level).dtype)
 
     def stats(self) -> dict[str, StageStats]:
         """Batch statistics by stage name, first to output."""
+        names = self._node.names
         with self._engine._driver.inspect() as state:
-            return {node.name: state.stats(node.lineage) for node in self._node.upstream}
+            return {name: state.stats(lineage) for lineage, name in names.items()}
 
     def __repr__(self) -> str:
-        info = self.info()
-        stages = " -> ".join(node.name for node in self._node.upstream)
+        node = self._last_bound.node
+        info, stages = node.info(0), " -> ".join(node.names.values())
         return f"<Pipeline {stages}: {info.shape} {info.dtype}>"
 
+    def _bind(self) -> Bound:
+        settings = Settings(None, self._padding, self._engine._fuses)
+        return bind(self._source, self._loaded_ops, self._chunks, settings, self._engine)
+
+    @property
+    def _bound(self) -> Bound:
+        """With what its names mean now. It raises if the ops do not suit that."""
+        if self._last_bound.names and not self._is_frozen and not self._last_bound.is_current:
+            self._last_bound = self._bind()
+        return self._last_bound
+
+    @property
+    def _node(self) -> Node:
+        return self._bound.node
+
+    def _frozen(self) -> Pipeline:
+        """As it is now, whatever happens to its names."""
+        if self._is_frozen or not self._bound.names:
+            return self
+        frozen = copy.copy(self)
+        frozen._is_frozen = True
+        return frozen
+
     def _stage_for(self, level: int, box: BoxLike) -> tuple[Stage, Box]:
-        level = checked_level(level, self.num_levels)
-        info = self._node.info(level)
+        node = self._node
+        info = node.info(level := checked_level(level, node.num_levels))
         region = as_box(box, info.shape)
-        tile = tile_for(info, region.shape)
-        return self._node.stage(level, tile, self._engine._resources), region
+        return node.stage(level, tile_for(info, region.shape), self._engine._resources), region
 
     def _reducer(self, level: int, box: BoxLike) -> Reducer:
-        level = checked_level(level, self.num_levels)
-        return Reducer(self, level, as_box(box, self.info(level).shape))
+        frozen = self._frozen()
+        level = checked_level(level, frozen.num_levels)
+        return Reducer(frozen, level, as_box(box, frozen.info(level).shape))
 
     @property
     def _root(self) -> Source:
-        return self._source._root if isinstance(self._source, Pipeline) else self._source
+        """The first stored source."""
+        return self._node.root_at(0)[0].source
 
     def _on(self, root: Source) -> Pipeline:
-        """The same ops over another source."""
-        source = self._source._on(root) if isinstance(self._source, Pipeline) else root
-        return self._with_ops(self._ops, source)
+        """The same ops over another first source."""
+        source = self._source
+        if isinstance(source, Derived):
+            meant = source._in(self._engine)
+            source = self._engine._datasets[meant] if isinstance(meant, str) else meant
+        return self._with_ops(self._ops, source._on(root) if isinstance(source, Pipeline) else root)
 
     def _with_ops(self, ops: Iterable[Op], source: Source | Pipeline | None = None) -> Pipeline:
-        sides, padding = self._settings.chunks, self._settings.padding
-        chunks = None if sides is None else tuple(sides.values())
-        return Pipeline(source or self._source, ops, chunks, padding, self._name, self._engine)
+        edited = Pipeline(
+            source or self._source, ops, self._chunks, self._padding, None, self._engine
+        )
+        return edited._called(self._name)
+
+    def _called(self, name: str | None) -> Pipeline:
+        """Name a new pipeline for display, without replacing any other."""
+        self._name = name
+        return self

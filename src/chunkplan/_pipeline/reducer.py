@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from chunkplan._errors import InputError, describe
 from chunkplan._graph.kernel_op import stored_as
+from chunkplan._graph.node import Settings
 from chunkplan._graph.reduce import ReduceNode
 from chunkplan._graph.tiling import tile_for
 from chunkplan._grid import Box, Index
@@ -134,7 +135,8 @@ class Reducer:
         engine = pipeline.engine
         fits = box.size * self.info.dtype.itemsize < _HELD_SHARE * engine._resources.budget_bytes
         holds = fits and (is_one_of_several or not pipeline.plan(level, box).stages[-1].compute)
-        node = ReduceNode(pipeline._node, reduction, box, pipeline._settings, joins=not holds)
+        settings = Settings(None, pipeline._padding, engine._fuses)
+        node = ReduceNode(pipeline._node, reduction, box, settings, joins=not holds)
         stage = node.stage(level, tile_for(self.info, box.shape), engine._resources)
         return Request(engine._driver, stage, box, _Fold(reduction))._wait()
 

@@ -16,7 +16,7 @@ from chunkplan._errors import Cancelled, InputError
 from chunkplan._graph.plan import needs
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import Box, Index
-from chunkplan._grid.box import intersect, slices_within
+from chunkplan._grid.box import hull, intersect, slices_within
 from chunkplan._grid.chunk_grid import nearby
 from chunkplan._schedule.driver import Driver
 from chunkplan._schedule.work import Claim, Outcome, Tier
@@ -141,13 +141,18 @@ def _in_order(stage: Stage, box: Box, budget_bytes: int) -> Iterator[Index]:
         zip(root.axes, map(operator.truediv, root.grid.shape, root.grid.chunks), strict=True)
     )
     shares = map(operator.truediv, stage.grid.chunks, stage.grid.shape)
-    return nearby(span, list(map(operator.mul, map(counts.__getitem__, stage.axes), shares)))
+    return nearby(span, list(map(operator.mul, (counts.get(a, 1) for a in stage.axes), shares)))
 
 
 def _ancestry_bytes(stage: Stage, span: Box) -> int:
     """A span's chunks together with all that they are made from."""
-    inputs = needs(stage, span.start, tuple(i - 1 for i in span.stop))
-    return span.size * stage.full_chunk_bytes + sum(_ancestry_bytes(*each) for each in inputs)
+    spans, total = {stage.key: span}, 0
+    for each in reversed(stage.upstream):
+        if (own := spans.get(each.key)) is not None:
+            total += own.size * (each.full_chunk_bytes + each.guided_bytes)
+            for source, needed in needs(each, own.start, tuple(i - 1 for i in own.stop)):
+                spans[source.key] = hull(needed, spans.get(source.key, needed))
+    return total
 
 
 def _allocate(box: Box, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -3,6 +3,7 @@
 A chunk is admitted together with everything that it is made from, and all of that is paid for
 at once, so an admitted job can always finish. That is how a request larger than the budget
 streams through it. A chunk whose whole ancestry cannot fit is taken apart depth first.
+Where what a job reads depends on values, the usual amount is paid for until it is known.
 """
 
 from __future__ import annotations
@@ -10,7 +11,8 @@ from __future__ import annotations
 import itertools
 from bisect import insort
 
-from chunkplan._graph.stage import Stage
+from chunkplan._graph.plan import needs
+from chunkplan._graph.stage import Lookup, Stage
 from chunkplan._grid import Index
 from chunkplan._schedule.cache import Cache
 from chunkplan._schedule.jobs import Jobs
@@ -24,8 +26,8 @@ _WORKING_SHARE = 4
 
 
 class Admission:
-    def __init__(self, cache: Cache, jobs: Jobs) -> None:
-        self._cache, self._jobs = cache, jobs
+    def __init__(self, cache: Cache, jobs: Jobs, lookup: Lookup) -> None:
+        self._cache, self._jobs, self._lookup = cache, jobs, lookup
         self._numbers = itertools.count()
         self.feeding: list[Claim] = []
         """Exactly the live claims with chunks still to admit, best first."""
@@ -43,14 +45,12 @@ class Admission:
 
     def admit(self) -> bool:
         """Admit what fits. True if it stopped only to keep this event short."""
-        while (job := self._deepest_deferred()) is not None:
-            stage = job.lane.stage
-            if self._jobs.bytes_to_expand(stage, job.index, set()) > self._room(stage):
-                return False
-            self._jobs.expand(job, all_the_way=True)
-        at = 0
+        stuck, at = self._expand_deferred(), 0
         while at < len(self.feeding):
             claim = self.feeding[at]
+            # A job that is being taken apart may take long, and must not hold up better claims.
+            if stuck is not None and stuck.priority and claim.order >= stuck.priority[:3]:
+                return False
             batch = max(stage.batch for stage in claim.stage.upstream)
             window = max(_WINDOW_CHUNKS, _WINDOW_BATCHES * batch)
             while claim.upcoming is not None and claim.outstanding < window:
@@ -58,8 +58,21 @@ class Admission:
                     return True
                 if not self._admit_next(claim, claim.upcoming, force=False):
                     return False
+                if stuck is None and self._expand_deferred() is not None:
+                    return False
             at += claim.upcoming is not None
         return False
+
+    def _expand_deferred(self) -> Job | None:
+        """As far as they fit. Returns the one that does not."""
+        while (job := self._deepest_deferred()) is not None:
+            room = self._room(job.lane.stage) + job.promised_bytes * (job.reach is not None)
+            if job.needs_bytes <= room:
+                job.needs_bytes = self._jobs.bytes_to_expand(self._jobs.next_needs(job))
+            if job.needs_bytes > room:
+                return job
+            self._jobs.expand(job, all_the_way=True)
+        return None
 
     def force(self, *, only_nested: bool) -> bool:
         """With nothing running, take one step although it may not fit. False if there is none."""
@@ -107,11 +120,11 @@ class Admission:
         stage, room = claim.stage, self._room(claim.stage)
         if claim.outstanding:
             room -= claim.spared_bytes
-        if stage.most_ancestry_bytes <= room:
+        if stage.most_ancestry_bytes <= room and not stage.is_pooled_upstream:
             return True
         if claim.needs_bytes <= room:
-            own = stage.chunk_bytes(index)
-            claim.needs_bytes = own + self._jobs.bytes_to_expand(stage, index, set())
+            own = stage.chunk_bytes(index) + stage.guided_bytes
+            claim.needs_bytes = own + self._jobs.bytes_to_expand(needs(stage, index, index))
         return claim.needs_bytes <= room
 
     def _room(self, stage: Stage) -> int:
@@ -125,13 +138,17 @@ class Admission:
         return cache.free_bytes + cache.working_bytes - for_calls
 
     def _deepest_deferred(self, *, only_nested: bool = False) -> Job | None:
+        """Its reach is known by then, if that is what it waits with."""
         deferred = self._jobs.deferred
-        while deferred and deferred[-1].phase is not Phase.DEFERRED:
-            deferred.pop()
-        if only_nested:
+        while True:
+            while deferred and deferred[-1].phase is not Phase.DEFERRED:
+                deferred.pop()
             waiting = (job for job in reversed(deferred) if job.phase is Phase.DEFERRED)
-            return next((job for job in waiting if is_nested(job)), None)
-        return deferred[-1] if deferred else None
+            if (job := next(filter(is_nested, waiting) if only_nested else waiting, None)) is None:
+                return None
+            if not job.is_guided or job.reach is not None:
+                return job
+            self._jobs.follow(job, self._lookup)
 
 
 def is_nested(job: Job) -> bool:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
-from chunkplan._devices import Chunk
+from chunkplan._devices import Chunk, Remote, Retry
+from chunkplan._errors import ChunkError
 from chunkplan._graph.plan import needs
-from chunkplan._graph.stage import Stage
-from chunkplan._grid import Index
+from chunkplan._graph.stage import Lookup, Stage
+from chunkplan._grid import Box, Index
 from chunkplan._grid.box import points
-from chunkplan._schedule.cache import Cache, Held
+from chunkplan._schedule.cache import Cache
 from chunkplan._schedule.line import Lane
 from chunkplan._schedule.stats import Counters
 from chunkplan._schedule.work import Claim, Delivery, Job, Phase, Priority
@@ -18,6 +20,8 @@ from chunkplan._schedule.work import Claim, Delivery, Job, Phase, Priority
 # Every parameter edit makes new stages, so what is remembered of old ones is bounded.
 _STAGES_REMEMBERED = 1024
 _FAILURES_REMEMBERED_PER_STAGE = 16_384
+# A coarse chunk may be made from millions. Past this many, it is taken apart step by step.
+_MOST_OP_JOBS_AT_ONCE = 4096
 
 
 class Jobs:
@@ -42,15 +46,39 @@ class Jobs:
         if (lane := self.lanes.get(stage.key)) is None:
             lane = self.lanes[stage.key] = Lane(stage, self._counters_for(stage))
         job = lane.jobs[index] = Job(lane, index, stage.chunk_bytes(index))
+        job.promised_bytes = stage.guided_bytes
         lane.counters.jobs += 1
-        self._cache.reserved_bytes += job.result_bytes
+        self._cache.reserved_bytes += job.result_bytes + job.promised_bytes
         if failed := self.failures.get(stage.key):
             failed.pop(index, None)
         return job
 
     def expand(self, job: Job, *, all_the_way: bool) -> None:
         """Pin a deferred job's held inputs and make jobs of the rest, deferred or expanded."""
-        for stage, span in needs(job.lane.stage, job.index, job.index):
+        self._ask_for(job, self.next_needs(job), all_the_way=all_the_way)
+
+    def next_needs(self, job: Job) -> list[tuple[Stage, Box]]:
+        """What expanding a deferred job asks for."""
+        stage = job.lane.stage
+        if stage.guided is None or job.reach is None:
+            return needs(stage, job.index, job.index)
+        return [(stage.guided, stage.guided.covering(job.reach.box))]
+
+    def follow(self, job: Job, lookup: Lookup) -> None:
+        """Work out a job's reach from its other inputs. The job fails if that is too large."""
+        try:
+            job.reach = job.lane.stage.reach(job.index, lookup)
+        except Retry:
+            self.forget_lost()
+        except ChunkError as error:
+            self.fail(job, error)
+
+    def _ask_for(self, job: Job, spans: list[tuple[Stage, Box]], *, all_the_way: bool) -> None:
+        job.is_guided, job.needs_bytes = job.lane.stage.guided is not None, 0
+        if job.reach is not None:
+            self._cache.reserved_bytes -= job.promised_bytes
+            job.promised_bytes = 0
+        for stage, span in spans:
             held_chunks = self._cache.stages.get(stage.key, {})
             for index in points(span):
                 if (held := held_chunks.get(index)) is not None:
@@ -70,20 +98,35 @@ class Jobs:
                     self.deferred.append(needed)
         job.phase = Phase.WAITING
         if not job.waits_for:
+            self._move_on(job)
+
+    def _move_on(self, job: Job) -> None:
+        """All that it has asked for is held."""
+        if job.is_guided and job.reach is None:
+            job.phase = Phase.DEFERRED
+            self.deferred.append(job)
+        else:
             self.make_ready(job)
 
-    def bytes_to_expand(self, stage: Stage, index: Index, seen: set[tuple[str, Index]]) -> int:
-        """What expanding a chunk's job all the way would newly pin or reserve."""
-        total = 0
-        for each, span in needs(stage, index, index):
-            for needed in points(span):
-                if (each.key, needed) in seen:
+    def bytes_to_expand(self, spans: list[tuple[Stage, Box]]) -> float:
+        """What asking for them all the way would newly pin or reserve; infinite if too much."""
+        total, op_jobs, unseen = 0, 0, list(spans)
+        seen: set[tuple[str, Index]] = set()
+        while unseen:
+            stage, span = unseen.pop()
+            for index in points(span):
+                if (stage.key, index) in seen:
                     continue
-                seen.add((each.key, needed))
-                if (held := self._cache.get(each.key, needed)) is not None:
+                seen.add((stage.key, index))
+                if (held := self._cache.get(stage.key, index)) is not None:
                     total += 0 if held.pins else held.nbytes
-                elif self.find(each, needed) is None:
-                    total += each.chunk_bytes(needed) + self.bytes_to_expand(each, needed, seen)
+                elif self.find(stage, index) is None:
+                    total += stage.chunk_bytes(index) + stage.guided_bytes
+                    if stage.inputs:
+                        op_jobs += 1
+                        unseen += needs(stage, index, index)
+                    if op_jobs > _MOST_OP_JOBS_AT_ONCE:
+                        return math.inf
         return total
 
     def want(self, job: Job, claim: Claim, priority: Priority) -> None:
@@ -124,8 +167,9 @@ class Jobs:
             else:
                 self.make_ready(job)
 
-    def forget(self, lost: set[Held]) -> None:
-        """Take chunks out of the cache although jobs have pinned them. They are computed again."""
+    def forget_lost(self) -> None:
+        """Take a lost GPU's chunks out of the cache, pinned or not. They are computed again."""
+        lost = {h for h in self._cache if isinstance(h.chunk, Remote) and h.chunk.is_lost}
         readers = [job for job in self if not lost.isdisjoint(job.pinned)] if lost else []
         for job in readers:
             for held in lost.intersection(job.pinned):
@@ -143,12 +187,13 @@ class Jobs:
             self._remove(job, chunk)
             return
         held = self._cache.add(job.lane.stage.key, job.index, chunk, seconds_per_byte)
-        for dependent in job.dependents:
+        # Deferred jobs are taken up last first.
+        for dependent in reversed(job.dependents):
             self._cache.pin(held)
             dependent.pinned.append(held)
             del dependent.waits_for[job]
             if not dependent.waits_for:
-                self.make_ready(dependent)
+                self._move_on(dependent)
         job.dependents.clear()
         self._remove(job, chunk)
 
@@ -172,7 +217,10 @@ class Jobs:
         job.lane.ready -= job.phase is Phase.READY
         job.has_lost_input = False
         self._unpin_inputs(job)
-        self.expand(job, all_the_way=False)
+        spans = needs(job.lane.stage, job.index, job.index)
+        if job.reach is not None:
+            spans += self.next_needs(job)
+        self._ask_for(job, spans, all_the_way=False)
 
     def _unpin_inputs(self, job: Job) -> None:
         for held in job.pinned:
@@ -193,7 +241,7 @@ class Jobs:
             needed.dependents.pop(job, None)
         job.waits_for.clear()
         self._unpin_inputs(job)
-        self._cache.reserved_bytes -= job.result_bytes
+        self._cache.reserved_bytes -= job.result_bytes + job.promised_bytes
         lane.counters.jobs -= 1
         del lane.jobs[job.index]
         if not lane.jobs:

@@ -42,7 +42,7 @@ class Lane:
         taken: list[Job] = []
         while (entry := self.first()) is not None:
             job = entry[2]
-            most = min(most, job.most_in_call or most)
+            most = 1 if job.extra_bytes else min(most, job.most_in_call or most)
             if len(taken) >= most:
                 break
             job.phase = Phase.RUNNING

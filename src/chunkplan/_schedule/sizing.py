@@ -14,8 +14,8 @@ class Sizing:
     def __init__(self, cache: Cache, costs: Costs) -> None:
         self._cache, self._costs = cache, costs
 
-    def can_fit(self, stage: Stage) -> bool:
-        return stage.call_bytes(1) <= max(self._cache.free_bytes, 0)
+    def can_fit(self, job: Job) -> bool:
+        return job.lane.stage.call_bytes(1) + job.extra_bytes <= max(self._cache.free_bytes, 0)
 
     def most_ever(self, stage: Stage) -> int:
         return self._most_within(stage, stage.batch, self._cache.budget_bytes)

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
-from chunkplan._devices import CPU, Chunk, Remote, Retry
+from chunkplan._devices import CPU, Chunk, Retry
 from chunkplan._errors import ChunkError, describe
 from chunkplan._graph.plan import Forecast
 from chunkplan._graph.stage import Batch, Stage
@@ -36,7 +36,7 @@ class State:
     def __init__(self, budget_bytes: int, workers: int) -> None:
         self.cache = Cache(budget_bytes)
         self.jobs = Jobs(self.cache)
-        self.admission = Admission(self.cache, self.jobs)
+        self.admission = Admission(self.cache, self.jobs, self.lookup)
         self.slots, self.costs = Slots(workers), Costs(workers)
         self._sizing = Sizing(self.cache, self.costs)
 
@@ -72,7 +72,7 @@ class State:
     def call_raised(self, call: Call, error: BaseException) -> None:
         self._end(call)
         if isinstance(error, Retry):
-            self._forget_lost_chunks()
+            self.jobs.forget_lost()
         elif len(call.jobs) > 1 and not call.was_told_to_stop:
             for job in call.jobs:
                 job.most_in_call = (len(call.jobs) + 1) // 2
@@ -86,7 +86,7 @@ class State:
 
     def chunks_lost(self, deliveries: Sequence[Delivery]) -> None:
         """They could not be fetched from their GPU, and are to be computed again."""
-        self._forget_lost_chunks()
+        self.jobs.forget_lost()
         for claim, index, _ in deliveries:
             if not claim.is_released:
                 self.admission.admit_again(claim, index)
@@ -134,19 +134,22 @@ class State:
         if (job := self.slots.first_to_start(line)) is None:
             return None
         may_wait = self.slots.has_active_calls or (self.slots.calls and not is_nested(job))
-        if may_wait and not self._sizing.can_fit(job.lane.stage):
+        if may_wait and not self._sizing.can_fit(job):
             # Wait for the memory that a call will free. With none running, the block runs alone.
             return None
         return self._begin(job.lane.stage, job.lane.take(self._sizing.next_call(job)))
 
     def _begin(self, stage: Stage, jobs: list[Job]) -> Call:
         batch = Batch([job.index for job in jobs], stage.bucket_for(len(jobs)), self.lookup)
+        batch.reaches = [job.reach for job in jobs if job.reach is not None]
         if stage.device is not CPU:
             batch.gpu_use = stage.gpu_use
-            readers = {each.lane.stage.gathers_on_gpu for job in jobs for each in job.dependents}
+            readers = {
+                each.lane.stage.gathers_on_gpu(stage) for job in jobs for each in job.dependents
+            }
             is_asked = any(claim.stage.key == stage.key for job in jobs for claim in job.claims)
             batch.stays, batch.to_host = True in readers, is_asked or readers != {True}
-        call = Call(stage, jobs, batch, stage.call_bytes(len(jobs)), self.now)
+        call = Call(stage, jobs, batch, stage.call_bytes(len(jobs)) + jobs[0].extra_bytes, self.now)
         call.bucket = batch.size if stage.buckets else None
         call.is_warm = self.costs.fit(stage, stage.device.name).is_warm(call.bucket)
         self.slots.take(call)
@@ -161,11 +164,6 @@ class State:
         self.cache.landing_bytes -= sum(job.result_bytes for job in call.jobs)
         call.jobs[0].lane.running.difference_update(call.batch.chunks)
         call.jobs[0].lane.counters.record(call, self.costs.known_cost(call.stage))
-
-    def _forget_lost_chunks(self) -> None:
-        self.jobs.forget(
-            {held for held in self.cache if isinstance(held.chunk, Remote) and held.chunk.is_lost}
-        )
 
     def _located(self, error: BaseException, call: Call) -> ChunkError:
         stage, budget = call.stage, self.cache.budget_bytes

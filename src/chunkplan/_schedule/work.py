@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 from numpy.typing import NDArray
 
 from chunkplan._devices import Chunk
-from chunkplan._graph.stage import Batch, Stage
+from chunkplan._graph.stage import Batch, Reach, Stage
 from chunkplan._grid import Index
 from chunkplan._schedule.cache import Held
 
@@ -65,7 +65,7 @@ class Claim:
     """How many of `jobs` belong to its own stage."""
     jobs: JobSet = field(default_factory=dict)
     """Exactly the jobs that list this claim."""
-    needs_bytes: int = 0
+    needs_bytes: float = 0
     """What admitting `upcoming` was last found to take; 0 if it has not been held back."""
     spared_bytes: int = 0
     """Of dearer chunks, which its lookahead and its batches should not push out."""
@@ -77,7 +77,7 @@ Delivery: TypeAlias = tuple[Claim, Index, Chunk | BaseException]
 
 class Phase(enum.Enum):
     DEFERRED = enum.auto()
-    """Its inputs have not been asked for yet."""
+    """Its inputs, or the one that the others guide, have not been asked for yet."""
     WAITING = enum.auto()
     READY = enum.auto()
     RUNNING = enum.auto()
@@ -102,11 +102,23 @@ class Job:
     """Exactly the jobs that wait for this one."""
     pinned: list[Held] = field(default_factory=list)
     """The inputs that are held already."""
+    is_guided: bool = False
+    """Whether it has asked for all inputs but the guided one."""
+    reach: Reach | None = None
+    """What it reads of that one, once the others have been held."""
+    promised_bytes: int = 0
+    """Reserved for that one until it is asked for."""
+    needs_bytes: float = 0
+    """What expanding it was last found to take; 0 if it has not been held back."""
     most_in_call: int | None = None
     """Halved each time that a call with this job in it raises."""
     ready_at: float = 0.0
     has_lost_input: bool = False
     """Only while it runs: a chunk that it had pinned went with a GPU."""
+
+    @property
+    def extra_bytes(self) -> int:
+        return 0 if self.reach is None else self.reach.extra_bytes
 
 
 @dataclass(slots=True, eq=False, repr=False)

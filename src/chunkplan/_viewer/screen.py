@@ -133,7 +133,9 @@ class Screen:
         if (target := self.target) is None:
             return None
         with target.frame.driver.inspect() as state:
-            return plan_read(target.frame.stage, target.box, state)
+            return plan_read(
+                target.frame.stage, target.box, state, target.frame.window.pipeline._node.names
+            )
 
     def run_errand(self, errand: Callable[[], None]) -> None:
         with self._lock:

@@ -1,5 +1,6 @@
 """The built-in ops."""
 
+from chunkplan.ops._combine import Add, Divide, Mask, Multiply, Subtract
 from chunkplan.ops._geometry import Downsample, SelectChannel
 from chunkplan.ops._linear import (
     DifferenceOfGaussians,
@@ -9,8 +10,10 @@ from chunkplan.ops._linear import (
     Mean,
     UnsharpMask,
 )
+from chunkplan.ops._model import Model
 from chunkplan.ops._pointwise import Cast, Clip, Gamma, Invert, Normalize, Scale, Threshold
 from chunkplan.ops._rank import Close, Dilate, Erode, LocalMaxima, Median, Open, TopHat
+from chunkplan.ops._registration import BlockMatch, Warp
 from chunkplan.ops._wrap import wrap
 
 # In the order of the widget's list.
@@ -37,5 +40,13 @@ __all__ = [  # noqa: RUF022
     "Cast",
     "SelectChannel",
     "Downsample",
+    "Add",
+    "Subtract",
+    "Multiply",
+    "Divide",
+    "Mask",
+    "BlockMatch",
+    "Warp",
+    "Model",
     "wrap",
 ]

@@ -6,9 +6,11 @@ import math
 import numbers
 from typing import Annotated, Any
 
-from pydantic import Field, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import Field, PlainValidator, ValidatorFunctionWrapHandler, WrapValidator
 
+from chunkplan._errors import InputError
 from chunkplan._graph.kernel_op import KernelOp, Site
+from chunkplan._graph.op import Op
 from chunkplan._graph.sizes import BoxSize, in_voxels
 from chunkplan._grid import Shape
 
@@ -25,6 +27,28 @@ def _checked_bound(value: Any, as_float: ValidatorFunctionWrapHandler) -> Any:
 
 
 Bound = Annotated[float, WrapValidator(_checked_bound)]
+
+
+def _checked_input(value: Any) -> Any:
+    if value is None or (isinstance(value, str) and not value.strip()):
+        raise ValueError("choose an image")
+    if isinstance(value, numbers.Number):
+        raise ValueError("it must be an image; for a number, use Scale")
+    return value
+
+
+Input = Annotated[Any, PlainValidator(_checked_input)]
+"""A pipeline, or anything that `open` takes."""
+Level = Annotated[int, Field(ge=0)] | None
+
+
+class InPipelines(Op):
+    """A built-in op that has no meaning for a block alone."""
+
+    name = "op"
+
+    def apply(self, block: Any, *_: Any, **others: Any) -> Any:
+        raise InputError(f"{self.name} cannot take this block alone; use a Pipeline")
 
 
 class BoxOp(KernelOp):

@@ -36,7 +36,7 @@ class SelectChannel(KernelOp):
         axis = axes.index("c")
         if self.channel >= (count := site.info.shape[axis]):
             raise InputError(f"there is no channel {self.channel}; they are 0 to {count - 1}")
-        return Regrid((1,) * (len(axes) - 1), (axis, self.channel))
+        return Regrid((1,) * (len(axes) - 1), (axis, range(self.channel, self.channel + 1)))
 
 
 class Downsample(KernelOp):

@@ -44,6 +44,8 @@ UNCHECKED static inline void check(char* at, long bytes) {
     extern "C" UNCHECKED void __asan_load##n##_noabort(char* at) { check(at, n); } \
     extern "C" UNCHECKED void __asan_store##n##_noabort(char* at) { check(at, n); }
 HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
+extern "C" UNCHECKED void __asan_loadN_noabort(char* at, long bytes) { check(at, bytes); }
+extern "C" UNCHECKED void __asan_storeN_noabort(char* at, long bytes) { check(at, bytes); }
 
 template <class T> constexpr bool fits(int width, T*) { return width == sizeof(T); }
 constexpr bool fits(int, void*) { return true; }

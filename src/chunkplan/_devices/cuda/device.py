@@ -15,7 +15,7 @@ from chunkplan._devices.cuda.script import Script
 from chunkplan._devices.cuda.tables import pad_table
 from chunkplan._devices.device import Buffer, Device, Report
 from chunkplan._errors import DeviceError, describe
-from chunkplan._kernels import cache
+from chunkplan._kernels import cache, cuda_blocks
 from chunkplan._kernels.cuda_blocks import PAD
 from chunkplan._kernels.ir import DType
 from chunkplan._kernels.layout import COLUMNS, PLANES, ROWS, lay_out
@@ -122,7 +122,8 @@ class Cuda(Device):
     def add_passes(self, script: Script, program: Program, borders: Borders | None) -> None:
         given = script.buffers[0].shape
         sweeps = self._laid_out(program, given, lambda: lay_out(program, given, interleaves=False))
-        for number, (each, sweep) in enumerate(zip(program.passes, sweeps, strict=True), 1):
+        for each, sweep in zip(program.passes, sweeps, strict=True):
+            number = len(script.buffers)
             (frame,), (shape,) = sweep.frames, sweep.shapes
             script.buffers.append(Buffer(shape, program.dtypes[number], each.fill))
             extent = tuple(frame[[PLANES, ROWS, COLUMNS]].tolist())
@@ -136,8 +137,12 @@ class Cuda(Device):
         if (table := pad_table(borders, shape, dtype)) is not None:
             script.add_by_rows(self.hand_written(PAD), table, shape, len(script.buffers) - 1)
 
-    def hand_written(self, name: str) -> HandWritten:
-        return cache.kernel_for((self, name), lambda: HandWritten(self.xp, name))
+    def hand_written(self, name: str, source: str = cuda_blocks.SOURCE) -> HandWritten:
+        def build() -> HandWritten:
+            with self.xp.cuda.Device(self._number):
+                return HandWritten(self.xp, source, name)
+
+        return cache.kernel_for((self, name, source), build)
 
     def _kernel(self, template: Template) -> CudaKernel:
         return cache.kernel_for(

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from chunkplan._kernels import cache, cuda_blocks
+from chunkplan._kernels import cache
 from chunkplan._kernels.cuda import ENTRY, OPTIONS, cuda_source
 from chunkplan._kernels.template import Template
 
@@ -68,8 +68,8 @@ class CudaKernel:
 
 
 class HandWritten:
-    def __init__(self, cupy: Any, name: str) -> None:
-        self._kernel = _compiled(cupy, cuda_blocks.SOURCE, name)
+    def __init__(self, cupy: Any, source: str, name: str) -> None:
+        self._kernel = _compiled(cupy, source, name)
 
     def launch(self, grid: Any, block: Any, words: Any, *buffers: Any) -> None:
         self._kernel(grid, block, (words, *buffers))

@@ -60,7 +60,7 @@ class Replays:
     ) -> Graph | None:
         """`script` must make all its buffers itself. `most_bytes` is for all graphs together."""
         fills = any(buffer.fill is not None for buffer in script.buffers)
-        if len(script.launches) < 2 or fills or script.nbytes > most_bytes:
+        if len(script.launches) < 2 or fills or script.bound or script.nbytes > most_bytes:
             return None
         key = (channel, script.signature)
         known = self._known.get(key, 0)

@@ -39,6 +39,8 @@ class Script:
     def __init__(self, given: Buffer) -> None:
         self.buffers = [given]
         """The last is the result."""
+        self.bound: dict[int, Array] = {}
+        """The buffers that exist already."""
         self.launches: list[_Launch] = []
         self._words: list[Words] = []
         self.size = 0
@@ -53,14 +55,18 @@ class Script:
     def nbytes(self) -> int:
         return 8 * self.size + sum(math.prod(b.shape) * b.dtype.itemsize for b in self.buffers)
 
+    def bind(self, array: Array) -> None:
+        self.bound[len(self.buffers)] = array
+        self.buffers.append(Buffer(array.shape, array.dtype))
+
     def add_pass(
         self, kernel: Kernel, frame: Words, extent: Shape, buffers: tuple[int, ...]
     ) -> None:
-        self._add(kernel, _geometry(*extent), frame, buffers)
+        self._add(kernel, launch_geometry(*extent), frame, buffers)
 
     def add_by_rows(self, kernel: Kernel, table: Words, shape: Shape, buffer: int) -> None:
         """One warp takes a whole row, since finding the row is most of the work."""
-        geometry = _geometry(shape[0], math.prod(shape[1:-1]), min(shape[-1], _WARP))
+        geometry = launch_geometry(shape[0], math.prod(shape[1:-1]), min(shape[-1], _WARP))
         self._add(kernel, geometry, table, (buffer,))
 
     def all_words(self) -> Words:
@@ -68,7 +74,7 @@ class Script:
 
     def play(self, xp: Any, words: Array, given: dict[int, Array]) -> Array:
         """Launch it on the current stream. Buffers that are not given live only while needed."""
-        arrays = dict(given)
+        arrays = self.bound | given
         last_uses = {buffer: launch for launch in self.launches for buffer in launch.buffers}
         for launch in self.launches:
             for number in launch.buffers:
@@ -90,7 +96,7 @@ class Script:
         self.size = place.stop
 
 
-def _geometry(planes: int, rows: int, columns: int) -> tuple[Shape, Shape]:
+def launch_geometry(planes: int, rows: int, columns: int) -> tuple[Shape, Shape]:
     wide = min(_THREADS_PER_BLOCK, -(-columns // _WARP) * _WARP)
     tall = min(_THREADS_PER_BLOCK // wide, rows)
     across = min(-(-columns // wide), _MOST_BLOCKS)

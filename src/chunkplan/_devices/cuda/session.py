@@ -63,12 +63,25 @@ class CudaSession(Session):
         self._tier.traffic.add(down=batch.nbytes)
         return self._channel.download(batch, batch.shape[0], np.copy)
 
-    def run(self, program: Program, blocks: Array | Gathering, borders: Borders) -> Array:
-        dtype = program.dtypes[0]
+    def run(
+        self,
+        program: Program,
+        blocks: Array | Gathering,
+        borders: Borders,
+        others: Sequence[Gathering] = (),
+    ) -> Array:
+        dtype, *dtypes = program.dtypes
+        arrays = list(map(self._xp.ascontiguousarray, map(self.take, others), dtypes))
+
+        def write(script: Script) -> None:
+            for array in arrays:
+                script.bind(array)
+            self._cuda.add_passes(script, program, borders)
+
         # Voxels cross the bus as they are stored, and are widened here.
         if is_on_gpu(blocks) or blocks.dtype.itemsize != dtype.itemsize:
             blocks = self._xp.ascontiguousarray(self.take(blocks), dtype)
-        return self._play(blocks, dtype, lambda each: self._cuda.add_passes(each, program, borders))
+        return self._play(blocks, dtype, write)
 
     def pad(self, blocks: Array, borders: Borders) -> None:
         self._play(blocks, blocks.dtype, lambda script: self._cuda.add_padding(script, borders))

@@ -25,7 +25,8 @@ class GatherTable:
         starts = np.array([box.start for box in gathering.boxes], np.int64)
         sides, volume = np.array(grid.chunks, np.int64), np.array(grid.shape, np.int64)
         first = np.maximum(starts, 0) // sides
-        stop = -(-np.minimum(starts + block, volume) // sides)
+        stops = np.array([box.stop for box in gathering.needed or gathering.boxes], np.int64)
+        stop = -(-np.minimum(stops, volume) // sides)
         corner, spans = first * sides, stop - first
         self.indices: list[Index] = []
         """The chunks that each block touches, block after block."""

@@ -26,9 +26,11 @@ def build(source: str) -> Kernel:
     return Kernel(code)
 
 
-def hand_written(module: str) -> Kernel:
-    """The function ``run`` of a module in this package."""
-    return cache.kernel_for(module, lambda: build(f"from {__package__}.{module} import run\n"))
+def hand_written(module: str, *variant: str | bool) -> Kernel:
+    """The function ``run`` of a module in this package, or its ``run_for(*variant)``."""
+    run = f"run_for{variant!r}" if variant else "run"
+    source = f"from {__package__} import {module}\nrun = {module}.{run}\n"
+    return cache.kernel_for(source, lambda: build(source))
 
 
 def _compiled(source: str) -> bytes:

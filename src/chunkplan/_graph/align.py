@@ -1,0 +1,153 @@
+"""Put an op's further input on the grid of its first, at every level."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkplan._devices import Chunk, Gathering
+from chunkplan._digest import digest
+from chunkplan._errors import InputError
+from chunkplan._graph.sizes import length_ratio
+from chunkplan._graph.stage import Batch, Stage
+from chunkplan._graph.step import Other
+from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Index, Shape
+from chunkplan._grid.info import unchecked_replace
+
+if TYPE_CHECKING:
+    from chunkplan._graph.node import Builder, Node
+
+# Files round their metadata. Of a voxel's size, and of a voxel.
+_SIZE_TOLERANCE, _OFFSET_TOLERANCE = 1e-4, 0.01
+# A level's voxel size may come from its shape, which is rounded.
+_SHRINK_TOLERANCE = 1.1
+
+
+def check_same_grid(what: str, own: ArrayInfo, other: ArrayInfo) -> None:
+    """The other may lack a time or channel axis, or have one voxel on it, and is then repeated."""
+    shared = [a for a in own.axes if a in "zyx" or _length(other, a) > 1]
+    if shared == [a for a in other.axes if a in "zyx" or _length(other, a) > 1] and all(
+        _is_same_axis(own, other, letter) for letter in shared
+    ):
+        return
+    raise InputError(
+        f"the grids do not match: the input is {grid_text(own)}, but {what} is {grid_text(other)}"
+    )
+
+
+def grid_text(info: ArrayInfo) -> str:
+    def numbers(values: Sequence[float]) -> str:
+        return f"({', '.join(f'{value:.8g}' for value in values)})"
+
+    units = "".join(f" {unit}" for unit in dict.fromkeys(info.units) if unit)
+    return (
+        f"{''.join(info.axes)} {info.shape} with voxel_size {numbers(info.voxel_size)}{units} "
+        f"and offset {numbers(info.offset)}"
+    )
+
+
+def _length(info: ArrayInfo, letter: str) -> int:
+    return info.shape[info.axes.index(letter)] if letter in info.axes else 1
+
+
+def _is_same_axis(own: ArrayInfo, other: ArrayInfo, letter: str) -> bool:
+    a, b = own.axes.index(letter), other.axes.index(letter)
+    if letter in "tc" or own.shape[a] != other.shape[b]:
+        return own.shape[a] == other.shape[b]
+    unit, size = length_ratio(other.units[b], own.units[a]), own.voxel_size[a]
+    return (
+        math.isclose(other.voxel_size[b] * unit, size, rel_tol=_SIZE_TOLERANCE)
+        and abs(other.offset[b] * unit - own.offset[a]) <= _OFFSET_TOLERANCE * size
+    )
+
+
+def shrinks(info: ArrayInfo, finest: ArrayInfo) -> dict[str, float]:
+    """How many voxels of level 0 one of this level spans, along each spatial axis."""
+    sizes = zip(info.axes, info.voxel_size, finest.voxel_size, strict=True)
+    return {letter: size / unit for letter, size, unit in sizes if letter in "zyx"}
+
+
+def level_for(node: Node, wanted: dict[str, float], likely: int) -> int:
+    """The coarsest level that has shrunk no more than `wanted`."""
+
+    def ratios(level: int) -> list[float]:
+        return [
+            own / wanted.get(a, 1) for a, own in shrinks(node.info(level), node.info(0)).items()
+        ]
+
+    if likely < node.num_levels and all(abs(each - 1) < 0.01 for each in ratios(likely)):
+        return likely
+    levels = reversed(range(1, node.num_levels))
+    return next((n for n in levels if max(ratios(n), default=1) <= _SHRINK_TOLERANCE), 0)
+
+
+def aligned(other: Other, tile: Shape, likely_level: int, builder: Builder) -> Stage:
+    """Its own stage if one of its levels has the wanted grid; else the nearest voxels of one."""
+    node, wanted = other.node, other.site.info
+    shrunk = shrinks(wanted, other.site.finest)
+    own = node.info(level := level_for(node, shrunk, likely_level))
+    steps = {a: shrunk[a] / each for a, each in shrinks(own, node.info(0)).items()}
+    is_as_fine = max(steps.values(), default=1) <= _SHRINK_TOLERANCE
+    if is_as_fine and (own.axes, own.shape) == (wanted.axes, wanted.shape):
+        return builder.stage(node, level, tile)
+    sides = dict(zip(wanted.axes, tile, strict=True))
+    own_tile = tuple(map(min, (sides.get(letter, 1) for letter in own.axes), own.shape))
+    chunks = tuple(max(1, int(side / max(steps.get(a, 1), 1))) for a, side in sides.items())
+    return AlignedStage(builder.stage(node, level, own_tile), wanted, steps, chunks)
+
+
+class AlignedStage(Stage):
+    name = "aligned"
+    batch = 1
+
+    def __init__(
+        self, source: Stage, wanted: ArrayInfo, steps: dict[str, float], chunks: Shape
+    ) -> None:
+        """`steps` are the source's voxels per wanted voxel."""
+        own = source.info
+        self.info = unchecked_replace(wanted, dtype=own.dtype, kind=own.kind)
+        self.grid, self.inputs, self.level = (
+            ChunkGrid(wanted.shape, chunks),
+            (source,),
+            source.level,
+        )
+        self._along = [
+            (wanted.axes.index(letter) if length > 1 else 0, steps.get(letter, 1.0), length)
+            for letter, length in zip(own.axes, own.shape, strict=True)
+        ]
+        self.lineage = self.slot_key = digest(source.lineage, self.name)
+        self.key = digest(source.key, wanted.axes, wanted.shape, self._along, chunks)
+        extent = tuple(min(math.ceil(chunks[axis] * step) + 1, n) for axis, step, n in self._along)
+        self.most_inputs = source.grid.most_touched(extent)
+        self.work_bytes = 2 * math.prod(extent) * own.dtype.itemsize
+
+    def reads(self, chunk: Index) -> tuple[Box, ...]:
+        picks = self._picks(self.grid.box(chunk))
+        return (Box([int(each[0]) for each in picks], [int(each[-1]) + 1 for each in picks]),)
+
+    def run(self, batch: Batch) -> list[Chunk]:
+        (source,), (chunk,) = self.inputs, batch.chunks
+        (read,), box = self.reads(chunk), self.grid.box(chunk)
+        lookup, shape = partial(batch.lookup, source.key), read.shape
+        block = Gathering([read], source.grid, lookup, "edge", shape, source.dtype).on_host()
+        picks = self._picks(box)
+        block = block[np.ix_(*(each - each[0] for each in picks))]
+        sides = {
+            axis: len(each) for (axis, _, n), each in zip(self._along, picks, strict=True) if n > 1
+        }
+        block = block.reshape([sides.get(axis, 1) for axis in range(len(box.shape))])
+        return [np.broadcast_to(block, box.shape).copy()]
+
+    def _picks(self, box: Box) -> list[NDArray[Any]]:
+        """The source's voxels under `box`, along each of its axes."""
+        return [
+            np.minimum((np.arange(box.start[axis], box.stop[axis]) + 0.5) * step, n - 1).astype(int)
+            if n > 1
+            else np.zeros(1, int)
+            for axis, step, n in self._along
+        ]

@@ -1,0 +1,71 @@
+"""The change of grid that an op declares in its `output_info`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from chunkplan._errors import InputError
+from chunkplan._graph.regrid import Regrid
+from chunkplan._grid import ArrayInfo
+from chunkplan._grid.info import channel_count
+
+
+def declared_factors(name: str, takes: ArrayInfo, gives: ArrayInfo) -> dict[str, int]:
+    """The input's voxels per voxel of the result, by the letter of each axis but c."""
+    letters = [letter for letter in takes.axes if letter != "c"]
+    if not letters or letters != [letter for letter in gives.axes if letter != "c"]:
+        if takes.axes == gives.axes and takes.shape == gives.shape:
+            return {}
+        raise InputError(
+            f"{name}'s output_info turns the axes {''.join(takes.axes)} into "
+            f"{''.join(gives.axes)}, but only c may come or go"
+        )
+    return {letter: _factor(name, letter, takes, gives) for letter in letters}
+
+
+def _factor(name: str, letter: str, takes: ArrayInfo, gives: ArrayInfo) -> int:
+    old, new = takes.axes.index(letter), gives.axes.index(letter)
+    length, result = takes.shape[old], gives.shape[new]
+    ratio = gives.voxel_size[new] / takes.voxel_size[old]
+    declared = round(ratio) if abs(ratio - round(ratio)) < 1e-6 * ratio else 0
+    if declared and _fits(length, declared, result):
+        return declared
+    if result == length:
+        return 1
+    if ratio == 1 and length % result == 0:
+        return length // result
+    around = range(max(length // result - 1, 2), length // result + 3)
+    if ratio == 1 and len(found := [each for each in around if _fits(length, each, result)]) == 1:
+        return found[0]
+    raise InputError(
+        f"{name}'s output_info turns {length} voxels along {letter} into {result}, {ratio:g} times "
+        "as large; divide the shape by a whole number, and multiply voxel_size by the same"
+    )
+
+
+def _fits(length: int, factor: int, result: int) -> bool:
+    return result in (length // factor, -(-length // factor))
+
+
+def declared_grid(
+    takes: ArrayInfo, gives: ArrayInfo, factors: dict[str, int], *, mixes_channels: bool
+) -> tuple[Regrid, ArrayInfo]:
+    """With `gives`, and larger voxels in it wherever the op has changed only the shape."""
+    places = ["".join(info.axes).find("c") for info in (takes, gives)]
+    dropped = added = None
+    if mixes_channels or places[0] != places[1] or channel_count(takes) != channel_count(gives):
+        dropped = (places[0], range(channel_count(takes))) if places[0] >= 0 else None
+        added = places[1] if places[1] >= 0 else None
+    regrid = Regrid(tuple(factors.get(letter, 1) for letter in gives.axes), dropped, added)
+    sizes, offsets = list(gives.voxel_size), list(gives.offset)
+    for axis, (letter, factor) in enumerate(zip(gives.axes, regrid.factors, strict=True)):
+        if factor > 1 and sizes[axis] == takes.voxel_size[takes.axes.index(letter)]:
+            offsets[axis] += sizes[axis] * (factor - 1) / 2
+            sizes[axis] *= factor
+    chunks = dict(zip(takes.axes, takes.chunks, strict=True))
+    return regrid, replace(
+        gives,
+        chunks=tuple(chunks.get(letter, 1) for letter in gives.axes),
+        voxel_size=tuple(sizes),
+        offset=tuple(offsets),
+    )

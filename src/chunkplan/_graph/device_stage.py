@@ -1,0 +1,86 @@
+"""A stage whose calls run on the engine's device, in batches that suit it."""
+
+from __future__ import annotations
+
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+
+from chunkplan._devices import CPU, Chunk, Device, Session
+from chunkplan._graph.stage import Batch, GpuUse, Resources, Stage
+
+# The working memory of a built-in op's call until its cost is known, and on the CPU at most.
+_FIRST_CPU_CALL_BYTES = 2 * 2**20
+_FIRST_GPU_CALL_BYTES = 16 * 2**20
+_MOST_CPU_CALL_BYTES = 64 * 2**20
+# With few sizes, a GPU can reuse its allocations and replay its graphs.
+GPU_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
+
+
+class DeviceStage(Stage):
+    def __init__(
+        self, resources: Resources, most_blocks: int | None, on_gpu: Sequence[bool]
+    ) -> None:
+        """`on_gpu` says which of its steps a GPU can run. The key and the name are set by now."""
+        self._most_blocks, self._on_gpu, self._was_offered = most_blocks, on_gpu, False
+        self._placement = resources.placements.of(self.key, self.name, can_use_gpu=any(on_gpu))
+
+    @property
+    def device(self) -> Device:
+        return self._placement.device
+
+    @property
+    def batch(self) -> int:
+        most = self._most_blocks or 1
+        if self.chooses_batch and self.device is CPU:
+            most = max(1, min(_MOST_CPU_CALL_BYTES // self.work_bytes, GPU_BUCKETS[-1]))
+        elif self.chooses_batch:
+            most = min(self._placement.most_at(self.work_bytes), GPU_BUCKETS[-1])
+        return min(most, self._placement.most_blocks or most)
+
+    @property
+    def first_batch(self) -> int:
+        call_bytes = _FIRST_CPU_CALL_BYTES if self.device is CPU else _FIRST_GPU_CALL_BYTES
+        return max(1, call_bytes // self.work_bytes)
+
+    @property
+    def gpu_use(self) -> GpuUse:
+        if self.device is CPU:
+            return GpuUse.NONE
+        if self._placement.runs_alone:
+            return GpuUse.ALONE
+        return GpuUse.WHOLLY if all(self._on_gpu) else GpuUse.PARTLY
+
+    def gathers_on_gpu(self, source: Stage) -> bool:
+        return self._on_gpu[0] and self.device is not CPU
+
+    def preparation(self) -> Callable[[], None] | None:
+        was_offered, self._was_offered = self._was_offered, True
+        if was_offered or (self._placement.is_settled and self._is_ready(self.device)):
+            return None
+        return lambda: self._prepare(self._placement.wait())
+
+    def run(self, batch: Batch) -> Sequence[Chunk]:
+        def work(session: Session) -> Sequence[Chunk]:
+            start = time.perf_counter()
+            if not self._is_ready(session.device):
+                self._prepare(session.device)
+            batch.report.setup_seconds += time.perf_counter() - start
+            batch.report.compile_seconds += self._claim_compile_seconds(session.device)
+            return self._chunks(batch, session)
+
+        halved = batch.size // 2 if batch.size > min(self.buckets, default=1) else None
+        is_alone = batch.gpu_use is GpuUse.ALONE
+        return self._placement.run(work, batch.report, halved, is_alone=is_alone)
+
+    @abstractmethod
+    def _is_ready(self, device: Device) -> bool: ...
+
+    @abstractmethod
+    def _prepare(self, device: Device) -> None: ...
+
+    @abstractmethod
+    def _claim_compile_seconds(self, device: Device) -> float: ...
+
+    @abstractmethod
+    def _chunks(self, batch: Batch, session: Session) -> Sequence[Chunk]: ...

@@ -1,0 +1,198 @@
+"""Where a warp takes each voxel from: the geometry of a field, an affine map and a level."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkplan._devices import Padding
+from chunkplan._errors import InputError
+from chunkplan._graph.align import grid_text
+from chunkplan._graph.sizes import length_ratio
+from chunkplan._grid import ArrayInfo, Box, Shape
+from chunkplan._grid.info import spatial_axes
+from chunkplan._kernels import warping
+
+# An interpolated value may pass its nodes' range by a rounding error.
+_SLACK = 1e-6
+
+Part: TypeAlias = tuple[tuple[slice, ...], NDArray[Any]]
+"""Some nodes, after their place in a box of the field."""
+
+
+def component_axis(field: ArrayInfo, image: ArrayInfo) -> int:
+    """The axis of `field` that lists a displacement along each spatial axis of `image`."""
+    letters = [letter for letter in image.axes if letter in "zyx"]
+    # A bare (2, y, x) array opens as z y x.
+    axis = field.axes.index("c") if "c" in field.axes else 0
+    rest = {a: n for i, (a, n) in enumerate(zip(field.axes, field.shape, strict=True)) if i != axis}
+    times = dict(zip(image.axes, image.shape, strict=True)).get("t")
+    if (
+        field.shape[axis] != len(letters)
+        or rest.pop("t", 1) not in (1, times)
+        or [*rest] != letters
+    ):
+        raise InputError(
+            f"a field needs a c axis with a displacement for each of {''.join(letters)}, and then "
+            f"those axes; the input is {grid_text(image)}, but the field is {grid_text(field)}"
+        )
+    if field.dtype.kind == "c":
+        raise InputError(f"a field needs real values, not {field.dtype}")
+    return axis
+
+
+def lattice(field: ArrayInfo, finest_field: ArrayInfo, image: ArrayInfo) -> NDArray[Any]:
+    """A level's spacing and first node, in level-0 voxels of `image`, along its spatial axes.
+
+    A field that says nothing of its own place is spread evenly over the image.
+    """
+    pairs = [(a, field.axes.index(image.axes[a])) for a in spatial_axes(image.axes)]
+    said = [(finest_field.voxel_size[b], finest_field.offset[b], field.units[b]) for _, b in pairs]
+    places = []
+    for a, b in pairs:
+        if set(said) == {(1, 0, None)}:
+            size = image.shape[a] / finest_field.shape[b]
+            places.append((field.voxel_size[b] * size, (field.offset[b] + 0.5) * size - 0.5))
+        else:
+            unit, size = length_ratio(field.units[b], image.units[a]), image.voxel_size[a]
+            first = (field.offset[b] * unit - image.offset[a]) / size
+            places.append((field.voxel_size[b] * unit / size, first))
+    return _tidied(np.transpose(places))
+
+
+def _tidied(values: NDArray[Any]) -> NDArray[Any]:
+    """Metadata is decimal: a ratio that is off in its last bits must not ask for another node."""
+    return np.where(abs(values - (near := np.rint(values * 64) / 64)) < 1e-9, near, values)
+
+
+def _range(values: NDArray[Any]) -> tuple[float, float]:
+    """As the kernels take them."""
+    if math.isnan(least := float(values.min())):
+        return _range(np.where(np.isnan(values), 0, values))
+    return least, float(values.max())
+
+
+class Displacement:
+    """Its vectors have an entry for each spatial axis, and count voxels of one level."""
+
+    def __init__(
+        self,
+        image: ArrayInfo,
+        finest: ArrayInfo,
+        field: ArrayInfo | None,
+        finest_field: ArrayInfo | None,
+        affine: NDArray[Any],
+        padding: Padding,
+    ) -> None:
+        """`affine` has a row for each spatial axis, and counts level-0 voxels."""
+        self._image, self._field = image, field
+        self.axes = list(spatial_axes(image.axes))
+        sizes, ndim = np.take(finest.voxel_size, self.axes), len(self.axes)
+        step = _tidied(np.take(image.voxel_size, self.axes) / sizes)
+        origin = _tidied(np.subtract(image.offset, finest.offset)[self.axes] / sizes)
+        self._gains, self._matrix = 1 / step, affine[:, :-1] * step / step[:, None]
+        self._shift = (affine[:, :-1] @ origin - origin + affine[:, -1]) / step
+        self._only_shifts = bool((affine[:, :-1] == np.eye(ndim)).all())
+        self._lengths = np.take(image.shape, self.axes)
+        self._beyond = int(padding == "zero")
+        """How far past the volume a position can still make a difference."""
+        self._nodes_per_voxel = self._first_node = self._last_node = np.zeros(ndim)
+        if field is not None and finest_field is not None:
+            self._component = component_axis(field, finest)
+            self._field_axes = [field.axes.index(image.axes[axis]) for axis in self.axes]
+            spacing, first = lattice(field, finest_field, finest)
+            self._nodes_per_voxel, self._first_node = step / spacing, (origin - first) / spacing
+            self._last_node = np.take(field.shape, self._field_axes) - 1.0
+
+    def field_box(self, box: Box) -> Box:
+        """The nodes that the voxels of `box` are interpolated from."""
+        field = self._field
+        assert field is not None
+        start, stop = [0] * len(field.shape), list(field.shape)
+        for i, (axis, own) in enumerate(zip(self.axes, self._field_axes, strict=True)):
+            low, high = (
+                min(max(at * self._nodes_per_voxel[i] + self._first_node[i], 0), self._last_node[i])
+                for at in (box.start[axis], box.stop[axis] - 1)
+            )
+            start[own], stop[own] = math.floor(low), math.ceil(high) + 1
+        if "t" in field.axes and stop[own := field.axes.index("t")] > 1:
+            start[own] = box.start[self._image.axes.index("t")]
+            stop[own] = start[own] + 1
+        return Box(start, stop)
+
+    def field_extent(self, shape: Shape) -> Shape:
+        """The largest `field_box` of a box of this shape."""
+        field = self._field
+        assert field is not None
+        extent = [length if i == self._component else 1 for i, length in enumerate(field.shape)]
+        for i, (axis, own) in enumerate(zip(self.axes, self._field_axes, strict=True)):
+            nodes, first = self._nodes_per_voxel[i], self._first_node[i]
+            spare = 1 if nodes % 1 == first % 1 == 0 else 2
+            extent[own] = min(math.ceil((shape[axis] - 1) * nodes) + spare, field.shape[own])
+        return tuple(extent)
+
+    def image_extent(self, shape: Shape, margin: int) -> Shape:
+        """Of what a box of this shape reads, if its displacements differ by at most `margin`."""
+        spans = abs(self._matrix) @ (np.take(shape, self.axes) - 1 + margin)
+        sides = np.minimum(np.ceil(spans) + 2, self._lengths + 2 * self._beyond)
+        return self._placed(shape, sides)
+
+    def image_box(self, box: Box, parts: Iterable[Part], *, nearest: bool) -> Box:
+        """What `box` reads, given all of its `field_box`. It overhangs for zero padding."""
+        ranges: list[list[float]] = [[] for _ in self.axes]
+        for place, nodes in parts:
+            components = np.moveaxis(nodes, self._component, 0)
+            for known, values in zip(ranges[place[self._component]], components, strict=True):
+                known += _range(values)
+        ends = np.array([(min(each, default=0), max(each, default=0)) for each in ranges])
+        least, most = np.clip(ends.T, -warping.FARTHEST, warping.FARTHEST)
+        low = np.take(box.start, self.axes) + least * self._gains
+        high = np.take(box.stop, self.axes) - 1 + most * self._gains
+        ends = np.sort([self._matrix * low, self._matrix * high], axis=0).sum(axis=2) + self._shift
+        is_exact = (least == most) & self._only_shifts
+        ends += [[-_SLACK], [_SLACK]] * ~is_exact
+        first, last = np.floor(ends + 0.5) if nearest else (np.floor(ends[0]), np.ceil(ends[1]))
+        # A block is padded from the voxels that it has, so it keeps one inside the volume.
+        first = np.clip(first, -self._beyond, self._lengths - 1)
+        last = np.clip(last, 0, self._lengths - 1 + self._beyond)
+        return Box(self._placed(box.start, first), self._placed(box.stop, last + 1))
+
+    def _placed(self, others: Shape, spatial: NDArray[Any]) -> Shape:
+        own = dict(zip(self.axes, map(int, spatial), strict=True))
+        return tuple(own.get(axis, other) for axis, other in enumerate(others))
+
+    def table(
+        self,
+        boxes: Sequence[Box],
+        images: Sequence[Box],
+        fields: Sequence[Box],
+        shapes: tuple[Shape, Shape, Shape],
+    ) -> NDArray[Any]:
+        """For the kernels. `shapes` are those of a block of the result, the image and the field."""
+        ndim, field = len(self.axes), shapes[2]
+        strides, components, own = [0] * ndim, [0] * ndim, self.axes
+        if self._field is not None:
+            own = self._field_axes
+            strides = [math.prod(field[axis + 1 :]) for axis in own]
+            components = [i * math.prod(field[self._component + 1 :]) for i in range(ndim)]
+        matrix = np.eye(3)
+        matrix[-ndim:, -ndim:] = self._matrix
+
+        def zyx(values: Any, others: float = 0) -> list[float]:
+            return [*[others] * (3 - ndim), *values]
+
+        def spatial(values: Shape, others: int = 0, axes: Sequence[int] = self.axes) -> list[float]:
+            return zyx((values[axis] for axis in axes), others)
+
+        words = [len(boxes), math.prod(field), *spatial(shapes[0], 1), *spatial(shapes[1], 1)]
+        for values in (components, strides, self._nodes_per_voxel, self._first_node):
+            words += zyx(values)
+        words += [*zyx(self._last_node), *zyx(self._gains), *matrix.flat, *zyx(self._shift)]
+        for box, image, nodes in zip(boxes, images, fields, strict=True):
+            words += spatial(box.start) + spatial(box.shape, 1)
+            words += spatial(image.start) + spatial(image.stop, 1) + spatial(nodes.start, 0, own)
+        return np.array(words, np.float64)

@@ -1,0 +1,109 @@
+"""The step that matches windows of a fixed image in its input."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from chunkplan._devices import Array, Device, Gathering, Session, gpus_have
+from chunkplan._devices.matching import Matching
+from chunkplan._graph.align import shrinks
+from chunkplan._graph.cancel import cancelled
+from chunkplan._graph.kernel_op import Site
+from chunkplan._graph.node import Node
+from chunkplan._graph.op import Op
+from chunkplan._graph.regrid import with_channels
+from chunkplan._graph.step import Other, Step
+from chunkplan._grid import Box, Shape
+from chunkplan._grid.box import whole
+from chunkplan._grid.info import spatial_axes
+from chunkplan._kernels.matching import FOUND_WORDS
+from chunkplan._kernels.peaks import displacements
+
+# A chunk's side in voxels of the input, within these numbers of nodes.
+_CHUNK_VOXELS, _LEAST_NODES, _MOST_NODES = 128, 2, 32
+
+
+class MatchStep(Step):
+    def __init__(
+        self, op: Op, site: Site, fixed: Node, sizes: tuple[Shape, Shape, Shape], min_score: float
+    ) -> None:
+        """`sizes` are the window, the search and the stride, on each of the input's axes."""
+        info, (window, search, stride) = site.info, sizes
+        self.op, self._min_score, self._spatial = op, min_score, spatial_axes(info.axes)
+        self._matching = Matching(self._zyx(window, 1), self._zyx(search, 0), self._zyx(stride, 1))
+        self._voxel = np.array(list(shrinks(info, site.finest).values()))
+        """In level-0 voxels, which a field counts at every level."""
+        regrid = with_channels(info, len(self._spatial), stride)
+        # A window is centred on its cell, or half a voxel on where the two differ by an odd number.
+        self._starts = tuple(-((w - s) // 2) for w, s in zip(window, stride, strict=True))
+        before = tuple(max(-start, 0) for start in self._starts)
+        after = tuple(
+            max(a + w - s, 0) for a, w, s in zip(self._starts, window, stride, strict=True)
+        )
+        margins = [radius + (radius > 0) for radius in search]
+        self.others = [Other(fixed, site, regrid.with_margins(before, after))]
+        self.regrid = regrid.with_margins(
+            *(tuple(map(int.__add__, each, margins)) for each in (before, after))
+        )
+        gives = regrid.result_info(replace(info, kind="image"), len(self._spatial))
+        offset, chunks = list(gives.offset), list(gives.shape)
+        for axis, own in enumerate(regrid.result_axes):
+            if own is not None:
+                offset[own] += (window[axis] - stride[axis]) % 2 / 2 * info.voxel_size[axis]
+                nodes = min(max(_CHUNK_VOXELS // stride[axis], _LEAST_NODES), _MOST_NODES)
+                # Chunks are padded to one size, and a plane of the view needs few planes of nodes.
+                even = math.ceil(chunks[own] / math.ceil(chunks[own] / nodes))
+                chunks[own] = even if axis in self._spatial[-2:] else 1
+        self.gives = replace(gives, dtype=np.dtype(np.float32), offset=tuple(offset))
+        self.halo, self.usual_chunks = (0,) * len(chunks), tuple(chunks)
+        self._dtypes = (info.dtype, fixed.info(0).dtype)
+        self.can_use_gpu = all(map(gpus_have, self._dtypes))
+
+    def _zyx(self, values: Sequence[int], others: int) -> Shape:
+        return (*[others] * (3 - len(self._spatial)), *(values[axis] for axis in self._spatial))
+
+    def work_bytes(self, result: Shape) -> int:
+        regrids = (self.regrid, self.others[0].regrid)
+        blocks = sum(
+            regrid.source_box(whole(result)).size * (dtype.itemsize + 4)
+            for regrid, dtype in zip(regrids, self._dtypes, strict=True)
+        )
+        # What is found, and then in float64 with the terms of its fit.
+        found = math.prod(result) // len(self._spatial) * FOUND_WORDS * 20
+        return blocks + found + self._matching.scratch_bytes
+
+    def prepare(self, device: Device) -> None:
+        self._matching.kernels(device)
+
+    def is_ready(self, device: Device) -> bool:
+        return self._matching.is_ready(device)
+
+    def claim_compile_seconds(self, device: Device) -> float:
+        return self._matching.claim_compile_seconds(device)
+
+    def run(
+        self,
+        blocks: Array | Gathering,
+        boxes: Sequence[Box],
+        session: Session,
+        others: Sequence[Gathering],
+    ) -> Array:
+        shape, component = list(boxes[0].shape), self.regrid.added
+        assert component is not None
+        nodes = (1, 1, *(shape[axis] for axis in spatial_axes(self.gives.axes)))[-3:]
+        fixed, moving = (self._from_first_window(session.take(b)) for b in (others[0], blocks))
+        found = self._matching.run(session, fixed, moving, nodes, cancelled)
+        shifts = displacements(found, self._matching.search, self._min_score)[
+            -shape.pop(component) :
+        ]
+        shifts = (shifts * self._voxel[:, None]).astype(np.float32).reshape(-1, len(boxes), *shape)
+        return session.take(np.ascontiguousarray(np.moveaxis(shifts, 0, component + 1)))
+
+    def _from_first_window(self, blocks: Array) -> Array:
+        """As ``(n, z, y, x)``, with time points as further blocks."""
+        blocks = blocks[(slice(None), *(slice(max(start, 0), None) for start in self._starts))]
+        return blocks.reshape(-1, *self._zyx(blocks.shape[1:], 1))

@@ -1,0 +1,146 @@
+"""The node of a group of ops: their steps at each level, and the choice of their chunks."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from chunkplan._errors import InputError
+from chunkplan._graph import tiling
+from chunkplan._graph.align import aligned
+from chunkplan._graph.chain import Chain
+from chunkplan._graph.group import OpGroup
+from chunkplan._graph.kernel_op import Site, is_compiled
+from chunkplan._graph.node import Builder, Node, Settings, SourceNode
+from chunkplan._graph.op import Op
+from chunkplan._graph.op_stage import OpStage, Work
+from chunkplan._graph.opaque_step import OpaqueStep
+from chunkplan._graph.stage import Stage
+from chunkplan._graph.step import Step, block_work_bytes, most_input_chunks, total_halo
+from chunkplan._grid import ArrayInfo, Shape
+from chunkplan._grid.info import unchecked_replace, whole_per_axis
+
+# One chunk's block and inputs may take this share of the budget, so that several run at once.
+TILE_SHARE = 1 / 3
+# A block that outgrows the budget runs alone, but past this size it is refused.
+MOST_BLOCK_BYTES_OVER_BUDGET = 2**30
+
+
+class OpNode(Node):
+    def __init__(self, upstream: Node, ops: Sequence[Op], settings: Settings) -> None:
+        super().__init__()
+        self.group = group = OpGroup(ops, settings, upstream.lineage)
+        self.name, self.lineage, self.settings = group.name, group.lineage, settings
+        self._steps: dict[int, list[Step]] = {}
+        self._infos: dict[int, ArrayInfo] = {}
+        others = (settings.others_of(op).get(name) for op in ops for name in op._inputs)
+        self.inputs = (upstream, *filter(None, others))
+        self.num_levels = upstream.num_levels if group.pinned_level is None else 1
+        if (group.pinned_level or 0) >= upstream.num_levels:
+            raise InputError(
+                f"{self.name} is pinned to level {group.pinned_level}, but the last level of its "
+                f"input is {upstream.num_levels - 1}"
+            )
+
+    @property
+    def changes_grid_last(self) -> bool:
+        """Whether its last op is opaque, and changes the grid."""
+        last = self.steps_at(0)[-1]
+        return last.is_opaque and last.regrid.changes_grid
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a further op would join it."""
+        return self.group.is_open and not self.changes_grid_last
+
+    def input_level(self, level: int) -> int:
+        return level + (self.group.pinned_level or 0)
+
+    def root_at(self, level: int) -> tuple[SourceNode, int]:
+        return self.inputs[0].root_at(self.input_level(level))
+
+    def info(self, level: int) -> ArrayInfo:
+        if level not in self._infos:
+            info = self.steps_at(level)[-1].gives
+            chunks = self._fixed_chunks(level)
+            if chunks is None and self.group.has_fixed_grid:
+                root, stored = self.root_at(level)
+                chunks = self._like_storage(level, root.info(stored).chunks)
+            chunks = chunks or tiling.tile_for(info, info.shape)
+            chunks = self.steps_at(level)[0].regrid.spanning(chunks, info.shape)
+            self._infos[level] = unchecked_replace(info, chunks=chunks)
+        return self._infos[level]
+
+    def steps_at(self, level: int) -> list[Step]:
+        if level not in self._steps:
+            before, settings = self.inputs[0], self.settings
+            site = Site(before.info(self.input_level(level)), before.info(0), settings.padding)
+            finest = self.info(0) if level else None
+            steps: list[Step] = []
+            for are_compiled, run in itertools.groupby(self.group.ops, is_compiled):
+                ops: list[Any] = list(run)
+                for op in ops[:1] if are_compiled else ops:
+                    if are_compiled:
+                        steps.append(Chain(ops, site, finest, settings))
+                    else:
+                        others = settings.others_of(op)
+                        steps.append(op._step(site, others) or OpaqueStep(op, site, others))
+                    site = Site(steps[-1].gives, finest or steps[-1].gives, site.padding)
+            self._steps[level] = steps
+        return self._steps[level]
+
+    def _fixed_chunks(self, level: int) -> Shape | None:
+        """The grid that the op or the user dictates."""
+        last = self.steps_at(level)[-1]
+        if last.op.block is not None:
+            return whole_per_axis(last.op.block, last.gives.axes, 1, f"{last.op.name}'s block")
+        return self.settings.chunks_for(last.gives) or last.usual_chunks
+
+    def _like_storage(self, level: int, storage: Shape) -> Shape:
+        root, stored = self.root_at(level)
+        return tiling.like_storage(self.steps_at(level)[-1].gives, root.info(stored).axes, storage)
+
+    def build(self, level: int, tile: Shape, builder: Builder) -> Stage:
+        steps, before, resources = self.steps_at(level), self.inputs[0], builder.resources
+        info, regrid, at = steps[-1].gives, steps[0].regrid, self.input_level(level)
+        if (chunks := self._fixed_chunks(level)) is not None:
+            tile = chunks
+        else:
+            if self.group.has_fixed_grid:
+                root, stored = self.root_at(level)
+                tile = self._like_storage(level, root.chunks_at(stored, resources))
+            tile = tiling.coarsened(tile, regrid.factors)
+        tile = regrid.spanning(tile, info.shape)
+        upstream = builder.stage(before, at, regrid.source_tile(tile, before.info(at).shape))
+        others = [
+            aligned(other, other.regrid.source_tile(tile, other.site.info.shape), at, builder)
+            for step in steps
+            for other in step.others
+        ]
+        if chunks is None:
+            is_fixed = self.group.has_fixed_grid
+            chunks = tiling.shrunk(
+                tile if is_fixed else tiling.widened(tile, total_halo(steps), info.shape),
+                lambda each: bytes_to_compute(steps, regrid.spanning(each, info.shape), upstream),
+                int(resources.budget_bytes * TILE_SHARE / (1 + len(others))),
+                regrid.factors,
+            )
+        chunks = regrid.spanning(chunks, info.shape)
+        parts = builder.fitted(before, upstream, lambda each: bytes_to_compute(steps, chunks, each))
+        sources = [parts if each is upstream else each for each in (upstream, *others)]
+        stage = self._stage(Work(self.group, steps, sources, level, chunks, resources))
+        if stage.work_bytes > max(resources.budget_bytes, MOST_BLOCK_BYTES_OVER_BUDGET):
+            raise InputError(
+                f"one block of {self.name} needs {stage.work_bytes / 1e9:,.1f} GB, more than the "
+                f"memory budget: its chunks are {chunks} and its halo is {total_halo(steps)}"
+            )
+        return stage
+
+    def _stage(self, work: Work) -> Stage:
+        return OpStage(work)
+
+
+def bytes_to_compute(steps: Sequence[Step], chunks: Shape, upstream: Stage) -> int:
+    inputs = most_input_chunks(steps, chunks, upstream.grid)
+    return block_work_bytes(steps, chunks) + inputs * upstream.full_chunk_bytes

@@ -1,0 +1,41 @@
+"""What a stage's chunks read of one input."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from chunkplan._devices import Gathering, Padding
+from chunkplan._graph.regrid import Regrid
+from chunkplan._graph.stage import Lookup, Stage
+from chunkplan._grid import Box, Index, Shape
+from chunkplan._grid.box import grow, whole
+
+
+class Reading:
+    def __init__(self, stage: Stage, regrid: Regrid, chunks: Shape, halo: Shape) -> None:
+        """`chunks` and `halo` are in voxels of the reader."""
+        self.stage, self._regrid = stage, regrid
+        first = regrid.source_box(grow(whole(chunks), halo))
+        self.most_chunks = stage.grid.most_touched(first.shape)
+        # The scheduler asks for every job, so all that can be is worked out here.
+        self._along = [
+            (axis or 0, 0 if axis is None else chunks[axis] * regrid.factors[axis], *ends)
+            for axis, *ends in zip(
+                regrid.result_axes, first.start, first.stop, stage.grid.shape, strict=True
+            )
+        ]
+
+    def box(self, chunk: Index) -> Box:
+        start, stop = [], []
+        for axis, step, low, high, length in self._along:
+            low += chunk[axis] * step
+            high += chunk[axis] * step
+            start.append(low if low > 0 else 0)
+            stop.append(high if high < length else length)
+        return Box(start, stop)
+
+    def gathering(self, boxes: Sequence[Box], lookup: Lookup, padding: Padding) -> Gathering:
+        read, stage = list(map(self._regrid.source_box, boxes)), self.stage
+        shape = (len(read), *read[0].shape)
+        return Gathering(read, stage.grid, partial(lookup, stage.key), padding, shape, stage.dtype)

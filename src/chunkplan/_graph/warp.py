@@ -1,0 +1,236 @@
+"""The stage that resamples its input along a field. What it reads depends on the field's values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkplan._devices import Chunk, Device, Gathering, Retry, Session, gpus_have, on_host
+from chunkplan._devices.warping import Warping
+from chunkplan._digest import digest
+from chunkplan._errors import ChunkError, InputError, describe
+from chunkplan._graph import tiling
+from chunkplan._graph.align import AlignedStage, level_for, shrinks
+from chunkplan._graph.device_stage import DeviceStage
+from chunkplan._graph.displacement import Displacement, Part, component_axis
+from chunkplan._graph.group import OpGroup, overlaps
+from chunkplan._graph.kernel_op import stored_as
+from chunkplan._graph.node import Builder, Node, Settings
+from chunkplan._graph.op import Op
+from chunkplan._graph.op_node import MOST_BLOCK_BYTES_OVER_BUDGET, TILE_SHARE
+from chunkplan._graph.stage import Batch, Lookup, Reach, Resources, Stage
+from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Index, Shape
+from chunkplan._grid.box import intersect, whole
+from chunkplan._grid.info import spatial_axes, unchecked_replace, whole_per_axis
+from chunkplan._kernels.arithmetic import real_for
+from chunkplan._kernels.ir import FLOAT32, FLOAT64
+
+# Memory is set aside for displacements that differ by this much within a chunk.
+_USUAL_SPREAD = 12
+# A chunk that would read more fails, unless its usual read is as large.
+_MOST_READ_BYTES, _MOST_READ_SHARE, _MOST_READ_CHUNKS = 256 * 2**20, 1 / 2, 16_384
+_REACHES_KEPT = 8192
+
+
+class WarpNode(Node):
+    def __init__(
+        self, image: Node, op: Op, affine: NDArray[Any] | None, settings: Settings
+    ) -> None:
+        """The field is the op's further input, if it has one."""
+        super().__init__()
+        self.group, self.settings = OpGroup([op], settings, image.lineage), settings
+        self.name, self.lineage, self.num_levels = op.name, self.group.lineage, image.num_levels
+        self.inputs = (image, *settings.others_of(op).values())
+        info, ndim = image.info(0), len(spatial_axes(image.info(0).axes))
+        if info.dtype.kind == "c" or not ndim:
+            raise InputError(f"{op.name} needs real voxels on a spatial axis, unlike {info}")
+        if overlaps(op) or op.buckets or op.pinned_level is not None:
+            raise InputError(f"{op.name} can have no overlap, buckets or pinned_level")
+        for field in self.inputs[1:]:
+            component_axis(field.info(0), info)
+        if affine is not None and affine.shape != (ndim, ndim + 1):
+            raise InputError(
+                f"{op.name}'s affine is for {len(affine)} axes, but the input has {ndim}"
+            )
+        self.is_plain = affine is None
+        self._affine = np.eye(ndim, ndim + 1) if affine is None else affine
+
+    def info(self, level: int) -> ArrayInfo:
+        info = self.inputs[0].info(level)
+        dtype = real_for(stored_as(info.dtype)) if info.kind == "image" else info.dtype
+        return unchecked_replace(
+            info, dtype=dtype, chunks=self._tile(info, tiling.tile_for(info, info.shape))
+        )
+
+    def _tile(self, info: ArrayInfo, tile: Shape) -> Shape:
+        """One time point and one channel at a time."""
+        block = self.group.ops[0].block
+        fixed = None if block is None else whole_per_axis(block, info.axes, 1, "warp's block")
+        tile = fixed or self.settings.chunks_for(info) or tile
+        return tuple(side if a in "zyx" else 1 for a, side in zip(info.axes, tile, strict=True))
+
+    def build(self, level: int, tile: Shape, builder: Builder) -> Stage:
+        (image, *fields), resources = self.inputs, builder.resources
+        info, finest, guide = image.info(level), image.info(0), None
+        chunks, padding = self._tile(info, tile), self.settings.padding
+        moves = Displacement(info, finest, None, None, self._affine, padding)
+        for field in fields:
+            own = field.info(at := level_for(field, shrinks(info, finest), level))
+            moves = Displacement(info, finest, own, field.info(0), self._affine, padding)
+            guide = builder.stage(field, at, tiling.tile_for(own, moves.field_extent(chunks)))
+        # A field that is made from the image has chosen its chunks by now, for a deeper read.
+        source = builder.stage(image, level, tile)
+
+        if guide is not None and guide.key == source.key:
+            # A field that warps itself is read in two ways, and so as two stages.
+            guide = AlignedStage(guide, guide.info, {}, guide.grid.chunks)
+
+        def stage_with(chunks: Shape, source: Stage = source) -> WarpStage:
+            return WarpStage(self, moves, source, guide, chunks, resources)
+
+        if self.settings.chunks is None and self.group.ops[0].block is None:
+            limit = min(int(resources.budget_bytes * TILE_SHARE), _MOST_READ_BYTES)
+            chunks = tiling.shrunk(chunks, lambda each: stage_with(each).usual_bytes, limit)
+        source = builder.fitted(image, source, lambda each: stage_with(chunks, each).usual_bytes)
+        if (stage := stage_with(chunks, source)).work_bytes > MOST_BLOCK_BYTES_OVER_BUDGET:
+            raise InputError(
+                f"one block of {self.name} needs {stage.work_bytes / 1e9:,.1f} GB; its chunks are "
+                f"{chunks}: use smaller ones, or an affine that shrinks less"
+            )
+        return stage
+
+
+class WarpStage(DeviceStage):
+    def __init__(
+        self,
+        node: WarpNode,
+        moves: Displacement,
+        image: Stage,
+        field: Stage | None,
+        chunks: Shape,
+        resources: Resources,
+    ) -> None:
+        group, self._moves, self._image, self.field = node.group, moves, image, field
+        self.name, self.lineage, self.level = node.name, node.lineage, image.level
+        self.slots, self.slot_key, self.chooses_batch = group.slots, group.slot_key, not group.batch
+        self._is_nearest, self._padding = image.info.kind != "image", group.padding
+        voxel = stored_as(image.dtype)
+        result = voxel if self._is_nearest else real_for(voxel)
+        is_narrow = field is None or np.can_cast(field.dtype, FLOAT32)
+        self._warping = Warping(
+            voxel,
+            FLOAT32 if is_narrow else FLOAT64,
+            result,
+            nearest=self._is_nearest,
+            is_plain=node.is_plain,
+        )
+        self.info = unchecked_replace(image.info, dtype=image.dtype if self._is_nearest else result)
+        self.grid = ChunkGrid(self.info.shape, chunks)
+        self.inputs, self.guided = (image, *filter(None, [field])), image
+        self.key = digest([each.key for each in self.inputs], self.lineage, chunks)
+        self._spare = tuple(int(letter in "zyx") for letter in self.axes)
+        self._usual = moves.image_extent(chunks, _USUAL_SPREAD * (field is not None))
+        self.work_bytes = self._block_bytes(self._usual) + math.prod(chunks) * result.itemsize
+        if field is not None:
+            nodes = moves.field_extent(chunks)
+            self.most_inputs = field.grid.most_touched(nodes)
+            self.work_bytes += math.prod(nodes) * (
+                field.dtype.itemsize + self._warping.node.itemsize
+            )
+        self.guided_bytes = image.grid.most_touched(self._usual) * image.full_chunk_bytes
+        self.usual_bytes = self.work_bytes + self.guided_bytes
+        self.usual_bytes += self.most_inputs * (field.full_chunk_bytes if field else 0)
+        most = min(_MOST_READ_BYTES, resources.budget_bytes * _MOST_READ_SHARE)
+        self._most_read_bytes = min(max(most, 2 * self.usual_bytes), 2**31 - 1)
+        """The CPU's kernel counts a block's voxels in 32 bits."""
+        self._reaches: dict[Index, Reach] = {}
+        super().__init__(resources, group.batch, [all(gpus_have(s.dtype) for s in self.inputs)])
+
+    @property
+    def cost_key(self) -> Hashable:
+        return self._warping.variant, self.grid.chunks, self.work_bytes
+
+    def gathers_on_gpu(self, source: Stage) -> bool:
+        # The scheduler looks at the field, on the host.
+        return source.key == self._image.key and super().gathers_on_gpu(source)
+
+    def reads(self, chunk: Index) -> tuple[Box, ...]:
+        box = self.grid.box(chunk)
+        nothing = Box(box.start, box.start)
+        return (nothing,) if self.field is None else (nothing, self._moves.field_box(box))
+
+    def reach(self, chunk: Index, lookup: Lookup) -> Reach:
+        if chunk not in self._reaches:
+            if len(self._reaches) >= _REACHES_KEPT:
+                self._reaches.clear()
+            self._reaches[chunk] = self._reach(chunk, self._nodes(chunk, lookup))
+        return self._reaches[chunk]
+
+    def _nodes(self, chunk: Index, lookup: Lookup) -> list[Part]:
+        if (field := self.field) is None:
+            return []
+        box = self.reads(chunk)[1]
+        try:
+            pieces = field.grid.pieces(box, box)
+            return [(at, on_host(lookup(field.key, index))[part]) for index, part, at in pieces]
+        except Retry:
+            raise
+        except Exception as error:
+            raise ChunkError(f"{self.name} cannot read its field: {describe(error)}") from error
+
+    def _reach(self, chunk: Index, nodes: list[Part]) -> Reach:
+        image = self._image
+        box = self._moves.image_box(self.grid.box(chunk), nodes, nearest=self._is_nearest)
+        inside = intersect(box, whole(image.grid.shape))
+        if all(map(int.__le__, box.shape, self._usual)):
+            return Reach(inside, box, 0)
+        span, size = image.covering(inside), self._block_bytes(box.shape)
+        if span.size > _MOST_READ_CHUNKS or size + image.span_bytes(span) > self._most_read_bytes:
+            raise ChunkError(
+                f"the field scatters chunk {chunk} of {self.name}, level {self.level}, over "
+                f"{' × '.join(map(str, inside.shape))} voxels, which is too much to read at once; "
+                "smooth or clip the field, or use smaller chunks"
+            )
+        return Reach(inside, box, size)
+
+    def _block_bytes(self, shape: Shape) -> int:
+        stored, wanted = self._image.dtype, self._warping.voxel
+        voxels = math.prod(map(int.__add__, shape, self._spare))
+        return voxels * (stored.itemsize + wanted.itemsize * (stored != wanted))
+
+    def _is_ready(self, device: Device) -> bool:
+        return self._warping.is_ready(device)
+
+    def _prepare(self, device: Device) -> None:
+        self._warping.kernels(device)
+
+    def _claim_compile_seconds(self, device: Device) -> float:
+        return self._warping.claim_compile_seconds(device)
+
+    def _chunks(self, batch: Batch, session: Session) -> Sequence[Chunk]:
+        def gathered(stage: Stage, boxes: Sequence[Box], spare: Shape) -> Any:
+            held = partial(batch.lookup, stage.key)
+            return session.take(
+                Gathering.of_corners(boxes, stage.grid, held, self._padding, stage.dtype, spare)
+            )
+
+        boxes, reads = list(map(self.grid.box, batch.chunks)), [r.block for r in batch.reaches]
+        images, nodes = gathered(self._image, reads, self._spare), boxes
+        if self.field is None:
+            fields = session.device.xp.full((len(boxes), 1), 0, FLOAT32)
+        else:
+            nodes = list(map(self._moves.field_box, boxes))
+            fields = gathered(self.field, nodes, (0,) * len(self.field.axes))
+        shapes = [box.shape for box in boxes]
+        shape = tuple(map(max, zip(*shapes, strict=True)))
+        table = self._moves.table(boxes, reads, nodes, (shape, images.shape[1:], fields.shape[1:]))
+        results = self._warping.run(session, table, images, fields).reshape(len(boxes), *shape)
+        results = results.astype(self.dtype, copy=False)
+        return session.split(
+            results, shapes, is_ours=True, to_host=batch.to_host, stays=batch.stays
+        )

@@ -1,0 +1,220 @@
+"""The warp kernel, for numba. `warping.py` describes its table.
+
+The field is interpolated along z and x once for each row of its nodes, which leaves each row of
+voxels one step along y. An image block has a spare voxel at the end of each axis, so that all
+eight neighbours can be loaded whatever their weights are.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from numba import float64, int32, int64, njit
+
+from chunkplan._kernels import warping as w
+from chunkplan._kernels.cpu.lanes import cast, ops, spread, vectors
+from chunkplan._kernels.cpu.memory import load, look_up, pointer, store, word
+
+_LANES = 8
+_V = vectors(_LANES)
+
+
+@njit(inline="always")
+def _all(value: Any) -> Any:
+    return spread(float64(value), _V.float64)
+
+
+@njit(inline="always")
+def _displacement(value: Any) -> Any:
+    return min(max(float64(value), -w.FARTHEST), w.FARTHEST) if value == value else 0.0
+
+
+@njit
+def _node(table: Any, own: Any, axis: Any, place: Any) -> Any:
+    """The node at or before a voxel, counted from the block's first, and the next one's share."""
+    node = place * table[w.NODES_PER_VOXEL + axis] + table[w.FIRST_NODE + axis]
+    inside = min(max(node, 0.0), table[w.LAST_NODE + axis])
+    below = np.floor(inside)
+    return int64(below - own[w.FIELD_START + axis]), inside - below
+
+
+@njit
+def _field_row(
+    table: Any, field: Any, first: Any, z_share: Any, along: Any, width: Any, row: Any
+) -> None:
+    """Each component under every voxel of a row, from the row of nodes that starts at `first`."""
+    befores, shares, is_dense = along
+    down = int64(table[w.FIELD_STRIDES]) * (z_share > 0)
+    step = int64(table[w.FIELD_STRIDES + 2])
+    for axis in range(3):
+        start = first + int64(table[w.COMPONENTS + axis])
+        target = pointer(row + 8 * axis * (width + _LANES), float64)
+        if is_dense and down == 0:
+            for i in range(width):
+                target[i] = _displacement(field[start + i])
+            continue
+        known, low, high = -1, 0.0, 0.0
+        for i in range(width):
+            # Past the last node that the block has, the share is zero.
+            pair = 2 * befores[i] + (shares[i] > 0)
+            if pair != known:
+                known, at = pair, start + befores[i] * step
+                low = _displacement(field[at])
+                low += z_share * (_displacement(field[at + down]) - low)
+                at += step * (shares[i] > 0)
+                high = _displacement(field[at])
+                high += z_share * (_displacement(field[at + down]) - high)
+            target[i] = low + shares[i] * (high - low)
+
+
+@njit(inline="always")
+def _between(a: Any, b: Any, weight: Any) -> Any:
+    return ops.add_(a, ops.mul_(weight, ops.sub_(b, a)))
+
+
+@njit
+def _moved(place: Any, rows: Any, offset: Any, share: Any, gain: Any) -> Any:
+    moves = _between(load(rows[0], offset, _V.float64), load(rows[1], offset, _V.float64), share)
+    return ops.add_(place, ops.mul_(moves, _all(gain)))
+
+
+@njit
+def _source(table: Any, own: Any, axis: Any, places: Any, nearest: Any, is_plain: Any) -> Any:
+    """The voxel of the block at or before each position, and the weight of the next."""
+    to, line = places[axis], w.MATRIX + 3 * axis
+    if not is_plain:
+        to = ops.mul_(places[0], _all(table[line]))
+        to = ops.add_(to, ops.mul_(places[1], _all(table[line + 1])))
+        to = ops.add_(to, ops.mul_(places[2], _all(table[line + 2])))
+        to = ops.add_(to, _all(table[w.SHIFT + axis]))
+    if nearest:
+        to = ops.floor_(ops.add_(to, _all(0.5)))
+    first = _all(own[w.IMAGE_START + axis])
+    # In this order a NaN, from the unused end of a vector, gives the first voxel.
+    to = ops.min_(ops.max_(first, to), _all(own[w.IMAGE_STOP + axis] - 1))
+    below = ops.floor_(to)
+    return ops.sub_(below, first), ops.sub_(to, below)
+
+
+def run_for(
+    voxel_name: str, node_name: str, result_name: str, nearest: bool, is_plain: bool
+) -> Callable[..., None]:
+    """The names are of dtypes. A plain warp has no affine."""
+    voxel, node, result = (getattr(numba, name) for name in (voxel_name, node_name, result_name))
+    voxel_bytes, node_bytes, result_bytes = (each.bitwidth // 8 for each in (voxel, node, result))
+    real = numba.float32 if nearest else result
+    weights, is_whole = getattr(_V, str(real)), "int" in voxel_name
+
+    @njit
+    def mixed(a: Any, b: Any, weight: Any) -> Any:
+        """With no weight on it, not even a NaN in `b` may show."""
+        if is_whole:
+            return _between(a, b, weight)
+        return ops.select_(ops.eq_(weight, result(0)), a, _between(a, b, weight))
+
+    @njit(inline="always")
+    def along_x(row: Any, at: Any, weight: Any) -> Any:
+        a, b = look_up(row, at, voxel), look_up(row + voxel_bytes, at, voxel)
+        return mixed(cast(a, result), cast(b, result), weight)
+
+    @njit
+    def interpolate(target: Any, image: Any, strides: Any, found: Any, width: Any) -> None:
+        for i in range(0, width, _LANES):
+            at, t = load(found[0], i, _V.int32), load(found[3], i, weights)
+            u, v = load(found[1], i, weights), load(found[2], i, weights)
+            values = mixed(along_x(image, at, t), along_x(image + strides[1], at, t), v)
+            if strides[0]:
+                far = image + strides[0]
+                behind = mixed(along_x(far, at, t), along_x(far + strides[1], at, t), v)
+                values = mixed(values, behind, u)
+            store(target, i, values, width - i)
+
+    @njit
+    def pick(target: Any, image: Any, strides: Any, found: Any, width: Any) -> None:
+        for i in range(0, width, _LANES):
+            store(target, i, look_up(image, load(found[0], i, _V.int32), voxel), width - i)
+
+    sample = pick if nearest else interpolate
+
+    @njit
+    def locate(table: Any, own: Any, row: Any, moves: Any, share: Any, found: Any) -> None:
+        """Each voxel's offset in the image, and its weight on each axis."""
+        (z, y, xs), width = row, int64(own[w.SHAPE + 2])
+        pitch, shares = width + _LANES, _all(share)
+        lines, columns = _all(table[w.IMAGE_SHAPE + 1]), _all(table[w.IMAGE_SHAPE + 2])
+        for i in range(0, width, _LANES):
+            places = (
+                _moved(_all(z), moves, i, shares, table[w.GAINS]),
+                _moved(_all(y), moves, pitch + i, shares, table[w.GAINS + 1]),
+                _moved(load(xs, i, _V.float64), moves, 2 * pitch + i, shares, table[w.GAINS + 2]),
+            )
+            a, u = _source(table, own, 0, places, nearest, is_plain)
+            b, v = _source(table, own, 1, places, nearest, is_plain)
+            c, t = _source(table, own, 2, places, nearest, is_plain)
+            store(found[0], i, cast(ops.fma_(ops.fma_(a, lines, b), columns, c), int32), _LANES)
+            if not nearest:
+                store(found[1], i, cast(u, real), _LANES)
+                store(found[2], i, cast(v, real), _LANES)
+                store(found[3], i, cast(t, real), _LANES)
+
+    def run(header: int, addresses: int, block: int, scratch: int) -> None:
+        """At `addresses` are those of the results, the images and the fields.
+
+        `scratch` has 13 zeroed float64 for each voxel of a row and for 8 voxels more.
+        """
+        table = pointer(header, float64)
+        own = pointer(header + 8 * (w.HEADER_WORDS + block * w.RECORD_WORDS), float64)
+        depth, height = int64(table[w.RESULT_SHAPE]), int64(table[w.RESULT_SHAPE + 1])
+        row_bytes = int64(table[w.RESULT_SHAPE + 2]) * result_bytes
+        planes, lines, columns = (
+            table[w.IMAGE_SHAPE],
+            table[w.IMAGE_SHAPE + 1],
+            table[w.IMAGE_SHAPE + 2],
+        )
+        image = word(addresses, 1) + block * int64(planes * lines * columns) * voxel_bytes
+        strides = (
+            int64(lines * columns) * voxel_bytes * (own[w.IMAGE_STOP] > own[w.IMAGE_START] + 1),
+            int64(columns) * voxel_bytes * (lines > 1),
+        )
+        field = pointer(word(addresses, 2) + block * int64(table[w.FIELD_BLOCK]) * node_bytes, node)
+        width = int64(own[w.SHAPE + 2])
+        pitch = width + _LANES
+        befores, shares = pointer(scratch, int64), pointer(scratch + 8 * pitch, float64)
+        xs, rows = scratch + 16 * pitch, (scratch + 24 * pitch, scratch + 48 * pitch)
+        found = (
+            scratch + 72 * pitch,
+            scratch + 80 * pitch,
+            scratch + 88 * pitch,
+            scratch + 96 * pitch,
+        )
+        is_dense = table[w.FIELD_STRIDES + 2] == 1
+        for i in range(width):
+            pointer(xs, float64)[i] = own[w.START + 2] + i
+            befores[i], shares[i] = _node(table, own, 2, own[w.START + 2] + i)
+            is_dense &= befores[i] == i and shares[i] == 0
+        along, across = (befores, shares, is_dense), int64(table[w.FIELD_STRIDES + 1])
+        for k in range(int64(own[w.SHAPE])):
+            z = own[w.START] + k
+            plane, z_share = _node(table, own, 0, z)
+            first, has_low, has_high = plane * int64(table[w.FIELD_STRIDES]), -1, -1
+            for j in range(int64(own[w.SHAPE + 1])):
+                y = own[w.START + 1] + j
+                line, y_share = _node(table, own, 1, y)
+                if line == has_high:
+                    rows, has_low, has_high = (rows[1], rows[0]), line, -1
+                if line != has_low:
+                    has_low = line
+                    _field_row(table, field, first + line * across, z_share, along, width, rows[0])
+                if y_share > 0 and line + 1 != has_high:
+                    has_high = line + 1
+                    _field_row(
+                        table, field, first + has_high * across, z_share, along, width, rows[1]
+                    )
+                target = word(addresses, 0) + ((block * depth + k) * height + j) * row_bytes
+                locate(table, own, (z, y, xs), rows, y_share, found)
+                sample(target, image, strides, found, width)
+
+    return run

@@ -1,0 +1,109 @@
+"""Tie a pipeline to its inputs, and to what the names among them mean just now."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
+
+from chunkplan._errors import ChunkplanError, InputError
+from chunkplan._graph.extend import extended
+from chunkplan._graph.group import check_settings
+from chunkplan._graph.node import Node, Settings, SourceNode
+from chunkplan._graph.op import Op
+from chunkplan._graph.source import Source
+from chunkplan._grid.info import whole_per_axis
+from chunkplan._pipeline.datasets import Datasets
+from chunkplan._pipeline.derived import Derived, name_in
+from chunkplan._pipeline.open import open as open_source
+
+if TYPE_CHECKING:
+    from chunkplan._pipeline.engine import Engine
+    from chunkplan._pipeline.pipeline import Pipeline
+
+
+class Meaning(NamedTuple):
+    pipeline: Pipeline
+    path: tuple[str, ...]
+    """The names through which it is read, ending in its own."""
+
+
+@dataclass(frozen=True)
+class Bound:
+    node: Node
+    names: Mapping[tuple[Datasets, str], Meaning]
+    """Every name that it reads, directly or not."""
+
+    @property
+    def is_current(self) -> bool:
+        return all(names.get(name) is was.pipeline for (names, name), was in self.names.items())
+
+    def path_to(self, names: Datasets, name: str) -> tuple[str, ...] | None:
+        meaning = self.names.get((names, name))
+        return None if meaning is None else meaning.path
+
+
+def bind(
+    source: Source | Pipeline,
+    ops: Sequence[Op],
+    chunks: int | Sequence[int] | None,
+    settings: Settings,
+    engine: Engine,
+) -> Bound:
+    first = _bound(source, engine)
+    axes, names = first.node.info(0).axes, dict(first.names)
+    if chunks is not None:
+        sides = whole_per_axis(chunks, axes, 1, "chunks")
+        settings = replace(settings, chunks=dict(zip(axes, sides, strict=True)))
+    others: dict[int, dict[str, Node]] = {}
+    for op in ops:
+        check_settings(op)
+        for field, value in op:
+            # A pipeline that the op reads for itself counts too, in its key.
+            if _is_pipeline(value) or (field in op._inputs and value is not None):
+                other = _other(op, field, engine)
+                others.setdefault(id(op), {})[field] = other.node
+                names.update(other.names)
+    node = extended(first.node, ops, replace(settings, others=others))
+    # An op that does not suit the source fails here, not at the first read.
+    node.info(0)
+    return Bound(node, names)
+
+
+def opened(target: Any, engine: Engine) -> Source | Pipeline:
+    """A name is looked up in `engine` first, for an error that says what that one has."""
+    if _is_pipeline(target):
+        return target
+    if (name := name_in(target)) is not None:
+        engine._datasets[name]
+    return open_source(target)
+
+
+def _is_pipeline(value: object) -> TypeGuard[Pipeline]:
+    from chunkplan._pipeline.pipeline import Pipeline
+
+    return isinstance(value, Pipeline)
+
+
+def _other(op: Op, field: str, engine: Engine) -> Bound:
+    value = getattr(op, field)
+    # The op keeps what it has opened, or an edit elsewhere would lose those chunks.
+    kept = vars(op).get("_opened", {})
+    try:
+        if field not in kept or kept[field][0] is not value:
+            kept = vars(op)["_opened"] = kept | {field: (value, opened(value, engine))}
+        return _bound(kept[field][1], engine)
+    except ChunkplanError as error:
+        raise InputError(f"{op.name}'s {field}: {error}") from error
+
+
+def _bound(source: Source | Pipeline, engine: Engine) -> Bound:
+    if not isinstance(source, Source):
+        return source._bound
+    if not isinstance(source, Derived):
+        return Bound(SourceNode(source), {})
+    if not isinstance(meant := source._in(engine), str):
+        return meant._bound
+    bound = (pipeline := engine._datasets[meant])._bound
+    names = {key: Meaning(was.pipeline, (meant, *was.path)) for key, was in bound.names.items()}
+    return replace(bound, names=names | {(engine._datasets, meant): Meaning(pipeline, (meant,))})

@@ -1,0 +1,82 @@
+"""Ops that combine each voxel with that of another pipeline. They fuse like any pointwise op."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+import numpy as np
+from pydantic import Field
+
+from chunkplan._errors import InputError
+from chunkplan._graph.kernel_op import KernelOp, Site
+from chunkplan._kernels.algebra import apply, cast, select
+from chunkplan._kernels.arithmetic import real_for
+from chunkplan._kernels.image import Image, combined
+from chunkplan._kernels.ir import DType, Node
+from chunkplan.ops._fields import Input
+
+
+class _Arithmetic(KernelOp):
+    name = "op"
+    _is_pointwise = True
+    _inputs = ("other",)
+    _instruction: ClassVar[str]
+
+    other: Input = Field(kw_only=False, description="Another image on the same grid")
+
+    def _image(self, source: Image, site: Site) -> Image:
+        (other,) = site.others
+        real = np.promote_types(real_for(source.dtype), real_for(other.dtype))
+        return combined(self._formula, source, other, real)
+
+    @classmethod
+    def _formula(cls, x: Node, other: Node, real: DType) -> Node:
+        return apply(cls._instruction, cast(x, real), cast(other, real))
+
+
+class Add(_Arithmetic):
+    """``x + other``, in floats."""
+
+    name, _instruction = "add", "add"
+
+
+class Subtract(_Arithmetic):
+    """``x - other``, in floats."""
+
+    name, _instruction = "subtract", "sub"
+
+
+class Multiply(_Arithmetic):
+    """``x * other``, in floats."""
+
+    name, _instruction = "multiply", "mul"
+
+
+class Divide(_Arithmetic):
+    """``x / other``, in floats. Dividing by zero gives infinity or NaN, as in NumPy."""
+
+    name, _instruction = "divide", "div"
+
+
+def _masked(x: Node, mask: Node, fill: Node) -> Node:
+    return select(apply("eq", mask, 0), fill, x)
+
+
+class Mask(KernelOp):
+    """Keep the voxels where `mask` is not zero, and give the rest the value `fill`."""
+
+    name = "mask"
+    _is_pointwise = _chooses_voxels = True
+    _inputs = ("mask",)
+
+    mask: Input = Field(kw_only=False, description="A mask or labels on the same grid")
+    fill: int | float = Field(default=0, kw_only=False, description="The value outside the mask")
+
+    def _image(self, source: Image, site: Site) -> Image:
+        dtype, fill = site.info.dtype, self.fill
+        if dtype.kind != "f":
+            limits = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+            if not limits[0] <= fill <= limits[1] or fill % 1:
+                raise InputError(f"{self.name}'s fill is {fill}, which {dtype} cannot hold")
+        with np.errstate(over="ignore"):
+            return combined(_masked, source, *site.others, source.dtype.type(fill))

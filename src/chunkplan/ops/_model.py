@@ -1,0 +1,198 @@
+"""A neural network from an ONNX file."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, Self
+
+import numpy as np
+from pydantic import Field
+
+from chunkplan._devices import Padding
+from chunkplan._errors import InputError
+from chunkplan._graph.op import Op
+from chunkplan._graph.regrid import channel_place, with_channels
+from chunkplan._grid import ArrayInfo, Box, Kind, Shape
+from chunkplan._grid.info import channel_count, spatial_axes
+from chunkplan.ops._fields import Level
+from chunkplan.ops._network import Network, load
+
+_Margin = Annotated[int, Field(ge=0)]
+_Count = Annotated[int, Field(ge=1)]
+# By the number of axes that the network takes.
+_USUAL_SIDE = {1: 4096, 2: 256, 3: 64}
+_KINDS: dict[str, Kind] = {"b": "mask", "i": "label", "u": "label"}
+
+
+class _Absent:
+    def __get__(self, *_: object) -> NoReturn:
+        raise AttributeError
+
+
+class _Unsettled(Op):
+    """Hides some of `Op`'s settings, so that pydantic lets a subclass make fields of them."""
+
+    name = "op"
+    if not TYPE_CHECKING:
+        halo = block = overlap = batch = _Absent()
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        """Such fields would come first, where `Op` has them, and not where they are written."""
+        super().__pydantic_init_subclass__(**kwargs)
+        own = cls.__mro__[: cls.__mro__.index(_Unsettled)][::-1]
+        written = (name for each in own for name in inspect.get_annotations(each))
+        for name in filter(cls.model_fields.__contains__, dict.fromkeys(written)):
+            cls.model_fields[name] = cls.model_fields.pop(name)
+
+
+class Model(_Unsettled):
+    """Run an ONNX network that takes and gives ``(batch, channel, *space)``.
+
+    A 2D network goes over a volume plane by plane. Sizes are for the network's own axes.
+
+    Parameters
+    ----------
+    path : str or path
+    halo : int or tuple, optional
+        The context that it needs on each side. It may return that or leave it out. By default,
+        what it leaves out if its sizes are fixed, and else none.
+    block : int or tuple, optional
+        The chunk shape. By default, what its fixed size leaves after the halo and the overlap.
+    channels : int, optional
+        How many it gives, if the file does not say. One channel gets no axis.
+    overlap : int or tuple, default 0
+        Further voxels on each side, over which neighbouring blocks are blended.
+    batch : int, default 8
+        The most blocks per call, unless the file fixes that.
+    level : int or None, default 0
+        The level that it was trained for. None runs it at every level.
+    """
+
+    name = "model"
+    _mixes_channels = True
+
+    path: Path = Field(kw_only=False, description="An .onnx file")
+    halo: _Margin | tuple[_Margin, ...] | None = Field(  # type: ignore[misc]
+        default=None, kw_only=False, description="The context that it needs on each side"
+    )
+    block: _Count | tuple[_Count, ...] | None = Field(  # type: ignore[misc]
+        default=None, kw_only=False, description="The chunk shape; empty for the usual"
+    )
+    channels: _Count | None = Field(
+        default=None, kw_only=False, description="How many it gives; empty to ask the file"
+    )
+    overlap: _Margin | tuple[_Margin, ...] = Field(  # type: ignore[misc]
+        default=0, kw_only=False, description="Blend neighbouring blocks over this many voxels"
+    )
+    batch: _Count = Field(  # type: ignore[misc]
+        default=8, kw_only=True, description="The most blocks per call"
+    )
+    level: Level = Field(
+        default=0, kw_only=True, description="The level that it was trained for; empty for all"
+    )
+
+    @property
+    def pinned_level(self) -> int | None:
+        return self.level
+
+    @property
+    def buckets(self) -> tuple[int, ...]:  # type: ignore[override]
+        return tuple(filter(None, self._network.takes.shape[:1]))
+
+    def cache_token(self) -> object:
+        return self._network.checksum
+
+    def output_info(self, info: ArrayInfo) -> ArrayInfo:
+        dtype, count = self._network.gives.dtype, self._channel_count
+        gives = with_channels(info, count if count > 1 else None).result_info(info, count)
+        return replace(gives, dtype=dtype, kind=_KINDS.get(dtype.kind, "image"))
+
+    def apply_batch(self, blocks: Any, boxes: Sequence[Box], *_: Any, **others: Any) -> Any:
+        network, count = self._network, self._channel_count
+        if (axes := vars(self).get("_axes")) is None:
+            raise InputError(f"{self.name} cannot take these blocks alone; use a Pipeline")
+        # The network's axes go last, after c. All that is before them makes up its batch.
+        space = [letter for letter in axes if letter in "zyx"][-network.ndim :]
+        if "c" not in axes:
+            axes = (*axes[: (at := channel_place(axes))], "c", *axes[at:])
+            blocks = np.expand_dims(blocks, 1 + at)
+        own, last = [1 + axes.index(each) for each in ("c", *space)], range(-1 - len(space), 0)
+        moved = np.moveaxis(blocks, own, last)
+        outer = moved.shape[: last.start]
+        batch = moved.reshape(math.prod(outer), *moved.shape[last.start :])
+        result = network.run(batch, vars(self)["_device"])
+        if result.shape[:2] != (len(batch), count) or result.ndim != batch.ndim:
+            raise InputError(
+                f"the network gave {result.shape} for {batch.shape}, where {count} channel(s) "
+                "were expected; set channels"
+            )
+        result = np.moveaxis(result.reshape(outer + result.shape[1:]), last, own)
+        return result if count > 1 else result.squeeze(own[0])
+
+    @property
+    def _network(self) -> Network:
+        return vars(self).get("_kept") or load(self.path)
+
+    @property
+    def _channel_count(self) -> int:
+        (declared,) = self._network.gives.shape[1:2] or (None,)
+        if declared and self.channels not in (None, declared):
+            raise InputError(f"{self.path} gives {declared} channel(s), not {self.channels}")
+        return declared or self.channels or 1
+
+    def _loaded(self, device: str) -> Self:
+        network = load(self.path)
+        loaded = self.model_copy(update={"batch": network.takes.shape[0] or self.batch})
+        vars(loaded).update(_kept=network, _device=device)
+        return loaded
+
+    def _at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
+        """With its sizes spelled out for each spatial axis of the volume."""
+        network = self._network
+        planes = len(spatial_axes(info.axes)) - network.ndim
+        if planes < 0 or network.takes.shape[1] not in (None, channel_count(info)):
+            raise InputError(
+                f"{self.path} takes {network.takes} as (batch, channel, *space), but its input "
+                f"is {''.join(info.axes)} {info.shape}"
+            )
+        halo = self._own("halo", network.left_out if self.halo is None else self.halo, planes, 0)
+        overlap = self._own("overlap", self.overlap, planes, 0)
+        block = self._block(halo, overlap, planes)
+        sizes = {"halo": (0,) * planes + halo, "overlap": (0,) * planes + overlap}
+        placed = self.model_copy(update=sizes | {"block": block and (1,) * planes + block})
+        vars(placed)["_axes"] = info.axes
+        return placed
+
+    def _block(self, halo: Shape, overlap: Shape, planes: int) -> Shape | None:
+        network = self._network
+        sides = network.takes.shape[2:]
+        fixed = [n and n - 2 * (a + b) for n, a, b in zip(sides, halo, overlap, strict=True)]
+        if self.block is not None:
+            block = self._own("block", self.block, planes, 1)
+        elif any(sides):
+            block = tuple(_USUAL_SIDE[network.ndim] if n is None else n for n in fixed)
+        else:
+            return None
+        if min(block) < 1 or any(n not in (None, b) for b, n in zip(block, fixed, strict=True)):
+            raise InputError(
+                f"{self.path} takes {network.takes}, but a block of {block} with a halo of {halo} "
+                f"and an overlap of {overlap} on each side is not that size"
+            )
+        return block
+
+    def _own(self, name: str, size: int | Shape, planes: int, on_planes: int) -> Shape:
+        """For the network's axes. A size for all of the volume's may stand for that."""
+        ndim = self._network.ndim
+        sides = (size,) * ndim if isinstance(size, int) else size
+        if len(sides) < ndim or sides[:-ndim] not in ((), (on_planes,) * planes):
+            raise InputError(f"{self.name}'s {name} is {size}, but the network has {ndim} axes")
+        return sides[-ndim:]
+
+    def _usual_block(self, gives: ArrayInfo) -> Shape:
+        own = spatial_axes(gives.axes)[-self._network.ndim :]
+        return tuple(_USUAL_SIDE[len(own)] if a in own else 1 for a in range(len(gives.axes)))

@@ -1,0 +1,158 @@
+"""An ONNX file as it was when it was read, and the sessions that run it."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib
+import os
+import threading
+import time
+import weakref
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkplan._errors import Cancelled, InputError, describe
+from chunkplan._graph.cancel import cancelled
+
+# A file that is younger could change again without its times showing it.
+_SETTLED_NANOSECONDS = 2 * 10**9
+
+_by_checksum: weakref.WeakValueDictionary[str, Network] = weakref.WeakValueDictionary()
+_by_path: weakref.WeakValueDictionary[Path, Network] = weakref.WeakValueDictionary()
+
+
+class Tensor(NamedTuple):
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...]
+    """None where any length will do."""
+
+    def __str__(self) -> str:
+        return f"({', '.join('any' if side is None else str(side) for side in self.shape)})"
+
+
+class Network:
+    """It keeps the weights, so that a file replaced later cannot mix with earlier results."""
+
+    def __init__(self, content: bytes, checksum: str, takes: Tensor, gives: Tensor) -> None:
+        self._content, self.checksum, self.takes, self.gives = content, checksum, takes, gives
+        self.stamps: dict[Path, dict[Path, object]] = {}
+        """For each path that it was read from, the state of its files then."""
+        self._sessions: dict[str, Any] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def ndim(self) -> int:
+        """How many axes of space it has."""
+        return len(self.takes.shape) - 2
+
+    @property
+    def left_out(self) -> tuple[int, ...]:
+        """On each side of each of those, as far as the file tells."""
+        gives = self.gives.shape[2:] if self.gives.shape[2:] else (None,) * self.ndim
+        pairs = zip(self.takes.shape[2:], gives, strict=True)
+        return tuple(max(a - b, 0) // 2 if a and b else 0 for a, b in pairs)
+
+    def run(self, batch: NDArray[Any], device: str) -> NDArray[Any]:
+        """A fixed batch size must divide the batch."""
+        with self._lock:
+            if device not in self._sessions:
+                self._sessions[device] = _session(self._content, device)
+        results = []
+        for part in np.split(batch, len(batch) // (self.takes.shape[0] or len(batch))):
+            if cancelled():
+                raise Cancelled
+            given = {self.takes.name: np.ascontiguousarray(part, self.takes.dtype)}
+            results += self._sessions[device].run([self.gives.name], given)
+        return np.asarray(results[0]) if len(results) == 1 else np.concatenate(results)
+
+
+def load(path: Path) -> Network:
+    path = path.expanduser().absolute()
+    known = _by_path.get(path)
+    if known is not None and all(_stamp(file) == was for file, was in known.stamps[path].items()):
+        return known
+    onnx, began = _library("onnx"), time.time_ns()
+    _library("onnxruntime")
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        files = {path, *(path.parent / name for name in _external_files(model))}
+        onnx.load_external_data_for_model(model, str(path.parent))
+        content = model.SerializeToString()
+    except Exception as error:
+        raise InputError(f"cannot read the model {path}: {describe(error)}") from error
+    weights = {each.name for each in model.graph.initializer}
+    inputs = [each for each in model.graph.input if each.name not in weights]
+    if len(inputs) != 1 or not model.graph.output:
+        raise InputError(
+            f"the model {path} must have one input and an output, but it has {len(inputs)} and "
+            f"{len(model.graph.output)}"
+        )
+    takes, gives = (_tensor(each, path) for each in (inputs[0], model.graph.output[0]))
+    if not 3 <= len(takes.shape) <= 5 or len(gives.shape) not in (0, len(takes.shape)):
+        raise InputError(
+            f"the model {path} turns {takes} into {gives}, but both must be "
+            "(batch, channel, *space), with 1 to 3 axes of space"
+        )
+    checksum = hashlib.sha256(content).hexdigest()
+    network = _by_checksum.setdefault(checksum, Network(content, checksum, takes, gives))
+    stamps = {file: _stamp(file) for file in files}
+    if all(stamp and stamp[0] < began - _SETTLED_NANOSECONDS for stamp in stamps.values()):
+        network.stamps[path], _by_path[path] = dict(stamps), network
+    return network
+
+
+def _stamp(file: Path) -> tuple[int, int, int] | None:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return max(status.st_mtime_ns, status.st_ctime_ns), status.st_size, status.st_ino
+
+
+def _external_files(model: Any) -> set[str]:
+    constants = (attribute.t for node in model.graph.node for attribute in node.attribute)
+    tensors = (*model.graph.initializer, *constants)
+    return {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
+
+
+def _tensor(value: Any, path: Path) -> Tensor:
+    kind = value.type.tensor_type
+    if not kind.elem_type:
+        raise InputError(f"{value.name!r} of the model {path} is not a tensor")
+    dtype = np.dtype(_library("onnx").helper.tensor_dtype_to_np_dtype(kind.elem_type))
+    lengths = (side.dim_value for side in kind.shape.dim)
+    return Tensor(value.name, dtype, tuple(each if each > 0 else None for each in lengths))
+
+
+def providers(device: str) -> list[Any]:
+    """CUDA's if onnxruntime has it and the engine was not held to the CPU."""
+    has_cuda = "CUDAExecutionProvider" in _library("onnxruntime").get_available_providers()
+    cuda = ("CUDAExecutionProvider", {"device_id": int(device.partition(":")[2] or 0)})
+    return [*[cuda] * (has_cuda and device != "cpu"), "CPUExecutionProvider"]
+
+
+def _session(content: bytes, device: str) -> Any:
+    runtime = _library("onnxruntime")
+    options = runtime.SessionOptions()
+    # Its threads would spin between calls, on the cores that prepare the next batch.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    if hasattr(os, "sched_getaffinity"):
+        options.intra_op_num_threads = len(os.sched_getaffinity(0))
+    # An error is raised, and need not be printed as well.
+    options.log_severity_level = 4
+    return runtime.InferenceSession(content, options, providers=providers(device))
+
+
+@functools.cache
+def _library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise InputError(
+            f"a model needs {name} ({error}); install napari-chunkplan with its extra 'onnx'"
+        ) from error
