@@ -16,6 +16,7 @@ NAMES = (
     "plan",
     "forecast",
     "kernels",
+    "registration",
     "compiling",
     "gui_thread",
 )

@@ -3,11 +3,13 @@
 import importlib
 import itertools
 import os
+from functools import partial
 from unittest import mock
 
 import numpy as np
 
 import chunkplan as cp
+from benchmarks import registration
 from benchmarks.measure import Figure, forecast_errors, median_seconds, times
 from chunkplan import ops
 from chunkplan._kernels import cache
@@ -118,6 +120,37 @@ def helpers(data, side):
     yield Figure("shared is faster by", timed["inline"] / timed["shared"], "x")
 
 
+def registering():
+    """The lattice and the warp of `registration`, from sources that are held on the host."""
+    moving, fixed, nodes = registration.volumes()
+    chains = {
+        "BlockMatch, 96 chunks": lambda engine: registration.matching(moving, fixed, engine),
+        "Warp, 96 chunks": lambda engine: registration.warping(moving, nodes, engine, (8, 64, 64)),
+    }
+    for what, make in chains.items():
+        expected = make(cp.Engine("cpu")).read()
+
+        def check(name, result, expected=expected):
+            assert np.median(abs(result - expected)) < 1e-3, name
+
+        def set_up(engine, most_blocks, make=make):
+            p = make(engine)
+            for node in p._node.upstream[:-1]:
+                cp.Pipeline(node.source, engine=engine).read()
+            p._stage_for(0, None)[0]._placement.most_blocks = most_blocks
+            return p.read
+
+        with cp.Engine("cuda") as engine, cp.Engine("cuda") as one:
+            contenders = {
+                what: partial(set_up, engine, None),
+                "  a chunk per call": partial(set_up, one, 1),
+            }
+            seconds = median_seconds(contenders, check, ROUNDS)
+            assert not engine.stats().notices + one.stats().notices
+        yield from times(seconds)
+        yield Figure("  batched is faster by", seconds["  a chunk per call"] / seconds[what], "x")
+
+
 def run(folder):
     with cp.Engine("cuda") as engine:
         print(f"  on {engine._resources.device.summary}")
@@ -126,6 +159,7 @@ def run(folder):
         box = tuple(slice(2000, 2000 + count * side) for count in GRID)
         data = cp.Pipeline("synthetic://cells", engine=cp.Engine("cpu")).read(0, box)
         yield from compared(cupy, data, side)
+    yield from registering()
     # Or the times would be those that an earlier run left on disk.
     with mock.patch.dict(os.environ, CHUNKPLAN_CACHE_DIR=str(folder)):
         yield from helpers(data, side)

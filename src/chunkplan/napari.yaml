@@ -9,6 +9,9 @@ contributions:
     - id: napari-chunkplan.demo
       title: Open the terabyte demo
       python_name: chunkplan._viewer.demo:open_sample
+    - id: napari-chunkplan.registration
+      title: Open the registration demo
+      python_name: chunkplan._viewer.registration_demo:open_sample
     - id: napari-chunkplan.reader
       title: Open a volume lazily
       python_name: chunkplan._viewer.reader:get_reader
@@ -27,3 +30,6 @@ contributions:
     - command: napari-chunkplan.demo
       key: cells
       display_name: Nuclei (1 TB, processed live)
+    - command: napari-chunkplan.registration
+      key: registration
+      display_name: Deformed nuclei (1 TB, registered live)

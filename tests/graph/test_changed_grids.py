@@ -86,7 +86,34 @@ def test_an_op_may_write_coarser_voxels(engine, settings, rounds_up):
     np.testing.assert_array_equal(
         assert_reads_as_planned(p), maximum_reference(op.apply(padded), 1)
     )
-    assert p.info().voxel_size == (3, 3)
+    assert (p.info().voxel_size, p.info().offset) == ((3, 3), (1, 1))
+
+
+def test_a_projection_spans_each_level(engine):
+    class Total(cp.Op):
+        def apply(self, block):
+            return block.sum(0, keepdims=True)
+
+        def output_info(self, info):
+            return replace(info, shape=(1, *info.shape[1:]))
+
+    data = noise((8, 32, 32), np.float32)
+    p = cp.Pipeline(levels := [data, data[::2, ::2, ::2]], [Total()], engine=engine)
+    for level, voxels in enumerate(levels):
+        np.testing.assert_array_equal(p.read(level)[0], voxels.sum(0))
+
+
+@pytest.mark.parametrize("chunks", [None, 4])
+def test_an_op_that_mixes_channels_gets_them_all(engine, chunks):
+    class Reversed(cp.Op):
+        mixes_channels = True
+
+        def apply(self, block):
+            return block[::-1]
+
+    data = noise((3, 9, 9))
+    p = cp.Pipeline(cp.open(data, "cyx"), [ops.Dilate(1), Reversed()], chunks, engine=engine)
+    np.testing.assert_array_equal(p.read(), data[::-1])
 
 
 def test_a_changed_shape_alone_gives_the_voxel_size_at_every_level(engine):

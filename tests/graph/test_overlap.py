@@ -6,7 +6,14 @@ import pytest
 
 import chunkplan as cp
 from chunkplan import ops
-from tests.support.probes import Gate, assert_reads_as_planned, maximum, maximum_reference, probe
+from tests.support.probes import (
+    Gate,
+    assert_reads_as_planned,
+    maximum,
+    maximum_reference,
+    probe,
+    virtual,
+)
 from tests.support.reference import assert_close, gaussian, noise
 
 
@@ -117,6 +124,15 @@ def test_blocks_from_a_gpu_are_blended(make_engine, device):
     data = noise((20, 31))
     result = cp.Pipeline(data, [Soft(1), ops.Scale(2)], 8, engine=make_engine(device)).read()
     assert_close(result, 2 * gaussian(data, 1))
+
+
+def test_blocks_over_stored_planes_are_small_and_huge_ones_are_refused(make_engine):
+    planes, engine = cp.open(virtual((4096,) * 3, (1, 4096, 4096))), make_engine(memory="1GB")
+    assert cp.Pipeline(planes, [centred(overlap=8)], engine=engine).info().chunks == (16, 256, 256)
+    with pytest.raises(
+        cp.ChunkplanError, match=r"blocks that reach one chunk of centred take 3\.8"
+    ):
+        cp.Pipeline(planes, [Centred()], 256, engine=engine).plan()
 
 
 def test_a_failed_block_fails_the_chunks_that_it_reaches(engine):

@@ -105,6 +105,30 @@ def test_a_bright_background_hot_voxels_and_nan_do_not_hide_a_match(engine):
     assert abs(inner(field) - (1, 0)).max() < 0.1
 
 
+@pytest.mark.parametrize("bright", [65_535, 1e7])
+def test_something_very_bright_beside_a_window_does_not_hide_its_match(engine, bright):
+    moving = np.round(texture((48, 48)) / 4) + 200
+    moving[: 48 if bright < 1e6 else 20, 33 : 48 if bright < 1e6 else 34] = bright
+    field = cp.Pipeline(moving, [ops.BlockMatch(np.roll(moving, 1, 0), 16, 4)], engine=engine)
+    np.testing.assert_allclose(field.read()[:, 1, 1], (-1, 0), atol=0.01)
+
+
+def test_a_pooled_level_matches_a_subsampled_one_in_place(engine):
+    class Same(ops.Scale):
+        pinned_level = 0
+
+    image = ndimage.zoom(texture((8, 130)), 8)
+    pooled = cp.Pipeline(image, [Same()], engine=engine)
+    field = cp.Pipeline(pooled, [ops.BlockMatch(image, 16, 4)]).read(1)
+    assert abs(np.median(field, axis=(1, 2))).max() < 0.1
+
+
+def test_sparse_windows_read_little_more_than_themselves():
+    cells = cp.open("synthetic://cells")
+    plan = cp.Pipeline(cells, [ops.BlockMatch(cells, 16, 4, 1024)]).plan(0, np.s_[:, 1, 1, 1])
+    assert len(plan.stages[0].compute) == 4 * 2 * 2
+
+
 def test_a_weak_match_can_be_refused(engine):
     moving, fixed = texture((64, 64)), texture((64, 64), seed=1)
     fixed[:32] = np.roll(moving, -1, 1)[:32]

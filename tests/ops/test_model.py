@@ -8,7 +8,7 @@ import pytest
 import chunkplan as cp
 from chunkplan import ops
 from chunkplan.ops import _network
-from tests.support.networks import convolutions, run_whole
+from tests.support.networks import convolutions, one_node, run_whole
 from tests.support.probes import assert_reads_as_planned
 from tests.support.reference import assert_close, noise
 from tests.support.row import held
@@ -112,6 +112,36 @@ def test_it_runs_at_its_own_level_unless_told_otherwise(engine, path):
     assert_close(at(None).read(1), coarse)
 
 
+def test_a_halo_may_be_wider_than_what_the_network_leaves_out(engine, path):
+    result = cp.Pipeline(DATA, [ops.Model(convolutions(path), 3, 8)], engine=engine).read()
+    assert_close(result, run_whole(path, DATA[None], 2))
+
+
+@pytest.mark.parametrize("side", [None, 8])
+def test_a_network_may_write_coarser_voxels(engine, path, side):
+    shapes = [["n", 1, side, side], ["n", 1, side and 4, side and 4]]
+    one_node(path, "MaxPool", shapes, ["float32"] * 2, kernel_shape=[2, 2], strides=[2, 2])
+    p = cp.Pipeline(DATA[..., :26], [ops.Model(path, stride=2)], engine=engine)
+    assert p.info().voxel_size == (1, 2, 2)
+    np.testing.assert_array_equal(p.read(), DATA[..., :26].reshape(13, 10, 2, 13, 2).max((2, 4)))
+
+
+def test_a_network_that_ends_in_argmax_gives_labels(engine, path):
+    shapes = [["n", 13, None, None], ["n", None, None]]
+    one_node(path, "ArgMax", shapes, ["float32", "int64"], axis=1, keepdims=0)
+    p = cp.Pipeline(cp.open(DATA, "cyx"), [ops.Model(path, block=8)], engine=engine)
+    assert p.info().kind == "label"
+    np.testing.assert_array_equal(p.read(), DATA.argmax(0))
+
+
+def test_a_network_of_integers_may_give_an_image_and_wraps_nothing(engine, path):
+    one_node(path, "Identity", [["n", 1, None]] * 2, ["uint8"] * 2)
+    op = ops.Model(path, block=4, overlap=1, kind="image")
+    assert cp.Pipeline(np.arange(9), [op], engine=engine).read().tolist() == [*range(9)]
+    with pytest.raises(cp.ChunkplanError, match="takes uint8, which cannot hold"):
+        cp.Pipeline(np.arange(250, 260), [op], engine=engine).read()
+
+
 def test_cuda_s_provider_is_asked_for_when_it_is_there_and_allowed(monkeypatch):
     assert _network.providers("auto")[-1:] == ["CPUExecutionProvider"]
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
@@ -126,7 +156,8 @@ def test_cuda_s_provider_is_asked_for_when_it_is_there_and_allowed(monkeypatch):
         ({}, {"channels": 5}, "gives 2 channel.*not 5"),
         ({"side": 12}, {"block": 9}, r"a block of \(9, 9, 9\) with a halo of \(2, 2, 2\)"),
         ({}, {"halo": (1, 1)}, "has 3 axes"),
-        ({}, {"halo": 1, "block": 8}, r"returned shape \(2, 6, 6, 6\).*expected"),
+        ({}, {"halo": 1, "block": 8}, r"try halo=\(2, 2, 2\)"),
+        ({"side": 8}, {}, "by a stride or by leaving out a halo"),
     ],
 )
 def test_a_network_that_does_not_fit_is_explained(engine, path, network, parameters, cause):

@@ -67,6 +67,16 @@ def test_a_bare_field_is_spread_over_the_image(engine):
     assert_close(cp.Pipeline(DATA, [ops.Warp(nodes)], engine=engine).read(), resampled(DATA, dense))
 
 
+@pytest.mark.parametrize(
+    ("image_size", "field_size"), [(None, None), ((0.5, "um"), None), (None, (0.5, "um"))]
+)
+def test_a_field_stays_in_place_when_it_is_downsampled(engine, image_size, field_size):
+    data, ramp = noise((32, 32)), np.indices((32, 32), np.float32) / 16
+    field = cp.Pipeline(cp.open(ramp, "cyx", *field_size or ()), [ops.Downsample(2)], engine=engine)
+    result = cp.Pipeline(cp.open(data, "yx", *image_size or ()), [ops.Warp(field)], engine=engine)
+    assert_close(result.read()[1:-1, 1:-1], resampled(data, ramp)[1:-1, 1:-1])
+
+
 def test_the_affine_comes_after_the_field(engine):
     alone = cp.Pipeline(DATA, [ops.Warp(None, TURN)], 8, engine=engine)
     expected = ndimage.affine_transform(np.float64(DATA), TURN, order=1, mode="nearest")

@@ -1,6 +1,7 @@
 """``dataset://`` and ``warp://``."""
 
 import gc
+import pickle
 import weakref
 from urllib.parse import quote
 
@@ -88,6 +89,18 @@ def test_a_name_keeps_only_its_latest_pipeline_and_only_while_the_engine_is_open
     engine.close()
     gc.collect()
     assert second() is None
+
+
+def test_a_file_is_opened_once_for_a_pipeline_and_its_edits_but_anew_for_another(tmp_path, name):
+    tifffile, path = pytest.importorskip("tifffile"), str(tmp_path / "a.tif")
+    tifffile.imwrite(path, DATA)
+    p = name(None, path, add := ops.Add(path))
+    np.testing.assert_array_equal(p.read(), 2.0 * DATA)
+    assert [*p.stats()] == ["source", "add"]
+    assert not p._with_ops([ops.Subtract(path)]).plan().stages[0].compute
+    tifffile.imwrite(path, 0 * DATA)
+    np.testing.assert_array_equal(name(None, DATA, add).read(), DATA)
+    assert pickle.loads(pickle.dumps(add)) == add
 
 
 @pytest.mark.parametrize("written", [str, lambda url: quote(url, safe="")])

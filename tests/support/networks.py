@@ -35,6 +35,23 @@ def convolutions(
     return path
 
 
+def one_node(path, kind, shapes, dtypes, **attributes):
+    """`shapes` and `dtypes` are those of its input and its output."""
+    import onnx
+    from onnx import helper
+
+    given, result = (
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
+        for name, shape, dtype in zip("xy", shapes, dtypes, strict=True)
+    )
+    graph = helper.make_graph(
+        [helper.make_node(kind, "x", "y", **attributes)], kind, [given], [result]
+    )
+    onnx.save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), path
+    )
+
+
 def run_whole(path, array, halo):
     """`array` is (channel, *space). It is padded by its edges."""
     import onnxruntime

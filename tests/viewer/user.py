@@ -35,6 +35,13 @@ class User:
         self._qtbot.keyClicks(self.control(number, name), text)
         self.wait()
 
+    def pick(self, number, name, title):
+        """A layer for a further input. The list then starts with it."""
+        combo = self.control(number, name)
+        combo.setCurrentIndex(combo.findText(title))
+        assert combo.currentText().strip() == title
+        self.wait()
+
     def enter(self, line, text):
         line.selectAll()
         self._qtbot.keyClicks(line, text)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from chunkplan._devices import Chunk, Gathering
 from chunkplan._digest import digest
 from chunkplan._errors import InputError
+from chunkplan._graph.kernel_op import Site
 from chunkplan._graph.sizes import length_ratio
 from chunkplan._graph.stage import Batch, Stage
 from chunkplan._graph.step import Other
@@ -72,29 +73,37 @@ def shrinks(info: ArrayInfo, finest: ArrayInfo) -> dict[str, float]:
     return {letter: size / unit for letter, size, unit in sizes if letter in "zyx"}
 
 
-def level_for(node: Node, wanted: dict[str, float], likely: int) -> int:
+def level_for(node: Node, wanted: dict[str, float]) -> int:
     """The coarsest level that has shrunk no more than `wanted`."""
+    best = 0
+    for level in range(node.num_levels):
+        shrunk = shrinks(node.info(level), node.info(0)).items()
+        ratios = [own / wanted.get(letter, 1) for letter, own in shrunk]
+        if max(ratios, default=1) > _SHRINK_TOLERANCE:
+            break
+        best = level
+        if min(ratios, default=1) * _SHRINK_TOLERANCE >= 1:
+            break
+    return best
 
-    def ratios(level: int) -> list[float]:
-        return [
-            own / wanted.get(a, 1) for a, own in shrinks(node.info(level), node.info(0)).items()
-        ]
 
-    if likely < node.num_levels and all(abs(each - 1) < 0.01 for each in ratios(likely)):
-        return likely
-    levels = reversed(range(1, node.num_levels))
-    return next((n for n in levels if max(ratios(n), default=1) <= _SHRINK_TOLERANCE), 0)
-
-
-def aligned(other: Other, tile: Shape, likely_level: int, builder: Builder) -> Stage:
-    """Its own stage if one of its levels has the wanted grid; else the nearest voxels of one."""
-    node, wanted = other.node, other.site.info
-    shrunk = shrinks(wanted, other.site.finest)
-    own = node.info(level := level_for(node, shrunk, likely_level))
+def level_on_grid(node: Node, site: Site) -> tuple[int, dict[str, float] | None]:
+    """The level to read for a site, and its voxels per wanted one unless it has that very grid."""
+    shrunk = shrinks(site.info, site.finest)
+    own = node.info(level := level_for(node, shrunk))
     steps = {a: shrunk[a] / each for a, each in shrinks(own, node.info(0)).items()}
     is_as_fine = max(steps.values(), default=1) <= _SHRINK_TOLERANCE
-    if is_as_fine and (own.axes, own.shape) == (wanted.axes, wanted.shape):
+    is_same = is_as_fine and (own.axes, own.shape) == (site.info.axes, site.info.shape)
+    return level, None if is_same else steps
+
+
+def aligned(other: Other, tile: Shape, builder: Builder) -> Stage:
+    """Its own stage if one of its levels has the wanted grid; else the nearest voxels of one."""
+    node, wanted = other.node, other.site.info
+    level, steps = level_on_grid(node, other.site)
+    if steps is None:
         return builder.stage(node, level, tile)
+    own = node.info(level)
     sides = dict(zip(wanted.axes, tile, strict=True))
     own_tile = tuple(map(min, (sides.get(letter, 1) for letter in own.axes), own.shape))
     chunks = tuple(max(1, int(side / max(steps.get(a, 1), 1))) for a, side in sides.items())

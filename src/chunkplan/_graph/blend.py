@@ -15,7 +15,7 @@ from chunkplan._errors import InputError
 from chunkplan._graph import tiling
 from chunkplan._graph.node import Builder, Node, Settings
 from chunkplan._graph.op import Op
-from chunkplan._graph.op_node import OpNode
+from chunkplan._graph.op_node import MOST_BLOCK_BYTES_OVER_BUDGET, OpNode
 from chunkplan._graph.op_stage import OpStage, Work
 from chunkplan._graph.stage import Batch, Stage
 from chunkplan._graph.step import check_halo
@@ -23,6 +23,8 @@ from chunkplan._grid import ArrayInfo, Box, Index, Shape
 from chunkplan._grid.box import grow, intersect, points, slices_within, whole
 from chunkplan._grid.info import whole_per_axis
 
+# Of a block that takes its shape from storage, which may keep whole planes.
+_MOST_SIDE = 256
 # Enough that Python's part in a call does not show.
 _BLEND_CALL_BYTES = 2 * 2**20
 
@@ -50,11 +52,13 @@ class BlocksNode(OpNode):
             return chunks
         (root, stored), steps = self.root_at(level), self.steps_at(level)
         storage = self._like_storage(level, root.info(stored).chunks)
-        sides = tiling.coarsened(storage, steps[0].regrid.factors)
+        sides = tiling.coarsened(
+            tuple(min(s, _MOST_SIDE) for s in storage), steps[0].regrid.factors
+        )
         sides = tuple(map(max, sides, (2 * each for each in self.overlap_at(level))))
         return tuple(map(min, sides, steps[-1].gives.shape))
 
-    def _stage(self, work: Work) -> Stage:
+    def _stage(self, work: Work) -> OpStage:
         return BlocksStage(work, self.overlap_at(work.level))
 
 
@@ -84,7 +88,16 @@ class BlendNode(Node):
     def build(self, level: int, tile: Shape, builder: Builder) -> Stage:
         blocks = builder.stage(self.inputs[0], level, tile)
         assert isinstance(blocks, BlocksStage)
-        return BlendStage(self, blocks)
+        stage = BlendStage(self, blocks)
+        count = blocks.grid.most_touched(grow(whole(blocks.grid.chunks), blocks.overlap).shape)
+        size = min(count, stage.most_inputs) * blocks.full_chunk_bytes
+        if size > max(builder.resources.budget_bytes, MOST_BLOCK_BYTES_OVER_BUDGET):
+            raise InputError(
+                f"the blocks that reach one chunk of {self.name} take {size / 1e9:,.1f} GB, more "
+                f"than the memory budget: its chunks are {blocks.grid.chunks} and its overlap is "
+                f"{blocks.overlap}"
+            )
+        return stage
 
 
 class BlendStage(Stage):

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from chunkplan._devices import Padding
 from chunkplan._errors import InputError
 from chunkplan._graph.align import grid_text
+from chunkplan._graph.node import Node
 from chunkplan._graph.sizes import length_ratio
 from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._grid.info import spatial_axes
@@ -45,23 +46,33 @@ def component_axis(field: ArrayInfo, image: ArrayInfo) -> int:
     return axis
 
 
-def lattice(field: ArrayInfo, finest_field: ArrayInfo, image: ArrayInfo) -> NDArray[Any]:
-    """A level's spacing and first node, in level-0 voxels of `image`, along its spatial axes.
+def lattice(field: Node, level: ArrayInfo, image: Node) -> NDArray[Any]:
+    """The spacing and the first node of a level of `field`, in level-0 voxels of `image`.
 
-    A field that says nothing of its own place is spread evenly over the image.
+    A field whose source says nothing that places it on the image is spread evenly over that.
     """
-    pairs = [(a, field.axes.index(image.axes[a])) for a in spatial_axes(image.axes)]
-    said = [(finest_field.voxel_size[b], finest_field.offset[b], field.units[b]) for _, b in pairs]
-    places = []
-    for a, b in pairs:
-        if set(said) == {(1, 0, None)}:
-            size = image.shape[a] / finest_field.shape[b]
-            places.append((field.voxel_size[b] * size, (field.offset[b] + 0.5) * size - 0.5))
-        else:
-            unit, size = length_ratio(field.units[b], image.units[a]), image.voxel_size[a]
-            first = (field.offset[b] * unit - image.offset[a]) / size
-            places.append((field.voxel_size[b] * unit / size, first))
-    return _tidied(np.transpose(places))
+    own, ruler = image.info(0), field.root_at(0)[0].info(0)
+    letters = [letter for letter in own.axes if letter in "zyx"]
+    (_, sizes, offsets), (_, steps, firsts) = (_along(each, letters) for each in (own, level))
+    units = [[info.units[info.axes.index(a)] for a in letters] for info in (level, own)]
+    lengths, marks, zeros = _along(ruler, letters)
+    is_bare = (marks == 1).all() and not zeros.any() and not any(units[0])
+    if is_bare or (any(units[0]) and not any(units[1])):
+        # The image may have been regridded too, from a source that is the field's equal.
+        whole = _along(image.root_at(0)[0].info(0), letters)
+        count, size, start = whole if (whole[0] == lengths).all() else _along(own, letters)
+        scale = count / lengths * size / marks
+        steps, firsts = steps * scale, (firsts - zeros + marks / 2) * scale - size / 2 + start
+    else:
+        scale = np.array(list(map(length_ratio, *units)))
+        steps, firsts = steps * scale, firsts * scale
+    return _tidied(np.array([steps, firsts - offsets]) / sizes)
+
+
+def _along(info: ArrayInfo, letters: Sequence[str]) -> NDArray[Any]:
+    """The shape, the voxel size and the offset on these axes."""
+    axes = [info.axes.index(letter) for letter in letters]
+    return np.take([info.shape, info.voxel_size, info.offset], axes, axis=1)
 
 
 def _tidied(values: NDArray[Any]) -> NDArray[Any]:
@@ -81,14 +92,15 @@ class Displacement:
 
     def __init__(
         self,
-        image: ArrayInfo,
-        finest: ArrayInfo,
-        field: ArrayInfo | None,
-        finest_field: ArrayInfo | None,
+        images: Node,
+        level: int,
+        fields: tuple[Node, int] | None,
         affine: NDArray[Any],
         padding: Padding,
     ) -> None:
-        """`affine` has a row for each spatial axis, and counts level-0 voxels."""
+        """`fields` has a level of its own. `affine` has a row per axis, in level-0 voxels."""
+        image, finest = images.info(level), images.info(0)
+        field = None if fields is None else fields[0].info(fields[1])
         self._image, self._field = image, field
         self.axes = list(spatial_axes(image.axes))
         sizes, ndim = np.take(finest.voxel_size, self.axes), len(self.axes)
@@ -101,10 +113,10 @@ class Displacement:
         self._beyond = int(padding == "zero")
         """How far past the volume a position can still make a difference."""
         self._nodes_per_voxel = self._first_node = self._last_node = np.zeros(ndim)
-        if field is not None and finest_field is not None:
+        if field is not None and fields is not None:
             self._component = component_axis(field, finest)
             self._field_axes = [field.axes.index(image.axes[axis]) for axis in self.axes]
-            spacing, first = lattice(field, finest_field, finest)
+            spacing, first = lattice(fields[0], field, images)
             self._nodes_per_voxel, self._first_node = step / spacing, (origin - first) / spacing
             self._last_node = np.take(field.shape, self._field_axes) - 1.0
 

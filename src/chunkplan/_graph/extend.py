@@ -44,8 +44,12 @@ def _node_for(before: Node, ops: Sequence[Op], settings: Settings) -> Node:
 def _first_to_regrid(before: Node, ops: Sequence[Op], settings: Settings) -> int | None:
     """An opaque op that changes the grid is a stage of its own, which only its input can tell."""
     for at, op in enumerate(ops if len(ops) > 1 else ()):
-        may_regrid = not is_compiled(op) and type(op).output_info is not Op.output_info
-        if may_regrid and OpNode(before, ops[: at + 1], settings).changes_grid_last:
+        may_regrid = op.mixes_channels or type(op).output_info is not Op.output_info
+        if (
+            may_regrid
+            and not is_compiled(op)
+            and OpNode(before, ops[: at + 1], settings).changes_grid_last
+        ):
             return at
     return None
 

@@ -5,26 +5,28 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from chunkplan._devices import Array, Device, Gathering, Session, gpus_have
 from chunkplan._devices.matching import Matching
-from chunkplan._graph.align import shrinks
+from chunkplan._graph.align import level_on_grid, shrinks
 from chunkplan._graph.cancel import cancelled
 from chunkplan._graph.kernel_op import Site
 from chunkplan._graph.node import Node
 from chunkplan._graph.op import Op
 from chunkplan._graph.regrid import with_channels
 from chunkplan._graph.step import Other, Step
-from chunkplan._grid import Box, Shape
+from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._grid.box import whole
 from chunkplan._grid.info import spatial_axes
 from chunkplan._kernels.matching import FOUND_WORDS
 from chunkplan._kernels.peaks import displacements
 
-# A chunk's side in voxels of the input, within these numbers of nodes.
-_CHUNK_VOXELS, _LEAST_NODES, _MOST_NODES = 128, 2, 32
+# A chunk's side in voxels of the input, and at most in nodes.
+_CHUNK_VOXELS, _MOST_NODES = 128, 32
 
 
 class MatchStep(Step):
@@ -37,28 +39,33 @@ class MatchStep(Step):
         self._matching = Matching(self._zyx(window, 1), self._zyx(search, 0), self._zyx(stride, 1))
         self._voxel = np.array(list(shrinks(info, site.finest).values()))
         """In level-0 voxels, which a field counts at every level."""
+        level, steps = level_on_grid(fixed, site)
+        skew = _origin(info, site.finest) - _origin(fixed.info(level), fixed.info(0))
+        self._skew = np.array([0, 0, *skew / self._voxel * (steps is None)][-3:])
+        """Two pyramids may place a level's voxels apart: one pooled, say, and one subsampled."""
         regrid = with_channels(info, len(self._spatial), stride)
         # A window is centred on its cell, or half a voxel on where the two differ by an odd number.
-        self._starts = tuple(-((w - s) // 2) for w, s in zip(window, stride, strict=True))
-        before = tuple(max(-start, 0) for start in self._starts)
-        after = tuple(
-            max(a + w - s, 0) for a, w, s in zip(self._starts, window, stride, strict=True)
-        )
+        before = tuple((w - s) // 2 for w, s in zip(window, stride, strict=True))
+        after = tuple(w - s - b for b, w, s in zip(before, window, stride, strict=True))
         margins = [radius + (radius > 0) for radius in search]
         self.others = [Other(fixed, site, regrid.with_margins(before, after))]
         self.regrid = regrid.with_margins(
             *(tuple(map(int.__add__, each, margins)) for each in (before, after))
         )
         gives = regrid.result_info(replace(info, kind="image"), len(self._spatial))
-        offset, chunks = list(gives.offset), list(gives.shape)
+        offset, shape, chunks = list(gives.offset), list(gives.shape), list(gives.shape)
         for axis, own in enumerate(regrid.result_axes):
             if own is not None:
                 offset[own] += (window[axis] - stride[axis]) % 2 / 2 * info.voxel_size[axis]
-                nodes = min(max(_CHUNK_VOXELS // stride[axis], _LEAST_NODES), _MOST_NODES)
+                # A window that is smaller than its cell must still start inside the volume.
+                shape[own] = math.ceil((info.shape[axis] + min(before[axis], 0)) / stride[axis])
+                nodes = min(max(_CHUNK_VOXELS // stride[axis], 1), _MOST_NODES)
                 # Chunks are padded to one size, and a plane of the view needs few planes of nodes.
-                even = math.ceil(chunks[own] / math.ceil(chunks[own] / nodes))
+                even = math.ceil(shape[own] / math.ceil(shape[own] / nodes))
                 chunks[own] = even if axis in self._spatial[-2:] else 1
-        self.gives = replace(gives, dtype=np.dtype(np.float32), offset=tuple(offset))
+        self.gives = replace(
+            gives, shape=tuple(shape), dtype=np.dtype(np.float32), offset=tuple(offset)
+        )
         self.halo, self.usual_chunks = (0,) * len(chunks), tuple(chunks)
         self._dtypes = (info.dtype, fixed.info(0).dtype)
         self.can_use_gpu = all(map(gpus_have, self._dtypes))
@@ -95,15 +102,20 @@ class MatchStep(Step):
         shape, component = list(boxes[0].shape), self.regrid.added
         assert component is not None
         nodes = (1, 1, *(shape[axis] for axis in spatial_axes(self.gives.axes)))[-3:]
-        fixed, moving = (self._from_first_window(session.take(b)) for b in (others[0], blocks))
+        fixed, moving = (self._as_zyx(session.take(b)) for b in (others[0], blocks))
         found = self._matching.run(session, fixed, moving, nodes, cancelled)
-        shifts = displacements(found, self._matching.search, self._min_score)[
+        shifts = displacements(found, self._matching.search, self._min_score, self._skew)[
             -shape.pop(component) :
         ]
         shifts = (shifts * self._voxel[:, None]).astype(np.float32).reshape(-1, len(boxes), *shape)
         return session.take(np.ascontiguousarray(np.moveaxis(shifts, 0, component + 1)))
 
-    def _from_first_window(self, blocks: Array) -> Array:
+    def _as_zyx(self, blocks: Array) -> Array:
         """As ``(n, z, y, x)``, with time points as further blocks."""
-        blocks = blocks[(slice(None), *(slice(max(start, 0), None) for start in self._starts))]
         return blocks.reshape(-1, *self._zyx(blocks.shape[1:], 1))
+
+
+def _origin(info: ArrayInfo, finest: ArrayInfo) -> NDArray[Any]:
+    """Of a level, in level-0 voxels along the spatial axes."""
+    places = np.subtract(info.offset, finest.offset) / finest.voxel_size
+    return np.take(places, spatial_axes(info.axes))

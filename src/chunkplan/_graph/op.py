@@ -43,6 +43,8 @@ class Op(BaseModel):
         Voxels of result computed beyond each side of a chunk, and blended where blocks meet.
     pinned_level : int or None
         The only level of its input that the op runs on. Coarser levels are pooled from its result.
+    mixes_channels : bool
+        Give it all channels in each block. An op that changes their number gets them anyway.
     buckets : tuple of int
         The only batch sizes that the op accepts. The engine pads a batch up to one.
     cost : (float, float) or None
@@ -63,6 +65,7 @@ class Op(BaseModel):
     slots: ClassVar[int | None] = None
     overlap: ClassVar[Any] = 0
     pinned_level: ClassVar[Any] = None
+    mixes_channels: ClassVar[bool] = False
     buckets: ClassVar[tuple[int, ...]] = ()
     cost: ClassVar[tuple[float, float] | None] = None
     block: ClassVar[int | tuple[int, ...] | None] = None
@@ -71,7 +74,6 @@ class Op(BaseModel):
     _declares_dtype: ClassVar[str] = "in output_info"
     _inputs: ClassVar[tuple[str, ...]] = ()
     """The fields that are further inputs."""
-    _mixes_channels: ClassVar[bool] = False
     _uses_all_workers: ClassVar[bool] = False
     """Although it sets `batch`."""
 
@@ -97,10 +99,11 @@ class Op(BaseModel):
         if "name" not in cls.model_fields and cls.name == Op.name and "name" not in vars(cls):
             cls.name = cls.__name__.lower()
         taken = [
-            name
+            each.name
             for method, own in _APPLY_METHODS.items()
-            if inspect.isfunction(function := vars(cls).get(method))
-            for name in list(inspect.signature(function).parameters)[own:]
+            if inspect.isfunction(function := inspect.getattr_static(cls, method))
+            for each in list(inspect.signature(function).parameters.values())[own:]
+            if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
         ]
         cls._inputs = tuple(name for name in cls.model_fields if name in (*cls._inputs, *taken))
 

@@ -114,7 +114,7 @@ class OpNode(Node):
         tile = regrid.spanning(tile, info.shape)
         upstream = builder.stage(before, at, regrid.source_tile(tile, before.info(at).shape))
         others = [
-            aligned(other, other.regrid.source_tile(tile, other.site.info.shape), at, builder)
+            aligned(other, other.regrid.source_tile(tile, other.site.info.shape), builder)
             for step in steps
             for other in step.others
         ]
@@ -133,11 +133,12 @@ class OpNode(Node):
         if stage.work_bytes > max(resources.budget_bytes, MOST_BLOCK_BYTES_OVER_BUDGET):
             raise InputError(
                 f"one block of {self.name} needs {stage.work_bytes / 1e9:,.1f} GB, more than the "
-                f"memory budget: its chunks are {chunks} and its halo is {total_halo(steps)}"
+                f"memory budget: its chunks are {chunks} voxels of its result, and with its "
+                f"halo and overlap each is made from {stage.block_shape}"
             )
         return stage
 
-    def _stage(self, work: Work) -> Stage:
+    def _stage(self, work: Work) -> OpStage:
         return OpStage(work)
 
 

@@ -51,9 +51,9 @@ class OpStage(DeviceStage):
         self._readings = self._readings_of(work.sources)
         self.inputs = tuple({each.key: each for each in work.sources}.values())
         self.work_bytes = block_work_bytes(steps, grow(whole(chunks), self._overlap).shape)
-        read = steps[0].regrid.source_box(grow(whole(chunks), self._halo)).size
-        bare = math.prod(steps[0].regrid.source_tile(chunks))
-        self.halo_voxels = (read - bare) * math.prod(chunks) // bare
+        self.block_shape = steps[0].regrid.source_box(grow(whole(chunks), self._halo)).shape
+        read, bare = math.prod(self.block_shape), math.prod(steps[0].regrid.source_tile(chunks))
+        self.halo_voxels = max(read - bare, 0) * math.prod(chunks) // bare
         self.most_inputs = max(reading.most_chunks for reading in self._readings)
         self.key = digest([each.key for each in self.inputs], group.lineage, self.level, chunks)
         super().__init__(work.resources, group.batch, [step.can_use_gpu for step in steps])

@@ -32,10 +32,9 @@ class OpaqueStep(Step):
         check_halo(halo, op.name)
         factors = {}
         if (gives.shape, gives.axes) != (info.shape, info.axes):
-            # A coarse level's few voxels may fit several factors.
             at_finest = gives if info is finest else _placed(op, finest, site)[2]
-            factors = declared_factors(op.name, finest, at_finest)
-        regrid, self.gives = declared_grid(info, gives, factors, mixes_channels=op._mixes_channels)
+            factors = declared_factors(op.name, (finest, at_finest), (info, gives))
+        regrid, self.gives = declared_grid(info, gives, factors, mixes_channels=op.mixes_channels)
         self._context = regrid.with_margins(halo, halo)
         """The block that a box of the result is made from."""
         if regrid.changes_grid:
@@ -116,11 +115,15 @@ def _placed(op: Op, info: ArrayInfo, site: Site) -> tuple[Op, Shape, ArrayInfo]:
     try:
         op = op._at_level(info, site.finest, site.padding)
         halo = whole_per_axis(op.halo, info.axes, 0, f"{op.name}'s halo")
-        gives = op.output_info(info)
     except ChunkplanError:
         raise
     except Exception as error:
         raise InputError(f"{op.name} cannot take this input: {describe(error)}") from error
+    try:
+        gives = op.output_info(info)
+    except Exception as error:
+        which = "" if info.shape == site.finest.shape else f" at its level of {info.shape}"
+        raise InputError(f"{op.name} cannot take this input{which}: {describe(error)}") from error
     if not isinstance(gives, ArrayInfo):
         raise InputError(f"{op.name}'s output_info returned {gives!r}, not an ArrayInfo")
     return op, halo, gives

@@ -109,9 +109,20 @@ def needs(stage: Stage, first: Index, last: Index) -> list[tuple[Stage, Box]]:
     return [(each, each.covering(box)) for each, box in pairs if each is not stage.guided]
 
 
-def plan_read(output: Stage, box: Box, progress: Progress, names: Mapping[str, str]) -> Plan:
-    """`names` are those of the stages, by their lineage."""
-    walked, stops = _walk(output, box, progress, names)
+def plan_read(
+    output: Stage,
+    box: Box,
+    progress: Progress,
+    names: Mapping[str, str],
+    back_to: str | None = None,
+) -> Plan:
+    """`names` are those of the stages, by their lineage.
+
+    With `back_to`, it is as if the stages after the one of that name held nothing.
+    """
+    first = {lineage for lineage, name in names.items() if name == back_to}
+    later = (s for s in output.upstream if any(each.lineage in first for each in s.upstream[:-1]))
+    walked, stops = _walk(output, box, progress, names, {s.key for s in later} if first else set())
     stages: list[StagePlan] = []
     forecasts: list[Forecast | None] = []
     read_bytes = hold_bytes = 0
@@ -135,7 +146,7 @@ def plan_read(output: Stage, box: Box, progress: Progress, names: Mapping[str, s
 
 
 def _walk(
-    output: Stage, box: Box, progress: Progress, names: Mapping[str, str]
+    output: Stage, box: Box, progress: Progress, names: Mapping[str, str], as_empty: Set[str]
 ) -> tuple[list[tuple[Stage, StagePlan]], list[str]]:
     spans: dict[str, list[Box]] = defaultdict(list, {output.key: [output.covering(box)]})
     found: dict[str, tuple[Stage, StagePlan]] = {}
@@ -144,7 +155,7 @@ def _walk(
         if stage.key not in spans:
             continue
         asked = ChunkSet.of_spans(spans[stage.key])
-        held = asked.among(progress.held(stage))
+        held = asked.among(frozenset() if stage.key in as_empty else progress.held(stage))
         compute = asked.without(held)
         running = compute.among(progress.running(stage))
         failed = compute.among(progress.failed(stage))

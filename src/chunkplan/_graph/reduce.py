@@ -13,7 +13,7 @@ from chunkplan._graph.kernel_op import KernelOp, Site
 from chunkplan._graph.node import Node, Settings
 from chunkplan._graph.op_node import OpNode
 from chunkplan._graph.op_stage import OpStage, Work
-from chunkplan._graph.stage import Batch, Stage
+from chunkplan._graph.stage import Batch
 from chunkplan._grid import Box, Index, Shape
 from chunkplan._grid.box import intersect
 from chunkplan._kernels.image import Image
@@ -38,7 +38,7 @@ class ReduceNode(OpNode):
         super().__init__(output, ops, settings)
         self._box = box
 
-    def _stage(self, work: Work) -> Stage:
+    def _stage(self, work: Work) -> OpStage:
         return ReduceStage(work, self._box)
 
 

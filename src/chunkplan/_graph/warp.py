@@ -78,10 +78,10 @@ class WarpNode(Node):
         (image, *fields), resources = self.inputs, builder.resources
         info, finest, guide = image.info(level), image.info(0), None
         chunks, padding = self._tile(info, tile), self.settings.padding
-        moves = Displacement(info, finest, None, None, self._affine, padding)
+        moves = Displacement(image, level, None, self._affine, padding)
         for field in fields:
-            own = field.info(at := level_for(field, shrinks(info, finest), level))
-            moves = Displacement(info, finest, own, field.info(0), self._affine, padding)
+            own = field.info(at := level_for(field, shrinks(info, finest)))
+            moves = Displacement(image, level, (field, at), self._affine, padding)
             guide = builder.stage(field, at, tiling.tile_for(own, moves.field_extent(chunks)))
         # A field that is made from the image has chosen its chunks by now, for a deeper read.
         source = builder.stage(image, level, tile)

@@ -16,7 +16,7 @@ SHIFT, AROUND, OWN, FOUND_WORDS = 0, 3, 30, 57
 
 NEARNESS = 1e-5
 """Taken off a correlation per squared voxel of shift, so that the least of equal shifts wins."""
-FLAT_SHARE, FLAT_FLOOR = 1e-6, 1e-12
+FLAT_SHARE, FLAT_FLOOR = 1e-9, 1e-15
 """A window has no features if its variance is rounding error: under this share of its mean square,
 or under this floor. Values are centred, and scaled to a range of 1."""
 LEAST_RANGE = 1e-30
@@ -128,16 +128,18 @@ __device__ void correlate(const Window& window, Patch a, Scaling a_scaled, Patch
     Sums own = {0, 0}, sums[N] = {};
     double products[N] = {};
     const int last = window.width + usable - 2;
+    // Counting from a voxel of the window keeps a row's squares precise in a float.
+    const float a_zero = a_scaled(*a.first), b_zero = b_scaled(b.first[usable - 1]);
     UP_TO(z, window.depth) UP_TO(y, window.height) {
         const float *a_row = a.at(z, y, 0), *b_row = b.at(z, y, 0);
         float values[N], plain[N] = {}, squares[N] = {}, row[N] = {};
         float own_plain = 0, own_squares = 0;
-        UP_TO(i, N - 1) values[i + 1] = b_scaled(b_row[i < last ? i : last]);
+        UP_TO(i, N - 1) values[i + 1] = b_scaled(b_row[i < last ? i : last]) - b_zero;
 #pragma unroll 4
         UP_TO(x, window.width) {
             UP_TO(i, N - 1) values[i] = values[i + 1];
-            values[N - 1] = b_scaled(b_row[x + N - 1 < last ? x + N - 1 : last]);
-            const float value = a_scaled(a_row[x]);
+            values[N - 1] = b_scaled(b_row[x + N - 1 < last ? x + N - 1 : last]) - b_zero;
+            const float value = a_scaled(a_row[x]) - a_zero;
             own_plain += value, own_squares = fmaf(value, value, own_squares);
             UP_TO(i, N) {
                 row[i] = fmaf(value, values[i], row[i]);

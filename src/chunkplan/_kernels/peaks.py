@@ -17,8 +17,13 @@ _DAMPING = 1e-4
 _LEAST_DETERMINANT = 0.02
 
 
-def displacements(found: NDArray[Any], search: Shape, min_score: float) -> NDArray[Any]:
-    """``(3, windows)``: the top of a quadratic through the 27 correlations around the best."""
+def displacements(
+    found: NDArray[Any], search: Shape, min_score: float, skew: NDArray[Any]
+) -> NDArray[Any]:
+    """``(3, windows)``: the top of a quadratic through the 27 correlations around the best.
+
+    `skew` is added to each match.
+    """
     words = found.T.astype(np.float64)
     around, own = (words[at : at + 27].reshape(3, 3, 3, -1) for at in (AROUND, OWN))
     peak, moves = around[1, 1, 1], [radius > 0 for radius in search]
@@ -35,7 +40,7 @@ def displacements(found: NDArray[Any], search: Shape, min_score: float) -> NDArr
         curves[a, b] = curves[b, a] = -sum(corners) / 4
     shifts = words[SHIFT : SHIFT + 3] + np.clip(_solved(curves, slopes), -1, 1)
     radii = np.array(search)[:, None]
-    return np.where(peak > min_score, np.clip(shifts, -radii, radii), 0)
+    return np.where(peak > min_score, np.clip(shifts, -radii, radii) + skew[:, None], 0)
 
 
 def _at(values: NDArray[Any], steps: dict[int, int]) -> NDArray[Any]:

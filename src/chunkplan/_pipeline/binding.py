@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
@@ -14,7 +15,7 @@ from chunkplan._graph.op import Op
 from chunkplan._graph.source import Source
 from chunkplan._grid.info import whole_per_axis
 from chunkplan._pipeline.datasets import Datasets
-from chunkplan._pipeline.derived import Derived, name_in
+from chunkplan._pipeline.derived import Derived, Named, name_in
 from chunkplan._pipeline.open import open as open_source
 
 if TYPE_CHECKING:
@@ -43,14 +44,38 @@ class Bound:
         return None if meaning is None else meaning.path
 
 
+class Inputs:
+    """Opens each of a pipeline's targets once. An edit takes them over, and keeps their chunks."""
+
+    def __init__(self, engine: Engine, before: Inputs | None = None) -> None:
+        self.engine = engine
+        self._opened: dict[object, tuple[object, Source]] = {}
+        self._before = {} if before is None else before._opened
+
+    def open(self, target: Any) -> Source | Pipeline:
+        if _is_pipeline(target):
+            return target
+        if (name := name_in(target)) is not None:
+            return Named(name, self.engine._datasets)
+        key = os.fspath(target) if isinstance(target, str | os.PathLike) else id(target)
+        if key not in self._opened:
+            # With the target, so that its id stays its own.
+            self._opened[key] = self._before.get(key) or (target, open_source(target))
+        return self._opened[key][1]
+
+    def settle(self) -> None:
+        """Let go of what only the pipeline before the edit had."""
+        self._before = {}
+
+
 def bind(
     source: Source | Pipeline,
     ops: Sequence[Op],
     chunks: int | Sequence[int] | None,
     settings: Settings,
-    engine: Engine,
+    inputs: Inputs,
 ) -> Bound:
-    first = _bound(source, engine)
+    first = _bound(source, inputs.engine)
     axes, names = first.node.info(0).axes, dict(first.names)
     if chunks is not None:
         sides = whole_per_axis(chunks, axes, 1, "chunks")
@@ -61,7 +86,7 @@ def bind(
         for field, value in op:
             # A pipeline that the op reads for itself counts too, in its key.
             if _is_pipeline(value) or (field in op._inputs and value is not None):
-                other = _other(op, field, engine)
+                other = _other(op, field, inputs)
                 others.setdefault(id(op), {})[field] = other.node
                 names.update(other.names)
     node = extended(first.node, ops, replace(settings, others=others))
@@ -70,29 +95,15 @@ def bind(
     return Bound(node, names)
 
 
-def opened(target: Any, engine: Engine) -> Source | Pipeline:
-    """A name is looked up in `engine` first, for an error that says what that one has."""
-    if _is_pipeline(target):
-        return target
-    if (name := name_in(target)) is not None:
-        engine._datasets[name]
-    return open_source(target)
-
-
 def _is_pipeline(value: object) -> TypeGuard[Pipeline]:
     from chunkplan._pipeline.pipeline import Pipeline
 
     return isinstance(value, Pipeline)
 
 
-def _other(op: Op, field: str, engine: Engine) -> Bound:
-    value = getattr(op, field)
-    # The op keeps what it has opened, or an edit elsewhere would lose those chunks.
-    kept = vars(op).get("_opened", {})
+def _other(op: Op, field: str, inputs: Inputs) -> Bound:
     try:
-        if field not in kept or kept[field][0] is not value:
-            kept = vars(op)["_opened"] = kept | {field: (value, opened(value, engine))}
-        return _bound(kept[field][1], engine)
+        return _bound(inputs.open(getattr(op, field)), inputs.engine)
     except ChunkplanError as error:
         raise InputError(f"{op.name}'s {field}: {error}") from error
 

@@ -14,13 +14,13 @@ if TYPE_CHECKING:
 
 SCHEME = "dataset://"
 
+listeners: list[Callable[[], None]] = []
+"""Called after a name has been given to a pipeline, on the thread that did it."""
 _of_all_engines: weakref.WeakValueDictionary[int, Datasets] = weakref.WeakValueDictionary()
 
 
 class Datasets:
     def __init__(self) -> None:
-        self.listeners: list[Callable[[], None]] = []
-        """Called after a name has been given to another pipeline, on the thread that did it."""
         self._named: weakref.WeakValueDictionary[str, Pipeline] = weakref.WeakValueDictionary()
         self._kept: dict[str, Pipeline] = {}
         """A name keeps its pipeline alive, until a view that showed it lets go."""
@@ -48,7 +48,7 @@ class Datasets:
             self._named[name] = self._kept[name] = pipeline
         _of_all_engines.pop(id(self), None)
         _of_all_engines[id(self)] = self
-        for listener in list(self.listeners):
+        for listener in list(listeners):
             listener()
 
     def let_go(self, pipeline: Pipeline) -> None:

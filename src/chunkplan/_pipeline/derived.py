@@ -54,9 +54,10 @@ class Derived(Source):
 class Named(Derived):
     _format = "pipeline"
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, names: datasets.Datasets | None = None) -> None:
+        """As a plain source it is what the name means now, by default in any engine."""
         self._name = name
-        if (names := datasets.latest_with(name)) is None:
+        if (names := names or datasets.latest_with(name)) is None:
             raise SourceError(f"no engine has a pipeline named {name!r}")
         self._pipeline = names[name]._frozen()
         self._describe(self._pipeline)

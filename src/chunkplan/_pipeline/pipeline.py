@@ -19,8 +19,8 @@ from chunkplan._graph.source import Source, checked_level
 from chunkplan._graph.stage import Stage
 from chunkplan._graph.tiling import tile_for
 from chunkplan._grid import ArrayInfo, Box, BoxLike, as_box
-from chunkplan._pipeline.binding import Bound, bind, opened
-from chunkplan._pipeline.derived import Derived
+from chunkplan._pipeline.binding import Bound, Inputs, bind
+from chunkplan._pipeline.derived import Derived, Named
 from chunkplan._pipeline.engine import Engine, default_engine
 from chunkplan._pipeline.reducer import Reducer
 from chunkplan._pipeline.request import Mosaic, Request
@@ -70,13 +70,9 @@ class Pipeline:
         self._engine: Engine = engine or (
             src.engine if isinstance(src, Pipeline) else default_engine()
         )
-        self._source, self._ops, self._name = opened(src, self._engine), tuple(ops), name
-        for op in self._ops:
-            check_is_op(op)
-        self._loaded_ops = [op._loaded(self._engine._wanted_device) for op in self._ops]
         self._chunks = tuple(chunks) if isinstance(chunks, list) else chunks
-        self._padding, self._is_frozen = padding, False
-        self._last_bound = self._bind()
+        self._padding, self._name = padding, name
+        self._set_up(src, ops, Inputs(self._engine))
         if name:
             self._engine._datasets.publish(name, self)
 
@@ -172,9 +168,22 @@ class Pipeline:
         info, stages = node.info(0), " -> ".join(node.names.values())
         return f"<Pipeline {stages}: {info.shape} {info.dtype}>"
 
+    def _set_up(self, src: Any, ops: Iterable[Op], inputs: Inputs) -> None:
+        self._source: Source | Pipeline = inputs.open(src)
+        self._ops, self._inputs = tuple(ops), inputs
+        for op in self._ops:
+            check_is_op(op)
+        self._loaded_ops = [op._loaded(self._engine._wanted_device) for op in self._ops]
+        self._is_frozen = False
+        self._snapshot: Pipeline | None = None
+        self._last_bound = self._bind()
+        inputs.settle()
+
     def _bind(self) -> Bound:
+        if isinstance(self._source, Named):
+            self._source = Named(self._source._name, self._engine._datasets)
         settings = Settings(None, self._padding, self._engine._fuses)
-        return bind(self._source, self._loaded_ops, self._chunks, settings, self._engine)
+        return bind(self._source, self._loaded_ops, self._chunks, settings, self._inputs)
 
     @property
     def _bound(self) -> Bound:
@@ -191,8 +200,10 @@ class Pipeline:
         """As it is now, whatever happens to its names."""
         if self._is_frozen or not self._bound.names:
             return self
-        frozen = copy.copy(self)
-        frozen._is_frozen = True
+        frozen = self._snapshot
+        if frozen is None or frozen._last_bound is not self._last_bound:
+            frozen = copy.copy(self)
+            frozen._is_frozen, frozen._snapshot, self._snapshot = True, None, frozen
         return frozen
 
     def _stage_for(self, level: int, box: BoxLike) -> tuple[Stage, Box]:
@@ -220,10 +231,10 @@ class Pipeline:
         return self._with_ops(self._ops, source._on(root) if isinstance(source, Pipeline) else root)
 
     def _with_ops(self, ops: Iterable[Op], source: Source | Pipeline | None = None) -> Pipeline:
-        edited = Pipeline(
-            source or self._source, ops, self._chunks, self._padding, None, self._engine
-        )
-        return edited._called(self._name)
+        """An edit. It has the same name, but is not yet read by it."""
+        edited = copy.copy(self)
+        edited._set_up(source or self._source, ops, Inputs(self._engine, self._inputs))
+        return edited
 
     def _called(self, name: str | None) -> Pipeline:
         """Name a new pipeline for display, without replacing any other."""

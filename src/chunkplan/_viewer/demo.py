@@ -6,17 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-import napari
 from pydantic import Field
-from qtpy.QtCore import QTimer
 
 from chunkplan._devices import Padding
 from chunkplan._graph.op import Op
 from chunkplan._grid import ArrayInfo, Box
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._viewer import layers
-from chunkplan._viewer.app import App, add_widget, pause, wait_until
+from chunkplan._viewer.app import App, pause, wait_until
 from chunkplan._viewer.napari_private import Viewer
+from chunkplan._viewer.samples import LayerData, sample
 from chunkplan._viewer.view import View
 from chunkplan.ops import Gaussian
 
@@ -54,7 +52,7 @@ class RemoveBackground(Op):
 
 
 def demo_pipeline() -> Pipeline:
-    return Pipeline("synthetic://cells", [Gaussian(1.5), RemoveBackground()], name="nuclei")
+    return Pipeline("synthetic://cells", [Gaussian(1.5), RemoveBackground()])._called("nuclei")
 
 
 def present(view: View, viewer: Viewer) -> None:
@@ -83,18 +81,5 @@ def _shows_work(view: View) -> bool:
     return stage is not None and bool(stage.running) and 0 < len(stage.held) < len(stage.compute)
 
 
-def open_sample() -> list[tuple[Any, dict[str, Any], str]]:
-    """napari builds a sample's layer itself, so the view takes that layer over just afterwards."""
-    pipeline, viewer = demo_pipeline(), napari.current_viewer()
-
-    def take_over() -> None:
-        for layer in list(viewer.layers):
-            if layers.pipeline_of(layer) is pipeline:
-                view = View(pipeline, viewer, layer)
-                layer.visible = True
-                add_widget(viewer)
-                present(view, viewer)
-
-    if viewer is not None:
-        QTimer.singleShot(0, take_over)
-    return [(layers.layer_data(pipeline), layers.layer_arguments(pipeline), "image")]
+def open_sample() -> list[LayerData]:
+    return sample({demo_pipeline(): {}}, lambda views, viewer: present(views[0], viewer))

@@ -174,7 +174,7 @@ class OpenFile:
     ) -> _Part:
         if tuple(axes) != source.info().axes:
             source = Rearranged(source, axes, channel, like)
-        pipeline = Pipeline(source, name=name, engine=self._engine)
+        pipeline = Pipeline(source, engine=self._engine)._called(name)
         # What napari cannot show is refused before any layer is made or changed.
         layers.layer_data(pipeline)
         return _Part(pipeline, {})

@@ -83,7 +83,7 @@ def position(info: ArrayInfo) -> object:
 def outline(pipeline: Pipeline) -> object:
     """Equal for pipelines that can take turns in one layer."""
     info = pipeline.info()
-    shapes = [pipeline._root.info(i).shape for i in range(pipeline._root.num_levels)]
+    shapes = [pipeline.info(level).shape for level in range(pipeline.num_levels)]
     return layer_type(info), position(info), shapes
 
 
@@ -119,6 +119,7 @@ def layer_arguments(pipeline: Pipeline) -> dict[str, Any]:
 
 
 def layer_data(pipeline: Pipeline) -> Sequence[LazyArray]:
+    pipeline = pipeline._frozen()
     info = pipeline.info()
     if len(info.shape) < 2 or info.dtype.kind == "c":
         raise InputError(f"napari cannot show {info.dtype} voxels of shape {info.shape}")

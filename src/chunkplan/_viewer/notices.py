@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable
+
 from napari.utils import notifications
 
 
@@ -11,6 +14,19 @@ def show_error(message: str) -> None:
 
 def show_warning(message: str) -> None:
     notifications.show_warning(plain(message))
+
+
+def ask(message: str, answer: str, on_answer: Callable[[], None]) -> None:
+    """`on_answer` is a method. napari keeps its notifications, which must not keep its object."""
+    method = weakref.WeakMethod(on_answer)
+
+    def answered(_: object) -> None:
+        if (alive := method()) is not None:
+            alive()
+
+    actions = [(answer, answered)]
+    notice = notifications.Notification(plain(message), "warning", actions)
+    notifications.notification_manager.dispatch(notice)
 
 
 def plain(text: str) -> str:

@@ -9,39 +9,26 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from chunkplan._errors import ChunkplanError
-from chunkplan._graph.plan import Plan, plan_read
-from chunkplan._graph.stage import Stage
-from chunkplan._grid import Box, Index
+from chunkplan._graph.plan import Plan
+from chunkplan._grid import Box
 from chunkplan._grid.box import intersect, points
 from chunkplan._pipeline.dask_array import display_slicer
+from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.window import Window
 from chunkplan._schedule.driver import Driver
-from chunkplan._schedule.work import Claim, Outcome, Tier
+from chunkplan._schedule.work import Claim
+from chunkplan._viewer.arrows import Arrows
 from chunkplan._viewer.first_paint import check_size, fill_from_coarser_levels, next_frame
-from chunkplan._viewer.frame import MOST_COLOURS, Frame, rescaled
-
-# A preview is cheap if it is at most this share of the chunks that it stands in for.
-_PREVIEW_SHARE = 1 / 4
-_THUMBNAIL_SIDE = 64
-
-
-@dataclass(frozen=True)
-class Target:
-    """A frame, and the part of it that is on screen."""
-
-    frame: Frame
-    box: Box
-
-    @property
-    def span(self) -> Box:
-        return self.frame.stage.covering(self.box)
+from chunkplan._viewer.frame import Frame
+from chunkplan._viewer.question import question_for
+from chunkplan._viewer.stand_in import StandIn, blank, thumbnail
+from chunkplan._viewer.target import Target
 
 
 class Screen:
@@ -57,6 +44,11 @@ class Screen:
         self.stripes: tuple[float, float] = (0, 1)
         """The two values that mark a failed chunk."""
         self.on_change = on_change
+        self.arrows: Arrows | None = None
+        self._wants_arrows = False
+        self._asked: tuple[Target, str] | None = None
+        self._allowed: tuple[Pipeline, int] | None = None
+        """The coarsest costly level that the user has agreed to."""
         self.sliced_at = 0.0
         self._sliced: tuple[Frame, int] | None = None
         """The frame that napari last took, and its version then."""
@@ -66,7 +58,7 @@ class Screen:
         self._is_paused = False
         self._errands: ThreadPoolExecutor | None = ThreadPoolExecutor(1, "chunkplan-view")
         # Touched only by errands.
-        self._claimed: tuple[Frame, Box] | None = None
+        self._claimed: object = None
         self._claims: dict[Driver, list[Claim]] = {}
 
     @contextmanager
@@ -77,11 +69,11 @@ class Screen:
         def read(window: Window) -> NDArray[Any]:
             if len(reads) > 1:
                 return np.asarray(window)
-            reads.append(_thumbnail(reads[0]) if reads else self._show(window, axes))
+            reads.append(thumbnail(reads[0]) if reads else self._show(window, axes))
             return reads[-1]
 
         # Anything else that is read meanwhile, by an event handler say, is exact.
-        token = display_slicer.set(lambda w: _StandIn(w, read) if len(reads) < 2 else None)
+        token = display_slicer.set(lambda w: StandIn(w, read) if len(reads) < 2 else None)
         try:
             yield
         finally:
@@ -105,10 +97,28 @@ class Screen:
         self._is_paused = is_paused
         self.run_errand(self._reclaim)
 
+    def want_arrows(self, is_wanted: bool) -> None:
+        self._wants_arrows = is_wanted
+        self.run_errand(self._reclaim)
+
+    @property
+    def question(self) -> str | None:
+        """What keeps the work from starting."""
+        asked, target = self._asked, self.target
+        if asked is None or target is None:
+            return None
+        return asked[1] if (asked[0].frame, asked[0].span) == (target.frame, target.span) else None
+
+    def confirm(self) -> None:
+        if self.question is not None and (target := self.target) is not None:
+            self._allowed, self._asked = (target.frame.window.pipeline, target.frame.level), None
+            self.run_errand(self._reclaim)
+            self.on_change()
+
     def close(self) -> None:
         self.on_change = lambda: None
         self._aim(None)
-        self._sliced = None
+        self._sliced = self._allowed = None
         self.pause(True)
         with self._lock:
             errands, self._errands = self._errands, None
@@ -118,8 +128,10 @@ class Screen:
     @property
     def is_complete(self) -> bool:
         target = self.target
-        if target is None or self._is_paused or self.problem is not None:
+        if target is None or self._is_paused or self.problem is not None or self.question:
             return True
+        if self.arrows is not None and not self.arrows.is_complete:
+            return False
         return target.frame.pending.isdisjoint(points(target.span))
 
     @property
@@ -130,12 +142,7 @@ class Screen:
 
     def plan(self) -> Plan | None:
         """The plan of what is on screen. It takes the scheduler's lock."""
-        if (target := self.target) is None:
-            return None
-        with target.frame.driver.inspect() as state:
-            return plan_read(
-                target.frame.stage, target.box, state, target.frame.window.pipeline._node.names
-            )
+        return None if (target := self.target) is None else target.plan()
 
     def run_errand(self, errand: Callable[[], None]) -> None:
         with self._lock:
@@ -155,7 +162,7 @@ class Screen:
     def _show(self, window: Window, axes: tuple[int, ...]) -> NDArray[Any]:
         if not window.box.size:
             self._aim(None)
-            return _blank(window)
+            return blank(window)
         with self._lock:
             frame = self.target.frame if self.target and axes == self._axes else None
             if frame is None or not _is_same(frame.window, window):
@@ -165,7 +172,7 @@ class Screen:
                 except ChunkplanError as error:
                     self._aim(None)
                     self.fail(error)
-                    return _blank(window)
+                    return blank(window)
                 self.problem, self._axes = None, axes
                 self._aim(frame)
             self._sliced, self.sliced_at = (frame, frame.version), time.monotonic()
@@ -193,92 +200,43 @@ class Screen:
     def _reclaim(self) -> None:
         """Replace the claims with those of the newest target, however many came between."""
         target = None if self._is_paused else self.target
-        wanted = None if target is None else (target.frame, target.span)
+        box = target and (target.box if self._wants_arrows else target.span)
+        wanted = target and (target.frame, box, self._wants_arrows, self._allowed)
         if wanted == self._claimed:
             return
         old, self._claims, self._claimed = self._claims, {}, wanted
+        arrows = None
         try:
+            self._asked = None if target is None else self._question(target)
             if target is not None:
-                driver, new = target.frame.driver, self._claims_for(target)
+                driver, new = target.frame.driver, []
+                if self._asked is None:
+                    arrows = self._arrows_for(target)
+                    new = target.claims(self) + ([arrows.claim()] if arrows else [])
                 driver.replace(old.pop(driver, []), new)
                 self._claims = {driver: new}
                 fill_from_coarser_levels(target.frame, points(target.span))
-                self.on_change()
+            self.arrows = arrows
+            self.on_change()
         finally:
             for driver, claims in old.items():
                 driver.replace(claims, [])
 
-    def _claims_for(self, target: Target) -> list[Claim]:
-        frame = target.frame
-        with frame.lock:
-            chunks = [i for i in frame.stage.grid.centre_first(target.box) if i in frame.pending]
-            bare = [index for index in chunks if index in frame.bare]
-        claims = [Claim(frame.stage, iter(chunks), Tier.SCREEN, _Painter(self, frame, frame.stage))]
-        pipeline, shape = frame.window.pipeline, frame.stage.grid.shape
-        stored = range(frame.level + 1, pipeline._root.num_levels)
-        # A subsampled level reads as much as the level that it is taken from: it is never cheap.
-        for level in (stored[1:] or stored) if bare else ():
-            coarse = pipeline.info(level).shape
-            stage, _ = pipeline._stage_for(level, rescaled(frame.box, shape, coarse))
-            box = rescaled(frame.bounds(bare), shape, coarse)
-            if stage.covering(box).size <= _PREVIEW_SHARE * len(bare):
-                painter = _Painter(self, frame, stage)
-                return [Claim(stage, stage.grid.centre_first(box), Tier.PREVIEW, painter), *claims]
-        return claims
+    def _question(self, target: Target) -> tuple[Target, str] | None:
+        frame, (pipeline, level) = target.frame, self._allowed or (None, 0)
+        if pipeline is frame.window.pipeline and frame.level <= level:
+            return None
+        if not frame.stage.is_pooled_upstream or frame.pending.isdisjoint(points(target.span)):
+            return None
+        text = question_for(target.plan())
+        return None if text is None else (target, text)
 
-
-@dataclass(frozen=True)
-class _Painter:
-    """Receives a frame's own chunks, or those of its preview."""
-
-    screen: Screen
-    frame: Frame
-    stage: Stage
-
-    def receive(self, index: Index, outcome: Outcome) -> None:
-        if self.stage is self.frame.stage:
-            self.frame.paint(index, outcome, self.screen.stripes)
-        elif not isinstance(outcome, BaseException):
-            self.frame.underlay(outcome, self.stage.grid.box(index), self.stage.grid.shape)
-        self.screen.on_change()
-
-    def abort(self, error: BaseException) -> None:
-        self.screen.fail(error)
-
-
-@dataclass(frozen=True)
-class _StandIn:
-    """Takes the place of a dask array while napari indexes it, to spare building a graph."""
-
-    window: Window
-    read: Callable[[Window], NDArray[Any]]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.window.shape
-
-    def __getitem__(self, key: Any) -> Any:
-        window = self.window.narrowed(key)
-        return np.asarray(self)[key] if window is None else _StandIn(window, self.read)
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.asarray(self.read(self.window), dtype)
+    def _arrows_for(self, target: Target) -> Arrows | None:
+        with contextlib.suppress(LookupError):
+            if self._wants_arrows and target.box.size:
+                return Arrows(target.frame, target.box, self._axes, lambda: self.on_change())
+        return None
 
 
 def _is_same(a: Window, b: Window) -> bool:
     return a.pipeline is b.pipeline and a.level == b.level and a.box == b.box
-
-
-def _blank(window: Window) -> NDArray[Any]:
-    """napari takes a slice of any size, if it has the right axes and colours."""
-    return np.zeros(
-        [max(1, side) if side <= MOST_COLOURS else 1 for side in window.shape], window.dtype
-    )
-
-
-def _thumbnail(image: NDArray[Any]) -> NDArray[Any]:
-    """The view itself in miniature, so that a thumbnail starts no work."""
-    step = max(1, max(image.shape) // _THUMBNAIL_SIDE)
-    return image[
-        tuple(slice(None, None, step if side > MOST_COLOURS else 1) for side in image.shape)
-    ]

@@ -8,11 +8,12 @@ import numpy as np
 
 from chunkplan._formats.overrides import Overrides
 from chunkplan._graph.source import Source
+from chunkplan._pipeline.derived import Named
 from chunkplan._viewer import layers
 from chunkplan._viewer.files import OpenFile, file_of
 from chunkplan._viewer.inputs import input_of
 from chunkplan._viewer.napari_private import Layer, Viewer
-from chunkplan._viewer.view import View, views_in
+from chunkplan._viewer.view import View, view_of, views_in
 
 
 class Subject(ABC):
@@ -27,9 +28,12 @@ class Subject(ABC):
 def subject_of(layer: Layer, viewer: Viewer) -> Subject:
     if (file := file_of(layer)) is not None:
         return _File(file)
-    view = next((each for each in views_in(viewer) if layer in each.layers), None)
-    if view is None:
+    if (view := view_of(layer)) is None:
         return _Ordinary(layer)
+    if isinstance(source := view.pipeline.source, Named):
+        for parent in views_in(viewer):
+            if parent._link.is_read_as(source._name):
+                return subject_of(parent.layers[0], viewer)
     feed = input_of(view)
     return _Shown(view) if feed is None else subject_of(feed.layer, viewer)
 

@@ -17,7 +17,7 @@ from chunkplan._errors import InputError
 from chunkplan._graph.op import Op
 from chunkplan._graph.regrid import channel_place, with_channels
 from chunkplan._grid import ArrayInfo, Box, Kind, Shape
-from chunkplan._grid.info import channel_count, spatial_axes
+from chunkplan._grid.info import channel_count, per_axis, spatial_axes
 from chunkplan.ops._fields import Level
 from chunkplan.ops._network import Network, load
 
@@ -69,12 +69,16 @@ class Model(_Unsettled):
         Further voxels on each side, over which neighbouring blocks are blended.
     batch : int, default 8
         The most blocks per call, unless the file fixes that.
+    stride : int or tuple, default 1
+        The input's voxels per voxel of the result. `block` and `overlap` count the result's.
+    kind : {"image", "label", "mask"}, optional
+        By default floats are an image, integers labels and booleans a mask.
     level : int or None, default 0
         The level that it was trained for. None runs it at every level.
     """
 
     name = "model"
-    _mixes_channels = True
+    mixes_channels = True
 
     path: Path = Field(kw_only=False, description="An .onnx file")
     halo: _Margin | tuple[_Margin, ...] | None = Field(  # type: ignore[misc]
@@ -91,6 +95,12 @@ class Model(_Unsettled):
     )
     batch: _Count = Field(  # type: ignore[misc]
         default=8, kw_only=True, description="The most blocks per call"
+    )
+    stride: _Count | tuple[_Count, ...] = Field(
+        default=1, kw_only=True, description="Voxels of the input per voxel of the result"
+    )
+    kind: Kind | None = Field(
+        default=None, kw_only=True, description="image, label or mask; empty to go by the dtype"
     )
     level: Level = Field(
         default=0, kw_only=True, description="The level that it was trained for; empty for all"
@@ -109,8 +119,11 @@ class Model(_Unsettled):
 
     def output_info(self, info: ArrayInfo) -> ArrayInfo:
         dtype, count = self._network.gives.dtype, self._channel_count
-        gives = with_channels(info, count if count > 1 else None).result_info(info, count)
-        return replace(gives, dtype=dtype, kind=_KINDS.get(dtype.kind, "image"))
+        strides = (1,) * (len(spatial_axes(info.axes)) - self._network.ndim)
+        strides += self._own("stride", self.stride, len(strides), 1)
+        factors = per_axis(strides, info.axes, 1, f"{self.name}'s stride")
+        gives = with_channels(info, count if count > 1 else None, factors).result_info(info, count)
+        return replace(gives, dtype=dtype, kind=self.kind or _KINDS.get(dtype.kind, "image"))
 
     def apply_batch(self, blocks: Any, boxes: Sequence[Box], *_: Any, **others: Any) -> Any:
         network, count = self._network, self._channel_count
@@ -131,8 +144,30 @@ class Model(_Unsettled):
                 f"the network gave {result.shape} for {batch.shape}, where {count} channel(s) "
                 "were expected; set channels"
             )
+        result = self._cropped(result, batch.shape[2:])
         result = np.moveaxis(result.reshape(outer + result.shape[1:]), last, own)
         return result if count > 1 else result.squeeze(own[0])
+
+    def _cropped(self, result: Any, given: Shape) -> Any:
+        """It may have left out any part of the halo."""
+        halo, stride = vars(self)["_sizes"]
+        inner = [(n - 2 * h) // s for n, h, s in zip(given, halo, stride, strict=True)]
+        spare = [side - n for side, n in zip(result.shape[2:], inner, strict=True)]
+        if any(
+            each < 0 or each % 2 or each * s > 2 * h
+            for each, h, s in zip(spare, halo, stride, strict=True)
+        ):
+            lost = tuple(
+                (n - m * s + 1) // 2
+                for n, m, s in zip(given, result.shape[2:], stride, strict=True)
+            )
+            raise InputError(
+                f"the network turns {given} voxels into {result.shape[2:]}, which does not fit a "
+                f"halo of {halo} and a stride of {stride}; with that stride, try halo={lost}"
+            )
+        return result[
+            ..., *(slice(each // 2, each // 2 + n) for each, n in zip(spare, inner, strict=True))
+        ]
 
     @property
     def _network(self) -> Network:
@@ -140,7 +175,7 @@ class Model(_Unsettled):
 
     @property
     def _channel_count(self) -> int:
-        (declared,) = self._network.gives.shape[1:2] or (None,)
+        declared = self._network.channels
         if declared and self.channels not in (None, declared):
             raise InputError(f"{self.path} gives {declared} channel(s), not {self.channels}")
         return declared or self.channels or 1
@@ -160,28 +195,46 @@ class Model(_Unsettled):
                 f"{self.path} takes {network.takes} as (batch, channel, *space), but its input "
                 f"is {''.join(info.axes)} {info.shape}"
             )
-        halo = self._own("halo", network.left_out if self.halo is None else self.halo, planes, 0)
+        stride = self._own("stride", self.stride, planes, 1)
+        halo = (
+            self._left_out(stride) if self.halo is None else self._own("halo", self.halo, planes, 0)
+        )
         overlap = self._own("overlap", self.overlap, planes, 0)
-        block = self._block(halo, overlap, planes)
+        block = self._block(halo, overlap, stride, planes)
         sizes = {"halo": (0,) * planes + halo, "overlap": (0,) * planes + overlap}
         placed = self.model_copy(update=sizes | {"block": block and (1,) * planes + block})
-        vars(placed)["_axes"] = info.axes
+        vars(placed).update(_axes=info.axes, _sizes=(halo, stride))
         return placed
 
-    def _block(self, halo: Shape, overlap: Shape, planes: int) -> Shape | None:
+    def _left_out(self, stride: Shape) -> Shape:
+        pairs = [
+            (a, b * s) if a and b else (1, 1)
+            for (a, b), s in zip(self._network.sides, stride, strict=True)
+        ]
+        if any(a > b and a % b == 0 for a, b in pairs):
+            raise InputError(
+                f"{self.path} turns {self._network.takes} into {self._network.gives}; say whether "
+                "by a stride or by leaving out a halo"
+            )
+        return tuple(max(a - b, 0) // 2 for a, b in pairs)
+
+    def _block(self, halo: Shape, overlap: Shape, stride: Shape, planes: int) -> Shape | None:
         network = self._network
         sides = network.takes.shape[2:]
-        fixed = [n and n - 2 * (a + b) for n, a, b in zip(sides, halo, overlap, strict=True)]
+        fixed = [
+            n and (n - 2 * h) / s - 2 * o
+            for n, h, o, s in zip(sides, halo, overlap, stride, strict=True)
+        ]
         if self.block is not None:
             block = self._own("block", self.block, planes, 1)
         elif any(sides):
-            block = tuple(_USUAL_SIDE[network.ndim] if n is None else n for n in fixed)
+            block = tuple(_USUAL_SIDE[network.ndim] if n is None else int(n) for n in fixed)
         else:
             return None
         if min(block) < 1 or any(n not in (None, b) for b, n in zip(block, fixed, strict=True)):
             raise InputError(
                 f"{self.path} takes {network.takes}, but a block of {block} with a halo of {halo} "
-                f"and an overlap of {overlap} on each side is not that size"
+                f"and an overlap of {overlap} on each side, at a stride of {stride}, is not that"
             )
         return block
 

@@ -51,11 +51,16 @@ class Network:
         return len(self.takes.shape) - 2
 
     @property
-    def left_out(self) -> tuple[int, ...]:
-        """On each side of each of those, as far as the file tells."""
-        gives = self.gives.shape[2:] if self.gives.shape[2:] else (None,) * self.ndim
-        pairs = zip(self.takes.shape[2:], gives, strict=True)
-        return tuple(max(a - b, 0) // 2 if a and b else 0 for a, b in pairs)
+    def sides(self) -> list[tuple[int | None, int | None]]:
+        """What it takes and gives on each of those, as far as the file tells."""
+        gives = self.gives.shape[-self.ndim :] or (None,) * self.ndim
+        return list(zip(self.takes.shape[2:], gives, strict=True))
+
+    @property
+    def channels(self) -> int | None:
+        """How many it gives. After an ArgMax, it has no axis for them."""
+        shape = self.gives.shape
+        return None if not shape else shape[1] if len(shape) == len(self.takes.shape) else 1
 
     def run(self, batch: NDArray[Any], device: str) -> NDArray[Any]:
         """A fixed batch size must divide the batch."""
@@ -66,9 +71,13 @@ class Network:
         for part in np.split(batch, len(batch) // (self.takes.shape[0] or len(batch))):
             if cancelled():
                 raise Cancelled
-            given = {self.takes.name: np.ascontiguousarray(part, self.takes.dtype)}
-            results += self._sessions[device].run([self.gives.name], given)
-        return np.asarray(results[0]) if len(results) == 1 else np.concatenate(results)
+            with np.errstate(invalid="ignore"):
+                given = np.ascontiguousarray(part, self.takes.dtype)
+            if given.dtype.kind != "f" and not (given == part).all():
+                raise InputError(f"it takes {given.dtype}, which cannot hold these voxels")
+            results += self._sessions[device].run([self.gives.name], {self.takes.name: given})
+        result = np.asarray(results[0]) if len(results) == 1 else np.concatenate(results)
+        return result[:, None] if result.ndim == batch.ndim - 1 else result
 
 
 def load(path: Path) -> Network:
@@ -93,7 +102,11 @@ def load(path: Path) -> Network:
             f"{len(model.graph.output)}"
         )
     takes, gives = (_tensor(each, path) for each in (inputs[0], model.graph.output[0]))
-    if not 3 <= len(takes.shape) <= 5 or len(gives.shape) not in (0, len(takes.shape)):
+    if not 3 <= len(takes.shape) <= 5 or len(gives.shape) not in (
+        0,
+        len(takes.shape) - 1,
+        len(takes.shape),
+    ):
         raise InputError(
             f"the model {path} turns {takes} into {gives}, but both must be "
             "(batch, channel, *space), with 1 to 3 axes of space"

@@ -27,8 +27,8 @@ class Geometry:
     shape: Shape
     voxels_per_pixel: tuple[float, ...]
     stage_axes: tuple[int, ...]
-    stage_shape: Shape
-    """A stage ahead of an op that changes the grid has axes and a shape of its own."""
+    stage_shape: tuple[float, ...]
+    """A stage on another grid has its own axes, and its own count of voxels across the level."""
 
 
 def cells(stage: StagePlan, geometry: Geometry) -> Iterator[tuple[int, NDArray[Any], NDArray[Any]]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from typing import Any
 
 import napari.layers
@@ -14,12 +13,10 @@ from chunkplan._viewer.napari_private import (
     Layer,
     PermutesVertices,
     Viewer,
-    make_canvas_current,
-    without_refresh,
 )
+from chunkplan._viewer.overlay.companion import insert_above, move, remove, spanning
 from chunkplan._viewer.overlay.drawing import Drawing
 from chunkplan._viewer.overlay.looks import CLEAR, SHADE_LIMITS, colour_table
-from chunkplan._viewer.placement import PLACEMENT, placement_of, resampled
 
 
 class Image(IgnoresSliders, napari.layers.Image):  # type: ignore[misc]
@@ -63,21 +60,11 @@ class Overlay:
                 self.follow_image(data)
             return
         old, self.layer = self.layer, self._added(cls, self._data(drawing))
-        self._remove(old)
+        remove(self._viewer, old)
         self.layer.name, self.layer.opacity, self.layer.visible = old.name, old.opacity, old.visible
 
     def follow_image(self, data: Any = None) -> None:
-        with ExitStack() as quiet:
-            # Each event would have the viewer work its extent out again, to the same result.
-            for name in ("data", *PLACEMENT):
-                quiet.enter_context(getattr(self.layer.events, name).blocker())
-            with without_refresh(self.layer):
-                for name, value in self._placement().items():
-                    now = getattr(self.layer, name)
-                    if not np.array_equal(getattr(now, "affine_matrix", now), value):
-                        setattr(self.layer, name, value)
-            # The canvas takes the new place together with the data.
-            self.layer.data = self.layer.data if data is None else data
+        move(self.layer, self._placement(), self.layer.data if data is None else data)
 
     def follow_name(self) -> None:
         self.layer.name = self._name
@@ -87,7 +74,7 @@ class Overlay:
         return f"plan of {self._image.name}"
 
     def remove(self) -> None:
-        self._remove(self.layer)
+        remove(self._viewer, self.layer)
 
     def _added(self, cls: type, data: Any) -> Layer:
         options = {"rgb": False, "projection_mode": "none"} if cls is Image else {"shading": "none"}
@@ -100,25 +87,13 @@ class Overlay:
             **options,
             **self._placement(),
         )
-        layers = self._viewer.layers
-        selected = set(layers.selection)
-        layers.insert(layers.index(self._image) + 1, layer)
-        layers.selection = selected
+        insert_above(self._viewer, layer, self._image)
         return layer
 
-    def _remove(self, layer: Layer) -> None:
-        if layer in self._viewer.layers:
-            make_canvas_current(self._viewer)
-            self._viewer.layers.remove(layer)
-
     def _placement(self) -> dict[str, Any]:
-        """One step spans each axis that is not displayed, so that no slider hides the layer."""
-        step = np.array(self._image.data.shape[: self._image.ndim], float)
-        origin = (step - 1) / 2
-        if self._drawing is not None:
-            axes = list(self._drawing.geometry.axes)
-            origin[axes], step[axes] = self._drawing.origin, self._drawing.step
-        return resampled(placement_of(self._image), origin, step)
+        if (drawing := self._drawing) is None:
+            return spanning(self._image)
+        return spanning(self._image, drawing.geometry.axes, drawing.origin, drawing.step)
 
     def _data(self, drawing: Drawing | None) -> Any:
         ndim = self._image.ndim

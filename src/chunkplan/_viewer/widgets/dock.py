@@ -6,17 +6,18 @@ from typing import Any
 
 from napari.layers import Image, Labels
 from qtpy.QtCore import QSize, Qt, QTimer
-from qtpy.QtWidgets import QComboBox, QHBoxLayout, QScrollArea, QVBoxLayout, QWidget
+from qtpy.QtWidgets import QComboBox, QHBoxLayout, QPushButton, QScrollArea, QVBoxLayout, QWidget
 
 from chunkplan._errors import ChunkplanError
 from chunkplan._graph.op import Op
 from chunkplan._pipeline.engine import default_engine
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer.files import file_of
-from chunkplan._viewer.inputs import Input, input_of
+from chunkplan._viewer.inputs import Input, chained, engine_of, input_of
+from chunkplan._viewer.named_layers import url_of
 from chunkplan._viewer.napari_private import Layer, Viewer, unwrapped
 from chunkplan._viewer.overlay import layer as overlay
-from chunkplan._viewer.view import View, views_in
+from chunkplan._viewer.view import View, view_of, views_in
 from chunkplan._viewer.widgets.op_list import OpList
 from chunkplan._viewer.widgets.parts import error_label, plain_label, show_message
 from chunkplan._viewer.widgets.plan_panel import PlanPanel
@@ -34,17 +35,22 @@ class ChunkplanWidget(QScrollArea):
         self._choices: list[Layer] = []
         self._known_views: list[View] = []
         self._layer: Layer | None = None
-        """The chosen layer, if it is not a view's."""
+        """The chosen layer, if it is an input and not a result to edit."""
         self.view: View | None = None
         self._edited: Pipeline | None = None
         """The pipeline that the op list was last in step with."""
         self.layer_chooser = QComboBox()
         self.source_panel = SourcePanel(self._viewer)
-        self.op_list, self.plan_panel = OpList(), PlanPanel()
+        self.input_button, self.confirm_button = QPushButton("As input"), QPushButton("Compute")
+        self.op_list, self.plan_panel = OpList(self._url_of), PlanPanel()
+        self.question = plain_label()
         self.error, self.device, self.notices = error_label(), plain_label(), error_label()
         self._lay_out()
 
         self.layer_chooser.currentIndexChanged.connect(self._on_choice)
+        self.input_button.clicked.connect(self._on_choice)
+        self.confirm_button.clicked.connect(self._on_confirm)
+        self.plan_panel.vectors_box.clicked.connect(self._on_vectors_clicked)
         self.op_list.changed.connect(self._apply_ops)
         self.plan_panel.overlay_box.clicked.connect(self._on_overlay_clicked)
         self.plan_panel.stage_chosen.connect(self._on_stage_chosen)
@@ -63,19 +69,29 @@ class ChunkplanWidget(QScrollArea):
     def sizeHint(self) -> QSize:
         return QSize(_WIDTH, 2 * _WIDTH)
 
+    def choose(self, layer: Layer) -> None:
+        self._list_layers()
+        self.layer_chooser.setCurrentIndex(self._choices.index(layer))
+
     def _lay_out(self) -> None:
         self.layer_chooser.setToolTip("An image to process, or a result whose ops to edit")
         policy = QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon
         self.layer_chooser.setSizeAdjustPolicy(policy)
+        self.input_button.setCheckable(True)
+        self.input_button.setToolTip("Start a new result from this one, rather than edit it")
         self.device.setWordWrap(True)
+        self.question.setWordWrap(True)
         choosing = QHBoxLayout()
         choosing.addWidget(plain_label("Layer"))
         choosing.addWidget(self.layer_chooser, stretch=1)
+        choosing.addWidget(self.input_button)
         content = QWidget()
         column = QVBoxLayout(content)
         column.setContentsMargins(6, 4, 6, 4)
         column.addLayout(choosing)
         column.addWidget(self.source_panel)
+        column.addWidget(self.question)
+        column.addWidget(self.confirm_button)
         for widget in (self.op_list, self.error, self.plan_panel, self.device, self.notices):
             column.addWidget(widget)
         column.addStretch()
@@ -111,6 +127,7 @@ class ChunkplanWidget(QScrollArea):
         self.layer_chooser.addItems([layer.name for layer in self._choices])
         self.layer_chooser.setCurrentIndex(-1 if chosen is None else self._choices.index(chosen))
         self.layer_chooser.blockSignals(False)
+        self.op_list.set_layers(self._choices)
         self._on_choice()
 
     def _on_choice(self) -> None:
@@ -118,7 +135,11 @@ class ChunkplanWidget(QScrollArea):
         layer = self._choices[at] if at >= 0 else None
         views = views_in(self._viewer)
         # A file's layer stays as it is, and feeds a result as any other layer would.
-        own = next((view for view in views if layer in view.layers and not file_of(layer)), None)
+        own = None if file_of(layer) else view_of(layer)
+        self.input_button.setVisible(own is not None)
+        if own is None or (own is not self.view and layer is not self._layer):
+            self.input_button.setChecked(False)
+        own = None if self.input_button.isChecked() else own
         fed = next((v for v in views if (feed := input_of(v)) and feed.layer is layer), None)
         is_new_input = own is None and layer is not self._layer
         self._layer = layer if own is None else None
@@ -159,7 +180,11 @@ class ChunkplanWidget(QScrollArea):
             self._edited = self.view.pipeline._with_ops(ops)
             self.view.pipeline = self._edited
         elif self._layer is not None and ops:
-            view = Input(self._viewer, self._layer, ops).view
+            if self.input_button.isChecked() and (parent := view_of(self._layer)) is not None:
+                view, self._layer = chained(parent, ops), None
+                self.input_button.setChecked(False)
+            else:
+                view = Input(self._viewer, self._layer, ops).view
             self._edited = view.pipeline
             self._follow(view)
             view.overlay = True
@@ -173,13 +198,17 @@ class ChunkplanWidget(QScrollArea):
             self.op_list.set_ops(view.pipeline.ops)
         self.plan_panel.setEnabled(view is not None)
         self.plan_panel.overlay_box.setChecked(view is not None and view.overlay)
+        self.plan_panel.vectors_box.setVisible(view is not None and view._has_field)
+        self.plan_panel.vectors_box.setChecked(view is not None and view.vectors)
         self._show_survey()
 
     def _show_survey(self) -> None:
         view = self.view
         self.plan_panel.set_survey(
-            view._survey if view else None, view._shown_stage if view else ""
+            view._survey if view else None, view._chosen_stage if view else None
         )
+        show_message(self.question, (view and view.question) or "")
+        self.confirm_button.setVisible(bool(view and view.question))
         engine = view.pipeline.engine if view else default_engine()
         self.device.setText(f"Device: {engine._resources.device.summary}")
         show_message(self.notices, "\n".join(engine._resources.device.notices))
@@ -193,6 +222,18 @@ class ChunkplanWidget(QScrollArea):
     def _on_overlay_clicked(self, is_checked: bool) -> None:
         if self.view is not None:
             self.view.overlay = is_checked
+
+    def _on_vectors_clicked(self, is_checked: bool) -> None:
+        if self.view is not None:
+            self.view.vectors = is_checked
+
+    def _on_confirm(self) -> None:
+        if self.view is not None:
+            self.view.confirm()
+
+    def _url_of(self, layer: Layer) -> str:
+        engine = self.view.pipeline.engine if self.view else engine_of(self._layer)
+        return url_of(layer, self._viewer, engine)
 
     def _on_stage_chosen(self, name: str) -> None:
         if self.view is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import math
 import re
+from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from magicgui import widgets
@@ -35,6 +36,8 @@ class Control:
             kind in (bool, str) or get_origin(kind) is Literal or isinstance(value, enum.Enum)
         ):
             self.widget = widgets.create_widget(value, annotation=kind, options=options)
+        elif kind is Path:
+            self.widget = widgets.FileEdit(value=value, nullable=True, **options)
         elif _is_typeable(value):
             self.widget, self._is_parsed = (
                 widgets.LineEdit(value=format_value(value), **options),

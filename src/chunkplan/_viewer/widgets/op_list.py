@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from magicgui.widgets import Container
@@ -12,8 +12,10 @@ from qtpy.QtWidgets import QComboBox, QHBoxLayout, QPushButton, QVBoxLayout, QWi
 from chunkplan._errors import ChunkplanError
 from chunkplan._graph.op import Op
 from chunkplan._pipeline.catalogue import all_ops
+from chunkplan._viewer.napari_private import Layer
 from chunkplan._viewer.widgets.fields import Control, starting_value
 from chunkplan._viewer.widgets.parts import Card, error_label, plain_label, show_message
+from chunkplan._viewer.widgets.picker import Images, Picker
 
 # Long enough to skip most half-typed numbers, short enough to feel live.
 _EDIT_MILLISECONDS = 120
@@ -23,11 +25,16 @@ class OpCard(Card):
     edited = Signal()
     removed = Signal(object)
 
-    def __init__(self, cls: type[Op], values: dict[str, Any], op: Op | None = None) -> None:
+    def __init__(
+        self, cls: type[Op], values: dict[str, Any], images: Images, op: Op | None = None
+    ) -> None:
         super().__init__()
         self._cls, self._op = cls, op
-        self.controls = {
-            name: Control(name, field, values[name]) for name, field in cls.model_fields.items()
+        self.controls: dict[str, Control | Picker] = {
+            name: Picker(name, field, values[name], images)
+            if name in cls._inputs
+            else Control(name, field, values[name])
+            for name, field in cls.model_fields.items()
         }
         self.remove_button = QPushButton("Remove")
         self.remove_button.clicked.connect(self._on_remove)
@@ -65,8 +72,10 @@ class OpCard(Card):
 class OpList(QWidget):
     changed = Signal()
 
-    def __init__(self) -> None:
+    def __init__(self, url_of: Callable[[Layer], str]) -> None:
+        """`url_of` makes a layer the further input of an op."""
         super().__init__()
+        self._images = Images([], url_of)
         self.cards: list[OpCard] = []
         self.chooser = QComboBox()
         self.add_button = QPushButton("Add op")
@@ -96,7 +105,14 @@ class OpList(QWidget):
             self._discard(card)
         for op in ops:
             self._offer(type(op))
-            self._append(OpCard(type(op), dict(op), op))
+            self._append(OpCard(type(op), dict(op), self._images, op))
+
+    def set_layers(self, layers: Sequence[Layer]) -> None:
+        self._images.layers = layers
+        for card in self.cards:
+            for control in card.controls.values():
+                if isinstance(control, Picker):
+                    control.relist()
 
     def _offer(self, cls: type[Op]) -> None:
         if all(self.chooser.itemData(i) is not cls for i in range(self.chooser.count())):
@@ -107,7 +123,7 @@ class OpList(QWidget):
     def _add_chosen(self) -> None:
         cls = self.chooser.currentData()
         values = {name: starting_value(field) for name, field in cls.model_fields.items()}
-        self._append(OpCard(cls, values))
+        self._append(OpCard(cls, values, self._images))
         self.changed.emit()
 
     def _append(self, card: OpCard) -> None:

@@ -52,10 +52,12 @@ class StageCard(Card):
         self.body.addWidget(self.counts)
         self.body.addLayout(bottom)
 
-    def set_plan(self, plan: StagePlan | None) -> None:
+    def set_plan(self, plan: StagePlan | None, *, is_known: bool) -> None:
         if plan is None:
             self.bar.set_counts(())
-            self.counts.setText("not needed for this view")
+            self.counts.setText(
+                "not needed for this view" if is_known else "not known to be needed yet"
+            )
             return
         running, failed = len(plan.running), len(plan.failed)
         counts = (len(plan.held), len(plan.compute) - running - failed, running, failed)
@@ -81,6 +83,7 @@ class PlanPanel(QWidget):
         super().__init__()
         self.cards: dict[str, StageCard] = {}
         self.overlay_box = QCheckBox("Show the plan over the image")
+        self.vectors_box = QCheckBox("Show the field as vectors")
         self.legend = QLabel(
             "&nbsp; ".join(f'<font color="{look.colour}">■</font> {look.label}' for look in LOOKS)
         )
@@ -90,29 +93,31 @@ class PlanPanel(QWidget):
         self._column = QVBoxLayout(self)
         self._column.setContentsMargins(0, 0, 0, 0)
         self._column.setSpacing(4)
-        for widget in (self.overlay_box, self.legend, self.summary):
+        for widget in (self.vectors_box, self.overlay_box, self.legend, self.summary):
             self._column.addWidget(widget)
 
-    def set_survey(self, survey: Survey | None, chosen: str = "") -> None:
+    def set_survey(self, survey: Survey | None, chosen: str | None = None) -> None:
         self._set_stages(list(survey.stats) if survey else [])
+        stops = survey and survey.plan and survey.plan.stops
+        self.summary.setToolTip(f"The plan stops short: {html.escape(stops)}" if stops else "")
         if survey is None:
             self.summary.setText("")
             return
         plans = {stage.name: stage for stage in survey.plan.stages} if survey.plan else {}
         for name, card in self.cards.items():
-            card.set_plan(plans.get(name))
+            card.set_plan(plans.get(name), is_known=not stops)
             card.set_stats(survey.stats[name])
             groups = enumerate(survey.explanation.groups, 1)
             show_message(
                 card.dispatches, "\n".join(g._report(n) for n, g in groups if g.stage == name)
             )
-        if chosen in self.cards:
+        if (chosen := chosen or [*(plans or self.cards)][-1]) in self.cards:
             self.cards[chosen].choice.setChecked(True)
         level = f"Level {survey.plan.level}" if survey.plan else "Nothing in view"
         held, budget = survey.engine.held_bytes / 1e6, survey.engine.budget_bytes / 1e6
         parts = [level, f"{held:,.0f} of {budget:,.0f} MB held"]
         if survey.plan and survey.plan.seconds:
-            parts.append(f"{survey.plan.seconds:,.1f} s to go")
+            parts.append("over " * bool(stops) + f"{survey.plan.seconds:,.1f} s to go")
         self.summary.setText("; ".join(parts))
 
     def _set_stages(self, names: list[str]) -> None:

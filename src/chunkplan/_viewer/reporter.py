@@ -1,0 +1,42 @@
+"""The notifications about one pipeline in one view. Each is given once."""
+
+from __future__ import annotations
+
+import time
+
+from chunkplan._errors import describe
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer.live_layer import LiveLayer
+from chunkplan._viewer.notices import ask, show_error
+
+# A new layer starts zoomed out until its first draw, and that is nothing to ask about.
+_ASK_AFTER_SECONDS = 0.25
+
+
+class Reporter:
+    def __init__(self) -> None:
+        self._told: set[str] = set()
+        self._asking_since: float | None = None
+
+    def catch_up(self, live: LiveLayer, pipeline: Pipeline) -> bool:
+        """False if it has something that it is too soon to say."""
+        screen, target = live.screen, live.screen.target
+        # With async slicing, the frame may still be that of the pipeline before an edit.
+        if target and target.frame.window.pipeline is pipeline and target.frame.failure:
+            self.tell(live, describe(target.frame.failure), "chunks")
+        if (problem := screen.problem) is not None:
+            self.tell(live, describe(problem))
+        if (question := screen.question) is None or "question" in self._told:
+            self._asking_since = None
+            return True
+        self._asking_since = self._asking_since or time.monotonic()
+        if time.monotonic() - self._asking_since < _ASK_AFTER_SECONDS:
+            return False
+        self._told.add("question")
+        ask(f"{live.layer.name}: {question}", "Compute", screen.confirm)
+        return True
+
+    def tell(self, live: LiveLayer, message: str, subject: str | None = None) -> None:
+        if (subject or message) not in self._told:
+            self._told.add(subject or message)
+            show_error(f"{live.layer.name}: {message}")

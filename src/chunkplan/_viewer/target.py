@@ -1,0 +1,75 @@
+"""What is on screen of a frame: its plan, and the claims that paint it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from chunkplan._graph.plan import Plan, plan_read
+from chunkplan._graph.stage import Stage
+from chunkplan._grid import Box, Index
+from chunkplan._schedule.work import Claim, Outcome, Tier
+from chunkplan._viewer.frame import Frame, rescaled
+
+if TYPE_CHECKING:
+    from chunkplan._viewer.screen import Screen
+
+# A preview is cheap if it is at most this share of the chunks that it stands in for.
+_PREVIEW_SHARE = 1 / 4
+
+
+@dataclass(frozen=True)
+class Target:
+    """A frame, and the part of it that is on screen."""
+
+    frame: Frame
+    box: Box
+
+    @property
+    def span(self) -> Box:
+        return self.frame.stage.covering(self.box)
+
+    def plan(self, back_to: str | None = None) -> Plan:
+        names = self.frame.window.pipeline._node.names
+        with self.frame.driver.inspect() as state:
+            return plan_read(self.frame.stage, self.box, state, names, back_to)
+
+    def claims(self, screen: Screen) -> list[Claim]:
+        frame = self.frame
+        with frame.lock:
+            chunks = [i for i in frame.stage.grid.centre_first(self.box) if i in frame.pending]
+            bare = [index for index in chunks if index in frame.bare]
+        claims = [
+            Claim(frame.stage, iter(chunks), Tier.SCREEN, _Painter(screen, frame, frame.stage))
+        ]
+        pipeline, shape = frame.window.pipeline, frame.stage.grid.shape
+        stored = range(frame.level + 1, min(pipeline._root.num_levels, pipeline.num_levels))
+        # A subsampled or a pooled level costs as much as the one that it is made from.
+        for level in (stored[1:] or stored) if bare else ():
+            coarse = pipeline.info(level).shape
+            stage, _ = pipeline._stage_for(level, rescaled(frame.box, shape, coarse))
+            box = rescaled(frame.bounds(bare), shape, coarse)
+            is_small = stage.covering(box).size <= _PREVIEW_SHARE * len(bare)
+            if is_small and not stage.is_pooled_upstream:
+                painter = _Painter(screen, frame, stage)
+                return [Claim(stage, stage.grid.centre_first(box), Tier.PREVIEW, painter), *claims]
+        return claims
+
+
+@dataclass(frozen=True)
+class _Painter:
+    """Receives a frame's own chunks, or those of its preview."""
+
+    screen: Screen
+    frame: Frame
+    stage: Stage
+
+    def receive(self, index: Index, outcome: Outcome) -> None:
+        if self.stage is self.frame.stage:
+            self.frame.paint(index, outcome, self.screen.stripes)
+        elif not isinstance(outcome, BaseException):
+            self.frame.underlay(outcome, self.stage.grid.box(index), self.stage.grid.shape)
+        self.screen.on_change()
+
+    def abort(self, error: BaseException) -> None:
+        self.screen.fail(error)

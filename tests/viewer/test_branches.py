@@ -1,0 +1,220 @@
+"""Views of pipelines that read others, pool their levels or have a field."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+from napari.layers import Labels, Vectors
+
+import chunkplan as cp
+from chunkplan import ops
+from chunkplan._viewer import question
+from chunkplan._viewer.view import views_in
+from tests.support.canvas import (
+    assert_shows_exact_values,
+    look_at,
+    screenshot,
+    shown,
+    states_on_canvas,
+)
+from tests.support.networks import convolutions, run_whole
+from tests.support.probes import Gate, probe, virtual
+from tests.support.reference import assert_close, gaussian, noise, texture
+
+DATA = noise((90, 100))
+
+
+def test_replacing_a_name_updates_the_views_that_read_it(slicing, viewer, settle, engine, notices):
+    def name_a(*chain, source=DATA):
+        cp.Pipeline(source, chain, name="a", engine=engine)
+
+    name_a(ops.Scale(2))
+    view = cp.show(p := cp.Pipeline("dataset://a", [ops.Add(DATA)], engine=engine), viewer)
+    settle(view)
+    name_a(ops.Scale(3))
+    assert not view.done
+    settle(view)
+    assert view.pipeline is p
+    np.testing.assert_array_equal(shown(view)[0], 4.0 * DATA)
+    np.testing.assert_array_equal(view.layers[0].data[0].compute(), 4.0 * DATA)
+
+    name_a(source=DATA[1:])
+    settle(view)
+    assert "keeps its last result, because now the grids do not match" in notices.pop()
+    np.testing.assert_array_equal(shown(view)[0], 4.0 * DATA)
+    name_a()
+    settle(view)
+    np.testing.assert_array_equal(shown(view)[0], 2.0 * DATA)
+
+
+def test_a_name_does_not_keep_a_pipeline_whose_layer_has_gone(viewer, settle, until, engine):
+    view = cp.show(cp.Pipeline(DATA, name="a", engine=engine), viewer)
+    settle(view)
+    pipeline = weakref.ref(view.pipeline)
+    viewer.layers.clear()
+    del view
+    until(lambda: gc.collect() is None or pipeline() is None)
+
+
+def test_a_result_as_the_widget_s_input_is_chained_and_followed(viewer, user, settle):
+    viewer.add_image(DATA, name="raw", scale=(2, 2))
+    user.add("gaussian")
+    smooth = user.widget.view
+    user.choose(user.widget.layer_chooser, "raw result")
+    user.click(user.widget.input_button)
+    assert not user.widget.op_list.cards
+    user.add("threshold")
+    user.type(0, "low", "60")
+    mask = user.widget.view
+    assert (mask is not smooth, isinstance(mask.layers[0], Labels)) == (True, True)
+    assert user.widget.layer_chooser.currentText() == "raw result result"
+    assert [*user.widget.plan_panel.cards] == ["source", "gaussian", "threshold"]
+    assert mask.pipeline.stats()["gaussian"].blocks == 1
+
+    user.choose(user.widget.layer_chooser, "raw result")
+    user.type(0, "sigma", "0.5")
+    settle(mask)
+    np.testing.assert_array_equal(shown(mask)[0], smooth.pipeline.read() >= 60)
+    assert_close(smooth.pipeline.read(), gaussian(DATA, 0.5))
+
+    user.add("mask")
+    user.pick(1, "mask", "raw result result")
+    assert "in the cycle" in user.widget.error.text()
+    assert len(smooth.pipeline.ops) == 1
+
+    viewer.layers.remove("raw result")
+    settle(mask)
+    assert_shows_exact_values(mask)
+
+
+def test_a_layer_is_picked_as_a_further_input_and_followed(viewer, user):
+    viewer.add_image(DATA, name="raw")
+    labels = viewer.add_labels(np.zeros(DATA.shape, np.uint8), name="painted")
+    user.choose(user.widget.layer_chooser, "raw")
+    user.add("mask")
+    assert "choose an image" in user.widget.op_list.cards[0].error.text()
+    user.pick(0, "mask", "painted")
+    assert not shown(user.widget.view)[0].any()
+    labels.paint((40, 40), 3)
+    user.wait()
+    np.testing.assert_array_equal(shown(user.widget.view)[0], DATA * (labels.data > 0))
+    assert labels.data.any()
+    user.type(0, "fill", "9")
+    assert shown(user.widget.view)[0][0, 0] == 9
+
+
+def test_a_model_is_chosen_by_its_path(viewer, user, tmp_path):
+    path = convolutions(tmp_path / "net.onnx", ndim=2, side=36)
+    viewer.add_image(DATA)
+    user.add("model")
+    assert user.widget.view is None
+    user.enter(user.widget.op_list.cards[0].controls["path"].widget.line_edit.native, str(path))
+    pixels, _, box = shown(user.widget.view)
+    assert_close(pixels, run_whole(convolutions(path, ndim=2), DATA[None], 2)[box])
+
+
+def test_a_costly_zoomed_out_view_asks_first(viewer, user, settle, engine, notices, monkeypatch):
+    monkeypatch.setattr(question, "_MOST_VOXELS", 2**20)
+    gate, source = Gate(), cp.open(virtual((2048, 2048), (256, 256)))
+    p = cp.Pipeline(source, [probe(gate, pinned_level=0)], engine=engine)
+    settle(view := cp.show(p, viewer))
+    user.wait()
+    assert view.plan.level > 0
+    assert "64 chunks of probe" in view.question
+    assert view.question in notices.pop()
+    assert (gate.calls, user.widget.confirm_button.isVisible()) == ([], True)
+
+    zoom = viewer.scene.camera.zoom
+    look_at(viewer, (100, 100), 4)
+    user.wait()
+    assert (view.question, len(gate.calls)) == (None, 1)
+    assert_shows_exact_values(view)
+
+    monkeypatch.setattr(question, "_MOST_SECONDS", 0)
+    look_at(viewer, (1024, 1024), zoom)
+    user.wait()
+    assert len(gate.calls) == 1
+    user.click(user.widget.confirm_button)
+    assert (view.question, len(gate.calls), user.widget.confirm_button.isVisible()) == (
+        None,
+        64,
+        False,
+    )
+    assert (shown(view)[0] == 8).all()
+
+
+def test_a_cheap_zoomed_out_view_does_not_ask(viewer, settle, engine):
+    p = cp.Pipeline(
+        virtual((2048, 2048), (256, 256)), [probe(Gate(), pinned_level=0)], engine=engine
+    )
+    settle(view := cp.show(p, viewer))
+    assert view.plan.level > 0
+    assert (shown(view)[0] == 8).all()
+
+
+def test_the_overlay_shows_the_blocks_that_a_finished_view_was_blended_from(viewer, settle, engine):
+    view = cp.show(
+        cp.Pipeline(0 * DATA, [probe(Gate(), overlap=2), ops.Scale(0)], 32, engine=engine), viewer
+    )
+    view.overlay = True
+    view._show_stage("blocks:probe")
+    settle(view)
+    assert (view._drawn.stage.name, len(view._drawn.stage.held)) == ("blocks:probe", 12)
+    assert states_on_canvas(viewer) == {"held"}
+
+
+@pytest.mark.parametrize("is_warped", [False, True])
+def test_a_field_is_shown_as_vectors(slicing, viewer, user, engine, is_warped):
+    moving = texture((12, 96, 128))
+    fixed, moving = (
+        cp.open(each, voxel_size=(3, 1, 2)) for each in (np.roll(moving, (-2, 1), (1, 2)), moving)
+    )
+    field = cp.Pipeline(
+        moving, [ops.BlockMatch(fixed, (6, 16, 16), (0, 3, 3), (6, 16, 8))], engine=engine
+    )
+    view = cp.show(
+        cp.Pipeline(moving, [ops.Warp(field)], engine=engine) if is_warped else field, viewer
+    )
+    user.wait()
+    viewer.reset_view()
+    user.wait()
+    steps, before = viewer.dims.nsteps[:-2], screenshot(viewer)
+    user.click(user.widget.plan_panel.vectors_box)
+    (arrows,) = (layer for layer in viewer.layers if isinstance(layer, Vectors))
+    data = arrows.data[arrows.data[:, 1].any(axis=1)]
+    starts, ends = (
+        np.array([arrows.data_to_world(each)[-2:] for each in points])
+        for points in (data[:, 0], data.sum(axis=1))
+    )
+    assert set(starts[:, 0].round(3)) == set(np.arange(7.5, 96, 16))
+    assert set(starts[:, 1].round(3)) == set(np.arange(7, 256, 16))
+    gain = int(arrows.name.rpartition("× ")[2])
+    np.testing.assert_allclose(np.median(ends - starts, axis=0), (2 * gain, -2 * gain), atol=0.05)
+    assert viewer.dims.nsteps[:-2] == steps
+    assert (screenshot(viewer) != before).any(axis=2).sum() > 2000
+
+    viewer.dims.ndisplay = 3
+    user.wait()
+    assert len(set(arrows.data[arrows.data[:, 1].any(axis=1), 0, -3])) == 2
+    viewer.dims.ndisplay = 2
+    view.pipeline = cp.Pipeline(moving, engine=engine)
+    user.wait()
+    assert (view.vectors, arrows in viewer.layers) == (False, False)
+    assert not user.widget.plan_panel.vectors_box.isVisible()
+    with pytest.raises(cp.ChunkplanError, match="no field to show"):
+        view.vectors = True
+
+
+def test_the_registration_sample_registers_with_the_overlay_on_the_lattice(viewer, settle, until):
+    viewer.open_sample("napari-chunkplan", "registration")
+    until(lambda: len(views_in(viewer)) == 3)
+    fixed, moving, registered = views = views_in(viewer)
+    viewer.scene.camera.zoom *= 4
+    for view in views:
+        settle(view)
+    assert (registered._drawn.stage.name, registered.vectors) == ("block_match", True)
+    assert registered._drawn.stage.held
+    pixels, level, box = shown(registered)
+    wanted = fixed.pipeline.read(level, box)
+    assert abs(pixels - wanted).mean() < abs(moving.pipeline.read(level, box) - wanted).mean() / 3
