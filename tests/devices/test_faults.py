@@ -258,3 +258,23 @@ def test_an_op_that_is_refused_because_of_our_capture_is_run_again(emulated_gpu,
     with pytest.raises(cp.ChunkplanError, match="capturing"):
         cp.Pipeline(DATA, [WaitsForTheDevice(False)], engine=engine).read()
     assert tries == [True, True, False]
+
+
+@pytest.mark.parametrize("step", [None, 2, 6, 9, 13])
+def test_a_warp_outlives_the_device_that_had_its_field(
+    emulated_gpu, make_engine, monkeypatch, notices, step
+):
+    def warped(engine):
+        field = cp.Pipeline(
+            noise((3, *DATA.shape)), [Smooth(0.5), ops.Scale(0.05)], 8, engine=engine
+        )
+        cp.Pipeline(field, [ops.Threshold(3)]).read(0, np.s_[:, :, :8])
+        return cp.Pipeline(cp.Pipeline(DATA, [Smooth(1)], 8, engine=engine), [ops.Warp(field)], 8)
+
+    p = warped(make_engine("cuda", workers=2))
+    if step is None:
+        emulated_gpu.gpu.is_lost = True
+    else:
+        lose_at(emulated_gpu, monkeypatch, step)
+    assert_close(p.request().result(TIMEOUT), warped(make_engine()).read())
+    assert len(notices()) == 1

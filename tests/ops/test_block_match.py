@@ -206,7 +206,6 @@ def test_real_volumes_register_to_within_a_third_of_a_voxel(make_engine, name):
     source = cp.open(fixed, voxel_size=info.voxel_size, units=info.units)
     field = cp.Pipeline(moving, [ops.BlockMatch(source, 10, 3, 5)])
     errors = np.linalg.norm(field.read() - waves(node_positions(field.info(), info)), axis=0)
-    print(name, np.median(errors))
     assert np.median(errors) < 0.3
     registered = cp.Pipeline(moving, [ops.Warp(field)]).read()
     assert abs(registered - fixed).mean() < abs(voxels - fixed).mean() / 3

@@ -32,13 +32,11 @@ class Warping(Routine):
         self.variant = (voxel.name, node.name, result.name, nearest, is_plain)
 
     def run(self, session: Session, table: NDArray[Any], images: Array, fields: Array) -> Array:
-        """A ``(n, z, y, x)`` batch. `_kernels.warping` describes the table."""
+        """A ``(n, z, y, x)`` batch, from arrays of its dtypes. `_kernels.warping` has the table."""
         xp, kernel, count = session.device.xp, self.kernels(session.device), images.shape[0]
         depth, height, width = map(int, table[warping.RESULT_SHAPE :][:3])
         results = xp.empty((count, depth, height, width), self.result)
-        with np.errstate(all="ignore"):  # The spare parts of blocks hold anything.
-            given = list(map(xp.ascontiguousarray, (images, fields), (self.voxel, self.node)))
-        arrays = [results, *given]
+        arrays = [results, images, fields]
         if session.device is not CPU:
             geometry = launch_geometry(count, depth * height, width)
             kernel.launch(*geometry, session.take(table), *arrays)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,12 +17,22 @@ from chunkplan._graph.sizes import length_ratio
 from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._grid.info import spatial_axes
 from chunkplan._kernels import warping
+from chunkplan._kernels.ir import DType
 
 # An interpolated value may pass its nodes' range by a rounding error.
 _SLACK = 1e-6
 
 Part: TypeAlias = tuple[tuple[slice, ...], NDArray[Any]]
 """Some nodes, after their place in a box of the field."""
+
+
+class FieldLayout(NamedTuple):
+    """Where the values of a batch of the field lie, counted in values."""
+
+    block: int
+    components: Shape
+    strides: Shape
+    """On each axis of the field."""
 
 
 def component_axis(field: ArrayInfo, image: ArrayInfo) -> int:
@@ -177,20 +187,37 @@ class Displacement:
         own = dict(zip(self.axes, map(int, spatial), strict=True))
         return tuple(own.get(axis, other) for axis, other in enumerate(others))
 
+    def layout_of(self, shape: Shape) -> FieldLayout:
+        """Of contiguous blocks of the field."""
+        if self._field is None:
+            return FieldLayout(1, (0,) * len(self.axes), (0,) * len(self._image.axes))
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        components = tuple(i * strides[self._component] for i in range(len(self.axes)))
+        return FieldLayout(math.prod(shape), components, strides)
+
+    def layout_in_place(self, parts: Sequence[Part], dtype: DType) -> FieldLayout | None:
+        """From the first part on, if each component is in one part and all are stored alike."""
+        planes = [
+            each
+            for _, part in parts
+            for each in np.split(part, part.shape[self._component], self._component)
+        ]
+        kinds = {(each.dtype, each.strides, each.flags.aligned) for each in planes}
+        if len(planes) != len(self.axes) or kinds != {(dtype, planes[0].strides, True)}:
+            return None
+        offsets = ((each.ctypes.data - planes[0].ctypes.data) // dtype.itemsize for each in planes)
+        return FieldLayout(0, tuple(offsets), tuple(s // dtype.itemsize for s in planes[0].strides))
+
     def table(
         self,
         boxes: Sequence[Box],
         images: Sequence[Box],
         fields: Sequence[Box],
-        shapes: tuple[Shape, Shape, Shape],
+        shapes: tuple[Shape, Shape],
+        layout: FieldLayout,
     ) -> NDArray[Any]:
-        """For the kernels. `shapes` are those of a block of the result, the image and the field."""
-        ndim, field = len(self.axes), shapes[2]
-        strides, components, own = [0] * ndim, [0] * ndim, self.axes
-        if self._field is not None:
-            own = self._field_axes
-            strides = [math.prod(field[axis + 1 :]) for axis in own]
-            components = [i * math.prod(field[self._component + 1 :]) for i in range(ndim)]
+        """For the kernels. `shapes` are those of a block of the result and of the image."""
+        ndim, own = len(self.axes), self.axes if self._field is None else self._field_axes
         matrix = np.eye(3)
         matrix[-ndim:, -ndim:] = self._matrix
 
@@ -200,9 +227,9 @@ class Displacement:
         def spatial(values: Shape, others: int = 0, axes: Sequence[int] = self.axes) -> list[float]:
             return zyx((values[axis] for axis in axes), others)
 
-        words = [len(boxes), math.prod(field), *spatial(shapes[0], 1), *spatial(shapes[1], 1)]
-        for values in (components, strides, self._nodes_per_voxel, self._first_node):
-            words += zyx(values)
+        words = [len(boxes), layout.block, *spatial(shapes[0], 1), *spatial(shapes[1], 1)]
+        words += zyx(layout.components) + spatial(layout.strides, 0, own)
+        words += zyx(self._nodes_per_voxel) + zyx(self._first_node)
         words += [*zyx(self._last_node), *zyx(self._gains), *matrix.flat, *zyx(self._shift)]
         for box, image, nodes in zip(boxes, images, fields, strict=True):
             words += spatial(box.start) + spatial(box.shape, 1)

@@ -10,7 +10,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan._devices import Chunk, Device, Gathering, Retry, Session, gpus_have, on_host
+from chunkplan._devices import (
+    CPU,
+    Array,
+    Chunk,
+    Device,
+    Gathering,
+    Retry,
+    Session,
+    gpus_have,
+    on_host,
+)
 from chunkplan._devices.warping import Warping
 from chunkplan._digest import digest
 from chunkplan._errors import ChunkError, InputError, describe
@@ -28,7 +38,7 @@ from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Index, Shape
 from chunkplan._grid.box import intersect, whole
 from chunkplan._grid.info import spatial_axes, unchecked_replace, whole_per_axis
 from chunkplan._kernels.arithmetic import real_for
-from chunkplan._kernels.ir import FLOAT32, FLOAT64
+from chunkplan._kernels.ir import FLOAT32, FLOAT64, DType
 
 # Memory is set aside for displacements that differ by this much within a chunk.
 _USUAL_SPREAD = 12
@@ -213,23 +223,38 @@ class WarpStage(DeviceStage):
         return self._warping.claim_compile_seconds(device)
 
     def _chunks(self, batch: Batch, session: Session) -> Sequence[Chunk]:
-        def gathered(stage: Stage, boxes: Sequence[Box], spare: Shape) -> Any:
-            held = partial(batch.lookup, stage.key)
-            return session.take(
-                Gathering.of_corners(boxes, stage.grid, held, self._padding, stage.dtype, spare)
-            )
+        if session.device is not CPU:
+            return self._warped(batch.chunks, batch.reaches, batch, session)
+        # One at a time, neither a field nor a result has to be copied.
+        pairs = zip(batch.chunks, batch.reaches, strict=True)
+        return [self._warped([chunk], [reach], batch, session)[0] for chunk, reach in pairs]
 
-        boxes, reads = list(map(self.grid.box, batch.chunks)), [r.block for r in batch.reaches]
-        images, nodes = gathered(self._image, reads, self._spare), boxes
+    def _warped(
+        self, chunks: Sequence[Index], reaches: Sequence[Reach], batch: Batch, session: Session
+    ) -> Sequence[Chunk]:
+        def gathered(stage: Stage, boxes: Sequence[Box], spare: Shape, dtype: DType) -> Array:
+            held = partial(batch.lookup, stage.key)
+            corners = Gathering.of_corners(
+                boxes, stage.grid, held, self._padding, stage.dtype, spare
+            )
+            with np.errstate(all="ignore"):  # Outside its corner, a block holds anything.
+                return session.device.xp.ascontiguousarray(session.take(corners), dtype)
+
+        moves, warping, layout = self._moves, self._warping, None
+        boxes, reads = list(map(self.grid.box, chunks)), [reach.block for reach in reaches]
+        nodes = boxes if self.field is None else list(map(moves.field_box, boxes))
+        if session.device is CPU and (parts := self._nodes(chunks[0], batch.lookup)):
+            fields, layout = parts[0][1], moves.layout_in_place(parts, warping.node)
         if self.field is None:
-            fields = session.device.xp.full((len(boxes), 1), 0, FLOAT32)
-        else:
-            nodes = list(map(self._moves.field_box, boxes))
-            fields = gathered(self.field, nodes, (0,) * len(self.field.axes))
+            fields = session.device.xp.full((len(boxes), 1), 0, warping.node)
+        elif layout is None:
+            fields = gathered(self.field, nodes, (0,) * len(self.field.axes), warping.node)
+        images = gathered(self._image, reads, self._spare, warping.voxel)
         shapes = [box.shape for box in boxes]
         shape = tuple(map(max, zip(*shapes, strict=True)))
-        table = self._moves.table(boxes, reads, nodes, (shape, images.shape[1:], fields.shape[1:]))
-        results = self._warping.run(session, table, images, fields).reshape(len(boxes), *shape)
+        layout = layout or moves.layout_of(fields.shape[1:])
+        table = moves.table(boxes, reads, nodes, (shape, images.shape[1:]), layout)
+        results = warping.run(session, table, images, fields).reshape(len(boxes), *shape)
         results = results.astype(self.dtype, copy=False)
         return session.split(
             results, shapes, is_ours=True, to_host=batch.to_host, stays=batch.stays
