@@ -142,9 +142,9 @@ def test_each_plane_and_time_point_can_be_matched_on_its_own(engine):
     movie = np.array([[np.roll(fixed[z], (z, t), (0, 1)) for z in range(3)] for t in range(2)])
     op = ops.BlockMatch(fixed, 16, 3, per_plane=True)
     p = cp.Pipeline(cp.open(movie, "tzyx"), [op], (2, 2, 2, 2), engine=engine)
-    assert (p.info().axes, p.info().shape) == (tuple("tczyx"), (2, 3, 3, 3, 3))
+    assert (p.info().axes, p.info().shape) == (tuple("ctzyx"), (3, 2, 3, 3, 3))
     expected = [[[0] * 3, range(3), [t] * 3] for t in range(2)]
-    np.testing.assert_allclose(p.read()[..., 1, 1], expected, atol=1e-3)
+    np.testing.assert_allclose(p.read()[..., 1, 1].swapaxes(0, 1), expected, atol=1e-3)
 
 
 def test_every_level_is_matched_and_counts_level_0_voxels(engine):
@@ -187,6 +187,7 @@ def test_a_call_that_nobody_wants_stops_between_windows(engine, monkeypatch):
     [
         (np.zeros((9, 8)), (), r"input is yx \(9, 8\).*block_match's fixed is yx \(8, 8\)"),
         (cp.open(np.zeros((2, 8, 8)), "cyx"), (), "put SelectChannel before it"),
+        (cp.open(np.zeros((8, 2, 8)), "ytx"), (), "t before space"),
         (np.zeros((8, 8)), (0,), "window"),
         (np.zeros((8, 8)), (4, -1), "search"),
         (np.zeros((8, 8)), (4, "1 um"), "no unit of length"),

@@ -1,6 +1,7 @@
 """Views of pipelines that read others, pool their levels or have a field."""
 
 import gc
+import threading
 import weakref
 
 import numpy as np
@@ -11,6 +12,7 @@ import chunkplan as cp
 from chunkplan import ops
 from chunkplan._viewer import question
 from chunkplan._viewer.view import views_in
+from chunkplan.ops import _model
 from tests.support.canvas import (
     assert_shows_exact_values,
     look_at,
@@ -83,6 +85,10 @@ def test_a_result_as_the_widget_s_input_is_chained_and_followed(viewer, user, se
     assert "in the cycle" in user.widget.error.text()
     assert len(smooth.pipeline.ops) == 1
 
+    viewer.layers["raw"].rotate = 30
+    user.wait()
+    np.testing.assert_allclose(mask.layers[0].rotate, viewer.layers["raw"].rotate)
+
     viewer.layers.remove("raw result")
     settle(mask)
     assert_shows_exact_values(mask)
@@ -102,14 +108,60 @@ def test_a_layer_is_picked_as_a_further_input_and_followed(viewer, user):
     assert labels.data.any()
     user.type(0, "fill", "9")
     assert shown(user.widget.view)[0][0, 0] == 9
+    labels.name = "renamed"
+    user.wait()
+    assert user.control(0, "mask").currentText() == "renamed "
 
 
-def test_a_model_is_chosen_by_its_path(viewer, user, tmp_path):
+def test_a_result_follows_its_inputs_once_they_agree_again(viewer, user, until, notices):
+    a, b = viewer.add_image(DATA, name="a"), viewer.add_image(DATA[1:], name="b")
+    user.choose(user.widget.layer_chooser, "a")
+    user.add("subtract")
+    user.pick(0, "other", "a")
+    view = user.widget.view
+    a.scale = (2, 2)
+    until(lambda: view.pipeline.info().voxel_size == (2, 2))
+
+    user.pick(0, "other", "b")
+    assert "do not match" in user.widget.error.text()
+    b.data, b.scale = DATA // 2, (2, 2)
+    until(lambda: not user.widget.error.text())
+    a.scale = (3, 3)
+    until(lambda: notices)
+    assert "no longer follows a: the grids do not match" in notices.pop()
+    b.scale = (3, 3)
+    until(lambda: tuple(view.layers[0].scale) == (3, 3))
+    user.wait()
+    np.testing.assert_array_equal(view.pipeline.read(), DATA - DATA // 2)
+
+
+def test_a_movie_is_registered_from_the_widget_alone(viewer, user):
+    fixed = texture((96, 96))
+    movie = np.array([np.roll(fixed, t, 1) for t in range(3)])
+    viewer.add_image(fixed, name="fixed")
+    viewer.add_image(movie, name="moving", axis_labels=tuple("tyx"))
+    user.choose(user.widget.layer_chooser, "moving")
+    user.add("block_match")
+    user.pick(0, "fixed", "fixed")
+    assert viewer.dims.nsteps[:2] == (2, 3)
+    user.click(user.widget.input_button)
+    user.add("warp")
+    user.pick(0, "field", "moving result")
+    assert len(views_in(viewer)) == 2
+    assert abs(user.widget.view.pipeline.read() - fixed)[..., 24:72].max() < 0.1
+
+
+def test_a_model_is_chosen_by_its_path(viewer, user, tmp_path, monkeypatch):
     path = convolutions(tmp_path / "net.onnx", ndim=2, side=36)
     viewer.add_image(DATA)
     user.add("model")
-    assert user.widget.view is None
+    assert "path is required" in user.widget.op_list.cards[0].error.text()
+    threads, load = [], _model.load
+    monkeypatch.setattr(
+        _model, "load", lambda p: threads.append(threading.current_thread()) or load(p)
+    )
     user.enter(user.widget.op_list.cards[0].controls["path"].widget.line_edit.native, str(path))
+    assert threads[0] is not threading.main_thread()
     pixels, _, box = shown(user.widget.view)
     assert_close(pixels, run_whole(convolutions(path, ndim=2), DATA[None], 2)[box])
 
@@ -118,7 +170,11 @@ def test_a_costly_zoomed_out_view_asks_first(viewer, user, settle, engine, notic
     monkeypatch.setattr(question, "_MOST_VOXELS", 2**20)
     gate, source = Gate(), cp.open(virtual((2048, 2048), (256, 256)))
     p = cp.Pipeline(source, [probe(gate, pinned_level=0)], engine=engine)
-    settle(view := cp.show(p, viewer))
+    settle(view := cp.show(cp.Pipeline(source, engine=engine), viewer))
+    view.pipeline = p
+    user.wait()
+    assert not shown(view)[0].any()
+    view._live.screen.confirm(p._node.lineage, view.plan.level - 1)
     user.wait()
     assert view.plan.level > 0
     assert "64 chunks of probe" in view.question

@@ -55,6 +55,7 @@ class User:
     def wait(self):
         self._qtbot.wait(10)
         self._until(lambda: not self.widget.op_list._pause.isActive())
+        self._until(lambda: self.widget._loader.pending is None)
         if self.widget.view is not None:
             self._settle(self.widget.view)
             self._qtbot.wait(10)

@@ -73,6 +73,8 @@ class OpaqueStep(Step):
             result = session.take(result)
         except Cancelled:
             raise
+        except InputError as error:
+            raise ChunkError(f"{self.op.name}: {error}") from error
         except Exception as error:
             raise ChunkError(f"{self.op.name} raised {describe(error)}") from error
         return self._as_declared(self._without_halo(result, blocks.shape, boxes[0].shape))

@@ -80,8 +80,8 @@ class Regrid:
 
 
 def channel_place(axes: tuple[str, ...]) -> int:
-    """Where the channel axis is, or would be added."""
-    return axes.index("c") if "c" in axes else int(axes[0] == "t")
+    """Where it is, or else first: napari lines layers up by their last axes."""
+    return axes.index("c") if "c" in axes else 0
 
 
 def with_channels(info: ArrayInfo, count: int | None, factors: Shape | None = None) -> Regrid:

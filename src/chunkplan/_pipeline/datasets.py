@@ -21,6 +21,7 @@ _of_all_engines: weakref.WeakValueDictionary[int, Datasets] = weakref.WeakValueD
 
 class Datasets:
     def __init__(self) -> None:
+        self.changes = 0
         self._named: weakref.WeakValueDictionary[str, Pipeline] = weakref.WeakValueDictionary()
         self._kept: dict[str, Pipeline] = {}
         """A name keeps its pipeline alive, until a view that showed it lets go."""
@@ -46,6 +47,7 @@ class Datasets:
         with self._lock:
             self.check(name, pipeline)
             self._named[name] = self._kept[name] = pipeline
+            self.changes += 1
         _of_all_engines.pop(id(self), None)
         _of_all_engines[id(self)] = self
         for listener in list(listeners):

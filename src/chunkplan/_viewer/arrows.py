@@ -24,6 +24,7 @@ from chunkplan._viewer.frame import Frame
 
 # Along each axis, by the number of axes shown.
 _MOST_ARROWS = {2: 40, 3: 12}
+_BAND_ARROWS = 8
 
 
 class Field(NamedTuple):
@@ -57,6 +58,10 @@ class Quiver:
     """How many times as long as the displacements they are."""
     spacing: float
 
+    def looks_like(self, other: Quiver) -> bool:
+        is_alike = (self.axes, self.spacing) == (other.axes, other.spacing)
+        return is_alike and np.array_equal(self.vectors, other.vectors)
+
 
 class Arrows:
     def __init__(
@@ -69,6 +74,7 @@ class Arrows:
             raise LookupError
         self._axes, self._on_change, self._stage = axes, on_change, _stage_of(field, frame.stage)
         own, moved = self._stage.info, field.moved
+        chunks = frame.stage.grid.span_box(frame.stage.covering(box))
         letters = [letter for letter in moved.axes if letter in "zyx"]
         sizes = {letter: moved.voxel_size[moved.axes.index(letter)] for letter in letters}
         spacing, first = _places(field, own)
@@ -84,16 +90,18 @@ class Arrows:
             if letter not in letters:
                 continue
             i, at = letters.index(letter), own.axes.index(letter)
-            ends = np.array([box.start[axis] - 0.5, box.stop[axis] - 0.5]) * level.voxel_size[axis]
-            ends = np.clip(
-                (ends + level.offset[axis] - first[i]) / spacing[i], 0, own.shape[at] - 1
-            )
+            ends = np.array([[each.start[axis], each.stop[axis]] for each in (box, chunks)]) - 0.5
+            ends = (ends * level.voxel_size[axis] + level.offset[axis] - first[i]) / spacing[i]
+            ends, limits = np.clip(ends, 0, own.shape[at] - 1)
             if axis not in axes:
                 self._picks[at] += round(ends.mean())
                 continue
             # Whole powers of two, so that arrows stay where they are in a pan.
             step = 2 ** math.ceil(math.log2(max(np.ptp(ends) / _MOST_ARROWS[len(axes)], 1)))
-            self._picks[at] = np.arange(math.ceil(ends[0] / step) * step, int(ends[1]) + 1, step)
+            # Past the screen too, as far as its chunks go, so that most pans redraw nothing.
+            band = step * _BAND_ARROWS
+            low, high = np.clip((ends // band + [0, 1]) * band, *limits)
+            self._picks[at] = np.arange(math.ceil(low / step) * step, int(high) + 1, step)
             places = first[i] + self._picks[at] * spacing[i] - layer.offset[axis]
             self._shown.append(i)
             self._starts.append(places / layer.voxel_size[axis])

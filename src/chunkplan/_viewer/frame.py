@@ -62,6 +62,17 @@ class Frame:
                 self.samples[index] = _sample(target)
             self._settle([index])
 
+    def blank_pending(self) -> None:
+        """With no work under way, a placeholder would pass for the result."""
+        with self.lock:
+            if self._is_retired:
+                return
+            for index in self.pending:
+                part = intersect(self.stage.grid.box(index), self.box)
+                self.pixels[slices_within(part, self.box)] = 0
+            self.bare, self.blank = set(self.pending), set(self.pending)
+            self.version += 1
+
     def continue_from(self, previous: Frame) -> None:
         """After a pan, take over what a retired frame of the same stage and plane shows."""
         both = intersect(self.box, previous.box)

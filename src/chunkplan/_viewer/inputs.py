@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from napari.layers import Image
+from qtpy.QtCore import QTimer
 
 from chunkplan._errors import ChunkplanError
 from chunkplan._graph.op import Op
@@ -16,6 +18,8 @@ from chunkplan._viewer.notices import show_error
 from chunkplan._viewer.placement import Placement, placement_of, regridded
 from chunkplan._viewer.view import View, open_view
 from chunkplan._viewer.watch import Watch
+
+_PATIENCE_MILLISECONDS = 10
 
 _inputs: dict[View, Input] = {}
 
@@ -29,6 +33,9 @@ class Input:
         self.view = _view_over(layer, pipeline, self._placement_for(pipeline), viewer)
         self._source = pipeline.source
         self._watch = Watch(layer, self._reopen)
+        self._is_behind = False
+        """The layer has changed in a way that the ops could not follow yet."""
+        self.view._signals.names_changed.connect(self._catch_up)
         self.view._signals.changed.connect(self._on_view_changed)
         _inputs[self.view] = self
 
@@ -41,20 +48,42 @@ class Input:
     def _placement_for(self, pipeline: Pipeline) -> Placement:
         return regridded(placement_of(self.layer), pipeline._root.info(), pipeline.info())
 
+    def edit(self, ops: Sequence[Op]) -> None:
+        if self._is_behind:
+            self._show(ops)
+        else:
+            self.view.pipeline = self.view.pipeline._with_ops(ops)
+
     def _reopen(self) -> None:
-        """New voxels or a new calibration make another source, with none of the old chunks."""
-        old = self.view.pipeline
+        self._is_behind = True
+        if self._catch_up() is not None:
+            # A further input may be the same layer, and be about to follow it too.
+            QTimer.singleShot(_PATIENCE_MILLISECONDS, functools.partial(Input._complain, self))
+
+    def _complain(self) -> None:
+        if (error := self._catch_up()) is not None:
+            show_error(f"{self.view.pipeline.name} no longer follows {self.layer.name}: {error}")
+
+    def _catch_up(self) -> ChunkplanError | None:
         try:
-            source = layers.source_of(self.layer)
-            pipeline = Pipeline(source, old.ops, engine=old.engine)._called(old.name)
-            self._source = source
-            self.view.pipeline = pipeline
+            if self._is_behind and self.view in _inputs:
+                self._show(self.view.pipeline.ops)
         except ChunkplanError as error:
+            return error
+        return None
+
+    def _show(self, ops: Sequence[Op]) -> None:
+        """New voxels or a new calibration make another source, with none of the old chunks."""
+        old, source = self.view.pipeline, layers.source_of(self.layer)
+        pipeline = Pipeline(source, ops, engine=old.engine)._called(old.name)
+        self._source = source
+        try:
+            self.view.pipeline = pipeline
+        except ChunkplanError:
             self._source = old.source
-            show_error(f"{old.name} no longer follows {self.layer.name}: {error}")
-            return
-        for name, value in self._placement_for(pipeline).items():
-            setattr(self.view.layers[0], name, value)
+            raise
+        self._is_behind = False
+        _place(self.view, self._placement_for(pipeline))
 
     def _on_view_changed(self) -> None:
         if self.view in _inputs and not (
@@ -65,11 +94,38 @@ class Input:
 
 
 def chained(parent: View, ops: Sequence[Op]) -> View:
-    """A result that reads another by its name, and so follows it."""
+    """A result that reads another by its name, and so follows it, and lies where it does."""
     (layer,), engine = parent.layers, parent.pipeline.engine
     pipeline = Pipeline(parent._link.url_in(engine, layer.name), ops, engine=engine)
-    placement = regridded(placement_of(layer), parent.pipeline.info(), pipeline.info())
-    return _view_over(layer, pipeline, placement, parent._viewer)
+
+    def placement(own: Pipeline) -> Placement:
+        return regridded(placement_of(parent.layers[0]), parent._pipeline.info(), own.info())
+
+    view = _view_over(layer, pipeline, placement(pipeline), parent._viewer)
+    placed = view.layers
+
+    def follow() -> None:
+        _place(view, placement(view._pipeline))
+
+    def on_change() -> None:
+        nonlocal placed
+        if not (view.layers and parent.layers):
+            for signal, handler in connections:
+                signal.disconnect(handler)
+        elif view.layers != placed:
+            placed = view.layers
+            follow()
+
+    changes = [(each._signals.changed, on_change) for each in (parent, view)]
+    connections = [(parent._signals.moved, follow), *changes]
+    for signal, handler in connections:
+        signal.connect(handler)
+    return view
+
+
+def _place(view: View, placement: Placement) -> None:
+    for name, value in placement.items():
+        setattr(view.layers[0], name, value)
 
 
 def _view_over(layer: Layer, pipeline: Pipeline, changes: Placement, viewer: Viewer) -> View:

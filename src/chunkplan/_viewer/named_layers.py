@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from chunkplan._errors import ChunkplanError
@@ -23,6 +24,12 @@ def url_of(layer: Layer, viewer: Viewer, engine: Engine) -> str:
     if (layer, engine) not in _named:
         _named[layer, engine] = _NamedLayer(layer, viewer, engine)
     return SCHEME + _named[layer, engine].name
+
+
+def layer_named(name: str, among: Sequence[Layer]) -> Layer | None:
+    own = {layer for (layer, _), each in _named.items() if each.name == name}
+    shown = (each for each in among if (view := view_of(each)) and view._link.is_read_as(name))
+    return next((each for each in among if each in own), next(shown, None))
 
 
 class _NamedLayer:

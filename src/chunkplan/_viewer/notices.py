@@ -16,13 +16,13 @@ def show_warning(message: str) -> None:
     notifications.show_warning(plain(message))
 
 
-def ask(message: str, answer: str, on_answer: Callable[[], None]) -> None:
+def ask(message: str, answer: str, on_answer: Callable[..., None], *arguments: object) -> None:
     """`on_answer` is a method. napari keeps its notifications, which must not keep its object."""
     method = weakref.WeakMethod(on_answer)
 
     def answered(_: object) -> None:
         if (alive := method()) is not None:
-            alive()
+            alive(*arguments)
 
     actions = [(answer, answered)]
     notice = notifications.Notification(plain(message), "warning", actions)

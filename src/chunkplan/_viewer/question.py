@@ -14,12 +14,15 @@ def question_for(plan: Plan) -> str | None:
     costly = [stage for stage in plan.stages if _is_costly(stage)]
     if not costly:
         return None
-    stage = max(costly, key=lambda each: (each.name != "source", each.seconds or 0, _voxels(each)))
+    stage = max(
+        costly,
+        key=lambda each: (not each.name.startswith("source"), each.seconds or 0, _voxels(each)),
+    )
     seconds = max(plan.seconds or 0, *(each.seconds or 0 for each in costly))
     takes = f", which takes about {_duration(seconds)}" if seconds > _MOST_SECONDS else ""
     return (
-        f"This view is made from {len(stage.compute):,} chunks of {stage.name} at a finer "
-        f"level{takes}. Zoom in, or compute it anyway."
+        "Zoom in, or press Compute. This view is made from "
+        f"{len(stage.compute):,} chunks of {stage.name} at a finer level{takes}."
     )
 
 

@@ -17,6 +17,8 @@ from chunkplan.ops import BlockMatch, Warp
 
 # In voxels: the distance between the deformation's nodes, and its most along z, y and x.
 _SPACING, _AMPLITUDES = (256, 128, 128), (1, 5, 5)
+# Small, so that little beyond the screen is matched.
+_CHUNKS = (1, 120, 120)
 # Screen pixels per level-0 voxel: close enough to see that the two are apart.
 _MAGNIFICATION = 1.6
 
@@ -37,7 +39,7 @@ def open_sample() -> list[LayerData]:
     moving = Pipeline(cells, [Warp(deformation(cells))], name=names.unused("deformed"))
     match = BlockMatch(f"dataset://{fixed.name}", window=(8, 24, 24), search=(2, 6, 6))
     field = Pipeline(f"dataset://{moving.name}", [match])._called("matched blocks")
-    registered = Pipeline(f"dataset://{moving.name}", [Warp(field)])._called("registered")
+    registered = Pipeline(f"dataset://{moving.name}", [Warp(field)], _CHUNKS)._called("registered")
     looks: dict[Pipeline, dict[str, Any]] = {
         fixed: {"blending": "additive", "colormap": "magenta"},
         moving: {"blending": "additive", "colormap": "green", "visible": False},

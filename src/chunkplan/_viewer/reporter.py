@@ -16,6 +16,7 @@ _ASK_AFTER_SECONDS = 0.25
 class Reporter:
     def __init__(self) -> None:
         self._told: set[str] = set()
+        self._asked_level = -1
         self._asking_since: float | None = None
 
     def catch_up(self, live: LiveLayer, pipeline: Pipeline) -> bool:
@@ -26,14 +27,15 @@ class Reporter:
             self.tell(live, describe(target.frame.failure), "chunks")
         if (problem := screen.problem) is not None:
             self.tell(live, describe(problem))
-        if (question := screen.question) is None or "question" in self._told:
+        question = screen.question
+        if question is None or target is None or target.frame.level <= self._asked_level:
             self._asking_since = None
             return True
         self._asking_since = self._asking_since or time.monotonic()
         if time.monotonic() - self._asking_since < _ASK_AFTER_SECONDS:
             return False
-        self._told.add("question")
-        ask(f"{live.layer.name}: {question}", "Compute", screen.confirm)
+        self._asked_level = level = target.frame.level
+        ask(f"{live.layer.name}: {question}", "Compute", screen.confirm, target.lineage, level)
         return True
 
     def tell(self, live: LiveLayer, message: str, subject: str | None = None) -> None:

@@ -19,7 +19,6 @@ from chunkplan._graph.plan import Plan
 from chunkplan._grid import Box
 from chunkplan._grid.box import intersect, points
 from chunkplan._pipeline.dask_array import display_slicer
-from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.window import Window
 from chunkplan._schedule.driver import Driver
 from chunkplan._schedule.work import Claim
@@ -47,8 +46,8 @@ class Screen:
         self.arrows: Arrows | None = None
         self._wants_arrows = False
         self._asked: tuple[Target, str] | None = None
-        self._allowed: tuple[Pipeline, int] | None = None
-        """The coarsest costly level that the user has agreed to."""
+        self._allowed = ("", 0)
+        """A lineage, and the coarsest costly level of it that the user has agreed to."""
         self.sliced_at = 0.0
         self._sliced: tuple[Frame, int] | None = None
         """The frame that napari last took, and its version then."""
@@ -109,16 +108,19 @@ class Screen:
             return None
         return asked[1] if (asked[0].frame, asked[0].span) == (target.frame, target.span) else None
 
-    def confirm(self) -> None:
-        if self.question is not None and (target := self.target) is not None:
-            self._allowed, self._asked = (target.frame.window.pipeline, target.frame.level), None
+    def confirm(self, lineage: str, level: int) -> None:
+        """An answer may come late, when the view has gone on to something costlier."""
+        if (target := self.target) is not None and target.lineage == lineage:
+            self._allowed = lineage, max(level, self._allowed[1] * (self._allowed[0] == lineage))
+            if target.frame.level <= level:
+                self._asked = None
             self.run_errand(self._reclaim)
             self.on_change()
 
     def close(self) -> None:
         self.on_change = lambda: None
         self._aim(None)
-        self._sliced = self._allowed = None
+        self._sliced = None
         self.pause(True)
         with self._lock:
             errands, self._errands = self._errands, None
@@ -215,7 +217,10 @@ class Screen:
                     new = target.claims(self) + ([arrows.claim()] if arrows else [])
                 driver.replace(old.pop(driver, []), new)
                 self._claims = {driver: new}
-                fill_from_coarser_levels(target.frame, points(target.span))
+                if self._asked is None:
+                    fill_from_coarser_levels(target.frame, points(target.span))
+                else:
+                    target.frame.blank_pending()
             self.arrows = arrows
             self.on_change()
         finally:
@@ -223,8 +228,8 @@ class Screen:
                 driver.replace(claims, [])
 
     def _question(self, target: Target) -> tuple[Target, str] | None:
-        frame, (pipeline, level) = target.frame, self._allowed or (None, 0)
-        if pipeline is frame.window.pipeline and frame.level <= level:
+        frame, (lineage, level) = target.frame, self._allowed
+        if target.lineage == lineage and frame.level <= level:
             return None
         if not frame.stage.is_pooled_upstream or frame.pending.isdisjoint(points(target.span)):
             return None

@@ -29,6 +29,10 @@ class Target:
     def span(self) -> Box:
         return self.frame.stage.covering(self.box)
 
+    @property
+    def lineage(self) -> str:
+        return self.frame.window.pipeline._node.lineage
+
     def plan(self, back_to: str | None = None) -> Plan:
         names = self.frame.window.pipeline._node.names
         with self.frame.driver.inspect() as state:

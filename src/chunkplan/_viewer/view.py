@@ -43,6 +43,9 @@ _views: list[View] = []
 
 class Signals(QObject):
     window_closed = Signal()
+    moved = Signal()
+    names_changed = Signal()
+    """Before the view follows them."""
     changed = Signal()
     """The view's pipeline, layer or overlay is another, or it has closed."""
 
@@ -154,7 +157,8 @@ class View:
 
     def confirm(self) -> None:
         """Compute this level and finer ones whatever they cost, until the pipeline changes."""
-        self._live.screen.confirm()
+        if self.question is not None and (target := self._live.screen.target) is not None:
+            self._live.screen.confirm(target.lineage, target.frame.level)
 
     @property
     def _has_field(self) -> bool:
@@ -244,6 +248,7 @@ class View:
         if time.monotonic() - self._moved_at > _DRAW_SECONDS:
             self._live.has_moved = False
         if self._link.take_news():
+            self._signals.names_changed.emit()
             self._follow_names()
         self._live.catch_up(self._pipeline)
         has_told = self._reporter.catch_up(self._live, self._pipeline)
@@ -291,6 +296,7 @@ class View:
     def _on_layer_moved(self) -> None:
         for companion in self._companions:
             companion.follow_image()
+        self._signals.moved.emit()
 
     def _on_layer_renamed(self) -> None:
         for companion in self._companions:

@@ -79,6 +79,8 @@ class BlockMatch(InPipelines):
                 f"{self.name} takes one channel with spatial axes, not {''.join(info.axes)} "
                 f"{info.shape}; put SelectChannel before it"
             )
+        if "t" in info.axes[spatial_axes(info.axes)[0] :]:
+            raise InputError(f"{self.name} needs t before space, unlike {''.join(info.axes)}")
         if "c" in (info.dtype.kind, fixed.info(0).dtype.kind):
             raise InputError(f"{self.name} needs real voxels, not complex ones")
         check_same_grid(f"{self.name}'s fixed", site.finest, fixed.info(0))

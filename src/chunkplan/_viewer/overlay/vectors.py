@@ -29,7 +29,8 @@ class VectorOverlay:
         insert_above(viewer, self.layer, image)
 
     def draw(self, quiver: Quiver | None) -> None:
-        if quiver is not self._quiver:
+        old = self._quiver
+        if quiver is not old and not (quiver and old and quiver.looks_like(old)):
             self._quiver = quiver
             self.follow_image()
             self.follow_name()

@@ -10,7 +10,7 @@ from qtpy.QtWidgets import QComboBox, QHBoxLayout, QPushButton, QScrollArea, QVB
 
 from chunkplan._errors import ChunkplanError
 from chunkplan._graph.op import Op
-from chunkplan._pipeline.engine import default_engine
+from chunkplan._pipeline.engine import Engine, default_engine
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer.files import file_of
 from chunkplan._viewer.inputs import Input, chained, engine_of, input_of
@@ -18,6 +18,7 @@ from chunkplan._viewer.named_layers import url_of
 from chunkplan._viewer.napari_private import Layer, Viewer, unwrapped
 from chunkplan._viewer.overlay import layer as overlay
 from chunkplan._viewer.view import View, view_of, views_in
+from chunkplan._viewer.widgets.loader import Loader
 from chunkplan._viewer.widgets.op_list import OpList
 from chunkplan._viewer.widgets.parts import error_label, plain_label, show_message
 from chunkplan._viewer.widgets.plan_panel import PlanPanel
@@ -36,12 +37,14 @@ class ChunkplanWidget(QScrollArea):
         self._known_views: list[View] = []
         self._layer: Layer | None = None
         """The chosen layer, if it is an input and not a result to edit."""
+        self._chosen: Layer | None = None
+        self._loader, self._names_seen, self._is_editing = Loader(), 0, False
         self.view: View | None = None
         self._edited: Pipeline | None = None
         """The pipeline that the op list was last in step with."""
         self.layer_chooser = QComboBox()
         self.source_panel = SourcePanel(self._viewer)
-        self.input_button, self.confirm_button = QPushButton("As input"), QPushButton("Compute")
+        self.input_button, self.confirm_button = QPushButton("New result"), QPushButton("Compute")
         self.op_list, self.plan_panel = OpList(self._url_of), PlanPanel()
         self.question = plain_label()
         self.error, self.device, self.notices = error_label(), plain_label(), error_label()
@@ -51,7 +54,8 @@ class ChunkplanWidget(QScrollArea):
         self.input_button.clicked.connect(self._on_choice)
         self.confirm_button.clicked.connect(self._on_confirm)
         self.plan_panel.vectors_box.clicked.connect(self._on_vectors_clicked)
-        self.op_list.changed.connect(self._apply_ops)
+        self.op_list.changed.connect(self._on_edit)
+        self._loader.loaded.connect(self._apply_ops)
         self.plan_panel.overlay_box.clicked.connect(self._on_overlay_clicked)
         self.plan_panel.stage_chosen.connect(self._on_stage_chosen)
         # The list of layers is in flux during its events, so it is read just afterwards.
@@ -78,7 +82,7 @@ class ChunkplanWidget(QScrollArea):
         policy = QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon
         self.layer_chooser.setSizeAdjustPolicy(policy)
         self.input_button.setCheckable(True)
-        self.input_button.setToolTip("Start a new result from this one, rather than edit it")
+        self.input_button.setToolTip("Take this layer as the input of a further result")
         self.device.setWordWrap(True)
         self.question.setWordWrap(True)
         choosing = QHBoxLayout()
@@ -136,11 +140,13 @@ class ChunkplanWidget(QScrollArea):
         views = views_in(self._viewer)
         # A file's layer stays as it is, and feeds a result as any other layer would.
         own = None if file_of(layer) else view_of(layer)
-        self.input_button.setVisible(own is not None)
-        if own is None or (own is not self.view and layer is not self._layer):
-            self.input_button.setChecked(False)
-        own = None if self.input_button.isChecked() else own
         fed = next((v for v in views if (feed := input_of(v)) and feed.layer is layer), None)
+        self.input_button.setVisible((own or fed) is not None)
+        if (own or fed) is None or layer is not self._chosen:
+            self.input_button.setChecked(False)
+        if self.input_button.isChecked():
+            own = fed = None
+        self._chosen = layer
         is_new_input = own is None and layer is not self._layer
         self._layer = layer if own is None else None
         if (own or fed) is not self.view or is_new_input:
@@ -153,7 +159,7 @@ class ChunkplanWidget(QScrollArea):
         if self.view is not None:
             self.view._signals.changed.disconnect(self._show_state)
             self.view._pulse.surveyed.disconnect(self._show_survey)
-        self.view = view
+        self.view, self._loader.pending = view, None
         if view is not None:
             view._signals.changed.connect(self._show_state)
             view._pulse.surveyed.connect(self._show_survey)
@@ -162,30 +168,33 @@ class ChunkplanWidget(QScrollArea):
             self.op_list.set_ops([])
         show_message(self.error, "")
 
-    def _apply_ops(self) -> None:
-        ops = self.op_list.ops()
-        if ops is None:
-            return
+    def _on_edit(self) -> None:
+        if (ops := self.op_list.ops()) is not None:
+            self._loader.load(ops)
+
+    def _apply_ops(self, ops: list[Op]) -> None:
+        self._names_seen, self._is_editing = self._engine._datasets.changes, True
         try:
             self._show_ops(ops)
         except ChunkplanError as error:
             # The last good pipeline stays.
-            self._edited = self.view.pipeline if self.view else None
             show_message(self.error, str(error))
         else:
             show_message(self.error, "")
+        finally:
+            self._edited, self._is_editing = self.view.pipeline if self.view else None, False
 
     def _show_ops(self, ops: list[Op]) -> None:
-        if self.view is not None:
-            self._edited = self.view.pipeline._with_ops(ops)
-            self.view.pipeline = self._edited
+        if self.view is not None and (feed := input_of(self.view)) is not None:
+            feed.edit(ops)
+        elif self.view is not None:
+            self.view.pipeline = self.view.pipeline._with_ops(ops)
         elif self._layer is not None and ops:
-            if self.input_button.isChecked() and (parent := view_of(self._layer)) is not None:
-                view, self._layer = chained(parent, ops), None
+            parent = None if file_of(self._layer) else view_of(self._layer)
+            view = chained(parent, ops) if parent else Input(self._viewer, self._layer, ops).view
+            if self.input_button.isChecked():
+                self._layer = None
                 self.input_button.setChecked(False)
-            else:
-                view = Input(self._viewer, self._layer, ops).view
-            self._edited = view.pipeline
             self._follow(view)
             view.overlay = True
 
@@ -193,7 +202,7 @@ class ChunkplanWidget(QScrollArea):
         view = self.view
         if view is not None and not view.layers:
             self._follow(view := None)
-        if view is not None and view.pipeline is not self._edited:
+        if view is not None and view.pipeline is not self._edited and not self._is_editing:
             self._edited = view.pipeline
             self.op_list.set_ops(view.pipeline.ops)
         self.plan_panel.setEnabled(view is not None)
@@ -214,6 +223,9 @@ class ChunkplanWidget(QScrollArea):
         show_message(self.notices, "\n".join(engine._resources.device.notices))
 
     def _poll(self) -> None:
+        if self.error.text() and self._names_seen != self._engine._datasets.changes:
+            # A further input that did not fit may have been put right.
+            self._on_edit()
         if self.view is None:
             self._show_survey()
         elif self.isVisible():
@@ -231,9 +243,12 @@ class ChunkplanWidget(QScrollArea):
         if self.view is not None:
             self.view.confirm()
 
+    @property
+    def _engine(self) -> Engine:
+        return self.view.pipeline.engine if self.view else engine_of(self._layer)
+
     def _url_of(self, layer: Layer) -> str:
-        engine = self.view.pipeline.engine if self.view else engine_of(self._layer)
-        return url_of(layer, self._viewer, engine)
+        return url_of(layer, self._viewer, self._engine)
 
     def _on_stage_chosen(self, name: str) -> None:
         if self.view is not None:

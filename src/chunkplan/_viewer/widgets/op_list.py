@@ -12,6 +12,7 @@ from qtpy.QtWidgets import QComboBox, QHBoxLayout, QPushButton, QVBoxLayout, QWi
 from chunkplan._errors import ChunkplanError
 from chunkplan._graph.op import Op
 from chunkplan._pipeline.catalogue import all_ops
+from chunkplan._pipeline.op_text import is_path
 from chunkplan._viewer.napari_private import Layer
 from chunkplan._viewer.widgets.fields import Control, starting_value
 from chunkplan._viewer.widgets.parts import Card, error_label, plain_label, show_message
@@ -54,7 +55,12 @@ class OpCard(Card):
         """The op as edited; None, with the reason on show, if a value is not valid."""
         if self._op is None:
             try:
-                self._op = self._cls(**{name: each.value for name, each in self.controls.items()})
+                values = {name: each.value for name, each in self.controls.items()}
+                # An empty path is better called missing than invalid.
+                given = {
+                    k: v for k, v in values.items() if v is not None or not is_path(self._cls, k)
+                }
+                self._op = self._cls(**given)
             except ChunkplanError as error:
                 show_message(self.error, str(error))
                 return None

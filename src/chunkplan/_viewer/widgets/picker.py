@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 from qtpy.QtWidgets import QComboBox
 
 from chunkplan._pipeline.derived import name_in
+from chunkplan._viewer.named_layers import layer_named
 from chunkplan._viewer.napari_private import Layer
 
 
@@ -29,7 +30,6 @@ class Picker:
         self._value, self._images = value, images
         self._listed: list[Layer] = []
         self._picked: Layer | None = None
-        self._title = _title(value)
         self.widget = widgets.ComboBox(name=name, choices=self._choices, tooltip=field.description)
         policy = QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon
         self.widget.native.setSizeAdjustPolicy(policy)
@@ -55,12 +55,16 @@ class Picker:
     def _on_pick(self, number: int) -> None:
         if number:
             self._picked = self._listed[number - 1]
-            self._title = self._picked.name
             self.relist()
 
-
-def _title(value: Any) -> str:
-    if value is None:
-        return "choose a layer"
-    named = name_in(value) or getattr(value, "_name", None)
-    return str(named or (value if isinstance(value, str) else f"<{type(value).__name__}>"))
+    @property
+    def _title(self) -> str:
+        value, name = self._value, name_in(self._value)
+        if layer := self._picked or (name and layer_named(name, self._listed)):
+            return str(layer.name)
+        if value is None:
+            return "choose a layer"
+        if name is not None:
+            return f"{name} (not a layer)"
+        own = value if isinstance(value, str) else getattr(value, "_name", None)
+        return str(own or f"<{type(value).__name__}>")

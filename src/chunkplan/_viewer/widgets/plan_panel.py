@@ -16,6 +16,7 @@ from qtpy.QtWidgets import (
     QWidget,
 )
 
+from chunkplan._graph.node import SourceNode
 from chunkplan._graph.plan import StagePlan
 from chunkplan._schedule.stats import StageStats, Times
 from chunkplan._viewer.overlay.looks import LOOKS
@@ -104,12 +105,19 @@ class PlanPanel(QWidget):
             self.summary.setText("")
             return
         plans = {stage.name: stage for stage in survey.plan.stages} if survey.plan else {}
+        output = survey.pipeline._node
+        sources = {
+            output.names[node.lineage]: node.source._name
+            for node in output.upstream
+            if isinstance(node, SourceNode)
+        }
         for name, card in self.cards.items():
             card.set_plan(plans.get(name), is_known=not stops)
             card.set_stats(survey.stats[name])
             groups = enumerate(survey.explanation.groups, 1)
+            reports = "\n".join(g._report(n) for n, g in groups if g.stage == name)
             show_message(
-                card.dispatches, "\n".join(g._report(n) for n, g in groups if g.stage == name)
+                card.dispatches, sources.get(name, reports) if len(sources) > 1 else reports
             )
         if (chosen := chosen or [*(plans or self.cards)][-1]) in self.cards:
             self.cards[chosen].choice.setChecked(True)
