@@ -17,5 +17,7 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_an_example_runs(code, tmp_path):
+    if "import torch" in code:
+        pytest.importorskip("torch")
     (tmp_path / "example.py").write_text(code, "utf-8")
     runpy.run_path(str(tmp_path / "example.py"))

@@ -53,7 +53,7 @@ class Inputs:
         self._before = {} if before is None else before._opened
 
     def open(self, target: Any) -> Source | Pipeline:
-        if _is_pipeline(target):
+        if isinstance(target, Source) or _is_pipeline(target):
             return target
         if (name := name_in(target)) is not None:
             return Named(name, self.engine._datasets)
