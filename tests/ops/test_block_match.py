@@ -158,7 +158,9 @@ def test_every_level_is_matched_and_counts_level_0_voxels(engine):
     np.testing.assert_array_equal(pinned.read(), p.read(1))
     warped = cp.Pipeline(moving, [ops.Warp(pinned)], engine=engine)
     middle = np.s_[48:80, 48:80]
-    np.testing.assert_allclose(warped.read(0, middle), cp.Pipeline(fixed).read(0, middle), atol=0.1)
+    np.testing.assert_allclose(
+        warped.read(0, middle), cp.Pipeline(fixed, engine=engine).read(0, middle), atol=0.1
+    )
 
 
 def test_a_call_that_nobody_wants_stops_between_windows(engine, monkeypatch):

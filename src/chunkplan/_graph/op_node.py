@@ -133,8 +133,8 @@ class OpNode(Node):
         if stage.work_bytes > max(resources.budget_bytes, MOST_BLOCK_BYTES_OVER_BUDGET):
             raise InputError(
                 f"one block of {self.name} needs {stage.work_bytes / 1e9:,.1f} GB, more than the "
-                f"memory budget: its chunks are {chunks} voxels of its result, and with its "
-                f"halo and overlap each is made from {stage.block_shape}"
+                f"memory budget: its chunks are {chunks} voxels of its result, its halo is "
+                f"{total_halo(steps)}, and in all each is made from {stage.block_shape} voxels"
             )
         return stage
 
