@@ -174,8 +174,8 @@ def test_with_no_window_the_layers_are_ordinary(tmp_path):
 
 @pytest.fixture
 def panel(user):
-    user.click(user.widget.source_panel.toggle)
-    return user.widget.source_panel
+    user.click(user.widget.editor.source_panel.toggle)
+    return user.widget.editor.source_panel
 
 
 def test_an_op_leaves_the_file_s_layer_and_both_follow_a_correction(tmp_path, viewer, user, panel):

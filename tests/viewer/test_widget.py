@@ -19,10 +19,10 @@ DATA = noise((6, 90, 100))
 
 
 def test_pick_a_layer_add_ops_and_edit_them(slicing, viewer, user):
-    assert not user.widget.op_list.isEnabled()
+    assert not user.widget.editor.op_list.isEnabled()
     viewer.add_image(DATA, name="raw", scale=(2, 0.5, 0.5), units=["um"] * 3, colormap="green")
     viewer.add_image(DATA[:, :9], name="other", units=["um"] * 3)
-    user.choose(user.widget.layer_chooser, "raw")
+    user.choose(user.widget.editor.layer_chooser, "raw")
     user.add("gaussian")
     view = user.widget.view
     assert (view.layers[0].name, view.layers[0].colormap.name) == ("raw result", "green")
@@ -37,21 +37,21 @@ def test_pick_a_layer_add_ops_and_edit_them(slicing, viewer, user):
     assert isinstance(view.layers[0], Labels)
     assert 0.2 < shown(view)[0].mean() < 0.8
 
-    user.click(user.widget.op_list.cards[0].remove_button)
+    user.click(user.widget.editor.op_list.cards[0].remove_button)
     np.testing.assert_array_equal(shown(view)[0], (DATA >= 60)[shown(view)[2]])
     assert views_in(viewer) == [view]
-    assert user.widget.layer_chooser.currentText() == "raw"
+    assert user.widget.editor.layer_chooser.currentText() == "raw"
 
 
 def test_a_bad_value_is_marked_and_the_last_good_pipeline_stays(viewer, user):
     viewer.add_image(DATA)
     user.add("gaussian")
-    good, card = user.widget.view.pipeline, user.widget.op_list.cards[0]
+    good, card = user.widget.view.pipeline, user.widget.editor.op_list.cards[0]
     for text, label, cause in [
         ("-3", card.error, "not negative"),
         ("wide", card.error, "a size is"),
-        ("1 um", user.widget.error, "no unit of length"),
-        ("1e5", user.widget.error, "halo"),
+        ("1 um", user.widget.editor.error, "no unit of length"),
+        ("1e5", user.widget.editor.error, "halo"),
     ]:
         user.type(0, "sigma", text)
         assert label.isVisible()
@@ -59,7 +59,7 @@ def test_a_bad_value_is_marked_and_the_last_good_pipeline_stays(viewer, user):
         assert user.widget.view.pipeline is good
     user.type(0, "sigma", "0, 1, 1")
     assert not card.error.isVisible()
-    assert not user.widget.error.isVisible()
+    assert not user.widget.editor.error.isVisible()
     assert user.widget.view.pipeline.ops == (ops.Gaussian((0, 1, 1)),)
 
 
@@ -120,11 +120,11 @@ def test_it_follows_a_pipeline_set_from_code_and_a_removed_layer(viewer, engine,
     user.wait()
     view.pipeline = cp.Pipeline(DATA, [ops.Gaussian(3), ops.Threshold(7)], engine=engine)
     user.wait()
-    assert user.widget.op_list.ops() == [ops.Gaussian(3), ops.Threshold(7)]
+    assert user.widget.editor.op_list.ops() == [ops.Gaussian(3), ops.Threshold(7)]
     assert list(user.widget.plan_panel.cards) == ["source", "gaussian+threshold"]
     viewer.layers.clear()
     user.wait()
-    assert (user.widget.view, user.widget.op_list.cards) == (None, [])
+    assert (user.widget.view, user.widget.editor.op_list.cards) == (None, [])
 
 
 def test_the_result_follows_its_input_layer(viewer, user):
@@ -245,7 +245,7 @@ def test_a_result_on_another_grid_lies_over_its_input(viewer, user):
     user.wait()
     assert_lies_at(1, 3)
     for _ in range(2):
-        user.click(user.widget.op_list.cards[-1].remove_button)
+        user.click(user.widget.editor.op_list.cards[-1].remove_button)
     assert_lies_at(0, 1)
 
 

@@ -24,11 +24,11 @@ class User:
         assert combo.currentText() == text
 
     def add(self, name):
-        self.choose(self.widget.op_list.chooser, name)
-        self.click(self.widget.op_list.add_button)
+        self.choose(self.widget.editor.op_list.chooser, name)
+        self.click(self.widget.editor.op_list.add_button)
 
     def control(self, number, name):
-        return self.widget.op_list.cards[number].controls[name].widget.native
+        return self.widget.editor.op_list.cards[number].controls[name].widget.native
 
     def type(self, number, name, text):
         self.control(number, name).selectAll()
@@ -54,8 +54,8 @@ class User:
 
     def wait(self):
         self._qtbot.wait(10)
-        self._until(lambda: not self.widget.op_list._pause.isActive())
-        self._until(lambda: self.widget._loader.pending is None)
+        self._until(lambda: not self.widget.editor.op_list._pause.isActive())
+        self._until(lambda: self.widget.editor._loader.pending is None)
         if self.widget.view is not None:
             self._settle(self.widget.view)
             self._qtbot.wait(10)

@@ -24,6 +24,7 @@ LOOKS = (
     Look("running", "#F0E442", 0.35, 0.95),
     Look("failed", "#D55E00", 0.45, 1.0),
 )
+HELD, TO_COMPUTE, RUNNING, FAILED = range(len(LOOKS))
 # In 3D one looks through many faces at once.
 _FACE_SHARE = 1 / 6
 

@@ -1,255 +1,78 @@
-"""The dock widget: pick a layer, edit its ops, and watch the plan."""
+"""The dock widget: its tabs, and the view that they follow."""
 
 from __future__ import annotations
 
-from typing import Any
-
-from napari.layers import Image, Labels
 from qtpy.QtCore import QSize, Qt, QTimer
-from qtpy.QtWidgets import QComboBox, QHBoxLayout, QPushButton, QScrollArea, QVBoxLayout, QWidget
+from qtpy.QtWidgets import QPushButton, QScrollArea, QTabWidget, QVBoxLayout, QWidget
 
-from chunkplan._errors import ChunkplanError
-from chunkplan._graph.op import Op
-from chunkplan._pipeline.engine import Engine, default_engine
-from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._viewer.files import file_of
-from chunkplan._viewer.inputs import Input, chained, engine_of, input_of
-from chunkplan._viewer.named_layers import url_of
 from chunkplan._viewer.napari_private import Layer, Viewer, unwrapped
-from chunkplan._viewer.overlay import layer as overlay
-from chunkplan._viewer.view import View, view_of, views_in
-from chunkplan._viewer.widgets.loader import Loader
-from chunkplan._viewer.widgets.op_list import OpList
-from chunkplan._viewer.widgets.parts import error_label, plain_label, show_message
+from chunkplan._viewer.view import View
+from chunkplan._viewer.widgets.editor.panel import Editor
+from chunkplan._viewer.widgets.parts import changing_label, show_message
 from chunkplan._viewer.widgets.plan_panel import PlanPanel
-from chunkplan._viewer.widgets.source_panel import SourcePanel
 
-_WIDTH = 360
+_WIDTH = 300
 # Other code may use the engine too, which a view at rest would not notice.
 _POLL_MILLISECONDS = 1000
 
 
-class ChunkplanWidget(QScrollArea):
+class ChunkplanWidget(QWidget):
     def __init__(self, napari_viewer: Viewer) -> None:
         super().__init__()
         self._viewer = unwrapped(napari_viewer)
-        self._choices: list[Layer] = []
-        self._known_views: list[View] = []
-        self._layer: Layer | None = None
-        """The chosen layer, if it is an input and not a result to edit."""
-        self._chosen: Layer | None = None
-        self._loader, self._names_seen, self._is_editing = Loader(), 0, False
         self.view: View | None = None
-        self._edited: Pipeline | None = None
-        """The pipeline that the op list was last in step with."""
-        self.layer_chooser = QComboBox()
-        self.source_panel = SourcePanel(self._viewer)
-        self.input_button, self.confirm_button = QPushButton("New result"), QPushButton("Compute")
-        self.op_list, self.plan_panel = OpList(self._url_of), PlanPanel()
-        self.question = plain_label()
-        self.error, self.device, self.notices = error_label(), plain_label(), error_label()
+        self.editor, self.plan_panel, self.tabs = Editor(self._viewer), PlanPanel(), QTabWidget()
+        self.question, self.confirm_button = changing_label(wraps=True), QPushButton("Compute")
         self._lay_out()
-
-        self.layer_chooser.currentIndexChanged.connect(self._on_choice)
-        self.input_button.clicked.connect(self._on_choice)
+        self.editor.view_changed.connect(self._follow)
         self.confirm_button.clicked.connect(self._on_confirm)
-        self.plan_panel.vectors_box.clicked.connect(self._on_vectors_clicked)
-        self.op_list.changed.connect(self._on_edit)
-        self._loader.loaded.connect(self._apply_ops)
-        self.plan_panel.overlay_box.clicked.connect(self._on_overlay_clicked)
-        self.plan_panel.stage_chosen.connect(self._on_stage_chosen)
-        # The list of layers is in flux during its events, so it is read just afterwards.
-        self._relist = QTimer(self)
-        self._relist.setSingleShot(True)
-        self._relist.timeout.connect(self._list_layers)
-        events = self._viewer.layers.events
-        for event in (events.inserted, events.removed, events.reordered, events.renamed):
-            event.connect(self._on_layers_changed)
         poll = QTimer(self)
         poll.timeout.connect(self._poll)
         poll.start(_POLL_MILLISECONDS)
-        self._list_layers()
+        self._follow()
 
     def sizeHint(self) -> QSize:
         return QSize(_WIDTH, 2 * _WIDTH)
 
     def choose(self, layer: Layer) -> None:
-        self._list_layers()
-        self.layer_chooser.setCurrentIndex(self._choices.index(layer))
+        self.editor.choose(layer)
 
     def _lay_out(self) -> None:
-        self.layer_chooser.setToolTip("An image to process, or a result whose ops to edit")
-        policy = QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon
-        self.layer_chooser.setSizeAdjustPolicy(policy)
-        self.input_button.setCheckable(True)
-        self.input_button.setToolTip("Take this layer as the input of a further result")
-        self.device.setWordWrap(True)
-        self.question.setWordWrap(True)
-        choosing = QHBoxLayout()
-        choosing.addWidget(plain_label("Layer"))
-        choosing.addWidget(self.layer_chooser, stretch=1)
-        choosing.addWidget(self.input_button)
-        content = QWidget()
-        column = QVBoxLayout(content)
-        column.setContentsMargins(6, 4, 6, 4)
-        column.addLayout(choosing)
-        column.addWidget(self.source_panel)
-        column.addWidget(self.question)
-        column.addWidget(self.confirm_button)
-        for widget in (self.op_list, self.error, self.plan_panel, self.device, self.notices):
+        for title, panel in (("Pipeline", self.editor), ("Plan", self.plan_panel)):
+            self.tabs.addTab(_scrolling(panel), title)
+        column = QVBoxLayout(self)
+        column.setContentsMargins(4, 2, 4, 2)
+        column.setSpacing(4)
+        for widget in (self.editor.header, self.tabs, self.question, self.confirm_button):
             column.addWidget(widget)
-        column.addStretch()
-        self.setWidget(content)
-        self.setWidgetResizable(True)
         self.setMinimumWidth(_WIDTH)
-        self.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
 
-    def _on_layers_changed(self, event: Any) -> None:
-        try:
-            self._relist.start(0)
-        except RuntimeError:
-            # The dock has been closed, and Qt has deleted the widget.
-            event.source.events.disconnect(self._on_layers_changed)
-
-    def _list_layers(self) -> None:
-        views = views_in(self._viewer)
-        added = [view for view in views if view not in self._known_views]
-        self._known_views = views
-        self._choices = [
-            each
-            for each in self._viewer.layers
-            if isinstance(each, Image | Labels) and not isinstance(each, overlay.Image)
-        ]
-        current = [self._layer, *(self.view.layers if self.view else ())]
-        fresh = [layer for view in added if view is not self.view for layer in view.layers]
-        # Of a file, the image rather than the labels on top of it.
-        fresh.sort(key=lambda layer: bool(file_of(layer)) and isinstance(layer, Labels))
-        wanted = [*fresh, *current, self._viewer.layers.selection.active, *self._choices[::-1]]
-        chosen = next((layer for layer in wanted if layer in self._choices), None)
-        self.layer_chooser.blockSignals(True)
-        self.layer_chooser.clear()
-        self.layer_chooser.addItems([layer.name for layer in self._choices])
-        self.layer_chooser.setCurrentIndex(-1 if chosen is None else self._choices.index(chosen))
-        self.layer_chooser.blockSignals(False)
-        self.op_list.set_layers(self._choices)
-        self._on_choice()
-
-    def _on_choice(self) -> None:
-        at = self.layer_chooser.currentIndex()
-        layer = self._choices[at] if at >= 0 else None
-        views = views_in(self._viewer)
-        # A file's layer stays as it is, and feeds a result as any other layer would.
-        own = None if file_of(layer) else view_of(layer)
-        fed = next((v for v in views if (feed := input_of(v)) and feed.layer is layer), None)
-        self.input_button.setVisible((own or fed) is not None)
-        if (own or fed) is None or layer is not self._chosen:
-            self.input_button.setChecked(False)
-        if self.input_button.isChecked():
-            own = fed = None
-        self._chosen = layer
-        is_new_input = own is None and layer is not self._layer
-        self._layer = layer if own is None else None
-        if (own or fed) is not self.view or is_new_input:
-            self._follow(own or fed)
-        self.op_list.setEnabled(layer is not None)
-        self.source_panel.set_layer(layer)
-        self._show_state()
-
-    def _follow(self, view: View | None) -> None:
+    def _follow(self) -> None:
         if self.view is not None:
-            self.view._signals.changed.disconnect(self._show_state)
             self.view._pulse.surveyed.disconnect(self._show_survey)
-        self.view, self._loader.pending = view, None
-        if view is not None:
-            view._signals.changed.connect(self._show_state)
-            view._pulse.surveyed.connect(self._show_survey)
-        else:
-            self._edited = None
-            self.op_list.set_ops([])
-        show_message(self.error, "")
-
-    def _on_edit(self) -> None:
-        if (ops := self.op_list.ops()) is not None:
-            self._loader.load(ops)
-
-    def _apply_ops(self, ops: list[Op]) -> None:
-        self._names_seen, self._is_editing = self._engine._datasets.changes, True
-        try:
-            self._show_ops(ops)
-        except ChunkplanError as error:
-            # The last good pipeline stays.
-            show_message(self.error, str(error))
-        else:
-            show_message(self.error, "")
-        finally:
-            self._edited, self._is_editing = self.view.pipeline if self.view else None, False
-
-    def _show_ops(self, ops: list[Op]) -> None:
-        if self.view is not None and (feed := input_of(self.view)) is not None:
-            feed.edit(ops)
-        elif self.view is not None:
-            self.view.pipeline = self.view.pipeline._with_ops(ops)
-        elif self._layer is not None and ops:
-            parent = None if file_of(self._layer) else view_of(self._layer)
-            view = chained(parent, ops) if parent else Input(self._viewer, self._layer, ops).view
-            if self.input_button.isChecked():
-                self._layer = None
-                self.input_button.setChecked(False)
-            self._follow(view)
-            view.overlay = True
-
-    def _show_state(self) -> None:
-        view = self.view
-        if view is not None and not view.layers:
-            self._follow(view := None)
-        if view is not None and view.pipeline is not self._edited and not self._is_editing:
-            self._edited = view.pipeline
-            self.op_list.set_ops(view.pipeline.ops)
-        self.plan_panel.setEnabled(view is not None)
-        self.plan_panel.overlay_box.setChecked(view is not None and view.overlay)
-        self.plan_panel.vectors_box.setVisible(view is not None and view._has_field)
-        self.plan_panel.vectors_box.setChecked(view is not None and view.vectors)
+        self.view = self.editor.view
+        if self.view is not None:
+            self.view._pulse.surveyed.connect(self._show_survey)
         self._show_survey()
 
     def _show_survey(self) -> None:
         view = self.view
-        self.plan_panel.set_survey(
-            view._survey if view else None, view._chosen_stage if view else None
-        )
+        self.plan_panel.set_survey(view._survey if view else None)
         show_message(self.question, (view and view.question) or "")
         self.confirm_button.setVisible(bool(view and view.question))
-        engine = view.pipeline.engine if view else default_engine()
-        self.device.setText(f"Device: {engine._resources.device.summary}")
-        show_message(self.notices, "\n".join(engine._resources.device.notices))
 
     def _poll(self) -> None:
-        if self.error.text() and self._names_seen != self._engine._datasets.changes:
-            # A further input that did not fit may have been put right.
-            self._on_edit()
-        if self.view is None:
-            self._show_survey()
-        elif self.isVisible():
+        if self.view is not None and self.isVisible():
             self.view._pulse.survey_now()
-
-    def _on_overlay_clicked(self, is_checked: bool) -> None:
-        if self.view is not None:
-            self.view.overlay = is_checked
-
-    def _on_vectors_clicked(self, is_checked: bool) -> None:
-        if self.view is not None:
-            self.view.vectors = is_checked
 
     def _on_confirm(self) -> None:
         if self.view is not None:
             self.view.confirm()
 
-    @property
-    def _engine(self) -> Engine:
-        return self.view.pipeline.engine if self.view else engine_of(self._layer)
 
-    def _url_of(self, layer: Layer) -> str:
-        return url_of(layer, self._viewer, self._engine)
-
-    def _on_stage_chosen(self, name: str) -> None:
-        if self.view is not None:
-            self.view._show_stage(name)
+def _scrolling(panel: QWidget) -> QScrollArea:
+    area = QScrollArea()
+    area.setWidget(panel)
+    area.setWidgetResizable(True)
+    area.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
+    return area

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
 import napari
-from qtpy.QtCore import Qt
-from qtpy.QtWidgets import QFrame, QLabel, QVBoxLayout, QWidget
+from qtpy.QtCore import QObject, Qt, Signal
+from qtpy.QtWidgets import QFrame, QLabel, QSizePolicy, QVBoxLayout, QWidget
 
 from chunkplan._viewer.napari_private import qt_window
-from chunkplan._viewer.overlay.looks import LOOKS
+from chunkplan._viewer.overlay.looks import FAILED, LOOKS
 
 # Grey at low opacity suits both of napari's themes.
 _CARD_STYLE = """
@@ -43,10 +48,17 @@ def plain_label(text: str = "", *, bold: bool = False) -> QLabel:
     return label
 
 
-def error_label() -> QLabel:
+def changing_label(*, wraps: bool = False) -> QLabel:
+    """Its text must not resize the dock, and with it the canvas and the view."""
     label = plain_label()
-    label.setWordWrap(True)
-    label.setStyleSheet(f"color: {LOOKS[-1].colour};")
+    label.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Preferred)
+    label.setWordWrap(wraps)
+    return label
+
+
+def error_label() -> QLabel:
+    label = changing_label(wraps=True)
+    label.setStyleSheet(f"color: {LOOKS[FAILED].colour};")
     label.hide()
     return label
 
@@ -54,3 +66,31 @@ def error_label() -> QLabel:
 def show_message(label: QLabel, text: str) -> None:
     label.setText(text)
     label.setVisible(bool(text))
+
+
+class _Courier(QObject):
+    arrived = Signal(object)
+
+    def __init__(self, owner: QObject, on_done: Callable[[Any], None]) -> None:
+        super().__init__(owner)
+        self._on_done = on_done
+        self.arrived.connect(self._hand_over, Qt.ConnectionType.QueuedConnection)
+
+    def _hand_over(self, outcome: object) -> None:
+        self.deleteLater()
+        self._on_done(outcome)
+
+
+def in_background(owner: QObject, work: Callable[[], Any], on_done: Callable[[Any], None]) -> None:
+    """`on_done` gets the result or the exception, on the GUI thread, if `owner` still lives."""
+    courier = _Courier(owner, on_done)
+
+    def run() -> None:
+        try:
+            outcome = work()
+        except Exception as error:
+            outcome = error
+        with contextlib.suppress(RuntimeError):
+            courier.arrived.emit(outcome)
+
+    threading.Thread(target=run, name="chunkplan-widget", daemon=True).start()

@@ -14,9 +14,9 @@ from chunkplan._graph.op import Op
 from chunkplan._pipeline.catalogue import all_ops
 from chunkplan._pipeline.op_text import is_path
 from chunkplan._viewer.napari_private import Layer
-from chunkplan._viewer.widgets.fields import Control, starting_value
+from chunkplan._viewer.widgets.editor.fields import Control, starting_value
+from chunkplan._viewer.widgets.editor.picker import Images, Picker
 from chunkplan._viewer.widgets.parts import Card, error_label, plain_label, show_message
-from chunkplan._viewer.widgets.picker import Images, Picker
 
 # Long enough to skip most half-typed numbers, short enough to feel live.
 _EDIT_MILLISECONDS = 120
