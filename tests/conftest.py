@@ -1,6 +1,7 @@
 import os
 import shutil
 import sys
+import uuid
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -60,6 +61,14 @@ def _kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CHUNKPLAN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def config_folder(tmp_path_factory, monkeypatch):
+    """Each test starts with no preferences, and leaves the user's alone."""
+    folder = tmp_path_factory.getbasetemp() / "config" / uuid.uuid4().hex
+    monkeypatch.setenv("CHUNKPLAN_CONFIG_DIR", str(folder))
+    return folder
 
 
 @pytest.fixture

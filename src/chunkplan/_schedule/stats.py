@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from chunkplan._schedule.work import Call
+
+INTERVAL_SECONDS = 0.5
+INTERVALS_KEPT = 120
+CALLS_KEPT = 100
 
 
 class Times(NamedTuple):
@@ -31,6 +35,13 @@ class Times(NamedTuple):
     input: float = 0.0
     compute: float = 0.0
     output: float = 0.0
+
+
+class TimedCall(NamedTuple):
+    size: int
+    """With any padding, as the cost counts it."""
+    seconds: float
+    """Input, compute and output together."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +94,11 @@ class StageStats:
     unwanted_seconds: float
     device: str | None
     cost: tuple[float, float] | None
+    _is_cost_declared: bool = field(repr=False)
+    _recent_calls: tuple[TimedCall, ...] = field(repr=False)
+    """Oldest first, and only those of the device and shape of block that `cost` is for."""
+    _blocks_by_interval: dict[int, float] = field(repr=False)
+    """By the interval's number on the scheduler's clock. Those with no work are left out."""
 
     @property
     def mean_batch(self) -> float:
@@ -135,6 +151,39 @@ class EngineStats:
     notices: tuple[str, ...]
 
 
+class History:
+    """A stage's latest calls, and the work that it did in each of the latest intervals."""
+
+    def __init__(self) -> None:
+        self.blocks_by_interval: dict[int, float] = {}
+        self._calls: deque[tuple[int, TimedCall]] = deque(maxlen=CALLS_KEPT)
+        self._kind = 0
+
+    def add_call(self, kind: int, call: TimedCall | None) -> None:
+        """Calls of one `kind` share a cost. None stands for one whose time tells nothing."""
+        self._kind = kind
+        if call is not None:
+            self._calls.append((kind, call))
+
+    def add_blocks(self, count: int, started_at: float, ended_at: float) -> None:
+        """They are spread over the call's time, or a slow op would show as spikes."""
+        done = self.blocks_by_interval
+        start, end = started_at / INTERVAL_SECONDS, ended_at / INTERVAL_SECONDS
+        first, last = math.floor(start), math.ceil(end) - 1
+        if first >= last:
+            done[first] = done.get(first, 0.0) + count
+        else:
+            for number in range(max(first, last + 1 - INTERVALS_KEPT), last + 1):
+                share = (min(end, number + 1) - max(start, number)) / (end - start)
+                done[number] = done.get(number, 0.0) + count * share
+        if len(done) > 2 * INTERVALS_KEPT:
+            oldest = max(done) + 1 - INTERVALS_KEPT
+            self.blocks_by_interval = {n: blocks for n, blocks in done.items() if n >= oldest}
+
+    def recent_calls(self) -> tuple[TimedCall, ...]:
+        return tuple(call for kind, call in self._calls if kind == self._kind)
+
+
 @dataclass(slots=True)
 class Counters:
     batch_sizes: Counter[int] = field(default_factory=Counter)
@@ -151,6 +200,8 @@ class Counters:
     unwanted_seconds: float = 0.0
     device: str | None = None
     cost: tuple[float, float] | None = None
+    is_cost_declared: bool = False
+    history: History = field(default_factory=History)
 
     def record(self, call: Call, cost: tuple[float, float] | None) -> None:
         """A call that has ended, in whatever way."""
@@ -174,6 +225,11 @@ class Counters:
         self.unwanted_blocks += unwanted
         self.unwanted_seconds += seconds * unwanted / count
         self.device, self.cost = report.device, cost
+        self.is_cost_declared = stage.cost is not None
+        timed = None if call.was_told_to_stop else TimedCall(call.batch.size, seconds)
+        self.history.add_call(hash((stage.cost_key, report.device)), timed)
+        ended_at = call.started_at + report.seconds
+        self.history.add_blocks(count, ended_at - seconds, ended_at)
 
     def snapshot(self) -> StageStats:
         return StageStats(
@@ -193,6 +249,9 @@ class Counters:
             unwanted_seconds=self.unwanted_seconds,
             device=self.device,
             cost=self.cost,
+            _is_cost_declared=self.is_cost_declared,
+            _recent_calls=self.history.recent_calls(),
+            _blocks_by_interval=dict(self.history.blocks_by_interval),
         )
 
 

@@ -1,0 +1,1 @@
+"""The Batches tab: statistics of each stage, as numbers, plots and CSV."""

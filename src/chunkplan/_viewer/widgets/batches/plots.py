@@ -1,0 +1,174 @@
+"""The five plots."""
+
+from __future__ import annotations
+
+import numpy as np
+import pyqtgraph as pg
+from qtpy.QtCore import Qt
+
+from chunkplan._schedule.stats import INTERVAL_SECONDS, Times
+from chunkplan._viewer.widgets.batches import scales
+from chunkplan._viewer.widgets.batches.colours import Colours
+from chunkplan._viewer.widgets.batches.plot import Plot
+from chunkplan._viewer.widgets.batches.scales import Scale
+from chunkplan._viewer.widgets.batches.series import CacheUse, CallCosts, interval_edges
+from chunkplan._viewer.widgets.parts import changing_label
+from chunkplan._viewer.wording import duration_text, size_text
+
+
+class SizesPlot(Plot):
+    title = "Calls by batch size"
+    meaning = "How many calls (up) had each number of blocks (across)"
+    lines = 4.8
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bars = self._add(pg.BarGraphItem(x=[0], height=[0], width=1, pen=pg.mkPen(None)))
+
+    def _draw(self, values: dict[int, int]) -> str:
+        across = scales.batch_sizes(max(values))
+        up = scales.from_zero(max(values.values()), scales.short_count, steps=2)
+        self._set_scales(bottom=across, left=up)
+        # A rare size among thousands of calls must still show.
+        heights = np.maximum(list(values.values()), up.high / 30)
+        self.bars.setOpts(x=list(values), height=heights, width=max(0.8, across.high / 100))
+        return f"most often {max(values, key=values.__getitem__)}"
+
+    def _recolour(self, colours: Colours) -> None:
+        self.bars.setOpts(brush=colours.data)
+
+
+class SplitPlot(Plot):
+    title = "Time of an average call"
+    meaning = (
+        "Queue: ready, and waiting for its turn or for a compile\n"
+        "Input: reading, gathering and uploading\n"
+        "Compute: the ops themselves\n"
+        "Output: downloading, and cutting into chunks"
+    )
+    lines = 4.2
+    sides = ("left", "right")
+    _ROWS = (3, 2, 1, 0)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bars = self._add(
+            pg.BarGraphItem(x0=0, y=self._ROWS, width=[0] * 4, height=0.7, pen=pg.mkPen(None))
+        )
+
+    def _draw(self, values: Times) -> str:
+        self._label([duration_text(seconds) for seconds in values])
+        self.bars.setOpts(width=np.divide(values, max(*values, 1e-12)))
+        return ""
+
+    def _clear(self) -> str:
+        self._label([""] * len(self._ROWS))
+        return self.empty_text
+
+    def _label(self, times: list[str]) -> None:
+        left, right = (
+            Scale(-0.5, 3.5, tuple(zip(self._ROWS, texts, strict=True)))
+            for texts in (Times._fields, times)
+        )
+        self._set_scales(left=left, right=right, bottom=Scale(0, 1))
+
+    def _recolour(self, colours: Colours) -> None:
+        # Waiting is not work.
+        self.bars.setOpts(brushes=[colours.accent, *[colours.data] * 3])
+
+
+class ThroughputPlot(Plot):
+    title = "Blocks per second"
+    meaning = "Throughput in each half second, up to the pipeline's latest call"
+    lines = 4.8
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bars = self._add(pg.BarGraphItem(x0=[0], height=[0], width=1, pen=pg.mkPen(None)))
+
+    def _draw(self, values: tuple[float, ...]) -> str:
+        edges, peak = interval_edges(len(values)), max(values)
+        up = scales.from_zero(peak, scales.short_count, steps=2, least_step=0.01)
+        self._set_scales(bottom=scales.recent_seconds(-edges[0]), left=up)
+        self.bars.setOpts(x0=edges[:-1], height=values, width=INTERVAL_SECONDS)
+        return f"peak {peak:,.0f}" if peak >= 10 else f"peak {peak:.2g}"
+
+    def _recolour(self, colours: Colours) -> None:
+        self.bars.setOpts(brush=colours.data)
+
+
+class CostPlot(Plot):
+    title = "Time per call by batch size"
+    meaning = (
+        "Each dot is a recent call, on the latest call's device and shape of block.\n"
+        "The line starts at the overhead, which a call pays once however many blocks it has."
+    )
+    lines = 5.6
+    empty_text = ""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Each dot is a line of no length with round ends, far quicker to update than a scatter.
+        self.dots = self._add(pg.PlotCurveItem(connect="pairs", antialias=True))
+        self.line = self._add(pg.PlotCurveItem(antialias=True))
+        self.formula = changing_label()
+        self.column.addWidget(self.formula)
+
+    def _draw(self, values: CallCosts) -> str:
+        sizes, seconds = np.reshape(values.calls, (-1, 2)).T
+        across = scales.batch_sizes(int(sizes.max(initial=1)))
+        ends = [0.0, sizes.max(initial=1)] if values.cost else []
+        fitted = [values.cost.of(size) for size in ends] if values.cost else []
+        most = max([seconds.max(initial=0), *fitted])
+        up = scales.from_zero(1.04 * most, scales.short_time, least_step=1e-6)
+        self._set_scales(bottom=across, left=up)
+        nudges = np.tile([0, across.high / 1e4], len(sizes))
+        self.dots.setData(sizes.repeat(2) + nudges, seconds.repeat(2), connect="pairs")
+        self.line.setData(np.array(ends), np.array(fitted))
+        self.formula.setText(_formula(values))
+        return ""
+
+    def _clear(self) -> str:
+        self.formula.setText("No calls yet")
+        return super()._clear()
+
+    def _recolour(self, colours: Colours) -> None:
+        pen = pg.mkPen(f"{colours.data}B0", width=5)
+        pen.setCapStyle(Qt.PenCapStyle.RoundCap)
+        self.dots.setPen(pen)
+        self.line.setPen(colours.accent, width=1.5)
+
+
+class CachePlot(Plot):
+    title = "Cache"
+    meaning = (
+        "The chunks held for all layers, against the memory budget.\n"
+        "The paler part reaches the peak, which counts running calls too."
+    )
+    lines = 2.3
+    sides = ("bottom",)
+    empty_text = ""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bars = self._add(
+            pg.BarGraphItem(x0=0, y0=0, width=[0] * 3, height=1, pen=pg.mkPen(None))
+        )
+
+    def _draw(self, values: CacheUse) -> str:
+        held, peak, budget = values
+        ticks = ((0, "0"), (0.5, size_text(budget / 2)), (1, size_text(budget)))
+        self._set_scales(bottom=Scale(0, 1, ticks), left=Scale(0, 1))
+        self.bars.setOpts(width=[1, min(peak / budget, 1), min(held / budget, 1)])
+        return f"{size_text(held)} of {size_text(budget)}, peak {size_text(peak)}"
+
+    def _recolour(self, colours: Colours) -> None:
+        self.bars.setOpts(brushes=[colours.track, f"{colours.data}55", colours.data])
+
+
+def _formula(values: CallCosts) -> str:
+    if values.cost is None:
+        return "A fit needs calls of different sizes"
+    overhead, per_block = map(duration_text, values.cost)
+    origin = "Declared" if values.is_declared else "Fitted"
+    return f"{origin}: {overhead} overhead + {per_block}/block"
