@@ -19,6 +19,7 @@ DATA = noise((26, 30))
 # Enough for any one chunk, taken apart depth first.
 LEAST_BUDGET = 1500
 ROOMY = 10**6
+budgets = st.sampled_from([50, LEAST_BUDGET, 2500, ROOMY])
 sides = st.tuples(st.integers(0, 25), st.integers(1, 26)).map(
     lambda s: slice(s[0], min(26, sum(s)))
 )
@@ -36,10 +37,11 @@ class Inbox:
 
 
 class Scheduling(RuleBasedStateMachine):
-    @initialize(budget=st.sampled_from([50, LEAST_BUDGET, 2500, ROOMY]), workers=st.integers(1, 3))
+    @initialize(budget=budgets, workers=st.integers(1, 3))
     def start(self, budget, workers):
         self.state, self.claims, self.calls = State(budget, workers), [], []
-        self.computed = Counter()
+        self.computed, self.is_paused, self.is_draining = Counter(), False, False
+        self.idle_calls, self.was_all_idle = set(), True
         source, engine = cp.open(DATA, chunks=(5, 4)), cp.Engine("cpu")
         first = maximum(1, batch=3)
         once = maximum_reference(DATA, 1)
@@ -60,10 +62,36 @@ class Scheduling(RuleBasedStateMachine):
     def submit(self, which, box, tier):
         pipeline, expected = self.pipelines[which]
         stage, box = pipeline._stage_for(0, box)
+        inbox, shown = Inbox(stage, box, expected), stage.covering(box)
+        chunks = stage.grid.centre_first(box)
         self.claims.append(
-            Claim(stage, stage.grid.centre_first(box), tier, Inbox(stage, box, expected))
+            Claim(stage, chunks, tier, inbox, shown if tier is Tier.SCREEN else None)
         )
         self.state.submit(self.claims[-1])
+        self.advance()
+        if self.is_paused and tier is Tier.SCREEN:
+            assert inbox.missing.isdisjoint(self.state.held(stage))
+
+    @rule(is_paused=st.booleans())
+    def pause(self, is_paused):
+        self.is_paused = is_paused
+        self.state.pause(is_paused)
+        self.advance()
+
+    @rule()
+    def clear(self):
+        self.state.clear()
+        assert all(held.pins for held in self.state.cache)
+        assert not self.state.jobs.failures
+        self.computed.clear()
+        self.advance()
+
+    @rule(budget=budgets)
+    def set_budget(self, budget):
+        # Calls that began under a larger budget are allowed to finish.
+        self.is_draining |= budget < self.state.cache.budget_bytes
+        self.state.set_budget(budget)
+        self.computed.clear()
         self.advance()
 
     @precondition(lambda self: self.claims)
@@ -100,17 +128,48 @@ class Scheduling(RuleBasedStateMachine):
     def advance(self):
         has_more = True
         self.state.now += 0.001
+        if not self.calls and self.is_draining:
+            self.is_draining, self.state.cache.peak_bytes = False, 0
+        cache, shown = self.state.cache, list(self.state.cache.shown)
+        is_all_idle = all(claim.tier.is_idle for claim in self.state.claims)
+        is_all_idle &= all(call in self.idle_calls for call in self.calls)
+        is_settled = is_all_idle and cache.held_bytes <= cache.budget_bytes and self.was_all_idle
+        self.was_all_idle = is_all_idle
         while has_more:
-            calls, deliveries, has_more = self.state.advance()
+            calls, deliveries, aborts, has_more = self.state.advance()
             for call in calls:
                 self.check_it_was_first_in_line(call)
+                self.check_it_was_its_turn(call)
+            for claim, _ in aborts:
+                assert claim.tier.is_idle
+                assert cache.budget_bytes < ROOMY
+                assert claim.tier is Tier.PREFETCH or cache.screens
+                self.claims.remove(claim)
             self.calls += calls
             for claim, index, outcome in deliveries:
                 assert claim in self.claims
                 claim.receiver.receive(index, outcome)
+        if is_settled and not self.is_draining:
+            assert all(cache.get(held.stage_key, held.index) for held in shown)
+
+    def check_it_was_its_turn(self, call):
+        tiers = {min(claim.tier for claim in job.claims) for job in call.jobs}
+        assert call.is_prefetch == (Tier.PREFETCH in tiers)
+        if self.is_paused:
+            assert all(any(c.tier is Tier.READ for c in job.claims) for job in call.jobs)
+        if max(tiers).is_idle:
+            self.idle_calls.add(call)
+            (tier,) = tiers
+            better = [claim for claim in self.state.claims if claim.tier < tier]
+            assert all(claim.upcoming is None for claim in better)
+            assert all(job.phase is Phase.RUNNING for claim in better for job in claim.jobs)
 
     def check_it_was_first_in_line(self, call):
         left = [job for job in call.jobs[0].lane.jobs.values() if job.phase is Phase.READY]
+        # Once the last job of a turn has started, the next turn's are admitted.
+        turn_of = self.state.admission.turns.of
+        turn = min(turn_of(claim.tier) for claim in call.jobs[0].claims)
+        left = [job for job in left if any(turn_of(claim.tier) is turn for claim in job.claims)]
         assert all(job.priority >= call.jobs[-1].priority for job in left)
         is_retry = any(job.most_in_call for job in [*call.jobs, *left])
         if left and self.state.cache.budget_bytes == ROOMY and not is_retry:
@@ -123,13 +182,15 @@ class Scheduling(RuleBasedStateMachine):
 
     @invariant()
     def memory_is_within_the_budget(self):
-        if self.state.cache.budget_bytes >= LEAST_BUDGET:
+        if self.state.cache.budget_bytes >= LEAST_BUDGET and not self.is_draining:
             assert self.state.cache.peak_bytes <= self.state.cache.budget_bytes
 
     @invariant()
     def with_room_no_slot_idles_and_nothing_is_computed_twice(self):
         if self.state.cache.budget_bytes == ROOMY:
             ready = [job for job in self.state.jobs if job.phase is Phase.READY]
+            if self.is_paused:
+                ready = [job for job in ready if any(c.tier is Tier.READ for c in job.claims)]
             assert not any(self.state.slots.can_start(job) for job in ready)
             assert set(self.computed.values()) <= {1}
 
@@ -139,6 +200,7 @@ class Scheduling(RuleBasedStateMachine):
         # The last claim must be served in full; serving all of them would only be slow.
         while len(self.claims) > 1:
             self.release(0)
+        self.pause(False)
         while self.calls:
             self.finish(0, 100)
         self.the_state_is_consistent()

@@ -5,6 +5,7 @@ from collections import Counter
 from chunkplan._graph.plan import needs
 from chunkplan._graph.stage import GpuUse
 from chunkplan._grid.box import points
+from chunkplan._schedule.turns import Turn
 from chunkplan._schedule.work import Phase
 
 
@@ -12,6 +13,7 @@ def check(state):
     jobs = list(state.jobs)
     _check_memory(state, jobs)
     _check_calls(state, jobs)
+    _check_turns(state, jobs)
     for job in jobs:
         _check_job(state, job)
     for claim in {claim for job in jobs for claim in job.claims}:
@@ -25,6 +27,18 @@ def check(state):
     assert by_lineage == Counter({key: c.jobs for key, c in state.jobs.counters.items()})
 
 
+def _check_turns(state, jobs):
+    turns = state.admission.turns
+    listed = [(tier, claim) for tier, claims in state.jobs.claims.items() for claim in claims]
+    assert set(listed) == {(claim.tier, claim) for job in jobs for claim in job.claims}
+    waiting = {turns.of(c.tier) for j in jobs if j.phase is not Phase.RUNNING for c in j.claims}
+    feeding = {turns.of(claim.tier) for claim in state.admission.feeding}
+    assert waiting <= {min(waiting | feeding, default=None)}, "jobs wait out of turn"
+    if not state.slots.calls:
+        assert waiting <= {Turn.PAUSED}, "jobs are stuck"
+        assert feeding <= {Turn.PAUSED}, "claims are stuck"
+
+
 def _check_memory(state, jobs):
     cache = state.cache
     held = [each for chunks in cache.stages.values() for each in chunks.values()]
@@ -32,10 +46,16 @@ def _check_memory(state, jobs):
     assert pins == Counter({each: each.pins for each in held})
     queues = {None: cache.recent} | cache.aged
     queued = [(each, worth) for worth, queue in queues.items() for each in queue]
+    queued += [(each, None) for each in cache.shown]
     assert Counter(queued) == Counter((each, each.worth) for each in held if not each.pins)
     assert all(cache.aged.values())
     assert cache.recent_bytes == sum(each.nbytes for each in cache.recent)
-    assert cache.seconds_per_byte.keys() == cache.stages.keys()
+    assert cache.seconds_per_byte.keys() == cache.tilings.keys() == cache.stages.keys()
+    assert all(cache.screens.values())
+    spans = [(key, span) for key, spans in cache.screens.items() for span in spans.values()]
+    shown = {cache.get(key, index) for key, span in spans for index in points(span)} - {None}
+    assert cache.shown.keys() == {each for each in shown if not each.pins}
+    assert cache.shown_bytes == sum(each.nbytes for each in cache.shown)
     assert cache.held_bytes == sum(each.chunk.nbytes for each in held)
     assert cache.pinned_bytes == sum(each.chunk.nbytes for each in held if each.pins)
     assert cache.reserved_bytes == sum(job.result_bytes + job.promised_bytes for job in jobs)
@@ -64,9 +84,6 @@ def _check_calls(state, jobs):
         assert state.slots.busy[call.stage.slot_key] - state.slots.blocked_calls <= (
             call.stage.slots or len(state.slots.calls)
         )
-    if not state.slots.calls:
-        assert not jobs, "jobs are stuck"
-        assert not state.admission.feeding, "claims are stuck"
 
 
 def _check_job(state, job):

@@ -4,6 +4,7 @@ import numpy as np
 
 from chunkplan._graph.plan import plan_read
 from chunkplan._grid.box import points, whole
+from chunkplan._schedule.made import Made
 from chunkplan._schedule.state import State
 from chunkplan._schedule.work import Claim, Tier
 from tests.support import invariants
@@ -24,9 +25,9 @@ class Simulation:
         return self.run()
 
     def hold_inputs_and_queue(self, stage, line):
-        (source,) = stage.inputs
+        (source,), made = stage.inputs, Made(0, 1, 0.0, "cpu", False)
         for index in points(source.covering(whole(source.grid.shape))):
-            self.state.cache.add(source.key, index, _blank(source, index), 0.0)
+            self.state.cache.add(source, index, _blank(source, index), 0.0, made)
         claim = Claim(stage, iter(()), Tier.READ, None)
         for rank, index in enumerate(line):
             self.state.jobs.want(
@@ -38,7 +39,7 @@ class Simulation:
     def run(self, *, really=False):
         finished = []
         while True:
-            calls, _, has_more = self.state.advance()
+            calls, _, _, has_more = self.state.advance()
             for call in calls:
                 self._ends[call] = self.state.now + (self.seconds(call) if call.stage.inputs else 0)
             if has_more:

@@ -7,12 +7,13 @@ import logging
 import re
 import sys
 import threading
+from contextlib import suppress
 
 from chunkplan._devices.blocks import Array
 from chunkplan._devices.cpu import CPU, is_on_gpu
 from chunkplan._devices.cuda.device import cuda_device
 from chunkplan._devices.cuda.gpu import Gpu
-from chunkplan._devices.device import Device
+from chunkplan._devices.device import Device, Retry
 from chunkplan._errors import DeviceError, InputError, describe
 
 _log = logging.getLogger("chunkplan")
@@ -69,6 +70,20 @@ class DeviceChoice:
         if self._noticed.setdefault(subject, mine) is mine:
             self.notices += (notice,)
             _log.warning("%s", notice)
+
+    def set_budget(self, budget_bytes: int) -> None:
+        self.wait()
+        if self.gpu is not None:
+            with suppress(Retry):
+                self.gpu.set_budget(budget_bytes)
+
+    def free(self) -> None:
+        """Give back the GPU's memory. Chunks that are still held move to the host."""
+        if self.gpu is not None:
+            # A lost GPU's chunks are computed again when they are next needed.
+            with suppress(Retry):
+                self.gpu.evict_all()
+            self.gpu.cuda.give_back()
 
     def close(self) -> None:
         if self.gpu is not None:

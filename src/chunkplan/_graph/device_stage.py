@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 
 from chunkplan._devices import CPU, Chunk, Device, Session
+from chunkplan._digest import digest
 from chunkplan._graph.stage import Batch, GpuUse, Resources, Stage
 
 # The working memory of a built-in op's call until its cost is known, and on the CPU at most.
@@ -23,6 +24,10 @@ class DeviceStage(Stage):
     ) -> None:
         """`on_gpu` says which of its steps a GPU can run. The key and the name are set by now."""
         self._most_blocks, self._on_gpu, self._was_offered = most_blocks, on_gpu, False
+        self.epoch = resources.epoch
+        if resources.epoch:
+            # Devices round differently, so their chunks must never pass for each other.
+            self.key = digest(self.key, resources.epoch)
         self._placement = resources.placements.of(self.key, self.name, can_use_gpu=any(on_gpu))
 
     @property

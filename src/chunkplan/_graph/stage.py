@@ -26,6 +26,8 @@ class Resources:
     budget_bytes: int
     device: DeviceChoice
     placements: Placements
+    epoch: int = 0
+    """How often the engine's device has been changed."""
 
 
 class GpuUse(enum.Enum):
@@ -190,6 +192,11 @@ class Stage(ABC):
         """This stage and all that feed it, each once and after its inputs."""
         found = {stage.key: stage for each in self.inputs for stage in each.upstream}
         return (*found.values(), self)
+
+    @cached_property
+    def epoch(self) -> int | None:
+        """That of the `Resources` that compute it; None if its values depend on no device."""
+        return next((each.epoch for each in self.inputs if each.epoch is not None), None)
 
     @cached_property
     def is_pooled_upstream(self) -> bool:

@@ -7,10 +7,11 @@ import numbers
 import os
 import re
 import threading
+from dataclasses import replace
 from typing import Self
 
 from chunkplan._devices import DeviceChoice, Placements
-from chunkplan._errors import InputError
+from chunkplan._errors import ChunkplanError, InputError
 from chunkplan._graph.stage import Resources
 from chunkplan._kernels.cache import compile_count
 from chunkplan._pipeline.datasets import Datasets
@@ -59,7 +60,8 @@ class Engine:
         self._compiles_before = compile_count()
         choice = DeviceChoice(device, budget_bytes := _bytes(memory))
         self._resources = Resources(budget_bytes, choice, Placements(choice))
-        self._driver = Driver(self._resources.budget_bytes, int(workers))
+        self._driver = Driver(self._resources.budget_bytes, int(workers), choice)
+        self._configuring = threading.Lock()
 
     @property
     def device(self) -> str:
@@ -88,6 +90,31 @@ class Engine:
         self._driver.close()
         self._datasets.close()
         self._resources.device.close()
+
+    def _configure(self, device: str | None = None, memory: str | int | None = None) -> None:
+        """Change the engine in place. It may take seconds, and changes nothing if it raises.
+
+        Reads under way end on the device that they began on, and idle work there is aborted.
+        """
+        with self._configuring:
+            if self._driver.is_closed:
+                raise ChunkplanError("the engine is closed")
+            old = self._resources
+            budget_bytes = old.budget_bytes if memory is None else _bytes(memory)
+            wanted = self._wanted_device if device is None else str(device).lower()
+            if device is None or wanted == self._wanted_device:
+                new = replace(old, budget_bytes=budget_bytes)
+            else:
+                choice = DeviceChoice(device, budget_bytes)
+                choice.wait()
+                old.device.wait()
+                has_moved = choice.gpu is not None or old.device.gpu is not None
+                new = Resources(budget_bytes, choice, Placements(choice), old.epoch + has_moved)
+            self._resources, self._wanted_device = new, wanted
+            self._driver.configure(budget_bytes, new.device, new.epoch)
+            new.device.set_budget(budget_bytes)
+            if new.device is not old.device:
+                old.device.close()
 
     def __enter__(self) -> Self:
         return self

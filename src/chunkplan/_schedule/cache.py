@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterator, Set
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 
 import numpy as np
 
 from chunkplan._devices import Chunk
-from chunkplan._grid import Index
+from chunkplan._graph.stage import Stage
+from chunkplan._grid import Box, Index
+from chunkplan._grid.box import points
+from chunkplan._schedule.made import Made, Tiling
 
 # The most recently used chunks keep this share of the budget however cheap they are, or old
 # results of a costly op would push out what is on screen.
@@ -31,10 +34,27 @@ class Held:
     chunk: Chunk
     nbytes: int
     """It counts even while the chunk is only on a GPU, so there is always room to fetch it."""
+    made: Made
     pins: int = 0
     """How many jobs will read it. A pinned chunk is never evicted."""
     worth: float | None = None
     """The key of its queue in `Cache.aged`, if it is there."""
+
+
+class MadeView(Mapping[Index, Made]):
+    """Of one stage's held chunks, as they are at each look."""
+
+    def __init__(self, cache: Cache, stage_key: str) -> None:
+        self._cache, self._key = cache, stage_key
+
+    def __getitem__(self, index: Index) -> Made:
+        return self._cache.stages.get(self._key, {})[index].made
+
+    def __iter__(self) -> Iterator[Index]:
+        return iter(self._cache.indices(self._key))
+
+    def __len__(self) -> int:
+        return len(self._cache.indices(self._key))
 
 
 class Cache:
@@ -42,6 +62,7 @@ class Cache:
 
     Past the recent ones, the next to go is the one whose age over its seconds per byte is
     greatest. So a chunk stays in proportion to its cost, and even the dearest goes in the end.
+    Chunks that are on screen do not age.
     """
 
     def __init__(self, budget_bytes: int) -> None:
@@ -59,9 +80,15 @@ class Cache:
         self.evictions = 0
         self.stages: dict[str, dict[Index, Held]] = {}
         self.seconds_per_byte: dict[str, float] = {}
-        """For exactly the keys of `stages`."""
+        self.tilings: dict[str, Tiling] = {}
+        """Both for exactly the keys of `stages`."""
+        self.screens: dict[str, dict[Hashable, Box]] = {}
+        """The spans that are on screen, by their stage's key and by who shows them."""
+        self.shown: OrderedDict[Held, None] = OrderedDict()
+        """The chunks in those spans that have no pins."""
+        self.shown_bytes = 0
         self.recent: OrderedDict[Held, None] = OrderedDict()
-        """Least recently used first. With `aged`, exactly the chunks that have no pins."""
+        """Least recently used first. With `aged` and `shown`, exactly the chunks with no pins."""
         self.recent_bytes = 0
         self.aged: dict[float, OrderedDict[Held, int]] = {}
         """A queue, never empty, for each power of two of seconds per byte. Values are times."""
@@ -76,6 +103,11 @@ class Cache:
     def free_bytes(self) -> int:
         """What could still be promised, by evicting."""
         return self.budget_bytes - self.pinned_bytes - self.reserved_bytes - self.working_bytes
+
+    @property
+    def idle_bytes(self) -> int:
+        """What could still be promised without evicting what is on screen."""
+        return self.free_bytes - self.shown_bytes
 
     def get(self, stage_key: str, index: Index) -> Held | None:
         """Safe to call from any thread, with no lock."""
@@ -96,12 +128,17 @@ class Cache:
         objects = self.budget_bytes // _OBJECTS_SHARE if about else 0
         return min(about, self.budget_bytes // _SPARED_SHARE) + objects
 
-    def add(self, stage_key: str, index: Index, chunk: Chunk, seconds_per_byte: float) -> Held:
+    def add(
+        self, stage: Stage, index: Index, chunk: Chunk, seconds_per_byte: float, made: Made
+    ) -> Held:
         if isinstance(chunk, np.ndarray):
             chunk.flags.writeable = False
-        held = Held(stage_key, index, chunk, chunk.nbytes)
-        self.stages.setdefault(stage_key, {})[index] = held
-        self.seconds_per_byte[stage_key] = seconds_per_byte
+        key = stage.key
+        if key not in self.tilings:
+            self.tilings[key] = Tiling(key, stage.lineage, stage.level, stage.grid, stage.epoch)
+        held = Held(key, index, chunk, chunk.nbytes, made)
+        self.stages.setdefault(key, {})[index] = held
+        self.seconds_per_byte[key] = seconds_per_byte
         self.held_bytes += held.nbytes
         self._count += 1
         self._offer(held)
@@ -113,9 +150,26 @@ class Cache:
         chunks = self.stages[held.stage_key]
         del chunks[held.index]
         if not chunks:
-            del self.stages[held.stage_key], self.seconds_per_byte[held.stage_key]
+            key = held.stage_key
+            del self.stages[key], self.seconds_per_byte[key], self.tilings[key]
         self.held_bytes -= held.nbytes
         self._count -= 1
+
+    def clear(self, stage_keys: Iterable[str]) -> None:
+        """Discard those of the stages' chunks that have no pins."""
+        chunks = (held for key in stage_keys for held in self.stages[key].values())
+        for held in [held for held in chunks if not held.pins]:
+            self.discard(held)
+
+    def show(self, stage_key: str, owner: Hashable, span: Box) -> None:
+        self.screens.setdefault(stage_key, {})[owner] = span
+        self._touch_all(stage_key, span)
+
+    def hide(self, stage_key: str, owner: Hashable) -> None:
+        if (span := self.screens.get(stage_key, {}).pop(owner, None)) is not None:
+            if not self.screens[stage_key]:
+                del self.screens[stage_key]
+            self._touch_all(stage_key, span)
 
     def touch(self, held: Held) -> None:
         if not held.pins:
@@ -134,24 +188,38 @@ class Cache:
             self._offer(held)
             self.pinned_bytes -= held.nbytes
 
-    def make_room(self) -> None:
+    def make_room(self, *, is_awaited: bool) -> None:
+        """Only work that `is_awaited` may push out what is on screen to have room to spare."""
         in_calls = self.landing_bytes + self.working_bytes
         ahead = min(self.reserved_bytes - self.landing_bytes, self.budget_bytes // _AHEAD_SHARE)
         objects = _OBJECT_BYTES * self._count
         spare = ahead + min(objects, self.budget_bytes // _OBJECTS_SHARE)
-        self.evict_down_to(self.budget_bytes - in_calls - spare)
+        most = self.budget_bytes - in_calls
+        self._evict(most - spare, spares_shown=not is_awaited)
+        self._evict(most, spares_shown=False)
         self.peak_bytes = max(self.peak_bytes, self.held_bytes + in_calls)
 
-    def evict_down_to(self, held_bytes: int) -> None:
+    def _evict(self, held_bytes: int, *, spares_shown: bool) -> None:
         if self.held_bytes <= held_bytes:
             return
         in_flight = self.pinned_bytes + self.landing_bytes + self.working_bytes
         self._age(self.budget_bytes // _RECENT_SHARE - in_flight)
-        while self.held_bytes > held_bytes and (self.aged or self.recent):
-            if not self.aged:
-                self._age(self.recent_bytes - 1)
-            self.discard(next(iter(self.aged[max(self.aged, key=self._staleness)])))
+        while self.held_bytes > held_bytes:
+            # A view larger than the cache must leave room for the inputs of its next chunks.
+            if not self.aged and self.shown and not spares_shown:
+                self.discard(next(iter(self.shown)))
+            elif self.aged or self.recent:
+                if not self.aged:
+                    self._age(self.recent_bytes - 1)
+                self.discard(next(iter(self.aged[max(self.aged, key=self._staleness)])))
+            else:
+                return
             self.evictions += 1
+
+    def _touch_all(self, stage_key: str, span: Box) -> None:
+        if chunks := self.stages.get(stage_key):
+            for held in filter(None, map(chunks.get, points(span))):
+                self.touch(held)
 
     def _staleness(self, worth: float) -> float:
         return (self._time - next(iter(self.aged[worth].values()))) / worth
@@ -166,10 +234,19 @@ class Cache:
             self._time += held.nbytes
 
     def _offer(self, held: Held) -> None:
+        spans = self.screens.get(held.stage_key)
+        if spans and any(_is_in(held.index, span) for span in spans.values()):
+            self.shown[held] = None
+            self.shown_bytes += held.nbytes
+            return
         self.recent[held] = None
         self.recent_bytes += held.nbytes
 
     def _withdraw(self, held: Held) -> None:
+        if held in self.shown:
+            del self.shown[held]
+            self.shown_bytes -= held.nbytes
+            return
         if held.worth is None:
             del self.recent[held]
             self.recent_bytes -= held.nbytes
@@ -178,3 +255,7 @@ class Cache:
         if not self.aged[held.worth]:
             del self.aged[held.worth]
         held.worth = None
+
+
+def _is_in(index: Index, span: Box) -> bool:
+    return all(a <= i < b for a, i, b in zip(span.start, index, span.stop, strict=True))

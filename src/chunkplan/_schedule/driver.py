@@ -16,7 +16,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from chunkplan._devices import Remote, Retry
+from chunkplan._devices import DeviceChoice, Remote, Retry
 from chunkplan._errors import ChunkError, ChunkplanError, describe
 from chunkplan._graph.cancel import cancel_check
 from chunkplan._grid import Index
@@ -33,14 +33,15 @@ _drivers: weakref.WeakSet[Driver] = weakref.WeakSet()
 
 
 class Driver:
-    def __init__(self, budget_bytes: int, workers: int) -> None:
-        self.budget_bytes, self._workers = budget_bytes, workers
+    def __init__(self, budget_bytes: int, workers: int, device: DeviceChoice) -> None:
+        self.budget_bytes, self._workers, self._device = budget_bytes, workers, device
         self.is_closed = False
         self.start_afresh()
         _drivers.add(self)
 
     def start_afresh(self) -> None:
         self._state = State(self.budget_bytes, self._workers)
+        self.is_paused = False
         self._lock = threading.Lock()
         self._handoff: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         self._threads: set[threading.Thread] = set()
@@ -74,9 +75,31 @@ class Driver:
                     if (preparation := stage.preparation()) is not None:
                         self._start("chunkplan-compiler", self._prepare, preparation)
             if old:
-                self._state.admission.admit()
+                self._state.admission.admit(self._state.admission.next_turn())
             for claim in old:
                 self._state.release(claim)
+
+        self._handle(event)
+
+    def pause(self, is_paused: bool) -> None:
+        """Start no call, except for reads that a program waits for. Held chunks are delivered."""
+
+        def event() -> None:
+            self.is_paused = is_paused
+            self._state.pause(is_paused)
+
+        self._handle(event)
+
+    def clear(self) -> None:
+        """Forget failures, and every held chunk that no job is about to read."""
+        self._handle(self._state.clear)
+        self._device.free()
+
+    def configure(self, budget_bytes: int, device: DeviceChoice, epoch: int) -> None:
+        def event() -> None:
+            self.budget_bytes, self._device = budget_bytes, device
+            self._state.set_budget(budget_bytes)
+            self._state.set_epoch(epoch)
 
         self._handle(event)
 
@@ -95,11 +118,10 @@ class Driver:
     def close(self) -> None:
         with self._lock:
             self.is_closed = True
-            claims = {claim for job in self._state.jobs for claim in job.claims}
-            claims.update(self._state.admission.feeding)
+            claims = self._state.claims
             for claim in claims:
                 self._state.release(claim)
-            self._state.cache.evict_down_to(0)
+            self._state.clear()
             threads = self._threads - {threading.current_thread()}
             for _ in range(self._idle_threads):
                 self._handoff.put(None)
@@ -123,11 +145,13 @@ class Driver:
                     event()
                 todo: Instructions = self._state.advance()
                 if self.is_closed:
-                    self._state.cache.evict_down_to(0)
+                    self._state.clear()
                 kept = todo.calls.pop(0) if keeps_one and todo.calls and not todo.has_more else None
                 for call in todo.calls:
                     self._hand_off(call)
             lost = [each for each in todo.deliveries if not _deliver(each)]
+            for claim, error in todo.aborts:
+                claim.receiver.abort(error)
             if lost:
                 self._handle(partial(self._state.chunks_lost, lost))
             if not todo.has_more:

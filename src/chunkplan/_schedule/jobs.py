@@ -7,15 +7,16 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
 from chunkplan._devices import Chunk, Remote, Retry
-from chunkplan._errors import ChunkError
+from chunkplan._errors import ChunkError, describe
 from chunkplan._graph.plan import needs
 from chunkplan._graph.stage import Lookup, Stage
 from chunkplan._grid import Box, Index
 from chunkplan._grid.box import points
 from chunkplan._schedule.cache import Cache
 from chunkplan._schedule.line import Lane
+from chunkplan._schedule.made import Made
 from chunkplan._schedule.stats import Counters
-from chunkplan._schedule.work import Claim, Delivery, Job, Phase, Priority
+from chunkplan._schedule.work import Claim, Delivery, Job, Phase, Priority, Tier
 
 # Every parameter edit makes new stages, so what is remembered of old ones is bounded.
 _STAGES_REMEMBERED = 1024
@@ -29,11 +30,14 @@ class Jobs:
         self._cache = cache
         self.now = 0.0
         self.lanes: dict[str, Lane] = {}
+        self.claims: dict[Tier, dict[Claim, None]] = {tier: {} for tier in Tier}
+        """Exactly the claims that have jobs."""
         self.deferred: list[Job] = []
         """Holds every deferred job, the deepest last, among jobs that have moved on."""
         self.deliveries: list[Delivery] = []
         self.counters: OrderedDict[str, Counters] = OrderedDict()
-        self.failures: OrderedDict[str, dict[Index, None]] = OrderedDict()
+        self.failures: OrderedDict[str, dict[Index, str]] = OrderedDict()
+        """As text: an exception would keep the arrays of its frames."""
 
     def __iter__(self) -> Iterator[Job]:
         return (job for lane in self.lanes.values() for job in lane.jobs.values())
@@ -129,12 +133,16 @@ class Jobs:
                         return math.inf
         return total
 
+    def bytes_of_step(self, spans: list[tuple[Stage, Box]]) -> int:
+        """The most that asking for them, and for nothing further, could pin or reserve."""
+        return sum(stage.span_bytes(span) + span.size * stage.guided_bytes for stage, span in spans)
+
     def want(self, job: Job, claim: Claim, priority: Priority) -> None:
         # A claim's chunks come in order, so the first priority that it gives a job is its best.
         if claim in job.claims:
             return
         job.claims[claim] = priority
-        claim.jobs[job] = None
+        claim.jobs[job] = self.claims[claim.tier][claim] = None
         if job.priority is None or priority < job.priority:
             self._prioritise(job, priority)
         for needed in job.waits_for:
@@ -143,6 +151,7 @@ class Jobs:
     def release(self, claim: Claim) -> None:
         """Withdraw a claim, dropping the waiting jobs that only it wanted."""
         wanted, claim.jobs, claim.outstanding = claim.jobs, {}, 0
+        self.claims[claim.tier].pop(claim, None)
         for job in wanted:
             del job.claims[claim]
             if job.claims:
@@ -151,6 +160,20 @@ class Jobs:
                 job.priority = None
             else:
                 self.drop(job)
+
+    def take_back(self, claim: Claim) -> list[Index]:
+        """Withdraw a claim from its waiting jobs. Returns its own chunks among them, in order."""
+        waiting = [job for job in claim.jobs if job.phase is not Phase.RUNNING]
+        own = [job.index for job in waiting if job.lane.stage.key == claim.stage.key]
+        claim.outstanding -= len(own)
+        for job in waiting:
+            del job.claims[claim]
+            self._unlist(job, claim)
+            if job.claims:
+                self._prioritise(job, min(job.claims.values()))
+            else:
+                self._remove(job, None)
+        return own
 
     def make_ready(self, job: Job) -> None:
         job.phase, job.ready_at = Phase.READY, self.now
@@ -182,11 +205,11 @@ class Jobs:
             if job.phase is not Phase.RUNNING:
                 self._expand_again(job)
 
-    def finish(self, job: Job, chunk: Chunk, seconds_per_byte: float) -> None:
+    def finish(self, job: Job, chunk: Chunk, seconds_per_byte: float, made: Made) -> None:
         if not job.lane.stage.is_cached:
             self._remove(job, chunk)
             return
-        held = self._cache.add(job.lane.stage.key, job.index, chunk, seconds_per_byte)
+        held = self._cache.add(job.lane.stage, job.index, chunk, seconds_per_byte, made)
         # Deferred jobs are taken up last first.
         for dependent in reversed(job.dependents):
             self._cache.pin(held)
@@ -200,7 +223,7 @@ class Jobs:
     def fail(self, job: Job, error: BaseException) -> None:
         job.lane.counters.failed += 1
         failed = self.failures.setdefault(job.lane.stage.key, {})
-        failed[job.index] = None
+        failed[job.index] = describe(error)
         if len(failed) > _FAILURES_REMEMBERED_PER_STAGE:
             del failed[next(iter(failed))]
         if len(self.failures) > _STAGES_REMEMBERED:
@@ -232,7 +255,7 @@ class Jobs:
         lane.ready -= job.phase is Phase.READY
         job.phase = Phase.GONE
         for claim in job.claims:
-            del claim.jobs[job]
+            self._unlist(job, claim)
             if outcome is not None and claim.stage.key == lane.stage.key:
                 claim.outstanding -= 1
                 self.deliveries.append((claim, job.index, outcome))
@@ -246,6 +269,11 @@ class Jobs:
         del lane.jobs[job.index]
         if not lane.jobs:
             del self.lanes[lane.stage.key]
+
+    def _unlist(self, job: Job, claim: Claim) -> None:
+        del claim.jobs[job]
+        if not claim.jobs:
+            del self.claims[claim.tier][claim]
 
     def _prioritise(self, job: Job, priority: Priority) -> None:
         if priority != job.priority:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 
 from chunkplan._graph.stage import Stage
+from chunkplan._schedule.admission import is_idle
 from chunkplan._schedule.cache import Cache
 from chunkplan._schedule.costs import Costs
 from chunkplan._schedule.work import Job
@@ -15,7 +16,7 @@ class Sizing:
         self._cache, self._costs = cache, costs
 
     def can_fit(self, job: Job) -> bool:
-        return job.lane.stage.call_bytes(1) + job.extra_bytes <= max(self._cache.free_bytes, 0)
+        return job.lane.stage.call_bytes(1) + job.extra_bytes <= max(self._free_bytes(job), 0)
 
     def most_ever(self, stage: Stage) -> int:
         return self._most_within(stage, stage.batch, self._cache.budget_bytes)
@@ -25,10 +26,13 @@ class Sizing:
         lane, stage = job.lane, job.lane.stage
         most = self._costs.wanted_batch(stage, lane.ready, len(lane.running))
         most = min(most, job.most_in_call or most)
-        most = self._most_within(stage, most, self._cache.free_bytes - self._spared_bytes(job))
+        most = self._most_within(stage, most, self._free_bytes(job) - self._spared_bytes(job))
         if stage.buckets:
             most = min(most, self._costs.next_bucket(stage, lane.ready, most))
         return most
+
+    def _free_bytes(self, job: Job) -> int:
+        return self._cache.idle_bytes if is_idle(job) else self._cache.free_bytes
 
     def _most_within(self, stage: Stage, most: int, free_bytes: int) -> int:
         """At least the smallest call, whether or not that fits."""

@@ -1,33 +1,38 @@
 """The scheduler's state machine. It has no threads, no clock and no I/O.
 
-The events are `submit`, `release`, `call_finished`, `call_raised`, `set_blocked` and
-`chunks_lost`. Set `now` before any of them. Afterwards `advance` gives the instructions: calls to
-start and chunks to deliver.
+The events are `submit`, `release`, `call_finished`, `call_raised`, `set_blocked`, `chunks_lost`,
+`pause`, `clear`, `set_budget` and `set_epoch`. Set `now` before any of them. Afterwards `advance`
+gives the instructions: calls to start, chunks to deliver and claims to abort.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+import itertools
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from chunkplan._devices import CPU, Chunk, Retry
-from chunkplan._errors import ChunkError, describe
+from chunkplan._errors import ChunkError, ChunkplanError, describe
 from chunkplan._graph.plan import Forecast
 from chunkplan._graph.stage import Batch, Stage
 from chunkplan._grid import Index
-from chunkplan._schedule.admission import Admission, is_nested
-from chunkplan._schedule.cache import Cache
+from chunkplan._schedule.admission import Admission, is_idle, is_nested
+from chunkplan._schedule.cache import Cache, MadeView
 from chunkplan._schedule.costs import Costs
 from chunkplan._schedule.jobs import Jobs
+from chunkplan._schedule.made import Made, Tiling
 from chunkplan._schedule.sizing import Sizing
 from chunkplan._schedule.slots import Slots
 from chunkplan._schedule.stats import Counters, StageStats
-from chunkplan._schedule.work import Call, Claim, Delivery, Job
+from chunkplan._schedule.turns import Turn
+from chunkplan._schedule.work import Call, Claim, Delivery, Job, Tier
 
 
 class Instructions(NamedTuple):
     calls: list[Call]
     deliveries: list[Delivery]
+    aborts: list[tuple[Claim, ChunkplanError]]
+    """Idle claims that have been released, and why."""
     has_more: bool
     """Call `advance` again without waiting for an event."""
 
@@ -39,6 +44,9 @@ class State:
         self.admission = Admission(self.cache, self.jobs, self.lookup)
         self.slots, self.costs = Slots(workers), Costs(workers)
         self._sizing = Sizing(self.cache, self.costs)
+        self._call_numbers = itertools.count(1)
+        self._aborts: list[tuple[Claim, ChunkplanError]] = []
+        self._epoch, self._has_stale_chunks = 0, False
 
     @property
     def now(self) -> float:
@@ -49,13 +57,42 @@ class State:
         self.jobs.now = seconds
 
     def submit(self, claim: Claim) -> None:
-        claim.spared_bytes = self.cache.spared_bytes(self.costs.seconds_per_byte(claim.stage))
+        self._spare(claim)
+        if claim.shown is not None:
+            self.cache.show(claim.stage.key, claim, claim.shown)
         self.admission.add(claim)
 
     def release(self, claim: Claim) -> None:
         claim.is_released = True
         self.admission.remove(claim)
         self.jobs.release(claim)
+        self.cache.hide(claim.stage.key, claim)
+
+    def pause(self, is_paused: bool) -> None:
+        self.admission.turns.is_paused = is_paused
+        for claim in list(self.admission.feeding) if is_paused else ():
+            self.admission.deliver_held(claim)
+
+    def clear(self) -> None:
+        self.cache.clear(self.cache.stages)
+        self.jobs.failures.clear()
+
+    def set_budget(self, budget_bytes: int) -> None:
+        is_smaller = budget_bytes < self.cache.budget_bytes
+        self.cache.budget_bytes = budget_bytes
+        for claim in self.claims:
+            self._spare(claim)
+            if is_smaller:
+                self.admission.take_back(claim)
+        if is_smaller:
+            self.cache.peak_bytes = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """The engine has another device. Work that someone waits for ends on the old one."""
+        self._epoch, self._has_stale_chunks = epoch, True
+        for claim in self.claims:
+            if claim.tier.is_idle and self._is_stale(claim.stage):
+                self._abort(claim, "the engine's device was changed")
 
     def call_finished(self, call: Call, chunks: Sequence[Chunk]) -> None:
         if not call.was_told_to_stop:
@@ -66,8 +103,12 @@ class State:
             self.jobs.requeue(call.jobs)
             return
         seconds_per_byte = self.costs.seconds_per_byte(call.stage)
+        report = call.batch.report
+        seconds = report.seconds - report.setup_seconds
+        made = Made(call.number, len(call.jobs), seconds, report.device, call.is_prefetch)
         for job, chunk in zip(call.jobs, chunks, strict=True):
-            self.jobs.finish(job, chunk, seconds_per_byte)
+            self.jobs.finish(job, chunk, seconds_per_byte, made)
+        self._has_stale_chunks |= self._is_stale(call.stage)
 
     def call_raised(self, call: Call, error: BaseException) -> None:
         self._end(call)
@@ -94,19 +135,62 @@ class State:
     def advance(self) -> Instructions:
         calls: list[Call] = []
         while True:
-            has_more = self.admission.admit()
-            while (call := self._start_next()) is not None:
+            turn = self.admission.next_turn()
+            has_more = self.admission.admit(turn)
+            while turn is not Turn.PAUSED and (call := self._start_next()) is not None:
                 calls.append(call)
-            if has_more or self.slots.has_active_calls:
+            if has_more:
                 break
-            if not self.admission.force(only_nested=self.slots.blocked_calls > 0):
+            if self.admission.turns.current() is not turn:
+                continue
+            if self.slots.has_active_calls:
                 break
-        self.cache.make_room()
+            only_nested = self.slots.blocked_calls > 0
+            if not (self.admission.force(turn, only_nested=only_nested) or self._give_up(turn)):
+                break
+        if self._has_stale_chunks:
+            self._drop_stale_chunks()
+        self.cache.make_room(is_awaited=self._is_awaited())
         deliveries, self.jobs.deliveries = self.jobs.deliveries, []
-        return Instructions(calls, deliveries, has_more)
+        aborts, self._aborts = self._aborts, []
+        return Instructions(calls, deliveries, aborts, has_more)
 
-    def held(self, stage: Stage) -> Set[Index]:
+    @property
+    def claims(self) -> list[Claim]:
+        """Those that are owed chunks."""
+        with_jobs = itertools.chain.from_iterable(self.jobs.claims.values())
+        return list(dict.fromkeys([*with_jobs, *self.admission.feeding]))
+
+    def held(self, stage: Stage | Tiling) -> Set[Index]:
         return self.cache.indices(stage.key)
+
+    def made(self, stage: Stage | Tiling) -> Mapping[Index, Made]:
+        return MadeView(self.cache, stage.key)
+
+    def stages_held(self, lineage: str, level: int) -> list[Tiling]:
+        """Each tiling of a node and level that holds chunks."""
+        tilings = self.cache.tilings.values()
+        alike = (each for each in tilings if (each.lineage, each.level) == (lineage, level))
+        return [each for each in alike if not self._is_stale(each)]
+
+    def running_call(self, stage: Stage, index: Index) -> Call | None:
+        if index not in self.running(stage):
+            return None
+        own = (call for call in self.slots.calls if call.stage.key == stage.key)
+        return next(call for call in own if index in call.batch.chunks)
+
+    def prefetching(self, stage: Stage) -> Set[Index]:
+        """The jobs that only prefetch wants."""
+        return {
+            job.index
+            for claim in self.jobs.claims[Tier.PREFETCH]
+            for job in claim.jobs
+            if job.lane.stage.key == stage.key
+            and all(each.tier is Tier.PREFETCH for each in job.claims)
+        }
+
+    def error(self, stage: Stage, index: Index) -> str | None:
+        return self.jobs.failures.get(stage.key, {}).get(index)
 
     def running(self, stage: Stage) -> Set[Index]:
         lane = self.jobs.lanes.get(stage.key)
@@ -128,12 +212,47 @@ class State:
             raise Retry
         return held.chunk
 
+    def _spare(self, claim: Claim) -> None:
+        claim.spared_bytes = self.cache.spared_bytes(self.costs.seconds_per_byte(claim.stage))
+
+    def _is_awaited(self) -> bool:
+        turns = self.admission.turns
+        return any(turns.of(t) is Turn.AWAITED for t, claims in self.jobs.claims.items() if claims)
+
+    def _give_up(self, turn: Turn) -> bool:
+        """With nothing running, idle work that cannot go on would wait for ever."""
+        if turn in (Turn.AWAITED, Turn.PAUSED) or self.slots.calls:
+            return False
+        own = (claim for claim in self.claims if self.admission.turns.of(claim.tier) is turn)
+        claim = max(own, key=lambda each: each.order)
+        self._abort(
+            claim,
+            f"the memory budget of {self.cache.budget_bytes:,} bytes is too small to compute "
+            f"{claim.stage.name} beside what is on screen",
+        )
+        return True
+
+    def _abort(self, claim: Claim, why: str) -> None:
+        self.release(claim)
+        self._aborts.append((claim, ChunkplanError(why)))
+
+    def _is_stale(self, stage: Stage | Tiling) -> bool:
+        return stage.epoch is not None and stage.epoch < self._epoch
+
+    def _drop_stale_chunks(self) -> None:
+        """Those of an earlier device, once no claim can use them."""
+        wanted = {stage.key for claim in self.claims for stage in claim.stage.upstream}
+        stale = {key for key, tiling in self.cache.tilings.items() if self._is_stale(tiling)}
+        self.cache.clear(stale - wanted)
+        self._has_stale_chunks = not stale.isdisjoint(self.cache.tilings)
+
     def _start_next(self) -> Call | None:
         firsts = filter(None, (lane.first() for lane in self.jobs.lanes.values()))
         line = [job for _, _, job in sorted(firsts, key=lambda first: first[0])]
         if (job := self.slots.first_to_start(line)) is None:
             return None
         may_wait = self.slots.has_active_calls or (self.slots.calls and not is_nested(job))
+        may_wait = may_wait or (is_idle(job) and self.cache.screens)
         if may_wait and not self._sizing.can_fit(job):
             # Wait for the memory that a call will free. With none running, the block runs alone.
             return None
@@ -150,6 +269,8 @@ class State:
             is_asked = any(claim.stage.key == stage.key for job in jobs for claim in job.claims)
             batch.stays, batch.to_host = True in readers, is_asked or readers != {True}
         call = Call(stage, jobs, batch, stage.call_bytes(len(jobs)) + jobs[0].extra_bytes, self.now)
+        call.number = next(self._call_numbers)
+        call.is_prefetch = min(claim.tier for claim in jobs[0].claims) is Tier.PREFETCH
         call.bucket = batch.size if stage.buckets else None
         call.is_warm = self.costs.fit(stage, stage.device.name).is_warm(call.bucket)
         self.slots.take(call)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from chunkplan._devices import Chunk
 from chunkplan._graph.stage import Batch, Reach, Stage
-from chunkplan._grid import Index
+from chunkplan._grid import Box, Index
 from chunkplan._schedule.cache import Held
 
 if TYPE_CHECKING:
@@ -28,6 +29,11 @@ class Tier(enum.IntEnum):
     READ = enum.auto()
     PREFETCH = enum.auto()
     BACKGROUND = enum.auto()
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether nobody waits for its work."""
+        return self >= Tier.PREFETCH
 
 
 Priority: TypeAlias = tuple[int, int, int, int]
@@ -56,10 +62,14 @@ class Claim:
     chunks: Iterator[Index]
     tier: Tier
     receiver: Receiver
+    shown: Box | None = None
+    """A span that is on screen until the claim is released. Idle work never evicts its chunks."""
     order: tuple[int, int, int] = (0, 0, 0)
     """The first three parts of its jobs' priority."""
     upcoming: Index | None = None
     """The next chunk to admit; None once all are."""
+    postponed: deque[Index] = field(default_factory=deque)
+    """Taken from `chunks` already. They come after `upcoming` and before the rest."""
     admitted: int = 0
     outstanding: int = 0
     """How many of `jobs` belong to its own stage."""
@@ -130,6 +140,9 @@ class Call:
     batch: Batch
     working_bytes: int
     started_at: float
+    number: int = 0
+    """From 1, in the order in which an engine's calls start."""
+    is_prefetch: bool = False
     bucket: int | None = None
     is_warm: bool = False
     """Whether a call like it had finished when it started."""

@@ -77,6 +77,17 @@ def next_frame(window: Window, previous: Frame | None, axes: tuple[int, ...]) ->
     return frame
 
 
+def frame_afresh(previous: Frame) -> Frame:
+    """A frame of the same window and picture, in which every chunk is pending."""
+    frame = Frame(previous.window, previous.pixels)
+    previous.retire()
+    if frame.stage.grid == previous.stage.grid:
+        frame.bare, frame.blank = set(previous.bare), set(previous.blank)
+    else:
+        frame.bare.clear()
+    return frame
+
+
 def _is_pan(previous: Frame, frame: Frame, axes: tuple[int, ...]) -> bool:
     picks = enumerate(zip(previous.window.picks, frame.window.picks, strict=True))
     return (

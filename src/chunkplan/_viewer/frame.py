@@ -35,6 +35,9 @@ class Frame:
         """The bare chunks with no picture at all."""
         self.version = 0
         """Counts changes to `pixels`."""
+        self.failed: set[Index] = set()
+        self.revision = 0
+        """Counts the times that settled chunks have become pending again."""
         self.samples: dict[Index, NDArray[Any]] = {}
         """A few values of each exact chunk, for setting the contrast."""
         self.failure: BaseException | None = None
@@ -57,10 +60,18 @@ class Frame:
             if isinstance(outcome, BaseException):
                 target[...] = _striped(part, stripes, target.dtype)
                 self.failure = self.failure or outcome
+                self.failed.add(index)
             else:
                 target[...] = outcome[slices_within(part, chunk)]
                 self.samples[index] = _sample(target)
             self._settle([index])
+
+    def forget_failures(self) -> None:
+        """Their stripes stay until the chunks come."""
+        with self.lock:
+            self.pending |= self.failed
+            self.revision += bool(self.failed)
+            self.failed, self.failure = set(), None
 
     def blank_pending(self) -> None:
         """With no work under way, a placeholder would pass for the result."""

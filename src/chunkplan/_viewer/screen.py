@@ -23,7 +23,12 @@ from chunkplan._pipeline.window import Window
 from chunkplan._schedule.driver import Driver
 from chunkplan._schedule.work import Claim
 from chunkplan._viewer.arrows import Arrows
-from chunkplan._viewer.first_paint import check_size, fill_from_coarser_levels, next_frame
+from chunkplan._viewer.first_paint import (
+    check_size,
+    fill_from_coarser_levels,
+    frame_afresh,
+    next_frame,
+)
 from chunkplan._viewer.frame import Frame
 from chunkplan._viewer.question import question_for
 from chunkplan._viewer.stand_in import StandIn, blank, thumbnail
@@ -43,6 +48,7 @@ class Screen:
         self.stripes: tuple[float, float] = (0, 1)
         """The two values that mark a failed chunk."""
         self.on_change = on_change
+        self.prefetches, self.is_prefetching = True, False
         self.arrows: Arrows | None = None
         self._wants_arrows = False
         self._asked: tuple[Target, str] | None = None
@@ -95,6 +101,24 @@ class Screen:
         """A paused screen wants no chunks."""
         self._is_paused = is_paused
         self.run_errand(self._reclaim)
+
+    def retry(self) -> None:
+        """Compute the failed chunks on screen again."""
+        if (target := self.target) is not None:
+            target.frame.forget_failures()
+            self.run_errand(self._reclaim)
+            self.on_change()
+
+    def recompute(self) -> None:
+        """Ask again for all that is on screen, of the engine as it is now."""
+        with self._lock:
+            if self.target is not None:
+                try:
+                    self.problem = None
+                    self._aim(frame_afresh(self.target.frame))
+                except ChunkplanError as error:
+                    self._aim(None)
+                    self.fail(error)
 
     def want_arrows(self, is_wanted: bool) -> None:
         self._wants_arrows = is_wanted
@@ -203,7 +227,8 @@ class Screen:
         """Replace the claims with those of the newest target, however many came between."""
         target = None if self._is_paused else self.target
         box = target and (target.box if self._wants_arrows else target.span)
-        wanted = target and (target.frame, box, self._wants_arrows, self._allowed)
+        frame = target and (target.frame, target.frame.revision)
+        wanted = target and (frame, box, self._wants_arrows, self._allowed)
         if wanted == self._claimed:
             return
         old, self._claims, self._claimed = self._claims, {}, wanted

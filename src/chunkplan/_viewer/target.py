@@ -43,9 +43,8 @@ class Target:
         with frame.lock:
             chunks = [i for i in frame.stage.grid.centre_first(self.box) if i in frame.pending]
             bare = [index for index in chunks if index in frame.bare]
-        claims = [
-            Claim(frame.stage, iter(chunks), Tier.SCREEN, _Painter(screen, frame, frame.stage))
-        ]
+        painter = _Painter(screen, frame, frame.stage)
+        claims = [Claim(frame.stage, iter(chunks), Tier.SCREEN, painter, shown=self.span)]
         pipeline, shape = frame.window.pipeline, frame.stage.grid.shape
         stored = range(frame.level + 1, min(pipeline._root.num_levels, pipeline.num_levels))
         # A subsampled or a pooled level costs as much as the one that it is made from.

@@ -84,6 +84,12 @@ class Gpu:
         self.tier.evict_down_to(tier_bytes)
         return result
 
+    def set_budget(self, budget_bytes: int) -> None:
+        self._budget_bytes = budget_bytes
+        self.tier.most_pinned_bytes = budget_bytes // _PINNED_SHARE
+        self._replays.evict_down_to(budget_bytes // _GRAPHS_SHARE)
+        self.tier.evict_down_to(budget_bytes)
+
     def evict_all(self) -> bool:
         """False if nothing was held."""
         had_some = self.held_bytes > 0
