@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import unicodedata
 from pathlib import Path
@@ -40,14 +41,28 @@ def located(text: str) -> tuple[Place, str]:
     scheme = {"gcs": "gs"}.get(scheme_of(text), scheme_of(text))
     if scheme in SCHEMES:
         return _on_server(scheme, text)
-    if scheme == "file":
+    if (path := local_path(text)) is None:
+        raise SourceError(f"{scheme}:// is not supported")
+    return _on_disk(path.absolute())
+
+
+def local_path(text: str) -> Path | None:
+    """None for a URL that is not a file's."""
+    if scheme_of(text) == "file":
         from urllib.request import url2pathname
 
         host, slash, path = text[len("file://") :].partition("/")
         text = url2pathname(f"{'' if host in ('', 'localhost') else '//' + host}{slash}{path}")
-    elif scheme:
-        raise SourceError(f"{scheme}:// is not supported")
-    return _on_disk(Path(text).expanduser().absolute())
+    elif scheme_of(text):
+        return None
+    # Unlike `Path.expanduser`, it leaves alone a name such as "~draft.tif".
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def anchored(text: str) -> str:
+    """What means the same from any working folder."""
+    path = local_path(text := cleaned(text))
+    return text if path is None else str(path.resolve() if ".." in path.parts else path.absolute())
 
 
 def _on_server(scheme: str, text: str) -> tuple[Place, str]:

@@ -25,7 +25,7 @@ from chunkplan._formats.metadata import (
 from chunkplan._formats.overrides import Overrides
 from chunkplan._formats.stored import fitting
 from chunkplan._graph.keys import array_token, fresh_token, identity
-from chunkplan._graph.source import Source
+from chunkplan._graph.source import Origin, Source
 from chunkplan._grid import ArrayInfo, Shape
 
 # Up to this size, an array that is opened twice is compared by content and shares its chunks.
@@ -75,6 +75,7 @@ class ArraySource(Source):
         if len({info.dtype for info in infos}) > 1:
             raise SourceError(f"a pyramid has one dtype, not {[str(i.dtype) for i in infos]}")
         self._infos = overrides.applied(infos, has_chunks=all(chunks))
+        self._origin = Origin(None, Overrides().applied(infos, has_chunks=all(chunks)))
         self._format = type(given[0]).__name__
         self._name = _own_name(given[0]) or f"{self._format} {shapes[0]}"
         self._notes = tuple(dict.fromkeys(notes))

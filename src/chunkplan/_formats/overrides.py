@@ -46,6 +46,25 @@ class Overrides:
         changed._channels = self.channels_left(source._channels, source.info(), infos[0])
         return changed
 
+    @classmethod
+    def between(cls, old: Sequence[ArrayInfo], new: Sequence[ArrayInfo]) -> Overrides:
+        """The fewest that turn one pyramid's description into the other's."""
+        finest = new[0]
+        axes = None if old[0].axes == finest.axes else "".join(finest.axes)
+        renamed = cls(axes).applied(old[:1], has_chunks=True)[0]
+        changes: dict[str, Any] = {
+            name: getattr(finest, name)
+            for name in ("voxel_size", "units", "kind", "offset")
+            if getattr(renamed, name) != getattr(finest, name)
+        }
+        if [info.chunks for info in old] != [info.chunks for info in new]:
+            changes["chunks"] = finest.chunks
+        return cls(axes, **changes)
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
     @staticmethod
     def channels_left(
         channels: tuple[Channel, ...], old: ArrayInfo, new: ArrayInfo

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from numpy.typing import NDArray
 
 from chunkplan._digest import digest
+from chunkplan._errors import InputError
+from chunkplan._formats.metadata import plain_info
 from chunkplan._formats.voxels import Picked, Region, Voxels
-from chunkplan._graph.source import Source
+from chunkplan._graph.source import Origin, Selection, Source
 from chunkplan._grid import ArrayInfo
+from chunkplan._grid.info import channel_count
 
-_PER_AXIS = ("voxel_size", "offset", "units")
+# With what an axis has when nothing is known of it.
+_PER_AXIS = {"voxel_size": 1.0, "offset": 0.0, "units": None}
 
 
 class _LevelOf(Voxels):
@@ -63,6 +67,17 @@ class Rearranged(Source):
         self._storage = tuple(
             each and per_axis(each, (1,) * len(model.axes)) for each in source._storage
         )
+        plain = tuple(
+            replace(
+                info,
+                **{
+                    name: per_axis(getattr(before, name), (value,) * len(model.axes))
+                    for name, value in _PER_AXIS.items()
+                },
+            )
+            for info, before in zip(self._infos, source._infos, strict=True)
+        )
+        self._origin = Origin(Selection(source, tuple(axes), channel if held else None), plain)
         self._token = digest(source._token, held, self._infos)
         self._channels = source._channels[channel : channel + 1] if held else source._channels
         for name in ("_name", "_format", "_notes", "_batch", "_call_bytes", "_slots"):
@@ -70,3 +85,29 @@ class Rearranged(Source):
 
     def _read(self, level: int, regions: Sequence[Region]) -> list[NDArray[Any]]:
         return self._voxels[level].read(regions)
+
+
+def selected(
+    source: Source,
+    channel: int | None = None,
+    order: str | None = None,
+    repeat: Mapping[str, int] | None = None,
+) -> Source:
+    """`repeat` gives the lengths of new axes. By default they come first."""
+    info, repeat = source.info(), repeat or {}
+    own = "".join(info.axes)
+    if channel is not None and "c" not in own:
+        raise InputError(f"there is no channel to choose: the axes are {own}")
+    if channel is not None and not 0 <= channel < (count := channel_count(info)):
+        raise InputError(f"there is no channel {channel}; they are 0 to {count - 1}")
+    if present := [letter for letter in repeat if letter in own]:
+        raise InputError(f"only a new axis can be repeated, but {present[0]} is among {own}")
+    needed = "".join(repeat) + (own if channel is None else own.replace("c", ""))
+    axes = tuple(needed if order is None else order)
+    if sorted(axes) != sorted(needed):
+        raise InputError(f"order must have each of the axes {needed} once, not {order!r}")
+    if axes == info.axes:
+        return source
+    lengths = dict(zip(info.axes, info.shape, strict=True)) | dict(repeat)
+    shape = tuple(lengths[letter] for letter in axes)
+    return Rearranged(source, axes, channel or 0, plain_info(shape, info.dtype, shape, axes))

@@ -28,6 +28,23 @@ class Member(NamedTuple):
     detail: str = ""
 
 
+class Selection(NamedTuple):
+    """Part of a source, with its axes in another order."""
+
+    source: Source
+    axes: tuple[str, ...]
+    channel: int | None
+
+
+class Origin(NamedTuple):
+    """How a source can be made again."""
+
+    target: str | tuple[str, ...] | Selection | None
+    """Paths are absolute. None for voxels that only this process has."""
+    infos: tuple[ArrayInfo, ...]
+    """What the target alone gives. Wherever the source differs, the user has said so."""
+
+
 class Source(ABC):
     """A stored volume and its pyramid, as `open` returns it."""
 
@@ -50,6 +67,7 @@ class Source(ABC):
     """What the file says that was left out, or that the user should know."""
     _is_remote = False
     _forbidden_is_empty = False
+    _origin: Origin | None = None
 
     @property
     def num_levels(self) -> int:

@@ -57,15 +57,22 @@ class Inputs:
             return target
         if (name := name_in(target)) is not None:
             return Named(name, self.engine._datasets)
-        key = os.fspath(target) if isinstance(target, str | os.PathLike) else id(target)
-        if key not in self._opened:
+        if (key := _key(target)) not in self._opened:
             # With the target, so that its id stays its own.
             self._opened[key] = self._before.get(key) or (target, open_source(target))
         return self._opened[key][1]
 
+    def known(self, target: Any) -> Source | None:
+        """What it was opened as, if it has been."""
+        return self._opened.get(_key(target), (None, None))[1]
+
     def settle(self) -> None:
         """Let go of what only the pipeline before the edit had."""
         self._before = {}
+
+
+def _key(target: Any) -> object:
+    return os.fspath(target) if isinstance(target, str | os.PathLike) else id(target)
 
 
 def bind(

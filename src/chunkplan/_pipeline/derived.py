@@ -103,15 +103,22 @@ def name_in(target: object) -> str | None:
 
 
 def open_warp(url: str, opened: Callable[[str], Source]) -> Warped:
+    image, field, affine = warp_parts(url)
+    displacements = None if field is None else opened(field)
+    return Warped(opened(image), displacements, affine)
+
+
+def warp_parts(url: str) -> tuple[str, str | None, list[str] | None]:
+    """Its image, field and affine."""
     if (match := _WARP.fullmatch(url)) is None:
         raise InputError("write it as warp://<image>?field=<source>")
     _, *parts = re.split(r"(?:^|&)(field|affine)=", match[2], flags=re.IGNORECASE)
     options = {key.lower(): value for key, value in zip(parts[::2], parts[1::2], strict=True)}
     if len(options) < len(parts[::2]):
         raise InputError("it gives field or affine twice; percent-encode a warp inside a warp")
-    field = opened(_decoded(options["field"])) if "field" in options else None
+    field = _decoded(options["field"]) if "field" in options else None
     affine = unquote(options["affine"]).split(",") if "affine" in options else None
-    return Warped(opened(_decoded(match[1])), field, affine)
+    return _decoded(match[1]), field, affine
 
 
 def _decoded(part: str) -> str:

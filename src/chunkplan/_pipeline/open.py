@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import os
 from collections.abc import Sequence
@@ -16,9 +17,9 @@ from chunkplan._formats.overrides import Overrides
 from chunkplan._formats.remote import redacted
 from chunkplan._formats.stored import SeveralImages
 from chunkplan._formats.synthetic import CellsSource
-from chunkplan._graph.source import Source
+from chunkplan._graph.source import Origin, Source
 from chunkplan._grid import Kind
-from chunkplan._pipeline.derived import Named, Warped, name_in, open_warp
+from chunkplan._pipeline.derived import Derived, Named, Warped, name_in, open_warp
 
 _log = logging.getLogger("chunkplan")
 
@@ -64,7 +65,7 @@ def open_with(target: Any, overrides: Overrides) -> Source:
     elif _is_path(target) or (
         isinstance(target, list | tuple) and target and all(map(_is_path, target))
     ):
-        target = _opened(target)
+        target = _remembering(_opened(target), target, overrides)
     if isinstance(target, Warped):
         image = open_with(target.image, overrides)
         return target if image is target.image else Warped(image, target.field, target.affine)
@@ -81,8 +82,28 @@ def _is_path(target: object) -> bool:
     return isinstance(target, str | bytes | os.PathLike)
 
 
+def _names_in(target: Any) -> list[str]:
+    return [os.fsdecode(each) for each in ([target] if _is_path(target) else target)]
+
+
+def _remembering(opened: Any, target: Any, overrides: Overrides) -> Source:
+    """With the target that a recipe would name."""
+    if isinstance(opened, Derived):
+        return opened
+    if isinstance(opened, Source):
+        # Another package's format may give the same one twice.
+        source, infos = copy.copy(opened), opened._infos
+    else:
+        source = ArraySource(labelled.levels_in(opened), overrides)
+        assert source._origin is not None
+        infos = source._origin.infos
+    names = tuple(map(address.anchored, _names_in(target)))
+    source._origin = Origin(names if len(names) > 1 else names[0], infos)
+    return source
+
+
 def _opened(target: Any) -> Any:
-    names = [os.fsdecode(each) for each in ([target] if _is_path(target) else target)]
+    names = _names_in(target)
     try:
         return _named(address.cleaned(names[0])) if len(names) == 1 else _stacked(names)
     except (SeveralImages, Cancelled):

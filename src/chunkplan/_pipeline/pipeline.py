@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -162,6 +163,43 @@ class Pipeline:
         names = self._node.names
         with self._engine._driver.inspect() as state:
             return {name: state.stats(lineage) for lineage, name in names.items()}
+
+    def save(self, path: str | os.PathLike[str], *, with_source: bool = True) -> None:
+        """Write it as a YAML recipe. If that fails, an earlier file of that name is left whole.
+
+        Parameters
+        ----------
+        path : str or path
+            Files near it are named by relative paths, so their folder can be moved.
+        with_source : bool, default True
+            With False, `source` is left out, to be given to `load`.
+
+        Raises
+        ------
+        ChunkplanError
+            If an op is not installed by name, an image is only in memory or a URL may be secret.
+        """
+        from chunkplan._pipeline import recipe
+
+        recipe.save(path, self, with_source=with_source)
+
+    @staticmethod
+    def load(
+        path: str | os.PathLike[str], engine: Engine | None = None, *, source: Any = None
+    ) -> Pipeline:
+        """Read a recipe. It is data: no code is run from it.
+
+        Parameters
+        ----------
+        path : str or path
+        engine : Engine, optional
+            By default the engine of `source` if that is a pipeline, else one that is shared.
+        source : Source, Pipeline or anything that `open` takes, optional
+            It takes the place of the recipe's own, wherever that is read.
+        """
+        from chunkplan._pipeline import recipe
+
+        return recipe.read(path).pipeline(engine, source)
 
     def __repr__(self) -> str:
         node = self._last_bound.node

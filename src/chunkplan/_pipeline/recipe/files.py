@@ -1,0 +1,101 @@
+"""Recipes on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from chunkplan._errors import InputError
+from chunkplan._formats import address
+from chunkplan._formats.remote import redacted
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.recipe import tree
+from chunkplan._pipeline.recipe.build import Recipe
+from chunkplan._pipeline.recipe.check import checked
+from chunkplan._pipeline.recipe.document import Step
+from chunkplan._pipeline.recipe.problems import Problem, reported
+from chunkplan._pipeline.recipe.write import as_text
+
+SUFFIXES = (".yaml", ".yml")
+_MOST_BYTES = 8 * 2**20
+
+
+def from_text(text: str, folder: Path, name: str = "the recipe") -> Recipe:
+    """Relative paths start from `folder`, and errors start with `name`."""
+    with reported(name):
+        return Recipe(checked(tree.parse(text), folder.resolve()), name)
+
+
+def read(path: str | os.PathLike[str]) -> Recipe:
+    """Parse and check it. Nothing that it names is opened."""
+    name, file = _located(path)
+    try:
+        with file.open("rb") as stream:
+            content = stream.read(_MOST_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error.strerror or error}") from error
+    if len(content) > _MOST_BYTES:
+        raise InputError(f"{name} is not a recipe: it is over {_MOST_BYTES >> 20} MiB")
+    with reported(name):
+        text = _decoded(content)
+    return from_text(text, file.parent, name)
+
+
+def save(
+    path: str | os.PathLike[str],
+    pipeline: Pipeline,
+    steps: Sequence[Step] | None = None,
+    *,
+    with_source: bool = True,
+) -> None:
+    """`steps` replace the pipeline's own ops."""
+    name, file = _located(path)
+    content = as_text(pipeline, steps, with_source=with_source, folder=file.parent).encode()
+    if len(content) > _MOST_BYTES:
+        raise InputError(f"the recipe would be over {_MOST_BYTES >> 20} MiB; name files by a glob")
+    try:
+        _replace(file, content)
+    except OSError as error:
+        cause = error.strerror if file.parent.is_dir() else f"there is no folder {file.parent}"
+        raise InputError(f"cannot write {name}: {cause or error}") from error
+
+
+def _located(path: str | os.PathLike[str]) -> tuple[str, Path]:
+    """What to call it, and the file itself rather than a link to it."""
+    if not isinstance(path, str | bytes | os.PathLike) or "\0" in (name := os.fsdecode(path)):
+        raise InputError(f"a recipe's path cannot be {path!r}")
+    if (file := address.local_path(name)) is None:
+        raise InputError(f"a recipe is a file on disk, unlike {redacted(name)}")
+    return name, Path(os.path.realpath(file))
+
+
+def _decoded(content: bytes) -> str:
+    # YAML tells its encodings apart by the same rule as JSON.
+    encoding = json.detect_encoding(content)
+    try:
+        return content.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise Problem(line, "it is not UTF-8 text; save the file as UTF-8") from None
+
+
+def _replace(file: Path, content: bytes) -> None:
+    if file.exists() and not (file.is_file() and os.access(file, os.W_OK)):
+        raise OSError("it is read-only" if file.is_file() else "it is not a file")
+    temporary = file.parent / f".{uuid.uuid4().hex}.tmp"
+    try:
+        with temporary.open("xb") as stream:
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        # There may be no earlier file, and some network drives have no modes.
+        with contextlib.suppress(OSError):
+            shutil.copymode(file, temporary)
+        temporary.replace(file)
+    finally:
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,71 @@
+"""Paths in a recipe start from its folder."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from pathlib import Path, PureWindowsPath
+
+from chunkplan._errors import InputError
+from chunkplan._formats import address
+
+# Data that lies further off is not likely to be moved along with the recipe.
+_MOST_STEPS_UP = 2
+_SECRET = re.compile(r"\w://(?:[^/\s]*@|(?<!synthetic://)[^?\n]*\?\S)", re.IGNORECASE)
+SECRET_REASON = "a URL with a password or a query, which may be a secret"
+
+
+def may_be_secret(text: str) -> bool:
+    return _SECRET.search(text) is not None
+
+
+def from_recipe(text: str, folder: Path) -> str:
+    """An absolute path, or a URL. `folder` has no links in it, so ``..`` means what it says."""
+    if not (text := address.cleaned(text)):
+        raise InputError("the path is empty")
+    if (path := address.local_path(text)) is None:
+        return text
+    if os.name != "nt" and not os.path.lexists(folder / path):
+        if re.search(r"[\0-\x1f]", text):
+            raise InputError(
+                f"the path {text!r} has a control character; put a Windows path in single quotes"
+            )
+        if PureWindowsPath(text).drive and not text.startswith("/"):
+            return text
+        path = Path(str(path).replace("\\", "/"))
+    return os.path.normpath(folder / path)
+
+
+class Shortener:
+    """Makes paths relative to a folder that has no links in it. With None they stay absolute."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._nearest = functools.cache(self._nearest_way_to)
+
+    def __call__(self, text: str) -> str:
+        if (path := address.local_path(text)) is None:
+            return text
+        if (way := self._nearest(path.parent)) is None:
+            return path.as_posix()
+        short = (way / path.name).as_posix()
+        is_misread = short.startswith("~") or address.cleaned(short) != short
+        return f"./{short}" if is_misread else short
+
+    def _nearest_way_to(self, place: Path) -> Path | None:
+        """The recipe's folder may have been reached through a link, and so may the data."""
+        if self._folder is None:
+            return None
+        spellings = [
+            Path(os.path.realpath(above)) / place.relative_to(above)
+            for above in (place, *place.parents)[::-1]
+        ]
+        home = Path(os.path.realpath(os.path.expanduser("~")))  # noqa: PTH111
+        for steps, top in enumerate((self._folder, *self._folder.parents)[: _MOST_STEPS_UP + 1]):
+            if steps and (home.is_relative_to(top) or top == top.parent):
+                break
+            for spelling in spellings:
+                if spelling.is_relative_to(top):
+                    return Path(*[".."] * steps) / spelling.relative_to(top)
+        return None

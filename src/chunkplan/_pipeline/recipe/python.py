@@ -1,0 +1,188 @@
+"""A pipeline as a script."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import keyword
+import math
+import re
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.recipe import paths
+from chunkplan._pipeline.recipe.describe import described
+from chunkplan._pipeline.recipe.document import (
+    SOURCE,
+    Chain,
+    Entry,
+    Image,
+    InMemory,
+    Reference,
+    Stored,
+)
+from chunkplan._pipeline.recipe.parameters import Slot, is_built_in, is_default, plain
+from chunkplan.ops._wrap import _Wrapped
+
+_WIDTH = 100
+_TAKEN = ("cp", "ops", "pipeline", SOURCE, "float", "Overrides", "selected", "Path", "np")
+
+
+def as_python(pipeline: Pipeline) -> str:
+    """It sets ``pipeline``. Whatever text cannot hold is a variable, listed at the top."""
+    document = described(pipeline)
+    script, chain = _Script(document.images), document.chain
+    main = script.chain(dataclasses.replace(chain, source=Reference(SOURCE)), document.name)
+    return script.text(f"pipeline = {main}")
+
+
+def _call(function: str, *arguments: str, indent: int = 0, brackets: str = "()") -> str:
+    line = f"{function}{brackets[0]}{', '.join(arguments)}{brackets[1]}"
+    if len(line) + indent <= _WIDTH and "\n" not in line:
+        return line
+    rows = "".join(f"    {each},\n".replace("\n ", "\n     ") for each in arguments)
+    return f"{function}{brackets[0]}\n{re.sub(r'(?m)^(?=[])])', '    ', rows)}{brackets[1]}"
+
+
+class _Script:
+    def __init__(self, images: Mapping[str, Image]) -> None:
+        self._images = images
+        self._imports: set[str] = set()
+        self._wanted: list[str] = []
+        self._statements: list[str] = []
+        self._variables: dict[object, str] = {}
+
+    def text(self, last: str) -> str:
+        parts = [["import chunkplan as cp", *sorted(self._imports)]]
+        if self._wanted:
+            parts.append(["# Set these first. They cannot be written out:", *self._wanted])
+        return "\n\n".join(map("\n".join, [*parts, [*self._statements, last]])) + "\n"
+
+    def _variable(self, key: object, label: str) -> str:
+        name = re.sub(r"\W+", "_", label, flags=re.ASCII).strip("_")
+        name = name if name.isidentifier() and not keyword.iskeyword(name) else f"input_{name}"
+        taken = {*_TAKEN, *self._variables.values()}
+        names = (f"{name}_{n}" if n > 1 else name for n in range(1, len(taken) + 2))
+        return self._variables.setdefault(key, next(each for each in names if each not in taken))
+
+    def _unwritten(self, key: object, label: str, description: str) -> str:
+        if key not in self._variables:
+            self._wanted.append(
+                f"#   {self._variable(key, label)}: {' '.join(description.split())}"
+            )
+        return self._variables[key]
+
+    def chain(self, chain: Chain, name: str | None = None) -> str:
+        assert chain.source is not None
+        source = self._image(chain.source)
+        ops = _call("", *map(self._op, chain.entries), indent=4, brackets="[]")
+        padding = None if chain.padding == "edge" else chain.padding
+        options = {"chunks": chain.chunks, "padding": padding, "name": name}
+        given = self._keywords({k: v for k, v in options.items() if v is not None})
+        return _call("cp.Pipeline", source, ops, *given, indent=20)
+
+    def _image(self, image: Image) -> str:
+        if isinstance(image, Chain):
+            return self.chain(image)
+        if isinstance(image, Stored):
+            return self._target(image) if image.is_plain else self._opened(image)
+        if (key := Reference(image.name)) not in self._variables:
+            meant = self._images[image.name]
+            value = self._opened(meant) if isinstance(meant, Stored) else self._image(meant)
+            if image.name == SOURCE:
+                self._variables[key] = SOURCE
+            self._statements.append(f"{self._variable(key, image.name)} = {value}")
+        return self._variables[key]
+
+    def _target(self, image: Stored) -> str:
+        target = image.target
+        if isinstance(target, InMemory):
+            return self._unwritten(target, "data", f"the {target.description}")
+        if isinstance(target, Stored):
+            return self._opened(target, is_source=True)
+        if isinstance(target, str):
+            return self._value(target, "url")
+        return _call("", *(self._value(each, "url") for each in target), brackets="[]")
+
+    def _opened(self, image: Stored, *, is_source: bool = False) -> str:
+        """Offsets and the order of axes come from the viewer. No public call sets them."""
+        given = image.overrides.given
+        offset = given.pop("offset", None)
+        code = _call("cp.open", self._target(image), *self._keywords(given), indent=12)
+        if offset is not None:
+            self._imports.add("from chunkplan._formats.overrides import Overrides")
+            code = _call(f"Overrides(offset={self._value(offset)}).over", code)
+        if image.selection.keys() == {"channel"} and not is_source:
+            self._imports.add("from chunkplan import ops")
+            return _call("cp.Pipeline", code, f"[ops.SelectChannel({image.channel})]", indent=12)
+        if image.selection:
+            self._imports.add("from chunkplan._formats.rearranged import selected")
+            code = _call("selected", code, *self._keywords(image.selection), indent=12)
+        return code
+
+    def _op(self, entry: Entry) -> str:
+        cls, arguments = entry.cls, []
+        for name, value in entry.values.items():
+            slot = Slot(cls, name)
+            if isinstance(value, Reference | Stored | Chain):
+                code = self._image(value)
+                is_pipeline = isinstance(value, Reference) and isinstance(
+                    self._images[value.name], Chain
+                )
+                code = f"cp.Pipeline({code})" if slot.needs_pipeline and not is_pipeline else code
+            elif is_default(cls, name, value):
+                continue
+            else:
+                code = self._value(plain(value, is_path=True) if slot.is_path else value, name)
+            arguments.append(f"{cls.model_fields[name].alias or name}={code}")
+        if issubclass(cls, _Wrapped):
+            wrapped = f"the op that ops.wrap made of {cls.name}, with halo={cls.halo!r}"
+            label = self._unwritten(cls, f"{cls.name}_op", wrapped)
+            return _call(f"type({label})", *arguments, indent=8) if arguments else label
+        if is_built_in(cls):
+            self._imports.add("from chunkplan import ops")
+            return _call(f"ops.{cls.__name__}", *arguments, indent=8)
+        return _call(self._named(cls), *arguments, indent=8)
+
+    def _named(self, thing: Any) -> str:
+        """A class or a function: imported if it can be."""
+        name, module = thing.__name__, getattr(thing, "__module__", None) or "__main__"
+        if module == "__main__" or getattr(sys.modules.get(module), name, None) is not thing:
+            return self._unwritten(thing, name, f"your definition of {name}")
+        alias = self._variable(thing, name)
+        self._imports.add(f"from {module} import {name}" + f" as {alias}" * (alias != name))
+        return alias
+
+    def _keywords(self, values: Mapping[str, Any]) -> Iterable[str]:
+        return [f"{name}={self._value(value, name)}" for name, value in values.items()]
+
+    def _value(self, value: Any, label: str = "value") -> str:
+        if isinstance(value, enum.Enum):
+            return f"{self._named(type(value))}[{self._value(value.name)}]"
+        value = value.item() if isinstance(value, np.generic) else value
+        if isinstance(value, str | PurePath):
+            if paths.may_be_secret(text := str(value)):
+                return self._unwritten(text, label, paths.SECRET_REASON)
+            return f'"{repr(text)[1:-1]}"' if '"' not in text else repr(text)
+        if isinstance(value, float) and not math.isfinite(value):
+            return f'float("{value}")'
+        if value is None or type(value) in (bool, int, float, bytes, range):
+            return repr(value)
+        if type(value) in (tuple, list):
+            items = ", ".join(self._value(each, label) for each in value)
+            return f"[{items}]" if type(value) is list else f"({items}{',' * (len(value) == 1)})"
+        if type(value) is dict:
+            pairs = (f"{self._value(k)}: {self._value(v, label)}" for k, v in value.items())
+            return f"{{{', '.join(pairs)}}}"
+        if isinstance(value, BaseModel):
+            return _call(self._named(type(value)), *self._keywords(dict(value)))
+        if callable(value) and hasattr(value, "__name__"):
+            return self._named(value)
+        shape = f" of shape {value.shape}" if isinstance(value, np.ndarray) else ""
+        return self._unwritten(id(value), label, f"the {type(value).__name__}{shape}")

@@ -1,0 +1,170 @@
+"""YAML as a tree of text with line numbers.
+
+Only PyYAML's parser is used. It constructs nothing, and does not guess what ``no`` or ``010`` is.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from chunkplan._pipeline.recipe.problems import Problem, quoted
+
+_MOST_DEPTH = 32
+_MOST_ALIASED_VALUES = 10_000
+_NULLS = ("", "~", "null")
+_WHOLE = re.compile(r"[-+]?[0-9]{1,400}")
+_REAL = re.compile(r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?")
+_WORDS: dict[str, Any] = {"true": True, "false": False, "none": None, "nan": math.nan}
+_WORDS |= {".nan": math.nan} | {
+    sign + word: float(f"{sign}inf") for sign in ("", "+", "-") for word in ("inf", ".inf")
+}
+_HINTS = {
+    "mapping values are not allowed": "check the indentation, and quote text that has ': ' in it",
+    "escape": "put a Windows path in single quotes",
+    "alphabetic or numeric": "quote text that starts with * or &",
+    "<block end>": "check the indentation",
+    "could not find expected ':'": "write it as 'name: value', with a space after the colon",
+}
+
+
+@dataclass(frozen=True)
+class Node:
+    line: int
+    value: str | list[Node] | dict[str, Item]
+    is_plain: bool = False
+    """Text without quotes, which may stand for a number or the like."""
+    size: int = 1
+    height: int = 0
+
+    @property
+    def is_null(self) -> bool:
+        return self.is_plain and str(self.value).lower() in _NULLS
+
+    def __str__(self) -> str:
+        if isinstance(self.value, str):
+            return "empty" if self.is_null else quoted(self.value)
+        return "a list" if isinstance(self.value, list) else "a mapping"
+
+
+class Item(NamedTuple):
+    line: int
+    """Of its key."""
+    node: Node
+
+
+def meaning(text: str) -> Any:
+    """Of text without quotes. Numbers are decimal, as in Python's `float`."""
+    word = text.lower().replace("\N{MINUS SIGN}", "-")
+    if word in _NULLS:
+        return None
+    if _WHOLE.fullmatch(word):
+        return int(word)
+    return float(word) if _REAL.fullmatch(word) else _WORDS.get(word, text)
+
+
+def parse(text: str) -> Node:
+    import yaml
+
+    text = _spaced(text)
+    try:
+        events = yaml.parse(text, yaml.SafeLoader)
+        if next((e for e in events if isinstance(e, yaml.DocumentStartEvent)), None) is None:
+            raise Problem(1, "it is empty")
+        composer = _Composer(events)
+        root = composer.node(next(events), 0)
+        for event in events:
+            if isinstance(event, yaml.NodeEvent) and not (more := composer.node(event, 0)).is_null:
+                raise Problem(more.line, "a second document starts here; a file holds one recipe")
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise Problem(line, f"it has the control character {chr(error.character)!r}") from None
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_problem(error) from None
+    except (ValueError, OverflowError) as error:  # The scanner's own, as for "\UFFFFFFFF".
+        raise Problem(1, f"it is not valid YAML: {error}") from None
+    return root
+
+
+def _spaced(text: str) -> str:
+    """PyYAML takes only the plain space between words. How deep a tab indents is unknown."""
+    lines = re.split(r"\r\n?|\n", text.removeprefix("\ufeff"))
+    for number, line in enumerate(lines, 1):
+        words = line.lstrip()
+        if words[:1] not in ("", "#") and "\t" in line[: -len(words)]:
+            raise Problem(number, "it is indented with a tab; use spaces")
+    return re.sub(r"[\t\xa0]", " ", "\n".join(lines))
+
+
+def _syntax_problem(error: Any) -> Problem:
+    # What was left open is at fault, rather than the place where that became clear.
+    is_open = re.search("flow|quoted scalar|simple key", error.context or "")
+    mark = error.context_mark if is_open and error.context_mark else error.problem_mark
+    cause = ", ".join(filter(None, (error.context, error.problem)))
+    hint = next((f"; {hint}" for sign, hint in _HINTS.items() if sign in cause), "")
+    return Problem(mark.line + 1, f"it is not valid YAML: {cause}{hint}")
+
+
+class _Composer:
+    def __init__(self, events: Iterator[Any]) -> None:
+        self._events = events
+        self._anchors: dict[str, Node] = {}
+        self._aliased_values = 0
+
+    def node(self, event: Any, depth: int) -> Node:
+        import yaml
+
+        line = event.start_mark.line + 1
+        if isinstance(event, yaml.AliasEvent):
+            return self._alias(str(event.anchor), line, depth)
+        if event.tag is not None:
+            tag = event.tag.replace("tag:yaml.org,2002:", "!!")
+            raise Problem(line, f"a recipe is plain data, and has no tags such as {quoted(tag)}")
+        _check_depth(depth, line)
+        if isinstance(event, yaml.ScalarEvent):
+            node = Node(line, event.value, is_plain=event.style is None)
+        else:
+            parts = []
+            while not isinstance(inner := next(self._events), yaml.CollectionEndEvent):
+                parts.append(self.node(inner, depth + 1))
+            node = Node(
+                line,
+                parts if isinstance(event, yaml.SequenceStartEvent) else _paired(parts),
+                size=1 + sum(part.size for part in parts),
+                height=1 + max((part.height for part in parts), default=0),
+            )
+        if event.anchor is not None:
+            self._anchors[event.anchor] = node
+        return node
+
+    def _alias(self, anchor: str, line: int, depth: int) -> Node:
+        if (node := self._anchors.get(anchor)) is None:
+            raise Problem(line, f"the alias {quoted('*' + anchor)} has no finished anchor above it")
+        self._aliased_values += node.size
+        if self._aliased_values > _MOST_ALIASED_VALUES:
+            raise Problem(line, f"its aliases stand for over {_MOST_ALIASED_VALUES:,} values")
+        _check_depth(depth + node.height, line)
+        return node
+
+
+def _check_depth(depth: int, line: int) -> None:
+    if depth > _MOST_DEPTH:
+        raise Problem(line, f"it is nested more than {_MOST_DEPTH} deep")
+
+
+def _paired(parts: list[Node]) -> dict[str, Item]:
+    items: dict[str, Item] = {}
+    for key, value in zip(parts[::2], parts[1::2], strict=True):
+        if not isinstance(key.value, str):
+            raise Problem(key.line, f"a key must be a name, not {key}")
+        if key.value in items:
+            raise twice(key.value, items[key.value].line, key.line)
+        items[key.value] = Item(key.line, value)
+    return items
+
+
+def twice(name: str, first_line: int, line: int) -> Problem:
+    return Problem(line, f"{quoted(name)} is given twice, first on line {first_line}")
