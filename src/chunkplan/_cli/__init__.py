@@ -5,20 +5,19 @@ from __future__ import annotations
 import io
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from chunkplan._cli import listing, report, sources
+from chunkplan._cli.assemble import engine_for_view, pipeline_from
 from chunkplan._cli.checkup import examine
 from chunkplan._cli.parse import parse_box
 from chunkplan._errors import ChunkplanError, InputError
 from chunkplan._formats.overrides import parse_overrides
 from chunkplan._formats.stored import SeveralImages
 from chunkplan._pipeline.engine import Engine
-from chunkplan._pipeline.op_text import parse_op
 from chunkplan._pipeline.open import open_with
-from chunkplan._pipeline.pipeline import Pipeline
 
 app = typer.Typer(
     help="Process huge volumes interactively: only what is on screen is computed.",
@@ -30,6 +29,16 @@ app = typer.Typer(
 
 Source = Annotated[
     str, typer.Argument(help="A path, URL or glob; file.h5/name for an image in a container.")
+]
+SourceOrRecipe = Annotated[
+    str,
+    typer.Argument(
+        help="A path, URL or glob; file.h5/name for an image in a container; or a .yaml recipe."
+    ),
+]
+RecipeFile = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="A recipe to apply to SOURCE. Any --op comes after its ops."),
 ]
 Axes = Annotated[str | None, typer.Option(help="Override the axes, such as czyx.")]
 VoxelSize = Annotated[str | None, typer.Option(help="Override the voxel size, such as 2,0.5,0.5.")]
@@ -51,11 +60,16 @@ Screenshot = Annotated[
 
 @app.command()
 def view(
-    source: Source,
+    source: SourceOrRecipe,
     op: Ops = None,
+    recipe: RecipeFile = None,
     screenshot: Screenshot = None,
-    device: Device = "auto",
-    memory: Memory = "4GB",
+    device: Annotated[
+        str | None, typer.Option(help="auto, cpu, cuda or cuda:N. By default the widget's choice.")
+    ] = None,
+    memory: Annotated[
+        str | None, typer.Option(help="The memory budget. By default the widget's choice.")
+    ] = None,
     fuse: Fuse = True,
     axes: Axes = None,
     voxel_size: VoxelSize = None,
@@ -64,9 +78,9 @@ def view(
 ) -> None:
     """Open napari on a source, with the ops applied as you pan."""
     _check_screenshot(screenshot)
-    opened = _opened(source, axes, voxel_size, units, forbidden_is_empty)
-    with Engine(device, memory, fuse=fuse) as engine:
-        pipeline = Pipeline(opened, [parse_op(text) for text in op or ()], engine=engine)
+    overrides = parse_overrides(axes, voxel_size, units, forbidden_is_empty)
+    with engine_for_view(device, memory, fuse=fuse) as engine:
+        pipeline = pipeline_from(source, recipe, op or (), overrides, engine)
         from chunkplan._viewer.app import App
 
         window = App(pipeline)
@@ -81,8 +95,9 @@ def view(
 
 @app.command()
 def plan(
-    source: Source,
+    source: SourceOrRecipe,
     op: Ops = None,
+    recipe: RecipeFile = None,
     level: Annotated[int, typer.Option(help="0 is full resolution.")] = 0,
     box: Annotated[
         str | None, typer.Option(help="Such as 96,512:1536,512:1536. By default, everything.")
@@ -98,9 +113,9 @@ def plan(
     forbidden_is_empty: Forbidden = False,
 ) -> None:
     """Print the chunks that a read would take, stage by stage. Nothing is read or computed."""
-    opened = _opened(source, axes, voxel_size, units, forbidden_is_empty)
+    overrides = parse_overrides(axes, voxel_size, units, forbidden_is_empty)
     with Engine("cpu", memory, fuse=fuse) as engine:
-        pipeline = Pipeline(opened, [parse_op(text) for text in op or ()], engine=engine)
+        pipeline = pipeline_from(source, recipe, op or (), overrides, engine)
         report.print_plan(pipeline, pipeline.plan(level, parse_box(box)))
         if explain:
             print(f"\nDispatches:\n{report.printable(str(pipeline.explain(level)))}")
@@ -155,15 +170,6 @@ def doctor(device: Device = "auto") -> None:
     """Report the device and versions, test the kernels, and say how to get a missing GPU."""
     if not examine(device):
         raise typer.Exit(1)
-
-
-def _opened(
-    source: str, axes: str | None, voxel_size: str | None, units: str | None, is_lenient: bool
-) -> Any:
-    opened = open_with(source, parse_overrides(axes, voxel_size, units, is_lenient))
-    for note in opened._notes:
-        print(f"note: {report.printable(note)}", file=sys.stderr)
-    return opened
 
 
 def _check_screenshot(path: Path | None) -> None:

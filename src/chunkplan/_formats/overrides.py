@@ -91,7 +91,8 @@ class Overrides:
             sizes = _merged(self.voxel_size, finest.voxel_size, finest.axes, "voxel_size")
             finest = replace(finest, voxel_size=sizes)
         if self.offset is not None:
-            finest = replace(finest, offset=tuple(self.offset))
+            offsets = _merged(tuple(self.offset), finest.offset, finest.axes, "offset")
+            finest = replace(finest, offset=offsets)
         return tuple(replace(_rescaled(info, infos[0], finest), **changes) for info in infos)
 
 

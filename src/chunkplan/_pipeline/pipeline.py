@@ -199,7 +199,10 @@ class Pipeline:
         """
         from chunkplan._pipeline import recipe
 
-        return recipe.read(path).pipeline(engine, source)
+        saved = recipe.read(path)
+        if source is not None:
+            saved.warn_of_replacing_source()
+        return saved.pipeline(engine, source)
 
     def __repr__(self) -> str:
         node = self._last_bound.node

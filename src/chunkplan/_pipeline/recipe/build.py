@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +29,8 @@ from chunkplan._pipeline.recipe.document import (
 )
 from chunkplan._pipeline.recipe.parameters import Slot, made
 from chunkplan._pipeline.recipe.problems import Problem, at, folded, reported, spelt, suggestion
+
+_log = logging.getLogger("chunkplan")
 
 
 class Recipe:
@@ -78,6 +81,23 @@ class Recipe:
             self._check_has_source()
         with reported(self._file):
             return builder.pipeline(self._document.chain, builder.named(SOURCE), self.name)
+
+    def warn_of_replacing_source(self) -> None:
+        """Ops that are part of its source go with it, which is easy to overlook."""
+        image, images = self._document.chain.source, self._document.images
+        names: list[str] = []
+        while isinstance(image, Reference | Chain):
+            if isinstance(image, Reference):
+                image = images.get(spelt(image.name, images) or "")
+                continue
+            names[:0] = [entry.cls.name for entry in image.entries if entry.is_enabled]
+            image = image.source
+        if names:
+            _log.warning(
+                "%s: the given source replaces a pipeline, so it does not go through %s",
+                self._file,
+                ", ".join(names),
+            )
 
     def _check_has_source(self) -> None:
         if not self.has_source:

@@ -89,7 +89,7 @@ class _Describer:
         if isinstance(value, str) and address.scheme_of(value.strip()) == "warp":
             return self._warp(warp_parts(value.strip()), owner)
         stored = _stored(value) if isinstance(value, Source) else _unopened(value)
-        return self._kept(repr(stored), stored, label)
+        return self._kept(repr(stored), stored, "image")
 
     def _pipeline(self, pipeline: Pipeline, label: str) -> Reference:
         if (reference := self._references.get(pipeline)) is not None:
@@ -97,14 +97,14 @@ class _Describer:
         if pipeline in self._unfinished:
             raise InputError(f"the pipeline {label!r} would read itself")
         self._unfinished.add(pipeline)
-        source = self.image(pipeline.source, pipeline, "input" if pipeline.ops else label)
+        source = self.image(pipeline.source, pipeline, "input")
         chain = self.chain(pipeline, source, [Step(op) for op in pipeline.ops])
         self._unfinished.remove(pipeline)
         return self._kept(pipeline, chain, label) if pipeline.ops else source
 
     def _warp(self, parts: tuple[Any, Any, Any], owner: Pipeline | None) -> Reference:
         image, field, affine = parts
-        source = self.image(image, owner, "moving")
+        source = self.image(image, owner, "input")
         chain = Chain(source, (self.entry(Warp(field, affine), True, owner),))
         return self._kept(repr(chain), chain, "warped")
 

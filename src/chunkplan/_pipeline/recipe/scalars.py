@@ -68,15 +68,15 @@ def one_of(choices: Sequence[str]) -> _Read:
 def _number(wanted: str, is_valid: Callable[[float], bool], kind: type) -> _Read:
     def read(node: Node, what: str) -> Any:
         value = meaning(text(node, what, wanted).strip())
-        if type(value) not in (int, float) or not abs(value) < math.inf or not is_valid(value):
+        if type(value) not in (int, float) or not math.isfinite(value) or not is_valid(value):
             raise _refusal(node, what, wanted)
         return kind(value)
 
     return read
 
 
-finite = _number("a number", lambda n: abs(n) < 1e300, float)
-positive = _number("a positive number", lambda n: 0 < n < 1e300, float)
+finite = _number("a number", math.isfinite, float)
+positive = _number("a positive number", lambda n: n > 0, float)
 count = _number("a whole number of at least 1", lambda n: 1 <= n < _LARGEST and n % 1 == 0, int)
 index = _number("a whole number, counted from 0", lambda n: 0 <= n < _LARGEST and n % 1 == 0, int)
 

@@ -16,7 +16,8 @@ from chunkplan._pipeline.recipe.problems import Problem, quoted
 _MOST_DEPTH = 32
 _MOST_ALIASED_VALUES = 10_000
 _NULLS = ("", "~", "null")
-_WHOLE = re.compile(r"[-+]?[0-9]{1,400}")
+# With more digits, it would not fit a float.
+_WHOLE = re.compile(r"[-+]?[0-9]{1,308}")
 _REAL = re.compile(r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[-+]?[0-9]+)?")
 _WORDS: dict[str, Any] = {"true": True, "false": False, "none": None, "nan": math.nan}
 _WORDS |= {".nan": math.nan} | {
@@ -96,7 +97,9 @@ def _spaced(text: str) -> str:
         words = line.lstrip()
         if words[:1] not in ("", "#") and "\t" in line[: -len(words)]:
             raise Problem(number, "it is indented with a tab; use spaces")
-    return re.sub(r"[\t\xa0]", " ", "\n".join(lines))
+    # Text from a web page has no-break spaces, but so may the name of a file.
+    text = "\n".join(lines).replace("\t", " ")
+    return re.sub(r"(?m)^[- \xa0]+|:[ \xa0]+", lambda gap: gap[0].replace("\xa0", " "), text)
 
 
 def _syntax_problem(error: Any) -> Problem:

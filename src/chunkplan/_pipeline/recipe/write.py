@@ -41,6 +41,8 @@ from chunkplan._pipeline.recipe.problems import Problem
 from chunkplan.ops._wrap import _Wrapped
 
 _MOST_FILES_ON_A_LINE = 3
+# No line is folded.
+_WIDTH = sys.maxsize
 
 
 def as_text(
@@ -214,7 +216,9 @@ def _check_reads_back(entry: Entry, name: str, simple: dict[str, Any]) -> None:
 def _dumped(data: Any) -> str:
     import yaml
 
-    return yaml.dump(data, Dumper=_dumper(), sort_keys=False, allow_unicode=True, width=sys.maxsize)
+    text: str = yaml.dump(data, None, _dumper(), sort_keys=False, allow_unicode=True, width=_WIDTH)
+    # A no-break space is always in double quotes here, and escaped it is never taken for a gap.
+    return text.replace("\xa0", r"\_")
 
 
 @functools.cache
