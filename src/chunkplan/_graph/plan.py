@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
@@ -47,6 +47,7 @@ class StagePlan:
     compute_bytes: int
     seconds: float | None
     _info: ArrayInfo = field(repr=False)
+    _key: str = field(repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -115,14 +116,17 @@ def plan_read(
     progress: Progress,
     names: Mapping[str, str],
     back_to: str | None = None,
+    parts: Sequence[Box] = (),
 ) -> Plan:
     """`names` are those of the stages, by their lineage.
 
     With `back_to`, it is as if the stages after the one of that name held nothing.
+    With `parts`, only those of `box` are read.
     """
     first = {lineage for lineage, name in names.items() if name == back_to}
     later = (s for s in output.upstream if any(each.lineage in first for each in s.upstream[:-1]))
-    walked, stops = _walk(output, box, progress, names, {s.key for s in later} if first else set())
+    as_empty = {stage.key for stage in later} if first else set()
+    walked, stops = _walk(output, parts or [box], progress, names, as_empty)
     stages: list[StagePlan] = []
     forecasts: list[Forecast | None] = []
     read_bytes = hold_bytes = 0
@@ -145,10 +149,23 @@ def plan_read(
     )
 
 
+def made_from(
+    stage: Stage, chunk: Index, progress: Progress, names: Mapping[str, str]
+) -> list[StagePlan]:
+    """All that one chunk is made from, held or not, first stage first."""
+    every = {each.key for each in stage.upstream}
+    walked, _ = _walk(stage, [stage.grid.box(chunk)], progress, names, every)
+    return [plan for _, plan in reversed(walked[1:])]
+
+
 def _walk(
-    output: Stage, box: Box, progress: Progress, names: Mapping[str, str], as_empty: Set[str]
+    output: Stage,
+    boxes: Sequence[Box],
+    progress: Progress,
+    names: Mapping[str, str],
+    as_empty: Set[str],
 ) -> tuple[list[tuple[Stage, StagePlan]], list[str]]:
-    spans: dict[str, list[Box]] = defaultdict(list, {output.key: [output.covering(box)]})
+    spans: dict[str, list[Box]] = defaultdict(list, {output.key: [*map(output.covering, boxes)]})
     found: dict[str, tuple[Stage, StagePlan]] = {}
     stops = []
     for stage in reversed(output.upstream):
@@ -162,7 +179,8 @@ def _walk(
         sets = (asked, held, compute, running, failed)
         name = _unused(names.get(stage.lineage, stage.name), stage.level, found.keys())
         size = _bytes(stage, compute)
-        found[name] = stage, StagePlan(name, stage.grid.chunks, *sets, size, 0.0, stage.info)
+        plan = StagePlan(name, stage.grid.chunks, *sets, size, 0.0, stage.info, stage.key)
+        found[name] = stage, plan
         for span in compute.spans():
             for each, needed in needs(stage, span.start, tuple(i - 1 for i in span.stop)):
                 spans[each.key].append(needed)

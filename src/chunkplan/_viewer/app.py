@@ -64,7 +64,7 @@ class App:
         """Close the window, and raise if what it showed had failed or was too costly to start."""
         failures = [
             screen.problem or (screen.target.frame.failure if screen.target else None)
-            for screen in (view._live.screen for view in self._views)
+            for screen in (each.screen for view in self._views for each in view._panes.all)
         ]
         failures += [ChunkplanError(view.question) for view in self._views if view.question]
         self.viewer.close()

@@ -14,6 +14,7 @@ from chunkplan._grid import ArrayInfo, Box
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer.app import App, pause, wait_until
 from chunkplan._viewer.napari_private import Viewer
+from chunkplan._viewer.preferences import viewer_engine
 from chunkplan._viewer.samples import LayerData, sample
 from chunkplan._viewer.view import View
 from chunkplan.ops import Gaussian
@@ -52,7 +53,8 @@ class RemoveBackground(Op):
 
 
 def demo_pipeline() -> Pipeline:
-    return Pipeline("synthetic://cells", [Gaussian(1.5), RemoveBackground()])._called("nuclei")
+    chain = [Gaussian(1.5), RemoveBackground()]
+    return Pipeline("synthetic://cells", chain, engine=viewer_engine())._called("nuclei")
 
 
 def present(view: View, viewer: Viewer) -> None:
@@ -77,7 +79,8 @@ def tour(app: App, screenshot: Path) -> None:
 
 
 def _shows_work(view: View) -> bool:
-    stage = view._drawn.stage if view._drawn else None
+    survey = view._inspector.survey
+    stage = survey.painted.plan if survey and survey.painted else None
     return stage is not None and bool(stage.running) and 0 < len(stage.held) < len(stage.compute)
 
 

@@ -17,15 +17,13 @@ from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.open import open_with
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers
+from chunkplan._viewer.channels import MOST_CHANNEL_LAYERS, channel_title, colouring, is_rgb
 from chunkplan._viewer.inputs import inputs_fed_by
 from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.notices import plain, show_warning
 from chunkplan._viewer.placement import take_units
+from chunkplan._viewer.preferences import viewer_engine
 from chunkplan._viewer.view import View, open_view
-
-# With more, the channels are a slider.
-_MOST_CHANNEL_LAYERS = 16
-_COLOURS = ("magenta", "green", "cyan", "yellow", "red", "blue")
 
 _files: dict[View, OpenFile] = {}
 
@@ -58,7 +56,7 @@ class OpenFile:
     def __init__(
         self, source: Source, labels: Sequence[Labelling], engine: Engine | None = None
     ) -> None:
-        self.source, self._engine = source, engine
+        self.source, self._engine = source, engine or viewer_engine()
         self._labels = {name: each for name, each in labels if isinstance(each, Source)}
         self._parts = self._parts_of(source, self._labels)
         self._views: dict[object, View] = {}
@@ -148,17 +146,17 @@ class OpenFile:
         parts: dict[object, _Part] = {}
         if _is_colour(source):
             parts[None] = self._part(source, [*axes, "c"], name)
-        elif count > _MOST_CHANNEL_LAYERS:
+        elif count > MOST_CHANNEL_LAYERS:
             axes = [letter for letter in "tczyx" if letter in info.axes]
             parts[None] = self._part(source, axes, name)
         else:
-            for number, (own, colour) in enumerate(channels):
-                title = name if count == 1 else f"{plain(own or f'channel {number}')} of {name}"
+            for number, channel in enumerate(channels):
+                title = name if count == 1 else channel_title(channel, number, name)
                 part = parts[number if count > 1 else None] = self._part(
                     source, axes, title, number
                 )
                 if info.kind == "image":
-                    part.looks.update(_colouring(colour, number, count))
+                    part.looks.update(colouring(channel, number, count))
         for title, labelled in labels.items():
             axes = [each for each in "tzyx" if each in (*info.axes, *labelled.info().axes)]
             parts[title] = self._part(labelled, axes, plain(title), like=info)
@@ -190,15 +188,7 @@ def _is_colour(source: Source) -> bool:
     is_unnamed = (
         not source.channels and info.dtype.name == "uint8" and source._format != "ilastik HDF5"
     )
-    return layers.is_rgb(info) and (is_unnamed or source.channels[:3] == RGB[:3])
-
-
-def _colouring(colour: str | None, number: int, count: int) -> dict[str, Any]:
-    if count == 1:
-        return {} if colour in (None, "#ffffff", "#000000") else {"colormap": colour}
-    if colour in (None, "#000000"):
-        colour = _COLOURS[number % len(_COLOURS)]
-    return {"colormap": "gray" if colour == "#ffffff" else colour, "blending": "additive"}
+    return is_rgb(info) and (is_unnamed or source.channels[:3] == RGB[:3])
 
 
 def _like(labels: Source, old: ArrayInfo, image: Source) -> Source:

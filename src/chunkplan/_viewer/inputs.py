@@ -10,12 +10,14 @@ from qtpy.QtCore import QTimer
 
 from chunkplan._errors import ChunkplanError
 from chunkplan._graph.op import Op
-from chunkplan._pipeline.engine import Engine, default_engine
+from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers
+from chunkplan._viewer.channels import as_shown, layer_channels
 from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.notices import show_error
 from chunkplan._viewer.placement import Placement, placement_of, regridded
+from chunkplan._viewer.preferences import viewer_engine
 from chunkplan._viewer.view import View, open_view
 from chunkplan._viewer.watch import Watch
 
@@ -30,7 +32,10 @@ class Input:
     def __init__(self, viewer: Viewer, layer: Layer, ops: Sequence[Op]) -> None:
         self.layer = layer
         pipeline = Pipeline(layers.source_of(layer), ops, engine=engine_of(layer))
-        self.view = _view_over(layer, pipeline, self._placement_for(pipeline), viewer)
+        # Where the input has a slider, so has the result.
+        self._splits = "c" not in pipeline._root.info().axes[: layer.ndim]
+        placement = self._placement_for(pipeline)
+        self.view = _view_over(layer, pipeline, placement, viewer, self._splits)
         self._source = pipeline.source
         self._watch = Watch(layer, self._reopen)
         self._is_behind = False
@@ -46,7 +51,9 @@ class Input:
         self._reopen()
 
     def _placement_for(self, pipeline: Pipeline) -> Placement:
-        return regridded(placement_of(self.layer), pipeline._root.info(), pipeline.info())
+        info = pipeline.info()
+        shown = as_shown(info, layer_channels(info, self._splits)[0])
+        return regridded(placement_of(self.layer), pipeline._root.info(), shown)
 
     def edit(self, ops: Sequence[Op]) -> None:
         if self._is_behind:
@@ -83,7 +90,7 @@ class Input:
             self._source = old.source
             raise
         self._is_behind = False
-        _place(self.view, self._placement_for(pipeline))
+        self.view._panes.place(self._placement_for(pipeline))
 
     def _on_view_changed(self) -> None:
         if self.view in _inputs and not (
@@ -95,17 +102,18 @@ class Input:
 
 def chained(parent: View, ops: Sequence[Op]) -> View:
     """A result that reads another by its name, and so follows it, and lies where it does."""
-    (layer,), engine = parent.layers, parent.pipeline.engine
+    layer, engine = parent.layers[0], parent.pipeline.engine
     pipeline = Pipeline(parent._link.url_in(engine, layer.name), ops, engine=engine)
 
     def placement(own: Pipeline) -> Placement:
-        return regridded(placement_of(parent.layers[0]), parent._pipeline.info(), own.info())
+        infos = map(parent._panes.info_shown, (parent._pipeline, own))
+        return regridded(placement_of(parent.layers[0]), *infos)
 
-    view = _view_over(layer, pipeline, placement(pipeline), parent._viewer)
+    view = _view_over(layer, pipeline, placement(pipeline), parent._viewer, parent._panes.splits)
     placed = view.layers
 
     def follow() -> None:
-        _place(view, placement(view._pipeline))
+        view._panes.place(placement(view._pipeline))
 
     def on_change() -> None:
         nonlocal placed
@@ -123,21 +131,20 @@ def chained(parent: View, ops: Sequence[Op]) -> View:
     return view
 
 
-def _place(view: View, placement: Placement) -> None:
-    for name, value in placement.items():
-        setattr(view.layers[0], name, value)
-
-
-def _view_over(layer: Layer, pipeline: Pipeline, changes: Placement, viewer: Viewer) -> View:
-    if isinstance(layer, Image) and layers.layer_type(pipeline.info()) == "image":
+def _view_over(
+    layer: Layer, pipeline: Pipeline, changes: Placement, viewer: Viewer, splits: bool
+) -> View:
+    info = pipeline.info()
+    is_one_image = layers.layer_type(info) == "image" and layer_channels(info, splits) == [None]
+    if isinstance(layer, Image) and is_one_image:
         changes["colormap"] = layer.colormap
-    return open_view(pipeline._called(f"{layer.name} result"), viewer, **changes)
+    return open_view(pipeline._called(f"{layer.name} result"), viewer, splits=splits, **changes)
 
 
 def engine_of(layer: Layer | None) -> Engine:
     """A result shares the chunks that a file's layer has read."""
     shown = layers.pipeline_of(layer)
-    return default_engine() if shown is None else shown.engine
+    return viewer_engine() if shown is None else shown.engine
 
 
 def inputs_fed_by(layer: Layer) -> list[Input]:

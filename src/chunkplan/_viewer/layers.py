@@ -13,11 +13,13 @@ from chunkplan._errors import InputError
 from chunkplan._formats.metadata import axes_named
 from chunkplan._formats.overrides import Overrides
 from chunkplan._graph.source import Source
-from chunkplan._grid import ArrayInfo
-from chunkplan._grid.info import spatial_axes
+from chunkplan._grid import ArrayInfo, Box
+from chunkplan._grid.info import channel_count, spatial_axes
 from chunkplan._pipeline.dask_array import LazyArray, grown_blocks, lazy_array
 from chunkplan._pipeline.open import open_with
 from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.window import Window
+from chunkplan._viewer.channels import as_shown, channel_of, channel_title, colouring, is_rgb
 from chunkplan._viewer.contrast import first_guess
 from chunkplan._viewer.napari_private import Layer, as_pyramid
 
@@ -58,17 +60,25 @@ def _is_placed_as(layer: Layer, info: ArrayInfo) -> bool:
 
 def pipeline_of(layer: Layer) -> Pipeline | None:
     """The pipeline whose levels are exactly this layer's data."""
-    levels = list(layer.data) if getattr(layer, "multiscale", False) else []
-    if not levels or not all(isinstance(a, LazyArray) and a._is_unchanged for a in levels):
+    windows = windows_of(layer)
+    if not windows:
         return None
-    pipeline: Pipeline = levels[0]._window.pipeline
+    pipeline = windows[0].pipeline
     expected = [(pipeline, i, pipeline.info(i).shape) for i in range(pipeline.num_levels)]
-    found = [(array._window.pipeline, array._window.level, array.shape) for array in levels]
+    found = [(window.pipeline, window.level, window.shape) for window in windows]
     return pipeline if found == expected else None
 
 
-def is_rgb(info: ArrayInfo) -> bool:
-    return len(info.shape) > 2 and info.axes[-1] == "c" and info.shape[-1] in (3, 4)
+def windows_of(layer: Layer) -> list[Window]:
+    """What each level shows of a pipeline. An ordinary layer has none."""
+    levels = list(layer.data) if getattr(layer, "multiscale", False) else []
+    is_ours = all(isinstance(level, LazyArray) and level._is_unchanged for level in levels)
+    return [level._window for level in levels] if is_ours else []
+
+
+def outline_of(layer: Layer) -> object:
+    """Equal for layers that show the same."""
+    return [(window.pipeline, window.level, window.picks) for window in windows_of(layer)]
 
 
 def layer_type(info: ArrayInfo) -> str:
@@ -101,32 +111,48 @@ def own_placement(info: ArrayInfo, ndim: int | None = None) -> dict[str, Any]:
     }
 
 
-def layer_arguments(pipeline: Pipeline) -> dict[str, Any]:
+def layer_arguments(pipeline: Pipeline, channel: int | None = None) -> dict[str, Any]:
     """For a layer whose constructor reads nothing."""
-    info = pipeline.info()
+    info = as_shown(pipeline.info(), channel)
     arguments: dict[str, Any] = {
-        "name": default_name(pipeline),
+        "name": layer_name(pipeline, channel, default_name(pipeline)),
         "multiscale": True,
         "visible": False,
         "cache": False,
-        "projection_mode": "none",
         **own_placement(info),
     }
     if layer_type(info) == "image":
         limits = (0, 1) if info.kind == "mask" else first_guess(pipeline._root.info().dtype)
         arguments |= {"rgb": is_rgb(info), "contrast_limits": limits}
+        if channel is not None:
+            count = channel_count(pipeline.info())
+            arguments |= colouring(channel_of(pipeline, channel), channel, count)
     return arguments
 
 
-def layer_data(pipeline: Pipeline) -> Sequence[LazyArray]:
+def layer_name(pipeline: Pipeline, channel: int | None, title: str) -> str:
+    if channel is None:
+        return title
+    return channel_title(channel_of(pipeline, channel), channel, title)
+
+
+def layer_data(
+    pipeline: Pipeline, channel: int | None = None, part: tuple[int, Box] | None = None
+) -> Sequence[LazyArray]:
+    """Every level whole, or with `part` just one box of one level."""
     pipeline = pipeline._frozen()
     info = pipeline.info()
     if len(info.shape) < 2 or info.dtype.kind == "c":
         raise InputError(f"napari cannot show {info.dtype} voxels of shape {info.shape}")
-    levels: Sequence[LazyArray] = as_pyramid(
-        [_level_data(pipeline, level) for level in range(pipeline.num_levels)]
-    )
-    return levels
+    levels = range(pipeline.num_levels) if part is None else part[:1]
+    arrays = [_level_data(pipeline, level) for level in levels]
+    if part is not None or channel is not None:
+        key: list[slice | int] = [*part[1].slices] if part else [slice(None)] * len(info.shape)
+        if channel is not None:
+            key[info.axes.index("c")] = channel
+        arrays = [array[tuple(key)] for array in arrays]
+    pyramid: Sequence[LazyArray] = as_pyramid(arrays)
+    return pyramid
 
 
 def _level_data(pipeline: Pipeline, level: int) -> LazyArray:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from napari.layers import Image, Labels
 from numpy.typing import NDArray
 
+from chunkplan._grid import Box
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers, napari_private
 from chunkplan._viewer.contrast import AutoContrast
@@ -24,19 +25,35 @@ _FAILED_LABEL = 127
 _REFRESH_SECONDS = 0.07
 
 
-def new_layer(pipeline: Pipeline, changes: dict[str, Any]) -> Layer:
+def new_layer(
+    pipeline: Pipeline,
+    channel: int | None,
+    changes: dict[str, Any],
+    part: tuple[int, Box] | None = None,
+) -> Layer:
     """A hidden layer, not yet hooked."""
     cls = Image if layers.layer_type(pipeline.info()) == "image" else Labels
-    return cls(layers.layer_data(pipeline), **layers.layer_arguments(pipeline) | changes)
+    arguments = layers.layer_arguments(pipeline, channel) | changes
+    return cls(layers.layer_data(pipeline, channel, part), **arguments)
 
 
 class LiveLayer:
-    def __init__(self, viewer: Viewer, layer: Layer, on_change: Callable[[], None]) -> None:
-        self.layer, self.screen = layer, Screen(on_change)
+    def __init__(
+        self,
+        viewer: Viewer,
+        layer: Layer,
+        screen: Screen,
+        part: tuple[int, Box] | None = None,
+    ) -> None:
+        self.layer, self.screen, self.part = layer, screen, part
+        picks = layers.windows_of(layer)[0].picks
+        self.channel = next((pick for pick in picks if isinstance(pick, int)), None)
+        self.kept = [axis for axis, pick in enumerate(picks) if isinstance(pick, range)]
+        """The pipeline's axis for each of the layer's."""
         self.voxels_per_pixel: dict[int, float] = {}
         self.has_moved = False
         """The camera has moved, and napari has not yet drawn to say where."""
-        self._dims = viewer.dims
+        self._dims, self._wants_arrows = viewer.dims, False
         self._contrast = AutoContrast(layer) if isinstance(layer, Image) else None
         if not napari_private.install_hooks(layer, self._around_slice, self._on_draw):
             warnings.warn(
@@ -51,22 +68,33 @@ class LiveLayer:
 
     @property
     def axes(self) -> tuple[int, ...]:
-        """The layer's axes that are displayed."""
+        """The pipeline's axes that are displayed."""
         # napari lines layers up with the viewer by their last axes.
         extra = self._dims.ndim - self.layer.ndim
         order = [axis - extra for axis in self._dims.order if axis >= extra]
-        return tuple(sorted(order[-self._dims.ndisplay :]))
+        return tuple(self.kept[axis] for axis in sorted(order[-self._dims.ndisplay :]))
+
+    @property
+    def is_coarse(self) -> bool:
+        return (target := self.screen.target) is not None and target.frame.level > 0
+
+    @property
+    def is_up_to_date(self) -> bool:
+        """Whether the canvas shows all that has been painted."""
+        return bool(not self.has_moved and self.layer.loaded and not self.screen.has_news)
 
     @property
     def is_done(self) -> bool:
-        if not self.layer.visible:
-            return True
-        is_settled = not self.has_moved and self.layer.loaded and self.screen.is_complete
-        return bool(is_settled and not self.screen.has_news)
+        return not self.layer.visible or (self.screen.is_complete and self.is_up_to_date)
+
+    def want_arrows(self, is_wanted: bool) -> None:
+        if is_wanted != self._wants_arrows:
+            self._wants_arrows = is_wanted
+            self.screen.want_arrows(is_wanted)
 
     def swap(self, pipeline: Pipeline, *, resets_contrast: bool) -> None:
         """Show another pipeline of the same outline, over the old picture."""
-        napari_private.swap_data(self.layer, layers.layer_data(pipeline))
+        napari_private.swap_data(self.layer, layers.layer_data(pipeline, self.channel, self.part))
         if resets_contrast and self._contrast is not None and self._contrast.is_in_charge:
             self._contrast = AutoContrast(self.layer)
 
@@ -74,7 +102,8 @@ class LiveLayer:
         """What the user may have chosen, to give to a later layer of the same type."""
         names = ["colormap", "opacity", "blending"]
         if self._contrast is not None:
-            names += ["gamma"] + ["contrast_limits"] * (not self._contrast.is_in_charge)
+            names += ["gamma", "projection_mode", "rendering"]
+            names += ["contrast_limits"] * (not self._contrast.is_in_charge)
         return {name: getattr(self.layer, name) for name in names}
 
     def catch_up(self, pipeline: Pipeline) -> None:
@@ -107,9 +136,10 @@ class LiveLayer:
     def _on_draw(self, corners: NDArray[Any], pixels: NDArray[Any], axes: Sequence[int]) -> None:
         visible: dict[int, tuple[int, int]] = {}
         scales: dict[int, float] = {}
-        if len(axes) == 2 and self._dims.ndisplay == 2 and self.layer.locked_data_level is None:
+        is_whole = self.part is not None or self.layer.locked_data_level is not None
+        if len(axes) == 2 and self._dims.ndisplay == 2 and not is_whole:
             for axis, first, last, length in zip(
-                axes, *corners, np.maximum(pixels, 1), strict=True
+                map(self.kept.__getitem__, axes), *corners, np.maximum(pixels, 1), strict=True
             ):
                 visible[axis] = (int(first), int(last))
                 # Coarse steps, so that rounding in a pan does not redraw the overlay.

@@ -134,3 +134,10 @@ def history_position(layer: Layer) -> tuple[int, ...]:
 
 def qt_window(viewer: Viewer) -> Any:
     return getattr(getattr(viewer, "window", None), "_qt_window", None)
+
+
+def canvas_widget(viewer: Viewer) -> Any:
+    """None once the window has gone."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        return viewer.window._qt_viewer.canvas.native
+    return None

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from chunkplan._graph.source import Source
-from chunkplan._pipeline.engine import default_engine
 from chunkplan._pipeline.open import open as open_source
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer.napari_private import Viewer
+from chunkplan._viewer.preferences import viewer_engine
 from chunkplan._viewer.samples import LayerData, sample
 from chunkplan._viewer.view import View
 from chunkplan.ops import BlockMatch, Warp
@@ -34,7 +34,7 @@ def deformation(cells: Source) -> Source:
 
 
 def open_sample() -> list[LayerData]:
-    cells, names = open_source("synthetic://cells"), default_engine()._datasets
+    cells, names = open_source("synthetic://cells"), viewer_engine()._datasets
     fixed = Pipeline(cells, name=names.unused("nuclei"))
     moving = Pipeline(cells, [Warp(deformation(cells))], name=names.unused("deformed"))
     match = BlockMatch(f"dataset://{fixed.name}", window=(8, 24, 24), search=(2, 6, 6))
@@ -50,6 +50,6 @@ def open_sample() -> list[LayerData]:
 
 def _present(views: list[View], viewer: Viewer) -> None:
     registered = views[-1]
-    registered._show_stage(BlockMatch.name)
+    registered._inspector.look(stage_name=BlockMatch.name)
     registered.overlay = registered.vectors = True
     viewer.scene.camera.zoom = _MAGNIFICATION / registered.pipeline.info().voxel_size[-1]

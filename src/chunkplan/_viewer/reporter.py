@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 
 from chunkplan._errors import describe
 from chunkplan._pipeline.pipeline import Pipeline
@@ -17,9 +18,11 @@ class Reporter:
     def __init__(self) -> None:
         self._told: set[str] = set()
         self._asked_level = -1
-        self._asking_since: float | None = None
+        self._asking_since: dict[int | None, float] = {}
 
-    def catch_up(self, live: LiveLayer, pipeline: Pipeline) -> bool:
+    def catch_up(
+        self, live: LiveLayer, pipeline: Pipeline, confirm: Callable[[str, int], None]
+    ) -> bool:
         """False if it has something that it is too soon to say."""
         screen, target = live.screen, live.screen.target
         # With async slicing, the frame may still be that of the pipeline before an edit.
@@ -29,13 +32,13 @@ class Reporter:
             self.tell(live, describe(problem))
         question = screen.question
         if question is None or target is None or target.frame.level <= self._asked_level:
-            self._asking_since = None
+            self._asking_since.pop(live.channel, None)
             return True
-        self._asking_since = self._asking_since or time.monotonic()
-        if time.monotonic() - self._asking_since < _ASK_AFTER_SECONDS:
+        since = self._asking_since.setdefault(live.channel, time.monotonic())
+        if time.monotonic() - since < _ASK_AFTER_SECONDS:
             return False
         self._asked_level = level = target.frame.level
-        ask(f"{live.layer.name}: {question}", "Compute", screen.confirm, target.lineage, level)
+        ask(f"{live.layer.name}: {question}", "Compute", confirm, target.lineage, level)
         return True
 
     def tell(self, live: LiveLayer, message: str, subject: str | None = None) -> None:

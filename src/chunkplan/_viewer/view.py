@@ -14,9 +14,13 @@ from qtpy.QtWidgets import QApplication
 from chunkplan._errors import ChunkplanError, InputError
 from chunkplan._graph.plan import Plan
 from chunkplan._kernels.cache import spares_interpreter
+from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers
 from chunkplan._viewer.arrows import field_in
+from chunkplan._viewer.badge import badge_of
+from chunkplan._viewer.channels import layer_channels
+from chunkplan._viewer.inspector import Inspector
 from chunkplan._viewer.link import Link
 from chunkplan._viewer.live_layer import LiveLayer, new_layer
 from chunkplan._viewer.napari_private import (
@@ -27,16 +31,17 @@ from chunkplan._viewer.napari_private import (
     unwrapped,
 )
 from chunkplan._viewer.overlay.companion import remove
-from chunkplan._viewer.overlay.drawing import Drawing
-from chunkplan._viewer.overlay.layer import Overlay
-from chunkplan._viewer.overlay.vectors import VectorOverlay
-from chunkplan._viewer.placement import PLACEMENT, placement_of, regridded, take_units
+from chunkplan._viewer.panes import Panes
+from chunkplan._viewer.preferences import remembered
 from chunkplan._viewer.pulse import Pulse
 from chunkplan._viewer.reporter import Reporter
-from chunkplan._viewer.survey import OverlayWish, Survey, take_survey
+from chunkplan._viewer.screen import Screen
+from chunkplan._viewer.survey import Read
 
 # A hidden window never draws, so a camera move is not waited for past this.
 _DRAW_SECONDS = 0.25
+_PREVIEW = "Preview at a coarser level"
+_PAUSED = "Paused"
 
 _views: list[View] = []
 
@@ -51,22 +56,22 @@ class Signals(QObject):
 
 
 class View:
-    """A pipeline shown in a viewer. Removing its layer closes it."""
+    """A pipeline shown in a viewer. Removing its layers closes it."""
 
-    def __init__(self, pipeline: Pipeline, viewer: Viewer, layer: Layer) -> None:
+    def __init__(
+        self, pipeline: Pipeline, viewer: Viewer, *shown: Layer, splits: bool = True
+    ) -> None:
         spares_interpreter.set()
         self._pipeline, self._viewer = pipeline._frozen(), viewer
         """What is on screen, which the link's pipeline may have moved on from."""
-        self._vectors: VectorOverlay | None = None
-        self._overlay: Overlay | None = None
-        self._overlay_stage: str | None = None
-        self._drawn: Drawing | None = None
-        self._survey: Survey | None = None
-        self._appearances: dict[type, dict[str, Any]] = {}
-        self._reporter = Reporter()
+        self._reporter, self._notes = Reporter(), list[str]()
         self._moved_at, self._is_closed = 0.0, False
+        self._prefetches = remembered().prefetch
         self._signals, self._pulse = Signals(), Pulse(self._tick, self._start_survey)
-        self._pulse.surveyed.connect(self._on_survey)
+        self._panes = Panes(
+            viewer, splits, self._new_screen, self._on_layer_moved, self._on_layer_renamed
+        )
+        self._inspector = Inspector(viewer, self._panes, self._pulse, self._pipeline)
         self._link = Link(pipeline, self._pulse.wake)
         camera = viewer.scene.camera.events
         self._connections = [
@@ -80,17 +85,16 @@ class View:
         ]
         for event, handler in self._connections:
             event.connect(handler)
-        self._live = LiveLayer(viewer, layer, self._pulse.wake)
         _views.append(self)
-        self._insert(len(viewer.layers))
+        self._panes.adopt(shown, len(viewer.layers))
         if (window := qt_window(viewer)) is not None:
             window.destroyed.connect(self._signals.window_closed)
         self._signals.window_closed.connect(self._on_window_closed)
 
     @property
     def layers(self) -> list[Layer]:
-        """The layers that show the result. Their data are exact dask arrays, one per level."""
-        return [] if self._is_closed else [self._live.layer]
+        """A layer for each channel of the result. Their data are exact dask arrays, by level."""
+        return [] if self._is_closed else [each.layer for each in self._panes.all]
 
     @property
     def pipeline(self) -> Pipeline:
@@ -108,36 +112,34 @@ class View:
     @property
     def plan(self) -> Plan | None:
         """The plan of what is on screen, as of now; None if nothing is."""
-        return self._live.screen.plan()
+        read = Read.on([each.screen for each in self._panes.shown])
+        return None if read is None else read.plan()
 
     @property
     def done(self) -> bool:
         """Whether every chunk on screen is exact, is marked as failed, or awaits `confirm`."""
-        is_drawn = all(each.layer.loaded for each in self._companions)
-        return self._is_closed or (self._live.is_done and is_drawn and not self._pulse.is_awake)
+        is_drawn = all(each.layer.loaded for each in self._inspector.companions)
+        is_shown = all(each.is_done for each in self._panes.all)
+        return self._is_closed or (is_shown and is_drawn and not self._pulse.is_awake)
 
     @property
     def overlay(self) -> bool:
         """Whether the plan is painted over the image."""
-        return self._overlay is not None
+        return self._inspector.overlay is not None
 
     @overlay.setter
     def overlay(self, is_shown: bool) -> None:
         if bool(is_shown) == self.overlay:
             return
-        overlay, self._overlay, self._drawn = self._overlay, None, None
-        if overlay is not None:
-            overlay.remove()
-        else:
+        if is_shown:
             self._check_open()
-            self._overlay = Overlay(self._viewer, self._live.layer)
-        self._pulse.wake()
+        self._inspector.set_overlay(bool(is_shown))
         self._signals.changed.emit()
 
     @property
     def vectors(self) -> bool:
         """Whether arrows show the result, if that is a field, or else the field that warps it."""
-        return self._vectors is not None
+        return self._inspector.vectors is not None
 
     @vectors.setter
     def vectors(self, is_shown: bool) -> None:
@@ -147,57 +149,60 @@ class View:
             self._check_open()
             if not self._has_field:
                 raise InputError("there is no field to show: the result is none, and has no Warp")
-        self._set_vectors(bool(is_shown))
+        self._inspector.set_vectors(bool(is_shown))
         self._signals.changed.emit()
 
     @property
     def question(self) -> str | None:
         """Why a costly zoomed-out view waits for `confirm`; None if it does not."""
-        return self._live.screen.question
+        return next(filter(None, (each.screen.question for each in self._panes.shown)), None)
 
     def confirm(self) -> None:
         """Compute this level and finer ones whatever they cost, until the pipeline changes."""
-        if self.question is not None and (target := self._live.screen.target) is not None:
-            self._live.screen.confirm(target.lineage, target.frame.level)
+        asking = (each.screen.target for each in self._panes.shown if each.screen.question)
+        if (target := next(asking, None)) is not None:
+            self._confirm(target.lineage, target.frame.level)
+
+    def _confirm(self, lineage: str, level: int) -> None:
+        for each in self._panes.all:
+            each.screen.confirm(lineage, level)
+
+    @property
+    def _live(self) -> LiveLayer:
+        return self._panes.shown[0]
 
     @property
     def _has_field(self) -> bool:
         return field_in(self._pipeline._node) is not None
 
-    @property
-    def _companions(self) -> list[Overlay | VectorOverlay]:
-        return [each for each in (self._overlay, self._vectors) if each is not None]
+    def _set_prefetching(self, is_on: bool) -> None:
+        self._prefetches = is_on
+        for each in self._panes.all:
+            each.screen.prefetches = is_on
 
-    @property
-    def _chosen_stage(self) -> str | None:
-        """For the overlay, if it still exists. With none, the overlay shows the output."""
-        is_there = self._overlay_stage in self._pipeline._node.names.values()
-        return self._overlay_stage if is_there else None
-
-    def _show_stage(self, name: str) -> None:
-        self._overlay_stage = name
-        self._pulse.wake()
+    def _new_screen(self) -> Screen:
+        screen = Screen(self._pulse.wake)
+        screen.prefetches = self._prefetches
+        return screen
 
     def _show(self, pipeline: Pipeline) -> None:
-        old, has_vectors = self._pipeline, self.vectors and field_in(pipeline._node) is not None
+        old, inspector, has_overlay = self._pipeline, self._inspector, self.overlay
+        has_vectors = self.vectors and field_in(pipeline._node) is not None
         if layers.outline(pipeline) == layers.outline(old):
             is_edit = pipeline._root is old._root and _kinds(pipeline) == _kinds(old)
-            self._live.swap(pipeline, resets_contrast=not is_edit)
-            self._pipeline = pipeline
+            for each in self._panes.all:
+                each.swap(pipeline, resets_contrast=not is_edit)
         else:
-            self._replace_layer(pipeline)
-        self._set_vectors(has_vectors)
-        self._reporter = Reporter()
-        self._pulse.wake()
-
-    def _set_vectors(self, is_shown: bool) -> None:
-        if is_shown != self.vectors:
-            old = self._vectors
-            self._vectors = VectorOverlay(self._viewer, self._live.layer) if is_shown else None
-            if old is not None:
-                old.remove()
-            self._live.screen.want_arrows(is_shown)
-            self._pulse.wake()
+            # What napari cannot show is refused before any layer is changed.
+            layers.layer_data(pipeline)
+            inspector.set_vectors(False)
+            inspector.set_overlay(False)
+            self._pipeline = pipeline
+            self._panes.replace(old, pipeline)
+        self._pipeline, self._reporter = pipeline, Reporter()
+        inspector.follow(pipeline)
+        inspector.set_overlay(has_overlay)
+        inspector.set_vectors(has_vectors)
 
     def _follow_names(self) -> None:
         try:
@@ -207,137 +212,111 @@ class View:
         except ChunkplanError as error:
             self._reporter.tell(self._live, f"it keeps its last result, because now {error}")
 
-    def _insert(self, position: int) -> None:
-        layer = self._live.layer
-        if layer not in self._viewer.layers:
-            # Inserting mid-list makes Qt warn, if the layer changes the viewer's extent.
-            self._viewer.layers.append(layer)
-            self._viewer.layers.move(len(self._viewer.layers) - 1, position)
-        for name in PLACEMENT:
-            getattr(layer.events, name).connect(self._on_layer_moved)
-        layer.events.name.connect(self._on_layer_renamed)
-
-    def _replace_layer(self, pipeline: Pipeline) -> None:
-        old, overlay = self._live, self._overlay
-        before, after = self._pipeline.info(), pipeline.info()
-        is_in_place = layers.position(before) == layers.position(after)
-        is_same_volume = is_in_place or pipeline._root is self._pipeline._root
-        placement = regridded(placement_of(old.layer), before, after) if is_same_volume else {}
-        layer = new_layer(pipeline, placement)
-        self._overlay, self._drawn = None, None
-        self._set_vectors(False)
-        if overlay is not None:
-            overlay.remove()
-        take_units(old.layer, layer.units)
-        self._pipeline, self._live = pipeline, LiveLayer(self._viewer, layer, self._pulse.wake)
-        self._appearances[type(old.layer)] = old.appearance()
-        # The new layer comes before the old one goes, or an empty viewer would reset its camera.
-        self._insert(self._viewer.layers.index(old.layer))
-        self._viewer.layers.remove(old.layer)
-        old.close()
-        kept = self._appearances.get(type(layer), {}) | {"name": old.layer.name}
-        if is_in_place and old.layer.locked_data_level is not None:
-            kept["locked_data_level"] = old.layer.locked_data_level
-        for name, value in (kept | {"visible": old.layer.visible}).items():
-            setattr(layer, name, value)
-        self._viewer.layers.selection.active = layer
-        if overlay is not None:
-            self._overlay = Overlay(self._viewer, layer)
-
     def _tick(self) -> bool:
-        if time.monotonic() - self._moved_at > _DRAW_SECONDS:
-            self._live.has_moved = False
         if self._link.take_news():
             self._signals.names_changed.emit()
             self._follow_names()
-        self._live.catch_up(self._pipeline)
-        has_told = self._reporter.catch_up(self._live, self._pipeline)
-        return has_told and self._live.is_done
+        lead, has_told = self._live, True
+        for each in self._panes.all:
+            if time.monotonic() - self._moved_at > _DRAW_SECONDS:
+                each.has_moved = False
+            each.want_arrows(self.vectors and each is lead)
+            each.catch_up(self._pipeline)
+            has_told &= self._reporter.catch_up(each, self._pipeline, self._confirm)
+        is_preview = lead.layer.visible and lead.is_coarse and bool(self._pipeline.ops)
+        is_paused = self._pipeline.engine._driver.is_paused
+        self._note([_PREVIEW] * is_preview + [_PAUSED] * is_paused)
+        # Nothing moves in a pause, and resuming wakes the view.
+        return has_told and all(
+            each.is_done or (is_paused and each.is_up_to_date) for each in self._panes.all
+        )
 
-    def _start_survey(self, deliver: Callable[[Survey | None], None]) -> None:
-        screen, pipeline, wish = self._live.screen, self._pipeline, None
-        if self._overlay is not None and self._live.layer.visible:
-            wish = OverlayWish(self._chosen_stage, self._live.axes, self._live.voxels_per_pixel)
+    def _note(self, notes: list[str]) -> None:
+        if notes != self._notes and (badge := badge_of(self._viewer)) is not None:
+            self._notes = notes
+            badge.set_notes(self, notes)
 
-        def errand() -> None:
-            survey = None
-            try:
-                survey = take_survey(screen, pipeline, wish)
-            finally:
-                deliver(survey)
-
-        screen.run_errand(errand)
-
-    def _on_survey(self, survey: Survey) -> None:
-        if survey.pipeline is not self._pipeline:
-            return
-        self._survey = survey
-        if self._vectors is not None:
-            fits = survey.quiver is not None and survey.quiver.axes == self._live.axes
-            self._vectors.draw(survey.quiver if fits and self._live.layer.visible else None)
-        if survey.drawing is not None and survey.drawing.geometry.axes != self._live.axes:
-            return
-        if self._overlay is not None and survey.drawing != self._drawn:
-            self._drawn = survey.drawing
-            self._overlay.draw(survey.drawing)
+    def _start_survey(self, deliver: Callable[[Any], None]) -> None:
+        self._inspector.start_survey(deliver)
 
     def _on_camera_moved(self) -> None:
-        self._live.has_moved, self._moved_at = True, time.monotonic()
+        self._moved_at = time.monotonic()
+        for each in self._panes.all:
+            each.has_moved = True
         self._pulse.wake()
 
     def _on_axes_changed(self) -> None:
-        if self._overlay is not None and self._drawn is not None:
-            self._drawn = None
-            self._overlay.draw(None)
-        if self._vectors is not None:
-            self._vectors.draw(None)
+        self._inspector.wipe()
+        if self._panes.close_ups and self._viewer.dims.ndisplay == 2:
+            # napari is still going through its layers.
+            QTimer.singleShot(0, self._end_close_up)
         self._pulse.wake()
 
+    def _end_close_up(self) -> None:
+        if self._panes.close_ups and not self._is_closed:
+            self._panes.end_close_up()
+            self._signals.changed.emit()
+
     def _on_layer_moved(self) -> None:
-        for companion in self._companions:
+        for companion in self._inspector.companions:
             companion.follow_image()
+        self._panes.move_close_ups(self._pipeline)
         self._signals.moved.emit()
 
     def _on_layer_renamed(self) -> None:
-        for companion in self._companions:
+        for companion in self._inspector.companions:
             companion.follow_name()
 
     def _on_layer_inserted(self, event: Any) -> None:
-        """A duplicate of the layer would block the window, so it gets a view of its own."""
-        is_known = any(event.value in view.layers for view in _views)
-        if not is_known and layers.pipeline_of(event.value) is self._pipeline:
-            View(self.pipeline, self._viewer, event.value)
-            event.value.refresh()
+        """A duplicate of a layer would block the window, so it gets a view of its own."""
+        if any(event.value in view.layers for view in _views):
+            return
+        shown = layers.outline_of(event.value)
+        for each in self._panes.all:
+            if layers.outline_of(each.layer) == shown:
+                twin = View(self.pipeline, self._viewer, event.value, splits=self._panes.splits)
+                twin._live.part = each.part
+                event.value.refresh()
+                return
 
     def _on_window_closed(self) -> None:
         if not self._is_closed:
-            self._overlay = self._vectors = None
+            self._inspector.overlay = self._inspector.vectors = None
+            self._panes.whole, self._panes.close_ups, self._notes = self._panes.all, [], []
             self._close()
 
     def _on_layer_removing(self) -> None:
         make_canvas_current(self._viewer)
 
     def _on_layer_removed(self, event: Any) -> None:
-        if event.value is self._live.layer:
-            self._close()
-        elif self._overlay is not None and event.value is self._overlay.layer:
+        layer, inspector = event.value, self._inspector
+        if inspector.overlay is not None and layer is inspector.overlay.layer:
             self.overlay = False
-        elif self._vectors is not None and event.value is self._vectors.layer:
+        elif inspector.vectors is not None and layer is inspector.vectors.layer:
             self.vectors = False
+        elif layer in self.layers and not self._panes.let_go(layer):
+            self._close()
+        elif layer in (each.image for each in inspector.companions):
+            for companion in inspector.companions:
+                companion.image = self._panes.whole[0].layer
+                companion.follow_name()
+        self._pulse.wake()
 
     def _close(self) -> None:
         self._is_closed = True
         self._pulse.stop()
-        self._live.close()
         for event, handler in self._connections:
             event.disconnect(handler)
         _views.remove(self)
         self._link.close()
-        companions, self._overlay, self._vectors, self._survey = self._companions, None, None, None
-        for each in companions:
+        self._note([])
+        for live in self._panes.all:
+            live.close()
+        for layer in [each.layer for each in (*self._inspector.companions, *self._panes.close_ups)]:
             # The list may be in the middle of removing several layers, this one among them.
-            each.layer.visible = False
-            QTimer.singleShot(0, functools.partial(remove, self._viewer, each.layer))
+            layer.visible = False
+            QTimer.singleShot(0, functools.partial(remove, self._viewer, layer))
+        self._inspector.close()
         self._signals.changed.emit()
 
     def _check_open(self) -> None:
@@ -345,19 +324,33 @@ class View:
             raise ChunkplanError("this view is closed, because its layer was removed")
 
 
-def open_view(pipeline: Pipeline, viewer: Viewer | None, **changes: Any) -> View:
+def open_view(
+    pipeline: Pipeline, viewer: Viewer | None, *, splits: bool = True, **changes: Any
+) -> View:
     """`changes` override the layer's arguments."""
     _checked(pipeline)
     viewer = unwrapped(viewer) if viewer is not None else napari.current_viewer() or napari.Viewer()
     if QApplication.instance() is None:
         raise InputError("show needs a napari.Viewer with a window, not a bare ViewerModel")
-    view = View(pipeline, viewer, new_layer(pipeline, changes))
-    view.layers[0].visible = True
+    channels = layer_channels(pipeline.info(), splits)
+    view = View(
+        pipeline, viewer, *(new_layer(pipeline, c, changes) for c in channels), splits=splits
+    )
+    for layer in view.layers:
+        layer.visible = True
     return view
 
 
 def views_in(viewer: Viewer) -> list[View]:
     return [view for view in _views if view._viewer is viewer]
+
+
+def every_view() -> list[View]:
+    return list(_views)
+
+
+def views_on(engine: Engine) -> list[View]:
+    return [view for view in every_view() if view._pipeline.engine is engine]
 
 
 def view_of(layer: Layer | None) -> View | None:

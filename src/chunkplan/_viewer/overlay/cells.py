@@ -1,17 +1,17 @@
-"""Where each chunk of a stage's plan lies on the displayed axes."""
+"""Where the chunks of a stage lie on the displayed axes."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan._graph.plan import StagePlan
-from chunkplan._grid import Box, ChunkSet, Shape
+from chunkplan._grid import ArrayInfo, Box, ChunkSet, Shape
+from chunkplan._grid.box import intersect
 
 # Chunks that would be drawn narrower than this, or in greater number, are drawn merged.
 _LEAST_CELL_PIXELS = 12
@@ -19,47 +19,84 @@ _MOST_CELLS = 1500
 
 
 @dataclass(frozen=True)
-class Geometry:
-    """How a level maps to the layer's voxels. All but `axes` is per displayed axis."""
+class Lattice:
+    """A stage's chunks, in voxels of the finest level of the result. It is per axis of that."""
 
-    axes: tuple[int, ...]
-    level_shape: Shape
-    shape: Shape
-    voxels_per_pixel: tuple[float, ...]
-    stage_axes: tuple[int, ...]
-    stage_shape: tuple[float, ...]
-    """A stage on another grid has its own axes, and its own count of voxels across the level."""
+    stage_axes: tuple[int | None, ...]
+    """None for an axis that the stage does not have."""
+    sides: tuple[float, ...]
 
+    @classmethod
+    def of(cls, stage: ArrayInfo, chunks: Shape, level: ArrayInfo, finest: ArrayInfo) -> Lattice:
+        """`level` is the result at the level that the stage serves."""
+        axes = [stage.axes.index(each) if each in stage.axes else None for each in finest.axes]
+        sides = [
+            length if own is None else chunks[own] * length / _length(stage, own, level, axis)
+            for axis, (own, length) in enumerate(zip(axes, finest.shape, strict=True))
+        ]
+        return cls(tuple(axes), tuple(sides))
 
-def cells(stage: StagePlan, geometry: Geometry) -> Iterator[tuple[int, NDArray[Any], NDArray[Any]]]:
-    """For each look in use, its cells' low and high corners, in the layer's voxels."""
-    extent = np.array(geometry.shape, float)
-    chunk = np.take(stage.chunks, geometry.stage_axes) * extent / geometry.stage_shape
-    chunk_pixels = chunk / geometry.voxels_per_pixel
-    states = _states(stage, geometry.stage_axes)
-    merged = np.ceil(_LEAST_CELL_PIXELS / chunk_pixels).astype(int)
-    while sum(map(len, states)) / merged.prod(dtype=float) > _MOST_CELLS:
-        merged[np.argmin(merged * chunk_pixels)] *= 2
-    for look, chunks in enumerate(states):
-        if chunks:
-            corners = np.concatenate([_cut(span, merged) for span in chunks.spans()])
-            # Voxel centres bound the layer's extent, which the overlay must not change.
-            low, high = np.clip(corners * chunk - 0.5, 0, extent - 1).transpose(1, 0, 2)
-            yield look, low, high
-
-
-def _states(stage: StagePlan, axes: Sequence[int]) -> list[ChunkSet]:
-    """Where chunks lie behind one another, the most urgent state shows."""
-    states: list[ChunkSet] = []
-    for chunks in (stage.failed, stage.running, stage.compute, stage.held):
-        flat = ChunkSet.of_spans(
-            Box([span.start[a] for a in axes], [span.stop[a] for a in axes])
-            for span in chunks.spans()
+    def flat(self, chunks: ChunkSet, axes: Sequence[int]) -> ChunkSet:
+        """As seen along all but `axes`."""
+        own = [self.stage_axes[axis] for axis in axes]
+        return ChunkSet.of_spans(
+            {
+                Box(
+                    [0 if a is None else span.start[a] for a in own],
+                    [1 if a is None else span.stop[a] for a in own],
+                )
+                for span in chunks.spans()
+            }
         )
-        for more_urgent in states:
-            flat = flat.without(more_urgent)
-        states.append(flat)
-    return states[::-1]
+
+
+class Patch(NamedTuple):
+    """Cells of one look, as their low and high corners in the layer's voxels."""
+
+    look: int
+    low: NDArray[Any]
+    high: NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Marks:
+    """Chunks of one stage, by look. Where they lie behind one another, a later look shows."""
+
+    lattice: Lattice
+    chunks: tuple[tuple[int, ChunkSet], ...]
+
+
+def cells(
+    marks: Marks, axes: Sequence[int], voxels_per_pixel: Sequence[float], within: NDArray[Any]
+) -> Iterator[Patch]:
+    """`within` is the low and the high corner of what can be seen."""
+    chunk = np.take(marks.lattice.sides, axes)
+    window = Box(
+        (within[0] // chunk).astype(int).tolist(), (within[1] // chunk + 1).astype(int).tolist()
+    )
+    shown: list[tuple[int, ChunkSet]] = []
+    for look, chunks in reversed(marks.chunks):
+        flat = marks.lattice.flat(chunks, axes)
+        flat = ChunkSet.of_spans(intersect(span, window) for span in flat.spans())
+        for _, in_front in shown:
+            flat = flat.without(in_front)
+        if flat:
+            shown.append((look, flat))
+    chunk_pixels = chunk / voxels_per_pixel
+    merged = np.ceil(_LEAST_CELL_PIXELS / chunk_pixels).astype(int)
+    while sum(len(flat) for _, flat in shown) / merged.prod(dtype=float) > _MOST_CELLS:
+        merged[np.argmin(merged * chunk_pixels)] *= 2
+    for look, flat in reversed(shown):
+        corners = np.concatenate([_cut(span, merged) for span in flat.spans()])
+        yield Patch(look, *(corners * chunk - 0.5).transpose(1, 0, 2))
+
+
+def _length(stage: ArrayInfo, axis: int, level: ArrayInfo, level_axis: int) -> float:
+    """How many of a stage's voxels span the level, of which a coarser grid's last may overhang."""
+    ratio = level.voxel_size[level_axis] / stage.voxel_size[axis]
+    length = level.shape[level_axis] * ratio
+    # A field may have other units, or no calibration.
+    return length if abs(length - stage.shape[axis]) <= max(ratio, 1) else stage.shape[axis]
 
 
 def _cut(span: Box, merged: NDArray[Any]) -> NDArray[Any]:

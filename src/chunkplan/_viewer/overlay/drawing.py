@@ -1,75 +1,128 @@
-"""Draw a stage's plan: tinted rectangles in 2D, boxes in 3D.
+"""Draw marked chunks: tinted rectangles in 2D, boxes in 3D.
 
 2D is a raster because vispy links a mesh's shaders anew, for 20 ms, whenever its data change.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan._graph.plan import StagePlan
-from chunkplan._grid import Box
-from chunkplan._viewer.overlay.cells import Geometry, cells
-from chunkplan._viewer.overlay.looks import CLEAR, FACE, FILL, LINE, shade
+from chunkplan._grid import Box, Shape
+from chunkplan._viewer.overlay.cells import Marks, Patch, cells
+from chunkplan._viewer.overlay.looks import CLEAR, FACE, FILL, LINE, LOOKS, REGION, shade
 
 _LINE_PIXELS = 1.25
 # A raster reaches this many lines' widths past the view at least, and moves in such steps.
 _MARGIN_LINES = 96
+# However far one zooms out, a cell does not vanish.
+_LEAST_CELL_LINES = 3
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """What is drawn on. All is per displayed axis."""
+
+    axes: tuple[int, ...]
+    shape: Shape
+    """Of the layer."""
+    voxels_per_pixel: tuple[float, ...]
+    origin: tuple[float, ...]
+    step: tuple[float, ...]
+    """A position in the data, times this, plus `origin`, is in the layer's voxels."""
+    size: Shape
+    """Of a raster; of the layer in 3D."""
+
+    @classmethod
+    def under(
+        cls, view: NDArray[Any], axes: tuple[int, ...], shape: Shape, scale: tuple[float, ...]
+    ) -> Sheet:
+        """`view` is the low and the high corner of what is on screen, in the layer's voxels."""
+        if len(axes) > 2:
+            return cls(axes, shape, scale, (0.0,) * 3, (1.0,) * 3, shape)
+        last_voxel = np.array(shape) - 1
+        # A whole number of pixels spans the image, so that its border is drawn and not overshot.
+        count = np.maximum(last_voxel // (_LINE_PIXELS * np.array(scale)), 1)
+        step = np.maximum(last_voxel, 1e-3) / count
+        ends = view / shape * count
+        first, last = np.clip((ends // _MARGIN_LINES + [[-1], [2]]) * _MARGIN_LINES, 0, count)
+        origin, size = (first + 0.5) * step, (last - first).astype(int)
+        return cls(axes, shape, scale, *(tuple(each.tolist()) for each in (origin, step, size)))
+
+
+@dataclass(frozen=True)
+class Scene:
+    """Equal to another if it would look the same."""
+
+    sheet: Sheet
+    marks: tuple[Marks, ...]
+    """Back to front."""
+    region: Box | None = None
+    """In the layer's voxels."""
+
+    def patches(self) -> Iterator[Patch]:
+        sheet = self.sheet
+        within = (
+            sheet.origin + (np.array([np.zeros(len(sheet.axes)), sheet.size]) - 0.5) * sheet.step
+        )
+        found = [
+            patch
+            for marks in self.marks
+            for patch in cells(marks, sheet.axes, sheet.voxels_per_pixel, within)
+        ]
+        if self.region is not None:
+            ends = np.take([self.region.start, self.region.stop], sheet.axes, axis=1) - 0.5
+            found.append(Patch(REGION, ends[:1], ends[1:]))
+        # Voxel centres bound the layer's extent, which the overlay must not change.
+        last = np.array(sheet.shape) - 1
+        return (Patch(look, low.clip(0, last), high.clip(0, last)) for look, low, high in found)
 
 
 @dataclass(frozen=True)
 class Drawing:
-    """Equal to another if it would look the same."""
-
-    geometry: Geometry
-    stage: StagePlan
-    origin: tuple[float, ...]
-    step: tuple[float, ...]
-    """A position in `data`, times this, plus `origin`, is in the layer's voxels."""
+    scene: Scene
     data: tuple[NDArray[Any], ...] = field(compare=False)
     """A raster of shades; or vertices, faces and the vertices' shades."""
 
 
-def draw(stage: StagePlan, geometry: Geometry, view: Box) -> Drawing:
-    """`view` is what is on screen, in voxels of the level."""
-    line = _LINE_PIXELS * np.array(geometry.voxels_per_pixel)
-    if len(geometry.axes) == 2:
-        return _raster(stage, geometry, view, line)
-    return Drawing(geometry, stage, (0.0,) * 3, (1.0,) * 3, _mesh(stage, geometry, line))
+def draw(scene: Scene) -> Drawing:
+    return Drawing(scene, (_raster(scene),) if len(scene.sheet.axes) == 2 else _mesh(scene))
 
 
-def _raster(stage: StagePlan, geometry: Geometry, view: Box, line: NDArray[Any]) -> Drawing:
-    last_voxel = np.array(geometry.shape) - 1
-    # A whole number of pixels spans the image, so that its border is drawn and not overshot.
-    count = np.maximum(last_voxel // line, 1)
-    step = np.maximum(last_voxel, 1e-3) / count
-    ends = np.take([view.start, view.stop], geometry.axes, axis=1) / geometry.level_shape * count
-    first, last = np.clip((ends // _MARGIN_LINES + [[-1], [2]]) * _MARGIN_LINES, 0, count)
-    raster = np.full((last - first).astype(int), CLEAR, np.uint8)
-    for look, low, high in cells(stage, geometry):
-        corners = np.rint(np.hstack([low / step - first, high / step - first]))
-        for top, left, bottom, right in np.maximum(corners, -1).astype(int).tolist():
-            if bottom > 0 and right > 0:
-                raster[max(top, 0) : bottom, max(left, 0) : right] = shade(look, LINE)
-                raster[top + 1 : bottom - 1, left + 1 : right - 1] = shade(look, FILL)
-    origin = (first + 0.5) * step
-    return Drawing(geometry, stage, tuple(origin.tolist()), tuple(step.tolist()), (raster,))
+def _raster(scene: Scene) -> NDArray[Any]:
+    sheet = scene.sheet
+    raster = np.full(sheet.size, CLEAR, np.uint8)
+    first = np.divide(sheet.origin, sheet.step) - 0.5
+    for look, low, high in scene.patches():
+        width, line, fill = LOOKS[look].lines, shade(look, LINE), shade(look, FILL)
+        start, stop = np.rint(low / sheet.step - first), np.rint(high / sheet.step - first)
+        start = np.minimum(start, stop - _LEAST_CELL_LINES)
+        stop = np.where(low == 0, np.maximum(stop, _LEAST_CELL_LINES - first), stop)
+        corners = np.maximum(np.hstack([start, stop]), -width).astype(int)
+        for top, left, bottom, right in corners[(stop > 0).all(axis=1)].tolist():
+            inside = np.s_[
+                top + width : max(bottom - width, 0), left + width : max(right - width, 0)
+            ]
+            under = fill if LOOKS[look].fill_opacity else raster[inside].copy()
+            raster[max(top, 0) : bottom, max(left, 0) : right] = line
+            raster[inside] = under
+    return raster
 
 
-def _mesh(stage: StagePlan, geometry: Geometry, line: NDArray[Any]) -> tuple[NDArray[Any], ...]:
+def _mesh(scene: Scene) -> tuple[NDArray[Any], ...]:
     parts = [(CLEAR, np.zeros((1, 4, 3)))]
-    for look, low, high in cells(stage, geometry):
-        width = np.minimum(line, (high - low) / 2)
+    line = _LINE_PIXELS * np.array(scene.sheet.voxels_per_pixel)
+    for look, low, high in scene.patches():
+        width = np.minimum(line * LOOKS[look].lines, (high - low) / 2)
         for a, b, across in ((0, 1, 2), (0, 2, 1), (1, 2, 0)):
             for side in (low, high):
                 start = low.copy()
                 start[:, across] = side[:, across]
-                # Faces are in the way of a volume, so they mark only what is not finished.
-                if look:
+                if LOOKS[look].fill_opacity:
                     parts.append((shade(look, FACE), _rectangles(start, high, a, b)))
                 parts.append((shade(look, LINE), _outlines(start, high, width, a, b)))
     vertices = np.concatenate([quads for _, quads in parts]).reshape(-1, 3)

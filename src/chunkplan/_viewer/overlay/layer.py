@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import napari.layers
@@ -38,28 +39,29 @@ class Surface(PermutesVertices, napari.layers.Surface):  # type: ignore[misc]
 class Overlay:
     """It lies inside the image's extent, so the sliders and Reset View do not notice it."""
 
-    def __init__(self, viewer: Viewer, image: Layer) -> None:
-        self._viewer, self._image = viewer, image
+    def __init__(self, viewer: Viewer, image: Layer, kept: Sequence[int]) -> None:
+        """`kept` is the pipeline's axis for each of the image's."""
+        self._viewer, self.image, self._kept = viewer, image, kept
         self._drawing: Drawing | None = None
-        self.layer = self._added(Image, np.full((1,) * image.ndim, CLEAR, np.uint8))
+        self.layer = self._added(Image, np.full((1,) * image.ndim, CLEAR, np.uint8), image)
 
     def draw(self, drawing: Drawing | None) -> None:
         before, self._drawing = self._drawing, drawing
         if drawing is None:
             self.follow_image(self._data(None))
             return
-        is_mesh = len(drawing.geometry.axes) > 2
+        is_mesh = len(drawing.scene.sheet.axes) > 2
         cls = Surface if is_mesh else Image
         if isinstance(self.layer, cls):
             data, shown = self._data(drawing), self.layer.data
-            if cls is Image and _place(drawing) == _place(before) and data.shape == shown.shape:
+            if cls is Image and before is not None and _place(before) == _place(drawing):
                 # Most redraws only change colours.
                 shown[...] = data
-                self.layer.refresh(extent=False, thumbnail=not drawing.stage.compute)
+                self.layer.refresh(extent=False, thumbnail=False)
             else:
                 self.follow_image(data)
             return
-        old, self.layer = self.layer, self._added(cls, self._data(drawing))
+        old, self.layer = self.layer, self._added(cls, self._data(drawing), self.layer)
         remove(self._viewer, old)
         self.layer.name, self.layer.opacity, self.layer.visible = old.name, old.opacity, old.visible
 
@@ -71,12 +73,12 @@ class Overlay:
 
     @property
     def _name(self) -> str:
-        return f"plan of {self._image.name}"
+        return f"plan of {self.image.name}"
 
     def remove(self) -> None:
         remove(self._viewer, self.layer)
 
-    def _added(self, cls: type, data: Any) -> Layer:
+    def _added(self, cls: type, data: Any, above: Layer) -> Layer:
         options = {"rgb": False, "projection_mode": "none"} if cls is Image else {"shading": "none"}
         layer = cls(
             data,
@@ -87,27 +89,32 @@ class Overlay:
             **options,
             **self._placement(),
         )
-        insert_above(self._viewer, layer, self._image)
+        insert_above(self._viewer, layer, above)
         return layer
 
     def _placement(self) -> dict[str, Any]:
         if (drawing := self._drawing) is None:
-            return spanning(self._image)
-        return spanning(self._image, drawing.geometry.axes, drawing.origin, drawing.step)
+            return spanning(self.image)
+        sheet = drawing.scene.sheet
+        return spanning(self.image, self._axes(drawing), sheet.origin, sheet.step)
+
+    def _axes(self, drawing: Drawing) -> list[int]:
+        return [self._kept.index(axis) for axis in drawing.scene.sheet.axes]
 
     def _data(self, drawing: Drawing | None) -> Any:
-        ndim = self._image.ndim
+        ndim = self.image.ndim
         if drawing is None and not isinstance(self.layer, Image):
             return np.zeros((3, ndim)), np.array([[0, 1, 2]]), np.full(3, CLEAR, np.float32)
         if drawing is None:
             return np.full((1,) * ndim, CLEAR, np.uint8)
-        axes = drawing.geometry.axes
+        axes = self._axes(drawing)
         if len(axes) == 2:
             return np.expand_dims(drawing.data[0], [a for a in range(ndim) if a not in axes])
         vertices = np.zeros((len(drawing.data[0]), ndim))
-        vertices[:, list(axes)] = drawing.data[0]
+        vertices[:, axes] = drawing.data[0]
         return vertices, *drawing.data[1:]
 
 
-def _place(drawing: Drawing | None) -> object:
-    return drawing and (drawing.geometry.axes, drawing.origin, drawing.step)
+def _place(drawing: Drawing) -> object:
+    sheet = drawing.scene.sheet
+    return sheet.axes, sheet.origin, sheet.step, sheet.size

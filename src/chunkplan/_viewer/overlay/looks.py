@@ -1,4 +1,4 @@
-"""The colour of each state of a chunk."""
+"""The colours of the overlay."""
 
 from __future__ import annotations
 
@@ -14,19 +14,35 @@ class Look:
     label: str
     colour: str
     fill_opacity: float
+    """With none, what is under it stays."""
     line_opacity: float
+    lines: int = 1
+    """The width of its outline."""
 
 
 # Okabe and Ito's palette, which stays distinct with colour blindness. Least urgent first.
-LOOKS = (
+STATES = (
     Look("held", "#009E73", 0.05, 0.75),
+    Look("prefetched", "#CC79A7", 0.08, 0.8),
     Look("to compute", "#56B4E9", 0.22, 0.8),
     Look("running", "#F0E442", 0.35, 0.95),
     Look("failed", "#D55E00", 0.45, 1.0),
 )
-HELD, TO_COMPUTE, RUNNING, FAILED = range(len(LOOKS))
+_MARKS = (
+    Look("held in this plane", "#009E73", 0.45, 0.9),
+    Look("in other planes", "#9999AA", 0.25, 0.6),
+    Look("no call yet", "#999999", 0.02, 0.5),
+    Look("read by the selection", "#E69F00", 0.25, 1.0, lines=2),
+    Look("selected", "#FFFFFF", 0, 1.0, lines=2),
+    Look("region", "#FFFFFF", 0, 1.0),
+)
+# Paul Tol's bright and muted colours, ordered so that those of successive calls differ most.
+_CALL_COLOURS = "4477AA EE6677 228833 CCBB44 AA3377 66CCEE EE7733 44AA99 7766DD BBCC33 FFAABB"
+LOOKS = (*STATES, *_MARKS, *(Look("call", f"#{each}", 0.4, 0.9) for each in _CALL_COLOURS.split()))
+HELD, PREFETCHED, TO_COMPUTE, RUNNING, FAILED = range(len(STATES))
+COVERED, ELSEWHERE, NO_CALL, READ, SELECTED, REGION, *CALLS = range(len(STATES), len(LOOKS))
 # In 3D one looks through many faces at once.
-_FACE_SHARE = 1 / 6
+_FACE_SHARE = 1 / 5
 
 FILL, LINE, FACE = range(3)
 CLEAR = 1

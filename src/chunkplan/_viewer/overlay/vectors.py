@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from napari.layers import Vectors
 
@@ -13,8 +15,9 @@ _WIDTH_PER_SPACING = 0.07
 
 
 class VectorOverlay:
-    def __init__(self, viewer: Viewer, image: Layer) -> None:
-        self._viewer, self._image = viewer, image
+    def __init__(self, viewer: Viewer, image: Layer, kept: Sequence[int]) -> None:
+        """`kept` is the pipeline's axis for each of the image's."""
+        self._viewer, self.image, self._kept = viewer, image, kept
         self._quiver: Quiver | None = None
         self.layer = Vectors(
             ndim=image.ndim,
@@ -37,15 +40,16 @@ class VectorOverlay:
 
     def follow_image(self) -> None:
         quiver = self._quiver
-        axes, count = ([], 0) if quiver is None else (list(quiver.axes), len(quiver.vectors))
+        axes = [] if quiver is None else [*map(self._kept.index, quiver.axes)]
+        count = 0 if quiver is None else len(quiver.vectors)
         # An async slice that is still under way would index past fewer, so the rest are empty.
-        vectors = np.zeros((max(count, len(self.layer.data)), 2, self._image.ndim))
+        vectors = np.zeros((max(count, len(self.layer.data)), 2, self.image.ndim))
         if quiver is not None:
             vectors[:count, :, axes] = quiver.vectors
             vectors[count:, 0] = vectors[:1, 0]
             if self.layer.edge_width != (width := quiver.spacing * _WIDTH_PER_SPACING):
                 self.layer.edge_width = width
-        move(self.layer, spanning(self._image, axes, 0, 1), vectors)
+        move(self.layer, spanning(self.image, axes, 0, 1), vectors)
 
     def follow_name(self) -> None:
         self.layer.name = self._name
@@ -53,7 +57,7 @@ class VectorOverlay:
     @property
     def _name(self) -> str:
         gain = 1 if self._quiver is None else self._quiver.gain
-        return f"field of {self._image.name}" + f" × {gain}" * (gain > 1)
+        return f"field of {self.image.name}" + f" × {gain}" * (gain > 1)
 
     def remove(self) -> None:
         remove(self._viewer, self.layer)

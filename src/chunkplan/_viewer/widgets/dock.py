@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from qtpy.QtCore import QSize, Qt, QTimer
-from qtpy.QtWidgets import QPushButton, QScrollArea, QTabWidget, QVBoxLayout, QWidget
+from qtpy.QtWidgets import QFrame, QPushButton, QScrollArea, QTabWidget, QVBoxLayout, QWidget
 
+from chunkplan._pipeline.engine import Engine
 from chunkplan._viewer.napari_private import Layer, Viewer, unwrapped
-from chunkplan._viewer.view import View
+from chunkplan._viewer.preferences import viewer_engine
+from chunkplan._viewer.survey import Survey
+from chunkplan._viewer.view import View, every_view
+from chunkplan._viewer.widgets.batches.panel import BatchesPanel
 from chunkplan._viewer.widgets.editor.panel import Editor
-from chunkplan._viewer.widgets.parts import changing_label, show_message
-from chunkplan._viewer.widgets.plan_panel import PlanPanel
+from chunkplan._viewer.widgets.engine_panel import EnginePanel
+from chunkplan._viewer.widgets.parts import ElidedLabel, changing_label, error_label, show_message
+from chunkplan._viewer.widgets.plan.panel import PlanPanel, recompute
+from chunkplan._viewer.wording import count_text, duration_text
 
 _WIDTH = 300
 # Other code may use the engine too, which a view at rest would not notice.
@@ -21,11 +27,24 @@ class ChunkplanWidget(QWidget):
         super().__init__()
         self._viewer = unwrapped(napari_viewer)
         self.view: View | None = None
-        self.editor, self.plan_panel, self.tabs = Editor(self._viewer), PlanPanel(), QTabWidget()
+        self._polled: object = None
+        self.editor, self.plan_panel = Editor(self._viewer), PlanPanel(self._viewer)
+        self.batches, self.engine_panel = BatchesPanel(self._viewer), EnginePanel()
+        self.tabs, self.status, self.notices = QTabWidget(), ElidedLabel(), error_label()
         self.question, self.confirm_button = changing_label(wraps=True), QPushButton("Compute")
+        self._panels: dict[str, QWidget] = {
+            "Pipeline": self.editor,
+            "Plan": self.plan_panel,
+            "Batches": self.batches,
+            "Engine": self.engine_panel,
+        }
         self._lay_out()
         self.editor.view_changed.connect(self._follow)
+        self.tabs.currentChanged.connect(self._refresh)
         self.confirm_button.clicked.connect(self._on_confirm)
+        self.batches.stage_chosen.connect(self._on_stage_chosen)
+        self.engine_panel.reconfigured.connect(self._on_reconfigured)
+        self.engine_panel.prefetch_changed.connect(self._on_prefetch_changed)
         poll = QTimer(self)
         poll.timeout.connect(self._poll)
         poll.start(_POLL_MILLISECONDS)
@@ -38,41 +57,110 @@ class ChunkplanWidget(QWidget):
         self.editor.choose(layer)
 
     def _lay_out(self) -> None:
-        for title, panel in (("Pipeline", self.editor), ("Plan", self.plan_panel)):
+        for title, panel in self._panels.items():
             self.tabs.addTab(_scrolling(panel), title)
+        self.tabs.setUsesScrollButtons(False)
         column = QVBoxLayout(self)
         column.setContentsMargins(4, 2, 4, 2)
         column.setSpacing(4)
         for widget in (self.editor.header, self.tabs, self.question, self.confirm_button):
             column.addWidget(widget)
+        column.addWidget(self.notices)
+        column.addWidget(self.status)
         self.setMinimumWidth(_WIDTH)
+
+    @property
+    def _engine(self) -> Engine:
+        return viewer_engine() if self.view is None else self.view.pipeline.engine
 
     def _follow(self) -> None:
         if self.view is not None:
-            self.view._pulse.surveyed.disconnect(self._show_survey)
+            self.view._pulse.surveyed.disconnect(self._refresh)
+            self.view._signals.changed.disconnect(self._refresh)
         self.view = self.editor.view
         if self.view is not None:
-            self.view._pulse.surveyed.connect(self._show_survey)
-        self._show_survey()
+            self.view._pulse.surveyed.connect(self._refresh)
+            self.view._signals.changed.connect(self._refresh)
+        self.plan_panel.set_view(self.view)
+        self._refresh()
 
-    def _show_survey(self) -> None:
+    def _refresh(self) -> None:
+        """Only the tab that is showing."""
         view = self.view
-        self.plan_panel.set_survey(view._survey if view else None)
+        survey = view._inspector.survey if view else None
+        panel = list(self._panels.values())[self.tabs.currentIndex()]
+        if panel is self.plan_panel:
+            self.plan_panel.refresh()
+        elif panel is self.batches:
+            self.batches.set_survey(survey, view._inspector.wish.stage_name if view else None)
+        elif panel is self.engine_panel:
+            self.engine_panel.set_engine(self._engine)
+            self.engine_panel.set_survey(survey)
         show_message(self.question, (view and view.question) or "")
         self.confirm_button.setVisible(bool(view and view.question))
+        notices = () if panel is self.engine_panel else self._engine._resources.device.notices
+        show_message(self.notices, "\n".join(notices))
+        self.status.setText(_status(view, survey, self._engine))
 
     def _poll(self) -> None:
-        if self.view is not None and self.isVisible():
-            self.view._pulse.survey_now()
+        engine = self._engine
+        polled, self._polled = (
+            self._polled,
+            (engine._driver._state.now, engine._resources.device.summary),
+        )
+        if polled != self._polled and self.isVisible():
+            self._refresh() if self.view is None else self.view._pulse.nudge()
 
     def _on_confirm(self) -> None:
         if self.view is not None:
             self.view.confirm()
 
+    def _on_stage_chosen(self, name: str) -> None:
+        if self.view is not None:
+            self.view._inspector.look(stage_name=name)
+
+    def _on_reconfigured(self, engine: Engine) -> None:
+        recompute(engine)
+
+    def _on_prefetch_changed(self, is_on: bool) -> None:
+        for view in every_view():
+            view._set_prefetching(is_on)
+
+
+def _status(view: View | None, survey: Survey | None, engine: Engine) -> str:
+    """What the machine is doing, and where."""
+    device = engine._resources.device.summary
+    if view is None or survey is None:
+        return device
+    plan, run, screens = survey.on_screen, view._inspector.run, [p.screen for p in view._panes.all]
+    if plan is None:
+        return f"Nothing in view · {device}"
+    left, failed = len(plan.stages[-1].compute), len(plan.stages[-1].failed)
+    if engine._driver.is_paused:
+        doing = "paused"
+    elif view.question:
+        doing = "waiting for you"
+    elif not all(screen.is_complete for screen in screens):
+        doing = (
+            f"{duration_text(plan.seconds) if plan.seconds else count_text(left, 'chunk')} to go"
+        )
+    elif failed:
+        doing = f"{failed:,} failed"
+    elif run is not None and run.is_under_way:
+        doing = f"computing the box, {run.finished / run.total:.0%}"
+    else:
+        doing = "prefetching" if any(screen.is_prefetching for screen in screens) else "done"
+    level = f"Preview, level {plan.level}" if plan.level else "Full resolution"
+    return f"{level} · {doing} · {device}"
+
 
 def _scrolling(panel: QWidget) -> QScrollArea:
-    area = QScrollArea()
-    area.setWidget(panel)
+    holder, area = QWidget(), QScrollArea()
+    column = QVBoxLayout(holder)
+    column.setContentsMargins(2, 4, 2, 2)
+    column.addWidget(panel)
+    area.setWidget(holder)
     area.setWidgetResizable(True)
+    area.setFrameShape(QFrame.Shape.NoFrame)
     area.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
     return area

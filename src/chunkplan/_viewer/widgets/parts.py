@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import html
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import napari
-from qtpy.QtCore import QObject, Qt, Signal
-from qtpy.QtWidgets import QFrame, QLabel, QSizePolicy, QVBoxLayout, QWidget
+from qtpy.QtCore import QObject, QSize, Qt, Signal
+from qtpy.QtGui import QPainter, QPaintEvent
+from qtpy.QtWidgets import (
+    QFrame,
+    QHBoxLayout,
+    QLabel,
+    QPushButton,
+    QSizePolicy,
+    QVBoxLayout,
+    QWidget,
+)
 
 from chunkplan._viewer.napari_private import qt_window
 from chunkplan._viewer.overlay.looks import FAILED, LOOKS
@@ -31,6 +41,48 @@ class Card(QFrame):
         self.body = QVBoxLayout(self)
         self.body.setContentsMargins(6, 4, 6, 4)
         self.body.setSpacing(2)
+
+
+class ElidedLabel(QWidget):
+    """One line that changes often. Unlike a label, it does not lay its tab out again each time."""
+
+    def __init__(self, *, bold: bool = False) -> None:
+        super().__init__()
+        self._text = ""
+        self.setStyleSheet("background: transparent;" + "font-weight: bold;" * bold)
+        self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
+
+    def text(self) -> str:
+        return self._text
+
+    def setText(self, text: str) -> None:
+        if text != self._text:
+            self._text = text
+            is_cut = self.fontMetrics().horizontalAdvance(text) > self.width()
+            self.setToolTip(f"<qt>{html.escape(text)}" if is_cut else "")
+            self.update()
+
+    def sizeHint(self) -> QSize:
+        return QSize(0, self.fontMetrics().height())
+
+    def paintEvent(self, event: QPaintEvent | None) -> None:
+        shown = self.fontMetrics().elidedText(self._text, Qt.TextElideMode.ElideRight, self.width())
+        QPainter(self).drawText(self.rect(), Qt.AlignmentFlag.AlignVCenter, shown)
+
+
+def button(text: str, tip: str, *, is_checkable: bool = False) -> QPushButton:
+    made = QPushButton(text)
+    made.setToolTip(tip)
+    made.setCheckable(is_checkable)
+    return made
+
+
+def row(*widgets: QWidget) -> QHBoxLayout:
+    layout = QHBoxLayout()
+    layout.setSpacing(4)
+    for widget in widgets:
+        layout.addWidget(widget)
+    return layout
 
 
 def main_window() -> QWidget | None:

@@ -1,0 +1,35 @@
+"""A note in a corner of the canvas, for when the picture is not the finished result."""
+
+from __future__ import annotations
+
+from qtpy.QtCore import Qt
+from qtpy.QtWidgets import QLabel, QWidget
+
+from chunkplan._viewer.napari_private import Viewer, canvas_widget
+
+_STYLE = "background: #3a3a20; color: #f0e442; padding: 2px 6px; border-radius: 3px;"
+_MARGIN = 6
+
+
+class Badge(QLabel):
+    """One for each canvas, shared by its views."""
+
+    def __init__(self, canvas: QWidget) -> None:
+        super().__init__(canvas)
+        self._notes: dict[int, list[str]] = {}
+        self.setStyleSheet(_STYLE)
+        self.setAttribute(Qt.WidgetAttribute.WA_TransparentForMouseEvents)
+        self.move(_MARGIN, _MARGIN)
+
+    def set_notes(self, owner: object, notes: list[str]) -> None:
+        self._notes[id(owner)] = notes
+        self._notes = {key: each for key, each in self._notes.items() if each}
+        self.setText("\n".join(sorted({note for each in self._notes.values() for note in each})))
+        self.adjustSize()
+        self.setVisible(bool(self._notes))
+
+
+def badge_of(viewer: Viewer) -> Badge | None:
+    if (canvas := canvas_widget(viewer)) is None:
+        return None
+    return canvas.findChild(Badge) or Badge(canvas)

@@ -1,0 +1,57 @@
+"""Which channels get a layer of their own, and in what colour."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from chunkplan._graph.source import Channel
+from chunkplan._grid import ArrayInfo
+from chunkplan._grid.info import channel_count
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer.notices import plain
+
+# With more, the channels are a slider.
+MOST_CHANNEL_LAYERS = 16
+_COLOURS = ("magenta", "green", "cyan", "yellow", "red", "blue")
+_PER_AXIS = ("shape", "chunks", "axes", "voxel_size", "offset", "units")
+
+
+def is_rgb(info: ArrayInfo) -> bool:
+    return len(info.shape) > 2 and info.axes[-1] == "c" and info.shape[-1] in (3, 4)
+
+
+def layer_channels(info: ArrayInfo, splits: bool) -> list[int | None]:
+    """What each layer of a result shows. None is all of it."""
+    count = channel_count(info)
+    if splits and 1 < count <= MOST_CHANNEL_LAYERS and len(info.shape) > 2 and not is_rgb(info):
+        return list(range(count))
+    return [None]
+
+
+def as_shown(info: ArrayInfo, channel: int | None) -> ArrayInfo:
+    """A channel's layer has no channel axis."""
+    if channel is None:
+        return info
+    at = info.axes.index("c")
+    values: dict[str, Any] = {name: getattr(info, name) for name in _PER_AXIS}
+    return replace(info, **{name: each[:at] + each[at + 1 :] for name, each in values.items()})
+
+
+def channel_of(pipeline: Pipeline, number: int) -> Channel:
+    """The source's name and colour, if the ops keep its channels."""
+    known = pipeline._root.channels
+    return known[number] if len(known) == channel_count(pipeline.info()) else Channel()
+
+
+def channel_title(channel: Channel, number: int, whole: str) -> str:
+    return f"{plain(channel.name or f'channel {number}')} of {whole}"
+
+
+def colouring(channel: Channel, number: int, count: int) -> dict[str, Any]:
+    colour = channel.color
+    if count == 1:
+        return {} if colour in (None, "#ffffff", "#000000") else {"colormap": colour}
+    if colour in (None, "#000000"):
+        colour = _COLOURS[number % len(_COLOURS)]
+    return {"colormap": "gray" if colour == "#ffffff" else colour, "blending": "additive"}

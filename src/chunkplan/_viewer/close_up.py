@@ -1,0 +1,67 @@
+"""A region in 3D at its own level, in place of the whole volume at its coarsest."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+import numpy as np
+
+from chunkplan._errors import InputError
+from chunkplan._grid import Box
+from chunkplan._grid.info import spatial_axes
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer import first_paint
+from chunkplan._viewer.region import Region
+from chunkplan._viewer.view import View
+from chunkplan._viewer.wording import shape_text, size_text
+
+# Of the canvas, so that the box stays in view when it is turned.
+_FILL = 0.7
+
+
+def begin(view: View, region: Region) -> None:
+    pipeline, viewer = view._pipeline, view._viewer
+    box = region.at_level(pipeline)
+    _check(pipeline, box)
+    view._panes.begin_close_up(pipeline, region.level, box)
+    viewer.dims.ndisplay = 3
+    for each in view._panes.close_ups:
+        each.layer.visible = True
+    layer, shown = view._panes.close_ups[0].layer, list(viewer.dims.displayed)
+    corners = itertools.product(*((-0.5, side - 0.5) for side in layer.data[0].shape[: layer.ndim]))
+    world = np.array([layer.data_to_world(corner) for corner in corners])
+    world = world[:, [axis - viewer.dims.ndim for axis in shown]]
+    viewer.scene.camera.center = tuple(world.mean(axis=0))
+    viewer.scene.camera.zoom = _FILL * min(viewer.canvas.size) / np.ptp(world, axis=0).max()
+    view._signals.changed.emit()
+
+
+def end(view: View) -> None:
+    if view._panes.close_ups:
+        view._viewer.dims.ndisplay = 2
+        view._end_close_up()
+
+
+def _check(pipeline: Pipeline, box: Box) -> None:
+    info = pipeline.info()
+    shape = [box.shape[axis] for axis in spatial_axes(info.axes)]
+    if len(shape) < 3:
+        raise InputError("This result is flat, so it has no 3D view.")
+    channels = info.shape[info.axes.index("c")] if "c" in info.axes else 1
+    size, most = math.prod(shape) * channels * info.dtype.itemsize, most_volume_bytes(pipeline)
+    advice = "Choose a smaller box or a coarser level."
+    if max(shape) > first_paint._MOST_TEXTURE_SIDE_3D:
+        raise InputError(
+            f"A 3D texture has at most {first_paint._MOST_TEXTURE_SIDE_3D:,} voxels on a side, "
+            f"and this is {shape_text(shape)}. {advice}"
+        )
+    if size > most:
+        raise InputError(
+            f"A 3D view may take {size_text(most)}, and this is {size_text(size)}. {advice}"
+        )
+
+
+def most_volume_bytes(pipeline: Pipeline) -> int:
+    half = pipeline.engine._resources.budget_bytes // 2
+    return min(first_paint._MOST_VOLUME_BYTES, max(first_paint._ALWAYS_SHOWN_BYTES, half))

@@ -1,0 +1,158 @@
+"""What a view says about its work: surveys, and the overlay and arrows that are drawn from them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer.napari_private import Layer, Viewer
+from chunkplan._viewer.overlay.drawing import Drawing
+from chunkplan._viewer.overlay.layer import Overlay
+from chunkplan._viewer.overlay.painter import Canvas, Painter
+from chunkplan._viewer.overlay.vectors import VectorOverlay
+from chunkplan._viewer.panes import Panes
+from chunkplan._viewer.pulse import Pulse
+from chunkplan._viewer.region import Run
+from chunkplan._viewer.survey import Survey, Wish, take_survey
+
+
+class Inspector:
+    def __init__(self, viewer: Viewer, panes: Panes, pulse: Pulse, pipeline: Pipeline) -> None:
+        self.wish = Wish()
+        self.survey: Survey | None = None
+        self.run: Run | None = None
+        """The latest, for the wish's region."""
+        self.overlay: Overlay | None = None
+        self.vectors: VectorOverlay | None = None
+        self._viewer, self._panes, self._pulse, self._pipeline = viewer, panes, pulse, pipeline
+        self._painter = Painter()
+        self._drawn: Drawing | None = None
+        # Not the screen's, whose claims must not wait for a survey.
+        self._errands = ThreadPoolExecutor(1, "chunkplan-survey")
+        pulse.surveyed.connect(self._on_survey)
+
+    @property
+    def companions(self) -> list[Overlay | VectorOverlay]:
+        return [each for each in (self.overlay, self.vectors) if each is not None]
+
+    @property
+    def depths(self) -> dict[int, int]:
+        """Of the view, on each axis that is not displayed."""
+        live, count = self._panes.shown[0], len(self._pipeline.info().shape)
+        shape = (1,) * count if (target := live.screen.target) is None else target.frame.box.shape
+        return {axis: side for axis, side in enumerate(shape) if axis not in live.axes}
+
+    def look(self, **changes: Any) -> None:
+        """Change fields of the wish."""
+        old, self.wish = self.wish, replace(self.wish, **changes)
+        if self.wish.region != old.region:
+            self.stop_run("")
+            self.run = None
+        self._pulse.survey_now()
+
+    def follow(self, pipeline: Pipeline) -> None:
+        old, self._pipeline = self._pipeline, pipeline
+        name, region = self.wish.stage_name, self.wish.region
+        if region and (
+            old.info().shape != pipeline.info().shape or region.level >= pipeline.num_levels
+        ):
+            region = None
+        if pipeline._node.lineage != old._node.lineage:
+            self.stop_run("the pipeline was edited")
+        is_there = name in pipeline._node.names.values()
+        self.look(stage_name=name if is_there else None, region=region, selected=None)
+
+    def start_run(self) -> None:
+        if (region := self.wish.region) is not None:
+            self.stop_run("")
+            pipeline = self._pipeline
+            stage, box = region.stage(pipeline, self.depths), region.at_level(pipeline)
+            self.run = Run(pipeline.engine._driver, stage, box, self._pulse.nudge)
+            self.errand(self.run.catch_up)
+
+    def stop_run(self, why: str) -> None:
+        if self.run is not None:
+            self.run.stop(why)
+            self.errand(self.run.catch_up)
+
+    def set_overlay(self, is_shown: bool) -> None:
+        old, anchor = self.overlay, self._panes.whole[0]
+        if is_shown != (old is not None):
+            self.overlay = self._drawn = None
+            if old is not None:
+                old.remove()
+            else:
+                self.overlay = Overlay(self._viewer, anchor.layer, anchor.kept)
+                self._bring_to_front(self.overlay.layer)
+            self._pulse.wake()
+
+    def set_vectors(self, is_shown: bool) -> None:
+        old, anchor = self.vectors, self._panes.whole[0]
+        if is_shown != (old is not None):
+            self.vectors = None
+            if old is not None:
+                old.remove()
+            else:
+                self.vectors = VectorOverlay(self._viewer, anchor.layer, anchor.kept)
+                self._bring_to_front(self.vectors.layer)
+            self._pulse.wake()
+
+    def wipe(self) -> None:
+        """What is drawn is for other axes."""
+        if self.overlay is not None and self._drawn is not None:
+            self._drawn = None
+            self.overlay.draw(None)
+        if self.vectors is not None:
+            self.vectors.draw(None)
+
+    def start_survey(self, deliver: Callable[[Survey | None], None]) -> None:
+        shown, canvas = self._panes.shown, None
+        if self.overlay is not None and shown[0].layer.visible:
+            canvas = Canvas(shown[0].axes, shown[0].voxels_per_pixel)
+        screens = [each.screen for each in shown]
+        arguments = screens, self._pipeline, self.wish, self.depths, canvas, self._painter
+
+        def errand() -> None:
+            survey = None
+            try:
+                survey = take_survey(*arguments)
+            except Exception as error:
+                screens[0].fail(error)
+            deliver(survey)
+
+        self.errand(errand)
+
+    def errand(self, work: Callable[[], None]) -> None:
+        # Python stops the thread as it exits, which may be before the window closes.
+        with contextlib.suppress(RuntimeError):
+            self._errands.submit(work)
+
+    def close(self) -> None:
+        self.stop_run("")
+        self._errands.shutdown(wait=False)
+        self.overlay = self.vectors = self.survey = self.run = None
+        self.wish = Wish()
+
+    def _bring_to_front(self, layer: Layer) -> None:
+        """Of the view's other channels."""
+        listed = self._viewer.layers
+        top = max(listed.index(each.layer) for each in self._panes.all)
+        if top > listed.index(layer):
+            listed.move(listed.index(layer), top + 1)
+
+    def _on_survey(self, survey: Survey) -> None:
+        if survey.pipeline is not self._pipeline:
+            return
+        self.survey, live = survey, self._panes.shown[0]
+        if self.vectors is not None:
+            fits = survey.quiver is not None and survey.quiver.axes == live.axes
+            self.vectors.draw(survey.quiver if fits and live.layer.visible else None)
+        if survey.drawing is not None and survey.drawing.scene.sheet.axes != live.axes:
+            return
+        if self.overlay is not None and survey.drawing is not self._drawn:
+            self._drawn = survey.drawing
+            self.overlay.draw(survey.drawing)
