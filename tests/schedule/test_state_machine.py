@@ -140,15 +140,15 @@ class Scheduling(RuleBasedStateMachine):
             for call in calls:
                 self.check_it_was_first_in_line(call)
                 self.check_it_was_its_turn(call)
+            self.calls += calls
+            for claim, index, outcome in deliveries:
+                assert claim in self.claims
+                claim.receiver.receive(index, outcome)
             for claim, _ in aborts:
                 assert claim.tier.is_idle
                 assert cache.budget_bytes < ROOMY
                 assert claim.tier is Tier.PREFETCH or cache.screens
                 self.claims.remove(claim)
-            self.calls += calls
-            for claim, index, outcome in deliveries:
-                assert claim in self.claims
-                claim.receiver.receive(index, outcome)
         if is_settled and not self.is_draining:
             assert all(cache.get(held.stage_key, held.index) for held in shown)
 

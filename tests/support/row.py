@@ -3,9 +3,27 @@
 import numpy as np
 
 import chunkplan as cp
+from chunkplan._schedule.work import Claim, Tier
 from tests.support.reference import noise
 
 ROW = noise((4, 64))
+
+
+class Inbox:
+    """Submits a claim, and notes what comes of it."""
+
+    def __init__(self, pipeline, tier, box=None):
+        self.chunks, self.error = [], None
+        stage, box = pipeline._stage_for(0, box)
+        shown = stage.covering(box) if tier is Tier.SCREEN else None
+        self.claim = Claim(stage, stage.grid.centre_first(box), tier, self, shown)
+        pipeline.engine._driver.replace([], [self.claim])
+
+    def receive(self, index, outcome):
+        self.chunks.append(index)
+
+    def abort(self, error):
+        self.error = error
 
 
 def held(engine, data, chunks=8):

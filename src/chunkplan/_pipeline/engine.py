@@ -39,6 +39,7 @@ class Engine:
     _resources: Resources
     _driver: Driver
     _compiles_before: int
+    _configuring: threading.Lock
 
     def __init__(
         self,

@@ -252,8 +252,8 @@ class State:
         if (job := self.slots.first_to_start(line)) is None:
             return None
         may_wait = self.slots.has_active_calls or (self.slots.calls and not is_nested(job))
-        may_wait = may_wait or (is_idle(job) and self.cache.screens)
-        if may_wait and not self._sizing.can_fit(job):
+        must_fit = is_idle(job) and self.cache.screens
+        if (may_wait or must_fit) and not self._sizing.can_fit(job):
             # Wait for the memory that a call will free. With none running, the block runs alone.
             return None
         return self._begin(job.lane.stage, job.lane.take(self._sizing.next_call(job)))

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from chunkplan._errors import InputError
-from chunkplan._grid import Box, Index
+from chunkplan._grid import Index
 from chunkplan._grid.box import intersect, points
 from chunkplan._pipeline.window import Window
-from chunkplan._viewer.frame import Frame, rescaled
+from chunkplan._viewer.frame import Frame, rescaled, shifted
 
 _MOST_PLANE_BYTES = 512 * 2**20
 _MOST_VOLUME_BYTES = 256 * 2**20
@@ -126,20 +126,16 @@ def _carry_over(previous: Frame, frame: Frame) -> None:
         new - old if length == 1 else 0
         for new, old, length in zip(here.start, previous.box.start, previous.box.shape, strict=True)
     ]
-    shown = _shifted(previous.box, shift)
+    shown = shifted(previous.box, shift)
     if frame.pixels is not previous.pixels:
         frame.underlay(previous.pixels, shown, theirs)
     for index in list(frame.bare):
         under = rescaled(intersect(frame.stage.grid.box(index), frame.box), ours, theirs)
-        old = previous.stage.covering(_shifted(under, [-step for step in shift]))
+        old = previous.stage.covering(shifted(under, [-step for step in shift]))
         if intersect(under, shown) == under and previous.blank.isdisjoint(points(old)):
             frame.blank.discard(index)
             if previous.level <= frame.level + 1 and previous.bare.isdisjoint(points(old)):
                 frame.bare.remove(index)
-
-
-def _shifted(box: Box, shift: list[int]) -> Box:
-    return Box(list(map(int.__add__, box.start, shift)), list(map(int.__add__, box.stop, shift)))
 
 
 def fill_from_coarser_levels(frame: Frame, chunks: Iterable[Index]) -> None:

@@ -44,6 +44,10 @@ class Frame:
         self.lock = threading.Lock()
         self._is_retired = False
 
+    def shows(self, window: Window) -> bool:
+        is_in_place = (self.level, self.box) == (window.level, window.box)
+        return is_in_place and self.window.pipeline is window.pipeline
+
     def retire(self) -> None:
         """Stop painting, so that another frame can take over the pixels."""
         with self.lock:
@@ -148,6 +152,10 @@ def rescaled(box: Box, shape: Shape, to_shape: Shape) -> Box:
         [_positions(start, ours, theirs) for start, _, ours, theirs in sides],
         [_positions(stop - 1, ours, theirs) + 1 for _, stop, ours, theirs in sides],
     )
+
+
+def shifted(box: Box, shift: list[int]) -> Box:
+    return Box(list(map(int.__add__, box.start, shift)), list(map(int.__add__, box.stop, shift)))
 
 
 def _positions(voxels: Any, length: int, to_length: int) -> Any:

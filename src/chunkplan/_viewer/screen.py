@@ -30,25 +30,29 @@ from chunkplan._viewer.first_paint import (
     next_frame,
 )
 from chunkplan._viewer.frame import Frame
+from chunkplan._viewer.prefetch import Prefetcher
 from chunkplan._viewer.question import question_for
 from chunkplan._viewer.stand_in import StandIn, blank, thumbnail
 from chunkplan._viewer.target import Target
+from chunkplan._viewer.travel import Travel
 
 
 class Screen:
     """Its methods never wait: whatever takes the scheduler's lock runs on a thread of its own.
 
-    `on_change` is called, from any thread, when there is something new to show.
+    `on_change` is called, from any thread, when there is something new to show. So is
+    `on_prefetch`, by default the same, when prefetch has got further.
     """
 
-    def __init__(self, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, on_change: Callable[[], None], on_prefetch: Callable[[], None] | None = None
+    ) -> None:
         self.target: Target | None = None
         self.problem: BaseException | None = None
         """Why the last slice shows nothing."""
         self.stripes: tuple[float, float] = (0, 1)
         """The two values that mark a failed chunk."""
         self.on_change = on_change
-        self.prefetches, self.is_prefetching = True, False
         self.arrows: Arrows | None = None
         self._wants_arrows = False
         self._asked: tuple[Target, str] | None = None
@@ -61,10 +65,13 @@ class Screen:
         self._axes: tuple[int, ...] = ()
         self._visible: dict[int, tuple[int, int]] = {}
         self._is_paused = False
+        self._prefetches, self._travel = True, Travel()
         self._errands: ThreadPoolExecutor | None = ThreadPoolExecutor(1, "chunkplan-view")
         # Touched only by errands.
         self._claimed: object = None
         self._claims: dict[Driver, list[Claim]] = {}
+        self._prefetcher = Prefetcher(on_prefetch or on_change)
+        self._guessed_from: Target | None = None
 
     @contextmanager
     def slicing(self, axes: tuple[int, ...]) -> Iterator[None]:
@@ -102,6 +109,21 @@ class Screen:
         self._is_paused = is_paused
         self.run_errand(self._reclaim)
 
+    @property
+    def prefetches(self) -> bool:
+        return self._prefetches
+
+    @prefetches.setter
+    def prefetches(self, is_on: bool) -> None:
+        self._prefetches = is_on
+        self.run_errand(self._reclaim)
+
+    @property
+    def is_prefetching(self) -> bool:
+        """It also is between a move and the choice of what to prefetch from there."""
+        target = self.target if self._prefetches and not self._is_paused else None
+        return target != self._guessed_from or self._prefetcher.is_busy
+
     def retry(self) -> None:
         """Compute the failed chunks on screen again."""
         if (target := self.target) is not None:
@@ -114,7 +136,7 @@ class Screen:
         with self._lock:
             if self.target is not None:
                 try:
-                    self.problem = None
+                    self.problem, self._travel = None, Travel()
                     self._aim(frame_afresh(self.target.frame))
                 except ChunkplanError as error:
                     self._aim(None)
@@ -142,7 +164,7 @@ class Screen:
             self.on_change()
 
     def close(self) -> None:
-        self.on_change = lambda: None
+        self.on_change = self._prefetcher.on_change = lambda: None
         self._aim(None)
         self._sliced = None
         self.pause(True)
@@ -191,7 +213,7 @@ class Screen:
             return blank(window)
         with self._lock:
             frame = self.target.frame if self.target and axes == self._axes else None
-            if frame is None or not _is_same(frame.window, window):
+            if frame is None or not frame.shows(window):
                 try:
                     check_size(window, is_3d=len(axes) > 2)
                     frame = next_frame(window, frame, axes)
@@ -199,6 +221,8 @@ class Screen:
                     self._aim(None)
                     self.fail(error)
                     return blank(window)
+                if axes != self._axes:
+                    self._travel = Travel()
                 self.problem, self._axes = None, axes
                 self._aim(frame)
             self._sliced, self.sliced_at = (frame, frame.version), time.monotonic()
@@ -208,6 +232,7 @@ class Screen:
         with self._lock:
             before = self.target
             self.target = after = None if frame is None else Target(frame, self._on_screen(frame))
+            self._travel = self._travel.after(before, after, self._axes)
         if after != before:
             self.run_errand(self._reclaim)
             self.on_change()
@@ -225,7 +250,25 @@ class Screen:
 
     def _reclaim(self) -> None:
         """Replace the claims with those of the newest target, however many came between."""
-        target = None if self._is_paused else self.target
+        with self._lock:
+            target = None if self._is_paused else self.target
+            travel, axes, visible = self._travel, self._axes, self._visible
+        ahead_of = target if self._prefetches else None
+        try:
+            if ahead_of is None:
+                self._prefetcher.stop()
+            # First, so that what was being prefetched and is now on screen carries on.
+            self._claim(target)
+            if ahead_of is None or len(axes) != 2 or self._asked or not ahead_of.box.size:
+                self._prefetcher.stop()
+            else:
+                self._prefetcher.follow(ahead_of, travel, tuple(a for a in axes if a in visible))
+        finally:
+            if ahead_of != self._guessed_from:
+                self._guessed_from = ahead_of
+                self._prefetcher.on_change()
+
+    def _claim(self, target: Target | None) -> None:
         box = target and (target.box if self._wants_arrows else target.span)
         frame = target and (target.frame, target.frame.revision)
         wanted = target and (frame, box, self._wants_arrows, self._allowed)
@@ -266,7 +309,3 @@ class Screen:
             if self._wants_arrows and target.box.size:
                 return Arrows(target.frame, target.box, self._axes, lambda: self.on_change())
         return None
-
-
-def _is_same(a: Window, b: Window) -> bool:
-    return a.pipeline is b.pipeline and a.level == b.level and a.box == b.box

@@ -34,9 +34,13 @@ class Target:
         return self.frame.window.pipeline._node.lineage
 
     def plan(self, back_to: str | None = None) -> Plan:
+        return self.plan_of(self.frame.stage, self.box, back_to)
+
+    def plan_of(self, stage: Stage, box: Box, back_to: str | None = None) -> Plan:
+        """For another box of the same pipeline."""
         names = self.frame.window.pipeline._node.names
         with self.frame.driver.inspect() as state:
-            return plan_read(self.frame.stage, self.box, state, names, back_to)
+            return plan_read(stage, box, state, names, back_to)
 
     def claims(self, screen: Screen) -> list[Claim]:
         frame = self.frame

@@ -1,0 +1,209 @@
+"""Compute what the user is likely to look at next: the planes ahead, and a ring round the view."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from chunkplan._graph.plan import needs
+from chunkplan._graph.stage import Stage
+from chunkplan._grid import Box, Index
+from chunkplan._grid.box import grow, hull, intersect, points, whole
+from chunkplan._schedule.driver import Driver
+from chunkplan._schedule.work import Claim, Outcome, Tier
+from chunkplan._viewer.frame import shifted
+from chunkplan._viewer.question import question_for
+from chunkplan._viewer.target import Target
+from chunkplan._viewer.travel import Travel
+
+# The lead grows with each step, to some seconds of scrolling: time to read the next storage chunks.
+_PLANES_PER_STEP = 4
+_PLANES_WHILE_PANNING = 2
+# The ring's width, as a share of the view's side.
+_RING_SHARE = 1 / 4
+# Of the memory budget, for all of an engine's screens together.
+_BUDGET_SHARE = 1 / 4
+# Nothing further is begun once this much work is ahead of it.
+_MOST_SECONDS = 10
+# Of any stage under one view. More would take long to go through.
+_MOST_CHUNKS = 16_384
+
+
+class _Guess(NamedTuple):
+    """A box that may be on screen soon."""
+
+    stage: Stage
+    box: Box
+    towards: Box
+    """Its chunks go in order of distance from this."""
+
+
+class Prefetcher:
+    """`follow` takes the scheduler's lock, and is for one thread only."""
+
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self.on_change = on_change
+        self._followed: tuple[Target, Travel, tuple[int, ...]] | None = None
+        self._fetches: dict[tuple[str, Box], _Fetch] = {}
+
+    @property
+    def is_busy(self) -> bool:
+        return any(fetch.missing for fetch in self._fetches.values())
+
+    def follow(self, target: Target, travel: Travel, ring_axes: tuple[int, ...]) -> None:
+        """Want what may come after `target`, and no longer what was guessed before."""
+        if (target, travel, ring_axes) == self._followed:
+            return
+        self._followed, old = (target, travel, ring_axes), self._fetches
+        planes, ring = _planes(target, travel), _ring(target, travel, ring_axes)
+        guesses = [*planes, *ring] if travel.pan is None else [*ring, *planes]
+        self._fetches = self._affordable(target, guesses)
+        kept = [fetch for key, fetch in old.items() if self._fetches.get(key) is fetch]
+        if new := [fetch.claim for fetch in self._fetches.values() if fetch not in kept]:
+            target.frame.driver.replace([], new)
+        _release([fetch for fetch in old.values() if fetch not in kept])
+
+    def stop(self) -> None:
+        self._followed, old, self._fetches = None, self._fetches, {}
+        _release(list(old.values()))
+
+    def give_up(self) -> None:
+        """Until the view moves. Any thread may call it."""
+        _release(list(self._fetches.values()))
+
+    def _affordable(self, target: Target, guesses: list[_Guess]) -> dict[tuple[str, Box], _Fetch]:
+        driver, footprint, seconds = target.frame.driver, _Footprint(), 0.0
+        with driver.inspect() as state:
+            screens = sum(map(len, state.cache.screens.values()))
+        room = driver.budget_bytes * _BUDGET_SHARE / max(screens, 1)
+        if not guesses or footprint.add(target.frame.stage, target.span) == math.inf:
+            return {}
+        fetches: dict[tuple[str, Box], _Fetch] = {}
+        for guess in guesses:
+            span = guess.stage.covering(guess.box)
+            key = guess.stage.key, span
+            if (room := room - footprint.add(guess.stage, span)) < 0 or seconds > _MOST_SECONDS:
+                break
+            if key in fetches:
+                continue
+            fetch = self._fetches.get(key)
+            # One under way keeps its claim, and so its place in line and its running calls.
+            if fetch is None or not fetch.missing or fetch.driver is not driver:
+                if not (chunks := _to_compute(target, guess)):
+                    continue
+                plan = target.plan_of(guess.stage, guess.box)
+                if any(stage.failed for stage in plan.stages):
+                    break
+                if guess.stage.is_pooled_upstream and question_for(plan) is not None:
+                    break
+                fetch = _Fetch(self, driver, guess.stage, chunks, plan.seconds or 0.0)
+            fetches[key] = fetch
+            seconds += fetch.seconds
+        return fetches
+
+
+class _Fetch:
+    """The claim on one guess's chunks, which are only left in the cache."""
+
+    def __init__(
+        self, owner: Prefetcher, driver: Driver, stage: Stage, chunks: list[Index], seconds: float
+    ) -> None:
+        self._owner, self.driver, self.seconds = owner, driver, seconds
+        self.missing = set(chunks)
+        self.claim = Claim(stage, iter(chunks), Tier.PREFETCH, self)
+
+    def receive(self, index: Index, outcome: Outcome) -> None:
+        if isinstance(outcome, BaseException):
+            # Its neighbours would each try the same bad input again.
+            self._owner.give_up()
+        self.missing.discard(index)
+        self._owner.on_change()
+
+    def abort(self, error: BaseException) -> None:
+        self.missing.clear()
+        self._owner.on_change()
+
+
+class _Footprint:
+    """Chunks together with all that they are made from, each counted once."""
+
+    def __init__(self) -> None:
+        self._spans: set[tuple[str, Box]] = set()
+        self._chunks: dict[str, set[Index]] = defaultdict(set)
+
+    def add(self, output: Stage, span: Box) -> float:
+        """The bytes that it grows by; infinite if the chunks are too many to count."""
+        spans, size = {output.key: span}, 0
+        for stage in reversed(output.upstream):
+            own = spans.get(stage.key)
+            if own is None or (stage.key, own) in self._spans:
+                continue
+            if own.size > _MOST_CHUNKS:
+                return math.inf
+            self._spans.add((stage.key, own))
+            chunks = self._chunks[stage.key]
+            before = len(chunks)
+            chunks.update(points(own))
+            size += (len(chunks) - before) * (stage.full_chunk_bytes + stage.guided_bytes)
+            for source, needed in needs(stage, own.start, tuple(i - 1 for i in own.stop)):
+                spans[source.key] = hull(needed, spans.get(source.key, needed))
+        return size
+
+
+def _planes(target: Target, travel: Travel) -> Iterator[_Guess]:
+    frame, axis, stride = target.frame, travel.axis, travel.stride
+    if axis is None or not stride:
+        return
+    count = _PLANES_PER_STEP * (len(travel.steps) - 1)
+    volume = whole(frame.stage.grid.shape)
+    middle = (frame.box.start[axis] + frame.box.stop[axis] - 1) // 2
+    for ahead in range(1, 1 + (count if travel.pan is None else _PLANES_WHILE_PANNING)):
+        if not 0 <= middle + ahead * stride < volume.stop[axis]:
+            return
+        shift = [ahead * stride * (each == axis) for each in range(len(volume.stop))]
+        sliced, box = (intersect(shifted(each, shift), volume) for each in (frame.box, target.box))
+        # The tiling follows the shape of the box that napari will ask for.
+        stage, _ = frame.window.pipeline._stage_for(frame.level, sliced)
+        yield _Guess(stage, box, box)
+
+
+def _ring(target: Target, travel: Travel, axes: tuple[int, ...]) -> Iterator[_Guess]:
+    stage, box = target.frame.stage, target.box
+    widths = [math.ceil(side * _RING_SHARE) * (a in axes) for a, side in enumerate(box.shape)]
+    volume = whole(stage.grid.shape)
+    pan = travel.pan or (0,) * len(widths)
+    longest = max(*map(abs, pan), 1)
+    ahead = shifted(box, [width * move // longest for width, move in zip(widths, pan, strict=True)])
+    # The side that the view is moving to comes first, and may fit where the whole ring does not.
+    for each in (hull(box, ahead), grow(box, tuple(widths))):
+        if (each := intersect(each, volume)) != box:
+            yield _Guess(stage, each, ahead)
+
+
+def _to_compute(target: Target, guess: _Guess) -> list[Index]:
+    stage, towards = guess.stage, guess.towards
+    chunks = set(points(stage.covering(guess.box)))
+    if stage.key == target.frame.stage.key:
+        chunks.difference_update(points(target.span))
+    with target.frame.driver.inspect() as state:
+        held = state.held(stage)
+        chunks = {index for index in chunks if index not in held}
+    middle = [(a + b) / 2 for a, b in zip(towards.start, towards.stop, strict=True)]
+
+    def distance(index: Index) -> float:
+        centre = [(i + 0.5) * side for i, side in zip(index, stage.grid.chunks, strict=True)]
+        return math.dist(centre, middle)
+
+    return sorted(sorted(chunks), key=distance)
+
+
+def _release(fetches: list[_Fetch]) -> None:
+    claims: dict[Driver, list[Claim]] = defaultdict(list)
+    for fetch in fetches:
+        claims[fetch.driver].append(fetch.claim)
+    for driver, own in claims.items():
+        driver.replace(own, [])
+    for fetch in fetches:
+        fetch.missing.clear()
