@@ -50,6 +50,11 @@ def test_a_name_stays_text(load, name):
     assert load(f"{HEAD}name: {name}").name == name
 
 
+def test_enabled_may_stand_among_the_parameters(load):
+    text = "ops:\n- gaussian: {sigma: 1, enabled: no}\n- scale: {Enabled: yes}"
+    assert load(HEAD + text).ops == (ops.Scale(),)
+
+
 def test_keys_and_choices_in_any_case(load):
     text = f"---\nVERSION: '1'\nSource: {{Path: '{CELLS}', Axes: TYX, Kind: Label, Voxel Size: 2}}"
     loaded = load(f"{text}\nPadding: Zero\nChunks: 1e1\nOps:\n...\n")
@@ -101,6 +106,7 @@ LADDER = "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(40))
         (HEAD + "ops:\n\t- scale", 4, "indented with a tab"),
         (HEAD + "ops: [scale\nname: a", 3, "not valid YAML"),
         (HEAD + "name: 'open\nops: []", 3, "not valid YAML"),
+        (f"```yaml\n{HEAD}```", 1, "remove the ``` lines"),
         (HEAD + "name: a\0", 3, "control character"),
         (HEAD + "---\nversion: 1", 4, "a second document"),
         (HEAD + "[a]: b", 3, "a key must be a name"),

@@ -1,6 +1,7 @@
 """Recipes: pipelines as YAML, and as Python.
 
-``pipeline -> describe -> Document -> write -> text -> tree -> check -> Document -> build``
+`describe` makes a `Document` of a pipeline, which `write` or `python` turns into text. The other
+way, `tree` and `check` make one of text, and `build` opens it. Only `files` reads or writes a file.
 """
 
 from chunkplan._pipeline.recipe.build import Recipe

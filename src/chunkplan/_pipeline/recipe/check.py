@@ -217,6 +217,11 @@ class Reader:
                 else f"; indent a parameter further than {quoted(name)}"
             )
             raise Problem(item.line, f"{quoted(key)} stands beside the op {quoted(name)}{fix}")
+        if isinstance(given.value, dict) and not switches and "enabled" not in cls.model_fields:
+            # It is as clear among the parameters.
+            inner = {key: each for key, each in given.value.items() if folded(key) != "enabled"}
+            switches = [each for key, each in given.value.items() if key not in inner]
+            given = replace(given, value=inner)
         is_enabled = all(scalars.flag(each.node, "enabled") for each in switches)
         return Entry(cls, self._values(cls, name, given, line), is_enabled, line)
 

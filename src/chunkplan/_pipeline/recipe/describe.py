@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from chunkplan._errors import InputError
 from chunkplan._formats import address
 from chunkplan._formats.overrides import Overrides
@@ -30,7 +32,7 @@ from chunkplan._pipeline.recipe.document import (
     Stored,
     references_in,
 )
-from chunkplan._pipeline.recipe.parameters import Slot
+from chunkplan._pipeline.recipe.parameters import Slot, plain
 from chunkplan._pipeline.recipe.problems import folded
 from chunkplan.ops import Warp
 
@@ -64,8 +66,7 @@ class _Describer:
 
     def chain(self, pipeline: Pipeline, source: Image | None, steps: Sequence[Step]) -> Chain:
         entries = tuple(self.entry(*step, owner=pipeline) for step in steps)
-        given: Any = pipeline._chunks
-        chunks = given and int(given) if not hasattr(given, "__len__") else tuple(map(int, given))
+        chunks = plain(np.asarray(pipeline._chunks).tolist())
         return Chain(source, entries, chunks, pipeline._padding)
 
     def entry(self, op: Op, is_enabled: bool, owner: Pipeline | None) -> Entry:

@@ -41,7 +41,7 @@ class Slot:
         self.is_text = is_typed and types == {str}
         self.takes_bool = not types or not types <= {int, float, str}
         self._is_optional = NoneType in leaves
-        self._choices = {each: each for each in leaves if isinstance(each, str)} | {
+        self._choices: dict[Any, Any] = {each: each for each in leaves if isinstance(each, str)} | {
             word: member
             for each in types
             if issubclass(each, enum.Enum)
@@ -56,7 +56,8 @@ class Slot:
             return {key: self.read(item.node, as_path) for key, item in node.value.items()}
         if node.is_null:
             return None
-        if (choice := spelt(node.value, self._choices)) is not None:
+        is_word = node.value[:1].isalpha()
+        if (choice := spelt(node.value, self._choices) if is_word else node.value) in self._choices:
             return self._choices[choice]
         if node.is_plain and self._is_optional and meaning(node.value) is None:
             return None

@@ -27,6 +27,7 @@ _HINTS = {
     "mapping values are not allowed": "check the indentation, and quote text that has ': ' in it",
     "escape": "put a Windows path in single quotes",
     "alphabetic or numeric": "quote text that starts with * or &",
+    "character '`'": "remove the ``` lines around the recipe",
     "<block end>": "check the indentation",
     "could not find expected ':'": "write it as 'name: value', with a space after the colon",
 }
