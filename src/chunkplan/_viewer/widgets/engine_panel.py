@@ -73,6 +73,7 @@ class EnginePanel(QWidget):
                 show_message(label, "")
             self.device_chooser.setEnabled(True)
             self.memory_field.setEnabled(True)
+            self.memory_field.setModified(False)
             self._watch(engine)
         self._show_engine()
 

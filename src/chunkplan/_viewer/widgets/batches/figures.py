@@ -9,6 +9,16 @@ from chunkplan._schedule.stats import StageStats
 from chunkplan._viewer.wording import duration_text
 
 
+def brief_duration(seconds: float) -> str:
+    """No wider than "999 min", to fit a column."""
+    if 0 < seconds < 0.0009995:
+        return f"{1e6 * seconds:.0f} µs"
+    if seconds < 100:
+        return duration_text(seconds)
+    unit, size = ("s", 1) if seconds < 600 else ("min", 60) if seconds < 36_000 else ("h", 3600)
+    return f"{seconds / size:,.0f} {unit}"
+
+
 class Figure(NamedTuple):
     name: str
     unit: str
@@ -18,9 +28,11 @@ class Figure(NamedTuple):
     def text(self, stats: StageStats) -> str:
         value = self.of(stats)
         if self.unit == "s":
-            return duration_text(value)
+            return brief_duration(value)
         if self.unit == "%":
             return f"{value:,.0f}%"
+        if value >= 100_000:
+            return f"{value / 1e3:.0f}k" if value < 999_500 else f"{value / 1e6:,.1f}M"
         return f"{value:,}" if isinstance(value, int) else f"{value:,.1f}"
 
 

@@ -8,13 +8,14 @@ from typing import Any, ClassVar
 import pyqtgraph as pg
 from qtpy.QtCore import Qt
 from qtpy.QtGui import QFontInfo
-from qtpy.QtWidgets import QGraphicsGridLayout, QHBoxLayout, QVBoxLayout, QWidget
+from qtpy.QtWidgets import QGraphicsGridLayout, QHBoxLayout, QSizePolicy, QVBoxLayout, QWidget
 
 from chunkplan._viewer.widgets.batches.colours import Colours
 from chunkplan._viewer.widgets.batches.scales import Scale
 from chunkplan._viewer.widgets.parts import changing_label, plain_label
 
 _TICK_FONT_SHARE = 0.87
+_SIDE_EMS = {"left": 5.6, "right": 7.0}
 _CELLS = {"left": (0, 0), "right": (0, 2), "bottom": (1, 1)}
 
 
@@ -36,6 +37,7 @@ class Plot(QWidget):
         self.view = pg.GraphicsView(useOpenGL=False)
         self.view.setAttribute(Qt.WidgetAttribute.WA_TransparentForMouseEvents)
         self.view.setFocusPolicy(Qt.FocusPolicy.NoFocus)
+        self.view.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
         self.view.setStyleSheet("padding: 0;")
         self.box = pg.ViewBox(enableMouse=False, enableMenu=False, defaultPadding=0)
         self.box.disableAutoRange()
@@ -109,17 +111,17 @@ class Plot(QWidget):
         self.view.setFixedHeight(round(self.lines * line))
         self.view.setBackground(colours.background)
         # Labels at the ends of an axis overhang it.
-        left, right = (0 if side in self.axes else 2 * em for side in ("left", "right"))
-        self._grid.setContentsMargins(
-            left, line // 2 if self.sides[1:] == ("bottom",) else 2, right, 0
-        )
+        top, right = (line // 2, 2 * em) if "bottom" in self.axes else (1, 0)
+        self._grid.setContentsMargins(0 if "left" in self.axes else em // 2, top, right, 0)
         for side, axis in self.axes.items():
-            axis.setTickFont(font)
-            axis.setPen(colours.axis if side != "right" else None)
-            axis.setTickPen(colours.axis if side != "right" else colours.background)
+            # The right side only names values.
+            pen = pg.mkPen(None if side == "right" else colours.axis)
+            axis.setPen(pen)
+            axis.setTickPen(pen)
             axis.setTextPen(colours.text)
+            axis.setTickFont(font)
             if side == "bottom":
                 axis.setHeight(line + 5)
             else:
-                axis.setWidth(5.6 * em)
+                axis.setWidth(_SIDE_EMS[side] * em)
         self._recolour(colours)

@@ -9,17 +9,18 @@ from qtpy.QtCore import Qt
 from chunkplan._schedule.stats import INTERVAL_SECONDS, Times
 from chunkplan._viewer.widgets.batches import scales
 from chunkplan._viewer.widgets.batches.colours import Colours
+from chunkplan._viewer.widgets.batches.figures import brief_duration
 from chunkplan._viewer.widgets.batches.plot import Plot
 from chunkplan._viewer.widgets.batches.scales import Scale
 from chunkplan._viewer.widgets.batches.series import CacheUse, CallCosts, interval_edges
 from chunkplan._viewer.widgets.parts import changing_label
-from chunkplan._viewer.wording import duration_text, size_text
+from chunkplan._viewer.wording import size_text
 
 
 class SizesPlot(Plot):
     title = "Calls by batch size"
     meaning = "How many calls (up) had each number of blocks (across)"
-    lines = 4.8
+    lines = 4.6
 
     def __init__(self) -> None:
         super().__init__()
@@ -32,7 +33,7 @@ class SizesPlot(Plot):
         # A rare size among thousands of calls must still show.
         heights = np.maximum(list(values.values()), up.high / 30)
         self.bars.setOpts(x=list(values), height=heights, width=max(0.8, across.high / 100))
-        return f"most often {max(values, key=values.__getitem__)}"
+        return f"mode {max(values, key=values.__getitem__)}"
 
     def _recolour(self, colours: Colours) -> None:
         self.bars.setOpts(brush=colours.data)
@@ -57,7 +58,7 @@ class SplitPlot(Plot):
         )
 
     def _draw(self, values: Times) -> str:
-        self._label([duration_text(seconds) for seconds in values])
+        self._label([brief_duration(seconds) for seconds in values])
         self.bars.setOpts(width=np.divide(values, max(*values, 1e-12)))
         return ""
 
@@ -80,7 +81,7 @@ class SplitPlot(Plot):
 class ThroughputPlot(Plot):
     title = "Blocks per second"
     meaning = "Throughput in each half second, up to the pipeline's latest call"
-    lines = 4.8
+    lines = 4.6
 
     def __init__(self) -> None:
         super().__init__()
@@ -98,13 +99,12 @@ class ThroughputPlot(Plot):
 
 
 class CostPlot(Plot):
-    title = "Time per call by batch size"
+    title = "Call time by batch size"
     meaning = (
         "Each dot is a recent call, on the latest call's device and shape of block.\n"
         "The line starts at the overhead, which a call pays once however many blocks it has."
     )
-    lines = 5.6
-    empty_text = ""
+    lines = 5.4
 
     def __init__(self) -> None:
         super().__init__()
@@ -125,11 +125,15 @@ class CostPlot(Plot):
         nudges = np.tile([0, across.high / 1e4], len(sizes))
         self.dots.setData(sizes.repeat(2) + nudges, seconds.repeat(2), connect="pairs")
         self.line.setData(np.array(ends), np.array(fitted))
-        self.formula.setText(_formula(values))
-        return ""
+        if values.cost is None:
+            self.formula.setText("A fit needs calls of different sizes")
+            return ""
+        overhead, per_block = map(brief_duration, values.cost)
+        self.formula.setText(f"{overhead} overhead + {per_block} per block")
+        return "declared" if values.is_declared else "fitted"
 
     def _clear(self) -> str:
-        self.formula.setText("No calls yet")
+        self.formula.setText("")
         return super()._clear()
 
     def _recolour(self, colours: Colours) -> None:
@@ -145,8 +149,8 @@ class CachePlot(Plot):
         "The chunks held for all layers, against the memory budget.\n"
         "The paler part reaches the peak, which counts running calls too."
     )
-    lines = 2.3
-    sides = ("bottom",)
+    lines = 1.2
+    sides = ("right",)
     empty_text = ""
 
     def __init__(self) -> None:
@@ -157,18 +161,10 @@ class CachePlot(Plot):
 
     def _draw(self, values: CacheUse) -> str:
         held, peak, budget = values
-        ticks = ((0, "0"), (0.5, size_text(budget / 2)), (1, size_text(budget)))
-        self._set_scales(bottom=Scale(0, 1, ticks), left=Scale(0, 1))
+        mark = (0.5, f"peak {min(peak / budget, 9.99):.0%}")
+        self._set_scales(bottom=Scale(0, 1), right=Scale(0, 1, (mark,)))
         self.bars.setOpts(width=[1, min(peak / budget, 1), min(held / budget, 1)])
-        return f"{size_text(held)} of {size_text(budget)}, peak {size_text(peak)}"
+        return f"{size_text(held)} of {size_text(budget)} held"
 
     def _recolour(self, colours: Colours) -> None:
         self.bars.setOpts(brushes=[colours.track, f"{colours.data}55", colours.data])
-
-
-def _formula(values: CallCosts) -> str:
-    if values.cost is None:
-        return "A fit needs calls of different sizes"
-    overhead, per_block = map(duration_text, values.cost)
-    origin = "Declared" if values.is_declared else "Fitted"
-    return f"{origin}: {overhead} overhead + {per_block}/block"

@@ -20,7 +20,7 @@ from chunkplan._viewer.widgets.parts import changing_label, plain_label
 
 _RIGHT = Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter
 _LEFT = Qt.AlignmentFlag.AlignLeft | Qt.AlignmentFlag.AlignVCenter
-_WIDEST = ("999,999", "Batch", "999 ms")
+_WIDEST = ("99,999", "Batch", "999 min")
 _CELL_MARGINS = 10
 _DETAIL_ROWS = 4
 
@@ -110,10 +110,11 @@ class Details(QWidget):
         grid = QGridLayout(self)
         grid.setContentsMargins(0, 0, 0, 0)
         grid.setSpacing(0)
-        grid.setColumnMinimumWidth(2, 14)
+        grid.setColumnMinimumWidth(2, 8)
         for number, figure in enumerate(DETAILED):
             half, row = divmod(number, _DETAIL_ROWS)
             self.values[figure.name].setAlignment(_RIGHT)
+            self.values[figure.name].setIndent(0)
             grid.setColumnStretch(3 * half + 1, 1)
             for column, label in enumerate((plain_label(figure.name), self.values[figure.name])):
                 label.setToolTip(figure.meaning)
