@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-# pyqtgraph takes whichever binding is loaded already, and the package's panel has loaded qtpy's.
+# pyqtgraph takes the binding that is loaded already, so only the panel may import this module.
 import pyqtgraph as pg
 from qtpy.QtCore import Qt
 from qtpy.QtGui import QFontInfo
