@@ -195,8 +195,9 @@ class Cache:
         objects = _OBJECT_BYTES * self._count
         spare = ahead + min(objects, self.budget_bytes // _OBJECTS_SHARE)
         most = self.budget_bytes - in_calls
-        self._evict(most - spare, spares_shown=not is_awaited)
-        self._evict(most, spares_shown=False)
+        if self.held_bytes > most - spare:
+            self._evict(most - spare, spares_shown=not is_awaited)
+            self._evict(most, spares_shown=False)
         self.peak_bytes = max(self.peak_bytes, self.held_bytes + in_calls)
 
     def _evict(self, held_bytes: int, *, spares_shown: bool) -> None:

@@ -32,7 +32,8 @@ class Sizing:
         return most
 
     def _free_bytes(self, job: Job) -> int:
-        return self._cache.idle_bytes if is_idle(job) else self._cache.free_bytes
+        cache = self._cache
+        return cache.idle_bytes if cache.shown and is_idle(job) else cache.free_bytes
 
     def _most_within(self, stage: Stage, most: int, free_bytes: int) -> int:
         """At least the smallest call, whether or not that fits."""

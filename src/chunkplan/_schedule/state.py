@@ -61,6 +61,7 @@ class State:
         if claim.shown is not None:
             self.cache.show(claim.stage.key, claim, claim.shown)
         self.admission.add(claim)
+        self._abort_if_stale(claim)
 
     def release(self, claim: Claim) -> None:
         claim.is_released = True
@@ -91,8 +92,7 @@ class State:
         """The engine has another device. Work that someone waits for ends on the old one."""
         self._epoch, self._has_stale_chunks = epoch, True
         for claim in self.claims:
-            if claim.tier.is_idle and self._is_stale(claim.stage):
-                self._abort(claim, "the engine's device was changed")
+            self._abort_if_stale(claim)
 
     def call_finished(self, call: Call, chunks: Sequence[Chunk]) -> None:
         if not call.was_told_to_stop:
@@ -134,14 +134,15 @@ class State:
 
     def advance(self) -> Instructions:
         calls: list[Call] = []
+        is_contested = self.admission.turns.is_contested
         while True:
-            turn = self.admission.next_turn()
+            turn = self.admission.next_turn() if is_contested else Turn.AWAITED
             has_more = self.admission.admit(turn)
             while turn is not Turn.PAUSED and (call := self._start_next()) is not None:
                 calls.append(call)
             if has_more:
                 break
-            if self.admission.turns.current() is not turn:
+            if is_contested and self.admission.turns.current() is not turn:
                 continue
             if self.slots.has_active_calls:
                 break
@@ -150,7 +151,8 @@ class State:
                 break
         if self._has_stale_chunks:
             self._drop_stale_chunks()
-        self.cache.make_room(is_awaited=self._is_awaited())
+        is_awaited = self._is_awaited() if is_contested else bool(self.jobs.lanes)
+        self.cache.make_room(is_awaited=is_awaited)
         deliveries, self.jobs.deliveries = self.jobs.deliveries, []
         aborts, self._aborts = self._aborts, []
         return Instructions(calls, deliveries, aborts, has_more)
@@ -224,13 +226,17 @@ class State:
         if turn in (Turn.AWAITED, Turn.PAUSED) or self.slots.calls:
             return False
         own = (claim for claim in self.claims if self.admission.turns.of(claim.tier) is turn)
-        claim = max(own, key=lambda each: each.order)
+        claim = min(own, key=lambda each: each.order)
         self._abort(
             claim,
             f"the memory budget of {self.cache.budget_bytes:,} bytes is too small to compute "
             f"{claim.stage.name} beside what is on screen",
         )
         return True
+
+    def _abort_if_stale(self, claim: Claim) -> None:
+        if claim.tier.is_idle and self._is_stale(claim.stage):
+            self._abort(claim, "the engine's device was changed")
 
     def _abort(self, claim: Claim, why: str) -> None:
         self.release(claim)
@@ -252,7 +258,7 @@ class State:
         if (job := self.slots.first_to_start(line)) is None:
             return None
         may_wait = self.slots.has_active_calls or (self.slots.calls and not is_nested(job))
-        must_fit = is_idle(job) and self.cache.screens
+        must_fit = self.cache.screens and is_idle(job)
         if (may_wait or must_fit) and not self._sizing.can_fit(job):
             # Wait for the memory that a call will free. With none running, the block runs alone.
             return None
