@@ -2,26 +2,45 @@
 
 import numpy as np
 
-from chunkplan._viewer.overlay.looks import LOOKS
+from chunkplan._viewer.overlay.looks import STATES
 
 
-def shown(view):
-    """The part of napari's current slice that is on screen, its level and its box."""
-    layer, plan = view.layers[0], view.plan
-    assert plan.level == layer.data_level
-    image, origin = layer._slice.image.raw, layer.corner_pixels[0]
+def shown(view, number=0):
+    """The part of a layer's current slice that is on screen, its level and its box."""
+    live = view._panes.all[number]
+    layer, target = live.layer, live.screen.target
+    level, box = target.frame.level, target.box
+    assert live.part is not None or level == layer.data_level
+    image = layer._slice.image.raw
+    origin = np.zeros(len(box.start), int) if live.part is None else np.array(live.part[1].start)
+    origin[live.kept[: layer.ndim]] += layer.corner_pixels[0]
     displayed = list(layer._slice_input.displayed)
-    part = image[
-        tuple(slice(plan.box.start[a] - origin[a], plan.box.stop[a] - origin[a]) for a in displayed)
-    ]
+    axes = [live.kept[axis] for axis in displayed]
+    part = image[tuple(slice(box.start[a] - origin[a], box.stop[a] - origin[a]) for a in axes)]
     order = [*np.argsort(displayed), *range(len(displayed), image.ndim)]
-    return part.transpose(order).reshape(plan.box.shape), plan.level, plan.box.slices
+    return part.transpose(order).reshape(box.shape), level, box.slices
 
 
 def assert_shows_exact_values(view):
-    pixels, level, box = shown(view)
-    assert pixels.size
-    np.testing.assert_array_equal(pixels, view.pipeline.read(level, box))
+    numbers = [number for number, layer in enumerate(view.layers) if layer.visible]
+    assert numbers
+    for pixels, level, box in (shown(view, number) for number in numbers):
+        assert pixels.size
+        np.testing.assert_array_equal(pixels, view.pipeline.read(level, box))
+
+
+def painted(view):
+    """The plan of the stage that the overlay shows."""
+    survey = view._inspector.survey
+    return survey.painted.plan if survey and survey.painted else None
+
+
+def looks_drawn(view):
+    """The overlay's cells, by look, as low and high corners in the layer's voxels."""
+    patches = {}
+    for look, low, high in view._inspector.survey.drawing.scene.patches():
+        patches.setdefault(look, []).extend(zip(low.tolist(), high.tolist(), strict=True))
+    return patches
 
 
 def look_at(viewer, centre, zoom):
@@ -38,7 +57,7 @@ def states_on_canvas(viewer):
     pixels = pixels[pixels.max(axis=1) > 70]
     hues = pixels / np.linalg.norm(pixels, axis=1, keepdims=True)
     found = set()
-    for look in LOOKS:
+    for look in STATES:
         colour = np.array(list(bytes.fromhex(look.colour[1:])))
         if (hues @ colour / np.linalg.norm(colour) > 0.9995).sum() > 200:
             found.add(look.label)

@@ -1,5 +1,7 @@
 """A real napari window with a real GL canvas."""
 
+import gc
+
 import pytest
 
 from chunkplan import ChunkplanError
@@ -28,8 +30,20 @@ def slicing(request, monkeypatch):
     monkeypatch.setattr(get_settings().experimental, "async_", request.param == "async")
 
 
+@pytest.fixture(scope="session")
+def _frozen_imports(qapp):
+    """napari collects garbage whenever a layer goes, which is slow with all that is imported."""
+    import napari
+
+    napari.Viewer().close()
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.fixture
-def viewer(qtbot, request):
+def viewer(qtbot, request, _frozen_imports):
     import napari
 
     if "slicing" in request.fixturenames:
@@ -40,6 +54,14 @@ def viewer(qtbot, request):
     yield viewer
     viewer.close()
     qtbot.wait(10)
+
+
+@pytest.fixture
+def no_prefetch():
+    """For counting the work that a view itself asks for."""
+    from chunkplan._viewer.preferences import Preferences, remember
+
+    remember(Preferences(prefetch=False))
 
 
 @pytest.fixture

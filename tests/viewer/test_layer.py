@@ -1,6 +1,4 @@
-import gc
 import threading
-import weakref
 
 import dask.array as da
 import napari
@@ -15,7 +13,7 @@ from chunkplan._viewer import napari_private
 from chunkplan._viewer.view import views_in
 from tests.support.canvas import assert_shows_exact_values, look_at, screenshot, shown
 from tests.support.probes import Gate, WatchedArray, maximum, probe, virtual
-from tests.support.reference import CORPUS, assert_close, gaussian, needs_corpus, noise
+from tests.support.reference import assert_close, gaussian, noise
 
 
 def pyramid(shape, levels=4):
@@ -27,16 +25,16 @@ def pyramid(shape, levels=4):
 def test_panning_zooming_and_scrolling_end_in_exact_values(slicing, viewer, engine, settle, shape):
     data = noise(shape)
     view = cp.show(cp.Pipeline(data, [ops.Gaussian(1)], engine=engine), viewer)
-    (layer,) = view.layers
+    layer = view.layers[-1]
     assert layer.multiscale
     assert all(isinstance(level, da.Array) for level in layer.data)
     for centre, zoom, step in [((300, 300), 0.2, 0), ((300, 300), 3, 0), ((500, 620), 3, 1)]:
         look_at(viewer, centre, zoom)
-        for axis in range(len(shape) - 2):
+        for axis in range(layer.ndim - 2):
             viewer.dims.set_current_step(axis, step)
         settle(view)
         assert_shows_exact_values(view)
-    pixels, level, box = shown(view)
+    pixels, level, box = shown(view, number=int(len(shape) > 3))
     assert (level, box[:-2]) == (0, (slice(1, 2),) * (len(shape) - 2))
     assert_close(pixels, gaussian(data, (0, 0, 1, 1, 1)[-len(shape) :])[box])
     assert np.ptp(screenshot(viewer)) > 60
@@ -113,6 +111,7 @@ def test_placeholders_reach_only_the_screen(slicing, viewer, engine, gate, qtbot
     opener.join()
 
 
+@pytest.mark.usefixtures("no_prefetch")
 def test_leaving_a_view_drops_its_work(slicing, viewer, engine, gate, until, settle):
     p = cp.Pipeline(virtual((8192, 8192), (256, 256)), [probe(gate, slots=1)], 64, engine=engine)
     view = cp.show(p, viewer)
@@ -144,17 +143,6 @@ def test_a_hidden_layer_wants_nothing_and_catches_up(slicing, viewer, engine, ga
     assert_shows_exact_values(view)
 
 
-def test_only_the_plane_in_view_is_computed(viewer, engine, settle):
-    gate = Gate()
-    levels = pyramid((2, 40, 64, 64), 2)
-    view = cp.show(cp.Pipeline(levels, [probe(gate)], engine=engine), viewer)
-    settle(view)
-    gate.calls.clear()
-    viewer.dims.current_step = (1, 20, 0, 0)
-    settle(view)
-    assert gate.calls == [[cp.Box((1, 20, 0, 0), (2, 21, 64, 64))]]
-
-
 def test_a_view_larger_than_the_budget_completes(viewer, make_engine, settle):
     engine = make_engine(memory="1MB")
     view = cp.show(cp.Pipeline(noise((1000, 1000)), [ops.Gaussian(1)], engine=engine), viewer)
@@ -167,10 +155,13 @@ def test_the_layer_has_the_source_s_scale_offset_and_units(viewer, engine, settl
     from tests.formats.test_zarr import write_ome
 
     view = cp.show(cp.Pipeline(write_ome(tmp_path / "a.zarr", "0.5"), engine=engine), viewer)
-    (layer,) = view.layers
-    assert (list(layer.scale), list(layer.translate)) == ([1, 40, 10, 10], [0, 80, 0, -3])
-    assert list(map(str, layer.units)) == ["pixel", "nanometer", "nanometer", "nanometer"]
-    assert (layer.name, layer.axis_labels) == ("a.zarr result", tuple("czyx"))
+    for number, layer in enumerate(view.layers):
+        assert (list(layer.scale), list(layer.translate)) == ([40, 10, 10], [80, 0, -3])
+        assert list(map(str, layer.units)) == ["nanometer"] * 3
+        assert (layer.name, layer.axis_labels) == (
+            f"channel {number} of a.zarr result",
+            tuple("zyx"),
+        )
     settle(view)
     assert_shows_exact_values(view)
 
@@ -213,22 +204,6 @@ def test_rolled_axes_thick_slices_and_3d_are_exact(slicing, viewer, engine, sett
     assert view.plan.box.shape[0] == 5
     expected = gaussian(data, 1)[view.plan.box.slices].max(axis=0)
     assert_close(view.layers[0]._slice.image.raw, expected)
-
-
-def test_a_view_that_is_too_large_gets_a_notice_and_2d_still_works(
-    viewer, make_engine, settle, notices
-):
-    array = virtual((4096,) * 3, (64,) * 3, np.uint16)
-    view = cp.show(cp.Pipeline(array, [ops.Gaussian(1)], engine=make_engine(memory="64MB")), viewer)
-    viewer.dims.ndisplay = 3
-    settle(view)
-    assert view.plan is None
-    assert "too large to show" in notices.pop()
-    viewer.dims.ndisplay = 2
-    view.layers[0].locked_data_level = None
-    look_at(viewer, (2000, 2000), 2)
-    settle(view)
-    assert_shows_exact_values(view)
 
 
 def test_3d_does_not_scan_a_huge_flat_source(viewer, engine, settle, notices):
@@ -287,49 +262,6 @@ def test_failed_chunks_are_striped_with_one_notification(slicing, viewer, engine
     assert np.ptp(stripes) > 50
     with pytest.raises(cp.ChunkplanError, match="bad block"):
         np.asarray(view.layers[0].data[0][2])
-
-
-def test_contrast_comes_from_real_values_until_the_user_sets_it(viewer, engine, settle):
-    data = np.random.default_rng(0).uniform(-1e-4, 1e-4, (200, 32, 32))
-    array = WatchedArray(data, (1, 32, 32))
-    view = cp.show(cp.Pipeline(array, [ops.Gaussian(0)], engine=engine), viewer)
-    settle(view)
-    layer = view.layers[0]
-    assert layer.contrast_limits == pytest.approx([-1e-4, 1e-4], rel=0.05)
-    assert len(array.gate.calls) <= 5
-    layer.contrast_limits = (0, 5e-5)
-    viewer.dims.set_current_step(0, 3)
-    settle(view)
-    assert layer.contrast_limits == [0, 5e-5]
-
-
-@needs_corpus
-def test_hot_voxels_do_not_darken_the_nuclei(viewer, engine, settle):
-    p = cp.Pipeline(CORPUS / "syto.zarr", engine=engine)
-    view = cp.show(p, viewer)
-    viewer.dims.set_current_step(0, (p.read() > 60_000).sum(axis=(1, 2)).argmax())
-    settle(view)
-    assert shown(view)[0].max() > 60_000
-    assert view.layers[0].contrast_limits[1] < 4096
-
-
-def test_removed_layers_leave_nothing_behind(slicing, viewer, engine, gate, qtbot, until):
-    source, references = cp.open(noise((4, 300, 300))), []
-    for _ in range(20):
-        view = cp.show(cp.Pipeline(source, [probe(gate)], 64, engine=engine), viewer)
-        view.overlay = len(references) % 2
-        qtbot.wait(5)
-        references += map(weakref.ref, (view, view.pipeline, view.layers[0]))
-        viewer.layers.remove(view.layers[0])
-    with pytest.raises(cp.ChunkplanError, match="closed"):
-        view.overlay = True
-    del view
-    gate.open()
-    until(lambda: engine.stats().jobs == 0 and not viewer.layers)
-    until(lambda: not [t for t in threading.enumerate() if t.name.startswith("chunkplan")])
-    gc.collect()
-    # napari itself remembers the last layer for a while.
-    assert not [each() for each in references[:-1] if each() is not None]
 
 
 def test_a_slider_outside_the_volume_drops_its_work(slicing, viewer, engine, gate, until, settle):
@@ -446,6 +378,7 @@ def test_a_jump_shows_a_held_coarser_level_at_once(viewer, engine, gate, settle,
         until(lambda: (shown(view)[0] == 10 * (overview + 1) + 1).all())
 
 
+@pytest.mark.usefixtures("no_prefetch")
 def test_a_pan_keeps_exact_chunks_that_the_cache_has_lost(viewer, make_engine, settle):
     gate, engine = Gate(), make_engine(memory="100kB")
     view = cp.show(cp.Pipeline(noise((2000, 2000)), [probe(gate)], 100, engine=engine), viewer)

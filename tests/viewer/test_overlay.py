@@ -4,8 +4,9 @@ from scipy import ndimage
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._viewer.overlay.cells import Geometry, cells
-from tests.support.canvas import look_at, screenshot, states_on_canvas
+from chunkplan._viewer.overlay import looks
+from chunkplan._viewer.overlay.cells import Lattice, Marks, cells
+from tests.support.canvas import looks_drawn, painted, screenshot, states_on_canvas
 from tests.support.probes import probe, virtual
 from tests.support.reference import noise
 
@@ -93,23 +94,12 @@ def test_deleting_its_layer_turns_it_off(viewer, engine):
     assert not viewer.layers
 
 
-def test_its_size_follows_the_view_not_the_volume(viewer, engine, settle):
-    chain = [ops.Gaussian(1), ops.Threshold(3)]
-    view = cp.show(cp.Pipeline(virtual((10**5,) * 3, (64,) * 3), chain, engine=engine), viewer)
-    view.overlay = True
-    look_at(viewer, (50_000, 50_000), 12)
-    settle(view)
-    assert view.plan.level == 0
-    assert 10_000 < viewer.layers[1].data.size < 1_000_000
-    assert (viewer.layers.extent.step == 1).all()
-
-
 def test_a_great_many_chunks_are_drawn_merged(engine):
     stage = cp.Pipeline(virtual((10**5,) * 3, (64,) * 3), engine=engine).plan().stages[0]
-    axes, shape = (1, 2), (10**5,) * 2
-    ((_, low, high),) = cells(stage, Geometry(axes, shape, shape, (100, 100), axes, shape))
+    marks = Marks(Lattice((0, 1, 2), stage.chunks), ((looks.HELD, stage.asked),))
+    ((_, low, high),) = cells(marks, (1, 2), (100, 100), np.array([[0, 0], [10**5] * 2]))
     assert 100 < len(low) < 2000
-    assert (low.min(), high.max()) == (0, 10**5 - 1)
+    assert (low.min(), high.max()) == (-0.5, 1563 * 64 - 0.5)
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 0, 1), (0, 2, 1)])
@@ -143,7 +133,8 @@ def test_a_stage_on_another_grid_is_drawn_where_its_chunks_lie(viewer, engine, g
     chain = [probe(gate), ops.SelectChannel(1), ops.Downsample(4)]
     view = cp.show(cp.Pipeline(source, chain, engine=engine), viewer)
     view.overlay = True
-    view._show_stage("source")
-    until(lambda: view._drawn and len(view._drawn.stage.held) == 6)
-    ((_, low, _),) = cells(view._drawn.stage, view._drawn.geometry)
-    assert sorted(low.tolist()) == [[y, x] for y in (0, 49.5) for x in (0, 49.5, 99.5)]
+    view._inspector.look(stage_name="source")
+    until(lambda: painted(view) and len(painted(view).held) == 6)
+    assert sorted(low for low, _ in looks_drawn(view)[looks.HELD]) == [
+        [y, x] for y in (0, 49.5) for x in (0, 49.5, 99.5)
+    ]

@@ -12,18 +12,23 @@ from chunkplan._grid import Box
 from chunkplan._grid.info import spatial_axes
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import first_paint
+from chunkplan._viewer.channels import is_rgb
 from chunkplan._viewer.region import Region
 from chunkplan._viewer.view import View
 from chunkplan._viewer.wording import shape_text, size_text
 
-# Of the canvas, so that the box stays in view when it is turned.
-_FILL = 0.7
+# Of the canvas, for the box's diagonal, so that it stays in view when it is turned.
+_FILL = 0.9
 
 
 def begin(view: View, region: Region) -> None:
     pipeline, viewer = view._pipeline, view._viewer
-    box = region.at_level(pipeline)
-    _check(pipeline, box)
+    box, info = region.at_level(pipeline), pipeline.info()
+    channels = len(view._panes.shown)
+    if is_rgb(info):
+        channels = info.shape[-1]
+        box = Box((*box.start[:-1], 0), (*box.stop[:-1], channels))
+    _check(pipeline, box, channels)
     view._panes.begin_close_up(pipeline, region.level, box)
     viewer.dims.ndisplay = 3
     for each in view._panes.close_ups:
@@ -33,7 +38,7 @@ def begin(view: View, region: Region) -> None:
     world = np.array([layer.data_to_world(corner) for corner in corners])
     world = world[:, [axis - viewer.dims.ndim for axis in shown]]
     viewer.scene.camera.center = tuple(world.mean(axis=0))
-    viewer.scene.camera.zoom = _FILL * min(viewer.canvas.size) / np.ptp(world, axis=0).max()
+    viewer.scene.camera.zoom = _FILL * min(viewer.canvas.size) / math.hypot(*np.ptp(world, axis=0))
     view._signals.changed.emit()
 
 
@@ -43,12 +48,11 @@ def end(view: View) -> None:
         view._end_close_up()
 
 
-def _check(pipeline: Pipeline, box: Box) -> None:
+def _check(pipeline: Pipeline, box: Box, channels: int) -> None:
     info = pipeline.info()
     shape = [box.shape[axis] for axis in spatial_axes(info.axes)]
     if len(shape) < 3:
         raise InputError("This result is flat, so it has no 3D view.")
-    channels = info.shape[info.axes.index("c")] if "c" in info.axes else 1
     size, most = math.prod(shape) * channels * info.dtype.itemsize, most_volume_bytes(pipeline)
     advice = "Choose a smaller box or a coarser level."
     if max(shape) > first_paint._MOST_TEXTURE_SIDE_3D:

@@ -86,7 +86,7 @@ class Inspector:
             if old is not None:
                 old.remove()
             else:
-                self.overlay = Overlay(self._viewer, anchor.layer, anchor.kept)
+                self.overlay = Overlay(self._viewer, anchor.layer, anchor.kept, self._title)
                 self._bring_to_front(self.overlay.layer)
             self._pulse.wake()
 
@@ -97,9 +97,17 @@ class Inspector:
             if old is not None:
                 old.remove()
             else:
-                self.vectors = VectorOverlay(self._viewer, anchor.layer, anchor.kept)
+                self.vectors = VectorOverlay(self._viewer, anchor.layer, anchor.kept, self._title)
                 self._bring_to_front(self.vectors.layer)
             self._pulse.wake()
+
+    def follow_name(self) -> None:
+        for each in self.companions:
+            each.retitle(self._title)
+
+    @property
+    def _title(self) -> str:
+        return self._panes.title(self._pipeline)
 
     def wipe(self) -> None:
         """What is drawn is for other axes."""

@@ -141,3 +141,9 @@ def canvas_widget(viewer: Viewer) -> Any:
     with contextlib.suppress(AttributeError, RuntimeError):
         return viewer.window._qt_viewer.canvas.native
     return None
+
+
+def layer_controls(viewer: Viewer, layer: Layer) -> Any:
+    with contextlib.suppress(AttributeError, KeyError, RuntimeError):
+        return viewer.window._qt_viewer.controls.widgets[layer]
+    return None

@@ -24,6 +24,7 @@ from chunkplan._viewer.placement import (
     take_units,
 )
 from chunkplan._viewer.screen import Screen
+from chunkplan._viewer.slim_controls import slim_controls
 
 
 class Panes:
@@ -82,6 +83,11 @@ class Panes:
         info = pipeline.info()
         return as_shown(info, layer_channels(info, self.splits)[0])
 
+    def title(self, pipeline: Pipeline) -> str:
+        """Of all the channels together."""
+        first = self.whole[0]
+        return str(first.layer.name if first.channel is None else layers.default_name(pipeline))
+
     def replace(self, old: Pipeline, new: Pipeline) -> None:
         """For a pipeline that cannot take its turn in the same layers."""
         self.end_close_up()
@@ -90,7 +96,7 @@ class Panes:
         placement = {}
         if is_in_place or new._root is old._root:
             placement = regridded(placement_of(first), self.info_shown(old), self.info_shown(new))
-        channels = layer_channels(new.info(), self.splits)
+        channels, title = layer_channels(new.info(), self.splits), self.title(new)
         is_alike = channels == layer_channels(old.info(), self.splits)
         heirs = {each.channel: each.layer for each in before} if is_alike else {}
         made = [new_layer(new, channel, placement) for channel in heirs or channels]
@@ -102,7 +108,6 @@ class Panes:
         for each in before:
             viewer.layers.remove(each.layer)
             each.close()
-        title = first.name if before[0].channel is None else layers.default_name(new)
         for each in self.whole:
             kept = {"name": layers.layer_name(new, each.channel, title)}
             kept |= self._appearances[type(each.layer), each.channel]
@@ -136,9 +141,12 @@ class Panes:
 
     def end_close_up(self) -> None:
         close_ups, self.close_ups = self.close_ups, []
+        was_selected = any(each.layer in self._viewer.layers.selection for each in close_ups)
         for each in close_ups:
             remove(self._viewer, each.layer)
             each.close()
+        if was_selected:
+            self._viewer.layers.selection.active = self.whole[0].layer
         hidden, self._hidden_for_close_up = self._hidden_for_close_up, []
         for each in hidden:
             each.layer.visible = True
@@ -162,6 +170,7 @@ class Panes:
             # Inserting mid-list makes Qt warn, if the layer changes the viewer's extent.
             self._viewer.layers.append(layer)
             self._viewer.layers.move(len(self._viewer.layers) - 1, position)
+        slim_controls(self._viewer, layer)
         if part is None:
             for name in PLACEMENT:
                 getattr(layer.events, name).connect(self._on_moved)

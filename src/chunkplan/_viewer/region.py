@@ -52,9 +52,7 @@ def drawn_box(
         start[axis], stop[axis] = max(round(low), 0), min(round(high) + 1, info.shape[axis])
     width = min((stop[axis] - start[axis]) * info.voxel_size[axis] for axis in axes)
     for axis, (letter, side) in enumerate(zip(info.axes, info.shape, strict=True)):
-        if letter == "c":
-            start[axis], stop[axis] = 0, side
-        elif letter != "t" and axis not in axes:
+        if letter in "zyx" and axis not in axes:
             depth = min(max(round(width / info.voxel_size[axis]), 1), side)
             start[axis] = min(max((start[axis] + stop[axis] - depth) // 2, 0), side - depth)
             stop[axis] = start[axis] + depth

@@ -181,7 +181,7 @@ class View:
             each.screen.prefetches = is_on
 
     def _new_screen(self) -> Screen:
-        screen = Screen(self._pulse.wake)
+        screen = Screen(self._pulse.wake, self._pulse.nudge)
         screen.prefetches = self._prefetches
         return screen
 
@@ -264,8 +264,7 @@ class View:
         self._signals.moved.emit()
 
     def _on_layer_renamed(self) -> None:
-        for companion in self._inspector.companions:
-            companion.follow_name()
+        self._inspector.follow_name()
 
     def _on_layer_inserted(self, event: Any) -> None:
         """A duplicate of a layer would block the window, so it gets a view of its own."""
@@ -299,7 +298,7 @@ class View:
         elif layer in (each.image for each in inspector.companions):
             for companion in inspector.companions:
                 companion.image = self._panes.whole[0].layer
-                companion.follow_name()
+            inspector.follow_name()
         self._pulse.wake()
 
     def _close(self) -> None:
@@ -338,6 +337,7 @@ def open_view(
     )
     for layer in view.layers:
         layer.visible = True
+    viewer.layers.selection.active = view.layers[0]
     return view
 
 

@@ -14,8 +14,9 @@ from chunkplan._grid import ArrayInfo, Box, ChunkSet, Shape
 from chunkplan._grid.box import intersect
 
 # Chunks that would be drawn narrower than this, or in greater number, are drawn merged.
-_LEAST_CELL_PIXELS = 12
-_MOST_CELLS = 1500
+# In 3D one looks through many at once. Both are by the number of axes shown.
+_LEAST_CELL_PIXELS = {2: 12, 3: 90}
+_MOST_CELLS = {2: 1500, 3: 500}
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,8 @@ def cells(
         if flat:
             shown.append((look, flat))
     chunk_pixels = chunk / voxels_per_pixel
-    merged = np.ceil(_LEAST_CELL_PIXELS / chunk_pixels).astype(int)
-    while sum(len(flat) for _, flat in shown) / merged.prod(dtype=float) > _MOST_CELLS:
+    merged = np.ceil(_LEAST_CELL_PIXELS[len(axes)] / chunk_pixels).astype(int)
+    while sum(len(flat) for _, flat in shown) / merged.prod(dtype=float) > _MOST_CELLS[len(axes)]:
         merged[np.argmin(merged * chunk_pixels)] *= 2
     for look, flat in reversed(shown):
         corners = np.concatenate([_cut(span, merged) for span in flat.spans()])

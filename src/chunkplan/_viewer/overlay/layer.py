@@ -39,9 +39,10 @@ class Surface(PermutesVertices, napari.layers.Surface):  # type: ignore[misc]
 class Overlay:
     """It lies inside the image's extent, so the sliders and Reset View do not notice it."""
 
-    def __init__(self, viewer: Viewer, image: Layer, kept: Sequence[int]) -> None:
+    def __init__(self, viewer: Viewer, image: Layer, kept: Sequence[int], title: str) -> None:
         """`kept` is the pipeline's axis for each of the image's."""
         self._viewer, self.image, self._kept = viewer, image, kept
+        self._name = f"plan of {title}"
         self._drawing: Drawing | None = None
         self.layer = self._added(Image, np.full((1,) * image.ndim, CLEAR, np.uint8), image)
 
@@ -68,12 +69,8 @@ class Overlay:
     def follow_image(self, data: Any = None) -> None:
         move(self.layer, self._placement(), self.layer.data if data is None else data)
 
-    def follow_name(self) -> None:
-        self.layer.name = self._name
-
-    @property
-    def _name(self) -> str:
-        return f"plan of {self.image.name}"
+    def retitle(self, title: str) -> None:
+        self.layer.name = self._name = f"plan of {title}"
 
     def remove(self) -> None:
         remove(self._viewer, self.layer)

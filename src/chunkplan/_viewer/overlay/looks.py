@@ -42,7 +42,7 @@ LOOKS = (*STATES, *_MARKS, *(Look("call", f"#{each}", 0.4, 0.9) for each in _CAL
 HELD, PREFETCHED, TO_COMPUTE, RUNNING, FAILED = range(len(STATES))
 COVERED, ELSEWHERE, NO_CALL, READ, SELECTED, REGION, *CALLS = range(len(STATES), len(LOOKS))
 # In 3D one looks through many faces at once.
-_FACE_SHARE = 1 / 5
+_FACE_SHARE = 1 / 8
 
 FILL, LINE, FACE = range(3)
 CLEAR = 1

@@ -15,9 +15,9 @@ _WIDTH_PER_SPACING = 0.07
 
 
 class VectorOverlay:
-    def __init__(self, viewer: Viewer, image: Layer, kept: Sequence[int]) -> None:
+    def __init__(self, viewer: Viewer, image: Layer, kept: Sequence[int], title: str) -> None:
         """`kept` is the pipeline's axis for each of the image's."""
-        self._viewer, self.image, self._kept = viewer, image, kept
+        self._viewer, self.image, self._kept, self._title = viewer, image, kept, title
         self._quiver: Quiver | None = None
         self.layer = Vectors(
             ndim=image.ndim,
@@ -36,7 +36,7 @@ class VectorOverlay:
         if quiver is not old and not (quiver and old and quiver.looks_like(old)):
             self._quiver = quiver
             self.follow_image()
-            self.follow_name()
+            self.retitle(self._title)
 
     def follow_image(self) -> None:
         quiver = self._quiver
@@ -51,13 +51,14 @@ class VectorOverlay:
                 self.layer.edge_width = width
         move(self.layer, spanning(self.image, axes, 0, 1), vectors)
 
-    def follow_name(self) -> None:
+    def retitle(self, title: str) -> None:
+        self._title = title
         self.layer.name = self._name
 
     @property
     def _name(self) -> str:
         gain = 1 if self._quiver is None else self._quiver.gain
-        return f"field of {self.image.name}" + f" × {gain}" * (gain > 1)
+        return f"field of {self._title}" + f" × {gain}" * (gain > 1)
 
     def remove(self) -> None:
         remove(self._viewer, self.layer)

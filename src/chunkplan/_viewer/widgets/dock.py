@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+
 from qtpy.QtCore import QSize, Qt, QTimer
 from qtpy.QtWidgets import QFrame, QPushButton, QScrollArea, QTabWidget, QVBoxLayout, QWidget
 
+from chunkplan._devices import CPU
 from chunkplan._pipeline.engine import Engine
 from chunkplan._viewer.napari_private import Layer, Viewer, unwrapped
 from chunkplan._viewer.preferences import viewer_engine
@@ -20,6 +23,8 @@ from chunkplan._viewer.wording import count_text, duration_text
 _WIDTH = 300
 # Other code may use the engine too, which a view at rest would not notice.
 _POLL_MILLISECONDS = 1000
+# Until the first plan of a region has made its card taller.
+_LAYOUT_MILLISECONDS = 150
 
 
 class ChunkplanWidget(QWidget):
@@ -45,6 +50,11 @@ class ChunkplanWidget(QWidget):
         self.batches.stage_chosen.connect(self._on_stage_chosen)
         self.engine_panel.reconfigured.connect(self._on_reconfigured)
         self.engine_panel.prefetch_changed.connect(self._on_prefetch_changed)
+        self._reveal = QTimer(self)
+        self._reveal.setSingleShot(True)
+        self._reveal.setInterval(_LAYOUT_MILLISECONDS)
+        self._reveal.timeout.connect(self._reveal_what_if)
+        self.plan_panel.what_if.region_chosen.connect(self._reveal.start)
         poll = QTimer(self)
         poll.timeout.connect(self._poll)
         poll.start(_POLL_MILLISECONDS)
@@ -75,8 +85,10 @@ class ChunkplanWidget(QWidget):
 
     def _follow(self) -> None:
         if self.view is not None:
-            self.view._pulse.surveyed.disconnect(self._refresh)
-            self.view._signals.changed.disconnect(self._refresh)
+            # As Python exits, Qt's objects go in any order.
+            with contextlib.suppress(RuntimeError):
+                self.view._pulse.surveyed.disconnect(self._refresh)
+                self.view._signals.changed.disconnect(self._refresh)
         self.view = self.editor.view
         if self.view is not None:
             self.view._pulse.surveyed.connect(self._refresh)
@@ -111,6 +123,10 @@ class ChunkplanWidget(QWidget):
         if polled != self._polled and self.isVisible():
             self._refresh() if self.view is None else self.view._pulse.nudge()
 
+    def _reveal_what_if(self) -> None:
+        if isinstance(area := self.tabs.currentWidget(), QScrollArea):
+            area.ensureWidgetVisible(self.plan_panel.what_if, 0, 0)
+
     def _on_confirm(self) -> None:
         if self.view is not None:
             self.view.confirm()
@@ -129,9 +145,9 @@ class ChunkplanWidget(QWidget):
 
 def _status(view: View | None, survey: Survey | None, engine: Engine) -> str:
     """What the machine is doing, and where."""
-    device = engine._resources.device.summary
+    device = "CPU" if engine._resources.device.so_far is CPU else "GPU"
     if view is None or survey is None:
-        return device
+        return f"No result chosen · {device}"
     plan, run, screens = survey.on_screen, view._inspector.run, [p.screen for p in view._panes.all]
     if plan is None:
         return f"Nothing in view · {device}"

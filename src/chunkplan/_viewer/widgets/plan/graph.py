@@ -74,8 +74,8 @@ class StageCard(Card):
     def set_plan(self, plan: StagePlan | None, counts: Sequence[int], *, is_known: bool) -> None:
         self.bar.set_counts(counts)
         if plan is None:
-            self.counts.setText("not needed" if is_known else "not known to be needed yet")
-            self.to_go.setText("")
+            self.counts.setText("not needed" if is_known else "not known to be needed")
+            self.to_go.setText("later stages hold all that is asked" * is_known)
             return
         self.chunks.setText(shape_text(plan.chunks))
         self.counts.setText(
@@ -123,7 +123,7 @@ class StageGraph(QWidget):
         sources = {names[n.lineage]: n.source._name for n in nodes if isinstance(n, SourceNode)}
         chosen = survey.wish.stage_name or names[output.lineage]
         for name, card in self.cards.items():
-            is_known = not (plan and plan.stops)
+            is_known = plan is not None and not plan.stops
             card.set_plan(plans.get(name), survey.counts.get(name, ()), is_known=is_known)
             groups = enumerate(survey.explanation.groups, 1)
             reports = "\n".join(g._report(n) for n, g in groups if g.stage == name)

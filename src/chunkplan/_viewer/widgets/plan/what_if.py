@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from qtpy.QtCore import Signal
 from qtpy.QtWidgets import QComboBox, QProgressBar, QPushButton
 
 from chunkplan._errors import ChunkplanError
@@ -30,6 +31,8 @@ _PROGRESS_STEPS = 1000
 
 
 class WhatIf(Card):
+    region_chosen = Signal()
+
     def __init__(self, pointer: Pointer) -> None:
         super().__init__()
         self._pointer = pointer
@@ -133,6 +136,8 @@ class WhatIf(Card):
         elif view._panes.close_ups:
             self._on_close_up(True)
         self.refresh()
+        if region is not None:
+            self.region_chosen.emit()
 
     def _take_whole(self) -> None:
         if self._view is not None:
