@@ -22,7 +22,7 @@ contributions:
         ["*.zarr", "*.n5", "*.tif", "*.tiff", "*.btf", "*.tf2", "*.tf8", "*.ome", "*.lsm", "*.stk",
          "*.svs", "*.ndpi", "*.qptiff", "*.scn", "*.h5", "*.hdf5", "*.hdf", "*.he5", "*.ims", "*.xml",
          "*zarr.json", "*attributes.json", "*.zarray", "*.zattrs", "*.zgroup", "*.zmetadata",
-         "info", "*://*"]
+         "info", "*.yaml", "*.yml", "*://*"]
   widgets:
     - command: napari-chunkplan.widget
       display_name: Pipeline and plan

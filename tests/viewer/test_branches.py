@@ -63,26 +63,26 @@ def test_a_result_as_the_widget_s_input_is_chained_and_followed(viewer, user, se
     viewer.add_image(DATA, name="raw", scale=(2, 2))
     user.add("gaussian")
     smooth = user.widget.view
-    user.choose(user.widget.editor.layer_chooser, "raw result")
-    user.click(user.widget.editor.input_button)
-    assert not user.widget.editor.op_list.cards
+    user.choose(user.editor.layer_chooser, "raw result")
+    user.click(user.editor.input_button)
+    assert not user.cards
     user.add("threshold")
-    user.type(0, "low", "60")
+    user.fill(0, "low", "60")
     mask = user.widget.view
     assert (mask is not smooth, isinstance(mask.layers[0], Labels)) == (True, True)
-    assert user.widget.editor.layer_chooser.currentText() == "raw result result"
-    assert [*user.widget.plan_panel.cards] == ["source", "gaussian", "threshold"]
+    assert user.editor.layer_chooser.currentText() == "raw result result"
+    assert [*mask.pipeline.stats()] == ["source", "gaussian", "threshold"]
     assert mask.pipeline.stats()["gaussian"].blocks == 1
 
-    user.choose(user.widget.editor.layer_chooser, "raw result")
-    user.type(0, "sigma", "0.5")
+    user.choose(user.editor.layer_chooser, "raw result")
+    user.fill(0, "sigma", "0.5")
     settle(mask)
     np.testing.assert_array_equal(shown(mask)[0], smooth.pipeline.read() >= 60)
     assert_close(smooth.pipeline.read(), gaussian(DATA, 0.5))
 
     user.add("mask")
     user.pick(1, "mask", "raw result result")
-    assert "in the cycle" in user.widget.editor.error.text()
+    assert "in the cycle" in user.field(1, "mask").error.text()
     assert len(smooth.pipeline.ops) == 1
 
     viewer.layers["raw"].rotate = 30
@@ -97,25 +97,25 @@ def test_a_result_as_the_widget_s_input_is_chained_and_followed(viewer, user, se
 def test_a_layer_is_picked_as_a_further_input_and_followed(viewer, user):
     viewer.add_image(DATA, name="raw")
     labels = viewer.add_labels(np.zeros(DATA.shape, np.uint8), name="painted")
-    user.choose(user.widget.editor.layer_chooser, "raw")
+    user.choose(user.editor.layer_chooser, "raw")
     user.add("mask")
-    assert "choose an image" in user.widget.editor.op_list.cards[0].error.text()
+    assert "choose an image" in user.field(0, "mask").error.text()
     user.pick(0, "mask", "painted")
     assert not shown(user.widget.view)[0].any()
     labels.paint((40, 40), 3)
     user.wait()
     np.testing.assert_array_equal(shown(user.widget.view)[0], DATA * (labels.data > 0))
     assert labels.data.any()
-    user.type(0, "fill", "9")
+    user.fill(0, "fill", "9")
     assert shown(user.widget.view)[0][0, 0] == 9
     labels.name = "renamed"
     user.wait()
-    assert user.control(0, "mask").currentText() == "renamed "
+    assert user.control(0, "mask").currentText() == "renamed"
 
 
 def test_a_result_follows_its_inputs_once_they_agree_again(viewer, user, until, notices):
     a, b = viewer.add_image(DATA, name="a"), viewer.add_image(DATA[1:], name="b")
-    user.choose(user.widget.editor.layer_chooser, "a")
+    user.choose(user.editor.layer_chooser, "a")
     user.add("subtract")
     user.pick(0, "other", "a")
     view = user.widget.view
@@ -123,9 +123,9 @@ def test_a_result_follows_its_inputs_once_they_agree_again(viewer, user, until, 
     until(lambda: view.pipeline.info().voxel_size == (2, 2))
 
     user.pick(0, "other", "b")
-    assert "do not match" in user.widget.editor.error.text()
+    assert "do not match" in user.field(0, "other").error.text()
     b.data, b.scale = DATA // 2, (2, 2)
-    until(lambda: not user.widget.editor.error.text())
+    until(lambda: not user.field(0, "other").error.text())
     a.scale = (3, 3)
     until(lambda: notices)
     assert "no longer follows a: the grids do not match" in notices.pop()
@@ -140,11 +140,11 @@ def test_a_movie_is_registered_from_the_widget_alone(viewer, user):
     movie = np.array([np.roll(fixed, t, 1) for t in range(3)])
     viewer.add_image(fixed, name="fixed")
     viewer.add_image(movie, name="moving", axis_labels=tuple("tyx"))
-    user.choose(user.widget.editor.layer_chooser, "moving")
+    user.choose(user.editor.layer_chooser, "moving")
     user.add("block_match")
     user.pick(0, "fixed", "fixed")
     assert viewer.dims.nsteps[:2] == (2, 3)
-    user.click(user.widget.editor.input_button)
+    user.click(user.editor.input_button)
     user.add("warp")
     user.pick(0, "field", "moving result")
     assert len(views_in(viewer)) == 2
@@ -155,14 +155,12 @@ def test_a_model_is_chosen_by_its_path(viewer, user, tmp_path, monkeypatch):
     path = convolutions(tmp_path / "net.onnx", ndim=2, side=36)
     viewer.add_image(DATA)
     user.add("model")
-    assert "path is required" in user.widget.editor.op_list.cards[0].error.text()
+    assert "path is required" in user.field(0, "path").error.text()
     threads, load = [], _model.load
     monkeypatch.setattr(
         _model, "load", lambda p: threads.append(threading.current_thread()) or load(p)
     )
-    user.enter(
-        user.widget.editor.op_list.cards[0].controls["path"].widget.line_edit.native, str(path)
-    )
+    user.enter(user.field(0, "path").widget.line_edit.native, str(path))
     assert threads[0] is not threading.main_thread()
     pixels, _, box = shown(user.widget.view)
     assert_close(pixels, run_whole(convolutions(path, ndim=2), DATA[None], 2)[box])
@@ -238,6 +236,7 @@ def test_a_field_is_shown_as_vectors(slicing, viewer, user, engine, is_warped):
     viewer.reset_view()
     user.wait()
     steps, before = viewer.dims.nsteps[:-2], screenshot(viewer)
+    user.widget.tabs.setCurrentIndex(1)
     user.click(user.widget.plan_panel.vectors_box)
     (arrows,) = (layer for layer in viewer.layers if isinstance(layer, Vectors))
     data = arrows.data[arrows.data[:, 1].any(axis=1)]

@@ -19,10 +19,10 @@ DATA = noise((6, 90, 100))
 
 
 def test_pick_a_layer_add_ops_and_edit_them(slicing, viewer, user):
-    assert not user.widget.editor.op_list.isEnabled()
+    assert not user.editor.op_palette.isEnabled()
     viewer.add_image(DATA, name="raw", scale=(2, 0.5, 0.5), units=["um"] * 3, colormap="green")
     viewer.add_image(DATA[:, :9], name="other", units=["um"] * 3)
-    user.choose(user.widget.editor.layer_chooser, "raw")
+    user.choose(user.editor.layer_chooser, "raw")
     user.add("gaussian")
     view = user.widget.view
     assert (view.layers[0].name, view.layers[0].colormap.name) == ("raw result", "green")
@@ -31,62 +31,16 @@ def test_pick_a_layer_add_ops_and_edit_them(slicing, viewer, user):
     user.type(0, "sigma", "1 um")
     assert_close(shown(view)[0], gaussian(DATA, (0.5, 2, 2))[shown(view)[2]])
     user.add("threshold")
-    user.type(1, "low", "59")
+    user.fill(1, "low", "59")
     user.press(1, "low", Qt.Key.Key_Up)
     assert view.pipeline.ops == (ops.Gaussian("1 um"), ops.Threshold(60))
     assert isinstance(view.layers[0], Labels)
     assert 0.2 < shown(view)[0].mean() < 0.8
 
-    user.click(user.widget.editor.op_list.cards[0].remove_button)
+    user.click(user.cards[0].remove_button)
     np.testing.assert_array_equal(shown(view)[0], (DATA >= 60)[shown(view)[2]])
     assert views_in(viewer) == [view]
-    assert user.widget.editor.layer_chooser.currentText() == "raw"
-
-
-def test_a_bad_value_is_marked_and_the_last_good_pipeline_stays(viewer, user):
-    viewer.add_image(DATA)
-    user.add("gaussian")
-    good, card = user.widget.view.pipeline, user.widget.editor.op_list.cards[0]
-    for text, label, cause in [
-        ("-3", card.error, "not negative"),
-        ("wide", card.error, "a size is"),
-        ("1 um", user.widget.editor.error, "no unit of length"),
-        ("1e5", user.widget.editor.error, "halo"),
-    ]:
-        user.type(0, "sigma", text)
-        assert label.isVisible()
-        assert cause in label.text()
-        assert user.widget.view.pipeline is good
-    user.type(0, "sigma", "0, 1, 1")
-    assert not card.error.isVisible()
-    assert not user.widget.editor.error.isVisible()
-    assert user.widget.view.pipeline.ops == (ops.Gaussian((0, 1, 1)),)
-
-
-def test_it_shows_the_plan_and_batch_statistics_of_each_stage(viewer, engine, gate, user, until):
-    source = cp.open(noise((64, 64)))
-    view = cp.show(cp.Pipeline(source, [probe(gate, batch=6)], 16, engine=engine), viewer)
-    panel = user.widget.plan_panel
-    until(lambda: "probe" in panel.cards and "running" in panel.cards["probe"].counts.text())
-    card = panel.cards["probe"]
-    assert card.counts.text() == "0 held, 10 to compute, 6 running"
-    assert "10 queued" in card.stats.text()
-    assert panel.cards["source"].counts.text() == "1 held, 0 to compute"
-
-    panel.overlay_box.click()
-    until(lambda: view._drawn and view._drawn.stage.name == "probe")
-    panel.cards["source"].choice.click()
-    until(lambda: view._drawn and view._drawn.stage.name == "source")
-    gate.open()
-    user.wait()
-    assert card.counts.text() == "16 held, 0 to compute"
-    assert "3 calls, 16 blocks\nmean batch 5.3" in card.stats.text()
-    assert card.histogram.sizes == {4: 1, 6: 2}
-    assert all(word in card.stats.toolTip() for word in ("queue", "input", "compute", "output"))
-    assert all(word in panel.legend.text() for word in ("held", "to compute", "running", "failed"))
-    assert user.widget.device.text() == "Device: CPU"
-    user.click(panel.overlay_box)
-    assert len(viewer.layers) == 1
+    assert user.editor.layer_chooser.currentText() == "raw"
 
 
 def test_the_fields_of_one_s_own_op_become_controls(viewer, engine, user):
@@ -120,11 +74,11 @@ def test_it_follows_a_pipeline_set_from_code_and_a_removed_layer(viewer, engine,
     user.wait()
     view.pipeline = cp.Pipeline(DATA, [ops.Gaussian(3), ops.Threshold(7)], engine=engine)
     user.wait()
-    assert user.widget.editor.op_list.ops() == [ops.Gaussian(3), ops.Threshold(7)]
-    assert list(user.widget.plan_panel.cards) == ["source", "gaussian+threshold"]
+    assert [card.step.op for card in user.cards] == [ops.Gaussian(3), ops.Threshold(7)]
+    assert list(view.pipeline.stats()) == ["source", "gaussian+threshold"]
     viewer.layers.clear()
     user.wait()
-    assert (user.widget.view, user.widget.editor.op_list.cards) == (None, [])
+    assert (user.widget.view, user.cards) == (None, [])
 
 
 def test_the_result_follows_its_input_layer(viewer, user):
@@ -203,26 +157,6 @@ def test_a_real_plate_field_equals_scipy(viewer, engine, settle):
     assert_close(pixels, gaussian(zarr.open_array(path / "0", mode="r")[:], (0, 2, 2))[box])
 
 
-def test_the_widget_shows_the_dispatches_and_why_each_starts(viewer, user):
-    viewer.add_image(DATA)
-    for name in ("gaussian", "gamma", "erode"):
-        user.add(name)
-    (_, card) = user.widget.plan_panel.cards.values()
-    assert card.dispatches.isVisible()
-    assert card.dispatches.text().splitlines() == [
-        "1. gaussian + gamma (3 passes)",
-        "2. erode (3 passes)",
-        "   erode reads neighbours of what gamma computes",
-    ]
-    compiles = user.widget.view.pipeline.engine.stats().compiles
-    user.press(2, "size", Qt.Key.Key_Up)
-    user.press(1, "gamma", Qt.Key.Key_Up)
-    assert user.widget.view.pipeline.ops[2] == ops.Erode(4)
-    assert user.widget.view.pipeline.engine.stats().compiles == compiles
-    user.click(user.control(2, "per_plane"))
-    assert "erode (2 passes)" in card.dispatches.text()
-
-
 def test_a_result_on_another_grid_lies_over_its_input(viewer, user):
     data = noise((2, 6, 90, 100))
     place = {"scale": (1, 2, 0.5, 0.5), "translate": (0, 3, 40, -7), "rotate": 20}
@@ -238,29 +172,12 @@ def test_a_result_on_another_grid_lies_over_its_input(viewer, user):
     user.add("downsample")
     assert_lies_at(0.5, 2)
     user.add("select_channel")
-    user.type(0, "factor", "3")
+    user.fill(0, "factor", "3")
     assert_lies_at(1, 3)
     assert_shows_exact_values(user.widget.view)
     raw.translate = (0, 0, 5, 5)
     user.wait()
     assert_lies_at(1, 3)
     for _ in range(2):
-        user.click(user.widget.editor.op_list.cards[-1].remove_button)
+        user.click(user.cards[-1].remove_button)
     assert_lies_at(0, 1)
-
-
-def test_losing_the_gpu_is_a_notice_and_the_view_carries_on(
-    emulated_gpu, make_engine, viewer, user, until
-):
-    p = cp.Pipeline(DATA, [ops.Gaussian(1)], engine=make_engine("cuda"))
-    view = cp.show(p, viewer)
-    user.wait()
-    until(lambda: "Emulated GPU" in user.widget.device.text())
-    assert not user.widget.notices.isVisible()
-    emulated_gpu.gpu.is_lost = True
-    view.pipeline = cp.Pipeline(p.source, [ops.Gaussian(2)], engine=p.engine)
-    user.wait()
-    until(lambda: "cudaErrorLaunchFailure" in user.widget.notices.text())
-    assert user.widget.device.text() == "Device: CPU (the GPU was lost)"
-    pixels, _, box = shown(view)
-    assert_close(pixels, gaussian(DATA, 2)[box])

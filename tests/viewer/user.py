@@ -1,8 +1,14 @@
 """Someone at the widget."""
 
-from qtpy.QtCore import QPoint, Qt
+from contextlib import contextmanager
+
+from qtpy.QtCore import QEvent, QPoint, QPointF, Qt
+from qtpy.QtGui import QMouseEvent
+from qtpy.QtWidgets import QApplication
 
 from chunkplan._viewer.app import add_widget
+
+LEFT, CTRL = Qt.MouseButton.LeftButton, Qt.KeyboardModifier.ControlModifier
 
 
 class User:
@@ -10,10 +16,21 @@ class User:
         self.widget = add_widget(viewer)
         self._qtbot, self._until, self._settle = qtbot, until, settle
 
+    @property
+    def editor(self):
+        return self.widget.editor
+
+    @property
+    def cards(self):
+        return self.editor.op_list.cards
+
+    @property
+    def ops(self):
+        """Those on screen."""
+        return self.widget.view.pipeline.ops
+
     def click(self, button):
-        self._qtbot.mouseClick(
-            button, Qt.MouseButton.LeftButton, pos=QPoint(8, button.height() // 2)
-        )
+        self._qtbot.mouseClick(button, LEFT, pos=QPoint(8, button.height() // 2))
         self.wait()
 
     def choose(self, combo, text):
@@ -24,38 +41,75 @@ class User:
         assert combo.currentText() == text
 
     def add(self, name):
-        self.choose(self.widget.editor.op_list.chooser, name)
-        self.click(self.widget.editor.op_list.add_button)
+        self._qtbot.wait(10)
+        count = len(self.cards)
+        self.enter(self.editor.op_palette.search, name)
+        assert [card.step.cls.name for card in self.cards[count:]] == [name]
+
+    def field(self, number, name):
+        return self.cards[number].controls[name]
 
     def control(self, number, name):
-        return self.widget.editor.op_list.cards[number].controls[name].widget.native
+        return self.field(number, name).widget.native
 
     def type(self, number, name, text):
         self.control(number, name).selectAll()
         self._qtbot.keyClicks(self.control(number, name), text)
         self.wait()
 
+    def fill(self, number, name, text):
+        """Type, and press Enter."""
+        self.enter(self.control(number, name), text)
+
     def pick(self, number, name, title):
-        """A layer for a further input. The list then starts with it."""
+        """A layer for a further input, from the open list."""
         combo = self.control(number, name)
-        combo.setCurrentIndex(combo.findText(title))
-        assert combo.currentText().strip() == title
+        combo.showPopup()
+        self._qtbot.keyClick(combo.view(), Qt.Key.Key_Home)
+        for _ in range(combo.findText(title)):
+            self._qtbot.keyClick(combo.view(), Qt.Key.Key_Down)
+        self._qtbot.keyClick(combo.view(), Qt.Key.Key_Return)
         self.wait()
+        assert combo.currentText() == title
 
     def enter(self, line, text):
         line.selectAll()
-        self._qtbot.keyClicks(line, text)
+        self._qtbot.keyClicks(line, text) if text else self._qtbot.keyClick(line, Qt.Key.Key_Delete)
         self._qtbot.keyClick(line, Qt.Key.Key_Return)
         self.wait()
 
-    def press(self, number, name, key):
-        self._qtbot.keyClick(self.control(number, name), key)
+    def press(self, number, name, key, modifier=Qt.KeyboardModifier.NoModifier):
+        self._qtbot.keyClick(self.control(number, name), key, modifier)
+        self.wait()
+
+    @contextmanager
+    def holding(self, number, name, share):
+        """Press a slider at `share` of its length. Yields a function that moves on to another."""
+        slider = self.field(number, name).slider
+
+        def point(share):
+            return QPoint(8 + round(share * (slider.width() - 16)), slider.height() // 2)
+
+        def move(share):
+            at, nothing = QPointF(point(share)), Qt.MouseButton.NoButton
+            where = (at, slider.mapToGlobal(at), nothing, LEFT, Qt.KeyboardModifier.NoModifier)
+            QApplication.sendEvent(slider, QMouseEvent(QEvent.Type.MouseMove, *where))
+            last.append(share)
+
+        last = [share]
+        self._qtbot.mousePress(slider, LEFT, pos=point(share))
+        yield move
+        self._qtbot.mouseRelease(slider, LEFT, pos=point(last[-1]))
+
+    def drag(self, number, name, first, *shares):
+        with self.holding(number, name, first) as move:
+            for share in shares:
+                move(share)
         self.wait()
 
     def wait(self):
         self._qtbot.wait(10)
-        self._until(lambda: not self.widget.editor.op_list._pause.isActive())
-        self._until(lambda: self.widget.editor._loader.pending is None)
+        self._until(lambda: not self.editor.is_busy)
         if self.widget.view is not None:
             self._settle(self.widget.view)
             self._qtbot.wait(10)

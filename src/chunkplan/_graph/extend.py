@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from chunkplan._graph.blend import BlendNode, BlocksNode
 from chunkplan._graph.chain import Chain
-from chunkplan._graph.group import cut, overlaps, stands_alone
+from chunkplan._graph.group import cut, is_tuned, overlaps, stands_alone
 from chunkplan._graph.kernel_op import KernelOp, Site, is_compiled
 from chunkplan._graph.node import Node, Settings
 from chunkplan._graph.op import Op
@@ -59,7 +59,7 @@ def _can_lead(node: OpNode, op: Op) -> bool:
     if not (node.is_open and isinstance(op, KernelOp) and op._changes_grid):
         return False
     first, *rest = node.steps_at(0)
-    if stands_alone(op) or first.regrid.changes_grid or not is_compiled(op):
+    if stands_alone(op) or is_tuned(op) or first.regrid.changes_grid or not is_compiled(op):
         return False
     if not op._regrid(Site(node.info(0), node.info(0), node.group.padding)).changes_grid:
         return True

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Real
 from typing import TYPE_CHECKING
 
@@ -17,6 +19,8 @@ from chunkplan._graph.op import Op
 
 if TYPE_CHECKING:
     from chunkplan._graph.node import Settings
+
+_tuned: ContextVar[Op | None] = ContextVar("tuned", default=None)
 
 
 class OpGroup:
@@ -42,10 +46,27 @@ class OpGroup:
         self.is_open = not (self.has_fixed_grid or stands_alone(last))
 
 
+@contextmanager
+def tuning(op: Op | None) -> Iterator[None]:
+    """In pipelines made meanwhile `op` starts a stage, so its next values find its input held.
+
+    Unlike `cache`, it fixes no grid: a plane on screen would then cost a whole slab.
+    """
+    token = _tuned.set(op)
+    try:
+        yield
+    finally:
+        _tuned.reset(token)
+
+
+def is_tuned(op: Op) -> bool:
+    return op is _tuned.get()
+
+
 def cut(ops: Sequence[Op]) -> Iterator[list[Op]]:
     group: list[Op] = []
     for op in ops:
-        if group and (stands_alone(op) or _needs_new_stage(op, group[0])):
+        if group and (stands_alone(op) or is_tuned(op) or _needs_new_stage(op, group[0])):
             yield group
             group = []
         group.append(op)

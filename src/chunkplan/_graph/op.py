@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 _APPLY_METHODS = {"apply": 2, "apply_at": 3, "apply_batch": 3}
 
 
+class ParameterError(InputError):
+    problems: Mapping[object, str]
+    """By field; under None, what is wrong with them together."""
+
+
 class Op(BaseModel):
     """An operation on blocks. Its fields are its parameters, and its controls in the widget.
 
@@ -91,7 +96,7 @@ class Op(BaseModel):
         try:
             super().__init__(**given)
         except ValidationError as error:
-            raise InputError(_explain(cls, error)) from None
+            raise _explained(cls, error) from None
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
@@ -173,7 +178,7 @@ def _named_only(cls: type[Op]) -> str:
     return f", and {', '.join(names)} only by name" * bool(names)
 
 
-def _explain(cls: type[Op], error: ValidationError) -> str:
+def _explained(cls: type[Op], error: ValidationError) -> ParameterError:
     problems: dict[object, str] = {}
     for detail in error.errors():
         field = detail["loc"][0] if detail["loc"] else None
@@ -187,4 +192,6 @@ def _explain(cls: type[Op], error: ValidationError) -> str:
         else:
             text = f"{field} cannot be {detail['input']!r}: {reason[:1].lower()}{reason[1:]}"
         problems.setdefault(field, text)
-    return f"{_label(cls)}: {'; '.join(problems.values())}"
+    explained = ParameterError(f"{_label(cls)}: {'; '.join(problems.values())}")
+    explained.problems = problems
+    return explained

@@ -43,11 +43,22 @@ def length_ratio(unit: str | None, to_unit: str | None) -> float:
     return given / wanted if given and wanted else 1.0
 
 
-def _nanometres(text: str) -> float:
+def short_unit(unit: str | None) -> str | None:
+    """Such as "um"; None unless it is a length."""
+    length = _nanometres_per(unit)
+    return next((name for name, each in _NANOMETRES.items() if each == length), None)
+
+
+def split_length(text: str) -> tuple[float, str] | None:
+    """The number and the unit of a length such as "0.5 um"."""
     match = _PHYSICAL.fullmatch(text)
-    if match is None or (unit := _nanometres_per(match[2])) is None:
+    return (float(match[1]), match[2]) if match and _nanometres_per(match[2]) else None
+
+
+def _nanometres(text: str) -> float:
+    if (length := split_length(text)) is None:
         raise ValueError("a size is a number of voxels, or a length such as '0.5 um'")
-    return float(match[1]) * unit
+    return length[0] * length_ratio(length[1], "nm")
 
 
 def _checked_length(value: Any) -> float | str:

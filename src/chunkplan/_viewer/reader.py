@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
+import napari
 from qtpy.QtCore import QEventLoop, Qt, QTimer
 from qtpy.QtWidgets import QProgressDialog
 
@@ -16,14 +18,20 @@ from chunkplan._formats.stored import SeveralImages
 from chunkplan._graph.cancel import cancel_check
 from chunkplan._graph.source import Source
 from chunkplan._pipeline.open import open_with
+from chunkplan._viewer import layers
+from chunkplan._viewer.app import add_widget
 from chunkplan._viewer.files import Labelling, OpenFile, labels_of
-from chunkplan._viewer.napari_private import all_viewers
+from chunkplan._viewer.napari_private import Viewer, all_viewers
+from chunkplan._viewer.preferences import viewer_engine
+from chunkplan._viewer.view import View
 from chunkplan._viewer.widgets.chooser import choose
+from chunkplan._viewer.widgets.editor.recipes import is_recipe, open_recipe
 from chunkplan._viewer.widgets.parts import main_window, plain_label
 
 _POLL_MILLISECONDS = 10
 _DIALOG_AFTER_MILLISECONDS = 400
 _NO_LAYERS = [(None,)]
+_T = TypeVar("_T")
 
 
 def get_reader(path: str | Sequence[str]) -> Callable[[Any], list[Any]]:
@@ -33,6 +41,8 @@ def get_reader(path: str | Sequence[str]) -> Callable[[Any], list[Any]]:
 
 def read_layers(path: str | Sequence[str]) -> list[Any]:
     viewers = all_viewers()
+    if isinstance(path, str) and is_recipe(path):
+        return _read_recipe(path, napari.current_viewer())
     if not viewers:
         return OpenFile(*_opened(path)).layer_data_for(viewers)
     made = [layer for file in open_files(path) for layer in file.layer_data_for(viewers)]
@@ -41,8 +51,9 @@ def read_layers(path: str | Sequence[str]) -> list[Any]:
 
 def open_files(target: str | Sequence[str]) -> list[OpenFile]:
     """The image, or those that the user chooses from a container. The window stays alive."""
+    name = target if isinstance(target, str) else target[0]
     try:
-        return [OpenFile(*_while_waiting(target))]
+        return [OpenFile(*_while_waiting(name, functools.partial(_opened, target)))]
     except SeveralImages as error:
         chosen = choose(error.members)
     except Cancelled:
@@ -50,25 +61,44 @@ def open_files(target: str | Sequence[str]) -> list[OpenFile]:
     return [file for member in chosen for file in open_files(member.target)]
 
 
+def show_recipe(path: str, viewer: Viewer) -> View | None:
+    """On its own source. None if the user cancels."""
+    try:
+        opened = _while_waiting(path, functools.partial(open_recipe, path, viewer_engine()))
+    except Cancelled:
+        return None
+    return opened.show(viewer)
+
+
+def _read_recipe(path: str, viewer: Viewer | None) -> list[Any]:
+    if viewer is None:
+        pipeline = open_recipe(path, viewer_engine()).pipeline
+        arguments = layers.layer_arguments(pipeline) | {"visible": True}
+        return [(layers.layer_data(pipeline), arguments, layers.layer_type(pipeline.info()))]
+    if (view := show_recipe(path, viewer)) is not None:
+        add_widget(viewer).choose(view.layers[0])
+    return _NO_LAYERS
+
+
 def _opened(target: str | Sequence[str]) -> tuple[Source, list[Labelling]]:
     source = open_with(target, Overrides())
     return source, labels_of(source)
 
 
-def _while_waiting(target: str | Sequence[str]) -> tuple[Source, list[Labelling]]:
+def _while_waiting(name: str, opened: Callable[[], _T]) -> _T:
     """Open on another thread, under a local event loop: napari wants its layers returned."""
-    result: Future[tuple[Source, list[Labelling]]] = Future()
+    result: Future[_T] = Future()
     is_unwanted = threading.Event()
 
     def work() -> None:
         cancel_check.set(is_unwanted.is_set)
         try:
-            result.set_result(_opened(target))
+            result.set_result(opened())
         except BaseException as error:
             result.set_exception(error)
 
     threading.Thread(target=work, name="chunkplan-opener", daemon=True).start()
-    dialog = _busy_dialog(target if isinstance(target, str) else target[0])
+    dialog = _busy_dialog(name)
     loop, poll = QEventLoop(), QTimer()
     dialog.canceled.connect(loop.quit)
     dialog.rejected.connect(loop.quit)

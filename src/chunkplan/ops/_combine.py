@@ -35,25 +35,28 @@ class _Arithmetic(KernelOp):
 
 
 class Add(_Arithmetic):
-    """``x + other``, in floats."""
+    """Add another image: ``x + other``, in floats."""
 
     name, _instruction = "add", "add"
 
 
 class Subtract(_Arithmetic):
-    """``x - other``, in floats."""
+    """Subtract another image: ``x - other``, in floats."""
 
     name, _instruction = "subtract", "sub"
 
 
 class Multiply(_Arithmetic):
-    """``x * other``, in floats."""
+    """Multiply by another image: ``x * other``, in floats."""
 
     name, _instruction = "multiply", "mul"
 
 
 class Divide(_Arithmetic):
-    """``x / other``, in floats. Dividing by zero gives infinity or NaN, as in NumPy."""
+    """Divide by another image: ``x / other``, in floats.
+
+    Dividing by zero gives infinity or NaN, as in NumPy.
+    """
 
     name, _instruction = "divide", "div"
 

@@ -13,8 +13,11 @@ from chunkplan._graph.kernel_op import KernelOp, Site
 from chunkplan._graph.op import Op
 from chunkplan._graph.sizes import BoxSize, in_voxels
 from chunkplan._grid import Shape
+from chunkplan.ops._hints import Hint
 
-PerPlane = Annotated[bool, Field(kw_only=True, description="Treat each z plane on its own")]
+PerPlane = Annotated[
+    bool, Hint.RARE, Field(kw_only=True, description="Treat each z plane on its own")
+]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 
@@ -26,7 +29,8 @@ def _checked_bound(value: Any, as_float: ValidatorFunctionWrapHandler) -> Any:
     return int(value) if isinstance(value, numbers.Integral) and int(value) != bound else bound
 
 
-Bound = Annotated[float, WrapValidator(_checked_bound)]
+Bound = Annotated[float, WrapValidator(_checked_bound), Hint.INTENSITY]
+Intensity = Annotated[Finite, Hint.INTENSITY]
 
 
 def _checked_input(value: Any) -> Any:
@@ -39,7 +43,7 @@ def _checked_input(value: Any) -> Any:
 
 Input = Annotated[Any, PlainValidator(_checked_input)]
 """A pipeline, or anything that `open` takes."""
-Level = Annotated[int, Field(ge=0)] | None
+Level = Annotated[Annotated[int, Field(ge=0)] | None, Hint.RARE]
 
 
 class InPipelines(Op):

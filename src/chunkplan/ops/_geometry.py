@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
 from pydantic import Field
 
 from chunkplan._errors import InputError
@@ -14,6 +16,7 @@ from chunkplan._kernels.arithmetic import real_for
 from chunkplan._kernels.image import Image, combined
 from chunkplan._kernels.library.pooling import pooled
 from chunkplan.ops._fields import PerPlane
+from chunkplan.ops._hints import Hint, Usual
 
 
 class SelectChannel(KernelOp):
@@ -22,7 +25,9 @@ class SelectChannel(KernelOp):
     name = "select_channel"
     _chooses_voxels = _changes_grid = _takes_complex = True
 
-    channel: int = Field(ge=0, examples=[0], kw_only=False, description="Counted from 0")
+    channel: Annotated[int, Hint.CHANNEL] = Field(
+        ge=0, examples=[0], kw_only=False, description="Counted from 0"
+    )
 
     def _image(self, source: Image, site: Site) -> Image:
         return source
@@ -56,7 +61,7 @@ class Downsample(KernelOp):
     name = "downsample"
     _changes_grid = _pools = True
 
-    factor: BoxSize = Field(
+    factor: Annotated[BoxSize, Usual(1, 16)] = Field(
         description="Voxels per new voxel (2, or 1, 4, 4 per axis), or its size (1 um)",
         examples=[2],
         kw_only=False,

@@ -20,11 +20,14 @@ from chunkplan._kernels.ir import FLOAT64, Node
 from chunkplan._kernels.library.pooling import divided, sum_dtype
 from chunkplan._kernels.library.separable import Taps, correlated, windowed
 from chunkplan.ops._fields import BoxOp, Finite, PerPlane
+from chunkplan.ops._hints import Hint, Usual
 
 _Sigma = Annotated[
     Size, Field(description="Width in voxels (2, or 1, 2, 2 per axis) or physical (0.5 um)")
 ]
-_Truncate = Annotated[float, Field(gt=0, le=100, description="Radius, in standard deviations")]
+_Truncate = Annotated[
+    float, Field(gt=0, le=100, description="Radius, in standard deviations"), Usual(1, 8), Hint.RARE
+]
 
 
 class _SigmaOp(KernelOp):
@@ -120,7 +123,9 @@ class UnsharpMask(KernelOp):
     name = "unsharp_mask"
 
     sigma: _Sigma = Field(examples=[2.0], kw_only=False)
-    amount: Finite = Field(default=1.0, kw_only=False, description="How much detail is added")
+    amount: Annotated[Finite, Usual(0, 5)] = Field(
+        default=1.0, kw_only=False, description="How much detail is added"
+    )
     truncate: _Truncate = Field(default=4.0, kw_only=False)
     per_plane: PerPlane = False
 

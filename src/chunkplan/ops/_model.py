@@ -19,6 +19,7 @@ from chunkplan._graph.regrid import channel_place, with_channels
 from chunkplan._grid import ArrayInfo, Box, Kind, Shape
 from chunkplan._grid.info import channel_count, per_axis, spatial_axes
 from chunkplan.ops._fields import Level
+from chunkplan.ops._hints import Hint
 from chunkplan.ops._network import Network, load
 
 _Margin = Annotated[int, Field(ge=0)]
@@ -87,7 +88,7 @@ class Model(_Unsettled):
     block: _Count | tuple[_Count, ...] | None = Field(  # type: ignore[misc]
         default=None, kw_only=False, description="The chunk shape; empty for the usual"
     )
-    channels: _Count | None = Field(
+    channels: Annotated[_Count | None, Hint.RARE] = Field(
         default=None, kw_only=False, description="How many it gives; empty to ask the file"
     )
     overlap: _Margin | tuple[_Margin, ...] = Field(  # type: ignore[misc]

@@ -16,8 +16,9 @@ from chunkplan._grid.info import Kind
 from chunkplan._kernels.algebra import apply, const, saturate
 from chunkplan._kernels.image import Image, combined
 from chunkplan._kernels.ir import UINT8, DType, Node
-from chunkplan.ops._fields import Bound, Finite
-from chunkplan.ops._statistics import otsu, percentile_range
+from chunkplan.ops._fields import Bound, Finite, Intensity
+from chunkplan.ops._hints import Usual
+from chunkplan.ops._statistics import otsu, percentile_range, values_in
 
 if TYPE_CHECKING:
     from chunkplan._pipeline.pipeline import Pipeline
@@ -33,12 +34,16 @@ def _scale(x: float, gain: float, offset: float) -> float:
 
 
 class Scale(_Pointwise):
-    """``x * gain + offset``."""
+    """Multiply by a number and add another: ``x * gain + offset``."""
 
     name = "scale"
 
-    gain: Finite = Field(default=1.0, kw_only=False, description="Each voxel is multiplied by it")
-    offset: Finite = Field(default=0.0, kw_only=False, description="Then this is added")
+    gain: Annotated[Finite, Usual(0.01, 100, is_log=True)] = Field(
+        default=1.0, kw_only=False, description="Each voxel is multiplied by it"
+    )
+    offset: Annotated[Finite, Usual(-1000, 1000)] = Field(
+        default=0.0, kw_only=False, description="Then this is added"
+    )
 
     def _image(self, source: Image, site: Site) -> Image:
         return by_formula(_scale, source, self.gain, self.offset)
@@ -76,11 +81,11 @@ def _gamma(x: float, gamma: float) -> float:
 
 
 class Gamma(_Pointwise):
-    """``x ** gamma``. A negative voxel keeps its sign."""
+    """Brighten or darken faint detail: ``x ** gamma``. A negative voxel keeps its sign."""
 
     name = "gamma"
 
-    gamma: Finite = Field(
+    gamma: Annotated[Finite, Usual(0.1, 10, is_log=True)] = Field(
         gt=0, examples=[0.5], kw_only=False, description="Below 1 brings out faint detail"
     )
 
@@ -109,7 +114,7 @@ class Invert(_Pointwise):
 
     name = "invert"
 
-    maximum: Finite | None = Field(
+    maximum: Intensity | None = Field(
         default=None, kw_only=False, description="Such as 4095; empty for the dtype's own"
     )
 
@@ -186,7 +191,7 @@ class Threshold(_Pointwise):
     @classmethod
     def otsu(cls, pipeline: Pipeline, *, level: int = 0, box: BoxLike = None) -> Self:
         """The threshold that Otsu's method finds in `box` of a pipeline's result, read now."""
-        return cls(otsu(pipeline, level, box))
+        return cls(otsu(values_in(pipeline, level, box)))
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
@@ -226,8 +231,8 @@ class Normalize(_Pointwise):
 
     name = "normalize"
 
-    low: Finite = Field(examples=[0.0], kw_only=False, description="The value that becomes 0")
-    high: Finite = Field(examples=[255.0], kw_only=False, description="The value that becomes 1")
+    low: Intensity = Field(examples=[0.0], kw_only=False, description="The value that becomes 0")
+    high: Intensity = Field(examples=[255.0], kw_only=False, description="The value that becomes 1")
     clip: bool = Field(default=False, kw_only=True, description="Keep the result between 0 and 1")
 
     @classmethod
@@ -245,7 +250,7 @@ class Normalize(_Pointwise):
 
         They are exact, and leave out NaN and infinity. 0 and 100 give the minimum and maximum.
         """
-        return cls(*percentile_range(pipeline, low, high, level, box), clip=clip)
+        return cls(*percentile_range(values_in(pipeline, level, box), low, high), clip=clip)
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:

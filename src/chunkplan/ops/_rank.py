@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Annotated
 
 import numpy as np
 from pydantic import Field
@@ -18,6 +19,7 @@ from chunkplan._kernels.ir import UINT8, Node
 from chunkplan._kernels.library.median import MOST_VOXELS, median
 from chunkplan._kernels.library.separable import windowed
 from chunkplan.ops._fields import Bound, BoxOp, PerPlane, box_sides
+from chunkplan.ops._hints import Usual
 from chunkplan.ops._pointwise import Threshold
 
 
@@ -26,6 +28,11 @@ class Median(BoxOp):
 
     name = "median"
     _chooses_voxels = True
+
+    # Its cost grows with the box's volume, and that of the others with its side.
+    size: Annotated[BoxSize, Usual(1, 15, is_odd=True)] = Field(
+        description=BoxOp.model_fields["size"].description, examples=[3], kw_only=False
+    )
 
     def _image(self, source: Image, site: Site) -> Image:
         sizes = self._sizes(site)

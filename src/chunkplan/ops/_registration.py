@@ -20,6 +20,7 @@ from chunkplan._graph.warp import WarpNode
 from chunkplan._grid import Shape
 from chunkplan._grid.info import channel_count, spatial_axes
 from chunkplan.ops._fields import InPipelines, Input, Level, PerPlane
+from chunkplan.ops._hints import Hint, Usual
 
 # One window is matched without a look at whether it is still wanted. This is some seconds.
 _MOST_PRODUCTS_PER_WINDOW = 2**36
@@ -57,9 +58,13 @@ class BlockMatch(InPipelines):
     _uses_all_workers = True
 
     fixed: Input = Field(kw_only=False, description="The image that the input is matched to")
-    window: BoxSize = Field(default=16, kw_only=False, description="The side of each patch")
-    search: Size = Field(default=4, kw_only=False, description="The largest displacement")
-    stride: BoxSize | None = Field(
+    window: Annotated[BoxSize, Usual(4, 128, is_log=True)] = Field(
+        default=16, kw_only=False, description="The side of each patch"
+    )
+    search: Annotated[Size, Usual(1, 16)] = Field(
+        default=4, kw_only=False, description="The largest displacement"
+    )
+    stride: Annotated[BoxSize | None, Usual(4, 128, is_log=True), Hint.RARE] = Field(
         default=None, kw_only=False, description="Between patches; empty for the window's side"
     )
     min_score: float = Field(

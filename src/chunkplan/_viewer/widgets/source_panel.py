@@ -12,9 +12,11 @@ from chunkplan._formats.overrides import parse_overrides
 from chunkplan._formats.stored import summary
 from chunkplan._graph.source import Source
 from chunkplan._viewer.napari_private import Layer, Viewer
-from chunkplan._viewer.reader import open_files
+from chunkplan._viewer.reader import open_files, show_recipe
 from chunkplan._viewer.subjects import Subject, subject_of
-from chunkplan._viewer.widgets.parts import Card, error_label, plain_label, show_message
+from chunkplan._viewer.widgets.editor.looks import say
+from chunkplan._viewer.widgets.editor.recipes import is_recipe
+from chunkplan._viewer.widgets.parts import Card, changing_label, error_label
 
 
 class SourcePanel(Card):
@@ -25,7 +27,8 @@ class SourcePanel(Card):
         self._shown: tuple[str, ...] = ()
         """What the fields held before the user typed."""
         self.toggle, self._details = QToolButton(), QWidget()
-        self.address, self.summary, self.error = QLineEdit(), plain_label(), error_label()
+        self.address, self.error = QLineEdit(), error_label()
+        self.summary = changing_label(wraps=True)
         self.axes, self.voxel_size, self.units = self._fields = (
             QLineEdit(),
             QLineEdit(),
@@ -50,7 +53,6 @@ class SourcePanel(Card):
         self.voxel_size.setToolTip("One number, one per spatial axis or one per axis")
         self.units.setToolTip("Such as um: one, one per spatial axis or one per axis. - is none")
         self.forbidden.setToolTip("A server that forbids listing answers 403 for absent chunks")
-        self.summary.setWordWrap(True)
         self._details.setObjectName("clear")
         form = QFormLayout(self._details)
         form.setContentsMargins(0, 0, 0, 0)
@@ -90,8 +92,8 @@ class SourcePanel(Card):
             field.setEnabled(source is not None)
         self.forbidden.setVisible(source is not None and source._is_remote)
         self.forbidden.setChecked(source is not None and source._forbidden_is_empty)
-        show_message(self.summary, _summary(source) if source else "")
-        show_message(self.error, problem)
+        say(self.summary, _summary(source) if source else "")
+        say(self.error, problem)
 
     def _apply(self) -> None:
         if (subject := self._subject) is None:
@@ -107,7 +109,7 @@ class SourcePanel(Card):
                 return
             subject.override(parse_overrides(axes, sizes, units, is_lenient))
         except ChunkplanError as error:
-            show_message(self.error, str(error))
+            say(self.error, str(error))
             return
         if axes or sizes or units:
             self._viewer.reset_view()
@@ -118,10 +120,13 @@ class SourcePanel(Card):
         if not (target := self.address.text()).strip():
             return
         try:
-            for file in open_files(target):
-                file.show_in(self._viewer)
+            if is_recipe(target):
+                show_recipe(target, self._viewer)
+            else:
+                for file in open_files(target):
+                    file.show_in(self._viewer)
         except ChunkplanError as error:
-            show_message(self.error, str(error))
+            say(self.error, str(error))
         else:
             self.address.clear()
 

@@ -1,45 +1,47 @@
-"""Read the files of ops, such as a model's weights, off the GUI thread."""
+"""Read the files of ops, such as a model's weights or a further input, off the GUI thread."""
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 
-from qtpy.QtCore import QObject, Qt, Signal
+from qtpy.QtCore import QObject
 
 from chunkplan._graph.op import Op
+from chunkplan._pipeline.binding import Inputs
+from chunkplan._pipeline.derived import name_in
+from chunkplan._viewer.widgets.parts import in_background
 
 
 class Loader(QObject):
-    loaded = Signal(object)
-    """With the latest ops. While it is handled, what was read for them is still kept."""
-    _finished = Signal(object, object)
+    def __init__(self, parent: QObject) -> None:
+        super().__init__(parent)
+        self.pending: object = None
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.pending: Sequence[Op] | None = None
-        self._finished.connect(self._on_finished, Qt.ConnectionType.QueuedConnection)
+    def load(self, ops: Sequence[Op], inputs: Inputs | None, then: Callable[[], None]) -> None:
+        """Only the latest `then` is called. While it runs, what was read is still kept.
 
-    def load(self, ops: list[Op]) -> None:
+        Further inputs are opened into `inputs`, where an edit of their pipeline finds them.
+        """
         self.pending = None
-        if all(type(op)._loaded is Op._loaded for op in ops):
-            self.loaded.emit(ops)
+        targets = (getattr(op, name) for op in ops for name in op._inputs)
+        files = [
+            each for each in targets if isinstance(each, str | os.PathLike) and not name_in(each)
+        ]
+        unopened = [each for each in files if inputs and inputs.known(each) is None]
+        if not unopened and all(type(op)._loaded is Op._loaded for op in ops):
+            then()
             return
-        self.pending = ops
-        threading.Thread(
-            target=self._read, args=[ops], name="chunkplan-loader", daemon=True
-        ).start()
 
-    def _read(self, ops: list[Op]) -> None:
-        kept = []
-        # Making the pipeline meets the same error, and reports it.
-        with contextlib.suppress(Exception):
-            kept = [op._loaded("cpu") for op in ops]
-        with contextlib.suppress(RuntimeError):
-            self._finished.emit(ops, kept)
+        def read() -> list[object]:
+            opened = [inputs.open(each) for each in unopened if inputs]
+            return [*opened, *(op._loaded("cpu") for op in ops)]
 
-    def _on_finished(self, ops: list[Op], kept: list[Op]) -> None:
-        if ops is self.pending:
-            self.pending = None
-            self.loaded.emit(ops)
+        # Making the pipeline meets any error again, and reports it.
+        def on_done(kept: object) -> None:
+            if self.pending is then:
+                self.pending = None
+                then()
+
+        self.pending = then
+        in_background(self, read, on_done)

@@ -1,157 +1,167 @@
-"""The list of ops, with a control for each parameter."""
+"""The cards of the steps. An edit updates them, and builds none again."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-from magicgui.widgets import Container
-from qtpy.QtCore import Qt, QTimer, Signal
-from qtpy.QtWidgets import QComboBox, QHBoxLayout, QPushButton, QVBoxLayout, QWidget
+from napari.layers import Layer as AnyLayer
+from qtpy.QtCore import Qt
+from qtpy.QtWidgets import QApplication, QLayout, QVBoxLayout, QWidget
 
 from chunkplan._errors import ChunkplanError
-from chunkplan._graph.op import Op
-from chunkplan._pipeline.catalogue import all_ops
-from chunkplan._pipeline.op_text import is_path
+from chunkplan._pipeline.op_text import parse_value
+from chunkplan._viewer.named_layers import url_of
 from chunkplan._viewer.napari_private import Layer
-from chunkplan._viewer.widgets.editor.fields import Control, starting_value
-from chunkplan._viewer.widgets.editor.picker import Images, Picker
-from chunkplan._viewer.widgets.parts import Card, error_label, plain_label, show_message
-
-# Long enough to skip most half-typed numbers, short enough to feel live.
-_EDIT_MILLISECONDS = 120
-
-
-class OpCard(Card):
-    edited = Signal()
-    removed = Signal(object)
-
-    def __init__(
-        self, cls: type[Op], values: dict[str, Any], images: Images, op: Op | None = None
-    ) -> None:
-        super().__init__()
-        self._cls, self._op = cls, op
-        self.controls: dict[str, Control | Picker] = {
-            name: Picker(name, field, values[name], images)
-            if name in cls._inputs
-            else Control(name, field, values[name])
-            for name, field in cls.model_fields.items()
-        }
-        self.remove_button = QPushButton("Remove")
-        self.remove_button.clicked.connect(self._on_remove)
-        self.error = error_label()
-        self._form = Container(widgets=[control.widget for control in self.controls.values()])
-        self._form.margins = (0, 0, 0, 0)
-        self._form.native.setObjectName("bare")
-        self._form.changed.connect(self._on_change)
-        title = QHBoxLayout()
-        title.addWidget(plain_label(_name(cls), bold=True), stretch=1)
-        title.addWidget(self.remove_button)
-        self.body.addLayout(title)
-        self.body.addWidget(self._form.native)
-        self.body.addWidget(self.error)
-
-    def op(self) -> Op | None:
-        """The op as edited; None, with the reason on show, if a value is not valid."""
-        if self._op is None:
-            try:
-                values = {name: each.value for name, each in self.controls.items()}
-                # An empty path is better called missing than invalid.
-                given = {
-                    k: v for k, v in values.items() if v is not None or not is_path(self._cls, k)
-                }
-                self._op = self._cls(**given)
-            except ChunkplanError as error:
-                show_message(self.error, str(error))
-                return None
-        show_message(self.error, "")
-        return self._op
-
-    def _on_remove(self) -> None:
-        self.removed.emit(self)
-
-    def _on_change(self) -> None:
-        self._op = None
-        self.edited.emit()
+from chunkplan._viewer.widgets.editor.card import OpCard, Standing
+from chunkplan._viewer.widgets.editor.draft import Step, ops_of
+from chunkplan._viewer.widgets.editor.finder import Finder
+from chunkplan._viewer.widgets.editor.number import Number
+from chunkplan._viewer.widgets.editor.pacer import Pace
+from chunkplan._viewer.widgets.editor.scales import Amount
+from chunkplan._viewer.widgets.editor.traits import Traits
+from chunkplan._viewer.widgets.editor.tuner import Tuner
 
 
 class OpList(QWidget):
-    changed = Signal()
-
-    def __init__(self, url_of: Callable[[Layer], str]) -> None:
-        """`url_of` makes a layer the further input of an op."""
+    def __init__(self, tuner: Tuner, finder: Finder) -> None:
         super().__init__()
-        self._images = Images([], url_of)
+        self._tuner, self._finder = tuner, finder
         self.cards: list[OpCard] = []
-        self.chooser = QComboBox()
-        self.add_button = QPushButton("Add op")
-        self.add_button.clicked.connect(self._add_chosen)
-        for cls in all_ops().values():
-            self._offer(cls)
-        self._pause = QTimer(self)
-        self._pause.setSingleShot(True)
-        self._pause.setInterval(_EDIT_MILLISECONDS)
-        self._pause.timeout.connect(self.changed)
-        adding = QHBoxLayout()
-        adding.addWidget(self.chooser, stretch=1)
-        adding.addWidget(self.add_button)
+        self._layers: Sequence[Layer] = []
         self._column = QVBoxLayout(self)
         self._column.setContentsMargins(0, 0, 0, 0)
         self._column.setSpacing(4)
-        self._column.addLayout(adding)
-
-    def ops(self) -> list[Op] | None:
-        """None while a value is not valid."""
-        ops = [op for card in self.cards if (op := card.op()) is not None]
-        return ops if len(ops) == len(self.cards) else None
-
-    def set_ops(self, ops: Sequence[Op]) -> None:
-        self._pause.stop()
-        for card in list(self.cards):
-            self._discard(card)
-        for op in ops:
-            self._offer(type(op))
-            self._append(OpCard(type(op), dict(op), self._images, op))
+        tuner.changed.connect(self._show_steps)
+        finder.changed.connect(self._show_steps)
+        application: Any = QApplication.instance()
+        application.focusChanged.connect(self._on_focus)
 
     def set_layers(self, layers: Sequence[Layer]) -> None:
-        self._images.layers = layers
+        self._layers = layers
         for card in self.cards:
-            for control in card.controls.values():
-                if isinstance(control, Picker):
-                    control.relist()
+            card.set_layers(layers)
 
-    def _offer(self, cls: type[Op]) -> None:
-        if all(self.chooser.itemData(i) is not cls for i in range(self.chooser.count())):
-            self.chooser.addItem(_name(cls), cls)
-            summary = (cls.__doc__ or "").strip().partition("\n")[0]
-            self.chooser.setItemData(self.chooser.count() - 1, summary, Qt.ItemDataRole.ToolTipRole)
+    def _show_steps(self) -> None:
+        tuner, steps = self._tuner, self._tuner.draft.steps
+        known = {card.step.key: card for card in self.cards}
+        cards = [known.pop(s.key) if s.key in known else self._new_card(s) for s in steps]
+        for card in known.values():
+            if card.isAncestorOf(QApplication.focusWidget()) and (tab := self.parentWidget()):
+                tab.setFocus()
+            self._column.removeWidget(card)
+            card.hide()
+            card.deleteLater()
+        for number, card in enumerate(cards):
+            if self._column.indexOf(card) != number:
+                self._column.removeWidget(card)
+                self._column.insertWidget(number, card)
+                card.show()
+        if cards != self.cards:
+            self.cards = cards
+            _chain_tab_stops(self.parentWidget())
+        view, active = tuner.outlet.view, tuner.session.active
+        info = view.pipeline._last_bound.node.root_at(0)[0].info(0) if view else None
+        for number, (card, step) in enumerate(zip(cards, steps, strict=True), 1):
+            fault = tuner.fault[1] if tuner.fault and tuner.fault[0] is step.key else None
+            standing = Standing(
+                number=number,
+                is_last=number == len(steps),
+                is_viewed=step.key is tuner.session.viewed,
+                is_on_screen=step in active,
+                is_finding=self._finder.is_finding(step),
+                problem=step.problem or fault,
+                complaint=tuner.complaint_about(step),
+                info=info,
+                span=self._finder.spans.get(step.key),
+            )
+            card.show_step(step, standing)
 
-    def _add_chosen(self) -> None:
-        cls = self.chooser.currentData()
-        values = {name: starting_value(field) for name, field in cls.model_fields.items()}
-        self._append(OpCard(cls, values, self._images))
-        self.changed.emit()
+    def _new_card(self, step: Step) -> OpCard:
+        card, tuner = OpCard(step), self._tuner
+        card.set_layers(self._layers)
+        actions: list[tuple[Any, Callable[[Step], object]]] = [
+            (card.remove_button.clicked, tuner.remove),
+            (card.up_button.clicked, lambda s: tuner.commit(tuner.draft.moving(s, -1))),
+            (card.down_button.clicked, lambda s: tuner.commit(tuner.draft.moving(s, 1))),
+            (card.enable_box.clicked, self._toggle),
+            (card.view_button.clicked, self._view_after),
+            (card.auto_button.clicked, self._find_values),
+            (card.percentiles.returnPressed, self._find_values),
+            (card.approached, self._finder.find_span),
+        ]
+        for signal, action in actions:
+            signal.connect(functools.partial(self._act, action, step.key, 0))
+        for control in card.controls.values():
+            control.edited.connect(functools.partial(self._act, self._set_value, step.key, 3))
+            control.finished.connect(tuner.end_gesture)
+            if isinstance(control, Number):
+                switch = functools.partial(self._act, self._switch_unit, step.key, 1)
+                control.unit_switched.connect(switch)
+        return card
 
-    def _append(self, card: OpCard) -> None:
-        card.edited.connect(self._on_edit)
-        card.removed.connect(self._on_remove)
-        self._column.insertWidget(len(self.cards), card)
-        self.cards.append(card)
+    def _act(self, action: Callable[..., object], key: object, count: int, *sent: Any) -> None:
+        """On the step as it is now, with the first `count` things that the signal sent."""
+        if (step := self._tuner.draft.find(key)) is not None:
+            action(step, *sent[:count])
 
-    def _on_edit(self) -> None:
-        # Not restarted by each edit, so that a held arrow key shows results as it goes.
-        if not self._pause.isActive():
-            self._pause.start()
+    def _toggle(self, step: Step) -> None:
+        tuner = self._tuner
+        tuner.commit(tuner.draft.replacing(replace(step, is_enabled=not step.is_enabled)))
 
-    def _on_remove(self, card: OpCard) -> None:
-        self._discard(card)
-        self.changed.emit()
+    def _view_after(self, step: Step) -> None:
+        self._tuner.view_after(None if step.key is self._tuner.session.viewed else step)
 
-    def _discard(self, card: OpCard) -> None:
-        self.cards.remove(card)
-        card.hide()
-        card.deleteLater()
+    def _find_values(self, step: Step) -> None:
+        card = next(card for card in self.cards if card.step.key is step.key)
+        self._finder.find_values(step, parse_value(card.percentiles.text().replace("%", "")))
+
+    def _set_value(self, step: Step, name: str, value: Any, pace: Pace) -> None:
+        outlet = self._tuner.outlet
+        try:
+            if isinstance(value, AnyLayer):
+                value = url_of(value, outlet.viewer, outlet.engine)
+        except ChunkplanError as error:
+            self._tuner.complain(step, str(error))
+        else:
+            self._tuner.set_value(step, name, value, pace)
+
+    def _switch_unit(self, step: Step, name: str) -> None:
+        tuner, value = self._tuner, step.values[name]
+        ops, amount = ops_of(tuner.session.before(step)), Amount.of(value)
+        if ops is None or amount is None:
+            return
+        try:
+            # An earlier step may have made the voxels larger.
+            info = tuner.outlet.pipeline_with(ops).info()
+            value = amount.converted(info, Traits.of(step.cls, name, value))
+        except ChunkplanError as error:
+            tuner.complain(step, str(error))
+        else:
+            tuner.set_value(step, name, value, Pace.NOW)
+
+    def _on_focus(self, _: QWidget | None, focused: QWidget | None) -> None:
+        for card in self.cards:
+            if card.isAncestorOf(focused):
+                card.approached.emit()
 
 
-def _name(cls: type[Op]) -> str:
-    return str(getattr(cls, "name", cls.__name__))
+def _chain_tab_stops(tab: QWidget | None) -> None:
+    """Tab goes from top to bottom, not in the order that the cards were made."""
+    stops = [
+        each
+        for each in _in_order(tab.layout() if tab else None)
+        if each.focusPolicy() & Qt.FocusPolicy.TabFocus
+    ]
+    for first, second in itertools.pairwise(stops):
+        QWidget.setTabOrder(first, second)
+
+
+def _in_order(layout: QLayout | None) -> Iterator[QWidget]:
+    for item in filter(None, map(layout.itemAt, range(layout.count()))) if layout else ():
+        if (widget := item.widget()) is not None:
+            yield widget
+        yield from _in_order(widget.layout() if widget else item.layout())

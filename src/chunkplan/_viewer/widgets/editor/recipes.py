@@ -1,0 +1,80 @@
+"""Steps to and from recipes. All but `show` reads or writes files, and so may wait."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+from chunkplan._errors import InputError
+from chunkplan._pipeline import recipe
+from chunkplan._pipeline.engine import Engine
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer.napari_private import Viewer
+from chunkplan._viewer.view import View, open_view
+from chunkplan._viewer.widgets.editor.draft import Draft, Layout, Session, Step, sessions
+
+
+class Loaded(NamedTuple):
+    draft: Draft
+    has_source: bool
+
+
+class Opened(NamedTuple):
+    """A recipe on its own source."""
+
+    pipeline: Pipeline
+    draft: Draft
+
+    def show(self, viewer: Viewer) -> View:
+        view = open_view(self.pipeline, viewer)
+        sessions[view] = Session(self.draft)
+        return view
+
+
+class Unsaveable(InputError):
+    def __init__(self, reasons: dict[Step, str]) -> None:
+        super().__init__("a step cannot be saved, as its card explains")
+        self.reasons = reasons
+
+
+def is_recipe(target: object) -> bool:
+    return isinstance(target, str) and target.strip().lower().endswith(recipe.SUFFIXES)
+
+
+def load(path: str, bare: Pipeline) -> Loaded:
+    """Its steps, for the source of a pipeline with no ops."""
+    saved = recipe.read(path)
+    steps = tuple(Step.of(*each) for each in saved.steps(bare.engine, bare.source))
+    # Chunks for other axes mean nothing here.
+    fits = not isinstance(saved.chunks, tuple) or len(saved.chunks) == len(bare.info().axes)
+    layout = Layout(saved.chunks if fits else None, saved.padding)
+    return Loaded(Draft(steps, layout), saved.has_source)
+
+
+def open_recipe(path: str, engine: Engine) -> Opened:
+    if not (saved := recipe.read(path.strip())).has_source:
+        raise InputError(f"{Path(path).name} names no source; choose a layer, then press Load")
+    pipeline = saved.pipeline(engine)
+    pipeline._called(pipeline.name or Path(path).stem)
+    running = iter(pipeline.ops)
+    steps = [
+        Step.of(next(running) if is_enabled else op, is_enabled)
+        for op, is_enabled in saved.steps(engine, pipeline.source)
+    ]
+    return Opened(pipeline, Draft(tuple(steps), Layout.of(pipeline)))
+
+
+def save(path: str, pipeline: Pipeline, draft: Draft) -> str | None:
+    """Every step, viewed and enabled or not. Returns why the source was left out, if it was."""
+    steps = {step: recipe.Step(step.op, step.is_enabled) for step in draft.steps if step.op}
+    why_left_out = recipe.why_source_unsaveable(pipeline)
+    try:
+        recipe.save(path, pipeline, list(steps.values()), with_source=why_left_out is None)
+    except InputError as error:
+        reasons = {
+            step: why for step, (op, _) in steps.items() if (why := recipe.why_unsaveable(op))
+        }
+        if reasons:
+            raise Unsaveable(reasons) from error
+        raise
+    return why_left_out
