@@ -194,7 +194,7 @@ def test_there_is_none_in_3d(watch, calls):
 
 def test_there_is_none_that_would_need_a_question(watch, calls):
     eye = watch(stack_of_levels(), probe(calls, pinned_level=0, cost=(0, 1), batch=64))
-    # Its four chunks take four seconds, and the ring's would take a minute.
+    # Its four chunks take four seconds, and the ring's would take over ten.
     eye.visit(0, slice(32, 48), slice(32, 48), level=1)
     assert eye.screen.question is None
     assert len(calls.starts) == 4

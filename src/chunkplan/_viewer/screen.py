@@ -100,9 +100,12 @@ class Screen:
     def look_at(self, visible: dict[int, tuple[int, int]]) -> None:
         """Say what the canvas covers, per axis in level-0 voxels. An axis left out is all."""
         with self._lock:
-            self._visible = visible
+            before, self._visible = self._visible, visible
             if self.target is not None:
                 self._aim(self.target.frame)
+            if visible.keys() != before.keys():
+                # They say whether there is a ring, even if the same box is on screen.
+                self.run_errand(self._reclaim)
 
     def pause(self, is_paused: bool) -> None:
         """A paused screen wants no chunks."""
