@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import chunkplan as cp
+from chunkplan._viewer import prefetch
 from tests.support.eye import Eye
 from tests.support.probes import Gate, WatchedArray, maximum, probe, virtual, wait_until
 from tests.support.reference import noise
@@ -20,7 +21,8 @@ def calls():
 
 
 @pytest.fixture
-def watch(engine):
+def watch(engine, monkeypatch):
+    monkeypatch.setattr(prefetch, "_REST_SECONDS", 0)
     eyes = []
 
     def start(data, *ops, chunks=None, engine=engine):
@@ -143,6 +145,17 @@ def test_the_ring_comes_first_in_a_pan_and_planes_do_in_a_scroll(watch, calls, e
     assert {x for _, _, x in calls.starts[:6]} == {144}
 
 
+def test_a_scroll_has_no_ring_until_it_rests(watch, calls, engine, monkeypatch):
+    monkeypatch.setattr(prefetch, "_REST_SECONDS", 3600)
+    eye = watch(wide(), probe(calls), chunks=(1, 16, 16))
+    for z in range(5):
+        eye.look(z, MIDDLE, MIDDLE)
+        eye.catch_up()
+        wait_until(lambda: not jobs(engine))
+    assert [planes(calls).count(z) for z in range(6)] == [36, 36, 16, 16, 16, 16]
+    assert eye.screen.is_prefetching
+
+
 def test_the_view_is_complete_without_it_and_waits_for_one_call_at_most(watch, gate):
     eye = watch(wide(), probe(gate, slots=1), chunks=(1, 16, 16))
     eye.look(5, slice(16, 32), slice(16, 32))
@@ -220,6 +233,16 @@ def test_a_failure_ends_it_quietly_and_is_not_tried_again(watch, calls, engine):
     assert planes(calls).count(7) == 1
     eye.visit(7)
     assert "bad block" in str(eye.screen.target.frame.failure)
+
+
+def test_what_lies_beyond_a_failure_is_given_up(watch, calls, engine):
+    eye = watch(stack(), probe(calls, bad=[(3, 0, 0)], slots=1))
+    cp.Pipeline(eye.pipeline.source, engine=engine).read()
+    for z in range(3):
+        eye.visit(z)
+    wait_until(lambda: not jobs(engine))
+    # The next call has started by the time that the failure is delivered.
+    assert planes(calls) == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize("memory", [6_000, 14_000, 60_000])

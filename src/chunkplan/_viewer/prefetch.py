@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -23,6 +24,8 @@ _PLANES_PER_STEP = 4
 _PLANES_WHILE_PANNING = 2
 # The ring's width, as a share of the view's side.
 _RING_SHARE = 1 / 4
+# A scroll has no use for the ring of each plane that it passes, so that waits for a rest.
+_REST_SECONDS = 0.4
 # Of the memory budget, for all of an engine's screens together.
 _BUDGET_SHARE = 1 / 4
 # Nothing further is begun once this much work is ahead of it.
@@ -41,37 +44,68 @@ class _Guess(NamedTuple):
 
 
 class Prefetcher:
-    """`follow` takes the scheduler's lock, and is for one thread only."""
+    """`follow` and `stop` take the scheduler's lock, and are for the thread of `run_errand`."""
 
-    def __init__(self, on_change: Callable[[], None]) -> None:
-        self.on_change = on_change
+    def __init__(
+        self, on_change: Callable[[], None], run_errand: Callable[[Callable[[], None]], None]
+    ) -> None:
+        self.on_change, self._run_errand = on_change, run_errand
+        self._rest: threading.Timer | None = None
         self._followed: tuple[Target, Travel, tuple[int, ...]] | None = None
         self._fetches: dict[tuple[str, Box], _Fetch] = {}
 
     @property
     def is_busy(self) -> bool:
-        return any(fetch.missing for fetch in self._fetches.values())
+        return self._rest is not None or any(fetch.missing for fetch in self._fetches.values())
 
     def follow(self, target: Target, travel: Travel, ring_axes: tuple[int, ...]) -> None:
         """Want what may come after `target`, and no longer what was guessed before."""
         if (target, travel, ring_axes) == self._followed:
             return
-        self._followed, old = (target, travel, ring_axes), self._fetches
-        planes, ring = _planes(target, travel), _ring(target, travel, ring_axes)
-        guesses = [*planes, *ring] if travel.pan is None else [*ring, *planes]
-        self._fetches = self._affordable(target, guesses)
-        kept = [fetch for key, fetch in old.items() if self._fetches.get(key) is fetch]
-        if new := [fetch.claim for fetch in self._fetches.values() if fetch not in kept]:
-            target.frame.driver.replace([], new)
-        _release([fetch for fetch in old.values() if fetch not in kept])
+        self._followed = target, travel, ring_axes
+        self._end_rest()
+        planes, ring = list(_planes(target, travel)), list(_ring(target, travel, ring_axes))
+        if travel.pan is not None or not travel.stride:
+            self._want(target, ring + planes)
+            return
+        self._want(target, planes)
+        if ring:
+            self._after_rest(target, planes + ring)
 
     def stop(self) -> None:
+        self._end_rest()
         self._followed, old, self._fetches = None, self._fetches, {}
         _release(list(old.values()))
 
     def give_up(self) -> None:
         """Until the view moves. Any thread may call it."""
         _release(list(self._fetches.values()))
+
+    def _want(self, target: Target, guesses: list[_Guess]) -> None:
+        old, self._fetches = self._fetches, self._affordable(target, guesses)
+        kept = [fetch for key, fetch in old.items() if self._fetches.get(key) is fetch]
+        if new := [fetch.claim for fetch in self._fetches.values() if fetch not in kept]:
+            target.frame.driver.replace([], new)
+        _release([fetch for fetch in old.values() if fetch not in kept])
+
+    def _after_rest(self, target: Target, guesses: list[_Guess]) -> None:
+        def errand() -> None:
+            if self._rest is rest:
+                try:
+                    if not target.frame.driver.is_closed:
+                        self._want(target, guesses)
+                finally:
+                    self._rest = None
+                    self.on_change()
+
+        self._rest = rest = threading.Timer(_REST_SECONDS, self._run_errand, [errand])
+        rest.name, rest.daemon = "chunkplan-rest", True
+        rest.start()
+
+    def _end_rest(self) -> None:
+        if self._rest is not None:
+            self._rest.cancel()
+            self._rest = None
 
     def _affordable(self, target: Target, guesses: list[_Guess]) -> dict[tuple[str, Box], _Fetch]:
         driver, footprint, seconds = target.frame.driver, _Footprint(), 0.0

@@ -70,7 +70,7 @@ class Screen:
         # Touched only by errands.
         self._claimed: object = None
         self._claims: dict[Driver, list[Claim]] = {}
-        self._prefetcher = Prefetcher(on_prefetch or on_change)
+        self._prefetcher = Prefetcher(on_prefetch or on_change, self.run_errand)
         self._guessed_from: Target | None = None
 
     @contextmanager
