@@ -113,12 +113,12 @@ def test_thick_slices_and_coarse_levels_get_the_chunks_that_they_will_ask_for(wa
     np.testing.assert_array_equal(eye.pixels, eye.pipeline.read(1, np.s_[38:43]))
 
 
-def test_the_next_storage_chunks_are_read_well_before_the_view_gets_there(watch, calls):
+def test_the_next_storage_chunks_are_read_as_the_view_enters_these(watch, calls):
     array = virtual((256, 16, 16), (64, 16, 16))
     eye = watch(array, probe(calls))
-    for z in range(24, 34):
+    for z in range(44, 65):
         eye.visit(z)
-    assert [key[0].start for key in array.gate.calls] == [0, 64]
+    assert [key[0].start for key in array.gate.calls] == [0, 64, 128]
 
 
 def test_the_ring_is_computed_after_the_view_and_in_batches_of_its_own(watch, calls):

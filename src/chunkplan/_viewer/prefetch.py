@@ -19,8 +19,9 @@ from chunkplan._viewer.question import question_for
 from chunkplan._viewer.target import Target
 from chunkplan._viewer.travel import Travel
 
-# The lead grows with each step, to some seconds of scrolling: time to read the next storage chunks.
-_PLANES_PER_STEP = 4
+# The lead grows with each step, to some seconds of scrolling or to the depth of a storage chunk.
+# The next ones then have all the time to load that it takes to go through these.
+_PLANES_PER_STEP, _USUAL_PLANES = 4, 32
 _PLANES_WHILE_PANNING = 2
 # The ring's width, as a share of the view's side.
 _RING_SHARE = 1 / 4
@@ -190,7 +191,8 @@ def _planes(target: Target, travel: Travel) -> Iterator[_Guess]:
     frame, axis, stride = target.frame, travel.axis, travel.stride
     if axis is None or not stride:
         return
-    count = _PLANES_PER_STEP * (len(travel.steps) - 1)
+    depth = _storage_depth(frame.stage, axis) // abs(stride)
+    count = min(_PLANES_PER_STEP * (len(travel.steps) - 1), max(_USUAL_PLANES, depth))
     volume = whole(frame.stage.grid.shape)
     middle = (frame.box.start[axis] + frame.box.stop[axis] - 1) // 2
     for ahead in range(1, 1 + (count if travel.pan is None else _PLANES_WHILE_PANNING)):
@@ -201,6 +203,12 @@ def _planes(target: Target, travel: Travel) -> Iterator[_Guess]:
         # The tiling follows the shape of the box that napari will ask for.
         stage, _ = frame.window.pipeline._stage_for(frame.level, sliced)
         yield _Guess(stage, box, box)
+
+
+def _storage_depth(output: Stage, axis: int) -> int:
+    letter = output.axes[axis]
+    sources = (each for each in output.upstream if not each.inputs and letter in each.axes)
+    return max((each.grid.chunks[each.axes.index(letter)] for each in sources), default=1)
 
 
 def _ring(target: Target, travel: Travel, axes: tuple[int, ...]) -> Iterator[_Guess]:

@@ -12,7 +12,7 @@ from chunkplan._viewer.target import Target
 _MOST_SMALL_STEP = 8
 # One step may be napari putting its slider in the middle, or a program picking a plane.
 _LEAST_STEPS = 2
-_STEPS_REMEMBERED = 9
+_STEPS_REMEMBERED = 33
 _STEPS_IN_STRIDE = 4
 
 
