@@ -16,6 +16,7 @@ from chunkplan.ops import _model
 from tests.support.canvas import (
     assert_shows_exact_values,
     look_at,
+    painted,
     screenshot,
     shown,
     states_on_canvas,
@@ -99,6 +100,7 @@ def test_a_layer_is_picked_as_a_further_input_and_followed(viewer, user):
     labels = viewer.add_labels(np.zeros(DATA.shape, np.uint8), name="painted")
     user.choose(user.editor.layer_chooser, "raw")
     user.add("mask")
+    assert user.control(0, "mask").currentText() == "choose a layer "
     assert "choose an image" in user.field(0, "mask").error.text()
     user.pick(0, "mask", "painted")
     assert not shown(user.widget.view)[0].any()
@@ -143,10 +145,10 @@ def test_a_movie_is_registered_from_the_widget_alone(viewer, user):
     user.choose(user.editor.layer_chooser, "moving")
     user.add("block_match")
     user.pick(0, "fixed", "fixed")
-    assert viewer.dims.nsteps[:2] == (2, 3)
+    assert (len(user.widget.view.layers), viewer.dims.nsteps[0]) == (2, 3)
     user.click(user.editor.input_button)
     user.add("warp")
-    user.pick(0, "field", "moving result")
+    user.pick(0, "field", "channel 0 of moving result")
     assert len(views_in(viewer)) == 2
     assert abs(user.widget.view.pipeline.read() - fixed)[..., 24:72].max() < 0.1
 
@@ -166,7 +168,10 @@ def test_a_model_is_chosen_by_its_path(viewer, user, tmp_path, monkeypatch):
     assert_close(pixels, run_whole(convolutions(path, ndim=2), DATA[None], 2)[box])
 
 
-def test_a_costly_zoomed_out_view_asks_first(viewer, user, settle, engine, notices, monkeypatch):
+@pytest.mark.usefixtures("no_prefetch")
+def test_a_costly_zoomed_out_view_asks_first(
+    viewer, user, settle, until, engine, notices, monkeypatch
+):
     monkeypatch.setattr(question, "_MOST_VOXELS", 2**20)
     gate, source = Gate(), cp.open(virtual((2048, 2048), (256, 256)))
     p = cp.Pipeline(source, [probe(gate, pinned_level=0)], engine=engine)
@@ -178,6 +183,7 @@ def test_a_costly_zoomed_out_view_asks_first(viewer, user, settle, engine, notic
     user.wait()
     assert view.plan.level > 0
     assert "64 chunks of probe" in view.question
+    until(lambda: notices)
     assert view.question in notices.pop()
     assert (gate.calls, user.widget.confirm_button.isVisible()) == ([], True)
 
@@ -214,9 +220,12 @@ def test_the_overlay_shows_the_blocks_that_a_finished_view_was_blended_from(view
         cp.Pipeline(0 * DATA, [probe(Gate(), overlap=2), ops.Scale(0)], 32, engine=engine), viewer
     )
     view.overlay = True
-    view._show_stage("blocks:probe")
+    view._inspector.look(stage_name="blocks:probe")
     settle(view)
-    assert (view._drawn.stage.name, len(view._drawn.stage.held)) == ("blocks:probe", 12)
+    assert (painted(view).name, len(painted(view).held)) == (
+        "blocks:probe",
+        12,
+    )
     assert states_on_canvas(viewer) == {"held"}
 
 
@@ -270,8 +279,8 @@ def test_the_registration_sample_registers_with_the_overlay_on_the_lattice(viewe
     viewer.scene.camera.zoom *= 4
     for view in views:
         settle(view)
-    assert (registered._drawn.stage.name, registered.vectors) == ("block_match", True)
-    assert registered._drawn.stage.held
+    assert (painted(registered).name, registered.vectors) == ("block_match", True)
+    assert painted(registered).held
     pixels, level, box = shown(registered)
     wanted = fixed.pipeline.read(level, box)
     assert abs(pixels - wanted).mean() < abs(moving.pipeline.read(level, box) - wanted).mean() / 3

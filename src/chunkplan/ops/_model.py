@@ -19,11 +19,12 @@ from chunkplan._graph.regrid import channel_place, with_channels
 from chunkplan._grid import ArrayInfo, Box, Kind, Shape
 from chunkplan._grid.info import channel_count, per_axis, spatial_axes
 from chunkplan.ops._fields import Level
-from chunkplan.ops._hints import Hint
+from chunkplan.ops._hints import Hint, Usual
 from chunkplan.ops._network import Network, load
 
-_Margin = Annotated[int, Field(ge=0)]
-_Count = Annotated[int, Field(ge=1)]
+_Margin = Annotated[int, Field(ge=0), Usual(0, 64)]
+_Count = Annotated[int, Field(ge=1), Usual(1, 32)]
+_Side = Annotated[int, Field(ge=1), Usual(16, 512, is_log=True)]
 # By the number of axes that the network takes.
 _USUAL_SIDE = {1: 4096, 2: 256, 3: 64}
 _KINDS: dict[str, Kind] = {"b": "mask", "i": "label", "u": "label"}
@@ -85,7 +86,7 @@ class Model(_Unsettled):
     halo: _Margin | tuple[_Margin, ...] | None = Field(  # type: ignore[misc]
         default=None, kw_only=False, description="The context that it needs on each side"
     )
-    block: _Count | tuple[_Count, ...] | None = Field(  # type: ignore[misc]
+    block: _Side | tuple[_Side, ...] | None = Field(  # type: ignore[misc]
         default=None, kw_only=False, description="The chunk shape; empty for the usual"
     )
     channels: Annotated[_Count | None, Hint.RARE] = Field(

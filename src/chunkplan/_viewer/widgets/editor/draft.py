@@ -116,6 +116,8 @@ class Session:
         self.shown = ops_of(self.active) or []
         """The ops that the view was last given."""
         self.shown_layout = draft.layout
+        self.is_applying = False
+        """While it is, a change of the view is its own, whichever widget hears of it."""
         self._past: list[Draft] = []
         self._future: list[Draft] = []
         self._gesture: object = None

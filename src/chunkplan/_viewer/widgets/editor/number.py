@@ -101,10 +101,8 @@ class Number(Line):
         stops = self.stops = stops_for(self._traits, self._anchor, self._info, self._span)
         amount, unit = Amount.of(self.value), self._anchor.unit if self._anchor else ""
         if amount is not None and stops:
-            lead = amount.lead
-            at = min(
-                range(len(stops)), key=lambda i: abs(stops[i] - min(max(lead, stops[0]), stops[-1]))
-            )
+            lead = min(max(amount.lead, stops[0]), stops[-1])
+            at = stops.index(min(stops, key=lambda stop: abs(stop - lead)))
         else:
             at = len(stops) - 1 if self.name == "high" else 0
         with self._slider.changed.blocked():
@@ -116,9 +114,12 @@ class Number(Line):
         if stops:
             ends = f"From {stops[0]:g} to {stops[-1]:g} {unit}".strip()
             self.slider.setToolTip(tip(f"{ends}. Type a value to go beyond."))
+        self._show_unit(unit, has_amount=amount is not None)
+
+    def _show_unit(self, unit: str, *, has_amount: bool) -> None:
         other = "voxels" if unit else length_unit(self._info)
         self.unit_button.setText(unit.replace("um", "µm")[:3] or "px")
-        self.unit_button.setEnabled(other is not None and amount is not None)
+        self.unit_button.setEnabled(other is not None and has_amount)
         self.unit_button.setToolTip(
             f"Give it in {other}" if other else "In voxels. For lengths, set the units under Source"
         )
@@ -131,10 +132,8 @@ class Number(Line):
         self._is_held, slider = True, self.slider
         last, room = slider.maximum(), slider.width() - _HANDLE_WIDTH
         x = round(press.position().x()) - _HANDLE_WIDTH // 2
-        if (
-            abs(x - QStyle.sliderPositionFromValue(0, last, slider.value(), room))
-            >= _HANDLE_WIDTH // 2 - 1
-        ):
+        handle = QStyle.sliderPositionFromValue(0, last, slider.value(), room)
+        if abs(x - handle) >= _HANDLE_WIDTH // 2 - 1:
             slider.setValue(QStyle.sliderValueFromPosition(0, last, x, room))
 
     def _on_release(self) -> None:

@@ -64,7 +64,7 @@ class OpList(QWidget):
             self.cards = cards
             _chain_tab_stops(self.parentWidget())
         view, active = tuner.outlet.view, tuner.session.active
-        info = view.pipeline._last_bound.node.root_at(0)[0].info(0) if view else None
+        info = view._pipeline._root.info() if view else None
         for number, (card, step) in enumerate(zip(cards, steps, strict=True), 1):
             fault = tuner.fault[1] if tuner.fault and tuner.fault[0] is step.key else None
             standing = Standing(

@@ -21,7 +21,9 @@ from chunkplan._viewer.widgets.editor.traits import Traits
 class Outlet:
     """A view, or the layer that will feed one."""
 
-    def __init__(self, viewer: Viewer, layer: Layer | None = None, view: View | None = None):
+    def __init__(
+        self, viewer: Viewer, layer: Layer | None = None, view: View | None = None
+    ) -> None:
         self.viewer, self.layer, self.view = viewer, layer, view
 
     @property
@@ -46,9 +48,8 @@ class Outlet:
             self.view.pipeline = self.view.pipeline._with_ops(ops)
         if layout is not None:
             old = self.view.pipeline
-            self.view.pipeline = Pipeline(old.source, ops, *layout, engine=old.engine)._called(
-                old.name
-            )
+            new = Pipeline(old.source, ops, *layout, engine=old.engine)
+            self.view.pipeline = new._called(old.name)
 
     def pipeline_with(self, ops: Sequence[Op]) -> Pipeline:
         """It is not shown."""
@@ -67,9 +68,8 @@ class Outlet:
             return None, Problem(text)
         suspect = next((step for step in steps if step.key is tuned[0]), steps[-1])
         step = suspect if fails is None else steps[fails - 1]
-        return step.key, Problem(
-            text, _field(step, text, tuned[1] if step.key is tuned[0] else None)
-        )
+        changed = tuned[1] if step.key is tuned[0] else None
+        return step.key, Problem(text, _field(step, text, changed))
 
     @property
     def _parent(self) -> View | None:

@@ -73,13 +73,8 @@ class Amount:
             raise InputError("the image has no unit of length; set its voxel size under Source")
         target = "" if self.unit else length
         spatial = spatial_axes(info.axes)
-        parts = per_axis(
-            self.parts if self.is_per_axis else self.parts * len(spatial),
-            info.axes,
-            (0.0, ""),
-            "it",
-        )
-        values = []
+        given = self.parts if self.is_per_axis else self.parts * len(spatial)
+        parts, values = per_axis(given, info.axes, (0.0, ""), "the size"), []
         for axis in spatial if self.is_per_axis or self.unit else spatial[-1:]:
             (number, unit), side = parts[axis], info.voxel_size[axis]
             if unit:

@@ -41,7 +41,7 @@ class Traits:
         """`value` tells only where the field has no type."""
         field = op_class.model_fields[name]
         parts = list(_parts(field))
-        if field.annotation is Any:
+        if field.annotation is Any and value is not None:
             parts += map(type, value if isinstance(value, tuple) else [value])
 
         def has(wanted: object) -> bool:

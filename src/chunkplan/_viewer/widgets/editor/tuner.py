@@ -44,7 +44,7 @@ class Tuner(QObject):
         self.fault: tuple[object, Problem] | None = None
         """Why the steps could not be built, and the key of the one to blame, if any."""
         self._complaints: dict[object, tuple[object, str]] = {}
-        self._names_seen, self._is_applying = 0, False
+        self._names_seen = 0
         self._loader, self._pacer = Loader(self), Pacer(self, self._has_landed)
         self._pacer.due.connect(self._load)
         poll = QTimer(self)
@@ -137,7 +137,7 @@ class Tuner(QObject):
     def _apply(self, steps: Sequence[Step], ops: list[Op]) -> None:
         outlet, session, layout = self.outlet, self.session, self.draft.layout
         tuned = next((step.op for step in steps if step.key is session.tuned[0]), None)
-        self._names_seen, self._is_applying = outlet.engine._datasets.changes, True
+        self._names_seen, session.is_applying = outlet.engine._datasets.changes, True
         had_view = outlet.view is not None
         try:
             with tuning(tuned):
@@ -148,7 +148,7 @@ class Tuner(QObject):
         else:
             self.fault, session.shown, session.shown_layout = None, ops, layout
         finally:
-            self._is_applying = False
+            session.is_applying = False
         if outlet.view is not None and not had_view:
             sessions[outlet.view] = session
             self._watch_view()
@@ -161,7 +161,7 @@ class Tuner(QObject):
         self.followed.emit()
 
     def _on_view_changed(self) -> None:
-        if (view := self.outlet.view) is None or self._is_applying:
+        if (view := self.outlet.view) is None or self.session.is_applying:
             return
         if not view.layers:
             self._pacer.cancel()

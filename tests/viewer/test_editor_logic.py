@@ -1,0 +1,150 @@
+"""The parts of the Pipeline tab that need no window."""
+
+import threading
+from typing import Any
+
+import numpy as np
+import pytest
+from pydantic import Field, create_model
+
+import chunkplan as cp
+from chunkplan import ops
+from chunkplan._graph.group import tuning
+from chunkplan._pipeline.catalogue import _built_in_ops
+from chunkplan._viewer import question
+from chunkplan._viewer.widgets.editor import auto, families
+from chunkplan._viewer.widgets.editor.draft import Step
+from chunkplan._viewer.widgets.editor.scales import Amount, Span, stops_for
+from chunkplan._viewer.widgets.editor.traits import Traits
+from tests.support.probes import Gate, maximum, probe, virtual
+from tests.support.reference import noise
+
+BUILT_IN = list(_built_in_ops().values())
+
+
+def stops(cls, name, value, info=None, span=None):
+    return stops_for(Traits.of(cls, name, value), Amount.of(value), info, span)
+
+
+def values_of(array, engine):
+    p = cp.Pipeline(array, engine=engine)
+    return auto.read_values(p, 0, cp.Box((0, 0), array.shape), threading.Event())
+
+
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        ("blur", ["gaussian", "median", "mean"]),
+        ("Denoise", ["gaussian", "median", "mean"]),
+        ("remove background", ["top_hat"]),
+        ("mask", ["mask", "unsharp_mask"]),
+        ("gauss", ["gaussian", "difference_of_gaussians"]),
+        ("sharpen", ["unsharp_mask"]),
+        ("treshold", ["threshold"]),
+        ("morphology", ["erode", "dilate"]),
+    ],
+)
+def test_search_goes_by_name_then_synonym_then_summary(text, first):
+    found = families.search(families.entries(BUILT_IN), text)
+    assert [entry.cls.name for entry in found[: len(first)]] == first
+
+
+def test_every_op_has_a_family_and_another_package_is_one():
+    theirs = create_model("Spots", __base__=cp.Op, __module__="spotkit.ops")
+    family = {entry.cls: entry.family for entry in families.entries([theirs, *BUILT_IN])}
+    assert family.pop(theirs) == "spotkit"
+    assert set(family) == set(BUILT_IN)
+    assert "chunkplan" not in family.values()
+    assert not families.search(families.entries(BUILT_IN), "xyzzy")
+
+
+def test_every_slider_of_a_built_in_op_gives_valid_values_around_its_first():
+    for step in map(Step.new, BUILT_IN):
+        missing = {name: "x" for name in (*step.cls._inputs, "path") if name in step.values}
+        step = step.with_values(missing)
+        for name, value in step.values.items():
+            traits = Traits.of(step.cls, name, value)
+            if traits.is_number and not traits.is_intensity:
+                own = stops(step.cls, name, value)
+                assert value is None or own[0] <= value <= own[-1], (step.cls, name)
+                for stop in (own[0], own[len(own) // 2], own[-1]):
+                    slid = Amount.of(1).led_by(stop, traits)
+                    assert step.with_values({name: slid}).op is not None
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "ends"),
+    [
+        (float, Field(0.5, ge=0, lt=1), (0, 0.995)),
+        (float, Field(2.0, gt=0), (0.01, 10)),
+        (float, Field(-30.0), (-100, 100)),
+        (int, Field(16, ge=1), (1, 100)),
+        (int, Field(4, ge=1, le=9, multiple_of=2), (2, 8)),
+        (Any, 3, (0, 10)),
+    ],
+)
+def test_a_field_s_constraints_bound_its_slider(kind, field, ends):
+    cls = create_model("Own", __base__=cp.Op, x=(kind, field))
+    own = stops(cls, "x", cls().x)
+    assert (own[0], own[-1]) == ends
+
+
+def test_sizes_slide_on_a_log_scale_and_keep_their_ratios():
+    widths, sides = stops(ops.Gaussian, "sigma", 2), stops(ops.Erode, "size", 3)
+    assert 2 < widths[len(widths) // 2] < 4
+    assert sides[len(sides) // 2] < sides[-1] / 3
+    assert all(side % 2 for side in sides)
+    box = Traits.of(ops.Erode, "size", 3)
+    assert Amount.of((1, 5, 5)).led_by(21, box) == (1, 21, 21)
+    assert Amount.of((3, 9, 9)).led_by(25, box) == (9, 25, 25)
+    assert Amount.of((0, "1 um", "2 um")).led_by(3, Traits.of(ops.Gaussian, "sigma", 2)) == (
+        0,
+        "1.5 um",
+        "3 um",
+    )
+
+
+def test_a_slider_spans_the_channels_or_the_values_but_not_a_hot_voxel(engine):
+    info = cp.open(np.zeros((3, 8, 8)), axes="cyx").info()
+    assert stops(ops.SelectChannel, "channel", 0, info) == [0, 1, 2]
+    faint = stops(ops.Clip, "low", None, span=Span(1e-6, 3e-6, False))
+    assert (faint[0], faint[-1], len(faint) > 90) == (1e-6, 3e-6, True)
+    data = noise((90, 100)).astype(np.float32)
+    data[0, :3] = 1e9, np.nan, -np.inf
+    span = auto.span_of(values_of(data, engine))
+    assert span.low == np.min(data[1:])
+    assert np.max(data[1:]) <= span.high < 2 * np.max(data[1:])
+
+
+def test_auto_s_short_numbers_still_divide_the_classes(engine):
+    data = np.array([[1000.001, 1000.002], [0, 1], [-3e-9, -1e-9]])
+    for dark, bright in data:
+        values = values_of(np.array([[dark, bright]] * 2), engine)
+        assert (
+            dark < auto.found_values(ops.Threshold, {"high": None}, values, None)["low"] <= bright
+        )
+
+
+def test_what_is_on_screen_is_found_on_the_grid_of_an_op_s_input(engine):
+    before = cp.Pipeline(cp.open(noise((2, 40, 60)), axes="cyx"), engine=engine)
+    plan = cp.Pipeline(before, [ops.SelectChannel(1), ops.Downsample(4)]).plan(0, np.s_[2:5, 0:3])
+    assert auto.on_screen(before, plan) == (0, cp.Box((0, 8, 0), (2, 20, 12)))
+
+
+def test_auto_starts_no_costly_work(engine, monkeypatch):
+    monkeypatch.setattr(question, "_MOST_VOXELS", 2**20)
+    gate = Gate()
+    p = cp.Pipeline(virtual((2048, 2048), (256, 256)), [probe(gate, pinned_level=0)], engine=engine)
+    with pytest.raises(cp.ChunkplanError, match="zoom in"):
+        auto.read_values(p, 1, cp.Box((0, 0), (1024, 1024)), threading.Event())
+    assert not gate.calls
+
+
+def test_the_tuned_op_starts_a_stage_with_the_same_bits_and_thin_tiles(engine):
+    steps, plane = [maximum(1), maximum(2)], np.s_[9:10, :, :]
+    fused = cp.Pipeline(noise((40, 30, 30)), steps, engine=engine)
+    with tuning(steps[1]):
+        split = fused._with_ops(steps)
+    assert [stage.chunks[0] for stage in split.plan(0, plane).stages[1:]] == [1, 1]
+    np.testing.assert_array_equal(split.read(0, plane), fused.read(0, plane))
+    assert list(split._with_ops(split.ops).stats()) == ["source", "max+max"]
