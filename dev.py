@@ -1,7 +1,7 @@
 """Set up and run napari-chunkplan with nothing but Python.
 
 python dev.py demo        open napari on the demo; with no display, write demo.png
-python dev.py test        run the tests; further arguments go to pytest
+python dev.py test        run the tests, and the widget's again under PySide6; or pytest's arguments
 python dev.py lint        run ruff, mypy and import-linter
 python dev.py bench       run the benchmarks; further arguments name the ones to run
 python dev.py gpu-test    run the tests that need a GPU, with no napari, Qt or dask
@@ -18,7 +18,10 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 import venv
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
@@ -180,12 +183,12 @@ def run_for_gpu(*arguments):
     run(python, *arguments, env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)})
 
 
-def on_a_screen(*command):
+def on_a_screen(*command, number=99):
     if not is_headless():
         return command
     if not shutil.which("xvfb-run"):
         sys.exit("dev.py: there is no display, and xvfb-run is not installed")
-    return ("xvfb-run", "-a", "-s", "-screen 0 1600x1000x24", *command)
+    return ("xvfb-run", "-n", number, "-a", "-s", "-screen 0 1600x1000x24", *command)
 
 
 def demo(arguments):
@@ -200,9 +203,29 @@ def demo(arguments):
 def test(arguments):
     set_up_system()
     install("test")
-    # A whole run takes two processes: one for the viewer, and one that mostly compiles kernels.
-    arguments = arguments or ["-n", "2", "--dist", "loadgroup"]
-    run(*on_a_screen(PYTHON, "-m", "pytest", *arguments))
+    pytest = (PYTHON, "-m", "pytest")
+    if arguments:
+        run(*on_a_screen(*pytest, *arguments))
+        return
+    # Two processes: one for the viewer, and one that mostly compiles kernels.
+    everything = partial(run, *on_a_screen(*pytest, "-n", "2", "--dist", "loadgroup"))
+    pyside = os.environ | {"QT_API": "pyside6", "PYTEST_QT_API": "pyside6"}
+    # An X server of its own, or the two runs' windows would compete for the keyboard.
+    widgets = on_a_screen(*pytest, "-q", "-m", "widget", "tests/viewer", number=150)
+    with ThreadPoolExecutor() as pool, tempfile.TemporaryFile("w+") as log:
+        options = {"env": pyside, "stdout": log, "stderr": subprocess.STDOUT}
+        if not is_headless():
+            everything()
+        second = pool.submit(run, *widgets, **options)
+        try:
+            if is_headless():
+                everything()
+            second.result()
+        finally:
+            second.exception()
+            say("the widget's tests under PySide6:")
+            log.seek(0)
+            print(log.read(), flush=True)
 
 
 def lint(arguments):

@@ -1,98 +1,165 @@
-"""The GUI thread during pans and slider steps of the demo, with overlay and widget on.
+"""A scripted minute of panning, zooming and scrolling, against a dask-image layer.
 
-Times are wall times, summed from one step to the next, while the workers compete for the cores
-and the GIL. Our share is our handlers with all that they call in napari, such as refreshes and
-overlay redraws, and our part of each slice that napari starts. The rest of such a slice is what
-any layer costs; it is added in a figure of its own. Painting is reported apart.
+Both show a 3D Gaussian (sigma 2, truncate 3) of the same zarr pyramid in a 1366 x 768 window, with
+async slicing off. Our share of a frame is wall time, while the workers compete for the cores and
+the GIL: our handlers with all that they call in napari, our part of each slice, and all the timers,
+layout and painting of the dock widget.
 """
 
-import functools
-import threading
+import itertools
+import math
+import os
 import time
 from contextlib import ExitStack
 from unittest import mock
 
+import dask.array as da
+import napari
 import numpy as np
-from napari._vispy.canvas import NapariSceneCanvas
-from napari.layers import Image
+import zarr
+from dask_image.ndfilters import gaussian_filter
 
+import chunkplan as cp
+from benchmarks import volumes
 from benchmarks.measure import Figure
+from benchmarks.stopwatch import Heartbeat, Stopwatch
 from chunkplan._pipeline.dask_array import LazyArray
-from chunkplan._viewer import app, demo, screen
+from chunkplan._viewer import app
 from chunkplan._viewer.live_layer import LiveLayer
+from chunkplan._viewer.pulse import Pulse
+from chunkplan._viewer.stand_in import StandIn
 from chunkplan._viewer.view import View
-from chunkplan._viewer.widgets.plan_panel import PlanPanel
 
-STEPS = 150
-PAN_PIXELS = 60
+SHAPE, LEVELS, WINDOW = (256, 2048, 2048), 3, (1366, 768)
+SECONDS, FRAMES_PER_SECOND, IDLE_SECONDS = 60, 30, 10
+PAN_PIXELS, FRAMES_PER_PLANE, PLANES = 12, 4, 40
+# A scroll is steady once it has a direction.
+FIRST_STEPS = 3
 OURS = [
-    (View, "_tick"),
-    (View, "_on_survey"),
+    (Pulse, "_beat"),
+    (Pulse, "_on_delivery"),
     (View, "_on_camera_moved"),
-    (PlanPanel, "set_survey"),
     (LiveLayer, "_on_draw"),
+    (LiveLayer, "_on_sliced"),
     (LiveLayer, "_around_slice"),
     (LazyArray, "__getitem__"),
-    (screen._StandIn, "__getitem__"),
-    (screen._StandIn, "__array__"),
+    (StandIn, "__getitem__"),
+    (StandIn, "__array__"),
 ]
-SLICING = [(Image, "_slice_dims"), (Image, "refresh")]
-PAINTING = [(NapariSceneCanvas, "draw_visual")]
 
 
-class Stopwatch:
-    """Times the outermost calls of some methods on the GUI thread."""
+def script(viewer):
+    """Yields once a frame: the number of a scroll's step, if it has just made one."""
+    camera, dims = viewer.scene.camera, viewer.dims
+    for turn in itertools.count():
+        heading = 2 * math.pi * turn / 3
+        for _ in range(2 * FRAMES_PER_SECOND):
+            move = np.array([0, math.sin(heading), math.cos(heading)]) * PAN_PIXELS / camera.zoom
+            camera.center = tuple(camera.center + move)
+            yield None
+        for factor in (1 / 4, 4):
+            for _ in range(FRAMES_PER_SECOND):
+                camera.zoom *= factor ** (1 / FRAMES_PER_SECOND)
+                yield None
+        for step in range(PLANES):
+            dims.set_current_step(0, dims.current_step[0] + 1)
+            yield step
+            yield from [None] * (FRAMES_PER_PLANE - 1)
 
-    def __init__(self, methods, patches):
-        self._seconds, self._is_inside = 0.0, False
-        for cls, name in methods:
-            patches.enter_context(mock.patch.object(cls, name, self._around(getattr(cls, name))))
 
-    def lap_milliseconds(self):
-        seconds, self._seconds = self._seconds, 0.0
-        return 1000 * seconds
+def start(viewer):
+    viewer.window.resize(*WINDOW)
+    app.pause(200)
+    viewer.dims.set_current_step(0, 5)
+    viewer.scene.camera.center, viewer.scene.camera.zoom = (0, 700, 700), 1
 
-    def _around(self, function):
-        @functools.wraps(function)
-        def timed(*arguments, **options):
-            if self._is_inside or threading.current_thread() is not threading.main_thread():
-                return function(*arguments, **options)
-            self._is_inside, start = True, time.perf_counter()
-            try:
-                return function(*arguments, **options)
-            finally:
-                self._is_inside = False
-                self._seconds += time.perf_counter() - start
 
-        return timed
+def play(viewer, after_each=lambda step: None):
+    """Returns the longest freeze, in seconds."""
+    heartbeat, end = Heartbeat(), time.perf_counter() + SECONDS
+    due = time.perf_counter()
+    for step in script(viewer):
+        after_each(step)
+        due = max(due + 1 / FRAMES_PER_SECOND, time.perf_counter())
+        app.pause(max(round(1000 * (due - time.perf_counter())), 1))
+        if time.perf_counter() > end:
+            break
+    heartbeat.stop()
+    return heartbeat.longest_seconds
+
+
+def ours(image, tab):
+    with ExitStack() as patches:
+        watch, laps, held = Stopwatch(OURS, patches), [], []
+        engine = patches.enter_context(cp.Engine("cpu"))
+        pipeline = cp.Pipeline(image, [cp.ops.Gaussian(2, truncate=3)], engine=engine)
+        window = app.App(pipeline)
+        screen = window.view._live.screen
+        window.widget.tabs.setCurrentIndex(list(window.widget._panels).index(tab))
+        start(window.viewer)
+        window.settle()
+        watch.watch(window.widget)
+        watch.lap_milliseconds()
+
+        def after_each(step):
+            laps.append(watch.lap_milliseconds())
+            if step is not None and step >= FIRST_STEPS:
+                assert screen.target.frame.box.start[0] == window.viewer.dims.current_step[0]
+                held.append(screen.is_complete)
+
+        freeze = play(window.viewer, after_each)
+        window.settle()
+        app.wait_until(lambda: not screen.is_prefetching)
+        app.pause(2000)
+        before = time.process_time()
+        app.pause(1000 * IDLE_SECONDS)
+        idle = (time.process_time() - before) / IDLE_SECONDS
+        window.close()
+    return freeze, [
+        Figure(f"{tab} tab: our share of a frame, median", np.median(laps), " ms"),
+        Figure("  99th percentile", np.percentile(laps, 99), " ms", at_most=16),
+        Figure("  frames a second", len(laps) / SECONDS, ""),
+        Figure("  longest freeze", 1000 * freeze, " ms"),
+        Figure(
+            f"  of {len(held)} steady scroll steps, held", 100 * np.mean(held), "%", at_least=90
+        ),
+        Figure("  of a core when idle, napari included", 100 * idle, "%", at_most=1),
+    ]
+
+
+def dask_image(arrays):
+    sigmas = [(2, 2 / 2**level, 2 / 2**level) for level in range(LEVELS)]
+    levels = [
+        gaussian_filter(da.from_zarr(array).astype("f4"), sigma, truncate=3, mode="nearest")
+        for array, sigma in zip(arrays, sigmas, strict=True)
+    ]
+    viewer = napari.Viewer()
+    viewer.add_image(levels, contrast_limits=(0, 255))
+    app.add_widget(viewer)
+    start(viewer)
+    app.pause(500)
+    freeze = play(viewer)
+    viewer.close()
+    return freeze
+
+
+def write_pyramid(folder):
+    finest = zarr.open_array(volumes.write_nuclei(folder / "0", SHAPE))
+    arrays, voxels = [finest], finest[:]
+    for level in range(1, LEVELS):
+        voxels = voxels[:, ::2, ::2]
+        arrays.append(volumes.create(folder / str(level), voxels.shape))
+        arrays[-1][:] = voxels
+    return arrays, volumes.as_image(folder, [(1, 2**i, 2**i) for i in range(LEVELS)])
 
 
 def run(folder):
-    figures = []
-    with ExitStack() as patches:
-        watches = [Stopwatch(each, patches) for each in (OURS, OURS + SLICING, PAINTING)]
-        window = app.App(demo.demo_pipeline())
-        demo.present(window.view, window.viewer)
-        window.pan(pixels=-STEPS * PAN_PIXELS / 2)
-        dims = window.viewer.dims
-        steps = {
-            "pan": lambda: window.pan(pixels=PAN_PIXELS),
-            "slider step": lambda: dims.set_current_step(0, dims.current_step[0] + 1),
-        }
-        for name, step in steps.items():
-            window.settle()
-            laps = []
-            for _ in range(STEPS + 1):
-                laps.append([watch.lap_milliseconds() for watch in watches])
-                step()
-                app.pause(milliseconds=33)
-            assert len(window.view.plan.stages[-1].asked) > 40, "the view has left the volume"
-            ours, with_slicing, painting = np.transpose(laps[1:])
-            figures += [
-                Figure(f"{name}: our share, median", np.median(ours), " ms", at_most=16),
-                Figure(f"{name}: our share, 95th percentile", np.percentile(ours, 95), " ms"),
-                Figure(f"{name}: with napari's slicing, median", np.median(with_slicing), " ms"),
-                Figure(f"{name}: painting, median", np.median(painting), " ms"),
-            ]
-        window.close()
-    return figures
+    arrays, image = write_pyramid(folder / "nuclei.zarr")
+    with mock.patch.dict(os.environ, CHUNKPLAN_CONFIG_DIR=str(folder)):
+        freezes, figures = zip(*(ours(image, tab) for tab in ("Batches", "Plan")), strict=True)
+        theirs = dask_image(arrays)
+    return [
+        *itertools.chain(*figures),
+        Figure("dask-image: longest freeze", 1000 * theirs, " ms"),
+        Figure("  longer than our longest by", theirs / max(freezes), "x", at_least=20),
+    ]

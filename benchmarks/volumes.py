@@ -1,6 +1,5 @@
 """The stores that the benchmarks read."""
 
-import numpy as np
 import zarr
 from zarr.codecs import BloscCodec
 
@@ -21,10 +20,13 @@ def write_nuclei(path, shape):
     return path
 
 
-def as_image(path):
-    """Wrap the array at `path`/0 as an OME-Zarr image, which every peer can open."""
+def as_image(path, scales=((1, 1, 1),)):
+    """Wrap the arrays at `path`/0 and on as an OME-Zarr image, which every peer can open."""
     axes = [{"name": name, "type": "space"} for name in "zyx"]
-    scale = [{"type": "scale", "scale": np.ones(3).tolist()}]
-    image = {"axes": axes, "datasets": [{"path": "0", "coordinateTransformations": scale}]}
+    datasets = [
+        {"path": str(level), "coordinateTransformations": [{"type": "scale", "scale": [*scale]}]}
+        for level, scale in enumerate(scales)
+    ]
+    image = {"axes": axes, "datasets": datasets}
     zarr.open_group(path, mode="a").attrs["ome"] = {"version": "0.5", "multiscales": [image]}
     return str(path)

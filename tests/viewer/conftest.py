@@ -9,6 +9,13 @@ from chunkplan._viewer.app import check_display
 from tests.support.probes import TIMEOUT
 
 
+def pytest_itemcollected(item):
+    """A test drives the widget if it has a user, or Qt with no window."""
+    used = set(item.fixturenames)
+    if "user" in used or ("qtbot" in used and not used & {"viewer", "_frozen_imports"}):
+        item.add_marker("widget")
+
+
 @pytest.fixture(scope="session")
 def display():
     """Qt would abort the whole run."""

@@ -33,7 +33,7 @@ class App:
         self.viewer = napari.Viewer(title="napari-chunkplan")
         self.viewer.window.resize(*_WINDOW)
         self.widget = add_widget(self.viewer)
-        if pipeline.ops:
+        if pipeline.ops or pipeline.source is not pipeline._root:
             self._views = [open_view(pipeline, self.viewer)]
             self._views[0].overlay = True
         else:

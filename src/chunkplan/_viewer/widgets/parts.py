@@ -125,12 +125,14 @@ class _Courier(QObject):
 
     def __init__(self, owner: QObject, on_done: Callable[[Any], None]) -> None:
         super().__init__(owner)
-        self._on_done = on_done
+        self._on_done = [on_done]
         self.arrived.connect(self._hand_over, Qt.ConnectionType.QueuedConnection)
 
     def _hand_over(self, outcome: object) -> None:
+        # It may hold the last reference to the owner, which must not go while this is deleted.
+        on_done = self._on_done.pop()
         self.deleteLater()
-        self._on_done(outcome)
+        on_done(outcome)
 
 
 def in_background(owner: QObject, work: Callable[[], Any], on_done: Callable[[Any], None]) -> None:
