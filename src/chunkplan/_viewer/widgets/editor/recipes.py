@@ -33,7 +33,7 @@ class Opened(NamedTuple):
 
 class Unsaveable(InputError):
     def __init__(self, reasons: dict[Step, str]) -> None:
-        super().__init__("a step cannot be saved, as its card explains")
+        super().__init__("Not saved: the marked step cannot be written to a recipe.")
         self.reasons = reasons
 
 
