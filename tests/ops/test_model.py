@@ -149,6 +149,17 @@ def test_cuda_s_provider_is_asked_for_when_it_is_there_and_allowed(monkeypatch):
     assert _network.providers("cpu") == ["CPUExecutionProvider"]
 
 
+def test_a_model_follows_its_engine_to_another_device(make_engine, path, monkeypatch):
+    engine, asked, providers = make_engine("auto"), [], _network.providers
+    monkeypatch.setattr(_network, "providers", lambda name: asked.append(name) or providers(name))
+    p = cp.Pipeline(DATA, [ops.Model(convolutions(path), 2, 8)], engine=engine)
+    expected = run_whole(path, DATA[None], 2)
+    path.unlink()
+    engine._configure("cpu")
+    assert_close(p.read(), expected)
+    assert set(asked) == {"cpu"}
+
+
 @pytest.mark.parametrize(
     ("network", "parameters", "cause"),
     [

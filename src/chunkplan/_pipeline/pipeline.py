@@ -214,7 +214,7 @@ class Pipeline:
         self._ops, self._inputs = tuple(ops), inputs
         for op in self._ops:
             check_is_op(op)
-        self._loaded_ops = [op._loaded(self._engine._wanted_device) for op in self._ops]
+        self._loaded_ops, self._device = list(self._ops), ""
         self._is_frozen = False
         self._snapshot: Pipeline | None = None
         self._last_bound = self._bind()
@@ -223,13 +223,16 @@ class Pipeline:
     def _bind(self) -> Bound:
         if isinstance(self._source, Named):
             self._source = Named(self._source._name, self._engine._datasets)
+        if self._device != (device := self._engine._wanted_device):
+            self._loaded_ops, self._device = [op._loaded(device) for op in self._loaded_ops], device
         settings = Settings(None, self._padding, self._engine._fuses)
         return bind(self._source, self._loaded_ops, self._chunks, settings, self._inputs)
 
     @property
     def _bound(self) -> Bound:
         """With what its names mean now. It raises if the ops do not suit that."""
-        if self._last_bound.names and not self._is_frozen and not self._last_bound.is_current:
+        is_stale = self._last_bound.names and not self._last_bound.is_current
+        if (is_stale or self._device != self._engine._wanted_device) and not self._is_frozen:
             self._last_bound = self._bind()
         return self._last_bound
 

@@ -183,7 +183,7 @@ class Model(_Unsettled):
         return declared or self.channels or 1
 
     def _loaded(self, device: str) -> Self:
-        network = load(self.path)
+        network = self._network
         loaded = self.model_copy(update={"batch": network.takes.shape[0] or self.batch})
         vars(loaded).update(_kept=network, _device=device)
         return loaded

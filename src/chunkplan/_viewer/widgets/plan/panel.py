@@ -169,8 +169,12 @@ class _Pauses:
 def recompute(engine: Engine) -> None:
     """Every view of an engine whose chunks are gone, or whose device is another."""
     for view in views_on(engine):
+        view._follow_names()
         for each in view._panes.all:
             each.screen.recompute()
+            if each.screen.problem is not None:
+                # What was too large to show may fit now.
+                each.layer.refresh()
         view._inspector.look(selected=None)
 
 
