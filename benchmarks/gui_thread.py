@@ -2,8 +2,8 @@
 
 Both show a 3D Gaussian (sigma 2, truncate 3) of the same zarr pyramid in a 1366 x 768 window, with
 async slicing off. Our share of a frame is wall time, while the workers compete for the cores and
-the GIL: our handlers with all that they call in napari, our part of each slice, and all the timers,
-layout and painting of the dock widget.
+the GIL: our handlers with all that they call in napari, our part of each slice, and the updating and
+painting of plots and bars. Qt's own painting of labels and backgrounds counts only as a freeze.
 """
 
 import itertools
@@ -18,6 +18,7 @@ import napari
 import numpy as np
 import zarr
 from dask_image.ndfilters import gaussian_filter
+from pyqtgraph import GraphicsView
 
 import chunkplan as cp
 from benchmarks import volumes
@@ -29,6 +30,10 @@ from chunkplan._viewer.live_layer import LiveLayer
 from chunkplan._viewer.pulse import Pulse
 from chunkplan._viewer.stand_in import StandIn
 from chunkplan._viewer.view import View
+from chunkplan._viewer.widgets.batches.pacer import Pacer
+from chunkplan._viewer.widgets.dock import ChunkplanWidget
+from chunkplan._viewer.widgets.parts import ElidedLabel
+from chunkplan._viewer.widgets.plan.graph import StageGraph, StateBar
 
 SHAPE, LEVELS, WINDOW = (256, 2048, 2048), 3, (1366, 768)
 SECONDS, FRAMES_PER_SECOND, IDLE_SECONDS = 60, 30, 10
@@ -45,6 +50,9 @@ OURS = [
     (LazyArray, "__getitem__"),
     (StandIn, "__getitem__"),
     (StandIn, "__array__"),
+    (ChunkplanWidget, "_poll"),
+    (Pacer, "_step"),
+    *((cls, "paintEvent") for cls in (GraphicsView, ElidedLabel, StageGraph, StateBar)),
 ]
 
 
@@ -98,7 +106,6 @@ def ours(image, tab):
         window.widget.tabs.setCurrentIndex(list(window.widget._panels).index(tab))
         start(window.viewer)
         window.settle()
-        watch.watch(window.widget)
         watch.lap_milliseconds()
 
         def after_each(step):
@@ -115,9 +122,11 @@ def ours(image, tab):
         app.pause(1000 * IDLE_SECONDS)
         idle = (time.process_time() - before) / IDLE_SECONDS
         window.close()
+    wall, cpu = np.transpose(laps)
     return freeze, [
-        Figure(f"{tab} tab: our share of a frame, median", np.median(laps), " ms"),
-        Figure("  99th percentile", np.percentile(laps, 99), " ms", at_most=16),
+        Figure(f"{tab} tab: our share of a frame, median", np.median(wall), " ms"),
+        Figure("  99th percentile", np.percentile(wall, 99), " ms", at_most=16),
+        Figure("  99th percentile of its CPU time", np.percentile(cpu, 99), " ms"),
         Figure("  frames a second", len(laps) / SECONDS, ""),
         Figure("  longest freeze", 1000 * freeze, " ms"),
         Figure(

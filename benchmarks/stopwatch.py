@@ -5,46 +5,37 @@ import threading
 import time
 from unittest import mock
 
-from qtpy.QtCore import QEvent, QObject, Qt, QTimer
-from qtpy.QtWidgets import QApplication
-
-_TIMED_EVENTS = (QEvent.Type.Paint, QEvent.Type.LayoutRequest, QEvent.Type.Timer)
+import numpy as np
+from qtpy.QtCore import Qt, QTimer
 
 
-class Stopwatch(QObject):
-    """Wall time in the outermost calls of some methods, and in the events of some widgets."""
+def _clocks():
+    return np.array([time.perf_counter(), time.thread_time()])
+
+
+class Stopwatch:
+    """Wall time and CPU time in the outermost calls of some methods."""
 
     def __init__(self, methods, patches):
-        super().__init__()
-        self._seconds, self._is_inside = 0.0, False
+        self._seconds, self._is_inside = np.zeros(2), False
         for cls, name in methods:
             patches.enter_context(mock.patch.object(cls, name, self._around(getattr(cls, name))))
 
-    def watch(self, widget):
-        for each in (widget, *widget.findChildren(QObject)):
-            each.installEventFilter(self)
-
     def lap_milliseconds(self):
-        seconds, self._seconds = self._seconds, 0.0
+        seconds, self._seconds = self._seconds, np.zeros(2)
         return 1000 * seconds
-
-    def eventFilter(self, target, event):
-        if self._is_inside or event.type() not in _TIMED_EVENTS:
-            return False
-        self._around(QApplication.sendEvent)(target, event)
-        return True
 
     def _around(self, function):
         @functools.wraps(function)
         def timed(*arguments, **options):
             if self._is_inside or threading.current_thread() is not threading.main_thread():
                 return function(*arguments, **options)
-            self._is_inside, start = True, time.perf_counter()
+            self._is_inside, start = True, _clocks()
             try:
                 return function(*arguments, **options)
             finally:
                 self._is_inside = False
-                self._seconds += time.perf_counter() - start
+                self._seconds += _clocks() - start
 
         return timed
 

@@ -4,7 +4,7 @@ categories: ["Image Processing", "Visualization"]
 contributions:
   commands:
     - id: napari-chunkplan.widget
-      title: Pipeline and plan
+      title: Workbench
       python_name: chunkplan._viewer.widgets.dock:ChunkplanWidget
     - id: napari-chunkplan.demo
       title: Open the terabyte demo
@@ -25,7 +25,7 @@ contributions:
          "info", "*.yaml", "*.yml", "*://*"]
   widgets:
     - command: napari-chunkplan.widget
-      display_name: Pipeline and plan
+      display_name: Workbench
   sample_data:
     - command: napari-chunkplan.demo
       key: cells

@@ -109,3 +109,20 @@ def test_very_many_channels_or_just_one_are_one_layer(viewer, engine, shape):
     assert (
         len(cp.show(cp.Pipeline(cp.open(noise(shape), "cyx"), engine=engine), viewer).layers) == 1
     )
+
+
+def test_a_channel_s_layer_stands_for_that_channel_as_an_input(viewer, engine, user):
+    source = cp.open(DATA[0])
+    parent = cp.show(cp.Pipeline(source, [probe(Gate())], name="cells", engine=engine), viewer)
+    user.choose(user.editor.header.chooser, "channel 2 of cells")
+    user.click(user.editor.header.input_button)
+    user.add("subtract")
+    user.pick(0, "other", "channel 1 of cells")
+    child, planes = user.widget.view, DATA[0].astype(int)
+    assert [layer.ndim for layer in child.layers] == [3]
+    np.testing.assert_array_equal(child.pipeline.read(), planes[2] - planes[1])
+    parent.pipeline = cp.Pipeline(source, [ops.Threshold(51)], name="cells", engine=engine)
+    user.wait()
+    masks = (planes >= 51).astype(int)
+    np.testing.assert_array_equal(child.pipeline.read(), masks[2] - masks[1])
+    assert_shows_exact_values(child)

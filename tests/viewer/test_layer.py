@@ -343,7 +343,7 @@ def test_what_cannot_be_shown_is_refused(viewer, thing, cause):
 
 
 @pytest.mark.parametrize(
-    "name", [*napari_private.LAYER_ATTRIBUTES, "_block_refresh", "_slice_dims"]
+    "name", [*napari_private.LAYER_ATTRIBUTES, "_block_refresh", "_slice_dims", "_update_thumbnail"]
 )
 def test_napari_has_each_private_attribute_that_we_use(name):
     for cls in (Image, Labels):
@@ -351,6 +351,18 @@ def test_napari_has_each_private_attribute_that_we_use(name):
         assert layer.level_shapes.tolist() == [[8, 8]]
         assert hasattr(layer, name)
         assert hasattr(layer._slicing_state, "dask_optimized_slicing")
+
+
+def test_an_image_changed_in_place_is_shown_with_no_refresh(viewer, monkeypatch):
+    layer = viewer.add_image(np.zeros((1, 9, 9), np.uint8), contrast_limits=(0, 9))
+    assert screenshot(viewer).max() == 0
+    monkeypatch.setattr(type(layer), "refresh", None)
+    layer.data[...] = 9
+    napari_private.repaint(viewer, layer)
+    assert screenshot(viewer).max() == 255
+    monkeypatch.undo()
+    assert napari_private.layer_controls(viewer, layer).layer is layer
+    assert napari_private.canvas_widget(viewer).isVisible()
 
 
 def test_every_viewer_is_known(viewer):

@@ -54,6 +54,11 @@ class Driver:
         with self._lock:
             yield self._state
 
+    @property
+    def stirred_at(self) -> float:
+        """When the latest event came. It takes no lock."""
+        return self._state.now
+
     def peek(self, stage_key: str, index: Index) -> NDArray[Any] | None:
         """A chunk that is held on the host. It takes no lock, so the GUI thread may call it."""
         if (held := self._state.cache.get(stage_key, index)) is None:

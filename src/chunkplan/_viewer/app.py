@@ -21,7 +21,7 @@ _LAYOUT_MILLISECONDS = 200
 
 
 def add_widget(viewer: Viewer) -> Any:
-    return viewer.window.add_plugin_dock_widget("napari-chunkplan", "Pipeline and plan")[1]
+    return viewer.window.add_plugin_dock_widget("napari-chunkplan", "Workbench")[1]
 
 
 class App:

@@ -11,8 +11,8 @@ from chunkplan._errors import InputError
 from chunkplan._grid import Box
 from chunkplan._grid.info import spatial_axes
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._viewer import first_paint
 from chunkplan._viewer.channels import is_rgb
+from chunkplan._viewer.first_paint import MOST_TEXTURE_SIDE_3D, most_volume_bytes
 from chunkplan._viewer.region import Region
 from chunkplan._viewer.view import View
 from chunkplan._viewer.wording import shape_text, size_text
@@ -55,17 +55,12 @@ def _check(pipeline: Pipeline, box: Box, channels: int) -> None:
         raise InputError("This result is flat, so it has no 3D view.")
     size, most = math.prod(shape) * channels * info.dtype.itemsize, most_volume_bytes(pipeline)
     advice = "Choose a smaller box or a coarser level."
-    if max(shape) > first_paint._MOST_TEXTURE_SIDE_3D:
+    if max(shape) > MOST_TEXTURE_SIDE_3D:
         raise InputError(
-            f"A 3D texture has at most {first_paint._MOST_TEXTURE_SIDE_3D:,} voxels on a side, "
+            f"A 3D texture has at most {MOST_TEXTURE_SIDE_3D:,} voxels on a side, "
             f"and this is {shape_text(shape)}. {advice}"
         )
     if size > most:
         raise InputError(
             f"A 3D view may take {size_text(most)}, and this is {size_text(size)}. {advice}"
         )
-
-
-def most_volume_bytes(pipeline: Pipeline) -> int:
-    half = pipeline.engine._resources.budget_bytes // 2
-    return min(first_paint._MOST_VOLUME_BYTES, max(first_paint._ALWAYS_SHOWN_BYTES, half))

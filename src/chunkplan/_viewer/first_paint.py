@@ -10,17 +10,23 @@ import numpy as np
 from chunkplan._errors import InputError
 from chunkplan._grid import Index
 from chunkplan._grid.box import intersect, points
+from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.window import Window
 from chunkplan._viewer.frame import Frame, rescaled, shifted
 
 _MOST_PLANE_BYTES = 512 * 2**20
 _MOST_VOLUME_BYTES = 256 * 2**20
 _ALWAYS_SHOWN_BYTES = 32 * 2**20
-_MOST_TEXTURE_SIDE_3D = 2048
+MOST_TEXTURE_SIDE_3D = 2048
 _MOST_BYTES_SCANNED_FOR_3D = 8 * 10**9
 # Copying more than this is left to the workers.
 _MOST_BYTES_PAINTED_AT_ONCE = 48 * 2**20
 _MOST_CHUNKS_PAINTED_AT_ONCE = 512
+
+
+def most_volume_bytes(pipeline: Pipeline) -> int:
+    half_budget = pipeline.engine._resources.budget_bytes // 2
+    return min(_MOST_VOLUME_BYTES, max(_ALWAYS_SHOWN_BYTES, half_budget))
 
 
 def check_size(window: Window, is_3d: bool) -> None:
@@ -28,9 +34,8 @@ def check_size(window: Window, is_3d: bool) -> None:
     pipeline, shape = window.pipeline, window.box.shape
     size, most = math.prod(shape) * window.dtype.itemsize, _MOST_PLANE_BYTES
     if is_3d:
-        half_budget = pipeline.engine._resources.budget_bytes // 2
-        most = min(_MOST_VOLUME_BYTES, max(_ALWAYS_SHOWN_BYTES, half_budget))
-    if size > most or (is_3d and max(shape) > _MOST_TEXTURE_SIDE_3D):
+        most = most_volume_bytes(pipeline)
+    if size > most or (is_3d and max(shape) > MOST_TEXTURE_SIDE_3D):
         raise InputError(
             f"level {window.level} is too large to show at once "
             f"({' × '.join(map(str, window.shape))} voxels, {size / 1e6:,.0f} MB); "

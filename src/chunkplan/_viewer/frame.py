@@ -13,6 +13,7 @@ from chunkplan._grid import Box, Index, Shape
 from chunkplan._grid.box import intersect, points, slices_within
 from chunkplan._pipeline.window import Window
 from chunkplan._schedule.work import Outcome
+from chunkplan._viewer import pixel_pool
 
 _SAMPLES_PER_CHUNK = 2048
 MOST_COLOURS = 4
@@ -26,7 +27,7 @@ class Frame:
         self.window, self.level, self.box = window, window.level, window.box
         self.driver = window.pipeline.engine._driver
         self.stage, _ = window.pipeline._stage_for(self.level, self.box)
-        self.pixels = np.zeros(self.box.shape, window.dtype) if pixels is None else pixels
+        self.pixels = pixel_pool.zeros(self.box.shape, window.dtype) if pixels is None else pixels
         self.pending = set(points(self.stage.covering(self.box)))
         """The chunks that are neither exact nor marked as failed."""
         self.bare = set(self.pending)

@@ -14,6 +14,7 @@ from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers
 from chunkplan._viewer.channels import as_shown, layer_channels
+from chunkplan._viewer.named_layers import url_of
 from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.notices import show_error
 from chunkplan._viewer.placement import Placement, placement_of, regridded
@@ -82,7 +83,8 @@ class Input:
     def _show(self, ops: Sequence[Op]) -> None:
         """New voxels or a new calibration make another source, with none of the old chunks."""
         old, source = self.view.pipeline, layers.source_of(self.layer)
-        pipeline = Pipeline(source, ops, engine=old.engine)._called(old.name)
+        chunks = old._chunks if source.info().axes == old._root.info().axes else None
+        pipeline = Pipeline(source, ops, chunks, old._padding, engine=old.engine)._called(old.name)
         self._source = source
         try:
             self.view.pipeline = pipeline
@@ -100,14 +102,16 @@ class Input:
             self._watch.stop()
 
 
-def chained(parent: View, ops: Sequence[Op]) -> View:
-    """A result that reads another by its name, and so follows it, and lies where it does."""
-    layer, engine = parent.layers[0], parent.pipeline.engine
-    pipeline = Pipeline(parent._link.url_in(engine, layer.name), ops, engine=engine)
+def chained(parent: View, layer: Layer, ops: Sequence[Op]) -> View:
+    """A result that reads a layer of another by its name, follows it, and lies where it does."""
+    engine, channel = parent.pipeline.engine, parent._panes.channel_of(layer)
+    pipeline = Pipeline(url_of(layer, parent._viewer, engine), ops, engine=engine)
 
     def placement(own: Pipeline) -> Placement:
         infos = map(parent._panes.info_shown, (parent._pipeline, own))
-        return regridded(placement_of(parent.layers[0]), *infos)
+        whole = parent._panes.whole
+        live = next((each for each in whole if each.channel == channel), whole[0])
+        return regridded(placement_of(live.layer), *infos)
 
     view = _view_over(layer, pipeline, placement(pipeline), parent._viewer, parent._panes.splits)
     placed = view.layers

@@ -64,6 +64,7 @@ class Inspector:
         if pipeline._node.lineage != old._node.lineage:
             self.stop_run("the pipeline was edited")
         is_there = name in pipeline._node.names.values()
+        self.survey = self.survey and replace(self.survey, drawing=self._drawn, painted=None)
         self.look(stage_name=name if is_there else None, region=region, selected=None)
 
     def start_run(self) -> None:
@@ -83,6 +84,7 @@ class Inspector:
         old, anchor = self.overlay, self._panes.whole[0]
         if is_shown != (old is not None):
             self.overlay = self._drawn = None
+            self.survey = self.survey and replace(self.survey, drawing=None, painted=None)
             if old is not None:
                 old.remove()
             else:
@@ -108,6 +110,19 @@ class Inspector:
     @property
     def _title(self) -> str:
         return self._panes.title(self._pipeline)
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the latest survey has a drawing that is not on the canvas yet."""
+        if self.overlay is None or self.survey is None or self.survey.drawing is self._drawn:
+            return False
+        drawing = self.survey.drawing
+        return drawing is None or drawing.scene.sheet.axes == self._panes.shown[0].axes
+
+    def catch_up(self) -> None:
+        if self.is_behind and self.overlay is not None and self.survey is not None:
+            self._drawn = self.survey.drawing
+            self.overlay.draw(self._drawn)
 
     def wipe(self) -> None:
         """What is drawn is for other axes."""
@@ -159,8 +174,5 @@ class Inspector:
         if self.vectors is not None:
             fits = survey.quiver is not None and survey.quiver.axes == live.axes
             self.vectors.draw(survey.quiver if fits and live.layer.visible else None)
-        if survey.drawing is not None and survey.drawing.scene.sheet.axes != live.axes:
-            return
-        if self.overlay is not None and survey.drawing is not self._drawn:
-            self._drawn = survey.drawing
-            self.overlay.draw(survey.drawing)
+        if self.overlay is not None and self.overlay.is_recolouring(survey.drawing):
+            self.catch_up()

@@ -23,6 +23,8 @@ from chunkplan._viewer.screen import Screen
 # Labels gives this one another colour than the 1 of a mask.
 _FAILED_LABEL = 127
 _REFRESH_SECONDS = 0.07
+# Of an octave: a zoom of exactly 1 must not lie on the edge between two steps.
+_SLACK = 0.2
 
 
 def new_layer(
@@ -55,7 +57,9 @@ class LiveLayer:
         """The camera has moved, and napari has not yet drawn to say where."""
         self._dims, self._wants_arrows = viewer.dims, False
         self._contrast = AutoContrast(layer) if isinstance(layer, Image) else None
-        if not napari_private.install_hooks(layer, self._around_slice, self._on_draw):
+        if not napari_private.install_hooks(
+            layer, self._around_slice, screen.moving, self._on_draw
+        ):
             warnings.warn(
                 "This version of napari slices layers in a way that chunkplan does not know. "
                 "Results stay exact, but the window will wait for them.",
@@ -106,8 +110,8 @@ class LiveLayer:
             names += ["contrast_limits"] * (not self._contrast.is_in_charge)
         return {name: getattr(self.layer, name) for name in names}
 
-    def catch_up(self, pipeline: Pipeline) -> None:
-        """Put what has been painted on the canvas."""
+    def catch_up(self, pipeline: Pipeline, *, is_calm: bool) -> None:
+        """Put what has been painted on the canvas, unless this frame has had enough to do."""
         screen, target = self.screen, self.screen.target
         is_complete = screen.is_complete
         if target is None or not self.layer.visible:
@@ -118,7 +122,7 @@ class LiveLayer:
             self._choose_stripes()
         # While the user drags, napari's own slices show the progress.
         is_due = is_complete or time.monotonic() - screen.sliced_at >= _REFRESH_SECONDS
-        if screen.has_news and is_due:
+        if screen.has_news and is_due and is_calm:
             self.layer.refresh(extent=False, thumbnail=is_complete)
 
     def close(self) -> None:
@@ -142,8 +146,8 @@ class LiveLayer:
                 map(self.kept.__getitem__, axes), *corners, np.maximum(pixels, 1), strict=True
             ):
                 visible[axis] = (int(first), int(last))
-                # Coarse steps, so that rounding in a pan does not redraw the overlay.
-                scales[axis] = 2 ** (round(4 * math.log2(max(last - first, 1) / length)) / 4)
+                # Coarse steps, so that a pan or a small zoom does not move the overlay's raster.
+                scales[axis] = 2 ** math.ceil(math.log2(max(last - first, 1) / length) - _SLACK)
         is_news = self.has_moved or scales != self.voxels_per_pixel
         self.has_moved, self.voxels_per_pixel = False, scales
         self.screen.look_at(visible)

@@ -14,12 +14,14 @@ from chunkplan._viewer.napari_private import Layer, Viewer, qt_window
 from chunkplan._viewer.notices import show_error
 from chunkplan._viewer.view import view_of
 from chunkplan._viewer.watch import Watch
+from chunkplan.ops import SelectChannel
 
 _named: dict[tuple[Layer, Engine], _NamedLayer] = {}
 
 
 def url_of(layer: Layer, viewer: Viewer, engine: Engine) -> str:
-    if (view := view_of(layer)) is not None:
+    view = view_of(layer)
+    if view is not None and view._panes.channel_of(layer) is None:
         return view._link.url_in(engine, layer.name)
     if (layer, engine) not in _named:
         _named[layer, engine] = _NamedLayer(layer, viewer, engine)
@@ -33,7 +35,7 @@ def layer_named(name: str, among: Sequence[Layer]) -> Layer | None:
 
 
 class _NamedLayer:
-    """An ordinary layer. What reads it keeps its last voxels once it has been removed."""
+    """An ordinary layer, or a channel. What reads it keeps its last voxels once it has been removed."""
 
     def __init__(self, layer: Layer, viewer: Viewer, engine: Engine) -> None:
         self._layer, self._engine, self.name = layer, engine, engine._datasets.unused(layer.name)
@@ -44,9 +46,17 @@ class _NamedLayer:
             window.destroyed.connect(self._close)
 
     def _published(self) -> Pipeline:
-        return Pipeline(layers.source_of(self._layer), name=self.name, engine=self._engine)
+        layer, engine = self._layer, self._engine
+        view = view_of(layer)
+        if view is None or (channel := view._panes.channel_of(layer)) is None:
+            return Pipeline(layers.source_of(layer), name=self.name, engine=engine)
+        whole = view._link.url_in(engine, view._panes.title(view.pipeline))
+        return Pipeline(whole, [SelectChannel(channel=channel)], name=self.name, engine=engine)
 
     def _reopen(self) -> None:
+        if view_of(self._layer) is not None:
+            # A channel follows its result by name.
+            return
         try:
             self._pipeline = self._published()
         except ChunkplanError as error:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 Layer: TypeAlias = Any
@@ -59,7 +60,10 @@ def as_pyramid(levels: Sequence[Any]) -> Any:
 
 
 def install_hooks(
-    layer: Layer, around_slice: Callable[[], AbstractContextManager[object]], on_draw: DrawHook
+    layer: Layer,
+    around_slice: Callable[[], AbstractContextManager[object]],
+    around_draw: Callable[[], AbstractContextManager[object]],
+    on_draw: DrawHook,
 ) -> bool:
     """Hook a layer's display slices and draws. False if this napari has no place for that."""
     if not all(hasattr(layer, name) for name in LAYER_ATTRIBUTES):
@@ -69,8 +73,9 @@ def install_hooks(
     choose_level = layer._update_level_and_corners
 
     def draw(corners: NDArray[Any], pixels: NDArray[Any], axes: Sequence[int]) -> None:
-        on_draw(corners, pixels, axes)
-        choose_level(corners, pixels, axes)
+        with around_draw():
+            on_draw(corners, pixels, axes)
+            choose_level(corners, pixels, axes)
 
     layer.dask_optimized_slicing = layer._slicing_state.dask_optimized_slicing = around_slice
     layer._update_level_and_corners = draw
@@ -108,6 +113,24 @@ class IgnoresSliders:
         if force or arrangement != self._sliced_for:
             self._sliced_for = arrangement
             super()._slice_dims(dims, force)  # type: ignore[misc]
+
+
+class HasNoThumbnail:
+    """Mixed into a layer that changes several times a second."""
+
+    def _update_thumbnail(self) -> None:
+        pass
+
+
+def repaint(viewer: Viewer, layer: Layer) -> None:
+    """Show a 2D image that was changed in place. A refresh would take 50 times as long."""
+    with contextlib.suppress(AttributeError, KeyError):
+        shown, node = layer._data_view, viewer.window._qt_viewer.canvas.layer_to_visual[layer].node
+        if layer.loaded and np.may_share_memory(shown, layer.data):
+            node.set_data(shown)
+            node.update()
+            return
+    layer.refresh(extent=False, thumbnail=False)
 
 
 class PermutesVertices:

@@ -83,6 +83,9 @@ class Panes:
         info = pipeline.info()
         return as_shown(info, layer_channels(info, self.splits)[0])
 
+    def channel_of(self, layer: Layer) -> int | None:
+        return next(each.channel for each in self.all if each.layer is layer)
+
     def title(self, pipeline: Pipeline) -> str:
         """Of all the channels together."""
         first = self.whole[0]

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from chunkplan._pipeline.dask_array import display_slicer
 from chunkplan._pipeline.window import Window
 from chunkplan._schedule.driver import Driver
 from chunkplan._schedule.work import Claim
+from chunkplan._viewer import pixel_pool
 from chunkplan._viewer.arrows import Arrows
 from chunkplan._viewer.first_paint import (
     check_size,
@@ -92,6 +93,10 @@ class Screen:
             display_slicer.reset(token)
             if not reads:
                 self.clear()
+
+    def moving(self) -> AbstractContextManager[object]:
+        """Around a new view and the slice that it may bring. What is between is not claimed."""
+        return self._lock
 
     def clear(self) -> None:
         """The sliders are outside the volume."""
@@ -262,6 +267,8 @@ class Screen:
                 self._prefetcher.stop()
             # First, so that what was being prefetched and is now on screen carries on.
             self._claim(target)
+            if target is not None:
+                pixel_pool.prepare_for_next(target.frame.pixels.nbytes)
             if ahead_of is None or len(axes) != 2 or self._asked or not ahead_of.box.size:
                 self._prefetcher.stop()
             else:

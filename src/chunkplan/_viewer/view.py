@@ -40,6 +40,8 @@ from chunkplan._viewer.survey import Read
 
 # A hidden window never draws, so a camera move is not waited for past this.
 _DRAW_SECONDS = 0.25
+# A slice, a refresh and a move of the overlay each take much of a frame, so they take turns.
+_FRAME_SECONDS, _OVERDUE_SECONDS = 0.05, 0.5
 _PREVIEW = "Preview at a coarser level"
 _PAUSED = "Paused"
 
@@ -65,7 +67,8 @@ class View:
         self._pipeline, self._viewer = pipeline._frozen(), viewer
         """What is on screen, which the link's pipeline may have moved on from."""
         self._reporter, self._notes = Reporter(), list[str]()
-        self._moved_at, self._is_closed = 0.0, False
+        self._moved_at = self._redrawn_at = self._up_to_date_at = 0.0
+        self._is_closed = False
         self._prefetches = remembered().prefetch
         self._signals, self._pulse = Signals(), Pulse(self._tick, self._start_survey)
         self._panes = Panes(
@@ -119,7 +122,7 @@ class View:
     def done(self) -> bool:
         """Whether every chunk on screen is exact, is marked as failed, or awaits `confirm`."""
         is_drawn = all(each.layer.loaded for each in self._inspector.companions)
-        is_shown = all(each.is_done for each in self._panes.all)
+        is_shown = all(each.is_done for each in self._panes.all) and not self._inspector.is_behind
         return self._is_closed or (is_shown and is_drawn and not self._pulse.is_awake)
 
     @property
@@ -216,18 +219,26 @@ class View:
         if self._link.take_news():
             self._signals.names_changed.emit()
             self._follow_names()
-        lead, has_told = self._live, True
+        lead, has_told, now = self._live, True, time.monotonic()
+        busy_at = max(self._redrawn_at, *(each.screen.sliced_at for each in self._panes.all))
+        is_calm = now - busy_at > _FRAME_SECONDS
+        if not self._inspector.is_behind:
+            self._up_to_date_at = now
+        elif is_calm or now - self._up_to_date_at > _OVERDUE_SECONDS:
+            self._inspector.catch_up()
+            self._redrawn_at, is_calm = time.monotonic(), False
         for each in self._panes.all:
-            if time.monotonic() - self._moved_at > _DRAW_SECONDS:
+            if now - self._moved_at > _DRAW_SECONDS:
                 each.has_moved = False
             each.want_arrows(self.vectors and each is lead)
-            each.catch_up(self._pipeline)
+            each.catch_up(self._pipeline, is_calm=is_calm)
             has_told &= self._reporter.catch_up(each, self._pipeline, self._confirm)
         is_preview = lead.layer.visible and lead.is_coarse and bool(self._pipeline.ops)
         is_paused = self._pipeline.engine._driver.is_paused
         self._note([_PREVIEW] * is_preview + [_PAUSED] * is_paused)
         # Nothing moves in a pause, and resuming wakes the view.
-        return has_told and all(
+        is_drawn = has_told and not self._inspector.is_behind
+        return is_drawn and all(
             each.is_done or (is_paused and each.is_up_to_date) for each in self._panes.all
         )
 

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from chunkplan._viewer.overlay.looks import CLEAR, FACE, FILL, LINE, LOOKS, REGI
 
 _LINE_PIXELS = 1.25
 # A raster reaches this many lines' widths past the view at least, and moves in such steps.
-_MARGIN_LINES = 96
+_MARGIN_LINES = 128
 # However far one zooms out, a cell does not vanish.
 _LEAST_CELL_LINES = 3
 
@@ -53,6 +53,21 @@ class Sheet:
         origin, size = (first + 0.5) * step, (last - first).astype(int)
         return cls(axes, shape, scale, *(tuple(each.tolist()) for each in (origin, step, size)))
 
+    def serves(self, wanted: Sheet, view: NDArray[Any]) -> bool:
+        """Whether it can stay in place of another. Moving it costs far more than colouring it."""
+        if replace(wanted, origin=self.origin, size=self.size) != self:
+            return False
+        low, high = self.bounds
+        margin = _MARGIN_LINES / 2 * np.array(self.step)
+        near, far = np.clip(view + np.array([-margin, margin]), 0, np.array(self.shape) - 1)
+        return bool((low <= near + 1e-6).all() and (high >= far - 1e-6).all())
+
+    @property
+    def bounds(self) -> NDArray[Any]:
+        ends = np.array([np.zeros(len(self.axes)), self.size]) - 0.5
+        bounds: NDArray[Any] = self.origin + ends * self.step
+        return bounds
+
 
 @dataclass(frozen=True)
 class Scene:
@@ -66,13 +81,10 @@ class Scene:
 
     def patches(self) -> Iterator[Patch]:
         sheet = self.sheet
-        within = (
-            sheet.origin + (np.array([np.zeros(len(sheet.axes)), sheet.size]) - 0.5) * sheet.step
-        )
         found = [
             patch
             for marks in self.marks
-            for patch in cells(marks, sheet.axes, sheet.voxels_per_pixel, within)
+            for patch in cells(marks, sheet.axes, sheet.voxels_per_pixel, sheet.bounds)
         ]
         if self.region is not None:
             ends = np.take([self.region.start, self.region.stop], sheet.axes, axis=1) - 0.5

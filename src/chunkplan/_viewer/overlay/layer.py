@@ -10,17 +10,19 @@ import numpy as np
 from napari.utils import Colormap
 
 from chunkplan._viewer.napari_private import (
+    HasNoThumbnail,
     IgnoresSliders,
     Layer,
     PermutesVertices,
     Viewer,
+    repaint,
 )
 from chunkplan._viewer.overlay.companion import insert_above, move, remove, spanning
 from chunkplan._viewer.overlay.drawing import Drawing
 from chunkplan._viewer.overlay.looks import CLEAR, SHADE_LIMITS, colour_table
 
 
-class Image(IgnoresSliders, napari.layers.Image):  # type: ignore[misc]
+class Image(IgnoresSliders, HasNoThumbnail, napari.layers.Image):  # type: ignore[misc]
     """A raster whose fine pixels do not make the sliders' steps finer.
 
     napari takes a layer's type from the name of its class.
@@ -46,21 +48,22 @@ class Overlay:
         self._drawing: Drawing | None = None
         self.layer = self._added(Image, np.full((1,) * image.ndim, CLEAR, np.uint8), image)
 
+    def is_recolouring(self, drawing: Drawing | None) -> bool:
+        """Most redraws only change colours, which is quick."""
+        before = self._drawing
+        if before is None or drawing is None or not isinstance(self.layer, Image):
+            return False
+        return _place(before) == _place(drawing)
+
     def draw(self, drawing: Drawing | None) -> None:
-        before, self._drawing = self._drawing, drawing
-        if drawing is None:
-            self.follow_image(self._data(None))
+        is_recolouring, self._drawing = self.is_recolouring(drawing), drawing
+        if is_recolouring:
+            self.layer.data[...] = self._data(drawing)
+            repaint(self._viewer, self.layer)
             return
-        is_mesh = len(drawing.scene.sheet.axes) > 2
-        cls = Surface if is_mesh else Image
-        if isinstance(self.layer, cls):
-            data, shown = self._data(drawing), self.layer.data
-            if cls is Image and before is not None and _place(before) == _place(drawing):
-                # Most redraws only change colours.
-                shown[...] = data
-                self.layer.refresh(extent=False, thumbnail=False)
-            else:
-                self.follow_image(data)
+        cls = Surface if drawing is not None and len(drawing.scene.sheet.axes) > 2 else Image
+        if drawing is None or isinstance(self.layer, cls):
+            self.follow_image(self._data(drawing))
             return
         old, self.layer = self.layer, self._added(cls, self._data(drawing), self.layer)
         remove(self._viewer, old)

@@ -72,6 +72,8 @@ class Painter:
             own = ChunkSet.of_indices([pick.index])
             marks.append(Marks(pick.lattice, ((looks.SELECTED, own),)))
         sheet = _sheet(canvas, finest, corners[:, canvas.axes])
+        if self._last is not None and self._last.scene.sheet.serves(sheet, corners[:, canvas.axes]):
+            sheet = self._last.scene.sheet
         scene = Scene(sheet, tuple(marks), wish.region.box if wish.region else None)
         if self._last is None or self._last.scene != scene:
             self._last = draw(scene)

@@ -118,7 +118,7 @@ class ChunkplanWidget(QWidget):
         engine = self._engine
         polled, self._polled = (
             self._polled,
-            (engine._driver._state.now, engine._resources.device.summary),
+            (engine._driver.stirred_at, engine._resources.device.summary),
         )
         if polled != self._polled and self.isVisible():
             self._refresh() if self.view is None else self.view._pulse.nudge()

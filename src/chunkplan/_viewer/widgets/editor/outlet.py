@@ -16,6 +16,7 @@ from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.view import View, view_of
 from chunkplan._viewer.widgets.editor.draft import Layout, Problem, Step, ops_of
 from chunkplan._viewer.widgets.editor.traits import Traits
+from chunkplan.ops import SelectChannel
 
 
 class Outlet:
@@ -39,7 +40,9 @@ class Outlet:
         if self.view is None:
             parent, first = self._parent, ops if layout is None else ()
             self.view = (
-                chained(parent, first) if parent else Input(self.viewer, self.layer, first).view
+                chained(parent, self.layer, first)
+                if parent
+                else Input(self.viewer, self.layer, first).view
             )
             self.view.overlay = True
         elif layout is None and (feed := input_of(self.view)) is not None:
@@ -55,7 +58,11 @@ class Outlet:
         """It is not shown."""
         if self.view is not None:
             return self.view.pipeline._with_ops(ops)
-        source = parent.pipeline if (parent := self._parent) else layers.source_of(self.layer)
+        if (parent := self._parent) is None:
+            return Pipeline(layers.source_of(self.layer), ops, engine=self.engine)
+        source, channel = parent.pipeline, parent._panes.channel_of(self.layer)
+        if channel is not None:
+            source = Pipeline(source, [SelectChannel(channel=channel)])
         return Pipeline(source, ops, engine=self.engine)
 
     def blame(
