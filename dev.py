@@ -207,25 +207,25 @@ def test(arguments):
     if arguments:
         run(*on_a_screen(*pytest, *arguments))
         return
+    # The tests start many processes, each of which would compile all of the source anew.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # Two processes: one for the viewer, and one that mostly compiles kernels.
     everything = partial(run, *on_a_screen(*pytest, "-n", "2", "--dist", "loadgroup"))
-    pyside = os.environ | {"QT_API": "pyside6", "PYTEST_QT_API": "pyside6"}
     # An X server of its own, or the two runs' windows would compete for the keyboard.
     widgets = on_a_screen(*pytest, "-q", "-m", "widget", "tests/viewer", number=150)
-    with ThreadPoolExecutor() as pool, tempfile.TemporaryFile("w+") as log:
+    with tempfile.TemporaryDirectory() as kernels, tempfile.TemporaryFile("w+") as log:
+        os.environ["CHUNKPLAN_VIEWER_TEST_CACHE"] = kernels
+        pyside = os.environ | {"QT_API": "pyside6", "PYTEST_QT_API": "pyside6"}
         options = {"env": pyside, "stdout": log, "stderr": subprocess.STDOUT}
-        if not is_headless():
-            everything()
-        second = pool.submit(run, *widgets, **options)
         try:
-            if is_headless():
-                everything()
-            second.result()
+            with ThreadPoolExecutor(2 if is_headless() else 1) as pool:
+                runs = [pool.submit(everything), pool.submit(run, *widgets, **options)]
         finally:
-            second.exception()
             say("the widget's tests under PySide6:")
             log.seek(0)
             print(log.read(), flush=True)
+    for each in runs:
+        each.result()
 
 
 def lint(arguments):

@@ -1,9 +1,9 @@
 """A scripted minute of panning, zooming and scrolling, against a dask-image layer.
 
-Both show a 3D Gaussian (sigma 2, truncate 3) of the same zarr pyramid in a 1366 x 768 window, with
-async slicing off. Our share of a frame is wall time, while the workers compete for the cores and
-the GIL: our handlers with all that they call in napari, our part of each slice, and the updating and
-painting of plots and bars. Qt's own painting of labels and backgrounds counts only as a freeze.
+Both show a 3D Gaussian (sigma 2, truncate 3) of one zarr pyramid in a 1366 x 768 window, with
+async slicing off. Our share of a frame is our handlers with all that they call in napari, our part
+of each slice, and the updating and painting of plots and bars. Qt's own painting of labels and
+backgrounds counts only towards a freeze.
 """
 
 import itertools

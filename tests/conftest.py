@@ -15,6 +15,8 @@ from tests.support.server import Server
 
 # Tests neither read nor change the user's napari settings.
 os.environ["NAPARI_CONFIG"] = ""
+# With both installed, pytest-qt would take the binding that napari does not.
+os.environ.setdefault("PYTEST_QT_API", os.environ.get("QT_API", "pyqt6"))
 
 # Nor do they look for cloud credentials, or reach any endpoint but those that they start.
 for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "CLOUDSDK_"))]:

@@ -1,6 +1,7 @@
 """A real napari window with a real GL canvas."""
 
 import gc
+import os
 
 import pytest
 
@@ -12,6 +13,9 @@ from tests.support.probes import TIMEOUT
 def pytest_itemcollected(item):
     """A test drives the widget if it has a user, or Qt with no window."""
     used = set(item.fixturenames)
+    if "[async" in item.name:
+        # How napari slices is nothing to do with the binding.
+        return
     if "user" in used or ("qtbot" in used and not used & {"viewer", "_frozen_imports"}):
         item.add_marker("widget")
 
@@ -28,6 +32,13 @@ def display():
 @pytest.fixture(scope="session")
 def qapp_args(display):
     return ["chunkplan-tests"]
+
+
+@pytest.fixture(autouse=True)
+def _shared_kernels(monkeypatch):
+    """The runs under the two Qt bindings need the same kernels."""
+    if folder := os.environ.get("CHUNKPLAN_VIEWER_TEST_CACHE"):
+        monkeypatch.setenv("CHUNKPLAN_CACHE_DIR", folder)
 
 
 @pytest.fixture(params=["sync", "async"])

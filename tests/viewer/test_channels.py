@@ -126,3 +126,20 @@ def test_a_channel_s_layer_stands_for_that_channel_as_an_input(viewer, engine, u
     masks = (planes >= 51).astype(int)
     np.testing.assert_array_equal(child.pipeline.read(), masks[2] - masks[1])
     assert_shows_exact_values(child)
+
+
+def test_auto_and_the_overlay_go_by_visible_channels(viewer, engine, user):
+    data = noise((3, 40, 40)) // 4
+    data[1] += 200
+    view = cp.show(cp.Pipeline(cp.open(data, "cyx"), engine=engine), viewer)
+    view.overlay, view.layers[1].visible = True, False
+    user.add("threshold")
+    user.wait()
+    assert 5 < user.ops[0].low < 20
+    view.layers[0].visible, view.layers[2].translate = False, (0, 300)
+    viewer.reset_view()
+    user.wait()
+    assert viewer.layers[-1].extent.world[0, 1] == pytest.approx(300, abs=1)
+    view.layers[2].visible = False
+    user.wait()
+    assert view.plan is None

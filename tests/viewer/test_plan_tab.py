@@ -202,6 +202,9 @@ def test_closing_the_widget_ends_a_pause(viewer, engine, user, tab, until, qtbot
     user.wait()
     qtbot.mouseClick(tab.pause_button, LEFT)
     until(lambda: engine._driver.is_paused)
+    viewer.layers.clear()
+    qtbot.wait(20)
+    assert (tab.pause_button.isEnabled(), tab.pause_button.isChecked()) == (True, True)
     hooks = len(viewer.mouse_move_callbacks)
     viewer.window.remove_dock_widget(user.widget)
     user.widget.deleteLater()
@@ -209,15 +212,24 @@ def test_closing_the_widget_ends_a_pause(viewer, engine, user, tab, until, qtbot
     assert len(viewer.mouse_move_callbacks) == hooks - 1
 
 
+def test_a_flat_image_is_recoloured_in_3d(viewer, engine, user, tab):
+    view = cp.show(cp.Pipeline(noise((64, 64)), [probe(Gate())], engine=engine), viewer)
+    view.overlay, viewer.dims.ndisplay = True, 3
+    user.wait()
+    user.choose(tab.colouring, "by call")
+    user.wait()
+    assert looks.shade(looks.CALLS[0], looks.LINE) in viewer.layers[-1].data
+
+
 def test_prefetched_chunks_have_their_own_colour(viewer, engine, user, tab, until):
-    p = cp.Pipeline(np.zeros((2000, 2000), np.uint8), [probe(Gate())], 128, engine=engine)
+    p = cp.Pipeline(np.zeros((2000, 2000), np.uint8), [probe(Gate())], 32, engine=engine)
     view = cp.show(p, viewer)
     view.overlay, view.layers[0].opacity = True, 0
     look_at(viewer, (1000, 1000), 2)
     user.wait()
     until(lambda: not view._live.screen.is_prefetching)
     assert states_on_canvas(viewer) == {"held"}
-    look_at(viewer, (1000, 1128), 2)
+    look_at(viewer, (1000, 1064), 2)
     user.wait()
     assert states_on_canvas(viewer) == {"held", "prefetched"}
     assert "prefetched" in tab.graph.cards["probe"].counts.text()
@@ -258,3 +270,22 @@ def test_a_new_budget_and_the_loss_of_a_gpu_leave_the_view_exact(
     user.wait()
     assert p.engine.stats().budget_bytes == 20e6
     assert_shows_exact_values(view)
+
+
+def test_on_a_small_screen_no_tab_is_clipped_and_the_image_has_most_of_the_width(
+    viewer, engine, user, tab
+):
+    viewer.window.resize(1366, 768)
+    op = probe(Gate(), name="an_op_with_a_name_far_longer_than_the_dock_is_wide", cache=True)
+    source = virtual((40, 10**6, 10**6), (1, 256, 256))
+    cp.show(cp.Pipeline(source, [op, op], engine=engine), viewer)
+    look_at(viewer, (5000, 5000), 4)
+    user.wait()
+    user.click(tab.what_if.whole_button)
+    for title in ("Pipeline", "Plan", "Batches", "Engine"):
+        open_tab(user, title)
+        user.wait()
+        area = user.widget.tabs.currentWidget()
+        assert area.widget().minimumSizeHint().width() <= area.viewport().width()
+        assert viewer.window.geometry()[2:] == (1366, 768)
+        assert viewer.canvas.size[1] > 1366 / 2

@@ -1,12 +1,14 @@
 """Planning, computing and rendering a region, driven by clicks and keys."""
 
+import dask.array as da
 import numpy as np
 import pytest
 
 import chunkplan as cp
+from chunkplan import ops
 from chunkplan._viewer.overlay import looks
 from tests.support.canvas import assert_shows_exact_values, look_at, looks_drawn, shown
-from tests.support.probes import Gate, probe, virtual
+from tests.support.probes import Gate, WatchedArray, probe, virtual
 from tests.support.reference import noise
 from tests.viewer.mouse import LEFT, Mouse, open_tab
 
@@ -116,6 +118,29 @@ def test_failures_of_a_run_are_told_and_can_be_retried(viewer, engine, user, car
     until(lambda: card.outcome.text() == "5 of 5 chunks done")
 
 
+def test_a_close_up_hides_other_images_and_finds_its_time_point_whatever_is_displayed(
+    viewer, engine, user, card
+):
+    other = WatchedArray(noise((2, 4, 9, 30, 30)), (1, 1, 1, 30, 30))
+    raw = viewer.add_image(da.from_array(other, other.chunks), contrast_limits=(0, 99), rgb=False)
+    data = noise((4, 9, 30, 30, 3))
+    view = cp.show(cp.Pipeline(cp.open(data, "tzyxc"), [probe(Gate())], engine=engine), viewer)
+    viewer.dims.order = order = (0, 2, 1, 3, 4)
+    user.wait()
+    user.click(card.whole_button)
+    type_box(user, card, t=(3, 3))
+    reads = len(other.gate.calls)
+    user.click(card.close_up_button)
+    np.testing.assert_array_equal(shown(view, 1)[0], data[3:] + 1)
+    assert card.cost.text().startswith("All held")
+    assert (raw.visible, len(other.gate.calls)) == (False, reads)
+    viewer.layers.remove(view.layers[1])
+    user.wait()
+    assert (viewer.dims.ndisplay, viewer.dims.order) == (2, order)
+    assert raw.visible
+    assert_shows_exact_values(view)
+
+
 def test_a_box_is_rendered_in_3d_at_full_resolution_within_the_limits(
     viewer, make_engine, user, card, qtbot
 ):
@@ -126,7 +151,7 @@ def test_a_box_is_rendered_in_3d_at_full_resolution_within_the_limits(
     whole[0].visible, whole[1].translate = False, (5, 6, 7)
     look_at(viewer, (1000, 1000), 8)
     user.wait()
-    point = viewer.dims.point
+    point, centre = viewer.dims.point, viewer.scene.camera.center
     user.click(card.whole_button)
     user.click(card.close_up_button)
     assert "at most 2,048 voxels on a side" in card.error.text()
@@ -145,11 +170,15 @@ def test_a_box_is_rendered_in_3d_at_full_resolution_within_the_limits(
     assert viewer.scene.camera.center == pytest.approx(close_up.data_to_world((19.5, 24.5, 29.5)))
     assert looks_drawn(view)[looks.HELD]
 
-    view.pipeline = cp.Pipeline(source, engine=view.pipeline.engine)
-    user.wait()
-    np.testing.assert_array_equal(shown(view, 2)[0][0], data[1, 10:50, 1000:1050, 3000:3060])
+    for chain in ([ops.Threshold(51)], []):
+        view.pipeline = cp.Pipeline(source, chain, engine=view.pipeline.engine)
+        user.wait()
+        part = data[1, 10:50, 1000:1050, 3000:3060]
+        np.testing.assert_array_equal(shown(view, 2)[0][0], part >= 51 if chain else part)
+    whole = view.layers[:2]
     qtbot.mouseClick(viewer.window._qt_viewer.viewerButtons.ndisplayButton, LEFT)
     user.wait()
     assert (view.layers, [layer.visible for layer in whole]) == (whole, [False, True])
     assert (card.close_up_button.isChecked(), viewer.dims.point[0]) == (False, point[0])
+    assert viewer.scene.camera.center == pytest.approx(centre)
     assert_shows_exact_values(view)

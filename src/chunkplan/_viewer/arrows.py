@@ -39,12 +39,20 @@ def field_in(output: Node) -> Field | None:
     """The result if that is a field, or else the field of its last warp."""
     info, nodes = output.info(0), output.upstream[::-1]
     if 1 < channel_count(info) == len(spatial_axes(info.axes)) and info.dtype.kind == "f":
-        matches = (
-            n for n in nodes if isinstance(n, OpNode) and isinstance(n.steps_at(0)[0], MatchStep)
-        )
+        matches = filter(_is_match, nodes)
         return Field(output, next((each.inputs[0].info(0) for each in matches), info), None)
     warps = (node for node in nodes if isinstance(node, WarpNode) and node.inputs[1:])
     return next((Field(warp.inputs[1], warp.info(0), warp) for warp in warps), None)
+
+
+def is_matched(output: Node) -> bool:
+    """Whether the result is a field from block matching, and does not just have its shape."""
+    field = field_in(output)
+    return field is not None and field.warp is None and any(map(_is_match, output.upstream))
+
+
+def _is_match(node: Node) -> bool:
+    return isinstance(node, OpNode) and isinstance(node.steps_at(0)[0], MatchStep)
 
 
 @dataclass(frozen=True, eq=False)

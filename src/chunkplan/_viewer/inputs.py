@@ -83,7 +83,7 @@ class Input:
     def _show(self, ops: Sequence[Op]) -> None:
         """New voxels or a new calibration make another source, with none of the old chunks."""
         old, source = self.view.pipeline, layers.source_of(self.layer)
-        chunks = old._chunks if source.info().axes == old._root.info().axes else None
+        chunks = old._chunks if source.info().axes == self._source.info().axes else None
         pipeline = Pipeline(source, ops, chunks, old._padding, engine=old.engine)._called(old.name)
         self._source = source
         try:
@@ -142,13 +142,16 @@ def _view_over(
     is_one_image = layers.layer_type(info) == "image" and layer_channels(info, splits) == [None]
     if isinstance(layer, Image) and is_one_image:
         changes["colormap"] = layer.colormap
+        if layer.blending == "additive":
+            # It takes its channel's place among the others, which it must not cover.
+            changes["blending"], layer.visible = "additive", False
     return open_view(pipeline._called(f"{layer.name} result"), viewer, splits=splits, **changes)
 
 
 def engine_of(layer: Layer | None) -> Engine:
     """A result shares the chunks that a file's layer has read."""
-    shown = layers.pipeline_of(layer)
-    return viewer_engine() if shown is None else shown.engine
+    windows = layers.windows_of(layer)
+    return windows[0].pipeline.engine if windows else viewer_engine()
 
 
 def inputs_fed_by(layer: Layer) -> list[Input]:

@@ -29,7 +29,7 @@ class Inspector:
         self.overlay: Overlay | None = None
         self.vectors: VectorOverlay | None = None
         self._viewer, self._panes, self._pulse, self._pipeline = viewer, panes, pulse, pipeline
-        self._painter = Painter()
+        self._painter, self._has_failed = Painter(), False
         self._drawn: Drawing | None = None
         # Not the screen's, whose claims must not wait for a survey.
         self._errands = ThreadPoolExecutor(1, "chunkplan-survey")
@@ -63,6 +63,8 @@ class Inspector:
             region = None
         if pipeline._node.lineage != old._node.lineage:
             self.stop_run("the pipeline was edited")
+            if self.run is not None and self.run.stopped is None:
+                self.run = None
         is_there = name in pipeline._node.names.values()
         self.survey = self.survey and replace(self.survey, drawing=self._drawn, painted=None)
         self.look(stage_name=name if is_there else None, region=region, selected=None)
@@ -81,7 +83,7 @@ class Inspector:
             self.errand(self.run.catch_up)
 
     def set_overlay(self, is_shown: bool) -> None:
-        old, anchor = self.overlay, self._panes.whole[0]
+        old, anchor = self.overlay, self._panes.anchor
         if is_shown != (old is not None):
             self.overlay = self._drawn = None
             self.survey = self.survey and replace(self.survey, drawing=None, painted=None)
@@ -93,7 +95,7 @@ class Inspector:
             self._pulse.wake()
 
     def set_vectors(self, is_shown: bool) -> None:
-        old, anchor = self.vectors, self._panes.whole[0]
+        old, anchor = self.vectors, self._panes.anchor
         if is_shown != (old is not None):
             self.vectors = None
             if old is not None:
@@ -102,6 +104,12 @@ class Inspector:
                 self.vectors = VectorOverlay(self._viewer, anchor.layer, anchor.kept, self._title)
                 self._bring_to_front(self.vectors.layer)
             self._pulse.wake()
+
+    def follow_anchor(self) -> None:
+        for each in self.companions:
+            if each.image is not (layer := self._panes.anchor.layer):
+                each.image = layer
+                each.follow_image()
 
     def follow_name(self) -> None:
         for each in self.companions:
@@ -144,7 +152,10 @@ class Inspector:
             try:
                 survey = take_survey(*arguments)
             except Exception as error:
-                screens[0].fail(error)
+                # Told once: telling wakes the view, and so starts another survey.
+                if not self._has_failed:
+                    self._has_failed = True
+                    screens[0].fail(error)
             deliver(survey)
 
         self.errand(errand)

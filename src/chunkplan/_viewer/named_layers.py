@@ -21,7 +21,7 @@ _named: dict[tuple[Layer, Engine], _NamedLayer] = {}
 
 def url_of(layer: Layer, viewer: Viewer, engine: Engine) -> str:
     view = view_of(layer)
-    if view is not None and view._panes.channel_of(layer) is None:
+    if view is not None and view._input_channel(layer) is None:
         return view._link.url_in(engine, layer.name)
     if (layer, engine) not in _named:
         _named[layer, engine] = _NamedLayer(layer, viewer, engine)
@@ -35,7 +35,7 @@ def layer_named(name: str, among: Sequence[Layer]) -> Layer | None:
 
 
 class _NamedLayer:
-    """An ordinary layer, or a channel. What reads it keeps its last voxels once it has been removed."""
+    """An ordinary layer, or a channel. What reads it keeps its last voxels once it is gone."""
 
     def __init__(self, layer: Layer, viewer: Viewer, engine: Engine) -> None:
         self._layer, self._engine, self.name = layer, engine, engine._datasets.unused(layer.name)
@@ -48,7 +48,7 @@ class _NamedLayer:
     def _published(self) -> Pipeline:
         layer, engine = self._layer, self._engine
         view = view_of(layer)
-        if view is None or (channel := view._panes.channel_of(layer)) is None:
+        if view is None or (channel := view._input_channel(layer)) is None:
             return Pipeline(layers.source_of(layer), name=self.name, engine=engine)
         whole = view._link.url_in(engine, view._panes.title(view.pipeline))
         return Pipeline(whole, [SelectChannel(channel=channel)], name=self.name, engine=engine)

@@ -44,7 +44,6 @@ class Panes:
         self._viewer, self._new_screen = viewer, new_screen
         self._on_moved, self._on_renamed = on_moved, on_renamed
         self._appearances: dict[tuple[type, int | None], dict[str, Any]] = defaultdict(dict)
-        self._hidden_for_close_up: list[LiveLayer] = []
 
     @property
     def all(self) -> list[LiveLayer]:
@@ -58,6 +57,12 @@ class Panes:
         )
         return close_ups or whole or self.whole[:1]
 
+    @property
+    def anchor(self) -> LiveLayer:
+        """The layer whose place the overlay and the pointer go by."""
+        channel = self.shown[0].channel
+        return next((each for each in self.whole if each.channel == channel), self.whole[0])
+
     def adopt(self, new: Sequence[Layer], position: int) -> None:
         self.whole = []
         for number, layer in enumerate(new):
@@ -69,8 +74,6 @@ class Panes:
             gone = next(each for each in self.close_ups if each.layer is layer)
             self.close_ups.remove(gone)
             gone.close()
-            if not self.close_ups:
-                self.end_close_up()
         elif gone_ones := [each for each in self.whole if each.layer is layer]:
             if len(self.whole) == 1:
                 return False
@@ -93,7 +96,7 @@ class Panes:
 
     def replace(self, old: Pipeline, new: Pipeline) -> None:
         """For a pipeline that cannot take its turn in the same layers."""
-        self.end_close_up()
+        self.drop_close_ups()
         viewer, before, first = self._viewer, self.whole, self.whole[0].layer
         is_in_place = layers.position(old.info()) == layers.position(new.info())
         placement = {}
@@ -128,31 +131,19 @@ class Panes:
             for name, value in placement.items():
                 setattr(each.layer, name, value)
 
-    def begin_close_up(self, pipeline: Pipeline, level: int, box: Box) -> None:
-        """It starts hidden, and so is the whole, which napari would show at its coarsest level."""
-        self.end_close_up()
-        self._hidden_for_close_up = [each for each in self.whole if each.layer.visible]
-        wanted = self._hidden_for_close_up or self.whole
-        for each in wanted:
-            each.layer.visible = False
-        for each in wanted:
-            looks = each.appearance() | {"name": f"close-up of {each.layer.name}"}
-            looks |= _placement_of_part(each, pipeline, level, box)
-            layer = new_layer(pipeline, each.channel, looks, (level, box))
-            position = self._viewer.layers.index(each.layer) + 1
-            self._bring_in(self.close_ups, layer, position, (level, box))
+    def add_close_up(self, whole: LiveLayer, pipeline: Pipeline, level: int, box: Box) -> None:
+        """It starts hidden."""
+        looks = whole.appearance() | {"name": f"close-up of {whole.layer.name}"}
+        looks |= _placement_of_part(whole, pipeline, level, box)
+        layer = new_layer(pipeline, whole.channel, looks, (level, box))
+        position = self._viewer.layers.index(whole.layer) + 1
+        self._bring_in(self.close_ups, layer, position, (level, box))
 
-    def end_close_up(self) -> None:
+    def drop_close_ups(self) -> None:
         close_ups, self.close_ups = self.close_ups, []
-        was_selected = any(each.layer in self._viewer.layers.selection for each in close_ups)
         for each in close_ups:
             remove(self._viewer, each.layer)
             each.close()
-        if was_selected:
-            self._viewer.layers.selection.active = self.whole[0].layer
-        hidden, self._hidden_for_close_up = self._hidden_for_close_up, []
-        for each in hidden:
-            each.layer.visible = True
 
     def move_close_ups(self, pipeline: Pipeline) -> None:
         wholes = {each.channel: each for each in self.whole}

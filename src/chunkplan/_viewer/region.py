@@ -28,7 +28,7 @@ class Region:
     def stage(self, pipeline: Pipeline, depths: Mapping[int, int]) -> Stage:
         """Tiled for a view with these `depths` on its hidden axes, so that it can use them."""
         shape = pipeline.info(self.level).shape
-        is_plane = len(shape) - len(depths) <= 2 + (pipeline.info().axes[-1] == "c")
+        is_plane = len(shape) - len(depths) <= 2
         like = [min(depths.get(axis, side), side) for axis, side in enumerate(shape)]
         box = Box([0] * len(shape), like) if is_plane else self.at_level(pipeline)
         return pipeline._stage_for(self.level, box)[0]

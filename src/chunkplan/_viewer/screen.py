@@ -118,6 +118,10 @@ class Screen:
         self.run_errand(self._reclaim)
 
     @property
+    def is_paused(self) -> bool:
+        return self._is_paused
+
+    @property
     def prefetches(self) -> bool:
         return self._prefetches
 

@@ -2,18 +2,38 @@
 
 from __future__ import annotations
 
-from qtpy.QtWidgets import QComboBox
+from qtpy.QtCore import Qt, QTimer
+from qtpy.QtWidgets import QComboBox, QDockWidget, QMainWindow
 
-from chunkplan._viewer.napari_private import Layer, Viewer, layer_controls
+from chunkplan._viewer.napari_private import Layer, Viewer, layer_controls, qt_window
 
-_LEAST_LETTERS = 8
+_LEAST_LETTERS, _MOST_LETTERS = 8, 22
 _SCROLL_BAR_PIXELS = 24
+_LAYOUT_MILLISECONDS = 10
 
 
 def slim_controls(viewer: Viewer, layer: Layer) -> None:
     """A list is as wide as its longest entry, and the levels of a huge volume have long names."""
     controls = layer_controls(viewer, layer)
     for combo in () if controls is None else controls.findChildren(QComboBox):
-        combo.view().setMinimumWidth(max(combo.view().sizeHintForColumn(0), 0) + _SCROLL_BAR_PIXELS)
-        combo.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
-        combo.setMinimumContentsLength(_LEAST_LETTERS)
+        if any(len(combo.itemText(at)) > _MOST_LETTERS for at in range(combo.count())):
+            _slim(combo, qt_window(viewer))
+
+
+def _slim(combo: QComboBox, window: QMainWindow) -> None:
+    dock = combo.parentWidget()
+    while dock is not None and not isinstance(dock, QDockWidget):
+        dock = dock.parentWidget()
+    # Any wider, and that was the user's choice.
+    was_pushed = dock is not None and dock.width() <= dock.minimumSizeHint().width()
+    if (popup := combo.view()) is not None:
+        popup.setMinimumWidth(popup.sizeHintForColumn(0) + _SCROLL_BAR_PIXELS)
+    combo.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
+    combo.setMinimumContentsLength(_LEAST_LETTERS)
+    if isinstance(dock, QDockWidget) and was_pushed:
+        once_laid_out = QTimer(combo)
+        once_laid_out.setSingleShot(True)
+        once_laid_out.timeout.connect(
+            lambda: window.resizeDocks([dock], [1], Qt.Orientation.Horizontal)
+        )
+        once_laid_out.start(_LAYOUT_MILLISECONDS)

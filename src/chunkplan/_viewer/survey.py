@@ -67,7 +67,7 @@ class Read:
     @classmethod
     def on(cls, screens: Sequence[Screen]) -> Read | None:
         """Channels at another level than the first are left out."""
-        targets = [target for screen in screens if (target := screen.target) is not None]
+        targets = [t for each in screens if (t := each.target) is not None and not each.is_paused]
         if not targets:
             return None
         frame = targets[0].frame
@@ -77,6 +77,12 @@ class Read:
     @property
     def box(self) -> Box:
         return functools.reduce(hull, self.parts)
+
+    @property
+    def solid(self) -> Read:
+        """With no hidden channel between its parts."""
+        is_solid = sum(part.size for part in self.parts) >= self.box.size
+        return self if is_solid else replace(self, parts=self.parts[:1])
 
     @property
     def finest_box(self) -> Box:

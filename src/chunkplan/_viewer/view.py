@@ -17,9 +17,10 @@ from chunkplan._kernels.cache import spares_interpreter
 from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers
-from chunkplan._viewer.arrows import field_in
+from chunkplan._viewer.arrows import field_in, is_matched
 from chunkplan._viewer.badge import badge_of
 from chunkplan._viewer.channels import layer_channels
+from chunkplan._viewer.close_up import CloseUp
 from chunkplan._viewer.inspector import Inspector
 from chunkplan._viewer.link import Link
 from chunkplan._viewer.live_layer import LiveLayer, new_layer
@@ -75,6 +76,7 @@ class View:
             viewer, splits, self._new_screen, self._on_layer_moved, self._on_layer_renamed
         )
         self._inspector = Inspector(viewer, self._panes, self._pulse, self._pipeline)
+        self._close_up = CloseUp(viewer, self._panes)
         self._link = Link(pipeline, self._pulse.wake)
         camera = viewer.scene.camera.events
         self._connections = [
@@ -178,6 +180,10 @@ class View:
     def _has_field(self) -> bool:
         return field_in(self._pipeline._node) is not None
 
+    def _input_channel(self, layer: Layer) -> int | None:
+        """What one of its layers stands for as an input. A field's components stay together."""
+        return None if is_matched(self._pipeline._node) else self._panes.channel_of(layer)
+
     def _set_prefetching(self, is_on: bool) -> None:
         self._prefetches = is_on
         for each in self._panes.all:
@@ -206,6 +212,14 @@ class View:
         inspector.follow(pipeline)
         inspector.set_overlay(has_overlay)
         inspector.set_vectors(has_vectors)
+        if self._close_up.is_on and not self._panes.close_ups:
+            try:
+                if (region := inspector.wish.region) is not None:
+                    self._close_up.show(pipeline, region, aims=False)
+            except InputError as error:
+                self._reporter.tell(self._live, f"the 3D view has ended. {error}")
+            if not self._panes.close_ups:
+                self._close_up.end()
 
     def _follow_names(self) -> None:
         try:
@@ -219,6 +233,7 @@ class View:
         if self._link.take_news():
             self._signals.names_changed.emit()
             self._follow_names()
+        self._inspector.follow_anchor()
         lead, has_told, now = self._live, True, time.monotonic()
         busy_at = max(self._redrawn_at, *(each.screen.sliced_at for each in self._panes.all))
         is_calm = now - busy_at > _FRAME_SECONDS
@@ -258,14 +273,15 @@ class View:
 
     def _on_axes_changed(self) -> None:
         self._inspector.wipe()
-        if self._panes.close_ups and self._viewer.dims.ndisplay == 2:
+        if self._close_up.is_on and self._viewer.dims.ndisplay == 2:
             # napari is still going through its layers.
             QTimer.singleShot(0, self._end_close_up)
         self._pulse.wake()
 
     def _end_close_up(self) -> None:
-        if self._panes.close_ups and not self._is_closed:
-            self._panes.end_close_up()
+        """Unless another has begun since."""
+        if self._close_up.is_on and not (self._panes.close_ups and self._viewer.dims.ndisplay == 3):
+            self._close_up.end()
             self._signals.changed.emit()
 
     def _on_layer_moved(self) -> None:
@@ -292,6 +308,7 @@ class View:
     def _on_window_closed(self) -> None:
         if not self._is_closed:
             self._inspector.overlay = self._inspector.vectors = None
+            self._close_up.forget()
             self._panes.whole, self._panes.close_ups, self._notes = self._panes.all, [], []
             self._close()
 
@@ -306,10 +323,8 @@ class View:
             self.vectors = False
         elif layer in self.layers and not self._panes.let_go(layer):
             self._close()
-        elif layer in (each.image for each in inspector.companions):
-            for companion in inspector.companions:
-                companion.image = self._panes.whole[0].layer
-            inspector.follow_name()
+        elif self._close_up.is_on:
+            QTimer.singleShot(0, self._end_close_up)
         self._pulse.wake()
 
     def _close(self) -> None:
@@ -326,6 +341,9 @@ class View:
             # The list may be in the middle of removing several layers, this one among them.
             layer.visible = False
             QTimer.singleShot(0, functools.partial(remove, self._viewer, layer))
+        if self._close_up.is_on:
+            self._panes.close_ups = []
+            QTimer.singleShot(0, functools.partial(CloseUp.end, self._close_up))
         self._inspector.close()
         self._signals.changed.emit()
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from chunkplan._viewer.napari_private import Layer, Viewer, make_canvas_current, without_refresh
 from chunkplan._viewer.placement import PLACEMENT, Placement, placement_of, resampled
-from chunkplan._viewer.slim_controls import slim_controls
 
 
 def spanning(image: Layer, axes: Sequence[int] = (), origin: Any = 0, step: Any = 1) -> Placement:
@@ -39,7 +38,6 @@ def insert_above(viewer: Viewer, layer: Layer, image: Layer) -> None:
     selected = set(viewer.layers.selection)
     viewer.layers.insert(viewer.layers.index(image) + 1, layer)
     viewer.layers.selection = selected
-    slim_controls(viewer, layer)
 
 
 def remove(viewer: Viewer, layer: Layer) -> None:

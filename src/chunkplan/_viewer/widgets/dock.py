@@ -10,7 +10,6 @@ from qtpy.QtWidgets import QFrame, QPushButton, QScrollArea, QTabWidget, QVBoxLa
 from chunkplan._devices import CPU
 from chunkplan._pipeline.engine import Engine
 from chunkplan._viewer.napari_private import Layer, Viewer, unwrapped
-from chunkplan._viewer.preferences import viewer_engine
 from chunkplan._viewer.survey import Survey
 from chunkplan._viewer.view import View, every_view
 from chunkplan._viewer.widgets.batches.panel import BatchesPanel
@@ -81,7 +80,7 @@ class ChunkplanWidget(QWidget):
 
     @property
     def _engine(self) -> Engine:
-        return viewer_engine() if self.view is None else self.view.pipeline.engine
+        return self.plan_panel.engine
 
     def _follow(self) -> None:
         if self.view is not None:
@@ -147,7 +146,7 @@ def _status(view: View | None, survey: Survey | None, engine: Engine) -> str:
     """What the machine is doing, and where."""
     device = "CPU" if engine._resources.device.so_far is CPU else "GPU"
     if view is None or survey is None:
-        return f"No result chosen · {device}"
+        return f"{'Paused' if engine._driver.is_paused else 'No result chosen'} · {device}"
     plan, run, screens = survey.on_screen, view._inspector.run, [p.screen for p in view._panes.all]
     if plan is None:
         return f"Nothing in view · {device}"

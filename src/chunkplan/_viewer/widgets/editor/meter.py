@@ -11,6 +11,7 @@ from typing import Any
 from qtpy.QtCore import QObject, QTimer
 
 from chunkplan._graph.op import Op
+from chunkplan._viewer.survey import Read
 from chunkplan._viewer.view import View
 from chunkplan._viewer.widgets.editor.auto import on_screen, read_values
 from chunkplan._viewer.widgets.editor.draft import are_same
@@ -63,8 +64,12 @@ class Meter(QObject):
         self._last = {}
 
     def _start_those_due(self) -> None:
-        for name, reading in self.readings.items():
-            if not reading.has_started and (reading.is_urgent or reading.view.done):
+        for name, reading in list(self.readings.items()):
+            # In a pause the view may never be done.
+            is_paused = reading.view.pipeline.engine._driver.is_paused
+            if not reading.has_started and is_paused and reading.is_repeatable:
+                self.cancel(name)
+            elif not reading.has_started and (reading.is_urgent or is_paused or reading.view.done):
                 reading.has_started = True
                 last = self._last.get(name) if reading.is_repeatable else None
                 finish = functools.partial(self._finish, name, reading)
@@ -85,7 +90,8 @@ def _read(reading: Reading, last: tuple[object, Any] | None) -> tuple[object, An
     if not are_same(pipeline.ops, reading.ops):
         pipeline = pipeline._with_ops(reading.ops)
     pipeline = pipeline._frozen()
-    level, box = on_screen(pipeline, reading.view.plan)
+    read = Read.on([each.screen for each in reading.view._panes.shown])
+    level, box = on_screen(pipeline, read.solid.plan() if read else None)
     place = (pipeline._node.lineage, level, box)
     if last is not None and last[0] == place:
         return last

@@ -60,7 +60,7 @@ class Outlet:
             return self.view.pipeline._with_ops(ops)
         if (parent := self._parent) is None:
             return Pipeline(layers.source_of(self.layer), ops, engine=self.engine)
-        source, channel = parent.pipeline, parent._panes.channel_of(self.layer)
+        source, channel = parent.pipeline, parent._input_channel(self.layer)
         if channel is not None:
             source = Pipeline(source, [SelectChannel(channel=channel)])
         return Pipeline(source, ops, engine=self.engine)

@@ -93,6 +93,9 @@ class Toolbar(QWidget):
         tuner = self._tuner
         tuner.end_gesture()
         steps = [step for step in tuner.draft.steps if step.is_enabled or verb == "saved"]
+        if any(step.is_starting for step in steps):
+            self._tell(error=f"Not {verb}: a step is still finding its first values.")
+            return False
         if tuner.fault is None and ops_of(steps) is not None:
             return True
         self._tell(error=f"Not {verb}: first put right what is marked below.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterator
 from functools import partial
 
 from qtpy.QtCore import QObject, Qt
@@ -14,8 +15,10 @@ from chunkplan._viewer.chunk_facts import Pick
 from chunkplan._viewer.napari_private import Viewer
 from chunkplan._viewer.overlay import looks
 from chunkplan._viewer.overlay.colouring import Colouring
+from chunkplan._viewer.preferences import viewer_engine
+from chunkplan._viewer.region import Run
 from chunkplan._viewer.survey import Wish
-from chunkplan._viewer.view import View, views_on
+from chunkplan._viewer.view import View, views_in, views_on
 from chunkplan._viewer.widgets.parts import button, changing_label, in_background, row, show_message
 from chunkplan._viewer.widgets.plan.graph import StageGraph
 from chunkplan._viewer.widgets.plan.pointer import Pointer
@@ -32,7 +35,7 @@ class PlanPanel(QWidget):
     def __init__(self, viewer: Viewer) -> None:
         super().__init__()
         self._view: View | None = None
-        self._pauses = _Pauses(self)
+        self._viewer, self._pauses = viewer, _Pauses(self)
         self.pointer = Pointer(viewer, self)
         self.overlay_box, self.colouring = QCheckBox("Overlay"), QComboBox()
         self.vectors_box = QCheckBox("Show the field as vectors")
@@ -51,6 +54,14 @@ class PlanPanel(QWidget):
         self.retry_button.clicked.connect(self._on_retry)
         self.clear_button.clicked.connect(self._on_clear)
 
+    @property
+    def engine(self) -> Engine:
+        """The chosen result's. With none, a paused one, so that the pause can be ended."""
+        if self._view is not None:
+            return self._view.pipeline.engine
+        shown = (view.pipeline.engine for view in views_in(self._viewer))
+        return next(self._pauses.engines(), None) or next(shown, None) or viewer_engine()
+
     def set_view(self, view: View | None) -> None:
         self._view = self.pointer.view = view
         self.what_if.set_view(view)
@@ -59,16 +70,18 @@ class PlanPanel(QWidget):
     def refresh(self) -> None:
         view = self._view
         survey, wish = (view._inspector.survey, view._inspector.wish) if view else (None, Wish())
-        self.setEnabled(view is not None)
+        for widget in (self.overlay_box, self.colouring, self.what_if):
+            widget.setEnabled(view is not None)
         self.overlay_box.setChecked(view is not None and view.overlay)
         self.vectors_box.setVisible(view is not None and view._has_field)
         self.vectors_box.setChecked(view is not None and view.vectors)
         self.colouring.setCurrentIndex(list(Colouring).index(wish.colouring))
         self.legend.setText(_legend(wish))
-        self.pause_button.setChecked(view is not None and self._pauses.holds(view.pipeline.engine))
+        self.pause_button.setChecked(self._pauses.holds(self.engine))
         plan, run = survey.plan if survey else None, view._inspector.run if view else None
-        has_failed = plan is not None and any(stage.failed for stage in plan.stages)
-        self.retry_button.setEnabled(has_failed or bool(run and run.failed))
+        targets = (p.screen.target for each in views_on(self.engine) for p in each._panes.all)
+        has_failed = any(target is not None and target.frame.failed for target in targets)
+        self.retry_button.setEnabled(has_failed or _has_ended_in_failures(run))
         self.graph.set_survey(survey)
         show_message(self.selection, "\n".join(survey.selection) if survey else "")
         show_message(
@@ -123,20 +136,18 @@ class PlanPanel(QWidget):
             self._look(selected=None if pick == self._view._inspector.wish.selected else pick)
 
     def _on_pause(self, is_paused: bool) -> None:
-        if self._view is not None:
-            self._pauses.set(self._view.pipeline.engine, is_paused)
+        self._pauses.set(self.engine, is_paused)
 
     def _on_retry(self) -> None:
-        if (view := self._view) is not None:
+        for view in views_on(self.engine):
             for each in view._panes.all:
                 each.screen.retry()
-            if (run := view._inspector.run) is not None and run.failed:
-                view._inspector.start_run()
+        if self._view is not None and _has_ended_in_failures(self._view._inspector.run):
+            self._view._inspector.start_run()
 
     def _on_clear(self) -> None:
-        if self._view is not None:
-            engine = self._view.pipeline.engine
-            in_background(self, engine._driver.clear, lambda _: recompute(engine))
+        engine = self.engine
+        in_background(self, engine._driver.clear, lambda _: recompute(engine))
 
 
 class _Pauses:
@@ -146,6 +157,9 @@ class _Pauses:
         self._wanted: dict[Engine, bool] = {}
         self._lock = threading.Lock()
         owner.destroyed.connect(partial(_Pauses._resume_all, self))
+
+    def engines(self) -> Iterator[Engine]:
+        return (engine for engine, is_paused in list(self._wanted.items()) if is_paused)
 
     def holds(self, engine: Engine) -> bool:
         return self._wanted.get(engine, engine._driver.is_paused)
@@ -162,7 +176,7 @@ class _Pauses:
             view._pulse.wake()
 
     def _resume_all(self, *_: object) -> None:
-        for engine in [engine for engine, is_paused in self._wanted.items() if is_paused]:
+        for engine in self.engines():
             self.set(engine, False)
 
 
@@ -176,6 +190,10 @@ def recompute(engine: Engine) -> None:
                 # What was too large to show may fit now.
                 each.layer.refresh()
         view._inspector.look(selected=None)
+
+
+def _has_ended_in_failures(run: Run | None) -> bool:
+    return run is not None and run.stopped is None and run.failed > 0
 
 
 def _legend(wish: Wish) -> str:

@@ -126,6 +126,6 @@ def _pixel(event: Any) -> QPoint:
 
 def _voxel(view: View, position: Any) -> dict[int, float]:
     """On each displayed axis of the pipeline."""
-    whole = view._panes.whole[0]
+    whole = view._panes.anchor
     voxel = whole.layer.world_to_data(position)
     return {axis: float(voxel[whole.kept.index(axis)]) for axis in whole.axes}

@@ -10,7 +10,6 @@ from qtpy.QtWidgets import QComboBox, QProgressBar, QPushButton
 from chunkplan._errors import ChunkplanError
 from chunkplan._graph.plan import Plan
 from chunkplan._grid import Box
-from chunkplan._viewer import close_up
 from chunkplan._viewer.region import Region, Run, drawn_box
 from chunkplan._viewer.survey import Read, Survey
 from chunkplan._viewer.view import View
@@ -88,7 +87,7 @@ class WhatIf(Card):
             self.progress.setValue(_PROGRESS_STEPS * run.finished // run.total)
         if view is None or region is None:
             return
-        self.close_up_button.setChecked(bool(view._panes.close_ups))
+        self.close_up_button.setChecked(view._close_up.is_on)
         self._show_region(view, region)
         survey = view._inspector.survey
         if survey is not None and survey.plan is not None and survey.wish.region == region:
@@ -132,8 +131,8 @@ class WhatIf(Card):
         if region is not None:
             view.overlay = True
         if region is None:
-            close_up.end(view)
-        elif view._panes.close_ups:
+            view._close_up.end()
+        elif view._close_up.is_on:
             self._on_close_up(True)
         self.refresh()
         if region is not None:
@@ -153,7 +152,7 @@ class WhatIf(Card):
             return
         read = Read.on([each.screen for each in view._panes.shown])
         info = view._pipeline.info()
-        box = drawn_box(info, read.finest_box, _axes(view), bounds) if read else None
+        box = drawn_box(info, read.solid.finest_box, _axes(view), bounds) if read else None
         if box is None or not box.size:
             show_message(self.error, "There is none of the volume there.")
         else:
@@ -182,7 +181,7 @@ class WhatIf(Card):
             return
         try:
             show_message(self.error, "")
-            close_up.begin(view, region) if is_wanted else close_up.end(view)
+            view._close_up.show(view._pipeline, region) if is_wanted else view._close_up.end()
         except ChunkplanError as error:
             show_message(self.error, str(error))
         self.refresh()
