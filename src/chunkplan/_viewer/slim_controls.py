@@ -7,8 +7,8 @@ from qtpy.QtWidgets import QComboBox, QDockWidget, QMainWindow
 
 from chunkplan._viewer.napari_private import Layer, Viewer, layer_controls, qt_window
 
-_LEAST_LETTERS, _MOST_LETTERS = 8, 22
-_SCROLL_BAR_PIXELS = 24
+_MOST_LETTERS = 22
+_LEAST_PIXELS, _SCROLL_BAR_PIXELS = 100, 24
 _LAYOUT_MILLISECONDS = 10
 
 
@@ -28,8 +28,7 @@ def _slim(combo: QComboBox, window: QMainWindow) -> None:
     was_pushed = dock is not None and dock.width() <= dock.minimumSizeHint().width()
     if (popup := combo.view()) is not None:
         popup.setMinimumWidth(popup.sizeHintForColumn(0) + _SCROLL_BAR_PIXELS)
-    combo.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
-    combo.setMinimumContentsLength(_LEAST_LETTERS)
+    combo.setMinimumWidth(_LEAST_PIXELS)
     if isinstance(dock, QDockWidget) and was_pushed:
         once_laid_out = QTimer(combo)
         once_laid_out.setSingleShot(True)
