@@ -150,8 +150,8 @@ def test_cuda_s_provider_is_asked_for_when_it_is_there_and_allowed(monkeypatch):
 
 
 def test_a_model_follows_its_engine_to_another_device(make_engine, path, monkeypatch):
-    engine, asked, providers = make_engine("auto"), [], _network.providers
-    monkeypatch.setattr(_network, "providers", lambda name: asked.append(name) or providers(name))
+    engine, asked, run = make_engine("auto"), [], _network.Network.run
+    monkeypatch.setattr(_network.Network, "run", lambda *all_: asked.append(all_[2]) or run(*all_))
     p = cp.Pipeline(DATA, [ops.Model(convolutions(path), 2, 8)], engine=engine)
     expected = run_whole(path, DATA[None], 2)
     path.unlink()
