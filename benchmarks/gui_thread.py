@@ -117,7 +117,7 @@ def ours(image, tab):
         freeze = play(window.viewer, after_each)
         window.settle()
         app.wait_until(lambda: not screen.is_prefetching)
-        app.pause(2000)
+        app.pause(5000)
         before = time.process_time()
         app.pause(1000 * IDLE_SECONDS)
         idle = (time.process_time() - before) / IDLE_SECONDS
@@ -152,6 +152,20 @@ def dask_image(arrays):
     return freeze
 
 
+def seconds_to_set_up():
+    """Two ops on a petabyte, with the overlay on, until the window is free again."""
+    viewer, voxels = napari.Viewer(), np.broadcast_to(np.uint8(7), (10**5,) * 3)
+    app.pause(200)
+    with cp.Engine("cpu") as engine:
+        begun, chain = time.perf_counter(), [cp.ops.Gaussian(1), cp.ops.Threshold(3)]
+        view = cp.show(cp.Pipeline(cp.open(voxels, chunks=64), chain, engine=engine), viewer)
+        view.overlay, viewer.scene.camera.zoom = True, min(viewer.canvas.size) / 64
+        app.pause(1)
+        seconds = time.perf_counter() - begun
+        viewer.close()
+    return seconds
+
+
 def write_pyramid(folder):
     finest = zarr.open_array(volumes.write_nuclei(folder / "0", SHAPE))
     arrays, voxels = [finest], finest[:]
@@ -166,9 +180,10 @@ def run(folder):
     arrays, image = write_pyramid(folder / "nuclei.zarr")
     with mock.patch.dict(os.environ, CHUNKPLAN_CONFIG_DIR=str(folder)):
         freezes, figures = zip(*(ours(image, tab) for tab in ("Batches", "Plan")), strict=True)
-        theirs = dask_image(arrays)
+        theirs, set_up = dask_image(arrays), seconds_to_set_up()
     return [
         *itertools.chain(*figures),
         Figure("dask-image: longest freeze", 1000 * theirs, " ms"),
         Figure("  longer than our longest by", theirs / max(freezes), "x", at_least=20),
+        Figure("showing a volume of 100,000^3 voxels", set_up, " s", at_most=1),
     ]

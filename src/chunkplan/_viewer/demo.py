@@ -64,6 +64,7 @@ def present(view: View, viewer: Viewer) -> None:
 
 def tour(app: App, screenshot: Path) -> None:
     """Pan as a user would, and then jump in z and take a picture while that is being computed."""
+    app.widget.tabs.setCurrentIndex(1)
     app.settle()
     for _ in range(10):
         app.pan(pixels=150)

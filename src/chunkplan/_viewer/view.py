@@ -21,6 +21,7 @@ from chunkplan._viewer.arrows import field_in, is_matched
 from chunkplan._viewer.badge import badge_of
 from chunkplan._viewer.channels import layer_channels
 from chunkplan._viewer.close_up import CloseUp
+from chunkplan._viewer.collector import put_off_full_collections
 from chunkplan._viewer.inspector import Inspector
 from chunkplan._viewer.link import Link
 from chunkplan._viewer.live_layer import LiveLayer, new_layer
@@ -236,6 +237,8 @@ class View:
         self._inspector.follow_anchor()
         lead, has_told, now = self._live, True, time.monotonic()
         busy_at = max(self._redrawn_at, *(each.screen.sliced_at for each in self._panes.all))
+        if now - max(busy_at, self._moved_at) < _DRAW_SECONDS:
+            put_off_full_collections()
         is_calm = now - busy_at > _FRAME_SECONDS
         if not self._inspector.is_behind:
             self._up_to_date_at = now
