@@ -38,6 +38,11 @@ def as_shown(info: ArrayInfo, channel: int | None) -> ArrayInfo:
     return replace(info, **{name: each[:at] + each[at + 1 :] for name, each in values.items()})
 
 
+def layer_info(info: ArrayInfo, splits: bool) -> ArrayInfo:
+    """A result, with the axes that each of its layers has."""
+    return as_shown(info, layer_channels(info, splits)[0])
+
+
 def channel_of(pipeline: Pipeline, number: int) -> Channel:
     """The source's name and colour, if the ops keep its channels."""
     known = pipeline._root.channels

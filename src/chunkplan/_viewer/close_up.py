@@ -7,7 +7,6 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from napari.layers import Image, Labels
 
 from chunkplan._errors import InputError
 from chunkplan._grid import Box
@@ -16,7 +15,7 @@ from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer.channels import is_rgb
 from chunkplan._viewer.first_paint import MOST_TEXTURE_SIDE_3D, most_volume_bytes
 from chunkplan._viewer.napari_private import Layer, Viewer
-from chunkplan._viewer.overlay import layer as overlay
+from chunkplan._viewer.overlay.layer import is_picture
 from chunkplan._viewer.panes import Panes
 from chunkplan._viewer.region import Region
 from chunkplan._viewer.wording import shape_text, size_text
@@ -90,13 +89,7 @@ class CloseUp:
         """In 3D napari would read all of every image, on the GUI thread if it is not ours."""
         dims, camera = self._viewer.dims, self._viewer.scene.camera
         own = [each.layer for each in self._panes.whole]
-        images = [
-            layer
-            for layer in self._viewer.layers
-            if layer.visible
-            and isinstance(layer, Image | Labels)
-            and not isinstance(layer, overlay.Image)
-        ]
+        images = [layer for layer in self._viewer.layers if layer.visible and is_picture(layer)]
         for layer in images:
             layer.visible = False
         return _Before(

@@ -13,7 +13,7 @@ from chunkplan._graph.op import Op
 from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers
-from chunkplan._viewer.channels import as_shown, layer_channels
+from chunkplan._viewer.channels import layer_channels, layer_info
 from chunkplan._viewer.named_layers import url_of
 from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.notices import show_error
@@ -52,8 +52,7 @@ class Input:
         self._reopen()
 
     def _placement_for(self, pipeline: Pipeline) -> Placement:
-        info = pipeline.info()
-        shown = as_shown(info, layer_channels(info, self._splits)[0])
+        shown = layer_info(pipeline.info(), self._splits)
         return regridded(placement_of(self.layer), pipeline._root.info(), shown)
 
     def edit(self, ops: Sequence[Op]) -> None:

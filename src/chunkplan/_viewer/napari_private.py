@@ -123,7 +123,7 @@ class HasNoThumbnail:
 
 
 def repaint(viewer: Viewer, layer: Layer) -> None:
-    """Show a 2D image that was changed in place. A refresh would take 50 times as long."""
+    """Show a 2D image that was changed in place. A refresh would slice it all again."""
     with contextlib.suppress(AttributeError, KeyError):
         shown, node = layer._data_view, viewer.window._qt_viewer.canvas.layer_to_visual[layer].node
         if layer.loaded and viewer.dims.ndisplay == 2 and np.may_share_memory(shown, layer.data):

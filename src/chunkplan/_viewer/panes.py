@@ -11,7 +11,7 @@ import numpy as np
 from chunkplan._grid import ArrayInfo, Box
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers
-from chunkplan._viewer.channels import as_shown, layer_channels
+from chunkplan._viewer.channels import layer_channels, layer_info
 from chunkplan._viewer.live_layer import LiveLayer, new_layer
 from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.overlay.companion import remove
@@ -70,21 +70,16 @@ class Panes:
 
     def let_go(self, layer: Layer) -> bool:
         """Of a layer that has been removed. False if the view has none left."""
-        if any(each.layer is layer for each in self.close_ups):
-            gone = next(each for each in self.close_ups if each.layer is layer)
-            self.close_ups.remove(gone)
-            gone.close()
-        elif gone_ones := [each for each in self.whole if each.layer is layer]:
-            if len(self.whole) == 1:
-                return False
-            self.whole.remove(gone_ones[0])
-            gone_ones[0].close()
+        gone = next(each for each in self.all if each.layer is layer)
+        if self.whole == [gone]:
+            return False
+        (self.close_ups if gone in self.close_ups else self.whole).remove(gone)
+        gone.close()
         return True
 
     def info_shown(self, pipeline: Pipeline) -> ArrayInfo:
         """The result, with the axes that its layers have or would have."""
-        info = pipeline.info()
-        return as_shown(info, layer_channels(info, self.splits)[0])
+        return layer_info(pipeline.info(), self.splits)
 
     def channel_of(self, layer: Layer) -> int | None:
         return next(each.channel for each in self.all if each.layer is layer)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from chunkplan._graph.plan import Plan, StagePlan
+from chunkplan._viewer.wording import duration_text
 
 _MOST_SECONDS = 10
 # Of a stage that has not been measured yet.
@@ -35,7 +36,4 @@ def _voxels(stage: StagePlan) -> int:
 
 
 def _duration(seconds: float) -> str:
-    for unit, size in (("days", 86_400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:,.0f} {unit}"
-    return f"{seconds:.0f} seconds"
+    return duration_text(seconds) if seconds >= 120 else f"{seconds:.0f} seconds"

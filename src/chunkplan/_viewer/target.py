@@ -33,14 +33,14 @@ class Target:
     def lineage(self) -> str:
         return self.frame.window.pipeline._node.lineage
 
-    def plan(self, back_to: str | None = None) -> Plan:
-        return self.plan_of(self.frame.stage, self.box, back_to)
+    def plan(self) -> Plan:
+        return self.plan_of(self.frame.stage, self.box)
 
-    def plan_of(self, stage: Stage, box: Box, back_to: str | None = None) -> Plan:
+    def plan_of(self, stage: Stage, box: Box) -> Plan:
         """For another box of the same pipeline."""
         names = self.frame.window.pipeline._node.names
         with self.frame.driver.inspect() as state:
-            return plan_read(stage, box, state, names, back_to)
+            return plan_read(stage, box, state, names)
 
     def claims(self, screen: Screen) -> list[Claim]:
         frame = self.frame

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +20,6 @@ from chunkplan._viewer.arrows import field_in, is_matched
 from chunkplan._viewer.badge import badge_of
 from chunkplan._viewer.channels import layer_channels
 from chunkplan._viewer.close_up import CloseUp
-from chunkplan._viewer.collector import put_off_full_collections
 from chunkplan._viewer.inspector import Inspector
 from chunkplan._viewer.link import Link
 from chunkplan._viewer.live_layer import LiveLayer, new_layer
@@ -36,14 +34,11 @@ from chunkplan._viewer.overlay.companion import remove
 from chunkplan._viewer.panes import Panes
 from chunkplan._viewer.preferences import remembered
 from chunkplan._viewer.pulse import Pulse
+from chunkplan._viewer.redraws import Redraws
 from chunkplan._viewer.reporter import Reporter
 from chunkplan._viewer.screen import Screen
 from chunkplan._viewer.survey import Read
 
-# A hidden window never draws, so a camera move is not waited for past this.
-_DRAW_SECONDS = 0.25
-# A slice, a refresh and a move of the overlay each take much of a frame, so they take turns.
-_FRAME_SECONDS, _OVERDUE_SECONDS = 0.05, 0.5
 _PREVIEW = "Preview at a coarser level"
 _PAUSED = "Paused"
 
@@ -69,7 +64,6 @@ class View:
         self._pipeline, self._viewer = pipeline._frozen(), viewer
         """What is on screen, which the link's pipeline may have moved on from."""
         self._reporter, self._notes = Reporter(), list[str]()
-        self._moved_at = self._redrawn_at = self._up_to_date_at = 0.0
         self._is_closed = False
         self._prefetches = remembered().prefetch
         self._signals, self._pulse = Signals(), Pulse(self._tick, self._start_survey)
@@ -77,6 +71,7 @@ class View:
             viewer, splits, self._new_screen, self._on_layer_moved, self._on_layer_renamed
         )
         self._inspector = Inspector(viewer, self._panes, self._pulse, self._pipeline)
+        self._redraws = Redraws(self._panes, self._inspector)
         self._close_up = CloseUp(viewer, self._panes)
         self._link = Link(pipeline, self._pulse.wake)
         camera = viewer.scene.camera.events
@@ -110,7 +105,7 @@ class View:
     @pipeline.setter
     def pipeline(self, pipeline: Pipeline) -> None:
         self._check_open()
-        self._link.check(_checked(pipeline))
+        self._link.check(checked_to_show(pipeline))
         self._show(pipeline._frozen())
         self._link.set(pipeline)
         self._signals.changed.emit()
@@ -225,7 +220,7 @@ class View:
     def _follow_names(self) -> None:
         try:
             if (pipeline := self._link.pipeline._frozen()) is not self._pipeline:
-                self._show(_checked(pipeline))
+                self._show(checked_to_show(pipeline))
                 self._signals.changed.emit()
         except ChunkplanError as error:
             self._reporter.tell(self._live, f"it keeps its last result, because now {error}")
@@ -234,22 +229,9 @@ class View:
         if self._link.take_news():
             self._signals.names_changed.emit()
             self._follow_names()
-        self._inspector.follow_anchor()
-        lead, has_told, now = self._live, True, time.monotonic()
-        busy_at = max(self._redrawn_at, *(each.screen.sliced_at for each in self._panes.all))
-        if now - max(busy_at, self._moved_at) < _DRAW_SECONDS:
-            put_off_full_collections()
-        is_calm = now - busy_at > _FRAME_SECONDS
-        if not self._inspector.is_behind:
-            self._up_to_date_at = now
-        elif is_calm or now - self._up_to_date_at > _OVERDUE_SECONDS:
-            self._inspector.catch_up()
-            self._redrawn_at, is_calm = time.monotonic(), False
+        self._redraws.catch_up(self._pipeline)
+        lead, has_told = self._live, True
         for each in self._panes.all:
-            if now - self._moved_at > _DRAW_SECONDS:
-                each.has_moved = False
-            each.want_arrows(self.vectors and each is lead)
-            each.catch_up(self._pipeline, is_calm=is_calm)
             has_told &= self._reporter.catch_up(each, self._pipeline, self._confirm)
         is_preview = lead.layer.visible and lead.is_coarse and bool(self._pipeline.ops)
         is_paused = self._pipeline.engine._driver.is_paused
@@ -269,9 +251,7 @@ class View:
         self._inspector.start_survey(deliver)
 
     def _on_camera_moved(self) -> None:
-        self._moved_at = time.monotonic()
-        for each in self._panes.all:
-            each.has_moved = True
+        self._redraws.camera_moved()
         self._pulse.wake()
 
     def _on_axes_changed(self) -> None:
@@ -359,7 +339,7 @@ def open_view(
     pipeline: Pipeline, viewer: Viewer | None, *, splits: bool = True, **changes: Any
 ) -> View:
     """`changes` override the layer's arguments."""
-    _checked(pipeline)
+    checked_to_show(pipeline)
     viewer = unwrapped(viewer) if viewer is not None else napari.current_viewer() or napari.Viewer()
     if QApplication.instance() is None:
         raise InputError("show needs a napari.Viewer with a window, not a bare ViewerModel")
@@ -389,7 +369,7 @@ def view_of(layer: Layer | None) -> View | None:
     return next((view for view in _views if layer in view.layers), None)
 
 
-def _checked(pipeline: Pipeline) -> Pipeline:
+def checked_to_show(pipeline: Pipeline) -> Pipeline:
     if not isinstance(pipeline, Pipeline):
         raise InputError(f"only a Pipeline can be shown, not a {type(pipeline).__name__}")
     # A halo that is too large is the caller's error, not a notification later.

@@ -38,6 +38,12 @@ class Surface(PermutesVertices, napari.layers.Surface):  # type: ignore[misc]
     pass
 
 
+def is_picture(layer: Layer) -> bool:
+    """Whether it is an Image or Labels layer, other than an overlay."""
+    is_raster = isinstance(layer, napari.layers.Image | napari.layers.Labels)
+    return is_raster and not isinstance(layer, Image)
+
+
 class Overlay:
     """It lies inside the image's extent, so the sliders and Reset View do not notice it."""
 

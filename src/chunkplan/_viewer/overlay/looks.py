@@ -36,7 +36,7 @@ _MARKS = (
     Look("selected", "#FFFFFF", 0, 1.0, lines=2),
     Look("region", "#FFFFFF", 0, 1.0),
 )
-# Paul Tol's bright and muted colours, ordered so that those of successive calls differ most.
+# Mostly Paul Tol's colours, ordered so that those of successive calls differ most.
 _CALL_COLOURS = "4477AA EE6677 228833 CCBB44 AA3377 66CCEE EE7733 44AA99 7766DD BBCC33 FFAABB"
 LOOKS = (*STATES, *_MARKS, *(Look("call", f"#{each}", 0.4, 0.9) for each in _CALL_COLOURS.split()))
 HELD, PREFETCHED, TO_COMPUTE, RUNNING, FAILED = range(len(STATES))

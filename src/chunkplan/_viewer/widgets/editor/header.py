@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from napari.layers import Image, Labels
+from napari.layers import Labels
 from qtpy.QtCore import QTimer, Signal
 from qtpy.QtWidgets import QComboBox, QHBoxLayout, QPushButton, QWidget
 
 from chunkplan._viewer.files import file_of
 from chunkplan._viewer.inputs import input_of
 from chunkplan._viewer.napari_private import Layer, Viewer
-from chunkplan._viewer.overlay import layer as overlay
+from chunkplan._viewer.overlay.layer import is_picture
 from chunkplan._viewer.view import View, view_of, views_in
 from chunkplan._viewer.widgets.editor.looks import give_manners
 from chunkplan._viewer.widgets.editor.outlet import Outlet
@@ -60,11 +60,7 @@ class Header(QWidget):
         views, outlet = views_in(self._viewer), self._tuner.outlet
         added = [view for view in views if view not in self._known_views]
         self._known_views = views
-        self.choices = [
-            each
-            for each in self._viewer.layers
-            if isinstance(each, Image | Labels) and not isinstance(each, overlay.Image)
-        ]
+        self.choices = list(filter(is_picture, self._viewer.layers))
         own = outlet.view.layers if outlet.view else []
         current = [outlet.layer, *([self.chosen] if self.chosen in own else own)]
         fresh = [layer for view in added if view is not outlet.view for layer in view.layers]

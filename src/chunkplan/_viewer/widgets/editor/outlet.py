@@ -13,7 +13,7 @@ from chunkplan._viewer import layers
 from chunkplan._viewer.files import file_of
 from chunkplan._viewer.inputs import Input, chained, engine_of, input_of
 from chunkplan._viewer.napari_private import Layer, Viewer
-from chunkplan._viewer.view import View, view_of
+from chunkplan._viewer.view import View, checked_to_show, view_of
 from chunkplan._viewer.widgets.editor.draft import Layout, Problem, Step, ops_of
 from chunkplan._viewer.widgets.editor.traits import Traits
 from chunkplan.ops import SelectChannel
@@ -84,8 +84,7 @@ class Outlet:
 
     def _fits(self, ops: Sequence[Op]) -> bool:
         try:
-            pipeline = self.pipeline_with(ops)
-            pipeline._stage_for(0, (0,) * max(len(pipeline.info().shape) - 2, 0))
+            pipeline = checked_to_show(self.pipeline_with(ops))
             if self.view is not None:
                 self.view._link.check(pipeline)
         except ChunkplanError:
