@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from chunkplan._errors import InputError
+from chunkplan._grid.info import spatial_axes
 from chunkplan._pipeline import recipe
 from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.pipeline import Pipeline
@@ -46,7 +47,9 @@ def load(path: str, bare: Pipeline) -> Loaded:
     saved = recipe.read(path)
     steps = tuple(Step.of(*each) for each in saved.steps(bare.engine, bare.source))
     # Chunks for other axes mean nothing here.
-    fits = not isinstance(saved.chunks, tuple) or len(saved.chunks) == len(bare.info().axes)
+    axes = bare.info().axes
+    counts = len(axes), len(spatial_axes(axes))
+    fits = not isinstance(saved.chunks, tuple) or len(saved.chunks) in counts
     layout = Layout(saved.chunks if fits else None, saved.padding)
     return Loaded(Draft(steps, layout), saved.has_source)
 
