@@ -70,7 +70,7 @@ def test_replayed_results_that_stay_on_the_device_are_not_overwritten(
     class Opening(ops.Open):
         buckets = (4,)
 
-    made, chain = replays(winner="graph"), [Opening(3), ops.Gaussian(1)]
+    made, chain = replays(winner="graph"), [Opening(3), Whole(1)]
     on_gpu, on_cpu = (
         cp.Pipeline(DATA, chain, TILES, padding, engine=make_engine(each, workers=1)).read()
         for each in ("cuda", "cpu")

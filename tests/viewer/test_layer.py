@@ -99,10 +99,11 @@ def test_chunks_appear_centre_first_over_a_preview(slicing, viewer, engine, gate
     np.testing.assert_array_equal(pixels, expected[box])
 
 
-def test_placeholders_reach_only_the_screen(slicing, viewer, engine, gate, qtbot):
+def test_placeholders_reach_only_the_screen(slicing, viewer, engine, gate, until):
     data = noise((300, 300))
     view = cp.show(cp.Pipeline(data, [probe(gate)], engine=engine), viewer)
-    qtbot.wait(100)
+    # An async slice may take a while to land.
+    until(lambda: view.plan and view.plan.level == 0 and view._live.is_up_to_date)
     assert not shown(view)[0].any()
     # On the GUI thread, as the console and Save would read it.
     opener = threading.Timer(0.05, gate.open)
