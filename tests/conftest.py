@@ -44,7 +44,7 @@ def pytest_addoption(parser):
 
 def pytest_ignore_collect(collection_path, config):
     """These have no GPU tests, and import what a GPU server need not have."""
-    names = ("viewer", "formats", "test_dask_array.py", "test_model.py")
+    names = ("viewer", "formats", "export", "test_dask_array.py", "test_model.py")
     return (config.option.markexpr == "gpu" and collection_path.name in names) or None
 
 

@@ -21,6 +21,14 @@ class ChunkError(ChunkplanError):
     """A chunk could not be read or computed."""
 
 
+class ExportError(ChunkplanError):
+    """An export cannot start, or has stopped."""
+
+
+class Occupied(ExportError):
+    """An export is in the way, which `overwrite` would replace."""
+
+
 class Cancelled(ChunkplanError):
     """Nobody wants the result any more."""
 

@@ -13,7 +13,7 @@ from chunkplan._grid import Box, ChunkSet, Index
 from chunkplan._grid.box import intersect
 from chunkplan._schedule.driver import Driver
 from chunkplan._viewer.overlay.cells import Lattice
-from chunkplan._viewer.wording import duration_text, shape_text, size_text
+from chunkplan._wording import duration_text, shape_text, size_text
 
 _RAY_POINTS = 200
 

@@ -18,7 +18,7 @@ from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.overlay.layer import is_picture
 from chunkplan._viewer.panes import Panes
 from chunkplan._viewer.region import Region
-from chunkplan._viewer.wording import shape_text, size_text
+from chunkplan._wording import shape_text, size_text
 
 # Of the canvas, for the box's diagonal, so that it stays in view when it is turned.
 _FILL = 0.9

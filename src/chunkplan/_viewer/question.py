@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from chunkplan._graph.plan import Plan, StagePlan
-from chunkplan._viewer.wording import duration_text
+from chunkplan._wording import duration_text
 
 _MOST_SECONDS = 10
 # Of a stage that has not been measured yet.

@@ -21,7 +21,7 @@ from chunkplan._viewer.overlay.drawing import Drawing
 from chunkplan._viewer.overlay.painter import Canvas, Painter
 from chunkplan._viewer.region import Glance, Region, scaled
 from chunkplan._viewer.screen import Screen
-from chunkplan._viewer.wording import count_text
+from chunkplan._wording import count_text
 
 
 @dataclass(frozen=True)

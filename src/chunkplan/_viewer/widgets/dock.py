@@ -17,7 +17,7 @@ from chunkplan._viewer.widgets.editor.panel import Editor
 from chunkplan._viewer.widgets.engine_panel import EnginePanel
 from chunkplan._viewer.widgets.parts import ElidedLabel, changing_label, error_label, show_message
 from chunkplan._viewer.widgets.plan.panel import PlanPanel, recompute
-from chunkplan._viewer.wording import count_text, duration_text
+from chunkplan._wording import count_text, duration_text
 
 _WIDTH = 300
 # Other code may use the engine too, which a view at rest would not notice.

@@ -25,7 +25,7 @@ from chunkplan._viewer.widgets.parts import (
     plain_label,
     show_message,
 )
-from chunkplan._viewer.wording import size_text
+from chunkplan._wording import size_text
 
 _GAP = 10
 

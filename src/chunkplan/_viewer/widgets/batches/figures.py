@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from chunkplan._schedule.stats import StageStats
-from chunkplan._viewer.wording import duration_text
+from chunkplan._wording import duration_text
 
 
 def brief_duration(seconds: float) -> str:

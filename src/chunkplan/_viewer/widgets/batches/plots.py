@@ -14,7 +14,7 @@ from chunkplan._viewer.widgets.batches.plot import Plot
 from chunkplan._viewer.widgets.batches.scales import Scale
 from chunkplan._viewer.widgets.batches.series import CacheUse, CallCosts, interval_edges
 from chunkplan._viewer.widgets.parts import changing_label
-from chunkplan._viewer.wording import size_text
+from chunkplan._wording import size_text
 
 
 class SizesPlot(Plot):

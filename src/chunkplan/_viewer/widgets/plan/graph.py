@@ -20,7 +20,7 @@ from chunkplan._viewer.widgets.parts import (
     plain_label,
     show_message,
 )
-from chunkplan._viewer.wording import duration_text, shape_text, size_text
+from chunkplan._wording import duration_text, shape_text, size_text
 
 _TRACK = QColor(128, 128, 128, 70)
 _GUTTER, _DOT_RADIUS, _DOT_DEPTH, _LANE = 16, 4, 13, 5

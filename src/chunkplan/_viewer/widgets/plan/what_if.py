@@ -24,7 +24,7 @@ from chunkplan._viewer.widgets.parts import (
 )
 from chunkplan._viewer.widgets.plan.box_editor import BoxEditor
 from chunkplan._viewer.widgets.plan.pointer import Pointer
-from chunkplan._viewer.wording import count_text, duration_text, shape_text, size_text
+from chunkplan._wording import count_text, duration_text, shape_text, size_text
 
 _PROGRESS_STEPS = 1000
 

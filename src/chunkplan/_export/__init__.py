@@ -1,0 +1,1 @@
+"""Whole-volume runs, on this machine or on dask.distributed."""
