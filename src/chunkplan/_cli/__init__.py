@@ -10,6 +10,22 @@ from typing import Annotated
 import typer
 
 from chunkplan._cli import listing, report, sources
+from chunkplan._cli.arguments import (
+    Axes,
+    BoxText,
+    Device,
+    Forbidden,
+    Fuse,
+    Level,
+    Memory,
+    Ops,
+    RecipeFile,
+    Screenshot,
+    Source,
+    SourceOrRecipe,
+    Units,
+    VoxelSize,
+)
 from chunkplan._cli.assemble import engine_for_view, pipeline_from
 from chunkplan._cli.checkup import examine
 from chunkplan._cli.parse import parse_box
@@ -26,36 +42,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-Source = Annotated[
-    str, typer.Argument(help="A path, URL or glob; file.h5/name for an image in a container.")
-]
-SourceOrRecipe = Annotated[
-    str,
-    typer.Argument(
-        help="A path, URL or glob; file.h5/name for an image in a container; or a .yaml recipe."
-    ),
-]
-RecipeFile = Annotated[
-    str | None,
-    typer.Option(metavar="FILE", help="A recipe to apply to SOURCE. Any --op comes after its ops."),
-]
-Axes = Annotated[str | None, typer.Option(help="Override the axes, such as czyx.")]
-VoxelSize = Annotated[str | None, typer.Option(help="Override the voxel size, such as 2,0.5,0.5.")]
-Units = Annotated[str | None, typer.Option(help="Override the units, such as um.")]
-Forbidden = Annotated[
-    bool, typer.Option("--forbidden-is-empty", help="Take a chunk that answers 403 as absent.")
-]
-Ops = Annotated[
-    list[str] | None,
-    typer.Option("--op", help="An op, such as gaussian:sigma=2. Repeat it for a chain."),
-]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
-Memory = Annotated[str, typer.Option(help="The memory budget.")]
-Fuse = Annotated[bool, typer.Option(help="Run consecutive ops as one dispatch where they can.")]
-Screenshot = Annotated[
-    Path | None, typer.Option(help="Save the window to this PNG file, print statistics and exit.")
-]
 
 
 @app.command()
@@ -98,10 +84,8 @@ def plan(
     source: SourceOrRecipe,
     op: Ops = None,
     recipe: RecipeFile = None,
-    level: Annotated[int, typer.Option(help="0 is full resolution.")] = 0,
-    box: Annotated[
-        str | None, typer.Option(help="Such as 96,512:1536,512:1536. By default, everything.")
-    ] = None,
+    level: Level = 0,
+    box: BoxText = None,
     memory: Memory = "4GB",
     explain: Annotated[
         bool, typer.Option("--explain", help="Also print the dispatches, and why each starts.")
