@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -83,7 +84,7 @@ class ArraySource(Source):
             channels = fitting(labelled.channels_of(given[0], axes), infos[0])
             self._channels = overrides.channels_left(channels, infos[0], self._infos[0])
         self._token = digest([_token(array) for array in arrays], self._infos)
-        self._storage = tuple(chunks)
+        self._storage, self._opened_ns = tuple(chunks), time.time_ns()
         if all(type(array) is np.ndarray for array in arrays):
             self._batch, self._slots = _CHUNKS_PER_COPY, 2
         elif _is_dask(arrays[0]):

@@ -237,6 +237,11 @@ class OnServer(Place):
         return tensorstore.open(spec, kvstore=kvstore, context=self.server.context, **options)
 
 
+def paths_of(places: Iterable[Place]) -> tuple[Path, ...]:
+    """Of those that are on disk."""
+    return tuple(place.path for place in places if isinstance(place, OnDisk))
+
+
 def on_disk(place: Place, what: str) -> Path:
     if not isinstance(place, OnDisk):
         raise SourceError(f"{what} is read from disk only; download it, or mount its folder")

@@ -6,10 +6,12 @@ import contextlib
 import functools
 from collections.abc import Iterable
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from chunkplan._errors import ChunkplanError, SourceError, describe
-from chunkplan._formats.address import scheme_of
+from chunkplan._formats.address import local_path, scheme_of
+from chunkplan._graph.source import Files
 
 _GROUP = "chunkplan.formats"
 
@@ -39,6 +41,19 @@ def any_other(text: str) -> Any:
             ):
                 return opened
     return None
+
+
+def files_at(text: str) -> Files:
+    """What a format is taken to read. The path may go on inside a file."""
+    if (path := local_path(text)) is None:
+        return Files()
+    path = path.absolute()
+    with contextlib.suppress(OSError, ValueError):
+        if path.exists():
+            return Files((path,))
+        for file in filter(Path.is_file, path.parents):
+            return Files((file,), path.relative_to(file).as_posix())
+    return Files()
 
 
 def first_to_open(text: str, entries: Iterable[metadata.EntryPoint]) -> Any:

@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from chunkplan._errors import ChunkError, SourceError, describe
 from chunkplan._formats import limits
 from chunkplan._formats.metadata import calibration_of, described
-from chunkplan._formats.place import OnDisk, Place
+from chunkplan._formats.place import OnDisk, Place, paths_of
 from chunkplan._formats.remote import cause
 from chunkplan._formats.stored import Level, StoredSource
 from chunkplan._formats.tensor import TensorVoxels
 from chunkplan._formats.voxels import Region, Voxels, decoded_as, shape_of
+from chunkplan._graph.source import Files
 from chunkplan._grid import Index, Shape
 
 FILE = "info"
@@ -48,6 +49,7 @@ def open_volume(place: Place, first_level: int = 0) -> StoredSource:
     limits.check_levels(len(scales))
     finest, notes = np.array(scales[0]["resolution"][::-1], float), []
     levels: list[Level] = []
+    places = [place / FILE]
     for scale in scales[first_level:]:
         if (encoding := str(scale["encoding"]).lower()) not in _ENCODINGS:
             lack = (
@@ -70,8 +72,10 @@ def open_volume(place: Place, first_level: int = 0) -> StoredSource:
         if volume.get("type") == "segmentation" and info.dtype.kind in "iu":
             info = replace(info, kind="label")
         levels.append(Level(voxels, info))
+        places.append(place / scale["key"])
     title = f"{place.title}/{scales[first_level]['key']}" if first_level else place.title
-    return StoredSource(title, "Neuroglancer precomputed", levels, notes=notes)
+    files = Files(paths_of(places), around=paths_of([place]))
+    return StoredSource(title, "Neuroglancer precomputed", levels, notes=notes, files=files)
 
 
 def _scales(volume: dict[str, Any]) -> list[dict[str, Any]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from chunkplan._formats.place import OnDisk
 from chunkplan._formats.remote import Forbidden, redacted
 from chunkplan._formats.voxels import REMOTE, Region, Voxels
 from chunkplan._graph.keys import fresh_token
-from chunkplan._graph.source import Channel, Member, Source
+from chunkplan._graph.source import Channel, Files, Member, Source
 from chunkplan._grid import ArrayInfo, Index
 from chunkplan._grid.info import channel_count
 
@@ -37,7 +38,10 @@ class StoredSource(Source):
         levels: Sequence[Level],
         channels: Sequence[Channel] = (),
         notes: Sequence[str] = (),
+        *,
+        files: Files,
     ) -> None:
+        self._files, self._opened_ns = files, time.time_ns()
         self._name, self._format, self._notes = text_of(name), format_name, tuple(notes)
         self._voxels, self._infos = zip(*self._usable(levels), strict=True)
         self._storage = tuple(each.chunks if each.is_chunked else None for each in self._voxels)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -45,6 +46,19 @@ class Origin(NamedTuple):
     """What the target alone gives. Wherever the source differs, the user has said so."""
 
 
+class Files(NamedTuple):
+    """Where on disk some voxels are."""
+
+    paths: tuple[Path, ...] = ()
+    """Files, and folders that count with all that is in them. Their order matters."""
+    part: str = ""
+    """Which of the images in them. Unfinished exports keep it, so its spelling must stay."""
+    around: tuple[Path, ...] = ()
+    """The store that holds them. It must not be written over, but may gain other things."""
+    linked: Callable[[], Iterable[Path]] | None = None
+    """Finds further files that these refer to, which takes opening them."""
+
+
 class Source(ABC):
     """A stored volume and its pyramid, as `open` returns it."""
 
@@ -68,6 +82,9 @@ class Source(ABC):
     _is_remote = False
     _forbidden_is_empty = False
     _origin: Origin | None = None
+    _files = Files()
+    _opened_ns = 0
+    """By the wall clock. Files that changed later may differ from what is held of them."""
 
     @property
     def num_levels(self) -> int:

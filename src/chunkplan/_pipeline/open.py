@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 import logging
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from chunkplan._errors import Cancelled, SourceError, describe
 from chunkplan._formats import address, labelled, plugins
@@ -17,11 +18,18 @@ from chunkplan._formats.overrides import Overrides
 from chunkplan._formats.remote import redacted
 from chunkplan._formats.stored import SeveralImages
 from chunkplan._formats.synthetic import CellsSource
-from chunkplan._graph.source import Origin, Source
+from chunkplan._graph.source import Files, Origin, Source
 from chunkplan._grid import Kind
 from chunkplan._pipeline.derived import Derived, Named, Warped, name_in, open_warp
 
 _log = logging.getLogger("chunkplan")
+
+
+class _Foreign(NamedTuple):
+    """What another package's format gave, and the files that it was given."""
+
+    opened: Any
+    files: Files
 
 
 def open(  # noqa: A001
@@ -88,6 +96,7 @@ def _names_in(target: Any) -> list[str]:
 
 def _remembering(opened: Any, target: Any, overrides: Overrides) -> Source:
     """With the target that a recipe would name."""
+    opened, given = opened if isinstance(opened, _Foreign) else (opened, None)
     if isinstance(opened, Derived):
         return opened
     if isinstance(opened, Source):
@@ -97,6 +106,10 @@ def _remembering(opened: Any, target: Any, overrides: Overrides) -> Source:
         source = ArraySource(labelled.levels_in(opened), overrides)
         assert source._origin is not None
         infos = source._origin.infos
+    if given is not None:
+        own = source._files
+        source._files = own._replace(paths=given.paths + own.paths, part=given.part + own.part)
+        source._opened_ns = source._opened_ns or time.time_ns()
     names = tuple(map(address.anchored, _names_in(target)))
     source._origin = Origin(names if len(names) > 1 else names[0], infos)
     return source
@@ -121,13 +134,13 @@ def _named(text: str) -> Any:
         return open_warp(text, open)
     expanded = text if scheme else str(Path(text).expanduser())
     if (opened := plugins.first_to_open(expanded, plugins.named_for(text))) is not None:
-        return opened
+        return _Foreign(opened, plugins.files_at(expanded))
     try:
         return open_place(*address.located(text))
     except Unknown:
         if (opened := plugins.any_other(expanded)) is None:
             raise
-        return opened
+        return _Foreign(opened, plugins.files_at(expanded))
 
 
 def _stacked(names: Sequence[str]) -> Source:

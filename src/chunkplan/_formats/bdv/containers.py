@@ -16,8 +16,9 @@ from chunkplan._formats import limits
 from chunkplan._formats.bdv.xml import Description, Setup
 from chunkplan._formats.metadata import text_of
 from chunkplan._formats.n5 import dataset as n5
-from chunkplan._formats.place import OnDisk, Place
+from chunkplan._formats.place import OnDisk, Place, paths_of
 from chunkplan._formats.voxels import Voxels
+from chunkplan._graph.source import Files
 
 _VIEWS_KEPT = 256
 
@@ -33,6 +34,9 @@ class Container(ABC):
     @abstractmethod
     def description(self) -> Description:
         """As much as can be told without the XML file."""
+
+    @abstractmethod
+    def files(self, setups: Iterable[int]) -> Files: ...
 
 
 def _numbered(names: Iterable[str], prefix: str) -> list[int]:
@@ -73,6 +77,11 @@ class InHdf5(Container):
             setups, times = _numbered(file, "s"), _numbered(file, "t")
         return Description(OnDisk(self._path), False, [_alone(each) for each in setups], times)
 
+    def files(self, setups: Iterable[int]) -> Files:
+        from chunkplan._formats.hdf5.links import linked_files
+
+        return Files((self._path,), linked=functools.partial(linked_files, self._path))
+
     def _entry(self, file: Any, name: str) -> Any:
         if (entry := file.get(name)) is None:
             raise SourceError(f"{self._path}/{name} is missing")
@@ -106,6 +115,9 @@ class InN5(Container):
             attributes = self._view(number, times[0]).json(n5.FILE) or {}
             setups.append(_alone(number, attributes.get("resolution", ())))
         return Description(self._place, True, setups, times)
+
+    def files(self, setups: Iterable[int]) -> Files:
+        return Files(paths_of(map(self._setup, setups)), around=paths_of([self._place]))
 
     def _voxels(self, setup: int, time: int, level: int) -> Voxels:
         place = self._view(setup, time) / f"s{level}"

@@ -10,7 +10,7 @@ from chunkplan._formats.bdv import xml
 from chunkplan._formats.bdv.containers import Container, InHdf5, InN5
 from chunkplan._formats.bdv.xml import Description, Setup
 from chunkplan._formats.metadata import channel, described, downsampled
-from chunkplan._formats.place import OnDisk, Place, on_disk
+from chunkplan._formats.place import OnDisk, Place, on_disk, paths_of
 from chunkplan._formats.stored import Level, StoredSource, only
 from chunkplan._formats.voxels import Picked, Stack, Voxels, checked_like
 from chunkplan._graph.source import Member
@@ -65,12 +65,19 @@ def _opened(
     if not (levels := views.levels(acquired)[first_level:]):
         raise SourceError(f"there is no {inner} in {place.name}")
     notes = ["Its registration turns or stretches it, or changes with time; that is left out."]
+    numbers = [each.number for each in acquired]
+    files = container.files(numbers)
+    files = files._replace(
+        paths=files.paths + paths_of(filter(None, [description.file])),
+        part=f"setups {numbers} times {list(times)} level {first_level}",
+    )
     return StoredSource(
         f"{place.name}/{inner}".rstrip("/"),
         f"BigDataViewer {'N5' if description.is_n5 else 'HDF5'}",
         levels,
         [channel(each.channel) for each in acquired],
         notes * (not all(each.placed(times)[1] for each in acquired)),
+        files=files,
     )
 
 

@@ -60,6 +60,8 @@ class Description:
     times: list[int]
     missing: frozenset[tuple[int, int]] = frozenset()
     """Setups and times that were never acquired."""
+    file: Place | None = None
+    """The XML file, if there is one."""
 
 
 def read(place: Place) -> Description:
@@ -99,7 +101,7 @@ def read(place: Place) -> Description:
         (int(each.attrib["setup"]), int(each.attrib["timepoint"]))
         for each in sequence.iterfind("MissingViews/*")
     )
-    return Description(container, kind == "bdv.n5", setups, _times(sequence), missing)
+    return Description(container, kind == "bdv.n5", setups, _times(sequence), missing, place)
 
 
 def describing(container: Place) -> Description | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,10 @@ from chunkplan._errors import SourceError
 from chunkplan._formats import attributes, limits
 from chunkplan._formats.hdf5 import imaris
 from chunkplan._formats.hdf5.dataset import DatasetVoxels, opened
+from chunkplan._formats.hdf5.links import files_on_the_way
 from chunkplan._formats.stored import StoredSource, only, summary
 from chunkplan._formats.voxels import Voxels
-from chunkplan._graph.source import Member
+from chunkplan._graph.source import Files, Member
 
 # HDF5's own convention for colour images.
 _INTERLACED = {"INTERLACE_PIXEL": "yxc", "INTERLACE_PLANE": "cyx"}
@@ -35,10 +37,12 @@ def open_file(path: Path, inner: str) -> StoredSource:
             inner = only(members, path / inner).name
         if not isinstance(dataset := file.get(inner), h5py.Dataset):
             raise SourceError(f"{inner} is not a dataset, or is a link to one that is missing")
-        return _source(f"{path.name}/{inner}", DatasetVoxels(path, inner, dataset), dataset.attrs)
+        files = Files((path,), inner.strip("/"), linked=partial(files_on_the_way, path, inner))
+        voxels = DatasetVoxels(path, inner, dataset)
+        return _source(f"{path.name}/{inner}", voxels, dataset.attrs, files)
 
 
-def _source(name: str, voxels: Voxels, stored: Any) -> StoredSource:
+def _source(name: str, voxels: Voxels, stored: Any, files: Files) -> StoredSource:
     keys = (*attributes.NAMES, "DIMENSION_LABELS", "INTERLACE_MODE", "axistags")
     values, notes = {key: _plain(stored[key]) for key in keys if key in stored}, []
     names = values.get("DIMENSION_LABELS") or _INTERLACED.get(str(values.get("INTERLACE_MODE")))
@@ -49,7 +53,7 @@ def _source(name: str, voxels: Voxels, stored: Any) -> StoredSource:
             notes.append(f"Its axistags are left out: {error}.")
     level = attributes.plain_level(voxels, values, names)
     return StoredSource(
-        name, "ilastik HDF5" if "axistags" in values else "HDF5", [level], notes=notes
+        name, "ilastik HDF5" if "axistags" in values else "HDF5", [level], notes=notes, files=files
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,11 @@ import numpy as np
 from chunkplan._errors import SourceError
 from chunkplan._formats import limits
 from chunkplan._formats.hdf5.dataset import DatasetVoxels
+from chunkplan._formats.hdf5.links import linked_files
 from chunkplan._formats.metadata import Axis, channel, described, downsampled, number, text_of
 from chunkplan._formats.stored import Level, StoredSource, only
 from chunkplan._formats.voxels import Stack, Voxels
-from chunkplan._graph.source import Channel, Member
+from chunkplan._graph.source import Channel, Files, Member
 
 _INNER = re.compile(
     r"(?:DataSet(?P<image>\d*)(?:/ResolutionLevel (?P<level>\d+)"
@@ -51,7 +53,8 @@ def open_image(path: Path, file: Any, inner: str) -> StoredSource:
         for each in arrays[int(match["level"] or 0) :]
     ]
     looks = [_channel(info.get(f"Channel {c}")) for c in channels]
-    return StoredSource(f"{path.name}/{inner}".rstrip("/"), "Imaris", levels, looks)
+    files = Files((path,), chosen, linked=partial(linked_files, path))
+    return StoredSource(f"{path.name}/{inner}".rstrip("/"), "Imaris", levels, looks, files=files)
 
 
 def _numbers(group: Any, word: str) -> list[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from chunkplan._errors import ChunkError, SourceError
@@ -12,9 +13,10 @@ from chunkplan._formats.attributes import first_of
 from chunkplan._formats.metadata import Axis, described
 from chunkplan._formats.n5.calibration import INHERITED, infos_of, transform_of
 from chunkplan._formats.n5.dataset import FILE, is_dataset, voxels_of
-from chunkplan._formats.place import OnDisk, Place
+from chunkplan._formats.place import OnDisk, Place, paths_of
 from chunkplan._formats.stored import Level, StoredSource, missing_levels
 from chunkplan._formats.voxels import Stack
+from chunkplan._graph.source import Files
 
 _MOST_CHANNELS = 256
 _TIME_LAPSE = list("xyzt")
@@ -46,7 +48,8 @@ def open_image(place: Place) -> StoredSource:
     coarser = list(datasets)[list(datasets).index(first) :]
     notes += missing_levels([each.name for each in coarser if each not in present])
     levels = _levels(present)[list(present).index(first) :]
-    return StoredSource(place.title, "N5", levels, notes=notes)
+    files = _files([each for each in coarser if each in present], around=place)
+    return StoredSource(place.title, "N5", levels, notes=notes, files=files)
 
 
 def open_channels(place: Place) -> StoredSource | None:
@@ -63,7 +66,15 @@ def open_channels(place: Place) -> StoredSource | None:
     grids = {tuple(level.info for level in pyramid) for pyramid in pyramids}
     if len(grids) > 1 or "c" in pyramids[0][0].info.axes:
         return None
-    return StoredSource(place.title, "N5", list(map(_stacked, zip(*pyramids, strict=True))))
+    levels = list(map(_stacked, zip(*pyramids, strict=True)))
+    files = _files([each for datasets in listed for each in datasets], around=place)
+    return StoredSource(place.title, "N5", levels, files=files)
+
+
+def _files(datasets: Sequence[Place], around: Place) -> Files:
+    """With the attributes of the groups just above."""
+    above = dict.fromkeys(paths_of(each / ".." / FILE for each in (*datasets, around)))
+    return Files((*paths_of(datasets), *filter(Path.is_file, above)), around=paths_of([around]))
 
 
 def _stacked(channels: Sequence[Level]) -> Level:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from chunkplan._formats.tiff.calibration import calibration_of, channels_of
 from chunkplan._formats.tiff.pyramids import BY_PAGES, Pyramid, pyramids_in
 from chunkplan._formats.tiff.series import Layout, voxels_of
 from chunkplan._formats.voxels import Voxels
-from chunkplan._graph.source import Channel, Member
+from chunkplan._graph.source import Channel, Files, Member
 
 _FORMATS = {"ome": "OME-TIFF", "imagej": "ImageJ TIFF", "svs": "Aperio TIFF", "lsm": "Zeiss LSM"}
 _PALETTE, _MIN_IS_WHITE = 3, 0
@@ -40,11 +41,13 @@ class TiffImage(NamedTuple):
     guessed: Sequence[str]
     """Those of its axes that the file does not name."""
     notes: Sequence[str]
+    files: Files
 
     def as_source(self, name: str, notes: Sequence[str] = ()) -> StoredSource:
         finest = described(self.arrays[0], self.axes, self.calibration)
         levels = [Level(each, downsampled(finest, each)) for each in self.arrays]
-        return StoredSource(name, self.format, levels, self.channels, [*self.notes, *notes])
+        notes = [*self.notes, *notes]
+        return StoredSource(name, self.format, levels, self.channels, notes, files=self.files)
 
 
 def files_with(path: Path) -> set[Path]:
@@ -57,6 +60,15 @@ def files_with(path: Path) -> set[Path]:
             pages = (page for each in tif.series for page in each if page is not None)
             paths |= {Path(page.parent.filehandle.path) for page in pages}
         return {each.resolve() for each in paths if each.is_file()}
+
+
+def _files_named_by(path: Path) -> set[Path]:
+    """With the one that holds its OME-XML."""
+    with tifffile.TiffFile(path) as tif:
+        ome = _ome_xml(tif.ome_metadata) if tif.is_ome else None
+    links = () if ome is None else ome.iterfind("BinaryOnly")
+    companions = (path.parent / link.get("MetadataFile", "") for link in links)
+    return files_with(path) | set(filter(Path.is_file, companions))
 
 
 def _spans_files(ome: Element) -> bool:
@@ -74,7 +86,7 @@ def read_image(path: Path, inner: str = "", *, alone: bool = False) -> TiffImage
     """`inner` is an image's number. If `alone`, other files that this one names are left out."""
     with _opened(path, alone=alone) as (tif, ome):
         _check_complete(tif)
-        (levels, pixels, _), held = _chosen(path, pyramids_in(tif, ome), inner)
+        number, (levels, pixels, _), held = _chosen(path, pyramids_in(tif, ome), inner)
         limits.check_levels(len(levels))
         series, layout = levels[0], Layout(levels[0])
         return TiffImage(
@@ -85,10 +97,13 @@ def read_image(path: Path, inner: str = "", *, alone: bool = False) -> TiffImage
             channels_of(tif, series.keyframe, pixels),
             layout.guessed,
             list(_notes(tif, series, None if alone else pixels)),
+            Files((path,), str(number), linked=functools.partial(_files_named_by, path)),
         )
 
 
-def _chosen(path: Path, pyramids: Sequence[Pyramid], inner: str) -> tuple[Pyramid, dict[int, int]]:
+def _chosen(
+    path: Path, pyramids: Sequence[Pyramid], inner: str
+) -> tuple[int, Pyramid, dict[int, int]]:
     every = ((each, held) for each in pyramids for held in Layout(each.levels[0]).images())
     images = list(itertools.islice(every, limits.MOST_SEARCHED))
     if not inner:
@@ -99,7 +114,7 @@ def _chosen(path: Path, pyramids: Sequence[Pyramid], inner: str) -> tuple[Pyrami
         raise SourceError(
             f"there is no image {inner} in {path.name}; they are 0 to {len(images) - 1}"
         )
-    return images[int(inner)]
+    return int(inner), *images[int(inner)]
 
 
 def _notes(tif: Any, series: Any, pixels: Element | None) -> Iterator[str]:

@@ -14,6 +14,7 @@ from chunkplan._formats.tiff import names
 from chunkplan._formats.tiff.file import TiffImage, files_with, read_image
 from chunkplan._formats.tiff.names import Files
 from chunkplan._formats.voxels import Picked, Stack, Voxels, checked_like
+from chunkplan._graph import source
 from chunkplan._graph.source import Member
 from chunkplan._grid import Index
 
@@ -118,6 +119,7 @@ class _Planes:
             format=f"{len(self._paths):,} TIFF files",
             arrays=[Picked(each, [*order, *range(len(order), len(each.shape))]) for each in stacks],
             axes=(*(letters[axis] for axis in order), *own),
+            files=source.Files(tuple(self._paths)),
         )
         return image.as_source(name, [*notes, *_doubts(self._files, letters)])
 

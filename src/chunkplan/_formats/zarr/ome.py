@@ -16,11 +16,14 @@ from chunkplan._formats.metadata import (
     shrink_factors,
     text_of,
 )
+from chunkplan._formats.place import paths_of
 from chunkplan._formats.stored import Level, StoredSource, missing_levels
 from chunkplan._formats.voxels import Voxels
 from chunkplan._formats.zarr.array import voxels_of
 from chunkplan._formats.zarr.node import Node, node_at
-from chunkplan._graph.source import Member
+from chunkplan._graph.source import Files, Member
+
+_OME_XML = "../OME/METADATA.ome.xml"
 
 
 def is_image(group: Node) -> bool:
@@ -59,7 +62,10 @@ def open_image(group: Node, pyramid: int = 0, first_level: int = 0) -> StoredSou
         channel(each.get("label"), each.get("color"))
         for each in (group.ome.get("omero") or {}).get("channels") or ()
     ]
+    places = [group.place / ("zarr.json" if group.version == 3 else ".zattrs")]
+    places += [group.place / paths[level].lstrip("/") for level in present if level >= first_level]
     if "coordinateTransformations" not in datasets[0] and (pixels := _pixels(group)) is not None:
+        places.append(group.place / _OME_XML)
         finest = described(levels[0].voxels, levels[0].info.axes, ome_xml.calibration_of(pixels))
         levels = [Level(voxels, downsampled(finest, voxels)) for voxels, _ in levels]
         channels = channels or ome_xml.channels_of(pixels)
@@ -68,7 +74,9 @@ def open_image(group: Node, pyramid: int = 0, first_level: int = 0) -> StoredSou
     labels = _labels(group, notes)
     title = (group.place / paths[first_level] if first_level else group.place).title
     levels = levels[list(present).index(first_level) :]
-    source = StoredSource(title, f"OME-Zarr {version}".strip(), levels, channels, notes)
+    files = Files(paths_of(places), around=paths_of([group.place]))
+    format_name = f"OME-Zarr {version}".strip()
+    source = StoredSource(title, format_name, levels, channels, notes, files=files)
     source._labels = labels
     return source
 
@@ -93,7 +101,7 @@ def _labels(group: Node, notes: list[str]) -> tuple[Member, ...]:
 
 def _pixels(group: Node) -> Element | None:
     """Before 0.4, bioformats2raw kept the calibration only in its OME-XML."""
-    place = group.place / "../OME/METADATA.ome.xml"
+    place = group.place / _OME_XML
     if not group.place.name.isdecimal() or (content := place.metadata()) is None:
         return None
     return limits.parsed_xml(content, place).find(f"Image[{int(group.place.name) + 1}]/Pixels")

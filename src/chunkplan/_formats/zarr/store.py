@@ -9,12 +9,12 @@ from chunkplan._formats import limits
 from chunkplan._formats.attributes import plain_level
 from chunkplan._formats.labelled import along
 from chunkplan._formats.metadata import Axis, calibrated, text_of
-from chunkplan._formats.place import OnDisk, Place
+from chunkplan._formats.place import OnDisk, Place, paths_of
 from chunkplan._formats.stored import Level, StoredSource
 from chunkplan._formats.zarr import ome
 from chunkplan._formats.zarr.array import voxels_of
 from chunkplan._formats.zarr.node import Node, node_at
-from chunkplan._graph.source import Member
+from chunkplan._graph.source import Files, Member
 from chunkplan._grid import ArrayInfo
 
 # How far above an array its image may be.
@@ -47,11 +47,12 @@ def open_array(node: Node) -> StoredSource:
     voxels = voxels_of(node.place, node.version, node.array)
     names = node.array.get("dimension_names") or node.attributes.get("_ARRAY_DIMENSIONS") or ()
     info = plain_level(voxels, node.attributes, names).info
+    places = [node.place]
     if len(names) == len(info.axes) and info.voxel_size == (1,) * len(names):
-        info = calibrated(info, _coordinates(node, names, info, notes))
-    return StoredSource(
-        node.place.title, f"zarr v{node.version}", [Level(voxels, info)], notes=notes
-    )
+        info = calibrated(info, found_axes := _coordinates(node, names, info, notes))
+        places += [node.place / ".." / names[info.axes.index(letter)] for letter in found_axes]
+    levels, files = [Level(voxels, info)], Files(paths_of(places))
+    return StoredSource(node.place.title, f"zarr v{node.version}", levels, notes=notes, files=files)
 
 
 def _coordinates(

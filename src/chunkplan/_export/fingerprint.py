@@ -1,0 +1,124 @@
+"""Tell whether a pipeline is the one that an unfinished export was begun with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from chunkplan._export.canonical import Check, Form, hashed
+from chunkplan._export.op_print import OpPrinter
+from chunkplan._export.source_print import SourcePrinter, description_form
+from chunkplan._export.surroundings import Surroundings, our_version
+from chunkplan._export.user_code import is_built_in
+from chunkplan._graph.blend import BlocksNode
+from chunkplan._graph.node import Node, SourceNode
+from chunkplan._graph.op import Op
+from chunkplan._graph.op_node import OpNode
+from chunkplan._graph.source import Selection, Source
+from chunkplan._graph.warp import WarpNode
+from chunkplan._pipeline.derived import Derived
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan.ops import Model
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Its hashes are the same in every process, and the first two in every release."""
+
+    recipe: str
+    """If it differs, this is surely another computation."""
+    sources: str
+    """If it differs, these are surely other voxels or files, or they have changed."""
+    surroundings: str
+    """If it differs, this may be another computation."""
+    unchecked: tuple[str, ...]
+    """The names of the sources whose voxels could change with no trace in `sources`."""
+    is_stale: bool
+    """A file changed after its source was opened, so held chunks and metadata may be old."""
+
+
+def fingerprint(
+    pipeline: Pipeline, check_cancelled: Callable[[], None] = lambda: None
+) -> Fingerprint:
+    """It lists every file of every source, and reads every NumPy array."""
+    graph = _Graph(check_cancelled)
+    recipe, sources = graph.image(pipeline), list(graph.voxels)
+    surroundings, forms = Surroundings(graph.image), [our_version()]
+    while left_out := graph.ops.left_out or graph.sources.left_out:
+        forms.append(surroundings.form(left_out.pop(0)))
+        check_cancelled()
+    # An image that an op's code merely refers to is part of its surroundings.
+    referred_to = list(graph.voxels)[len(sources) :]
+    return Fingerprint(
+        recipe,
+        hashed(sources),
+        hashed([forms, referred_to]),
+        tuple(graph.sources.unchecked),
+        graph.sources.files.is_stale,
+    )
+
+
+class _Graph:
+    """Hashes op by op, so that it does not matter how ops are cut into stages or pipelines."""
+
+    def __init__(self, check: Check) -> None:
+        self.ops, self.sources = OpPrinter(self.image, check), SourcePrinter(self.image, check)
+        self.voxels: dict[str, int] = {}
+        """The hash of each distinct source, and its number in the recipe."""
+        self._hashes: dict[Node | Source, str] = {}
+
+    def image(self, image: Pipeline | Source) -> str:
+        if isinstance(image, Source):
+            return self._source(image)
+        return self._node(image._frozen()._node)
+
+    def _node(self, last: Node) -> str:
+        chain = [last]
+        while chain[-1] not in self._hashes and chain[-1].inputs:
+            chain.append(chain[-1].inputs[0])
+        first = chain.pop()
+        so_far = (
+            self._source(first.source) if isinstance(first, SourceNode) else self._hashes[first]
+        )
+        for node in reversed(chain):
+            # Any other node follows from the op before it.
+            if isinstance(node, OpNode | WarpNode):
+                for op in node.group.ops:
+                    so_far = hashed(self._step(so_far, op, node))
+            self._hashes[node] = so_far
+        return so_far
+
+    def _step(self, before: str, op: Op, node: OpNode | WarpNode) -> Form:
+        others, settings = node.settings.others_of(op), node.settings
+        form = {"of": before, "op": self.ops.form(op, others), "padding": settings.padding}
+        if others:
+            form["with"] = {name: self._node(others[name]) for name in sorted(others)}
+        # An op whose halo is too small gives another result on another grid.
+        may_have_seams = isinstance(op, Model) or not is_built_in(type(op))
+        if isinstance(node, BlocksNode):
+            form["blocks"] = node.info(0).chunks
+        elif may_have_seams and settings.chunks is not None and op.block is None:
+            form["chunks"] = dict(settings.chunks)
+        return form
+
+    def _source(self, source: Source) -> str:
+        if source not in self._hashes:
+            form = {"levels": description_form(source), **self._voxels_of(source)}
+            self._hashes[source] = hashed(form)
+        return self._hashes[source]
+
+    def _voxels_of(self, source: Source) -> dict[str, Form]:
+        """A part's description stands for the whole's, where a recipe may have moved it."""
+        if isinstance(source, Derived):
+            return {"pipeline": self.image(source._reader)}
+        target = source._origin and source._origin.target
+        if isinstance(target, Selection):
+            whole, axes, channel = target
+            own = whole.info().axes
+            if axes == own:
+                return self._voxels_of(whole)
+            picks = [own.index(letter) if letter in own else None for letter in axes]
+            return {"part": [self._voxels_of(whole), picks, channel]}
+        voxels = hashed(self.sources.form(source))
+        form: dict[str, Form] = {"source": self.voxels.setdefault(voxels, len(self.voxels))}
+        return form | ({"forbidden_is_empty": True} if source._forbidden_is_empty else {})

@@ -1,0 +1,81 @@
+"""The files and folders that a pipeline reads, which an export must leave alone."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from typing import Any
+
+from chunkplan._export.backing import backing_of
+from chunkplan._export.canonical import real_path
+from chunkplan._export.file_print import paths_in
+from chunkplan._export.reachable import reached_from
+from chunkplan._formats.arrays import ArraySource
+from chunkplan._graph.node import Node, SourceNode
+from chunkplan._graph.op import Op
+from chunkplan._graph.op_node import OpNode
+from chunkplan._graph.source import Files, Selection, Source
+from chunkplan._graph.warp import WarpNode
+from chunkplan._pipeline.derived import Derived
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.window import Window
+from chunkplan.ops import Model
+
+
+def input_paths(pipeline: Pipeline) -> list[Path]:
+    """Real paths, of which none lies inside another. No folder is listed."""
+    paths: set[Path] = set()
+    waiting: list[Any] = [pipeline]
+    seen = {id(pipeline)}
+    for reader in waiting:
+        for each in _read_by(reader):
+            if isinstance(each, Files):
+                paths.update(map(real_path, (*paths_in(each), *each.around)))
+            elif id(each) not in seen:
+                seen.add(id(each))
+                waiting.append(each)
+    return sorted(path for path in paths if paths.isdisjoint(path.parents))
+
+
+def _read_by(reader: Any) -> Iterator[Any]:
+    """`Files`, and other things that read."""
+    if isinstance(reader, Pipeline):
+        yield reader._frozen()._node
+    elif isinstance(reader, Window):
+        yield reader.pipeline
+    elif isinstance(reader, SourceNode):
+        yield reader.source
+    elif isinstance(reader, Node):
+        yield from reader.inputs
+        if isinstance(reader, OpNode | WarpNode):
+            for op in reader.group.ops:
+                yield from (op, *reader.settings.others_of(op).values())
+    elif isinstance(reader, Op):
+        yield Files(tuple(_paths_of(reader)))
+        yield from reached_from(reader).images
+    elif isinstance(reader, Source):
+        yield from _read_by_source(reader)
+    elif (backing := backing_of(reader)) is not None:
+        yield backing.files
+
+
+def _read_by_source(source: Source) -> Iterator[Any]:
+    yield source._files
+    if isinstance(source, Derived):
+        yield source._reader
+    elif isinstance(source, ArraySource):
+        for array in source._arrays:
+            yield from reached_from(array).images
+    elif source._origin is not None and isinstance(source._origin.target, Selection):
+        yield source._origin.target.source
+
+
+def _paths_of(op: Op) -> Iterator[Path]:
+    for _, value in op:
+        for each in value if isinstance(value, tuple | list) else [value]:
+            if isinstance(each, PurePath) and os.path.lexists(path := real_path(each)):
+                yield path
+    if isinstance(op, Model):
+        # Large weights lie in files of their own.
+        yield from op._network.stamps.get(op.path.expanduser().absolute(), ())
