@@ -17,6 +17,7 @@ from chunkplan._grid.info import whole_per_axis
 from chunkplan._pipeline.datasets import Datasets
 from chunkplan._pipeline.derived import Derived, Named, name_in
 from chunkplan._pipeline.open import open as open_source
+from chunkplan._pipeline.outline import Outline
 
 if TYPE_CHECKING:
     from chunkplan._pipeline.engine import Engine
@@ -34,6 +35,7 @@ class Bound:
     node: Node
     names: Mapping[tuple[Datasets, str], Meaning]
     """Every name that it reads, directly or not."""
+    outline: Outline
 
     @property
     def is_current(self) -> bool:
@@ -42,6 +44,14 @@ class Bound:
     def path_to(self, names: Datasets, name: str) -> tuple[str, ...] | None:
         meaning = self.names.get((names, name))
         return None if meaning is None else meaning.path
+
+
+class _Input(NamedTuple):
+    """Like `Bound`, for what may be a plain source."""
+
+    node: Node
+    names: Mapping[tuple[Datasets, str], Meaning]
+    outline: Source | Outline
 
 
 class Inputs:
@@ -81,6 +91,7 @@ def bind(
     chunks: int | Sequence[int] | None,
     settings: Settings,
     inputs: Inputs,
+    name: str | None,
 ) -> Bound:
     first = _bound(source, inputs.engine)
     axes, names = first.node.info(0).axes, dict(first.names)
@@ -88,18 +99,21 @@ def bind(
         sides = whole_per_axis(chunks, axes, 1, "chunks")
         settings = replace(settings, chunks=dict(zip(axes, sides, strict=True)))
     others: dict[int, dict[str, Node]] = {}
-    for op in ops:
+    outlines: dict[tuple[int, str], Source | Outline] = {}
+    for position, op in enumerate(ops):
         check_settings(op)
         for field, value in op:
             # A pipeline that the op reads for itself counts too, in its key.
             if _is_pipeline(value) or (field in op._inputs and value is not None):
                 other = _other(op, field, inputs)
                 others.setdefault(id(op), {})[field] = other.node
+                outlines[position, field] = other.outline
                 names.update(other.names)
     node = extended(first.node, ops, replace(settings, others=others))
     # An op that does not suit the source fails here, not at the first read.
     node.info(0)
-    return Bound(node, names)
+    outline = Outline(first.outline, tuple(ops), outlines, chunks, settings.padding, name)
+    return Bound(node, names, outline)
 
 
 def _is_pipeline(value: object) -> TypeGuard[Pipeline]:
@@ -108,18 +122,18 @@ def _is_pipeline(value: object) -> TypeGuard[Pipeline]:
     return isinstance(value, Pipeline)
 
 
-def _other(op: Op, field: str, inputs: Inputs) -> Bound:
+def _other(op: Op, field: str, inputs: Inputs) -> Bound | _Input:
     try:
         return _bound(inputs.open(getattr(op, field)), inputs.engine)
     except ChunkplanError as error:
         raise InputError(f"{op.name}'s {field}: {error}") from error
 
 
-def _bound(source: Source | Pipeline, engine: Engine) -> Bound:
+def _bound(source: Source | Pipeline, engine: Engine) -> Bound | _Input:
     if not isinstance(source, Source):
         return source._bound
     if not isinstance(source, Derived):
-        return Bound(SourceNode(source), {})
+        return _Input(SourceNode(source), {}, source)
     if not isinstance(meant := source._in(engine), str):
         return meant._bound
     bound = (pipeline := engine._datasets[meant])._bound

@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import math
+import operator
+import sys
+import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import dask.array as da
 import numpy as np
+from dask.base import get_scheduler
+from dask.blockwise import blockwise
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.layers import ArraySliceDep
+from dask.task_spec import TaskRef
 from numpy.typing import NDArray
 
 from chunkplan._digest import digest
 from chunkplan._grid import Shape
 from chunkplan._grid.info import spatial_axes
+from chunkplan._pipeline.travel import Parcel, key_of
 from chunkplan._pipeline.window import Window, split_key
 
 if TYPE_CHECKING:
@@ -24,6 +34,7 @@ _MOST_BLOCK_BYTES = 256 * 2**20
 
 display_slicer: ContextVar[Callable[[Window], Any] | None] = ContextVar("slicer", default=None)
 """Set while a viewer slices for display. It gives a stand-in for a window, or None."""
+_parcels: weakref.WeakKeyDictionary[Pipeline, weakref.ref[Parcel]] = weakref.WeakKeyDictionary()
 
 
 class LazyArray(da.Array):
@@ -52,15 +63,47 @@ class LazyArray(da.Array):
         return _over(self._window, self._blocks) if self._is_unchanged else super().copy()
 
     def compute(self, **kwargs: Any) -> Any:
-        if not self._is_unchanged:
+        if not self._is_unchanged or kwargs.get("scheduler") is not None or _has_cluster():
             return super().compute(**kwargs)
         array = np.asarray(self._window)
         return array if array.ndim else array[()]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None, **kwargs: Any) -> Any:
+        """A viewer converts what it shows, which must not go to a cluster."""
+        if not self._is_unchanged:
+            return super().__array__(dtype, copy, **kwargs)
+        return np.asarray(self._window, dtype)
 
     @property
     def _is_unchanged(self) -> bool:
         """Assigning to a dask array replaces its graph and its name in place."""
         return bool(self.name == self._original_name)
+
+
+class _Unsent:
+    """A pipeline in a graph. It becomes a `Parcel` only if the graph leaves this process."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+
+    def opened(self) -> Pipeline:
+        return self._pipeline
+
+    def __dask_tokenize__(self) -> object:
+        return key_of(self._pipeline)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickler keeps its parcel alive, and so writes one for all slices of a pipeline.
+        known = _parcels.get(self._pipeline)
+        parcel = (known and known()) or Parcel(self._pipeline)
+        _parcels[self._pipeline] = weakref.ref(parcel)
+        return operator.getitem, ((parcel,), 0)
+
+
+def _has_cluster() -> bool:
+    """Whether dask would compute through a client of distributed."""
+    client = getattr(sys.modules.get("distributed"), "Client", None)
+    return client is not None and isinstance(getattr(get_scheduler(), "__self__", None), client)
 
 
 def lazy_array(pipeline: Pipeline, level: int, blocks: Shape, dtype: np.dtype[Any]) -> LazyArray:
@@ -100,17 +143,35 @@ def _over(window: Window, blocks: Shape) -> LazyArray:
         for pick, side in zip(window.picks, blocks, strict=True)
         if isinstance(pick, range)
     )
-    token = digest(pipeline._node.lineage, window.level, window.picks, window.dtype, blocks)
-    name = f"chunkplan-{token}"
-    meta = np.empty((0,) * window.ndim, window.dtype)
-    plain = da.from_array(window, chunks, name, asarray=True, fancy=False, getitem=_read, meta=meta)
-    array = LazyArray(plain.dask, plain.name, plain.chunks, meta=meta)
+    # All slices share one key for the pipeline, so that a worker is sent it once.
+    key = f"pipeline-{key_of(pipeline)}"
+    name = f"chunkplan-{digest(key, window.level, window.picks, window.dtype, blocks)}"
+    read, axes = partial(_read, window.level, window.dtype, window.picks), range(window.ndim)
+    reads = blockwise(
+        read,
+        name,
+        tuple(axes),
+        TaskRef(key),
+        None,
+        ArraySliceDep(chunks),
+        tuple(axes),
+        numblocks={},
+    )
+    layers = {key: MaterializedLayer({key: _Unsent(pipeline)}), name: reads}
+    graph = HighLevelGraph(layers, {key: set(), name: {key}})
+    array = LazyArray(graph, name, chunks, meta=np.empty((0,) * window.ndim, window.dtype))
     array._window, array._blocks, array._original_name = window, blocks, array.name
     return array
 
 
-def _read(window: Window, key: Any, asarray: bool = True, lock: Any = None) -> NDArray[Any]:
-    return np.asarray(window[key])
+def _read(
+    level: int,
+    dtype: np.dtype[Any],
+    picks: tuple[range | int, ...],
+    pipeline: _Unsent | Parcel,
+    key: tuple[slice, ...],
+) -> NDArray[Any]:
+    return np.asarray(Window(pipeline.opened(), level, dtype, picks)[key])
 
 
 def _block_sizes(pick: range, side: int) -> Shape:

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from numpy.typing import NDArray
 
 from chunkplan._errors import InputError, SourceError
-from chunkplan._graph.source import Source
+from chunkplan._graph.source import Channel, Source
 from chunkplan._grid import Box
 from chunkplan._pipeline import datasets
 from chunkplan._pipeline.engine import Engine, default_engine
@@ -68,6 +68,23 @@ class Named(Derived):
 
     def _in(self, engine: Engine) -> str:
         return self._name
+
+
+class Result(Derived):
+    """A given pipeline, which no name stands for."""
+
+    _format = "pipeline"
+
+    def __init__(self, pipeline: Pipeline, name: str, channels: tuple[Channel, ...]) -> None:
+        self._pipeline, self._name, self._channels = pipeline, name, channels
+        self._describe(pipeline)
+
+    @property
+    def _reader(self) -> Pipeline:
+        return self._pipeline
+
+    def _in(self, engine: Engine) -> Pipeline:
+        return self._pipeline
 
 
 class Warped(Derived):

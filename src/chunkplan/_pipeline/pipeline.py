@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, get_args
 
 from numpy.typing import NDArray
@@ -226,7 +227,8 @@ class Pipeline:
         if self._device != (device := self._engine._wanted_device):
             self._loaded_ops, self._device = [op._loaded(device) for op in self._loaded_ops], device
         settings = Settings(None, self._padding, self._engine._fuses)
-        return bind(self._source, self._loaded_ops, self._chunks, settings, self._inputs)
+        ops = self._loaded_ops
+        return bind(self._source, ops, self._chunks, settings, self._inputs, self._name)
 
     @property
     def _bound(self) -> Bound:
@@ -282,5 +284,6 @@ class Pipeline:
 
     def _called(self, name: str | None) -> Pipeline:
         """Name a new pipeline for display, without replacing any other."""
-        self._name = name
+        self._name, bound = name, self._last_bound
+        self._last_bound = replace(bound, outline=replace(bound.outline, name=name))
         return self

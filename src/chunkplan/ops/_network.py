@@ -9,6 +9,7 @@ import os
 import threading
 import time
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,12 +39,22 @@ class Tensor(NamedTuple):
 class Network:
     """It keeps the weights, so that a file replaced later cannot mix with earlier results."""
 
+    path: Path | None = None
+    """Where it was last read from."""
+
     def __init__(self, content: bytes, checksum: str, takes: Tensor, gives: Tensor) -> None:
         self._content, self.checksum, self.takes, self.gives = content, checksum, takes, gives
         self.stamps: dict[Path, dict[Path, object]] = {}
         """For each path that it was read from, the state of its files then."""
         self._sessions: dict[str, Any] = {}
         self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker reads the file for itself, unless that no longer has these weights."""
+        with suppress(InputError):
+            if self.path is not None and load(self.path).checksum == self.checksum:
+                return _loaded_again, (self.path, self.checksum)
+        return _shared, (self._content, self.checksum, self.takes, self.gives)
 
     @property
     def ndim(self) -> int:
@@ -112,10 +123,27 @@ def load(path: Path) -> Network:
             "(batch, channel, *space), with 1 to 3 axes of space"
         )
     checksum = hashlib.sha256(content).hexdigest()
-    network = _by_checksum.setdefault(checksum, Network(content, checksum, takes, gives))
+    network = _shared(content, checksum, takes, gives)
+    network.path = path
     stamps = {file: _stamp(file) for file in files}
     if all(stamp and stamp[0] < began - _SETTLED_NANOSECONDS for stamp in stamps.values()):
         network.stamps[path], _by_path[path] = dict(stamps), network
+    return network
+
+
+def _shared(content: bytes, checksum: str, takes: Tensor, gives: Tensor) -> Network:
+    return _by_checksum.setdefault(checksum, Network(content, checksum, takes, gives))
+
+
+def _loaded_again(path: Path, checksum: str) -> Network:
+    try:
+        network = _by_checksum.get(checksum) or load(path)
+        if network.checksum != checksum:
+            raise InputError(f"the model {path} has other weights")
+    except InputError as error:
+        raise InputError(
+            f"on a worker, {error}; workers need the same files at the same paths as the client"
+        ) from error
     return network
 
 
