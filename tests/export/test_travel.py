@@ -266,9 +266,12 @@ def test_workers_that_are_threads_share_one_engine(engine):
 
 
 def test_the_cluster_listens_on_loopback_and_ignores_ctrl_c(client):
+    client.wait_for_workers(2)
     pids = client.run(os.getpid)
     for process in map(psutil.Process, [os.getpid(), *pids.values()]):
-        assert {each.laddr.ip for each in process.net_connections()} == {"127.0.0.1"}
+        listening = [each for each in process.net_connections() if each.status == "LISTEN"]
+        assert {each.laddr.ip for each in listening} == {"127.0.0.1"}
+    assert not any(client.run(os.getenv, "MALLOC_TRIM_THRESHOLD_").values())
     for pid in pids.values():
         os.kill(pid, signal.SIGINT)
     assert all(signal.SIGINT in each for each in client.run(signal.sigpending).values())

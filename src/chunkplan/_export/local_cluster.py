@@ -22,6 +22,8 @@ _LOOPBACK = "127.0.0.1"
 _CONNECT_SECONDS = 10.0
 # Nothing waits for what a worker is still computing, so after this it is killed.
 _CLOSE_SECONDS = 1.0
+# With dask's threshold, glibc maps fresh pages for every chunk, which takes a third more time.
+_CONFIG = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
 
 
 @contextmanager
@@ -84,18 +86,21 @@ def _block_interrupts() -> None:
 
 
 def _started(distributed: Any, workers: int, threads: int, stack: ExitStack) -> Any:
+    import dask
+
     before = set(os.environ)
     try:
-        cluster = distributed.LocalCluster(
-            n_workers=workers,
-            threads_per_worker=threads,
-            processes=True,
-            host=_LOOPBACK,
-            # The scheduler serves HTTP even with no dashboard, by default on port 8787.
-            dashboard_address=f"{_LOOPBACK}:0",
-            scheduler_kwargs={"dashboard": False},
-            silence_logs=logging.CRITICAL,
-        )
+        with dask.config.set(_CONFIG):
+            cluster = distributed.LocalCluster(
+                n_workers=workers,
+                threads_per_worker=threads,
+                processes=True,
+                host=_LOOPBACK,
+                # The scheduler serves HTTP even with no dashboard, by default on port 8787.
+                dashboard_address=f"{_LOOPBACK}:0",
+                scheduler_kwargs={"dashboard": False},
+                silence_logs=logging.CRITICAL,
+            )
     except (OSError, RuntimeError) as error:
         raise ChunkplanError(f"the workers did not start: {describe(error)}") from error
     finally:

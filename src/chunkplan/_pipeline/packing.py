@@ -34,7 +34,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         elif isinstance(thing, Source):
             self.subject = f"the source {thing._name!r}"
         parts = parts_of(thing, self._engine, is_twin=True) or array_parts(thing)
-        reduced = parts or super().reducer_override(thing)
+        reduced: Any = parts or super().reducer_override(thing)
         if isinstance(thing, type(BaseModel)) and reduced is not NotImplemented:
             # pydantic keeps every local variable of the function that defined a class.
             reduced[2][0].pop("__pydantic_parent_namespace__", None)

@@ -81,7 +81,7 @@ def worker_engine(wishes: Wishes) -> Engine:
 def kept_pipeline(key: str, wishes: Wishes, build: Callable[[Engine], Pipeline]) -> Pipeline:
     with _process.lock:
         engine, kept = worker_engine(wishes), _process.pipelines
-        pipeline = kept[key] = kept.pop(key, None) or build(engine)
+        pipeline = kept[key] = kept.pop(key) if key in kept else build(engine)
         if len(kept) > _PIPELINES_KEPT:
             del kept[next(iter(kept))]
         return pipeline
