@@ -31,7 +31,7 @@ class Backing(NamedTuple):
 def backing_of(array: Any) -> Backing | None:
     kinds = set(map(name_of, type(array).__mro__))
     # It may be closed, or from a version that keeps these things elsewhere.
-    with contextlib.suppress(AttributeError, LookupError, OSError, TypeError, ValueError):
+    with contextlib.suppress(Exception):
         if isinstance(array, np.ndarray):
             return _mapped(array)
         if kinds & {"zarr.Array", "zarr.AsyncArray"}:

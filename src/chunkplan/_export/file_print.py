@@ -43,7 +43,7 @@ class FilePrinter:
         self._stamps: dict[Path, _Stamp] = {}
         self.is_stale = False
 
-    def form(self, files: Files, opened_ns: int) -> Form:
+    def form(self, files: Files, opened_ns: int = 0) -> Form:
         paths = paths_in(files)
         stamps = [self._stamp(real_path(path)) for path in paths]
         changes = [_replaced_ns(files, paths), *(each.changed_ns for each in stamps)]

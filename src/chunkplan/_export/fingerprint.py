@@ -43,7 +43,7 @@ def fingerprint(
     """It lists every file of every source, and reads every NumPy array."""
     graph = _Graph(check_cancelled)
     recipe, sources = graph.image(pipeline), list(graph.voxels)
-    surroundings, forms = Surroundings(graph.image), [our_version()]
+    surroundings, forms = Surroundings(graph.image, graph.sources.files), [our_version()]
     while left_out := graph.ops.left_out or graph.sources.left_out:
         forms.append(surroundings.form(left_out.pop(0)))
         check_cancelled()

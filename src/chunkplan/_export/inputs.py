@@ -20,7 +20,6 @@ from chunkplan._graph.warp import WarpNode
 from chunkplan._pipeline.derived import Derived
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.window import Window
-from chunkplan.ops import Model
 
 
 def input_paths(pipeline: Pipeline) -> list[Path]:
@@ -76,6 +75,3 @@ def _paths_of(op: Op) -> Iterator[Path]:
         for each in value if isinstance(value, tuple | list) else [value]:
             if isinstance(each, PurePath) and os.path.lexists(path := real_path(each)):
                 yield path
-    if isinstance(op, Model):
-        # Large weights lie in files of their own.
-        yield from op._network.stamps.get(op.path.expanduser().absolute(), ())

@@ -6,7 +6,8 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
@@ -30,6 +31,7 @@ from chunkplan._export.user_code import (
     is_installed,
     members_of,
     own_classes,
+    package_of,
 )
 from chunkplan._graph.kernel_op import is_compiled
 from chunkplan._graph.op import Op
@@ -104,7 +106,11 @@ class OpPrinter:
         members = dict(members_of(cls))
         if isinstance(definition := members.get("_definition"), Definition):
             return {"kernel": self._kernel(definition)}
-        return self._entries({name: each for name, each in members.items() if _is_code(each)})
+        # An op's own methods count by their code even if a package brings them.
+        written = {name: each for name, each in members.items() if _is_written_in(cls, each)}
+        self._changed.update(*map(names_changed_by, written.values()))
+        others = {k: each for k, each in members.items() if k not in written and _is_code(each)}
+        return {name: code_form(each) for name, each in written.items()} | self._entries(others)
 
     def _kernel(self, definition: Definition) -> Form:
         """What its outside names meant is compiled into it."""
@@ -118,6 +124,9 @@ class OpPrinter:
         return [syntax_form(definition.tree), named, self._entries(given)]
 
     def _value(self, value: Any) -> Form:
+        if isinstance(value, str | PurePath):
+            # It may name a file, whose content is not in the form.
+            self.left_out.append(value)
         with contextlib.suppress(NotPlain):
             return scalar(value)
         if self._depth > _MOST_DEPTH:
@@ -136,9 +145,9 @@ class OpPrinter:
         if isinstance(value, tuple) or type(value) is list:
             return list(map(self._value, value))
         if type(value) in (set, frozenset):
-            return {"set": unordered(map(self._value, value))}
+            return {"set": self._unordered(value, value)}
         if type(value) is dict:
-            return {"dict": unordered(map(self._value, value.items()))}
+            return {"dict": self._unordered(value, value.items())}
         if isinstance(value, Pipeline | Source):
             return {"image": self._image_form(value)}
         if isinstance(value, Op):
@@ -150,11 +159,21 @@ class OpPrinter:
             return self._callable(value)
         raise NotPlain
 
+    def _unordered(self, whole: object, items: Iterable[Any]) -> Form:
+        """What it leaves out must not come in this process's order either."""
+        count = len(self.left_out)
+        try:
+            return unordered(map(self._value, items))
+        finally:
+            self.left_out[count:] = [whole] if len(self.left_out) > count else []
+
     def _callable(self, value: Any) -> Form:
         self.left_out.append(value)
         if isinstance(value, functools.partial):
             function = self._value(value.func)
-            arguments = {str(i): each for i, each in enumerate(value.args)} | value.keywords
+            names = value.func.__code__.co_varnames if type(value.func) is FunctionType else ()
+            keys = (*names, *map(str, range(len(value.args))))
+            arguments = dict(zip(keys, value.args, strict=False)) | value.keywords
             return {"partial": [function, self._entries(arguments)]}
         if isinstance(value, MethodType):
             return self._value(value.__func__)
@@ -175,6 +194,12 @@ class OpPrinter:
 
 def _is_public(cls: type) -> bool:
     return cls.__module__.startswith("chunkplan.ops.") and cls.__name__ in ops.__all__
+
+
+def _is_written_in(cls: type, member: object) -> bool:
+    if not isinstance(member, FunctionType) or _inside(member) is not None:
+        return False
+    return package_of(member) == package_of(cls) != "chunkplan"
 
 
 def _is_code(member: object) -> bool:

@@ -66,8 +66,8 @@ def _inside(value: Any) -> Iterable[Any]:
         return value.__func__, value.__self__
     if isinstance(value, FunctionType):
         return outside_of(value).values()
-    if hasattr(type(value), "__dask_layers__"):
-        return [value.__dask_graph__()]
+    if type(value).__module__ == "chunkplan._pipeline.dask_array":
+        return attributes_of(value).values()
     if isinstance(value, Op):
         members = (each for cls in own_classes(value) for _, each in members_of(cls))
         return [*attributes_of(value).values(), *members]

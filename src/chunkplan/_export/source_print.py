@@ -80,6 +80,8 @@ class SourcePrinter:
         if (backing := backing_of(array)) is not None:
             form = {"files": self.files.form(backing.files, opened_ns)}
             return form, backing.is_sure
+        if name_of(type(array)) == "chunkplan.LazyArray" and array._is_unchanged:
+            array = array._window
         if isinstance(array, Window):
             picks = list(map(scalar, array.picks))
             return {"window": [self._image_form(array.pipeline), array.level, picks]}, True
@@ -123,7 +125,7 @@ def _only_wraps(array: Any, image: Any) -> bool:
     if set(layers) != {array.name, f"original-{array.name}"} or array.shape != image.shape:
         return False
     task = getattr(layers[array.name], "task", None)
-    return isinstance(image, Window) or name_of(getattr(task, "func", None)).startswith("dask.")
+    return name_of(getattr(task, "func", None)).startswith("dask.")
 
 
 def _has_lasting_name(array: Any, images: list[Any]) -> bool:

@@ -25,6 +25,7 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from chunkplan._export.backing import backing_of
 from chunkplan._export.canonical import (
     Form,
     NotPlain,
@@ -35,7 +36,14 @@ from chunkplan._export.canonical import (
     unordered,
 )
 from chunkplan._export.code_print import code_form
-from chunkplan._export.user_code import is_installed, members_of, outside_of, package_of
+from chunkplan._export.file_print import FilePrinter
+from chunkplan._export.user_code import (
+    is_built_in,
+    is_installed,
+    members_of,
+    outside_of,
+    package_of,
+)
 from chunkplan._graph.op import Op
 from chunkplan._graph.source import Source
 from chunkplan._pipeline.pipeline import Pipeline
@@ -50,8 +58,8 @@ _STANDARD_RECORDS = ("types.SimpleNamespace", "argparse.Namespace")
 
 
 class Surroundings:
-    def __init__(self, image_form: Callable[[Pipeline | Source], Form]) -> None:
-        self._image_form = image_form
+    def __init__(self, image_form: Callable[[Pipeline | Source], Form], files: FilePrinter) -> None:
+        self._image_form, self._files = image_form, files
         self._values_left, self._bytes_left = _MOST_VALUES, _MOST_ARRAY_BYTES
         self._open: set[int] = set()
         self._code_seen: dict[int, object] = {}
@@ -74,6 +82,8 @@ class Surroundings:
             return [scalar(value), _stamp(value)]
         with contextlib.suppress(NotPlain):
             return scalar(value)
+        if (backing := backing_of(value)) is not None:
+            return self._files.form(backing.files)
         if isinstance(value, np.ndarray):
             return self._array(value)
         if isinstance(value, tuple | list | collections.deque):
@@ -115,8 +125,8 @@ class Surroundings:
         return array_form(array)
 
     def _code(self, code: FunctionType | type) -> Form:
-        is_wrap = isinstance(code, type) and issubclass(code, Op) and "_call" in vars(code)
-        if is_installed(code) and not is_wrap:
+        is_op = isinstance(code, type) and issubclass(code, Op) and not is_built_in(code)
+        if is_installed(code) and not is_op:
             closure = self._named(outside_of(code)) if _may_wrap(code) else None
             return [name_of(code), _version(package_of(code)), closure]
         if id(code) in self._code_seen:
@@ -124,7 +134,7 @@ class Surroundings:
         self._code_seen[id(code)] = code
         if isinstance(code, FunctionType):
             return [code_form(code), self._named(outside_of(code))]
-        idle = _OP_SETTINGS if issubclass(code, Op) else ()
+        idle = _OP_SETTINGS if is_op else ()
         members = {name: each for name, each in members_of(code) if name not in idle}
         return [self._named(members), self._each(code.__bases__)]
 
@@ -179,12 +189,16 @@ def _version(package: str) -> str | None:
     if package in sys.stdlib_module_names:
         return None
     version = vars(sys.modules[package]).get("__version__") if package in sys.modules else None
-    return version if isinstance(version, str) else None
+    return version if isinstance(version, str) else _distributed_version(package)
+
+
+def our_version() -> str | None:
+    return _distributed_version("napari-chunkplan")
 
 
 @functools.cache
-def our_version() -> str | None:
+def _distributed_version(name: str) -> str | None:
     try:
-        return metadata.version("napari-chunkplan")
-    except metadata.PackageNotFoundError:
+        return metadata.version(name)
+    except (metadata.PackageNotFoundError, ValueError):
         return None
