@@ -29,6 +29,7 @@ from chunkplan._cli.arguments import (
 from chunkplan._cli.assemble import engine_for_view, pipeline_from
 from chunkplan._cli.checkup import examine
 from chunkplan._cli.parse import parse_box
+from chunkplan._cli.verifying import verify
 from chunkplan._errors import ChunkplanError, InputError
 from chunkplan._formats.overrides import parse_overrides
 from chunkplan._formats.stored import SeveralImages
@@ -103,6 +104,9 @@ def plan(
         report.print_plan(pipeline, pipeline.plan(level, parse_box(box)))
         if explain:
             print(f"\nDispatches:\n{report.printable(str(pipeline.explain(level)))}")
+
+
+app.command()(verify)
 
 
 @app.command()

@@ -136,8 +136,11 @@ class AlignedStage(Stage):
         self.work_bytes = 2 * math.prod(extent) * own.dtype.itemsize
 
     def reads(self, chunk: Index) -> tuple[Box, ...]:
-        picks = self._picks(self.grid.box(chunk))
-        return (Box([int(each[0]) for each in picks], [int(each[-1]) + 1 for each in picks]),)
+        return (self.source_box(self.grid.box(chunk)),)
+
+    def source_box(self, box: Box) -> Box:
+        picks = self._picks(box)
+        return Box([int(each[0]) for each in picks], [int(each[-1]) + 1 for each in picks])
 
     def run(self, batch: Batch) -> list[Chunk]:
         (source,), (chunk,) = self.inputs, batch.chunks

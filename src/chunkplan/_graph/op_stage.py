@@ -38,7 +38,7 @@ class OpStage(DeviceStage):
     def __init__(self, work: Work, overlap: Shape | None = None) -> None:
         """With `overlap`, each chunk reaches that far past its cell."""
         group, steps, chunks = work.group, work.steps, work.chunks
-        self._group, self._steps = group, tuple(steps)
+        self.work, self._group, self._steps = work, group, tuple(steps)
         self._overlap = overlap or (0,) * len(chunks)
         self._halo = tuple(map(int.__add__, total_halo(steps), self._overlap))
         self._chains = [step for step in steps if isinstance(step, Chain)]
@@ -91,6 +91,10 @@ class OpStage(DeviceStage):
             boxes[reading.stage.key] = hull(box, boxes.get(reading.stage.key, box))
         return tuple(boxes.values())
 
+    def made_from(self, box: Box, *, with_halo: bool) -> list[tuple[Stage, Box]]:
+        """What any box of its result reads. That may overhang, and an input may come twice."""
+        return [(each.stage, each.under(box, with_halo=with_halo)) for each in self._readings]
+
     def _is_ready(self, device: Device) -> bool:
         return all(step.is_ready(device if step.can_use_gpu else CPU) for step in self._steps)
 
@@ -136,5 +140,5 @@ class OpStage(DeviceStage):
                 # The op may still own what it returned, and the next one may write to it.
                 blocks = where.device.xp.array(blocks, order="C")
             # Each op sees the borders of its own input, as it would on the whole array.
-            where.pad(blocks, Borders(boxes, self.grid.shape, padding))
+            where.pad(blocks, Borders(boxes, self.info.shape, padding))
         return blocks, where

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from chunkplan._devices import Gathering, Padding
@@ -15,7 +16,7 @@ from chunkplan._grid.box import grow, whole
 class Reading:
     def __init__(self, stage: Stage, regrid: Regrid, chunks: Shape, halo: Shape) -> None:
         """`chunks` and `halo` are in voxels of the reader."""
-        self.stage, self._regrid = stage, regrid
+        self.stage, self._regrid, self._halo = stage, regrid, halo
         first = regrid.source_box(grow(whole(chunks), halo))
         self.most_chunks = stage.grid.most_touched(first.shape)
         # The scheduler asks for every job, so all that can be is worked out here.
@@ -34,6 +35,12 @@ class Reading:
             start.append(low if low > 0 else 0)
             stop.append(high if high < length else length)
         return Box(start, stop)
+
+    def under(self, box: Box, *, with_halo: bool) -> Box:
+        """For any box of the reader. It may overhang."""
+        if with_halo:
+            return self._regrid.source_box(grow(box, self._halo))
+        return replace(self._regrid, margins=None).source_box(box)
 
     def gathering(self, boxes: Sequence[Box], lookup: Lookup, padding: Padding) -> Gathering:
         read, stage = list(map(self._regrid.source_box, boxes)), self.stage

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -180,6 +180,14 @@ class WarpStage(DeviceStage):
                 self._reaches.clear()
             self._reaches[chunk] = self._reach(chunk, self._nodes(chunk, lookup))
         return self._reaches[chunk]
+
+    def made_from(
+        self, box: Box, read: Callable[[Stage, Box], NDArray[Any]]
+    ) -> list[tuple[Stage, Box]]:
+        """What any box of its result reads. That may overhang."""
+        fields = [(each, self._moves.field_box(box)) for each in filter(None, [self.field])]
+        nodes = [(whole(at.shape).slices, read(field, at)) for field, at in fields]
+        return [(self._image, self._moves.image_box(box, nodes, nearest=self._is_nearest)), *fields]
 
     def _nodes(self, chunk: Index, lookup: Lookup) -> list[Part]:
         if (field := self.field) is None:

@@ -1,0 +1,78 @@
+"""Find the op that makes two chunkings differ, and say what to do about it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from chunkplan._export.chunkings import Chunkings
+from chunkplan._graph.op import Op
+from chunkplan._graph.op_stage import OpStage
+from chunkplan._graph.recut import RecutStage
+from chunkplan._graph.regions import nearest_inside, regions_behind
+from chunkplan._graph.seams import Cut
+from chunkplan._graph.stage import Stage
+from chunkplan._graph.step import total_halo
+from chunkplan._grid import Box
+from chunkplan._grid.box import grow
+
+
+class Fault(NamedTuple):
+    op: Op
+    stage: OpStage
+    is_rounding: bool
+
+    @property
+    def advice(self) -> str:
+        name, stage = self.op.name, self.stage
+        if self.is_rounding:
+            return (
+                f"The result of {name} depends on its blocks by no more than rounding, which later "
+                "ops may enlarge. To allow that, set a tolerance."
+            )
+        causes = [
+            f"The result of {name} depends on where its blocks meet. Raise its halo, now "
+            f"{self.op.halo}, to as far as it looks. No halo helps an op that uses statistics of "
+            "its block, positions within it or random numbers."
+        ]
+        if "c" in stage.axes and stage.work.steps[0].regrid.added is None:
+            causes.append("If it looks at other channels, set mixes_channels.")
+        if "t" in stage.axes:
+            causes.append("A halo reaches along t only if it has a value for every axis.")
+        return " ".join(causes)
+
+
+def fault_at(chunkings: Chunkings, voxel: Box) -> Fault | None:
+    """The first op that changes what a voxel is made from, by more than rounding if any does."""
+    regions = regions_behind(chunkings.own, voxel, chunkings.read, with_halo=True)
+    rounding = None
+    for stage in chunkings.suspects:
+        fault = next(_faults(chunkings, stage, regions[stage.key]), None)
+        if fault is not None and not fault.is_rounding:
+            return fault
+        rounding = rounding or fault
+    return rounding
+
+
+def _faults(chunkings: Chunkings, stage: OpStage, region: Box) -> Iterator[Fault]:
+    """Each op in turn is made the stage's last. The inputs stay, so that it alone can differ."""
+    work = stage.work
+    opaque = [at for at, step in enumerate(work.steps) if step.is_opaque]
+    for at in opaque:
+        steps = work.steps[: at + 1]
+        sources = work.sources[: 1 + sum(len(step.others) for step in steps)]
+        part = replace(work, steps=steps, sources=sources)
+        later = tuple(map(int.__sub__, total_halo(work.steps), total_halo(steps)))
+        own: Stage = RecutStage(part, Cut(work.chunks, (0,) * len(later)))
+        found = chunkings.compare(
+            stage if len(steps) == len(work.steps) else own,
+            [RecutStage(part, cut) for cut in chunkings.cuts_of(stage)],
+            # Seams lie further out where later ops have a halo, and so may what they change.
+            nearest_inside(grow(region, tuple(each + 1 for each in later)), stage.info.shape),
+        )
+        if found.count:
+            yield Fault(steps[-1].op, stage, found.is_rounding)
+    whole_stage = [RecutStage(work, cut) for cut in chunkings.cuts_of(stage)]
+    if (found := chunkings.compare(stage, whole_stage, region)).count:
+        yield Fault(work.steps[opaque[0]].op, stage, found.is_rounding)

@@ -1,0 +1,106 @@
+"""Read a box under two unrelated chunkings, and report where they differ."""
+
+from __future__ import annotations
+
+import math
+from numbers import Real
+from typing import Any
+
+from numpy.typing import NDArray
+
+from chunkplan._errors import InputError
+from chunkplan._export.chunkings import Chunkings
+from chunkplan._export.differences import Differences
+from chunkplan._export.fault import fault_at
+from chunkplan._export.verification import Verification
+from chunkplan._graph.source import checked_level
+from chunkplan._grid import Box, BoxLike, as_box
+from chunkplan._grid.box import slices_within
+from chunkplan._pipeline.pipeline import Pipeline
+
+__all__ = ["Verification", "recheck", "verify"]
+
+
+def verify(
+    pipeline: Pipeline, level: int = 0, box: BoxLike = None, *, tolerance: float = 0.0
+) -> Verification:
+    """Read a box under two unrelated chunkings, which exposes a missing halo in an op.
+
+    An op with `overlap` keeps its block grid, and one with a fixed `block` has that shifted.
+
+    Parameters
+    ----------
+    pipeline : Pipeline
+    level : int, default 0
+    box : slices or Box, optional
+        In voxels of the level. By default all of it, which is compared a piece at a time.
+    tolerance : float, default 0
+        The largest absolute difference that counts as none.
+
+    Returns
+    -------
+    Verification
+        With `ok`, `max_error`, `where`, the op at `fault` and what stayed `unchecked`.
+    """
+    frozen, level, region = _checked(pipeline, level, box, tolerance)
+    chunkings = Chunkings(frozen, frozen._stage_for(level, region)[0], level, region)
+    found = chunkings.compare(chunkings.own, chunkings.others, region, float(tolerance))
+    notes = []
+    if found.is_flat and not found.count and chunkings.suspects and region.size > 1:
+        notes.append("seams in other data, since the result has one value all over this box")
+    otherwise = "No op was found at fault; the source may give other voxels on each read."
+    return _report(chunkings, found, level, region, otherwise, notes)
+
+
+def recheck(
+    pipeline: Pipeline, level: int, box: BoxLike, written: NDArray[Any], tolerance: float = 0.0
+) -> Verification:
+    """Like `verify`, for what was stored of `box` from a read of the whole level."""
+    frozen, level, region = _checked(pipeline, level, box, tolerance)
+    if written.shape != region.shape:
+        raise InputError(f"the box {region} has shape {region.shape}, not {written.shape}")
+    chunkings = Chunkings(frozen, frozen._stage_for(level, None)[0], level, region)
+
+    def stored(piece: Box) -> NDArray[Any]:
+        return written[slices_within(piece, region)]
+
+    found = chunkings.compare(stored, chunkings.others, region, float(tolerance))
+    otherwise = (
+        "No op was found at fault. What is stored may be damaged, or come from another device or "
+        "another version of the source."
+    )
+    return _report(chunkings, found, level, region, otherwise, [])
+
+
+def _checked(
+    pipeline: object, level: int, box: BoxLike, tolerance: object
+) -> tuple[Pipeline, int, Box]:
+    if not isinstance(pipeline, Pipeline):
+        raise InputError(f"verify takes a Pipeline, not {type(pipeline).__name__}")
+    if not isinstance(tolerance, Real) or not 0 <= float(tolerance) < math.inf:
+        raise InputError(f"tolerance must be a finite number of at least 0, not {tolerance!r}")
+    frozen = pipeline._frozen()
+    level = checked_level(level, frozen.num_levels)
+    if not (region := as_box(box, frozen.info(level).shape)).size:
+        raise InputError(f"the box {region} has no voxels to compare")
+    return frozen, level, region
+
+
+def _report(
+    chunkings: Chunkings, found: Differences, level: int, box: Box, otherwise: str, notes: list[str]
+) -> Verification:
+    name, advice = None, ""
+    if found.count and found.worst is not None:
+        fault = fault_at(chunkings, found.worst)
+        name, advice = (fault.op.name, fault.advice) if fault else (None, otherwise)
+    return Verification(
+        ok=not found.count,
+        max_error=found.max_error,
+        differing=found.count,
+        where=found.where,
+        box=box,
+        level=level,
+        fault=name,
+        advice=advice,
+        unchecked=(*dict.fromkeys(chunkings.unchecked()), *notes),
+    )
