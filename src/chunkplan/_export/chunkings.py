@@ -49,7 +49,7 @@ class Chunkings:
     def read(self, stage: Stage, box: Box) -> NDArray[Any]:
         if isinstance(stage, RecutStage):
             # Its own chunks would take in blocks that the box does not touch.
-            stage, box = stage.blocks, stage.blocks.shifted(box)
+            return self.read(stage.blocks, stage.blocks.shifted(box))
         return Request(self._engine._driver, stage, box, Mosaic(stage, box))._wait()
 
     def compare(

@@ -81,7 +81,6 @@ def piece_for(chunks: Shape, box: Box, dtype: np.dtype[Any], budget_bytes: int) 
 def errors_between(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
     dtype = np.result_type(a, b, np.uint8)
     a, b = a.astype(dtype, copy=False), b.astype(dtype, copy=False)
-    errors: NDArray[Any]
     with np.errstate(invalid="ignore", over="ignore"):
         if dtype.kind == "c":
             errors = np.hypot(errors_between(a.real, b.real), errors_between(a.imag, b.imag))
@@ -92,7 +91,7 @@ def errors_between(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
         else:
             # It may wrap, but is right when unsigned. Floats would lose the last bits.
             errors = (np.maximum(a, b) - np.minimum(a, b)).view(f"u{dtype.itemsize}").astype(float)
-    return errors
+    return np.asarray(errors)
 
 
 def _same(a: NDArray[Any], b: NDArray[Any]) -> NDArray[np.bool_]:

@@ -15,7 +15,9 @@ from chunkplan._graph.seams import Cut
 from chunkplan._graph.stage import Stage
 from chunkplan._graph.step import total_halo
 from chunkplan._grid import Box
-from chunkplan._grid.box import grow
+from chunkplan._grid.box import grow, intersect
+
+_SEARCHED_MARGIN = 64
 
 
 class Fault(NamedTuple):
@@ -43,9 +45,16 @@ class Fault(NamedTuple):
         return " ".join(causes)
 
 
-def fault_at(chunkings: Chunkings, voxel: Box) -> Fault | None:
-    """The first op that changes what a voxel is made from, by more than rounding if any does."""
-    regions = regions_behind(chunkings.own, voxel, chunkings.read, with_halo=True)
+def fault_near(chunkings: Chunkings, voxel: Box, box: Box) -> Fault | None:
+    """An earlier op may have its seams beside the voxel, and a warp is followed only in part."""
+    margins = tuple(_SEARCHED_MARGIN * (letter in "zyx") for letter in chunkings.own.axes)
+    around = intersect(grow(voxel, margins), box)
+    return _first_fault(chunkings, around) or _first_fault(chunkings, voxel)
+
+
+def _first_fault(chunkings: Chunkings, box: Box) -> Fault | None:
+    """The first op that changes what a box is made from, by more than rounding if any does."""
+    regions = regions_behind(chunkings.own, box, chunkings.read, with_halo=True)
     rounding = None
     for stage in chunkings.suspects:
         fault = next(_faults(chunkings, stage, regions[stage.key]), None)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from chunkplan._errors import InputError
 from chunkplan._export.chunkings import Chunkings
 from chunkplan._export.differences import Differences
-from chunkplan._export.fault import fault_at
+from chunkplan._export.fault import fault_near
 from chunkplan._export.verification import Verification
 from chunkplan._graph.source import checked_level
 from chunkplan._grid import Box, BoxLike, as_box
@@ -91,7 +91,7 @@ def _report(
 ) -> Verification:
     name, advice = None, ""
     if found.count and found.worst is not None:
-        fault = fault_at(chunkings, found.worst)
+        fault = fault_near(chunkings, found.worst, box)
         name, advice = (fault.op.name, fault.advice) if fault else (None, otherwise)
     return Verification(
         ok=not found.count,

@@ -37,12 +37,15 @@ def cut_for(stage: OpStage, region: Box, finest: Shape, *, leans_back: bool) -> 
     last, own = stage.work.steps[-1], stage.grid.chunks
     is_fixed = last.op.block is not None or last.usual_chunks is not None
     sides = own if is_fixed else _other_sides(stage)
-    lead, spanned, missed = [], "", ""
+    lead, single, spanned, missed = [], "", "", ""
     for axis, (letter, side) in enumerate(zip(stage.axes, sides, strict=True)):
         start, stop, length = region.start[axis], region.stop[axis], stage.info.shape[axis]
         seam: int | None = 0
-        if side == 1 or length == 1 or axis == stage.work.steps[0].regrid.added:
+        if length == 1 or axis == stage.work.steps[0].regrid.added:
             pass
+        elif side == 1:
+            # A model's network never sees the axes that it goes over plane by plane.
+            single += letter * (last.usual_chunks is None)
         elif own[axis] == 1:
             seam = min(max((start + stop) // 2 - 1, 0), length - side)
         elif last.op.block is not None and side == finest[axis]:
@@ -52,12 +55,13 @@ def cut_for(stage: OpStage, region: Box, finest: Shape, *, leans_back: bool) -> 
             step = math.gcd(side, _MOST_POOLING) if is_fixed else 1
             step //= 2 if step == side else 1
             seam = _seam_inside(start, stop, side, step)
-            if seam is None and step > 1:
+            if seam is None and (start % step or stop % step):
                 missed += letter
             elif seam is None:
                 seam = start if leans_back else stop
         lead.append(-(seam or 0) % side)
     reasons = (
+        (single, "its block is one voxel thick"),
         (spanned, "its block spans the volume"),
         (missed, "the box is too thin for a new seam that keeps a network's pooling aligned"),
     )
