@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 from chunkplan import ops
 from chunkplan._errors import Cancelled, ChunkplanError
+from chunkplan._export.api import export
+from chunkplan._export.checking.verify import verify
 from chunkplan._graph.cancel import cancelled
 from chunkplan._graph.op import Op
 from chunkplan._graph.source import Source
@@ -30,10 +32,12 @@ __all__ = [
     "Pipeline",
     "Source",
     "cancelled",
+    "export",
     "kernel",
     "open",
     "ops",
     "show",
+    "verify",
 ]
 
 

@@ -1,4 +1,4 @@
-"""Figures as people read them."""
+"""Figures and names as people read them."""
 
 from __future__ import annotations
 
@@ -26,6 +26,11 @@ def count_text(number: int, noun: str) -> str:
 
 def shape_text(sides: Iterable[int]) -> str:
     return " × ".join(map(str, sides))
+
+
+def printable(text: str) -> str:
+    """Names come from files, and must not control the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def _rounded(number: float) -> str:

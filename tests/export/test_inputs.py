@@ -17,8 +17,8 @@ import zarr
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._export.fingerprint import fingerprint
-from chunkplan._export.inputs import input_paths
+from chunkplan._export.provenance.fingerprint import fingerprint
+from chunkplan._export.provenance.inputs import input_paths
 from chunkplan._formats import plugins
 from chunkplan._formats.rearranged import selected
 from tests.formats.writers import write_ome

@@ -238,7 +238,7 @@ def test_slices_share_a_workers_engine_which_fits_the_worker(client, make_engine
 
     def report(parcel):
         twin, limit = parcel.opened(), distributed.get_worker().memory_manager.memory_limit
-        threads = twin.engine._driver._workers, worker.worker_threads()
+        threads = twin.engine._driver.workers, worker.worker_threads()
         return twin.stats()["max"].blocks, threads, limit // twin.engine.stats().budget_bytes
 
     assert client.submit(report, Parcel(pipeline), workers=[0]).result() == (1, (1, 1), 2)
@@ -262,7 +262,7 @@ def test_workers_that_are_threads_share_one_engine(engine):
     options = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": None}
     with distributed.Client(processes=False, n_workers=2, threads_per_worker=2, **options):
         np.testing.assert_array_equal(array.compute(), maximum_reference(DATA, 1))
-    assert worker._process.engine._driver._workers == 4
+    assert worker._process.engine._driver.workers == 4
 
 
 def test_the_cluster_listens_on_loopback_and_ignores_ctrl_c(client):

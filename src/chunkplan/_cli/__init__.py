@@ -28,6 +28,7 @@ from chunkplan._cli.arguments import (
 )
 from chunkplan._cli.assemble import engine_for_view, pipeline_from
 from chunkplan._cli.checkup import examine
+from chunkplan._cli.exporting import export
 from chunkplan._cli.parse import parse_box
 from chunkplan._cli.verifying import verify
 from chunkplan._errors import ChunkplanError, InputError
@@ -35,6 +36,7 @@ from chunkplan._formats.overrides import parse_overrides
 from chunkplan._formats.stored import SeveralImages
 from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.open import open_with
+from chunkplan._wording import printable
 
 app = typer.Typer(
     help="Process huge volumes interactively: only what is on screen is computed.",
@@ -103,9 +105,10 @@ def plan(
         pipeline = pipeline_from(source, recipe, op or (), overrides, engine)
         report.print_plan(pipeline, pipeline.plan(level, parse_box(box)))
         if explain:
-            print(f"\nDispatches:\n{report.printable(str(pipeline.explain(level)))}")
+            print(f"\nDispatches:\n{printable(str(pipeline.explain(level)))}")
 
 
+app.command()(export)
 app.command()(verify)
 
 
@@ -174,5 +177,5 @@ def main() -> None:
     try:
         app(prog_name="chunkplan")
     except ChunkplanError as error:
-        print(f"error: {report.printable(str(error))}", file=sys.stderr)
+        print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1)

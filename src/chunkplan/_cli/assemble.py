@@ -6,7 +6,6 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
-from chunkplan._cli.report import printable
 from chunkplan._errors import DeviceError, InputError
 from chunkplan._formats import address
 from chunkplan._formats.overrides import Overrides
@@ -16,6 +15,7 @@ from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.op_text import parse_op
 from chunkplan._pipeline.open import open_with
 from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._wording import printable
 
 
 def engine_for_view(device: str | None, memory: str | None, *, fuse: bool) -> Engine:

@@ -11,10 +11,10 @@ import sys
 from contextlib import ExitStack
 from importlib import metadata
 
-from chunkplan._cli.report import printable
 from chunkplan._cli.self_test import self_test
 from chunkplan._errors import DeviceError
 from chunkplan._pipeline.engine import Engine
+from chunkplan._wording import printable
 
 _PACKAGES = ("napari-chunkplan", "numpy", "numba", "scipy", "tensorstore", "napari", "dask")
 _OLDEST_CUDA, _NEWEST_CUDA = 12, 13

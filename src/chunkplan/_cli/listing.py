@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 from pydantic.fields import FieldInfo
 
-from chunkplan._cli.report import print_table, printable
+from chunkplan._cli.report import print_table
 from chunkplan._errors import InputError, describe
 from chunkplan._graph.group import batch_limit
 from chunkplan._graph.kernel_op import KernelOp
 from chunkplan._graph.op import Op
 from chunkplan._pipeline.catalogue import all_ops
 from chunkplan._pipeline.op_text import format_value
+from chunkplan._wording import printable
 from chunkplan.ops import BlockMatch, Warp
 
 # The class cannot tell: the setting is a property or a field, and so follows the parameters.

@@ -1,7 +1,8 @@
-"""Boxes as people type them."""
+"""Boxes and shapes as people type them."""
 
 from __future__ import annotations
 
+import re
 from types import EllipsisType
 
 from chunkplan._errors import InputError
@@ -24,3 +25,14 @@ def _item(text: str) -> int | slice | EllipsisType:
     if ":" not in text:
         return int(text)
     return slice(*(int(end) if end.strip() else None for end in text.split(":")))
+
+
+def parse_sides(text: str | None, what: str) -> int | tuple[int, ...] | None:
+    """``64``, or ``1,512,512``."""
+    if text is None:
+        return None
+    try:
+        sides = tuple(map(int, re.split(r"\s*[,x×]\s*", text.strip().strip("[]()"))))
+    except ValueError:
+        raise InputError(f"cannot read {what} {text!r}; write it like 64,128,128") from None
+    return sides if len(sides) > 1 else sides[0]

@@ -12,14 +12,10 @@ from rich.table import Table
 from chunkplan._graph.plan import Plan
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._schedule.stats import Times
+from chunkplan._wording import printable
 
 # In a pipe or a log nothing needs to be wrapped.
 _UNLIMITED_COLUMNS = 200
-
-
-def printable(text: str) -> str:
-    """Names come from files, and must not control the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def print_plan(pipeline: Pipeline, plan: Plan) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from chunkplan._cli.report import in_units, print_table, printable, shape_text
+from chunkplan._cli.report import in_units, print_table, shape_text
 from chunkplan._graph.source import Member, Source
+from chunkplan._wording import printable
 
 
 def print_source(source: Source) -> None:

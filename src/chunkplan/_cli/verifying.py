@@ -20,13 +20,13 @@ from chunkplan._cli.arguments import (
 )
 from chunkplan._cli.assemble import pipeline_from
 from chunkplan._cli.parse import parse_box
-from chunkplan._cli.report import printable
-from chunkplan._export.verify import verify as verify_box
+from chunkplan._export.checking.verify import verify as verify_box
 from chunkplan._formats.overrides import parse_overrides
 from chunkplan._graph.regions import middle_of
 from chunkplan._grid import ArrayInfo, Box
 from chunkplan._grid.box import whole
 from chunkplan._pipeline.engine import Engine
+from chunkplan._wording import printable
 
 # Room on each spatial axis for a new seam in a network's blocks, wherever the box lies.
 _USUAL_SIDES = {"t": 1, "c": 4, "z": 96, "y": 192, "x": 192}

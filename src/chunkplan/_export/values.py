@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from chunkplan._grid import BoxLike, Shape
+from chunkplan._grid import BoxLike
+from chunkplan._wording import duration_text, size_text
 
 
 @dataclass(frozen=True)
@@ -17,8 +19,8 @@ class Options:
     overwrite: bool = False
     version: str = "0.5"
     levels: int | None = None
-    chunks: int | Shape | None = None
-    shards: int | Shape | None = None
+    chunks: int | Sequence[int] | None = None
+    shards: int | Sequence[int] | None = None
     verify_chunks: int = 0
 
 
@@ -38,7 +40,7 @@ class Progress:
     """Bytes are those of the voxels of all levels, before they are compressed."""
 
     step: str = "Checking"
-    """Such as "Level 0 of 3"."""
+    """Such as "Exporting" or "Pyramid"."""
     done_bytes: int = 0
     total_bytes: int = 0
     """0 until it is known."""
@@ -52,3 +54,15 @@ class Progress:
     def seconds_left(self) -> float | None:
         rate = self.bytes_per_second
         return (self.total_bytes - self.done_bytes) / rate if rate else None
+
+
+def progress_text(progress: Progress) -> str:
+    if not progress.total_bytes:
+        return progress.step
+    parts = [f"{size_text(progress.done_bytes)} of {size_text(progress.total_bytes)}"]
+    if progress.bytes_per_second and (left := progress.seconds_left):
+        parts += [
+            f"{size_text(progress.bytes_per_second)}/s",
+            f"{duration_text(max(left, 1))} left",
+        ]
+    return f"{progress.step}: {', '.join(parts)}"

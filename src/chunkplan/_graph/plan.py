@@ -12,7 +12,7 @@ from chunkplan._devices import Chunk, Retry
 from chunkplan._errors import ChunkError
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import ArrayInfo, Box, ChunkSet, Index, Shape
-from chunkplan._grid.box import points
+from chunkplan._grid.box import hull, points
 
 # Reads that depend on values are followed chunk by chunk, and a plan must stay quick.
 _MOST_CHUNKS_FOLLOWED = 4096
@@ -108,6 +108,17 @@ def needs(stage: Stage, first: Index, last: Index) -> list[tuple[Stage, Box]]:
         boxes = tuple(Box(a.start, b.stop) for a, b in zip(boxes, stage.reads(last), strict=True))
     pairs = zip(stage.inputs, boxes, strict=True)
     return [(each, each.covering(box)) for each, box in pairs if each is not stage.guided]
+
+
+def ancestry_bytes(stage: Stage, span: Box) -> int:
+    """A span's chunks together with all that they are made from."""
+    spans, total = {stage.key: span}, 0
+    for each in reversed(stage.upstream):
+        if (own := spans.get(each.key)) is not None:
+            total += own.size * (each.full_chunk_bytes + each.guided_bytes)
+            for source, needed in needs(each, own.start, tuple(i - 1 for i in own.stop)):
+                spans[source.key] = hull(needed, spans.get(source.key, needed))
+    return total
 
 
 def plan_read(

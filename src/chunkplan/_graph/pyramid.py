@@ -16,9 +16,8 @@ from chunkplan._graph.regrid import Regrid
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import ArrayInfo, Shape
 from chunkplan._grid.info import Kind, unchecked_replace
-from chunkplan._kernels.algebra import saturate
-from chunkplan._kernels.image import Image, combined
-from chunkplan._kernels.library.pooling import pooled
+from chunkplan._kernels.image import Image
+from chunkplan._kernels.library.pooling import pooled_alike
 
 
 class _Pool(KernelOp):
@@ -28,9 +27,7 @@ class _Pool(KernelOp):
     factors: Shape
 
     def _image(self, source: Image, site: Site) -> Image:
-        image = pooled(source, self.factors, by_mode=site.info.kind != "image")
-        # Every level of a pipeline has the same dtype.
-        return image if image.dtype == source.dtype else combined(saturate, image, source.dtype)
+        return pooled_alike(source, self.factors, by_mode=site.info.kind != "image")
 
     def _kind(self, site: Site) -> Kind:
         return site.info.kind

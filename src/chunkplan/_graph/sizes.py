@@ -49,6 +49,12 @@ def short_unit(unit: str | None) -> str | None:
     return next((name for name, each in _NANOMETRES.items() if each == length), None)
 
 
+def spelt_unit(unit: str | None) -> str | None:
+    """Such as "micrometer", as OME-Zarr has it; None unless it is a length."""
+    length = _nanometres_per(unit)
+    return next((name for name, each in reversed(_NANOMETRES.items()) if each == length), None)
+
+
 def split_length(text: str) -> tuple[float, str] | None:
     """The number and the unit of a length such as "0.5 um"."""
     match = _PHYSICAL.fullmatch(text)

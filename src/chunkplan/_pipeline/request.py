@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import Cancelled, InputError
-from chunkplan._graph.plan import needs
+from chunkplan._graph.plan import ancestry_bytes
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import Box, Index
-from chunkplan._grid.box import hull, intersect, slices_within
+from chunkplan._grid.box import intersect, slices_within
 from chunkplan._grid.chunk_grid import nearby
 from chunkplan._schedule.driver import Driver
 from chunkplan._schedule.work import Claim, Outcome, Tier
@@ -49,9 +49,20 @@ class Mosaic:
 class Request:
     """What `Pipeline.request` returns. Any thread may use it."""
 
-    def __init__(self, driver: Driver, stage: Stage, box: Box, collector: Collector) -> None:
+    def __init__(
+        self,
+        driver: Driver,
+        stage: Stage,
+        box: Box,
+        collector: Collector,
+        tier: Tier = Tier.READ,
+        *,
+        keeps: bool = True,
+    ) -> None:
         self._driver, self._collector = driver, collector
-        self._assembly = _Assembly(driver, stage, box, collector)
+        self._assembly = assembly = _Assembly(driver, stage.covering(box).size, collector)
+        chunks = _in_order(stage, box, driver.budget_bytes)
+        assembly.begin(Claim(stage, chunks, tier, assembly, keeps=keeps))
 
     def result(self, timeout: float | None = None) -> NDArray[Any]:
         """Wait for the array.
@@ -90,17 +101,19 @@ class Request:
 
 
 class _Assembly:
-    def __init__(self, driver: Driver, stage: Stage, box: Box, collector: Collector) -> None:
+    def __init__(self, driver: Driver, count: int, collector: Collector) -> None:
         self.error: BaseException | None = None
         self.ended = threading.Event()
         self._driver, self._collector = driver, collector
         self._lock = threading.Lock()
-        self._missing = stage.covering(box).size
+        self._missing = count
         self._failures: list[BaseException] = []
-        claim = Claim(stage, _in_order(stage, box, driver.budget_bytes), Tier.READ, self)
-        self._claims: list[Claim] | None = [claim]
-        driver.replace([], [claim])
-        if not box.size:
+        self._claims: list[Claim] | None = None
+
+    def begin(self, claim: Claim) -> None:
+        self._claims, is_empty = [claim], not self._missing
+        self._driver.replace([], [claim])
+        if is_empty:
             self.end(None)
 
     def receive(self, index: Index, outcome: Outcome) -> None:
@@ -133,7 +146,7 @@ class _Assembly:
 def _in_order(stage: Stage, box: Box, budget_bytes: int) -> Iterator[Index]:
     """Centre first, unless the read streams: rings around it would outgrow the cache."""
     span = stage.covering(box)
-    if not box.size or _ancestry_bytes(stage, span) <= budget_bytes:
+    if not box.size or ancestry_bytes(stage, span) <= budget_bytes:
         return stage.grid.centre_first(box)
     # A chunk's length in storage chunks. An op may have dropped an axis, or made voxels larger.
     root = stage.upstream[0]
@@ -142,17 +155,6 @@ def _in_order(stage: Stage, box: Box, budget_bytes: int) -> Iterator[Index]:
     )
     shares = map(operator.truediv, stage.grid.chunks, stage.grid.shape)
     return nearby(span, list(map(operator.mul, (counts.get(a, 1) for a in stage.axes), shares)))
-
-
-def _ancestry_bytes(stage: Stage, span: Box) -> int:
-    """A span's chunks together with all that they are made from."""
-    spans, total = {stage.key: span}, 0
-    for each in reversed(stage.upstream):
-        if (own := spans.get(each.key)) is not None:
-            total += own.size * (each.full_chunk_bytes + each.guided_bytes)
-            for source, needed in needs(each, own.start, tuple(i - 1 for i in own.stop)):
-                spans[source.key] = hull(needed, spans.get(source.key, needed))
-    return total
 
 
 def _allocate(box: Box, dtype: np.dtype[Any]) -> NDArray[Any]:

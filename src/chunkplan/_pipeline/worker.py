@@ -68,7 +68,7 @@ def worker_engine(wishes: Wishes) -> Engine:
         if (
             engine is None
             or engine._driver.is_closed
-            or (engine._driver._workers, engine._fuses) != (threads, fuses)
+            or (engine._driver.workers, engine._fuses) != (threads, fuses)
         ):
             # The old one is not closed: running tasks finish on it, and then it is collected.
             engine = _process.engine = Engine(device, budget_bytes, threads, fuse=fuses)

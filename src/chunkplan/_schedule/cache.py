@@ -76,6 +76,8 @@ class Cache:
         """The part of `reserved_bytes` whose jobs are running."""
         self.working_bytes = 0
         """Promised to the blocks of running calls."""
+        self.lent_bytes = 0
+        """Taken by buffers outside the engine, such as an export's shards."""
         self.peak_bytes = 0
         self.evictions = 0
         self.stages: dict[str, dict[Index, Held]] = {}
@@ -102,7 +104,8 @@ class Cache:
     @property
     def free_bytes(self) -> int:
         """What could still be promised, by evicting."""
-        return self.budget_bytes - self.pinned_bytes - self.reserved_bytes - self.working_bytes
+        promised = self.reserved_bytes + self.working_bytes + self.lent_bytes
+        return self.budget_bytes - self.pinned_bytes - promised
 
     @property
     def idle_bytes(self) -> int:
@@ -190,7 +193,7 @@ class Cache:
 
     def make_room(self, *, is_awaited: bool) -> None:
         """Only work that `is_awaited` may push out what is on screen to have room to spare."""
-        in_calls = self.landing_bytes + self.working_bytes
+        in_calls = self.landing_bytes + self.working_bytes + self.lent_bytes
         ahead = min(self.reserved_bytes - self.landing_bytes, self.budget_bytes // _AHEAD_SHARE)
         objects = _OBJECT_BYTES * self._count
         spare = ahead + min(objects, self.budget_bytes // _OBJECTS_SHARE)
@@ -203,7 +206,7 @@ class Cache:
     def _evict(self, held_bytes: int, *, spares_shown: bool) -> None:
         if self.held_bytes <= held_bytes:
             return
-        in_flight = self.pinned_bytes + self.landing_bytes + self.working_bytes
+        in_flight = self.pinned_bytes + self.landing_bytes + self.working_bytes + self.lent_bytes
         self._age(self.budget_bytes // _RECENT_SHARE - in_flight)
         while self.held_bytes > held_bytes:
             # A view larger than the cache must leave room for the inputs of its next chunks.

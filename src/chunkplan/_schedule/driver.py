@@ -34,13 +34,13 @@ _drivers: weakref.WeakSet[Driver] = weakref.WeakSet()
 
 class Driver:
     def __init__(self, budget_bytes: int, workers: int, device: DeviceChoice) -> None:
-        self.budget_bytes, self._workers, self._device = budget_bytes, workers, device
+        self.budget_bytes, self.workers, self._device = budget_bytes, workers, device
         self.is_closed = False
         self.start_afresh()
         _drivers.add(self)
 
     def start_afresh(self) -> None:
-        self._state = State(self.budget_bytes, self._workers)
+        self._state = State(self.budget_bytes, self.workers)
         self.is_paused = False
         self._lock = threading.Lock()
         self._handoff: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
@@ -119,6 +119,16 @@ class Driver:
         finally:
             if call is not None:
                 self._handle(lambda: self._state.set_blocked(call, False))
+
+    @contextmanager
+    def lending(self, size_bytes: int) -> Iterator[None]:
+        """Leave part of the budget to the caller's own buffers."""
+        state = self._state
+        try:
+            self._handle(lambda: state.lend(size_bytes))
+            yield
+        finally:
+            self._handle(lambda: state.lend(-size_bytes))
 
     def close(self) -> None:
         with self._lock:

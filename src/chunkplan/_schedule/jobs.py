@@ -206,7 +206,8 @@ class Jobs:
                 self._expand_again(job)
 
     def finish(self, job: Job, chunk: Chunk, seconds_per_byte: float, made: Made) -> None:
-        if not job.lane.stage.is_cached:
+        is_used_once = job.claims and not (job.dependents or any(c.keeps for c in job.claims))
+        if is_used_once or not job.lane.stage.is_cached:
             self._remove(job, chunk)
             return
         held = self._cache.add(job.lane.stage, job.index, chunk, seconds_per_byte, made)

@@ -1,8 +1,8 @@
 """The scheduler's state machine. It has no threads, no clock and no I/O.
 
 The events are `submit`, `release`, `call_finished`, `call_raised`, `set_blocked`, `chunks_lost`,
-`pause`, `clear`, `set_budget` and `set_epoch`. Set `now` before any of them. Afterwards `advance`
-gives the instructions: calls to start, chunks to deliver and claims to abort.
+`pause`, `clear`, `lend`, `set_budget` and `set_epoch`. Set `now` before any of them. Afterwards
+`advance` gives the instructions: calls to start, chunks to deliver and claims to abort.
 """
 
 from __future__ import annotations
@@ -77,6 +77,9 @@ class State:
     def clear(self) -> None:
         self.cache.clear(self.cache.stages)
         self.jobs.failures.clear()
+
+    def lend(self, change_bytes: int) -> None:
+        self.cache.lent_bytes += change_bytes
 
     def set_budget(self, budget_bytes: int) -> None:
         is_smaller = budget_bytes < self.cache.budget_bytes

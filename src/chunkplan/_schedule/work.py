@@ -64,6 +64,8 @@ class Claim:
     receiver: Receiver
     shown: Box | None = None
     """A span that is on screen until the claim is released. Idle work never evicts its chunks."""
+    keeps: bool = True
+    """False if its chunks are used once, so that holding them would only push out their inputs."""
     order: tuple[int, int, int] = (0, 0, 0)
     """The first three parts of its jobs' priority."""
     upcoming: Index | None = None

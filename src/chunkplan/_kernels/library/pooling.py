@@ -11,8 +11,8 @@ import numpy as np
 from chunkplan._grid import Shape
 from chunkplan._kernels import loops
 from chunkplan._kernels.algebra import TRUE, apply, cast, const, load, parameter, saturate, select
-from chunkplan._kernels.arithmetic import real_for
-from chunkplan._kernels.image import Image, Read, computed
+from chunkplan._kernels.arithmetic import exact_real_for, real_for
+from chunkplan._kernels.image import Image, Read, combined, computed
 from chunkplan._kernels.ir import FLOAT64, INT32, INT64, DType, Loop, Node
 from chunkplan._kernels.loops import fold_box
 from chunkplan._kernels.template import Operand, Slot, Template
@@ -30,7 +30,8 @@ def divided(total: Node, count: Node, dtype: DType) -> Node:
     return cast(apply("div", cast(total, FLOAT64), count), dtype)
 
 
-def pooled(image: Image, factors: Shape, *, by_mode: bool) -> Image:
+def pooled(image: Image, factors: Shape, *, by_mode: bool, real: DType | None = None) -> Image:
+    """`real` is the dtype of a mean, if not the usual one."""
     axes = tuple(axis for axis, factor in enumerate(factors) if factor > 1)
     sides = [factors[axis] for axis in axes]
     if not axes:
@@ -39,18 +40,25 @@ def pooled(image: Image, factors: Shape, *, by_mode: bool) -> Image:
     if by_mode:
         template = _mode(image.dtype, len(axes))
     else:
-        template = _mean(image.dtype, len(axes), sum_dtype(image.dtype, count))
+        real = real_for(image.dtype) if real is None else real
+        template = _mean(image.dtype, len(axes), sum_dtype(image.dtype, count), real)
     return computed(template, (Read(image, axes, (0,) * len(axes)),), (*sides, count))
 
 
+def pooled_alike(image: Image, factors: Shape, *, by_mode: bool) -> Image:
+    """In the dtype of `image`, as every level of a pyramid is."""
+    result = pooled(image, factors, by_mode=by_mode, real=exact_real_for(image.dtype))
+    return result if result.dtype == image.dtype else combined(saturate, result, image.dtype)
+
+
 @functools.cache
-def _mean(voxel: DType, directions: int, dtype: DType) -> Template:
+def _mean(voxel: DType, directions: int, dtype: DType, real: DType) -> Template:
     def add(state: Sequence[Node], offsets: Sequence[Node]) -> list[Node]:
         return [apply("add", state[0], cast(load(0, voxel, *offsets), dtype))]
 
     sides = [parameter(i, INT64) for i in range(directions)]
     (total,) = fold_box(0, sides, [const(0, dtype)], add)
-    root = divided(total, parameter(directions, FLOAT64), real_for(voxel))
+    root = divided(total, parameter(directions, FLOAT64), real)
     slots = (*[Slot(INT64)] * directions, Slot(FLOAT64))
     return Template(root, (Operand(voxel, directions, is_strided=True),), slots)
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
-import shutil
-import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
 from chunkplan._errors import InputError
+from chunkplan._files import replace_file
 from chunkplan._formats import address
 from chunkplan._formats.remote import redacted
 from chunkplan._pipeline.pipeline import Pipeline
@@ -19,6 +17,7 @@ from chunkplan._pipeline.recipe.build import Recipe
 from chunkplan._pipeline.recipe.check import checked
 from chunkplan._pipeline.recipe.document import Step
 from chunkplan._pipeline.recipe.problems import Problem, reported
+from chunkplan._pipeline.recipe.recorded import recipe_in
 from chunkplan._pipeline.recipe.write import as_text
 
 SUFFIXES = (".yaml", ".yml")
@@ -32,8 +31,10 @@ def from_text(text: str, folder: Path, name: str = "the recipe") -> Recipe:
 
 
 def read(path: str | os.PathLike[str]) -> Recipe:
-    """Parse and check it. Nothing that it names is opened."""
+    """Parse and check a file, or the recipe of an export. Nothing that it names is opened."""
     name, file = _located(path)
+    if (recorded := recipe_in(file)) is not None:
+        return from_text(recorded, file.parent, f"the recipe of {name}")
     try:
         with file.open("rb") as stream:
             content = stream.read(_MOST_BYTES + 1)
@@ -59,7 +60,7 @@ def save(
     if len(content) > _MOST_BYTES:
         raise InputError(f"the recipe would be over {_MOST_BYTES >> 20} MiB; name files by a glob")
     try:
-        _replace(file, content)
+        replace_file(file, content)
     except OSError as error:
         cause = error.strerror if file.parent.is_dir() else f"there is no folder {file.parent}"
         raise InputError(f"cannot write {name}: {cause or error}") from error
@@ -82,20 +83,3 @@ def _decoded(content: bytes) -> str:
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
         raise Problem(line, "it is not UTF-8 text; save the file as UTF-8") from None
-
-
-def _replace(file: Path, content: bytes) -> None:
-    if file.exists() and not (file.is_file() and os.access(file, os.W_OK)):
-        raise OSError("it is read-only" if file.is_file() else "it is not a file")
-    temporary = file.parent / f".{uuid.uuid4().hex}.tmp"
-    try:
-        with temporary.open("xb") as stream:
-            stream.write(content)
-            stream.flush()
-            os.fsync(stream.fileno())
-        # There may be no earlier file, and some network drives have no modes.
-        with contextlib.suppress(OSError):
-            shutil.copymode(file, temporary)
-        temporary.replace(file)
-    finally:
-        temporary.unlink(missing_ok=True)

@@ -8,10 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from chunkplan._export.backing import backing_of
-from chunkplan._export.canonical import Check, Form, array_form, name_of, scalar, unordered
-from chunkplan._export.file_print import FilePrinter
-from chunkplan._export.reachable import reached_from
+from chunkplan._export.provenance.backing import backing_of
+from chunkplan._export.provenance.canonical import (
+    Check,
+    Form,
+    array_form,
+    name_of,
+    scalar,
+    unordered,
+)
+from chunkplan._export.provenance.file_print import FilePrinter
+from chunkplan._export.provenance.reachable import reached_from
 from chunkplan._formats.address import scheme_of
 from chunkplan._formats.arrays import ArraySource
 from chunkplan._formats.remote import redacted

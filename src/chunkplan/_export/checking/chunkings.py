@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from chunkplan._errors import ChunkError
-from chunkplan._export.differences import Differences, Reader, compare, piece_for
+from chunkplan._export.checking.differences import Differences, Reader, compare, piece_for
 from chunkplan._graph.blend import BlocksNode
 from chunkplan._graph.op_node import OpNode
 from chunkplan._graph.recut import RecutStage, Recutter, can_be_wrong

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from chunkplan._export.chunkings import Chunkings
+from chunkplan._export.checking.chunkings import Chunkings
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_stage import OpStage
 from chunkplan._graph.recut import RecutStage

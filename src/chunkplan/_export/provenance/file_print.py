@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from chunkplan._export.canonical import Check, Form, hashed, real_path
+from chunkplan._export.provenance.canonical import Check, Form, hashed, real_path
 from chunkplan._graph.source import Files
 
 # What file browsers, network drives and writers leave behind.

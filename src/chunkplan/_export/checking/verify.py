@@ -9,10 +9,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from chunkplan._errors import InputError
-from chunkplan._export.chunkings import Chunkings
-from chunkplan._export.differences import Differences
-from chunkplan._export.fault import fault_near
-from chunkplan._export.verification import Verification
+from chunkplan._export.checking.chunkings import Chunkings
+from chunkplan._export.checking.differences import Differences
+from chunkplan._export.checking.fault import fault_near
+from chunkplan._export.checking.verification import Verification
 from chunkplan._graph.source import checked_level
 from chunkplan._grid import Box, BoxLike, as_box
 from chunkplan._grid.box import slices_within

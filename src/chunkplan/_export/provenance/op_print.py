@@ -15,7 +15,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from chunkplan import ops
-from chunkplan._export.canonical import (
+from chunkplan._export.provenance.canonical import (
     Check,
     Form,
     NotPlain,
@@ -24,8 +24,8 @@ from chunkplan._export.canonical import (
     scalar,
     unordered,
 )
-from chunkplan._export.code_print import code_form, names_changed_by, syntax_form
-from chunkplan._export.user_code import (
+from chunkplan._export.provenance.code_print import code_form, names_changed_by, syntax_form
+from chunkplan._export.provenance.user_code import (
     closure_of,
     is_built_in,
     is_installed,

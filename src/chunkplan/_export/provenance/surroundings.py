@@ -25,8 +25,8 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
-from chunkplan._export.backing import backing_of
-from chunkplan._export.canonical import (
+from chunkplan._export.provenance.backing import backing_of
+from chunkplan._export.provenance.canonical import (
     Form,
     NotPlain,
     array_form,
@@ -35,9 +35,9 @@ from chunkplan._export.canonical import (
     scalar,
     unordered,
 )
-from chunkplan._export.code_print import code_form
-from chunkplan._export.file_print import FilePrinter
-from chunkplan._export.user_code import (
+from chunkplan._export.provenance.code_print import code_form
+from chunkplan._export.provenance.file_print import FilePrinter
+from chunkplan._export.provenance.user_code import (
     is_built_in,
     is_installed,
     members_of,

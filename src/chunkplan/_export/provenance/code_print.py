@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import TypeAlias
 
-from chunkplan._export.canonical import Form, NotPlain, scalar, unordered
+from chunkplan._export.provenance.canonical import Form, NotPlain, scalar, unordered
 
 _Function: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 

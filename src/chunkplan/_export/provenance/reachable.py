@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkplan._export.backing import backing_of
-from chunkplan._export.surroundings import attributes_of
-from chunkplan._export.user_code import (
+from chunkplan._export.provenance.backing import backing_of
+from chunkplan._export.provenance.surroundings import attributes_of
+from chunkplan._export.provenance.user_code import (
     is_installed,
     members_of,
     outside_of,

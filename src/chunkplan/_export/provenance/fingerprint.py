@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from chunkplan._export.canonical import Check, Form, hashed
-from chunkplan._export.op_print import OpPrinter
-from chunkplan._export.source_print import SourcePrinter, description_form
-from chunkplan._export.surroundings import Surroundings, our_version
-from chunkplan._export.user_code import is_built_in
+from chunkplan._export.provenance.canonical import Check, Form, hashed
+from chunkplan._export.provenance.op_print import OpPrinter
+from chunkplan._export.provenance.source_print import SourcePrinter, description_form
+from chunkplan._export.provenance.surroundings import Surroundings, our_version
+from chunkplan._export.provenance.user_code import is_built_in
 from chunkplan._graph.blend import BlocksNode
 from chunkplan._graph.node import Node, SourceNode
 from chunkplan._graph.op import Op

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkplan._export.canonical import name_of
+from chunkplan._export.provenance.canonical import name_of
 from chunkplan._graph.source import Files
 
 # What a tensorstore's spec says of which voxels it shows, rather than of how it fetches them.

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-from chunkplan._export.code_print import codes_in
+from chunkplan._export.provenance.code_print import codes_in
 from chunkplan._graph.op import Op
 
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}

@@ -1,0 +1,70 @@
+"""`chunkplan.export`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from chunkplan._export.job import Export
+from chunkplan._export.values import Options
+from chunkplan._grid import BoxLike
+from chunkplan._pipeline.pipeline import Pipeline
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+
+def export(
+    pipeline: Pipeline,
+    path: str | os.PathLike[str],
+    level: int = 0,
+    box: BoxLike = None,
+    client: Client | None = None,
+    overwrite: bool = False,
+    *,
+    version: str = "0.5",
+    levels: int | None = None,
+    chunks: int | Sequence[int] | None = None,
+    shards: int | Sequence[int] | None = None,
+    verify_chunks: int = 0,
+    progress: bool | None = None,
+) -> Path:
+    """Write a pipeline's result as an OME-Zarr pyramid. If it is interrupted, call it again.
+
+    Parameters
+    ----------
+    pipeline : Pipeline
+    path : str or path
+        A folder on disk. It appears only once the export is finished.
+    level : int, default 0
+    box : slices or Box, optional
+        In voxels of the level. By default all of it.
+    client : distributed.Client, optional
+        Compute on its workers, which must see the same files.
+    overwrite : bool, default False
+        Replace an earlier export, or discard an unfinished one of something else. Nothing but an
+        export is ever replaced.
+    version : {"0.5", "0.4"}
+        Of OME-Zarr. Only 0.5 has shards.
+    levels : int, optional
+        By default, until no side is over 256 voxels.
+    chunks, shards : int or tuple of int, optional
+        Of the stored arrays, in the pipeline's order of axes.
+    verify_chunks : int, default 0
+        Compute this many written chunks again as `verify` does, and fail if they differ.
+    progress : bool, optional
+        Show the plan and a progress bar. By default only in a terminal or a notebook.
+
+    Returns
+    -------
+    Path
+    """
+    from chunkplan._export import terminal
+
+    options = Options(level, box, overwrite, version, levels, chunks, shards, verify_chunks)
+    job, console = Export(pipeline, path, options, client=client), terminal.console_for(stderr=True)
+    if progress is None:
+        progress = console.is_terminal or console.is_jupyter
+    return terminal.run_shown(job, console) if progress else job.run()

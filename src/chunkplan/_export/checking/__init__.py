@@ -1,0 +1,1 @@
+"""Compare a result under two chunkings, and find the op at fault."""

@@ -1,0 +1,210 @@
+"""Run an export on dask.distributed: a task per group of shards, a bounded number at a time.
+
+Workers read and write the stores themselves. Only the client writes the journal.
+"""
+
+from __future__ import annotations
+
+import queue
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from chunkplan._errors import ChunkplanError, ExportError, describe
+from chunkplan._export.feed import POLL_SECONDS, Feed
+from chunkplan._export.journal import Journal
+from chunkplan._export.order import group_shape
+from chunkplan._export.stream import Round, Stream
+from chunkplan._export.workspace import Token
+from chunkplan._grid import Box, ChunkGrid, Index
+from chunkplan._grid.box import points
+from chunkplan._grid.chunk_grid import nearby
+from chunkplan._pipeline.travel import Parcel
+from chunkplan._pipeline.worker import worker_threads
+from chunkplan._schedule.work import Tier
+
+if TYPE_CHECKING:
+    from distributed import Client, Future
+
+_T = TypeVar("_T")
+# Larger groups share more halos, and smaller ones leave workers idle for less at the end.
+_MOST_SHARDS_PER_TASK, _TASKS_PER_THREAD = 64, 4
+# A cluster that scales itself needs to see a backlog.
+_WINDOW_PER_THREAD, _LEAST_WINDOW = 2, 8
+_COUNT_SECONDS = 5.0
+_TOKEN_SECONDS = 0.5
+
+
+class _Part(NamedTuple):
+    level: int
+    box: Box
+
+
+class _Task(NamedTuple):
+    round_: Round
+    span: Box
+    journal: Path
+    token: Token
+
+
+class OnCluster:
+    def __init__(self, feed: Feed, client: Client) -> None:
+        self._feed, self._client, self._part = feed, client, _Part(feed.level, feed.box)
+        self._parcel = Parcel(feed.pipeline)
+        self._sent: Future | None = None
+        self._counted_at, self._counted = 0.0, [1]
+
+    @property
+    def engines(self) -> int:
+        return len(self._threads())
+
+    def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        with _explained():
+            future = self._submit(_called, function, arguments)
+            try:
+                while not future.done():
+                    self._feed.check_stopped()
+                    time.sleep(POLL_SECONDS / 4)
+                result: _T = future.result()
+            finally:
+                future.release()
+        return result
+
+    def pour(
+        self, round_: Round, journal: Journal, token: Token, on_voxels: Callable[[int], None]
+    ) -> None:
+        news: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        under_way: set[Future] = set()
+
+        def enter(shard: Index, size_bytes: int) -> None:
+            # A task's shards are reported as they are written, and again when it ends.
+            if not journal.is_finished(round_, shard := tuple(shard)):
+                journal.finish(round_, shard, size_bytes)
+                on_voxels(round_.box(shard).size)
+
+        groups, topic = self._groups(round_, journal), _topic(token, round_)
+        with _explained():
+            self._client.subscribe_topic(topic, lambda event: news.put(event[1]))
+            try:
+                while True:
+                    self._feed.check_stopped()
+                    while len(under_way) < self._window() and (span := next(groups, None)):
+                        task = _Task(round_, span, journal.file, token)
+                        under_way.add(future := self._submit(_poured, task))
+                        future.add_done_callback(lambda _: news.put(None))
+                    if not under_way:
+                        return
+                    with suppress(queue.Empty):
+                        if (written := news.get(timeout=POLL_SECONDS)) is not None:
+                            enter(*written)
+                            continue
+                    for future in [each for each in under_way if each.done()]:
+                        for written in future.result():
+                            enter(*written)
+                        under_way.remove(future)
+            finally:
+                for future in under_way:
+                    future.release()
+                while not news.empty():
+                    if (written := news.get()) is not None:
+                        enter(*written)
+                with suppress(Exception):
+                    self._client.unsubscribe_topic(topic)
+
+    def _groups(self, round_: Round, journal: Journal) -> Iterator[Box]:
+        span, stream = round_.span, Stream(self._feed, round_)
+        most = min(_MOST_SHARDS_PER_TASK, span.size // (_TASKS_PER_THREAD * sum(self._threads())))
+        grid = ChunkGrid(span.shape, group_shape(span.shape, stream.footprint, most))
+        for group in map(grid.box, nearby(grid.covering(span), (1,) * len(span.shape))):
+            if not all(journal.is_finished(round_, shard) for shard in points(group)):
+                yield group
+
+    def _submit(self, function: Callable[..., Any], *arguments: Any) -> Future:
+        if self._sent is None:
+            # As a task's result, which unlike scattered data outlives the worker that holds it.
+            self._sent = self._client.submit(_itself, self._parcel, pure=False)
+        key = f"chunkplan-export-{uuid.uuid4().hex}"
+        # dask would look inside tuples and lists, so the arguments are closed over.
+        work = _Bound(function, (self._part, *arguments))
+        return self._client.submit(work, self._sent, key=key)
+
+    def _window(self) -> int:
+        return max(_LEAST_WINDOW, _WINDOW_PER_THREAD * sum(self._threads()))
+
+    def _threads(self) -> list[int]:
+        """Of each worker. Workers come and go."""
+        if time.monotonic() - self._counted_at > _COUNT_SECONDS:
+            with _explained():
+                self._counted = list(self._client.nthreads().values()) or [1]
+            self._counted_at = time.monotonic()
+        return self._counted
+
+
+class _Bound:
+    def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self._function, self._arguments = function, arguments
+
+    def __call__(self, parcel: Parcel) -> Any:
+        return self._function(parcel, *self._arguments)
+
+
+def _itself(parcel: Parcel) -> Parcel:
+    return parcel
+
+
+def _called(parcel: Parcel, part: _Part, function: Callable[..., _T], arguments: Any) -> _T:
+    return function(Feed(parcel.opened(), *part, Tier.READ, lambda: None), *arguments)
+
+
+def _poured(parcel: Parcel, part: _Part, task: _Task) -> list[tuple[Index, int]]:
+    from distributed import get_worker
+
+    round_, worker, checked_at = task.round_, get_worker(), -_TOKEN_SECONDS
+
+    def check_wanted() -> None:
+        nonlocal checked_at
+        if time.monotonic() - checked_at < _TOKEN_SECONDS:
+            return
+        if not task.token.is_current:
+            raise ExportError(
+                f"the worker {worker.address} does not see this run in {task.token.file.parent}; "
+                "workers need the same file system as the client"
+            )
+        checked_at = time.monotonic()
+
+    def on_written(shard: Index, size_bytes: int) -> None:
+        written.append((shard, size_bytes))
+        worker.log_event(_topic(task.token, round_), (shard, size_bytes))
+
+    check_wanted()
+    written: list[tuple[Index, int]] = []
+    stream = Stream(Feed(parcel.opened(), *part, Tier.READ, check_wanted), round_, worker_threads())
+    # A task that is run again, after its worker died, leaves out what that one finished.
+    with Journal(task.journal, round_.folder, round_.layout) as journal:
+        stream.pour(task.span, lambda shard: journal.is_finished(round_, shard), on_written)
+    return written
+
+
+def _topic(token: Token, round_: Round) -> str:
+    return f"chunkplan-export-{token.text}-{round_.levels[0]}"
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    from concurrent.futures import CancelledError
+
+    from distributed import KilledWorker
+
+    try:
+        yield
+    except KilledWorker as error:
+        raise ExportError(
+            "workers died again and again on the same shards, perhaps for want of memory"
+        ) from error
+    except ChunkplanError:
+        raise
+    except (CancelledError, Exception) as error:
+        raise ExportError(f"the cluster failed: {describe(error)}") from error

@@ -1,0 +1,91 @@
+"""Where an export may go: never onto what it reads, or onto anything but an export."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from chunkplan._errors import ExportError, InputError
+from chunkplan._formats import address
+from chunkplan._formats.remote import redacted
+from chunkplan._pipeline.recipe import recorded
+
+LITTER = r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini"
+"""What file managers leave in a folder that they have shown."""
+_IN_GROUP = re.compile(rf"zarr\.json|\.zattrs|\.zgroup|\.zmetadata|{LITTER}")
+_IN_ARRAY = re.compile(rf"zarr\.json|\.zarray|\.zattrs|c|\d+|{LITTER}")
+
+
+def located(path: object) -> Path:
+    """The real path, which need not exist."""
+    if not isinstance(path, str | bytes | os.PathLike) or "\0" in (name := os.fsdecode(path)):
+        raise InputError(f"an export's path cannot be {path!r}")
+    if not (name := address.cleaned(name)):
+        raise InputError("the export's path is empty")
+    if (local := address.local_path(name)) is None:
+        raise InputError(
+            f"an export goes to a folder on disk, unlike {redacted(name)}; upload it afterwards"
+        )
+    real = Path(os.path.realpath(local))
+    if "\\" in real.as_posix():
+        raise InputError(f"an export's path cannot have a backslash in a name, as {real} has")
+    if os.path.ismount(real):
+        raise ExportError(f"{real} is a whole drive; export to a new folder inside it")
+    return real
+
+
+def check_apart(folder: Path, inputs: Iterable[Path]) -> None:
+    """By what the file system says, since names may differ in case or go through a mount."""
+    own, around = _identity(folder), set(map(_identity, folder.parents)) - {None}
+    identity_of = functools.cache(_identity)
+    for each in inputs:
+        if own is not None and own in (_identity(each), *map(identity_of, each.parents)):
+            relation = "is" if own == _identity(each) else f"holds {each},"
+            raise ExportError(f"{folder} {relation} an input of this pipeline; export elsewhere")
+        if _identity(each) in around:
+            raise ExportError(
+                f"{folder} is inside {each}, an input of this pipeline; export elsewhere"
+            )
+
+
+def export_at(folder: Path) -> dict[str, Any] | None:
+    """The record of the finished export there; None if nothing is. Anything else is refused."""
+    if not os.path.lexists(folder):
+        return None
+    if not folder.is_dir():
+        raise ExportError(f"{folder} is a file, which an export never replaces")
+    if all(re.fullmatch(LITTER, each.name) for each in folder.iterdir()):
+        return None
+    if (record := recorded.record_in(folder)) is None:
+        raise ExportError(f"{folder} is not empty and is not an export, so it is never replaced")
+    if record["version"] > recorded.VERSION:
+        raise ExportError(f"{folder} was exported by a later release; upgrade to replace it")
+    if (foreign := next(_foreign(folder, record), None)) is not None:
+        raise ExportError(
+            f"{folder} holds {foreign.relative_to(folder)}, which no export wrote, so it is "
+            "never replaced; move that out first"
+        )
+    return record
+
+
+def _foreign(folder: Path, record: dict[str, Any]) -> Iterator[Path]:
+    count = record.get("levels")
+    levels = set(map(str, range(count))) if isinstance(count, int) else set()
+    for entry in folder.iterdir():
+        if entry.name in levels and entry.is_dir():
+            yield from (each for each in entry.iterdir() if not _IN_ARRAY.fullmatch(each.name))
+        elif not _IN_GROUP.fullmatch(entry.name):
+            yield entry
+
+
+def _identity(path: Path) -> object:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    # Some network drives give every file the number 0.
+    return (status.st_dev, status.st_ino) if status.st_ino else os.path.normcase(path)

@@ -1,0 +1,198 @@
+"""One export, from its plan to its finished folder."""
+
+from __future__ import annotations
+
+import logging
+import numbers
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from chunkplan._errors import Cancelled, ChunkplanError, ExportError, InputError
+from chunkplan._export import destination, ome, record
+from chunkplan._export.estimate import estimated, free_bytes, outline_rows
+from chunkplan._export.feed import Feed
+from chunkplan._export.journal import Journal
+from chunkplan._export.meter import Meter
+from chunkplan._export.provenance.fingerprint import fingerprint
+from chunkplan._export.rechecks import verify_chunks
+from chunkplan._export.runner import OnThisMachine, Runner
+from chunkplan._export.situation import Situation, assess, checked_workspace
+from chunkplan._export.stream import Round
+from chunkplan._export.values import Options, Outline, Progress
+from chunkplan._export.workspace import Token, Workspace
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._schedule.work import Tier
+from chunkplan._wording import size_text
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_log = logging.getLogger("chunkplan")
+
+
+class Export:
+    """Making one touches no file. `outline` and `run` block, and any thread may `cancel` them."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        path: object,
+        options: Options | None = None,
+        *,
+        client: Client | None = None,
+        is_background: bool = False,
+    ) -> None:
+        if not isinstance(pipeline, Pipeline):
+            raise InputError(f"export takes a Pipeline, not {type(pipeline).__name__}")
+        if client is not None and not hasattr(client, "subscribe_topic"):
+            raise InputError(f"client must be a dask.distributed Client, not {client!r}")
+        self._pipeline, self._path, self._client = pipeline._frozen(), path, client
+        self._options = _checked(options or Options())
+        self._tier = Tier.BACKGROUND if is_background else Tier.READ
+        self._is_cancelled, self._meter = threading.Event(), Meter()
+
+    @property
+    def progress(self) -> Progress:
+        return self._meter.progress
+
+    def cancel(self) -> None:
+        self._is_cancelled.set()
+
+    def outline(self) -> Outline:
+        """It computes a few chunks, and writes nothing."""
+        with _explained():
+            workspace = checked_workspace(destination.located(self._path), self._pipeline)
+            return self._outline(workspace, self._assess(workspace))
+
+    def run(self, on_outline: Callable[[Outline], None] | None = None) -> Path:
+        with _explained():
+            workspace = checked_workspace(destination.located(self._path), self._pipeline)
+            with workspace.locked():
+                situation = self._assess(workspace)
+                if on_outline is not None:
+                    on_outline(self._outline(workspace, situation))
+                if not situation.is_done:
+                    self._carry_out(workspace, situation)
+                workspace.clear()
+        self._meter.begin(*[situation.layout.nbytes] * 2)
+        self._meter.announce("Finished")
+        return workspace.destination
+
+    def _check_cancelled(self) -> None:
+        if self._is_cancelled.is_set():
+            raise Cancelled("the export was cancelled; run it again to resume")
+
+    def _assess(self, workspace: Workspace) -> Situation:
+        return assess(self._pipeline, workspace, self._options, self._start, self._check_cancelled)
+
+    def _start(self, pipeline: Pipeline) -> tuple[Feed, Runner]:
+        options = self._options
+        feed = Feed(pipeline, options.level, options.box, self._tier, self._check_cancelled)
+        if self._client is None:
+            return feed, OnThisMachine(feed)
+        from chunkplan._export.cluster import OnCluster
+
+        return feed, OnCluster(feed, self._client)
+
+    def _outline(self, workspace: Workspace, situation: Situation) -> Outline:
+        feed, layout, warnings = situation.feed, situation.layout, list(situation.warnings)
+        plan, done_share = feed.pipeline.plan(feed.level, feed.box), float(situation.is_done)
+        if situation.resumed is not None:
+            with workspace.journal(situation.resumed, layout) as journal:
+                done_share = journal.finished_bytes() / layout.nbytes
+        estimate, free = situation.runner.call(estimated, layout), free_bytes(workspace.folder)
+        if (needed := layout.nbytes * estimate.stored_share * (1 - done_share)) > free:
+            warnings.append(
+                f"It may not fit: it needs about {size_text(needed)} more. If the disk fills, "
+                "make room and run it again."
+            )
+        rows = outline_rows(layout, plan, estimate, done_share, situation.runner.engines, free)
+        return Outline(workspace.destination, rows, tuple(warnings), situation.resumed is not None)
+
+    def _carry_out(self, workspace: Workspace, situation: Situation) -> None:
+        layout, pipeline = situation.layout, situation.feed.pipeline
+        noted = record.record_of(pipeline, situation.key, len(layout.levels))
+        state = situation.resumed
+        state = state or workspace.begin(situation.key, situation.print_.surroundings, layout)
+        with workspace.journal(state, layout, writes=True) as journal, workspace.running() as token:
+            with _resumable(workspace):
+                self._write(situation, journal, token)
+                self._meter.announce("Finishing")
+                name = pipeline.name or workspace.destination.name.partition(".")[0]
+                image, channels = workspace.image(state), record.channels_of(pipeline)
+                self._check_whole(journal, token)
+                # Hours may have passed since the destination was looked at.
+                if destination.export_at(workspace.destination) and not self._options.overwrite:
+                    raise ExportError(f"another export has appeared at {workspace.destination}")
+                self._check_cancelled()
+            self._check_unchanged(situation)
+            with _resumable(workspace):
+                ome.write_metadata(image, layout, name, channels, noted)
+                workspace.commit(state)
+
+    def _write(self, situation: Situation, journal: Journal, token: Token) -> None:
+        runner = situation.runner
+        journal.forget_damaged()
+        self._meter.begin(journal.finished_bytes(), situation.layout.nbytes)
+        for round_ in journal.rounds:
+            self._meter.announce("Pyramid" if round_.levels[0] else "Exporting")
+            runner.pour(round_, journal, token, partial(self._advance, round_))
+            if not round_.levels[0] and self._options.verify_chunks:
+                self._meter.announce("Verifying")
+                for note in runner.call(verify_chunks, round_, self._options.verify_chunks):
+                    _log.warning("not checked: %s", note)
+
+    def _advance(self, round_: Round, voxels: int) -> None:
+        self._meter.add(voxels * round_.bytes_per_voxel)
+
+    def _check_whole(self, journal: Journal, token: Token) -> None:
+        if not token.is_current:
+            raise ExportError("another run has taken over this export")
+        if journal.forget_damaged() or not all(map(journal.is_complete, journal.rounds)):
+            raise ExportError("some shards went missing after they were written")
+
+    def _check_unchanged(self, situation: Situation) -> None:
+        now = fingerprint(situation.feed.pipeline, self._check_cancelled)
+        if now.sources != situation.print_.sources:
+            raise ExportError(
+                "the source changed while it was being exported, so the result would mix old "
+                "and new voxels; once it is still, overwrite to start afresh"
+            )
+
+
+def _checked(options: Options) -> Options:
+    if str(options.version) not in ("0.4", "0.5"):
+        raise InputError(f"version must be '0.5' or '0.4', not {options.version!r}")
+    counts = {"levels": (1 if options.levels is None else options.levels, 1)}
+    for name, (count, least) in (counts | {"verify_chunks": (options.verify_chunks, 0)}).items():
+        if not isinstance(count, numbers.Integral) or count < least:
+            raise InputError(f"{name} must be a whole number of at least {least}, not {count!r}")
+    return replace(options, version=str(options.version))
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        raise ExportError(f"cannot write the export: {error.strerror or error}{where}") from error
+
+
+@contextmanager
+def _resumable(workspace: Workspace) -> Iterator[None]:
+    try:
+        with _explained():
+            yield
+    except Cancelled:
+        raise
+    except ChunkplanError as error:
+        raise ExportError(
+            f"{str(error).rstrip('.')}. Finished shards are kept in {workspace.folder}, and the "
+            "same export resumes from them"
+        ) from error

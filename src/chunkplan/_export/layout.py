@@ -1,0 +1,205 @@
+"""The levels of an export, and their chunks and shards. Axes are in the pipeline's order."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from chunkplan._errors import InputError
+from chunkplan._export.values import Options
+from chunkplan._graph.regrid import Regrid
+from chunkplan._graph.sizes import length_ratio
+from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Shape
+from chunkplan._grid.info import spatial_axes, whole_per_axis
+from chunkplan._wording import size_text
+
+_CHUNK_DEPTH = 64
+# With no shards a chunk is a file, and so is larger.
+_CHUNK_VOXELS = {"0.5": 64**3, "0.4": 4 * 64**3}
+_SHARD_BYTES, _SHARD_SHARE = 32 * 2**20, 1 / 32
+# A shard that outgrows the budget is written alone, but past this size it is refused.
+_MOST_SHARD_BYTES_OVER_BUDGET = 2**30
+_COARSEST_SIDE = 256
+_ZARR_DTYPES = {"u": (1, 2, 4, 8), "i": (1, 2, 4, 8), "f": (2, 4, 8), "c": (8, 16)}
+
+
+@dataclass(frozen=True)
+class Level:
+    info: ArrayInfo
+    shards: Shape
+    """What is written, and resumed, as one. Version 0.4 keeps each of its chunks in a file."""
+    factors: Shape
+    """The voxels of the level before, per voxel of this one."""
+
+    @property
+    def grid(self) -> ChunkGrid:
+        return ChunkGrid(self.info.shape, self.shards)
+
+    @property
+    def counts(self) -> Shape:
+        """Of shards, on each axis."""
+        return tuple(-(-n // side) for n, side in zip(self.info.shape, self.shards, strict=True))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.info.shape) * self.info.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Layout:
+    version: str
+    levels: tuple[Level, ...]
+
+    @property
+    def rounds(self) -> list[range]:
+        """The levels that are written together, in order.
+
+        Where their shards match, level 1 is pooled from level 0 in memory, which saves reading
+        most of the export back.
+        """
+        count = len(self.levels)
+        together = 1 + (count > 1 and _are_paired(*self.levels[:2]))
+        return [range(together), *(range(i, i + 1) for i in range(together, count))]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(level.nbytes for level in self.levels)
+
+    def choices(self) -> list[dict[str, Any]]:
+        """What `restored` takes."""
+        return [
+            {"factors": each.factors, "chunks": each.info.chunks, "shards": each.shards}
+            for each in self.levels
+        ]
+
+
+def cropped(info: ArrayInfo, box: Box) -> ArrayInfo:
+    """A box of a pipeline's level, as it is stored."""
+    if not box.size:
+        raise InputError(f"the box {box} is empty, so there is nothing to export")
+    dtype = np.dtype(np.uint8) if info.dtype.kind == "b" else info.dtype
+    if dtype.itemsize not in _ZARR_DTYPES[dtype.kind]:
+        raise InputError(f"zarr has no {dtype}; end the pipeline with a cast")
+    places = zip(info.axes, info.offset, box.start, info.voxel_size, strict=True)
+    offset = tuple(at + first * size * (letter != "c") for letter, at, first, size in places)
+    return replace(info, shape=box.shape, dtype=dtype, offset=offset)
+
+
+def restored(info: ArrayInfo, version: str, choices: Sequence[dict[str, Any]]) -> Layout:
+    levels = []
+    for each in choices:
+        factors = tuple(each["factors"])
+        info = replace(Regrid(factors).result_info(info), chunks=each["chunks"])
+        levels.append(Level(info, tuple(each["shards"]), factors))
+    return Layout(version, tuple(levels))
+
+
+def chosen(info: ArrayInfo, options: Options, tile: Shape, budget_bytes: int) -> Layout:
+    """`tile` is the shape in which the pipeline computes."""
+    pyramid = _pyramid(info, options.levels)
+    first_factors = pyramid[min(1, len(pyramid) - 1)][1]
+    chunks, shards = (
+        None if given is None else whole_per_axis(given, info.axes, 1, name)
+        for name, given in (("chunks", options.chunks), ("shards", options.shards))
+    )
+    if chunks is None:
+        chunks = _usual_chunks(info, tile, _CHUNK_VOXELS[options.version])
+        chunks = tuple(map(_divisor_up_to, shards, chunks)) if shards else chunks
+    if shards is None:
+        limit = min(_SHARD_BYTES, int(budget_bytes * _SHARD_SHARE))
+        shards = _usual_shards(info, chunks, first_factors, tile, limit)
+    elif any(map(operator.mod, shards, chunks)):
+        raise InputError(f"shards {shards} must be a multiple of chunks {chunks} on every axis")
+    levels = [_fitted(each, factors, chunks, shards) for each, factors in pyramid]
+    if len(levels) > 1 and not options.shards:
+        smaller = _fitted(*pyramid[1], chunks, tuple(map(operator.floordiv, shards, first_factors)))
+        levels[1] = smaller if _are_paired(levels[0], smaller) else levels[1]
+    size = math.prod(levels[0].shards) * info.dtype.itemsize
+    if size > max(budget_bytes, _MOST_SHARD_BYTES_OVER_BUDGET):
+        raise InputError(
+            f"a shard of {levels[0].shards} voxels is {size_text(size)}, more than the memory "
+            "budget; give smaller chunks or shards"
+        )
+    return Layout(options.version, tuple(levels))
+
+
+def _pyramid(info: ArrayInfo, count: int | None) -> list[tuple[ArrayInfo, Shape]]:
+    pyramid = [(info, (1,) * len(info.shape))]
+    while len(pyramid) != count:
+        longest = max((info.shape[axis] for axis in spatial_axes(info.axes)), default=1)
+        if count is None and longest <= _COARSEST_SIDE:
+            break
+        if longest == 1:
+            raise InputError(f"levels is {count}, but level {len(pyramid) - 1} is one voxel")
+        factors = _halving(info)
+        pyramid.append((info := Regrid(factors).result_info(info), factors))
+    return pyramid
+
+
+def _halving(info: ArrayInfo) -> Shape:
+    """The finest axes go first, so that voxels become as near to cubes as they can."""
+    axes = [axis for axis in spatial_axes(info.axes) if info.shape[axis] > 1]
+    unit = info.units[axes[-1]]
+    sizes = {axis: info.voxel_size[axis] * length_ratio(info.units[axis], unit) for axis in axes}
+    # Metadata is decimal, so twice the size may be off in its last bits.
+    limit = 1.999 * min(sizes.values())
+    return tuple(2 if sizes.get(axis, math.inf) < limit else 1 for axis in range(len(info.axes)))
+
+
+def _usual_chunks(info: ArrayInfo, tile: Shape, voxels: int) -> Shape:
+    """No deeper than a tile, which is thin where the source's chunks are whole planes."""
+    sides = [1] * len(info.axes)
+    if "z" in info.axes:
+        z = info.axes.index("z")
+        sides[z] = min(_CHUNK_DEPTH, tile[z], info.shape[z])
+    return _grown(info, sides, voxels)
+
+
+def _usual_shards(
+    info: ArrayInfo, chunks: Shape, factors: Shape, tile: Shape, limit_bytes: int
+) -> Shape:
+    voxels, sides = limit_bytes // info.dtype.itemsize, list(chunks)
+    # A whole tile, or it would be computed for each shard. Then a whole chunk of level 1.
+    for least in (tile, tuple(map(operator.mul, chunks, factors))):
+        wider = list(map(_rounded_up, map(max, sides, least), chunks))
+        if math.prod(map(min, wider, info.shape)) <= voxels:
+            sides = wider
+    return _grown(info, sides, voxels)
+
+
+def _grown(info: ArrayInfo, sides: list[int], voxels: int) -> Shape:
+    """Flat rather than deep: a sweep along z then holds few layers of its input."""
+    while 2 * math.prod(map(min, sides, info.shape)) <= voxels:
+        growing = [axis for axis in spatial_axes(info.axes) if sides[axis] < info.shape[axis]]
+        if not growing:
+            break
+        sides[min(growing, key=lambda axis: (info.axes[axis] == "z", sides[axis], -axis))] *= 2
+    return tuple(sides)
+
+
+def _fitted(info: ArrayInfo, factors: Shape, chunks: Shape, shards: Shape) -> Level:
+    """Neither reaches further past the array than it must."""
+    chunks = tuple(map(min, chunks, info.shape))
+    shards = tuple(
+        _rounded_up(min(max(side, 1), length), chunk)
+        for side, chunk, length in zip(shards, chunks, info.shape, strict=True)
+    )
+    return Level(replace(info, chunks=chunks), shards, factors)
+
+
+def _are_paired(finer: Level, coarser: Level) -> bool:
+    sides = zip(finer.shards, coarser.shards, coarser.factors, finer.counts, strict=True)
+    return finer.counts == coarser.counts and all(a == b * f or n == 1 for a, b, f, n in sides)
+
+
+def _rounded_up(number: int, step: int) -> int:
+    return -(-number // step) * step
+
+
+def _divisor_up_to(number: int, most: int) -> int:
+    return next(each for each in range(min(number, most), 0, -1) if number % each == 0)

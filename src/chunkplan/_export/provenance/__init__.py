@@ -1,0 +1,1 @@
+"""What a pipeline reads and does, in a form that outlasts the process."""

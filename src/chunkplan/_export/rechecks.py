@@ -1,0 +1,74 @@
+"""Compute parts of an export again, and compare them with what is written."""
+
+from __future__ import annotations
+
+import heapq
+import math
+import random
+from collections.abc import Sequence
+
+import numpy as np
+
+from chunkplan._errors import ExportError
+from chunkplan._export.checking.verify import recheck
+from chunkplan._export.feed import Feed
+from chunkplan._export.journal import Journal
+from chunkplan._export.store import Arrays
+from chunkplan._export.stream import Round
+from chunkplan._grid import ChunkGrid, Index
+from chunkplan._grid.box import whole
+
+_MOST_SHARDS = 4
+_SHARDS_PER_SAMPLE = 4
+# A network's floats may depend this much on the size of its batch.
+_ROUNDING = 1e-5
+# Chunks are drawn this many times over, since one of a single value shows no seam.
+_DRAWS = 8
+
+
+def sample_of(journal: Journal) -> list[Index]:
+    """Of the finished shards of level 0: the fullest, which says most, and some others."""
+    first, draw = journal.rounds[0], random.Random(0)
+    count = sum(1 for _ in journal.finished(first))
+    count = min(_MOST_SHARDS, math.ceil(count / _SHARDS_PER_SAMPLE))
+    fullest = heapq.nlargest(1, journal.finished(first), key=lambda each: each[1])
+    others = heapq.nlargest(count - 1, journal.finished(first), key=lambda _: draw.random())
+    return list(dict.fromkeys(shard for shard, _ in (*fullest, *others)))
+
+
+def are_reproduced(feed: Feed, first: Round, shards: Sequence[Index]) -> bool:
+    arrays = Arrays(first.folder, first.layout, feed.threads)
+    for box in map(first.box, shards):
+        written, again = arrays.read(0, box), feed.read(box)
+        if np.array_equal(written, again, equal_nan=written.dtype.kind in "fc"):
+            continue
+        if written.dtype.kind not in "fc":
+            return False
+        peak = np.abs(written).max(initial=0, where=np.isfinite(written))
+        if not np.allclose(written, again, 0, _ROUNDING * float(peak), equal_nan=True):
+            return False
+    return True
+
+
+def verify_chunks(feed: Feed, first: Round, count: int) -> list[str]:
+    """Under another chunking. It returns what could not be checked, and raises on a difference."""
+    arrays, info = Arrays(first.folder, first.layout, feed.threads), first.layout.levels[0].info
+    grid = ChunkGrid(info.shape, info.chunks)
+    span = grid.covering(whole(info.shape))
+    drawn = random.Random(0).sample(range(span.size), min(_DRAWS * count, span.size))
+    boxes = [grid.box(tuple(map(int, np.unravel_index(each, span.shape)))) for each in drawn]
+
+    def is_flat(number: int) -> bool:
+        feed.check_stopped()
+        voxels = arrays.read(0, boxes[number])
+        return bool((voxels == voxels.flat[0]).all())
+
+    unchecked: list[str] = []
+    for number in sorted(range(len(boxes)), key=is_flat)[:count]:
+        feed.check_stopped()
+        box = boxes[number]
+        found = recheck(feed.pipeline, feed.level, feed.placed(box), arrays.read(0, box))
+        if not found.ok:
+            raise ExportError(f"a written chunk failed its check. {found}")
+        unchecked += found.unchecked
+    return list(dict.fromkeys(unchecked))

@@ -1,0 +1,105 @@
+"""What an export records of how it was made, finished or not."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from typing import Any
+
+from chunkplan._errors import InputError
+from chunkplan._export.provenance.fingerprint import Fingerprint
+from chunkplan._export.provenance.surroundings import our_version
+from chunkplan._export.values import Options
+from chunkplan._formats.remote import redacted
+from chunkplan._graph.op import Op
+from chunkplan._graph.op_node import OpNode
+from chunkplan._graph.source import Channel
+from chunkplan._graph.warp import WarpNode
+from chunkplan._grid import Box
+from chunkplan._grid.info import channel_count, whole_per_axis
+from chunkplan._pipeline import recipe
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.recipe import recorded
+from chunkplan.ops import SelectChannel
+
+_REASONS = {
+    "sources": "its source is another, or has changed since",
+    "recipe": "its recipe is another",
+    "level": "it is of another level",
+    "box": "it is of another box",
+    "version": "it is another version of OME-Zarr",
+    "levels": "it has other levels",
+    "chunks": "it has other chunks",
+    "shards": "it has other shards",
+}
+
+
+def key_of(pipeline: Pipeline, print_: Fingerprint, options: Options, box: Box) -> dict[str, Any]:
+    """Equal, also after a trip through JSON, only for exports whose shards may be mixed."""
+    axes = pipeline.info(options.level).axes
+    key: dict[str, Any] = {
+        "sources": print_.sources,
+        "recipe": print_.recipe,
+        "level": int(options.level),
+        "box": [box.start, box.stop],
+        "version": options.version,
+        "levels": options.levels and int(options.levels),
+    }
+    for name, sides in (("chunks", options.chunks), ("shards", options.shards)):
+        key[name] = None if sides is None else whole_per_axis(sides, axes, 1, name)
+    return dict(json.loads(json.dumps(key)))
+
+
+def difference(earlier: Any, key: dict[str, Any]) -> str | None:
+    earlier = earlier if isinstance(earlier, dict) else {}
+    return next((why for name, why in _REASONS.items() if earlier.get(name) != key[name]), None)
+
+
+def record_of(pipeline: Pipeline, key: dict[str, Any], levels: int) -> dict[str, Any]:
+    """With as much of the recipe as can be written, and why the rest is left out."""
+    text = left_out = None
+    try:
+        text = recipe.as_text(pipeline)
+    except InputError as error:
+        left_out = redacted(recipe.why_source_unsaveable(pipeline) or str(error))
+        with contextlib.suppress(InputError):
+            text = recipe.as_text(pipeline, with_source=False)
+    return {
+        "version": recorded.VERSION,
+        "release": our_version(),
+        "recipe": text,
+        "left_out": left_out,
+        "ops": list(map(_summary, _ops_of(pipeline))),
+        "levels": levels,
+        "key": key,
+    }
+
+
+def channels_of(pipeline: Pipeline) -> tuple[Channel, ...]:
+    """Those of the first source, if the ops keep them."""
+    channels = pipeline._root.channels
+    for op in _ops_of(pipeline):
+        if isinstance(op, SelectChannel):
+            channels = channels[op.channel : op.channel + 1]
+    return channels if len(channels) == channel_count(pipeline.info()) else ()
+
+
+def _ops_of(pipeline: Pipeline) -> list[Op]:
+    """From the first source on."""
+    node, ops = pipeline._node, list[Op]()
+    while node.inputs:
+        ops[:0] = node.group.ops if isinstance(node, OpNode | WarpNode) else ()
+        node = node.inputs[0]
+    return ops
+
+
+def _summary(op: Op) -> str:
+    """For people, where there is no recipe. Text is left out, as it may be secret."""
+    values = (f"{name}={value if _is_numeric(value) else '...'}" for name, value in op)
+    return f"{op.name}({', '.join(values)})"
+
+
+def _is_numeric(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_numeric, value))
+    return value is None or isinstance(value, int | float)

@@ -1,0 +1,141 @@
+"""Compute shards on an engine and write them, a few at a time, each by one writer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from pathlib import Path
+
+from chunkplan._export.feed import POLL_SECONDS, Feed, storable
+from chunkplan._export.layout import Layout
+from chunkplan._export.order import swept
+from chunkplan._export.pooling import PooledSource, pooled
+from chunkplan._export.store import Arrays, bytes_on_disk
+from chunkplan._grid import Box, Index
+from chunkplan._grid.box import whole
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.request import Request
+
+# A shard's voxels, their compressed copy and the level that is pooled from them.
+_COPIES = 2.5
+_BUFFER_SHARE = 1 / 4
+# What is left beside the buffers also holds running calls, and keeps dear chunks longer.
+_INPUT_SHARE = 0.7
+# One is written while the next fills and a third waits for its input.
+_LEAST_OPEN, _MOST_OPEN = 3, 64
+
+
+@dataclass(frozen=True)
+class Round:
+    """Levels of an export that are written together. It can be pickled."""
+
+    folder: Path
+    layout: Layout
+    levels: range
+
+    @property
+    def span(self) -> Box:
+        """Of all its shards."""
+        return whole(self.layout.levels[self.levels[0]].counts)
+
+    @property
+    def bytes_per_voxel(self) -> float:
+        """Of all its levels, per voxel of the first."""
+        levels = [self.layout.levels[number] for number in self.levels]
+        return sum(level.nbytes for level in levels) / math.prod(levels[0].info.shape)
+
+    def box(self, shard: Index) -> Box:
+        return self.layout.levels[self.levels[0]].grid.box(shard)
+
+    def bytes_on_disk(self, shard: Index) -> int:
+        return bytes_on_disk(self.folder, self.layout, self.levels, shard)
+
+
+class Stream:
+    def __init__(self, result: Feed, round_: Round, sharers: int = 1) -> None:
+        """`sharers` is how many streams may use the engine at once."""
+        self._round, self._level = round_, round_.layout.levels[number := round_.levels[0]]
+        self._arrays = Arrays(round_.folder, round_.layout, max(1, result.threads // sharers))
+        self.feed = result
+        if number:
+            source = PooledSource(self._arrays, round_.layout, number)
+            pipeline = Pipeline(source, engine=result.pipeline.engine)
+            self.feed = Feed(pipeline, 0, None, result.tier, result.check_stopped)
+        self.footprint = self.feed.footprint(self._level.grid)
+        stage, driver = self.feed.stage, self.feed.driver
+        shard = self._level.grid.box((0,) * len(stage.axes))
+        shard_bytes = int(_COPIES * shard.size * stage.dtype.itemsize)
+        # Enough chunks to fill every batch, and to keep every core compressing.
+        batch = max(
+            (s.batch for s in stage.upstream if s.inputs and not s.chooses_batch), default=1
+        )
+        chunks = 2 * max(batch, 2 * driver.workers) / sharers
+        wanted = max(_LEAST_OPEN, 1 + math.ceil(chunks / stage.covering(shard).size))
+        budget = driver.budget_bytes / sharers
+        self._window = max(1, min(wanted, _MOST_OPEN, int(budget * _BUFFER_SHARE / shard_bytes)))
+        self._lent_bytes = min(self._window * shard_bytes, int(budget * _BUFFER_SHARE))
+        self._held_bytes = _INPUT_SHARE * (budget - self._lent_bytes)
+
+    def pour(
+        self,
+        span: Box,
+        is_finished: Callable[[Index], bool],
+        on_written: Callable[[Index, int], None],
+        on_voxels: Callable[[int], None] | None = None,
+    ) -> None:
+        """`on_written` gets a shard and its bytes on disk, on this thread, even as it stops."""
+        order = swept(span, self.footprint, self._held_bytes)
+        under_way: dict[Future[int], tuple[Index, Request]] = {}
+        try:
+            with (
+                self.feed.driver.lending(self._lent_bytes),
+                ThreadPoolExecutor(self._window, "chunkplan-writer") as writers,
+            ):
+                try:
+                    shards = (shard for shard in order if not is_finished(shard))
+                    self._keep_busy(shards, writers, under_way, on_written, on_voxels)
+                finally:
+                    for _, request in under_way.values():
+                        request.cancel()
+        finally:
+            for future, (shard, _) in under_way.items():
+                if future.done() and future.exception() is None:
+                    on_written(shard, future.result())
+
+    def _keep_busy(
+        self,
+        shards: Iterator[Index],
+        writers: ThreadPoolExecutor,
+        under_way: dict[Future[int], tuple[Index, Request]],
+        on_written: Callable[[Index, int], None],
+        on_voxels: Callable[[int], None] | None,
+    ) -> None:
+        """After a failure it starts no shard, but finishes those that are open."""
+        keeps, failure = not self.feed.is_aligned(self._level.shards), None
+        while True:
+            self.feed.check_stopped()
+            has_room = failure is None and len(under_way) < self._window
+            if has_room and (shard := next(shards, None)) is not None:
+                request = self.feed.request(self._round.box(shard), on_voxels, keeps=keeps)
+                under_way[writers.submit(self._write, shard, request)] = shard, request
+                del request
+                continue
+            if not under_way:
+                break
+            for future in wait(under_way, POLL_SECONDS, FIRST_COMPLETED).done:
+                if future.exception() is None:
+                    on_written(under_way[future][0], future.result())
+                failure = failure or future.exception()
+                del under_way[future]
+        if failure is not None:
+            raise failure
+
+    def _write(self, shard: Index, request: Request) -> int:
+        voxels = storable(request.result())
+        for number in self._round.levels:
+            level = self._round.layout.levels[number]
+            voxels = voxels if level is self._level else pooled(voxels, level)
+            self._arrays.write(number, level.grid.box(shard), voxels)
+        return self._round.bytes_on_disk(shard)

@@ -1,0 +1,192 @@
+"""The folder beside an export's destination that holds it until it is finished.
+
+export.json       what is being exported, and in which layout
+image-ID/         the arrays, which become the destination
+image-ID.journal  the finished shards
+lock              held by the one run that may change any of this
+run               that run's token, by which workers know that they are still wanted
+old/              for a moment, the export that is being replaced
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from chunkplan._errors import ExportError, Occupied
+from chunkplan._export.destination import LITTER
+from chunkplan._export.journal import Journal
+from chunkplan._export.layout import Layout
+from chunkplan._files import replace_file
+
+SUFFIX = ".partial"
+_VERSION = 1
+_IMAGE = r"image-[0-9a-f]{32}"
+_OURS = re.compile(
+    rf"export\.json|{_IMAGE}(\.journal)?|lock|run|old|\.[0-9a-f]{{32}}\.tmp|{LITTER}"
+)
+
+
+@dataclass(frozen=True)
+class Unfinished:
+    key: dict[str, Any]
+    surroundings: str
+    layout: list[dict[str, Any]]
+    image: str
+    """Each has a folder of its own, so a worker that outlives its export cannot spoil the next."""
+
+
+class Token(NamedTuple):
+    file: Path
+    text: str
+
+    @property
+    def is_current(self) -> bool:
+        try:
+            return self.file.read_text("ascii") == self.text
+        except FileNotFoundError:
+            return False
+
+
+class Workspace:
+    def __init__(self, destination: Path) -> None:
+        self.destination = destination
+        self.folder = destination.with_name(destination.name + SUFFIX)
+        self._state, self._old = self.folder / "export.json", self.folder / "old"
+
+    def check_is_ours(self) -> None:
+        if not os.path.lexists(self.folder):
+            return
+        is_folder = self.folder.is_dir() and not self.folder.is_symlink()
+        names = [each.name for each in self.folder.iterdir()] if is_folder else [""]
+        is_begun = self._state.name in names or self._old.name not in names
+        if not (is_begun and all(map(_OURS.fullmatch, names))):
+            raise ExportError(
+                f"{self.folder} is where this export would be kept until it is finished, but it "
+                "holds something else; move that, or export under another name"
+            )
+
+    def unfinished(self) -> Unfinished | None:
+        """It raises `Occupied` for one that cannot be read."""
+        try:
+            saved = json.loads(self._state.read_bytes())
+            if saved.pop("version") > _VERSION:
+                raise Occupied(
+                    f"{self.folder} holds an unfinished export of a later release; upgrade to "
+                    "resume it, or overwrite to start afresh"
+                )
+            state = Unfinished(**saved)
+            if not re.fullmatch(_IMAGE, state.image):
+                raise ValueError(state.image)
+        except FileNotFoundError:
+            return None
+        except (ValueError, TypeError, LookupError, AttributeError):
+            raise Occupied(f"{self._state} is damaged; overwrite to start afresh") from None
+        return state
+
+    def has_shards(self, state: Unfinished) -> bool:
+        """False once it has become the destination."""
+        return all(each.exists() for each in (self.image(state), self.journal_file(state)))
+
+    def image(self, state: Unfinished) -> Path:
+        return self.folder / state.image
+
+    def journal_file(self, state: Unfinished) -> Path:
+        return self.folder / f"{state.image}.journal"
+
+    def journal(self, state: Unfinished, layout: Layout, *, writes: bool = False) -> Journal:
+        return Journal(self.journal_file(state), self.image(state), layout, writes=writes)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system lets go of the lock however its process ends."""
+        import filelock
+
+        self.folder.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.folder / "lock")
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            raise ExportError(f"another export to {self.destination} is running") from None
+        try:
+            if self._old.exists() and not self.destination.exists() and self._is_mid_swap():
+                self._old.rename(self.destination)
+            yield
+        finally:
+            is_spent = not self._state.exists()
+            # While it is held, or the next run could lock a file that is about to go.
+            with suppress(OSError):
+                if is_spent:
+                    Path(lock.lock_file).unlink()
+            lock.release()
+            with suppress(OSError):
+                self.folder.rmdir()
+
+    @contextmanager
+    def running(self) -> Iterator[Token]:
+        token = Token(self.folder / "run", uuid.uuid4().hex)
+        replace_file(token.file, token.text.encode())
+        try:
+            yield token
+        finally:
+            if token.is_current:
+                token.file.unlink()
+
+    def begin(self, key: dict[str, Any], surroundings: str, layout: Layout) -> Unfinished:
+        self.clear()
+        state = Unfinished(key, surroundings, layout.choices(), f"image-{uuid.uuid4().hex}")
+        self.image(state).mkdir()
+        self.journal_file(state).touch()
+        replace_file(self._state, json.dumps({"version": _VERSION} | asdict(state)).encode())
+        return state
+
+    def commit(self, state: Unfinished) -> None:
+        """If it is killed between the two renames, the next run puts the old export back."""
+        self._remove(self._old)
+        if replaces := self.destination.exists():
+            self.destination.rename(self._old)
+        try:
+            self.image(state).rename(self.destination)
+        except BaseException:
+            if replaces and not self.destination.exists():
+                self._old.rename(self.destination)
+            raise
+        _flush(self.destination.parent)
+
+    def clear(self) -> None:
+        """The journal goes before the shards that it vouches for, and the state last."""
+        for pattern in ("*.journal", "image-*", ".*", "*.db", "*.ini", "old", "run", "*.json"):
+            for entry in list(self.folder.glob(pattern)):
+                if _OURS.fullmatch(entry.name):
+                    self._remove(entry)
+
+    def _is_mid_swap(self) -> bool:
+        """Otherwise `old` is what is left of an export that was being deleted."""
+        with suppress(Occupied):
+            return (state := self.unfinished()) is not None and self.has_shards(state)
+        return False
+
+    @staticmethod
+    def _remove(entry: Path) -> None:
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink(missing_ok=True)
+
+
+def _flush(folder: Path) -> None:
+    """So that a rename outlasts a power cut. Windows cannot open a folder."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
