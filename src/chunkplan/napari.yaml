@@ -15,6 +15,9 @@ contributions:
     - id: napari-chunkplan.reader
       title: Open a volume lazily
       python_name: chunkplan._viewer.reader:get_reader
+    - id: napari-chunkplan.writer
+      title: Export a layer as OME-Zarr
+      python_name: chunkplan._viewer.export.writer:write_layer
   readers:
     - command: napari-chunkplan.reader
       accepts_directories: true
@@ -23,6 +26,17 @@ contributions:
          "*.svs", "*.ndpi", "*.qptiff", "*.scn", "*.h5", "*.hdf5", "*.hdf", "*.he5", "*.ims", "*.xml",
          "*zarr.json", "*attributes.json", "*.zarray", "*.zattrs", "*.zgroup", "*.zmetadata",
          "info", "*.yaml", "*.yml", "*://*"]
+  # napari has no graph layers. A second type ranks these behind its own writers, which would
+  # otherwise lose names with no ending, and Save to Folder, to whichever plugin was found first.
+  writers:
+    - command: napari-chunkplan.writer
+      display_name: OME-Zarr
+      layer_types: ["image", "graph?"]
+      filename_extensions: [".zarr"]
+    - command: napari-chunkplan.writer
+      display_name: OME-Zarr
+      layer_types: ["labels", "graph?"]
+      filename_extensions: [".zarr"]
   widgets:
     - command: napari-chunkplan.widget
       display_name: Workbench

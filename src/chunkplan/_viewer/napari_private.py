@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import traceback
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
@@ -157,6 +160,32 @@ def history_position(layer: Layer) -> tuple[int, ...]:
 
 def qt_window(viewer: Viewer) -> Any:
     return getattr(getattr(viewer, "window", None), "_qt_window", None)
+
+
+def register_task(viewer: Viewer, doing: str, on_close: Callable[[], None]) -> Callable[[], None]:
+    """napari names it when it asks whether to close the window. Returns what says it has ended.
+
+    `on_close` is a method. napari keeps its tasks, which must not keep its object.
+    """
+    method = weakref.WeakMethod(on_close)
+
+    def closing() -> None:
+        if (alive := method()) is not None:
+            alive()
+
+    with contextlib.suppress(ImportError, AttributeError):
+        from napari.utils.task_status import Status
+
+        tasks = viewer.window._task_status_manager
+        key = tasks.register_task_status("Chunkplan", Status.BUSY, doing, closing)
+        return functools.partial(tasks.update_task_status, key, Status.COMPLETED)
+    return lambda: None
+
+
+def is_in_save_dialog() -> bool:
+    """Whether File > Save has called a writer itself. Save to Folder moves what is written."""
+    callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
+    return "_save_layers_dialog" in callers and "write_layer_data_with_plugins" not in callers
 
 
 def canvas_widget(viewer: Viewer) -> Any:

@@ -16,6 +16,10 @@ def show_warning(message: str) -> None:
     notifications.show_warning(plain(message))
 
 
+def show_info(message: str) -> None:
+    notifications.show_info(plain(message))
+
+
 def ask(message: str, answer: str, on_answer: Callable[..., None], *arguments: object) -> None:
     """`on_answer` is a method. napari keeps its notifications, which must not keep its object."""
     method = weakref.WeakMethod(on_answer)

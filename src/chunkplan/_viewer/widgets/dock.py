@@ -15,6 +15,7 @@ from chunkplan._viewer.view import View, every_view
 from chunkplan._viewer.widgets.batches.panel import BatchesPanel
 from chunkplan._viewer.widgets.editor.panel import Editor
 from chunkplan._viewer.widgets.engine_panel import EnginePanel
+from chunkplan._viewer.widgets.export.panel import ExportPanel
 from chunkplan._viewer.widgets.parts import ElidedLabel, changing_label, error_label, show_message
 from chunkplan._viewer.widgets.plan.panel import PlanPanel, recompute
 from chunkplan._wording import count_text, duration_text
@@ -34,6 +35,7 @@ class ChunkplanWidget(QWidget):
         self._polled: object = None
         self.editor, self.plan_panel = Editor(self._viewer), PlanPanel(self._viewer)
         self.batches, self.engine_panel = BatchesPanel(self._viewer), EnginePanel()
+        self.export_panel = ExportPanel(self._viewer)
         self.tabs, self.status, self.notices = QTabWidget(), ElidedLabel(), error_label()
         self.question, self.confirm_button = changing_label(wraps=True), QPushButton("Compute")
         self._panels: dict[str, QWidget] = {
@@ -41,9 +43,11 @@ class ChunkplanWidget(QWidget):
             "Plan": self.plan_panel,
             "Batches": self.batches,
             "Engine": self.engine_panel,
+            "Export": self.export_panel,
         }
         self._lay_out()
         self.editor.view_changed.connect(self._follow)
+        self.editor.header.changed.connect(self._on_layer_chosen)
         self.tabs.currentChanged.connect(self._refresh)
         self.confirm_button.clicked.connect(self._on_confirm)
         self.batches.stage_chosen.connect(self._on_stage_chosen)
@@ -69,6 +73,7 @@ class ChunkplanWidget(QWidget):
         for title, panel in self._panels.items():
             self.tabs.addTab(_scrolling(panel), title)
         self.tabs.setUsesScrollButtons(False)
+        self.tabs.setStyleSheet("QTabBar::tab { padding-left: 4px; padding-right: 4px; }")
         column = QVBoxLayout(self)
         column.setContentsMargins(4, 2, 4, 2)
         column.setSpacing(4)
@@ -93,7 +98,11 @@ class ChunkplanWidget(QWidget):
             self.view._pulse.surveyed.connect(self._refresh)
             self.view._signals.changed.connect(self._refresh)
         self.plan_panel.set_view(self.view)
+        self._on_layer_chosen()
         self._refresh()
+
+    def _on_layer_chosen(self) -> None:
+        self.export_panel.set_subject(self.editor.view, self.editor.header.chosen)
 
     def _refresh(self) -> None:
         """Only the tab that is showing."""

@@ -10,6 +10,7 @@ from qtpy.QtWidgets import QComboBox, QProgressBar, QPushButton
 from chunkplan._errors import ChunkplanError
 from chunkplan._graph.plan import Plan
 from chunkplan._grid import Box
+from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer.region import Region, Run, drawn_box
 from chunkplan._viewer.survey import Read, Survey
 from chunkplan._viewer.view import View
@@ -26,6 +27,7 @@ from chunkplan._viewer.widgets.plan.box_editor import BoxEditor
 from chunkplan._viewer.widgets.plan.pointer import Pointer
 from chunkplan._wording import count_text, duration_text, shape_text, size_text
 
+NOTHING_THERE = "There is none of the volume there."
 _PROGRESS_STEPS = 1000
 
 
@@ -114,11 +116,7 @@ class WhatIf(Card):
         if (listed := (region, pipeline.info(), pipeline.num_levels)) != self._listed:
             self._listed = listed
             self.box.set_box(region.box, pipeline.info())
-            self.level.clear()
-            for level in range(pipeline.num_levels):
-                shape = replace(region, level=level).at_level(pipeline).shape
-                self.level.addItem(f"Level {level}: {shape_text(shape)}")
-            self.level.setCurrentIndex(region.level)
+            list_levels(self.level, pipeline, region)
 
     def _take(self, box: Box) -> None:
         if (view := self._view) is not None:
@@ -150,11 +148,8 @@ class WhatIf(Card):
         self.draw_button.setChecked(False)
         if (view := self._view) is None:
             return
-        read = Read.on([each.screen for each in view._panes.shown])
-        info = view._pipeline.info()
-        box = drawn_box(info, read.solid.finest_box, _axes(view), bounds) if read else None
-        if box is None or not box.size:
-            show_message(self.error, "There is none of the volume there.")
+        if (box := box_in_view(view, bounds)) is None:
+            show_message(self.error, NOTHING_THERE)
         else:
             self._take(box)
 
@@ -185,6 +180,22 @@ class WhatIf(Card):
         except ChunkplanError as error:
             show_message(self.error, str(error))
         self.refresh()
+
+
+def box_in_view(view: View, bounds: dict[int, tuple[float, float]]) -> Box | None:
+    """What is on screen, or `bounds` of it, as deep as it is wide. None if that is nothing."""
+    read = Read.on([each.screen for each in view._panes.shown])
+    info = view._pipeline.info()
+    box = drawn_box(info, read.solid.finest_box, _axes(view), bounds) if read else None
+    return box if box is not None and box.size else None
+
+
+def list_levels(combo: QComboBox, pipeline: Pipeline, region: Region) -> None:
+    combo.clear()
+    for level in range(pipeline.num_levels):
+        shape = replace(region, level=level).at_level(pipeline).shape
+        combo.addItem(f"Level {level}: {shape_text(shape)}")
+    combo.setCurrentIndex(region.level)
 
 
 def _axes(view: View | None) -> tuple[int, ...]:

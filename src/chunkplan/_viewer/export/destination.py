@@ -1,0 +1,57 @@
+"""Where an export goes."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from chunkplan._errors import ExportError
+from chunkplan._formats.address import local_path, scheme_of
+from chunkplan._graph.source import Selection, Source
+
+_ENDING = ".ome.zarr"
+_STORE_FILES = ("zarr.json", ".zgroup", ".zarray", "attributes.json", "info")
+_MOST_LETTERS = 80
+
+
+def checked_path(*parts: str) -> Path:
+    """A folder and a name, or a whole path, as they are typed. It looks at no disk."""
+    if any(map(scheme_of, parts)):
+        raise ExportError("An export is written to a folder on disk, not to a URL.")
+    path = Path(*(os.path.expanduser(part) for part in parts))  # noqa: PTH111, which cannot raise
+    if not parts[-1] or path.name in ("", ".."):
+        raise ExportError("Give the export a name.")
+    if not path.name.lower().endswith(".zarr"):
+        path = path.with_name(path.name.removesuffix(".ome") + _ENDING)
+    return path.absolute()
+
+
+def default_name(title: str, *, is_copy: bool) -> str:
+    """A copy must not take the name of its source."""
+    bare = re.sub(r"(\.ome)?\.(zarr|n5|tiff?|h5|hdf5|ims)\b", "", title, flags=re.IGNORECASE)
+    words = "-".join(re.findall(r"\w+", bare))[:_MOST_LETTERS] or "export"
+    return words + "-copy" * is_copy + _ENDING
+
+
+def folder_beside(source: Source) -> Path | None:
+    """The folder that holds its file or its whole store, if that is writable. It reads the disk."""
+    target = source._origin and source._origin.target
+    if isinstance(target, Selection):
+        return folder_beside(target.source)
+    if not target or (path := local_path(target if isinstance(target, str) else target[0])) is None:
+        return None
+    if isinstance(target, tuple):
+        # The folder of a stack of files is the source.
+        path = path.parent
+    try:
+        # What follows is a member of a file, or a pattern.
+        found = next(each for each in (path, *path.parents) if each.exists())
+        outermost = [found, *filter(_is_store, found.parents)][-1]
+    except (OSError, StopIteration):
+        return None
+    return outermost.parent if os.access(outermost.parent, os.W_OK) else None
+
+
+def _is_store(folder: Path) -> bool:
+    return folder.suffix in (".zarr", ".n5") or any((folder / n).is_file() for n in _STORE_FILES)

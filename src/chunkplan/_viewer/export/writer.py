@@ -1,0 +1,65 @@
+"""The writer behind File > Save Selected Layers and `layer.save`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import napari
+from napari.layers import Image, Labels
+from qtpy.QtCore import QCoreApplication, QEventLoop, QThread
+
+from chunkplan._errors import ExportError, describe
+from chunkplan._viewer.export.destination import checked_path
+from chunkplan._viewer.export.order import Order, order_for
+from chunkplan._viewer.export.task import Task
+from chunkplan._viewer.napari_private import Layer, Viewer, is_in_save_dialog
+from chunkplan._viewer.placement import PLACEMENT
+
+
+def write_layer(path: str, saved: Sequence[tuple[Any, Mapping[str, Any], str]]) -> list[str]:
+    """Only napari's Save dialog gets the path back before the export has finished."""
+    try:
+        order = order_for(_layer_of(*saved[0]), checked_path(path))
+        viewer = _running_viewer()
+        if viewer is not None and is_in_save_dialog():
+            Task(order, viewer, tells_plan=True)
+        else:
+            for warning in order.warnings:
+                warnings.warn(warning, stacklevel=1)
+            _finish(order, viewer)
+    except ValueError as error:
+        # napari would take it to mean that no plugin writes such files, and only warn.
+        raise ExportError(describe(error)) from error
+    return [str(order.path)]
+
+
+def _layer_of(data: Any, state: Mapping[str, Any], layer_type: str) -> Layer:
+    """A writer is not given the layer. A hidden one like it reads nothing."""
+    arguments = {name: state[name] for name in (*PLACEMENT, "multiscale") if name in state}
+    arguments |= {"visible": False, "cache": False}
+    if layer_type == "labels":
+        return Labels(data, **arguments)
+    return Image(data, rgb=state.get("rgb"), contrast_limits=(0, 1), **arguments)
+
+
+def _running_viewer() -> Viewer | None:
+    """The window that waiting on this thread would freeze."""
+    app, thread = QCoreApplication.instance(), QThread.currentThread()
+    is_running = app is not None and thread is not None and thread == app.thread()
+    return napari.current_viewer() if is_running and thread and thread.loopLevel() else None
+
+
+def _finish(order: Order, viewer: Viewer | None) -> None:
+    if viewer is None:
+        order.export(is_background=False).run()
+        return
+    task, loop = Task(order, viewer, is_awaited=True), QEventLoop()
+    task.ended.connect(loop.quit)
+    loop.exec()
+    if task.outcome is None:
+        task.cancel()
+        raise ExportError("napari quit before the export had finished")
+    if isinstance(task.outcome, Exception):
+        raise task.outcome

@@ -1,0 +1,94 @@
+"""The name, the folder and the format of an export."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+
+from napari.utils.history import get_save_history
+from qtpy.QtCore import Signal
+from qtpy.QtWidgets import QComboBox, QFileDialog, QFormLayout, QLineEdit
+
+from chunkplan._graph.source import Source
+from chunkplan._viewer.export.destination import checked_path, folder_beside
+from chunkplan._viewer.widgets.editor.looks import give_manners
+from chunkplan._viewer.widgets.parts import Card, button, in_background, row
+
+_FORMATS = {"0.5": "OME-Zarr 0.5", "0.4": "OME-Zarr 0.4, for older readers"}
+
+
+class DestinationForm(Card):
+    changed = Signal()
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_looking = False
+        """For a folder to suggest."""
+        self.dialog: QFileDialog | None = None
+        self._source: Source | None = None
+        self._suggested_name = self._suggested_folder = ""
+        self.name, self.folder, self.format = QLineEdit(), QLineEdit(), QComboBox()
+        self.browse_button = button("Browse", "Choose the folder to put it in")
+        self.name.setToolTip(".ome.zarr is added to a name that does not end in .zarr")
+        self.format.addItems(_FORMATS.values())
+        give_manners(self.format)
+        form = QFormLayout()
+        form.setVerticalSpacing(2)
+        form.addRow("Name", self.name)
+        form.addRow("Folder", row(self.folder, self.browse_button))
+        form.addRow("Format", self.format)
+        self.body.addLayout(form)
+        self.name.textEdited.connect(self._on_edit)
+        self.folder.textEdited.connect(self._on_edit)
+        self.folder.textChanged.connect(self.folder.setToolTip)
+        self.format.activated.connect(self._on_edit)
+        self.browse_button.clicked.connect(self._browse)
+
+    @property
+    def path(self) -> Path:
+        return checked_path(self.folder.text().strip(), self.name.text().strip())
+
+    @property
+    def version(self) -> str:
+        return list(_FORMATS)[self.format.currentIndex()]
+
+    def suggest(self, name: str, source: Source) -> None:
+        """A typed name is kept until another is suggested, and a chosen folder for good."""
+        if name != self._suggested_name:
+            self._suggested_name = name
+            self.name.setText(name)
+            self.name.setCursorPosition(0)
+        if source is not self._source and self.folder.text() == self._suggested_folder:
+            self._source, self.is_looking = source, True
+            find = functools.partial(folder_beside, source)
+            in_background(self, find, functools.partial(self._on_found, source))
+
+    def _on_found(self, source: Source, folder: Path | Exception | None) -> None:
+        if source is not self._source:
+            return
+        self.is_looking = False
+        if self.folder.text() == self._suggested_folder:
+            is_found = isinstance(folder, Path)
+            self._suggested_folder = str(folder) if is_found else get_save_history()[0]
+            self.folder.setText(self._suggested_folder)
+        self.changed.emit()
+
+    def _on_edit(self) -> None:
+        self.changed.emit()
+
+    def _browse(self) -> None:
+        self.dialog = dialog = QFileDialog(self, "Export into", self.folder.text())
+        dialog.setFileMode(QFileDialog.FileMode.Directory)
+        dialog.setOption(QFileDialog.Option.ShowDirsOnly)
+        dialog.fileSelected.connect(self._on_chosen)
+        dialog.finished.connect(dialog.deleteLater)
+        dialog.open()
+
+    def _on_chosen(self, chosen: str) -> None:
+        """To choose an earlier export is to resume or to replace it."""
+        folder = Path(chosen.removesuffix(".partial") if ".zarr." in chosen else chosen)
+        if folder.suffix == ".zarr":
+            self.name.setText(folder.name)
+            folder = folder.parent
+        self.folder.setText(str(folder))
+        self.changed.emit()
