@@ -124,7 +124,7 @@ class Export:
                 self._write(situation, journal, token)
                 self._meter.announce("Finishing")
                 name = pipeline.name or workspace.destination.name.partition(".")[0]
-                image, channels = workspace.image(state), record.channels_of(pipeline)
+                channels = record.channels_of(pipeline, situation.feed.box)
                 self._check_whole(journal, token)
                 # Hours may have passed since the destination was looked at.
                 if destination.export_at(workspace.destination) and not self._options.overwrite:
@@ -132,7 +132,7 @@ class Export:
                 self._check_cancelled()
             self._check_unchanged(situation)
             with _resumable(workspace):
-                ome.write_metadata(image, layout, name, channels, noted)
+                ome.write_metadata(workspace.image(state), layout, name, channels, noted)
                 workspace.commit(state)
 
     def _write(self, situation: Situation, journal: Journal, token: Token) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 from typing import Any
 
@@ -61,27 +60,31 @@ def record_of(pipeline: Pipeline, key: dict[str, Any], levels: int) -> dict[str,
     try:
         text = recipe.as_text(pipeline)
     except InputError as error:
-        left_out = redacted(recipe.why_source_unsaveable(pipeline) or str(error))
-        with contextlib.suppress(InputError):
+        left_out = recipe.why_source_unsaveable(pipeline) or str(error)
+        try:
             text = recipe.as_text(pipeline, with_source=False)
+        except InputError as worse:
+            left_out = str(worse)
     return {
         "version": recorded.VERSION,
         "release": our_version(),
         "recipe": text,
-        "left_out": left_out,
+        "left_out": left_out and redacted(left_out),
         "ops": list(map(_summary, _ops_of(pipeline))),
         "levels": levels,
         "key": key,
     }
 
 
-def channels_of(pipeline: Pipeline) -> tuple[Channel, ...]:
+def channels_of(pipeline: Pipeline, box: Box) -> tuple[Channel, ...]:
     """Those of the first source, if the ops keep them."""
     channels = pipeline._root.channels
     for op in _ops_of(pipeline):
         if isinstance(op, SelectChannel):
             channels = channels[op.channel : op.channel + 1]
-    return channels if len(channels) == channel_count(pipeline.info()) else ()
+    if len(channels) != channel_count(info := pipeline.info()):
+        return ()
+    return channels[box.slices[info.axes.index("c")]] if "c" in info.axes else channels
 
 
 def _ops_of(pipeline: Pipeline) -> list[Op]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -148,4 +149,7 @@ def _explained(verb: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ExportError(f"cannot {verb} the export: {cause(error)}") from None
+        # tensorstore names each file on the way to the system's own few words.
+        known = re.search(r"([^:\[]+) \[os_error_code", text := cause(error))
+        reason = known[1].strip() if known else text
+        raise ExportError(f"cannot {verb} the export: {reason}") from None

@@ -110,6 +110,7 @@ class Workspace:
         """The system lets go of the lock however its process ends."""
         import filelock
 
+        made = [each for each in self.folder.parents if not each.exists()]
         self.folder.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(self.folder / "lock")
         try:
@@ -121,14 +122,14 @@ class Workspace:
                 self._old.rename(self.destination)
             yield
         finally:
-            is_spent = not self._state.exists()
             # While it is held, or the next run could lock a file that is about to go.
             with suppress(OSError):
-                if is_spent:
+                if not self._state.exists():
                     Path(lock.lock_file).unlink()
             lock.release()
             with suppress(OSError):
-                self.folder.rmdir()
+                for folder in (self.folder, *made):
+                    folder.rmdir()
 
     @contextmanager
     def running(self) -> Iterator[Token]:

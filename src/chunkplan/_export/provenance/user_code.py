@@ -103,7 +103,7 @@ def outside_of(function: FunctionType) -> dict[str, Any]:
             values[step.argval] = function.__globals__[step.argval]
     taken = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
     attributes = sorted({step.argval for step in steps if step.opname in taken})
-    modules = [each for each in values.values() if isinstance(each, ModuleType)]
+    modules: list[ModuleType] = [each for each in values.values() if isinstance(each, ModuleType)]
     for module in modules:
         for name in () if is_installed(module) else filter(vars(module).__contains__, attributes):
             value = values[f"{module.__name__}.{name}"] = vars(module)[name]

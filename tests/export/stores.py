@@ -1,0 +1,58 @@
+"""Write sources, and read exports back, with libraries other than ours."""
+
+from collections import Counter
+
+import numpy as np
+import zarr
+
+
+def write_source(path, array, chunks):
+    zarr.create_array(path, data=array, chunks=chunks, overwrite=True)
+    return str(path)
+
+
+def noise(shape, dtype=np.uint16, seed=0):
+    return np.random.default_rng(seed).integers(1, 250, shape).astype(dtype)
+
+
+def ome_of(path):
+    attributes = zarr.open_group(path, mode="r").attrs.asdict()
+    return attributes.get("ome", attributes)
+
+
+def levels_of(path):
+    group = zarr.open_group(path, mode="r")
+    return [group[each["path"]][...] for each in ome_of(path)["multiscales"][0]["datasets"]]
+
+
+def files_in(folder):
+    files = (each for each in folder.rglob("*") if each.is_file())
+    return {each.relative_to(folder).as_posix(): each.read_bytes() for each in files}
+
+
+def halved(array, factors, by_mode=False):
+    """Box by box, from the voxels that exist."""
+    result = np.empty([-(-n // f) for n, f in zip(array.shape, factors, strict=True)], array.dtype)
+    for at in np.ndindex(result.shape):
+        box = array[tuple(slice(i * f, (i + 1) * f) for i, f in zip(at, factors, strict=True))]
+        if by_mode:
+            counts = Counter(box.ravel().tolist())
+            result[at] = min(counts, key=lambda value: (-counts[value], value))
+        else:
+            mean = sum(box.ravel().tolist()) / box.size
+            result[at] = round(mean) if array.dtype.kind in "iu" else mean
+    return result
+
+
+def pyramid_of(array, count, by_mode=False):
+    levels = [array]
+    while len(levels) < count:
+        levels.append(halved(levels[-1], (2,) * array.ndim, by_mode))
+    return levels
+
+
+def assert_holds(path, expected):
+    levels = levels_of(path)
+    assert len(levels) == len(expected)
+    for level, wanted in zip(levels, expected, strict=True):
+        np.testing.assert_array_equal(level, wanted, strict=True)

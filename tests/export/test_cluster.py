@@ -1,0 +1,126 @@
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+
+import chunkplan as cp
+from chunkplan._export import cluster
+from chunkplan._export.job import Export
+from chunkplan._export.values import Options
+from chunkplan._export.workspace import Token, Workspace
+from tests.export.stores import assert_holds, files_in, noise, pyramid_of, write_source
+from tests.support.probes import TIMEOUT, maximum, maximum_reference, wait_until
+
+ARRAY = noise((128, 32))
+LAYOUT = {"chunks": 4, "shards": 8, "levels": 3}
+
+
+def watched(folder):
+    """It logs each block. While `trap` exists, the block at (72, 8) does as that file says."""
+
+    class Watched(cp.Op):
+        def apply_at(self, block, box):
+            with Path(folder, "log").open("a") as log:
+                log.write(f"{os.getpid()} {box}\n")
+            if box.start == (72, 8) and (trap := Path(folder, "trap")).exists():
+                order = trap.read_text()
+                trap.unlink()
+                if order == "die":
+                    os.kill(os.getpid(), signal.SIGKILL)
+                while order == "wait" and not cp.cancelled():
+                    time.sleep(0.01)
+                raise RuntimeError("trapped")
+            return block + 1
+
+    return Watched()
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_source(tmp_path / "source.zarr", ARRAY, (8, 8))
+
+
+@pytest.fixture
+def p(source, tmp_path, engine):
+    return cp.Pipeline(source, [watched(str(tmp_path))], 8, engine=engine)
+
+
+def logged(tmp_path):
+    return [line.split() for line in (tmp_path / "log").read_text().splitlines()]
+
+
+def test_workers_write_the_same_files_in_a_bounded_window(
+    client, source, engine, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(cluster, "_MOST_SHARDS_PER_TASK", 2)
+    futures, waiting, submit = [], [], client.submit
+
+    def counted(*arguments, **options):
+        futures.append(submit(*arguments, **options))
+        waiting.append(sum(each.status == "pending" for each in futures))
+        return futures[-1]
+
+    monkeypatch.setattr(client, "submit", counted)
+    p = cp.Pipeline(source, [maximum(1)], 8, engine=engine)
+    path = cp.export(p, tmp_path / "a/out.zarr", client=client, verify_chunks=2, **LAYOUT)
+    assert not any(stats.blocks for stats in p.stats().values())
+    assert len(futures) > 32
+    assert max(waiting) <= 9
+    assert_holds(path, pyramid_of(maximum_reference(ARRAY, 1), 3))
+    assert files_in(path) == files_in(cp.export(p, tmp_path / "b/out.zarr", **LAYOUT))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+def test_a_worker_that_is_killed_midway_loses_nothing(client, p, tmp_path):
+    (tmp_path / "trap").write_text("die")
+    path = cp.export(p, tmp_path / "out.zarr", client=client, **LAYOUT)
+    assert_holds(path, pyramid_of(ARRAY + 1, 3))
+    log = logged(tmp_path)
+    assert len({pid for pid, box in log if box == "72:80,8:16"}) == 2
+    assert len(log) <= 64 + 8
+    assert not [name for name in files_in(path) if "lock" in name]
+    client.wait_for_workers(2, TIMEOUT)
+
+
+def test_a_failed_chunk_is_named_and_this_machine_resumes_the_rest(client, p, tmp_path):
+    (tmp_path / "trap").write_text("raise")
+    with pytest.raises(cp.ChunkplanError, match=r"trapped \(chunk \(9, 1\) of watched.* are kept"):
+        cp.export(p, tmp_path / "out.zarr", client=client, **LAYOUT)
+    wait_until(lambda: not any(client.processing().values()))
+    assert_holds(cp.export(p, tmp_path / "out.zarr", **LAYOUT), pyramid_of(ARRAY + 1, 3))
+    assert p.stats()["watched"].blocks < 64
+
+
+def test_cancelling_frees_the_workers(client, p, tmp_path):
+    (trap := tmp_path / "trap").write_text("wait")
+    job = Export(p, tmp_path / "out.zarr", Options(**LAYOUT), client=client)
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(job.run)
+        wait_until(lambda: not trap.exists())
+        job.cancel()
+        with pytest.raises(cp.Cancelled):
+            running.result(TIMEOUT)
+    wait_until(
+        lambda: not any(client.run(lambda dask_worker: len(dask_worker.active_keys)).values())
+    )
+    path = cp.export(p, tmp_path / "out.zarr", client=client, **LAYOUT)
+    assert_holds(path, pyramid_of(ARRAY + 1, 3))
+
+
+def test_a_worker_that_cannot_see_the_destination_writes_nothing(client, p, tmp_path, monkeypatch):
+    elsewhere = Token(tmp_path / "elsewhere", "")
+    monkeypatch.setattr(Workspace, "running", lambda _: nullcontext(elsewhere))
+    with pytest.raises(cp.ChunkplanError, match="workers need the same file system"):
+        cp.export(p, tmp_path / "out.zarr", client=client)
+    assert not (tmp_path / "log").exists()
+
+
+def test_the_command_runs_on_a_scheduler(client, source, tmp_path, run):
+    address, out = client.scheduler.address, tmp_path / "out.zarr"
+    status, printed, _ = run("export", source, str(out), "--scheduler", address, "--device", "cpu")
+    assert (status, "Wrote" in printed) == (0, True)
+    assert_holds(out, [ARRAY])

@@ -1,0 +1,332 @@
+"""Nothing is lost, and nothing is mixed."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import zarr
+
+import chunkplan as cp
+from chunkplan._errors import Occupied
+from chunkplan._export.job import Export
+from chunkplan._export.values import Options
+from chunkplan._export.workspace import Workspace
+from tests.export.stores import assert_holds, files_in, noise, pyramid_of, write_source
+from tests.support.probes import TIMEOUT, WatchedArray, probe, wait_until
+
+LAYOUT = {"chunks": 4, "shards": 8, "levels": 3}
+POSIX = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
+VERSION1 = Path(__file__).parent / "version1"
+
+
+class Times(cp.Op):
+    """Its blocks from the row in the variable STOP_AT on do what STOP_BY says."""
+
+    factor: int = 2
+
+    def apply_at(self, block, box):
+        if box.start[0] >= int(os.environ.get("STOP_AT", "999")):
+            if os.environ["STOP_BY"] == "raising":
+                raise RuntimeError("stopped here")
+            wait_until(cp.cancelled)
+            raise cp.Cancelled
+        return block * self.factor
+
+
+@pytest.fixture
+def array():
+    """Eight shards in a column, of which the second is all zeros."""
+    array = noise((64, 8))
+    array[8:16] = 0
+    return array
+
+
+@pytest.fixture
+def source(tmp_path, array):
+    return write_source(tmp_path / "source.zarr", array, (8, 8))
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.ome.zarr"
+
+
+@pytest.fixture
+def times(make_engine):
+    """Each on an engine of its own, as in a new process."""
+    return lambda source, factor=2: cp.Pipeline(source, [Times(factor)], 8, engine=make_engine())
+
+
+@pytest.fixture
+def interrupt(monkeypatch, out):
+    def after_four_shards(p, **options):
+        with monkeypatch.context() as patch:
+            patch.setenv("STOP_AT", "32")
+            patch.setenv("STOP_BY", "raising")
+            with pytest.raises(cp.ChunkplanError, match=r"stopped here \(chunk .* are kept in"):
+                cp.export(p, out, **LAYOUT | options)
+
+    return after_four_shards
+
+
+def partial_of(out):
+    return out.with_name(out.name + ".partial")
+
+
+def finished_shards(out):
+    journals = partial_of(out).glob("*.journal")
+    return sum(np.count_nonzero(np.fromfile(each, "<u8")) for each in journals)
+
+
+def computed(p):
+    return p.stats()["times"].blocks
+
+
+def start(source, out, prelude="", **variables):
+    script = f"""if True:
+        import chunkplan as cp
+        from tests.export.test_resuming import LAYOUT, Times
+        p = cp.Pipeline({source!r}, [Times()], 8, engine=cp.Engine("cpu", workers=4))
+        {prelude}
+        cp.export(p, {str(out)!r}, **LAYOUT)
+    """
+    options = {"cwd": Path(__file__).parents[2], "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-c", script], env=os.environ | variables, **options)
+
+
+def assert_nothing_opens(out):
+    assert not out.exists()
+    (image,) = (each for each in partial_of(out).glob("image-*") if each.is_dir())
+    for folder in (partial_of(out), image, image / "0"):
+        with pytest.raises(cp.ChunkplanError):
+            cp.open(folder)
+        with pytest.raises((FileNotFoundError, ValueError)):
+            zarr.open(folder, mode="r")
+
+
+@POSIX
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGINT"])
+def test_killed_at_four_of_eight_it_resumes_and_equals_a_clean_run(source, out, times, array, name):
+    with start(source, out, STOP_AT="32", STOP_BY="waiting") as process:
+        try:
+            wait_until(lambda: finished_shards(out) == 4)
+            with pytest.raises(cp.ChunkplanError, match=r"another export to .* is running"):
+                cp.export(times(source), out, overwrite=True, **LAYOUT)
+        finally:
+            process.send_signal(getattr(signal, name))
+        process.communicate(timeout=TIMEOUT)
+    assert_nothing_opens(out)
+    with pytest.raises(Occupied, match="unfinished export, but its recipe is another"):
+        cp.export(times(source, 3), out, **LAYOUT)
+
+    cp.export(p := times(source), out, **LAYOUT)
+    assert computed(p) == 4
+    assert_holds(out, pyramid_of(array * 2, 3))
+    assert files_in(out) == files_in(
+        cp.export(times(source), out.parent / "b" / out.name, **LAYOUT)
+    )
+    assert not partial_of(out).exists()
+
+
+@POSIX
+def test_a_write_that_the_disk_refuses_is_explained_and_resumed(tmp_path, out, times):
+    # The shards of the first half are small enough to be written.
+    array = noise((64, 8), np.int64) ** 6
+    array[:32] = 1
+    source = write_source(tmp_path / "source.zarr", array, (8, 8))
+    limit = (
+        "import resource; from chunkplan._export.stream import Stream; pour = Stream.pour; "
+        "Stream.pour = lambda *a: (resource.setrlimit(resource.RLIMIT_FSIZE, (400, 400)), pour(*a))"
+    )
+    with start(source, out, limit) as process:
+        _, errors = process.communicate(timeout=TIMEOUT)
+    assert "ExportError: cannot write the export: File too large" in errors
+    assert finished_shards(out) == 4
+    assert_nothing_opens(out)
+    cp.export(p := times(source), out, **LAYOUT)
+    assert computed(p) == 4
+    assert_holds(out, pyramid_of(array * 2, 3))
+
+
+@pytest.mark.parametrize("version", ["0.5", "0.4"])
+def test_shards_that_went_missing_or_were_cut_short_are_written_again(
+    source, out, times, array, interrupt, version
+):
+    interrupt(times(source), version=version)
+    first, *_, last = sorted(each for each in partial_of(out).glob("*/0/**/*") if each.is_file())
+    first.unlink()
+    last.write_bytes(last.read_bytes()[:-3])
+    cp.export(p := times(source), out, version=version, **LAYOUT)
+    assert computed(p) == 6
+    assert_holds(out, pyramid_of(array * 2, 3))
+
+
+def test_it_resumes_in_its_own_layout_under_another_budget(
+    source, out, array, make_engine, interrupt
+):
+    small = cp.Pipeline(source, [Times()], 8, engine=make_engine(memory=4096))
+    interrupt(small, chunks=4, shards=None)
+    cp.export(p := cp.Pipeline(source, [Times()], 8, engine=make_engine()), out, chunks=4, levels=3)
+    assert computed(p) == 4
+    assert_holds(out, pyramid_of(array * 2, 3))
+
+
+@pytest.mark.parametrize(
+    ("change", "why"),
+    [
+        ({"box": np.s_[8:]}, "another box"),
+        ({"version": "0.4"}, "another version"),
+        ({"shards": 16}, "other shards"),
+    ],
+)
+def test_other_options_are_refused_and_lose_nothing(source, out, times, interrupt, change, why):
+    interrupt(times(source))
+    before = files_in(partial_of(out))
+    with pytest.raises(Occupied, match=why):
+        cp.export(times(source), out, **LAYOUT | change)
+    assert files_in(partial_of(out)) == before
+
+
+@pytest.mark.parametrize("kind", ["file", "array", "opaque"])
+def test_a_changed_source_never_mixes_with_old_shards_or_held_chunks(
+    source, out, times, array, interrupt, kind
+):
+    given = {"file": source, "array": array, "opaque": WatchedArray(array, (8, 8))}[kind]
+    interrupt(p := times(given))
+    array += 1
+    zarr.open_array(source)[...] = array
+    with pytest.raises(Occupied, match="has changed"):
+        cp.export(p, out, **LAYOUT)
+    cp.export(p, out, overwrite=True, **LAYOUT)
+    assert_holds(out, pyramid_of(array * 2, 3))
+
+
+def test_a_source_that_cannot_be_checked_resumes_with_a_warning(out, times, array, interrupt):
+    interrupt(times(WatchedArray(array, (8, 8))))
+    job = Export(p := times(WatchedArray(array, (8, 8))), out, Options(**LAYOUT))
+    outline = job.outline()
+    assert outline.is_resumed
+    assert "cannot be ruled out. 1 of the finished shards" in outline.warnings[0]
+    job.run()
+    assert computed(p) < 8
+    assert_holds(out, pyramid_of(array * 2, 3))
+
+
+def test_a_changed_value_that_an_op_closes_over_never_mixes(source, out, engine, interrupt):
+    def adding(number):
+        add = cp.ops.wrap(lambda block: block + number, 0)
+        return cp.Pipeline(source, [add, Times()], 8, engine=engine)
+
+    interrupt(adding(1))
+    with pytest.raises(Occupied, match="not what the pipeline gives now"):
+        cp.export(adding(2), out, **LAYOUT)
+
+
+def test_a_source_that_changes_meanwhile_fails_the_export(source, out, engine, gate):
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(cp.export, cp.Pipeline(source, [probe(gate)], engine=engine), out)
+        gate.wait_for_calls(1)
+        zarr.open_array(source)[60:] = 9
+        gate.open()
+    with pytest.raises(cp.ChunkplanError, match="the source changed while"):
+        running.result()
+    assert not out.exists()
+
+
+def test_a_chunk_that_a_server_keeps_failing_fails_the_export_by_name(
+    source, out, times, array, server
+):
+    server.faults["source.zarr/c/5/0"] = iter(lambda: 500, None)
+    with pytest.raises(cp.ChunkplanError, match=r"source\.zarr/c/5/0.*500"):
+        cp.export(times(f"{server.url}/source.zarr"), out, **LAYOUT)
+    assert_nothing_opens(out)
+    server.faults.clear()
+    cp.export(p := times(f"{server.url}/source.zarr"), out, **LAYOUT)
+    assert computed(p) < 8
+    assert_holds(out, pyramid_of(array * 2, 3))
+
+
+def test_cancelling_stops_its_work_and_gives_back_its_memory(source, out, engine, gate):
+    job = Export(cp.Pipeline(source, [probe(gate)], 8, engine=engine), out, Options(**LAYOUT))
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(job.run)
+        gate.wait_for_calls(1)
+        job.cancel()
+        with pytest.raises(cp.Cancelled):
+            running.result(TIMEOUT)
+    gate.open()
+    wait_until(lambda: not engine.stats().jobs)
+    assert len(gate.starts) < 8
+    with engine._driver.inspect() as state:
+        assert state.cache.lent_bytes == 0
+
+
+def test_overwrite_keeps_the_old_export_until_the_new_is_whole(
+    source, out, times, array, interrupt
+):
+    old = files_in(cp.export(times(source), out, **LAYOUT))
+    with pytest.raises(Occupied, match="already holds this same export"):
+        cp.export(times(source), out, **LAYOUT)
+    interrupt(times(source, 3), overwrite=True)
+    assert files_in(out) == old
+    cp.export(p := times(source, 3), out, overwrite=True, **LAYOUT)
+    assert computed(p) == 4
+    assert_holds(out, pyramid_of(array * 3, 3))
+    assert not partial_of(out).exists()
+
+
+@pytest.mark.parametrize("renames", [0, 1, 2])
+def test_a_kill_during_the_last_renames_loses_neither_export(
+    source, out, times, array, monkeypatch, renames
+):
+    def killed(workspace, state):
+        moves = [(out, workspace.folder / "old"), (workspace.image(state), out)]
+        for old, new in moves[:renames]:
+            old.rename(new)
+        raise SystemExit
+
+    cp.export(times(source), out, **LAYOUT)
+    with monkeypatch.context() as patch:
+        patch.setattr(Workspace, "commit", killed)
+        with pytest.raises(SystemExit):
+            cp.export(times(source, 3), out, overwrite=True, **LAYOUT)
+    if renames < 2:
+        with pytest.raises(Occupied):
+            cp.export(times(source, 3), out, **LAYOUT)
+        assert_holds(out, pyramid_of(array * 2, 3))
+    cp.export(p := times(source, 3), out, overwrite=True, **LAYOUT)
+    assert computed(p) == 0
+    assert_holds(out, pyramid_of(array * 3, 3))
+    assert not partial_of(out).exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [("{", "is damaged"), (json.dumps({"version": 2}), "a later release")]
+)
+def test_a_state_that_cannot_be_read_is_kept_until_overwrite(
+    source, out, times, array, interrupt, content, message
+):
+    interrupt(times(source))
+    (partial_of(out) / "export.json").write_text(content)
+    with pytest.raises(Occupied, match=message):
+        cp.export(times(source), out, **LAYOUT)
+    assert_holds(cp.export(times(source), out, overwrite=True, **LAYOUT), pyramid_of(array * 2, 3))
+
+
+def test_exports_of_format_version_1_resume_open_and_are_replaced(tmp_path, engine):
+    shutil.copytree(VERSION1, tmp_path, dirs_exist_ok=True)
+    finished, resumed = tmp_path / "finished.ome.zarr", tmp_path / "unfinished.ome.zarr"
+    p = cp.Pipeline.load(finished, engine)
+    cp.export(p, resumed, chunks=16, shards=32, levels=2)
+    assert p.stats()["gaussian"].blocks == 2
+    expected = p.read()
+    np.testing.assert_array_equal(cp.Pipeline(finished, engine=engine).read(), expected)
+    np.testing.assert_array_equal(zarr.open_array(resumed / "0")[...], expected)
+    assert_holds(cp.export(p, finished, overwrite=True), [expected])

@@ -1,0 +1,111 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import chunkplan as cp
+from chunkplan._export.job import Export
+from chunkplan._export.order import group_shape, swept
+from chunkplan._export.values import Options
+from chunkplan._grid.box import points
+from tests.export.stores import assert_holds, noise
+from tests.support.probes import Gate, WatchedArray, maximum, maximum_reference, probe, virtual
+
+
+class Copy(cp.Op):
+    halo = 2
+
+    def apply(self, block):
+        return block
+
+
+@pytest.mark.parametrize(
+    ("chunks", "tile"), [((16, 16, 16), (16, 32, 32)), ((1, 256, 256), (4, 128, 128))]
+)
+def test_a_volume_far_over_the_budget_is_read_little_more_than_once(
+    make_engine, tmp_path, chunks, tile
+):
+    array = noise((256, 256, 256), np.uint8)
+    source, engine = WatchedArray(array, chunks), make_engine(memory="5MB", workers=2)
+    p = cp.Pipeline(source, [Copy()], tile, engine=engine)
+    tracemalloc.start()
+    try:
+        path = cp.export(p, tmp_path / "out.zarr", chunks=(tile[0], 32, 32))
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert_holds(path, [array])
+    assert len(source.gate.calls) <= 1.3 * array.size / np.prod(chunks)
+    assert engine.stats().peak_bytes <= 5e6
+    assert peak_bytes < array.nbytes / 2
+
+
+def test_chunks_that_straddle_shards_are_computed_once(engine, tmp_path):
+    array, gate = noise((40, 40)), Gate()
+    p = cp.Pipeline(array, [maximum(1, gate, block=(7, 7))], engine=engine)
+    path = cp.export(p, tmp_path / "out.zarr", box=np.s_[3:, 3:], chunks=5, shards=10)
+    assert_holds(path, [maximum_reference(array, 1)[3:, 3:]])
+    assert len(gate.starts) == 36
+
+
+def test_held_chunks_are_used_and_its_own_are_not_kept(engine, tmp_path):
+    gate = Gate()
+    p = cp.Pipeline(noise((32, 32)), [probe(gate)], 8, engine=engine)
+    p.read(0, np.s_[:16, :16])
+    cp.export(p, tmp_path / "out.zarr", chunks=8, shards=16)
+    assert len(gate.starts) == 16
+    assert len(p.plan().stages[-1].held) == 4
+
+
+def test_batches_fill_across_shards(engine, tmp_path):
+    gate = Gate()
+    p = cp.Pipeline(cp.open(noise((64, 64)), chunks=64), [probe(gate, batch=8)], 8, engine=engine)
+    cp.export(p, tmp_path / "out.zarr", chunks=8, shards=8)
+    assert max(gate.sizes) > 3
+
+
+def test_the_plan_of_a_petabyte_comes_from_a_few_chunks_and_writes_nothing(engine, tmp_path):
+    source = virtual((100_000,) * 3, (64,) * 3)
+    outline = Export(cp.Pipeline(source, [Copy()], engine=engine), tmp_path / "out.zarr").outline()
+    rows = dict(outline.rows)
+    assert rows["Chunks"] == f"{1563 * 782 * 782:,} to compute"
+    assert rows["Reads"] == "1 PB"
+    assert rows["Time"].endswith("days")
+    assert "may not fit" in outline.warnings[0]
+    assert len(source.gate.calls) < 2000
+    assert not list(tmp_path.iterdir())
+
+
+def test_progress_counts_every_level_once(engine, tmp_path, monkeypatch):
+    job = Export(
+        cp.Pipeline(noise((40, 40)), engine=engine), tmp_path / "o", Options(levels=3, chunks=5)
+    )
+    added = []
+    monkeypatch.setattr(job._meter, "add", added.append)
+    job.run()
+    assert sum(added) == job.progress.total_bytes == 2 * (40**2 + 20**2 + 10**2)
+
+
+def test_verify_chunks_fails_an_export_whose_op_lacks_its_halo(engine, tmp_path):
+    array = np.zeros((32, 32), np.uint16)
+    array[24:, 24:] = noise((8, 8))
+    options = {"chunks": 8, "verify_chunks": 2}
+    lacking = cp.Pipeline(array, [maximum(2, halo=1)], 8, engine=engine)
+    with pytest.raises(cp.ChunkplanError, match=r"(?s)failed its check.*halo"):
+        cp.export(lacking, tmp_path / "bad.zarr", **options)
+    assert not (tmp_path / "bad.zarr").exists()
+    right = cp.Pipeline(array, [maximum(2)], 8, engine=engine)
+    path = cp.export(right, tmp_path / "good.zarr", box=np.s_[3:], **options)
+    assert_holds(path, [maximum_reference(array, 2)[3:]])
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=4), st.integers(1, 2000))
+def test_a_sweep_takes_each_shard_once(counts, held_bytes):
+    def footprint(shape):
+        return int(np.prod(np.add(shape, 2)))
+
+    span = cp.Box([3] * len(counts), np.add(counts, 3).tolist())
+    assert sorted(swept(span, footprint, held_bytes)) == list(points(span))
+    assert np.prod(group_shape(span.shape, footprint, held_bytes)) <= held_bytes
