@@ -19,6 +19,7 @@ NAMES = (
     "registration",
     "compiling",
     "gui_thread",
+    "export",
 )
 ONLY_BY_NAME = ("gpu",)
 

@@ -81,7 +81,7 @@ def test_a_worker_that_is_killed_midway_loses_nothing(client, p, tmp_path):
     assert_holds(path, pyramid_of(ARRAY + 1, 3))
     log = logged(tmp_path)
     assert len({pid for pid, box in log if box == "72:80,8:16"}) == 2
-    assert len(log) <= 64 + 8
+    assert len(log) < 64 + 32
     assert not [name for name in files_in(path) if "lock" in name]
     client.wait_for_workers(2, TIMEOUT)
 

@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from chunkplan._errors import ChunkplanError, ExportError, describe
 from chunkplan._export.feed import POLL_SECONDS, Feed
@@ -34,8 +34,10 @@ _T = TypeVar("_T")
 _MOST_SHARDS_PER_TASK, _TASKS_PER_THREAD = 64, 4
 # A cluster that scales itself needs to see a backlog.
 _WINDOW_PER_THREAD, _LEAST_WINDOW = 2, 8
-_COUNT_SECONDS = 5.0
+_COUNT_SECONDS = _GATHER_SECONDS = 5.0
 _TOKEN_SECONDS = 0.5
+_FAILURES = ("error", "cancelled")
+_ENDS = ("finished", *_FAILURES)
 
 
 class _Part(NamedTuple):
@@ -65,25 +67,30 @@ class OnCluster:
         with _explained():
             future = self._submit(_called, function, arguments)
             try:
-                while not future.done():
+                while True:
                     self._feed.check_stopped()
+                    # Its worker may die between finishing and being asked for the result.
+                    with suppress(TimeoutError):
+                        if future.status in _ENDS:
+                            return cast(_T, future.result(_GATHER_SECONDS))
                     time.sleep(POLL_SECONDS / 4)
-                result: _T = future.result()
             finally:
                 future.release()
-        return result
 
     def pour(
         self, round_: Round, journal: Journal, token: Token, on_voxels: Callable[[int], None]
     ) -> None:
+        """Shards are reported as events, which unlike a task's result outlive their worker."""
         news: queue.SimpleQueue[Any] = queue.SimpleQueue()
         under_way: set[Future] = set()
 
-        def enter(shard: Index, size_bytes: int) -> None:
-            # A task's shards are reported as they are written, and again when it ends.
-            if not journal.is_finished(round_, shard := tuple(shard)):
-                journal.finish(round_, shard, size_bytes)
-                on_voxels(round_.box(shard).size)
+        def take_news(seconds: float) -> None:
+            with suppress(queue.Empty):
+                while True:
+                    written, seconds = news.get(timeout=seconds), 0
+                    if written and not journal.is_finished(round_, shard := tuple(written[0])):
+                        journal.finish(round_, shard, written[1])
+                        on_voxels(round_.box(shard).size)
 
         groups, topic = self._groups(round_, journal), _topic(token, round_)
         with _explained():
@@ -97,20 +104,16 @@ class OnCluster:
                         future.add_done_callback(lambda _: news.put(None))
                     if not under_way:
                         return
-                    with suppress(queue.Empty):
-                        if (written := news.get(timeout=POLL_SECONDS)) is not None:
-                            enter(*written)
-                            continue
-                    for future in [each for each in under_way if each.done()]:
-                        for written in future.result():
-                            enter(*written)
+                    take_news(POLL_SECONDS)
+                    for future in [each for each in under_way if each.status in _ENDS]:
+                        if future.status in _FAILURES:
+                            future.result()
+                        future.release()
                         under_way.remove(future)
             finally:
                 for future in under_way:
                     future.release()
-                while not news.empty():
-                    if (written := news.get()) is not None:
-                        enter(*written)
+                take_news(0)
                 with suppress(Exception):
                     self._client.unsubscribe_topic(topic)
 
@@ -127,7 +130,6 @@ class OnCluster:
             # As a task's result, which unlike scattered data outlives the worker that holds it.
             self._sent = self._client.submit(_itself, self._parcel, pure=False)
         key = f"chunkplan-export-{uuid.uuid4().hex}"
-        # dask would look inside tuples and lists, so the arguments are closed over.
         work = _Bound(function, (self._part, *arguments))
         return self._client.submit(work, self._sent, key=key)
 
@@ -144,6 +146,8 @@ class OnCluster:
 
 
 class _Bound:
+    """It keeps arguments from dask, which would take tuples and lists apart."""
+
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
         self._function, self._arguments = function, arguments
 
@@ -159,7 +163,7 @@ def _called(parcel: Parcel, part: _Part, function: Callable[..., _T], arguments:
     return function(Feed(parcel.opened(), *part, Tier.READ, lambda: None), *arguments)
 
 
-def _poured(parcel: Parcel, part: _Part, task: _Task) -> list[tuple[Index, int]]:
+def _poured(parcel: Parcel, part: _Part, task: _Task) -> None:
     from distributed import get_worker
 
     round_, worker, checked_at = task.round_, get_worker(), -_TOKEN_SECONDS
@@ -176,16 +180,13 @@ def _poured(parcel: Parcel, part: _Part, task: _Task) -> list[tuple[Index, int]]
         checked_at = time.monotonic()
 
     def on_written(shard: Index, size_bytes: int) -> None:
-        written.append((shard, size_bytes))
         worker.log_event(_topic(task.token, round_), (shard, size_bytes))
 
     check_wanted()
-    written: list[tuple[Index, int]] = []
     stream = Stream(Feed(parcel.opened(), *part, Tier.READ, check_wanted), round_, worker_threads())
     # A task that is run again, after its worker died, leaves out what that one finished.
     with Journal(task.journal, round_.folder, round_.layout) as journal:
         stream.pour(task.span, lambda shard: journal.is_finished(round_, shard), on_written)
-    return written
 
 
 def _topic(token: Token, round_: Round) -> str:

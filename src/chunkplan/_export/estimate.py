@@ -58,7 +58,7 @@ def outline_rows(
     layout: Layout, plan: Plan, estimate: Estimate, done_share: float, engines: int, free: int
 ) -> tuple[tuple[str, str], ...]:
     finest, output = layout.levels[0], plan.stages[-1]
-    info, left = finest.info, 1 - done_share
+    info, left, about = finest.info, 1 - done_share, "about " * bool(done_share)
     held = f", {len(output.held):,} held" * bool(output.held)
     shards = f"{math.prod(finest.counts):,} of {shape_text(finest.shards)}"
     files = f"{shards}, in chunks of " if layout.version == "0.5" else "Chunks of "
@@ -68,8 +68,8 @@ def outline_rows(
         "Result": f"{shape_text(info.shape)} ({''.join(info.axes)}), {info.dtype} {info.kind}",
         "Format": f"OME-Zarr {layout.version}, {count_text(len(layout.levels), 'level')}",
         "Shards" if layout.version == "0.5" else "Files": files + shape_text(info.chunks),
-        "Chunks": f"{len(output.compute):,} to compute{held}",
-        "Reads": size_text(plan.read_bytes) + (" or more" if plan.stops else ""),
+        "Chunks": f"{about}{math.ceil(left * len(output.compute)):,} to compute{held}",
+        "Reads": about + size_text(left * plan.read_bytes) + " or more" * bool(plan.stops),
         "Writes": f"{size_text(layout.nbytes)}, about {compressed} compressed",
         "Finished": f"{math.floor(100 * done_share)}%, by an earlier run" if done_share else "",
         "Time": "not known yet" if seconds is None else f"about {duration_text(seconds)}",

@@ -13,6 +13,7 @@ from chunkplan._export.layout import Layout
 from chunkplan._export.order import swept
 from chunkplan._export.pooling import PooledSource, pooled
 from chunkplan._export.store import Arrays, bytes_on_disk
+from chunkplan._export.trimming import Trimmer
 from chunkplan._grid import Box, Index
 from chunkplan._grid.box import whole
 from chunkplan._pipeline.pipeline import Pipeline
@@ -114,8 +115,10 @@ class Stream:
     ) -> None:
         """After a failure it starts no shard, but finishes those that are open."""
         keeps, failure = not self.feed.is_aligned(self._level.shards), None
+        trimmer = Trimmer()
         while True:
             self.feed.check_stopped()
+            trimmer.trim_if_grown()
             has_room = failure is None and len(under_way) < self._window
             if has_room and (shard := next(shards, None)) is not None:
                 request = self.feed.request(self._round.box(shard), on_voxels, keeps=keeps)
