@@ -20,6 +20,7 @@ NAMES = (
     "compiling",
     "gui_thread",
     "export",
+    "export_panning",
 )
 ONLY_BY_NAME = ("gpu",)
 

@@ -22,24 +22,31 @@ class Copy(cp.Op):
 
 
 @pytest.mark.parametrize(
-    ("chunks", "tile"), [((16, 16, 16), (16, 32, 32)), ((1, 256, 256), (4, 128, 128))]
+    ("chunks", "tile"), [((16, 16, 32), (16, 64, 64)), ((1, 256, 256), (4, 128, 128))]
 )
 def test_a_volume_far_over_the_budget_is_read_little_more_than_once(
     make_engine, tmp_path, chunks, tile
 ):
     array = noise((256, 256, 256), np.uint8)
-    source, engine = WatchedArray(array, chunks), make_engine(memory="5MB", workers=2)
+    source, engine = WatchedArray(array, chunks), make_engine(memory="4MB", workers=2)
     p = cp.Pipeline(source, [Copy()], tile, engine=engine)
+    assert_holds(cp.export(p, tmp_path / "out.zarr", chunks=tile), [array])
+    assert len(source.gate.calls) <= 1.3 * array.size / np.prod(chunks)
+    assert engine.stats().peak_bytes <= 4e6
+
+
+def test_shards_are_let_go_as_they_are_written(make_engine, tmp_path):
+    source = virtual((256, 512, 512), (32, 128, 128))
+    p = cp.Pipeline(source, [Copy()], (32, 128, 128), engine=make_engine(memory="16MB"))
+    # Imports are not to be counted.
+    cp.export(p, tmp_path / "first.zarr", box=np.s_[:1, :1, :1])
     tracemalloc.start()
     try:
-        path = cp.export(p, tmp_path / "out.zarr", chunks=(tile[0], 32, 32))
+        cp.export(p, tmp_path / "out.zarr", levels=1)
         _, peak_bytes = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert_holds(path, [array])
-    assert len(source.gate.calls) <= 1.3 * array.size / np.prod(chunks)
-    assert engine.stats().peak_bytes <= 5e6
-    assert peak_bytes < array.nbytes / 2
+    assert peak_bytes < 16e6 + 2e6
 
 
 def test_chunks_that_straddle_shards_are_computed_once(engine, tmp_path):
@@ -57,6 +64,15 @@ def test_held_chunks_are_used_and_its_own_are_not_kept(engine, tmp_path):
     cp.export(p, tmp_path / "out.zarr", chunks=8, shards=16)
     assert len(gate.starts) == 16
     assert len(p.plan().stages[-1].held) == 4
+
+
+@pytest.mark.parametrize(("held", "blocks"), [(np.s_[:0], 4), (np.s_[:256], 16)])
+def test_built_in_ops_take_wider_tiles_unless_some_are_held(engine, tmp_path, held, blocks):
+    array = noise((1024, 1024))
+    p = cp.Pipeline(array, [cp.ops.Threshold(100)], engine=engine)
+    p.read(0, held)
+    assert_holds(cp.export(p, tmp_path / "out.zarr", levels=1), [(array >= 100).astype("u1")])
+    assert p.stats()["threshold"].blocks == blocks
 
 
 def test_batches_fill_across_shards(engine, tmp_path):

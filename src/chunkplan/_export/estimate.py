@@ -38,7 +38,7 @@ def estimated(feed: Feed, layout: Layout) -> Estimate:
     stop = [a + side for a, side in zip(start, tile, strict=True)]
     for attempt in range(_TRIES):
         voxels = feed.read(intersect(Box(start, stop), whole(shape)))
-        if (seconds := feed.pipeline.plan(feed.level, feed.box).seconds) is not None and attempt:
+        if (seconds := feed.plan().seconds) is not None and attempt:
             break
         start[longest] -= tile[longest] << attempt
         stop[longest] += tile[longest] << attempt

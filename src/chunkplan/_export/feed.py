@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._export.order import Footprint
-from chunkplan._graph.plan import ancestry_bytes
+from chunkplan._graph.plan import Plan, ancestry_bytes, plan_read
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import Box, BoxLike, ChunkGrid, Index, Shape
 from chunkplan._grid.box import intersect, whole
@@ -20,6 +20,8 @@ from chunkplan._pipeline.request import Mosaic, Request
 from chunkplan._schedule.work import Tier
 
 POLL_SECONDS = 0.1
+# Wider tiles are for a budget of this many times what the workers' calls would take.
+_ROOM = 16
 
 
 class Feed:
@@ -35,11 +37,32 @@ class Feed:
         self.pipeline, self.level, self.tier = pipeline, level, tier
         self.stage, self.box = pipeline._stage_for(level, box)
         self.driver, self.check_stopped = pipeline.engine._driver, check_stopped
+        # Behind the screen, calls had better be short.
+        if not tier.is_idle:
+            self.stage = self._widened()
+
+    def _widened(self) -> Stage:
+        """Less of a wider tile is halo. Built-in ops give the same bits on any."""
+        usual, pipeline = self.stage, self.pipeline
+        if not all(each.chooses_batch for each in usual.upstream if each.inputs):
+            return usual
+        with self.driver.inspect() as state:
+            if any(state.held(each) for each in usual.upstream if each.inputs):
+                return usual
+        sides = zip(usual.axes, usual.grid.chunks, self.box.shape, strict=True)
+        tile = tuple(2 * side if a in "yx" and n >= 4 * side else side for a, side, n in sides)
+        wide = pipeline._node.stage(self.level, tile, pipeline.engine._resources)
+        is_roomy = wide.least_call_bytes * self.driver.workers * _ROOM <= self.driver.budget_bytes
+        return wide if is_roomy else usual
 
     @property
     def threads(self) -> int:
         """For compressing. The scheduler cannot hold that back, so the screen keeps some cores."""
         return max(1, self.driver.workers // (2 if self.tier.is_idle else 1))
+
+    def plan(self) -> Plan:
+        with self.driver.inspect() as state:
+            return plan_read(self.stage, self.box, state, self.pipeline._node.names)
 
     def placed(self, part: Box) -> Box:
         """In the pipeline's voxels."""

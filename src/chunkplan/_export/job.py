@@ -101,7 +101,7 @@ class Export:
 
     def _outline(self, workspace: Workspace, situation: Situation) -> Outline:
         feed, layout, warnings = situation.feed, situation.layout, list(situation.warnings)
-        plan, done_share = feed.pipeline.plan(feed.level, feed.box), float(situation.is_done)
+        plan, done_share = feed.plan(), float(situation.is_done)
         if situation.resumed is not None:
             with workspace.journal(situation.resumed, layout) as journal:
                 done_share = journal.finished_bytes() / layout.nbytes

@@ -1,0 +1,48 @@
+"""The scripted minute of `gui_thread`, with and without an export running behind it."""
+
+import os
+from unittest import mock
+
+import numpy as np
+
+import chunkplan as cp
+from benchmarks import gui_thread
+from benchmarks.measure import Figure
+from chunkplan._export.values import Options
+from chunkplan._viewer import app
+from chunkplan._viewer.export.order import Order
+from chunkplan._viewer.export.task import Task
+
+
+def minute(image, out):
+    """With no `out`, nothing is exported. An export that ends is started again."""
+    with cp.Engine("cpu") as engine:
+        pipeline = cp.Pipeline(image, [cp.ops.Gaussian(2, truncate=3)], engine=engine)
+        window, held, tasks = app.App(pipeline), [], []
+        gui_thread.start(window.viewer)
+        window.settle()
+
+        def after_each(step):
+            if out is not None and (not tasks or tasks[-1].outcome == out):
+                tasks.append(Task(Order(pipeline, out, Options(overwrite=True)), window.viewer))
+            is_steady = step is not None and step >= gui_thread.FIRST_STEPS
+            held.append(window.view._live.screen.is_complete if is_steady else np.nan)
+
+        freeze = gui_thread.play(window.viewer, after_each)
+        assert not any(isinstance(task.outcome, Exception) for task in tasks)
+        exported = sum(task.progress.done_bytes for task in tasks)
+        for task in tasks:
+            task.cancel()
+        app.wait_until(lambda: all(task.outcome is not None for task in tasks))
+        window.close()
+    yield Figure("exporting" if out else "alone", len(held) / gui_thread.SECONDS, " fps")
+    yield Figure("  longest freeze", 1000 * freeze, " ms")
+    yield Figure("  of steady scroll steps, held", 100 * np.nanmean(held), "%")
+    if out:
+        yield Figure("  exported", exported / 1e6 / gui_thread.SECONDS, " MB/s")
+
+
+def run(folder):
+    _, image = gui_thread.write_pyramid(folder / "nuclei.zarr")
+    with mock.patch.dict(os.environ, CHUNKPLAN_CONFIG_DIR=str(folder)):
+        return [*minute(image, None), *minute(image, folder.resolve() / "out.zarr")]
