@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import chunkplan as cp
@@ -12,6 +13,7 @@ from chunkplan._export import cluster
 from chunkplan._export.job import Export
 from chunkplan._export.values import Options
 from chunkplan._export.workspace import Token, Workspace
+from chunkplan._pipeline import worker
 from tests.export.stores import assert_holds, files_in, noise, pyramid_of, write_source
 from tests.support.probes import TIMEOUT, maximum, maximum_reference, wait_until
 
@@ -100,8 +102,10 @@ def test_cancelling_frees_the_workers(client, p, tmp_path):
     job = Export(p, tmp_path / "out.zarr", Options(**LAYOUT), client=client)
     with ThreadPoolExecutor() as pool:
         running = pool.submit(job.run)
-        wait_until(lambda: not trap.exists())
-        job.cancel()
+        try:
+            wait_until(lambda: not trap.exists())
+        finally:
+            job.cancel()
         with pytest.raises(cp.Cancelled):
             running.result(TIMEOUT)
     wait_until(
@@ -109,6 +113,36 @@ def test_cancelling_frees_the_workers(client, p, tmp_path):
     )
     path = cp.export(p, tmp_path / "out.zarr", client=client, **LAYOUT)
     assert_holds(path, pyramid_of(ARRAY + 1, 3))
+
+
+def test_workers_do_not_reuse_the_chunks_of_an_earlier_export(client, engine, tmp_path):
+    class Opaque:
+        shape, dtype = ARRAY.shape, ARRAY.dtype
+
+        def __getitem__(self, key):
+            return np.load(tmp_path / "array.npy")[key]
+
+    array, p = ARRAY.copy(), cp.Pipeline(Opaque(), engine=engine)
+    for name in "ab":
+        array += 1
+        np.save(tmp_path / "array.npy", array)
+        assert_holds(cp.export(p, tmp_path / name, client=client, chunks=5, shards=20), [array])
+
+
+def test_a_worker_near_its_memory_limit_lets_go_of_its_chunks(engine, monkeypatch):
+    cp.Pipeline(ARRAY, engine=engine).read()
+    monkeypatch.setattr(worker._process, "engine", engine)
+    for limit_bytes, held_bytes in ((2**50, ARRAY.nbytes), (2**20, 0)):
+        monkeypatch.setattr(worker._process, "limit_bytes", limit_bytes)
+        worker.make_room_for_dask()
+        assert engine.stats().held_bytes == held_bytes
+
+
+def test_it_says_when_it_waits_for_workers(client, p, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(cluster, "_COUNT_SECONDS", 0)
+    monkeypatch.setattr(client, "scheduler_info", lambda: {"workers": {0: {"status": "paused"}}})
+    cp.export(p, tmp_path / "out.zarr", client=client)
+    assert caplog.text.count("workers, which are paused") == 1
 
 
 def test_a_worker_that_cannot_see_the_destination_writes_nothing(client, p, tmp_path, monkeypatch):

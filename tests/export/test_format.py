@@ -167,6 +167,22 @@ def test_dtypes_are_kept_at_every_level(engine, tmp_path, array, version):
     assert_holds(path, pyramid_of(array.astype(array.dtype.newbyteorder("=")), 2))
 
 
+def test_chunks_are_never_tiny_to_divide_odd_shards(engine, tmp_path):
+    p = cp.Pipeline(noise((600, 1100)), engine=engine)
+    path = cp.export(p, tmp_path / "out.zarr", shards=(509, 1042), levels=1)
+    assert zarr.open_array(path / "0").chunks == (509, 521)
+
+
+def test_small_frames_share_a_shard(engine, tmp_path):
+    movie = noise((40, 2, 8, 8))
+    path = cp.export(
+        cp.Pipeline(cp.open(movie, axes="tcyx"), engine=engine), tmp_path / "o", levels=2
+    )
+    assert_holds(path, [movie, halved(movie, (1, 1, 2, 2))])
+    stored = zarr.open_array(path / "0")
+    assert (stored.shards, stored.chunks) == (movie.shape, (1, 1, 8, 8))
+
+
 def test_booleans_are_stored_as_bytes(engine, tmp_path):
     mask = noise((5, 6)) > 100
     assert_holds(cp.export(cp.Pipeline(mask, engine=engine), tmp_path / "o"), [mask.astype("u1")])

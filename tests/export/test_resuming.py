@@ -208,6 +208,24 @@ def test_a_changed_source_never_mixes_with_old_shards_or_held_chunks(
     assert_holds(out, pyramid_of(array * 2, 3))
 
 
+@pytest.mark.parametrize("rows", [64, 2**20 + 64], ids=["hashed on opening", "large"])
+def test_an_array_edited_in_place_is_exported_as_it_is_now(engine, out, rows):
+    array, box = np.ones((rows, 8), np.uint16), np.s_[:64]
+    p = cp.Pipeline(cp.open(array, chunks=8), [Times()], 8, engine=engine)
+    p.read(0, np.s_[:8])
+    array[:] = 5
+    for _ in range(2):
+        assert_holds(cp.export(p, out, box=box, overwrite=True), [array[box] * 2])
+
+
+def test_a_damaged_shard_is_not_taken_for_a_changed_source(out, times, array, interrupt):
+    interrupt(times(WatchedArray(array, (8, 8))))
+    for file in sorted(partial_of(out).glob("*/0/c/*/0"), key=lambda each: each.stat().st_size)[1:]:
+        file.write_bytes(b"cut short")
+    cp.export(times(WatchedArray(array, (8, 8))), out, **LAYOUT)
+    assert_holds(out, pyramid_of(array * 2, 3))
+
+
 def test_a_source_that_cannot_be_checked_resumes_with_a_warning(out, times, array, interrupt):
     interrupt(times(WatchedArray(array, (8, 8))))
     job = Export(p := times(WatchedArray(array, (8, 8))), out, Options(**LAYOUT))

@@ -6,10 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import chunkplan as cp
+from chunkplan._export.feed import Feed
 from chunkplan._export.job import Export
 from chunkplan._export.order import group_shape, swept
 from chunkplan._export.values import Options
 from chunkplan._grid.box import points
+from chunkplan._schedule.work import Tier
 from tests.export.stores import assert_holds, noise
 from tests.support.probes import Gate, WatchedArray, maximum, maximum_reference, probe, virtual
 
@@ -33,6 +35,13 @@ def test_a_volume_far_over_the_budget_is_read_little_more_than_once(
     assert_holds(cp.export(p, tmp_path / "out.zarr", chunks=tile), [array])
     assert len(source.gate.calls) <= 1.3 * array.size / np.prod(chunks)
     assert engine.stats().peak_bytes <= 4e6
+
+
+def test_planes_that_barely_fit_are_read_once(make_engine, tmp_path):
+    source = virtual((16, 512, 512), (1, 512, 512))
+    p = cp.Pipeline(source, [Copy()], (4, 64, 64), engine=make_engine(memory="3.3MB", workers=1))
+    cp.export(p, tmp_path / "out.zarr", levels=1, chunks=(4, 64, 64))
+    assert len(source.gate.calls) <= 1.3 * 16
 
 
 def test_shards_are_let_go_as_they_are_written(make_engine, tmp_path):
@@ -73,6 +82,12 @@ def test_built_in_ops_take_wider_tiles_unless_some_are_held(engine, tmp_path, he
     p.read(0, held)
     assert_holds(cp.export(p, tmp_path / "out.zarr", levels=1), [(array >= 100).astype("u1")])
     assert p.stats()["threshold"].blocks == blocks
+
+
+def test_large_storage_chunks_never_make_its_tiles_smaller(make_engine):
+    source, engine = virtual((256, 512, 1024), (256,) * 3), make_engine(memory="256MB", workers=2)
+    p = cp.Pipeline(source, [cp.ops.Gaussian(2)], engine=engine)
+    assert len(Feed(p, 0, None, Tier.READ, None).plan().stages[-1].asked) <= 128
 
 
 def test_batches_fill_across_shards(engine, tmp_path):

@@ -5,6 +5,8 @@ Workers read and write the stores themselves. Only the client writes the journal
 
 from __future__ import annotations
 
+import logging
+import math
 import queue
 import time
 import uuid
@@ -22,19 +24,23 @@ from chunkplan._export.workspace import Token
 from chunkplan._grid import Box, ChunkGrid, Index
 from chunkplan._grid.box import points
 from chunkplan._grid.chunk_grid import nearby
-from chunkplan._pipeline.travel import Parcel
-from chunkplan._pipeline.worker import worker_threads
+from chunkplan._pipeline.travel import Parcel, reopened
+from chunkplan._pipeline.worker import make_room_for_dask, worker_threads
 from chunkplan._schedule.work import Tier
 
 if TYPE_CHECKING:
     from distributed import Client, Future
 
 _T = TypeVar("_T")
+_log = logging.getLogger("chunkplan")
 # Larger groups share more halos, and smaller ones leave workers idle for less at the end.
 _MOST_SHARDS_PER_TASK, _TASKS_PER_THREAD = 64, 4
+# Workers may still be joining, so there are this many tasks unless each would be tiny.
+_LEAST_TASKS, _SMALL_TASK = 256, 4
 # A cluster that scales itself needs to see a backlog.
 _WINDOW_PER_THREAD, _LEAST_WINDOW = 2, 8
 _COUNT_SECONDS = _GATHER_SECONDS = 5.0
+_IDLE_COUNTS_TOLD = 2
 _TOKEN_SECONDS = 0.5
 _FAILURES = ("error", "cancelled")
 _ENDS = ("finished", *_FAILURES)
@@ -55,9 +61,10 @@ class _Task(NamedTuple):
 class OnCluster:
     def __init__(self, feed: Feed, client: Client) -> None:
         self._feed, self._client, self._part = feed, client, _Part(feed.level, feed.box)
-        self._parcel = Parcel(feed.pipeline)
+        # Or workers would use chunks that they hold from an earlier export.
+        self._parcel = Parcel(reopened(feed.pipeline))
         self._sent: Future | None = None
-        self._counted_at, self._counted = 0.0, [1]
+        self._counted_at, self._counted, self._idle_counts = -math.inf, [1], 0
 
     @property
     def engines(self) -> int:
@@ -69,6 +76,7 @@ class OnCluster:
             try:
                 while True:
                     self._feed.check_stopped()
+                    self._threads()
                     # Its worker may die between finishing and being asked for the result.
                     with suppress(TimeoutError):
                         if future.status in _ENDS:
@@ -119,7 +127,11 @@ class OnCluster:
 
     def _groups(self, round_: Round, journal: Journal) -> Iterator[Box]:
         span, stream = round_.span, Stream(self._feed, round_)
-        most = min(_MOST_SHARDS_PER_TASK, span.size // (_TASKS_PER_THREAD * sum(self._threads())))
+        most = min(
+            _MOST_SHARDS_PER_TASK,
+            span.size // (_TASKS_PER_THREAD * sum(self._threads())),
+            max(span.size // _LEAST_TASKS, _SMALL_TASK),
+        )
         grid = ChunkGrid(span.shape, group_shape(span.shape, stream.footprint, most))
         for group in map(grid.box, nearby(grid.covering(span), (1,) * len(span.shape))):
             if not all(journal.is_finished(round_, shard) for shard in points(group)):
@@ -137,11 +149,17 @@ class OnCluster:
         return max(_LEAST_WINDOW, _WINDOW_PER_THREAD * sum(self._threads()))
 
     def _threads(self) -> list[int]:
-        """Of each worker. Workers come and go."""
+        """Of each worker. Workers come and go, and it warns when none is working."""
         if time.monotonic() - self._counted_at > _COUNT_SECONDS:
             with _explained():
                 self._counted = list(self._client.nthreads().values()) or [1]
+                workers = self._client.scheduler_info()["workers"].values()
             self._counted_at = time.monotonic()
+            is_idle = not any(each.get("status") == "running" for each in workers)
+            self._idle_counts = (self._idle_counts + 1) * is_idle
+            if self._idle_counts == _IDLE_COUNTS_TOLD:
+                why = "are paused, as they are short of memory" if workers else "have not started"
+                _log.warning("the export is waiting for dask's workers, which %s", why)
         return self._counted
 
 
@@ -152,7 +170,10 @@ class _Bound:
         self._function, self._arguments = function, arguments
 
     def __call__(self, parcel: Parcel) -> Any:
-        return self._function(parcel, *self._arguments)
+        try:
+            return self._function(parcel, *self._arguments)
+        finally:
+            make_room_for_dask()
 
 
 def _itself(parcel: Parcel) -> Parcel:

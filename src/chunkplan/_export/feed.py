@@ -46,6 +46,9 @@ class Feed:
         usual, pipeline = self.stage, self.pipeline
         if not all(each.chooses_batch for each in usual.upstream if each.inputs):
             return usual
+        # Off the grid, more of a wider tile would fall outside each shard.
+        if any(map(operator.mod, self.box.start, usual.grid.chunks)):
+            return usual
         with self.driver.inspect() as state:
             if any(state.held(each) for each in usual.upstream if each.inputs):
                 return usual
@@ -53,7 +56,9 @@ class Feed:
         tile = tuple(2 * side if a in "yx" and n >= 4 * side else side for a, side, n in sides)
         wide = pipeline._node.stage(self.level, tile, pipeline.engine._resources)
         is_roomy = wide.least_call_bytes * self.driver.workers * _ROOM <= self.driver.budget_bytes
-        return wide if is_roomy else usual
+        # To fit large storage chunks, it may have been shrunk instead.
+        is_wider = all(map(operator.ge, wide.grid.chunks, usual.grid.chunks))
+        return wide if is_roomy and is_wider else usual
 
     @property
     def threads(self) -> int:

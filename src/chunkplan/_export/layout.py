@@ -21,7 +21,7 @@ from chunkplan._wording import size_text
 _CHUNK_DEPTH = 64
 # With no shards a chunk is a file, and so is larger.
 _CHUNK_VOXELS = {"0.5": 64**3, "0.4": 4 * 64**3}
-_SHARD_BYTES, _SHARD_SHARE = 32 * 2**20, 1 / 32
+_SHARD_BYTES, _SHARD_SHARE, _TILE_SHARE = 32 * 2**20, 1 / 32, 1 / 10
 # A shard that outgrows the budget is written alone, but past this size it is refused.
 _MOST_SHARD_BYTES_OVER_BUDGET = 2**30
 _COARSEST_SIDE = 256
@@ -109,10 +109,9 @@ def chosen(info: ArrayInfo, options: Options, tile: Shape, budget_bytes: int) ->
     )
     if chunks is None:
         chunks = _usual_chunks(info, tile, _CHUNK_VOXELS[options.version])
-        chunks = tuple(map(_divisor_up_to, shards, chunks)) if shards else chunks
+        chunks = tuple(map(_divisor_near, shards, chunks)) if shards else chunks
     if shards is None:
-        limit = min(_SHARD_BYTES, int(budget_bytes * _SHARD_SHARE))
-        shards = _usual_shards(info, chunks, first_factors, tile, limit)
+        shards = _usual_shards(info, chunks, first_factors, tile, budget_bytes)
     elif any(map(operator.mod, shards, chunks)):
         raise InputError(f"shards {shards} must be a multiple of chunks {chunks} on every axis")
     levels = [_fitted(each, factors, chunks, shards) for each, factors in pyramid]
@@ -157,28 +156,31 @@ def _usual_chunks(info: ArrayInfo, tile: Shape, voxels: int) -> Shape:
     if "z" in info.axes:
         z = info.axes.index("z")
         sides[z] = min(_CHUNK_DEPTH, tile[z], info.shape[z])
-    return _grown(info, sides, voxels)
+    return _grown(info, sides, voxels, ("yx", "z"))
 
 
 def _usual_shards(
-    info: ArrayInfo, chunks: Shape, factors: Shape, tile: Shape, limit_bytes: int
+    info: ArrayInfo, chunks: Shape, factors: Shape, tile: Shape, budget_bytes: int
 ) -> Shape:
-    voxels, sides = limit_bytes // info.dtype.itemsize, list(chunks)
+    voxels = int(min(_SHARD_BYTES, budget_bytes * _SHARD_SHARE)) // info.dtype.itemsize
+    most_for_tile = max(voxels, budget_bytes * _TILE_SHARE // info.dtype.itemsize)
+    sides = list(chunks)
     # A whole tile, or it would be computed for each shard. Then a whole chunk of level 1.
-    for least in (tile, tuple(map(operator.mul, chunks, factors))):
+    for least, most in ((tile, most_for_tile), (tuple(map(operator.mul, chunks, factors)), voxels)):
         wider = list(map(_rounded_up, map(max, sides, least), chunks))
-        if math.prod(map(min, wider, info.shape)) <= voxels:
+        if math.prod(map(min, wider, info.shape)) <= most:
             sides = wider
-    return _grown(info, sides, voxels)
+    return _grown(info, sides, voxels, ("yx", "z", "c", "t"))
 
 
-def _grown(info: ArrayInfo, sides: list[int], voxels: int) -> Shape:
-    """Flat rather than deep: a sweep along z then holds few layers of its input."""
-    while 2 * math.prod(map(min, sides, info.shape)) <= voxels:
-        growing = [axis for axis in spatial_axes(info.axes) if sides[axis] < info.shape[axis]]
-        if not growing:
-            break
-        sides[min(growing, key=lambda axis: (info.axes[axis] == "z", sides[axis], -axis))] *= 2
+def _grown(info: ArrayInfo, sides: list[int], voxels: int, turns: Sequence[str]) -> Shape:
+    """Along each group of axes in turn. Flat comes first: a sweep then holds few layers."""
+    for letters in turns:
+        axes = [axis for axis, letter in enumerate(info.axes) if letter in letters]
+        while 2 * math.prod(map(min, sides, info.shape)) <= voxels:
+            if not (growing := [axis for axis in axes if sides[axis] < info.shape[axis]]):
+                break
+            sides[min(reversed(growing), key=sides.__getitem__)] *= 2
     return tuple(sides)
 
 
@@ -201,5 +203,7 @@ def _rounded_up(number: int, step: int) -> int:
     return -(-number // step) * step
 
 
-def _divisor_up_to(number: int, most: int) -> int:
-    return next(each for each in range(min(number, most), 0, -1) if number % each == 0)
+def _divisor_near(number: int, wanted: int) -> int:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    divisors = (*small, *(number // each for each in small))
+    return min(divisors, key=lambda each: max(each / wanted, wanted / each))

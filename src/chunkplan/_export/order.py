@@ -14,6 +14,7 @@ Footprint: TypeAlias = Callable[[Shape], int]
 """The bytes that so many shards on each axis are made from."""
 
 _CUT = 0.8
+_BEYOND_ONE_SHARD = 1.1
 
 
 def swept(span: Box, footprint: Footprint, held_bytes: float) -> Iterator[Index]:
@@ -23,12 +24,12 @@ def swept(span: Box, footprint: Footprint, held_bytes: float) -> Iterator[Index]
     columns are read twice.
     """
     counts = span.shape
+    # What one shard needs is read anyway, and whole planes then serve all the shards beside it.
+    held_bytes = max(held_bytes, _BEYOND_ONE_SHARD * footprint((1,) * len(counts)))
     slabs = [_slab(counts, axis, footprint, held_bytes) for axis in range(len(counts))]
 
     def cost(axis: int) -> tuple[float, int]:
-        size = footprint(slab := slabs[axis])
-        shared = _with(slab, axis, counts[axis]) if size <= held_bytes else (1,) * len(slab)
-        return _per_shard(shared, footprint), size
+        return _per_shard(_with(slabs[axis], axis, counts[axis]), footprint), footprint(slabs[axis])
 
     axis = min(range(len(counts)), key=cost)
     columns = ChunkGrid(counts, _with(slabs[axis], axis, counts[axis]))
@@ -63,7 +64,7 @@ def _slab(counts: Shape, along: int, footprint: Footprint, held_bytes: float) ->
         return (cost(cut) - cost(slab)) / (math.log(footprint(slab) / footprint(cut)) + 1e-9)
 
     slab = _with(counts, along, 1)
-    while footprint(slab) > held_bytes and max(slab) > 1:
+    while footprint(slab) > held_bytes:
         slab = min((narrower(axis) for axis, side in enumerate(slab) if side > 1), key=price)
     return slab
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -29,17 +29,24 @@ _DRAWS = 8
 def sample_of(journal: Journal) -> list[Index]:
     """Of the finished shards of level 0: the fullest, which says most, and some others."""
     first, draw = journal.rounds[0], random.Random(0)
-    count = sum(1 for _ in journal.finished(first))
-    count = min(_MOST_SHARDS, math.ceil(count / _SHARDS_PER_SAMPLE))
-    fullest = heapq.nlargest(1, journal.finished(first), key=lambda each: each[1])
-    others = heapq.nlargest(count - 1, journal.finished(first), key=lambda _: draw.random())
+
+    def intact() -> Iterator[tuple[Index, int]]:
+        return (each for each in journal.finished(first) if first.bytes_on_disk(each[0]) == each[1])
+
+    count = min(_MOST_SHARDS, math.ceil(sum(1 for _ in intact()) / _SHARDS_PER_SAMPLE))
+    fullest = heapq.nlargest(1, intact(), key=lambda each: each[1])
+    others = heapq.nlargest(count - 1, intact(), key=lambda _: draw.random())
     return list(dict.fromkeys(shard for shard, _ in (*fullest, *others)))
 
 
 def are_reproduced(feed: Feed, first: Round, shards: Sequence[Index]) -> bool:
     arrays = Arrays(first.folder, first.layout, feed.threads)
     for box in map(first.box, shards):
-        written, again = arrays.read(0, box), feed.read(box)
+        try:
+            written = arrays.read(0, box)
+        except ExportError:
+            return False
+        again = feed.read(box)
         if np.array_equal(written, again, equal_nan=written.dtype.kind in "fc"):
             continue
         if written.dtype.kind not in "fc":

@@ -13,11 +13,11 @@ from chunkplan._export.layout import Layout
 from chunkplan._export.order import swept
 from chunkplan._export.pooling import PooledSource, pooled
 from chunkplan._export.store import Arrays, bytes_on_disk
-from chunkplan._export.trimming import Trimmer
 from chunkplan._grid import Box, Index
 from chunkplan._grid.box import whole
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.request import Request
+from chunkplan._pipeline.trimming import Trimmer
 
 # A shard's voxels, their compressed copy and the level that is pooled from them.
 _COPIES = 2.5

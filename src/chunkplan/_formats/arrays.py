@@ -83,12 +83,18 @@ class ArraySource(Source):
         if labelled.is_labelled(given[0]):
             channels = fitting(labelled.channels_of(given[0], axes), infos[0])
             self._channels = overrides.channels_left(channels, infos[0], self._infos[0])
-        self._token = digest([_token(array) for array in arrays], self._infos)
+        self._contents = [_token(array) for array in arrays]
+        self._token = digest(self._contents, self._infos)
         self._storage, self._opened_ns = tuple(chunks), time.time_ns()
         if all(type(array) is np.ndarray for array in arrays):
             self._batch, self._slots = _CHUNKS_PER_COPY, 2
         elif _is_dask(arrays[0]):
             self._batch, self._call_bytes = _CHUNKS_PER_COPY, _BYTES_PER_DASK_COMPUTE
+
+    def _may_be_edited(self) -> bool:
+        """In place, since it was opened. Only of a small NumPy array can that be ruled out."""
+        pairs = zip(self._arrays, self._contents, strict=True)
+        return any(isinstance(each, np.ndarray) and _token(each) != was for each, was in pairs)
 
     def _read(self, level: int, regions: Sequence[tuple[slice, ...]]) -> list[NDArray[Any]]:
         array, dtype = self._arrays[level], self._infos[level].dtype

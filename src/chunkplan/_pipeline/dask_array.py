@@ -25,6 +25,7 @@ from chunkplan._grid import Shape
 from chunkplan._grid.info import spatial_axes
 from chunkplan._pipeline.travel import Parcel, key_of
 from chunkplan._pipeline.window import Window, split_key
+from chunkplan._pipeline.worker import make_room_for_dask
 
 if TYPE_CHECKING:
     from chunkplan._pipeline.pipeline import Pipeline
@@ -171,7 +172,10 @@ def _read(
     pipeline: _Unsent | Parcel,
     key: tuple[slice, ...],
 ) -> NDArray[Any]:
-    return np.asarray(Window(pipeline.opened(), level, dtype, picks)[key])
+    try:
+        return np.asarray(Window(pipeline.opened(), level, dtype, picks)[key])
+    finally:
+        make_room_for_dask()
 
 
 def _block_sizes(pick: range, side: int) -> Shape:

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.trimming import resident_bytes, trim
 
 _PIPELINES_KEPT = 4
 # dask spills a worker's results from 60% of its limit, pauses it at 80% and kills it at 95%.
-_SHARE_OF_LIMIT = 0.5
+_SHARE_OF_LIMIT, _CROWDED_SHARE = 0.5, 0.7
 
 
 class Wishes(NamedTuple):
@@ -85,6 +86,16 @@ def kept_pipeline(key: str, wishes: Wishes, build: Callable[[Engine], Pipeline])
         if len(kept) > _PIPELINES_KEPT:
             del kept[next(iter(kept))]
         return pipeline
+
+
+def make_room_for_dask() -> None:
+    """After each task. dask cannot spill held chunks, so a worker that it paused would stay so."""
+    engine, most_bytes = _process.engine, _CROWDED_SHARE * _process.limit_bytes
+    if engine is not None and 0 < most_bytes < resident_bytes():
+        trim()
+        if most_bytes < resident_bytes():
+            engine._driver.clear()
+            trim()
 
 
 def _dask_worker() -> Any:

@@ -34,7 +34,7 @@ class Fingerprint:
     unchecked: tuple[str, ...]
     """The names of the sources whose voxels could change with no trace in `sources`."""
     is_stale: bool
-    """A file changed after its source was opened, so held chunks and metadata may be old."""
+    """A file or an array may have changed since it was opened, and so from its held chunks."""
 
 
 def fingerprint(
@@ -54,7 +54,7 @@ def fingerprint(
         hashed(sources),
         hashed([forms, referred_to]),
         tuple(graph.sources.unchecked),
-        graph.sources.files.is_stale,
+        graph.sources.files.is_stale or graph.sources.may_be_edited,
     )
 
 

@@ -58,6 +58,7 @@ class SourcePrinter:
         """By id: the array, so that the id stays its own, its form, and whether that is sure."""
         self.files = FilePrinter(check)
         self.unchecked: dict[str, None] = {}
+        self.may_be_edited = False
         self.left_out: list[Any] = []
         """What may tell voxels apart, but may also differ between processes."""
 
@@ -75,6 +76,7 @@ class SourcePrinter:
             levels = [self._array(each, source._opened_ns) for each in source._arrays]
             form["arrays"] = [each for each, _ in levels]
             is_sure = all(each for _, each in levels)
+            self.may_be_edited = self.may_be_edited or source._may_be_edited()
         elif not is_sure:
             shapes = [[each.shape, each.dtype.name] for each in source._infos]
             form["stored"] = [shapes, source._storage]

@@ -93,7 +93,7 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
 
 def outside_of(function: FunctionType) -> dict[str, Any]:
     """Its defaults, its closure, and the globals and the modules' attributes that it names."""
-    values = {"(defaults)": (function.__defaults__, function.__kwdefaults__)}
+    values: dict[str, Any] = {"(defaults)": (function.__defaults__, function.__kwdefaults__)}
     values |= closure_of(function)
     if is_installed(function):
         return values
@@ -103,7 +103,7 @@ def outside_of(function: FunctionType) -> dict[str, Any]:
             values[step.argval] = function.__globals__[step.argval]
     taken = ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
     attributes = sorted({step.argval for step in steps if step.opname in taken})
-    modules: list[ModuleType] = [each for each in values.values() if isinstance(each, ModuleType)]
+    modules = [each for each in values.values() if isinstance(each, ModuleType)]
     for module in modules:
         for name in () if is_installed(module) else filter(vars(module).__contains__, attributes):
             value = values[f"{module.__name__}.{name}"] = vars(module)[name]

@@ -12,16 +12,23 @@ import sys
 _SLACK_BYTES = 64 * 2**20
 
 
+def resident_bytes() -> int:
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
+
+
+def trim() -> None:
+    if sys.platform == "linux" and hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
+
+
 class Trimmer:
     def __init__(self) -> None:
-        import psutil
-
-        library = ctypes.CDLL(None) if sys.platform == "linux" else None
-        self._trim, self._process = getattr(library, "malloc_trim", None), psutil.Process()
-        self._trimmed_bytes = self._process.memory_info().rss
+        self._trimmed_bytes = resident_bytes()
 
     def trim_if_grown(self) -> None:
         """Not always, since pages that are given back cost time to get again."""
-        if self._trim and self._process.memory_info().rss > self._trimmed_bytes + _SLACK_BYTES:
-            self._trim(0)
-            self._trimmed_bytes = self._process.memory_info().rss
+        if resident_bytes() > self._trimmed_bytes + _SLACK_BYTES:
+            trim()
+            self._trimmed_bytes = resident_bytes()
