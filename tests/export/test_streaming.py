@@ -90,6 +90,16 @@ def test_large_storage_chunks_never_make_its_tiles_smaller(make_engine):
     assert len(Feed(p, 0, None, Tier.READ, None).plan().stages[-1].asked) <= 128
 
 
+def test_stored_chunks_are_dropped_once_no_shard_needs_them(engine, tmp_path):
+    source = WatchedArray(noise((256, 32)), (8, 8))
+    p, held = cp.Pipeline(source, [Copy()], 8, engine=engine), []
+    source.gate.enter = lambda key: held.append(engine.stats().held_bytes)
+    assert_holds(cp.export(p, tmp_path / "out.zarr", chunks=8, shards=16), [source.array])
+    assert len(held) == 32 * 4
+    assert max(held) < source.array.nbytes / 2
+    assert engine.stats().held_bytes == 0
+
+
 def test_batches_fill_across_shards(engine, tmp_path):
     gate = Gate()
     p = cp.Pipeline(cp.open(noise((64, 64)), chunks=64), [probe(gate, batch=8)], 8, engine=engine)

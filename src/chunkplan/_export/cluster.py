@@ -77,9 +77,11 @@ class OnCluster:
                 while True:
                     self._feed.check_stopped()
                     self._threads()
+                    if future.status in _FAILURES:
+                        future.result()
                     # Its worker may die between finishing and being asked for the result.
                     with suppress(TimeoutError):
-                        if future.status in _ENDS:
+                        if future.status == "finished":
                             return cast(_T, future.result(_GATHER_SECONDS))
                     time.sleep(POLL_SECONDS / 4)
             finally:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._export.order import Footprint
-from chunkplan._graph.plan import Plan, ancestry_bytes, plan_read
+from chunkplan._graph.plan import Plan, ancestry, ancestry_bytes, plan_read
 from chunkplan._graph.stage import Stage
-from chunkplan._grid import Box, BoxLike, ChunkGrid, Index, Shape
+from chunkplan._grid import Box, BoxLike, ChunkGrid, ChunkSet, Index, Shape
 from chunkplan._grid.box import intersect, whole
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.request import Mosaic, Request
@@ -93,6 +93,17 @@ class Feed:
                     continue
         finally:
             request.cancel()
+
+    def forget_input(self, part: Box, waiting: Sequence[Box]) -> None:
+        """Drop the stored chunks of `part` that none of the `waiting` parts is made from."""
+        kept = [self._stored_spans(each) for each in waiting]
+        for key, span in self._stored_spans(part).items():
+            spent = ChunkSet.of_spans([span]).without(ChunkSet.of_spans(k[key] for k in kept))
+            self.driver.forget(key, list(spent))
+
+    def _stored_spans(self, part: Box) -> dict[str, Box]:
+        spans = ancestry(self.stage, self.stage.covering(self.placed(part)))
+        return {stage.key: span for stage, span in spans if not stage.inputs}
 
     def is_aligned(self, shards: Shape) -> bool:
         """Whether each of the stage's chunks lies in one shard."""

@@ -22,8 +22,14 @@ _LOOPBACK = "127.0.0.1"
 _CONNECT_SECONDS = 10.0
 # Nothing waits for what a worker is still computing, so after this it is killed.
 _CLOSE_SECONDS = 1.0
-# With dask's threshold, glibc maps fresh pages for every chunk, which takes a third more time.
-_CONFIG = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
+_CONFIG = {
+    # With dask's threshold, glibc maps fresh pages for every chunk, which takes a third more time.
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+    # These wake up to a hundred times a second, for a dashboard that there is not.
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "2s",
+}
 
 
 @contextmanager

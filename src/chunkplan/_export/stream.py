@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from chunkplan._export.order import swept
 from chunkplan._export.pooling import PooledSource, pooled
 from chunkplan._export.store import Arrays, bytes_on_disk
 from chunkplan._grid import Box, Index
-from chunkplan._grid.box import whole
+from chunkplan._grid.box import intersect, points, whole
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.request import Request
 from chunkplan._pipeline.trimming import Trimmer
@@ -49,6 +50,9 @@ class Round:
 
     def box(self, shard: Index) -> Box:
         return self.layout.levels[self.levels[0]].grid.box(shard)
+
+    def around(self, shard: Index) -> Iterator[Index]:
+        return points(intersect(Box([i - 1 for i in shard], [i + 2 for i in shard]), self.span))
 
     def bytes_on_disk(self, shard: Index) -> int:
         return bytes_on_disk(self.folder, self.layout, self.levels, shard)
@@ -89,6 +93,19 @@ class Stream:
         """`on_written` gets a shard and its bytes on disk, on this thread, even as it stops."""
         order = swept(span, self.footprint, self._held_bytes)
         under_way: dict[Future[int], tuple[Index, Request]] = {}
+        lately: deque[Index] = deque(maxlen=_MOST_OPEN)
+
+        def on_next_written(shard: Index, size_bytes: int) -> None:
+            on_written(shard, size_bytes)
+            # On a worker, `is_finished` hears of it only a little later.
+            lately.append(shard)
+            # Its memory is then used again, which is quicker than the system's giving more.
+            # A viewer may come back to those chunks.
+            if not self.feed.tier.is_idle:
+                beside = (each for each in self._round.around(shard) if each not in lately)
+                waiting = [self._round.box(each) for each in beside if not is_finished(each)]
+                self.feed.forget_input(self._round.box(shard), waiting)
+
         try:
             with (
                 self.feed.driver.lending(self._lent_bytes),
@@ -96,7 +113,7 @@ class Stream:
             ):
                 try:
                     shards = (shard for shard in order if not is_finished(shard))
-                    self._keep_busy(shards, writers, under_way, on_written, on_voxels)
+                    self._keep_busy(shards, writers, under_way, on_next_written, on_voxels)
                 finally:
                     for _, request in under_way.values():
                         request.cancel()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
@@ -110,15 +110,18 @@ def needs(stage: Stage, first: Index, last: Index) -> list[tuple[Stage, Box]]:
     return [(each, each.covering(box)) for each, box in pairs if each is not stage.guided]
 
 
-def ancestry_bytes(stage: Stage, span: Box) -> int:
-    """A span's chunks together with all that they are made from."""
-    spans, total = {stage.key: span}, 0
+def ancestry(stage: Stage, span: Box) -> Iterator[tuple[Stage, Box]]:
+    """A span, and a span of each stage around all that it is made from, but for guided inputs."""
+    spans = {stage.key: span}
     for each in reversed(stage.upstream):
         if (own := spans.get(each.key)) is not None:
-            total += own.size * (each.full_chunk_bytes + each.guided_bytes)
+            yield each, own
             for source, needed in needs(each, own.start, tuple(i - 1 for i in own.stop)):
                 spans[source.key] = hull(needed, spans.get(source.key, needed))
-    return total
+
+
+def ancestry_bytes(stage: Stage, span: Box) -> int:
+    return sum(own.size * (s.full_chunk_bytes + s.guided_bytes) for s, own in ancestry(stage, span))
 
 
 def plan_read(

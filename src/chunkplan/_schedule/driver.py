@@ -100,6 +100,9 @@ class Driver:
         self._handle(self._state.clear)
         self._device.free()
 
+    def forget(self, stage_key: str, indices: Sequence[Index]) -> None:
+        self._handle(lambda: self._state.forget(stage_key, indices))
+
     def configure(self, budget_bytes: int, device: DeviceChoice, epoch: int) -> None:
         def event() -> None:
             self.budget_bytes, self._device = budget_bytes, device

@@ -1,14 +1,14 @@
 """The scheduler's state machine. It has no threads, no clock and no I/O.
 
 The events are `submit`, `release`, `call_finished`, `call_raised`, `set_blocked`, `chunks_lost`,
-`pause`, `clear`, `lend`, `set_budget` and `set_epoch`. Set `now` before any of them. Afterwards
-`advance` gives the instructions: calls to start, chunks to deliver and claims to abort.
+`pause`, `clear`, `forget`, `lend`, `set_budget` and `set_epoch`. Set `now` before any of them.
+Afterwards `advance` gives the instructions: calls to start, chunks to deliver and claims to abort.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from chunkplan._devices import CPU, Chunk, Retry
@@ -77,6 +77,13 @@ class State:
     def clear(self) -> None:
         self.cache.clear(self.cache.stages)
         self.jobs.failures.clear()
+
+    def forget(self, stage_key: str, indices: Iterable[Index]) -> None:
+        """Those of them that are held, unless a job is about to read them or they are on screen."""
+        for index in indices:
+            held = self.cache.get(stage_key, index)
+            if held is not None and not held.pins and held not in self.cache.shown:
+                self.cache.discard(held)
 
     def lend(self, change_bytes: int) -> None:
         self.cache.lent_bytes += change_bytes
