@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -28,15 +28,16 @@ _DRAWS = 8
 
 def sample_of(journal: Journal) -> list[Index]:
     """Of the finished shards of level 0: the fullest, which says most, and some others."""
-    first, draw = journal.rounds[0], random.Random(0)
-
-    def intact() -> Iterator[tuple[Index, int]]:
-        return (each for each in journal.finished(first) if first.bytes_on_disk(each[0]) == each[1])
-
-    count = min(_MOST_SHARDS, math.ceil(sum(1 for _ in intact()) / _SHARDS_PER_SAMPLE))
-    fullest = heapq.nlargest(1, intact(), key=lambda each: each[1])
-    others = heapq.nlargest(count - 1, intact(), key=lambda _: draw.random())
-    return list(dict.fromkeys(shard for shard, _ in (*fullest, *others)))
+    first, draw, intact = journal.rounds[0], random.Random(0), 0
+    fullest: list[tuple[int, Index]] = []
+    drawn: list[tuple[float, Index]] = []
+    for shard, size_bytes in journal.finished(first):
+        if first.bytes_on_disk(shard) == size_bytes:
+            intact += 1
+            fullest = heapq.nlargest(1, [*fullest, (size_bytes, shard)], key=lambda each: each[0])
+            drawn = heapq.nlargest(_MOST_SHARDS - 1, [*drawn, (draw.random(), shard)])
+    count = min(_MOST_SHARDS, math.ceil(intact / _SHARDS_PER_SAMPLE))
+    return list(dict.fromkeys([shard for _, shard in (*fullest, *drawn)][:count]))
 
 
 def are_reproduced(feed: Feed, first: Round, shards: Sequence[Index]) -> bool:

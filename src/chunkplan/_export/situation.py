@@ -21,8 +21,6 @@ from chunkplan._grid import as_box
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.travel import reopened
 
-_OVERWRITE = "overwrite to start afresh"
-
 
 @dataclass(frozen=True)
 class Situation:
@@ -93,7 +91,8 @@ def assess(
             return Situation(feed, runner, print_, key, kept, state, tuple(warnings))
         if not options.overwrite:
             raise Occupied(
-                f"{workspace.folder} holds an unfinished export, but {why}; {_OVERWRITE}"
+                f"{workspace.folder} holds an unfinished export, but {why}; "
+                "overwrite to start afresh"
             )
         warnings.append(f"The unfinished export that is there is discarded, as {why}.")
     return Situation(feed, runner, print_, key, layout, None, tuple(warnings))

@@ -73,10 +73,7 @@ class Stream:
         shard = self._level.grid.box((0,) * len(stage.axes))
         shard_bytes = int(_COPIES * shard.size * stage.dtype.itemsize)
         # Enough chunks to fill every batch, and to keep every core compressing.
-        batch = max(
-            (s.batch for s in stage.upstream if s.inputs and not s.chooses_batch), default=1
-        )
-        chunks = 2 * max(batch, 2 * driver.workers) / sharers
+        chunks = 2 * max(stage.most_declared_batch, 2 * driver.workers) / sharers
         wanted = max(_LEAST_OPEN, 1 + math.ceil(chunks / stage.covering(shard).size))
         budget = driver.budget_bytes / sharers
         self._window = max(1, min(wanted, _MOST_OPEN, int(budget * _BUFFER_SHARE / shard_bytes)))

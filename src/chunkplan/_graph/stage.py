@@ -193,6 +193,11 @@ class Stage(ABC):
         found = {stage.key: stage for each in self.inputs for stage in each.upstream}
         return (*found.values(), self)
 
+    @property
+    def most_declared_batch(self) -> int:
+        """The largest batch that an op up to this one asks for."""
+        return max((s.batch for s in self.upstream if s.inputs and not s.chooses_batch), default=1)
+
     @cached_property
     def epoch(self) -> int | None:
         """That of the `Resources` that compute it; None if its values depend on no device."""

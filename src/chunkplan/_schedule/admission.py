@@ -98,10 +98,9 @@ class Admission:
         stages = claim.stage.upstream
         if not claim.tier.is_idle:
             return max(_WINDOW_CHUNKS, _WINDOW_BATCHES * max(stage.batch for stage in stages))
-        batch = max((s.batch for s in stages if s.inputs and not s.chooses_batch), default=1)
         others = (each for each in self._jobs.claims[claim.tier] if each is not claim)
         taken = sum(each.outstanding for each in others)
-        return max(_IDLE_WINDOW_CHUNKS, _WINDOW_BATCHES * batch) - taken
+        return max(_IDLE_WINDOW_CHUNKS, _WINDOW_BATCHES * claim.stage.most_declared_batch) - taken
 
     def _expand_deferred(self) -> Job | None:
         """As far as they fit. Returns the one that does not."""
