@@ -92,6 +92,14 @@ class Stream:
         under_way: dict[Future[int], tuple[Index, Request]] = {}
         lately: deque[Index] = deque(maxlen=_MOST_OPEN)
 
+        newest = span.start
+
+        def unfinished() -> Iterator[Index]:
+            nonlocal newest
+            for newest in order:
+                if not is_finished(newest):
+                    yield newest
+
         def on_next_written(shard: Index, size_bytes: int) -> None:
             on_written(shard, size_bytes)
             # On a worker, `is_finished` hears of it only a little later.
@@ -99,7 +107,10 @@ class Stream:
             # Its memory is then used again, which is quicker than the system's giving more.
             # A viewer may come back to those chunks.
             if not self.feed.tier.is_idle:
-                beside = (each for each in self._round.around(shard) if each not in lately)
+                # Shards end out of order, and a stored plane is shared by more than neighbours.
+                near = {*self._round.around(shard), *self._round.around(newest)}
+                near.update(each for each, _ in under_way.values())
+                beside = near.difference(lately)
                 waiting = [self._round.box(each) for each in beside if not is_finished(each)]
                 self.feed.forget_input(self._round.box(shard), waiting)
 
@@ -109,8 +120,7 @@ class Stream:
                 ThreadPoolExecutor(self._window, "chunkplan-writer") as writers,
             ):
                 try:
-                    shards = (shard for shard in order if not is_finished(shard))
-                    self._keep_busy(shards, writers, under_way, on_next_written, on_voxels)
+                    self._keep_busy(unfinished(), writers, under_way, on_next_written, on_voxels)
                 finally:
                     for _, request in under_way.values():
                         request.cancel()
