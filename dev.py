@@ -3,6 +3,7 @@
 python dev.py demo        open napari on the demo; with no display, write demo.png
 python dev.py test        run the tests, and the widget's again under PySide6; or pytest's arguments
 python dev.py lint        run ruff, mypy and import-linter
+python dev.py docs        build the manual into .site; a broken link is an error
 python dev.py bench       run the benchmarks; further arguments name the ones to run
 python dev.py gpu-test    run the tests that need a GPU, with no napari, Qt or dask
 python dev.py gpu-bench   run the GPU benchmarks, likewise
@@ -236,6 +237,11 @@ def lint(arguments):
     run(BIN / "lint-imports")
 
 
+def docs(arguments):
+    install("docs")
+    run(PYTHON, "-m", "mkdocs", "build", "--strict", "-f", ".mkdocs.yml", "-d", ".site", *arguments)
+
+
 def bench(arguments):
     set_up_system()
     install("bench")
@@ -251,7 +257,7 @@ def gpu_bench(arguments):
 
 
 if __name__ == "__main__":
-    offered = (demo, test, lint, bench, gpu_test, gpu_bench)
+    offered = (demo, test, lint, docs, bench, gpu_test, gpu_bench)
     commands = {command.__name__.replace("_", "-"): command for command in offered}
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(f"dev.py: Python 3.11 or later is needed, and this is {sys.version.split()[0]}")
