@@ -123,3 +123,10 @@ def test_an_empty_box_counts_nothing():
 def test_a_bad_argument_is_named(arguments, options, cause):
     with pytest.raises(cp.ChunkplanError, match=cause):
         cp.Pipeline(noise((4, 4))).reduce(*arguments, **options)
+
+
+def test_it_computes_only_the_blocks_under_its_box(engine):
+    gate, data = Gate(), noise((64, 64))
+    p = cp.Pipeline(data, [probe(gate, bad=[(32, 32)], batch=4)], 16, engine=engine)
+    assert p.reduce(0, np.s_[10:20, :5]) == (data[10:20, :5] + 1).sum()
+    assert sorted(gate.starts) == [(0, 0), (16, 0)]
