@@ -1,12 +1,13 @@
-"""What is true of the scheduler's state whenever no event is being handled."""
+"""What is true of the scheduler's state between events, and claims as a viewer makes them."""
 
+import threading
 from collections import Counter
 
 from chunkplan._graph.plan import needs
 from chunkplan._graph.stage import GpuUse
 from chunkplan._grid.box import points
 from chunkplan._schedule.turns import Turn
-from chunkplan._schedule.work import Phase
+from chunkplan._schedule.work import Claim, Phase, Tier
 
 
 def check(state):
@@ -25,6 +26,64 @@ def check(state):
     assert all(lane.jobs for lane in state.jobs.lanes.values())
     by_lineage = Counter(job.lane.stage.lineage for job in jobs)
     assert by_lineage == Counter({key: c.jobs for key, c in state.jobs.counters.items()})
+
+
+def check_engine(engine):
+    with engine._driver.inspect() as state:
+        check(state)
+
+
+def check_at_rest(engine):
+    """Once every claim has been released and every call has ended, only held chunks are left."""
+    with engine._driver.inspect() as state:
+        check(state)
+        cache = state.cache
+        assert not [*state.jobs, *state.claims, *state.slots.calls, *cache.screens]
+        assert (cache.pinned_bytes, cache.reserved_bytes, cache.working_bytes) == (0, 0, 0)
+        assert cache.held_bytes <= cache.budget_bytes
+
+
+def held_chunks(pipeline, level, box):
+    """The box and the voxels of each output chunk under `box` that the cache has."""
+    stage, box = pipeline._stage_for(level, box)
+    found = {i: pipeline.engine._driver.peek(stage.key, i) for i in points(stage.covering(box))}
+    return [(stage.grid.box(i), chunk) for i, chunk in found.items() if chunk is not None]
+
+
+def pause(engine, is_paused):
+    engine._driver.pause(is_paused)
+
+
+def clear(engine):
+    engine._driver.clear()
+
+
+class Watcher:
+    """Claims a box at a tier such as "SCREEN", in place of the watchers `instead_of`."""
+
+    def __init__(self, pipeline, level, box, tier, instead_of=()):
+        stage, box = pipeline._stage_for(level, box)
+        self.received, self.error, self.ended = [], None, threading.Event()
+        self._driver, self._grid, self._span = (
+            pipeline.engine._driver,
+            stage.grid,
+            stage.covering(box),
+        )
+        shown = self._span if tier == "SCREEN" else None
+        self._claim = Claim(stage, stage.grid.centre_first(box), Tier[tier], self, shown=shown)
+        self._driver.replace([each._claim for each in instead_of], [self._claim])
+
+    def receive(self, index, outcome):
+        self.received.append((self._grid.box(index), outcome))
+        if len(self.received) == self._span.size:
+            self.ended.set()
+
+    def abort(self, error):
+        self.error = error
+        self.ended.set()
+
+    def release(self):
+        self._driver.replace([self._claim], [])
 
 
 def _check_turns(state, jobs):

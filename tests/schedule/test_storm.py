@@ -1,0 +1,246 @@
+"""Many threads use one engine at random, under a tiny budget, while sources and ops fail.
+
+Each thread draws from a seed of its own, but how they interleave is not fixed. The storm comes in
+rounds, since a claim that is stuck could be freed by any later event.
+"""
+
+import os
+import random
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import chunkplan as cp
+from tests.support import invariants, storm
+from tests.support.probes import wait_until
+from tests.support.storm import Recipe, expected
+
+IS_LONG = os.environ.get("CHUNKPLAN_LONG_TESTS") == "1"
+THREADS, ACTIONS_PER_ROUND, ROUNDS = 8, 50, 250 if IS_LONG else 4
+# One stage's result is 16,800 bytes, and dozens of stages are in use at once.
+BUDGET_BYTES = 60_000
+DEADLOCK_SECONDS = 120
+SHARED = [Recipe(((kind, 2),), 16) for kind in ("plain", "scale")]
+WEIGHTS = {
+    "request": 20,
+    "cancel": 14,
+    "wait": 10,
+    "watch": 12,
+    "release": 3,
+    "edit": 10,
+    "fault": 10,
+    "plan": 10,
+    "reduce": 2,
+    "republish": 2,
+    "read_named": 2,
+    "check": 3,
+    "pause": 1,
+    "clear": 1,
+}
+
+
+def slices(box):
+    return tuple(map(slice, box.start, box.stop))
+
+
+def touches_rot(recipe, box):
+    cell = [at // storm.CELL * storm.CELL for at in storm.ROTTEN_VOXEL]
+    along = zip(box.start, box.stop, cell, strict=True)
+    return recipe.is_rotten and all(a < c + storm.CELL and c < b for a, b, c in along)
+
+
+class User:
+    """One thread's part. Each name in `WEIGHTS` is a method."""
+
+    def __init__(self, world, named, seed):
+        self.world, self.engine, self.named = world, world.engine, named
+        self.random, self.seen = random.Random(seed), Counter()
+        self.requests, self.watchers = [], []
+        self.recipe = world.latest
+        self.pipeline = world.pipeline(self.recipe)
+
+    def play_round(self):
+        for action in self.random.choices([*WEIGHTS], [*WEIGHTS.values()], k=ACTIONS_PER_ROUND):
+            getattr(self, action)()
+            self.seen[action] += 1
+        while self.requests:
+            self.wait()
+        for watcher, *_ in self.watchers:
+            assert watcher.ended.wait(DEADLOCK_SECONDS), "deadlock"
+        while self.watchers:
+            self.release()
+
+    def request(self):
+        level, box = self._view()
+        self.requests.append((self.pipeline.request(level, box), self.recipe, level, box))
+
+    def cancel(self):
+        if self.requests:
+            request, *asked = self._pop(self.requests)
+            if request.cancel():
+                with pytest.raises(cp.Cancelled):
+                    request.result(0)
+                self.seen["cancelled"] += 1
+            else:
+                self._judge_request(request, *asked)
+
+    def wait(self):
+        if self.requests:
+            self._judge_request(*self._pop(self.requests))
+
+    def watch(self):
+        tier = self.random.choice(["PREVIEW", "SCREEN", "SCREEN", "PREFETCH", "BACKGROUND"])
+        old = [self._pop(self.watchers) for _ in range(len(self.watchers) > 1)]
+        level, box = self._view()
+        watcher = invariants.Watcher(self.pipeline, level, box, tier, [each[0] for each in old])
+        self.watchers.append((watcher, tier, self.recipe, level))
+        for each in old:
+            self._judge_watcher(*each)
+
+    def release(self):
+        if self.watchers:
+            watcher, *asked = self._pop(self.watchers)
+            watcher.release()
+            self._judge_watcher(watcher, *asked)
+
+    def edit(self):
+        steps, pick = self.world.latest.steps, self.random.choice
+        while True:
+            at, step = self.random.randint(0, len(steps)), (pick(storm.KINDS), pick([1, 2]))
+            new = (*steps[:at], *[step] * pick([0, 1]), *steps[at + pick([0, 1, 1]) :])
+            built_in = "".join("b" if kind in storm.BUILT_IN else "-" for kind, _ in new)
+            if len(new) <= 3 and "bb" not in built_in:
+                break
+        chunks = pick([16, 16, 16, (12, 25), None])
+        self.recipe = self.world.latest = Recipe(new, chunks, self.random.random() < 0.15)
+        self.pipeline = self.world.pipeline(self.recipe)
+
+    def fault(self):
+        faults = self.random.choices(storm.FAULTS, k=self.random.randint(1, 3))
+        self.world.weather.arm(self.random.choice(storm.PLACES), faults)
+
+    def plan(self):
+        level, box = self._view()
+        for stage in self.pipeline.plan(level, box).stages:
+            assert sorted(stage.asked) == sorted([*stage.held, *stage.compute])
+            assert stage.running <= stage.compute
+            assert stage.failed <= stage.compute
+        for place, chunk in invariants.held_chunks(self.pipeline, level, box):
+            self._judge(chunk, self.recipe, level, place)
+            self.seen["held"] += 1
+
+    def reduce(self):
+        level, box = self._view()
+        outcome = attempt(self.pipeline.reduce, level, box, "sum")
+        if isinstance(outcome, BaseException):
+            self._judge(outcome, self.recipe, level, box)
+        else:
+            assert not touches_rot(self.recipe, box)
+            assert outcome == expected(self.recipe.steps, level)[slices(box)].sum(dtype=np.float64)
+            self.seen["sum"] += 1
+
+    def republish(self):
+        self.world.pipeline(self.random.choice(SHARED), name="shared")
+
+    def read_named(self):
+        """A read gets one meaning of the name throughout."""
+        level, box = self._view()
+        outcome = attempt(self.named.request(level, box).result, DEADLOCK_SECONDS)
+        meanings = (r for r in SHARED if np.array_equal(outcome, self._part(r, level, box)))
+        self._judge(outcome, next(meanings, SHARED[0]), level, box)
+
+    def check(self):
+        invariants.check_engine(self.engine)
+        assert self.engine.stats().peak_bytes <= BUDGET_BYTES
+
+    def pause(self):
+        invariants.pause(self.engine, True)
+        try:
+            self.watch()
+        finally:
+            invariants.pause(self.engine, False)
+
+    def clear(self):
+        invariants.clear(self.engine)
+
+    def _view(self):
+        level = self.random.randrange(self.recipe.num_levels)
+        shape = storm.LEVELS[level].shape
+        # Most are small and in one corner, where threads meet.
+        most, shape = (70, shape) if self.random.random() < 0.03 else (10, (30, 30))
+        sides = [self.random.randint(1, min(most, length)) for length in shape]
+        start = [self.random.randint(0, n - side) for n, side in zip(shape, sides, strict=True)]
+        return level, cp.Box(tuple(start), tuple(map(int.__add__, start, sides)))
+
+    def _pop(self, items):
+        return items.pop(self.random.randrange(len(items)))
+
+    def _part(self, recipe, level, box):
+        return expected(recipe.steps, level)[slices(box)]
+
+    def _judge_request(self, request, *asked):
+        self._judge(attempt(request.result, DEADLOCK_SECONDS), *asked)
+
+    def _judge_watcher(self, watcher, tier, recipe, level):
+        received = list(watcher.received)
+        assert len({box for box, _ in received}) == len(received), "a chunk came twice"
+        for box, outcome in received:
+            self._judge(outcome, recipe, level, box)
+            self.seen[tier] += 1
+        if watcher.error is not None:
+            assert tier in ("PREFETCH", "BACKGROUND")
+            assert "too small" in str(watcher.error)
+
+    def _judge(self, outcome, recipe, level, box):
+        """It is exact, or else an error that was put there."""
+        if not isinstance(outcome, BaseException):
+            assert not touches_rot(recipe, box), f"a failed chunk was given for {recipe}"
+            assert np.array_equal(outcome, self._part(recipe, level, box)), (recipe, level, box)
+            self.seen["exact"] += 1
+        elif "rotten" in str(outcome):
+            assert touches_rot(recipe, box), f"a good block failed with a bad one in {recipe}"
+            self.seen["rotten"] += 1
+        elif storm.is_injected(outcome):
+            self.seen["failed"] += 1
+        else:
+            raise outcome
+
+
+def attempt(function, *arguments):
+    try:
+        return function(*arguments)
+    except cp.ChunkplanError as error:
+        return error
+
+
+@pytest.mark.timeout(0 if IS_LONG else 180)
+def test_a_storm_leaves_no_wrong_voxel_and_nothing_behind(make_engine):
+    engine = make_engine(memory=BUDGET_BYTES, workers=3)
+    world = storm.World(engine)
+    world.pipeline(SHARED[0], name="shared")
+    named = cp.Pipeline("dataset://shared", engine=engine)
+    users = [User(world, named, seed) for seed in range(THREADS)]
+    with ThreadPoolExecutor(THREADS) as pool, engine:
+        for _ in range(ROUNDS):
+            list(pool.map(User.play_round, users, timeout=3 * DEADLOCK_SECONDS))
+            wait_until(lambda: not engine.stats().jobs)
+            invariants.check_at_rest(engine)
+            assert engine.stats().peak_bytes <= BUDGET_BYTES
+            # With the faults gone, so are the failures.
+            world.weather.calm()
+            recipe = users[0].random.choice(users).recipe._replace(is_rotten=False)
+            assert np.array_equal(world.pipeline(recipe).read(), expected(recipe.steps, 0))
+        stats = engine.stats()
+    wait_until(lambda: not [t for t in threading.enumerate() if t.name == "chunkplan-worker"])
+
+    seen, struck = sum((user.seen for user in users), Counter()), world.weather.struck
+    print(f"{sum(map(seen.get, WEIGHTS)):,} actions: {seen}, {struck.total():,} faults, {stats}")
+    # The storm did reach what it is meant to.
+    outcomes = {"exact", "failed", "cancelled", "held", "sum", "PREVIEW", "SCREEN", "BACKGROUND"}
+    assert outcomes <= seen.keys()
+    assert {fault for _, fault in struck} >= {*storm.FAULTS}
+    assert stats.evictions > 20 * ROUNDS
+    assert stats.peak_bytes > BUDGET_BYTES / 2
