@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import h5py
 import numpy as np
 import pytest
 import zarr
@@ -47,6 +48,45 @@ def write_ome(path, version, extra=None, **changes):
     for name, data in (("full", DATA), ("small/er", DATA[:, :, ::2, ::2])):
         group.create_array(name, data=data, chunks=(1, 4, 8, 8))
     return path
+
+
+def write_imaris(path, data, suffix=""):
+    """Padded to whole chunks, and with every attribute an array of characters."""
+
+    def describe(group, **values):
+        for name, value in values.items():
+            group.attrs[name] = np.frombuffer(str(value).encode(), "S1")
+
+    with h5py.File(path, "a") as file:
+        for level, voxels in enumerate((data, data[..., ::2, ::2])):
+            for t, c in np.ndindex(data.shape[:2]):
+                group = file.create_group(
+                    f"DataSet{suffix}/ResolutionLevel {level}/TimePoint {t}/Channel {c}"
+                )
+                describe(
+                    group,
+                    **dict(
+                        zip(
+                            ("ImageSizeZ", "ImageSizeY", "ImageSizeX"),
+                            voxels.shape[2:],
+                            strict=True,
+                        )
+                    ),
+                )
+                padded = np.pad(voxels[t, c], [(0, -side % 8) for side in voxels.shape[2:]])
+                group.create_dataset("Data", data=padded, chunks=(8, 8, 8), compression="gzip")
+        info = file.create_group(f"DataSetInfo{suffix}")
+        extents = {
+            "ExtMin0": -5,
+            "ExtMax0": 0,
+            "ExtMin1": 10,
+            "ExtMax1": 21,
+            "ExtMin2": 0,
+            "ExtMax2": 6,
+        }
+        describe(info.create_group("Image"), Unit="µm", **extents)
+        describe(info.create_group("Channel 0"), Name="Kern é", Color="0.000 0.000 1.000")
+        describe(info.create_group("Channel 1"), Name="(name not specified)", Color="1 0.5 0")
 
 
 def edit_json(path, **changes):

@@ -141,6 +141,10 @@ class BlendStage(Stage):
             weighted = block[slices_within(part, reach)] * inner
             weighted *= math.prod(outer)
             total[place] += weighted
+        if self.dtype.kind in "iu":
+            # As a float, the greatest 64-bit integer rounds up to one that would wrap.
+            limits = np.iinfo(self.dtype)
+            total = total.clip(limits.min, math.nextafter(limits.max, 0))
         return (np.rint(total) if self.dtype.kind in "biu" else total).astype(self.dtype)
 
     def _shares(self, axis: int, box: Box, span: Box) -> dict[int, NDArray[Any]]:

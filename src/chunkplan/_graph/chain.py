@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from chunkplan._devices import Array, Borders, Device, Gathering, Session, gpus_have
-from chunkplan._errors import InputError
 from chunkplan._graph.align import check_same_grid
 from chunkplan._graph.kernel_op import KernelOp, Site, stored_as
 from chunkplan._graph.regrid import Regrid
-from chunkplan._graph.step import Other, Step, check_halo
+from chunkplan._graph.step import Other, Step, check_halo, check_real
 from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._kernels.algebra import cast
 from chunkplan._kernels.image import Image, combined
@@ -121,8 +120,7 @@ class Chain(Step):
 def _other(op: KernelOp, name: str, settings: Settings, site: Site) -> Node:
     node, what = settings.others_of(op)[name], f"{op.name}'s {name}"
     check_same_grid(what, site.finest, node.info(0))
-    if (dtype := node.info(0).dtype).kind == "c":
-        raise InputError(f"{what} needs real voxels, not {dtype}")
+    check_real(node.info(0), what)
     return node
 
 

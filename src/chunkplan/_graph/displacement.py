@@ -14,6 +14,7 @@ from chunkplan._errors import InputError
 from chunkplan._graph.align import grid_text
 from chunkplan._graph.node import Node
 from chunkplan._graph.sizes import length_ratio
+from chunkplan._graph.step import check_real
 from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._grid.info import spatial_axes
 from chunkplan._kernels import warping
@@ -51,8 +52,7 @@ def component_axis(field: ArrayInfo, image: ArrayInfo) -> int:
             f"a field needs a c axis with a displacement for each of {''.join(letters)}, and then "
             f"those axes; the input is {grid_text(image)}, but the field is {grid_text(field)}"
         )
-    if field.dtype.kind == "c":
-        raise InputError(f"a field needs real values, not {field.dtype}")
+    check_real(field, "a field")
     return axis
 
 

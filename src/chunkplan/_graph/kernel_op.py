@@ -11,6 +11,7 @@ from chunkplan._devices import Array, Padding, device_of
 from chunkplan._errors import InputError
 from chunkplan._graph.op import Op
 from chunkplan._graph.regrid import Regrid
+from chunkplan._graph.step import check_real
 from chunkplan._grid import ArrayInfo, Shape
 from chunkplan._grid.info import Kind, default_axes, unchecked_replace
 from chunkplan._kernels.image import Image
@@ -51,6 +52,10 @@ class KernelOp(Op):
     def _kind(self, site: Site) -> Kind:
         return site.info.kind if self._chooses_voxels else "image"
 
+    def _keeps_dtype(self, site: Site) -> bool:
+        """Even one that kernels lack. It must hold each value, or fusion would skip a rounding."""
+        return self._chooses_voxels
+
     def _regrid(self, site: Site) -> Regrid:
         return Regrid((1,) * len(site.info.shape))
 
@@ -60,14 +65,14 @@ class KernelOp(Op):
 
     def _applied(self, source: Image, site: Site) -> tuple[Image, ArrayInfo]:
         info = site.info
-        if info.dtype.kind == "c" and not self._takes_complex:
-            raise InputError(f"{self.name} needs real voxels, not {info.dtype}")
+        if not self._takes_complex:
+            check_real(info, self.name)
         if self._inputs and not site.others:
             site = replace(site, others=(source,) * len(self._inputs))
         image, kind = self._image(source, site), self._kind(site)
         if self._changes_grid:
             info = self._regrid(site).result_info(info)
-        dtype = info.dtype if self._chooses_voxels else image.dtype
+        dtype = info.dtype if self._keeps_dtype(site) else image.dtype
         if (dtype, kind) != (info.dtype, info.kind):
             info = unchecked_replace(info, dtype=dtype, kind=kind)
         return image, info

@@ -97,6 +97,9 @@ class SourceStage(Stage):
         for array, box in zip(arrays, boxes, strict=True):
             if array.shape != box.shape:
                 raise ChunkError(f"{self._source._name} gave shape {array.shape} for {box}")
+        if self.dtype.kind == "b":
+            # Pillow's True is 255, and a GPU takes the bytes as they are.
+            return [array.view(np.uint8) != 0 for array in arrays]
         return arrays
 
     def _read_by_tract(self, boxes: Sequence[Box], tract: Shape) -> list[NDArray[Any]]:

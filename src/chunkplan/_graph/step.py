@@ -76,6 +76,11 @@ def check_halo(halo: Shape, name: str) -> None:
         raise InputError(f"{name}'s halo is over {_MOST_HALO:,} voxels")
 
 
+def check_real(info: ArrayInfo, name: str) -> None:
+    if info.dtype.kind == "c":
+        raise InputError(f"{name} needs real voxels, not {info.dtype}")
+
+
 def total_halo(steps: Sequence[Step]) -> Shape:
     return tuple(map(sum, zip(*(step.halo for step in steps), strict=True)))
 

@@ -34,6 +34,7 @@ from chunkplan._graph.node import Builder, Node, Settings
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_node import MOST_BLOCK_BYTES_OVER_BUDGET, TILE_SHARE
 from chunkplan._graph.stage import Batch, Lookup, Reach, Resources, Stage
+from chunkplan._graph.step import check_real
 from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Index, Shape
 from chunkplan._grid.box import intersect, whole
 from chunkplan._grid.info import spatial_axes, unchecked_replace, whole_per_axis
@@ -57,8 +58,11 @@ class WarpNode(Node):
         self.name, self.lineage, self.num_levels = op.name, self.group.lineage, image.num_levels
         self.inputs = (image, *settings.others_of(op).values())
         info, ndim = image.info(0), len(spatial_axes(image.info(0).axes))
-        if info.dtype.kind == "c" or not ndim:
-            raise InputError(f"{op.name} needs real voxels on a spatial axis, unlike {info}")
+        check_real(info, op.name)
+        if not ndim:
+            raise InputError(
+                f"{op.name} needs a spatial axis, but the axes are {''.join(info.axes)}"
+            )
         if overlaps(op) or op.buckets or op.pinned_level is not None:
             raise InputError(f"{op.name} can have no overlap, buckets or pinned_level")
         for field in self.inputs[1:]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import ClassVar
 
 import numpy as np
@@ -10,7 +11,7 @@ from pydantic import Field
 from chunkplan._errors import InputError
 from chunkplan._graph.kernel_op import KernelOp, Site
 from chunkplan._kernels.algebra import apply, cast, select
-from chunkplan._kernels.arithmetic import real_for
+from chunkplan._kernels.arithmetic import exact_real_for, real_for
 from chunkplan._kernels.image import Image, combined
 from chunkplan._kernels.ir import DType, Node
 from chunkplan.ops._fields import Input
@@ -26,12 +27,13 @@ class _Arithmetic(KernelOp):
 
     def _image(self, source: Image, site: Site) -> Image:
         (other,) = site.others
-        real = np.promote_types(real_for(source.dtype), real_for(other.dtype))
-        return combined(self._formula, source, other, real)
+        return combined(self._formula, source, other)
 
     @classmethod
-    def _formula(cls, x: Node, other: Node, real: DType) -> Node:
-        return apply(cls._instruction, cast(x, real), cast(other, real))
+    def _formula(cls, x: Node, other: Node) -> Node:
+        exact = np.promote_types(exact_real_for(x.dtype), exact_real_for(other.dtype))
+        real = np.promote_types(real_for(x.dtype), real_for(other.dtype))
+        return cast(apply(cls._instruction, cast(x, exact), cast(other, exact)), real)
 
 
 class Add(_Arithmetic):
@@ -61,6 +63,13 @@ class Divide(_Arithmetic):
     name, _instruction = "divide", "div"
 
 
+def _can_hold(dtype: DType, value: float) -> bool:
+    if dtype.kind == "f":
+        return isinstance(value, float) or abs(value) <= sys.float_info.max
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return low <= value <= high and not value % 1
+
+
 def _masked(x: Node, mask: Node, fill: Node) -> Node:
     return select(apply("eq", mask, 0), fill, x)
 
@@ -77,9 +86,8 @@ class Mask(KernelOp):
 
     def _image(self, source: Image, site: Site) -> Image:
         dtype, fill = site.info.dtype, self.fill
-        if dtype.kind != "f":
-            limits = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-            if not limits[0] <= fill <= limits[1] or fill % 1:
-                raise InputError(f"{self.name}'s fill is {fill}, which {dtype} cannot hold")
+        if not _can_hold(dtype, fill):
+            raise InputError(f"{self.name}'s fill is {fill}, which {dtype} cannot hold")
         with np.errstate(over="ignore"):
-            return combined(_masked, source, *site.others, source.dtype.type(fill))
+            rounded = source.dtype.type(dtype.type(fill))
+        return combined(_masked, source, *site.others, rounded)

@@ -78,6 +78,9 @@ class Downsample(KernelOp):
     def _kind(self, site: Site) -> Kind:
         return site.info.kind
 
+    def _keeps_dtype(self, site: Site) -> bool:
+        return site.info.kind != "image"
+
     def _regrid(self, site: Site) -> Regrid:
         finest, what = Site(site.finest, site.finest, site.padding), f"{self.name}'s factor"
         sides = in_voxels(self.factor, finest, what, per_plane=self.per_plane, untouched=1)

@@ -16,6 +16,7 @@ from chunkplan._devices import Padding
 from chunkplan._errors import InputError
 from chunkplan._graph.op import Op
 from chunkplan._graph.regrid import channel_place, with_channels
+from chunkplan._graph.step import check_real
 from chunkplan._grid import ArrayInfo, Box, Kind, Shape
 from chunkplan._grid.info import channel_count, per_axis, spatial_axes
 from chunkplan.ops._fields import Level
@@ -90,10 +91,10 @@ class Model(_Unsettled):
         default=None, kw_only=False, description="The chunk shape; empty for the usual"
     )
     channels: Annotated[_Count | None, Hint.RARE] = Field(
-        default=None, kw_only=False, description="How many it gives; empty to ask the file"
+        default=None, kw_only=True, description="How many it gives; empty to ask the file"
     )
     overlap: _Margin | tuple[_Margin, ...] = Field(  # type: ignore[misc]
-        default=0, kw_only=False, description="Blend neighbouring blocks over this many voxels"
+        default=0, kw_only=True, description="Blend neighbouring blocks over this many voxels"
     )
     batch: _Count = Field(  # type: ignore[misc]
         default=8, kw_only=True, description="The most blocks per call"
@@ -191,6 +192,8 @@ class Model(_Unsettled):
     def _at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
         """With its sizes spelled out for each spatial axis of the volume."""
         network = self._network
+        if network.takes.dtype.kind != "c":
+            check_real(info, self.name)
         planes = len(spatial_axes(info.axes)) - network.ndim
         if planes < 0 or network.takes.shape[1] not in (None, channel_count(info)):
             raise InputError(

@@ -82,7 +82,7 @@ class Network:
         for part in np.split(batch, len(batch) // (self.takes.shape[0] or len(batch))):
             if cancelled():
                 raise Cancelled
-            with np.errstate(invalid="ignore"):
+            with np.errstate(invalid="ignore", over="ignore"):
                 given = np.ascontiguousarray(part, self.takes.dtype)
             if given.dtype.kind != "f" and not (given == part).all():
                 raise InputError(f"it takes {given.dtype}, which cannot hold these voxels")

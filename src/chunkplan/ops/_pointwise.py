@@ -129,6 +129,9 @@ class Invert(_Pointwise):
         is_mask = site.info.kind == "mask" or site.info.dtype.kind == "b"
         return "mask" if is_mask and self.maximum is None else "image"
 
+    def _keeps_dtype(self, site: Site) -> bool:
+        return self.maximum is None and site.info.dtype.kind != "f"
+
 
 def _dtype_name(value: Any) -> Any:
     if value is None:

@@ -106,6 +106,10 @@ class TopHat(BoxOp):
     def _kind(self, site: Site) -> Kind:
         return "mask" if site.info.kind == "mask" else "image"
 
+    def _keeps_dtype(self, site: Site) -> bool:
+        # The difference of two halves may be no half.
+        return site.info.dtype.kind != "f"
+
 
 class LocalMaxima(KernelOp):
     """A uint8 mask of spots: the voxels above `threshold` that none in their box exceeds.

@@ -15,7 +15,7 @@ from chunkplan._graph.kernel_op import Site
 from chunkplan._graph.match_step import MatchStep
 from chunkplan._graph.node import Node, Settings
 from chunkplan._graph.sizes import BoxSize, Size, in_voxels
-from chunkplan._graph.step import Step
+from chunkplan._graph.step import Step, check_real
 from chunkplan._graph.warp import WarpNode
 from chunkplan._grid import Shape
 from chunkplan._grid.info import channel_count, spatial_axes
@@ -86,8 +86,8 @@ class BlockMatch(InPipelines):
             )
         if "t" in info.axes[spatial_axes(info.axes)[0] :]:
             raise InputError(f"{self.name} needs t before space, unlike {''.join(info.axes)}")
-        if "c" in (info.dtype.kind, fixed.info(0).dtype.kind):
-            raise InputError(f"{self.name} needs real voxels, not complex ones")
+        check_real(info, self.name)
+        check_real(fixed.info(0), f"{self.name}'s fixed")
         check_same_grid(f"{self.name}'s fixed", site.finest, fixed.info(0))
         window = self._sides("window", self.window, site)
         stride = self._sides("stride", self.stride or self.window, site)

@@ -62,7 +62,10 @@ def test_every_op_keeps_its_name_and_parameters(engine):
         ops.Warp(None, [[1, 0, 0, 0], [0, 1, 0, 2], [0, 0, 1, 0]]),
         ops.Model(
             FOLDER / "models/net.onnx",
-            *(2, (8, 16, 16), 2, 1),
+            halo=2,
+            block=(8, 16, 16),
+            channels=2,
+            overlap=1,
             batch=4,
             stride=2,
             kind="image",

@@ -46,12 +46,14 @@ class DatasetVoxels(Voxels):
         self, path: Path, name: str, dataset: Any, shape: Shape | None = None, dtype: Any = None
     ) -> None:
         """`shape` crops the dataset, and `dtype` says what its bits really are."""
+        if dataset.dtype.kind not in "biufc":
+            raise SourceError(f"{name} is no image: voxels must be numbers, not {dataset.dtype}")
+        if not (dataset.shape and dataset.size) or 0 in (shape or ()):
+            raise SourceError(f"{name} is no image: its shape is {shape or dataset.shape or ()}")
         self._path, self._name = path, name
         self._stored = dataset.shape, dataset.dtype.newbyteorder("=")
         self.shape = tuple(map(min, shape or dataset.shape, dataset.shape))
         self.dtype = np.dtype(dtype or self._stored[1])
-        if self.dtype.kind not in "biufc" or not self.shape or 0 in self.shape:
-            raise SourceError(f"{name} is no image: it is {self.shape} {self.dtype}")
         self.is_chunked = bool(_filters(dataset)) or dataset.is_virtual
         self.chunks = bands(self.shape, self.dtype.itemsize)
         if dataset.chunks is not None and _unit_of(dataset) == dataset.chunks:

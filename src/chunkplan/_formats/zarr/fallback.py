@@ -42,7 +42,9 @@ class ZarrPythonVoxels(Voxels):
             ) from error
         self._place, self._separators, self.pace = place, separators, place.pace
         self.shape, self.chunks = self._array.shape, self._array.chunks
-        self.dtype = np.dtype(self._array.dtype).newbyteorder("=")
+        stored = np.dtype(self._array.dtype)
+        # NumPy's strings of any length have no byte order to set.
+        self.dtype = stored if stored.isnative else stored.newbyteorder("=")
         self.fill = self._array.metadata.fill_value or 0
 
     def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:

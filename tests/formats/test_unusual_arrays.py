@@ -1,0 +1,215 @@
+"""Every reader over every dtype that its format has, in both byte orders and in thin shapes.
+
+Without CHUNKPLAN_LONG_TESTS=1, each takes only one of its dtypes.
+"""
+
+import itertools
+import os
+
+import dask.array as da
+import h5py
+import numcodecs
+import numpy as np
+import pytest
+import tensorstore
+import tifffile
+import xarray
+import z5py
+import zarr
+
+import chunkplan as cp
+from tests.formats.writers import write_imaris
+from tests.support.arrays import COMPLEX_DTYPES, NOT_NUMBERS, REAL_DTYPES, layouts, swapped, voxels
+
+IS_LONG = os.environ.get("CHUNKPLAN_LONG_TESTS") == "1"
+EVERY = (*REAL_DTYPES, *COMPLEX_DTYPES)
+IN_JAVA = ("u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8")
+IN_NEUROGLANCER = ("u1", "i1", "u2", "i2", "u4", "i4", "u8", "f4")
+SHAPES = [(5, 19, 21), (1, 19, 1), (5, 1, 21), (1, 1, 1)]
+CHUNKS = (3, 16, 16)
+
+
+def chunks_for(data):
+    return tuple(map(min, CHUNKS, data.shape))
+
+
+def in_zarr(**options):
+    def write(path, data):
+        zarr.create_array(path, data=data, chunks=CHUNKS, **options)
+        return path
+
+    return write
+
+
+def in_zarr_3(path, data, **options):
+    order = zarr.codecs.BytesCodec(endian="little" if data.dtype.str[0] != ">" else "big")
+    return in_zarr(serializer=order, **options)(path, data)
+
+
+def in_shards(path, data):
+    transposed = [zarr.codecs.TransposeCodec(order=(2, 0, 1))]
+    return in_zarr_3(path, data, shards=(6, 16, 32), filters=transposed)
+
+
+def in_hdf5(**options):
+    def write(path, data):
+        with h5py.File(path, "w") as file:
+            chunks = chunks_for(data) if options else None
+            file.create_dataset("image", data=data, chunks=chunks, **options)
+        return path / "image"
+
+    return write
+
+
+def in_imaris(path, data):
+    write_imaris(path, data[None, None])
+    return path
+
+
+def in_bdv(path, data):
+    """Java stores the bits of unsigned integers as signed ones."""
+    with h5py.File(path, "w") as file:
+        file["t00000/s00/0/cells"] = data.view(data.dtype.str.replace("u", "i"))
+        file["s00/resolutions"] = [[1.0, 1.0, 1.0]]
+        file["s00"].attrs["dataType"] = data.dtype.name
+    return path
+
+
+def in_tiff(**options):
+    def write(path, data):
+        order = ">" if data.dtype.str[0] == ">" else "<"
+        settings = {"photometric": "minisblack", "metadata": {"axes": "ZYX"}} | options
+        tifffile.imwrite(path, data, byteorder=order, **settings)
+        return path
+
+    return write
+
+
+def in_planes(path, data):
+    """Every other file has the other byte order."""
+    path.mkdir()
+    for z, plane in enumerate(data):
+        in_tiff(metadata=None)(path / f"z{z}.tif", swapped(plane) if z % 2 else plane)
+    return path
+
+
+def in_n5(compression):
+    def write(path, data):
+        native = data.astype(data.dtype.name)
+        z5py.File(str(path), "a", use_zarr_format=False).create_dataset(
+            "image", data=native, chunks=chunks_for(data), compression=compression
+        )
+        return path
+
+    return write
+
+
+def in_precomputed(**scale):
+    def write(path, data):
+        spec = {
+            "driver": "neuroglancer_precomputed",
+            "kvstore": path.as_uri(),
+            "multiscale_metadata": {"type": "image", "data_type": data.dtype.name},
+            "scale_metadata": {"chunk_size": CHUNKS[::-1], "encoding": "raw"} | scale,
+        }
+        store = tensorstore.open(spec, create=True, shape=(*data.shape[::-1], 1)).result()
+        store[...] = data.astype(data.dtype.name).T[..., None]
+        return path
+
+    return write
+
+
+def in_memory(wrap):
+    return lambda path, data: wrap(data)
+
+
+SHARDING = {"@type": "neuroglancer_uint64_sharded_v1", "hash": "identity"}
+SHARDING |= dict.fromkeys(("preshift_bits", "minishard_bits", "shard_bits"), 1)
+WRITERS = {
+    "zarr 2": (in_zarr(zarr_format=2, order="F"), EVERY),
+    "zarr 2 by zarr-python": (in_zarr(zarr_format=2, compressors=numcodecs.LZMA(preset=0)), EVERY),
+    "zarr 3": (in_zarr_3, EVERY),
+    "zarr 3 in shards": (in_shards, EVERY),
+    "HDF5": (in_hdf5(), EVERY),
+    "HDF5 in chunks": (in_hdf5(shuffle=False), EVERY),
+    "HDF5 with gzip": (in_hdf5(compression="gzip", shuffle=True), EVERY),
+    "HDF5 with lzf": (in_hdf5(compression="lzf"), EVERY),
+    "Imaris": (in_imaris, ("u1", "u2", "u4", "f4")),
+    "BigDataViewer": (in_bdv, IN_JAVA),
+    "TIFF": (in_tiff(), EVERY),
+    "TIFF in strips": (in_tiff(compression="zlib", rowsperstrip=4), EVERY),
+    "TIFF in tiles": (in_tiff(tile=(16, 16)), EVERY),
+    "TIFF with a predictor": (
+        in_tiff(compression="lzw", predictor=True, tile=(16, 16)),
+        ("u1", "i1", "u2", "i2", "u4", "i4", "f2", "f4", "f8"),
+    ),
+    "ImageJ TIFF": (in_tiff(imagej=True), ("u1", "u2", "i2", "f4")),
+    "OME-TIFF": (in_tiff(ome=True), sorted(set(EVERY) - {"u8", "i8", "f2"})),
+    "TIFF planes": (in_planes, EVERY),
+    "N5": (in_n5("gzip"), IN_JAVA),
+    "N5 with lz4": (in_n5("lz4"), IN_JAVA),
+    "precomputed": (in_precomputed(), IN_NEUROGLANCER),
+    "precomputed in shards": (in_precomputed(sharding=SHARDING), IN_NEUROGLANCER),
+    "dask": (in_memory(lambda data: da.from_array(data, CHUNKS)), EVERY),
+    "xarray": (in_memory(lambda data: xarray.DataArray(data, dims=[*"zyx"])), EVERY),
+    "an open zarr": (in_memory(lambda d: zarr.create_array({}, data=d, zarr_format=2)), EVERY),
+    "an open tensorstore": (in_memory(lambda d: tensorstore.array(d.astype(d.dtype.name))), EVERY),
+}
+PAIRS = [
+    (name, dtype)
+    for number, (name, (_, dtypes)) in enumerate(WRITERS.items())
+    for dtype in (dtypes if IS_LONG else [dtypes[number % len(dtypes)]])
+]
+
+
+def assert_same_bits(result, data, what):
+    assert (result.dtype, result.squeeze().shape) == (data.dtype, data.squeeze().shape), what
+    assert result.tobytes() == data.tobytes(), what
+
+
+@pytest.mark.parametrize(("name", "dtype"), PAIRS)
+def test_a_reader_gives_the_bits_that_were_written(tmp_path, read, name, dtype):
+    for number, (shape, order) in enumerate(itertools.product(SHAPES, "<>")):
+        data = voxels(dtype, shape)
+        target = WRITERS[name][0](tmp_path / str(number), data.astype(order + dtype))
+        assert_same_bits(read(target), data, (shape, order))
+
+
+@pytest.mark.parametrize("dtype", [*EVERY, "g"])
+def test_an_array_is_read_however_it_lies_in_memory(tmp_path, read, dtype):
+    data = voxels(dtype, SHAPES[0])
+    for layout, view in layouts(data, tmp_path).items():
+        np.testing.assert_array_equal(read(cp.open(view, chunks=4)), data, layout, strict=True)
+    repeated = np.broadcast_to(data[:, None, :1], (5, 10**6, 10**6, 21))
+    result = read(repeated, 0, np.s_[:, -2:, :3])
+    np.testing.assert_array_equal(result, repeated[:, -2:, :3], strict=True)
+
+
+@pytest.mark.parametrize("name", ["zarr 2", "zarr 2 by zarr-python", "zarr 3"])
+def test_an_absent_chunk_has_its_fill_value_however_odd(tmp_path, read, name):
+    options = {"zarr_format": int(name[5])}
+    if name.endswith("python"):
+        options["compressors"] = numcodecs.LZMA(preset=0)
+    for dtype, fill in [("f2", np.nan), (">f4", -np.inf), ("b1", True), ("u8", 2**64 - 1)]:
+        path = tmp_path / dtype[-2:]
+        zarr.create_array(path, shape=(2, 3), dtype=dtype, fill_value=fill, **options)
+        assert_same_bits(read(path), np.full((2, 3), fill, dtype[-2:]), dtype)
+
+
+@pytest.mark.parametrize("content", [np.float32(1), np.zeros((0, 2)), h5py.Empty("f4")], ids=repr)
+def test_an_hdf5_dataset_with_no_voxels_is_refused(tmp_path, content):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["a"] = content
+    with pytest.raises(cp.ChunkplanError, match="a is no image: its shape is"):
+        cp.open(tmp_path / "a.h5/a")
+
+
+@pytest.mark.filterwarnings("ignore::zarr.errors.UnstableSpecificationWarning")
+@pytest.mark.parametrize("dtype", NOT_NUMBERS, ids=str)
+@pytest.mark.parametrize("name", ["zarr 2", "zarr 3", "HDF5", "dask", "xarray", "an open zarr"])
+def test_what_is_no_number_is_refused_by_name(tmp_path, name, dtype):
+    data = np.zeros((2, 3, 4), dtype)
+    if name == "HDF5" and data.dtype.kind in "UMm":
+        data = data.astype(h5py.opaque_dtype(data.dtype) if data.dtype.kind != "U" else "S3")
+    with pytest.raises(cp.ChunkplanError, match="voxels must be numbers"):
+        cp.open(WRITERS[name][0](tmp_path / "a", data))
