@@ -1,1 +1,1 @@
-"""Speed, as ratios to peers that run in the same process. See docs/performance.md."""
+"""Speed, as ratios to peers in the same run. docs/performance.md has the method and the figures."""

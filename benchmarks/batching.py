@@ -2,12 +2,10 @@
 
 import time
 
-import numpy as np
-import zarr
-
 import chunkplan as cp
 from benchmarks import volumes
-from benchmarks.measure import Figure, median_seconds, times
+from benchmarks.harness.paired import compare
+from benchmarks.workloads import cold_reads, contender
 
 
 class Unbatched(cp.Op):
@@ -23,16 +21,6 @@ class Batched(Unbatched):
 
 
 def run(folder):
-    path = volumes.write_nuclei(folder / "batching.zarr", (32, 256, 384))
-    expected = zarr.open_array(path)[:] // 2
-
-    def through(op):
-        return lambda: cp.Pipeline(path, [op], chunks=32, engine=cp.Engine("cpu")).read
-
-    seconds = median_seconds(
-        {"batch = 1": through(Unbatched()), "batch = 32": through(Batched())},
-        lambda name, result: np.testing.assert_array_equal(result, expected),
-        rounds=5,
-    )
-    unbatched, batched = seconds.values()
-    return [*times(seconds), Figure("faster when batched", unbatched / batched, "x", at_least=15)]
+    image = volumes.stored_nuclei(folder, (32, 256, 384))
+    one, many = (contender(cold_reads(image, [op], chunks=32)) for op in (Unbatched(), Batched()))
+    yield compare("`batch = 32`, faster than `batch = 1`", one, many, blocks=6, at_least=15)

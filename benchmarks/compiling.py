@@ -2,21 +2,19 @@
 
 import itertools
 import os
-import statistics
 import time
 from unittest import mock
 
 import numpy as np
 
 import chunkplan as cp
-from benchmarks.measure import Figure
+from benchmarks.harness.figure import Figure
 from chunkplan import ops
 
-LENGTHS = (4, 16, 64, 128)
-ROUNDS = 3
+LENGTHS = (4, 64, 128)
 
 
-def edit_seconds(engine):
+def edit_milliseconds(engine):
     """New ops, a new pipeline and its stage keys, for values that have not been seen before."""
     source, seconds = cp.open("synthetic://cells"), []
     for i in range(300):
@@ -25,7 +23,7 @@ def edit_seconds(engine):
         stage, _ = cp.Pipeline(source, chain, engine=engine)._stage_for(0, np.s_[9, :1024, :1024])
         seconds.append(time.perf_counter() - start)
         assert stage.key
-    return statistics.median(seconds)
+    return [1000 * each for each in seconds]
 
 
 def compile_seconds(engine, chain, dtype):
@@ -38,22 +36,25 @@ def compile_seconds(engine, chain, dtype):
 def run(folder):
     # Dtypes that no other benchmark has compiled for.
     dtypes = ("int8", "int16", "int32")
-    with mock.patch.dict(os.environ, CHUNKPLAN_CACHE_DIR=str(folder)), cp.Engine("cpu") as engine:
-        yield Figure("build and key after an edit", 1000 * edit_seconds(engine), " ms", at_most=1)
+    empty = str(folder / "no kernels")
+    with mock.patch.dict(os.environ, CHUNKPLAN_CACHE_DIR=empty), cp.Engine("cpu") as engine:
+        yield Figure(
+            "Four ops and their keys, after an edit", edit_milliseconds(engine), " ms", under=1
+        )
         compile_seconds(engine, [ops.Threshold(1)], "int64")
 
-        def typical(chain):
-            return 1000 * statistics.median(compile_seconds(engine, chain, d) for d in dtypes)
+        def compiles(what, chain):
+            return Figure(what, [compile_seconds(engine, chain, each) for each in dtypes], " s")
 
-        yield Figure("compile a 3x3x3 median", typical([ops.Median(3)]), " ms")
+        yield compiles("Compiling a 3³ median", [ops.Median(3)])
         times = {}
         for length in LENGTHS:
             links = itertools.cycle([ops.Scale(1.5, 2), ops.Clip(0, 200)])
-            times[length] = typical(list(itertools.islice(links, length)))
-            yield Figure(f"compile a chain of {length} pointwise ops", times[length], " ms")
-        first, middle, last = LENGTHS[0], *LENGTHS[-2:]
+            chain = list(itertools.islice(links, length))
+            yield (figure := compiles(f"Compiling {length} pointwise ops", chain))
+            times[length] = np.array(figure.samples)
+        first, middle, last = LENGTHS
         early = (times[middle] - times[first]) / (middle - first)
         late = (times[last] - times[middle]) / (last - middle)
-        yield Figure(f"each further op, up to {middle}", early, " ms")
-        yield Figure(f"each further op, up to {last}", late, " ms")
-        yield Figure("the later over the earlier: 1 is linear", late / early, "x", at_most=1.5)
+        what = f"Time per op past {middle}, over that before: 1 is linear"
+        yield Figure(what, late / early, "×", under=1.5)

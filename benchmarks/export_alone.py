@@ -1,19 +1,16 @@
 """One export in a process with nothing else in it, whose memory is then its own."""
 
-import json
-import re
 import sys
-import time
 from pathlib import Path
 
-import chunkplan as cp
+from benchmarks import workloads
+from benchmarks.harness.paired import seconds_of
+from benchmarks.harness.process import peak_bytes, report
 
-image, out, budget = sys.argv[1:]
-with cp.Engine("cpu", int(budget)) as engine:
-    p = cp.Pipeline(image, [cp.ops.Gaussian(2), cp.ops.Threshold(120)], engine=engine)
-    chunks, start = len(p.plan().stages[0].asked), time.perf_counter()
-    cp.export(p, out, progress=False)
-    found = {"seconds": time.perf_counter() - start, "decodes": p.stats()["source"].blocks / chunks}
-# Unlike `ru_maxrss`, it does not start from the parent's.
-peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-print(json.dumps(found | {"peak_bytes": 1024 * int(peak[1])}))
+folder, image, budget = sys.argv[1:]
+workload = workloads.export(Path(folder), image, memory=int(budget))
+export = next(workload)
+chunks = len(export.pipeline.plan().stages[0].asked)
+seconds = seconds_of(export)
+decodes = export.pipeline.stats()["source"].blocks / chunks
+report(seconds=seconds, decodes=decodes, peak_bytes=peak_bytes())

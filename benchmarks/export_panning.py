@@ -5,9 +5,8 @@ from unittest import mock
 
 import numpy as np
 
-import chunkplan as cp
 from benchmarks import gui_thread
-from benchmarks.measure import Figure
+from benchmarks.harness.figure import Figure
 from chunkplan._export.values import Options
 from chunkplan._viewer import app
 from chunkplan._viewer.export.order import Order
@@ -16,11 +15,8 @@ from chunkplan._viewer.export.task import Task
 
 def minute(image, out):
     """With no `out`, nothing is exported. An export that ends is started again."""
-    with cp.Engine("cpu") as engine:
-        pipeline = cp.Pipeline(image, [cp.ops.Gaussian(2, truncate=3)], engine=engine)
-        window, held, tasks = app.App(pipeline), [], []
-        gui_thread.start(window.viewer)
-        window.settle()
+    with gui_thread.our_window(image) as window:
+        pipeline, held, tasks = window.view.pipeline, [], []
 
         def after_each(step):
             if out is not None and (not tasks or tasks[-1].outcome == out):
@@ -34,15 +30,15 @@ def minute(image, out):
         for task in tasks:
             task.cancel()
         app.wait_until(lambda: all(task.outcome is not None for task in tasks))
-        window.close()
-    yield Figure("exporting" if out else "alone", len(held) / gui_thread.SECONDS, " fps")
-    yield Figure("  longest freeze", 1000 * freeze, " ms")
-    yield Figure("  of steady scroll steps, held", 100 * np.nanmean(held), "%")
+    what = "Exporting" if out else "Alone"
+    yield Figure(f"{what}: frames a second", [len(held) / gui_thread.SECONDS], "")
+    yield Figure(f"{what}: longest freeze", [1000 * freeze], " ms")
+    yield Figure(f"{what}: scroll steps already held", [100 * np.nanmean(held)], "%")
     if out:
-        yield Figure("  exported", exported / 1e6 / gui_thread.SECONDS, " MB/s")
+        yield Figure("Exported", [exported / 1e6 / gui_thread.SECONDS], " MB/s")
 
 
 def run(folder):
-    _, image = gui_thread.write_pyramid(folder / "nuclei.zarr")
+    image = gui_thread.write_pyramid(folder / "pyramid.zarr")
     with mock.patch.dict(os.environ, CHUNKPLAN_CONFIG_DIR=str(folder)):
-        return [*minute(image, None), *minute(image, folder.resolve() / "out.zarr")]
+        return [*minute(image, None), *minute(image, folder / "behind.zarr")]

@@ -1,6 +1,7 @@
 """A cold 2048 x 2048 uint16 plane from each format, and 256 chunks from a slow server."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 import h5py
@@ -11,7 +12,8 @@ import zarr
 from zarr.codecs import BloscCodec
 
 import chunkplan as cp
-from benchmarks.measure import Figure, median_seconds
+from benchmarks import volumes
+from benchmarks.harness.paired import FEW_BLOCKS, compare, ready
 from tests.support.server import Server
 
 SHAPE, PLANE = (32, 2048, 2048), 17
@@ -21,9 +23,7 @@ LATENCY_SECONDS = 0.05
 
 def camera_volume():
     """Nuclei under shot noise, which compress about as a camera's do."""
-    with cp.Engine("cpu") as engine:
-        cells = cp.Pipeline("synthetic://cells", engine=engine)
-        nuclei = cells.read(0, tuple(slice(2000, 2000 + side) for side in SHAPE))
+    nuclei = volumes.nuclei(SHAPE)
     return np.random.default_rng(0).poisson(4 * nuclei.astype("f4")).astype("u2") + 100
 
 
@@ -79,18 +79,14 @@ def cold_plane(path, volume, name):
     write, layout = FILES[name]
     bare = write(path, volume, **layout)
 
-    def check(_, result):
-        np.testing.assert_array_equal(result, volume[BOX])
-
     settings = {"from disk": forget} if hasattr(os, "posix_fadvise") else {}
     for where, prepare in (settings | {"from RAM": lambda _: None}).items():
-        contenders = {
-            "ours": lambda prepare=prepare: prepare(path) or ours(path, BOX),
-            "bare": lambda prepare=prepare: prepare(path) or bare,
-        }
-        own, library = median_seconds(contenders, check, rounds=15).values()
-        what = f"{name}, {where}: {1000 * own:.1f} / {1000 * library:.1f} ms"
-        yield Figure(what, own / library, "x", at_most=1.5)
+        yield compare(
+            f"{name}, {where}",
+            lambda prepare=prepare: prepare(path) or ours(path, BOX),
+            lambda prepare=prepare: prepare(path) or bare,
+            under=1.5,
+        )
 
 
 def slow_server(folder, plane):
@@ -105,17 +101,13 @@ def slow_server(folder, plane):
                 [[store[y : y + 128, x : x + 128].read().result() for x in edges] for y in edges]
             )
 
-        contenders = {"ours": lambda: ours(server.url, None), "in turn": lambda: in_turn}
-        own, serial = median_seconds(
-            contenders, lambda _, result: np.testing.assert_array_equal(result, plane), rounds=1
-        ).values()
-    return Figure(
-        f"256 chunks at 50 ms: {own:.2f} s, {serial:.1f} s in turn", serial / own, "x", at_least=10
-    )
+        what = "256 chunks at 50 ms each, faster than in turn"
+        own = partial(ours, server.url, None)
+        return compare(what, ready(in_turn), own, blocks=FEW_BLOCKS, at_least=10)
 
 
 def run(folder):
     volume = camera_volume()
     for number, name in enumerate(FILES):
-        yield from cold_plane(folder / str(number), volume, name)
+        yield from cold_plane(folder / f"format{number}", volume, name)
     yield slow_server(folder / "served", volume[PLANE])

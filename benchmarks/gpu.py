@@ -9,17 +9,18 @@ from unittest import mock
 import numpy as np
 
 import chunkplan as cp
-from benchmarks import registration
-from benchmarks.measure import Figure, forecast_errors, median_seconds, times
+from benchmarks import registration, volumes
+from benchmarks.forecast import forecast_error
+from benchmarks.harness.figure import Figure
+from benchmarks.harness.paired import compare, ready
+from benchmarks.workloads import RADIUS, SIGMA, TRUNCATE
 from chunkplan import ops
 from chunkplan._kernels import cache
 
-SIDES, ROUNDS = (32, 64), 15
+SIDES, BLOCKS = (32, 64), 15
 GRID = (4, 4, 6)
-SIGMA, TRUNCATE, RADIUS = 2, 3, 6
 GAIN, OFFSET, LOW = 2, 1, 200
 CHAIN = [ops.Gaussian(SIGMA, TRUNCATE), ops.Scale(GAIN, OFFSET), ops.Threshold(LOW)]
-BUS = "the same bytes over the bus"
 
 
 @cp.kernel
@@ -84,29 +85,28 @@ def bus(cupy, data):
 def compared(cupy, data, side):
     expected = cp.Pipeline(data, CHAIN, engine=cp.Engine("cpu")).read()
 
-    def check(name, result):
+    def check_loop(theirs, own):
         # The peer adds in another order, which tips a few voxels over the threshold.
-        allowed = 1e-4 if "cupyx" in name else 0
-        assert (result != (data if name == BUS else expected)).mean() <= allowed, name
+        assert (theirs != expected).mean() <= 1e-4
+        np.testing.assert_array_equal(own, expected)
+
+    def check_bus(own, copied):
+        np.testing.assert_array_equal(own, expected)
+        np.testing.assert_array_equal(copied, data)
 
     with cp.Engine("cuda") as engine, cp.Engine("cuda") as one, cp.Engine("cuda", fuse=False) as un:
-        copying = bus(cupy, data)
-        contenders = {
-            f"chunkplan, {side}^3": lambda: ours(engine, data, side),
-            "a loop of cupyx.scipy.ndimage": lambda: chunk_loop(cupy, data, side),
-            BUS: lambda: copying,
-            "chunkplan, a block per call": lambda: ours(one, data, side, most_blocks=1),
-            "chunkplan, unfused": lambda: ours(un, data, side),
-        }
-        seconds = median_seconds(contenders, check, ROUNDS)
-        own, loop, floor, unbatched, unfused = seconds.values()
-        yield from times(seconds)
-        yield Figure("faster than the loop", loop / own, "x", at_least=5)
-        yield Figure("time over the bus's", own / floor, "x", at_most=2)
-        yield Figure("batched is faster by", unbatched / own, "x")
-        yield Figure("fused is faster by", unfused / own, "x")
+        own, loop = partial(ours, engine, data, side), partial(chunk_loop, cupy, data, side)
+        what = f"96 chunks of {side}³"
+        yield compare(f"{what}, faster than the loop", loop, own, check_loop, BLOCKS, at_least=5)
+        copying = ready(bus(cupy, data))
+        yield compare(f"{what}, over the bus's time", own, copying, check_bus, BLOCKS, under=2)
+        for name, other in [
+            ("unbatched", partial(ours, one, data, side, most_blocks=1)),
+            ("unfused", partial(ours, un, data, side)),
+        ]:
+            yield compare(f"{what}, faster than {name}", other, own, blocks=BLOCKS)
         reads = ((loaded(engine, data, side), None) for _ in itertools.count())
-        yield from forecast_errors("Plan.seconds", reads)
+        yield forecast_error(f"{what}, error of `plan.seconds`", reads)
         assert not [notice for each in (engine, one, un) for notice in each.stats().notices]
 
 
@@ -116,8 +116,8 @@ def helpers(data, side):
         p.read()
         (only,) = p._node.steps_at(0)[0].program.passes
         timed = cache.ready(engine._resources.device.so_far._key(only.template)).milliseconds
-    yield Figure("a helper with a loop, inlined", timed["inline"], " ms")
-    yield Figure("shared is faster by", timed["inline"] / timed["shared"], "x")
+    what = "A helper with a loop, faster shared than inlined"
+    yield Figure(what, [timed["inline"] / timed["shared"]], "×")
 
 
 def registering():
@@ -130,8 +130,8 @@ def registering():
     for what, make in chains.items():
         expected = make(cp.Engine("cpu")).read()
 
-        def check(name, result, expected=expected):
-            assert np.median(abs(result - expected)) < 1e-3, name
+        def check(*results, expected=expected):
+            assert all(np.median(abs(result - expected)) < 1e-3 for result in results)
 
         def set_up(engine, most_blocks, make=make):
             p = make(engine)
@@ -141,14 +141,9 @@ def registering():
             return p.read
 
         with cp.Engine("cuda") as engine, cp.Engine("cuda") as one:
-            contenders = {
-                what: partial(set_up, engine, None),
-                "  a chunk per call": partial(set_up, one, 1),
-            }
-            seconds = median_seconds(contenders, check, ROUNDS)
+            unbatched, own = partial(set_up, one, 1), partial(set_up, engine, None)
+            yield compare(f"{what}, faster than unbatched", unbatched, own, check, BLOCKS)
             assert not engine.stats().notices + one.stats().notices
-        yield from times(seconds)
-        yield Figure("  batched is faster by", seconds["  a chunk per call"] / seconds[what], "x")
 
 
 def run(folder):
@@ -156,10 +151,9 @@ def run(folder):
         print(f"  on {engine._resources.device.summary}")
     cupy = importlib.import_module("cupy")
     for side in SIDES:
-        box = tuple(slice(2000, 2000 + count * side) for count in GRID)
-        data = cp.Pipeline("synthetic://cells", engine=cp.Engine("cpu")).read(0, box)
+        data = volumes.nuclei([count * side for count in GRID])
         yield from compared(cupy, data, side)
     yield from registering()
     # Or the times would be those that an earlier run left on disk.
-    with mock.patch.dict(os.environ, CHUNKPLAN_CACHE_DIR=str(folder)):
+    with mock.patch.dict(os.environ, CHUNKPLAN_CACHE_DIR=str(folder / "no GPU kernels")):
         yield from helpers(data, side)

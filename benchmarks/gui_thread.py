@@ -10,19 +10,20 @@ import itertools
 import math
 import os
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from unittest import mock
 
 import dask.array as da
 import napari
 import numpy as np
-import zarr
 from dask_image.ndfilters import gaussian_filter
 from pyqtgraph import GraphicsView
 
 import chunkplan as cp
 from benchmarks import volumes
-from benchmarks.measure import Figure
+from benchmarks.harness import paired
+from benchmarks.harness.figure import Figure
 from benchmarks.stopwatch import Heartbeat, Stopwatch
 from chunkplan._pipeline.dask_array import LazyArray
 from chunkplan._viewer import app
@@ -37,6 +38,8 @@ from chunkplan._viewer.widgets.plan.graph import StageGraph, StateBar
 
 SHAPE, LEVELS, WINDOW = (256, 2048, 2048), 3, (1366, 768)
 SECONDS, FRAMES_PER_SECOND, IDLE_SECONDS = 60, 30, 10
+# One turn of the script.
+PAIRED_SECONDS = 10
 PAN_PIXELS, FRAMES_PER_PLANE, PLANES = 12, 4, 40
 # A scroll is steady once it has a direction.
 FIRST_STEPS = 3
@@ -82,9 +85,9 @@ def start(viewer):
     viewer.scene.camera.center, viewer.scene.camera.zoom = (0, 700, 700), 1
 
 
-def play(viewer, after_each=lambda step: None):
+def play(viewer, after_each=lambda step: None, seconds=SECONDS):
     """Returns the longest freeze, in seconds."""
-    heartbeat, end = Heartbeat(), time.perf_counter() + SECONDS
+    heartbeat, end = Heartbeat(), time.perf_counter() + seconds
     due = time.perf_counter()
     for step in script(viewer):
         after_each(step)
@@ -96,15 +99,22 @@ def play(viewer, after_each=lambda step: None):
     return heartbeat.longest_seconds
 
 
-def ours(image, tab):
+@contextmanager
+def our_window(image):
+    with cp.Engine("cpu") as engine:
+        window = app.App(cp.Pipeline(image, [cp.ops.Gaussian(2, truncate=3)], engine=engine))
+        start(window.viewer)
+        window.settle()
+        yield window
+        window.close()
+
+
+def our_share(image, tab):
     with ExitStack() as patches:
         watch, laps, held = Stopwatch(OURS, patches), [], []
-        engine = patches.enter_context(cp.Engine("cpu"))
-        pipeline = cp.Pipeline(image, [cp.ops.Gaussian(2, truncate=3)], engine=engine)
-        window = app.App(pipeline)
+        window = patches.enter_context(our_window(image))
         screen = window.view._live.screen
         window.widget.tabs.setCurrentIndex(list(window.widget._panels).index(tab))
-        start(window.viewer)
         window.settle()
         watch.lap_milliseconds()
 
@@ -121,33 +131,35 @@ def ours(image, tab):
         before = time.process_time()
         app.pause(1000 * IDLE_SECONDS)
         idle = (time.process_time() - before) / IDLE_SECONDS
-        window.close()
-    wall, cpu = np.transpose(laps)
-    return freeze, [
-        Figure(f"{tab} tab: our share of a frame, median", np.median(wall), " ms"),
-        Figure("  99th percentile", np.percentile(wall, 99), " ms", at_most=16),
-        Figure("  99th percentile of its CPU time", np.percentile(cpu, 99), " ms"),
-        Figure("  frames a second", len(laps) / SECONDS, ""),
-        Figure("  longest freeze", 1000 * freeze, " ms"),
-        Figure(
-            f"  of {len(held)} steady scroll steps, held", 100 * np.mean(held), "%", at_least=90
-        ),
-        Figure("  of a core when idle, napari included", 100 * idle, "%", at_most=1),
+    return [
+        Figure(f"{tab} tab: our share of a frame, median", [np.median(laps)], " ms"),
+        Figure(f"{tab} tab: its 99th percentile", [np.percentile(laps, 99)], " ms", under=16),
+        Figure(f"{tab} tab: longest freeze", [1000 * freeze], " ms"),
+        Figure(f"{tab} tab: scroll steps already held", [100 * np.mean(held)], "%", at_least=90),
+        Figure(f"{tab} tab: of a core when idle", [100 * idle], "%", under=1),
     ]
 
 
-def dask_image(arrays):
+def our_freeze(image):
+    with our_window(image) as window:
+        return play(window.viewer, seconds=PAIRED_SECONDS)
+
+
+def dask_image_levels(arrays):
     sigmas = [(2, 2 / 2**level, 2 / 2**level) for level in range(LEVELS)]
-    levels = [
+    return [
         gaussian_filter(da.from_zarr(array).astype("f4"), sigma, truncate=3, mode="nearest")
         for array, sigma in zip(arrays, sigmas, strict=True)
     ]
+
+
+def dask_image_freeze(levels):
     viewer = napari.Viewer()
     viewer.add_image(levels, contrast_limits=(0, 255))
     app.add_widget(viewer)
     start(viewer)
     app.pause(500)
-    freeze = play(viewer)
+    freeze = play(viewer, seconds=PAIRED_SECONDS)
     viewer.close()
     return freeze
 
@@ -167,23 +179,28 @@ def seconds_to_set_up():
 
 
 def write_pyramid(folder):
-    finest = zarr.open_array(volumes.write_nuclei(folder / "0", SHAPE))
-    arrays, voxels = [finest], finest[:]
-    for level in range(1, LEVELS):
-        voxels = voxels[:, ::2, ::2]
-        arrays.append(volumes.create(folder / str(level), voxels.shape))
-        arrays[-1][:] = voxels
-    return arrays, volumes.as_image(folder, [(1, 2**i, 2**i) for i in range(LEVELS)])
+    if not folder.exists():
+        voxels = volumes.nuclei(SHAPE)
+        for level in range(LEVELS):
+            volumes.create(folder / str(level), voxels.shape)[:] = voxels
+            voxels = voxels[:, ::2, ::2]
+    return volumes.as_image(folder, [(1, 2**i, 2**i) for i in range(LEVELS)])
+
+
+def freezes(image):
+    levels = dask_image_levels([f"{image}/{level}" for level in range(LEVELS)])
+    what, box = "Longest freeze, shorter than a dask-image layer's", np.s_[5:6, 600:800, 600:800]
+    own = cp.Pipeline(image, [cp.ops.Gaussian(2, truncate=3)]).read(0, box)
+    paired.check_outputs(what, paired.close_to(1e-3), levels[0][box].compute(), own)
+    theirs, ours = partial(dask_image_freeze, levels), partial(our_freeze, image)
+    return paired.ratio(what, theirs, ours, paired.FEW_BLOCKS, at_least=20)
 
 
 def run(folder):
-    arrays, image = write_pyramid(folder / "nuclei.zarr")
+    image = write_pyramid(folder / "pyramid.zarr")
     with mock.patch.dict(os.environ, CHUNKPLAN_CONFIG_DIR=str(folder)):
-        freezes, figures = zip(*(ours(image, tab) for tab in ("Batches", "Plan")), strict=True)
-        theirs, set_up = dask_image(arrays), seconds_to_set_up()
-    return [
-        *itertools.chain(*figures),
-        Figure("dask-image: longest freeze", 1000 * theirs, " ms"),
-        Figure("  longer than our longest by", theirs / max(freezes), "x", at_least=20),
-        Figure("showing a volume of 100,000^3 voxels", set_up, " s", at_most=1),
-    ]
+        for tab in ("Batches", "Plan"):
+            yield from our_share(image, tab)
+        yield freezes(image)
+        seconds = [seconds_to_set_up() for _ in range(3)]
+        yield Figure("Showing a volume of 100,000³ voxels", seconds, " s", under=1)

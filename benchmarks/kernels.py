@@ -1,20 +1,20 @@
 """Kernels on one thread, each giving a 64 x 128 x 128 block, against SciPy, OpenCV and NumPy."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import cv2
-import numba
 import numpy as np
 from scipy import ndimage
 
 import chunkplan as cp
-from benchmarks.measure import Figure, median_seconds
+from benchmarks.harness.paired import BLOCKS, FEW_BLOCKS, close_to, compare, ready
+from benchmarks.workloads import RADIUS, SIGMA, TRUNCATE
 from chunkplan import ops
 from chunkplan._devices import CPU
 
 SHAPE = (64, 128, 128)
-SIGMA, TRUNCATE, RADIUS = 2, 3, 6
 TAPS = cv2.getGaussianKernel(2 * RADIUS + 1, SIGMA, cv2.CV_32F).ravel()
 
 
@@ -41,52 +41,20 @@ def inner(array):
     ]
 
 
-def compared(what, contenders, targets=(), rounds=15, calls=10):
-    """A round is several calls in a row, since the engine's kernels also run back to back."""
-    expected = inner(list(contenders.values())[1]())
-
-    def check(name, result):
-        np.testing.assert_allclose(inner(result), expected, rtol=1e-5, atol=1e-3, err_msg=name)
+def compared(what, own, peer, least=None, blocks=BLOCKS, calls=10):
+    """Each time is of several calls in a row, since the engine's kernels also run back to back."""
 
     def repeated(work):
         for _ in range(calls - 1):
             work()
         return work()
 
-    timed = {name: lambda w=work: partial(repeated, w) for name, work in contenders.items()}
-    times = {name: 1000 * s / calls for name, s in median_seconds(timed, check, rounds).items()}
-    own = times.pop("chunkplan")
-    yield Figure(what, own, " ms")
-    for name, each in times.items():
-        yield Figure(
-            f"  faster than {name} ({each:,.1f} ms)", each / own, "x", dict(targets).get(name)
-        )
+    def check(theirs, ours):
+        close_to(1e-3)(*((theirs, ours) if theirs.shape == ours.shape else (inner(theirs), ours)))
 
-
-@numba.njit(fastmath={"contract"})
-def loop_nest(block, taps):
-    """What numba makes of the plainest valid-region Gaussian, with a constant number of taps."""
-    result = np.empty(SHAPE, np.float32)
-    plane, row = np.empty(block.shape[1:], np.float32), np.empty(block.shape[2], np.float32)
-    for z in range(SHAPE[0]):
-        for y in range(block.shape[1]):
-            for x in range(block.shape[2]):
-                total = np.float32(0)
-                for k in range(2 * RADIUS + 1):
-                    total += taps[k] * np.float32(block[z + k, y, x])
-                plane[y, x] = total
-        for y in range(SHAPE[1]):
-            for x in range(block.shape[2]):
-                total = np.float32(0)
-                for k in range(2 * RADIUS + 1):
-                    total += taps[k] * plane[y + k, x]
-                row[x] = total
-            for x in range(SHAPE[2]):
-                total = np.float32(0)
-                for k in range(2 * RADIUS + 1):
-                    total += taps[k] * row[x + k]
-                result[z, y, x] = total
-    return result
+    contenders = (ready(partial(repeated, work)) for work in (peer, own))
+    figure = compare(what, *contenders, check, blocks, at_least=least)
+    return replace(figure, seconds=tuple(each / calls for each in figure.seconds))
 
 
 def opencv_gaussian(block):
@@ -98,24 +66,16 @@ def opencv_gaussian(block):
 
 def gaussian(dtype):
     block = block_for(RADIUS, dtype)
-    contenders = {
-        "chunkplan": ours([ops.Gaussian(SIGMA, TRUNCATE)], block),
-        "SciPy": lambda: ndimage.gaussian_filter(
-            block, SIGMA, truncate=TRUNCATE, output=np.float32
-        ),
-        "OpenCV": lambda: opencv_gaussian(block),
-        "a numba loop nest": lambda: loop_nest(block, TAPS),
-    }
-    return compared(f"Gaussian, {dtype}", contenders, {"SciPy": 15, "OpenCV": 3})
+    own = ours([ops.Gaussian(SIGMA, TRUNCATE)], block)
+    scipy = partial(ndimage.gaussian_filter, block, SIGMA, truncate=TRUNCATE, output=np.float32)
+    yield compared(f"Gaussian, {dtype}, SciPy", own, scipy, 15)
+    yield compared(f"Gaussian, {dtype}, OpenCV", own, partial(opencv_gaussian, block), 3)
 
 
 def median(dtype):
     block = block_for(1, dtype)
-    contenders = {
-        "chunkplan": ours([ops.Median(3)], block),
-        "SciPy": lambda: ndimage.median_filter(block, 3),
-    }
-    return compared(f"3x3x3 median, {dtype}", contenders, {"SciPy": 30}, 5, calls=1)
+    own, scipy = ours([ops.Median(3)], block), partial(ndimage.median_filter, block, 3)
+    yield compared(f"3³ median, {dtype}, SciPy", own, scipy, 30, FEW_BLOCKS, calls=1)
 
 
 def pointwise(dtype):
@@ -124,30 +84,30 @@ def pointwise(dtype):
     # NumPy's temporaries stay in the cache for one block, and not for sixteen.
     for blocks in (1, 16):
         x = np.concatenate([block_for(0, dtype)] * blocks)
-        contenders = {
-            "chunkplan": ours(chain, x),
-            "NumPy": lambda x=x: (np.sqrt(np.clip(x * gain + offset, 0, 200)) >= 9).view(np.uint8),
-        }
-        what = f"scale, clip, sqrt, threshold, {dtype}, {blocks} block(s)"
-        yield from compared(what, contenders, {"NumPy": 8}, calls=16 // blocks)
+
+        def numpy(x=x):
+            return (np.sqrt(np.clip(x * gain + offset, 0, 200)) >= 9).view(np.uint8)
+
+        what = f"Scale, clip, sqrt, threshold, {dtype}, {blocks} block{'s' * (blocks > 1)}, NumPy"
+        yield compared(what, ours(chain, x), numpy, 8, calls=16 // blocks)
 
 
 def others():
     for what, op, peer in [
-        ("5x5x5 mean", ops.Mean(5), lambda a: ndimage.uniform_filter(a, 5, np.float32)),
-        ("5x5x5 median", ops.Median(5), lambda a: ndimage.median_filter(a, 5)),
-        ("15x15x15 top-hat", ops.TopHat(15), lambda a: ndimage.white_tophat(a, 15)),
+        ("5³ mean", ops.Mean(5), lambda a: ndimage.uniform_filter(a, 5, np.float32)),
+        ("5³ median", ops.Median(5), lambda a: ndimage.median_filter(a, 5)),
+        ("15³ top-hat", ops.TopHat(15), lambda a: ndimage.white_tophat(a, 15)),
         (
             "Laplacian of Gaussian",
             ops.LaplacianOfGaussian(SIGMA),
             lambda a: ndimage.gaussian_laplace(a, SIGMA, np.float32),
         ),
-        ("gamma", ops.Gamma(0.7), lambda a: a ** np.float32(0.7)),
+        ("Gamma", ops.Gamma(0.7), lambda a: a ** np.float32(0.7)),
     ]:
         block = block_for(op.halo, "uint16")
-        name = "NumPy" if what == "gamma" else "SciPy"
-        contenders = {"chunkplan": ours([op], block), name: lambda: peer(block)}  # noqa: B023
-        yield from compared(f"{what}, uint16", contenders, rounds=3, calls=1)
+        name = "NumPy" if what == "Gamma" else "SciPy"
+        what = f"{what}, uint16, {name}"
+        yield compared(what, ours([op], block), partial(peer, block), blocks=FEW_BLOCKS, calls=1)
 
 
 def run(folder):

@@ -5,7 +5,7 @@ from chunkmirage_contrib import ops as mirage_ops
 
 import chunkplan as cp
 from benchmarks import volumes
-from benchmarks.measure import Figure, median_seconds, times
+from benchmarks.harness.paired import FEW_BLOCKS, compare
 
 SHAPE = (1024, 4096, 4096)
 
@@ -14,10 +14,10 @@ def run(folder):
     volumes.create(folder / "plan.zarr/0", SHAPE)
     image = volumes.as_image(folder / "plan.zarr")
 
-    def ours(finish):
+    def ours():
         chain = [cp.ops.Gaussian(2, truncate=3), cp.ops.Threshold(120)]
         p = cp.Pipeline(image, chain, chunks=64, engine=cp.Engine("cpu"))
-        return lambda: [finish(stage.compute) for stage in p.plan(0, None).stages]
+        return lambda: [len(stage.compute) for stage in p.plan(0, None).stages]
 
     def mirage():
         everything = chunkmirage.Box((0, 0, 0), SHAPE)
@@ -25,18 +25,8 @@ def run(folder):
         p = chunkmirage.Pipeline(chunkmirage.open_source(image), chain)
         return lambda: [row["compute"] for row in p.plan(0, everything) if "stage" in row]
 
-    def check(name, stages):
-        assert stages == [65_536] * 2, name
+    def check(theirs, own):
+        assert theirs == own == [65_536] * 2
 
-    contenders = {
-        "chunkplan": lambda: ours(len),
-        "chunkplan, then listing every index": lambda: ours(lambda chunks: len(list(chunks))),
-        "chunkmirage": mirage,
-    }
-    seconds = median_seconds(contenders, check, rounds=3)
-    own, listed, peer = seconds.values()
-    return [
-        *times(seconds),
-        Figure("faster than chunkmirage", peer / own, "x", at_least=100),
-        Figure("faster than chunkmirage, listing included", peer / listed, "x"),
-    ]
+    what = "Plan of 65,536 chunks, faster than chunkmirage"
+    yield compare(what, mirage, ours, check, FEW_BLOCKS, at_least=100)

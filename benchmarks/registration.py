@@ -1,11 +1,14 @@
 """Block matching 96 lattice chunks, and warping a volume, against scikit-image and SciPy."""
 
+from functools import partial
+
 import numpy as np
 from scipy import ndimage
 from skimage.feature import match_template
 
 import chunkplan as cp
-from benchmarks.measure import Figure, median_seconds, times
+from benchmarks.harness.paired import BLOCKS, FEW_BLOCKS, close_to, compare, ready
+from benchmarks.volumes import nuclei
 from chunkplan import ops
 
 SHAPE, WINDOW, SEARCH = (32, 256, 384), 16, 4
@@ -16,8 +19,7 @@ PLANE, PLANE_WINDOW, PLANE_SEARCH = (1024, 1536), 32, 8
 
 def volumes():
     """Nuclei, the same deformed by up to 3 voxels, and that field on a lattice."""
-    box = tuple(slice(2000, 2000 + side) for side in SHAPE)
-    moving = cp.Pipeline("synthetic://cells", engine=cp.Engine("cpu")).read(0, box)
+    moving = nuclei(SHAPE)
     z, y, x = np.indices([side // WINDOW + 1 for side in SHAPE])
     nodes = np.float32(3**0.5 * np.sin([(y + x) / 4, (z + x) / 3, (z - y) / 3]))
     return moving, warping(moving, nodes, cp.Engine("cpu")).read(), nodes
@@ -45,17 +47,11 @@ def template_loop(moving, fixed, window, search):
     return field
 
 
-def compared(what, peer, ours, peers, check, rounds):
-    contenders = {
-        what: lambda: ours(cp.Engine("cpu")).read,
-        "  with one worker": lambda: ours(cp.Engine("cpu", workers=1)).read,
-        f"  {peer}": lambda: peers,
-    }
-    seconds = median_seconds(contenders, lambda name, result: check(result), rounds)
-    own, alone, theirs = seconds.values()
-    yield from times(seconds)
-    yield Figure("  faster by", theirs / own, "x", at_least=5)
-    yield Figure("  with one worker, faster by", theirs / alone, "x")
+def compared(what, peer, ours, check, blocks):
+    def own():
+        return ours(cp.Engine("cpu")).read
+
+    return compare(what, ready(peer), own, check, blocks, at_least=5)
 
 
 def matches(what, moving, fixed, sizes, chunks):
@@ -63,24 +59,22 @@ def matches(what, moving, fixed, sizes, chunks):
         return matching(moving, fixed, engine, sizes, chunks)
 
     assert len(ours(cp.Engine("cpu")).plan().stages[-1].compute) == 96
-    expected = ours(cp.Engine("cpu")).read()
 
-    def check(result):
-        assert (abs(result - expected) <= 1).mean() > 0.99
+    def check(whole_shifts, field):
+        assert (abs(whole_shifts - field) <= 1).mean() > 0.99
 
     def loop():
         return template_loop(moving, fixed, *sizes)
 
-    return compared(what, "a loop of match_template", ours, loop, check, rounds=3)
+    return compared(f"{what}, `match_template`", loop, ours, check, FEW_BLOCKS)
 
 
 def run(folder):
     moving, fixed, nodes = volumes()
-    yield from matches("BlockMatch in 3D", moving, fixed, (WINDOW, SEARCH), NODES_PER_CHUNK)
-    box = (2000, *(slice(2000, 2000 + side) for side in PLANE))
-    plane = cp.Pipeline("synthetic://cells", engine=cp.Engine("cpu")).read(0, box)[0]
+    yield matches("BlockMatch in 3D", moving, fixed, (WINDOW, SEARCH), NODES_PER_CHUNK)
+    plane = nuclei((1, *PLANE))[0]
     shifted = ndimage.shift(np.float32(plane), (2.3, -4.6), order=1, mode="nearest")
-    yield from matches("BlockMatch in 2D", plane, shifted, (PLANE_WINDOW, PLANE_SEARCH), 4)
+    yield matches("BlockMatch in 2D", plane, shifted, (PLANE_WINDOW, PLANE_SEARCH), 4)
 
     # SciPy is given its coordinates ready made.
     places = np.indices(SHAPE)
@@ -91,11 +85,5 @@ def run(folder):
         return ndimage.map_coordinates(moving, coordinates, np.float32, order=1, mode="nearest")
 
     for what, field in (("Warp by a lattice", nodes), ("Warp by a field of every voxel", dense)):
-        yield from compared(
-            what,
-            "map_coordinates",
-            lambda engine, field=field: warping(moving, field, engine),
-            scipy,
-            lambda result: np.testing.assert_allclose(result, fixed, atol=1e-3),
-            rounds=11,
-        )
+        ours = partial(warping, moving, field)
+        yield compared(f"{what}, `map_coordinates`", scipy, ours, close_to(1e-3), BLOCKS)

@@ -5,24 +5,19 @@ import threading
 import time
 from unittest import mock
 
-import numpy as np
 from qtpy.QtCore import Qt, QTimer
 
 
-def _clocks():
-    return np.array([time.perf_counter(), time.thread_time()])
-
-
 class Stopwatch:
-    """Wall time and CPU time in the outermost calls of some methods."""
+    """The time in the outermost calls of some methods."""
 
     def __init__(self, methods, patches):
-        self._seconds, self._is_inside = np.zeros(2), False
+        self._seconds, self._is_inside = 0.0, False
         for cls, name in methods:
             patches.enter_context(mock.patch.object(cls, name, self._around(getattr(cls, name))))
 
     def lap_milliseconds(self):
-        seconds, self._seconds = self._seconds, np.zeros(2)
+        seconds, self._seconds = self._seconds, 0.0
         return 1000 * seconds
 
     def _around(self, function):
@@ -30,12 +25,12 @@ class Stopwatch:
         def timed(*arguments, **options):
             if self._is_inside or threading.current_thread() is not threading.main_thread():
                 return function(*arguments, **options)
-            self._is_inside, start = True, _clocks()
+            self._is_inside, start = True, time.perf_counter()
             try:
                 return function(*arguments, **options)
             finally:
                 self._is_inside = False
-                self._seconds += _clocks() - start
+                self._seconds += time.perf_counter() - start
 
         return timed
 

@@ -59,11 +59,16 @@ def test_the_benchmark_s_contenders_run_and_agree(emulated_gpu, monkeypatch, tmp
 
     peer = SimpleNamespace(gaussian_filter=gaussian_filter)
     monkeypatch.setitem(sys.modules, "cupyx.scipy.ndimage", peer)
-    for name, value in {"SIDES": (8,), "ROUNDS": 1, "GRID": (2, 2, 3)}.items():
+    for name, value in {"SIDES": (8,), "BLOCKS": 1, "GRID": (2, 2, 3)}.items():
         monkeypatch.setattr(benchmark, name, value)
     monkeypatch.setattr(benchmark.registration, "SHAPE", (16, 32, 32))
     monkeypatch.setattr(benchmark.registration, "SEARCH", 1)
     figures = {figure.what: figure for figure in benchmark.run(tmp_path)}
-    for ratio in ("batched", "  batched", "fused", "shared"):
-        assert figures[f"{ratio} is faster by"].value > 0
-    assert figures["faster than the loop"].target == "at least 5x"
+    for what in (
+        "96 chunks of 8³, faster than unbatched",
+        "96 chunks of 8³, faster than unfused",
+        "BlockMatch, 96 chunks, faster than unbatched",
+        "A helper with a loop, faster shared than inlined",
+    ):
+        assert figures[what].value > 0
+    assert figures["96 chunks of 8³, faster than the loop"].target == "at least 5×"

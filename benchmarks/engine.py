@@ -1,0 +1,66 @@
+"""Whole arrays through the whole engine: heavy ops against SciPy, trivial ones against dask."""
+
+import dask.array as da
+import numpy as np
+from scipy import ndimage
+
+from benchmarks import volumes, workloads
+from benchmarks.harness.paired import FEW_BLOCKS, close_to, compare, ready
+from benchmarks.workloads import SIGMA, TRIVIAL_SIDE, TRUNCATE, Increment, contender
+
+COUNT = 10_000
+
+
+def against_scipy(folder):
+    large = volumes.loaded_nuclei(folder, workloads.GAUSSIAN_VOLUME)
+    small = volumes.loaded_nuclei(folder, workloads.MEDIAN_VOLUME)
+    options = {"truncate": TRUNCATE, "output": np.float32, "mode": "nearest"}
+    yield compare(
+        "Gaussian, one worker, faster than SciPy",
+        ready(lambda: ndimage.gaussian_filter(large, SIGMA, **options)),
+        contender(workloads.gaussian(folder)),
+        close_to(1e-3),
+        at_least=8,
+    )
+    yield compare(
+        "3³ median, one worker, faster than SciPy",
+        ready(lambda: ndimage.median_filter(small, 3, mode="nearest")),
+        contender(workloads.median(folder)),
+        blocks=6,
+        at_least=30,
+    )
+
+
+def against_dask(folder):
+    chunks = da.from_array(workloads.trivial_voxels(COUNT), TRIVIAL_SIDE)
+    added, mapped = chunks + 1, chunks.map_blocks(Increment().apply, meta=chunks)
+    # dask is at its best with one thread, which takes many tasks at a time.
+    best = {"num_workers": 1, "chunksize": 64}
+    for what, lazy, options, op, least in [
+        ("faster than dask", added, {}, None, 5),
+        ("faster than dask, best settings", added, best, None, None),
+        ("op in Python, faster than dask", mapped, {}, Increment(), None),
+    ]:
+        yield compare(
+            f"10,000 trivial chunks, {what}",
+            ready(lambda lazy=lazy, options=options: lazy.compute(scheduler="threads", **options)),
+            contender(workloads.trivial_chunks(folder, COUNT, op)),
+            blocks=6 if least else FEW_BLOCKS,
+            at_least=least,
+        )
+
+
+def growth(folder):
+    def check(many, few):
+        np.testing.assert_array_equal(many, workloads.trivial_voxels(10 * COUNT) + 1)
+        np.testing.assert_array_equal(few, workloads.trivial_voxels(COUNT) + 1)
+
+    many, few = (contender(workloads.trivial_chunks(folder, n)) for n in (10 * COUNT, COUNT))
+    what = "100,000 trivial chunks over 10,000: 10 is linear"
+    return compare(what, many, few, check, FEW_BLOCKS, under=12)
+
+
+def run(folder):
+    yield from against_scipy(folder)
+    yield from against_dask(folder)
+    yield growth(folder)

@@ -1,0 +1,1 @@
+"""How the benchmarks measure and report. It knows nothing of what they measure."""
