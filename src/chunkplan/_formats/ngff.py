@@ -53,10 +53,8 @@ def composed(
             continue
         if kind not in ("scale", "translation"):
             raise SourceError(f"its coordinate transformation {transform} is not supported")
-        is_stored = load is not None and kind not in transform
-        values = np.asarray(
-            load(transform["path"]) if load and is_stored else transform[kind], float
-        )
+        given = load(transform["path"]) if load and kind not in transform else transform[kind]
+        values = np.asarray(given, float)
         if values.shape != (ndim,):
             raise SourceError(f"its {kind} {transform} does not have {ndim} values")
         if kind == "scale":

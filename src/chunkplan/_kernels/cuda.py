@@ -67,13 +67,13 @@ def cuda_source(template: Template, *, shares_calls: bool = False) -> str:
     return _Cuda(template, lowered(template.root)).source(shares_calls)
 
 
-def _type(dtype: DType) -> str:
+def c_type(dtype: DType) -> str:
     return _TYPES[dtype.name]
 
 
 def _literal(value: float, dtype: DType) -> str:
     if dtype.kind != "f":
-        return f"({_type(dtype)}){int(value) % 2**64}ULL" if value < 0 else f"{int(value)}ULL"
+        return f"({c_type(dtype)}){int(value) % 2**64}ULL" if value < 0 else f"{int(value)}ULL"
     if math.isfinite(value):
         return float(value).hex() + "f" * (dtype.itemsize == 4)
     # Bare NVRTC has no INFINITY or NAN.
@@ -86,8 +86,8 @@ class _Cuda(Renderer):
         self._functions: dict[Node, str] = {}
         if shares_calls:
             self._write_functions()
-        pointers = [f"{_type(self.root.dtype)}* __restrict__ base0"] + [
-            f"const {_type(operand.dtype)}* __restrict__ base{i}"
+        pointers = [f"{c_type(self.root.dtype)}* __restrict__ base0"] + [
+            f"const {c_type(operand.dtype)}* __restrict__ base{i}"
             for i, operand in enumerate(self.template.operands, 1)
         ]
         parameters = ", ".join(["const long long* __restrict__ frame", *pointers])
@@ -127,7 +127,7 @@ class _Cuda(Renderer):
             elif i in read:
                 operand = self.template.operands[i - 1]
                 x = "x" + f" * frame[{start + layout.COLUMN_STRIDE}]" * operand.is_strided
-                self.line(f"const {_type(operand.dtype)}* at{i} = base{i} + ({row} + {x});")
+                self.line(f"const {c_type(operand.dtype)}* at{i} = base{i} + ({row} + {x});")
 
     def _write_reduction(self) -> None:
         """A thread folds in a register until its bin changes, so few atomics collide."""
@@ -156,12 +156,12 @@ class _Cuda(Renderer):
                 names = [f"given{i}" for i in range(len(call.sources) - 1)]
                 parameters = [
                     *(
-                        f"{_type(call.sources[i + 1].dtype)} {names[i]}"
+                        f"{c_type(call.sources[i + 1].dtype)} {names[i]}"
                         for i in used_arguments(body)
                     ),
                     *self._context(body).values(),
                 ]
-                opening = f"{_type(body.dtype)} {name}({', '.join(parameters)}) {{"
+                opening = f"{c_type(body.dtype)} {name}({', '.join(parameters)}) {{"
                 with self.block(f"__device__ __noinline__ {opening}", "}"):
                     self.line(f"return {self.body_of(body, names)};")
                 self._functions[body] = name
@@ -169,7 +169,7 @@ class _Cuda(Renderer):
     def _context(self, body: Node) -> dict[str, str]:
         """What a helper that reads neighbours is passed besides its arguments, and declares."""
         loads = {node.detail + 1: node.dtype for node in walk([body]) if node.op == "load"}
-        context = {f"at{i}": f"const {_type(dtype)}* at{i}" for i, dtype in loads.items()}
+        context = {f"at{i}": f"const {c_type(dtype)}* at{i}" for i, dtype in loads.items()}
         return context and {"frame": "const long long* frame"} | context
 
     def write_call(self, name: str, node: Node) -> str:
@@ -187,7 +187,7 @@ class _Cuda(Renderer):
         loop, turn, alive = Loop.of(node), f"{name}_turn", f"{name}_alive"
         self.line(f"bool {alive} = {self.names[loop.gate]};")
         for i, first in enumerate(loop.firsts):
-            self.line(f"{_type(first.dtype)} {name}_{i} = {self.names[first]};")
+            self.line(f"{c_type(first.dtype)} {name}_{i} = {self.names[first]};")
         test = f"{alive} && {turn} < {self.names[loop.turns]}"
         with self.block(f"for (long long {turn} = 0; {test}; ++{turn}) {{", "}"):
             go_on, *nexts = self.turn_of(name, node, turn)
@@ -202,10 +202,10 @@ class _Cuda(Renderer):
         self._declare(name, node.dtype, self._expression(node, sources))
 
     def _declare(self, name: str, dtype: DType, value: str) -> None:
-        self.line(f"const {_type(dtype)} {name} = ({_type(dtype)})({value});")
+        self.line(f"const {c_type(dtype)} {name} = ({c_type(dtype)})({value});")
 
     def _expression(self, node: Node, sources: list[str]) -> str:
-        kind = _type(node.dtype)
+        kind = c_type(node.dtype)
         if node.op == "const":
             return _literal(node.detail, node.dtype)
         if node.op == "parameter":
@@ -229,7 +229,3 @@ class _Cuda(Renderer):
         if node.dtype.kind != "f":
             return f"{sources[0]} % {sources[1]}"
         return f"{node.op}{'f' * (node.dtype.itemsize == 4)}({', '.join(sources)})"
-
-
-def c_type(dtype: DType) -> str:
-    return _TYPES[dtype.name]

@@ -9,12 +9,13 @@ from pydantic import Field
 from chunkplan._errors import InputError
 from chunkplan._graph.kernel_op import KernelOp, Site
 from chunkplan._graph.regrid import Regrid
-from chunkplan._graph.sizes import BoxSize, in_voxels
+from chunkplan._graph.sizes import BoxSize
 from chunkplan._grid.info import Kind
 from chunkplan._kernels.algebra import cast
 from chunkplan._kernels.arithmetic import real_for
 from chunkplan._kernels.image import Image, combined
 from chunkplan._kernels.library.pooling import pooled
+from chunkplan.ops._boxes import unshrunk_sides
 from chunkplan.ops._fields import PerPlane
 from chunkplan.ops._hints import Hint, Usual
 
@@ -82,6 +83,5 @@ class Downsample(KernelOp):
         return site.info.kind != "image"
 
     def _regrid(self, site: Site) -> Regrid:
-        finest, what = Site(site.finest, site.finest, site.padding), f"{self.name}'s factor"
-        sides = in_voxels(self.factor, finest, what, per_plane=self.per_plane, untouched=1)
-        return Regrid(tuple(map(min, (max(round(side), 1) for side in sides), site.info.shape)))
+        what = f"{self.name}'s factor"
+        return Regrid(unshrunk_sides(self.factor, site, what, per_plane=self.per_plane))

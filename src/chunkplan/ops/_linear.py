@@ -19,7 +19,8 @@ from chunkplan._kernels.image import Image, combined
 from chunkplan._kernels.ir import FLOAT64, Node
 from chunkplan._kernels.library.pooling import divided, sum_dtype
 from chunkplan._kernels.library.separable import Taps, correlated, windowed
-from chunkplan.ops._fields import BoxOp, Finite, PerPlane
+from chunkplan.ops._boxes import BoxOp
+from chunkplan.ops._fields import Finite, PerPlane
 from chunkplan.ops._hints import Hint, Usual
 
 _Sigma = Annotated[

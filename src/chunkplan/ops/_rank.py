@@ -18,7 +18,8 @@ from chunkplan._kernels.image import Image, combined
 from chunkplan._kernels.ir import UINT8, Node
 from chunkplan._kernels.library.median import MOST_VOXELS, median
 from chunkplan._kernels.library.separable import windowed
-from chunkplan.ops._fields import Bound, BoxOp, PerPlane, box_sides
+from chunkplan.ops._boxes import BoxOp, box_sides
+from chunkplan.ops._fields import Bound, PerPlane
 from chunkplan.ops._hints import Usual
 from chunkplan.ops._pointwise import Threshold
 

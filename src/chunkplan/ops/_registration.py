@@ -14,19 +14,30 @@ from chunkplan._graph.align import check_same_grid
 from chunkplan._graph.kernel_op import Site
 from chunkplan._graph.match_step import MatchStep
 from chunkplan._graph.node import Node, Settings
+from chunkplan._graph.op import Op
 from chunkplan._graph.sizes import BoxSize, Size, in_voxels
 from chunkplan._graph.step import Step, check_real
 from chunkplan._graph.warp import WarpNode
 from chunkplan._grid import Shape
 from chunkplan._grid.info import channel_count, spatial_axes
-from chunkplan.ops._fields import InPipelines, Input, Level, PerPlane
+from chunkplan.ops._boxes import unshrunk_sides
+from chunkplan.ops._fields import Input, Level, PerPlane
 from chunkplan.ops._hints import Hint, Usual
 
 # One window is matched without a look at whether it is still wanted. This is some seconds.
 _MOST_PRODUCTS_PER_WINDOW = 2**36
 
 
-class BlockMatch(InPipelines):
+class _InPipelines(Op):
+    """A built-in op that has no meaning for a block alone."""
+
+    name = "op"
+
+    def apply(self, block: Any, *_: Any, **others: Any) -> Any:
+        raise InputError(f"{self.name} cannot take this block alone; use a Pipeline")
+
+
+class BlockMatch(_InPipelines):
     """The displacements ``d`` at which ``input(x + d(x))`` best matches ``fixed(x)``.
 
     Each node of a lattice gets the peak of a normalised cross-correlation, between voxels. The
@@ -102,9 +113,7 @@ class BlockMatch(InPipelines):
 
     def _sides(self, name: str, size: BoxSize, site: Site) -> Shape:
         """They do not shrink with the level: a window of a few voxels would match anything."""
-        finest, what = Site(site.finest, site.finest, site.padding), f"{self.name}'s {name}"
-        sides = in_voxels(size, finest, what, per_plane=self.per_plane, untouched=1)
-        return tuple(map(min, (max(round(side), 1) for side in sides), site.info.shape))
+        return unshrunk_sides(size, site, f"{self.name}'s {name}", per_plane=self.per_plane)
 
 
 def _checked_affine(value: Any) -> tuple[tuple[float, ...], ...] | None:
@@ -128,7 +137,7 @@ def _checked_affine(value: Any) -> tuple[tuple[float, ...], ...] | None:
     return tuple(map(tuple, matrix.tolist()))
 
 
-class Warp(InPipelines):
+class Warp(_InPipelines):
     """Resample the input at ``x + d(x)``: linearly for an image, and nearest for labels.
 
     Parameters
