@@ -45,7 +45,7 @@ def test_chunks_smaller_than_shards_are_exact_at_every_level_on_eight_threads(
 def test_labels_are_pooled_by_mode_and_marked_as_labels(engine, tmp_path, version):
     array = np.where(noise((17, 17)) < 125, 10, 200).astype(np.uint32)
     p = cp.Pipeline(cp.open(array, kind="label"), engine=engine)
-    path = cp.export(p, tmp_path / "labels.zarr", levels=3, version=version)
+    path = cp.export(p, tmp_path / "labels.zarr", levels=3, ome_version=version)
     assert_holds(path, pyramid_of(array, 3, by_mode=True))
     assert all(set(np.unique(level)) == {10, 200} for level in levels_of(path))
     assert validated(path, version, "ImageLabel").ome_attributes.image_label is not None
@@ -64,7 +64,7 @@ def test_scales_offsets_units_and_channel_names(engine, tmp_path, version):
     }
     source = xarray.DataArray(array, coordinates | {"c": ["DAPI", "GFP"]}, tuple("tczyx"))
     p = cp.Pipeline(source, engine=engine)
-    path = cp.export(p, tmp_path / "image.zarr", levels=2, version=version)
+    path = cp.export(p, tmp_path / "image.zarr", levels=2, ome_version=version)
     assert_holds(path, [array, halved(array, (1, 1, 1, 2, 2))])
     attributes = validated(path, version).ome_attributes
     (image,) = attributes.multiscales
@@ -83,7 +83,7 @@ def test_scales_offsets_units_and_channel_names(engine, tmp_path, version):
         ("op", cp.Pipeline(p, [ops.SelectChannel(1)]), None),
         ("box", p, np.s_[:, 1:]),
     ):
-        path = cp.export(part, tmp_path / name, box=box, version=version)
+        path = cp.export(part, tmp_path / name, box=box, ome_version=version)
         assert [each.name for each in cp.open(path).channels] == ["GFP"]
 
 
@@ -128,7 +128,7 @@ def test_any_box_and_layout_is_exact(tmp_path_factory, data):
     with cp.Engine("cpu", data.draw(st.sampled_from(["8kB", "1GB"]))) as engine:
         p = cp.Pipeline(cp.open(array, chunks=4), [maximum(1)], data.draw(sides), engine=engine)
         path = tmp_path_factory.mktemp("empty")
-        cp.export(p, path, 0, box, levels=3, chunks=chunks, shards=shards, version=version)
+        cp.export(p, path, 0, box, levels=3, chunks=chunks, shards=shards, ome_version=version)
     assert_holds(path, pyramid_of(maximum_reference(array, 1)[box.slices], 3))
 
 
@@ -144,7 +144,9 @@ def test_any_box_and_layout_is_exact(tmp_path_factory, data):
 def test_axes_are_stored_in_the_order_of_the_spec(engine, tmp_path, version, axes, stored, arrange):
     array = noise((5, 6, 3))
     p = cp.Pipeline(cp.open(array, axes=axes), engine=engine)
-    path = cp.export(p, tmp_path / "out.zarr", chunks=(2, 3, 1), shards=(2, 3, 2), version=version)
+    path = cp.export(
+        p, tmp_path / "out.zarr", chunks=(2, 3, 1), shards=(2, 3, 2), ome_version=version
+    )
     assert_holds(path, [arrange(array)])
     (image,) = validated(path, version).ome_attributes.multiscales
     assert "".join(axis.name for axis in image.axes) == stored
@@ -163,7 +165,9 @@ def test_axes_are_stored_in_the_order_of_the_spec(engine, tmp_path, version, axe
     ids=lambda array: str(array.dtype),
 )
 def test_dtypes_are_kept_at_every_level(engine, tmp_path, array, version):
-    path = cp.export(cp.Pipeline(array, engine=engine), tmp_path / "o", levels=2, version=version)
+    path = cp.export(
+        cp.Pipeline(array, engine=engine), tmp_path / "o", levels=2, ome_version=version
+    )
     assert_holds(path, pyramid_of(array.astype(array.dtype.newbyteorder("=")), 2))
 
 
@@ -217,7 +221,7 @@ def test_what_no_recipe_can_hold_is_left_out_with_the_reason(engine, tmp_path):
         ({"level": 3}, "there is no level 3"),
         ({"box": np.s_[2:2]}, "is empty"),
         ({"box": np.s_[:99]}, "outside the shape"),
-        ({"version": "0.3"}, "version must be"),
+        ({"ome_version": "0.3"}, "version must be"),
         ({"levels": 0}, "levels must be"),
         ({"levels": 9}, "level 3 is one voxel"),
         ({"chunks": (1, 2, 3)}, "chunks has 3 values"),

@@ -159,11 +159,11 @@ def test_a_write_that_the_disk_refuses_is_explained_and_resumed(tmp_path, out, t
 def test_shards_that_went_missing_or_were_cut_short_are_written_again(
     source, out, times, array, interrupt, version
 ):
-    interrupt(times(source), version=version)
+    interrupt(times(source), ome_version=version)
     first, *_, last = sorted(each for each in partial_of(out).glob("*/0/**/*") if each.is_file())
     first.unlink()
     last.write_bytes(last.read_bytes()[:-3])
-    cp.export(p := times(source), out, version=version, **LAYOUT)
+    cp.export(p := times(source), out, ome_version=version, **LAYOUT)
     assert computed(p) == 6
     assert_holds(out, pyramid_of(array * 2, 3))
 
@@ -182,7 +182,7 @@ def test_it_resumes_in_its_own_layout_under_another_budget(
     ("change", "why"),
     [
         ({"box": np.s_[8:]}, "another box"),
-        ({"version": "0.4"}, "another version"),
+        ({"ome_version": "0.4"}, "another version"),
         ({"shards": 16}, "other shards"),
     ],
 )

@@ -64,7 +64,7 @@ def test_a_kernel_with_no_such_helper_has_one_variant(emulated_gpu, make_engine)
     emulated_gpu.launches.clear()
     p.read()
     assert (engine.stats().compiles - compiles, len(emulated_gpu.launches)) == (1, 1)
-    assert p.explain().groups[0].shared_calls == ()
+    assert p.explain().groups[0]._shared_calls == ()
 
 
 @pytest.mark.parametrize("winner", ["shared", "inline"])
@@ -109,4 +109,4 @@ def test_calls_that_differ_in_an_unused_argument_share_a_helper(on_device):
 
 def test_on_the_cpu_helpers_stay_inline(engine):
     (group,) = cp.Pipeline(DATA, [KERNELS["twice"]()], engine=engine).explain().groups
-    assert group.shared_calls == ("calls to halvings: inline, as always on the CPU",)
+    assert group._shared_calls == ("calls to halvings: inline, as always on the CPU",)

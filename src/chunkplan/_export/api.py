@@ -24,7 +24,7 @@ def export(
     client: Client | None = None,
     overwrite: bool = False,
     *,
-    version: str = "0.5",
+    ome_version: str = "0.5",
     levels: int | None = None,
     chunks: int | Sequence[int] | None = None,
     shards: int | Sequence[int] | None = None,
@@ -46,12 +46,13 @@ def export(
     overwrite : bool, default False
         Replace an earlier export, or discard an unfinished one of something else. Nothing but an
         export is ever replaced.
-    version : {"0.5", "0.4"}
-        Of OME-Zarr. Only 0.5 has shards.
+    ome_version : {"0.5", "0.4"}, default "0.5"
+        Only 0.5 has shards.
     levels : int, optional
         By default, until no side is over 256 voxels.
     chunks, shards : int or tuple of int, optional
-        Of the stored arrays, in the pipeline's order of axes.
+        Of the stored arrays, in voxels and in the pipeline's order of axes. By default chunks of
+        about 64**3 voxels, in shards of about 32 MiB.
     verify_chunks : int, default 0
         Compute this many written chunks again as `verify` does, and fail if they differ.
     progress : bool, optional
@@ -60,10 +61,11 @@ def export(
     Returns
     -------
     Path
+        The finished folder.
     """
     from chunkplan._export import terminal
 
-    options = Options(level, box, overwrite, version, levels, chunks, shards, verify_chunks)
+    options = Options(level, box, overwrite, ome_version, levels, chunks, shards, verify_chunks)
     job, console = Export(pipeline, path, options, client=client), terminal.console_for(stderr=True)
     if progress is None:
         progress = console.is_terminal or console.is_jupyter

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from chunkplan._devices import Device
 from chunkplan._graph.chain import Chain, Link
@@ -20,24 +20,25 @@ class Dispatch:
     Attributes
     ----------
     ops : tuple of str
+        Their names.
     why : str or None
         Why its first op could not join the dispatch before. None for the first dispatch.
     stage : str
+        Its name in plans and statistics.
     passes : int or None
         Its kernel launches: a filter may take one per axis. None for an opaque op.
-    shared_calls : tuple of str
-        How each helper that holds a loop and is called more than once is emitted.
     """
 
     ops: tuple[str, ...]
     why: str | None
     stage: str
     passes: int | None = None
-    shared_calls: tuple[str, ...] = ()
+    _shared_calls: tuple[str, ...] = field(default=(), repr=False)
+    """How each helper that holds a loop and is called more than once is emitted."""
 
     def _report(self, number: int) -> str:
         passes = f" ({self.passes} passes)" * ((self.passes or 0) > 1)
-        notes = (note for note in (self.why, *self.shared_calls) if note)
+        notes = (note for note in (self.why, *self._shared_calls) if note)
         return "\n   ".join([f"{number}. {' + '.join(self.ops)}{passes}", *notes])
 
 

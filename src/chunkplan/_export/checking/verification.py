@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from chunkplan._grid import Box
 
@@ -20,10 +20,7 @@ class Verification:
     differing : int
         How many voxels differ by more than the tolerance.
     where : Box or None
-        The smallest box around those.
-    box : Box
-        What was compared, in voxels of `level`.
-    level : int
+        The smallest box around those, in voxels of the level.
     fault : str or None
         The name of the first op whose result depends on its blocks.
     advice : str
@@ -36,8 +33,8 @@ class Verification:
     max_error: float
     differing: int
     where: Box | None
-    box: Box
-    level: int
+    _box: Box = field(repr=False)
+    _level: int = field(repr=False)
     fault: str | None = None
     advice: str = ""
     unchecked: tuple[str, ...] = ()
@@ -46,11 +43,11 @@ class Verification:
         return self.ok
 
     def __str__(self) -> str:
-        subject = f"Box {self.box} of level {self.level}"
+        subject = f"Box {self._box} of level {self._level}"
         if not self.ok:
             finding = (
                 f"{subject} differs under two chunkings in {self.differing:,} of "
-                f"{self.box.size:,} voxels, by up to {self.max_error:.4g}, within {self.where}."
+                f"{self._box.size:,} voxels, by up to {self.max_error:.4g}, within {self.where}."
             )
         else:
             within = f", to within {self.max_error:.4g}" * bool(self.max_error)

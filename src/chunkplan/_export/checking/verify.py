@@ -26,8 +26,6 @@ def verify(
 ) -> Verification:
     """Read a box under two unrelated chunkings, which exposes a missing halo in an op.
 
-    An op with `overlap` keeps its block grid, and one with a fixed `block` has that shifted.
-
     Parameters
     ----------
     pipeline : Pipeline
@@ -41,6 +39,19 @@ def verify(
     -------
     Verification
         With `ok`, `max_error`, `where`, the op at `fault` and what stayed `unchecked`.
+
+    Notes
+    -----
+    The second chunking has a new seam inside the box on every axis, and blocks that were one
+    plane, time point or channel thick take three. An op with `overlap` keeps its grid.
+
+    An op with a fixed `block`, or a model, keeps that shape and is shifted. To keep a network's
+    pooling aligned, the shift is a multiple of the largest power of two, up to 32, that divides
+    the side and is less than it. A network that pools by more, or by 3, may differ with any halo.
+
+    Unchecked stay: ops with `overlap`, a pipeline that an op reads for itself, an axis on which a
+    `block` is one voxel or the whole volume, one on which the box is too thin for such a shift,
+    and a box whose result is flat.
     """
     frozen, level, region = _checked(pipeline, level, box, tolerance)
     chunkings = Chunkings(frozen, frozen._stage_for(level, region)[0], level, region)
@@ -98,8 +109,8 @@ def _report(
         max_error=found.max_error,
         differing=found.count,
         where=found.where,
-        box=box,
-        level=level,
+        _box=box,
+        _level=level,
         fault=name,
         advice=advice,
         unchecked=(*dict.fromkeys(chunkings.unchecked()), *notes),
