@@ -41,6 +41,10 @@ __all__ = [
 ]
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def show(pipeline: Pipeline, viewer: ViewerModel | None = None) -> View:
     """Add a pipeline to napari as a layer that computes only what is on screen.
 

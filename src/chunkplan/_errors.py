@@ -30,7 +30,7 @@ class Occupied(ExportError):
 
 
 class Cancelled(ChunkplanError):
-    """Nobody wants the result any more."""
+    """Nobody wants the result any more. An op raises it, and so does a cancelled request."""
 
 
 def describe(error: BaseException) -> str:

@@ -37,28 +37,28 @@ class Op(BaseModel):
     ----------
     name : str
         Names the op in plans and statistics. The default is the class's name in lower case.
-    halo : int or tuple of int
-        Voxels of context read on each side. An int applies to the spatial axes. May be a
-        property.
-    batch : int or None
+    halo : int or tuple of int, default 0
+        Context read on each side, in voxels of the level being computed. An int applies to the
+        spatial axes. May be a property.
+    batch : int, optional
         The most blocks per call.
-    slots : int or None
-        The most calls at once: 1 by default when `batch` or `buckets` is set.
-    overlap : int or tuple of int
+    slots : int, optional
+        The most calls at once: by default 1 if `batch` or `buckets` is set, else one per worker.
+    overlap : int or tuple of int, default 0
         Voxels of result computed beyond each side of a chunk, and blended where blocks meet.
-    pinned_level : int or None
+    pinned_level : int, optional
         The only level of its input that the op runs on. Coarser levels are pooled from its result.
-    mixes_channels : bool
+    mixes_channels : bool, default False
         Give it all channels in each block. An op that changes their number gets them anyway.
-    buckets : tuple of int
+    buckets : tuple of int, default ()
         The only batch sizes that the op accepts. The engine pads a batch up to one.
-    cost : (float, float) or None
+    cost : (float, float), optional
         Seconds per call and per block, for buckets, eviction and plans. Measured when None.
-    block : tuple of int or None
-        A fixed shape for the op's output blocks.
-    cache : bool
+    block : int or tuple of int, optional
+        A fixed shape for the op's output blocks, in voxels.
+    cache : bool, default False
         Keep this op's output, so that editing later ops does not run it again.
-    device : {"cpu", "any"}
+    device : {"cpu", "any"}, default "cpu"
         With "any", blocks are CuPy arrays on a GPU and NumPy arrays otherwise.
     """
 
@@ -137,7 +137,19 @@ class Op(BaseModel):
         return xp.stack(results)
 
     def output_info(self, info: ArrayInfo) -> ArrayInfo:
-        """Describe the result, given the input. It may have larger voxels, or other channels."""
+        """Describe the result, given the input. By default it is the same.
+
+        Besides another dtype or kind, it may declare another grid:
+
+        - Coarser voxels, by dividing the shape by a whole number, rounded either way. Unless they
+          are set too, the voxel size grows by it and the offset moves to the box's centre.
+        - A projection, by a length of 1.
+        - Other channels, by adding, dropping or recounting the ``c`` axis in every per-axis field.
+          Each block then has all channels. Add it first: napari lines layers up by their last axes.
+
+        Such an op is a stage of its own. Its `halo` counts the input's voxels, and `block` and
+        `overlap` the result's. It returns a block of the declared grid, with or without the halo.
+        """
         return info
 
     def cache_token(self) -> object:

@@ -59,6 +59,9 @@ class Plan:
     stages : tuple of StagePlan
         First to output. Stages that nothing is asked of, because a later one holds all that
         it is asked for, are left out.
+    level : int
+    box : Box
+        In voxels of the level.
     stops : str or None
         Why the walk could not go further, else None. What lies beyond is in no set or figure.
     seconds : float or None

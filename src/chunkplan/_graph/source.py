@@ -15,9 +15,17 @@ from chunkplan._grid import ArrayInfo, Shape
 
 
 class Channel(NamedTuple):
+    """What a file says of one channel.
+
+    Attributes
+    ----------
+    name : str or None
+    color : str or None
+        As ``"#rrggbb"``.
+    """
+
     name: str | None = None
     color: str | None = None
-    """As ``"#rrggbb"``."""
 
 
 class Member(NamedTuple):
@@ -60,7 +68,7 @@ class Files(NamedTuple):
 
 
 class Source(ABC):
-    """A stored volume and its pyramid, as `open` returns it."""
+    """A stored volume and its pyramid, as `open` returns it. It is not for subclassing."""
 
     _name: str
     _token: str
@@ -97,7 +105,7 @@ class Source(ABC):
         return self._channels
 
     def info(self, level: int = 0) -> ArrayInfo:
-        """Describe a stored level."""
+        """Describe a stored level; 0 is full resolution."""
         return self._infos[checked_level(level, self.num_levels)]
 
     @abstractmethod

@@ -40,9 +40,9 @@ class Pipeline:
     Parameters
     ----------
     src : Source, Pipeline or anything that `open` takes
-    ops : sequence of Op
+    ops : sequence of Op, default ()
     chunks : int or tuple of int, optional
-        The chunk shape of the ops' stages. By default it follows each request.
+        The chunk shape of the ops' stages, in voxels. By default it follows each request.
     padding : {"edge", "zero"}, default "edge"
         What each op sees beyond the volume's borders.
     name : str, optional
@@ -85,14 +85,17 @@ class Pipeline:
 
     @property
     def ops(self) -> tuple[Op, ...]:
+        """First to last."""
         return self._ops
 
     @property
     def name(self) -> str | None:
+        """What follows ``dataset://`` for it, if anything."""
         return self._name
 
     @property
     def engine(self) -> Engine:
+        """What computes and holds its chunks."""
         return self._engine
 
     @property
@@ -101,23 +104,42 @@ class Pipeline:
         return self._node.num_levels
 
     def info(self, level: int = 0) -> ArrayInfo:
-        """Describe the result at a level."""
+        """Describe the result at a level; 0 is full resolution."""
         return self._node.info(checked_level(level, self.num_levels))
 
     def plan(self, level: int = 0, box: BoxLike = None) -> Plan:
-        """What reading `box` would take. It reads and computes nothing."""
+        """What `read` would take, stage by stage. It reads and computes nothing."""
         frozen = self._frozen()
         stage, region = frozen._stage_for(level, box)
         with self._engine._driver.inspect() as state:
             return plan_read(stage, region, state, frozen._node.names)
 
     def request(self, level: int = 0, box: BoxLike = None) -> Request:
-        """Start reading `box`, and return at once."""
+        """Start a `read`, and return at once. The request has `result`, `done` and `cancel`."""
         stage, region = self._stage_for(level, box)
         return Request(self._engine._driver, stage, region, Mosaic(stage, region))
 
     def read(self, level: int = 0, box: BoxLike = None) -> NDArray[Any]:
-        """Compute `box`: slices or a `Box` in voxels of the level, or None for all of it."""
+        """Compute a box of the result, and wait for it.
+
+        Parameters
+        ----------
+        level : int, default 0
+            0 is full resolution.
+        box : slices or Box, optional
+            In voxels of the level; by default all of it. An int keeps its axis, and nothing may
+            lie outside the volume.
+
+        Returns
+        -------
+        numpy.ndarray
+            Of the box's shape. It is the caller's own, and outside the engine's budget.
+
+        Raises
+        ------
+        ChunkplanError
+            If a chunk fails. The others are finished first, so another try computes only that.
+        """
         return self.request(level, box)._wait()
 
     def reduce(
@@ -131,14 +153,19 @@ class Pipeline:
     ) -> Any:
         """Reduce `box` to a number or a histogram, in bounded memory.
 
-        Sums are exact and rounded once, so no chunking, order or device changes them.
+        Sums are exact and rounded once, as by `math.fsum`, so no chunking, order or device changes
+        them. NaN acts as in NumPy. The reduction is fused onto the last ops unless their result is
+        held already, and fused calls are not in `stats`.
 
         Parameters
         ----------
-        reduction : {"sum", "min", "max", "mean", "count_nonzero", "histogram"}
+        level, box
+            As for `read`.
+        reduction : {"sum", "min", "max", "mean", "count_nonzero", "histogram"}, default "sum"
         bins : int, default 256
         range : (float, float), optional
-            For a histogram, as in `numpy.histogram`. By default that of the finite voxels.
+            For a histogram, as in `numpy.histogram`. By default a first pass finds that of the
+            finite voxels.
 
         Returns
         -------

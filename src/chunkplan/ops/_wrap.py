@@ -64,6 +64,10 @@ def wrap(
         Of the result. By default the input's, or "image" for floats.
     **parameters
         They become the op's fields, and its controls in the widget.
+
+    Returns
+    -------
+    Op
     """
     if not callable(function):
         raise InputError(f"wrap takes a function, not {function!r}")
