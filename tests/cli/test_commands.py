@@ -1,8 +1,13 @@
 import os
+import re
 import subprocess
 import sys
 
 import pytest
+
+
+def cells_in(table):
+    return [re.split(r" {2,}", line.strip()) for line in table.splitlines()]
 
 
 def test_plan_prints_each_stage(run):
@@ -11,11 +16,11 @@ def test_plan_prints_each_stage(run):
         "plan", "synthetic://cells", *chain, "--level", "1", "--box", "96,512:1536,:1024"
     )
     assert code == 0
-    assert [line.split() for line in out.splitlines()[-3:-1]] == [
-        ["source", "8×256×256", "60", "0", "60"],
-        ["gaussian+threshold", "1×256×256", "16", "0", "16"],
+    assert cells_in(out)[-3:-1] == [
+        ["source", "8 × 256 × 256", "60", "0", "60"],
+        ["gaussian+threshold", "1 × 256 × 256", "16", "0", "16"],
     ]
-    assert out.endswith("It reads 31.5 MB, and its chunks take 32.5 MB.\n")
+    assert out.endswith("It reads 31 MB, and its chunks take 33 MB.\n")
 
 
 def test_plan_explains_the_dispatches(run):
@@ -28,6 +33,18 @@ def test_plan_explains_the_dispatches(run):
     ]
     out = run("plan", "synthetic://cells", *chain, "--explain", "--no-fuse")[1]
     assert out.splitlines()[-2:] == ["3. cast", "   fusion is turned off"]
+
+
+def test_every_command_s_help_names_its_values_and_shares_its_flags(run):
+    commands = ("view", "plan", "export", "verify", "info", "demo", "ops", "doctor")
+    helps = {command: run(command, "-h")[1] for command in commands}
+    values = {}
+    for text in helps.values():
+        for flag, value in re.findall(r"(?m)^  (--[a-z-]+) ?(\S*)", text):
+            assert re.fullmatch("[A-Z]*", value), flag
+            assert values.setdefault(flag, value) == value
+    shared = ("--op OP", "--recipe FILE", "--memory SIZE", "--no-fuse", "--voxel-size SIZES")
+    assert all(flag in helps[command] for flag in shared for command in commands[:4])
 
 
 def test_plan_of_everything_counts_without_listing(run):
@@ -64,10 +81,10 @@ def test_with_no_display_it_says_what_to_do(run, monkeypatch):
 def test_info_prints_what_was_understood_with_overrides(run):
     cells = "synthetic://cells?shape=4,600,300"
     status, out, _ = run("info", cells, "--axes", "tyx", "--voxel-size", "2, 3", "--units", "nm")
-    rows = [line.split() for line in out.splitlines()]
-    assert (status, rows[0][-4:]) == (0, ["uint8", "image,", "720.0", "kB"])
+    rows = cells_in(out)
+    assert (status, rows[0]) == (0, ["cells: synthetic, uint8 image, 720 kB"])
     assert ["y", "nm", "600", "2", "0"] in rows
-    assert ["1", "2×300×150", "8×256×256", "1×4×6"] in rows
+    assert ["1", "2 × 300 × 150", "8 × 256 × 256", "1 × 4 × 6"] in rows
     status, _, err = run("plan", cells, "--voxel-size", "2 um")
     assert (status, "cannot read the voxel size '2 um'" in err) == (1, True)
 
@@ -77,4 +94,4 @@ def test_a_terminal_with_only_ascii_still_gets_its_table():
     ran = subprocess.run(
         command, env=os.environ | {"PYTHONIOENCODING": "ascii"}, capture_output=True
     )
-    assert (ran.returncode, b"4096?16384?16384" in ran.stdout) == (0, True)
+    assert (ran.returncode, b"4096 ? 16384 ? 16384" in ran.stdout) == (0, True)

@@ -40,10 +40,10 @@ def viewed(run, monkeypatch):
 def test_plan_takes_a_recipe_as_its_source_or_for_other_data(run, saved):
     file = saved(f"source: {CELLS}\nchunks: 4\nops: [gaussian: 1]")
     out = run("plan", file, "--op", "threshold:3", "--axes", "tyx")[1]
-    assert "8×32×32 tyx" in out
-    assert out.splitlines()[-2].split()[:2] == ["gaussian+threshold", "1×4×4"]
+    assert "8 × 32 × 32 tyx" in out
+    assert " ".join(out.splitlines()[-2].split()[:6]) == "gaussian+threshold 1 × 4 × 4"
     out = run("plan", "synthetic://cells?shape=12,12", "--recipe", file)[1]
-    assert out.splitlines()[-2].split() == ["gaussian", "4×4", "9", "0", "9"]
+    assert " ".join(out.splitlines()[-2].split()) == "gaussian 4 × 4 9 0 9"
 
 
 def test_a_recipe_s_mistakes_are_one_line(run, saved):

@@ -11,13 +11,15 @@ import typer
 
 from chunkplan._cli import listing, report, sources
 from chunkplan._cli.arguments import (
+    DEVICE,
+    MEMORY,
     Axes,
     BoxText,
     Device,
     Forbidden,
-    Fuse,
     Level,
     Memory,
+    NoFuse,
     Ops,
     RecipeFile,
     Screenshot,
@@ -25,6 +27,8 @@ from chunkplan._cli.arguments import (
     SourceOrRecipe,
     Units,
     VoxelSize,
+    option,
+    switch,
 )
 from chunkplan._cli.assemble import engine_for_view, pipeline_from
 from chunkplan._cli.checkup import examine
@@ -38,12 +42,15 @@ from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.open import open_with
 from chunkplan._wording import printable
 
+_REMEMBERED = "By default, what was last chosen in the widget."
+
 app = typer.Typer(
     help="Process huge volumes interactively: only what is on screen is computed.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 
 
@@ -53,13 +60,9 @@ def view(
     op: Ops = None,
     recipe: RecipeFile = None,
     screenshot: Screenshot = None,
-    device: Annotated[
-        str | None, typer.Option(help="auto, cpu, cuda or cuda:N. By default the widget's choice.")
-    ] = None,
-    memory: Annotated[
-        str | None, typer.Option(help="The memory budget. By default the widget's choice.")
-    ] = None,
-    fuse: Fuse = True,
+    device: Annotated[str | None, option("NAME", f"{DEVICE} {_REMEMBERED}")] = None,
+    memory: Annotated[str | None, option("SIZE", f"{MEMORY} {_REMEMBERED}")] = None,
+    no_fuse: NoFuse = False,
     axes: Axes = None,
     voxel_size: VoxelSize = None,
     units: Units = None,
@@ -68,7 +71,7 @@ def view(
     """Open napari on a source, with the ops applied as you pan."""
     _check_screenshot(screenshot)
     overrides = parse_overrides(axes, voxel_size, units, forbidden_is_empty)
-    with engine_for_view(device, memory, fuse=fuse) as engine:
+    with engine_for_view(device, memory, fuse=not no_fuse) as engine:
         pipeline = pipeline_from(source, recipe, op or (), overrides, engine)
         from chunkplan._viewer.app import App
 
@@ -89,11 +92,11 @@ def plan(
     recipe: RecipeFile = None,
     level: Level = 0,
     box: BoxText = None,
-    memory: Memory = "4GB",
     explain: Annotated[
-        bool, typer.Option("--explain", help="Also print the dispatches, and why each starts.")
+        bool, switch("--explain", "Also print which ops are fused, and why the others are not.")
     ] = False,
-    fuse: Fuse = True,
+    memory: Memory = "4GB",
+    no_fuse: NoFuse = False,
     axes: Axes = None,
     voxel_size: VoxelSize = None,
     units: Units = None,
@@ -101,7 +104,7 @@ def plan(
 ) -> None:
     """Print the chunks that a read would take, stage by stage. Nothing is read or computed."""
     overrides = parse_overrides(axes, voxel_size, units, forbidden_is_empty)
-    with Engine("cpu", memory, fuse=fuse) as engine:
+    with Engine("cpu", memory, fuse=not no_fuse) as engine:
         pipeline = pipeline_from(source, recipe, op or (), overrides, engine)
         report.print_plan(pipeline, pipeline.plan(level, parse_box(box)))
         if explain:
@@ -131,7 +134,7 @@ def info(
 
 @app.command()
 def demo(screenshot: Screenshot = None) -> None:
-    """Open napari on a terabyte of synthetic nuclei. With --screenshot, pan across it first."""
+    """Open napari on a terabyte of synthetic nuclei. With --screenshot, it pans by itself first."""
     _check_screenshot(screenshot)
     from chunkplan._viewer import app as windows
 
@@ -150,7 +153,7 @@ def demo(screenshot: Screenshot = None) -> None:
 
 @app.command()
 def ops(
-    as_json: Annotated[bool, typer.Option("--json", help="Print a list of objects.")] = False,
+    as_json: Annotated[bool, switch("--json", "Print JSON, with each description.")] = False,
 ) -> None:
     """List the ops, with their parameters and how each is batched."""
     listing.print_ops(as_json=as_json)
@@ -158,7 +161,7 @@ def ops(
 
 @app.command()
 def doctor(device: Device = "auto") -> None:
-    """Report the device and versions, test the kernels, and say how to get a missing GPU."""
+    """Check this installation and its GPU. The status is 1 if something is wrong."""
     if not examine(device):
         raise typer.Exit(1)
 

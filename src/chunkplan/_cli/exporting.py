@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from chunkplan._cli import arguments
+from chunkplan._cli.arguments import option, switch
 from chunkplan._cli.assemble import pipeline_from
 from chunkplan._cli.parse import parse_box, parse_sides
 from chunkplan._errors import InputError, Occupied
@@ -26,34 +27,42 @@ _INTERRUPTED = 130
 
 def export(
     source: arguments.SourceOrRecipe,
-    destination: Annotated[str, typer.Argument(help="A new folder, such as result.ome.zarr.")],
+    destination: Annotated[
+        str, typer.Argument(metavar="DESTINATION", help="A new folder, such as result.ome.zarr.")
+    ],
     op: arguments.Ops = None,
     recipe: arguments.RecipeFile = None,
     level: arguments.Level = 0,
     box: arguments.BoxText = None,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace an earlier export, once this is finished.")
+        bool, switch("--overwrite", "Replace an earlier export, once this one is finished.")
     ] = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the plan, and write nothing.")
-    ] = False,
-    ome_version: Annotated[str, typer.Option(help="0.5, or 0.4, which has no shards.")] = "0.5",
-    levels: Annotated[
-        int | None, typer.Option(help="By default, until no side is over 256 voxels.")
+    dry_run: Annotated[bool, switch("--dry-run", "Print the plan, and write nothing.")] = False,
+    ome_version: Annotated[
+        str, option("VERSION", "OME-Zarr 0.5, or 0.4, which has no shards.")
+    ] = "0.5",
+    pyramid_levels: Annotated[
+        int | None,
+        option("N", "How many levels to write. By default, until no side is over 256 voxels."),
     ] = None,
-    chunks: Annotated[str | None, typer.Option(help="As stored, such as 64,64,64.")] = None,
-    shards: Annotated[str | None, typer.Option(help="A multiple of the chunks.")] = None,
+    chunks: Annotated[
+        str | None, option("SHAPE", "The shape of the stored chunks, such as 64,64,64.")
+    ] = None,
+    shards: Annotated[
+        str | None, option("SHAPE", "The voxels in each file: a multiple of the chunks' shape.")
+    ] = None,
     verify_chunks: Annotated[
-        int, typer.Option(metavar="N", help="Recheck N written chunks under another chunking.")
+        int, option("N", "Recheck N written chunks, as `chunkplan verify` does.")
     ] = 0,
-    workers: Annotated[
-        int | None, typer.Option(metavar="N", help="Run on N local dask worker processes.")
-    ] = None,
+    workers: Annotated[int | None, option("N", "Run on N local dask worker processes.")] = None,
     scheduler: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Run on this dask scheduler's workers.")
+        str | None, option("ADDRESS", "Run on the workers of this dask scheduler.")
     ] = None,
     device: arguments.Device = "auto",
-    memory: Annotated[str, typer.Option(help="The memory budget, of each worker if any.")] = "4GB",
+    memory: Annotated[
+        str, option("SIZE", f"{arguments.MEMORY} Each dask worker has its own.")
+    ] = "4GB",
+    no_fuse: arguments.NoFuse = False,
     axes: arguments.Axes = None,
     voxel_size: arguments.VoxelSize = None,
     units: arguments.Units = None,
@@ -62,9 +71,11 @@ def export(
     """Write the result as OME-Zarr. If it is interrupted, the same command resumes it."""
     overrides = parse_overrides(axes, voxel_size, units, forbidden_is_empty)
     sides = parse_sides(chunks, "--chunks"), parse_sides(shards, "--shards")
-    options = Options(level, parse_box(box), overwrite, ome_version, levels, *sides, verify_chunks)
+    options = Options(
+        level, parse_box(box), overwrite, ome_version, pyramid_levels, *sides, verify_chunks
+    )
     cluster, console = _cluster(workers, scheduler), terminal.console_for(stderr=False)
-    with Engine(device, memory) as engine:
+    with Engine(device, memory, fuse=not no_fuse) as engine:
         pipeline = pipeline_from(source, recipe, op or (), overrides, engine)
         with _stopping_cleanly(), cluster as client:
             job = Export(pipeline, destination, options, client=client)

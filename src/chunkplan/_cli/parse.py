@@ -32,7 +32,7 @@ def parse_sides(text: str | None, what: str) -> int | tuple[int, ...] | None:
     if text is None:
         return None
     try:
-        sides = tuple(map(int, re.split(r"\s*[,x×]\s*", text.strip().strip("[]()"))))
+        sides = tuple(map(int, re.split("[,x×]", text.strip().strip("[]()"))))
     except ValueError:
         raise InputError(f"cannot read {what} {text!r}; write it like 64,128,128") from None
     return sides if len(sides) > 1 else sides[0]

@@ -12,7 +12,7 @@ from rich.table import Table
 from chunkplan._graph.plan import Plan
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._schedule.stats import Times
-from chunkplan._wording import printable
+from chunkplan._wording import printable, shape_text, size_text
 
 # In a pipe or a log nothing needs to be wrapped.
 _UNLIMITED_COLUMNS = 200
@@ -28,7 +28,8 @@ def print_plan(pipeline: Pipeline, plan: Plan) -> None:
             for s in plan.stages
         ),
     )
-    print(f"It reads {in_units(plan.read_bytes)}, and its chunks take {in_units(plan.hold_bytes)}.")
+    read, held = size_text(plan.read_bytes), size_text(plan.hold_bytes)
+    print(f"It reads {read}, and its chunks take {held}.")
     if plan.stops:
         print(printable(f"The plan stops short: {plan.stops}."))
 
@@ -63,15 +64,6 @@ def print_stats(pipeline: Pipeline, screenshot: Path) -> None:
             for name, stats in by_stage.items()
         ),
     )
-
-
-def in_units(size: float) -> str:
-    unit = min((len(str(int(size))) - 1) // 3, 5)
-    return f"{size / 1000**unit:,.{int(unit > 0)}f} {' kMGTP'[unit].strip()}B"
-
-
-def shape_text(shape: Sequence[int]) -> str:
-    return "×".join(map(str, shape))
 
 
 def print_table(

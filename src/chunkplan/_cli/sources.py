@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from chunkplan._cli.report import in_units, print_table, shape_text
+from chunkplan._cli.report import print_table
 from chunkplan._graph.source import Member, Source
-from chunkplan._wording import printable
+from chunkplan._wording import printable, shape_text, size_text
 
 
 def print_source(source: Source) -> None:
     finest = source.info()
-    size = in_units(math.prod(finest.shape) * finest.dtype.itemsize)
+    size = size_text(math.prod(finest.shape) * finest.dtype.itemsize)
     print_table(
         f"{source._name}: {source._format}, {finest.dtype} {finest.kind}, {size}",
         ("axis", "unit", "length", "voxel size", "offset"),
@@ -37,7 +37,7 @@ def print_source(source: Source) -> None:
                 str(level),
                 shape_text(info.shape),
                 shape_text(info.chunks),
-                "×".join(f"{side:.6g}" for side in info.voxel_size),
+                " × ".join(f"{side:.6g}" for side in info.voxel_size),
             )
             for level, info in enumerate(source._infos)
         ),

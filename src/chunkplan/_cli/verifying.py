@@ -7,16 +7,19 @@ from typing import Annotated
 import typer
 
 from chunkplan._cli.arguments import (
+    BOX,
     Axes,
     Device,
     Forbidden,
     Level,
     Memory,
+    NoFuse,
     Ops,
     RecipeFile,
     SourceOrRecipe,
     Units,
     VoxelSize,
+    option,
 )
 from chunkplan._cli.assemble import pipeline_from
 from chunkplan._cli.parse import parse_box
@@ -37,17 +40,11 @@ def verify(
     op: Ops = None,
     recipe: RecipeFile = None,
     level: Level = 0,
-    box: Annotated[
-        str | None,
-        typer.Option(
-            help="Such as 96,512:1536,512:1536, or : for all. By default, a box at the centre."
-        ),
-    ] = None,
-    tolerance: Annotated[
-        float, typer.Option(help="The largest difference that counts as none.")
-    ] = 0.0,
+    box: Annotated[str | None, option("SLICES", f"{BOX} By default, a box at the centre.")] = None,
+    tolerance: Annotated[float, option("NUMBER", "The largest difference that passes.")] = 0.0,
     device: Device = "auto",
     memory: Memory = "4GB",
+    no_fuse: NoFuse = False,
     axes: Axes = None,
     voxel_size: VoxelSize = None,
     units: Units = None,
@@ -55,7 +52,7 @@ def verify(
 ) -> None:
     """Read a box under two chunkings, to find a missing halo. The status is 1 if they differ."""
     overrides = parse_overrides(axes, voxel_size, units, forbidden_is_empty)
-    with Engine(device, memory) as engine:
+    with Engine(device, memory, fuse=not no_fuse) as engine:
         pipeline = pipeline_from(source, recipe, op or (), overrides, engine)
         region = _centre(pipeline.info(level)) if box is None else parse_box(box)
         verification = verify_box(pipeline, level, region, tolerance=tolerance)
