@@ -32,7 +32,7 @@ class DeviceChoice:
         """It stays set after the device is lost."""
         self.notices: tuple[str, ...] = ()
         self._noticed: dict[str, object] = {}
-        match = re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", str(wanted).lower())
+        match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", str(wanted).lower())
         if match is None:
             raise InputError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {wanted!r}")
         self.is_automatic = match[0] == "auto"

@@ -12,6 +12,8 @@ from chunkplan._errors import SourceError
 from chunkplan._formats.place import OnDisk, OnServer, Place
 from chunkplan._formats.remote import SCHEMES, Server
 
+MOST_CHARACTERS = 8192
+"""Of a path or a URL. Neither file systems nor servers take more."""
 _SCHEME = re.compile(r"([a-z][\w+.-]+)://", re.IGNORECASE)
 # How Neuroglancer says what a URL holds. We find that out for ourselves.
 _FORMAT_HINT = re.compile(

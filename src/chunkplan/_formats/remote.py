@@ -87,7 +87,8 @@ def cause(error: BaseException) -> str:
 def redacted(message: str) -> str:
     """Errors end up in bug reports, so they leave out passwords and signed queries."""
     message = re.sub(r"(https?://)[^/\s]+@", r"\1", message)
-    return re.sub(r"(https?://[^?\n]+?)\?\S*[^\s:,.]", r"\1?...", message)
+    url = r"(https?://[^?\n]+)(\?\S*[^\s:,.])?"
+    return re.sub(url, lambda match: match[1] + "?..." * bool(match[2]), message)
 
 
 def _translated(error: BaseException, what: object) -> ChunkError:

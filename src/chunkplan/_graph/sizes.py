@@ -29,7 +29,7 @@ _NANOMETRES = {
     for name in names.split()
 }
 _MOST_VOXELS = 2**20
-_PHYSICAL = re.compile(r"\s*((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(\S+)\s*")
+_PHYSICAL = re.compile(r"\s*((?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\W\d]+)\s*")
 
 
 def _nanometres_per(unit: str | None) -> float | None:

@@ -153,4 +153,7 @@ def _declared_kind(
     if kind is None or (has_default and _KINDS.get(type(default), Kind.REAL) > kind):
         reason = f"{parameter.name} must be a float, an int or a bool, with a default to match"
         raise definition.refusal(definition.tree, reason)
+    if type(default) is int and not -(2**63) <= default < 2**63:
+        reason = f"the default of {parameter.name} must fit in 64 bits; write it as a float"
+        raise definition.refusal(definition.tree, reason)
     return kind

@@ -9,17 +9,22 @@ from importlib import metadata
 from chunkplan import ops
 from chunkplan._errors import InputError, describe
 from chunkplan._graph.op import Op
+from chunkplan._pipeline.spelling import spelt, suggestion
 
 _GROUP = "chunkplan.ops"
 
 
 def op_named(name: str) -> type[Op]:
+    if (cls := found_op(name)) is None:
+        hint, names = suggestion(name, all_ops()), ", ".join(all_ops())
+        raise InputError(f"there is no op {name.strip()!r}{hint}; the ops are {names}")
+    return cls
+
+
+def found_op(name: str) -> type[Op] | None:
     # Other packages are imported only when they may be needed.
     key = name.strip().lower().replace("-", "_")
-    cls = _built_in_ops().get(key) or all_ops().get(key)
-    if cls is None:
-        raise InputError(f"there is no op {name.strip()!r}; the ops are {', '.join(all_ops())}")
-    return cls
+    return _built_in_ops().get(key) or all_ops().get(spelt(key, all_ops()) or key)
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 from numpy.typing import NDArray
 
 from chunkplan._errors import InputError, SourceError
+from chunkplan._formats import address
 from chunkplan._graph.source import Channel, Source
 from chunkplan._grid import Box
 from chunkplan._pipeline import datasets
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from chunkplan._pipeline.pipeline import Pipeline
 
 _WARP = re.compile(r"warp://(.+?)[?&]((?:field|affine)=.*)", re.IGNORECASE | re.DOTALL)
+_MOST_WARPS_IN_A_URL = 8
 
 
 class Derived(Source):
@@ -127,6 +129,16 @@ def open_warp(url: str, opened: Callable[[str], Source]) -> Warped:
 
 def warp_parts(url: str) -> tuple[str, str | None, list[str] | None]:
     """Its image, field and affine."""
+    waiting = [url]
+    for _ in range(_MOST_WARPS_IN_A_URL):
+        inner = (address.cleaned(part) for part in _split(waiting.pop())[:2] if part)
+        waiting += [each for each in inner if address.scheme_of(each) == "warp"]
+        if not waiting:
+            return _split(url)
+    raise InputError(f"it has over {_MOST_WARPS_IN_A_URL} warps in one URL")
+
+
+def _split(url: str) -> tuple[str, str | None, list[str] | None]:
     if (match := _WARP.fullmatch(url)) is None:
         raise InputError("write it as warp://<image>?field=<source>")
     _, *parts = re.split(r"(?:^|&)(field|affine)=", match[2], flags=re.IGNORECASE)

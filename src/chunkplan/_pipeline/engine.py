@@ -8,7 +8,7 @@ import os
 import re
 import threading
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 from chunkplan._devices import DeviceChoice, Placements
 from chunkplan._errors import ChunkplanError, InputError
@@ -18,7 +18,8 @@ from chunkplan._pipeline.datasets import Datasets
 from chunkplan._schedule.driver import Driver
 from chunkplan._schedule.stats import EngineStats
 
-_MEMORY = re.compile(r"\s*(\d+\.?\d*(?:e\d{1,2})?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+_MEMORY = re.compile(r"((?:\d+(?:\.\d*)?|\.\d+)(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?")
+_MOST_BYTES = 2**63
 
 
 class Engine:
@@ -147,13 +148,13 @@ def _cores() -> int:
 
 
 def _bytes(memory: object) -> int:
-    count = math.nan
-    if isinstance(memory, str) and (match := _MEMORY.fullmatch(memory)):
-        power = " kmgt".index((match[2] or " ").lower())
+    count: Any = math.nan
+    if isinstance(memory, str) and (match := _MEMORY.fullmatch(memory.strip().lower())):
+        power = " kmgt".index(match[2] or " ")
         count = float(match[1]) * (1024 if match[3] else 1000) ** power
-    elif isinstance(memory, numbers.Real):
-        count = float(memory)
-    if not 1 <= count < math.inf:
+    elif isinstance(memory, numbers.Real) and not isinstance(memory, bool):
+        count = memory
+    if not 1 <= count < _MOST_BYTES:
         raise InputError(
             f"memory must be a positive size such as '4GB' or '512MiB', not {memory!r}"
         )

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from chunkplan._errors import InputError
 from chunkplan._graph.op import Op
 from chunkplan._pipeline.catalogue import op_named
+from chunkplan._pipeline.spelling import spelt
 
 
 def parse_op(text: str) -> Op:
     name, _, rest = text.partition(":")
+    if "=" in name or "(" in name:
+        raise InputError(f"cannot read the op {text!r}; write it like gaussian:sigma=2,truncate=3")
     cls = op_named(name)
     # A comma starts a new parameter only where a name and "=" follow it.
-    unnamed, *named = re.split(r"(?:^|,)\s*([A-Za-z_]\w*)\s*=", rest)
-    spellings = {field.lower(): field for field in cls.model_fields}
-    names = [n if n in cls.model_fields else spellings.get(n.lower(), n) for n in named[::2]]
-    if repeated := [each for each in names if names.count(each) > 1]:
+    unnamed, *named = re.split(r"(?:^|,)\s*([A-Za-z_][\w-]*)\s*=", rest)
+    names = [spelt(each, cls.model_fields) or each for each in named[::2]]
+    if repeated := [each for each, count in Counter(names).items() if count > 1]:
         raise InputError(f"{cls.name}: {repeated[0]} is given twice")
     values = [parse_field(cls, n, each) for n, each in zip(names, named[1::2], strict=True)]
     first = [parse_field(cls, next(iter(cls.model_fields), ""), unnamed)] if unnamed.strip() else []

@@ -117,6 +117,10 @@ def _remembering(opened: Any, target: Any, overrides: Overrides) -> Source:
 
 def _opened(target: Any) -> Any:
     names = _names_in(target)
+    if max(map(len, names)) > address.MOST_CHARACTERS:
+        raise SourceError(
+            f"cannot open a path or URL of over {address.MOST_CHARACTERS:,} characters"
+        )
     try:
         return _named(address.cleaned(names[0])) if len(names) == 1 else _stacked(names)
     except (SeveralImages, Cancelled):

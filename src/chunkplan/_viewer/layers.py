@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ from chunkplan._viewer.contrast import first_guess
 from chunkplan._viewer.napari_private import Layer, as_pyramid
 
 _LEAST_BLOCK_SIDE = 256
+_UNIT_NAME = re.compile(r"(?:1/)?[A-Za-z_µμÅ\N{ANGSTROM SIGN}åö°]{1,40}")
 
 
 def source_of(layer: Layer) -> Source:
@@ -168,8 +170,11 @@ def _level_data(pipeline: Pipeline, level: int) -> LazyArray:
 
 
 def _unit(name: str | None) -> str:
+    # pint works out any arithmetic in a unit, which for 9**9**9 does not end.
+    if not _UNIT_NAME.fullmatch(name := (name or "").strip()):
+        return "pixel"
     try:
-        pint.get_application_registry().Unit(name or "pixel")
+        pint.get_application_registry().Unit(name)
     except Exception:  # pint's parser raises many types
         return "pixel"
-    return name or "pixel"
+    return name

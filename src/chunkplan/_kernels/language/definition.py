@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
@@ -28,6 +28,8 @@ class Definition:
     signature: inspect.Signature
     outside: dict[str, Any]
     """What each outside name, dotted or not, meant when the kernel was defined."""
+    syntax: frozenset[type[ast.AST]]
+    """The kinds of syntax in its body, and in those of the kernels that it calls."""
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> Definition:
@@ -49,12 +51,16 @@ class Definition:
                 f"{where} has no source to read; "
                 "define it in a file, a notebook, IPython or napari's console"
             ) from None
+        except RecursionError:
+            raise KernelError(f"{where} is nested too deeply") from None
         tree = tree.body[0] if isinstance(tree, ast.If) else tree
         if not isinstance(tree, ast.FunctionDef) or tree.name != code.co_name:
             raise KernelError(f"{where} is not a plain def in the source of that file")
         ast.increment_lineno(tree, first - 1 - bool(prefix))
         signature, outside = inspect.signature(function), _outside_names(function, tree)
-        definition = cls(function.__name__, code.co_filename, tree, signature, outside)
+        helpers = (each for each in outside.values() if isinstance(each, Definition))
+        syntax = frozenset(map(type, _body_of(tree))).union(*(each.syntax for each in helpers))
+        definition = cls(function.__name__, code.co_filename, tree, signature, outside, syntax)
         definition._check_signature()
         return definition
 
@@ -69,13 +75,6 @@ class Definition:
     def refusal(self, node: ast.AST, reason: str) -> KernelError:
         return KernelError(f"{self.place(node)}: in the kernel {self.name}, {reason}")
 
-    def holds(self, syntax: type[ast.AST]) -> bool:
-        """Whether it, or a kernel that it calls, has such syntax in its body."""
-        nodes = (node for statement in self.tree.body for node in ast.walk(statement))
-        return any(isinstance(node, syntax) for node in nodes) or any(
-            each.holds(syntax) for each in self.outside.values() if isinstance(each, Definition)
-        )
-
     def _check_signature(self) -> None:
         given = self.tree.args
         if given.vararg or given.kwarg:
@@ -85,10 +84,15 @@ class Definition:
 
 
 def dotted_name(node: ast.AST) -> str | None:
-    if isinstance(node, ast.Attribute):
-        owner = dotted_name(node.value)
-        return owner and f"{owner}.{node.attr}"
-    return node.id if isinstance(node, ast.Name) else None
+    parts = []
+    while isinstance(node, ast.Attribute):
+        parts.append(node.attr)
+        node = node.value
+    return ".".join((node.id, *parts[::-1])) if isinstance(node, ast.Name) else None
+
+
+def _body_of(tree: ast.FunctionDef) -> Iterator[ast.AST]:
+    return (node for statement in tree.body for node in ast.walk(statement))
 
 
 def _outside_names(function: FunctionType, tree: ast.FunctionDef) -> dict[str, Any]:
@@ -99,7 +103,7 @@ def _outside_names(function: FunctionType, tree: ast.FunctionDef) -> dict[str, A
         except ValueError:
             cells[name] = UNDEFINED
     scope, found = vars(builtins) | function.__globals__ | cells, {}
-    for node in (node for statement in tree.body for node in ast.walk(statement)):
+    for node in _body_of(tree):
         if (dotted := dotted_name(node)) is not None:
             first, *rest = dotted.split(".")
             if first in code.co_varnames:

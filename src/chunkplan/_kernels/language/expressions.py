@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import zip_longest
@@ -28,7 +28,9 @@ from chunkplan._kernels.loops import bounds
 Scope: TypeAlias = dict[str, Value]
 """The variables that are surely set."""
 
-MOST_AXES = 5
+_MOST_AXES = 5
+# A helper is traced at each call, and a loop's body up to a few times, so nesting multiplies.
+_MOST_STEPS = 20_000
 
 
 @dataclass
@@ -38,6 +40,8 @@ class Shared:
     numbers: Numbers
     places: dict[Node, str] = field(default_factory=dict)
     """The file and line of each neighbour read."""
+    steps: int = 0
+    """The statements and expressions that have been traced."""
 
 
 class Expressions(ABC):
@@ -58,6 +62,13 @@ class Expressions(ABC):
 
     @contextmanager
     def located(self, syntax: ast.AST) -> Iterator[None]:
+        self.shared.steps += 1
+        if self.shared.steps > _MOST_STEPS:
+            raise self.definition.refusal(
+                syntax,
+                f"it takes over {_MOST_STEPS:,} steps to write out the helpers and loops; "
+                "nest fewer of them, or split the work between ops",
+            )
         try:
             yield
         except Unsupported as error:
@@ -162,11 +173,13 @@ class Expressions(ABC):
                 "compute it in an op of its own"
             )
         parts = syntax.slice.elts if isinstance(syntax.slice, ast.Tuple) else [syntax.slice]
-        if not 1 <= len(parts) <= MOST_AXES or any(isinstance(p, ast.Slice) for p in parts):
-            raise Unsupported(f"a neighbour is 1 to {MOST_AXES} offsets, such as x[0, -1]")
+        if not 1 <= len(parts) <= _MOST_AXES or any(isinstance(p, ast.Slice) for p in parts):
+            raise Unsupported(f"a neighbour is 1 to {_MOST_AXES} offsets, such as x[0, -1]")
         steps = [self._offset(part, scope) for part in reversed(parts)]
         pairs = zip_longest(centre.offsets, steps, fillvalue=const(0))
         offsets = tuple(const(0) if bounds(o := apply("add", *p)) == (0, 0) else o for p in pairs)
+        if any(bounds(offset) is None for offset in offsets):
+            raise Unsupported(f"{quoted(syntax)} is too far away")
         if offsets == centre.offsets or all(equals(each, 0) for each in steps):
             return centre
         node = load(0, centre.node.dtype, *offsets)
@@ -187,7 +200,7 @@ class Expressions(ABC):
         if isinstance(syntax.func, ast.Name) and syntax.func.id in scope:
             raise Unsupported(f"{name} is a number, and cannot be called")
         callee = self.outside(syntax.func)
-        function = FUNCTIONS.get(callee) if isinstance(callee, Hashable) else None
+        function = next((each for known, each in FUNCTIONS.items() if known is callee), None)
         if function is None and not isinstance(callee, Definition):
             twin = getattr(math, short := name.strip("`").rpartition(".")[2], None)
             hint = f"use math.{short}" if twin in FUNCTIONS else "only math and kernels can be"
@@ -213,5 +226,8 @@ class Expressions(ABC):
 
 
 def quoted(syntax: ast.AST) -> str:
-    text = ast.unparse(syntax).partition("\n")[0]
+    try:
+        text = ast.unparse(syntax).partition("\n")[0]
+    except ValueError:  # Python does not write an int of thousands of digits.
+        text = "..."
     return f"`{text if len(text) <= 40 else text[:37] + '...'}`"

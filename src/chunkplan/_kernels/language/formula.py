@@ -49,7 +49,8 @@ def formula_of(definition: Definition, voxel: DType, given: tuple[Given, ...]) -
     shared = Shared(Numbers(voxel))
     slots = tuple(Slot(shared.numbers.dtypes[each.kind]) for each in given)
     values = [Value(algebra.load(0, voxel), Kind.VOXEL, ())]
-    if next(iter(definition.signature.parameters.values())).annotation in (int, "int"):
+    annotation = next(iter(definition.signature.parameters.values())).annotation
+    if annotation is int or (isinstance(annotation, str) and annotation == "int"):
         values = [shared.numbers.integer(values[0])]
     for i, (each, slot) in enumerate(zip(given, slots, strict=True)):
         node = (

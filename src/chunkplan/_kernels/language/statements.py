@@ -35,10 +35,10 @@ class Tracer(Expressions):
         return scope[_RESULT]
 
     def call_helper(self, helper: Definition, arguments: Scope) -> Value:
-        reads_neighbours = helper.holds(ast.Subscript)
+        reads_neighbours = ast.Subscript in helper.syntax
         places = (offset for each in arguments.values() for offset in each.offsets or ())
         is_tied_to_caller = reads_neighbours and any(offset.depths for offset in places)
-        if not helper.holds(ast.For) or is_tied_to_caller:
+        if ast.For not in helper.syntax or is_tied_to_caller:
             return Tracer(helper, self.shared, self.gate, self.depth).result(arguments)
         # As a call, a GPU can share one copy of its loop.
         given, inner = [self.gate], {}

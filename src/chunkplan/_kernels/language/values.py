@@ -52,7 +52,8 @@ def literal(number: Any) -> Value:
     if isinstance(number, float | np.floating):
         return Value(const(float(number), FLOAT64), Kind.FLOAT)
     if not isinstance(number, int | np.integer):
-        raise Unsupported(f"{type(number).__name__} values are not allowed, only numbers")
+        what = "None is" if number is None else f"{type(number).__name__} values are"
+        raise Unsupported(f"{what} not allowed, only numbers")
     if not -(2**63) <= int(number) < 2**63:
         raise Unsupported("a whole number must fit in 64 bits; write it as a float")
     return Value(const(int(number)), Kind.INT)

@@ -28,7 +28,8 @@ from chunkplan._pipeline.recipe.document import (
     Stored,
 )
 from chunkplan._pipeline.recipe.parameters import Slot, made
-from chunkplan._pipeline.recipe.problems import Problem, at, folded, reported, spelt, suggestion
+from chunkplan._pipeline.recipe.problems import Problem, at, reported
+from chunkplan._pipeline.spelling import folded, spelt, suggestion
 
 _log = logging.getLogger("chunkplan")
 

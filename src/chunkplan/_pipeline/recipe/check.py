@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
-import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
 from chunkplan._devices import Padding
-from chunkplan._errors import InputError, describe
+from chunkplan._errors import describe
 from chunkplan._formats import address
 from chunkplan._formats.overrides import Overrides
-from chunkplan._graph.op import Op
+from chunkplan._graph.op import Op, ParameterError
 from chunkplan._grid import Kind
-from chunkplan._pipeline.catalogue import all_ops, op_named
+from chunkplan._pipeline.catalogue import all_ops, found_op
 from chunkplan._pipeline.derived import name_in, warp_parts
 from chunkplan._pipeline.recipe import paths, scalars
 from chunkplan._pipeline.recipe.document import (
@@ -30,12 +28,14 @@ from chunkplan._pipeline.recipe.document import (
     references_in,
 )
 from chunkplan._pipeline.recipe.parameters import Slot, made
-from chunkplan._pipeline.recipe.problems import Problem, at, folded, quoted, spelt, suggestion
+from chunkplan._pipeline.recipe.problems import Problem, at, quoted
 from chunkplan._pipeline.recipe.tree import Item, Node, twice
+from chunkplan._pipeline.spelling import folded, spelt, suggestion
 from chunkplan.ops import Warp
 
 _MOST_INPUTS_IN_A_ROW = 50
-_MOST_WARPS_IN_A_URL = 8
+_MOST_INPUTS = 200
+_MOST_OPS = 200
 _CHAIN_KEYS = ("source", "ops", "chunks", "padding")
 _OVERRIDES: dict[str, Callable[[Node, str], Any]] = {
     "axes": scalars.letters,
@@ -61,6 +61,8 @@ def checked(root: Node, folder: Path) -> Document:
         for label, item in scalars.mapping(items["inputs"], "inputs").items():
             if folded(label) == SOURCE:
                 raise Problem(item.line, f"an input cannot be called {label!r}")
+            if len(inputs) == _MOST_INPUTS:
+                raise Problem(item.line, f"it has over {_MOST_INPUTS} inputs")
             inputs[label] = reader.image(item.node, f"the input {quoted(label)}")
     name = scalars.text(items["name"], "name") if "name" in items else None
     document = Document(reader.chain(items, root.line), name, inputs)
@@ -107,32 +109,34 @@ def _given(node: Node, known: Collection[str], what: str) -> dict[str, Node]:
 
 
 def _check_references(images: Mapping[str, Image]) -> None:
+    """A pipeline that is written inside an input counts as one more input in the row."""
     heights: dict[str, int] = {}
 
-    def height(path: tuple[str, ...]) -> int:
+    def height(path: tuple[str, ...], above: int) -> int:
         if (name := path[-1]) not in heights:
             below = [0]
-            for reference in references_in(images[name]):
+            for reference, depth in references_in(images[name]):
                 if (inner := spelt(reference.name, images)) is None:
                     continue
                 if inner in path:
                     cycle = " -> ".join((*path[path.index(inner) :], inner))
                     raise Problem(reference.line, f"its inputs make a cycle: {cycle}")
-                if len(path) + heights.get(inner, 0) > _MOST_INPUTS_IN_A_ROW:
+                steps = max(depth, 1)
+                if above + steps + heights.get(inner, 0) > _MOST_INPUTS_IN_A_ROW:
                     raise Problem(
                         reference.line, f"over {_MOST_INPUTS_IN_A_ROW} inputs each read the next"
                     )
-                below.append(1 + height((*path, inner)))
+                below.append(steps + height((*path, inner), above + steps))
             heights[name] = max(below)
         return heights[name]
 
     for name in images:
-        height((name,))
+        height((name,), 0)
 
 
 class Reader:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, self._ops = folder, 0
 
     def chain(self, items: Mapping[str, Node], line: int) -> Chain:
         settings: dict[str, Any] = {
@@ -174,7 +178,7 @@ class Reader:
         target = inner.target if inner.is_plain else inner
         return Stored(target, Overrides(**overrides), line=node.line, **selection)
 
-    def _target(self, node: Node, what: str, depth: int = 0) -> Image:
+    def _target(self, node: Node, what: str) -> Image:
         if isinstance(node.value, list) and node.value:
             names = [self._path(each, f"each file of {what}") for each in node.value]
             return Stored(tuple(names), line=node.line)
@@ -183,14 +187,12 @@ class Reader:
             return Reference(name, node.line)
         if address.scheme_of(text.strip()) != "warp":
             return Stored(self._path(node, what), line=node.line)
-        if depth > _MOST_WARPS_IN_A_URL:
-            raise Problem(node.line, f"it has over {_MOST_WARPS_IN_A_URL} warps in one URL")
         with at(node.line):
             *parts, affine = warp_parts(text.strip())
         image, field = (
-            None if part is None else self._target(Node(node.line, part), what, depth + 1)
-            for part in parts
+            None if part is None else self._target(Node(node.line, part), what) for part in parts
         )
+        self._count_op(node.line)
         warp = Entry(Warp, {"field": field, "affine": affine}, line=node.line)
         return Chain(image, (warp,), line=node.line)
 
@@ -198,7 +200,13 @@ class Reader:
         with at(node.line):
             return paths.from_recipe(scalars.text(node, what, "a path"), self._folder)
 
+    def _count_op(self, line: int) -> None:
+        self._ops += 1
+        if self._ops > _MOST_OPS:
+            raise Problem(line, f"it has over {_MOST_OPS} ops")
+
     def entry(self, node: Node) -> Entry:
+        self._count_op(node.line)
         nothing = Node(node.line, "", is_plain=True)
         if isinstance(node.value, str) and not node.is_null:
             node = replace(node, value={node.value: Item(node.line, nothing)})
@@ -253,11 +261,8 @@ def _has_bool(value: Any) -> bool:
 
 
 def _op_named(name: str, line: int) -> type[Op]:
-    # Other packages are imported only when they may be needed.
-    with contextlib.suppress(InputError):
-        return op_named(name)
-    if (key := spelt(name, all_ops())) is not None:
-        return all_ops()[key]
+    if (cls := found_op(name)) is not None:
+        return cls
     hint = scalars.punctuation_hint(name) or suggestion(name, all_ops())
     if folded(name) in ("op", "name", "type"):
         hint = " (the op's own name is the key, as in '- gaussian: {sigma: 2}')"
@@ -273,9 +278,9 @@ def _check_values(
     """No image is open yet, so a name stands in for each."""
     try:
         made(cls, {k: "dataset://" if isinstance(v, Image) else v for k, v in values.items()})
+    except ParameterError as error:
+        if (item := next((items[each] for each in items if each in error.problems), None)) is None:
+            raise Problem(line, str(error)) from None
+        raise Problem(item.line, f"{error}{scalars.comma_hint(item.node)}") from None
     except Exception as error:  # Another package's validator may raise anything.
-        cause = describe(error)
-        match = re.search(r": (\w+) cannot be", cause)
-        if match is None or (item := items.get(match[1])) is None:
-            raise Problem(line, cause) from None
-        raise Problem(item.line, cause + scalars.comma_hint(item.node)) from None
+        raise Problem(line, describe(error)) from None

@@ -33,7 +33,7 @@ from chunkplan._pipeline.recipe.document import (
     references_in,
 )
 from chunkplan._pipeline.recipe.parameters import Slot, plain
-from chunkplan._pipeline.recipe.problems import folded
+from chunkplan._pipeline.spelling import folded
 from chunkplan.ops import Warp
 
 
@@ -128,10 +128,10 @@ class _Trimmer:
 
     def __init__(self, chain: Chain, images: dict[str, Image]) -> None:
         self._chain, self._images = chain, images
-        self._uses = Counter(each.name for each in references_in(chain))
+        self._uses = Counter(each.name for each, _ in references_in(chain))
         for name, image in reversed(images.items()):
             if self._uses[name]:
-                self._uses.update(each.name for each in references_in(image))
+                self._uses.update(each.name for each, _ in references_in(image))
 
     def document(self, name: str | None) -> Document:
         inputs = {

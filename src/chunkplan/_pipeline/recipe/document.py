@@ -92,11 +92,12 @@ class Document:
         return dict(self.inputs) | ({} if source is None else {SOURCE: source})
 
 
-def references_in(image: object) -> Iterator[Reference]:
+def references_in(image: object, depth: int = 0) -> Iterator[tuple[Reference, int]]:
+    """Each with the number of chains that it lies in."""
     if isinstance(image, Reference):
-        yield image
+        yield image, depth
     elif isinstance(image, Chain):
-        yield from references_in(image.source)
+        yield from references_in(image.source, depth + 1)
         for entry in image.entries:
             for value in entry.values.values():
-                yield from references_in(value)
+                yield from references_in(value, depth + 1)

@@ -26,6 +26,7 @@ _MOST_BYTES = 8 * 2**20
 
 def from_text(text: str, folder: Path, name: str = "the recipe") -> Recipe:
     """Relative paths start from `folder`, and errors start with `name`."""
+    _check_size(len(text), name)
     with reported(name):
         return Recipe(checked(tree.parse(text), folder.resolve()), name)
 
@@ -40,8 +41,7 @@ def read(path: str | os.PathLike[str]) -> Recipe:
             content = stream.read(_MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {name}: {error.strerror or error}") from error
-    if len(content) > _MOST_BYTES:
-        raise InputError(f"{name} is not a recipe: it is over {_MOST_BYTES >> 20} MiB")
+    _check_size(len(content), name)
     with reported(name):
         text = _decoded(content)
     return from_text(text, file.parent, name)
@@ -64,6 +64,11 @@ def save(
     except OSError as error:
         cause = error.strerror if file.parent.is_dir() else f"there is no folder {file.parent}"
         raise InputError(f"cannot write {name}: {cause or error}") from error
+
+
+def _check_size(size: int, name: str) -> None:
+    if size > _MOST_BYTES:
+        raise InputError(f"{name} is not a recipe: it is over {_MOST_BYTES >> 20} MiB")
 
 
 def _located(path: str | os.PathLike[str]) -> tuple[str, Path]:

@@ -20,8 +20,8 @@ from chunkplan._errors import InputError
 from chunkplan._formats import address
 from chunkplan._graph.op import Op
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._pipeline.recipe.problems import spelt
 from chunkplan._pipeline.recipe.tree import Node, meaning
+from chunkplan._pipeline.spelling import spelt
 
 # As Python and the widget write them. "1,5" is left out: it may be a number.
 _TUPLE = re.compile(r"\((.+)\)|([^,]+(?:, [^,]+)+)", re.DOTALL)

@@ -11,10 +11,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from chunkplan._formats.address import MOST_CHARACTERS
 from chunkplan._pipeline.recipe.problems import Problem, quoted
 
 _MOST_DEPTH = 32
+_MOST_VALUES = 100_000
 _MOST_ALIASED_VALUES = 10_000
+# An alias of a long text makes as much work as one of many values.
+_CHARACTERS_PER_VALUE = 100
 _NULLS = ("", "~", "null")
 # With more digits, it would not fit a float.
 _WHOLE = re.compile(r"[-+]?[0-9]{1,308}")
@@ -116,7 +120,7 @@ class _Composer:
     def __init__(self, events: Iterator[Any]) -> None:
         self._events = events
         self._anchors: dict[str, Node] = {}
-        self._aliased_values = 0
+        self._values = self._aliased_values = 0
 
     def node(self, event: Any, depth: int) -> Node:
         import yaml
@@ -128,8 +132,14 @@ class _Composer:
             tag = event.tag.replace("tag:yaml.org,2002:", "!!")
             raise Problem(line, f"a recipe is plain data, and has no tags such as {quoted(tag)}")
         _check_depth(depth, line)
+        self._values += 1
+        if self._values > _MOST_VALUES:
+            raise Problem(line, f"it has over {_MOST_VALUES:,} values; name files by a glob")
         if isinstance(event, yaml.ScalarEvent):
-            node = Node(line, event.value, is_plain=event.style is None)
+            if len(event.value) > MOST_CHARACTERS:
+                raise Problem(line, f"a value has over {MOST_CHARACTERS:,} characters")
+            size = 1 + len(event.value) // _CHARACTERS_PER_VALUE
+            node = Node(line, event.value, is_plain=event.style is None, size=size)
         else:
             parts = []
             while not isinstance(inner := next(self._events), yaml.CollectionEndEvent):
