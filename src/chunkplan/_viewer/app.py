@@ -18,6 +18,8 @@ _WINDOW = (1440, 900)
 _POLL_MILLISECONDS = 5
 # A new window lays itself out, and resizes its canvas, over several turns of the event loop.
 _LAYOUT_MILLISECONDS = 200
+# Of the event loop: to lay the window out, to choose a level, and to paint what is held of it.
+_FIRST_TURNS = 3
 
 
 def add_widget(viewer: Viewer) -> Any:
@@ -25,23 +27,38 @@ def add_widget(viewer: Viewer) -> Any:
 
 
 class App:
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, zoom: float | None = None) -> None:
+        """With no `zoom`, the whole plane is in view."""
         check_display()
         from chunkplan._viewer.files import OpenFile, labels_of
+        from chunkplan._viewer.layers import own_placement
         from chunkplan._viewer.view import open_view
 
+        # The first use of a unit has pint read all of its own, which would freeze a window.
+        own_placement(pipeline.info())
         self.viewer = napari.Viewer(title="napari-chunkplan")
         self.viewer.window.resize(*_WINDOW)
-        self.widget = add_widget(self.viewer)
-        if pipeline.ops or pipeline.source is not pipeline._root:
+        is_result = bool(pipeline.ops) or pipeline.source is not pipeline._root
+        if is_result:
             self._views = [open_view(pipeline, self.viewer)]
-            self._views[0].overlay = True
         else:
             file = OpenFile(pipeline._root, labels_of(pipeline._root), pipeline.engine)
             self._views = file.show_in(self.viewer)
         self.view = self._views[0]
-        pause(_LAYOUT_MILLISECONDS)
+        self._aim(zoom)
+        # A draw tells the engine what to compute, and it does that while the dock is built.
+        for _ in range(_FIRST_TURNS):
+            pause(_POLL_MILLISECONDS)
+        self.widget = add_widget(self.viewer)
+        self.view.overlay = is_result
+        if zoom is None:
+            pause(_LAYOUT_MILLISECONDS)
+            self._aim(zoom)
+
+    def _aim(self, zoom: float | None) -> None:
         self.viewer.reset_view()
+        if zoom is not None:
+            self.viewer.scene.camera.zoom = zoom
 
     def run(self) -> None:
         napari.run()

@@ -11,6 +11,7 @@ from pydantic import Field
 from chunkplan._devices import Padding
 from chunkplan._graph.op import Op
 from chunkplan._grid import ArrayInfo, Box
+from chunkplan._kernels.cache import spares_interpreter
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer.app import App, pause, wait_until
 from chunkplan._viewer.napari_private import Viewer
@@ -21,6 +22,8 @@ from chunkplan.ops import Gaussian
 
 # Screen pixels per level-0 voxel: close enough to see nuclei.
 _MAGNIFICATION = 0.8
+# One batch of blocks. The rest is left to be seen filling in.
+_HEAD_START_SIDE = 512
 _MOST_JUMPS = 5
 
 
@@ -57,9 +60,18 @@ def demo_pipeline() -> Pipeline:
     return Pipeline("synthetic://cells", chain, engine=viewer_engine())._called("nuclei")
 
 
-def present(view: View, viewer: Viewer) -> None:
-    view.overlay = True
-    viewer.scene.camera.zoom = _MAGNIFICATION / view.pipeline.info().voxel_size[-1]
+def open_demo() -> App:
+    """Kernels are loaded or compiled, and the middle is computed, while napari builds a window."""
+    spares_interpreter.set()
+    pipeline = demo_pipeline()
+    z, y, x = ((side - 1) // 2 for side in pipeline.info().shape)
+    half = _HEAD_START_SIDE // 2
+    pipeline.request(0, Box((z, y + 1 - half, x + 1 - half), (z + 1, y + 1 + half, x + 1 + half)))
+    return App(pipeline, _zoom(pipeline))
+
+
+def _zoom(pipeline: Pipeline) -> float:
+    return _MAGNIFICATION / pipeline.info().voxel_size[-1]
 
 
 def tour(app: App, screenshot: Path) -> None:
@@ -87,3 +99,8 @@ def _shows_work(view: View) -> bool:
 
 def open_sample() -> list[LayerData]:
     return sample({demo_pipeline(): {}}, lambda views, viewer: present(views[0], viewer))
+
+
+def present(view: View, viewer: Viewer) -> None:
+    view.overlay = True
+    viewer.scene.camera.zoom = _zoom(view.pipeline)
