@@ -129,9 +129,7 @@ def test_blocks_from_a_gpu_are_blended(make_engine, device):
 def test_blocks_over_stored_planes_are_small_and_huge_ones_are_refused(make_engine):
     planes, engine = cp.open(virtual((4096,) * 3, (1, 4096, 4096))), make_engine(memory="1GB")
     assert cp.Pipeline(planes, [centred(overlap=8)], engine=engine).info().chunks == (16, 256, 256)
-    with pytest.raises(
-        cp.ChunkplanError, match=r"blocks that reach one chunk of centred take 3\.8"
-    ):
+    with pytest.raises(cp.ChunkplanError, match=r"27 chunks of blocks:centred, .* take 3\.8 GB"):
         cp.Pipeline(planes, [Centred()], 256, engine=engine).plan()
 
 

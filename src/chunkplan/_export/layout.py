@@ -12,18 +12,21 @@ import numpy as np
 
 from chunkplan._errors import InputError
 from chunkplan._export.values import Options
+from chunkplan._graph.limits import ceiling_bytes, checked_sides
 from chunkplan._graph.regrid import Regrid
 from chunkplan._graph.sizes import length_ratio
 from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Shape
-from chunkplan._grid.info import spatial_axes, whole_per_axis
+from chunkplan._grid.info import spatial_axes
 from chunkplan._wording import size_text
 
 _CHUNK_DEPTH = 64
 # With no shards a chunk is a file, and so is larger.
 _CHUNK_VOXELS = {"0.5": 64**3, "0.4": 4 * 64**3}
 _SHARD_BYTES, _SHARD_SHARE, _TILE_SHARE = 32 * 2**20, 1 / 32, 1 / 10
-# A shard that outgrows the budget is written alone, but past this size it is refused.
-_MOST_SHARD_BYTES_OVER_BUDGET = 2**30
+# tensorstore keeps about a kilobyte for each chunk of a shard that it is writing.
+_MOST_CHUNKS_PER_SHARD = 2**16
+# The journal has a word for each.
+_MOST_SHARDS = 2**32
 _COARSEST_SIDE = 256
 _ZARR_DTYPES = {"u": (1, 2, 4, 8), "i": (1, 2, 4, 8), "f": (2, 4, 8), "c": (8, 16)}
 
@@ -104,7 +107,7 @@ def chosen(info: ArrayInfo, options: Options, tile: Shape, budget_bytes: int) ->
     pyramid = _pyramid(info, options.levels)
     first_factors = pyramid[min(1, len(pyramid) - 1)][1]
     chunks, shards = (
-        None if given is None else whole_per_axis(given, info.axes, 1, name)
+        None if given is None else checked_sides(given, info.axes, name)
         for name, given in (("chunks", options.chunks), ("shards", options.shards))
     )
     if chunks is None:
@@ -118,13 +121,27 @@ def chosen(info: ArrayInfo, options: Options, tile: Shape, budget_bytes: int) ->
     if len(levels) > 1 and not options.shards:
         smaller = _fitted(*pyramid[1], chunks, tuple(map(operator.floordiv, shards, first_factors)))
         levels[1] = smaller if _are_paired(levels[0], smaller) else levels[1]
-    size = math.prod(levels[0].shards) * info.dtype.itemsize
-    if size > max(budget_bytes, _MOST_SHARD_BYTES_OVER_BUDGET):
-        raise InputError(
-            f"a shard of {levels[0].shards} voxels is {size_text(size)}, more than the memory "
-            "budget; give smaller chunks or shards"
-        )
+    _check_size(levels[0], budget_bytes)
     return Layout(options.version, tuple(levels))
+
+
+def _check_size(level: Level, budget_bytes: int) -> None:
+    voxels, shard = math.prod(level.shards), f"a shard of {level.shards} voxels"
+    if (size := voxels * level.info.dtype.itemsize) > ceiling_bytes(budget_bytes):
+        raise InputError(
+            f"{shard} is {size_text(size)}, more than the memory budget; give smaller chunks or "
+            "shards"
+        )
+    if voxels // math.prod(level.info.chunks) > _MOST_CHUNKS_PER_SHARD:
+        raise InputError(
+            f"{shard} has over {_MOST_CHUNKS_PER_SHARD:,} chunks of {level.info.chunks}; give "
+            "larger chunks or smaller shards"
+        )
+    if math.prod(level.counts) > _MOST_SHARDS:
+        raise InputError(
+            f"the export would have over {_MOST_SHARDS:,} shards of {level.shards} voxels; give "
+            "larger shards, a smaller box or a coarser level"
+        )
 
 
 def _pyramid(info: ArrayInfo, count: int | None) -> list[tuple[ArrayInfo, Shape]]:
@@ -162,8 +179,10 @@ def _usual_chunks(info: ArrayInfo, tile: Shape, voxels: int) -> Shape:
 def _usual_shards(
     info: ArrayInfo, chunks: Shape, factors: Shape, tile: Shape, budget_bytes: int
 ) -> Shape:
-    voxels = int(min(_SHARD_BYTES, budget_bytes * _SHARD_SHARE)) // info.dtype.itemsize
-    most_for_tile = max(voxels, budget_bytes * _TILE_SHARE // info.dtype.itemsize)
+    # With room for a shard that spans the volume to be rounded up to whole chunks.
+    ever = _MOST_CHUNKS_PER_SHARD // 4 * math.prod(map(min, chunks, info.shape))
+    voxels = min(int(min(_SHARD_BYTES, budget_bytes * _SHARD_SHARE)) // info.dtype.itemsize, ever)
+    most_for_tile = min(max(voxels, budget_bytes * _TILE_SHARE // info.dtype.itemsize), ever)
     sides = list(chunks)
     # A whole tile, or it would be computed for each shard. Then a whole chunk of level 1.
     for least, most in ((tile, most_for_tile), (tuple(map(operator.mul, chunks, factors)), voxels)):

@@ -13,12 +13,12 @@ from chunkplan._devices import Chunk, on_host
 from chunkplan._digest import digest
 from chunkplan._errors import InputError
 from chunkplan._graph import tiling
+from chunkplan._graph.limits import check_halo
 from chunkplan._graph.node import Builder, Node, Settings
 from chunkplan._graph.op import Op
-from chunkplan._graph.op_node import MOST_BLOCK_BYTES_OVER_BUDGET, OpNode
+from chunkplan._graph.op_node import OpNode
 from chunkplan._graph.op_stage import OpStage, Work
 from chunkplan._graph.stage import Batch, Stage
-from chunkplan._graph.step import check_halo
 from chunkplan._grid import ArrayInfo, Box, Index, Shape
 from chunkplan._grid.box import grow, intersect, points, slices_within, whole
 from chunkplan._grid.info import whole_per_axis
@@ -43,7 +43,7 @@ class BlocksNode(OpNode):
     def overlap_at(self, level: int) -> Shape:
         step = self.steps_at(level)[-1]
         overlap = whole_per_axis(step.op.overlap, step.gives.axes, 0, f"{step.op.name}'s overlap")
-        check_halo(overlap, step.op.name)
+        check_halo(overlap, step.op.name, "overlap")
         return step.regrid.spanning(overlap, (0,) * len(overlap))
 
     def _fixed_chunks(self, level: int) -> Shape:
@@ -88,16 +88,7 @@ class BlendNode(Node):
     def build(self, level: int, tile: Shape, builder: Builder) -> Stage:
         blocks = builder.stage(self.inputs[0], level, tile)
         assert isinstance(blocks, BlocksStage)
-        stage = BlendStage(self, blocks)
-        count = blocks.grid.most_touched(grow(whole(blocks.grid.chunks), blocks.overlap).shape)
-        size = min(count, stage.most_inputs) * blocks.full_chunk_bytes
-        if size > max(builder.resources.budget_bytes, MOST_BLOCK_BYTES_OVER_BUDGET):
-            raise InputError(
-                f"the blocks that reach one chunk of {self.name} take {size / 1e9:,.1f} GB, more "
-                f"than the memory budget: its chunks are {blocks.grid.chunks} and its overlap is "
-                f"{blocks.overlap}"
-            )
-        return stage
+        return BlendStage(self, blocks)
 
 
 class BlendStage(Stage):

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 from chunkplan._devices import Array, Borders, Device, Gathering, Session, gpus_have
 from chunkplan._graph.align import check_same_grid
 from chunkplan._graph.kernel_op import KernelOp, Site, stored_as
+from chunkplan._graph.limits import check_halo
 from chunkplan._graph.regrid import Regrid
-from chunkplan._graph.step import Other, Step, check_halo, check_real
+from chunkplan._graph.step import Other, Step, check_real
 from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._kernels.algebra import cast
 from chunkplan._kernels.image import Image, combined

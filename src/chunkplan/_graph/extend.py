@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from chunkplan._errors import InputError
 from chunkplan._graph.blend import BlendNode, BlocksNode
 from chunkplan._graph.chain import Chain
 from chunkplan._graph.group import cut, is_tuned, overlaps, stands_alone
 from chunkplan._graph.kernel_op import KernelOp, Site, is_compiled
+from chunkplan._graph.limits import MOST_STAGES_IN_A_ROW
 from chunkplan._graph.node import Node, Settings
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_node import OpNode
@@ -23,6 +25,11 @@ def extended(node: Node, ops: Sequence[Op], settings: Settings) -> Node:
             members, before = [*node.group.ops, *members], node.inputs[0]
         if (at := _first_to_regrid(before, members, settings)) is None:
             node = _node_for(before, members, settings)
+            if node.depth > MOST_STAGES_IN_A_ROW:
+                raise InputError(
+                    f"the pipeline has over {MOST_STAGES_IN_A_ROW} stages in a row; export its "
+                    "first part, and open that"
+                )
         else:
             node = before
             groups += filter(None, (members[at + 1 :], members[at : at + 1], members[:at]))

@@ -10,12 +10,16 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from chunkplan._devices import Padding
+from chunkplan._errors import InputError
 from chunkplan._graph import tiling
 from chunkplan._graph.levels import levels_of
+from chunkplan._graph.limits import MOST_INPUT_CHUNKS, ceiling_bytes, check_volume
+from chunkplan._graph.plan import needs
 from chunkplan._graph.source import Source
 from chunkplan._graph.source_stage import SourceStage
 from chunkplan._graph.stage import Resources, Stage
 from chunkplan._grid import ArrayInfo, Shape
+from chunkplan._wording import count_text, size_text
 
 if TYPE_CHECKING:
     from chunkplan._graph.op import Op
@@ -84,6 +88,11 @@ class Node(ABC):
         return tuple({n.lineage: n for each in self.inputs for n in each.upstream}.values())
 
     @cached_property
+    def depth(self) -> int:
+        """The most stages in a row that lead from a source to this one."""
+        return max((1 + each.depth for each in self.inputs), default=0)
+
+    @cached_property
     def names(self) -> dict[str, str]:
         """What plans and statistics call each node up to this one, by its lineage."""
         names: dict[str, str] = {}
@@ -105,7 +114,9 @@ class Builder:
 
     def stage(self, node: Node, level: int, tile: Shape) -> Stage:
         if (node.lineage, level) not in self._built:
-            self._built[node.lineage, level] = node.build(level, tile, self)
+            stage = node.build(level, tile, self)
+            _check_inputs(stage, self.resources.budget_bytes)
+            self._built[node.lineage, level] = stage
         return self._built[node.lineage, level]
 
     def fitted(self, node: Node, stage: Stage, needs_bytes: Callable[[Stage], int]) -> Stage:
@@ -123,11 +134,30 @@ class Builder:
         return parts
 
 
+def _check_inputs(stage: Stage, budget_bytes: int) -> None:
+    """A chunk's inputs are all held at once. One in the middle has its whole halo."""
+    sides = zip(stage.grid.shape, stage.grid.chunks, strict=True)
+    middle = tuple((length - 1) // side // 2 for length, side in sides)
+    for source, span in needs(stage, middle, middle):
+        if (size := source.span_bytes(span)) > ceiling_bytes(budget_bytes):
+            why = f"they take {size_text(size)}, more than the memory budget"
+        elif span.size > MOST_INPUT_CHUNKS:
+            why = f"the limit is {MOST_INPUT_CHUNKS:,}"
+        else:
+            continue
+        raise InputError(
+            f"one chunk of {stage.name}, of {stage.grid.chunks} voxels, is made from "
+            f"{count_text(span.size, 'chunk')} of {source.name}, of {source.grid.chunks}, and "
+            f"{why}; use other chunks, or a smaller halo or overlap"
+        )
+
+
 class SourceNode(Node):
     name = SourceStage.name
 
     def __init__(self, source: Source) -> None:
         super().__init__()
+        check_volume(source.info(0).shape)
         self.source, self._levels = source, levels_of(source)
         self.lineage = source._token
         self.num_levels = len(self._levels)

@@ -12,6 +12,7 @@ from chunkplan._graph.align import aligned
 from chunkplan._graph.chain import Chain
 from chunkplan._graph.group import OpGroup
 from chunkplan._graph.kernel_op import Site, is_compiled
+from chunkplan._graph.limits import ceiling_bytes, checked_sides
 from chunkplan._graph.node import Builder, Node, Settings, SourceNode
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_stage import OpStage, Work
@@ -19,12 +20,11 @@ from chunkplan._graph.opaque_step import OpaqueStep
 from chunkplan._graph.stage import Stage
 from chunkplan._graph.step import Step, block_work_bytes, most_input_chunks, total_halo
 from chunkplan._grid import ArrayInfo, Shape
-from chunkplan._grid.info import unchecked_replace, whole_per_axis
+from chunkplan._grid.info import unchecked_replace
+from chunkplan._wording import size_text
 
 # One chunk's block and inputs may take this share of the budget, so that several run at once.
 TILE_SHARE = 1 / 3
-# A block that outgrows the budget runs alone, but past this size it is refused.
-MOST_BLOCK_BYTES_OVER_BUDGET = 2**30
 
 
 class OpNode(Node):
@@ -94,7 +94,7 @@ class OpNode(Node):
         """The grid that the op or the user dictates."""
         last = self.steps_at(level)[-1]
         if last.op.block is not None:
-            return whole_per_axis(last.op.block, last.gives.axes, 1, f"{last.op.name}'s block")
+            return checked_sides(last.op.block, last.gives.axes, f"{last.op.name}'s block")
         return self.settings.chunks_for(last.gives) or last.usual_chunks
 
     def _like_storage(self, level: int, storage: Shape) -> Shape:
@@ -130,11 +130,12 @@ class OpNode(Node):
         parts = builder.fitted(before, upstream, lambda each: bytes_to_compute(steps, chunks, each))
         sources = [parts if each is upstream else each for each in (upstream, *others)]
         stage = self._stage(Work(self.group, steps, sources, level, chunks, resources))
-        if stage.work_bytes > max(resources.budget_bytes, MOST_BLOCK_BYTES_OVER_BUDGET):
+        if (size := stage.call_bytes(1)) > ceiling_bytes(resources.budget_bytes):
+            bucket = f", and its smallest bucket is {stage.bucket_for(1):,} blocks"
             raise InputError(
-                f"one block of {self.name} needs {stage.work_bytes / 1e9:,.1f} GB, more than the "
-                f"memory budget: its chunks are {chunks} voxels of its result, its halo is "
-                f"{total_halo(steps)}, and in all each is made from {stage.block_shape} voxels"
+                f"one call of {self.name} needs {size_text(size)}, more than the memory budget: "
+                f"its chunks are {chunks} voxels of its result, its halo is {total_halo(steps)}, "
+                f"each block is {stage.block_shape} voxels{bucket * (stage.bucket_for(1) > 1)}"
             )
         return stage
 

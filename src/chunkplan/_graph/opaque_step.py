@@ -12,9 +12,10 @@ from chunkplan._errors import Cancelled, ChunkError, ChunkplanError, InputError,
 from chunkplan._graph.align import check_same_grid
 from chunkplan._graph.declared import declared_factors, declared_grid
 from chunkplan._graph.kernel_op import Site
+from chunkplan._graph.limits import check_halo
 from chunkplan._graph.op import Op
 from chunkplan._graph.regrid import Regrid
-from chunkplan._graph.step import Other, Step, check_halo
+from chunkplan._graph.step import Other, Step
 from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._grid.box import grow, whole
 from chunkplan._grid.info import whole_per_axis

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 from chunkplan._devices import Chunk, Retry
-from chunkplan._errors import ChunkError
+from chunkplan._errors import ChunkError, InputError
+from chunkplan._graph.limits import MOST_CHUNKS_PLANNED
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import ArrayInfo, Box, ChunkSet, Index, Shape
 from chunkplan._grid.box import hull, points
@@ -188,6 +189,11 @@ def _walk(
     for stage in reversed(output.upstream):
         if stage.key not in spans:
             continue
+        if sum(span.size for span in spans[stage.key]) > MOST_CHUNKS_PLANNED:
+            raise InputError(
+                f"the box takes over 2^62 chunks of {stage.name}; plan a smaller box or a coarser "
+                "level"
+            )
         asked = ChunkSet.of_spans(spans[stage.key])
         held = asked.among(frozenset() if stage.key in as_empty else progress.held(stage))
         compute = asked.without(held)

@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from chunkplan._graph.node import Node
     from chunkplan._graph.op import Op
 
-_MOST_HALO = 2**20
-
 
 class Other(NamedTuple):
     """A further input of a step."""
@@ -69,11 +67,6 @@ class Step(ABC):
 
     def claim_compile_seconds(self, device: Device) -> float:
         return 0.0
-
-
-def check_halo(halo: Shape, name: str) -> None:
-    if max(halo) > _MOST_HALO:
-        raise InputError(f"{name}'s halo is over {_MOST_HALO:,} voxels")
 
 
 def check_real(info: ArrayInfo, name: str) -> None:

@@ -30,16 +30,18 @@ from chunkplan._graph.device_stage import DeviceStage
 from chunkplan._graph.displacement import Displacement, Part, component_axis
 from chunkplan._graph.group import OpGroup, overlaps
 from chunkplan._graph.kernel_op import stored_as
+from chunkplan._graph.limits import MOST_BYTES_OVER_BUDGET, checked_sides
 from chunkplan._graph.node import Builder, Node, Settings
 from chunkplan._graph.op import Op
-from chunkplan._graph.op_node import MOST_BLOCK_BYTES_OVER_BUDGET, TILE_SHARE
+from chunkplan._graph.op_node import TILE_SHARE
 from chunkplan._graph.stage import Batch, Lookup, Reach, Resources, Stage
 from chunkplan._graph.step import check_real
 from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Index, Shape
 from chunkplan._grid.box import intersect, whole
-from chunkplan._grid.info import spatial_axes, unchecked_replace, whole_per_axis
+from chunkplan._grid.info import spatial_axes, unchecked_replace
 from chunkplan._kernels.arithmetic import real_for
 from chunkplan._kernels.ir import FLOAT32, FLOAT64, DType
+from chunkplan._wording import shape_text, size_text
 
 # Memory is set aside for displacements that differ by this much within a chunk.
 _USUAL_SPREAD = 12
@@ -84,7 +86,7 @@ class WarpNode(Node):
     def _tile(self, info: ArrayInfo, tile: Shape) -> Shape:
         """One time point and one channel at a time."""
         block = self.group.ops[0].block
-        fixed = None if block is None else whole_per_axis(block, info.axes, 1, "warp's block")
+        fixed = None if block is None else checked_sides(block, info.axes, "warp's block")
         tile = fixed or self.settings.chunks_for(info) or tile
         return tuple(side if a in "zyx" else 1 for a, side in zip(info.axes, tile, strict=True))
 
@@ -111,9 +113,9 @@ class WarpNode(Node):
             limit = min(int(resources.budget_bytes * TILE_SHARE), _MOST_READ_BYTES)
             chunks = tiling.shrunk(chunks, lambda each: stage_with(each).usual_bytes, limit)
         source = builder.fitted(image, source, lambda each: stage_with(chunks, each).usual_bytes)
-        if (stage := stage_with(chunks, source)).work_bytes > MOST_BLOCK_BYTES_OVER_BUDGET:
+        if (stage := stage_with(chunks, source)).work_bytes > MOST_BYTES_OVER_BUDGET:
             raise InputError(
-                f"one block of {self.name} needs {stage.work_bytes / 1e9:,.1f} GB; its chunks are "
+                f"one block of {self.name} needs {size_text(stage.work_bytes)}; its chunks are "
                 f"{chunks}: use smaller ones, or an affine that shrinks less"
             )
         return stage
@@ -215,7 +217,7 @@ class WarpStage(DeviceStage):
         if span.size > _MOST_READ_CHUNKS or size + image.span_bytes(span) > self._most_read_bytes:
             raise ChunkError(
                 f"the field scatters chunk {chunk} of {self.name}, level {self.level}, over "
-                f"{' × '.join(map(str, inside.shape))} voxels, which is too much to read at once; "
+                f"{shape_text(inside.shape)} voxels, which is too much to read at once; "
                 "smooth or clip the field, or use smaller chunks"
             )
         return Reach(inside, box, size)

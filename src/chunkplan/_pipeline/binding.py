@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 from chunkplan._errors import ChunkplanError, InputError
 from chunkplan._graph.extend import extended
-from chunkplan._graph.group import check_settings
 from chunkplan._graph.node import Node, Settings, SourceNode
 from chunkplan._graph.op import Op
+from chunkplan._graph.op_checks import check_settings
 from chunkplan._graph.source import Source
 from chunkplan._grid.info import whole_per_axis
 from chunkplan._pipeline.datasets import Datasets

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 _BLOCK_BYTES = 32 * 2**20
 _MOST_BLOCK_BYTES = 256 * 2**20
+# dask lists the size of every block along each axis.
+_MOST_BLOCKS_PER_AXIS = 2**16
 
 display_slicer: ContextVar[Callable[[Window], Any] | None] = ContextVar("slicer", default=None)
 """Set while a viewer slices for display. It gives a stand-in for a window, or None."""
@@ -179,7 +181,8 @@ def _read(
 
 
 def _block_sizes(pick: range, side: int) -> Shape:
-    """Cut a range where the whole array's blocks meet."""
+    """Cut a range where the whole array's blocks meet, or at every so many of those places."""
+    side *= max(1, -(-len(pick) // (side * _MOST_BLOCKS_PER_AXIS)))
     first = min(len(pick), side - pick.start % side)
     full, last = divmod(len(pick) - first, side)
     return (first, *(side,) * full, *([last] if last else []))

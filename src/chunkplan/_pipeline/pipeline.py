@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from chunkplan._devices import Padding
 from chunkplan._errors import InputError
 from chunkplan._graph.explain import Explanation, explain
-from chunkplan._graph.group import check_is_op
 from chunkplan._graph.node import Node, Settings
 from chunkplan._graph.op import Op
+from chunkplan._graph.op_checks import check_is_op
 from chunkplan._graph.plan import Plan, plan_read
 from chunkplan._graph.source import Source, checked_level
 from chunkplan._graph.stage import Stage

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from chunkplan._errors import InputError, describe
 from chunkplan._graph.kernel_op import stored_as
+from chunkplan._graph.limits import check_streamed
 from chunkplan._graph.node import Settings
 from chunkplan._graph.reduce import ReduceNode
 from chunkplan._graph.tiling import tile_for
@@ -41,6 +42,7 @@ _HELD_SHARE = 1 / 3
 
 class Reducer:
     def __init__(self, pipeline: Pipeline, level: int, box: Box) -> None:
+        check_streamed(box, "reduce")
         self._pipeline, self._level, self._box = pipeline, level, box
         self.info = pipeline.info(level)
         self._dtype = stored_as(self.info.dtype)

@@ -11,8 +11,8 @@ from pydantic import Field
 
 from chunkplan._errors import InputError
 from chunkplan._graph.kernel_op import KernelOp, Site
+from chunkplan._graph.limits import check_halo
 from chunkplan._graph.sizes import Size, in_voxels
-from chunkplan._graph.step import check_halo
 from chunkplan._kernels.algebra import apply, cast
 from chunkplan._kernels.arithmetic import real_for
 from chunkplan._kernels.image import Image, combined

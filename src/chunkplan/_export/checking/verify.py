@@ -13,6 +13,7 @@ from chunkplan._export.checking.chunkings import Chunkings
 from chunkplan._export.checking.differences import Differences
 from chunkplan._export.checking.fault import fault_near
 from chunkplan._export.checking.verification import Verification
+from chunkplan._graph.limits import check_streamed
 from chunkplan._graph.source import checked_level
 from chunkplan._grid import Box, BoxLike, as_box
 from chunkplan._grid.box import slices_within
@@ -94,6 +95,7 @@ def _checked(
     level = checked_level(level, frozen.num_levels)
     if not (region := as_box(box, frozen.info(level).shape)).size:
         raise InputError(f"the box {region} has no voxels to compare")
+    check_streamed(region, "verify")
     return frozen, level, region
 
 
