@@ -39,7 +39,7 @@ def test_one_launch_per_pass_takes_a_whole_batch(emulated_gpu, make_engine):
 
 
 def test_kernels_cover_more_than_one_grid(emulated_gpu, make_engine, monkeypatch):
-    monkeypatch.setattr(script, "_MOST_BLOCKS", 2)
+    monkeypatch.setattr(script, "_MOST_THREAD_BLOCKS", 2)
     data = noise((30, 40, 50))
     chain = [ops.Threshold(60), ops.Gaussian(1)]
     assert_close(

@@ -81,7 +81,8 @@ def _open_file(place: OnDisk, inner: str) -> StoredSource:
     if not (start := place.fetch(slice(0, 4)) if path.is_file() else b""):
         raise Unknown("it is empty")
     if start in _TIFF_STARTS or path.name.lower().endswith((".ome", ".ome.xml")):
-        from chunkplan._formats.tiff.file import first_file_of, read_image
+        from chunkplan._formats.tiff.file import read_image
+        from chunkplan._formats.tiff.opening import first_file_of
 
         tiff = path if start in _TIFF_STARTS else first_file_of(path)
         return read_image(tiff, inner).as_source(f"{path.name}/{inner}".rstrip("/"))

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from chunkplan._digest import digest
 from chunkplan._errors import InputError
+from chunkplan._formats.assembled import Picked
 from chunkplan._formats.metadata import plain_info
-from chunkplan._formats.voxels import Picked, Region, Voxels
+from chunkplan._formats.voxels import Region, Voxels
 from chunkplan._graph.source import Origin, Selection, Source
 from chunkplan._grid import ArrayInfo
 from chunkplan._grid.info import channel_count

@@ -43,7 +43,7 @@ class TensorVoxels(Voxels):
     def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
         reads = [self._store[region].read() for region in regions]
         arrays = [
-            awaited(read, _Chunk(self, region), self._place.timeout)
+            awaited(read, _ChunkName(self, region), self._place.timeout)
             for read, region in zip(reads, regions, strict=True)
         ]
         if isinstance(self._place, OnDisk):
@@ -51,7 +51,7 @@ class TensorVoxels(Voxels):
         return arrays
 
 
-class _Chunk:
+class _ChunkName:
     """Names a chunk for an error, at no cost unless there is one."""
 
     def __init__(self, voxels: TensorVoxels, region: Region) -> None:

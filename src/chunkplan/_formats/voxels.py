@@ -1,4 +1,4 @@
-"""One stored array, and ways to put such arrays together."""
+"""The interface for reading regions of one stored array."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -99,91 +99,3 @@ def decoded_as(data: Any, dtype: Any, shape: Shape, what: object) -> NDArray[Any
     if size != expected:
         raise ChunkError(f"{what} is corrupt: it holds {size:,} bytes of voxels, not {expected:,}")
     return np.frombuffer(data, dtype).reshape(shape)
-
-
-class Stack(Voxels):
-    """Arrays like `first` along new leading axes. Each is opened when it is read."""
-
-    def __init__(
-        self, counts: Shape, first: Voxels, part_at: Callable[[Index], Voxels | None]
-    ) -> None:
-        self.resemble(first)
-        self.shape, self.chunks = (*counts, *first.shape), (*[1] * len(counts), *first.chunks)
-        self._depth, self._part_at = len(counts), part_at
-
-    def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
-        depth = self._depth
-        uses: dict[Index, list[tuple[int, Index]]] = defaultdict(list)
-        for number, region in enumerate(regions):
-            for steps in itertools.product(*(enumerate(positions(a)) for a in region[:depth])):
-                uses[tuple(step[1] for step in steps)].append(
-                    (number, tuple(step[0] for step in steps))
-                )
-        arrays: dict[int, NDArray[Any]] = {}
-        for index, places in uses.items():
-            inner = [regions[number][depth:] for number, _ in places]
-            if (part := self._part_at(index)) is None:
-                pieces = [np.full(shape_of(each), self.fill, self.dtype) for each in inner]
-            else:
-                pieces = part.read(inner)
-            for (number, place), piece in zip(places, pieces, strict=True):
-                shape = shape_of(regions[number])
-                if math.prod(shape) == piece.size:
-                    arrays[number] = piece.reshape(shape)
-                    continue
-                if number not in arrays:
-                    arrays[number] = np.empty(shape, self.dtype)
-                arrays[number][place] = piece
-        return [arrays[number] for number in range(len(regions))]
-
-
-def checked_like(part: Voxels, first: Voxels, what: object) -> Voxels:
-    if (part.shape, part.dtype) != (first.shape, first.dtype):
-        raise ChunkError(
-            f"{what} is {part.shape} {part.dtype}, but the first is {first.shape} {first.dtype}"
-        )
-    return part
-
-
-class Picked(Voxels):
-    """An array with its axes in another order, some of them held still and some added.
-
-    `axes` gives the inner axis for each outer one, or None for one along which the array
-    repeats `repeats[outer axis]` times. Other inner axes are held at `held[inner axis]`, or 0.
-    """
-
-    def __init__(
-        self,
-        inner: Voxels,
-        axes: Sequence[int | None],
-        held: Mapping[int, int] | None = None,
-        repeats: Mapping[int, int] | None = None,
-    ) -> None:
-        self.resemble(inner)
-        self._inner, self._axes, held, repeats = inner, tuple(axes), held or {}, repeats or {}
-        self.shape = tuple(
-            repeats.get(i, 1) if axis is None else inner.shape[axis] for i, axis in enumerate(axes)
-        )
-        self.chunks = tuple(1 if axis is None else inner.chunks[axis] for axis in axes)
-        everywhere = range(len(inner.shape))
-        self._held = [slice(held.get(axis, 0), held.get(axis, 0) + 1) for axis in everywhere]
-        kept = [axis for axis in axes if axis is not None]
-        self._order = [*kept, *(axis for axis in everywhere if axis not in kept)]
-
-    def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
-        arrays = self._inner.read([self._inner_region(region) for region in regions])
-        return list(map(self._arranged, arrays, regions))
-
-    def _inner_region(self, region: Region) -> Region:
-        inner = list(self._held)
-        for axis, wanted in zip(self._axes, region, strict=True):
-            if axis is not None:
-                inner[axis] = wanted
-        return tuple(inner)
-
-    def _arranged(self, array: NDArray[Any], region: Region) -> NDArray[Any]:
-        once = [1 if axis is None else array.shape[axis] for axis in self._axes]
-        array = array.transpose(self._order).reshape(once)
-        if None in self._axes:
-            array = np.broadcast_to(array, shape_of(region))
-        return np.ascontiguousarray(array)

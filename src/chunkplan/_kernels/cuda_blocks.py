@@ -1,4 +1,4 @@
-"""The two hand-written CUDA kernels: one gathers a batch from chunks, one pads its borders.
+"""The CUDA kernels that move voxels: one gathers a batch from chunks, one pads its borders.
 
 Each takes a table of int64 words and the batch. A table starts with `header`, and then has a
 record per block. Blocks go along the grid's z axis, their rows along y, and columns along x.
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from chunkplan._grid import Shape
+from chunkplan._kernels.cuda_prelude import prelude
 
 GATHER, PAD = "gather", "pad"
 
@@ -20,13 +21,9 @@ def header(shape: Shape, dtype: np.dtype[Any], pads_zeros: bool, record_words: i
     return [dtype.itemsize, pads_zeros, record_words, len(shape) - 1, *shape]
 
 
-SOURCE = r"""
-typedef long long Word;
+SOURCE = prelude({})
+SOURCE += r"""
 struct Sixteen { Word low, high; };
-
-#define STRIDED(name, axis, count)                                            \
-    for (Word name = (Word)blockIdx.axis * blockDim.axis + threadIdx.axis;    \
-         name < (count); name += (Word)gridDim.axis * blockDim.axis)
 
 #define READ_HEADER                                                           \
     const bool pads_zeros = table[1];                                         \

@@ -10,6 +10,8 @@ nothing correlates.
 
 from __future__ import annotations
 
+from chunkplan._kernels.cuda_prelude import prelude
+
 WINDOW, SEARCH, MARGIN, STRIDE, NODES, FIXED_SHAPE, MOVING_SHAPE, TABLE_WORDS = range(0, 24, 3)
 """The table is int64, with three values for each."""
 SHIFT, AROUND, OWN, FOUND_WORDS = 0, 3, 30, 57
@@ -22,15 +24,8 @@ or under this floor. Values are centred, and scaled to a range of 1."""
 LEAST_RANGE = 1e-30
 SHIFTS_PER_THREAD = 4
 
-_NAMES = {name: value for name, value in vars().items() if name.isupper() and name[0] != "_"}
-
-CUDA_SOURCE = "".join(f"#define {name} {value!r}\n" for name, value in _NAMES.items())
+CUDA_SOURCE = prelude(vars())
 CUDA_SOURCE += r"""
-typedef long long Word;
-
-#define THREADS(name, count)                                                  \
-    for (Word name = (Word)blockIdx.x * blockDim.x + threadIdx.x;             \
-         name < (count); name += (Word)gridDim.x * blockDim.x)
 #define UP_TO(name, count) for (int name = 0; name < (count); ++name)
 
 // What is not finite counts as the mean.
@@ -111,7 +106,7 @@ extern "C" __global__ void describe(const Word* __restrict__ table, float* __res
                                     const float* __restrict__ fixeds,
                                     const float* __restrict__ movings) {
     const Word count = table[TABLE_WORDS + 1], *margin = table + MARGIN;
-    THREADS(thread, 2 * count) {
+    STRIDED(thread, x, 2 * count) {
         const Word number = thread % count;
         const Window window(table, number, fixeds, movings);
         ((Scaling*)scalings)[thread] = thread < count
@@ -162,7 +157,7 @@ extern "C" __global__ void search(const Word* __restrict__ table, Word* __restri
     const int height = 2 * ry + 1, width = 2 * rx + 1;
     const int groups = (width + SHIFTS_PER_THREAD - 1) / SHIFTS_PER_THREAD;
     const Word per_window = (Word)(2 * rz + 1) * height * groups;
-    THREADS(thread, count * per_window) {
+    STRIDED(thread, x, count * per_window) {
         const Word number = thread / per_window;
         const int line = thread % per_window / groups, first = thread % groups * SHIFTS_PER_THREAD;
         const int dz = line / height - rz, dy = line % height - ry;
@@ -194,7 +189,7 @@ extern "C" __global__ void refine(const Word* __restrict__ table, float* __restr
                                   const float* __restrict__ movings) {
     const Word count = table[TABLE_WORDS + 1], *search = table + SEARCH;
     const int height = 2 * search[1] + 1, width = 2 * search[2] + 1;
-    THREADS(thread, count * 18) {
+    STRIDED(thread, x, count * 18) {
         const Word number = thread / 18;
         const int is_own = thread % 18 / 9, k = thread % 9 / 3 - 1, j = thread % 3 - 1;
         if (!best[number] || (k && !search[0]) || (j && !search[1])) continue;

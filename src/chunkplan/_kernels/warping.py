@@ -8,6 +8,7 @@ corner, so a voxel's arithmetic is the same in every block.
 from __future__ import annotations
 
 from chunkplan._kernels.cuda import c_type
+from chunkplan._kernels.cuda_prelude import prelude
 from chunkplan._kernels.ir import DType
 
 COUNT, FIELD_BLOCK = range(2)
@@ -35,14 +36,9 @@ START, SHAPE, IMAGE_START, IMAGE_STOP, FIELD_START, RECORD_WORDS = range(0, 18, 
 FARTHEST = 2.0**40
 """A displacement is cut to this, so that an infinite one leads to the border and not to NaN."""
 
-_NAMES = {name: value for name, value in vars().items() if name.isupper() and name[0] != "_"}
+_PRELUDE = prelude(vars())
 
 _SOURCE = r"""
-typedef long long Word;
-
-#define STRIDED(name, axis, count)                                            \
-    for (Word name = (Word)blockIdx.axis * blockDim.axis + threadIdx.axis;    \
-         name < (count); name += (Word)gridDim.axis * blockDim.axis)
 #define AXES(axis) for (int axis = 0; axis < 3; ++axis)
 
 __device__ inline double clamped(double at, double low, double high) {
@@ -122,7 +118,7 @@ extern "C" __global__ void warp(const double* __restrict__ table, Result* __rest
 
 def cuda_source(voxel: DType, node: DType, result: DType, *, nearest: bool) -> str:
     types = {"Voxel": voxel, "Node": node, "Result": result}
-    lines = [f"#define {name} {value!r}" for name, value in _NAMES.items()]
-    lines += [f"typedef {c_type(dtype)} {name};" for name, dtype in types.items()]
+    lines = [f"typedef {c_type(dtype)} {name};" for name, dtype in types.items()]
     real = "float" if nearest else c_type(result)
-    return "\n".join([*lines, f"#define NEAREST {nearest:d}", f"typedef {real} Real;", _SOURCE])
+    lines += [f"#define NEAREST {nearest:d}", f"typedef {real} Real;"]
+    return "\n".join([_PRELUDE, *lines, _SOURCE])

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from chunkplan._devices.blocks import Array, Borders
-from chunkplan._devices.cuda.channel import Channel
+from chunkplan._devices.cuda.conduit import Conduit
 from chunkplan._devices.cuda.kernel import CudaKernel, HandWritten, allow_for_read_only_cache
 from chunkplan._devices.cuda.script import Script
 from chunkplan._devices.cuda.tables import pad_table
@@ -38,23 +38,23 @@ class Cuda(Device):
         self._captures_begun = self.captures_ended = 0
         self._capturing = threading.Lock()
         # CuPy pools memory per stream, so streams are reused rather than tied to threads.
-        self._idle: deque[Channel] = deque()
+        self._idle: deque[Conduit] = deque()
 
     @contextmanager
-    def channel(self, most_pinned_bytes: int, report: Report) -> Iterator[Channel]:
+    def conduit(self, most_pinned_bytes: int, report: Report) -> Iterator[Conduit]:
         """Its stream is the thread's current one, and is waited for at the end."""
         with self.xp.cuda.Device(self._number):
             try:
-                channel = self._idle.pop()
+                conduit = self._idle.pop()
             except IndexError:
-                channel = Channel(self.xp)
-            channel.most_pinned_bytes, channel.report = most_pinned_bytes, report
+                conduit = Conduit(self.xp)
+            conduit.most_pinned_bytes, conduit.report = most_pinned_bytes, report
             try:
-                with channel.stream:
-                    yield channel
+                with conduit.stream:
+                    yield conduit
             finally:
-                channel.finish()
-                self._idle.append(channel)
+                conduit.finish()
+                self._idle.append(conduit)
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
@@ -82,8 +82,8 @@ class Cuda(Device):
             with suppress(IndexError):
                 while True:
                     idle.append(self._idle.popleft())
-            for channel in idle:
-                channel.unpin()
+            for conduit in idle:
+                conduit.unpin()
             self._idle.extend(idle)
             self.xp.get_default_memory_pool().free_all_blocks()
 
@@ -92,7 +92,7 @@ class Cuda(Device):
         if self.loss is None:
             try:
                 self.free_bytes()
-                with self.channel(0, Report()):
+                with self.conduit(0, Report()):
                     pass
             except Exception as again:
                 if not is_out_of_memory(again):

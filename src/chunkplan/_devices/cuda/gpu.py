@@ -66,7 +66,7 @@ class Gpu:
         self.tier = Tier(self.cuda, self.tier.most_pinned_bytes)
 
     def run(self, work: Callable[[Session], _T], report: Report) -> _T:
-        with self.cuda.channel(self.tier.most_pinned_bytes, report) as channel:
+        with self.cuda.conduit(self.tier.most_pinned_bytes, report) as conduit:
             pool = self.cuda.xp.get_default_memory_pool()
             self._usable_bytes = min(self._free_bytes, pool.get_limit() or self._free_bytes)
             # Neither the window nor another library can take memory that lies idle in the pool.
@@ -74,7 +74,7 @@ class Gpu:
                 pool.free_all_blocks()
             tier_bytes = min(self._budget_bytes, self._usable_bytes // _TIER_SHARE)
             limits = Limits(tier_bytes, tier_bytes // _GRAPHS_SHARE, self.call_bytes)
-            session = CudaSession(channel, self.tier, self._replays, limits, report)
+            session = CudaSession(conduit, self.tier, self._replays, limits, report)
             result = work(session)
         for slab in session.new_slabs:
             self.tier.add(slab)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from chunkplan._devices.blocks import Array
-from chunkplan._devices.cuda.channel import Channel
+from chunkplan._devices.cuda.conduit import Conduit
 from chunkplan._devices.cuda.device import Cuda
 from chunkplan._devices.cuda.kernel import milliseconds_of, race
 from chunkplan._devices.cuda.script import Script
@@ -29,8 +29,8 @@ _MOST_SCRIPTS_KEPT = 256
 class Graph:
     """A graph freezes its pointers and keeps nothing alive, so this owns all that it touches."""
 
-    def __init__(self, cupy: Any, channel: Channel, script: Script) -> None:
-        self.nbytes, self._stream = script.nbytes, channel.stream
+    def __init__(self, cupy: Any, conduit: Conduit, script: Script) -> None:
+        self.nbytes, self._stream = script.nbytes, conduit.stream
         self._words = cupy.empty(script.size, np.int64)
         self._arrays = {i: buffer.allocate(cupy) for i, buffer in enumerate(script.buffers)}
         self._stream.begin_capture()
@@ -56,17 +56,17 @@ class Replays:
         self.held_bytes = 0
 
     def graph_for(
-        self, channel: Channel, script: Script, words: Array, most_bytes: int, report: Report
+        self, conduit: Conduit, script: Script, words: Array, most_bytes: int, report: Report
     ) -> Graph | None:
         """`script` must make all its buffers itself. `most_bytes` is for all graphs together."""
         fills = any(buffer.fill is not None for buffer in script.buffers)
         if len(script.launches) < 2 or fills or script.bound or script.nbytes > most_bytes:
             return None
-        key = (channel, script.signature)
+        key = (conduit, script.signature)
         known = self._known.get(key, 0)
         if known == _PLAYS_BEFORE_TRIAL:
             start = time.perf_counter()
-            known = self._trial(channel, script, words)
+            known = self._trial(conduit, script, words)
             report.setup_seconds += time.perf_counter() - start
         elif isinstance(known, int):
             known += 1
@@ -85,7 +85,7 @@ class Replays:
                 self.held_bytes -= _bytes(self._known[key])
                 self._known[key] = -_PLAYS_AFTER_EVICTION
 
-    def _trial(self, channel: Channel, script: Script, words: Array) -> Graph | None:
+    def _trial(self, conduit: Conduit, script: Script, words: Array) -> Graph | None:
         def launches() -> None:
             script.play(self._cupy, words, {})
 
@@ -94,7 +94,7 @@ class Replays:
         graph = None
         # Memory may be short, or another thread may void the capture by waiting for the device.
         with suppress(Exception), self._cuda.capturing():
-            graph = Graph(self._cupy, channel, script)
+            graph = Graph(self._cupy, conduit, script)
         if graph is None:
             return None
         times = race(self._cupy, {"launches": launches, "graph": lambda: graph.replay(words)})

@@ -12,10 +12,10 @@ from chunkplan._devices.cuda.tables import Words
 from chunkplan._devices.device import Buffer
 from chunkplan._grid import Shape
 
-_THREADS_PER_BLOCK = 256
+_THREAD_BLOCK_SIZE = 256
 _WARP = 32
 # Enough to fill any GPU several times. Threads stride over the rest, and so read a frame less.
-_MOST_BLOCKS = 8192
+_MOST_THREAD_BLOCKS = 8192
 
 
 class Kernel(Protocol):
@@ -97,8 +97,8 @@ class Script:
 
 
 def launch_geometry(planes: int, rows: int, columns: int) -> tuple[Shape, Shape]:
-    wide = min(_THREADS_PER_BLOCK, -(-columns // _WARP) * _WARP)
-    tall = min(_THREADS_PER_BLOCK // wide, rows)
-    across = min(-(-columns // wide), _MOST_BLOCKS)
-    down = min(-(-rows // tall), _MOST_BLOCKS // across)
-    return (across, down, min(planes, _MOST_BLOCKS // (across * down))), (wide, tall, 1)
+    wide = min(_THREAD_BLOCK_SIZE, -(-columns // _WARP) * _WARP)
+    tall = min(_THREAD_BLOCK_SIZE // wide, rows)
+    across = min(-(-columns // wide), _MOST_THREAD_BLOCKS)
+    down = min(-(-rows // tall), _MOST_THREAD_BLOCKS // across)
+    return (across, down, min(planes, _MOST_THREAD_BLOCKS // (across * down))), (wide, tall, 1)

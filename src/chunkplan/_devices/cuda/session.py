@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from chunkplan._devices.blocks import Array, Borders, Chunk, Gathering, on_host
 from chunkplan._devices.cpu import HostSession, is_on_gpu
-from chunkplan._devices.cuda.channel import Channel
+from chunkplan._devices.cuda.conduit import Conduit
 from chunkplan._devices.cuda.device import gpus_have
 from chunkplan._devices.cuda.replay import Graph, Replays
 from chunkplan._devices.cuda.script import Script
@@ -39,11 +39,11 @@ class Limits(NamedTuple):
 
 class CudaSession(Session):
     def __init__(
-        self, channel: Channel, tier: Tier, replays: Replays, limits: Limits, report: Report
+        self, conduit: Conduit, tier: Tier, replays: Replays, limits: Limits, report: Report
     ) -> None:
         self.device = self._cuda = tier.cuda
         self.report, self._host, self._xp = report, HostSession(report), tier.cuda.xp
-        self._channel, self._tier, self._replays = channel, tier, replays
+        self._conduit, self._tier, self._replays = conduit, tier, replays
         self._limits = limits
         self.new_slabs: list[Slab] = []
         """For the tier, once the stream has finished them."""
@@ -61,7 +61,7 @@ class CudaSession(Session):
             return self._host.to_host(blocks)
         batch = self._xp.ascontiguousarray(blocks)
         self._tier.traffic.add(down=batch.nbytes)
-        return self._channel.download(batch, batch.shape[0], np.copy)
+        return self._conduit.download(batch, batch.shape[0], np.copy)
 
     def run(
         self,
@@ -91,11 +91,11 @@ class CudaSession(Session):
     ) -> Sequence[Chunk]:
         blocks = self._xp.ascontiguousarray(blocks)
         if not stays or blocks.nbytes > self._limits.tier_bytes:
-            return download(self._channel, blocks, shapes, self._tier.traffic)
+            return download(self._conduit, blocks, shapes, self._tier.traffic)
         blocks = self._own(blocks) if is_ours else blocks.copy()
         chunks: Sequence[Chunk]
         if to_host:
-            slab, chunks = Slab(blocks), download(self._channel, blocks, shapes, self._tier.traffic)
+            slab, chunks = Slab(blocks), download(self._conduit, blocks, shapes, self._tier.traffic)
             slab.note_blocks(chunks, shapes)
         else:
             slab = ResultSlab(blocks, shapes, self._tier)
@@ -125,7 +125,7 @@ class CudaSession(Session):
 
     def _play_or_replay(self, script: Script, words: Array) -> Array:
         most_bytes = self._limits.graph_bytes
-        graph = self._replays.graph_for(self._channel, script, words, most_bytes, self.report)
+        graph = self._replays.graph_for(self._conduit, script, words, most_bytes, self.report)
         if graph is None:
             return script.play(self._xp, words, {})
         self._graph = graph
@@ -165,7 +165,7 @@ class CudaSession(Session):
         """One copy takes the voxels and, at the end of `memory`, the words that it returns."""
         end = memory.nbytes - 8 * script.size
         self._tier.traffic.add(up=sum(part.nbytes for _, part in parts))
-        self._channel.upload(memory, [*parts, (end, script.all_words())])
+        self._conduit.upload(memory, [*parts, (end, script.all_words())])
         return memory[end:].view(np.int64) if script.size else None
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from chunkplan._devices.blocks import Array, Chunk, Remote, cut_out
-from chunkplan._devices.cuda.channel import Channel
+from chunkplan._devices.cuda.conduit import Conduit
 from chunkplan._devices.cuda.device import Cuda
 from chunkplan._devices.device import Report, Retry
 from chunkplan._grid import Index, Shape
@@ -77,8 +77,8 @@ class ResultSlab(Slab):
             if self.cuda.loss is not None:
                 raise Retry
             try:
-                with self.cuda.channel(self._pinned, Report()) as channel:
-                    arrays = download(channel, self.memory, self._shapes, self._traffic)
+                with self.cuda.conduit(self._pinned, Report()) as conduit:
+                    arrays = download(conduit, self.memory, self._shapes, self._traffic)
             except Exception as error:
                 if self.cuda.is_lost_after(error):
                     raise Retry from None
@@ -108,10 +108,10 @@ class _OnGpu(Remote):
 
 
 def download(
-    channel: Channel, blocks: Array, shapes: Sequence[Shape], traffic: Traffic
+    conduit: Conduit, blocks: Array, shapes: Sequence[Shape], traffic: Traffic
 ) -> list[NDArray[Any]]:
     traffic.add(down=blocks.nbytes // blocks.shape[0] * len(shapes))
-    return channel.download(blocks, len(shapes), lambda landed: cut_out(landed, shapes))
+    return conduit.download(blocks, len(shapes), lambda landed: cut_out(landed, shapes))
 
 
 class Tier:

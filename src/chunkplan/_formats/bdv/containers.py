@@ -47,7 +47,7 @@ class InHdf5(Container):
     INNER = re.compile(r"t(?P<time>\d+)(?:/s(?P<setup>\d+)(?:/(?P<level>\d+)(?:/cells)?)?)?")
 
     def __init__(self, path: Path) -> None:
-        from chunkplan._formats.hdf5.dataset import opened
+        from chunkplan._formats.hdf5.opening import opened
 
         self._path, self._open = path, functools.partial(opened, path)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from io import FileIO
@@ -18,27 +17,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import ChunkError, SourceError, describe
+from chunkplan._formats.hdf5.links import check_other_files
+from chunkplan._formats.hdf5.opening import opened
 from chunkplan._formats.raw import RawVoxels, bands
 from chunkplan._formats.voxels import COPIED, Region, Voxels, decoded_as
 from chunkplan._grid import Index, Shape
 
-# The engine has its own. Without one, HDF5 reads just the wanted part of an uncompressed chunk.
-_NO_CHUNK_CACHE = {"rdcc_nbytes": 0}
 _LEAST_PLANE_BYTES = 4096
 _SHUFFLE = 2
 # By filter number. h5py decodes one chunk at a time in the whole process, and lacks most of these.
 _CODECS = {1: "deflate", 32001: "blosc", 32004: "lz4h5", 32015: "zstd"}
-
-
-def opened(path: Path) -> Any:
-    """Files are open only while they are read, so that others can lock or replace them."""
-    try:
-        return h5py.File(path, "r", **_NO_CHUNK_CACHE)
-    except OSError as error:
-        if "lock" not in str(error):
-            raise
-    # Network drives often have no locks.
-    return h5py.File(path, "r", locking=False, **_NO_CHUNK_CACHE)
 
 
 class DatasetVoxels(Voxels):
@@ -61,7 +49,7 @@ class DatasetVoxels(Voxels):
         if not self.is_chunked:
             self.pace = COPIED
         _check_filters(dataset)
-        _check_other_files(dataset, looks_inside=True)
+        check_other_files(dataset, looks_inside=True)
 
     def named(self, name: str) -> DatasetVoxels:
         """Another dataset of the file, which must be like this one when it is read."""
@@ -106,7 +94,7 @@ class _Reading(Voxels):
         ):
             open_file: Callable[[], FileIO] = partial(FileIO, dataset.file.filename)
             return RawVoxels(open_file, offset, self.shape, self._stored, self._what).read(regions)
-        _check_other_files(dataset)
+        check_other_files(dataset)
         return [np.ascontiguousarray(dataset[region], self.dtype) for region in regions]
 
     def _decoded(self, chunk: Index) -> NDArray[Any]:
@@ -178,27 +166,3 @@ def _check_filters(dataset: Any) -> None:
         raise SourceError(
             f"it needs HDF5 filter {lacking[0]}, which `pip install hdf5plugin` may bring"
         )
-
-
-def _check_other_files(dataset: Any, *, looks_inside: bool = False) -> None:
-    """HDF5 gives the fill value for whatever has gone from them."""
-    for name, offset, size in dataset.external or ():
-        length = Path(name).stat().st_size if Path(name).is_file() else 0
-        if length < offset + min(size, dataset.nbytes):
-            raise SourceError(
-                f"{Path(name).absolute()}, which holds {dataset.name}, is missing or cut short"
-            )
-    folder, wanted = Path(dataset.file.filename).parent, defaultdict(set)
-    for each in dataset.virtual_sources() if dataset.is_virtual else ():
-        if "%" not in each.file_name + each.dset_name:
-            wanted[dataset.file.filename if each.file_name == "." else each.file_name].add(
-                each.dset_name
-            )
-    for name, inner in wanted.items():
-        places = (folder / name, folder / Path(name).name, Path(name))
-        gone = [name] if (path := next(filter(Path.is_file, places), None)) is None else []
-        if path is not None and looks_inside:
-            with opened(path) as file:
-                gone = [f"{name}/{each}" for each in inner if each not in file]
-        if gone:
-            raise SourceError(f"{gone[0]}, which holds part of {dataset.name}, is missing")

@@ -12,11 +12,12 @@ import numpy as np
 
 from chunkplan._errors import SourceError
 from chunkplan._formats import limits
+from chunkplan._formats.assembled import Stack
 from chunkplan._formats.hdf5.dataset import DatasetVoxels
 from chunkplan._formats.hdf5.links import linked_files
 from chunkplan._formats.metadata import Axis, channel, described, downsampled, number, text_of
 from chunkplan._formats.stored import Level, StoredSource, only
-from chunkplan._formats.voxels import Stack, Voxels
+from chunkplan._formats.voxels import Voxels
 from chunkplan._graph.source import Channel, Files, Member
 
 _INNER = re.compile(

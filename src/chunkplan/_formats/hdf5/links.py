@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import glob
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import h5py
 
-from chunkplan._formats.hdf5.dataset import opened
+from chunkplan._errors import SourceError
+from chunkplan._formats.hdf5.opening import opened
 
 
 def files_on_the_way(path: Path, name: str) -> set[Path]:
@@ -35,6 +37,29 @@ def linked_files(path: Path) -> set[Path]:
                 found.add(other.resolve())
                 waiting.append(other)
     return found
+
+
+def check_other_files(dataset: Any, *, looks_inside: bool = False) -> None:
+    """HDF5 gives the fill value for whatever has gone from them."""
+    for name, offset, size in dataset.external or ():
+        length = Path(name).stat().st_size if Path(name).is_file() else 0
+        if length < offset + min(size, dataset.nbytes):
+            raise SourceError(
+                f"{Path(name).absolute()}, which holds {dataset.name}, is missing or cut short"
+            )
+    own, wanted = Path(dataset.file.filename), defaultdict(set)
+    for each in dataset.virtual_sources() if dataset.is_virtual else ():
+        if "%" not in each.file_name + each.dset_name:
+            wanted[dataset.file.filename if each.file_name == "." else each.file_name].add(
+                each.dset_name
+            )
+    for name, inner in wanted.items():
+        gone = [name] if (path := next(iter(_located(name, own)), None)) is None else []
+        if path is not None and looks_inside:
+            with opened(path) as file:
+                gone = [f"{name}/{each}" for each in inner if each not in file]
+        if gone:
+            raise SourceError(f"{gone[0]}, which holds part of {dataset.name}, is missing")
 
 
 def _linked_from(path: Path) -> Iterator[Path]:

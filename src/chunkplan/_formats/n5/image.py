@@ -9,13 +9,13 @@ from typing import Any
 
 from chunkplan._errors import ChunkError, SourceError
 from chunkplan._formats import limits
+from chunkplan._formats.assembled import Stack
 from chunkplan._formats.attributes import first_of
 from chunkplan._formats.metadata import Axis, described
 from chunkplan._formats.n5.calibration import INHERITED, infos_of, transform_of
 from chunkplan._formats.n5.dataset import FILE, is_dataset, voxels_of
 from chunkplan._formats.place import OnDisk, Place, paths_of
 from chunkplan._formats.stored import Level, StoredSource, missing_levels
-from chunkplan._formats.voxels import Stack
 from chunkplan._graph.source import Files
 
 _MOST_CHANNELS = 256

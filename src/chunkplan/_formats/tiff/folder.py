@@ -9,13 +9,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from chunkplan._errors import ChunkError, SourceError, describe
+from chunkplan._formats.assembled import Picked, Stack, checked_like
 from chunkplan._formats.stored import SeveralImages, StoredSource, only
 from chunkplan._formats.tiff import names
-from chunkplan._formats.tiff.file import TiffImage, files_with, read_image
-from chunkplan._formats.tiff.names import Files
-from chunkplan._formats.voxels import Picked, Stack, Voxels, checked_like
-from chunkplan._graph import source
-from chunkplan._graph.source import Member
+from chunkplan._formats.tiff.file import TiffImage, read_image
+from chunkplan._formats.tiff.names import FileSet
+from chunkplan._formats.tiff.opening import files_with
+from chunkplan._formats.voxels import Voxels
+from chunkplan._graph.source import Files, Member
 from chunkplan._grid import Index
 
 _FILES_KEPT = 256
@@ -49,7 +50,7 @@ def open_matching(folder: Path, pattern: str, paths: Sequence[Path]) -> StoredSo
     return open_files(f"{folder.name}/{pattern}", sets[0], notes)
 
 
-def open_files(name: str, files: Files, notes: Sequence[str] = ()) -> StoredSource:
+def open_files(name: str, files: FileSet, notes: Sequence[str] = ()) -> StoredSource:
     """The user has chosen them, so they are stacked whatever they are."""
     paths = list(files.paths.values())
     own = _files_with(paths[0])
@@ -90,7 +91,7 @@ def _files_with(path: Path) -> set[Path]:
 class _Planes:
     """Only the first and the last file are opened. The others are checked as they are read."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: FileSet) -> None:
         self._files, self._paths = files, list(files.paths.values())
         self._kept = functools.lru_cache(_FILES_KEPT)(lambda path, _: read_image(path, alone=True))
 
@@ -119,7 +120,7 @@ class _Planes:
             format=f"{len(self._paths):,} TIFF files",
             arrays=[Picked(each, [*order, *range(len(order), len(each.shape))]) for each in stacks],
             axes=(*(letters[axis] for axis in order), *own),
-            files=source.Files(tuple(self._paths)),
+            files=Files(tuple(self._paths)),
         )
         return image.as_source(name, [*notes, *_doubts(self._files, letters)])
 
@@ -165,7 +166,7 @@ def _letters(
     return letters, own
 
 
-def _doubts(files: Files, letters: Sequence[str]) -> Iterator[str]:
+def _doubts(files: FileSet, letters: Sequence[str]) -> Iterator[str]:
     yield from files.notes
     if "" in files.letters and files.pattern.count("#") > 1:
         yield f"The names {files.pattern} do not say what the axis {letters[-1]} is."

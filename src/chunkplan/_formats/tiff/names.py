@@ -28,7 +28,7 @@ _GAP = Decimal("1.4")
 Numbers: TypeAlias = tuple[Decimal, ...]
 
 
-class Files(NamedTuple):
+class FileSet(NamedTuple):
     """Files that make one image."""
 
     pattern: str
@@ -52,12 +52,12 @@ def naturally(paths: Sequence[Path]) -> list[Path]:
     return natsorted(paths, alg=ns.PATH | ns.IGNORECASE)
 
 
-def in_order(paths: Sequence[Path], pattern: str = "*", notes: tuple[str, ...] = ()) -> Files:
+def in_order(paths: Sequence[Path], pattern: str = "*", notes: tuple[str, ...] = ()) -> FileSet:
     """One axis, whatever the names."""
-    return Files(pattern, ("",), {(Decimal(i),): path for i, path in enumerate(paths)}, notes)
+    return FileSet(pattern, ("",), {(Decimal(i),): path for i, path in enumerate(paths)}, notes)
 
 
-def sets_of(paths: Sequence[Path], root: Path) -> list[Files]:
+def sets_of(paths: Sequence[Path], root: Path) -> list[FileSet]:
     """A dot between digits is a decimal point only if the numbers then come out even."""
     names = {path: path.relative_to(root).as_posix() for path in naturally(paths)}
     if any(re.search(r"\d\.\d", name) for name in names.values()):
@@ -71,7 +71,7 @@ def stem_of(name: str) -> str:
     return name.rpartition(".")[0] if name.lower().endswith(SUFFIXES) else name
 
 
-def _sets(names: dict[Path, str], number: re.Pattern[str]) -> list[Files]:
+def _sets(names: dict[Path, str], number: re.Pattern[str]) -> list[FileSet]:
     """Names that differ in more than their numbers belong to different images."""
     alike: dict[tuple[str, ...], dict[Path, Numbers]] = defaultdict(dict)
     for path, name in names.items():
@@ -144,9 +144,9 @@ class _Fields:
         return len(alone) == len(together)
 
 
-def _laid_out(pattern: str, letters: tuple[str, ...], paths: dict[Numbers, Path]) -> Files:
+def _laid_out(pattern: str, letters: tuple[str, ...], paths: dict[Numbers, Path]) -> FileSet:
     """Files are counted if an unnamed number runs on across the other axes, or starts again."""
-    files, runs = Files(pattern, letters, paths), defaultdict(list)
+    files, runs = FileSet(pattern, letters, paths), defaultdict(list)
     lines = files.positions
     for numbers in paths if letters[-1:] == ("",) else ():
         runs[numbers[:-1]].append(numbers[-1])

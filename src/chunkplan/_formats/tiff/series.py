@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from chunkplan._errors import ChunkError, SourceError
+from chunkplan._formats.assembled import Picked, Stack
 from chunkplan._formats.raw import DataFile
 from chunkplan._formats.tiff.pages import check_decodable, page_voxels
-from chunkplan._formats.voxels import Picked, Stack, Voxels
+from chunkplan._formats.voxels import Voxels
 from chunkplan._grid import Index, Shape
 
 # tifffile's codes, each with the letters that it may take. The rest tell images apart.

@@ -16,7 +16,7 @@ _T = TypeVar("_T")
 _LEAST_PINNED_BYTES = 2**16
 
 
-class Channel:
+class Conduit:
     """One thread has it at a time. It is handed on only when its stream is idle."""
 
     def __init__(self, cupy: Any) -> None:
