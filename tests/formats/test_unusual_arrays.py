@@ -3,8 +3,14 @@
 Without CHUNKPLAN_LONG_TESTS=1, each takes only one of its dtypes.
 """
 
+import ast
+import gzip
+import importlib
+import inspect
 import itertools
+import json
 import os
+import pkgutil
 
 import dask.array as da
 import h5py
@@ -18,7 +24,11 @@ import z5py
 import zarr
 
 import chunkplan as cp
-from tests.formats.writers import write_imaris
+from chunkplan import _formats
+from chunkplan._formats.rearranged import selected
+from chunkplan._formats.stored import StoredSource
+from chunkplan._formats.voxels import Voxels
+from tests.formats.writers import write_group, write_imaris
 from tests.support.arrays import COMPLEX_DTYPES, NOT_NUMBERS, REAL_DTYPES, layouts, swapped, voxels
 
 IS_LONG = os.environ.get("CHUNKPLAN_LONG_TESTS") == "1"
@@ -47,8 +57,15 @@ def in_zarr_3(path, data, **options):
 
 
 def in_shards(path, data):
-    transposed = [zarr.codecs.TransposeCodec(order=(2, 0, 1))]
-    return in_zarr_3(path, data, shards=(6, 16, 32), filters=transposed)
+    filters = [zarr.codecs.TransposeCodec(order=(2, 0, 1))]
+    return in_zarr_3(path, data, shards=(6, 16, 32), filters=filters)
+
+
+def in_ome_zarr(path, data):
+    level = {"path": "0", "coordinateTransformations": [{"type": "scale", "scale": [1, 1, 1]}]}
+    axes = [{"name": name, "type": "space"} for name in "zyx"]
+    write_group(path, "0.5", {"multiscales": [{"axes": axes, "datasets": [level]}]})
+    return in_zarr_3(path / "0", data).parent
 
 
 def in_hdf5(**options):
@@ -93,15 +110,34 @@ def in_planes(path, data):
     return path
 
 
-def in_n5(compression):
+def in_colours(path, data):
+    """Each pixel's samples lie together, and the last axis is theirs."""
+    is_one = data.shape[-1] == 1
+    write = in_tiff(metadata=None, planarconfig=None if is_one else "contig", tile=(16, 16))
+    return write(path, data[..., 0] if is_one else data)
+
+
+def in_n5(compression, name="image"):
     def write(path, data):
         native = data.astype(data.dtype.name)
         z5py.File(str(path), "a", use_zarr_format=False).create_dataset(
-            "image", data=native, chunks=chunks_for(data), compression=compression
+            name, data=native, chunks=chunks_for(data), compression=compression
         )
         return path
 
     return write
+
+
+def in_n5_channels(path, data):
+    for c, plane in enumerate(data):
+        in_n5("raw", f"c{c}/s0")(path, plane[None])
+    return path
+
+
+def in_bdv_n5(path, data):
+    in_n5("raw", "setup0/timepoint0/s0")(path, data)
+    (path / "setup0/attributes.json").write_text(json.dumps({"downsamplingFactors": [[1, 1, 1]]}))
+    return path
 
 
 def in_precomputed(**scale):
@@ -117,6 +153,21 @@ def in_precomputed(**scale):
         return path
 
     return write
+
+
+def in_gzipped_precomputed(path, data):
+    for file in list(in_precomputed()(path, data).glob("*/*")):
+        file.with_name(f"{file.name}.gz").write_bytes(gzip.compress(file.read_bytes()))
+        file.unlink()
+    return path
+
+
+def in_open_hdf5(path, data):
+    return h5py.File(in_hdf5()(path, data).parent)["image"]
+
+
+def transposed(data):
+    return selected(cp.open(data.T, axes="xyz"), order="zyx")
 
 
 def in_memory(wrap):
@@ -154,6 +205,14 @@ WRITERS = {
     "xarray": (in_memory(lambda data: xarray.DataArray(data, dims=[*"zyx"])), EVERY),
     "an open zarr": (in_memory(lambda d: zarr.create_array({}, data=d, zarr_format=2)), EVERY),
     "an open tensorstore": (in_memory(lambda d: tensorstore.array(d.astype(d.dtype.name))), EVERY),
+    "an open HDF5 dataset": (in_open_hdf5, EVERY),
+    "axes in another order": (in_memory(transposed), EVERY),
+    "OME-Zarr": (in_ome_zarr, EVERY),
+    "zarr 2 on a server": (in_zarr(zarr_format=2), EVERY),
+    "TIFF in colour": (in_colours, EVERY[1:]),
+    "N5 channels": (in_n5_channels, IN_JAVA),
+    "BigDataViewer N5": (in_bdv_n5, IN_JAVA),
+    "precomputed in gzip files": (in_gzipped_precomputed, IN_NEUROGLANCER),
 }
 PAIRS = [
     (name, dtype)
@@ -167,12 +226,58 @@ def assert_same_bits(result, data, what):
     assert result.tobytes() == data.tobytes(), what
 
 
+@pytest.fixture
+def write(tmp_path, request):
+    """It gives what `cp.open` takes."""
+    numbers = itertools.count()
+
+    def written(name, data):
+        target = WRITERS[name][0](tmp_path / str(next(numbers)), data)
+        is_served = name.endswith("on a server")
+        return f"{request.getfixturevalue('server').url}/{target.name}" if is_served else target
+
+    return written
+
+
 @pytest.mark.parametrize(("name", "dtype"), PAIRS)
-def test_a_reader_gives_the_bits_that_were_written(tmp_path, read, name, dtype):
-    for number, (shape, order) in enumerate(itertools.product(SHAPES, "<>")):
+def test_a_reader_gives_the_bits_that_were_written(write, read, name, dtype):
+    for shape, order in itertools.product(SHAPES, "<>"):
         data = voxels(dtype, shape)
-        target = WRITERS[name][0](tmp_path / str(number), data.astype(order + dtype))
-        assert_same_bits(read(target), data, (shape, order))
+        assert_same_bits(read(write(name, data.astype(order + dtype))), data, (shape, order))
+
+
+def readers():
+    """Each class that reads voxels, and each function that makes a source of a format."""
+    classes, openers = set(), set()
+    for found in pkgutil.walk_packages(_formats.__path__, f"{_formats.__name__}."):
+        module = importlib.import_module(found.name)
+        classes |= {each for _, each in inspect.getmembers(module, inspect.isclass)}
+        for function in ast.walk(ast.parse(inspect.getsource(module))):
+            calls = ast.walk(function) if isinstance(function, ast.FunctionDef) else ()
+            if any(
+                isinstance(c, ast.Call) and ast.unparse(c.func) == "StoredSource" for c in calls
+            ):
+                openers.add((found.name, function.name))
+    return {each for each in classes if issubclass(each, Voxels)} - {Voxels}, openers
+
+
+def test_no_reader_is_left_out(write, read, monkeypatch):
+    (classes, openers), used = readers(), set()
+
+    def spy_on(cls, method, identify):
+        def spy(self, *arguments, **options):
+            used.add(identify(self, inspect.currentframe().f_back))
+            return original(self, *arguments, **options)
+
+        original = getattr(cls, method)
+        monkeypatch.setattr(cls, method, spy)
+
+    for cls in classes:
+        spy_on(cls, "read", lambda self, _: type(self))
+    spy_on(StoredSource, "__init__", lambda _, by: (by.f_globals["__name__"], by.f_code.co_name))
+    for name in WRITERS:
+        read(write(name, voxels("u2", SHAPES[0])))
+    assert used == classes | openers
 
 
 @pytest.mark.parametrize("dtype", [*EVERY, "g"])

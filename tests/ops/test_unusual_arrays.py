@@ -41,11 +41,10 @@ def dilated(x):
     return windows(x, is_mirrored=True).max(-1)
 
 
-def top_hat(x):
-    opened = dilated(eroded(x))
-    if x.dtype.kind in "iu":
-        return np.minimum(x.astype(object) - opened.astype(object), np.iinfo(x.dtype).max)
-    return x ^ opened if x.dtype == bool else np.float64(x) - opened
+def excess(a, b):
+    if a.dtype.kind in "iu":
+        return np.minimum(a.astype(object) - b.astype(object), np.iinfo(a.dtype).max)
+    return a ^ b if a.dtype == bool else np.float64(a) - b
 
 
 def smooth(x, sigma=SIGMA, order=0):
@@ -89,6 +88,11 @@ def near(x):
 def exactly(operation):
     """As far as float64 goes."""
     return lambda x: operation(np.float64(x), np.float64(near(x)))
+
+
+@cp.kernel
+def step_up(x):
+    return max(x[0, 1] - x, 0.0)
 
 
 def real(dtype):
@@ -149,7 +153,14 @@ CASES = {
     "Dilate": choosing(ops.Dilate(BOX), dilated),
     "Open": choosing(ops.Open(BOX), lambda x: dilated(eroded(x))),
     "Close": choosing(ops.Close(BOX), lambda x: eroded(dilated(x))),
-    "TopHat": Case(lambda _: ops.TopHat(BOX), top_hat, kept_unless_half),
+    "TopHat": Case(
+        lambda _: ops.TopHat(BOX), lambda x: excess(x, dilated(eroded(x))), kept_unless_half
+    ),
+    "TopHat dark": Case(
+        lambda _: ops.TopHat(BOX, dark=True),
+        lambda x: excess(eroded(dilated(x)), x),
+        kept_unless_half,
+    ),
     "LocalMaxima": masking(
         ops.LocalMaxima(BOX, 0.5), lambda x: (x == windows(x).max(-1)) & (x > 0.5)
     ),
@@ -158,7 +169,11 @@ CASES = {
     "Clip": pointwise(ops.Clip(0.5, 60), lambda x: np.clip(x, 0.5, 60)),
     "Gamma": pointwise(ops.Gamma(0.75), lambda x: np.sign(x) * abs(x) ** 0.75),
     "Invert": Case(lambda _: ops.Invert(), inverted, kept_unless_half),
+    "Invert maximum": pointwise(ops.Invert(100), lambda x: 100 - x),
     "Normalize": pointwise(ops.Normalize(2, 12), lambda x: (x - 2) / 10),
+    "Normalize clip": pointwise(
+        ops.Normalize(2, 12, clip=True), lambda x: np.clip((x - 2) / 10, 0, 1)
+    ),
     "Cast": Case(lambda _: ops.Cast("int16"), as_int16, lambda _: np.int16),
     "SelectChannel": choosing(ops.SelectChannel(0), lambda x: x[0]),
     "Downsample": Case(lambda _: ops.Downsample(BOX), pooled, real_unless_bool, sums=True),
@@ -176,7 +191,9 @@ CASES = {
     "wrap": choosing(
         ops.wrap(lambda block: np.roll(block, 1, -1), 1), lambda x: windows(x, (1, 1, 3))[..., 0]
     ),
+    "kernel": pointwise(step_up(), lambda x: np.maximum(windows(x, (1, 1, 3))[..., 2] - x, 0)),
 }
+"""By the op's name, and then the parameter that makes it another formula."""
 TESTED_APART = {"BlockMatch", "Model"}
 USUAL = {
     "b1": ("TopHat", "Invert", "Downsample"),
@@ -198,10 +215,10 @@ def result_of(engine, name, data, other, chunks=CHUNKS):
     return result
 
 
-def assert_is_right(result, name, data):
+def assert_is_right(result, name, data, box=...):
     case = CASES[name]
     with np.errstate(all="ignore"):
-        expected = case.reference(data).astype(case.gives(data.dtype))
+        expected = case.reference(data)[box].astype(case.gives(data.dtype))
     if case.gives is kept or expected.dtype.kind != "f":
         np.testing.assert_array_equal(result, expected, strict=True)
         return
@@ -214,7 +231,7 @@ def assert_is_right(result, name, data):
 
 
 def test_no_op_is_left_out():
-    assert CASES.keys() | TESTED_APART == set(ops.__all__)
+    assert {name.split()[0] for name in CASES} | TESTED_APART == {*ops.__all__, "kernel"}
 
 
 @on_devices
@@ -238,6 +255,55 @@ def test_no_bit_depends_on_how_the_inputs_lie_in_memory(engine, tmp_path_factory
     repeated = np.broadcast_to(data[:1, :, :1], SHAPE)
     results = [result_of(engine, name, x, x, None) for x in (repeated, repeated.copy())]
     assert results[0].tobytes() == results[1].tobytes()
+
+
+@long_only
+@on_devices
+@pytest.mark.parametrize("dtype", REAL_DTYPES)
+@pytest.mark.parametrize("name", ["Gaussian", "Mean", "Median", "Erode", "Dilate"])
+def test_zeros_pad_any_dtype_and_any_thin_axis(engine, name, dtype):
+    for shape in (SHAPE, THIN_SHAPES[1], THIN_SHAPES[-1]):
+        data = voxels(dtype, shape)
+        p = cp.Pipeline(data, [CASES[name].make(None)], CHUNKS, "zero", engine=engine)
+        padded = np.pad(data, [(0, 0)] + [(2, 2)] * 3)
+        assert_is_right(p.read(), name, padded, np.s_[:, 2:-2, 2:-2, 2:-2])
+
+
+@long_only
+@on_devices
+@pytest.mark.parametrize(
+    ("dtype", "other_dtype"), list(zip(REAL_DTYPES, REAL_DTYPES[5:] + REAL_DTYPES[:5], strict=True))
+)
+def test_two_inputs_may_differ_in_dtype(engine, dtype, other_dtype):
+    data, other = voxels(dtype, SHAPE), voxels(other_dtype, SHAPE, 1)
+    gives = np.promote_types(real(data.dtype), real(other.dtype))
+    with np.errstate(invalid="ignore"):
+        expected = (np.float64(data) - np.float64(other)).astype(gives)
+    np.testing.assert_array_equal(result_of(engine, "Subtract", data, other), expected, strict=True)
+    expected = np.where(other != 0, data, True)
+    np.testing.assert_array_equal(result_of(engine, "Mask", data, other), expected, strict=True)
+
+
+@on_devices
+@pytest.mark.parametrize("dtype", REAL_DTYPES if IS_LONG else ["f2"])
+def test_statistics_take_any_array(engine, tmp_path, dtype):
+    for is_finite in (True, False)[: 1 + dtype.startswith("f")]:
+        data = voxels(dtype, SHAPE, is_finite=is_finite)
+        values, finite = data.ravel().tolist(), np.float64(data[np.isfinite(data)])
+        exact_sum = math.fsum if is_finite and dtype.startswith("f") else sum
+        expected = {
+            "sum": exact_sum(values),
+            "min": data.min().item(),
+            "max": data.max().item(),
+            "count_nonzero": np.count_nonzero(data),
+        }
+        for layout, view in layouts(data, tmp_path).items():
+            p = cp.Pipeline(view, engine=engine)
+            np.testing.assert_equal({k: p.reduce(0, None, k) for k in expected}, expected, layout)
+        counts, _ = p.reduce(0, None, "histogram", bins=4, range=(0, 128))
+        assert counts.tolist() == np.histogram(finite, 4, (0, 128))[0].tolist()
+        found = ops.Normalize.from_percentiles(p, 10, 90)
+        np.testing.assert_allclose([found.low, found.high], np.percentile(finite, [10, 90]), 1e-12)
 
 
 @pytest.mark.parametrize("fill", [0.1, 1e5])
@@ -265,6 +331,12 @@ def test_blocks_that_overlap_do_not_wrap_at_the_ends_of_the_range(make_engine, d
     data = np.repeat(np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype), 9)
     result = cp.Pipeline(data, [Overlapping()], 4, engine=make_engine()).read()
     np.testing.assert_allclose(np.float64(result), np.float64(data), rtol=1e-15)
+
+
+def test_a_long_double_keeps_its_dtype_but_only_a_float64_s_precision(make_engine):
+    data = np.arange(1, 5, dtype=np.longdouble).reshape(2, 2) / 3
+    p = cp.Pipeline(cp.open(data, axes="cx"), [ops.SelectChannel(1)], engine=make_engine())
+    np.testing.assert_array_equal(p.read(), np.longdouble(np.float64(data[1])), strict=True)
 
 
 @on_devices
