@@ -337,3 +337,15 @@ if os.fork() == 0:
 print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "64\n"
+
+
+def test_a_long_read_keeps_its_source_calls_large_behind_an_op_that_takes_one_block():
+    class Copy(cp.Op):
+        def apply(self, block):
+            return block
+
+    voxels = np.arange(2000, dtype="f4").reshape(40, 50)
+    with cp.Engine("cpu") as engine:
+        p = cp.Pipeline(cp.open(voxels, chunks=1), [Copy()], chunks=1, engine=engine)
+        np.testing.assert_array_equal(p.read(0), voxels)
+        assert p.stats()["source"].mean_batch >= 32

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._grid import Box, ChunkGrid, Index, Shape
-from chunkplan._grid.box import grow, intersect, whole
+from chunkplan._grid.box import grow_all, intersect, whole
 
 Array: TypeAlias = Any
 """A NumPy array on the CPU, a CuPy array on a GPU."""
@@ -55,10 +56,8 @@ class Borders:
 
     def pad(self, blocks: NDArray[Any]) -> None:
         """Overwrite the part of each block that is outside the volume."""
-        margin = self.margin(blocks.shape[1:])
-        boxes = [grow(box, margin) for box in self.boxes] if any(margin) else self.boxes
-        for i, box in enumerate(boxes):
-            if min(box.start) < 0 or any(map(int.__gt__, box.stop, self.volume)):
+        for i, box in enumerate(grow_all(self.boxes, self.margin(blocks.shape[1:]))):
+            if min(box.start) < 0 or any(map(operator.gt, box.stop, self.volume)):
                 _pad(blocks[i], box, self.volume, self.padding)
 
 
@@ -97,21 +96,32 @@ class Gathering:
 
     def on_host(self) -> NDArray[Any]:
         blocks = np.empty((len(self.boxes), *self.boxes[0].shape), self.dtype)
-        volume = whole(self.grid.shape)
-        for block, box in zip(blocks, self.needed or self.boxes, strict=True):
-            for index, part, place in self.grid.pieces(intersect(box, volume), box):
+        grid, volume = self.grid, whole(self.grid.shape)
+        may_be_chunks = self.needed is None and blocks.shape[1:] == grid.chunks
+        for i, box in enumerate(self.boxes):
+            if may_be_chunks and (only := grid.chunk_at(box.start)) is not None:
+                blocks[i] = on_host(self.chunk(only))
+                continue
+            block, needed = blocks[i], self.needed[i] if self.needed else box
+            for index, part, place in grid.pieces(intersect(needed, volume), needed):
                 block[place] = on_host(self.chunk(index))[part]
-        Borders(self.boxes, self.grid.shape, self.padding).pad(blocks)
+            _pad(block, box, grid.shape, self.padding)
         return blocks.reshape(self.shape)
 
 
 def cut_out(blocks: NDArray[Any], shapes: Sequence[Shape]) -> list[NDArray[Any]]:
     """The corner of each block that is its chunk, as an array of its own."""
-    return [blocks[i][tuple(map(slice, shape))].copy() for i, shape in enumerate(shapes)]
+    full = blocks.shape[1:]
+    return [
+        (block if shape == full else block[tuple(map(slice, shape))]).copy()
+        for block, shape in zip(blocks, shapes, strict=False)
+    ]
 
 
 def _pad(block: NDArray[Any], box: Box, shape: Shape, padding: Padding) -> None:
     for axis, (start, stop, length) in enumerate(zip(box.start, box.stop, shape, strict=True)):
+        if start >= 0 and stop <= length:
+            continue
         before = (slice(None),) * axis
         first, last = -start, length - start - 1
         if start < 0:

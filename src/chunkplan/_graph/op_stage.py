@@ -18,7 +18,7 @@ from chunkplan._graph.stage import Batch, Resources, Stage
 from chunkplan._graph.step import Step, block_work_bytes, total_halo
 from chunkplan._graph.user_kernel import FormulaOp
 from chunkplan._grid import Box, ChunkGrid, Index, Shape
-from chunkplan._grid.box import grow, hull, whole
+from chunkplan._grid.box import grow, grow_all, hull, whole
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class OpStage(DeviceStage):
         read, bare = math.prod(self.block_shape), math.prod(steps[0].regrid.source_tile(chunks))
         self.halo_voxels = max(read - bare, 0) * math.prod(chunks) // bare
         self.most_inputs = max(reading.most_chunks for reading in self._readings)
+        self.is_one_to_one = all(reading.is_one_to_one for reading in self._readings)
         self.key = digest([each.key for each in self.inputs], group.lineage, self.level, chunks)
         super().__init__(work.resources, group.batch, [step.can_use_gpu for step in steps])
 
@@ -106,13 +107,14 @@ class OpStage(DeviceStage):
         return sum(s.claim_compile_seconds(device if s.can_use_gpu else CPU) for s in self._steps)
 
     def _chunks(self, batch: Batch, session: Session) -> Sequence[Chunk]:
-        kept = [self.grid.box(chunk) for chunk in batch.chunks]
         # A chunk at the volume's edge is padded to full size so that it batches with the rest.
         is_padded = batch.size > 1 or self._group.needs_full_blocks
-        boxes = list(map(self.grid.cell, batch.chunks)) if is_padded else list(kept)
+        boxes = list(map(self.grid.cell if is_padded else self.grid.box, batch.chunks))
         boxes += boxes[-1:] * (batch.size - len(boxes))
         blocks, where = self._compute(boxes, batch, session)
-        shapes = [grow(box, self._overlap).shape for box in kept]
+        shapes = list(map(self.grid.shape_of, batch.chunks))
+        if any(self._overlap):
+            shapes = [grow(whole(shape), self._overlap).shape for shape in shapes]
         is_ours = not self._steps[-1].is_opaque
         return where.split(
             blocks, shapes, is_ours=is_ours, to_host=batch.to_host, stays=batch.stays
@@ -123,11 +125,11 @@ class OpStage(DeviceStage):
     ) -> tuple[Array, Session]:
         """The result for boxes of one shape, and where it is."""
         readings, padding = iter(self._readings), self._group.padding
-        boxes = [grow(box, self._halo) for box in boxes]
+        boxes = grow_all(boxes, self._halo)
         blocks: Array = next(readings).gathering(boxes, batch.lookup, padding)
         where = session
         for step in self._steps:
-            boxes = [grow(box, tuple(-halo for halo in step.halo)) for box in boxes]
+            boxes = grow_all(boxes, tuple(map(int.__neg__, step.halo)))
             if step.can_use_gpu or session.device is CPU:
                 where = session
             else:

@@ -19,6 +19,9 @@ class Reading:
         self.stage, self._regrid, self._halo = stage, regrid, halo
         first = regrid.source_box(grow(whole(chunks), halo))
         self.most_chunks = stage.grid.most_touched(first.shape)
+        self._is_regridded = regrid.changes_grid or regrid.margins is not None
+        is_in_place = not regrid.changes_grid and first == whole(chunks)
+        self.is_one_to_one = is_in_place and stage.grid.chunks == chunks
         # The scheduler asks for every job, so all that can be is worked out here.
         self._along = [
             (axis or 0, 0 if axis is None else chunks[axis] * regrid.factors[axis], *ends)
@@ -43,6 +46,7 @@ class Reading:
         return replace(self._regrid, margins=None).source_box(box)
 
     def gathering(self, boxes: Sequence[Box], lookup: Lookup, padding: Padding) -> Gathering:
-        read, stage = list(map(self._regrid.source_box, boxes)), self.stage
+        stage = self.stage
+        read = list(map(self._regrid.source_box, boxes)) if self._is_regridded else boxes
         shape = (len(read), *read[0].shape)
         return Gathering(read, stage.grid, partial(lookup, stage.key), padding, shape, stage.dtype)

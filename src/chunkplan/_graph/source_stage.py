@@ -7,7 +7,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,8 @@ _MOST_CHUNKS_PER_TRACT_SIDE = 8
 _MOST_TRACT_BYTES = 16 * 2**20
 # The parts of a large storage chunk come in one call, so that it is decoded once for all.
 _MOST_PARTS_PER_CALL = 64
+
+Region: TypeAlias = tuple[slice, ...]
 
 
 class SourceStage(Stage):
@@ -72,30 +74,43 @@ class SourceStage(Stage):
         return ()
 
     def run(self, batch: Batch) -> list[NDArray[Any]]:
-        boxes, start = [self.grid.box(chunk) for chunk in batch.chunks], time.perf_counter()
+        start = time.perf_counter()
         try:
             if self._tract is not None:
-                return self._read_by_tract(boxes, self._tract)
-            return self._read(boxes)
+                return self._read_by_tract(list(map(self.grid.box, batch.chunks)), self._tract)
+            shapes = list(map(self.grid.shape_of, batch.chunks))
+            return self._read(self._regions_of(batch.chunks), shapes)
         finally:
             batch.report.input_seconds = time.perf_counter() - start
 
-    def _region(self, box: Box) -> tuple[slice, ...]:
+    def _region(self, box: Box) -> Region:
         """The box in the stored level."""
-        return tuple(
-            slice(start * step, (stop - 1) * step + 1, step if step > 1 else None)
-            for start, stop, step in zip(box.start, box.stop, self._level.steps, strict=True)
-        )
+        return tuple(map(_stored, box.start, box.stop, self._level.steps))
 
-    def _read(self, boxes: Sequence[Box]) -> list[NDArray[Any]]:
+    def _regions_of(self, chunks: Sequence[Index]) -> list[Region]:
+        """Axis by axis, since a batch's chunks share most of their slices."""
+        columns = []
+        for column, side, length, step in zip(
+            zip(*chunks, strict=True),
+            self.grid.chunks,
+            self.grid.shape,
+            self._level.steps,
+            strict=True,
+        ):
+            slices = {i: _stored(i * side, min((i + 1) * side, length), step) for i in set(column)}
+            columns.append(map(slices.__getitem__, column))
+        return list(zip(*columns, strict=True))
+
+    def _read(self, regions: Sequence[Region], shapes: Sequence[Shape]) -> list[NDArray[Any]]:
         try:
-            arrays = self._source._read(self._level.stored, list(map(self._region, boxes)))
+            arrays = self._source._read(self._level.stored, regions)
         except Exception as error:
             if isinstance(error, Cancelled) and cancelled():
                 raise
             raise ChunkError(f"cannot read {self._source._name}: {describe(error)}") from error
-        for array, box in zip(arrays, boxes, strict=True):
-            if array.shape != box.shape:
+        for array, region, shape in zip(arrays, regions, shapes, strict=True):
+            if array.shape != shape:
+                box = Box([axis.start for axis in region], [axis.stop for axis in region])
                 raise ChunkError(f"{self._source._name} gave shape {array.shape} for {box}")
         if self.dtype.kind == "b":
             # Pillow's True is 255, and a GPU takes the bytes as they are.
@@ -115,6 +130,11 @@ class SourceStage(Stage):
         for places in pieces.values():
             if cancelled():
                 raise Cancelled
-            for place, voxels in zip(places.values(), self._read(list(places)), strict=True):
+            read = self._read(list(map(self._region, places)), [box.shape for box in places])
+            for place, voxels in zip(places.values(), read, strict=True):
                 place[...] = voxels
         return arrays
+
+
+def _stored(start: int, stop: int, step: int) -> slice:
+    return slice(start * step, (stop - 1) * step + 1, step if step > 1 else None)

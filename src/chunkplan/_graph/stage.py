@@ -84,6 +84,8 @@ class Stage(ABC):
     """The input whose reads are known only once the others are held. See `reach`."""
     guided_bytes: int = 0
     """What a chunk usually reads of that input."""
+    is_one_to_one: bool = False
+    """Whether each chunk reads just the chunk of the same index, of every input."""
     is_pooled: bool = False
     """Whether it is made from a finer level, and so costs as much as that."""
     slots: int | None = None
@@ -175,10 +177,7 @@ class Stage(ABC):
         return self.bucket_for(blocks) * self.work_bytes
 
     def chunk_bytes(self, chunk: Index) -> int:
-        size = self.dtype.itemsize
-        for i, side, length in zip(chunk, self.grid.chunks, self.grid.shape, strict=True):
-            size *= min(side, length - i * side)
-        return size
+        return math.prod(self.grid.shape_of(chunk)) * self.info.dtype.itemsize
 
     def span_bytes(self, span: Box) -> int:
         return self.grid.span_box(span).size * self.dtype.itemsize

@@ -69,6 +69,10 @@ def grow(box: Box, margin: Shape) -> Box:
     )
 
 
+def grow_all(boxes: Sequence[Box], margin: Shape) -> Sequence[Box]:
+    return [grow(box, margin) for box in boxes] if any(margin) else boxes
+
+
 def slices_within(inner: Box, outer: Box) -> tuple[slice, ...]:
     """The index that picks `inner` out of an array which holds `outer`."""
     return tuple(

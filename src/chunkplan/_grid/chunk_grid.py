@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 
 from chunkplan._grid.box import Box, Index, Shape, points
 
 # Sorting costs time per chunk, and past this size a box is no view.
 _MOST_CHUNKS_SORTED = 4096
+_MOST_CHUNKS_IN_PATTERN = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +22,16 @@ class ChunkGrid:
 
     shape: Shape
     chunks: Shape
+    _full_counts: Shape = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        counts = tuple(map(operator.floordiv, self.shape, self.chunks))
+        object.__setattr__(self, "_full_counts", counts)
+
+    def shape_of(self, index: Index) -> Shape:
+        if all(map(operator.lt, index, self._full_counts)):
+            return self.chunks
+        return self.box(index).shape
 
     def cell(self, index: Index) -> Box:
         """The chunk at its full size, which may reach past the array."""
@@ -49,6 +61,27 @@ class ChunkGrid:
             min((side + chunk - 2) // chunk + 1, -(-length // chunk))
             for side, chunk, length in zip(extent, self.chunks, self.shape, strict=True)
         )
+
+    def chunk_at(self, start: Index) -> Index | None:
+        """The full chunk that starts there, if one does."""
+        if any(map(operator.mod, start, self.chunks)):
+            return None
+        index = tuple(map(operator.floordiv, start, self.chunks))
+        return (
+            index if min(index) >= 0 and all(map(operator.lt, index, self._full_counts)) else None
+        )
+
+    def piece(self, index: Index, box: Box) -> tuple[tuple[slice, ...], tuple[slice, ...]]:
+        """A chunk's part of `box`, and that part's place in `box`."""
+        part, place = [], []
+        for i, side, start, stop in zip(index, self.chunks, box.start, box.stop, strict=False):
+            edge = i * side
+            first, last = edge if edge > start else start, edge + side
+            if last > stop:
+                last = stop
+            part.append(slice(first - edge, last - edge))
+            place.append(slice(first - start, last - start))
+        return tuple(part), tuple(place)
 
     def pieces(
         self, box: Box, within: Box
@@ -85,15 +118,34 @@ def nearby(span: Box, weights: Sequence[float]) -> Iterator[Index]:
 
     It is cut across the axis on which its length, times that axis's weight, is greatest.
     """
-    if span.size <= 1:
-        yield from points(span)
-        return
-    lengths = [(side > 1) * side * weight for side, weight in zip(span.shape, weights, strict=True)]
+    weights, pending = tuple(weights), [(span.start, span.shape)] if span.size else []
+    while pending:
+        start, shape = pending.pop()
+        if math.prod(shape) <= _MOST_CHUNKS_IN_PATTERN:
+            yield from _moved(_pattern(shape, weights), start)
+        else:
+            first, offset, second = _halves(shape, weights)
+            pending += [(tuple(map(operator.add, start, offset)), second), (start, first)]
+
+
+@functools.lru_cache(256)
+def _pattern(shape: Shape, weights: tuple[float, ...]) -> tuple[Index, ...]:
+    """The order within a span depends on its shape alone."""
+    if math.prod(shape) == 1:
+        return ((0,) * len(shape),)
+    first, offset, second = _halves(shape, weights)
+    return (*_pattern(first, weights), *_moved(_pattern(second, weights), offset))
+
+
+def _halves(shape: Shape, weights: Sequence[float]) -> tuple[Shape, Index, Shape]:
+    """The first half's shape, and the second's start and shape."""
+    lengths = [(side > 1) * side * weight for side, weight in zip(shape, weights, strict=True)]
     axis = lengths.index(max(lengths))
-    middle = (span.start[axis] + span.stop[axis]) // 2
-    for start, stop in ((span.start[axis], middle), (middle, span.stop[axis])):
-        half = Box(
-            (*span.start[:axis], start, *span.start[axis + 1 :]),
-            (*span.stop[:axis], stop, *span.stop[axis + 1 :]),
-        )
-        yield from nearby(half, weights)
+    offset = tuple(side // 2 if i == axis else 0 for i, side in enumerate(shape))
+    first = (*shape[:axis], offset[axis], *shape[axis + 1 :])
+    return first, offset, tuple(map(operator.sub, shape, offset))
+
+
+def _moved(indices: Sequence[Index], by: Index) -> Iterator[Index]:
+    columns = zip(zip(*indices, strict=True), by, strict=True)
+    return zip(*[map(step.__add__, column) for column, step in columns], strict=True)

@@ -16,7 +16,6 @@ from chunkplan._errors import Cancelled, InputError
 from chunkplan._graph.plan import ancestry_bytes
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import Box, Index
-from chunkplan._grid.box import intersect, slices_within
 from chunkplan._grid.chunk_grid import nearby
 from chunkplan._schedule.driver import Driver
 from chunkplan._schedule.work import Claim, Outcome, Tier
@@ -41,9 +40,8 @@ class Mosaic:
         self.array, self._grid, self._box = _allocate(box, stage.dtype), stage.grid, box
 
     def take(self, index: Index, chunk: NDArray[Any]) -> None:
-        place = self._grid.box(index)
-        part = intersect(place, self._box)
-        self.array[slices_within(part, self._box)] = chunk[slices_within(part, place)]
+        part, place = self._grid.piece(index, self._box)
+        self.array[place] = chunk[part]
 
 
 class Request:

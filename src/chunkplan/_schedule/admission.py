@@ -83,21 +83,26 @@ class Admission:
             # A job that is being taken apart may take long, and must not hold up better claims.
             if stuck is not None and stuck.priority and claim.order >= stuck.priority[:3]:
                 return False
-            window = self._window(claim)
+            window, sure = self._window(claim), 0
             while claim.upcoming is not None and claim.outstanding < window:
                 if len(self._jobs.deliveries) >= _WINDOW_CHUNKS:
                     return True
-                if not self._admit_next(claim, claim.upcoming, force=False):
+                sure = sure - 1 if sure > 1 else self._sure_to_fit(claim)
+                if not self._admit_next(claim, claim.upcoming, is_sure=sure > 0):
                     return False
-                if stuck is None and self._expand_deferred() is not None:
-                    return False
+                if stuck is None and self._jobs.deferred:
+                    sure = 0
+                    if self._expand_deferred() is not None:
+                        return False
             at += claim.upcoming is not None
         return False
 
     def _window(self, claim: Claim) -> int:
-        stages = claim.stage.upstream
         if not claim.tier.is_idle:
-            return max(_WINDOW_CHUNKS, _WINDOW_BATCHES * max(stage.batch for stage in stages))
+            batch = max(stage.batch for stage in claim.stage.upstream)
+            window = max(_WINDOW_CHUNKS, _WINDOW_BATCHES * batch)
+            # Topped up one by one, it would have its inputs read one by one too.
+            return window if claim.outstanding <= window - window // _WINDOW_BATCHES else 0
         others = (each for each in self._jobs.claims[claim.tier] if each is not claim)
         taken = sum(each.outstanding for each in others)
         return max(_IDLE_WINDOW_CHUNKS, _WINDOW_BATCHES * claim.stage.most_declared_batch) - taken
@@ -136,7 +141,7 @@ class Admission:
                 step += stage.chunk_bytes(index) + stage.guided_bytes
                 if not is_free and step > self._cache.idle_bytes:
                     return False
-                return self._admit_next(claim, index, force=True)
+                return self._admit_next(claim, index, is_sure=True, all_the_way=False)
         return False
 
     def admit_again(self, claim: Claim, index: Index) -> None:
@@ -155,9 +160,20 @@ class Admission:
             claim.postponed.appendleft(claim.upcoming)
             self.remove(claim)
 
-    def _admit_next(self, claim: Claim, index: Index, *, force: bool) -> bool:
-        if not self._admit(claim, index, force=force):
-            return False
+    def _admit_next(
+        self, claim: Claim, index: Index, *, is_sure: bool, all_the_way: bool = True
+    ) -> bool:
+        """Unless it `is_sure`, only if it fits."""
+        if not self._deliver_if_held(claim, index):
+            jobs = self._jobs
+            known = jobs.find(claim.stage, index)
+            if known is None and not is_sure and not self._fits(claim, index):
+                return False
+            job = known or jobs.create(claim.stage, index)
+            jobs.want(job, claim, (*claim.order, claim.admitted))
+            claim.outstanding += 1
+            if known is None:
+                jobs.expand(job, all_the_way)
         claim.admitted += 1
         claim.needs_bytes = 0
         claim.upcoming = _next_chunk(claim)
@@ -165,24 +181,19 @@ class Admission:
             self.feeding.remove(claim)
         return True
 
-    def _admit(self, claim: Claim, index: Index, *, force: bool) -> bool:
-        stage = claim.stage
-        if not self._deliver_if_held(claim, index):
-            known = self._jobs.find(stage, index)
-            if known is None and not force and not self._fits(claim, index):
-                return False
-            job = known or self._jobs.create(stage, index)
-            self._jobs.want(job, claim, (*claim.order, claim.admitted))
-            claim.outstanding += 1
-            if known is None:
-                self._jobs.expand(job, all_the_way=not force)
-        return True
-
     def _deliver_if_held(self, claim: Claim, index: Index) -> bool:
         if (held := self._cache.get(claim.stage.key, index)) is not None:
             self._cache.touch(held)
             self._jobs.deliveries.append((claim, index, held.chunk))
         return held is not None
+
+    def _sure_to_fit(self, claim: Claim) -> int:
+        """How many more of its chunks, whatever they are made from."""
+        stage = claim.stage
+        if stage.is_pooled_upstream:
+            return 0
+        room = self._room(stage, is_idle=claim.tier.is_idle) - claim.spared_bytes
+        return room // max(stage.most_ancestry_bytes, 1)
 
     def _fits(self, claim: Claim, index: Index) -> bool:
         stage, room = claim.stage, self._room(claim.stage, is_idle=claim.tier.is_idle)

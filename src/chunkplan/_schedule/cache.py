@@ -132,19 +132,28 @@ class Cache:
         return min(about, self.budget_bytes // _SPARED_SHARE) + objects
 
     def add(
-        self, stage: Stage, index: Index, chunk: Chunk, seconds_per_byte: float, made: Made
+        self,
+        stage: Stage,
+        index: Index,
+        chunk: Chunk,
+        seconds_per_byte: float,
+        made: Made,
+        pins: int = 0,
     ) -> Held:
         if isinstance(chunk, np.ndarray):
-            chunk.flags.writeable = False
-        key = stage.key
-        if key not in self.tilings:
+            chunk.setflags(False)
+        key, size = stage.key, chunk.nbytes
+        if (chunks := self.stages.get(key)) is None:
             self.tilings[key] = Tiling(key, stage.lineage, stage.level, stage.grid, stage.epoch)
-        held = Held(key, index, chunk, chunk.nbytes, made)
-        self.stages.setdefault(key, {})[index] = held
+            chunks = self.stages[key] = {}
+        held = chunks[index] = Held(key, index, chunk, size, made, pins)
         self.seconds_per_byte[key] = seconds_per_byte
-        self.held_bytes += held.nbytes
+        self.held_bytes += size
         self._count += 1
-        self._offer(held)
+        if pins:
+            self.pinned_bytes += size
+        else:
+            self._offer(held)
         return held
 
     def discard(self, held: Held) -> None:

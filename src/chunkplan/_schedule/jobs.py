@@ -16,7 +16,18 @@ from chunkplan._schedule.cache import Cache
 from chunkplan._schedule.line import Lane
 from chunkplan._schedule.made import Made
 from chunkplan._schedule.stats import Counters
-from chunkplan._schedule.work import Claim, Delivery, Job, Phase, Priority, Tier
+from chunkplan._schedule.work import (
+    DEFERRED,
+    GONE,
+    READY,
+    RUNNING,
+    WAITING,
+    Claim,
+    Delivery,
+    Job,
+    Priority,
+    Tier,
+)
 
 # Every parameter edit makes new stages, so what is remembered of old ones is bounded.
 _STAGES_REMEMBERED = 1024
@@ -49,17 +60,24 @@ class Jobs:
     def create(self, stage: Stage, index: Index) -> Job:
         if (lane := self.lanes.get(stage.key)) is None:
             lane = self.lanes[stage.key] = Lane(stage, self._counters_for(stage))
-        job = lane.jobs[index] = Job(lane, index, stage.chunk_bytes(index))
-        job.promised_bytes = stage.guided_bytes
+        job = lane.jobs[index] = Job(lane, index, stage.chunk_bytes(index), stage.guided_bytes)
         lane.counters.jobs += 1
         self._cache.reserved_bytes += job.result_bytes + job.promised_bytes
-        if failed := self.failures.get(stage.key):
+        if self.failures and (failed := self.failures.get(stage.key)):
             failed.pop(index, None)
         return job
 
-    def expand(self, job: Job, *, all_the_way: bool) -> None:
+    def expand(self, job: Job, all_the_way: bool) -> None:
         """Pin a deferred job's held inputs and make jobs of the rest, deferred or expanded."""
-        self._ask_for(job, self.next_needs(job), all_the_way=all_the_way)
+        stage = job.lane.stage
+        if not stage.inputs:
+            self.make_ready(job)
+        elif stage.is_one_to_one:
+            for source in stage.inputs:
+                self._need(job, source, job.index, all_the_way)
+            self._wait(job)
+        else:
+            self._ask_for(job, self.next_needs(job), all_the_way)
 
     def next_needs(self, job: Job) -> list[tuple[Stage, Box]]:
         """What expanding a deferred job asks for."""
@@ -77,37 +95,40 @@ class Jobs:
         except ChunkError as error:
             self.fail(job, error)
 
-    def _ask_for(self, job: Job, spans: list[tuple[Stage, Box]], *, all_the_way: bool) -> None:
+    def _ask_for(self, job: Job, spans: list[tuple[Stage, Box]], all_the_way: bool) -> None:
         job.is_guided, job.needs_bytes = job.lane.stage.guided is not None, 0
         if job.reach is not None:
             self._cache.reserved_bytes -= job.promised_bytes
             job.promised_bytes = 0
         for stage, span in spans:
-            held_chunks = self._cache.stages.get(stage.key, {})
             for index in points(span):
-                if (held := held_chunks.get(index)) is not None:
-                    self._cache.pin(held)
-                    job.pinned.append(held)
-                    continue
-                known = self.find(stage, index)
-                needed = known or self.create(stage, index)
-                needed.dependents[job] = None
-                job.waits_for[needed] = None
-                for claim, priority in job.claims.items():
-                    if claim not in needed.claims:
-                        self.want(needed, claim, priority)
-                if known is None and all_the_way:
-                    self.expand(needed, all_the_way=True)
-                elif needed.phase is Phase.DEFERRED:
-                    self.deferred.append(needed)
-        job.phase = Phase.WAITING
+                self._need(job, stage, index, all_the_way)
+        self._wait(job)
+
+    def _need(self, job: Job, stage: Stage, index: Index, all_the_way: bool) -> None:
+        if (held := self._cache.get(stage.key, index)) is not None:
+            self._cache.pin(held)
+            job.pinned.append(held)
+            return
+        known = self.find(stage, index)
+        needed = known or self.create(stage, index)
+        needed.dependents[job] = job.waits_for[needed] = None
+        for claim, priority in job.claims.items():
+            self.want(needed, claim, priority)
+        if known is None and all_the_way:
+            self.expand(needed, all_the_way)
+        elif needed.phase is DEFERRED:
+            self.deferred.append(needed)
+
+    def _wait(self, job: Job) -> None:
+        job.phase = WAITING
         if not job.waits_for:
             self._move_on(job)
 
     def _move_on(self, job: Job) -> None:
         """All that it has asked for is held."""
         if job.is_guided and job.reach is None:
-            job.phase = Phase.DEFERRED
+            job.phase = DEFERRED
             self.deferred.append(job)
         else:
             self.make_ready(job)
@@ -143,7 +164,9 @@ class Jobs:
             return
         job.claims[claim] = priority
         claim.jobs[job] = self.claims[claim.tier][claim] = None
-        if job.priority is None or priority < job.priority:
+        if job.priority is None:
+            job.priority = priority
+        elif priority < job.priority:
             self._prioritise(job, priority)
         for needed in job.waits_for:
             self.want(needed, claim, priority)
@@ -156,14 +179,14 @@ class Jobs:
             del job.claims[claim]
             if job.claims:
                 self._prioritise(job, min(job.claims.values()))
-            elif job.phase is Phase.RUNNING:
+            elif job.phase is RUNNING:
                 job.priority = None
             else:
                 self.drop(job)
 
     def take_back(self, claim: Claim) -> list[Index]:
         """Withdraw a claim from its waiting jobs. Returns its own chunks among them, in order."""
-        waiting = [job for job in claim.jobs if job.phase is not Phase.RUNNING]
+        waiting = [job for job in claim.jobs if job.phase is not RUNNING]
         own = [job.index for job in waiting if job.lane.stage.key == claim.stage.key]
         claim.outstanding -= len(own)
         for job in waiting:
@@ -176,9 +199,9 @@ class Jobs:
         return own
 
     def make_ready(self, job: Job) -> None:
-        job.phase, job.ready_at = Phase.READY, self.now
-        job.lane.ready += 1
-        job.lane.enqueue(job)
+        lane, job.phase, job.ready_at = job.lane, READY, self.now
+        lane.ready += 1
+        lane.enqueue(job)
 
     def requeue(self, jobs: Sequence[Job]) -> None:
         """The jobs of a call that gave no result."""
@@ -202,23 +225,22 @@ class Jobs:
         for held in lost:
             self._cache.discard(held)
         for job in readers:
-            if job.phase is not Phase.RUNNING:
+            if job.phase is not RUNNING:
                 self._expand_again(job)
 
     def finish(self, job: Job, chunk: Chunk, seconds_per_byte: float, made: Made) -> None:
-        is_used_once = job.claims and not (job.dependents or any(c.keeps for c in job.claims))
-        if is_used_once or not job.lane.stage.is_cached:
+        stage, readers = job.lane.stage, job.dependents
+        if not stage.is_cached or (not readers and _is_used_once(job)):
             self._remove(job, chunk)
             return
-        held = self._cache.add(job.lane.stage, job.index, chunk, seconds_per_byte, made)
+        held = self._cache.add(stage, job.index, chunk, seconds_per_byte, made, len(readers))
         # Deferred jobs are taken up last first.
-        for dependent in reversed(job.dependents):
-            self._cache.pin(held)
+        for dependent in reversed(readers):
             dependent.pinned.append(held)
             del dependent.waits_for[job]
             if not dependent.waits_for:
                 self._move_on(dependent)
-        job.dependents.clear()
+        readers.clear()
         self._remove(job, chunk)
 
     def fail(self, job: Job, error: BaseException) -> None:
@@ -238,7 +260,7 @@ class Jobs:
         self._remove(job, None)
 
     def _expand_again(self, job: Job) -> None:
-        job.lane.ready -= job.phase is Phase.READY
+        job.lane.ready -= job.phase is READY
         job.has_lost_input = False
         self._unpin_inputs(job)
         spans = needs(job.lane.stage, job.index, job.index)
@@ -253,18 +275,20 @@ class Jobs:
 
     def _remove(self, job: Job, outcome: Chunk | BaseException | None) -> None:
         lane = job.lane
-        lane.ready -= job.phase is Phase.READY
-        job.phase = Phase.GONE
+        lane.ready -= job.phase is READY
+        job.phase = GONE
         for claim in job.claims:
             self._unlist(job, claim)
             if outcome is not None and claim.stage.key == lane.stage.key:
                 claim.outstanding -= 1
                 self.deliveries.append((claim, job.index, outcome))
         job.claims.clear()
-        for needed in job.waits_for:
-            needed.dependents.pop(job, None)
-        job.waits_for.clear()
-        self._unpin_inputs(job)
+        if job.waits_for:
+            for needed in job.waits_for:
+                needed.dependents.pop(job, None)
+            job.waits_for.clear()
+        if job.pinned:
+            self._unpin_inputs(job)
         self._cache.reserved_bytes -= job.result_bytes + job.promised_bytes
         lane.counters.jobs -= 1
         del lane.jobs[job.index]
@@ -279,7 +303,7 @@ class Jobs:
     def _prioritise(self, job: Job, priority: Priority) -> None:
         if priority != job.priority:
             job.priority = priority
-            if job.phase is Phase.READY:
+            if job.phase is READY:
                 job.lane.enqueue(job)
 
     def _counters_for(self, stage: Stage) -> Counters:
@@ -292,3 +316,10 @@ class Jobs:
             else:
                 del self.counters[oldest]
         return counters
+
+
+def _is_used_once(job: Job) -> bool:
+    for claim in job.claims:
+        if claim.keeps:
+            return False
+    return bool(job.claims)

@@ -8,7 +8,7 @@ import itertools
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import Index
 from chunkplan._schedule.stats import Counters
-from chunkplan._schedule.work import Job, Phase, Priority
+from chunkplan._schedule.work import READY, RUNNING, Job, Priority
 
 
 class Lane:
@@ -40,17 +40,21 @@ class Lane:
     def take(self, most: int) -> list[Job]:
         """Start the first ready jobs, in line order."""
         taken: list[Job] = []
-        while (entry := self.first()) is not None:
-            job = entry[2]
-            most = 1 if job.extra_bytes else min(most, job.most_in_call or most)
-            if len(taken) >= most:
-                break
-            job.phase = Phase.RUNNING
-            self.running.add(job.index)
-            taken.append(job)
+        heap = self._heap
+        while heap:
+            priority, _, job = heap[0]
+            if job.phase is READY and job.priority == priority:
+                if job.most_in_call or job.reach:
+                    most = 1 if job.extra_bytes else min(most, job.most_in_call or most)
+                if len(taken) >= most:
+                    break
+                job.phase = RUNNING
+                self.running.add(job.index)
+                taken.append(job)
+            heapq.heappop(heap)
         self.ready -= len(taken)
         return taken
 
 
 def _is_live(entry: tuple[Priority, int, Job]) -> bool:
-    return entry[2].phase is Phase.READY and entry[2].priority == entry[0]
+    return entry[2].phase is READY and entry[2].priority == entry[0]

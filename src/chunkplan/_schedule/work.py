@@ -97,6 +97,10 @@ class Phase(enum.Enum):
     """Held, failed or dropped."""
 
 
+# Python 3.11 takes long to find a member in its enum, and each job asks a dozen times.
+DEFERRED, WAITING, READY, RUNNING, GONE = Phase
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class Job:
     """Computes one chunk of one stage."""
@@ -104,6 +108,8 @@ class Job:
     lane: Lane
     index: Index
     result_bytes: int
+    promised_bytes: int
+    """Reserved for its guided input until that is asked for."""
     phase: Phase = Phase.DEFERRED
     claims: dict[Claim, Priority] = field(default_factory=dict)
     """Empty only while it runs. Each job in `waits_for` has all of these claims too."""
@@ -118,8 +124,6 @@ class Job:
     """Whether it has asked for all inputs but the guided one."""
     reach: Reach | None = None
     """What it reads of that one, once the others have been held."""
-    promised_bytes: int = 0
-    """Reserved for that one until it is asked for."""
     needs_bytes: float = 0
     """What expanding it was last found to take; 0 if it has not been held back."""
     most_in_call: int | None = None
