@@ -43,7 +43,7 @@ def test_every_command_s_help_names_its_values_and_shares_its_flags(run):
         for flag, value in re.findall(r"(?m)^  (--[a-z-]+) ?(\S*)", text):
             assert re.fullmatch("[A-Z]*", value), flag
             assert values.setdefault(flag, value) == value
-    shared = ("--op OP", "--recipe FILE", "--memory SIZE", "--no-fuse", "--voxel-size SIZES")
+    shared = ("--op OP", "--recipe FILE", "--memory SIZE", "--voxel-size SIZES")
     assert all(flag in helps[command] for flag in shared for command in commands[:4])
 
 

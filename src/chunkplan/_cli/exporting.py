@@ -62,7 +62,6 @@ def export(
     memory: Annotated[
         str, option("SIZE", f"{arguments.MEMORY} Each dask worker has its own.")
     ] = "4GB",
-    no_fuse: arguments.NoFuse = False,
     axes: arguments.Axes = None,
     voxel_size: arguments.VoxelSize = None,
     units: arguments.Units = None,
@@ -75,7 +74,7 @@ def export(
         level, parse_box(box), overwrite, ome_version, pyramid_levels, *sides, verify_chunks
     )
     cluster, console = _cluster(workers, scheduler), terminal.console_for(stderr=False)
-    with Engine(device, memory, fuse=not no_fuse) as engine:
+    with Engine(device, memory) as engine:
         pipeline = pipeline_from(source, recipe, op or (), overrides, engine)
         with _stopping_cleanly(), cluster as client:
             job = Export(pipeline, destination, options, client=client)

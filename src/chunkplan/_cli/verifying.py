@@ -13,7 +13,6 @@ from chunkplan._cli.arguments import (
     Forbidden,
     Level,
     Memory,
-    NoFuse,
     Ops,
     RecipeFile,
     SourceOrRecipe,
@@ -44,7 +43,6 @@ def verify(
     tolerance: Annotated[float, option("NUMBER", "The largest difference that passes.")] = 0.0,
     device: Device = "auto",
     memory: Memory = "4GB",
-    no_fuse: NoFuse = False,
     axes: Axes = None,
     voxel_size: VoxelSize = None,
     units: Units = None,
@@ -52,7 +50,7 @@ def verify(
 ) -> None:
     """Read a box under two chunkings, to find a missing halo. The status is 1 if they differ."""
     overrides = parse_overrides(axes, voxel_size, units, forbidden_is_empty)
-    with Engine(device, memory, fuse=not no_fuse) as engine:
+    with Engine(device, memory) as engine:
         pipeline = pipeline_from(source, recipe, op or (), overrides, engine)
         region = _centre(pipeline.info(level)) if box is None else parse_box(box)
         verification = verify_box(pipeline, level, region, tolerance=tolerance)

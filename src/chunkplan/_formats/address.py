@@ -6,7 +6,7 @@ import os
 import re
 import unicodedata
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from chunkplan._errors import SourceError
 from chunkplan._formats.place import OnDisk, OnServer, Place
@@ -25,6 +25,13 @@ _METADATA_FILE = re.compile(r"zarr\.json|\.z(array|attrs|group|metadata)|attribu
 def scheme_of(text: str) -> str:
     match = _SCHEME.match(text)
     return match[1].lower() if match else ""
+
+
+def url_parts(text: str) -> SplitResult:
+    try:
+        return urlsplit(text)
+    except ValueError:
+        raise SourceError("what follows :// is not a valid name or address") from None
 
 
 def cleaned(text: str) -> str:
@@ -57,6 +64,7 @@ def local_path(text: str) -> Path | None:
         text = url2pathname(f"{'' if host in ('', 'localhost') else '//' + host}{slash}{path}")
     elif scheme_of(text):
         return None
+    _check_nameable(text)
     # Unlike `Path.expanduser`, it leaves alone a name such as "~draft.tif".
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
@@ -67,8 +75,17 @@ def anchored(text: str) -> str:
     return text if path is None else str(path.resolve() if ".." in path.parts else path.absolute())
 
 
+def _check_nameable(path: str) -> None:
+    try:
+        is_valid = b"\0" not in os.fsencode(path)
+    except UnicodeError:
+        is_valid = False
+    if not is_valid:
+        raise SourceError("the path has a character that no file's name can have")
+
+
 def _on_server(scheme: str, text: str) -> tuple[Place, str]:
-    url = urlsplit(text)
+    url = url_parts(text)
     if not url.netloc:
         raise SourceError("it names no host or bucket")
     is_web = scheme.startswith("http")

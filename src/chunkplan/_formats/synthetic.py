@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import parse_qsl
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._digest import digest
 from chunkplan._errors import SourceError
+from chunkplan._formats.address import url_parts
 from chunkplan._graph.source import Source
 from chunkplan._grid import ArrayInfo, Shape, default_axes
 from chunkplan._kernels.cpu.build import hand_written
@@ -49,7 +50,7 @@ class CellsSource(Source):
 
 
 def _parsed(url: str) -> tuple[Shape, int]:
-    parts = urlsplit(url)
+    parts = url_parts(url)
     if parts.netloc.lower() != "cells" or parts.path.strip("/"):
         raise SourceError(f"there is no {url}; the synthetic volume is synthetic://cells")
     options = _DEFAULTS | dict(parse_qsl(parts.query, keep_blank_values=True))

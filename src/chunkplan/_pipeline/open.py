@@ -136,7 +136,7 @@ def _named(text: str) -> Any:
         return CellsSource(text)
     if scheme == "warp":
         return open_warp(text, open)
-    expanded = text if scheme else str(Path(text).expanduser())
+    expanded = text if scheme else str(address.local_path(text))
     if (opened := plugins.first_to_open(expanded, plugins.named_for(text))) is not None:
         return _Foreign(opened, plugins.files_at(expanded))
     try:

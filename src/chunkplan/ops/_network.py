@@ -103,6 +103,8 @@ def load(path: Path) -> Network:
         files = {path, *(path.parent / name for name in _external_files(model))}
         onnx.load_external_data_for_model(model, str(path.parent))
         content = model.SerializeToString()
+    except OSError as error:
+        raise InputError(f"cannot read the model {path}: {error.strerror or error}") from error
     except Exception as error:
         raise InputError(f"cannot read the model {path}: {describe(error)}") from error
     weights = {each.name for each in model.graph.initializer}
