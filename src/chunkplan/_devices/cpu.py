@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from chunkplan._devices.blocks import Array, Borders, Chunk, Gathering, cut_out
 from chunkplan._devices.device import Buffer, Device, Report, Session
+from chunkplan._devices.pages import empty_to_keep
 from chunkplan._grid import Shape
 from chunkplan._kernels import cache
 from chunkplan._kernels.cpu.build import build, hand_written
@@ -53,7 +54,10 @@ class Cpu(Device):
         for sweep, launch in self._laid_out(program, blocks.shape, launches):
             for number, shape in zip(sweep.numbers, sweep.shapes, strict=True):
                 dtype, fill = program.dtypes[len(buffers)], program.passes[number].fill
-                buffers.append(Buffer(shape, dtype, fill).allocate(np))
+                if fill is None and number == len(program.passes) - 1:
+                    buffers.append(empty_to_keep(shape, dtype))
+                else:
+                    buffers.append(Buffer(shape, dtype, fill).allocate(np))
             launch(buffers)
             for buffer in range(1, len(buffers)):
                 is_new = buffer - program.inputs in sweep.numbers

@@ -14,6 +14,8 @@ from chunkplan._graph.stage import Batch, GpuUse, Resources, Stage
 _FIRST_CPU_CALL_BYTES = 2 * 2**20
 _FIRST_GPU_CALL_BYTES = 16 * 2**20
 _MOST_CPU_CALL_BYTES = 64 * 2**20
+# Cutting chunks this large out of a batch costs the CPU more than a call of their own.
+_LONE_CPU_CHUNK_BYTES = 2 * 2**20
 # With few sizes, a GPU can reuse its allocations and replay its graphs.
 GPU_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
 
@@ -38,6 +40,8 @@ class DeviceStage(Stage):
     def batch(self) -> int:
         most = self._most_blocks or 1
         if self.chooses_batch and self.device is CPU:
+            if self.full_chunk_bytes >= _LONE_CPU_CHUNK_BYTES:
+                return 1
             most = max(1, min(_MOST_CPU_CALL_BYTES // self.work_bytes, GPU_BUCKETS[-1]))
         elif self.chooses_batch:
             most = min(self._placement.most_at(self.work_bytes), GPU_BUCKETS[-1])

@@ -42,6 +42,8 @@ class Driver:
     def start_afresh(self) -> None:
         self._state = State(self.budget_bytes, self.workers)
         self.is_paused = False
+        self._fault: str | None = None
+        """What broke the state machine. No event reaches it after that."""
         self._lock = threading.Lock()
         self._handoff: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         self._threads: set[threading.Thread] = set()
@@ -85,6 +87,8 @@ class Driver:
                 self._state.release(claim)
 
         self._handle(event)
+        if new and self._fault is not None:
+            raise ChunkplanError(self._fault)
 
     def pause(self, is_paused: bool) -> None:
         """Start no call, except for reads that a program waits for. Held chunks are delivered."""
@@ -136,7 +140,7 @@ class Driver:
     def close(self) -> None:
         with self._lock:
             self.is_closed = True
-            claims = self._state.claims
+            claims = [] if self._fault else self._state.claims
             for claim in claims:
                 self._state.release(claim)
             self._state.clear()
@@ -158,6 +162,8 @@ class Driver:
         """Apply an event and carry out what follows. A worker keeps one call for itself."""
         while True:
             with self._lock:
+                if self._fault is not None:
+                    return None
                 self._state.now = time.perf_counter()
                 if event is not None:
                     event()
@@ -197,14 +203,29 @@ class Driver:
 
     def _work(self) -> None:
         while (call := self._next_call()) is not None:
-            while call is not None:
-                call = self._handle(self._run(call), keeps_one=True)
+            try:
+                while call is not None:
+                    call = self._handle(self._run(call), keeps_one=True)
+            except Exception as error:
+                self._break_down(error)
             with self._lock:
                 if self.is_closed:
                     break
                 self._idle_threads += 1
         with self._lock:
             self._threads.discard(threading.current_thread())
+
+    def _break_down(self, error: Exception) -> None:
+        """The state may be half changed, so all that waits is told, rather than left to hang."""
+        fault = f"the engine has stopped, and a new one is needed: {describe(error)}"
+        with self._lock:
+            self._fault = fault
+            undelivered = (claim for claim, _, _ in self._state.jobs.deliveries)
+            claims = {*self._state.claims, *undelivered}
+        for claim in claims:
+            stopped = ChunkplanError(fault)
+            stopped.__cause__ = error
+            claim.receiver.abort(stopped)
 
     def _next_call(self) -> Call | None:
         while True:
@@ -244,7 +265,11 @@ def _deliver(delivery: Delivery) -> bool:
         return False
     except Exception as error:
         outcome = ChunkError(f"cannot download chunk {index}: {describe(error)}")
-    claim.receiver.receive(index, outcome)
+    try:
+        claim.receiver.receive(index, outcome)
+    except Exception as error:
+        # Such as a lack of memory. It is no reason for other claims to go without.
+        claim.receiver.abort(ChunkError(f"cannot deliver chunk {index}: {describe(error)}"))
     return True
 
 

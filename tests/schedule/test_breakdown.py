@@ -1,0 +1,33 @@
+"""A fault outside any op ends reads with an error, and never leaves them waiting."""
+
+import numpy as np
+import pytest
+
+import chunkplan as cp
+from chunkplan._pipeline.request import Mosaic
+from chunkplan._schedule.costs import Costs
+from tests.support.probes import TIMEOUT
+from tests.support.reference import noise
+
+
+def out_of_memory(*arguments):
+    raise MemoryError
+
+
+def test_a_chunk_that_cannot_be_delivered_fails_only_its_own_read(engine, monkeypatch):
+    voxels = noise((8, 8))
+    p = cp.Pipeline(voxels, chunks=4, engine=engine)
+    with monkeypatch.context() as patch:
+        patch.setattr(Mosaic, "take", out_of_memory)
+        with pytest.raises(cp.ChunkplanError, match=r"cannot deliver.*MemoryError"):
+            p.request(0).result(TIMEOUT)
+    np.testing.assert_array_equal(p.read(0), voxels)
+
+
+def test_a_fault_in_the_scheduler_ends_this_read_and_refuses_the_next(monkeypatch):
+    monkeypatch.setattr(Costs, "measure", out_of_memory)
+    with cp.Engine("cpu") as engine:
+        p = cp.Pipeline(noise((8, 8)), chunks=4, engine=engine)
+        for _ in range(2):
+            with pytest.raises(cp.ChunkplanError, match=r"engine has stopped.*MemoryError"):
+                p.request(0).result(TIMEOUT)
