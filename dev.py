@@ -4,9 +4,10 @@ python dev.py demo        open napari on the demo; with no display, write demo.p
 python dev.py test        run the tests, and the widget's again under PySide6; or pytest's arguments
 python dev.py lint        run ruff, mypy and import-linter
 python dev.py docs        build the manual into .site; a broken link is an error
+python dev.py setup       only install what test, lint and docs need, all at once
 python dev.py bench       run the benchmarks; further arguments name the ones to run
 python dev.py gpu-test    run the tests that need a GPU, with no napari, Qt or dask
-python dev.py gpu-bench   run the GPU benchmarks, likewise
+python dev.py gpu-bench   run the GPU benchmarks, likewise; further arguments are as for bench
 """
 
 import ctypes
@@ -31,6 +32,8 @@ GPU_VENV = ROOT / ".venv-gpu"
 INTERPRETER = Path("Scripts/python.exe" if os.name == "nt" else "bin/python")
 PYTHON = VENV / INTERPRETER
 BIN = PYTHON.parent
+LIBRARY_FOLDER = "Lib" if os.name == "nt" else "lib"
+LIBRARY_TESTS = r"site-packages.*[\\/]_?tests[\\/]"
 
 # What Qt and a GL canvas need on Linux: each library, and the Debian package that has it.
 LIBRARIES = {
@@ -146,21 +149,38 @@ def project():
     return tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
 
 
-def pip_install(folder, arguments):
-    """Into a virtual environment, unless that has been done."""
+def pip_install(folder, wanted):
+    """Into a virtual environment, unless each has been installed there for this pyproject.toml."""
     make_venv(folder)
-    digest = hashlib.sha256(repr((project(), arguments, ROOT)).encode()).hexdigest()
-    stamp, pip = folder / f"installed-{digest[:16]}", [folder / INTERPRETER, "-m", "pip"]
-    if not stamp.exists():
-        say(f"installing {' '.join(arguments)}; the first time takes a few minutes")
-        run(*pip, "install", "--quiet", "--disable-pip-version-check", *arguments)
-        stamp.touch()
+    digest = hashlib.sha256(repr((project(), ROOT)).encode()).hexdigest()
+    record, python = folder / f"installed-{digest[:16]}", folder / INTERPRETER
+    done = record.read_text("utf-8").splitlines() if record.exists() else []
+    if set(wanted) <= set(done):
+        return
+    say(f"installing {' '.join(wanted)}; the first time takes a few minutes")
+    options = ["--quiet", "--disable-pip-version-check", "--no-compile"]
+    run(python, "-m", "pip", "install", *options, *wanted)
+    # pip would compile on one core, and the libraries' own tests too. As for pip, a file that does
+    # not compile is no error.
+    compile_all = ["-W", "ignore", "-m", "compileall", "-qq", "-j0", "-x", LIBRARY_TESTS]
+    subprocess.run([python, *compile_all, folder / LIBRARY_FOLDER])
+    record.write_text("\n".join([*done, *wanted]), "utf-8")
 
 
 def install(*groups):
     """The project, and these dependency groups."""
     wanted = [each for group in groups for each in project()["dependency-groups"][group]]
-    pip_install(VENV, ["-e", f".[{','.join(filter(None, ['qt', cuda_extra()]))}]", *wanted])
+    pip_install(VENV, [f"--editable=.[{','.join(filter(None, ['qt', cuda_extra()]))}]", *wanted])
+
+
+def install_with_system(*groups):
+    """Likewise, while apt installs what a window needs."""
+    # This may need apt too, which allows one user at a time.
+    make_venv(VENV)
+    with ThreadPoolExecutor(1) as pool:
+        system = pool.submit(set_up_system)
+        install(*groups)
+    system.result()
 
 
 def is_installed(requirement):
@@ -193,8 +213,7 @@ def on_a_screen(*command, number=99):
 
 
 def demo(arguments):
-    set_up_system()
-    install()
+    install_with_system()
     if is_headless() and not any(each.startswith("--screenshot") for each in arguments):
         say("there is no display, so the demo pans under Xvfb")
         arguments = [*arguments, "--screenshot", "demo.png"]
@@ -202,8 +221,7 @@ def demo(arguments):
 
 
 def test(arguments):
-    set_up_system()
-    install("test")
+    install_with_system("test")
     pytest = (PYTHON, "-m", "pytest")
     if arguments:
         run(*on_a_screen(*pytest, *arguments))
@@ -242,9 +260,12 @@ def docs(arguments):
     run(PYTHON, "-m", "mkdocs", "build", "--strict", "-f", ".mkdocs.yml", "-d", ".site", *arguments)
 
 
+def setup(arguments):
+    install_with_system("test", "lint", "docs")
+
+
 def bench(arguments):
-    set_up_system()
-    install("bench")
+    install_with_system("bench")
     run(*on_a_screen(PYTHON, "-m", "benchmarks", *arguments))
 
 
@@ -253,11 +274,11 @@ def gpu_test(arguments):
 
 
 def gpu_bench(arguments):
-    run_for_gpu("-m", "benchmarks", "gpu")
+    run_for_gpu("-m", "benchmarks", "gpu", *arguments)
 
 
 if __name__ == "__main__":
-    offered = (demo, test, lint, docs, bench, gpu_test, gpu_bench)
+    offered = (demo, test, lint, docs, setup, bench, gpu_test, gpu_bench)
     commands = {command.__name__.replace("_", "-"): command for command in offered}
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(f"dev.py: Python 3.11 or later is needed, and this is {sys.version.split()[0]}")

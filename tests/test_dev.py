@@ -1,6 +1,7 @@
 """The set-up script's decisions. Nothing here installs anything."""
 
 import os
+import subprocess
 import sys
 
 import pytest
@@ -56,3 +57,42 @@ def test_on_debian_it_says_what_it_installs_first(program, capfd):
 def test_elsewhere_it_names_what_is_missing(capfd):
     dev.set_up_system()
     assert capfd.readouterr().out.endswith("install them: libabsent.so.1 (Debian: libabsent1)\n")
+
+
+def test_pip_runs_only_for_what_it_has_not_installed_for_this_project(tmp_path, monkeypatch):
+    python, log = tmp_path / dev.INTERPRETER, tmp_path / "log"
+    python.parent.mkdir()
+    python.write_text(f'#!/bin/sh\necho "$*" >> {log}\ncase "$*" in *broken) exit 1; esac\n')
+    python.chmod(0o755)
+
+    def runs_pip(*wanted):
+        log.write_text("")
+        dev.pip_install(tmp_path, wanted)
+        return "-m pip install" in log.read_text()
+
+    assert [runs_pip("a", "b"), runs_pip("b"), runs_pip("a", "c")] == [True, False, True]
+    assert not runs_pip("b", "c")
+    for _ in range(2):
+        with pytest.raises(SystemExit):
+            runs_pip("broken")
+    monkeypatch.setattr(dev, "project", dict)
+    assert runs_pip("a")
+
+
+def test_the_gpu_benchmark_gets_its_arguments(monkeypatch):
+    commands = []
+    monkeypatch.setattr(dev, "run_for_gpu", lambda *command: commands.append(command))
+    dev.gpu_bench(["--no-docs"])
+    assert commands == [("-m", "benchmarks", "gpu", "--no-docs")]
+
+
+@pytest.mark.parametrize("failing", ["nothing", "setup", "lint", "docs", "test"])
+def test_ci_fails_and_shows_why_if_any_step_does(program, monkeypatch, tmp_path, failing):
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.defpath}")
+    program("python", f'echo "ran $2"; test "$2" != {failing}')
+    ran = subprocess.run(["bash", dev.ROOT / ".ci/run"], capture_output=True, text=True)
+    steps = {line[4:] for line in ran.stdout.splitlines() if line.startswith("ran ")}
+    if failing == "nothing":
+        assert (ran.returncode, steps) == (0, {"setup", "lint", "docs", "test"})
+    else:
+        assert (ran.returncode, failing in steps) == (1, True)
