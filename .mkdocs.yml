@@ -4,6 +4,7 @@ theme:
   name: readthedocs
   # It would load a script from another site.
   highlightjs: false
+extra_css: [style.css]
 markdown_extensions:
   - toc:
       permalink: true
