@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from chunkplan._errors import SourceError
+from chunkplan._files import expanded
 from chunkplan._formats.place import OnDisk, OnServer, Place
 from chunkplan._formats.remote import SCHEMES, Server
 
@@ -65,8 +66,7 @@ def local_path(text: str) -> Path | None:
     elif scheme_of(text):
         return None
     _check_nameable(text)
-    # Unlike `Path.expanduser`, it leaves alone a name such as "~draft.tif".
-    return Path(os.path.expanduser(text))  # noqa: PTH111
+    return expanded(text)
 
 
 def anchored(text: str) -> str:

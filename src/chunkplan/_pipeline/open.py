@@ -7,10 +7,10 @@ import logging
 import os
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from chunkplan._errors import Cancelled, SourceError, describe
+from chunkplan._files import expanded
 from chunkplan._formats import address, labelled, plugins
 from chunkplan._formats.arrays import ArraySource
 from chunkplan._formats.detect import Unknown, open_place
@@ -136,20 +136,20 @@ def _named(text: str) -> Any:
         return CellsSource(text)
     if scheme == "warp":
         return open_warp(text, open)
-    expanded = text if scheme else str(address.local_path(text))
-    if (opened := plugins.first_to_open(expanded, plugins.named_for(text))) is not None:
-        return _Foreign(opened, plugins.files_at(expanded))
+    target = text if scheme else str(expanded(text))
+    if (opened := plugins.first_to_open(target, plugins.named_for(text))) is not None:
+        return _Foreign(opened, plugins.files_at(target))
     try:
         return open_place(*address.located(text))
     except Unknown:
-        if (opened := plugins.any_other(expanded)) is None:
+        if (opened := plugins.any_other(target)) is None:
             raise
-        return _Foreign(opened, plugins.files_at(expanded))
+        return _Foreign(opened, plugins.files_at(target))
 
 
 def _stacked(names: Sequence[str]) -> Source:
     from chunkplan._formats.tiff.folder import open_files
     from chunkplan._formats.tiff.names import in_order
 
-    paths = [Path(name).expanduser().absolute() for name in names]
+    paths = [expanded(name).absolute() for name in names]
     return open_files(paths[0].parent.name, in_order(paths))

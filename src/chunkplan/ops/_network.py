@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import Cancelled, InputError, describe
+from chunkplan._files import expanded
 from chunkplan._graph.cancel import cancelled
 
 # A file that is younger could change again without its times showing it.
@@ -92,7 +93,7 @@ class Network:
 
 
 def load(path: Path) -> Network:
-    path = path.expanduser().absolute()
+    path = expanded(path).absolute()
     known = _by_path.get(path)
     if known is not None and all(_stamp(file) == was for file, was in known.stamps[path].items()):
         return known

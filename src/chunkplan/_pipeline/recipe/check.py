@@ -25,15 +25,14 @@ from chunkplan._pipeline.recipe.document import (
     Image,
     Reference,
     Stored,
-    references_in,
 )
 from chunkplan._pipeline.recipe.parameters import Slot, made
 from chunkplan._pipeline.recipe.problems import Problem, at, quoted
+from chunkplan._pipeline.recipe.references import check_references
 from chunkplan._pipeline.recipe.tree import Item, Node, twice
 from chunkplan._pipeline.spelling import folded, spelt, suggestion
 from chunkplan.ops import Warp
 
-_MOST_INPUTS_IN_A_ROW = 50
 _MOST_INPUTS = 200
 _MOST_OPS = 200
 _CHAIN_KEYS = ("source", "ops", "chunks", "padding")
@@ -66,7 +65,7 @@ def checked(root: Node, folder: Path) -> Document:
             inputs[label] = reader.image(item.node, f"the input {quoted(label)}")
     name = scalars.text(items["name"], "name") if "name" in items else None
     document = Document(reader.chain(items, root.line), name, inputs)
-    _check_references(document.images)
+    check_references(document.images)
     return document
 
 
@@ -106,32 +105,6 @@ def _given(node: Node, known: Collection[str], what: str) -> dict[str, Node]:
         for name, item in _items(node, known, what).items()
         if not item.node.is_null and not (name == "chunks" and scalars.is_none(item.node))
     }
-
-
-def _check_references(images: Mapping[str, Image]) -> None:
-    """A pipeline that is written inside an input counts as one more input in the row."""
-    heights: dict[str, int] = {}
-
-    def height(path: tuple[str, ...], above: int) -> int:
-        if (name := path[-1]) not in heights:
-            below = [0]
-            for reference, depth in references_in(images[name]):
-                if (inner := spelt(reference.name, images)) is None:
-                    continue
-                if inner in path:
-                    cycle = " -> ".join((*path[path.index(inner) :], inner))
-                    raise Problem(reference.line, f"its inputs make a cycle: {cycle}")
-                steps = max(depth, 1)
-                if above + steps + heights.get(inner, 0) > _MOST_INPUTS_IN_A_ROW:
-                    raise Problem(
-                        reference.line, f"over {_MOST_INPUTS_IN_A_ROW} inputs each read the next"
-                    )
-                below.append(steps + height((*path, inner), above + steps))
-            heights[name] = max(below)
-        return heights[name]
-
-    for name in images:
-        height((name,), 0)
 
 
 class Reader:

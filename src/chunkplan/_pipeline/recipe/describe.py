@@ -30,9 +30,9 @@ from chunkplan._pipeline.recipe.document import (
     Reference,
     Step,
     Stored,
-    references_in,
 )
 from chunkplan._pipeline.recipe.parameters import Slot, plain
+from chunkplan._pipeline.recipe.references import references_in
 from chunkplan._pipeline.spelling import folded
 from chunkplan.ops import Warp
 

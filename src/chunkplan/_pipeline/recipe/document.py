@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -90,14 +90,3 @@ class Document:
         """By the names that references use."""
         source = self.chain.source
         return dict(self.inputs) | ({} if source is None else {SOURCE: source})
-
-
-def references_in(image: object, depth: int = 0) -> Iterator[tuple[Reference, int]]:
-    """Each with the number of chains that it lies in."""
-    if isinstance(image, Reference):
-        yield image, depth
-    elif isinstance(image, Chain):
-        yield from references_in(image.source, depth + 1)
-        for entry in image.entries:
-            for value in entry.values.values():
-                yield from references_in(value, depth + 1)

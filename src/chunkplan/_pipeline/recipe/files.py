@@ -21,7 +21,8 @@ from chunkplan._pipeline.recipe.recorded import recipe_in
 from chunkplan._pipeline.recipe.write import as_text
 
 SUFFIXES = (".yaml", ".yml")
-_MOST_BYTES = 8 * 2**20
+# PyYAML scans about a megabyte a second, and the other limits show only as it goes.
+_MOST_BYTES = 2**20
 
 
 def from_text(text: str, folder: Path, name: str = "the recipe") -> Recipe:
@@ -57,8 +58,7 @@ def save(
     """`steps` replace the pipeline's own ops."""
     name, file = _located(path)
     content = as_text(pipeline, steps, with_source=with_source, folder=file.parent).encode()
-    if len(content) > _MOST_BYTES:
-        raise InputError(f"the recipe would be over {_MOST_BYTES >> 20} MiB; name files by a glob")
+    _check_size(len(content), name)
     try:
         replace_file(file, content)
     except OSError as error:
@@ -68,7 +68,9 @@ def save(
 
 def _check_size(size: int, name: str) -> None:
     if size > _MOST_BYTES:
-        raise InputError(f"{name} is not a recipe: it is over {_MOST_BYTES >> 20} MiB")
+        raise InputError(
+            f"{name}: a recipe cannot be over {_MOST_BYTES >> 20} MiB; name files by a glob"
+        )
 
 
 def _located(path: str | os.PathLike[str]) -> tuple[str, Path]:

@@ -15,7 +15,7 @@ from chunkplan._formats.address import MOST_CHARACTERS
 from chunkplan._pipeline.recipe.problems import Problem, quoted
 
 _MOST_DEPTH = 32
-_MOST_VALUES = 100_000
+_MOST_VALUES = 20_000
 _MOST_ALIASED_VALUES = 10_000
 # An alias of a long text makes as much work as one of many values.
 _CHARACTERS_PER_VALUE = 100
