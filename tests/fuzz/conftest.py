@@ -1,0 +1,25 @@
+from types import SimpleNamespace
+
+import pytest
+
+from chunkplan._errors import SourceError
+from chunkplan._formats import address, place
+
+
+@pytest.fixture(autouse=True)
+def located(monkeypatch):
+    """The places that text named. It may name any, so none is read and no server is made."""
+    places = []
+
+    def server(scheme, host, query):
+        return SimpleNamespace(scheme=scheme, host=host, query=query)
+
+    def open_place(*where):
+        places.append(where)
+        raise SourceError("nothing is there")
+
+    monkeypatch.setattr(address, "Server", server)
+    monkeypatch.setattr(place.Place, "json", lambda *_: None)
+    monkeypatch.setattr("chunkplan._pipeline.open.open_place", open_place)
+    monkeypatch.setattr("chunkplan._pipeline.open._stacked", open_place)
+    return places
