@@ -39,7 +39,7 @@ def against_dask(folder):
     for what, lazy, options, op, least in [
         ("faster than dask", added, {}, None, 5),
         ("faster than dask, best settings", added, best, None, None),
-        ("op in Python, faster than dask", mapped, {}, Increment(), None),
+        ("op in Python, faster than dask", mapped, {}, Increment(), 5),
     ]:
         yield compare(
             f"10,000 trivial chunks, {what}",

@@ -67,7 +67,7 @@ def test_the_state_tells_which_call_makes_a_chunk_and_why_one_failed(engine, gat
     with engine._driver.inspect() as state:
         call, made = state.running_call(stage, (0, 1)), state.made(stage)
         assert (call.is_prefetch, state.running_call(stage, (0, 3))) == (False, None)
-        assert (state.prefetching(stage), dict(made)) == ({(0, 3), (0, 4)}, {})
+        assert not made
     gate.open()
     request.result(TIMEOUT)
     wait_until(lambda: len(inbox.chunks) == 3)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from chunkplan._devices import CPU, Chunk, Device, Session
 from chunkplan._digest import digest
-from chunkplan._graph.stage import Batch, GpuUse, Resources, Stage
+from chunkplan._graph.stage import STREAK_SECONDS, Batch, GpuUse, Resources, Stage
 
 # The working memory of a built-in op's call until its cost is known, and on the CPU at most.
 _FIRST_CPU_CALL_BYTES = 2 * 2**20
@@ -76,11 +77,23 @@ class DeviceStage(Stage):
                 self._prepare(session.device)
             batch.report.setup_seconds += time.perf_counter() - start
             batch.report.compile_seconds += self._claim_compile_seconds(session.device)
-            return self._chunks(batch, session)
+            if batch.streak is None:
+                return self._chunks(batch, session)
+            return self._one_by_one(batch, session, batch.streak)
 
         halved = batch.size // 2 if batch.size > min(self.buckets, default=1) else None
         is_alone = batch.gpu_use is GpuUse.ALONE
         return self._placement.run(work, batch.report, halved, is_alone=is_alone)
+
+    def _one_by_one(self, batch: Batch, session: Session, done: list[Chunk]) -> list[Chunk]:
+        deadline = time.perf_counter() + STREAK_SECONDS
+        lone = replace(batch, size=1, streak=None)
+        for index in batch.chunks:
+            lone.chunks = (index,)
+            done += self._chunks(lone, session)
+            if time.perf_counter() > deadline:
+                break
+        return done
 
     @abstractmethod
     def _is_ready(self, device: Device) -> bool: ...

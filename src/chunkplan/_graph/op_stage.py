@@ -44,6 +44,7 @@ class OpStage(DeviceStage):
         self._chains = [step for step in steps if isinstance(step, Chain)]
         self._is_built_in = len(self._chains) == len(steps)
         self.chooses_batch = self._is_built_in and group.batch is None
+        self.takes_streaks = not self._is_built_in and group.batch is None
         self.name, self.lineage, self.cost = group.name, group.lineage, group.cost
         self.slots, self.slot_key = group.slots, group.slot_key
         self.level, self.info = work.level, steps[-1].gives

@@ -17,7 +17,7 @@ from chunkplan._graph.op import Op
 from chunkplan._graph.regrid import Regrid
 from chunkplan._graph.step import Other, Step
 from chunkplan._grid import ArrayInfo, Box, Shape
-from chunkplan._grid.box import grow, whole
+from chunkplan._grid.box import grow, grow_all, whole
 from chunkplan._grid.info import whole_per_axis
 
 if TYPE_CHECKING:
@@ -64,7 +64,11 @@ class OpaqueStep(Step):
         session: Session,
         others: Sequence[Gathering],
     ) -> Array:
-        blocks, places = session.take(blocks), list(map(self._context.source_box, boxes))
+        if self.regrid is self._context:
+            places = list(map(self._context.source_box, boxes))
+        else:
+            places = list(grow_all(boxes, self.halo))
+        blocks = session.take(blocks)
         named = dict.fromkeys(self.op._inputs)
         named.update(zip(self._names, map(session.take, others), strict=True))
         try:
@@ -81,10 +85,10 @@ class OpaqueStep(Step):
         return self._as_declared(self._without_halo(result, blocks.shape, boxes[0].shape))
 
     def _without_halo(self, result: Array, given: Shape, inner: Shape) -> Array:
-        count, spare = given[0], self._spare or (0,) * len(inner)
-        shape = grow(whole(inner), spare).shape
-        if result.shape == (count, *inner):
+        if result.shape == (count := given[0], *inner):
             return result
+        spare = self._spare or (0,) * len(inner)
+        shape = grow(whole(inner), spare).shape
         if result.shape == (count, *shape):
             crop = (slice(halo, halo + side) for halo, side in zip(spare, inner, strict=True))
             return result[(slice(None), *crop)]

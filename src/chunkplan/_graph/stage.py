@@ -15,6 +15,9 @@ import numpy as np
 from chunkplan._devices import CPU, Chunk, Device, DeviceChoice, Placements, Report
 from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Index, Shape
 
+STREAK_SECONDS = 0.004
+"""After this long a streak starts no further block."""
+
 Lookup: TypeAlias = Callable[[str, Index], Chunk]
 """Gives a held chunk, by its stage's key and its index."""
 
@@ -66,6 +69,8 @@ class Batch:
     to_host: bool = True
     """Whether anything else will."""
     report: Report = field(default_factory=Report)
+    streak: list[Chunk] | None = None
+    """If the op is to be called once for each block: the results so far. See `takes_streaks`."""
 
 
 class Stage(ABC):
@@ -105,6 +110,8 @@ class Stage(ABC):
     """As its op declares it."""
     chooses_batch: bool = False
     """Whether its batch size is left to the cost model, and `batch` is only a limit."""
+    takes_streaks: bool = False
+    """Whether calls of one block each may be started together. It may leave the last undone."""
     stored_per_voxel: int = 1
     """How many voxels of storage are read for each of its own, if it has no inputs."""
 

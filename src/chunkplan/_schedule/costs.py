@@ -38,7 +38,8 @@ class Costs:
         # A compile on another thread can hold the GIL, and so delay the start of the call.
         seconds = report.seconds if report.compile_seconds else now - call.started_at
         is_warm = call.is_warm and fit.is_warm(call.bucket) and not report.compile_seconds
-        fit.add(call.batch.size, call.bucket, seconds - report.setup_seconds, was_warm=is_warm)
+        size, each = call.batch.size // call.op_calls, seconds - report.setup_seconds
+        fit.add(size, call.bucket, each / call.op_calls, was_warm=is_warm)
 
     def known_cost(self, stage: Stage) -> Cost | None:
         """None until calls of different sizes have told the overhead from the rest."""

@@ -20,6 +20,8 @@ class Lane:
         self.running: set[Index] = set()
         self.ready = 0
         """How many of its jobs are."""
+        self.streak = 1
+        """How many calls to start together, going by how quick the last were."""
         # An entry is stale, and skipped, once its job has another priority or is not ready.
         self._heap: list[tuple[Priority, int, Job]] = []
         self._arrivals = itertools.count()

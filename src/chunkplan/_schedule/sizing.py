@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from bisect import bisect_right
 
-from chunkplan._graph.stage import Stage
+from chunkplan._devices import CPU
+from chunkplan._graph.stage import STREAK_SECONDS, Stage
 from chunkplan._schedule.admission import is_idle
 from chunkplan._schedule.cache import Cache
 from chunkplan._schedule.costs import Costs
-from chunkplan._schedule.work import Job
+from chunkplan._schedule.work import Call, Job
+
+# With fewer blocks to do, a streak saves too little to be worth keeping them from other workers.
+_LEAST_READY_FOR_STREAK, _LONGEST_STREAK = 128, 64
+_QUICK_SECONDS = 0.0005
 
 
 class Sizing:
@@ -25,11 +30,20 @@ class Sizing:
         """The most blocks for the call that `job` leads."""
         lane, stage = job.lane, job.lane.stage
         most = self._costs.wanted_batch(stage, lane.ready, len(lane.running))
+        if lane.streak > 1 and lane.ready >= _LEAST_READY_FOR_STREAK and stage.device is CPU:
+            most = lane.streak
         most = min(most, job.most_in_call or most)
         most = self._most_within(stage, most, self._free_bytes(job) - self._spared_bytes(job))
         if stage.buckets:
             most = min(most, self._costs.next_bucket(stage, lane.ready, most))
         return most
+
+    def pace_streaks(self, call: Call) -> None:
+        """Scheduling a call can cost more than a quick op, so such calls start together."""
+        lane, seconds = call.jobs[0].lane, max(call.batch.report.seconds, 1e-9)
+        each = seconds / len(call.jobs)
+        fitting = min(int(STREAK_SECONDS / 2 / each), 2 * lane.streak, _LONGEST_STREAK)
+        lane.streak = fitting if each < _QUICK_SECONDS else 1
 
     def _free_bytes(self, job: Job) -> int:
         cache = self._cache

@@ -105,30 +105,28 @@ class State:
             self._abort_if_stale(claim)
 
     def call_finished(self, call: Call, chunks: Sequence[Chunk]) -> None:
+        self._cut_short(call, len(chunks))
         if not call.was_told_to_stop:
             self.costs.measure(call, self.now)
         self._end(call)
         if call.was_told_to_stop:
             # An op that was told to stop may have returned half a result.
             self.jobs.requeue(call.jobs)
-            return
-        seconds_per_byte = self.costs.seconds_per_byte(call.stage)
-        report = call.batch.report
-        seconds = report.seconds - report.setup_seconds
-        made = Made(call.number, len(call.jobs), seconds, report.device, call.is_prefetch)
-        for job, chunk in zip(call.jobs, chunks, strict=True):
-            self.jobs.finish(job, chunk, seconds_per_byte, made)
-        self._has_stale_chunks |= self._is_stale(call.stage)
+        else:
+            self._finish(call, call.jobs, chunks)
 
     def call_raised(self, call: Call, error: BaseException) -> None:
+        done = call.batch.streak or ()
+        self._cut_short(call, len(done) + 1)
         self._end(call)
         if isinstance(error, Retry):
             self.jobs.forget_lost()
-        elif len(call.jobs) > 1 and not call.was_told_to_stop:
+        elif len(call.jobs) > call.op_calls and not call.was_told_to_stop:
             for job in call.jobs:
                 job.most_in_call = (len(call.jobs) + 1) // 2
         elif not call.was_told_to_stop:
-            self.jobs.fail(call.jobs[0], self._located(error, call))
+            self._finish(call, call.jobs[:-1], done)
+            self.jobs.fail(call.jobs[-1], self._located(error, call))
             return
         self.jobs.requeue(call.jobs)
 
@@ -190,16 +188,6 @@ class State:
             return None
         own = (call for call in self.slots.calls if call.stage.key == stage.key)
         return next(call for call in own if index in call.batch.chunks)
-
-    def prefetching(self, stage: Stage) -> Set[Index]:
-        """The jobs that only prefetch wants."""
-        return {
-            job.index
-            for claim in self.jobs.claims[Tier.PREFETCH]
-            for job in claim.jobs
-            if job.lane.stage.key == stage.key
-            and all(each.tier is Tier.PREFETCH for each in job.claims)
-        }
 
     def error(self, stage: Stage, index: Index) -> str | None:
         return self.jobs.failures.get(stage.key, {}).get(index)
@@ -277,6 +265,8 @@ class State:
     def _begin(self, stage: Stage, jobs: list[Job]) -> Call:
         batch = Batch([job.index for job in jobs], stage.bucket_for(len(jobs)), self.lookup)
         batch.reaches = [job.reach for job in jobs if job.reach is not None]
+        if stage.takes_streaks and len(jobs) > 1:
+            batch.streak = []
         if stage.device is not CPU:
             batch.gpu_use = stage.gpu_use
             readers = {
@@ -295,7 +285,29 @@ class State:
         jobs[0].lane.counters.running += len(jobs)
         return call
 
+    def _cut_short(self, call: Call, started: int) -> None:
+        """The jobs that a streak did not get to go back in line."""
+        if call.batch.streak is None or not (rest := call.jobs[started:]):
+            return
+        del call.jobs[started:]
+        call.batch.chunks, call.batch.size = call.batch.chunks[:started], started
+        self.cache.landing_bytes -= sum(job.result_bytes for job in rest)
+        rest[0].lane.running.difference_update(job.index for job in rest)
+        rest[0].lane.counters.running -= len(rest)
+        self.jobs.requeue(rest)
+
+    def _finish(self, call: Call, jobs: Sequence[Job], chunks: Sequence[Chunk]) -> None:
+        seconds_per_byte, report = self.costs.seconds_per_byte(call.stage), call.batch.report
+        size = len(call.jobs) // call.op_calls
+        seconds = (report.seconds - report.setup_seconds) / call.op_calls
+        made = Made(call.number, size, seconds, report.device, call.is_prefetch)
+        for job, chunk in zip(jobs, chunks, strict=True):
+            self.jobs.finish(job, chunk, seconds_per_byte, made)
+        self._has_stale_chunks |= self._is_stale(call.stage)
+
     def _end(self, call: Call) -> None:
+        if call.stage.takes_streaks:
+            self._sizing.pace_streaks(call)
         self.slots.free(call)
         self.cache.working_bytes -= call.working_bytes
         self.cache.landing_bytes -= sum(job.result_bytes for job in call.jobs)
@@ -305,7 +317,7 @@ class State:
     def _located(self, error: BaseException, call: Call) -> ChunkError:
         stage, budget = call.stage, self.cache.budget_bytes
         text = (
-            f"{describe(error)} (chunk {call.jobs[0].index} of {stage.name}, level {stage.level})"
+            f"{describe(error)} (chunk {call.jobs[-1].index} of {stage.name}, level {stage.level})"
         )
         if call.working_bytes > budget:
             text += (

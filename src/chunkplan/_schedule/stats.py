@@ -206,16 +206,17 @@ class Counters:
     def record(self, call: Call, cost: tuple[float, float] | None) -> None:
         """A call that has ended, in whatever way."""
         stage, report, count = call.stage, call.batch.report, len(call.jobs)
-        seconds = report.seconds - report.setup_seconds
+        seconds, calls = report.seconds - report.setup_seconds, call.op_calls
+        size = count // calls
         queue = call.started_at - sum(job.ready_at for job in call.jobs) / count
         times = Times(
-            queue=max(queue, 0.0) + report.setup_seconds,
+            queue=calls * max(queue, 0.0) + report.setup_seconds,
             input=report.input_seconds,
             compute=max(seconds - report.input_seconds - report.output_seconds, 0.0),
             output=report.output_seconds,
         )
-        self.batch_sizes[count] += 1
-        self.times_by_size[count] = _total([times, self.times_by_size.get(count, Times())])
+        self.batch_sizes[size] += calls
+        self.times_by_size[size] = _total([times, self.times_by_size.get(size, Times())])
         self.running -= count
         self.compile_seconds += report.compile_seconds
         self.padded_blocks += call.batch.size - count
@@ -226,8 +227,9 @@ class Counters:
         self.unwanted_seconds += seconds * unwanted / count
         self.device, self.cost = report.device, cost
         self.is_cost_declared = stage.cost is not None
-        timed = None if call.was_told_to_stop else TimedCall(call.batch.size, seconds)
-        self.history.add_call(hash((stage.cost_key, report.device)), timed)
+        timed = TimedCall(call.batch.size // calls, seconds / calls)
+        kind = hash((stage.cost_key, report.device))
+        self.history.add_call(kind, None if call.was_told_to_stop else timed)
         ended_at = call.started_at + report.seconds
         self.history.add_blocks(count, ended_at - seconds, ended_at)
 

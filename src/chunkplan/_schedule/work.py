@@ -156,6 +156,11 @@ class Call:
     """It waits for a nested read, and has lent its worker."""
     was_told_to_stop: bool = False
 
+    @property
+    def op_calls(self) -> int:
+        """How many calls it is to the op, and so to the costs and the statistics."""
+        return 1 if self.batch.streak is None else len(self.jobs)
+
     def should_stop(self) -> bool:
         """Safe to call with no lock."""
         if not any(job.claims for job in self.jobs):
