@@ -19,9 +19,14 @@ from tests.support.probes import wait_until
 from tests.support.storm import Recipe, expected
 
 IS_LONG = os.environ.get("CHUNKPLAN_LONG_TESTS") == "1"
-THREADS, ACTIONS_PER_ROUND, ROUNDS = 8, 50, 250 if IS_LONG else 4
+THREADS, ACTIONS_PER_ROUND = 8, 50
+# Requests made, claims given up before they ended, edits, and faults that struck.
+EVENTS = 100_000 if IS_LONG else 1000
 # One stage's result is 16,800 bytes, and dozens of stages are in use at once.
 BUDGET_BYTES = 60_000
+# No plan knows of a read that an op makes for itself, and one chunk of it may have to go on top:
+# three stored chunks, the block with its two results, and the chunk.
+NESTED_BYTES = 4 * (3 * 16 * 20 + 3 * 18 * 18 + 16 * 16)
 DEADLOCK_SECONDS = 120
 SHARED = [Recipe(((kind, 2),), 16) for kind in ("plain", "scale")]
 WEIGHTS = {
@@ -42,8 +47,8 @@ WEIGHTS = {
 }
 
 
-def slices(box):
-    return tuple(map(slice, box.start, box.stop))
+def most_bytes(world):
+    return BUDGET_BYTES + NESTED_BYTES * ("nested" in world.kinds)
 
 
 def touches_rot(recipe, box):
@@ -103,13 +108,14 @@ class User:
     def release(self):
         if self.watchers:
             watcher, *asked = self._pop(self.watchers)
+            self.seen["withdrawn"] += not watcher.ended.is_set()
             watcher.release()
             self._judge_watcher(watcher, *asked)
 
     def edit(self):
         steps, pick = self.world.latest.steps, self.random.choice
         while True:
-            at, step = self.random.randint(0, len(steps)), (pick(storm.KINDS), pick([1, 2]))
+            at, step = self.random.randint(0, len(steps)), (pick(self.world.kinds), pick([1, 2]))
             new = (*steps[:at], *[step] * pick([0, 1]), *steps[at + pick([0, 1, 1]) :])
             built_in = "".join("b" if kind in storm.BUILT_IN else "-" for kind, _ in new)
             if len(new) <= 3 and "bb" not in built_in:
@@ -139,7 +145,7 @@ class User:
             self._judge(outcome, self.recipe, level, box)
         else:
             assert not touches_rot(self.recipe, box)
-            assert outcome == expected(self.recipe.steps, level)[slices(box)].sum(dtype=np.float64)
+            assert outcome == expected(self.recipe.steps, level)[box.slices].sum(dtype=np.float64)
             self.seen["sum"] += 1
 
     def republish(self):
@@ -154,7 +160,7 @@ class User:
 
     def check(self):
         invariants.check_engine(self.engine)
-        assert self.engine.stats().peak_bytes <= BUDGET_BYTES
+        assert invariants.bytes_in_use(self.engine) <= most_bytes(self.world)
 
     def pause(self):
         invariants.pause(self.engine, True)
@@ -179,7 +185,7 @@ class User:
         return items.pop(self.random.randrange(len(items)))
 
     def _part(self, recipe, level, box):
-        return expected(recipe.steps, level)[slices(box)]
+        return expected(recipe.steps, level)[box.slices]
 
     def _judge_request(self, request, *asked):
         self._judge(attempt(request.result, DEADLOCK_SECONDS), *asked)
@@ -216,7 +222,18 @@ def attempt(function, *arguments):
         return error
 
 
-@pytest.mark.timeout(0 if IS_LONG else 180)
+def tally(users, weather):
+    seen = sum((user.seen for user in users), Counter())
+    events = Counter(
+        requests=sum(seen[each] for each in ("request", "watch", "pause", "reduce", "read_named")),
+        cancels=seen["cancelled"] + seen["withdrawn"],
+        edits=seen["edit"] + seen["republish"],
+        faults=sum(n for (_, fault), n in weather.struck.items() if fault in storm.FAULTS),
+    )
+    return seen, events
+
+
+@pytest.mark.timeout(7200 if IS_LONG else 180)
 def test_a_storm_leaves_no_wrong_voxel_and_nothing_behind(make_engine):
     engine = make_engine(memory=BUDGET_BYTES, workers=3)
     world = storm.World(engine)
@@ -224,11 +241,13 @@ def test_a_storm_leaves_no_wrong_voxel_and_nothing_behind(make_engine):
     named = cp.Pipeline("dataset://shared", engine=engine)
     users = [User(world, named, seed) for seed in range(THREADS)]
     with ThreadPoolExecutor(THREADS) as pool, engine:
-        for _ in range(ROUNDS):
+        while (done := tally(users, world.weather)[1].total()) < EVENTS:
+            if done > EVENTS / 2:
+                world.kinds = (*storm.KINDS, "nested", "nested")
             list(pool.map(User.play_round, users, timeout=3 * DEADLOCK_SECONDS))
             wait_until(lambda: not engine.stats().jobs)
             invariants.check_at_rest(engine)
-            assert engine.stats().peak_bytes <= BUDGET_BYTES
+            assert engine.stats().peak_bytes <= most_bytes(world)
             # With the faults gone, so are the failures.
             world.weather.calm()
             recipe = users[0].random.choice(users).recipe._replace(is_rotten=False)
@@ -236,11 +255,13 @@ def test_a_storm_leaves_no_wrong_voxel_and_nothing_behind(make_engine):
         stats = engine.stats()
     wait_until(lambda: not [t for t in threading.enumerate() if t.name == "chunkplan-worker"])
 
-    seen, struck = sum((user.seen for user in users), Counter()), world.weather.struck
-    print(f"{sum(map(seen.get, WEIGHTS)):,} actions: {seen}, {struck.total():,} faults, {stats}")
+    (seen, events), struck = tally(users, world.weather), world.weather.struck
+    print(f"{events.total():,} events: {events}\n{seen}\n{stats}")
     # The storm did reach what it is meant to.
     outcomes = {"exact", "failed", "cancelled", "held", "sum", "PREVIEW", "SCREEN", "BACKGROUND"}
     assert outcomes <= seen.keys()
     assert {fault for _, fault in struck} >= {*storm.FAULTS}
-    assert stats.evictions > 20 * ROUNDS
+    assert "nested" in world.kinds
+    assert min(events.values()) > EVENTS / 50
+    assert stats.evictions > EVENTS / 10
     assert stats.peak_bytes > BUDGET_BYTES / 2

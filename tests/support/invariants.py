@@ -43,6 +43,22 @@ def check_at_rest(engine):
         assert cache.held_bytes <= cache.budget_bytes
 
 
+def bytes_in_use(engine):
+    """Counted from the arrays and the calls, not the cache's totals. A view keeps its base."""
+    with engine._driver.inspect() as state:
+        arrays = (held.chunk for held in state.cache)
+        owners = {id(owner): owner for owner in map(_owner, arrays)}
+        return sum(owner.nbytes for owner in owners.values()) + sum(
+            call.stage.call_bytes(len(call.jobs))
+            + sum(map(call.stage.chunk_bytes, call.batch.chunks))
+            for call in state.slots.calls
+        )
+
+
+def _owner(array):
+    return _owner(array.base) if hasattr(array.base, "base") else array
+
+
 def held_chunks(pipeline, level, box):
     """The box and the voxels of each output chunk under `box` that the cache has."""
     stage, box = pipeline._stage_for(level, box)

@@ -136,12 +136,12 @@ class Recipe(NamedTuple):
 _MAXIMA = {each.name: each for each in (Plain, Batched, Bucketed, Overlap)}
 # A built-in op is followed by another kind, so that few kernels are compiled.
 BUILT_IN = ("erode", "scale", "add")
-KINDS = (*BUILT_IN, *_MAXIMA, "pair", "warp", "nested")
+KINDS = (*BUILT_IN, *_MAXIMA, "pair", "warp")
 
 
 class World:
     def __init__(self, engine):
-        self.engine, self.weather = engine, Weather()
+        self.engine, self.weather, self.kinds = engine, Weather(), KINDS
         levels = [Unreliable(each, (16, 20), "source", self.weather) for each in LEVELS]
         self._source = cp.open(levels)
         self._field = cp.open(Unreliable(FIELD, (2, 16, 16), "field", self.weather))
