@@ -48,7 +48,7 @@ class Eye:
     def catch_up(self):
         """Until the screen has told the engine all that it wants."""
         done = threading.Event()
-        self.screen.run_errand(done.set)
+        self.screen._errands.run(done.set)
         assert done.wait(TIMEOUT)
 
     @property

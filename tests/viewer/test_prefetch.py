@@ -252,8 +252,8 @@ def test_it_keeps_to_a_share_of_the_budget_and_spares_every_view(watch, make_eng
     still.visit(90, slice(16, 48), slice(16, 48))
     for z in range(30):
         moving.visit(z, slice(16, 32), slice(16, 32))
-        assert not still.screen.plan().stages[-1].compute
-        assert not moving.screen.plan().stages[-1].compute
+        assert not still.screen.target.plan().stages[-1].compute
+        assert not moving.screen.target.plan().stages[-1].compute
     ahead = {z for z in planes(calls) if 30 <= z < 90}
     # A plane takes a chunk of each stage, and each screen has an eighth of the budget.
     assert len(ahead) == memory // 8 // 512

@@ -136,18 +136,17 @@ def info(
 def demo(screenshot: Screenshot = None) -> None:
     """Open napari on a terabyte of synthetic nuclei. With --screenshot, it pans by itself first."""
     _check_screenshot(screenshot)
-    from chunkplan._viewer import app as windows
+    from chunkplan._viewer.app import check_display
 
-    windows.check_display()
-    from chunkplan._viewer import demo as demos
+    check_display()
+    from chunkplan._viewer.demo import open_demo, tour
 
-    window = windows.App(pipeline := demos.demo_pipeline())
-    demos.present(window.view, window.viewer)
+    window = open_demo()
     if screenshot is None:
         window.run()
         return
-    demos.tour(window, screenshot)
-    report.print_stats(pipeline, screenshot)
+    tour(window, screenshot)
+    report.print_stats(window.view.pipeline, screenshot)
     window.close()
 
 

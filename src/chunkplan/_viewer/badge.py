@@ -9,6 +9,8 @@ from chunkplan._viewer.napari_private import Viewer, canvas_widget
 
 _STYLE = "background: #3a3a20; color: #f0e442; padding: 2px 6px; border-radius: 3px;"
 _MARGIN = 6
+_PREVIEW = "Preview at a coarser level"
+_PAUSED = "Paused"
 
 
 class Badge(QLabel):
@@ -27,6 +29,23 @@ class Badge(QLabel):
         self.setText("\n".join(sorted({note for each in self._notes.values() for note in each})))
         self.adjustSize()
         self.setVisible(bool(self._notes))
+
+
+class Notes:
+    """One view's part of the badge."""
+
+    def __init__(self, viewer: Viewer) -> None:
+        self._viewer, self._shown = viewer, list[str]()
+
+    def show(self, *, is_preview: bool = False, is_paused: bool = False) -> None:
+        notes = [_PREVIEW] * is_preview + [_PAUSED] * is_paused
+        if notes != self._shown and (badge := badge_of(self._viewer)) is not None:
+            self._shown = notes
+            badge.set_notes(self, notes)
+
+    def forget(self) -> None:
+        """The window has gone."""
+        self._shown = []
 
 
 def badge_of(viewer: Viewer) -> Badge | None:

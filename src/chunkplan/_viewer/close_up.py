@@ -63,6 +63,21 @@ class CloseUp:
         for each in panes.close_ups:
             each.layer.visible = True
 
+    def follow(self, pipeline: Pipeline, region: Region | None) -> None:
+        """Bring back layers that a new pipeline has taken away. It has ended if it raises."""
+        if self.is_on and not self._panes.close_ups:
+            try:
+                if region is not None:
+                    self.show(pipeline, region, aims=False)
+            finally:
+                if not self._panes.close_ups:
+                    self.end()
+
+    @property
+    def is_left(self) -> bool:
+        """Whether the user has removed its layers, or gone back to 2D."""
+        return self.is_on and not (self._panes.close_ups and self._viewer.dims.ndisplay == 3)
+
     def end(self) -> None:
         if (before := self._before) is None:
             return

@@ -98,9 +98,9 @@ def _shows_work(view: View) -> bool:
 
 
 def open_sample() -> list[LayerData]:
-    return sample({demo_pipeline(): {}}, lambda views, viewer: present(views[0], viewer))
+    return sample({demo_pipeline(): {}}, _present)
 
 
-def present(view: View, viewer: Viewer) -> None:
-    view.overlay = True
-    viewer.scene.camera.zoom = _zoom(view.pipeline)
+def _present(views: list[View], viewer: Viewer) -> None:
+    views[0].overlay = True
+    viewer.scene.camera.zoom = _zoom(views[0].pipeline)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer.errands import Errands
 from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.overlay.drawing import Drawing
 from chunkplan._viewer.overlay.layer import Overlay
@@ -32,7 +31,7 @@ class Inspector:
         self._painter, self._has_failed = Painter(), False
         self._drawn: Drawing | None = None
         # Not the screen's, whose claims must not wait for a survey.
-        self._errands = ThreadPoolExecutor(1, "chunkplan-survey")
+        self._errands = Errands("chunkplan-survey")
         pulse.surveyed.connect(self._on_survey)
 
     @property
@@ -75,12 +74,12 @@ class Inspector:
             pipeline = self._pipeline
             stage, box = region.stage(pipeline, self.depths), region.at_level(pipeline)
             self.run = Run(pipeline.engine._driver, stage, box, self._pulse.nudge)
-            self.errand(self.run.catch_up)
+            self._errands.run(self.run.catch_up)
 
     def stop_run(self, why: str) -> None:
         if self.run is not None:
             self.run.stop(why)
-            self.errand(self.run.catch_up)
+            self._errands.run(self.run.catch_up)
 
     def set_overlay(self, is_shown: bool) -> None:
         old, anchor = self.overlay, self._panes.anchor
@@ -158,16 +157,11 @@ class Inspector:
                     screens[0].fail(error)
             deliver(survey)
 
-        self.errand(errand)
-
-    def errand(self, work: Callable[[], None]) -> None:
-        # Python stops the thread as it exits, which may be before the window closes.
-        with contextlib.suppress(RuntimeError):
-            self._errands.submit(work)
+        self._errands.run(errand)
 
     def close(self) -> None:
         self.stop_run("")
-        self._errands.shutdown(wait=False)
+        self._errands.close()
         self.overlay = self.vectors = self.survey = self.run = None
         self.wish = Wish()
 

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from chunkplan._devices import Chunk
 from chunkplan._errors import describe
-from chunkplan._graph.plan import Forecast
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import ArrayInfo, Box, Index, Shape
 from chunkplan._pipeline.pipeline import Pipeline
@@ -57,37 +55,6 @@ def drawn_box(
             start[axis] = min(max((start[axis] + stop[axis] - depth) // 2, 0), side - depth)
             stop[axis] = start[axis] + depth
     return Box(start, list(map(max, start, stop)))
-
-
-class Glance:
-    """The engine's progress, copied stage by stage, so that a large plan holds up no work."""
-
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._held: dict[str, Set[Index]] = {}
-        with driver.inspect() as state:
-            self._lookup = state.lookup
-
-    def held(self, stage: Stage) -> Set[Index]:
-        if stage.key not in self._held:
-            with self._driver.inspect() as state:
-                self._held[stage.key] = set(state.held(stage))
-        return self._held[stage.key]
-
-    def running(self, stage: Stage) -> Set[Index]:
-        with self._driver.inspect() as state:
-            return set(state.running(stage))
-
-    def failed(self, stage: Stage) -> Set[Index]:
-        with self._driver.inspect() as state:
-            return set(state.failed(stage))
-
-    def lookup(self, stage_key: str, index: Index) -> Chunk:
-        return self._lookup(stage_key, index)
-
-    def forecast(self, stage: Stage, chunks: int, waits: bool) -> Forecast | None:
-        with self._driver.inspect() as state:
-            return state.forecast(stage, chunks, waits)
 
 
 class Run:

@@ -7,7 +7,6 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -15,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import ChunkplanError
-from chunkplan._graph.plan import Plan
 from chunkplan._grid import Box
 from chunkplan._grid.box import intersect, points
 from chunkplan._pipeline.dask_array import display_slicer
@@ -24,6 +22,7 @@ from chunkplan._schedule.driver import Driver
 from chunkplan._schedule.work import Claim
 from chunkplan._viewer import pixel_pool
 from chunkplan._viewer.arrows import Arrows
+from chunkplan._viewer.errands import Errands
 from chunkplan._viewer.first_paint import (
     check_size,
     fill_from_coarser_levels,
@@ -67,11 +66,11 @@ class Screen:
         self._visible: dict[int, tuple[int, int]] = {}
         self._is_paused = False
         self._prefetches, self._travel = True, Travel()
-        self._errands: ThreadPoolExecutor | None = ThreadPoolExecutor(1, "chunkplan-view")
+        self._errands = Errands("chunkplan-view", self.fail)
         # Touched only by errands.
         self._claimed: object = None
         self._claims: dict[Driver, list[Claim]] = {}
-        self._prefetcher = Prefetcher(on_prefetch or on_change, self.run_errand)
+        self._prefetcher = Prefetcher(on_prefetch or on_change, self._errands.run)
         self._guessed_from: Target | None = None
 
     @contextmanager
@@ -110,12 +109,12 @@ class Screen:
                 self._aim(self.target.frame)
             if visible.keys() != before.keys():
                 # They say whether there is a ring, even if the same box is on screen.
-                self.run_errand(self._reclaim)
+                self._errands.run(self._reclaim)
 
     def pause(self, is_paused: bool) -> None:
         """A paused screen wants no chunks."""
         self._is_paused = is_paused
-        self.run_errand(self._reclaim)
+        self._errands.run(self._reclaim)
 
     @property
     def is_paused(self) -> bool:
@@ -128,7 +127,7 @@ class Screen:
     @prefetches.setter
     def prefetches(self, is_on: bool) -> None:
         self._prefetches = is_on
-        self.run_errand(self._reclaim)
+        self._errands.run(self._reclaim)
 
     @property
     def is_prefetching(self) -> bool:
@@ -140,7 +139,7 @@ class Screen:
         """Compute the failed chunks on screen again."""
         if (target := self.target) is not None:
             target.frame.forget_failures()
-            self.run_errand(self._reclaim)
+            self._errands.run(self._reclaim)
             self.on_change()
 
     def recompute(self) -> None:
@@ -156,7 +155,7 @@ class Screen:
 
     def want_arrows(self, is_wanted: bool) -> None:
         self._wants_arrows = is_wanted
-        self.run_errand(self._reclaim)
+        self._errands.run(self._reclaim)
 
     @property
     def question(self) -> str | None:
@@ -172,7 +171,7 @@ class Screen:
             self._allowed = lineage, max(level, self._allowed[1] * (self._allowed[0] == lineage))
             if target.frame.level <= level:
                 self._asked = None
-            self.run_errand(self._reclaim)
+            self._errands.run(self._reclaim)
             self.on_change()
 
     def close(self) -> None:
@@ -180,10 +179,7 @@ class Screen:
         self._aim(None)
         self._sliced = None
         self.pause(True)
-        with self._lock:
-            errands, self._errands = self._errands, None
-        if errands is not None:
-            errands.shutdown(wait=False)
+        self._errands.close()
 
     @property
     def is_complete(self) -> bool:
@@ -200,24 +196,9 @@ class Screen:
         target = self.target
         return target is not None and self._sliced != (target.frame, target.frame.version)
 
-    def plan(self) -> Plan | None:
-        """The plan of what is on screen. It takes the scheduler's lock."""
-        return None if (target := self.target) is None else target.plan()
-
-    def run_errand(self, errand: Callable[[], None]) -> None:
-        with self._lock:
-            if self._errands is not None:
-                # Python stops the thread as it exits, which may be before the window closes.
-                with contextlib.suppress(RuntimeError):
-                    self._errands.submit(errand).add_done_callback(self._report)
-
     def fail(self, problem: BaseException) -> None:
         self.problem = problem
         self.on_change()
-
-    def _report(self, errand: Future[None]) -> None:
-        if (error := errand.exception()) is not None:
-            self.fail(error)
 
     def _show(self, window: Window, axes: tuple[int, ...]) -> NDArray[Any]:
         if not window.box.size:
@@ -246,7 +227,7 @@ class Screen:
             self.target = after = None if frame is None else Target(frame, self._on_screen(frame))
             self._travel = self._travel.after(before, after, self._axes)
         if after != before:
-            self.run_errand(self._reclaim)
+            self._errands.run(self._reclaim)
             self.on_change()
 
     def _on_screen(self, frame: Frame) -> Box:

@@ -16,10 +16,11 @@ from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._schedule.stats import EngineStats, StageStats
 from chunkplan._viewer.arrows import Quiver
 from chunkplan._viewer.chunk_facts import Painted, Pick, facts_about
+from chunkplan._viewer.glance import Glance
 from chunkplan._viewer.overlay.colouring import Colouring, by_state
 from chunkplan._viewer.overlay.drawing import Drawing
 from chunkplan._viewer.overlay.painter import Canvas, Painter
-from chunkplan._viewer.region import Glance, Region, scaled
+from chunkplan._viewer.region import Region, scaled
 from chunkplan._viewer.screen import Screen
 from chunkplan._wording import count_text
 

@@ -17,7 +17,7 @@ from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers
 from chunkplan._viewer.arrows import field_in, is_matched
-from chunkplan._viewer.badge import badge_of
+from chunkplan._viewer.badge import Notes
 from chunkplan._viewer.channels import layer_channels
 from chunkplan._viewer.close_up import CloseUp
 from chunkplan._viewer.inspector import Inspector
@@ -38,9 +38,6 @@ from chunkplan._viewer.redraws import Redraws
 from chunkplan._viewer.reporter import Reporter
 from chunkplan._viewer.screen import Screen
 from chunkplan._viewer.survey import Read
-
-_PREVIEW = "Preview at a coarser level"
-_PAUSED = "Paused"
 
 _views: list[View] = []
 
@@ -63,7 +60,7 @@ class View:
         spares_interpreter.set()
         self._pipeline, self._viewer = pipeline._frozen(), viewer
         """What is on screen, which the link's pipeline may have moved on from."""
-        self._reporter, self._notes = Reporter(), list[str]()
+        self._reporter, self._notes = Reporter(), Notes(viewer)
         self._is_closed = False
         self._prefetches = remembered().prefetch
         self._signals, self._pulse = Signals(), Pulse(self._tick, self._start_survey)
@@ -208,14 +205,10 @@ class View:
         inspector.follow(pipeline)
         inspector.set_overlay(has_overlay)
         inspector.set_vectors(has_vectors)
-        if self._close_up.is_on and not self._panes.close_ups:
-            try:
-                if (region := inspector.wish.region) is not None:
-                    self._close_up.show(pipeline, region, aims=False)
-            except InputError as error:
-                self._reporter.tell(self._live, f"the 3D view has ended. {error}")
-            if not self._panes.close_ups:
-                self._close_up.end()
+        try:
+            self._close_up.follow(pipeline, inspector.wish.region)
+        except InputError as error:
+            self._reporter.tell(self._live, f"the 3D view has ended. {error}")
 
     def _follow_names(self) -> None:
         try:
@@ -235,17 +228,12 @@ class View:
             has_told &= self._reporter.catch_up(each, self._pipeline, self._confirm)
         is_preview = lead.layer.visible and lead.is_coarse and bool(self._pipeline.ops)
         is_paused = self._pipeline.engine._driver.is_paused
-        self._note([_PREVIEW] * is_preview + [_PAUSED] * is_paused)
+        self._notes.show(is_preview=is_preview, is_paused=is_paused)
         # Nothing moves in a pause, and resuming wakes the view.
         is_drawn = has_told and not self._inspector.is_behind
         return is_drawn and all(
             each.is_done or (is_paused and each.is_up_to_date) for each in self._panes.all
         )
-
-    def _note(self, notes: list[str]) -> None:
-        if notes != self._notes and (badge := badge_of(self._viewer)) is not None:
-            self._notes = notes
-            badge.set_notes(self, notes)
 
     def _start_survey(self, deliver: Callable[[Any], None]) -> None:
         self._inspector.start_survey(deliver)
@@ -263,7 +251,7 @@ class View:
 
     def _end_close_up(self) -> None:
         """Unless another has begun since."""
-        if self._close_up.is_on and not (self._panes.close_ups and self._viewer.dims.ndisplay == 3):
+        if self._close_up.is_left:
             self._close_up.end()
             self._signals.changed.emit()
 
@@ -292,7 +280,8 @@ class View:
         if not self._is_closed:
             self._inspector.overlay = self._inspector.vectors = None
             self._close_up.forget()
-            self._panes.whole, self._panes.close_ups, self._notes = self._panes.all, [], []
+            self._notes.forget()
+            self._panes.whole, self._panes.close_ups = self._panes.all, []
             self._close()
 
     def _on_layer_removing(self) -> None:
@@ -317,7 +306,7 @@ class View:
             event.disconnect(handler)
         _views.remove(self)
         self._link.close()
-        self._note([])
+        self._notes.show()
         for live in self._panes.all:
             live.close()
         for layer in [each.layer for each in (*self._inspector.companions, *self._panes.close_ups)]:
