@@ -142,10 +142,13 @@ def tasks_in(viewer: Viewer) -> list[Task]:
     return [each for each in _tasks if each.viewer is viewer]
 
 
-@atexit.register
 def _stop_all() -> None:
-    # This runs before the engines close. A thread inside a write must not outlive Python.
+    # A thread inside a write must not outlive Python.
     for each in _tasks:
         each._export.cancel()
     for each in _tasks:
         each._thread.join(_EXIT_SECONDS)
+
+
+# `atexit` is too late: Python first waits for the writers, which wait for their shards' voxels.
+getattr(threading, "_register_atexit", atexit.register)(_stop_all)
