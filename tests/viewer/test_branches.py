@@ -148,7 +148,7 @@ def test_a_movie_is_registered_from_the_widget_alone(viewer, user):
     assert (len(user.widget.view.layers), viewer.dims.nsteps[0]) == (2, 3)
     user.click(user.editor.input_button)
     user.add("warp")
-    user.pick(0, "field", "channel 0 of moving result")
+    user.pick(0, "field", "y shift of moving result")
     assert len(views_in(viewer)) == 2
     assert abs(user.widget.view.pipeline.read() - fixed)[..., 24:72].max() < 0.1
 

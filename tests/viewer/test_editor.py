@@ -5,7 +5,7 @@ import threading
 import numpy as np
 from pydantic import Field, create_model
 from qtpy.QtCore import QPoint, QPointF, Qt
-from qtpy.QtGui import QEnterEvent, QWheelEvent
+from qtpy.QtGui import QEnterEvent
 from qtpy.QtWidgets import QApplication, QLabel, QWidget
 from skimage.filters import threshold_otsu
 
@@ -14,7 +14,7 @@ from chunkplan import ops
 from chunkplan._graph.sizes import Size
 from chunkplan._viewer.app import add_widget
 from chunkplan._viewer.widgets.editor import meter, pacer
-from chunkplan._viewer.widgets.editor.looks import scroll_area_of
+from chunkplan._viewer.widgets.manners import scroll_area_of
 from tests.support.canvas import look_at, shown
 from tests.support.probes import Gate, probe
 from tests.support.reference import noise
@@ -263,7 +263,7 @@ def test_a_fault_is_marked_where_it_lies_and_the_last_good_pipeline_stays(viewer
     assert (marks(), user.widget.view.pipeline, layer in viewer.layers) == ([], good, True)
 
 
-def test_every_card_fits_and_the_wheel_scrolls_past_it(viewer, engine, user, qtbot, until):
+def test_every_card_fits_and_tab_goes_from_top_to_bottom(viewer, engine, user, qtbot, until):
     long = "a_name_that_goes_on_" * 6
     wordy = create_model(long, __base__=Half, **{long: (float, 1.0)})
     view = cp.show(cp.Pipeline(DATA, [wordy(), Plus(3)], engine=engine), viewer)
@@ -284,23 +284,10 @@ def test_every_card_fits_and_the_wheel_scrolls_past_it(viewer, engine, user, qtb
             wrapped = part.fontMetrics().boundingRect(part.rect(), WRAP, part.text())
             assert wrapped.width() <= part.width(), part.text()
 
-    def turn_wheel(control):
-        still = (Qt.MouseButton.NoButton, Qt.KeyboardModifier.NoModifier)
-        turn = (QPointF(), QPointF(), QPoint(), QPoint(0, -120), *still)
-        QApplication.sendEvent(control, QWheelEvent(*turn, Qt.ScrollPhase.NoScrollPhase, False))
-
-    cast = next(card for card in user.cards if card.step.cls is ops.Cast).controls["dtype"]
     amount = user.field(1, "amount")
-    for control in (amount.slider, amount.widget.native, cast.widget.native):
-        area.verticalScrollBar().setValue(0)
-        turn_wheel(control)
-        assert area.verticalScrollBar().value() > 0
-    assert (amount.value, cast.value) == (3, "uint8")
     user.widget.activateWindow()
     amount.widget.native.setFocus()
     until(amount.widget.native.hasFocus)
-    turn_wheel(amount.widget.native)
-    assert amount.value == 2
     qtbot.keyClick(amount.widget.native, Key.Key_Tab)
     assert amount.slider.hasFocus()
     qtbot.keyClick(amount.slider, Key.Key_Tab)

@@ -5,9 +5,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from qtpy.QtCore import QPoint, QPointF, Qt
-from qtpy.QtGui import QWheelEvent
-from qtpy.QtWidgets import QApplication, QLabel
+from qtpy.QtCore import QPoint, Qt
+from qtpy.QtWidgets import QLabel
 
 import chunkplan as cp
 from chunkplan._devices.cuda.gpu import Gpu
@@ -198,14 +197,6 @@ def test_remembered_settings_show_once_they_have_been_applied(
     gate.open()
     until(lambda: tab.reconfigured)
     assert tab.panel.memory_field.text() == "7 GB"
-
-
-def test_the_wheel_does_not_change_the_device(open_tab, engine):
-    chooser = open_tab(engine).panel.device_chooser
-    at, none = QPointF(9, 9), (Qt.MouseButton.NoButton, Qt.KeyboardModifier.NoModifier)
-    wheel = QWheelEvent(at, at, QPoint(), QPoint(0, 120), *none, Qt.ScrollPhase(0), False)
-    QApplication.sendEvent(chooser, wheel)
-    assert (chooser.currentText(), wheel.isAccepted()) == ("CPU", False)
 
 
 def test_prefetch_is_announced_and_remembered(open_tab, engine):

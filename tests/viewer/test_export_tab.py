@@ -61,7 +61,10 @@ def test_a_result_is_planned_exported_replaced_and_opened(
     until(tab.plan.start_button.isEnabled)
     assert (tab.destination.path, tab.plan.rows.isVisible()) == (path, True)
     assert [each.name for each in tmp_path.iterdir()] == ["cells.zarr"]
+    place = tab.plan.start_button.geometry()
     until(start("Export").open_button.isVisible)
+    until(tab.plan.warnings.isVisible)
+    assert tab.plan.start_button.geometry() == place
     assert_close(exported(path), gaussian(array, 2))
 
     user.enter(tab.destination.name, "cells.zarr/inside")
@@ -123,11 +126,13 @@ def test_an_export_yields_to_the_screen_and_is_resumed_after_cancel(
 def test_an_ordinary_layer_is_exported_as_it_is_painted_now(
     viewer, user, tab, start, until, notices, tmp_path
 ):
-    labels = viewer.add_labels(np.zeros((40, 50), np.uint8))
+    labels = viewer.add_labels(np.zeros((40, 50), np.uint8), name="a long name " * 6 + "mask")
     user.wait()
     user.enter(tab.destination.folder, str(tmp_path))
     open_tab(user, "Export")
     until(tab.plan.start_button.isEnabled)
+    assert "…" in tab.title.shown
+    assert tab.title.shown.endswith("mask")
     labels.paint((20, 20), 3)
     card = start("Export")
     until(card.open_button.isVisible)

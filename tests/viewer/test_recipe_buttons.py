@@ -5,8 +5,7 @@ import threading
 import numpy as np
 import pytest
 import tifffile
-from qtpy.QtCore import Qt
-from qtpy.QtWidgets import QApplication, QLineEdit
+from qtpy.QtWidgets import QApplication
 
 import chunkplan as cp
 from chunkplan import ops
@@ -27,24 +26,6 @@ def image(tmp_path):
     return tmp_path / "a.tif"
 
 
-@pytest.fixture
-def answer(user, qtbot):
-    """Press a button, and give its dialog a path."""
-    flag = Qt.ApplicationAttribute.AA_DontUseNativeDialogs
-    QApplication.setAttribute(flag)
-
-    def give(button, path):
-        user.click(button)
-        line = user.editor.toolbar.dialog.findChild(QLineEdit, "fileNameEdit")
-        # Key by key, the dialog would select the folders on the way.
-        line.setText(str(path))
-        qtbot.keyClick(line, Qt.Key.Key_Return)
-        user.wait()
-
-    yield give
-    QApplication.setAttribute(flag, False)
-
-
 def spy_on_threads(monkeypatch, owner, name):
     threads, real = [], getattr(owner, name)
 
@@ -61,7 +42,7 @@ def text(label):
 
 
 def test_every_step_is_saved_and_loads_onto_another_layer(
-    viewer, engine, user, answer, image, tmp_path, monkeypatch
+    viewer, engine, user, image, tmp_path, monkeypatch
 ):
     spies = [spy_on_threads(monkeypatch, recipe, name) for name in ("save", "read")]
     cp.show(cp.Pipeline(image, STEPS, padding="zero", engine=engine), viewer)
@@ -69,7 +50,7 @@ def test_every_step_is_saved_and_loads_onto_another_layer(
     toolbar = user.editor.toolbar
     user.click(user.cards[1].enable_box)
     user.click(user.cards[0].view_button)
-    answer(toolbar.save_button, tmp_path / "mine")
+    user.answer(toolbar.save_button, tmp_path / "mine")
     assert text(toolbar.note) == "Saved mine.yaml"
     user.click(toolbar.copy_button)
     exec(QApplication.clipboard().text(), script := {})
@@ -77,7 +58,7 @@ def test_every_step_is_saved_and_loads_onto_another_layer(
 
     viewer.add_image(DATA[::-1], name="other")
     user.choose(user.editor.layer_chooser, "other")
-    answer(toolbar.load_button, tmp_path / "mine.yaml")
+    user.answer(toolbar.load_button, tmp_path / "mine.yaml")
     view = user.widget.view
     assert [card.enable_box.isChecked() for card in user.cards] == [True, False, True]
     assert (user.ops, view.pipeline._padding) == (STEPS[::2], "zero")
@@ -87,7 +68,7 @@ def test_every_step_is_saved_and_loads_onto_another_layer(
     assert len(user.cards) == len(views_in(viewer)) == 3
 
     user.choose(user.editor.layer_chooser, "other")
-    answer(toolbar.save_button, tmp_path / "bare.yaml")
+    user.answer(toolbar.save_button, tmp_path / "bare.yaml")
     assert "without its source" in text(toolbar.note)
     assert not recipe.from_text((tmp_path / "bare.yaml").read_text(), tmp_path).has_source
     user.click(toolbar.undo_button)
@@ -95,23 +76,23 @@ def test_every_step_is_saved_and_loads_onto_another_layer(
     assert all(threads and threading.main_thread() not in threads for threads in spies)
 
 
-def test_what_cannot_be_saved_or_loaded_says_why(viewer, engine, user, answer, tmp_path):
+def test_what_cannot_be_saved_or_loaded_says_why(viewer, engine, user, tmp_path):
     toolbar, path = user.editor.toolbar, tmp_path / "r.yaml"
     assert not toolbar.save_button.isEnabled()
     path.write_text("version: 1\nops:\n  - threshold: {low: 50}\n")
-    answer(toolbar.load_button, path)
+    user.answer(toolbar.load_button, path)
     assert "names no source" in text(toolbar.error)
 
     view = cp.show(cp.Pipeline(DATA, [STEPS[0], probe(Gate())], engine=engine), viewer)
     user.wait()
     good = view.pipeline
     path.write_text("version: 1\nops:\n  - threshold: {low: 50}\n  - gaussian: {sigma: -1}\n")
-    answer(toolbar.load_button, path)
+    user.answer(toolbar.load_button, path)
     assert "line 4" in text(toolbar.error)
     assert "not negative" in text(toolbar.error)
     assert (view.pipeline, len(user.cards)) == (good, 2)
 
-    answer(toolbar.save_button, tmp_path / "new.yaml")
+    user.answer(toolbar.save_button, tmp_path / "new.yaml")
     assert [card.error.isVisible() for card in user.cards] == [False, True]
     assert text(user.cards[1].error) == recipe.why_unsaveable(good.ops[1])
     assert not (tmp_path / "new.yaml").exists()
@@ -122,12 +103,12 @@ def test_what_cannot_be_saved_or_loaded_says_why(viewer, engine, user, answer, t
     assert QApplication.activeModalWidget() is None
 
 
-def test_a_recipe_opens_its_own_source(viewer, user, answer, image, tmp_path, monkeypatch):
+def test_a_recipe_opens_its_own_source(viewer, user, image, tmp_path, monkeypatch):
     path = tmp_path / "r.yaml"
     tifffile.imwrite(tmp_path / "b.tif", DATA)
     steps = "[mask: {mask: b.tif, enabled: false}, threshold: {low: 50}]"
     path.write_text(f"version: 1\nsource: {image.name}\nops: {steps}\n")
-    answer(user.editor.toolbar.load_button, path)
+    user.answer(user.editor.toolbar.load_button, path)
     viewer.open(path, plugin="napari-chunkplan")
     user.enter(user.editor.source_panel.address, str(path))
     assert [view.pipeline.ops for view in views_in(viewer)] == [STEPS[:1]] * 3

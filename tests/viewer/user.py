@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 from qtpy.QtCore import QEvent, QPoint, QPointF, Qt
 from qtpy.QtGui import QMouseEvent
-from qtpy.QtWidgets import QApplication
+from qtpy.QtWidgets import QApplication, QFileDialog, QLineEdit
 
 from chunkplan._viewer.app import add_widget
 
@@ -31,6 +31,21 @@ class User:
 
     def click(self, button):
         self._qtbot.mouseClick(button, LEFT, pos=QPoint(8, button.height() // 2))
+        self.wait()
+
+    def answer(self, button, path):
+        """Press a button, and give its dialog a path."""
+        flag = Qt.ApplicationAttribute.AA_DontUseNativeDialogs
+        QApplication.setAttribute(flag)
+        try:
+            self.click(button)
+            (dialog,) = filter(QFileDialog.isVisible, self.widget.findChildren(QFileDialog))
+            line = dialog.findChild(QLineEdit, "fileNameEdit")
+            # Key by key, the dialog would select the folders on the way.
+            line.setText(str(path))
+            self._qtbot.keyClick(line, Qt.Key.Key_Return)
+        finally:
+            QApplication.setAttribute(flag, False)
         self.wait()
 
     def choose(self, combo, text):

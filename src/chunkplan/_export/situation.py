@@ -81,7 +81,7 @@ def assess(
         what = "this same export, finished" if is_same and not print_.unchecked else "an export"
         raise Occupied(f"{path} already holds {what}; overwrite to replace it")
     if finished is not None:
-        warnings.append("The export that is there is replaced, once this one is finished.")
+        warnings.append("An export of this name exists. It is replaced only by a finished one.")
     if state is not None:
         why = record.difference(state.key, key)
         kept = layout if why else restored(info, options.version, state.layout)

@@ -61,6 +61,10 @@ def compiling() -> Iterator[None]:
         _compiles += 1
 
 
+def is_compiling() -> bool:
+    return _compiling.locked()
+
+
 def compile_count() -> int:
     return _compiles
 

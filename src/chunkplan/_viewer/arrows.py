@@ -37,18 +37,32 @@ class Field(NamedTuple):
 
 def field_in(output: Node) -> Field | None:
     """The result if that is a field, or else the field of its last warp."""
-    info, nodes = output.info(0), output.upstream[::-1]
+    info, nodes, trunk = output.info(0), output.upstream[::-1], _trunk(output)
     if 1 < channel_count(info) == len(spatial_axes(info.axes)) and info.dtype.kind == "f":
-        matches = filter(_is_match, nodes)
-        return Field(output, next((each.inputs[0].info(0) for each in matches), info), None)
-    warps = (node for node in nodes if isinstance(node, WarpNode) and node.inputs[1:])
+        match = next(filter(_is_match, trunk), None)
+        # A warped image may have as many channels as a field has components.
+        if match is not None or not any(map(_follows_a_field, trunk)):
+            return Field(output, info if match is None else match.inputs[0].info(0), None)
+    warps = (node for node in nodes if isinstance(node, WarpNode) and _follows_a_field(node))
     return next((Field(warp.inputs[1], warp.info(0), warp) for warp in warps), None)
 
 
 def is_matched(output: Node) -> bool:
     """Whether the result is a field from block matching, and does not just have its shape."""
     field = field_in(output)
-    return field is not None and field.warp is None and any(map(_is_match, output.upstream))
+    return field is not None and field.warp is None and any(map(_is_match, _trunk(output)))
+
+
+def _trunk(output: Node) -> list[Node]:
+    """Back through each first input."""
+    nodes = [output]
+    while nodes[-1].inputs:
+        nodes.append(nodes[-1].inputs[0])
+    return nodes
+
+
+def _follows_a_field(node: Node) -> bool:
+    return isinstance(node, WarpNode) and len(node.inputs) > 1
 
 
 def _is_match(node: Node) -> bool:

@@ -9,6 +9,7 @@ from chunkplan._graph.source import Channel
 from chunkplan._grid import ArrayInfo
 from chunkplan._grid.info import channel_count
 from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer.arrows import is_matched
 from chunkplan._viewer.notices import plain
 
 # With more, the channels are a slider.
@@ -44,7 +45,10 @@ def layer_info(info: ArrayInfo, splits: bool) -> ArrayInfo:
 
 
 def channel_of(pipeline: Pipeline, number: int) -> Channel:
-    """The source's name and colour, if the ops keep its channels."""
+    """The source's name and colour, if the ops keep its channels; or a field's component."""
+    if is_matched(pipeline._node):
+        letters = [letter for letter in pipeline.info().axes if letter in "zyx"]
+        return Channel(f"{letters[number]} shift")
     known = pipeline._root.channels
     return known[number] if len(known) == channel_count(pipeline.info()) else Channel()
 

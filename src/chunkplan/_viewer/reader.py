@@ -61,7 +61,21 @@ def open_files(target: str | Sequence[str]) -> list[OpenFile]:
     return [file for member in chosen for file in open_files(member.target)]
 
 
-def show_recipe(path: str, viewer: Viewer) -> View | None:
+def show_target(target: str, viewer: Viewer) -> None:
+    """An image or a recipe, and a plane of it, whatever else is open."""
+    if is_recipe(target):
+        views = list(filter(None, [_show_recipe(target, viewer)]))
+    else:
+        views = [view for file in open_files(target) for view in file.show_in(viewer)]
+    if views:
+        low, high = views[0].layers[0].extent.world
+        dims = viewer.dims
+        for axis, (first, last) in enumerate(zip(low, high, strict=True), dims.ndim - len(low)):
+            if axis not in dims.displayed and not first <= dims.point[axis] <= last:
+                dims.set_point(axis, (first + last) / 2)
+
+
+def _show_recipe(path: str, viewer: Viewer) -> View | None:
     """On its own source. None if the user cancels."""
     try:
         opened = _while_waiting(path, functools.partial(open_recipe, path, viewer_engine()))
@@ -75,7 +89,7 @@ def _read_recipe(path: str, viewer: Viewer | None) -> list[Any]:
         pipeline = open_recipe(path, viewer_engine()).pipeline
         arguments = layers.layer_arguments(pipeline) | {"visible": True}
         return [(layers.layer_data(pipeline), arguments, layers.layer_type(pipeline.info()))]
-    if (view := show_recipe(path, viewer)) is not None:
+    if (view := _show_recipe(path, viewer)) is not None:
         add_widget(viewer).choose(view.layers[0])
     return _NO_LAYERS
 

@@ -7,10 +7,9 @@ import contextlib
 from qtpy.QtCore import QSize, Qt, QTimer
 from qtpy.QtWidgets import QFrame, QPushButton, QScrollArea, QTabWidget, QVBoxLayout, QWidget
 
-from chunkplan._devices import CPU
+from chunkplan._kernels.cache import is_compiling
 from chunkplan._pipeline.engine import Engine
 from chunkplan._viewer.napari_private import Layer, Viewer, unwrapped
-from chunkplan._viewer.survey import Survey
 from chunkplan._viewer.view import View, every_view
 from chunkplan._viewer.widgets.batches.panel import BatchesPanel
 from chunkplan._viewer.widgets.editor.panel import Editor
@@ -18,7 +17,7 @@ from chunkplan._viewer.widgets.engine_panel import EnginePanel
 from chunkplan._viewer.widgets.export.panel import ExportPanel
 from chunkplan._viewer.widgets.parts import ElidedLabel, changing_label, error_label, show_message
 from chunkplan._viewer.widgets.plan.panel import PlanPanel, recompute
-from chunkplan._wording import count_text, duration_text
+from chunkplan._viewer.widgets.status import status_of
 
 _WIDTH = 300
 # Other code may use the engine too, which a view at rest would not notice.
@@ -120,13 +119,13 @@ class ChunkplanWidget(QWidget):
         self.confirm_button.setVisible(bool(view and view.question))
         notices = () if panel is self.engine_panel else self._engine._resources.device.notices
         show_message(self.notices, "\n".join(notices))
-        self.status.setText(_status(view, survey, self._engine))
+        self.status.setText(status_of(view, survey, self._engine))
 
     def _poll(self) -> None:
         engine = self._engine
         polled, self._polled = (
             self._polled,
-            (engine._driver.stirred_at, engine._resources.device.summary),
+            (engine._driver.stirred_at, engine._resources.device.summary, is_compiling()),
         )
         if polled != self._polled and self.isVisible():
             self._refresh() if self.view is None else self.view._pulse.nudge()
@@ -149,33 +148,6 @@ class ChunkplanWidget(QWidget):
     def _on_prefetch_changed(self, is_on: bool) -> None:
         for view in every_view():
             view._set_prefetching(is_on)
-
-
-def _status(view: View | None, survey: Survey | None, engine: Engine) -> str:
-    """What the machine is doing, and where."""
-    device = "CPU" if engine._resources.device.so_far is CPU else "GPU"
-    if view is None or survey is None:
-        return f"{'Paused' if engine._driver.is_paused else 'No result chosen'} · {device}"
-    plan, run, screens = survey.on_screen, view._inspector.run, [p.screen for p in view._panes.all]
-    if plan is None:
-        return f"Nothing in view · {device}"
-    left, failed = len(plan.stages[-1].compute), len(plan.stages[-1].failed)
-    if engine._driver.is_paused:
-        doing = "paused"
-    elif view.question:
-        doing = "waiting for you"
-    elif not all(screen.is_complete for screen in screens):
-        doing = (
-            f"{duration_text(plan.seconds) if plan.seconds else count_text(left, 'chunk')} to go"
-        )
-    elif failed:
-        doing = f"{failed:,} failed"
-    elif run is not None and run.is_under_way:
-        doing = f"computing the box, {run.finished / run.total:.0%}"
-    else:
-        doing = "prefetching" if any(screen.is_prefetching for screen in screens) else "done"
-    level = f"Preview, level {plan.level}" if plan.level else "Full resolution"
-    return f"{level} · {doing} · {device}"
 
 
 def _scrolling(panel: QWidget) -> QScrollArea:

@@ -9,32 +9,27 @@ from functools import partial
 from typing import Any
 
 import psutil
-from qtpy.QtCore import Qt, Signal
-from qtpy.QtGui import QShowEvent, QWheelEvent
-from qtpy.QtWidgets import QCheckBox, QComboBox, QLineEdit, QVBoxLayout, QWidget
+from qtpy.QtCore import Signal
+from qtpy.QtGui import QShowEvent
+from qtpy.QtWidgets import QCheckBox, QLineEdit, QWidget
 
 from chunkplan._devices.cuda.device import cuda_device
 from chunkplan._errors import InputError, describe
 from chunkplan._pipeline.engine import Engine, _bytes
 from chunkplan._viewer import preferences
 from chunkplan._viewer.survey import Survey
+from chunkplan._viewer.widgets.background import in_background
+from chunkplan._viewer.widgets.manners import combo_box
 from chunkplan._viewer.widgets.parts import (
     changing_label,
+    column_in,
     error_label,
-    in_background,
     plain_label,
     show_message,
 )
 from chunkplan._wording import size_text
 
 _GAP = 10
-
-
-class _DeviceChooser(QComboBox):
-    def wheelEvent(self, event: QWheelEvent | None) -> None:
-        """Scrolling the tab must not change the device."""
-        if event is not None:
-            event.ignore()
 
 
 class EnginePanel(QWidget):
@@ -49,7 +44,8 @@ class EnginePanel(QWidget):
         """Each with its preference's name and value. The first is being applied."""
         self._budget_shown, self._has_asked_for_gpus = "", False
         self._machine_bytes: int = psutil.virtual_memory().total
-        self.device_chooser, self.memory_field = _DeviceChooser(), QLineEdit()
+        self.device_chooser = combo_box("Automatic takes a GPU that works, and otherwise the CPU")
+        self.memory_field = QLineEdit()
         self.prefetch_box = QCheckBox("Prefetch")
         self.device, self.usage = changing_label(wraps=True), changing_label(wraps=True)
         self.device_error, self.notices = error_label(), error_label()
@@ -96,16 +92,12 @@ class EnginePanel(QWidget):
         chooser = self.device_chooser
         chooser.addItem("Automatic", "auto")
         chooser.addItem("CPU", "cpu")
-        chooser.setToolTip("Automatic takes a GPU that works, and otherwise the CPU")
-        chooser.setSizeAdjustPolicy(
-            QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon
-        )
-        chooser.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
         chooser.setEnabled(False)
         self.memory_field.setPlaceholderText("such as 8 GB")
         self.memory_field.setToolTip("Type a size such as 8 GB or 500 MB, and press Enter")
         self.memory_field.setEnabled(False)
         self.usage.hide()
+        note = partial(changing_label, wraps=True)
         sections: list[list[QWidget]] = [
             [
                 plain_label("Device", bold=True),
@@ -119,15 +111,13 @@ class EnginePanel(QWidget):
                 self.memory_field,
                 self.memory_error,
                 self.memory_warning,
-                _note(f"This computer has {size_text(self._machine_bytes)} of RAM."),
+                note(f"This computer has {size_text(self._machine_bytes)} of RAM."),
                 self.usage,
             ],
-            [self.prefetch_box, _note("Compute just beyond the view, so that panning is quicker.")],
-            [_note("These settings are remembered for next time."), self.file_error],
+            [self.prefetch_box, note("Compute just beyond the view, so that panning is quicker.")],
+            [note("These settings are remembered for next time."), self.file_error],
         ]
-        column = QVBoxLayout(self)
-        column.setContentsMargins(0, 0, 0, 0)
-        column.setSpacing(3)
+        column = column_in(self, spacing=3)
         for section in sections:
             for widget in section:
                 column.addWidget(widget)
@@ -266,9 +256,3 @@ def _budget_text(budget: int) -> str:
     """With more digits than `size_text`, so that what was typed comes back."""
     unit, size = ("GB", 1e9) if budget >= 1e9 else ("MB", 1e6)
     return f"{budget / size:.3f}".rstrip("0").rstrip(".") + f" {unit}"
-
-
-def _note(text: str) -> QWidget:
-    label = changing_label(wraps=True)
-    label.setText(text)
-    return label

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import html
-import threading
-from collections.abc import Callable
-from typing import Any
+import re
 
 import napari
-from qtpy.QtCore import QObject, QSize, Qt, Signal
+from qtpy.QtCore import QSize, Qt
 from qtpy.QtGui import QPainter, QPaintEvent
 from qtpy.QtWidgets import (
     QFrame,
@@ -24,6 +21,7 @@ from qtpy.QtWidgets import (
 from chunkplan._viewer.napari_private import qt_window
 from chunkplan._viewer.overlay.looks import FAILED, LOOKS
 
+_LONG_WORD = re.compile(r"\S{30,}")
 # Grey at low opacity suits both of napari's themes.
 _CARD_STYLE = """
 #card { background: rgba(128, 128, 128, 30); border-radius: 4px; }
@@ -46,11 +44,17 @@ class Card(QFrame):
 class ElidedLabel(QWidget):
     """One line that changes often. Unlike a label, it does not lay its tab out again each time."""
 
-    def __init__(self, *, bold: bool = False) -> None:
+    def __init__(self, *, bold: bool = False, keeps_end: bool = False) -> None:
+        """It `keeps_end` for a result's name, which differs from its input's only there."""
         super().__init__()
         self._text = ""
+        self._mode = Qt.TextElideMode.ElideMiddle if keeps_end else Qt.TextElideMode.ElideRight
         self.setStyleSheet("background: transparent;" + "font-weight: bold;" * bold)
         self.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
+
+    @property
+    def shown(self) -> str:
+        return self.fontMetrics().elidedText(self._text, self._mode, self.width())
 
     def text(self) -> str:
         return self._text
@@ -59,20 +63,19 @@ class ElidedLabel(QWidget):
         if text != self._text:
             self._text = text
             is_cut = self.fontMetrics().horizontalAdvance(text) > self.width()
-            self.setToolTip(f"<qt>{html.escape(text)}" if is_cut else "")
+            self.setToolTip(tip(text) if is_cut else "")
             self.update()
 
     def sizeHint(self) -> QSize:
         return QSize(0, self.fontMetrics().height())
 
     def paintEvent(self, event: QPaintEvent | None) -> None:
-        shown = self.fontMetrics().elidedText(self._text, Qt.TextElideMode.ElideRight, self.width())
-        QPainter(self).drawText(self.rect(), Qt.AlignmentFlag.AlignVCenter, shown)
+        QPainter(self).drawText(self.rect(), Qt.AlignmentFlag.AlignVCenter, self.shown)
 
 
-def button(text: str, tip: str, *, is_checkable: bool = False) -> QPushButton:
+def button(text: str, hint: str, *, is_checkable: bool = False) -> QPushButton:
     made = QPushButton(text)
-    made.setToolTip(tip)
+    made.setToolTip(hint)
     made.setCheckable(is_checkable)
     return made
 
@@ -83,6 +86,14 @@ def row(*widgets: QWidget) -> QHBoxLayout:
     for widget in widgets:
         layout.addWidget(widget)
     return layout
+
+
+def column_in(owner: QWidget, spacing: int) -> QVBoxLayout:
+    """Its layout, with no margins."""
+    column = QVBoxLayout(owner)
+    column.setContentsMargins(0, 0, 0, 0)
+    column.setSpacing(spacing)
+    return column
 
 
 def main_window() -> QWidget | None:
@@ -100,9 +111,9 @@ def plain_label(text: str = "", *, bold: bool = False) -> QLabel:
     return label
 
 
-def changing_label(*, wraps: bool = False) -> QLabel:
+def changing_label(text: str = "", *, wraps: bool = False) -> QLabel:
     """Its text must not resize the dock, and with it the canvas and the view."""
-    label = plain_label()
+    label = plain_label(text)
     label.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Preferred)
     label.setWordWrap(wraps)
     return label
@@ -116,35 +127,17 @@ def error_label() -> QLabel:
 
 
 def show_message(label: QLabel, text: str) -> None:
-    label.setText(text)
+    """With no text it is hidden. A label wraps only between words, so a long path gets breaks."""
+    label.setText(_LONG_WORD.sub(lambda word: "\N{ZERO WIDTH SPACE}".join(word[0]), text))
     label.setVisible(bool(text))
 
 
-class _Courier(QObject):
-    arrived = Signal(object)
-
-    def __init__(self, owner: QObject, on_done: Callable[[Any], None]) -> None:
-        super().__init__(owner)
-        self._on_done = [on_done]
-        self.arrived.connect(self._hand_over, Qt.ConnectionType.QueuedConnection)
-
-    def _hand_over(self, outcome: object) -> None:
-        # It may hold the last reference to the owner, which must not go while this is deleted.
-        on_done = self._on_done.pop()
-        self.deleteLater()
-        on_done(outcome)
+def restyle(widget: QWidget, sheet: str) -> None:
+    """Setting a style sheet is slow, even the same one."""
+    if sheet != widget.styleSheet():
+        widget.setStyleSheet(sheet)
 
 
-def in_background(owner: QObject, work: Callable[[], Any], on_done: Callable[[Any], None]) -> None:
-    """`on_done` gets the result or the exception, on the GUI thread, if `owner` still lives."""
-    courier = _Courier(owner, on_done)
-
-    def run() -> None:
-        try:
-            outcome = work()
-        except Exception as error:
-            outcome = error
-        with contextlib.suppress(RuntimeError):
-            courier.arrived.emit(outcome)
-
-    threading.Thread(target=run, name="chunkplan-widget", daemon=True).start()
+def tip(*paragraphs: str | None) -> str:
+    """As markup, which Qt wraps."""
+    return "<qt>" + "<br>".join(html.escape(each) for each in paragraphs if each)

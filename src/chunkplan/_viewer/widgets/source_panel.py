@@ -1,10 +1,11 @@
-"""Open a path or URL, and correct the chosen layer's axes and voxel size."""
+"""Open a file, a folder or a URL, and correct the chosen layer's axes and voxel size."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from qtpy.QtCore import Qt
+from napari.utils.history import get_open_history, update_open_history
+from qtpy.QtCore import Qt, QTimer
 from qtpy.QtWidgets import QCheckBox, QFormLayout, QLineEdit, QToolButton, QWidget
 
 from chunkplan._errors import ChunkplanError
@@ -12,11 +13,18 @@ from chunkplan._formats.overrides import parse_overrides
 from chunkplan._formats.stored import summary
 from chunkplan._graph.source import Source
 from chunkplan._viewer.napari_private import Layer, Viewer
-from chunkplan._viewer.reader import open_files, show_recipe
+from chunkplan._viewer.reader import show_target
 from chunkplan._viewer.subjects import Subject, subject_of
-from chunkplan._viewer.widgets.editor.looks import say
-from chunkplan._viewer.widgets.editor.recipes import is_recipe
-from chunkplan._viewer.widgets.parts import Card, changing_label, error_label
+from chunkplan._viewer.widgets.file_dialogs import ask_for_file, ask_for_folder
+from chunkplan._viewer.widgets.parts import (
+    Card,
+    button,
+    changing_label,
+    error_label,
+    row,
+    show_message,
+)
+from chunkplan._wording import count_text
 
 
 class SourcePanel(Card):
@@ -27,6 +35,9 @@ class SourcePanel(Card):
         self._shown: tuple[str, ...] = ()
         """What the fields held before the user typed."""
         self.toggle, self._details = QToolButton(), QWidget()
+        self._chosen, self._dialog_closed = "", QTimer(self)
+        self.file_button = button("Open file", "A TIFF, HDF5, Imaris or BigDataViewer file")
+        self.folder_button = button("Open folder", "A zarr, an N5 or a folder of TIFF planes")
         self.address, self.error = QLineEdit(), error_label()
         self.summary = changing_label(wraps=True)
         self.axes, self.voxel_size, self.units = self._fields = (
@@ -37,7 +48,11 @@ class SourcePanel(Card):
         self.forbidden = QCheckBox("Take 403 as an absent chunk")
         self._lay_out()
         self.toggle.toggled.connect(self._on_toggled)
-        self.address.returnPressed.connect(self._open)
+        self.address.returnPressed.connect(self._on_address)
+        self.file_button.clicked.connect(self._browse_files)
+        self.folder_button.clicked.connect(self._browse_folders)
+        self._dialog_closed.setSingleShot(True)
+        self._dialog_closed.timeout.connect(self._open_chosen)
         for field in self._fields:
             field.editingFinished.connect(self._apply)
         self.forbidden.clicked.connect(self._apply)
@@ -57,19 +72,23 @@ class SourcePanel(Card):
         self._details.setObjectName("clear")
         form = QFormLayout(self._details)
         form.setContentsMargins(0, 0, 0, 0)
-        form.addRow("Open", self.address)
+        form.addRow("Address", self.address)
         form.addRow(self.summary)
         for name, field in zip(("Axes", "Voxel size", "Units"), self._fields, strict=True):
             form.addRow(name, field)
         form.addRow(self.forbidden)
-        form.addRow(self.error)
-        self.body.addWidget(self.toggle)
+        heading = row(self.toggle, self.file_button, self.folder_button)
+        heading.insertStretch(1)
+        self.body.addLayout(heading)
         self.body.addWidget(self._details)
+        self.body.addWidget(self.error)
 
     def set_layer(self, layer: Layer | None) -> None:
         self._layer = layer
         if self.toggle.isChecked():
             self._show_source()
+        else:
+            show_message(self.error, "")
 
     def _on_toggled(self, is_open: bool) -> None:
         self.toggle.setArrowType(Qt.ArrowType.DownArrow if is_open else Qt.ArrowType.RightArrow)
@@ -93,8 +112,8 @@ class SourcePanel(Card):
             field.setEnabled(source is not None)
         self.forbidden.setVisible(source is not None and source._is_remote)
         self.forbidden.setChecked(source is not None and source._forbidden_is_empty)
-        say(self.summary, _summary(source) if source else "")
-        say(self.error, problem)
+        show_message(self.summary, _summary(source) if source else "")
+        show_message(self.error, problem)
 
     def _apply(self) -> None:
         if (subject := self._subject) is None:
@@ -110,26 +129,40 @@ class SourcePanel(Card):
                 return
             subject.override(parse_overrides(axes, sizes, units, is_lenient))
         except ChunkplanError as error:
-            say(self.error, str(error))
+            show_message(self.error, str(error))
             return
         if axes or sizes or units:
             self._viewer.reset_view()
         if self._layer in self._viewer.layers:
             self._show_source()
 
-    def _open(self) -> None:
-        if not (target := self.address.text()).strip():
-            return
-        try:
-            if is_recipe(target):
-                show_recipe(target, self._viewer)
-            else:
-                for file in open_files(target):
-                    file.show_in(self._viewer)
-        except ChunkplanError as error:
-            say(self.error, str(error))
-        else:
+    def _on_address(self) -> None:
+        if (target := self.address.text()).strip() and self._open(target):
             self.address.clear()
+
+    def _browse_files(self) -> None:
+        ask_for_file(self, "Open an image or a recipe", get_open_history()[0], "", self._on_chosen)
+
+    def _browse_folders(self) -> None:
+        ask_for_folder(self, "Open a folder", get_open_history()[0], self._on_chosen)
+
+    def _on_chosen(self, path: str) -> None:
+        # Opening runs an event loop, and may ask more, so the dialog must have closed.
+        self._chosen = path
+        self._dialog_closed.start(0)
+
+    def _open_chosen(self) -> None:
+        if self._open(self._chosen):
+            update_open_history(self._chosen)
+
+    def _open(self, target: str) -> bool:
+        show_message(self.error, "")
+        try:
+            show_target(target, self._viewer)
+        except ChunkplanError as error:
+            show_message(self.error, str(error))
+            return False
+        return True
 
 
 def _texts(source: Source) -> tuple[str, ...]:
@@ -146,5 +179,6 @@ def _joined(units: Sequence[str], axes: Sequence[str]) -> str:
 
 def _summary(source: Source) -> str:
     info = source.info()
-    first = f"{source._format}, {summary(info.shape, info.dtype)}, {source.num_levels} level(s)"
+    levels = count_text(source.num_levels, "level")
+    first = f"{source._format}, {summary(info.shape, info.dtype)}, {levels}"
     return "\n".join([first, *source._notes])

@@ -9,23 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 from qtpy.QtCore import QEvent, Signal
 from qtpy.QtGui import QHideEvent, QShowEvent
-from qtpy.QtWidgets import QFileDialog, QPushButton, QVBoxLayout, QWidget
+from qtpy.QtWidgets import QPushButton, QVBoxLayout, QWidget
 
 from chunkplan._errors import describe
 from chunkplan._schedule.stats import EngineStats, StageStats
 from chunkplan._viewer.napari_private import Viewer, unwrapped
 from chunkplan._viewer.survey import Survey
+from chunkplan._viewer.widgets.background import in_background
 from chunkplan._viewer.widgets.batches import series
 from chunkplan._viewer.widgets.batches.colours import colours_of
 from chunkplan._viewer.widgets.batches.csv_file import write_csv
 from chunkplan._viewer.widgets.batches.pacer import Pacer
 from chunkplan._viewer.widgets.batches.tables import Details, StageTable
-from chunkplan._viewer.widgets.parts import (
-    changing_label,
-    error_label,
-    in_background,
-    show_message,
-)
+from chunkplan._viewer.widgets.file_dialogs import ask_where_to_save
+from chunkplan._viewer.widgets.parts import changing_label, column_in, error_label, show_message
 
 if TYPE_CHECKING:
     from chunkplan._viewer.widgets.batches.plot import Plot
@@ -88,9 +85,7 @@ class BatchesPanel(QWidget):
         self.saved.hide()
         self._content.hide()
         self._plot_column.setSpacing(3)
-        content = QVBoxLayout(self._content)
-        content.setContentsMargins(0, 0, 0, 0)
-        content.setSpacing(4)
+        content = column_in(self._content, spacing=4)
         content.addWidget(self.table)
         content.addLayout(self._plot_column)
         for widget in (self.details, self.save_button, self.saved, self.error):
@@ -154,12 +149,8 @@ class BatchesPanel(QWidget):
             self._viewer.events.theme.disconnect(self._on_theme)
 
     def _ask_for_path(self) -> None:
-        dialog = QFileDialog(self, "Save batch statistics", str(self._path), "CSV tables (*.csv)")
-        dialog.setAcceptMode(QFileDialog.AcceptMode.AcceptSave)
-        dialog.setDefaultSuffix("csv")
-        dialog.fileSelected.connect(self._save)
-        dialog.finished.connect(dialog.deleteLater)
-        dialog.open()
+        kinds = "CSV tables (*.csv)"
+        ask_where_to_save(self, "Save batch statistics", self._path, kinds, "csv", self._save)
 
     def _save(self, name: str) -> None:
         if self._engine_stats is not None:

@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 import pyqtgraph as pg
 from qtpy.QtCore import Qt
 from qtpy.QtGui import QFontInfo
-from qtpy.QtWidgets import QGraphicsGridLayout, QHBoxLayout, QSizePolicy, QVBoxLayout, QWidget
+from qtpy.QtWidgets import QGraphicsGridLayout, QHBoxLayout, QSizePolicy, QWidget
 
 from chunkplan._viewer.widgets.batches.colours import Colours
 from chunkplan._viewer.widgets.batches.scales import Scale
-from chunkplan._viewer.widgets.parts import changing_label, plain_label
+from chunkplan._viewer.widgets.parts import changing_label, column_in, plain_label
 
 _TICK_FONT_SHARE = 0.87
 _SIDE_EMS = {"left": 5.6, "right": 7.0}
@@ -53,9 +53,7 @@ class Plot(QWidget):
         heading = QHBoxLayout()
         heading.addWidget(plain_label(self.title, bold=True))
         heading.addWidget(self.caption, stretch=1)
-        self.column = QVBoxLayout(self)
-        self.column.setContentsMargins(0, 0, 0, 0)
-        self.column.setSpacing(0)
+        self.column = column_in(self, spacing=0)
         self.column.addLayout(heading)
         self.column.addWidget(self.view)
         self._shown: tuple[Any] | None = None

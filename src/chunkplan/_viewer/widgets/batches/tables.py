@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import html
-
 from qtpy.QtCore import Qt, Signal
 from qtpy.QtWidgets import (
     QGridLayout,
@@ -16,7 +14,7 @@ from qtpy.QtWidgets import (
 
 from chunkplan._schedule.stats import StageStats
 from chunkplan._viewer.widgets.batches.figures import COMPARED, DETAILED
-from chunkplan._viewer.widgets.parts import changing_label, plain_label
+from chunkplan._viewer.widgets.parts import changing_label, plain_label, tip
 
 _RIGHT = Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter
 _LEFT = Qt.AlignmentFlag.AlignLeft | Qt.AlignmentFlag.AlignVCenter
@@ -87,7 +85,7 @@ class StageTable(QTableWidget):
         self.setRowCount(len(names))
         self.blockSignals(False)
         for row, name in enumerate(names):
-            self.setItem(row, 0, _item(name, 0, f"<qt>{html.escape(name)}</qt>"))
+            self.setItem(row, 0, _item(name, 0, tip(name)))
         for column, text in enumerate(_WIDEST, 1):
             self.setColumnWidth(column, metrics.horizontalAdvance(text) + _CELL_MARGINS)
         self._rows.setDefaultSectionSize(height)
@@ -130,8 +128,8 @@ class Details(QWidget):
         return has_changed
 
 
-def _item(text: str, column: int, tip: str = "") -> QTableWidgetItem:
+def _item(text: str, column: int, hint: str = "") -> QTableWidgetItem:
     item = QTableWidgetItem(text)
     item.setTextAlignment(_RIGHT if column else _LEFT)
-    item.setToolTip(tip)
+    item.setToolTip(hint)
     return item

@@ -15,7 +15,8 @@ from chunkplan._viewer.widgets.editor.auto import USUAL_PERCENTILES, has_auto, u
 from chunkplan._viewer.widgets.editor.draft import Problem, Step
 from chunkplan._viewer.widgets.editor.families import summary_of, title_of
 from chunkplan._viewer.widgets.editor.fields import Control, is_typeable, plain_control
-from chunkplan._viewer.widgets.editor.looks import FLAT, IconButton, give_manners, restyle, say, tip
+from chunkplan._viewer.widgets.editor.history_keys import leave_history_to_tab
+from chunkplan._viewer.widgets.editor.icon_button import FLAT, IconButton
 from chunkplan._viewer.widgets.editor.number import Number
 from chunkplan._viewer.widgets.editor.picker import Picker
 from chunkplan._viewer.widgets.editor.scales import Span
@@ -26,6 +27,9 @@ from chunkplan._viewer.widgets.parts import (
     changing_label,
     error_label,
     plain_label,
+    restyle,
+    show_message,
+    tip,
 )
 
 _DIM = "color: rgb(128, 128, 128);"
@@ -90,8 +94,10 @@ class OpCard(Card):
                 control.set_surroundings(standing.info, standing.span)
         if problem.field in self._traits and self._traits[problem.field].is_folded:
             self._unfold(True)
-        say(self.error, (problem.text if problem.field is None else "") or standing.complaint)
-        say(self.note, _note(step, standing))
+        show_message(
+            self.error, (problem.text if problem.field is None else "") or standing.complaint
+        )
+        show_message(self.note, _note(step, standing))
 
     def set_layers(self, layers: Sequence[Layer]) -> None:
         for control in self.controls.values():
@@ -138,7 +144,7 @@ class OpCard(Card):
         self.percentiles.setText(format_value(USUAL_PERCENTILES))
         self.percentiles.setToolTip("The percentiles that Auto takes for low and high")
         self.percentiles.setFixedWidth(_PERCENTILES_WIDTH)
-        give_manners(self.percentiles)
+        leave_history_to_tab(self.percentiles)
         takes_percentiles, sign = uses_percentiles(self.step.cls), plain_label("%")
         how = "from these percentiles of" if takes_percentiles else "by Otsu's method, from"
         self.auto_button.setToolTip(f"Set it {how} this step's input on screen")

@@ -13,9 +13,10 @@ from qtpy.QtWidgets import QHBoxLayout, QSizePolicy, QVBoxLayout, QWidget
 
 from chunkplan._pipeline.op_text import format_value, parse_value
 from chunkplan._viewer.overlay.looks import FAILED, LOOKS
-from chunkplan._viewer.widgets.editor.looks import give_manners, restyle, say, tip
+from chunkplan._viewer.widgets.editor.history_keys import leave_history_to_tab
 from chunkplan._viewer.widgets.editor.pacer import Pace
-from chunkplan._viewer.widgets.parts import ElidedLabel, error_label
+from chunkplan._viewer.widgets.manners import give_manners
+from chunkplan._viewer.widgets.parts import ElidedLabel, error_label, restyle, show_message, tip
 
 _MARK = f"QLineEdit, QComboBox {{ border: 1px solid {LOOKS[FAILED].colour}; }}"
 
@@ -48,6 +49,7 @@ class Control(QWidget):
         self.column.addLayout(self.line)
         self.column.addWidget(self.error)
         give_manners(widget.native)
+        leave_history_to_tab(widget.native)
         widget.changed.connect(self._on_change)
 
     def show_value(self, value: Any) -> None:
@@ -59,7 +61,7 @@ class Control(QWidget):
 
     def mark(self, problem: str) -> None:
         restyle(self.widget.native, _MARK if problem else "")
-        say(self.error, problem)
+        show_message(self.error, problem)
 
     def _show(self) -> None:
         self.widget.value = self.value
@@ -99,7 +101,7 @@ class _File(Control):
         super().__init__(name, field, widgets.FileEdit(nullable=True), share=4)
         self.widget.native.setObjectName("clear")
         self.widget.choose_btn.text, self.widget.choose_btn.tooltip = " … ", "Choose a file"
-        give_manners(self.widget.line_edit.native)
+        leave_history_to_tab(self.widget.line_edit.native)
         self.widget.line_edit.native.editingFinished.connect(self.finished)
 
     def _show(self) -> None:

@@ -6,17 +6,17 @@ from typing import Any
 
 from napari.layers import Labels
 from qtpy.QtCore import QTimer, Signal
-from qtpy.QtWidgets import QComboBox, QHBoxLayout, QPushButton, QWidget
+from qtpy.QtWidgets import QHBoxLayout, QWidget
 
 from chunkplan._viewer.files import file_of
 from chunkplan._viewer.inputs import input_of
 from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.overlay.layer import is_picture
 from chunkplan._viewer.view import View, view_of, views_in
-from chunkplan._viewer.widgets.editor.looks import give_manners
 from chunkplan._viewer.widgets.editor.outlet import Outlet
 from chunkplan._viewer.widgets.editor.tuner import Tuner
-from chunkplan._viewer.widgets.parts import plain_label
+from chunkplan._viewer.widgets.manners import combo_box
+from chunkplan._viewer.widgets.parts import button, plain_label
 
 
 class Header(QWidget):
@@ -31,11 +31,10 @@ class Header(QWidget):
         self.choices: list[Layer] = []
         self.chosen: Layer | None = None
         self._known_views: list[View] = []
-        self.chooser, self.input_button = QComboBox(), QPushButton("New result")
-        self.chooser.setToolTip("An image to process, or a result whose ops to edit")
-        give_manners(self.chooser)
-        self.input_button.setCheckable(True)
-        self.input_button.setToolTip("Take this layer as the input of a further result")
+        self.chooser = combo_box("An image to process, or a result whose ops to edit")
+        self.input_button = button(
+            "New result", "Take this layer as the input of a further result", is_checkable=True
+        )
         line = QHBoxLayout(self)
         line.setContentsMargins(0, 0, 0, 0)
         line.addWidget(plain_label("Layer"))
@@ -55,6 +54,12 @@ class Header(QWidget):
     def choose(self, layer: Layer) -> None:
         self.list_layers()
         self.chooser.setCurrentIndex(self.choices.index(layer))
+
+    def start_result(self, layer: Layer) -> None:
+        """As choosing it and pressing New result do."""
+        self.choose(layer)
+        self.input_button.setChecked(True)
+        self._on_choice()
 
     def list_layers(self) -> None:
         views, outlet = views_in(self._viewer), self._tuner.outlet

@@ -10,7 +10,7 @@ from qtpy.QtCore import QObject
 from chunkplan._graph.op import Op
 from chunkplan._pipeline.binding import Inputs
 from chunkplan._pipeline.derived import name_in
-from chunkplan._viewer.widgets.parts import in_background
+from chunkplan._viewer.widgets.background import in_background
 
 
 class Loader(QObject):

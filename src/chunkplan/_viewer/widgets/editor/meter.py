@@ -13,9 +13,9 @@ from qtpy.QtCore import QObject, QTimer
 from chunkplan._graph.op import Op
 from chunkplan._viewer.survey import Read
 from chunkplan._viewer.view import View
+from chunkplan._viewer.widgets.background import in_background
 from chunkplan._viewer.widgets.editor.auto import on_screen, read_values
 from chunkplan._viewer.widgets.editor.draft import are_same
-from chunkplan._viewer.widgets.parts import in_background
 from chunkplan.ops._statistics import Values
 
 _POLL_MILLISECONDS = 30

@@ -9,16 +9,17 @@ from typing import Any
 from magicgui import widgets
 from pydantic.fields import FieldInfo
 from qtpy.QtCore import QEvent, QObject, Qt, Signal
-from qtpy.QtGui import QKeyEvent, QMouseEvent, QWheelEvent
+from qtpy.QtGui import QKeyEvent, QMouseEvent
 from qtpy.QtWidgets import QPushButton, QSlider, QStyle
 
 from chunkplan._grid import ArrayInfo
 from chunkplan._pipeline.op_text import format_value, parse_value
 from chunkplan._viewer.widgets.editor.fields import Line
-from chunkplan._viewer.widgets.editor.looks import give_manners, restyle, tip
 from chunkplan._viewer.widgets.editor.pacer import Pace
 from chunkplan._viewer.widgets.editor.scales import Amount, Span, length_unit, stops_for
 from chunkplan._viewer.widgets.editor.traits import Traits
+from chunkplan._viewer.widgets.manners import give_manners
+from chunkplan._viewer.widgets.parts import restyle, tip
 
 _NUMBER = re.compile(r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 _HANDLE_WIDTH, _UNIT_WIDTH = 16, 32
@@ -76,8 +77,6 @@ class Number(Line):
         direction = 0
         if isinstance(event, QKeyEvent) and kind == QEvent.Type.KeyPress:
             direction = (event.key() == Qt.Key.Key_Up) - (event.key() == Qt.Key.Key_Down)
-        elif isinstance(event, QWheelEvent) and self.widget.native.hasFocus():
-            direction = (event.angleDelta().y() > 0) - (event.angleDelta().y() < 0)
         if direction:
             self._step(direction)
         return bool(direction)

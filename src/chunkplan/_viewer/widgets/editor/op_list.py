@@ -10,7 +10,7 @@ from typing import Any
 
 from napari.layers import Layer as AnyLayer
 from qtpy.QtCore import Qt
-from qtpy.QtWidgets import QApplication, QLayout, QVBoxLayout, QWidget
+from qtpy.QtWidgets import QApplication, QLayout, QWidget
 
 from chunkplan._errors import ChunkplanError
 from chunkplan._pipeline.op_text import parse_value
@@ -24,6 +24,7 @@ from chunkplan._viewer.widgets.editor.pacer import Pace
 from chunkplan._viewer.widgets.editor.scales import Amount
 from chunkplan._viewer.widgets.editor.traits import Traits
 from chunkplan._viewer.widgets.editor.tuner import Tuner
+from chunkplan._viewer.widgets.parts import column_in
 
 
 class OpList(QWidget):
@@ -32,9 +33,7 @@ class OpList(QWidget):
         self._tuner, self._finder = tuner, finder
         self.cards: list[OpCard] = []
         self._layers: Sequence[Layer] = []
-        self._column = QVBoxLayout(self)
-        self._column.setContentsMargins(0, 0, 0, 0)
-        self._column.setSpacing(4)
+        self._column = column_in(self, spacing=4)
         tuner.changed.connect(self._show_steps)
         finder.changed.connect(self._show_steps)
         application: Any = QApplication.instance()

@@ -14,7 +14,6 @@ from qtpy.QtWidgets import (
     QSizePolicy,
     QStyle,
     QStyledItemDelegate,
-    QVBoxLayout,
     QWidget,
 )
 
@@ -22,7 +21,8 @@ from chunkplan._graph.op import Op
 from chunkplan._pipeline.catalogue import all_ops
 from chunkplan._viewer.widgets.editor import families
 from chunkplan._viewer.widgets.editor.families import Entry, summary_of, title_of
-from chunkplan._viewer.widgets.editor.looks import give_manners, tip
+from chunkplan._viewer.widgets.editor.history_keys import leave_history_to_tab
+from chunkplan._viewer.widgets.parts import column_in, tip
 
 _LEAST_HEIGHT = 130
 _INDENT, _GAP = 10, 8
@@ -43,7 +43,7 @@ class Palette(QWidget):
         self.search, self.list = QLineEdit(), QListWidget()
         self.search.setPlaceholderText("Add an op: search, or click below")
         self.search.setToolTip("By name or purpose, such as blur or background. Enter adds it")
-        give_manners(self.search)
+        leave_history_to_tab(self.search)
         self.search.installEventFilter(self)
         self.list.setItemDelegate(_Rows(self.list))
         self.list.setMouseTracking(True)
@@ -52,9 +52,7 @@ class Palette(QWidget):
         self.list.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Ignored)
         self.list.setMinimumHeight(_LEAST_HEIGHT)
         self.list.setStyleSheet("QListView { background: rgba(128, 128, 128, 30); }")
-        column = QVBoxLayout(self)
-        column.setContentsMargins(0, 0, 0, 0)
-        column.setSpacing(2)
+        column = column_in(self, spacing=2)
         column.addWidget(self.search)
         column.addWidget(self.list)
         self.search.textChanged.connect(self._list_ops)

@@ -4,23 +4,32 @@ from __future__ import annotations
 
 from qtpy.QtCore import QEvent, Qt, Signal
 from qtpy.QtGui import QKeyEvent
-from qtpy.QtWidgets import QApplication, QVBoxLayout, QWidget
+from qtpy.QtWidgets import QApplication, QWidget
 
 from chunkplan._graph.op import Op
 from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.view import View
 from chunkplan._viewer.widgets.editor.finder import Finder
 from chunkplan._viewer.widgets.editor.header import Header
-from chunkplan._viewer.widgets.editor.looks import history_direction, say, scroll_area_of
+from chunkplan._viewer.widgets.editor.history_keys import history_direction
 from chunkplan._viewer.widgets.editor.op_list import OpList
 from chunkplan._viewer.widgets.editor.outlet import Outlet
 from chunkplan._viewer.widgets.editor.palette import Palette
+from chunkplan._viewer.widgets.editor.registering import moving_layer, put_away, warp_along
 from chunkplan._viewer.widgets.editor.toolbar import Toolbar
 from chunkplan._viewer.widgets.editor.tuner import Tuner
-from chunkplan._viewer.widgets.parts import changing_label, error_label
+from chunkplan._viewer.widgets.manners import scroll_area_of
+from chunkplan._viewer.widgets.parts import (
+    button,
+    changing_label,
+    column_in,
+    error_label,
+    show_message,
+)
 from chunkplan._viewer.widgets.source_panel import SourcePanel
+from chunkplan.ops import Warp
 
-_WELCOME = "Drop an image or a recipe on the window, or open an address under Source."
+_WELCOME = "Open an image or a recipe above, or drop one on the window."
 # A new card's size reaches the scroll area through this many layouts.
 _NESTED_LAYOUTS = 4
 
@@ -36,10 +45,14 @@ class Editor(QWidget):
         self.header, self.source_panel = Header(viewer, self._tuner), SourcePanel(viewer)
         self.layer_chooser, self.input_button = self.header.chooser, self.header.input_button
         self.toolbar, self.op_list = Toolbar(self._tuner), OpList(self._tuner, self._finder)
-        self.welcome, self.error = changing_label(wraps=True), error_label()
+        self.welcome, self.error = changing_label(_WELCOME, wraps=True), error_label()
+        self.demo_button = button("Try the demo", "A terabyte of synthetic nuclei, processed live")
+        self.warp_button = button("Warp the image along this field", "As a further result")
         self.op_palette = Palette()
         self._lay_out()
         self.header.changed.connect(self._on_layers_changed)
+        self.demo_button.clicked.connect(self._open_demo)
+        self.warp_button.clicked.connect(self._register)
         self.op_palette.chosen.connect(self._add)
         self._tuner.followed.connect(self.view_changed)
         self._tuner.changed.connect(self._show_state)
@@ -69,11 +82,16 @@ class Editor(QWidget):
 
     def _lay_out(self) -> None:
         self.setFocusPolicy(Qt.FocusPolicy.ClickFocus)
-        self.welcome.setText(_WELCOME)
-        column = QVBoxLayout(self)
-        column.setContentsMargins(0, 0, 0, 0)
-        column.setSpacing(4)
-        for widget in (self.source_panel, self.toolbar, self.welcome, self.error, self.op_list):
+        column = column_in(self, spacing=4)
+        for widget in (
+            self.source_panel,
+            self.toolbar,
+            self.welcome,
+            self.demo_button,
+            self.error,
+            self.op_list,
+            self.warp_button,
+        ):
             column.addWidget(widget)
         column.addWidget(self.op_palette, stretch=1)
 
@@ -85,12 +103,31 @@ class Editor(QWidget):
     def _show_state(self) -> None:
         tuner = self._tuner
         self.welcome.setVisible(not tuner.outlet.exists)
+        self.demo_button.setVisible(not tuner.outlet.exists)
+        self.warp_button.setVisible(moving_layer(self.view) is not None)
         self.op_palette.setEnabled(tuner.outlet.exists)
         self.op_palette.offer(step.cls for step in tuner.draft.steps)
-        say(self.error, tuner.fault[1].text if tuner.fault and tuner.fault[0] is None else "")
+        show_message(
+            self.error, tuner.fault[1].text if tuner.fault and tuner.fault[0] is None else ""
+        )
+
+    def _open_demo(self) -> None:
+        self._tuner.outlet.viewer.open_sample("napari-chunkplan", "cells")
+
+    def _register(self) -> None:
+        self._tuner.end_gesture()
+        if (field := self.view) is not None and (moving := moving_layer(field)) is not None:
+            draft = warp_along(field)
+            put_away(field)
+            self.header.start_result(moving)
+            self._tuner.commit(draft)
 
     def _add(self, cls: type[Op]) -> None:
-        self._tuner.add(cls)
+        # After a match, it is the image that is to be warped, not the field.
+        if cls is Warp and moving_layer(self.view) is not None:
+            self._register()
+        else:
+            self._tuner.add(cls)
         for _ in range(_NESTED_LAYOUTS):
             QApplication.sendPostedEvents(None, QEvent.Type.LayoutRequest)
         if (area := scroll_area_of(self)) is not None:

@@ -12,8 +12,8 @@ from chunkplan._pipeline.derived import name_in
 from chunkplan._viewer.named_layers import layer_named
 from chunkplan._viewer.napari_private import Layer
 from chunkplan._viewer.widgets.editor.fields import Control
-from chunkplan._viewer.widgets.editor.looks import tip
 from chunkplan._viewer.widgets.editor.pacer import Pace
+from chunkplan._viewer.widgets.parts import tip
 
 
 class Picker(Control):

@@ -7,22 +7,27 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from qtpy.QtWidgets import QApplication, QFileDialog, QVBoxLayout, QWidget
+from qtpy.QtWidgets import QApplication, QWidget
 
 from chunkplan._errors import ChunkplanError, describe
 from chunkplan._pipeline import recipe
 from chunkplan._viewer.preferences import viewer_engine
+from chunkplan._viewer.widgets.background import in_background
 from chunkplan._viewer.widgets.editor import recipes
 from chunkplan._viewer.widgets.editor.draft import Session, ops_of
-from chunkplan._viewer.widgets.editor.looks import IconButton, say
+from chunkplan._viewer.widgets.editor.icon_button import IconButton
 from chunkplan._viewer.widgets.editor.tuner import Tuner
+from chunkplan._viewer.widgets.file_dialogs import ask_for_file, ask_where_to_save
 from chunkplan._viewer.widgets.parts import (
     button,
     changing_label,
+    column_in,
     error_label,
-    in_background,
     row,
+    show_message,
 )
+
+_KINDS = f"Recipes ({' '.join(f'*{suffix}' for suffix in recipe.SUFFIXES)});;All (*)"
 
 
 class Toolbar(QWidget):
@@ -32,7 +37,6 @@ class Toolbar(QWidget):
         self.errand: object = None
         """The file work under way. An earlier one's outcome is ignored."""
         self._told_of = tuner.draft
-        self.dialog: QFileDialog | None = None
         self.undo_button = IconButton("undo", "Undo (Ctrl+Z)")
         self.redo_button = IconButton("redo", "Redo (Ctrl+Shift+Z)")
         self.load_button = button("Load", "Replace these steps with those of a recipe")
@@ -44,9 +48,7 @@ class Toolbar(QWidget):
             self.undo_button, self.redo_button, self.load_button, self.save_button, self.copy_button
         )
         line.insertStretch(2)
-        column = QVBoxLayout(self)
-        column.setContentsMargins(0, 0, 0, 0)
-        column.setSpacing(2)
+        column = column_in(self, spacing=2)
         column.addLayout(line)
         for widget in (self.note, self.error, self.source_button):
             column.addWidget(widget)
@@ -71,16 +73,16 @@ class Toolbar(QWidget):
 
     def _tell(self, note: str = "", error: str = "") -> None:
         self._told_of = self._tuner.draft
-        say(self.note, note)
-        say(self.error, error)
+        show_message(self.note, note)
+        show_message(self.error, error)
         self.source_button.hide()
 
     def _on_load(self) -> None:
-        self._ask("Load a recipe", QFileDialog.AcceptMode.AcceptOpen, self._load)
+        ask_for_file(self, "Load a recipe", str(Path(self._path).parent), _KINDS, self._load)
 
     def _on_save(self) -> None:
         if self._is_sound("saved"):
-            self._ask("Save the recipe", QFileDialog.AcceptMode.AcceptSave, self._save)
+            ask_where_to_save(self, "Save the recipe", Path(self._path), _KINDS, "yaml", self._save)
 
     def _on_copy(self) -> None:
         view, steps = self._tuner.outlet.view, self._tuner.draft.steps
@@ -100,22 +102,6 @@ class Toolbar(QWidget):
             return True
         self._tell(error=f"Not {verb}: first put right what is marked below.")
         return False
-
-    def _ask(self, title: str, mode: QFileDialog.AcceptMode, then: Callable[[str], None]) -> None:
-        patterns = " ".join(f"*{suffix}" for suffix in recipe.SUFFIXES)
-        dialog = QFileDialog(
-            self, title, str(Path(self._path).parent), f"Recipes ({patterns});;All (*)"
-        )
-        dialog.setAcceptMode(mode)
-        if mode == QFileDialog.AcceptMode.AcceptSave:
-            dialog.setDefaultSuffix("yaml")
-            dialog.selectFile(Path(self._path).name)
-        else:
-            dialog.setFileMode(QFileDialog.FileMode.ExistingFile)
-        dialog.fileSelected.connect(then)
-        dialog.finished.connect(dialog.deleteLater)
-        self.dialog = dialog
-        dialog.open()
 
     def _load(self, path: str) -> None:
         self._path, outlet = path, self._tuner.outlet

@@ -7,12 +7,14 @@ from pathlib import Path
 
 from napari.utils.history import get_save_history
 from qtpy.QtCore import Signal
-from qtpy.QtWidgets import QComboBox, QFileDialog, QFormLayout, QLineEdit
+from qtpy.QtWidgets import QFormLayout, QLineEdit
 
 from chunkplan._graph.source import Source
 from chunkplan._viewer.export.destination import checked_path, folder_beside
-from chunkplan._viewer.widgets.editor.looks import give_manners
-from chunkplan._viewer.widgets.parts import Card, button, in_background, row
+from chunkplan._viewer.widgets.background import in_background
+from chunkplan._viewer.widgets.file_dialogs import ask_for_folder
+from chunkplan._viewer.widgets.manners import combo_box
+from chunkplan._viewer.widgets.parts import Card, button, row, tip
 
 _FORMATS = {"0.5": "OME-Zarr 0.5", "0.4": "OME-Zarr 0.4, for older readers"}
 
@@ -24,14 +26,11 @@ class DestinationForm(Card):
         super().__init__()
         self.is_looking = False
         """For a folder to suggest."""
-        self.dialog: QFileDialog | None = None
         self._source: Source | None = None
         self._suggested_name = self._suggested_folder = ""
-        self.name, self.folder, self.format = QLineEdit(), QLineEdit(), QComboBox()
+        self.name, self.folder, self.format = QLineEdit(), QLineEdit(), combo_box()
         self.browse_button = button("Browse", "Choose the folder to put it in")
-        self.name.setToolTip(".ome.zarr is added to a name that does not end in .zarr")
         self.format.addItems(_FORMATS.values())
-        give_manners(self.format)
         form = QFormLayout()
         form.setVerticalSpacing(2)
         form.addRow("Name", self.name)
@@ -39,6 +38,7 @@ class DestinationForm(Card):
         form.addRow("Format", self.format)
         self.body.addLayout(form)
         self.name.textEdited.connect(self._on_edit)
+        self.name.textChanged.connect(self._on_renamed)
         self.folder.textEdited.connect(self._on_edit)
         self.folder.textChanged.connect(self.folder.setToolTip)
         self.format.activated.connect(self._on_edit)
@@ -76,13 +76,11 @@ class DestinationForm(Card):
     def _on_edit(self) -> None:
         self.changed.emit()
 
+    def _on_renamed(self, name: str) -> None:
+        self.name.setToolTip(tip(name, ".ome.zarr is added to a name that does not end in .zarr"))
+
     def _browse(self) -> None:
-        self.dialog = dialog = QFileDialog(self, "Export into", self.folder.text())
-        dialog.setFileMode(QFileDialog.FileMode.Directory)
-        dialog.setOption(QFileDialog.Option.ShowDirsOnly)
-        dialog.fileSelected.connect(self._on_chosen)
-        dialog.finished.connect(dialog.deleteLater)
-        dialog.open()
+        ask_for_folder(self, "Export into", self.folder.text(), self._on_chosen)
 
     def _on_chosen(self, chosen: str) -> None:
         """To choose an earlier export is to resume or to replace it."""

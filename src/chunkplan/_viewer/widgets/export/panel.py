@@ -22,7 +22,7 @@ from chunkplan._viewer.widgets.export.plan_card import PlanCard
 from chunkplan._viewer.widgets.export.planner import Planner
 from chunkplan._viewer.widgets.export.region_form import RegionForm
 from chunkplan._viewer.widgets.export.task_card import TaskCard
-from chunkplan._viewer.widgets.parts import ElidedLabel
+from chunkplan._viewer.widgets.parts import ElidedLabel, column_in
 
 _POLL_MILLISECONDS = 200
 _WELCOME = "Open an image, and choose it or its result under Layer."
@@ -39,15 +39,16 @@ class ExportPanel(QWidget):
         self._pipeline: Pipeline | None = None
         self._seen: object = None
         self._under_way: list[Task] = []
-        self.title, self.plan = ElidedLabel(bold=True), PlanCard()
+        self.title, self.plan = ElidedLabel(bold=True, keeps_end=True), PlanCard()
         self.destination, self.region = DestinationForm(), RegionForm()
         self._task_column = QVBoxLayout()
-        column = QVBoxLayout(self)
-        column.setContentsMargins(0, 0, 0, 0)
-        column.setSpacing(4)
-        column.addLayout(self._task_column)
-        for widget in (self.title, self.destination, self.region, self.plan):
+        column = column_in(self, spacing=4)
+        # What changes in height comes after the button, which so stays under the pointer.
+        self._form = (self.title, self.destination, self.region, self.plan.start_button)
+        for widget in self._form:
             column.addWidget(widget)
+        column.addLayout(self._task_column)
+        column.addWidget(self.plan)
         column.addStretch()
         self.destination.changed.connect(self._replan)
         self.region.changed.connect(self._replan)
@@ -94,7 +95,7 @@ class ExportPanel(QWidget):
         for task in tasks:
             if task not in self.cards:
                 self.cards[task] = TaskCard(task)
-                self._task_column.addWidget(self.cards[task])
+                self._task_column.insertWidget(0, self.cards[task])
             self.cards[task].refresh()
 
     def _follow(self, view: View | None, layer: Layer | None) -> None:
@@ -107,7 +108,7 @@ class ExportPanel(QWidget):
                 self._pipeline = pipeline_from(layer) if view is None else view._pipeline
         except ChunkplanError as error:
             self.plan.refuse(error)
-        for widget in (self.title, self.destination, self.region):
+        for widget in self._form:
             widget.setVisible(self._pipeline is not None)
         if (pipeline := self._pipeline) is not None and layer is not None:
             title = layer.name if view is None else view._panes.title(pipeline)

@@ -10,7 +10,7 @@ from chunkplan._errors import Occupied
 from chunkplan._export.job import Export
 from chunkplan._export.values import Outline
 from chunkplan._viewer.export.order import Order
-from chunkplan._viewer.widgets.parts import in_background
+from chunkplan._viewer.widgets.background import in_background
 
 _SETTLE_MILLISECONDS = 250
 

@@ -5,16 +5,19 @@ from __future__ import annotations
 from dataclasses import replace
 
 from qtpy.QtCore import Signal
-from qtpy.QtWidgets import QComboBox
 
 from chunkplan._grid import Box, Shape
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer.region import Region
 from chunkplan._viewer.view import View
-from chunkplan._viewer.widgets.editor.looks import give_manners
+from chunkplan._viewer.widgets.manners import combo_box
 from chunkplan._viewer.widgets.parts import Card, button, error_label, row, show_message
-from chunkplan._viewer.widgets.plan.box_editor import BoxEditor
-from chunkplan._viewer.widgets.plan.what_if import NOTHING_THERE, box_in_view, list_levels
+from chunkplan._viewer.widgets.region_controls import (
+    NOTHING_THERE,
+    BoxEditor,
+    box_in_view,
+    list_levels,
+)
 
 
 class RegionForm(Card):
@@ -29,9 +32,8 @@ class RegionForm(Card):
         self.whole_button = button("Whole", "The whole volume")
         self.view_button = button("In view", "What is on screen now, as deep as it is wide")
         self.what_if_button = button("What-if box", "The box and the level of the Plan tab")
-        self.box, self.level, self.error = BoxEditor(), QComboBox(), error_label()
-        self.level.setToolTip("The ops are applied to this level")
-        give_manners(self.level)
+        self.box, self.error = BoxEditor(), error_label()
+        self.level = combo_box("The ops are applied to this level")
         self.body.addLayout(row(self.whole_button, self.view_button, self.what_if_button))
         for widget in (self.box, self.level, self.error):
             self.body.addWidget(widget)

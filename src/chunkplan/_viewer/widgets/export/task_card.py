@@ -9,8 +9,7 @@ from qtpy.QtWidgets import QProgressBar
 from chunkplan._errors import Cancelled, ChunkplanError
 from chunkplan._viewer.export.activity import STEPS, in_two_lines
 from chunkplan._viewer.export.task import Task
-from chunkplan._viewer.reader import open_files
-from chunkplan._viewer.widgets.editor.looks import say
+from chunkplan._viewer.reader import show_target
 from chunkplan._viewer.widgets.parts import (
     Card,
     ElidedLabel,
@@ -18,6 +17,7 @@ from chunkplan._viewer.widgets.parts import (
     changing_label,
     error_label,
     row,
+    show_message,
 )
 
 
@@ -25,7 +25,8 @@ class TaskCard(Card):
     def __init__(self, task: Task) -> None:
         super().__init__()
         self.task = task
-        self.title, self.done, self.pace = ElidedLabel(bold=True), ElidedLabel(), ElidedLabel()
+        self.title = ElidedLabel(bold=True, keeps_end=True)
+        self.done, self.pace = ElidedLabel(), ElidedLabel()
         self.bar, self.note, self.error = QProgressBar(), changing_label(wraps=True), error_label()
         self.cancel_button = button("Cancel", "What is written is kept, to be resumed")
         self.open_button = button("Open result", "Add it to the viewer")
@@ -57,8 +58,8 @@ class TaskCard(Card):
         self.bar.setValue(int(STEPS * progress.share))
         has_failed = isinstance(outcome, Exception) and not isinstance(outcome, Cancelled)
         ending = "Finished." if isinstance(outcome, Path) else "Cancelled."
-        say(self.note, "" if outcome is None or has_failed else ending)
-        say(self.error, task.summary if has_failed else self._problem)
+        show_message(self.note, "" if outcome is None or has_failed else ending)
+        show_message(self.error, task.summary if has_failed else self._problem)
 
     def _on_cancel(self) -> None:
         self.task.cancel()
@@ -67,7 +68,6 @@ class TaskCard(Card):
     def _on_open(self) -> None:
         self._problem = ""
         try:
-            for file in open_files(str(self.task.outcome)):
-                file.show_in(self.task.viewer)
+            show_target(str(self.task.outcome), self.task.viewer)
         except ChunkplanError as error:
             self._problem = str(error)

@@ -8,7 +8,7 @@ from functools import partial
 
 from qtpy.QtCore import QObject, Qt
 from qtpy.QtGui import QHideEvent
-from qtpy.QtWidgets import QCheckBox, QComboBox, QLabel, QSizePolicy, QVBoxLayout, QWidget
+from qtpy.QtWidgets import QCheckBox, QLabel, QSizePolicy, QWidget
 
 from chunkplan._pipeline.engine import Engine
 from chunkplan._viewer.chunk_facts import Pick
@@ -19,7 +19,15 @@ from chunkplan._viewer.preferences import viewer_engine
 from chunkplan._viewer.region import Run
 from chunkplan._viewer.survey import Wish
 from chunkplan._viewer.view import View, views_in, views_on
-from chunkplan._viewer.widgets.parts import button, changing_label, in_background, row, show_message
+from chunkplan._viewer.widgets.background import in_background
+from chunkplan._viewer.widgets.manners import combo_box
+from chunkplan._viewer.widgets.parts import (
+    button,
+    changing_label,
+    column_in,
+    row,
+    show_message,
+)
 from chunkplan._viewer.widgets.plan.graph import StageGraph
 from chunkplan._viewer.widgets.plan.pointer import Pointer
 from chunkplan._viewer.widgets.plan.what_if import WhatIf
@@ -37,7 +45,7 @@ class PlanPanel(QWidget):
         self._view: View | None = None
         self._viewer, self._pauses = viewer, _Pauses(self)
         self.pointer = Pointer(viewer, self)
-        self.overlay_box, self.colouring = QCheckBox("Overlay"), QComboBox()
+        self.overlay_box, self.colouring = QCheckBox("Overlay"), combo_box()
         self.vectors_box = QCheckBox("Show the field as vectors")
         self.legend, self.graph, self.what_if = QLabel(), StageGraph(), WhatIf(self.pointer)
         self.selection, self.stops = changing_label(wraps=True), changing_label(wraps=True)
@@ -100,9 +108,7 @@ class PlanPanel(QWidget):
         self.legend.setWordWrap(True)
         self.legend.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Preferred)
         self.selection.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
-        column = QVBoxLayout(self)
-        column.setContentsMargins(0, 0, 0, 0)
-        column.setSpacing(4)
+        column = column_in(self, spacing=4)
         column.addLayout(row(self.pause_button, self.retry_button, self.clear_button))
         column.addLayout(row(self.overlay_box, self.colouring))
         for widget in (self.vectors_box, self.legend, self.graph, self.stops, self.selection):

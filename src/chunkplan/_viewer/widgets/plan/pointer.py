@@ -14,7 +14,7 @@ from qtpy.QtWidgets import QRubberBand, QToolTip
 from chunkplan._viewer.chunk_facts import Pick, facts_about
 from chunkplan._viewer.napari_private import Viewer, canvas_widget
 from chunkplan._viewer.view import View
-from chunkplan._viewer.widgets.parts import in_background
+from chunkplan._viewer.widgets.background import in_background
 
 _REST_MILLISECONDS = 350
 # A press that moves further is a pan.

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import replace
 
 from qtpy.QtCore import Signal
-from qtpy.QtWidgets import QComboBox, QProgressBar, QPushButton
+from qtpy.QtWidgets import QProgressBar, QPushButton
 
 from chunkplan._errors import ChunkplanError
 from chunkplan._graph.plan import Plan
 from chunkplan._grid import Box
-from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._viewer.region import Region, Run, drawn_box
-from chunkplan._viewer.survey import Read, Survey
+from chunkplan._viewer.region import Region, Run
+from chunkplan._viewer.survey import Survey
 from chunkplan._viewer.view import View
+from chunkplan._viewer.widgets.manners import combo_box
 from chunkplan._viewer.widgets.parts import (
     Card,
     button,
@@ -23,11 +23,15 @@ from chunkplan._viewer.widgets.parts import (
     row,
     show_message,
 )
-from chunkplan._viewer.widgets.plan.box_editor import BoxEditor
 from chunkplan._viewer.widgets.plan.pointer import Pointer
-from chunkplan._wording import count_text, duration_text, shape_text, size_text
+from chunkplan._viewer.widgets.region_controls import (
+    NOTHING_THERE,
+    BoxEditor,
+    box_in_view,
+    list_levels,
+)
+from chunkplan._wording import count_text, duration_text, size_text
 
-NOTHING_THERE = "There is none of the volume there."
 _PROGRESS_STEPS = 1000
 
 
@@ -43,7 +47,7 @@ class WhatIf(Card):
         self.view_button = button("In view", "Start from what is on screen")
         self.whole_button = button("Whole", "The whole volume")
         self.done_button = button("Close", "Go back to the plan of what is on screen")
-        self.box, self.level = BoxEditor(), QComboBox()
+        self.box, self.level = BoxEditor(), combo_box("The level to plan, compute or show")
         self.cost, self.outcome = changing_label(wraps=True), changing_label(wraps=True)
         self.compute_button = button("Compute", "In the background, into the cache")
         self.close_up_button = button(
@@ -81,7 +85,8 @@ class WhatIf(Card):
         # Another region would end the run.
         for widget in (self.box, self.level, self.view_button, self.whole_button, self.done_button):
             widget.setEnabled(not is_running)
-        self.draw_button.setEnabled(not is_running and bool(view) and len(_axes(view)) == 2)
+        is_flat = view is not None and len(view._live.axes) == 2
+        self.draw_button.setEnabled(is_flat and not is_running)
         if not self.draw_button.isEnabled():
             self.draw_button.setChecked(False)
         show_message(self.outcome, "" if run is None else _outcome(run))
@@ -97,9 +102,6 @@ class WhatIf(Card):
 
     def _lay_out(self) -> None:
         self.progress.setRange(0, _PROGRESS_STEPS)
-        self.level.setToolTip("The level to plan, compute or show")
-        policy = QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon
-        self.level.setSizeAdjustPolicy(policy)
         heading = row(plain_label("What if", bold=True), self.done_button)
         heading.setStretch(0, 1)
         self.body.addLayout(heading)
@@ -180,26 +182,6 @@ class WhatIf(Card):
         except ChunkplanError as error:
             show_message(self.error, str(error))
         self.refresh()
-
-
-def box_in_view(view: View, bounds: dict[int, tuple[float, float]]) -> Box | None:
-    """What is on screen, or `bounds` of it, as deep as it is wide. None if that is nothing."""
-    read = Read.on([each.screen for each in view._panes.shown])
-    info = view._pipeline.info()
-    box = drawn_box(info, read.solid.finest_box, _axes(view), bounds) if read else None
-    return box if box is not None and box.size else None
-
-
-def list_levels(combo: QComboBox, pipeline: Pipeline, region: Region) -> None:
-    combo.clear()
-    for level in range(pipeline.num_levels):
-        shape = replace(region, level=level).at_level(pipeline).shape
-        combo.addItem(f"Level {level}: {shape_text(shape)}")
-    combo.setCurrentIndex(region.level)
-
-
-def _axes(view: View | None) -> tuple[int, ...]:
-    return () if view is None else view._live.axes
 
 
 def _cost(plan: Plan, survey: Survey) -> str:

@@ -1,14 +1,22 @@
-"""A box as its first and last voxel on each axis."""
+"""The controls for a box and a level, which the Plan and Export tabs share."""
 
 from __future__ import annotations
 
-from qtpy.QtCore import Qt, Signal
-from qtpy.QtGui import QWheelEvent
-from qtpy.QtWidgets import QAbstractSpinBox, QGridLayout, QSpinBox, QWidget
+from dataclasses import replace
+
+from qtpy.QtCore import Signal
+from qtpy.QtWidgets import QAbstractSpinBox, QComboBox, QGridLayout, QSpinBox, QWidget
 
 from chunkplan._grid import ArrayInfo, Box
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer.region import Region, drawn_box
+from chunkplan._viewer.survey import Read
+from chunkplan._viewer.view import View
+from chunkplan._viewer.widgets.manners import give_manners
 from chunkplan._viewer.widgets.parts import plain_label
+from chunkplan._wording import shape_text
 
+NOTHING_THERE = "There is none of the volume there."
 _MOST = 2**31 - 1
 
 
@@ -17,16 +25,13 @@ class _Voxel(QSpinBox):
         super().__init__()
         self.setButtonSymbols(QAbstractSpinBox.ButtonSymbols.NoButtons)
         self.setKeyboardTracking(False)
-        self.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
+        give_manners(self)
         self.setToolTip(tip)
-
-    def wheelEvent(self, event: QWheelEvent | None) -> None:
-        """The wheel scrolls the tab."""
-        if event is not None:
-            event.ignore()
 
 
 class BoxEditor(QWidget):
+    """A box as its first and last voxel on each axis."""
+
     edited = Signal(object)
 
     def __init__(self) -> None:
@@ -74,3 +79,19 @@ class BoxEditor(QWidget):
             start.append(low)
             stop.append(high + 1)
         self.edited.emit(Box(start, stop))
+
+
+def box_in_view(view: View, bounds: dict[int, tuple[float, float]]) -> Box | None:
+    """What is on screen, or `bounds` of it, as deep as it is wide. None if that is nothing."""
+    read = Read.on([each.screen for each in view._panes.shown])
+    info = view._pipeline.info()
+    box = drawn_box(info, read.solid.finest_box, view._live.axes, bounds) if read else None
+    return box if box is not None and box.size else None
+
+
+def list_levels(combo: QComboBox, pipeline: Pipeline, region: Region) -> None:
+    combo.clear()
+    for level in range(pipeline.num_levels):
+        shape = replace(region, level=level).at_level(pipeline).shape
+        combo.addItem(f"Level {level}: {shape_text(shape)}")
+    combo.setCurrentIndex(region.level)
