@@ -240,16 +240,12 @@ def _gpu_title(device: str) -> str:
 
 
 def _parse_budget(text: str) -> int:
-    advice = "Type a size with its unit, such as 8 GB or 500 MB."
-    try:
-        budget = _bytes(text)
-    except InputError:
-        raise InputError(advice) from None
-    if preferences.LEAST_BYTES <= budget <= preferences.MOST_BYTES:
-        return budget
-    least, most = size_text(preferences.LEAST_BYTES), size_text(preferences.MOST_BYTES)
-    has_unit = text.strip()[-1].isalpha()
-    raise InputError(f"Type a size from {least} to {most}." if has_unit else advice)
+    least, most = preferences.LEAST_BYTES, preferences.MOST_BYTES
+    with contextlib.suppress(InputError):
+        if least <= (budget := _bytes(text)) <= most:
+            return budget
+    span = f"from {size_text(least)} to {size_text(most)}"
+    raise InputError(f"Type a size {span} with its unit, such as 8 GB.")
 
 
 def _budget_text(budget: int) -> str:
