@@ -11,7 +11,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from chunkplan._errors import SourceError
 from chunkplan._files import expanded
 from chunkplan._formats.place import OnDisk, OnServer, Place
-from chunkplan._formats.remote import SCHEMES, Server
+from chunkplan._formats.server import SCHEMES, Server
 
 MOST_CHARACTERS = 8192
 """Of a path or a URL. Neither file systems nor servers take more."""

@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 
 from chunkplan._errors import ChunkError, SourceError
 from chunkplan._formats import limits
-from chunkplan._formats.remote import Forbidden, Server, Unauthorized, awaited
+from chunkplan._formats.remote import Forbidden, Unauthorized, awaited
+from chunkplan._formats.server import Server
 from chunkplan._formats.voxels import DECODED_IN_CALL, REMOTE
 
 _T = TypeVar("_T")
