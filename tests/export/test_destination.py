@@ -79,10 +79,15 @@ def test_it_never_replaces_an_export_that_was_added_to(engine, tmp_path, earlier
 
 
 def test_litter_is_no_obstacle_and_a_link_is_followed(engine, tmp_path, earlier):
-    (earlier / ".DS_Store").write_text("")
+    (partial := earlier.with_name(f"{earlier.name}.partial")).mkdir()
+    for folder in (earlier, earlier / "0", partial):
+        (folder / "@eaDir").mkdir()
+        for name in (".DS_Store", "thumbs.db", ".directory"):
+            (folder / name).write_text("")
     (link := tmp_path / "link").symlink_to(earlier)
     assert cp.export(cp.Pipeline(ARRAY + 1, engine=engine), link, overwrite=True) == earlier
     assert_holds(link, [ARRAY + 1])
+    assert not partial.exists()
 
 
 def test_it_may_go_into_the_folder_of_its_planes(engine, tmp_path):

@@ -211,3 +211,21 @@ def test_an_axis_of_one_voxel_needs_no_halo(engine):
     result = cp.Pipeline(data, [ops.Gaussian(200)], engine=engine).read()
     assert_close(result, gaussian(data, (0, 0, 0, 200, 200)))
     assert engine.stats().peak_bytes < 30e6
+
+
+class Filled(cp.Op):
+    values: np.ndarray
+
+    def apply(self, block):
+        return block + np.ma.filled(self.values[(0,) * self.values.ndim], 9)
+
+
+def test_an_array_parameter_counts_with_its_mask_and_is_not_expanded(engine):
+    source = cp.open(np.zeros(4, np.uint8))
+    for values, added in (
+        (np.ma.array([1, 2], np.uint8, mask=[False, True]), 1),
+        (np.ma.array([1, 2], np.uint8, mask=[True, False]), 9),
+        (np.broadcast_to(np.uint8(3), (2**20,) * 3), 3),
+        (np.broadcast_to(np.uint8(4), (2**20,) * 3), 4),
+    ):
+        assert (cp.Pipeline(source, [Filled(values)], engine=engine).read() == added).all()

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import chunkplan as cp
+from chunkplan._schedule import sizing
 from tests.support import invariants, storm
 from tests.support.probes import wait_until
 from tests.support.storm import Recipe, expected
@@ -234,7 +235,10 @@ def tally(users, weather):
 
 
 @pytest.mark.timeout(7200 if IS_LONG else 180)
-def test_a_storm_leaves_no_wrong_voxel_and_nothing_behind(make_engine):
+def test_a_storm_leaves_no_wrong_voxel_and_nothing_behind(make_engine, monkeypatch):
+    # Its requests are too small for streaks, and under load no call of it would seem quick.
+    monkeypatch.setattr(sizing, "_LEAST_READY_FOR_STREAK", 2)
+    monkeypatch.setattr(sizing, "_QUICK_SECONDS", 1)
     engine = make_engine(memory=BUDGET_BYTES, workers=3)
     world = storm.World(engine)
     world.pipeline(SHARED[0], name="shared")

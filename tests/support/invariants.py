@@ -155,7 +155,8 @@ def _check_calls(state, jobs):
         assert {job.lane.stage.key for job in call.jobs} == {call.stage.key}
         assert len(call.jobs) <= call.batch.size
         # On a GPU, a fault may have lowered the limit since the call started.
-        assert len(call.jobs) <= call.stage.batch or call.batch.gpu_use is not GpuUse.NONE
+        blocks = len(call.jobs) // call.op_calls
+        assert blocks <= call.stage.batch or call.batch.gpu_use is not GpuUse.NONE
         assert state.slots.busy[call.stage.slot_key] - state.slots.blocked_calls <= (
             call.stage.slots or len(state.slots.calls)
         )

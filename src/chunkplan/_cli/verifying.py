@@ -22,9 +22,9 @@ from chunkplan._cli.arguments import (
 )
 from chunkplan._cli.assemble import pipeline_from
 from chunkplan._cli.parse import parse_box
+from chunkplan._export.checking.regions import middle_of
 from chunkplan._export.checking.verify import verify as verify_box
 from chunkplan._formats.overrides import parse_overrides
-from chunkplan._graph.regions import middle_of
 from chunkplan._grid import ArrayInfo, Box
 from chunkplan._grid.box import whole
 from chunkplan._pipeline.engine import Engine

@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from chunkplan._errors import ExportError, InputError
+from chunkplan._export.litter import LITTER
 from chunkplan._formats import address
 from chunkplan._formats.remote import redacted
 from chunkplan._pipeline.recipe import recorded
 
-LITTER = r"\.DS_Store|\._.*|Thumbs\.db|desktop\.ini"
-"""What file managers leave in a folder that they have shown."""
 _IN_GROUP = re.compile(rf"zarr\.json|\.zattrs|\.zgroup|\.zmetadata|{LITTER}")
 _IN_ARRAY = re.compile(rf"zarr\.json|\.zarray|\.zattrs|c|\d+|{LITTER}")
 
@@ -74,9 +73,13 @@ def export_at(folder: Path) -> dict[str, Any] | None:
 
 def _foreign(folder: Path, record: dict[str, Any]) -> Iterator[Path]:
     count = record.get("levels")
-    levels = set(map(str, range(count))) if isinstance(count, int) else set()
+    levels = range(count if isinstance(count, int) else 0)
     for entry in folder.iterdir():
-        if entry.name in levels and entry.is_dir():
+        if (
+            re.fullmatch("0|[1-9][0-9]*", entry.name)
+            and int(entry.name) in levels
+            and entry.is_dir()
+        ):
             yield from (each for each in entry.iterdir() if not _IN_ARRAY.fullmatch(each.name))
         elif not _IN_GROUP.fullmatch(entry.name):
             yield entry

@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING
 
 from chunkplan._errors import Cancelled, ChunkplanError, ExportError, InputError
 from chunkplan._export import destination, ome, record
-from chunkplan._export.estimate import estimated, free_bytes, outline_rows
+from chunkplan._export.estimate import estimated
 from chunkplan._export.feed import Feed
 from chunkplan._export.journal import Journal
 from chunkplan._export.meter import Meter
+from chunkplan._export.outline import free_bytes, outline_rows
 from chunkplan._export.provenance.fingerprint import fingerprint
 from chunkplan._export.rechecks import verify_chunks
 from chunkplan._export.runner import OnThisMachine, Runner

@@ -13,7 +13,7 @@ from multiprocessing import resource_tracker
 from typing import TYPE_CHECKING, Any
 
 from chunkplan._errors import ChunkplanError, InputError, describe
-from chunkplan._pipeline.engine import _cores
+from chunkplan._pipeline.engine import usable_cores
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -41,7 +41,7 @@ def local_cluster(workers: int, threads: int | None = None) -> Iterator[Client]:
     distributed = _distributed()
     if workers < 1 or (threads is not None and threads < 1):
         raise InputError("a cluster needs at least one worker, with at least one thread")
-    threads = threads or max(_cores() // workers, 1)
+    threads = threads or max(usable_cores() // workers, 1)
     with ExitStack() as stack:
         # Leaving the pool waits for the start, so after a Ctrl-C there is a whole cluster to close.
         with ThreadPoolExecutor(1, initializer=_block_interrupts) as pool:

@@ -22,9 +22,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from chunkplan._errors import ExportError, Occupied
-from chunkplan._export.destination import LITTER
 from chunkplan._export.journal import Journal
 from chunkplan._export.layout import Layout
+from chunkplan._export.litter import LITTER
 from chunkplan._files import replace_file
 
 SUFFIX = ".partial"
@@ -164,10 +164,11 @@ class Workspace:
 
     def clear(self) -> None:
         """The journal goes before the shards that it vouches for, and the state last."""
-        for pattern in ("*.journal", "image-*", ".*", "*.db", "*.ini", "old", "run", "*.json"):
-            for entry in list(self.folder.glob(pattern)):
-                if _OURS.fullmatch(entry.name):
-                    self._remove(entry)
+        own = [each for each in self.folder.glob("*") if _OURS.fullmatch(each.name)]
+        own.sort(key=lambda each: (each == self._state, each.suffix != ".journal", each.name))
+        for entry in own:
+            if entry.name != "lock":
+                self._remove(entry)
 
     def _is_mid_swap(self) -> bool:
         """Otherwise `old` is what is left of an export that was being deleted."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
-import hashlib
 import uuid
 import weakref
 from collections.abc import Mapping
@@ -15,7 +14,7 @@ from types import CodeType, FunctionType
 import numpy as np
 from pydantic import BaseModel
 
-from chunkplan._digest import digest
+from chunkplan._digest import array_summary, digest
 from chunkplan._errors import InputError, describe
 from chunkplan._graph.kernel_op import KernelOp
 from chunkplan._graph.op import Op
@@ -43,8 +42,8 @@ def identity(thing: object) -> str:
 def array_token(array: np.ndarray) -> str:
     if array.dtype.hasobject:
         return fresh_token()
-    content = hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-    return digest(array.shape, array.dtype, content.hexdigest())
+    mask = getattr(array, "mask", None)
+    return digest(array.dtype, array_summary(array), mask is None or array_token(np.asarray(mask)))
 
 
 def op_key(op: Op, lineages: Mapping[str, str] | None = None) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,7 +18,7 @@ from chunkplan._graph.stage import Batch, Resources, Stage
 from chunkplan._graph.step import Step, block_work_bytes, total_halo
 from chunkplan._graph.user_kernel import FormulaOp
 from chunkplan._grid import Box, ChunkGrid, Index, Shape
-from chunkplan._grid.box import grow, grow_all, hull, whole
+from chunkplan._grid.box import grow, grow_all, hull, intersect, whole
 
 
 @dataclass(frozen=True)
@@ -87,11 +87,12 @@ class OpStage(DeviceStage):
     def reads(self, chunk: Index) -> tuple[Box, ...]:
         if len(self._readings) == 1:
             return (self._readings[0].box(chunk),)
-        boxes: dict[str, Box] = {}
-        for reading in self._readings:
-            box = reading.box(chunk)
-            boxes[reading.stage.key] = hull(box, boxes.get(reading.stage.key, box))
-        return tuple(boxes.values())
+        return _by_input((each.stage, each.box(chunk)) for each in self._readings)
+
+    def _reads_for(self, box: Box) -> tuple[Box, ...]:
+        """Like `reads`, for any box of its result."""
+        made_from = self.made_from(box, with_halo=True)
+        return _by_input((s, intersect(read, whole(s.grid.shape))) for s, read in made_from)
 
     def made_from(self, box: Box, *, with_halo: bool) -> list[tuple[Stage, Box]]:
         """What any box of its result reads. That may overhang, and an input may come twice."""
@@ -145,3 +146,11 @@ class OpStage(DeviceStage):
             # Each op sees the borders of its own input, as it would on the whole array.
             where.pad(blocks, Borders(boxes, self.info.shape, padding))
         return blocks, where
+
+
+def _by_input(reads: Iterable[tuple[Stage, Box]]) -> tuple[Box, ...]:
+    """An input that comes twice is read once, around both boxes."""
+    boxes: dict[str, Box] = {}
+    for stage, box in reads:
+        boxes[stage.key] = hull(box, boxes.get(stage.key, box))
+    return tuple(boxes.values())

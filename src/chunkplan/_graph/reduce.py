@@ -15,7 +15,7 @@ from chunkplan._graph.op_node import OpNode
 from chunkplan._graph.op_stage import OpStage, Work
 from chunkplan._graph.stage import Batch
 from chunkplan._grid import Box, Index, Shape
-from chunkplan._grid.box import hull, intersect, whole
+from chunkplan._grid.box import intersect
 from chunkplan._kernels.image import Image
 from chunkplan._kernels.library.reductions import Reduction
 
@@ -61,12 +61,7 @@ class ReduceStage(OpStage):
 
     def reads(self, chunk: Index) -> tuple[Box, ...]:
         """Only for its part of the box, which may be far smaller than a chunk."""
-        part = intersect(self.grid.box(chunk), self._box)
-        boxes: dict[str, Box] = {}
-        for stage, overhanging in self.made_from(part, with_halo=True):
-            box = intersect(overhanging, whole(stage.grid.shape))
-            boxes[stage.key] = hull(box, boxes.get(stage.key, box))
-        return tuple(boxes.values())
+        return self._reads_for(intersect(self.grid.box(chunk), self._box))
 
     def _chunks(self, batch: Batch, session: Session) -> Sequence[Chunk]:
         # Padding would be counted, so only parts of one shape go together.

@@ -56,7 +56,7 @@ class Engine:
             Datasets(),
         )
         if workers is None:
-            workers = _cores()
+            workers = usable_cores()
         if not isinstance(workers, numbers.Integral) or workers < 1:
             raise InputError(f"workers must be a whole number of at least 1, not {workers!r}")
         self._compiles_before = compile_count()
@@ -141,7 +141,7 @@ def default_engine() -> Engine:
         return _default
 
 
-def _cores() -> int:
+def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from chunkplan._errors import ChunkError
 from chunkplan._export.checking.differences import Differences, Reader, compare, piece_for
+from chunkplan._export.checking.recut import RecutStage, Recutter, can_be_wrong
+from chunkplan._export.checking.regions import regions_behind
+from chunkplan._export.checking.seams import Cut, cut_for
 from chunkplan._graph.blend import BlocksNode
 from chunkplan._graph.op_node import OpNode
-from chunkplan._graph.recut import RecutStage, Recutter, can_be_wrong
-from chunkplan._graph.regions import regions_behind
-from chunkplan._graph.seams import Cut, cut_for
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import Box
 from chunkplan._pipeline.pipeline import Pipeline

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from chunkplan._export.checking.chunkings import Chunkings
+from chunkplan._export.checking.recut import RecutStage
+from chunkplan._export.checking.regions import nearest_inside, regions_behind
+from chunkplan._export.checking.seams import Cut
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_stage import OpStage
-from chunkplan._graph.recut import RecutStage
-from chunkplan._graph.regions import nearest_inside, regions_behind
-from chunkplan._graph.seams import Cut
 from chunkplan._graph.stage import Stage
 from chunkplan._graph.step import total_halo
 from chunkplan._grid import Box

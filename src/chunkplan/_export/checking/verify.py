@@ -64,19 +64,15 @@ def verify(
     return _report(chunkings, found, level, region, otherwise, notes)
 
 
-def recheck(
-    pipeline: Pipeline, level: int, box: BoxLike, written: NDArray[Any], tolerance: float = 0.0
-) -> Verification:
+def recheck(pipeline: Pipeline, level: int, box: BoxLike, written: NDArray[Any]) -> Verification:
     """Like `verify`, for what was stored of `box` from a read of the whole level."""
-    frozen, level, region = _checked(pipeline, level, box, tolerance)
-    if written.shape != region.shape:
-        raise InputError(f"the box {region} has shape {region.shape}, not {written.shape}")
+    frozen, level, region = _checked(pipeline, level, box, 0)
     chunkings = Chunkings(frozen, frozen._stage_for(level, None)[0], level, region)
 
     def stored(piece: Box) -> NDArray[Any]:
         return written[slices_within(piece, region)]
 
-    found = chunkings.compare(stored, chunkings.others, region, float(tolerance))
+    found = chunkings.compare(stored, chunkings.others, region)
     otherwise = (
         "No op was found at fault. What is stored may be damaged, or come from another device or "
         "another version of the source."

@@ -8,21 +8,19 @@ from __future__ import annotations
 import enum
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path, PurePath
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from chunkplan._digest import array_summary
+
 Form: TypeAlias = Any
 """Whatever JSON can hold."""
 Check: TypeAlias = Callable[[], None]
 """Raises if the work is no longer wanted."""
-
-_SLAB_BYTES = 4 * 2**20
-# Up to this size, a broadcast array equals its copy.
-_MOST_REPEATED_BYTES = 16 * 2**20
 
 
 class NotPlain(Exception):
@@ -86,23 +84,4 @@ def array_form(array: NDArray[Any], check: Check = lambda: None) -> Form:
     """By its content, however that lies in memory."""
     if array.dtype.hasobject:
         raise NotPlain
-    own, content = np.asarray(array), hashlib.sha256()
-    if own.nbytes > _MOST_REPEATED_BYTES:
-        own = own[tuple(slice(None if stride else 1) for stride in own.strides)]
-    dtype = own.dtype.newbyteorder("<")
-    for slab in _slabs(np.atleast_1d(own)):
-        check()
-        content.update(np.ascontiguousarray(slab, dtype).reshape(-1).view(np.uint8).data)
-    return {"array": [dtype.str, array.shape, own.shape, content.hexdigest()]}
-
-
-def _slabs(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
-    if not array.nbytes:
-        return
-    rows = _SLAB_BYTES // (array.nbytes // len(array))
-    if rows or array.ndim == 1:
-        for start in range(0, len(array), rows or 1):
-            yield array[start : start + (rows or 1)]
-    else:
-        for row in array:
-            yield from _slabs(row)
+    return {"array": array_summary(array, check)}

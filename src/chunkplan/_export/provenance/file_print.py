@@ -12,14 +12,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from chunkplan._export.litter import LITTER
 from chunkplan._export.provenance.canonical import Check, Form, hashed, real_path
 from chunkplan._graph.source import Files
 
-# What file browsers, network drives and writers leave behind.
-_LITTER = re.compile(
-    r"\.DS_Store|\._.*|\.AppleDouble|(?i:Thumbs\.db|desktop\.ini)|\.directory|@eaDir"
-    r"|\.ipynb_checkpoints|\.nfs[0-9a-f]+|.*\.__lock|.*\.partial"
-)
+# Besides litter, what editors and writers keep. It is no part of a source, but is never deleted.
+_IGNORED = re.compile(rf"{LITTER}|\.ipynb_checkpoints|\.nfs[0-9a-f]+|.*\.__lock|.*\.partial")
 _ENTRIES_PER_CHECK = 256
 
 
@@ -99,7 +97,7 @@ class _Walk:
                 entries = ()
                 self._count_in(name, "unreadable")
             for entry in entries:
-                if _LITTER.fullmatch(entry.name) is None:
+                if _IGNORED.fullmatch(entry.name) is None:
                     self.add(entry, f"{name}/{entry.name}")
                 else:
                     with contextlib.suppress(OSError):

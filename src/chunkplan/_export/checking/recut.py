@@ -11,14 +11,14 @@ import numpy as np
 
 from chunkplan._devices import Chunk, Gathering, Session
 from chunkplan._digest import digest
+from chunkplan._export.checking.seams import Cut
 from chunkplan._graph.blend import BlocksStage
 from chunkplan._graph.node import Builder, Node
 from chunkplan._graph.op_stage import OpStage, Work
-from chunkplan._graph.seams import Cut
 from chunkplan._graph.stage import Batch, Resources, Stage
 from chunkplan._graph.warp import WarpNode
 from chunkplan._grid import Box, ChunkGrid, Index, Shape
-from chunkplan._grid.box import hull, intersect, slices_within, whole
+from chunkplan._grid.box import intersect, slices_within, whole
 
 
 def can_be_wrong(stage: Stage) -> TypeGuard[OpStage]:
@@ -71,11 +71,7 @@ class ShiftedStage(OpStage):
         return _moved(box, self._lead)
 
     def reads(self, chunk: Index) -> tuple[Box, ...]:
-        boxes: dict[str, Box] = {}
-        for source, box in self.made_from(self._block(chunk), with_halo=True):
-            inside = intersect(box, whole(source.grid.shape))
-            boxes[source.key] = hull(inside, boxes.get(source.key, inside))
-        return tuple(boxes.values())
+        return self._reads_for(self._block(chunk))
 
     def _unshifted(self, box: Box) -> Box:
         return _moved(box, [-each for each in self._lead])
