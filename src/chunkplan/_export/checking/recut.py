@@ -62,6 +62,7 @@ class ShiftedStage(OpStage):
     def __init__(self, work: Work, cut: Cut) -> None:
         super().__init__(replace(work, chunks=cut.sides))
         self._lead, self._volume = cut.lead, whole(self.info.shape)
+        self.is_one_to_one = False
         self._is_widened = [own == 1 for own in work.chunks]
         self.grid = ChunkGrid(self.shifted(self._volume).stop, cut.sides)
         self.key = digest(self.key, cut.lead, len(work.steps), self._is_widened)
