@@ -141,7 +141,7 @@ class Cache:
         pins: int = 0,
     ) -> Held:
         if isinstance(chunk, np.ndarray):
-            chunk.setflags(False)
+            chunk.setflags(write=False)
         key, size = stage.key, chunk.nbytes
         if (chunks := self.stages.get(key)) is None:
             self.tilings[key] = Tiling(key, stage.lineage, stage.level, stage.grid, stage.epoch)
