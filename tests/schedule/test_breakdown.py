@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import chunkplan as cp
-from chunkplan._pipeline.request import Mosaic
+from chunkplan._pipeline.request import Mosaic, Request
 from chunkplan._schedule.costs import Costs
 from tests.support.probes import TIMEOUT
 from tests.support.reference import noise
@@ -31,3 +31,11 @@ def test_a_fault_in_the_scheduler_ends_this_read_and_refuses_the_next(monkeypatc
         for _ in range(2):
             with pytest.raises(cp.ChunkplanError, match=r"engine has stopped.*MemoryError"):
                 p.request(0).result(TIMEOUT)
+
+
+def test_a_call_that_reads_what_was_not_asked_for_fails_rather_than_spins(engine):
+    p = cp.Pipeline(cp.open(noise((8, 8)), chunks=4), [cp.ops.Mean(3)], chunks=4, engine=engine)
+    stage, box = p._stage_for(0, np.s_[:4, :4])
+    stage.is_one_to_one = True
+    with pytest.raises(cp.ChunkplanError, match="is not held"):
+        Request(engine._driver, stage, box, Mosaic(stage, box)).result(TIMEOUT)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import math
 import os
 import queue
 import threading
@@ -20,6 +21,7 @@ from chunkplan._devices import DeviceChoice, Remote, Retry
 from chunkplan._errors import ChunkError, ChunkplanError, describe
 from chunkplan._graph.cancel import cancel_check
 from chunkplan._grid import Index
+from chunkplan._kernels.cpu import child
 from chunkplan._schedule.state import Instructions, State
 from chunkplan._schedule.work import Call, Claim, Delivery, Outcome, Tier
 
@@ -35,7 +37,7 @@ _drivers: weakref.WeakSet[Driver] = weakref.WeakSet()
 class Driver:
     def __init__(self, budget_bytes: int, workers: int, device: DeviceChoice) -> None:
         self.budget_bytes, self.workers, self._device = budget_bytes, workers, device
-        self.is_closed = False
+        self.is_closed, self._closed_at = False, math.inf
         self.start_afresh()
         _drivers.add(self)
 
@@ -138,21 +140,28 @@ class Driver:
             self._handle(lambda: state.lend(-size_bytes))
 
     def close(self) -> None:
+        self._stop()
+        self._join()
+
+    def _stop(self) -> None:
         with self._lock:
-            self.is_closed = True
+            self.is_closed, self._closed_at = True, min(self._closed_at, time.monotonic())
             claims = [] if self._fault else self._state.claims
             for claim in claims:
                 self._state.release(claim)
             self._state.clear()
-            threads = self._threads - {threading.current_thread()}
             for _ in range(self._idle_threads):
                 self._handoff.put(None)
             self._idle_threads = 0
         for claim in claims:
             claim.receiver.abort(ChunkplanError("the engine was closed"))
-        deadline = time.monotonic() + _CLOSE_SECONDS
+
+    def _join(self) -> None:
+        """The wait counts from the first close, so that closing again adds none."""
+        with self._lock:
+            threads = self._threads - {threading.current_thread()}
         for thread in threads:
-            thread.join(max(0.0, deadline - time.monotonic()))
+            thread.join(max(0.0, self._closed_at + _CLOSE_SECONDS - time.monotonic()))
 
     def _own_call(self) -> Call | None:
         running = _running.get()
@@ -275,9 +284,14 @@ def _deliver(delivery: Delivery) -> bool:
 
 @atexit.register
 def _close_all() -> None:
+    drivers = list(_drivers)
+    for driver in drivers:
+        driver._stop()
+    child.dismiss()
     # A thread still inside a kernel when the interpreter goes down can crash the process.
-    for driver in list(_drivers):
-        driver.close()
+    with suppress(KeyboardInterrupt):
+        for driver in drivers:
+            driver._join()
 
 
 def _start_all_afresh() -> None:

@@ -39,7 +39,7 @@ _MOST_OP_JOBS_AT_ONCE = 4096
 class Jobs:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
-        self.now = 0.0
+        self.now, self.has_lost_chunks = 0.0, False
         self.lanes: dict[str, Lane] = {}
         self.claims: dict[Tier, dict[Claim, None]] = {tier: {} for tier in Tier}
         """Exactly the claims that have jobs."""
@@ -216,6 +216,7 @@ class Jobs:
     def forget_lost(self) -> None:
         """Take a lost GPU's chunks out of the cache, pinned or not. They are computed again."""
         lost = {h for h in self._cache if isinstance(h.chunk, Remote) and h.chunk.is_lost}
+        self.has_lost_chunks |= bool(lost)
         readers = [job for job in self if not lost.isdisjoint(job.pinned)] if lost else []
         for job in readers:
             for held in lost.intersection(job.pinned):

@@ -208,8 +208,8 @@ class State:
     def lookup(self, stage_key: str, index: Index) -> Chunk:
         """For running calls, with no lock."""
         if (held := self.cache.get(stage_key, index)) is None:
-            # It was pinned, so only the loss of a GPU can have removed it.
-            raise Retry
+            # Only the loss of a GPU removes a pinned chunk. Any other retry would go on for ever.
+            raise Retry if self.jobs.has_lost_chunks else ChunkError(f"input {index} is not held")
         return held.chunk
 
     def _spare(self, claim: Claim) -> None:

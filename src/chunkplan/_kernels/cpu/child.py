@@ -5,7 +5,6 @@ numba holds the GIL while it works, and a GUI thread would queue for it at every
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
 import pickle
@@ -13,8 +12,11 @@ import subprocess
 import sys
 import threading
 
+from chunkplan._errors import Cancelled
+
 _MOST_SECONDS = 120
 _child: subprocess.Popen[bytes] | None = None
+_is_dismissed = False
 
 
 def object_code(source: str) -> bytes | None:
@@ -23,11 +25,22 @@ def object_code(source: str) -> bytes | None:
     # The first try may meet a child that is just leaving, idle.
     for _ in range(1 if _child is None else 2):
         try:
-            _child = _child or _start()
-            return _ask(_child, source)
+            child = _child = _child or _start()
+            if not _is_dismissed:
+                return _ask(child, source)
         except (OSError, EOFError, ValueError, pickle.UnpicklingError):
-            _stop()
+            pass
+        _stop()
+        if _is_dismissed:
+            raise Cancelled("Python is exiting")
     return None
+
+
+def dismiss() -> None:
+    """As Python exits. A compile that is under way raises, and is not tried again."""
+    global _is_dismissed
+    _is_dismissed = True
+    _stop()
 
 
 def _ask(child: subprocess.Popen[bytes], source: str) -> bytes:
@@ -54,11 +67,12 @@ def _start() -> subprocess.Popen[bytes]:
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         env=os.environ | {"PYTHONPATH": path, "NUMBA_DISABLE_JIT": "0"},
+        # Ctrl-C would kill it, and this process would then take over the compile.
+        process_group=0,
         creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
     )
 
 
-@atexit.register
 def _stop() -> None:
     global _child
     child, _child = _child, None
