@@ -1,12 +1,12 @@
-"""The engine and the pipeline that a command's arguments describe."""
+"""The pipeline that a command's arguments describe."""
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
-from chunkplan._errors import DeviceError, InputError
+from chunkplan._cli.report import note
+from chunkplan._errors import InputError
 from chunkplan._formats import address
 from chunkplan._formats.overrides import Overrides
 from chunkplan._graph.source import Source
@@ -15,22 +15,6 @@ from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.op_text import parse_op
 from chunkplan._pipeline.open import open_with
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._wording import printable
-
-
-def engine_for_view(device: str | None, memory: str | None, *, fuse: bool) -> Engine:
-    """What is not given is what the widget remembers."""
-    from chunkplan._viewer.preferences import remembered
-
-    usual = remembered()
-    budget = usual.memory if memory is None else memory
-    try:
-        return Engine(usual.device if device is None else device, budget, fuse=fuse)
-    except DeviceError as error:
-        if device is not None:
-            raise
-        _note(f"the remembered device, {usual.device}, cannot be used: {error}")
-        return Engine("auto", budget, fuse=fuse)
 
 
 def pipeline_from(
@@ -67,10 +51,6 @@ def _own_source(saved: recipe.Recipe, overrides: Overrides, engine: Engine) -> S
 
 def _opened(target: str, overrides: Overrides) -> Source:
     opened = open_with(target, overrides)
-    for note in opened._notes:
-        _note(note)
+    for each in opened._notes:
+        note(each)
     return opened
-
-
-def _note(text: str) -> None:
-    print(f"note: {printable(text)}", file=sys.stderr)

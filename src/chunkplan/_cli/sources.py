@@ -1,16 +1,37 @@
-"""What `chunkplan info` prints."""
+"""`chunkplan info`."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 
+from chunkplan._cli import arguments
 from chunkplan._cli.report import print_table
+from chunkplan._errors import InputError
+from chunkplan._formats.overrides import parse_overrides
+from chunkplan._formats.stored import SeveralImages
 from chunkplan._graph.source import Member, Source
+from chunkplan._pipeline.open import open_with
 from chunkplan._wording import printable, shape_text, size_text
 
 
-def print_source(source: Source) -> None:
+def info(
+    source: arguments.Source,
+    axes: arguments.Axes = None,
+    voxel_size: arguments.VoxelSize = None,
+    units: arguments.Units = None,
+    forbidden_is_empty: arguments.Forbidden = False,
+) -> None:
+    """Print what a source's metadata says, or the images in a container."""
+    try:
+        opened = open_with(source, parse_overrides(axes, voxel_size, units, forbidden_is_empty))
+    except SeveralImages as error:
+        _print_members(error.members)
+        raise InputError(f"it holds {len(error.members):,} images; give one of them") from None
+    _print_source(opened)
+
+
+def _print_source(source: Source) -> None:
     finest = source.info()
     size = size_text(math.prod(finest.shape) * finest.dtype.itemsize)
     print_table(
@@ -35,11 +56,11 @@ def print_source(source: Source) -> None:
         (
             (
                 str(level),
-                shape_text(info.shape),
-                shape_text(info.chunks),
-                " × ".join(f"{side:.6g}" for side in info.voxel_size),
+                shape_text(each.shape),
+                shape_text(each.chunks),
+                " × ".join(f"{side:.6g}" for side in each.voxel_size),
             )
-            for level, info in enumerate(source._infos)
+            for level, each in enumerate(source._infos)
         ),
     )
     if source.channels:
@@ -53,6 +74,6 @@ def print_source(source: Source) -> None:
         print(f"\nNote: {printable(note)}")
 
 
-def print_members(members: Sequence[Member]) -> None:
+def _print_members(members: Sequence[Member]) -> None:
     rows = ((each.name, each.detail, each.target) for each in members)
     print_table(f"{len(members):,} images:", ("name", "what it is", "open it as"), rows, 3)
