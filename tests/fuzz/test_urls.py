@@ -62,3 +62,11 @@ def test_urls_of_servers_and_files(located, url):
             assert place.server.scheme in ("http", "https", "s3", "gs")
             assert place.server.host
             assert ".." not in place.key.split("/")
+
+
+def test_a_server_s_url_is_parsed_and_goes_no_further(located):
+    with pytest.raises(cp.ChunkplanError, match="nothing is there"):
+        cp.open("zarr://HTTPS://a.invalid/b/../c%20d.zarr/zarr.json?e=1")
+    [(place, inner)] = located
+    assert vars(place.server) == {"scheme": "https", "host": "a.invalid", "query": "e=1"}
+    assert (place.key, inner) == ("c d.zarr", "")

@@ -4,6 +4,7 @@ import os
 import signal
 from contextlib import contextmanager
 
+import pytest
 from hypothesis import event, settings
 from hypothesis import strategies as st
 
@@ -36,7 +37,10 @@ _pieces = st.sampled_from(_MARKS) | st.sampled_from(_ODD_NUMBERS) | st.text(max_
 
 def examples(count):
     """`count` of them in CI, and 50 times as many in a long run."""
-    return settings(max_examples=count * (50 if IS_LONG else 1))
+    if not IS_LONG:
+        return settings(max_examples=count)
+    # Each example has a limit of its own.
+    return lambda test: pytest.mark.timeout(0)(settings(max_examples=50 * count)(test))
 
 
 def joined(items, least=1, most=4, separator=","):
