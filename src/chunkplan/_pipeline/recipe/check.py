@@ -55,7 +55,8 @@ _SELECTION: dict[str, Callable[[Node, str], Any]] = {
 def checked(root: Node, folder: Path) -> Document:
     _check_version(root)
     items = _given(root, ("version", "name", *_CHAIN_KEYS, "inputs"), "a recipe")
-    reader, inputs = Reader(folder), {}
+    reader = Reader(folder)
+    inputs: dict[str, Image] = {}
     if "inputs" in items:
         for label, item in scalars.mapping(items["inputs"], "inputs").items():
             if folded(label) == SOURCE:
