@@ -111,7 +111,7 @@ class _Script:
         return _call("", *(self._value(each, "url") for each in target), brackets="[]")
 
     def _opened(self, image: Stored, *, is_source: bool = False) -> str:
-        """Offsets and the order of axes come from the viewer. No public call sets them."""
+        """No public call sets offsets or the order of axes. These private imports must stay."""
         given = image.overrides.given
         offset = given.pop("offset", None)
         code = _call("cp.open", self._target(image), *self._keywords(given), indent=12)
