@@ -8,7 +8,7 @@ import os
 import random
 import threading
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 
 import numpy as np
 import pytest
@@ -87,8 +87,7 @@ class User:
         if self.requests:
             request, *asked = self._pop(self.requests)
             if request.cancel():
-                with pytest.raises(cp.Cancelled):
-                    request.result(0)
+                assert isinstance(attempt(request.result, 0), cp.Cancelled)
                 self.seen["cancelled"] += 1
             else:
                 self._judge_request(request, *asked)
@@ -244,11 +243,14 @@ def test_a_storm_leaves_no_wrong_voxel_and_nothing_behind(make_engine, monkeypat
     world.pipeline(SHARED[0], name="shared")
     named = cp.Pipeline("dataset://shared", engine=engine)
     users = [User(world, named, seed) for seed in range(THREADS)]
-    with ThreadPoolExecutor(THREADS) as pool, engine:
+    # Its threads are daemons, so one that is stuck fails the test and does not hang the process.
+    with ThreadPool(THREADS) as pool, engine:
         while (done := tally(users, world.weather)[1].total()) < EVENTS:
             if done > EVENTS / 2:
                 world.kinds = (*storm.KINDS, "nested", "nested")
-            list(pool.map(User.play_round, users, timeout=3 * DEADLOCK_SECONDS))
+            rounds = pool.imap_unordered(User.play_round, users)
+            for _ in users:
+                rounds.next(2 * DEADLOCK_SECONDS)
             wait_until(lambda: not engine.stats().jobs)
             invariants.check_at_rest(engine)
             assert engine.stats().peak_bytes <= most_bytes(world)

@@ -24,7 +24,7 @@ def check_settings(op: Op) -> None:
         raise InputError(f"{type(op).__name__}'s name must be text, not {op.name!r}")
     if not isinstance(op.buckets, tuple | list):
         raise InputError(f"{op.name}'s buckets must be a tuple, not {op.buckets!r}")
-    limits = [each for each in (("batch", op.batch), ("slots", op.slots)) if each[1] is not None]
+    limits = [(name, n) for name, n in (("batch", op.batch), ("slots", op.slots)) if n is not None]
     for setting, count in (*limits, *(("buckets", size) for size in op.buckets)):
         if not _is_whole(count, least=1):
             raise InputError(f"{op.name}'s {setting} must be at least 1 and whole, not {count!r}")
