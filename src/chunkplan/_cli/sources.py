@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from chunkplan._cli import arguments
 from chunkplan._cli.report import print_table
 from chunkplan._errors import InputError
+from chunkplan._formats.members import SeveralImages
 from chunkplan._formats.overrides import parse_overrides
-from chunkplan._formats.stored import SeveralImages
 from chunkplan._graph.source import Member, Source
 from chunkplan._pipeline.open import open_with
 from chunkplan._wording import printable, shape_text, size_text

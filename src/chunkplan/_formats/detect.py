@@ -10,11 +10,12 @@ from chunkplan._errors import SourceError
 from chunkplan._formats import address, precomputed, search
 from chunkplan._formats.bdv import image as bdv
 from chunkplan._formats.bdv.containers import InHdf5, InN5
+from chunkplan._formats.members import listed, only
 from chunkplan._formats.n5 import image as n5
 from chunkplan._formats.n5.dataset import FILE as N5_FILE
 from chunkplan._formats.place import OnDisk, OnServer, Place
 from chunkplan._formats.remote import Redirected
-from chunkplan._formats.stored import StoredSource, listed, only
+from chunkplan._formats.stored import StoredSource
 from chunkplan._formats.zarr import ome, store
 from chunkplan._formats.zarr.node import FILES as ZARR_FILES
 from chunkplan._formats.zarr.node import node_at

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from chunkplan._errors import SourceError
 from chunkplan._formats import limits, precomputed
+from chunkplan._formats.members import summary
 from chunkplan._formats.n5 import dataset as n5
 from chunkplan._formats.n5.image import is_image as is_n5_image
 from chunkplan._formats.place import STORE_SUFFIXES, Place
-from chunkplan._formats.stored import summary
 from chunkplan._formats.zarr import ome
 from chunkplan._formats.zarr.node import consolidated_paths, node_at
 from chunkplan._graph.source import Member

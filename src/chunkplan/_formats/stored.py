@@ -1,4 +1,4 @@
-"""The source that every reader of files gives, and the error for a file with several."""
+"""The source that every reader of files gives."""
 
 from __future__ import annotations
 
@@ -13,14 +13,12 @@ from chunkplan._errors import SourceError
 from chunkplan._formats import limits
 from chunkplan._formats.metadata import shrink_factors, text_of
 from chunkplan._formats.place import OnDisk
-from chunkplan._formats.remote import Forbidden, redacted
+from chunkplan._formats.remote import Forbidden
 from chunkplan._formats.voxels import REMOTE, Region, Voxels
 from chunkplan._graph.keys import fresh_token
-from chunkplan._graph.source import Channel, Files, Member, Source
+from chunkplan._graph.source import Channel, Files, Source
 from chunkplan._grid import ArrayInfo, Index
 from chunkplan._grid.info import channel_count
-
-_MOST_NAMES_LISTED = 20
 
 
 class Level(NamedTuple):
@@ -101,33 +99,3 @@ def fitting(channels: Sequence[Channel], info: ArrayInfo) -> tuple[Channel, ...]
 def missing_levels(paths: Sequence[str]) -> list[str]:
     """A note, as after a download of only some."""
     return [f"Its levels {', '.join(paths)} are listed, but are not there."] * bool(paths)
-
-
-class SeveralImages(SourceError):
-    members: Sequence[Member] = ()
-
-
-def only(members: Sequence[Member], container: object) -> Member:
-    """The image that a container stands for, if it has just one."""
-    if len(members) == 1:
-        return members[0]
-    if not members:
-        raise SourceError("there is no image in it")
-    error = SeveralImages(
-        f"{redacted(str(container))} holds {len(members):,} images: {listed(members)}. "
-        f"Open one of them, such as {redacted(members[0].target)}"
-    )
-    error.members = members
-    raise error
-
-
-def listed(members: Sequence[Member]) -> str:
-    names = ", ".join(
-        f"{each.name} ({each.detail})" if each.detail else each.name
-        for each in members[:_MOST_NAMES_LISTED]
-    )
-    return names + ", and more that `chunkplan info` lists" * (len(members) > _MOST_NAMES_LISTED)
-
-
-def summary(shape: Sequence[int], dtype: object) -> str:
-    return f"{'×'.join(map(str, shape))} {dtype}"

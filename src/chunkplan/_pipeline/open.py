@@ -14,9 +14,9 @@ from chunkplan._files import expanded
 from chunkplan._formats import address, labelled, plugins
 from chunkplan._formats.arrays import ArraySource
 from chunkplan._formats.detect import Unknown, open_place
+from chunkplan._formats.members import SeveralImages
 from chunkplan._formats.overrides import Overrides
 from chunkplan._formats.remote import redacted
-from chunkplan._formats.stored import SeveralImages
 from chunkplan._formats.synthetic import CellsSource
 from chunkplan._graph.source import Files, Origin, Source
 from chunkplan._grid import Kind

@@ -13,8 +13,8 @@ from qtpy.QtCore import QEventLoop, Qt, QTimer
 from qtpy.QtWidgets import QProgressDialog
 
 from chunkplan._errors import Cancelled
+from chunkplan._formats.members import SeveralImages
 from chunkplan._formats.overrides import Overrides
-from chunkplan._formats.stored import SeveralImages
 from chunkplan._graph.cancel import cancel_check
 from chunkplan._graph.source import Source
 from chunkplan._pipeline.open import open_with

@@ -10,9 +10,10 @@ from chunkplan._formats.assembled import Picked, Stack, checked_like
 from chunkplan._formats.bdv import xml
 from chunkplan._formats.bdv.containers import Container, InHdf5, InN5
 from chunkplan._formats.bdv.xml import Description, Setup
+from chunkplan._formats.members import only
 from chunkplan._formats.metadata import channel, described, downsampled
 from chunkplan._formats.place import OnDisk, Place, on_disk, paths_of
-from chunkplan._formats.stored import Level, StoredSource, only
+from chunkplan._formats.stored import Level, StoredSource
 from chunkplan._formats.voxels import Voxels
 from chunkplan._graph.source import Member
 from chunkplan._grid import Index

@@ -16,7 +16,8 @@ from chunkplan._formats.hdf5 import imaris
 from chunkplan._formats.hdf5.dataset import DatasetVoxels
 from chunkplan._formats.hdf5.links import files_on_the_way
 from chunkplan._formats.hdf5.opening import opened
-from chunkplan._formats.stored import StoredSource, only, summary
+from chunkplan._formats.members import only, summary
+from chunkplan._formats.stored import StoredSource
 from chunkplan._formats.voxels import Voxels
 from chunkplan._graph.source import Files, Member
 

@@ -15,8 +15,9 @@ from chunkplan._formats import limits
 from chunkplan._formats.assembled import Stack
 from chunkplan._formats.hdf5.dataset import DatasetVoxels
 from chunkplan._formats.hdf5.links import linked_files
+from chunkplan._formats.members import only
 from chunkplan._formats.metadata import Axis, channel, described, downsampled, number, text_of
-from chunkplan._formats.stored import Level, StoredSource, only
+from chunkplan._formats.stored import Level, StoredSource
 from chunkplan._formats.voxels import Voxels
 from chunkplan._graph.source import Channel, Files, Member
 

@@ -11,8 +11,9 @@ from xml.etree.ElementTree import Element
 
 from chunkplan._errors import SourceError
 from chunkplan._formats import limits
+from chunkplan._formats.members import only, summary
 from chunkplan._formats.metadata import Axis, described, downsampled, text_of
-from chunkplan._formats.stored import Level, StoredSource, only, summary
+from chunkplan._formats.stored import Level, StoredSource
 from chunkplan._formats.tiff.calibration import calibration_of, channels_of
 from chunkplan._formats.tiff.opening import files_named_by, opened
 from chunkplan._formats.tiff.pyramids import BY_PAGES, Pyramid, pyramids_in

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from chunkplan._errors import ChunkError, SourceError, describe
 from chunkplan._formats.assembled import Picked, Stack, checked_like
-from chunkplan._formats.stored import SeveralImages, StoredSource, only
+from chunkplan._formats.members import SeveralImages, only
+from chunkplan._formats.stored import StoredSource
 from chunkplan._formats.tiff import names
 from chunkplan._formats.tiff.file import TiffImage, read_image
 from chunkplan._formats.tiff.names import FileSet

@@ -9,8 +9,8 @@ from qtpy.QtCore import Qt, QTimer
 from qtpy.QtWidgets import QCheckBox, QFormLayout, QLineEdit, QToolButton, QWidget
 
 from chunkplan._errors import ChunkplanError
+from chunkplan._formats.members import summary
 from chunkplan._formats.overrides import parse_overrides
-from chunkplan._formats.stored import summary
 from chunkplan._graph.source import Source
 from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.reader import show_target
