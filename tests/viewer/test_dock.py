@@ -88,13 +88,6 @@ def test_files_and_folders_are_opened_by_mouse_and_come_into_view(viewer, user, 
     np.testing.assert_array_equal(shown(user.widget.view)[0].squeeze(), ~shallow[2])
 
 
-def test_an_empty_dock_offers_the_demo(viewer, user, until):
-    user._qtbot.mouseClick(user.editor.demo_button, Qt.MouseButton.LeftButton)
-    until(lambda: user.widget.view is not None)
-    assert user.editor.layer_chooser.currentText() == "nuclei"
-    assert not user.editor.demo_button.isVisible()
-
-
 def test_the_status_says_when_the_wait_is_for_a_compile(viewer, engine, gate, user, until):
     cp.show(cp.Pipeline(noise((20, 30)), [probe(gate)], engine=engine), viewer)
     with cache.compiling():

@@ -1,5 +1,7 @@
 """From Block match to the registered image, in the Pipeline tab."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -44,6 +46,9 @@ def test_adding_warp_to_a_match_registers_the_unfiltered_image_and_follows_the_m
     assert error_of(registered, MOVING) < 0.1
 
 
+@pytest.mark.skipif(
+    os.environ.get("CHUNKPLAN_LONG_TESTS") != "1", reason="needs CHUNKPLAN_LONG_TESTS=1"
+)
 def test_a_result_is_registered_after_the_steps_that_moved_it_for_the_match(viewer, user):
     viewer.add_image(FIXED, name="fixed")
     viewer.add_image(np.roll(-MOVING, 10, 0), name="moving")

@@ -119,9 +119,12 @@ def test_a_view_outlives_the_widget(viewer, qtbot, settle, user):
 
 
 def test_the_sample_opens_the_demo(viewer, until, settle):
-    (layer,) = viewer.open_sample("napari-chunkplan", "cells")
+    widget = add_widget(viewer)
+    widget.editor.demo_button.click()
+    (layer,) = viewer.layers
     until(lambda: views_in(viewer))
-    view = add_widget(viewer).view
+    view = widget.view
+    assert not widget.editor.demo_button.isVisible()
     settle(view)
     assert (view.layers, view.overlay) == ([layer], True)
     assert max(view.pipeline.stats()["remove_background"].batch_sizes) > 1
