@@ -30,6 +30,9 @@ _CONFIG = {
     "distributed.admin.tick.interval": "1s",
     "distributed.admin.system-monitor.interval": "2s",
 }
+# A worker that is not back 15 s after it died would be given up for good, and with the last one
+# gone an export waits for ever. dask reads this at each death.
+_PATIENCE = {"distributed.deploy.lost-worker-timeout": "365d"}
 
 
 @contextmanager
@@ -94,6 +97,7 @@ def _block_interrupts() -> None:
 def _started(distributed: Any, workers: int, threads: int, stack: ExitStack) -> Any:
     import dask
 
+    stack.enter_context(dask.config.set(_PATIENCE))
     before = set(os.environ)
     try:
         with dask.config.set(_CONFIG):
