@@ -233,7 +233,7 @@ def test(arguments):
     # An X server of its own, or the two runs' windows would compete for the keyboard.
     widgets = on_a_screen(*pytest, "-q", "-m", "widget", "tests/viewer", number=150)
     with tempfile.TemporaryDirectory() as kernels, tempfile.TemporaryFile("w+") as log:
-        os.environ["CHUNKPLAN_VIEWER_TEST_CACHE"] = kernels
+        os.environ["CHUNKPLAN_TEST_CACHE"] = kernels
         pyside = os.environ | {"QT_API": "pyside6", "PYTEST_QT_API": "pyside6"}
         options = {"env": pyside, "stdout": log, "stderr": subprocess.STDOUT}
         try:

@@ -59,9 +59,13 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session", autouse=True)
 def _kernel_cache(tmp_path_factory):
-    """Every run compiles its kernels afresh, and leaves the user's cache alone."""
+    """Every run compiles its kernels afresh, and leaves the user's cache alone.
+
+    `dev.py test` names one new folder for all of its processes, which need many kernels alike.
+    """
+    folder = os.environ.get("CHUNKPLAN_TEST_CACHE") or tmp_path_factory.mktemp("cache")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CHUNKPLAN_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("CHUNKPLAN_CACHE_DIR", str(folder))
         yield
 
 

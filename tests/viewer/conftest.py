@@ -1,7 +1,6 @@
 """A real napari window with a real GL canvas."""
 
 import gc
-import os
 
 import pytest
 
@@ -34,13 +33,6 @@ def qapp_args(display):
     return ["chunkplan-tests"]
 
 
-@pytest.fixture(autouse=True)
-def _shared_kernels(monkeypatch):
-    """The runs under the two Qt bindings need the same kernels."""
-    if folder := os.environ.get("CHUNKPLAN_VIEWER_TEST_CACHE"):
-        monkeypatch.setenv("CHUNKPLAN_CACHE_DIR", folder)
-
-
 @pytest.fixture(params=["sync", "async"])
 def slicing(request, monkeypatch):
     from napari.settings import get_settings
@@ -54,8 +46,6 @@ def _frozen_imports(qapp):
     import napari
 
     napari.Viewer().close()
-    gc.collect()
-    gc.freeze()
     yield
     gc.unfreeze()
 
@@ -66,6 +56,9 @@ def viewer(qtbot, request, _frozen_imports):
 
     if "slicing" in request.fixturenames:
         request.getfixturevalue("slicing")
+    # Each time, for what the last test imported and cached.
+    gc.collect()
+    gc.freeze()
     viewer = napari.Viewer()
     viewer.window.resize(1300, 800)
     qtbot.wait(30)
