@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -55,6 +56,12 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             group = "viewer" if item.path.parent.name == "viewer" else "engine"
             item.add_marker(pytest.mark.xdist_group(group))
+
+
+def pytest_collection_finish():
+    """Every garbage collection would otherwise go through all that the test modules import."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
