@@ -9,6 +9,7 @@ import pytest
 
 import chunkplan as cp
 from tests.formats.writers import members_of, overwrite, sum_in_another_process, write_imaris
+from tests.support.probes import wait_until
 from tests.support.reference import noise
 
 VOLUME = noise((10, 24, 20), np.int16) * 200 - 9000
@@ -174,7 +175,7 @@ def test_attributes_calibrate_it(path, attributes, axes, sizes, units):
     assert not any(info.offset)
 
 
-def test_imaris_is_cropped_and_stacked_in_numeric_order(tmp_path, read):
+def test_imaris_is_cropped_and_stacked_in_numeric_order(tmp_path, read, engine):
     data, path = noise((11, 2, 3, 22, 20)), tmp_path / "a.ims"
     write_imaris(path, data)
     source = cp.open(path)
@@ -190,6 +191,8 @@ def test_imaris_is_cropped_and_stacked_in_numeric_order(tmp_path, read):
         del file["DataSet/ResolutionLevel 0/TimePoint 4"]
     with pytest.raises(cp.ChunkplanError, match=r"TimePoint 4/Channel ./Data is missing"):
         read(path)
+    # The read fails at its first bad chunk, while others may still have the file open.
+    wait_until(lambda: not engine.stats().jobs)
     write_imaris(path, data[:1], suffix="1")
     np.testing.assert_array_equal(read(members_of(path)["DataSet1"]), data[:1])
 
