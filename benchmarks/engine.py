@@ -1,5 +1,8 @@
 """Whole arrays through the whole engine: heavy ops against SciPy, trivial ones against dask."""
 
+import os
+from contextlib import contextmanager
+
 import dask.array as da
 import numpy as np
 from scipy import ndimage
@@ -11,17 +14,29 @@ from benchmarks.workloads import SIGMA, TRIVIAL_SIDE, TRUNCATE, Increment, conte
 COUNT = 10_000
 
 
+@contextmanager
+def on_one_core():
+    """New threads inherit it."""
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
 def against_scipy(folder):
     large = volumes.loaded_nuclei(folder, workloads.GAUSSIAN_VOLUME)
     small = volumes.loaded_nuclei(folder, workloads.MEDIAN_VOLUME)
     options = {"truncate": TRUNCATE, "output": np.float32, "mode": "nearest"}
+    scipy = ready(lambda: ndimage.gaussian_filter(large, SIGMA, **options))
+    ours = contender(workloads.gaussian(folder))
     yield compare(
-        "Gaussian, one worker, faster than SciPy",
-        ready(lambda: ndimage.gaussian_filter(large, SIGMA, **options)),
-        contender(workloads.gaussian(folder)),
-        close_to(1e-3),
-        at_least=8,
+        "Gaussian, one worker, faster than SciPy", scipy, ours, close_to(1e-3), at_least=8
     )
+    with on_one_core():
+        what = "Gaussian, all threads on one core, faster than SciPy"
+        yield compare(what, scipy, ours, close_to(1e-3), 6)
     yield compare(
         "3³ median, one worker, faster than SciPy",
         ready(lambda: ndimage.median_filter(small, 3, mode="nearest")),

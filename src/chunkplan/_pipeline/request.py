@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import os
+import queue
 import threading
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -23,6 +24,8 @@ from chunkplan._schedule.work import Claim, Outcome, Tier
 # A read finishes its good chunks, so that a retry has only the bad ones to compute.
 # Past this many bad ones it gives up.
 _MOST_FAILED_CHUNKS = 256
+# Waking the thread that waits for a read costs more than copying a smaller chunk.
+_LEAST_HANDED_BYTES = 2**20
 
 
 class Collector(Protocol):
@@ -85,6 +88,9 @@ class Request:
     def _wait(self) -> NDArray[Any]:
         """For a caller that alone has the request, so that Ctrl-C stops its work."""
         try:
+            if not self.done():
+                with self._driver.waiting():
+                    self._assembly.lend_a_hand()
             return self.result()
         finally:
             self.cancel()
@@ -107,6 +113,9 @@ class _Assembly:
         self._missing = count
         self._failures: list[BaseException] = []
         self._claims: list[Claim] | None = None
+        self._handed: queue.SimpleQueue[tuple[Index, Outcome] | None] = queue.SimpleQueue()
+        self._has_free_hand = False
+        """Then `_handed` is empty. So at most one chunk waits outside the cache."""
 
     def begin(self, claim: Claim) -> None:
         self._claims, is_empty = [claim], not self._missing
@@ -114,7 +123,26 @@ class _Assembly:
         if is_empty:
             self.end(None)
 
+    def lend_a_hand(self) -> None:
+        """Until the end, copy chunks on this thread, so that workers can start their next calls."""
+        while True:
+            with self._lock:
+                self._has_free_hand = True
+            if (handed := self._handed.get()) is None:
+                return
+            self._take(*handed)
+            del handed
+
     def receive(self, index: Index, outcome: Outcome) -> None:
+        if isinstance(outcome, np.ndarray) and outcome.nbytes >= _LEAST_HANDED_BYTES:
+            with self._lock:
+                is_free, self._has_free_hand = self._has_free_hand, False
+            if is_free:
+                self._handed.put((index, outcome))
+                return
+        self._take(index, outcome)
+
+    def _take(self, index: Index, outcome: Outcome) -> None:
         if not isinstance(outcome, BaseException):
             self._collector.take(index, outcome)
         with self._lock:
@@ -138,6 +166,7 @@ class _Assembly:
         if error is not None:
             self._driver.replace(claims, [])
         self.ended.set()
+        self._handed.put(None)
         return True
 
 
