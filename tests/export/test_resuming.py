@@ -91,8 +91,11 @@ def computed(p):
 
 def start(source, out, prelude="", **variables):
     script = f"""if True:
+        import signal
         import chunkplan as cp
         from tests.export.test_resuming import LAYOUT, Times
+        # A shell's background job inherits Ctrl-C as ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         p = cp.Pipeline({source!r}, [Times()], 8, engine=cp.Engine("cpu", workers=4))
         {prelude}
         cp.export(p, {str(out)!r}, **LAYOUT)
