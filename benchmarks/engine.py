@@ -66,13 +66,20 @@ def against_dask(folder):
 
 
 def growth(folder):
+    """One short read alone would end before the full garbage collection that it brings nearer."""
+    long = contender(workloads.trivial_chunks(folder, 10 * COUNT))
+    shorts = [workloads.trivial_chunks(folder, COUNT) for _ in range(10)]
+
+    def ten_short():
+        reads = list(map(next, shorts))
+        return lambda: [read() for read in reads]
+
     def check(many, few):
         np.testing.assert_array_equal(many, workloads.trivial_voxels(10 * COUNT) + 1)
-        np.testing.assert_array_equal(few, workloads.trivial_voxels(COUNT) + 1)
+        np.testing.assert_array_equal(few, [workloads.trivial_voxels(COUNT) + 1] * 10)
 
-    many, few = (contender(workloads.trivial_chunks(folder, n)) for n in (10 * COUNT, COUNT))
-    what = "100,000 trivial chunks over 10,000: 10 is linear"
-    return compare(what, many, few, check, FEW_BLOCKS, under=12)
+    what = "100,000 trivial chunks, over ten reads of 10,000"
+    return compare(what, long, ten_short, check, FEW_BLOCKS, under=1.2)
 
 
 def run(folder):
