@@ -8,7 +8,8 @@ import numpy as np
 from scipy import ndimage
 
 from benchmarks import volumes, workloads
-from benchmarks.harness.paired import FEW_BLOCKS, close_to, compare, ready
+from benchmarks.harness.paired import FEW_BLOCKS, close_to, ready
+from benchmarks.harness.paired import compare_on_warm_pages as compare
 from benchmarks.workloads import SIGMA, TRIVIAL_SIDE, TRUNCATE, Increment, contender
 
 COUNT = 10_000

@@ -15,7 +15,8 @@ from scipy import ndimage
 
 import chunkplan as cp
 from benchmarks import volumes, workloads
-from benchmarks.harness.paired import close_to, compare
+from benchmarks.harness.paired import close_to
+from benchmarks.harness.paired import compare_on_warm_pages as compare
 from benchmarks.workloads import PLANE, RADIUS, SIGMA, TRUNCATE, VIEW_VOLUME, contender, view_at
 
 VIEW, INPUT = view_at(), view_at(margin=RADIUS)
