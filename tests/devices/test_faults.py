@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -237,27 +236,6 @@ def test_a_stage_that_runs_alone_is_alone_and_is_not_starved(cupy, make_engine, 
     assert calls == [(1, True)]
     gate.open()
     behind.result(TIMEOUT)
-
-
-def test_an_op_that_is_refused_because_of_our_capture_is_run_again(emulated_gpu, make_engine):
-    engine, tries = make_engine("cuda"), []
-
-    class WaitsForTheDevice(cp.Op):
-        device = "any"
-        meets_capture: bool
-
-        def apply(self, block):
-            tries.append(self.meets_capture)
-            if self.meets_capture and len(tries) > 1:
-                return block
-            with cuda_device(0).capturing() if self.meets_capture else nullcontext():
-                raise RuntimeError("operation not permitted when stream is capturing")
-
-    p = cp.Pipeline(DATA, [WaitsForTheDevice(True)], engine=engine)
-    np.testing.assert_array_equal(p.read(), DATA)
-    with pytest.raises(cp.ChunkplanError, match="capturing"):
-        cp.Pipeline(DATA, [WaitsForTheDevice(False)], engine=engine).read()
-    assert tries == [True, True, False]
 
 
 @pytest.mark.parametrize("step", [None, 2, 6, 9, 13])

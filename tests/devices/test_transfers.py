@@ -32,7 +32,7 @@ class AddOne(cp.Op):
         return blocks + 1
 
 
-def test_a_batch_is_one_pinned_upload_and_one_pinned_download(emulated_gpu, make_engine):
+def test_a_batch_is_an_upload_of_voxels_one_of_tables_and_one_download(emulated_gpu, make_engine):
     engine, gpu = make_engine("cuda"), emulated_gpu.gpu
     source = held(engine, DATA)
     gpu.log.clear()
@@ -42,7 +42,7 @@ def test_a_batch_is_one_pinned_upload_and_one_pinned_download(emulated_gpu, make
     np.testing.assert_array_equal(p.read(), expected)
     assert p.stats()[p.explain().groups[0].stage].calls == 1
     kinds = [what if kind == "launch" else kind for kind, _, what in gpu.log]
-    assert kinds == ["upload", "gather", *["run"] * 3, "pad", *["run"] * 3, "download"]
+    assert kinds == ["upload", "upload", "gather", *["run"] * 3, "pad", *["run"] * 3, "download"]
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "uint16", "float16", "float64"])
@@ -53,11 +53,11 @@ def test_voxels_cross_once_in_their_own_dtype_and_without_halos(cupy, make_engin
     assert traffic(engine) == (data.nbytes, data.size)
 
 
-def test_padding_is_not_downloaded(cupy, make_engine):
+def test_a_batch_of_built_in_ops_is_not_padded(cupy, make_engine):
     engine = make_engine("cuda")
     p = cp.Pipeline(held(engine, DATA), [ops.Threshold(3)], 8, engine=engine)
     p.read(0, np.s_[:8, :8, :40])
-    assert p.stats()["threshold"].padded_blocks == 1
+    assert p.stats()["threshold"].padded_blocks == 0
     assert traffic(engine) == (5 * 8**3, 5 * 8**3)
 
 

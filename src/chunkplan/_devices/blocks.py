@@ -6,13 +6,13 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan._grid import Box, ChunkGrid, Index, Shape
-from chunkplan._grid.box import grow_all, intersect, whole
+from chunkplan._grid import Box, Shape
+from chunkplan._grid.box import grow_all, intersect, slices_within, whole
 
 Array: TypeAlias = Any
 """A NumPy array on the CPU, a CuPy array on a GPU."""
@@ -42,6 +42,22 @@ def on_host(chunk: Chunk) -> NDArray[Any]:
     return chunk if isinstance(chunk, np.ndarray) else chunk.fetch()
 
 
+def is_on_gpu(array: Array) -> bool:
+    return type(array).__module__.partition(".")[0] == "cupy"
+
+
+class Piece(NamedTuple):
+    """Held voxels. A GPU knows its copy of them by the identity of `chunk`."""
+
+    box: Box
+    chunk: Chunk
+    """Exactly of the box's shape."""
+
+
+Pieces: TypeAlias = Callable[[Box], Sequence[Piece]]
+"""For a box inside the volume, disjoint pieces that cover it. They may overhang it."""
+
+
 @dataclass(frozen=True)
 class Borders:
     """Where a batch's boxes, all of one shape, lie in a volume."""
@@ -63,11 +79,11 @@ class Borders:
 
 @dataclass(frozen=True)
 class Gathering:
-    """A batch that is still to be assembled, so that a GPU can do it from the chunks it has."""
+    """A batch that is still to be assembled, so that a GPU can do it from the pieces it has."""
 
     boxes: Sequence[Box]
-    grid: ChunkGrid
-    chunk: Callable[[Index], Chunk]
+    volume: Shape
+    pieces: Pieces
     padding: Padding
     shape: Shape
     """Of the batch. It may leave out an axis on which the boxes have one voxel."""
@@ -79,8 +95,8 @@ class Gathering:
     def of_corners(
         cls,
         needed: Sequence[Box],
-        grid: ChunkGrid,
-        chunk: Callable[[Index], Chunk],
+        volume: Shape,
+        pieces: Pieces,
         padding: Padding,
         dtype: np.dtype[Any],
         spare: Shape,
@@ -89,23 +105,24 @@ class Gathering:
         largest = map(max, zip(*(box.shape for box in needed), strict=True))
         shape = tuple(map(int.__add__, largest, spare))
         boxes = [Box(box.start, list(map(int.__add__, box.start, shape))) for box in needed]
-        return cls(boxes, grid, chunk, padding, (len(boxes), *shape), dtype, needed)
+        return cls(boxes, volume, pieces, padding, (len(boxes), *shape), dtype, needed)
 
     def reshape(self, shape: Shape) -> Gathering:
         return replace(self, shape=shape)
 
     def on_host(self) -> NDArray[Any]:
         blocks = np.empty((len(self.boxes), *self.boxes[0].shape), self.dtype)
-        grid, volume = self.grid, whole(self.grid.shape)
-        may_be_chunks = self.needed is None and blocks.shape[1:] == grid.chunks
-        for i, box in enumerate(self.boxes):
-            if may_be_chunks and (only := grid.chunk_at(box.start)) is not None:
-                blocks[i] = on_host(self.chunk(only))
-                continue
-            block, needed = blocks[i], self.needed[i] if self.needed else box
-            for index, part, place in grid.pieces(intersect(needed, volume), needed):
-                block[place] = on_host(self.chunk(index))[part]
-            _pad(block, box, grid.shape, self.padding)
+        volume = whole(self.volume)
+        for block, box, needed in zip(blocks, self.boxes, self.needed or self.boxes, strict=True):
+            inside = intersect(needed, volume)
+            for held, chunk in self.pieces(inside):
+                if held == box:
+                    block[...] = on_host(chunk)
+                else:
+                    part = intersect(held, inside)
+                    block[slices_within(part, box)] = on_host(chunk)[slices_within(part, held)]
+            if inside != box:
+                _pad(block, box, self.volume, self.padding)
         return blocks.reshape(self.shape)
 
 

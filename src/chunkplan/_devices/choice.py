@@ -9,8 +9,8 @@ import sys
 import threading
 from contextlib import suppress
 
-from chunkplan._devices.blocks import Array
-from chunkplan._devices.cpu import CPU, is_on_gpu
+from chunkplan._devices.blocks import Array, is_on_gpu
+from chunkplan._devices.cpu import CPU
 from chunkplan._devices.cuda.device import cuda_device
 from chunkplan._devices.cuda.gpu import Gpu
 from chunkplan._devices.device import Device, Retry

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from chunkplan._devices.blocks import Array, Borders, Chunk, Gathering, cut_out
-from chunkplan._devices.device import Buffer, Device, Report, Session
+from chunkplan._devices.blocks import Array, Borders
+from chunkplan._devices.device import Buffer, Device
 from chunkplan._devices.pages import empty_to_keep
-from chunkplan._grid import Shape
 from chunkplan._kernels import cache
 from chunkplan._kernels.cpu.build import build, hand_written
 from chunkplan._kernels.cpu.render import MOST_LANES, lanes_for, numba_source
@@ -96,46 +93,6 @@ class Cpu(Device):
 CPU = Cpu()
 
 
-class HostSession(Session):
-    device = CPU
-
-    def __init__(self, report: Report) -> None:
-        self.report = report
-
-    def take(self, blocks: Array | Gathering) -> Array:
-        return self.to_host(blocks)
-
-    def to_host(self, blocks: Array | Gathering) -> NDArray[Any]:
-        if not isinstance(blocks, Gathering):
-            return np.asarray(blocks.get() if is_on_gpu(blocks) else blocks)
-        start = time.perf_counter()
-        gathered = blocks.on_host()
-        self.report.input_seconds += time.perf_counter() - start
-        return gathered
-
-    def run(
-        self,
-        program: Program,
-        blocks: Array | Gathering,
-        borders: Borders,
-        others: Sequence[Gathering] = (),
-    ) -> Array:
-        return CPU.run(program, self.take(blocks), borders, list(map(self.take, others)))
-
-    def pad(self, blocks: Array, borders: Borders) -> None:
-        borders.pad(blocks)
-
-    def split(
-        self, blocks: Array, shapes: Sequence[Shape], *, is_ours: bool, to_host: bool, stays: bool
-    ) -> Sequence[Chunk]:
-        if is_ours and blocks.shape == (1, *shapes[0]) and _is_all_of_its_base(blocks):
-            return [blocks[0]]
-        start = time.perf_counter()
-        chunks = cut_out(blocks, shapes)
-        self.report.output_seconds += time.perf_counter() - start
-        return chunks
-
-
 def address(array: Array) -> int:
     return int(array.ctypes.data)
 
@@ -144,12 +101,3 @@ def _with_slack(array: Array, slack: int) -> Array:
     copy = np.empty(array.size + slack, array.dtype)[: array.size].reshape(array.shape)
     copy[...] = array
     return copy
-
-
-def is_on_gpu(array: Array) -> bool:
-    return type(array).__module__.partition(".")[0] == "cupy"
-
-
-def _is_all_of_its_base(array: NDArray[Any]) -> bool:
-    """Whether holding it holds no other memory."""
-    return array.base is None or getattr(array.base, "nbytes", None) == array.nbytes

@@ -9,10 +9,11 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from chunkplan._devices.choice import DeviceChoice
-from chunkplan._devices.cpu import CPU, HostSession
+from chunkplan._devices.cpu import CPU
 from chunkplan._devices.cuda.device import is_out_of_memory
 from chunkplan._devices.cuda.gpu import Gpu
 from chunkplan._devices.device import Device, Report, Retry, Session
+from chunkplan._devices.host import HostSession
 from chunkplan._errors import ChunkplanError, describe
 
 _T = TypeVar("_T")
@@ -55,7 +56,6 @@ class Placement:
         if gpu is None or device is CPU:
             self._mention_loss()
             return work(HostSession(report))
-        captures = gpu.cuda.captures_ended
         for has_evicted in (False, True):
             try:
                 return gpu.run(work, report)
@@ -63,8 +63,7 @@ class Placement:
                 raise
             except Exception as error:
                 is_short, cause = is_out_of_memory(error), describe(error)
-                met_capture = "captur" in cause.lower() and gpu.cuda.has_captured_since(captures)
-                if not (is_short or met_capture or self._moves_after(error, gpu)):
+                if not (is_short or self._moves_after(error, gpu)):
                     raise
                 _let_go_of_frames(error)
             if not is_short:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from chunkplan._devices import Chunk, Gathering
 from chunkplan._digest import digest
 from chunkplan._errors import InputError
 from chunkplan._graph.kernel_op import Site
+from chunkplan._graph.reading import pieces_of
 from chunkplan._graph.sizes import length_ratio
 from chunkplan._graph.stage import Batch, Stage
 from chunkplan._graph.step import Other
@@ -145,8 +145,10 @@ class AlignedStage(Stage):
     def run(self, batch: Batch) -> list[Chunk]:
         (source,), (chunk,) = self.inputs, batch.chunks
         (read,), box = self.reads(chunk), self.grid.box(chunk)
-        lookup, shape = partial(batch.lookup, source.key), read.shape
-        block = Gathering([read], source.grid, lookup, "edge", shape, source.dtype).on_host()
+        pieces = pieces_of(source, batch.lookup)
+        block = Gathering(
+            [read], source.grid.shape, pieces, "edge", read.shape, source.dtype
+        ).on_host()
         picks = self._picks(box)
         block = block[np.ix_(*(each - each[0] for each in picks))]
         sides = {

@@ -17,8 +17,7 @@ _FIRST_GPU_CALL_BYTES = 16 * 2**20
 _MOST_CPU_CALL_BYTES = 64 * 2**20
 # Cutting chunks this large out of a batch costs the CPU more than a call of their own.
 _LONE_CPU_CHUNK_BYTES = 2 * 2**20
-# With few sizes, a GPU can reuse its allocations and replay its graphs.
-GPU_BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128)
+_MAX_BLOCKS = 128
 
 
 class DeviceStage(Stage):
@@ -43,9 +42,9 @@ class DeviceStage(Stage):
         if self.chooses_batch and self.device is CPU:
             if self.full_chunk_bytes >= _LONE_CPU_CHUNK_BYTES:
                 return 1
-            most = max(1, min(_MOST_CPU_CALL_BYTES // self.work_bytes, GPU_BUCKETS[-1]))
+            most = max(1, min(_MOST_CPU_CALL_BYTES // self.work_bytes, _MAX_BLOCKS))
         elif self.chooses_batch:
-            most = min(self._placement.most_at(self.work_bytes), GPU_BUCKETS[-1])
+            most = min(self._placement.most_at(self.work_bytes), _MAX_BLOCKS)
         return min(most, self._placement.most_blocks or most)
 
     @property

@@ -10,7 +10,7 @@ from functools import cached_property
 from chunkplan._devices import CPU, Array, Borders, Chunk, Device, HostSession, Session
 from chunkplan._digest import digest
 from chunkplan._graph.chain import Chain
-from chunkplan._graph.device_stage import GPU_BUCKETS, DeviceStage
+from chunkplan._graph.device_stage import DeviceStage
 from chunkplan._graph.group import OpGroup
 from chunkplan._graph.keys import op_key
 from chunkplan._graph.reading import Reading
@@ -70,7 +70,7 @@ class OpStage(DeviceStage):
 
     @property
     def buckets(self) -> Shape:
-        return GPU_BUCKETS if self.chooses_batch and self.device is not CPU else self._group.buckets
+        return self._group.buckets
 
     @cached_property
     def cost_key(self) -> Hashable:

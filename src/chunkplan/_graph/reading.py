@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache
 
-from chunkplan._devices import Gathering, Padding
+from chunkplan._devices import Gathering, Padding, Piece
 from chunkplan._graph.regrid import Regrid
 from chunkplan._graph.stage import Lookup, Stage
 from chunkplan._grid import Box, Index, Shape
-from chunkplan._grid.box import grow, whole
+from chunkplan._grid.box import grow, points, whole
 
 
 class Reading:
@@ -49,4 +49,15 @@ class Reading:
         stage = self.stage
         read = list(map(self._regrid.source_box, boxes)) if self._is_regridded else boxes
         shape = (len(read), *read[0].shape)
-        return Gathering(read, stage.grid, partial(lookup, stage.key), padding, shape, stage.dtype)
+        pieces = pieces_of(stage, lookup)
+        return Gathering(read, stage.grid.shape, pieces, padding, shape, stage.dtype)
+
+
+def pieces_of(stage: Stage, lookup: Lookup) -> Callable[[Box], list[Piece]]:
+    """A stage's held chunks, as a `Gathering` takes them."""
+
+    @cache
+    def piece(index: Index) -> Piece:
+        return Piece(stage.grid.box(index), lookup(stage.key, index))
+
+    return lambda box: list(map(piece, points(stage.grid.covering(box))))

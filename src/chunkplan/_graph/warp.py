@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,6 +33,7 @@ from chunkplan._graph.limits import MOST_BYTES_OVER_BUDGET, checked_sides
 from chunkplan._graph.node import Builder, Node, Settings
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_node import TILE_SHARE
+from chunkplan._graph.reading import pieces_of
 from chunkplan._graph.stage import Batch, Lookup, Reach, Resources, Stage
 from chunkplan._graph.step import check_real
 from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Index, Shape
@@ -247,9 +247,9 @@ class WarpStage(DeviceStage):
         self, chunks: Sequence[Index], reaches: Sequence[Reach], batch: Batch, session: Session
     ) -> Sequence[Chunk]:
         def gathered(stage: Stage, boxes: Sequence[Box], spare: Shape, dtype: DType) -> Array:
-            held = partial(batch.lookup, stage.key)
+            held = pieces_of(stage, batch.lookup)
             corners = Gathering.of_corners(
-                boxes, stage.grid, held, self._padding, stage.dtype, spare
+                boxes, stage.grid.shape, held, self._padding, stage.dtype, spare
             )
             with np.errstate(all="ignore"):  # Outside its corner, a block holds anything.
                 return session.device.xp.ascontiguousarray(session.take(corners), dtype)

@@ -1,7 +1,6 @@
-"""The CUDA kernels that move voxels: one gathers a batch from chunks, one pads its borders.
+"""The CUDA kernels that move voxels: one gathers a batch from pieces, one pads its borders.
 
-Each takes a table of int64 words and the batch. A table starts with `header`, and then has a
-record per block. Blocks go along the grid's z axis, their rows along y, and columns along x.
+Each takes a table of int64 words and the batch.
 """
 
 from __future__ import annotations
@@ -13,17 +12,21 @@ import numpy as np
 from chunkplan._grid import Shape
 from chunkplan._kernels.cuda_prelude import prelude
 
-GATHER, PAD = "gather", "pad"
+GATHER = "gather"
+PAD = "pad"
+GATHER_THREADS = 256
+MOVES_PER_THREAD = 8
+MAX_MOVE_BYTES = 16
 
 
 def header(shape: Shape, dtype: np.dtype[Any], pads_zeros: bool, record_words: int) -> list[int]:
-    """`shape` is the batch's."""
+    """What a table of padding starts with. `shape` is the batch's."""
     return [dtype.itemsize, pads_zeros, record_words, len(shape) - 1, *shape]
 
 
-SOURCE = prelude({})
+SOURCE = prelude({"GATHER_THREADS": GATHER_THREADS, "MOVES_PER_THREAD": MOVES_PER_THREAD})
 SOURCE += r"""
-struct Sixteen { Word low, high; };
+struct alignas(16) Sixteen { Word low, high; };
 
 #define READ_HEADER                                                           \
     const bool pads_zeros = table[1];                                         \
@@ -47,44 +50,48 @@ __device__ inline Word clamped(Word at, Word low, Word high) {
     return at < low ? low : least(at, high);
 }
 
-// The header is followed by a chunk's shape. Positions in a record count from the corner of the
-// first chunk that the block touches: where the block starts, where those chunks end, and how
-// many they are on each axis. Then come their addresses in C order. A chunk that the volume's edge
-// cuts short is stored that short, or else at full size with its address negated.
-template <class Voxel>
-__device__ void gather_voxels(const Word* table, Voxel* batch) {
-    READ_HEADER
-    const Word* sides = shape + axes;
-    STRIDED(block, z, count) STRIDED(row, y, rows) {
-        const Word *start = sides + axes + block * record_words, *end = start + axes;
-        const Word *spans = end + axes, *addresses = spans + axes;
-        Word rest = row, chunks_after = spans[last];
-        Word short_row = 0, short_rows_after = 1, full_row = 0, full_rows_after = 1;
-        bool is_outside = false;
-        for (Word axis = last - 1; axis >= 0; --axis) {
-            const Word outer = rest / shape[axis];
-            const Word wanted = start[axis] + rest - outer * shape[axis];
-            const Word at = clamped(wanted, 0, end[axis] - 1);
-            const Word chunk = at / sides[axis], corner = chunk * sides[axis];
-            is_outside |= at != wanted;
-            addresses += chunk * chunks_after;
-            short_row += (at - corner) * short_rows_after;
-            full_row += (at - corner) * full_rows_after;
-            chunks_after *= spans[axis];
-            short_rows_after *= least(sides[axis], end[axis] - corner);
-            full_rows_after *= sides[axis];
+template <class Unit>
+__device__ inline void move(char* target, const char* source) {
+    if (source) *(Unit*)target = *(const Unit*)source;
+    else *(Unit*)target = Unit{};
+}
+
+// The table says whether 32 bits are too few, and has the numbers of axes and of copies, the
+// batch's strides, the count of moves up to the end of each copy, and a record for each copy:
+// the bytes of a move, the target's offset, the source's address (0 for zeros), the extents in
+// moves, and the source's strides. Threads share out the moves, whatever the copies' sizes.
+template <class Index>
+__device__ void copy_boxes(const Word* __restrict__ table, char* batch) {
+    const int axes = table[1], count = table[2];
+    const Word *steps = table + 3, *ends = steps + axes, *records = ends + count;
+    const Index moves = ends[count - 1];
+    Index at = (Index)blockIdx.x * (GATHER_THREADS * MOVES_PER_THREAD) + threadIdx.x;
+    int copy = 0;
+    for (int turn = 0; turn < MOVES_PER_THREAD && at < moves; ++turn, at += GATHER_THREADS) {
+        if ((Index)ends[copy] <= at)
+            for (int last = count - 1; copy < last;) {
+                const int middle = (copy + last) / 2;
+                if ((Index)ends[middle] <= at) copy = middle + 1;
+                else last = middle;
+            }
+        const Word *record = records + copy * (3 + 2 * axes);
+        const Word *extents = record + 3, *strides = extents + axes;
+        const Index width = record[0];
+        Index rest = at - (copy ? (Index)ends[copy - 1] : 0), to = record[1], from = 0;
+        for (int axis = axes - 1; axis >= 0; --axis) {
+            const Index outer = axis ? rest / (Index)extents[axis] : 0;
+            const Index along = rest - outer * (Index)extents[axis];
+            to += along * (axis == axes - 1 ? width : (Index)steps[axis]);
+            from += along * (Index)strides[axis];
             rest = outer;
         }
-        Voxel* target = batch + (block * rows + row) * shape[last];
-        STRIDED(x, x, shape[last]) {
-            const Word wanted = start[last] + x, at = clamped(wanted, 0, end[last] - 1);
-            const Word chunk = at / sides[last], corner = chunk * sides[last];
-            const Word address = addresses[chunk];
-            const Voxel* source = address < 0
-                ? (const Voxel*)-address + full_row * sides[last]
-                : (const Voxel*)address + short_row * least(sides[last], end[last] - corner);
-            if (pads_zeros && (is_outside || at != wanted)) target[x] = Voxel{};
-            else target[x] = source[at - corner];
+        const char* source = record[2] ? (const char*)record[2] + from : nullptr;
+        switch (width) {
+            case 1: move<unsigned char>(batch + to, source); break;
+            case 2: move<unsigned short>(batch + to, source); break;
+            case 4: move<unsigned int>(batch + to, source); break;
+            case 8: move<Word>(batch + to, source); break;
+            default: move<Sixteen>(batch + to, source);
         }
     }
 }
@@ -120,7 +127,8 @@ __device__ void pad_voxels(const Word* table, Voxel* batch) {
 }
 
 extern "C" __global__ void gather(const Word* __restrict__ table, void* batch) {
-    BY_WIDTH(gather_voxels)
+    if (table[0]) copy_boxes<unsigned long long>(table, (char*)batch);
+    else copy_boxes<unsigned>(table, (char*)batch);
 }
 
 extern "C" __global__ void pad(const Word* __restrict__ table, void* batch) {

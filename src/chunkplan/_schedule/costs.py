@@ -97,7 +97,7 @@ class Costs:
         return None if (line := self._line(stage)) is None else line.cost
 
     def _cost_for_cuts(self, stage: Stage) -> Cost:
-        # Only a GPU gives a built-in op buckets, and a call there is mostly overhead.
+        # A built-in op's call is mostly overhead.
         return self.known_cost(stage) or (Cost(1.0, 0.0) if stage.chooses_batch else GUESS)
 
     def _line(self, stage: Stage) -> Line | None:

@@ -15,7 +15,6 @@ class _Allocation:
 
     def __init__(self, size):
         self._stream = streams.current()
-        assert self._stream.captured is None, "a graph must not allocate"
         gpu.check()
         gpu.charge(size)
         self.bytes = np.full(size, 77, np.uint8)
@@ -49,9 +48,6 @@ class _Pointer:
 
     def copy_to_host_async(self, address, size, stream):
         self._copy("download", address, self.ptr, size, stream, address)
-
-    def copy_from_device_async(self, source, size, stream):
-        self._copy("device copy", self.ptr, source.ptr, size, stream)
 
     def _copy(self, kind, target, source, size, stream, host=None):
         memory = self._allocation.bytes

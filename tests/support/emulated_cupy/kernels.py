@@ -54,9 +54,8 @@ class RawKernel:
         assert 0 < math.prod(block) <= 1024
         arrays, stream = [argument._host for argument in arguments], streams.current()
         assert all(each.flags.c_contiguous and each.flags.aligned for each in arrays)
-        if stream.captured is None:
-            gpu.log.append(("launch", stream, self._name))
-            gpu.launches.extend([self.source] * (self._name == "run"))
+        gpu.log.append(("launch", stream, self._name))
+        gpu.launches.extend([self.source] * (self._name == "run"))
         owners = [argument._allocation.bytes.ctypes.data for argument in arguments]
         stream.add(lambda: self._run(grid, block, arrays, owners))
 

@@ -24,7 +24,7 @@ class Gpu:
 
     def __init__(self):
         self.launches = []
-        """The source of each generated kernel launched, outside graphs."""
+        """The source of each generated kernel launched."""
         self.live = {}
         """The end of each allocation that kernels may still use, by its start."""
         self.pinned = weakref.WeakValueDictionary()
@@ -34,7 +34,7 @@ class Gpu:
     def reset(self):
         self.launches.clear()
         self.log = []
-        """Each copy, launch and replay: its kind, its stream, and its bytes or kernel."""
+        """Each copy and launch: its kind, its stream, and its bytes or kernel."""
         self.pinned_allocations = 0
         self.is_lost, self._limit = False, 0
 

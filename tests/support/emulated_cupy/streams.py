@@ -11,7 +11,7 @@ _local = threading.local()
 
 class Stream:
     def __init__(self, non_blocking=False):
-        self.queue, self.captured = deque(), None
+        self.queue = deque()
 
     def __enter__(self):
         vars(_local).setdefault("stack", []).append(self)
@@ -22,26 +22,17 @@ class Stream:
 
     def add(self, work):
         gpu.check()
-        (self.queue if self.captured is None else self.captured).append(work)
+        self.queue.append(work)
         if self is NULL:
             self.synchronize()
 
     def synchronize(self, until=lambda: False):
         gpu.check()
-        assert self.captured is None, "a stream cannot be waited for during a capture"
         while self.queue and not until():
             try:
                 self.queue[0]()
             finally:
                 self.queue.popleft()
-
-    def begin_capture(self):
-        assert self is not NULL
-        self.captured = []
-
-    def end_capture(self):
-        captured, self.captured = self.captured, None
-        return Graph(captured)
 
 
 NULL = Stream()
@@ -49,16 +40,6 @@ NULL = Stream()
 
 def current():
     return (getattr(_local, "stack", None) or [NULL])[-1]
-
-
-class Graph:
-    def __init__(self, captured):
-        self._captured = captured
-
-    def launch(self, stream):
-        gpu.log.append(("graph", stream, len(self._captured)))
-        for work in self._captured:
-            stream.add(work)
 
 
 class Event:

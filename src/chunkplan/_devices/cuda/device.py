@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -35,8 +34,6 @@ class Cuda(Device):
         self.model = str(cupy.cuda.runtime.getDeviceProperties(number)["name"].decode())
         self.loss: str | None = None
         """Why it stopped working. CUDA offers no way back within a process."""
-        self._captures_begun = self.captures_ended = 0
-        self._capturing = threading.Lock()
         # CuPy pools memory per stream, so streams are reused rather than tied to threads.
         self._idle: deque[Conduit] = deque()
 
@@ -55,19 +52,6 @@ class Cuda(Device):
             finally:
                 conduit.finish()
                 self._idle.append(conduit)
-
-    @contextmanager
-    def capturing(self) -> Iterator[None]:
-        with self._capturing:
-            self._captures_begun += 1
-            try:
-                yield
-            finally:
-                self.captures_ended += 1
-
-    def has_captured_since(self, captures_ended: int) -> bool:
-        """During a capture, CUDA refuses a device-wide wait on every thread."""
-        return self._captures_begun > captures_ended
 
     def free_bytes(self) -> int:
         """What could be allocated now, were there no limit on CuPy's pool."""

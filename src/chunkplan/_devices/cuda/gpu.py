@@ -7,14 +7,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from chunkplan._devices.blocks import Borders, Gathering
+from chunkplan._devices.blocks import Borders, Gathering, Piece
 from chunkplan._devices.cuda.device import Cuda
-from chunkplan._devices.cuda.replay import Replays
 from chunkplan._devices.cuda.session import CudaSession, Limits
 from chunkplan._devices.cuda.tier import Tier
 from chunkplan._devices.device import Report, Session
 from chunkplan._errors import DeviceError
-from chunkplan._grid import Box, ChunkGrid
+from chunkplan._grid import Box
 from chunkplan._kernels.algebra import apply
 from chunkplan._kernels.image import Image, combined
 from chunkplan._kernels.ir import UINT8, Node
@@ -27,8 +26,6 @@ STREAMS = 3
 
 # Of the memory that is free at the start. The rest is left to the window and to users' ops.
 _TIER_SHARE, _CALL_SHARE, _POOL_SHARE = 3, 12, 3
-# Of what the tier may take.
-_GRAPHS_SHARE = 4
 # Of the engine's budget, for each stream.
 _PINNED_SHARE = 16
 
@@ -36,13 +33,13 @@ _PINNED_SHARE = 16
 class Gpu:
     def __init__(self, cuda: Cuda, budget_bytes: int) -> None:
         self.cuda, self._budget_bytes = cuda, budget_bytes
-        self.tier, self._replays = Tier(cuda, budget_bytes // _PINNED_SHARE), Replays(cuda)
+        self.tier = Tier(cuda, budget_bytes // _PINNED_SHARE)
         self._free_bytes = self._usable_bytes = cuda.free_bytes()
         self._is_closed = False
 
     @property
     def held_bytes(self) -> int:
-        return self.tier.held_bytes + self._replays.held_bytes
+        return self.tier.held_bytes
 
     @property
     def call_bytes(self) -> int:
@@ -53,11 +50,11 @@ class Gpu:
         """Run real kernels, since a device can be present while compiling fails."""
         source, voxels = Image(UINT8), np.arange(1, 4, dtype=np.uint8)
         program, boxes = Program(source, combined(_square, source), (1,)), [Box((-1,), (4,))]
-        grid = ChunkGrid(voxels.shape, voxels.shape)
-        gathering = Gathering(boxes, grid, lambda _: voxels, "zero", (1, 5), UINT8)
+        pieces = [Piece(Box((0,), (3,)), voxels)]
+        gathering = Gathering(boxes, (3,), lambda _: pieces, "zero", (1, 5), UINT8)
 
         def squares(session: Session) -> object:
-            blocks = session.run(program, gathering, borders := Borders(boxes, grid.shape, "edge"))
+            blocks = session.run(program, gathering, borders := Borders(boxes, (3,), "edge"))
             session.pad(blocks, borders)
             return session.to_host(blocks).tolist()
 
@@ -73,8 +70,8 @@ class Gpu:
             if pool.free_bytes() > self._free_bytes // _POOL_SHARE:
                 pool.free_all_blocks()
             tier_bytes = min(self._budget_bytes, self._usable_bytes // _TIER_SHARE)
-            limits = Limits(tier_bytes, tier_bytes // _GRAPHS_SHARE, self.call_bytes)
-            session = CudaSession(conduit, self.tier, self._replays, limits, report)
+            limits = Limits(tier_bytes, self.call_bytes)
+            session = CudaSession(conduit, self.tier, limits, report)
             result = work(session)
         for slab in session.new_slabs:
             self.tier.add(slab)
@@ -87,19 +84,16 @@ class Gpu:
     def set_budget(self, budget_bytes: int) -> None:
         self._budget_bytes = budget_bytes
         self.tier.most_pinned_bytes = budget_bytes // _PINNED_SHARE
-        self._replays.evict_down_to(budget_bytes // _GRAPHS_SHARE)
         self.tier.evict_down_to(budget_bytes)
 
     def evict_all(self) -> bool:
         """False if nothing was held."""
         had_some = self.held_bytes > 0
-        self._replays.evict_down_to(0)
         self.tier.evict_down_to(0)
         return had_some
 
     def close(self) -> None:
         self._is_closed = True
-        self._replays.evict_down_to(0)
         self.tier.evict_down_to(0, spills=False)
         self.cuda.give_back()
 

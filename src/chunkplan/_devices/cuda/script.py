@@ -46,15 +46,6 @@ class Script:
         self.size = 0
         """How many words it has."""
 
-    @property
-    def signature(self) -> object:
-        """Equal for scripts that differ only in their words."""
-        return tuple(self.launches), tuple(self.buffers)
-
-    @property
-    def nbytes(self) -> int:
-        return 8 * self.size + sum(math.prod(b.shape) * b.dtype.itemsize for b in self.buffers)
-
     def bind(self, array: Array) -> None:
         self.bound[len(self.buffers)] = array
         self.buffers.append(Buffer(array.shape, array.dtype))
@@ -62,12 +53,12 @@ class Script:
     def add_pass(
         self, kernel: Kernel, frame: Words, extent: Shape, buffers: tuple[int, ...]
     ) -> None:
-        self._add(kernel, launch_geometry(*extent), frame, buffers)
+        self.add(kernel, launch_geometry(*extent), frame, buffers)
 
     def add_by_rows(self, kernel: Kernel, table: Words, shape: Shape, buffer: int) -> None:
         """One warp takes a whole row, since finding the row is most of the work."""
         geometry = launch_geometry(shape[0], math.prod(shape[1:-1]), min(shape[-1], _WARP))
-        self._add(kernel, geometry, table, (buffer,))
+        self.add(kernel, geometry, table, (buffer,))
 
     def all_words(self) -> Words:
         return np.concatenate([np.zeros(0, np.int64), *self._words])
@@ -87,7 +78,7 @@ class Script:
                     arrays.pop(number, None)
         return arrays[len(self.buffers) - 1]
 
-    def _add(
+    def add(
         self, kernel: Kernel, geometry: tuple[Shape, Shape], words: Words, buffers: tuple[int, ...]
     ) -> None:
         place = range(self.size, self.size + len(words))

@@ -10,15 +10,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan._devices.blocks import Array, Borders, Chunk, Gathering, on_host
-from chunkplan._devices.cpu import HostSession, is_on_gpu
+from chunkplan._devices.blocks import Array, Borders, Chunk, Gathering, is_on_gpu, on_host
 from chunkplan._devices.cuda.conduit import Conduit
 from chunkplan._devices.cuda.device import gpus_have
-from chunkplan._devices.cuda.replay import Graph, Replays
 from chunkplan._devices.cuda.script import Script
 from chunkplan._devices.cuda.tables import GatherTable
 from chunkplan._devices.cuda.tier import ResultSlab, Slab, Tier, download
 from chunkplan._devices.device import Buffer, Report, Session
+from chunkplan._devices.host import HostSession
 from chunkplan._grid import Shape
 from chunkplan._kernels.cuda_blocks import GATHER
 from chunkplan._kernels.ir import DType
@@ -32,29 +31,25 @@ _ALIGNMENT = 16
 
 class Limits(NamedTuple):
     tier_bytes: int
-    graph_bytes: int
     call_bytes: int
     """For a call's blocks, if its size is ours to choose, and as much again for its upload."""
 
 
 class CudaSession(Session):
-    def __init__(
-        self, conduit: Conduit, tier: Tier, replays: Replays, limits: Limits, report: Report
-    ) -> None:
+    def __init__(self, conduit: Conduit, tier: Tier, limits: Limits, report: Report) -> None:
         self.device = self._cuda = tier.cuda
         self.report, self._host, self._xp = report, HostSession(report), tier.cuda.xp
-        self._conduit, self._tier, self._replays = conduit, tier, replays
+        self._conduit, self._tier = conduit, tier
         self._limits = limits
         self.new_slabs: list[Slab] = []
         """For the tier, once the stream has finished them."""
         self._read: list[Slab] = []
         """The pool would hand out a freed slab without waiting for this stream."""
-        self._graph: Graph | None = None
 
     def take(self, blocks: Array | Gathering) -> Array:
         if isinstance(blocks, Gathering) or _can_upload(blocks):
             return self._play(blocks, blocks.dtype, lambda script: None)
-        return self._own(self._xp.asarray(blocks))
+        return self._xp.asarray(blocks)
 
     def to_host(self, blocks: Array | Gathering) -> NDArray[Any]:
         if not is_on_gpu(blocks):
@@ -92,27 +87,23 @@ class CudaSession(Session):
         blocks = self._xp.ascontiguousarray(blocks)
         if not stays or blocks.nbytes > self._limits.tier_bytes:
             return download(self._conduit, blocks, shapes, self._tier.traffic)
-        blocks = self._own(blocks) if is_ours else blocks.copy()
+        blocks = blocks if is_ours else blocks.copy()
         chunks: Sequence[Chunk]
         if to_host:
             slab, chunks = Slab(blocks), download(self._conduit, blocks, shapes, self._tier.traffic)
-            slab.note_blocks(chunks, shapes)
+            slab.note_blocks(chunks)
         else:
             slab = ResultSlab(blocks, shapes, self._tier)
             chunks = slab.make_chunks()
         self.new_slabs.append(slab)
         return chunks
 
-    def _own(self, blocks: Array) -> Array:
-        """Out of the graph's buffer, which its next replay overwrites."""
-        return blocks.copy() if self._graph and blocks is self._graph.result else blocks
-
     def _play(self, blocks: Array | Gathering, dtype: DType, write: _Writer) -> Array:
         """Bring the blocks here, as `dtype`, and run what `write` adds to their script."""
         script = Script(Buffer(blocks.shape, dtype))
         if isinstance(blocks, Gathering):
             if (words := self._upload_for_gathering(blocks, script, write)) is not None:
-                return self._play_or_replay(script, words)
+                return script.play(self._xp, words, {})
             blocks = self._host.to_host(blocks)
         write(script)
         if is_on_gpu(blocks):
@@ -123,40 +114,32 @@ class CudaSession(Session):
             blocks = memory[: blocks.nbytes].view(dtype).reshape(blocks.shape)
         return script.play(self._xp, words, {0: blocks})
 
-    def _play_or_replay(self, script: Script, words: Array) -> Array:
-        most_bytes = self._limits.graph_bytes
-        graph = self._replays.graph_for(self._conduit, script, words, most_bytes, self.report)
-        if graph is None:
-            return script.play(self._xp, words, {})
-        self._graph = graph
-        return graph.replay(words)
-
     def _upload_for_gathering(self, gathering: Gathering, script: Script, write: _Writer) -> Array:
-        """Send the chunks that are not here yet, whole. None if they are too large."""
+        """Send the pieces that are not here yet, whole. None if they are too large."""
         start = time.perf_counter()
         table = GatherTable(gathering)
-        chunks = {index: gathering.chunk(index) for index in dict.fromkeys(table.indices)}
-        addresses, slabs = self._tier.find(chunks)
+        chunks = {number: piece.chunk for number, piece in enumerate(table.pieces)}
+        places, slabs = self._tier.find(chunks)
         if sent := {key: at for slab in self.new_slabs for _, key, at in slab.places}:
-            addresses |= {i: sent[id(chunk)] for i, chunk in chunks.items() if id(chunk) in sent}
-        missing = [index for index in chunks if index not in addresses]
+            places |= {i: sent[id(chunk)] for i, chunk in chunks.items() if id(chunk) in sent}
+        missing = [number for number in chunks if number not in places]
         *offsets, size = accumulate((_aligned(chunks[i].nbytes) for i in missing), initial=0)
         if size > min(self._limits.tier_bytes, self._limits.call_bytes):
             return None
         self._read += slabs
-        # The table has the addresses of an allocation whose size depends on the script.
-        words = np.empty(table.size, np.int64)
-        script.add_by_rows(self._cuda.hand_written(GATHER), words, table.shape, 0)
-        write(script)
-        slab, parts = Slab(self._allocate(size, script)), []
-        for index, offset in zip(missing, offsets, strict=True):
-            parts.append((offset, on_host(chunks[index])))
-            addresses[index] = slab.note(chunks[index], offset)
-        words[...] = table.words(addresses)
         if missing:
+            slab, parts = Slab(self._xp.empty(size, np.uint8)), []
+            for i, offset in zip(missing, offsets, strict=True):
+                parts.append((offset, on_host(chunks[i])))
+                places[i] = slab.note(chunks[i], offset, table.pieces[i].box.shape)
             self.new_slabs.append(slab)
+            self._tier.traffic.add(up=sum(part.nbytes for _, part in parts))
+            self._conduit.upload(slab.memory, parts)
+        words, geometry = table.launch([places[i] for i in chunks])
+        script.add(self._cuda.hand_written(GATHER), geometry, words, (0,))
+        write(script)
         self.report.input_seconds += time.perf_counter() - start
-        return self._upload(slab.memory, parts, script)
+        return self._upload(self._allocate(0, script), [], script)
 
     def _allocate(self, voxel_bytes: int, script: Script) -> Array:
         return self._xp.empty(voxel_bytes + 8 * script.size, np.uint8)

@@ -2,49 +2,142 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from itertools import product
-from typing import TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan._devices.blocks import Borders, Gathering
+from chunkplan._devices.blocks import Borders, Gathering, Piece
 from chunkplan._grid import Index, Shape
-from chunkplan._kernels.cuda_blocks import header
+from chunkplan._grid.box import intersect, whole
+from chunkplan._kernels.cuda_blocks import GATHER_THREADS, MAX_MOVE_BYTES, MOVES_PER_THREAD, header
 from chunkplan._kernels.ir import DType
 
 Words: TypeAlias = NDArray[np.int64]
 
+_MAX_NARROW_BYTES = 2**31
+
+
+class Place(NamedTuple):
+    """Where a kernel finds a piece: in the corner of a C-ordered array of this shape."""
+
+    address: int
+    shape: Shape
+
 
 class GatherTable:
-    """Its length depends on shapes alone, so that a graph can be replayed with another."""
+    """The strided copies that make a batch: one for each piece of each block, and its padding."""
 
     def __init__(self, gathering: Gathering) -> None:
-        grid, block = gathering.grid, gathering.boxes[0].shape
-        starts = np.array([box.start for box in gathering.boxes], np.int64)
-        sides, volume = np.array(grid.chunks, np.int64), np.array(grid.shape, np.int64)
-        first = np.maximum(starts, 0) // sides
-        stops = np.array([box.stop for box in gathering.needed or gathering.boxes], np.int64)
-        stop = -(-np.minimum(stops, volume) // sides)
-        corner, spans = first * sides, stop - first
-        self.indices: list[Index] = []
-        """The chunks that each block touches, block after block."""
-        for low, high in zip(first.tolist(), stop.tolist(), strict=True):
-            self.indices += product(*map(range, low, high))
-        most = grid.most_touched(block)
-        self._is_used = np.arange(most) < spans.prod(axis=1)[:, None]
-        ends = np.minimum(stop * sides, volume) - corner
-        self._places = np.hstack([starts - corner, ends, spans])
-        self.shape = (len(starts), *block)
-        record_words, pads_zeros = 3 * len(block) + most, gathering.padding == "zero"
-        self._header = [*header(self.shape, gathering.dtype, pads_zeros, record_words), *sides]
-        self.size = len(self._header) + len(starts) * record_words
+        self._gathering = gathering
+        self.pieces: list[Piece] = []
+        """Those that the batch reads, once each."""
+        numbers: dict[tuple[int, Index], int] = {}
+        volume = whole(gathering.volume)
+        needed = [intersect(box, volume) for box in gathering.needed or gathering.boxes]
+        sources = []
+        counts = []
+        for box in needed:
+            pieces = gathering.pieces(box)
+            counts.append(len(pieces))
+            for piece in pieces:
+                number = numbers.setdefault((id(piece.chunk), piece.box.start), len(numbers))
+                if number == len(self.pieces):
+                    self.pieces.append(piece)
+                sources.append(number)
+        # From here on there is a row for each copy.
+        self._sources = np.array(sources, np.intp)
+        self._blocks = np.repeat(np.arange(len(needed)), counts)
+        held = _words([(box.start, box.stop) for box, _ in self.pieces])[self._sources]
+        wanted = _words([(box.start, box.stop) for box in needed])[self._blocks]
+        self._starts = np.maximum(held[:, 0], wanted[:, 0])
+        self._extents = np.maximum(np.minimum(held[:, 1], wanted[:, 1]) - self._starts, 0)
+        self._within = self._starts - held[:, 0]
 
-    def words(self, addresses: Mapping[Index, int]) -> Words:
-        filled = np.zeros(self._is_used.shape, np.int64)
-        filled[self._is_used] = list(map(addresses.__getitem__, self.indices))
-        return np.concatenate([self._header, np.hstack([self._places, filled]).reshape(-1)])
+    def launch(self, places: Sequence[Place]) -> tuple[Words, tuple[Shape, Shape]]:
+        """The gather kernel's words, grid and thread block, given where each piece is."""
+        gathering = self._gathering
+        voxel_bytes = gathering.dtype.itemsize
+        block = gathering.boxes[0].shape
+        shapes = _words([place.shape for place in places])
+        strides = _strides(shapes, voxel_bytes)[self._sources]
+        addresses = _words([place.address for place in places])[self._sources]
+        addresses += (self._within * strides).sum(axis=1)
+        block_bytes, *steps = _strides(_words([(1, *block)]), voxel_bytes)[0].tolist()
+        corners = self._starts - _words([box.start for box in gathering.boxes])[self._blocks]
+        offsets = self._blocks * block_bytes + corners @ steps
+
+        copies = np.column_stack([offsets, addresses, self._extents, strides])
+        before = np.where(self._starts == 0, corners, 0)
+        is_last = self._starts + self._extents == gathering.volume
+        after = np.where(is_last, block - corners - self._extents, 0)
+        copies = _with_padding(copies, before, after, steps, gathering.padding == "zero")
+
+        offsets, addresses = copies[:, :2].T
+        extents, strides = np.hsplit(copies[:, 2:], 2)
+        widths = _widest_moves(copies, steps)
+        extents[:, -1] = extents[:, -1] * voxel_bytes // widths
+        strides[:, -1] = np.where(strides[:, -1], widths, 0)
+        ends = extents.prod(axis=1).cumsum()
+        largest = max(block_bytes * len(gathering.boxes), shapes.prod(axis=1).max() * voxel_bytes)
+        opening = [largest >= _MAX_NARROW_BYTES, len(block), len(copies), *steps]
+        words = np.concatenate([opening, ends, np.column_stack([widths, copies]).reshape(-1)])
+        thread_blocks = -(-int(ends[-1]) // (GATHER_THREADS * MOVES_PER_THREAD))
+        return words, ((thread_blocks, 1, 1), (GATHER_THREADS, 1, 1))
+
+
+def _with_padding(
+    copies: Words, before: Words, after: Words, steps: Sequence[int], pads_zeros: bool
+) -> Words:
+    """Add copies that repeat each copy's faces, `before` and `after` times on each axis.
+
+    A copy is its target's offset, its source's address, its extents and its source's strides.
+    """
+    for axis, step in enumerate(steps):
+        if not (before[:, axis].any() or after[:, axis].any()):
+            continue
+        extent = 2 + axis
+        stride = extent + len(steps)
+        first = np.flatnonzero(before[:, axis])
+        last = np.flatnonzero(after[:, axis])
+        low = copies[first]
+        low[:, extent] = before[first, axis]
+        low[:, 0] -= low[:, extent] * step
+        high = copies[last]
+        high[:, 0] += high[:, extent] * step
+        high[:, 1] += (high[:, extent] - 1) * high[:, stride]
+        high[:, extent] = after[last, axis]
+        faces = np.concatenate([low, high])
+        faces[:, stride] = 0
+        if pads_zeros:
+            faces[:, 1] = 0
+        copies = np.concatenate([copies, faces])
+        before = np.concatenate([before, before[first], before[last]])
+        after = np.concatenate([after, after[first], after[last]])
+    return copies
+
+
+def _widest_moves(copies: Words, steps: Sequence[int]) -> Words:
+    """In bytes, for each copy: what its addresses and its rows are all multiples of."""
+    extents, strides = np.hsplit(copies[:, 2:], 2)
+    voxel_bytes = steps[-1]
+    between_rows = np.where(extents > 1, strides | _words(steps), 0)[:, :-1]
+    bits = copies[:, 0] | copies[:, 1] | extents[:, -1] * voxel_bytes | MAX_MOVE_BYTES
+    bits |= np.bitwise_or.reduce(between_rows, axis=1)
+    repeats_a_voxel = (strides[:, -1] == 0) & (copies[:, 1] != 0)
+    return np.where(repeats_a_voxel, voxel_bytes, bits & -bits)
+
+
+def _strides(shapes: Words, voxel_bytes: int) -> Words:
+    """In bytes, of C-ordered arrays."""
+    strides = np.full(shapes.shape, voxel_bytes, np.int64)
+    strides[:, :-1] *= shapes[:, :0:-1].cumprod(axis=1)[:, ::-1]
+    return strides
+
+
+def _words(values: object) -> Words:
+    return np.array(values, np.int64)
 
 
 def pad_table(borders: Borders, shape: Shape, dtype: DType) -> Words | None:

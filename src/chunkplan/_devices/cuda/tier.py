@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from chunkplan._devices.blocks import Array, Chunk, Remote, cut_out
 from chunkplan._devices.cuda.conduit import Conduit
 from chunkplan._devices.cuda.device import Cuda
+from chunkplan._devices.cuda.tables import Place
 from chunkplan._devices.device import Report, Retry
-from chunkplan._grid import Index, Shape
+from chunkplan._grid import Shape
 
 
 class Traffic:
@@ -36,19 +37,19 @@ class Slab:
 
     def __init__(self, memory: Array) -> None:
         self.memory = memory
-        self.places: list[tuple[weakref.ref[Chunk], int, int]] = []
-        """Each chunk, its id, and its address as the gather kernel takes it."""
+        self.places: list[tuple[weakref.ref[Chunk], int, Place]] = []
+        """Each chunk, its id, and where it is."""
 
-    def note(self, chunk: Chunk, offset: int, *, is_padded: bool = False) -> int:
-        address: int = (self.memory.data.ptr + offset) * (-1 if is_padded else 1)
-        self.places.append((weakref.ref(chunk), id(chunk), address))
-        return address
+    def note(self, chunk: Chunk, offset: int, shape: Shape) -> Place:
+        place = Place(self.memory.data.ptr + offset, shape)
+        self.places.append((weakref.ref(chunk), id(chunk), place))
+        return place
 
-    def note_blocks(self, chunks: Sequence[Chunk], shapes: Sequence[Shape]) -> None:
+    def note_blocks(self, chunks: Sequence[Chunk]) -> None:
         """For a slab that is a batch, with a chunk in the corner of each of its first blocks."""
         block_bytes, block = self.memory.nbytes // self.memory.shape[0], self.memory.shape[1:]
-        for i, (chunk, shape) in enumerate(zip(chunks, shapes, strict=True)):
-            self.note(chunk, i * block_bytes, is_padded=shape != block)
+        for i, chunk in enumerate(chunks):
+            self.note(chunk, i * block_bytes, block)
 
     def spill(self) -> None:
         """Make sure that its chunks can do without it."""
@@ -66,7 +67,7 @@ class ResultSlab(Slab):
     def make_chunks(self) -> list[Chunk]:
         size = self.memory.dtype.itemsize
         chunks: list[Chunk] = [_OnGpu(self, size * math.prod(each)) for each in self._shapes]
-        self.note_blocks(chunks, self._shapes)
+        self.note_blocks(chunks)
         return chunks
 
     def spill(self) -> None:
@@ -124,10 +125,10 @@ class Tier:
         self.cuda, self.most_pinned_bytes, self.traffic = cuda, most_pinned_bytes, Traffic()
         self.held_bytes = 0
         self._slabs: OrderedDict[Slab, None] = OrderedDict()
-        self._places: dict[int, tuple[weakref.ref[Chunk], Slab, int]] = {}
+        self._places: dict[int, tuple[weakref.ref[Chunk], Slab, Place]] = {}
         self._lock = threading.Lock()
 
-    def find(self, chunks: Mapping[Index, Chunk]) -> tuple[dict[Index, int], list[Slab]]:
+    def find(self, chunks: Mapping[int, Chunk]) -> tuple[dict[int, Place], list[Slab]]:
         """The addresses of those that are here, and the slabs to keep while they are read."""
         addresses, slabs = {}, {}
         with self._lock:

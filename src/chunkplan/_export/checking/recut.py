@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import TypeGuard
 
 import numpy as np
@@ -15,6 +14,7 @@ from chunkplan._export.checking.seams import Cut
 from chunkplan._graph.blend import BlocksStage
 from chunkplan._graph.node import Builder, Node
 from chunkplan._graph.op_stage import OpStage, Work
+from chunkplan._graph.reading import pieces_of
 from chunkplan._graph.stage import Batch, Resources, Stage
 from chunkplan._graph.warp import WarpNode
 from chunkplan._grid import Box, ChunkGrid, Index, Shape
@@ -120,8 +120,13 @@ class RecutStage(Stage):
         return (self.blocks.shifted(self.grid.box(chunk)),)
 
     def run(self, batch: Batch) -> list[Chunk]:
-        (box,), lookup = self.reads(batch.chunks[0]), partial(batch.lookup, self.blocks.key)
-        return [Gathering([box], self.blocks.grid, lookup, "edge", box.shape, self.dtype).on_host()]
+        (box,) = self.reads(batch.chunks[0])
+        pieces = pieces_of(self.blocks, batch.lookup)
+        return [
+            Gathering(
+                [box], self.blocks.grid.shape, pieces, "edge", box.shape, self.dtype
+            ).on_host()
+        ]
 
 
 def _moved(box: Box, by: Sequence[int]) -> Box:

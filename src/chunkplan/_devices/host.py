@@ -1,0 +1,61 @@
+"""One call on the CPU."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkplan._devices.blocks import Array, Borders, Chunk, Gathering, cut_out, is_on_gpu
+from chunkplan._devices.cpu import CPU
+from chunkplan._devices.device import Report, Session
+from chunkplan._grid import Shape
+from chunkplan._kernels.program import Program
+
+
+class HostSession(Session):
+    device = CPU
+
+    def __init__(self, report: Report) -> None:
+        self.report = report
+
+    def take(self, blocks: Array | Gathering) -> Array:
+        return self.to_host(blocks)
+
+    def to_host(self, blocks: Array | Gathering) -> NDArray[Any]:
+        if not isinstance(blocks, Gathering):
+            return np.asarray(blocks.get() if is_on_gpu(blocks) else blocks)
+        start = time.perf_counter()
+        gathered = blocks.on_host()
+        self.report.input_seconds += time.perf_counter() - start
+        return gathered
+
+    def run(
+        self,
+        program: Program,
+        blocks: Array | Gathering,
+        borders: Borders,
+        others: Sequence[Gathering] = (),
+    ) -> Array:
+        return CPU.run(program, self.take(blocks), borders, list(map(self.take, others)))
+
+    def pad(self, blocks: Array, borders: Borders) -> None:
+        borders.pad(blocks)
+
+    def split(
+        self, blocks: Array, shapes: Sequence[Shape], *, is_ours: bool, to_host: bool, stays: bool
+    ) -> Sequence[Chunk]:
+        if is_ours and blocks.shape == (1, *shapes[0]) and _is_all_of_its_base(blocks):
+            return [blocks[0]]
+        start = time.perf_counter()
+        chunks = cut_out(blocks, shapes)
+        self.report.output_seconds += time.perf_counter() - start
+        return chunks
+
+
+def _is_all_of_its_base(array: NDArray[Any]) -> bool:
+    """Whether holding it holds no other memory."""
+    return array.base is None or getattr(array.base, "nbytes", None) == array.nbytes
