@@ -14,6 +14,8 @@ from tests.support import emulated_cupy, invariants
 from tests.support.probes import Gate
 from tests.support.server import Server
 
+pytest_plugins = ["tests.support.watchdog"]
+
 # Tests neither read nor change the user's napari settings.
 os.environ["NAPARI_CONFIG"] = ""
 # With both installed, pytest-qt would take the binding that napari does not.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from chunkplan import ops
+from chunkplan._current_frames import guard_current_frames
 from chunkplan._errors import Cancelled, ChunkplanError
 from chunkplan._export.api import export
 from chunkplan._export.checking.verify import verify
@@ -39,6 +40,9 @@ __all__ = [
     "show",
     "verify",
 ]
+
+# On import, because that is all that a dask client, scheduler and worker have in common.
+guard_current_frames()
 
 
 def __dir__() -> list[str]:
