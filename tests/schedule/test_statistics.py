@@ -88,3 +88,40 @@ def test_a_compile_is_counted_once_and_is_no_part_of_compute_or_cost(engine, clo
     assert 0 < alike.plan().seconds < 1e-6
     alike.read()
     assert alike.stats()["seen_nowhere_else"].compile_seconds == 0
+
+
+def timed(clock, overhead, per_block, *, first=0, **settings):
+    """An op whose calls take that long, and its first call `first` seconds more."""
+    gate = Gate()
+
+    def enter(boxes):
+        clock.now += overhead + per_block * len(boxes) + first * (not gate.calls)
+        gate.calls.append(boxes)
+
+    gate.enter = enter
+    return probe(gate, **settings)
+
+
+def test_time_saved_is_unknown_until_warm_calls_of_two_sizes_have_run(engine, clock):
+    p = loaded(engine, timed(clock, 10, 1, first=7, batch=4))
+    p.read(0, cells(0, 7))
+    assert p.stats()["probe"].saved_seconds is None
+    p.read(0, cells(8))
+    assert p.stats()["probe"].saved_seconds == pytest.approx(9 * 11 - (21 + 14 + 11))
+
+
+@pytest.mark.parametrize(
+    ("overhead", "buckets", "count", "saved"),
+    [(10, (1, 8), 7, 7 * 11 - 18), (0, (8,), 3, 3 * 1 - 8), (10, (1,), 3, 0)],
+)
+def test_padding_counts_against_the_time_saved(engine, clock, overhead, buckets, count, saved):
+    p = loaded(engine, timed(clock, overhead, 1, buckets=buckets, cost=(overhead, 1)))
+    p.read(0, cells(0, count - 1))
+    assert p.stats()["probe"].saved_seconds == saved
+
+
+def test_a_batch_that_raised_saved_nothing(engine, clock):
+    p = loaded(engine, timed(clock, 10, 1, bad=[(0, 4)], batch=2, cost=(10, 1)))
+    with pytest.raises(cp.ChunkplanError, match="bad block"):
+        p.read(0, cells(0, 1))
+    assert p.stats()["probe"].saved_seconds == 0

@@ -116,6 +116,7 @@ class State:
             self._finish(call, call.jobs, chunks)
 
     def call_raised(self, call: Call, error: BaseException) -> None:
+        call.has_raised = True
         done = call.batch.streak or ()
         self._cut_short(call, len(done) + 1)
         self._end(call)

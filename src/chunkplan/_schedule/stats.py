@@ -76,6 +76,9 @@ class StageStats:
     cost : (float, float) or None
         Seconds per call and per block, declared or fitted, for the latest call's device and
         shape of block. A fit needs calls of two sizes.
+    saved_seconds : float or None
+        What its blocks would have cost at one to a call, less the time that their calls took,
+        padding included. It is negative where batching lost time, and None until a cost is known.
     """
 
     calls: int
@@ -94,6 +97,7 @@ class StageStats:
     unwanted_seconds: float
     device: str | None
     cost: tuple[float, float] | None
+    saved_seconds: float | None
     _is_cost_declared: bool = field(repr=False)
     _recent_calls: tuple[TimedCall, ...] = field(repr=False)
     """Oldest first, and only those of the device and shape of block that `cost` is for."""
@@ -184,6 +188,23 @@ class History:
         return tuple(call for kind, call in self._calls if kind == self._kind)
 
 
+class Savings:
+    """The time that a stage's batches saved. Each is priced by the cost for its own kind."""
+
+    def __init__(self) -> None:
+        self.seconds: float | None = None
+        self._unpriced: dict[int, tuple[int, float]] = {}
+        """By kind, the blocks and seconds of the batches that wait for a cost."""
+
+    def add_batch(self, kind: int, blocks: int, seconds: float) -> None:
+        earlier_blocks, earlier_seconds = self._unpriced.get(kind, (0, 0.0))
+        self._unpriced[kind] = (earlier_blocks + blocks, earlier_seconds + seconds)
+
+    def price(self, kind: int, cost: tuple[float, float]) -> None:
+        blocks, seconds = self._unpriced.pop(kind, (0, 0.0))
+        self.seconds = (self.seconds or 0.0) + blocks * sum(cost) - seconds
+
+
 @dataclass(slots=True)
 class Counters:
     batch_sizes: Counter[int] = field(default_factory=Counter)
@@ -202,6 +223,7 @@ class Counters:
     cost: tuple[float, float] | None = None
     is_cost_declared: bool = False
     history: History = field(default_factory=History)
+    savings: Savings = field(default_factory=Savings)
 
     def record(self, call: Call, cost: tuple[float, float] | None) -> None:
         """A call that has ended, in whatever way."""
@@ -230,6 +252,13 @@ class Counters:
         timed = TimedCall(call.batch.size // calls, seconds / calls)
         kind = hash((stage.cost_key, report.device))
         self.history.add_call(kind, None if call.was_told_to_stop else timed)
+        is_complete = not (call.was_told_to_stop or call.has_raised)
+        if is_complete and timed.size > 1:
+            self.savings.add_batch(kind, count, seconds)
+        # A fit to warm-up calls would take loading a model for the overhead of every call.
+        is_warm = is_complete and call.is_warm and not report.compile_seconds
+        if cost is not None and (self.is_cost_declared or is_warm):
+            self.savings.price(kind, cost)
         ended_at = call.started_at + report.seconds
         self.history.add_blocks(count, ended_at - seconds, ended_at)
 
@@ -251,6 +280,7 @@ class Counters:
             unwanted_seconds=self.unwanted_seconds,
             device=self.device,
             cost=self.cost,
+            saved_seconds=self.savings.seconds,
             _is_cost_declared=self.is_cost_declared,
             _recent_calls=self.history.recent_calls(),
             _blocks_by_interval=dict(self.history.blocks_by_interval),

@@ -155,6 +155,7 @@ class Call:
     is_blocked: bool = False
     """It waits for a nested read, and has lent its worker."""
     was_told_to_stop: bool = False
+    has_raised: bool = False
 
     @property
     def op_calls(self) -> int:
