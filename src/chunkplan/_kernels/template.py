@@ -21,6 +21,8 @@ class Operand(NamedTuple):
     """How many offsets its loads take. A launch says which axes they run along."""
     is_strided: bool = False
     """Whether the next result's voxel lies several of its own further on."""
+    is_paired: bool = False
+    """Whether that stride is surely 2, with the last direction along it at offsets of 0 and 1."""
 
 
 class Slot(NamedTuple):
@@ -39,7 +41,9 @@ class Template:
     """The structural hash: equal templates have equal keys, in every process."""
 
     def __post_init__(self) -> None:
-        shapes = " ".join(f"{o.dtype.str}{o.directions}{o.is_strided:d}" for o in self.operands)
+        shapes = " ".join(
+            f"{o.dtype.str}{o.directions}{o.is_strided:d}{o.is_paired:d}" for o in self.operands
+        )
         slots = " ".join(f"{slot.dtype.str}{slot.is_table:d}" for slot in self.slots)
         object.__setattr__(self, "key", f"{self.root.digest.hex()} {shapes}; {slots}")
 

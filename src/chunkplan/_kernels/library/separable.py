@@ -14,7 +14,7 @@ from chunkplan._grid import Shape
 from chunkplan._kernels.algebra import apply, cast, const, load, parameter, table
 from chunkplan._kernels.arithmetic import extreme, real_for
 from chunkplan._kernels.image import Image, Read, computed
-from chunkplan._kernels.ir import INT32, INT64, DType, Node
+from chunkplan._kernels.ir import INT64, DType, Node
 from chunkplan._kernels.loops import fold
 from chunkplan._kernels.template import Operand, Slot, Template
 
@@ -33,8 +33,11 @@ class Taps:
 def correlated(image: Image, taps: Mapping[int, Taps]) -> Image:
     """`taps` by axis. The result is real, unless there are none."""
     sees_border = True
+    # What is made from integers is far from overflowing, in every pass.
+    is_bounded = image.dtype.kind != "f"
     for axis, each in sorted(taps.items()):
-        radius, template = len(each.weights) - 1, _correlation(image.dtype, each.is_odd)
+        radius = len(each.weights) - 1
+        template = _correlation(image.dtype, each.is_odd, is_bounded)
         read = Read(image, (axis,), (radius,), sees_border)
         image = computed(template, (read,), (radius, each.weights, each.total))
         sees_border &= radius == 0
@@ -42,30 +45,29 @@ def correlated(image: Image, taps: Mapping[int, Taps]) -> Image:
 
 
 @functools.cache
-def _correlation(voxel: DType, is_odd: bool) -> Template:
+def _correlation(voxel: DType, is_odd: bool, is_bounded: bool) -> Template:
     """Sums are of differences from the centre, so that a flat region keeps its exact value."""
     real = real_for(voxel)
-    radius, total, huge = parameter(0, INT64), parameter(2, real), float(np.finfo(real).max) / 8
-    # Differences of narrow integers are exact either way, and cheaper as integers.
-    exact = INT32 if voxel.itemsize <= 2 else real
-    base, first = cast(load(0, voxel), exact), const(0, real)
-    if voxel.kind == "f":
+    radius = parameter(0, INT64)
+    base = cast(load(0, voxel), real)
+    first = const(0, real)
+    if not is_bounded:
         # Differences from an infinite or huge centre would be NaN, so they are from a bound.
-        centre, base = base, apply("min", apply("max", base, -huge), huge)
+        huge = float(np.finfo(real).max) / 8
+        centre = base
+        base = apply("min", apply("max", centre, -huge), huge)
         first = apply("mul", apply("sub", centre, base), table(1, real, const(0)))
 
     def add_pair(so_far: Node, turn: Node) -> Node:
         distance = apply("sub", radius, turn)
-        ahead, behind = (cast(load(0, voxel, d), exact) for d in (distance, apply("neg", distance)))
-        pair = apply("sub" if is_odd else "add", ahead, behind)
-        if not is_odd and exact == real:
-            # The adders are the busier units.
-            pair = apply("fma", base, -2, pair)
-        elif not is_odd:
-            pair = apply("sub", pair, apply("add", base, base))
-        return apply("fma", table(1, real, distance), cast(pair, real), so_far)
+        ahead, behind = (cast(load(0, voxel, d), real) for d in (distance, apply("neg", distance)))
+        if is_odd:
+            pair = apply("sub", ahead, behind)
+        else:
+            pair = apply("fma", base, -2, apply("add", ahead, behind))
+        return apply("fma", table(1, real, distance), pair, so_far)
 
-    root = apply("fma", cast(base, real), total, fold(0, radius, first, add_pair))
+    root = apply("fma", base, parameter(2, real), fold(0, radius, first, add_pair))
     return Template(root, (Operand(voxel, 1),), (Slot(INT64), Slot(real, True), Slot(real)))
 
 
