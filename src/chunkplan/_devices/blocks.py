@@ -17,6 +17,7 @@ from chunkplan._grid.box import grow_all, intersect, slices_within, whole
 Array: TypeAlias = Any
 """A NumPy array on the CPU, a CuPy array on a GPU."""
 Padding: TypeAlias = Literal["edge", "zero"]
+_Empty: TypeAlias = Callable[[Shape, np.dtype[Any]], NDArray[Any]]
 
 
 class Remote(ABC):
@@ -110,8 +111,27 @@ class Gathering:
     def reshape(self, shape: Shape) -> Gathering:
         return replace(self, shape=shape)
 
-    def on_host(self) -> NDArray[Any]:
-        blocks = np.empty((len(self.boxes), *self.boxes[0].shape), self.dtype)
+    def lone_piece(self) -> Piece | None:
+        """The piece that holds the whole batch, if that is one block and there is one."""
+        box = self.boxes[0]
+        if len(self.boxes) > 1 or intersect(box, whole(self.volume)) != box:
+            return None
+        if self.needed is not None and self.needed[0] != box:
+            return None
+        pieces = self.pieces(box)
+        return pieces[0] if len(pieces) == 1 else None
+
+    def view(self) -> NDArray[Any] | None:
+        """The batch with no copy, read-only and with contiguous rows, if one piece holds it."""
+        if (piece := self.lone_piece()) is None:
+            return None
+        view = on_host(piece.chunk)[slices_within(self.boxes[0], piece.box)].reshape(self.shape)
+        view.flags.writeable = False
+        is_plain = view.dtype == self.dtype and view.flags.aligned
+        return view if is_plain and view.strides[-1] == view.itemsize else None
+
+    def on_host(self, empty: _Empty = np.empty) -> NDArray[Any]:
+        blocks = empty((len(self.boxes), *self.boxes[0].shape), self.dtype)
         volume = whole(self.volume)
         for block, box, needed in zip(blocks, self.boxes, self.needed or self.boxes, strict=True):
             inside = intersect(needed, volume)
@@ -126,13 +146,14 @@ class Gathering:
         return blocks.reshape(self.shape)
 
 
-def cut_out(blocks: NDArray[Any], shapes: Sequence[Shape]) -> list[NDArray[Any]]:
+def cut_out(
+    blocks: NDArray[Any], shapes: Sequence[Shape], empty: _Empty = np.empty
+) -> list[NDArray[Any]]:
     """The corner of each block that is its chunk, as an array of its own."""
-    full = blocks.shape[1:]
-    return [
-        (block if shape == full else block[tuple(map(slice, shape))]).copy()
-        for block, shape in zip(blocks, shapes, strict=False)
-    ]
+    chunks = [empty(shape, blocks.dtype) for shape in shapes]
+    for chunk, block in zip(chunks, blocks, strict=False):
+        chunk[...] = block if chunk.shape == block.shape else block[tuple(map(slice, chunk.shape))]
+    return chunks
 
 
 def _pad(block: NDArray[Any], box: Box, shape: Shape, padding: Padding) -> None:

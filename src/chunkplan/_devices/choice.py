@@ -8,13 +8,18 @@ import re
 import sys
 import threading
 from contextlib import suppress
+from typing import Any
+
+from numpy.typing import DTypeLike, NDArray
 
 from chunkplan._devices.blocks import Array, is_on_gpu
+from chunkplan._devices.buffers import BufferPool
 from chunkplan._devices.cpu import CPU
 from chunkplan._devices.cuda.device import cuda_device
 from chunkplan._devices.cuda.gpu import Gpu
 from chunkplan._devices.device import Device, Retry
 from chunkplan._errors import DeviceError, InputError, describe
+from chunkplan._grid import Shape
 
 _log = logging.getLogger("chunkplan")
 
@@ -28,6 +33,7 @@ class DeviceChoice:
     def __init__(self, wanted: str, budget_bytes: int) -> None:
         self._budget_bytes, self._settled = budget_bytes, threading.Event()
         self._summary = "looking for a GPU"
+        self.buffers = BufferPool(budget_bytes)
         self.gpu: Gpu | None = None
         """It stays set after the device is lost."""
         self.notices: tuple[str, ...] = ()
@@ -64,6 +70,10 @@ class DeviceChoice:
         self._settled.wait()
         return self.so_far
 
+    def empty(self, shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
+        """An array to decode into, from which a GPU can upload with no copy. It never waits."""
+        return self.buffers.empty(shape, dtype)
+
     def notify(self, subject: str, notice: str) -> None:
         """Tell the user, once for each subject."""
         mine = object()
@@ -73,19 +83,28 @@ class DeviceChoice:
 
     def set_budget(self, budget_bytes: int) -> None:
         self.wait()
+        self.buffers.set_budget(budget_bytes)
         if self.gpu is not None:
             with suppress(Retry):
                 self.gpu.set_budget(budget_bytes)
 
+    def trim(self) -> None:
+        """Free what an idle engine has no use for. Unpinning waits for the GPU's kernels."""
+        self.buffers.trim()
+        if self.gpu is not None:
+            self.gpu.tier.drop_dead()
+
     def free(self) -> None:
-        """Give back the GPU's memory. Chunks that are still held move to the host."""
+        """Give back idle buffers and the GPU's memory. Held chunks move to the host."""
         if self.gpu is not None:
             # A lost GPU's chunks are computed again when they are next needed.
             with suppress(Retry):
                 self.gpu.evict_all()
             self.gpu.cuda.give_back()
+        self.buffers.shrink(0)
 
     def close(self) -> None:
+        self.buffers.set_budget(0)
         if self.gpu is not None:
             self.gpu.close()
 
@@ -100,10 +119,11 @@ class DeviceChoice:
         if not _has_cupy():
             raise DeviceError("CUDA needs CuPy: install the extra 'cuda12' or 'cuda13'")
         try:
-            gpu = Gpu(cuda_device(number), self._budget_bytes)
+            gpu = Gpu(cuda_device(number), self.buffers, self._budget_bytes)
             gpu.probe()
         except (Exception, SystemExit) as error:
             raise DeviceError(f"CUDA does not work: {describe(error)}") from error
+        self.buffers.pin = gpu.cuda.pinned
         self.gpu = gpu
         self._settle(f"{gpu.cuda.model} ({gpu.cuda.name})")
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from chunkplan._devices.blocks import Array, Borders, Chunk, Gathering
+from chunkplan._devices.buffers import BufferPool
 from chunkplan._grid import Shape
 from chunkplan._kernels import cache
 from chunkplan._kernels.ir import DType
@@ -17,7 +18,7 @@ from chunkplan._kernels.program import Program
 from chunkplan._kernels.template import Template
 
 _T = TypeVar("_T")
-_MOST_SHAPES_KEPT = 64
+_MAX_SHAPES_KEPT = 64
 
 
 class Retry(Exception):
@@ -80,7 +81,7 @@ class Device(ABC):
         """What this device has to work out once for each shape of batch."""
         known: _T | None = program.launches.get((self, given))
         if known is None:
-            if len(program.launches) >= _MOST_SHAPES_KEPT:
+            if len(program.launches) >= _MAX_SHAPES_KEPT:
                 program.launches.clear()
             known = program.launches[self, given] = work_out()
         return known
@@ -91,10 +92,28 @@ class Session(ABC):
 
     device: Device
     report: Report
+    buffers: BufferPool
+
+    @property
+    @abstractmethod
+    def host(self) -> Session:
+        """The same call, for a step that runs on the CPU."""
+
+    def empty(self, shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
+        """An array on the host, from the engine's pool."""
+        return self.buffers.empty(shape, dtype)
 
     @abstractmethod
     def take(self, blocks: Array | Gathering) -> Array:
         """The blocks on this device, copied only if they are elsewhere."""
+
+    @abstractmethod
+    def read(self, blocks: Array | Gathering) -> Array:
+        """Like `take`, but it may be a view of a held piece, which must not be written to."""
+
+    @abstractmethod
+    def table(self, words: NDArray[Any]) -> Array:
+        """A kernel's small table on this device."""
 
     @abstractmethod
     def to_host(self, blocks: Array | Gathering) -> NDArray[Any]: ...

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._devices.blocks import Array, Borders, Chunk, Gathering, cut_out, is_on_gpu
+from chunkplan._devices.buffers import BufferPool
 from chunkplan._devices.cpu import CPU
 from chunkplan._devices.device import Report, Session
 from chunkplan._grid import Shape
@@ -19,17 +20,30 @@ from chunkplan._kernels.program import Program
 class HostSession(Session):
     device = CPU
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, buffers: BufferPool | None = None) -> None:
         self.report = report
+        self.buffers = buffers or BufferPool(0)
+
+    @property
+    def host(self) -> HostSession:
+        return self
 
     def take(self, blocks: Array | Gathering) -> Array:
         return self.to_host(blocks)
+
+    def read(self, blocks: Array | Gathering) -> Array:
+        if isinstance(blocks, Gathering) and (view := blocks.view()) is not None:
+            return view
+        return self.to_host(blocks)
+
+    def table(self, words: NDArray[Any]) -> Array:
+        return words
 
     def to_host(self, blocks: Array | Gathering) -> NDArray[Any]:
         if not isinstance(blocks, Gathering):
             return np.asarray(blocks.get() if is_on_gpu(blocks) else blocks)
         start = time.perf_counter()
-        gathered = blocks.on_host()
+        gathered = blocks.on_host(self.buffers.empty)
         self.report.input_seconds += time.perf_counter() - start
         return gathered
 
@@ -40,7 +54,9 @@ class HostSession(Session):
         borders: Borders,
         others: Sequence[Gathering] = (),
     ) -> Array:
-        return CPU.run(program, self.take(blocks), borders, list(map(self.take, others)))
+        # With no pass, the result would be a view of the piece.
+        blocks = self.read(blocks) if program.passes else self.take(blocks)
+        return CPU.run(program, blocks, borders, list(map(self.read, others)))
 
     def pad(self, blocks: Array, borders: Borders) -> None:
         borders.pad(blocks)
@@ -51,7 +67,7 @@ class HostSession(Session):
         if is_ours and blocks.shape == (1, *shapes[0]) and _is_all_of_its_base(blocks):
             return [blocks[0]]
         start = time.perf_counter()
-        chunks = cut_out(blocks, shapes)
+        chunks = cut_out(blocks, shapes, self.buffers.empty)
         self.report.output_seconds += time.perf_counter() - start
         return chunks
 

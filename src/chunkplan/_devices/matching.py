@@ -80,7 +80,7 @@ class Matching(Routine):
 
         def match(first: int, last: int) -> None:
             count = last - first
-            words = session.take(np.append(table, [first, count]))
+            words = session.table(np.append(table, [first, count]))
             scalings, best = xp.empty(4 * count, np.float32), xp.full(count, 0, np.int64)
             results = xp.full((count, FOUND_WORDS), 0, np.float32)
             for kernel, threads, arrays in (

@@ -55,7 +55,7 @@ class Placement:
         report.setup_seconds += time.perf_counter() - start
         if gpu is None or device is CPU:
             self._mention_loss()
-            return work(HostSession(report))
+            return work(HostSession(report, self._choice.buffers))
         for has_evicted in (False, True):
             try:
                 return gpu.run(work, report)

@@ -39,7 +39,7 @@ class Warping(Routine):
         arrays = [results, images, fields]
         if session.device is not CPU:
             geometry = launch_geometry(count, depth * height, width)
-            kernel.launch(*geometry, session.take(table), *arrays)
+            kernel.launch(*geometry, session.table(table), *arrays)
             return results
         addresses = np.array([address(each) for each in arrays])
         scratch = np.zeros(13 * (width + 8))

@@ -82,8 +82,8 @@ class Engine:
                 jobs=sum(len(lane.jobs) for lane in state.jobs.lanes.values()),
                 compiles=compile_count() - self._compiles_before,
                 device_bytes=gpu.held_bytes if gpu else 0,
-                uploaded_bytes=gpu.tier.traffic.uploaded_bytes if gpu else 0,
-                downloaded_bytes=gpu.tier.traffic.downloaded_bytes if gpu else 0,
+                uploaded_bytes=gpu.bus.uploaded_bytes if gpu else 0,
+                downloaded_bytes=gpu.bus.downloaded_bytes if gpu else 0,
                 notices=self._resources.device.notices,
             )
 

@@ -49,11 +49,12 @@ class _Pointer:
     def copy_to_host_async(self, address, size, stream):
         self._copy("download", address, self.ptr, size, stream, address)
 
-    def _copy(self, kind, target, source, size, stream, host=None):
+    def _copy(self, kind, target, source, size, stream, host):
         memory = self._allocation.bytes
         assert self.ptr + size <= memory.ctypes.data + memory.size
-        kind = kind if host is None or host in gpu.pinned else f"pageable {kind}"
+        kind = kind if gpu.is_pinned(host, size) else f"pageable {kind}"
         gpu.log.append((kind, stream, size))
+        gpu.host_ends.append((kind, host, size))
         stream.add(lambda keeps=memory: ctypes.memmove(target, source, size))
 
 

@@ -27,7 +27,8 @@ class Gpu:
         """The source of each generated kernel launched."""
         self.live = {}
         """The end of each allocation that kernels may still use, by its start."""
-        self.pinned = weakref.WeakValueDictionary()
+        self.pinned = {}
+        """Likewise for the host's pinned memory, which is also in `live`."""
         self._used, self._counting = 0, threading.RLock()
         self.reset()
 
@@ -35,11 +36,17 @@ class Gpu:
         self.launches.clear()
         self.log = []
         """Each copy and launch: its kind, its stream, and its bytes or kernel."""
+        self.host_ends = []
+        """Each copy: its kind, its address on the host, and its bytes."""
         self.pinned_allocations = 0
         self.is_lost, self._limit = False, 0
 
     def count(self, kind):
         return sum(entry[0] == kind for entry in self.log)
+
+    def is_pinned(self, address, size):
+        spans = self.pinned.copy().items()
+        return any(start <= address and address + size <= stop for start, stop in spans)
 
     def check(self):
         if self.is_lost:
@@ -82,5 +89,8 @@ def pinned_memory(size):
     gpu.check()
     gpu.pinned_allocations += 1
     memory = np.full(size, 55, np.uint8)
-    gpu.pinned[memory.ctypes.data] = memory
+    start = memory.ctypes.data
+    for spans in (gpu.pinned, gpu.live):
+        spans[start] = start + size
+        weakref.finalize(memory, spans.pop, start)
     return memory

@@ -7,10 +7,14 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+import numpy as np
+from numpy.typing import NDArray
+
 from chunkplan._devices.blocks import Array, Borders
-from chunkplan._devices.cuda.conduit import Conduit
+from chunkplan._devices.buffers import BufferPool
 from chunkplan._devices.cuda.kernel import CudaKernel, HandWritten, allow_for_read_only_cache
 from chunkplan._devices.cuda.script import Script
+from chunkplan._devices.cuda.stream import Stream, pinned
 from chunkplan._devices.cuda.tables import pad_table
 from chunkplan._devices.device import Buffer, Device, Report
 from chunkplan._errors import DeviceError, describe
@@ -35,23 +39,35 @@ class Cuda(Device):
         self.loss: str | None = None
         """Why it stopped working. CUDA offers no way back within a process."""
         # CuPy pools memory per stream, so streams are reused rather than tied to threads.
-        self._idle: deque[Conduit] = deque()
+        self._idle: deque[Stream] = deque()
 
     @contextmanager
-    def conduit(self, most_pinned_bytes: int, report: Report) -> Iterator[Conduit]:
-        """Its stream is the thread's current one, and is waited for at the end."""
+    def stream(
+        self, buffers: BufferPool, max_staging_bytes: int, report: Report
+    ) -> Iterator[Stream]:
+        """It is the thread's current one, and is waited for at the end."""
         with self.xp.cuda.Device(self._number):
             try:
-                conduit = self._idle.pop()
+                stream = self._idle.pop()
             except IndexError:
-                conduit = Conduit(self.xp)
-            conduit.most_pinned_bytes, conduit.report = most_pinned_bytes, report
+                stream = Stream(self.xp)
+            stream.buffers = buffers
+            stream.max_staging_bytes = max_staging_bytes
+            stream.report = report
             try:
-                with conduit.stream:
-                    yield conduit
+                with stream.raw:
+                    yield stream
             finally:
-                conduit.finish()
-                self._idle.append(conduit)
+                stream.wait()
+                stream.buffers = BufferPool(0)
+                self._idle.append(stream)
+
+    def pinned(self, size: int) -> NDArray[np.uint8] | None:
+        """None if the system will pin no more, or if the device is lost."""
+        if self.loss is None:
+            with suppress(self.xp.cuda.runtime.CUDARuntimeError), self.xp.cuda.Device(self._number):
+                return pinned(self.xp, size)
+        return None
 
     def free_bytes(self) -> int:
         """What could be allocated now, were there no limit on CuPy's pool."""
@@ -66,8 +82,8 @@ class Cuda(Device):
             with suppress(IndexError):
                 while True:
                     idle.append(self._idle.popleft())
-            for conduit in idle:
-                conduit.unpin()
+            for stream in idle:
+                stream.unpin()
             self._idle.extend(idle)
             self.xp.get_default_memory_pool().free_all_blocks()
 
@@ -76,7 +92,7 @@ class Cuda(Device):
         if self.loss is None:
             try:
                 self.free_bytes()
-                with self.conduit(0, Report()):
+                with self.stream(BufferPool(0), 0, Report()):
                     pass
             except Exception as again:
                 if not is_out_of_memory(again):

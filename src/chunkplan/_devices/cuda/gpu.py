@@ -8,9 +8,10 @@ from typing import TypeVar
 import numpy as np
 
 from chunkplan._devices.blocks import Borders, Gathering, Piece
+from chunkplan._devices.buffers import BufferPool
 from chunkplan._devices.cuda.device import Cuda
 from chunkplan._devices.cuda.session import CudaSession, Limits
-from chunkplan._devices.cuda.tier import Tier
+from chunkplan._devices.cuda.tier import Bus, Tier
 from chunkplan._devices.device import Report, Session
 from chunkplan._errors import DeviceError
 from chunkplan._grid import Box
@@ -25,15 +26,19 @@ STREAMS = 3
 """Calls at once: one can upload and one download while the third computes."""
 
 # Of the memory that is free at the start. The rest is left to the window and to users' ops.
-_TIER_SHARE, _CALL_SHARE, _POOL_SHARE = 3, 12, 3
+_TIER_SHARE = 3
+_CALL_SHARE = 12
+_POOL_SHARE = 3
 # Of the engine's budget, for each stream.
-_PINNED_SHARE = 16
+_STAGING_SHARE = 16
 
 
 class Gpu:
-    def __init__(self, cuda: Cuda, budget_bytes: int) -> None:
-        self.cuda, self._budget_bytes = cuda, budget_bytes
-        self.tier = Tier(cuda, budget_bytes // _PINNED_SHARE)
+    def __init__(self, cuda: Cuda, buffers: BufferPool, budget_bytes: int) -> None:
+        self.cuda = cuda
+        self._budget_bytes = budget_bytes
+        self.bus = Bus(cuda, buffers, budget_bytes // _STAGING_SHARE)
+        self.tier = Tier()
         self._free_bytes = self._usable_bytes = cuda.free_bytes()
         self._is_closed = False
 
@@ -60,10 +65,11 @@ class Gpu:
 
         if self.run(squares, Report()) != [[1, 1, 4, 9, 9]]:
             raise DeviceError("a test kernel gave a wrong result")
-        self.tier = Tier(self.cuda, self.tier.most_pinned_bytes)
+        self.bus = Bus(self.cuda, self.bus.buffers, self.bus.max_staging_bytes)
+        self.tier = Tier()
 
     def run(self, work: Callable[[Session], _T], report: Report) -> _T:
-        with self.cuda.conduit(self.tier.most_pinned_bytes, report) as conduit:
+        with self.bus.stream(report) as stream:
             pool = self.cuda.xp.get_default_memory_pool()
             self._usable_bytes = min(self._free_bytes, pool.get_limit() or self._free_bytes)
             # Neither the window nor another library can take memory that lies idle in the pool.
@@ -71,19 +77,20 @@ class Gpu:
                 pool.free_all_blocks()
             tier_bytes = min(self._budget_bytes, self._usable_bytes // _TIER_SHARE)
             limits = Limits(tier_bytes, self.call_bytes)
-            session = CudaSession(conduit, self.tier, limits, report)
+            session = CudaSession(self.bus, stream, self.tier, limits)
             result = work(session)
-        for slab in session.new_slabs:
-            self.tier.add(slab)
+        while session.new_slabs:
+            self.tier.add(session.new_slabs.pop(0))
+        del session
         if self._is_closed:
-            del session
             self.close()
         self.tier.evict_down_to(tier_bytes)
+        self.bus.buffers.shrink()
         return result
 
     def set_budget(self, budget_bytes: int) -> None:
         self._budget_bytes = budget_bytes
-        self.tier.most_pinned_bytes = budget_bytes // _PINNED_SHARE
+        self.bus.max_staging_bytes = budget_bytes // _STAGING_SHARE
         self.tier.evict_down_to(budget_bytes)
 
     def evict_all(self) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._devices.blocks import Borders, Gathering, Piece
-from chunkplan._grid import Index, Shape
+from chunkplan._grid import Box, Index, Shape
 from chunkplan._grid.box import intersect, whole
 from chunkplan._kernels.cuda_blocks import GATHER_THREADS, MAX_MOVE_BYTES, MOVES_PER_THREAD, header
 from chunkplan._kernels.ir import DType
@@ -20,9 +20,10 @@ _MAX_NARROW_BYTES = 2**31
 
 
 class Place(NamedTuple):
-    """Where a kernel finds a piece: in the corner of a C-ordered array of this shape."""
+    """Where a kernel finds a piece: in a C-ordered array of this shape, of voxels from `start`."""
 
     address: int
+    start: Index
     shape: Shape
 
 
@@ -53,7 +54,14 @@ class GatherTable:
         wanted = _words([(box.start, box.stop) for box in needed])[self._blocks]
         self._starts = np.maximum(held[:, 0], wanted[:, 0])
         self._extents = np.maximum(np.minimum(held[:, 1], wanted[:, 1]) - self._starts, 0)
-        self._within = self._starts - held[:, 0]
+
+    def read_boxes(self) -> list[Box]:
+        """For each piece, the box around all that the batch reads of it."""
+        starts = _words([box.stop for box, _ in self.pieces])
+        stops = _words([box.start for box, _ in self.pieces])
+        np.minimum.at(starts, self._sources, self._starts)
+        np.maximum.at(stops, self._sources, self._starts + self._extents)
+        return list(map(Box, starts.tolist(), stops.tolist()))
 
     def launch(self, places: Sequence[Place]) -> tuple[Words, tuple[Shape, Shape]]:
         """The gather kernel's words, grid and thread block, given where each piece is."""
@@ -63,7 +71,8 @@ class GatherTable:
         shapes = _words([place.shape for place in places])
         strides = _strides(shapes, voxel_bytes)[self._sources]
         addresses = _words([place.address for place in places])[self._sources]
-        addresses += (self._within * strides).sum(axis=1)
+        origins = _words([place.start for place in places])[self._sources]
+        addresses += ((self._starts - origins) * strides).sum(axis=1)
         block_bytes, *steps = _strides(_words([(1, *block)]), voxel_bytes)[0].tolist()
         corners = self._starts - _words([box.start for box in gathering.boxes])[self._blocks]
         offsets = self._blocks * block_bytes + corners @ steps

@@ -1,0 +1,150 @@
+"""Host buffers for large arrays, reused so that a long run faults in and pins no new pages.
+
+With a GPU in use they are pinned, so that the bus reads and writes them where they are. Otherwise
+they lie in huge pages, since a fault per small page costs half as much as a Gaussian.
+"""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from chunkplan._grid import Shape
+
+MIN_PINNED_BYTES = 2**18
+"""A smaller array costs less to copy than to pin."""
+
+_HUGE_PAGE_BYTES = 2 * 2**20
+_IDLE_SHARE = 8
+_MAX_IDLE_BYTES = 512 * 2**20
+# Pinning is slow, so `trim` keeps enough for the next edit or pan.
+_MAX_TRIMMED_PINNED_BYTES = 32 * 2**20
+# The cache counts an array's `nbytes`, so its buffer may be only this share larger.
+_SPARE_SHARE = 8
+
+Pin: TypeAlias = Callable[[int], NDArray[np.uint8] | None]
+"""Allocates that many pinned bytes, or gives None if it cannot."""
+
+
+class _Memory(NamedTuple):
+    data: NDArray[np.uint8]
+    is_pinned: bool
+
+
+class BufferPool:
+    """It takes no lock, since a buffer can come back on any thread, inside a garbage collection.
+
+    Whoever pops a buffer from `_idle`, which is atomic, owns it.
+    """
+
+    def __init__(self, budget_bytes: int) -> None:
+        self.pin: Pin | None = None
+        self._pid = os.getpid()
+        self._idle: dict[int, _Memory] = {}
+        """By id, the longest idle first."""
+        self.set_budget(budget_bytes)
+
+    @property
+    def idle_bytes(self) -> int:
+        return sum(each.data.nbytes for each in self._idle.copy().values())
+
+    def empty(self, shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
+        """Like `numpy.empty`. The buffer is reused once the last view of it has died."""
+        dtype = np.dtype(dtype)
+        size = math.prod(shape) * dtype.itemsize
+        # malloc reuses warm pages by itself for what is under a huge page.
+        smallest = _HUGE_PAGE_BYTES if self.pin is None else MIN_PINNED_BYTES
+        if size < smallest or dtype.hasobject or self._has_a_parent_s_pins():
+            return np.empty(shape, dtype)
+        memory = self._pinned(size) or self._reused(size, is_pinned=False)
+        self.shrink()
+        lease = _Lease(self, memory or _Memory(_ordinary(size), is_pinned=False), size)
+        return np.asarray(lease).view(dtype).reshape(shape)
+
+    def give_back(self, memory: _Memory) -> None:
+        if self.max_idle_bytes or self._has_a_parent_s_pins():
+            self._idle[id(memory)] = memory
+            # Unpinning waits for the GPU, which a thread that merely drops an array must not do.
+            if self.pin is None:
+                self.shrink()
+
+    def set_budget(self, budget_bytes: int) -> None:
+        self.max_idle_bytes = min(budget_bytes // _IDLE_SHARE, _MAX_IDLE_BYTES)
+        self.shrink()
+
+    def trim(self) -> None:
+        """Free the idle buffers, but for a few pinned ones."""
+        self.shrink(0 if self.pin is None else _MAX_TRIMMED_PINNED_BYTES)
+
+    def shrink(self, idle_bytes: int = _MAX_IDLE_BYTES) -> None:
+        """Free the idle buffers that are over this size, or over the pool's own limit."""
+        if self._has_a_parent_s_pins():
+            return
+        excess = self.idle_bytes - min(idle_bytes, self.max_idle_bytes)
+        for key in self._idle.copy():
+            if excess <= 0:
+                break
+            if (memory := self._idle.pop(key, None)) is not None:
+                excess -= memory.data.nbytes
+
+    def _pinned(self, size: int) -> _Memory | None:
+        if self.pin is None:
+            return None
+        if (memory := self._reused(size, is_pinned=True)) is not None:
+            return memory
+        data = self.pin(size)
+        return None if data is None else _Memory(data, is_pinned=True)
+
+    def _reused(self, size: int, *, is_pinned: bool) -> _Memory | None:
+        """The one that was used last, whose pages are the warmest."""
+        largest = size + size // _SPARE_SHARE
+        for key, memory in reversed(self._idle.copy().items()):
+            fits = memory.is_pinned == is_pinned and size <= memory.data.nbytes <= largest
+            if fits and self._idle.pop(key, None) is not None:
+                return memory
+        return None
+
+    def _has_a_parent_s_pins(self) -> bool:
+        """A forked child can neither use pinned memory nor free it."""
+        return self.pin is not None and os.getpid() != self._pid
+
+
+class _Lease:
+    """The base of every view of a buffer, so that it dies with the last of them."""
+
+    def __init__(self, pool: BufferPool, memory: _Memory, size: int) -> None:
+        self._pool = pool
+        self.memory = memory
+        self.__array_interface__ = memory.data[:size].__array_interface__
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self._pool.give_back(self.memory)
+
+
+def is_pinned(array: NDArray[Any]) -> bool:
+    """Whether it is a contiguous part of one of a pool's pinned buffers."""
+    base: object = array
+    while isinstance(base, np.ndarray):
+        base = base.base
+    return isinstance(base, _Lease) and base.memory.is_pinned and array.flags.c_contiguous
+
+
+def _ordinary(size: int) -> NDArray[np.uint8]:
+    """NumPy asks for huge pages too, but its arrays start and end in the middle of one."""
+    if sys.platform == "linux" and size >= _HUGE_PAGE_BYTES:
+        with suppress(OSError):
+            pages = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+            data = np.frombuffer(pages, np.uint8)
+            start = -data.ctypes.data % _HUGE_PAGE_BYTES
+            pages.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE_BYTES)
+            return data[start : start + size]
+    return np.empty(size, np.uint8)
