@@ -78,6 +78,21 @@ def test_a_reduction_uploads_a_chunk_once_for_all_its_shapes_of_block(cupy, make
     assert traffic(engine)[0] == DATA.nbytes
 
 
+def test_a_reduction_downloads_only_its_bins(cupy, make_engine):
+    engine = make_engine("cuda")
+    p = cp.Pipeline(held(engine, DATA, chunks=DATA.shape), [ops.Scale(2)], 16, engine=engine)
+    assert p.reduce(0) == 2 * DATA.sum()
+    assert 0 < traffic(engine)[1] < DATA.size / 4
+
+
+def test_block_matching_downloads_only_its_field(cupy, make_engine):
+    engine = make_engine("cuda")
+    p = cp.Pipeline(DATA[0], [ops.BlockMatch(np.roll(DATA[0], 1, 1), 8, 2)], engine=engine)
+    field = p.read()
+    np.testing.assert_allclose(field[1, :, 1:], -1, atol=0.01)
+    assert traffic(engine)[1] == field.nbytes
+
+
 def test_calls_that_start_together_leave_one_copy_on_the_device(cupy, make_engine, gate):
     engine = make_engine("cuda", workers=3)
     p = cp.Pipeline(held(engine, DATA, chunks=DATA.shape), [maximum(0, gate)], 16, engine=engine)

@@ -23,7 +23,7 @@ from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._grid.box import whole
 from chunkplan._grid.info import spatial_axes
 from chunkplan._kernels.matching import FOUND_WORDS
-from chunkplan._kernels.peaks import displacements
+from chunkplan._kernels.peaks import Field
 
 # A chunk's side in voxels of the input, and at most in nodes.
 _CHUNK_VOXELS, _MOST_NODES = 128, 32
@@ -102,13 +102,10 @@ class MatchStep(Step):
         shape, component = list(boxes[0].shape), self.regrid.added
         assert component is not None
         nodes = (1, 1, *(shape[axis] for axis in spatial_axes(self.gives.axes)))[-3:]
-        fixed, moving = (self._as_zyx(session.take(b)) for b in (others[0], blocks))
-        found = self._matching.run(session, fixed, moving, nodes, cancelled)
-        shifts = displacements(found, self._matching.search, self._min_score, self._skew)[
-            -shape.pop(component) :
-        ]
-        shifts = (shifts * self._voxel[:, None]).astype(np.float32).reshape(-1, len(boxes), *shape)
-        return session.take(np.ascontiguousarray(np.moveaxis(shifts, 0, component + 1)))
+        fixed, moving = (self._as_zyx(session.read(b)) for b in (others[0], blocks))
+        field = Field(self._min_score, self._skew, self._voxel, math.prod(shape[component + 1 :]))
+        shifts = self._matching.run(session, fixed, moving, nodes, field, cancelled)
+        return shifts.reshape(len(boxes), *shape)
 
     def _as_zyx(self, blocks: Array) -> Array:
         """As ``(n, z, y, x)``, with time points as further blocks."""

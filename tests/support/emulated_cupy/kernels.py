@@ -62,7 +62,7 @@ class RawKernel:
     def _run(self, grid, block, arrays, owners):
         assert all(owner in gpu.live for owner in owners), "an argument has been freed"
         ends = [each.ctypes.data + end for each in arrays for end in (0, each.nbytes)]
-        if self._name == "gather":
+        if self._name in ("gather", "blend"):
             # It follows addresses in its table, but never to its own target.
             ends += [
                 end for span in gpu.live.copy().items() if span[0] != owners[1] for end in span

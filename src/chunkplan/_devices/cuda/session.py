@@ -137,7 +137,7 @@ class CudaSession(Session):
             start = time.perf_counter()
             copies = GatherTable(blocks)
             self.report.input_seconds += time.perf_counter() - start
-            words, geometry = copies.launch(self._places(copies.pieces, copies.read_boxes, dtype))
+            words, geometry = copies.launch(self.places(copies.pieces, copies.read_boxes, dtype))
             script.add(self._cuda.hand_written(GATHER), geometry, words, (0,))
         else:
             given[0] = blocks
@@ -157,10 +157,10 @@ class CudaSession(Session):
             return None
         return copy.as_array(gathering.dtype).reshape(gathering.shape)
 
-    def _places(
+    def places(
         self, pieces: Sequence[Piece], read_boxes: Callable[[], Sequence[Box]], dtype: DType
     ) -> list[Place]:
-        """Where the gather kernel will find each piece, once the uploads begun here have ended."""
+        """Where this call's kernels find each piece, of which they read only `read_boxes`."""
         copies = dict(enumerate(self._find(pieces)))
         missing = [number for number, copy in copies.items() if copy is None]
         sizes = {number: pieces[number].chunk.nbytes for number in missing}

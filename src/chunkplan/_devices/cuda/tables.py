@@ -17,6 +17,15 @@ from chunkplan._kernels.ir import DType
 Words: TypeAlias = NDArray[np.int64]
 
 _MAX_NARROW_BYTES = 2**31
+_THREADS = 256
+# Enough to fill any GPU several times. Threads stride over the rest.
+_MAX_THREAD_BLOCKS = 8192
+
+
+def flat_geometry(threads: int, blocks: int = 1) -> tuple[Shape, Shape]:
+    """The grid and the thread block for `threads` along x, for each of `blocks` along z."""
+    across = min(-(-threads // _THREADS), _MAX_THREAD_BLOCKS)
+    return (across, 1, min(blocks, _MAX_THREAD_BLOCKS // across)), (_THREADS, 1, 1)
 
 
 class Place(NamedTuple):
@@ -69,11 +78,11 @@ class GatherTable:
         voxel_bytes = gathering.dtype.itemsize
         block = gathering.boxes[0].shape
         shapes = _words([place.shape for place in places])
-        strides = _strides(shapes, voxel_bytes)[self._sources]
+        strides = strides_of(shapes, voxel_bytes)[self._sources]
         addresses = _words([place.address for place in places])[self._sources]
         origins = _words([place.start for place in places])[self._sources]
         addresses += ((self._starts - origins) * strides).sum(axis=1)
-        block_bytes, *steps = _strides(_words([(1, *block)]), voxel_bytes)[0].tolist()
+        block_bytes, *steps = strides_of(_words([(1, *block)]), voxel_bytes)[0].tolist()
         corners = self._starts - _words([box.start for box in gathering.boxes])[self._blocks]
         offsets = self._blocks * block_bytes + corners @ steps
 
@@ -138,7 +147,7 @@ def _widest_moves(copies: Words, steps: Sequence[int]) -> Words:
     return np.where(repeats_a_voxel, voxel_bytes, bits & -bits)
 
 
-def _strides(shapes: Words, voxel_bytes: int) -> Words:
+def strides_of(shapes: Words, voxel_bytes: int) -> Words:
     """In bytes, of C-ordered arrays."""
     strides = np.full(shapes.shape, voxel_bytes, np.int64)
     strides[:, :-1] *= shapes[:, :0:-1].cumprod(axis=1)[:, ::-1]
