@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from chunkplan._devices.blocks import Array, Borders
-from chunkplan._devices.device import Buffer, Device
-from chunkplan._devices.pages import empty_to_keep
+from chunkplan._devices.device import Device
+from chunkplan._grid import Shape
 from chunkplan._kernels import cache
 from chunkplan._kernels.cpu.build import build, hand_written
-from chunkplan._kernels.cpu.render import MOST_LANES, lanes_for, numba_source
-from chunkplan._kernels.layout import COLUMNS, PLANES, Sweep, lay_out
+from chunkplan._kernels.cpu.tiling import LINE_BYTES, Tiling, packed_slots
+from chunkplan._kernels.cpu.words import MAX_LANES
+from chunkplan._kernels.ir import DType
 from chunkplan._kernels.program import Program
 from chunkplan._kernels.template import Template
 
 if TYPE_CHECKING:
     from chunkplan._kernels.cpu.machine import Kernel
 
-_Launch: TypeAlias = Callable[[list[Array]], None]
-"""Runs a sweep, given all of a program's buffers."""
+
+class _Launch(NamedTuple):
+    """What is worked out once for a batch's shape and its arrays' strides."""
+
+    plan: NDArray[np.int64]
+    offsets: Sequence[int]
+    """Of each buffer in scratch memory, and of the end of the last."""
+    overreads: bool
+    slots: Sequence[NDArray[np.int64]]
+    """The plan holds their addresses."""
 
 
 class Cpu(Device):
@@ -36,58 +47,71 @@ class Cpu(Device):
     def shared_calls(self, template: Template) -> str:
         return "inline, as always on the CPU"
 
+    def work_bytes(self, program: Program, result: Shape) -> int:
+        """The most that `run` takes for one block, besides its inputs and its result.
+
+        The inputs must have the program's dtypes and adjacent columns, or they are copied too.
+        """
+        total = Tiling(program, (1, *result)).offsets[-1] + LINE_BYTES
+        if result[-1] < MAX_LANES:
+            for buffer, dtype in enumerate(program.dtypes[: program.inputs]):
+                voxels = math.prod(program.shape_of(buffer, result)) + _slack(program)
+                total += voxels * dtype.itemsize
+        return total
+
     def run(
         self,
         program: Program,
         blocks: Array,
         borders: Borders | None = None,
         others: Sequence[Array] = (),
+        out: NDArray[Any] | None = None,
     ) -> Array:
-        def launches() -> list[tuple[Sweep, _Launch]]:
-            sweeps = lay_out(program, blocks.shape, interleaves=True)
-            return [(sweep, self._launch_for(program, sweep)) for sweep in sweeps]
+        """Blocks may be of any size, and views. `out` must not overlap them."""
+        inputs = list(map(_readable, (blocks, *others), program.dtypes))
+        result = (len(blocks), *program.result_shape(blocks.shape[1:]))
+        if not program.passes and out is None:
+            return np.ascontiguousarray(inputs[-1])
+        out = _target(program, result, out)
+        if not program.passes:
+            out[...] = inputs[-1]
+            return out
+        if (fill := program.passes[-1].fill) is not None:
+            out[...] = fill
+        if 0 in result:
+            return out
+        launch = self._launch(program, result, inputs, out)
+        if launch.overreads:
+            inputs = [_with_slack(each, _slack(program)) for each in inputs]
+            launch = self._launch(program, result, inputs, out)
+        scratch = np.empty(launch.offsets[-1] + LINE_BYTES, np.uint8)
+        start = -(-address(scratch) // LINE_BYTES) * LINE_BYTES
+        between = [start + offset for offset in launch.offsets[:-1]]
+        addresses = np.array([*map(address, inputs), *between, address(out)], np.int64)
+        table = _table(borders) if borders is not None and program.padded else None
+        # The kernel keeps its place in the plan, and other threads may be following the same one.
+        plan = launch.plan.copy()
+        run = hand_written("sweep").run
+        run(address(plan), address(addresses), 0 if table is None else address(table), 0)
+        return out
 
-        buffers: list[Array] = list(map(np.ascontiguousarray, (blocks, *others), program.dtypes))
-        for sweep, launch in self._laid_out(program, blocks.shape, launches):
-            for number, shape in zip(sweep.numbers, sweep.shapes, strict=True):
-                dtype, fill = program.dtypes[len(buffers)], program.passes[number].fill
-                if fill is None and number == len(program.passes) - 1:
-                    buffers.append(empty_to_keep(shape, dtype))
-                else:
-                    buffers.append(Buffer(shape, dtype, fill).allocate(np))
-            launch(buffers)
-            for buffer in range(1, len(buffers)):
-                is_new = buffer - program.inputs in sweep.numbers
-                if borders is not None and is_new and buffer in program.padded:
-                    borders.pad(buffers[buffer])
-                if program.last_readers.get(buffer, -1) in sweep.numbers:
-                    buffers[buffer] = None
-        return buffers[-1]
+    def _launch(
+        self, program: Program, result: Shape, inputs: Sequence[NDArray[Any]], out: NDArray[Any]
+    ) -> _Launch:
+        strides = [each.strides for each in inputs]
+        target = (out.strides[0], *[0] * (len(result) - 1)) if program.bins else out.strides
 
-    def _launch_for(self, program: Program, sweep: Sweep) -> _Launch:
-        passes = [program.passes[number] for number in sweep.numbers]
-        pairs = zip(passes, sweep.frames, strict=True)
-        turns = np.array([(self._kernel(p.template).address, address(f)) for p, f in pairs])
-        run, planes = hand_written("sweep").run, int(sweep.frames[0][PLANES])
-        # A vector that is longer than its row reads past it, and so maybe past the buffer.
-        overread = {
-            buffer
-            for each, frame in zip(passes, sweep.frames, strict=True)
-            for buffer in each.buffers
-            if frame[COLUMNS] < lanes_for(each.template)
-        }
-        slack = MOST_LANES * program.factors[-1]
+        def work_out() -> _Launch:
+            kernels = [self._kernel(each.template).address for each in program.passes]
+            slots = list(map(packed_slots, program.passes))
+            tiling = Tiling(program, result)
+            plan, overreads = tiling.plan(strides, target, kernels, list(map(address, slots)))
+            return _Launch(plan, tiling.offsets, overreads, slots)
 
-        def launch(buffers: list[Array]) -> None:
-            for buffer in overread:
-                buffers[buffer] = _with_slack(buffers[buffer], slack)
-            addresses = np.array([0 if each is None else address(each) for each in buffers])
-            run(address(turns), address(addresses), len(turns), planes)
-
-        return launch
+        return self._laid_out(program, sum(strides, (*result, *target)), work_out)
 
     def _kernel(self, template: Template) -> Kernel:
-        return cache.kernel_for(self._key(template), lambda: build(numba_source(template)))
+        return cache.kernel_for(self._key(template), lambda: build(template))
 
 
 CPU = Cpu()
@@ -97,7 +121,42 @@ def address(array: Array) -> int:
     return int(array.ctypes.data)
 
 
-def _with_slack(array: Array, slack: int) -> Array:
+def _has_adjacent_columns(array: NDArray[Any]) -> bool:
+    return array.strides[-1] == array.itemsize or array.shape[-1] == 1 or not array.size
+
+
+def _readable(given: Array, dtype: DType) -> NDArray[Any]:
+    array = np.asarray(given)
+    if array.dtype == dtype and _has_adjacent_columns(array):
+        return array
+    return np.ascontiguousarray(array, dtype)
+
+
+def _target(program: Program, result: Shape, out: NDArray[Any] | None) -> NDArray[Any]:
+    shape = (result[0], program.bins) if program.bins else result
+    dtype = program.dtypes[-1]
+    if out is None:
+        return np.empty(shape, dtype)
+    if (out.shape, out.dtype) != (shape, dtype):
+        raise ValueError(f"the result is {dtype} {shape}, but out is {out.dtype} {out.shape}")
+    if not (out.flags.writeable and _has_adjacent_columns(out)):
+        raise ValueError("out must be writable, with adjacent columns")
+    return out
+
+
+def _table(borders: Borders) -> NDArray[np.int64]:
+    words = [borders.padding == "zero", 1, *borders.volume]
+    for box in borders.boxes:
+        words += [0, *box.start]
+    return np.array(words, np.int64)
+
+
+def _slack(program: Program) -> int:
+    """A vector that is longer than its row reads up to this many voxels past it."""
+    return MAX_LANES * program.factors[-1]
+
+
+def _with_slack(array: NDArray[Any], slack: int) -> NDArray[Any]:
     copy = np.empty(array.size + slack, array.dtype)[: array.size].reshape(array.shape)
     copy[...] = array
     return copy

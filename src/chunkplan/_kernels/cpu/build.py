@@ -4,36 +4,51 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable
 from importlib import metadata, resources
 from typing import TYPE_CHECKING
 
 from chunkplan._digest import digest
 from chunkplan._kernels import cache
 from chunkplan._kernels.cpu import child
+from chunkplan._kernels.render import lowered
+from chunkplan._kernels.template import Template
 
 if TYPE_CHECKING:
     from chunkplan._kernels.cpu.machine import Kernel
 
 
-def build(source: str) -> Kernel:
-    from chunkplan._kernels.cpu.machine import Kernel
+def build(template: Template) -> Kernel:
+    root = lowered(template.root)
 
-    key = (source, _toolchain())
-    if (code := cache.load(key)) is None:
-        with cache.compiling():
-            code = _compiled(source)
-        cache.store(key, code)
-    return Kernel(code)
+    def object_code() -> bytes:
+        from chunkplan._kernels.cpu.machine import assembled
+        from chunkplan._kernels.cpu.render import llvm_source
+
+        return assembled(llvm_source(template, root))
+
+    return _loaded((template.key, root.digest), object_code)
 
 
 def hand_written(module: str, *variant: str | bool) -> Kernel:
     """The function ``run`` of a module in this package, or its ``run_for(*variant)``."""
     run = f"run_for{variant!r}" if variant else "run"
     source = f"from {__package__} import {module}\nrun = {module}.{run}\n"
-    return cache.kernel_for(source, lambda: build(source))
+    return cache.kernel_for(source, lambda: _loaded(source, lambda: _by_numba(source)))
 
 
-def _compiled(source: str) -> bytes:
+def _loaded(source: object, object_code: Callable[[], bytes]) -> Kernel:
+    from chunkplan._kernels.cpu.machine import Kernel
+
+    key = (source, _toolchain())
+    if (code := cache.load(key)) is None:
+        with cache.compiling():
+            code = object_code()
+        cache.store(key, code)
+    return Kernel(code)
+
+
+def _by_numba(source: str) -> bytes:
     needs_child = cache.spares_interpreter.is_set() or "NUMBA_DISABLE_JIT" in os.environ
     if needs_child and (code := child.object_code(source)) is not None:
         return code
@@ -48,5 +63,6 @@ def _toolchain() -> object:
     from chunkplan._kernels.cpu.machine import processor
 
     files = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)
+    files.append(resources.files("chunkplan._kernels") / "render.py")
     support = [file.read_bytes() for file in files if file.name.endswith(".py")]
-    return digest(processor(), metadata.version("numba"), support)
+    return digest(processor(), metadata.version("numba"), metadata.version("llvmlite"), support)

@@ -1,4 +1,4 @@
-"""This processor, and loading machine code for it. It needs llvmlite, but not numba."""
+"""This processor, and making and loading machine code for it. It needs llvmlite, but not numba."""
 
 from __future__ import annotations
 
@@ -26,10 +26,28 @@ def processor() -> tuple[str, str, str]:
     return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
 
 
+def register_bytes() -> int:
+    return 64 if "+avx512f" in processor()[2].split(",") else 32
+
+
 def target_machine() -> Any:
     triple, model, features = processor()
     target = llvm.Target.from_triple(triple)
     return target.create_target_machine(model, features, opt=3, codemodel="jitdefault", jit=True)
+
+
+def assembled(source: str) -> bytes:
+    """The object file for LLVM IR. LLVM works with the GIL released."""
+    machine = target_machine()
+    with llvm.parse_assembly(source, llvm.create_context()) as module:
+        module.triple = machine.triple
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+        passes = llvm.create_pass_builder(machine, options)
+        passes.getModulePassManager().run(module, passes)
+        return bytes(machine.emit_object(module))
 
 
 class Kernel:

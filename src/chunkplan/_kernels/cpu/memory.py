@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -10,9 +9,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from chunkplan._kernels.cpu.lanes import Lanes, call_llvm, call_named, splat, suffix
+from chunkplan._kernels.cpu.instructions import I8, I32, I64, PROTOTYPE, store_up_to
+from chunkplan._kernels.cpu.lanes import Lanes
 
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
 _WORD = types.int64
 
 
@@ -22,18 +21,10 @@ def _pointer(builder: Any, base: Any, offset: Any, kind: Any) -> Any:
     return builder.bitcast(first, kind.as_pointer())
 
 
-def _collected(builder: Any, vector: Any, base: Any, offset_of: Callable[[int], Any]) -> Any:
-    result = vector(ir.Undefined)
-    for lane in range(vector.count):
-        value = builder.load(_pointer(builder, base, offset_of(lane), vector.element), align=1)
-        result = builder.insert_element(result, value, _I32(lane))
-    return result
-
-
 @intrinsic
 def word(context: Any, base: Any, offset: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_pointer(builder, values[0], values[1], _I64))
+        return builder.load(_pointer(builder, values[0], values[1], I64))
 
     return _WORD(_WORD, _WORD), generate
 
@@ -61,28 +52,17 @@ def load(context: Any, base: Any, offset: Any, target: Any) -> Any:
 
 
 @intrinsic
-def gather(context: Any, base: Any, offset: Any, step: Any, target: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        base, offset, step, _ = values
-        vector = context.get_value_type(target.instance_type)
-        return _collected(
-            builder, vector, base, lambda lane: builder.add(offset, builder.mul(step, _I64(lane)))
-        )
-
-    return target.instance_type(_WORD, _WORD, _WORD, target), generate
-
-
-@intrinsic
 def look_up(context: Any, base: Any, index: Any, target: Any) -> Any:
-    scalar = target.instance_type
-    result = Lanes(scalar, index.count) if isinstance(index, Lanes) else scalar
+    result = Lanes(target.instance_type, index.count)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         base, indices, _ = values
-        kind = context.get_value_type(result)
-        if result is scalar:
-            return builder.load(_pointer(builder, base, indices, kind))
-        return _collected(builder, kind, base, lambda i: builder.extract_element(indices, _I32(i)))
+        vector = context.get_value_type(result)(ir.Undefined)
+        for lane in map(I32, range(index.count)):
+            offset = builder.extract_element(indices, lane)
+            value = builder.load(_pointer(builder, base, offset, vector.type.element), align=1)
+            vector = builder.insert_element(vector, value, lane)
+        return vector
 
     return result(_WORD, index, target), generate
 
@@ -93,61 +73,41 @@ def store(context: Any, base: Any, offset: Any, vector: Any, columns: Any) -> An
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         base, offset, value, columns = values
-        pointer = _pointer(builder, base, offset, value.type)
-        is_whole = builder.icmp_signed(">=", columns, _I64(vector.count))
-        with builder.if_else(is_whole, likely=True) as (whole, part):
-            with whole:
-                builder.store(value, pointer, align=1)
-            with part:
-                spilled = cgutils.alloca_once_value(builder, value)
-                cgutils.raw_memcpy(builder, pointer, spilled, columns, vector.scalar.bitwidth // 8)
+        store_up_to(builder, value, _pointer(builder, base, offset, value.type), columns)
         return context.get_dummy_value()
 
     return types.void(_WORD, _WORD, vector, _WORD), generate
 
 
-def _accumulator(fold: str, neutral: Callable[[Any], int]) -> Any:
-    """Folds the signed values of the lanes in a mask into int64 bins: one bin, or one each."""
+@intrinsic
+def move(context: Any, target: Any, source: Any, size: Any) -> Any:
+    """Copy `size` bytes, which may overlap."""
 
-    def definition(context: Any, base: Any, bins: Any, vector: Any, mask: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            base, places, value, inside = values
-            scalar = value.type.element
-            outside = splat(builder, scalar(neutral(vector.scalar)), vector.count)
-            value = builder.select(inside, value, outside)
-            if isinstance(bins, Lanes):
-                pairs = [
-                    [builder.extract_element(each, _I32(lane)) for each in (places, value)]
-                    for lane in range(vector.count)
-                ]
-            else:
-                name = f"llvm.vector.reduce.{fold}.{suffix(value.type)}"
-                pairs = [[places, call_named(builder, name, scalar, [value])]]
-            for place, amount in pairs:
-                pointer = _pointer(builder, base, place, _I64)
-                both = builder.load(pointer), builder.sext(amount, _I64)
-                folded = builder.add(*both) if fold == "add" else call_llvm(builder, fold, *both)
-                builder.store(folded, pointer)
-            return context.get_dummy_value()
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        ends = [builder.inttoptr(each, I8.as_pointer()) for each in values[:2]]
+        cgutils.raw_memmove(builder, *ends, values[2], 1)
+        return context.get_dummy_value()
 
-        return types.void(_WORD, bins, vector, mask), generate
-
-    return intrinsic(definition)
-
-
-add_at = _accumulator("add", lambda scalar: 0)
-max_at = _accumulator("smax", lambda scalar: scalar.minval)
+    return types.void(_WORD, _WORD, _WORD), generate
 
 
 @intrinsic
-def launch(context: Any, kernel: Any, frame: Any, addresses: Any, first: Any, last: Any) -> Any:
+def clear(context: Any, target: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        cgutils.memset(builder, builder.inttoptr(values[0], I8.as_pointer()), values[1], 0)
+        return context.get_dummy_value()
+
+    return types.void(_WORD, _WORD), generate
+
+
+@intrinsic
+def launch(context: Any, kernel: Any, frame: Any) -> Any:
     """Call the compiled kernel at an address."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        unused = cgutils.alloca_once(builder, _I64)
-        prototype = ir.FunctionType(_I32, [unused.type] * 2 + [_I64] * 4)
-        function = builder.inttoptr(values[0], prototype.as_pointer())
-        builder.call(function, [unused, unused, *values[1:]])
+        function = builder.inttoptr(values[0], PROTOTYPE.as_pointer())
+        unused = I8.as_pointer()(None)
+        builder.call(function, [unused, unused, values[1], *[I64(0)] * 3])
         return context.get_dummy_value()
 
-    return types.void(*[_WORD] * 5), generate
+    return types.void(_WORD, _WORD), generate

@@ -1,170 +1,422 @@
-"""Render a template for numba. Each statement works on a vector of adjacent voxels.
+"""Render a template as LLVM IR. Each instruction works on a vector of voxels.
 
 Vectors are explicit because LLVM will not vectorise around a loop whose length is a launch
 argument. A voxel's bits cannot depend on its place in a row, since no scalar code finishes one.
+
+A vector is usually a run of one row. Where a filter's taps lie along the rows' own axis, it is a
+*patch* of a few rows instead. Each turn of the filter's loop then loads one new row, and takes the
+others from the turn before.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+from llvmlite import ir
 
-from chunkplan._kernels import layout
-from chunkplan._kernels.algebra import TRUE, rewrite
+from chunkplan._kernels.algebra import TRUE, const, equals, rewrite
+from chunkplan._kernels.cpu import instructions as emit
+from chunkplan._kernels.cpu import words
 from chunkplan._kernels.cpu.elementary import vectorised
-from chunkplan._kernels.ir import DType, Loop, Node, walk
-from chunkplan._kernels.render import Renderer, lowered
-from chunkplan._kernels.template import TEMPLATES_KEPT, Template
+from chunkplan._kernels.cpu.instructions import I1, I8, I32, I64, Value, scalar_type
+from chunkplan._kernels.cpu.machine import ENTRY, register_bytes
+from chunkplan._kernels.cpu.words import MAX_LANES, PATCH_ROWS
+from chunkplan._kernels.ir import BOOL, INT64, DType, Loop, Node, outer_sources, walk
+from chunkplan._kernels.render import Renderer
+from chunkplan._kernels.template import Template
 
-MOST_LANES = 64
 # Bytes per value. Several registers' worth hide the latency of each step, unless many values
 # are alive at once, or one slow lane can hold up the rest.
-_WIDE, _DIVERGING, _NARROW = 128, 64, 32
-_MOST_LOADS_WHEN_WIDE = 12
+_WIDE = 128
+_DIVERGING = 64
+_NARROW = 32
+_MAX_LOADS_WHEN_WIDE = 12
+# Patches double the code, and save little where loads are a small part of it.
+_MAX_NODES_FOR_PATCHES = 40
 
 
-def numba_source(template: Template) -> str:
-    """Defines ``run(frame, addresses, first_plane, last_plane)``."""
-    return _Numba(template, rewrite(lowered(template.root), vectorised)).source()
+def llvm_source(template: Template, root: Node) -> str:
+    """`root` is the template's, lowered. The kernel's first integer is its frame's address."""
+    return _Llvm(template, rewrite(root, vectorised)).source()
 
 
-@functools.lru_cache(TEMPLATES_KEPT)
-def lanes_for(template: Template) -> int:
-    """The voxels in a vector."""
-    nodes = [n for n in walk([template.root]) if n.varies and n.op != "accumulate"]
-    size = _DIVERGING if any(_diverges(Loop.of(n)) for n in nodes if n.op == "loop") else _WIDE
-    if sum(node.op == "load" for node in nodes) > _MOST_LOADS_WHEN_WIDE:
-        size = _NARROW
-    return min(size // max((node.dtype.itemsize for node in nodes), default=1), MOST_LANES)
+class _Window(NamedTuple):
+    """A load in a loop, which moves by one voxel a turn along its only direction."""
+
+    load: Node
+    slope: int
+    value: Node
+    """The load, or its cast, so that a voxel is converted once."""
 
 
 def _diverges(loop: Loop) -> bool:
     return loop.turns.varies or loop.gate is not TRUE or loop.go_on is not TRUE
 
 
-class _Numba(Renderer):
+def _slope(node: Node, depth: int) -> int | None:
+    """What each turn of the loop at `depth` adds to an offset, if that is plain to see."""
+    if depth not in node.depths:
+        return 0
+    if node.op == "index":
+        return 1
+    signs = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}.get(node.op)
+    slopes = [_slope(each, depth) for each in node.sources] if signs else [None]
+    if signs is None or None in slopes:
+        return None
+    return sum(sign * (slope or 0) for sign, slope in zip(signs, slopes, strict=True))
+
+
+def _windows(node: Node) -> list[_Window]:
+    depth = node.detail
+    inside = list(walk(Loop.of(node).nexts, lambda n: n.sources if depth in n.depths else ()))
+    casts = {each.sources[0]: each for each in inside if each.op == "cast"}
+    return [
+        _Window(each, slope, casts.get(each, each))
+        for each in inside
+        if each.op == "load" and len(each.sources) == 1 and each.depths == {depth}
+        if (slope := _slope(each.sources[0], depth)) in (1, -1)
+    ]
+
+
+class _Array(NamedTuple):
+    """An array's words in the frame."""
+
+    address: Value
+    strides: Sequence[Value]
+    """To the next plane, row and column."""
+    directions: Sequence[Value]
+
+
+class _Llvm(Renderer):
     def source(self) -> str:
-        self._lanes, self._alive = lanes_for(self.template), "inside"
-        self.line("from chunkplan._kernels.cpu.lanes import *")
-        self.line("from chunkplan._kernels.cpu.memory import *")
-        self.line(f"S, V = scalars, vectors({self._lanes})")
-        with self.block("def run(frame, addresses, first_plane, last_plane):"):
-            self._read_frame()
-            self.write_constants()
-            self._write_planes()
-        return "\n".join(self.lines) + "\n"
+        module = ir.Module()
+        function = ir.Function(module, emit.PROTOTYPE, ENTRY)
+        self._builder = builder = ir.IRBuilder(function.append_basic_block())
+        self._values: dict[str, Value] = {}
+        self._read_frame(builder.inttoptr(function.args[2], I64.as_pointer()))
+        self.write_constants()
+        nodes = [node for node in walk([self.root]) if node.varies and node.op != "accumulate"]
+        self._windows = {loop: _windows(loop) for loop in self._loops_for_patches(nodes)}
+        if slid := {w.load.detail + 1 for windows in self._windows.values() for w in windows}:
+            lanes = register_bytes() // max(node.dtype.itemsize for node in nodes)
+            with builder.if_then(self._takes_patches(sorted(slid), lanes)):
+                self._write_planes(PATCH_ROWS, lanes)
+                builder.ret(I32(0))
+        self._write_planes(1, self._row_lanes())
+        builder.ret(I32(0))
+        return str(module)
 
-    def _read_frame(self) -> None:
-        self.line(f"rows, columns = word(frame, {layout.ROWS}), word(frame, {layout.COLUMNS})")
-        self.line(f"origins = word(frame, {layout.ORIGINS})")
-        for i, start in enumerate(self.array_words):
-            self.line(f"base{i} = word(addresses, word(frame, {start + layout.BUFFER}))")
-            self.line(f"down{i} = word(frame, {start + layout.ROW_STRIDE})")
-        for i, operand in enumerate(self.template.operands, 1):
-            start = self.array_words[i]
-            if operand.is_strided:
-                self.line(f"across{i} = word(frame, {start + layout.COLUMN_STRIDE})")
-            for j in range(operand.directions):
-                self.line(f"step{i}_{j} = word(frame, {start + layout.DIRECTIONS + j})")
-        for i, slot in enumerate(self.template.slots):
-            if slot.is_table:
-                self.line(f"table{i} = frame + 8 * word(frame, {self.slot_words + i})")
+    def _row_lanes(self) -> int:
+        nodes = [n for n in walk([self.template.root]) if n.varies and n.op != "accumulate"]
+        size = _WIDE
+        if any(_diverges(Loop.of(node)) for node in nodes if node.op == "loop"):
+            size = _DIVERGING
+        if sum(node.op == "load" for node in nodes) > _MAX_LOADS_WHEN_WIDE:
+            size = _NARROW
+        return min(size // max((node.dtype.itemsize for node in nodes), default=1), MAX_LANES)
 
-    def _write_planes(self) -> None:
-        arrays, lanes = range(len(self.array_words)), self._lanes
-        self.line(f"last_x = ops.max_(columns - {lanes}, 0)")
-        with self.block("for plane in range(first_plane, last_plane):"):
-            for i in arrays:
-                self.line(f"row{i} = word(frame, origins + plane * {len(arrays)} + {i})")
-            with self.block("for _ in range(rows):"):
-                with self.block(f"for start in range(0, columns, {lanes}):"):
-                    # A row's last vector overlaps the one before, rather than passing the end.
-                    self.line("x = ops.min_(start, last_x)")
-                    self._write_vector()
-                for i in arrays:
-                    self.line(f"row{i} += down{i}")
-
-    def _write_vector(self) -> None:
-        is_reduction = self.root.op == "accumulate"
-        first = "start - x" if is_reduction else "0"
-        self.line(f"inside = lanes_between({first}, columns - x, V.bool)")
-        for i, operand in enumerate(self.template.operands, 1):
-            self.line(f"at{i} = row{i} + x" + f" * across{i}" * operand.is_strided)
-        if not is_reduction:
-            (value,) = self.write(self.root)
-            self.line(f"store(base0, row0 + x, {self._spread(value, self.root.dtype)}, columns)")
-            return
-        names = self.write(*self.root.sources)
-        for place, value, node in zip(
-            names[::2], names[1::2], self.root.sources[1::2], strict=True
+    def _loops_for_patches(self, nodes: Sequence[Node]) -> list[Node]:
+        loops = [node for node in nodes if node.op == "loop"]
+        if (
+            len(nodes) > _MAX_NODES_FOR_PATCHES
+            or self.root.op == "accumulate"
+            or any(operand.is_strided for operand in self.template.operands)
+            or any(node.op in ("call", "table") for node in nodes)
+            or any(loop.detail or _diverges(Loop.of(loop)) for loop in loops)
         ):
-            value = self._spread(value, node.dtype)
-            self.line(f"{self.root.detail}_at(base0 + 8 * row0, {place}, {value}, inside)")
+            return []
+        return loops
+
+    def _takes_patches(self, slid: Sequence[int], lanes: int) -> Value:
+        builder = self._builder
+        tests = [
+            builder.icmp_signed(">=", self._rows, I64(PATCH_ROWS)),
+            builder.icmp_signed(">=", self._columns, I64(lanes)),
+        ]
+        for array in (self._arrays[i] for i in slid):
+            tests.append(builder.icmp_signed("==", array.directions[0], array.strides[1]))
+        return functools.reduce(builder.and_, tests)
+
+    def _read_frame(self, frame: Value) -> None:
+        builder = self._builder
+
+        def word(position: int) -> Value:
+            return builder.load(builder.gep(frame, [I64(position)]))
+
+        self._planes, self._rows, self._columns = (word(words.COUNTS + i) for i in range(3))
+        self._slots = builder.inttoptr(word(words.SLOTS), I8.as_pointer())
+        count = 1 + len(self.template.operands)
+        position = words.ADDRESSES + count
+        self._arrays = []
+        for i, directions in enumerate((0, *(o.directions for o in self.template.operands))):
+            address = builder.inttoptr(word(words.ADDRESSES + i), I8.as_pointer())
+            own = [word(position + j) for j in range(3 + directions)]
+            self._arrays.append(_Array(address, own[:3], own[3:]))
+            position += len(own)
+
+    def _write_planes(self, height: int, width: int) -> None:
+        """The loops over voxels, for vectors of `height` rows of `width` lanes."""
+        builder = self._builder
+        self._height = height
+        self._width = width
+        self.names = self.names.new_child()
+        # The last vector overlaps the one before, rather than passing the end.
+        last_row = builder.sub(self._rows, I64(height))
+        last_column = self._apply("max", builder.sub(self._columns, I64(width)), I64(0))
+
+        def plane(z: Value) -> None:
+            emit.for_range(builder, self._rows, height, lambda y: row(z, y))
+
+        def row(z: Value, y: Value) -> None:
+            y = self._apply("min", y, last_row) if height > 1 else y
+            starts = [self._moved(a.address, (z, y), a.strides[:2]) for a in self._arrays]
+            emit.for_range(builder, self._columns, width, lambda x: vector(starts, x))
+
+        def vector(starts: Sequence[Value], start: Value) -> None:
+            x = self._apply("min", start, last_column)
+            steps = map(self._column_stride, range(len(starts)))
+            self._at = [self._moved(p, [x], [step]) for p, step in zip(starts, steps, strict=True)]
+            first = builder.sub(start, x) if self.root.op == "accumulate" else I64(0)
+            self._alive = emit.lanes_between(builder, first, builder.sub(self._columns, x), width)
+            if self.root.op == "accumulate":
+                self._accumulate()
+            else:
+                self._store(self._spread(*self._written(self.root)))
+
+        emit.for_range(builder, self._planes, 1, plane)
+        self.names = self.names.parents
+
+    def _column_stride(self, array: int) -> Value:
+        if array == 0:
+            return I64(self.root.dtype.itemsize * (self.root.op != "accumulate"))
+        operand = self.template.operands[array - 1]
+        if operand.is_strided and not operand.is_paired:
+            return self._arrays[array].strides[2]
+        return I64(operand.dtype.itemsize * (1 + operand.is_paired))
+
+    def _store(self, vector: Value) -> None:
+        builder = self._builder
+        if self._height == 1:
+            emit.store_up_to(builder, vector, self._at[0], self._columns)
+            return
+        for k in range(self._height):
+            picks = range(k * self._width, (k + 1) * self._width)
+            row = emit.shuffle(builder, vector, vector, picks)
+            place = self._moved(self._at[0], [I64(k)], [self._arrays[0].strides[1]])
+            builder.store(row, builder.bitcast(place, row.type.as_pointer()), align=1)
+
+    def _accumulate(self) -> None:
+        """Fold the signed values of the live lanes into int64 bins: one bin, or one each."""
+        builder = self._builder
+        fold = self.root.detail
+        bins = builder.bitcast(self._at[0], I64.as_pointer())
+        written = self._written(*self.root.sources)
+        for places, amounts in zip(written[::2], written[1::2], strict=True):
+            scalar = getattr(amounts.type, "element", amounts.type)
+            neutral = scalar(0 if fold == "add" else -(2 ** (scalar.width - 1)))
+            amounts = self._apply("select", self._alive, amounts, neutral)
+            if emit.lanes_of(places):
+                pairs = [
+                    [builder.extract_element(each, I32(lane)) for each in (places, amounts)]
+                    for lane in range(self._width)
+                ]
+            else:
+                how = "add" if fold == "add" else "smax"
+                name = f"llvm.vector.reduce.{how}.{emit.suffix(amounts.type)}"
+                pairs = [[places, emit.call_named(builder, name, scalar, [amounts])]]
+            for place, amount in pairs:
+                pointer = builder.gep(bins, [place])
+                folded = self._apply(fold, builder.load(pointer), builder.sext(amount, I64))
+                builder.store(folded, pointer)
 
     def assign(self, name: str, node: Node, sources: list[str]) -> None:
-        self.line(f"{name} = {self._expression(node, sources)}")
+        self._values[name] = self._value(node, [self._values[each] for each in sources])
 
-    def _expression(self, node: Node, sources: list[str]) -> str:
-        scalar = f"S.{node.dtype}"
+    def _value(self, node: Node, sources: list[Value]) -> Value:
+        builder = self._builder
+        scalar = scalar_type(node.dtype)
         if node.op == "const":
-            bits = np.array(node.detail, node.dtype).view(f"i{node.dtype.itemsize}")
-            return f"from_bits({bits}, {scalar})"
+            if node.dtype == BOOL:
+                return I1(int(node.detail))
+            bits = int(np.array(node.detail, node.dtype).view(f"i{node.dtype.itemsize}"))
+            return builder.bitcast(ir.IntType(8 * node.dtype.itemsize)(bits), scalar)
         if node.op == "parameter":
-            return f"load(frame + {8 * (self.slot_words + node.detail)}, 0, {scalar})"
+            return self._fetch(self._slots, node.dtype, I64(8 * node.detail))
         if node.op == "table":
-            return f"look_up(table{node.detail}, {sources[0]}, {scalar})"
+            return self._look_up(node, sources[0])
         if node.op == "load":
-            return self._load(node, sources)
-        if node.op in ("cast", "bitcast"):
-            return f"{node.op}({sources[0]}, {scalar})"
-        return f"ops.{node.op}_({', '.join(sources)})"
+            rows = range(self._height)
+            return emit.joined(builder, [self._load(node, sources, k) for k in rows])
+        if node.op == "cast":
+            return emit.cast(builder, sources[0], node.sources[0].dtype, node.dtype)
+        if node.op == "bitcast":
+            return builder.bitcast(sources[0], emit.shaped_like(sources[0], scalar))
+        return emit.apply(builder, node.op, node.sources[-1].dtype, sources)
 
-    def _load(self, node: Node, offsets: list[str]) -> str:
-        i = node.detail + 1
-        place = f"at{i}" + "".join(
-            f" + {name} * step{i}_{j}"
-            for j, (name, offset) in enumerate(zip(offsets, node.sources, strict=True))
-            if offset.op != "const" or offset.detail
+    def _look_up(self, node: Node, index: Value) -> Value:
+        builder = self._builder
+        start = self._fetch(self._slots, INT64, I64(8 * node.detail))
+        first = self._moved(self._slots, [start], [I64(8)])
+
+        def entry(number: Value) -> Value:
+            return self._fetch(first, node.dtype, builder.mul(number, I64(node.dtype.itemsize)))
+
+        if not (lanes := emit.lanes_of(index)):
+            return entry(index)
+        return self._collected(
+            [entry(builder.extract_element(index, I32(i))) for i in range(lanes)]
         )
-        if self.template.operands[node.detail].is_strided:
-            return f"gather(base{i}, {place}, across{i}, V.{node.dtype})"
-        return f"load(base{i}, {place}, V.{node.dtype})"
+
+    def _load(self, node: Node, offsets: Sequence[Value], row: int) -> Value:
+        """One row of a vector."""
+        builder = self._builder
+        operand = self.template.operands[node.detail]
+        array = self._arrays[node.detail + 1]
+        is_second = operand.is_paired and bool(offsets) and equals(node.sources[-1], 1)
+        offsets = offsets[:-1] if operand.is_paired else offsets
+        place = self._moved(self._at[node.detail + 1], offsets, array.directions)
+        place = self._moved(place, [I64(row)], [array.strides[1]]) if row else place
+        if operand.is_strided and not operand.is_paired:
+            steps = (builder.mul(array.strides[2], I64(lane)) for lane in range(self._width))
+            return self._collected([self._fetch(place, node.dtype, step) for step in steps])
+        kind = ir.VectorType(scalar_type(node.dtype), self._width * (1 + operand.is_paired))
+        vector = builder.load(builder.bitcast(place, kind.as_pointer()), align=1)
+        if not operand.is_paired:
+            return vector
+        if node.dtype.itemsize > 2:
+            return emit.shuffle(builder, vector, vector, range(is_second, kind.count, 2))
+        # As halves of wider integers, they need no shuffle to be widened. The first is the low one.
+        wide = ir.IntType(16 * node.dtype.itemsize)
+        pairs = builder.bitcast(vector, ir.VectorType(wide, self._width))
+        halves = builder.lshr(pairs, self._spread(wide(is_second * wide.width // 2)))
+        return builder.trunc(halves, emit.shaped_like(halves, kind.element))
 
     def write_loop(self, name: str, node: Node) -> None:
-        loop, turn = Loop.of(node), f"{name}_turn"
-        state = [f"{name}_{i}" for i in range(len(loop.firsts))]
-        for each, first in zip(state, loop.firsts, strict=True):
-            self.line(f"{each} = {self._spread(self.names[first], first.dtype)}")
-        if not _diverges(loop):
-            with self.block(f"for {turn} in range({self.names[loop.turns]}):"):
-                nexts = self.turn_of(name, node, turn)[1:]
-                self._hand_on(state, map(self._spread, nexts, (n.dtype for n in loop.nexts)))
-            return
-        # Lanes that have left the loop keep their values until the last one leaves.
-        outer, alive = self._alive, f"{name}_alive"
-        self.line(f"{alive}, {turn} = ops.and_({outer}, {self.names[loop.gate]}), 0")
-        with self.block("while True:"):
-            self.line(f"{alive} = ops.and_({alive}, ops.lt_({turn}, {self.names[loop.turns]}))")
-            self.line(f"if not any_lane({alive}): break")
+        loop = Loop.of(node)
+        firsts = [self._spread(each) for each in self._written(*loop.firsts)]
+        if _diverges(loop):
+            lasts = self._write_diverging(name, node, firsts)
+        else:
+            lasts = self._write_counted(name, node, firsts)
+        self._values.update({f"{name}_{i}": value for i, value in enumerate(lasts)})
+
+    def _write_counted(self, name: str, node: Node, firsts: list[Value]) -> Sequence[Value]:
+        builder = self._builder
+        (turns,) = self._written(Loop.of(node).turns)
+        windows = self._windows[node] if self._height > 1 else []
+        kept = self._height - 1
+        rows = [row for window in windows for row in self._first_rows(window, node, turns)]
+
+        def step(state: Sequence[Value]) -> list[Value]:
+            turn = state[0]
+            self._enter(name, node, turn, state[1 : 1 + len(firsts)])
+            handed_on = []
+            for i, window in enumerate(windows):
+                old = state[1 + len(firsts) + i * kept :][:kept]
+                (offset,) = self._written(*window.load.sources)
+                if window.slope > 0:
+                    patch = [*old, self._window_row(window, offset, kept)]
+                else:
+                    patch = [self._window_row(window, offset, 0), *old]
+                handed_on += patch[1:] if window.slope > 0 else patch[:-1]
+                self._bind(window.value, emit.joined(builder, patch))
+            nexts = self._leave(name, node)[1:]
+            return [builder.add(turn, I64(1)), *map(self._spread, nexts), *handed_on]
+
+        def goes_on(state: Sequence[Value]) -> Value:
+            return builder.icmp_signed("<", state[0], turns)
+
+        return emit.repeat(builder, [I64(0), *firsts, *rows], goes_on, step)[1 : 1 + len(firsts)]
+
+    def _first_rows(self, window: _Window, loop: Node, turns: Value) -> list[Value]:
+        """All but the row that the first turn loads. With no turns, any rows that exist."""
+        first = rewrite(window.load.sources[0], lambda n: const(0) if n.op == "index" else n)
+        has_turns = self._builder.icmp_signed(">", turns, I64(0))
+        offset = self._builder.select(has_turns, *self._written(first), I64(0))
+        rows = range(self._height)[:-1] if window.slope > 0 else range(self._height)[1:]
+        return [self._window_row(window, offset, row) for row in rows]
+
+    def _window_row(self, window: _Window, offset: Value, row: int) -> Value:
+        vector = self._load(window.load, [offset], row)
+        return vector if window.value is window.load else self._value(window.value, [vector])
+
+    def _write_diverging(self, name: str, node: Node, firsts: list[Value]) -> Sequence[Value]:
+        """Lanes that have left the loop keep their values until the last one leaves."""
+        builder = self._builder
+        turns, gate = self._written(Loop.of(node).turns, Loop.of(node).gate)
+        outer = self._alive
+
+        def still_in(alive: Value, condition: Value, turn: Value) -> Value:
+            has_turn = self._apply("lt", turn, turns)
+            return builder.and_(
+                builder.and_(alive, self._spread(condition)), self._spread(has_turn)
+            )
+
+        def step(state: Sequence[Value]) -> list[Value]:
+            turn, alive, *olds = state
             self._alive = alive
-            go_on, *nexts = self.turn_of(name, node, turn)
+            self._enter(name, node, turn, olds)
+            go_on, *nexts = self._leave(name, node)
             self._alive = outer
-            kept = (
-                f"ops.select_({alive}, {new}, {old})" for new, old in zip(nexts, state, strict=True)
-            )
-            self._hand_on(
-                [*state, alive, turn], [*kept, f"ops.and_({alive}, {go_on})", f"{turn} + 1"]
-            )
+            kept = [self._apply("select", alive, *pair) for pair in zip(nexts, olds, strict=True)]
+            turn = builder.add(turn, I64(1))
+            return [turn, still_in(alive, go_on, turn), *kept]
 
-    def _hand_on(self, names: list[str], values: Iterable[str]) -> None:
-        """All at once, since one may be another's old value."""
-        temporaries = [self.fresh() for _ in names]
-        for temporary, value in zip(temporaries, values, strict=True):
-            self.line(f"{temporary} = {value}")
-        for name, temporary in zip(names, temporaries, strict=True):
-            self.line(f"{name} = {temporary}")
+        def goes_on(state: Sequence[Value]) -> Value:
+            bits = builder.bitcast(state[1], ir.IntType(self._width))
+            return builder.icmp_unsigned("!=", bits, bits.type(0))
 
-    def _spread(self, name: str, dtype: DType) -> str:
-        return f"spread({name}, V.{dtype})"
+        state = [I64(0), still_in(outer, gate, I64(0)), *firsts]
+        return emit.repeat(builder, state, goes_on, step)[2:]
+
+    def _enter(self, name: str, node: Node, turn: Value, state: Sequence[Value]) -> None:
+        """Open the scope of one turn."""
+        self.names = self.names.new_child()
+        self._values[f"{name}_turn"] = turn
+        self._values.update({f"{name}_{i}": value for i, value in enumerate(state)})
+        if self._height > 1:
+            # Windows need the turn before the rest is written.
+            for each in walk(Loop.of(node).nexts, outer_sources):
+                if each.op == "index":
+                    self._bind(each, turn)
+
+    def _leave(self, name: str, node: Node) -> list[Value]:
+        """Write the turn and close its scope. It returns `go_on` and the next values."""
+        names = self.turn_of(name, node, f"{name}_turn")
+        self.names = self.names.parents
+        return [self._values[each] for each in names]
+
+    def _bind(self, node: Node, value: Value) -> None:
+        self.names[node] = self.fresh()
+        self._values[self.names[node]] = value
+
+    def _written(self, *nodes: Node) -> list[Value]:
+        return [self._values[name] for name in self.write(*nodes)]
+
+    def _apply(self, op: str, *values: Value) -> Value:
+        """An op of signed integers, or a select."""
+        return emit.apply(self._builder, op, INT64, values)
+
+    def _spread(self, value: Value) -> Value:
+        return emit.splat(self._builder, value, self._height * self._width)
+
+    def _moved(self, pointer: Value, counts: Sequence[Value], strides: Sequence[Value]) -> Value:
+        for count, stride in zip(counts, strides, strict=False):
+            pointer = self._builder.gep(pointer, [self._builder.mul(count, stride)])
+        return pointer
+
+    def _fetch(self, pointer: Value, dtype: DType, byte: Value) -> Value:
+        builder = self._builder
+        stored: Any = I8 if dtype == BOOL else scalar_type(dtype)
+        place = builder.bitcast(builder.gep(pointer, [byte]), stored.as_pointer())
+        value = builder.load(place, align=1)
+        return builder.trunc(value, I1) if dtype == BOOL else value
+
+    def _collected(self, scalars: Sequence[Value]) -> Value:
+        vector = ir.VectorType(scalars[0].type, len(scalars))(ir.Undefined)
+        for lane, value in enumerate(scalars):
+            vector = self._builder.insert_element(vector, value, I32(lane))
+        return vector
