@@ -1,4 +1,4 @@
-"""96 chunks through Gaussian, scale and threshold on a GPU, host to host, transfers included."""
+"""A real GPU: its four targets, and then 96 chunks through a chain, transfers included."""
 
 import importlib
 import itertools
@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 import chunkplan as cp
-from benchmarks import registration, volumes
+from benchmarks import gpu_targets, registration, volumes
 from benchmarks.forecast import forecast_error
 from benchmarks.harness.figure import Figure
 from benchmarks.harness.paired import compare, ready
@@ -66,22 +66,6 @@ def chunk_loop(cupy, data, side):
     return run
 
 
-def bus(cupy, data):
-    """One copy up and one down, between memory that is pinned and allocated already."""
-    memory = cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(data.nbytes), 0)
-    host, stream = np.frombuffer(memory, np.uint8), cupy.cuda.Stream(non_blocking=True)
-    device = cupy.empty(data.size, np.uint8)
-    host[...] = data.reshape(-1)
-
-    def run():
-        device.data.copy_from_host_async(host.ctypes.data, data.nbytes, stream)
-        device.data.copy_to_host_async(host.ctypes.data, data.nbytes, stream)
-        stream.synchronize()
-        return host.reshape(data.shape)
-
-    return run
-
-
 def compared(cupy, data, side):
     expected = cp.Pipeline(data, CHAIN, engine=cp.Engine("cpu")).read()
 
@@ -98,7 +82,7 @@ def compared(cupy, data, side):
         own, loop = partial(ours, engine, data, side), partial(chunk_loop, cupy, data, side)
         what = f"96 chunks of {side}³"
         yield compare(f"{what}, faster than the loop", loop, own, check_loop, BLOCKS, at_least=5)
-        copying = ready(bus(cupy, data))
+        copying = ready(gpu_targets.bus(cupy, data))
         yield compare(f"{what}, over the bus's time", own, copying, check_bus, BLOCKS, under=2)
         for name, other in [
             ("unbatched", partial(ours, one, data, side, most_blocks=1)),
@@ -150,6 +134,7 @@ def run(folder):
     with cp.Engine("cuda") as engine:
         print(f"  on {engine._resources.device.summary}")
     cupy = importlib.import_module("cupy")
+    yield from gpu_targets.run(cupy, folder)
     for side in SIDES:
         data = volumes.nuclei([count * side for count in GRID])
         yield from compared(cupy, data, side)

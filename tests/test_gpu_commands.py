@@ -8,6 +8,7 @@ from scipy import ndimage
 
 import dev
 from benchmarks import gpu as benchmark
+from benchmarks import gpu_targets
 
 ABSENT = [
     "napari",
@@ -15,7 +16,6 @@ ABSENT = [
     "PyQt6",
     "dask",
     "zarr",
-    "tensorstore",
     "h5py",
     "tifffile",
     "imagecodecs",
@@ -50,14 +50,32 @@ def test_the_benchmark_loads_there_and_says_that_it_needs_a_gpu():
     assert (ran.returncode, ran.stderr.split(":")[0]) == (1, "the gpu benchmark needs a GPU")
 
 
+def test_the_benchmark_s_export_needs_nothing_that_is_absent_there(tmp_path):
+    ran = on_a_bare_server(
+        "import chunkplan as cp, numpy as np; from benchmarks.gpu_targets import stored\n"
+        f"image = stored({str(tmp_path / 'in.zarr')!r}, np.ones((8, 8, 8), 'u1'))\n"
+        f"cp.export(cp.Pipeline(image), {str(tmp_path / 'out.zarr')!r}, progress=False)"
+    )
+    assert ran.returncode == 0, ran.stderr
+
+
 def test_the_benchmark_s_contenders_run_and_agree(emulated_gpu, monkeypatch, tmp_path):
-    def gaussian_filter(block, *arguments, **options):
-        def filtered(host):
-            return ndimage.gaussian_filter(host, *arguments, **options)
+    def on_device(name):
+        def run(block, *arguments, **options):
+            def filtered(host):
+                return getattr(ndimage, name)(host, *arguments, **options)
 
-        return emulated_gpu.arrays.computed(block.shape, "f4", filtered, block)
+            dtype = options.get("output", block.dtype)
+            return emulated_gpu.arrays.computed(block.shape, dtype, filtered, block)
 
-    peer = SimpleNamespace(gaussian_filter=gaussian_filter)
+        return run
+
+    names = [f"{name}_filter" for name in ("gaussian", "uniform", "maximum", "median")]
+    peer = SimpleNamespace(**{name: on_device(name) for name in names})
+    for name in ("ARRAY_SHAPE", "KERNEL_SHAPE", "EXPORT_SHAPE"):
+        monkeypatch.setattr(gpu_targets, name, (16, 20, 24))
+    for name, value in {"VIEW_SIDE": 8, "BLOCKS": 1, "LONG_BLOCKS": 1, "EDITS": 2}.items():
+        monkeypatch.setattr(gpu_targets, name, value)
     monkeypatch.setitem(sys.modules, "cupyx.scipy.ndimage", peer)
     for name, value in {"SIDES": (8,), "BLOCKS": 1, "GRID": (2, 2, 3)}.items():
         monkeypatch.setattr(benchmark, name, value)
@@ -72,3 +90,5 @@ def test_the_benchmark_s_contenders_run_and_agree(emulated_gpu, monkeypatch, tmp
     ):
         assert figures[what].value > 0
     assert figures["96 chunks of 8³, faster than the loop"].target == "at least 5×"
+    targets = [figure.target for figure in figures.values()][:8]
+    assert targets == ["under 1.5×", *["at least 2×"] * 5, "under 1×", "under 4 ms"]
