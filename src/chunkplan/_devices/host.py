@@ -54,9 +54,10 @@ class HostSession(Session):
         borders: Borders,
         others: Sequence[Gathering] = (),
     ) -> Array:
-        # With no pass, the result would be a view of the piece.
-        blocks = self.read(blocks) if program.passes else self.take(blocks)
-        return CPU.run(program, blocks, borders, list(map(self.read, others)))
+        blocks = self.read(blocks)
+        shape = (len(blocks), *program.result_shape(blocks.shape[1:]))
+        out = None if program.bins else self.empty(shape, program.dtypes[-1])
+        return CPU.run(program, blocks, borders, list(map(self.read, others)), out)
 
     def pad(self, blocks: Array, borders: Borders) -> None:
         borders.pad(blocks)

@@ -116,9 +116,13 @@ __device__ void pad_voxels(const Word* table, Voxel* batch) {
                 rows_after *= shape[axis];
                 rest = outer;
             }
-            STRIDED(x, x, shape[last]) {
+            // Of a row that is inside the volume, only the two ends are visited.
+            const Word first = clamped(low[last], 0, shape[last]);
+            const Word inside = clamped(high[last] + 1, first, shape[last]) - first;
+            const Word skipped = nearest == row ? inside : 0;
+            STRIDED(i, x, shape[last] - skipped) {
+                const Word x = i < first ? i : i + skipped;
                 const Word at = clamped(x, low[last], high[last]);
-                if (nearest == row && at == x) continue;
                 if (pads_zeros) voxels[row * shape[last] + x] = Voxel{};
                 else voxels[row * shape[last] + x] = voxels[nearest * shape[last] + at];
             }

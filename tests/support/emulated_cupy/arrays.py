@@ -17,7 +17,7 @@ class _Allocation:
         self._stream = streams.current()
         gpu.check()
         gpu.charge(size)
-        self.bytes = np.full(size, 77, np.uint8)
+        self.bytes = gpu.junk(size, 77)
         gpu.live[self.bytes.ctypes.data] = self.bytes.ctypes.data + size
 
     def __del__(self):
@@ -26,7 +26,8 @@ class _Allocation:
 
         def reuse():
             gpu.live.pop(memory.ctypes.data)
-            memory[...] = 99
+            if gpu.does_work:
+                memory[...] = 99
 
         # The pool waits for no stream but the one that allocated it.
         gpu.charge(-memory.size)

@@ -40,6 +40,8 @@ class Gpu:
         """Each copy: its kind, its address on the host, and its bytes."""
         self.pinned_allocations = 0
         self.is_lost, self._limit = False, 0
+        self.does_work = True
+        """If not, launches and copies are only logged, so that what is left is the host's time."""
 
     def count(self, kind):
         return sum(entry[0] == kind for entry in self.log)
@@ -47,6 +49,9 @@ class Gpu:
     def is_pinned(self, address, size):
         spans = self.pinned.copy().items()
         return any(start <= address and address + size <= stop for start, stop in spans)
+
+    def junk(self, size, value):
+        return np.full(size, value, np.uint8) if self.does_work else np.empty(size, np.uint8)
 
     def check(self):
         if self.is_lost:
@@ -88,7 +93,7 @@ def device(number):
 def pinned_memory(size):
     gpu.check()
     gpu.pinned_allocations += 1
-    memory = np.full(size, 55, np.uint8)
+    memory = gpu.junk(size, 55)
     start = memory.ctypes.data
     for spans in (gpu.pinned, gpu.live):
         spans[start] = start + size

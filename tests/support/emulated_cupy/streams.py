@@ -20,9 +20,10 @@ class Stream:
     def __exit__(self, *exception):
         _local.stack.pop()
 
-    def add(self, work):
+    def add(self, work, *, is_event=False):
         gpu.check()
-        self.queue.append(work)
+        if gpu.does_work or is_event:
+            self.queue.append(work)
         if self is NULL:
             self.synchronize()
 
@@ -46,7 +47,7 @@ class Event:
     def record(self, stream):
         self._stream, self.reached = stream, []
         reached = self.reached
-        stream.add(lambda: reached.append(time.perf_counter()))
+        stream.add(lambda: reached.append(time.perf_counter()), is_event=True)
 
     def synchronize(self):
         self._stream.synchronize(until=lambda: self.reached)
