@@ -112,6 +112,7 @@ def timed(survey):
         survey,
         times=Times(0.4, 0.04, 0.2, 0.0004),
         cost=(0.03, 0.01),
+        saved_seconds=0.125,
         _is_cost_declared=False,
         _recent_calls=(TimedCall(1, 0.04), TimedCall(4, 0.075)),
         _blocks_by_interval={100: 1.0, 102: 9.0},
@@ -153,6 +154,21 @@ def test_times_are_plotted_on_axes_with_units(tab, timed):
     assert cost.caption.text() == "fitted"
     assert tab.labels("call_time", "left") == ["0", "50 ms", "100 ms"]
     assert np.array(cost.box.viewRange()) == pytest.approx(np.array([[0, 4.6], [0, 0.1]]))
+
+
+@pytest.mark.parametrize(
+    ("source", "own", "texts"),
+    [
+        (None, None, ("Time saved: not known yet", "This stage's cost is not known yet")),
+        (2.0, None, ("Batching saved 2 s in all", "This stage's cost is not known yet")),
+        (0.5, 3.0, ("Batching saved 3.5 s in all", "This stage saved 3 s, or 75%")),
+        (0.01, -0.03, ("Batching lost 20 ms in all", "This stage lost 30 ms")),
+    ],
+)
+def test_the_time_saved_is_shown_only_where_it_is_known(tab, survey, source, own, texts):
+    survey.stats["source"] = replace(survey.stats["source"], saved_seconds=source)
+    tab.show(changed(survey, saved_seconds=own, times=Times(9, 0.25, 0.5, 0.25)))
+    assert (tab.panel.savings.total.shown, tab.panel.savings.own.shown) == texts
 
 
 def test_throughput_of_all_stages_ends_at_the_latest_work_and_spans_a_minute(timed):
@@ -328,6 +344,7 @@ def test_the_csv_holds_every_plot_of_every_stage(tab, timed, tmp_path):
         "summary,padding,,,0,%",
         "summary,compiling,,,0,s",
         "summary,out_of_view,,,0,blocks",
+        "summary,saved,,,0.125,s",
         "batch_sizes,calls,1,,2,calls",
         "batch_sizes,calls,4,,2,calls",
         "time_split,queue,,,0.1,s/call",
@@ -343,6 +360,10 @@ def test_the_csv_holds_every_plot_of_every_stage(tab, timed, tmp_path):
         "call_time,fitted_per_block,,,0.01,s/block",
     ]
     assert {row[1] for row in rows if row[0] == "'=µ, 2"} == {"summary", *tab.plots} - {"cache"}
+    assert [(row[0], row[5]) for row in rows if row[2] == "saved"] == [
+        ("probe", "0.125"),
+        ("", "0.125"),
+    ]
     cache = {row[2]: int(row[5]) for row in rows if row[:2] == ("", "cache")}
     assert cache == {"held": 8000, "peak": timed.engine.peak_bytes, "budget": 80_000}
 

@@ -100,6 +100,8 @@ def _check_screenshot(path: Path | None) -> None:
 
 
 def _print_stats(pipeline: Pipeline, screenshot: Path) -> None:
+    from chunkplan._viewer.widgets.batches.figures import saving_text, total_saved
+
     by_stage = pipeline.stats()
     print_table(
         f"Wrote {screenshot}. Batch statistics on {pipeline.engine._resources.device.summary}:",
@@ -118,14 +120,17 @@ def _print_stats(pipeline: Pipeline, screenshot: Path) -> None:
     )
     print_table(
         "Seconds, summed over calls, and work beyond the chunks themselves:",
-        ("stage", *Times._fields, "compile", "padding", "halo"),
+        ("stage", *Times._fields, "compile", "saved", "padding", "halo"),
         (
             (
                 name,
                 *(f"{seconds:,.2f}" for seconds in (*stats.times, stats.compile_seconds)),
+                "unknown" if stats.saved_seconds is None else f"{stats.saved_seconds:,.2f}",
                 f"{stats.padding_waste:.0%}",
                 f"+{stats.halo_overhead:,.0%}",
             )
             for name, stats in by_stage.items()
         ),
     )
+    if (total := total_saved(by_stage.values())) is not None:
+        print(f"Batching {saving_text(total)} against one block a call, where the cost is known.")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from chunkplan._schedule.stats import EngineStats, StageStats, Times
 from chunkplan._viewer.widgets.batches import series
-from chunkplan._viewer.widgets.batches.figures import COMPARED, DETAILED
+from chunkplan._viewer.widgets.batches.figures import COMPARED, DETAILED, total_saved
 
 COLUMNS = ("stage", "plot", "quantity", "batch_size", "time_s", "value", "unit")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -26,6 +26,8 @@ class _Row(NamedTuple):
 
 def write_csv(path: Path, stages: dict[str, StageStats], engine: EngineStats) -> None:
     rows = [(name, row) for name, stats in stages.items() for row in _rows(stats, stages.values())]
+    if (total := total_saved(stages.values())) is not None:
+        rows.append(("", _Row("summary", "saved", total, "s")))
     for name, count in series.cache_use(engine)._asdict().items():
         rows.append(("", _Row("cache", name.removesuffix("_bytes"), count, "bytes")))
     # Excel takes a file for UTF-8 only if it starts with a byte order mark.
@@ -41,6 +43,8 @@ def _rows(stats: StageStats, stages: Iterable[StageStats]) -> Iterator[_Row]:
     for figure in (*COMPARED, *DETAILED):
         name = figure.name.lower().replace(" ", "_")
         yield _Row("summary", name, figure.of(stats), figure.unit)
+    if stats.saved_seconds is not None:
+        yield _Row("summary", "saved", stats.saved_seconds, "s")
     for size, calls in stats.batch_sizes.items():
         yield _Row("batch_sizes", "calls", calls, "calls", batch_size=size)
     if (times := series.average_call(stats)) is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from chunkplan._schedule.stats import StageStats
@@ -17,6 +17,16 @@ def brief_duration(seconds: float) -> str:
         return duration_text(seconds)
     unit, size = ("s", 1) if seconds < 600 else ("min", 60) if seconds < 36_000 else ("h", 3600)
     return f"{seconds / size:,.0f} {unit}"
+
+
+def total_saved(stages: Iterable[StageStats]) -> float | None:
+    """Over the stages whose cost is known; None if there is no such stage."""
+    known = [stats.saved_seconds for stats in stages if stats.saved_seconds is not None]
+    return sum(known) if known else None
+
+
+def saving_text(seconds: float) -> str:
+    return f"{'lost' if seconds < 0 else 'saved'} {brief_duration(abs(seconds))}"
 
 
 class Figure(NamedTuple):

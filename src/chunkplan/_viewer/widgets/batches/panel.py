@@ -20,7 +20,7 @@ from chunkplan._viewer.widgets.batches import series
 from chunkplan._viewer.widgets.batches.colours import colours_of
 from chunkplan._viewer.widgets.batches.csv_file import write_csv
 from chunkplan._viewer.widgets.batches.pacer import Pacer
-from chunkplan._viewer.widgets.batches.tables import Details, StageTable
+from chunkplan._viewer.widgets.batches.tables import Details, Savings, StageTable
 from chunkplan._viewer.widgets.file_dialogs import ask_where_to_save
 from chunkplan._viewer.widgets.parts import changing_label, column_in, error_label, show_message
 
@@ -42,6 +42,7 @@ class BatchesPanel(QWidget):
         self.plots: dict[str, Plot] = {}
         """Empty until the tab is first shown."""
         self.table, self.details = StageTable(), Details()
+        self.savings = Savings()
         self.save_button = QPushButton("Save as CSV…")
         self.hint, self.saved = changing_label(wraps=True), changing_label(wraps=True)
         self.error, self._content = error_label(), QWidget()
@@ -49,7 +50,7 @@ class BatchesPanel(QWidget):
         self._lay_out()
 
         self.pacer = Pacer(self)
-        self.pacer.add([self._update_table, self._update_details])
+        self.pacer.add([self._update_table, self._update_savings, self._update_details])
         self.table.chosen.connect(self._on_row_chosen)
         self.save_button.clicked.connect(self._ask_for_path)
         self._viewer.events.theme.connect(self._on_theme)
@@ -87,6 +88,7 @@ class BatchesPanel(QWidget):
         self._plot_column.setSpacing(3)
         content = column_in(self._content, spacing=4)
         content.addWidget(self.table)
+        content.addWidget(self.savings)
         content.addLayout(self._plot_column)
         for widget in (self.details, self.save_button, self.saved, self.error):
             content.addWidget(widget)
@@ -121,6 +123,9 @@ class BatchesPanel(QWidget):
 
     def _update_table(self) -> bool:
         return self.table.catch_up(self._stages, self._chosen)
+
+    def _update_savings(self) -> bool:
+        return self.savings.catch_up(self._stages, self._chosen)
 
     def _update_details(self) -> bool:
         return self.details.catch_up(self._stages[self._chosen])

@@ -1,4 +1,4 @@
-"""The table that compares all stages, and the further numbers of the chosen one."""
+"""The table of all stages, the time that batching saved, and the chosen stage's numbers."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from qtpy.QtWidgets import (
 )
 
 from chunkplan._schedule.stats import StageStats
-from chunkplan._viewer.widgets.batches.figures import COMPARED, DETAILED
-from chunkplan._viewer.widgets.parts import changing_label, plain_label, tip
+from chunkplan._viewer.widgets.batches.figures import COMPARED, DETAILED, saving_text, total_saved
+from chunkplan._viewer.widgets.parts import ElidedLabel, changing_label, column_in, plain_label, tip
 
 _RIGHT = Qt.AlignmentFlag.AlignRight | Qt.AlignmentFlag.AlignVCenter
 _LEFT = Qt.AlignmentFlag.AlignLeft | Qt.AlignmentFlag.AlignVCenter
@@ -99,6 +99,38 @@ class StageTable(QTableWidget):
     def _on_selection(self) -> None:
         if (name := self._selected()) is not None:
             self.chosen.emit(name)
+
+
+class Savings(QWidget):
+    def __init__(self) -> None:
+        super().__init__()
+        self.total = ElidedLabel(bold=True)
+        self.own = ElidedLabel()
+        self.setToolTip(
+            "What the same blocks would have cost at one to a call, less the time\n"
+            "that their calls took. Stages whose cost is not known yet are left out."
+        )
+        column = column_in(self, spacing=0)
+        column.addWidget(self.total)
+        column.addWidget(self.own)
+
+    def catch_up(self, stages: dict[str, StageStats], chosen: str) -> bool:
+        """False if it shows these already."""
+        before = (self.total.text(), self.own.text())
+        if (total := total_saved(stages.values())) is None:
+            self.total.setText("Time saved: not known yet")
+        else:
+            self.total.setText(f"Batching {saving_text(total)} in all")
+        self.own.setText(_own_saving(stages[chosen]))
+        return before != (self.total.text(), self.own.text())
+
+
+def _own_saving(stats: StageStats) -> str:
+    if (saved := stats.saved_seconds) is None:
+        return "This stage's cost is not known yet"
+    if saved <= 0:
+        return f"This stage {saving_text(saved)}"
+    return f"This stage {saving_text(saved)}, or {saved / (saved + stats.seconds):.0%}"
 
 
 class Details(QWidget):
