@@ -125,3 +125,18 @@ def test_a_batch_that_raised_saved_nothing(engine, clock):
     with pytest.raises(cp.ChunkplanError, match="bad block"):
         p.read(0, cells(0, 1))
     assert p.stats()["probe"].saved_seconds == 0
+
+
+def test_one_slow_early_call_does_not_inflate_the_time_saved_for_good(make_engine, clock):
+    gate = Gate()
+    delays = iter([0, 0, 6])
+
+    def enter(boxes):
+        clock.now += 2 + len(boxes) + next(delays, 0)
+
+    gate.enter = enter
+    p = loaded(make_engine(workers=1), probe(gate, batch=8), noise((4, 4 * 900)))
+    for first in range(0, 900, 9):
+        p.read(0, cells(first))
+        p.read(0, cells(first + 1, first + 8))
+    assert p.stats()["probe"].saved_seconds == pytest.approx(100 * 7 * 2, rel=0.12)

@@ -35,7 +35,8 @@ class Line:
     the calls' total, which is what a plan needs.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, decay: float = _DECAY) -> None:
+        self._decay = decay
         self.cost = GUESS
         self.is_resolved = False
         """Whether the sizes have ever differed enough to tell the overhead."""
@@ -57,7 +58,7 @@ class Line:
         seconds = max(seconds if self._stalls > _STALL else min(seconds, most), 1e-9)
         self.largest = max(self.largest, size)
         terms = (1 / size, 1.0, size, seconds / size, seconds)
-        self._sums = [_DECAY * old + new for old, new in zip(self._sums, terms, strict=True)]
+        self._sums = [self._decay * old + new for old, new in zip(self._sums, terms, strict=True)]
         x, xx, y, xy = (each / self._sums[0] for each in self._sums[1:])
         if (variance := xx - x * x) >= (_LEAST_SPREAD * x) ** 2:
             per_block = min(max((xy - x * y) / variance, 0.0), y / x)

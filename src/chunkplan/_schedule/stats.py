@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from chunkplan._schedule.cost import Line
 from chunkplan._schedule.work import Call
 
 INTERVAL_SECONDS = 0.5
@@ -188,21 +189,27 @@ class History:
         return tuple(call for kind, call in self._calls if kind == self._kind)
 
 
-class Savings:
-    """The time that a stage's batches saved. Each is priced by the cost for its own kind."""
+class Saving:
+    """The time that batching saved in the calls of one kind, which share a cost."""
 
-    def __init__(self) -> None:
-        self.seconds: float | None = None
-        self._unpriced: dict[int, tuple[int, float]] = {}
-        """By kind, the blocks and seconds of the batches that wait for a cost."""
+    def __init__(self, declared: tuple[float, float] | None) -> None:
+        self._declared = declared
+        # The scheduler's fit follows the latest calls, and so swings too far to price all blocks.
+        self._line = Line(decay=1.0)
+        self._blocks = 0
+        self._seconds = 0.0
 
-    def add_batch(self, kind: int, blocks: int, seconds: float) -> None:
-        earlier_blocks, earlier_seconds = self._unpriced.get(kind, (0, 0.0))
-        self._unpriced[kind] = (earlier_blocks + blocks, earlier_seconds + seconds)
+    @property
+    def seconds(self) -> float | None:
+        cost = self._declared or (self._line.cost if self._line.is_resolved else None)
+        return None if cost is None else self._blocks * sum(cost) - self._seconds
 
-    def price(self, kind: int, cost: tuple[float, float]) -> None:
-        blocks, seconds = self._unpriced.pop(kind, (0, 0.0))
-        self.seconds = (self.seconds or 0.0) + blocks * sum(cost) - seconds
+    def add(self, call: TimedCall, blocks: int, *, is_warm: bool) -> None:
+        if is_warm:
+            self._line.add(*call)
+        if call.size > 1:
+            self._blocks += blocks
+            self._seconds += call.seconds
 
 
 @dataclass(slots=True)
@@ -223,7 +230,7 @@ class Counters:
     cost: tuple[float, float] | None = None
     is_cost_declared: bool = False
     history: History = field(default_factory=History)
-    savings: Savings = field(default_factory=Savings)
+    savings: dict[int, Saving] = field(default_factory=dict)
 
     def record(self, call: Call, cost: tuple[float, float] | None) -> None:
         """A call that has ended, in whatever way."""
@@ -252,17 +259,16 @@ class Counters:
         timed = TimedCall(call.batch.size // calls, seconds / calls)
         kind = hash((stage.cost_key, report.device))
         self.history.add_call(kind, None if call.was_told_to_stop else timed)
-        is_complete = not (call.was_told_to_stop or call.has_raised)
-        if is_complete and timed.size > 1:
-            self.savings.add_batch(kind, count, seconds)
-        # A fit to warm-up calls would take loading a model for the overhead of every call.
-        is_warm = is_complete and call.is_warm and not report.compile_seconds
-        if cost is not None and (self.is_cost_declared or is_warm):
-            self.savings.price(kind, cost)
+        if not (call.was_told_to_stop or call.has_raised):
+            if kind not in self.savings:
+                self.savings[kind] = Saving(cost if self.is_cost_declared else None)
+            is_warm = call.is_warm and not report.compile_seconds
+            self.savings[kind].add(timed, count, is_warm=is_warm)
         ended_at = call.started_at + report.seconds
         self.history.add_blocks(count, ended_at - seconds, ended_at)
 
     def snapshot(self) -> StageStats:
+        saved = [each.seconds for each in self.savings.values() if each.seconds is not None]
         return StageStats(
             calls=self.batch_sizes.total(),
             blocks=sum(size * calls for size, calls in self.batch_sizes.items()),
@@ -280,7 +286,7 @@ class Counters:
             unwanted_seconds=self.unwanted_seconds,
             device=self.device,
             cost=self.cost,
-            saved_seconds=self.savings.seconds,
+            saved_seconds=sum(saved) if saved else None,
             _is_cost_declared=self.is_cost_declared,
             _recent_calls=self.history.recent_calls(),
             _blocks_by_interval=dict(self.history.blocks_by_interval),
