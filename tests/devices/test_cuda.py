@@ -6,7 +6,7 @@ import pytest
 import chunkplan as cp
 from chunkplan import ops
 from chunkplan._devices import CPU
-from chunkplan._devices.cuda import script
+from chunkplan._kernels.cuda import arguments
 from tests.support.reference import assert_close, gaussian, noise
 
 
@@ -28,18 +28,18 @@ def test_without_cupy_auto_is_the_cpu_and_cuda_names_the_extra(monkeypatch, make
         cp.Engine("cuda")
 
 
-def test_one_launch_per_pass_takes_a_whole_batch(emulated_gpu, make_engine):
+def test_each_launch_takes_a_whole_batch(emulated_gpu, make_engine):
     engine, source = make_engine("cuda"), cp.open(noise((20, 30, 30)))
     cp.Pipeline(source, engine=engine).read()
     emulated_gpu.launches.clear()
     p = cp.Pipeline(source, [ops.Gaussian(1), ops.Threshold(60)], 8, engine=engine)
     p.read()
     assert p.stats()["gaussian+threshold"].batch_sizes == {48: 1}
-    assert len(emulated_gpu.launches) == 3
+    assert len(emulated_gpu.launches) == 2
 
 
 def test_kernels_cover_more_than_one_grid(emulated_gpu, make_engine, monkeypatch):
-    monkeypatch.setattr(script, "_MOST_THREAD_BLOCKS", 2)
+    monkeypatch.setattr(arguments, "MAX_THREAD_BLOCKS", 2)
     data = noise((30, 40, 50))
     chain = [ops.Threshold(60), ops.Gaussian(1)]
     assert_close(

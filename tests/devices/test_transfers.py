@@ -42,7 +42,7 @@ def test_a_batch_is_an_upload_of_voxels_one_of_tables_and_one_download(emulated_
     np.testing.assert_array_equal(p.read(), expected)
     assert p.stats()[p.explain().groups[0].stage].calls == 1
     kinds = [what if kind == "launch" else kind for kind, _, what in gpu.log]
-    assert kinds == ["upload", "upload", "gather", *["run"] * 3, "pad", *["run"] * 3, "download"]
+    assert kinds == ["upload", "upload", "gather", *["run"] * 2, "pad", *["run"] * 2, "download"]
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "uint16", "float16", "float64"])

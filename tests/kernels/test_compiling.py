@@ -10,15 +10,11 @@ import numpy as np
 import pytest
 
 import chunkplan as cp
-from chunkplan import ops
 from chunkplan._devices import cpu
 from chunkplan._devices.cuda.kernel import allow_for_read_only_cache
 from chunkplan._kernels.cpu import child
-from chunkplan._kernels.cuda import cuda_source
-from tests.support import nvrtc
 from tests.support.kernels import kernels_in
 from tests.support.probes import TIMEOUT, probe
-from tests.support.reference import noise
 
 SCRIPT = """
 import sys
@@ -143,34 +139,3 @@ def test_a_read_only_cupy_cache_costs_only_a_compile(emulated_gpu, make_engine, 
     monkeypatch.setenv("CUPY_CACHE_IN_MEMORY", "0")
     monkeypatch.setattr(emulated_gpu.RawKernel, "compile", saving)
     assert make_engine("cuda").device == "cuda:0"
-
-
-needs_nvrtc = pytest.mark.skipif(nvrtc.library() is None, reason="NVRTC is not installed")
-
-
-@needs_nvrtc
-def test_filters_compile_for_an_old_gpu_with_no_spills_and_no_contraction():
-    chain = [ops.Median(3), ops.Median(5), ops.LaplacianOfGaussian(1), ops.Mean(3), ops.Scale(2, 1)]
-    (step,) = cp.Pipeline(noise((9, 9, 9)), chain)._node.steps_at(0)
-    for template in dict.fromkeys(each.template for each in step.program.passes):
-        status, log, _ = nvrtc.compiled(cuda_source(template), "sm_75")
-        assert status == 0, log
-        assert "0 bytes spill stores" in log
-    (step,) = cp.Pipeline(noise(9), chain[-1:])._node.steps_at(0)
-    source = cuda_source(step.program.passes[0].template)
-    assert "fma." not in nvrtc.compiled(source)[2]
-    assert "fma." in nvrtc.compiled(source, options=())[2]
-
-
-def test_the_tiers_do_catch_bad_kernels(emulated_gpu):
-    head = 'extern "C" __global__ void k(int* a) '
-    kernel = emulated_gpu.RawKernel(head + "{ a[0] = a[4]; }", "k")
-    kernel.compile()
-    kernel((1, 1, 1), (1, 1, 1), [emulated_gpu.empty(5, np.int32)])
-    with pytest.raises(AssertionError, match="outside its arrays"):
-        kernel((1, 1, 1), (1, 1, 1), [emulated_gpu.empty(4, np.int32)])
-    with pytest.raises(AssertionError, match="do not fit"):
-        kernel((1, 1, 1), (1, 1, 1), [emulated_gpu.empty(5, np.int64)])
-    if nvrtc.library() is not None:
-        with pytest.raises(AssertionError, match="__builtin_cpu_init"):
-            emulated_gpu.RawKernel(head + "{ __builtin_cpu_init(); }", "k").compile()

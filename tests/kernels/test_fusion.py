@@ -8,6 +8,7 @@ import chunkplan as cp
 from chunkplan import ops
 from chunkplan._kernels import ir
 from chunkplan._kernels.cuda import cuda_source
+from chunkplan._kernels.cuda.groups import Variant, groups_of
 from tests.support.probes import Gate, maximum, probe
 from tests.support.reference import noise
 
@@ -74,7 +75,10 @@ def test_the_report_is_what_is_launched(emulated_gpu, make_engine, chain, expect
     assert dispatches(chain) == expected
     emulated_gpu.launches.clear()
     p.read()
-    assert len(emulated_gpu.launches) == sum(group.passes for group in p.explain().groups)
+    steps = [step for node in p._node.upstream[1:] for step in node.steps_at(0)]
+    launched = [group for step in steps for group in groups_of(step.program)]
+    assert emulated_gpu.launches == [cuda_source(group.variant) for group in launched]
+    assert sum(len(g.passes) for g in launched) == sum(g.passes for g in p.explain().groups)
     assert len(p.explain().dropped) == len(chain) - "+".join(expected).count("+") - 1
 
 
@@ -165,8 +169,9 @@ def test_dragging_a_sigma_down_to_nothing_needs_few_variants():
 def test_fusing_and_lowering_leave_a_template_as_it_was():
     (template,) = templates([ops.Cast("int8")])
     before = [(node, node.op, node.sources) for node in ir.walk([template.root])]
-    cuda_source(template)
-    cuda_source(*templates([times(2), ops.Cast("uint8"), ops.Cast("int8"), times(2)]))
+    cuda_source(Variant.direct(template))
+    (longer,) = templates([times(2), ops.Cast("uint8"), ops.Cast("int8"), times(2)])
+    cuda_source(Variant.direct(longer))
     assert templates([ops.Cast("int8")]) == [template]
     assert [(node, node.op, node.sources) for node in ir.walk([template.root])] == before
     for frozen in (template, template.root):
@@ -176,4 +181,4 @@ def test_fusing_and_lowering_leave_a_template_as_it_was():
 
 def test_a_very_long_chain_needs_no_recursion():
     (template,) = templates([ops.Scale(1.5, 1)] * 600)
-    assert cuda_source(template).count(" * v") == 600
+    assert cuda_source(Variant.direct(template)).count(" * v") == 600

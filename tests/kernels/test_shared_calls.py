@@ -6,6 +6,7 @@ import pytest
 import chunkplan as cp
 from chunkplan._devices.cuda.device import cuda_device
 from chunkplan._kernels.cuda import cuda_source
+from chunkplan._kernels.cuda.groups import groups_of
 from tests.support import nvrtc
 from tests.support.kernels import interpreted, kernels_in
 from tests.support.reference import noise
@@ -42,24 +43,24 @@ def once(x):
 KERNELS, DATA = kernels_in(TEXT), noise((4, 50), float)
 
 
-def template_of(name):
+def variant_of(name):
     (step,) = cp.Pipeline(DATA, [KERNELS[name]()])._node.steps_at(0)
-    return step.program.passes[0].template
+    return groups_of(step.program)[0].variant
 
 
 @pytest.mark.skipif(nvrtc.library() is None, reason="NVRTC is not installed")
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
 def test_a_shared_helper_is_one_function_with_two_calls(architecture):
     for shares, counts in [(True, (1, 2)), (False, (0, 0))]:
-        source = cuda_source(template_of("twice"), shares_calls=shares)
+        source = cuda_source(variant_of("twice"), shares_calls=shares)
         status, log, ptx = nvrtc.compiled(source, architecture)
         assert status == 0, log
         assert (ptx.count(".func"), len(re.findall(r"\bcall\b", ptx))) == counts
 
 
 def test_a_kernel_with_no_such_helper_has_one_variant(emulated_gpu, make_engine):
-    template, engine = template_of("once"), make_engine("cuda")
-    assert cuda_source(template, shares_calls=True) == cuda_source(template)
+    variant, engine = variant_of("once"), make_engine("cuda")
+    assert cuda_source(variant, shares_calls=True) == cuda_source(variant)
     p, compiles = cp.Pipeline(DATA, [KERNELS["once"]()], engine=engine), engine.stats().compiles
     emulated_gpu.launches.clear()
     p.read()

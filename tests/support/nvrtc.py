@@ -41,3 +41,10 @@ def compiled(source, architecture="sm_90", options=OPTIONS):
         texts.append(text.value.decode())
     nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
     return status, *texts
+
+
+@functools.cache
+def quickly():
+    """Options that skip most optimisation, if this release has them."""
+    options = ("--Ofast-compile=max",)
+    return options if compiled("", options=options)[0] == 0 else ()

@@ -1,5 +1,5 @@
-// Lets g++ build our CUDA source. Threads run one after another, which is enough for kernels
-// with no shared memory and no barriers. It includes nothing, since headers take most of a build.
+// Lets g++ build our CUDA source, which grid.cpp then runs. It includes no library's header, since
+// those take most of a build.
 
 #define __global__
 #define __device__
@@ -20,55 +20,69 @@ extern "C" float fmaf(float, float, float);
 BITCAST(__int_as_float, float, int) BITCAST(__longlong_as_double, double, long long)
 BITCAST(__float_as_int, int, float) BITCAST(__double_as_longlong, long long, double)
 
-inline void atomicAdd(unsigned long long* at, unsigned long long value) { *at += value; }
-inline void atomicMax(long long* at, long long value) { if (value > *at) *at = value; }
+// As vectors they are moved whole, so that a wide access is checked and counted as one.
+// An unaligned one is to be reported, and not to crash the process.
+typedef unsigned uint2 __attribute__((vector_size(8), aligned(4)));
+typedef unsigned uint4 __attribute__((vector_size(16), aligned(4)));
 
 struct Dim { unsigned x, y, z; };
-static Dim threadIdx, blockIdx, blockDim, gridDim;
-
-// g++ calls these at each load and store, which must be inside a span or on the stack.
 struct Span { char *start, *stop; };
-static const Span* spans;
-static int span_count, last_span, stray_accesses;
+struct Launch {
+    Dim grid, block;
+    int shared_bytes, has_barriers, is_backwards;
+    // The spans are the arguments, and then whatever else the kernel may read.
+    int argument_count, span_count;
+    const Span* spans;
+    const int* widths;
+    long strays, unaligned, races, skipped_barriers;
+    long loads, loaded_bytes, stores, atomics, shared_loads;
+};
 
-UNCHECKED static inline void check(char* at, long bytes) {
-    const long from_stack = at - (char*)__builtin_frame_address(0);
-    if (from_stack >= 0 && from_stack < 1 << 16) return;
-#define IS_IN(i) (spans[i].start <= at && at + bytes <= spans[i].stop)
-    if (IS_IN(0) || IS_IN(last_span)) return;
-    for (int i = 1; i < span_count; ++i)
-        if (IS_IN(i)) { last_span = i > 1 ? i : last_span; return; }
-    ++stray_accesses;
+extern Dim threadIdx, blockIdx, blockDim, gridDim;
+extern char* shared_memory;
+void __syncthreads();
+void check_atomic(void* at, int bytes);
+void run_grid(Launch* launch, void (*thread)(const Span*));
+
+template <class T> UNCHECKED T atomicAdd(T* at, T value) {
+    check_atomic(at, sizeof(T));
+    return (*at += value) - value;
 }
-#define HOOKS(n) \
-    extern "C" UNCHECKED void __asan_load##n##_noabort(char* at) { check(at, n); } \
-    extern "C" UNCHECKED void __asan_store##n##_noabort(char* at) { check(at, n); }
-HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
-extern "C" UNCHECKED void __asan_loadN_noabort(char* at, long bytes) { check(at, bytes); }
-extern "C" UNCHECKED void __asan_storeN_noabort(char* at, long bytes) { check(at, bytes); }
+template <class T> UNCHECKED void atomicMax(T* at, T value) {
+    check_atomic(at, sizeof(T));
+    if (value > *at) *at = value;
+}
 
-template <class T> constexpr bool fits(int width, T*) { return width == sizeof(T); }
-constexpr bool fits(int, void*) { return true; }
+// An array on the host is passed by value, and has a negative width.
+template <class T> struct Parameter {
+    static constexpr bool fits(int width) { return -width == sizeof(T); }
+    UNCHECKED static const T& from(const Span& span) { return *(const T*)span.start; }
+};
+template <class T> struct Parameter<T*> {
+    static constexpr bool fits(int width) {
+        if constexpr (requires { sizeof(T[1]); }) return width == sizeof(T);
+        else return width > 0;
+    }
+    UNCHECKED static T* from(const Span& span) { return (T*)span.start; }
+};
 
 template <int... I> struct Indices {};
 
-template <class... Pointers, int... I>
-UNCHECKED void call(void (*kernel)(Pointers...), const Span* arrays, Indices<I...>) {
-    kernel((Pointers)arrays[I].start...);
+template <auto kernel, class... Parameters, int... I>
+UNCHECKED void call(const Span* spans, Indices<I...>) {
+    kernel(Parameter<Parameters>::from(spans[I])...);
 }
 
-// The spans are the `count` arguments and then whatever else the kernel may read.
-// Returns the number of stray accesses, or -1 if the arguments do not fit the parameters.
-template <class... Pointers>
-UNCHECKED int run_grid(void (*kernel)(Pointers...), const Dim* sizes, const Span* arrays,
-                       const int* widths, int count, int all_spans) {
+template <auto kernel, class... Parameters> UNCHECKED void run_thread(const Span* spans) {
+    call<kernel, Parameters...>(spans, Indices<__integer_pack(sizeof...(Parameters))...>{});
+}
+
+// False if the arguments do not fit the parameters.
+template <auto kernel, class... Parameters>
+UNCHECKED bool run_kernel(Launch* launch, void (*)(Parameters...)) {
     int i = 0;
-    if (count != sizeof...(Pointers) || (... || !fits(widths[i++], Pointers()))) return -1;
-    gridDim = sizes[0], blockDim = sizes[1];
-    spans = arrays, span_count = all_spans, last_span = 0, stray_accesses = 0;
-#define EACH(index, size, axis) for (index.axis = 0; index.axis < size.axis; ++index.axis)
-    EACH(blockIdx, gridDim, z) EACH(blockIdx, gridDim, y) EACH(blockIdx, gridDim, x)
-        EACH(threadIdx, blockDim, z) EACH(threadIdx, blockDim, y) EACH(threadIdx, blockDim, x)
-            call(kernel, arrays, Indices<__integer_pack(sizeof...(Pointers))...>{});
-    return stray_accesses;
+    if (launch->argument_count != sizeof...(Parameters)) return false;
+    if ((... || !Parameter<Parameters>::fits(launch->widths[i++]))) return false;
+    run_grid(launch, run_thread<kernel, Parameters...>);
+    return true;
 }

@@ -12,16 +12,17 @@ from numpy.typing import NDArray
 
 from chunkplan._devices.blocks import Array, Borders
 from chunkplan._devices.buffers import BufferPool
-from chunkplan._devices.cuda.kernel import CudaKernel, HandWritten, allow_for_read_only_cache
+from chunkplan._devices.cuda.kernel import Bound, CudaKernel, HandWritten, allow_for_read_only_cache
 from chunkplan._devices.cuda.script import Script
 from chunkplan._devices.cuda.stream import Stream, pinned
 from chunkplan._devices.cuda.tables import pad_table
 from chunkplan._devices.device import Buffer, Device, Report
 from chunkplan._errors import DeviceError, describe
 from chunkplan._kernels import cache, cuda_blocks
+from chunkplan._kernels.cuda.arguments import launch_of
+from chunkplan._kernels.cuda.groups import Group, Variant, groups_of
 from chunkplan._kernels.cuda_blocks import PAD
 from chunkplan._kernels.ir import DType
-from chunkplan._kernels.layout import COLUMNS, PLANES, ROWS, lay_out
 from chunkplan._kernels.program import Program
 from chunkplan._kernels.template import Template
 
@@ -38,6 +39,8 @@ class Cuda(Device):
         self.model = str(cupy.cuda.runtime.getDeviceProperties(number)["name"].decode())
         self.loss: str | None = None
         """Why it stopped working. CUDA offers no way back within a process."""
+        self._newest: dict[str, CudaKernel] = {}
+        """By the key of its last template."""
         # CuPy pools memory per stream, so streams are reused rather than tied to threads.
         self._idle: deque[Stream] = deque()
 
@@ -99,13 +102,19 @@ class Cuda(Device):
                     self.loss = describe(error)
         return self.loss is not None
 
+    def is_ready(self, program: Program) -> bool:
+        return all(cache.ready((self, group.variant.key)) for group in _groups(program))
+
+    def claim_compile_seconds(self, program: Program) -> float:
+        return sum(cache.claim_seconds((self, group.variant.key)) for group in _groups(program))
+
     def prepare(self, program: Program) -> None:
-        with self.xp.cuda.Device(self._number):
-            for each in program.passes:
-                self._kernel(each.template)
+        """Only a buffer too large for 32-bit indices needs more, which its call compiles."""
+        for group in _groups(program):
+            self._kernel(group.variant)
 
     def shared_calls(self, template: Template) -> str:
-        kernel: CudaKernel | None = cache.ready(self._key(template))
+        kernel = self._newest.get(template.key)
         if kernel is None or kernel.milliseconds is None:
             return "shared or inline, whichever is faster at the first launch"
         times = ", ".join(f"{name} {time:.3g} ms" for name, time in kernel.milliseconds.items())
@@ -121,14 +130,21 @@ class Cuda(Device):
 
     def add_passes(self, script: Script, program: Program, borders: Borders | None) -> None:
         given = script.buffers[0].shape
-        sweeps = self._laid_out(program, given, lambda: lay_out(program, given, interleaves=False))
-        for each, sweep in zip(program.passes, sweeps, strict=True):
-            number = len(script.buffers)
-            (frame,), (shape,) = sweep.frames, sweep.shapes
-            script.buffers.append(Buffer(shape, program.dtypes[number], each.fill))
-            extent = tuple(frame[[PLANES, ROWS, COLUMNS]].tolist())
-            script.add_pass(self._kernel(each.template), frame, extent, (number, *each.buffers))
-            if borders is not None and number in program.padded:
+        groups = _groups(program)
+        launches = self._laid_out(
+            program, given, lambda: [launch_of(program, group, given) for group in groups]
+        )
+        # A buffer that stays in shared memory has no place in the script.
+        numbers = {buffer: buffer for buffer in range(program.inputs)}
+        for group, launch in zip(groups, launches, strict=True):
+            target = launch.buffers[0]
+            numbers[target] = len(script.buffers)
+            fill = group.passes[-1].fill
+            script.buffers.append(Buffer(launch.shape, program.dtypes[target], fill))
+            kernel = Bound(self._kernel(launch.variant), launch)
+            buffers = tuple(numbers[buffer] for buffer in launch.buffers)
+            script.add(kernel, (launch.grid, launch.block), launch.words, buffers)
+            if borders is not None and target in program.padded:
                 self.add_padding(script, borders)
 
     def add_padding(self, script: Script, borders: Borders) -> None:
@@ -144,10 +160,21 @@ class Cuda(Device):
 
         return cache.kernel_for((self, name, source), build)
 
-    def _kernel(self, template: Template) -> CudaKernel:
-        return cache.kernel_for(
-            self._key(template), lambda: CudaKernel(self.xp, self.model, template)
-        )
+    def _kernel(self, variant: Variant) -> CudaKernel:
+        def build() -> CudaKernel:
+            with self.xp.cuda.Device(self._number):
+                kernel = CudaKernel(self.xp, self.model, variant)
+            self._newest[variant.last.template.key] = kernel
+            return kernel
+
+        return cache.kernel_for((self, variant.key), build)
+
+
+def _groups(program: Program) -> list[Group]:
+    groups: list[Group] | None = program.launches.get(Group)
+    if groups is None:
+        groups = program.launches[Group] = groups_of(program)
+    return groups
 
 
 @functools.cache

@@ -10,11 +10,12 @@ import threading
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from chunkplan._kernels import cache
 from chunkplan._kernels.cuda import ENTRY, OPTIONS, cuda_source
-from chunkplan._kernels.template import Template
+from chunkplan._kernels.cuda.arguments import Launch
+from chunkplan._kernels.cuda.groups import Variant
 
 _TIMED_RUNS = 3
 
@@ -33,11 +34,11 @@ def allow_for_read_only_cache() -> None:
 class CudaKernel:
     """Sharing a helper can be far faster or far slower, and only timing both tells which."""
 
-    def __init__(self, cupy: Any, model: str, template: Template) -> None:
+    def __init__(self, cupy: Any, model: str, variant: Variant) -> None:
         self._cupy, self._choosing = cupy, threading.Lock()
-        sources = {"inline": cuda_source(template)}
-        if template.shareable:
-            sources["shared"] = cuda_source(template, shares_calls=True)
+        sources = {"inline": cuda_source(variant)}
+        if variant.last.template.shareable:
+            sources["shared"] = cuda_source(variant, shares_calls=True)
         self._key = (model, sources)
         self.milliseconds: dict[str, float] | None = None
         """Each variant's time, once both have been timed on this model of GPU."""
@@ -51,20 +52,34 @@ class CudaKernel:
         times = self.milliseconds or {"inline": 0.0}
         return min(times, key=times.__getitem__)
 
-    def launch(self, grid: Any, block: Any, words: Any, *buffers: Any) -> None:
+    def launch(self, launch: Launch, words: Any, *buffers: Any) -> None:
         if self.milliseconds is None and len(self._variants) > 1:
             target, *operands = buffers
             # Not on the real target: a reduction would count everything several times.
             spare = self._cupy.full(target.shape, 0, target.dtype)
-            self._choose(grid, block, (words, spare, *operands))
-        self._variants[self.winner](grid, block, (words, *buffers))
+            self._choose(launch, words, spare, *operands)
+        self._run(self.winner, launch, words, *buffers)
+
+    def _run(self, name: str, launch: Launch, *arrays: Any) -> None:
+        arguments = (launch.arguments, *arrays)
+        self._variants[name](launch.grid, launch.block, arguments, shared_mem=launch.shared_bytes)
 
     def _choose(self, *launch: Any) -> None:
         with self._choosing:
             if self.milliseconds is None:
-                runs = {name: partial(kernel, *launch) for name, kernel in self._variants.items()}
+                runs = {name: partial(self._run, name, *launch) for name in self._variants}
                 self.milliseconds = race(self._cupy, runs)
                 cache.store(self._key, json.dumps(self.milliseconds).encode())
+
+
+class Bound(NamedTuple):
+    """A generated kernel with its arguments, as a script launches it."""
+
+    kernel: CudaKernel
+    laid_out: Launch
+
+    def launch(self, grid: Any, block: Any, words: Any, *buffers: Any) -> None:
+        self.kernel.launch(self.laid_out, words, *buffers)
 
 
 class HandWritten:

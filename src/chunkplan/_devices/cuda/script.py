@@ -11,11 +11,8 @@ from chunkplan._devices.blocks import Array
 from chunkplan._devices.cuda.tables import Words
 from chunkplan._devices.device import Buffer
 from chunkplan._grid import Shape
-
-_THREAD_BLOCK_SIZE = 256
-_WARP = 32
-# Enough to fill any GPU several times. Threads stride over the rest, and so read a frame less.
-_MOST_THREAD_BLOCKS = 8192
+from chunkplan._kernels.cuda.arguments import WARP
+from chunkplan._kernels.cuda.arguments import launch_geometry as launch_geometry
 
 
 class Kernel(Protocol):
@@ -31,10 +28,7 @@ class _Launch(NamedTuple):
 
 
 class Script:
-    """All that varies between batches of one shape is in its words, parameter values included.
-
-    They go to the device in the same upload as the batch.
-    """
+    """Its words are the tables of all of its launches, which go to the device in one upload."""
 
     def __init__(self, given: Buffer) -> None:
         self.buffers = [given]
@@ -50,14 +44,9 @@ class Script:
         self.bound[len(self.buffers)] = array
         self.buffers.append(Buffer(array.shape, array.dtype))
 
-    def add_pass(
-        self, kernel: Kernel, frame: Words, extent: Shape, buffers: tuple[int, ...]
-    ) -> None:
-        self.add(kernel, launch_geometry(*extent), frame, buffers)
-
     def add_by_rows(self, kernel: Kernel, table: Words, shape: Shape, buffer: int) -> None:
         """One warp takes a whole row, since finding the row is most of the work."""
-        geometry = launch_geometry(shape[0], math.prod(shape[1:-1]), min(shape[-1], _WARP))
+        geometry = launch_geometry(shape[0], math.prod(shape[1:-1]), min(shape[-1], WARP))
         self.add(kernel, geometry, table, (buffer,))
 
     def all_words(self) -> Words:
@@ -66,6 +55,8 @@ class Script:
     def play(self, xp: Any, words: Array, given: dict[int, Array]) -> Array:
         """Launch it on the current stream. Buffers that are not given live only while needed."""
         arrays = self.bound | given
+        if not self.size:
+            words = xp.empty(0, np.int64)
         last_uses = {buffer: launch for launch in self.launches for buffer in launch.buffers}
         for launch in self.launches:
             for number in launch.buffers:
@@ -85,11 +76,3 @@ class Script:
         self.launches.append(_Launch(kernel, *geometry, place, buffers))
         self._words.append(words)
         self.size = place.stop
-
-
-def launch_geometry(planes: int, rows: int, columns: int) -> tuple[Shape, Shape]:
-    wide = min(_THREAD_BLOCK_SIZE, -(-columns // _WARP) * _WARP)
-    tall = min(_THREAD_BLOCK_SIZE // wide, rows)
-    across = min(-(-columns // wide), _MOST_THREAD_BLOCKS)
-    down = min(-(-rows // tall), _MOST_THREAD_BLOCKS // across)
-    return (across, down, min(planes, _MOST_THREAD_BLOCKS // (across * down))), (wide, tall, 1)
