@@ -162,10 +162,10 @@ def test_the_window_s_thread_never_downloads(cupy, make_engine):
     engine = make_engine("cuda")
     first = cp.Pipeline(held(engine, DATA), [AddOne()], engine=engine)
     cp.Pipeline(first, [ops.Threshold(3)]).read()
-    key = first._stage_for(0, None)[0].key
-    assert engine._driver.peek(key, (0, 0, 0)) is None
+    stage, _ = first._stage_for(0, None)
+    assert engine._driver.peek(stage, (0, 0, 0)) is None
     first.read()
-    np.testing.assert_array_equal(engine._driver.peek(key, (0, 0, 0)), DATA[:8, :8, :8] + 1)
+    np.testing.assert_array_equal(engine._driver.peek(stage, (0, 0, 0)), DATA[:8, :8, :8] + 1)
 
 
 def test_the_device_tier_is_bounded_and_spills_to_the_host(cupy, make_engine):

@@ -1,4 +1,5 @@
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,9 +12,17 @@ from chunkplan._export.job import Export
 from chunkplan._export.order import group_shape, swept
 from chunkplan._export.values import Options
 from chunkplan._grid.box import points
-from chunkplan._schedule.work import Tier
+from chunkplan._schedule.job import Tier
 from tests.export.stores import assert_holds, noise
-from tests.support.probes import Gate, WatchedArray, maximum, maximum_reference, probe, virtual
+from tests.support.probes import (
+    Gate,
+    WatchedArray,
+    maximum,
+    maximum_reference,
+    probe,
+    virtual,
+    wait_until,
+)
 
 
 class Copy(cp.Op):
@@ -75,15 +84,6 @@ def test_held_chunks_are_used_and_its_own_are_not_kept(engine, tmp_path):
     assert len(p.plan().stages[-1].held) == 4
 
 
-@pytest.mark.parametrize(("held", "blocks"), [(np.s_[:0], 4), (np.s_[:256], 16)])
-def test_built_in_ops_take_wider_tiles_unless_some_are_held(engine, tmp_path, held, blocks):
-    array = noise((1024, 1024))
-    p = cp.Pipeline(array, [cp.ops.Threshold(100)], engine=engine)
-    p.read(0, held)
-    assert_holds(cp.export(p, tmp_path / "out.zarr", levels=1), [(array >= 100).astype("u1")])
-    assert p.stats()["threshold"].blocks == blocks
-
-
 def test_large_storage_chunks_never_make_its_tiles_smaller(make_engine):
     source, engine = virtual((256, 512, 1024), (256,) * 3), make_engine(memory="256MB", workers=2)
     p = cp.Pipeline(source, [cp.ops.Gaussian(2)], engine=engine)
@@ -100,11 +100,14 @@ def test_stored_chunks_are_dropped_once_no_shard_needs_them(engine, tmp_path):
     assert engine.stats().held_bytes == 0
 
 
-def test_batches_fill_across_shards(engine, tmp_path):
-    gate = Gate()
+def test_batches_fill_across_shards(engine, tmp_path, gate):
     p = cp.Pipeline(cp.open(noise((64, 64)), chunks=64), [probe(gate, batch=8)], 8, engine=engine)
-    cp.export(p, tmp_path / "out.zarr", chunks=8, shards=8)
-    assert max(gate.sizes) > 3
+    with ThreadPoolExecutor(1) as pool:
+        export = pool.submit(cp.export, p, tmp_path / "out.zarr", chunks=8, shards=8)
+        wait_until(lambda: p.stats()["probe"].running and p.stats()["probe"].queued >= 8)
+        gate.open()
+        export.result()
+    assert gate.sizes[1] == 8
 
 
 def test_the_plan_of_a_petabyte_comes_from_a_few_chunks_and_writes_nothing(engine, tmp_path):

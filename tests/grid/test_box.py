@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import chunkplan as cp
-from chunkplan._grid import ChunkGrid, as_box
+from chunkplan._grid import as_box
 
 
 @pytest.mark.parametrize(
@@ -40,10 +40,3 @@ def test_a_box_may_be_written_in_several_ways(given, start, stop):
 def test_a_bad_box_names_its_cause(given, cause):
     with pytest.raises(cp.ChunkplanError, match=cause):
         as_box(given, (4, 5, 6))
-
-
-def test_chunks_come_nearest_the_centre_first():
-    order = list(ChunkGrid((50, 50), (10, 10)).centre_first(cp.Box((10, 10), (40, 40))))
-    assert order[0] == (2, 2)
-    assert set(order[1:5]) == {(1, 2), (2, 1), (2, 3), (3, 2)}
-    assert len(order) == 9

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 from chunkplan._grid import Box, ChunkGrid
-from chunkplan._grid.box import points
-from chunkplan._grid.chunk_grid import nearby
+from chunkplan._grid.box import in_halves
 
 
 def halved(start, stop, weights):
@@ -23,23 +22,13 @@ def test_nearby_chunks_come_half_by_half(seed):
     random = np.random.default_rng(seed)
     start = random.integers(0, 50, seed % 4 + 1)
     stop, weights = start + random.integers(0, 12, len(start)), 0.1 + random.random(len(start))
-    found = nearby(Box(start.tolist(), stop.tolist()), weights.tolist())
-    assert list(found) == halved(start, stop, weights)
+    found = in_halves(Box(start.tolist(), stop.tolist()), weights.tolist(), 1)
+    assert [span.start for span in found] == halved(start, stop, weights)
 
 
 def test_the_pieces_of_a_box_fill_it():
     voxels, grid = np.arange(70).reshape(7, 10), ChunkGrid((7, 10), (3, 4))
     box, filled = Box((2, 4), (7, 9)), np.zeros((5, 5), int)
-    for index in points(grid.covering(box)):
-        chunk = voxels[grid.box(index).slices]
-        assert grid.shape_of(index) == chunk.shape
-        part, place = grid.piece(index, box)
-        filled[place] += chunk[part]
+    for index, part, place in grid.pieces(box, box):
+        filled[place] += voxels[grid.box(index).slices][part]
     np.testing.assert_array_equal(filled, voxels[box.slices])
-
-
-def test_only_a_full_chunk_is_found_by_its_start():
-    grid = ChunkGrid((7, 8), (3, 4))
-    found = {start: grid.chunk_at(start) for start in points(Box((-4, -4), (10, 10)))}
-    expected = {(0, 0): (0, 0), (0, 4): (0, 1), (3, 0): (1, 0), (3, 4): (1, 1)}
-    assert {start: index for start, index in found.items() if index} == expected

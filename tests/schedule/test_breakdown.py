@@ -1,9 +1,12 @@
 """A fault outside any op ends reads with an error, and never leaves them waiting."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import chunkplan as cp
+from chunkplan._graph.mapping import Halo
 from chunkplan._pipeline.request import Mosaic, Request
 from chunkplan._schedule.costs import Costs
 from tests.support.probes import TIMEOUT
@@ -36,6 +39,6 @@ def test_a_fault_in_the_scheduler_ends_this_read_and_refuses_the_next(monkeypatc
 def test_a_call_that_reads_what_was_not_asked_for_fails_rather_than_spins(engine):
     p = cp.Pipeline(cp.open(noise((8, 8)), chunks=4), [cp.ops.Mean(3)], chunks=4, engine=engine)
     stage, box = p._stage_for(0, np.s_[:4, :4])
-    stage.is_one_to_one = True
+    stage = replace(stage, reads=[stage.reads[0]._replace(mapping=Halo((0, 0)))])
     with pytest.raises(cp.ChunkplanError, match="is not held"):
         Request(engine._driver, stage, box, Mosaic(stage, box)).result(TIMEOUT)

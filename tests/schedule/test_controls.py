@@ -8,7 +8,7 @@ import pytest
 
 import chunkplan as cp
 from chunkplan._errors import DeviceError, InputError
-from chunkplan._schedule.work import Tier
+from chunkplan._schedule.job import Tier
 from tests.support.probes import TIMEOUT, Apply, Gate, WatchedArray, probe, wait_until
 from tests.support.reference import noise
 from tests.support.row import ROW, Inbox, cells, held, loaded
@@ -65,15 +65,16 @@ def test_the_state_tells_which_call_makes_a_chunk_and_why_one_failed(engine, gat
     request = p.request(0, cells(0, 2))
     inbox = Inbox(p, Tier.PREFETCH, cells(2, 4))
     with engine._driver.inspect() as state:
-        call, made = state.running_call(stage, (0, 1)), state.made(stage)
-        assert (call.is_prefetch, state.running_call(stage, (0, 3))) == (False, None)
-        assert not made
+        ((call, chunks),) = state.running_calls(stage).items()
+        assert (call.is_prefetch, chunks) == (False, {(0, 0), (0, 1), (0, 2)})
+        assert not state.held(stage)
     gate.open()
     request.result(TIMEOUT)
     wait_until(lambda: len(inbox.chunks) == 3)
     with pytest.raises(cp.ChunkplanError) as raised:
         p.read(0, cells(15))
     with engine._driver.inspect() as state:
+        made = {index: each.made for index, each in state.held(stage).items()}
         assert made[0, 0] is made[0, 2]
         assert made[0, 0]._replace(seconds=0) == (call.number, 3, 0, "cpu", False)
         assert made[0, 3]._replace(seconds=0) == (call.number + 1, 2, 0, "cpu", True)

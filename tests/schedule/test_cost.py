@@ -7,6 +7,7 @@ import pytest
 
 import chunkplan as cp
 from chunkplan import ops
+from chunkplan._schedule import sizing
 from chunkplan._schedule.cost import Line
 from tests.support.probes import Gate, probe
 from tests.support.simulation import Simulation
@@ -23,6 +24,12 @@ def repeated(x, turns: float):
 
 def pipeline(op, chunks=128):
     return cp.Pipeline(SOURCE, [op], chunks, engine=cp.Engine("cpu"))
+
+
+@pytest.fixture
+def lone_chunks(monkeypatch):
+    """As when a batched op reads the stage."""
+    monkeypatch.setattr(sizing, "_MAX_REGION_BYTES", 0)
 
 
 def views(count):
@@ -123,15 +130,15 @@ def test_an_edit_keeps_a_built_in_op_s_cost_unless_it_changes_the_work():
         (0.02, 0.00001, 128, 128),
     ],
 )
-def test_a_built_in_op_chooses_its_batch_size(overhead, per_block, least, most):
+def test_a_built_in_op_chooses_its_batch_size(overhead, per_block, least, most, lone_chunks):
     simulation = Simulation(seconds=linear(overhead, per_block))
-    sizes = [len(call.jobs) for call in simulation.read(pipeline(ops.Scale(2)), next(views(1500)))]
+    calls = simulation.read(pipeline(ops.Scale(2)), next(views(1500)))
+    sizes = [call.blocks for call in calls]
     assert sizes[0] == 1
     assert least <= np.median(sizes[len(sizes) // 2 :]) <= most
 
 
-def test_a_built_in_op_s_batch_fits_the_memory():
-
+def test_a_built_in_op_s_batch_fits_the_memory(lone_chunks):
     p = cp.Pipeline(cp.open(np.zeros((128, 128 * 500), np.uint8), chunks=128), [ops.Scale(2)], 128)
     simulation = Simulation(budget := 4 * 2**20, seconds=linear(0.02, 0.00001))
     assert 4 < max(len(call.jobs) for call in simulation.read(p)) < 128

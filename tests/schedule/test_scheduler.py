@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import chunkplan as cp
-from chunkplan._schedule.work import Claim, Tier
+from chunkplan._schedule.backlog import Backlog
+from chunkplan._schedule.job import Claim, Tier
 from tests.support.probes import (
     TIMEOUT,
     Apply,
@@ -94,7 +95,7 @@ def test_slots_are_shared_between_levels(engine, gate):
 
 
 class Ignore:
-    def receive(self, index, outcome):
+    def receive(self, span, outcome):
         pass
 
     def abort(self, error):
@@ -106,7 +107,7 @@ def test_order_is_tier_then_level_then_claim_then_centre(engine, gate):
 
     def claim(tier, level, box):
         stage, box = p._stage_for(level, box)
-        engine._driver.replace([], [Claim(stage, stage.grid.centre_first(box), tier, Ignore())])
+        engine._driver.replace([], [Claim(stage, Backlog.of_box(stage, box), tier, Ignore())])
 
     claim(Tier.SCREEN, 0, cells(0))
     claim(Tier.BACKGROUND, 0, cells(15))

@@ -3,14 +3,17 @@
 from collections import Counter
 
 import numpy as np
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 import chunkplan as cp
-from chunkplan._grid.box import points
+from chunkplan._grid.box import points, slices_within
+from chunkplan._schedule import sizing
+from chunkplan._schedule.backlog import Backlog
+from chunkplan._schedule.job import Claim, Phase, Tier
 from chunkplan._schedule.state import State
-from chunkplan._schedule.work import Claim, Phase, Tier
 from tests.support import invariants
 from tests.support.probes import maximum, maximum_reference
 from tests.support.reference import noise
@@ -25,15 +28,24 @@ sides = st.tuples(st.integers(0, 25), st.integers(1, 26)).map(
 )
 
 
+@pytest.fixture(autouse=True)
+def _large_regions(monkeypatch):
+    """Or these budgets would be too small for any."""
+    monkeypatch.setattr(sizing, "_REGION_SHARE", 8)
+
+
 class Inbox:
     def __init__(self, stage, box, expected):
         self.grid, self.expected = stage.grid, expected
         self.missing = set(points(stage.covering(box)))
 
-    def receive(self, index, outcome):
-        self.missing.remove(index)
-        if not isinstance(outcome, BaseException):
-            np.testing.assert_array_equal(outcome, self.expected[self.grid.box(index).slices])
+    def receive(self, span, given):
+        for index in points(span):
+            self.missing.remove(index)
+        if not isinstance(given, BaseException):
+            box = self.grid.span_box(span)
+            voxels = given.chunk[slices_within(box, given.box)]
+            np.testing.assert_array_equal(voxels, self.expected[box.slices])
 
 
 class Scheduling(RuleBasedStateMachine):
@@ -53,19 +65,22 @@ class Scheduling(RuleBasedStateMachine):
                 [first, maximum(1, buckets=(1, 4)), maximum(1)],
                 maximum_reference(maximum_reference(once, 1), 1),
             ),
+            ([cp.ops.Dilate(3)], once - 1),
+            ([cp.ops.Dilate(3), maximum(1, batch=2)], maximum_reference(once - 1, 1)),
+            ([first, cp.ops.Dilate(3)], maximum_reference(once, 1) - 1),
         ]
         self.pipelines = [(cp.Pipeline(source, o, 4, engine=engine), r) for o, r in chains]
 
     @rule(
-        which=st.integers(0, 3), box=st.tuples(sides, sides), tier=st.sampled_from(list(Tier)[1:])
+        which=st.integers(0, 6), box=st.tuples(sides, sides), tier=st.sampled_from(list(Tier)[1:])
     )
     def submit(self, which, box, tier):
         pipeline, expected = self.pipelines[which]
         stage, box = pipeline._stage_for(0, box)
         inbox, shown = Inbox(stage, box, expected), stage.covering(box)
-        chunks = stage.grid.centre_first(box)
+        backlog = Backlog.of_box(stage, box)
         self.claims.append(
-            Claim(stage, chunks, tier, inbox, shown if tier is Tier.SCREEN else None)
+            Claim(stage, backlog, tier, inbox, shown if tier is Tier.SCREEN else None)
         )
         self.state.submit(self.claims[-1])
         self.advance()
@@ -106,7 +121,8 @@ class Scheduling(RuleBasedStateMachine):
         for _ in range(count):
             if self.calls:
                 call = self.calls.pop(at % len(self.calls))
-                chunks, arrays = call.batch.chunks, call.stage.run(call.batch)
+                arrays = call.stage.work.run(call.batch)
+                chunks = [index for span in call.batch.spans for index in points(span)]
                 if not call.was_told_to_stop:
                     self.computed.update((call.stage.key, chunk) for chunk in chunks)
                 self.state.call_finished(call, arrays)
@@ -141,16 +157,16 @@ class Scheduling(RuleBasedStateMachine):
                 self.check_it_was_first_in_line(call)
                 self.check_it_was_its_turn(call)
             self.calls += calls
-            for claim, index, outcome in deliveries:
+            for claim, span, given in deliveries:
                 assert claim in self.claims
-                claim.receiver.receive(index, outcome)
+                claim.receiver.receive(span, given)
             for claim, _ in aborts:
                 assert claim.tier.is_idle
                 assert cache.budget_bytes < ROOMY
                 assert claim.tier is Tier.PREFETCH or cache.screens
                 self.claims.remove(claim)
         if is_settled and not self.is_draining:
-            assert all(cache.get(held.stage_key, held.index) for held in shown)
+            assert all(cache.get(held.stage_key, held.span.start) for held in shown)
 
     def check_it_was_its_turn(self, call):
         tiers = {min(claim.tier for claim in job.claims) for job in call.jobs}
@@ -161,19 +177,21 @@ class Scheduling(RuleBasedStateMachine):
             self.idle_calls.add(call)
             (tier,) = tiers
             better = [claim for claim in self.state.claims if claim.tier < tier]
-            assert all(claim.upcoming is None for claim in better)
+            assert not any(claim.backlog for claim in better)
             assert all(job.phase is Phase.RUNNING for claim in better for job in claim.jobs)
 
     def check_it_was_first_in_line(self, call):
-        left = [job for job in call.jobs[0].lane.jobs.values() if job.phase is Phase.READY]
+        left = [job for job in call.jobs[0].lane.jobs.regions() if job.phase is Phase.READY]
         # Once the last job of a turn has started, the next turn's are admitted.
         turn_of = self.state.admission.turns.of
         turn = min(turn_of(claim.tier) for claim in call.jobs[0].claims)
         left = [job for job in left if any(turn_of(claim.tier) is turn for claim in job.claims)]
         assert all(job.priority >= call.jobs[-1].priority for job in left)
         is_retry = any(job.most_in_call for job in [*call.jobs, *left])
-        if left and self.state.cache.budget_bytes == ROOMY and not is_retry:
-            assert len(call.jobs) in (call.stage.buckets or [call.stage.batch])
+        work = call.stage.work
+        is_per_chunk = work.max_region(is_view=False) == 1
+        if left and self.state.cache.budget_bytes == ROOMY and is_per_chunk and not is_retry:
+            assert len(call.jobs) in (work.buckets or [work.batch])
 
     @invariant()
     def the_state_is_consistent(self):

@@ -235,9 +235,12 @@ def tally(users, weather):
 
 @pytest.mark.timeout(7200 if IS_LONG else 180)
 def test_a_storm_leaves_no_wrong_voxel_and_nothing_behind(make_engine, monkeypatch):
-    # Its requests are too small for streaks, and under load no call of it would seem quick.
-    monkeypatch.setattr(sizing, "_LEAST_READY_FOR_STREAK", 2)
+    # Its budget and requests are too small for regions, and under load no call would seem quick.
+    monkeypatch.setattr(sizing, "_REGION_SHARE", 12)
+    monkeypatch.setattr(sizing, "_MIN_BLOCKWISE_CHUNKS", 2)
     monkeypatch.setattr(sizing, "_QUICK_SECONDS", 1)
+    monkeypatch.setattr(sizing, "_BLOCKWISE_SECONDS", 4)
+    others = set(threading.enumerate())
     engine = make_engine(memory=BUDGET_BYTES, workers=3)
     world = storm.World(engine)
     world.pipeline(SHARED[0], name="shared")
@@ -259,7 +262,9 @@ def test_a_storm_leaves_no_wrong_voxel_and_nothing_behind(make_engine, monkeypat
             recipe = users[0].random.choice(users).recipe._replace(is_rotten=False)
             assert np.array_equal(world.pipeline(recipe).read(), expected(recipe.steps, 0))
         stats = engine.stats()
-    wait_until(lambda: not [t for t in threading.enumerate() if t.name == "chunkplan-worker"])
+    wait_until(
+        lambda: "chunkplan-worker" not in {t.name for t in {*threading.enumerate()} - others}
+    )
 
     (seen, events), struck = tally(users, world.weather), world.weather.struck
     print(f"{events.total():,} events: {events}\n{seen}\n{stats}")

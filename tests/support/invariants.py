@@ -3,11 +3,11 @@
 import threading
 from collections import Counter
 
-from chunkplan._graph.plan import needs
-from chunkplan._graph.stage import GpuUse
-from chunkplan._grid.box import points
+from chunkplan._graph.work import GpuUse
+from chunkplan._grid.box import contains, intersect, overlaps, points
+from chunkplan._schedule.backlog import Backlog
+from chunkplan._schedule.job import Claim, Phase, Tier
 from chunkplan._schedule.turns import Turn
-from chunkplan._schedule.work import Claim, Phase, Tier
 
 
 def check(state):
@@ -19,12 +19,16 @@ def check(state):
         _check_job(state, job)
     for claim in {claim for job in jobs for claim in job.claims}:
         assert claim.jobs.keys() == {job for job in jobs if claim in job.claims}
-        assert claim.outstanding == sum(j.lane.stage.key == claim.stage.key for j in claim.jobs)
+        owing = [job for job in claim.jobs if claim in job.owed]
+        owed = [index for job in owing for part in job.owed[claim] for index in points(part)]
+        assert claim.outstanding == len(owed) == len(set(owed))
+        assert claim.regions == len(owing)
+        assert owing == [job for job in claim.jobs if job.lane.stage.key == claim.stage.key]
     feeding = state.admission.feeding
-    assert all(claim.upcoming is not None for claim in feeding)
+    assert all(claim.backlog for claim in feeding)
     assert [claim.order for claim in feeding] == sorted(claim.order for claim in feeding)
     assert all(lane.jobs for lane in state.jobs.lanes.values())
-    by_lineage = Counter(job.lane.stage.lineage for job in jobs)
+    by_lineage = Counter(job.lane.stage.lineage for job in jobs for _ in range(job.size))
     assert by_lineage == Counter({key: c.jobs for key, c in state.jobs.counters.items()})
 
 
@@ -49,10 +53,14 @@ def bytes_in_use(engine):
         arrays = (held.chunk for held in state.cache)
         owners = {id(owner): owner for owner in map(_owner, arrays)}
         return sum(owner.nbytes for owner in owners.values()) + sum(
-            call.stage.call_bytes(len(call.jobs))
-            + sum(map(call.stage.chunk_bytes, call.batch.chunks))
+            _working_bytes(call) + sum(map(call.stage.span_bytes, call.batch.spans))
             for call in state.slots.calls
         )
+
+
+def _working_bytes(call):
+    work, spans = call.stage.work, call.batch.spans
+    return work.region_bytes(spans[0]) if call.batch.is_region else work.call_bytes(len(spans))
 
 
 def _owner(array):
@@ -62,7 +70,7 @@ def _owner(array):
 def held_chunks(pipeline, level, box):
     """The box and the voxels of each output chunk under `box` that the cache has."""
     stage, box = pipeline._stage_for(level, box)
-    found = {i: pipeline.engine._driver.peek(stage.key, i) for i in points(stage.covering(box))}
+    found = {i: pipeline.engine._driver.peek(stage, i) for i in points(stage.covering(box))}
     return [(stage.grid.box(i), chunk) for i, chunk in found.items() if chunk is not None]
 
 
@@ -86,11 +94,14 @@ class Watcher:
             stage.covering(box),
         )
         shown = self._span if tier == "SCREEN" else None
-        self._claim = Claim(stage, stage.grid.centre_first(box), Tier[tier], self, shown=shown)
+        self._claim = Claim(stage, Backlog.of_box(stage, box), Tier[tier], self, shown=shown)
         self._driver.replace([each._claim for each in instead_of], [self._claim])
 
-    def receive(self, index, outcome):
-        self.received.append((self._grid.box(index), outcome))
+    def receive(self, span, outcome):
+        box = self._grid.span_box(span)
+        for index, _, place in self._grid.pieces(box, box):
+            own = outcome if isinstance(outcome, BaseException) else outcome[place]
+            self.received.append((self._grid.box(index), own))
         if len(self.received) == self._span.size:
             self.ended.set()
 
@@ -116,7 +127,10 @@ def _check_turns(state, jobs):
 
 def _check_memory(state, jobs):
     cache = state.cache
-    held = [each for chunks in cache.stages.values() for each in chunks.values()]
+    held = list(cache)
+    for key, chunks in cache.stages.items():
+        _check_map(chunks)
+        assert cache.stage_bytes[key] == sum(each.nbytes for each in chunks.regions())
     pins = Counter(each for job in jobs for each in job.pinned)
     assert pins == Counter({each: each.pins for each in held})
     queues = {None: cache.recent} | cache.aged
@@ -140,36 +154,52 @@ def _check_memory(state, jobs):
     assert not any(each.flags.writeable for each in arrays if each is not None)
 
 
+def _check_map(chunks):
+    """No chunk is in two regions. Of a large region, the corners stand for the rest."""
+    regions = chunks.regions()
+    assert len(chunks) == sum(each.span.size for each in regions)
+    for each in regions:
+        assert chunks.overlapping(each.span) == [each]
+        assert chunks[each.span.start] is chunks[tuple(i - 1 for i in each.span.stop)] is each
+
+
 def _check_calls(state, jobs):
     running = Counter(job for call in state.slots.calls for job in call.jobs)
     assert running == Counter(job for job in jobs if job.phase is Phase.RUNNING)
-    assert state.slots.busy == Counter(call.stage.slot_key for call in state.slots.calls)
+    assert state.slots.busy == Counter(call.stage.work.slot_key for call in state.slots.calls)
     assert state.slots.blocked_calls == sum(call.is_blocked for call in state.slots.calls)
-    working = [call for call in state.slots.calls if call.stage.needs_core and not call.is_blocked]
+    working = [
+        call for call in state.slots.calls if call.stage.work.needs_core and not call.is_blocked
+    ]
     assert state.slots.busy_workers == len(working)
     uses = [call.batch.gpu_use for call in state.slots.calls if not call.is_blocked]
     assert dict(state.slots.on_gpu) == Counter(use for use in uses if use is not GpuUse.NONE)
     for lane in state.jobs.lanes.values():
-        assert lane.ready == sum(job.phase is Phase.READY for job in lane.jobs.values())
+        _check_map(lane.jobs)
+        assert lane.ready == sum(j.size for j in lane.jobs.regions() if j.phase is Phase.READY)
+        assert lane.running == sum(j.size for j in lane.jobs.regions() if j.phase is Phase.RUNNING)
     for call in state.slots.calls:
+        work = call.stage.work
         assert {job.lane.stage.key for job in call.jobs} == {call.stage.key}
-        assert len(call.jobs) <= call.batch.size
+        assert call.blocks == sum(job.size for job in call.jobs) <= call.batch.size
         # On a GPU, a fault may have lowered the limit since the call started.
-        blocks = len(call.jobs) // call.op_calls
-        assert blocks <= call.stage.batch or call.batch.gpu_use is not GpuUse.NONE
-        assert state.slots.busy[call.stage.slot_key] - state.slots.blocked_calls <= (
-            call.stage.slots or len(state.slots.calls)
+        limit = work.batch if len(call.jobs) > 1 else max(work.max_region(is_view=False), 1)
+        assert call.blocks <= limit or call.batch.gpu_use is not GpuUse.NONE
+        assert len(call.jobs) in (1, call.blocks) or not call.stage.inputs
+        assert state.slots.busy[work.slot_key] - state.slots.blocked_calls <= (
+            work.slots or len(state.slots.calls)
         )
 
 
 def _check_job(state, job):
     stage = job.lane.stage
-    assert state.cache.get(stage.key, job.index) is None
-    assert job.index not in state.failed(stage)
+    assert not state.cache.overlapping(stage.key, job.span)
+    assert state.failed(stage).isdisjoint(points(job.span))
+    assert all(contains(job.span, part) for parts in job.owed.values() for part in parts)
     assert job.claims or job.phase is Phase.RUNNING
     assert job.priority == min(job.claims.values(), default=None)
     assert (job.phase is Phase.WAITING) == bool(job.waits_for)
-    assert (job.phase is Phase.RUNNING) == (job.index in job.lane.running)
+    assert (job.phase is Phase.RUNNING) == (job.span.start in state.running(stage))
     assert all(job in dependent.waits_for for dependent in job.dependents)
     for needed in job.waits_for:
         assert job in needed.dependents
@@ -183,10 +213,13 @@ def _check_job(state, job):
     if job.phase is Phase.DEFERRED:
         assert job in state.jobs.deferred
         return
-    inputs = [(each.stage_key, each.index) for each in job.pinned]
-    inputs += [(needed.lane.stage.key, needed.index) for needed in job.waits_for]
-    spans = needs(stage, job.index, job.index)
+    inputs = [(each.stage_key, each.span) for each in job.pinned]
+    inputs += [(needed.lane.stage.key, needed.span) for needed in job.waits_for]
+    spans = {source.key: span for source, span in stage.needs(job.span)}
     if job.reach is not None:
-        spans.append((stage.guided, stage.guided.covering(job.reach.box)))
+        spans[stage.guided.stage.key] = stage.guided.stage.covering(job.reach.box)
     assert job.reach is not None or stage.guided is None or job.phase is Phase.WAITING
-    assert sorted(inputs) == sorted((s.key, i) for s, span in spans for i in points(span))
+    # Each is needed, and together they have each chunk that is, once.
+    assert all(overlaps(span, spans[key]) for key, span in inputs)
+    covered = [(key, i) for key, span in inputs for i in points(intersect(span, spans[key]))]
+    assert sorted(covered) == sorted((key, i) for key, span in spans.items() for i in points(span))

@@ -3,7 +3,9 @@
 import numpy as np
 
 import chunkplan as cp
-from chunkplan._schedule.work import Claim, Tier
+from chunkplan._grid.box import points
+from chunkplan._schedule.backlog import Backlog
+from chunkplan._schedule.job import Claim, Tier
 from tests.support.reference import noise
 
 ROW = noise((4, 64))
@@ -16,19 +18,23 @@ class Inbox:
         self.chunks, self.error = [], None
         stage, box = pipeline._stage_for(0, box)
         shown = stage.covering(box) if tier is Tier.SCREEN else None
-        self.claim = Claim(stage, stage.grid.centre_first(box), tier, self, shown)
+        self.claim = Claim(stage, Backlog.of_box(stage, box), tier, self, shown)
         pipeline.engine._driver.replace([], [self.claim])
 
-    def receive(self, index, outcome):
-        self.chunks.append(index)
+    def receive(self, span, outcome):
+        self.chunks += points(span)
 
     def abort(self, error):
         self.error = error
 
 
 def held(engine, data, chunks=8):
-    """A source that is held, so that jobs which read it are ready as soon as they are claimed."""
+    """A source that is held, so that jobs which read it are ready as soon as they are claimed.
+
+    Each of its chunks is a region of its own.
+    """
     source = cp.open(data, chunks=chunks)
+    source._pace = source._pace._replace(region_bytes=0)
     for level in range(source.num_levels):
         cp.Pipeline(source, engine=engine).read(level)
     return source

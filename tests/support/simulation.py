@@ -2,11 +2,13 @@
 
 import numpy as np
 
+from chunkplan._devices import Piece
 from chunkplan._graph.plan import plan_read
-from chunkplan._grid.box import points, whole
+from chunkplan._grid.box import at, points, whole
+from chunkplan._schedule.backlog import Backlog
+from chunkplan._schedule.job import Claim, Tier
 from chunkplan._schedule.made import Made
 from chunkplan._schedule.state import State
-from chunkplan._schedule.work import Claim, Tier
 from tests.support import invariants
 
 
@@ -18,23 +20,22 @@ class Simulation:
     def plan(self, pipeline, box=None):
         return plan_read(*pipeline._stage_for(0, box), self.state, pipeline._node.names)
 
-    def read(self, pipeline, box=None):
+    def read(self, pipeline, box=None, tier=Tier.READ):
         """The ops' calls, in the order in which they end."""
         stage, box = pipeline._stage_for(0, box)
-        self.state.submit(Claim(stage, stage.grid.centre_first(box), Tier.READ, None))
+        self.state.submit(Claim(stage, Backlog.of_box(stage, box), tier, None))
         return self.run()
 
     def hold_inputs_and_queue(self, stage, line):
         (source,), made = stage.inputs, Made(0, 1, 0.0, "cpu", False)
-        for index in points(source.covering(whole(source.grid.shape))):
-            self.state.cache.add(source, index, _blank(source, index), 0.0, made)
-        claim = Claim(stage, iter(()), Tier.READ, None)
-        for rank, index in enumerate(line):
-            self.state.jobs.want(
-                job := self.state.jobs.create(stage, index), claim, (0, 0, 0, rank)
-            )
+        for span in map(at, points(source.covering(whole(source.grid.shape)))):
+            piece = Piece(source.held_box(span), _blank(source, span))
+            self.state.cache.add(source, span, piece, 0.0, made)
+        claim = Claim(stage, Backlog(stage, []), Tier.READ, None)
+        for rank, span in enumerate(map(at, line)):
+            job = self.state.jobs.create(stage, span)
+            self.state.jobs.owe(job, claim, span, (Tier.READ, 0, 0, rank))
             self.state.jobs.expand(job, all_the_way=True)
-        claim.outstanding = len(line)
 
     def run(self, *, really=False):
         finished = []
@@ -50,10 +51,12 @@ class Simulation:
             call = min(self._ends, key=self._ends.get)
             self.state.now = self._ends.pop(call)
             call.batch.report.seconds = self.state.now - call.started_at
-            blank = (_blank(call.stage, index) for index in call.batch.chunks)
-            self.state.call_finished(call, call.stage.run(call.batch) if really else list(blank))
+            blank = (_blank(call.stage, span) for span in call.batch.spans)
+            self.state.call_finished(
+                call, call.stage.work.run(call.batch) if really else list(blank)
+            )
             finished += [call] * bool(call.stage.inputs)
 
 
-def _blank(stage, index):
-    return np.zeros(stage.grid.box(index).shape, stage.dtype)
+def _blank(stage, span):
+    return np.zeros(stage.held_box(span).shape, stage.dtype)

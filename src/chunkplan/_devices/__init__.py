@@ -7,6 +7,7 @@ from chunkplan._devices.blocks import (
     Gathering,
     Padding,
     Piece,
+    Pieces,
     Remote,
     on_host,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "HostSession",
     "Padding",
     "Piece",
+    "Pieces",
     "Placements",
     "Remote",
     "Report",

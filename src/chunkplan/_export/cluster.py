@@ -22,11 +22,10 @@ from chunkplan._export.order import group_shape
 from chunkplan._export.stream import Round, Stream
 from chunkplan._export.workspace import Token
 from chunkplan._grid import Box, ChunkGrid, Index
-from chunkplan._grid.box import points
-from chunkplan._grid.chunk_grid import nearby
+from chunkplan._grid.box import in_halves, points
 from chunkplan._pipeline.travel import Parcel, reopened
 from chunkplan._pipeline.worker import make_room_for_dask, worker_threads
-from chunkplan._schedule.work import Tier
+from chunkplan._schedule.job import Tier
 
 if TYPE_CHECKING:
     from distributed import Client, Future
@@ -135,7 +134,7 @@ class OnCluster:
             max(span.size // _LEAST_TASKS, _SMALL_TASK),
         )
         grid = ChunkGrid(span.shape, group_shape(span.shape, stream.footprint, most))
-        for group in map(grid.box, nearby(grid.covering(span), (1,) * len(span.shape))):
+        for group in map(grid.span_box, in_halves(grid.covering(span), (1,) * len(span.shape), 1)):
             if not all(journal.is_finished(round_, shard) for shard in points(group)):
                 yield group
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,15 @@ from numpy.typing import NDArray
 
 from chunkplan._export.order import Footprint
 from chunkplan._graph.plan import Plan, ancestry, ancestry_bytes, plan_read
+from chunkplan._graph.source import Allocator
 from chunkplan._graph.stage import Stage
-from chunkplan._grid import Box, BoxLike, ChunkGrid, ChunkSet, Index, Shape
-from chunkplan._grid.box import intersect, whole
+from chunkplan._grid import Box, BoxLike, ChunkGrid, Shape
+from chunkplan._grid.box import contains, intersect, slices_within, whole
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._pipeline.request import Mosaic, Request
-from chunkplan._schedule.work import Tier
+from chunkplan._pipeline.request import Request
+from chunkplan._schedule.job import Tier
 
 POLL_SECONDS = 0.1
-# Wider tiles are for a budget of this many times what the workers' calls would take.
-_ROOM = 16
 
 
 class Feed:
@@ -37,28 +37,6 @@ class Feed:
         self.pipeline, self.level, self.tier = pipeline, level, tier
         self.stage, self.box = pipeline._stage_for(level, box)
         self.driver, self.check_stopped = pipeline.engine._driver, check_stopped
-        # Behind the screen, calls had better be short.
-        if not tier.is_idle:
-            self.stage = self._widened()
-
-    def _widened(self) -> Stage:
-        """Less of a wider tile is halo. Built-in ops give the same bits on any."""
-        usual, pipeline = self.stage, self.pipeline
-        if not all(each.chooses_batch for each in usual.upstream if each.inputs):
-            return usual
-        # Off the grid, more of a wider tile would fall outside each shard.
-        if any(map(operator.mod, self.box.start, usual.grid.chunks)):
-            return usual
-        with self.driver.inspect() as state:
-            if any(state.held(each) for each in usual.upstream if each.inputs):
-                return usual
-        sides = zip(usual.axes, usual.grid.chunks, self.box.shape, strict=True)
-        tile = tuple(2 * side if a in "yx" and n >= 4 * side else side for a, side, n in sides)
-        wide = pipeline._node.stage(self.level, tile, pipeline.engine._resources)
-        is_roomy = wide.least_call_bytes * self.driver.workers * _ROOM <= self.driver.budget_bytes
-        # To fit large storage chunks, it may have been shrunk instead.
-        is_wider = all(map(operator.ge, wide.grid.chunks, usual.grid.chunks))
-        return wide if is_roomy and is_wider else usual
 
     @property
     def threads(self) -> int:
@@ -76,11 +54,12 @@ class Feed:
         )
 
     def request(
-        self, part: Box, on_voxels: Callable[[int], None] | None = None, *, keeps: bool = True
+        self, part: Box, on_voxels: Callable[[int], None] = lambda _: None, **options: Any
     ) -> Request:
-        box = self.placed(part)
-        mosaic = _Counting(self.stage, box, on_voxels) if on_voxels else Mosaic(self.stage, box)
-        return Request(self.driver, self.stage, box, mosaic, self.tier, keeps=keeps)
+        """Its result is only to be read. `options` are fields of the `Claim`."""
+        box, device = self.placed(part), self.pipeline.engine._resources.device
+        collector = _Part(self.stage, box, device.empty, on_voxels)
+        return Request(self.driver, self.stage, box, collector, self.tier, **options)
 
     def read(self, part: Box) -> NDArray[Any]:
         request = self.request(part)
@@ -94,16 +73,10 @@ class Feed:
         finally:
             request.cancel()
 
-    def forget_input(self, part: Box, waiting: Sequence[Box]) -> None:
-        """Drop the stored chunks of `part` that none of the `waiting` parts is made from."""
-        kept = [self._stored_spans(each) for each in waiting]
-        for key, span in self._stored_spans(part).items():
-            spent = ChunkSet.of_spans([span]).without(ChunkSet.of_spans(k[key] for k in kept))
-            self.driver.forget(key, list(spent))
-
-    def _stored_spans(self, part: Box) -> dict[str, Box]:
+    def stored_spans(self, part: Box) -> dict[Stage, Box]:
+        """The span of each source that a part is made from."""
         spans = ancestry(self.stage, self.stage.covering(self.placed(part)))
-        return {stage.key: span for stage, span in spans if not stage.inputs}
+        return {stage: span for stage, span in spans if not stage.inputs}
 
     def is_aligned(self, shards: Shape) -> bool:
         """Whether each of the stage's chunks lies in one shard."""
@@ -132,11 +105,30 @@ def storable(voxels: NDArray[Any]) -> NDArray[Any]:
     return voxels.view(np.uint8) if voxels.dtype.kind == "b" else voxels
 
 
-class _Counting(Mosaic):
-    def __init__(self, stage: Stage, box: Box, on_voxels: Callable[[int], None]) -> None:
-        super().__init__(stage, box)
-        self._on_voxels = on_voxels
+class _Part:
+    """A region that has all of the box is used as it is. Smaller ones are put together."""
 
-    def take(self, index: Index, chunk: NDArray[Any]) -> None:
-        super().take(index, chunk)
-        self._on_voxels(intersect(self._grid.box(index), self._box).size)
+    def __init__(
+        self, stage: Stage, box: Box, empty: Allocator, on_voxels: Callable[[int], None]
+    ) -> None:
+        self._stage = stage
+        self._box = box
+        self._empty = empty
+        self._on_voxels = on_voxels
+        self._lock = threading.Lock()
+        self.array: NDArray[Any] = np.empty(0)
+
+    def take(self, span: Box, voxels: NDArray[Any]) -> None:
+        given, box = self._stage.grid.span_box(span), self._box
+        part = intersect(given, box)
+        if given == box:
+            # The very array, by which a GPU knows its copy.
+            self.array = voxels
+        elif contains(given, box):
+            self.array = voxels[slices_within(box, given)]
+        else:
+            with self._lock:
+                if not self.array.size:
+                    self.array = self._empty(box.shape, self._stage.dtype)
+            self.array[slices_within(part, box)] = voxels[slices_within(part, given)]
+        self._on_voxels(part.size)

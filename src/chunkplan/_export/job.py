@@ -27,7 +27,7 @@ from chunkplan._export.stream import Round
 from chunkplan._export.values import Options, Outline, Progress
 from chunkplan._export.workspace import Token, Workspace
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._schedule.work import Tier
+from chunkplan._schedule.job import Tier
 from chunkplan._wording import size_text
 
 if TYPE_CHECKING:

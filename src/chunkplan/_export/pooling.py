@@ -3,37 +3,73 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan._devices import CPU
+from chunkplan._devices import (
+    Borders,
+    Gathering,
+    Piece,
+    Report,
+    Retry,
+    Session,
+    gpus_have,
+    on_host,
+)
 from chunkplan._export.layout import Layout, Level
 from chunkplan._export.store import Arrays
 from chunkplan._graph.kernel_op import stored_as
 from chunkplan._graph.keys import fresh_token
 from chunkplan._graph.regrid import Regrid
-from chunkplan._graph.source import Source
+from chunkplan._graph.source import Allocator, Pace, Source
+from chunkplan._graph.work import Resources
 from chunkplan._grid import Box, Shape
 from chunkplan._grid.box import intersect, whole
 from chunkplan._kernels.image import Image
 from chunkplan._kernels.library.pooling import pooled_alike
 from chunkplan._kernels.program import Program
 
+# Making a region of a level reads eight times as much of the one before.
+_MAX_REGION_BYTES = 2 * 2**20
+_REGION_SHARE = 256
 
-def pooled(voxels: NDArray[Any], level: Level) -> NDArray[Any]:
-    """`voxels` are of the level before. At an odd end only those that exist count."""
-    if voxels.dtype.kind == "c":
-        parts = [pooled(part, level) for part in (voxels.real, voxels.imag)]
-        return np.stack(parts, -1).view(voxels.dtype)[..., 0]
-    if any(map(operator.mod, voxels.shape, level.factors)):
-        ends = [(0, -side % f) for side, f in zip(voxels.shape, level.factors, strict=True)]
-        voxels = np.pad(voxels, ends, "edge")
-    program = _program(stored_as(voxels.dtype), level.factors, level.info.kind != "image")
-    return np.asarray(CPU.run(program, voxels[None])[0], voxels.dtype)
+
+class Pooling:
+    """On the engine's device."""
+
+    def __init__(self, resources: Resources, dtype: np.dtype[Any]) -> None:
+        self.budget_bytes = resources.budget_bytes
+        self._placement = resources.placements.of(
+            f"pyramid {dtype}", "the export's pyramid", can_use_gpu=gpus_have(dtype)
+        )
+
+    def pooled(self, voxels: NDArray[Any], level: Level) -> NDArray[Any]:
+        """`voxels` are of the level before. At an odd end only those that exist count."""
+        if voxels.dtype.kind == "c":
+            parts = [self.pooled(part.copy(), level) for part in (voxels.real, voxels.imag)]
+            return np.stack(parts, -1).view(voxels.dtype)[..., 0]
+        program = _program(stored_as(voxels.dtype), level.factors, level.info.kind != "image")
+        shape = tuple(-(-side // f) for side, f in zip(voxels.shape, level.factors, strict=True))
+        block = Regrid(level.factors).input_box(whole(shape))
+        pieces = [Piece(whole(voxels.shape), np.ascontiguousarray(voxels))]
+        gathering = Gathering(
+            [block], voxels.shape, lambda _: pieces, "edge", (1, *block.shape), voxels.dtype
+        )
+
+        def work(session: Session) -> NDArray[Any]:
+            session.device.prepare(program)
+            blocks = session.run(program, gathering, Borders([whole(shape)], shape, "edge"))
+            (chunk,) = session.split(blocks, [shape], is_ours=True, to_host=True, stays=False)
+            return np.asarray(on_host(chunk), voxels.dtype)
+
+        while True:
+            # It is raised only once the pooling has moved to the CPU.
+            with suppress(Retry):
+                return self._placement.run(work, Report(), None, is_alone=True)
 
 
 @functools.lru_cache(maxsize=32)
@@ -46,18 +82,20 @@ class PooledSource(Source):
     """A level that is still to be written. As a source it takes its turn in the scheduler."""
 
     _format = "export"
-    _slots = None
 
-    def __init__(self, arrays: Arrays, layout: Layout, number: int) -> None:
+    def __init__(self, arrays: Arrays, layout: Layout, number: int, pooling: Pooling) -> None:
+        region_bytes = min(_MAX_REGION_BYTES, pooling.budget_bytes // _REGION_SHARE)
+        self._pace = Pace(slots=None, region_bytes=region_bytes)
+        self._pooling = pooling
         self._name, self._token = f"level {number - 1} of the export", fresh_token()
         self._arrays, self._finer, self._level = arrays, number - 1, layout.levels[number]
         self._finer_box = whole(layout.levels[number - 1].info.shape)
         self._infos, self._storage = (self._level.info,), (None,)
 
-    def _read(self, level: int, regions: Sequence[tuple[slice, ...]]) -> list[NDArray[Any]]:
+    def _read(
+        self, level: int, regions: Sequence[tuple[slice, ...]], empty: Allocator = np.empty
+    ) -> list[NDArray[Any]]:
         boxes = (Box([a.start for a in each], [a.stop for a in each]) for each in regions)
-        finer = map(Regrid(self._level.factors).source_box, boxes)
-        return [
-            pooled(self._arrays.read(self._finer, intersect(box, self._finer_box)), self._level)
-            for box in finer
-        ]
+        finer = map(Regrid(self._level.factors).input_box, boxes)
+        read = (self._arrays.read(self._finer, intersect(box, self._finer_box)) for box in finer)
+        return [self._pooling.pooled(voxels, self._level) for voxels in read]

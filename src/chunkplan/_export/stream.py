@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -12,10 +11,11 @@ from pathlib import Path
 from chunkplan._export.feed import POLL_SECONDS, Feed, storable
 from chunkplan._export.layout import Layout
 from chunkplan._export.order import swept
-from chunkplan._export.pooling import PooledSource, pooled
+from chunkplan._export.pooling import PooledSource, Pooling
+from chunkplan._export.spent import SpentInput
 from chunkplan._export.store import Arrays, bytes_on_disk
 from chunkplan._grid import Box, Index
-from chunkplan._grid.box import intersect, points, whole
+from chunkplan._grid.box import whole
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.request import Request
 from chunkplan._pipeline.trimming import Trimmer
@@ -25,8 +25,9 @@ _COPIES = 2.5
 _BUFFER_SHARE = 1 / 4
 # What is left beside the buffers also holds running calls, and keeps dear chunks longer.
 _INPUT_SHARE = 0.7
-# One is written while the next fills and a third waits for its input.
-_LEAST_OPEN, _MOST_OPEN = 3, 64
+# Beside those that are being computed, one is written and one waits for its input.
+_SPARE_OPEN = 2
+_MAX_OPEN = 64
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,6 @@ class Round:
     def box(self, shard: Index) -> Box:
         return self.layout.levels[self.levels[0]].grid.box(shard)
 
-    def around(self, shard: Index) -> Iterator[Index]:
-        return points(intersect(Box([i - 1 for i in shard], [i + 2 for i in shard]), self.span))
-
     def bytes_on_disk(self, shard: Index) -> int:
         return bytes_on_disk(self.folder, self.layout, self.levels, shard)
 
@@ -64,8 +62,9 @@ class Stream:
         self._round, self._level = round_, round_.layout.levels[number := round_.levels[0]]
         self._arrays = Arrays(round_.folder, round_.layout, max(1, result.threads // sharers))
         self.feed = result
+        self._pooling = Pooling(result.pipeline.engine._resources, self._level.info.dtype)
         if number:
-            source = PooledSource(self._arrays, round_.layout, number)
+            source = PooledSource(self._arrays, round_.layout, number, self._pooling)
             pipeline = Pipeline(source, engine=result.pipeline.engine)
             self.feed = Feed(pipeline, 0, None, result.tier, result.check_stopped)
         self.footprint = self.feed.footprint(self._level.grid)
@@ -73,10 +72,10 @@ class Stream:
         shard = self._level.grid.box((0,) * len(stage.axes))
         shard_bytes = int(_COPIES * shard.size * stage.dtype.itemsize)
         # Enough chunks to fill every batch, and to keep every core compressing.
-        chunks = 2 * max(stage.most_declared_batch, 2 * driver.workers) / sharers
-        wanted = max(_LEAST_OPEN, 1 + math.ceil(chunks / stage.covering(shard).size))
+        for_batches = 2 * stage.most_declared_batch / stage.covering(shard).size
+        wanted = _SPARE_OPEN + math.ceil(max(for_batches, driver.workers) / sharers)
         budget = driver.budget_bytes / sharers
-        self._window = max(1, min(wanted, _MOST_OPEN, int(budget * _BUFFER_SHARE / shard_bytes)))
+        self._window = max(1, min(wanted, _MAX_OPEN, int(budget * _BUFFER_SHARE / shard_bytes)))
         self._lent_bytes = min(self._window * shard_bytes, int(budget * _BUFFER_SHARE))
         self._held_bytes = _INPUT_SHARE * (budget - self._lent_bytes)
 
@@ -85,42 +84,32 @@ class Stream:
         span: Box,
         is_finished: Callable[[Index], bool],
         on_written: Callable[[Index, int], None],
-        on_voxels: Callable[[int], None] | None = None,
+        on_voxels: Callable[[int], None] = lambda _: None,
     ) -> None:
         """`on_written` gets a shard and its bytes on disk, on this thread, even as it stops."""
         order = swept(span, self.footprint, self._held_bytes)
         under_way: dict[Future[int], tuple[Index, Request]] = {}
-        lately: deque[Index] = deque(maxlen=_MOST_OPEN)
-
-        newest = span.start
-
-        def unfinished() -> Iterator[Index]:
-            nonlocal newest
-            for newest in order:
-                if not is_finished(newest):
-                    yield newest
+        # On a worker, `is_finished` hears of a shard only a little later.
+        lately: dict[Index, None] = {}
+        spent = SpentInput(self.feed, self._level.grid, lambda s: s in lately or is_finished(s))
 
         def on_next_written(shard: Index, size_bytes: int) -> None:
             on_written(shard, size_bytes)
-            # On a worker, `is_finished` hears of it only a little later.
-            lately.append(shard)
-            # Its memory is then used again, which is quicker than the system's giving more.
+            lately[shard] = None
+            if len(lately) > _MAX_OPEN:
+                del lately[next(iter(lately))]
             # A viewer may come back to those chunks.
             if not self.feed.tier.is_idle:
-                # Shards end out of order, and a stored plane is shared by more than neighbours.
-                near = {*self._round.around(shard), *self._round.around(newest)}
-                near.update(each for each, _ in under_way.values())
-                beside = near.difference(lately)
-                waiting = [self._round.box(each) for each in beside if not is_finished(each)]
-                self.feed.forget_input(self._round.box(shard), waiting)
+                spent.drop_around(shard)
 
+        shards = (shard for shard in order if not is_finished(shard))
         try:
             with (
                 self.feed.driver.lending(self._lent_bytes),
                 ThreadPoolExecutor(self._window, "chunkplan-writer") as writers,
             ):
                 try:
-                    self._keep_busy(unfinished(), writers, under_way, on_next_written, on_voxels)
+                    self._keep_busy(shards, writers, under_way, on_next_written, on_voxels)
                 finally:
                     for _, request in under_way.values():
                         request.cancel()
@@ -135,17 +124,19 @@ class Stream:
         writers: ThreadPoolExecutor,
         under_way: dict[Future[int], tuple[Index, Request]],
         on_written: Callable[[Index, int], None],
-        on_voxels: Callable[[int], None] | None,
+        on_voxels: Callable[[int], None],
     ) -> None:
         """After a failure it starts no shard, but finishes those that are open."""
         keeps, failure = not self.feed.is_aligned(self._level.shards), None
-        trimmer = Trimmer()
+        trimmer, is_pooled = Trimmer(), len(self._round.levels) > 1
         while True:
             self.feed.check_stopped()
             trimmer.trim_if_grown()
             has_room = failure is None and len(under_way) < self._window
             if has_room and (shard := next(shards, None)) is not None:
-                request = self.feed.request(self._round.box(shard), on_voxels, keeps=keeps)
+                request = self.feed.request(
+                    self._round.box(shard), on_voxels, keeps=keeps, is_shard=True, stays=is_pooled
+                )
                 under_way[writers.submit(self._write, shard, request)] = shard, request
                 del request
                 continue
@@ -161,8 +152,11 @@ class Stream:
 
     def _write(self, shard: Index, request: Request) -> int:
         voxels = storable(request.result())
-        for number in self._round.levels:
-            level = self._round.layout.levels[number]
-            voxels = voxels if level is self._level else pooled(voxels, level)
-            self._arrays.write(number, level.grid.box(shard), voxels)
+        # All before the first is written, while a GPU still has the shard.
+        levels = {number: self._round.layout.levels[number] for number in self._round.levels}
+        arrays = [voxels]
+        for level in list(levels.values())[1:]:
+            arrays.append(self._pooling.pooled(arrays[-1], level))
+        for (number, level), array in zip(levels.items(), arrays, strict=True):
+            self._arrays.write(number, level.grid.box(shard), array)
         return self._round.bytes_on_disk(shard)

@@ -26,14 +26,18 @@ from chunkplan._formats.metadata import (
 from chunkplan._formats.overrides import Overrides
 from chunkplan._formats.stored import fitting
 from chunkplan._graph.keys import array_token, fresh_token, identity
-from chunkplan._graph.source import Origin, Source
+from chunkplan._graph.source import Allocator, Origin, Pace, Source
 from chunkplan._grid import ArrayInfo, Shape
 
 # Up to this size, an array that is opened twice is compared by content and shares its chunks.
 _MOST_BYTES_HASHED = 16 * 2**20
-_CHUNKS_PER_COPY = 128
-# dask goes over its whole graph for each compute, so few and large ones are best.
-_BYTES_PER_DASK_COMPUTE = 16 * 2**20
+_IN_MEMORY = Pace(batch=128, slots=2, region_bytes=64 * 2**20)
+_PACES = {
+    # dask goes over its whole graph for each compute, so few and large ones are best.
+    "dask": Pace(batch=128, call_bytes=16 * 2**20, region_bytes=16 * 2**20),
+    **dict.fromkeys(("h5py", "tensorstore", "zarr"), Pace(region_bytes=16 * 2**20)),
+}
+"""By the array's library. Any other array is asked for a chunk at a time."""
 
 
 class ArraySource(Source):
@@ -87,16 +91,19 @@ class ArraySource(Source):
         self._token = digest(self._contents, self._infos)
         self._storage, self._opened_ns = tuple(chunks), time.time_ns()
         if all(type(array) is np.ndarray for array in arrays):
-            self._batch, self._slots = _CHUNKS_PER_COPY, 2
-        elif _is_dask(arrays[0]):
-            self._batch, self._call_bytes = _CHUNKS_PER_COPY, _BYTES_PER_DASK_COMPUTE
+            self._pace = _IN_MEMORY
+        else:
+            library = "dask" if _is_dask(arrays[0]) else type(arrays[0]).__module__
+            self._pace = _PACES.get(library.partition(".")[0], Pace())
 
     def _may_be_edited(self) -> bool:
         """In place, since it was opened. Only of a small NumPy array can that be ruled out."""
         pairs = zip(self._arrays, self._contents, strict=True)
         return any(isinstance(each, np.ndarray) and _token(each) != was for each, was in pairs)
 
-    def _read(self, level: int, regions: Sequence[tuple[slice, ...]]) -> list[NDArray[Any]]:
+    def _read(
+        self, level: int, regions: Sequence[tuple[slice, ...]], empty: Allocator = np.empty
+    ) -> list[NDArray[Any]]:
         array, dtype = self._arrays[level], self._infos[level].dtype
         parts = [array[region] for region in regions]
         if _is_dask(array):
@@ -104,7 +111,11 @@ class ArraySource(Source):
 
             # The engine already reads side by side, and must know which thread is waiting.
             parts = list(compute(*parts, scheduler="synchronous"))
-        return [np.array(_on_host(part), dtype, order="C") for part in parts]
+        copies = []
+        for part in map(_on_host, parts):
+            copies.append(empty(part.shape, dtype))
+            copies[-1][...] = part
+        return copies
 
 
 def is_array_like(thing: object) -> bool:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from chunkplan._errors import ChunkError
 from chunkplan._formats.voxels import Region, Voxels, shape_of
+from chunkplan._graph.source import Allocator
 from chunkplan._grid import Index, Shape
 from chunkplan._grid.strided import positions
 
@@ -27,7 +28,7 @@ class Stack(Voxels):
         self.shape, self.chunks = (*counts, *first.shape), (*[1] * len(counts), *first.chunks)
         self._depth, self._part_at = len(counts), part_at
 
-    def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
         depth = self._depth
         uses: dict[Index, list[tuple[int, Index]]] = defaultdict(list)
         for number, region in enumerate(regions):
@@ -36,19 +37,20 @@ class Stack(Voxels):
                     (number, tuple(step[0] for step in steps))
                 )
         arrays: dict[int, NDArray[Any]] = {}
+        is_one_part = sum(map(len, uses.values())) == len(regions)
         for index, places in uses.items():
             inner = [regions[number][depth:] for number, _ in places]
             if (part := self._part_at(index)) is None:
                 pieces = [np.full(shape_of(each), self.fill, self.dtype) for each in inner]
             else:
-                pieces = part.read(inner)
+                pieces = part.read(inner, empty if is_one_part else np.empty)
             for (number, place), piece in zip(places, pieces, strict=True):
                 shape = shape_of(regions[number])
                 if math.prod(shape) == piece.size:
                     arrays[number] = piece.reshape(shape)
                     continue
                 if number not in arrays:
-                    arrays[number] = np.empty(shape, self.dtype)
+                    arrays[number] = empty(shape, self.dtype)
                 arrays[number][place] = piece
         return [arrays[number] for number in range(len(regions))]
 
@@ -86,8 +88,8 @@ class Picked(Voxels):
         kept = [axis for axis in axes if axis is not None]
         self._order = [*kept, *(axis for axis in everywhere if axis not in kept)]
 
-    def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
-        arrays = self._inner.read([self._inner_region(region) for region in regions])
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
+        arrays = self._inner.read([self._inner_region(region) for region in regions], empty)
         return list(map(self._arranged, arrays, regions))
 
     def _inner_region(self, region: Region) -> Region:

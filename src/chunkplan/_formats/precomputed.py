@@ -17,7 +17,7 @@ from chunkplan._formats.remote import cause
 from chunkplan._formats.stored import Level, StoredSource
 from chunkplan._formats.tensor import TensorVoxels
 from chunkplan._formats.voxels import Region, Voxels, decoded_as, shape_of
-from chunkplan._graph.source import Files
+from chunkplan._graph.source import Allocator, Files
 from chunkplan._grid import Index, Shape
 
 FILE = "info"
@@ -94,8 +94,8 @@ class _ChunkFiles(Voxels):
         self._spellings = [(joint, suffix) for suffix in _SUFFIXES for joint in "_/"]
         """Each is what joins a name's ranges, and its suffix. The last that was found is first."""
 
-    def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
-        return self.gathered(regions, self._fetch)
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
+        return self.gathered(regions, self._fetch, empty)
 
     def _fetch(self, chunk: Index) -> NDArray[Any] | None:
         import imagecodecs

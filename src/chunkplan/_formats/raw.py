@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from chunkplan._errors import ChunkError
 from chunkplan._formats.voxels import COPIED, Region, Voxels, shape_of
+from chunkplan._graph.source import Allocator
 from chunkplan._grid import Shape
 from chunkplan._grid.strided import positions
 
@@ -88,12 +89,12 @@ class RawVoxels(Voxels):
         self.chunks = bands(shape, stored.itemsize, interleaved)
         self._strides = [stored.itemsize * math.prod(shape[i + 1 :]) for i in range(len(shape))]
 
-    def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
         with self._open_file() as file:
-            return [self._read(file, region) for region in regions]
+            return [self._read(file, region, empty) for region in regions]
 
-    def _read(self, file: FileIO, region: Region) -> NDArray[Any]:
-        array = np.empty(shape_of(region), self._stored)
+    def _read(self, file: FileIO, region: Region, empty: Allocator) -> NDArray[Any]:
+        array = empty(shape_of(region), self._stored)
         steps = [
             positions(a).step * stride for a, stride in zip(region, self._strides, strict=True)
         ]

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._digest import digest
@@ -13,7 +14,7 @@ from chunkplan._errors import InputError
 from chunkplan._formats.assembled import Picked
 from chunkplan._formats.metadata import plain_info
 from chunkplan._formats.voxels import Region, Voxels
-from chunkplan._graph.source import Origin, Selection, Source
+from chunkplan._graph.source import Allocator, Origin, Selection, Source
 from chunkplan._grid import ArrayInfo
 from chunkplan._grid.info import channel_count
 
@@ -26,8 +27,8 @@ class _LevelOf(Voxels):
         info, self._source, self._level = source.info(level), source, level
         self.shape, self.dtype, self.chunks = info.shape, info.dtype, info.chunks
 
-    def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
-        return self._source._read(self._level, regions)
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
+        return self._source._read(self._level, regions, empty)
 
 
 class Rearranged(Source):
@@ -81,11 +82,13 @@ class Rearranged(Source):
         self._origin = Origin(Selection(source, tuple(axes), channel if held else None), plain)
         self._token = digest(source._token, held, self._infos)
         self._channels = source._channels[channel : channel + 1] if held else source._channels
-        for name in ("_name", "_format", "_notes", "_batch", "_call_bytes", "_slots"):
+        for name in ("_name", "_format", "_notes", "_pace"):
             setattr(self, name, getattr(source, name))
 
-    def _read(self, level: int, regions: Sequence[Region]) -> list[NDArray[Any]]:
-        return self._voxels[level].read(regions)
+    def _read(
+        self, level: int, regions: Sequence[Region], empty: Allocator = np.empty
+    ) -> list[NDArray[Any]]:
+        return self._voxels[level].read(regions, empty)
 
 
 def selected(

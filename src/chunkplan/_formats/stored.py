@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import SourceError
@@ -16,7 +17,7 @@ from chunkplan._formats.place import OnDisk
 from chunkplan._formats.remote import Forbidden
 from chunkplan._formats.voxels import REMOTE, Region, Voxels
 from chunkplan._graph.keys import fresh_token
-from chunkplan._graph.source import Channel, Files, Source
+from chunkplan._graph.source import Allocator, Channel, Files, Source
 from chunkplan._grid import ArrayInfo, Index
 from chunkplan._grid.info import channel_count
 
@@ -46,7 +47,7 @@ class StoredSource(Source):
         self._channels = fitting(channels, self._infos[0])
         # Chunks can be rewritten with no trace in the metadata, so no two openings share any.
         self._token = fresh_token()
-        self._batch, self._call_bytes, self._slots = self._voxels[0].pace
+        self._pace = self._voxels[0].pace
         self._is_remote = self._voxels[0].pace == REMOTE
 
     def _usable(self, levels: Sequence[Level]) -> Sequence[Level]:
@@ -65,13 +66,17 @@ class StoredSource(Source):
                 return levels[:number]
         return levels
 
-    def _read(self, level: int, regions: Sequence[Region]) -> list[NDArray[Any]]:
-        arrays = self._read_from(self._voxels[level], regions)
+    def _read(
+        self, level: int, regions: Sequence[Region], empty: Allocator = np.empty
+    ) -> list[NDArray[Any]]:
+        arrays = self._read_from(self._voxels[level], regions, empty)
         if self._folder is not None:
             self._folder.check_present()
         return arrays
 
-    def _read_from(self, voxels: Voxels, regions: Sequence[Region]) -> list[NDArray[Any]]:
+    def _read_from(
+        self, voxels: Voxels, regions: Sequence[Region], empty: Allocator
+    ) -> list[NDArray[Any]]:
         def unless_forbidden(chunk: Index) -> NDArray[Any] | None:
             try:
                 return voxels.read([voxels.region_of(chunk)])[0]
@@ -79,7 +84,7 @@ class StoredSource(Source):
                 return None
 
         try:
-            return voxels.read(regions)
+            return voxels.read(regions, empty)
         except Forbidden as error:
             if not self._forbidden_is_empty:
                 raise Forbidden(
@@ -87,7 +92,7 @@ class StoredSource(Source):
                     "you may read all of this store, open it with forbidden_is_empty=True "
                     "(--forbidden-is-empty, or the box under Source in the widget)"
                 ) from error
-        return voxels.gathered(regions, unless_forbidden)
+        return voxels.gathered(regions, unless_forbidden, empty)
 
 
 def fitting(channels: Sequence[Channel], info: ArrayInfo) -> tuple[Channel, ...]:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from chunkplan._digest import digest
 from chunkplan._errors import SourceError
 from chunkplan._formats.address import url_parts
-from chunkplan._graph.source import Source
+from chunkplan._graph.source import Allocator, Pace, Source
 from chunkplan._grid import ArrayInfo, Shape, default_axes
 from chunkplan._kernels.cpu.build import hand_written
 
@@ -25,8 +25,7 @@ _LONGEST_SIDE = 2**31 - 1
 
 class CellsSource(Source):
     _name = "cells"
-    _slots = None
-    _batch = 4
+    _pace = Pace(batch=4, call_bytes=2 * 2**20, slots=None, region_bytes=16 * 2**20)
     _format = "synthetic"
 
     def __init__(self, url: str) -> None:
@@ -37,12 +36,14 @@ class CellsSource(Source):
         self._infos, self._storage = tuple(infos), (None,) * len(infos)
         self._token = digest(self._name, self._seed, self._infos)
 
-    def _read(self, level: int, regions: Sequence[tuple[slice, ...]]) -> list[NDArray[Any]]:
+    def _read(
+        self, level: int, regions: Sequence[tuple[slice, ...]], empty: Allocator = np.empty
+    ) -> list[NDArray[Any]]:
         draw, arrays = hand_written("cells"), []
         for region in regions:
             shape = tuple(axis.stop - axis.start for axis in region)
             z, y, x = (0, *(axis.start for axis in region))[-3:]
-            array = np.empty(shape, np.uint8)
+            array = empty(shape, np.dtype(np.uint8))
             place = np.array([*(1, *shape)[-3:], z, y, x], np.int64)
             draw.run(array.ctypes.data, place.ctypes.data, 2**level, self._seed)
             arrays.append(array)

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import ChunkError, SourceError
 from chunkplan._formats.place import OnDisk, OnServer, Place
 from chunkplan._formats.remote import awaited
-from chunkplan._formats.voxels import Pace, Region, Voxels
+from chunkplan._formats.voxels import Region, Voxels, shape_of
+from chunkplan._graph.source import Allocator, Pace
 
 # tensorstore decodes on threads of its own, so a few calls keep every core busy.
-_ON_DISK = Pace(8, 8 * 2**20, max(2, (os.cpu_count() or 1) // 4))
+_ON_DISK = Pace(8, 8 * 2**20, max(2, (os.cpu_count() or 1) // 4), 64 * 2**20)
+# Below this, handing tensorstore a buffer costs more than it saves.
+_MIN_BUFFER_BYTES = 2**20
 
 
 class Unsupported(SourceError):
@@ -40,15 +45,26 @@ class TensorVoxels(Voxels):
         self.fill = 0 if store.fill_value is None else store.fill_value
         self.pace = place.pace if is_remote else _ON_DISK
 
-    def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
-        reads = [self._store[region].read() for region in regions]
-        arrays = [
-            awaited(read, _ChunkName(self, region), self._place.timeout)
-            for read, region in zip(reads, regions, strict=True)
-        ]
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
+        started = [self._start(region, empty) for region in regions]
+        arrays = []
+        for (future, array), region in zip(started, regions, strict=True):
+            read = awaited(future, _ChunkName(self, region), self._place.timeout)
+            arrays.append(read if array is None else array)
         if isinstance(self._place, OnDisk):
             self._place.check_present()
         return arrays
+
+    def _start(self, region: Region, empty: Allocator) -> tuple[Any, NDArray[Any] | None]:
+        """The read's future, and the array that it fills unless it makes its own."""
+        import tensorstore
+
+        part, shape = self._store[region], shape_of(region)
+        if math.prod(shape) * self.dtype.itemsize < _MIN_BUFFER_BYTES:
+            return part.read(), None
+        array = empty(shape, self.dtype)
+        target = tensorstore.array(array, copy=False, write=True)
+        return target.write(part.translate_to[0]).commit, array
 
 
 class _ChunkName:

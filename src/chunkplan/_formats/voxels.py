@@ -8,12 +8,13 @@ import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import ChunkError
+from chunkplan._graph.source import Allocator, Pace
 from chunkplan._grid import Index, Shape
 from chunkplan._grid.strided import cut_slice, positions
 
@@ -23,18 +24,10 @@ Fetch: TypeAlias = Callable[[Index], NDArray[Any] | None]
 """Gives a chunk, which may overhang the array, or None if it is absent."""
 
 
-class Pace(NamedTuple):
-    """The `Source` settings of the same names."""
-
-    batch: int
-    call_bytes: int
-    slots: int | None
-
-
-# Each call decodes on its own thread, so small calls share a view between the cores.
-DECODED_IN_CALL = Pace(32, 2**20, min(max(4, os.cpu_count() or 1), 16))
+# Each call decodes on its own thread, so small calls share a read between the cores.
+DECODED_IN_CALL = Pace(32, 2**20, min(max(4, os.cpu_count() or 1), 16), 8 * 2**20)
 # With nothing to decode, opening the file is much of a call.
-COPIED = DECODED_IN_CALL._replace(call_bytes=4 * 2**20)
+COPIED = DECODED_IN_CALL._replace(call_bytes=4 * 2**20, region_bytes=64 * 2**20)
 # One chunk per call: a slow or failing one holds up no other.
 REMOTE = Pace(1, 2**20, 32)
 
@@ -50,8 +43,8 @@ class Voxels(ABC):
     pace = DECODED_IN_CALL
 
     @abstractmethod
-    def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
-        """Each region, as a C-ordered array that shares no memory."""
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
+        """Each region, as a C-ordered array that shares no memory. See `Source._read`."""
 
     def resemble(self, other: Voxels) -> None:
         self.shape, self.dtype, self.chunks = other.shape, other.dtype, other.chunks
@@ -64,7 +57,7 @@ class Voxels(ABC):
         )
 
     def gathered(
-        self, regions: Sequence[Region], fetch: Fetch, chunks: Shape | None = None
+        self, regions: Sequence[Region], fetch: Fetch, empty: Allocator, chunks: Shape | None = None
     ) -> list[NDArray[Any]]:
         """Put regions together from whole chunks, fetching each once and holding one at a time."""
         shapes = [shape_of(region) for region in regions]
@@ -83,7 +76,7 @@ class Voxels(ABC):
                     )
                     continue
                 if number not in arrays:
-                    arrays[number] = np.empty(shapes[number], self.dtype)
+                    arrays[number] = empty(shapes[number], self.dtype)
                 arrays[number][target] = self.fill if chunk is None else chunk[source]
             del chunk
         return [arrays[number] for number in range(len(regions))]

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan._devices import Chunk, Gathering
+from chunkplan._devices import Chunk
 from chunkplan._digest import digest
 from chunkplan._errors import InputError
 from chunkplan._graph.kernel_op import Site
-from chunkplan._graph.reading import pieces_of
 from chunkplan._graph.sizes import length_ratio
-from chunkplan._graph.stage import Batch, Stage
+from chunkplan._graph.stage import Input, Stage
 from chunkplan._graph.step import Other
-from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Index, Shape
+from chunkplan._graph.work import Batch, Work
+from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Shape
 from chunkplan._grid.info import unchecked_replace
 
 if TYPE_CHECKING:
@@ -107,61 +107,66 @@ def aligned(other: Other, tile: Shape, builder: Builder) -> Stage:
     sides = dict(zip(wanted.axes, tile, strict=True))
     own_tile = tuple(map(min, (sides.get(letter, 1) for letter in own.axes), own.shape))
     chunks = tuple(max(1, int(side / max(steps.get(a, 1), 1))) for a, side in sides.items())
-    return AlignedStage(builder.stage(node, level, own_tile), wanted, steps, chunks)
+    return nearest_stage(builder.stage(node, level, own_tile), wanted, steps, chunks)
 
 
-class AlignedStage(Stage):
-    name = "aligned"
-    batch = 1
+def nearest_stage(
+    source: Stage, wanted: ArrayInfo, steps: dict[str, float], chunks: Shape
+) -> Stage:
+    """`steps` are the source's voxels per wanted voxel."""
+    own = source.info
+    along = tuple(
+        (wanted.axes.index(letter) if length > 1 else 0, steps.get(letter, 1.0), length)
+        for letter, length in zip(own.axes, own.shape, strict=True)
+    )
+    grid = ChunkGrid(wanted.shape, chunks)
+    mapping = Nearest(wanted.shape, along)
+    return Stage(
+        "aligned",
+        digest(source.key, wanted.axes, wanted.shape, along, chunks),
+        digest(source.lineage, "aligned"),
+        source.level,
+        unchecked_replace(wanted, dtype=own.dtype, kind=own.kind),
+        grid,
+        _NearestWork(source, grid, mapping),
+        [Input(source, mapping)],
+    )
 
-    def __init__(
-        self, source: Stage, wanted: ArrayInfo, steps: dict[str, float], chunks: Shape
-    ) -> None:
-        """`steps` are the source's voxels per wanted voxel."""
-        own = source.info
-        self.info = unchecked_replace(wanted, dtype=own.dtype, kind=own.kind)
-        self.grid, self.inputs, self.level = (
-            ChunkGrid(wanted.shape, chunks),
-            (source,),
-            source.level,
-        )
-        self._along = [
-            (wanted.axes.index(letter) if length > 1 else 0, steps.get(letter, 1.0), length)
-            for letter, length in zip(own.axes, own.shape, strict=True)
+
+class Nearest(NamedTuple):
+    shape: Shape
+    """Of the result."""
+    along: tuple[tuple[int, float, int], ...]
+    """For each axis of the input: the result's, the voxels per voxel of that, and the length."""
+
+    def input_box(self, box: Box) -> Box:
+        last = [min(stop, n) - 1 for stop, n in zip(box.stop, self.shape, strict=True)]
+        picks = self.picks(list(zip(box.start, last, strict=True)))
+        return Box([int(each[0]) for each in picks], [int(each[1]) + 1 for each in picks])
+
+    def picks(self, positions: Sequence[Any]) -> list[NDArray[Any]]:
+        """The input's voxels along each of its axes, for positions on each of the result's."""
+        return [
+            np.minimum((np.asarray(positions[axis]) + 0.5) * step, n - 1).astype(int)
+            for axis, step, n in self.along
         ]
-        self.lineage = self.slot_key = digest(source.lineage, self.name)
-        self.key = digest(source.key, wanted.axes, wanted.shape, self._along, chunks)
-        extent = tuple(min(math.ceil(chunks[axis] * step) + 1, n) for axis, step, n in self._along)
-        self.most_inputs = source.grid.most_touched(extent)
-        self.work_bytes = 2 * math.prod(extent) * own.dtype.itemsize
 
-    def reads(self, chunk: Index) -> tuple[Box, ...]:
-        return (self.source_box(self.grid.box(chunk)),)
 
-    def source_box(self, box: Box) -> Box:
-        picks = self._picks(box)
-        return Box([int(each[0]) for each in picks], [int(each[-1]) + 1 for each in picks])
+class _NearestWork(Work):
+    def __init__(self, source: Stage, grid: ChunkGrid, mapping: Nearest) -> None:
+        self._source = source
+        self._grid = grid
+        self._mapping = mapping
+        extent = (min(math.ceil(grid.chunks[a] * step) + 1, n) for a, step, n in mapping.along)
+        self.block_bytes = 2 * math.prod(extent) * source.dtype.itemsize
 
     def run(self, batch: Batch) -> list[Chunk]:
-        (source,), (chunk,) = self.inputs, batch.chunks
-        (read,), box = self.reads(chunk), self.grid.box(chunk)
-        pieces = pieces_of(source, batch.lookup)
-        block = Gathering(
-            [read], source.grid.shape, pieces, "edge", read.shape, source.dtype
-        ).on_host()
-        picks = self._picks(box)
+        box, along = self._grid.span_box(batch.spans[0]), self._mapping.along
+        read = self._mapping.input_box(box)
+        block = self._source.gathering([read], batch.lookup, "edge").on_host()[0]
+        picks = self._mapping.picks(list(map(np.arange, box.start, box.stop)))
+        picks = [each if n > 1 else each[:1] for each, (_, _, n) in zip(picks, along, strict=True)]
         block = block[np.ix_(*(each - each[0] for each in picks))]
-        sides = {
-            axis: len(each) for (axis, _, n), each in zip(self._along, picks, strict=True) if n > 1
-        }
+        sides = {axis: len(each) for (axis, _, n), each in zip(along, picks, strict=True) if n > 1}
         block = block.reshape([sides.get(axis, 1) for axis in range(len(box.shape))])
         return [np.broadcast_to(block, box.shape).copy()]
-
-    def _picks(self, box: Box) -> list[NDArray[Any]]:
-        """The source's voxels under `box`, along each of its axes."""
-        return [
-            np.minimum((np.arange(box.start[axis], box.stop[axis]) + 0.5) * step, n - 1).astype(int)
-            if n > 1
-            else np.zeros(1, int)
-            for axis, step, n in self._along
-        ]

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan._devices import Chunk, on_host
+from chunkplan._devices import Array, Chunk, Session, on_host
 from chunkplan._digest import digest
 from chunkplan._errors import InputError
 from chunkplan._graph import tiling
 from chunkplan._graph.limits import check_halo
+from chunkplan._graph.mapping import Halo
 from chunkplan._graph.node import Builder, Node, Settings
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_node import OpNode
-from chunkplan._graph.op_stage import OpStage, Work
-from chunkplan._graph.stage import Batch, Stage
+from chunkplan._graph.op_stage import OpSetup, OpWork
+from chunkplan._graph.stage import Input, Stage
+from chunkplan._graph.work import Batch, Work
 from chunkplan._grid import ArrayInfo, Box, Index, Shape
-from chunkplan._grid.box import grow, intersect, points, slices_within, whole
+from chunkplan._grid.box import at, grow, intersect, points, slices_within, whole
 from chunkplan._grid.info import whole_per_axis
 
 # Of a block that takes its shape from storage, which may keep whole planes.
@@ -58,22 +61,30 @@ class BlocksNode(OpNode):
         sides = tuple(map(max, sides, (2 * each for each in self.overlap_at(level))))
         return tuple(map(min, sides, steps[-1].gives.shape))
 
-    def _stage(self, work: Work) -> OpStage:
-        return BlocksStage(work, self.overlap_at(work.level))
+    def _stage(self, setup: OpSetup) -> Stage:
+        overlap = self.overlap_at(setup.level)
+        return replace(BlocksWork(setup, None, overlap).stage(), name=self.name, overlap=overlap)
 
 
-class BlocksStage(OpStage):
-    def __init__(self, work: Work, overlap: Shape) -> None:
-        super().__init__(work, overlap)
-        self.name, self.overlap = f"blocks:{self.name}", overlap
-        self.full_chunk_bytes = self.chunk_bytes((0,) * len(overlap))
+class BlocksWork(OpWork):
+    def max_region(self, *, is_view: bool) -> int:
+        return 1
 
-    def chunk_bytes(self, chunk: Index) -> int:
-        return grow(self.grid.box(chunk), self.overlap).size * self.dtype.itemsize
-
-    def span_bytes(self, span: Box) -> int:
-        sides = zip(self.grid.span_box(span).shape, span.shape, self.overlap, strict=True)
-        return math.prod(side + 2 * n * overlap for side, n, overlap in sides) * self.dtype.itemsize
+    def _split(
+        self, blocks: Array, boxes: Sequence[Box], batch: Batch, session: Session
+    ) -> Sequence[Chunk]:
+        """What a block has outside the volume is dropped."""
+        grown = [grow(box, self._overlap) for box in boxes]
+        kept = [intersect(box, whole(self.info.shape)) for box in grown]
+        if all(a.start == b.start for a, b in zip(grown, kept, strict=True)):
+            return super()._split(blocks, kept, batch, session)
+        chunks: list[Chunk] = []
+        for i, (box, part) in enumerate(zip(grown, kept, strict=True)):
+            block = blocks[(slice(i, i + 1), *slices_within(part, box))]
+            chunks += session.split(
+                block, [part.shape], is_ours=False, to_host=batch.to_host, stays=batch.stays
+            )
+        return chunks
 
 
 class BlendNode(Node):
@@ -87,49 +98,45 @@ class BlendNode(Node):
 
     def build(self, level: int, tile: Shape, builder: Builder) -> Stage:
         blocks = builder.stage(self.inputs[0], level, tile)
-        assert isinstance(blocks, BlocksStage)
-        return BlendStage(self, blocks)
+        assert blocks.overlap is not None
+        # A block reaches a chunk if that chunk, grown as blocks are, reaches the block's cell.
+        reads = [Input(blocks, Halo(blocks.overlap))]
+        key, work = digest(blocks.key, "blend"), BlendWork(blocks, blocks.overlap)
+        return Stage(self.name, key, self.lineage, level, blocks.info, blocks.grid, work, reads)
 
 
-class BlendStage(Stage):
+class BlendWork(Work):
     chooses_batch = True
 
-    def __init__(self, node: BlendNode, blocks: BlocksStage) -> None:
-        self.name, self.lineage, self.slot_key = node.name, node.lineage, node.lineage
-        self.key, self.inputs = digest(blocks.key, "blend"), (blocks,)
-        self.level, self.grid, self.info = blocks.level, blocks.grid, blocks.info
-        self._overlap, self._sums = blocks.overlap, np.promote_types(self.dtype, np.float64)
-        self.most_inputs = math.prod(
-            1 + 2 * -(-overlap // side)
-            for overlap, side in zip(self._overlap, self.grid.chunks, strict=True)
-        )
-        self.work_bytes = 2 * math.prod(self.grid.chunks) * self._sums.itemsize
+    def __init__(self, blocks: Stage, overlap: Shape) -> None:
+        self._blocks = blocks
+        self._overlap = overlap
+        self.grid = blocks.grid
+        self.dtype = blocks.dtype
+        self._sums = np.promote_types(self.dtype, np.float64)
+        self.block_bytes = 2 * math.prod(self.grid.chunks) * self._sums.itemsize
 
     @property
     def batch(self) -> int:
-        return max(1, _BLEND_CALL_BYTES // self.work_bytes)
-
-    def reads(self, chunk: Index) -> tuple[Box, ...]:
-        # A block reaches this chunk if this chunk, grown as blocks are, reaches its cell.
-        return (intersect(grow(self.grid.box(chunk), self._overlap), whole(self.grid.shape)),)
+        return max(1, _BLEND_CALL_BYTES // self.block_bytes)
 
     def run(self, batch: Batch) -> list[Chunk]:
         with np.errstate(invalid="ignore", over="ignore"):
             return [self._blended(chunk, batch) for chunk in batch.chunks]
 
     def _blended(self, chunk: Index, batch: Batch) -> NDArray[Any]:
-        box, span = self.grid.box(chunk), self.grid.covering(self.reads(chunk)[0])
+        box = self.grid.box(chunk)
+        span = self.grid.covering(intersect(grow(box, self._overlap), whole(self.grid.shape)))
         shares = [self._shares(axis, box, span) for axis in range(len(chunk))]
         total = np.zeros(box.shape, self._sums)
         # Always in the same order, so that sums round alike.
         for index in points(span):
-            reach = grow(self.grid.box(index), self._overlap)
+            ((reach, block),) = batch.lookup(self._blocks.key, at(index))
             place = slices_within(part := intersect(reach, box), box)
             *outer, inner = np.ix_(
-                *(s[i][at] for s, i, at in zip(shares, index, place, strict=True))
+                *(s[i][own] for s, i, own in zip(shares, index, place, strict=True))
             )
-            block = on_host(batch.lookup(self.inputs[0].key, index))
-            weighted = block[slices_within(part, reach)] * inner
+            weighted = on_host(block)[slices_within(part, reach)] * inner
             weighted *= math.prod(outer)
             total[place] += weighted
         if self.dtype.kind in "iu":

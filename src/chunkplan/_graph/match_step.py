@@ -76,7 +76,7 @@ class MatchStep(Step):
     def work_bytes(self, result: Shape) -> int:
         regrids = (self.regrid, self.others[0].regrid)
         blocks = sum(
-            regrid.source_box(whole(result)).size * (dtype.itemsize + 4)
+            regrid.input_box(whole(result)).size * (dtype.itemsize + 4)
             for regrid, dtype in zip(regrids, self._dtypes, strict=True)
         )
         # What is found, and then in float64 with the terms of its fit.

@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from chunkplan._devices import Padding
@@ -14,11 +14,12 @@ from chunkplan._errors import InputError
 from chunkplan._graph import tiling
 from chunkplan._graph.levels import levels_of
 from chunkplan._graph.limits import MOST_INPUT_CHUNKS, ceiling_bytes, check_volume
-from chunkplan._graph.plan import needs
 from chunkplan._graph.source import Source
-from chunkplan._graph.source_stage import SourceStage
-from chunkplan._graph.stage import Resources, Stage
+from chunkplan._graph.source_stage import SOURCE_NAME, source_stage
+from chunkplan._graph.stage import Stage
+from chunkplan._graph.work import Resources
 from chunkplan._grid import ArrayInfo, Shape
+from chunkplan._grid.box import at
 from chunkplan._wording import count_text, size_text
 
 if TYPE_CHECKING:
@@ -125,10 +126,9 @@ class Builder:
         if not isinstance(node, SourceNode) or needs_bytes(stage) <= limit:
             return stage
         level = stage.level
-        chunks = tiling.shrunk(
-            stage.grid.chunks, lambda each: needs_bytes(node.held_in(level, each)), limit
-        )
-        if needs_bytes(parts := node.held_in(level, chunks)) > limit:
+        held_in = partial(node.held_in, level, self.resources)
+        chunks = tiling.shrunk(stage.grid.chunks, lambda each: needs_bytes(held_in(each)), limit)
+        if needs_bytes(parts := held_in(chunks)) > limit:
             return stage
         self._built[node.lineage, level] = parts
         return parts
@@ -138,7 +138,7 @@ def _check_inputs(stage: Stage, budget_bytes: int) -> None:
     """A chunk's inputs are all held at once. One in the middle has its whole halo."""
     sides = zip(stage.grid.shape, stage.grid.chunks, strict=True)
     middle = tuple((length - 1) // side // 2 for length, side in sides)
-    for source, span in needs(stage, middle, middle):
+    for source, span in stage.needs(at(middle)):
         if (size := source.span_bytes(span)) > ceiling_bytes(budget_bytes):
             why = f"they take {size_text(size)}, more than the memory budget"
         elif span.size > MOST_INPUT_CHUNKS:
@@ -153,7 +153,7 @@ def _check_inputs(stage: Stage, budget_bytes: int) -> None:
 
 
 class SourceNode(Node):
-    name = SourceStage.name
+    name = SOURCE_NAME
 
     def __init__(self, source: Source) -> None:
         super().__init__()
@@ -168,8 +168,8 @@ class SourceNode(Node):
     def root_at(self, level: int) -> tuple[SourceNode, int]:
         return self, level
 
-    def held_in(self, level: int, chunks: Shape) -> Stage:
-        return SourceStage(self.source, level, self._levels[level], chunks)
+    def held_in(self, level: int, resources: Resources, chunks: Shape) -> Stage:
+        return source_stage(self.source, level, self._levels[level], chunks, resources)
 
     def chunks_at(self, level: int, resources: Resources) -> Shape:
         info = self.info(level)
@@ -181,4 +181,4 @@ class SourceNode(Node):
         )
 
     def build(self, level: int, tile: Shape, builder: Builder) -> Stage:
-        return self.held_in(level, self.chunks_at(level, builder.resources))
+        return self.held_in(level, builder.resources, self.chunks_at(level, builder.resources))

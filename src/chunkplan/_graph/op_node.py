@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from chunkplan._errors import InputError
 from chunkplan._graph import tiling
@@ -15,7 +15,7 @@ from chunkplan._graph.kernel_op import Site, is_compiled
 from chunkplan._graph.limits import ceiling_bytes, checked_sides
 from chunkplan._graph.node import Builder, Node, Settings, SourceNode
 from chunkplan._graph.op import Op
-from chunkplan._graph.op_stage import OpStage, Work
+from chunkplan._graph.op_stage import OpSetup, OpWork
 from chunkplan._graph.opaque_step import OpaqueStep
 from chunkplan._graph.stage import Stage
 from chunkplan._graph.step import Step, block_work_bytes, most_input_chunks, total_halo
@@ -129,18 +129,20 @@ class OpNode(Node):
         chunks = regrid.spanning(chunks, info.shape)
         parts = builder.fitted(before, upstream, lambda each: bytes_to_compute(steps, chunks, each))
         sources = [parts if each is upstream else each for each in (upstream, *others)]
-        stage = self._stage(Work(self.group, steps, sources, level, chunks, resources))
-        if (size := stage.call_bytes(1)) > ceiling_bytes(resources.budget_bytes):
-            bucket = f", and its smallest bucket is {stage.bucket_for(1):,} blocks"
+        setup = OpSetup(self.group, steps, sources, level, chunks, resources)
+        stage = self._stage(setup)
+        if (size := stage.work.call_bytes(1)) > ceiling_bytes(resources.budget_bytes):
+            blocks, block = stage.work.bucket_for(1), cast(OpWork, stage.work).block_shape
+            bucket = f", and its smallest bucket is {blocks:,} blocks"
             raise InputError(
                 f"one call of {self.name} needs {size_text(size)}, more than the memory budget: "
                 f"its chunks are {chunks} voxels of its result, its halo is {total_halo(steps)}, "
-                f"each block is {stage.block_shape} voxels{bucket * (stage.bucket_for(1) > 1)}"
+                f"each block is {block} voxels{bucket * (blocks > 1)}"
             )
         return stage
 
-    def _stage(self, work: Work) -> OpStage:
-        return OpStage(work)
+    def _stage(self, setup: OpSetup) -> Stage:
+        return OpWork(setup).stage()
 
 
 def bytes_to_compute(steps: Sequence[Step], chunks: Shape, upstream: Stage) -> int:

@@ -53,7 +53,7 @@ class OpaqueStep(Step):
 
     def work_bytes(self, result: Shape) -> int:
         """Room for the blocks, the result and one temporary."""
-        taken = self._context.source_box(whole(result)).size
+        taken = self._context.input_box(whole(result)).size
         given = grow(whole(result), self._spare or (0,) * len(result)).size
         return taken * sum(t.itemsize for t in self._takes) + 2 * given * self.gives.dtype.itemsize
 
@@ -65,7 +65,7 @@ class OpaqueStep(Step):
         others: Sequence[Gathering],
     ) -> Array:
         if self.regrid is self._context:
-            places = list(map(self._context.source_box, boxes))
+            places = list(map(self._context.input_box, boxes))
         else:
             places = list(grow_all(boxes, self.halo))
         blocks = session.take(blocks)

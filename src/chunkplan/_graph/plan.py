@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
-from chunkplan._devices import Chunk, Retry
+from chunkplan._devices import Piece, Retry
 from chunkplan._errors import ChunkError, InputError
 from chunkplan._graph.limits import MOST_CHUNKS_PLANNED
-from chunkplan._graph.stage import Stage
+from chunkplan._graph.stage import GuidedInput, Stage
 from chunkplan._grid import ArrayInfo, Box, ChunkSet, Index, Shape
-from chunkplan._grid.box import hull, points
+from chunkplan._grid.box import at, hull
 
 # Reads that depend on values are followed chunk by chunk, and a plan must stay quick.
 _MOST_CHUNKS_FOLLOWED = 4096
@@ -95,23 +95,11 @@ class Forecast(NamedTuple):
 class Progress(Protocol):
     """What the engine knows of each stage's chunks."""
 
-    def held(self, stage: Stage) -> Set[Index]: ...
-    def running(self, stage: Stage) -> Set[Index]: ...
+    def held_among(self, stage: Stage, chunks: ChunkSet) -> ChunkSet: ...
+    def running(self, stage: Stage) -> ChunkSet: ...
     def failed(self, stage: Stage) -> Set[Index]: ...
-    def lookup(self, stage_key: str, index: Index) -> Chunk: ...
+    def lookup(self, stage_key: str, span: Box) -> Sequence[Piece]: ...
     def forecast(self, stage: Stage, chunks: int, waits: bool) -> Forecast | None: ...
-
-
-def needs(stage: Stage, first: Index, last: Index) -> list[tuple[Stage, Box]]:
-    """The span of each input's chunks that the chunks from `first` to `last` are made from.
-
-    A stage's reads move in step with its chunks, so two corners answer for all between them.
-    """
-    boxes = stage.reads(first)
-    if last != first:
-        boxes = tuple(Box(a.start, b.stop) for a, b in zip(boxes, stage.reads(last), strict=True))
-    pairs = zip(stage.inputs, boxes, strict=True)
-    return [(each, each.covering(box)) for each, box in pairs if each is not stage.guided]
 
 
 def ancestry(stage: Stage, span: Box) -> Iterator[tuple[Stage, Box]]:
@@ -120,12 +108,12 @@ def ancestry(stage: Stage, span: Box) -> Iterator[tuple[Stage, Box]]:
     for each in reversed(stage.upstream):
         if (own := spans.get(each.key)) is not None:
             yield each, own
-            for source, needed in needs(each, own.start, tuple(i - 1 for i in own.stop)):
+            for source, needed in each.needs(own):
                 spans[source.key] = hull(needed, spans.get(source.key, needed))
 
 
 def ancestry_bytes(stage: Stage, span: Box) -> int:
-    return sum(own.size * (s.full_chunk_bytes + s.guided_bytes) for s, own in ancestry(stage, span))
+    return sum(s.span_bytes(own) + own.size * s.guided_bytes for s, own in ancestry(stage, span))
 
 
 def plan_read(
@@ -155,7 +143,7 @@ def plan_read(
             plan = replace(plan, seconds=None if forecast is None else forecast.seconds)
         stages.append(plan)
         hold_bytes += _bytes(stage, plan.asked)
-        read_bytes += 0 if stage.inputs else plan.compute_bytes * stage.stored_per_voxel
+        read_bytes += 0 if stage.inputs else plan.compute_bytes * stage.work.stored_per_voxel
     return Plan(
         output.level,
         box,
@@ -195,9 +183,9 @@ def _walk(
                 "level"
             )
         asked = ChunkSet.of_spans(spans[stage.key])
-        held = asked.among(frozenset() if stage.key in as_empty else progress.held(stage))
+        held = ChunkSet() if stage.key in as_empty else progress.held_among(stage, asked)
         compute = asked.without(held)
-        running = compute.among(progress.running(stage))
+        running = compute.within(progress.running(stage))
         failed = compute.among(progress.failed(stage))
         sets = (asked, held, compute, running, failed)
         name = _unused(names.get(stage.lineage, stage.name), stage.level, found.keys())
@@ -205,12 +193,12 @@ def _walk(
         plan = StagePlan(name, stage.grid.chunks, *sets, size, 0.0, stage.info, stage.key)
         found[name] = stage, plan
         for span in compute.spans():
-            for each, needed in needs(stage, span.start, tuple(i - 1 for i in span.stop)):
+            for each, needed in stage.needs(span):
                 spans[each.key].append(needed)
         if stage.guided is not None and compute:
             reached, why = _follow(stage, stage.guided, compute, progress)
             if reached:
-                spans[stage.guided.key] += reached
+                spans[stage.guided.stage.key] += reached
             stops += [f"what {name} reads {why}"] * bool(why)
     return list(found.values()), stops
 
@@ -225,7 +213,7 @@ def _unused(name: str, level: int, taken: Set[str]) -> str:
 
 
 def _follow(
-    stage: Stage, guided: Stage, chunks: ChunkSet, progress: Progress
+    stage: Stage, guided: GuidedInput, chunks: ChunkSet, progress: Progress
 ) -> tuple[set[Box], str]:
     """The spans that `chunks` read of the guided input, and why there may be more."""
     if len(chunks) > _MOST_CHUNKS_FOLLOWED:
@@ -234,10 +222,10 @@ def _follow(
     reached, unknown, refusal = set(), 0, ""
     for chunk in chunks:
         try:
-            for each, span in needs(stage, chunk, chunk):
-                if not all(map(progress.held(each).__contains__, points(span))):
+            for each, span in stage.needs(at(chunk)):
+                if len(progress.held_among(each, ChunkSet.of_spans([span]))) < span.size:
                     raise Retry
-            reached.add(guided.covering(stage.reach(chunk, progress.lookup).box))
+            reached.add(guided.stage.covering(guided.reach(chunk, progress.lookup).box))
         except Retry:
             unknown += 1
         except ChunkError as error:

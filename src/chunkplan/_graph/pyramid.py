@@ -11,7 +11,7 @@ from chunkplan._graph.kernel_op import KernelOp, Site
 from chunkplan._graph.node import Builder, Node, Settings, SourceNode
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_node import TILE_SHARE, bytes_to_compute
-from chunkplan._graph.op_stage import OpStage, Work
+from chunkplan._graph.op_stage import OpSetup, OpWork
 from chunkplan._graph.regrid import Regrid
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import ArrayInfo, Shape
@@ -71,9 +71,9 @@ class PyramidNode(Node):
             # While a chunk is made, every coarser level holds the inputs of one of its own.
             int(builder.resources.budget_bytes * TILE_SHARE / len(self._factors)),
         )
-        stage = OpStage(Work(self._group, [chain], [finer], level, chunks, builder.resources))
-        stage.is_pooled = True
-        return stage
+        work = OpWork(OpSetup(self._group, [chain], [finer], level, chunks, builder.resources))
+        work.is_pooled = True
+        return work.stage()
 
 
 def with_pyramid(pinned: Node, before: Node, op: Op, settings: Settings) -> Node:

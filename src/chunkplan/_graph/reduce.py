@@ -1,4 +1,4 @@
-"""A stage that ends in a reduction. Each of its chunks is a partial result."""
+"""A stage that ends in a reduction. Each of its jobs gives a partial result."""
 
 from __future__ import annotations
 
@@ -7,14 +7,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from chunkplan._devices import Chunk, Session
-from chunkplan._digest import digest
 from chunkplan._graph.chain import Chain
 from chunkplan._graph.kernel_op import KernelOp, Site
+from chunkplan._graph.keys import fresh_token
+from chunkplan._graph.mapping import Within
 from chunkplan._graph.node import Node, Settings
 from chunkplan._graph.op_node import OpNode
-from chunkplan._graph.op_stage import OpStage, Work
-from chunkplan._graph.stage import Batch
-from chunkplan._grid import Box, Index, Shape
+from chunkplan._graph.op_stage import OpSetup, OpWork
+from chunkplan._graph.stage import Stage
+from chunkplan._graph.work import Batch
+from chunkplan._grid import Box, Shape
 from chunkplan._grid.box import intersect
 from chunkplan._kernels.image import Image
 from chunkplan._kernels.library.reductions import Reduction
@@ -38,39 +40,35 @@ class ReduceNode(OpNode):
         super().__init__(output, ops, settings)
         self._box = box
 
-    def _stage(self, work: Work) -> OpStage:
-        return ReduceStage(work, self._box)
+    def _stage(self, setup: OpSetup) -> Stage:
+        # It reads only for the box, which may be far smaller than a chunk.
+        return ReduceWork(setup, self._box).stage(Within(self._box))
 
 
-class ReduceStage(OpStage):
-    is_cached = False
-
-    def __init__(self, work: Work, box: Box) -> None:
-        super().__init__(work)
-        last = work.steps[-1]
+class ReduceWork(OpWork):
+    def __init__(self, setup: OpSetup, box: Box) -> None:
+        # No two requests share a job: one could want only part of the other's region.
+        super().__init__(setup, fresh_token())
+        last = setup.steps[-1]
         assert isinstance(last, Chain)
-        self._box, self.key = box, digest(self.key, box)
-        self.full_chunk_bytes = last.program.bins * self.dtype.itemsize
-
-    def chunk_bytes(self, chunk: Index) -> int:
-        return self.full_chunk_bytes
+        self._box = box
+        self.summary_bytes = self.chunk_bytes = last.program.bins * self.info.dtype.itemsize
 
     @property
     def buckets(self) -> Shape:
         return ()
 
-    def reads(self, chunk: Index) -> tuple[Box, ...]:
-        """Only for its part of the box, which may be far smaller than a chunk."""
-        return self._reads_for(intersect(self.grid.box(chunk), self._box))
+    def max_region(self, *, is_view: bool) -> int:
+        return 1 if self.is_blockwise else super().max_region(is_view=is_view)
 
     def _chunks(self, batch: Batch, session: Session) -> Sequence[Chunk]:
         # Padding would be counted, so only parts of one shape go together.
-        alike: dict[Shape, dict[Index, Box]] = defaultdict(dict)
-        for chunk in batch.chunks:
-            part = intersect(self.grid.box(chunk), self._box)
-            alike[part.shape][chunk] = part
-        partials: dict[Index, Chunk] = {}
+        alike: dict[Shape, dict[Box, Box]] = defaultdict(dict)
+        for span in batch.spans:
+            part = intersect(self.grid.span_box(span), self._box)
+            alike[part.shape][span] = part
+        partials: dict[Box, Chunk] = {}
         for parts in alike.values():
-            bins = session.to_host(self._compute(list(parts.values()), batch, session)[0])
+            bins = session.to_host(self._compute(list(parts.values()), batch.lookup, session)[0])
             partials.update(zip(parts, (each.copy() for each in bins), strict=True))
-        return [partials[chunk] for chunk in batch.chunks]
+        return [partials[span] for span in batch.spans]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._grid.box import whole
@@ -25,6 +26,10 @@ class Regrid:
     def changes_grid(self) -> bool:
         return self.dropped is not None or self.added is not None or max(self.factors) > 1
 
+    @cached_property
+    def is_identity(self) -> bool:
+        return not self.changes_grid and self.margins is None
+
     @property
     def result_axes(self) -> list[int | None]:
         """The one that each axis of the input runs along."""
@@ -36,9 +41,9 @@ class Regrid:
     def with_margins(self, before: Shape, after: Shape) -> Regrid:
         return replace(self, margins=(before, after))
 
-    def source_box(self, box: Box) -> Box:
+    def input_box(self, box: Box) -> Box:
         """The part of the input that `box` of the result is made from; it may overhang."""
-        if not self.changes_grid and self.margins is None:
+        if self.is_identity:
             return box
         start, stop = (list(map(int.__mul__, end, self.factors)) for end in (box.start, box.stop))
         if self.added is not None:
@@ -53,7 +58,7 @@ class Regrid:
         return Box(list(map(int.__sub__, start, before)), list(map(int.__add__, stop, after)))
 
     def source_shape(self, shape: Shape) -> Shape:
-        return self.source_box(whole(shape)).shape
+        return self.input_box(whole(shape)).shape
 
     def source_tile(self, tile: Shape, within: Shape | None = None) -> Shape:
         """What a tile covers of the input, with no margins."""

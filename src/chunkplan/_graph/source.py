@@ -6,8 +6,9 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import InputError
@@ -67,6 +68,23 @@ class Files(NamedTuple):
     """Finds further files that these refer to, which takes opening them."""
 
 
+class Pace(NamedTuple):
+    """How a source is best read."""
+
+    batch: int = 1
+    """The most separate chunks in one read."""
+    call_bytes: int = 4 * 2**20
+    """The most bytes in such a read, and in a view's region, unless one chunk is larger."""
+    slots: int | None = 4
+    """The most reads at once; None for a source that computes and so needs a core."""
+    region_bytes: int = 0
+    """The most bytes in any region. With none, each chunk is asked for on its own."""
+
+
+Allocator: TypeAlias = Callable[[Shape, np.dtype[Any]], NDArray[Any]]
+"""Like `numpy.empty`."""
+
+
 class Source(ABC):
     """A stored volume and its pyramid, as `open` returns it. It is not for subclassing."""
 
@@ -74,12 +92,7 @@ class Source(ABC):
     _token: str
     """Equal only for sources with equal voxels."""
     _infos: tuple[ArrayInfo, ...]
-    _batch = 1
-    """The most regions per `_read`."""
-    _call_bytes = 4 * 2**20
-    """The most bytes per `_read`, unless one region is larger."""
-    _slots: int | None = 4
-    """The most `_read` calls at once; None for a source that computes and so needs a core."""
+    _pace = Pace()
     _storage: tuple[Shape | None, ...]
     """Per level, what is decoded whole to touch one voxel of it; None where nothing is."""
     _format: str
@@ -109,8 +122,13 @@ class Source(ABC):
         return self._infos[checked_level(level, self.num_levels)]
 
     @abstractmethod
-    def _read(self, level: int, regions: Sequence[tuple[slice, ...]]) -> list[NDArray[Any]]:
-        """Read each region, which may be strided, into an array that shares no memory."""
+    def _read(
+        self, level: int, regions: Sequence[tuple[slice, ...]], empty: Allocator = np.empty
+    ) -> list[NDArray[Any]]:
+        """Read each region, which may be strided, into an array that shares no memory.
+
+        It takes that from `empty`, unless that would cost a copy.
+        """
 
     def __repr__(self) -> str:
         info = self.info()

@@ -1,119 +1,60 @@
-"""A stage at one level and tiling: what the plan and the scheduler work with."""
+"""A stage at one level and tiling: its geometry, for the plan and the scheduler, and its work."""
 
 from __future__ import annotations
 
-import enum
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkplan._devices import CPU, Chunk, Device, DeviceChoice, Placements, Report
+from chunkplan._devices import Gathering, Padding, Pieces
+from chunkplan._graph.mapping import Mapping
+from chunkplan._graph.work import Lookup, Reach, Work
 from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Index, Shape
+from chunkplan._grid.box import grow, hull, intersect, whole
 
-STREAK_SECONDS = 0.004
-"""After this long a streak starts no further block."""
-
-Lookup: TypeAlias = Callable[[str, Index], Chunk]
-"""Gives a held chunk, by its stage's key and its index."""
+# Nothing is shared between time points or channels, so a region is cut across those first.
+_APART_WEIGHT = 2.0**40
 
 
-@dataclass(frozen=True)
-class Resources:
-    """What stages need to know of the engine that runs them."""
-
-    budget_bytes: int
-    device: DeviceChoice
-    placements: Placements
-    epoch: int = 0
-    """How often the engine's device has been changed."""
+class Input(NamedTuple):
+    stage: Stage
+    mapping: Mapping
 
 
-class GpuUse(enum.Enum):
-    NONE = enum.auto()
-    PARTLY = enum.auto()
-    """It has a step on the CPU too, and so as many calls at once as there are workers."""
-    WHOLLY = enum.auto()
-    ALONE = enum.auto()
-    """It needs the memory that any other call would take."""
+class GuidedInput(ABC):
+    """An input whose mapping is known only once the other inputs are held."""
+
+    stage: Stage
+    usual_bytes: int
+    """What a chunk usually reads of it."""
+
+    @abstractmethod
+    def reach(self, chunk: Index, lookup: Lookup) -> Reach:
+        """Raises `ChunkError` if it would be too much."""
 
 
-class Reach(NamedTuple):
-    """What a chunk reads of the input that is guided by the others' values."""
-
-    box: Box
-    block: Box
-    """The same, with any padding."""
-    extra_bytes: int
-    """Working memory beyond the stage's usual. A job that needs any has a call to itself."""
-
-
-@dataclass(slots=True)
-class Batch:
-    """What one call is to compute."""
-
-    chunks: Sequence[Index]
-    size: int
-    """With the padding that fills its bucket."""
-    lookup: Lookup
-    reaches: Sequence[Reach] = ()
-    """What each chunk reads of the guided input, if there is one."""
-    gpu_use: GpuUse = GpuUse.NONE
-    """As it was scheduled."""
-    stays: bool = False
-    """Whether a stage on the GPU will read the results."""
-    to_host: bool = True
-    """Whether anything else will."""
-    report: Report = field(default_factory=Report)
-    streak: list[Chunk] | None = None
-    """If the op is to be called once for each block: the results so far. See `takes_streaks`."""
-
-
-class Stage(ABC):
+@dataclass(frozen=True, eq=False, repr=False)
+class Stage:
     name: str
     key: str
     """Equal only for stages with equal chunks."""
     lineage: str
     """Like `key`, but the same at every level and tiling. Statistics are kept under it."""
     level: int
-    grid: ChunkGrid
     info: ArrayInfo
     """Its chunks are those of `grid`, whatever this says."""
-    inputs: tuple[Stage, ...] = ()
-    """Each only once."""
-    guided: Stage | None = None
-    """The input whose reads are known only once the others are held. See `reach`."""
-    guided_bytes: int = 0
-    """What a chunk usually reads of that input."""
-    is_one_to_one: bool = False
-    """Whether each chunk reads just the chunk of the same index, of every input."""
-    is_pooled: bool = False
-    """Whether it is made from a finer level, and so costs as much as that."""
-    slots: int | None = None
-    """The most calls at once, among all stages with this `slot_key`."""
-    slot_key: str
-    needs_core: bool = True
-    """False if a call mostly waits for storage, and so takes none of the engine's workers."""
-    is_cached: bool = True
-    """False if its chunks are only delivered. No stage can then take it as an input."""
-    work_bytes: int = 0
-    """What a call needs per block besides its inputs and its result."""
-    most_inputs: int = 0
-    """The most chunks of any one input that a chunk reads."""
-    halo_voxels: int = 0
-    """Of one block."""
-    cost: tuple[float, float] | None = None
-    """As its op declares it."""
-    chooses_batch: bool = False
-    """Whether its batch size is left to the cost model, and `batch` is only a limit."""
-    takes_streaks: bool = False
-    """Whether calls of one block each may be started together. It may leave the last undone."""
-    stored_per_voxel: int = 1
-    """How many voxels of storage are read for each of its own, if it has no inputs."""
+    grid: ChunkGrid
+    work: Work
+    reads: Sequence[Input] = ()
+    """A stage may be read in several ways."""
+    guided: GuidedInput | None = None
+    overlap: Shape | None = None
+    """If its chunks are to be blended, how far each reaches into its neighbours."""
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -123,104 +64,121 @@ class Stage(ABC):
     def dtype(self) -> np.dtype[Any]:
         return self.info.dtype
 
-    @property
-    @abstractmethod
-    def batch(self) -> int:
-        """The most blocks per call. Any of the stage's chunks can share a call."""
-
-    @property
-    def first_batch(self) -> int:
-        """If it chooses its batch size, the size until its cost is known."""
-        return self.batch
-
-    @property
-    def buckets(self) -> Shape:
-        """The only sizes that a call may have, in order. With none, it may have any."""
-        return ()
-
-    @property
-    def device(self) -> Device:
-        """Where its next call would run. It never waits."""
-        return CPU
-
-    @property
-    def gpu_use(self) -> GpuUse:
-        return GpuUse.NONE
-
-    def gathers_on_gpu(self, source: Stage) -> bool:
-        """Whether it would best find the chunks of this input on the GPU."""
-        return False
-
-    @property
-    def cost_key(self) -> Hashable:
-        """Equal for stages whose calls cost the same on any one device."""
-        return self.key
-
     def covering(self, box: Box) -> Box:
         """The span of the chunks that a read of `box` takes."""
         return self.grid.covering(box)
 
-    @abstractmethod
-    def reads(self, chunk: Index) -> tuple[Box, ...]:
-        """The box of each input that computing `chunk` reads. It is empty for a guided one."""
+    def needs(self, span: Box) -> list[tuple[Stage, Box]]:
+        """The span of each input that a span is made from, but for a guided one.
 
-    def reach(self, chunk: Index, lookup: Lookup) -> Reach:
-        """Given that all of `reads` is held. Raises `ChunkError` if it would be too much."""
-        raise NotImplementedError
+        This is the one step of the walk, for the plan and the scheduler alike.
+        """
+        # A chunk at the volume's edge may be padded to full size.
+        cells = self.grid.cells(span)
+        spans: dict[str, tuple[Stage, Box]] = {}
+        for stage, mapping in self.reads:
+            needed = stage.covering(intersect(mapping.input_box(cells), stage._volume))
+            known = spans.get(stage.key)
+            spans[stage.key] = stage, needed if known is None else hull(needed, known[1])
+        return list(spans.values())
 
-    @abstractmethod
-    def run(self, batch: Batch) -> Sequence[Chunk]:
-        """Compute the chunks, each into an array of its own."""
-
-    def preparation(self) -> Callable[[], None] | None:
-        """Work, such as compiling, that can be done while inputs load. It is given only once."""
-        return None
-
-    def bucket_for(self, blocks: int) -> int:
-        return next((size for size in self.buckets if size >= blocks), blocks)
-
-    def call_bytes(self, blocks: int) -> int:
-        """The working memory of a call."""
-        return self.bucket_for(blocks) * self.work_bytes
-
-    def chunk_bytes(self, chunk: Index) -> int:
-        return math.prod(self.grid.shape_of(chunk)) * self.info.dtype.itemsize
+    def held_box(self, span: Box) -> Box:
+        """The voxels that a job gives. They never overhang the volume."""
+        box = self.grid.span_box(span)
+        return box if self.overlap is None else intersect(grow(box, self.overlap), self._volume)
 
     def span_bytes(self, span: Box) -> int:
-        return self.grid.span_box(span).size * self.dtype.itemsize
+        """Of the results of its chunks."""
+        if self.work.summary_bytes is not None:
+            return self.work.summary_bytes
+        if self.overlap is None:
+            return self.grid.span_box(span).size * self.dtype.itemsize
+        sides = map(
+            _overlapping_length,
+            span.start,
+            span.stop,
+            self.grid.chunks,
+            self.overlap,
+            self.grid.shape,
+        )
+        return math.prod(sides) * self.dtype.itemsize
+
+    def pieces(self, lookup: Lookup) -> Pieces:
+        """Its held voxels."""
+        return lambda box: lookup(self.key, self.grid.covering(box))
+
+    def gathering(self, boxes: Sequence[Box], lookup: Lookup, padding: Padding) -> Gathering:
+        """Blocks of its held voxels, all of one shape."""
+        shape = (len(boxes), *boxes[0].shape)
+        return Gathering(boxes, self.grid.shape, self.pieces(lookup), padding, shape, self.dtype)
+
+    @cached_property
+    def inputs(self) -> tuple[Stage, ...]:
+        """Each only once. The first is the one that its op is applied to."""
+        stages = [each.stage for each in filter(None, (self.guided, *self.reads))]
+        return tuple({each.key: each for each in stages}.values())
+
+    @property
+    def upstream(self) -> tuple[Stage, ...]:
+        """This stage and all that feed it, each once and after its inputs."""
+        return (*self._ancestors, self)
+
+    @property
+    def guided_bytes(self) -> int:
+        return 0 if self.guided is None else self.guided.usual_bytes
+
+    @property
+    def cost_key(self) -> Hashable:
+        return self.work.cost_key or self.key
 
     @cached_property
     def full_chunk_bytes(self) -> int:
-        return math.prod(map(min, self.grid.chunks, self.grid.shape)) * self.dtype.itemsize
+        overlap = self.overlap or (0,) * len(self.axes)
+        sides = map(min, grow(whole(self.grid.chunks), overlap).shape, self.grid.shape)
+        return math.prod(sides) * self.dtype.itemsize
 
     @cached_property
-    def upstream(self) -> tuple[Stage, ...]:
-        """This stage and all that feed it, each once and after its inputs."""
-        found = {stage.key: stage for each in self.inputs for stage in each.upstream}
-        return (*found.values(), self)
-
-    @property
-    def most_declared_batch(self) -> int:
-        """The largest batch that an op up to this one asks for."""
-        return max((s.batch for s in self.upstream if s.inputs and not s.chooses_batch), default=1)
+    def cut_weights(self) -> tuple[float, ...]:
+        """For halving a span into regions with little halo."""
+        sides = zip(self.axes, self.grid.chunks, strict=True)
+        return tuple(side * (1.0 if letter in "zyx" else _APART_WEIGHT) for letter, side in sides)
 
     @cached_property
     def epoch(self) -> int | None:
-        """That of the `Resources` that compute it; None if its values depend on no device."""
-        return next((each.epoch for each in self.inputs if each.epoch is not None), None)
+        return next((s.work.epoch for s in self.upstream[::-1] if s.work.epoch is not None), None)
 
     @cached_property
     def is_pooled_upstream(self) -> bool:
         """Whether one of its chunks may be made from any number of others."""
-        return any(stage.is_pooled for stage in self.upstream)
+        return any(stage.work.is_pooled for stage in self.upstream)
 
     @cached_property
     def least_call_bytes(self) -> int:
         """What the smallest call of any stage up to this one may need."""
-        return max(stage.call_bytes(1) for stage in self.upstream)
+        return max(stage.work.call_bytes(1) for stage in self.upstream)
+
+    @property
+    def most_declared_batch(self) -> int:
+        """The largest batch that an op up to this one asks for."""
+        works = (stage.work for stage in self.upstream if stage.inputs)
+        return max((work.batch for work in works if not work.chooses_batch), default=1)
 
     @cached_property
-    def most_ancestry_bytes(self) -> int:
-        """A loose bound on one chunk together with all that it is made from."""
-        inputs = sum(s.most_ancestry_bytes for s in self.inputs if s is not self.guided)
-        return self.full_chunk_bytes + self.guided_bytes + self.most_inputs * inputs
+    def _ancestors(self) -> tuple[Stage, ...]:
+        return tuple({s.key: s for each in self.inputs for s in each.upstream}.values())
+
+    @cached_property
+    def _volume(self) -> Box:
+        return whole(self.grid.shape)
+
+
+def _overlapping_length(first: int, stop: int, side: int, overlap: int, length: int) -> int:
+    """Of the chunks from `first` to `stop` on one axis, each grown and clipped, added up."""
+    # These grow by the whole overlap on both sides. Only the few at either end do not.
+    inner = range(max(first, -(-overlap // side)), min(stop, (length - overlap) // side))
+    outer = [range(first, inner.start), range(inner.stop, stop)] if inner else [range(first, stop)]
+    return len(inner) * (side + 2 * overlap) + sum(
+        min((i + 1) * side + overlap, length) - max(i * side - overlap, 0)
+        for ends in outer
+        for i in ends
+    )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,8 +24,8 @@ from chunkplan._devices.warping import Warping
 from chunkplan._digest import digest
 from chunkplan._errors import ChunkError, InputError, describe
 from chunkplan._graph import tiling
-from chunkplan._graph.align import AlignedStage, level_for, shrinks
-from chunkplan._graph.device_stage import DeviceStage
+from chunkplan._graph.align import level_for, nearest_stage, shrinks
+from chunkplan._graph.device_work import DeviceWork, device_key
 from chunkplan._graph.displacement import Displacement, Part, component_axis
 from chunkplan._graph.group import OpGroup, overlaps
 from chunkplan._graph.kernel_op import stored_as
@@ -33,11 +33,11 @@ from chunkplan._graph.limits import MOST_BYTES_OVER_BUDGET, checked_sides
 from chunkplan._graph.node import Builder, Node, Settings
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_node import TILE_SHARE
-from chunkplan._graph.reading import pieces_of
-from chunkplan._graph.stage import Batch, Lookup, Reach, Resources, Stage
+from chunkplan._graph.stage import GuidedInput, Input, Stage
 from chunkplan._graph.step import check_real
+from chunkplan._graph.work import Batch, Lookup, Reach, Resources
 from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Index, Shape
-from chunkplan._grid.box import intersect, whole
+from chunkplan._grid.box import intersect, slices_within, whole
 from chunkplan._grid.info import spatial_axes, unchecked_replace
 from chunkplan._kernels.arithmetic import real_for
 from chunkplan._kernels.ir import FLOAT32, FLOAT64, DType
@@ -104,24 +104,110 @@ class WarpNode(Node):
 
         if guide is not None and guide.key == source.key:
             # A field that warps itself is read in two ways, and so as two stages.
-            guide = AlignedStage(guide, guide.info, {}, guide.grid.chunks)
+            guide = nearest_stage(guide, guide.info, {}, guide.grid.chunks)
 
-        def stage_with(chunks: Shape, source: Stage = source) -> WarpStage:
-            return WarpStage(self, moves, source, guide, chunks, resources)
+        def work_with(chunks: Shape, source: Stage = source) -> WarpWork:
+            return WarpWork(self, moves, source, guide, chunks, resources)
 
         if self.settings.chunks is None and self.group.ops[0].block is None:
             limit = min(int(resources.budget_bytes * TILE_SHARE), _MOST_READ_BYTES)
-            chunks = tiling.shrunk(chunks, lambda each: stage_with(each).usual_bytes, limit)
-        source = builder.fitted(image, source, lambda each: stage_with(chunks, each).usual_bytes)
-        if (stage := stage_with(chunks, source)).work_bytes > MOST_BYTES_OVER_BUDGET:
+            chunks = tiling.shrunk(chunks, lambda each: work_with(each).usual_bytes, limit)
+        source = builder.fitted(image, source, lambda each: work_with(chunks, each).usual_bytes)
+        if (work := work_with(chunks, source)).block_bytes > MOST_BYTES_OVER_BUDGET:
             raise InputError(
-                f"one block of {self.name} needs {size_text(stage.work_bytes)}; its chunks are "
+                f"one block of {self.name} needs {size_text(work.block_bytes)}; its chunks are "
                 f"{chunks}: use smaller ones, or an affine that shrinks less"
             )
-        return stage
+        reads = [] if guide is None else [Input(guide, _FieldNodes(moves, whole(info.shape)))]
+        return Stage(
+            self.name, work.key, self.lineage, level, work.info, work.grid, work, reads, work.image
+        )
 
 
-class WarpStage(DeviceStage):
+class _FieldNodes(NamedTuple):
+    moves: Displacement
+    volume: Box
+
+    def input_box(self, box: Box) -> Box:
+        return self.moves.field_box(intersect(box, self.volume))
+
+
+class WarpedImage(GuidedInput):
+    """What a warp reads of its image, given the field's values."""
+
+    def __init__(
+        self,
+        name: str,
+        moves: Displacement,
+        image: Stage,
+        field: Stage | None,
+        grid: ChunkGrid,
+    ) -> None:
+        self.stage = image
+        self.field = field
+        self._name = name
+        self._moves = moves
+        self._grid = grid
+        self.is_nearest = image.info.kind != "image"
+        self.spare = tuple(int(letter in "zyx") for letter in image.axes)
+        self.usual = moves.image_extent(grid.chunks, _USUAL_SPREAD * (field is not None))
+        self.usual_bytes = image.grid.most_touched(self.usual) * image.full_chunk_bytes
+        self.max_bytes = _MOST_READ_BYTES
+        self._reaches: dict[Index, Reach] = {}
+
+    def input_box(self, box: Box, read: Callable[[Stage, Box], NDArray[Any]]) -> Box:
+        """For any box of the result, given a way to read the field. It may overhang."""
+        nodes = []
+        if self.field is not None:
+            under = self._moves.field_box(box)
+            nodes.append((whole(under.shape).slices, read(self.field, under)))
+        return self._moves.image_box(box, nodes, nearest=self.is_nearest)
+
+    def reach(self, chunk: Index, lookup: Lookup) -> Reach:
+        if (reach := self._reaches.get(chunk)) is None:
+            if len(self._reaches) >= _REACHES_KEPT:
+                self._reaches.clear()
+            reach = self._reaches[chunk] = self._reach(chunk, self.nodes(chunk, lookup))
+        return reach
+
+    def nodes(self, chunk: Index, lookup: Lookup) -> list[Part]:
+        """The field under a chunk, as it is held, in C order."""
+        if (field := self.field) is None:
+            return []
+        box = self._moves.field_box(self._grid.box(chunk))
+        try:
+            return [
+                (slices_within(part, box), on_host(voxels)[slices_within(part, held)])
+                for held, voxels in sorted(field.pieces(lookup)(box), key=lambda p: p.box.start)
+                for part in [intersect(held, box)]
+            ]
+        except Retry:
+            raise
+        except Exception as error:
+            raise ChunkError(f"{self._name} cannot read its field: {describe(error)}") from error
+
+    def block_bytes(self, shape: Shape) -> int:
+        stored, wanted = self.stage.dtype, stored_as(self.stage.dtype)
+        voxels = math.prod(map(int.__add__, shape, self.spare))
+        return voxels * (stored.itemsize + wanted.itemsize * (stored != wanted))
+
+    def _reach(self, chunk: Index, nodes: list[Part]) -> Reach:
+        image = self.stage
+        box = self._moves.image_box(self._grid.box(chunk), nodes, nearest=self.is_nearest)
+        inside = intersect(box, whole(image.grid.shape))
+        if all(map(int.__le__, box.shape, self.usual)):
+            return Reach(inside, box, 0)
+        span, size = image.covering(inside), self.block_bytes(box.shape)
+        if span.size > _MOST_READ_CHUNKS or size + image.span_bytes(span) > self.max_bytes:
+            raise ChunkError(
+                f"the field scatters chunk {chunk} of {self._name}, level {image.level}, over "
+                f"{shape_text(inside.shape)} voxels, which is too much to read at once; "
+                "smooth or clip the field, or use smaller chunks"
+            )
+        return Reach(inside, box, size)
+
+
+class WarpWork(DeviceWork):
     def __init__(
         self,
         node: WarpNode,
@@ -131,101 +217,52 @@ class WarpStage(DeviceStage):
         chunks: Shape,
         resources: Resources,
     ) -> None:
-        group, self._moves, self._image, self.field = node.group, moves, image, field
-        self.name, self.lineage, self.level = node.name, node.lineage, image.level
-        self.slots, self.slot_key, self.chooses_batch = group.slots, group.slot_key, not group.batch
-        self._is_nearest, self._padding = image.info.kind != "image", group.padding
-        voxel = stored_as(image.dtype)
-        result = voxel if self._is_nearest else real_for(voxel)
+        group = node.group
+        self.field = field
+        self._moves = moves
+        self._padding = group.padding
+        self.slots = group.slots
+        self.slot_key = group.slot_key
+        self.max_blocks = group.batch
+        self.chooses_batch = not group.batch
+        self.grid = ChunkGrid(image.info.shape, chunks)
+        self.image = WarpedImage(node.name, moves, image, field, self.grid)
+        voxel, is_nearest = stored_as(image.dtype), self.image.is_nearest
+        result = voxel if is_nearest else real_for(voxel)
         is_narrow = field is None or np.can_cast(field.dtype, FLOAT32)
         self._warping = Warping(
             voxel,
             FLOAT32 if is_narrow else FLOAT64,
             result,
-            nearest=self._is_nearest,
+            nearest=is_nearest,
             is_plain=node.is_plain,
         )
-        self.info = unchecked_replace(image.info, dtype=image.dtype if self._is_nearest else result)
-        self.grid = ChunkGrid(self.info.shape, chunks)
-        self.inputs, self.guided = (image, *filter(None, [field])), image
-        self.key = digest([each.key for each in self.inputs], self.lineage, chunks)
-        self._spare = tuple(int(letter in "zyx") for letter in self.axes)
-        self._usual = moves.image_extent(chunks, _USUAL_SPREAD * (field is not None))
-        self.work_bytes = self._block_bytes(self._usual) + math.prod(chunks) * result.itemsize
+        self.info = unchecked_replace(image.info, dtype=image.dtype if is_nearest else result)
+        self.chunk_bytes = math.prod(map(min, chunks, self.info.shape)) * self.info.dtype.itemsize
+        self.block_bytes = self.image.block_bytes(self.image.usual)
+        self.block_bytes += math.prod(chunks) * result.itemsize
+        self.usual_bytes = self.image.usual_bytes
         if field is not None:
             nodes = moves.field_extent(chunks)
-            self.most_inputs = field.grid.most_touched(nodes)
-            self.work_bytes += math.prod(nodes) * (
-                field.dtype.itemsize + self._warping.node.itemsize
-            )
-        self.guided_bytes = image.grid.most_touched(self._usual) * image.full_chunk_bytes
-        self.usual_bytes = self.work_bytes + self.guided_bytes
-        self.usual_bytes += self.most_inputs * (field.full_chunk_bytes if field else 0)
-        most = min(_MOST_READ_BYTES, resources.budget_bytes * _MOST_READ_SHARE)
-        self._most_read_bytes = min(max(most, 2 * self.usual_bytes), 2**31 - 1)
-        """The CPU's kernel counts a block's voxels in 32 bits."""
-        self._reaches: dict[Index, Reach] = {}
-        super().__init__(resources, group.batch, [all(gpus_have(s.dtype) for s in self.inputs)])
+            node_bytes = field.dtype.itemsize + self._warping.node.itemsize
+            self.block_bytes += math.prod(nodes) * node_bytes
+            self.usual_bytes += field.grid.most_touched(nodes) * field.full_chunk_bytes
+        self.usual_bytes += self.block_bytes
+        most = min(_MOST_READ_BYTES, int(resources.budget_bytes * _MOST_READ_SHARE))
+        # The CPU's kernel counts a block's voxels in 32 bits.
+        self.image.max_bytes = min(max(most, 2 * self.usual_bytes), 2**31 - 1)
+        inputs = [image, *filter(None, [field])]
+        key = digest([each.key for each in inputs], node.lineage, chunks)
+        self.key = device_key(key, resources)
+        super().__init__(self.key, node.name, resources, [all(gpus_have(s.dtype) for s in inputs)])
 
     @property
     def cost_key(self) -> Hashable:
-        return self._warping.variant, self.grid.chunks, self.work_bytes
+        return self._warping.variant, self.grid.chunks, self.block_bytes
 
-    def gathers_on_gpu(self, source: Stage) -> bool:
+    def gathers_on_gpu(self, input_key: str) -> bool:
         # The scheduler looks at the field, on the host.
-        return source.key == self._image.key and super().gathers_on_gpu(source)
-
-    def reads(self, chunk: Index) -> tuple[Box, ...]:
-        box = self.grid.box(chunk)
-        nothing = Box(box.start, box.start)
-        return (nothing,) if self.field is None else (nothing, self._moves.field_box(box))
-
-    def reach(self, chunk: Index, lookup: Lookup) -> Reach:
-        if chunk not in self._reaches:
-            if len(self._reaches) >= _REACHES_KEPT:
-                self._reaches.clear()
-            self._reaches[chunk] = self._reach(chunk, self._nodes(chunk, lookup))
-        return self._reaches[chunk]
-
-    def made_from(
-        self, box: Box, read: Callable[[Stage, Box], NDArray[Any]]
-    ) -> list[tuple[Stage, Box]]:
-        """What any box of its result reads. That may overhang."""
-        fields = [(each, self._moves.field_box(box)) for each in filter(None, [self.field])]
-        nodes = [(whole(at.shape).slices, read(field, at)) for field, at in fields]
-        return [(self._image, self._moves.image_box(box, nodes, nearest=self._is_nearest)), *fields]
-
-    def _nodes(self, chunk: Index, lookup: Lookup) -> list[Part]:
-        if (field := self.field) is None:
-            return []
-        box = self.reads(chunk)[1]
-        try:
-            pieces = field.grid.pieces(box, box)
-            return [(at, on_host(lookup(field.key, index))[part]) for index, part, at in pieces]
-        except Retry:
-            raise
-        except Exception as error:
-            raise ChunkError(f"{self.name} cannot read its field: {describe(error)}") from error
-
-    def _reach(self, chunk: Index, nodes: list[Part]) -> Reach:
-        image = self._image
-        box = self._moves.image_box(self.grid.box(chunk), nodes, nearest=self._is_nearest)
-        inside = intersect(box, whole(image.grid.shape))
-        if all(map(int.__le__, box.shape, self._usual)):
-            return Reach(inside, box, 0)
-        span, size = image.covering(inside), self._block_bytes(box.shape)
-        if span.size > _MOST_READ_CHUNKS or size + image.span_bytes(span) > self._most_read_bytes:
-            raise ChunkError(
-                f"the field scatters chunk {chunk} of {self.name}, level {self.level}, over "
-                f"{shape_text(inside.shape)} voxels, which is too much to read at once; "
-                "smooth or clip the field, or use smaller chunks"
-            )
-        return Reach(inside, box, size)
-
-    def _block_bytes(self, shape: Shape) -> int:
-        stored, wanted = self._image.dtype, self._warping.voxel
-        voxels = math.prod(map(int.__add__, shape, self._spare))
-        return voxels * (stored.itemsize + wanted.itemsize * (stored != wanted))
+        return input_key == self.image.stage.key and super().gathers_on_gpu(input_key)
 
     def _is_ready(self, device: Device) -> bool:
         return self._warping.is_ready(device)
@@ -247,7 +284,7 @@ class WarpStage(DeviceStage):
         self, chunks: Sequence[Index], reaches: Sequence[Reach], batch: Batch, session: Session
     ) -> Sequence[Chunk]:
         def gathered(stage: Stage, boxes: Sequence[Box], spare: Shape, dtype: DType) -> Array:
-            held = pieces_of(stage, batch.lookup)
+            held = stage.pieces(batch.lookup)
             corners = Gathering.of_corners(
                 boxes, stage.grid.shape, held, self._padding, stage.dtype, spare
             )
@@ -257,19 +294,19 @@ class WarpStage(DeviceStage):
         moves, warping, layout = self._moves, self._warping, None
         boxes, reads = list(map(self.grid.box, chunks)), [reach.block for reach in reaches]
         nodes = boxes if self.field is None else list(map(moves.field_box, boxes))
-        if session.device is CPU and (parts := self._nodes(chunks[0], batch.lookup)):
+        if session.device is CPU and (parts := self.image.nodes(chunks[0], batch.lookup)):
             fields, layout = parts[0][1], moves.layout_in_place(parts, warping.node)
         if self.field is None:
             fields = session.device.xp.full((len(boxes), 1), 0, warping.node)
         elif layout is None:
             fields = gathered(self.field, nodes, (0,) * len(self.field.axes), warping.node)
-        images = gathered(self._image, reads, self._spare, warping.voxel)
+        images = gathered(self.image.stage, reads, self.image.spare, warping.voxel)
         shapes = [box.shape for box in boxes]
         shape = tuple(map(max, zip(*shapes, strict=True)))
         layout = layout or moves.layout_of(fields.shape[1:])
         table = moves.table(boxes, reads, nodes, (shape, images.shape[1:]), layout)
         results = warping.run(session, table, images, fields).reshape(len(boxes), *shape)
-        results = results.astype(self.dtype, copy=False)
+        results = results.astype(self.info.dtype, copy=False)
         return session.split(
             results, shapes, is_ours=True, to_host=batch.to_host, stays=batch.stays
         )

@@ -4,6 +4,7 @@ from chunkplan._grid.box import Box, BoxLike, Index, Shape, as_box
 from chunkplan._grid.chunk_grid import ChunkGrid
 from chunkplan._grid.chunk_set import ChunkSet
 from chunkplan._grid.info import ArrayInfo, Kind, default_axes
+from chunkplan._grid.span_map import SpanMap
 
 __all__ = [
     "ArrayInfo",
@@ -14,6 +15,7 @@ __all__ = [
     "Index",
     "Kind",
     "Shape",
+    "SpanMap",
     "as_box",
     "default_axes",
 ]

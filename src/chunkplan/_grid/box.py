@@ -59,6 +59,44 @@ def intersect(a: Box, b: Box) -> Box:
     return Box(start, tuple(map(max, start, map(min, a.stop, b.stop))))
 
 
+def overlaps(a: Box, b: Box) -> bool:
+    """Of boxes that are not empty."""
+    return all(map(operator.lt, a.start, b.stop)) and all(map(operator.lt, b.start, a.stop))
+
+
+def contains(outer: Box, inner: Box) -> bool:
+    return all(map(operator.le, outer.start, inner.start)) and all(
+        map(operator.ge, outer.stop, inner.stop)
+    )
+
+
+def at(index: Index) -> Box:
+    """The box of one voxel, or the span of one chunk."""
+    return Box(index, [i + 1 for i in index])
+
+
+def halves(box: Box, weights: Sequence[float]) -> tuple[Box, Box]:
+    """Cut across the axis on which its length, times that axis's weight, is greatest."""
+    shape = box.shape
+    lengths = [(side > 1) * side * weight for side, weight in zip(shape, weights, strict=True)]
+    axis = lengths.index(max(lengths))
+    middle = box.start[axis] + shape[axis] // 2
+    return (
+        Box(box.start, (*box.stop[:axis], middle, *box.stop[axis + 1 :])),
+        Box((*box.start[:axis], middle, *box.start[axis + 1 :]), box.stop),
+    )
+
+
+def in_halves(box: Box, weights: Sequence[float], max_size: int) -> Iterator[Box]:
+    """Its parts, half by half, so that each lies beside those just before it."""
+    pending = [box] if box.size else []
+    while pending:
+        if (part := pending.pop()).size <= max_size:
+            yield part
+        else:
+            pending += reversed(halves(part, weights))
+
+
 def hull(a: Box, b: Box) -> Box:
     return Box(tuple(map(min, a.start, b.start)), tuple(map(max, a.stop, b.stop)))
 

@@ -25,7 +25,14 @@ class ChunkSet(Set[Index]):
 
     @classmethod
     def of_spans(cls, spans: Iterable[Box]) -> ChunkSet:
-        parts = [_span_runs(span) for span in spans if span.size]
+        parts, lone = [], []
+        for span in spans:
+            if (size := span.size) == 1:
+                lone.append(span.start)
+            elif size:
+                parts.append(_span_runs(span))
+        if lone:
+            parts.append(_index_runs(sorted(lone), 0))
         while len(parts) > 1:
             pairs = zip(parts[::2], [*parts[1::2], ()], strict=False)
             parts = [_combine(a, b, operator.or_) for a, b in pairs]
@@ -39,6 +46,9 @@ class ChunkSet(Set[Index]):
     def without(self, other: ChunkSet) -> ChunkSet:
         return ChunkSet(_combine(self._runs, other._runs, operator.gt))
 
+    def within(self, other: ChunkSet) -> ChunkSet:
+        return ChunkSet(_combine(self._runs, other._runs, operator.and_))
+
     def among(self, indices: Set[Index]) -> ChunkSet:
         """The members that are in `indices`, at the cost of the smaller of the two."""
         if len(self) <= len(indices):
@@ -51,6 +61,9 @@ class ChunkSet(Set[Index]):
 
     def __len__(self) -> int:
         return _count(self._runs)
+
+    def __bool__(self) -> bool:
+        return self._runs != ()
 
     def __iter__(self) -> Iterator[Index]:
         return _walk(self._runs, ())

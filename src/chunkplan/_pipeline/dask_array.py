@@ -125,7 +125,7 @@ def grown_blocks(pipeline: Pipeline, level: int, start: Shape, axes: Sequence[in
     """`start`, doubled along `axes` until it is worth a task and can fill a batch."""
     stage, box = pipeline._stage_for(level, None)
     for_batch = stage.dtype.itemsize * max(
-        each.batch * math.prod(each.grid.chunks)
+        each.work.batch * math.prod(each.grid.chunks)
         for each in stage.upstream
         if each.inputs or each is stage
     )

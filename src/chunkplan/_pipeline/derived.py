@@ -9,11 +9,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
+import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import InputError, SourceError
 from chunkplan._formats import address
-from chunkplan._graph.source import Channel, Source
+from chunkplan._graph.source import Allocator, Channel, Pace, Source
 from chunkplan._grid import Box
 from chunkplan._pipeline import datasets
 from chunkplan._pipeline.engine import Engine, default_engine
@@ -29,7 +30,7 @@ _MOST_WARPS_IN_A_URL = 8
 class Derived(Source):
     """A pipeline takes over its stages. As a plain source it is read through an engine."""
 
-    _slots = None
+    _pace = Pace(slots=None)
 
     def _describe(self, pipeline: Pipeline) -> None:
         levels = range(min(pipeline._root.num_levels, pipeline.num_levels))
@@ -44,7 +45,9 @@ class Derived(Source):
     def _in(self, engine: Engine) -> Pipeline | str:
         """What it is in an engine: a pipeline, or the name of one."""
 
-    def _read(self, level: int, regions: Sequence[tuple[slice, ...]]) -> list[NDArray[Any]]:
+    def _read(
+        self, level: int, regions: Sequence[tuple[slice, ...]], empty: Allocator = np.empty
+    ) -> list[NDArray[Any]]:
         arrays = []
         for region in regions:
             box = Box([axis.start for axis in region], [axis.stop for axis in region])

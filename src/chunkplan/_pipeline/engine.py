@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from chunkplan._devices import DeviceChoice, Placements
 from chunkplan._errors import ChunkplanError, InputError
-from chunkplan._graph.stage import Resources
+from chunkplan._graph.work import Resources
 from chunkplan._kernels.cache import compile_count
 from chunkplan._pipeline.datasets import Datasets
 from chunkplan._schedule.driver import Driver

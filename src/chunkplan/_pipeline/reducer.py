@@ -18,7 +18,7 @@ from chunkplan._graph.limits import check_streamed
 from chunkplan._graph.node import Settings
 from chunkplan._graph.reduce import ReduceNode
 from chunkplan._graph.tiling import tile_for
-from chunkplan._grid import Box, Index
+from chunkplan._grid import Box
 from chunkplan._kernels.arithmetic import value_from_key
 from chunkplan._kernels.library.reductions import (
     DIGIT_BITS,
@@ -150,6 +150,6 @@ class _Fold:
         self._reduction, self._lock = reduction, threading.Lock()
         self.array: NDArray[Any] = np.empty(0)
 
-    def take(self, index: Index, chunk: NDArray[Any]) -> None:
+    def take(self, span: Box, bins: NDArray[Any]) -> None:
         with self._lock:
-            self.array = self._reduction.folded(self.array, chunk) if self.array.size else chunk
+            self.array = self._reduction.folded(self.array, bins) if self.array.size else bins

@@ -3,48 +3,52 @@
 from __future__ import annotations
 
 import functools
-import operator
+import math
 import os
 import queue
 import threading
-from collections.abc import Iterator
+import time
+from contextlib import suppress
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import Cancelled, InputError
-from chunkplan._graph.plan import ancestry_bytes
 from chunkplan._graph.stage import Stage
-from chunkplan._grid import Box, Index
-from chunkplan._grid.chunk_grid import nearby
+from chunkplan._grid import Box
+from chunkplan._grid.box import intersect, slices_within
+from chunkplan._schedule.backlog import Backlog
 from chunkplan._schedule.driver import Driver
-from chunkplan._schedule.work import Claim, Outcome, Tier
+from chunkplan._schedule.job import Claim, Outcome, Tier
 
 # A read finishes its good chunks, so that a retry has only the bad ones to compute.
 # Past this many bad ones it gives up.
 _MOST_FAILED_CHUNKS = 256
 # Waking the thread that waits for a read costs more than copying a smaller chunk.
 _LEAST_HANDED_BYTES = 2**20
+# A Ctrl-C that comes just before a wait, or to another thread, does not end that wait.
+_POLL_SECONDS = 0.2
 
 
 class Collector(Protocol):
-    """Takes chunks as they arrive, on any thread, so that none has to stay held."""
+    """Takes regions as they arrive, on any thread, so that none has to stay held."""
 
     array: NDArray[Any]
 
-    def take(self, index: Index, chunk: NDArray[Any]) -> None: ...
+    def take(self, span: Box, voxels: NDArray[Any]) -> None: ...
 
 
 class Mosaic:
-    """Copies each chunk to its place."""
+    """Copies each region to its place."""
 
     def __init__(self, stage: Stage, box: Box) -> None:
         self.array, self._grid, self._box = _allocate(box, stage.dtype), stage.grid, box
 
-    def take(self, index: Index, chunk: NDArray[Any]) -> None:
-        part, place = self._grid.piece(index, self._box)
-        self.array[place] = chunk[part]
+    def take(self, span: Box, voxels: NDArray[Any]) -> None:
+        given = self._grid.span_box(span)
+        part = intersect(given, self._box)
+        self.array[slices_within(part, self._box)] = voxels[slices_within(part, given)]
 
 
 class Request:
@@ -57,13 +61,13 @@ class Request:
         box: Box,
         collector: Collector,
         tier: Tier = Tier.READ,
-        *,
-        keeps: bool = True,
+        **options: Any,
     ) -> None:
+        """`options` are fields of its `Claim`."""
         self._driver, self._collector = driver, collector
         self._assembly = assembly = _Assembly(driver, stage.covering(box).size, collector)
-        chunks = _in_order(stage, box, driver.budget_bytes)
-        assembly.begin(Claim(stage, chunks, tier, assembly, keeps=keeps))
+        backlog = Backlog.of_box(stage, box, driver.budget_bytes)
+        assembly.begin(Claim(stage, backlog, tier, assembly, **options))
 
     def result(self, timeout: float | None = None) -> NDArray[Any]:
         """Wait for the array.
@@ -78,9 +82,12 @@ class Request:
             If a chunk failed.
         """
         if not self.done():
+            deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+            ended = self._assembly.ended
             with self._driver.waiting():
-                if not self._assembly.ended.wait(timeout):
-                    raise TimeoutError(f"the read did not finish within {timeout} s")
+                while not ended.wait(min(deadline - time.monotonic(), _POLL_SECONDS)):
+                    if time.monotonic() >= deadline:
+                        raise TimeoutError(f"the read did not finish within {timeout} s")
         if self._assembly.error is not None:
             raise self._assembly.error
         return self._collector.array
@@ -113,9 +120,9 @@ class _Assembly:
         self._missing = count
         self._failures: list[BaseException] = []
         self._claims: list[Claim] | None = None
-        self._handed: queue.SimpleQueue[tuple[Index, Outcome] | None] = queue.SimpleQueue()
+        self._handed: queue.SimpleQueue[tuple[Box, Outcome] | None] = queue.SimpleQueue()
         self._has_free_hand = False
-        """Then `_handed` is empty. So at most one chunk waits outside the cache."""
+        """Then `_handed` is empty. So at most one region waits outside the cache."""
 
     def begin(self, claim: Claim) -> None:
         self._claims, is_empty = [claim], not self._missing
@@ -128,25 +135,30 @@ class _Assembly:
         while True:
             with self._lock:
                 self._has_free_hand = True
-            if (handed := self._handed.get()) is None:
+            if (handed := self._next_handed()) is None:
                 return
             self._take(*handed)
             del handed
 
-    def receive(self, index: Index, outcome: Outcome) -> None:
+    def _next_handed(self) -> tuple[Box, Outcome] | None:
+        while True:
+            with suppress(queue.Empty):
+                return self._handed.get(timeout=_POLL_SECONDS)
+
+    def receive(self, span: Box, outcome: Outcome) -> None:
         if isinstance(outcome, np.ndarray) and outcome.nbytes >= _LEAST_HANDED_BYTES:
             with self._lock:
                 is_free, self._has_free_hand = self._has_free_hand, False
             if is_free:
-                self._handed.put((index, outcome))
+                self._handed.put((span, outcome))
                 return
-        self._take(index, outcome)
+        self._take(span, outcome)
 
-    def _take(self, index: Index, outcome: Outcome) -> None:
+    def _take(self, span: Box, outcome: Outcome) -> None:
         if not isinstance(outcome, BaseException):
-            self._collector.take(index, outcome)
+            self._collector.take(span, outcome)
         with self._lock:
-            self._missing -= 1
+            self._missing -= span.size
             if isinstance(outcome, BaseException):
                 self._failures.append(outcome)
             is_over = not self._missing or len(self._failures) >= _MOST_FAILED_CHUNKS
@@ -168,20 +180,6 @@ class _Assembly:
         self.ended.set()
         self._handed.put(None)
         return True
-
-
-def _in_order(stage: Stage, box: Box, budget_bytes: int) -> Iterator[Index]:
-    """Centre first, unless the read streams: rings around it would outgrow the cache."""
-    span = stage.covering(box)
-    if not box.size or ancestry_bytes(stage, span) <= budget_bytes:
-        return stage.grid.centre_first(box)
-    # A chunk's length in storage chunks. An op may have dropped an axis, or made voxels larger.
-    root = stage.upstream[0]
-    counts = dict(
-        zip(root.axes, map(operator.truediv, root.grid.shape, root.grid.chunks), strict=True)
-    )
-    shares = map(operator.truediv, stage.grid.chunks, stage.grid.shape)
-    return nearby(span, list(map(operator.mul, (counts.get(a, 1) for a in stage.axes), shares)))
 
 
 def _allocate(box: Box, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -1,9 +1,10 @@
 """Turn claims into jobs, no faster than memory allows.
 
-A chunk is admitted together with everything that it is made from, and all of that is paid for
+A region is admitted together with everything that it is made from, and all of that is paid for
 at once, so an admitted job can always finish. That is how a request larger than the budget
-streams through it. A chunk whose whole ancestry cannot fit is taken apart depth first.
-Where what a job reads depends on values, the usual amount is paid for until it is known.
+streams through it. A region that cannot fit is halved, and a chunk whose whole ancestry cannot
+is taken apart depth first. Where what a job reads depends on values, the usual amount is paid
+for until it is known.
 """
 
 from __future__ import annotations
@@ -11,26 +12,39 @@ from __future__ import annotations
 import itertools
 from bisect import insort
 
-from chunkplan._graph.plan import needs
-from chunkplan._graph.stage import Lookup, Stage
-from chunkplan._grid import Index
-from chunkplan._schedule.cache import Cache
-from chunkplan._schedule.jobs import Jobs
+from chunkplan._graph.stage import Stage
+from chunkplan._graph.work import Lookup
+from chunkplan._grid import Box
+from chunkplan._grid.box import contains, intersect
+from chunkplan._schedule.cache import Cache, Held
+from chunkplan._schedule.costs import Costs
+from chunkplan._schedule.job import Claim, Delivery, Job, Phase, Tier
+from chunkplan._schedule.jobs import Found, Jobs, Needs
+from chunkplan._schedule.sizing import Sizing
 from chunkplan._schedule.turns import Turn, Turns
-from chunkplan._schedule.work import Claim, Job, Phase, Tier
 
 # A claim's chunks in flight: enough to fill batches, few enough that no event takes long.
 _WINDOW_CHUNKS = 256
 _WINDOW_BATCHES = 4
+# However large its regions, it may have this many more than can run, whose inputs are being read.
+_REGIONS_AHEAD = 2
 # Idle claims share one, since all of it is taken back whenever the view moves.
 _IDLE_WINDOW_CHUNKS = 128
+# A region is halved if it is made from more chunks that are each a job, as a server's are.
+_MAX_LONE_JOBS = 1024
 # Left for the blocks of running calls, or a full cache would squeeze every batch to one.
 _WORKING_SHARE = 4
 
 
 class Admission:
-    def __init__(self, cache: Cache, jobs: Jobs, lookup: Lookup) -> None:
-        self._cache, self._jobs, self._lookup = cache, jobs, lookup
+    def __init__(
+        self, cache: Cache, jobs: Jobs, sizing: Sizing, costs: Costs, lookup: Lookup
+    ) -> None:
+        self._cache = cache
+        self._jobs = jobs
+        self._sizing = sizing
+        self._costs = costs
+        self._lookup = lookup
         self._numbers = itertools.count()
         self.feeding: list[Claim] = []
         """Exactly the live claims with chunks still to admit, best first."""
@@ -43,26 +57,27 @@ class Admission:
             self.deliver_held(claim)
 
     def remove(self, claim: Claim) -> None:
-        if claim.upcoming is not None:
-            claim.upcoming = None
+        if claim in self.feeding:
             self.feeding.remove(claim)
 
     def take_back(self, claim: Claim) -> None:
         """Drop a claim's waiting jobs, to admit them again later."""
-        self._postpone_upcoming(claim)
-        claim.postponed.extendleft(reversed(self._jobs.take_back(claim)))
+        self.admit_again(claim, self._jobs.take_back(claim))
+
+    def admit_again(self, claim: Claim, spans: list[Box]) -> None:
+        self.remove(claim)
+        claim.backlog.put_back(spans)
         self._feed(claim)
 
     def deliver_held(self, claim: Claim) -> None:
         """In a pause, a screen's held chunks must not wait behind those to compute."""
         if claim.tier not in (Tier.PREVIEW, Tier.SCREEN):
             return
-        self._postpone_upcoming(claim)
-        chunks = [*claim.postponed, *claim.chunks]
-        claim.postponed.clear()
-        for index in chunks:
-            if not self._deliver_if_held(claim, index):
-                claim.postponed.append(index)
+        self.remove(claim)
+        for span in claim.backlog.drain():
+            held, jobs, missing = self._jobs.find(claim.stage, span)
+            self._deliver(claim, span, held)
+            claim.backlog.extend([*(intersect(job.span, span) for job in jobs), *missing])
         self._feed(claim)
 
     def next_turn(self) -> Turn:
@@ -83,37 +98,41 @@ class Admission:
             # A job that is being taken apart may take long, and must not hold up better claims.
             if stuck is not None and stuck.priority and claim.order >= stuck.priority[:3]:
                 return False
-            window, sure = self._window(claim), 0
-            while claim.upcoming is not None and claim.outstanding < window:
+            chunks, regions = self._window(claim)
+            most = 0
+            while claim.backlog and (claim.outstanding < chunks or claim.regions < regions):
                 if len(self._jobs.deliveries) >= _WINDOW_CHUNKS:
                     return True
-                sure = sure - 1 if sure > 1 else self._sure_to_fit(claim)
-                if not self._admit_next(claim, claim.upcoming, is_sure=sure > 0):
+                most = most or self._sizing.claimed_region(claim)
+                if not self._admit_if_it_fits(claim, most):
                     return False
-                if stuck is None and self._jobs.deferred:
-                    sure = 0
-                    if self._expand_deferred() is not None:
-                        return False
-            at += claim.upcoming is not None
+                if stuck is None and self._jobs.deferred and self._expand_deferred() is not None:
+                    return False
+            at += bool(claim.backlog)
         return False
 
-    def _window(self, claim: Claim) -> int:
+    def _window(self, claim: Claim) -> tuple[int, int]:
+        """It is fed until it has so many chunks in flight, and so many regions."""
         if not claim.tier.is_idle:
-            batch = max(stage.batch for stage in claim.stage.upstream)
+            batch = max(stage.work.batch for stage in claim.stage.upstream)
             window = max(_WINDOW_CHUNKS, _WINDOW_BATCHES * batch)
             # Topped up one by one, it would have its inputs read one by one too.
-            return window if claim.outstanding <= window - window // _WINDOW_BATCHES else 0
+            is_low = claim.outstanding <= window - window // _WINDOW_BATCHES
+            return window * is_low, self._costs.at_once(claim.stage) + _REGIONS_AHEAD
         others = (each for each in self._jobs.claims[claim.tier] if each is not claim)
-        taken = sum(each.outstanding for each in others)
-        return max(_IDLE_WINDOW_CHUNKS, _WINDOW_BATCHES * claim.stage.most_declared_batch) - taken
+        window = max(_IDLE_WINDOW_CHUNKS, _WINDOW_BATCHES * claim.stage.most_declared_batch)
+        return window - sum(each.outstanding for each in others), 0
 
     def _expand_deferred(self) -> Job | None:
         """As far as they fit. Returns the one that does not."""
         while (job := self._deepest_deferred()) is not None:
-            room = self._room(job.lane.stage, is_idle=is_idle(job))
+            stage = job.lane.stage
+            room = self._room(stage, is_idle=job.is_idle)
             room += job.promised_bytes * (job.reach is not None)
             if job.needs_bytes <= room:
-                job.needs_bytes = self._jobs.bytes_to_expand(self._jobs.next_needs(job))
+                job.needs_bytes = self._jobs.expansion(
+                    stage, self._jobs.next_needs(job)
+                ).total_bytes
             if job.needs_bytes > room:
                 return job
             self._jobs.expand(job, all_the_way=True)
@@ -122,89 +141,110 @@ class Admission:
     def force(self, turn: Turn, *, only_nested: bool) -> bool:
         """With nothing running, take one step although it may not fit. False if there is none."""
         if turn in (Turn.PREFETCH, Turn.PAUSED):
-            return False
+            return self._halve_next(turn)
         # Background work may go as far as a read would, unless that evicts what is on screen.
         is_free = turn is Turn.AWAITED or not self._cache.screens
         job = self._deepest_deferred(only_nested=only_nested)
         if job is not None:
-            step = self._jobs.bytes_of_step(self._jobs.next_needs(job))
-            if not is_free and step > self._cache.idle_bytes:
+            if job.size > 1:
+                self._jobs.split(job)
+            elif self._clear_the_way(job.lane.stage, self._jobs.next_needs(job), 0, is_free):
+                self._jobs.expand(job, all_the_way=False)
+            else:
                 return False
-            self._jobs.expand(job, all_the_way=False)
             return True
-        for claim in self.feeding:
-            stage, index = claim.stage, claim.upcoming
-            if index is not None and not claim.outstanding and self.turns.of(claim.tier) is turn:
-                if only_nested and claim.tier is not Tier.NESTED:
-                    return False
-                step = self._jobs.bytes_of_step(needs(stage, index, index))
-                step += stage.chunk_bytes(index) + stage.guided_bytes
-                if not is_free and step > self._cache.idle_bytes:
-                    return False
-                return self._admit_next(claim, index, is_sure=True, all_the_way=False)
-        return False
+        if (claim := self._first_unserved(turn)) is None:
+            return False
+        if only_nested and claim.tier is not Tier.NESTED:
+            return False
+        if self._halve_next(turn):
+            return True
+        stage, span = claim.stage, claim.backlog.peek(1)
+        own = stage.span_bytes(span) + stage.guided_bytes
+        if not self._clear_the_way(stage, stage.needs(span), own, is_free):
+            return False
+        self._admit(claim, span, self._jobs.find(stage, span), all_the_way=False)
+        return True
 
-    def admit_again(self, claim: Claim, index: Index) -> None:
-        self._postpone_upcoming(claim)
-        claim.postponed.appendleft(index)
-        self._feed(claim)
+    def _first_unserved(self, turn: Turn) -> Claim | None:
+        own = (claim for claim in self.feeding if self.turns.of(claim.tier) is turn)
+        return next((claim for claim in own if not claim.outstanding), None)
+
+    def _halve_next(self, turn: Turn) -> bool:
+        """False if the claim that is held back wants only one chunk."""
+        if turn is Turn.PAUSED or (claim := self._first_unserved(turn)) is None:
+            return False
+        if (size := claim.backlog.peek(self._sizing.claimed_region(claim)).size) > 1:
+            claim.backlog.peek(size - 1)
+            claim.needs_bytes = 0
+        return size > 1
+
+    def _clear_the_way(self, stage: Stage, needs: Needs, own_bytes: int, is_free: bool) -> bool:
+        """For a forced step. Where a whole region cannot be pinned, its part is made again."""
+        cache, step = self._cache, own_bytes + self._jobs.bytes_of_step(needs)
+        if not is_free and step > cache.idle_bytes:
+            return False
+        overhanging = [
+            held
+            for source, span in needs
+            for held in cache.overlapping(source.key, span)
+            if not (held.pins or contains(span, held.span)) and (is_free or held not in cache.shown)
+        ]
+        if step + sum(held.nbytes for held in overhanging) > self._room(stage, is_idle=not is_free):
+            for held in overhanging:
+                cache.discard(held)
+        return True
 
     def _feed(self, claim: Claim) -> None:
         """Of a claim that is not among `feeding`."""
-        claim.upcoming, claim.needs_bytes = _next_chunk(claim), 0
-        if claim.upcoming is not None:
+        claim.needs_bytes = 0
+        if claim.backlog:
             insort(self.feeding, claim, key=lambda each: each.order)
 
-    def _postpone_upcoming(self, claim: Claim) -> None:
-        if claim.upcoming is not None:
-            claim.postponed.appendleft(claim.upcoming)
-            self.remove(claim)
-
-    def _admit_next(
-        self, claim: Claim, index: Index, *, is_sure: bool, all_the_way: bool = True
-    ) -> bool:
-        """Unless it `is_sure`, only if it fits."""
-        if not self._deliver_if_held(claim, index):
-            jobs = self._jobs
-            known = jobs.find(claim.stage, index)
-            if known is None and not is_sure and not self._fits(claim, index):
+    def _admit_if_it_fits(self, claim: Claim, most: int) -> bool:
+        stage = claim.stage
+        room = self._room(stage, is_idle=claim.tier.is_idle)
+        room -= claim.spared_bytes * bool(claim.outstanding)
+        while True:
+            span = claim.backlog.peek(most)
+            found = self._jobs.find(stage, span)
+            if not found.missing:
+                break
+            if claim.needs_bytes > max(room, 0):
                 return False
-            job = known or jobs.create(claim.stage, index)
-            jobs.want(job, claim, (*claim.order, claim.admitted))
-            claim.outstanding += 1
-            if known is None:
-                jobs.expand(job, all_the_way)
-        claim.admitted += 1
-        claim.needs_bytes = 0
-        claim.upcoming = _next_chunk(claim)
-        if claim.upcoming is None:
-            self.feeding.remove(claim)
+            own = sum(stage.span_bytes(p) + p.size * stage.guided_bytes for p in found.missing)
+            needs = [each for part in found.missing for each in stage.needs(part)]
+            more = self._jobs.expansion(stage, needs)
+            is_heavy = own + more.reserved_bytes > self._sizing.ancestry_bytes
+            if span.size > 1 and (is_heavy or more.lone_jobs > _MAX_LONE_JOBS):
+                most = span.size - 1
+                continue
+            claim.needs_bytes = own + more.total_bytes
+            if claim.needs_bytes > room:
+                return False
+            break
+        self._admit(claim, span, found, all_the_way=True)
         return True
 
-    def _deliver_if_held(self, claim: Claim, index: Index) -> bool:
-        if (held := self._cache.get(claim.stage.key, index)) is not None:
-            self._cache.touch(held)
-            self._jobs.deliveries.append((claim, index, held.chunk))
-        return held is not None
+    def _admit(self, claim: Claim, span: Box, found: Found, *, all_the_way: bool) -> None:
+        """The span that the claim's backlog has next."""
+        jobs, priority = self._jobs, (*claim.order, claim.admitted)
+        self._deliver(claim, span, found.held)
+        for job in found.jobs:
+            jobs.owe(job, claim, intersect(job.span, span), priority)
+        for part in found.missing:
+            jobs.owe(job := jobs.create(claim.stage, part), claim, part, priority)
+            jobs.expand(job, all_the_way)
+        claim.admitted += 1
+        claim.needs_bytes = 0
+        claim.backlog.pop()
+        if not claim.backlog:
+            self.feeding.remove(claim)
 
-    def _sure_to_fit(self, claim: Claim) -> int:
-        """How many more of its chunks, whatever they are made from."""
-        stage = claim.stage
-        if stage.is_pooled_upstream:
-            return 0
-        room = self._room(stage, is_idle=claim.tier.is_idle) - claim.spared_bytes
-        return room // max(stage.most_ancestry_bytes, 1)
-
-    def _fits(self, claim: Claim, index: Index) -> bool:
-        stage, room = claim.stage, self._room(claim.stage, is_idle=claim.tier.is_idle)
-        if claim.outstanding:
-            room -= claim.spared_bytes
-        if stage.most_ancestry_bytes <= room and not stage.is_pooled_upstream:
-            return True
-        if claim.needs_bytes <= room:
-            own = stage.chunk_bytes(index) + stage.guided_bytes
-            claim.needs_bytes = own + self._jobs.bytes_to_expand(needs(stage, index, index))
-        return claim.needs_bytes <= room
+    def _deliver(self, claim: Claim, span: Box, held: list[Held]) -> None:
+        for each in held:
+            self._cache.touch(each)
+            self._jobs.deliveries.append(Delivery(claim, intersect(each.span, span), each.piece))
 
     def _room(self, stage: Stage, *, is_idle: bool) -> int:
         cache = self._cache
@@ -223,20 +263,7 @@ class Admission:
             while deferred and deferred[-1].phase is not Phase.DEFERRED:
                 deferred.pop()
             waiting = (job for job in reversed(deferred) if job.phase is Phase.DEFERRED)
-            if (job := next(filter(is_nested, waiting) if only_nested else waiting, None)) is None:
-                return None
-            if not job.is_guided or job.reach is not None:
+            job = next((each for each in waiting if each.is_nested or not only_nested), None)
+            if job is None or not job.is_guided or job.reach is not None:
                 return job
             self._jobs.follow(job, self._lookup)
-
-
-def _next_chunk(claim: Claim) -> Index | None:
-    return claim.postponed.popleft() if claim.postponed else next(claim.chunks, None)
-
-
-def is_idle(job: Job) -> bool:
-    return job.priority is not None and job.priority[0] >= Tier.PREFETCH
-
-
-def is_nested(job: Job) -> bool:
-    return job.priority is not None and job.priority[0] == Tier.NESTED

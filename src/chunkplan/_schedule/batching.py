@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from chunkplan._schedule.cost import Cost, Line
 
 # A launch cannot be interrupted, so this is how long a pan may wait for one.
-_SHORT_SECONDS = 0.05
+SHORT_SECONDS = 0.05
 # A call's work should be this many times its overhead.
 _AMORTISED = 20
 # Python's part in any call. Noise can fit less, and a batch of one would never find that out.
@@ -31,7 +31,7 @@ def chosen_batch(line: Line | None, first: int, pending: int, at_once: int) -> i
         return first
     if not line.is_resolved:
         # Try another size, which will tell the overhead.
-        size, short = line.mean_size, _SHORT_SECONDS / line.seconds_per_block
+        size, short = line.mean_size, SHORT_SECONDS / line.seconds_per_block
         if size < 2 or (2 * size <= short and (2 * size <= pending or at_once == 1)):
             return round(max(2 * size, min(first, short)))
         return max(1, int(min(size / 2, short)))
@@ -39,10 +39,26 @@ def chosen_batch(line: Line | None, first: int, pending: int, at_once: int) -> i
     per_block = max(line.cost.per_block, 1e-9)
     # Up to here the overhead is most of a call, and more blocks hardly lengthen it.
     even = overhead / per_block
-    short = max((_SHORT_SECONDS - overhead) / per_block, even)
-    # Leave work for the other slots, so that they all finish together.
-    share = max(math.ceil(pending / at_once), 2 * even)
+    short = max((SHORT_SECONDS - overhead) / per_block, even)
+    share = shared_batch(line, pending, at_once)
     return max(1, int(min(_AMORTISED * even, short, share, max(_GROWTH * line.largest, first))))
+
+
+def shared_batch(line: Line, pending: int, at_once: int) -> float:
+    """Leave work for the other slots, so that they all finish together, if that pays."""
+    even = max(line.cost.overhead, _LEAST_OVERHEAD_SECONDS) / max(line.cost.per_block, 1e-9)
+    return max(math.ceil(pending / at_once), 2 * even)
+
+
+def chosen_region(line: Line, seconds: float) -> int:
+    """The most blocks that take no longer, or that take as long as the overhead if that is more."""
+    blocks = seconds / line.seconds_per_block
+    if line.is_resolved:
+        overhead, per_block = line.cost
+        fitted = max(seconds - overhead, overhead) / max(per_block, 1e-9)
+        # Noise can fit all of the time to the overhead.
+        blocks = min(fitted, max(blocks, _GROWTH * line.largest))
+    return max(1, int(blocks))
 
 
 def telling_bucket(size: int, seen: float, ready: int, most: int, buckets: Sequence[int]) -> int:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Set
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from chunkplan._devices import Chunk
+from chunkplan._devices import Chunk, Piece
 from chunkplan._graph.stage import Stage
-from chunkplan._grid import Box, Index
-from chunkplan._grid.box import points
+from chunkplan._grid import Box, Index, SpanMap
+from chunkplan._grid.box import overlaps
 from chunkplan._schedule.made import Made, Tiling
 
 # The most recently used chunks keep this share of the budget however cheap they are, or old
@@ -22,16 +22,18 @@ _RECENT_SHARE = 4
 _SPARED_SHARE, _DEARER = 2, 8
 # Room is made ahead for waiting jobs up to this share, which also covers their own objects.
 _AHEAD_SHARE = 8
-# Python's own objects for each held chunk get room too, up to a share.
+# Python's own objects for each held region get room too, up to a share.
 _OBJECT_BYTES, _OBJECTS_SHARE = 1024, 32
 _LEAST_SECONDS_PER_BYTE = 1e-12
 
 
 @dataclass(slots=True, eq=False)
 class Held:
+    """The result of one job. It is pinned and evicted whole."""
+
     stage_key: str
-    index: Index
-    chunk: Chunk
+    span: Box
+    piece: Piece
     nbytes: int
     """It counts even while the chunk is only on a GPU, so there is always room to fetch it."""
     made: Made
@@ -40,21 +42,9 @@ class Held:
     worth: float | None = None
     """The key of its queue in `Cache.aged`, if it is there."""
 
-
-class MadeView(Mapping[Index, Made]):
-    """Of one stage's held chunks, as they are at each look."""
-
-    def __init__(self, cache: Cache, stage_key: str) -> None:
-        self._cache, self._key = cache, stage_key
-
-    def __getitem__(self, index: Index) -> Made:
-        return self._cache.stages.get(self._key, {})[index].made
-
-    def __iter__(self) -> Iterator[Index]:
-        return iter(self._cache.indices(self._key))
-
-    def __len__(self) -> int:
-        return len(self._cache.indices(self._key))
+    @property
+    def chunk(self) -> Chunk:
+        return self.piece.chunk
 
 
 class Cache:
@@ -80,14 +70,15 @@ class Cache:
         """Taken by buffers outside the engine, such as an export's shards."""
         self.peak_bytes = 0
         self.evictions = 0
-        self.stages: dict[str, dict[Index, Held]] = {}
+        self.stages: dict[str, SpanMap[Held]] = {}
+        self.stage_bytes: dict[str, int] = {}
         self.seconds_per_byte: dict[str, float] = {}
         self.tilings: dict[str, Tiling] = {}
-        """Both for exactly the keys of `stages`."""
+        """All three for exactly the keys of `stages`."""
         self.screens: dict[str, dict[Hashable, Box]] = {}
         """The spans that are on screen, by their stage's key and by who shows them."""
         self.shown: OrderedDict[Held, None] = OrderedDict()
-        """The chunks in those spans that have no pins."""
+        """The regions that reach into those spans and have no pins."""
         self.shown_bytes = 0
         self.recent: OrderedDict[Held, None] = OrderedDict()
         """Least recently used first. With `aged` and `shown`, exactly the chunks with no pins."""
@@ -99,7 +90,7 @@ class Cache:
         self._count = 0
 
     def __iter__(self) -> Iterator[Held]:
-        return (held for chunks in self.stages.values() for held in chunks.values())
+        return (held for chunks in self.stages.values() for held in chunks.regions())
 
     @property
     def free_bytes(self) -> int:
@@ -117,36 +108,38 @@ class Cache:
         chunks = self.stages.get(stage_key)
         return None if chunks is None else chunks.get(index)
 
-    def indices(self, stage_key: str) -> Set[Index]:
-        return self.stages.get(stage_key, {}).keys()
+    def overlapping(self, stage_key: str, span: Box) -> list[Held]:
+        """Likewise."""
+        chunks = self.stages.get(stage_key)
+        return [] if chunks is None else chunks.overlapping(span)
 
     def spared_bytes(self, seconds_per_byte: float) -> int:
         """What work on chunks of this cost should not make room for itself by evicting."""
-        dear = (
-            self.stages[key]
+        about = sum(
+            self.stage_bytes[key]
             for key, cost in self.seconds_per_byte.items()
             if cost > _DEARER * seconds_per_byte
         )
-        about = sum(len(chunks) * next(iter(chunks.values())).nbytes for chunks in dear)
         objects = self.budget_bytes // _OBJECTS_SHARE if about else 0
         return min(about, self.budget_bytes // _SPARED_SHARE) + objects
 
     def add(
         self,
         stage: Stage,
-        index: Index,
-        chunk: Chunk,
+        span: Box,
+        piece: Piece,
         seconds_per_byte: float,
         made: Made,
         pins: int = 0,
     ) -> Held:
-        if isinstance(chunk, np.ndarray):
+        if isinstance(chunk := piece.chunk, np.ndarray):
             chunk.setflags(write=False)
         key, size = stage.key, chunk.nbytes
         if (chunks := self.stages.get(key)) is None:
             self.tilings[key] = Tiling(key, stage.lineage, stage.level, stage.grid, stage.epoch)
-            chunks = self.stages[key] = {}
-        held = chunks[index] = Held(key, index, chunk, size, made, pins)
+            chunks = self.stages[key] = SpanMap()
+        chunks.add(held := Held(key, span, piece, size, made, pins))
+        self.stage_bytes[key] = self.stage_bytes.get(key, 0) + size
         self.seconds_per_byte[key] = seconds_per_byte
         self.held_bytes += size
         self._count += 1
@@ -159,17 +152,18 @@ class Cache:
     def discard(self, held: Held) -> None:
         """Of a chunk with no pins."""
         self._withdraw(held)
-        chunks = self.stages[held.stage_key]
-        del chunks[held.index]
-        if not chunks:
-            key = held.stage_key
-            del self.stages[key], self.seconds_per_byte[key], self.tilings[key]
+        key = held.stage_key
+        self.stages[key].remove(held)
+        self.stage_bytes[key] -= held.nbytes
+        if not self.stages[key]:
+            del self.stages[key], self.stage_bytes[key]
+            del self.seconds_per_byte[key], self.tilings[key]
         self.held_bytes -= held.nbytes
         self._count -= 1
 
     def clear(self, stage_keys: Iterable[str]) -> None:
         """Discard those of the stages' chunks that have no pins."""
-        chunks = (held for key in stage_keys for held in self.stages[key].values())
+        chunks = (held for key in stage_keys for held in self.stages[key].regions())
         for held in [held for held in chunks if not held.pins]:
             self.discard(held)
 
@@ -220,19 +214,19 @@ class Cache:
         while self.held_bytes > held_bytes:
             # A view larger than the cache must leave room for the inputs of its next chunks.
             if not self.aged and self.shown and not spares_shown:
-                self.discard(next(iter(self.shown)))
+                held = next(iter(self.shown))
             elif self.aged or self.recent:
                 if not self.aged:
                     self._age(self.recent_bytes - 1)
-                self.discard(next(iter(self.aged[max(self.aged, key=self._staleness)])))
+                held = next(iter(self.aged[max(self.aged, key=self._staleness)]))
             else:
                 return
-            self.evictions += 1
+            self.discard(held)
+            self.evictions += held.span.size
 
     def _touch_all(self, stage_key: str, span: Box) -> None:
-        if chunks := self.stages.get(stage_key):
-            for held in filter(None, map(chunks.get, points(span))):
-                self.touch(held)
+        for held in self.overlapping(stage_key, span):
+            self.touch(held)
 
     def _staleness(self, worth: float) -> float:
         return (self._time - next(iter(self.aged[worth].values()))) / worth
@@ -248,7 +242,7 @@ class Cache:
 
     def _offer(self, held: Held) -> None:
         spans = self.screens.get(held.stage_key)
-        if spans and any(_is_in(held.index, span) for span in spans.values()):
+        if spans and any(overlaps(held.span, span) for span in spans.values()):
             self.shown[held] = None
             self.shown_bytes += held.nbytes
             return
@@ -268,7 +262,3 @@ class Cache:
         if not self.aged[held.worth]:
             del self.aged[held.worth]
         held.worth = None
-
-
-def _is_in(index: Index, span: Box) -> bool:
-    return all(a <= i < b for a, i, b in zip(span.start, index, span.stop, strict=True))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import math
 import os
-import queue
 import threading
 import time
 import weakref
@@ -17,16 +16,20 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from chunkplan._devices import DeviceChoice, Remote, Retry
+from chunkplan._devices import DeviceChoice, Remote, Retry, on_host
 from chunkplan._errors import ChunkError, ChunkplanError, describe
 from chunkplan._graph.cancel import cancel_check
-from chunkplan._grid import Index
+from chunkplan._graph.stage import Stage
+from chunkplan._grid import Box, Index
+from chunkplan._grid.box import at, slices_within
 from chunkplan._kernels.cpu import child
+from chunkplan._schedule.job import Call, Claim, Delivery, Outcome, Tier
 from chunkplan._schedule.state import Instructions, State
-from chunkplan._schedule.work import Call, Claim, Delivery, Outcome, Tier
+from chunkplan._schedule.threads import Threads
 
-# Threads start on demand and leave when idle, so an engine at rest has none.
-_IDLE_SECONDS = 1.0
+# Beside the workers: for storage reads, which take no core, and for a compile.
+_SPARE_THREADS = 5
+_MAX_FIRST_THREADS = 128
 # A call that does not poll `cancelled` is not waited for past this.
 _CLOSE_SECONDS = 5.0
 
@@ -38,19 +41,17 @@ class Driver:
     def __init__(self, budget_bytes: int, workers: int, device: DeviceChoice) -> None:
         self.budget_bytes, self.workers, self._device = budget_bytes, workers, device
         self.is_closed, self._closed_at = False, math.inf
-        self.start_afresh()
+        self.start_afresh(min(workers + _SPARE_THREADS, _MAX_FIRST_THREADS))
         _drivers.add(self)
 
-    def start_afresh(self) -> None:
+    def start_afresh(self, threads: int) -> None:
         self._state = State(self.budget_bytes, self.workers)
         self.is_paused = False
         self._fault: str | None = None
         """What broke the state machine. No event reaches it after that."""
         self._lock = threading.Lock()
-        self._handoff: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
-        self._threads: set[threading.Thread] = set()
-        self._idle_threads = 0
-        """Those waiting on `_handoff`, less the calls that are in it."""
+        self._threads = Threads(threads, partial(_trim, weakref.ref(self)))
+        weakref.finalize(self, self._threads.stop).atexit = False
 
     @contextmanager
     def inspect(self) -> Iterator[State]:
@@ -63,11 +64,12 @@ class Driver:
         """When the latest event came. It takes no lock."""
         return self._state.now
 
-    def peek(self, stage_key: str, index: Index) -> NDArray[Any] | None:
+    def peek(self, stage: Stage, index: Index) -> NDArray[Any] | None:
         """A chunk that is held on the host. It takes no lock, so the GUI thread may call it."""
-        if (held := self._state.cache.get(stage_key, index)) is None:
+        if (held := self._state.cache.get(stage.key, index)) is None:
             return None
-        return held.chunk.host if isinstance(held.chunk, Remote) else held.chunk
+        array = held.chunk.host if isinstance(held.chunk, Remote) else held.chunk
+        return None if array is None else _part(array, held.piece.box, stage.held_box(at(index)))
 
     def replace(self, old: Sequence[Claim], new: Sequence[Claim]) -> None:
         """Submit `new` and then release `old`, so that jobs common to both carry on."""
@@ -81,8 +83,8 @@ class Driver:
             for claim in new:
                 self._state.submit(claim)
                 for stage in claim.stage.upstream:
-                    if (preparation := stage.preparation()) is not None:
-                        self._start("chunkplan-compiler", self._prepare, preparation)
+                    if (preparation := stage.work.preparation()) is not None:
+                        self._threads.submit(partial(_prepare, preparation))
             if old:
                 self._state.admission.admit(self._state.admission.next_turn())
             for claim in old:
@@ -106,8 +108,13 @@ class Driver:
         self._handle(self._state.clear)
         self._device.free()
 
-    def forget(self, stage_key: str, indices: Sequence[Index]) -> None:
-        self._handle(lambda: self._state.forget(stage_key, indices))
+    def trim(self) -> None:
+        """Give back the buffers that wait to be used again."""
+        self._device.trim()
+
+    def forget(self, stage_key: str, span: Box, is_spent: Callable[[Box], bool]) -> None:
+        with self._lock:
+            self._state.forget(stage_key, span, is_spent)
 
     def configure(self, budget_bytes: int, device: DeviceChoice, epoch: int) -> None:
         def event() -> None:
@@ -150,18 +157,13 @@ class Driver:
             for claim in claims:
                 self._state.release(claim)
             self._state.clear()
-            for _ in range(self._idle_threads):
-                self._handoff.put(None)
-            self._idle_threads = 0
+            self._threads.stop()
         for claim in claims:
             claim.receiver.abort(ChunkplanError("the engine was closed"))
 
     def _join(self) -> None:
         """The wait counts from the first close, so that closing again adds none."""
-        with self._lock:
-            threads = self._threads - {threading.current_thread()}
-        for thread in threads:
-            thread.join(max(0.0, self._closed_at + _CLOSE_SECONDS - time.monotonic()))
+        self._threads.join(self._closed_at + _CLOSE_SECONDS)
 
     def _own_call(self) -> Call | None:
         running = _running.get()
@@ -181,7 +183,7 @@ class Driver:
                     self._state.clear()
                 kept = todo.calls.pop(0) if keeps_one and todo.calls and not todo.has_more else None
                 for call in todo.calls:
-                    self._hand_off(call)
+                    self._threads.submit(partial(self._work, call))
             lost = [each for each in todo.deliveries if not _deliver(each)]
             for claim, error in todo.aborts:
                 claim.receiver.abort(error)
@@ -191,38 +193,12 @@ class Driver:
                 return kept
             event = None
 
-    def _hand_off(self, call: Call) -> None:
-        self._handoff.put(call)
-        if self._idle_threads:
-            self._idle_threads -= 1
-            return
-        self._start("chunkplan-worker", self._work)
-
-    def _start(self, name: str, work: Callable[..., None], *arguments: Any) -> None:
-        thread = threading.Thread(target=work, args=arguments, name=name, daemon=True)
-        self._threads.add(thread)
-        thread.start()
-
-    def _prepare(self, preparation: Callable[[], None]) -> None:
-        # The first call meets the same error, and reports it with its chunk.
-        with suppress(Exception):
-            preparation()
-        with self._lock:
-            self._threads.discard(threading.current_thread())
-
-    def _work(self) -> None:
-        while (call := self._next_call()) is not None:
-            try:
-                while call is not None:
-                    call = self._handle(self._run(call), keeps_one=True)
-            except Exception as error:
-                self._break_down(error)
-            with self._lock:
-                if self.is_closed:
-                    break
-                self._idle_threads += 1
-        with self._lock:
-            self._threads.discard(threading.current_thread())
+    def _work(self, call: Call | None) -> None:
+        try:
+            while call is not None:
+                call = self._handle(self._run(call), keeps_one=True)
+        except Exception as error:
+            self._break_down(error)
 
     def _break_down(self, error: Exception) -> None:
         """The state may be half changed, so all that waits is told, rather than left to hang."""
@@ -236,23 +212,13 @@ class Driver:
             stopped.__cause__ = error
             claim.receiver.abort(stopped)
 
-    def _next_call(self) -> Call | None:
-        while True:
-            try:
-                return self._handoff.get(timeout=_IDLE_SECONDS)
-            except queue.Empty:
-                with self._lock:
-                    if self._handoff.empty() and self._idle_threads:
-                        self._idle_threads -= 1
-                        return None
-
     def _run(self, call: Call) -> Callable[[], None]:
         """Run a call, and return the event that reports it."""
         _running.set((self, call))
         cancel_check.set(call.should_stop)
         start = time.perf_counter()
         try:
-            return partial(self._state.call_finished, call, call.stage.run(call.batch))
+            return partial(self._state.call_finished, call, call.stage.work.run(call.batch))
         except Retry:
             # Not the error itself, whose frames hold GPU memory that the next try may need.
             return partial(self._state.call_raised, call, Retry())
@@ -264,22 +230,40 @@ class Driver:
             cancel_check.set(None)
 
 
+def _prepare(preparation: Callable[[], None]) -> None:
+    # The first call meets the same error, and reports it with its chunk.
+    with suppress(Exception):
+        preparation()
+
+
+def _trim(reference: weakref.ref[Driver]) -> None:
+    if (driver := reference()) is not None:
+        driver.trim()
+
+
 def _deliver(delivery: Delivery) -> bool:
-    """False if the chunk was on a GPU that has been lost."""
-    claim, index, given = delivery
+    """False if the chunks were on a GPU that has been lost."""
+    claim, span, given = delivery
     outcome: Outcome
+    if isinstance(given, BaseException):
+        outcome = given
+    else:
+        try:
+            outcome = _part(on_host(given.chunk), given.box, claim.stage.held_box(span))
+        except Retry:
+            return False
+        except Exception as error:
+            outcome = ChunkError(f"cannot download chunks {span}: {describe(error)}")
     try:
-        outcome = given.fetch() if isinstance(given, Remote) else given
-    except Retry:
-        return False
-    except Exception as error:
-        outcome = ChunkError(f"cannot download chunk {index}: {describe(error)}")
-    try:
-        claim.receiver.receive(index, outcome)
+        claim.receiver.receive(span, outcome)
     except Exception as error:
         # Such as a lack of memory. It is no reason for other claims to go without.
-        claim.receiver.abort(ChunkError(f"cannot deliver chunk {index}: {describe(error)}"))
+        claim.receiver.abort(ChunkError(f"cannot deliver chunks {span}: {describe(error)}"))
     return True
+
+
+def _part(array: NDArray[Any], held: Box, wanted: Box) -> NDArray[Any]:
+    return array if wanted == held else array[slices_within(wanted, held)]
 
 
 @atexit.register
@@ -297,7 +281,7 @@ def _close_all() -> None:
 def _start_all_afresh() -> None:
     # A forked child has none of the threads that its drivers remember.
     for driver in list(_drivers):
-        driver.start_afresh()
+        driver.start_afresh(0)
 
 
 if hasattr(os, "register_at_fork"):

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
-from chunkplan._devices import Chunk, Remote, Retry
+from chunkplan._devices import Chunk, Piece, Remote, Retry
 from chunkplan._errors import ChunkError, describe
-from chunkplan._graph.plan import needs
-from chunkplan._graph.stage import Lookup, Stage
-from chunkplan._grid import Box, Index
-from chunkplan._grid.box import points
-from chunkplan._schedule.cache import Cache
-from chunkplan._schedule.line import Lane
-from chunkplan._schedule.made import Made
-from chunkplan._schedule.stats import Counters
-from chunkplan._schedule.work import (
+from chunkplan._graph.stage import Stage
+from chunkplan._graph.work import Lookup
+from chunkplan._grid import Box, ChunkSet, Index
+from chunkplan._grid.box import at, halves, in_halves, intersect, overlaps, points
+from chunkplan._schedule.cache import Cache, Held
+from chunkplan._schedule.job import (
     DEFERRED,
     GONE,
     READY,
@@ -28,18 +26,48 @@ from chunkplan._schedule.work import (
     Priority,
     Tier,
 )
+from chunkplan._schedule.line import Lane
+from chunkplan._schedule.made import Made
+from chunkplan._schedule.sizing import Sizing
+from chunkplan._schedule.stats import Counters
 
 # Every parameter edit makes new stages, so what is remembered of old ones is bounded.
 _STAGES_REMEMBERED = 1024
 _FAILURES_REMEMBERED_PER_STAGE = 16_384
 # A coarse chunk may be made from millions. Past this many, it is taken apart step by step.
-_MOST_OP_JOBS_AT_ONCE = 4096
+_MAX_OP_CHUNKS_AT_ONCE = 4096
+
+Needs: TypeAlias = Sequence[tuple[Stage, Box]]
+
+
+class Found(NamedTuple):
+    """What there is of a span."""
+
+    held: list[Held]
+    jobs: list[Job]
+    missing: list[Box]
+
+
+class Expansion(NamedTuple):
+    """What asking for some spans, and for all that they are made from, would newly take."""
+
+    reserved_bytes: float
+    """Infinite if it would make too many jobs."""
+    pinned_bytes: int
+    lone_jobs: int
+    """Of stages that take no regions."""
+
+    @property
+    def total_bytes(self) -> float:
+        return self.reserved_bytes + self.pinned_bytes
 
 
 class Jobs:
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Cache, sizing: Sizing) -> None:
         self._cache = cache
-        self.now, self.has_lost_chunks = 0.0, False
+        self._sizing = sizing
+        self.now = 0.0
+        self.has_lost_chunks = False
         self.lanes: dict[str, Lane] = {}
         self.claims: dict[Tier, dict[Claim, None]] = {tier: {} for tier in Tier}
         """Exactly the claims that have jobs."""
@@ -51,79 +79,98 @@ class Jobs:
         """As text: an exception would keep the arrays of its frames."""
 
     def __iter__(self) -> Iterator[Job]:
-        return (job for lane in self.lanes.values() for job in lane.jobs.values())
+        return (job for lane in self.lanes.values() for job in lane.jobs.regions())
 
-    def find(self, stage: Stage, index: Index) -> Job | None:
+    def find(self, stage: Stage, span: Box) -> Found:
         lane = self.lanes.get(stage.key)
-        return None if lane is None else lane.jobs.get(index)
+        held = self._cache.overlapping(stage.key, span)
+        jobs = [] if lane is None else lane.jobs.overlapping(span)
+        there = [each.span for each in held] + [each.span for each in jobs]
+        if not there:
+            return Found(held, jobs, [span])
+        if (size := span.size) == 1 or size == sum(intersect(each, span).size for each in there):
+            return Found(held, jobs, [])
+        missing = ChunkSet.of_spans([span]).without(ChunkSet.of_spans(there))
+        return Found(held, jobs, list(missing.spans()))
 
-    def create(self, stage: Stage, index: Index) -> Job:
+    def create(self, stage: Stage, span: Box) -> Job:
         if (lane := self.lanes.get(stage.key)) is None:
             lane = self.lanes[stage.key] = Lane(stage, self._counters_for(stage))
-        job = lane.jobs[index] = Job(lane, index, stage.chunk_bytes(index), stage.guided_bytes)
-        lane.counters.jobs += 1
+        job = Job(lane, span, span.size, stage.span_bytes(span), stage.guided_bytes)
+        lane.jobs.add(job)
+        lane.counters.jobs += job.size
         self._cache.reserved_bytes += job.result_bytes + job.promised_bytes
         if self.failures and (failed := self.failures.get(stage.key)):
-            failed.pop(index, None)
+            for index in points(span):
+                failed.pop(index, None)
         return job
 
     def expand(self, job: Job, all_the_way: bool) -> None:
         """Pin a deferred job's held inputs and make jobs of the rest, deferred or expanded."""
-        stage = job.lane.stage
-        if not stage.inputs:
-            self.make_ready(job)
-        elif stage.is_one_to_one:
-            for source in stage.inputs:
-                self._need(job, source, job.index, all_the_way)
-            self._wait(job)
-        else:
-            self._ask_for(job, self.next_needs(job), all_the_way)
+        self._ask_for(job, self.next_needs(job), all_the_way)
 
-    def next_needs(self, job: Job) -> list[tuple[Stage, Box]]:
+    def next_needs(self, job: Job) -> Needs:
         """What expanding a deferred job asks for."""
         stage = job.lane.stage
         if stage.guided is None or job.reach is None:
-            return needs(stage, job.index, job.index)
-        return [(stage.guided, stage.guided.covering(job.reach.box))]
+            return stage.needs(job.span) if stage.reads else ()
+        return [(stage.guided.stage, stage.guided.stage.covering(job.reach.box))]
 
     def follow(self, job: Job, lookup: Lookup) -> None:
         """Work out a job's reach from its other inputs. The job fails if that is too large."""
+        assert job.lane.stage.guided is not None
         try:
-            job.reach = job.lane.stage.reach(job.index, lookup)
+            job.reach = job.lane.stage.guided.reach(job.span.start, lookup)
         except Retry:
             self.forget_lost()
         except ChunkError as error:
             self.fail(job, error)
 
-    def _ask_for(self, job: Job, spans: list[tuple[Stage, Box]], all_the_way: bool) -> None:
-        job.is_guided, job.needs_bytes = job.lane.stage.guided is not None, 0
+    def _all_needs(self, job: Job) -> Needs:
+        """All that it has asked for."""
+        first = job.lane.stage.needs(job.span)
+        return first if job.reach is None else [*first, *self.next_needs(job)]
+
+    def _ask_for(self, job: Job, needs: Needs, all_the_way: bool) -> None:
+        job.is_guided = job.lane.stage.guided is not None
+        job.needs_bytes = 0
         if job.reach is not None:
             self._cache.reserved_bytes -= job.promised_bytes
             job.promised_bytes = 0
-        for stage, span in spans:
-            for index in points(span):
-                self._need(job, stage, index, all_the_way)
-        self._wait(job)
-
-    def _need(self, job: Job, stage: Stage, index: Index, all_the_way: bool) -> None:
-        if (held := self._cache.get(stage.key, index)) is not None:
-            self._cache.pin(held)
-            job.pinned.append(held)
-            return
-        known = self.find(stage, index)
-        needed = known or self.create(stage, index)
-        needed.dependents[job] = job.waits_for[needed] = None
-        for claim, priority in job.claims.items():
-            self.want(needed, claim, priority)
-        if known is None and all_the_way:
-            self.expand(needed, all_the_way)
-        elif needed.phase is DEFERRED:
-            self.deferred.append(needed)
-
-    def _wait(self, job: Job) -> None:
+        for stage, span in needs:
+            held, known, missing = self.find(stage, span)
+            for each in held:
+                self._cache.pin(each)
+            job.pinned += held
+            for needed in known:
+                self._depend(job, needed)
+                if needed.phase is DEFERRED:
+                    self.deferred.append(needed)
+            new = [self.create(stage, each) for each in self._regions(stage, missing, job)]
+            for needed in new:
+                self._depend(job, needed)
+                if all_the_way or not stage.inputs:
+                    self.expand(needed, all_the_way)
+                else:
+                    self.deferred.append(needed)
         job.phase = WAITING
         if not job.waits_for:
             self._move_on(job)
+
+    def _regions(self, stage: Stage, spans: list[Box], reader: Job) -> Iterable[Box]:
+        if not spans:
+            return ()
+        # What lone chunks read of an op is slivers, which batch better as lone chunks too.
+        is_lone = reader.size == 1 and stage.inputs
+        most = 1 if is_lone else self._sizing.max_region(stage, is_view=reader.is_for_view)
+        if most == 1:
+            return [at(index) for span in spans for index in points(span)]
+        return [part for span in spans for part in in_halves(span, stage.cut_weights, most)]
+
+    def _depend(self, job: Job, needed: Job) -> None:
+        needed.dependents[job] = job.waits_for[needed] = None
+        for claim, priority in job.claims.items():
+            self.want(needed, claim, priority)
 
     def _move_on(self, job: Job) -> None:
         """All that it has asked for is held."""
@@ -133,30 +180,32 @@ class Jobs:
         else:
             self.make_ready(job)
 
-    def bytes_to_expand(self, spans: list[tuple[Stage, Box]]) -> float:
-        """What asking for them all the way would newly pin or reserve; infinite if too much."""
-        total, op_jobs, unseen = 0, 0, list(spans)
-        seen: set[tuple[str, Index]] = set()
-        while unseen:
-            stage, span = unseen.pop()
-            for index in points(span):
-                if (stage.key, index) in seen:
-                    continue
-                seen.add((stage.key, index))
-                if (held := self._cache.get(stage.key, index)) is not None:
-                    total += 0 if held.pins else held.nbytes
-                elif self.find(stage, index) is None:
-                    total += stage.chunk_bytes(index) + stage.guided_bytes
-                    if stage.inputs:
-                        op_jobs += 1
-                        unseen += needs(stage, index, index)
-                    if op_jobs > _MOST_OP_JOBS_AT_ONCE:
-                        return math.inf
-        return total
+    def expansion(self, output: Stage, needs: Needs) -> Expansion:
+        """Of what a job of `output` needs."""
+        asked: dict[str, list[Box]] = {}
+        for stage, span in needs:
+            asked.setdefault(stage.key, []).append(span)
+        reserved = op_chunks = lone_jobs = 0
+        pinned: set[Held] = set()
+        for stage in reversed(output.upstream[:-1]):
+            spans = asked.get(stage.key, [])
+            for span in ChunkSet.of_spans(spans).spans() if len(spans) > 1 else spans:
+                held, _, missing = self.find(stage, span)
+                pinned.update(held)
+                for part in missing:
+                    size = part.size
+                    reserved += stage.span_bytes(part) + size * stage.guided_bytes
+                    lone_jobs += size * (stage.work.max_region(is_view=False) <= 1)
+                    op_chunks += size * bool(stage.inputs)
+                    for source, needed in stage.needs(part) if stage.reads else ():
+                        asked.setdefault(source.key, []).append(needed)
+                if op_chunks > _MAX_OP_CHUNKS_AT_ONCE:
+                    return Expansion(math.inf, 0, lone_jobs)
+        return Expansion(reserved, sum(each.nbytes for each in pinned if not each.pins), lone_jobs)
 
-    def bytes_of_step(self, spans: list[tuple[Stage, Box]]) -> int:
-        """The most that asking for them, and for nothing further, could pin or reserve."""
-        return sum(stage.span_bytes(span) + span.size * stage.guided_bytes for stage, span in spans)
+    def bytes_of_step(self, needs: Needs) -> int:
+        """What the chunks that a job needs take, were none held in a larger region."""
+        return sum(stage.span_bytes(span) + span.size * stage.guided_bytes for stage, span in needs)
 
     def want(self, job: Job, claim: Claim, priority: Priority) -> None:
         # A claim's chunks come in order, so the first priority that it gives a job is its best.
@@ -171,37 +220,37 @@ class Jobs:
         for needed in job.waits_for:
             self.want(needed, claim, priority)
 
+    def owe(self, job: Job, claim: Claim, part: Box, priority: Priority) -> None:
+        """A claim on the job's own stage waits for part of it."""
+        self.want(job, claim, priority)
+        claim.regions += claim not in job.owed
+        claim.outstanding += part.size
+        job.owed.setdefault(claim, []).append(part)
+
     def release(self, claim: Claim) -> None:
         """Withdraw a claim, dropping the waiting jobs that only it wanted."""
-        wanted, claim.jobs, claim.outstanding = claim.jobs, {}, 0
-        self.claims[claim.tier].pop(claim, None)
-        for job in wanted:
-            del job.claims[claim]
-            if job.claims:
-                self._prioritise(job, min(job.claims.values()))
-            elif job.phase is RUNNING:
+        for job in list(claim.jobs):
+            self._withdraw(job, claim)
+            if job.phase is RUNNING and not job.claims:
                 job.priority = None
-            else:
+            elif not job.claims:
                 self.drop(job)
 
-    def take_back(self, claim: Claim) -> list[Index]:
-        """Withdraw a claim from its waiting jobs. Returns its own chunks among them, in order."""
+    def take_back(self, claim: Claim) -> list[Box]:
+        """Withdraw a claim from its waiting jobs. Returns what they owed it, in order."""
         waiting = [job for job in claim.jobs if job.phase is not RUNNING]
-        own = [job.index for job in waiting if job.lane.stage.key == claim.stage.key]
-        claim.outstanding -= len(own)
+        owed = [part for job in waiting for part in job.owed.get(claim, ())]
         for job in waiting:
-            del job.claims[claim]
-            self._unlist(job, claim)
-            if job.claims:
-                self._prioritise(job, min(job.claims.values()))
-            else:
+            self._withdraw(job, claim)
+            if not job.claims:
                 self._remove(job, None)
-        return own
+        return owed
 
     def make_ready(self, job: Job) -> None:
-        lane, job.phase, job.ready_at = job.lane, READY, self.now
-        lane.ready += 1
-        lane.enqueue(job)
+        job.phase = READY
+        job.ready_at = self.now
+        job.lane.ready += job.size
+        job.lane.enqueue(job)
 
     def requeue(self, jobs: Sequence[Job]) -> None:
         """The jobs of a call that gave no result."""
@@ -212,6 +261,47 @@ class Jobs:
                 self._expand_again(job)
             else:
                 self.make_ready(job)
+
+    def split(self, job: Job, spans: Sequence[Box] | None = None) -> list[Job]:
+        """Replace a region that is in no call with its halves, or with other parts.
+
+        They go first among their equals, so that a fault is tracked down depth first.
+        """
+        stage, was_deferred = job.lane.stage, job.phase is DEFERRED
+        ready_at = job.ready_at if job.phase is READY else self.now
+        claims, owed = dict(job.claims), dict(job.owed)
+        readers = {
+            reader: [span for each, span in self._all_needs(reader) if each.key == stage.key]
+            for reader in job.dependents
+        }
+        for reader in readers:
+            del reader.waits_for[job]
+        job.dependents.clear()
+        self._remove(job, None)
+        parts = []
+        for span in spans or halves(job.span, stage.cut_weights):
+            part = self.create(stage, span)
+            part.most_in_call = job.most_in_call
+            for claim, boxes in owed.items():
+                for box in boxes:
+                    if overlaps(box, span):
+                        self.owe(part, claim, intersect(box, span), claims[claim])
+            for reader, needed in readers.items():
+                if any(overlaps(each, span) for each in needed):
+                    self._depend(reader, part)
+            if not part.claims:
+                self.drop(part)
+                continue
+            parts.append(part)
+            if was_deferred:
+                self.deferred.append(part)
+            else:
+                self.expand(part, all_the_way=False)
+        for part in reversed(parts):
+            if part.phase is READY:
+                part.ready_at = ready_at
+                part.lane.enqueue(part, is_first=True)
+        return parts
 
     def forget_lost(self) -> None:
         """Take a lost GPU's chunks out of the cache, pinned or not. They are computed again."""
@@ -231,72 +321,79 @@ class Jobs:
 
     def finish(self, job: Job, chunk: Chunk, seconds_per_byte: float, made: Made) -> None:
         stage, readers = job.lane.stage, job.dependents
-        if not stage.is_cached or (not readers and _is_used_once(job)):
-            self._remove(job, chunk)
-            return
-        held = self._cache.add(stage, job.index, chunk, seconds_per_byte, made, len(readers))
-        # Deferred jobs are taken up last first.
-        for dependent in reversed(readers):
-            dependent.pinned.append(held)
-            del dependent.waits_for[job]
-            if not dependent.waits_for:
-                self._move_on(dependent)
-        readers.clear()
-        self._remove(job, chunk)
+        piece = Piece(stage.held_box(job.span), chunk)
+        if stage.work.summary_bytes is None and (readers or not _is_used_once(job)):
+            held = self._cache.add(stage, job.span, piece, seconds_per_byte, made, len(readers))
+            # Deferred jobs are taken up last first.
+            for dependent in reversed(readers):
+                dependent.pinned.append(held)
+                del dependent.waits_for[job]
+                if not dependent.waits_for:
+                    self._move_on(dependent)
+            readers.clear()
+        self._remove(job, piece)
 
     def fail(self, job: Job, error: BaseException) -> None:
+        """One chunk, and with it just those that are made from it."""
         job.lane.counters.failed += 1
         failed = self.failures.setdefault(job.lane.stage.key, {})
-        failed[job.index] = describe(error)
+        failed[job.span.start] = describe(error)
         if len(failed) > _FAILURES_REMEMBERED_PER_STAGE:
             del failed[next(iter(failed))]
         if len(self.failures) > _STAGES_REMEMBERED:
             self.failures.popitem(last=False)
         while job.dependents:
-            self.fail(next(iter(job.dependents)), error)
+            if (dependent := next(iter(job.dependents))).size > 1:
+                self.split(dependent)
+            else:
+                self.fail(dependent, error)
         self._remove(job, error)
 
     def drop(self, job: Job) -> None:
-        job.lane.counters.dropped += 1
+        job.lane.counters.dropped += job.size
         self._remove(job, None)
 
     def _expand_again(self, job: Job) -> None:
-        job.lane.ready -= job.phase is READY
+        job.lane.ready -= job.size * (job.phase is READY)
         job.has_lost_input = False
         self._unpin_inputs(job)
-        spans = needs(job.lane.stage, job.index, job.index)
-        if job.reach is not None:
-            spans += self.next_needs(job)
-        self._ask_for(job, spans, all_the_way=False)
+        self._ask_for(job, self._all_needs(job), all_the_way=False)
 
     def _unpin_inputs(self, job: Job) -> None:
         for held in job.pinned:
             self._cache.unpin(held)
         job.pinned.clear()
 
-    def _remove(self, job: Job, outcome: Chunk | BaseException | None) -> None:
+    def _remove(self, job: Job, outcome: Piece | BaseException | None) -> None:
         lane = job.lane
-        lane.ready -= job.phase is READY
+        lane.ready -= job.size * (job.phase is READY)
         job.phase = GONE
+        if outcome is not None:
+            for claim, parts in job.owed.items():
+                self.deliveries += [Delivery(claim, part, outcome) for part in parts]
         for claim in job.claims:
             self._unlist(job, claim)
-            if outcome is not None and claim.stage.key == lane.stage.key:
-                claim.outstanding -= 1
-                self.deliveries.append((claim, job.index, outcome))
         job.claims.clear()
-        if job.waits_for:
-            for needed in job.waits_for:
-                needed.dependents.pop(job, None)
-            job.waits_for.clear()
-        if job.pinned:
-            self._unpin_inputs(job)
+        for needed in job.waits_for:
+            needed.dependents.pop(job, None)
+        job.waits_for.clear()
+        self._unpin_inputs(job)
         self._cache.reserved_bytes -= job.result_bytes + job.promised_bytes
-        lane.counters.jobs -= 1
-        del lane.jobs[job.index]
+        lane.counters.jobs -= job.size
+        lane.jobs.remove(job)
         if not lane.jobs:
             del self.lanes[lane.stage.key]
 
+    def _withdraw(self, job: Job, claim: Claim) -> None:
+        del job.claims[claim]
+        self._unlist(job, claim)
+        if job.claims:
+            self._prioritise(job, min(job.claims.values()))
+
     def _unlist(self, job: Job, claim: Claim) -> None:
+        if (parts := job.owed.pop(claim, None)) is not None:
+            claim.regions -= 1
+            claim.outstanding -= sum(part.size for part in parts)
         del claim.jobs[job]
         if not claim.jobs:
             del self.claims[claim.tier][claim]
@@ -320,7 +417,4 @@ class Jobs:
 
 
 def _is_used_once(job: Job) -> bool:
-    for claim in job.claims:
-        if claim.keeps:
-            return False
-    return bool(job.claims)
+    return bool(job.claims) and not any(claim.keeps for claim in job.claims)

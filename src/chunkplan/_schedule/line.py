@@ -6,55 +6,57 @@ import heapq
 import itertools
 
 from chunkplan._graph.stage import Stage
-from chunkplan._grid import Index
+from chunkplan._grid import SpanMap
+from chunkplan._schedule.job import READY, RUNNING, Job, Priority
 from chunkplan._schedule.stats import Counters
-from chunkplan._schedule.work import READY, RUNNING, Job, Priority
 
 
 class Lane:
     """The jobs of one stage. It exists only while it has some."""
 
     def __init__(self, stage: Stage, counters: Counters) -> None:
-        self.stage, self.counters = stage, counters
-        self.jobs: dict[Index, Job] = {}
-        self.running: set[Index] = set()
+        self.stage = stage
+        self.counters = counters
+        self.jobs: SpanMap[Job] = SpanMap()
         self.ready = 0
-        """How many of its jobs are."""
-        self.streak = 1
-        """How many calls to start together, going by how quick the last were."""
+        """The chunks of its jobs that are."""
+        self.running = 0
+        """Likewise."""
         # An entry is stale, and skipped, once its job has another priority or is not ready.
         self._heap: list[tuple[Priority, int, Job]] = []
-        self._arrivals = itertools.count()
+        self._arrivals = itertools.count(1)
 
-    def enqueue(self, job: Job) -> None:
+    def enqueue(self, job: Job, *, is_first: bool = False) -> None:
         """Call when a job becomes ready, and when a ready job's priority changes."""
         assert job.priority is not None
-        heapq.heappush(self._heap, (job.priority, next(self._arrivals), job))
+        arrival = next(self._arrivals)
+        heapq.heappush(self._heap, (job.priority, -arrival if is_first else arrival, job))
         if len(self._heap) > 4 * len(self.jobs) + 64:
             live = {entry[2]: entry for entry in self._heap if _is_live(entry)}
             self._heap = sorted(live.values())
 
-    def first(self) -> tuple[Priority, int, Job] | None:
+    def first(self) -> Job | None:
         while self._heap and not _is_live(self._heap[0]):
             heapq.heappop(self._heap)
-        return self._heap[0] if self._heap else None
+        return self._heap[0][2] if self._heap else None
 
-    def take(self, most: int) -> list[Job]:
-        """Start the first ready jobs, in line order."""
+    def take(self, max_blocks: int) -> list[Job]:
+        """Start the first ready job, and those after it that can share its call."""
         taken: list[Job] = []
-        heap = self._heap
-        while heap:
-            priority, _, job = heap[0]
-            if job.phase is READY and job.priority == priority:
-                if job.most_in_call or job.reach:
-                    most = 1 if job.extra_bytes else min(most, job.most_in_call or most)
-                if len(taken) >= most:
-                    break
-                job.phase = RUNNING
-                self.running.add(job.index)
-                taken.append(job)
-            heapq.heappop(heap)
-        self.ready -= len(taken)
+        blocks = 0
+        max_jobs = max_blocks
+        while (job := self.first()) is not None:
+            max_jobs = min(max_jobs, job.most_in_call or max_jobs)
+            # Only a storage read takes boxes of different shapes.
+            if job.extra_bytes or (job.size > 1 and self.stage.inputs):
+                max_jobs = 1
+            if taken and (len(taken) >= max_jobs or blocks + job.size > max_blocks):
+                break
+            job.phase = RUNNING
+            taken.append(job)
+            blocks += job.size
+        self.ready -= blocks
+        self.running += blocks
         return taken
 
 

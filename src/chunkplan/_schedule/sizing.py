@@ -1,68 +1,153 @@
-"""Fit the batch that the costs ask for into the memory that there is."""
+"""How large a region or a batch is: what the costs ask for, within the memory that there is."""
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
 
 from chunkplan._devices import CPU
-from chunkplan._graph.stage import STREAK_SECONDS, Stage
-from chunkplan._schedule.admission import is_idle
+from chunkplan._graph.stage import Stage
+from chunkplan._schedule.batching import SHORT_SECONDS
 from chunkplan._schedule.cache import Cache
 from chunkplan._schedule.costs import Costs
-from chunkplan._schedule.work import Call, Job
+from chunkplan._schedule.job import Claim, Job
 
-# With fewer blocks to do, a streak saves too little to be worth keeping them from other workers.
-_LEAST_READY_FOR_STREAK, _LONGEST_STREAK = 128, 64
+# A region is pinned and evicted whole, so it is a small share of the budget.
+_MAX_REGION_BYTES = 64 * 2**20
+_REGION_SHARE = 32
+# Of what one region's result may take: for the new chunks that it is made from, and for its call.
+_ANCESTRY_FACTOR = 6
+_WORKING_FACTOR = 4
+# A read is cut into this many regions for each call that can run at once, so that reading,
+# computing and copying overlap. But into none smaller than this.
+_REGIONS_PER_CALL = 4
+_MIN_REGION_VOXELS = 2**18
+# A GPU is far quicker than a view's storage, and a call there is mostly overhead.
+_GPU_VIEW_REGIONS = 2
+# With no window open, only Ctrl-C waits for a call.
+_LONG_SECONDS = 1.0
+# A shard in parts has to be copied together, so it is shared out only if it is slow.
+_SHARD_SECONDS = 0.2
+# An op that takes one block a call gets regions only where scheduling would outlast it.
 _QUICK_SECONDS = 0.0005
+_BLOCKWISE_SECONDS = 0.005
+_MIN_BLOCKWISE_CHUNKS = 128
 
 
 class Sizing:
     def __init__(self, cache: Cache, costs: Costs) -> None:
-        self._cache, self._costs = cache, costs
+        self._cache = cache
+        self._costs = costs
+
+    @property
+    def region_bytes(self) -> int:
+        """The most that a region's result may take."""
+        return min(_MAX_REGION_BYTES, self._cache.budget_bytes // _REGION_SHARE)
+
+    @property
+    def ancestry_bytes(self) -> int:
+        """The most that a region may reserve, with all that it is made from."""
+        return _ANCESTRY_FACTOR * self.region_bytes
+
+    def max_region(self, stage: Stage, *, is_view: bool) -> int:
+        """The most chunks in a new job."""
+        most = stage.work.max_region(is_view=is_view)
+        if most > 1 and stage.work.is_blockwise:
+            seconds = self._costs.seconds_per_block(stage)
+            most = int(_BLOCKWISE_SECONDS / seconds) if 0 < seconds < _QUICK_SECONDS else 1
+        return max(1, min(most, self.region_bytes // stage.full_chunk_bytes))
+
+    def claimed_region(self, claim: Claim) -> int:
+        """The most chunks of a claim to admit as one."""
+        stage, total, is_view = claim.stage, claim.backlog.total, claim.tier.is_view
+        if stage.work.is_blockwise and total < _MIN_BLOCKWISE_CHUNKS:
+            return 1
+        if claim.is_shard:
+            return self.max_region(stage, is_view=is_view)
+        return self._shared_region(stage, total, is_view=is_view)
+
+    def _shared_region(self, stage: Stage, total: int, *, is_view: bool) -> int:
+        if (most := self.max_region(stage, is_view=is_view)) == 1:
+            return 1
+        count = _REGIONS_PER_CALL * self._costs.at_once(stage)
+        # A server's chunks come one by one, and are then better painted as they do.
+        has_quick_source = stage.upstream[0].work.max_region(is_view=False) > 0
+        if stage.work.device is not CPU and has_quick_source:
+            count = _GPU_VIEW_REGIONS if is_view else count // 2
+        least = _MIN_REGION_VOXELS // math.prod(stage.grid.chunks)
+        return min(most, max(-(-total // count), least))
+
+    def is_too_large(self, job: Job) -> bool:
+        """Whether a region that is about to start should be halved first."""
+        stage, work = job.lane.stage, job.lane.stage.work
+        if not stage.inputs:
+            return False
+        if job.size > work.max_region(is_view=False):
+            return True
+        free_bytes = self._free_bytes(job) - self._spared_bytes(job)
+        share = max(_WORKING_FACTOR * self.region_bytes, work.call_bytes(1))
+        if work.region_bytes(job.span) > min(free_bytes, share):
+            return True
+        seconds = SHORT_SECONDS if job.is_for_view or self._cache.screens else _LONG_SECONDS
+        if job.size > self._costs.blocks_within(stage, seconds):
+            return True
+        is_shard = any(claim.is_shard for claim in job.claims)
+        if is_shard and job.size <= self._costs.blocks_within(stage, _SHARD_SECONDS):
+            return False
+        lane = job.lane
+        return work.device is CPU and job.size > self._costs.share(stage, lane.ready + lane.running)
+
+    def working_bytes(self, jobs: list[Job]) -> int:
+        first, work = jobs[0], jobs[0].lane.stage.work
+        if first.size > 1:
+            return work.region_bytes(first.span)
+        return work.call_bytes(len(jobs)) + first.extra_bytes
 
     def can_fit(self, job: Job) -> bool:
-        return job.lane.stage.call_bytes(1) + job.extra_bytes <= max(self._free_bytes(job), 0)
+        """Whether its smallest call can."""
+        least = job.lane.stage.work.call_bytes(1) + job.extra_bytes
+        return least <= max(self._free_bytes(job), 0)
 
-    def most_ever(self, stage: Stage) -> int:
-        return self._most_within(stage, stage.batch, self._cache.budget_bytes)
+    def usual_call(self, stage: Stage, chunks: int) -> int:
+        """The blocks in each call of a read of so many."""
+        most = self._most_within(stage, stage.work.batch, self._cache.budget_bytes)
+        most = min(most, self._costs.wanted_batch(stage, chunks))
+        if stage.work.is_blockwise:
+            return most
+        region = self._shared_region(stage, chunks, is_view=bool(self._cache.screens))
+        if stage.inputs:
+            region = min(region, self._costs.blocks_within(stage, _LONG_SECONDS))
+        return region if region > 1 else most
 
     def next_call(self, job: Job) -> int:
         """The most blocks for the call that `job` leads."""
         lane, stage = job.lane, job.lane.stage
-        most = self._costs.wanted_batch(stage, lane.ready, len(lane.running))
-        if lane.streak > 1 and lane.ready >= _LEAST_READY_FOR_STREAK and stage.device is CPU:
-            most = lane.streak
+        most = self._costs.wanted_batch(stage, lane.ready, lane.running)
         most = min(most, job.most_in_call or most)
         most = self._most_within(stage, most, self._free_bytes(job) - self._spared_bytes(job))
-        if stage.buckets:
+        if stage.work.buckets:
             most = min(most, self._costs.next_bucket(stage, lane.ready, most))
         return most
 
-    def pace_streaks(self, call: Call) -> None:
-        """Scheduling a call can cost more than a quick op, so such calls start together."""
-        lane, seconds = call.jobs[0].lane, max(call.batch.report.seconds, 1e-9)
-        each = seconds / len(call.jobs)
-        fitting = min(int(STREAK_SECONDS / 2 / each), 2 * lane.streak, _LONGEST_STREAK)
-        lane.streak = fitting if each < _QUICK_SECONDS else 1
-
     def _free_bytes(self, job: Job) -> int:
         cache = self._cache
-        return cache.idle_bytes if cache.shown and is_idle(job) else cache.free_bytes
+        return cache.idle_bytes if cache.shown and job.is_idle else cache.free_bytes
 
     def _most_within(self, stage: Stage, most: int, free_bytes: int) -> int:
         """At least the smallest call, whether or not that fits."""
-        if stage.call_bytes(most) <= max(free_bytes, 0):
+        work = stage.work
+        if work.call_bytes(most) <= max(free_bytes, 0):
             return most
-        if stage.work_bytes > self._cache.budget_bytes:
+        if work.block_bytes > self._cache.budget_bytes:
             return 1
         # The smallest bucket is as large empty as full.
-        least = min(stage.bucket_for(1), most)
-        return max(least, bisect_right(range(1, most), free_bytes, key=stage.call_bytes))
+        least = min(work.bucket_for(1), most)
+        return max(least, bisect_right(range(1, most), free_bytes, key=work.call_bytes))
 
     def _spared_bytes(self, job: Job) -> int:
         """A model's full batch is worth more than the chunks that it pushes out."""
         claim, stage = next(iter(job.claims)), job.lane.stage
-        if not claim.spared_bytes or stage.chooses_batch:
+        if not claim.spared_bytes or stage.work.chooses_batch:
             return claim.spared_bytes
         own, asked = map(self._costs.seconds_per_byte, (stage, claim.stage))
         return 0 if own > asked else claim.spared_bytes

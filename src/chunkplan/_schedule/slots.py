@@ -6,9 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from chunkplan._devices import STREAMS
-from chunkplan._graph.stage import GpuUse
-from chunkplan._schedule.admission import is_nested
-from chunkplan._schedule.work import Call, Job
+from chunkplan._graph.work import GpuUse
+from chunkplan._schedule.job import Call, Job
 
 
 class Slots:
@@ -30,7 +29,7 @@ class Slots:
         """Of the first job of each lane, best first."""
         is_draining = False
         for job in line:
-            use = job.lane.stage.gpu_use if self.on_gpu else GpuUse.NONE
+            use = job.lane.stage.work.gpu_use if self.on_gpu else GpuUse.NONE
             # Or a job that needs the whole GPU would wait for all that is behind it.
             if self.can_start(job) and not (is_draining and use is not GpuUse.NONE):
                 return job
@@ -38,28 +37,28 @@ class Slots:
         return None
 
     def can_start(self, job: Job) -> bool:
-        stage = job.lane.stage
-        if stage.needs_core and self.busy_workers >= self.workers:
+        work = job.lane.stage.work
+        if work.needs_core and self.busy_workers >= self.workers:
             return False
-        if self.on_gpu and not self._has_room_on_gpu(stage.gpu_use):
+        if self.on_gpu and not self._has_room_on_gpu(work.gpu_use):
             return False
-        busy = self.busy[stage.slot_key]
-        if self.blocked_calls and is_nested(job):
+        busy = self.busy[work.slot_key]
+        if self.blocked_calls and job.is_nested:
             # The call that holds the slot may be the one that is waiting for this job.
-            busy -= sum(c.is_blocked and c.stage.slot_key == stage.slot_key for c in self.calls)
-        return stage.slots is None or busy < stage.slots
+            busy -= sum(c.is_blocked and c.stage.work.slot_key == work.slot_key for c in self.calls)
+        return work.slots is None or busy < work.slots
 
     def take(self, call: Call) -> None:
         self.calls.add(call)
-        self.busy[call.stage.slot_key] += 1
+        self.busy[call.stage.work.slot_key] += 1
         self._occupy(call, 1)
 
     def free(self, call: Call) -> None:
         self.set_blocked(call, False)
         self.calls.remove(call)
-        self.busy[call.stage.slot_key] -= 1
-        if not self.busy[call.stage.slot_key]:
-            del self.busy[call.stage.slot_key]
+        self.busy[call.stage.work.slot_key] -= 1
+        if not self.busy[call.stage.work.slot_key]:
+            del self.busy[call.stage.work.slot_key]
         self._occupy(call, -1)
 
     def set_blocked(self, call: Call, is_blocked: bool) -> None:
@@ -69,7 +68,7 @@ class Slots:
         self._occupy(call, -change)
 
     def _occupy(self, call: Call, change: int) -> None:
-        self.busy_workers += change * call.stage.needs_core
+        self.busy_workers += change * call.stage.work.needs_core
         if call.batch.gpu_use is not GpuUse.NONE:
             self.on_gpu[call.batch.gpu_use] += change
             self.on_gpu = +self.on_gpu

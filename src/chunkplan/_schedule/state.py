@@ -8,24 +8,26 @@ Afterwards `advance` gives the instructions: calls to start, chunks to deliver a
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from typing import NamedTuple
 
-from chunkplan._devices import CPU, Chunk, Retry
+from chunkplan._devices import CPU, Chunk, Piece, Retry
 from chunkplan._errors import ChunkError, ChunkplanError, describe
 from chunkplan._graph.plan import Forecast
-from chunkplan._graph.stage import Batch, Stage
-from chunkplan._grid import Index
-from chunkplan._schedule.admission import Admission, is_idle, is_nested
-from chunkplan._schedule.cache import Cache, MadeView
+from chunkplan._graph.stage import Stage
+from chunkplan._graph.work import Batch, Overdue
+from chunkplan._grid import Box, ChunkSet, Index, SpanMap
+from chunkplan._grid.box import at, intersect, points
+from chunkplan._schedule.admission import Admission
+from chunkplan._schedule.cache import Cache, Held
 from chunkplan._schedule.costs import Costs
+from chunkplan._schedule.job import Call, Claim, Delivery, Job, Tier
 from chunkplan._schedule.jobs import Jobs
 from chunkplan._schedule.made import Made, Tiling
 from chunkplan._schedule.sizing import Sizing
 from chunkplan._schedule.slots import Slots
 from chunkplan._schedule.stats import Counters, StageStats
 from chunkplan._schedule.turns import Turn
-from chunkplan._schedule.work import Call, Claim, Delivery, Job, Tier
 
 
 class Instructions(NamedTuple):
@@ -40,10 +42,11 @@ class Instructions(NamedTuple):
 class State:
     def __init__(self, budget_bytes: int, workers: int) -> None:
         self.cache = Cache(budget_bytes)
-        self.jobs = Jobs(self.cache)
-        self.admission = Admission(self.cache, self.jobs, self.lookup)
-        self.slots, self.costs = Slots(workers), Costs(workers)
+        self.slots = Slots(workers)
+        self.costs = Costs(workers)
         self._sizing = Sizing(self.cache, self.costs)
+        self.jobs = Jobs(self.cache, self._sizing)
+        self.admission = Admission(self.cache, self.jobs, self._sizing, self.costs, self.lookup)
         self._call_numbers = itertools.count(1)
         self._aborts: list[tuple[Claim, ChunkplanError]] = []
         self._epoch, self._has_stale_chunks = 0, False
@@ -78,11 +81,10 @@ class State:
         self.cache.clear(self.cache.stages)
         self.jobs.failures.clear()
 
-    def forget(self, stage_key: str, indices: Iterable[Index]) -> None:
-        """Those of them that are held, unless a job is about to read them or they are on screen."""
-        for index in indices:
-            held = self.cache.get(stage_key, index)
-            if held is not None and not held.pins and held not in self.cache.shown:
+    def forget(self, stage_key: str, span: Box, is_spent: Callable[[Box], bool]) -> None:
+        """The regions there that are spent, unless a job will read them or they are on screen."""
+        for held in self.cache.overlapping(stage_key, span):
+            if not held.pins and held not in self.cache.shown and is_spent(held.span):
                 self.cache.discard(held)
 
     def lend(self, change_bytes: int) -> None:
@@ -105,7 +107,6 @@ class State:
             self._abort_if_stale(claim)
 
     def call_finished(self, call: Call, chunks: Sequence[Chunk]) -> None:
-        self._cut_short(call, len(chunks))
         if not call.was_told_to_stop:
             self.costs.measure(call, self.now)
         self._end(call)
@@ -116,20 +117,40 @@ class State:
             self._finish(call, call.jobs, chunks)
 
     def call_raised(self, call: Call, error: BaseException) -> None:
-        call.has_raised = True
-        done = call.batch.streak or ()
-        self._cut_short(call, len(done) + 1)
+        call.has_raised = not isinstance(error, Overdue)
+        first, done = call.jobs[0], call.batch.done
+        is_blockwise = call.stage.work.is_blockwise and first.size > 1
+        if is_blockwise:
+            call.blocks = min(len(done) + (not isinstance(error, Overdue)), first.size)
+        if isinstance(error, Overdue):
+            self.costs.measure(call, self.now)
         self._end(call)
         if isinstance(error, Retry):
             self.jobs.forget_lost()
-        elif len(call.jobs) > call.op_calls and not call.was_told_to_stop:
+        if isinstance(error, Retry) or call.was_told_to_stop:
+            self.jobs.requeue(call.jobs)
+        elif len(call.jobs) > 1:
             for job in call.jobs:
                 job.most_in_call = (len(call.jobs) + 1) // 2
-        elif not call.was_told_to_stop:
-            self._finish(call, call.jobs[:-1], done)
-            self.jobs.fail(call.jobs[-1], self._located(error, call))
-            return
-        self.jobs.requeue(call.jobs)
+            self.jobs.requeue(call.jobs)
+        elif is_blockwise:
+            self._keep_done_blocks(call, error)
+        elif first.size > 1:
+            first.most_in_call = 1
+            self.jobs.split(first)
+        else:
+            self.jobs.fail(first, self._located(error, call, first))
+
+    def _keep_done_blocks(self, call: Call, error: BaseException) -> None:
+        """The op is not called again for them, nor for the block at which it raised."""
+        (region,), done = call.jobs, call.batch.done
+        spans = list(map(at, points(region.span)))
+        jobs = {job.span: job for job in self.jobs.split(region, spans)}
+        kept = {jobs[span]: chunk for span, chunk in zip(spans, done, strict=False) if span in jobs}
+        self._finish(call, list(kept), list(kept.values()))
+        for span in spans[len(done) : call.blocks]:
+            if span in jobs:
+                self.jobs.fail(jobs[span], self._located(error, call, jobs[span]))
 
     def set_blocked(self, call: Call, is_blocked: bool) -> None:
         self.slots.set_blocked(call, is_blocked)
@@ -137,9 +158,9 @@ class State:
     def chunks_lost(self, deliveries: Sequence[Delivery]) -> None:
         """They could not be fetched from their GPU, and are to be computed again."""
         self.jobs.forget_lost()
-        for claim, index, _ in deliveries:
+        for claim, span, _ in deliveries:
             if not claim.is_released:
-                self.admission.admit_again(claim, index)
+                self.admission.admit_again(claim, [span])
 
     def advance(self) -> Instructions:
         calls: list[Call] = []
@@ -172,11 +193,15 @@ class State:
         with_jobs = itertools.chain.from_iterable(self.jobs.claims.values())
         return list(dict.fromkeys([*with_jobs, *self.admission.feeding]))
 
-    def held(self, stage: Stage | Tiling) -> Set[Index]:
-        return self.cache.indices(stage.key)
+    def held(self, stage: Stage | Tiling) -> SpanMap[Held]:
+        return self.cache.stages.get(stage.key) or SpanMap()
 
-    def made(self, stage: Stage | Tiling) -> Mapping[Index, Made]:
-        return MadeView(self.cache, stage.key)
+    def held_among(self, stage: Stage, chunks: ChunkSet) -> ChunkSet:
+        return self.held(stage).among(chunks)
+
+    def is_queued(self, stage: Stage, index: Index) -> bool:
+        lane = self.jobs.lanes.get(stage.key)
+        return lane is not None and index in lane.jobs
 
     def stages_held(self, lineage: str, level: int) -> list[Tiling]:
         """Each tiling of a node and level that holds chunks."""
@@ -184,34 +209,34 @@ class State:
         alike = (each for each in tilings if (each.lineage, each.level) == (lineage, level))
         return [each for each in alike if not self._is_stale(each)]
 
-    def running_call(self, stage: Stage, index: Index) -> Call | None:
-        if index not in self.running(stage):
-            return None
+    def running_calls(self, stage: Stage) -> dict[Call, ChunkSet]:
         own = (call for call in self.slots.calls if call.stage.key == stage.key)
-        return next(call for call in own if index in call.batch.chunks)
+        return {call: ChunkSet.of_spans(call.batch.spans) for call in own}
 
     def error(self, stage: Stage, index: Index) -> str | None:
         return self.jobs.failures.get(stage.key, {}).get(index)
 
-    def running(self, stage: Stage) -> Set[Index]:
-        lane = self.jobs.lanes.get(stage.key)
-        return frozenset() if lane is None else lane.running
+    def running(self, stage: Stage) -> ChunkSet:
+        own = (call for call in self.slots.calls if call.stage.key == stage.key)
+        return ChunkSet.of_spans(span for call in own for span in call.batch.spans)
 
     def failed(self, stage: Stage) -> Set[Index]:
         return self.jobs.failures.get(stage.key, {}).keys()
 
     def forecast(self, stage: Stage, chunks: int, waits: bool) -> Forecast | None:
-        return self.costs.forecast(stage, chunks, self._sizing.most_ever(stage), waits)
+        return self.costs.forecast(stage, chunks, self._sizing.usual_call(stage, chunks), waits)
 
     def stats(self, lineage: str) -> StageStats:
         return self.jobs.counters.get(lineage, Counters()).snapshot()
 
-    def lookup(self, stage_key: str, index: Index) -> Chunk:
+    def lookup(self, stage_key: str, span: Box) -> list[Piece]:
         """For running calls, with no lock."""
-        if (held := self.cache.get(stage_key, index)) is None:
+        found = self.cache.overlapping(stage_key, span)
+        size = span.size
+        if (len(found) if size == 1 else sum(intersect(h.span, span).size for h in found)) != size:
             # Only the loss of a GPU removes a pinned chunk. Any other retry would go on for ever.
-            raise Retry if self.jobs.has_lost_chunks else ChunkError(f"input {index} is not held")
-        return held.chunk
+            raise Retry if self.jobs.has_lost_chunks else ChunkError(f"input {span} is not held")
+        return [held.piece for held in found]
 
     def _spare(self, claim: Claim) -> None:
         claim.spared_bytes = self.cache.spared_bytes(self.costs.seconds_per_byte(claim.stage))
@@ -252,54 +277,48 @@ class State:
         self._has_stale_chunks = not stale.isdisjoint(self.cache.tilings)
 
     def _start_next(self) -> Call | None:
-        firsts = filter(None, (lane.first() for lane in self.jobs.lanes.values()))
-        line = [job for _, _, job in sorted(firsts, key=lambda first: first[0])]
-        if (job := self.slots.first_to_start(line)) is None:
-            return None
-        may_wait = self.slots.has_active_calls or (self.slots.calls and not is_nested(job))
-        must_fit = self.cache.screens and is_idle(job)
-        if (may_wait or must_fit) and not self._sizing.can_fit(job):
-            # Wait for the memory that a call will free. With none running, the block runs alone.
-            return None
-        return self._begin(job.lane.stage, job.lane.take(self._sizing.next_call(job)))
+        while True:
+            firsts = filter(None, (lane.first() for lane in self.jobs.lanes.values()))
+            line = sorted(firsts, key=lambda first: first.priority or ())
+            if (job := self.slots.first_to_start(line)) is None:
+                return None
+            may_wait = self.slots.has_active_calls or (self.slots.calls and not job.is_nested)
+            must_fit = self.cache.screens and job.is_idle
+            if (may_wait or must_fit) and not self._sizing.can_fit(job):
+                # Wait for the memory that a call will free. With none running, it runs alone.
+                return None
+            if job.size == 1 or not self._sizing.is_too_large(job):
+                return self._begin(job.lane.stage, job.lane.take(self._sizing.next_call(job)))
+            self.jobs.split(job)
 
     def _begin(self, stage: Stage, jobs: list[Job]) -> Call:
-        batch = Batch([job.index for job in jobs], stage.bucket_for(len(jobs)), self.lookup)
+        work, blocks = stage.work, sum(job.size for job in jobs)
+        batch = Batch([job.span for job in jobs], work.bucket_for(blocks), self.lookup)
         batch.reaches = [job.reach for job in jobs if job.reach is not None]
-        if stage.takes_streaks and len(jobs) > 1:
-            batch.streak = []
-        if stage.device is not CPU:
-            batch.gpu_use = stage.gpu_use
+        if work.device is not CPU:
+            batch.gpu_use = work.gpu_use
             readers = {
-                each.lane.stage.gathers_on_gpu(stage) for job in jobs for each in job.dependents
+                each.lane.stage.work.gathers_on_gpu(stage.key)
+                for job in jobs
+                for each in job.dependents
             }
-            is_asked = any(claim.stage.key == stage.key for job in jobs for claim in job.claims)
-            batch.stays, batch.to_host = True in readers, is_asked or readers != {True}
-        call = Call(stage, jobs, batch, stage.call_bytes(len(jobs)) + jobs[0].extra_bytes, self.now)
+            askers = [claim for job in jobs for claim in job.owed]
+            batch.stays = True in readers or any(claim.stays for claim in askers)
+            batch.to_host = bool(askers) or readers != {True}
+        call = Call(stage, jobs, batch, blocks, self._sizing.working_bytes(jobs), self.now)
         call.number = next(self._call_numbers)
         call.is_prefetch = min(claim.tier for claim in jobs[0].claims) is Tier.PREFETCH
-        call.bucket = batch.size if stage.buckets else None
-        call.is_warm = self.costs.fit(stage, stage.device.name).is_warm(call.bucket)
+        call.bucket = batch.size if work.buckets else None
+        call.is_warm = self.costs.fit(stage, work.device.name).is_warm(call.bucket)
         self.slots.take(call)
         self.cache.working_bytes += call.working_bytes
         self.cache.landing_bytes += sum(job.result_bytes for job in jobs)
-        jobs[0].lane.counters.running += len(jobs)
+        jobs[0].lane.counters.running += blocks
         return call
-
-    def _cut_short(self, call: Call, started: int) -> None:
-        """The jobs that a streak did not get to go back in line."""
-        if call.batch.streak is None or not (rest := call.jobs[started:]):
-            return
-        del call.jobs[started:]
-        call.batch.chunks, call.batch.size = call.batch.chunks[:started], started
-        self.cache.landing_bytes -= sum(job.result_bytes for job in rest)
-        rest[0].lane.running.difference_update(job.index for job in rest)
-        rest[0].lane.counters.running -= len(rest)
-        self.jobs.requeue(rest)
 
     def _finish(self, call: Call, jobs: Sequence[Job], chunks: Sequence[Chunk]) -> None:
         seconds_per_byte, report = self.costs.seconds_per_byte(call.stage), call.batch.report
-        size = len(call.jobs) // call.op_calls
+        size = call.blocks // call.op_calls
         seconds = (report.seconds - report.setup_seconds) / call.op_calls
         made = Made(call.number, size, seconds, report.device, call.is_prefetch)
         for job, chunk in zip(jobs, chunks, strict=True):
@@ -307,19 +326,17 @@ class State:
         self._has_stale_chunks |= self._is_stale(call.stage)
 
     def _end(self, call: Call) -> None:
-        if call.stage.takes_streaks:
-            self._sizing.pace_streaks(call)
+        lane, chunks = call.jobs[0].lane, sum(job.size for job in call.jobs)
         self.slots.free(call)
         self.cache.working_bytes -= call.working_bytes
         self.cache.landing_bytes -= sum(job.result_bytes for job in call.jobs)
-        call.jobs[0].lane.running.difference_update(call.batch.chunks)
-        call.jobs[0].lane.counters.record(call, self.costs.known_cost(call.stage))
+        lane.running -= chunks
+        lane.counters.running -= chunks
+        lane.counters.record(call, self.costs.known_cost(call.stage))
 
-    def _located(self, error: BaseException, call: Call) -> ChunkError:
+    def _located(self, error: BaseException, call: Call, job: Job) -> ChunkError:
         stage, budget = call.stage, self.cache.budget_bytes
-        text = (
-            f"{describe(error)} (chunk {call.jobs[-1].index} of {stage.name}, level {stage.level})"
-        )
+        text = f"{describe(error)} (chunk {job.span.start} of {stage.name}, level {stage.level})"
         if call.working_bytes > budget:
             text += (
                 f"; its call needs {call.working_bytes:,} bytes, and the memory budget is "

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from chunkplan._schedule.cost import Line
-from chunkplan._schedule.work import Call
+from chunkplan._schedule.job import Call
 
 INTERVAL_SECONDS = 0.5
 INTERVALS_KEPT = 120
@@ -56,11 +56,11 @@ class StageStats:
     batch_sizes : dict
         The number of calls of each size.
     queued, running : int
-        Jobs now waiting, for input or for a slot, and jobs now in a call.
+        Chunks now waiting, for input or for a slot, and chunks now in a call.
     dropped : int
-        Jobs given up because nothing wanted them any more.
+        Chunks given up because nothing wanted them any more.
     failed : int
-        Jobs that raised, or whose input did.
+        Chunks that raised, or whose input did.
     times : Times
     times_by_size : dict
         `Times` for each key of `batch_sizes`.
@@ -132,7 +132,7 @@ class EngineStats:
     peak_bytes : int
         The most that held chunks and running calls have taken together.
     jobs : int
-        Jobs waiting or running.
+        Chunks waiting to be computed, or running.
     compiles : int
         Kernels that the process has compiled since the engine was made. CPU kernels found on
         disk do not count.
@@ -222,7 +222,7 @@ class Counters:
     failed: int = 0
     compile_seconds: float = 0.0
     padded_blocks: int = 0
-    halo_voxels: int = 0
+    halo_voxels: float = 0
     result_voxels: int = 0
     unwanted_blocks: int = 0
     unwanted_seconds: float = 0.0
@@ -234,10 +234,10 @@ class Counters:
 
     def record(self, call: Call, cost: tuple[float, float] | None) -> None:
         """A call that has ended, in whatever way."""
-        stage, report, count = call.stage, call.batch.report, len(call.jobs)
+        stage, report, count = call.stage, call.batch.report, call.blocks
         seconds, calls = report.seconds - report.setup_seconds, call.op_calls
         size = count // calls
-        queue = call.started_at - sum(job.ready_at for job in call.jobs) / count
+        queue = call.started_at - sum(job.ready_at for job in call.jobs) / len(call.jobs)
         times = Times(
             queue=calls * max(queue, 0.0) + report.setup_seconds,
             input=report.input_seconds,
@@ -246,17 +246,17 @@ class Counters:
         )
         self.batch_sizes[size] += calls
         self.times_by_size[size] = _total([times, self.times_by_size.get(size, Times())])
-        self.running -= count
         self.compile_seconds += report.compile_seconds
-        self.padded_blocks += call.batch.size - count
-        self.halo_voxels += count * stage.halo_voxels
-        self.result_voxels += count * math.prod(stage.grid.chunks)
-        unwanted = sum(not job.claims for job in call.jobs)
+        self.padded_blocks += call.padded_size * calls - count
+        voxels = count * math.prod(stage.grid.chunks)
+        self.halo_voxels += voxels * stage.work.halo_share(call.jobs[0].span)
+        self.result_voxels += voxels
+        unwanted = min(sum(job.size for job in call.jobs if not job.claims), count)
         self.unwanted_blocks += unwanted
         self.unwanted_seconds += seconds * unwanted / count
         self.device, self.cost = report.device, cost
-        self.is_cost_declared = stage.cost is not None
-        timed = TimedCall(call.batch.size // calls, seconds / calls)
+        self.is_cost_declared = stage.work.cost is not None
+        timed = TimedCall(call.padded_size, seconds / calls)
         kind = hash((stage.cost_key, report.device))
         self.history.add_call(kind, None if call.was_told_to_stop else timed)
         if not (call.was_told_to_stop or call.has_raised):

@@ -9,8 +9,8 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterator, Sequence
 
+from chunkplan._schedule.job import Claim, Phase, Tier
 from chunkplan._schedule.jobs import Jobs
-from chunkplan._schedule.work import Claim, Phase, Tier
 
 
 class Turn(enum.IntEnum):

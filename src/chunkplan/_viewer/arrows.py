@@ -15,11 +15,12 @@ from chunkplan._graph.match_step import MatchStep
 from chunkplan._graph.node import Node
 from chunkplan._graph.op_node import OpNode
 from chunkplan._graph.stage import Stage
-from chunkplan._graph.warp import WarpNode, WarpStage
+from chunkplan._graph.warp import WarpNode, WarpWork
 from chunkplan._grid import ArrayInfo, Box, Index
-from chunkplan._grid.box import intersect
+from chunkplan._grid.box import intersect, points
 from chunkplan._grid.info import channel_count, spatial_axes
-from chunkplan._schedule.work import Claim, Outcome, Tier
+from chunkplan._schedule.backlog import Backlog
+from chunkplan._schedule.job import Claim, Outcome, Tier
 from chunkplan._viewer.frame import Frame
 
 # Along each axis, by the number of axes shown.
@@ -143,11 +144,11 @@ class Arrows:
         return len(self._received) >= self._missing
 
     def claim(self) -> Claim:
-        return Claim(self._stage, self._stage.grid.centre_first(self._box), Tier.SCREEN, self)
+        return Claim(self._stage, Backlog.of_box(self._stage, self._box), Tier.SCREEN, self)
 
-    def receive(self, index: Index, outcome: Outcome) -> None:
+    def receive(self, span: Box, outcome: Outcome) -> None:
         if not isinstance(outcome, BaseException):
-            chunk = self._stage.grid.box(index)
+            chunk = self._stage.grid.span_box(span)
             part = intersect(chunk, self._box)
             place = tuple(
                 slice(*np.searchsorted(picks, [start, stop]))
@@ -157,7 +158,7 @@ class Arrows:
                 p[at] - start for p, at, start in zip(self._picks, place, chunk.start, strict=True)
             )
             self._values[place] = outcome[np.ix_(*own)]
-        self._received.append(index)
+        self._received += points(span)
         self._on_change()
 
     def abort(self, error: BaseException) -> None:
@@ -188,8 +189,9 @@ def _stage_of(field: Field, output: Stage) -> Stage:
     if field.warp is None:
         return output
     for stage in reversed(output.upstream):
-        if isinstance(stage, WarpStage) and stage.lineage == field.warp.lineage and stage.field:
-            return stage.field
+        work = stage.work
+        if isinstance(work, WarpWork) and stage.lineage == field.warp.lineage and work.field:
+            return work.field
     raise LookupError
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from chunkplan._graph.plan import StagePlan
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import Box, ChunkSet, Index
-from chunkplan._grid.box import intersect
+from chunkplan._grid.box import at, intersect
 from chunkplan._schedule.driver import Driver
 from chunkplan._viewer.overlay.cells import Lattice
 from chunkplan._wording import duration_text, shape_text, size_text
@@ -67,7 +67,7 @@ class Painted:
 
     def _nearest(self, chunks: ChunkSet, column: Box, middle: Index) -> Index | None:
         found = [
-            tuple(min(max(at, a), b - 1) for at, a, b in zip(middle, s.start, s.stop, strict=True))
+            tuple(min(max(i, a), b - 1) for i, a, b in zip(middle, s.start, s.stop, strict=True))
             for span in chunks.spans()
             if (s := intersect(span, column)).size
         ]
@@ -78,15 +78,17 @@ def facts_about(pick: Pick, driver: Driver) -> list[str]:
     """Lines of text. It takes the scheduler's lock."""
     stage, index = pick.stage, pick.index
     with driver.inspect() as state:
-        made, call = state.made(stage).get(index), state.running_call(stage, index)
+        held = state.held(stage).get(index)
+        call = next((c for c, own in state.running_calls(stage).items() if index in own), None)
         error, forecast = state.error(stage, index), state.forecast(stage, 1, False)
-        is_queued = state.jobs.find(stage, index) is not None
+        is_queued = state.is_queued(stage, index)
     box = stage.grid.box(index)
     lines = [
         f"Chunk {index} of {pick.name}, level {stage.level}",
-        f"{shape_text(box.shape)} voxels, {size_text(stage.chunk_bytes(index))}",
+        f"{shape_text(box.shape)} voxels, {size_text(stage.span_bytes(at(index)))}",
     ]
-    if made is not None:
+    if held is not None:
+        made = held.made
         whole = f"{duration_text(made.seconds)} on {made.device}"
         return [
             *lines,
@@ -96,7 +98,7 @@ def facts_about(pick: Pick, driver: Driver) -> list[str]:
         ]
     cost = "not measured yet" if forecast is None else f"about {duration_text(forecast.seconds)}"
     if call is not None:
-        batch = f"Batch: {len(call.jobs)} in call {call.number:,}"
+        batch = f"Batch: {call.blocks // call.op_calls} in call {call.number:,}"
         return [*lines, "State: running", f"Cost: {cost}", batch]
     if error is not None:
         return [*lines, "State: failed", f"Error: {error}"]

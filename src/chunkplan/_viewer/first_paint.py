@@ -72,7 +72,7 @@ def next_frame(window: Window, previous: Frame | None, axes: tuple[int, ...]) ->
     if previous is not None and is_pan:
         frame.continue_from(previous)
     for index in list(frame.pending):
-        if (chunk := frame.driver.peek(frame.stage.key, index)) is not None:
+        if (chunk := frame.driver.peek(frame.stage, index)) is not None:
             frame.paint(index, chunk, (0, 0))
     if not is_pan:
         # What a pan uncovers is mostly off screen still, and can wait for `Screen`'s errand.
@@ -156,7 +156,7 @@ def fill_from_coarser_levels(frame: Frame, chunks: Iterable[Index]) -> None:
         held = {
             index: chunk
             for index in points(stage.covering(box))
-            if (chunk := frame.driver.peek(stage.key, index)) is not None
+            if (chunk := frame.driver.peek(stage, index)) is not None
         }
         if not held:
             continue

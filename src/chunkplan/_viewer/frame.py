@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from chunkplan._grid import Box, Index, Shape
 from chunkplan._grid.box import intersect, points, slices_within
 from chunkplan._pipeline.window import Window
-from chunkplan._schedule.work import Outcome
+from chunkplan._schedule.job import Outcome
 from chunkplan._viewer import pixel_pool
 
 _SAMPLES_PER_CHUNK = 2048

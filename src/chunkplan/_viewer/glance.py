@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 
-from chunkplan._devices import Chunk
+from chunkplan._devices import Piece
 from chunkplan._graph.plan import Forecast
 from chunkplan._graph.stage import Stage
-from chunkplan._grid import Index
+from chunkplan._grid import Box, ChunkSet, Index
 from chunkplan._schedule.driver import Driver
 
 
@@ -16,26 +16,27 @@ class Glance:
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._held: dict[str, Set[Index]] = {}
+        self._held: dict[str, ChunkSet] = {}
         with driver.inspect() as state:
             self._lookup = state.lookup
 
-    def held(self, stage: Stage) -> Set[Index]:
+    def held_among(self, stage: Stage, chunks: ChunkSet) -> ChunkSet:
         if stage.key not in self._held:
             with self._driver.inspect() as state:
-                self._held[stage.key] = set(state.held(stage))
-        return self._held[stage.key]
+                regions = state.held(stage).regions()
+            self._held[stage.key] = ChunkSet.of_spans(each.span for each in regions)
+        return chunks.within(self._held[stage.key])
 
-    def running(self, stage: Stage) -> Set[Index]:
+    def running(self, stage: Stage) -> ChunkSet:
         with self._driver.inspect() as state:
-            return set(state.running(stage))
+            return state.running(stage)
 
     def failed(self, stage: Stage) -> Set[Index]:
         with self._driver.inspect() as state:
             return set(state.failed(stage))
 
-    def lookup(self, stage_key: str, index: Index) -> Chunk:
-        return self._lookup(stage_key, index)
+    def lookup(self, stage_key: str, span: Box) -> Sequence[Piece]:
+        return self._lookup(stage_key, span)
 
     def forecast(self, stage: Stage, chunks: int, waits: bool) -> Forecast | None:
         with self._driver.inspect() as state:

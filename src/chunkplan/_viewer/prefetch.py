@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from chunkplan._graph.plan import needs
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import Box, Index
 from chunkplan._grid.box import grow, hull, intersect, points, whole
+from chunkplan._schedule.backlog import Backlog
 from chunkplan._schedule.driver import Driver
-from chunkplan._schedule.work import Claim, Outcome, Tier
+from chunkplan._schedule.job import Claim, Outcome, Tier
 from chunkplan._viewer.frame import shifted
 from chunkplan._viewer.question import question_for
 from chunkplan._viewer.target import Target
@@ -133,7 +133,7 @@ class Prefetcher:
                     break
                 if guess.stage.is_pooled_upstream and question_for(plan) is not None:
                     break
-                fetch = _Fetch(self, driver, guess.stage, chunks, plan.seconds or 0.0)
+                fetch = _Fetch(self, driver, guess, chunks, plan.seconds or 0.0)
             fetches[key] = fetch
             seconds += fetch.seconds
         return fetches
@@ -143,17 +143,18 @@ class _Fetch:
     """The claim on one guess's chunks, which are only left in the cache."""
 
     def __init__(
-        self, owner: Prefetcher, driver: Driver, stage: Stage, chunks: list[Index], seconds: float
+        self, owner: Prefetcher, driver: Driver, guess: _Guess, chunks: set[Index], seconds: float
     ) -> None:
         self._owner, self.driver, self.seconds = owner, driver, seconds
-        self.missing = set(chunks)
-        self.claim = Claim(stage, iter(chunks), Tier.PREFETCH, self)
+        self.missing = chunks
+        backlog = Backlog.of_chunks(guess.stage, chunks, guess.towards)
+        self.claim = Claim(guess.stage, backlog, Tier.PREFETCH, self)
 
-    def receive(self, index: Index, outcome: Outcome) -> None:
+    def receive(self, span: Box, outcome: Outcome) -> None:
         if isinstance(outcome, BaseException):
             # Its neighbours would each try the same bad input again.
             self._owner.give_up()
-        self.missing.discard(index)
+        self.missing.difference_update(points(span))
         self._owner.on_change()
 
     def abort(self, error: BaseException) -> None:
@@ -182,7 +183,7 @@ class _Footprint:
             before = len(chunks)
             chunks.update(points(own))
             size += (len(chunks) - before) * (stage.full_chunk_bytes + stage.guided_bytes)
-            for source, needed in needs(stage, own.start, tuple(i - 1 for i in own.stop)):
+            for source, needed in stage.needs(own):
                 spans[source.key] = hull(needed, spans.get(source.key, needed))
         return size
 
@@ -224,21 +225,14 @@ def _ring(target: Target, travel: Travel, axes: tuple[int, ...]) -> Iterator[_Gu
             yield _Guess(stage, each, ahead)
 
 
-def _to_compute(target: Target, guess: _Guess) -> list[Index]:
-    stage, towards = guess.stage, guess.towards
+def _to_compute(target: Target, guess: _Guess) -> set[Index]:
+    stage = guess.stage
     chunks = set(points(stage.covering(guess.box)))
     if stage.key == target.frame.stage.key:
         chunks.difference_update(points(target.span))
     with target.frame.driver.inspect() as state:
         held = state.held(stage)
-        chunks = {index for index in chunks if index not in held}
-    middle = [(a + b) / 2 for a, b in zip(towards.start, towards.stop, strict=True)]
-
-    def distance(index: Index) -> float:
-        centre = [(i + 0.5) * side for i, side in zip(index, stage.grid.chunks, strict=True)]
-        return math.dist(centre, middle)
-
-    return sorted(sorted(chunks), key=distance)
+        return {index for index in chunks if index not in held}
 
 
 def _release(fetches: list[_Fetch]) -> None:

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from chunkplan._errors import describe
 from chunkplan._graph.stage import Stage
-from chunkplan._grid import ArrayInfo, Box, Index, Shape
+from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._schedule.backlog import Backlog
 from chunkplan._schedule.driver import Driver
-from chunkplan._schedule.work import Claim, Outcome, Tier
+from chunkplan._schedule.job import Claim, Outcome, Tier
 
 
 @dataclass(frozen=True)
@@ -84,8 +85,8 @@ class Run:
     def catch_up(self) -> None:
         """Claim or release, as it now should. It takes the scheduler's lock."""
         if self.is_under_way and not self._claims:
-            chunks = self._stage.grid.centre_first(self._box)
-            self._claims = [Claim(self._stage, chunks, Tier.BACKGROUND, self)]
+            backlog = Backlog.of_box(self._stage, self._box)
+            self._claims = [Claim(self._stage, backlog, Tier.BACKGROUND, self)]
             try:
                 self._driver.replace([], self._claims)
             except Exception as error:
@@ -95,12 +96,12 @@ class Run:
             self._driver.replace(claims, [])
         self._on_progress()
 
-    def receive(self, index: Index, outcome: Outcome) -> None:
+    def receive(self, span: Box, outcome: Outcome) -> None:
         with self._lock:
             if isinstance(outcome, BaseException):
-                self.failed += 1
+                self.failed += span.size
                 self.error = self.error or describe(outcome)
-            self.finished += 1
+            self.finished += span.size
         self._on_progress()
 
     def abort(self, error: BaseException) -> None:

@@ -19,7 +19,7 @@ from chunkplan._grid.box import intersect, points
 from chunkplan._pipeline.dask_array import display_slicer
 from chunkplan._pipeline.window import Window
 from chunkplan._schedule.driver import Driver
-from chunkplan._schedule.work import Claim
+from chunkplan._schedule.job import Claim
 from chunkplan._viewer import pixel_pool
 from chunkplan._viewer.arrows import Arrows
 from chunkplan._viewer.errands import Errands

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 
 from chunkplan._graph.plan import Plan, plan_read
 from chunkplan._graph.stage import Stage
-from chunkplan._grid import Box, Index
-from chunkplan._schedule.work import Claim, Outcome, Tier
+from chunkplan._grid import Box
+from chunkplan._grid.box import points
+from chunkplan._schedule.backlog import Backlog
+from chunkplan._schedule.job import Claim, Outcome, Tier
 from chunkplan._viewer.frame import Frame, rescaled
 
 if TYPE_CHECKING:
@@ -45,10 +47,11 @@ class Target:
     def claims(self, screen: Screen) -> list[Claim]:
         frame = self.frame
         with frame.lock:
-            chunks = [i for i in frame.stage.grid.centre_first(self.box) if i in frame.pending]
+            chunks = [i for i in points(self.span) if i in frame.pending]
             bare = [index for index in chunks if index in frame.bare]
         painter = _Painter(screen, frame, frame.stage)
-        claims = [Claim(frame.stage, iter(chunks), Tier.SCREEN, painter, shown=self.span)]
+        backlog = Backlog.of_chunks(frame.stage, chunks, self.box)
+        claims = [Claim(frame.stage, backlog, Tier.SCREEN, painter, shown=self.span)]
         pipeline, shape = frame.window.pipeline, frame.stage.grid.shape
         stored = range(frame.level + 1, min(pipeline._root.num_levels, pipeline.num_levels))
         # A subsampled or a pooled level costs as much as the one that it is made from.
@@ -59,7 +62,7 @@ class Target:
             is_small = stage.covering(box).size <= _PREVIEW_SHARE * len(bare)
             if is_small and not stage.is_pooled_upstream:
                 painter = _Painter(screen, frame, stage)
-                return [Claim(stage, stage.grid.centre_first(box), Tier.PREVIEW, painter), *claims]
+                return [Claim(stage, Backlog.of_box(stage, box), Tier.PREVIEW, painter), *claims]
         return claims
 
 
@@ -71,11 +74,14 @@ class _Painter:
     frame: Frame
     stage: Stage
 
-    def receive(self, index: Index, outcome: Outcome) -> None:
+    def receive(self, span: Box, outcome: Outcome) -> None:
+        grid, box = self.stage.grid, self.stage.grid.span_box(span)
         if self.stage is self.frame.stage:
-            self.frame.paint(index, outcome, self.screen.stripes)
+            for index, _, place in grid.pieces(box, box):
+                own = outcome if isinstance(outcome, BaseException) else outcome[place]
+                self.frame.paint(index, own, self.screen.stripes)
         elif not isinstance(outcome, BaseException):
-            self.frame.underlay(outcome, self.stage.grid.box(index), self.stage.grid.shape)
+            self.frame.underlay(outcome, box, grid.shape)
         self.screen.on_change()
 
     def abort(self, error: BaseException) -> None:

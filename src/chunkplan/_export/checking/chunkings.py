@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from chunkplan._errors import ChunkError
 from chunkplan._export.checking.differences import Differences, Reader, compare, piece_for
-from chunkplan._export.checking.recut import RecutStage, Recutter, can_be_wrong
+from chunkplan._export.checking.recut import Recutter, RecutWork, can_be_wrong
 from chunkplan._export.checking.regions import regions_behind
 from chunkplan._export.checking.seams import Cut, cut_for
 from chunkplan._graph.blend import BlocksNode
 from chunkplan._graph.op_node import OpNode
+from chunkplan._graph.op_stage import setup_of
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import Box
 from chunkplan._pipeline.pipeline import Pipeline
@@ -47,9 +48,10 @@ class Chunkings:
         return [cuts[stage.lineage, stage.level] for cuts in self._cuts]
 
     def read(self, stage: Stage, box: Box) -> NDArray[Any]:
-        if isinstance(stage, RecutStage):
+        if isinstance(stage.work, RecutWork):
             # Its own chunks would take in blocks that the box does not touch.
-            return self.read(stage.blocks, stage.blocks.shifted(box))
+            blocks, shift = stage.work.read
+            return self.read(blocks, shift.input_box(box))
         return Request(self._engine._driver, stage, box, Mosaic(stage, box))._wait()
 
     def compare(
@@ -63,7 +65,7 @@ class Chunkings:
 
     def unchecked(self) -> Iterator[str]:
         for stage in self.suspects:
-            names = " and ".join(step.op.name for step in stage.work.steps if step.is_opaque)
+            names = " and ".join(step.op.name for step in setup_of(stage).steps if step.is_opaque)
             yield from (f"{names} {each}" for each in self.cuts_of(stage)[0].unchecked)
         for node in self._node.upstream:
             if isinstance(node, BlocksNode):

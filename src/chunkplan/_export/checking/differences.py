@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._grid import Box, ChunkGrid, Shape
-from chunkplan._grid.box import hull, intersect, slices_within
-from chunkplan._grid.chunk_grid import nearby
+from chunkplan._grid.box import hull, in_halves, intersect, slices_within
 
 Reader: TypeAlias = Callable[[Box], NDArray[Any]]
 
@@ -109,7 +108,7 @@ def _rounding(values: NDArray[Any]) -> float:
 
 def _pieces(box: Box, sides: Shape) -> Iterator[Box]:
     grid = ChunkGrid(box.stop, sides)
-    return (intersect(grid.box(index), box) for index in nearby(grid.covering(box), sides))
+    return (intersect(grid.span_box(span), box) for span in in_halves(grid.covering(box), sides, 1))
 
 
 def _halved(shape: Shape) -> Shape:

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from chunkplan._export.checking.chunkings import Chunkings
-from chunkplan._export.checking.recut import RecutStage
+from chunkplan._export.checking.recut import recut_stage
 from chunkplan._export.checking.regions import nearest_inside, regions_behind
 from chunkplan._export.checking.seams import Cut
 from chunkplan._graph.op import Op
-from chunkplan._graph.op_stage import OpStage
+from chunkplan._graph.op_stage import setup_of
 from chunkplan._graph.stage import Stage
 from chunkplan._graph.step import total_halo
 from chunkplan._grid import Box
@@ -22,7 +22,7 @@ _SEARCHED_MARGIN = 64
 
 class Fault(NamedTuple):
     op: Op
-    stage: OpStage
+    stage: Stage
     is_rounding: bool
 
     @property
@@ -38,7 +38,7 @@ class Fault(NamedTuple):
             f"{self.op.halo}, to as far as it looks. No halo helps an op that uses statistics of "
             "its block, positions within it or random numbers."
         ]
-        if "c" in stage.axes and stage.work.steps[0].regrid.added is None:
+        if "c" in stage.axes and setup_of(stage).steps[0].regrid.added is None:
             causes.append("If it looks at other channels, set mixes_channels.")
         if "t" in stage.axes:
             causes.append("A halo reaches along t only if it has a value for every axis.")
@@ -64,24 +64,24 @@ def _first_fault(chunkings: Chunkings, box: Box) -> Fault | None:
     return rounding
 
 
-def _faults(chunkings: Chunkings, stage: OpStage, region: Box) -> Iterator[Fault]:
+def _faults(chunkings: Chunkings, stage: Stage, region: Box) -> Iterator[Fault]:
     """Each op in turn is made the stage's last. The inputs stay, so that it alone can differ."""
-    work = stage.work
-    opaque = [at for at, step in enumerate(work.steps) if step.is_opaque]
+    setup = setup_of(stage)
+    opaque = [at for at, step in enumerate(setup.steps) if step.is_opaque]
     for at in opaque:
-        steps = work.steps[: at + 1]
-        sources = work.sources[: 1 + sum(len(step.others) for step in steps)]
-        part = replace(work, steps=steps, sources=sources)
-        later = tuple(map(int.__sub__, total_halo(work.steps), total_halo(steps)))
-        own: Stage = RecutStage(part, Cut(work.chunks, (0,) * len(later)))
+        steps = setup.steps[: at + 1]
+        sources = setup.sources[: 1 + sum(len(step.others) for step in steps)]
+        part = replace(setup, steps=steps, sources=sources)
+        later = tuple(map(int.__sub__, total_halo(setup.steps), total_halo(steps)))
+        own: Stage = recut_stage(part, Cut(setup.chunks, (0,) * len(later)))
         found = chunkings.compare(
-            stage if len(steps) == len(work.steps) else own,
-            [RecutStage(part, cut) for cut in chunkings.cuts_of(stage)],
+            stage if len(steps) == len(setup.steps) else own,
+            [recut_stage(part, cut) for cut in chunkings.cuts_of(stage)],
             # Seams lie further out where later ops have a halo, and so may what they change.
             nearest_inside(grow(region, tuple(each + 1 for each in later)), stage.info.shape),
         )
         if found.count:
             yield Fault(steps[-1].op, stage, found.is_rounding)
-    whole_stage = [RecutStage(work, cut) for cut in chunkings.cuts_of(stage)]
+    whole_stage = [recut_stage(setup, cut) for cut in chunkings.cuts_of(stage)]
     if (found := chunkings.compare(stage, whole_stage, region)).count:
-        yield Fault(work.steps[opaque[0]].op, stage, found.is_rounding)
+        yield Fault(setup.steps[opaque[0]].op, stage, found.is_rounding)

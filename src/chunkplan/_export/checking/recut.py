@@ -4,28 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TypeGuard
+from typing import NamedTuple
 
 import numpy as np
 
-from chunkplan._devices import Chunk, Gathering, Session
+from chunkplan._devices import Chunk, Session
 from chunkplan._digest import digest
 from chunkplan._export.checking.seams import Cut
-from chunkplan._graph.blend import BlocksStage
 from chunkplan._graph.node import Builder, Node
-from chunkplan._graph.op_stage import OpStage, Work
-from chunkplan._graph.reading import pieces_of
-from chunkplan._graph.stage import Batch, Resources, Stage
+from chunkplan._graph.op_stage import OpSetup, OpWork, setup_of
+from chunkplan._graph.stage import Input, Stage
 from chunkplan._graph.warp import WarpNode
-from chunkplan._grid import Box, ChunkGrid, Index, Shape
-from chunkplan._grid.box import intersect, slices_within, whole
+from chunkplan._graph.work import Batch, Resources, Work
+from chunkplan._grid import Box, ChunkGrid, Shape
+from chunkplan._grid.box import hull, intersect, slices_within, whole
 
 
-def can_be_wrong(stage: Stage) -> TypeGuard[OpStage]:
+def can_be_wrong(stage: Stage) -> bool:
     """Whether it runs code that is not ours, and promises a result that no grid changes."""
-    if not isinstance(stage, OpStage) or isinstance(stage, BlocksStage):
+    if not isinstance(stage.work, OpWork) or stage.overlap is not None:
         return False
-    return any(step.is_opaque for step in stage.work.steps)
+    return any(step.is_opaque for step in stage.work.setup.steps)
 
 
 class Recutter(Builder):
@@ -39,46 +38,76 @@ class Recutter(Builder):
             tile = _smaller(tile) if isinstance(node, WarpNode) else tile
             stage = node.build(level, tile, self)
             # A pyramid passes on the stage that it is pooled from.
-            is_own = stage.lineage == node.lineage and not stage.is_pooled
+            is_own = stage.lineage == node.lineage and not stage.work.is_pooled
             self._built[node.lineage, level] = self._recut(stage) if is_own else stage
         return self._built[node.lineage, level]
 
     def _recut(self, stage: Stage) -> Stage:
         if can_be_wrong(stage):
-            return RecutStage(stage.work, self._cuts[stage.lineage, stage.level])
-        if type(stage) is not OpStage:
+            return recut_stage(setup_of(stage), self._cuts[stage.lineage, stage.level])
+        if type(stage.work) is not OpWork:
             return stage
-        chunks = stage.work.steps[0].regrid.spanning(_smaller(stage.grid.chunks), stage.info.shape)
-        return OpStage(replace(stage.work, chunks=chunks))
+        setup = stage.work.setup
+        chunks = setup.steps[0].regrid.spanning(_smaller(stage.grid.chunks), stage.info.shape)
+        return OpWork(replace(setup, chunks=chunks)).stage()
 
 
 def _smaller(tile: Shape) -> Shape:
     return tuple(side - max(side // 4, side > 1) for side in tile)
 
 
-class ShiftedStage(OpStage):
+def recut_stage(setup: OpSetup, cut: Cut) -> Stage:
+    """The result of a cut's blocks, on a grid that other stages can read."""
+    shifted = _ShiftedWork(setup, cut)
+    blocks = shifted.stage(shifted)
+    grid = ChunkGrid(blocks.info.shape, tuple(map(min, setup.chunks, cut.sides)))
+    read = Input(blocks, _Shift(cut.lead, whole(grid.shape)))
+    key, lineage = digest(blocks.key, grid.chunks), digest(blocks.lineage, "recut")
+    work = RecutWork(read, grid)
+    return Stage(blocks.name, key, lineage, blocks.level, blocks.info, grid, work, [read])
+
+
+class _Shift(NamedTuple):
+    lead: Shape
+    volume: Box
+
+    def input_box(self, box: Box) -> Box:
+        return _moved(intersect(box, self.volume), self.lead)
+
+
+class RecutWork(Work):
+    def __init__(self, read: Input, grid: ChunkGrid) -> None:
+        self.read = read
+        self._grid = grid
+
+    def run(self, batch: Batch) -> list[Chunk]:
+        box = self.read.mapping.input_box(self._grid.span_box(batch.spans[0]))
+        return [self.read.stage.gathering([box], batch.lookup, "edge").on_host()[0]]
+
+
+class _ShiftedWork(OpWork):
     """The blocks of a cut. Its grid starts with the cut's lead, and what that holds is unused."""
 
-    def __init__(self, work: Work, cut: Cut) -> None:
-        super().__init__(replace(work, chunks=cut.sides))
-        self._lead, self._volume = cut.lead, whole(self.info.shape)
-        self.is_one_to_one = False
-        self._is_widened = [own == 1 for own in work.chunks]
-        self.grid = ChunkGrid(self.shifted(self._volume).stop, cut.sides)
-        self.key = digest(self.key, cut.lead, len(work.steps), self._is_widened)
+    def __init__(self, setup: OpSetup, cut: Cut) -> None:
+        self._is_widened = [own == 1 for own in setup.chunks]
+        variant = cut.lead, len(setup.steps), self._is_widened
+        super().__init__(replace(setup, chunks=cut.sides), variant)
+        self._back = [-each for each in cut.lead]
+        self._volume = whole(self.info.shape)
+        self.grid = ChunkGrid(_moved(self._volume, cut.lead).stop, cut.sides)
 
-    def shifted(self, box: Box) -> Box:
-        """Where a box of the volume is in its grid."""
-        return _moved(box, self._lead)
+    def max_region(self, *, is_view: bool) -> int:
+        return 1
 
-    def reads(self, chunk: Index) -> tuple[Box, ...]:
-        return self._reads_for(self._block(chunk))
+    def input_box(self, box: Box) -> Box:
+        """What is computed for whole cells of its grid."""
+        sides = self.grid.chunks
+        first = Box(box.start, list(map(int.__add__, box.start, sides)))
+        last = Box(list(map(int.__sub__, box.stop, sides)), box.stop)
+        return hull(self._block(first), self._block(last))
 
-    def _unshifted(self, box: Box) -> Box:
-        return _moved(box, [-each for each in self._lead])
-
-    def _block(self, chunk: Index) -> Box:
-        cell = self._unshifted(self.grid.cell(chunk))
+    def _block(self, cell: Box) -> Box:
+        cell = _moved(cell, self._back)
         # An op that took one time point or channel at a time has never met one that is padding.
         inward = [
             max(-start, 0) + min(length - stop, 0) if is_widened else 0
@@ -87,46 +116,19 @@ class ShiftedStage(OpStage):
             )
         ]
         cell = _moved(cell, inward)
-        return cell if self._group.needs_full_blocks else intersect(cell, self._volume)
+        return cell if self.setup.group.needs_full_blocks else intersect(cell, self._volume)
 
     def _chunks(self, batch: Batch, session: Session) -> Sequence[Chunk]:
-        boxes = list(map(self._block, batch.chunks))
-        blocks, where = self._compute(
-            boxes + boxes[-1:] * (batch.size - len(boxes)), batch, session
-        )
+        boxes = [self._block(self.grid.cells(span)) for span in batch.spans]
+        padded = boxes + boxes[-1:] * (batch.size - len(boxes))
+        blocks, where = self._compute(padded, batch.lookup, session)
         chunks = []
-        for index, box, block in zip(batch.chunks, boxes, where.to_host(blocks), strict=False):
-            place = self._unshifted(self.grid.box(index))
-            part, chunk = intersect(place, self._volume), np.zeros(place.shape, self.dtype)
+        for span, box, block in zip(batch.spans, boxes, where.to_host(blocks), strict=False):
+            place = _moved(self.grid.span_box(span), self._back)
+            part, chunk = intersect(place, self._volume), np.zeros(place.shape, self.info.dtype)
             chunk[slices_within(part, place)] = block[slices_within(part, box)]
             chunks.append(chunk)
         return chunks
-
-
-class RecutStage(Stage):
-    """The result of a cut's blocks, on a grid that other stages can read."""
-
-    batch = 1
-
-    def __init__(self, work: Work, cut: Cut) -> None:
-        self.blocks = blocks = ShiftedStage(work, cut)
-        self.name, self.level, self.info = blocks.name, blocks.level, blocks.info
-        self.lineage = self.slot_key = digest(blocks.lineage, "recut")
-        self.grid = ChunkGrid(self.info.shape, tuple(map(min, work.chunks, cut.sides)))
-        self.key, self.inputs = digest(blocks.key, self.grid.chunks), (blocks,)
-        self.most_inputs = blocks.grid.most_touched(self.grid.chunks)
-
-    def reads(self, chunk: Index) -> tuple[Box, ...]:
-        return (self.blocks.shifted(self.grid.box(chunk)),)
-
-    def run(self, batch: Batch) -> list[Chunk]:
-        (box,) = self.reads(batch.chunks[0])
-        pieces = pieces_of(self.blocks, batch.lookup)
-        return [
-            Gathering(
-                [box], self.blocks.grid.shape, pieces, "edge", box.shape, self.dtype
-            ).on_host()
-        ]
 
 
 def _moved(box: Box, by: Sequence[int]) -> Box:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
-from chunkplan._graph.align import AlignedStage
-from chunkplan._graph.blend import BlocksStage
-from chunkplan._graph.op_stage import OpStage
+from chunkplan._graph.op_stage import OpWork
 from chunkplan._graph.stage import Stage
-from chunkplan._graph.warp import WarpStage
+from chunkplan._graph.warp import WarpedImage
 from chunkplan._grid import Box, Shape
-from chunkplan._grid.box import grow, hull
+from chunkplan._grid.box import hull
 
 Read: TypeAlias = Callable[[Stage, Box], NDArray[Any]]
 
@@ -44,14 +43,19 @@ def nearest_inside(box: Box, shape: Shape) -> Box:
 
 
 def _made_from(stage: Stage, box: Box, read: Read, *, with_halo: bool) -> list[tuple[Stage, Box]]:
-    if isinstance(stage, BlocksStage) and with_halo:
+    if not with_halo and isinstance(stage.work, OpWork):
+        operands = stage.work.operands
+        return [
+            (each.stage, replace(each.regrid, margins=None).input_box(box)) for each in operands
+        ]
+    if stage.overlap is not None:
         # Each block that reaches the box may draw on all that it reads.
-        reached = nearest_inside(grow(box, stage.overlap), stage.info.shape)
-        box = stage.grid.span_box(stage.covering(reached))
-    if isinstance(stage, OpStage):
-        return stage.made_from(box, with_halo=with_halo)
-    if isinstance(stage, WarpStage):
-        return stage.made_from(middle_of(box, (_MOST_WARPED_SIDE,) * len(box.shape)), read)
-    if isinstance(stage, AlignedStage):
-        box = stage.source_box(box)
-    return [(source, box) for source in stage.inputs]
+        box = stage.grid.span_box(stage.covering(box))
+    if isinstance(image := stage.guided, WarpedImage):
+        box = middle_of(box, (_MOST_WARPED_SIDE,) * len(box.shape))
+        field = [(source, mapping.input_box(box)) for source, mapping in stage.reads]
+        return [(image.stage, image.input_box(box, read)), *field]
+    return [
+        (source, mapping.input_box(box) if with_halo or source.overlap is None else box)
+        for source, mapping in stage.reads
+    ]

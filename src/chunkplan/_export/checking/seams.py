@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from chunkplan._graph import tiling
 from chunkplan._graph.op_node import TILE_SHARE, bytes_to_compute
-from chunkplan._graph.op_stage import OpStage
+from chunkplan._graph.op_stage import setup_of
+from chunkplan._graph.stage import Stage
 from chunkplan._graph.step import total_halo
 from chunkplan._grid import Box, Shape
 
@@ -28,20 +29,20 @@ class Cut(NamedTuple):
     """The axes on which it could not differ from the stage's grid, and why."""
 
 
-def cut_for(stage: OpStage, region: Box, finest: Shape, *, leans_back: bool) -> Cut:
+def cut_for(stage: Stage, region: Box, finest: Shape, *, leans_back: bool) -> Cut:
     """With a new seam inside `region` on every axis. `finest` is the stage's shape at level 0.
 
     Where the region is too thin for that, the seam is at its start if it `leans_back`, and else
     at its stop. An op may look either way, so it then takes both.
     """
-    last, own = stage.work.steps[-1], stage.grid.chunks
+    last, own = setup_of(stage).steps[-1], stage.grid.chunks
     is_fixed = last.op.block is not None or last.usual_chunks is not None
     sides = own if is_fixed else _other_sides(stage)
     lead, single, spanned, missed = [], "", "", ""
     for axis, (letter, side) in enumerate(zip(stage.axes, sides, strict=True)):
         start, stop, length = region.start[axis], region.stop[axis], stage.info.shape[axis]
         seam: int | None = 0
-        if length == 1 or axis == stage.work.steps[0].regrid.added:
+        if length == 1 or axis == setup_of(stage).steps[0].regrid.added:
             pass
         elif side == 1:
             # A model's network never sees the axes that it goes over plane by plane.
@@ -69,17 +70,17 @@ def cut_for(stage: OpStage, region: Box, finest: Shape, *, leans_back: bool) -> 
     return Cut(sides, tuple(lead), tuple(unchecked))
 
 
-def _other_sides(stage: OpStage) -> Shape:
-    work, shape = stage.work, stage.info.shape
-    regrid, sides = work.steps[0].regrid, []
-    for side, halo, length in zip(work.chunks, total_halo(work.steps), shape, strict=True):
+def _other_sides(stage: Stage) -> Shape:
+    setup, shape = setup_of(stage), stage.info.shape
+    regrid, sides = setup.steps[0].regrid, []
+    for side, halo, length in zip(setup.chunks, total_halo(setup.steps), shape, strict=True):
         # An op may count on a block that halves evenly a few times.
         is_halved = side % 32 == 0 and side >= 8 * halo
         sides.append(min(_WIDENED_SIDE, length) if side == 1 else side // 2 if is_halved else side)
     fitting = tiling.shrunk(
         regrid.spanning(tuple(sides), shape),
-        lambda each: bytes_to_compute(work.steps, regrid.spanning(each, shape), work.sources[0]),
-        int(work.resources.budget_bytes * TILE_SHARE),
+        lambda each: bytes_to_compute(setup.steps, regrid.spanning(each, shape), setup.sources[0]),
+        int(setup.resources.budget_bytes * TILE_SHARE),
     )
     return regrid.spanning(fitting, shape)
 

@@ -21,6 +21,7 @@ from chunkplan._formats.hdf5.links import check_other_files
 from chunkplan._formats.hdf5.opening import opened
 from chunkplan._formats.raw import RawVoxels, bands
 from chunkplan._formats.voxels import COPIED, Region, Voxels, decoded_as
+from chunkplan._graph.source import Allocator
 from chunkplan._grid import Index, Shape
 
 _LEAST_PLANE_BYTES = 4096
@@ -57,7 +58,7 @@ class DatasetVoxels(Voxels):
         other._name = name
         return other
 
-    def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
         what = f"{self._path}/{self._name}"
         with opened(self._path) as file:
             if not isinstance(dataset := file.get(self._name), h5py.Dataset):
@@ -66,7 +67,7 @@ class DatasetVoxels(Voxels):
             is_smaller = len(shape) != len(self.shape) or any(map(int.__lt__, shape, self.shape))
             if is_smaller or dtype != self._stored[1] or (shape != self.shape == self._stored[0]):
                 raise ChunkError(f"{what} is {shape} {dtype}, not {self.shape} {self._stored[1]}")
-            arrays = _Reading(dataset, what).read(regions)
+            arrays = _Reading(dataset, what).read(regions, empty)
         return [array.view(self.dtype) for array in arrays]
 
 
@@ -82,18 +83,20 @@ class _Reading(Voxels):
         self._is_direct = dataset.id.get_type() == own_type and dataset.file.mode == "r"
         self._filters = _filters(dataset)
 
-    def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
         dataset = self._dataset
         if self.chunks is not None:
             is_ours = self._filters and self._is_direct and _are_known(self._filters)
-            return self.gathered(regions, self._decoded if is_ours else self._by_h5py)
+            return self.gathered(regions, self._decoded if is_ours else self._by_h5py, empty)
         if (
             self._is_direct
             and dataset.id.get_storage_size()
             and (offset := dataset.id.get_offset())
         ):
             open_file: Callable[[], FileIO] = partial(FileIO, dataset.file.filename)
-            return RawVoxels(open_file, offset, self.shape, self._stored, self._what).read(regions)
+            return RawVoxels(open_file, offset, self.shape, self._stored, self._what).read(
+                regions, empty
+            )
         check_other_files(dataset)
         return [np.ascontiguousarray(dataset[region], self.dtype) for region in regions]
 

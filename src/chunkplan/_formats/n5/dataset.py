@@ -14,6 +14,7 @@ from chunkplan._errors import ChunkError, SourceError, describe
 from chunkplan._formats.place import Place
 from chunkplan._formats.tensor import TensorVoxels
 from chunkplan._formats.voxels import Region, Voxels, decoded_as, shape_of
+from chunkplan._graph.source import Allocator
 from chunkplan._grid import Index
 
 FILE = "attributes.json"
@@ -60,8 +61,8 @@ class _Lz4Voxels(Voxels):
         self.chunks = tuple(attributes["blockSize"][::-1])
         self.dtype = np.dtype(attributes["dataType"])
 
-    def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
-        return self.gathered(regions, self._fetch)
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
+        return self.gathered(regions, self._fetch, empty)
 
     def _fetch(self, chunk: Index) -> NDArray[Any] | None:
         place = self._place / "/".join(map(str, chunk[::-1]))

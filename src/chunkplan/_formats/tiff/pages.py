@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from chunkplan._errors import ChunkError, SourceError, describe
 from chunkplan._formats.raw import BAND_BYTES, DataFile, RawVoxels
 from chunkplan._formats.voxels import Region, Voxels
+from chunkplan._graph.source import Allocator
 from chunkplan._grid import Index
 
 _JPEG, _END_OF_JPEG = (7, 34892, 33007), b"\xff\xd9"
@@ -76,9 +77,11 @@ class _Segments(Voxels):
             self.chunks = (1, 1, min(count * height, rows), columns, samples)
         self._counts = [-(-n // side) for n, side in zip(self.shape, self._segment, strict=True)]
 
-    def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
         with self._file.open() as file:
-            return self.gathered(regions, lambda index: self._fetch(file, index), self._segment)
+            return self.gathered(
+                regions, lambda index: self._fetch(file, index), empty, self._segment
+            )
 
     def _fetch(self, file: FileIO, index: Index) -> NDArray[Any] | None:
         page, keyframe, number = self._page, self._keyframe, 0

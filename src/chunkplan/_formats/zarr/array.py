@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._formats.place import OnDisk, Place
 from chunkplan._formats.remote import Absent, Forbidden
 from chunkplan._formats.tensor import TensorVoxels, Unsupported
 from chunkplan._formats.voxels import Region, Voxels
+from chunkplan._graph.source import Allocator
 from chunkplan._grid import Index
 
 _V2_FIELDS = ("zarr_format", "shape", "chunks", "dtype", "order", "fill_value")
@@ -91,10 +93,10 @@ class _EitherSeparator(Voxels):
         self._settled: Voxels | None = None
         self.resemble(self._candidates[0][0])
 
-    def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
         if self._settled is not None:
-            return self._settled.read(regions)
-        return self.gathered(regions, self._fetch)
+            return self._settled.read(regions, empty)
+        return self.gathered(regions, self._fetch, empty)
 
     def _fetch(self, chunk: Index) -> NDArray[Any] | None:
         regions, refusal = [self.region_of(chunk)], None

@@ -17,6 +17,7 @@ from zarr.storage import MemoryStore, StorePath
 from chunkplan._errors import ChunkError, ChunkplanError, SourceError, describe
 from chunkplan._formats.place import Place
 from chunkplan._formats.voxels import Region, Voxels
+from chunkplan._graph.source import Allocator
 from chunkplan._grid import Index
 
 
@@ -47,9 +48,9 @@ class ZarrPythonVoxels(Voxels):
         self.dtype = stored if stored.isnative else stored.newbyteorder("=")
         self.fill = self._array.metadata.fill_value or 0
 
-    def read(self, regions: Sequence[Region]) -> list[NDArray[Any]]:
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
         with asyncio.Runner() as runner:
-            return self.gathered(regions, lambda chunk: runner.run(self._fetch(chunk)))
+            return self.gathered(regions, lambda chunk: runner.run(self._fetch(chunk)), empty)
 
     async def _fetch(self, chunk: Index) -> NDArray[Any]:
         region = self.region_of(chunk)

@@ -12,7 +12,8 @@ import numpy as np
 from chunkplan._graph.node import Node
 from chunkplan._graph.plan import StagePlan
 from chunkplan._graph.stage import Stage
-from chunkplan._grid import ArrayInfo, Box, ChunkSet, Index
+from chunkplan._grid import ArrayInfo, Box, ChunkSet
+from chunkplan._schedule.cache import Held
 from chunkplan._schedule.driver import Driver
 from chunkplan._viewer.overlay import looks
 from chunkplan._viewer.overlay.cells import Lattice, Marks
@@ -29,11 +30,16 @@ class Colouring(enum.Enum):
 
 def by_state(stage: Stage, plan: StagePlan, driver: Driver) -> Coloured:
     """A set for each of `looks.STATES`. No two overlap."""
-    with driver.inspect() as state:
-        made = state.made(stage)
-    ahead = ChunkSet.of_indices(i for i in plan.held if (m := made.get(i)) and m.is_prefetch)
+    regions = (each for each in _held_regions(stage, plan, driver) if each.made.is_prefetch)
+    ahead = plan.held.within(ChunkSet.of_spans(each.span for each in regions))
     waiting = plan.compute.without(plan.running).without(plan.failed)
     return tuple(enumerate([plan.held.without(ahead), ahead, waiting, plan.running, plan.failed]))
+
+
+def _held_regions(stage: Stage, plan: StagePlan, driver: Driver) -> set[Held]:
+    with driver.inspect() as state:
+        held = state.held(stage)
+    return {each for span in plan.held.spans() for each in held.overlapping(span)}
 
 
 class CallColours:
@@ -44,18 +50,22 @@ class CallColours:
         self._next = itertools.cycle(looks.CALLS)
 
     def of(self, stage: Stage, plan: StagePlan, driver: Driver) -> Coloured:
+        calls: dict[int, list[Box]] = defaultdict(list)
         with driver.inspect() as state:
-            made = state.made(stage)
-            calls = {i: c.number for i in plan.running if (c := state.running_call(stage, i))}
-        calls |= {i: each.call for i in plan.held if (each := made.get(i))}
+            for call, chunks in state.running_calls(stage).items():
+                if chunks := chunks.within(plan.running):
+                    calls[call.number] += chunks.spans()
+        for each in _held_regions(stage, plan, driver):
+            calls[each.made.call].append(each.span)
         if len(self._looks) > _CALLS_REMEMBERED:
-            self._looks = {n: self._looks[n] for n in self._looks.keys() & calls.values()}
-        for number in sorted(set(calls.values()) - self._looks.keys()):
+            self._looks = {n: self._looks[n] for n in self._looks.keys() & calls.keys()}
+        for number in sorted(calls.keys() - self._looks.keys()):
             self._looks[number] = next(self._next)
-        chunks: dict[int, list[Index]] = defaultdict(list)
-        for index, number in calls.items():
-            chunks[self._looks[number]].append(index)
-        coloured = [(look, ChunkSet.of_indices(chunks[look])) for look in sorted(chunks)]
+        spans: dict[int, list[Box]] = defaultdict(list)
+        for number, own in calls.items():
+            spans[self._looks[number]] += own
+        shown = ChunkSet.of_spans([*plan.held.spans(), *plan.running.spans()])
+        coloured = [(look, shown.within(ChunkSet.of_spans(spans[look]))) for look in sorted(spans)]
         return ((looks.NO_CALL, plan.compute), *coloured)
 
 
@@ -64,19 +74,21 @@ def coverage(
 ) -> list[Marks]:
     """Where `node` holds full-resolution chunks of any tiling. `view` is in voxels of `finest`."""
     with driver.inspect() as state:
-        held = [(t.grid.chunks, list(state.held(t))) for t in state.stages_held(node.lineage, 0)]
+        tilings = state.stages_held(node.lineage, 0)
+        held = [(tiling.grid.chunks, state.held(tiling).regions()) for tiling in tilings]
     elsewhere, here = [], []
-    for chunks, listed in held:
-        lattice, indices = Lattice.of(node.info(0), chunks, finest, finest), np.array(listed)
-        is_here = np.ones(len(indices), bool)
+    for chunks, regions in held:
+        lattice = Lattice.of(node.info(0), chunks, finest, finest)
+        ends = np.array([(each.span.start, each.span.stop) for each in regions])
+        is_here = np.ones(len(ends), bool)
         for axis, (own, side) in enumerate(zip(lattice.stage_axes, lattice.sides, strict=True)):
             if own is not None and axis not in axes:
-                starts = indices[:, own] * side
-                is_here &= (starts < view.stop[axis]) & (starts + side > view.start[axis])
-                indices[:, own] = 0
+                starts, stops = ends[:, :, own].T * side
+                is_here &= (starts < view.stop[axis]) & (stops > view.start[axis])
+                ends[:, :, own] = 0, 1
         near, every = (
-            ChunkSet.of_indices(map(tuple, np.unique(each, axis=0).tolist()))
-            for each in (indices[is_here], indices)
+            ChunkSet.of_spans(itertools.starmap(Box, np.unique(each, axis=0).tolist()))
+            for each in (ends[is_here], ends)
         )
         elsewhere.append(Marks(lattice, ((looks.ELSEWHERE, every.without(near)),)))
         here.append(Marks(lattice, ((looks.COVERED, near),)))

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import enum
-from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from numpy.typing import NDArray
 
-from chunkplan._devices import Chunk
-from chunkplan._graph.stage import Batch, Reach, Stage
-from chunkplan._grid import Box, Index
+from chunkplan._devices import Piece
+from chunkplan._graph.stage import Stage
+from chunkplan._graph.work import Batch, Reach
+from chunkplan._grid import Box
+from chunkplan._schedule.backlog import Backlog
 from chunkplan._schedule.cache import Held
 
 if TYPE_CHECKING:
@@ -35,9 +35,14 @@ class Tier(enum.IntEnum):
         """Whether nobody waits for its work."""
         return self >= Tier.PREFETCH
 
+    @property
+    def is_view(self) -> bool:
+        """Whether its work is for a window, or runs behind one, and so must be short."""
+        return self not in (Tier.NESTED, Tier.READ)
 
-Priority: TypeAlias = tuple[int, int, int, int]
-"""Tier, level, the claim's number, and the chunk's rank from the claim's centre."""
+
+Priority: TypeAlias = tuple[Tier, int, int, int]
+"""Tier, level, the claim's number, and the span's rank in the claim."""
 
 JobSet: TypeAlias = dict["Job", None]
 """Ordered, so that the same events always give the same instructions."""
@@ -46,9 +51,10 @@ Outcome: TypeAlias = NDArray[Any] | BaseException
 
 
 class Receiver(Protocol):
-    """Gets a claim's chunks, on any thread and outside the scheduler's lock."""
+    """Gets each of a claim's chunks once, on any thread and outside the scheduler's lock."""
 
-    def receive(self, index: Index, outcome: Outcome) -> None: ...
+    def receive(self, span: Box, outcome: Outcome) -> None:
+        """The voxels of `Stage.held_box(span)`, not to be written to, or why there are none."""
 
     def abort(self, error: BaseException) -> None:
         """No more chunks will come."""
@@ -59,32 +65,38 @@ class Claim:
     """Wants chunks of one stage, in order, and through them the chunks that they are made from."""
 
     stage: Stage
-    chunks: Iterator[Index]
+    backlog: Backlog
     tier: Tier
     receiver: Receiver
     shown: Box | None = None
     """A span that is on screen until the claim is released. Idle work never evicts its chunks."""
     keeps: bool = True
     """False if its chunks are used once, so that holding them would only push out their inputs."""
-    order: tuple[int, int, int] = (0, 0, 0)
+    is_shard: bool = False
+    """It is one of many at once, and so is not cut up to be shared among the workers."""
+    stays: bool = False
+    """Whether its receiver goes on with its chunks on the GPU."""
+    order: tuple[Tier, int, int] = (Tier.READ, 0, 0)
     """The first three parts of its jobs' priority."""
-    upcoming: Index | None = None
-    """The next chunk to admit; None once all are."""
-    postponed: deque[Index] = field(default_factory=deque)
-    """Taken from `chunks` already. They come after `upcoming` and before the rest."""
     admitted: int = 0
     outstanding: int = 0
-    """How many of `jobs` belong to its own stage."""
+    """How many chunks its jobs owe it."""
+    regions: int = 0
+    """How many jobs owe it any."""
     jobs: JobSet = field(default_factory=dict)
     """Exactly the jobs that list this claim."""
     needs_bytes: float = 0
-    """What admitting `upcoming` was last found to take; 0 if it has not been held back."""
+    """What admitting its next span was last found to take; 0 if it has not been held back."""
     spared_bytes: int = 0
     """Of dearer chunks, which its lookahead and its batches should not push out."""
     is_released: bool = False
 
 
-Delivery: TypeAlias = tuple[Claim, Index, Chunk | BaseException]
+class Delivery(NamedTuple):
+    claim: Claim
+    span: Box
+    given: Piece | BaseException
+    """A piece may have more than the span."""
 
 
 class Phase(enum.Enum):
@@ -94,7 +106,7 @@ class Phase(enum.Enum):
     READY = enum.auto()
     RUNNING = enum.auto()
     GONE = enum.auto()
-    """Held, failed or dropped."""
+    """Held, failed, split or dropped."""
 
 
 # Python 3.11 takes long to find a member in its enum, and each job asks a dozen times.
@@ -103,10 +115,12 @@ DEFERRED, WAITING, READY, RUNNING, GONE = Phase
 
 @dataclass(slots=True, eq=False, repr=False)
 class Job:
-    """Computes one chunk of one stage."""
+    """Computes one region: a span of one or more chunks of one stage."""
 
     lane: Lane
-    index: Index
+    span: Box
+    size: int
+    """In chunks."""
     result_bytes: int
     promised_bytes: int
     """Reserved for its guided input until that is asked for."""
@@ -115,6 +129,8 @@ class Job:
     """Empty only while it runs. Each job in `waits_for` has all of these claims too."""
     priority: Priority | None = None
     """The best of `claims`."""
+    owed: dict[Claim, list[Box]] = field(default_factory=dict)
+    """For those of `claims` that are on its own stage, the disjoint parts that they wait for."""
     waits_for: JobSet = field(default_factory=dict)
     dependents: JobSet = field(default_factory=dict)
     """Exactly the jobs that wait for this one."""
@@ -127,7 +143,7 @@ class Job:
     needs_bytes: float = 0
     """What expanding it was last found to take; 0 if it has not been held back."""
     most_in_call: int | None = None
-    """Halved each time that a call with this job in it raises."""
+    """Jobs. It is halved each time that a call with this job in it raises."""
     ready_at: float = 0.0
     has_lost_input: bool = False
     """Only while it runs: a chunk that it had pinned went with a GPU."""
@@ -135,6 +151,18 @@ class Job:
     @property
     def extra_bytes(self) -> int:
         return 0 if self.reach is None else self.reach.extra_bytes
+
+    @property
+    def is_idle(self) -> bool:
+        return self.priority is not None and self.priority[0].is_idle
+
+    @property
+    def is_nested(self) -> bool:
+        return self.priority is not None and self.priority[0] is Tier.NESTED
+
+    @property
+    def is_for_view(self) -> bool:
+        return self.priority is None or self.priority[0].is_view
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -144,6 +172,8 @@ class Call:
     stage: Stage
     jobs: list[Job]
     batch: Batch
+    blocks: int
+    """Without padding. Of a region that stopped part-way, those that were begun."""
     working_bytes: int
     started_at: float
     number: int = 0
@@ -160,7 +190,12 @@ class Call:
     @property
     def op_calls(self) -> int:
         """How many calls it is to the op, and so to the costs and the statistics."""
-        return 1 if self.batch.streak is None else len(self.jobs)
+        return self.blocks if self.stage.work.is_blockwise else 1
+
+    @property
+    def padded_size(self) -> int:
+        """Of each of those."""
+        return self.bucket or self.blocks // self.op_calls
 
     def should_stop(self) -> bool:
         """Safe to call with no lock."""

@@ -1,36 +1,40 @@
-"""A stage whose calls run on the engine's device, in batches that suit it."""
+"""Work whose calls run on the engine's device, in batches that suit it."""
 
 from __future__ import annotations
 
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from chunkplan._devices import CPU, Chunk, Device, Session
 from chunkplan._digest import digest
-from chunkplan._graph.stage import STREAK_SECONDS, Batch, GpuUse, Resources, Stage
+from chunkplan._graph.work import Batch, GpuUse, Resources, Work
 
 # The working memory of a built-in op's call until its cost is known, and on the CPU at most.
 _FIRST_CPU_CALL_BYTES = 2 * 2**20
-_FIRST_GPU_CALL_BYTES = 16 * 2**20
-_MOST_CPU_CALL_BYTES = 64 * 2**20
+_FIRST_GPU_CALL_BYTES = 128 * 2**20
+_MAX_CPU_CALL_BYTES = 64 * 2**20
 # Cutting chunks this large out of a batch costs the CPU more than a call of their own.
 _LONE_CPU_CHUNK_BYTES = 2 * 2**20
 _MAX_BLOCKS = 128
 
 
-class DeviceStage(Stage):
-    def __init__(
-        self, resources: Resources, most_blocks: int | None, on_gpu: Sequence[bool]
-    ) -> None:
-        """`on_gpu` says which of its steps a GPU can run. The key and the name are set by now."""
-        self._most_blocks, self._on_gpu, self._was_offered = most_blocks, on_gpu, False
+def device_key(key: str, resources: Resources) -> str:
+    """Devices round differently, so their chunks must never pass for each other."""
+    return digest(key, resources.epoch) if resources.epoch else key
+
+
+class DeviceWork(Work):
+    max_blocks: int | None = None
+    """In a call, as its op declares it."""
+    chunk_bytes: int
+
+    def __init__(self, key: str, name: str, resources: Resources, on_gpu: Sequence[bool]) -> None:
+        """The key and the name are its stage's. `on_gpu` says which steps a GPU can run."""
         self.epoch = resources.epoch
-        if resources.epoch:
-            # Devices round differently, so their chunks must never pass for each other.
-            self.key = digest(self.key, resources.epoch)
-        self._placement = resources.placements.of(self.key, self.name, can_use_gpu=any(on_gpu))
+        self._on_gpu = on_gpu
+        self._was_offered = False
+        self._placement = resources.placements.of(key, name, can_use_gpu=any(on_gpu))
 
     @property
     def device(self) -> Device:
@@ -38,19 +42,19 @@ class DeviceStage(Stage):
 
     @property
     def batch(self) -> int:
-        most = self._most_blocks or 1
+        most = self.max_blocks or 1
         if self.chooses_batch and self.device is CPU:
-            if self.full_chunk_bytes >= _LONE_CPU_CHUNK_BYTES:
+            if self.chunk_bytes >= _LONE_CPU_CHUNK_BYTES:
                 return 1
-            most = max(1, min(_MOST_CPU_CALL_BYTES // self.work_bytes, _MAX_BLOCKS))
+            most = max(1, min(_MAX_CPU_CALL_BYTES // self.block_bytes, _MAX_BLOCKS))
         elif self.chooses_batch:
-            most = min(self._placement.most_at(self.work_bytes), _MAX_BLOCKS)
+            most = min(self._placement.most_at(self.block_bytes), _MAX_BLOCKS)
         return min(most, self._placement.most_blocks or most)
 
     @property
     def first_batch(self) -> int:
         call_bytes = _FIRST_CPU_CALL_BYTES if self.device is CPU else _FIRST_GPU_CALL_BYTES
-        return max(1, call_bytes // self.work_bytes)
+        return max(1, call_bytes // self.block_bytes)
 
     @property
     def gpu_use(self) -> GpuUse:
@@ -60,7 +64,7 @@ class DeviceStage(Stage):
             return GpuUse.ALONE
         return GpuUse.WHOLLY if all(self._on_gpu) else GpuUse.PARTLY
 
-    def gathers_on_gpu(self, source: Stage) -> bool:
+    def gathers_on_gpu(self, input_key: str) -> bool:
         return self._on_gpu[0] and self.device is not CPU
 
     def preparation(self) -> Callable[[], None] | None:
@@ -76,23 +80,11 @@ class DeviceStage(Stage):
                 self._prepare(session.device)
             batch.report.setup_seconds += time.perf_counter() - start
             batch.report.compile_seconds += self._claim_compile_seconds(session.device)
-            if batch.streak is None:
-                return self._chunks(batch, session)
-            return self._one_by_one(batch, session, batch.streak)
+            return self._chunks(batch, session)
 
         halved = batch.size // 2 if batch.size > min(self.buckets, default=1) else None
         is_alone = batch.gpu_use is GpuUse.ALONE
         return self._placement.run(work, batch.report, halved, is_alone=is_alone)
-
-    def _one_by_one(self, batch: Batch, session: Session, done: list[Chunk]) -> list[Chunk]:
-        deadline = time.perf_counter() + STREAK_SECONDS
-        lone = replace(batch, size=1, streak=None)
-        for index in batch.chunks:
-            lone.chunks = (index,)
-            done += self._chunks(lone, session)
-            if time.perf_counter() > deadline:
-                break
-        return done
 
     @abstractmethod
     def _is_ready(self, device: Device) -> bool: ...
