@@ -11,7 +11,7 @@ others from the turn before.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,11 +36,23 @@ _NARROW = 32
 _MAX_LOADS_WHEN_WIDE = 12
 # Patches double the code, and save little where loads are a small part of it.
 _MAX_NODES_FOR_PATCHES = 40
+# The radii of Gaussians of sigma 1, 1.5 and 2. All are in one kernel, so an edit compiles nothing.
+_UNROLLED_TURNS = (4, 6, 8)
 
 
 def llvm_source(template: Template, root: Node) -> str:
     """`root` is the template's, lowered. The kernel's first integer is its frame's address."""
     return _Llvm(template, rewrite(root, vectorised)).source()
+
+
+class _Version(NamedTuple):
+    """One copy of the loops over voxels."""
+
+    height: int
+    width: int
+    """A vector's rows, and the lanes of each."""
+    turns: int = 0
+    """If the filter's loop is unrolled. With one row, its taps then lie along that row."""
 
 
 class _Window(NamedTuple):
@@ -100,14 +112,24 @@ class _Llvm(Renderer):
         self.write_constants()
         nodes = [node for node in walk([self.root]) if node.varies and node.op != "accumulate"]
         self._windows = {loop: _windows(loop) for loop in self._loops_for_patches(nodes)}
-        if slid := {w.load.detail + 1 for windows in self._windows.values() for w in windows}:
-            lanes = register_bytes() // max(node.dtype.itemsize for node in nodes)
-            with builder.if_then(self._takes_patches(sorted(slid), lanes)):
-                self._write_planes(PATCH_ROWS, lanes)
-                builder.ret(I32(0))
-        self._write_planes(1, self._row_lanes())
-        builder.ret(I32(0))
+        self._slid = sorted({w.load.detail for each in self._windows.values() for w in each})
+        for version in self._versions(nodes):
+            with builder.if_then(self._suits(version)):
+                self._write_planes(version)
+        self._write_planes(_Version(1, self._row_lanes()))
         return str(module)
+
+    def _versions(self, nodes: Sequence[Node]) -> Iterator[_Version]:
+        """The faster ways through a filter, for the launches that allow them."""
+        if not self._slid:
+            return
+        lanes = register_bytes() // max(node.dtype.itemsize for node in nodes)
+        loop, *others = self._windows
+        if not others and Loop.of(loop).turns.op == "parameter":
+            for turns in _UNROLLED_TURNS:
+                yield _Version(PATCH_ROWS, lanes, turns)
+                yield _Version(1, self._row_lanes(), turns)
+        yield _Version(PATCH_ROWS, lanes)
 
     def _row_lanes(self) -> int:
         nodes = [n for n in walk([self.template.root]) if n.varies and n.op != "accumulate"]
@@ -130,15 +152,17 @@ class _Llvm(Renderer):
             return []
         return loops
 
-    def _takes_patches(self, slid: Sequence[int], lanes: int) -> Value:
-        builder = self._builder
-        tests = [
-            builder.icmp_signed(">=", self._rows, I64(PATCH_ROWS)),
-            builder.icmp_signed(">=", self._columns, I64(lanes)),
-        ]
-        for array in (self._arrays[i] for i in slid):
-            tests.append(builder.icmp_signed("==", array.directions[0], array.strides[1]))
-        return functools.reduce(builder.and_, tests)
+    def _suits(self, version: _Version) -> Value:
+        tests = [self._apply("le", I64(version.width), self._columns)]
+        tests.append(self._apply("le", I64(version.height), self._rows))
+        for operand in self._slid:
+            array = self._arrays[operand + 1]
+            step = array.strides[1] if version.height > 1 else self._column_stride(operand + 1)
+            tests.append(self._apply("eq", array.directions[0], step))
+        if version.turns:
+            (loop,) = self._windows
+            tests.append(self._apply("eq", *self._written(Loop.of(loop).turns), I64(version.turns)))
+        return functools.reduce(self._builder.and_, tests)
 
     def _read_frame(self, frame: Value) -> None:
         builder = self._builder
@@ -157,12 +181,16 @@ class _Llvm(Renderer):
             self._arrays.append(_Array(address, own[:3], own[3:]))
             position += len(own)
 
-    def _write_planes(self, height: int, width: int) -> None:
-        """The loops over voxels, for vectors of `height` rows of `width` lanes."""
+    def _write_planes(self, version: _Version) -> None:
+        """The loops over voxels, and the kernel's end."""
         builder = self._builder
-        self._height = height
-        self._width = width
+        self._version = version
+        self._height = height = version.height
+        self._width = width = version.width
         self.names = self.names.new_child()
+        if version.turns:
+            (loop,) = self._windows
+            self._bind(Loop.of(loop).turns, I64(version.turns))
         # The last vector overlaps the one before, rather than passing the end.
         last_row = builder.sub(self._rows, I64(height))
         last_column = self._apply("max", builder.sub(self._columns, I64(width)), I64(0))
@@ -187,6 +215,7 @@ class _Llvm(Renderer):
                 self._store(self._spread(*self._written(self.root)))
 
         emit.for_range(builder, self._planes, 1, plane)
+        builder.ret(I32(0))
         self.names = self.names.parents
 
     def _column_stride(self, array: int) -> Value:
@@ -277,7 +306,13 @@ class _Llvm(Renderer):
         array = self._arrays[node.detail + 1]
         is_second = operand.is_paired and bool(offsets) and equals(node.sources[-1], 1)
         offsets = offsets[:-1] if operand.is_paired else offsets
-        place = self._moved(self._at[node.detail + 1], offsets, array.directions)
+        directions = array.directions
+        if node.detail in self._slid and self._height > 1:
+            directions = [array.strides[1]]
+        elif node.detail in self._slid and self._version.turns:
+            # With constant offsets, neighbouring registers share their loads.
+            directions = [self._column_stride(node.detail + 1)]
+        place = self._moved(self._at[node.detail + 1], offsets, directions)
         place = self._moved(place, [I64(row)], [array.strides[1]]) if row else place
         if operand.is_strided and not operand.is_paired:
             steps = (builder.mul(array.strides[2], I64(lane)) for lane in range(self._width))
@@ -329,7 +364,12 @@ class _Llvm(Renderer):
         def goes_on(state: Sequence[Value]) -> Value:
             return builder.icmp_signed("<", state[0], turns)
 
-        return emit.repeat(builder, [I64(0), *firsts, *rows], goes_on, step)[1 : 1 + len(firsts)]
+        state: Sequence[Value] = [I64(0), *firsts, *rows]
+        for _ in range(self._version.turns):
+            state = step(state)
+        if not self._version.turns:
+            state = emit.repeat(builder, state, goes_on, step)
+        return state[1 : 1 + len(firsts)]
 
     def _first_rows(self, window: _Window, loop: Node, turns: Value) -> list[Value]:
         """All but the row that the first turn loads. With no turns, any rows that exist."""

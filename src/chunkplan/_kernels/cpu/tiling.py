@@ -23,9 +23,9 @@ from chunkplan._kernels.program import Pass, Program
 
 LINE_BYTES = 64
 _TILE_VOXELS = 2**15
-_MIN_ROWS = 16
-_MIN_COLUMNS = 256
-_MAX_COLUMNS = 1024
+_MIN_ROWS = 8
+_MIN_COLUMNS = 1024
+_MAX_COLUMNS = 2048
 # A tile is this many times as long as the margin that it computes twice.
 _SIDE_PER_MARGIN = 8
 

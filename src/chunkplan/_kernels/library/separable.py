@@ -33,30 +33,37 @@ class Taps:
 def correlated(image: Image, taps: Mapping[int, Taps]) -> Image:
     """`taps` by axis. The result is real, unless there are none."""
     sees_border = True
-    # What is made from integers is far from overflowing, in every pass.
-    is_bounded = image.dtype.kind != "f"
+    is_finite = image.dtype.kind != "f"
     for axis, each in sorted(taps.items()):
         radius = len(each.weights) - 1
-        template = _correlation(image.dtype, each.is_odd, is_bounded)
+        template = _correlation(image.dtype, each.is_odd, is_finite, each.total == 1)
         read = Read(image, (axis,), (radius,), sees_border)
-        image = computed(template, (read,), (radius, each.weights, each.total))
+        weights = each.weights if each.is_odd else -2 * each.weights
+        image = computed(template, (read,), (radius, weights, each.total))
         sees_border &= radius == 0
     return image
 
 
 @functools.cache
-def _correlation(voxel: DType, is_odd: bool, is_bounded: bool) -> Template:
-    """Sums are of differences from the centre, so that a flat region keeps its exact value."""
+def _correlation(voxel: DType, is_odd: bool, is_finite: bool, is_mean: bool) -> Template:
+    """Sums are of differences from the centre, so that a flat region keeps its exact value.
+
+    An even filter weighs the mean of each pair of taps, which cannot overflow where their sum does not.
+    """
     real = real_for(voxel)
     radius = parameter(0, INT64)
-    base = cast(load(0, voxel), real)
+    centre = base = cast(load(0, voxel), real)
     first = const(0, real)
-    if not is_bounded:
-        # Differences from an infinite or huge centre would be NaN, so they are from a bound.
-        huge = float(np.finfo(real).max) / 8
-        centre = base
-        base = apply("min", apply("max", centre, -huge), huge)
-        first = apply("mul", apply("sub", centre, base), table(1, real, const(0)))
+    if not (is_finite or is_odd):
+        # Differences from an infinite centre would be NaN, so they are from a bound.
+        bound = float(np.finfo(real).max) / (1 if is_mean else 8)
+        base = apply("min", apply("max", centre, -bound), bound)
+        if not is_mean:
+            # What lies past the bound counts with the centre's weight, not with the total.
+            first = apply(
+                "mul", apply("sub", centre, base), apply("mul", table(1, real, const(0)), -0.5)
+            )
+            centre = base
 
     def add_pair(so_far: Node, turn: Node) -> Node:
         distance = apply("sub", radius, turn)
@@ -64,10 +71,10 @@ def _correlation(voxel: DType, is_odd: bool, is_bounded: bool) -> Template:
         if is_odd:
             pair = apply("sub", ahead, behind)
         else:
-            pair = apply("fma", base, -2, apply("add", ahead, behind))
+            pair = apply("fma", apply("add", ahead, behind), -0.5, base)
         return apply("fma", table(1, real, distance), pair, so_far)
 
-    root = apply("fma", base, parameter(2, real), fold(0, radius, first, add_pair))
+    root = apply("fma", centre, parameter(2, real), fold(0, radius, first, add_pair))
     return Template(root, (Operand(voxel, 1),), (Slot(INT64), Slot(real, True), Slot(real)))
 
 
