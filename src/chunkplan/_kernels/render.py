@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from chunkplan._kernels.algebra import rewrite
 from chunkplan._kernels.arithmetic import saturated
 from chunkplan._kernels.ir import Loop, Node, outer_sources, walk
-from chunkplan._kernels.layout import word_positions
 from chunkplan._kernels.loops import carried
 from chunkplan._kernels.template import Template
 
@@ -26,7 +25,6 @@ def lowered(root: Node) -> Node:
 class Renderer(ABC):
     def __init__(self, template: Template, root: Node) -> None:
         self.template, self.root = template, root
-        self.array_words, self.slot_words = word_positions(template)
         self.lines: list[str] = []
         self.names: ChainMap[Node, str] = ChainMap()
         """The values in scope. A loop's name, with "_" and a position, names what it carries."""

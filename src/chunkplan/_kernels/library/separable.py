@@ -48,7 +48,7 @@ def correlated(image: Image, taps: Mapping[int, Taps]) -> Image:
 def _correlation(voxel: DType, is_odd: bool, is_finite: bool, is_mean: bool) -> Template:
     """Sums are of differences from the centre, so that a flat region keeps its exact value.
 
-    An even filter weighs the mean of each pair of taps, which cannot overflow where their sum does not.
+    An even filter weighs the centre less the mean of each pair: twice the centre might overflow.
     """
     real = real_for(voxel)
     radius = parameter(0, INT64)
