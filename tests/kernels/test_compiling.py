@@ -25,15 +25,18 @@ from chunkplan._kernels.cache import spares_interpreter
 if sys.argv[1] == "window":
     spares_interpreter.set()
 with cp.Engine("cpu") as engine:
-    mask = cp.Pipeline(np.arange(4), [cp.ops.Threshold(2)], engine=engine).read()
-    assert mask.tolist() == [0, 0, 1, 1]
+    if sys.argv[2] == "numba":
+        assert cp.Pipeline("synthetic://cells?shape=9,9", engine=engine).read().any()
+    else:
+        mask = cp.Pipeline(np.arange(4), [cp.ops.Threshold(2)], engine=engine).read()
+        assert mask.tolist() == [0, 0, 1, 1]
     print(engine.stats().compiles, "numba" in sys.modules)
 """
 
 
-def start(cache, mode="script", **variables):
+def start(cache, mode="script", compiler="llvm", **variables):
     environment = os.environ | {"CHUNKPLAN_CACHE_DIR": str(cache), **variables}
-    command = [sys.executable, "-W", "error", "-c", SCRIPT, mode]
+    command = [sys.executable, "-W", "error", "-c", SCRIPT, mode, compiler]
     return subprocess.Popen(command, env=environment, text=True, stdout=subprocess.PIPE)
 
 
@@ -53,7 +56,7 @@ def test_processes_share_the_disk_and_damage_costs_only_a_compile(tmp_path):
     entry[len(entry) // 2] ^= 1
     second.write_bytes(first.read_bytes())
     first.write_bytes(entry)
-    assert outcome(start(tmp_path)) == (2, True)
+    assert outcome(start(tmp_path)) == (2, False)
     assert outcome(start(tmp_path)) == (0, False)
 
 
@@ -64,7 +67,7 @@ def test_another_process_compiles_even_with_a_cache_that_cannot_be_written(
     tmp_path, mode, variables
 ):
     (tmp_path / "file").touch()
-    assert outcome(start(tmp_path / "file" / "cache", mode, **variables)) == (2, False)
+    assert outcome(start(tmp_path / "file" / "cache", mode, "numba", **variables)) == (1, False)
 
 
 def test_a_compiler_process_that_has_gone_is_replaced():
@@ -102,7 +105,7 @@ import os, signal, sys, time
 import numpy as np
 import chunkplan as cp
 
-request = cp.Pipeline(np.arange(4), [cp.ops.Median(9)], engine=cp.Engine("cpu")).request()
+request = cp.Pipeline("synthetic://cells?shape=9,9", engine=cp.Engine("cpu")).request()
 while "chunkplan._kernels.cpu.lanes" not in sys.modules:
     time.sleep(0.001)
 if os.fork() == 0:

@@ -46,7 +46,8 @@ def endless(work):
 def pipeline_for(work):
     if work == "read":
         return cp.Pipeline(url, engine=engine)
-    op = cp.ops.Gaussian(2) if work == "compile" else endless(work)
+    # numba compiles a warp, which takes far longer than any filter.
+    op = cp.ops.Warp(None, [[1, 0, 0.5], [0, 1, 0]]) if work == "compile" else endless(work)
     return cp.Pipeline(volume, [op], engine=engine)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ from chunkplan._devices.blocks import Array, Borders
 from chunkplan._devices.device import Device
 from chunkplan._grid import Shape
 from chunkplan._kernels import cache
-from chunkplan._kernels.cpu.build import build, hand_written
+from chunkplan._kernels.cpu import shortcuts
+from chunkplan._kernels.cpu.build import build, sweep
 from chunkplan._kernels.cpu.tiling import LINE_BYTES, Tiling, packed_slots
 from chunkplan._kernels.cpu.words import MAX_LANES
 from chunkplan._kernels.ir import DType
@@ -35,12 +37,22 @@ class _Launch(NamedTuple):
     """The plan holds their addresses."""
 
 
+@dataclass
+class _Memo:
+    """What is worked out once for a program."""
+
+    slots: Sequence[NDArray[np.int64]]
+    voxels_to_shortcut: float
+    """Until one is looked for. It is infinite afterwards, and if there can be none."""
+    shortcut: Program | None = None
+
+
 class Cpu(Device):
     name = "cpu"
     xp = np
 
     def prepare(self, program: Program) -> None:
-        hand_written("sweep")
+        sweep()
         for each in program.passes:
             self._kernel(each.template)
 
@@ -68,6 +80,21 @@ class Cpu(Device):
         out: NDArray[Any] | None = None,
     ) -> Array:
         """Blocks may be of any size, and views. `out` must not overlap them."""
+        memo = _memo(program)
+        if memo.voxels_to_shortcut <= 0:
+            memo.voxels_to_shortcut = math.inf
+            memo.shortcut = shortcuts.shortcut(program, self._run)
+        memo.voxels_to_shortcut -= blocks.size
+        return self._run(memo.shortcut or program, blocks, borders, others, out)
+
+    def _run(
+        self,
+        program: Program,
+        blocks: Array,
+        borders: Borders | None = None,
+        others: Sequence[Array] = (),
+        out: NDArray[Any] | None = None,
+    ) -> Array:
         inputs = list(map(_readable, (blocks, *others), program.dtypes))
         result = (len(blocks), *program.result_shape(blocks.shape[1:]))
         if not program.passes and out is None:
@@ -91,7 +118,7 @@ class Cpu(Device):
         table = _table(borders) if borders is not None and program.padded else None
         # The kernel keeps its place in the plan, and other threads may be following the same one.
         plan = launch.plan.copy()
-        run = hand_written("sweep").run
+        run = sweep().run
         run(address(plan), address(addresses), 0 if table is None else address(table), 0)
         return out
 
@@ -103,7 +130,7 @@ class Cpu(Device):
 
         def work_out() -> _Launch:
             kernels = [self._kernel(each.template).address for each in program.passes]
-            slots = list(map(packed_slots, program.passes))
+            slots = _memo(program).slots
             tiling = Tiling(program, result)
             plan, overreads = tiling.plan(strides, target, kernels, list(map(address, slots)))
             return _Launch(plan, tiling.offsets, overreads, slots)
@@ -119,6 +146,14 @@ CPU = Cpu()
 
 def address(array: Array) -> int:
     return int(array.ctypes.data)
+
+
+def _memo(program: Program) -> _Memo:
+    memo: _Memo | None = program.launches.get(CPU)
+    if memo is None:
+        wait = shortcuts.MIN_VOXELS if shortcuts.is_pointwise(program) else math.inf
+        memo = program.launches[CPU] = _Memo(list(map(packed_slots, program.passes)), wait)
+    return memo
 
 
 def _has_adjacent_columns(array: NDArray[Any]) -> bool:

@@ -1,1 +1,1 @@
-"""Kernels for the CPU: rendered for numba, compiled to machine code and loaded."""
+"""Kernels for the CPU: rendered as LLVM IR or written for numba, compiled and loaded."""

@@ -30,8 +30,18 @@ def build(template: Template) -> Kernel:
     return _loaded((template.key, root.digest), object_code)
 
 
+def sweep() -> Kernel:
+    def object_code() -> bytes:
+        from chunkplan._kernels.cpu.machine import assembled
+        from chunkplan._kernels.cpu.sweep import llvm_source
+
+        return assembled(llvm_source())
+
+    return cache.kernel_for("sweep", lambda: _loaded("sweep", object_code))
+
+
 def hand_written(module: str, *variant: str | bool) -> Kernel:
-    """The function ``run`` of a module in this package, or its ``run_for(*variant)``."""
+    """The function ``run`` of a module in this package, or its ``run_for(*variant)``, by numba."""
     run = f"run_for{variant!r}" if variant else "run"
     source = f"from {__package__} import {module}\nrun = {module}.{run}\n"
     return cache.kernel_for(source, lambda: _loaded(source, lambda: _by_numba(source)))

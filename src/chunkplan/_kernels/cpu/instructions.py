@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -115,12 +116,21 @@ def repeat(
     return state
 
 
-def for_range(builder: Any, stop: Value, step: int, body: Callable[[Value], object]) -> None:
-    def turn(state: Sequence[Value]) -> list[Value]:
-        body(state[0])
-        return [builder.add(state[0], I64(step))]
-
-    repeat(builder, [I64(0)], lambda state: builder.icmp_signed("<", state[0], stop), turn)
+@contextmanager
+def counting(builder: Any, stop: Value, step: int = 1) -> Iterator[Value]:
+    """``for index in range(0, stop, step)``."""
+    before = builder.block
+    head, body, after = (builder.append_basic_block() for _ in range(3))
+    builder.branch(head)
+    builder.position_at_end(head)
+    index = builder.phi(I64)
+    index.add_incoming(I64(0), before)
+    builder.cbranch(builder.icmp_signed("<", index, stop), body, after)
+    builder.position_at_end(body)
+    yield index
+    index.add_incoming(builder.add(index, I64(step)), builder.block)
+    builder.branch(head)
+    builder.position_at_end(after)
 
 
 def spilled(builder: Any, vector: Value) -> Value:
@@ -197,11 +207,8 @@ def _from_library(builder: Any, name: str, values: Sequence[Value]) -> Value:
     if not lanes_of(values[0]):
         return call_named(builder, name, kind, values)
     copies = [spilled(builder, value) for value in values]
-
-    def call(lane: Value) -> None:
+    with counting(builder, I64(kind.count)) as lane:
         places = [builder.gep(copy, [lane]) for copy in copies]
         numbers = [builder.load(place) for place in places]
         builder.store(call_named(builder, name, kind.element, numbers), places[0])
-
-    for_range(builder, I64(kind.count), 1, call)
     return builder.load(builder.bitcast(copies[0], kind.as_pointer()))

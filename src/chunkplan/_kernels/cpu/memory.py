@@ -6,10 +6,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
-from chunkplan._kernels.cpu.instructions import I8, I32, I64, PROTOTYPE, store_up_to
+from chunkplan._kernels.cpu.instructions import I32, I64, store_up_to
 from chunkplan._kernels.cpu.lanes import Lanes
 
 _WORD = types.int64
@@ -77,37 +76,3 @@ def store(context: Any, base: Any, offset: Any, vector: Any, columns: Any) -> An
         return context.get_dummy_value()
 
     return types.void(_WORD, _WORD, vector, _WORD), generate
-
-
-@intrinsic
-def move(context: Any, target: Any, source: Any, size: Any) -> Any:
-    """Copy `size` bytes, which may overlap."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        ends = [builder.inttoptr(each, I8.as_pointer()) for each in values[:2]]
-        cgutils.raw_memmove(builder, *ends, values[2], 1)
-        return context.get_dummy_value()
-
-    return types.void(_WORD, _WORD, _WORD), generate
-
-
-@intrinsic
-def clear(context: Any, target: Any, size: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        cgutils.memset(builder, builder.inttoptr(values[0], I8.as_pointer()), values[1], 0)
-        return context.get_dummy_value()
-
-    return types.void(_WORD, _WORD), generate
-
-
-@intrinsic
-def launch(context: Any, kernel: Any, frame: Any) -> Any:
-    """Call the compiled kernel at an address."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        function = builder.inttoptr(values[0], PROTOTYPE.as_pointer())
-        unused = I8.as_pointer()(None)
-        builder.call(function, [unused, unused, values[1], *[I64(0)] * 3])
-        return context.get_dummy_value()
-
-    return types.void(_WORD, _WORD), generate

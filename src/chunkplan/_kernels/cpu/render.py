@@ -194,29 +194,32 @@ class _Llvm(Renderer):
         # The last vector overlaps the one before, rather than passing the end.
         last_row = builder.sub(self._rows, I64(height))
         last_column = self._apply("max", builder.sub(self._columns, I64(width)), I64(0))
-
-        def plane(z: Value) -> None:
-            emit.for_range(builder, self._rows, height, lambda y: row(z, y))
-
-        def row(z: Value, y: Value) -> None:
-            y = self._apply("min", y, last_row) if height > 1 else y
+        with (
+            emit.counting(builder, self._planes) as z,
+            emit.counting(builder, self._rows, height) as row,
+        ):
+            y = self._apply("min", row, last_row) if height > 1 else row
             starts = [self._moved(a.address, (z, y), a.strides[:2]) for a in self._arrays]
-            emit.for_range(builder, self._columns, width, lambda x: vector(starts, x))
-
-        def vector(starts: Sequence[Value], start: Value) -> None:
-            x = self._apply("min", start, last_column)
-            steps = map(self._column_stride, range(len(starts)))
-            self._at = [self._moved(p, [x], [step]) for p, step in zip(starts, steps, strict=True)]
-            first = builder.sub(start, x) if self.root.op == "accumulate" else I64(0)
-            self._alive = emit.lanes_between(builder, first, builder.sub(self._columns, x), width)
-            if self.root.op == "accumulate":
-                self._accumulate()
-            else:
-                self._store(self._spread(*self._written(self.root)))
-
-        emit.for_range(builder, self._planes, 1, plane)
+            with emit.counting(builder, self._columns, width) as column:
+                x = self._apply("min", column, last_column)
+                self._at = [
+                    self._moved(start, [x], [self._column_stride(i)])
+                    for i, start in enumerate(starts)
+                ]
+                self._write_vector(column, x)
         builder.ret(I32(0))
         self.names = self.names.parents
+
+    def _write_vector(self, column: Value, x: Value) -> None:
+        """It starts at `x`, and the one before it ended at `column`."""
+        builder = self._builder
+        is_reduction = self.root.op == "accumulate"
+        first = builder.sub(column, x) if is_reduction else I64(0)
+        self._alive = emit.lanes_between(builder, first, builder.sub(self._columns, x), self._width)
+        if is_reduction:
+            self._accumulate()
+        else:
+            self._store(self._spread(*self._written(self.root)))
 
     def _column_stride(self, array: int) -> Value:
         if array == 0:

@@ -120,27 +120,33 @@ class Tiling:
         """
         program = self._program
         strides = [*inputs, *map(self._scratch_strides, self.scratch), out]
-        others = [axis for axis in range(len(self._result)) if axis < self._sliding]
-        # Going through the planes of one column of tiles finds their halo still in the cache.
-        order = [
-            self._sliding,
-            *others[:0:-1],
-            *range(self._column, len(self._result)),
-            *others[:1],
-        ]
-        words = [len(order), len(program.passes)]
-        for axis in zip(self._result, self._steps, self._extents, order, strict=True):
-            words += [*axis, 0, 0]
+        words = self._header()
+        positions = len(words)
+        words += [0] * len(program.passes)
         overreads = False
         for number, each in enumerate(program.passes):
             target = program.inputs + number
             loops = self._loops(each, target, strides)
+            words[positions + number] = len(words)
             words += self._pass(
                 each, target, loops, strides, len(words), kernels[number], slots[number]
             )
             if any(buffer < program.inputs for buffer in each.buffers):
                 overreads |= self._least_turns(loops[-1]) < MAX_LANES
         return np.array(words, np.int64), overreads
+
+    def _header(self) -> list[int]:
+        """With the axes' records."""
+        axes = range(len(self._result))
+        records = {}
+        tiles = 1
+        # Going through the planes of one column of tiles finds their halo still in the cache.
+        for axis in sorted(axes, key=lambda a: (a != self._sliding, not 0 < a < self._column, -a)):
+            count = 1 + -(-(self._result[axis] - self._extents[axis]) // self._steps[axis])
+            records[axis] = [self._result[axis], self._steps[axis], count, tiles, 0, 0]
+            tiles *= count
+        header = [len(axes), len(self._program.passes), tiles, self._sliding, 0, 0, 0]
+        return header + [word for axis in axes for word in records[axis]]
 
     def _least_turns(self, loop: _Loop) -> int:
         length = self._result[loop.axis]
@@ -227,7 +233,6 @@ class Tiling:
             words[w.PADS] = position + len(words)
             for axis in zip(self._margins[target], shape, strides[target], strict=True):
                 words += axis
-        words[w.NEXT] = position + len(words)
         return words
 
 

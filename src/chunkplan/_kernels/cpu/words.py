@@ -1,26 +1,26 @@
 """The int64 words that tell the CPU's kernels what to do. Strides count bytes.
 
 A *plan* takes a program through a batch, tile by tile. `tiling.py` writes it and `sweep.py` follows
-it. It is a header, a record for each axis, the batch's first, and a record for each pass.
+it. It is a header, a record for each axis (the batch's first), the position of each pass's record,
+and those records.
 """
 
 MAX_LANES = 64
 """A vector may read this many voxels of a row that has fewer."""
 PATCH_ROWS = 4
 
-AXES, PASSES, HEADER_WORDS = range(3)
+AXES, PASSES, TILES, SLIDING, KEEPS, CALLS, CALL, HEADER_WORDS = range(8)
+"""Tiles move along the axis `SLIDING` first. The last three are the kernel's variables."""
 
-SIDE, STEP, MAX_EXTENT, ORDER, START, EXTENT, AXIS_WORDS = range(7)
-"""An axis of the result. A tile takes `STEP` of it, or all that is left if that is no more than
-`MAX_EXTENT`. The axes' `ORDER`s list them, from the one that tiles move along first. The current
-tile is at `START`, with an `EXTENT`."""
+SIDE, STEP, COUNT, PERIOD, START, EXTENT, AXIS_WORDS = range(7)
+"""An axis of the result. It has `COUNT` tiles, each `STEP` long but the last, and the next
+comes after `PERIOD` tiles in all. The current tile is at `START`, with an `EXTENT`."""
 
-KERNEL, ARRAYS, LOOPS, FRAME, KEPT_BYTES, SLAB_BYTES, PADDED_BYTES, PADS, NEXT = range(9)
-PASS_WORDS = 9
-"""A pass. `FRAME`, `PADS` and `NEXT` are positions in the plan. Its target keeps its last
-`KEPT_BYTES` for the next tile, and has `SLAB_BYTES` for each voxel of the first axis in order. If
-the target is padded at the volume's borders, `PADDED_BYTES` is its size. A record for each array
-follows, the target first, and then one for each loop, the outermost first."""
+KERNEL, ARRAYS, LOOPS, FRAME, KEPT_BYTES, SLAB_BYTES, PADDED_BYTES, PADS, PASS_WORDS = range(9)
+"""A pass. `FRAME` and `PADS` are positions in the plan. Its target keeps its last `KEPT_BYTES` for
+the next tile, and has `SLAB_BYTES` for each voxel of the sliding axis. If the target is padded at
+the volume's borders, `PADDED_BYTES` is its size. A record for each array follows, the target
+first, and then one for each loop, the outermost first."""
 
 BUFFER, ORIGIN, MOVES, ARRAY_WORDS = range(4)
 """An array of a pass. It `MOVES` with the tile, unless it is scratch."""
