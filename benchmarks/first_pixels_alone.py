@@ -15,7 +15,8 @@ from qtpy.QtCore import QTimer
 
 from chunkplan._cli import demo
 
-MOST_SECONDS = 300
+MAX_SECONDS = 300
+RESULT = "nuclei"
 found = {}
 
 
@@ -38,21 +39,23 @@ def show_and_watch(window, show=napari.window.Window.show, **options):
             found.setdefault("complete_seconds", seconds)
             QTimer.singleShot(0, app.quit)
 
-    window._qt_viewer.viewer.layers.events.inserted.connect(
-        lambda event: event.value.events.set_data.connect(on_sliced) if event.index == 0 else None
-    )
+    def on_inserted(event):
+        if event.value.name == RESULT:
+            event.value.events.set_data.connect(on_sliced)
+
+    window._qt_viewer.viewer.layers.events.inserted.connect(on_inserted)
     window._qt_viewer.canvas.native.frameSwapped.connect(on_painted)
-    QTimer.singleShot(1000 * MOST_SECONDS, app.quit)
+    QTimer.singleShot(1000 * MAX_SECONDS, app.quit)
 
 
 def the_view():
     from chunkplan._viewer.view import every_view
 
-    return every_view()[0]
+    return next(view for view in every_view() if view.pipeline.name == RESULT)
 
 
 napari.window.Window.show = show_and_watch
 demo()
 if "complete_seconds" not in found:
-    sys.exit(f"the demo's view was not complete after {MOST_SECONDS} s")
+    sys.exit(f"the demo's view was not complete after {MAX_SECONDS} s")
 print(json.dumps(found))

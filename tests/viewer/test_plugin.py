@@ -29,5 +29,6 @@ def test_the_demo_pans_and_batches(tmp_path):
     assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
     counts, _ = done.stdout.split("\nSeconds, ")
     _, calls, blocks, *_ = counts.splitlines()[-1].replace(",", "").split()
-    assert int(blocks) > int(calls) > 0
+    assert int(blocks) > 4 * int(calls) > 0
+    assert "against one block a call" in done.stdout.splitlines()[-1]
     assert (tmp_path / "demo.png").stat().st_size > 50_000

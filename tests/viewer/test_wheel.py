@@ -75,6 +75,7 @@ def test_it_holds_the_package_the_manifest_and_the_licence_and_nothing_else(whee
     copied = {f"chunkplan/{p.relative_to(PACKAGE).as_posix()}": p for p in PACKAGE.rglob("*.py")}
     copied |= {
         "chunkplan/napari.yaml": ROOT / "napari.yaml",
+        "chunkplan/ops/_nuclei.npz": PACKAGE / "ops/_nuclei.npz",
         "chunkplan/py.typed": PACKAGE / "py.typed",
         f"{INFO}/licenses/LICENSE": ROOT / "LICENSE",
     }

@@ -11,6 +11,7 @@ import chunkplan as cp
 from chunkplan import ops
 from chunkplan._viewer.app import add_widget
 from chunkplan._viewer.view import views_in
+from chunkplan.ops._nuclei import FindNuclei
 from tests.support.canvas import assert_shows_exact_values, screenshot, shown
 from tests.support.probes import Gate, probe
 from tests.support.reference import CORPUS, assert_close, gaussian, needs_corpus, noise
@@ -121,22 +122,26 @@ def test_a_view_outlives_the_widget(viewer, qtbot, settle, user):
 def test_the_sample_opens_the_demo(viewer, until, settle):
     widget = add_widget(viewer)
     widget.editor.demo_button.click()
-    (layer,) = viewer.layers
+    cells, nuclei = viewer.layers
     until(lambda: views_in(viewer))
     view = widget.view
     assert not widget.editor.demo_button.isVisible()
-    settle(view)
-    assert (view.layers, view.overlay) == ([layer], True)
-    assert max(view.pipeline.stats()["remove_background"].batch_sizes) > 1
+    for each in views_in(viewer):
+        settle(each)
+    assert (view.layers, view.overlay, cells.visible) == ([nuclei], True, True)
+    assert view.pipeline.stats()["find_nuclei"].mean_batch > 4
     assert (screenshot(viewer).min(axis=2) > 120).mean() > 0.02
 
-    from scipy import ndimage
-
-    pixels, level, (z, y, x) = shown(view)
+    pixels, level, box = shown(view)
     assert level == 0
-    around = np.s_[z.start - 6 : z.stop + 6, y.start - 40 : y.stop + 40, x.start - 40 : x.stop + 40]
-    smooth = gaussian(cp.Pipeline("synthetic://cells").read(0, around), 1.5)[6]
-    assert_close(pixels[0], ndimage.white_tophat(smooth, 33)[40:-40, 40:-40])
+    alone = cp.Pipeline("synthetic://cells", [ops.Gaussian(1), FindNuclei(max_batch=3)])
+    np.testing.assert_array_equal(pixels, alone.read(0, box))
+
+    viewer.reset_view()
+    settle(view)
+    pixels, level, _ = shown(view)
+    assert (level >= 4, view.question) == (True, None)
+    assert 10 < pixels.mean() < 50
 
 
 @needs_corpus

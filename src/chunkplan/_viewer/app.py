@@ -27,8 +27,14 @@ def add_widget(viewer: Viewer) -> Any:
 
 
 class App:
-    def __init__(self, pipeline: Pipeline, zoom: float | None = None) -> None:
-        """With no `zoom`, the whole plane is in view."""
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        zoom: float | None = None,
+        under: Pipeline | None = None,
+        **look: Any,
+    ) -> None:
+        """With no `zoom`, the whole plane is in view. A result with that `look` lies on `under`."""
         check_display()
         from chunkplan._viewer.files import OpenFile, labels_of
         from chunkplan._viewer.layers import own_placement
@@ -40,7 +46,8 @@ class App:
         self.viewer.window.resize(*_WINDOW)
         is_result = bool(pipeline.ops) or pipeline.source is not pipeline._root
         if is_result:
-            self._views = [open_view(pipeline, self.viewer)]
+            beneath = [] if under is None else [open_view(under, self.viewer)]
+            self._views = [open_view(pipeline, self.viewer, **look), *beneath]
         else:
             file = OpenFile(pipeline._root, labels_of(pipeline._root), pipeline.engine)
             self._views = file.show_in(self.viewer)
@@ -50,6 +57,8 @@ class App:
         for _ in range(_FIRST_TURNS):
             pause(_POLL_MILLISECONDS)
         self.widget = add_widget(self.viewer)
+        if under is not None:
+            self.widget.choose(self.view.layers[0])
         self.view.overlay = is_result
         if zoom is None:
             pause(_LAYOUT_MILLISECONDS)
