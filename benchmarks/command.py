@@ -24,6 +24,7 @@ NAMES = (
     "first_pixels",
     "starting",
     "kernels",
+    "cuda_loads",
     "formats",
     "batching",
     "plan",
