@@ -11,8 +11,8 @@ from chunkplan._devices.blocks import Array
 from chunkplan._devices.cuda.tables import Words
 from chunkplan._devices.device import Buffer
 from chunkplan._grid import Shape
-from chunkplan._kernels.cuda.arguments import WARP
 from chunkplan._kernels.cuda.arguments import launch_geometry as launch_geometry
+from chunkplan._kernels.cuda.groups import WARP
 
 
 class Kernel(Protocol):

@@ -20,7 +20,9 @@ from chunkplan._kernels.cuda.groups import (
     COLUMNS,
     DEPTH,
     MAX_SHARED_BYTES,
+    PACK_BYTES,
     ROWS,
+    WARP,
     Group,
     Needs,
     Variant,
@@ -36,7 +38,6 @@ from chunkplan._kernels.program import Program
 from chunkplan._kernels.template import TEMPLATES_KEPT, Template
 
 MAX_THREADS = 256
-WARP = 32
 # The batch's axis and five others, less a direct kernel's rows and columns.
 MAX_OUTER_AXES = 4
 # An index may be one stride of the grid past the end.
@@ -51,7 +52,6 @@ _MIN_TILE_VOXELS = 1024
 _MAX_TILE_VOXELS = 4096
 # Two such thread blocks fit on a multiprocessor of the oldest GPUs.
 _USUAL_SHARED_BYTES = 32 * 1024
-_PACK_BYTES = 16
 _UINT32 = np.dtype("uint32")
 _MAX_PACKED_NODES = 200
 
@@ -88,7 +88,7 @@ def pack_length(template: Template) -> int:
     sizes = [operand.dtype.itemsize for operand in template.operands]
     if template.root.op != "accumulate":
         sizes.append(template.root.dtype.itemsize)
-    return _PACK_BYTES // max(sizes, default=1)
+    return PACK_BYTES // max(sizes, default=1)
 
 
 @functools.lru_cache(TEMPLATES_KEPT)
@@ -103,6 +103,7 @@ def arguments_dtype(variant: Variant) -> DType:
     if variant.is_tiled:
         fields += [("side", INT32, 3), ("tiles", _UINT32, (3, 3))]
         fields += [(f"runs{number}", _UINT32, (3, 3)) for number in range(len(variant.phases))]
+        fields += [(f"packs{array}", _UINT32, (3, 3)) for array in variant.packed]
         for array in variant.dtypes:
             fields += [(f"start{array}", INT32), (f"halo{array}", INT32, 3)]
             fields += [(f"step{array}", INT32, 2), (f"centre{array}", INT32)]
@@ -221,6 +222,10 @@ def _tiling(needs: Needs, extent: Shape, planes: int) -> tuple[Shape, Shape, int
         values |= {f"start{array}": tile.start, f"step{array}": tile.steps}
         values[f"halo{array}"] = [2 * each for each in tile.halo]
         values[f"centre{array}"] = sum(map(int.__mul__, needs.reaches[array], (*tile.steps, 1)))
+    for array in needs.variant.packed:
+        packs = list(map(int.__add__, sides, values[f"halo{array}"]))
+        packs[COLUMNS] = max(packs[COLUMNS] * needs.variant.dtypes[array].itemsize // PACK_BYTES, 1)
+        values[f"packs{array}"] = list(map(_divisor, packs))
     for number, phase in enumerate(needs.variant.phases):
         runs = list(map(int.__add__, sides, values[f"halo{phase.target}"]))
         runs[phase.along] = -(-runs[phase.along] // run_length(phase.template))

@@ -33,6 +33,8 @@ MAX_SHARED_BINS = 2048
 MAX_FUSED_REACH = 16
 # A launch takes 4 KiB of arguments. Further values go with the tables.
 MAX_ARGUMENT_SLOTS = 128
+PACK_BYTES = 16
+WARP = 32
 _BANK_BYTES = 4
 
 
@@ -49,6 +51,11 @@ class Phase(NamedTuple):
     def along(self) -> int:
         """The dimension of its runs."""
         return max(dimension for each in self.dimensions for dimension in each)
+
+    @property
+    def goes_down_columns(self) -> bool:
+        """Whether threads that are side by side have different rows."""
+        return self.along == COLUMNS and run_length(self.template) > 1
 
     def in_whole_runs(self, shape: Sequence[int]) -> Shape:
         """What it computes to cover a box. The voxels past the box's end are never used."""
@@ -83,9 +90,8 @@ class Variant:
 
     @property
     def transposes(self) -> bool:
-        """Whether the result goes through a tile, as threads side by side have different rows."""
-        has_runs = self.is_tiled and run_length(self.last.template) > 1
-        return has_runs and self.last.along == COLUMNS and not self.is_reduction
+        """Whether the result goes through a tile, so that it is stored along its rows."""
+        return self.is_tiled and self.last.goes_down_columns and not self.is_reduction
 
     @cached_property
     def key(self) -> str:
@@ -101,6 +107,12 @@ class Variant:
             for phase in self.phases
             for array, operand in zip(phase.operands, phase.template.operands, strict=True)
         }
+
+    @cached_property
+    def packed(self) -> list[int]:
+        """The arrays whose tiles are filled 16 bytes at a time, where their rows are aligned."""
+        phases = (each for each in self.phases if not each.goes_down_columns)
+        return [array for each in phases for array in each.operands if array in self.stored]
 
     @cached_property
     def stored(self) -> list[int]:
@@ -229,11 +241,14 @@ def tiles_of(needs: Needs, sides: Shape) -> tuple[dict[int, Tile], int]:
         if array in writers:
             shape = writers[array].in_whole_runs(shape)
         size = variant.dtypes[array].itemsize
-        # With an odd number of banks in a row, threads that go down a column share none.
-        bank = max(size, _BANK_BYTES)
-        row = (math.ceil(shape[COLUMNS] * size / bank) | 1) * bank // size
+        if array in variant.packed and shape[COLUMNS] >= WARP:
+            row = rounded_up(shape[COLUMNS], PACK_BYTES // size)
+        else:
+            # With an odd number of banks in a row, threads that go down a column share none.
+            bank = max(size, _BANK_BYTES)
+            row = (math.ceil(shape[COLUMNS] * size / bank) | 1) * bank // size
         tiles[array] = Tile(start, halo, (shape[ROWS] * row, row))
-        return start + rounded_up(shape[DEPTH] * shape[ROWS] * row * size, 8)
+        return start + rounded_up(shape[DEPTH] * shape[ROWS] * row * size, PACK_BYTES)
 
     def place_operands(phase: Phase, start: int) -> int:
         halo = tiles[phase.target].halo
@@ -245,7 +260,7 @@ def tiles_of(needs: Needs, sides: Shape) -> tuple[dict[int, Tile], int]:
         return start
 
     # What follows the last phase's operands serves each other phase in turn, and then the result.
-    scratch = place_operands(variant.last, 8 * (needs.words + needs.bins))
+    scratch = place_operands(variant.last, rounded_up(8 * (needs.words + needs.bins), PACK_BYTES))
     ends = [place_operands(phase, scratch) for phase in variant.phases[:-1]]
     ends.append(place(0, scratch, (0, 0, 0), sides) if variant.transposes else scratch)
     return tiles, max(ends)

@@ -61,15 +61,34 @@ __device__ inline int split(unsigned& rest, const unsigned* divisor) {
     return whole - rest * divisor[0];
 }
 
-// A thread has four loads under way before it waits for the first.
+// Fills a tile 16 bytes at a time, if its rows are aligned. Returns how many columns that covers.
+template <class T>
+__device__ inline int copy_packs(T* to, int to_start, int to_plane, int to_row, const T* from,
+                                 Offset start, Offset plane, Offset row, int deep, int tall,
+                                 int wide, const unsigned (&packs)[3][3], int thread, int threads) {
+    const int N = sizeof(uint4) / sizeof(T), whole = wide / N * N;
+    if ((unsigned long long)(from + start) % sizeof(uint4) || (plane | row | to_row) % N) return 0;
+    #pragma unroll 1
+    for (unsigned i = thread; i < packs[0][0] * packs[1][0] * packs[2][0]; i += threads) {
+        unsigned rest = i;
+        const int x = split(rest, packs[2]) * N, y = split(rest, packs[1]), z = rest;
+        if (z < deep && y < tall && x < whole)
+            *(uint4*)(to + (to_start + z * to_plane + y * to_row + x)) =
+                *(const uint4*)(from + (start + z * plane + y * row + x));
+    }
+    return whole;
+}
+
+// Copies the columns from `first` on. A thread has four loads under way before it waits.
 template <class T, class To, class From>
 __device__ inline void copy_box(T* to, To to_start, To to_plane, To to_row, const T* from,
-                                From start, From plane, From row, int deep, int tall, int wide) {
+                                From start, From plane, From row, int deep, int tall, int wide,
+                                int first) {
     const int down = blockDim.y;
     #pragma unroll 1
     for (int z = threadIdx.z; z < deep; z += blockDim.z)
     #pragma unroll 1
-    for (int x = threadIdx.x; x < wide; x += blockDim.x)
+    for (int x = first + threadIdx.x; x < wide; x += blockDim.x)
     #pragma unroll 1
     for (int y = threadIdx.y; y < tall; y += 4 * down) {
         const From source = start + z * plane + y * row + x;
@@ -162,7 +181,8 @@ class _Kernel(Statements):
         parameters = ", ".join([*leading, *pointers])
         with self.block(f'extern "C" __global__ void {ENTRY}({parameters}) {{', "}"):
             if self.variant.is_tiled or self.variant.is_reduction:
-                self.line("extern __shared__ long long shared[];")
+                self.line("extern __shared__ uint4 memory[];")
+                self.line("long long* shared = (long long*)memory;")
                 self.line("const int threads = blockDim.x * blockDim.y * blockDim.z;")
                 self.line(
                     "const int thread = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x"
@@ -350,7 +370,10 @@ class _Tiled(_Kernel):
                 self._write_copy(array, _in_shared(array), _in_global(array))
 
     def _write_copy(self, array: int, target: str, source: str) -> None:
-        self.line(f"copy_box({target}, {source}, {', '.join(_sizes(array))});")
+        box = ", ".join([target, source, *_sizes(array)])
+        is_packed = array in self.variant.packed
+        first = f"copy_packs({box}, a.packs{array}, thread, threads)" if is_packed else 0
+        self.line(f"copy_box({box}, {first});")
 
     def _write_phase(self, number: int) -> None:
         self.enter(number)
@@ -379,7 +402,7 @@ class _Tiled(_Kernel):
         self.line("#pragma unroll 1")
         with self.block(f"for (unsigned run = thread; run < {count}; run += threads) {{", "}"):
             self.line("unsigned rest = run;")
-            for d in (ROWS, COLUMNS) if along == COLUMNS and length > 1 else (COLUMNS, ROWS):
+            for d in (ROWS, COLUMNS) if self.phase.goes_down_columns else (COLUMNS, ROWS):
                 self.line(f"int {_NAMES[d]} = split(rest, {runs}[{d}]);")
             self.line("int z = rest;")
             self.line(f"{_NAMES[along]} *= {length};")
