@@ -127,6 +127,8 @@ def test_tiles_give_the_bits_of_one_voxel_a_thread(gpu, op, launches):
 def test_tiles_hold_voxels_of_any_width(gpu, dtype):
     for op in (ops.Gaussian(1), ops.Mean(9), ops.Dilate(10)):
         assert check_bits(gpu, op, dtype, (3, 34, 37), batch=1) == [1, 2]
+    # Rows of 112 are aligned, and a tile's end in the middle of 16 bytes.
+    assert check_bits(gpu, ops.Gaussian(0.75), dtype, (3, 10, 106), batch=1) == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -209,18 +211,22 @@ def test_64_bit_indices_give_the_same_bits(gpu, monkeypatch):
     assert all("typedef long long Index;" in cuda_source(each.variant) for each in launches)
 
 
-def test_voxels_past_two_to_the_32_are_reached(emulated_gpu):
+@pytest.mark.parametrize("shared_bytes", [MAX_SHARED_BYTES, 0])
+def test_voxels_past_two_to_the_31_are_reached(emulated_gpu, monkeypatch, shared_bytes):
     """The kernel gets the strides of a vast block, of which it is given only a few columns."""
+    monkeypatch.setattr(groups, "MAX_SHARED_BYTES", shared_bytes)
     program = program_of([ops.Erode((3, 1, 1))], noise((3, 3, 3)))
-    given = (1, 6, 2**15, 2**15)
+    given = (1, 4, 2**15, 2**15)
     (group,) = groups_of(program)
     launch = arguments.launch_of(program, group, given)
     assert launch.variant.is_wide
     launch = launch._replace(grid=(1, 1, 1))
-    launch.arguments["extent"][0, groups.COLUMNS] = 20
+    launch.arguments["extent"][0, groups.ROWS :] = 2, 20
+    for name in ("stride0", "stride1"):
+        launch.arguments[name][0, groups.ROWS] = 2**30
     # Pages that nothing touches take no memory.
-    source, target = np.zeros((6, 2**30), np.uint8), np.zeros((4, 2**30), np.uint8)
-    source[:, :20] = noise((6, 20))
+    source, target = np.zeros((4, 2**30), np.uint8), np.zeros((2, 2**30), np.uint8)
+    source[:, :20] = noise((4, 20))
     owner = emulated_gpu.empty(0, np.int64)
     arrays = (emulated_gpu.ndarray(each, owner._allocation) for each in (target, source))
     cuda_device(0)._kernel(launch.variant).launch(launch, owner, *arrays)
@@ -258,10 +264,11 @@ def counted(emulated_gpu, program, blocks):
     return result, {name: n / voxels for name, n in emulated_gpu.kernels.counts["run"].items()}
 
 
-def test_a_gaussian_loads_a_voxel_a_few_times_and_not_once_a_tap(emulated_gpu):
-    blocks = noise((1, 48, 112, 112))
+@pytest.mark.parametrize(("side", "max_loads"), [(112, 1), (111, 4.5)])
+def test_a_gaussian_s_loads_are_few_and_wide_if_rows_are_aligned(emulated_gpu, side, max_loads):
+    blocks = noise((1, 48, side, side))
     _, each = counted(emulated_gpu, program_of([ops.Gaussian(2)], blocks[0]), blocks)
-    assert each["loads"] < 4.5
+    assert each["loads"] < max_loads
     assert each["stores"] < 2.4
     # Of 51 taps.
     assert each["shared_loads"] < 25
@@ -324,3 +331,18 @@ def test_the_compiler_keeps_wide_accesses_and_contracts_nothing():
     assert re.search(r"st\.global\.v4\.\w32", ptx)
     assert "fma." not in ptx
     assert "fma." in nvrtc.compiled(source, options=())[2]
+
+
+@pytest.mark.skipif(not IS_LONG, reason="needs CHUNKPLAN_LONG_TESTS=1")
+@pytest.mark.parametrize("seed", range(60))
+def test_any_filter_of_any_shape_has_the_bits_of_one_voxel_a_thread(gpu, seed):
+    rng = np.random.default_rng(seed)
+    axes = str(rng.choice(["x", "yx", "zyx", "zyx", "czyx", "yxc", "zyxc", "tzcyx"]))
+    sides = [1, 2, 7, 8, 16, 31, 33, 48, 70]
+    shape = [int(rng.choice(sides if letter in "yx" else sides[:5])) for letter in axes]
+    sizes = rng.choice([1, 2, 3, 8, 9, 17, 35], sum(letter in "zyx" for letter in axes)).tolist()
+    sizes[-1] += max(sizes) == 1
+    make = rng.choice([ops.Gaussian, ops.DifferenceOfGaussians, ops.Mean, ops.Erode, ops.TopHat])
+    is_box = make in (ops.Mean, ops.Erode, ops.TopHat)
+    op = make(tuple(size if is_box else size // 2 / 4 + 0.2 * (size > 1) for size in sizes))
+    check_bits(gpu, op, rng.choice(["u1", "f4"]), shape, axes, batch=rng.integers(1, 3))

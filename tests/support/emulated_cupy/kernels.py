@@ -19,7 +19,7 @@ from tests.support.emulated_cupy.machine import gpu
 HEADER = Path(__file__).with_name("cuda_on_cpu.h")
 LIBRARY = ("g++", "-std=c++20", "-fno-strict-aliasing", "-shared", "-fPIC", "-Wl,-Bsymbolic")
 FLAGS = [
-    *("-O1", "-march=native", "-fno-plt", "-nostdlib", "-include", HEADER),
+    *("-Og", "-march=native", "-fno-plt", "-nostdlib", "-include", HEADER),
     *("-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0"),
 ]
 FAULTS = {
