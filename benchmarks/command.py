@@ -21,6 +21,7 @@ from benchmarks.workloads import WORKLOADS
 NAMES = (
     "view",
     "engine",
+    "regions",
     "first_pixels",
     "starting",
     "kernels",

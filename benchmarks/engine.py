@@ -8,8 +8,7 @@ import numpy as np
 from scipy import ndimage
 
 from benchmarks import volumes, workloads
-from benchmarks.harness.paired import FEW_BLOCKS, close_to, ready
-from benchmarks.harness.paired import compare_on_warm_pages as compare
+from benchmarks.harness.paired import FEW_BLOCKS, close_to, compare, ready
 from benchmarks.workloads import SIGMA, TRIVIAL_SIDE, TRUNCATE, Increment, contender
 
 COUNT = 10_000
@@ -33,7 +32,7 @@ def against_scipy(folder):
     scipy = ready(lambda: ndimage.gaussian_filter(large, SIGMA, **options))
     ours = contender(workloads.gaussian(folder))
     yield compare(
-        "Gaussian, one worker, faster than SciPy", scipy, ours, close_to(1e-3), at_least=8
+        "Gaussian, one worker, faster than SciPy", scipy, ours, close_to(1e-3), at_least=10
     )
     with on_one_core():
         what = "Gaussian, all threads on one core, faster than SciPy"

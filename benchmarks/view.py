@@ -15,8 +15,7 @@ from scipy import ndimage
 
 import chunkplan as cp
 from benchmarks import volumes, workloads
-from benchmarks.harness.paired import close_to
-from benchmarks.harness.paired import compare_on_warm_pages as compare
+from benchmarks.harness.paired import close_to, compare
 from benchmarks.workloads import PLANE, RADIUS, SIGMA, TRUNCATE, VIEW_VOLUME, contender, view_at
 
 VIEW, INPUT = view_at(), view_at(margin=RADIUS)
@@ -88,7 +87,7 @@ def run(folder):
         np.testing.assert_array_equal(floor_voxels, voxels)
 
     for what, workload, most in [
-        ("Cold view", workloads.cold_view, 2),
+        ("Cold view", workloads.cold_view, 1.4),
         ("Next plane", workloads.next_plane, 1 / 3),
         ("Parameter edit", workloads.edit, 1 / 3),
     ]:

@@ -11,12 +11,20 @@ def nuclei(shape):
         return cells.read(0, tuple(slice(2000, 2000 + side) for side in shape))
 
 
-def create(path, shape):
-    """uint8 in 64^3 blosc-zstd chunks."""
+def create(path, shape, side=64):
+    """uint8 in blosc-zstd chunks, which are cubes."""
     import zarr
 
     codec = zarr.codecs.BloscCodec(cname="zstd", clevel=3)
-    return zarr.create_array(path, shape=shape, dtype="u1", chunks=(64,) * 3, compressors=codec)
+    return zarr.create_array(path, shape=shape, dtype="u1", chunks=(side,) * 3, compressors=codec)
+
+
+def opened(path):
+    import tensorstore
+
+    # Syncing each of many thousand files would take most of a run.
+    spec = {"driver": "zarr3", "kvstore": f"file://{path}/", "context": {"file_io_sync": False}}
+    return tensorstore.open(spec).result()
 
 
 def as_image(path, scales=((1, 1, 1),)):
@@ -33,11 +41,12 @@ def as_image(path, scales=((1, 1, 1),)):
     return str(path)
 
 
-def stored_nuclei(folder, shape):
+def stored_nuclei(folder, shape, side=64):
     """An image, whose array is at /0."""
-    path = folder / f"{_name(shape)}.zarr"
+    path = folder / f"{_name(shape)}-in-{side}.zarr"
     if not path.exists():
-        create(path / "0", shape)[:] = nuclei(shape)
+        create(path / "0", shape, side)
+        opened(path / "0").write(nuclei(shape)).result()
         as_image(path)
     return str(path)
 

@@ -14,24 +14,12 @@ from benchmarks.harness.figure import Figure, MeasurementError, number
 BLOCKS = 9
 FEW_BLOCKS = 3
 """For peers that take many seconds."""
-WARMED_BYTES = 500 * 10**6
 
 
 def compare(what, a, b, check=np.testing.assert_array_equal, blocks=BLOCKS, **target):
     """A's time over B's. A first, untimed run of each warms it up, and `check` gets the results."""
     check_outputs(what, check, a()(), b()())
     return ratio(what, lambda: seconds_of(a()), lambda: seconds_of(b()), blocks, **target)
-
-
-def compare_on_warm_pages(what, a, b, *arguments, **target):
-    """A virtual machine may hand idle memory to its host, and take ten times as long to fill it."""
-
-    def warmed(contender):
-        work = contender()
-        np.ones(WARMED_BYTES, np.uint8)
-        return work
-
-    return compare(what, lambda: warmed(a), lambda: warmed(b), *arguments, **target)
 
 
 def check_outputs(what, check, *outputs):

@@ -28,6 +28,10 @@ class Process:
             env=os.environ | {name: str(value) for name, value in variables.items()},
         )
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def __enter__(self):
         return self
 

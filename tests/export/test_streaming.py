@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import zarr
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -22,6 +23,7 @@ from tests.support.probes import (
     probe,
     virtual,
     wait_until,
+    watched,
 )
 
 
@@ -82,6 +84,25 @@ def test_held_chunks_are_used_and_its_own_are_not_kept(engine, tmp_path):
     cp.export(p, tmp_path / "out.zarr", chunks=8, shards=16)
     assert len(gate.starts) == 16
     assert len(p.plan().stages[-1].held) == 4
+
+
+def test_a_shard_is_one_read_and_one_call(device, make_engine, tmp_path, monkeypatch):
+    monkeypatch.setattr("chunkplan._export.layout._SHARD_BYTES", 32 * 64 * 64)
+    engine, data = make_engine(device, workers=2), noise((64, 256, 256), np.uint8)
+    source = cp.open(data, chunks=8)
+    # Its first calls are small, until their cost is known.
+    cp.Pipeline(cp.open(data[::-1], chunks=8), [cp.ops.Threshold(9)], 16, engine=engine).read()
+    regions = watched(source)
+    p = cp.Pipeline(source, [cp.ops.Threshold(9)], 16, engine=engine)
+    path = cp.export(p, tmp_path / "out.zarr", chunks=(16, 32, 32), levels=2)
+    np.testing.assert_array_equal(zarr.open_array(path / "0")[:], data >= 9)
+    assert len(regions) == 32
+    assert p.stats()["threshold"].batch_sizes == {32: 32}
+    if device == "cuda":
+        # The pyramid is pooled from the shard where it lies.
+        stats = engine.stats()
+        assert stats.uploaded_bytes == 2 * data.nbytes
+        assert stats.downloaded_bytes == 2 * data.size + data.size // 8
 
 
 def test_large_storage_chunks_never_make_its_tiles_smaller(make_engine):

@@ -112,6 +112,21 @@ class WatchedArray:
         return self.array[key]
 
 
+def watched(source, bad=None):
+    """Notes the regions that are read, and fails on those with the voxel `bad`."""
+    regions, read = [], source._read
+
+    def noted(level, wanted, *rest):
+        regions.extend(wanted)
+        for region in wanted if bad else ():
+            if all(axis.start <= at < axis.stop for axis, at in zip(region, bad, strict=True)):
+                raise OSError("bad sector")
+        return read(level, wanted, *rest)
+
+    source._read = noted
+    return regions
+
+
 def virtual(shape, chunks, dtype=np.uint8):
     return WatchedArray(np.broadcast_to(np.array(7, dtype), shape), chunks)
 

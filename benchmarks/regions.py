@@ -1,0 +1,102 @@
+"""Large reads and exports, against what tensorstore alone does with the same chunks."""
+
+import math
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import tensorstore
+import zarr
+
+from benchmarks import volumes, workloads
+from benchmarks.harness.figure import Figure, MeasurementError
+from benchmarks.harness.paired import compare
+from benchmarks.harness.process import Process
+from benchmarks.workloads import EXPORT_VOLUME, LOW, contender
+from chunkplan import ops
+
+SMALL_CHUNKS_VOLUME = (256, 512, 512)
+GIGABYTE = (1024, 1024, 1024)
+SAMPLES_PER_SECOND = 500
+PROFILED_EXPORTS = 5
+
+
+def store(path):
+    return tensorstore.open({"driver": "zarr3", "kvstore": f"file://{path}/"}).result()
+
+
+def small_chunks(folder):
+    image = volumes.stored_nuclei(folder, SMALL_CHUNKS_VOLUME, 16)
+
+    def alone():
+        array = store(f"{image}/0")
+        return lambda: array.read().result()
+
+    return compare(
+        "A zarr in 16³ chunks through a threshold, over tensorstore",
+        contender(workloads.cold_reads(image, [ops.Threshold(LOW)])),
+        alone,
+        lambda mask, voxels: np.testing.assert_array_equal(mask, voxels >= LOW),
+        under=1.3,
+    )
+
+
+def export(folder):
+    """The peer is given the mask, and so computes nothing."""
+    image, out = volumes.stored_nuclei(folder, EXPORT_VOLUME), folder / "theirs.zarr"
+    ours = contender(workloads.export(folder, image))
+    mask = zarr.open_array(ours()() / "0")[:]
+
+    def codecs():
+        shutil.rmtree(out, ignore_errors=True)
+        volumes.create(out, mask.shape)
+        source, target = store(f"{image}/0"), store(out)
+
+        def work():
+            source.read().result()
+            target.write(mask, can_reference_source_data_indefinitely=True).result()
+            return out
+
+        return work
+
+    def check(exported, written):
+        assert mask.any()
+        np.testing.assert_array_equal(zarr.open_array(exported / "0"), zarr.open_array(written))
+
+    return compare("Export, over tensorstore decoding and writing", ours, codecs, check, under=1)
+
+
+def time_in_python(folder, side):
+    image = volumes.stored_nuclei(folder, GIGABYTE, side)
+    with Process("benchmarks.export_on_demand", folder, image) as exporter:
+        exporter.ask("seconds")
+        seconds = [_seconds_with_gil(exporter, folder) for _ in range(PROFILED_EXPORTS)]
+    per_gigabyte = [each / (math.prod(GIGABYTE) / 1e9) for each in seconds]
+    return Figure(
+        f"Python's time for a GB exported, {side}³ chunks", per_gigabyte, " s", under=0.05
+    )
+
+
+def _seconds_with_gil(exporter, folder):
+    """py-spy counts the samples in which any thread holds the GIL."""
+    spy, profile = Path(sys.executable).with_name("py-spy"), folder / "profile.txt"
+    options = ["--gil", "--format=raw", f"--rate={SAMPLES_PER_SECOND}", f"--output={profile}"]
+    command = [spy, "record", *options, f"--pid={exporter.pid}"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as profiler:
+        if "Sampling" not in profiler.stdout.readline():
+            raise MeasurementError("py-spy could not attach; it needs the right to trace")
+        exporter.ask("seconds")
+        profiler.send_signal(signal.SIGINT)
+        profiler.communicate()
+    counts = (int(line.rpartition(" ")[2]) for line in profile.read_text().splitlines())
+    return sum(counts) / SAMPLES_PER_SECOND
+
+
+def run(folder):
+    yield small_chunks(folder)
+    yield export(folder)
+    for side in (64, 16):
+        yield time_in_python(folder, side)

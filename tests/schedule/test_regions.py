@@ -1,0 +1,179 @@
+"""A job is a box of chunks, and no result, plan or fault shows it."""
+
+import gc
+import threading
+from collections import Counter
+
+import numpy as np
+import pytest
+from scipy import ndimage
+
+import chunkplan as cp
+from chunkplan import ops
+from chunkplan._graph import op_stage
+from chunkplan._schedule import sizing
+from chunkplan._schedule.job import Tier
+from tests.support import invariants
+from tests.support.probes import Gate, assert_reads_as_planned, maximum, probe, wait_until, watched
+from tests.support.reference import noise
+from tests.support.simulation import Simulation
+
+DATA = noise((37, 150, 170))
+
+
+def dilated(array):
+    return ndimage.maximum_filter(array, 3, mode="nearest")
+
+
+def test_small_chunks_take_few_reads_and_calls_and_stay_held(device, make_engine):
+    source = cp.open(DATA, chunks=4)
+    regions = watched(source)
+    p = cp.Pipeline(source, [ops.Dilate(3)], 8, engine=make_engine(device, workers=2))
+    np.testing.assert_array_equal(assert_reads_as_planned(p), dilated(DATA))
+    stats = p.stats()
+    assert stats["source"].blocks == 10 * 38 * 43 > 500 * len(regions)
+    assert stats["dilate"].mean_batch > 20
+    assert not p.plan().stages[-1].compute
+    invariants.check_at_rest(p.engine)
+
+
+@pytest.mark.parametrize("chain", [[], [ops.Scale(2)]])
+def test_a_result_never_aliases_the_cache_or_the_source(engine, chain):
+    data = DATA.copy()
+    p = cp.Pipeline(cp.open(data, chunks=64), chain, engine=engine)
+    expected = (first := p.read()).copy()
+    first[...] = data[...] = 0
+    np.testing.assert_array_equal(p.read(), expected)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_reads_that_overlap_compute_just_what_is_missing(engine, seed):
+    random, expected = np.random.default_rng(seed), dilated(DATA)
+    p = cp.Pipeline(cp.open(DATA, chunks=(5, 7, 9)), [ops.Dilate(3)], (4, 16, 8), engine=engine)
+    for _ in range(8):
+        start = random.integers(0, DATA.shape)
+        box = tuple(map(slice, start, random.integers(start + 1, np.add(DATA.shape, 1))))
+        np.testing.assert_array_equal(assert_reads_as_planned(p, 0, box), expected[box])
+
+
+def test_a_bad_chunk_fails_only_those_that_are_made_from_it(engine):
+    source = cp.open(DATA[0], chunks=5)
+    regions = watched(source, bad=(52, 77))
+    p = cp.Pipeline(source, [ops.Dilate(3)], 10, engine=engine)
+    with pytest.raises(cp.ChunkplanError, match=r"bad sector.*chunk \(10, 15\) of source"):
+        p.read()
+    first, last = p.plan().stages
+    assert first.failed == first.compute == {(10, 15)}
+    assert last.failed == last.compute == {(4, 7), (4, 8), (5, 7), (5, 8)}
+    assert len(regions) < 40
+    del source._read
+    np.testing.assert_array_equal(assert_reads_as_planned(p), dilated(DATA[0]))
+
+
+def test_a_source_that_fails_everywhere_is_given_up_early(engine):
+    source, calls = cp.open(np.zeros((600, 600), "u1"), chunks=2), []
+    source._read = lambda *_: calls.append(1) or 1 / 0
+    with pytest.raises(cp.ChunkplanError, match="ZeroDivisionError"):
+        cp.Pipeline(source, engine=engine).read()
+    assert len(calls) < 3000
+
+
+def test_regions_from_a_larger_budget_are_given_up_for_a_smaller_one(make_engine):
+    engine, source = make_engine(workers=1), cp.open(DATA, chunks=8)
+    cp.Pipeline(source, engine=engine).read()
+    engine._configure(memory=300_000)
+    p = cp.Pipeline(source, [maximum(1)], 24, engine=engine)
+    np.testing.assert_array_equal(p.read(), dilated(DATA) + 1)
+    assert engine.stats().peak_bytes <= 300_000
+
+
+@pytest.mark.parametrize(
+    ("tier", "longest"), [(Tier.SCREEN, 0.05), (Tier.BACKGROUND, 0.05), (Tier.READ, 1)]
+)
+@pytest.mark.parametrize("per_block", [0.0001, 0.004, 0.04])
+def test_a_region_is_halved_until_its_call_is_short(engine, tier, longest, per_block):
+    p = cp.Pipeline(cp.open(np.zeros((640, 640), "u1"), chunks=16), [ops.Scale(2)], 16)
+    simulation = Simulation(seconds=lambda call: 0.0002 + per_block * call.blocks)
+    seconds = [simulation.seconds(call) for call in simulation.read(p, tier=tier)]
+    # One call tries two blocks, to tell the overhead.
+    assert sorted(seconds)[-2] <= longest
+    assert max(seconds) > min(longest / 4, 100 * per_block)
+
+
+def test_a_batched_op_still_gets_single_blocks_between_regions(engine):
+    gate = Gate()
+    chain = [ops.Dilate(3), probe(gate, batch=8), ops.Dilate(3)]
+    p = cp.Pipeline(cp.open(DATA[0], chunks=10), chain, 10, engine=engine)
+    np.testing.assert_array_equal(assert_reads_as_planned(p), dilated(dilated(DATA[0]) + 1))
+    assert {box.shape for call in gate.calls for box in call} == {(10, 10)}
+    assert max(gate.sizes) == 8
+
+
+def test_a_reduction_goes_by_regions_and_counts_each_voxel_once(device, make_engine):
+    source, box = cp.open(DATA, chunks=4), np.s_[3:30, 11:149, 2:]
+    regions = watched(source)
+    p = cp.Pipeline(source, [ops.Dilate(3)], 8, engine=make_engine(device, workers=2))
+    assert p.reduce(0, box, "sum") == dilated(DATA)[box].sum()
+    assert len(regions) < 30
+
+
+VOXELS = np.arange(49 * 51, dtype="f4").reshape(49, 51)
+CHUNKS = 25 * 26
+
+
+def negated(engine, seen, bad=None):
+    class Negate(cp.Op):
+        def apply_batch(self, blocks, boxes):
+            seen.append((blocks.shape, boxes[0].start))
+            if boxes[0].start == bad:
+                raise ValueError("bad block")
+            return -blocks
+
+    return cp.Pipeline(VOXELS, [Negate()], chunks=2, engine=engine)
+
+
+@pytest.fixture(params=[60, 0], ids=["whole", "overdue"])
+def region_sizes(request, monkeypatch):
+    """With every op taken to be quick, whatever the machine is doing."""
+    sizes, run = [], op_stage.OpWork.run
+    monkeypatch.setattr(op_stage.OpWork, "run", lambda w, b: sizes.append(b.size) or run(w, b))
+    monkeypatch.setattr(sizing, "_QUICK_SECONDS", 60)
+    monkeypatch.setattr(sizing, "_BLOCKWISE_SECONDS", 600)
+    monkeypatch.setattr(op_stage, "_OVERDUE_SECONDS", request.param)
+    return sizes
+
+
+def test_an_op_of_one_block_a_call_cannot_tell_that_it_is_in_a_region(engine, region_sizes):
+    p = negated(engine, seen := [])
+    np.testing.assert_array_equal(p.read(0), -VOXELS)
+    assert max(region_sizes) > 1
+    shapes = {(1, 2, 2): 24 * 25, (1, 1, 2): 25, (1, 2, 1): 24, (1, 1, 1): 1}
+    assert Counter(shape for shape, _ in seen) == shapes
+    assert p.stats()["negate"].batch_sizes == {1: CHUNKS}
+    invariants.check_at_rest(engine)
+
+
+def test_its_bad_block_fails_alone_and_nothing_runs_twice(engine, region_sizes):
+    p = negated(engine, seen := [], bad=(2, 4))
+    with pytest.raises(cp.ChunkplanError, match=r"bad block.*chunk \(1, 2\)"):
+        p.read(0)
+    assert max(region_sizes) > 1
+    assert len(seen) == len(set(seen)) == CHUNKS
+    assert list(p.plan(0).stages[-1].compute) == [(1, 2)]
+    invariants.check_at_rest(engine)
+
+
+@pytest.mark.parametrize(("seconds", "least", "most"), [(0.0002, 10, 25), (0.001, 1, 1)])
+def test_it_gets_regions_only_if_it_is_quick(engine, seconds, least, most):
+    calls = Simulation(seconds=lambda call: seconds * call.blocks).read(negated(engine, []))
+    assert least <= max(call.blocks for call in calls) <= most
+
+
+def test_an_engine_s_threads_start_with_it_and_end_when_it_is_dropped():
+    others = set(threading.enumerate())
+    engine = cp.Engine("cpu", workers=2)
+    own = set(threading.enumerate()) - others
+    cp.Pipeline(cp.open(DATA, chunks=16), [ops.Dilate(3)], engine=engine).read()
+    assert set(threading.enumerate()) - others == own
+    del engine
+    wait_until(lambda: gc.collect() < 0 or not any(thread.is_alive() for thread in own))
