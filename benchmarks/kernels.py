@@ -1,5 +1,6 @@
 """Kernels on one thread, each giving a 64 x 128 x 128 block, against SciPy, OpenCV and NumPy."""
 
+import itertools
 import math
 from dataclasses import replace
 from functools import partial
@@ -72,6 +73,30 @@ def gaussian(dtype):
     yield compared(f"Gaussian, {dtype}, OpenCV", own, partial(opencv_gaussian, block), 3)
 
 
+def region():
+    """Both write into one array, so neither pays for fresh pages."""
+    voxels = np.tile(block_for(RADIUS, "uint8"), (1, 4, 8))[
+        :, : 512 + 2 * RADIUS, : 1024 + 2 * RADIUS
+    ]
+    (step,) = cp.Pipeline(
+        voxels, [ops.Gaussian(SIGMA, TRUNCATE), ops.Threshold(100)]
+    )._node.steps_at(0)
+    side = SHAPE[1]
+    corners = list(itertools.product(range(0, 512, side), range(0, 1024, side)))
+    reach = side + 2 * RADIUS
+    blocks = [voxels[None, :, y : y + reach, x : x + reach].copy() for y, x in corners]
+    outs = np.empty((2, 1, 64, 512, 1024), np.uint8)
+
+    def block_by_block():
+        for block, (y, x) in zip(blocks, corners, strict=True):
+            CPU.run(step.program, block, out=outs[0, ..., y : y + side, x : x + side])
+        return outs[0]
+
+    at_once = partial(CPU.run, step.program, voxels[None], out=outs[1])
+    what = "Gaussian and threshold of a 64 x 512 x 1024 region, uint8, its 32 blocks one by one"
+    yield compared(what, at_once, block_by_block, blocks=FEW_BLOCKS, calls=1)
+
+
 def median(dtype):
     block = block_for(1, dtype)
     own, scipy = ours([ops.Median(3)], block), partial(ndimage.median_filter, block, 3)
@@ -81,6 +106,7 @@ def median(dtype):
 def pointwise(dtype):
     chain = [ops.Scale(1.5, -10), ops.Clip(0, 200), root(), ops.Threshold(9)]
     gain, offset = np.float32([1.5, -10])
+    # The untimed first run is long enough for the CPU to find that this mask is a range of x.
     # NumPy's temporaries stay in the cache for one block, and not for sixteen.
     for blocks in (1, 16):
         x = np.concatenate([block_for(0, dtype)] * blocks)
@@ -115,4 +141,5 @@ def run(folder):
     for work in (gaussian, median, pointwise):
         for dtype in ("uint8", "uint16", "float32"):
             yield from work(dtype)
+    yield from region()
     yield from others()

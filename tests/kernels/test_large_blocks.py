@@ -48,7 +48,7 @@ def test_any_box_of_a_chain_of_filters_equals_scipy(small_tiles, axes, longest, 
         expected = gaussian(expected, [0.6 * (size > 1) for size in sizes], mode=mode)
         program = program_of([ops.Dilate(5), ops.Erode(3), ops.Gaussian(0.6)], data, axes, padding)
         # Boxes pass the volume's borders where a later step has a halo.
-        before, after = random.choice([0, 0, 1, 13], (2, data.ndim)) * (np.array(sizes) > 1)
+        before, after = random.choice([0, 0, 1, 7, 10, 13], (2, data.ndim)) * (np.array(sizes) > 1)
         ends = np.transpose([before + program.halo, after + program.halo])
         block = np.pad(data, ends, "edge" if padding == "edge" else "constant")
         box = Box((-before).tolist(), (data.shape + after).tolist())
@@ -68,15 +68,25 @@ def test_each_block_of_a_batch_has_its_own_borders(small_tiles):
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "float32"])
-def test_a_large_block_has_the_bits_of_its_planes_rows_and_columns_alone(dtype):
-    data = noise((23, 150, 1300), dtype)
-    program = program_of([ops.Gaussian(1.5)], data)
+@pytest.mark.parametrize("radius", [3, 4, 6, 8])
+def test_a_large_block_has_the_bits_of_its_planes_rows_and_columns_alone(dtype, radius):
+    data = noise((2 * radius + 7, 45, 1100), dtype)
+    side = 2 * radius + 1
+    program = program_of([ops.Gaussian(radius / 4)], data)
     whole = CPU.run(program, data[None])[0]
-    assert_close(whole, gaussian(data, 1.5)[6:-6, 6:-6, 6:-6])
+    assert_close(whole, gaussian(data, radius / 4)[(slice(radius, -radius),) * 3])
     for axis in range(3):
         for start in (0, 5, whole.shape[axis] - 1):
-            part = CPU.run(program, data.take(range(start, start + 13), axis)[None])[0]
+            part = CPU.run(program, data.take(range(start, start + side), axis)[None])[0]
             np.testing.assert_array_equal(part, whole.take([start], axis))
+
+
+@pytest.mark.parametrize("size", [4, 5, 7, 9])
+def test_a_window_slides_through_a_large_block(size):
+    data = noise((15, 22, 150))
+    result = CPU.run(program_of([ops.Erode(size)], data), data[None])[0]
+    inside = (slice(size // 2, -(size // 2)),) * 3
+    np.testing.assert_array_equal(result, ndimage.minimum_filter(data, size)[inside])
 
 
 VIEWS = [np.s_[1:, 2:-1, 3:-9], np.s_[::-1, ::2], np.s_[..., ::2], np.s_[..., :9], np.s_[..., 4:5]]

@@ -77,6 +77,20 @@ def test_a_flat_region_keeps_its_exact_value(engine):
         assert cp.Pipeline(np.full((5, 9, 20), 255, np.uint8), chain, engine=engine).read().all()
 
 
+def test_flat_floats_of_any_size_keep_their_value(engine):
+    values = np.float32([1e-45, -3e-39, 0.1, 1 / 3, -12345.678, 1.6e38])
+    data = np.broadcast_to(values[:, None, None], (6, 9, 40))
+    result = cp.Pipeline(data, [ops.Gaussian(2, per_plane=True)], engine=engine).read()
+    np.testing.assert_array_equal(result, data)
+
+
+def test_the_greatest_float_is_smoothed_as_in_scipy(engine):
+    data = noise((30, 60), np.float32)
+    data[5, 5] = np.finfo(np.float32).max
+    data[20, 40] = np.finfo(np.float32).min
+    assert_close(cp.Pipeline(data, [ops.Gaussian(1)], engine=engine).read(), gaussian(data, 1))
+
+
 def test_nan_and_infinity_spread_as_in_scipy(engine):
     data = noise((30, 60), np.float32)
     data[5, 5], data[20, 30], data[5, 50] = np.nan, np.inf, -np.inf

@@ -5,7 +5,8 @@ argument. A voxel's bits cannot depend on its place in a row, since no scalar co
 
 A vector is usually a run of one row. Where a filter's taps lie along the rows' own axis, it is a
 *patch* of a few rows instead. Each turn of the filter's loop then loads one new row, and takes the
-others from the turn before.
+others from the turn before. A kernel holds each such version, and a launch takes the first
+that suits it.
 """
 
 from __future__ import annotations
@@ -136,7 +137,8 @@ class _Llvm(Renderer):
         size = _WIDE
         if any(_diverges(Loop.of(node)) for node in nodes if node.op == "loop"):
             size = _DIVERGING
-        if sum(node.op == "load" for node in nodes) > _MAX_LOADS_WHEN_WIDE:
+        is_paired = any(operand.is_paired for operand in self.template.operands)
+        if is_paired or sum(node.op == "load" for node in nodes) > _MAX_LOADS_WHEN_WIDE:
             size = _NARROW
         return min(size // max((node.dtype.itemsize for node in nodes), default=1), MAX_LANES)
 
