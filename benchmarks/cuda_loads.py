@@ -18,6 +18,7 @@ SIGMA = 2
 RADIUS = 4 * SIGMA
 STORED_SIDE = 64
 BLOCK = (64, 256, 256)
+UNALIGNED = (64, 255, 255)
 VIEW = (1, 1024, 1024)
 ARCHITECTURES = ("sm_75", "sm_90")
 
@@ -81,6 +82,7 @@ def run(folder):
     yield from loads("64 × 256 × 256 of uint8", BLOCK, np.uint8, under=6)
     yield from loads("64 × 256 × 256 of float32", BLOCK, np.float32, under=6)
     yield from loads("64 × 256 × 256 of uint16", BLOCK, np.uint16, under=6)
+    yield from loads("64 × 255 × 255 of uint16", UNALIGNED, np.uint16)
     yield from loads("one 1024² plane of uint16", VIEW, np.uint16)
     yield from resources("Gaussian")
     for op, reference in (
