@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 _CHECKSUM_BYTES = 32
 
 spares_interpreter = threading.Event()
-"""Set once a window is open. From then on a child process compiles."""
+"""Set once a window is open. From then on numba compiles in a child process."""
 
 _ready: dict[Hashable, Any] = {}
 _building: dict[Hashable, threading.Lock] = {}
