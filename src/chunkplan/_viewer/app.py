@@ -6,13 +6,16 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import napari
 
 from chunkplan._errors import ChunkplanError, describe
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer.napari_private import Viewer
+
+if TYPE_CHECKING:
+    from chunkplan._viewer.view import View
 
 _WINDOW = (1440, 900)
 _POLL_MILLISECONDS = 5
@@ -46,8 +49,7 @@ class App:
         self.viewer.window.resize(*_WINDOW)
         is_result = bool(pipeline.ops) or pipeline.source is not pipeline._root
         if is_result:
-            beneath = [] if under is None else [open_view(under, self.viewer)]
-            self._views = [open_view(pipeline, self.viewer, **look), *beneath]
+            self._views = [open_view(pipeline, self.viewer, **look)]
         else:
             file = OpenFile(pipeline._root, labels_of(pipeline._root), pipeline.engine)
             self._views = file.show_in(self.viewer)
@@ -56,13 +58,20 @@ class App:
         # A draw tells the engine what to compute, and it does that while the dock is built.
         for _ in range(_FIRST_TURNS):
             pause(_POLL_MILLISECONDS)
-        self.widget = add_widget(self.viewer)
         if under is not None:
-            self.widget.choose(self.view.layers[0])
+            self._put_under(open_view(under, self.viewer))
+        self.widget = add_widget(self.viewer)
         self.view.overlay = is_result
         if zoom is None:
             pause(_LAYOUT_MILLISECONDS)
             self._aim(zoom)
+
+    def _put_under(self, view: View) -> None:
+        """Only once the result is painted, which a second layer would delay."""
+        self._views.append(view)
+        layers = self.viewer.layers
+        layers.move(layers.index(view.layers[0]), 0)
+        layers.selection.active = self.view.layers[0]
 
     def _aim(self, zoom: float | None) -> None:
         self.viewer.reset_view()
