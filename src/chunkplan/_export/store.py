@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,7 +21,8 @@ _T = TypeVar("_T")
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
 
 
-def stored_axes(axes: Sequence[str]) -> tuple[str, ...]:
+@functools.cache
+def stored_axes(axes: tuple[str, ...]) -> tuple[str, ...]:
     """OME-Zarr has them in this order, with at least two spatial ones."""
     letters = set(axes)
     for letter in "xy":
@@ -29,7 +31,7 @@ def stored_axes(axes: Sequence[str]) -> tuple[str, ...]:
     return tuple(letter for letter in "tczyx" if letter in letters)
 
 
-def as_stored(values: Sequence[_T], axes: Sequence[str], added: _T) -> list[_T]:
+def as_stored(values: Sequence[_T], axes: tuple[str, ...], added: _T) -> list[_T]:
     by_letter = dict(zip(axes, values, strict=True))
     return [by_letter.get(letter, added) for letter in stored_axes(axes)]
 
@@ -85,11 +87,11 @@ def files_of(folder: Path, layout: Layout, levels: range, shard: Index) -> Itera
         level = layout.levels[number]
         if layout.version == "0.4":
             chunks = ChunkGrid(level.info.shape, level.info.chunks)
-            prefix, keys = "", points(chunks.covering(level.grid.box(shard)))
+            prefix, keys = f"{number}", points(chunks.covering(level.grid.box(shard)))
         else:
-            prefix, keys = "c", iter([shard])
+            prefix, keys = f"{number}/c", iter([shard])
         for key in keys:
-            yield Path(folder, str(number), prefix, *map(str, as_stored(key, level.info.axes, 0)))
+            yield folder / "/".join([prefix, *map(str, as_stored(key, level.info.axes, 0))])
 
 
 def bytes_on_disk(folder: Path, layout: Layout, levels: range, shard: Index) -> int:
@@ -137,7 +139,7 @@ class Arrays:
         return sum(len(store[key]) for key in store.list().result())
 
 
-def _in_order(array: Any, axes: Sequence[str]) -> Any:
+def _in_order(array: Any, axes: tuple[str, ...]) -> Any:
     stored = stored_axes(axes)
     kept = [letter for letter in stored if letter in axes]
     array = array[tuple(slice(None) if letter in axes else 0 for letter in stored)]

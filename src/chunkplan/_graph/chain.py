@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from chunkplan._devices import Array, Borders, Device, Gathering, Session, gpus_have
+from chunkplan._devices import CPU, Array, Borders, Device, Gathering, Session, gpus_have
 from chunkplan._graph.align import check_same_grid
 from chunkplan._graph.kernel_op import KernelOp, Site, stored_as
 from chunkplan._graph.limits import check_halo
@@ -53,6 +54,7 @@ class Chain(Step):
         self.op, self.fuses, takes = ops[-1], settings.fuses, site.info.dtype
         self.links: list[Link] = []
         self._peaks: dict[Shape, int] = {}
+        self._region_bytes: dict[Shape, int] = {}
         source = image = Image(stored_as(site.info.dtype))
         self.is_unchanged = True
         """Whether the ops leave every value as it is."""
@@ -76,6 +78,7 @@ class Chain(Step):
             image, site = link.gives, Site(info, finest, site.padding)
         self.gives = site.info
         dtypes = (takes, self.gives.dtype, *(node.info(0).dtype for node, _ in others.values()))
+        self._converts = any(each != stored_as(each) for each in dtypes)
         self.can_use_gpu = all(map(gpus_have, dtypes))
         kept_apart = () if self.fuses else {link.gives for link in self.links}
         self.program = Program(source, image, self.regrid.factors, kept_apart, list(others))
@@ -93,6 +96,17 @@ class Chain(Step):
         if result not in self._peaks:
             self._peaks[result] = self.program.peak_bytes(result)
         return self._peaks[result]
+
+    def region_bytes(self, result: Shape) -> int:
+        """Like `work_bytes`, less the result, and given that the CPU goes through it in tiles."""
+        program = self.program
+        if self._converts:
+            return 2 * self.work_bytes(result)
+        if result not in self._region_bytes:
+            inputs = enumerate(program.dtypes[: program.inputs])
+            blocks = sum(math.prod(program.shape_of(i, result)) * t.itemsize for i, t in inputs)
+            self._region_bytes[result] = blocks + CPU.work_bytes(program, result)
+        return self._region_bytes[result]
 
     def prepare(self, device: Device) -> None:
         device.prepare(self.program)

@@ -144,7 +144,7 @@ class OpWork(DeviceWork):
         box = self.grid.span_box(span)
         if self.is_blockwise:
             return self.block_bytes + box.size * self.info.dtype.itemsize
-        return block_work_bytes(self.setup.steps, box.shape)
+        return sum(chain.region_bytes(box.shape) for chain in self._chains)
 
     def halo_share(self, span: Box) -> float:
         if span.size == 1 or self.is_blockwise:

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import ctypes
 import sys
+import time
 
 _SLACK_BYTES = 64 * 2**20
+_LOOK_SECONDS = 0.25
 
 
 def resident_bytes() -> int:
@@ -26,9 +28,13 @@ def trim() -> None:
 class Trimmer:
     def __init__(self) -> None:
         self._trimmed_bytes = resident_bytes()
+        self._looked_at = time.monotonic()
 
     def trim_if_grown(self) -> None:
         """Not always, since pages that are given back cost time to get again."""
+        if time.monotonic() - self._looked_at < _LOOK_SECONDS:
+            return
+        self._looked_at = time.monotonic()
         if resident_bytes() > self._trimmed_bytes + _SLACK_BYTES:
             trim()
             self._trimmed_bytes = resident_bytes()

@@ -68,6 +68,8 @@ class Cache:
         """Promised to the blocks of running calls."""
         self.lent_bytes = 0
         """Taken by buffers outside the engine, such as an export's shards."""
+        self.pooled_bytes = 0
+        """Of buffers that wait to be used again. Room is left for them, as for waiting jobs."""
         self.peak_bytes = 0
         self.evictions = 0
         self.stages: dict[str, SpanMap[Held]] = {}
@@ -199,7 +201,7 @@ class Cache:
         in_calls = self.landing_bytes + self.working_bytes + self.lent_bytes
         ahead = min(self.reserved_bytes - self.landing_bytes, self.budget_bytes // _AHEAD_SHARE)
         objects = _OBJECT_BYTES * self._count
-        spare = ahead + min(objects, self.budget_bytes // _OBJECTS_SHARE)
+        spare = max(ahead, self.pooled_bytes) + min(objects, self.budget_bytes // _OBJECTS_SHARE)
         most = self.budget_bytes - in_calls
         if self.held_bytes > most - spare:
             self._evict(most - spare, spares_shown=not is_awaited)

@@ -178,6 +178,7 @@ class Driver:
                 self._state.now = time.perf_counter()
                 if event is not None:
                     event()
+                self._state.cache.pooled_bytes = self._device.buffers.idle_bytes
                 todo: Instructions = self._state.advance()
                 if self.is_closed:
                     self._state.clear()

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import os
 import re
 import stat
+import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -50,8 +52,9 @@ class FilePrinter:
 
     def _stamp(self, path: Path) -> _Stamp:
         if path not in self._stamps:
+            self._check()
             walk = _Walk(self._check)
-            walk.add(path, "")
+            walk.add([path], "")
             if not path.exists():
                 with contextlib.suppress(OSError):
                     walk.changed_ns = _changed_ns(path.parent.stat())
@@ -60,62 +63,79 @@ class FilePrinter:
 
 
 class _Walk:
-    """Sums a hash per file, which needs neither an order nor a list of them."""
+    """Sums a hash per file, which needs neither an order nor a list of them.
+
+    Its loop over files is the only work in Python that an export does for each stored chunk.
+    """
 
     def __init__(self, check: Check) -> None:
-        self._check, self._count = check, 0
-        self._inside: set[Path] = set()
+        self._check = check
+        self._inside: set[str] = set()
         """The real paths of the folders that are being listed."""
-        self.total = self.changed_ns = 0
+        self.total = 0
+        self.changed_ns = 0
 
-    def add(self, entry: Path | os.DirEntry[str], name: str) -> None:
-        if self._count % _ENTRIES_PER_CHECK == 0:
-            self._check()
-        self._count += 1
-        try:
-            status = entry.stat()
-        except OSError:
-            self._count_in(name, "missing")
-            return
-        if stat.S_ISDIR(status.st_mode):
-            self._add_folder(Path(entry), name, status, is_link=entry.is_symlink())
-        else:
-            self._count_in(name, f"{status.st_size} {status.st_mtime_ns}")
-            self.changed_ns = max(self.changed_ns, _changed_ns(status))
+    def add(self, entries: Iterable[Path | os.DirEntry[str]], folder: str) -> None:
+        """`folder` is how their names start; the first path has none."""
+        lines, times = [], [0]
+        for entry in entries:
+            name = folder and folder + entry.name
+            try:
+                status = entry.stat()
+            except OSError:
+                lines.append(f"{name}\0missing")
+                continue
+            if stat.S_ISDIR(status.st_mode):
+                self._add_folder(os.fspath(entry), name, status, is_link=entry.is_symlink())
+            else:
+                lines.append(f"{name}\0{status.st_size} {status.st_mtime_ns}")
+                times += status.st_mtime_ns, status.st_ctime_ns
+        self._count_in(lines)
+        self.changed_ns = max(self.changed_ns, _latest_ns(times))
 
-    def _add_folder(self, path: Path, name: str, status: os.stat_result, *, is_link: bool) -> None:
-        path = real_path(path) if is_link else path
-        # A link upwards would go in circles, or take in all that lies beside the store.
-        if is_link and any(each.is_relative_to(path) for each in self._inside):
-            return
+    def _add_folder(self, path: str, name: str, status: os.stat_result, *, is_link: bool) -> None:
+        if is_link:
+            path = str(real_path(Path(path)))
+            # A link upwards would go in circles, or take in all that lies beside the store.
+            if any(Path(each).is_relative_to(path) for each in self._inside):
+                return
         self._inside.add(path)
         littered_ns = 0
-        with contextlib.ExitStack() as stack:
-            try:
-                entries: Iterable[os.DirEntry[str]] = stack.enter_context(os.scandir(path))
-            except OSError:
-                entries = ()
-                self._count_in(name, "unreadable")
-            for entry in entries:
-                if _IGNORED.fullmatch(entry.name) is None:
-                    self.add(entry, f"{name}/{entry.name}")
-                else:
-                    with contextlib.suppress(OSError):
-                        littered_ns = max(littered_ns, _changed_ns(entry.stat()))
+        try:
+            listing = os.scandir(path)
+        except OSError:
+            self._count_in([f"{name}\0unreadable"])
+        else:
+            with listing:
+                while entries := list(itertools.islice(listing, _ENTRIES_PER_CHECK)):
+                    self._check()
+                    # Most names are a chunk's number, which is quicker to tell.
+                    litter = [
+                        e for e in entries if not e.name.isdigit() and _IGNORED.fullmatch(e.name)
+                    ]
+                    self.add([e for e in entries if e not in litter], f"{name}/")
+                    for entry in litter:
+                        with contextlib.suppress(OSError):
+                            littered_ns = max(littered_ns, _changed_ns(entry.stat()))
         self._inside.remove(path)
         # Only the folder's time shows that a chunk was deleted.
-        if littered_ns < _changed_ns(status):
-            self.changed_ns = max(self.changed_ns, _changed_ns(status))
+        if littered_ns < (changed_ns := _changed_ns(status)):
+            self.changed_ns = max(self.changed_ns, changed_ns)
 
-    def _count_in(self, name: str, state: str) -> None:
-        line = os.fsencode(f"{name}\0{state}")
-        self.total = (self.total + int.from_bytes(hashlib.sha256(line).digest())) % 2**256
+    def _count_in(self, lines: list[str]) -> None:
+        encoding, errors = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
+        digests = [hashlib.sha256(line.encode(encoding, errors)).digest() for line in lines]
+        self.total = sum(map(int.from_bytes, digests), self.total) % 2**256
 
 
 def _changed_ns(status: os.stat_result) -> int:
-    """A copy may keep an old mtime. One in the future would make every opening stale."""
-    now = time.time_ns()
-    return max(each for each in (0, status.st_mtime_ns, status.st_ctime_ns) if each <= now)
+    """A copy may keep an old mtime."""
+    return _latest_ns([0, status.st_mtime_ns, status.st_ctime_ns])
+
+
+def _latest_ns(times: list[int]) -> int:
+    """One in the future would make every opening stale."""
+    return max(filter(time.time_ns().__ge__, times))
 
 
 def _replaced_ns(files: Files, paths: list[Path]) -> int:
