@@ -35,6 +35,7 @@ NAMES = (
     "gui_thread",
     "export",
     "export_panning",
+    "gpu_counts",
 )
 ONLY_BY_NAME = ("gpu",)
 CHARTED = ("view", "engine")

@@ -17,7 +17,7 @@ class _Allocation:
         self._stream = streams.current()
         gpu.check()
         gpu.charge(size)
-        self.bytes = gpu.junk(size, 77)
+        self.bytes = gpu.allocate(size)
         gpu.live[self.bytes.ctypes.data] = self.bytes.ctypes.data + size
 
     def __del__(self):

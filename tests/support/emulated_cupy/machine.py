@@ -1,6 +1,7 @@
 """The emulated GPU's memory and health, and a record of what it was asked to do."""
 
 import contextlib
+import mmap
 import threading
 import weakref
 
@@ -50,8 +51,11 @@ class Gpu:
         spans = self.pinned.copy().items()
         return any(start <= address and address + size <= stop for start, stop in spans)
 
-    def junk(self, size, value):
-        return np.full(size, value, np.uint8) if self.does_work else np.empty(size, np.uint8)
+    def allocate(self, size):
+        """Idle memory is only addresses, since malloc would touch a huge page of each block."""
+        if self.does_work or not size:
+            return np.full(size, 77, np.uint8)
+        return np.frombuffer(mmap.mmap(-1, size), np.uint8)
 
     def check(self):
         if self.is_lost:
@@ -93,7 +97,7 @@ def device(number):
 def pinned_memory(size):
     gpu.check()
     gpu.pinned_allocations += 1
-    memory = gpu.junk(size, 55)
+    memory = np.full(size, 55, np.uint8) if gpu.does_work else np.empty(size, np.uint8)
     start = memory.ctypes.data
     for spans in (gpu.pinned, gpu.live):
         spans[start] = start + size
