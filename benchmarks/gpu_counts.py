@@ -14,8 +14,11 @@ from chunkplan._devices import Gathering
 from chunkplan._devices.cuda import stream
 from chunkplan._devices.cuda.device import cuda_device
 from chunkplan._pipeline.request import Mosaic
+from chunkplan._schedule.job import Tier
 from tests.support import emulated_cupy
 from tests.support.emulated_cupy import gpu
+from tests.support.probes import wait_until
+from tests.support.row import Inbox
 
 READ_SHAPE = (256, 1024, 1024)
 VIEW_SHAPE = (128, 1216, 1216)
@@ -111,10 +114,15 @@ def host_copies(source):
     return up_bytes / (result.size * source.info().dtype.itemsize) + down_bytes / result.nbytes
 
 
-def calls_for_a_view(source):
+def calls_for_a_view(source, *, on_screen):
+    """As the viewer claims it, or as `read` does."""
     with idle_engine() as engine:
         p = cp.Pipeline(source, CHAIN, engine=engine)
-        p.read(0, VIEW)
+        if on_screen:
+            inbox = Inbox(p, Tier.SCREEN, VIEW)
+            wait_until(lambda: len(inbox.chunks) == inbox.claim.backlog.total)
+        else:
+            p.read(0, VIEW)
         return sum(each.calls for each in p.stats().values() if each.device != "cpu")
 
 
@@ -133,8 +141,9 @@ def run(folder):
         what = "Host copies of a voxel, from decoding to the caller's array"
         yield Figure(what, [host_copies(image)], "", under=1.05)
         image = cp.open(str(stored(folder / "calls.zarr", tiled(VIEW_SHAPE))))
-        calls = [calls_for_a_view(image) for _ in range(ROUNDS)]
-        yield Figure("GPU calls for a cold 1024² view, at most", [max(calls)], "", under=5)
+        for how, on_screen in (("on screen", True), ("through `read`", False)):
+            calls = max(calls_for_a_view(image, on_screen=on_screen) for _ in range(ROUNDS))
+            yield Figure(f"GPU calls for a cold 1024² view, {how}", [calls], "", under=5)
         _, *seconds = host_seconds(tiled(BLOCKS_SHAPE))
         what = "The host's time for 96 blocks of 64³, with launches that do nothing"
         yield Figure(what, [1000 * each for each in seconds], " ms")

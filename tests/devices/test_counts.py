@@ -39,4 +39,4 @@ def test_a_copy_that_is_not_counted_fails_the_count(image, monkeypatch):
 
 def test_a_cold_view_takes_at_most_four_calls(tmp_path):
     image = stored(tmp_path / "image.zarr", np.zeros(gpu_counts.VIEW_SHAPE, np.uint8))
-    assert 0 < gpu_counts.calls_for_a_view(cp.open(str(image))) <= 4
+    assert 0 < gpu_counts.calls_for_a_view(cp.open(str(image)), on_screen=True) <= 4

@@ -165,7 +165,7 @@ def lose_at(emulated_gpu, monkeypatch, step):
 
 
 @pytest.mark.parametrize("memory", ["150kB", "1GB"])
-@pytest.mark.parametrize("step", [0, 1, 4, 6, 9, 13, 17, 22, 30])
+@pytest.mark.parametrize("step", [0, 1, 4, 6, 9, 13, 17, 22, 25])
 def test_losing_the_device_at_any_moment_loses_no_voxel(
     emulated_gpu, make_engine, monkeypatch, notices, step, memory
 ):

@@ -93,6 +93,18 @@ def test_block_matching_downloads_only_its_field(cupy, make_engine):
     assert traffic(engine)[1] == field.nbytes
 
 
+def test_overlapping_blocks_are_blended_on_the_device(cupy, make_engine):
+    class Soft(ops.Gaussian):
+        overlap = 2
+
+    engine = make_engine("cuda")
+    p = cp.Pipeline(held(engine, DATA, chunks=DATA.shape), [Soft(1)], 16, engine=engine)
+    result = p.read()
+    assert_close(result, gaussian(DATA, 1))
+    assert p.stats()["gaussian"].device == "cuda:0"
+    assert traffic(engine)[1] == result.nbytes
+
+
 def test_calls_that_start_together_leave_one_copy_on_the_device(cupy, make_engine, gate):
     engine = make_engine("cuda", workers=3)
     p = cp.Pipeline(held(engine, DATA, chunks=DATA.shape), [maximum(0, gate)], 16, engine=engine)
@@ -114,12 +126,25 @@ def test_memory_that_lies_idle_in_the_pool_is_given_back(emulated_gpu, make_engi
 
 def test_pinned_buffers_are_reused(emulated_gpu, make_engine):
     engine = make_engine("cuda", workers=1)
-    p = cp.Pipeline(noise((40, 200, 200)), [ops.Threshold(3)], (1, 200, 200), engine=engine)
+    source = held(engine, noise((40, 200, 200)), (1, 200, 200))
+    p = cp.Pipeline(source, [ops.Threshold(3)], (1, 200, 200), engine=engine)
     p.read(0, np.s_[0])
     before = emulated_gpu.gpu.pinned_allocations
     for z in range(1, 40):
         p.read(0, np.s_[z])
     assert emulated_gpu.gpu.pinned_allocations == before
+
+
+def test_a_read_that_streams_pins_no_more_as_it_goes(emulated_gpu, make_engine):
+    source = cp.open(np.zeros((1024, 512, 512), np.uint8), chunks=64)
+    counts = []
+    for planes in (256, 1024):
+        emulated_gpu.gpu.reset()
+        p = cp.Pipeline(source, [ops.Threshold(3)], engine=make_engine("cuda", memory="32MB"))
+        emulated_gpu.gpu.does_work = False
+        p.read(0, np.s_[:planes])
+        counts.append(emulated_gpu.gpu.pinned_allocations)
+    assert 0 < counts[1] < 2 * counts[0]
 
 
 def test_with_no_pinned_memory_copies_are_only_slower(emulated_gpu, make_engine, monkeypatch):

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from chunkplan._devices import Array, Chunk, Session, on_host
+from chunkplan._devices import Array, Chunk, Device, Piece, Session, gpus_have
+from chunkplan._devices.blending import Blending
 from chunkplan._digest import digest
 from chunkplan._errors import InputError
 from chunkplan._graph import tiling
+from chunkplan._graph.device_work import DeviceWork
 from chunkplan._graph.limits import check_halo
 from chunkplan._graph.mapping import Halo
 from chunkplan._graph.node import Builder, Node, Settings
@@ -21,15 +21,13 @@ from chunkplan._graph.op import Op
 from chunkplan._graph.op_node import OpNode
 from chunkplan._graph.op_stage import OpSetup, OpWork
 from chunkplan._graph.stage import Input, Stage
-from chunkplan._graph.work import Batch, Work
+from chunkplan._graph.work import Batch, Resources
 from chunkplan._grid import ArrayInfo, Box, Index, Shape
-from chunkplan._grid.box import at, grow, intersect, points, slices_within, whole
+from chunkplan._grid.box import at, grow, intersect, slices_within, whole
 from chunkplan._grid.info import whole_per_axis
 
 # Of a block that takes its shape from storage, which may keep whole planes.
-_MOST_SIDE = 256
-# Enough that Python's part in a call does not show.
-_BLEND_CALL_BYTES = 2 * 2**20
+_MAX_SIDE = 256
 
 
 class BlocksNode(OpNode):
@@ -55,9 +53,7 @@ class BlocksNode(OpNode):
             return chunks
         (root, stored), steps = self.root_at(level), self.steps_at(level)
         storage = self._like_storage(level, root.info(stored).chunks)
-        sides = tiling.coarsened(
-            tuple(min(s, _MOST_SIDE) for s in storage), steps[0].regrid.factors
-        )
+        sides = tiling.coarsened(tuple(min(s, _MAX_SIDE) for s in storage), steps[0].regrid.factors)
         sides = tuple(map(max, sides, (2 * each for each in self.overlap_at(level))))
         return tuple(map(min, sides, steps[-1].gives.shape))
 
@@ -101,55 +97,39 @@ class BlendNode(Node):
         assert blocks.overlap is not None
         # A block reaches a chunk if that chunk, grown as blocks are, reaches the block's cell.
         reads = [Input(blocks, Halo(blocks.overlap))]
-        key, work = digest(blocks.key, "blend"), BlendWork(blocks, blocks.overlap)
+        key = digest(blocks.key, "blend")
+        work = BlendWork(key, self.name, blocks, blocks.overlap, builder.resources)
         return Stage(self.name, key, self.lineage, level, blocks.info, blocks.grid, work, reads)
 
 
-class BlendWork(Work):
+class BlendWork(DeviceWork):
     chooses_batch = True
 
-    def __init__(self, blocks: Stage, overlap: Shape) -> None:
-        self._blocks = blocks
-        self._overlap = overlap
-        self.grid = blocks.grid
-        self.dtype = blocks.dtype
-        self._sums = np.promote_types(self.dtype, np.float64)
-        self.block_bytes = 2 * math.prod(self.grid.chunks) * self._sums.itemsize
+    def __init__(
+        self, key: str, name: str, blocks: Stage, overlap: Shape, resources: Resources
+    ) -> None:
+        super().__init__(key, name, resources, [gpus_have(blocks.dtype)])
+        self._blocks_key = blocks.key
+        self._blending = Blending(blocks.grid, overlap, blocks.dtype)
+        voxels = math.prod(blocks.grid.chunks)
+        self.chunk_bytes = voxels * blocks.dtype.itemsize
+        # The sums, and one block's terms.
+        self.block_bytes = 2 * voxels * np.promote_types(blocks.dtype, np.float64).itemsize
 
-    @property
-    def batch(self) -> int:
-        return max(1, _BLEND_CALL_BYTES // self.block_bytes)
+    def _is_ready(self, device: Device) -> bool:
+        return self._blending.is_ready(device)
 
-    def run(self, batch: Batch) -> list[Chunk]:
-        with np.errstate(invalid="ignore", over="ignore"):
-            return [self._blended(chunk, batch) for chunk in batch.chunks]
+    def _prepare(self, device: Device) -> None:
+        self._blending.kernels(device)
 
-    def _blended(self, chunk: Index, batch: Batch) -> NDArray[Any]:
-        box = self.grid.box(chunk)
-        span = self.grid.covering(intersect(grow(box, self._overlap), whole(self.grid.shape)))
-        shares = [self._shares(axis, box, span) for axis in range(len(chunk))]
-        total = np.zeros(box.shape, self._sums)
-        # Always in the same order, so that sums round alike.
-        for index in points(span):
-            ((reach, block),) = batch.lookup(self._blocks.key, at(index))
-            place = slices_within(part := intersect(reach, box), box)
-            *outer, inner = np.ix_(
-                *(s[i][own] for s, i, own in zip(shares, index, place, strict=True))
-            )
-            weighted = on_host(block)[slices_within(part, reach)] * inner
-            weighted *= math.prod(outer)
-            total[place] += weighted
-        if self.dtype.kind in "iu":
-            # As a float, the greatest 64-bit integer rounds up to one that would wrap.
-            limits = np.iinfo(self.dtype)
-            total = total.clip(limits.min, math.nextafter(limits.max, 0))
-        return (np.rint(total) if self.dtype.kind in "biu" else total).astype(self.dtype)
+    def _claim_compile_seconds(self, device: Device) -> float:
+        return self._blending.claim_compile_seconds(device)
 
-    def _shares(self, axis: int, box: Box, span: Box) -> dict[int, NDArray[Any]]:
-        """Each block's weights along `box`. They fall to zero across twice the overlap."""
-        side, overlap = self.grid.chunks[axis], self._overlap[axis]
-        blocks = np.arange(span.start[axis], span.stop[axis])
-        centres = np.arange(box.start[axis], box.stop[axis]) + 0.5 - blocks[:, None] * side
-        depths = np.minimum(centres, side - centres) + overlap
-        weights = np.clip(depths, 0, max(2 * overlap, 0.5))
-        return dict(zip(blocks.tolist(), weights / weights.sum(axis=0), strict=True))
+    def _chunks(self, batch: Batch, session: Session) -> Sequence[Chunk]:
+        def block_at(index: Index) -> Piece:
+            (block,) = batch.lookup(self._blocks_key, at(index))
+            return block
+
+        return self._blending.run(
+            session, batch.chunks, block_at, to_host=batch.to_host, stays=batch.stays
+        )
