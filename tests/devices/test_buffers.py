@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from chunkplan._devices import DeviceChoice
+from chunkplan._devices import DeviceChoice, buffers
 from chunkplan._devices.buffers import is_pinned
 
 MiB = 2**20
@@ -81,6 +81,24 @@ def test_with_a_gpu_large_buffers_are_pinned_once(emulated_gpu):
     assert emulated_gpu.gpu.pinned_allocations == before + 1
     choice.free()
     assert not emulated_gpu.gpu.is_pinned(address, MiB)
+
+
+def test_a_burst_of_pinned_buffers_is_kept_for_a_moment_within_the_budget(
+    emulated_gpu, monkeypatch
+):
+    monkeypatch.setattr(buffers, "_GRACE_SECONDS", 3600)
+    choice = DeviceChoice("cuda", 8 * MiB)
+    before = emulated_gpu.gpu.pinned_allocations
+    for _ in range(3):
+        arrays = [choice.empty((MiB,), np.uint8) for _ in range(8)]
+        del arrays
+        choice.buffers.expire()
+    assert emulated_gpu.gpu.pinned_allocations == before + 8
+    larger = choice.empty((4 * MiB,), np.uint8)
+    assert larger.nbytes + choice.buffers.idle_bytes == 9 * MiB
+    monkeypatch.setattr(buffers, "_GRACE_SECONDS", -1)
+    choice.buffers.expire()
+    assert choice.buffers.idle_bytes == MiB
 
 
 def test_a_lost_gpu_leaves_ordinary_buffers(emulated_gpu):

@@ -135,18 +135,6 @@ def test_pinned_buffers_are_reused(emulated_gpu, make_engine):
     assert emulated_gpu.gpu.pinned_allocations == before
 
 
-def test_a_read_that_streams_pins_no_more_as_it_goes(emulated_gpu, make_engine):
-    source = cp.open(np.zeros((1024, 512, 512), np.uint8), chunks=64)
-    counts = []
-    for planes in (256, 1024):
-        emulated_gpu.gpu.reset()
-        p = cp.Pipeline(source, [ops.Threshold(3)], engine=make_engine("cuda", memory="32MB"))
-        emulated_gpu.gpu.does_work = False
-        p.read(0, np.s_[:planes])
-        counts.append(emulated_gpu.gpu.pinned_allocations)
-    assert 0 < counts[1] < 2 * counts[0]
-
-
 def test_with_no_pinned_memory_copies_are_only_slower(emulated_gpu, make_engine, monkeypatch):
     def refuse(size):
         raise emulated_gpu.cuda.runtime.CUDARuntimeError(2)

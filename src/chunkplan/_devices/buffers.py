@@ -10,6 +10,7 @@ import math
 import mmap
 import os
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias
@@ -27,6 +28,8 @@ _IDLE_SHARE = 8
 _MAX_IDLE_BYTES = 512 * 2**20
 # Pinning is slow, so `trim` keeps enough for the next edit or pan.
 _MAX_TRIMMED_PINNED_BYTES = 32 * 2**20
+# The cache evicts in bursts, to make room for regions that need those buffers a moment later.
+_GRACE_SECONDS = 1.0
 # The cache counts an array's `nbytes`, so its buffer may be only this share larger.
 _SPARE_SHARE = 8
 
@@ -48,13 +51,15 @@ class BufferPool:
     def __init__(self, budget_bytes: int) -> None:
         self.pin: Pin | None = None
         self._pid = os.getpid()
-        self._idle: dict[int, _Memory] = {}
-        """By id, the longest idle first."""
+        self._idle: dict[int, tuple[_Memory, float]] = {}
+        """By id, with the time when each came back. The longest idle is first."""
+        self._leased: dict[int, int] = {}
+        """The bytes of each buffer that is in use, by id."""
         self.set_budget(budget_bytes)
 
     @property
     def idle_bytes(self) -> int:
-        return sum(each.data.nbytes for each in self._idle.copy().values())
+        return sum(memory.data.nbytes for memory, _ in self._idle.copy().values())
 
     def empty(self, shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
         """Like `numpy.empty`. The buffer is reused once the last view of it has died."""
@@ -65,18 +70,20 @@ class BufferPool:
         if size < smallest or dtype.hasobject or self._has_a_parent_s_pins():
             return np.empty(shape, dtype)
         memory = self._pinned(size) or self._reused(size, is_pinned=False)
-        self.shrink()
-        lease = _Lease(self, memory or _Memory(_ordinary(size), is_pinned=False), size)
-        return np.asarray(lease).view(dtype).reshape(shape)
+        memory = memory or _Memory(_ordinary(size), is_pinned=False)
+        self._leased[id(memory)] = memory.data.nbytes
+        return np.asarray(_Lease(self, memory, size)).view(dtype).reshape(shape)
 
     def give_back(self, memory: _Memory) -> None:
+        del self._leased[id(memory)]
         if self.max_idle_bytes or self._has_a_parent_s_pins():
-            self._idle[id(memory)] = memory
+            self._idle[id(memory)] = (memory, time.monotonic())
             # Unpinning waits for the GPU, which a thread that merely drops an array must not do.
             if self.pin is None:
                 self.shrink()
 
     def set_budget(self, budget_bytes: int) -> None:
+        self._budget_bytes = budget_bytes
         self.max_idle_bytes = min(budget_bytes // _IDLE_SHARE, _MAX_IDLE_BYTES)
         self.shrink()
 
@@ -86,13 +93,20 @@ class BufferPool:
 
     def shrink(self, idle_bytes: int = _MAX_IDLE_BYTES) -> None:
         """Free the idle buffers that are over this size, or over the pool's own limit."""
+        self._free_down_to(min(idle_bytes, self.max_idle_bytes))
+
+    def expire(self) -> None:
+        """Like `shrink`, but spare those that have only just come back."""
+        self._free_down_to(self.max_idle_bytes, time.monotonic() - _GRACE_SECONDS)
+
+    def _free_down_to(self, idle_bytes: int, idle_since: float = math.inf) -> None:
         if self._has_a_parent_s_pins():
             return
-        excess = self.idle_bytes - min(idle_bytes, self.max_idle_bytes)
-        for key in self._idle.copy():
-            if excess <= 0:
+        excess = self.idle_bytes - idle_bytes
+        for key, (memory, since) in self._idle.copy().items():
+            if excess <= 0 or since > idle_since:
                 break
-            if (memory := self._idle.pop(key, None)) is not None:
+            if self._idle.pop(key, None) is not None:
                 excess -= memory.data.nbytes
 
     def _pinned(self, size: int) -> _Memory | None:
@@ -100,13 +114,16 @@ class BufferPool:
             return None
         if (memory := self._reused(size, is_pinned=True)) is not None:
             return memory
+        # Beyond their limit, idle buffers may take only the budget that the others leave.
+        unused_bytes = self._budget_bytes - sum(self._leased.copy().values()) - size
+        self._free_down_to(self.max_idle_bytes + max(unused_bytes, 0))
         data = self.pin(size)
         return None if data is None else _Memory(data, is_pinned=True)
 
     def _reused(self, size: int, *, is_pinned: bool) -> _Memory | None:
         """The one that was used last, whose pages are the warmest."""
         largest = size + size // _SPARE_SHARE
-        for key, memory in reversed(self._idle.copy().items()):
+        for key, (memory, _) in reversed(self._idle.copy().items()):
             fits = memory.is_pinned == is_pinned and size <= memory.data.nbytes <= largest
             if fits and self._idle.pop(key, None) is not None:
                 return memory

@@ -85,7 +85,7 @@ class Gpu:
         if self._is_closed:
             self.close()
         self.tier.evict_down_to(tier_bytes)
-        self.bus.buffers.shrink()
+        self.bus.buffers.expire()
         return result
 
     def set_budget(self, budget_bytes: int) -> None:
