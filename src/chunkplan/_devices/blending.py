@@ -114,11 +114,12 @@ class Blending(Routine):
         shapes = [box.shape for box in boxes]
         full = tuple(map(max, zip(*shapes, strict=True)))
         starts = [box.start for box in boxes] - corners
-        chunk_records = [starts, shapes, [span.shape for span in spans], counts.cumsum() - counts]
+        span_shapes = [span.shape for span in spans]
+        chunk_records = np.column_stack([starts, shapes, span_shapes, counts.cumsum() - counts])
         table = np.concatenate(
             [
                 [len(boxes), *full, *self._grid.chunks, *self._overlap],
-                np.column_stack(chunk_records).reshape(-1),
+                chunk_records.reshape(-1),
                 np.column_stack([addresses[sources] + offsets, strides]).reshape(-1),
             ]
         )
