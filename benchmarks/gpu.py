@@ -46,7 +46,7 @@ def loaded(engine, data, side, chain=CHAIN):
 
 def ours(engine, data, side, most_blocks=None):
     p = loaded(engine, data, side)
-    p._stage_for(0, None)[0]._placement.most_blocks = most_blocks
+    p._stage_for(0, None)[0].work._placement.most_blocks = most_blocks
     return p.read
 
 
@@ -121,7 +121,7 @@ def registering():
             p = make(engine)
             for node in p._node.upstream[:-1]:
                 cp.Pipeline(node.source, engine=engine).read()
-            p._stage_for(0, None)[0]._placement.most_blocks = most_blocks
+            p._stage_for(0, None)[0].work._placement.most_blocks = most_blocks
             return p.read
 
         with cp.Engine("cuda") as engine, cp.Engine("cuda") as one:
