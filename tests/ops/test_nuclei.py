@@ -7,7 +7,6 @@ from scipy import ndimage, signal, special
 import chunkplan as cp
 from chunkplan import ops
 from chunkplan.ops._nuclei import WEIGHTS_FILE, FindNuclei
-from tests.export.stores import assert_holds
 
 # Not a whole number of blocks, nor of patches.
 SMALL = "synthetic://cells?shape=2,150,203"
@@ -50,7 +49,9 @@ def test_it_passes_verify_and_a_box_of_the_terabyte_exports(engine, tmp_path):
     p = cp.Pipeline("synthetic://cells", [ops.Gaussian(1), FindNuclei()], engine=engine)
     box = np.s_[2047:2049, 8200:8330, 8210:8350]
     assert cp.verify(p, box=box).ok
-    assert_holds(cp.export(p, tmp_path / "out.zarr", box=box, levels=1), [p.read(0, box)])
+    # A GPU server need not have zarr.
+    stores = pytest.importorskip("tests.export.stores")
+    stores.assert_holds(cp.export(p, tmp_path / "out.zarr", box=box, levels=1), [p.read(0, box)])
 
 
 @pytest.mark.parametrize("level", range(4))
