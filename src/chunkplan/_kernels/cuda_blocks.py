@@ -56,6 +56,9 @@ __device__ inline void move(char* target, const char* source) {
     else *(Unit*)target = Unit{};
 }
 
+#define MAX_AXES 5
+#define EACH_AXIS(i) _Pragma("unroll") for (int i = 0; i < MAX_AXES; ++i) if (i < axes)
+
 // The table says whether 32 bits are too few, and has the numbers of axes and of copies, the
 // batch's strides, the count of moves up to the end of each copy, and a record for each copy:
 // the bytes of a move, the target's offset, the source's address (0 for zeros), the extents in
@@ -66,26 +69,32 @@ __device__ void copy_boxes(const Word* __restrict__ table, char* batch) {
     const Word *steps = table + 3, *ends = steps + axes, *records = ends + count;
     const Index moves = ends[count - 1];
     Index at = (Index)blockIdx.x * (GATHER_THREADS * MOVES_PER_THREAD) + threadIdx.x;
-    int copy = 0;
+    // A copy's record stays in registers, with its last axis first, until the thread leaves it.
+    int copy = -1;
+    const char* address;
+    Index begin, end = 0, width, offset, extents[MAX_AXES], strides[MAX_AXES], step[MAX_AXES];
+    EACH_AXIS(i) if (i) step[i] = steps[axes - 1 - i];
+    #pragma unroll 1
     for (int turn = 0; turn < MOVES_PER_THREAD && at < moves; ++turn, at += GATHER_THREADS) {
-        if ((Index)ends[copy] <= at)
+        if (end <= at) {
+            ++copy;
             for (int last = count - 1; copy < last;) {
                 const int middle = (copy + last) / 2;
                 if ((Index)ends[middle] <= at) copy = middle + 1;
                 else last = middle;
             }
-        const Word *record = records + copy * (3 + 2 * axes);
-        const Word *extents = record + 3, *strides = extents + axes;
-        const Index width = record[0];
-        Index rest = at - (copy ? (Index)ends[copy - 1] : 0), to = record[1], from = 0;
-        for (int axis = axes - 1; axis >= 0; --axis) {
-            const Index outer = axis ? rest / (Index)extents[axis] : 0;
-            const Index along = rest - outer * (Index)extents[axis];
-            to += along * (axis == axes - 1 ? width : (Index)steps[axis]);
-            from += along * (Index)strides[axis];
-            rest = outer;
+            const Word* record = records + copy * (3 + 2 * axes);
+            begin = copy ? ends[copy - 1] : 0, end = ends[copy];
+            step[0] = width = record[0], offset = record[1], address = (const char*)record[2];
+            EACH_AXIS(i) extents[i] = record[2 + axes - i], strides[i] = record[2 + 2 * axes - i];
         }
-        const char* source = record[2] ? (const char*)record[2] + from : nullptr;
+        Index rest = at - begin, to = offset, from = 0;
+        EACH_AXIS(i) {
+            const Index outer = i + 1 < axes ? rest / extents[i] : 0;
+            const Index along = rest - outer * extents[i];
+            to += along * step[i], from += along * strides[i], rest = outer;
+        }
+        const char* source = address ? address + from : nullptr;
         switch (width) {
             case 1: move<unsigned char>(batch + to, source); break;
             case 2: move<unsigned short>(batch + to, source); break;
