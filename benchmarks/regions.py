@@ -69,15 +69,13 @@ def export(folder):
     return compare("Export, over tensorstore decoding and writing", ours, codecs, check, under=1)
 
 
-def time_in_python(folder, side):
-    image = volumes.stored_nuclei(folder, GIGABYTE, side)
+def time_in_python(folder, chunks, shape, side, shards=None):
+    image = volumes.stored_nuclei(folder, shape, side, shards)
     with Process("benchmarks.export_on_demand", folder, image) as exporter:
         exporter.ask("seconds")
         seconds = [_seconds_with_gil(exporter, folder) for _ in range(PROFILED_EXPORTS)]
-    per_gigabyte = [each / (math.prod(GIGABYTE) / 1e9) for each in seconds]
-    return Figure(
-        f"Python's time for a GB exported, {side}³ chunks", per_gigabyte, " s", under=0.05
-    )
+    per_gigabyte = [each / (math.prod(shape) / 1e9) for each in seconds]
+    return Figure(f"Python's time for a GB exported, from {chunks}", per_gigabyte, " s", under=0.05)
 
 
 def _seconds_with_gil(exporter, folder):
@@ -98,5 +96,6 @@ def _seconds_with_gil(exporter, folder):
 def run(folder):
     yield small_chunks(folder)
     yield export(folder)
-    for side in (64, 16):
-        yield time_in_python(folder, side)
+    yield time_in_python(folder, "64³ chunks", GIGABYTE, 64)
+    yield time_in_python(folder, "16³ chunks in shards", GIGABYTE, 16, 256)
+    yield time_in_python(folder, "16³ chunks, a file each", EXPORT_VOLUME, 16)

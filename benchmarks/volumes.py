@@ -11,12 +11,13 @@ def nuclei(shape):
         return cells.read(0, tuple(slice(2000, 2000 + side) for side in shape))
 
 
-def create(path, shape, side=64):
+def create(path, shape, side=64, shard_side=None):
     """uint8 in blosc-zstd chunks, which are cubes."""
     import zarr
 
     codec = zarr.codecs.BloscCodec(cname="zstd", clevel=3)
-    return zarr.create_array(path, shape=shape, dtype="u1", chunks=(side,) * 3, compressors=codec)
+    layout = {"chunks": (side,) * 3, "shards": shard_side and (shard_side,) * 3}
+    return zarr.create_array(path, shape=shape, dtype="u1", compressors=codec, **layout)
 
 
 def opened(path):
@@ -41,11 +42,11 @@ def as_image(path, scales=((1, 1, 1),)):
     return str(path)
 
 
-def stored_nuclei(folder, shape, side=64):
+def stored_nuclei(folder, shape, side=64, shard_side=None):
     """An image, whose array is at /0."""
-    path = folder / f"{_name(shape)}-in-{side}.zarr"
+    path = folder / f"{_name(shape)}-in-{side}-in-{shard_side or side}.zarr"
     if not path.exists():
-        create(path / "0", shape, side)
+        create(path / "0", shape, side, shard_side)
         opened(path / "0").write(nuclei(shape)).result()
         as_image(path)
     return str(path)

@@ -37,6 +37,7 @@ def test_a_copy_that_is_not_counted_fails_the_count(image, monkeypatch):
         gpu_counts.host_copies(image)
 
 
-def test_a_cold_view_takes_at_most_four_calls(tmp_path):
+@pytest.mark.parametrize("on_screen", [True, False])
+def test_a_cold_view_takes_at_most_four_calls(tmp_path, on_screen):
     image = stored(tmp_path / "image.zarr", np.zeros(gpu_counts.VIEW_SHAPE, np.uint8))
-    assert 0 < gpu_counts.calls_for_a_view(cp.open(str(image)), on_screen=True) <= 4
+    assert 0 < gpu_counts.calls_for_a_view(cp.open(str(image)), on_screen=on_screen) <= 4

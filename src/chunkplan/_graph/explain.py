@@ -26,7 +26,8 @@ class Dispatch:
     stage : str
         Its name in plans and statistics.
     passes : int or None
-        Its kernel launches: a filter may take one per axis. None for an opaque op.
+        Its passes over a block: a filter may take one per axis, and a GPU may run the last two in
+        one launch. None for an opaque op.
     """
 
     ops: tuple[str, ...]

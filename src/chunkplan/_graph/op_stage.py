@@ -19,7 +19,6 @@ from chunkplan._devices import (
     Chunk,
     Device,
     Gathering,
-    HostSession,
     Session,
     on_host,
 )
@@ -226,7 +225,7 @@ class OpWork(DeviceWork):
             if step.can_use_gpu or session.device is CPU:
                 where = session
             else:
-                where, blocks = HostSession(session.report), session.to_host(blocks)
+                where, blocks = session.host, session.to_host(blocks)
             blocks = step.run(blocks, boxes, where, [gathering() for _ in step.others])
             if step is steps[-1]:
                 break

@@ -24,6 +24,7 @@ _REGIONS_PER_CALL = 4
 _MIN_REGION_VOXELS = 2**18
 # A GPU is far quicker than a view's storage, and a call there is mostly overhead.
 _GPU_VIEW_REGIONS = 2
+_MIN_GPU_REGION_VOXELS = 2**20
 # With no window open, only Ctrl-C waits for a call.
 _LONG_SECONDS = 1.0
 # A shard in parts has to be copied together, so it is shared out only if it is slow.
@@ -72,9 +73,11 @@ class Sizing:
         count = _REGIONS_PER_CALL * self._costs.at_once(stage)
         # A server's chunks come one by one, and are then better painted as they do.
         has_quick_source = stage.upstream[0].work.max_region(is_view=False) > 0
+        voxels = _MIN_REGION_VOXELS
         if stage.work.device is not CPU and has_quick_source:
             count = _GPU_VIEW_REGIONS if is_view else count // 2
-        least = _MIN_REGION_VOXELS // math.prod(stage.grid.chunks)
+            voxels = _MIN_GPU_REGION_VOXELS
+        least = voxels // math.prod(stage.grid.chunks)
         return min(most, max(-(-total // count), least))
 
     def is_too_large(self, job: Job) -> bool:
