@@ -52,7 +52,7 @@ def stuck():
 
 @pytest.mark.timeout(60)
 def test_slow():
-    time.sleep(0.8)
+    time.sleep(1.4)
 
 def test_hangs():
     hold_the_gil()
@@ -106,7 +106,7 @@ def test_a_python_without_the_deadlock_is_left_alone(monkeypatch):
 )
 def test_a_test_that_holds_the_gil_fails_the_run_with_its_stack(tmp_path, options, caller):
     (tmp_path / "test_it.py").write_text(HANGING_TESTS)
-    plugins = ["-p", "pytest_timeout", "-p", "tests.support.watchdog", "--timeout=0.5"]
+    plugins = ["-p", "pytest_timeout", "-p", "tests.support.watchdog", "--timeout=1"]
     environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": str(ROOT)}
     ran = python("-m", "pytest", *plugins, *options, cwd=tmp_path, env=environment)
     assert ran.returncode == 1
