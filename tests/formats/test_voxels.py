@@ -35,8 +35,8 @@ class InChunks(Voxels):
     def __init__(self, data):
         self.data, self.shape, self.dtype, self.chunks = data, data.shape, data.dtype, (2, 4, 300)
 
-    def read(self, regions):
-        return self.gathered(regions, lambda chunk: self.data[self.region_of(chunk)])
+    def read(self, regions, empty=np.empty):
+        return self.gathered(regions, lambda chunk: self.data[self.region_of(chunk)], empty)
 
 
 @given(st.data())

@@ -25,7 +25,7 @@ class Eye:
         window, axes = window.narrowed(key), tuple(range(len(info.shape)))[-shown:]
         stage, box = self.pipeline._stage_for(level, window.box)
         with self.pipeline.engine._driver.inspect() as state:
-            was_held = state.held(stage) >= set(points(stage.covering(box)))
+            was_held = state.held(stage).keys() >= set(points(stage.covering(box)))
         with self.screen.slicing(axes):
             np.asarray(display_slicer.get()(window))
         if shown == 2:
