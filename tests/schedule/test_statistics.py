@@ -140,3 +140,19 @@ def test_one_slow_early_call_does_not_inflate_the_time_saved_for_good(make_engin
         p.read(0, cells(first))
         p.read(0, cells(first + 1, first + 8))
     assert p.stats()["probe"].saved_seconds == pytest.approx(100 * 7 * 2, rel=0.12)
+
+
+def test_waits_that_hit_small_calls_do_not_pass_for_time_saved(make_engine, clock):
+    gate = Gate()
+    waits = iter([0, 0, 1, 0, 1, 0, 0, 0])
+
+    def enter(boxes):
+        clock.now += len(boxes) + next(waits)
+
+    gate.enter = enter
+    p = loaded(make_engine(workers=1), probe(gate, batch=3))
+    for first in range(0, 16, 4):
+        p.read(0, cells(first))
+        p.read(0, cells(first + 1, first + 3))
+    assert p.stats()["probe"].batch_sizes == {1: 4, 3: 4}
+    assert p.stats()["probe"].saved_seconds == 0

@@ -35,8 +35,10 @@ class Line:
     the calls' total, which is what a plan needs.
     """
 
-    def __init__(self, decay: float = _DECAY) -> None:
-        self._decay = decay
+    def __init__(self, *, counts_all: bool = False) -> None:
+        """If it `counts_all`, it forgets no call and cuts no stall short."""
+        self._decay = 1.0 if counts_all else _DECAY
+        self._stall = math.inf if counts_all else _STALL
         self.cost = GUESS
         self.is_resolved = False
         """Whether the sizes have ever differed enough to tell the overhead."""
@@ -53,7 +55,9 @@ class Line:
 
     def add(self, size: int, seconds: float) -> None:
         is_foreseen = self.largest and (self.is_resolved or size == round(self.mean_size))
-        most = _STALL * self.cost.of(size) if is_foreseen and size <= self.largest else math.inf
+        most = (
+            self._stall * self.cost.of(size) if is_foreseen and size <= self.largest else math.inf
+        )
         self._stalls = self._stalls + 1 if seconds > most else 0
         seconds = max(seconds if self._stalls > _STALL else min(seconds, most), 1e-9)
         self.largest = max(self.largest, size)

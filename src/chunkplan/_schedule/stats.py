@@ -195,18 +195,30 @@ class Saving:
     def __init__(self, declared: tuple[float, float] | None) -> None:
         self._declared = declared
         # The scheduler's fit follows the latest calls, and so swings too far to price all blocks.
-        self._line = Line(decay=1.0)
+        self._line = Line(counts_all=True)
         self._blocks = 0
         self._seconds = 0.0
+        self._fastest_call = math.inf
+        self._fastest_block = math.inf
 
     @property
     def seconds(self) -> float | None:
-        cost = self._declared or (self._line.cost if self._line.is_resolved else None)
-        return None if cost is None else self._blocks * sum(cost) - self._seconds
+        if self._declared is not None:
+            return self._blocks * sum(self._declared) - self._seconds
+        if not self._line.is_resolved:
+            return None
+        # Waiting for the GIL or a core can pass for overhead. The calls that waited least bound
+        # the gain, since a call of one block takes no longer than the fastest of any size.
+        max_speedup = self._fastest_call / self._fastest_block
+        return (
+            min(self._blocks * self._line.cost.of(1), self._seconds * max_speedup) - self._seconds
+        )
 
     def add(self, call: TimedCall, blocks: int, *, is_warm: bool) -> None:
         if is_warm:
             self._line.add(*call)
+            self._fastest_call = min(self._fastest_call, max(call.seconds, 1e-9))
+            self._fastest_block = min(self._fastest_block, max(call.seconds, 1e-9) / call.size)
         if call.size > 1:
             self._blocks += blocks
             self._seconds += call.seconds
