@@ -109,6 +109,15 @@ def test_a_batched_op_still_gets_single_blocks_between_regions(engine):
     assert max(gate.sizes) == 8
 
 
+def test_a_long_read_through_a_batched_op_takes_its_inputs_in_regions(engine):
+    source = cp.open(DATA[0], chunks=5)
+    regions = watched(source)
+    p = cp.Pipeline(source, [ops.Dilate(3), maximum(1, batch=8)], 5, engine=engine)
+    np.testing.assert_array_equal(assert_reads_as_planned(p), dilated(dilated(DATA[0])) + 1)
+    assert len(regions) < 30 * 34 / 10
+    assert p.stats()["max"].mean_batch > 7
+
+
 def test_a_reduction_goes_by_regions_and_counts_each_voxel_once(device, make_engine):
     source, box = cp.open(DATA, chunks=4), np.s_[3:30, 11:149, 2:]
     regions = watched(source)
@@ -153,6 +162,15 @@ def test_an_op_of_one_block_a_call_cannot_tell_that_it_is_in_a_region(engine, re
     invariants.check_at_rest(engine)
 
 
+@pytest.mark.parametrize("padding", ["edge", "zero"])
+def test_its_blocks_have_their_halos_beside_built_in_ops(engine, region_sizes, padding):
+    other = cp.Pipeline(DATA[1], engine=engine)
+    chain = [ops.Dilate(3), maximum(2), ops.Subtract(other), maximum(1)]
+    whole, cut = (cp.Pipeline(DATA[0], chain, n, padding, engine=engine) for n in (200, 7))
+    np.testing.assert_array_equal(cut.read(), whole.read())
+    assert max(region_sizes) > 1
+
+
 def test_its_bad_block_fails_alone_and_nothing_runs_twice(engine, region_sizes):
     p = negated(engine, seen := [], bad=(2, 4))
     with pytest.raises(cp.ChunkplanError, match=r"bad block.*chunk \(1, 2\)"):
@@ -163,7 +181,7 @@ def test_its_bad_block_fails_alone_and_nothing_runs_twice(engine, region_sizes):
     invariants.check_at_rest(engine)
 
 
-@pytest.mark.parametrize(("seconds", "least", "most"), [(0.0002, 10, 25), (0.001, 1, 1)])
+@pytest.mark.parametrize(("seconds", "least", "most"), [(0.0002, 20, 50), (0.003, 1, 1)])
 def test_it_gets_regions_only_if_it_is_quick(engine, seconds, least, most):
     calls = Simulation(seconds=lambda call: seconds * call.blocks).read(negated(engine, []))
     assert least <= max(call.blocks for call in calls) <= most

@@ -237,7 +237,7 @@ def tally(users, weather):
 def test_a_storm_leaves_no_wrong_voxel_and_nothing_behind(make_engine, monkeypatch):
     # Its budget and requests are too small for regions, and under load no call would seem quick.
     monkeypatch.setattr(sizing, "_REGION_SHARE", 12)
-    monkeypatch.setattr(sizing, "_MIN_BLOCKWISE_CHUNKS", 2)
+    monkeypatch.setattr(sizing, "_GROUP_CHUNKS", 6)
     monkeypatch.setattr(sizing, "_QUICK_SECONDS", 1)
     monkeypatch.setattr(sizing, "_BLOCKWISE_SECONDS", 4)
     others = set(threading.enumerate())

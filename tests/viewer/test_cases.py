@@ -77,8 +77,6 @@ def test_the_3d_button_gives_a_notice_for_a_huge_flat_volume_and_2d_still_works(
 
 @pytest.mark.usefixtures("_frozen_imports")
 def test_removed_layers_and_a_closed_viewer_leave_nothing_behind(engine, gate, qtbot, until):
-    # The engine's own last as long as it does.
-    earlier = set(threading.enumerate())
     viewer, source, references = napari.Viewer(), cp.open(noise((4, 300, 300))), []
     add_widget(viewer).tabs.setCurrentIndex(1)
     for turn in range(20):
@@ -94,7 +92,12 @@ def test_removed_layers_and_a_closed_viewer_leave_nothing_behind(engine, gate, q
     del view, viewer
     gate.open()
     until(lambda: at_rest(engine))
-    until(lambda: not [t for t in {*threading.enumerate()} - earlier if "chunkplan" in t.name])
+    # Workers last as long as their engine does.
+    until(
+        lambda: (
+            {t.name for t in threading.enumerate() if "chunkplan" in t.name} == {"chunkplan-worker"}
+        )
+    )
     gc.collect()
     # napari itself remembers the last layer for a while.
     assert not [each() for each in references[:-1] if each() is not None]

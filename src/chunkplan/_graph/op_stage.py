@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 import sys
 import time
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
+from numpy.typing import NDArray
 
 from chunkplan._devices import (
     CPU,
@@ -20,21 +20,20 @@ from chunkplan._devices import (
     Device,
     Gathering,
     Session,
-    on_host,
 )
 from chunkplan._digest import digest
 from chunkplan._graph.chain import Chain
 from chunkplan._graph.device_work import DeviceWork, device_key
 from chunkplan._graph.group import OpGroup
 from chunkplan._graph.keys import op_key
-from chunkplan._graph.mapping import Chained, Halo, Mapping
+from chunkplan._graph.mapping import Chained, Mapping
 from chunkplan._graph.regrid import Regrid
 from chunkplan._graph.stage import Input, Stage
 from chunkplan._graph.step import Step, block_work_bytes, total_halo
 from chunkplan._graph.user_kernel import FormulaOp
 from chunkplan._graph.work import Batch, Lookup, Overdue, Resources
 from chunkplan._grid import Box, ChunkGrid, Shape
-from chunkplan._grid.box import at, grow, grow_all, points, whole
+from chunkplan._grid.box import grow, grow_all, slices_within, whole
 
 # On the CPU a view is painted in regions of this size, as their inputs arrive.
 _VIEW_REGION_VOXELS = 512 * 512
@@ -56,11 +55,14 @@ class OpSetup:
 
 
 class Operand(NamedTuple):
-    """An input of a step, and the halo that the steps from there on need."""
+    """An input of a step and its mapping, with the halo that the steps from there on need."""
 
     stage: Stage
     regrid: Regrid
     halo: Shape
+
+    def input_box(self, box: Box) -> Box:
+        return self.regrid.input_box(grow(box, self.halo) if any(self.halo) else box)
 
 
 class OpWork(DeviceWork):
@@ -94,10 +96,10 @@ class OpWork(DeviceWork):
 
     def stage(self, outer: Mapping | None = None) -> Stage:
         """`outer` turns a box of its grid into the box that is computed for it."""
-        reads = []
-        for stage, regrid, halo in self.operands:
-            mapping: Mapping = Halo(halo) if regrid.is_identity else Chained(Halo(halo), regrid)
-            reads.append(Input(stage, mapping if outer is None else Chained(outer, mapping)))
+        reads = [
+            Input(each.stage, each if outer is None else Chained(outer, each))
+            for each in self.operands
+        ]
         group, level = self.setup.group, self.setup.level
         return Stage(group.name, self.key, group.lineage, level, self.info, self.grid, self, reads)
 
@@ -142,7 +144,11 @@ class OpWork(DeviceWork):
     def region_bytes(self, span: Box) -> int:
         box = self.grid.span_box(span)
         if self.is_blockwise:
-            return self.block_bytes + box.size * self.info.dtype.itemsize
+            inputs = (
+                each.input_box(box).size * each.stage.dtype.itemsize for each in self.operands
+            )
+            # If it stops early, the blocks that are done are copied out.
+            return self.block_bytes + sum(inputs) + box.size * self.info.dtype.itemsize
         return sum(chain.region_bytes(box.shape) for chain in self._chains)
 
     def halo_share(self, span: Box) -> float:
@@ -158,24 +164,6 @@ class OpWork(DeviceWork):
         bare = math.prod(self.setup.steps[0].regrid.source_tile(result))
         return max(math.prod(self._block_shape(result)) - bare, 0) / bare
 
-    def run(self, batch: Batch) -> Sequence[Chunk]:
-        if not (self.is_blockwise and batch.is_region):
-            return super().run(batch)
-        (span,) = batch.spans
-        deadline = time.perf_counter() + _OVERDUE_SECONDS
-        lone = replace(batch, size=1, stays=False, to_host=True)
-        for index in points(span):
-            if batch.done and time.perf_counter() > deadline:
-                raise Overdue
-            lone.spans = (at(index),)
-            batch.done += super().run(lone)
-        box = self.grid.span_box(span)
-        region = np.empty(box.shape, self.info.dtype)
-        for (_, _, place), chunk in zip(self.grid.pieces(box, box), batch.done, strict=True):
-            region[place] = on_host(chunk)
-        batch.done.clear()
-        return [region]
-
     def _is_ready(self, device: Device) -> bool:
         return all(s.is_ready(device if s.can_use_gpu else CPU) for s in self.setup.steps)
 
@@ -188,6 +176,8 @@ class OpWork(DeviceWork):
         return sum(s.claim_compile_seconds(device if s.can_use_gpu else CPU) for s in steps)
 
     def _chunks(self, batch: Batch, session: Session) -> Sequence[Chunk]:
+        if self.is_blockwise and batch.is_region:
+            return [self._block_by_block(batch, session.host)]
         inside = list(map(self.grid.span_box, batch.spans))
         # A chunk at the volume's edge is padded to full size so that it batches with the rest.
         is_padded = len(inside) > 1 or self.setup.group.needs_full_blocks
@@ -196,6 +186,32 @@ class OpWork(DeviceWork):
             boxes = boxes + boxes[-1:] * (batch.size - len(boxes))
         blocks, where = self._compute(boxes, batch.lookup, session)
         return self._split(blocks, inside, batch, where)
+
+    def _block_by_block(self, batch: Batch, session: Session) -> NDArray[Any]:
+        """Its inputs are gathered once, and each block is cut from those."""
+        box, deadline = self.grid.span_box(batch.spans[0]), time.perf_counter() + _OVERDUE_SECONDS
+        inputs = []
+        for each in self.operands:
+            read = each.input_box(box)
+            gathering = each.stage.gathering([read], batch.lookup, self.setup.group.padding)
+            inputs.append((read, session.read(gathering)[0]))
+
+        def block_of(number: int, boxes: Sequence[Box]) -> Array:
+            read, voxels = inputs[number]
+            return voxels[slices_within(boxes[0], read)][None].copy()
+
+        region = session.empty(box.shape, self.info.dtype)
+        places: list[tuple[slice, ...]] = []
+        try:
+            for index, _, place in self.grid.pieces(box, box):
+                if places and time.perf_counter() > deadline:
+                    raise Overdue
+                region[place] = self._run_steps([self.grid.box(index)], block_of, session)[0][0]
+                places.append(place)
+        except BaseException:
+            batch.done = [region[place].copy() for place in places]
+            raise
+        return region
 
     def _split(
         self, blocks: Array, boxes: Sequence[Box], batch: Batch, session: Session
@@ -211,29 +227,41 @@ class OpWork(DeviceWork):
         self, boxes: Sequence[Box], lookup: Lookup, session: Session
     ) -> tuple[Array, Session]:
         """The result for boxes of one shape, and where it is."""
-        operands, steps, padding = iter(self.operands), self.setup.steps, self.setup.group.padding
 
-        def gathering() -> Gathering:
-            stage, regrid, _ = next(operands)
-            return stage.gathering(list(map(regrid.input_box, boxes)), lookup, padding)
+        def gathering(number: int, reads: Sequence[Box]) -> Gathering:
+            return self.operands[number].stage.gathering(reads, lookup, self.setup.group.padding)
 
-        boxes = grow_all(boxes, self._halo)
-        blocks: Array = gathering()
+        return self._run_steps(boxes, gathering, session)
+
+    def _run_steps(
+        self,
+        boxes: Sequence[Box],
+        blocks_of: Callable[[int, Sequence[Box]], Array],
+        session: Session,
+    ) -> tuple[Array, Session]:
+        """`blocks_of` gives boxes of an operand, by its number."""
+        steps, padding = self.setup.steps, self.setup.group.padding
+        operands = (
+            blocks_of(number, list(map(each.input_box, boxes)))
+            for number, each in enumerate(self.operands)
+        )
+        blocks = next(operands)
         where = session
+        grown = grow_all(boxes, self._halo)
         for step in steps:
-            boxes = grow_all(boxes, tuple(map(int.__neg__, step.halo)))
+            grown = grow_all(grown, tuple(map(int.__neg__, step.halo)))
             if step.can_use_gpu or session.device is CPU:
                 where = session
             else:
                 where, blocks = session.host, session.to_host(blocks)
-            blocks = step.run(blocks, boxes, where, [gathering() for _ in step.others])
+            blocks = step.run(blocks, grown, where, [next(operands) for _ in step.others])
             if step is steps[-1]:
                 break
             if step.is_opaque:
                 # The op may still own what it returned, and the next one may write to it.
                 blocks = where.device.xp.array(blocks, order="C")
             # Each op sees the borders of its own input, as it would on the whole array.
-            where.pad(blocks, Borders(boxes, self.info.shape, padding))
+            where.pad(blocks, Borders(grown, self.info.shape, padding))
         return blocks, where
 
 

@@ -36,7 +36,7 @@ class Box:
     @property
     def size(self) -> int:
         """The number of voxels."""
-        return math.prod(self.shape)
+        return math.prod(map(operator.sub, self.stop, self.start))
 
     @property
     def slices(self) -> tuple[slice, ...]:

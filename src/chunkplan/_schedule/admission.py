@@ -15,7 +15,7 @@ from bisect import insort
 from chunkplan._graph.stage import Stage
 from chunkplan._graph.work import Lookup
 from chunkplan._grid import Box
-from chunkplan._grid.box import contains, intersect
+from chunkplan._grid.box import at, contains, intersect, points
 from chunkplan._schedule.cache import Cache, Held
 from chunkplan._schedule.costs import Costs
 from chunkplan._schedule.job import Claim, Delivery, Job, Phase, Tier
@@ -89,11 +89,11 @@ class Admission:
 
     def admit(self, turn: Turn) -> bool:
         """Admit what fits. True if it stopped only to keep this event short."""
-        stuck, at = self._expand_deferred(), 0
-        while at < len(self.feeding):
-            claim = self.feeding[at]
+        stuck, place = self._expand_deferred(), 0
+        while place < len(self.feeding):
+            claim = self.feeding[place]
             if self.turns.of(claim.tier) is not turn:
-                at += 1
+                place += 1
                 continue
             # A job that is being taken apart may take long, and must not hold up better claims.
             if stuck is not None and stuck.priority and claim.order >= stuck.priority[:3]:
@@ -103,12 +103,12 @@ class Admission:
             while claim.backlog and (claim.outstanding < chunks or claim.regions < regions):
                 if len(self._jobs.deliveries) >= _WINDOW_CHUNKS:
                     return True
-                most = most or self._sizing.claimed_region(claim)
+                most = most or self._sizing.claimed_group(claim)
                 if not self._admit_if_it_fits(claim, most):
                     return False
                 if stuck is None and self._jobs.deferred and self._expand_deferred() is not None:
                     return False
-            at += bool(claim.backlog)
+            place += bool(claim.backlog)
         return False
 
     def _window(self, claim: Claim) -> tuple[int, int]:
@@ -174,7 +174,7 @@ class Admission:
         """False if the claim that is held back wants only one chunk."""
         if turn is Turn.PAUSED or (claim := self._first_unserved(turn)) is None:
             return False
-        if (size := claim.backlog.peek(self._sizing.claimed_region(claim)).size) > 1:
+        if (size := claim.backlog.peek(self._sizing.claimed_group(claim)).size) > 1:
             claim.backlog.peek(size - 1)
             claim.needs_bytes = 0
         return size > 1
@@ -233,8 +233,12 @@ class Admission:
         for job in found.jobs:
             jobs.owe(job, claim, intersect(job.span, span), priority)
         for part in found.missing:
-            jobs.owe(job := jobs.create(claim.stage, part), claim, part, priority)
-            jobs.expand(job, all_the_way)
+            is_group = part.size > 1 and self._sizing.claimed_region(claim) == 1
+            if is_group:
+                jobs.read_ahead(claim, part, priority)
+            for each in map(at, points(part)) if is_group else [part]:
+                jobs.owe(job := jobs.create(claim.stage, each), claim, each, priority)
+                jobs.expand(job, all_the_way)
         claim.admitted += 1
         claim.needs_bytes = 0
         claim.backlog.pop()

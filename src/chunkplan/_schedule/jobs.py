@@ -146,8 +146,9 @@ class Jobs:
                 self._depend(job, needed)
                 if needed.phase is DEFERRED:
                     self.deferred.append(needed)
-            new = [self.create(stage, each) for each in self._regions(stage, missing, job)]
-            for needed in new:
+            # What a lone chunk reads of an op is slivers, which batch better as lone chunks too.
+            is_lone = job.size == 1 and bool(stage.inputs)
+            for needed in self._created(stage, missing, is_lone=is_lone, is_view=job.is_for_view):
                 self._depend(job, needed)
                 if all_the_way or not stage.inputs:
                     self.expand(needed, all_the_way)
@@ -157,15 +158,25 @@ class Jobs:
         if not job.waits_for:
             self._move_on(job)
 
-    def _regions(self, stage: Stage, spans: list[Box], reader: Job) -> Iterable[Box]:
+    def read_ahead(self, claim: Claim, span: Box, priority: Priority) -> None:
+        """Make regions of what the claim's lone jobs in a span are about to ask for."""
+        for stage, needed in claim.stage.needs(span):
+            missing = self.find(stage, needed).missing
+            for job in self._created(stage, missing, is_lone=False, is_view=False):
+                self.want(job, claim, priority)
+                self.expand(job, all_the_way=True)
+
+    def _created(
+        self, stage: Stage, spans: list[Box], *, is_lone: bool, is_view: bool
+    ) -> list[Job]:
         if not spans:
-            return ()
-        # What lone chunks read of an op is slivers, which batch better as lone chunks too.
-        is_lone = reader.size == 1 and stage.inputs
-        most = 1 if is_lone else self._sizing.max_region(stage, is_view=reader.is_for_view)
-        if most == 1:
-            return [at(index) for span in spans for index in points(span)]
-        return [part for span in spans for part in in_halves(span, stage.cut_weights, most)]
+            return []
+        parts: Iterable[Box]
+        if is_lone or (most := self._sizing.max_region(stage, is_view=is_view)) == 1:
+            parts = (at(index) for span in spans for index in points(span))
+        else:
+            parts = (part for span in spans for part in in_halves(span, stage.cut_weights, most))
+        return [self.create(stage, part) for part in parts]
 
     def _depend(self, job: Job, needed: Job) -> None:
         needed.dependents[job] = job.waits_for[needed] = None

@@ -30,9 +30,10 @@ _LONG_SECONDS = 1.0
 # A shard in parts has to be copied together, so it is shared out only if it is slow.
 _SHARD_SECONDS = 0.2
 # An op that takes one block a call gets regions only where scheduling would outlast it.
-_QUICK_SECONDS = 0.0005
-_BLOCKWISE_SECONDS = 0.005
-_MIN_BLOCKWISE_CHUNKS = 128
+_QUICK_SECONDS = 0.002
+_BLOCKWISE_SECONDS = 0.01
+# A read of more chunks than this admits lone jobs a group at a time, and their inputs as regions.
+_GROUP_CHUNKS = 128
 
 
 class Sizing:
@@ -59,13 +60,21 @@ class Sizing:
         return max(1, min(most, self.region_bytes // stage.full_chunk_bytes))
 
     def claimed_region(self, claim: Claim) -> int:
-        """The most chunks of a claim to admit as one."""
+        """The most chunks in one of a claim's own jobs."""
         stage, total, is_view = claim.stage, claim.backlog.total, claim.tier.is_view
-        if stage.work.is_blockwise and total < _MIN_BLOCKWISE_CHUNKS:
+        if stage.work.is_blockwise and total <= _GROUP_CHUNKS:
             return 1
         if claim.is_shard:
             return self.max_region(stage, is_view=is_view)
         return self._shared_region(stage, total, is_view=is_view)
+
+    def claimed_group(self, claim: Claim) -> int:
+        """The most chunks of a claim to admit together."""
+        stage, most = claim.stage, self.claimed_region(claim)
+        is_long = claim.is_shard or claim.backlog.total > _GROUP_CHUNKS
+        if most > 1 or not is_long or claim.tier.is_view or stage.is_pooled_upstream:
+            return most
+        return max(1, min(_GROUP_CHUNKS // 2, self.region_bytes // stage.full_chunk_bytes))
 
     def _shared_region(self, stage: Stage, total: int, *, is_view: bool) -> int:
         if (most := self.max_region(stage, is_view=is_view)) == 1:
