@@ -2,26 +2,21 @@
 
 import math
 import shutil
-import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import tensorstore
 import zarr
 
 from benchmarks import volumes, workloads
-from benchmarks.harness.figure import Figure, MeasurementError
+from benchmarks.harness.figure import Figure
+from benchmarks.harness.gil import seconds_with_gil
 from benchmarks.harness.paired import compare
-from benchmarks.harness.process import Process
 from benchmarks.workloads import EXPORT_VOLUME, LOW, contender
 from chunkplan import ops
 
 SMALL_CHUNKS_VOLUME = (256, 512, 512)
 GIGABYTE = (1024, 1024, 1024)
-SAMPLES_PER_SECOND = 500
-PROFILED_EXPORTS = 5
+PROFILED_EXPORTS = 7
 
 
 def store(path):
@@ -71,26 +66,11 @@ def export(folder):
 
 def time_in_python(folder, chunks, shape, side, shards=None):
     image = volumes.stored_nuclei(folder, shape, side, shards)
-    with Process("benchmarks.export_on_demand", folder, image) as exporter:
-        exporter.ask("seconds")
-        seconds = [_seconds_with_gil(exporter, folder) for _ in range(PROFILED_EXPORTS)]
+    exports = workloads.export(folder, image)
+    next(exports)()
+    seconds = [seconds_with_gil(next(exports)) for _ in range(PROFILED_EXPORTS)]
     per_gigabyte = [each / (math.prod(shape) / 1e9) for each in seconds]
     return Figure(f"Python's time for a GB exported, from {chunks}", per_gigabyte, " s", under=0.05)
-
-
-def _seconds_with_gil(exporter, folder):
-    """py-spy counts the samples in which any thread holds the GIL."""
-    spy, profile = Path(sys.executable).with_name("py-spy"), folder / "profile.txt"
-    options = ["--gil", "--format=raw", f"--rate={SAMPLES_PER_SECOND}", f"--output={profile}"]
-    command = [spy, "record", *options, f"--pid={exporter.pid}"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as profiler:
-        if "Sampling" not in profiler.stdout.readline():
-            raise MeasurementError("py-spy could not attach; it needs the right to trace")
-        exporter.ask("seconds")
-        profiler.send_signal(signal.SIGINT)
-        profiler.communicate()
-    counts = (int(line.rpartition(" ")[2]) for line in profile.read_text().splitlines())
-    return sum(counts) / SAMPLES_PER_SECOND
 
 
 def run(folder):

@@ -28,10 +28,6 @@ class Process:
             env=os.environ | {name: str(value) for name, value in variables.items()},
         )
 
-    @property
-    def pid(self):
-        return self._process.pid
-
     def __enter__(self):
         return self
 

@@ -10,11 +10,21 @@ from scipy import ndimage
 
 import chunkplan as cp
 from chunkplan import ops
+from chunkplan._devices import Piece
 from chunkplan._graph import op_stage
 from chunkplan._schedule import sizing
-from chunkplan._schedule.job import Tier
+from chunkplan._schedule.backlog import Backlog
+from chunkplan._schedule.job import Claim, Tier
 from tests.support import invariants
-from tests.support.probes import Gate, assert_reads_as_planned, maximum, probe, wait_until, watched
+from tests.support.probes import (
+    TIMEOUT,
+    Gate,
+    assert_reads_as_planned,
+    maximum,
+    probe,
+    wait_until,
+    watched,
+)
 from tests.support.reference import noise
 from tests.support.simulation import Simulation
 
@@ -98,6 +108,41 @@ def test_a_region_is_halved_until_its_call_is_short(engine, tier, longest, per_b
     # One call tries two blocks, to tell the overhead.
     assert sorted(seconds)[-2] <= longest
     assert max(seconds) > min(longest / 4, 100 * per_block)
+
+
+def test_beside_a_window_a_read_takes_storage_in_a_view_s_regions(engine):
+    source = cp.open(DATA, chunks=8)
+    source._pace = source._pace._replace(call_bytes=16 * 8**3 * DATA.itemsize)
+    regions, p = watched(source), cp.Pipeline(source, engine=engine)
+    invariants.Watcher(p, 0, np.s_[:1, :1, :1], "SCREEN")
+    np.testing.assert_array_equal(p.read(), DATA)
+    assert 8 * 8**3 < max(DATA[region].size for region in regions) <= 16 * 8**3
+
+
+def test_a_plane_on_screen_does_not_spare_all_the_regions_that_it_cuts(make_engine):
+    data = noise((64, 128, 128), np.uint8)
+    engine, source = make_engine(workers=1), cp.open(data, chunks=(2, 32, 32))
+    raw = cp.Pipeline(source, engine=engine)
+    raw.read()
+    assert invariants.Watcher(raw, 0, np.s_[31:33], "SCREEN").ended.wait(TIMEOUT)
+    engine._configure(memory=data.nbytes + 50_000)
+    p = cp.Pipeline(source, [ops.Dilate(3)], engine=engine)
+    behind = invariants.Watcher(p, 0, None, "BACKGROUND")
+    assert behind.ended.wait(TIMEOUT)
+    assert behind.error is None
+
+
+def test_a_fragmented_cache_is_admitted_a_window_at_a_time(engine):
+    p = cp.Pipeline(cp.open(np.zeros((80, 80), "u1"), chunks=1), engine=engine)
+    simulation = Simulation()
+    for y, x in np.ndindex(40, 40):
+        stage, box = p._stage_for(0, np.s_[2 * y, 2 * x])
+        piece = Piece(box, np.zeros((1, 1), "u1"))
+        simulation.state.cache.add(stage, box, piece, 0.0, None)
+    stage, box = p._stage_for(0, None)
+    simulation.state.submit(Claim(stage, Backlog.of_box(stage, box), Tier.READ, None))
+    assert len(simulation.state.advance().deliveries) < 400
+    assert 0 < len(list(simulation.state.jobs)) < 400
 
 
 def test_a_batched_op_still_gets_single_blocks_between_regions(engine):

@@ -142,7 +142,8 @@ def _check_memory(state, jobs):
     assert cache.seconds_per_byte.keys() == cache.tilings.keys() == cache.stages.keys()
     assert all(cache.screens.values())
     spans = [(key, span) for key, spans in cache.screens.items() for span in spans.values()]
-    shown = {cache.get(key, index) for key, span in spans for index in points(span)} - {None}
+    counts = [Counter(cache.get(key, index) for index in points(span)) for key, span in spans]
+    shown = {each for own in counts for each, n in own.items() if each and 4 * n >= each.span.size}
     assert cache.shown.keys() == {each for each in shown if not each.pins}
     assert cache.shown_bytes == sum(each.nbytes for each in cache.shown)
     assert cache.held_bytes == sum(each.chunk.nbytes for each in held)

@@ -32,6 +32,8 @@ _MAX_TRIMMED_PINNED_BYTES = 32 * 2**20
 _GRACE_SECONDS = 1.0
 # The cache counts an array's `nbytes`, so its buffer may be only this share larger.
 _SPARE_SHARE = 8
+# Each buffer in huge pages takes two of the 65,530 mappings that Linux allows a process.
+_MAX_LEASES = 8192
 
 Pin: TypeAlias = Callable[[int], NDArray[np.uint8] | None]
 """Allocates that many pinned bytes, or gives None if it cannot."""
@@ -67,7 +69,8 @@ class BufferPool:
         size = math.prod(shape) * dtype.itemsize
         # malloc reuses warm pages by itself for what is under a huge page.
         smallest = _HUGE_PAGE_BYTES if self.pin is None else MIN_PINNED_BYTES
-        if size < smallest or dtype.hasobject or self._has_a_parent_s_pins():
+        is_full = len(self._leased) >= _MAX_LEASES
+        if size < smallest or is_full or dtype.hasobject or self._has_a_parent_s_pins():
             return np.empty(shape, dtype)
         memory = self._pinned(size) or self._reused(size, is_pinned=False)
         memory = memory or _Memory(_ordinary(size), is_pinned=False)
@@ -162,6 +165,8 @@ def _ordinary(size: int) -> NDArray[np.uint8]:
             pages = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
             data = np.frombuffer(pages, np.uint8)
             start = -data.ctypes.data % _HUGE_PAGE_BYTES
+            # Or, where they are the default, its end would take a whole one.
+            pages.madvise(mmap.MADV_NOHUGEPAGE)
             pages.madvise(mmap.MADV_HUGEPAGE, start, size - size % _HUGE_PAGE_BYTES)
             return data[start : start + size]
     return np.empty(size, np.uint8)

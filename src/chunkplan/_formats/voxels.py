@@ -13,7 +13,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan._errors import ChunkError
+from chunkplan._errors import Cancelled, ChunkError
+from chunkplan._graph.cancel import cancelled
 from chunkplan._graph.source import Allocator, Pace
 from chunkplan._grid import Index, Shape
 from chunkplan._grid.strided import cut_slice, positions
@@ -68,6 +69,8 @@ class Voxels(ABC):
                 uses[index].append((number, source, target))
         arrays: dict[int, NDArray[Any]] = {}
         for index, parts in uses.items():
+            if cancelled():
+                raise Cancelled
             chunk = fetch(index)
             for number, source, target in parts:
                 if chunk is not None and chunk.shape == shapes[number] == chunk[source].shape:

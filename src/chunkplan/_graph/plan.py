@@ -113,7 +113,7 @@ def ancestry(stage: Stage, span: Box) -> Iterator[tuple[Stage, Box]]:
 
 
 def ancestry_bytes(stage: Stage, span: Box) -> int:
-    return sum(s.span_bytes(own) + own.size * s.guided_bytes for s, own in ancestry(stage, span))
+    return sum(each.reserved_bytes(own) for each, own in ancestry(stage, span))
 
 
 def plan_read(

@@ -92,6 +92,10 @@ class _SourceWork(Work):
     def call_bytes(self, blocks: int) -> int:
         return self._decoding_bytes
 
+    def region_bytes(self, span: Box) -> int:
+        """Some readers have it twice for a moment, to convert it or to copy it."""
+        return span.size * self._chunk_bytes
+
     def run(self, batch: Batch) -> list[NDArray[Any]]:
         start = time.perf_counter()
         boxes = list(map(self._grid.span_box, batch.spans))

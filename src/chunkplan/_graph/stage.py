@@ -103,6 +103,10 @@ class Stage:
         )
         return math.prod(sides) * self.dtype.itemsize
 
+    def reserved_bytes(self, span: Box) -> int:
+        """What its jobs set aside: their results, and what they usually read of a guided input."""
+        return self.span_bytes(span) + span.size * self.guided_bytes
+
     def pieces(self, lookup: Lookup) -> Pieces:
         """Its held voxels."""
         return lambda box: lookup(self.key, self.grid.covering(box))

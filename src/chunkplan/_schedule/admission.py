@@ -32,6 +32,8 @@ _REGIONS_AHEAD = 2
 _IDLE_WINDOW_CHUNKS = 128
 # A region is halved if it is made from more chunks that are each a job, as a server's are.
 _MAX_LONE_JOBS = 1024
+# So is a span of which so many separate parts are held, queued or missing.
+_MAX_FRAGMENTS = 64
 # Left for the blocks of running calls, or a full cache would squeeze every batch to one.
 _WORKING_SHARE = 4
 
@@ -160,7 +162,7 @@ class Admission:
         if self._halve_next(turn):
             return True
         stage, span = claim.stage, claim.backlog.peek(1)
-        own = stage.span_bytes(span) + stage.guided_bytes
+        own = stage.reserved_bytes(span)
         if not self._clear_the_way(stage, stage.needs(span), own, is_free):
             return False
         self._admit(claim, span, self._jobs.find(stage, span), all_the_way=False)
@@ -208,11 +210,14 @@ class Admission:
         while True:
             span = claim.backlog.peek(most)
             found = self._jobs.find(stage, span)
+            if sum(map(len, found)) > _MAX_FRAGMENTS:
+                most = span.size - 1
+                continue
             if not found.missing:
                 break
             if claim.needs_bytes > max(room, 0):
                 return False
-            own = sum(stage.span_bytes(p) + p.size * stage.guided_bytes for p in found.missing)
+            own = sum(map(stage.reserved_bytes, found.missing))
             needs = [each for part in found.missing for each in stage.needs(part)]
             more = self._jobs.expansion(stage, needs)
             is_heavy = own + more.reserved_bytes > self._sizing.ancestry_bytes

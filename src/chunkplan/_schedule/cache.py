@@ -12,7 +12,7 @@ import numpy as np
 from chunkplan._devices import Chunk, Piece
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import Box, Index, SpanMap
-from chunkplan._grid.box import overlaps
+from chunkplan._grid.box import intersect
 from chunkplan._schedule.made import Made, Tiling
 
 # The most recently used chunks keep this share of the budget however cheap they are, or old
@@ -25,6 +25,8 @@ _AHEAD_SHARE = 8
 # Python's own objects for each held region get room too, up to a share.
 _OBJECT_BYTES, _OBJECTS_SHARE = 1024, 32
 _LEAST_SECONDS_PER_BYTE = 1e-12
+# A region is on screen if this share of it is. A plane through a large one would spare it all.
+_SHOWN_SHARE = 4
 
 
 @dataclass(slots=True, eq=False)
@@ -80,7 +82,7 @@ class Cache:
         self.screens: dict[str, dict[Hashable, Box]] = {}
         """The spans that are on screen, by their stage's key and by who shows them."""
         self.shown: OrderedDict[Held, None] = OrderedDict()
-        """The regions that reach into those spans and have no pins."""
+        """The regions on screen that have no pins."""
         self.shown_bytes = 0
         self.recent: OrderedDict[Held, None] = OrderedDict()
         """Least recently used first. With `aged` and `shown`, exactly the chunks with no pins."""
@@ -244,7 +246,7 @@ class Cache:
 
     def _offer(self, held: Held) -> None:
         spans = self.screens.get(held.stage_key)
-        if spans and any(overlaps(held.span, span) for span in spans.values()):
+        if spans and any(_is_shown(held.span, span) for span in spans.values()):
             self.shown[held] = None
             self.shown_bytes += held.nbytes
             return
@@ -264,3 +266,7 @@ class Cache:
         if not self.aged[held.worth]:
             del self.aged[held.worth]
         held.worth = None
+
+
+def _is_shown(region: Box, screen: Box) -> bool:
+    return _SHOWN_SHARE * intersect(region, screen).size >= region.size

@@ -205,7 +205,7 @@ class Jobs:
                 pinned.update(held)
                 for part in missing:
                     size = part.size
-                    reserved += stage.span_bytes(part) + size * stage.guided_bytes
+                    reserved += stage.reserved_bytes(part)
                     lone_jobs += size * (stage.work.max_region(is_view=False) <= 1)
                     op_chunks += size * bool(stage.inputs)
                     for source, needed in stage.needs(part) if stage.reads else ():
@@ -216,7 +216,7 @@ class Jobs:
 
     def bytes_of_step(self, needs: Needs) -> int:
         """What the chunks that a job needs take, were none held in a larger region."""
-        return sum(stage.span_bytes(span) + span.size * stage.guided_bytes for stage, span in needs)
+        return sum(stage.reserved_bytes(span) for stage, span in needs)
 
     def want(self, job: Job, claim: Claim, priority: Priority) -> None:
         # A claim's chunks come in order, so the first priority that it gives a job is its best.

@@ -92,22 +92,27 @@ class Sizing:
     def is_too_large(self, job: Job) -> bool:
         """Whether a region that is about to start should be halved first."""
         stage, work = job.lane.stage, job.lane.stage.work
-        if not stage.inputs:
-            return False
+        is_watched = job.is_for_view or bool(self._cache.screens)
         if job.size > work.max_region(is_view=False):
             return True
         free_bytes = self._free_bytes(job) - self._spared_bytes(job)
         share = max(_WORKING_FACTOR * self.region_bytes, work.call_bytes(1))
         if work.region_bytes(job.span) > min(free_bytes, share):
             return True
-        seconds = SHORT_SECONDS if job.is_for_view or self._cache.screens else _LONG_SECONDS
+        if not stage.inputs:
+            # Storage may be slow for each read rather than each byte, so a view's size always goes.
+            longer = 0 if is_watched else self._costs.blocks_within(stage, _LONG_SECONDS)
+            return job.size > max(work.max_region(is_view=True), longer)
+        seconds = SHORT_SECONDS if is_watched else _LONG_SECONDS
         if job.size > self._costs.blocks_within(stage, seconds):
             return True
-        is_shard = any(claim.is_shard for claim in job.claims)
-        if is_shard and job.size <= self._costs.blocks_within(stage, _SHARD_SECONDS):
-            return False
-        lane = job.lane
-        return work.device is CPU and job.size > self._costs.share(stage, lane.ready + lane.running)
+        pending = job.lane.ready + job.lane.running
+        if any(claim.is_shard for claim in job.claims):
+            if job.size <= self._costs.blocks_within(stage, _SHARD_SECONDS):
+                return False
+            # Those that wait for their input will soon keep the other workers busy.
+            pending = len(job.lane.jobs)
+        return work.device is CPU and job.size > self._costs.share(stage, pending)
 
     def working_bytes(self, jobs: list[Job]) -> int:
         first, work = jobs[0], jobs[0].lane.stage.work
