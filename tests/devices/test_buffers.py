@@ -119,7 +119,7 @@ def test_a_forked_child_neither_uses_nor_frees_pinned_memory(emulated_gpu, monke
 
 def test_past_a_number_of_buffers_it_takes_no_more_of_the_system_s_mappings(monkeypatch):
     monkeypatch.setattr("chunkplan._devices.buffers._MAX_LEASES", 2)
-    pool = BufferPool(0)
+    pool = buffers.BufferPool(0)
     arrays = [pool.empty((2**21,), np.uint8) for _ in range(3)]
     assert [each.flags.owndata for each in arrays] == [False, False, True]
     del arrays[0]

@@ -178,7 +178,9 @@ class Driver:
                 self._state.now = time.perf_counter()
                 if event is not None:
                     event()
-                self._state.cache.pooled_bytes = self._device.buffers.idle_bytes
+                pool = self._device.buffers
+                # Evicting makes more of them idle, so only those that will stay count.
+                self._state.cache.pooled_bytes = min(pool.idle_bytes, pool.max_idle_bytes)
                 todo: Instructions = self._state.advance()
                 if self.is_closed:
                     self._state.clear()
