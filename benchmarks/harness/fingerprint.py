@@ -1,7 +1,7 @@
 """What a workload runs: the kernels that it generates, and the files whose code it calls."""
 
 import ast
-import hashlib
+import os
 import sys
 import threading
 from pathlib import Path
@@ -9,16 +9,11 @@ from pathlib import Path
 
 def traced(work, package):
     """It must be the process's first work, with no kernels on disk."""
-    kernels, files = set(), set()
-
-    def on_audit(event, arguments):
-        if event == "compile" and arguments[1] == "<kernel>":
-            kernels.add(hashlib.sha256(arguments[0]).hexdigest())
+    files = set()
 
     def on_call(frame, *_):
         files.add(frame.f_code.co_filename)
 
-    sys.addaudithook(on_audit)
     threading.settrace(on_call)
     sys.settrace(on_call)
     try:
@@ -26,8 +21,10 @@ def traced(work, package):
     finally:
         sys.settrace(None)
     own = (Path(file) for file in list(files) if Path(file).is_relative_to(package))
+    # Each is stored under the hash of its source.
+    kernels = Path(os.environ["CHUNKPLAN_CACHE_DIR"], "kernels").glob("*")
     return {
-        "kernels": sorted(kernels),
+        "kernels": sorted(each.name for each in kernels),
         "files": sorted(file.relative_to(package.parent).as_posix() for file in own),
     }
 

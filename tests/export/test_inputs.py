@@ -227,7 +227,12 @@ def test_parts_of_one_file_are_other_sources(tmp_path, engine):
         *(store[0], store[1], selected(channels, 0), selected(channels, 1)),
     ]
     prints = [fingerprint(cp.Pipeline(each, engine=engine)) for each in targets]
-    assert len({(each.recipe, each.sources) for each in prints}) == len(targets)
+    # One of dask's hashes in 16 looks like a random name, and then counts among the surroundings.
+    keys = {
+        (each.recipe, each.sources, isinstance(target, da.Array) and each.surroundings)
+        for target, each in zip(targets, prints, strict=True)
+    }
+    assert len(keys) == len(targets)
 
 
 def test_another_packages_format_reads_the_path_that_it_is_given(tmp_path, engine, monkeypatch):

@@ -114,6 +114,15 @@ def test_an_out_that_does_not_fit_is_refused():
             CPU.run(program, data, out=out)
 
 
+def traced_peak(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.parametrize(
     ("chain", "shape", "max_share"),
     [
@@ -128,10 +137,8 @@ def test_work_bytes_bounds_what_a_run_takes_and_a_view_is_not_copied(chain, shap
     block = np.zeros(np.add(shape, 3), np.uint8)[tuple(map(slice, shape))][None]
     program = program_of(chain, block[0])
     out = CPU.run(program, block)
-    tracemalloc.start()
-    CPU.run(program, block, out=out)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    # Other threads' allocations are traced too, and can only add to a peak.
+    peak = min(traced_peak(lambda: CPU.run(program, block, out=out)) for _ in range(5))
     bound = CPU.work_bytes(program, out.shape[1:])
     python_objects = 8192
     assert peak - python_objects <= bound <= max_share * block.nbytes

@@ -37,7 +37,8 @@ def test_a_script_shows_its_result(code, shown):
 def test_a_command_shows_its_result(arguments, shown, run):
     manual.write_files_named_in(" ".join(arguments))
     status, _, error = run(*arguments)
-    assert (status, len(shown)) == (0, 1), error
+    # The demo shows its result over the raw volume.
+    assert (status, len(shown)) == (0, 2 if arguments[-1] == "demo" else 1), error
 
 
 def test_the_members_of_a_view_are_those_pinned():

@@ -210,7 +210,7 @@ class Admission:
         while True:
             span = claim.backlog.peek(most)
             found = self._jobs.find(stage, span)
-            if sum(map(len, found)) > _MAX_FRAGMENTS:
+            if len(found.held) + len(found.jobs) + len(found.missing) > _MAX_FRAGMENTS:
                 most = span.size - 1
                 continue
             if not found.missing:
