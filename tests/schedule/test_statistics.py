@@ -7,6 +7,7 @@ import pytest
 
 import chunkplan as cp
 from chunkplan._devices import blocks, cpu, host
+from chunkplan._schedule.saving import Saving
 from tests.support.probes import TIMEOUT, Apply, Gate, WatchedArray, maximum, probe, wait_until
 from tests.support.reference import noise
 from tests.support.row import ROW, cells, loaded
@@ -140,6 +141,16 @@ def test_one_slow_early_call_does_not_inflate_the_time_saved_for_good(make_engin
         p.read(0, cells(first))
         p.read(0, cells(first + 1, first + 8))
     assert p.stats()["probe"].saved_seconds == pytest.approx(100 * 7 * 2, rel=0.12)
+
+
+def test_work_that_computes_is_priced_by_its_thread_s_clock_however_long_it_waits():
+    saving, random = Saving(None), np.random.default_rng(0)
+    sizes = [6, 8, 16, 20, 64, 64] * 10
+    for turn, size in enumerate(sizes):
+        cpu = 0.0015 + 0.0005 * size
+        waits = 0 if turn == 4 else random.uniform(0.02, 0.2)
+        saving.add(size, size, cpu + waits, cpu, is_warm=True)
+    assert saving.seconds == pytest.approx(0.0015 * (sum(sizes) - len(sizes)))
 
 
 def test_waits_that_hit_small_calls_do_not_pass_for_time_saved(make_engine, clock):

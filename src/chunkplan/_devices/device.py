@@ -42,6 +42,8 @@ class Report:
 
     device: str = "cpu"
     seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    """Those for which its own thread had a core."""
     input_seconds: float = 0.0
     output_seconds: float = 0.0
     setup_seconds: float = 0.0

@@ -220,6 +220,7 @@ class Driver:
         _running.set((self, call))
         cancel_check.set(call.should_stop)
         start = time.perf_counter()
+        cpu_start = time.thread_time()
         try:
             return partial(self._state.call_finished, call, call.stage.work.run(call.batch))
         except Retry:
@@ -229,6 +230,7 @@ class Driver:
             return partial(self._state.call_raised, call, error)
         finally:
             call.batch.report.seconds = time.perf_counter() - start
+            call.batch.report.cpu_seconds = time.thread_time() - cpu_start
             _running.set(None)
             cancel_check.set(None)
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from chunkplan._schedule.cost import Line
 from chunkplan._schedule.job import Call
+from chunkplan._schedule.saving import Saving
 
 INTERVAL_SECONDS = 0.5
 INTERVALS_KEPT = 120
@@ -189,41 +189,6 @@ class History:
         return tuple(call for kind, call in self._calls if kind == self._kind)
 
 
-class Saving:
-    """The time that batching saved in the calls of one kind, which share a cost."""
-
-    def __init__(self, declared: tuple[float, float] | None) -> None:
-        self._declared = declared
-        # The scheduler's fit follows the latest calls, and so swings too far to price all blocks.
-        self._line = Line(counts_all=True)
-        self._blocks = 0
-        self._seconds = 0.0
-        self._fastest_call = math.inf
-        self._fastest_block = math.inf
-
-    @property
-    def seconds(self) -> float | None:
-        if self._declared is not None:
-            return self._blocks * sum(self._declared) - self._seconds
-        if not self._line.is_resolved:
-            return None
-        # Waiting for the GIL or a core can pass for overhead. The calls that waited least bound
-        # the gain, since a call of one block takes no longer than the fastest of any size.
-        max_speedup = self._fastest_call / self._fastest_block
-        return (
-            min(self._blocks * self._line.cost.of(1), self._seconds * max_speedup) - self._seconds
-        )
-
-    def add(self, call: TimedCall, blocks: int, *, is_warm: bool) -> None:
-        if is_warm:
-            self._line.add(*call)
-            self._fastest_call = min(self._fastest_call, max(call.seconds, 1e-9))
-            self._fastest_block = min(self._fastest_block, max(call.seconds, 1e-9) / call.size)
-        if call.size > 1:
-            self._blocks += blocks
-            self._seconds += call.seconds
-
-
 @dataclass(slots=True)
 class Counters:
     batch_sizes: Counter[int] = field(default_factory=Counter)
@@ -275,7 +240,8 @@ class Counters:
             if kind not in self.savings:
                 self.savings[kind] = Saving(cost if self.is_cost_declared else None)
             is_warm = call.is_warm and not report.compile_seconds
-            self.savings[kind].add(timed, count, is_warm=is_warm)
+            cpu_seconds = min(report.cpu_seconds / calls, timed.seconds)
+            self.savings[kind].add(timed.size, count, timed.seconds, cpu_seconds, is_warm=is_warm)
         ended_at = call.started_at + report.seconds
         self.history.add_blocks(count, ended_at - seconds, ended_at)
 
