@@ -18,8 +18,8 @@ _REGION_SHARE = 32
 # Of what one region's result may take: for the new chunks that it is made from, and for its call.
 _ANCESTRY_FACTOR = 6
 _WORKING_FACTOR = 4
-# A read is cut into this many regions for each call that can run at once, so that reading,
-# computing and copying overlap. But into none smaller than this.
+# A read is cut into this many regions for each call that can run at once, or for two, so that
+# reading, computing and copying overlap. But into none smaller than this.
 _REGIONS_PER_CALL = 4
 _MIN_REGION_VOXELS = 2**18
 # A GPU is far quicker than a view's storage, and a call there is mostly overhead.
@@ -79,7 +79,7 @@ class Sizing:
     def _shared_region(self, stage: Stage, total: int, *, is_view: bool) -> int:
         if (most := self.max_region(stage, is_view=is_view)) == 1:
             return 1
-        count = _REGIONS_PER_CALL * self._costs.at_once(stage)
+        count = _REGIONS_PER_CALL * max(self._costs.at_once(stage), 2)
         # A server's chunks come one by one, and are then better painted as they do.
         has_quick_source = stage.upstream[0].work.max_region(is_view=False) > 0
         voxels = _MIN_REGION_VOXELS
