@@ -10,6 +10,7 @@ for until it is known.
 from __future__ import annotations
 
 import itertools
+import math
 from bisect import insort
 
 from chunkplan._graph.stage import Stage
@@ -30,6 +31,7 @@ _WINDOW_BATCHES = 4
 _REGIONS_AHEAD = 2
 # Idle claims share one, since all of it is taken back whenever the view moves.
 _IDLE_WINDOW_CHUNKS = 128
+_IDLE_WINDOW_VOXELS = 2**23
 # A region is halved if it is made from more chunks that are each a job, as a server's are.
 _MAX_LONE_JOBS = 1024
 # So is a span of which so many separate parts are held, queued or missing.
@@ -122,7 +124,10 @@ class Admission:
             is_low = claim.outstanding <= window - window // _WINDOW_BATCHES
             return window * is_low, self._costs.at_once(claim.stage) + _REGIONS_AHEAD
         others = (each for each in self._jobs.claims[claim.tier] if each is not claim)
-        window = max(_IDLE_WINDOW_CHUNKS, _WINDOW_BATCHES * claim.stage.most_declared_batch)
+        stage = claim.stage
+        window = min(_IDLE_WINDOW_CHUNKS, _IDLE_WINDOW_VOXELS // math.prod(stage.grid.chunks))
+        busy = max(stage.most_declared_batch, self._costs.at_once(stage))
+        window = max(window, _WINDOW_BATCHES * busy)
         return window - sum(each.outstanding for each in others), 0
 
     def _expand_deferred(self) -> Job | None:
