@@ -151,12 +151,11 @@ class Stream:
             raise failure
 
     def _write(self, shard: Index, request: Request) -> int:
-        voxels = storable(request.result())
-        # All before the first is written, while a GPU still has the shard.
-        levels = {number: self._round.layout.levels[number] for number in self._round.levels}
-        arrays = [voxels]
-        for level in list(levels.values())[1:]:
-            arrays.append(self._pooling.pooled(arrays[-1], level))
-        for (number, level), array in zip(levels.items(), arrays, strict=True):
-            self._arrays.write(number, level.grid.box(shard), array)
+        numbers, levels = self._round.levels, self._round.layout.levels
+        # All are pooled before the first is written, while a GPU still has the shard.
+        arrays = [storable(request.result())]
+        for number in numbers[1:]:
+            arrays.append(self._pooling.pooled(arrays[-1], levels[number]))
+        for number, array in zip(numbers, arrays, strict=True):
+            self._arrays.write(number, levels[number].grid.box(shard), array)
         return self._round.bytes_on_disk(shard)

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from chunkplan._devices import Array, Chunk, Device, Piece, Session, gpus_have
+from chunkplan._devices import Array, Chunk, Piece, Session, gpus_have
 from chunkplan._devices.blending import Blending
 from chunkplan._digest import digest
 from chunkplan._errors import InputError
 from chunkplan._graph import tiling
-from chunkplan._graph.device_work import DeviceWork
+from chunkplan._graph.device_work import RoutineWork
 from chunkplan._graph.limits import check_halo
 from chunkplan._graph.mapping import Halo
 from chunkplan._graph.node import Builder, Node, Settings
@@ -102,7 +102,8 @@ class BlendNode(Node):
         return Stage(self.name, key, self.lineage, level, blocks.info, blocks.grid, work, reads)
 
 
-class BlendWork(DeviceWork):
+class BlendWork(RoutineWork):
+    _routine: Blending
     chooses_batch = True
 
     def __init__(
@@ -110,26 +111,17 @@ class BlendWork(DeviceWork):
     ) -> None:
         super().__init__(key, name, resources, [gpus_have(blocks.dtype)])
         self._blocks_key = blocks.key
-        self._blending = Blending(blocks.grid, overlap, blocks.dtype)
+        self._routine = Blending(blocks.grid, overlap, blocks.dtype)
         voxels = math.prod(blocks.grid.chunks)
         self.chunk_bytes = voxels * blocks.dtype.itemsize
         # The sums, and one block's terms.
         self.block_bytes = 2 * voxels * np.promote_types(blocks.dtype, np.float64).itemsize
-
-    def _is_ready(self, device: Device) -> bool:
-        return self._blending.is_ready(device)
-
-    def _prepare(self, device: Device) -> None:
-        self._blending.kernels(device)
-
-    def _claim_compile_seconds(self, device: Device) -> float:
-        return self._blending.claim_compile_seconds(device)
 
     def _chunks(self, batch: Batch, session: Session) -> Sequence[Chunk]:
         def block_at(index: Index) -> Piece:
             (block,) = batch.lookup(self._blocks_key, at(index))
             return block
 
-        return self._blending.run(
+        return self._routine.run(
             session, batch.chunks, block_at, to_host=batch.to_host, stays=batch.stays
         )

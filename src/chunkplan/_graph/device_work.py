@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 
 from chunkplan._devices import CPU, Chunk, Device, Session
+from chunkplan._devices.routine import Routine
 from chunkplan._digest import digest
 from chunkplan._graph.work import Batch, GpuUse, Resources, Work
 
@@ -97,3 +98,18 @@ class DeviceWork(Work):
 
     @abstractmethod
     def _chunks(self, batch: Batch, session: Session) -> Sequence[Chunk]: ...
+
+
+class RoutineWork(DeviceWork):
+    """Work that is one routine, with kernels of its own."""
+
+    _routine: Routine
+
+    def _is_ready(self, device: Device) -> bool:
+        return self._routine.is_ready(device)
+
+    def _prepare(self, device: Device) -> None:
+        self._routine.kernels(device)
+
+    def _claim_compile_seconds(self, device: Device) -> float:
+        return self._routine.claim_compile_seconds(device)

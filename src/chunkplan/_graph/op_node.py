@@ -132,7 +132,7 @@ class OpNode(Node):
         setup = OpSetup(self.group, steps, sources, level, chunks, resources)
         stage = self._stage(setup)
         if (size := stage.work.call_bytes(1)) > ceiling_bytes(resources.budget_bytes):
-            blocks, block = stage.work.bucket_for(1), cast(OpWork, stage.work).block_shape
+            blocks, block = stage.work.bucket_for(1), cast(OpWork, stage.work).block_shape(chunks)
             bucket = f", and its smallest bucket is {blocks:,} blocks"
             raise InputError(
                 f"one call of {self.name} needs {size_text(size)}, more than the memory budget: "

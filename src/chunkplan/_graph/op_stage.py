@@ -87,7 +87,6 @@ class OpWork(DeviceWork):
         self.max_blocks = group.batch
         self.chunk_bytes = math.prod(map(min, chunks, self.info.shape)) * self.info.dtype.itemsize
         self.block_bytes = block_work_bytes(steps, grow(whole(chunks), self._overlap).shape)
-        self.block_shape = self._block_shape(chunks)
         keys = list(dict.fromkeys(each.key for each in setup.sources))
         key = digest(keys, group.lineage, setup.level, chunks, variant)
         self.key = device_key(key, setup.resources)
@@ -111,8 +110,8 @@ class OpWork(DeviceWork):
             operands += [Operand(next(stages), each.regrid, halo) for each in step.others]
         return operands
 
-    def _block_shape(self, result: Shape) -> Shape:
-        return self.setup.steps[0].regrid.input_box(grow(whole(result), self._halo)).shape
+    def block_shape(self, result: Shape) -> Shape:
+        return self.operands[0].input_box(whole(result)).shape
 
     @property
     def buckets(self) -> Shape:
@@ -162,7 +161,7 @@ class OpWork(DeviceWork):
 
     def _halo_share(self, result: Shape) -> float:
         bare = math.prod(self.setup.steps[0].regrid.source_tile(result))
-        return max(math.prod(self._block_shape(result)) - bare, 0) / bare
+        return max(math.prod(self.block_shape(result)) - bare, 0) / bare
 
     def _is_ready(self, device: Device) -> bool:
         return all(s.is_ready(device if s.can_use_gpu else CPU) for s in self.setup.steps)

@@ -13,7 +13,6 @@ from chunkplan._devices import (
     CPU,
     Array,
     Chunk,
-    Device,
     Gathering,
     Retry,
     Session,
@@ -25,7 +24,7 @@ from chunkplan._digest import digest
 from chunkplan._errors import ChunkError, InputError, describe
 from chunkplan._graph import tiling
 from chunkplan._graph.align import level_for, nearest_stage, shrinks
-from chunkplan._graph.device_work import DeviceWork, device_key
+from chunkplan._graph.device_work import RoutineWork, device_key
 from chunkplan._graph.displacement import Displacement, Part, component_axis
 from chunkplan._graph.group import OpGroup, overlaps
 from chunkplan._graph.kernel_op import stored_as
@@ -207,7 +206,9 @@ class WarpedImage(GuidedInput):
         return Reach(inside, box, size)
 
 
-class WarpWork(DeviceWork):
+class WarpWork(RoutineWork):
+    _routine: Warping
+
     def __init__(
         self,
         node: WarpNode,
@@ -230,7 +231,7 @@ class WarpWork(DeviceWork):
         voxel, is_nearest = stored_as(image.dtype), self.image.is_nearest
         result = voxel if is_nearest else real_for(voxel)
         is_narrow = field is None or np.can_cast(field.dtype, FLOAT32)
-        self._warping = Warping(
+        self._routine = Warping(
             voxel,
             FLOAT32 if is_narrow else FLOAT64,
             result,
@@ -244,7 +245,7 @@ class WarpWork(DeviceWork):
         self.usual_bytes = self.image.usual_bytes
         if field is not None:
             nodes = moves.field_extent(chunks)
-            node_bytes = field.dtype.itemsize + self._warping.node.itemsize
+            node_bytes = field.dtype.itemsize + self._routine.node.itemsize
             self.block_bytes += math.prod(nodes) * node_bytes
             self.usual_bytes += field.grid.most_touched(nodes) * field.full_chunk_bytes
         self.usual_bytes += self.block_bytes
@@ -258,20 +259,11 @@ class WarpWork(DeviceWork):
 
     @property
     def cost_key(self) -> Hashable:
-        return self._warping.variant, self.grid.chunks, self.block_bytes
+        return self._routine.variant, self.grid.chunks, self.block_bytes
 
     def gathers_on_gpu(self, input_key: str) -> bool:
         # The scheduler looks at the field, on the host.
         return input_key == self.image.stage.key and super().gathers_on_gpu(input_key)
-
-    def _is_ready(self, device: Device) -> bool:
-        return self._warping.is_ready(device)
-
-    def _prepare(self, device: Device) -> None:
-        self._warping.kernels(device)
-
-    def _claim_compile_seconds(self, device: Device) -> float:
-        return self._warping.claim_compile_seconds(device)
 
     def _chunks(self, batch: Batch, session: Session) -> Sequence[Chunk]:
         if session.device is not CPU:
@@ -291,7 +283,7 @@ class WarpWork(DeviceWork):
             with np.errstate(all="ignore"):  # Outside its corner, a block holds anything.
                 return session.device.xp.ascontiguousarray(session.take(corners), dtype)
 
-        moves, warping, layout = self._moves, self._warping, None
+        moves, warping, layout = self._moves, self._routine, None
         boxes, reads = list(map(self.grid.box, chunks)), [reach.block for reach in reaches]
         nodes = boxes if self.field is None else list(map(moves.field_box, boxes))
         if session.device is CPU and (parts := self.image.nodes(chunks[0], batch.lookup)):
