@@ -93,6 +93,8 @@ def test_a_whole_petabyte_is_planned_at_any_level_and_its_run_can_be_cancelled(
         True,
     )
     user.click(card.cancel_button)
+    # The GUI thread does not wait for the engine to hear of it. Only the call at the gate is left.
+    until(lambda: engine.stats().jobs <= 1)
     gate.open()
     until(lambda: not engine.stats().jobs)
     assert card.outcome.text().endswith("stopped: cancelled")
