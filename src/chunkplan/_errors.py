@@ -1,8 +1,14 @@
 """The errors that a user can cause."""
 
+from chunkplan._secrets import redacted
+
 
 class ChunkplanError(Exception):
     """Base of every error that a user can cause. The message names the cause."""
+
+    def __init__(self, *args: object) -> None:
+        # Errors end up in logs and bug reports.
+        super().__init__(*(redacted(each) if isinstance(each, str) else each for each in args))
 
 
 class InputError(ChunkplanError, ValueError):
@@ -37,4 +43,4 @@ def describe(error: BaseException) -> str:
     """Say what went wrong, with the type only where the message may need it."""
     if isinstance(error, ChunkplanError) and str(error):
         return str(error)
-    return f"{type(error).__name__}: {error}".removesuffix(": ")
+    return redacted(f"{type(error).__name__}: {error}".removesuffix(": "))

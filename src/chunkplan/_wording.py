@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from chunkplan._secrets import redacted
+
 
 def size_text(count: float) -> str:
     """Bytes, in the decimal units that a memory budget is given in."""
@@ -29,8 +31,8 @@ def shape_text(sides: Iterable[int]) -> str:
 
 
 def printable(text: str) -> str:
-    """Names come from files, and must not control the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    """Names come from files, and must not control the terminal. Nor may it show a secret."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in redacted(text))
 
 
 def _rounded(number: float) -> str:

@@ -23,7 +23,7 @@ def pipeline_from(
     added = [parse_op(text) for text in ops]
     is_recipe = address.cleaned(source).lower().endswith(recipe.SUFFIXES)
     if is_recipe and recipe_file is not None:
-        raise InputError(f"with --recipe, SOURCE is the data, but {source} is a recipe too")
+        raise InputError(f"with --recipe, SOURCE is the data, but {source!r} is a recipe too")
     if not is_recipe and recipe_file is None:
         return Pipeline(_opened(source, overrides), added, engine=engine)
     saved = recipe.read(address.cleaned(source if recipe_file is None else recipe_file))

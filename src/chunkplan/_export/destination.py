@@ -12,8 +12,8 @@ from typing import Any
 from chunkplan._errors import ExportError, InputError
 from chunkplan._export.litter import LITTER
 from chunkplan._formats import address
-from chunkplan._formats.remote import redacted
 from chunkplan._pipeline.recipe import recorded
+from chunkplan._secrets import redacted
 
 _IN_GROUP = re.compile(rf"zarr\.json|\.zattrs|\.zgroup|\.zmetadata|{LITTER}")
 _IN_ARRAY = re.compile(rf"zarr\.json|\.zarray|\.zattrs|c|\d+|{LITTER}")
@@ -26,9 +26,8 @@ def located(path: object) -> Path:
     if not (name := address.cleaned(name)):
         raise InputError("the export's path is empty")
     if (local := address.local_path(name)) is None:
-        raise InputError(
-            f"an export goes to a folder on disk, unlike {redacted(name)}; upload it afterwards"
-        )
+        url = redacted(name, is_address=True)
+        raise InputError(f"an export goes to a folder on disk, unlike {url}; upload it afterwards")
     real = Path(os.path.realpath(local))
     if "\\" in real.as_posix():
         raise InputError(f"an export's path cannot have a backslash in a name, as {real} has")

@@ -16,6 +16,7 @@ from chunkplan._graph.sizes import spelt_unit
 from chunkplan._graph.source import Channel
 from chunkplan._grid import ArrayInfo, Box
 from chunkplan._pipeline.recipe import recorded
+from chunkplan._secrets import redacted
 
 _TYPES = {"t": "time", "c": "channel"} | dict.fromkeys("zyx", "space")
 _TIMES = {
@@ -70,7 +71,7 @@ def _multiscale(layout: Layout, name: str) -> dict[str, Any]:
     finest = layout.levels[0].info
     units = as_stored(finest.units, finest.axes, None)
     return {
-        "name": name,
+        "name": redacted(name, is_address=True),
         "axes": list(map(_axis, stored_axes(finest.axes), units)),
         "datasets": [
             {"path": str(number), "coordinateTransformations": _transformations(level.info)}

@@ -9,7 +9,6 @@ from chunkplan._errors import InputError
 from chunkplan._export.provenance.fingerprint import Fingerprint
 from chunkplan._export.provenance.surroundings import our_version
 from chunkplan._export.values import Options
-from chunkplan._formats.remote import redacted
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_node import OpNode
 from chunkplan._graph.source import Channel
@@ -69,7 +68,7 @@ def record_of(pipeline: Pipeline, key: dict[str, Any], levels: int) -> dict[str,
         "version": recorded.VERSION,
         "release": our_version(),
         "recipe": text,
-        "left_out": left_out and redacted(left_out),
+        "left_out": left_out,
         "ops": list(map(_summary, _ops_of(pipeline))),
         "levels": levels,
         "key": key,

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import string
 import unicodedata
 from pathlib import Path
-from urllib.parse import SplitResult, unquote, urlsplit
+from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from chunkplan._errors import SourceError
 from chunkplan._files import expanded
@@ -90,7 +91,9 @@ def _on_server(scheme: str, text: str) -> tuple[Place, str]:
         raise SourceError("it names no host or bucket")
     is_web = scheme.startswith("http")
     key = unquote(url.path) if is_web else text.partition(url.netloc + "/")[2]
-    root = OnServer(Server(scheme, url.netloc, url.query * is_web), "")
+    # As a browser does. With a space in it, nothing would show where a URL ends in a message.
+    query = quote(url.query * is_web, string.punctuation)
+    root = OnServer(Server(scheme, url.netloc.replace(" ", "%20"), query), "")
     key, inner = re.fullmatch(r"(?is)(.*?(?:\.xml(?=/setup\d)|$))/?(.*)", key).groups()  # type: ignore[union-attr]
     return _holder(root / key), inner.strip("/")
 

@@ -28,6 +28,7 @@ from chunkplan._formats.stored import fitting
 from chunkplan._graph.keys import array_token, fresh_token, identity
 from chunkplan._graph.source import Allocator, Origin, Pace, Source
 from chunkplan._grid import ArrayInfo, Shape
+from chunkplan._secrets import redacted
 
 # Up to this size, an array that is opened twice is compared by content and shares its chunks.
 _MOST_BYTES_HASHED = 16 * 2**20
@@ -139,7 +140,7 @@ def _own_name(array: Any) -> str:
     """dask ends a name that nobody chose with a hash."""
     name = getattr(array, "name", None)
     return (
-        text_of(name).strip("/")
+        redacted(text_of(name), is_address=True).strip("/")
         if isinstance(name, str) and not re.search("[0-9a-f]{32}$", name)
         else ""
     )

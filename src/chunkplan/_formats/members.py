@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from chunkplan._errors import SourceError
-from chunkplan._formats.remote import redacted
 from chunkplan._graph.source import Member
+from chunkplan._secrets import redacted
 
 _MOST_NAMES_LISTED = 20
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from chunkplan._errors import Cancelled, ChunkError
 from chunkplan._graph.cancel import cancelled
+from chunkplan._secrets import redacted
 
 # A download that is quicker than this is kept, even if the view has moved on.
 _POLL_SECONDS = 0.5
@@ -57,13 +58,6 @@ def cause(error: BaseException) -> str:
     """tensorstore starts each message with a code, and ends it with its spec and source lines."""
     message = re.split(r" \[(?:tensorstore_spec|source locations|curl_code)", str(error))[0]
     return re.sub(r"^[A-Z_]+: ", "", message)
-
-
-def redacted(message: str) -> str:
-    """Errors end up in bug reports, so they leave out passwords and signed queries."""
-    message = re.sub(r"(https?://)[^/\s]+@", r"\1", message)
-    url = r"(https?://[^?\n]+)(\?\S*[^\s:,.])?"
-    return re.sub(url, lambda match: match[1] + "?..." * bool(match[2]), message)
 
 
 def _translated(error: BaseException, what: object) -> ChunkError:

@@ -20,6 +20,7 @@ from chunkplan._graph.keys import fresh_token
 from chunkplan._graph.source import Allocator, Channel, Files, Source
 from chunkplan._grid import ArrayInfo, Index
 from chunkplan._grid.info import channel_count
+from chunkplan._secrets import redacted
 
 
 class Level(NamedTuple):
@@ -41,7 +42,8 @@ class StoredSource(Source):
         files: Files,
     ) -> None:
         self._files, self._opened_ns = files, time.time_ns()
-        self._name, self._format, self._notes = text_of(name), format_name, tuple(notes)
+        self._name, self._format = text_of(name), format_name
+        self._notes = tuple(map(redacted, notes))
         self._voxels, self._infos = zip(*self._usable(levels), strict=True)
         self._storage = tuple(each.chunks if each.is_chunked else None for each in self._voxels)
         self._channels = fitting(channels, self._infos[0])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from chunkplan._devices import Padding, device_of
 from chunkplan._errors import InputError
 from chunkplan._grid import ArrayInfo, Box, Shape
+from chunkplan._secrets import redacted
 
 if TYPE_CHECKING:
     from chunkplan._graph.kernel_op import Site
@@ -25,6 +26,10 @@ _APPLY_METHODS = {"apply": 2, "apply_at": 3, "apply_batch": 3}
 class ParameterError(InputError):
     problems: Mapping[object, str]
     """By field; under None, what is wrong with them together."""
+
+
+class _Verbatim(str):
+    __repr__ = str.__str__
 
 
 class Op(BaseModel):
@@ -111,6 +116,11 @@ class Op(BaseModel):
             if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
         ]
         cls._inputs = tuple(name for name in cls.model_fields if name in (*cls._inputs, *taken))
+
+    def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
+        for name, value in super().__repr_args__():
+            shown = redacted(text := repr(value))
+            yield name, value if shown == text else _Verbatim(shown)
 
     # With both stars, type checkers let an override take whichever further inputs it has.
     def apply(self, block: Any, *_: Any, **others: Any) -> Any:

@@ -16,11 +16,11 @@ from chunkplan._formats.arrays import ArraySource
 from chunkplan._formats.detect import Unknown, open_place
 from chunkplan._formats.members import SeveralImages
 from chunkplan._formats.overrides import Overrides
-from chunkplan._formats.remote import redacted
 from chunkplan._formats.synthetic import CellsSource
 from chunkplan._graph.source import Files, Origin, Source
 from chunkplan._grid import Kind
 from chunkplan._pipeline.derived import Derived, Named, Warped, name_in, open_warp
+from chunkplan._secrets import redacted
 
 _log = logging.getLogger("chunkplan")
 
@@ -127,7 +127,7 @@ def _opened(target: Any) -> Any:
         raise
     except Exception as error:  # Broken metadata can make a library raise anything.
         cause = f"its metadata lacks {error}" if isinstance(error, KeyError) else describe(error)
-        raise SourceError(f"cannot open {redacted(names[0])}: {redacted(cause)}") from error
+        raise SourceError(f"cannot open {redacted(names[0], is_address=True)}: {cause}") from error
 
 
 def _named(text: str) -> Any:
@@ -151,5 +151,7 @@ def _stacked(names: Sequence[str]) -> Source:
     from chunkplan._formats.tiff.folder import open_files
     from chunkplan._formats.tiff.names import in_order
 
+    if any(address.scheme_of(address.cleaned(name)) for name in names):
+        raise SourceError("a list of files is read from disk only, so give paths, not URLs")
     paths = [expanded(name).absolute() for name in names]
     return open_files(paths[0].parent.name, in_order(paths))

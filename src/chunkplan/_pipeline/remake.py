@@ -10,7 +10,6 @@ from chunkplan._devices import Padding
 from chunkplan._errors import SourceError
 from chunkplan._formats.overrides import Overrides
 from chunkplan._formats.rearranged import Rearranged
-from chunkplan._formats.remote import redacted
 from chunkplan._graph.keys import fresh_token
 from chunkplan._graph.op import Op
 from chunkplan._graph.source import Channel, Selection, Source
@@ -20,6 +19,7 @@ from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.open import open_with
 from chunkplan._pipeline.outline import Outline
 from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._secrets import redacted
 
 Parts: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
 """A function and its arguments. The images among those are to be made again first."""
@@ -109,7 +109,7 @@ def _stored(said: _Said, target: str | tuple[str, ...]) -> Source:
         raise SourceError(f"on a worker, {error}; {SAME_FILES}") from error
     found, wanted = _summary(source._infos), _summary(said.infos)
     if said.token is not None and found != wanted:
-        place = redacted(target if isinstance(target, str) else target[0])
+        place = redacted(target if isinstance(target, str) else target[0], is_address=True)
         raise SourceError(f"on a worker, {place} is {found}, not {wanted}; {SAME_FILES}")
     return _described(source, said)
 

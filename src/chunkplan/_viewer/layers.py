@@ -20,6 +20,7 @@ from chunkplan._pipeline.dask_array import LazyArray, grown_blocks, lazy_array
 from chunkplan._pipeline.open import open_with
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.window import Window
+from chunkplan._secrets import redacted
 from chunkplan._viewer.channels import as_shown, channel_of, channel_title, colouring, is_rgb
 from chunkplan._viewer.contrast import first_guess
 from chunkplan._viewer.napari_private import Layer, as_pyramid
@@ -100,7 +101,7 @@ def outline(pipeline: Pipeline) -> object:
 
 
 def default_name(pipeline: Pipeline) -> str:
-    return pipeline.name or f"{pipeline._root._name} result"
+    return redacted(pipeline.name or f"{pipeline._root._name} result", is_address=True)
 
 
 def own_placement(info: ArrayInfo, ndim: int | None = None) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from chunkplan._formats.overrides import Overrides
 from chunkplan._graph.cancel import cancel_check
 from chunkplan._graph.source import Source
 from chunkplan._pipeline.open import open_with
+from chunkplan._secrets import redacted
 from chunkplan._viewer import layers
 from chunkplan._viewer.app import add_widget
 from chunkplan._viewer.files import Labelling, OpenFile, labels_of
@@ -130,7 +131,7 @@ def _while_waiting(name: str, opened: Callable[[], _T]) -> _T:
 
 def _busy_dialog(name: str) -> QProgressDialog:
     dialog = QProgressDialog("", "Cancel", 0, 0, main_window())
-    label = plain_label(f"Opening {name}")
+    label = plain_label(f"Opening {redacted(name, is_address=True)}")
     label.setWordWrap(True)
     dialog.setLabel(label)
     dialog.setWindowTitle("Chunkplan")

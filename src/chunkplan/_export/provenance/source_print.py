@@ -21,13 +21,13 @@ from chunkplan._export.provenance.file_print import FilePrinter
 from chunkplan._export.provenance.reachable import reached_from
 from chunkplan._formats.address import scheme_of
 from chunkplan._formats.arrays import ArraySource
-from chunkplan._formats.remote import redacted
 from chunkplan._formats.stored import StoredSource
 from chunkplan._formats.synthetic import CellsSource
 from chunkplan._graph.source import Source
 from chunkplan._grid import ArrayInfo
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.window import Window
+from chunkplan._secrets import redacted
 
 # How dask names a task that it has not hashed.
 _RANDOM_NAME = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{12}4[0-9a-f]{19}")

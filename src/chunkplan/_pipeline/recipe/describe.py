@@ -34,6 +34,7 @@ from chunkplan._pipeline.recipe.document import (
 from chunkplan._pipeline.recipe.parameters import Slot, plain
 from chunkplan._pipeline.recipe.references import references_in
 from chunkplan._pipeline.spelling import folded
+from chunkplan._secrets import redacted
 from chunkplan.ops import Warp
 
 
@@ -112,7 +113,7 @@ class _Describer:
     def _kept(self, key: object, image: Image, label: str) -> Reference:
         if key not in self._references:
             taken = {SOURCE, *map(folded, self.images)}
-            label = " ".join(label.split()) or "input"
+            label = " ".join(redacted(label, is_address=True).split()) or "input"
             labels = (f"{label} {n}" if n > 1 else label for n in range(1, len(taken) + 2))
             label = next(each for each in labels if folded(each) not in taken)
             self.images[label], self._references[key] = image, Reference(label)

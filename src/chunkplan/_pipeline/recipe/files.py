@@ -10,7 +10,6 @@ from pathlib import Path
 from chunkplan._errors import InputError
 from chunkplan._files import replace_file
 from chunkplan._formats import address
-from chunkplan._formats.remote import redacted
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.recipe import tree
 from chunkplan._pipeline.recipe.build import Recipe
@@ -19,6 +18,7 @@ from chunkplan._pipeline.recipe.document import Step
 from chunkplan._pipeline.recipe.problems import Problem, reported
 from chunkplan._pipeline.recipe.recorded import recipe_in
 from chunkplan._pipeline.recipe.write import as_text
+from chunkplan._secrets import redacted
 
 SUFFIXES = (".yaml", ".yml")
 # PyYAML scans about a megabyte a second, and the other limits show only as it goes.
@@ -78,7 +78,7 @@ def _located(path: str | os.PathLike[str]) -> tuple[str, Path]:
     if not isinstance(path, str | bytes | os.PathLike) or "\0" in (name := os.fsdecode(path)):
         raise InputError(f"a recipe's path cannot be {path!r}")
     if (file := address.local_path(name)) is None:
-        raise InputError(f"a recipe is a file on disk, unlike {redacted(name)}")
+        raise InputError(f"a recipe is a file on disk, unlike {redacted(name, is_address=True)}")
     return name, Path(os.path.realpath(file))
 
 

@@ -9,15 +9,15 @@ from pathlib import Path, PureWindowsPath
 
 from chunkplan._errors import InputError
 from chunkplan._formats import address
+from chunkplan._secrets import redacted
 
 # Data that lies further off is not likely to be moved along with the recipe.
 _MOST_STEPS_UP = 2
-_SECRET = re.compile(r"\w://(?:[^/\s]*@|(?<!synthetic://)[^?\n]*\?\S)", re.IGNORECASE)
-SECRET_REASON = "a URL with a password or a query, which may be a secret"
+SECRET_REASON = "a URL with a password, a query or a fragment, which may be a secret"
 
 
 def may_be_secret(text: str) -> bool:
-    return _SECRET.search(text) is not None
+    return redacted(text, is_address=True) != text
 
 
 def from_recipe(text: str, folder: Path) -> str:

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from chunkplan._errors import Cancelled, ChunkplanError, InputError, SourceError, describe
-from chunkplan._formats.remote import redacted
+from chunkplan._secrets import redacted
 
 _MOST_QUOTED = 60
 
@@ -15,7 +15,7 @@ class Problem(Exception):
     """Only those who know the file's name let it out, through `reported`."""
 
     def __init__(self, line: int, cause: str) -> None:
-        super().__init__(cause)
+        super().__init__(redacted(cause))
         self.line = line
 
 
@@ -36,9 +36,9 @@ def reported(file: str) -> Iterator[None]:
     except Problem as problem:
         cause = problem.__cause__
         kind = SourceError if isinstance(cause, SourceError) else InputError
-        raise kind(f"{file}, line {problem.line}: {redacted(str(problem))}") from cause
+        raise kind(f"{file}, line {problem.line}: {problem}") from cause
 
 
 def quoted(text: str) -> str:
-    text = redacted(text)
+    text = redacted(text, is_address=True)
     return repr(text if len(text) <= _MOST_QUOTED else f"{text[:_MOST_QUOTED]}...")

@@ -28,6 +28,7 @@ from chunkplan._pipeline.recipe.document import (
     Stored,
 )
 from chunkplan._pipeline.recipe.parameters import Slot, is_built_in, is_default, plain
+from chunkplan._secrets import redacted
 from chunkplan.ops._wrap import _Wrapped
 
 _WIDTH = 100
@@ -74,7 +75,7 @@ class _Script:
     def _unwritten(self, key: object, label: str, description: str) -> str:
         if key not in self._variables:
             self._wanted.append(
-                f"#   {self._variable(key, label)}: {' '.join(description.split())}"
+                f"#   {self._variable(key, label)}: {' '.join(redacted(description).split())}"
             )
         return self._variables[key]
 

@@ -9,7 +9,6 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from chunkplan._errors import InputError
-from chunkplan._formats.remote import redacted
 from chunkplan._graph.op import Op
 from chunkplan._pipeline import datasets
 from chunkplan._pipeline.catalogue import all_ops
@@ -38,6 +37,7 @@ from chunkplan._pipeline.recipe.parameters import (
     typed,
 )
 from chunkplan._pipeline.recipe.problems import Problem
+from chunkplan._secrets import redacted
 from chunkplan.ops._wrap import _Wrapped
 
 _MOST_FILES_ON_A_LINE = 3
@@ -98,7 +98,7 @@ class _Writer:
     def recipe(self) -> dict[str, Any]:
         document = self._document
         data: dict[str, Any] = {"version": VERSION}
-        data |= {"name": document.name} if document.name else {}
+        data |= {"name": redacted(document.name, is_address=True)} if document.name else {}
         data |= self._chain(document.chain, "the source")
         inputs = {
             name: self._image(image, f"the input {name!r}")
@@ -181,7 +181,7 @@ def _data(entry: Entry, op: str, field: str) -> Any:
         return ...
     try:
         data = plain(value, is_path=Slot(cls, field).is_path)
-        if paths.may_be_secret(repr(data)):
+        if redacted(repr(data)) != repr(data):
             raise InputError(paths.SECRET_REASON)
     except InputError as error:
         if is_usual:
@@ -203,8 +203,7 @@ def _check_reads_back(entry: Entry, name: str, simple: dict[str, Any]) -> None:
             return
         again = made(cls, {**values, **images})
     except Problem as problem:
-        cause = redacted(str(problem))
-        raise InputError(f"the op {name!r} cannot be saved: read back, {cause}") from None
+        raise InputError(f"the op {name!r} cannot be saved: read back, {problem}") from None
     for field in simple:
         if not is_same(entry.values[field], getattr(again, field), is_path=slots[field].is_path):
             raise InputError(
