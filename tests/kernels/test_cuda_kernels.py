@@ -94,7 +94,8 @@ def hostile(shape, dtype):
 
 
 def check_bits(gpu, op, dtype, shape, axes=None, batch=2):
-    program = program_of([op], np.zeros([2] * len(shape), dtype), axes)
+    # In a volume so large that no box is cut to it.
+    program = program_of([op], np.broadcast_to(np.zeros((), dtype), [999] * len(shape)), axes)
     blocks = hostile((batch, *(n + 2 * h for n, h in zip(shape, program.halo, strict=True))), dtype)
     ours, expected = run(gpu, program, blocks), plainly(gpu, program, blocks)
     if not isinstance(op, ops.Erode | ops.Dilate | ops.Median) and ours.dtype.kind == "f":

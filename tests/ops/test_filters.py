@@ -4,7 +4,14 @@ from scipy import ndimage
 
 import chunkplan as cp
 from chunkplan import ops
-from tests.support.reference import CORPUS, assert_close, gaussian, needs_corpus, noise
+from tests.support.reference import (
+    CORPUS,
+    assert_close,
+    first_maxima,
+    gaussian,
+    needs_corpus,
+    noise,
+)
 
 MODES = {"edge": "nearest", "zero": "constant"}
 
@@ -53,7 +60,7 @@ def unsharp(data, sigmas, **options):
 
 
 def spots(data, size, mode):
-    return ((data == ndimage.maximum_filter(data, size, mode=mode)) & (data > 90)).astype(np.uint8)
+    return (first_maxima(data, size) & (data > 90)).astype(np.uint8)
 
 
 LINEAR = {
@@ -214,12 +221,9 @@ def test_rank_filters_keep_dtypes_that_kernels_lack(engine, dtype):
 
 def test_a_box_follows_voxel_size_and_level(engine):
     data = noise((6, 30, 30))
-    source = cp.open(
-        [data, data[:, ::2, ::2]], voxel_size=(0.5, 0.1, 0.1), units="um", kind="label"
-    )
+    source = cp.open([data, data[:, ::2, ::2]], voxel_size=(0.5, 0.1, 0.1), units="um")
     for size, at_level in [("1 um", [(2, 10, 10), (2, 5, 5)]), (5, [5, (5, 3, 3)])]:
         p = cp.Pipeline(source, [ops.Erode(size)], engine=engine)
-        assert p.info().kind == "label"
         for level, voxels in enumerate([data, data[:, ::2, ::2]]):
             expected = ndimage.grey_erosion(voxels, at_level[level], mode="nearest")
             np.testing.assert_array_equal(p.read(level), expected)

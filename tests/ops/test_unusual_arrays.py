@@ -17,7 +17,7 @@ import chunkplan as cp
 from chunkplan import ops
 from tests.support import networks
 from tests.support.arrays import COMPLEX_DTYPES, REAL_DTYPES, layouts, swapped, voxels
-from tests.support.reference import resampled, texture
+from tests.support.reference import first_maxima, resampled, texture
 
 IS_LONG = os.environ.get("CHUNKPLAN_LONG_TESTS") == "1"
 SHAPE, CHUNKS = (2, 5, 9, 35), (1, 3, 5, 33)
@@ -162,7 +162,7 @@ CASES = {
         kept_unless_half,
     ),
     "LocalMaxima": masking(
-        ops.LocalMaxima(BOX, 0.5), lambda x: (x == windows(x).max(-1)) & (x > 0.5)
+        ops.LocalMaxima(BOX, 0.5), lambda x: first_maxima(x, (1, *BOX)) & (x > 0.5)
     ),
     "Threshold": masking(ops.Threshold(0.5, 60), lambda x: (x >= 0.5) & (x <= 60)),
     "Scale": pointwise(ops.Scale(0.5, -3), lambda x: x * 0.5 - 3),

@@ -1,9 +1,11 @@
 """Independent results, and test data."""
 
+import itertools
 from pathlib import Path
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy import ndimage
 
 CORPUS = Path(__file__).parents[3] / "shared" / "corpus"
@@ -16,6 +18,21 @@ def noise(shape, dtype=np.uint8, seed=0):
 
 def gaussian(array, sigma, truncate=4.0, mode="nearest"):
     return ndimage.gaussian_filter(array.astype(np.float64), sigma, truncate=truncate, mode=mode)
+
+
+def boxes(data, size, mode, *, is_mirrored=False, **options):
+    """Each voxel's box on a last axis, and the offsets along it. `mode` is that of `np.pad`."""
+    margins = [((side - is_mirrored) // 2, (side - 1 + is_mirrored) // 2) for side in size]
+    windows = sliding_window_view(np.pad(data, margins, mode, **options), size)
+    offsets = np.array(list(itertools.product(*(range(-a, b + 1) for a, b in margins))))
+    return windows.reshape(*data.shape, -1), offsets
+
+
+def first_maxima(data, size):
+    """The voxels that are the first to hold the greatest value of their box, inside the volume."""
+    ranks = np.unique(data, return_inverse=True)[1].reshape(data.shape) + 1
+    windows, offsets = boxes(ranks, size, "constant")
+    return ~offsets[windows.argmax(-1)].any(-1)
 
 
 def assert_close(result, expected):

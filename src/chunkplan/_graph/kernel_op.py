@@ -56,6 +56,10 @@ class KernelOp(Op):
         """Even one that kernels lack. It must hold each value, or fusion would skip a rounding."""
         return self._chooses_voxels
 
+    def _compiles_for(self, kind: Kind) -> bool:
+        """If not, it has a `_step` for such an input."""
+        return True
+
     def _regrid(self, site: Site) -> Regrid:
         return Regrid((1,) * len(site.info.shape))
 

@@ -78,15 +78,15 @@ class OpNode(Node):
             site = Site(before.info(self.input_level(level)), before.info(0), settings.padding)
             finest = self.info(0) if level else None
             steps: list[Step] = []
-            for are_compiled, run in itertools.groupby(self.group.ops, is_compiled):
-                ops: list[Any] = list(run)
-                for op in ops[:1] if are_compiled else ops:
-                    if are_compiled:
-                        steps.append(Chain(ops, site, finest, settings))
-                    else:
-                        others = settings.others_of(op)
-                        steps.append(op._step(site, others) or OpaqueStep(op, site, others))
-                    site = Site(steps[-1].gives, finest or steps[-1].gives, site.padding)
+            ops: list[Any] = list(self.group.ops)
+            while ops:
+                if run := _compiled_run(ops, site):
+                    steps.append(Chain(run, site, finest, settings))
+                else:
+                    others = settings.others_of(ops[0])
+                    steps.append(ops[0]._step(site, others) or OpaqueStep(ops[0], site, others))
+                site = Site(steps[-1].gives, finest or steps[-1].gives, site.padding)
+                del ops[: len(run) or 1]
             self._steps[level] = steps
         return self._steps[level]
 
@@ -143,6 +143,12 @@ class OpNode(Node):
 
     def _stage(self, setup: OpSetup) -> Stage:
         return OpWork(setup).stage()
+
+
+def _compiled_run(ops: Sequence[Any], site: Site) -> list[Any]:
+    """The first ops, as far as they are kernels. No kernel makes labels of an image."""
+    kind = site.info.kind
+    return list(itertools.takewhile(lambda op: is_compiled(op) and op._compiles_for(kind), ops))
 
 
 def bytes_to_compute(steps: Sequence[Step], chunks: Shape, upstream: Stage) -> int:

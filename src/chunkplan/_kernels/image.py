@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkplan._kernels.algebra import load, parameter
-from chunkplan._kernels.ir import DType, Node
+from chunkplan._kernels.algebra import const, load, parameter
+from chunkplan._kernels.ir import UINT8, DType, Node
 from chunkplan._kernels.template import TEMPLATES_KEPT, Operand, Slot, Template
 
 
@@ -24,6 +24,8 @@ class Read(NamedTuple):
     """How far it reads in each direction."""
     sees_border: bool = True
     """False after a separable filter's first pass: what lies past the border is right already."""
+    sees_zeros: bool = False
+    """Whether zeros lie past the border, whatever the padding. The image has no other reader."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +61,15 @@ def combined(formula: Callable[..., Node], *given: Image | Any) -> Image:
         tuple(each for each in rest if isinstance(each, np.dtype)),
     )
     return computed(template, tuple(map(Read, images)), values)
+
+
+def inside(image: Image, axes: tuple[int, ...], reach: tuple[int, ...]) -> Read:
+    """A read of uint8 voxels that are 1 in the volume of `image`, and 0 past its borders."""
+    return Read(combined(_one, image), axes, reach, sees_zeros=True)
+
+
+def _one(_: Node) -> Node:
+    return const(1, UINT8)
 
 
 @functools.lru_cache(TEMPLATES_KEPT)

@@ -56,12 +56,12 @@ class Program:
         self.margins = self._margins()
         self.last_readers = {b: n for n, each in enumerate(self.passes) for b in each.buffers}
         self.padded = {
-            buffer
+            buffer: read.sees_zeros
             for each in self.passes
             for buffer, read in zip(each.buffers, each.reads, strict=True)
             if buffer >= self.inputs and read.sees_border and any(read.reach)
         }
-        """The buffers that must be padded past the volume's borders before they are read."""
+        """The buffers to pad past the volume's borders, and whether that is always with zeros."""
         self.launches: dict[object, Any] = {}
         """Devices keep here what they have worked out for each shape of batch."""
 

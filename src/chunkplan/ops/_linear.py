@@ -18,8 +18,8 @@ from chunkplan._kernels.arithmetic import real_for
 from chunkplan._kernels.image import Image, combined
 from chunkplan._kernels.ir import FLOAT64, Node
 from chunkplan._kernels.library.pooling import divided, sum_dtype
-from chunkplan._kernels.library.separable import Taps, correlated, windowed
-from chunkplan.ops._boxes import BoxOp
+from chunkplan._kernels.library.separable import Taps, correlated, summed
+from chunkplan.ops._boxes import BoxOp, cut_sides
 from chunkplan.ops._fields import Finite, PerPlane
 from chunkplan.ops._hints import Hint, Usual
 
@@ -144,7 +144,7 @@ class Mean(BoxOp):
         sizes, real = self._sizes(site), real_for(source.dtype)
         if (count := math.prod(sizes)) == 1:
             return combined(cast, source, real)
-        total = windowed("add", source, sizes, sum_dtype(source.dtype, count))
+        total = summed(source, sizes, cut_sides(sizes, site), sum_dtype(source.dtype, count))
         return combined(divided, total, np.float64(count), real)
 
 

@@ -3,29 +3,36 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Mapping
 from typing import Annotated
 
 import numpy as np
 from pydantic import Field
 
 from chunkplan._errors import InputError
-from chunkplan._graph.kernel_op import KernelOp, Site
+from chunkplan._graph.kernel_op import KernelOp, Site, is_compiled
 from chunkplan._graph.sizes import BoxSize
+from chunkplan._graph.step import Step
 from chunkplan._grid import Shape
 from chunkplan._grid.info import Kind
 from chunkplan._kernels.algebra import apply, cast, const, select
 from chunkplan._kernels.image import Image, combined
-from chunkplan._kernels.ir import UINT8, Node
-from chunkplan._kernels.library.median import MOST_VOXELS, median
-from chunkplan._kernels.library.separable import windowed
-from chunkplan.ops._boxes import BoxOp, box_sides
+from chunkplan._kernels.ir import Node
+from chunkplan._kernels.library import labels
+from chunkplan._kernels.library.median import MOST_VOXELS, median, mode
+from chunkplan._kernels.library.separable import first_maxima, windowed
+from chunkplan.ops._boxes import BoxOp, box_sides, cut_sides
 from chunkplan.ops._fields import Bound, PerPlane
 from chunkplan.ops._hints import Usual
+from chunkplan.ops._label_closing import LabelClosing
 from chunkplan.ops._pointwise import Threshold
 
 
 class Median(BoxOp):
-    """The median of a box, like `scipy.ndimage.median_filter`. NaN ranks above every number."""
+    """The median of a box, like `scipy.ndimage.median_filter`. NaN ranks above every number.
+
+    Of labels it is the commonest one in the box, background included, the least winning a tie.
+    """
 
     name = "median"
     _chooses_voxels = True
@@ -39,53 +46,75 @@ class Median(BoxOp):
         sizes = self._sizes(site)
         if math.prod(sizes) > MOST_VOXELS:
             raise InputError(f"{self.name}'s box {sizes} has over {MOST_VOXELS:,} voxels")
-        return median(source, sizes)
+        rank = mode if site.info.kind == "label" else median
+        return rank(source, sizes, cut_sides(sizes, site))
 
 
 class Erode(BoxOp):
-    """The least voxel of a box, like `scipy.ndimage.grey_erosion`."""
+    """The least voxel of a box, like `scipy.ndimage.grey_erosion`.
+
+    Of labels, each object shrinks alone, from other objects as from the background.
+    """
 
     name = "erode"
     _chooses_voxels = True
 
     def _image(self, source: Image, site: Site) -> Image:
-        return _eroded(source, self._sizes(site))
+        return _eroded(source, self._sizes(site), site)
 
 
 class Dilate(BoxOp):
-    """The greatest voxel of a box, like `scipy.ndimage.grey_dilation`."""
+    """The greatest voxel of a box, like `scipy.ndimage.grey_dilation`.
+
+    Labels grow into background only. A voxel takes the nearest in its box, counted in voxels, and
+    the least of those that are equally near.
+    """
 
     name = "dilate"
     _chooses_voxels = True
 
     def _image(self, source: Image, site: Site) -> Image:
-        return _dilated(source, self._sizes(site))
+        return _dilated(source, self._sizes(site), site)
 
 
 class Open(BoxOp):
-    """Remove what is bright and smaller than a box, like `scipy.ndimage.grey_opening`."""
+    """Remove what is bright and smaller than a box, like `scipy.ndimage.grey_opening`.
+
+    Of labels, each object is opened alone.
+    """
 
     name = "open"
     _chooses_voxels = True
 
     def _image(self, source: Image, site: Site) -> Image:
-        return _opened(source, self._sizes(site))
+        return _opened(source, self._sizes(site), site)
 
 
 class Close(BoxOp):
-    """Fill what is dark and smaller than a box, like `scipy.ndimage.grey_closing`."""
+    """Fill what is dark and smaller than a box, like `scipy.ndimage.grey_closing`.
+
+    Of labels, each object is closed alone, and fills background only. Where several would fill a
+    voxel, the least label does. That runs on the CPU.
+    """
 
     name = "close"
     _chooses_voxels = True
 
     def _image(self, source: Image, site: Site) -> Image:
-        return _closed(source, self._sizes(site))
+        return _closed(source, self._sizes(site), site)
+
+    def _compiles_for(self, kind: Kind) -> bool:
+        return kind != "label"
+
+    def _step(self, site: Site, others: Mapping[str, object]) -> Step | None:
+        return _label_closing(self, site, keeps_objects=True)
 
 
 class TopHat(BoxOp):
     """Remove the background: keep what is smaller than a box, like `scipy.ndimage.white_tophat`.
 
     With `dark`, it keeps dark detail, like `black_tophat`. Integers saturate instead of wrapping.
+    Of labels it gives labels: what `Open` removes, or with `dark` what `Close` adds.
     """
 
     name = "top_hat"
@@ -101,11 +130,17 @@ class TopHat(BoxOp):
 
     def _image(self, source: Image, site: Site) -> Image:
         if self.dark:
-            return combined(_excess, _closed(source, self._sizes(site)), source)
-        return combined(_excess, source, _opened(source, self._sizes(site)))
+            return combined(_excess, _closed(source, self._sizes(site), site), source)
+        return combined(_excess, source, _opened(source, self._sizes(site), site))
+
+    def _compiles_for(self, kind: Kind) -> bool:
+        return not self.dark or kind != "label"
+
+    def _step(self, site: Site, others: Mapping[str, object]) -> Step | None:
+        return _label_closing(self, site, keeps_objects=False)
 
     def _kind(self, site: Site) -> Kind:
-        return "mask" if site.info.kind == "mask" else "image"
+        return site.info.kind
 
     def _keeps_dtype(self, site: Site) -> bool:
         # The difference of two halves may be no half.
@@ -115,6 +150,7 @@ class TopHat(BoxOp):
 class LocalMaxima(KernelOp):
     """A uint8 mask of spots: the voxels above `threshold` that none in their box exceeds.
 
+    A tie in a box goes to its first voxel, so a saturated spot counts once.
     `size` and `per_plane` are as for `Median`. Smooth first, or noise is full of spots.
     """
 
@@ -131,26 +167,57 @@ class LocalMaxima(KernelOp):
     def _image(self, source: Image, site: Site) -> Image:
         sizes = box_sides(self.size, site, self.name, per_plane=self.per_plane)
         is_faint = Threshold(-math.inf, self.threshold)._image(source, site)
-        return combined(_is_spot, source, windowed("max", source, sizes), is_faint)
+        maxima = first_maxima(source, cut_sides(sizes, site), pads_zeros=site.padding == "zero")
+        return combined(_without, maxima, is_faint)
 
     def _kind(self, site: Site) -> Kind:
         return "mask"
 
 
-def _eroded(image: Image, sizes: Shape) -> Image:
-    return windowed("min", image, sizes)
+def _eroded(image: Image, sizes: Shape, site: Site) -> Image:
+    if site.info.kind == "label":
+        return _of_labels(labels.eroded, image, cut_sides(sizes, site))
+    return windowed("min", image, cut_sides(sizes, site))
 
 
-def _dilated(image: Image, sizes: Shape) -> Image:
+def _dilated(image: Image, sizes: Shape, site: Site) -> Image:
+    if site.info.kind == "label":
+        return _of_labels(labels.dilated, image, cut_sides(sizes, site))
+    return _greatest(image, cut_sides(sizes, site))
+
+
+def _opened(image: Image, sizes: Shape, site: Site) -> Image:
+    eroded = _eroded(image, sizes, site)
+    if site.info.kind == "label":
+        # No box holds what is left of two objects.
+        return _of_labels(_greatest, eroded, _second_sides(sizes, site))
+    return _greatest(eroded, _second_sides(sizes, site))
+
+
+def _closed(image: Image, sizes: Shape, site: Site) -> Image:
+    return windowed("min", _dilated(image, sizes, site), _second_sides(sizes, site))
+
+
+def _label_closing(op: BoxOp, site: Site, *, keeps_objects: bool) -> Step | None:
+    if not is_compiled(op):
+        return None
+    return LabelClosing(op, site, cut_sides(op._sizes(site), site), keeps_objects=keeps_objects)
+
+
+def _greatest(image: Image, sizes: Shape) -> Image:
     return windowed("max", image, sizes, is_mirrored=True)
 
 
-def _opened(image: Image, sizes: Shape) -> Image:
-    return _dilated(_eroded(image, sizes), sizes)
+def _second_sides(sizes: Shape, site: Site) -> Shape:
+    """After a box that spans an axis from every voxel, nothing varies along that axis."""
+    if site.padding == "zero":
+        return cut_sides(sizes, site)
+    return tuple(1 if s >= 2 * n - 1 else s for s, n in zip(sizes, site.info.shape, strict=True))
 
 
-def _closed(image: Image, sizes: Shape) -> Image:
-    return _eroded(_dilated(image, sizes), sizes)
+def _of_labels(function: Callable[[Image, Shape], Image], image: Image, sizes: Shape) -> Image:
+    unsigned = combined(cast, image, np.dtype(f"u{image.dtype.itemsize}"))
+    return combined(cast, function(unsigned, sizes), image.dtype)
 
 
 def _excess(a: Node, b: Node) -> Node:
@@ -166,5 +233,5 @@ def _excess(a: Node, b: Node) -> Node:
     return select(has_wrapped, select(is_below, const(limits.min, a.dtype), limits.max), difference)
 
 
-def _is_spot(x: Node, greatest: Node, is_faint: Node) -> Node:
-    return cast(apply("and", apply("eq", x, greatest), apply("eq", is_faint, 0)), UINT8)
+def _without(a: Node, b: Node) -> Node:
+    return select(apply("eq", b, 0), a, 0)

@@ -145,7 +145,8 @@ class Cuda(Device):
             buffers = tuple(numbers[buffer] for buffer in launch.buffers)
             script.add(kernel, (launch.grid, launch.block), launch.words, buffers)
             if borders is not None and target in program.padded:
-                self.add_padding(script, borders)
+                padding = "zero" if program.padded[target] else borders.padding
+                self.add_padding(script, Borders(borders.boxes, borders.volume, padding))
 
     def add_padding(self, script: Script, borders: Borders) -> None:
         """Of the script's newest buffer."""

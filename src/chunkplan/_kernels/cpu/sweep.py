@@ -188,9 +188,10 @@ class _Sweep:
                 index = count + (before <= count) * (stop - before)
                 edge = index.at_least(first).at_most(stop - 1)
                 start = target + row * line
-                with _when(self._borders[w.IS_ZERO]):
+                is_zero = self._borders[w.IS_ZERO] + each[w.PADS_ZEROS]
+                with _when(is_zero):
                     self._fill("memset", start + index * stride, I8(0), stride)
-                with _when(self._borders[w.IS_ZERO].equals(0)):
+                with _when(is_zero.equals(0)):
                     self._move(start + index * stride, start + edge * stride, stride)
 
     def _move(self, target: _Word, source: _Word, size: _Word) -> None:

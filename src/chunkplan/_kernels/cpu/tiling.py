@@ -230,6 +230,7 @@ class Tiling:
         if target in self._program.padded:
             shape = self._shapes[target]
             words[w.PADDED_BYTES] = math.prod(shape) * self._program.dtypes[target].itemsize
+            words[w.PADS_ZEROS] = self._program.padded[target]
             words[w.PADS] = position + len(words)
             for axis in zip(self._margins[target], shape, strides[target], strict=True):
                 words += axis

@@ -16,11 +16,12 @@ SIDE, STEP, COUNT, PERIOD, START, EXTENT, AXIS_WORDS = range(7)
 """An axis of the result. It has `COUNT` tiles, each `STEP` long but the last, and the next
 comes after `PERIOD` tiles in all. The current tile is at `START`, with an `EXTENT`."""
 
-KERNEL, ARRAYS, LOOPS, FRAME, KEPT_BYTES, SLAB_BYTES, PADDED_BYTES, PADS, PASS_WORDS = range(9)
+KERNEL, ARRAYS, LOOPS, FRAME, KEPT_BYTES, SLAB_BYTES = range(6)
+PADDED_BYTES, PADS, PADS_ZEROS, PASS_WORDS = range(6, 10)
 """A pass. `FRAME` and `PADS` are positions in the plan. Its target keeps its last `KEPT_BYTES` for
 the next tile, and has `SLAB_BYTES` for each voxel of the sliding axis. If the target is padded at
-the volume's borders, `PADDED_BYTES` is its size. A record for each array follows, the target
-first, and then one for each loop, the outermost first."""
+the volume's borders, `PADDED_BYTES` is its size, and `PADS_ZEROS` overrides how. A record for each
+array follows, the target first, and then one for each loop, the outermost first."""
 
 BUFFER, ORIGIN, MOVES, ARRAY_WORDS = range(4)
 """An array of a pass. It `MOVES` with the tile, unless it is scratch."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -22,6 +23,9 @@ from chunkplan._kernels.template import Operand, Slot, Template
 _MAX_NARROW_VOXELS = 2**15
 # Every pyramid halves, so that has templates of its own, with no loops.
 _MAX_HALVED_AXES = 3
+
+_Step: TypeAlias = Callable[[Sequence[Node], Node, Node], Sequence[Node]]
+"""From a state, a voxel and how many times it counts, to the next state."""
 
 
 def sum_dtype(voxel: DType, count: int) -> DType:
@@ -104,28 +108,39 @@ def _mean(voxel: DType, directions: int, dtype: DType, real: DType) -> Template:
 
 @functools.cache
 def _mode(voxel: DType, directions: int) -> Template:
-    """The commonest value, and the least of those that tie.
+    sides = [parameter(i, INT64) for i in range(directions)]
+
+    def scan(firsts: Sequence[Node], step: _Step) -> Sequence[Node]:
+        return fold_box(
+            1, sides, firsts, lambda state, at: step(state, load(0, voxel, *at), const(1, INT32))
+        )
+
+    root = commonest(voxel, parameter(directions, INT64), scan)
+    return Template(root, (Operand(voxel, directions, True),), (Slot(INT64),) * (directions + 1))
+
+
+def commonest(
+    voxel: DType, size: Node, scan: Callable[[Sequence[Node], _Step], Sequence[Node]]
+) -> Node:
+    """The commonest value of the box that `scan` folds, and the least of those that tie.
 
     Each scan of the box counts one value and finds the next greater one, until too few voxels
     are left to win. So the time follows the number of distinct values, with no scratch memory.
     """
-    sides, size = [parameter(i, INT64) for i in range(directions)], parameter(directions, INT64)
     least, greatest = (const(end, voxel) for end in (np.iinfo(voxel).min, np.iinfo(voxel).max))
     firsts = (least, least, const(0, INT32), saturate(size, INT32))
     best, value, most, left = (loops.carried(0, i, each.dtype) for i, each in enumerate(firsts))
 
-    def scan(state: Sequence[Node], offsets: Sequence[Node]) -> list[Node]:
-        other = load(0, voxel, *offsets)
+    def step(state: Sequence[Node], other: Node, weight: Node) -> list[Node]:
         return [
-            apply("add", state[0], cast(apply("eq", other, value), INT32)),
+            apply("add", state[0], apply("mul", cast(apply("eq", other, value), INT32), weight)),
             apply("min", state[1], select(apply("lt", value, other), other, greatest)),
         ]
 
-    count, following = fold_box(1, sides, [const(0, INT32), greatest], scan)
+    count, following = scan([const(0, INT32), greatest], step)
     best = select(apply("lt", most, count), value, best)
     most, left = apply("max", most, count), apply("sub", left, count)
     loop = Loop(
         apply("add", size, 1), TRUE, apply("lt", most, left), firsts, (best, following, most, left)
     )
-    slots = (Slot(INT64),) * (directions + 1)
-    return Template(loops.results(loop, 0)[0], (Operand(voxel, directions, True),), slots)
+    return loops.results(loop, 0)[0]

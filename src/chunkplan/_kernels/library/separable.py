@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from chunkplan._grid import Shape
 from chunkplan._kernels.algebra import apply, cast, const, load, parameter, table
 from chunkplan._kernels.arithmetic import extreme, real_for
-from chunkplan._kernels.image import Image, Read, computed
-from chunkplan._kernels.ir import INT64, DType, Node
+from chunkplan._kernels.image import Image, Read, combined, computed, inside
+from chunkplan._kernels.ir import INT64, UINT8, DType, Node
 from chunkplan._kernels.loops import fold
 from chunkplan._kernels.template import Operand, Slot, Template
 
@@ -78,19 +78,87 @@ def _correlation(voxel: DType, is_odd: bool, is_finite: bool, is_mean: bool) -> 
     return Template(root, (Operand(voxel, 1),), (Slot(INT64), Slot(real, True), Slot(real)))
 
 
-def windowed(
-    op: str, image: Image, sizes: Shape, dtype: DType | None = None, *, is_mirrored: bool = False
-) -> Image:
-    """The "min", "max" or "add" of a box, in `dtype`.
+def windowed(op: str, image: Image, sizes: Shape, *, is_mirrored: bool = False) -> Image:
+    """The "min" or "max" of a box.
 
     An even side has more voxels behind the centre than ahead, unless it `is_mirrored`.
     """
     for number, axis in enumerate(axis for axis, size in enumerate(sizes) if size > 1):
         size = sizes[axis]
-        template = _window(op, image.dtype, image.dtype if dtype is None else dtype)
+        template = _window(op, image.dtype, image.dtype)
         read = Read(image, (axis,), (size // 2,), sees_border=number == 0)
         image = computed(template, (read,), (-((size - is_mirrored) // 2), size - 1))
     return image
+
+
+def summed(image: Image, sizes: Shape, cut: Shape, dtype: DType) -> Image:
+    """The sum of a box, in `dtype`. It reads only the box `cut`: see `repeats`."""
+    for number, axis in enumerate(axis for axis, size in enumerate(sizes) if size > 1):
+        side = cut[axis]
+        reads = (Read(image, (axis,), (side // 2,), sees_border=number == 0),)
+        if side == sizes[axis]:
+            image = computed(_window("add", image.dtype, dtype), reads, (-(side // 2), side - 1))
+        else:
+            values = (-(side // 2), side, repeats(sizes[axis], side))
+            image = computed(_weighted_sum(image.dtype, dtype), reads, values)
+    return image
+
+
+def repeats(size: int, cut: int) -> NDArray[np.int64]:
+    """How many voxels of a box's side each voxel of a shorter side stands for.
+
+    From anywhere in the volume the shorter one must end in the padding, or on what it repeats.
+    """
+    counts = np.ones(cut, np.int64)
+    counts[0] += size // 2 - cut // 2
+    counts[-1] += (size - 1) // 2 - (cut - 1) // 2
+    return counts
+
+
+@functools.cache
+def _weighted_sum(voxel: DType, dtype: DType) -> Template:
+    def take(so_far: Node, turn: Node) -> Node:
+        value = cast(load(0, voxel, apply("add", parameter(0, INT64), turn)), dtype)
+        return apply("add", so_far, apply("mul", value, table(2, dtype, turn)))
+
+    root = fold(0, parameter(1, INT64), const(0, dtype), take)
+    return Template(root, (Operand(voxel, 1),), (Slot(INT64), Slot(INT64), Slot(dtype, True)))
+
+
+def first_maxima(image: Image, sizes: Shape, *, pads_zeros: bool) -> Image:
+    """A uint8 mask of the voxels that are the greatest in their box, and the first that is.
+
+    What comes before a voxel in its box is the start of its row, the rows before that in its
+    plane, and so on. The maximum of each is one step of the box's own, from the last axis on.
+    """
+    greatest = image
+    firsts = []
+    for axis in reversed([axis for axis, size in enumerate(sizes) if size > 1]):
+        half = sizes[axis] // 2
+        template = _window("max", image.dtype, image.dtype)
+        reads = (Read(greatest, (axis,), (half,), sees_border=greatest is image),)
+        first = combined(_exceeds, image, computed(template, reads, (-half, half - 1)))
+        if not pads_zeros:
+            # At the start of an axis the padding repeats a voxel, which is no tie.
+            first = computed(_or_at_start(), (Read(first), inside(image, (axis,), (1,))))
+        firsts.append(first)
+        greatest = computed(template, reads, (-half, sizes[axis] - 1))
+    return combined(_is_first_maximum, image, greatest, *firsts)
+
+
+def _exceeds(a: Node, b: Node) -> Node:
+    return cast(apply("lt", b, a), UINT8)
+
+
+@functools.cache
+def _or_at_start() -> Template:
+    is_at_start = apply("xor", load(1, UINT8, const(-1)), 1)
+    return Template(apply("or", load(0, UINT8), is_at_start), (Operand(UINT8), Operand(UINT8, 1)))
+
+
+def _is_first_maximum(x: Node, greatest: Node, *firsts: Node) -> Node:
+    is_greatest = cast(apply("eq", x, greatest), UINT8)
+    return functools.reduce(functools.partial(apply, "and"), firsts, is_greatest)
 
 
 @functools.cache
