@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
+import sys
+import tempfile
 import uuid
 from pathlib import Path
+from typing import IO
 
 
 def expanded(path: str | Path) -> Path:
@@ -14,6 +17,34 @@ def expanded(path: str | Path) -> Path:
     with contextlib.suppress(RuntimeError, ValueError):
         return Path(path).expanduser()
     return Path(path)
+
+
+def take_lock(file: IO[bytes]) -> bool:
+    """Lock it until it is closed. False if its file system has no locks.
+
+    If another holds the lock, it raises `BlockingIOError` or `PermissionError`.
+    """
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        raise
+    except OSError:
+        return False
+    return True
+
+
+def has_locks(folder: Path) -> bool:
+    """Some network drives have none. A folder that cannot be written to needs none either."""
+    with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=folder) as probe:
+        return take_lock(probe)
+    return True
 
 
 def replace_file(file: Path, content: bytes) -> None:

@@ -11,3 +11,16 @@ def client(_kernel_cache):
     impatient = dask.config.set({"distributed.deploy.lost-worker-timeout": "1ms"})
     with impatient, local_cluster(2, 1) as started:
         yield started
+
+
+@pytest.fixture
+def address(client):
+    """Of the client's scheduler, with its key in dask's settings, as a user of TLS would have."""
+    security = client.security
+    settings = {
+        "distributed.comm.tls.ca-file": security.tls_ca_file,
+        "distributed.comm.tls.client.cert": security.tls_client_cert,
+        "distributed.comm.tls.client.key": security.tls_client_key,
+    }
+    with dask.config.set(settings):
+        yield client.scheduler.address

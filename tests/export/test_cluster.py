@@ -1,10 +1,12 @@
+import http.client
 import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from pathlib import Path
 
+import distributed
 import numpy as np
 import pytest
 
@@ -138,11 +140,40 @@ def test_a_worker_near_its_memory_limit_lets_go_of_its_chunks(engine, monkeypatc
         assert engine.stats().held_bytes == held_bytes
 
 
-def test_it_says_when_it_waits_for_workers(client, p, tmp_path, monkeypatch, caplog):
+def test_it_says_when_workers_are_paused(client, p, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(cluster, "_COUNT_SECONDS", 0)
     monkeypatch.setattr(client, "scheduler_info", lambda: {"workers": {0: {"status": "paused"}}})
     cp.export(p, tmp_path / "out.zarr", client=client)
-    assert caplog.text.count("workers, which are paused") == 1
+    assert "workers, which are paused" in caplog.text
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGINT")
+def test_with_no_worker_it_says_so_again_until_ctrl_c(source, tmp_path, run, monkeypatch, caplog):
+    def interrupt_at_the_third(record):
+        if caplog.text.count("waiting for dask") == 2:
+            signal.raise_signal(signal.SIGINT)
+        return True
+
+    monkeypatch.setattr(cluster, "_COUNT_SECONDS", 0)
+    monkeypatch.setattr(cluster._log, "filters", [interrupt_at_the_third])
+    options = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(n_workers=0, **options) as empty:
+        out, address = str(tmp_path / "out.zarr"), empty.scheduler_address
+        status, _, errors = run("export", source, out, "--scheduler", address, "--device", "cpu")
+    assert (status, "same command resumes" in errors) == (130, True)
+    assert caplog.text.count("workers, which have not started") == 2
+    assert not list(tmp_path.glob("out*"))
+
+
+def test_the_local_cluster_admits_nobody_without_its_key(client):
+    address = client.scheduler.address
+    assert address.startswith("tls://")
+    with pytest.raises(OSError, match=r"Timed out|TLS"):
+        distributed.Client(address, security=distributed.Security.temporary(), timeout=0.3)
+    port = client.cluster.scheduler.http_server.port
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/info/main/logs.html")
+        assert connection.getresponse().status == 404
 
 
 def test_a_worker_that_cannot_see_the_destination_writes_nothing(client, p, tmp_path, monkeypatch):
@@ -153,8 +184,8 @@ def test_a_worker_that_cannot_see_the_destination_writes_nothing(client, p, tmp_
     assert not (tmp_path / "log").exists()
 
 
-def test_the_command_runs_on_a_scheduler(client, source, tmp_path, run):
-    address, out = client.scheduler.address, tmp_path / "out.zarr"
+def test_the_command_runs_on_a_scheduler(address, source, tmp_path, run):
+    out = tmp_path / "out.zarr"
     status, printed, _ = run("export", source, str(out), "--scheduler", address, "--device", "cpu")
     assert (status, "Wrote" in printed) == (0, True)
     assert_holds(out, [ARRAY])

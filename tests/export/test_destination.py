@@ -95,3 +95,19 @@ def test_it_may_go_into_the_folder_of_its_planes(engine, tmp_path):
         tifffile.imwrite(tmp_path / f"z{number}.tif", ARRAY + number)
     path = cp.export(cp.Pipeline(tmp_path, engine=engine), tmp_path / "Größe 1.ome.zarr")
     assert_holds(path, [np.stack([ARRAY, ARRAY + 1])])
+
+
+@pytest.mark.parametrize("name", ["out.ome.tiff", "new/out.TIF/", "out.h5", "out.n5", "o.zarr.zip"])
+def test_a_name_that_promises_another_format_is_refused(engine, tmp_path, name):
+    p = cp.Pipeline(ARRAY, engine=engine)
+    assert_refused(p, f"{tmp_path}/{name}", tmp_path, r"cannot be written as .* \w+\.ome\.zarr")
+
+
+def test_a_path_that_an_op_holds_as_text_is_an_input(engine, tmp_path, earlier):
+    def reading(**parameters):
+        op = ops.wrap(lambda block, **_: block, 0, **parameters)
+        return cp.Pipeline(ARRAY, [op], engine=engine)
+
+    assert_refused(reading(flat=str(earlier)), earlier, tmp_path, "is an input")
+    assert_refused(reading(files={"a": f"{earlier}/zarr.json"}), earlier, tmp_path, "holds")
+    assert_holds(cp.export(reading(logs=str(tmp_path)), earlier, overwrite=True), [ARRAY])

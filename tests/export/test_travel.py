@@ -245,13 +245,13 @@ def test_slices_share_a_workers_engine_which_fits_the_worker(client, make_engine
     assert pipeline.stats()["max"].blocks == 0
 
 
-def test_compute_goes_to_the_cluster_and_converting_stays_here(client, engine):
+def test_compute_goes_to_the_cluster_and_converting_stays_here(client, address, engine):
     where = ops.wrap(lambda block: np.full(block.shape, os.getpid()), 0, dtype=int)
     array = cp.Pipeline(DATA, [where], engine=engine).to_dask()[1, 2, 3]
     workers = client.run(os.getpid).values()
     assert array.compute() == os.getpid()
     assert array.compute(scheduler=client) in workers
-    with distributed.Client(client.scheduler.address):
+    with distributed.Client(address):
         assert array.compute() in workers
         assert np.asarray(array) == os.getpid()
 
@@ -265,7 +265,7 @@ def test_workers_that_are_threads_share_one_engine(engine):
     assert worker._process.engine._driver.workers == 4
 
 
-def test_the_cluster_listens_on_loopback_and_ignores_ctrl_c(client):
+def test_the_cluster_listens_on_loopback_and_ignores_ctrl_c(client, address):
     client.wait_for_workers(2)
     pids = client.run(os.getpid)
     for process in map(psutil.Process, [os.getpid(), *pids.values()]):
@@ -275,7 +275,7 @@ def test_the_cluster_listens_on_loopback_and_ignores_ctrl_c(client):
     for pid in pids.values():
         os.kill(pid, signal.SIGINT)
     assert all(signal.SIGINT in each for each in client.run(signal.sigpending).values())
-    with local_cluster.connected(client.scheduler.address) as second:
+    with local_cluster.connected(address) as second:
         assert second.run(os.getpid) == pids
 
 

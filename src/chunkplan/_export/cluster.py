@@ -39,7 +39,9 @@ _LEAST_TASKS, _SMALL_TASK = 256, 4
 # A cluster that scales itself needs to see a backlog.
 _WINDOW_PER_THREAD, _LEAST_WINDOW = 2, 8
 _COUNT_SECONDS = _GATHER_SECONDS = 5.0
+# With no worker, it says so at the second count, and then twice a minute.
 _IDLE_COUNTS_TOLD = 2
+_IDLE_COUNTS_RETOLD = 6
 _TOKEN_SECONDS = 0.5
 _FAILURES = ("error", "cancelled")
 _ENDS = ("finished", *_FAILURES)
@@ -158,9 +160,13 @@ class OnCluster:
             self._counted_at = time.monotonic()
             is_idle = not any(each.get("status") == "running" for each in workers)
             self._idle_counts = (self._idle_counts + 1) * is_idle
-            if self._idle_counts == _IDLE_COUNTS_TOLD:
+            if self._idle_counts % _IDLE_COUNTS_RETOLD == _IDLE_COUNTS_TOLD:
                 why = "are paused, as they are short of memory" if workers else "have not started"
-                _log.warning("the export is waiting for dask's workers, which %s", why)
+                _log.warning(
+                    "the export is waiting for dask's workers, which %s. It can be stopped, "
+                    "and resumed later",
+                    why,
+                )
         return self._counted
 
 

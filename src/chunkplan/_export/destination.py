@@ -17,6 +17,22 @@ from chunkplan._secrets import redacted
 
 _IN_GROUP = re.compile(rf"zarr\.json|\.zattrs|\.zgroup|\.zmetadata|{LITTER}")
 _IN_ARRAY = re.compile(rf"zarr\.json|\.zarray|\.zattrs|c|\d+|{LITTER}")
+_OTHER_FORMAT = re.compile(
+    r"\.(tiff?|btf|tf[28]|svs|qptiff|ndpi|lsm|stk|czi|nd2|lif|h5|hdf5?|he5|ims|nc|mat|n5|precomputed"
+    r"|nii|nrrd|mh[ad]|dcm|mrc|raw|np[yz]|png|jpe?g|jp2|bmp|gif|svg|pdf|avi|mp4"
+    r"|ozx|zip|tar|gz|xml|json|ya?ml|csv|parquet|txt)$",
+    re.IGNORECASE,
+)
+
+
+def check_format(name: str) -> None:
+    """Other programs go by a name's ending, which must not promise what is not there."""
+    if ending := _OTHER_FORMAT.search(name):
+        stem = name[: ending.start()].partition(".")[0] or "result"
+        raise ExportError(
+            f"an export is an OME-Zarr folder, and cannot be written as {ending[0]}; "
+            f"call it {stem}.ome.zarr instead of {name}"
+        )
 
 
 def located(path: object) -> Path:
@@ -28,6 +44,7 @@ def located(path: object) -> Path:
     if (local := address.local_path(name)) is None:
         url = redacted(name, is_address=True)
         raise InputError(f"an export goes to a folder on disk, unlike {url}; upload it afterwards")
+    check_format(local.name)
     real = Path(os.path.realpath(local))
     if "\\" in real.as_posix():
         raise InputError(f"an export's path cannot have a backslash in a name, as {real} has")

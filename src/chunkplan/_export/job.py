@@ -117,7 +117,7 @@ class Export:
 
     def _carry_out(self, workspace: Workspace, situation: Situation) -> None:
         layout, pipeline = situation.layout, situation.feed.pipeline
-        noted = record.record_of(pipeline, situation.key, len(layout.levels))
+        noted = record.record_of(pipeline, situation.key, len(layout.levels), workspace.destination)
         state = situation.resumed
         state = state or workspace.begin(situation.key, situation.print_.surroundings, layout)
         with workspace.journal(state, layout, writes=True) as journal, workspace.running() as token:

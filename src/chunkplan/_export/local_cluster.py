@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from distributed import Client
 
 _LOOPBACK = "127.0.0.1"
+_INSTALL = "install napari-chunkplan with its extra 'cluster'"
 _CONNECT_SECONDS = 10.0
 # Nothing waits for what a worker is still computing, so after this it is killed.
 _CLOSE_SECONDS = 1.0
@@ -29,6 +30,9 @@ _CONFIG = {
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.interval": "1s",
     "distributed.admin.system-monitor.interval": "2s",
+    # Pages over HTTP ask for no credentials, and would show the logs to every user of the machine.
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
 }
 # A worker that is not back 15 s after it died would be given up for good, and with the last one
 # gone an export waits for ever. dask reads this at each death.
@@ -39,6 +43,7 @@ _PATIENCE = {"distributed.deploy.lost-worker-timeout": "365d"}
 def local_cluster(workers: int, threads: int | None = None) -> Iterator[Client]:
     """Worker processes that listen on loopback only, and end with this process however it ends.
 
+    They admit only those who have this cluster's own TLS key, which is made anew each time.
     By default they share the cores evenly. The client does not become dask's default.
     """
     distributed = _distributed()
@@ -70,9 +75,7 @@ def _distributed() -> Any:
     try:
         import distributed
     except ImportError as error:
-        raise ChunkplanError(
-            "a cluster needs dask.distributed; install napari-chunkplan with its extra 'cluster'"
-        ) from error
+        raise ChunkplanError(f"a cluster needs dask.distributed; {_INSTALL}") from error
     return distributed
 
 
@@ -106,11 +109,14 @@ def _started(distributed: Any, workers: int, threads: int, stack: ExitStack) -> 
                 threads_per_worker=threads,
                 processes=True,
                 host=_LOOPBACK,
+                security=True,
                 # The scheduler serves HTTP even with no dashboard, by default on port 8787.
                 dashboard_address=f"{_LOOPBACK}:0",
                 scheduler_kwargs={"dashboard": False},
                 silence_logs=logging.CRITICAL,
             )
+    except ImportError as error:
+        raise ChunkplanError(f"the workers need cryptography; {_INSTALL}") from error
     except (OSError, RuntimeError) as error:
         raise ChunkplanError(f"the workers did not start: {describe(error)}") from error
     finally:

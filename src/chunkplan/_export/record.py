@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import re
+from pathlib import Path
 from typing import Any
 
 from chunkplan._errors import InputError
@@ -20,6 +23,8 @@ from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.recipe import recorded
 from chunkplan.ops import SelectChannel
 
+# The folders of an absolute path in a sentence.
+_FOLDERS = re.compile(r"""(?<![^\s'"(=])(?:[A-Za-z]:)?[/\\](?:[^'"\n]*[/\\])""")
 _REASONS = {
     "sources": "its source is another, or has changed since",
     "recipe": "its recipe is another",
@@ -53,22 +58,28 @@ def difference(earlier: Any, key: dict[str, Any]) -> str | None:
     return next((why for name, why in _REASONS.items() if earlier.get(name) != key[name]), None)
 
 
-def record_of(pipeline: Pipeline, key: dict[str, Any], levels: int) -> dict[str, Any]:
-    """With as much of the recipe as can be written, and why the rest is left out."""
+def record_of(
+    pipeline: Pipeline, key: dict[str, Any], levels: int, destination: Path
+) -> dict[str, Any]:
+    """With as much of the recipe as can be written, and why the rest is left out.
+
+    Exports are passed on, so it has no absolute path. Relative ones start beside the export.
+    """
     text = left_out = None
+    as_text = functools.partial(recipe.as_text, pipeline, folder=destination.parent, is_shared=True)
     try:
-        text = recipe.as_text(pipeline)
+        text = as_text()
     except InputError as error:
         left_out = recipe.why_source_unsaveable(pipeline) or str(error)
         try:
-            text = recipe.as_text(pipeline, with_source=False)
+            text = as_text(with_source=False)
         except InputError as worse:
             left_out = str(worse)
     return {
         "version": recorded.VERSION,
         "release": our_version(),
         "recipe": text,
-        "left_out": left_out,
+        "left_out": left_out and _FOLDERS.sub("", left_out),
         "ops": list(map(_summary, _ops_of(pipeline))),
         "levels": levels,
         "key": key,

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from chunkplan._errors import ExportError
 from chunkplan._export.layout import Layout
+from chunkplan._files import has_locks
 from chunkplan._formats.remote import cause
 from chunkplan._grid import Box, ChunkGrid, Index
 from chunkplan._grid.box import points
@@ -108,7 +109,10 @@ class Arrays:
     def __init__(self, folder: Path | None, layout: Layout, threads: int) -> None:
         import tensorstore
 
-        context = tensorstore.Context({"data_copy_concurrency": {"limit": threads}})
+        locking = {"mode": "os" if folder is None or has_locks(folder) else "none"}
+        context = tensorstore.Context(
+            {"data_copy_concurrency": {"limit": threads}, "file_io_locking": locking}
+        )
         self._arrays = []
         for number, level in enumerate(layout.levels):
             spec = {

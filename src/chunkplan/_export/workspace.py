@@ -4,7 +4,8 @@ export.json       what is being exported, and in which layout
 image-ID/         the arrays, which become the destination
 image-ID.journal  the finished shards
 lock              held by the one run that may change any of this
-run               that run's token, by which workers know that they are still wanted
+run               that run's token, by which workers know that they are still wanted. It is touched
+                  every second, by which other runs know of this one where locks do not work
 old/              for a moment, the export that is being replaced
 """
 
@@ -14,21 +15,29 @@ import json
 import os
 import re
 import shutil
+import socket
+import sys
+import threading
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
+from chunkplan._digest import digest
 from chunkplan._errors import ExportError, Occupied
 from chunkplan._export.journal import Journal
 from chunkplan._export.layout import Layout
 from chunkplan._export.litter import LITTER
-from chunkplan._files import replace_file
+from chunkplan._files import has_locks, replace_file, take_lock
 
 SUFFIX = ".partial"
 _VERSION = 1
+_TOUCH_SECONDS = 1.0
+# Some drives keep times to within 2 s.
+_WATCH_SECONDS = 5.0
 _IMAGE = r"image-[0-9a-f]{32}"
 _OURS = re.compile(
     rf"export\.json|{_IMAGE}(\.journal)?|lock|run|old|\.[0-9a-f]{{32}}\.tmp|{LITTER}"
@@ -108,36 +117,70 @@ class Workspace:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The system lets go of the lock however its process ends."""
-        import filelock
-
         made = [each for each in self.folder.parents if not each.exists()]
         self.folder.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(self.folder / "lock")
+        lock = self.folder / "lock"
+        with lock.open("ab") as held:
+            self._check_alone(held)
+            try:
+                if self._old.exists() and not self.destination.exists() and self._is_mid_swap():
+                    self._old.rename(self.destination)
+                yield
+            finally:
+                with suppress(OSError):
+                    if not self._state.exists():
+                        # While it is held, or the next run could lock a file that is about to go.
+                        # Windows deletes no open file.
+                        if sys.platform == "win32":
+                            held.close()
+                        lock.unlink()
+                held.close()
+                with suppress(OSError):
+                    for folder in (self.folder, *made):
+                        folder.rmdir()
+
+    def _check_alone(self, lock: IO[bytes]) -> None:
+        """A lock may be missing, or reach only this machine. A token that is left is then watched.
+
+        If two runs still start together, the one whose token is replaced fails.
+        """
+        running = ExportError(f"another export to {self.destination} is running")
         try:
-            lock.acquire(timeout=0)
-        except filelock.Timeout:
-            raise ExportError(f"another export to {self.destination} is running") from None
-        try:
-            if self._old.exists() and not self.destination.exists() and self._is_mid_swap():
-                self._old.rename(self.destination)
-            yield
-        finally:
-            # While it is held, or the next run could lock a file that is about to go.
-            with suppress(OSError):
-                if not self._state.exists():
-                    Path(lock.lock_file).unlink()
-            lock.release()
-            with suppress(OSError):
-                for folder in (self.folder, *made):
-                    folder.rmdir()
+            is_locked = take_lock(lock)
+        except (BlockingIOError, PermissionError):
+            raise running from None
+        if (left := self._token_state()) is None or (is_locked and left[0].startswith(_machine())):
+            return
+        deadline = time.monotonic() + _WATCH_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(_TOUCH_SECONDS / 4)
+            if self._token_state() != left:
+                raise running
+
+    def _token_state(self) -> tuple[str, int] | None:
+        # A network drive is sure to tell the latest time only of a file that has just been opened.
+        with suppress(FileNotFoundError), (self.folder / "run").open(encoding="latin-1") as file:
+            return file.read(), os.fstat(file.fileno()).st_mtime_ns
+        return None
 
     @contextmanager
     def running(self) -> Iterator[Token]:
-        token = Token(self.folder / "run", uuid.uuid4().hex)
+        token = Token(self.folder / "run", _machine() + uuid.uuid4().hex)
         replace_file(token.file, token.text.encode())
+        ended = threading.Event()
+
+        def touch() -> None:
+            while not ended.wait(_TOUCH_SECONDS):
+                with suppress(OSError):
+                    os.utime(token.file)
+
+        toucher = threading.Thread(target=touch, name="chunkplan-token", daemon=True)
+        toucher.start()
         try:
             yield token
         finally:
+            ended.set()
+            toucher.join()
             if token.is_current:
                 token.file.unlink()
 
@@ -152,6 +195,10 @@ class Workspace:
     def commit(self, state: Unfinished) -> None:
         """If it is killed between the two renames, the next run puts the old export back."""
         self._remove(self._old)
+        if not has_locks(self.folder):
+            # There each write has a temporary file of its own, which a killed run leaves behind.
+            for temporary in self.image(state).rglob("*.__lock"):
+                temporary.unlink()
         if replaces := self.destination.exists():
             self.destination.rename(self._old)
         try:
@@ -182,6 +229,10 @@ class Workspace:
             shutil.rmtree(entry)
         else:
             entry.unlink(missing_ok=True)
+
+
+def _machine() -> str:
+    return digest(socket.gethostname())[:8]
 
 
 def _flush(folder: Path) -> None:

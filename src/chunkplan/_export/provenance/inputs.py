@@ -11,6 +11,7 @@ from chunkplan._export.provenance.backing import backing_of
 from chunkplan._export.provenance.canonical import real_path
 from chunkplan._export.provenance.file_print import paths_in
 from chunkplan._export.provenance.reachable import reached_from
+from chunkplan._export.provenance.user_code import is_built_in
 from chunkplan._formats.arrays import ArraySource
 from chunkplan._graph.node import Node, SourceNode
 from chunkplan._graph.op import Op
@@ -71,7 +72,14 @@ def _read_by_source(source: Source) -> Iterator[Any]:
 
 
 def _paths_of(op: Op) -> Iterator[Path]:
-    for _, value in op:
-        for each in value if isinstance(value, tuple | list) else [value]:
-            if isinstance(each, PurePath) and os.path.lexists(path := real_path(each)):
+    """Text counts too, if it names a file or a zarr. A plain folder may share a word's spelling."""
+    values: list[Any] = [value for _, value in op]
+    for each in values:
+        if isinstance(each, tuple | list | dict):
+            values += each.values() if isinstance(each, dict) else each
+        elif isinstance(each, PurePath) and os.path.lexists(path := real_path(each)):
+            yield path
+        elif isinstance(each, str) and each and not is_built_in(type(op)):
+            path = real_path(each)
+            if any(map(os.path.isfile, (path, path / "zarr.json", path / ".zattrs"))):
                 yield path

@@ -51,13 +51,14 @@ def as_text(
     *,
     with_source: bool = True,
     folder: Path | None = None,
+    is_shared: bool = False,
 ) -> str:
-    """`steps` replace its ops. Paths near `folder` are relative to it."""
+    """`steps` replace its ops. Paths near `folder` are relative to it, or all if it `is_shared`."""
     if with_source and (reason := why_source_unsaveable(pipeline)):
         raise InputError(f"{reason}. Save the rest with with_source=False")
     document = described(pipeline, steps, with_source=with_source)
     folder = folder and folder.resolve()
-    text = _dumped(_Writer(document, folder).recipe())
+    text = _dumped(_Writer(document, folder, is_shared=is_shared).recipe())
     try:
         checked(tree.parse(text), folder or Path.cwd())
     except Problem as problem:
@@ -92,8 +93,10 @@ def _name_of(cls: type[Op]) -> str | None:
 class _Writer:
     """Makes the data that PyYAML writes. A tuple goes on one line."""
 
-    def __init__(self, document: Document, folder: Path | None) -> None:
-        self._document, self._shortened = document, paths.Shortener(folder)
+    def __init__(self, document: Document, folder: Path | None, *, is_shared: bool = False) -> None:
+        self._document = document
+        self._shortened = paths.Shortener(folder, is_shared=is_shared)
+        self._is_shared = is_shared
 
     def recipe(self) -> dict[str, Any]:
         document = self._document
@@ -150,17 +153,21 @@ class _Writer:
             if isinstance(value, Reference | Stored | Chain):
                 values[field] = self._image(value, f"{name}'s {field}")
             elif (data := _data(entry, name, field)) is not ...:
-                simple[field], values[field] = data, self._placed(data)
+                simple[field], values[field] = data, self._placed(data, f"{name}'s {field}")
         _check_reads_back(entry, name, simple)
         if not entry.is_enabled:
             return {name: values, "enabled": False}
         return {name: values} if values else name
 
-    def _placed(self, data: Any) -> Any:
+    def _placed(self, data: Any, what: str) -> Any:
         if isinstance(data, tuple):
-            return tuple(map(self._placed, data))
+            return tuple(self._placed(each, what) for each in data)
         if isinstance(data, dict):
-            return {key: self._placed(value) for key, value in data.items()}
+            return {key: self._placed(value, what) for key, value in data.items()}
+        if self._is_shared and isinstance(data, str) and paths.is_absolute(data):
+            raise InputError(
+                f"{what} is an absolute path held as text; give the field the type Path"
+            )
         return self._shortened(str(data)) if isinstance(data, PurePath) else data
 
 

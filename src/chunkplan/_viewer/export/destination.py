@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from chunkplan._errors import ExportError
+from chunkplan._export.destination import check_format
 from chunkplan._formats.address import local_path, scheme_of
 from chunkplan._graph.source import Selection, Source
 
@@ -22,6 +23,7 @@ def checked_path(*parts: str) -> Path:
     path = Path(*(os.path.expanduser(part) for part in parts))  # noqa: PTH111, which cannot raise
     if not parts[-1] or path.name in ("", ".."):
         raise ExportError("Give the export a name.")
+    check_format(path.name)
     if not path.name.lower().endswith(".zarr"):
         path = path.with_name(path.name.removesuffix(".ome") + _ENDING)
     return path.absolute()
