@@ -17,11 +17,10 @@ from chunkplan._graph.op_node import OpNode
 from chunkplan._graph.source import Channel
 from chunkplan._graph.warp import WarpNode
 from chunkplan._grid import Box
-from chunkplan._grid.info import channel_count, whole_per_axis
+from chunkplan._grid.info import known_channels, whole_per_axis
 from chunkplan._pipeline import recipe
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.recipe import recorded
-from chunkplan.ops import SelectChannel
 
 # The folders of an absolute path in a sentence.
 _FOLDERS = re.compile(r"""(?<![^\s'"(=])(?:[A-Za-z]:)?[/\\](?:[^'"\n]*[/\\])""")
@@ -88,12 +87,8 @@ def record_of(
 
 def channels_of(pipeline: Pipeline, box: Box) -> tuple[Channel, ...]:
     """Those of the first source, if the ops keep them."""
-    channels = pipeline._root.channels
-    for op in _ops_of(pipeline):
-        if isinstance(op, SelectChannel):
-            channels = channels[op.channel : op.channel + 1]
-    if len(channels) != channel_count(info := pipeline.info()):
-        return ()
+    info = pipeline.info()
+    channels = tuple(map(Channel._make, known_channels(info)))
     return channels[box.slices[info.axes.index("c")]] if "c" in info.axes else channels
 
 

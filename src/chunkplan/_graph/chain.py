@@ -6,17 +6,22 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from chunkplan._devices import CPU, Array, Borders, Device, Gathering, Session, gpus_have
+from chunkplan._errors import ChunkError
 from chunkplan._graph.align import check_same_grid
 from chunkplan._graph.kernel_op import KernelOp, Site, stored_as
 from chunkplan._graph.limits import check_halo
+from chunkplan._graph.per_channel import CHANNEL, channel_blocks, given_per_channel
 from chunkplan._graph.regrid import Regrid
 from chunkplan._graph.step import Other, Step, check_real
 from chunkplan._grid import ArrayInfo, Box, Shape
+from chunkplan._grid.box import grow_all
+from chunkplan._grid.info import channel_count
 from chunkplan._kernels.algebra import cast
 from chunkplan._kernels.image import Image, combined
+from chunkplan._kernels.library.reductions import CountNonzero
 from chunkplan._kernels.program import Program, images_behind
 from chunkplan._kernels.template import is_view_with, widening
 
@@ -40,6 +45,15 @@ class Link:
         return any(read.axes for image in self.images for read in image.reads)
 
 
+class _Guard(NamedTuple):
+    """Counts the voxels for which an op must fail."""
+
+    program: Program
+    others: int
+    """How many of the chain's further inputs it reads."""
+    message: str
+
+
 class Chain(Step):
     def __init__(
         self,
@@ -59,6 +73,8 @@ class Chain(Step):
         self.is_unchanged = True
         """Whether the ops leave every value as it is."""
         others: dict[Image, tuple[Node, Site]] = {}
+        self._guards: list[_Guard] = []
+        channel: list[Image] = []
         for op in ops:
             if op._inputs:
                 own = {_other(op, name, settings, site): site for name in op._inputs}
@@ -66,6 +82,12 @@ class Chain(Step):
                 others.update(zip(images, own.items(), strict=True))
                 site = replace(site, others=images)
             result, info = op._applied(image, site)
+            if (misfits := op._misfits(image, site)) is not None:
+                count = CountNonzero().image(misfits[0])
+                program = Program(source, count, self.regrid.factors, (), [*others, *channel])
+                self._guards.append(_Guard(program, len(others), misfits[1]))
+            if given_per_channel(op) and channel_count(info) > 1:
+                channel = [CHANNEL]
             link = Link(op, image, result)
             if self.is_unchanged and image is not source and link.reads_neighbours:
                 # So far the ops do nothing, with these values, and would cost a dispatch for it.
@@ -81,13 +103,17 @@ class Chain(Step):
         self._converts = any(each != stored_as(each) for each in dtypes)
         self.can_use_gpu = all(map(gpus_have, dtypes))
         kept_apart = () if self.fuses else {link.gives for link in self.links}
-        self.program = Program(source, image, self.regrid.factors, kept_apart, list(others))
+        self.program = Program(source, image, self.regrid.factors, kept_apart, [*others, *channel])
+        if self._guards and source not in images_behind(image):
+            # A later op ignores its input, so the blocks have no halo for them.
+            self._guards = []
         self.others = [
             Other(node, there, Regrid((1,) * len(margin), margins=(margin, margin)))
             for (node, there), margin in zip(
                 others.values(), self.program.margins[1:], strict=False
             )
         ]
+        self._programs = [self.program, *(guard.program for guard in self._guards)]
         self.halo = self.program.halo
         check_halo(self.halo, "+".join(op.name for op in ops))
 
@@ -109,13 +135,14 @@ class Chain(Step):
         return self._region_bytes[result]
 
     def prepare(self, device: Device) -> None:
-        device.prepare(self.program)
+        for program in self._programs:
+            device.prepare(program)
 
     def is_ready(self, device: Device) -> bool:
-        return device.is_ready(self.program)
+        return all(map(device.is_ready, self._programs))
 
     def claim_compile_seconds(self, device: Device) -> float:
-        return device.claim_compile_seconds(self.program)
+        return sum(map(device.claim_compile_seconds, self._programs))
 
     def run(
         self,
@@ -127,9 +154,26 @@ class Chain(Step):
         if self.regrid.dropped is not None:
             axis = self.regrid.dropped[0] + 1
             blocks = blocks.reshape(blocks.shape[:axis] + blocks.shape[axis + 1 :])
-        borders = Borders(boxes, self.gives.shape, self._padding)
-        result = session.run(self.program, blocks, borders, others)
+        for program, count, message in self._guards:
+            around = grow_all(boxes, tuple(map(int.__sub__, self.halo, program.halo)))
+            if session.to_host(self._run(program, blocks, around, session, others[:count])).any():
+                raise ChunkError(message)
+        result = self._run(self.program, blocks, boxes, session, others)
         return result.astype(self.gives.dtype, copy=False)
+
+    def _run(
+        self,
+        program: Program,
+        blocks: Array | Gathering,
+        boxes: Sequence[Box],
+        session: Session,
+        others: Sequence[Gathering],
+    ) -> Array:
+        if program.inputs > 1 + len(others):
+            around = grow_all(boxes, program.margins[program.inputs - 1])
+            others = [*others, channel_blocks(around, self.gives, session)]
+        borders = Borders(boxes, self.gives.shape, self._padding)
+        return session.run(program, blocks, borders, others)
 
 
 def _other(op: KernelOp, name: str, settings: Settings, site: Site) -> Node:

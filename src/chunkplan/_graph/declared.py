@@ -7,7 +7,7 @@ from dataclasses import replace
 from chunkplan._errors import InputError
 from chunkplan._graph.regrid import Regrid
 from chunkplan._grid import ArrayInfo
-from chunkplan._grid.info import channel_count
+from chunkplan._grid.info import channel_count, known_channels
 
 
 def declared_factors(
@@ -88,4 +88,5 @@ def declared_grid(
         chunks=tuple(chunks.get(letter, 1) for letter in gives.axes),
         voxel_size=tuple(sizes),
         offset=tuple(offsets),
+        _channels=known_channels(takes),
     )

@@ -10,10 +10,12 @@ import numpy as np
 from chunkplan._devices import Array, Padding, device_of
 from chunkplan._errors import InputError
 from chunkplan._graph.op import Op
+from chunkplan._graph.per_channel import channel_ops, given_per_channel, merged
 from chunkplan._graph.regrid import Regrid
 from chunkplan._graph.step import check_real
 from chunkplan._grid import ArrayInfo, Shape
-from chunkplan._grid.info import Kind, default_axes, unchecked_replace
+from chunkplan._grid.info import Kind, default_axes, unchecked_replace, value_range
+from chunkplan._grid.value_range import UNIT, UNKNOWN, Basis, ValueRange, stored_range
 from chunkplan._kernels.image import Image
 from chunkplan._kernels.ir import FLOAT32, FLOAT64, UINT8, DType
 from chunkplan._kernels.program import Program
@@ -37,6 +39,10 @@ class KernelOp(Op):
     device = "any"
     _chooses_voxels: ClassVar[bool] = False
     """Its results are voxels of its input, so they keep their dtype and their kind."""
+    _keeps_range: ClassVar[bool] = False
+    """Black and white stay the values that they were, as under smoothing."""
+    _is_difference: ClassVar[bool] = False
+    """Its results are differences of voxels, which may be small and of either sign."""
     _changes_grid: ClassVar[bool] = False
     _takes_complex: ClassVar[bool] = False
     _pools: ClassVar[bool] = False
@@ -60,6 +66,18 @@ class KernelOp(Op):
         """If not, it has a `_step` for such an input."""
         return True
 
+    def _range(self, given: ValueRange, dtype: DType) -> ValueRange:
+        """That of its result, which has `dtype`."""
+        if self._is_difference and (self._keeps_range or given[:2] == (0, 1)):
+            return given.at_most(Basis.WIDTH)
+        if self._chooses_voxels or self._keeps_range:
+            return given
+        return given.after_any_code if dtype.kind == "f" else stored_range(dtype)
+
+    def _misfits(self, source: Image, site: Site) -> tuple[Image, str] | None:
+        """A mask of the voxels for which it must fail, and the message."""
+        return None
+
     def _regrid(self, site: Site) -> Regrid:
         return Regrid((1,) * len(site.info.shape))
 
@@ -73,23 +91,30 @@ class KernelOp(Op):
             check_real(info, self.name)
         if self._inputs and not site.others:
             site = replace(site, others=(source,) * len(self._inputs))
-        image, kind = self._image(source, site), self._kind(site)
+        ops = list(channel_ops(self, info))
+        image = merged([op._image(source, site) for op in ops], source)
+        kind = self._kind(site)
         if self._changes_grid:
             info = self._regrid(site).result_info(info)
         dtype = info.dtype if self._keeps_dtype(site) else image.dtype
-        if (dtype, kind) != (info.dtype, info.kind):
-            info = unchecked_replace(info, dtype=dtype, kind=kind)
-        return image, info
+        ranges = {op._range(value_range(site.info), dtype) for op in ops}
+        shared = UNIT if kind == "mask" else ranges.pop() if len(ranges) == 1 else UNKNOWN
+        return image, unchecked_replace(info, dtype=dtype, kind=kind, _range=shared)
 
     # The engine compiles the op, and needs the rest only for a subclass that overrides some of it.
 
     @property
     def halo(self) -> int | Shape:
-        halo = self._alone(self._site_for(FLOAT32, self._usual_ndim()))[0].halo
+        # No channel's number changes it.
+        one = {name: next(iter(each.values()), 0) for name, each in given_per_channel(self).items()}
+        op = self.model_copy(update=one)
+        halo = op._alone(self._site_for(FLOAT32, self._usual_ndim()))[0].halo
         return halo[0] if len(set(halo)) == 1 and "_site" not in vars(self) else halo
 
     def apply(self, block: Array, *_: Any, **others: Any) -> Array:
         """The result for one block, less the halo."""
+        if given_per_channel(self):
+            raise InputError(f"{self.name} cannot tell a block's channels; use a Pipeline")
         program, info = self._alone(self._site_for(block.dtype, block.ndim))
         if self._changes_grid or self._inputs or min(program.result_shape(block.shape)) < 1:
             raise InputError(f"{self.name} cannot take this block alone; use a Pipeline")

@@ -22,6 +22,7 @@ from chunkplan._graph.step import Other, Step
 from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._grid.box import whole
 from chunkplan._grid.info import spatial_axes
+from chunkplan._grid.value_range import UNKNOWN
 from chunkplan._kernels.matching import FOUND_WORDS
 from chunkplan._kernels.peaks import Field
 
@@ -52,7 +53,7 @@ class MatchStep(Step):
         self.regrid = regrid.with_margins(
             *(tuple(map(int.__add__, each, margins)) for each in (before, after))
         )
-        gives = regrid.result_info(replace(info, kind="image"), len(self._spatial))
+        gives = regrid.result_info(replace(info, kind="image", _range=UNKNOWN), len(self._spatial))
         offset, shape, chunks = list(gives.offset), list(gives.shape), list(gives.shape)
         for axis, own in enumerate(regrid.result_axes):
             if own is not None:

@@ -20,6 +20,7 @@ from chunkplan._graph.stage import Stage
 from chunkplan._graph.work import Resources
 from chunkplan._grid import ArrayInfo, Shape
 from chunkplan._grid.box import at
+from chunkplan._grid.info import unchecked_replace, value_range
 from chunkplan._wording import count_text, size_text
 
 if TYPE_CHECKING:
@@ -161,9 +162,11 @@ class SourceNode(Node):
         self.source, self._levels = source, levels_of(source)
         self.lineage = source._token
         self.num_levels = len(self._levels)
+        facts = {"_channels": source.channels, "_range": value_range(source.info(0))}
+        self._infos = [unchecked_replace(each.info, **facts) for each in self._levels]
 
     def info(self, level: int) -> ArrayInfo:
-        return self._levels[level].info
+        return self._infos[level]
 
     def root_at(self, level: int) -> tuple[SourceNode, int]:
         return self, level

@@ -18,7 +18,7 @@ from chunkplan._graph.regrid import Regrid
 from chunkplan._graph.step import Other, Step
 from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._grid.box import grow, grow_all, whole
-from chunkplan._grid.info import whole_per_axis
+from chunkplan._grid.info import value_range, whole_per_axis, with_range
 
 if TYPE_CHECKING:
     from chunkplan._graph.node import Node
@@ -35,6 +35,7 @@ class OpaqueStep(Step):
         if (gives.shape, gives.axes) != (info.shape, info.axes):
             at_finest = gives if info is finest else _placed(op, finest, site)[2]
             factors = declared_factors(op.name, (finest, at_finest), (info, gives))
+        gives = with_range(gives, value_range(info).after_any_code)
         regrid, self.gives = declared_grid(info, gives, factors, mixes_channels=op.mixes_channels)
         self._context = regrid.with_margins(halo, halo)
         """The block that a box of the result is made from."""

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._grid.box import whole
+from chunkplan._grid.info import known_channels
 
 PER_AXIS = ("shape", "chunks", "axes", "voxel_size", "offset", "units")
 
@@ -81,7 +82,10 @@ class Regrid:
             fields["shape"][axis] = -(-fields["shape"][axis] // factor)
             fields["offset"][axis] += fields["voxel_size"][axis] * (factor - 1) / 2
             fields["voxel_size"][axis] *= factor
-        return replace(info, **fields)  # type: ignore[arg-type]
+        kept = known_channels(info)
+        if self.dropped is not None:
+            kept = tuple(kept[i] for i in self.dropped[1] if kept and self.added is None)
+        return replace(info, _channels=kept, **fields)  # type: ignore[arg-type]
 
 
 def channel_place(axes: tuple[str, ...]) -> int:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar, get_args
 
 import numpy as np
 
 from chunkplan._errors import InputError
 from chunkplan._grid.box import Shape
+from chunkplan._grid.value_range import UNIT, ValueRange, stored_range
 
 Kind: TypeAlias = Literal["image", "label", "mask"]
 _T = TypeVar("_T")
@@ -45,6 +46,12 @@ class ArrayInfo:
     offset: tuple[float, ...]
     units: tuple[str | None, ...]
     kind: Kind = "image"
+    _channels: tuple[tuple[str | None, str | None], ...] = field(
+        default=(), compare=False, repr=False
+    )
+    """The name and colour of each. Read it through `known_channels`."""
+    _range: ValueRange | None = field(default=None, compare=False, repr=False)
+    """None is that of stored voxels. Read it through `value_range`."""
 
     def __post_init__(self) -> None:
         converters: dict[str, Callable[[Any], object]] = {
@@ -105,6 +112,25 @@ def spatial_axes(axes: tuple[str, ...]) -> tuple[int, ...]:
 
 def channel_count(info: ArrayInfo) -> int:
     return info.shape[info.axes.index("c")] if "c" in info.axes else 1
+
+
+def known_channels(info: ArrayInfo) -> tuple[tuple[str | None, str | None], ...]:
+    """The source's names and colours, or none after an op that has changed their number."""
+    return info._channels if len(info._channels) == channel_count(info) else ()
+
+
+def channel_names(info: ArrayInfo) -> list[str | None]:
+    return [name for name, _ in known_channels(info)] or [None] * channel_count(info)
+
+
+def value_range(info: ArrayInfo) -> ValueRange:
+    return UNIT if info.kind == "mask" else info._range or stored_range(info.dtype)
+
+
+def with_range(info: ArrayInfo, floats: ValueRange) -> ArrayInfo:
+    """For an op's result. Integers have their dtype's range."""
+    own = floats if info.dtype.kind == "f" else stored_range(info.dtype)
+    return unchecked_replace(info, _range=own)
 
 
 def per_axis(value: Any, axes: tuple[str, ...], others: _T, what: str) -> tuple[Any | _T, ...]:

@@ -1,7 +1,12 @@
-"""Ops and their parameters as people type them: ``gaussian:sigma=1,2,2,truncate=3``."""
+"""Ops and their parameters as people type them: ``gaussian:sigma=1,2,2,truncate=3``.
+
+A number for each channel is ``DAPI: 100, GFP: 300``, with or without braces.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import json
 import re
 from collections import Counter
 from pathlib import Path
@@ -9,8 +14,13 @@ from typing import Any
 
 from chunkplan._errors import InputError
 from chunkplan._graph.op import Op
+from chunkplan._graph.per_channel import is_per_channel
 from chunkplan._pipeline.catalogue import op_named
 from chunkplan._pipeline.spelling import spelt
+
+# A name may have colons, since a number has none. With a comma it needs quotes.
+_PAIR = re.compile(r"""\s*("(?:[^"\\]|\\.)*"\s*|'[^']*'\s*|[^,"'][^,]*):([^,:"']*)(?:,|$)""")
+_BARE_NAME = re.compile(r"\w(?:[\w .+/-]*\w)?")
 
 
 def parse_op(text: str) -> Op:
@@ -32,7 +42,7 @@ def parse_field(cls: type[Op], name: str, text: str) -> Any:
     """A path or a URL stays whole, whatever commas and digits it has."""
     if name in cls._inputs or is_path(cls, name):
         return None if text.strip().lower() in ("", "none") else text.strip().strip("'\"")
-    return parse_value(text)
+    return parse_channels(text) if is_per_channel(cls, name) else parse_value(text)
 
 
 def is_path(cls: type[Op], name: str) -> bool:
@@ -49,8 +59,34 @@ def parse_value(text: str) -> Any:
     return _scalar(text)
 
 
+def parse_channels(text: str) -> Any:
+    """Like `parse_value`, for a field that may have a number for each channel."""
+    rest = text.strip().removeprefix("{").removesuffix("}").strip()
+    values: dict[int | str, Any] = {}
+    while pair := _PAIR.match(rest):
+        key = _channel(pair[1].strip())
+        if key in values:
+            break
+        values[key], rest = _scalar(pair[2]), rest[pair.end() :]
+    return values if values and not rest else parse_value(text)
+
+
+def _channel(text: str) -> int | str:
+    if text.startswith('"'):
+        with contextlib.suppress(ValueError):
+            return str(json.loads(text))
+    return int(text) if re.fullmatch("[0-9]{1,18}", text) else text.strip("'")
+
+
+def _channel_text(key: int | str) -> str:
+    is_bare = _BARE_NAME.fullmatch(str(key)) and _channel(str(key)) == key
+    return str(key) if is_bare else json.dumps(str(key), ensure_ascii=False)
+
+
 def format_value(value: Any) -> str:
-    """The text that `parse_value` reads back as `value`."""
+    """The text that `parse_value`, or for a dict `parse_channels`, reads back as `value`."""
+    if isinstance(value, dict):
+        return ", ".join(f"{_channel_text(k)}: {format_value(v)}" for k, v in value.items())
     if isinstance(value, tuple | list):
         return ", ".join(map(format_value, value)) + "," * (len(value) == 1)
     if isinstance(value, float):

@@ -43,11 +43,14 @@ _HELD_SHARE = 1 / 3
 class Reducer:
     def __init__(self, pipeline: Pipeline, level: int, box: Box) -> None:
         check_streamed(box, "reduce")
-        self._pipeline, self._level, self._box = pipeline, level, box
+        self._pipeline, self._level, self.box = pipeline, level, box
         self.info = pipeline.info(level)
         self._dtype = stored_as(self.info.dtype)
         if self._dtype.kind == "c":
             raise InputError(f"a reduction needs real voxels, not {self._dtype}")
+
+    def part(self, box: Box) -> Reducer:
+        return Reducer(self._pipeline, self._level, box)
 
     def named(self, name: str, bins: int | None, span: Any) -> Any:
         if name not in _NAMES:
@@ -56,10 +59,10 @@ class Reducer:
             return self._histogram(_DEFAULT_BINS if bins is None else bins, span)
         if bins is not None or span is not None:
             raise InputError(f"bins and range are for a histogram, not for {name}")
-        if not self._box.size:
+        if not self.box.size:
             if name in ("sum", "count_nonzero"):
                 return 0
-            raise InputError(f"the box {self._box} is empty, and so has no {name}")
+            raise InputError(f"the box {self.box} is empty, and so has no {name}")
         if name == "count_nonzero":
             return int(self._folded(CountNonzero())[0])
         if name in ("min", "max"):
@@ -68,7 +71,7 @@ class Reducer:
         if name == "sum" and isinstance(total, int):
             return total
         try:
-            return float(total / self._box.size if name == "mean" else total)
+            return float(total / self.box.size if name == "mean" else total)
         except OverflowError:
             return math.inf if total > 0 else -math.inf
 
@@ -76,11 +79,11 @@ class Reducer:
         self._check_not_empty()
         low, high = Extremes.both(self._folded(Extremes(only_finite=True), True), self._dtype)
         if math.isnan(high):
-            raise InputError(f"the box {self._box} has no finite voxel")
+            raise InputError(f"the box {self.box} has no finite voxel")
         return low, high
 
     def counts_between(self, edges: NDArray[Any]) -> NDArray[Any]:
-        if not self._box.size:
+        if not self.box.size:
             return np.zeros(len(edges) - 1, np.int64)
         return self._folded(Histogram(edges.astype(stored_as(edges.dtype))))
 
@@ -106,7 +109,7 @@ class Reducer:
             return value_from_key(key - 2 ** (bits - 1), self._dtype)
 
         if (last := int(totals(top, 0)[-1]) - 1) < 0:
-            raise InputError(f"the box {self._box} has no finite voxel")
+            raise InputError(f"the box {self.box} has no finite voxel")
         values = []
         for place in (percent / 100 * last for percent in percents):
             below, above = (Fraction(voxel_of(end(place))) for end in (math.floor, math.ceil))
@@ -117,7 +120,7 @@ class Reducer:
         if not isinstance(bins, numbers.Integral) or not 1 <= bins <= _MOST_BINS:
             raise InputError(f"bins must be a whole number from 1 to {_MOST_BINS:,}, not {bins!r}")
         dtype = self.info.dtype if self.info.dtype.kind == "f" else self._dtype
-        ends = np.array(self.finite_range() if span is None and self._box.size else (), dtype)
+        ends = np.array(self.finite_range() if span is None and self.box.size else (), dtype)
         try:
             with np.errstate(over="raise", invalid="raise"):
                 edges = np.histogram_bin_edges(ends, bins, span)
@@ -129,11 +132,11 @@ class Reducer:
         return self.counts_between(edges), edges
 
     def _check_not_empty(self) -> None:
-        if not self._box.size:
-            raise InputError(f"the box {self._box} is empty")
+        if not self.box.size:
+            raise InputError(f"the box {self.box} is empty")
 
     def _folded(self, reduction: Reduction, is_one_of_several: bool = False) -> NDArray[Any]:
-        pipeline, level, box = self._pipeline, self._level, self._box
+        pipeline, level, box = self._pipeline, self._level, self.box
         engine = pipeline.engine
         fits = box.size * self.info.dtype.itemsize < _HELD_SHARE * engine._resources.budget_bytes
         holds = fits and (is_one_of_several or not pipeline.plan(level, box).stages[-1].compute)

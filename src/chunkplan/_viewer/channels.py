@@ -7,7 +7,7 @@ from typing import Any
 
 from chunkplan._graph.source import Channel
 from chunkplan._grid import ArrayInfo
-from chunkplan._grid.info import channel_count
+from chunkplan._grid.info import channel_count, known_channels
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer.arrows import is_matched
 from chunkplan._viewer.notices import plain
@@ -49,8 +49,8 @@ def channel_of(pipeline: Pipeline, number: int) -> Channel:
     if is_matched(pipeline._node):
         letters = [letter for letter in pipeline.info().axes if letter in "zyx"]
         return Channel(f"{letters[number]} shift")
-    known = pipeline._root.channels
-    return known[number] if len(known) == channel_count(pipeline.info()) else Channel()
+    known = known_channels(pipeline.info())
+    return Channel._make(known[number]) if known else Channel()
 
 
 def channel_title(channel: Channel, number: int, whole: str) -> str:

@@ -25,6 +25,7 @@ class AutoContrast:
     """Follows the first view, then only widens, once for each finer level.
 
     Coarse levels average bright details away, so limits taken from them alone would saturate.
+    Where a slider steps through the channels, each has limits of its own.
     """
 
     def __init__(self, layer: Layer) -> None:
@@ -32,6 +33,7 @@ class AutoContrast:
         self._set = tuple(layer.contrast_limits)
         self._settled_level: int | None = None
         self._last_seen: tuple[int, int, bool] | None = None
+        self._channel: int | None = None
 
     @property
     def is_in_charge(self) -> bool:
@@ -40,6 +42,9 @@ class AutoContrast:
     def update(self, frame: Frame, is_complete: bool) -> None:
         if not self.is_in_charge or not frame.samples:
             return
+        axes = frame.stage.axes
+        if "c" in axes and self._channel != (channel := frame.box.start[axes.index("c")]):
+            self._channel, self._settled_level = channel, None
         if self._settled_level is not None and (
             frame.level >= self._settled_level or not is_complete
         ):

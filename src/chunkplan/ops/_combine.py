@@ -10,6 +10,7 @@ from pydantic import Field
 
 from chunkplan._errors import InputError
 from chunkplan._graph.kernel_op import KernelOp, Site
+from chunkplan._graph.per_channel import PerChannel
 from chunkplan._kernels.algebra import apply, cast, select
 from chunkplan._kernels.arithmetic import exact_real_for, real_for
 from chunkplan._kernels.image import Image, combined
@@ -46,6 +47,7 @@ class Subtract(_Arithmetic):
     """Subtract another image: ``x - other``, in floats."""
 
     name, _instruction = "subtract", "sub"
+    _keeps_range = _is_difference = True
 
 
 class Multiply(_Arithmetic):
@@ -82,7 +84,9 @@ class Mask(KernelOp):
     _inputs = ("mask",)
 
     mask: Input = Field(kw_only=False, description="A mask or labels on the same grid")
-    fill: int | float = Field(default=0, kw_only=False, description="The value outside the mask")
+    fill: PerChannel[int | float] = Field(
+        default=0, kw_only=False, description="The value outside the mask"
+    )
 
     def _image(self, source: Image, site: Site) -> Image:
         dtype, fill = site.info.dtype, self.fill

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator, ValidatorFunctionWrapHandler, WrapValidator
 
+from chunkplan._graph.per_channel import PerChannel
 from chunkplan.ops._hints import Hint
 
 PerPlane = Annotated[
@@ -24,8 +25,8 @@ def _checked_bound(value: Any, as_float: ValidatorFunctionWrapHandler) -> Any:
     return int(value) if isinstance(value, numbers.Integral) and int(value) != bound else bound
 
 
-Bound = Annotated[float, WrapValidator(_checked_bound), Hint.INTENSITY]
-Intensity = Annotated[Finite, Hint.INTENSITY]
+Bound = Annotated[PerChannel[Annotated[float, WrapValidator(_checked_bound)]], Hint.INTENSITY]
+Intensity = Annotated[PerChannel[Finite], Hint.INTENSITY]
 
 
 def _checked_input(value: Any) -> Any:

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from chunkplan._errors import InputError
 from chunkplan._graph.kernel_op import KernelOp, Site
+from chunkplan._graph.per_channel import channel_index
 from chunkplan._graph.regrid import Regrid
 from chunkplan._graph.sizes import BoxSize
 from chunkplan._grid.info import Kind
@@ -21,13 +22,13 @@ from chunkplan.ops._hints import Hint, Usual
 
 
 class SelectChannel(KernelOp):
-    """One channel, with the channel axis dropped. Chunks of the others are not read."""
+    """One channel, by name or index, with the channel axis dropped. The others are not read."""
 
     name = "select_channel"
     _chooses_voxels = _changes_grid = _takes_complex = True
 
-    channel: Annotated[int, Hint.CHANNEL] = Field(
-        ge=0, examples=[0], kw_only=False, description="Counted from 0"
+    channel: Annotated[Annotated[int, Field(ge=0)] | str, Hint.CHANNEL] = Field(
+        examples=[0], kw_only=False, description="Its name, or its index counted from 0"
     )
 
     def _image(self, source: Image, site: Site) -> Image:
@@ -39,10 +40,8 @@ class SelectChannel(KernelOp):
             raise InputError(
                 f"{self.name} needs a channel axis and another, but the axes are {''.join(axes)}"
             )
-        axis = axes.index("c")
-        if self.channel >= (count := site.info.shape[axis]):
-            raise InputError(f"there is no channel {self.channel}; they are 0 to {count - 1}")
-        return Regrid((1,) * (len(axes) - 1), (axis, range(self.channel, self.channel + 1)))
+        index = channel_index(self.channel, site.info)
+        return Regrid((1,) * (len(axes) - 1), (axes.index("c"), range(index, index + 1)))
 
 
 class Downsample(KernelOp):
@@ -60,7 +59,7 @@ class Downsample(KernelOp):
     """
 
     name = "downsample"
-    _changes_grid = _pools = True
+    _changes_grid = _pools = _keeps_range = True
 
     factor: Annotated[BoxSize, Usual(1, 16)] = Field(
         description="Voxels per new voxel (2, or 1, 4, 4 per axis), or its size (1 um)",

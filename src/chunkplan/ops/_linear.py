@@ -12,6 +12,7 @@ from pydantic import Field
 from chunkplan._errors import InputError
 from chunkplan._graph.kernel_op import KernelOp, Site
 from chunkplan._graph.limits import check_halo
+from chunkplan._graph.per_channel import PerChannel
 from chunkplan._graph.sizes import Size, in_voxels
 from chunkplan._kernels.algebra import apply, cast
 from chunkplan._kernels.arithmetic import real_for
@@ -54,6 +55,7 @@ class Gaussian(_SigmaOp):
     """
 
     name = "gaussian"
+    _keeps_range = True
 
     def _image(self, source: Image, site: Site) -> Image:
         return _Bell(self, self.sigma, site).applied(source)
@@ -72,6 +74,7 @@ class DifferenceOfGaussians(KernelOp):
     """
 
     name = "difference_of_gaussians"
+    _is_difference = True
 
     low_sigma: _Sigma = Field(examples=[2.0], kw_only=False)
     high_sigma: Size | None = Field(
@@ -96,6 +99,7 @@ class LaplacianOfGaussian(_SigmaOp):
     """
 
     name = "laplacian_of_gaussian"
+    _is_difference = True
 
     def _image(self, source: Image, site: Site) -> Image:
         return combined(_total, *_Bell(self, self.sigma, site).derivatives(source, 2))
@@ -108,6 +112,7 @@ class GradientMagnitude(_SigmaOp):
     """
 
     name = "gradient_magnitude"
+    _is_difference = True
 
     sigma: _Sigma = Field(examples=[1.5], kw_only=False)
 
@@ -122,9 +127,10 @@ class UnsharpMask(KernelOp):
     """
 
     name = "unsharp_mask"
+    _keeps_range = True
 
     sigma: _Sigma = Field(examples=[2.0], kw_only=False)
-    amount: Annotated[Finite, Usual(0, 5)] = Field(
+    amount: Annotated[PerChannel[Finite], Usual(0, 5)] = Field(
         default=1.0, kw_only=False, description="How much detail is added"
     )
     truncate: _Truncate = Field(default=4.0, kw_only=False)
@@ -139,6 +145,7 @@ class Mean(BoxOp):
     """The mean of a box, like `scipy.ndimage.uniform_filter`."""
 
     name = "mean"
+    _keeps_range = True
 
     def _image(self, source: Image, site: Site) -> Image:
         sizes, real = self._sizes(site), real_for(source.dtype)

@@ -9,19 +9,33 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, model_validator
 
+from chunkplan._errors import InputError
 from chunkplan._graph.kernel_op import KernelOp, Site
+from chunkplan._graph.per_channel import PerChannel
 from chunkplan._graph.user_kernel import by_formula
 from chunkplan._grid import BoxLike
-from chunkplan._grid.info import Kind
-from chunkplan._kernels.algebra import apply, const, saturate
+from chunkplan._grid.info import Kind, value_range
+from chunkplan._grid.value_range import UNIT, UNKNOWN, Basis, ValueRange, stored_range
+from chunkplan._kernels.algebra import apply, cast, const, saturate
 from chunkplan._kernels.image import Image, combined
 from chunkplan._kernels.ir import UINT8, DType, Node
 from chunkplan.ops._fields import Bound, Finite, Intensity
 from chunkplan.ops._hints import Usual
-from chunkplan.ops._statistics import otsu, percentile_range, values_in
+from chunkplan.ops._statistics import (
+    check_percentiles,
+    for_each_channel,
+    otsu,
+    percentile_range,
+    values_in,
+)
 
 if TYPE_CHECKING:
     from chunkplan._pipeline.pipeline import Pipeline
+
+# Dividing by one of these brings a camera's values to 0..1, whatever dtype holds them.
+_CAMERA_MAXIMA = (1023, 4095, 16383)
+# A cast must keep this share of a range that the voxels fill.
+_MIN_KEPT_SHARE = 1 / 4
 
 
 class _Pointwise(KernelOp):
@@ -38,15 +52,26 @@ class Scale(_Pointwise):
 
     name = "scale"
 
-    gain: Annotated[Finite, Usual(0.01, 100, is_log=True)] = Field(
+    gain: Annotated[PerChannel[Finite], Usual(0.01, 100, is_log=True)] = Field(
         default=1.0, kw_only=False, description="Each voxel is multiplied by it"
     )
-    offset: Annotated[Finite, Usual(-1000, 1000)] = Field(
+    offset: Annotated[PerChannel[Finite], Usual(-1000, 1000)] = Field(
         default=0.0, kw_only=False, description="Then this is added"
     )
 
     def _image(self, source: Image, site: Site) -> Image:
         return by_formula(_scale, source, self.gain, self.offset)
+
+    def _range(self, given: ValueRange, dtype: DType) -> ValueRange:
+        gain, offset = self.gain, self.offset
+        scaled = given.moved(given.low * gain + offset, given.high * gain + offset)
+        if given == UNIT:
+            # Floats that are scaled down are being brought to 0..1, from wherever they were.
+            return UNIT if scaled.low >= 0 and scaled.high <= 1 else UNKNOWN if offset else scaled
+        is_camera = any(math.isclose(gain * each, 1, rel_tol=1e-4) for each in _CAMERA_MAXIMA)
+        if is_camera and not offset and given.basis is not Basis.FILLED and scaled.high > 1:
+            return given.moved(0, 1)
+        return scaled
 
 
 def _clip(x: float, low: float, high: float) -> float:
@@ -75,6 +100,16 @@ class Clip(_Pointwise):
             high = math.inf if high >= np.iinfo(source.dtype).max else high
         return by_formula(_clip, source, low, high)
 
+    def _range(self, given: ValueRange, dtype: DType) -> ValueRange:
+        """Its bounds tell the range only where nothing else has."""
+        if self.low is None or self.high is None or given.basis > Basis.ASSUMED:
+            return given if self.high is None else given.at_most(Basis.LIMIT)
+        known = given._replace(basis=Basis.LIMIT)
+        is_inside = (
+            given.basis is Basis.ASSUMED and given.low <= self.low <= self.high <= given.high
+        )
+        return known if is_inside else known.moved(self.low, self.high)
+
 
 def _gamma(x: float, gamma: float) -> float:
     return math.copysign(math.pow(abs(x), gamma), x)
@@ -85,12 +120,18 @@ class Gamma(_Pointwise):
 
     name = "gamma"
 
-    gamma: Annotated[Finite, Usual(0.1, 10, is_log=True)] = Field(
-        gt=0, examples=[0.5], kw_only=False, description="Below 1 brings out faint detail"
+    gamma: Annotated[PerChannel[Annotated[Finite, Field(gt=0)]], Usual(0.1, 10, is_log=True)] = (
+        Field(examples=[0.5], kw_only=False, description="Below 1 brings out faint detail")
     )
 
     def _image(self, source: Image, site: Site) -> Image:
         return by_formula(_gamma, source, self.gamma)
+
+    def _range(self, given: ValueRange, dtype: DType) -> ValueRange:
+        try:
+            return given.moved(_gamma(given.low, self.gamma), _gamma(given.high, self.gamma))
+        except OverflowError:
+            return UNKNOWN
 
 
 def _subtracted_from(x: float, maximum: float) -> float:
@@ -108,22 +149,43 @@ def _complement(x: Node) -> Node:
 class Invert(_Pointwise):
     """Swap dark and bright: ``maximum - x``.
 
-    With no `maximum`, integers are mirrored within their dtype and keep it, floats give
-    ``1 - x``, and a mask gives the opposite mask.
+    With no `maximum`, values are mirrored within the range that they came from: ``255 - x`` for
+    uint8, smoothed or not, and ``1 - x`` for stored floats. Integers keep their dtype, and a mask
+    gives the opposite mask.
     """
 
     name = "invert"
 
     maximum: Intensity | None = Field(
-        default=None, kw_only=False, description="Such as 4095; empty for the dtype's own"
+        default=None, kw_only=False, description="Such as 4095; empty for the image's own"
     )
 
     def _image(self, source: Image, site: Site) -> Image:
         if self._kind(site) == "mask":
             return by_formula(_is_zero, source)
-        if self.maximum is None and source.dtype.kind != "f":
+        if self.maximum is not None:
+            return by_formula(_subtracted_from, source, self.maximum)
+        if source.dtype.kind != "f":
             return combined(_complement, source)
-        return by_formula(_subtracted_from, source, 1.0 if self.maximum is None else self.maximum)
+        low, high, basis = value_range(site.info)
+        fix = "give the value of white as its maximum, as in Invert(4095), or Normalize first"
+        if basis is Basis.UNKNOWN:
+            raise InputError(f"{self.name} cannot tell the range of its input; {fix}")
+        if abs(low + high) > 2 ** (np.finfo(source.dtype).nmant + 1):
+            raise InputError(
+                f"{self.name}'s input ranges up to {high:g}, and {source.dtype} would lose the "
+                f"detail below that; {fix}"
+            )
+        return by_formula(_subtracted_from, source, float(low + high))
+
+    def _range(self, given: ValueRange, dtype: DType) -> ValueRange:
+        if self.maximum is None:
+            return given._replace(basis=Basis.FILLED) if given.basis is Basis.LIMIT else given
+        if self.maximum == 1 and given[:2] != (0, 1):
+            # It may be a mask that is not marked as one.
+            return UNIT
+        basis = Basis.ASSUMED if given == UNIT and self.maximum == 1 else Basis.FILLED
+        return ValueRange(0, self.maximum, basis) if self.maximum > 0 else UNKNOWN
 
     def _kind(self, site: Site) -> Kind:
         is_mask = site.info.kind == "mask" or site.info.dtype.kind == "b"
@@ -147,10 +209,15 @@ _DTypeName = Literal[
 ]
 
 
+def _is_lost(x: Node, dtype: DType) -> Node:
+    return cast(apply("ne", cast(saturate(x, dtype), x.dtype), x), UINT8)
+
+
 class Cast(_Pointwise):
     """Convert to `dtype`, saturating: round to the nearest, ties to even, and clamp.
 
-    As an integer, NaN is 0.
+    As an integer, NaN is 0. It rescales nothing, so it refuses an input whose range the dtype
+    would flatten, such as the 0 to 1 of `Normalize`, and fails at a label that it cannot hold.
     """
 
     name = "cast"
@@ -160,7 +227,37 @@ class Cast(_Pointwise):
     )
 
     def _image(self, source: Image, site: Site) -> Image:
-        return combined(saturate, source, np.dtype(self.dtype))
+        if (dtype := np.dtype(self.dtype)).kind != "f":
+            self._check_fits(value_range(site.info), stored_range(dtype))
+        return combined(saturate, source, dtype)
+
+    def _check_fits(self, given: ValueRange, room: ValueRange) -> None:
+        low, high, basis = given
+        kept = high - low if basis is Basis.WIDTH else min(high, room.high) - max(low, room.low)
+        top = min(room.high, 2**16 - 1)
+        fix = f"put Normalize({low:g}, {high:g}) and Scale({top}) before it"
+        if low == 0 < high:
+            fix = f"put Scale({top / high:.5g}) before it"
+        if basis >= Basis.WIDTH and kept < 1.5 and low < high:
+            harm = f"leave at most two values; {fix}, or use Threshold for a mask"
+        elif basis is Basis.FILLED and kept < _MIN_KEPT_SHARE * (high - low):
+            harm = f"clamp most of that; {fix}, or Clip({room.low}, {room.high}) to clamp"
+        else:
+            return
+        raise InputError(
+            f"{self.name}'s input ranges from {low:g} to {high:g}, and {self.dtype} would {harm}"
+        )
+
+    def _range(self, given: ValueRange, dtype: DType) -> ValueRange:
+        return given if dtype.kind == "f" else stored_range(dtype)
+
+    def _misfits(self, source: Image, site: Site) -> tuple[Image, str] | None:
+        if self._kind(site) != "label" or np.can_cast(source.dtype, self.dtype):
+            return None
+        return combined(_is_lost, source, np.dtype(self.dtype)), (
+            f"{self.name}: {self.dtype} cannot hold every label's ID, and objects would merge; "
+            "choose a wider dtype"
+        )
 
     def _kind(self, site: Site) -> Kind:
         return "image" if self.dtype.startswith("float") else site.info.kind
@@ -175,8 +272,8 @@ class Threshold(_Pointwise):
 
     Parameters
     ----------
-    low : float
-    high : float or None, default None
+    low : float, or a dict of one for each channel's name or index
+    high : float, dict or None, default None
         None for no upper bound.
     """
 
@@ -193,8 +290,8 @@ class Threshold(_Pointwise):
 
     @classmethod
     def otsu(cls, pipeline: Pipeline, *, level: int = 0, box: BoxLike = None) -> Self:
-        """The threshold that Otsu's method finds in `box` of a pipeline's result, read now."""
-        return cls(otsu(values_in(pipeline, level, box)))
+        """The threshold of each channel in `box` of a result, by Otsu's method. It reads now."""
+        return cls(*for_each_channel(lambda each: [otsu(each)], values_in(pipeline, level, box)))
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
@@ -251,20 +348,34 @@ class Normalize(_Pointwise):
     ) -> Self:
         """Normalise between two percentiles of `box` of a pipeline's result, read now.
 
-        They are exact, and leave out NaN and infinity. 0 and 100 give the minimum and maximum.
+        Each channel has its own, but red, green and blue share theirs, which keeps the hues. They
+        leave out NaN and infinity. 0 and 100 give the minimum and maximum.
         """
-        return cls(*percentile_range(values_in(pipeline, level, box), low, high), clip=clip)
+        check_percentiles(low, high)
+        values = values_in(pipeline, level, box)
+        ends = for_each_channel(
+            lambda each: percentile_range(each, low, high), values, joins_colours=True
+        )
+        return cls(*ends, clip=clip)
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
-        if self.high <= self.low:
+        if _are_numbers(self.low, self.high) and self.high <= self.low:
             raise ValueError(f"high ({self.high:g}) must be above low ({self.low:g})")
         return self
 
     def _image(self, source: Image, site: Site) -> Image:
         return by_formula(_normalize, source, self.low, self.high, self.clip)
 
+    def _range(self, given: ValueRange, dtype: DType) -> ValueRange:
+        return ValueRange(0, 1, Basis.FILLED)
+
+
+def _are_numbers(*values: object) -> bool:
+    """Values per channel are checked once the channels are known."""
+    return all(isinstance(each, int | float) for each in values)
+
 
 def _check_order(low: float | None, high: float | None) -> None:
-    if low is not None and high is not None and high < low:
+    if low is not None and high is not None and _are_numbers(low, high) and high < low:
         raise ValueError(f"high ({high:g}) is below low ({low:g})")

@@ -118,6 +118,7 @@ class TopHat(BoxOp):
     """
 
     name = "top_hat"
+    _keeps_range = _is_difference = True
 
     size: BoxSize = Field(
         description="Wider than the objects to keep, in voxels or physical (5 um)",

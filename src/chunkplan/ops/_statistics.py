@@ -2,40 +2,128 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import InputError
-from chunkplan._grid import ArrayInfo, BoxLike
+from chunkplan._graph.kernel_op import stored_as
+from chunkplan._graph.per_channel import channel_keys
+from chunkplan._grid import ArrayInfo, Box, BoxLike
+from chunkplan._grid.info import channel_names, value_range
 
 if TYPE_CHECKING:
     from chunkplan._pipeline.pipeline import Pipeline
 
+_T = TypeVar("_T")
 # Enough that a few hot voxels do not squeeze the rest into one bin.
 _OTSU_BINS = 2**16
 
 
 class Values(Protocol):
-    """Some voxels. All three leave out those that are not finite."""
+    """The voxels of a box. Their statistics leave out those that are not finite."""
 
     info: ArrayInfo
+    box: Box
 
+    def part(self, box: Box) -> Values: ...
     def finite_range(self) -> tuple[Any, Any]: ...
     def counts_between(self, edges: NDArray[Any]) -> NDArray[Any]: ...
     def percentiles(self, percents: Sequence[float]) -> list[float]: ...
 
 
-def percentile_range(values: Values, low: float, high: float) -> tuple[float, float]:
+class AtHand:
+    """Values that NumPy goes over, so that nothing is compiled. They are read when first needed."""
+
+    def __init__(self, info: ArrayInfo, box: Box, read: Callable[[Box], NDArray[Any]]) -> None:
+        self.info = info
+        self.box = box
+        self._read = read
+
+    def part(self, box: Box) -> AtHand:
+        return AtHand(self.info, box, self._read)
+
+    def finite_range(self) -> tuple[Any, Any]:
+        return self._voxels.min().item(), self._voxels.max().item()
+
+    def counts_between(self, edges: NDArray[Any]) -> NDArray[Any]:
+        return np.histogram(self._voxels, edges)[0]
+
+    def percentiles(self, percents: Sequence[float]) -> list[float]:
+        return [float(each) for each in np.percentile(self._voxels.astype(float), percents)]
+
+    @functools.cached_property
+    def _voxels(self) -> NDArray[Any]:
+        array = self._read(self.box)
+        voxels: NDArray[Any] = array[np.isfinite(array)].astype(stored_as(array.dtype), copy=False)
+        if not voxels.size:
+            raise InputError("there is no finite voxel")
+        return voxels
+
+
+def channels_in(
+    values: Values, *, joins_colours: bool = False
+) -> Iterator[tuple[int | str, Values]]:
+    """Each channel of the box, under the key that a parameter has for it."""
+    info, box = values.info, values.box
+    if "c" not in info.axes or not box.size:
+        yield 0, values
+        return
+    axis, keys = info.axes.index("c"), channel_keys(info)
+    first, stop = box.start[axis], box.stop[axis]
+    if joins_colours and first < 3 and _is_colour(info):
+        yield 0, values.part(with_channels(box, info, first, min(stop, 3)))
+        return
+    for index in range(first, stop):
+        yield keys[index], values.part(with_channels(box, info, index, index + 1))
+
+
+def with_channels(box: Box, info: ArrayInfo, first: int, stop: int) -> Box:
+    ends = zip(info.axes, box.start, box.stop, strict=True)
+    return Box(*zip(*((first, stop) if a == "c" else (i, j) for a, i, j in ends), strict=True))
+
+
+def _is_colour(info: ArrayInfo) -> bool:
+    """Interleaved samples. Three dyes stored last have other names, or were not bytes."""
+    names = channel_names(info)
+    are_bytes = not any(names) and len(names) in (3, 4) and value_range(info)[:2] == (0, 255)
+    return info.axes[-1] == "c" and (are_bytes or names[:3] == ["red", "green", "blue"])
+
+
+def for_each_channel(
+    find: Callable[[Values], Sequence[_T]], values: Values, *, joins_colours: bool = False
+) -> list[_T | dict[int | str, _T]]:
+    """The parameters that `find` gives: each a number for one channel, and a dict for several."""
+    found = {}
+    for key, channel in channels_in(values, joins_colours=joins_colours):
+        try:
+            found[key] = find(channel)
+        except InputError as error:
+            if channel.box == values.box:
+                raise
+            raise InputError(f"in channel {key!r}, {error}") from None
+    columns = zip(*found.values(), strict=True)
+    return [plain_if_one(dict(zip(found, each, strict=True))) for each in columns]
+
+
+def plain_if_one(values: dict[int | str, _T]) -> _T | dict[int | str, _T]:
+    return next(iter(values.values())) if len(values) == 1 else values
+
+
+def check_percentiles(low: Any, high: Any) -> None:
     if (
         not all(isinstance(each, numbers.Real) for each in (low, high))
         or not 0 <= low < high <= 100
     ):
         raise InputError(f"percentiles must rise within 0 to 100, unlike {low!r} and {high!r}")
+
+
+def percentile_range(values: Values, low: float, high: float) -> tuple[float, float]:
     least, most = values.finite_range() if high - low == 100 else values.percentiles((low, high))
     if least == most:
         raise InputError(f"the percentiles {low:g} and {high:g} are both {least:g}")

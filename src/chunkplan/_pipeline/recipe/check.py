@@ -190,7 +190,7 @@ class Reader:
             raise twice("enabled", switches[0].line, switches[1].line)
         if not items:
             raise Problem(node.line, "an op needs a name, as in '- gaussian: {sigma: 2}'")
-        (name, (line, given)), *others = items.items()
+        (name, (line, given, _)), *others = items.items()
         cls = _op_named(name, line)
         for key, item in others:
             fix = suggestion(key, ["enabled"]) or (
@@ -231,6 +231,7 @@ class Reader:
 
 
 def _has_bool(value: Any) -> bool:
+    value = tuple(value.values()) if isinstance(value, dict) else value
     return any(map(_has_bool, value)) if isinstance(value, tuple) else isinstance(value, bool)
 
 

@@ -19,8 +19,9 @@ from chunkplan import ops
 from chunkplan._errors import InputError
 from chunkplan._formats import address
 from chunkplan._graph.op import Op
+from chunkplan._graph.per_channel import is_per_channel
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._pipeline.recipe.tree import Node, meaning
+from chunkplan._pipeline.recipe.tree import Item, Node, meaning
 from chunkplan._pipeline.spelling import spelt
 
 # As Python and the widget write them. "1,5" is left out: it may be a number.
@@ -41,6 +42,7 @@ class Slot:
         self.is_text = is_typed and types == {str}
         self.takes_bool = not types or not types <= {int, float, str}
         self._is_optional = NoneType in leaves
+        self._is_per_channel = is_per_channel(cls, name)
         self._choices: dict[Any, Any] = {each: each for each in leaves if isinstance(each, str)} | {
             word: member
             for each in types
@@ -53,7 +55,8 @@ class Slot:
         if isinstance(node.value, list):
             return tuple(self.read(each, as_path) for each in node.value)
         if isinstance(node.value, dict):
-            return {key: self.read(item.node, as_path) for key, item in node.value.items()}
+            items = node.value.items()
+            return {self._key(key, item): self.read(item.node, as_path) for key, item in items}
         if node.is_null:
             return None
         is_word = node.value[:1].isalpha()
@@ -64,6 +67,11 @@ class Slot:
         if self.is_path:
             return as_path(node)
         return node.value if self.is_text or not node.is_plain else typed(node.value)
+
+    def _key(self, key: str, item: Item) -> int | str:
+        """A channel's index has no quotes, and a name that looks like one has."""
+        is_index = self._is_per_channel and item.has_plain_key and type(meaning(key)) is int
+        return meaning(key) if is_index else key
 
 
 def _leaves(annotation: Any) -> Iterator[Any]:
@@ -109,7 +117,9 @@ def plain(value: Any, *, is_path: bool = False) -> Any:
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        return {str(key): plain(each, is_path=is_path) for key, each in value.items()}
+        return {
+            k if type(k) is int else str(k): plain(v, is_path=is_path) for k, v in value.items()
+        }
     if isinstance(value, np.ndarray):
         raise InputError(f"an array of shape {value.shape}; make it a tuple, or a file's path")
     raise InputError(f"of type {type(value).__name__}, which a recipe cannot hold")

@@ -60,6 +60,7 @@ class Item(NamedTuple):
     line: int
     """Of its key."""
     node: Node
+    has_plain_key: bool = True
 
 
 def meaning(text: str) -> Any:
@@ -176,7 +177,7 @@ def _paired(parts: list[Node]) -> dict[str, Item]:
             raise Problem(key.line, f"a key must be a name, not {key}")
         if key.value in items:
             raise twice(key.value, items[key.value].line, key.line)
-        items[key.value] = Item(key.line, value)
+        items[key.value] = Item(key.line, value, key.is_plain)
     return items
 
 

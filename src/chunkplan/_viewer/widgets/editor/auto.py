@@ -5,23 +5,31 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan import ops
 from chunkplan._errors import Cancelled, InputError
-from chunkplan._graph.kernel_op import stored_as
 from chunkplan._graph.op import Op
+from chunkplan._graph.per_channel import in_channel_order
 from chunkplan._graph.plan import Plan
 from chunkplan._grid import ArrayInfo, Box
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer.question import question_for
 from chunkplan._viewer.widgets.editor.scales import Span
-from chunkplan.ops._statistics import Values, otsu, percentile_range, values_in
+from chunkplan.ops._statistics import (
+    AtHand,
+    Values,
+    channels_in,
+    check_percentiles,
+    otsu,
+    percentile_range,
+    plain_if_one,
+    values_in,
+)
 
 USUAL_PERCENTILES = (1, 99)
 # More are reduced by the engine, in bounded memory, at the price of a compile.
@@ -63,12 +71,16 @@ def read_values(pipeline: Pipeline, level: int, box: Box, is_unwanted: threading
         raise InputError("its input would take long to compute for this view; zoom in")
     if box.size > _MOST_VOXELS_AT_HAND or pipeline.info().dtype.kind == "c":
         return values_in(pipeline, level, box)
-    request = pipeline.request(level, box)
-    while not is_unwanted.is_set():
-        with contextlib.suppress(TimeoutError):
-            return _AtHand(request.result(_POLL_SECONDS), pipeline.info(level))
-    request.cancel()
-    raise Cancelled
+
+    def read(part: Box) -> NDArray[Any]:
+        request = pipeline.request(level, part)
+        while not is_unwanted.is_set():
+            with contextlib.suppress(TimeoutError):
+                return request.result(_POLL_SECONDS)
+        request.cancel()
+        raise Cancelled
+
+    return AtHand(pipeline.info(level), box, read)
 
 
 def span_of(values: Values) -> Span:
@@ -80,13 +92,56 @@ def span_of(values: Values) -> Span:
     return Span(least, most, values.info.dtype.kind != "f")
 
 
+class Found(dict[str, Any]):
+    """The fields that Auto sets."""
+
+    note = ""
+    """Of channels that have kept their values."""
+
+
 def found_values(
     cls: type[Op], present: Mapping[str, Any], values: Values, percentiles: Any
-) -> dict[str, Any]:
-    """The fields that Auto sets, with no more digits than matter."""
+) -> Found:
+    """A channel that is blank on screen keeps what it has, so that it does not block the rest."""
     if uses_percentiles(cls):
         if not isinstance(percentiles, tuple) or len(percentiles) != 2:
             raise InputError("give two percentiles, such as 1, 99")
+        check_percentiles(*percentiles)
+    channels: dict[int | str, dict[str, Any]] = {}
+    failures: dict[int | str, InputError] = {}
+    for index, (key, each) in enumerate(channels_in(values, joins_colours=uses_percentiles(cls))):
+        channels[key] = own = {k: _of_channel(v, index, values.info) for k, v in present.items()}
+        try:
+            own.update(changes := _channel_values(cls, own, each, percentiles))
+        except InputError as error:
+            failures[key] = error
+    if len(failures) == len(channels):
+        raise next(iter(failures.values()))
+    found = Found()
+    for name in changes:
+        column = {key: each[name] for key, each in channels.items()}
+        if all(each == present.get(name) for each in column.values()):
+            continue
+        no_limit = math.inf if name == "high" else -math.inf
+        limits = {key: no_limit if each is None else each for key, each in column.items()}
+        found[name] = None if set(column.values()) == {None} else plain_if_one(limits)
+    found.note = "; ".join(f"channel {k!r} is not set, as {e}" for k, e in failures.items())
+    return found
+
+
+def _of_channel(value: Any, index: int, info: ArrayInfo) -> Any:
+    """None for values per channel that do not suit the image."""
+    try:
+        return in_channel_order(value, info)[index] if isinstance(value, dict) else value
+    except InputError:
+        return None
+
+
+def _channel_values(
+    cls: type[Op], present: Mapping[str, Any], values: Values, percentiles: Any
+) -> dict[str, Any]:
+    """With no more digits than matter."""
+    if uses_percentiles(cls):
         low, high = percentile_range(values, *percentiles)
         span = high - low
         return {"low": _short(low, span, ROUND_FLOOR), "high": _short(high, span, ROUND_CEILING)}
@@ -96,7 +151,7 @@ def found_values(
     if issubclass(cls, ops.LocalMaxima):
         return {"threshold": low - (values.info.dtype.kind != "f")}
     is_in_the_way = isinstance(present["high"], int | float) and present["high"] < low
-    return {"low": low, "high": None} if is_in_the_way else {"low": low}
+    return {"low": low, "high": None if is_in_the_way else present["high"]}
 
 
 def _short(number: float, span: float, rounding: str) -> float:
@@ -104,20 +159,3 @@ def _short(number: float, span: float, rounding: str) -> float:
         return number
     last_digit = math.floor(math.log10(min(abs(number), span))) - 3
     return float(Decimal(repr(number)).quantize(Decimal(1).scaleb(last_digit), rounding))
-
-
-class _AtHand:
-    def __init__(self, array: NDArray[Any], info: ArrayInfo) -> None:
-        self.info = info
-        self._voxels = array[np.isfinite(array)].astype(stored_as(array.dtype), copy=False)
-        if not self._voxels.size:
-            raise InputError("no voxel on screen is finite")
-
-    def finite_range(self) -> tuple[Any, Any]:
-        return self._voxels.min().item(), self._voxels.max().item()
-
-    def counts_between(self, edges: NDArray[Any]) -> NDArray[Any]:
-        return np.histogram(self._voxels, edges)[0]
-
-    def percentiles(self, percents: Sequence[float]) -> list[float]:
-        return [float(each) for each in np.percentile(self._voxels.astype(float), percents)]

@@ -112,7 +112,7 @@ class OpCard(Card):
         field = cls.model_fields[name]
         if name in cls._inputs:
             control: Control = Picker(name, field, traits.is_optional)
-        elif traits.is_number and is_typeable(value):
+        elif traits.is_per_channel or (traits.is_number and is_typeable(value)):
             control = Number(name, field, traits)
         else:
             control = plain_control(name, field, value, traits.is_optional)
@@ -147,7 +147,7 @@ class OpCard(Card):
         leave_history_to_tab(self.percentiles)
         takes_percentiles, sign = uses_percentiles(self.step.cls), plain_label("%")
         how = "from these percentiles of" if takes_percentiles else "by Otsu's method, from"
-        self.auto_button.setToolTip(f"Set it {how} this step's input on screen")
+        self.auto_button.setToolTip(f"Set it {how} each channel of this step's input on screen")
         self.auto_button.setFixedWidth(_AUTO_WIDTH)
         self.body.addLayout(footer)
         footer.addWidget(self.more_button)

@@ -91,9 +91,12 @@ class Line(Control):
     def _on_change(self) -> None:
         text = self.widget.value
         value = (
-            (text or (None if self._is_optional else "")) if self._is_text else parse_value(text)
+            (text or (None if self._is_optional else "")) if self._is_text else self._parsed(text)
         )
         self._send(value, Pace.TYPED)
+
+    def _parsed(self, text: str) -> Any:
+        return parse_value(text)
 
 
 class _File(Control):

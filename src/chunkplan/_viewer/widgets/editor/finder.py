@@ -45,7 +45,9 @@ class Finder(QObject):
             return
         compute = functools.partial(found_values, step.cls, step.values, percentiles=percentiles)
         on_done = functools.partial(self._on_values, step)
-        reading = Reading(view, ops, compute, on_done, is_urgent=not step.is_starting)
+        reading = Reading(
+            view, ops, compute, on_done, is_urgent=not step.is_starting, needs_all_channels=True
+        )
         self._meter.ask((step.key, _VALUES), reading)
         self.changed.emit()
 
@@ -98,10 +100,13 @@ class Finder(QObject):
             tuner.complain(step, f"Auto: {describe(outcome)}")
             if step.is_starting:
                 tuner.amend(replace(step, is_starting=False))
-        elif step.is_starting:
-            tuner.amend(step.with_values(outcome))
         else:
-            tuner.commit(tuner.draft.replacing(step.with_values(outcome)))
+            new = step.with_values(outcome)
+            if step.is_starting:
+                tuner.amend(new)
+            else:
+                tuner.commit(tuner.draft.replacing(new))
+            tuner.complain(new, outcome.note and f"Auto: {outcome.note}")
         self.changed.emit()
 
     def _on_span(self, key: object, outcome: Any) -> None:

@@ -11,12 +11,13 @@ from typing import Any
 from qtpy.QtCore import QObject, QTimer
 
 from chunkplan._graph.op import Op
+from chunkplan._grid.info import channel_count
 from chunkplan._viewer.survey import Read
 from chunkplan._viewer.view import View
 from chunkplan._viewer.widgets.background import in_background
 from chunkplan._viewer.widgets.editor.auto import on_screen, read_values
 from chunkplan._viewer.widgets.editor.draft import are_same
-from chunkplan.ops._statistics import Values
+from chunkplan.ops._statistics import Values, with_channels
 
 _POLL_MILLISECONDS = 30
 
@@ -33,6 +34,8 @@ class Reading:
     """Otherwise it waits until the view is done, and so takes nothing from the picture."""
     is_repeatable: bool = False
     """Of the same voxels, it gives the same result."""
+    needs_all_channels: bool = False
+    """Hidden ones too."""
     has_started: bool = False
     is_unwanted: threading.Event = field(default_factory=threading.Event)
 
@@ -92,6 +95,9 @@ def _read(reading: Reading, last: tuple[object, Any] | None) -> tuple[object, An
     pipeline = pipeline._frozen()
     read = Read.on([each.screen for each in reading.view._panes.shown])
     level, box = on_screen(pipeline, read.solid.plan() if read else None)
+    if reading.needs_all_channels:
+        info = pipeline.info(level)
+        box = with_channels(box, info, 0, channel_count(info))
     place = (pipeline._node.lineage, level, box)
     if last is not None and last[0] == place:
         return last

@@ -13,16 +13,18 @@ from qtpy.QtGui import QKeyEvent, QMouseEvent
 from qtpy.QtWidgets import QPushButton, QSlider, QStyle
 
 from chunkplan._grid import ArrayInfo
-from chunkplan._pipeline.op_text import format_value, parse_value
+from chunkplan._pipeline.op_text import format_value, parse_channels, parse_value
 from chunkplan._viewer.widgets.editor.fields import Line
 from chunkplan._viewer.widgets.editor.pacer import Pace
 from chunkplan._viewer.widgets.editor.scales import Amount, Span, length_unit, stops_for
 from chunkplan._viewer.widgets.editor.traits import Traits
 from chunkplan._viewer.widgets.manners import give_manners
 from chunkplan._viewer.widgets.parts import restyle, tip
+from chunkplan.ops._hints import Hint
 
 _NUMBER = re.compile(r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 _HANDLE_WIDTH, _UNIT_WIDTH = 16, 32
+_CHANNELS_SHARE = 5
 _UNSET = """
 QSlider::handle:horizontal { background: rgba(128, 128, 128, 110); }
 QSlider::sub-page:horizontal { background: transparent; }
@@ -89,8 +91,15 @@ class Number(Line):
         super()._on_change()
         self._take_as_anchor()
 
+    def _parsed(self, text: str) -> Any:
+        return parse_channels(text) if self._traits.is_per_channel else parse_value(text)
+
     def _take_as_anchor(self) -> None:
         self._anchor = Amount.of(self.value)
+        # Values for several channels need more room than their label.
+        is_long = isinstance(self.value, dict)
+        self.line.setStretch(1, _CHANNELS_SHARE if is_long else 1)
+        self.widget.native.setToolTip(tip(format_value(self.value)) if is_long else "")
         self._lay_stops()
 
     def _lay_stops(self) -> None:
@@ -148,11 +157,18 @@ class Number(Line):
     def _step(self, direction: int) -> None:
         """Every number in the line, as in a spin box."""
         text = self.widget.value
+        if isinstance(self.value, dict):
+            self._send_shown(
+                {k: _with_steps(format_value(v), direction, 0) for k, v in self.value.items()}
+            )
+            self._take_as_anchor()
+            return
+        if Hint.CHANNEL in self._traits.hints and isinstance(self.value, str):
+            return
         # A size with a unit is a length, even where one in voxels must be whole.
         least = int(self._traits.is_whole and not any(map(str.isalpha, text)))
-        stepped = _NUMBER.sub(lambda m: _stepped(float(m[0]), direction, least), text)
-        if stepped != text:
-            self._send_shown(parse_value(stepped))
+        if _NUMBER.search(text):
+            self._send_shown(_with_steps(text, direction, least))
             self._take_as_anchor()
 
     def _send_shown(self, value: Any) -> None:
@@ -163,6 +179,10 @@ class Number(Line):
 
     def _on_unit(self) -> None:
         self.unit_switched.emit(self.name)
+
+
+def _with_steps(text: str, direction: int, least_step: int) -> Any:
+    return parse_value(_NUMBER.sub(lambda m: _stepped(float(m[0]), direction, least_step), text))
 
 
 def _stepped(number: float, direction: int, least_step: int) -> str:

@@ -32,18 +32,21 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Amount:
-    """A number or a length, or one for each axis."""
+    """A number or a length, or one for each axis or channel."""
 
     parts: tuple[tuple[float, str], ...]
     """Each with its unit, which is empty for voxels."""
     is_per_axis: bool
+    channels: tuple[int | str, ...] = ()
 
     @classmethod
     def of(cls, value: Any) -> Self | None:
         is_per_axis = isinstance(value, tuple | list)
-        parts = [_part(each) for each in (value if is_per_axis else [value])]
+        channels = tuple(value) if isinstance(value, dict) else ()
+        given = value.values() if channels else value if is_per_axis else [value]
+        parts = [_part(each) for each in given]
         known = tuple(part for part in parts if part is not None)
-        return cls(known, is_per_axis) if known and len(known) == len(parts) else None
+        return cls(known, is_per_axis, channels) if known and len(known) == len(parts) else None
 
     @property
     def unit(self) -> str:
@@ -65,6 +68,8 @@ class Amount:
                 is_odd = is_box and not unit and number % 2 and lead % 2
                 number = 2 * (scaled // 2) + 1 if is_odd else scaled
             values.append(_value(number, unit, traits))
+        if self.channels:
+            return dict(zip(self.channels, values, strict=True))
         return tuple(values) if self.is_per_axis else values[0]
 
     def converted(self, info: ArrayInfo, traits: Traits) -> Any:

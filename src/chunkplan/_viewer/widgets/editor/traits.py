@@ -12,6 +12,7 @@ from typing import Any, Self, get_args
 from pydantic.fields import FieldInfo
 
 from chunkplan._graph.op import Op
+from chunkplan._graph.per_channel import is_per_channel
 from chunkplan._graph.sizes import BoxSize, Size
 from chunkplan.ops._hints import Hint, Usual
 
@@ -26,6 +27,7 @@ class Traits:
     """Or one for each axis."""
     is_whole: bool = False
     is_size: bool = False
+    is_per_channel: bool = False
     is_optional: bool = False
     is_folded: bool = False
     hints: frozenset[Hint] = frozenset()
@@ -57,6 +59,7 @@ class Traits:
             is_number=has(int) or has(float),
             is_whole=has(int) and not has(float),
             is_size=any(has(get_args(each)[1]) for each in (Size, BoxSize)),
+            is_per_channel=is_per_channel(op_class, name),
             is_optional=has(NoneType),
             is_folded=Hint.RARE in hints or (is_late and not field.is_required()),
             hints=hints,
