@@ -303,7 +303,9 @@ def test_statistics_take_any_array(engine, tmp_path, dtype):
         counts, _ = p.reduce(0, None, "histogram", bins=4, range=(0, 128))
         assert counts.tolist() == np.histogram(finite, 4, (0, 128))[0].tolist()
         found = ops.Normalize.from_percentiles(p, 10, 90)
-        np.testing.assert_allclose([found.low, found.high], np.percentile(finite, [10, 90]), 1e-12)
+        for c, channel in enumerate(data):
+            ends = np.percentile(np.float64(channel[np.isfinite(channel)]), [10, 90])
+            np.testing.assert_allclose([found.low[c], found.high[c]], ends, 1e-12)
 
 
 @pytest.mark.parametrize("fill", [0.1, 1e5])

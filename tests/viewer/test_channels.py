@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from napari.layers import Labels
+from qtpy.QtCore import Qt
 
 import chunkplan as cp
 from chunkplan import ops
@@ -62,10 +63,15 @@ def test_channels_follow_edits_removals_and_duplicates(viewer, engine, settle):
 
 
 def test_a_result_keeps_the_slider_that_its_input_has(viewer, settle):
-    view = Input(viewer, viewer.add_image(DATA[0]), [probe(Gate())]).view
+    data = DATA[0] * np.reshape([1, 50, 1], (3, 1, 1, 1))
+    view = Input(viewer, viewer.add_image(data), [probe(Gate())]).view
     settle(view)
     assert [layer.ndim for layer in view.layers] == [4]
     assert_shows_exact_values(view)
+    for channel in (1, 2):
+        viewer.dims.set_current_step(0, channel)
+        settle(view)
+        assert view.layers[0].contrast_limits[1] == pytest.approx(data[channel].max(), rel=0.05)
 
 
 def test_a_thick_slice_is_projected_as_for_any_image(slicing, viewer, engine, settle):
@@ -128,14 +134,25 @@ def test_a_channel_s_layer_stands_for_that_channel_as_an_input(viewer, engine, u
     assert_shows_exact_values(child)
 
 
-def test_auto_and_the_overlay_go_by_visible_channels(viewer, engine, user):
+def test_auto_goes_by_each_channel_and_the_overlay_by_visible_ones(viewer, engine, user):
     data = noise((3, 40, 40)) // 4
     data[1] += 200
     view = cp.show(cp.Pipeline(cp.open(data, "cyx"), engine=engine), viewer)
     view.overlay, view.layers[1].visible = True, False
     user.add("threshold")
     user.wait()
-    assert 5 < user.ops[0].low < 20
+    low = user.ops[0].low
+    assert low == pytest.approx({0: 12, 1: 212, 2: 12}, abs=3)
+    assert user.control(0, "low").text() == ", ".join(f"{c}: {low[c]:g}" for c in range(3))
+    user.fill(0, "low", "0: 10, 1: 200")
+    assert "channel 2 has no value" in user.field(0, "low").error.text()
+    user.fill(0, "low", "0: 10, 1: 200, 2: 5")
+    user.press(0, "low", Qt.Key.Key_Up)
+    assert user.ops[0].low == {0: 11, 1: 210, 2: 5.1}
+    user.drag(0, "low", 0.9, 0.5)
+    assert user.ops[0].low[1] / user.ops[0].low[0] == pytest.approx(210 / 11, rel=0.01)
+    assert user.ops[0].low[1] < 210
+    assert_shows_exact_values(view)
     view.layers[0].visible, view.layers[2].translate = False, (0, 300)
     viewer.reset_view()
     user.wait()

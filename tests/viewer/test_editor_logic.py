@@ -131,6 +131,15 @@ def test_what_is_on_screen_is_found_on_the_grid_of_an_op_s_input(engine):
     assert auto.on_screen(before, plan) == (0, cp.Box((0, 8, 0), (2, 20, 12)))
 
 
+def test_a_blank_channel_keeps_its_values_and_auto_says_so(engine):
+    data = np.array([[[0, 100]], [[7, 7]]], np.uint16)
+    p = cp.Pipeline(cp.open(data, "cyx"), engine=engine)
+    values = auto.read_values(p, 0, cp.Box((0, 0, 0), data.shape), threading.Event())
+    found = auto.found_values(ops.Clip, {"low": {1: 3, 0: 2}, "high": None}, values, (0, 100))
+    assert found == {"low": {0: 0, 1: 3}, "high": {0: 100, 1: np.inf}}
+    assert found.note == "channel 1 is not set, as the percentiles 0 and 100 are both 7"
+
+
 def test_auto_starts_no_costly_work(engine, monkeypatch):
     monkeypatch.setattr(question, "_MOST_VOXELS", 2**20)
     gate = Gate()

@@ -96,8 +96,8 @@ def _is_colour(info: ArrayInfo) -> bool:
 
 
 def for_each_channel(
-    find: Callable[[Values], Sequence[_T]], values: Values, *, joins_colours: bool = False
-) -> list[_T | dict[int | str, _T]]:
+    find: Callable[[Values], Sequence[float]], values: Values, *, joins_colours: bool = False
+) -> list[Any]:
     """The parameters that `find` gives: each a number for one channel, and a dict for several."""
     found = {}
     for key, channel in channels_in(values, joins_colours=joins_colours):
