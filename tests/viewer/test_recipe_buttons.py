@@ -137,3 +137,21 @@ def test_a_recipe_s_chunks_are_kept_if_they_suit_the_axes(engine, tmp_path, chun
     (path := tmp_path / "steps.yaml").write_text(f"version: 1\nchunks: {chunks}\n")
     bare = cp.Pipeline(cp.open(np.zeros((2, 4, 8, 8)), "tzyx"), engine=engine)
     assert load(str(path), bare).draft.layout.chunks == kept
+
+
+def test_a_recipe_on_the_next_file_reads_the_same_channels_of_that(viewer, user, tmp_path):
+    new, path = noise((2, 90, 100), seed=1).astype(np.float32), tmp_path / "r.yaml"
+    tifffile.imwrite(tmp_path / "new.tif", new, imagej=True, metadata={"axes": "CYX"})
+    source = "version: 1\nsource: {path: old.tif, channel: 1}\n"
+    names = [each.name for each in viewer.open(tmp_path / "new.tif", plugin="napari-chunkplan")]
+    unmixing = "[subtract: {other: {path: old.tif, channel: 0}}]"
+    for chosen, steps, expected in [
+        (0, "[scale: 2]", 2 * new[0]),
+        (0, unmixing, new[1] - new[0]),
+        (1, unmixing, new[1] - new[0]),
+    ]:
+        path.write_text(f"{source}ops: {steps}")
+        user.choose(user.editor.layer_chooser, names[chosen])
+        user.answer(user.editor.toolbar.load_button, path)
+        np.testing.assert_array_equal(user.widget.view.layers[0].data[0], expected)
+        assert len(user.cards) == 1

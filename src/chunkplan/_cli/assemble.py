@@ -27,10 +27,10 @@ def pipeline_from(
     if not is_recipe and recipe_file is None:
         return Pipeline(_opened(source, overrides), added, engine=engine)
     saved = recipe.read(address.cleaned(source if recipe_file is None else recipe_file))
-    if not is_recipe:
-        saved.warn_of_replacing_source()
-    data = _own_source(saved, overrides, engine) if is_recipe else _opened(source, overrides)
-    pipeline = saved.pipeline(engine, data)
+    if is_recipe:
+        pipeline = saved.pipeline(engine, _own_source(saved, overrides, engine), "own")
+    else:
+        pipeline = saved.pipeline(engine, _opened(source, overrides))
     if added:
         return pipeline._with_ops([*pipeline.ops, *added])
     # With no ops, the window would show the file beneath the source, and not the source.

@@ -223,14 +223,12 @@ class Pipeline:
         engine : Engine, optional
             By default the engine of `source` if that is a pipeline, else one that is shared.
         source : Source, Pipeline or anything that `open` takes, optional
-            It takes the place of the recipe's own, wherever that is read.
+            It takes the place of the file that the recipe's source is from, wherever that is
+            read. The choice of channel and the ops stay.
         """
         from chunkplan._pipeline import recipe
 
-        saved = recipe.read(path)
-        if source is not None:
-            saved.warn_of_replacing_source()
-        return saved.pipeline(engine, source)
+        return recipe.read(path).pipeline(engine, source)
 
     def __repr__(self) -> str:
         node = self._last_bound.node

@@ -200,14 +200,14 @@ def test_other_data_replaces_the_source_in_the_branches_too(file, engine):
         cp.Pipeline.load(file, engine)
 
 
-def test_replacing_a_source_that_has_ops_warns_that_they_go(file, engine, caplog):
-    smooth = cp.Pipeline(CELLS, [ops.Gaussian(1)], engine=engine)
-    cp.Pipeline(smooth, [ops.Scale(2)]).save(file)
-    cp.Pipeline.load(file, engine)
-    assert not caplog.messages
-    loaded = cp.Pipeline.load(file, engine, source=CELLS)
-    assert same(loaded, cp.Pipeline(CELLS, [ops.Scale(2)], engine=engine))
-    assert "gaussian" in caplog.messages[0]
+def test_other_data_goes_through_the_ops_of_the_source_once(file, engine):
+    def chain(data, sigma):
+        return cp.Pipeline(cp.Pipeline(data, [ops.Gaussian(sigma)], engine=engine), [ops.Scale(2)])
+
+    chain(CELLS, 1).save(file)
+    other = cp.open(noise((9, 9)))
+    assert same(cp.Pipeline.load(file, engine, source=other), chain(other, 1))
+    assert same(cp.Pipeline.load(file, engine, source=chain(other, 2).source), chain(other, 2))
 
 
 def test_ops_of_other_packages_come_back(lab, file, engine, tmp_path):

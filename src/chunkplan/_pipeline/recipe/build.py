@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import bisect
-import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from chunkplan._devices import Padding
 from chunkplan._errors import Cancelled, ChunkplanError, InputError
@@ -27,11 +26,13 @@ from chunkplan._pipeline.recipe.document import (
     Step,
     Stored,
 )
+from chunkplan._pipeline.recipe.new_data import NewData
 from chunkplan._pipeline.recipe.parameters import Slot, made
 from chunkplan._pipeline.recipe.problems import Problem, at, reported
 from chunkplan._pipeline.spelling import folded, spelt, suggestion
 
-_log = logging.getLogger("chunkplan")
+Role: TypeAlias = Literal["file", "chosen", "own"]
+"""What a given source is: another file, a layer that the user chose, or the recipe's own, open."""
 
 
 class Recipe:
@@ -56,18 +57,17 @@ class Recipe:
     def padding(self) -> Padding:
         return self._document.chain.padding
 
-    def open_source(self, engine: Engine | None) -> Source | Pipeline:
-        builder = self._builder(engine, None)
-        self._check_has_source()
+    def open_source(self, engine: Engine | None, data: Any = None) -> Source | Pipeline:
+        """What its steps are applied to. `data` is taken as chosen, and may be that itself."""
+        builder = self._builder(engine, data, "chosen")
+        if data is None:
+            self._check_has_source()
         with reported(self._file):
             return builder.named(SOURCE)
 
-    def steps(self, engine: Engine | None, source: Any = None) -> list[Step]:
-        """With their further inputs open.
-
-        Give the `source` that they will be applied to, since those inputs may read it too.
-        """
-        builder = self._builder(engine, source)
+    def steps(self, engine: Engine | None, source: Any = None, role: Role = "file") -> list[Step]:
+        """With their further inputs open, which may read `source` too."""
+        builder = self._builder(engine, source, role)
         with reported(self._file):
             # A file that a disabled step names need not be there.
             return [
@@ -75,30 +75,13 @@ class Recipe:
                 for entry in self._document.chain.entries
             ]
 
-    def pipeline(self, engine: Engine | None, source: Any = None) -> Pipeline:
+    def pipeline(self, engine: Engine | None, source: Any = None, role: Role = "file") -> Pipeline:
         """Of the enabled steps."""
-        builder = self._builder(engine, source)
+        builder = self._builder(engine, source, role)
         if source is None:
             self._check_has_source()
         with reported(self._file):
             return builder.pipeline(self._document.chain, builder.named(SOURCE), self.name)
-
-    def warn_of_replacing_source(self) -> None:
-        """Ops that are part of its source go with it, which is easy to overlook."""
-        image, images = self._document.chain.source, self._document.images
-        names: list[str] = []
-        while isinstance(image, Reference | Chain):
-            if isinstance(image, Reference):
-                image = images.get(spelt(image.name, images) or "")
-                continue
-            names[:0] = [entry.cls.name for entry in image.entries if entry.is_enabled]
-            image = image.source
-        if names:
-            _log.warning(
-                "%s: the given source replaces a pipeline, so it does not go through %s",
-                self._file,
-                ", ".join(names),
-            )
 
     def _check_has_source(self) -> None:
         if not self.has_source:
@@ -107,22 +90,27 @@ class Recipe:
                 "as SOURCE --recipe FILE"
             )
 
-    def _builder(self, engine: Engine | None, source: Any) -> _Builder:
+    def _builder(self, engine: Engine | None, source: Any, role: Role) -> _Builder:
         if engine is not None and not isinstance(engine, Engine):
             raise InputError(f"engine must be an Engine, not {engine!r}")
         engine = engine or (source.engine if isinstance(source, Pipeline) else default_engine())
         opened = None if source is None else Inputs(engine).open(source)
-        return _Builder(self._document, engine, opened)
+        return _Builder(self._document, engine, opened, role)
 
 
 class _Builder:
     """Opens each name once, and only if something reads it."""
 
     def __init__(
-        self, document: Document, engine: Engine, source: Source | Pipeline | None
+        self, document: Document, engine: Engine, source: Source | Pipeline | None, role: Role
     ) -> None:
         self._images, self._engine = document.images, engine
         self._opened = {} if source is None else {SOURCE: source}
+        self._new: NewData | None = None
+        if source is not None and role != "own" and SOURCE in self._images:
+            self._new = NewData(document, source, engine, is_chosen=role == "chosen")
+            if not self._new.is_whole_source:
+                del self._opened[SOURCE]
 
     def named(self, name: str) -> Source | Pipeline:
         if name not in self._opened:
@@ -133,12 +121,14 @@ class _Builder:
 
     def _open(self, image: Image) -> Source | Pipeline:
         if isinstance(image, Stored):
-            return _stored(image)
+            return self._replacement(image) or _stored(image)
         if isinstance(image, Chain):
             assert image.source is not None
             return self.pipeline(image, self._open(image.source))
         if (name := spelt(image.name, {*self._images, *self._opened})) is not None:
             return self.named(name)
+        if (replacement := self._replacement(image)) is not None:
+            return replacement
         if folded(image.name) == SOURCE:
             raise Problem(image.line, "it reads the recipe's source, and none was given")
         if self._engine._datasets.get(image.name) is None:
@@ -148,6 +138,10 @@ class _Builder:
             )
         with at(image.line):
             return Named(image.name, self._engine._datasets)
+
+    def _replacement(self, image: Reference | Stored) -> Source | Pipeline | None:
+        with at(image.line):
+            return self._new and self._new.instead_of(image)
 
     def op(self, entry: Entry, *, keeps_paths: bool) -> Op:
         values = dict(entry.values)
@@ -159,7 +153,7 @@ class _Builder:
                 is_ready = isinstance(opened, Pipeline)
                 values[name] = opened if is_ready else Pipeline(opened, engine=self._engine)
             elif keeps_paths and isinstance(value, Stored) and value.is_plain:
-                values[name] = value.target
+                values[name] = self._replacement(value) or value.target
             else:
                 values[name] = self._open(value)
         with at(entry.line):

@@ -27,6 +27,7 @@ from chunkplan._pipeline.recipe.document import (
     Step,
     Stored,
 )
+from chunkplan._pipeline.recipe.new_data import reads_file_of, root_of
 from chunkplan._pipeline.recipe.parameters import (
     Slot,
     is_built_in,
@@ -59,11 +60,23 @@ def as_text(
     document = described(pipeline, steps, with_source=with_source)
     folder = folder and folder.resolve()
     text = _dumped(_Writer(document, folder, is_shared=is_shared).recipe())
+    if not with_source and _reads_file_of_source(document, pipeline):
+        raise InputError(
+            "a further input is from the same file as the source, and could not follow it to "
+            "other data; save the source too, which other data still replaces"
+        )
     try:
         checked(tree.parse(text), folder or Path.cwd())
     except Problem as problem:
         raise InputError(f"the recipe could not be read back: {problem}") from None
     return text
+
+
+def _reads_file_of_source(document: Document, pipeline: Pipeline) -> bool:
+    bare = described(pipeline, ())
+    assert bare.chain.source is not None
+    root = root_of(bare.chain.source, bare)
+    return isinstance(root, Stored) and reads_file_of(document, root)
 
 
 def why_source_unsaveable(pipeline: Pipeline) -> str | None:

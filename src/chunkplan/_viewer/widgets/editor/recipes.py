@@ -21,7 +21,7 @@ class Loaded(NamedTuple):
 
 
 class Opened(NamedTuple):
-    """A recipe on its own source."""
+    """A recipe as a result of its own."""
 
     pipeline: Pipeline
     draft: Draft
@@ -42,10 +42,15 @@ def is_recipe(target: object) -> bool:
     return isinstance(target, str) and target.strip().lower().endswith(recipe.SUFFIXES)
 
 
-def load(path: str, bare: Pipeline) -> Loaded:
-    """Its steps, for the source of a pipeline with no ops."""
+def load(path: str, bare: Pipeline) -> Loaded | Opened:
+    """Its steps, for the source of a pipeline with no ops.
+
+    If it needs another channel of that file, or ops before its steps, it is a further result.
+    """
     saved = recipe.read(path)
-    steps = tuple(Step.of(*each) for each in saved.steps(bare.engine, bare.source))
+    if saved.open_source(bare.engine, bare.source) is not bare.source:
+        return _opened(saved, path, bare.engine, bare.source)
+    steps = tuple(Step.of(*each) for each in saved.steps(bare.engine, bare.source, "chosen"))
     # Chunks for other axes mean nothing here.
     axes = bare.info().axes
     counts = len(axes), len(spatial_axes(axes))
@@ -57,13 +62,18 @@ def load(path: str, bare: Pipeline) -> Loaded:
 def open_recipe(path: str, engine: Engine) -> Opened:
     if not (saved := recipe.read(path.strip())).has_source:
         raise InputError(f"{Path(path).name} names no source; choose a layer, then press Load")
-    pipeline = saved.pipeline(engine)
+    return _opened(saved, path, engine, None)
+
+
+def _opened(saved: recipe.Recipe, path: str, engine: Engine, data: object) -> Opened:
+    pipeline = saved.pipeline(engine, data, "chosen")
     pipeline._called(pipeline.name or Path(path).stem)
     running = iter(pipeline.ops)
-    steps = [
-        Step.of(next(running) if is_enabled else op, is_enabled)
-        for op, is_enabled in saved.steps(engine, pipeline.source)
-    ]
+    if data is None:
+        every = saved.steps(engine, pipeline.source, "own")
+    else:
+        every = saved.steps(engine, data, "chosen")
+    steps = [Step.of(next(running) if is_on else op, is_on) for op, is_on in every]
     return Opened(pipeline, Draft(tuple(steps), Layout.of(pipeline)))
 
 

@@ -116,9 +116,12 @@ class Toolbar(QWidget):
         on_done = functools.partial(self._on_loaded, self._tuner.session)
         self._run(lambda: recipes.load(path, bare), on_done)
 
-    def _on_loaded(self, session: Session, loaded: recipes.Loaded) -> None:
+    def _on_loaded(self, session: Session, loaded: recipes.Loaded | recipes.Opened) -> None:
         if session is not self._tuner.session:
             self._tell(error="Not loaded: another layer was chosen meanwhile.")
+            return
+        if isinstance(loaded, recipes.Opened):
+            self._on_opened(loaded)
             return
         self._tuner.commit(loaded.draft)
         self._tell(f"Loaded {Path(self._path).name}")

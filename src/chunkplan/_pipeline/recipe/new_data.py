@@ -1,0 +1,251 @@
+"""Run a recipe on other data, which takes the place of the file that its source is made from.
+
+What the recipe does with that file stays: its choice of channel, its ops, and its further inputs
+from the same file. What it says of that one sample goes.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from chunkplan._errors import InputError
+from chunkplan._formats import address
+from chunkplan._formats.overrides import Overrides
+from chunkplan._formats.rearranged import selected
+from chunkplan._graph.op import Op
+from chunkplan._graph.source import Selection, Source
+from chunkplan._grid.info import spatial_axes
+from chunkplan._pipeline.derived import Derived
+from chunkplan._pipeline.engine import Engine
+from chunkplan._pipeline.open import open as open_source
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.recipe.document import Chain, Document, Image, Reference, Stored
+from chunkplan._pipeline.spelling import spelt
+from chunkplan.ops import SelectChannel
+
+_CONTAINER = re.compile(r".*\.(zarr|n5|h5|hdf5?|he5|ims|xml|tiff?|btf|lsm)", re.IGNORECASE)
+
+
+class NewData:
+    """If the data `is_chosen`, as a layer is, it is used as it is unless its file is needed."""
+
+    def __init__(
+        self, document: Document, data: Source | Pipeline, engine: Engine, *, is_chosen: bool
+    ) -> None:
+        assert document.chain.source is not None
+        self._root, ops = _unwound(document.chain.source, document)
+        self._data = data
+        self._engine = engine
+        self._first, self._data_ops = _first_source(data)
+        self.is_whole_source = bool(ops) and ops == self._data_ops
+        """It has been through the source's ops already, and must not go through them twice."""
+        self._file, self._channel = _file_of(self._first)
+        self._is_chosen = is_chosen
+        self._needs_channels = _needs_channels(document, self._root)
+
+    def instead_of(self, image: Reference | Stored) -> Source | Pipeline | None:
+        """None for an image that is not from the old file."""
+        root = self._root
+        if not (isinstance(image, Stored) and isinstance(root, Stored)):
+            names = [each.name for each in (image, root) if isinstance(each, Reference)]
+            return self._data if len(names) == 2 and names[0] == names[1] else None
+        if _is_same_image(image, root):
+            return self._part(image, is_source=_channel_in(image) == _channel_in(root))
+        if not is_same_file(image, root):
+            return None
+        target = self._file._origin and self._file._origin.target
+        old, other = str(_target(root)), _split(str(_target(image)))
+        if not isinstance(target, str):
+            name = "/".join(other.path[-2:])
+            raise InputError(f"{name} is in the source's file, so give the new data as a file too")
+        return _redescribed(image, open_source(_counterpart(_split(old), other, _split(target))))
+
+    def _part(self, image: Stored, *, is_source: bool) -> Source | Pipeline:
+        data, channel = self._data, _channel_in(image)
+        if self._data_ops and not self.is_whole_source:
+            if channel is not None and "c" in data.info().axes:
+                return Pipeline(data, [SelectChannel(channel=channel)], engine=self._engine)
+            if is_source:
+                return data
+        if is_source and self._stands_for(image):
+            return self._first if self.is_whole_source else data
+        part = _redescribed(image, self._file)
+        if self._first is not self._file and part.info().axes == self._first.info().axes:
+            # A channel's layer may have been given another scale, which its fellows must share.
+            return _said_of(self._first).over(part)
+        return part
+
+    def _stands_for(self, image: Stored) -> bool:
+        """Whether the data is the very image that the source selects, rather than its file."""
+        channel = _channel_in(image)
+        if self._needs_channels:
+            return channel is not None and channel == self._channel
+        if channel is None or self._channel is not None:
+            return self._is_chosen or self._channel is not None
+        axes = _innermost(image).overrides.axes
+        if "c" in _carried(Overrides(axes), self._file, self._file).over(self._file).info().axes:
+            return False
+        # A file that lacks the channel is more likely the wrong file than the channel alone.
+        origin = self._file._origin
+        return self._is_chosen or not channel or origin is None or origin.target is None
+
+
+def reads_file_of(document: Document, source: Stored) -> bool:
+    return any(
+        isinstance(each, Stored) and is_same_file(each, source) for each in _images_in(document)
+    )
+
+
+def is_same_file(one: Stored, other: Stored) -> bool:
+    """By their names, since the file may have gone."""
+    targets = [each for each in map(_target, (one, other)) if isinstance(each, str)]
+    if _is_same_image(one, other) or len(targets) < 2:
+        return _is_same_image(one, other)
+    first, second = map(_split, targets)
+    return first.query == second.query and first.path[: len(second.file)] == second.file
+
+
+def root_of(image: Image, document: Document) -> Reference | Stored:
+    return _unwound(image, document)[0]
+
+
+def _unwound(image: Image, document: Document) -> tuple[Reference | Stored, list[type[Op]]]:
+    """What an image is made from, and the ops in between."""
+    images = document.images
+    ops: list[type[Op]] = []
+    while True:
+        if isinstance(image, Chain):
+            assert image.source is not None
+            ops[:0] = [entry.cls for entry in image.entries if entry.is_enabled]
+            image = image.source
+        elif isinstance(image, Reference) and (name := spelt(image.name, images)) is not None:
+            image = images[name]
+        else:
+            return image, ops
+
+
+def _first_source(data: Source | Pipeline) -> tuple[Source, list[type[Op]]]:
+    """As `_unwound`, of what is open."""
+    ops: list[type[Op]] = []
+    while isinstance(data, Pipeline | Derived):
+        if isinstance(data, Derived):
+            data = data._reader
+        ops[:0] = map(type, data.ops)
+        data = data.source
+    return data, ops
+
+
+def _file_of(source: Source) -> tuple[Source, int | None]:
+    """The whole that it is a selection from, and which channel of that it is."""
+    channel = None
+    while source._origin is not None and isinstance(source._origin.target, Selection):
+        source, _, picked = source._origin.target
+        channel = channel if picked is None else picked
+    return source, channel
+
+
+def _images_in(document: Document) -> Iterator[Image]:
+    waiting: list[object] = [document.chain, *document.inputs.values()]
+    for image in waiting:
+        if isinstance(image, Chain):
+            values = (value for entry in image.entries for value in entry.values.values())
+            waiting += [image.source, *values]
+        if isinstance(image, Image):
+            yield image
+
+
+def _needs_channels(document: Document, root: Reference | Stored) -> bool:
+    """Whether it reads other channels of the file than its source is."""
+    for image in _images_in(document) if isinstance(root, Stored) else ():
+        start, ops = _unwound(image, document)
+        if isinstance(start, Stored) and isinstance(root, Stored) and _is_same_image(start, root):
+            channel = _channel_in(start)
+            if channel != _channel_in(root) or (channel is None and ops[:1] == [SelectChannel]):
+                return True
+    return False
+
+
+def _innermost(image: Stored) -> Stored:
+    return _innermost(image.target) if isinstance(image.target, Stored) else image
+
+
+def _target(image: Stored) -> object:
+    return _innermost(image).target
+
+
+def _channel_in(image: Stored) -> int | None:
+    if image.channel is None and isinstance(image.target, Stored):
+        return _channel_in(image.target)
+    return image.channel
+
+
+def _is_same_image(one: Stored, other: Stored) -> bool:
+    first, second = (
+        os.path.realpath(target) if isinstance(target, str) and os.path.isabs(target) else target  # noqa: PTH117
+        for target in map(_target, (one, other))
+    )
+    return first == second
+
+
+class _Address(NamedTuple):
+    file: tuple[str, ...]
+    inner: tuple[str, ...]
+    query: str
+
+    @property
+    def path(self) -> tuple[str, ...]:
+        return self.file + self.inner
+
+
+def _split(target: str) -> _Address:
+    if (path := address.local_path(target)) is not None:
+        text, query = path.as_posix(), ""
+    else:
+        text, _, query = target.partition("?")
+    parts = tuple(text.rstrip("/").split("/"))
+    end = next((n for n, part in enumerate(parts, 1) if _CONTAINER.fullmatch(part)), len(parts))
+    return _Address(parts[:end], parts[end:], query)
+
+
+def _counterpart(old: _Address, other: _Address, new: _Address) -> str:
+    """What is to `new` as `other` is to `old`, such as the labels of another well."""
+    inner = other.path[len(old.file) :]
+    shared = len(os.path.commonprefix([old.inner, inner]))  # noqa: RUF071
+    if len(new.inner) == len(old.inner) or shared == len(old.inner):
+        inner = new.inner[: len(new.inner) - len(old.inner) + shared] + inner[shared:]
+    return "/".join(new.file + inner) + f"?{new.query}" * bool(new.query)
+
+
+def _said_of(source: Source) -> Overrides:
+    """What the user has said, over what its target does."""
+    origin = source._origin
+    return Overrides() if origin is None else Overrides.between(origin.infos, source._infos)
+
+
+def _redescribed(image: Stored, file: Source) -> Source:
+    source = _redescribed(image.target, file) if isinstance(image.target, Stored) else file
+    source = _carried(image.overrides, file, source).over(source)
+    axes = "".join(source.info().axes)
+    repeat = {letter: length for letter, length in image.repeat.items() if letter not in axes}
+    kept = "".join(repeat) + (axes if image.channel is None else axes.replace("c", ""))
+    order = image.order if sorted(image.order or "") == sorted(kept) else None
+    return selected(source, image.channel, order, repeat)
+
+
+def _carried(overrides: Overrides, file: Source, source: Source) -> Overrides:
+    """Those that hold for `source`, which is `file` or part of it.
+
+    The file's own calibration comes first, and so does whatever the user has said of it.
+    """
+    info, said = file.info(), _said_of(file)
+    has_units = any(info.units[axis] not in (None, "pixel") for axis in spatial_axes(info.axes))
+    fits = len(overrides.axes or "") == len(source.info().axes)
+    return Overrides(
+        axes=overrides.axes if fits and said.axes is None else None,
+        voxel_size=None if has_units or said.voxel_size is not None else overrides.voxel_size,
+        units=None if has_units else overrides.units,
+        kind=overrides.kind if said.kind is None else None,
+    )
