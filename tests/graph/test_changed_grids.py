@@ -99,8 +99,11 @@ def test_a_projection_spans_each_level(engine):
 
     data = noise((8, 32, 32), np.float32)
     p = cp.Pipeline(levels := [data, data[::2, ::2, ::2]], [Total()], engine=engine)
-    for level, voxels in enumerate(levels):
-        np.testing.assert_array_equal(p.read(level)[0], voxels.sum(0))
+    np.testing.assert_array_equal(p.read(0)[0], data.sum(0))
+    assert_close(p.read(1)[0], halved(data.sum(0)))
+    anywhere = type("Anywhere", (Total,), {"any_level": True, "__module__": __name__})()
+    p = cp.Pipeline(levels, [anywhere], engine=engine)
+    np.testing.assert_array_equal(p.read(1)[0], levels[1].sum(0))
 
 
 @pytest.mark.parametrize("chunks", [None, 4])
@@ -117,8 +120,11 @@ def test_an_op_that_mixes_channels_gets_them_all(engine, chunks):
 
 
 def test_a_changed_shape_alone_gives_the_voxel_size_at_every_level(engine):
+    class Anywhere(Peaks):
+        any_level = True
+
     data = noise((48, 48))
-    p = cp.Pipeline([data, data[::12, ::12]], [Peaks(says_voxel_size=False)], engine=engine)
+    p = cp.Pipeline([data, data[::12, ::12]], [Anywhere(says_voxel_size=False)], engine=engine)
     assert (p.info().voxel_size, p.info().offset, p.info(1).voxel_size) == (
         (3, 3),
         (1, 1),
@@ -172,13 +178,13 @@ def test_a_pinned_op_runs_at_one_level_and_coarser_ones_are_pooled_from_it(engin
     assert [s.name for s in p.plan(2).stages] == [
         "source",
         "max",
-        "pyramid:max at level 1",
-        "pyramid:max",
         "gaussian",
+        "pyramid:gaussian at level 1",
+        "pyramid:gaussian",
     ]
-    assert_close(assert_reads_as_planned(p, 2), gaussian(halved(halved(own)), 0.5))
+    assert_close(assert_reads_as_planned(p, 2), halved(halved(gaussian(own, 2))))
     calls = len(gate.calls)
-    assert_close(p.read(1), gaussian(halved(own), 1))
+    assert_close(p.read(1), halved(gaussian(own, 2)))
     assert len(gate.calls) == calls
     assert_close(p.read(0), gaussian(own, 2))
 

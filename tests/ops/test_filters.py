@@ -39,7 +39,20 @@ def by_size(function, dtype=None):
     return reference
 
 
+def fitted_curvature(data, sigmas, mode, axes, along):
+    """Of the parabola that fits best under the bell."""
+    others = [0 if axis == along else sigma for axis, sigma in zip(axes, sigmas, strict=True)]
+    sigma = sigmas[list(axes).index(along)]
+    steps = np.arange(-(radius := max(int(4 * sigma + 0.5), 1)), radius + 1)
+    weights = 2 * np.polyfit(steps, np.eye(len(steps)), 2, w=np.exp(-((steps / sigma) ** 2) / 4))[0]
+    smooth = ndimage.gaussian_filter(data, others, mode=mode, axes=axes)
+    return ndimage.correlate1d(smooth, weights, along, mode=mode)
+
+
 def laplacian(data, sigmas, mode, axes):
+    if min(sigmas) < 0.8:
+        # SciPy then gives mostly the negated image.
+        return sum(fitted_curvature(data, sigmas, mode, axes, along) for along in axes)
     orders = 2 * np.eye(len(axes), dtype=int)
     return sum(ndimage.gaussian_filter(data, sigmas, o, mode=mode, axes=axes) for o in orders)
 
@@ -143,7 +156,8 @@ def test_the_derivative_filters_are_scipy_s_own(engine):
         (ops.LaplacianOfGaussian, ndimage.gaussian_laplace),
         (ops.GradientMagnitude, ndimage.gaussian_gradient_magnitude),
     ]:
-        for sigma in (1.2, (0.1, 0.6, 2)):
+        # A narrower Laplacian of SciPy's is mostly the negated image.
+        for sigma in (1.2, (0.1, 0.6, 2) if op is ops.GradientMagnitude else (0.8, 1, 2)):
             expected = function(data.astype(float), sigma, mode="nearest")
             assert_close(cp.Pipeline(data, [op(sigma)], 6, engine=engine).read(), expected)
 
@@ -223,9 +237,9 @@ def test_a_box_follows_voxel_size_and_level(engine):
     data = noise((6, 30, 30))
     source = cp.open([data, data[:, ::2, ::2]], voxel_size=(0.5, 0.1, 0.1), units="um")
     for size, at_level in [("1 um", [(2, 10, 10), (2, 5, 5)]), (5, [5, (5, 3, 3)])]:
-        p = cp.Pipeline(source, [ops.Erode(size)], engine=engine)
+        p = cp.Pipeline(source, [ops.Median(size)], engine=engine)
         for level, voxels in enumerate([data, data[:, ::2, ::2]]):
-            expected = ndimage.grey_erosion(voxels, at_level[level], mode="nearest")
+            expected = ndimage.median_filter(voxels, at_level[level], mode="nearest")
             np.testing.assert_array_equal(p.read(level), expected)
 
 

@@ -60,7 +60,7 @@ def test_downsampling_keeps_the_volume_in_place_at_every_level():
 def test_ops_on_both_sides_of_a_downsample_see_their_own_grids(engine):
     data = noise((45, 50))
     source = cp.open([data, data[::2, ::2]])
-    chain = [ops.Gaussian(1), ops.Downsample(3), ops.Gaussian(2), maximum(1)]
+    chain = [ops.Gaussian(1), ops.Downsample(3), ops.Gaussian(2), maximum(1, any_level=True)]
     for level, voxels in enumerate([data, data[::2, ::2]]):
         scale = source.info(0).voxel_size / np.array(source.info(level).voxel_size)
         small = boxes(gaussian(voxels, scale), (3, 3)).mean(-1)

@@ -22,7 +22,7 @@ CAUSES = {
     "over(own(halo=10**400))": "own's halo is over 1,048,576",
     "over(own(overlap=2**20 + 1))": "own's overlap is over 1,048,576",
     "over(ops.Gaussian(1e300))": "gaussian's sigma is over 1,048,576",
-    "over(*[ops.Gaussian(1e5)] * 3)": "halo is over 1,048,576",
+    "over(*[ops.Gaussian(1e5)] * 3, side=2**22)": "halo is over 1,048,576",
     "over(ops.Median(41))": "over 65,535 voxels",
     "over(own(halo=500)).read(0, VOXEL)": CALL.format("own") + r".*halo is \(500, 500, 500\)",
     "over(own(halo=500), side=10).read()": CALL.format("own"),

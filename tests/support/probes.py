@@ -144,7 +144,9 @@ def assert_reads_as_planned(pipeline, level=0, box=None):
     plan, before = pipeline.plan(level, box), pipeline.stats()
     assert plan.stops is None
     result = pipeline.read(level, box)
-    computed = {name: s.blocks - before[name].blocks for name, s in pipeline.stats().items()}
+    computed = {name: s.blocks for name, s in pipeline.stats().items()}
+    for name, s in before.items():
+        computed[name] -= s.blocks
     planned = dict.fromkeys(computed, 0)
     for stage in plan.stages:
         planned[stage.name.partition(" at level")[0]] += len(stage.compute)

@@ -120,7 +120,7 @@ def nearest_stage(
         for letter, length in zip(own.axes, own.shape, strict=True)
     )
     grid = ChunkGrid(wanted.shape, chunks)
-    mapping = Nearest(wanted.shape, along)
+    mapping = Nearest(wanted.shape, along, tuple(step / 2 for _, step, _ in along))
     return Stage(
         "aligned",
         digest(source.key, wanted.axes, wanted.shape, along, chunks),
@@ -128,7 +128,7 @@ def nearest_stage(
         source.level,
         unchecked_replace(wanted, dtype=own.dtype, kind=own.kind),
         grid,
-        _NearestWork(source, grid, mapping),
+        NearestWork(source, grid, mapping),
         [Input(source, mapping)],
     )
 
@@ -138,6 +138,8 @@ class Nearest(NamedTuple):
     """Of the result."""
     along: tuple[tuple[int, float, int], ...]
     """For each axis of the input: the result's, the voxels per voxel of that, and the length."""
+    firsts: tuple[float, ...]
+    """For each axis of the input, where the result's first voxel lies from its corner."""
 
     def input_box(self, box: Box) -> Box:
         last = [min(stop, n) - 1 for stop, n in zip(box.stop, self.shape, strict=True)]
@@ -147,12 +149,12 @@ class Nearest(NamedTuple):
     def picks(self, positions: Sequence[Any]) -> list[NDArray[Any]]:
         """The input's voxels along each of its axes, for positions on each of the result's."""
         return [
-            np.minimum((np.asarray(positions[axis]) + 0.5) * step, n - 1).astype(int)
-            for axis, step, n in self.along
+            np.minimum(np.asarray(positions[axis]) * step + first, n - 1).astype(int)
+            for (axis, step, n), first in zip(self.along, self.firsts, strict=True)
         ]
 
 
-class _NearestWork(Work):
+class NearestWork(Work):
     def __init__(self, source: Stage, grid: ChunkGrid, mapping: Nearest) -> None:
         self._source = source
         self._grid = grid
@@ -166,7 +168,8 @@ class _NearestWork(Work):
         block = self._source.gathering([read], batch.lookup, "edge").on_host()[0]
         picks = self._mapping.picks(list(map(np.arange, box.start, box.stop)))
         picks = [each if n > 1 else each[:1] for each, (_, _, n) in zip(picks, along, strict=True)]
-        block = block[np.ix_(*(each - each[0] for each in picks))]
+        for axis, each in enumerate(picks):
+            block = block.take(each - each[0], axis)
         sides = {axis: len(each) for (axis, _, n), each in zip(along, picks, strict=True) if n > 1}
         block = block.reshape([sides.get(axis, 1) for axis in range(len(box.shape))])
         return [np.broadcast_to(block, box.shape).copy()]

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from chunkplan._devices import CPU, Array, Borders, Device, Gathering, Session, gpus_have
 from chunkplan._errors import ChunkError
 from chunkplan._graph.align import check_same_grid
+from chunkplan._graph.detail import Detail
 from chunkplan._graph.kernel_op import KernelOp, Site, stored_as
 from chunkplan._graph.limits import check_halo
 from chunkplan._graph.per_channel import CHANNEL, channel_blocks, given_per_channel
@@ -75,7 +76,9 @@ class Chain(Step):
         others: dict[Image, tuple[Node, Site]] = {}
         self._guards: list[_Guard] = []
         channel: list[Image] = []
+        self._placed: list[tuple[KernelOp, Site, list[Node]]] = []
         for op in ops:
+            self._placed.append((op, site, [*settings.others_of(op).values()]))
             if op._inputs:
                 own = {_other(op, name, settings, site): site for name in op._inputs}
                 images = tuple(Image(stored_as(node.info(0).dtype)) for node in own)
@@ -116,6 +119,15 @@ class Chain(Step):
         self._programs = [self.program, *(guard.program for guard in self._guards)]
         self.halo = self.program.halo
         check_halo(self.halo, "+".join(op.name for op in ops))
+
+    def detail(self, given: Detail, detail_of: Callable[[Node, Site], Detail]) -> Detail | None:
+        for op, site, others in self._placed:
+            details = (detail_of(node, site) for node in others)
+            result = op._detail(functools.reduce(Detail.shared_with, details, given), site)
+            if result is None:
+                return None
+            given = result
+        return given
 
     def work_bytes(self, result: Shape) -> int:
         # Choosing a tiling asks about the same shape several times.

@@ -68,13 +68,13 @@ class Explanation:
 def explain(output: Node, level: int, device: Device) -> Explanation:
     groups: list[Dispatch] = []
     dropped: list[str] = []
+    level = output.true_level(level)
     for node in output.upstream:
         stage = output.names[node.lineage]
+        own_level = node.true_level(min(level, node.num_levels - 1))
         if isinstance(node, WarpNode):
             groups.append(Dispatch((node.name,), f"{node.name} has a kernel of its own", stage, 1))
-        for step in (
-            node.steps_at(min(level, node.num_levels - 1)) if isinstance(node, OpNode) else ()
-        ):
+        for step in node.steps_at(own_level) if isinstance(node, OpNode) else ():
             if not isinstance(step, Chain):
                 why = (
                     "is opaque: it is not a kernel" if step.is_opaque else "has kernels of its own"

@@ -13,7 +13,6 @@ from chunkplan._graph.limits import MOST_STAGES_IN_A_ROW
 from chunkplan._graph.node import Node, Settings
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_node import OpNode
-from chunkplan._graph.pyramid import with_pyramid
 
 
 def extended(node: Node, ops: Sequence[Op], settings: Settings) -> Node:
@@ -40,12 +39,9 @@ def _node_for(before: Node, ops: Sequence[Op], settings: Settings) -> Node:
     last = ops[-1]
     if (own := last._node(before, settings)) is not None:
         return own
-    node: Node
     if overlaps(last):
-        node = BlendNode(BlocksNode(before, ops, settings))
-    else:
-        node = OpNode(before, ops, settings)
-    return node if last.pinned_level is None else with_pyramid(node, before, last, settings)
+        return BlendNode(BlocksNode(before, ops, settings))
+    return OpNode(before, ops, settings)
 
 
 def _first_to_regrid(before: Node, ops: Sequence[Op], settings: Settings) -> int | None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from chunkplan._devices import Array, Padding, device_of
 from chunkplan._errors import InputError
+from chunkplan._graph.detail import Detail, detail_after
 from chunkplan._graph.op import Op
 from chunkplan._graph.per_channel import channel_ops, given_per_channel, merged
 from chunkplan._graph.regrid import Regrid
@@ -49,6 +50,8 @@ class KernelOp(Op):
     """Each voxel of its result is made from many, so a halo on that result would be dear."""
     _is_pointwise: ClassVar[bool] = False
     """Whatever its parameters are."""
+    _is_linear: ClassVar[bool] = False
+    """Its result on averaged voxels is about the average of its result."""
     _reach: ClassVar[Shape | None] = None
     """Its halo on the last axes, if no parameter changes that."""
 
@@ -77,6 +80,15 @@ class KernelOp(Op):
     def _misfits(self, source: Image, site: Site) -> tuple[Image, str] | None:
         """A mask of the voxels for which it must fail, and the message."""
         return None
+
+    def _detail(self, given: Detail, site: Site) -> Detail | None:
+        """That of its result at a coarse level, or None if it needs a finer one."""
+        return detail_after(
+            given,
+            is_pointwise=self._is_pointwise,
+            is_linear=self._is_linear,
+            any_level=self.any_level,
+        )
 
     def _regrid(self, site: Site) -> Regrid:
         return Regrid((1,) * len(site.info.shape))

@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING
 from chunkplan._devices import Padding
 from chunkplan._errors import InputError
 from chunkplan._graph import tiling
+from chunkplan._graph.detail import Detail
 from chunkplan._graph.levels import levels_of
 from chunkplan._graph.limits import MOST_INPUT_CHUNKS, ceiling_bytes, check_volume
+from chunkplan._graph.pyramid import pyramid_info, pyramid_lineage, pyramid_name, pyramid_stage
 from chunkplan._graph.source import Source
 from chunkplan._graph.source_stage import SOURCE_NAME, source_stage
 from chunkplan._graph.stage import Stage
@@ -61,6 +63,7 @@ class Node(ABC):
 
     def __init__(self) -> None:
         self._stages: dict[tuple[int, Shape, Resources], Stage] = {}
+        self._details: dict[int, Detail | None] = {0: Detail.FULL}
 
     @abstractmethod
     def info(self, level: int) -> ArrayInfo: ...
@@ -69,12 +72,40 @@ class Node(ABC):
     def build(self, level: int, tile: Shape, builder: Builder) -> Stage:
         """For `Builder`, through which it gets its inputs."""
 
+    def detail(self, level: int) -> Detail | None:
+        """What its ops give at this level; None if they, or ops before them, do not resolve it."""
+        if level not in self._details:
+            self._details[level] = self._detail(level)
+        return self._details[level]
+
+    def _detail(self, level: int) -> Detail | None:
+        return self.inputs[0].detail(level)
+
+    def true_level(self, level: int) -> int:
+        """The level at which its ops run to give this one.
+
+        All that follows an op runs at that op's level too, and only the end is pooled. So the
+        result does not depend on how the ops are cut into stages.
+        """
+        return next(each for each in range(level, -1, -1) if self.detail(each) is not None)
+
+    def result_info(self, level: int) -> ArrayInfo:
+        """Like `info`, given that the level may be pooled."""
+        if self.detail(level) is not None:
+            return self.info(level)
+        return pyramid_info(self.result_info(level - 1), self.info(level))
+
     def stage(self, level: int, tile: Shape, resources: Resources) -> Stage:
         """This node's stage for a reader that would like chunks of shape `tile`."""
         key = (level, tile, resources)
         if key not in self._stages:
             self._stages[key] = Builder(resources).stage(self, level, tile)
         return self._stages[key]
+
+    @property
+    def coarsest_asked(self) -> int:
+        """The coarsest level that `stage` has been asked for."""
+        return max((level for level, _, _ in list(self._stages)), default=0)
 
     def root_at(self, level: int) -> tuple[SourceNode, int]:
         """The first source, and the level of it that this level is made from."""
@@ -106,6 +137,11 @@ class Node(ABC):
             names[node.lineage] = name
         return names
 
+    @cached_property
+    def pyramid_names(self) -> dict[str, str]:
+        """Like `names`, for the stages that pool their results."""
+        return {pyramid_lineage(key): pyramid_name(name) for key, name in self.names.items()}
+
 
 class Builder:
     """Makes the stages of one read. Branches that share a node get the same stage of it."""
@@ -116,10 +152,15 @@ class Builder:
 
     def stage(self, node: Node, level: int, tile: Shape) -> Stage:
         if (node.lineage, level) not in self._built:
-            stage = node.build(level, tile, self)
+            stage = self.build(node, level, tile)
             _check_inputs(stage, self.resources.budget_bytes)
             self._built[node.lineage, level] = stage
         return self._built[node.lineage, level]
+
+    def build(self, node: Node, level: int, tile: Shape) -> Stage:
+        if node.detail(level) is None:
+            return pyramid_stage(node, level, tile, self, Settings(None, "edge", fuses=True))
+        return node.build(level, tile, self)
 
     def fitted(self, node: Node, stage: Stage, needs_bytes: Callable[[Stage], int]) -> Stage:
         """Hold storage chunks in parts if those that one block reads would not fit whole."""
@@ -167,6 +208,12 @@ class SourceNode(Node):
 
     def info(self, level: int) -> ArrayInfo:
         return self._infos[level]
+
+    def _detail(self, level: int) -> Detail:
+        own = self._levels[level]
+        if not own.stored or own.info.kind != "image":
+            return Detail.SAMPLED
+        return Detail.AVERAGED if own.stored == level else Detail.ROUGH
 
     def root_at(self, level: int) -> tuple[SourceNode, int]:
         return self, level

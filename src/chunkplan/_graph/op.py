@@ -53,6 +53,9 @@ class Op(BaseModel):
         Voxels of result computed beyond each side of a chunk, and blended where blocks meet.
     pinned_level : int, optional
         The only level of its input that the op runs on. Coarser levels are pooled from its result.
+    any_level : bool, default False
+        Run it on coarse levels too, as suits smoothing. Otherwise they are made from its result at
+        full resolution.
     mixes_channels : bool, default False
         Give it all channels in each block. An op that changes their number gets them anyway.
     buckets : tuple of int, default ()
@@ -75,6 +78,7 @@ class Op(BaseModel):
     slots: ClassVar[int | None] = None
     overlap: ClassVar[Any] = 0
     pinned_level: ClassVar[Any] = None
+    any_level: ClassVar[Any] = False
     mixes_channels: ClassVar[bool] = False
     buckets: ClassVar[tuple[int, ...]] = ()
     cost: ClassVar[tuple[float, float] | None] = None

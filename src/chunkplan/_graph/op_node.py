@@ -8,8 +8,9 @@ from typing import Any, cast
 
 from chunkplan._errors import InputError
 from chunkplan._graph import tiling
-from chunkplan._graph.align import aligned
+from chunkplan._graph.align import aligned, level_on_grid
 from chunkplan._graph.chain import Chain
+from chunkplan._graph.detail import Detail
 from chunkplan._graph.group import OpGroup
 from chunkplan._graph.kernel_op import Site, is_compiled
 from chunkplan._graph.limits import ceiling_bytes, checked_sides
@@ -17,14 +18,12 @@ from chunkplan._graph.node import Builder, Node, Settings, SourceNode
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_stage import OpSetup, OpWork
 from chunkplan._graph.opaque_step import OpaqueStep
+from chunkplan._graph.regrid import Regrid
 from chunkplan._graph.stage import Stage
 from chunkplan._graph.step import Step, block_work_bytes, most_input_chunks, total_halo
 from chunkplan._grid import ArrayInfo, Shape
 from chunkplan._grid.info import unchecked_replace
 from chunkplan._wording import size_text
-
-# One chunk's block and inputs may take this share of the budget, so that several run at once.
-TILE_SHARE = 1 / 3
 
 
 class OpNode(Node):
@@ -36,12 +35,17 @@ class OpNode(Node):
         self._infos: dict[int, ArrayInfo] = {}
         others = (settings.others_of(op).get(name) for op in ops for name in op._inputs)
         self.inputs = (upstream, *filter(None, others))
-        self.num_levels = upstream.num_levels if group.pinned_level is None else 1
         if (group.pinned_level or 0) >= upstream.num_levels:
             raise InputError(
                 f"{self.name} is pinned to level {group.pinned_level}, but the last level of its "
                 f"input is {upstream.num_levels - 1}"
             )
+        self.num_levels = upstream.num_levels
+        self._shrinks: list[dict[str, int]] = []
+        """If it is pinned, how each of its coarser levels shrinks: as those of its input do."""
+        if group.pinned_level is not None:
+            self._shrinks = _whole_shrinks(upstream, group.pinned_level)
+            self.num_levels = 1 + len(self._shrinks)
 
     @property
     def changes_grid_last(self) -> bool:
@@ -55,13 +59,24 @@ class OpNode(Node):
         return self.group.is_open and not self.changes_grid_last
 
     def input_level(self, level: int) -> int:
-        return level + (self.group.pinned_level or 0)
+        return level if self.group.pinned_level is None else self.group.pinned_level
 
     def root_at(self, level: int) -> tuple[SourceNode, int]:
         return self.inputs[0].root_at(self.input_level(level))
 
     def info(self, level: int) -> ArrayInfo:
-        if level not in self._infos:
+        if level not in self._infos and level and self._shrinks:
+            finer = self.info(level - 1)
+            factors = tuple(self._shrinks[level - 1].get(letter, 1) for letter in finer.axes)
+            info = Regrid(factors).result_info(finer)
+            # A plane of a coarse level should ask for no more planes than it is made from.
+            thin = (
+                -(-n // f) if a == "z" else n
+                for a, n, f in zip(finer.axes, finer.chunks, factors, strict=True)
+            )
+            sides = tuple(map(min, thin, info.shape))
+            self._infos[level] = unchecked_replace(info, chunks=sides)
+        elif level not in self._infos:
             info = self.steps_at(level)[-1].gives
             chunks = self._fixed_chunks(level)
             if chunks is None and self.group.has_fixed_grid:
@@ -71,6 +86,12 @@ class OpNode(Node):
             chunks = self.steps_at(level)[0].regrid.spanning(chunks, info.shape)
             self._infos[level] = unchecked_replace(info, chunks=chunks)
         return self._infos[level]
+
+    def _detail(self, level: int) -> Detail | None:
+        detail = self.inputs[0].detail(level) if self.group.pinned_level is None else None
+        for step in () if detail is None else self.steps_at(level):
+            detail = detail and step.detail(detail, _detail_of)
+        return detail
 
     def steps_at(self, level: int) -> list[Step]:
         if level not in self._steps:
@@ -123,7 +144,7 @@ class OpNode(Node):
             chunks = tiling.shrunk(
                 tile if is_fixed else tiling.widened(tile, total_halo(steps), info.shape),
                 lambda each: bytes_to_compute(steps, regrid.spanning(each, info.shape), upstream),
-                int(resources.budget_bytes * TILE_SHARE / (1 + len(others))),
+                int(resources.budget_bytes * tiling.TILE_SHARE / (1 + len(others))),
                 regrid.factors,
             )
         chunks = regrid.spanning(chunks, info.shape)
@@ -149,6 +170,27 @@ def _compiled_run(ops: Sequence[Any], site: Site) -> list[Any]:
     """The first ops, as far as they are kernels. No kernel makes labels of an image."""
     kind = site.info.kind
     return list(itertools.takewhile(lambda op: is_compiled(op) and op._compiles_for(kind), ops))
+
+
+def _whole_shrinks(node: Node, first: int) -> list[dict[str, int]]:
+    """From each level to the next, by the axis's letter."""
+    shrinks = []
+    for level in range(first + 1, node.num_levels):
+        finer = node.info(level - 1)
+        sizes = zip(finer.axes, finer.voxel_size, node.info(level).voxel_size, strict=True)
+        ratios = {letter: max(round(b / a), 1) for letter, a, b in sizes if letter in "zyx"}
+        if max(ratios.values(), default=1) > 1:
+            shrinks.append(ratios)
+    return shrinks
+
+
+def _detail_of(node: Node, site: Site) -> Detail:
+    """A further input is pooled on its own, if need be."""
+    level, steps = level_on_grid(node, site)
+    if steps is not None:
+        return Detail.ROUGH
+    pooled = Detail.AVERAGED if node.info(0).kind == "image" else Detail.ROUGH
+    return node.detail(level) or pooled
 
 
 def bytes_to_compute(steps: Sequence[Step], chunks: Shape, upstream: Stage) -> int:

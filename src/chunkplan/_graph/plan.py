@@ -11,6 +11,7 @@ from typing import NamedTuple, Protocol
 from chunkplan._devices import Piece, Retry
 from chunkplan._errors import ChunkError, InputError
 from chunkplan._graph.limits import MOST_CHUNKS_PLANNED
+from chunkplan._graph.pyramid import pyramid_name
 from chunkplan._graph.stage import GuidedInput, Stage
 from chunkplan._grid import ArrayInfo, Box, ChunkSet, Index, Shape
 from chunkplan._grid.box import at, hull
@@ -188,7 +189,7 @@ def _walk(
         running = compute.within(progress.running(stage))
         failed = compute.among(progress.failed(stage))
         sets = (asked, held, compute, running, failed)
-        name = _unused(names.get(stage.lineage, stage.name), stage.level, found.keys())
+        name = _unused(_name(stage, names), stage.level, found.keys())
         size = _bytes(stage, compute)
         plan = StagePlan(name, stage.grid.chunks, *sets, size, 0.0, stage.info, stage.key)
         found[name] = stage, plan
@@ -201,6 +202,12 @@ def _walk(
                 spans[stage.guided.stage.key] += reached
             stops += [f"what {name} reads {why}"] * bool(why)
     return list(found.values()), stops
+
+
+def _name(stage: Stage, names: Mapping[str, str]) -> str:
+    if stage.work.is_pooled:
+        return pyramid_name(_name(stage.inputs[0], names).removeprefix(pyramid_name("")))
+    return names.get(stage.lineage, stage.name)
 
 
 def _unused(name: str, level: int, taken: Set[str]) -> str:

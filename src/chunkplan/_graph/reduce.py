@@ -8,6 +8,7 @@ from typing import Any
 
 from chunkplan._devices import Chunk, Session
 from chunkplan._graph.chain import Chain
+from chunkplan._graph.detail import Detail
 from chunkplan._graph.kernel_op import KernelOp, Site
 from chunkplan._graph.keys import fresh_token
 from chunkplan._graph.mapping import Within
@@ -39,6 +40,10 @@ class ReduceNode(OpNode):
             ops, settings, output = [*output.group.ops, *ops], output.settings, output.inputs[0]
         super().__init__(output, ops, settings)
         self._box = box
+
+    def _detail(self, level: int) -> Detail:
+        """It reduces the level as it is, pooled or not."""
+        return Detail.ROUGH
 
     def _stage(self, setup: OpSetup) -> Stage:
         # It reads only for the box, which may be far smaller than a chunk.

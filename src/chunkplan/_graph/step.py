@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from chunkplan._devices import Array, Device, Gathering, Session
 from chunkplan._errors import InputError
+from chunkplan._graph.detail import Detail, detail_after
 from chunkplan._graph.regrid import Regrid
 from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Shape
 from chunkplan._grid.box import grow, whole
@@ -56,6 +60,19 @@ class Step(ABC):
         others: Sequence[Gathering],
     ) -> Array:
         """The result for each of `boxes`. `blocks` have the halo, and are padded."""
+
+    def detail(self, given: Detail, detail_of: Callable[[Node, Site], Detail]) -> Detail | None:
+        """That of its result, or None if it needs a finer level."""
+        others = (detail_of(each.node, each.site) for each in self.others)
+        # With no halo, an op that has no seams can look only at the voxel that it writes.
+        margins = self.regrid.margins or ()
+        looks_around = np.any(self.halo) or np.any(margins) or np.any(self.op.overlap)
+        return detail_after(
+            functools.reduce(Detail.shared_with, others, given),
+            is_pointwise=not looks_around and max(self.regrid.factors) == 1,
+            is_linear=False,
+            any_level=self.op.any_level,
+        )
 
     def prepare(self, device: Device) -> None:
         """Compile or load its kernels."""

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from chunkplan._grid import ArrayInfo, Shape
 from chunkplan._grid.info import spatial_axes
 
+# One chunk's block and inputs may take this share of the budget, so that several run at once.
+TILE_SHARE = 1 / 3
 _PLANE_SIDE = 256
 _VOLUME_TILE = (64, 128, 128)
 # A box up to this deep is a slab, and its tiles are about as thin as it is.

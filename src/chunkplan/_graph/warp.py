@@ -24,6 +24,7 @@ from chunkplan._digest import digest
 from chunkplan._errors import ChunkError, InputError, describe
 from chunkplan._graph import tiling
 from chunkplan._graph.align import level_for, nearest_stage, shrinks
+from chunkplan._graph.detail import Detail
 from chunkplan._graph.device_work import RoutineWork, device_key
 from chunkplan._graph.displacement import Displacement, Part, component_axis
 from chunkplan._graph.group import OpGroup, overlaps
@@ -31,7 +32,6 @@ from chunkplan._graph.kernel_op import stored_as
 from chunkplan._graph.limits import MOST_BYTES_OVER_BUDGET, checked_sides
 from chunkplan._graph.node import Builder, Node, Settings
 from chunkplan._graph.op import Op
-from chunkplan._graph.op_node import TILE_SHARE
 from chunkplan._graph.stage import GuidedInput, Input, Stage
 from chunkplan._graph.step import check_real
 from chunkplan._graph.work import Batch, Lookup, Reach, Resources
@@ -82,6 +82,9 @@ class WarpNode(Node):
             info, dtype=dtype, chunks=self._tile(info, tiling.tile_for(info, info.shape))
         )
 
+    def _detail(self, level: int) -> Detail | None:
+        return self.inputs[0].detail(level) and Detail.ROUGH
+
     def _tile(self, info: ArrayInfo, tile: Shape) -> Shape:
         """One time point and one channel at a time."""
         block = self.group.ops[0].block
@@ -109,7 +112,7 @@ class WarpNode(Node):
             return WarpWork(self, moves, source, guide, chunks, resources)
 
         if self.settings.chunks is None and self.group.ops[0].block is None:
-            limit = min(int(resources.budget_bytes * TILE_SHARE), _MOST_READ_BYTES)
+            limit = min(int(resources.budget_bytes * tiling.TILE_SHARE), _MOST_READ_BYTES)
             chunks = tiling.shrunk(chunks, lambda each: work_with(each).usual_bytes, limit)
         source = builder.fitted(image, source, lambda each: work_with(chunks, each).usual_bytes)
         if (work := work_with(chunks, source)).block_bytes > MOST_BYTES_OVER_BUDGET:

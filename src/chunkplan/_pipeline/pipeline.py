@@ -105,7 +105,7 @@ class Pipeline:
 
     def info(self, level: int = 0) -> ArrayInfo:
         """Describe the result at a level; 0 is full resolution."""
-        return self._node.info(checked_level(level, self.num_levels))
+        return self._node.result_info(checked_level(level, self.num_levels))
 
     def plan(self, level: int = 0, box: BoxLike = None) -> Plan:
         """What `read` would take, stage by stage. It reads and computes nothing."""
@@ -188,9 +188,11 @@ class Pipeline:
 
     def stats(self) -> dict[str, StageStats]:
         """Batch statistics by stage name, first to output."""
-        names = self._node.names
+        node = self._node
         with self._engine._driver.inspect() as state:
-            return {name: state.stats(lineage) for lineage, name in names.items()}
+            own = {name: state.stats(lineage) for lineage, name in node.names.items()}
+            pooled = {name: state.stats(lineage) for lineage, name in node.pyramid_names.items()}
+        return own | {name: stats for name, stats in pooled.items() if stats.blocks}
 
     def save(self, path: str | os.PathLike[str], *, with_source: bool = True) -> None:
         """Write it as a YAML recipe. If that fails, an earlier file of that name is left whole.

@@ -141,7 +141,8 @@ class Reducer:
         fits = box.size * self.info.dtype.itemsize < _HELD_SHARE * engine._resources.budget_bytes
         holds = fits and (is_one_of_several or not pipeline.plan(level, box).stages[-1].compute)
         settings = Settings(None, pipeline._padding, engine._fuses)
-        node = ReduceNode(pipeline._node, reduction, box, settings, joins=not holds)
+        joins = not holds and pipeline._node.true_level(level) == level
+        node = ReduceNode(pipeline._node, reduction, box, settings, joins=joins)
         stage = node.stage(level, tile_for(self.info, box.shape), engine._resources)
         return Request(engine._driver, stage, box, _Fold(reduction))._wait()
 

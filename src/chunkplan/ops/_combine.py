@@ -41,6 +41,7 @@ class Add(_Arithmetic):
     """Add another image: ``x + other``, in floats."""
 
     name, _instruction = "add", "add"
+    _is_linear = True
 
 
 class Subtract(_Arithmetic):
@@ -48,12 +49,14 @@ class Subtract(_Arithmetic):
 
     name, _instruction = "subtract", "sub"
     _keeps_range = _is_difference = True
+    _is_linear = True
 
 
 class Multiply(_Arithmetic):
     """Multiply by another image: ``x * other``, in floats."""
 
     name, _instruction = "multiply", "mul"
+    any_level = True
 
 
 class Divide(_Arithmetic):
@@ -63,6 +66,7 @@ class Divide(_Arithmetic):
     """
 
     name, _instruction = "divide", "div"
+    any_level = True
 
 
 def _can_hold(dtype: DType, value: float) -> bool:
@@ -80,6 +84,7 @@ class Mask(KernelOp):
     """Keep the voxels where `mask` is not zero, and give the rest the value `fill`."""
 
     name = "mask"
+    any_level = True
     _is_pointwise = _chooses_voxels = True
     _inputs = ("mask",)
 

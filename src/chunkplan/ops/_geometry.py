@@ -7,6 +7,7 @@ from typing import Annotated
 from pydantic import Field
 
 from chunkplan._errors import InputError
+from chunkplan._graph.detail import Detail
 from chunkplan._graph.kernel_op import KernelOp, Site
 from chunkplan._graph.per_channel import channel_index
 from chunkplan._graph.regrid import Regrid
@@ -34,6 +35,9 @@ class SelectChannel(KernelOp):
     def _image(self, source: Image, site: Site) -> Image:
         return source
 
+    def _detail(self, given: Detail, site: Site) -> Detail:
+        return given
+
     def _regrid(self, site: Site) -> Regrid:
         axes = site.info.axes
         if "c" not in axes or len(axes) == 1:
@@ -60,6 +64,7 @@ class Downsample(KernelOp):
 
     name = "downsample"
     _changes_grid = _pools = _keeps_range = True
+    _is_linear = True
 
     factor: Annotated[BoxSize, Usual(1, 16)] = Field(
         description="Voxels per new voxel (2, or 1, 4, 4 per axis), or its size (1 um)",
@@ -74,6 +79,9 @@ class Downsample(KernelOp):
         if image is source and not by_mode:
             return combined(cast, source, real_for(source.dtype))
         return image
+
+    def _detail(self, given: Detail, site: Site) -> Detail | None:
+        return super()._detail(given, site) if site.info.kind == "image" else None
 
     def _kind(self, site: Site) -> Kind:
         return site.info.kind

@@ -10,10 +10,12 @@ import numpy as np
 from pydantic import Field
 
 from chunkplan._errors import InputError
+from chunkplan._graph.align import shrinks
+from chunkplan._graph.detail import Detail
 from chunkplan._graph.kernel_op import KernelOp, Site
 from chunkplan._graph.limits import check_halo
 from chunkplan._graph.per_channel import PerChannel
-from chunkplan._graph.sizes import Size, in_voxels
+from chunkplan._graph.sizes import Size, in_voxels, length_ratio, short_unit
 from chunkplan._kernels.algebra import apply, cast
 from chunkplan._kernels.arithmetic import real_for
 from chunkplan._kernels.image import Image, combined
@@ -23,6 +25,13 @@ from chunkplan._kernels.library.separable import Taps, correlated, summed
 from chunkplan.ops._boxes import BoxOp, cut_sides
 from chunkplan.ops._fields import Finite, PerPlane
 from chunkplan.ops._hints import Hint, Usual
+
+# In voxels of a level. Averaging then lowers even the peak of a point by only a few percent.
+_MIN_RESOLVED_SIGMA = 2
+# Under this many voxels, a sampled second derivative gives mostly the negated image.
+_MIN_SAMPLED_SIGMA = 0.8
+# A derivative this narrow is a difference of neighbours already.
+_MIN_DERIVATIVE_SIGMA = 0.2
 
 _Sigma = Annotated[
     Size, Field(description="Width in voxels (2, or 1, 2, 2 per axis) or physical (0.5 um)")
@@ -56,6 +65,10 @@ class Gaussian(_SigmaOp):
 
     name = "gaussian"
     _keeps_range = True
+    _is_linear = True
+
+    def _detail(self, given: Detail, site: Site) -> Detail | None:
+        return _Bell(self, self.sigma, site).detail(given) or super()._detail(given, site)
 
     def _image(self, source: Image, site: Site) -> Image:
         return _Bell(self, self.sigma, site).applied(source)
@@ -83,6 +96,11 @@ class DifferenceOfGaussians(KernelOp):
     truncate: _Truncate = Field(default=4.0, kw_only=False)
     per_plane: PerPlane = False
 
+    def _detail(self, given: Detail, site: Site) -> Detail | None:
+        sigmas = filter(None, (self.low_sigma, self.high_sigma))
+        details = [_Bell(self, sigma, site).detail(given) for sigma in sigmas]
+        return Detail.FULL if self.low_sigma and all(details) else None
+
     def _image(self, source: Image, site: Site) -> Image:
         if self.high_sigma is None:
             wide = _Bell(self, self.low_sigma, site, stretch=1.6)
@@ -92,10 +110,18 @@ class DifferenceOfGaussians(KernelOp):
         return combined(_difference, narrow.applied(source), wide.applied(source))
 
 
-class LaplacianOfGaussian(_SigmaOp):
+class _Derivative(_SigmaOp):
+    name = "op"
+
+    def _detail(self, given: Detail, site: Site) -> Detail | None:
+        return _Bell(self, self.sigma, site).detail(given)
+
+
+class LaplacianOfGaussian(_Derivative):
     """Second derivatives, negative in bright blobs, like `scipy.ndimage.gaussian_laplace`.
 
-    The parameters are those of `Gaussian`. Derivatives are per voxel.
+    The parameters are those of `Gaussian`. Derivatives are per shortest side of a level-0 voxel,
+    on every axis and at every level.
     """
 
     name = "laplacian_of_gaussian"
@@ -105,10 +131,11 @@ class LaplacianOfGaussian(_SigmaOp):
         return combined(_total, *_Bell(self, self.sigma, site).derivatives(source, 2))
 
 
-class GradientMagnitude(_SigmaOp):
+class GradientMagnitude(_Derivative):
     """The strength of edges, like `scipy.ndimage.gaussian_gradient_magnitude`.
 
-    The parameters are those of `Gaussian`. Derivatives are per voxel.
+    The parameters are those of `Gaussian`. Derivatives are per shortest side of a level-0 voxel,
+    on every axis and at every level.
     """
 
     name = "gradient_magnitude"
@@ -128,6 +155,7 @@ class UnsharpMask(KernelOp):
 
     name = "unsharp_mask"
     _keeps_range = True
+    any_level = True
 
     sigma: _Sigma = Field(examples=[2.0], kw_only=False)
     amount: Annotated[PerChannel[Finite], Usual(0, 5)] = Field(
@@ -146,6 +174,7 @@ class Mean(BoxOp):
 
     name = "mean"
     _keeps_range = True
+    _is_linear = True
 
     def _image(self, source: Image, site: Site) -> Image:
         sizes, real = self._sizes(site), real_for(source.dtype)
@@ -169,38 +198,96 @@ class _Bell:
         self._sigmas = {axis: stretch * width for axis, width in enumerate(widths) if width}
         self._name, self._truncate, self._site = op.name, op.truncate, site
 
-    def applied(self, source: Image, along: int | None = None, order: int = 0) -> Image:
-        """Smoothed, and differentiated `order` times along one axis."""
+    def detail(self, given: Detail) -> Detail | None:
+        """None unless it leaves nothing that is too small for the level."""
+        info, finest = self._site.info, self._site.finest
+        shrunk = [axis for axis, length in enumerate(info.shape) if length < finest.shape[axis]]
+        is_wide = all(self._sigmas.get(axis, 0) >= _MIN_RESOLVED_SIGMA for axis in shrunk)
+        return Detail.FULL if is_wide and given in (Detail.FULL, Detail.AVERAGED) else None
+
+    def applied(self, source: Image, derivative: tuple[int, Taps] | None = None) -> Image:
+        """Smoothed, but along one axis differentiated."""
         taps = {}
         for axis, sigma in self._sigmas.items():
-            radius = int(self._truncate * sigma + 0.5)
-            check_halo((radius,), self._name)
-            each = _taps(sigma, radius, order if axis == along else 0)
-            if self._site.info.shape[axis] == 1 and self._site.padding == "edge":
-                # Every tap would read the same voxel.
-                each = Taps(np.array([each.total]), each.total, each.is_odd)
-            if len(each.weights) > 1 or axis == along:
+            if derivative is not None and axis == derivative[0]:
+                taps[axis] = self._folded(derivative[1], axis)
+            elif len((each := self._folded(_bell(sigma, self._radius(sigma)), axis)).weights) > 1:
                 taps[axis] = each
         return correlated(source, taps) if taps else combined(cast, source, real_for(source.dtype))
 
     def derivatives(self, source: Image, order: int) -> list[Image]:
+        """Each is per side of the finest voxel, on every axis and at every level."""
         if not self._sigmas:
             raise InputError(f"{self._name}'s sigma must be above 0 on some spatial axis")
-        return [self.applied(source, axis, order) for axis in self._sigmas]
+        info = self._site.info
+        shrunk = shrinks(info, self._site.finest)
+        sides = self._finest_sides()
+        at_finest = [sigma * shrunk[info.axes[axis]] for axis, sigma in self._sigmas.items()]
+        is_sampled = order == 1 or min(at_finest) >= _MIN_SAMPLED_SIGMA
+        is_like_scipy = is_sampled and all(side == 1 for side in sides.values())
+        images = []
+        for axis, sigma in self._sigmas.items():
+            if is_like_scipy:
+                taps = _sampled_derivative(sigma, self._radius(sigma), order)
+            else:
+                width = max(sigma, _MIN_DERIVATIVE_SIGMA)
+                taps = _exact_derivative(width, max(self._radius(width), 1), order)
+            scale = (sides[axis] * shrunk[info.axes[axis]]) ** -order
+            taps = Taps(taps.weights * scale, taps.total * scale, taps.is_odd)
+            images.append(self.applied(source, (axis, taps)))
+        return images
+
+    def _finest_sides(self) -> dict[int, float]:
+        """Of a level-0 voxel, in units of its shortest. 1 where an axis cannot be compared."""
+        finest = self._site.finest
+        axes = [axis for axis in self._sigmas if finest.shape[axis] > 1]
+        axes = [axis for axis in axes if short_unit(finest.units[axis])] or axes
+        sides = {a: finest.voxel_size[a] * length_ratio(finest.units[a], "um") for a in axes}
+        least = min(sides.values(), default=1.0)
+        # Files round their metadata.
+        return {axis: round(sides.get(axis, least) / least, 4) for axis in self._sigmas}
+
+    def _radius(self, sigma: float) -> int:
+        radius = int(self._truncate * sigma + 0.5)
+        check_halo((radius,), self._name)
+        return radius
+
+    def _folded(self, taps: Taps, axis: int) -> Taps:
+        """Taps that reach past the volume from every voxel all read the same padding."""
+        reach = self._site.info.shape[axis] - (self._site.padding == "edge")
+        if len(taps.weights) - 1 <= reach:
+            return taps
+        rest = taps.weights[reach:].sum() if reach else taps.total
+        return Taps(np.append(taps.weights[:reach], rest), taps.total, taps.is_odd)
 
 
 @functools.lru_cache(maxsize=256)
-def _taps(sigma: float, radius: int, order: int) -> Taps:
+def _bell(sigma: float, radius: int) -> Taps:
+    with np.errstate(over="ignore", under="ignore"):
+        bell = np.exp(-0.5 * (np.arange(radius + 1) / sigma) ** 2)
+        return Taps(bell / (2 * bell.sum() - bell[0]), 1.0)
+
+
+def _sampled_derivative(sigma: float, radius: int, order: int) -> Taps:
+    """SciPy's."""
+    bell = _bell(sigma, radius).weights
     with np.errstate(over="ignore", under="ignore"):
         spread = np.arange(radius + 1) / sigma
-        bell = np.exp(-0.5 * spread**2)
-        bell /= 2 * bell.sum() - bell[0]
-        if order == 0:
-            return Taps(bell, 1.0)
         if order == 1:
             return Taps(bell * spread / sigma, 0.0, is_odd=True)
         weights = bell * (spread**2 - 1) / sigma / sigma
     return Taps(weights, float(weights[0] + 2 * weights[1:].sum()))
+
+
+def _exact_derivative(sigma: float, radius: int, order: int) -> Taps:
+    """Exact for a constant, a slope and a parabola, however few voxels the bell spans."""
+    bell = _bell(sigma, radius).weights
+    steps = np.arange(radius + 1.0)
+    variance = 2 * bell @ steps**2
+    if order == 1:
+        return Taps(bell * steps / variance, 0.0, is_odd=True)
+    weights = bell * (steps**2 - variance)
+    return Taps(weights / (weights @ steps**2), 0.0)
 
 
 def _difference(a: Node, b: Node) -> Node:

@@ -109,6 +109,8 @@ class Model(_Unsettled):
         default=0, kw_only=True, description="The level that it was trained for; empty for all"
     )
 
+    any_level = True
+
     @property
     def pinned_level(self) -> int | None:
         return self.level

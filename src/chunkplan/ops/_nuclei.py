@@ -43,6 +43,8 @@ class FindNuclei(Op):
     block = (1, 64, 64)
     halo = (0, HALO, HALO)
     device = "any"
+    # It was trained on every level, and gives the nuclei's share where they are under a voxel.
+    any_level = True
 
     sensitivity: Annotated[float, Usual(-4, 4)] = Field(
         default=0, ge=-8, le=8, description="Added to the log odds; more finds fainter nuclei"

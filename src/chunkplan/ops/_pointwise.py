@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, model_validator
 
 from chunkplan._errors import InputError
+from chunkplan._graph.detail import Detail
 from chunkplan._graph.kernel_op import KernelOp, Site
 from chunkplan._graph.per_channel import PerChannel
 from chunkplan._graph.user_kernel import by_formula
@@ -51,6 +52,7 @@ class Scale(_Pointwise):
     """Multiply by a number and add another: ``x * gain + offset``."""
 
     name = "scale"
+    _is_linear = True
 
     gain: Annotated[PerChannel[Finite], Usual(0.01, 100, is_log=True)] = Field(
         default=1.0, kw_only=False, description="Each voxel is multiplied by it"
@@ -119,6 +121,7 @@ class Gamma(_Pointwise):
     """Brighten or darken faint detail: ``x ** gamma``. A negative voxel keeps its sign."""
 
     name = "gamma"
+    any_level = True
 
     gamma: Annotated[PerChannel[Annotated[Finite, Field(gt=0)]], Usual(0.1, 10, is_log=True)] = (
         Field(examples=[0.5], kw_only=False, description="Below 1 brings out faint detail")
@@ -155,6 +158,7 @@ class Invert(_Pointwise):
     """
 
     name = "invert"
+    _is_linear = True
 
     maximum: Intensity | None = Field(
         default=None, kw_only=False, description="Such as 4095; empty for the image's own"
@@ -221,6 +225,7 @@ class Cast(_Pointwise):
     """
 
     name = "cast"
+    _is_linear = True
 
     dtype: Annotated[_DTypeName, BeforeValidator(_dtype_name)] = Field(
         examples=["uint8"], kw_only=False, description="Values outside its range are clamped"
@@ -330,6 +335,7 @@ class Normalize(_Pointwise):
     """
 
     name = "normalize"
+    _is_linear = True
 
     low: Intensity = Field(examples=[0.0], kw_only=False, description="The value that becomes 0")
     high: Intensity = Field(examples=[255.0], kw_only=False, description="The value that becomes 1")
@@ -363,6 +369,9 @@ class Normalize(_Pointwise):
         if _are_numbers(self.low, self.high) and self.high <= self.low:
             raise ValueError(f"high ({self.high:g}) must be above low ({self.low:g})")
         return self
+
+    def _detail(self, given: Detail, site: Site) -> Detail | None:
+        return Clip()._detail(given, site) if self.clip else super()._detail(given, site)
 
     def _image(self, source: Image, site: Site) -> Image:
         return by_formula(_normalize, source, self.low, self.high, self.clip)

@@ -10,6 +10,7 @@ import numpy as np
 from pydantic import Field
 
 from chunkplan._errors import InputError
+from chunkplan._graph.detail import Detail
 from chunkplan._graph.kernel_op import KernelOp, Site, is_compiled
 from chunkplan._graph.sizes import BoxSize
 from chunkplan._graph.step import Step
@@ -48,6 +49,10 @@ class Median(BoxOp):
             raise InputError(f"{self.name}'s box {sizes} has over {MOST_VOXELS:,} voxels")
         rank = mode if site.info.kind == "label" else median
         return rank(source, sizes, cut_sides(sizes, site))
+
+    def _detail(self, given: Detail, site: Site) -> Detail | None:
+        """It smooths an image, but changes a mask's share."""
+        return Detail.ROUGH if site.info.kind == "image" else None
 
 
 class Erode(BoxOp):

@@ -63,6 +63,7 @@ class BlockMatch(_InPipelines):
     """
 
     name = "block_match"
+    any_level = True
     batch = 16
     device = "any"
     _inputs = ("fixed",)

@@ -36,10 +36,8 @@ class Recutter(Builder):
     def stage(self, node: Node, level: int, tile: Shape) -> Stage:
         if (node.lineage, level) not in self._built:
             tile = _smaller(tile) if isinstance(node, WarpNode) else tile
-            stage = node.build(level, tile, self)
-            # A pyramid passes on the stage that it is pooled from.
-            is_own = stage.lineage == node.lineage and not stage.work.is_pooled
-            self._built[node.lineage, level] = self._recut(stage) if is_own else stage
+            stage = self.build(node, level, tile)
+            self._built[node.lineage, level] = stage if stage.work.is_pooled else self._recut(stage)
         return self._built[node.lineage, level]
 
     def _recut(self, stage: Stage) -> Stage:

@@ -6,10 +6,11 @@ import math
 from typing import NamedTuple
 
 from chunkplan._graph import tiling
-from chunkplan._graph.op_node import TILE_SHARE, bytes_to_compute
+from chunkplan._graph.op_node import bytes_to_compute
 from chunkplan._graph.op_stage import setup_of
 from chunkplan._graph.stage import Stage
 from chunkplan._graph.step import total_halo
+from chunkplan._graph.tiling import TILE_SHARE
 from chunkplan._grid import Box, Shape
 
 # A network that pools gives another result unless it is shifted by whole pooled voxels. This
