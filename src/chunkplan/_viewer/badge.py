@@ -10,6 +10,7 @@ from chunkplan._viewer.napari_private import Viewer, canvas_widget
 _STYLE = "background: #3a3a20; color: #f0e442; padding: 2px 6px; border-radius: 3px;"
 _MARGIN = 6
 _PREVIEW = "Preview at a coarser level"
+_VEILED = "Dimmed: not computed"
 _PAUSED = "Paused"
 
 
@@ -37,8 +38,10 @@ class Notes:
     def __init__(self, viewer: Viewer) -> None:
         self._viewer, self._shown = viewer, list[str]()
 
-    def show(self, *, is_preview: bool = False, is_paused: bool = False) -> None:
-        notes = [_PREVIEW] * is_preview + [_PAUSED] * is_paused
+    def show(
+        self, *, is_preview: bool = False, is_veiled: bool = False, is_paused: bool = False
+    ) -> None:
+        notes = [_PREVIEW] * is_preview + [_VEILED] * is_veiled + [_PAUSED] * is_paused
         if notes != self._shown and (badge := badge_of(self._viewer)) is not None:
             self._shown = notes
             badge.set_notes(self, notes)

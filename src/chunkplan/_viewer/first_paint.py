@@ -146,9 +146,11 @@ def _carry_over(previous: Frame, frame: Frame) -> None:
 def fill_from_coarser_levels(frame: Frame, chunks: Iterable[Index]) -> None:
     """Give each of `chunks` that is blank the finest coarser level that holds all of it."""
     pipeline, grid = frame.window.pipeline, frame.stage.grid
+    node = pipeline._node
     unfilled = frame.blank & set(chunks)
     for level in range(frame.level + 1, pipeline.num_levels):
-        if not unfilled:
+        # An edit must not wait for pyramids to be laid out that nothing has asked for.
+        if not unfilled or (level > node.coarsest_asked and node.true_level(level) < level):
             return
         shape = pipeline.info(level).shape
         box = rescaled(frame.bounds(unfilled), grid.shape, shape)

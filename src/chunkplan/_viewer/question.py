@@ -1,11 +1,12 @@
-"""Whether a zoomed-out view costs so much that the user should be asked first."""
+"""Whether a zoomed-out view costs so much that it should stop, and ask the user."""
 
 from __future__ import annotations
 
 from chunkplan._graph.plan import Plan, StagePlan
 from chunkplan._wording import duration_text
 
-_MOST_SECONDS = 10
+UNASKED_SECONDS = 5.0
+"""How long such a view fills in first. It goes on if what is left would take no longer."""
 # Of a stage that has not been measured yet.
 _MOST_VOXELS = 2**24
 
@@ -17,18 +18,24 @@ def question_for(plan: Plan) -> str | None:
         return None
     stage = max(
         costly,
-        key=lambda each: (not each.name.startswith("source"), each.seconds or 0, _voxels(each)),
+        key=lambda each: (
+            not each.name.startswith(("source", "pyramid:")),
+            each.seconds or 0,
+            _voxels(each),
+        ),
     )
     seconds = max(plan.seconds or 0, *(each.seconds or 0 for each in costly))
-    takes = f", which takes about {_duration(seconds)}" if seconds > _MOST_SECONDS else ""
+    takes = f", which takes about {_duration(seconds)}" if seconds > UNASKED_SECONDS else ""
     return (
-        "Zoom in, or press Compute. This view is made from "
+        "The dimmed part is not computed. Zoom in, or press Compute: it is made from "
         f"{len(stage.compute):,} chunks of {stage.name} at a finer level{takes}."
     )
 
 
 def _is_costly(stage: StagePlan) -> bool:
-    return _voxels(stage) > _MOST_VOXELS if stage.seconds is None else stage.seconds > _MOST_SECONDS
+    if stage.seconds is None:
+        return _voxels(stage) > _MOST_VOXELS
+    return stage.seconds > UNASKED_SECONDS
 
 
 def _voxels(stage: StagePlan) -> int:

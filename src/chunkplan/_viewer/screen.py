@@ -20,8 +20,9 @@ from chunkplan._pipeline.dask_array import display_slicer
 from chunkplan._pipeline.window import Window
 from chunkplan._schedule.driver import Driver
 from chunkplan._schedule.job import Claim
-from chunkplan._viewer import pixel_pool
+from chunkplan._viewer import pixel_pool, question
 from chunkplan._viewer.arrows import Arrows
+from chunkplan._viewer.backdrop import Backdrop
 from chunkplan._viewer.errands import Errands
 from chunkplan._viewer.first_paint import (
     check_size,
@@ -31,7 +32,6 @@ from chunkplan._viewer.first_paint import (
 )
 from chunkplan._viewer.frame import Frame
 from chunkplan._viewer.prefetch import Prefetcher
-from chunkplan._viewer.question import question_for
 from chunkplan._viewer.stand_in import StandIn, blank, thumbnail
 from chunkplan._viewer.target import Target
 from chunkplan._viewer.travel import Travel
@@ -54,6 +54,8 @@ class Screen:
         """The two values that mark a failed chunk."""
         self.on_change = on_change
         self.arrows: Arrows | None = None
+        self.backdrop: Backdrop | None = None
+        """The source, if what is on screen is made from a finer level."""
         self._wants_arrows = False
         self._asked: tuple[Target, str] | None = None
         self._allowed = ("", 0)
@@ -72,6 +74,8 @@ class Screen:
         self._claims: dict[Driver, list[Claim]] = {}
         self._prefetcher = Prefetcher(on_prefetch or on_change, self._errands.run)
         self._guessed_from: Target | None = None
+        self._timer: threading.Timer | None = None
+        """Runs while a view that is made from a finer level may go on without asking."""
 
     @contextmanager
     def slicing(self, axes: tuple[int, ...]) -> Iterator[None]:
@@ -159,7 +163,7 @@ class Screen:
 
     @property
     def question(self) -> str | None:
-        """What keeps the work from starting."""
+        """What keeps the work from going on."""
         asked, target = self._asked, self.target
         if asked is None or target is None:
             return None
@@ -184,11 +188,17 @@ class Screen:
     @property
     def is_complete(self) -> bool:
         target = self.target
-        if target is None or self._is_paused or self.problem is not None or self.question:
+        if target is None or self._is_paused or self.problem is not None:
             return True
-        if self.arrows is not None and not self.arrows.is_complete:
-            return False
-        return target.frame.pending.isdisjoint(points(target.span))
+        if self.question:
+            return self.backdrop is None or self.backdrop.is_complete
+        return self.is_computed and (self.arrows is None or self.arrows.is_complete)
+
+    @property
+    def is_computed(self) -> bool:
+        """Whether every chunk on screen is exact, or is marked as failed."""
+        target = self.target
+        return target is None or target.frame.pending.isdisjoint(points(target.span))
 
     @property
     def has_news(self) -> bool:
@@ -254,7 +264,7 @@ class Screen:
             self._claim(target)
             if target is not None:
                 pixel_pool.prepare_for_next(target.frame.pixels.nbytes)
-            if ahead_of is None or len(axes) != 2 or self._asked or not ahead_of.box.size:
+            if ahead_of is None or len(axes) != 2 or self.question or not ahead_of.box.size:
                 self._prefetcher.stop()
             else:
                 self._prefetcher.follow(ahead_of, travel, tuple(a for a in axes if a in visible))
@@ -266,38 +276,65 @@ class Screen:
     def _claim(self, target: Target | None) -> None:
         box = target and (target.box if self._wants_arrows else target.span)
         frame = target and (target.frame, target.frame.revision)
-        wanted = target and (frame, box, self._wants_arrows, self._allowed)
+        is_stopped = self.question is not None
+        wanted = target and (frame, box, self._wants_arrows, self._allowed, is_stopped)
         if wanted == self._claimed:
             return
         old, self._claims, self._claimed = self._claims, {}, wanted
-        arrows = None
+        arrows = backdrop = None
         try:
-            self._asked = None if target is None else self._question(target)
+            self._set_timer(None if is_stopped else target)
             if target is not None:
                 driver, new = target.frame.driver, []
-                if self._asked is None:
+                if not is_stopped:
                     arrows = self._arrows_for(target)
                     new = target.claims(self) + ([arrows.claim()] if arrows else [])
+                backdrop = self._backdrop_for(target)
+                if backdrop and (backdrop.is_stored or question.question_for(target.plan())):
+                    new.append(backdrop.claim())
                 driver.replace(old.pop(driver, []), new)
                 self._claims = {driver: new}
-                if self._asked is None:
-                    fill_from_coarser_levels(target.frame, points(target.span))
-                else:
+                if is_stopped:
                     target.frame.blank_pending()
+                else:
+                    fill_from_coarser_levels(target.frame, points(target.span))
             self.arrows = arrows
+            self.backdrop = backdrop
             self.on_change()
         finally:
             for driver, claims in old.items():
                 driver.replace(claims, [])
 
-    def _question(self, target: Target) -> tuple[Target, str] | None:
-        frame, (lineage, level) = target.frame, self._allowed
-        if target.lineage == lineage and frame.level <= level:
+    def _set_timer(self, target: Target | None) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        if target is None or not target.is_waiting_for_finer_level:
+            return
+        lineage, level = self._allowed
+        if target.lineage == lineage and target.frame.level <= level:
+            return
+
+        def ask() -> None:
+            if self._timer is not timer or not target.is_waiting_for_finer_level:
+                return
+            if (text := question.question_for(target.plan())) is None:
+                self._set_timer(target)
+            else:
+                self._asked = target, text
+                self._reclaim()
+
+        self._timer = timer = threading.Timer(question.UNASKED_SECONDS, self._errands.run, [ask])
+        timer.name = "chunkplan-unasked"
+        timer.daemon = True
+        timer.start()
+
+    def _backdrop_for(self, target: Target) -> Backdrop | None:
+        if not target.is_waiting_for_finer_level:
             return None
-        if not frame.stage.is_pooled_upstream or frame.pending.isdisjoint(points(target.span)):
-            return None
-        text = question_for(target.plan())
-        return None if text is None else (target, text)
+        if self.backdrop is not None and self.backdrop.frame is target.frame:
+            return self.backdrop
+        return Backdrop(target.frame, self._axes, lambda: self.on_change())
 
     def _arrows_for(self, target: Target) -> Arrows | None:
         with contextlib.suppress(LookupError):

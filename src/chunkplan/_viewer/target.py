@@ -35,6 +35,11 @@ class Target:
     def lineage(self) -> str:
         return self.frame.window.pipeline._node.lineage
 
+    @property
+    def is_waiting_for_finer_level(self) -> bool:
+        frame = self.frame
+        return frame.stage.is_pooled_upstream and not frame.pending.isdisjoint(points(self.span))
+
     def plan(self) -> Plan:
         return self.plan_of(self.frame.stage, self.box)
 
@@ -56,6 +61,8 @@ class Target:
         stored = range(frame.level + 1, min(pipeline._root.num_levels, pipeline.num_levels))
         # A subsampled or a pooled level costs as much as the one that it is made from.
         for level in (stored[1:] or stored) if bare else ():
+            if pipeline._node.true_level(level) < level:
+                break
             coarse = pipeline.info(level).shape
             stage, _ = pipeline._stage_for(level, rescaled(frame.box, shape, coarse))
             box = rescaled(frame.bounds(bare), shape, coarse)

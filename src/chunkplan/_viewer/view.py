@@ -38,6 +38,7 @@ from chunkplan._viewer.redraws import Redraws
 from chunkplan._viewer.reporter import Reporter
 from chunkplan._viewer.screen import Screen
 from chunkplan._viewer.survey import Read
+from chunkplan._viewer.veil import Veil
 
 _views: list[View] = []
 
@@ -69,6 +70,7 @@ class View:
         )
         self._inspector = Inspector(viewer, self._panes, self._pulse, self._pipeline)
         self._redraws = Redraws(self._panes, self._inspector)
+        self._veil = Veil(viewer, self._panes)
         self._close_up = CloseUp(viewer, self._panes)
         self._link = Link(pipeline, self._pulse.wake)
         camera = viewer.scene.camera.events
@@ -152,7 +154,7 @@ class View:
 
     @property
     def question(self) -> str | None:
-        """Why a costly zoomed-out view waits for `confirm`; None if it does not."""
+        """Why a costly zoomed-out view has stopped and waits for `confirm`; else None."""
         return next(filter(None, (each.screen.question for each in self._panes.shown)), None)
 
     def confirm(self) -> None:
@@ -199,6 +201,8 @@ class View:
             layers.layer_data(pipeline)
             inspector.set_vectors(False)
             inspector.set_overlay(False)
+            if (veil := self._veil.forget()) is not None:
+                remove(self._viewer, veil)
             self._pipeline = pipeline
             self._panes.replace(old, pipeline)
         self._pipeline, self._reporter = pipeline, Reporter()
@@ -226,9 +230,10 @@ class View:
         lead, has_told = self._live, True
         for each in self._panes.all:
             has_told &= self._reporter.catch_up(each, self._pipeline, self._confirm)
+        has_told &= self._veil.catch_up(self._panes.title(self._pipeline))
         is_preview = lead.layer.visible and lead.is_coarse and bool(self._pipeline.ops)
         is_paused = self._pipeline.engine._driver.is_paused
-        self._notes.show(is_preview=is_preview, is_paused=is_paused)
+        self._notes.show(is_preview=is_preview, is_veiled=self._veil.is_shown, is_paused=is_paused)
         # Nothing moves in a pause, and resuming wakes the view.
         is_drawn = has_told and not self._inspector.is_behind
         return is_drawn and all(
@@ -259,6 +264,8 @@ class View:
         for companion in self._inspector.companions:
             companion.follow_image()
         self._panes.move_close_ups(self._pipeline)
+        self._veil.redraw()
+        self._pulse.nudge()
         self._signals.moved.emit()
 
     def _on_layer_renamed(self) -> None:
@@ -280,6 +287,7 @@ class View:
         if not self._is_closed:
             self._inspector.overlay = self._inspector.vectors = None
             self._close_up.forget()
+            self._veil.forget()
             self._notes.forget()
             self._panes.whole, self._panes.close_ups = self._panes.all, []
             self._close()
@@ -309,7 +317,8 @@ class View:
         self._notes.show()
         for live in self._panes.all:
             live.close()
-        for layer in [each.layer for each in (*self._inspector.companions, *self._panes.close_ups)]:
+        extras = [each.layer for each in (*self._inspector.companions, *self._panes.close_ups)]
+        for layer in filter(None, (*extras, self._veil.forget())):
             # The list may be in the middle of removing several layers, this one among them.
             layer.visible = False
             QTimer.singleShot(0, functools.partial(remove, self._viewer, layer))

@@ -11,6 +11,7 @@ from qtpy.QtWidgets import QHBoxLayout, QVBoxLayout, QWidget
 
 from chunkplan._graph.node import SourceNode
 from chunkplan._graph.plan import StagePlan
+from chunkplan._graph.pyramid import pyramid_name
 from chunkplan._viewer.overlay.looks import HELD, STATES, TO_COMPUTE
 from chunkplan._viewer.survey import Survey
 from chunkplan._viewer.widgets.parts import (
@@ -118,10 +119,16 @@ class StageGraph(QWidget):
         output, plan = survey.pipeline._node, survey.plan
         names, nodes = output.names, output.upstream
         edges = [(names[i.lineage], names[node.lineage]) for node in nodes for i in node.inputs]
-        self._set_stages(list(names.values()), edges)
         plans = {stage.name: stage for stage in plan.stages} if plan else {}
+        cards = list(names.values())
+        for own in names.values():
+            if (pooled := pyramid_name(own)) in plans:
+                cards.insert(cards.index(own) + 1, pooled)
+                edges = [(pooled if each == own else each, reader) for each, reader in edges]
+                edges.append((own, pooled))
+        self._set_stages(cards, edges)
         sources = {names[n.lineage]: n.source._name for n in nodes if isinstance(n, SourceNode)}
-        chosen = survey.wish.stage_name or names[output.lineage]
+        chosen = survey.wish.stage_name or cards[-1]
         for name, card in self.cards.items():
             is_known = plan is not None and not plan.stops
             card.set_plan(plans.get(name), survey.counts.get(name, ()), is_known=is_known)
