@@ -180,7 +180,7 @@ def test_a_worker_that_cannot_see_the_destination_writes_nothing(client, p, tmp_
     elsewhere = Token(tmp_path / "elsewhere", "")
     monkeypatch.setattr(Workspace, "running", lambda _: nullcontext(elsewhere))
     with pytest.raises(cp.ChunkplanError, match="workers need the same file system"):
-        cp.export(p, tmp_path / "out.zarr", client=client)
+        cp.export(p, tmp_path / "out.zarr", client=client, verify_chunks=0)
     assert not (tmp_path / "log").exists()
 
 

@@ -98,7 +98,7 @@ def start(source, out, prelude="", **variables):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         p = cp.Pipeline({source!r}, [Times()], 8, engine=cp.Engine("cpu", workers=4))
         {prelude}
-        cp.export(p, {str(out)!r}, **LAYOUT)
+        cp.export(p, {str(out)!r}, verify_chunks=0, **LAYOUT)
     """
     options = {"cwd": Path(__file__).parents[2], "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, "-c", script], env=os.environ | variables, **options)

@@ -51,7 +51,7 @@ def test_a_volume_far_over_the_budget_is_read_little_more_than_once(
 def test_planes_that_barely_fit_are_read_once(make_engine, tmp_path):
     source = virtual((16, 512, 512), (1, 512, 512))
     p = cp.Pipeline(source, [Copy()], (4, 64, 64), engine=make_engine(memory="3.3MB", workers=1))
-    cp.export(p, tmp_path / "out.zarr", levels=1, chunks=(4, 64, 64))
+    cp.export(p, tmp_path / "out.zarr", levels=1, chunks=(4, 64, 64), verify_chunks=0)
     assert len(source.gate.calls) <= 1.3 * 16
 
 
@@ -62,7 +62,7 @@ def test_shards_are_let_go_as_they_are_written(make_engine, tmp_path):
     cp.export(p, tmp_path / "first.zarr", box=np.s_[:1, :1, :1])
     tracemalloc.start()
     try:
-        cp.export(p, tmp_path / "out.zarr", levels=1)
+        cp.export(p, tmp_path / "out.zarr", levels=1, verify_chunks=0)
         _, peak_bytes = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -72,7 +72,9 @@ def test_shards_are_let_go_as_they_are_written(make_engine, tmp_path):
 def test_chunks_that_straddle_shards_are_computed_once(engine, tmp_path):
     array, gate = noise((40, 40)), Gate()
     p = cp.Pipeline(array, [maximum(1, gate, block=(7, 7))], engine=engine)
-    path = cp.export(p, tmp_path / "out.zarr", box=np.s_[3:, 3:], chunks=5, shards=10)
+    path = cp.export(
+        p, tmp_path / "out.zarr", box=np.s_[3:, 3:], chunks=5, shards=10, verify_chunks=0
+    )
     assert_holds(path, [maximum_reference(array, 1)[3:, 3:]])
     assert len(gate.starts) == 36
 
@@ -81,7 +83,7 @@ def test_held_chunks_are_used_and_its_own_are_not_kept(engine, tmp_path):
     gate = Gate()
     p = cp.Pipeline(noise((32, 32)), [probe(gate)], 8, engine=engine)
     p.read(0, np.s_[:16, :16])
-    cp.export(p, tmp_path / "out.zarr", chunks=8, shards=16)
+    cp.export(p, tmp_path / "out.zarr", chunks=8, shards=16, verify_chunks=0)
     assert len(gate.starts) == 16
     assert len(p.plan().stages[-1].held) == 4
 
@@ -115,7 +117,8 @@ def test_stored_chunks_are_dropped_once_no_shard_needs_them(engine, tmp_path):
     source = WatchedArray(noise((256, 32)), (8, 8))
     p, held = cp.Pipeline(source, [Copy()], 8, engine=engine), []
     source.gate.enter = lambda key: held.append(engine.stats().held_bytes)
-    assert_holds(cp.export(p, tmp_path / "out.zarr", chunks=8, shards=16), [source.array])
+    path = cp.export(p, tmp_path / "out.zarr", chunks=8, shards=16, verify_chunks=0)
+    assert_holds(path, [source.array])
     assert len(held) == 32 * 4
     assert max(held) < source.array.nbytes / 2
     assert engine.stats().held_bytes == 0
@@ -124,7 +127,9 @@ def test_stored_chunks_are_dropped_once_no_shard_needs_them(engine, tmp_path):
 def test_batches_fill_across_shards(engine, tmp_path, gate):
     p = cp.Pipeline(cp.open(noise((64, 64)), chunks=64), [probe(gate, batch=8)], 8, engine=engine)
     with ThreadPoolExecutor(1) as pool:
-        export = pool.submit(cp.export, p, tmp_path / "out.zarr", chunks=8, shards=8)
+        export = pool.submit(
+            cp.export, p, tmp_path / "out.zarr", chunks=8, shards=8, verify_chunks=0
+        )
         wait_until(lambda: p.stats()["probe"].running and p.stats()["probe"].queued >= 8)
         gate.open()
         export.result()
@@ -158,7 +163,7 @@ def test_verify_chunks_fails_an_export_whose_op_lacks_its_halo(engine, tmp_path)
     array[24:, 24:] = noise((8, 8))
     options = {"chunks": 8, "verify_chunks": 2}
     lacking = cp.Pipeline(array, [maximum(2, halo=1)], 8, engine=engine)
-    with pytest.raises(cp.ChunkplanError, match=r"(?s)failed its check.*halo"):
+    with pytest.raises(cp.ChunkplanError, match=r"max leaves seams.*halo"):
         cp.export(lacking, tmp_path / "bad.zarr", **options)
     assert not (tmp_path / "bad.zarr").exists()
     right = cp.Pipeline(array, [maximum(2)], 8, engine=engine)

@@ -52,8 +52,8 @@ def export(
         str | None, option("SHAPE", "The voxels in each file: a multiple of the chunks' shape.")
     ] = None,
     verify_chunks: Annotated[
-        int, option("N", "Recheck N written chunks, as `chunkplan verify` does.")
-    ] = 0,
+        int | None, option("N", "Check N chunks for seams; 0 turns the usual check off.")
+    ] = None,
     workers: Annotated[int | None, option("N", "Run on N local dask worker processes.")] = None,
     scheduler: Annotated[
         str | None, option("ADDRESS", "Run on the workers of this dask scheduler.")

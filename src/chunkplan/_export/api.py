@@ -28,7 +28,7 @@ def export(
     levels: int | None = None,
     chunks: int | Sequence[int] | None = None,
     shards: int | Sequence[int] | None = None,
-    verify_chunks: int = 0,
+    verify_chunks: int | None = None,
     progress: bool | None = None,
 ) -> Path:
     """Write a pipeline's result as an OME-Zarr pyramid. If it is interrupted, call it again.
@@ -53,8 +53,9 @@ def export(
     chunks, shards : int or tuple of int, optional
         Of the stored arrays, in voxels and in the pipeline's order of axes. By default chunks of
         about 64**3 voxels, in shards of about 32 MiB.
-    verify_chunks : int, default 0
-        Compute this many written chunks again as `verify` does, and fail if they differ.
+    verify_chunks : int, optional
+        Wrapped functions, op classes and models are checked for seams before anything is written.
+        0 turns that off. A larger number checks that many places, and as many written chunks.
     progress : bool, optional
         Show the plan and a progress bar. By default only in a terminal or a notebook.
 

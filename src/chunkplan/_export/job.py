@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from chunkplan._errors import Cancelled, ChunkplanError, ExportError, InputError
 from chunkplan._export import destination, ome, record
+from chunkplan._export.checking.quick import check_before_export, has_doubtful_ops
 from chunkplan._export.estimate import estimated
 from chunkplan._export.feed import Feed
 from chunkplan._export.journal import Journal
@@ -118,6 +119,9 @@ class Export:
     def _carry_out(self, workspace: Workspace, situation: Situation) -> None:
         layout, pipeline = situation.layout, situation.feed.pipeline
         noted = record.record_of(pipeline, situation.key, len(layout.levels), workspace.destination)
+        if (count := self._options.verify_chunks) != 0 and has_doubtful_ops(situation.feed.stage):
+            for note in situation.runner.call(check_before_export, count):
+                _log.warning("%s", note)
         state = situation.resumed
         state = state or workspace.begin(situation.key, situation.print_.surroundings, layout)
         with workspace.journal(state, layout, writes=True) as journal, workspace.running() as token:
@@ -170,7 +174,9 @@ def _checked(options: Options) -> Options:
     if str(options.version) not in ("0.4", "0.5"):
         raise InputError(f"version must be '0.5' or '0.4', not {options.version!r}")
     counts = {"levels": (1 if options.levels is None else options.levels, 1)}
-    for name, (count, least) in (counts | {"verify_chunks": (options.verify_chunks, 0)}).items():
+    for name, (count, least) in (
+        counts | {"verify_chunks": (options.verify_chunks or 0, 0)}
+    ).items():
         if not isinstance(count, numbers.Integral) or count < least:
             raise InputError(f"{name} must be a whole number of at least {least}, not {count!r}")
     return replace(options, version=str(options.version))

@@ -21,7 +21,7 @@ class Options:
     levels: int | None = None
     chunks: int | Sequence[int] | None = None
     shards: int | Sequence[int] | None = None
-    verify_chunks: int = 0
+    verify_chunks: int | None = None
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan._grid import Box, ChunkGrid, Shape
+from chunkplan._grid import Box, ChunkGrid, Kind, Shape
 from chunkplan._grid.box import hull, in_halves, intersect, slices_within
 
 Reader: TypeAlias = Callable[[Box], NDArray[Any]]
@@ -21,6 +21,10 @@ _MOST_VOXELS_AT_ONCE = 2**18
 _MOST_PIECE_BYTES, _MOST_PIECE_SHARE = 32 * 2**20, 1 / 16
 # Sums in another order differ by up to about this many steps of their largest value.
 _ROUNDING_STEPS = 64
+# Of the values' range. A network's floats depend on the size of its block and its batch.
+_ALLOWED_SHARE = 1e-4
+# Over a smaller range, a step of one is no rounding.
+_MIN_ROUNDED_RANGE = 16
 
 
 @dataclass
@@ -91,6 +95,22 @@ def errors_between(a: NDArray[Any], b: NDArray[Any]) -> NDArray[Any]:
             # It may wrap, but is right when unsigned. Floats would lose the last bits.
             errors = (np.maximum(a, b) - np.minimum(a, b)).view(f"u{dtype.itemsize}").astype(float)
     return np.asarray(errors)
+
+
+def value_range(values: NDArray[Any]) -> float:
+    """Of the finite ones."""
+    values = np.abs(values) if values.dtype.kind == "c" else values
+    values = values[np.isfinite(values)] if values.dtype.kind == "f" else values
+    return float(values.max()) - float(values.min()) if values.size else 0.0
+
+
+def allowance(values: NDArray[Any], kind: Kind) -> float:
+    """The largest difference from these values that rounding explains."""
+    if kind != "image":
+        return 0.0
+    spread = value_range(values)
+    is_rounded = values.dtype.kind in "iu" and spread >= _MIN_ROUNDED_RANGE
+    return max(_ALLOWED_SHARE * spread, _rounding(values), float(is_rounded))
 
 
 def _same(a: NDArray[Any], b: NDArray[Any]) -> NDArray[np.bool_]:

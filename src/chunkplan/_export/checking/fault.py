@@ -11,7 +11,7 @@ from chunkplan._export.checking.recut import recut_stage
 from chunkplan._export.checking.regions import nearest_inside, regions_behind
 from chunkplan._export.checking.seams import Cut
 from chunkplan._graph.op import Op
-from chunkplan._graph.op_stage import setup_of
+from chunkplan._graph.op_stage import OpSetup, setup_of
 from chunkplan._graph.stage import Stage
 from chunkplan._graph.step import total_halo
 from chunkplan._grid import Box
@@ -35,8 +35,10 @@ class Fault(NamedTuple):
             )
         causes = [
             f"The result of {name} depends on where its blocks meet. Raise its halo, now "
-            f"{self.op.halo}, to as far as it looks. No halo helps an op that uses statistics of "
-            "its block, positions within it or random numbers."
+            f"{self.op.halo}, to as far as it looks. No halo helps an op that labels its block, or "
+            "uses its statistics, positions within it or random numbers. Find statistics "
+            "beforehand and pass them as parameters, give the pipeline chunks as large as the "
+            "volume, or blend an image's blocks with overlap."
         ]
         if "c" in stage.axes and setup_of(stage).steps[0].regrid.added is None:
             causes.append("If it looks at other channels, set mixes_channels.")
@@ -64,14 +66,21 @@ def _first_fault(chunkings: Chunkings, box: Box) -> Fault | None:
     return rounding
 
 
+def up_to_each_op(setup: OpSetup) -> Iterator[OpSetup]:
+    """The stage as far as each of its opaque ops."""
+    for at, step in enumerate(setup.steps):
+        if step.is_opaque:
+            steps = setup.steps[: at + 1]
+            sources = setup.sources[: 1 + sum(len(each.others) for each in steps)]
+            yield replace(setup, steps=steps, sources=sources)
+
+
 def _faults(chunkings: Chunkings, stage: Stage, region: Box) -> Iterator[Fault]:
     """Each op in turn is made the stage's last. The inputs stay, so that it alone can differ."""
     setup = setup_of(stage)
-    opaque = [at for at, step in enumerate(setup.steps) if step.is_opaque]
-    for at in opaque:
-        steps = setup.steps[: at + 1]
-        sources = setup.sources[: 1 + sum(len(step.others) for step in steps)]
-        part = replace(setup, steps=steps, sources=sources)
+    parts = list(up_to_each_op(setup))
+    for part in parts:
+        steps = part.steps
         later = tuple(map(int.__sub__, total_halo(setup.steps), total_halo(steps)))
         own: Stage = recut_stage(part, Cut(setup.chunks, (0,) * len(later)))
         found = chunkings.compare(
@@ -84,4 +93,4 @@ def _faults(chunkings: Chunkings, stage: Stage, region: Box) -> Iterator[Fault]:
             yield Fault(steps[-1].op, stage, found.is_rounding)
     whole_stage = [recut_stage(setup, cut) for cut in chunkings.cuts_of(stage)]
     if (found := chunkings.compare(stage, whole_stage, region)).count:
-        yield Fault(setup.steps[opaque[0]].op, stage, found.is_rounding)
+        yield Fault(parts[0].steps[-1].op, stage, found.is_rounding)

@@ -57,7 +57,8 @@ def _smaller(tile: Shape) -> Shape:
 def recut_stage(setup: OpSetup, cut: Cut) -> Stage:
     """The result of a cut's blocks, on a grid that other stages can read."""
     shifted = _ShiftedWork(setup, cut)
-    blocks = shifted.stage(shifted)
+    # With a lineage of its own, its calls stay out of the pipeline's statistics.
+    blocks = replace(shifted.stage(shifted), lineage=digest(setup.group.lineage, "shifted"))
     grid = ChunkGrid(blocks.info.shape, tuple(map(min, setup.chunks, cut.sides)))
     read = Input(blocks, _Shift(cut.lead, whole(grid.shape)))
     key, lineage = digest(blocks.key, grid.chunks), digest(blocks.lineage, "recut")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from chunkplan._errors import InputError
 from chunkplan._export.checking.chunkings import Chunkings
-from chunkplan._export.checking.differences import Differences
+from chunkplan._export.checking.differences import Differences, allowance
 from chunkplan._export.checking.fault import fault_near
 from chunkplan._export.checking.verification import Verification
 from chunkplan._graph.limits import check_streamed
@@ -72,7 +72,8 @@ def recheck(pipeline: Pipeline, level: int, box: BoxLike, written: NDArray[Any])
     def stored(piece: Box) -> NDArray[Any]:
         return written[slices_within(piece, region)]
 
-    found = chunkings.compare(stored, chunkings.others, region)
+    tolerance = allowance(written, frozen.info(level).kind)
+    found = chunkings.compare(stored, chunkings.others, region, tolerance)
     otherwise = (
         "No op was found at fault. What is stored may be damaged, or come from another device or "
         "another version of the source."
