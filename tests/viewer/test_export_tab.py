@@ -92,6 +92,7 @@ def test_an_export_yields_to_the_screen_and_is_resumed_after_cancel(
     look_at(viewer, (64, 64), 2)
     user.wait()
     open_tab(user, "Export")
+    tab.destination.checks_seams.click()
     until(tab.plan.start_button.isEnabled)
     gate.shut()
     calls = len(gate.calls)

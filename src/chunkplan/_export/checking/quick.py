@@ -54,7 +54,8 @@ def check_before_export(feed: Feed, count: int | None) -> list[str]:
     findings = list(QuickCheck(feed, count or _PLACES).findings())
     if fault := next((each for each in findings if each.is_fault), None):
         raise ExportError(
-            f"{fault.text} To export it as it is, set verify_chunks=0 (--verify-chunks 0)."
+            f"{fault.text} To export it as it is, set verify_chunks=0 (--verify-chunks 0), or "
+            'untick "Check for seams" in the Export tab.'
         )
     return [each.text for each in findings]
 

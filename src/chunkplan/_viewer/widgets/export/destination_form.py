@@ -7,7 +7,7 @@ from pathlib import Path
 
 from napari.utils.history import get_save_history
 from qtpy.QtCore import Signal
-from qtpy.QtWidgets import QFormLayout, QLineEdit
+from qtpy.QtWidgets import QCheckBox, QFormLayout, QLineEdit
 
 from chunkplan._graph.source import Source
 from chunkplan._viewer.export.destination import checked_path, folder_beside
@@ -31,17 +31,22 @@ class DestinationForm(Card):
         self.name, self.folder, self.format = QLineEdit(), QLineEdit(), combo_box()
         self.browse_button = button("Browse", "Choose the folder to put it in")
         self.format.addItems(_FORMATS.values())
+        self.checks_seams = QCheckBox("Check for seams")
+        self.checks_seams.setToolTip("Try functions, op classes and models under two chunkings")
+        self.checks_seams.setChecked(True)
         form = QFormLayout()
         form.setVerticalSpacing(2)
         form.addRow("Name", self.name)
         form.addRow("Folder", row(self.folder, self.browse_button))
         form.addRow("Format", self.format)
+        form.addRow("", self.checks_seams)
         self.body.addLayout(form)
         self.name.textEdited.connect(self._on_edit)
         self.name.textChanged.connect(self._on_renamed)
         self.folder.textEdited.connect(self._on_edit)
         self.folder.textChanged.connect(self.folder.setToolTip)
         self.format.activated.connect(self._on_edit)
+        self.checks_seams.toggled.connect(self._on_edit)
         self.browse_button.clicked.connect(self._browse)
 
     @property

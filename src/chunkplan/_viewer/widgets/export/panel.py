@@ -132,7 +132,11 @@ class ExportPanel(QWidget):
             return
         if not self.destination.is_looking:
             options = Options(
-                region.level, region.at_level(pipeline), False, self.destination.version
+                region.level,
+                region.at_level(pipeline),
+                False,
+                self.destination.version,
+                verify_chunks=None if self.destination.checks_seams.isChecked() else 0,
             )
             self._planner.plan(Order(pipeline, path, options, placement_warnings(layer, pipeline)))
         self._show_plan()
