@@ -4,6 +4,7 @@ from skimage.filters import threshold_otsu
 
 import chunkplan as cp
 from chunkplan import ops
+from tests.support.probes import Gate, probe
 
 
 def test_normalising_uses_one_frozen_statistic(engine):
@@ -70,3 +71,23 @@ def test_partial_results_are_not_held(make_engine):
     data, engine = np.arange(4096, dtype=np.float32), make_engine()
     ops.Normalize.from_percentiles(cp.Pipeline(data, [ops.Scale(2)], 64, engine=engine))
     assert engine.stats().held_bytes == 2 * data.nbytes
+
+
+def test_a_pooled_level_is_sampled_all_over_where_it_is_computed(make_engine):
+    data = np.random.default_rng(0).integers(0, 100, (2, 1200, 1200), np.uint16)
+    data[0, 600:] += 100
+    data[1, :, 600:] += 1000
+    found = []
+    for _ in range(2):
+        gate = Gate()
+        p = cp.Pipeline(
+            cp.open(data, "cyx"), [probe(gate, pinned_level=0)], 40, engine=make_engine()
+        )
+        found.append(ops.Normalize.from_percentiles(p, 10, 90, level=2))
+        assert len(gate.starts) <= 2 * 64
+    assert found[0] == found[1]
+    # Means of 16 voxels would give 44 and 156.
+    for c in range(2):
+        ends = found[0].low[c], found[0].high[c]
+        assert ends == pytest.approx(np.percentile(data[c] + 1, [10, 90]), abs=3)
+    assert ops.Threshold.otsu(p, level=2, box=np.s_[1]).low == 101

@@ -11,7 +11,6 @@ import chunkplan as cp
 from chunkplan import ops
 from chunkplan._graph.group import tuning
 from chunkplan._pipeline.catalogue import _built_in_ops
-from chunkplan._viewer import question
 from chunkplan._viewer.widgets.editor import auto, families
 from chunkplan._viewer.widgets.editor.draft import Step
 from chunkplan._viewer.widgets.editor.scales import Amount, Span, stops_for
@@ -140,13 +139,13 @@ def test_a_blank_channel_keeps_its_values_and_auto_says_so(engine):
     assert found.note == "channel 1 is not set, as the percentiles 0 and 100 are both 7"
 
 
-def test_auto_starts_no_costly_work(engine, monkeypatch):
-    monkeypatch.setattr(question, "_MOST_VOXELS", 2**20)
-    gate = Gate()
-    p = cp.Pipeline(virtual((2048, 2048), (256, 256)), [probe(gate, pinned_level=0)], engine=engine)
-    with pytest.raises(cp.ChunkplanError, match="zoom in"):
-        auto.read_values(p, 1, cp.Box((0, 0), (1024, 1024)), threading.Event())
-    assert not gate.calls
+def test_auto_samples_a_pooled_level(engine):
+    gate, source = Gate(), virtual((2**15, 2**15), (256, 256))
+    p = cp.Pipeline(source, [probe(gate, pinned_level=0)], engine=engine)
+    values = auto.read_values(p, 6, cp.Box((0, 0), (256, 512)), threading.Event())
+    values.finite_range()
+    assert 32 < len(gate.starts) <= 64
+    assert max(y for y, _ in gate.starts) < 2**14
 
 
 def test_the_tuned_op_starts_a_stage_with_the_same_bits_and_thin_tiles(engine):

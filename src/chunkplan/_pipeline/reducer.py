@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import threading
@@ -30,6 +31,8 @@ from chunkplan._kernels.library.reductions import (
     Sum,
 )
 from chunkplan._pipeline.request import Request
+from chunkplan._pipeline.sample import read_sample, unpooled_level
+from chunkplan.ops._statistics import AtHand, Values
 
 if TYPE_CHECKING:
     from chunkplan._pipeline.pipeline import Pipeline
@@ -48,6 +51,13 @@ class Reducer:
         self._dtype = stored_as(self.info.dtype)
         if self._dtype.kind == "c":
             raise InputError(f"a reduction needs real voxels, not {self._dtype}")
+
+    def for_statistics(self) -> Values:
+        """Itself, or a sample if its level is pooled."""
+        pipeline, level = self._pipeline, self._level
+        if not self.box.size or unpooled_level(pipeline, level) == level:
+            return self
+        return AtHand(self.info, self.box, functools.partial(read_sample, pipeline, level))
 
     def part(self, box: Box) -> Reducer:
         return Reducer(self._pipeline, self._level, box)

@@ -18,7 +18,8 @@ from chunkplan._graph.per_channel import in_channel_order
 from chunkplan._graph.plan import Plan
 from chunkplan._grid import ArrayInfo, Box
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._viewer.question import question_for
+from chunkplan._pipeline.request import Request
+from chunkplan._pipeline.sample import read_sample, unpooled_level
 from chunkplan._viewer.widgets.editor.scales import Span
 from chunkplan.ops._statistics import (
     AtHand,
@@ -66,19 +67,21 @@ def on_screen(pipeline: Pipeline, plan: Plan | None) -> tuple[int, Box]:
 
 
 def read_values(pipeline: Pipeline, level: int, box: Box, is_unwanted: threading.Event) -> Values:
-    stage, _ = pipeline._stage_for(level, box)
-    if stage.is_pooled_upstream and question_for(pipeline.plan(level, box)):
-        raise InputError("its input would take long to compute for this view; zoom in")
-    if box.size > _MOST_VOXELS_AT_HAND or pipeline.info().dtype.kind == "c":
+    is_pooled = unpooled_level(pipeline, level) != level
+    if (box.size > _MOST_VOXELS_AT_HAND and not is_pooled) or pipeline.info().dtype.kind == "c":
         return values_in(pipeline, level, box)
 
-    def read(part: Box) -> NDArray[Any]:
-        request = pipeline.request(level, part)
+    def wait(request: Request) -> NDArray[Any]:
         while not is_unwanted.is_set():
             with contextlib.suppress(TimeoutError):
                 return request.result(_POLL_SECONDS)
         request.cancel()
         raise Cancelled
+
+    def read(part: Box) -> NDArray[Any]:
+        if is_pooled:
+            return read_sample(pipeline, level, part, wait)
+        return wait(pipeline.request(level, part))
 
     return AtHand(pipeline.info(level), box, read)
 
