@@ -103,15 +103,23 @@ class KernelOp(Op):
             check_real(info, self.name)
         if self._inputs and not site.others:
             site = replace(site, others=(source,) * len(self._inputs))
-        ops = list(channel_ops(self, info))
-        image = merged([op._image(source, site) for op in ops], source)
+        ops = channel_ops(self, info)
+        image = (
+            merged([op._image(source, site) for op in ops], source)
+            if ops
+            else self._image(source, site)
+        )
         kind = self._kind(site)
         if self._changes_grid:
             info = self._regrid(site).result_info(info)
         dtype = info.dtype if self._keeps_dtype(site) else image.dtype
-        ranges = {op._range(value_range(site.info), dtype) for op in ops}
-        shared = UNIT if kind == "mask" else ranges.pop() if len(ranges) == 1 else UNKNOWN
-        return image, unchecked_replace(info, dtype=dtype, kind=kind, _range=shared)
+        given = value_range(site.info)
+        own = UNIT if kind == "mask" else (ops[0] if ops else self)._range(given, dtype)
+        if ops and kind != "mask" and any(op._range(given, dtype) != own for op in ops):
+            own = UNKNOWN
+        if (dtype, kind, own) != (info.dtype, info.kind, info._range):
+            info = unchecked_replace(info, dtype=dtype, kind=kind, _range=own)
+        return image, info
 
     # The engine compiles the op, and needs the rest only for a subclass that overrides some of it.
 

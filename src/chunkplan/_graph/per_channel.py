@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar, get_args
 
 import numpy as np
@@ -64,6 +64,8 @@ def is_per_channel(cls: type[Op], name: str) -> bool:
 
 
 def given_per_channel(op: Op) -> dict[str, dict[int | str, Any]]:
+    if dict not in map(type, vars(op).values()):
+        return {}
     return {k: v for k, v in vars(op).items() if type(v) is dict and is_per_channel(type(op), k)}
 
 
@@ -116,22 +118,22 @@ def in_channel_order(given: Mapping[int | str, _T], info: ArrayInfo) -> list[_T]
     return [values[index] for index in range(len(values))]
 
 
-def channel_ops(op: _Op, info: ArrayInfo) -> Iterator[_Op]:
-    """The op with each channel's numbers; or only itself, if all channels share them."""
+def channel_ops(op: _Op, info: ArrayInfo) -> list[_Op]:
+    """The op with each channel's numbers; none if all channels share them."""
     values = {}
     for name, given in given_per_channel(op).items():
         try:
             values[name] = in_channel_order(given, info)
         except InputError as error:
             raise InputError(f"{op.name}'s {name}: {error}") from None
-    if not values:
-        yield op
-        return
-    for index in range(channel_count(info)):
+    ops = []
+    for index in range(channel_count(info) if values else 0):
+        own = {name: each[index] for name, each in values.items()}
         try:
-            yield type(op)(**(dict(op) | {name: each[index] for name, each in values.items()}))
+            ops.append(type(op)(**(dict(op) | own)))
         except InputError as error:
             raise InputError(f"{error}, in channel {channel_text(index, info)}") from None
+    return ops
 
 
 def merged(results: Sequence[Image], source: Image) -> Image:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ class ValueRange(NamedTuple):
         return ValueRange(min(one_end, other_end), max(one_end, other_end), self.basis)
 
     def at_most(self, basis: Basis) -> ValueRange:
-        return self._replace(basis=min(self.basis, basis))
+        return ValueRange(self.low, self.high, min(self.basis, basis))
 
     @property
     def after_any_code(self) -> ValueRange:
@@ -46,6 +47,7 @@ UNKNOWN = ValueRange(-math.inf, math.inf, Basis.UNKNOWN)
 UNIT = ValueRange(0, 1, Basis.ASSUMED)
 
 
+@functools.cache
 def stored_range(dtype: np.dtype[Any]) -> ValueRange:
     if dtype.kind not in "iu":
         return UNIT
