@@ -29,7 +29,8 @@ _STEPS = np.sqrt([2, 3, 5, 7, 11])
 
 
 def unpooled_level(pipeline: Pipeline, level: int) -> int:
-    """The coarsest one, up to `level`, of which no input is pooled either."""
+    """Where it is really computed; or finer, if a further input is pooled there."""
+    level = pipeline._node.true_level(level)
     while level and pipeline._stage_for(level, None)[0].is_pooled_upstream:
         level -= 1
     return level
