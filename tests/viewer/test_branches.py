@@ -10,19 +10,17 @@ from napari.layers import Labels, Vectors
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._viewer import question
 from chunkplan._viewer.view import views_in
 from chunkplan.ops import _model
 from tests.support.canvas import (
     assert_shows_exact_values,
-    look_at,
     painted,
     screenshot,
     shown,
     states_on_canvas,
 )
 from tests.support.networks import convolutions, run_whole
-from tests.support.probes import Gate, probe, virtual
+from tests.support.probes import Gate, probe
 from tests.support.reference import assert_close, gaussian, noise, texture
 
 DATA = noise((90, 100))
@@ -166,53 +164,6 @@ def test_a_model_is_chosen_by_its_path(viewer, user, tmp_path, monkeypatch):
     assert threads[0] is not threading.main_thread()
     pixels, _, box = shown(user.widget.view)
     assert_close(pixels, run_whole(convolutions(path, ndim=2), DATA[None], 2)[box])
-
-
-@pytest.mark.usefixtures("no_prefetch")
-def test_a_costly_zoomed_out_view_asks_first(
-    viewer, user, settle, until, engine, notices, monkeypatch
-):
-    monkeypatch.setattr(question, "_MOST_VOXELS", 2**20)
-    gate, source = Gate(), cp.open(virtual((2048, 2048), (256, 256)))
-    p = cp.Pipeline(source, [probe(gate, pinned_level=0)], engine=engine)
-    settle(view := cp.show(cp.Pipeline(source, engine=engine), viewer))
-    view.pipeline = p
-    user.wait()
-    assert not shown(view)[0].any()
-    view._live.screen.confirm(p._node.lineage, view.plan.level - 1)
-    user.wait()
-    assert view.plan.level > 0
-    assert "64 chunks of probe" in view.question
-    until(lambda: notices)
-    assert view.question in notices.pop()
-    assert (gate.calls, user.widget.confirm_button.isVisible()) == ([], True)
-
-    zoom = viewer.scene.camera.zoom
-    look_at(viewer, (100, 100), 4)
-    user.wait()
-    assert (view.question, len(gate.calls)) == (None, 1)
-    assert_shows_exact_values(view)
-
-    monkeypatch.setattr(question, "_MOST_SECONDS", 0)
-    look_at(viewer, (1024, 1024), zoom)
-    user.wait()
-    assert len(gate.calls) == 1
-    user.click(user.widget.confirm_button)
-    assert (view.question, len(gate.calls), user.widget.confirm_button.isVisible()) == (
-        None,
-        64,
-        False,
-    )
-    assert (shown(view)[0] == 8).all()
-
-
-def test_a_cheap_zoomed_out_view_does_not_ask(viewer, settle, engine):
-    p = cp.Pipeline(
-        virtual((2048, 2048), (256, 256)), [probe(Gate(), pinned_level=0)], engine=engine
-    )
-    settle(view := cp.show(p, viewer))
-    assert view.plan.level > 0
-    assert (shown(view)[0] == 8).all()
 
 
 def test_the_overlay_shows_the_blocks_that_a_finished_view_was_blended_from(viewer, settle, engine):

@@ -57,6 +57,8 @@ def view(
         window.settle()
         window.screenshot(screenshot)
         _print_stats(window.view.pipeline, screenshot)
+        if window.view.question:
+            print(window.view.question)
         window.close()
 
 

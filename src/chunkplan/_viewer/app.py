@@ -96,12 +96,11 @@ class App:
             raise ChunkplanError(f"cannot write {path}: {describe(error)}") from error
 
     def close(self) -> None:
-        """Close the window, and raise if what it showed had failed or was too costly to start."""
+        """Close the window, and raise if what it showed had failed."""
         failures = [
             screen.problem or (screen.target.frame.failure if screen.target else None)
             for screen in (each.screen for view in self._views for each in view._panes.all)
         ]
-        failures += [ChunkplanError(view.question) for view in self._views if view.question]
         self.viewer.close()
         for failure in filter(None, failures):
             raise failure

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from chunkplan._errors import ChunkplanError
 from chunkplan._grid import Box
 from chunkplan._grid.box import intersect, points
+from chunkplan._kernels.cache import compile_count, is_compiling
 from chunkplan._pipeline.dask_array import display_slicer
 from chunkplan._pipeline.window import Window
 from chunkplan._schedule.driver import Driver
@@ -315,10 +316,13 @@ class Screen:
         if target.lineage == lineage and target.frame.level <= level:
             return
 
+        compiles = compile_count()
+
         def ask() -> None:
             if self._timer is not timer or not target.is_waiting_for_finer_level:
                 return
-            if (text := question.question_for(target.plan())) is None:
+            has_compiled = is_compiling() or compile_count() != compiles
+            if has_compiled or (text := question.question_for(target.plan())) is None:
                 self._set_timer(target)
             else:
                 self._asked = target, text

@@ -51,8 +51,7 @@ class Veil:
         backdrop = _backdrop_of(waiting[0]) if waiting else None
         if backdrop is None:
             self._waits_since = None
-            if (layer := self.forget()) is not None:
-                remove(self._viewer, layer)
+            self.lift()
             return True
         now = time.monotonic()
         lineage = backdrop.frame.stage.lineage
@@ -77,6 +76,11 @@ class Veil:
         self._drawn = state
         self._drawn_at = time.monotonic()
         return True
+
+    def lift(self) -> None:
+        """It comes back, right above the view's layers, if it is still needed."""
+        if (layer := self.forget()) is not None:
+            remove(self._viewer, layer)
 
     def forget(self) -> Layer | None:
         """Returns the layer, if any, for the caller to remove."""

@@ -133,6 +133,7 @@ class View:
             return
         if is_shown:
             self._check_open()
+            self._veil.lift()
         self._inspector.set_overlay(bool(is_shown))
         self._signals.changed.emit()
 
@@ -201,8 +202,7 @@ class View:
             layers.layer_data(pipeline)
             inspector.set_vectors(False)
             inspector.set_overlay(False)
-            if (veil := self._veil.forget()) is not None:
-                remove(self._viewer, veil)
+            self._veil.lift()
             self._pipeline = pipeline
             self._panes.replace(old, pipeline)
         self._pipeline, self._reporter = pipeline, Reporter()

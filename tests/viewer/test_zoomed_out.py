@@ -1,0 +1,109 @@
+"""Views of levels that are made from a finer one."""
+
+import numpy as np
+import pytest
+from scipy import ndimage
+
+import chunkplan as cp
+from chunkplan import ops
+from chunkplan._viewer import question
+from chunkplan._viewer.badge import badge_of
+from tests.support.canvas import assert_shows_exact_values, look_at, shown
+from tests.support.probes import maximum, virtual
+from tests.support.reference import noise
+
+pytestmark = pytest.mark.usefixtures("no_prefetch")
+
+
+def on_canvas(viewer, point):
+    """The colours around a point of the image."""
+    picture, camera = viewer.screenshot(flash=False)[..., :3], viewer.scene.camera
+    middle = np.array(picture.shape[:2]) / 2
+    y, x = (middle + np.subtract(point, camera.center[-2:]) * camera.zoom).astype(int)
+    return picture[y - 15 : y + 15, x - 15 : x + 15].astype(int)
+
+
+def test_a_costly_view_shows_the_source_dimmed_and_stops_until_it_is_confirmed(
+    viewer, user, settle, until, engine, gate, notices, monkeypatch
+):
+    monkeypatch.setattr(question, "UNASKED_SECONDS", 0.3)
+    data = np.zeros((2048, 2048), np.uint8)
+    data[:, 1024:] = 100
+    source = cp.open([data, data[::2, ::2], data[::4, ::4]], chunks=256)
+    chain = [maximum(1, gate, slots=1, cost=(0, 1), block=256), ops.Threshold(50)]
+    settle(view := cp.show(cp.Pipeline(source, engine=engine), viewer))
+    view.pipeline = p = cp.Pipeline(source, chain, engine=engine)
+    user.wait()
+    level = view.plan.level
+    assert level > 0
+    assert "64 chunks of max" in view.question
+    until(lambda: notices)
+    assert view.question in notices.pop()
+    assert user.widget.confirm_button.isVisible()
+    user.widget.tabs.setCurrentWidget(panel := user.widget.plan_panel)
+    until(lambda: [*panel.graph.cards] == ["source", "max", "threshold", "pyramid:threshold"])
+
+    assert not shown(view)[0].any()
+    assert "not computed" in badge_of(viewer).text()
+    assert [layer.name for layer in viewer.layers][1:] == [f"not computed: {view.layers[0].name}"]
+    dark, bright = (on_canvas(viewer, (1024, x)) for x in (500, 1500))
+    assert 0 < np.median(dark) < 30 < np.median(bright) < 128
+    assert len(np.unique(dark)) > 1, "it is hatched"
+
+    gate.open()
+    until(lambda: not engine.stats().jobs)
+    (first,) = gate.starts
+    assert all(511 <= start < 1536 for start in first), "it begins in the middle"
+    view._live.screen.confirm(p._node.lineage, level - 1)
+    user.wait()
+    assert (len(gate.calls), bool(view.question)) == (1, True)
+
+    zoom = viewer.scene.camera.zoom
+    monkeypatch.setattr(question, "UNASKED_SECONDS", 60)
+    look_at(viewer, (100, 100), 4)
+    user.wait()
+    assert (view.question, len(gate.calls), len(viewer.layers)) == (None, 2, 1)
+    assert_shows_exact_values(view)
+
+    gate.shut()
+    monkeypatch.setattr(question, "UNASKED_SECONDS", 0.3)
+    look_at(viewer, (1024, 1024), zoom)
+    user.wait()
+    assert view.question
+    gate.open()
+    user.click(user.widget.confirm_button)
+    assert (view.question, len(gate.calls), len(viewer.layers)) == (None, 64, 1)
+    assert not user.widget.confirm_button.isVisible()
+    expected = ndimage.maximum_filter(data, 3)[:: 2**level, :: 2**level] > 50
+    np.testing.assert_array_equal(shown(view)[0], expected)
+
+
+def test_the_veil_covers_only_what_is_not_computed_and_goes_with_its_view(
+    viewer, until, engine, gate, monkeypatch
+):
+    monkeypatch.setattr(question, "UNASKED_SECONDS", 60)
+    source = cp.open(virtual((3, 2048, 2048), (1, 512, 512)), voxel_size=(3, 0.5, 0.5))
+    p = cp.Pipeline(source, [maximum(1, gate, slots=1, block=(1, 512, 512))], engine=engine)
+    view = cp.show(p, viewer)
+    extent = viewer.layers.extent.world.copy()
+    gate.wait_for_calls(1)
+    gate.let_one_through()
+    until(lambda: len(viewer.layers) == 2 and not viewer.layers[1].data.all())
+    veil = viewer.layers[1]
+    _, y, x = np.add(gate.starts[0], 1)
+    clear = np.argwhere(veil.data == 0)
+    corners = [veil.data_to_world(each)[1:] for each in (clear.min(0), clear.max(0))]
+    np.testing.assert_allclose(corners, np.array([(y, x), (y + 511, x + 511)]) / 2, atol=2)
+    np.testing.assert_allclose(viewer.layers.extent.world, extent)
+    viewer.layers.remove(view.layers[0])
+    until(lambda: not viewer.layers)
+    gate.open()
+
+
+def test_a_cheap_view_does_not_ask_and_shows_the_share_of_full_resolution(viewer, settle, engine):
+    data = noise((2048, 2048))
+    p = cp.Pipeline(data, [ops.TopHat(5), ops.Threshold(150)], engine=engine)
+    settle(view := cp.show(p, viewer))
+    share = (ndimage.white_tophat(data, 5) >= 150).mean()
+    assert (view.plan.level > 0, view.question, len(viewer.layers)) == (True, None, 1)
+    assert shown(view)[0].mean() == pytest.approx(share, rel=0.05)
