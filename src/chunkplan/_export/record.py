@@ -29,6 +29,7 @@ _REASONS = {
     "recipe": "its recipe is another",
     "level": "it is of another level",
     "box": "it is of another box",
+    "calibration": "it has another voxel size, place or unit",
     "version": "it is another version of OME-Zarr",
     "levels": "it has other levels",
     "chunks": "it has other chunks",
@@ -49,12 +50,14 @@ def key_of(pipeline: Pipeline, print_: Fingerprint, options: Options, box: Box) 
     }
     for name, sides in (("chunks", options.chunks), ("shards", options.shards)):
         key[name] = None if sides is None else whole_per_axis(sides, axes, 1, name)
+    if options.calibration.given:
+        key["calibration"] = options.calibration.given
     return dict(json.loads(json.dumps(key)))
 
 
 def difference(earlier: Any, key: dict[str, Any]) -> str | None:
     earlier = earlier if isinstance(earlier, dict) else {}
-    return next((why for name, why in _REASONS.items() if earlier.get(name) != key[name]), None)
+    return next((why for name, why in _REASONS.items() if earlier.get(name) != key.get(name)), None)
 
 
 def record_of(

@@ -68,7 +68,8 @@ def assess(
         pipeline = reopened(pipeline)
         print_ = fingerprint(pipeline, check_cancelled) if print_.is_stale else print_
     box = as_box(options.box, pipeline.info(options.level).shape)
-    info = cropped(pipeline.info(options.level), box)
+    infos = (pipeline.info(), pipeline.info(options.level))
+    info = cropped(options.calibration.applied(infos, has_chunks=True)[1], box)
     feed, runner = start(pipeline)
     key = record.key_of(pipeline, print_, options, box)
     layout = chosen(info, options, feed.stage.grid.chunks, feed.driver.budget_bytes)

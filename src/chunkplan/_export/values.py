@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from chunkplan._formats.overrides import Overrides
 from chunkplan._grid import BoxLike
 from chunkplan._wording import duration_text, size_text
 
 
 @dataclass(frozen=True)
 class Options:
-    """The arguments of `chunkplan.export` that have these names."""
+    """The arguments of `chunkplan.export` that have these names, and a layer's calibration."""
 
     level: int = 0
     box: BoxLike = None
@@ -22,6 +23,8 @@ class Options:
     chunks: int | Sequence[int] | None = None
     shards: int | Sequence[int] | None = None
     verify_chunks: int | None = None
+    calibration: Overrides = field(default_factory=Overrides)
+    """The voxel size, offset and units of level 0 to store, in place of the pipeline's own."""
 
 
 @dataclass(frozen=True)
