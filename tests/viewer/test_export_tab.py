@@ -70,12 +70,19 @@ def test_a_result_is_planned_exported_replaced_and_opened(
     user.enter(tab.destination.name, "cells.zarr/inside")
     assert not tab.plan.start_button.isEnabled()
     until(tab.plan.error.isVisible)
+    user.enter(tab.destination.name, "cells.ome.tiff")
+    assert "cannot be written as .tiff" in tab.plan.error.text().replace("\N{ZERO WIDTH SPACE}", "")
     user.enter(tab.destination.name, "cells-result")
+    (result,) = user.widget.view.layers
+    result.rotate = 30
+    until(tab.plan.error.isVisible)
+    result.rotate, result.scale = 0, (4, 2, 2)
     user.enter(tab.region.box.ends["y"][1], "49")
     user.choose(tab.destination.format, tab.destination.format.itemText(1))
     card = start("Replace")
     until(card.open_button.isVisible)
     assert zarr.open_group(path, mode="r").metadata.zarr_format == 2
+    assert cp.open(path).info().voxel_size == (4, 2, 2)
     user.click(card.open_button)
     assert_close(np.asarray(viewer.layers[-1].data[0]), gaussian(array, 2)[:, :50])
     assert notices == [f"Exported {path}"] * 2

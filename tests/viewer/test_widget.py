@@ -82,7 +82,7 @@ def test_it_follows_a_pipeline_set_from_code_and_a_removed_layer(viewer, engine,
     assert (user.widget.view, user.cards) == (None, [])
 
 
-def test_the_result_follows_its_input_layer(viewer, user):
+def test_the_result_follows_its_input_layer(viewer, user, until):
     labels = viewer.add_labels(np.zeros((50, 60), np.uint8))
     user.add("gaussian")
     view = user.widget.view
@@ -92,6 +92,11 @@ def test_the_result_follows_its_input_layer(viewer, user):
     labels.undo()
     user.wait()
     assert not shown(view)[0].any()
+    before = view.pipeline
+    labels.data[20:30] = 7
+    until(lambda: view.pipeline is not before)
+    user.wait()
+    assert_close(shown(view)[0], gaussian(labels.data, 2))
     labels.translate = (5, 5)
     user.wait()
     labels.data = noise((70, 40))

@@ -9,6 +9,9 @@ from qtpy.QtCore import QEventLoop, QTimer
 from qtpy.QtWidgets import QFileDialog
 
 import chunkplan as cp
+from chunkplan import ops
+from chunkplan._grid import Box
+from chunkplan._viewer.layers import layer_data
 from tests.support.probes import probe
 from tests.support.reference import noise
 from tests.viewer.test_export_tab import exported
@@ -66,8 +69,15 @@ def test_other_layers_keep_their_calibration_and_other_formats_their_writers(tmp
     assert (saved.kind, saved.voxel_size, saved.offset) == ("label", (2, 0.5, 0.5), (4, 0, 1))
     assert saved.units == ("micrometer",) * 3
     np.testing.assert_array_equal(exported(tmp_path / "labels.ome.zarr"), array)
-    with pytest.warns(UserWarning, match="turned"):
-        Image(array[0], rotate=30).save(tmp_path / "turned.zarr")
+    moved = Image(
+        array[0], scale=(2, 2), translate=(1, 0), affine=[[3, 0, 5], [0, 1, 0], [0, 0, 1]]
+    )
+    saved = cp.open(*moved.save(tmp_path / "moved.zarr")).info()
+    assert (saved.voxel_size, saved.offset) == ((6, 2), (8, 0))
+    for turn in ({"rotate": 30}, {"shear": [1]}, {"scale": (1, -1)}):
+        with pytest.raises(cp.ChunkplanError, match="rotated, sheared or mirrored"):
+            Image(array[0], **turn).save(tmp_path / "turned.zarr")
+    assert not list(tmp_path.glob("turned*"))
 
     np.testing.assert_array_equal(tifffile.imread(*Image(array).save(tmp_path / "bare")), array)
     plugins = PluginManager()
@@ -75,3 +85,48 @@ def test_other_layers_keep_their_calibration_and_other_formats_their_writers(tmp
         plugins.register(PluginManager.instance().get_manifest(name))
     for kinds in (["image"], ["labels"], ["image", "labels"]):
         assert next(plugins.iter_compatible_writers(kinds)).plugin_name == "napari"
+
+
+def test_a_layer_is_its_full_resolution_or_is_not_saved(viewer, engine, tmp_path):
+    array = noise((2, 1200, 1300))
+    tifffile.imwrite(tmp_path / "flat.tif", array, photometric="minisblack")
+    (flat,) = viewer.open(tmp_path / "flat.tif", plugin="napari-chunkplan")
+    view = cp.show(cp.Pipeline(array, [ops.Threshold(9)], engine=engine), viewer)
+    view.pipeline = cp.Pipeline(array, [ops.Threshold(100)], engine=engine)
+    (mask,) = view.layers
+    projected = Image([level.max(0) for level in flat.data], contrast_limits=(0, 1), visible=False)
+    for layer, expected in ((flat, array), (mask, array >= 100), (projected, array.max(0))):
+        assert len(layer.data) > 1
+        np.testing.assert_array_equal(np.asarray(layer.data), expected)
+        for name in ("old.tif", "old.npz", "old.svg"):
+            (old := tmp_path / name).write_text("precious")
+            with pytest.raises(cp.ChunkplanError, match="Nothing was saved"):
+                layer.save(old)
+            assert old.read_text() == "precious"
+    with pytest.raises(cp.ChunkplanError, match="Nothing was saved"):
+        viewer.layers.save(tmp_path / "all")
+    assert len(list(tmp_path.iterdir())) == 4
+    assert np.asarray(Image([array, array[:, ::2, ::2]]).data).shape == (2, 600, 650)
+    huge = layer_data(cp.Pipeline("synthetic://cells?shape=65536,65536,65536", engine=engine))
+    with pytest.raises(cp.ChunkplanError, match="more than this machine's memory"):
+        np.asarray(huge)
+
+
+def test_a_result_is_saved_with_its_corrected_calibration(viewer, engine, tmp_path):
+    source = cp.open(noise((2, 4, 30, 40)), axes="czyx", voxel_size=0.1, units="um")
+    view = cp.show(p := cp.Pipeline(source, [ops.Gaussian("0.1 um")], engine=engine), viewer)
+    layer = view.layers[1]
+    layer.scale, layer.translate = (3, 2, 2), (0, 10, 20)
+    for each in view.layers:
+        each.units = "nm"
+    view._panes.add_close_up(view._panes.whole[1], p, 0, Box((1, 1, 5, 0), (2, 3, 9, 8)))
+    for each, offset in ((layer, (0, 10, 20)), (view.layers[2], (3, 20, 20))):
+        info = cp.open(*each.save(tmp_path / f"{offset[0]}.zarr")).info()
+        assert (info.voxel_size[1:], info.offset[1:]) == ((3, 2, 2), offset)
+        assert info.units[1:] == ("nanometer",) * 3
+    np.testing.assert_array_equal(exported(tmp_path / "0.zarr"), p.read()[1:])
+    layer.axis_labels = ("t", "y", "x")
+    assert cp.open(*layer.save(tmp_path / "times.zarr")).info().axes == tuple("tcyx")
+    np.testing.assert_array_equal(exported(tmp_path / "times.zarr")[:, 0], p.read()[1])
+    with pytest.raises(cp.ChunkplanError, match="overwrite"):
+        layer.save(tmp_path / "0.zarr")

@@ -29,7 +29,7 @@ _REASONS = {
     "recipe": "its recipe is another",
     "level": "it is of another level",
     "box": "it is of another box",
-    "calibration": "it has another voxel size, place or unit",
+    "calibration": "it has another calibration",
     "version": "it is another version of OME-Zarr",
     "levels": "it has other levels",
     "chunks": "it has other chunks",

@@ -24,7 +24,7 @@ class Options:
     shards: int | Sequence[int] | None = None
     verify_chunks: int | None = None
     calibration: Overrides = field(default_factory=Overrides)
-    """The voxel size, offset and units of level 0 to store, in place of the pipeline's own."""
+    """Level 0's axes, voxel size, offset and units to store, in place of the pipeline's own."""
 
 
 @dataclass(frozen=True)

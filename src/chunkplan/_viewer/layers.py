@@ -21,6 +21,7 @@ from chunkplan._pipeline.open import open_with
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.window import Window
 from chunkplan._secrets import redacted
+from chunkplan._viewer import pyramids
 from chunkplan._viewer.channels import as_shown, channel_of, channel_title, colouring, is_rgb
 from chunkplan._viewer.contrast import first_guess
 from chunkplan._viewer.napari_private import Layer, as_pyramid
@@ -57,7 +58,7 @@ def source_of(layer: Layer) -> Source:
 
 def _is_placed_as(layer: Layer, info: ArrayInfo) -> bool:
     own = own_placement(info)
-    own["units"] = map(pint.get_application_registry().Unit, own["units"])
+    own["units"] = map(shown_unit, own["units"])
     return all(tuple(getattr(layer, name)) == tuple(values) for name, values in own.items())
 
 
@@ -154,6 +155,7 @@ def layer_data(
         if channel is not None:
             key[info.axes.index("c")] = channel
         arrays = [array[tuple(key)] for array in arrays]
+    pyramids.install_guards()
     pyramid: Sequence[LazyArray] = as_pyramid(arrays)
     return pyramid
 
@@ -168,6 +170,11 @@ def _level_data(pipeline: Pipeline, level: int) -> LazyArray:
     # Labels would wrap bool data in an ordinary dask array, which blocks.
     dtype = np.dtype(np.uint8) if info.dtype == bool else info.dtype
     return lazy_array(pipeline, level, grown_blocks(pipeline, level, blocks, spatial[:-2]), dtype)
+
+
+def shown_unit(name: str | None) -> Any:
+    """As a layer has it."""
+    return pint.get_application_registry().Unit(_unit(name))
 
 
 def _unit(name: str | None) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
@@ -60,6 +61,39 @@ def as_pyramid(levels: Sequence[Any]) -> Any:
     except ImportError:
         return list(levels)
     return MultiScaleData(levels)
+
+
+def hook_pyramid_arrays(level_of: Callable[[Sequence[Any]], int]) -> None:
+    """`level_of` a pyramid is what it becomes as an array. napari would take the coarsest.
+
+    A subclass would not last: napari wraps the levels anew in a Labels layer, and at each edit.
+    """
+    with contextlib.suppress(ImportError):
+        from napari.layers._multiscale_data import MultiScaleData
+
+        def as_array(levels: Any, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+            return np.asarray(levels[level_of(levels)], dtype, copy=copy or None)
+
+        MultiScaleData.__array__ = as_array
+
+
+def hook_saving(check: Callable[[Sequence[Layer], str], None]) -> None:
+    """`check` gets the layers and the name of the writer's plugin, before any file is opened."""
+    with contextlib.suppress(ImportError, AttributeError):
+        from napari.plugins import _npe2
+
+        write = _npe2.write_layers
+        plugins = _npe2.pm.instance
+
+        @functools.wraps(write)
+        def checked(path: Any, layers: Any, plugin_name: Any = None, writer: Any = None) -> Any:
+            kinds = [layer._type_string for layer in layers]
+            chosen = writer or plugins().get_writer(os.fspath(path), kinds, plugin_name)[0]
+            if chosen is not None:
+                check(layers, chosen.plugin_name)
+            return write(path, layers, plugin_name, writer)
+
+        _npe2.write_layers = checked
 
 
 def install_hooks(

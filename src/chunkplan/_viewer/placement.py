@@ -39,6 +39,16 @@ def resampled(placement: Placement, origin: Any, step: Any) -> Placement:
     }
 
 
+def axis_aligned(placement: Placement) -> tuple[Any, Any] | None:
+    """The scale and the translation that say all of it. None if it turns, shears or mirrors."""
+    affine, scale = placement["affine"], placement["scale"]
+    linear = affine[:-1, :-1] @ placement["rotate"] @ _shear_matrix(placement["shear"], len(scale))
+    stretch = np.diag(linear)
+    if not np.allclose(linear, np.diag(stretch), atol=1e-12) or (stretch * scale <= 0).any():
+        return None
+    return stretch * scale, affine[:-1, :-1] @ placement["translate"] + affine[:-1, -1]
+
+
 def regridded(placement: Placement, old: ArrayInfo, new: ArrayInfo) -> Placement:
     """For a layer of `new`, to lie over one of `old`: the same volume, on another grid."""
     if (old.axes, old.voxel_size, old.offset) == (new.axes, new.voxel_size, new.offset):

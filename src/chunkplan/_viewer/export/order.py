@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from chunkplan._errors import ExportError
 from chunkplan._export.job import Export
 from chunkplan._export.values import Options
+from chunkplan._formats.overrides import Overrides
 from chunkplan._graph.source import Source
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers
 from chunkplan._viewer.inputs import engine_of
 from chunkplan._viewer.napari_private import Layer
-
-_MOVED = (
-    "The layer is moved, scaled or turned in a way that is not stored, "
-    "so the result will open in another place."
-)
+from chunkplan._viewer.placement import axis_aligned, placement_of
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,6 @@ class Order:
     pipeline: Pipeline
     path: Path
     options: Options
-    warnings: tuple[str, ...] = ()
-    """About the layer, which the export knows nothing of."""
 
     def export(self, *, is_background: bool = True) -> Export:
         return Export(self.pipeline, self.path, self.options, is_background=is_background)
@@ -47,7 +45,7 @@ def order_for(layer: Layer, path: Path) -> Order:
     else:
         pipeline = windows[0].pipeline
         options = Options(windows[0].level, None if whole else windows[0].box)
-    return Order(pipeline, path, options, placement_warnings(layer, pipeline))
+    return Order(pipeline, path, replace(options, calibration=calibration_of([layer], pipeline)))
 
 
 def pipeline_from(layer: Layer) -> Pipeline:
@@ -55,16 +53,48 @@ def pipeline_from(layer: Layer) -> Pipeline:
     return Pipeline(layers.source_of(layer), engine=engine_of(layer))
 
 
-def placement_warnings(layer: Layer, pipeline: Pipeline) -> tuple[str, ...]:
-    """OME-Zarr holds the pipeline's voxel size and offset, and no other transform."""
-    info, windows = pipeline.info(), layers.windows_of(layer)
-    picks = windows[0].picks if windows else tuple(map(range, info.shape))
-    axes = [axis for axis, pick in enumerate(picks) if isinstance(pick, range)][: layer.ndim]
-    if any(picks[axis] != range(info.shape[axis]) for axis in axes):
-        # A close-up is put in place by its view.
-        return ()
-    corners = [np.zeros(layer.ndim), *np.diag(np.take(info.shape, axes))]
-    stored = np.take(info.offset, axes) + np.take(info.voxel_size, axes) * corners
-    shown = np.array([layer.data_to_world(corner) for corner in corners])
-    voxels_apart = np.abs(shown - stored) / np.take(info.voxel_size, axes)
-    return (_MOVED,) if voxels_apart.max() > 0.5 else ()
+def calibration_of(shown: Sequence[Layer], pipeline: Pipeline) -> Overrides:
+    """Wherever the layers of a pipeline lie otherwise than it says, they have been corrected."""
+    first, *others = (_calibration(layer, pipeline) for layer in shown)
+    if any(each != first for each in others):
+        raise ExportError(
+            "The channels' layers differ in scale, place or units, and an export has one of each. "
+            "Make them alike, or save each with File > Save Selected Layers."
+        )
+    return first
+
+
+def _calibration(layer: Layer, pipeline: Pipeline) -> Overrides:
+    if (aligned := axis_aligned(placement_of(layer))) is None:
+        raise ExportError(
+            "The layer is rotated, sheared or mirrored, which OME-Zarr cannot store. "
+            "Undo that, or resample the layer with the op Warp."
+        )
+    scale, translate = aligned
+    info = pipeline.info()
+    axes = list(range(layer.ndim))
+    if (windows := layers.windows_of(layer)) and windows[0].pipeline is pipeline:
+        window = windows[0]
+        axes = [axis for axis, pick in enumerate(window.picks) if isinstance(pick, range)]
+        axes = axes[: layer.ndim]
+        # A close-up is a box of some level, which its view has put in place.
+        step = np.divide(info.shape, window.pipeline.info(window.level).shape)[axes]
+        scale = scale / step
+        translate = translate - (np.take(window.box.start, axes) * step + (step - 1) / 2) * scale
+    sizes, offsets, units = list(info.voxel_size), list(info.offset), list(info.units)
+    for axis, size, offset, unit in zip(axes, scale, translate, layer.units, strict=True):
+        if not math.isclose(size, sizes[axis]):
+            sizes[axis] = float(size)
+        if not math.isclose(offset, offsets[axis], rel_tol=1e-12, abs_tol=1e-6 * size):
+            offsets[axis] = float(offset)
+        if unit != layers.shown_unit(units[axis]):
+            units[axis] = None if str(unit) == "pixel" else str(unit)
+    corrected = replace(info, voxel_size=tuple(sizes), offset=tuple(offsets), units=tuple(units))
+    labelled = dict(enumerate(info.axes)) | dict(zip(axes, layer.axis_labels, strict=True))
+    letters = tuple(label.lower() for label in labelled.values())
+    # Any other label is only for show. Channels have been treated as such, and stay so.
+    if len(set(letters) & set("tczyx")) == len(letters) and all(
+        (old == "c") == (new == "c") for old, new in zip(info.axes, letters, strict=True)
+    ):
+        corrected = replace(corrected, axes=letters)
+    return Overrides.between([info], [corrected])

@@ -84,7 +84,7 @@ class Task(QObject):
         is_over = not self._thread.is_alive()
         if (outline := self._untold) is not None:
             self._untold = None
-            _tell_plan(outline, self.order.warnings)
+            _tell_plan(outline)
         if is_over:
             self._end(self._found)
             self._tell()
@@ -129,9 +129,9 @@ class Task(QObject):
             _tasks.remove(self)
 
 
-def _tell_plan(outline: Outline, further_warnings: tuple[str, ...]) -> None:
+def _tell_plan(outline: Outline) -> None:
     """A notice shows its first line until it is unfolded."""
-    warnings, takes = (*outline.warnings, *further_warnings), dict(outline.rows).get("Time")
+    warnings, takes = outline.warnings, dict(outline.rows).get("Time")
     doing = f"{'Resuming' if outline.is_resumed else 'Exporting'} {outline.path.name}"
     lines = [f"{doing}: {takes}" if takes else doing, *warnings, *map(": ".join, outline.rows)]
     (notices.show_warning if warnings else notices.show_info)("\n".join(lines))

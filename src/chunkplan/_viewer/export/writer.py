@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,8 +25,6 @@ def write_layer(path: str, saved: Sequence[tuple[Any, Mapping[str, Any], str]]) 
         if viewer is not None and is_in_save_dialog():
             Task(order, viewer, tells_plan=True)
         else:
-            for warning in order.warnings:
-                warnings.warn(warning, stacklevel=1)
             _finish(order, viewer)
     except ValueError as error:
         # napari would take it to mean that no plugin writes such files, and only warn.

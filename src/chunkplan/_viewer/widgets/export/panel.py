@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
 from qtpy.QtCore import QTimer
 from qtpy.QtGui import QHideEvent, QShowEvent
 from qtpy.QtWidgets import QVBoxLayout, QWidget
@@ -12,7 +13,7 @@ from chunkplan._errors import ChunkplanError
 from chunkplan._export.values import Options
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer.export.destination import default_name
-from chunkplan._viewer.export.order import Order, pipeline_from, placement_warnings
+from chunkplan._viewer.export.order import Order, calibration_of, pipeline_from
 from chunkplan._viewer.export.task import Task, tasks_in
 from chunkplan._viewer.layers import outline_of
 from chunkplan._viewer.napari_private import Layer, Viewer
@@ -71,18 +72,20 @@ class ExportPanel(QWidget):
         self._planner.plan(None)
         self._pipeline = self._seen = None
 
+    @property
+    def _shown(self) -> list[Layer]:
+        """The layers of what is to be exported."""
+        if self._view is None:
+            return [self._layer] if self._layer in self._viewer.layers else []
+        return [each.layer for each in self._view._panes.whole] if self._view.layers else []
+
     def _catch_up(self) -> None:
         tasks = tasks_in(self._viewer)
         self._show_tasks(tasks)
-        view, layer = self._view, self._layer
-        if view is not None:
-            layer = next(iter(view.layers), None)
-        elif layer not in self._viewer.layers:
-            layer = None
         under_way, self._under_way = self._under_way, [t for t in tasks if t.outcome is None]
-        seen, self._seen = self._seen, _state_of(layer)
+        seen, self._seen = self._seen, [_state_of(each) for each in self._shown]
         if seen != self._seen:
-            self._follow(view, layer)
+            self._follow(self._view, next(iter(self._shown), None))
         elif under_way != self._under_way:
             self._replan()
         elif self._planner.order is not None and self._planner.outcome is None:
@@ -119,11 +122,11 @@ class ExportPanel(QWidget):
 
     def _replan(self) -> None:
         self._planner.plan(None)
-        layer = self._layer if self._view is None else next(iter(self._view.layers), None)
-        if (pipeline := self._pipeline) is None or layer is None:
+        if (pipeline := self._pipeline) is None or not self._shown:
             return
         try:
             path, region = self.destination.path, self.region.region
+            calibration = calibration_of(self._shown, pipeline)
         except ChunkplanError as error:
             self.plan.refuse(error)
             return
@@ -138,7 +141,7 @@ class ExportPanel(QWidget):
                 self.destination.version,
                 verify_chunks=None if self.destination.checks_seams.isChecked() else 0,
             )
-            self._planner.plan(Order(pipeline, path, options, placement_warnings(layer, pipeline)))
+            self._planner.plan(Order(pipeline, path, replace(options, calibration=calibration)))
         self._show_plan()
 
     def _show_plan(self) -> None:
@@ -163,9 +166,9 @@ class ExportPanel(QWidget):
         self._catch_up()
 
 
-def _state_of(layer: Layer | None) -> object:
+def _state_of(layer: Layer) -> object:
     """Another whenever an export of it would be."""
-    if layer is None:
-        return ()
-    calibration = (*layer.scale, *layer.translate, *layer.units, *layer.axis_labels)
+    matrices = (layer.rotate, layer.shear, layer.affine.affine_matrix)
+    numbers = [np.ravel(each).tolist() for each in (layer.scale, layer.translate, *matrices)]
+    calibration = (numbers, layer.units, layer.axis_labels)
     return layer, layer.name, id(layer.data), outline_of(layer), calibration

@@ -53,7 +53,7 @@ class PlanCard(Card):
         self.rows.setText(f"<table>{''.join(cells)}</table>")
         self.rows.show()
         replaces = order.options.overwrite
-        warnings = [*(outline.warnings or [_IN_THE_WAY] * replaces), *order.warnings]
+        warnings = outline.warnings or [_IN_THE_WAY] * replaces
         show_message(self.warnings, "\n".join(warnings))
         verb = "Resume" if outline.is_resumed else "Export"
         self.start_button.setText("Replace" if replaces else verb)
