@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -11,12 +12,24 @@ import uuid
 from pathlib import Path
 from typing import IO
 
+_FORMAT = re.compile(
+    r"\.(tiff?|btf|tf[28]|svs|qptiff|ndpi|lsm|stk|czi|nd2|lif|h5|hdf5?|he5|ims|nc|mat|n5|precomputed"
+    r"|nii|nrrd|mh[ad]|dcm|mrc|raw|np[yz]|png|jpe?g|jp2|bmp|gif|svg|pdf|avi|mp4"
+    r"|ozx|zip|tar|gz|xml|json|ya?ml|csv|parquet|zarr)$",
+    re.IGNORECASE,
+)
+
 
 def expanded(path: str | Path) -> Path:
     """Unlike `Path.expanduser`, it leaves alone a name such as "~draft.tif", and cannot raise."""
     with contextlib.suppress(RuntimeError, ValueError):
         return Path(path).expanduser()
     return Path(path)
+
+
+def promised_format(name: str) -> str | None:
+    """The name's ending, if other programs would take it for a format's."""
+    return match[0].lower() if (match := _FORMAT.search(name)) else None
 
 
 def take_lock(file: IO[bytes]) -> bool:

@@ -37,7 +37,8 @@ def export(
     ----------
     pipeline : Pipeline
     path : str or path
-        A folder on disk. It appears only once the export is finished.
+        A folder on disk, whose name promises no other format. It appears only once the export is
+        finished.
     level : int, default 0
     box : slices or Box, optional
         In voxels of the level. By default all of it.

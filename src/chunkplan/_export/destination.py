@@ -11,27 +11,21 @@ from typing import Any
 
 from chunkplan._errors import ExportError, InputError
 from chunkplan._export.litter import LITTER
+from chunkplan._files import promised_format
 from chunkplan._formats import address
 from chunkplan._pipeline.recipe import recorded
 from chunkplan._secrets import redacted
 
 _IN_GROUP = re.compile(rf"zarr\.json|\.zattrs|\.zgroup|\.zmetadata|{LITTER}")
 _IN_ARRAY = re.compile(rf"zarr\.json|\.zarray|\.zattrs|c|\d+|{LITTER}")
-_OTHER_FORMAT = re.compile(
-    r"\.(tiff?|btf|tf[28]|svs|qptiff|ndpi|lsm|stk|czi|nd2|lif|h5|hdf5?|he5|ims|nc|mat|n5|precomputed"
-    r"|nii|nrrd|mh[ad]|dcm|mrc|raw|np[yz]|png|jpe?g|jp2|bmp|gif|svg|pdf|avi|mp4"
-    r"|ozx|zip|tar|gz|xml|json|ya?ml|csv|parquet|txt)$",
-    re.IGNORECASE,
-)
 
 
 def check_format(name: str) -> None:
     """Other programs go by a name's ending, which must not promise what is not there."""
-    if ending := _OTHER_FORMAT.search(name):
-        stem = name[: ending.start()].partition(".")[0] or "result"
+    if (ending := promised_format(name)) not in (None, ".zarr"):
         raise ExportError(
-            f"an export is an OME-Zarr folder, and cannot be written as {ending[0]}; "
-            f"call it {stem}.ome.zarr instead of {name}"
+            f"an export is an OME-Zarr folder, and cannot be written as {ending}; "
+            f"call it {name.partition('.')[0] or 'result'}.ome.zarr instead of {name}"
         )
 
 

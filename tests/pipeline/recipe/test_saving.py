@@ -286,3 +286,10 @@ def test_saving_keeps_a_link_and_the_file_s_mode(file, engine):
     cp.Pipeline(CELLS, engine=engine).save(link)
     assert (link.is_symlink(), file.stat().st_mode & 0o777) == (True, 0o600)
     assert CELLS in file.read_text()
+
+
+def test_a_recipe_is_not_saved_over_an_image(engine, tmp_path):
+    (image := tmp_path / "cells.TIF").write_text("voxels")
+    with pytest.raises(cp.ChunkplanError, match=r"cannot be written as \.tif.*use export"):
+        cp.Pipeline(CELLS, engine=engine).save(image)
+    assert image.read_text() == "voxels"

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from chunkplan._errors import InputError
-from chunkplan._files import replace_file
+from chunkplan._files import promised_format, replace_file
 from chunkplan._formats import address
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.recipe import tree
@@ -57,6 +57,11 @@ def save(
 ) -> None:
     """`steps` replace the pipeline's own ops."""
     name, file = _located(path)
+    if (ending := promised_format(Path(name).name)) not in (None, *SUFFIXES):
+        raise InputError(
+            f"a recipe is YAML, and cannot be written as {ending}; call it .yaml, or use export "
+            "to write the voxels"
+        )
     content = as_text(pipeline, steps, with_source=with_source, folder=file.parent).encode()
     _check_size(len(content), name)
     try:
