@@ -23,7 +23,7 @@ _INSTALL = "install napari-chunkplan with its extra 'cluster'"
 _CONNECT_SECONDS = 10.0
 # Nothing waits for what a worker is still computing, so after this it is killed.
 _CLOSE_SECONDS = 1.0
-_CONFIG = {
+_CONFIG: dict[str, Any] = {
     # With dask's threshold, glibc maps fresh pages for every chunk, which takes a third more time.
     "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
     # These wake up to a hundred times a second, for a dashboard that there is not.

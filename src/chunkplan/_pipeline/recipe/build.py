@@ -141,7 +141,7 @@ class _Builder:
 
     def _replacement(self, image: Reference | Stored) -> Source | Pipeline | None:
         with at(image.line):
-            return self._new and self._new.instead_of(image)
+            return None if self._new is None else self._new.instead_of(image)
 
     def op(self, entry: Entry, *, keeps_paths: bool) -> Op:
         values = dict(entry.values)
