@@ -28,13 +28,13 @@ def array_summary(array: NDArray[Any], check: Callable[[], None] = lambda: None)
     if own.nbytes > _MOST_REPEATED_BYTES:
         own = own[tuple(slice(None if stride else 1) for stride in own.strides)]
     dtype = own.dtype.newbyteorder("<")
-    for slab in _slabs(np.atleast_1d(own)):
+    for slab in slabs(np.atleast_1d(own)):
         check()
         content.update(np.ascontiguousarray(slab, dtype).reshape(-1).view(np.uint8).data)
     return [dtype.str, array.shape, own.shape, content.hexdigest()]
 
 
-def _slabs(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
+def slabs(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
     if not array.nbytes:
         return
     rows = _SLAB_BYTES // (array.nbytes // len(array))
@@ -43,4 +43,4 @@ def _slabs(array: NDArray[Any]) -> Iterator[NDArray[Any]]:
             yield array[start : start + (rows or 1)]
     else:
         for row in array:
-            yield from _slabs(row)
+            yield from slabs(row)

@@ -246,8 +246,24 @@ def test_a_changed_value_that_an_op_closes_over_never_mixes(source, out, engine,
         return cp.Pipeline(source, [add, Times()], 8, engine=engine)
 
     interrupt(adding(1))
-    with pytest.raises(Occupied, match="not what the pipeline gives now"):
+    with pytest.raises(Occupied, match="its recipe is another"):
         cp.export(adding(2), out, **LAYOUT)
+
+
+def test_an_own_op_that_an_earlier_release_began_resumes_if_its_shards_match(
+    source, out, times, array, interrupt
+):
+    interrupt(times(source))
+    # That release hashed a user's code in another way.
+    state = json.loads((file := partial_of(out) / "export.json").read_text())
+    state["key"]["recipe"] = state["surroundings"] = "5" * 64
+    file.write_text(json.dumps(state))
+    with pytest.raises(Occupied, match="not what the pipeline gives now"):
+        cp.export(times(source, 3), out, **LAYOUT)
+    job = Export(times(source), out, Options(**LAYOUT))
+    assert job.outline().is_resumed
+    job.run()
+    assert_holds(out, pyramid_of(array * 2, 3))
 
 
 def test_a_source_that_changes_meanwhile_fails_the_export(source, out, engine, gate):

@@ -21,6 +21,9 @@ class Gate:
         self._is_open, self._permits = is_open, 0
         self._changed = threading.Condition()
 
+    def cache_token(self):
+        """Opening it changes no op's result."""
+
     def enter(self, call):
         with self._changed:
             self.calls.append(call)

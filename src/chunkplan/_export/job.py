@@ -90,7 +90,8 @@ class Export:
             raise Cancelled("the export was cancelled; run it again to resume")
 
     def _assess(self, workspace: Workspace) -> Situation:
-        return assess(self._pipeline, workspace, self._options, self._start, self._check_cancelled)
+        pipeline = self._pipeline._fresh()
+        return assess(pipeline, workspace, self._options, self._start, self._check_cancelled)
 
     def _start(self, pipeline: Pipeline) -> tuple[Feed, Runner]:
         options = self._options

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from chunkplan._errors import InputError
-from chunkplan._export.provenance.fingerprint import Fingerprint
-from chunkplan._export.provenance.surroundings import our_version
+from chunkplan._export.provenance.fingerprint import Fingerprint, our_version
 from chunkplan._export.values import Options
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_node import OpNode

@@ -61,7 +61,9 @@ def assess(
         if not options.overwrite:
             raise
     print_ = fingerprint(pipeline, check_cancelled)
-    is_doubtful = bool(print_.unchecked or (state and state.surroundings != print_.surroundings))
+    is_doubtful = bool(
+        print_.unchecked or (state and not print_.has_surroundings(state.surroundings))
+    )
     earlier = [each for each in (finished and finished.get("key"), state and state.key) if each]
     # Held chunks may be of a source as it was before.
     if print_.is_stale or any(is_doubtful or e.get("sources") != print_.sources for e in earlier):
@@ -84,7 +86,7 @@ def assess(
     if finished is not None:
         warnings.append("An export of this name exists. It is replaced only by a finished one.")
     if state is not None:
-        why = record.difference(state.key, key)
+        why = record.difference(print_.comparable(state.key, state.surroundings), key)
         kept = layout if why else restored(info, options.version, state.layout)
         if why is None and is_doubtful:
             why = _doubt(workspace, state, kept, runner, print_, warnings)

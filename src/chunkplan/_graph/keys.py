@@ -1,27 +1,122 @@
-"""Keys that are equal only when two computations give the same voxels."""
+"""The hash of all that decides an op's result: its fields, its code, and what that code reads.
+
+What the code only writes to, such as a count of its calls or a log, is left out. What it writes and
+reads back counts, so such an op may be computed again where it need not be, but is never stale.
+"""
 
 from __future__ import annotations
 
-import dataclasses
+import collections
+import contextlib
 import enum
 import functools
+import re
+import sys
 import uuid
 import weakref
-from collections.abc import Mapping
-from pathlib import PurePath
-from types import CodeType, FunctionType
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextvars import ContextVar
+from pathlib import Path, PurePath
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from pydantic import BaseModel
+from numpy.typing import NDArray
 
-from chunkplan._digest import array_summary, digest
+from chunkplan._digest import array_summary, digest, slabs
 from chunkplan._errors import InputError, describe
-from chunkplan._graph.kernel_op import KernelOp
+from chunkplan._graph.code_use import CodeUse, is_built_in, is_installed, package_of, use_of
 from chunkplan._graph.op import Op
+from chunkplan._graph.source import Source
+from chunkplan._kernels.language.definition import Definition
 
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, PurePath, np.generic, np.dtype)
-_OUR_BASES = frozenset(KernelOp.__mro__)
-_identities: dict[int, str] = {}
+_Parts: TypeAlias = list[object]
+
+_PLAIN = frozenset({type(None), bool, int, float, complex, bytes, range, type(...)})
+_RECORDS = (list, dict, set, collections.deque, np.ndarray)
+_CONSTRUCTORS = ("__init__", "__post_init__", "model_post_init")
+# Libraries call these methods, so no code of the user's names them.
+_CALLED = frozenset({*vars(Op), "__call__", "__getitem__", "forward"})
+# What abc, pydantic and we keep in a class.
+_BOOKKEEPING = frozenset(
+    {"_abc_impl", "model_config", "model_fields", "model_computed_fields"}
+    | {"_inputs", "_definition", "_reach", "_is_pointwise"}
+)
+_SCHEDULING = ("name", "batch", "slots", "buckets", "cost", "cache")
+# Their objects are locks, threads, loggers and windows, which lead to all that a process has.
+_MACHINERY = re.compile(
+    r"(_?(thread|threading|queue|io|asyncio)|concurrent|multiprocessing|logging|itertools|weakref"
+    r"|unittest|tqdm|rich|PyQt\d|PySide\d|psygnal|vispy|matplotlib|distributed|napari\.utils"
+    r"|napari\._qt|chunkplan\._(pipeline\.(engine|request|datasets)|schedule|viewer))\b"
+)
+# Their objects hold just what the user put there.
+_TRANSPARENT = ("types", "argparse", "functools", "torch")
+_FILE_NAME = re.compile(r"[^\n]{0,1000}\w\.\w{1,12}")
+# Of libraries' objects. It is a count, so that every process stops at the same place.
+_MAX_OBJECTS = 5_000
+_MAX_ZLIB_BYTES = 2**16
+
+_tokens: dict[int, str] = {}
+_holders: weakref.WeakValueDictionary[int, _Holder] = weakref.WeakValueDictionary()
+_retired: collections.deque[str] = collections.deque(maxlen=256)
+_taken: ContextVar[Mapping[int, Content] | None] = ContextVar("taken", default=None)
+
+
+class Content(NamedTuple):
+    sure: str
+    """The same in every process of one version of Python. If it differs, so does the op."""
+    unsure: str
+    """Like `sure`, for what may differ to no effect: versions, files' times, libraries' objects."""
+    local: str
+    """Both of those, and the identity of its code and of what cannot be looked into."""
+    images: list[Any]
+    """The pipelines, sources and stored arrays that it refers to. No voxel of these is read."""
+    identities: list[object]
+    """They keep `local` from meaning any later object."""
+
+
+def content_of(op: Op, without: Collection[str] = ()) -> Content:
+    """`without` are fields that the caller accounts for."""
+    walk = _Walk()
+    try:
+        walk.op(op, without, walk.sure)
+    except Exception as error:
+        raise InputError(f"{op.name}'s cache_token or parameters: {describe(error)}") from error
+    walk.finish()
+    sure, unsure = digest(walk.sure), digest(walk.unsure)
+    local = digest(sure, unsure, walk.local)
+    while local in _retired:
+        local = digest(local)
+    return Content(sure, unsure, local, walk.images, walk.identities)
+
+
+def op_key(op: Op, lineages: Mapping[str, str] | None = None) -> str:
+    """`lineages` stand for the fields that are pipelines."""
+    taken = _taken.get() or {}
+    return digest((taken.get(id(op)) or content_of(op, lineages or ())).local, lineages)
+
+
+@contextlib.contextmanager
+def keyed_by(contents: Mapping[int, Content]) -> Iterator[None]:
+    """Meanwhile the ops of these ids are not hashed again."""
+    token = _taken.set(contents)
+    try:
+        yield
+    finally:
+        _taken.reset(token)
+
+
+def retire(content: Content) -> None:
+    """Its chunks may have been computed after the change, so a change back must not find them."""
+    _retired.append(content.local)
+
+
+def array_token(array: NDArray[Any]) -> str:
+    if array.dtype.hasobject:
+        return fresh_token()
+    mask = getattr(array, "mask", None)
+    return digest(array.dtype, array_summary(array), mask is None or array_token(np.asarray(mask)))
 
 
 def fresh_token() -> str:
@@ -30,67 +125,319 @@ def fresh_token() -> str:
 
 def identity(thing: object) -> str:
     """A token for one object. Unlike its `id`, no later object can get the same one."""
-    if id(thing) in _identities:
-        return _identities[id(thing)]
+    if id(thing) in _tokens:
+        return _tokens[id(thing)]
     try:
-        weakref.finalize(thing, _identities.pop, id(thing), None)
+        weakref.finalize(thing, _tokens.pop, id(thing), None)
     except TypeError:
         return fresh_token()
-    return _identities.setdefault(id(thing), fresh_token())
+    return _tokens.setdefault(id(thing), fresh_token())
 
 
-def array_token(array: np.ndarray) -> str:
-    if array.dtype.hasobject:
-        return fresh_token()
-    mask = getattr(array, "mask", None)
-    return digest(array.dtype, array_summary(array), mask is None or array_token(np.asarray(mask)))
+class _Holder:
+    """Stands in for an object that takes no weak reference."""
+
+    def __init__(self, thing: object) -> None:
+        self.thing = thing
 
 
-def op_key(op: Op, lineages: Mapping[str, str] | None = None) -> str:
-    """`lineages` stand for the fields that are pipelines."""
-    # A class counts by identity as well as by code: the same code may close over other values.
-    code = [
-        _code_token(member.__code__)
-        for cls in type(op).__mro__
-        if cls not in _OUR_BASES
-        for member in vars(cls).values()
-        if type(member) is FunctionType
-    ]
-    try:
-        return digest(code, _model_token(op, lineages or {}), _token(op.cache_token()))
-    except Exception as error:
-        raise InputError(f"{op.name}'s cache_token or parameters: {describe(error)}") from error
+class _Walk:
+    """Each method adds to `parts`, which is `sure` or `unsure`."""
+
+    def __init__(self) -> None:
+        self.sure: _Parts = []
+        self.unsure: _Parts = []
+        self.local: _Parts = []
+        self.images: list[Any] = []
+        self.identities: list[object] = []
+        self._reads = set(_CALLED)
+        self._stores: set[str] = set()
+        self._changes: set[str] = set()
+        self._uncalled: dict[FunctionType, str] = {}
+        """Methods that no code has named so far. What they write is a setting, not a record."""
+        self._records: list[tuple[str, object]] = []
+        self._seen: dict[tuple[int, int], tuple[int, object]] = {}
+        """With each object, so that its id stays its own."""
+        self._objects_left = _MAX_OBJECTS
+
+    def op(self, op: Op, without: Collection[str], parts: _Parts) -> None:
+        self.value(type(op), parts)
+        names = (name for name in type(op).model_fields if name not in without)
+        self._entries({name: getattr(op, name) for name in names}, parts)
+        self._entries({**(op.__pydantic_private__ or {}), **(op.__pydantic_extra__ or {})}, parts)
+        self._items((getattr(op, "_definition", None), op.cache_token()), parts)
+
+    def finish(self) -> None:
+        """Code that was met later may read what seemed a record."""
+        while read := [each for each in self._records if each[0] in self._reads]:
+            self._records = [each for each in self._records if each[0] not in self._reads]
+            self.value(read, self.unsure)
+
+    def value(self, value: Any, parts: _Parts) -> None:
+        if type(value) in _PLAIN:
+            parts.append(value)
+        elif type(value) is str or isinstance(value, PurePath):
+            parts.append(value)
+            self._stamp(value)
+        elif isinstance(value, np.generic | np.dtype):
+            parts.append((type(value).__name__, str(value)))
+        elif isinstance(value, tuple):
+            self._items(value, parts)
+        elif (key := (id(value), id(parts))) in self._seen:
+            parts.append(("seen", self._seen[key][0]))
+        else:
+            self._seen[key] = len(parts), value
+            try:
+                self._object(value, parts)
+            except Exception:  # A user's object can raise anything.
+                self._identify(value)
+
+    def _object(self, value: Any, parts: _Parts) -> None:
+        if isinstance(value, FunctionType):
+            self._function(value, parts)
+        elif isinstance(value, type):
+            self._class(value, parts)
+        elif isinstance(value, ModuleType):
+            self._library(value, value.__name__, parts)
+        elif isinstance(value, np.ndarray) and not isinstance(value, np.memmap):
+            self._array(value, parts)
+        elif isinstance(value, list | collections.deque):
+            self._items(value, parts)
+        elif isinstance(value, set | frozenset):
+            self._items(sorted(value, key=repr), parts)
+        elif isinstance(value, dict):
+            self._items(value, parts)
+            self._items(value.values(), parts)
+        elif isinstance(value, MethodType):
+            self._reads.add(value.__name__)
+            self._items((value.__self__, value.__func__), parts)
+        elif isinstance(value, BuiltinFunctionType | np.ufunc):
+            self._items((value.__name__, getattr(value, "__self__", None)), parts)
+            if not value.__name__.isidentifier():
+                self._identify(value)  # Made by `numpy.frompyfunc`.
+        elif isinstance(value, functools.partial | functools.partialmethod):
+            self._items((value.func, value.args), parts)
+            self._entries(value.keywords, parts)
+        elif isinstance(value, enum.Enum):
+            self._items((value.name, value.value), parts)
+        elif isinstance(value, Definition):
+            self._items((use_of(value.function.__code__).digest, value.outside), parts)
+            self._items((value.function.__defaults__, value.function.__kwdefaults__), parts)
+        elif isinstance(value, Op):
+            self.op(value, (), parts)
+        else:
+            self._instance(value, parts)
+
+    def _instance(self, value: Any, parts: _Parts) -> None:
+        cls = type(value)
+        self.value(cls, parts)
+        if _MACHINERY.match(cls.__module__) and is_installed(cls):
+            self._identify(value)
+        elif hasattr(cls, "cache_token"):
+            self._identify(value)
+            self.value(value.cache_token(), parts)
+        elif hasattr(cls, "detach") and hasattr(cls, "numpy"):
+            # A network's weights are no attribute of their tensor.
+            tensor = value.detach().cpu()
+            tensor = tensor.float() if "bfloat" in str(tensor.dtype) else tensor
+            self._array(tensor.numpy(), parts)
+        elif isinstance(value, Source | np.memmap) or hasattr(cls, "__dask_graph__"):
+            self.images.append(value)
+            self._identify(value)
+        elif package_of(cls) == "chunkplan" and hasattr(cls, "ops"):
+            self.images.append(value)
+            self._identify(value)
+            self.value(value._last_bound.outline, self.local)
+        else:
+            self._state(value, parts)
+
+    def _state(self, value: Any, parts: _Parts) -> None:
+        cls, attributes = type(value), attributes_of(value)
+        if hasattr(cls, "shape") and hasattr(cls, "__getitem__"):
+            self.images.append(value)
+        if not is_installed(cls) or package_of(cls) in _TRANSPARENT:
+            self._entries(attributes, parts)
+        elif inner := attributes.get("__wrapped__") or attributes.get("pyfunc"):
+            # Behind a decorator, such as numba's or `numpy.vectorize`.
+            self.value(inner, parts)
+        elif self._objects_left:
+            self._objects_left -= 1
+            # An object that is written in C tells its state only to pickle.
+            state = attributes or value.__reduce_ex__(4)
+            self.value(state, parts if parts is self.local else self.unsure)
+        else:
+            self._identify(value)
+
+    def _items(self, items: Iterable[Any], parts: _Parts) -> None:
+        items = list(items)
+        parts.append(("items", len(items)))
+        if _PLAIN.issuperset(map(type, items)):
+            parts += items
+        else:
+            for each in items:
+                self.value(each, parts)
+
+    def _entries(self, values: Mapping[str, Any], parts: _Parts) -> None:
+        for name, value in list(values.items()):
+            is_written = name in self._stores or (
+                name in self._changes and isinstance(value, _RECORDS)
+            )
+            if is_written and name not in self._reads:
+                self._records.append((name, value))
+            else:
+                into = self.unsure if is_written and parts is self.sure else parts
+                into.append(name)
+                self.value(value, into)
+
+    def _function(self, function: FunctionType, parts: _Parts) -> None:
+        if is_installed(function):
+            self._library(function, function.__name__, parts)
+            # It may have been made for the user, and hold a function of theirs.
+            is_ours = package_of(function) == "chunkplan"
+            for name, each in closure_of(function).items():
+                is_given = is_ours or callable(each)
+                self._entries({name: each}, parts if is_given else self.unsure)
+            return
+        use = use_of(function.__code__)
+        parts.append(use.digest)
+        self._identify(function)
+        if function not in self._uncalled:
+            self._note(use)
+        for text in use.texts:
+            self._stamp(text)
+        self._entries(outside_of(function), parts)
+        imported = (sys.modules.get(name) for name in use.imports)
+        # It may not be loaded until the function runs.
+        own = {each.__name__: each for each in imported if each and not is_installed(each)}
+        self._entries(_members_named(own, use), self.unsure)
+
+    def _note(self, use: CodeUse) -> None:
+        self._reads |= use.reads
+        self._stores |= use.stores
+        self._changes |= use.changes
+        self._note_called()
+
+    def _note_called(self) -> None:
+        for method, name in list(self._uncalled.items()):
+            if name in self._reads and self._uncalled.pop(method, None):
+                self._note(use_of(method.__code__))
+
+    def _class(self, cls: type, parts: _Parts) -> None:
+        is_own_op = issubclass(cls, Op) and not is_built_in(cls)
+        if issubclass(cls, Op) or not is_installed(cls):
+            self._identify(cls)
+        if is_installed(cls) and not is_own_op:
+            self._library(cls, cls.__name__, parts)
+            return
+        members = members_of(cls)
+        for name in _SCHEDULING * is_own_op:
+            members.pop(name, None)
+        for name, each in members.items():
+            if isinstance(each, FunctionType) and not is_installed(each):
+                self._uncalled[each] = "" if name in _CONSTRUCTORS else name
+        self._note_called()
+        self._items(cls.__bases__, parts)
+        self._entries(members, parts)
+
+    def _library(self, thing: Any, name: str, parts: _Parts) -> None:
+        package = package_of(thing)
+        parts.append((package, name))
+        if module := sys.modules.get(package):
+            self.unsure.append(str(vars(module).get("__version__")))
+
+    def _array(self, array: NDArray[Any], parts: _Parts) -> None:
+        parts.append((array.dtype.descr, array.shape))
+        if isinstance(array, np.ma.MaskedArray):
+            self._array(np.ma.getmaskarray(array), parts)
+        if array.dtype.hasobject:
+            self._items(array.ravel().tolist(), parts)
+            return
+        crc: Any = zlib.crc32
+        if array.nbytes > _MAX_ZLIB_BYTES:
+            # The same sum, at the speed of memory.
+            from imagecodecs import deflate_crc32 as crc
+        array = np.atleast_1d(np.asarray(array))
+        for slab in slabs(array[tuple(slice(None if step else 1) for step in array.strides)]):
+            parts.append(crc(np.ascontiguousarray(slab).reshape(-1).view(np.uint8)))
+
+    def _stamp(self, name: str | PurePath) -> None:
+        """Of a file that an op may read, such as its weights."""
+        if isinstance(name, PurePath) or _FILE_NAME.fullmatch(name):
+            with contextlib.suppress(OSError, RuntimeError, ValueError):
+                if (path := Path(name).expanduser()).is_file():
+                    status = path.stat()
+                    self.unsure.append((status.st_size, status.st_mtime_ns))
+
+    def _identify(self, thing: object) -> None:
+        if not type(thing).__weakrefoffset__:
+            thing = _holders.setdefault(id(thing), _Holder(thing))
+            self.identities.append(thing)
+        self.local.append(identity(thing))
 
 
-@functools.lru_cache(maxsize=1024)
-def _code_token(code: CodeType) -> str:
-    return digest(code.co_name, code.co_code, code.co_consts, code.co_names)
+def attributes_of(value: object) -> dict[str, Any]:
+    """What it stores, but for what it has cached. No property is run."""
+    attributes: dict[str, Any] = {}
+    with contextlib.suppress(AttributeError, TypeError):
+        attributes |= object.__getattribute__(value, "__dict__")
+    for cls in type(value).__mro__:
+        for name in attributes.keys() & vars(cls).keys():
+            if isinstance(vars(cls)[name], functools.cached_property):
+                del attributes[name]
+        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
+            if isinstance(slot, MemberDescriptorType) and name != "__pydantic_fields_set__":
+                with contextlib.suppress(AttributeError):
+                    attributes[name] = slot.__get__(value)
+    return attributes
 
 
-def _model_token(model: BaseModel, instead: Mapping[str, str]) -> object:
-    # Private attributes are beyond comparing, so only the same instance is surely the same.
-    owner = identity(model if model.__pydantic_private__ else type(model))
-    return owner, _token({**dict(model), **instead})
+def members_of(cls: type) -> dict[str, Any]:
+    """What was written in its body, with methods of any kind as plain functions."""
+    members = {}
+    for name, member in list(vars(cls).items()):
+        if name[:2] == "__" and not isinstance(member, FunctionType):
+            continue
+        if name in _BOOKKEEPING or isinstance(member, MemberDescriptorType):
+            continue
+        if isinstance(member, staticmethod | classmethod):
+            member = member.__func__
+        elif isinstance(member, property):
+            member = member.fget
+        elif isinstance(member, functools.cached_property):
+            member = member.func
+        members[name] = member
+    return members
 
 
-def _token(value: object) -> object:
-    if type(value) in _PLAIN:
-        return value
-    if isinstance(value, enum.Enum):
-        return identity(type(value)), value.name
-    if isinstance(value, _PLAIN):
-        return value
-    if isinstance(value, tuple | list):
-        return type(value).__name__, [_token(item) for item in value]
-    if isinstance(value, set | frozenset):
-        return "set", sorted(repr(_token(item)) for item in value)
-    if isinstance(value, dict):
-        return "dict", [(_token(key), _token(item)) for key, item in value.items()]
-    if isinstance(value, np.ndarray):
-        return "array", array_token(value)
-    if isinstance(value, BaseModel):
-        return _model_token(value, {})
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
-        return identity(type(value)), _token(fields)
-    return "object", identity(value)
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    values = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):
+            values[name] = cell.cell_contents
+    values.pop("__class__", None)
+    return values
+
+
+def outside_of(function: FunctionType) -> dict[str, Any]:
+    """Its defaults, its closure, and the globals and the modules' attributes that it names."""
+    code, scope = function.__code__, function.__globals__
+    named = reversed(code.co_varnames[: code.co_argcount])
+    values = dict(zip(named, reversed(function.__defaults__ or ()), strict=False))
+    values |= (function.__kwdefaults__ or {}) | closure_of(function) | vars(function)
+    if is_installed(function):
+        return values
+    use = use_of(code)
+    values |= {name: scope[name] for name in use.globals if name in scope}
+    return values | _members_named(values, use)
+
+
+def _members_named(values: Mapping[str, Any], use: CodeUse) -> dict[str, Any]:
+    """Of the user's own modules among `values`."""
+    members = {}
+    modules = [each for each in values.values() if isinstance(each, ModuleType)]
+    for module in modules:
+        for name in () if is_installed(module) else sorted(use.reads & vars(module).keys()):
+            member = members[f"{module.__name__}.{name}"] = vars(module)[name]
+            if isinstance(member, ModuleType) and member not in modules:
+                modules.append(member)
+    return members

@@ -6,7 +6,7 @@ import functools
 import inspect
 import typing
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import Field, create_model
@@ -32,6 +32,16 @@ class FormulaOp(KernelOp):
 
     def _values(self) -> list[Any]:
         return [getattr(self, each.name) for each in self._definition.parameters]
+
+    def _as_now(self) -> Self:
+        """With what the outside names in its code mean now."""
+        if (definition := type(self)._definition.as_now()) is self._definition:
+            return self
+        now = self.model_copy()
+        vars(now)["_definition"] = definition
+        reach = now._formula(FLOAT32).reach
+        vars(now).update(_is_pointwise=not reach, _reach=reach[::-1])
+        return now
 
     def _formula(self, voxel: DType) -> Formula:
         return formula_of(self._definition, voxel, _given(self._values(), voxel))

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 from chunkplan._errors import ChunkplanError, InputError
+from chunkplan._graph.code_use import is_built_in
 from chunkplan._graph.extend import extended
+from chunkplan._graph.keys import Content, content_of, keyed_by, retire
 from chunkplan._graph.node import Node, Settings, SourceNode
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_checks import check_settings
 from chunkplan._graph.source import Source
+from chunkplan._graph.user_kernel import FormulaOp
 from chunkplan._grid.info import whole_per_axis
 from chunkplan._pipeline.datasets import Datasets
 from chunkplan._pipeline.derived import Derived, Named, name_in
@@ -36,6 +40,7 @@ class Bound:
     names: Mapping[tuple[Datasets, str], Meaning]
     """Every name that it reads, directly or not."""
     outline: Outline
+    parts: _Parts
 
     @property
     def is_current(self) -> bool:
@@ -45,6 +50,15 @@ class Bound:
         meaning = self.names.get((names, name))
         return None if meaning is None else meaning.path
 
+    def rekeyed(self, done: dict[int, Bound]) -> Bound:
+        """With its ops hashed again; itself if none has changed. `done` is by the old one's id."""
+        if not self.parts.has_own_code:
+            return self
+        if id(self) not in done:
+            now = self.parts.again(done)
+            done[id(self)] = self if now is None else replace(self, node=now.node(), parts=now)
+        return done[id(self)]
+
 
 class _Input(NamedTuple):
     """Like `Bound`, for what may be a plain source."""
@@ -52,6 +66,60 @@ class _Input(NamedTuple):
     node: Node
     names: Mapping[tuple[Datasets, str], Meaning]
     outline: Source | Outline
+
+
+class _Parts:
+    """What a pipeline's node is made from, with the hash of each op."""
+
+    def __init__(
+        self,
+        first: Bound | _Input,
+        ops: Sequence[Op],
+        others: Sequence[Mapping[str, Bound | _Input]],
+        settings: Settings,
+        before: _Parts | None = None,
+    ) -> None:
+        """`others` has each op's fields that are images. Built-in ops hash as they did `before`."""
+        self._first = first
+        self._ops = [op._as_now() if isinstance(op, FormulaOp) else op for op in ops]
+        self._others = others
+        self._settings = settings
+        are_own = [not is_built_in(type(op)) for op in ops]
+        self._contents: list[Content] = [
+            content_of(op, others[at]) if before is None or are_own[at] else before._contents[at]
+            for at, op in enumerate(self._ops)
+        ]
+        self._inputs = [first, *(each for fields in others for each in fields.values())]
+        self.has_own_code: bool = any(are_own) or any(
+            isinstance(each, Bound) and each.parts.has_own_code for each in self._inputs
+        )
+
+    def node(self) -> Node:
+        ids = list(map(id, self._ops))
+        others = {
+            key: {name: each.node for name, each in fields.items()}
+            for key, fields in zip(ids, self._others, strict=True)
+            if fields
+        }
+        with keyed_by(dict(zip(ids, self._contents, strict=True))):
+            node = extended(self._first.node, self._ops, replace(self._settings, others=others))
+        # An op that does not suit the source fails here, not at the first read.
+        node.info(0)
+        return node
+
+    def again(self, done: dict[int, Bound]) -> _Parts | None:
+        """None if nothing has changed."""
+
+        def rekeyed(each: Bound | _Input) -> Bound | _Input:
+            return each.rekeyed(done) if isinstance(each, Bound) else each
+
+        others = [{name: rekeyed(each) for name, each in fields.items()} for fields in self._others]
+        now = _Parts(rekeyed(self._first), self._ops, others, self._settings, self)
+        pairs = zip(self._contents, now._contents, strict=True)
+        changed = [old for old, new in pairs if old.local != new.local]
+        for each in changed:
+            retire(each)
+        return now if changed or any(map(operator.is_not, now._inputs, self._inputs)) else None
 
 
 class Inputs:
@@ -98,7 +166,7 @@ def bind(
     if chunks is not None:
         sides = whole_per_axis(chunks, axes, 1, "chunks")
         settings = replace(settings, chunks=dict(zip(axes, sides, strict=True)))
-    others: dict[int, dict[str, Node]] = {}
+    others: list[dict[str, Bound | _Input]] = [{} for _ in ops]
     outlines: dict[tuple[int, str], Source | Outline] = {}
     for position, op in enumerate(ops):
         check_settings(op)
@@ -106,14 +174,12 @@ def bind(
             # A pipeline that the op reads for itself counts too, in its key.
             if _is_pipeline(value) or (field in op._inputs and value is not None):
                 other = _other(op, field, inputs)
-                others.setdefault(id(op), {})[field] = other.node
+                others[position][field] = other
                 outlines[position, field] = other.outline
                 names.update(other.names)
-    node = extended(first.node, ops, replace(settings, others=others))
-    # An op that does not suit the source fails here, not at the first read.
-    node.info(0)
+    parts = _Parts(first, ops, others, settings)
     outline = Outline(first.outline, tuple(ops), outlines, chunks, settings.padding, name)
-    return Bound(node, names, outline)
+    return Bound(parts.node(), names, outline, parts)
 
 
 def _is_pipeline(value: object) -> TypeGuard[Pipeline]:

@@ -35,7 +35,8 @@ if TYPE_CHECKING:
 class Pipeline:
     """Ops applied lazily to a source. To edit one, make another.
 
-    It changes only when a name that it reads, as ``dataset://name``, is given to another pipeline.
+    It changes only when a name that it reads, as ``dataset://name``, is given to another pipeline,
+    or when a value that the code of one of its ops reads does. Each read looks at those again.
 
     Parameters
     ----------
@@ -109,14 +110,14 @@ class Pipeline:
 
     def plan(self, level: int = 0, box: BoxLike = None) -> Plan:
         """What `read` would take, stage by stage. It reads and computes nothing."""
-        frozen = self._frozen()
+        frozen = self._fresh()
         stage, region = frozen._stage_for(level, box)
         with self._engine._driver.inspect() as state:
             return plan_read(stage, region, state, frozen._node.names)
 
     def request(self, level: int = 0, box: BoxLike = None) -> Request:
         """Start a `read`, and return at once. The request has `result`, `done` and `cancel`."""
-        stage, region = self._stage_for(level, box)
+        stage, region = self._fresh()._stage_for(level, box)
         return Request(self._engine._driver, stage, region, Mosaic(stage, region))
 
     def read(self, level: int = 0, box: BoxLike = None) -> NDArray[Any]:
@@ -182,7 +183,7 @@ class Pipeline:
         """A level as a dask array. Slicing it is free, and computing a slice is one read."""
         from chunkplan._pipeline.dask_array import batch_blocks, lazy_array
 
-        frozen = self._frozen()
+        frozen = self._fresh()
         level = checked_level(level, frozen.num_levels)
         return lazy_array(frozen, level, batch_blocks(frozen, level), frozen.info(level).dtype)
 
@@ -270,14 +271,29 @@ class Pipeline:
         return self._bound.node
 
     def _frozen(self) -> Pipeline:
-        """As it is now, whatever happens to its names."""
-        if self._is_frozen or not self._bound.names:
+        """As it is now, whatever happens to its names or its keys."""
+        if self._is_frozen or not (self._bound.names or self._last_bound.parts.has_own_code):
             return self
         frozen = self._snapshot
         if frozen is None or frozen._last_bound is not self._last_bound:
             frozen = copy.copy(self)
             frozen._is_frozen, frozen._snapshot, self._snapshot = True, None, frozen
         return frozen
+
+    def _fresh(self) -> Pipeline:
+        """Frozen, after its ops are hashed again. That reads every array that they refer to."""
+        if not self._is_frozen:
+            bound = self._bound
+            if (rekeyed := bound.rekeyed({})) is not bound:
+                self._last_bound = rekeyed
+            return self._frozen()
+        latest = self._snapshot or self
+        if (rekeyed := latest._last_bound.rekeyed({})) is not latest._last_bound:
+            latest = copy.copy(self)
+            latest._last_bound = rekeyed
+            latest._snapshot = None
+            self._snapshot = latest
+        return latest
 
     def _stage_for(self, level: int, box: BoxLike) -> tuple[Stage, Box]:
         node = self._node
@@ -286,7 +302,7 @@ class Pipeline:
         return node.stage(level, tile_for(info, region.shape), self._engine._resources), region
 
     def _reducer(self, level: int, box: BoxLike) -> Reducer:
-        frozen = self._frozen()
+        frozen = self._fresh()
         level = checked_level(level, frozen.num_levels)
         return Reducer(frozen, level, as_box(box, frozen.info(level).shape))
 

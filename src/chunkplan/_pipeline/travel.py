@@ -24,7 +24,7 @@ class Parcel:
     def __init__(self, pipeline: Pipeline) -> None:
         from chunkplan._pipeline.packing import packed
 
-        pipeline = pipeline._frozen()
+        pipeline = pipeline._fresh()
         self._key, self._wishes = key_of(pipeline), Wishes.of(pipeline.engine)
         self._content = packed(pipeline)
 

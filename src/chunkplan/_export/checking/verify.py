@@ -88,7 +88,7 @@ def _checked(
         raise InputError(f"verify takes a Pipeline, not {type(pipeline).__name__}")
     if not isinstance(tolerance, Real) or not 0 <= float(tolerance) < math.inf:
         raise InputError(f"tolerance must be a finite number of at least 0, not {tolerance!r}")
-    frozen = pipeline._frozen()
+    frozen = pipeline._fresh()
     level = checked_level(level, frozen.num_levels)
     if not (region := as_box(box, frozen.info(level).shape)).size:
         raise InputError(f"the box {region} has no voxels to compare")

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import sys
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
 
+from chunkplan._export.provenance.backing import backing_of
 from chunkplan._export.provenance.canonical import Check, Form, hashed
-from chunkplan._export.provenance.op_print import OpPrinter
+from chunkplan._export.provenance.op_print import built_in_form
+from chunkplan._export.provenance.reachable import reached_from
 from chunkplan._export.provenance.source_print import SourcePrinter, description_form
-from chunkplan._export.provenance.surroundings import Surroundings, our_version
-from chunkplan._export.provenance.user_code import is_built_in
 from chunkplan._graph.blend import BlocksNode
+from chunkplan._graph.code_use import is_built_in
+from chunkplan._graph.keys import content_of
 from chunkplan._graph.node import Node, SourceNode
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_node import OpNode
@@ -19,6 +25,9 @@ from chunkplan._graph.warp import WarpNode
 from chunkplan._pipeline.derived import Derived
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan.ops import Model
+
+# Under another, the same code of the user's has another hash.
+_SCHEME = f"2/{sys.implementation.cache_tag}/"
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,16 @@ class Fingerprint:
     """The names of the sources whose voxels could change with no trace in `sources`."""
     is_stale: bool
     """A file or an array may have changed since it was opened, and so from its held chunks."""
+    has_own_ops: bool
+
+    def has_surroundings(self, earlier: str) -> bool:
+        return earlier in (self.surroundings, self.surroundings.removeprefix(_SCHEME))
+
+    def comparable(self, key: dict[str, Any], surroundings: str) -> dict[str, Any]:
+        """An unfinished export's key. If its recipe's hash says nothing, its shards must tell."""
+        if self.has_own_ops and not str(surroundings).startswith(_SCHEME):
+            return key | {"recipe": self.recipe}
+        return key
 
 
 def fingerprint(
@@ -43,26 +62,43 @@ def fingerprint(
     """It lists every file of every source, and reads every NumPy array."""
     graph = _Graph(check_cancelled)
     recipe, sources = graph.image(pipeline), list(graph.voxels)
-    surroundings, forms = Surroundings(graph.image, graph.sources.files), [our_version()]
-    while left_out := graph.ops.left_out or graph.sources.left_out:
-        forms.append(surroundings.form(left_out.pop(0)))
-        check_cancelled()
+    forms: list[Form] = [our_version()]
+    # The list grows with the ops of the pipelines in it.
+    for image in graph.referred_to:
+        if isinstance(image, Pipeline | Source):
+            forms.append(graph.image(image))
+        elif (backing := backing_of(image)) is not None:
+            forms.append(graph.sources.files.form(backing.files))
+        else:
+            graph.referred_to += (each for each in reached_from(image).images if each is not image)
     # An image that an op's code merely refers to is part of its surroundings.
     referred_to = list(graph.voxels)[len(sources) :]
     return Fingerprint(
         recipe,
         hashed(sources),
-        hashed([forms, referred_to]),
+        _SCHEME + hashed([forms + graph.unsure + graph.sources.left_out, referred_to]),
         tuple(graph.sources.unchecked),
         graph.sources.files.is_stale or graph.sources.may_be_edited,
+        bool(graph.unsure),
     )
+
+
+@functools.cache
+def our_version() -> str | None:
+    try:
+        return metadata.version("napari-chunkplan")
+    except metadata.PackageNotFoundError:
+        return None
 
 
 class _Graph:
     """Hashes op by op, so that it does not matter how ops are cut into stages or pipelines."""
 
     def __init__(self, check: Check) -> None:
-        self.ops, self.sources = OpPrinter(self.image, check), SourcePrinter(self.image, check)
+        self.sources = SourcePrinter(self.image, check)
+        self.unsure: list[str] = []
+        """For each op of the user's, the hash of what may or may not decide its result."""
+        self.referred_to: list[Any] = []
         self.voxels: dict[str, int] = {}
         """The hash of each distinct source, and its number in the recipe."""
         self._hashes: dict[Node | Source, str] = {}
@@ -90,7 +126,7 @@ class _Graph:
 
     def _step(self, before: str, op: Op, node: OpNode | WarpNode) -> Form:
         others, settings = node.settings.others_of(op), node.settings
-        form = {"of": before, "op": self.ops.form(op, others), "padding": settings.padding}
+        form = {"of": before, "op": self._op(op, others), "padding": settings.padding}
         if others:
             form["with"] = {name: self._node(others[name]) for name in sorted(others)}
         # An op whose halo is too small gives another result on another grid.
@@ -100,6 +136,15 @@ class _Graph:
         elif may_have_seams and settings.chunks is not None and op.block is None:
             form["chunks"] = dict(settings.chunks)
         return form
+
+    def _op(self, op: Op, inputs: Collection[str]) -> Form:
+        if is_built_in(type(op)):
+            return built_in_form(op, inputs)
+        content = content_of(op, inputs)
+        self.unsure.append(content.unsure)
+        self.referred_to += content.images
+        sources = {name: self.image(each) for name, each in op if isinstance(each, Source)}
+        return [content.sure, sources]
 
     def _source(self, source: Source) -> str:
         if source not in self._hashes:

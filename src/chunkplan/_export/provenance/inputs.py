@@ -11,8 +11,8 @@ from chunkplan._export.provenance.backing import backing_of
 from chunkplan._export.provenance.canonical import real_path
 from chunkplan._export.provenance.file_print import paths_in
 from chunkplan._export.provenance.reachable import reached_from
-from chunkplan._export.provenance.user_code import is_built_in
 from chunkplan._formats.arrays import ArraySource
+from chunkplan._graph.code_use import is_built_in
 from chunkplan._graph.node import Node, SourceNode
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_node import OpNode

@@ -13,14 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from chunkplan._export.provenance.backing import backing_of
-from chunkplan._export.provenance.surroundings import attributes_of
-from chunkplan._export.provenance.user_code import (
-    is_installed,
-    members_of,
-    outside_of,
-    own_classes,
-    package_of,
-)
+from chunkplan._graph.code_use import is_installed, package_of
+from chunkplan._graph.keys import attributes_of, members_of, outside_of
 from chunkplan._graph.op import Op
 from chunkplan._graph.source import Source
 from chunkplan._pipeline.pipeline import Pipeline
@@ -69,7 +63,8 @@ def _inside(value: Any) -> Iterable[Any]:
     if type(value).__module__ == "chunkplan._pipeline.dask_array":
         return attributes_of(value).values()
     if isinstance(value, Op):
-        members = (each for cls in own_classes(value) for _, each in members_of(cls))
+        own = (cls for cls in type(value).__mro__ if cls not in Op.__mro__)
+        members = (each for cls in own for each in members_of(cls).values())
         return [*attributes_of(value).values(), *members]
     is_array = hasattr(type(value), "__getitem__") and hasattr(type(value), "shape")
     if is_array or package_of(type(value)) in _WRAPPING_PACKAGES or not is_installed(type(value)):

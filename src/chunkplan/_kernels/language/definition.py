@@ -5,8 +5,9 @@ from __future__ import annotations
 import ast
 import builtins
 import inspect
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -21,15 +22,17 @@ class KernelError(InputError):
 
 @dataclass(frozen=True, eq=False)
 class Definition:
+    function: FunctionType
     name: str
     file: str
     tree: ast.FunctionDef
     """Its line numbers are the file's."""
     signature: inspect.Signature
     outside: dict[str, Any]
-    """What each outside name, dotted or not, meant when the kernel was defined."""
+    """What each outside name, dotted or not, meant when this was made."""
     syntax: frozenset[type[ast.AST]]
     """The kinds of syntax in its body, and in those of the kernels that it calls."""
+    _latest: list[Definition] = field(default_factory=list, init=False)
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> Definition:
@@ -58,11 +61,26 @@ class Definition:
             raise KernelError(f"{where} is not a plain def in the source of that file")
         ast.increment_lineno(tree, first - 1 - bool(prefix))
         signature, outside = inspect.signature(function), _outside_names(function, tree)
-        helpers = (each for each in outside.values() if isinstance(each, Definition))
-        syntax = frozenset(map(type, _body_of(tree))).union(*(each.syntax for each in helpers))
-        definition = cls(function.__name__, code.co_filename, tree, signature, outside, syntax)
+        known = (function, function.__name__, code.co_filename, tree, signature, outside)
+        definition = cls(*known, _syntax_of(tree, outside))
         definition._check_signature()
         return definition
+
+    def as_now(self, callers: tuple[FunctionType, ...] = ()) -> Definition:
+        """With what its outside names mean now. One that is gone, or leads back here, stays."""
+        outside = _meanings(self.function, self.outside)
+        callers += (self.function,)
+        for name, value in outside.items():
+            if value is UNDEFINED or (isinstance(value, Definition) and value.function in callers):
+                outside[name] = self.outside[name]
+            elif isinstance(value, Definition):
+                outside[name] = value.as_now(callers)
+        for known in (self, *self._latest):
+            if all(value is known.outside[name] for name, value in outside.items()):
+                return known
+        latest = replace(self, outside=outside, syntax=_syntax_of(self.tree, outside))
+        self._latest[:] = [latest]
+        return latest
 
     @property
     def parameters(self) -> list[inspect.Parameter]:
@@ -95,23 +113,30 @@ def _body_of(tree: ast.FunctionDef) -> Iterator[ast.AST]:
     return (node for statement in tree.body for node in ast.walk(statement))
 
 
+def _syntax_of(tree: ast.FunctionDef, outside: dict[str, Any]) -> frozenset[type[ast.AST]]:
+    helpers = (each for each in outside.values() if isinstance(each, Definition))
+    return frozenset(map(type, _body_of(tree))).union(*(each.syntax for each in helpers))
+
+
 def _outside_names(function: FunctionType, tree: ast.FunctionDef) -> dict[str, Any]:
+    names = filter(None, map(dotted_name, _body_of(tree)))
+    own = function.__code__.co_varnames
+    return _meanings(function, [name for name in names if name.partition(".")[0] not in own])
+
+
+def _meanings(function: FunctionType, names: Iterable[str]) -> dict[str, Any]:
     code, cells = function.__code__, {}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         try:
             cells[name] = cell.cell_contents
         except ValueError:
             cells[name] = UNDEFINED
-    scope, found = vars(builtins) | function.__globals__ | cells, {}
-    for node in _body_of(tree):
-        if (dotted := dotted_name(node)) is not None:
-            first, *rest = dotted.split(".")
-            if first in code.co_varnames:
-                continue
-            value = scope.get(first, UNDEFINED)
-            for part in rest:
-                is_module = isinstance(value, ModuleType)
-                value = getattr(value, part, UNDEFINED) if is_module else None
-            is_op = isinstance(value, type) and "_definition" in vars(value)
-            found[dotted] = value._definition if is_op else value
+    scope, found = ChainMap(cells, function.__globals__, vars(builtins)), {}
+    for dotted in names:
+        first, *rest = dotted.split(".")
+        value = scope.get(first, UNDEFINED)
+        for part in rest:
+            value = getattr(value, part, UNDEFINED) if isinstance(value, ModuleType) else None
+        is_op = isinstance(value, type) and "_definition" in vars(value)
+        found[dotted] = value._definition if is_op else value
     return found
