@@ -57,7 +57,7 @@ def wrap(
         It gets a NumPy block of one time point and channel, with only the spatial axes, and
         returns an array of its shape. A time or channel axis with a halo is kept.
     halo : int or tuple of int
-        How far it looks, in voxels of the level. If that is understated, chunks show seams.
+        How far it looks, in voxels of the level. An export fails if that proves too little.
     dtype : dtype, optional
         Of the result. By default the input's.
     kind : {"image", "label", "mask"}, optional
