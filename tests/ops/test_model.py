@@ -8,7 +8,7 @@ import pytest
 import chunkplan as cp
 from chunkplan import ops
 from chunkplan.ops import _network
-from tests.support.networks import convolutions, one_node, run_whole
+from tests.support.networks import convolutions, one_node, run_whole, unet
 from tests.support.probes import assert_reads_as_planned
 from tests.support.reference import assert_close, noise
 from tests.support.row import held
@@ -66,6 +66,60 @@ def test_a_network_that_pads_for_itself_has_its_halo_cut_off(engine, path):
     op = ops.Model(convolutions(path, pads=1, channels=(1, 2, 1)), halo=2, block=(5, 9, 9))
     result = cp.Pipeline(DATA, [op], engine=engine).read()
     assert_close(result, run_whole(path, DATA[None], 2)[0, 2:-2, 2:-2, 2:-2])
+
+
+@pytest.mark.parametrize(
+    ("network", "shape", "options"),
+    [
+        ({}, (340, 272), {}),
+        ({"depth": 3, "batch": 3}, (120, 136), {"block": 27}),
+        ({"down": "Conv", "up": "nearest"}, (72, 80), {"block": 16, "overlap": 3}),
+        ({"down": "AveragePool", "up": "linear"}, (72, 80), {"block": 8}),
+        ({"up": "cubic"}, (72, 80), {"block": 8}),
+        ({"up": "sizes"}, (72, 80), {"block": 8}),
+        ({"up": "pad"}, (71, 77), {"block": 8}),
+        ({"ndim": 3, "depth": 1}, (6, 30, 34), {"block": 8}),
+        ({"side": 32}, (72, 80), {"block": 16}),
+        ({"side": 32, "up": "sizes"}, (32, 32), {}),
+    ],
+    ids=str,
+)
+def test_a_padded_unet_gives_what_one_whole_run_does(engine, path, network, shape, options):
+    data = noise(shape)
+    p = cp.Pipeline(data, [ops.Model(unet(path, **network), **options)], engine=engine)
+    expected = run_whole(
+        unet(path.with_stem("any"), **network | {"batch": "n", "side": None}), data[None], 0
+    )
+    assert_close(p.read(), expected[0])
+
+
+def test_a_unet_takes_each_plane_of_a_volume_that_pools_unevenly(engine, path, tmp_path):
+    data = noise((3, 37, 50))
+    p = cp.Pipeline(data, [ops.Model(unet(path))], (2, 16, 16), engine=engine)
+    even = np.pad(data, [(0, 0), (0, 3), (0, 2)], "edge")
+    assert_close(p.read(), np.array([run_whole(path, each[None], 0)[0, :37, :50] for each in even]))
+    cp.export(p, tmp_path / "passes-its-check.zarr")
+
+
+def test_a_unet_that_needs_its_fixed_size_has_no_seams(engine, path):
+    data = noise((100, 120))
+    result = cp.Pipeline(data, [ops.Model(unet(path, up="sizes", side=96))], engine=engine).read()
+    assert_close(
+        result,
+        run_whole(unet(path, up="sizes"), np.pad(data, 48, "edge")[None], 0)[0, 48:-48, 48:-48],
+    )
+
+
+def test_the_halo_of_a_network_that_does_not_pad_is_what_it_leaves_out(engine, path):
+    result = cp.Pipeline(DATA, [ops.Model(convolutions(path), block=8)], engine=engine).read()
+    assert_close(result, run_whole(path, DATA[None], 2))
+
+
+def test_a_network_that_no_halo_suits_fails_its_export(engine, path, tmp_path):
+    shapes = [["n", 1, None, None]] * 2
+    one_node(path, "MeanVarianceNormalization", shapes, ["float32"] * 2, axes=[2, 3])
+    with pytest.raises(cp.ChunkplanError, match="model leaves seams"):
+        cp.export(cp.Pipeline(DATA, [ops.Model(path, block=8)], engine=engine), tmp_path / "a.zarr")
 
 
 @pytest.mark.parametrize("axes", ["czyx", "zyxc", "zcyx", "tcyx"])
@@ -147,6 +201,25 @@ def test_cuda_s_provider_is_asked_for_when_it_is_there_and_allowed(monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     assert _network.providers("cuda:1")[0] == ("CUDAExecutionProvider", {"device_id": 1})
     assert _network.providers("cpu") == ["CPUExecutionProvider"]
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_cuda_s_libraries_are_preloaded_and_a_failure_is_told_once(path, monkeypatch, caplog):
+    preloads = []
+    both = ["CUDAExecutionProvider", "CPUExecutionProvider"]
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: both)
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: preloads.append(1))
+    monkeypatch.setattr(onnxruntime.InferenceSession, "get_providers", lambda _: both[1:])
+    _network._preload_cuda.cache_clear()
+    _network._tell_of_cpu.cache_clear()
+    content = convolutions(path).read_bytes()
+    _network._session(content, "cpu")
+    assert not preloads
+    assert not caplog.records
+    for _ in range(2):
+        _network._session(content, "auto")
+    assert preloads == [1]
+    assert caplog.text.count("models run on the CPU") == 1
 
 
 def test_a_model_follows_its_engine_to_another_device(make_engine, path, monkeypatch):

@@ -35,6 +35,60 @@ def convolutions(
     return path
 
 
+def unet(path, ndim=2, depth=2, down="MaxPool", up="ConvTranspose", batch="n", side=None):
+    """Its 3-wide convolutions pad. `up` may also be a mode of Resize, or "sizes" or "pad"."""
+    import onnx
+    from onnx import helper, numpy_helper
+
+    rng, nodes, weights, names = np.random.default_rng(0), [], [], map(str, itertools.count())
+    twos = [2] * ndim
+
+    def node(kind, *inputs, **attributes):
+        nodes.append(helper.make_node(kind, inputs, [name := next(names)], **attributes))
+        return name
+
+    def constant(values, dtype=np.float32):
+        weights.append(numpy_helper.from_array(np.asarray(values, dtype), name := next(names)))
+        return name
+
+    def conv(x, takes, gives, kind="Conv", width=3, **attributes):
+        kernel = rng.normal(0, (takes * width**ndim) ** -0.5, (gives, takes, *[width] * ndim))
+        attributes.setdefault("pads", [1] * 2 * ndim)
+        bias = constant(rng.normal(0, 1, gives))
+        return node("LeakyRelu", node(kind, x, constant(kernel), bias, **attributes), alpha=0.5)
+
+    def level(x, takes, left):
+        skip = conv(x, takes, 2)
+        if not left:
+            return skip
+        if down == "Conv":
+            x = conv(skip, 2, 2, strides=twos)
+        else:
+            x = node(down, skip, kernel_shape=twos, strides=twos)
+        x = level(x, 2, left - 1)
+        if up == "ConvTranspose":
+            x = conv(x, 2, 2, up, 4, strides=twos)
+        elif up == "sizes":
+            x = node("Resize", x, "", "", node("Shape", skip), mode="linear")
+        else:
+            mode = up.replace("pad", "nearest")
+            x = node("Resize", x, "", constant([1, 1, *twos]), mode=mode)
+        if up == "pad":
+            missing = node("Sub", node("Shape", skip), node("Shape", x))
+            x = node("Pad", x, node("Concat", constant([0] * (2 + ndim), int), missing, axis=0))
+        return conv(node("Concat", skip, x, axis=1), 4, 2)
+
+    given, result = (
+        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [batch, 1, *[side] * ndim])
+        for name in ("x", conv(level("x", 1, depth), 2, 1))
+    )
+    graph = helper.make_graph(nodes, "unet", [given], [result], weights)
+    onnx.save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), path
+    )
+    return path
+
+
 def one_node(path, kind, shapes, dtypes, **attributes):
     """`shapes` and `dtypes` are those of its input and its output."""
     import onnx

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -28,6 +29,10 @@ _Count = Annotated[int, Field(ge=1), Usual(1, 32)]
 _Side = Annotated[int, Field(ge=1), Usual(16, 512, is_log=True)]
 # By the number of axes that the network takes.
 _USUAL_SIDE = {1: 4096, 2: 256, 3: 64}
+# Of the input, in one run of blocks whose halo was found. Its activations take many times that.
+_MAX_RUN_VOXELS = 2**22
+# Of a fixed size. A halo that would leave less for the block is cut to this share as well.
+_MIN_BLOCK_SHARE = 1 / 4
 _KINDS: dict[str, Kind] = {"b": "mask", "i": "label", "u": "label"}
 
 
@@ -62,8 +67,8 @@ class Model(_Unsettled):
     ----------
     path : str or path
     halo : int or tuple, optional
-        The context that it needs on each side. It may return that or leave it out. By default,
-        what it leaves out if its sizes are fixed, and else none.
+        The context that it needs on each side. It may return that or leave it out. By default it
+        is found from the network, and blocks are aligned to its pooling.
     block : int or tuple, optional
         The chunk shape. By default, what its fixed size leaves after the halo and the overlap.
     channels : int, optional
@@ -85,7 +90,7 @@ class Model(_Unsettled):
 
     path: Path = Field(kw_only=False, description="An .onnx file")
     halo: _Margin | tuple[_Margin, ...] | None = Field(  # type: ignore[misc]
-        default=None, kw_only=False, description="The context that it needs on each side"
+        default=None, kw_only=False, description="The context on each side; empty to find it"
     )
     block: _Side | tuple[_Side, ...] | None = Field(  # type: ignore[misc]
         default=None, kw_only=False, description="The chunk shape; empty for the usual"
@@ -143,15 +148,74 @@ class Model(_Unsettled):
         moved = np.moveaxis(blocks, own, last)
         outer = moved.shape[: last.start]
         batch = moved.reshape(math.prod(outer), *moved.shape[last.start :])
-        result = network.run(batch, vars(self)["_device"])
+        if (lengths := vars(self)["_lengths"]) is None:
+            result = self._cropped(self._run(batch), batch.shape[2:])
+        else:
+            at_space = [vars(self)["_axes"].index(each) for each in space]
+            starts = [[box.start[axis] for axis in at_space] for box in boxes]
+            result = self._aligned(batch, np.repeat(starts, len(batch) // len(boxes), 0), lengths)
+        result = np.moveaxis(result.reshape(outer + result.shape[1:]), last, own)
+        return result if count > 1 else result.squeeze(own[0])
+
+    def _run(self, batch: Any) -> Any:
+        result, count = self._network.run(batch, vars(self)["_device"]), self._channel_count
         if result.shape[:2] != (len(batch), count) or result.ndim != batch.ndim:
             raise InputError(
                 f"the network gave {result.shape} for {batch.shape}, where {count} channel(s) "
                 "were expected; set channels"
             )
-        result = self._cropped(result, batch.shape[2:])
-        result = np.moveaxis(result.reshape(outer + result.shape[1:]), last, own)
-        return result if count > 1 else result.squeeze(own[0])
+        return result
+
+    def _aligned(self, batch: Any, starts: Any, lengths: Shape) -> Any:
+        """As a run on the whole volume would: on its pooling's grid, and with its own borders."""
+        network = self._network
+        halo, stride, period = map(np.array, (*vars(self)["_sizes"], network.field.period))
+        sides = batch.shape[2:] - 2 * halo
+        result = np.zeros((len(batch), self._channel_count, *sides // stride), network.gives.dtype)
+        # Each has a row for each block. The window is what the network gets of it.
+        origins = starts + halo
+        first = np.clip(origins, 0, np.subtract(lengths, 1))
+        last = np.clip(origins + sides, first + 1, lengths)
+        begins = np.maximum(first // period * period - _up(network.field.halo, period), 0)
+        ends = _up(last, period) + _up(network.field.halo, period)
+        rows_by_shapes = defaultdict(list)
+        for row, (begin, end) in enumerate(zip(begins, ends, strict=True)):
+            shapes = (np.minimum(end, each) - begin for each in (lengths, _up(lengths, period)))
+            rows_by_shapes[*(tuple(each.tolist()) for each in shapes)].append(row)
+        for (exact, even), rows in rows_by_shapes.items():
+            count = max(_MAX_RUN_VOXELS // math.prod(even), 1)
+            for some in (rows[at : at + count] for at in range(0, len(rows), count)):
+                windows = [batch[r, :, *_slices(begins[r] - starts[r], even)] for r in some]
+                for row, given in zip(some, self._run_windows(windows, exact), strict=False):
+                    shape = -((first[row] - last[row]) // stride)
+                    part = given[:, *_slices((first[row] - begins[row]) // stride, shape)]
+                    result[row, :, *_slices((first[row] - origins[row]) // stride, shape)] = part
+        return result
+
+    def _run_windows(self, windows: list[Any], exact: Shape) -> Any:
+        """They pool evenly. What lies past the volume is left off, if the network can take that."""
+        network, stride = self._network, vars(self)["_sizes"][1]
+        batch = np.stack(windows + windows[-1:] * (-len(windows) % (network.takes.shape[0] or 1)))
+
+        def fits(result: Any, shape: Shape) -> bool:
+            return all(
+                m == -(-n // s) for m, n, s in zip(result.shape[2:], shape, stride, strict=True)
+            )
+
+        if exact != batch.shape[2:] and not network.field.stretches:
+            try:
+                if fits(result := self._run(batch[:, :, *map(slice, exact)]), exact):
+                    return result
+            except Exception as error:
+                # Most networks fail, where a level does not match the one that it is joined to.
+                if not type(error).__module__.startswith("onnxruntime"):
+                    raise
+        if not fits(result := self._run(batch), batch.shape[2:]):
+            raise InputError(
+                f"the network turns {batch.shape[2:]} voxels into {result.shape[2:]}; say whether "
+                "by a stride or by leaving out a halo"
+            )
+        return result
 
     def _cropped(self, result: Any, given: Shape) -> Any:
         """It may have left out any part of the halo."""
@@ -203,15 +267,44 @@ class Model(_Unsettled):
                 f"is {''.join(info.axes)} {info.shape}"
             )
         stride = self._own("stride", self.stride, planes, 1)
-        halo = (
-            self._left_out(stride) if self.halo is None else self._own("halo", self.halo, planes, 0)
-        )
         overlap = self._own("overlap", self.overlap, planes, 0)
-        block = self._block(halo, overlap, stride, planes)
+        lengths = tuple(info.shape[axis] for axis in spatial_axes(info.axes)[planes:])
+        field = network.field
+        is_aligned = False
+        if self.halo is not None:
+            halo = self._own("halo", self.halo, planes, 0)
+        elif any(network.takes.shape[2:]) and not field.takes_any_size:
+            halo = self._halo_within_fixed_sizes(stride, overlap, lengths)
+        elif not field.pads and any(field.halo):
+            halo = field.halo
+        else:
+            is_aligned = not field.shrinks and (field.pads or max(field.period) > 1)
+            # A block anywhere then holds a window that starts and stops on the pooling's grid.
+            slack = np.subtract(field.period, 1) * is_aligned
+            halo = tuple((_up(field.halo, field.period) + slack).tolist())
+        if is_aligned:
+            block = None if self.block is None else self._own("block", self.block, planes, 1)
+        else:
+            block = self._block(halo, overlap, stride, planes)
         sizes = {"halo": (0,) * planes + halo, "overlap": (0,) * planes + overlap}
         placed = self.model_copy(update=sizes | {"block": block and (1,) * planes + block})
         vars(placed).update(_axes=info.axes, _sizes=(halo, stride))
+        vars(placed)["_lengths"] = lengths if is_aligned else None
         return placed
+
+    def _halo_within_fixed_sizes(self, stride: Shape, overlap: Shape, lengths: Shape) -> Shape:
+        field, halo = self._network.field, list(self._left_out(stride))
+        if self.block is not None or not field.pads:
+            return tuple(halo)
+        for axis, side in enumerate(self._network.takes.shape[2:]):
+            period, blended = field.period[axis], overlap[axis] * stride[axis]
+            needed = int(_up(field.halo[axis], period))
+            if side and side >= lengths[axis] and not blended:
+                needed = 0
+            elif side and side - 2 * (needed + blended) < side * _MIN_BLOCK_SHARE:
+                needed = int((side * _MIN_BLOCK_SHARE - blended) // period) * period
+            halo[axis] = max(halo[axis], needed)
+        return tuple(halo)
 
     def _left_out(self, stride: Shape) -> Shape:
         pairs = [
@@ -255,4 +348,20 @@ class Model(_Unsettled):
 
     def _usual_block(self, gives: ArrayInfo) -> Shape:
         own = spatial_axes(gives.axes)[-self._network.ndim :]
-        return tuple(_USUAL_SIDE[len(own)] if a in own else 1 for a in range(len(gives.axes)))
+        field = self._network.field
+        sides = [1] * len(gives.axes)
+        for at, axis in enumerate(own):
+            sides[axis] = int(_up(_USUAL_SIDE[len(own)], field.period[at]))
+            # Several blocks would each take in nearly all of this axis.
+            if vars(self).get("_lengths") and gives.shape[axis] <= sides[axis] + 2 * field.halo[at]:
+                sides[axis] = int(_up(gives.shape[axis], field.period[at]))
+        return tuple(sides)
+
+
+def _up(sizes: Any, period: Any) -> Any:
+    """To whole periods."""
+    return -(np.negative(sizes) // period) * period
+
+
+def _slices(start: Sequence[int], shape: Sequence[int]) -> list[slice]:
+    return [slice(a, a + side) for a, side in zip(start, shape, strict=True)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import importlib
+import logging
 import os
 import threading
 import time
@@ -19,6 +20,9 @@ from numpy.typing import NDArray
 from chunkplan._errors import Cancelled, InputError, describe
 from chunkplan._files import expanded
 from chunkplan._graph.cancel import cancelled
+from chunkplan.ops._receptive_field import ReceptiveField, receptive_field
+
+_log = logging.getLogger("chunkplan")
 
 # A file that is younger could change again without its times showing it.
 _SETTLED_NANOSECONDS = 2 * 10**9
@@ -43,8 +47,14 @@ class Network:
     path: Path | None = None
     """Where it was last read from."""
 
-    def __init__(self, content: bytes, checksum: str, takes: Tensor, gives: Tensor) -> None:
-        self._content, self.checksum, self.takes, self.gives = content, checksum, takes, gives
+    def __init__(
+        self, content: bytes, checksum: str, takes: Tensor, gives: Tensor, field: ReceptiveField
+    ) -> None:
+        self._content = content
+        self.checksum = checksum
+        self.takes = takes
+        self.gives = gives
+        self.field = field
         self.stamps: dict[Path, dict[Path, object]] = {}
         """For each path that it was read from, the state of its files then."""
         self._sessions: dict[str, Any] = {}
@@ -55,7 +65,7 @@ class Network:
         with suppress(InputError):
             if self.path is not None and load(self.path).checksum == self.checksum:
                 return _loaded_again, (self.path, self.checksum)
-        return _shared, (self._content, self.checksum, self.takes, self.gives)
+        return _shared, (self._content, self.checksum, self.takes, self.gives, self.field)
 
     @property
     def ndim(self) -> int:
@@ -126,7 +136,10 @@ def load(path: Path) -> Network:
             "(batch, channel, *space), with 1 to 3 axes of space"
         )
     checksum = hashlib.sha256(content).hexdigest()
-    network = _shared(content, checksum, takes, gives)
+    field = receptive_field(onnx, model, takes.name, len(takes.shape) - 2)
+    if field.takes_any_size and any(takes.shape[2:]):
+        content = _of_any_size(model, inputs[0], len(takes.shape) - 2)
+    network = _shared(content, checksum, takes, gives, field)
     network.path = path
     stamps = {file: _stamp(file) for file in files}
     if all(stamp and stamp[0] < began - _SETTLED_NANOSECONDS for stamp in stamps.values()):
@@ -134,8 +147,17 @@ def load(path: Path) -> Network:
     return network
 
 
-def _shared(content: bytes, checksum: str, takes: Tensor, gives: Tensor) -> Network:
-    return _by_checksum.setdefault(checksum, Network(content, checksum, takes, gives))
+def _of_any_size(model: Any, given: Any, ndim: int) -> bytes:
+    """An exporter declares the size of its example, which may be too small for any halo."""
+    for each in (given, *model.graph.output):
+        for side in each.type.tensor_type.shape.dim[-ndim:]:
+            side.Clear()
+    del model.graph.value_info[:]
+    return bytes(model.SerializeToString())
+
+
+def _shared(content: bytes, checksum: str, *description: Any) -> Network:
+    return _by_checksum.setdefault(checksum, Network(content, checksum, *description))
 
 
 def _loaded_again(path: Path, checksum: str) -> Network:
@@ -189,7 +211,29 @@ def _session(content: bytes, device: str) -> Any:
         options.intra_op_num_threads = len(os.sched_getaffinity(0))
     # An error is raised, and need not be printed as well.
     options.log_severity_level = 4
-    return runtime.InferenceSession(content, options, providers=providers(device))
+    wanted = providers(device)
+    if len(wanted) > 1:
+        _preload_cuda()
+    session = runtime.InferenceSession(content, options, providers=wanted)
+    if len(wanted) > 1 and "CUDAExecutionProvider" not in session.get_providers():
+        _tell_of_cpu()
+    return session
+
+
+@functools.cache
+def _preload_cuda() -> None:
+    """onnxruntime does not look in NVIDIA's Python packages until it is asked to."""
+    # It cannot before 1.21. If it fails, the session shows that.
+    with suppress(Exception):
+        _library("onnxruntime").preload_dlls()
+
+
+@functools.cache
+def _tell_of_cpu() -> None:
+    _log.warning(
+        "models run on the CPU, because onnxruntime-gpu could not start CUDA. If this machine has "
+        "an NVIDIA GPU, install 'onnxruntime-gpu[cuda,cudnn]', which brings the libraries"
+    )
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from chunkplan._graph.stage import Stage
 from chunkplan._graph.step import total_halo
 from chunkplan._grid import Box
 from chunkplan._grid.box import grow, intersect
+from chunkplan.ops import Model
 
 _SEARCHED_MARGIN = 64
 
@@ -32,6 +33,13 @@ class Fault(NamedTuple):
             return (
                 f"The result of {name} depends on its blocks by no more than rounding, which later "
                 "ops may enlarge. To allow that, set a tolerance."
+            )
+        if isinstance(self.op, Model):
+            return (
+                f"The result of {name} depends on where its blocks meet. If you set its halo, now "
+                f"{self.op.halo}, leave that to be found. No halo helps a network that uses all of "
+                "its block, as instance normalisation and resizing with align_corners do. Blend "
+                "its blocks with overlap, or set a block as large as the volume."
             )
         causes = [
             f"The result of {name} depends on where its blocks meet. Raise its halo, now "
