@@ -1,5 +1,6 @@
 import os
 import sys
+import types
 
 import numpy as np
 import onnxruntime
@@ -113,6 +114,15 @@ def test_a_unet_that_needs_its_fixed_size_has_no_seams(engine, path):
 def test_the_halo_of_a_network_that_does_not_pad_is_what_it_leaves_out(engine, path):
     result = cp.Pipeline(DATA, [ops.Model(convolutions(path), block=8)], engine=engine).read()
     assert_close(result, run_whole(path, DATA[None], 2))
+
+
+def test_a_network_whose_halo_would_not_fit_the_machine_is_refused(engine, path, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: types.SimpleNamespace(total=2**30))
+    unet(path, ndim=3, depth=5)
+    with pytest.raises(cp.ChunkplanError, match=r"looks \(127, 127, 127\).*smaller halo"):
+        cp.Pipeline("synthetic://cells", [ops.Model(path)], engine=engine)
+    cp.Pipeline("synthetic://cells", [ops.Model(path, 16, overlap=8)], engine=engine)
+    cp.Pipeline(DATA, [ops.Model(path)], engine=engine)
 
 
 def test_a_network_that_no_halo_suits_fails_its_export(engine, path, tmp_path):

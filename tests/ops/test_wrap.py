@@ -30,6 +30,13 @@ def test_functions_and_parameters_never_share_chunks(make_engine):
         np.testing.assert_array_equal(cp.Pipeline(DATA, [op], engine=engine).read(), DATA + added)
 
 
+def test_a_function_runs_on_a_coarse_level_only_if_it_says_so(engine):
+    fine, coarse = np.full((8, 8), 3.0), np.full((4, 4), 5.0)
+    for any_level, expected in [(False, 9), (True, 25)]:
+        op = ops.wrap(np.square, 0, any_level=any_level)
+        assert (cp.Pipeline(cp.open([fine, coarse]), [op], engine=engine).read(1) == expected).all()
+
+
 def test_a_new_dtype_must_be_declared(make_engine):
     source, engine = cp.open(DATA, kind="label"), make_engine()
     with pytest.raises(cp.ChunkplanError, match=r"uint8 cannot hold.*wrap\(\.\.\., dtype=\)"):

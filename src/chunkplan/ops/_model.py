@@ -20,6 +20,7 @@ from chunkplan._graph.regrid import channel_place, with_channels
 from chunkplan._graph.step import check_real
 from chunkplan._grid import ArrayInfo, Box, Kind, Shape
 from chunkplan._grid.info import channel_count, per_axis, spatial_axes
+from chunkplan._wording import size_text
 from chunkplan.ops._fields import Level
 from chunkplan.ops._hints import Hint, Usual
 from chunkplan.ops._network import Network, load
@@ -31,6 +32,8 @@ _Side = Annotated[int, Field(ge=1), Usual(16, 512, is_log=True)]
 _USUAL_SIDE = {1: 4096, 2: 256, 3: 64}
 # Of the input, in one run of blocks whose halo was found. Its activations take many times that.
 _MAX_RUN_VOXELS = 2**22
+# A float32, and as much again for what is kept for later layers.
+_BYTES_PER_NUMBER = 8
 # Of a fixed size. A halo that would leave less for the block is cut to this share as well.
 _MIN_BLOCK_SHARE = 1 / 4
 _KINDS: dict[str, Kind] = {"b": "mask", "i": "label", "u": "label"}
@@ -290,7 +293,23 @@ class Model(_Unsettled):
         placed = self.model_copy(update=sizes | {"block": block and (1,) * planes + block})
         vars(placed).update(_axes=info.axes, _sizes=(halo, stride))
         vars(placed)["_lengths"] = lengths if is_aligned else None
+        if is_aligned:
+            self._check_memory(block or (_USUAL_SIDE[network.ndim],) * network.ndim, lengths)
         return placed
+
+    def _check_memory(self, block: Shape, lengths: Shape) -> None:
+        """The system would end the process, with no word of why."""
+        import psutil
+
+        field = self._network.field
+        window = np.minimum(np.add(block, 2 * _up(field.halo, field.period)), lengths).tolist()
+        needed = math.prod(window) * field.numbers_per_voxel * _BYTES_PER_NUMBER
+        if needed > (total := psutil.virtual_memory().total):
+            raise InputError(
+                f"{self.path} looks {field.halo} voxels each way, so one block would take about "
+                f"{size_text(int(needed))}, and this machine has {size_text(total)}. Set a smaller "
+                "halo, and an overlap to blend the blocks"
+            )
 
     def _halo_within_fixed_sizes(self, stride: Shape, overlap: Shape, lengths: Shape) -> Shape:
         field, halo = self._network.field, list(self._left_out(stride))

@@ -47,6 +47,8 @@ class ReceptiveField(NamedTuple):
     """Whether it resizes to a computed size, and so stretches an input that pools unevenly."""
     takes_any_size: bool
     """Whether it pads, and works alike at sizes other than the one that its file may declare."""
+    numbers_per_voxel: float
+    """For each voxel of its input, the most that one layer takes and gives; 0 if unknown."""
 
 
 class _Layer(NamedTuple):
@@ -95,7 +97,12 @@ def receptive_field(onnx: Any, model: Any, takes: str, ndim: int) -> ReceptiveFi
     is_even = not any(_side(shapes, takes, at - ndim) % each for at, each in enumerate(period))
     is_local = all(_is_local(node, images, shapes, constants) for node in nodes)
     takes_any_size = pads and is_even and is_local and not shrinks
-    return ReceptiveField(tuple(halo), tuple(period), pads, shrinks, stretches, takes_any_size)
+    sizes = {name: math.prod(shapes[name][1:]) for name in images.intersection(shapes)}
+    most = max((sum(sizes.get(n, 0) for n in (*e.input, *e.output)) for e in nodes), default=0)
+    numbers = most / max(math.prod(shapes.get(takes, [])[2:]), 1)
+    return ReceptiveField(
+        tuple(halo), tuple(period), pads, shrinks, stretches, takes_any_size, numbers
+    )
 
 
 def _is_local(

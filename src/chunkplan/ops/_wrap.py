@@ -47,6 +47,7 @@ def wrap(
     *,
     dtype: DTypeLike | None = None,
     kind: Kind | None = None,
+    any_level: bool = False,
     **parameters: Any,
 ) -> Op:
     """The op ``block -> function(block, **parameters)``.
@@ -62,6 +63,9 @@ def wrap(
         Of the result. By default the input's.
     kind : {"image", "label", "mask"}, optional
         Of the result. By default the input's, or "image" for floats.
+    any_level : bool, default False
+        Run it on coarse levels too, as suits smoothing. Otherwise they are made from its result at
+        full resolution.
     **parameters
         They become the op's fields, and its controls in the widget.
 
@@ -93,6 +97,7 @@ def wrap(
         "__annotations__": {key: bool if type(v) is bool else Any for key, v in parameters.items()},
         "name": name,
         "halo": halo,
+        "any_level": bool(any_level),
         "_call": call,
         "output_info": output_info,
     }
