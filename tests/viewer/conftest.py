@@ -75,6 +75,12 @@ def no_prefetch():
     remember(Preferences(prefetch=False))
 
 
+@pytest.fixture(autouse=True)
+def _no_op_check(monkeypatch):
+    """It would call an op at times that no test chooses."""
+    monkeypatch.setattr("chunkplan._viewer.op_check.INTERVAL_MILLISECONDS", 10**9)
+
+
 @pytest.fixture
 def until(qtbot):
     return lambda condition: qtbot.waitUntil(lambda: bool(condition()), timeout=2000 * TIMEOUT)

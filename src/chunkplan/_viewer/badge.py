@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QLabel, QWidget
 
@@ -39,9 +41,15 @@ class Notes:
         self._viewer, self._shown = viewer, list[str]()
 
     def show(
-        self, *, is_preview: bool = False, is_veiled: bool = False, is_paused: bool = False
+        self,
+        *,
+        is_preview: bool = False,
+        is_veiled: bool = False,
+        is_paused: bool = False,
+        with_seams: Sequence[str] = (),
     ) -> None:
         notes = [_PREVIEW] * is_preview + [_VEILED] * is_veiled + [_PAUSED] * is_paused
+        notes += (f"Seams: {name} depends on where its blocks meet" for name in with_seams)
         if notes != self._shown and (badge := badge_of(self._viewer)) is not None:
             self._shown = notes
             badge.set_notes(self, notes)

@@ -30,6 +30,7 @@ from chunkplan._viewer.napari_private import (
     qt_window,
     unwrapped,
 )
+from chunkplan._viewer.op_check import OpCheck
 from chunkplan._viewer.overlay.companion import remove
 from chunkplan._viewer.panes import Panes
 from chunkplan._viewer.preferences import remembered
@@ -73,6 +74,7 @@ class View:
         self._veil = Veil(viewer, self._panes)
         self._close_up = CloseUp(viewer, self._panes)
         self._link = Link(pipeline, self._pulse.wake)
+        self._op_check = OpCheck(self._panes, self._link, self._follow_values, self._pulse.nudge)
         camera = viewer.scene.camera.events
         self._connections = [
             (viewer.layers.events.inserted, self._on_layer_inserted),
@@ -206,6 +208,7 @@ class View:
             self._pipeline = pipeline
             self._panes.replace(old, pipeline)
         self._pipeline, self._reporter = pipeline, Reporter()
+        self._op_check.follow(pipeline)
         inspector.follow(pipeline)
         inspector.set_overlay(has_overlay)
         inspector.set_vectors(has_vectors)
@@ -222,6 +225,13 @@ class View:
         except ChunkplanError as error:
             self._reporter.tell(self._live, f"it keeps its last result, because now {error}")
 
+    def _follow_values(self, pipeline: Pipeline) -> None:
+        try:
+            self._show(checked_to_show(pipeline))
+            self._signals.changed.emit()
+        except ChunkplanError as error:
+            self._reporter.tell(self._live, f"it keeps its last result, because now {error}")
+
     def _tick(self) -> bool:
         if self._link.take_news():
             self._signals.names_changed.emit()
@@ -233,7 +243,12 @@ class View:
         has_told &= self._veil.catch_up(self._panes.title(self._pipeline))
         is_preview = lead.layer.visible and lead.is_coarse and bool(self._pipeline.ops)
         is_paused = self._pipeline.engine._driver.is_paused
-        self._notes.show(is_preview=is_preview, is_veiled=self._veil.is_shown, is_paused=is_paused)
+        self._notes.show(
+            is_preview=is_preview,
+            is_veiled=self._veil.is_shown,
+            is_paused=is_paused,
+            with_seams=self._op_check.with_seams,
+        )
         # Nothing moves in a pause, and resuming wakes the view.
         is_drawn = has_told and not self._inspector.is_behind
         return is_drawn and all(
@@ -314,6 +329,7 @@ class View:
             event.disconnect(handler)
         _views.remove(self)
         self._link.close()
+        self._op_check.close()
         self._notes.show()
         for live in self._panes.all:
             live.close()

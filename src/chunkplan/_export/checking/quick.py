@@ -6,7 +6,7 @@ Each op is judged by its own result, since a later threshold would enlarge mere 
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -25,6 +25,8 @@ from chunkplan._graph.stage import Stage
 from chunkplan._grid import Box
 from chunkplan._grid.box import at, grow, intersect, slices_within, whole
 from chunkplan._pipeline.request import Mosaic, Request
+from chunkplan._schedule.driver import Driver
+from chunkplan._schedule.job import Tier
 from chunkplan.ops._nuclei import FindNuclei
 
 if TYPE_CHECKING:
@@ -41,6 +43,10 @@ _COMPARED_RADIUS = 32
 # Rounding may tip a few voxels of a mask or of labels.
 _TIPPED_SHARE = 1e-4
 _POLL_SECONDS = 0.1
+OVERRIDE = (
+    'To export it as it is, set verify_chunks=0 (--verify-chunks 0), or untick "Check for seams" '
+    "in the Export tab."
+)
 
 
 class Finding(NamedTuple):
@@ -51,12 +57,10 @@ class Finding(NamedTuple):
 
 def check_before_export(feed: Feed, count: int | None) -> list[str]:
     """It raises if an op leaves seams, and returns what else the user should know."""
-    findings = list(QuickCheck(feed, count or _PLACES).findings())
+    check = QuickCheck(feed.driver, feed.tier, feed.check_stopped, count or _PLACES)
+    findings = list(check.findings(feed.stage, feed.box, set()))
     if fault := next((each for each in findings if each.is_fault), None):
-        raise ExportError(
-            f"{fault.text} To export it as it is, set verify_chunks=0 (--verify-chunks 0), or "
-            'untick "Check for seams" in the Export tab.'
-        )
+        raise ExportError(f"{fault.text} {OVERRIDE}")
     return [each.text for each in findings]
 
 
@@ -70,21 +74,32 @@ def _doubtful_parts(stage: Stage) -> list[OpSetup]:
 
 
 class QuickCheck:
-    def __init__(self, feed: Feed, places: int = _PLACES) -> None:
-        self._feed = feed
+    def __init__(
+        self, driver: Driver, tier: Tier, check_stopped: Callable[[], None], places: int = _PLACES
+    ) -> None:
+        """`check_stopped` raises once the work is no longer wanted."""
+        self._driver = driver
+        self._tier = tier
+        self._check_stopped = check_stopped
         self._places = places
-        self.settled: set[str] = set()
-        """The lineages of the stages that need no further look."""
 
-    def findings(self) -> Iterator[Finding]:
-        output = self._feed.stage
+    def findings(self, output: Stage, box: Box, settled: set[str]) -> Iterator[Finding]:
+        """For what `box` is made from. `settled` gains the lineages that need no more looks."""
+        regions = {each.key: whole(each.info.shape) for each in output.upstream}
+        if box != whole(output.info.shape):
+            try:
+                regions = regions_behind(output, box, self._read, with_halo=False)
+            except ChunkError:
+                return
         for stage in output.upstream:
             blocks = stage.inputs[0] if isinstance(stage.work, BlendWork) else stage
-            if stage.overlap is None and stage.lineage not in self.settled:
+            if stage.overlap is None and stage.lineage not in settled:
                 for part in _doubtful_parts(blocks):
-                    yield from self._of_op(stage, blocks, part)
+                    yield from self._of_op(stage, blocks, part, regions[stage.key], settled)
 
-    def _of_op(self, stage: Stage, blocks: Stage, part: OpSetup) -> Iterator[Finding]:
+    def _of_op(
+        self, stage: Stage, blocks: Stage, part: OpSetup, region: Box, settled: set[str]
+    ) -> Iterator[Finding]:
         """`stage` is `blocks`, or blends them."""
         if all(map(int.__ge__, stage.grid.chunks, stage.info.shape)):
             return
@@ -92,7 +107,7 @@ class QuickCheck:
         if stage is blocks:
             own = recut_stage(part, Cut(part.chunks, (0,) * len(part.chunks)))
         tried = 0
-        for cell, peak in self._samples(stage, blocks):
+        for cell, peak in self._samples(stage, blocks, region):
             try:
                 first = self._read(own, cell)
             except ChunkError:
@@ -108,18 +123,14 @@ class QuickCheck:
                 finding = Finding(name, f"{name} could not be checked for seams: {error}")
             tried += bool(value_range(first))
             if finding is not None or tried == self._places:
-                self.settled.add(stage.lineage)
+                settled.add(stage.lineage)
                 yield from filter(None, [finding])
                 return
 
-    def _samples(self, stage: Stage, blocks: Stage) -> Iterator[tuple[Box, Box]]:
+    def _samples(self, stage: Stage, blocks: Stage, region: Box) -> Iterator[tuple[Box, Box]]:
         """Parts of single chunks, each with its voxel that stands out most."""
-        feed = self._feed
-        region = whole(stage.info.shape)
         operand = setup_of(blocks).sources[0]
         regrid = setup_of(blocks).steps[0].regrid
-        if feed.box != whole(feed.stage.info.shape):
-            region = regions_behind(feed.stage, feed.box, self._read, with_halo=False)[stage.key]
         span = stage.covering(region)
         draw = random.Random(0)
         rounds = max(_MAX_ROUNDS, self._places)
@@ -208,11 +219,10 @@ class QuickCheck:
             # Its own chunks would take in blocks that the box does not touch.
             blocks, shift = stage.work.read
             return self._read(blocks, shift.input_box(box))
-        feed = self._feed
-        request = Request(feed.driver, stage, box, Mosaic(stage, box), feed.tier)
+        request = Request(self._driver, stage, box, Mosaic(stage, box), self._tier)
         try:
             while True:
-                feed.check_stopped()
+                self._check_stopped()
                 try:
                     return request.result(_POLL_SECONDS)
                 except TimeoutError:
