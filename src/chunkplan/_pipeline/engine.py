@@ -15,7 +15,7 @@ from chunkplan._errors import ChunkplanError, InputError
 from chunkplan._graph.work import Resources
 from chunkplan._kernels.cache import compile_count
 from chunkplan._pipeline.datasets import Datasets
-from chunkplan._schedule.driver import Driver
+from chunkplan._schedule.driver import Driver, free_dropped_engines
 from chunkplan._schedule.stats import EngineStats
 
 _MEMORY = re.compile(r"((?:\d+(?:\.\d*)?|\.\d+)(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?")
@@ -59,6 +59,7 @@ class Engine:
             workers = usable_cores()
         if not isinstance(workers, numbers.Integral) or workers < 1:
             raise InputError(f"workers must be a whole number of at least 1, not {workers!r}")
+        free_dropped_engines()
         self._compiles_before = compile_count()
         choice = DeviceChoice(device, budget_bytes := _bytes(memory))
         self._resources = Resources(budget_bytes, choice, Placements(choice))

@@ -8,6 +8,7 @@ import os
 import queue
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -21,6 +22,7 @@ from chunkplan._grid.box import intersect, slices_within
 from chunkplan._schedule.backlog import Backlog
 from chunkplan._schedule.driver import Driver
 from chunkplan._schedule.job import Claim, Outcome, Tier
+from chunkplan._schedule.nesting import Waiters
 
 # A read finishes its good chunks, so that a retry has only the bad ones to compute.
 # Past this many bad ones it gives up.
@@ -29,6 +31,8 @@ _MOST_FAILED_CHUNKS = 256
 _LEAST_HANDED_BYTES = 2**20
 # A Ctrl-C that comes just before a wait, or to another thread, does not end that wait.
 _POLL_SECONDS = 0.2
+# A call that waits for this thread is found only between waits, so the first are short.
+_FIRST_POLL_SECONDS = 0.01
 
 
 class Collector(Protocol):
@@ -64,7 +68,7 @@ class Request:
         **options: Any,
     ) -> None:
         """`options` are fields of its `Claim`."""
-        self._driver, self._collector = driver, collector
+        self._collector = collector
         self._assembly = assembly = _Assembly(driver, stage.covering(box).size, collector)
         backlog = Backlog.of_box(stage, box, driver.budget_bytes)
         assembly.begin(Claim(stage, backlog, tier, assembly, **options))
@@ -81,13 +85,12 @@ class Request:
         ChunkplanError
             If a chunk failed.
         """
-        if not self.done():
-            deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-            ended = self._assembly.ended
-            with self._driver.waiting():
-                while not ended.wait(min(deadline - time.monotonic(), _POLL_SECONDS)):
-                    if time.monotonic() >= deadline:
-                        raise TimeoutError(f"the read did not finish within {timeout} s")
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        polls = _polls()
+        while not self.done():
+            has_ended = self._assembly.ended.wait(min(deadline - time.monotonic(), next(polls)))
+            if not has_ended and time.monotonic() >= deadline:
+                raise TimeoutError(f"the read did not finish within {timeout} s")
         if self._assembly.error is not None:
             raise self._assembly.error
         return self._collector.array
@@ -96,14 +99,16 @@ class Request:
         """For a caller that alone has the request, so that Ctrl-C stops its work."""
         try:
             if not self.done():
-                with self._driver.waiting():
-                    self._assembly.lend_a_hand()
+                self._assembly.lend_a_hand()
             return self.result()
         finally:
             self.cancel()
+            # Its traceback has this request, and the cycle would keep the engine's chunks.
+            self._assembly.error = None
 
     def done(self) -> bool:
         """Whether it has finished, failed or been cancelled."""
+        self._assembly.note_waiters()
         return self._assembly.ended.is_set()
 
     def cancel(self) -> bool:
@@ -119,6 +124,7 @@ class _Assembly:
         self._lock = threading.Lock()
         self._missing = count
         self._failures: list[BaseException] = []
+        self._waiters = Waiters(driver)
         self._claims: list[Claim] | None = None
         self._handed: queue.SimpleQueue[tuple[Box, Outcome] | None] = queue.SimpleQueue()
         self._has_free_hand = False
@@ -126,9 +132,21 @@ class _Assembly:
 
     def begin(self, claim: Claim) -> None:
         self._claims, is_empty = [claim], not self._missing
-        self._driver.replace([], [claim])
+        self._waiters.begin(claim)
+        try:
+            self._driver.replace([], [claim])
+        except BaseException:
+            self._waiters.end()
+            raise
         if is_empty:
             self.end(None)
+
+    def note_waiters(self) -> None:
+        """By a thread that waits for the read, or polls it."""
+        try:
+            self._waiters.note()
+        except InputError as error:
+            self.end(error)
 
     def lend_a_hand(self) -> None:
         """Until the end, copy chunks on this thread, so that workers can start their next calls."""
@@ -141,9 +159,11 @@ class _Assembly:
             del handed
 
     def _next_handed(self) -> tuple[Box, Outcome] | None:
+        polls = _polls()
         while True:
             with suppress(queue.Empty):
-                return self._handed.get(timeout=_POLL_SECONDS)
+                return self._handed.get(timeout=next(polls))
+            self.note_waiters()
 
     def receive(self, span: Box, outcome: Outcome) -> None:
         if isinstance(outcome, np.ndarray) and outcome.nbytes >= _LEAST_HANDED_BYTES:
@@ -161,9 +181,12 @@ class _Assembly:
             self._missing -= span.size
             if isinstance(outcome, BaseException):
                 self._failures.append(outcome)
-            is_over = not self._missing or len(self._failures) >= _MOST_FAILED_CHUNKS
+            # An op that reads in a circle would otherwise fail once for every path.
+            most = 1 if self._waiters.has_call else _MOST_FAILED_CHUNKS
+            is_over = not self._missing or len(self._failures) >= most
+            error = self._failures[0] if self._failures else None
         if is_over:
-            self.end(self._failures[0] if self._failures else None)
+            self.end(error)
 
     def abort(self, error: BaseException) -> None:
         self.end(error)
@@ -172,14 +195,23 @@ class _Assembly:
         with self._lock:
             # Letting go of the claim also breaks the cycle that would keep the array alive.
             claims, self._claims = self._claims, None
+            self._failures = []
         if claims is None:
             return False
         self.error = error
         if error is not None:
             self._driver.replace(claims, [])
+        self._waiters.end()
         self.ended.set()
         self._handed.put(None)
         return True
+
+
+def _polls() -> Iterator[float]:
+    seconds = _FIRST_POLL_SECONDS
+    while True:
+        yield seconds
+        seconds = min(2 * seconds, _POLL_SECONDS)
 
 
 def _allocate(box: Box, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -14,7 +14,6 @@ import math
 from bisect import insort
 
 from chunkplan._graph.stage import Stage
-from chunkplan._graph.work import Lookup
 from chunkplan._grid import Box
 from chunkplan._grid.box import at, contains, intersect, points
 from chunkplan._schedule.cache import Cache, Held
@@ -41,21 +40,19 @@ _WORKING_SHARE = 4
 
 
 class Admission:
-    def __init__(
-        self, cache: Cache, jobs: Jobs, sizing: Sizing, costs: Costs, lookup: Lookup
-    ) -> None:
+    def __init__(self, cache: Cache, jobs: Jobs, sizing: Sizing, costs: Costs) -> None:
         self._cache = cache
         self._jobs = jobs
         self._sizing = sizing
         self._costs = costs
-        self._lookup = lookup
         self._numbers = itertools.count()
         self.feeding: list[Claim] = []
         """Exactly the live claims with chunks still to admit, best first."""
         self.turns = Turns(jobs, self.feeding)
 
     def add(self, claim: Claim) -> None:
-        claim.order = (claim.tier, claim.stage.level, next(self._numbers))
+        # Nested reads go depth first, so that few calls are blocked at once.
+        claim.order = (claim.tier, -claim.depth or claim.stage.level, next(self._numbers))
         self._feed(claim)
         if self.turns.is_paused:
             self.deliver_held(claim)
@@ -63,6 +60,12 @@ class Admission:
     def remove(self, claim: Claim) -> None:
         if claim in self.feeding:
             self.feeding.remove(claim)
+
+    def nest(self, claim: Claim) -> None:
+        """A call turns out to wait for a claim that was made elsewhere."""
+        self.remove(claim)
+        self._jobs.move(claim, Tier.NESTED)
+        self._feed(claim)
 
     def take_back(self, claim: Claim) -> None:
         """Drop a claim's waiting jobs, to admit them again later."""
@@ -280,4 +283,4 @@ class Admission:
             job = next((each for each in waiting if each.is_nested or not only_nested), None)
             if job is None or not job.is_guided or job.reach is not None:
                 return job
-            self._jobs.follow(job, self._lookup)
+            self._jobs.follow(job)

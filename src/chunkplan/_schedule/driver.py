@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import gc
 import math
 import os
 import threading
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -32,9 +33,20 @@ _SPARE_THREADS = 5
 _MAX_FIRST_THREADS = 128
 # A call that does not poll `cancelled` is not waited for past this.
 _CLOSE_SECONDS = 5.0
+_MAX_UNCOLLECTED_BYTES = 2**26
 
-_running: ContextVar[tuple[Driver, Call] | None] = ContextVar("running", default=None)
-_drivers: weakref.WeakSet[Driver] = weakref.WeakSet()
+
+class Running(NamedTuple):
+    driver: Driver
+    call: Call
+
+
+running: dict[int, Running] = {}
+"""The calls of all engines, by their thread."""
+_running: ContextVar[Running | None] = ContextVar("running", default=None)
+_drivers: weakref.WeakValueDictionary[int, Driver] = weakref.WeakValueDictionary()
+_least_held_bytes = 0
+"""The least that all engines have been seen to hold since the last collection."""
 
 
 class Driver:
@@ -42,7 +54,7 @@ class Driver:
         self.budget_bytes, self.workers, self._device = budget_bytes, workers, device
         self.is_closed, self._closed_at = False, math.inf
         self.start_afresh(min(workers + _SPARE_THREADS, _MAX_FIRST_THREADS))
-        _drivers.add(self)
+        _drivers[id(self)] = self
 
     def start_afresh(self, threads: int) -> None:
         self._state = State(self.budget_bytes, self.workers)
@@ -64,6 +76,11 @@ class Driver:
         """When the latest event came. It takes no lock."""
         return self._state.now
 
+    @property
+    def held_bytes(self) -> int:
+        """It takes no lock."""
+        return self._state.cache.held_bytes
+
     def peek(self, stage: Stage, index: Index) -> NDArray[Any] | None:
         """A chunk that is held on the host. It takes no lock, so the GUI thread may call it."""
         if (held := self._state.cache.get(stage.key, index)) is None:
@@ -73,7 +90,7 @@ class Driver:
 
     def replace(self, old: Sequence[Claim], new: Sequence[Claim]) -> None:
         """Submit `new` and then release `old`, so that jobs common to both carry on."""
-        if self._own_call() is not None:
+        if own_call() is not None:
             for claim in new:
                 claim.tier = Tier.NESTED
 
@@ -124,17 +141,14 @@ class Driver:
 
         self._handle(event)
 
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        """Around a wait for chunks. A call that waits lends its worker, or both could hang."""
-        call = self._own_call()
-        if call is not None:
-            self._handle(lambda: self._state.set_blocked(call, True))
-        try:
-            yield
-        finally:
-            if call is not None:
-                self._handle(lambda: self._state.set_blocked(call, False))
+    def nest(self, claim: Claim) -> None:
+        self._handle(partial(self._state.nest, claim))
+
+    def block(self, call: Call, claim: Claim, *, is_sure: bool) -> None:
+        self._handle(partial(self._state.block, call, claim, is_sure=is_sure))
+
+    def unblock(self, call: Call, claim: Claim) -> None:
+        self._handle(partial(self._state.unblock, call, claim))
 
     @contextmanager
     def lending(self, size_bytes: int) -> Iterator[None]:
@@ -164,10 +178,6 @@ class Driver:
     def _join(self) -> None:
         """The wait counts from the first close, so that closing again adds none."""
         self._threads.join(self._closed_at + _CLOSE_SECONDS)
-
-    def _own_call(self) -> Call | None:
-        running = _running.get()
-        return running[1] if running is not None and running[0] is self else None
 
     def _handle(self, event: Callable[[], None] | None, *, keeps_one: bool = False) -> Call | None:
         """Apply an event and carry out what follows. A worker keeps one call for itself."""
@@ -217,7 +227,9 @@ class Driver:
 
     def _run(self, call: Call) -> Callable[[], None]:
         """Run a call, and return the event that reports it."""
-        _running.set((self, call))
+        thread = threading.get_ident()
+        running[thread] = Running(self, call)
+        _running.set(running[thread])
         cancel_check.set(call.should_stop)
         start = time.perf_counter()
         cpu_start = time.thread_time()
@@ -231,8 +243,33 @@ class Driver:
         finally:
             call.batch.report.seconds = time.perf_counter() - start
             call.batch.report.cpu_seconds = time.thread_time() - cpu_start
+            running.pop(thread, None)
             _running.set(None)
             cancel_check.set(None)
+
+
+def own_call() -> Running | None:
+    """The call that this thread runs, or whose context it was handed, as dask's threads are."""
+    own = _running.get()
+    return own if own is not None and own in running.copy().values() else None
+
+
+def free_dropped_engines() -> None:
+    """Collect those that a cycle keeps, as a named pipeline does. Python cannot see their size."""
+    global _least_held_bytes
+    _least_held_bytes = min(_least_held_bytes, _held_bytes())
+    if _held_bytes() > _least_held_bytes + _MAX_UNCOLLECTED_BYTES:
+        gc.collect()
+        _least_held_bytes = _held_bytes()
+
+
+def _held_bytes() -> int:
+    return sum(driver.held_bytes for driver in _all_drivers())
+
+
+def _all_drivers() -> list[Driver]:
+    """Unlike a loop over them, this is safe while another thread makes one."""
+    return [driver for each in _drivers.valuerefs() if (driver := each()) is not None]
 
 
 def _prepare(preparation: Callable[[], None]) -> None:
@@ -273,7 +310,7 @@ def _part(array: NDArray[Any], held: Box, wanted: Box) -> NDArray[Any]:
 
 @atexit.register
 def _close_all() -> None:
-    drivers = list(_drivers)
+    drivers = _all_drivers()
     for driver in drivers:
         driver._stop()
     child.dismiss()
@@ -285,7 +322,9 @@ def _close_all() -> None:
 
 def _start_all_afresh() -> None:
     # A forked child has none of the threads that its drivers remember.
-    for driver in list(_drivers):
+    running.clear()
+    _running.set(None)
+    for driver in _all_drivers():
         driver.start_afresh(0)
 
 

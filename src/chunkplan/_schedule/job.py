@@ -78,6 +78,8 @@ class Claim:
     """Whether its receiver goes on with its chunks on the GPU."""
     order: tuple[Tier, int, int] = (Tier.READ, 0, 0)
     """The first three parts of its jobs' priority."""
+    depth: int = 0
+    """How many calls wait for it, each through the read of the one before."""
     admitted: int = 0
     outstanding: int = 0
     """How many chunks its jobs owe it."""
@@ -182,10 +184,16 @@ class Call:
     bucket: int | None = None
     is_warm: bool = False
     """Whether a call like it had finished when it started."""
+    awaited: dict[Claim, bool] = field(default_factory=dict)
+    """The nested reads that it waits for, and whether that is sure."""
     is_blocked: bool = False
-    """It waits for a nested read, and has lent its worker."""
+    """It has some, and so has lent its worker."""
     was_told_to_stop: bool = False
     has_raised: bool = False
+
+    @property
+    def is_surely_blocked(self) -> bool:
+        return any(self.awaited.values())
 
     @property
     def op_calls(self) -> int:

@@ -10,7 +10,6 @@ from typing import NamedTuple, TypeAlias
 from chunkplan._devices import Chunk, Piece, Remote, Retry
 from chunkplan._errors import ChunkError, describe
 from chunkplan._graph.stage import Stage
-from chunkplan._graph.work import Lookup
 from chunkplan._grid import Box, ChunkSet, Index
 from chunkplan._grid.box import at, halves, in_halves, intersect, overlaps, points
 from chunkplan._schedule.cache import Cache, Held
@@ -93,6 +92,15 @@ class Jobs:
         missing = ChunkSet.of_spans([span]).without(ChunkSet.of_spans(there))
         return Found(held, jobs, list(missing.spans()))
 
+    def lookup(self, stage_key: str, span: Box) -> list[Piece]:
+        """For running calls, with no lock."""
+        found = self._cache.overlapping(stage_key, span)
+        size = span.size
+        if (len(found) if size == 1 else sum(intersect(h.span, span).size for h in found)) != size:
+            # Only the loss of a GPU removes a pinned chunk. Any other retry would go on for ever.
+            raise Retry if self.has_lost_chunks else ChunkError(f"input {span} is not held")
+        return [held.piece for held in found]
+
     def create(self, stage: Stage, span: Box) -> Job:
         if (lane := self.lanes.get(stage.key)) is None:
             lane = self.lanes[stage.key] = Lane(stage, self._counters_for(stage))
@@ -116,11 +124,11 @@ class Jobs:
             return stage.needs(job.span) if stage.reads else ()
         return [(stage.guided.stage, stage.guided.stage.covering(job.reach.box))]
 
-    def follow(self, job: Job, lookup: Lookup) -> None:
+    def follow(self, job: Job) -> None:
         """Work out a job's reach from its other inputs. The job fails if that is too large."""
         assert job.lane.stage.guided is not None
         try:
-            job.reach = job.lane.stage.guided.reach(job.span.start, lookup)
+            job.reach = job.lane.stage.guided.reach(job.span.start, self.lookup)
         except Retry:
             self.forget_lost()
         except ChunkError as error:
@@ -230,6 +238,16 @@ class Jobs:
             self._prioritise(job, priority)
         for needed in job.waits_for:
             self.want(needed, claim, priority)
+
+    def move(self, claim: Claim, tier: Tier) -> None:
+        """Give a claim and its jobs another tier."""
+        if claim.jobs:
+            self.claims[tier][claim] = self.claims[claim.tier].pop(claim)
+        claim.tier = tier
+        claim.order = (tier, *claim.order[1:])
+        for job in claim.jobs:
+            job.claims[claim] = (tier, *job.claims[claim][1:])
+            self._prioritise(job, min(job.claims.values()))
 
     def owe(self, job: Job, claim: Claim, part: Box, priority: Priority) -> None:
         """A claim on the job's own stage waits for part of it."""

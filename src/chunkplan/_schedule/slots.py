@@ -38,14 +38,19 @@ class Slots:
 
     def can_start(self, job: Job) -> bool:
         work = job.lane.stage.work
-        if work.needs_core and self.busy_workers >= self.workers:
+        workers, busy = self.busy_workers, self.busy[work.slot_key]
+        for call in self.calls if self.blocked_calls else ():
+            is_alike = call.stage.work.slot_key == work.slot_key
+            if call.is_surely_blocked:
+                # The call that holds the slot may be the one that is waiting for this job.
+                busy -= is_alike and job.is_nested
+            elif call.is_blocked and (is_alike or not job.is_nested):
+                # It may still be at work, so it lends only to nested jobs of other ops.
+                workers += call.stage.work.needs_core
+        if work.needs_core and workers >= self.workers:
             return False
         if self.on_gpu and not self._has_room_on_gpu(work.gpu_use):
             return False
-        busy = self.busy[work.slot_key]
-        if self.blocked_calls and job.is_nested:
-            # The call that holds the slot may be the one that is waiting for this job.
-            busy -= sum(c.is_blocked and c.stage.work.slot_key == work.slot_key for c in self.calls)
         return work.slots is None or busy < work.slots
 
     def take(self, call: Call) -> None:

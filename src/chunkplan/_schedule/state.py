@@ -1,8 +1,9 @@
 """The scheduler's state machine. It has no threads, no clock and no I/O.
 
-The events are `submit`, `release`, `call_finished`, `call_raised`, `set_blocked`, `chunks_lost`,
-`pause`, `clear`, `forget`, `lend`, `set_budget` and `set_epoch`. Set `now` before any of them.
-Afterwards `advance` gives the instructions: calls to start, chunks to deliver and claims to abort.
+The events are `submit`, `release`, `call_finished`, `call_raised`, `nest`, `block`, `unblock`,
+`chunks_lost`, `pause`, `clear`, `forget`, `lend`, `set_budget` and `set_epoch`. Set `now` before
+any of them. Afterwards `advance` gives the instructions: calls to start, chunks to deliver and
+claims to abort.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from chunkplan._graph.plan import Forecast
 from chunkplan._graph.stage import Stage
 from chunkplan._graph.work import Batch, Overdue
 from chunkplan._grid import Box, ChunkSet, Index, SpanMap
-from chunkplan._grid.box import at, intersect, points
+from chunkplan._grid.box import at, points
 from chunkplan._schedule.admission import Admission
 from chunkplan._schedule.cache import Cache, Held
 from chunkplan._schedule.costs import Costs
@@ -46,7 +47,7 @@ class State:
         self.costs = Costs(workers)
         self._sizing = Sizing(self.cache, self.costs)
         self.jobs = Jobs(self.cache, self._sizing)
-        self.admission = Admission(self.cache, self.jobs, self._sizing, self.costs, self.lookup)
+        self.admission = Admission(self.cache, self.jobs, self._sizing, self.costs)
         self._call_numbers = itertools.count(1)
         self._aborts: list[tuple[Claim, ChunkplanError]] = []
         self._epoch, self._has_stale_chunks = 0, False
@@ -152,8 +153,20 @@ class State:
             if span in jobs:
                 self.jobs.fail(jobs[span], self._located(error, call, jobs[span]))
 
-    def set_blocked(self, call: Call, is_blocked: bool) -> None:
-        self.slots.set_blocked(call, is_blocked)
+    def nest(self, claim: Claim) -> None:
+        if claim.tier is not Tier.NESTED and not claim.is_released:
+            self.admission.nest(claim)
+
+    def block(self, call: Call, claim: Claim, *, is_sure: bool) -> None:
+        """The call waits for the claim. Unless that is sure, it lends its worker but no slot."""
+        if call in self.slots.calls:
+            call.awaited[claim] = is_sure
+            self.slots.set_blocked(call, True)
+
+    def unblock(self, call: Call, claim: Claim) -> None:
+        call.awaited.pop(claim, None)
+        if not call.awaited:
+            self.slots.set_blocked(call, False)
 
     def chunks_lost(self, deliveries: Sequence[Delivery]) -> None:
         """They could not be fetched from their GPU, and are to be computed again."""
@@ -230,13 +243,7 @@ class State:
         return self.jobs.counters.get(lineage, Counters()).snapshot()
 
     def lookup(self, stage_key: str, span: Box) -> list[Piece]:
-        """For running calls, with no lock."""
-        found = self.cache.overlapping(stage_key, span)
-        size = span.size
-        if (len(found) if size == 1 else sum(intersect(h.span, span).size for h in found)) != size:
-            # Only the loss of a GPU removes a pinned chunk. Any other retry would go on for ever.
-            raise Retry if self.jobs.has_lost_chunks else ChunkError(f"input {span} is not held")
-        return [held.piece for held in found]
+        return self.jobs.lookup(stage_key, span)
 
     def _spare(self, claim: Claim) -> None:
         claim.spared_bytes = self.cache.spared_bytes(self.costs.seconds_per_byte(claim.stage))
@@ -293,7 +300,7 @@ class State:
 
     def _begin(self, stage: Stage, jobs: list[Job]) -> Call:
         work, blocks = stage.work, sum(job.size for job in jobs)
-        batch = Batch([job.span for job in jobs], work.bucket_for(blocks), self.lookup)
+        batch = Batch([job.span for job in jobs], work.bucket_for(blocks), self.jobs.lookup)
         batch.reaches = [job.reach for job in jobs if job.reach is not None]
         if work.device is not CPU:
             batch.gpu_use = work.gpu_use
