@@ -148,8 +148,9 @@ def test_a_read_larger_than_the_machine_is_refused(engine):
 
 
 def test_an_absurd_halo_is_refused(engine):
+    volume = virtual((10**5,) * 3, (64,) * 3)
     with pytest.raises(cp.ChunkplanError, match=r"halo is \(40000, 40000, 40000\)"):
-        cp.Pipeline(noise((8, 8, 8)), [ops.Gaussian(1e4)], engine=engine).read()
+        cp.Pipeline(volume, [ops.Gaussian(1e4)], engine=engine).read(0, (0, 0, 0))
 
 
 @pytest.mark.parametrize(("sigma", "memory", "most_reads"), [(2, "16MB", 2), (4, "8MB", 8)])

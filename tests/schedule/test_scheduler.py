@@ -88,7 +88,7 @@ def test_slots_and_workers_limit_calls_at_once(make_engine, gate, settings, at_o
 
 
 def test_slots_are_shared_between_levels(engine, gate):
-    p = loaded(engine, probe(gate, slots=1), [ROW, ROW[::2, ::2]])
+    p = loaded(engine, probe(gate, slots=1, any_level=True), [ROW, ROW[::2, ::2]])
     p.request(0, cells(0)), p.request(1, cells(0))
     stats = p.stats()["probe"]
     assert (stats.running, stats.queued) == (1, 1)
@@ -103,7 +103,7 @@ class Ignore:
 
 
 def test_order_is_tier_then_level_then_claim_then_centre(engine, gate):
-    p = loaded(engine, probe(gate, slots=1), [ROW, ROW[::2, ::2]])
+    p = loaded(engine, probe(gate, slots=1, any_level=True), [ROW, ROW[::2, ::2]])
 
     def claim(tier, level, box):
         stage, box = p._stage_for(level, box)
@@ -199,9 +199,20 @@ def test_an_op_that_cancels_itself_fails_instead_of_looping(engine):
         loaded(engine, Apply(stop)).read()
 
 
+class Faults:
+    def __init__(self, starts):
+        self.starts = starts
+
+    def __contains__(self, start):
+        return start in self.starts
+
+    def cache_token(self):
+        """A fault that passes does not make it another op."""
+
+
 def test_one_bad_block_fails_alone_and_is_retried_by_the_next_read(engine):
     gate, bad = Gate(), {(0, 20)}
-    p = loaded(engine, probe(gate, bad=bad, batch=16))
+    p = loaded(engine, probe(gate, bad=Faults(bad), batch=16))
     with pytest.raises(
         cp.ChunkplanError, match=r"probe raised RuntimeError: bad block.*\(0, 5\)"
     ) as e:

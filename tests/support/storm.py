@@ -72,6 +72,7 @@ class Unreliable:
 
 class Plain(cp.Op):
     halo = 1
+    any_level = True
 
     weather: Any
     shift: int
@@ -95,7 +96,13 @@ class Overlap(Plain):
     name, overlap, batch, block = "overlap", 2, 2, 16
 
 
+class Erode(ops.Erode):
+    any_level = True
+
+
 class Pair(cp.Op):
+    any_level = True
+
     weather: Any
     other: Any
 
@@ -106,6 +113,8 @@ class Pair(cp.Op):
 class Nested(cp.Op):
     """Its calls wait for a read of the same engine."""
 
+    any_level = True
+
     read: Any
     row: int
 
@@ -115,6 +124,7 @@ class Nested(cp.Op):
 
 class Rotten(cp.Op):
     batch, block = 4, CELL
+    any_level = True
 
     def apply_at(self, block, box):
         if all(a <= at < b for a, at, b in zip(box.start, ROTTEN_VOXEL, box.stop, strict=True)):
@@ -157,7 +167,7 @@ class World:
         if kind in _MAXIMA:
             return _MAXIMA[kind](self.weather, value)
         return {
-            "erode": lambda: ops.Erode(5),
+            "erode": lambda: Erode(5),
             "scale": lambda: ops.Scale(-1, 100 + value),
             "add": lambda: ops.Add(self._side),
             "pair": lambda: Pair(self.weather, self._side),
