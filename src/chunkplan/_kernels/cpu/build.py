@@ -70,9 +70,10 @@ def _by_numba(source: str) -> bytes:
 @functools.cache
 def _toolchain() -> object:
     """All that decides a kernel's machine code, besides its source."""
-    from chunkplan._kernels.cpu.machine import processor
+    from chunkplan._kernels.cpu.machine import missing_functions, processor
 
     files = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)
     files.append(resources.files("chunkplan._kernels") / "render.py")
     support = [file.read_bytes() for file in files if file.name.endswith(".py")]
-    return digest(processor(), metadata.version("numba"), metadata.version("llvmlite"), support)
+    versions = [metadata.version(name) for name in ("numba", "llvmlite")]
+    return digest(processor(), sorted(missing_functions()), versions, support)

@@ -1,4 +1,4 @@
-"""exp, log and pow of float32 vectors, which the C library would take one lane at a time.
+"""exp, log, pow and hypot of float32 vectors, which the C library would take a lane at a time.
 
 They are series in float64, good to about 1e-9, so nearly every result is correctly rounded.
 """
@@ -30,12 +30,21 @@ def vectorised(node: Node) -> Node:
         return node
     if node.op == "pow":
         return _power(node)
+    if node.op == "hypot":
+        return _hypot(node)
     if node.op not in _BASES:
         return node
     x, factor = cast(node.sources[0], FLOAT64), math.log(_BASES[node.op])
     if node.op.startswith("exp"):
         return cast(_exp(apply("mul", x, factor)), FLOAT32)
     return cast(apply("mul", _log(x), 1 / factor), FLOAT32)
+
+
+def _hypot(node: Node) -> Node:
+    """Windows has no hypotf. In float64 the squares are exact, and neither overflow nor vanish."""
+    a, b = (apply("mul", x, x) for x in (cast(each, FLOAT64) for each in node.sources))
+    is_infinite = apply("or", apply("eq", a, math.inf), apply("eq", b, math.inf))
+    return cast(select(is_infinite, math.inf, apply("sqrt", apply("add", a, b))), FLOAT32)
 
 
 def _bits(value: float) -> int:

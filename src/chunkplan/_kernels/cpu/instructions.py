@@ -8,7 +8,9 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-from chunkplan._kernels.ir import C_FUNCTIONS, DType
+from chunkplan._errors import DeviceError
+from chunkplan._kernels.cpu import machine
+from chunkplan._kernels.ir import C_FUNCTIONS, FLOAT32, FLOAT64, DType
 
 Value: TypeAlias = Any
 I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
@@ -175,6 +177,13 @@ def apply(builder: Any, op: str, dtype: DType, given: Sequence[Value]) -> Value:
     """`dtype` is that of the last value. Scalars are spread over the lanes of any vector."""
     lanes = next(filter(None, map(lanes_of, given)), None)
     values = [splat(builder, value, lanes) for value in given]
+    name = op + "f" * (dtype == FLOAT32)
+    if dtype.kind == "f" and name in machine.missing_functions():
+        # A call to it would crash the process, and LLVM would narrow a wide fmod again.
+        if dtype != FLOAT32 or op == "fmod":
+            raise DeviceError(f"a kernel needs {name}, which this system's C library lacks")
+        wide = [cast(builder, value, FLOAT32, FLOAT64) for value in values]
+        return cast(builder, apply(builder, op, FLOAT64, wide), FLOAT64, FLOAT32)
     if op in _ARITHMETIC:
         return getattr(builder, _ARITHMETIC[op][{"f": 0, "i": 1}.get(dtype.kind, 2)])(*values)
     if op in _RELATIONS:
@@ -188,7 +197,7 @@ def apply(builder: Any, op: str, dtype: DType, given: Sequence[Value]) -> Value:
     if op == "select":
         return builder.select(*values)
     if op in C_FUNCTIONS:
-        return _from_library(builder, op + "f" * (dtype.itemsize == 4), values)
+        return _from_library(builder, name, values)
     # A processor that cannot fuse would take llvm.fma to a slow function of the C library.
     return call_llvm(builder, "fmuladd" if op == "fma" else op, *values)
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from chunkplan._kernels.ir import C_FUNCTIONS
+
 ENTRY = "chunkplan_kernel"
 # By numba's convention, places for a result and for an exception come first. We use neither.
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 4)
@@ -28,6 +30,15 @@ def processor() -> tuple[str, str, str]:
 
 def register_bytes() -> int:
     return 64 if "+avx512f" in processor()[2].split(",") else 32
+
+
+@functools.cache
+def missing_functions() -> frozenset[str]:
+    """Those of the C library that a kernel may want, and that this process does not have."""
+    # LLVM looks among the process's own symbols only once it has an engine.
+    llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine()).close()
+    names = (name + suffix for name in (*C_FUNCTIONS, "fmod") for suffix in ("", "f"))
+    return frozenset(name for name in names if not llvm.address_of_symbol(name))
 
 
 def target_machine() -> Any:
@@ -58,4 +69,8 @@ class Kernel:
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
         self._engine.finalize_object()
         self.address: int = self._engine.get_function_address(ENTRY)
-        self.run = functools.partial(_Entry(self.address), _UNUSED, _UNUSED)
+        self._entry = _Entry(self.address)
+
+    def run(self, *words: int) -> None:
+        """A method, so that the code, which goes with this object, outlasts the call."""
+        self._entry(_UNUSED, _UNUSED, *words)
