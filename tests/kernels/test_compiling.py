@@ -11,7 +11,7 @@ import pytest
 
 import chunkplan as cp
 from chunkplan._devices import cpu
-from chunkplan._devices.cuda.kernel import allow_for_read_only_cache
+from chunkplan._devices.cuda.kernel import choose_cupy_cache
 from chunkplan._kernels.cpu import child
 from tests.support.kernels import kernels_in
 from tests.support.probes import TIMEOUT, probe
@@ -126,7 +126,7 @@ def test_cupy_is_given_a_folder_that_exists_if_its_own_cannot(tmp_path, monkeypa
     monkeypatch.delitem(sys.modules, "cupy", raising=False)
     monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "file" / "cache"))
     monkeypatch.setenv("CUPY_CACHE_IN_MEMORY", "0")
-    allow_for_read_only_cache()
+    choose_cupy_cache()
     assert Path(os.environ["CUPY_CACHE_DIR"]).is_dir()
     assert os.environ["CUPY_CACHE_IN_MEMORY"] == "1"
 

@@ -34,7 +34,8 @@ class _Launch(NamedTuple):
     """Of each buffer in scratch memory, and of the end of the last."""
     overreads: bool
     slots: Sequence[NDArray[np.int64]]
-    """The plan holds their addresses."""
+    kernels: Sequence[Kernel]
+    """The plan holds the addresses of both."""
 
 
 @dataclass
@@ -118,8 +119,7 @@ class Cpu(Device):
         table = _table(borders) if borders is not None and program.padded else None
         # The kernel keeps its place in the plan, and other threads may be following the same one.
         plan = launch.plan.copy()
-        run = sweep().run
-        run(address(plan), address(addresses), 0 if table is None else address(table), 0)
+        sweep().run(address(plan), address(addresses), 0 if table is None else address(table), 0)
         return out
 
     def _launch(
@@ -129,11 +129,12 @@ class Cpu(Device):
         target = (out.strides[0], *[0] * (len(result) - 1)) if program.bins else out.strides
 
         def work_out() -> _Launch:
-            kernels = [self._kernel(each.template).address for each in program.passes]
+            kernels = [self._kernel(each.template) for each in program.passes]
+            entries = [kernel.address for kernel in kernels]
             slots = _memo(program).slots
             tiling = Tiling(program, result)
-            plan, overreads = tiling.plan(strides, target, kernels, list(map(address, slots)))
-            return _Launch(plan, tiling.offsets, overreads, slots)
+            plan, overreads = tiling.plan(strides, target, entries, list(map(address, slots)))
+            return _Launch(plan, tiling.offsets, overreads, slots, kernels)
 
         return self._laid_out(program, sum(strides, (*result, *target)), work_out)
 

@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import re
+import stat
 import threading
 import time
 import uuid
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,11 +21,19 @@ from chunkplan._digest import digest
 
 _T = TypeVar("_T")
 _CHECKSUM_BYTES = 32
+_MAX_READY = 512
+_MAX_DISK_BYTES = 128 * 2**20
+# A smaller file counts as this much, which bounds their number too.
+_MIN_FILE_BYTES = 32 * 2**10
+_COMPILES_PER_PRUNING = 64
+# Ours, those that a killed process was writing, and CuPy's.
+_ENTRY_NAME = re.compile(r"[0-9a-f]{32}(\.part)?|\w+\.cubin")
 
 spares_interpreter = threading.Event()
 """Set once a window is open. From then on numba compiles in a child process."""
 
-_ready: dict[Hashable, Any] = {}
+_ready: OrderedDict[Hashable, Any] = OrderedDict()
+"""The least recently used is first."""
 _building: dict[Hashable, threading.Lock] = {}
 _unclaimed_seconds: dict[Hashable, float] = {}
 _compiling = threading.Lock()
@@ -30,20 +41,33 @@ _compiles = 0
 
 
 def kernel_for(key: Hashable, build: Callable[[], _T]) -> _T:
-    """Build a kernel once, however many workers ask for it at the same time."""
-    if key not in _ready:
+    """Build a kernel once, however many workers ask for it at the same time.
+
+    Only the latest are kept, so whoever keeps a kernel's address must keep the kernel too.
+    """
+    kernel: _T | None = ready(key)
+    if kernel is not None:
+        return kernel
+    try:
         with _building.setdefault(key, threading.Lock()):
-            if key not in _ready:
+            if (kernel := ready(key)) is None:
                 start = time.perf_counter()
-                built = build()
+                kernel = build()
                 _unclaimed_seconds[key] = time.perf_counter() - start
-                _ready[key] = built
-    kernel: _T = _ready[key]
+                _ready[key] = kernel
+    finally:
+        _building.pop(key, None)
+    if len(_ready) > _MAX_READY:
+        _unclaimed_seconds.pop(_ready.popitem(last=False)[0], None)
     return kernel
 
 
 def ready(key: Hashable) -> Any:
     """The kernel, or None if it has not been built. It never waits."""
+    try:
+        _ready.move_to_end(key)
+    except KeyError:
+        return None
     return _ready.get(key)
 
 
@@ -57,6 +81,8 @@ def compiling() -> Iterator[None]:
     """Around each compile. They take turns, while kernels that are on disk load regardless."""
     global _compiles
     with _compiling:
+        if _compiles % _COMPILES_PER_PRUNING == 0:
+            _prune()
         yield
         _compiles += 1
 
@@ -70,11 +96,17 @@ def compile_count() -> int:
 
 
 def load(key: object) -> bytes | None:
-    """None if the entry is missing or damaged in any way: it may be run as machine code."""
+    """None if the entry is missing, damaged or open to other users: it may be run as code."""
+    path = _folder() / digest(key)
     try:
-        entry = (_folder() / digest(key)).read_bytes()
+        with path.open("rb") as file:
+            if not _is_private(os.fstat(file.fileno())):
+                return None
+            entry = file.read()
     except OSError:
         return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
     content = entry[_CHECKSUM_BYTES:]
     return content if entry[:_CHECKSUM_BYTES] == _checksum(key, content) else None
 
@@ -83,12 +115,48 @@ def store(key: object, content: bytes) -> None:
     """Other processes see all of the entry or none. Failing to write it is no error."""
     partial = _folder() / f"{uuid.uuid4().hex}.part"
     try:
-        partial.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        private_folder()
+        partial.touch(mode=0o600, exist_ok=False)
         partial.write_bytes(_checksum(key, content) + content)
         partial.replace(partial.with_name(digest(key)))
     except OSError:
         with contextlib.suppress(OSError):
             partial.unlink()
+
+
+def private_folder() -> Path:
+    """It is made if need be, and closed to other users. Raises `OSError` if it cannot be."""
+    folder = _folder()
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not _is_private(folder.stat()):
+        folder.chmod(0o700)
+    if not _is_private(folder.stat()):
+        raise PermissionError(f"{folder} is open to other users")
+    return folder
+
+
+def _is_private(status: os.stat_result) -> bool:
+    if not hasattr(os, "geteuid"):
+        # Windows has no such modes, and a user's cache folder is private there.
+        return True
+    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+
+
+def _prune() -> None:
+    """Delete the entries that were used longest ago. Other processes may be doing the same."""
+    entries = []
+    with contextlib.suppress(OSError):
+        for path in _folder().iterdir():
+            with contextlib.suppress(OSError):
+                if _ENTRY_NAME.fullmatch(path.name):
+                    status = path.stat()
+                    entries.append((status.st_mtime, status.st_size, path))
+    kept_bytes = 0
+    for _, size, path in sorted(entries, reverse=True):
+        kept_bytes += max(size, _MIN_FILE_BYTES)
+        if kept_bytes > _MAX_DISK_BYTES:
+            with contextlib.suppress(OSError):
+                path.unlink()
 
 
 def _checksum(key: object, content: bytes) -> bytes:

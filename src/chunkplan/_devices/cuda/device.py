@@ -6,13 +6,14 @@ import functools
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._devices.blocks import Array, Borders
 from chunkplan._devices.buffers import BufferPool
-from chunkplan._devices.cuda.kernel import Bound, CudaKernel, HandWritten, allow_for_read_only_cache
+from chunkplan._devices.cuda.kernel import Bound, CudaKernel, HandWritten, choose_cupy_cache
 from chunkplan._devices.cuda.script import Script
 from chunkplan._devices.cuda.stream import Stream, pinned
 from chunkplan._devices.cuda.tables import pad_table
@@ -29,7 +30,7 @@ from chunkplan._kernels.template import Template
 
 class Cuda(Device):
     def __init__(self, number: int) -> None:
-        allow_for_read_only_cache()
+        choose_cupy_cache()
         import cupy
 
         count = cupy.cuda.runtime.getDeviceCount()
@@ -39,7 +40,7 @@ class Cuda(Device):
         self.model = str(cupy.cuda.runtime.getDeviceProperties(number)["name"].decode())
         self.loss: str | None = None
         """Why it stopped working. CUDA offers no way back within a process."""
-        self._newest: dict[str, CudaKernel] = {}
+        self._newest: WeakValueDictionary[str, CudaKernel] = WeakValueDictionary()
         """By the key of its last template."""
         # CuPy pools memory per stream, so streams are reused rather than tied to threads.
         self._idle: deque[Stream] = deque()

@@ -20,13 +20,18 @@ from chunkplan._kernels.cuda.groups import Variant
 _TIMED_RUNS = 3
 
 
-def allow_for_read_only_cache() -> None:
-    """CuPy makes its cache's folder as it is imported, and raises if it cannot."""
+def choose_cupy_cache() -> None:
+    """Ours, which is bounded, unless the user has chosen one.
+
+    CuPy makes its cache's folder as it is imported, and raises if it cannot.
+    """
     if "cupy" in sys.modules:
         return
     try:
-        folder = os.environ.get("CUPY_CACHE_DIR") or Path.home() / ".cupy" / "kernel_cache"
-        Path(folder).mkdir(parents=True, exist_ok=True)
+        if folder := os.environ.get("CUPY_CACHE_DIR"):
+            Path(folder).mkdir(parents=True, exist_ok=True)
+        else:
+            os.environ["CUPY_CACHE_DIR"] = str(cache.private_folder())
     except (OSError, RuntimeError):
         os.environ.update(CUPY_CACHE_DIR=tempfile.gettempdir(), CUPY_CACHE_IN_MEMORY="1")
 
