@@ -3,6 +3,7 @@ import os
 import shutil
 import sys
 import uuid
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -76,6 +77,18 @@ def _kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CHUNKPLAN_CACHE_DIR", str(folder))
         yield
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """One of 16 GB with no other limit. The folder stands for its cgroups, and `own` lists ours."""
+    folder = tmp_path / "cgroup"
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=16 * 10**9))
+    monkeypatch.setattr("chunkplan._pipeline.memory._CGROUPS", folder)
+    monkeypatch.setattr("chunkplan._pipeline.memory._OWN_CGROUPS", folder / "own")
+    for name in [name for name in os.environ if name.startswith("SLURM_")]:
+        monkeypatch.delenv(name)
+    return folder
 
 
 @pytest.fixture(autouse=True)

@@ -26,6 +26,7 @@ from chunkplan._export import local_cluster
 from chunkplan._formats.rearranged import selected
 from chunkplan._pipeline import dask_array, worker
 from chunkplan._pipeline.datasets import latest_with
+from chunkplan._pipeline.memory import memory_limit
 from chunkplan._pipeline.travel import Parcel, reopened
 from tests.support import networks
 from tests.support.probes import Apply, Gate, maximum, maximum_reference, probe, wait_until
@@ -231,7 +232,8 @@ def test_a_model_keeps_its_weights_on_a_worker(client, engine):
 
 
 def test_slices_share_a_workers_engine_which_fits_the_worker(client, make_engine):
-    pipeline = cp.Pipeline(DATA, [maximum(1)], 50, engine=make_engine(memory="9TB", workers=5))
+    engine = make_engine(memory=memory_limit().bytes, workers=5)
+    pipeline = cp.Pipeline(DATA, [maximum(1)], 50, engine=engine)
     for z in range(2):
         plane = client.compute(pipeline.to_dask()[z], workers=[0]).result()
         np.testing.assert_array_equal(plane, maximum_reference(DATA, 1)[z])

@@ -53,8 +53,7 @@ class Tab:
 
 
 @pytest.fixture
-def open_tab(qtbot, until, monkeypatch):
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=16 * 10**9))
+def open_tab(qtbot, until, machine):
     # They live until Qt deletes them, as they would in a dock.
     tabs = []
     return lambda engine: tabs.append(Tab(engine, qtbot, until)) or tabs[-1]
@@ -88,13 +87,13 @@ def test_a_smaller_budget_frees_memory_and_is_remembered(open_tab, engine):
     assert np.array_equal(p.read(), data)
 
 
-def test_a_budget_above_the_ram_is_applied_with_a_warning(open_tab, engine):
+def test_a_budget_above_the_ram_is_refused(open_tab, engine):
     tab = open_tab(engine)
-    for gigabytes in (17, 16):
+    for gigabytes in (16, 17):
         tab.enter(f"{gigabytes} GB")
         tab.wait()
-        assert engine.stats().budget_bytes == gigabytes * 10**9
-        assert ("more than the computer has" in tab.text()) == (gigabytes == 17)
+        assert engine.stats().budget_bytes == remembered().memory == 16 * 10**9
+        assert ("more than the 16 GB that this machine has" in tab.text()) == (gigabytes == 17)
 
 
 def test_a_bad_budget_is_explained_and_changes_nothing(open_tab, engine):

@@ -22,7 +22,7 @@ def file(config_folder):
 
 
 @pytest.fixture
-def shared(make_engine, monkeypatch):
+def shared(machine, make_engine, monkeypatch):
     """A shared engine that no viewer has asked for yet."""
     # The real probe compiles a kernel, which takes the stand-in for a GPU seconds.
     monkeypatch.setattr(Gpu, "probe", lambda gpu: None)
@@ -36,7 +36,7 @@ def settled_engine():
 
 
 def test_they_come_back_from_a_versioned_file(config_folder):
-    assert remembered() == Preferences("auto", 4_000_000_000, True)
+    assert remembered() == Preferences("auto", None, True)
     assert remember(CHOSEN) is None
     (file,) = config_folder.iterdir()
     stored = {"version": 1, "device": "cuda:1", "memory": 8_000_000_000, "prefetch": False}
@@ -101,6 +101,13 @@ def test_only_a_viewer_applies_them_and_only_once(shared):
     assert (shared.stats().budget_bytes, shared._wanted_device) == (123_000_000, "cpu")
     remember(Preferences("cpu", 456_000_000))
     assert settled_engine().stats().budget_bytes == 123_000_000
+
+
+def test_a_budget_remembered_on_a_larger_machine_gives_a_notice_and_the_default(shared):
+    remember(Preferences(memory=10**12))
+    stats = settled_engine().stats()
+    assert stats.budget_bytes == 4_000_000_000
+    assert "more than the 16 GB that this machine has" in stats.notices[-1]
 
 
 def test_a_remembered_gpu_starts_without_holding_up_the_viewer(

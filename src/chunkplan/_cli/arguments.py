@@ -21,6 +21,7 @@ _SOURCE = "A path, URL or glob, or file.h5/name for an image in a container."
 BOX = "Slices in voxels of the level, such as 96,512:1536,: (a plane, some rows, all columns)."
 DEVICE = "auto, cpu, cuda or cuda:N."
 MEMORY = "The memory budget, such as 8GB or 512MiB."
+USUAL_MEMORY = "By default 4GB, or half of the memory if that is less."
 
 Source = Annotated[str, typer.Argument(metavar="SOURCE", help=_SOURCE)]
 SourceOrRecipe = Annotated[
@@ -40,7 +41,7 @@ RecipeFile = Annotated[
 Level = Annotated[int, option("N", "The pyramid level to read; 0 is full resolution.")]
 BoxText = Annotated[str | None, option("SLICES", f"{BOX} By default, everything.")]
 Device = Annotated[str, option("NAME", DEVICE)]
-Memory = Annotated[str, option("SIZE", MEMORY)]
+Memory = Annotated[str | None, option("SIZE", f"{MEMORY} {USUAL_MEMORY}")]
 NoFuse = Annotated[
     bool, switch("--no-fuse", "Run each op on its own. The result is the same, only slower.")
 ]

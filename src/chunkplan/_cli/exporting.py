@@ -60,8 +60,9 @@ def export(
     ] = None,
     device: arguments.Device = "auto",
     memory: Annotated[
-        str, option("SIZE", f"{arguments.MEMORY} Each dask worker has its own.")
-    ] = "4GB",
+        str | None,
+        option("SIZE", f"{arguments.MEMORY} {arguments.USUAL_MEMORY} Each worker has its own."),
+    ] = None,
     axes: arguments.Axes = None,
     voxel_size: arguments.VoxelSize = None,
     units: arguments.Units = None,

@@ -37,7 +37,7 @@ def plan(
     explain: Annotated[
         bool, switch("--explain", "Also print which ops are fused, and why the others are not.")
     ] = False,
-    memory: Memory = "4GB",
+    memory: Memory = None,
     no_fuse: NoFuse = False,
     axes: Axes = None,
     voxel_size: VoxelSize = None,

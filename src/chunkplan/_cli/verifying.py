@@ -42,7 +42,7 @@ def verify(
     box: Annotated[str | None, option("SLICES", f"{BOX} By default, a box at the centre.")] = None,
     tolerance: Annotated[float, option("NUMBER", "The largest difference that passes.")] = 0.0,
     device: Device = "auto",
-    memory: Memory = "4GB",
+    memory: Memory = None,
     axes: Axes = None,
     voxel_size: VoxelSize = None,
     units: Units = None,

@@ -24,6 +24,7 @@ from chunkplan._cli.report import note, print_table
 from chunkplan._errors import DeviceError, InputError
 from chunkplan._formats.overrides import parse_overrides
 from chunkplan._pipeline.engine import Engine
+from chunkplan._pipeline.memory import budget_for
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._schedule.stats import Times
 
@@ -84,7 +85,12 @@ def _engine(device: str | None, memory: str | None, *, fuse: bool) -> Engine:
     from chunkplan._viewer.preferences import remembered
 
     usual = remembered()
-    budget = usual.memory if memory is None else memory
+    budget: str | int | None = memory
+    if memory is None:
+        try:
+            budget = budget_for(usual.memory)
+        except InputError as error:
+            note(f"the remembered memory cannot be used: {error}")
     try:
         return Engine(usual.device if device is None else device, budget, fuse=fuse)
     except DeviceError as error:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from chunkplan._errors import ChunkplanError, InputError, describe
 from chunkplan._pipeline.engine import usable_cores
+from chunkplan._pipeline.memory import memory_limit
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -107,6 +108,8 @@ def _started(distributed: Any, workers: int, threads: int, stack: ExitStack) -> 
             cluster = distributed.LocalCluster(
                 n_workers=workers,
                 threads_per_worker=threads,
+                # dask's own default overlooks a batch job's limit.
+                memory_limit=memory_limit().bytes // workers,
                 processes=True,
                 host=_LOOPBACK,
                 security=True,

@@ -2,35 +2,33 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 import os
-import re
 import threading
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 from chunkplan._devices import DeviceChoice, Placements
 from chunkplan._errors import ChunkplanError, InputError
 from chunkplan._graph.work import Resources
 from chunkplan._kernels.cache import compile_count
 from chunkplan._pipeline.datasets import Datasets
+from chunkplan._pipeline.memory import budget_for
 from chunkplan._schedule.driver import Driver, free_dropped_engines
 from chunkplan._schedule.stats import EngineStats
 
-_MEMORY = re.compile(r"((?:\d+(?:\.\d*)?|\.\d+)(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?")
-_MOST_BYTES = 2**63
-
 
 class Engine:
-    """Runs pipelines and holds their chunks. Use it as a context manager, or `close` it.
+    """Runs pipelines and holds their chunks. Closing it, or dropping it, frees them.
 
     Parameters
     ----------
     device : str, default "auto"
         "cpu", "cuda" or "cuda:N". "auto" takes a GPU that works, and otherwise the CPU.
-    memory : str or int, default "4GB"
-        The budget for held chunks and work in flight: bytes, or text such as "512MiB".
+    memory : str or int, optional
+        The budget for held chunks and work in flight: bytes, or text such as "512MiB". By default
+        4 GB, or half of what the machine, container or job allows if that is less. A budget of
+        more than it allows is refused.
     workers : int, optional
         The most calls computing at once. By default, one per core.
     fuse : bool, default True
@@ -45,7 +43,7 @@ class Engine:
     def __init__(
         self,
         device: str = "auto",
-        memory: str | int = "4GB",
+        memory: str | int | None = None,
         workers: int | None = None,
         *,
         fuse: bool = True,
@@ -61,7 +59,7 @@ class Engine:
             raise InputError(f"workers must be a whole number of at least 1, not {workers!r}")
         free_dropped_engines()
         self._compiles_before = compile_count()
-        choice = DeviceChoice(device, budget_bytes := _bytes(memory))
+        choice = DeviceChoice(device, budget_bytes := budget_for(memory))
         self._resources = Resources(budget_bytes, choice, Placements(choice))
         self._driver = Driver(self._resources.budget_bytes, int(workers), choice)
         self._configuring = threading.Lock()
@@ -103,7 +101,7 @@ class Engine:
             if self._driver.is_closed:
                 raise ChunkplanError("the engine is closed")
             old = self._resources
-            budget_bytes = old.budget_bytes if memory is None else _bytes(memory)
+            budget_bytes = old.budget_bytes if memory is None else budget_for(memory)
             wanted = self._wanted_device if device is None else str(device).lower()
             if device is None or wanted == self._wanted_device:
                 new = replace(old, budget_bytes=budget_bytes)
@@ -146,17 +144,3 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
-
-
-def _bytes(memory: object) -> int:
-    count: Any = math.nan
-    if isinstance(memory, str) and (match := _MEMORY.fullmatch(memory.strip().lower())):
-        power = " kmgt".index(match[2] or " ")
-        count = float(match[1]) * (1024 if match[3] else 1000) ** power
-    elif isinstance(memory, numbers.Real) and not isinstance(memory, bool):
-        count = memory
-    if not 1 <= count < _MOST_BYTES:
-        raise InputError(
-            f"memory must be a positive size such as '4GB' or '512MiB', not {memory!r}"
-        )
-    return int(count)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import os
 import queue
 import threading
 import time
@@ -19,6 +17,7 @@ from chunkplan._errors import Cancelled, InputError
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import Box
 from chunkplan._grid.box import intersect, slices_within
+from chunkplan._pipeline.memory import memory_limit
 from chunkplan._schedule.backlog import Backlog
 from chunkplan._schedule.driver import Driver
 from chunkplan._schedule.job import Claim, Outcome, Tier
@@ -33,6 +32,8 @@ _LEAST_HANDED_BYTES = 2**20
 _POLL_SECONDS = 0.2
 # A call that waits for this thread is found only between waits, so the first are short.
 _FIRST_POLL_SECONDS = 0.01
+# Finding the limit reads several files, which a small read would notice.
+_MAX_UNCHECKED_BYTES = 2**27
 
 
 class Collector(Protocol):
@@ -216,21 +217,10 @@ def _polls() -> Iterator[float]:
 
 def _allocate(box: Box, dtype: np.dtype[Any]) -> NDArray[Any]:
     size = box.size * dtype.itemsize
-    try:
-        if size <= _machine_bytes():
+    if size <= _MAX_UNCHECKED_BYTES or size <= memory_limit().bytes:
+        with suppress(MemoryError):
             return np.empty(box.shape, dtype)
-    except MemoryError:
-        pass
     raise InputError(
-        f"the box {box} is {size / 1e9:,.1f} GB, more than this machine's memory; "
-        "read a smaller box or a coarser level, or use to_dask"
+        f"the box {box} is {size / 1e9:,.1f} GB, more than this machine's memory can take "
+        f"(of {memory_limit()}); read a smaller box or a coarser level, or use to_dask"
     )
-
-
-@functools.cache
-def _machine_bytes() -> int:
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, ValueError, OSError):
-        # Windows has no sysconf, and does not overcommit: the allocation itself fails.
-        return 2**62

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import os
 import sys
 import threading
@@ -9,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from chunkplan._pipeline.engine import Engine
+from chunkplan._pipeline.memory import memory_limit
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.trimming import resident_bytes, trim
 
@@ -62,9 +65,9 @@ def worker_engine(wishes: Wishes) -> Engine:
             _process.threads = sum(each.state.nthreads for each in {worker, *live})
             _process.limit_bytes = worker.memory_manager.memory_limit or 0
         device, budget_bytes, fuses = wishes
-        budget_bytes = min(
-            budget_bytes, int(_process.limit_bytes * _SHARE_OF_LIMIT) or budget_bytes
-        )
+        # dask may have been given no limit, or one that overlooks the job's.
+        limit_bytes = min(_process.limit_bytes or math.inf, _own_limit_bytes())
+        budget_bytes = min(budget_bytes, int(limit_bytes * _SHARE_OF_LIMIT))
         engine, threads = _process.engine, _process.threads
         if (
             engine is None
@@ -96,6 +99,11 @@ def make_room_for_dask() -> None:
         if most_bytes < resident_bytes():
             engine._driver.clear()
             trim()
+
+
+@functools.cache
+def _own_limit_bytes() -> int:
+    return memory_limit().bytes
 
 
 def _dask_worker() -> Any:

@@ -33,8 +33,8 @@ _CHECKS: dict[str, Callable[[Any], object]] = {
 @dataclass(frozen=True)
 class Preferences:
     device: str = "auto"
-    memory: int = 4_000_000_000
-    """The budget, in bytes."""
+    memory: int | None = None
+    """The budget in bytes, or None for the engine's default."""
     prefetch: bool = True
 
 
@@ -63,7 +63,8 @@ def remember(preferences: Preferences) -> str | None:
     version = _read(path).get("version")
     if isinstance(version, int) and version > _VERSION:
         return f"{path} belongs to a newer chunkplan"
-    content = {"version": _VERSION, **asdict(preferences), "memory": int(preferences.memory)}
+    memory = preferences.memory and int(preferences.memory)
+    content = {"version": _VERSION, **asdict(preferences), "memory": memory}
     partial = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

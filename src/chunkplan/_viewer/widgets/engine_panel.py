@@ -8,14 +8,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import psutil
 from qtpy.QtCore import Signal
 from qtpy.QtGui import QShowEvent
 from qtpy.QtWidgets import QCheckBox, QLineEdit, QWidget
 
 from chunkplan._devices.cuda.device import cuda_device
 from chunkplan._errors import InputError, describe
-from chunkplan._pipeline.engine import Engine, _bytes
+from chunkplan._pipeline.engine import Engine
+from chunkplan._pipeline.memory import memory_limit, parse_bytes
 from chunkplan._viewer import preferences
 from chunkplan._viewer.survey import Survey
 from chunkplan._viewer.widgets.background import in_background
@@ -43,13 +43,12 @@ class EnginePanel(QWidget):
         self._changes: list[tuple[Engine, str, Any]] = []
         """Each with its preference's name and value. The first is being applied."""
         self._budget_shown, self._has_asked_for_gpus = "", False
-        self._machine_bytes: int = psutil.virtual_memory().total
         self.device_chooser = combo_box("Automatic takes a GPU that works, and otherwise the CPU")
         self.memory_field = QLineEdit()
         self.prefetch_box = QCheckBox("Prefetch")
         self.device, self.usage = changing_label(wraps=True), changing_label(wraps=True)
         self.device_error, self.notices = error_label(), error_label()
-        self.memory_error, self.memory_warning = error_label(), error_label()
+        self.memory_error = error_label()
         self.file_error = error_label()
         self._lay_out()
 
@@ -110,8 +109,7 @@ class EnginePanel(QWidget):
                 plain_label("Memory budget", bold=True),
                 self.memory_field,
                 self.memory_error,
-                self.memory_warning,
-                note(f"This computer has {size_text(self._machine_bytes)} of RAM."),
+                note(f"napari can use {size_text(memory_limit().bytes)} of RAM in all."),
                 self.usage,
             ],
             [self.prefetch_box, note("Compute just beyond the view, so that panning is quicker.")],
@@ -166,8 +164,6 @@ class EnginePanel(QWidget):
             self._budget_shown = _budget_text(budget)
             if self.memory_field.text() != self._budget_shown:
                 self.memory_field.setText(self._budget_shown)
-        warning = "This is more than the computer has: napari may slow down or be shut down."
-        show_message(self.memory_warning, warning if budget > self._machine_bytes else "")
 
     def _is_choosing(self) -> bool:
         popup = self.device_chooser.view()
@@ -242,7 +238,7 @@ def _gpu_title(device: str) -> str:
 def _parse_budget(text: str) -> int:
     least, most = preferences.LEAST_BYTES, preferences.MOST_BYTES
     with contextlib.suppress(InputError):
-        if least <= (budget := _bytes(text)) <= most:
+        if least <= (budget := parse_bytes(text)) <= most:
             return budget
     span = f"from {size_text(least)} to {size_text(most)}"
     raise InputError(f"Type a size {span} with its unit, such as 8 GB.")
