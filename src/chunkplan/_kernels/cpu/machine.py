@@ -57,8 +57,17 @@ def assembled(source: str) -> bytes:
         options = llvm.create_pipeline_tuning_options(speed_level=2)
         options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
         passes = llvm.create_pass_builder(machine, options)
-        passes.getModulePassManager().run(module, passes)
+        manager = passes.getModulePassManager()
+        manager.run(module, passes)
+        _free(manager)
         return bytes(machine.emit_object(module))
+
+
+def _free(manager: Any) -> None:
+    """In llvmlite the method that would is hidden behind an empty one, which leaks 60 kB."""
+    if dispose := getattr(super(llvm.ffi.ObjectRef, manager), "_dispose", None):
+        dispose()
+        manager.detach()
 
 
 class Kernel:
