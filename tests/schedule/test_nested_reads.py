@@ -1,5 +1,6 @@
 """An op that reads for itself gets its voxels or an error, however it waits."""
 
+import itertools
 import queue
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -123,6 +124,19 @@ def test_an_op_that_reads_ever_new_pipelines_fails(engine, monkeypatch):
     READS.update({n: lambda n=n: reading(n + 1, engine).read() for n in range(99)})
     with pytest.raises(cp.ChunkplanError, match="over 6 ops that each read"):
         reading(0, engine).request().result(TIMEOUT)
+    wait_until(lambda: not engine._driver._state.slots.calls)
+
+
+def test_an_op_that_reduces_its_own_pipeline_fails_without_trying_every_path(engine):
+    """Each reduction is a new stage, and a call that fails is tried again in halves."""
+
+    calls = itertools.count()
+    p = cp.Pipeline(DATA, [Reading(0)], 8, engine=engine)
+    READS[0] = lambda: (next(calls), np.array([p.reduce()]))[1]
+    with pytest.raises(cp.ChunkplanError, match="read"):
+        p.request().result(TIMEOUT)
+    wait_until(lambda: not engine._driver._state.slots.calls)
+    assert next(calls) < 1000
 
 
 def test_an_op_may_wait_for_a_request_that_was_made_elsewhere(make_engine, gate):

@@ -140,14 +140,27 @@ def _record(call: Call, claim: Claim) -> None:
                     "read the pipeline that comes before it"
                 )
             claims = {awaited for waiter, awaited in _waits if waiter.stage.key in keys}
-        depths = [each.depth for job in call.jobs for each in job.claims.copy()]
-        claim.depth = 1 + max(depths, default=0)
-        if claim.depth > _MAX_DEPTH:
-            raise InputError(
-                f"{call.stage.name} is the last of over {_MAX_DEPTH} ops that each read a "
-                "pipeline for themselves; does one of them read itself?"
-            )
-        _waits.append((call, claim))
+        claim.depth = 1 + max((each.depth for each in _claims_on(call)), default=0)
+        if claim.depth <= _MAX_DEPTH:
+            _waits.append((call, claim))
+            return
+        doomed = _claims_on(call)
+        for waiter, awaited in sorted(_waits, key=lambda wait: -wait[1].depth):
+            if awaited in doomed:
+                doomed |= _claims_on(waiter)
+    message = (
+        f"{call.stage.name} is the last of over {_MAX_DEPTH} ops that each read a pipeline for "
+        "themselves; does one of them read itself?"
+    )
+    # All at once. Each call on the way would be split and retried, and go as deep again.
+    for each in sorted(doomed, key=lambda each: each.depth):
+        if each.depth:
+            each.receiver.abort(InputError(message))
+    raise InputError(message)
+
+
+def _claims_on(call: Call) -> set[Claim]:
+    return {claim for job in call.jobs for claim in job.claims.copy()}
 
 
 def _threads_waiting_for_this_one(threads: Collection[int]) -> dict[int, bool]:
