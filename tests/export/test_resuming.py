@@ -32,8 +32,10 @@ class Times(cp.Op):
     factor: int = 2
 
     def apply_at(self, block, box):
-        if box.start[0] >= int(os.environ.get("STOP_AT", "999")):
-            if os.environ["STOP_BY"] == "raising":
+        # Unlike `os.environ`, this is out of the fingerprint's sight, as an outside fault is.
+        row, by = os.path.expandvars("$STOP_AT $STOP_BY").split()
+        if row.isdigit() and box.start[0] >= int(row):
+            if by == "raising":
                 raise RuntimeError("stopped here")
             wait_until(cp.cancelled)
             raise cp.Cancelled

@@ -33,6 +33,7 @@ from tests.support.probes import Apply, Gate, maximum, maximum_reference, probe,
 from tests.support.reference import noise
 
 DATA, OTHER = noise((6, 40, 50)), noise((6, 40, 50))[::-1].copy()
+GAIN = 2
 SAME_FILES = "workers need the same files at the same paths"
 
 
@@ -81,6 +82,20 @@ def test_the_whole_graph_comes_along_as_it_was_frozen(engine, again):
     assert (twin.name, twin.plan().stages[-1].chunks) == ("result", (2, 20, 25))
     assert engine._datasets.changes == changes
     assert latest_with("travelling")["travelling"] is replacement
+
+
+def scaled(block):
+    return block * GAIN
+
+
+def test_a_worker_refuses_a_number_that_only_the_client_s_module_has(engine, monkeypatch):
+    p = cp.Pipeline(DATA, [ops.wrap(scaled, 0)], engine=engine)
+    np.testing.assert_array_equal(sent(p).read(), DATA * 2)
+    with monkeypatch.context() as on_the_client:
+        on_the_client.setitem(globals(), "GAIN", 3)
+        parcel = Parcel(p)
+    with pytest.raises(cp.ChunkplanError, match=r"test_travel.GAIN.*as a parameter"):
+        parcel.opened()
 
 
 @pytest.mark.parametrize("again", [sent, reopened])

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import os
 import sys
 import threading
 import types
@@ -89,6 +90,11 @@ def by_module(patch):
     patch.setitem(sys.modules, "config", config := types.ModuleType("config"))
     config.gain = 2
     return Apply(lambda b: b * config.gain), lambda: setattr(config, "gain", 3)
+
+
+def by_environment(patch):
+    op = Apply(lambda b: b * int(os.environ.get("GAIN", "2")))
+    return op, lambda: patch.setenv("GAIN", "3")
 
 
 def by_one_value_of_a_large_array(patch):

@@ -10,6 +10,7 @@ import collections
 import contextlib
 import enum
 import functools
+import os
 import re
 import sys
 import uuid
@@ -91,6 +92,18 @@ def content_of(op: Op, without: Collection[str] = ()) -> Content:
     return Content(sure, unsure, local, walk.images, walk.identities)
 
 
+def outside_values(op: Op) -> dict[str, Any]:
+    """What its code reads from outside and never writes, by a name that has its module's."""
+    walk = _Walk()
+    walk.op(op, op._inputs, walk.sure)
+    return {
+        name if "." in name else f"{function.__module__}.{name}": value
+        for function in walk.functions
+        for name, value in outside_of(function).items()
+        if name not in walk.written
+    }
+
+
 def op_key(op: Op, lineages: Mapping[str, str] | None = None) -> str:
     """`lineages` stand for the fields that are pipelines."""
     taken = _taken.get() or {}
@@ -150,6 +163,8 @@ class _Walk:
         self.local: _Parts = []
         self.images: list[Any] = []
         self.identities: list[object] = []
+        self.functions: list[FunctionType] = []
+        """The user's."""
         self._reads = set(_CALLED)
         self._stores: set[str] = set()
         self._changes: set[str] = set()
@@ -159,6 +174,10 @@ class _Walk:
         self._seen: dict[tuple[int, int], tuple[int, object]] = {}
         """With each object, so that its id stays its own."""
         self._objects_left = _MAX_OBJECTS
+
+    @property
+    def written(self) -> set[str]:
+        return self._stores | self._changes
 
     def op(self, op: Op, without: Collection[str], parts: _Parts) -> None:
         self.value(type(op), parts)
@@ -221,6 +240,7 @@ class _Walk:
         elif isinstance(value, enum.Enum):
             self._items((value.name, value.value), parts)
         elif isinstance(value, Definition):
+            self.functions.append(value.function)
             self._items((use_of(value.function.__code__).digest, value.outside), parts)
             self._items((value.function.__defaults__, value.function.__kwdefaults__), parts)
         elif isinstance(value, Op):
@@ -301,6 +321,9 @@ class _Walk:
         use = use_of(function.__code__)
         parts.append(use.digest)
         self._identify(function)
+        self.functions.append(function)
+        if not use.reads.isdisjoint(("environ", "getenv")):
+            self.unsure.append(sorted(os.environ.items()))
         if function not in self._uncalled:
             self._note(use)
         for text in use.texts:
