@@ -16,7 +16,7 @@ import sys
 import uuid
 import weakref
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from pathlib import Path, PurePath
 from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -342,7 +342,7 @@ class _Walk:
 
     def _note_called(self) -> None:
         for method, name in list(self._uncalled.items()):
-            if name in self._reads and self._uncalled.pop(method, None):
+            if name in self._reads and self._uncalled.pop(method, ""):
                 self._note(use_of(method.__code__))
 
     def _class(self, cls: type, parts: _Parts) -> None:
@@ -375,10 +375,12 @@ class _Walk:
         if array.dtype.hasobject:
             self._items(array.ravel().tolist(), parts)
             return
-        crc: Any = zlib.crc32
+        crc: Callable[[Any], int] = zlib.crc32
         if array.nbytes > _MAX_ZLIB_BYTES:
             # The same sum, at the speed of memory.
-            from imagecodecs import deflate_crc32 as crc
+            from imagecodecs import deflate_crc32
+
+            crc = deflate_crc32
         array = np.atleast_1d(np.asarray(array))
         for slab in slabs(array[tuple(slice(None if step else 1) for step in array.strides)]):
             parts.append(crc(np.ascontiguousarray(slab).reshape(-1).view(np.uint8)))

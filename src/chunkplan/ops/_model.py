@@ -192,7 +192,8 @@ class Model(_Unsettled):
                 for row, given in zip(some, self._run_windows(windows, exact), strict=False):
                     shape = -((first[row] - last[row]) // stride)
                     part = given[:, *_slices((first[row] - begins[row]) // stride, shape)]
-                    result[row, :, *_slices((first[row] - origins[row]) // stride, shape)] = part
+                    place = _slices((first[row] - origins[row]) // stride, shape)
+                    result[row][:, *place] = part
         return result
 
     def _run_windows(self, windows: list[Any], exact: Shape) -> Any:
