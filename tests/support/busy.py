@@ -77,7 +77,8 @@ def in_a_script():
     pipelines = {work: pipeline_for(work) for work in works}
     requests = [each.request() for work, each in pipelines.items() if work != "export"]
     if "export" in works:
-        cp.export(pipelines["export"], Path(folder, "out.ome.zarr"))
+        # Its endless op would hold it in the check for seams, before it has begun to write.
+        cp.export(pipelines["export"], Path(folder, "out.ome.zarr"), verify_chunks=0)
     if ending == "interrupt":
         requests[0].result()
     announcer.join()
@@ -97,7 +98,10 @@ def in_a_window():
     add_widget(viewer)
     for work in works:
         if work == "export":
-            Task(Order(pipeline_for(work), Path(folder, "out.ome.zarr"), Options()), viewer)
+            Task(
+                Order(pipeline_for(work), Path(folder, "out.ome.zarr"), Options(verify_chunks=0)),
+                viewer,
+            )
         else:
             cp.show(pipeline_for(work), viewer).overlay = True
         wait_until(partial(has_begun, work))
