@@ -165,6 +165,7 @@ def test_a_model_counts_by_its_weights(of, tmp_path):
     )
     assert first == moved
     assert first.recipe != other.recipe
+    assert of(ops.Model(tmp_path / "0.onnx")).surroundings != first.surroundings
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def fingerprint(
     """It lists every file of every source, and reads every NumPy array."""
     graph = _Graph(check_cancelled)
     recipe, sources = graph.image(pipeline), list(graph.voxels)
-    forms: list[Form] = [our_version()]
+    forms: list[Form] = [our_version(), *graph.found_halos]
     # The list grows with the ops of the pipelines in it.
     for image in graph.referred_to:
         if isinstance(image, Pipeline | Source):
@@ -98,6 +98,8 @@ class _Graph:
         self.sources = SourcePrinter(self.image, check)
         self.unsure: list[str] = []
         """For each op of the user's, the hash of what may or may not decide its result."""
+        self.found_halos: list[Form] = []
+        """Of models. An export that was begun before they were found had none."""
         self.referred_to: list[Any] = []
         self.voxels: dict[str, int] = {}
         """The hash of each distinct source, and its number in the recipe."""
@@ -138,6 +140,8 @@ class _Graph:
         return form
 
     def _op(self, op: Op, inputs: Collection[str]) -> Form:
+        if isinstance(op, Model) and op.halo is None:
+            self.found_halos.append(list(op._network.field.halo))
         if is_built_in(type(op)):
             return built_in_form(op, inputs)
         content = content_of(op, inputs)
