@@ -108,6 +108,12 @@ def test_a_saturated_spot_is_one_maximum_at_the_borders_too(engine):
         np.testing.assert_array_equal(result, first_maxima(data, (5, 5, 5)) & (data > 100))
 
 
+def test_nan_is_no_spot_and_hides_none(engine):
+    data = np.float32([1, 2, 9, np.nan, np.nan, np.nan, 3, 1, 0, np.nan, 0, 0])
+    result = cp.Pipeline(data, [ops.LocalMaxima(3)], 4, engine=engine).read()
+    assert np.flatnonzero(result).tolist() == [2, 6]
+
+
 def test_a_tie_in_a_box_goes_to_its_first_voxel(engine):
     data = noise((5, 9, 37)) // 30
     for size, chunks in [((3, 3, 3), (2, 4, 33)), ((2, 4, 5), 3), ((99, 2, 2), None)]:

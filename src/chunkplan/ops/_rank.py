@@ -17,6 +17,7 @@ from chunkplan._graph.step import Step
 from chunkplan._grid import Shape
 from chunkplan._grid.info import Kind
 from chunkplan._kernels.algebra import apply, cast, const, select
+from chunkplan._kernels.arithmetic import is_nan
 from chunkplan._kernels.image import Image, combined
 from chunkplan._kernels.ir import Node
 from chunkplan._kernels.library import labels
@@ -156,7 +157,7 @@ class TopHat(BoxOp):
 class LocalMaxima(KernelOp):
     """A uint8 mask of spots: the voxels above `threshold` that none in their box exceeds.
 
-    A tie in a box goes to its first voxel, so a saturated spot counts once.
+    A tie in a box goes to its first voxel, so a saturated spot counts once. NaN is ignored.
     `size` and `per_plane` are as for `Median`. Smooth first, or noise is full of spots.
     """
 
@@ -172,6 +173,8 @@ class LocalMaxima(KernelOp):
 
     def _image(self, source: Image, site: Site) -> Image:
         sizes = box_sides(self.size, site, self.name, per_plane=self.per_plane)
+        if source.dtype.kind == "f":
+            source = combined(_lowest_if_nan, source)
         is_faint = Threshold(-math.inf, self.threshold)._image(source, site)
         maxima = first_maxima(source, cut_sides(sizes, site), pads_zeros=site.padding == "zero")
         return combined(_without, maxima, is_faint)
@@ -237,6 +240,10 @@ def _excess(a: Node, b: Node) -> Node:
         return select(is_below, 0, difference)
     has_wrapped = apply("xor", is_below, apply("lt", difference, 0))
     return select(has_wrapped, select(is_below, const(limits.min, a.dtype), limits.max), difference)
+
+
+def _lowest_if_nan(x: Node) -> Node:
+    return select(is_nan(x), -math.inf, x)
 
 
 def _without(a: Node, b: Node) -> Node:
