@@ -74,15 +74,17 @@ def test_with_no_limit_the_default_is_4_gb(machine, make_engine, monkeypatch, te
 
 
 ULIMIT = """
+import os
 import resource
 import psutil
 import chunkplan as cp
 
+os.cpu_count = lambda: 2
 for kind in (resource.RLIMIT_DATA, resource.RLIMIT_AS):
     before = resource.getrlimit(kind)
-    resource.setrlimit(kind, (psutil.Process().memory_info().vms + 10**9, before[1]))
+    resource.setrlimit(kind, (psutil.Process().memory_info().vms + 2 * 10**9, before[1]))
     with cp.Engine("cpu", workers=1) as engine:
-        assert 4 * 10**8 < engine.stats().budget_bytes <= 5 * 10**8
+        assert 4 * 10**8 < engine.stats().budget_bytes < 6 * 10**8
     resource.setrlimit(kind, before)
 """
 

@@ -18,6 +18,9 @@ from chunkplan._wording import size_text
 _USUAL_BUDGET_BYTES = 4 * 10**9
 _MIN_DEFAULT_BYTES = 32 * 10**6
 _MAX_BYTES = 2**63
+# Address space for the compiler and the readers, and for each thread's stack and heap.
+_RESERVED_BYTES = 800 * 10**6
+_RESERVED_BYTES_PER_CORE = 80 * 10**6
 _SIZE = re.compile(r"((?:\d+(?:\.\d*)?|\.\d+)(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -113,5 +116,7 @@ def _unmapped_bytes() -> int:
     """A ulimit also counts what libraries and threads have reserved and never touched."""
     import psutil
 
-    limits = [limit.bytes for limit in _process_limits()]
-    return min(limits) - psutil.Process().memory_info().vms if limits else _MAX_BYTES
+    if not (limits := [limit.bytes for limit in _process_limits()]):
+        return _MAX_BYTES
+    coming_bytes = _RESERVED_BYTES + _RESERVED_BYTES_PER_CORE * (os.cpu_count() or 1)
+    return min(limits) - int(psutil.Process().memory_info().vms) - coming_bytes
