@@ -91,3 +91,13 @@ def test_a_pooled_level_is_sampled_all_over_where_it_is_computed(make_engine):
         ends = found[0].low[c], found[0].high[c]
         assert ends == pytest.approx(np.percentile(data[c] + 1, [10, 90]), abs=3)
     assert ops.Threshold.otsu(p, level=2, box=np.s_[1]).low == 101
+
+
+def test_a_coarse_level_gives_the_threshold_of_full_resolution(make_engine):
+    """Its own voxels are means, in which small bright objects fade."""
+    spots = np.random.default_rng(0).integers(0, 20, (256, 256), np.uint8)
+    spots[::4, ::4] += 200
+    pyramid = [spots, spots.reshape(64, 4, 64, 4).mean((1, 3)).astype(np.uint8)]
+    p = cp.Pipeline(cp.open(pyramid), engine=make_engine())
+    assert ops.Threshold.otsu(p, level=1) == ops.Threshold.otsu(p) == ops.Threshold(20)
+    assert ops.Normalize.from_percentiles(p, 0, 100, level=1).high == spots.max()

@@ -31,7 +31,7 @@ from chunkplan._kernels.library.reductions import (
     Sum,
 )
 from chunkplan._pipeline.request import Request
-from chunkplan._pipeline.sample import read_sample, unpooled_level
+from chunkplan._pipeline.sample import read_sample
 from chunkplan.ops._statistics import AtHand, Values
 
 if TYPE_CHECKING:
@@ -53,9 +53,9 @@ class Reducer:
             raise InputError(f"a reduction needs real voxels, not {self._dtype}")
 
     def for_statistics(self) -> Values:
-        """Itself, or a sample if its level is pooled."""
+        """Itself, or a sample for a coarse level."""
         pipeline, level = self._pipeline, self._level
-        if not self.box.size or unpooled_level(pipeline, level) == level:
+        if not (level and self.box.size):
             return self
         return AtHand(self.info, self.box, functools.partial(read_sample, pipeline, level))
 

@@ -1,6 +1,7 @@
-"""The voxels that stand for a pooled level in statistics.
+"""The voxels that stand for a coarse level in statistics.
 
-Such a level costs all that lies under it, and its means would narrow the histogram.
+The level itself may cost all that lies under it. And means narrow a histogram, so a threshold that
+is found in them is wrong for the finer level at which it runs.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from chunkplan._graph.detail import Detail
 from chunkplan._graph.tiling import tile_for
 from chunkplan._grid import Box, Shape
 from chunkplan._grid.box import intersect, points
@@ -28,12 +30,21 @@ _CHUNKS_AT_ONCE = 8
 _STEPS = np.sqrt([2, 3, 5, 7, 11])
 
 
-def unpooled_level(pipeline: Pipeline, level: int) -> int:
-    """Where it is really computed; or finer, if a further input is pooled there."""
-    level = pipeline._node.true_level(level)
-    while level and pipeline._stage_for(level, None)[0].is_pooled_upstream:
-        level -= 1
-    return level
+def is_faithful(pipeline: Pipeline, level: int) -> bool:
+    """Whether a level has the histogram of full resolution, and nothing in it is pooled."""
+    if not level:
+        return True
+    has_detail = pipeline._node.detail(level) in (Detail.FULL, Detail.SAMPLED)
+    return has_detail and not pipeline._stage_for(level, None)[0].is_pooled_upstream
+
+
+def _level_to_sample(pipeline: Pipeline, level: int) -> int:
+    """A chunk of a level that is not stored would be read from very many that are."""
+    for each in range(level, 0, -1):
+        root, own = pipeline._node.root_at(each)
+        if own < root.source.num_levels and is_faithful(pipeline, each):
+            return each
+    return 0
 
 
 def read_sample(
@@ -43,7 +54,7 @@ def read_sample(
     wait: Callable[[Request], NDArray[Any]] = Request._wait,
 ) -> NDArray[Any]:
     """Voxels of some chunks that lie under `box`, in a row. They are the same each time."""
-    finer = unpooled_level(pipeline, level)
+    finer = _level_to_sample(pipeline, level)
     info = pipeline.info(finer)
     under = _rescaled(box, pipeline.info(level).shape, info.shape)
     stage = pipeline._node.stage(finer, tile_for(info, box.shape), pipeline.engine._resources)

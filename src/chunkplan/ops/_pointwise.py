@@ -295,7 +295,10 @@ class Threshold(_Pointwise):
 
     @classmethod
     def otsu(cls, pipeline: Pipeline, *, level: int = 0, box: BoxLike = None) -> Self:
-        """The threshold of each channel in `box` of a result, by Otsu's method. It reads now."""
+        """The threshold of each channel in `box` of a result, by Otsu's method. It reads now.
+
+        A coarse `level` takes a bounded sample of the chunks under `box`.
+        """
         return cls(*for_each_channel(lambda each: [otsu(each)], values_in(pipeline, level, box)))
 
     @model_validator(mode="after")
@@ -355,7 +358,8 @@ class Normalize(_Pointwise):
         """Normalise between two percentiles of `box` of a pipeline's result, read now.
 
         Each channel has its own, but red, green and blue share theirs, which keeps the hues. They
-        leave out NaN and infinity. 0 and 100 give the minimum and maximum.
+        leave out NaN and infinity. 0 and 100 give the minimum and maximum. A coarse `level` takes
+        a bounded sample of the chunks under `box`.
         """
         check_percentiles(low, high)
         values = values_in(pipeline, level, box)

@@ -19,7 +19,7 @@ from chunkplan._graph.plan import Plan
 from chunkplan._grid import ArrayInfo, Box
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.request import Request
-from chunkplan._pipeline.sample import read_sample, unpooled_level
+from chunkplan._pipeline.sample import is_faithful, read_sample
 from chunkplan._viewer.widgets.editor.scales import Span
 from chunkplan.ops._statistics import (
     AtHand,
@@ -66,9 +66,18 @@ def on_screen(pipeline: Pipeline, plan: Plan | None) -> tuple[int, Box]:
     return level, Box(start, stop)
 
 
-def read_values(pipeline: Pipeline, level: int, box: Box, is_unwanted: threading.Event) -> Values:
-    is_pooled = unpooled_level(pipeline, level) != level
-    if (box.size > _MOST_VOXELS_AT_HAND and not is_pooled) or pipeline.info().dtype.kind == "c":
+def read_values(
+    pipeline: Pipeline,
+    level: int,
+    box: Box,
+    is_unwanted: threading.Event,
+    *,
+    any_level: bool = False,
+) -> Values:
+    """With `any_level`, the level's own voxels will do even if they are means."""
+    is_large = box.size > _MOST_VOXELS_AT_HAND
+    samples = is_large or not (any_level or is_faithful(pipeline, level))
+    if (is_large and not level) or pipeline.info().dtype.kind == "c":
         return values_in(pipeline, level, box)
 
     def wait(request: Request) -> NDArray[Any]:
@@ -79,7 +88,7 @@ def read_values(pipeline: Pipeline, level: int, box: Box, is_unwanted: threading
         raise Cancelled
 
     def read(part: Box) -> NDArray[Any]:
-        if is_pooled:
+        if samples:
             return read_sample(pipeline, level, part, wait)
         return wait(pipeline.request(level, part))
 

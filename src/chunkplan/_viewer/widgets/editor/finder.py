@@ -46,7 +46,7 @@ class Finder(QObject):
         compute = functools.partial(found_values, step.cls, step.values, percentiles=percentiles)
         on_done = functools.partial(self._on_values, step)
         reading = Reading(
-            view, ops, compute, on_done, is_urgent=not step.is_starting, needs_all_channels=True
+            view, ops, compute, on_done, is_urgent=not step.is_starting, sets_values=True
         )
         self._meter.ask((step.key, _VALUES), reading)
         self.changed.emit()

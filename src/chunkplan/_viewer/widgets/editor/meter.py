@@ -34,8 +34,8 @@ class Reading:
     """Otherwise it waits until the view is done, and so takes nothing from the picture."""
     is_repeatable: bool = False
     """Of the same voxels, it gives the same result."""
-    needs_all_channels: bool = False
-    """Hidden ones too."""
+    sets_values: bool = False
+    """It then needs hidden channels too, and a level that hides no detail."""
     has_started: bool = False
     is_unwanted: threading.Event = field(default_factory=threading.Event)
 
@@ -95,10 +95,15 @@ def _read(reading: Reading, last: tuple[object, Any] | None) -> tuple[object, An
     pipeline = pipeline._frozen()
     read = Read.on([each.screen for each in reading.view._panes.shown])
     level, box = on_screen(pipeline, read.solid.plan() if read else None)
-    if reading.needs_all_channels:
+    if reading.sets_values:
         info = pipeline.info(level)
         box = with_channels(box, info, 0, channel_count(info))
     place = (pipeline._node.lineage, level, box)
     if last is not None and last[0] == place:
         return last
-    return place, reading.compute(read_values(pipeline, level, box, reading.is_unwanted))
+    # A slider's span costs no finer level than the view itself does.
+    shown = reading.view.pipeline._node
+    is_direct = level < shown.num_levels and shown.true_level(level) == level
+    any_level = is_direct and not reading.sets_values
+    values = read_values(pipeline, level, box, reading.is_unwanted, any_level=any_level)
+    return place, reading.compute(values)
