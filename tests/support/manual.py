@@ -59,7 +59,7 @@ def write_files_named_in(text):
         _write_image("data/embryo.ome.zarr", channels=2)
     for name in ("image.ome.zarr", "other.ome.zarr"):
         if name in text:
-            _write_image(name)
+            _write_image(name, channels=2 if "--recipe" in text else None)
     if "unet.onnx" in text:
         pytest.importorskip("onnx")
         from tests.support.networks import convolutions

@@ -39,6 +39,7 @@ WEIGHTS = {
 
 class Lift(cp.Op):
     amount: int = 1
+    any_level = True
 
     def apply(self, block):
         return block.astype(np.float32) + self.amount
@@ -57,7 +58,7 @@ class Widen(Lift):
 
 
 class Above(cp.Op):
-    """Its result needs another type of layer."""
+    """Its result needs another type of layer, and its coarse levels are made from level 0."""
 
     low: int = 60
 
@@ -200,17 +201,28 @@ class Soak:
         for view, steps in self.steps.items():
             self.until(lambda view=view: view.done)
             pixels, level, box = shown(view)
-            around = tuple(slice(max(s.start - MARGIN, 0), s.stop + MARGIN) for s in box)
-            low = high = self.levels[level][around].astype(float)
-            for name, value in steps:
-                low = KINDS[name].reference(low, value, level) - ROUNDING * (name == "gaussian")
-                high = KINDS[name].reference(high, value, level) + ROUNDING * (name == "gaussian")
-            own = tuple(
-                slice(s.start - a.start, s.stop - a.start) for s, a in zip(box, around, strict=True)
-            )
+            low, high = self._bounds(steps, level, box, view.pipeline.info().kind)
             assert pixels.size
-            assert np.all((low[own] <= pixels) & (pixels <= high[own])), (steps, level, box)
+            assert np.all((low <= pixels) & (pixels <= high)), (steps, level, box)
             self.done[f"check in {self.viewer.dims.ndisplay}D"] += 1
+
+    def _bounds(self, steps, level, box, kind):
+        runs_at = 0 if "above" in dict(steps) else level
+        step = 2 ** (level - runs_at)
+        box = (box[0], *(slice(s.start * step, s.stop * step) for s in box[1:]))
+        around = tuple(slice(max(s.start - MARGIN, 0), s.stop + MARGIN) for s in box)
+        own = tuple(
+            slice(s.start - a.start, s.stop - a.start) for s, a in zip(box, around, strict=True)
+        )
+        for rounding in (-ROUNDING, ROUNDING):
+            x = self.levels[runs_at][around].astype(float)
+            for name, value in steps:
+                x = KINDS[name].reference(x, value, runs_at) + rounding * (name == "gaussian")
+            x = x[own]
+            if kind == "mask" or step == 1:
+                yield x[:, ::step, ::step]
+            else:
+                yield x.reshape(len(x), -1, step, x.shape[2] // step, step).mean((2, 4)) + rounding
 
     def go_home(self):
         """The same picture each time, in a view that has lived through everything."""

@@ -181,7 +181,9 @@ def test_auto_and_the_slider_go_by_the_op_s_input_on_screen(viewer, user, monkey
     data[:256, :256] += 100
     threads, read = set(), meter.read_values
     monkeypatch.setattr(
-        meter, "read_values", lambda *a: threads.add(threading.current_thread()) or read(*a)
+        meter,
+        "read_values",
+        lambda *a, **k: threads.add(threading.current_thread()) or read(*a, **k),
     )
     viewer.add_image(data)
     user.add("threshold")
@@ -244,7 +246,7 @@ def test_a_fault_is_marked_where_it_lies_and_the_last_good_pipeline_stays(viewer
         (0, "sigma", "", "sigma is required"),
         (0, "sigma", "1 um", "no unit of length"),
         (0, "sigma", "1, 2, 3", "has 3 values"),
-        (0, "sigma", "1e5", "halo"),
+        (0, "sigma", "1e6", "halo"),
         (0, "truncate", "0", "greater than 0"),
         (1, "high", "20", "is below low"),
     ]:

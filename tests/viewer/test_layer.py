@@ -79,7 +79,9 @@ def test_chunks_appear_centre_first_over_a_preview(slicing, viewer, engine, gate
     for level in range(source.num_levels):
         cp.Pipeline(source, engine=engine).read(level)
     gate.open()
-    view = cp.show(cp.Pipeline(source, [probe(gate, slots=1)], 128, engine=engine), viewer)
+    view = cp.show(
+        cp.Pipeline(source, [probe(gate, slots=1, any_level=True)], 128, engine=engine), viewer
+    )
     look_at(viewer, (64, 64), 8)
     settle(view)
     gate.shut()
@@ -381,7 +383,7 @@ def test_the_canvas_s_context_can_be_made_current(viewer):
 def test_a_jump_shows_a_held_coarser_level_at_once(viewer, engine, gate, settle, until):
     levels = [np.full((4096 >> i, 4096 >> i), 10 * (i + 1), np.uint8) for i in range(5)]
     gate.open()
-    view = cp.show(cp.Pipeline(levels, [probe(gate)], engine=engine), viewer)
+    view = cp.show(cp.Pipeline(levels, [probe(gate, any_level=True)], engine=engine), viewer)
     settle(view)
     overview = view.plan.level
     gate.shut()

@@ -148,7 +148,7 @@ def test_chunks_of_one_call_share_a_colour(viewer, engine, user, tab):
 @pytest.mark.usefixtures("no_prefetch")
 def test_coverage_shows_where_full_resolution_is_held(viewer, engine, user, tab):
     levels = [virtual((8, 2**20 >> i, 2**20 >> i), (1, 256, 256)) for i in range(13)]
-    p = cp.Pipeline(levels, [probe(Gate())], engine=engine)
+    p = cp.Pipeline(levels, [probe(Gate(), any_level=True)], engine=engine)
     view = cp.show(p, viewer)
     view.layers[0].opacity = 0
     p.read(0, np.s_[3:4, 256_000:256_100, 512_000:512_100])

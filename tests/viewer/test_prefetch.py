@@ -207,14 +207,14 @@ def test_there_is_none_in_3d(watch, calls):
 
 def test_there_is_none_that_would_need_a_question(watch, calls):
     eye = watch(stack_of_levels(), probe(calls, pinned_level=0, cost=(0, 1), batch=64))
-    # Its four chunks take four seconds, and the ring's would take over ten.
-    eye.visit(0, slice(32, 48), slice(32, 48), level=1)
+    # Its four chunks take four seconds, and the ring's would take 32.
+    eye.visit(0, slice(512, 768), slice(512, 768), level=1)
     assert eye.screen.question is None
     assert len(calls.starts) == 4
 
 
 def stack_of_levels():
-    return [virtual((4, side, side), (1, 16, 16)) for side in (256, 128)]
+    return [virtual((4, side, side), (1, 256, 256)) for side in (4096, 2048)]
 
 
 def test_a_slow_op_is_not_run_far_ahead(watch, calls):

@@ -9,6 +9,7 @@ import time
 import numpy as np
 import pytest
 
+from chunkplan._viewer import question
 from chunkplan._viewer.errands import Errands
 from chunkplan._viewer.frame import Frame
 from chunkplan._viewer.widgets.editor.card import OpCard
@@ -25,6 +26,8 @@ SECONDS, CHECKS_PER_ROUND, ACTIONS_PER_CHECK = (600, 5, 20) if IS_LONG else (0, 
 def test_random_use_shows_right_pixels_in_flat_memory(
     viewer, qtbot, until, settle, make_engine, monkeypatch
 ):
+    # On a busy machine, a zoomed-out view would stop and ask.
+    monkeypatch.setattr(question, "UNASKED_SECONDS", 3600)
     # Software GL takes its time over each pixel.
     viewer.window.resize(1000, 600)
     user, engine = User(viewer, qtbot, until, settle), make_engine(memory="32MB", workers=2)

@@ -11,6 +11,7 @@ from chunkplan._viewer.badge import badge_of
 from tests.support.canvas import assert_shows_exact_values, look_at, shown
 from tests.support.probes import maximum, virtual
 from tests.support.reference import noise
+from tests.viewer.mouse import open_tab
 
 pytestmark = pytest.mark.usefixtures("no_prefetch")
 
@@ -39,9 +40,10 @@ def test_a_costly_view_shows_the_source_dimmed_and_stops_until_it_is_confirmed(
     assert "64 chunks of max" in view.question
     until(lambda: notices)
     assert view.question in notices.pop()
-    assert user.widget.confirm_button.isVisible()
-    user.widget.tabs.setCurrentWidget(panel := user.widget.plan_panel)
-    until(lambda: [*panel.graph.cards] == ["source", "max", "threshold", "pyramid:threshold"])
+    until(user.widget.confirm_button.isVisible)
+    open_tab(user, "Plan")
+    graph = user.widget.plan_panel.graph
+    until(lambda: [*graph.cards] == ["source", "max", "threshold", "pyramid:threshold"])
 
     assert not shown(view)[0].any()
     assert "not computed" in badge_of(viewer).text()
@@ -73,7 +75,7 @@ def test_a_costly_view_shows_the_source_dimmed_and_stops_until_it_is_confirmed(
     gate.open()
     user.click(user.widget.confirm_button)
     assert (view.question, len(gate.calls), len(viewer.layers)) == (None, 64, 1)
-    assert not user.widget.confirm_button.isVisible()
+    until(user.widget.confirm_button.isHidden)
     expected = ndimage.maximum_filter(data, 3)[:: 2**level, :: 2**level] > 50
     np.testing.assert_array_equal(shown(view)[0], expected)
 
