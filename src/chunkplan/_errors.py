@@ -27,6 +27,10 @@ class ChunkError(ChunkplanError):
     """A chunk could not be read or computed."""
 
 
+class Changed(ChunkError):
+    """A source is no longer what its earlier chunks were read from."""
+
+
 class ExportError(ChunkplanError):
     """An export cannot start, or has stopped."""
 

@@ -105,7 +105,7 @@ def test_a_file_can_be_rewritten_while_it_is_open(path, read):
     with h5py.File(path, "w") as file:
         file["a"] = VOLUME[:, :5] + 1
         np.testing.assert_array_equal(read(path), VOLUME[:, :5] + 1)
-    with pytest.raises(cp.ChunkplanError, match=r"is \(10, 5, 20\) int16, not"):
+    with pytest.raises(cp.ChunkplanError, match="has changed since it was opened"):
         read(source)
 
 

@@ -1,9 +1,11 @@
 """Stores on loopback servers."""
 
+import email.utils
 import itertools
 import json
 import os
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -25,11 +27,28 @@ def plane(tmp_path, server):
     return f"{server.url}/a"
 
 
-@pytest.mark.parametrize("fault", [503, 429, CUT])
+@pytest.mark.parametrize("fault", [500, 408, 520, CUT])
 def test_a_passing_fault_is_retried(server, plane, read, fault):
     server.faults["a/c/0/1"] = iter([fault] * 2)
     np.testing.assert_array_equal(read(plane), PLANE)
     assert len(server.requests_for("a/c/0/1")) == 3
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_server_that_asks_for_a_wait_gets_it(server, plane, read, status):
+    times = []
+    server.before_answer = lambda key: key == "a/c/0/1" and times.append(time.monotonic())
+    server.faults["a/c/0/1"] = iter([(status, {"Retry-After": "1"})] * 2)
+    np.testing.assert_array_equal(read(plane), PLANE)
+    assert len(times) == 3
+    assert times[2] - times[1] >= 1
+
+
+def test_a_wait_of_hours_is_an_error_that_says_so(server, plane, read):
+    date = email.utils.formatdate(time.time() + 7200, usegmt=True)
+    server.faults["a/c/0/1"] = itertools.repeat((429, {"Retry-After": date}))
+    with pytest.raises(cp.ChunkplanError, match=r"429.*a wait of 7,\d{3} s"):
+        read(plane)
 
 
 def test_a_lasting_fault_fails_its_chunk_and_its_neighbours_halos_until_it_ends(
@@ -100,11 +119,12 @@ def test_a_server_that_never_answers_times_out(server, plane, engine, monkeypatc
     cp.open(plane)
     monkeypatch.setenv("CHUNKPLAN_TIMEOUT", "1")
     p = cp.Pipeline(plane, engine=engine)
-    server.faults |= {"a/c/2/1": iter([HANG]), "a/zarr.json": iter([HANG])}
+    server.faults["a/c/2/1"] = iter([HANG])
     with pytest.raises(
         cp.ChunkplanError, match=r"chunk \(2, 1\) of .*/a did not arrive within 1 s"
     ):
         p.read()
+    server.faults["a/zarr.json"] = iter([HANG])
     with pytest.raises(cp.ChunkplanError, match=r"zarr\.json did not arrive"):
         cp.open(plane)
     server.released.set()

@@ -311,14 +311,13 @@ def test_a_file_that_is_cut_short_never_passes_for_a_smaller_one(
         read(path)
 
 
-def test_a_file_that_is_rewritten_is_fresh_once_reopened_and_refused_until_then(path, read):
+def test_a_file_that_is_rewritten_is_read_by_its_new_offsets(path, read):
     tifffile.imwrite(path, STACK, compression="zlib")
     source = cp.open(path)
     read(source, 0, 0)
     tifffile.imwrite(path, STACK + 1)
     np.testing.assert_array_equal(read(path), STACK + 1)
-    with pytest.raises(cp.ChunkplanError, match="has changed since it was opened"):
-        read(source)
+    np.testing.assert_array_equal(read(source), STACK + 1)
 
 
 def test_a_hyperstack_with_one_page_that_is_cut_in_its_second_plane(path):

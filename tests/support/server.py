@@ -27,7 +27,8 @@ class Server(ThreadingHTTPServer):
         self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
         self.absent, self.honours_range, self.is_private, self.latency_seconds = 404, True, False, 0
         self.faults = {}
-        """By key: an iterator of statuses, HANG or CUT. Once it is spent, the key is served."""
+        """By key: an iterator of statuses, (status, headers), HANG or CUT, before it is served."""
+        self.has_tags = True
         self.moved = None
         """A status, and the prefix of keys that it redirects to another."""
         self.before_answer = lambda key: None
@@ -69,6 +70,8 @@ class Handler(BaseHTTPRequestHandler):
             self.close_connection = True
         elif isinstance(fault, int):
             self.answer(fault)
+        elif isinstance(fault, tuple):
+            self.answer(fault[0], headers=fault[1])
         elif server.moved and self.key.startswith(server.moved[1]):
             status, old, new = server.moved
             self.answer(status, headers={"Location": self.path.replace(old, new, 1)})
@@ -96,6 +99,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_file(self, content, is_cut):
         headers = {"ETag": f'"{hashlib.sha1(content).hexdigest()}"', "x-goog-generation": "1"}
+        headers = headers if self.server.has_tags else {}
         span = re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers.get("Range", ""))
         if not (span and self.server.honours_range):
             return self.answer(200, content, headers, is_cut)

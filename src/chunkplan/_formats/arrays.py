@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import re
 import time
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from chunkplan._digest import digest
 from chunkplan._errors import SourceError
 from chunkplan._formats import labelled
+from chunkplan._formats.backing import Watcher
 from chunkplan._formats.metadata import (
     axes_named,
     calibrated,
@@ -27,6 +29,7 @@ from chunkplan._formats.overrides import Overrides
 from chunkplan._formats.stored import fitting
 from chunkplan._graph.keys import array_token, fresh_token, identity
 from chunkplan._graph.source import Allocator, Origin, Pace, Source
+from chunkplan._graph.versions import Version
 from chunkplan._grid import ArrayInfo, Shape
 from chunkplan._secrets import redacted
 
@@ -39,6 +42,7 @@ _PACES = {
     **dict.fromkeys(("h5py", "tensorstore", "zarr"), Pace(region_bytes=16 * 2**20)),
 }
 """By the array's library. Any other array is asked for a chunk at a time."""
+_versions: dict[int, dict[str, Version]] = {}
 
 
 class ArraySource(Source):
@@ -91,6 +95,15 @@ class ArraySource(Source):
         self._contents = [_token(array) for array in arrays]
         self._token = digest(self._contents, self._infos)
         self._storage, self._opened_ns = tuple(chunks), time.time_ns()
+        self._is_in_memory = any(
+            isinstance(getattr(each, "_data", each), np.ndarray) for each in arrays
+        )
+        self._watchers = list(map(Watcher, arrays))
+        self._version = _version_of(arrays[0], digest(self._contents))
+        if self._version.ending is not None:
+            # It was edited and changed back, and chunks from between may be held.
+            self._token = fresh_token()
+            self._version = Version()
         if all(type(array) is np.ndarray for array in arrays):
             self._pace = _IN_MEMORY
         else:
@@ -106,6 +119,7 @@ class ArraySource(Source):
         self, level: int, regions: Sequence[tuple[slice, ...]], empty: Allocator = np.empty
     ) -> list[NDArray[Any]]:
         array, dtype = self._arrays[level], self._infos[level].dtype
+        self._watchers[level].watch(regions)
         parts = [array[region] for region in regions]
         if _is_dask(array):
             from dask.base import compute
@@ -162,6 +176,15 @@ def _chunks_of(array: Any) -> Shape | None:
         return None
     sides = [max(side) if isinstance(side, tuple) else side for side in chunks]
     return tuple(map(int, sides)) if all(sides) else None
+
+
+def _version_of(array: Any, contents: str) -> Version:
+    """Openings of one array that share their chunks must share the evidence for them too."""
+    if type(array) is not np.ndarray or array.nbytes > _MOST_BYTES_HASHED:
+        return Version()
+    if id(array) not in _versions:
+        weakref.finalize(array, _versions.pop, id(array), None)
+    return _versions.setdefault(id(array), {}).setdefault(contents, Version())
 
 
 def _token(array: Any) -> str:

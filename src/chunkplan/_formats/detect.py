@@ -60,11 +60,11 @@ def _is_xml(place: Place) -> bool:
 
 def _open_remote(place: OnServer, inner: str) -> StoredSource:
     try:
-        if not _is_xml(place):
-            return _open_folder(place)
-        if place.metadata() is None:
+        if _is_xml(place) and place.metadata() is None:
             raise Unknown("no such file")
-        return bdv.open_xml(place, inner)
+        source = bdv.open_xml(place, inner) if _is_xml(place) else _open_folder(place)
+        source._server = place.server
+        return source
     except Unknown:
         if place.name.lower().endswith(_DISK_ONLY):
             raise Unknown(
@@ -115,13 +115,6 @@ def _open_matching(folder: Path, pattern: str) -> StoredSource:
 
 
 def _open_folder(place: Place) -> StoredSource:
-    source = _image_in(place)
-    if isinstance(place, OnDisk) and source._folder is None:
-        source._folder = place
-    return source
-
-
-def _image_in(place: Place) -> StoredSource:
     place.expect(*ZARR_FILES, N5_FILE, precomputed.FILE)
     if (node := node_at(place)) is not None:
         if node.array is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import posixpath
 from abc import ABC, abstractmethod
@@ -15,16 +14,16 @@ from typing import Any, TypeVar
 
 from chunkplan._errors import ChunkError, SourceError
 from chunkplan._formats import limits
-from chunkplan._formats.remote import Forbidden, Unauthorized, awaited
+from chunkplan._formats.download import Download
+from chunkplan._formats.remote import Forbidden, Unauthorized
 from chunkplan._formats.server import Server
 from chunkplan._formats.voxels import DECODED_IN_CALL, REMOTE
+from chunkplan._graph.versions import is_collecting
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 STORE_SUFFIXES = (".zarr", ".n5")
 _NOT_A_FILE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
-# A network drive answers late, so reads wait side by side.
-_FILE_READS_AT_ONCE = 16
 _PROBES_PER_ROUND = 8
 _SLOW_METADATA_SECONDS = 1
 
@@ -45,16 +44,8 @@ class Place(ABC):
         """A small file's content, or None if there is no such file."""
 
     @abstractmethod
-    def fetch(self, span: slice = slice(None)) -> bytes | None:
-        """A chunk's bytes, or None if it is absent. A negative start counts from the end."""
-
-    @abstractmethod
     def folders(self) -> list[str]:
         """The names of the folders inside, as far as they can be listed."""
-
-    @abstractmethod
-    def open_array(self, spec: dict[str, Any], **options: Any) -> Any:
-        """The future of a tensorstore whose keys lie inside."""
 
     def expect(self, *names: str) -> None:  # noqa: B027
         """Ask early for metadata that may be needed, so that the answers come side by side."""
@@ -62,10 +53,6 @@ class Place(ABC):
     def each(self, work: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
         """Do work that reads metadata, side by side where that helps."""
         return list(map(work, items))
-
-    @property
-    def timeout(self) -> float:
-        return math.inf
 
     @property
     def name(self) -> str:
@@ -88,19 +75,6 @@ class Place(ABC):
             if (self / pattern.format(count)).metadata() is None:
                 break
         return range(count)
-
-    def fetch_any(self, keys: Iterable[str], span: slice = slice(None)) -> tuple[str, bytes] | None:
-        """The first of a chunk's possible keys that it is stored under, and its bytes."""
-        refusal = None
-        for key in keys:
-            try:
-                if (content := (self / key).fetch(span)) is not None:
-                    return key, content
-            except Forbidden as error:
-                refusal = refusal or error
-        if refusal is not None:
-            raise refusal
-        return None
 
     @property
     def title(self) -> str:
@@ -125,11 +99,6 @@ class OnDisk(Place):
     def parts(self) -> tuple[str, ...]:
         return self.path.parts
 
-    def check_present(self) -> None:
-        """If a folder has gone, as with a drive that is unplugged, chunks are not merely absent."""
-        if not self.path.is_dir():
-            raise ChunkError(f"{self} is no longer there")
-
     def metadata(self) -> bytes | None:
         if not self.path.is_file():
             return None
@@ -137,6 +106,7 @@ class OnDisk(Place):
         return self.path.read_bytes()
 
     def fetch(self, span: slice = slice(None)) -> bytes | None:
+        """None if it is absent. A negative start counts from the end."""
         try:
             with self.path.open("rb") as file:
                 start, stop, _ = span.indices(os.fstat(file.fileno()).st_size)
@@ -153,16 +123,6 @@ class OnDisk(Place):
                 return [e.name for e in entries if e.is_dir() and not e.name.startswith(".")]
         except (*_NOT_A_FILE, PermissionError):
             return []
-
-    def open_array(self, spec: dict[str, Any], **options: Any) -> Any:
-        import tensorstore
-
-        if "\\" in self.path.as_posix():
-            raise ChunkError("tensorstore takes the backslash in its path for a separator")
-        kvstore = {"driver": "file", "path": f"{self.path}/"}
-        at_once = max(_FILE_READS_AT_ONCE, os.cpu_count() or 1)
-        context = {"file_io_concurrency": {"limit": at_once}}
-        return tensorstore.open(spec | {"kvstore": kvstore, "context": context}, **options)
 
 
 @dataclass(frozen=True)
@@ -181,44 +141,34 @@ class OnServer(Place):
     def parts(self) -> tuple[str, ...]:
         return (self.server.host.rpartition("@")[2], *filter(None, self.key.split("/")))
 
-    @property
-    def timeout(self) -> float:
-        return self.server.timeout
-
     def expect(self, *names: str) -> None:
         for name in names:
-            (self / name)._request()
+            (self / name).first_download()
 
-    def _request(self) -> Any:
-        if (future := self.server.metadata.get(self.key)) is None:
-            future = self.server.metadata[self.key] = self.server.kvstore.read(self.key)
-        return future
+    def first_download(self) -> Download:
+        """Of a metadata file, for this opening."""
+        if (download := self.server.metadata.get(self.key)) is None:
+            download = self.server.metadata[self.key] = self.server.download(self.key)
+        return download
 
     def metadata(self) -> bytes | None:
-        future = self._request()
+        download = self.first_download()
         try:
-            future.exception(timeout=_SLOW_METADATA_SECONDS)
+            download.future.exception(timeout=_SLOW_METADATA_SECONDS)
         except TimeoutError:
             # tensorstore tells a size only when all has arrived.
             limits.check_size(self.server.size_of(self.key), self)
+        content = None
         try:
-            content = self._content(future)
+            content = download.result().content
         except (Forbidden, Unauthorized) as error:
             self.server.refusal = str(error)
-            return None
-        except ChunkError:
+        finally:
             # Some metadata is read with the chunks, which can be retried.
-            self.server.metadata.pop(self.key, None)
-            raise
+            if content is None and is_collecting():
+                self.server.metadata.pop(self.key, None)
         limits.check_size(len(content or b""), self)
         return content
-
-    def fetch(self, span: slice = slice(None)) -> bytes | None:
-        return self._content(self.server.kvstore.read(self.key, byte_range=span))
-
-    def _content(self, future: Any) -> bytes | None:
-        result = awaited(future, self, self.timeout)
-        return bytes(result.value) if result.state == "value" else None
 
     def folders(self) -> list[str]:
         return self.server.folders_in(self.key)
@@ -230,12 +180,6 @@ class OnServer(Place):
             return [future.result() for future in futures]
         finally:
             pool.shutdown(cancel_futures=True)
-
-    def open_array(self, spec: dict[str, Any], **options: Any) -> Any:
-        import tensorstore
-
-        kvstore = self.server.kvstore / f"{self.key}/" if self.key else self.server.kvstore
-        return tensorstore.open(spec, kvstore=kvstore, context=self.server.context, **options)
 
 
 def paths_of(places: Iterable[Place]) -> tuple[Path, ...]:

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan._errors import ChunkError, SourceError, describe
+from chunkplan._errors import SourceError
 from chunkplan._formats import limits
+from chunkplan._formats.chunk_store import ChunkStore, Found, chunk_store
 from chunkplan._formats.metadata import calibration_of, described
 from chunkplan._formats.place import OnDisk, Place, paths_of
-from chunkplan._formats.remote import cause
+from chunkplan._formats.precomputed_shards import Shards, decompressed
 from chunkplan._formats.stored import Level, StoredSource
-from chunkplan._formats.tensor import TensorVoxels
+from chunkplan._formats.tensor import Decoder
 from chunkplan._formats.voxels import Region, Voxels, decoded_as, shape_of
 from chunkplan._graph.source import Allocator, Files
 from chunkplan._grid import Index, Shape
@@ -59,12 +60,8 @@ def open_volume(place: Place, first_level: int = 0) -> StoredSource:
                 raise SourceError(f"its {lack}")
             notes.append(f"The scale {scale['key']} is left out: its {lack}.")
             continue
-        voxels: Voxels
-        if scale.get("sharding"):
-            spec = {"driver": _DRIVER, "scale_index": volume["scales"].index(scale)}
-            voxels = TensorVoxels(place, spec, is_x_first=True)
-        else:
-            voxels = _ChunkFiles(place / scale["key"], volume, scale | {"encoding": encoding})
+        store = chunk_store(place / scale["key"], place / FILE)
+        voxels = _ScaleVoxels(store, volume, scale | {"encoding": encoding})
         size = np.array(scale["resolution"][::-1], float)
         # Scales share their corner, so a larger voxel's centre lies further in.
         offset = size * scale.get("voxel_offset", [0, 0, 0])[::-1] + (size - finest) / 2
@@ -82,25 +79,42 @@ def _scales(volume: dict[str, Any]) -> list[dict[str, Any]]:
     return sorted(volume.get("scales") or (), key=lambda scale: np.prod(scale["resolution"]))
 
 
-class _ChunkFiles(Voxels):
-    """A file per chunk. tensorstore knows one name for it, and takes any other for absent."""
+class _ScaleVoxels(Voxels):
+    """tensorstore only decodes. It knows one name for a chunk, and takes any other for absent."""
 
-    def __init__(self, place: Place, volume: dict[str, Any], scale: dict[str, Any]) -> None:
-        self._place, self._scale, self.pace = place, scale, place.pace
+    def __init__(self, store: ChunkStore, volume: dict[str, Any], scale: dict[str, Any]) -> None:
+        self._store = store
+        self._scale = scale
+        self.pace = store.place.pace
         channels = volume.get("num_channels", 1)
         self.shape = (channels, *scale["size"][::-1])
         self.chunks = (channels, *scale["chunk_sizes"][0][::-1])
         self.dtype = np.dtype(str(volume["data_type"]).lower())
         self._spellings = [(joint, suffix) for suffix in _SUFFIXES for joint in "_/"]
         """Each is what joins a name's ranges, and its suffix. The last that was found is first."""
+        self._decoders: dict[Shape, Decoder] = {}
+        self._shards = None
+        if sharding := scale.get("sharding"):
+            counts = [-(-n // side) for n, side in zip(self.shape, self.chunks, strict=True)]
+            self._shards = Shards(store, sharding, counts[:0:-1])
 
     def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
         return self.gathered(regions, self._fetch, empty)
 
     def _fetch(self, chunk: Index) -> NDArray[Any] | None:
-        import imagecodecs
-
         region = self.region_of(chunk)
+        found = self._shards.fetch(chunk[:0:-1]) if self._shards else self._fetch_file(region)
+        if found is None:
+            return None
+        place = self._store.place / found.key
+        shape = shape_of(region)
+        if self._scale["encoding"] == "raw":
+            return decoded_as(found.content, self.dtype.newbyteorder("<"), shape, place)
+        if shape not in self._decoders:
+            self._decoders[shape] = self._decoder(shape)
+        return self._decoders[shape].decoded(found.content, place)
+
+    def _fetch_file(self, region: Region) -> Found | None:
         ranges = [
             f"{axis.start + origin}-{axis.stop + origin}"
             for axis, origin in zip(
@@ -108,10 +122,10 @@ class _ChunkFiles(Voxels):
             )
         ]
         keys = {joint.join(ranges) + suffix: (joint, suffix) for joint, suffix in self._spellings}
-        if (found := self._place.fetch_any(keys)) is None:
+        if (found := self._store.fetch(list(keys))) is None:
             return None
         key, content = found
-        spelling, place = keys[key], self._place / key
+        spelling, place = keys[key], self._store.place / key
         others = [each for each in keys.values() if each != spelling]
         if not isinstance(place, OnDisk):
             # Each costs a request, so only those are kept that one writer may mix.
@@ -122,19 +136,9 @@ class _ChunkFiles(Voxels):
         is_unpacked = (
             codec == "gzip" and not isinstance(place, OnDisk) and content[:2] != _GZIP_START
         )
-        try:
-            if codec is not None and not is_unpacked:
-                content = getattr(imagecodecs, f"{codec}_decode")(content)
-            if self._scale["encoding"] != "raw":
-                return self._decoded(content, shape_of(region))
-        except Exception as error:
-            raise ChunkError(f"{place} is corrupt: {cause(error) or describe(error)}") from error
-        return decoded_as(content, self.dtype.newbyteorder("<"), shape_of(region), place)
+        return found if is_unpacked else Found(key, decompressed(content, codec, place))
 
-    def _decoded(self, content: bytes, shape: Shape) -> NDArray[Any]:
-        """Give tensorstore a volume in memory that is just this chunk."""
-        import tensorstore
-
+    def _decoder(self, shape: Shape) -> Decoder:
         channels, *sides = shape
         size = sides[::-1]
         scale = {"key": "chunk", "size": size, "chunk_size": size, "resolution": [1, 1, 1]}
@@ -143,6 +147,4 @@ class _ChunkFiles(Voxels):
                 scale[name] = self._scale[name]
         volume = {"type": "image", "data_type": self.dtype.name, "num_channels": channels}
         spec = {"driver": _DRIVER, "multiscale_metadata": volume, "scale_metadata": scale}
-        store = tensorstore.open(spec | {"kvstore": "memory://"}, create=True).result()
-        store.kvstore["chunk/" + "_".join(f"0-{side}" for side in size)] = content
-        return np.asarray(store.T.read().result())
+        return Decoder(spec, "chunk/" + "_".join(f"0-{side}" for side in size), is_x_first=True)

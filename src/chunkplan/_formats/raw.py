@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from chunkplan._errors import ChunkError
 from chunkplan._formats.voxels import COPIED, Region, Voxels, shape_of
+from chunkplan._formats.watch import changed, watch_file
 from chunkplan._graph.source import Allocator
 from chunkplan._grid import Shape
 from chunkplan._grid.strided import positions
@@ -39,8 +40,9 @@ class DataFile:
         self.size = self._stamp[0]
 
     def open(self) -> FileIO:
+        watch_file(self.path)
         if self._current_stamp() != self._stamp:
-            raise ChunkError(f"{self.path} has changed since it was opened; open it again")
+            raise changed(self.path)
         return FileIO(self.path)
 
     def _current_stamp(self) -> tuple[int, int]:

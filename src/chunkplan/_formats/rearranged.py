@@ -82,7 +82,7 @@ class Rearranged(Source):
         self._origin = Origin(Selection(source, tuple(axes), channel if held else None), plain)
         self._token = digest(source._token, held, self._infos)
         self._channels = source._channels[channel : channel + 1] if held else source._channels
-        for name in ("_name", "_format", "_notes", "_pace"):
+        for name in ("_name", "_format", "_notes", "_pace", "_version", "_is_in_memory", "_server"):
             setattr(self, name, getattr(source, name))
 
     def _read(

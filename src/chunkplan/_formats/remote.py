@@ -1,8 +1,9 @@
-"""Wait for what tensorstore fetches, and word its errors with no secret in them."""
+"""Load tensorstore, wait for it, and word its errors with no secret in them."""
 
 from __future__ import annotations
 
 import math
+import os
 import re
 import time
 from typing import Any
@@ -12,11 +13,12 @@ from chunkplan._graph.cancel import cancelled
 from chunkplan._secrets import redacted
 
 # A download that is quicker than this is kept, even if the view has moved on.
-_POLL_SECONDS = 0.5
+POLL_SECONDS = 0.5
 # A refusal for one of these reasons says nothing about the key.
 _ABOUT_CREDENTIALS = re.compile(
     r"^UNAUTHENTICATED|HTTP code 401|ExpiredToken|InvalidAccessKeyId|SignatureDoesNotMatch"
 )
+_tensorstore_pids: set[int] = set()
 
 
 class Forbidden(ChunkError):
@@ -31,8 +33,35 @@ class Redirected(ChunkError):
     """tensorstore follows no redirect."""
 
 
-class Absent(ChunkError):
-    """A chunk is not stored under the key that was tried."""
+class NoRanges(ChunkError):
+    """The server sends only whole files."""
+
+
+class Passing(ChunkError):
+    """A fault that may be over at the next try."""
+
+
+class Late(ChunkError):
+    def __init__(self, what: str, seconds: float) -> None:
+        super().__init__(what, seconds)
+        self.seconds = seconds
+
+    def __str__(self) -> str:
+        what = redacted(self.args[0])
+        return f"{what} did not arrive within {self.seconds:g} s (CHUNKPLAN_TIMEOUT)"
+
+
+def load_tensorstore() -> Any:
+    """Before each use of it, as it aborts a process that was forked after it had started."""
+    _tensorstore_pids.add(os.getpid())
+    if len(_tensorstore_pids) > 1:
+        raise ChunkError(
+            "this process was forked from one that had used tensorstore, which cannot run after "
+            'a fork; start it with multiprocessing.get_context("spawn") instead'
+        )
+    import tensorstore
+
+    return tensorstore
 
 
 def awaited(future: Any, what: object, timeout: float = math.inf) -> Any:
@@ -40,7 +69,7 @@ def awaited(future: Any, what: object, timeout: float = math.inf) -> Any:
     deadline = time.monotonic() + timeout
     while True:
         try:
-            return future.result(timeout=min(_POLL_SECONDS, timeout))
+            return future.result(timeout=min(POLL_SECONDS, timeout))
         except TimeoutError:
             if future.done() and (failure := future.exception()) is not None:
                 raise _translated(failure, what) from None
@@ -49,9 +78,7 @@ def awaited(future: Any, what: object, timeout: float = math.inf) -> Any:
         if cancelled():
             raise Cancelled
         if time.monotonic() > deadline:
-            raise ChunkError(
-                f"{redacted(str(what))} did not arrive within {timeout:g} s (CHUNKPLAN_TIMEOUT)"
-            )
+            raise Late(str(what), timeout)
 
 
 def cause(error: BaseException) -> str:
@@ -62,14 +89,17 @@ def cause(error: BaseException) -> str:
 
 def _translated(error: BaseException, what: object) -> ChunkError:
     message, code = cause(error), str(error).partition(":")[0]
-    is_local = "local file" in message
-    message = redacted(message if is_local or "://" in message else f"{what}: {message}")
-    if str(error).startswith("NOT_FOUND: chunk"):
-        return Absent(message)
-    if code in ("PERMISSION_DENIED", "UNAUTHENTICATED") and not is_local:
+    if "local file" in message:
+        return ChunkError(redacted(message))
+    message = redacted(message if "://" in message else f"{what}: {message}")
+    if code in ("PERMISSION_DENIED", "UNAUTHENTICATED"):
         return (Unauthorized if _ABOUT_CREDENTIALS.search(str(error)) else Forbidden)(message)
     if re.search(r"HTTP code 30[12378]", message):
         return Redirected(f"{message}. That is a redirect; give the URL that it leads to")
     if "was ignored by server" in message:
-        message += ". Shards are read by byte range, so serve them from a server that honours Range"
-    return ChunkError(message)
+        return NoRanges(
+            f"{message}. Shards are read by byte range, so serve them from a server that honours "
+            "Range"
+        )
+    is_passing = code in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED") or "HTTP code 5" in message
+    return (Passing if is_passing else ChunkError)(message)

@@ -1,27 +1,32 @@
-"""Servers and buckets, through tensorstore: credentials, retries and time-outs."""
+"""Servers and buckets, through tensorstore: addresses, credentials and listings."""
 
 from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
 
 from chunkplan._errors import InputError
+from chunkplan._formats.download import Download, Endpoint, status_of
 from chunkplan._formats.limits import MOST_METADATA_BYTES, parsed_xml
-from chunkplan._formats.remote import cause
+from chunkplan._formats.remote import cause, load_tensorstore
 from chunkplan._formats.voxels import REMOTE
 
 SCHEMES = ("http", "https", "s3", "gs")
 _TIMEOUT_SECONDS = 120.0
 # A connection that stalls for this share of the time-out is dropped and tried again.
 _STALL_SHARE = 1 / 8
-_RETRIES = {"max_retries": 4, "initial_delay": "0.2s", "max_delay": "2s"}
-# For shard indexes, which would otherwise travel again with every chunk.
-_CACHE_BYTES = 32 * 2**20
 _MOST_LISTING_PAGES = 21
+# The names of parameters that sign a URL. The short ones are Azure's.
+_CREDENTIAL = re.compile(
+    r"x-(amz|goog)-.*|.*(token|signature|credential|secret|password|expires|policy|auth).*"
+    r"|.*(access|api)[-_]?(key|id).*|key-pair-id|sig|s[ektpvr]|sk[a-z]+|s[pri][rtp]|ss",
+    re.IGNORECASE,
+)
 
 
 def _timeout_seconds() -> float:
@@ -46,19 +51,18 @@ class Server:
         os.environ.setdefault("TENSORSTORE_CURL_CONNECT_TIMEOUT_SECONDS", stall)
         os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", stall)
         os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_LIMIT_BYTES", "1")
-        import tensorstore
-
-        options: dict[str, Any] = {"cache_pool": {"total_bytes_limit": _CACHE_BYTES}}
+        tensorstore = load_tensorstore()
+        options: dict[str, Any] = {}
         for driver in ("http", "s3", "gcs"):
-            options[f"{driver}_request_retries"] = _RETRIES
+            options[f"{driver}_request_retries"] = {"max_retries": 0}
             options[f"{driver}_request_concurrency"] = {"limit": REMOTE.slots}
-        self.context = tensorstore.Context(options)
+        context = tensorstore.Context(options)
         try:
-            self.kvstore = tensorstore.KvStore.open(self._spec(), context=self.context).result()
+            kvstore = tensorstore.KvStore.open(self._spec(), context=context).result()
         except ValueError as error:
             raise InputError(cause(error)) from error
-        self.metadata: dict[str, Any] = {}
-        """Futures by key."""
+        self._endpoint = Endpoint(kvstore, self.timeout, int(stall))
+        self.metadata: dict[str, Download] = {}
         self.refusal: str | None = None
         """What the server said when it last forbade a metadata file."""
 
@@ -71,6 +75,15 @@ class Server:
         if not self.is_web:
             return f"{self.scheme}://{self.host}/{key}"
         return f"{self.scheme}://{self.host}/{quote(key)}{'?' * bool(self.query)}{self.query}"
+
+    def download(self, key: str, span: slice = slice(None)) -> Download:
+        return Download(self._endpoint, key, self.url(key), span)
+
+    def status_of(self, key: str) -> int | None:
+        """None if it cannot be asked directly, as where requests must be signed."""
+        if self._credentials is not None:
+            return None
+        return status_of(self._web_url(key), self._endpoint.stall_seconds)
 
     def signed_in(self) -> Server | None:
         """With the user's credentials. Buckets are first tried without, in case those are stale."""
@@ -112,12 +125,14 @@ class Server:
 
     def size_of(self, key: str) -> int:
         """What a web server or a public bucket says, or 0."""
-        url = self.url(key) if self.is_web else f"{self._bucket_url()}/{quote(key)}"
         try:
-            with self._request(url) as reply:
+            with self._request(self._web_url(key)) as reply:
                 return int(reply.length or 0)
         except (OSError, ValueError):
             return 0
+
+    def _web_url(self, key: str) -> str:
+        return self.url(key) if self.is_web else f"{self._bucket_url()}/{quote(key)}"
 
     def _request(self, url: str) -> Any:
         from http.client import HTTPException
@@ -149,6 +164,15 @@ class Server:
         elif not (endpoint := _s3_endpoint()):
             return f"https://{self.host}.s3.amazonaws.com"
         return f"{endpoint.rstrip('/')}/{self.host}"
+
+
+def lasting_parameters(query: str) -> list[str]:
+    """Those that may choose the data. A signature is renewed while the voxels stay.
+
+    Any of them may still be a secret, so only a hash of them is ever stored.
+    """
+    parts = filter(None, query.split("&"))
+    return sorted(each for each in parts if not _CREDENTIAL.fullmatch(each.partition("=")[0]))
 
 
 def _s3_endpoint() -> str:

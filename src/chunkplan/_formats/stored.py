@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from chunkplan._errors import SourceError
 from chunkplan._formats import limits
 from chunkplan._formats.metadata import shrink_factors, text_of
-from chunkplan._formats.place import OnDisk
 from chunkplan._formats.remote import Forbidden
 from chunkplan._formats.voxels import REMOTE, Region, Voxels
 from chunkplan._graph.keys import fresh_token
 from chunkplan._graph.source import Allocator, Channel, Files, Source
+from chunkplan._graph.versions import Version
 from chunkplan._grid import ArrayInfo, Index
 from chunkplan._grid.info import channel_count
 from chunkplan._secrets import redacted
@@ -29,8 +29,6 @@ class Level(NamedTuple):
 
 
 class StoredSource(Source):
-    _folder: OnDisk | None = None
-
     def __init__(
         self,
         name: str,
@@ -49,6 +47,7 @@ class StoredSource(Source):
         self._channels = fitting(channels, self._infos[0])
         # Chunks can be rewritten with no trace in the metadata, so no two openings share any.
         self._token = fresh_token()
+        self._version = Version()
         self._pace = self._voxels[0].pace
         self._is_remote = self._voxels[0].pace == REMOTE
 
@@ -71,14 +70,8 @@ class StoredSource(Source):
     def _read(
         self, level: int, regions: Sequence[Region], empty: Allocator = np.empty
     ) -> list[NDArray[Any]]:
-        arrays = self._read_from(self._voxels[level], regions, empty)
-        if self._folder is not None:
-            self._folder.check_present()
-        return arrays
+        voxels: Voxels = self._voxels[level]
 
-    def _read_from(
-        self, voxels: Voxels, regions: Sequence[Region], empty: Allocator
-    ) -> list[NDArray[Any]]:
         def unless_forbidden(chunk: Index) -> NDArray[Any] | None:
             try:
                 return voxels.read([voxels.region_of(chunk)])[0]

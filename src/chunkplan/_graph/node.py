@@ -19,6 +19,7 @@ from chunkplan._graph.pyramid import pyramid_info, pyramid_lineage, pyramid_name
 from chunkplan._graph.source import Source
 from chunkplan._graph.source_stage import SOURCE_NAME, source_stage
 from chunkplan._graph.stage import Stage
+from chunkplan._graph.versions import Version
 from chunkplan._graph.work import Resources
 from chunkplan._grid import ArrayInfo, Shape
 from chunkplan._grid.box import at
@@ -119,6 +120,12 @@ class Node(ABC):
     @cached_property
     def _ancestors(self) -> tuple[Node, ...]:
         return tuple({n.lineage: n for each in self.inputs for n in each.upstream}.values())
+
+    @property
+    def ended(self) -> Version | None:
+        """The version of a source that it reads, if that has proved to have changed."""
+        versions = (each.source._version for each in self.upstream if isinstance(each, SourceNode))
+        return next((each for each in versions if each and each.ending), None)
 
     @cached_property
     def depth(self) -> int:

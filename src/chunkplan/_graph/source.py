@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import InputError
+from chunkplan._graph.versions import Version
 from chunkplan._grid import ArrayInfo, Shape
 
 
@@ -101,11 +102,17 @@ class Source(ABC):
     _notes: tuple[str, ...] = ()
     """What the file says that was left out, or that the user should know."""
     _is_remote = False
+    _server: Any = None
+    """The `Server` that its chunks are fetched from, if any."""
     _forbidden_is_empty = False
     _origin: Origin | None = None
     _files = Files()
     _opened_ns = 0
     """By the wall clock. Files that changed later may differ from what is held of them."""
+    _version: Version | None = None
+    """None if its voxels cannot change."""
+    _is_in_memory = False
+    """Then nothing but its voxels shows a change."""
 
     @property
     def num_levels(self) -> int:

@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import operator
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._digest import digest
-from chunkplan._errors import Cancelled, ChunkError, describe
+from chunkplan._errors import Cancelled, Changed, ChunkError, describe
 from chunkplan._graph.cancel import cancelled
 from chunkplan._graph.levels import Level
+from chunkplan._graph.plan import ancestry
 from chunkplan._graph.source import Allocator, Source
 from chunkplan._graph.stage import Stage
+from chunkplan._graph.versions import Version, checksum, collecting, spread
 from chunkplan._graph.work import Batch, Resources, Work
 from chunkplan._grid import Box, ChunkGrid, Index, Shape
+from chunkplan._grid.box import hull, overlaps, whole
 from chunkplan._grid.strided import cut_slice
 
 # Where chunks are smaller than what is decoded for them, they are read a tract at a time.
@@ -28,6 +34,9 @@ _MOST_CHUNKS_PER_TRACT_SIDE = 8
 _MOST_TRACT_BYTES = 16 * 2**20
 # The parts of a large storage chunk come in one call, so that it is decoded once for all.
 _MOST_PARTS_PER_CALL = 64
+_SLAB_BYTES = 2 * 2**20
+# Of the chunks that are held from a server, a read asks about this many, in one round trip.
+_MAX_REQUESTS = 32
 
 SOURCE_NAME = "source"
 
@@ -39,13 +48,28 @@ def source_stage(
 ) -> Stage:
     grid = ChunkGrid(level.info.shape, chunks)
     key = digest(source._token, level.stored, level.steps, chunks)
-    work = _SourceWork(source, level, grid, resources)
+    work = _SourceWork(source, key, level, grid, resources)
     return Stage(SOURCE_NAME, key, source._token, number, level.info, grid, work)
 
 
+def check_sources(stage: Stage, box: Box, *, asks_servers: bool) -> None:
+    """Raise `Changed` if a source is no longer what the chunks under a box were read from."""
+    if not box.size:
+        return
+    spans = dict(ancestry(stage, stage.covering(box)))
+    for each in stage.upstream:
+        if isinstance(each.work, _SourceWork):
+            # Where a warp reads is not known yet.
+            each.work.check(spans.get(each) or each.covering(whole(each.grid.shape)), asks_servers)
+
+
 class _SourceWork(Work):
-    def __init__(self, source: Source, level: Level, grid: ChunkGrid, resources: Resources) -> None:
+    def __init__(
+        self, source: Source, key: str, level: Level, grid: ChunkGrid, resources: Resources
+    ) -> None:
         self._source = source
+        self._version = source._version
+        self._key = key
         self._level = level
         self._grid = grid
         self._dtype = level.info.dtype
@@ -98,13 +122,48 @@ class _SourceWork(Work):
 
     def run(self, batch: Batch) -> list[NDArray[Any]]:
         start = time.perf_counter()
-        boxes = list(map(self._grid.span_box, batch.spans))
         try:
-            if self._tract is not None:
-                return self._read_by_tract(boxes, self._tract)
-            return self._read(boxes, self._empty)
+            if self._version is None:
+                return self._read_spans(batch.spans)
+            return self._read_version(batch.spans, self._version)
         finally:
             batch.report.input_seconds = time.perf_counter() - start
+
+    def check(self, span: Box, asks_servers: bool) -> None:
+        if self._version is None:
+            return
+        with self._version.guarding():
+            box = self._grid.span_box(span)
+            found = self._version.evidence_for(self._key, span)
+            for check in {k: c for each in found for k, c in each.files.items()}.values():
+                check()
+            for slab, was in (pair for each in found for pair in each.checksums):
+                if overlaps(slab, box) and _checksum(self._read([slab], np.empty)[0]) != was:
+                    raise Changed(f"{self._source._name} has been edited since it was first read")
+            if not asks_servers:
+                return
+            self._version.doubted_at = time.monotonic()
+            if requests := {k: c for each in found for k, c in each.requests.items()}:
+                with ThreadPoolExecutor(_MAX_REQUESTS, "chunkplan-checker") as pool:
+                    list(pool.map(operator.call, spread(list(requests.values()), _MAX_REQUESTS)))
+
+    def _read_version(self, spans: Sequence[Box], version: Version) -> list[NDArray[Any]]:
+        with version.guarding(), collecting(version) as evidence:
+            arrays = self._read_spans(spans)
+            for check in evidence.files.values():
+                check()
+        if self._source._is_in_memory:
+            for span, array in zip(spans, arrays, strict=True):
+                evidence.checksums += _checksums(array, self._grid.span_box(span))
+        evidence.span = functools.reduce(hull, spans)
+        version.remember(self._key, evidence)
+        return arrays
+
+    def _read_spans(self, spans: Sequence[Box]) -> list[NDArray[Any]]:
+        boxes = list(map(self._grid.span_box, spans))
+        if self._tract is not None:
+            return self._read_by_tract(boxes, self._tract)
+        return self._read(boxes, self._empty)
 
     def _region(self, box: Box) -> Region:
         """The box in the stored level."""
@@ -116,7 +175,8 @@ class _SourceWork(Work):
         except Exception as error:
             if isinstance(error, Cancelled) and cancelled():
                 raise
-            raise ChunkError(f"cannot read {self._source._name}: {describe(error)}") from error
+            kind = Changed if isinstance(error, Changed) else ChunkError
+            raise kind(f"cannot read {self._source._name}: {describe(error)}") from error
         for array, box in zip(arrays, boxes, strict=True):
             if array.shape != box.shape:
                 region = self._region(box)
@@ -144,6 +204,23 @@ class _SourceWork(Work):
             for place, voxels in zip(places.values(), read, strict=True):
                 place[...] = voxels
         return arrays
+
+
+def _checksums(array: NDArray[Any], box: Box) -> Iterator[tuple[Box, int]]:
+    """Slab by slab, so that a small read has little to check."""
+    axis = next((axis for axis, side in enumerate(box.shape) if side > 1), 0)
+    rows = array.reshape(box.shape[axis], -1)
+    count = max(1, _SLAB_BYTES // rows[0].nbytes)
+    start = list(box.start)
+    stop = list(box.stop)
+    for first in range(0, len(rows), count):
+        start[axis] = box.start[axis] + first
+        stop[axis] = min(start[axis] + count, box.stop[axis])
+        yield Box(start, stop), _checksum(rows[first : first + count])
+
+
+def _checksum(array: NDArray[Any]) -> int:
+    return checksum(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
 
 
 def _stored(start: int, stop: int, step: int) -> slice:

@@ -52,7 +52,7 @@ class Derived(Source):
         for region in regions:
             box = Box([axis.start for axis in region], [axis.stop for axis in region])
             steps = tuple(slice(None, None, axis.step) for axis in region)
-            arrays.append(self._reader.read(level, box)[steps].copy())
+            arrays.append(self._reader._fresh()._request(level, box)._wait()[steps].copy())
         return arrays
 
 

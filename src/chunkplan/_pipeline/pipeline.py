@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from numpy.typing import NDArray
 
 from chunkplan._devices import Padding
-from chunkplan._errors import InputError
+from chunkplan._errors import Changed, ChunkError, InputError
 from chunkplan._graph.explain import Explanation, explain
 from chunkplan._graph.node import Node, Settings
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_checks import check_is_op
 from chunkplan._graph.plan import Plan, plan_read
 from chunkplan._graph.source import Source, checked_level
+from chunkplan._graph.source_stage import check_sources
 from chunkplan._graph.stage import Stage
 from chunkplan._graph.tiling import tile_for
 from chunkplan._grid import ArrayInfo, Box, BoxLike, as_box
@@ -30,6 +31,8 @@ from chunkplan._schedule.stats import StageStats
 
 if TYPE_CHECKING:
     import dask.array
+
+_T = TypeVar("_T")
 
 
 class Pipeline:
@@ -110,15 +113,14 @@ class Pipeline:
 
     def plan(self, level: int = 0, box: BoxLike = None) -> Plan:
         """What `read` would take, stage by stage. It reads and computes nothing."""
-        frozen = self._fresh()
+        frozen = self._latest()
         stage, region = frozen._stage_for(level, box)
         with self._engine._driver.inspect() as state:
             return plan_read(stage, region, state, frozen._node.names)
 
     def request(self, level: int = 0, box: BoxLike = None) -> Request:
         """Start a `read`, and return at once. The request has `result`, `done` and `cancel`."""
-        stage, region = self._fresh()._stage_for(level, box)
-        return Request(self._engine._driver, stage, region, Mosaic(stage, region))
+        return self._on_one_version(lambda now: now._request(level, box, asks_servers=True))
 
     def read(self, level: int = 0, box: BoxLike = None) -> NDArray[Any]:
         """Compute a box of the result, and wait for it.
@@ -141,7 +143,7 @@ class Pipeline:
         ChunkplanError
             If a chunk fails. The others are finished first, so another try computes only that.
         """
-        return self.request(level, box)._wait()
+        return self._on_one_version(lambda now: now._request(level, box, asks_servers=True)._wait())
 
     def reduce(
         self,
@@ -172,7 +174,12 @@ class Pipeline:
         -------
         int, float or (counts, edges)
         """
-        return self._reducer(level, box).named(reduction, bins, range)
+
+        def reduced(now: Pipeline) -> Any:
+            check_sources(*now._stage_for(level, box), asks_servers=True)
+            return now._reducer(level, box).named(reduction, bins, range)
+
+        return self._on_one_version(reduced)
 
     def explain(self, level: int = 0) -> Explanation:
         """The dispatches that the ops run as, and why each starts. It compiles nothing."""
@@ -183,7 +190,7 @@ class Pipeline:
         """A level as a dask array. Slicing it is free, and computing a slice is one read."""
         from chunkplan._pipeline.dask_array import batch_blocks, lazy_array
 
-        frozen = self._fresh()
+        frozen = self._latest()
         level = checked_level(level, frozen.num_levels)
         return lazy_array(frozen, level, batch_blocks(frozen, level), frozen.info(level).dtype)
 
@@ -246,6 +253,8 @@ class Pipeline:
         self._loaded_ops, self._device = list(self._ops), ""
         self._is_frozen = False
         self._snapshot: Pipeline | None = None
+        self._successor: tuple[Bound, Pipeline] | None = None
+        """What reads in its place since a source changed, for as long as it is bound so."""
         self._last_bound = self._bind()
         inputs.settle()
 
@@ -294,6 +303,39 @@ class Pipeline:
             latest._snapshot = None
             self._snapshot = latest
         return latest
+
+    def _latest(self) -> Pipeline:
+        """Fresh, and with its sources opened again if one has proved to have changed."""
+        now = self._fresh()
+        if (ended := now._node.ended) is None:
+            return now
+        bound, successor = now._successor or (None, now)
+        if bound is not now._bound or successor._node.ended is not None:
+            from chunkplan._pipeline.travel import reopened
+
+            successor = reopened(now)
+            now._successor = now._bound, successor
+        old = now.info()
+        new = successor.info()
+        if (old.shape, old.dtype, old.axes) != (new.shape, new.dtype, new.axes):
+            raise Changed(ended.ending)
+        return successor._fresh()
+
+    def _on_one_version(self, read: Callable[[Pipeline], _T]) -> _T:
+        """If a source proves to have changed, it starts again with none of the old chunks."""
+        now = self._latest()
+        try:
+            return read(now)
+        except ChunkError:
+            if now._node.ended is None:
+                raise
+        return read(self._latest())
+
+    def _request(self, level: int, box: BoxLike, *, asks_servers: bool = False) -> Request:
+        """It fails if a source is no longer the version that was opened."""
+        stage, region = self._stage_for(level, box)
+        check_sources(stage, region, asks_servers=asks_servers)
+        return Request(self._engine._driver, stage, region, Mosaic(stage, region))
 
     def _stage_for(self, level: int, box: BoxLike) -> tuple[Stage, Box]:
         node = self._node

@@ -13,6 +13,7 @@ from chunkplan._formats.rearranged import Rearranged
 from chunkplan._graph.keys import fresh_token
 from chunkplan._graph.op import Op
 from chunkplan._graph.source import Channel, Selection, Source
+from chunkplan._graph.versions import Version
 from chunkplan._grid import ArrayInfo
 from chunkplan._pipeline.derived import Derived, Result
 from chunkplan._pipeline.engine import Engine
@@ -93,6 +94,7 @@ def _renewed(boxed: list[Source]) -> Source:
     """It comes in a list, so as not to be taken for a part that is made again first."""
     source = copy.copy(boxed[0])
     source._token = fresh_token()
+    source._version = source._version and Version()
     return source
 
 

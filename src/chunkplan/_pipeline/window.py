@@ -54,7 +54,8 @@ class Window:
         return np.asarray(self)[key] if (window := self.narrowed(key)) is None else window
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        array = self.pipeline.read(self.level, self.box).reshape(self.shape)
+        # Unlike `read` it keeps to one version of the sources, as an array's blocks must.
+        array = self.pipeline._fresh()._request(self.level, self.box)._wait().reshape(self.shape)
         return np.asarray(array.view(self.dtype), dtype)
 
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
 
-from chunkplan._export.provenance.backing import backing_of
 from chunkplan._export.provenance.canonical import Check, Form, hashed
 from chunkplan._export.provenance.op_print import built_in_form
 from chunkplan._export.provenance.reachable import reached_from
 from chunkplan._export.provenance.source_print import SourcePrinter, description_form
+from chunkplan._formats.backing import backing_of
 from chunkplan._graph.blend import BlocksNode
 from chunkplan._graph.code_use import is_built_in
 from chunkplan._graph.keys import content_of
@@ -45,9 +45,6 @@ class Fingerprint:
     is_stale: bool
     """A file or an array may have changed since it was opened, and so from its held chunks."""
     has_own_ops: bool
-
-    def has_surroundings(self, earlier: str) -> bool:
-        return earlier in (self.surroundings, self.surroundings.removeprefix(_SCHEME))
 
     def comparable(self, key: dict[str, Any], surroundings: str) -> dict[str, Any]:
         """An unfinished export's key. If its recipe's hash says nothing, its shards must tell."""

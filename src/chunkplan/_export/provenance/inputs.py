@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import Any
 
-from chunkplan._export.provenance.backing import backing_of
 from chunkplan._export.provenance.canonical import real_path
 from chunkplan._export.provenance.file_print import paths_in
 from chunkplan._export.provenance.reachable import reached_from
 from chunkplan._formats.arrays import ArraySource
+from chunkplan._formats.backing import backing_of
 from chunkplan._graph.code_use import is_built_in
 from chunkplan._graph.node import Node, SourceNode
 from chunkplan._graph.op import Op

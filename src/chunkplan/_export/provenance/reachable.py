@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from chunkplan._export.provenance.backing import backing_of
+from chunkplan._formats.backing import backing_of
 from chunkplan._graph.code_use import is_installed, package_of
 from chunkplan._graph.keys import attributes_of, members_of, outside_of
 from chunkplan._graph.op import Op

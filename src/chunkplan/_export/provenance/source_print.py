@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from chunkplan._export.provenance.backing import backing_of
 from chunkplan._export.provenance.canonical import (
     Check,
     Form,
     array_form,
+    hashed,
     name_of,
     scalar,
     unordered,
@@ -21,6 +21,8 @@ from chunkplan._export.provenance.file_print import FilePrinter
 from chunkplan._export.provenance.reachable import reached_from
 from chunkplan._formats.address import scheme_of
 from chunkplan._formats.arrays import ArraySource
+from chunkplan._formats.backing import backing_of
+from chunkplan._formats.server import lasting_parameters
 from chunkplan._formats.stored import StoredSource
 from chunkplan._formats.synthetic import CellsSource
 from chunkplan._graph.source import Source
@@ -72,6 +74,9 @@ class SourcePrinter:
         target = source._origin and source._origin.target
         if isinstance(target, str) and scheme_of(target):
             form["url"] = _without_secrets(target)
+            query = target.partition("#")[0].partition("?")[2]
+            if source._is_remote and (chosen := lasting_parameters(query)):
+                form["query"] = hashed(chosen)
         if isinstance(source, ArraySource):
             levels = [self._array(each, source._opened_ns) for each in source._arrays]
             form["arrays"] = [each for each, _ in levels]
@@ -125,7 +130,7 @@ class SourcePrinter:
 
 def _without_secrets(url: str) -> str:
     """A password or a signature is renewed while the voxels stay."""
-    return re.sub(r"(?<=://)[^/]*@", "", url.partition("?")[0]).rstrip("/")
+    return re.sub(r"(?<=://)[^/]*@", "", re.split("[?#]", url)[0]).rstrip("/")
 
 
 def _only_wraps(array: Any, image: Any) -> bool:

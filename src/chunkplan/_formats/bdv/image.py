@@ -12,7 +12,7 @@ from chunkplan._formats.bdv.containers import Container, InHdf5, InN5
 from chunkplan._formats.bdv.xml import Description, Setup
 from chunkplan._formats.members import only
 from chunkplan._formats.metadata import channel, described, downsampled
-from chunkplan._formats.place import OnDisk, Place, on_disk, paths_of
+from chunkplan._formats.place import Place, on_disk, paths_of
 from chunkplan._formats.stored import Level, StoredSource
 from chunkplan._formats.voxels import Voxels
 from chunkplan._graph.source import Member
@@ -31,10 +31,7 @@ def open_xml(place: Place, inner: str) -> StoredSource:
         container = InN5(description.container)
     else:
         container = InHdf5(on_disk(description.container, "HDF5"))
-    source = _opened(place, description, container, inner)
-    if description.is_n5 and isinstance(description.container, OnDisk):
-        source._folder = description.container
-    return source
+    return _opened(place, description, container, inner)
 
 
 def open_container(place: Place, container: Container, inner: str) -> StoredSource:

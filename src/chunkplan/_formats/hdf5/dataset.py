@@ -21,6 +21,7 @@ from chunkplan._formats.hdf5.links import check_other_files
 from chunkplan._formats.hdf5.opening import opened
 from chunkplan._formats.raw import RawVoxels, bands
 from chunkplan._formats.voxels import COPIED, Region, Voxels, decoded_as
+from chunkplan._formats.watch import watch_file
 from chunkplan._graph.source import Allocator
 from chunkplan._grid import Index, Shape
 
@@ -60,9 +61,12 @@ class DatasetVoxels(Voxels):
 
     def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
         what = f"{self._path}/{self._name}"
+        watch_file(self._path)
         with opened(self._path) as file:
             if not isinstance(dataset := file.get(self._name), h5py.Dataset):
                 raise ChunkError(f"{what} is missing")
+            # A link may lead to another file.
+            watch_file(dataset.file.filename)
             shape, dtype = dataset.shape, dataset.dtype.newbyteorder("=")
             is_smaller = len(shape) != len(self.shape) or any(map(int.__lt__, shape, self.shape))
             if is_smaller or dtype != self._stored[1] or (shape != self.shape == self._stored[0]):
@@ -97,7 +101,8 @@ class _Reading(Voxels):
             return RawVoxels(open_file, offset, self.shape, self._stored, self._what).read(
                 regions, empty
             )
-        check_other_files(dataset)
+        for path in check_other_files(dataset):
+            watch_file(path)
         return [np.ascontiguousarray(dataset[region], self.dtype) for region in regions]
 
     def _decoded(self, chunk: Index) -> NDArray[Any]:

@@ -39,8 +39,9 @@ def linked_files(path: Path) -> set[Path]:
     return found
 
 
-def check_other_files(dataset: Any, *, looks_inside: bool = False) -> None:
-    """HDF5 gives the fill value for whatever has gone from them."""
+def check_other_files(dataset: Any, *, looks_inside: bool = False) -> list[Path]:
+    """HDF5 gives the fill value for whatever has gone from them. It returns their paths."""
+    paths = [Path(name) for name, _, _ in dataset.external or ()]
     for name, offset, size in dataset.external or ():
         length = Path(name).stat().st_size if Path(name).is_file() else 0
         if length < offset + min(size, dataset.nbytes):
@@ -60,6 +61,8 @@ def check_other_files(dataset: Any, *, looks_inside: bool = False) -> None:
                 gone = [f"{name}/{each}" for each in inner if each not in file]
         if gone:
             raise SourceError(f"{gone[0]}, which holds part of {dataset.name}, is missing")
+        paths += filter(None, [path])
+    return paths
 
 
 def _linked_from(path: Path) -> Iterator[Path]:

@@ -11,13 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import ChunkError, SourceError, describe
+from chunkplan._formats.chunk_store import ChunkStore, DiskStore, chunk_store
 from chunkplan._formats.place import Place
-from chunkplan._formats.tensor import TensorVoxels
+from chunkplan._formats.tensor import Decoder, Keys, ServedVoxels, TensorVoxels
 from chunkplan._formats.voxels import Region, Voxels, decoded_as, shape_of
 from chunkplan._graph.source import Allocator
 from chunkplan._grid import Index
 
 FILE = "attributes.json"
+_KEYS = Keys(is_x_first=True)
 # Decoding needs no other settings, and tensorstore rejects some.
 _COMPRESSIONS: dict[str, dict[str, Any]] = {
     "raw": {},
@@ -42,21 +44,28 @@ def voxels_of(place: Place, attributes: Mapping[str, Any]) -> Voxels:
         "type": attributes.get("compressionType", "raw")
     }
     kind = compression["type"]
+    store = chunk_store(place, place / FILE)
     if kind == "lz4":
-        return _Lz4Voxels(place, attributes)
+        return _Lz4Voxels(store, attributes)
     if kind not in _COMPRESSIONS:
         raise SourceError(f"its N5 compression {kind!r} is not supported")
     settings = _COMPRESSIONS[kind] | ({"useZlib": True} if compression.get("useZlib") else {})
     metadata = {key: attributes[key] for key in ("dimensions", "blockSize", "dataType")}
     metadata["compression"] = {"type": kind, **settings}
-    return TensorVoxels(place, {"driver": "n5", "metadata": metadata}, is_x_first=True)
+    if isinstance(store, DiskStore):
+        return TensorVoxels(store, {"driver": "n5", "metadata": metadata}, _KEYS)
+    shape = Decoder({"driver": "n5", "metadata": metadata}, "", is_x_first=True).array.shape
+    spec = {"driver": "n5", "metadata": metadata | {"dimensions": metadata["blockSize"]}}
+    decoder = Decoder(spec, _KEYS.of([0] * len(shape)), is_x_first=True)
+    return ServedVoxels(store, shape, decoder, lambda chunk: store.fetch([_KEYS.of(chunk)]))
 
 
 class _Lz4Voxels(Voxels):
     """One of N5's own compressions, which tensorstore lacks."""
 
-    def __init__(self, place: Place, attributes: Mapping[str, Any]) -> None:
-        self._place, self.pace = place, place.pace
+    def __init__(self, store: ChunkStore, attributes: Mapping[str, Any]) -> None:
+        self._store = store
+        self.pace = store.place.pace
         self.shape = tuple(attributes["dimensions"][::-1])
         self.chunks = tuple(attributes["blockSize"][::-1])
         self.dtype = np.dtype(attributes["dataType"])
@@ -65,9 +74,10 @@ class _Lz4Voxels(Voxels):
         return self.gathered(regions, self._fetch, empty)
 
     def _fetch(self, chunk: Index) -> NDArray[Any] | None:
-        place = self._place / "/".join(map(str, chunk[::-1]))
-        if (content := place.fetch()) is None:
+        if (found := self._store.fetch([_KEYS.of(chunk)])) is None:
             return None
+        place = self._store.place / found.key
+        content = found.content
         header, least = struct.Struct(f">HH{len(chunk)}I"), shape_of(self.region_of(chunk))
         try:
             mode, ndim, *sides = header.unpack_from(content)

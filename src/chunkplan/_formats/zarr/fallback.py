@@ -6,6 +6,8 @@ import asyncio
 import json
 import warnings
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any
 
 import numpy as np
@@ -15,14 +17,15 @@ from zarr.abc.store import RangeByteRequest, SuffixByteRequest
 from zarr.storage import MemoryStore, StorePath
 
 from chunkplan._errors import ChunkError, ChunkplanError, SourceError, describe
-from chunkplan._formats.place import Place
+from chunkplan._formats.chunk_store import ChunkStore
 from chunkplan._formats.voxels import Region, Voxels
 from chunkplan._graph.source import Allocator
 from chunkplan._grid import Index
 
 
 class ZarrPythonVoxels(Voxels):
-    def __init__(self, place: Place, metadata: dict[str, Any], separators: str) -> None:
+    def __init__(self, store: ChunkStore, metadata: dict[str, Any], separators: str) -> None:
+        place = store.place
         metadata = {key: value for key, value in metadata.items() if key != "attributes"}
         codecs = metadata.get("codecs") or [
             *(metadata.get("filters") or ()),
@@ -36,7 +39,7 @@ class ZarrPythonVoxels(Voxels):
             with warnings.catch_warnings():
                 # They tell writers what other readers may lack.
                 warnings.simplefilter("ignore")
-                self._array = AsyncArray(metadata, StorePath(_Keys(place, separators, outermost)))
+                self._array = AsyncArray(metadata, StorePath(_Keys(store, separators, outermost)))
         except Exception as error:
             raise SourceError(
                 f"the zarr array at {place} is not readable: {describe(error)}"
@@ -49,6 +52,14 @@ class ZarrPythonVoxels(Voxels):
         self.fill = self._array.metadata.fill_value or 0
 
     def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            pass
+        else:
+            # A thread can run only one loop, and a notebook's has its own.
+            with ThreadPoolExecutor(1, "chunkplan-reader") as pool:
+                return pool.submit(copy_context().run, self.read, regions, empty).result()
         with asyncio.Runner() as runner:
             return self.gathered(regions, lambda chunk: runner.run(self._fetch(chunk)), empty)
 
@@ -83,9 +94,11 @@ def _spelt(key: str, separators: str) -> list[str]:
 class _Keys(MemoryStore):  # type: ignore[misc]
     """Fetches as every other format does. It may block: each read has its own event loop."""
 
-    def __init__(self, place: Place, separators: str, codec: str) -> None:
+    def __init__(self, store: ChunkStore, separators: str, codec: str) -> None:
         super().__init__(read_only=True)
-        self._place, self._separators, self._codec = place, separators, codec
+        self._chunks = store
+        self._separators = separators
+        self._codec = codec
 
     async def get(self, key: str, prototype: Any = None, byte_range: Any = None) -> Any:
         if isinstance(byte_range, RangeByteRequest):
@@ -94,11 +107,11 @@ class _Keys(MemoryStore):  # type: ignore[misc]
             span = slice(-byte_range.suffix, None)
         else:
             span = slice(byte_range and byte_range.offset, None)
-        found = self._place.fetch_any(_spelt(key, self._separators), span)
+        found = self._chunks.fetch(_spelt(key, self._separators), span)
         if found is None:
             return None
         if _is_cut_short(found[1], self._codec):
-            raise ChunkError(f"{self._place / found[0]} is cut short")
+            raise ChunkError(f"{self._chunks.place / found[0]} is cut short")
         return prototype.buffer.from_bytes(found[1])
 
 
