@@ -9,6 +9,7 @@ from pathlib import Path
 import distributed
 import numpy as np
 import pytest
+import zarr
 
 import chunkplan as cp
 from chunkplan._export import cluster
@@ -55,6 +56,16 @@ def p(source, tmp_path, engine):
 
 def logged(tmp_path):
     return [line.split() for line in (tmp_path / "log").read_text().splitlines()]
+
+
+def test_workers_keep_receipts_for_what_a_server_sent(tmp_path, server, client, engine):
+    write_source(tmp_path / "a.zarr", noise((32, 8)), (8, 8))
+    p = cp.Pipeline(f"{server.url}/a.zarr", engine=engine)
+    for _ in range(2):
+        cp.export(p, tmp_path / "out.ome.zarr", client=client, chunks=8, shards=8)
+    zarr.open_array(tmp_path / "a.zarr")[20] = 9
+    with pytest.raises(cp.ChunkplanError, match="has changed"):
+        cp.export(p, tmp_path / "out.ome.zarr", client=client, chunks=8, shards=8)
 
 
 def test_workers_write_the_same_files_in_a_bounded_window(

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,10 @@ import zarr
 
 import chunkplan as cp
 from chunkplan._errors import Occupied
+from chunkplan._export import ome, situation
 from chunkplan._export.job import Export
+from chunkplan._export.layout import chosen
+from chunkplan._export.store import Arrays
 from chunkplan._export.values import Options
 from chunkplan._export.workspace import Workspace
 from tests.export.stores import assert_holds, files_in, noise, pyramid_of, write_source
@@ -108,7 +112,7 @@ def start(source, out, prelude="", **variables):
 
 def assert_nothing_opens(out):
     assert not out.exists()
-    (image,) = (each for each in partial_of(out).glob("image-*") if each.is_dir())
+    (image,) = (each for each in partial_of(out).glob("image-*") if not each.suffix)
     for folder in (partial_of(out), image, image / "0"):
         with pytest.raises(cp.ChunkplanError):
             cp.open(folder)
@@ -231,14 +235,16 @@ def test_a_damaged_shard_is_not_taken_for_a_changed_source(out, times, array, in
     assert_holds(out, pyramid_of(array * 2, 3))
 
 
-def test_a_source_that_cannot_be_checked_resumes_with_a_warning(out, times, array, interrupt):
+@pytest.mark.parametrize("shard", range(4))
+def test_a_source_that_cannot_be_checked_leaves_no_stale_shard(out, times, array, interrupt, shard):
     interrupt(times(WatchedArray(array, (8, 8))))
-    job = Export(p := times(WatchedArray(array, (8, 8))), out, Options(**LAYOUT))
-    outline = job.outline()
-    assert outline.is_resumed
-    assert "cannot be ruled out. 1 of the finished shards" in outline.warnings[0]
-    job.run()
-    assert computed(p) < 8
+    job = Export(times(WatchedArray(array, (8, 8))), out, Options(**LAYOUT))
+    assert "computed again, as changes to WatchedArray" in job.outline().warnings[0]
+    array[8 * shard] += 1
+    try:
+        job.run()
+    except Occupied:
+        cp.export(times(WatchedArray(array, (8, 8))), out, overwrite=True, **LAYOUT)
     assert_holds(out, pyramid_of(array * 2, 3))
 
 
@@ -252,7 +258,7 @@ def test_a_changed_value_that_an_op_closes_over_never_mixes(source, out, engine,
         cp.export(adding(2), out, **LAYOUT)
 
 
-def test_an_own_op_that_an_earlier_release_began_resumes_if_its_shards_match(
+def test_an_own_op_that_an_earlier_release_began_is_finished_if_its_shards_match(
     source, out, times, array, interrupt
 ):
     interrupt(times(source))
@@ -263,7 +269,7 @@ def test_an_own_op_that_an_earlier_release_began_resumes_if_its_shards_match(
     with pytest.raises(Occupied, match="not what the pipeline gives now"):
         cp.export(times(source, 3), out, **LAYOUT)
     job = Export(times(source), out, Options(**LAYOUT))
-    assert job.outline().is_resumed
+    assert "computed again, as the code" in job.outline().warnings[0]
     job.run()
     assert_holds(out, pyramid_of(array * 2, 3))
 
@@ -311,8 +317,8 @@ def test_overwrite_keeps_the_old_export_until_the_new_is_whole(
     source, out, times, array, interrupt
 ):
     old = files_in(cp.export(times(source), out, **LAYOUT))
-    with pytest.raises(Occupied, match="already holds this same export"):
-        cp.export(times(source), out, **LAYOUT)
+    with pytest.raises(Occupied, match="already holds an export, but its recipe is another"):
+        cp.export(times(source, 3), out, **LAYOUT)
     interrupt(times(source, 3), overwrite=True)
     assert files_in(out) == old
     cp.export(p := times(source, 3), out, overwrite=True, **LAYOUT)
@@ -347,7 +353,7 @@ def test_a_kill_during_the_last_renames_loses_neither_export(
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [("{", "is damaged"), (json.dumps({"version": 2}), "a later release")]
+    ("content", "message"), [("{", "is damaged"), (json.dumps({"version": 3}), "a later release")]
 )
 def test_a_state_that_cannot_be_read_is_kept_until_overwrite(
     source, out, times, array, interrupt, content, message
@@ -359,12 +365,57 @@ def test_a_state_that_cannot_be_read_is_kept_until_overwrite(
     assert_holds(cp.export(times(source), out, overwrite=True, **LAYOUT), pyramid_of(array * 2, 3))
 
 
+@pytest.fixture
+def begin_as_0_1_0(out, monkeypatch):
+    def begin(p, change, **options):
+        """All of its shards are written, but with no checksums and after `change`."""
+        write = Arrays.write
+        with monkeypatch.context() as patch:
+            patch.setattr(situation, "chosen", lambda *a: replace(chosen(*a), has_checksums=False))
+            patch.setattr(Arrays, "write", lambda s, n, box, v: write(s, n, box, change(box, v)))
+            patch.setattr(ome, "write_metadata", lambda *_: sys.exit())
+            with pytest.raises(SystemExit):
+                cp.export(p, out, **LAYOUT | options)
+        state = json.loads((file := partial_of(out) / "export.json").read_text())
+        file.write_text(json.dumps(state | {"version": 1}))
+
+    return begin
+
+
+@pytest.mark.parametrize(
+    ("op", "level"),
+    [
+        (cp.ops.LaplacianOfGaussian(1), 0),
+        (cp.ops.GradientMagnitude(1), 0),
+        (cp.ops.Invert(), 0),
+        (cp.ops.LocalMaxima(3), 0),
+        (cp.ops.Dilate(3), 0),
+        (cp.ops.Median(3), 0),
+        (cp.ops.Gaussian(1), 1),
+    ],
+    ids=str,
+)
+def test_what_0_1_0_computed_otherwise_is_computed_again(out, engine, begin_as_0_1_0, op, level):
+    array = noise((64, 8))
+    p = cp.Pipeline([array, array[::2, ::2]], [op], 8, engine=engine)
+    begin_as_0_1_0(p, lambda box, v: v[::-1] if box.start[0] == 16 else v, level=level, levels=1)
+    assert_holds(cp.export(p, out, **LAYOUT | {"level": level, "levels": 1}), [p.read(level)])
+
+
+@pytest.mark.parametrize("row", [16, 40])
+def test_zeros_that_0_1_0_wrote_in_an_outage_are_not_kept(source, out, engine, begin_as_0_1_0, row):
+    p = cp.Pipeline(source, [cp.ops.Gaussian(1)], 8, engine=engine)
+    begin_as_0_1_0(p, lambda box, voxels: voxels * (box.start[0] != row), levels=1)
+    assert_holds(cp.export(p, out, **LAYOUT | {"levels": 1}), [p.read()])
+
+
 def test_exports_of_format_version_1_resume_open_and_are_replaced(tmp_path, engine):
     shutil.copytree(VERSION1, tmp_path, dirs_exist_ok=True)
     finished, resumed = tmp_path / "finished.ome.zarr", tmp_path / "unfinished.ome.zarr"
     p = cp.Pipeline.load(finished, engine)
     cp.export(p, resumed, chunks=16, shards=32, levels=2)
-    assert p.stats()["gaussian"].blocks == 2
+    # The two that were missing, and one that is compared with what 0.1.0 wrote.
+    assert p.stats()["gaussian"].blocks == 3
     expected = p.read()
     np.testing.assert_array_equal(cp.Pipeline(finished, engine=engine).read(), expected)
     np.testing.assert_array_equal(zarr.open_array(resumed / "0")[...], expected)

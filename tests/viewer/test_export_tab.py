@@ -63,7 +63,7 @@ def test_a_result_is_planned_exported_replaced_and_opened(
     assert [each.name for each in tmp_path.iterdir()] == ["cells.zarr"]
     place = tab.plan.start_button.geometry()
     until(start("Export").open_button.isVisible)
-    until(tab.plan.warnings.isVisible)
+    until(lambda: "This same export is there" in tab.plan.rows.text())
     assert tab.plan.start_button.geometry() == place
     assert_close(exported(path), gaussian(array, 2))
 

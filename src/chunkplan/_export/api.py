@@ -33,6 +33,8 @@ def export(
 ) -> Path:
     """Write a pipeline's result as an OME-Zarr pyramid. If it is interrupted, call it again.
 
+    If this same export is there already, finished, nothing is written.
+
     Parameters
     ----------
     pipeline : Pipeline

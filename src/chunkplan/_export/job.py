@@ -10,10 +10,17 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from chunkplan._errors import Cancelled, ChunkplanError, ExportError, InputError
-from chunkplan._export import destination, ome, record
+from chunkplan._errors import (
+    Cancelled,
+    ChunkError,
+    ChunkplanError,
+    ExportError,
+    InputError,
+    SourceError,
+)
+from chunkplan._export import destination, finished, ome, record
 from chunkplan._export.checking.quick import check_before_export, has_doubtful_ops
 from chunkplan._export.estimate import estimated
 from chunkplan._export.feed import Feed
@@ -21,13 +28,17 @@ from chunkplan._export.journal import Journal
 from chunkplan._export.meter import Meter
 from chunkplan._export.outline import free_bytes, outline_rows
 from chunkplan._export.provenance.fingerprint import fingerprint
+from chunkplan._export.receipts import Receipts
 from chunkplan._export.rechecks import verify_chunks
 from chunkplan._export.runner import OnThisMachine, Runner
 from chunkplan._export.situation import Situation, assess, checked_workspace
+from chunkplan._export.store import Arrays
 from chunkplan._export.stream import Round
 from chunkplan._export.values import Options, Outline, Progress
-from chunkplan._export.workspace import Token, Workspace
+from chunkplan._export.workspace import Token, Unfinished, Workspace
+from chunkplan._grid import Index
 from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.travel import reopened
 from chunkplan._schedule.job import Tier
 from chunkplan._wording import size_text
 
@@ -57,6 +68,8 @@ class Export:
         self._options = _checked(options or Options())
         self._tier = Tier.BACKGROUND if is_background else Tier.READ
         self._is_cancelled, self._meter = threading.Event(), Meter()
+        self.was_done = False
+        """Whether `run` found this same export finished, and so had nothing to do."""
 
     @property
     def progress(self) -> Progress:
@@ -69,18 +82,20 @@ class Export:
         """It computes a few chunks, and writes nothing."""
         with _explained():
             workspace = checked_workspace(destination.located(self._path), self._pipeline)
-            return self._outline(workspace, self._assess(workspace))
+            return self._outline(workspace, self._assess(workspace, is_thorough=False))
 
     def run(self, on_outline: Callable[[Outline], None] | None = None) -> Path:
         with _explained():
             workspace = checked_workspace(destination.located(self._path), self._pipeline)
             with workspace.locked():
-                situation = self._assess(workspace)
+                situation = self._assess(workspace, is_thorough=True)
+                self.was_done = situation.is_done
                 if on_outline is not None:
                     on_outline(self._outline(workspace, situation))
                 if not situation.is_done:
                     self._carry_out(workspace, situation)
-                workspace.clear()
+                if not situation.spares_workspace:
+                    workspace.clear()
         self._meter.begin(*[situation.layout.nbytes] * 2)
         self._meter.announce("Finished")
         return workspace.destination
@@ -89,9 +104,11 @@ class Export:
         if self._is_cancelled.is_set():
             raise Cancelled("the export was cancelled; run it again to resume")
 
-    def _assess(self, workspace: Workspace) -> Situation:
+    def _assess(self, workspace: Workspace, *, is_thorough: bool) -> Situation:
         pipeline = self._pipeline._fresh()
-        return assess(pipeline, workspace, self._options, self._start, self._check_cancelled)
+        return assess(
+            pipeline, workspace, self._options, self._start, self._check_cancelled, is_thorough
+        )
 
     def _start(self, pipeline: Pipeline) -> tuple[Feed, Runner]:
         options = self._options
@@ -103,8 +120,12 @@ class Export:
         return feed, OnCluster(feed, self._client)
 
     def _outline(self, workspace: Workspace, situation: Situation) -> Outline:
+        if situation.is_done:
+            row = "Result", "This same export is there, finished."
+            return Outline(workspace.destination, (row,), (), is_resumed=False, is_done=True)
         feed, layout, warnings = situation.feed, situation.layout, list(situation.warnings)
-        plan, done_share = feed.plan(), float(situation.is_done)
+        plan = feed.plan()
+        done_share = 0.0
         if situation.resumed is not None:
             with workspace.journal(situation.resumed, layout) as journal:
                 done_share = journal.finished_bytes() / layout.nbytes
@@ -125,25 +146,53 @@ class Export:
                 _log.warning("%s", note)
         state = situation.resumed
         state = state or workspace.begin(situation.key, situation.print_.surroundings, layout)
-        with workspace.journal(state, layout, writes=True) as journal, workspace.running() as token:
-            with _resumable(workspace):
+        try:
+            self._fill(workspace, state, situation, noted)
+        except _Spoilt:
+            workspace.clear()
+            raise
+
+    def _fill(
+        self, workspace: Workspace, state: Unfinished, situation: Situation, noted: dict[str, Any]
+    ) -> None:
+        layout = situation.layout
+        pipeline = situation.feed.pipeline
+        image = workspace.image(state)
+        receipts = Receipts(pipeline)
+        with (
+            workspace.journal(state, layout, writes=True) as journal,
+            workspace.running() as token,
+            _resumable(workspace),
+        ):
+            try:
                 self._write(situation, journal, token)
-                self._meter.announce("Finishing")
-                name = pipeline.name or workspace.destination.name.partition(".")[0]
-                channels = record.channels_of(pipeline, situation.feed.box)
-                self._check_whole(journal, token)
-                # Hours may have passed since the destination was looked at.
-                if destination.export_at(workspace.destination) and not self._options.overwrite:
-                    raise ExportError(f"another export has appeared at {workspace.destination}")
-                self._check_cancelled()
-            self._check_unchanged(situation)
-            with _resumable(workspace):
-                ome.write_metadata(workspace.image(state), layout, name, channels, noted)
-                workspace.commit(state)
+            except ChunkError:
+                if pipeline._node.ended is not None:
+                    self._check_unchanged(situation, receipts, image)
+                raise
+            self._meter.announce("Finishing")
+            name = pipeline.name or workspace.destination.name.partition(".")[0]
+            channels = record.channels_of(pipeline, situation.feed.box)
+            self._check_whole(journal, token)
+            # Hours may have passed since the destination was looked at.
+            if destination.export_at(workspace.destination) and not self._options.overwrite:
+                raise ExportError(f"another export has appeared at {workspace.destination}")
+            self._check_cancelled()
+            self._check_unchanged(situation, receipts, image)
+            surroundings = situation.print_.surroundings
+            contents = finished.contents_of(image, layout, surroundings, receipts.summary(image))
+            ome.write_metadata(image, layout, name, channels, noted | {finished.KEY: contents})
+            workspace.commit(state)
 
     def _write(self, situation: Situation, journal: Journal, token: Token) -> None:
         runner = situation.runner
-        journal.forget_damaged()
+        arrays = Arrays(journal.rounds[0].folder, situation.layout, situation.feed.threads)
+
+        def is_readable(levels: range, shard: Index) -> bool:
+            self._check_cancelled()
+            return arrays.is_readable(levels, shard)
+
+        journal.forget_damaged(is_readable)
         self._meter.begin(journal.finished_bytes(), situation.layout.nbytes)
         for round_ in journal.rounds:
             self._meter.announce("Pyramid" if round_.levels[0] else "Exporting")
@@ -162,13 +211,30 @@ class Export:
         if journal.forget_damaged() or not all(map(journal.is_complete, journal.rounds)):
             raise ExportError("some shards went missing after they were written")
 
-    def _check_unchanged(self, situation: Situation) -> None:
-        now = fingerprint(situation.feed.pipeline, self._check_cancelled)
-        if now.sources != situation.print_.sources:
-            raise ExportError(
-                "the source changed while it was being exported, so the result would mix old "
-                "and new voxels; once it is still, overwrite to start afresh"
-            )
+    def _check_unchanged(self, situation: Situation, receipts: Receipts, image: Path) -> None:
+        """A store that has only gone for now is no reason to give up what was read from it."""
+        pipeline = situation.feed.pipeline
+        is_same = fingerprint(pipeline, self._check_cancelled).sources == situation.print_.sources
+        if is_same and receipts.first_changed(image, self._check_cancelled) is None:
+            return
+        if _fails_to_open(pipeline):
+            raise ExportError("the source is no longer there")
+        raise _Spoilt(
+            "the source changed while it was being exported, so what was written is discarded; "
+            "once it is still, run the export again"
+        )
+
+
+class _Spoilt(ExportError):
+    """Its shards may mix two versions of a source."""
+
+
+def _fails_to_open(pipeline: Pipeline) -> bool:
+    try:
+        reopened(pipeline)
+    except SourceError:
+        return True
+    return False
 
 
 def _checked(options: Options) -> Options:
@@ -197,7 +263,7 @@ def _resumable(workspace: Workspace) -> Iterator[None]:
     try:
         with _explained():
             yield
-    except Cancelled:
+    except (Cancelled, _Spoilt):
         raise
     except ChunkplanError as error:
         raise ExportError(

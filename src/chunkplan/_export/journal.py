@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Self
 
@@ -67,12 +67,15 @@ class Journal:
     def is_complete(self, round_: Round) -> bool:
         return sum(1 for _ in self.finished(round_)) == round_.span.size
 
-    def forget_damaged(self) -> int:
-        """Count and forget shards whose files have gone or changed size, and coarser levels."""
+    def forget_damaged(
+        self, is_readable: Callable[[range, Index], bool] = lambda levels, shard: True
+    ) -> int:
+        """Count and forget shards that have gone, changed size or do not read, and coarser ones."""
         damaged, is_tainted = 0, False
         for round_ in self.rounds:
             for shard, size_bytes in self.finished(round_):
-                if is_tainted or round_.bytes_on_disk(shard) != size_bytes:
+                is_whole = not is_tainted and round_.bytes_on_disk(shard) == size_bytes
+                if not (is_whole and is_readable(round_.levels, shard)):
                     damaged += 1
                     for file in files_of(round_.folder, round_.layout, round_.levels, shard):
                         file.unlink(missing_ok=True)

@@ -57,6 +57,8 @@ class Level:
 class Layout:
     version: str
     levels: tuple[Level, ...]
+    has_checksums: bool = True
+    """Those that 0.1.0 began have none, and are finished so."""
 
     @property
     def rounds(self) -> list[range]:
@@ -93,13 +95,15 @@ def cropped(info: ArrayInfo, box: Box) -> ArrayInfo:
     return replace(info, shape=box.shape, dtype=dtype, offset=offset)
 
 
-def restored(info: ArrayInfo, version: str, choices: Sequence[dict[str, Any]]) -> Layout:
+def restored(
+    info: ArrayInfo, version: str, choices: Sequence[dict[str, Any]], *, has_checksums: bool = True
+) -> Layout:
     levels = []
     for each in choices:
         factors = tuple(each["factors"])
         info = replace(Regrid(factors).result_info(info), chunks=each["chunks"])
         levels.append(Level(info, tuple(each["shards"]), factors))
-    return Layout(version, tuple(levels))
+    return Layout(version, tuple(levels), has_checksums)
 
 
 def chosen(info: ArrayInfo, options: Options, tile: Shape, budget_bytes: int) -> Layout:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -36,6 +37,8 @@ from chunkplan._kernels.program import Program
 # Making a region of a level reads eight times as much of the one before.
 _MAX_REGION_BYTES = 2 * 2**20
 _REGION_SHARE = 256
+# The kernels sum eight voxels in a float64.
+_MAX_EXACT = 2**50
 
 
 class Pooling:
@@ -52,6 +55,9 @@ class Pooling:
         if voxels.dtype.kind == "c":
             parts = [self.pooled(part.copy(), level) for part in (voxels.real, voxels.imag)]
             return np.stack(parts, -1).view(voxels.dtype)[..., 0]
+        is_wide = voxels.dtype.kind in "iu" and voxels.itemsize == 8 and level.info.kind == "image"
+        if is_wide and max(int(voxels.max()), -int(voxels.min())) > _MAX_EXACT:
+            return _wide_mean(voxels, level.factors)
         program = _program(stored_as(voxels.dtype), level.factors, level.info.kind != "image")
         shape = tuple(-(-side // f) for side, f in zip(voxels.shape, level.factors, strict=True))
         block = Regrid(level.factors).input_box(whole(shape))
@@ -70,6 +76,20 @@ class Pooling:
             # It is raised only once the pooling has moved to the CPU.
             with suppress(Retry):
                 return self._placement.run(work, Report(), None, is_alone=True)
+
+
+def _wide_mean(voxels: NDArray[Any], factors: Shape) -> NDArray[Any]:
+    """In integers, rounded to even. Quotients and remainders are summed apart, to fit."""
+    ends = [(0, -side % factor) for side, factor in zip(voxels.shape, factors, strict=True)]
+    padded = np.pad(voxels, ends, "edge")
+    boxes = padded.reshape(
+        [n for s, f in zip(padded.shape, factors, strict=True) for n in (s // f, f)]
+    )
+    inner = tuple(range(1, boxes.ndim, 2))
+    count = math.prod(factors)
+    carry, rest = np.divmod((boxes % count).sum(inner), count)
+    floor = (boxes // count).sum(inner) + carry
+    return np.asarray(floor + (2 * rest + floor % 2 > count))
 
 
 @functools.lru_cache(maxsize=32)
@@ -96,6 +116,8 @@ class PooledSource(Source):
         self, level: int, regions: Sequence[tuple[slice, ...]], empty: Allocator = np.empty
     ) -> list[NDArray[Any]]:
         boxes = (Box([a.start for a in each], [a.stop for a in each]) for each in regions)
-        finer = map(Regrid(self._level.factors).input_box, boxes)
-        read = (self._arrays.read(self._finer, intersect(box, self._finer_box)) for box in finer)
-        return [self._pooling.pooled(voxels, self._level) for voxels in read]
+        return list(map(self.pooled, boxes))
+
+    def pooled(self, box: Box) -> NDArray[Any]:
+        finer = intersect(Regrid(self._level.factors).input_box(box), self._finer_box)
+        return self._pooling.pooled(self._arrays.read(self._finer, finer), self._level)

@@ -5,18 +5,23 @@ from __future__ import annotations
 import heapq
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from chunkplan import ops
 from chunkplan._errors import ExportError
 from chunkplan._export.checking.verify import recheck
 from chunkplan._export.feed import Feed
 from chunkplan._export.journal import Journal
 from chunkplan._export.store import Arrays
 from chunkplan._export.stream import Round
+from chunkplan._graph.op_node import OpNode
 from chunkplan._grid import ChunkGrid, Index
-from chunkplan._grid.box import whole
+from chunkplan._grid.box import points, whole
 
 _MOST_SHARDS = 4
 _SHARDS_PER_SAMPLE = 4
@@ -24,6 +29,10 @@ _SHARDS_PER_SAMPLE = 4
 _ROUNDING = 1e-5
 # Chunks are drawn this many times over, since one of a single value shows no seam.
 _DRAWS = 8
+_CORRECTED = (
+    *(ops.LaplacianOfGaussian, ops.GradientMagnitude, ops.Invert, ops.LocalMaxima, ops.Model),
+    *(ops.Median, ops.Erode, ops.Dilate, ops.Open, ops.Close, ops.TopHat),
+)
 
 
 def sample_of(journal: Journal) -> list[Index]:
@@ -37,25 +46,61 @@ def sample_of(journal: Journal) -> list[Index]:
             fullest = heapq.nlargest(1, [*fullest, (size_bytes, shard)], key=lambda each: each[0])
             drawn = heapq.nlargest(_MOST_SHARDS - 1, [*drawn, (draw.random(), shard)])
     count = min(_MOST_SHARDS, math.ceil(intact / _SHARDS_PER_SAMPLE))
-    return list(dict.fromkeys([shard for _, shard in (*fullest, *drawn)][:count]))
+    sample = dict.fromkeys([shard for _, shard in (*fullest, *drawn)][:count])
+    # A damaged shard says nothing of the pipeline.
+    arrays = Arrays(first.folder, first.layout, 1)
+    return [shard for shard in sample if arrays.is_readable(first.levels, shard)]
 
 
-def are_reproduced(feed: Feed, first: Round, shards: Sequence[Index]) -> bool:
+def is_corrected(feed: Feed) -> bool:
+    """Whether 0.1.0 may have given another result."""
+    nodes = (each for each in feed.pipeline._node.upstream if isinstance(each, OpNode))
+    if any(isinstance(op, _CORRECTED) for each in nodes for op in each.group.ops):
+        return True
+    info = feed.stage.info
+    has_wide_means = info.kind == "image" and info.dtype.name in ("int64", "uint64")
+    return has_wide_means or any(each.level for each in feed.stage.upstream)
+
+
+def with_flat_chunks(journal: Journal, check_cancelled: Callable[[], None]) -> Iterator[Index]:
+    """Of the finished shards of level 0. 0.1.0 took a source that had gone for its fill value."""
+    first = journal.rounds[0]
+    info = first.layout.levels[0].info
+    grid = ChunkGrid(info.shape, info.chunks)
+    arrays = Arrays(first.folder, first.layout, 1)
+    for shard, size_bytes in journal.finished(first):
+        check_cancelled()
+        boxes = map(grid.box, points(grid.covering(first.box(shard))))
+        # A damaged shard is written again in any case.
+        with suppress(ExportError):
+            is_whole = first.bytes_on_disk(shard) == size_bytes
+            if is_whole and any(_is_flat(arrays.read(0, box)) for box in boxes):
+                yield shard
+
+
+def _is_flat(voxels: NDArray[Any]) -> bool:
+    return bool((voxels == voxels.flat[0]).all() or np.isnan(voxels).all())
+
+
+def are_reproduced(feed: Feed, first: Round, shards: Iterable[Index]) -> bool:
     arrays = Arrays(first.folder, first.layout, feed.threads)
     for box in map(first.box, shards):
         try:
             written = arrays.read(0, box)
         except ExportError:
             return False
-        again = feed.read(box)
-        if np.array_equal(written, again, equal_nan=written.dtype.kind in "fc"):
-            continue
-        if written.dtype.kind not in "fc":
-            return False
-        peak = np.abs(written).max(initial=0, where=np.isfinite(written))
-        if not np.allclose(written, again, 0, _ROUNDING * float(peak), equal_nan=True):
+        if not is_close(written, feed.read(box)):
             return False
     return True
+
+
+def is_close(written: NDArray[Any], again: NDArray[Any]) -> bool:
+    if np.array_equal(written, again, equal_nan=written.dtype.kind in "fc"):
+        return True
+    if written.dtype.kind not in "fc":
+        return False
+    peak = np.abs(written).max(initial=0, where=np.isfinite(written))
+    return bool(np.allclose(written, again, 0, _ROUNDING * float(peak), equal_nan=True))
 
 
 def verify_chunks(feed: Feed, first: Round, count: int) -> list[str]:
@@ -68,8 +113,7 @@ def verify_chunks(feed: Feed, first: Round, count: int) -> list[str]:
 
     def is_flat(number: int) -> bool:
         feed.check_stopped()
-        voxels = arrays.read(0, boxes[number])
-        return bool((voxels == voxels.flat[0]).all())
+        return _is_flat(arrays.read(0, boxes[number]))
 
     unchecked: list[str] = []
     for number in sorted(range(len(boxes)), key=is_flat)[:count]:

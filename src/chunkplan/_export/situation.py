@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from chunkplan._errors import Occupied
-from chunkplan._export import destination, record
+from chunkplan._export import destination, finished, record
 from chunkplan._export.feed import Feed
 from chunkplan._export.layout import Layout, chosen, cropped, restored
 from chunkplan._export.provenance.fingerprint import Fingerprint, fingerprint
 from chunkplan._export.provenance.inputs import input_paths
-from chunkplan._export.rechecks import are_reproduced, sample_of
+from chunkplan._export.receipts import Receipts
+from chunkplan._export.rechecks import are_reproduced, is_corrected, sample_of, with_flat_chunks
 from chunkplan._export.runner import Runner
 from chunkplan._export.values import Options
 from chunkplan._export.workspace import Unfinished, Workspace
-from chunkplan._grid import as_box
+from chunkplan._grid import ArrayInfo, as_box
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.travel import reopened
+from chunkplan._secrets import redacted
+
+_RECEIPTS_SAMPLED = 32
+_NOT_REPRODUCED = "its shards are not what the pipeline gives now: the source or an op has changed"
+_DAMAGED = "it is damaged or incomplete"
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,9 @@ class Situation:
     resumed: Unfinished | None
     warnings: tuple[str, ...]
     is_done: bool = False
-    """A run was killed after this very export had become the destination."""
+    """This very export is the destination already."""
+    spares_workspace: bool = False
+    """An unfinished export of something else lies beside it."""
 
 
 def checked_workspace(path: Path, pipeline: Pipeline) -> Workspace:
@@ -51,22 +59,26 @@ def assess(
     options: Options,
     start: Callable[[Pipeline], tuple[Feed, Runner]],
     check_cancelled: Callable[[], None],
+    is_thorough: bool,
 ) -> Situation:
-    """It writes nothing."""
+    """It writes nothing. Unless it `is_thorough`, checks that go over the volume take a sample."""
     path, warnings = workspace.destination, list[str]()
-    finished, state = destination.export_at(path), None
+    earlier, state = destination.export_at(path), None
     try:
         state = workspace.unfinished()
     except Occupied:
         if not options.overwrite:
             raise
     print_ = fingerprint(pipeline, check_cancelled)
-    is_doubtful = bool(
-        print_.unchecked or (state and not print_.has_surroundings(state.surroundings))
-    )
-    earlier = [each for each in (finished and finished.get("key"), state and state.key) if each]
-    # Held chunks may be of a source as it was before.
-    if print_.is_stale or any(is_doubtful or e.get("sources") != print_.sources for e in earlier):
+    keys = [each for each in (earlier and earlier.get("key"), state and state.key) if each]
+    # Held chunks may be of a source as it was before, and have no receipts.
+    if (
+        print_.is_stale
+        or print_.unchecked
+        or pipeline._node.ended is not None
+        or (state and print_.has_own_ops and state.surroundings != print_.surroundings)
+        or any(each.get("sources") != print_.sources for each in keys)
+    ):
         pipeline = reopened(pipeline)
         print_ = fingerprint(pipeline, check_cancelled) if print_.is_stale else print_
     box = as_box(options.box, pipeline.info(options.level).shape)
@@ -75,49 +87,93 @@ def assess(
     feed, runner = start(pipeline)
     key = record.key_of(pipeline, print_, options, box)
     layout = chosen(info, options, feed.stage.grid.chunks, feed.driver.budget_bytes)
-    is_same = finished is not None and record.difference(finished.get("key"), key) is None
+    fresh = Situation(feed, runner, print_, key, layout, None, ())
+    # A run may have been killed after its export had become the destination.
+    was_committed = state is not None and not workspace.image(state).exists()
     if state is not None and not workspace.has_shards(state):
-        if is_same and not is_doubtful and not workspace.image(state).exists():
-            return Situation(feed, runner, print_, key, layout, None, (), is_done=True)
         state = None
-    if finished is not None and not options.overwrite:
-        what = "this same export, finished" if is_same and not print_.unchecked else "an export"
-        raise Occupied(f"{path} already holds {what}; overwrite to replace it")
-    if finished is not None:
-        warnings.append("An export of this name exists. It is replaced only by a finished one.")
-    if state is not None:
-        why = record.difference(print_.comparable(state.key, state.surroundings), key)
-        kept = layout if why else restored(info, options.version, state.layout)
-        if why is None and is_doubtful:
-            why = _doubt(workspace, state, kept, runner, print_, warnings)
+    if earlier is not None and (was_committed or not options.overwrite):
+        surroundings = finished.contents_in(earlier).get("surroundings", "")
+        why = record.difference(print_.comparable(earlier.get("key") or {}, surroundings), key)
+        why = why or _fault_in_finished(path, earlier, info, fresh, is_thorough)
         if why is None:
-            return Situation(feed, runner, print_, key, kept, state, tuple(warnings))
+            return replace(fresh, is_done=True, spares_workspace=state is not None)
         if not options.overwrite:
-            raise Occupied(
-                f"{workspace.folder} holds an unfinished export, but {why}; "
-                "overwrite to start afresh"
-            )
-        warnings.append(f"The unfinished export that is there is discarded, as {why}.")
-    return Situation(feed, runner, print_, key, layout, None, tuple(warnings))
-
-
-def _doubt(
-    workspace: Workspace,
-    state: Unfinished,
-    layout: Layout,
-    runner: Runner,
-    print_: Fingerprint,
-    warnings: list[str],
-) -> str | None:
-    """Where the fingerprint cannot vouch for finished shards, some are computed again."""
-    with workspace.journal(state, layout) as journal:
-        shards = sample_of(journal)
-    if not runner.call(are_reproduced, journal.rounds[0], shards):
-        return "its shards are not what the pipeline gives now: the source or an op has changed"
-    if shards:
-        what = ", ".join(print_.unchecked) or "what an op's code refers to"
-        warnings.append(
-            f"Changes to {what} cannot be ruled out. {len(shards)} of the finished shards were "
-            "computed again, and matched."
+            raise Occupied(f"{path} already holds an export, but {why}; overwrite to replace it")
+    if earlier is not None:
+        warnings.append("An export of this name exists. It is replaced only by a finished one.")
+    if state is None:
+        return replace(fresh, warnings=tuple(warnings))
+    why = record.difference(print_.comparable(state.key, state.surroundings), key)
+    if why is None:
+        kept = restored(info, options.version, state.layout, has_checksums=state.version > 1)
+        resumed = replace(fresh, layout=kept, resumed=state, warnings=tuple(warnings))
+        why, doubt = _check_unfinished(workspace, state, resumed, is_thorough)
+        if why is None and doubt is None:
+            return resumed
+        if why is None:
+            warnings.append(f"Its finished shards are computed again, as {doubt}.")
+            return replace(fresh, warnings=tuple(warnings))
+    if not options.overwrite:
+        raise Occupied(
+            f"{workspace.folder} holds an unfinished export, but {why}; overwrite to start afresh"
         )
-    return None
+    warnings.append(f"The unfinished export that is there is discarded, as {why}.")
+    return replace(fresh, warnings=tuple(warnings))
+
+
+def _doubt(now: Situation, *, has_surroundings: bool, has_receipts: bool) -> str | None:
+    """What may have changed with no trace since shards were written."""
+    vouched = set(map(redacted, Receipts(now.feed.pipeline).sources)) if has_receipts else ()
+    if unchecked := [name for name in now.print_.unchecked if name not in vouched]:
+        return f"changes to {', '.join(unchecked)} cannot be ruled out"
+    return None if has_surroundings else "the code of its ops, or what that refers to, has changed"
+
+
+def _check_unfinished(
+    workspace: Workspace, state: Unfinished, now: Situation, is_thorough: bool
+) -> tuple[str | None, str | None]:
+    """What shows that it is of something else, or else why its shards cannot be vouched for."""
+    image = workspace.image(state)
+    receipts = Receipts(now.feed.pipeline)
+    count = None if is_thorough else _RECEIPTS_SAMPLED
+    if (key := receipts.first_changed(image, now.feed.check_stopped, count)) is not None:
+        return f"{key} has changed on the server", None
+    is_upgrade = state.version == 1 and not now.print_.has_own_ops
+    doubt = _doubt(
+        now,
+        has_surroundings=is_upgrade or state.surroundings == now.print_.surroundings,
+        has_receipts=receipts.are_complete(image),
+    )
+    if doubt is None and not is_upgrade:
+        return None, None
+    if is_upgrade and (doubt is not None or is_corrected(now.feed)):
+        return None, doubt or "0.1.0 began it, and its results have been corrected since"
+    with workspace.journal(state, now.layout) as journal:
+        shards = sample_of(journal)
+        if is_upgrade and is_thorough:
+            shards += with_flat_chunks(journal, now.feed.check_stopped)
+    if now.runner.call(are_reproduced, journal.rounds[0], list(dict.fromkeys(shards))):
+        return None, doubt
+    return (None, "0.1.0 wrote some of them wrongly") if is_upgrade else (_NOT_REPRODUCED, None)
+
+
+def _fault_in_finished(
+    path: Path, earlier: dict[str, Any], info: ArrayInfo, now: Situation, is_thorough: bool
+) -> str | None:
+    contents = finished.contents_in(earlier)
+    layout = finished.layout_in(contents, info, now.layout)
+    if not finished.has_all_files(path, layout, contents):
+        return _DAMAGED if contents else "it is of an earlier release, and cannot be checked"
+    if not is_thorough:
+        return None
+    feed = now.feed
+    served = contents.get("served")
+    has_receipts = served is not None and Receipts(feed.pipeline).match(served, feed.check_stopped)
+    if not finished.is_readable(feed, path, layout):
+        return _DAMAGED
+    has_surroundings = contents.get("surroundings") == now.print_.surroundings
+    doubt = _doubt(now, has_surroundings=has_surroundings, has_receipts=has_receipts)
+    if layout.has_checksums and doubt is None:
+        return None
+    return None if now.runner.call(finished.is_reproduced, path, layout) else _NOT_REPRODUCED

@@ -9,17 +9,22 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import ExportError
 from chunkplan._export.layout import Layout
 from chunkplan._files import has_locks
-from chunkplan._formats.remote import cause
+from chunkplan._formats.remote import cause, load_tensorstore
 from chunkplan._grid import Box, ChunkGrid, Index
-from chunkplan._grid.box import points
+from chunkplan._grid.box import intersect, points, slices_within
 
 _T = TypeVar("_T")
 _LITTLE_ENDIAN = {"name": "bytes", "configuration": {"endian": "little"}}
+_CRC = {"name": "crc32c"}
+# In zarr v2 the checksum is zstd's own. Readers check it unasked, and tensorstore refuses the word.
+_ZSTD = {"id": "zstd", "level": 1}
+_BLOSC = {"id": "blosc", "cname": "zstd", "clevel": 1, "shuffle": 1}
 
 
 @functools.cache
@@ -53,7 +58,7 @@ def array_metadata(layout: Layout, number: int) -> dict[str, Any]:
             "fill_value": fill,
             "order": "C",
             "filters": None,
-            "compressor": {"id": "blosc", "cname": "zstd", "clevel": 1, "shuffle": 1},
+            "compressor": _ZSTD if layout.has_checksums else _BLOSC,
             "dimension_separator": "/",
         }
     # Shuffling helps intensities, and only slows labels down.
@@ -65,8 +70,8 @@ def array_metadata(layout: Layout, number: int) -> dict[str, Any]:
     )
     sharding = {
         "chunk_shape": chunks,
-        "codecs": [_LITTLE_ENDIAN, compressor],
-        "index_codecs": [_LITTLE_ENDIAN, {"name": "crc32c"}],
+        "codecs": [_LITTLE_ENDIAN, compressor, *[_CRC] * layout.has_checksums],
+        "index_codecs": [_LITTLE_ENDIAN, _CRC],
         "index_location": "end",
     }
     return {
@@ -107,12 +112,12 @@ class Arrays:
     """Indexed in the pipeline's order of axes. With no folder they are in memory."""
 
     def __init__(self, folder: Path | None, layout: Layout, threads: int) -> None:
-        import tensorstore
-
+        tensorstore = load_tensorstore()
         locking = {"mode": "os" if folder is None or has_locks(folder) else "none"}
         context = tensorstore.Context(
             {"data_copy_concurrency": {"limit": threads}, "file_io_locking": locking}
         )
+        self._layout = layout
         self._arrays = []
         for number, level in enumerate(layout.levels):
             spec = {
@@ -129,9 +134,42 @@ class Arrays:
 
     def write(self, level: int, box: Box, voxels: NDArray[Any]) -> None:
         """Each file is replaced whole, and is on the disk when this returns."""
-        part = self._arrays[level][box.slices]
         with _explained("write"):
+            if self._layout.version == "0.4" and self._layout.has_checksums:
+                self._write_zstd(level, box, voxels)
+                return
+            part = self._arrays[level][box.slices]
             part.write(voxels, can_reference_source_data_indefinitely=True).result()
+
+    def _write_zstd(self, level: int, box: Box, voxels: NDArray[Any]) -> None:
+        """Of whole chunks. tensorstore would write no checksum."""
+        from numcodecs import Zstd
+
+        codec = Zstd(level=1, checksum=True)
+        info = self._layout.levels[level].info
+        grid = ChunkGrid(info.shape, info.chunks)
+        order = [info.axes.index(each) for each in stored_axes(info.axes) if each in info.axes]
+        kvstore = self._arrays[level].kvstore
+        writes = []
+        for index in points(grid.covering(box)):
+            part = voxels[slices_within(intersect(grid.box(index), box), box)]
+            if part.shape != info.chunks:
+                part = np.pad(part, [(0, n) for n in np.subtract(info.chunks, part.shape)])
+            chunk = np.ascontiguousarray(part.transpose(order), info.dtype.newbyteorder("<"))
+            content = chunk.reshape(-1).view(np.uint8)
+            key = "/".join(map(str, as_stored(index, info.axes, 0)))
+            writes.append(kvstore.write(key, codec.encode(content) if content.max() else None))
+        failures = [each.exception() for each in writes]
+        if (failure := next(filter(None, failures), None)) is not None:
+            raise failure
+
+    def is_readable(self, levels: range, shard: Index) -> bool:
+        try:
+            for number in levels:
+                self.read(number, self._layout.levels[number].grid.box(shard))
+        except ExportError:
+            return False
+        return True
 
     def read(self, level: int, box: Box) -> NDArray[Any]:
         with _explained("read back"):

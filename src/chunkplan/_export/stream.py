@@ -6,12 +6,14 @@ import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from chunkplan._export.feed import POLL_SECONDS, Feed, storable
 from chunkplan._export.layout import Layout
 from chunkplan._export.order import swept
 from chunkplan._export.pooling import PooledSource, Pooling
+from chunkplan._export.receipts import Receipts
 from chunkplan._export.spent import SpentInput
 from chunkplan._export.store import Arrays, bytes_on_disk
 from chunkplan._grid import Box, Index
@@ -62,6 +64,7 @@ class Stream:
         self._round, self._level = round_, round_.layout.levels[number := round_.levels[0]]
         self._arrays = Arrays(round_.folder, round_.layout, max(1, result.threads // sharers))
         self.feed = result
+        self._save_receipts = partial(Receipts(result.pipeline).save, round_.folder)
         self._pooling = Pooling(result.pipeline.engine._resources, self._level.info.dtype)
         if number:
             source = PooledSource(self._arrays, round_.layout, number, self._pooling)
@@ -94,6 +97,7 @@ class Stream:
         spent = SpentInput(self.feed, self._level.grid, lambda s: s in lately or is_finished(s))
 
         def on_next_written(shard: Index, size_bytes: int) -> None:
+            self._save_receipts()
             on_written(shard, size_bytes)
             lately[shard] = None
             if len(lately) > _MAX_OPEN:
@@ -116,6 +120,7 @@ class Stream:
         finally:
             for future, (shard, _) in under_way.items():
                 if future.done() and future.exception() is None:
+                    self._save_receipts()
                     on_written(shard, future.result())
 
     def _keep_busy(
@@ -132,6 +137,7 @@ class Stream:
         while True:
             self.feed.check_stopped()
             trimmer.trim_if_grown()
+            self._save_receipts()
             has_room = failure is None and len(under_way) < self._window
             if has_room and (shard := next(shards, None)) is not None:
                 request = self.feed.request(

@@ -55,5 +55,6 @@ def run_shown(export: Export, console: Console) -> Path:
             stack.callback(ended.set)
             threading.Thread(target=log, name="chunkplan-progress", daemon=True).start()
         path = export.run(lambda outline: print_outline(outline, console))
-    console.print(printable(f"Wrote {path} in {duration_text(time.monotonic() - began)}."))
+    wrote = f"Wrote {path} in {duration_text(time.monotonic() - began)}."
+    console.print("Nothing to do." if export.was_done else printable(wrote))
     return path

@@ -36,6 +36,8 @@ class Outline:
     """Labels and their texts: the result, chunks, bytes, time and free disk."""
     warnings: tuple[str, ...]
     is_resumed: bool
+    is_done: bool = False
+    """This same export is there, finished."""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 export.json       what is being exported, and in which layout
 image-ID/         the arrays, which become the destination
 image-ID.journal  the finished shards
+image-ID.receipts what servers sent for them
 lock              held by the one run that may change any of this
 run               that run's token, by which workers know that they are still wanted. It is touched
                   every second, by which other runs know of this one where locks do not work
@@ -28,19 +29,20 @@ from typing import IO, Any, NamedTuple
 
 from chunkplan._digest import digest
 from chunkplan._errors import ExportError, Occupied
+from chunkplan._export import receipts
 from chunkplan._export.journal import Journal
 from chunkplan._export.layout import Layout
 from chunkplan._export.litter import LITTER
 from chunkplan._files import has_locks, replace_file, take_lock
 
 SUFFIX = ".partial"
-_VERSION = 1
+_VERSION = 2
 _TOUCH_SECONDS = 1.0
 # Some drives keep times to within 2 s.
 _WATCH_SECONDS = 5.0
 _IMAGE = r"image-[0-9a-f]{32}"
 _OURS = re.compile(
-    rf"export\.json|{_IMAGE}(\.journal)?|lock|run|old|\.[0-9a-f]{{32}}\.tmp|{LITTER}"
+    rf"export\.json|{_IMAGE}(\.journal|\.receipts)?|lock|run|old|\.[0-9a-f]{{32}}\.tmp|{LITTER}"
 )
 
 
@@ -51,6 +53,8 @@ class Unfinished:
     layout: list[dict[str, Any]]
     image: str
     """Each has a folder of its own, so a worker that outlives its export cannot spoil the next."""
+    version: int = _VERSION
+    """1 is that of 0.1.0, whose chunks have no checksums."""
 
 
 class Token(NamedTuple):
@@ -87,7 +91,7 @@ class Workspace:
         """It raises `Occupied` for one that cannot be read."""
         try:
             saved = json.loads(self._state.read_bytes())
-            if saved.pop("version") > _VERSION:
+            if saved["version"] > _VERSION:
                 raise Occupied(
                     f"{self.folder} holds an unfinished export of a later release; upgrade to "
                     "resume it, or overwrite to start afresh"
@@ -188,8 +192,9 @@ class Workspace:
         self.clear()
         state = Unfinished(key, surroundings, layout.choices(), f"image-{uuid.uuid4().hex}")
         self.image(state).mkdir()
+        receipts.folder_of(self.image(state)).mkdir()
         self.journal_file(state).touch()
-        replace_file(self._state, json.dumps({"version": _VERSION} | asdict(state)).encode())
+        replace_file(self._state, json.dumps(asdict(state)).encode())
         return state
 
     def commit(self, state: Unfinished) -> None:

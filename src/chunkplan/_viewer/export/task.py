@@ -65,6 +65,8 @@ class Task(QObject):
             return f"The export to {name} was cancelled."
         if isinstance(self.outcome, Exception):
             return f"Not exported to {name}: {describe(self.outcome)}"
+        if self._export.was_done:
+            return f"Nothing to do: {self.order.path} is this same export, finished."
         return f"Exported {self.order.path}"
 
     def cancel(self) -> None:
@@ -78,7 +80,7 @@ class Task(QObject):
             self._found = error
 
     def _on_outline(self, outline: Outline) -> None:
-        self._untold = outline
+        self._untold = None if outline.is_done else outline
 
     def _tick(self) -> None:
         is_over = not self._thread.is_alive()
