@@ -7,7 +7,9 @@ import napari
 import numpy as np
 import pytest
 import tifffile
+import zarr
 from napari.layers import Labels
+from napari.utils import notifications
 from npe2 import PluginManager
 from qtpy.QtCore import Qt, QTimer
 from qtpy.QtWidgets import QApplication, QProgressDialog
@@ -196,6 +198,38 @@ def test_an_op_leaves_the_file_s_layer_and_both_follow_a_correction(tmp_path, vi
     user.enter(panel.axes, "cyx")
     assert len(views_in(viewer)) == 11
     assert_close(result.pipeline.read(), gaussian(DATA[0, 0], 2))
+
+
+def test_a_file_that_is_written_again_is_reloaded_on_request(
+    tmp_path, viewer, user, panel, until, monkeypatch
+):
+    def write(data):
+        zarr.create_array(tmp_path / "a.zarr", data=data, chunks=(1, 1, 8, 8), overwrite=True)
+
+    offers = []
+    monkeypatch.setattr(notifications.notification_manager, "dispatch", offers.append)
+    data = noise((2, 40, 24, 20))
+    write(data)
+    user.enter(panel.address, str(tmp_path / "a.zarr"))
+    user.enter(panel.axes, "czyx")
+    viewer.layers.selection.active = viewer.layers[0]
+    user.add("gaussian")
+    write(data := data[::-1])
+    viewer.dims.set_current_step(0, 0)
+    until(lambda: offers)
+    user.wait()
+    (offer,) = offers
+    assert offer.message.startswith("Changed since it was opened")
+    dict(offer.actions)["Reload"](None)
+    user.wait()
+    assert len(offers) == 1
+    *channels, result = views_in(viewer)
+    for view, expected in zip(channels, data, strict=True):
+        np.testing.assert_array_equal(np.asarray(view.layers[0].data), expected)
+    assert_close(np.asarray(result.layers[0].data), gaussian(data[0], user.ops[0].sigma))
+    # The result still follows its layer.
+    user.enter(panel.voxel_size, "1, 2, 0.5, 0.5")
+    assert tuple(result.layers[0].scale) == (2, 0.5, 0.5)
 
 
 def test_other_layers_can_be_corrected_too(viewer, engine, user, panel):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from chunkplan._errors import ChunkplanError, SourceError
@@ -16,6 +17,7 @@ from chunkplan._grid.info import channel_count
 from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.open import open_with
 from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.travel import reopened
 from chunkplan._viewer import layers
 from chunkplan._viewer.channels import MOST_CHANNEL_LAYERS, channel_title, colouring, is_rgb
 from chunkplan._viewer.inputs import inputs_fed_by
@@ -102,6 +104,18 @@ class OpenFile:
         labels = {
             name: _like(each, self.source.info(), source) for name, each in self._labels.items()
         }
+        self._replace(source, labels)
+
+    def _reload(self) -> None:
+        # The view tries for itself next, and says why it cannot.
+        with suppress(ChunkplanError):
+            source, *labels = (
+                reopened(Pipeline(each, engine=self._engine))._root
+                for each in (self.source, *self._labels.values())
+            )
+            self._replace(source, dict(zip(self._labels, labels, strict=True)))
+
+    def _replace(self, source: Source, labels: dict[str, Source]) -> None:
         parts, before = self._parts_of(source, labels), self._parts
         self.source, self._labels, self._parts = source, labels, parts
         views = dict(self._views)
@@ -135,6 +149,7 @@ class OpenFile:
 
         self._views[key], _files[view] = view, self
         view._signals.changed.connect(on_changed)
+        view._signals.reloading.connect(lambda: self._reload() if view in _files else None)
         return view
 
     def _parts_of(self, source: Source, labels: dict[str, Source]) -> dict[object, _Part]:

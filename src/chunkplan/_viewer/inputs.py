@@ -43,6 +43,7 @@ class Input:
         """The layer has changed in a way that the ops could not follow yet."""
         self.view._signals.names_changed.connect(self._catch_up)
         self.view._signals.changed.connect(self._on_view_changed)
+        self.view._signals.reloading.connect(self._reopen)
         _inputs[self.view] = self
 
     def follow(self, layer: Layer) -> None:

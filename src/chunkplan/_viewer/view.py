@@ -15,6 +15,7 @@ from chunkplan._graph.plan import Plan
 from chunkplan._kernels.cache import spares_interpreter
 from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.travel import reopened
 from chunkplan._viewer import layers
 from chunkplan._viewer.arrows import field_in, is_matched
 from chunkplan._viewer.badge import Notes
@@ -49,6 +50,8 @@ class Signals(QObject):
     moved = Signal()
     names_changed = Signal()
     """Before the view follows them."""
+    reloading = Signal()
+    """Before the view opens a source again, which the file that it shows may do for it."""
     changed = Signal()
     """The view's pipeline, layer or overlay is another, or it has closed."""
 
@@ -232,6 +235,17 @@ class View:
         except ChunkplanError as error:
             self._reporter.tell(self._live, f"it keeps its last result, because now {error}")
 
+    def _reload(self) -> None:
+        """Every view whose source has changed. The earlier ones feed the later."""
+        for view in every_view():
+            try:
+                if not view._is_closed and view.pipeline._node.ended is not None:
+                    view._signals.reloading.emit()
+                if not view._is_closed and view.pipeline._node.ended is not None:
+                    view.pipeline = reopened(view.pipeline)
+            except ChunkplanError as error:
+                view._reporter.tell(view._live, f"it cannot be reloaded: {error}")
+
     def _tick(self) -> bool:
         if self._link.take_news():
             self._signals.names_changed.emit()
@@ -240,6 +254,7 @@ class View:
         lead, has_told = self._live, True
         for each in self._panes.all:
             has_told &= self._reporter.catch_up(each, self._pipeline, self._confirm)
+        self._reporter.offer_reload(lead, self._pipeline, self._reload)
         has_told &= self._veil.catch_up(self._panes.title(self._pipeline))
         is_preview = lead.layer.visible and lead.is_coarse and bool(self._pipeline.ops)
         is_paused = self._pipeline.engine._driver.is_paused
