@@ -11,7 +11,7 @@ def cells_in(table):
 
 
 def test_plan_prints_each_stage(run):
-    chain = ["--op", "gaussian:sigma=2", "--op", "threshold:low=120"]
+    chain = ["--op", "gaussian:sigma=4,truncate=2", "--op", "threshold:low=120"]
     code, out, _ = run(
         "plan", "synthetic://cells", *chain, "--level", "1", "--box", "96,512:1536,:1024"
     )

@@ -1,6 +1,5 @@
 """Write sources, and read exports back, with libraries other than ours."""
 
-from collections import Counter
 
 import numpy as np
 import zarr
@@ -30,24 +29,24 @@ def files_in(folder):
     return {each.relative_to(folder).as_posix(): each.read_bytes() for each in files}
 
 
-def halved(array, factors, by_mode=False):
+def halved(array, factors, taken=None):
     """Box by box, from the voxels that exist."""
     result = np.empty([-(-n // f) for n, f in zip(array.shape, factors, strict=True)], array.dtype)
     for at in np.ndindex(result.shape):
         box = array[tuple(slice(i * f, (i + 1) * f) for i, f in zip(at, factors, strict=True))]
-        if by_mode:
-            counts = Counter(box.ravel().tolist())
-            result[at] = min(counts, key=lambda value: (-counts[value], value))
+        if taken is not None:
+            result[at] = box[tuple(min(taken, side - 1) for side in box.shape)]
         else:
             mean = sum(box.ravel().tolist()) / box.size
             result[at] = round(mean) if array.dtype.kind in "iu" else mean
     return result
 
 
-def pyramid_of(array, count, by_mode=False):
+def pyramid_of(array, count, is_sampled=False):
     levels = [array]
     while len(levels) < count:
-        levels.append(halved(levels[-1], (2,) * array.ndim, by_mode))
+        taken = (len(levels) - 1) % 2 if is_sampled else None
+        levels.append(halved(levels[-1], (2,) * array.ndim, taken))
     return levels
 
 

@@ -32,7 +32,7 @@ def test_a_dry_run_shows_the_plan_and_writes_nothing(export, tmp_path):
 def test_a_source_with_ops_then_a_recipe_over_it(export, tmp_path):
     options = ("--box", "4:,:", "--pyramid-levels", "2", "--chunks", "4", "--shards", "8x12")
     assert export("in.zarr", "out.zarr", "--op", "threshold:low=100", *options)[0] == 0
-    assert_holds("out.zarr", pyramid_of((ARRAY[4:] >= 100).astype(np.uint8), 2, by_mode=True))
+    assert_holds("out.zarr", pyramid_of((ARRAY[4:] >= 100).astype(np.uint8), 2, is_sampled=True))
     assert zarr.open_array("out.zarr/0").shards == (8, 12)
 
     cp.Pipeline.load("out.zarr").save("recipe.yaml")

@@ -42,14 +42,21 @@ def test_chunks_smaller_than_shards_are_exact_at_every_level_on_eight_threads(
 
 
 @VERSIONS
-def test_labels_are_pooled_by_mode_and_marked_as_labels(engine, tmp_path, version):
+def test_labels_are_sampled_and_marked_as_labels(engine, tmp_path, version):
     array = np.where(noise((17, 17)) < 125, 10, 200).astype(np.uint32)
     p = cp.Pipeline(cp.open(array, kind="label"), engine=engine)
     path = cp.export(p, tmp_path / "labels.zarr", levels=3, ome_version=version)
-    assert_holds(path, pyramid_of(array, 3, by_mode=True))
+    assert_holds(path, pyramid_of(array, 3, is_sampled=True))
     assert all(set(np.unique(level)) == {10, 200} for level in levels_of(path))
     assert validated(path, version, "ImageLabel").ome_attributes.image_label is not None
     assert cp.open(path).info().kind == "label"
+
+
+def test_specks_keep_their_share_of_a_mask_at_every_level(engine, tmp_path):
+    p = cp.Pipeline(noise((515, 515)), [cp.ops.Threshold(230)], engine=engine)
+    shares = [each.mean() for each in levels_of(cp.export(p, tmp_path / "mask.zarr", levels=5))]
+    assert 0.05 < shares[0] < 0.15
+    assert shares == pytest.approx([shares[0]] * 5, rel=0.3)
 
 
 @VERSIONS
@@ -90,7 +97,7 @@ def test_scales_offsets_units_and_channel_names(engine, tmp_path, version):
 def test_a_box_of_a_coarser_level_keeps_its_place(engine, tmp_path):
     coarse = noise((12, 16))
     source = cp.open([noise((24, 32)), coarse], voxel_size=0.5, units="um")
-    p = cp.Pipeline(source, [maximum(1)], engine=engine)
+    p = cp.Pipeline(source, [maximum(1, any_level=True)], engine=engine)
     path = cp.export(p, tmp_path / "part.zarr", 1, np.s_[3:10, 5:])
     assert_holds(path, [maximum_reference(coarse, 1)[3:10, 5:]])
     info = cp.open(path).info()

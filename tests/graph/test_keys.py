@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import pytest
-import zarr
 from scipy import interpolate
 
 import chunkplan as cp
@@ -176,7 +175,7 @@ def test_every_way_to_compute_looks_again(engine, monkeypatch, tmp_path, how):
     p.read(0, np.s_[:8])
     change()
     ways = {
-        "export": lambda: zarr.open_array(cp.export(p, tmp_path / "a.zarr") / "0")[...].sum(),
+        "export": lambda: cp.Pipeline(cp.export(p, tmp_path / "a.zarr")).read().sum(),
         "reduce": p.reduce,
         "dask": lambda: lazy.compute().sum(),
         "dask by blocks": lambda: lazy.sum().compute(),

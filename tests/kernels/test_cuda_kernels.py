@@ -162,19 +162,20 @@ def test_a_gaussian_has_the_same_bits_on_each_side_of_every_limit(gpu, make_engi
     def blur(radius):
         return ops.Gaussian((radius / 4, min(radius, 17) / 4))
 
-    data, engine = noise((37, 40), np.float32), make_engine("cuda")
+    # Taps that reach past the volume are folded, so it is longer than the widest filter.
+    data, engine = noise((400, 40), np.float32), make_engine("cuda")
     widest = next(r for r in range(150, 400) if kinds(program_of([blur(r + 1)], data)) == [0, 1])
     limits = {1: [2], 16: [2], 17: [1, 1], widest: [1, 1], widest + 1: [0, 1]}
     for radius, launches in limits.items():
         assert check_bits(gpu, blur(radius), "float32", (37, 9), batch=1) == launches
         whole = cp.Pipeline(data, [blur(radius)], engine=engine).read()
         assert_close(whole, gaussian(data, (radius / 4, min(radius, 17) / 4)))
-        parts = cp.Pipeline(data, [blur(radius)], (20, 13), engine=engine).read()
+        parts = cp.Pipeline(data, [blur(radius)], (210, 13), engine=engine).read()
         assert parts.tobytes() == whole.tobytes()
 
 
 def test_a_sigma_from_nothing_to_very_wide_needs_few_kernels():
-    data = noise((3, 3, 3))
+    data = np.broadcast_to(np.uint8(0), (4000,) * 3)
     programs = (program_of([ops.Gaussian(s)], data) for s in np.geomspace(0.2, 500, 60))
     assert len({group.variant.key for each in programs for group in groups_of(each)}) <= 6
 

@@ -4,7 +4,6 @@ import json
 
 import numpy as np
 import pytest
-import tifffile
 from skimage.filters import threshold_otsu
 
 import chunkplan as cp
@@ -19,7 +18,7 @@ KEEP = DATA[0] > 40
 
 def named(path, names=("DAPI", "GFP")):
     metadata = {"axes": "CYX", "Channel": {"Name": list(names)}}
-    tifffile.imwrite(path / "cells.ome.tif", DATA, metadata=metadata)
+    pytest.importorskip("tifffile").imwrite(path / "cells.ome.tif", DATA, metadata=metadata)
     return cp.open(path / "cells.ome.tif")
 
 

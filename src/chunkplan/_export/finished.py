@@ -43,7 +43,7 @@ def contents_in(record: dict[str, Any]) -> dict[str, Any]:
 
 def layout_in(contents: dict[str, Any], info: ArrayInfo, usual: Layout) -> Layout:
     if not contents:
-        return Layout(usual.version, usual.levels, has_checksums=False)
+        return restored(info, usual.version, usual.choices(), has_checksums=False)
     return restored(info, usual.version, contents["layout"], has_checksums=contents["checksums"])
 
 

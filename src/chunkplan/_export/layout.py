@@ -38,6 +38,8 @@ class Level:
     """What is written, and resumed, as one. Version 0.4 keeps each of its chunks in a file."""
     factors: Shape
     """The voxels of the level before, per voxel of this one."""
+    taken: Shape | None = None
+    """Which of those a mask or labels take, on each axis. None if all are pooled."""
 
     @property
     def grid(self) -> ChunkGrid:
@@ -103,7 +105,8 @@ def restored(
         factors = tuple(each["factors"])
         info = replace(Regrid(factors).result_info(info), chunks=each["chunks"])
         levels.append(Level(info, tuple(each["shards"]), factors))
-    return Layout(version, tuple(levels), has_checksums)
+    # 0.1.0 took the mode, and one pyramid must not mix the two.
+    return Layout(version, _sampled(levels) if has_checksums else tuple(levels), has_checksums)
 
 
 def chosen(info: ArrayInfo, options: Options, tile: Shape, budget_bytes: int) -> Layout:
@@ -126,7 +129,17 @@ def chosen(info: ArrayInfo, options: Options, tile: Shape, budget_bytes: int) ->
         smaller = _fitted(*pyramid[1], chunks, tuple(map(operator.floordiv, shards, first_factors)))
         levels[1] = smaller if _are_paired(levels[0], smaller) else levels[1]
     _check_size(levels[0], budget_bytes)
-    return Layout(options.version, tuple(levels))
+    return Layout(options.version, _sampled(levels))
+
+
+def _sampled(levels: Sequence[Level]) -> tuple[Level, ...]:
+    """The mode would lose thin things. Halvings take the first and second voxel in turn, so that
+    a sample stays near the middle of its box."""
+    if levels[0].info.kind == "image":
+        return tuple(levels)
+    halved = np.array([level.factors for level in levels]) > 1
+    taken = halved & (halved.cumsum(0) % 2 == 0)
+    return tuple(replace(a, taken=tuple(map(int, b))) for a, b in zip(levels, taken, strict=True))
 
 
 def _check_size(level: Level, budget_bytes: int) -> None:

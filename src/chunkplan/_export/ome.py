@@ -70,6 +70,7 @@ def _write(file: Path, content: dict[str, Any]) -> None:
 def _multiscale(layout: Layout, name: str) -> dict[str, Any]:
     finest = layout.levels[0].info
     units = as_stored(finest.units, finest.axes, None)
+    of_labels = "mode" if layout.levels[0].taken is None else "nearest"
     return {
         "name": redacted(name, is_address=True),
         "axes": list(map(_axis, stored_axes(finest.axes), units)),
@@ -77,8 +78,8 @@ def _multiscale(layout: Layout, name: str) -> dict[str, Any]:
             {"path": str(number), "coordinateTransformations": _transformations(level.info)}
             for number, level in enumerate(layout.levels)
         ],
-        "type": "mean" if finest.kind == "image" else "mode",
-        "metadata": {"description": "Each level is pooled from the one before."},
+        "type": "mean" if finest.kind == "image" else of_labels,
+        "metadata": {"description": "Each level is made from the one before."},
     }
 
 

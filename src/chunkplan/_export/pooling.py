@@ -1,4 +1,4 @@
-"""Make a level from the one before: the mean for an image, the mode for labels and masks."""
+"""Make a level from the one before: the mean for an image, a sample for labels and masks."""
 
 from __future__ import annotations
 
@@ -52,6 +52,8 @@ class Pooling:
 
     def pooled(self, voxels: NDArray[Any], level: Level) -> NDArray[Any]:
         """`voxels` are of the level before. At an odd end only those that exist count."""
+        if level.taken is not None:
+            return _sample(voxels, level.factors, level.taken)
         if voxels.dtype.kind == "c":
             parts = [self.pooled(part.copy(), level) for part in (voxels.real, voxels.imag)]
             return np.stack(parts, -1).view(voxels.dtype)[..., 0]
@@ -76,6 +78,15 @@ class Pooling:
             # It is raised only once the pooling has moved to the CPU.
             with suppress(Retry):
                 return self._placement.run(work, Report(), None, is_alone=True)
+
+
+def _sample(voxels: NDArray[Any], factors: Shape, taken: Shape) -> NDArray[Any]:
+    for axis, (factor, first) in enumerate(zip(factors, taken, strict=True)):
+        if factor > 1:
+            voxels = voxels.take(
+                np.arange(0, voxels.shape[axis], factor) + first, axis, mode="clip"
+            )
+    return voxels
 
 
 def _wide_mean(voxels: NDArray[Any], factors: Shape) -> NDArray[Any]:
