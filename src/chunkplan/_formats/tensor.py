@@ -32,7 +32,7 @@ _MAX_BYTES_LEFT = 2**15
 # A network drive answers late, so reads wait side by side.
 _FILE_READS_AT_ONCE = 16
 # Of a region's files at least this many are checked, and one for each so many bytes.
-_MIN_FILES_CHECKED = 256
+_MIN_FILES_CHECKED = 64
 _BYTES_PER_FILE_CHECKED = 2**15
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import operator
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
@@ -25,7 +24,7 @@ from chunkplan._graph.stage import Stage
 from chunkplan._graph.versions import Version, checksum, collecting, spread
 from chunkplan._graph.work import Batch, Resources, Work
 from chunkplan._grid import Box, ChunkGrid, Index, Shape
-from chunkplan._grid.box import hull, overlaps, whole
+from chunkplan._grid.box import overlaps, whole
 from chunkplan._grid.strided import cut_slice
 
 # Where chunks are smaller than what is decoded for them, they are read a tract at a time.
@@ -41,6 +40,11 @@ _MAX_REQUESTS = 32
 SOURCE_NAME = "source"
 
 Region: TypeAlias = tuple[slice, ...]
+_Checksum: TypeAlias = tuple[Index, Index, int]
+"""Of the voxels from a start to a stop."""
+_Checks: TypeAlias = dict[Hashable, Callable[[], None]]
+_Record: TypeAlias = tuple[_Checks, _Checks, tuple[_Checksum, ...]]
+"""Of one call: its checks of files and of servers, and the checksums of an array in memory."""
 
 
 def source_stage(
@@ -134,16 +138,17 @@ class _SourceWork(Work):
             return
         with self._version.guarding():
             box = self._grid.span_box(span)
-            found = self._version.evidence_for(self._key, span)
-            for check in {k: c for each in found for k, c in each.files.items()}.values():
+            found: list[_Record] = self._version.records_under(self._key, span)
+            for check in {k: c for files, _, _ in found for k, c in files.items()}.values():
                 check()
-            for slab, was in (pair for each in found for pair in each.checksums):
+            for start, stop, was in (each for _, _, checksums in found for each in checksums):
+                slab = Box(start, stop)
                 if overlaps(slab, box) and _checksum(self._read([slab], np.empty)[0]) != was:
                     raise Changed(f"{self._source._name} has been edited since it was first read")
             if not asks_servers:
                 return
             self._version.doubted_at = time.monotonic()
-            if requests := {k: c for each in found for k, c in each.requests.items()}:
+            if requests := {k: c for _, asked, _ in found for k, c in asked.items()}:
                 with ThreadPoolExecutor(_MAX_REQUESTS, "chunkplan-checker") as pool:
                     list(pool.map(operator.call, spread(list(requests.values()), _MAX_REQUESTS)))
 
@@ -152,11 +157,11 @@ class _SourceWork(Work):
             arrays = self._read_spans(spans)
             for check in evidence.files.values():
                 check()
+        checksums: list[_Checksum] = []
         if self._source._is_in_memory:
             for span, array in zip(spans, arrays, strict=True):
-                evidence.checksums += _checksums(array, self._grid.span_box(span))
-        evidence.span = functools.reduce(hull, spans)
-        version.remember(self._key, evidence)
+                checksums += _checksums(array, self._grid.span_box(span))
+        version.remember(self._key, spans, (evidence.files, evidence.requests, tuple(checksums)))
         return arrays
 
     def _read_spans(self, spans: Sequence[Box]) -> list[NDArray[Any]]:
@@ -206,7 +211,7 @@ class _SourceWork(Work):
         return arrays
 
 
-def _checksums(array: NDArray[Any], box: Box) -> Iterator[tuple[Box, int]]:
+def _checksums(array: NDArray[Any], box: Box) -> Iterator[_Checksum]:
     """Slab by slab, so that a small read has little to check."""
     axis = next((axis for axis, side in enumerate(box.shape) if side > 1), 0)
     rows = array.reshape(box.shape[axis], -1)
@@ -216,7 +221,7 @@ def _checksums(array: NDArray[Any], box: Box) -> Iterator[tuple[Box, int]]:
     for first in range(0, len(rows), count):
         start[axis] = box.start[axis] + first
         stop[axis] = min(start[axis] + count, box.stop[axis])
-        yield Box(start, stop), _checksum(rows[first : first + count])
+        yield tuple(start), tuple(stop), _checksum(rows[first : first + count])
 
 
 def _checksum(array: NDArray[Any]) -> int:

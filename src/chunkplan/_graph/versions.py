@@ -6,17 +6,21 @@ it, and the source has to be opened again, under a new token.
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
+
 from chunkplan._errors import Changed
-from chunkplan._grid import Box, SpanMap
+from chunkplan._grid import Box
+from chunkplan._grid.box import hull
 
 _T = TypeVar("_T")
 MAX_REMEMBERED = 2**14
@@ -30,13 +34,10 @@ class Evidence:
     """How to tell whether what one call read is still so. A check raises if it is not."""
 
     version: Version
-    span: Box = field(default_factory=lambda: Box((), ()))
     files: dict[Hashable, Callable[[], None]] = field(default_factory=dict)
     """Checks that are quick."""
     requests: dict[Hashable, Callable[[], None]] = field(default_factory=dict)
     """Checks that ask a server."""
-    checksums: list[tuple[Box, int]] = field(default_factory=list)
-    """Of the voxels of an array in memory."""
 
     def cached(self, key: Hashable, load: Callable[[], _T]) -> _T:
         """Load a shard's index once for a version, however many threads want it."""
@@ -61,6 +62,30 @@ class _IndexEntry:
     nbytes: int = 0
 
 
+class _Log:
+    """A record for each of a stage's latest calls, in a ring. A repeated call keeps its first."""
+
+    def __init__(self, ndim: int) -> None:
+        self._bounds = np.empty((MAX_REMEMBERED, 2, ndim), np.int64)
+        self._records: dict[int, Any] = {}
+        self._slots: OrderedDict[Hashable, int] = OrderedDict()
+
+    def add(self, spans: Sequence[Box], record: Any) -> None:
+        if (key := tuple((each.start, each.stop) for each in spans)) in self._slots:
+            return
+        is_full = len(self._slots) == MAX_REMEMBERED
+        slot = self._slots.popitem(last=False)[1] if is_full else len(self._slots)
+        around = functools.reduce(hull, spans)
+        self._slots[key] = slot
+        self._bounds[slot] = around.start, around.stop
+        self._records[slot] = record
+
+    def under(self, span: Box) -> list[Any]:
+        bounds = self._bounds[: len(self._slots)]
+        overlap = ((bounds[:, 0] < span.stop) & (bounds[:, 1] > span.start)).all(1)
+        return [self._records[slot] for slot in np.flatnonzero(overlap).tolist()]
+
+
 class Version:
     """A source as it has been since it was opened. Sources that show the same voxels share one."""
 
@@ -76,10 +101,7 @@ class Version:
         self._firsts: OrderedDict[Hashable, Any] = OrderedDict()
         self._indexes: OrderedDict[Hashable, _IndexEntry] = OrderedDict()
         self._index_bytes = 0
-        self._evidence: OrderedDict[tuple[str, Box], Evidence] = OrderedDict()
-        self._unsorted: set[tuple[str, Box]] = set()
-        """The keys of `_evidence` that are not yet in `_by_stage`."""
-        self._by_stage: dict[str, SpanMap[Evidence]] = defaultdict(SpanMap)
+        self._logs: dict[str, _Log] = {}
 
     def __reduce__(self) -> tuple[type[Version], tuple[()]]:
         """Another process holds none of its chunks."""
@@ -103,24 +125,15 @@ class Version:
                 self._firsts.popitem(last=False)
         return first
 
-    def remember(self, stage_key: str, evidence: Evidence) -> None:
-        key = stage_key, evidence.span
+    def remember(self, stage_key: str, spans: Sequence[Box], record: Any) -> None:
         with self._lock:
-            if self._evidence.setdefault(key, evidence) is evidence:
-                self._unsorted.add(key)
-            if len(self._evidence) > MAX_REMEMBERED:
-                key, oldest = self._evidence.popitem(last=False)
-                if key not in self._unsorted:
-                    self._by_stage[key[0]].remove(oldest)
-                self._unsorted.discard(key)
+            if stage_key not in self._logs:
+                self._logs[stage_key] = _Log(len(spans[0].start))
+            self._logs[stage_key].add(spans, record)
 
-    def evidence_for(self, stage_key: str, span: Box) -> list[Evidence]:
-        """For a read that begins. Sorting is left until now, as most sources are never asked."""
+    def records_under(self, stage_key: str, span: Box) -> list[Any]:
         with self._lock:
-            while self._unsorted:
-                key = self._unsorted.pop()
-                self._by_stage[key[0]].add(self._evidence[key])
-            return self._by_stage[stage_key].overlapping(span)
+            return self._logs[stage_key].under(span) if stage_key in self._logs else []
 
     def index_entry(self, key: Hashable) -> _IndexEntry:
         with self._lock:
