@@ -1,6 +1,5 @@
 """Write sources, and read exports back, with libraries other than ours."""
 
-
 import numpy as np
 import zarr
 

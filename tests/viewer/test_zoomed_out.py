@@ -77,7 +77,8 @@ def test_a_costly_view_shows_the_source_dimmed_and_stops_until_it_is_confirmed(
     assert (view.question, len(gate.calls), len(viewer.layers)) == (None, 64, 1)
     until(user.widget.confirm_button.isHidden)
     expected = ndimage.maximum_filter(data, 3)[:: 2**level, :: 2**level] > 50
-    np.testing.assert_array_equal(shown(view)[0], expected)
+    pixels, _, box = shown(view)
+    np.testing.assert_array_equal(pixels, expected[box])
 
 
 def test_the_veil_covers_only_what_is_not_computed_and_goes_with_its_view(
