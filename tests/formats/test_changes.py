@@ -119,7 +119,7 @@ def test_a_store_that_has_gone_is_an_error_and_leaves_no_trace(path, target, eng
     np.testing.assert_array_equal(rows(p), OLD)
 
 
-@pytest.mark.parametrize(
+each_library = pytest.mark.parametrize(
     "wrap",
     [
         zarr.open_array,
@@ -130,6 +130,9 @@ def test_a_store_that_has_gone_is_an_error_and_leaves_no_trace(path, target, eng
     ],
     ids=["zarr-python", "dask", "tensorstore", "xarray", "xarray with dask"],
 )
+
+
+@each_library
 def test_so_is_one_behind_another_library_s_array(path, engine, wrap):
     zarr.create_group(path.parent)
     in_zarr(path, OLD, dimension_names=["y", "x"])
@@ -219,6 +222,16 @@ def test_a_store_of_another_shape_has_to_be_opened_again(path, target, engine):
     for _ in range(2):
         with pytest.raises(cp.ChunkplanError, match="has changed since it was opened"):
             p.read()
+
+
+@each_library
+def test_a_rewrite_is_noticed_behind_another_library_s_array(path, engine, wrap):
+    zarr.create_group(path.parent)
+    in_zarr(path, OLD, dimension_names=["y", "x"])
+    p = opened(wrap(path), engine)
+    p.read(0, TOP)
+    zarr.open_array(path)[...] = NEW
+    np.testing.assert_array_equal(p.read(), NEW)
 
 
 def test_a_dask_array_keeps_to_one_version(path, target, engine, monkeypatch):

@@ -20,6 +20,7 @@ from chunkplan._formats.watch import gone, watch_file
 from chunkplan._formats.zarr.array import keys_of
 from chunkplan._graph.source import Files
 from chunkplan._graph.versions import current_evidence
+from chunkplan._grid import Shape
 
 # What a tensorstore's spec says of which voxels it shows, rather than of how it fetches them.
 _CHOOSING = (
@@ -40,6 +41,12 @@ class Backing(NamedTuple):
     files: Files
     is_sure: bool = True
     """False if its voxels could change with no trace in those files."""
+
+
+class _Layout(NamedTuple):
+    keys: Keys
+    file_shape: Shape
+    itemsize: int
 
 
 def backing_of(array: Any) -> Backing | None:
@@ -72,6 +79,7 @@ class Watcher:
         self._path = path = backing.files.paths[0] if backing else None
         files = [path / name for name in _METADATA.values()] if path else []
         self._metadata = next(filter(Path.is_file, files), None)
+        self._layout = _layout_of(array) if self._metadata else None
 
     def __reduce__(self) -> tuple[type[Watcher], tuple[Any]]:
         """An array may reach a worker as another kind."""
@@ -80,14 +88,17 @@ class Watcher:
     def watch(self, regions: Sequence[Region]) -> None:
         """Before they are read."""
         for each in self._wrapped:
-            # Which part of it dask reads is not known.
-            each.watch([])
+            # Which part of it dask or xarray reads can be told only if they keep its shape.
+            is_alike = getattr(each._array, "shape", None) == getattr(self._array, "shape", ())
+            each.watch(regions if is_alike else [])
         if self._is_tensorstore:
             load_tensorstore()
         if self._metadata is not None:
             watch_file(self._metadata)
-            if self._is_zarr:
-                _watch_zarr(self._array, str(self._path), regions)
+            if self._layout is not None:
+                for region in regions:
+                    size = math.prod(shape_of(region)) * self._layout.itemsize
+                    watch_region(str(self._path), *self._layout[:2], region, size)
         # A file that is open stays readable when it is moved.
         elif self._path is not None and self._path.is_file():
             watch_file(self._path)
@@ -106,13 +117,24 @@ def _wrapped_by(array: Any) -> list[Any]:
     return [layers[name].get(name) for name in layers if str(name).startswith("original-")]
 
 
-def _watch_zarr(array: Any, folder: str, regions: Sequence[Region]) -> None:
-    metadata = array.metadata
-    is_v2 = metadata.zarr_format == 2
-    keys = Keys("", metadata.dimension_separator) if is_v2 else keys_of(metadata.to_dict())
-    for region in regions:
-        size = math.prod(shape_of(region)) * array.dtype.itemsize
-        watch_region(folder, keys, array.shards or array.chunks, region, size)
+def _layout_of(array: Any) -> _Layout | None:
+    """None if its voxels' places do not tell their files."""
+    if "tensorstore.TensorStore" in _kinds_of(array):
+        spec = array.spec().to_json()
+        is_moved = "output" in spec.get("transform", {}) or any(array.origin)
+        if is_moved or spec["driver"] not in ("zarr3", "zarr", "n5"):
+            return None
+        driver, metadata = spec["driver"], spec["metadata"]
+        file_shape, dtype = array.chunk_layout.write_chunk.shape, array.dtype.numpy_dtype
+    elif "zarr.Array" in _kinds_of(array):
+        driver = "zarr" if array.metadata.zarr_format == 2 else "zarr3"
+        metadata = array.metadata.to_dict()
+        file_shape, dtype = array.shards or array.chunks, array.dtype
+    else:
+        return None
+    separator = "/" if driver == "n5" else metadata.get("dimension_separator", ".")
+    keys = keys_of(metadata) if driver == "zarr3" else Keys("", separator)
+    return _Layout(keys, file_shape, dtype.itemsize)
 
 
 def _check_remote_zarr(array: Any) -> None:
