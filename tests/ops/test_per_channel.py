@@ -112,7 +112,7 @@ def test_statistics_are_each_channel_s_own(make_engine, tmp_path):
         assert ends == pytest.approx(np.percentile(channel, [5, 90]))
     assert ops.Threshold.otsu(p, box=np.s_[1]).low == threshold.low["GFP"]
     unnamed = cp.Pipeline(cp.open(DATA * np.uint16([[[1]], [[0]]]), "cyx"), engine=p.engine)
-    with pytest.raises(cp.ChunkplanError, match="in channel 1, every voxel is 0"):
+    with pytest.raises(cp.ChunkplanError, match=r"in channel 1, every voxel is 0.*SelectChannel"):
         ops.Threshold.otsu(unnamed)
 
 

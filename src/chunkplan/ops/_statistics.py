@@ -106,7 +106,8 @@ def for_each_channel(
         except InputError as error:
             if channel.box == values.box:
                 raise
-            raise InputError(f"in channel {key!r}, {error}") from None
+            fix = "take a box where it has detail, or put SelectChannel first"
+            raise InputError(f"in channel {key!r}, {error}; {fix}") from None
     columns = zip(*found.values(), strict=True)
     return [plain_if_one(dict(zip(found, each, strict=True))) for each in columns]
 
