@@ -106,6 +106,7 @@ def test_invert_does_not_guess(data, op):
         (FLOATS, [ops.Clip(0, 1)], "Scale(255)"),
         (BYTES, [ops.Scale(-1)], "Normalize(-255, 0) and Scale(255)"),
         (WORDS, [ops.Invert()], "Scale(0.0038911)"),
+        (WORDS, [ops.Scale(255 / 4095), ops.Invert()], "white as its maximum"),
         (WORDS, [ops.Invert(4095)], "Clip(0, 255)"),
         (WORDS, [UNIT, ops.Scale(65535)], "Clip(0, 255)"),
     ],

@@ -246,7 +246,10 @@ class Cast(_Pointwise):
         if basis >= Basis.WIDTH and kept < 1.5 and low < high:
             harm = f"leave at most two values; {fix}, or use Threshold for a mask"
         elif basis is Basis.FILLED and kept < _MIN_KEPT_SHARE * (high - low):
-            harm = f"clamp most of that; {fix}, or Clip({room.low}, {room.high}) to clamp"
+            harm = (
+                f"clamp most of that; {fix}, or Clip({room.low}, {room.high}) to clamp. If an "
+                "Invert has set that range, give it the image's white as its maximum"
+            )
         else:
             return
         raise InputError(
