@@ -3,6 +3,7 @@
 import shutil
 import threading
 from fractions import Fraction
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -109,6 +110,19 @@ def test_an_absence_that_was_read_before_is_not_exported(store, server, out, eng
     assert not p.read(0, np.s_[:8]).any()
     server.faults.clear()
     assert_is_of(cp.export(p, out, **LAYOUT), DATA)
+
+
+@pytest.mark.parametrize("touch", ["chmod", "link"])
+def test_it_carries_on_if_its_source_s_files_are_only_touched_by_a_backup(
+    store, out, export, midway, touch
+):
+    def back_up():
+        for number, file in enumerate(filter(Path.is_file, store.rglob("*"))):
+            file.chmod(0o640) if touch == "chmod" else (out.parent / str(number)).hardlink_to(file)
+
+    midway(back_up)
+    export(store)
+    assert_is_of(out, DATA)
 
 
 def test_what_was_written_from_a_source_that_then_changed_is_discarded(

@@ -225,6 +225,19 @@ def test_a_store_of_another_shape_has_to_be_opened_again(path, target, engine):
 
 
 @each_library
+@pytest.mark.parametrize("view", [lambda a: a[2:, 1:], lambda a: a.T[1:]], ids=["crop", "turn"])
+def test_a_rewrite_is_noticed_behind_a_view(path, engine, wrap, view):
+    zarr.create_group(path.parent)
+    in_zarr(path, OLD, dimension_names=["y", "x"])
+    if isinstance(array := wrap(path), zarr.Array):
+        array = da.from_zarr(array)
+    p = opened(view(array), engine)
+    p.read(0, np.s_[:4])
+    zarr.open_array(path)[...] = NEW
+    np.testing.assert_array_equal(p.read(), view(NEW))
+
+
+@each_library
 def test_a_rewrite_is_noticed_behind_another_library_s_array(path, engine, wrap):
     zarr.create_group(path.parent)
     in_zarr(path, OLD, dimension_names=["y", "x"])

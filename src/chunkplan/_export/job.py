@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from distributed import Client
 
 _log = logging.getLogger("chunkplan")
+_MAX_FALSE_ALARMS = 20
 
 
 class Export:
@@ -93,7 +94,7 @@ class Export:
                 if on_outline is not None:
                     on_outline(self._outline(workspace, situation))
                 if not situation.is_done:
-                    self._carry_out(workspace, situation)
+                    situation = self._carry_through(workspace, situation)
                 if not situation.spares_workspace:
                     workspace.clear()
         self._meter.begin(*[situation.layout.nbytes] * 2)
@@ -138,6 +139,20 @@ class Export:
         rows = outline_rows(layout, plan, estimate, done_share, situation.runner.engines, free)
         return Outline(workspace.destination, rows, tuple(warnings), situation.resumed is not None)
 
+    def _carry_through(self, workspace: Workspace, situation: Situation) -> Situation:
+        """A backup's hard link or a new permission looks like a change, until files are listed."""
+        for _ in range(_MAX_FALSE_ALARMS):
+            try:
+                self._carry_out(workspace, situation)
+            except ExportError as error:
+                if not isinstance(error.__cause__, _FalseAlarm):
+                    raise
+                situation = self._assess(workspace, is_thorough=True)
+            else:
+                return situation
+        self._carry_out(workspace, situation)
+        return situation
+
     def _carry_out(self, workspace: Workspace, situation: Situation) -> None:
         layout, pipeline = situation.layout, situation.feed.pipeline
         noted = record.record_of(pipeline, situation.key, len(layout.levels), workspace.destination)
@@ -166,10 +181,11 @@ class Export:
         ):
             try:
                 self._write(situation, journal, token)
-            except ChunkError:
-                if pipeline._node.ended is not None:
-                    self._check_unchanged(situation, receipts, image)
-                raise
+            except ChunkError as error:
+                if pipeline._node.ended is None:
+                    raise
+                self._check_unchanged(situation, receipts, image)
+                raise _FalseAlarm(str(error)) from error
             self._meter.announce("Finishing")
             name = pipeline.name or workspace.destination.name.partition(".")[0]
             channels = record.channels_of(pipeline, situation.feed.box)
@@ -227,6 +243,10 @@ class Export:
 
 class _Spoilt(ExportError):
     """Its shards may mix two versions of a source."""
+
+
+class _FalseAlarm(ChunkError):
+    """A source seemed to change, but its files have the sizes and times that they had."""
 
 
 def _fails_to_open(pipeline: Pipeline) -> bool:

@@ -34,6 +34,7 @@ _METADATA = {
     "neuroglancer_precomputed": "info",
 }
 """By tensorstore's name for the format."""
+_STEPS_PER_AXIS = 4
 _REMOTE_STORES = {"zarr.FsspecStore", "zarr.ObjectStore"}
 
 
@@ -47,6 +48,9 @@ class _Layout(NamedTuple):
     keys: Keys
     file_shape: Shape
     itemsize: int
+    shape: Shape
+    is_whole: bool
+    """False for a crop or a transposition, whose voxels' places do not tell their files."""
 
 
 def backing_of(array: Any) -> Backing | None:
@@ -85,20 +89,23 @@ class Watcher:
         """An array may reach a worker as another kind."""
         return Watcher, (self._array,)
 
-    def watch(self, regions: Sequence[Region]) -> None:
-        """Before they are read."""
+    def watch(self, regions: Sequence[Region] | None) -> None:
+        """Before they are read. None stands for regions that are not known."""
         for each in self._wrapped:
             # Which part of it dask or xarray reads can be told only if they keep its shape.
             is_alike = getattr(each._array, "shape", None) == getattr(self._array, "shape", ())
-            each.watch(regions if is_alike else [])
+            each.watch(regions if is_alike else None)
         if self._is_tensorstore:
             load_tensorstore()
         if self._metadata is not None:
             watch_file(self._metadata)
-            if self._layout is not None:
-                for region in regions:
-                    size = math.prod(shape_of(region)) * self._layout.itemsize
-                    watch_region(str(self._path), *self._layout[:2], region, size)
+            if (layout := self._layout) is not None:
+                folder = str(self._path)
+                for region in regions if regions and layout.is_whole else ():
+                    size = math.prod(shape_of(region)) * layout.itemsize
+                    watch_region(folder, layout.keys, layout.file_shape, region, size)
+                if regions is None or not layout.is_whole:
+                    watch_region(folder, layout.keys, layout.file_shape, _all_over(layout.shape), 0)
         # A file that is open stays readable when it is moved.
         elif self._path is not None and self._path.is_file():
             watch_file(self._path)
@@ -117,14 +124,20 @@ def _wrapped_by(array: Any) -> list[Any]:
     return [layers[name].get(name) for name in layers if str(name).startswith("original-")]
 
 
+def _all_over(shape: Shape) -> Region:
+    return tuple(slice(0, side, max(1, (side - 1) // _STEPS_PER_AXIS)) for side in shape)
+
+
 def _layout_of(array: Any) -> _Layout | None:
-    """None if its voxels' places do not tell their files."""
+    is_whole = True
     if "tensorstore.TensorStore" in _kinds_of(array):
         spec = array.spec().to_json()
-        is_moved = "output" in spec.get("transform", {}) or any(array.origin)
-        if is_moved or spec["driver"] not in ("zarr3", "zarr", "n5"):
+        driver = spec["driver"]
+        if driver not in ("zarr3", "zarr", "n5"):
             return None
-        driver, metadata = spec["driver"], spec["metadata"]
+        metadata = spec["metadata"]
+        is_whole = not ("output" in spec.pop("transform", {}) or any(array.origin))
+        array = load_tensorstore().Spec(spec)
         file_shape, dtype = array.chunk_layout.write_chunk.shape, array.dtype.numpy_dtype
     elif "zarr.Array" in _kinds_of(array):
         driver = "zarr" if array.metadata.zarr_format == 2 else "zarr3"
@@ -134,7 +147,7 @@ def _layout_of(array: Any) -> _Layout | None:
         return None
     separator = "/" if driver == "n5" else metadata.get("dimension_separator", ".")
     keys = keys_of(metadata) if driver == "zarr3" else Keys("", separator)
-    return _Layout(keys, file_shape, dtype.itemsize)
+    return _Layout(keys, file_shape, dtype.itemsize, array.shape, is_whole)
 
 
 def _check_remote_zarr(array: Any) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -109,25 +109,28 @@ class TensorVoxels(Voxels):
 def watch_region(folder: str, keys: Keys, file_shape: Shape, region: Region, size: int) -> None:
     """Check the files under a region of `size` bytes."""
     count = max(_MIN_FILES_CHECKED, size // _BYTES_PER_FILE_CHECKED)
-    name = folder, *map(positions, region)
-    watch_chunk_files(name, partial(_paths, folder, keys, file_shape, region, count))
+    ranges = tuple(map(positions, region))
+    watch_chunk_files((folder, ranges), partial(_paths, folder, keys, file_shape, ranges, count))
 
 
-def _paths(folder: str, keys: Keys, file_shape: Shape, region: Region, count: int) -> Iterator[str]:
+@lru_cache(maxsize=64)
+def _paths(
+    folder: str, keys: Keys, file_shape: Shape, ranges: tuple[range, ...], count: int
+) -> list[str]:
     """Of over `count` files a sample, and the folders, which show every file that is replaced."""
     axes = [
         sorted({at // side for at in along})
         if along.step > side
         else range(along[0] // side, along[-1] // side + 1)
-        for along, side in zip(map(positions, region), file_shape, strict=True)
+        for along, side in zip(ranges, file_shape, strict=True)
     ]
     *outer, inner = [list(map(str, each)) for each in axes[:: -1 if keys.is_x_first else 1]]
     start = f"{folder}/{keys.prefix}"
     rows = [start + keys.separator.join([*row, ""]) for row in itertools.product(*outer)]
-    if (total := len(rows) * len(inner)) > count:
-        yield from dict.fromkeys(row.rpartition("/")[0] for row in rows)
-    for number in spread(range(total), count):
-        yield rows[number // len(inner)] + inner[number % len(inner)]
+    total = len(rows) * len(inner)
+    folders = dict.fromkeys(row.rpartition("/")[0] for row in rows) if total > count else ()
+    files = (rows[n // len(inner)] + inner[n % len(inner)] for n in spread(range(total), count))
+    return [*folders, *files]
 
 
 class _ChunkName(NamedTuple):

@@ -334,8 +334,14 @@ class Pipeline:
     def _request(self, level: int, box: BoxLike, *, asks_servers: bool = False) -> Request:
         """It fails if a source is no longer the version that was opened."""
         stage, region = self._stage_for(level, box)
-        check_sources(stage, region, asks_servers=asks_servers)
-        return Request(self._engine._driver, stage, region, Mosaic(stage, region))
+        # It goes first, so that the workers need not wait for the check.
+        request = Request(self._engine._driver, stage, region, Mosaic(stage, region))
+        try:
+            check_sources(stage, region, asks_servers=asks_servers)
+        except BaseException:
+            request.cancel()
+            raise
+        return request
 
     def _stage_for(self, level: int, box: BoxLike) -> tuple[Stage, Box]:
         node = self._node
