@@ -14,7 +14,7 @@ from chunkplan._export.order import group_shape, swept
 from chunkplan._export.values import Options
 from chunkplan._grid.box import points
 from chunkplan._schedule.job import Tier
-from tests.export.stores import assert_holds, noise
+from tests.export.stores import assert_holds, noise, pyramid_of
 from tests.support.probes import (
     Gate,
     WatchedArray,
@@ -101,10 +101,20 @@ def test_a_shard_is_one_read_and_one_call(device, make_engine, tmp_path, monkeyp
     assert len(regions) == 32
     assert p.stats()["threshold"].batch_sizes == {32: 32}
     if device == "cuda":
-        # The pyramid is pooled from the shard where it lies.
+        # A mask's pyramid is sampled on the host, from the shard that came back.
         stats = engine.stats()
         assert stats.uploaded_bytes == 2 * data.nbytes
-        assert stats.downloaded_bytes == 2 * data.size + data.size // 8
+        assert stats.downloaded_bytes == 2 * data.size
+
+
+def test_an_image_s_pyramid_is_pooled_from_the_shard_where_it_lies(
+    emulated_gpu, make_engine, tmp_path
+):
+    engine, data = make_engine("cuda"), noise((32, 64, 64), np.uint8)
+    p = cp.Pipeline(data, [cp.ops.Invert()], engine=engine)
+    assert_holds(cp.export(p, tmp_path / "out.zarr", levels=2), pyramid_of(255 - data, 2))
+    stats = engine.stats()
+    assert (stats.uploaded_bytes, stats.downloaded_bytes) == (data.size, data.size * 9 // 8)
 
 
 def test_large_storage_chunks_never_make_its_tiles_smaller(make_engine):

@@ -190,8 +190,9 @@ def test_pause_retry_and_clear(viewer, engine, user, tab, until, qtbot, notices)
     assert (gate.starts, tab.retry_button.isEnabled()) == ([(2, 0, 0)], False)
     assert_shows_exact_values(view)
 
+    gate.calls.clear()
     user.click(tab.clear_button)
-    until(lambda: len(gate.starts) == 5)
+    until(lambda: len(gate.starts) == 4)
     user.wait()
     assert not p.plan(0, np.s_[4:5]).stages[-1].held
     assert_shows_exact_values(view)
