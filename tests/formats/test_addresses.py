@@ -125,3 +125,19 @@ def test_info_lists_channels_labels_and_members_as_plain_text(tmp_path, run):
         file.update({f"image{number}": DATA for number in range(25)})
     status, out, err = run("info", str(tmp_path / "a.h5"))
     assert (status, "image24" in out, "holds 25 images" in err) == (1, True, True)
+
+
+@pytest.mark.parametrize("typed", [" '{path}'\n", '"{url}"', "~/{name}"])
+def test_a_path_is_cleaned_alike_wherever_it_is_typed(tmp_path, monkeypatch, engine, typed):
+    from chunkplan._viewer.export.destination import checked_path
+
+    def spelt(name):
+        return typed.format(path=tmp_path / name, url=(tmp_path / name).as_uri(), name=name)
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("z 1.tif", "z 2.tif"):
+        tifffile.imwrite(tmp_path / name, np.ones((4, 6), np.uint8))
+    cp.Pipeline([spelt("z 1.tif"), spelt("z 2.tif")], engine=engine).save(spelt("my recipe.yaml"))
+    assert (tmp_path / "my recipe.yaml").is_file()
+    assert cp.Pipeline.load(spelt("my recipe.yaml"), engine).info().shape == (2, 4, 6)
+    assert checked_path(spelt("a folder"), " out ") == tmp_path / "a folder" / "out.ome.zarr"

@@ -26,7 +26,7 @@ def pipeline_from(
         raise InputError(f"with --recipe, SOURCE is the data, but {source!r} is a recipe too")
     if not is_recipe and recipe_file is None:
         return Pipeline(_opened(source, overrides), added, engine=engine)
-    saved = recipe.read(address.cleaned(source if recipe_file is None else recipe_file))
+    saved = recipe.read(source if recipe_file is None else recipe_file)
     if is_recipe:
         pipeline = saved.pipeline(engine, _own_source(saved, overrides, engine), "own")
     else:

@@ -58,7 +58,8 @@ def located(text: str) -> tuple[Place, str]:
 
 
 def local_path(text: str) -> Path | None:
-    """None for a URL that is not a file's."""
+    """The path that was typed, pasted or dropped. None for a URL that is not a file's."""
+    text = cleaned(text)
     if scheme_of(text) == "file":
         from urllib.request import url2pathname
 
@@ -72,8 +73,9 @@ def local_path(text: str) -> Path | None:
 
 def anchored(text: str) -> str:
     """What means the same from any working folder."""
-    path = local_path(text := cleaned(text))
-    return text if path is None else str(path.resolve() if ".." in path.parts else path.absolute())
+    if (path := local_path(text)) is None:
+        return cleaned(text)
+    return str(path.resolve() if ".." in path.parts else path.absolute())
 
 
 def _check_nameable(path: str) -> None:

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from chunkplan._errors import Cancelled, SourceError, describe
-from chunkplan._files import expanded
 from chunkplan._formats import address, labelled, plugins
 from chunkplan._formats.arrays import ArraySource
 from chunkplan._formats.detect import Unknown, open_place
@@ -136,7 +135,7 @@ def _named(text: str) -> Any:
         return CellsSource(text)
     if scheme == "warp":
         return open_warp(text, open)
-    target = text if scheme else str(expanded(text))
+    target = str(address.local_path(text) or text)
     if (opened := plugins.first_to_open(target, plugins.named_for(text))) is not None:
         return _Foreign(opened, plugins.files_at(target))
     try:
@@ -151,7 +150,7 @@ def _stacked(names: Sequence[str]) -> Source:
     from chunkplan._formats.tiff.folder import open_files
     from chunkplan._formats.tiff.names import in_order
 
-    if any(address.scheme_of(address.cleaned(name)) for name in names):
+    paths = [path.absolute() for path in map(address.local_path, names) if path is not None]
+    if len(paths) < len(names):
         raise SourceError("a list of files is read from disk only, so give paths, not URLs")
-    paths = [expanded(name).absolute() for name in names]
     return open_files(paths[0].parent.name, in_order(paths))

@@ -159,10 +159,10 @@ class Reader:
         text = scalars.text(node, what, "a path or a URL")
         if (name := name_in(text)) is not None:
             return Reference(name, node.line)
-        if address.scheme_of(text.strip()) != "warp":
+        if address.scheme_of(address.cleaned(text)) != "warp":
             return Stored(self._path(node, what), line=node.line)
         with at(node.line):
-            *parts, affine = warp_parts(text.strip())
+            *parts, affine = warp_parts(address.cleaned(text))
         image, field = (
             None if part is None else self._target(Node(node.line, part), what) for part in parts
         )

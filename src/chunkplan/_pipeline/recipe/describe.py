@@ -88,8 +88,8 @@ class _Describer:
             return self._pipeline(value, value.name or label)
         if isinstance(value, Warped):
             return self._warp((value.image, value.field, value.affine), owner)
-        if isinstance(value, str) and address.scheme_of(value.strip()) == "warp":
-            return self._warp(warp_parts(value.strip()), owner)
+        if isinstance(value, str) and address.scheme_of(address.cleaned(value)) == "warp":
+            return self._warp(warp_parts(address.cleaned(value)), owner)
         stored = _stored(value) if isinstance(value, Source) else _unopened(value)
         return self._kept(repr(stored), stored, "image")
 

@@ -84,7 +84,7 @@ def _located(path: str | os.PathLike[str]) -> tuple[str, Path]:
         raise InputError(f"a recipe's path cannot be {path!r}")
     if (file := address.local_path(name)) is None:
         raise InputError(f"a recipe is a file on disk, unlike {redacted(name, is_address=True)}")
-    return name, Path(os.path.realpath(file))
+    return address.cleaned(name), Path(os.path.realpath(file))
 
 
 def _decoded(content: bytes) -> str:

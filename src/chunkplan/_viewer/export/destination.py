@@ -8,7 +8,7 @@ from pathlib import Path
 
 from chunkplan._errors import ExportError
 from chunkplan._export.destination import check_format
-from chunkplan._formats.address import local_path, scheme_of
+from chunkplan._formats.address import local_path
 from chunkplan._graph.source import Selection, Source
 
 _ENDING = ".ome.zarr"
@@ -17,11 +17,12 @@ _MOST_LETTERS = 80
 
 
 def checked_path(*parts: str) -> Path:
-    """A folder and a name, or a whole path, as they are typed. It looks at no disk."""
-    if any(map(scheme_of, parts)):
+    """A folder and a name, or a whole path, as they are typed."""
+    paths = [path for path in map(local_path, parts) if path is not None]
+    if len(paths) < len(parts):
         raise ExportError("An export is written to a folder on disk, not to a URL.")
-    path = Path(*(os.path.expanduser(part) for part in parts))  # noqa: PTH111, which cannot raise
-    if not parts[-1] or path.name in ("", ".."):
+    path = Path(*paths)
+    if not paths[-1].name or path.name in ("", ".."):
         raise ExportError("Give the export a name.")
     check_format(path.name)
     if not path.name.lower().endswith(".zarr"):

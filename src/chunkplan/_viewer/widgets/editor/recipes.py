@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from chunkplan._errors import InputError
+from chunkplan._formats.address import cleaned
 from chunkplan._grid.info import spatial_axes
 from chunkplan._pipeline import recipe
 from chunkplan._pipeline.engine import Engine
@@ -39,7 +40,7 @@ class Unsaveable(InputError):
 
 
 def is_recipe(target: object) -> bool:
-    return isinstance(target, str) and target.strip().lower().endswith(recipe.SUFFIXES)
+    return isinstance(target, str) and cleaned(target).lower().endswith(recipe.SUFFIXES)
 
 
 def load(path: str, bare: Pipeline) -> Loaded | Opened:
@@ -60,7 +61,7 @@ def load(path: str, bare: Pipeline) -> Loaded | Opened:
 
 
 def open_recipe(path: str, engine: Engine) -> Opened:
-    if not (saved := recipe.read(path.strip())).has_source:
+    if not (saved := recipe.read(path)).has_source:
         raise InputError(f"{Path(path).name} names no source; choose a layer, then press Load")
     return _opened(saved, path, engine, None)
 

@@ -51,7 +51,7 @@ class DestinationForm(Card):
 
     @property
     def path(self) -> Path:
-        return checked_path(self.folder.text().strip(), self.name.text().strip())
+        return checked_path(self.folder.text(), self.name.text())
 
     @property
     def version(self) -> str:
