@@ -32,6 +32,10 @@ def promised_format(name: str) -> str | None:
     return match[0].lower() if (match := _FORMAT.search(name)) else None
 
 
+def names_tiff(name: str) -> bool:
+    return name.lower().endswith((".tif", ".tiff"))
+
+
 def take_lock(file: IO[bytes]) -> bool:
     """Lock it until it is closed. False if its file system has no locks.
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import distributed
 import numpy as np
 import pytest
+import tifffile
 import zarr
 
 import chunkplan as cp
@@ -200,3 +201,13 @@ def test_the_command_runs_on_a_scheduler(address, source, tmp_path, run):
     status, printed, _ = run("export", source, str(out), "--scheduler", address, "--device", "cpu")
     assert (status, "Wrote" in printed) == (0, True)
     assert_holds(out, [ARRAY])
+
+
+def test_workers_write_the_tiles_of_a_tiff(client, engine, source, tmp_path):
+    p = cp.Pipeline(source, [watched(tmp_path)], 8, engine=engine)
+    options = {"chunks": 16, "shards": 32, "levels": 3, "verify_chunks": 0}
+    path = cp.export(p, tmp_path / "out.ome.tif", client=client, **options)
+    with tifffile.TiffFile(path) as tif:
+        for level, expected in zip(tif.series[0].levels, pyramid_of(ARRAY + 1, 3), strict=True):
+            np.testing.assert_array_equal(level.asarray(), expected)
+    assert str(os.getpid()) not in (tmp_path / "log").read_text().split()

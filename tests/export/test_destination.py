@@ -97,7 +97,7 @@ def test_it_may_go_into_the_folder_of_its_planes(engine, tmp_path):
     assert_holds(path, [np.stack([ARRAY, ARRAY + 1])])
 
 
-@pytest.mark.parametrize("name", ["out.ome.tiff", "new/out.TIF/", "out.h5", "out.n5", "o.zarr.zip"])
+@pytest.mark.parametrize("name", ["out.btf", "new/out.PNG/", "out.h5", "out.n5", "o.zarr.zip"])
 def test_a_name_that_promises_another_format_is_refused(engine, tmp_path, name):
     p = cp.Pipeline(ARRAY, engine=engine)
     assert_refused(p, f"{tmp_path}/{name}", tmp_path, r"cannot be written as .* \w+\.ome\.zarr")

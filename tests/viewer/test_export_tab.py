@@ -70,8 +70,8 @@ def test_a_result_is_planned_exported_replaced_and_opened(
     user.enter(tab.destination.name, "cells.zarr/inside")
     assert not tab.plan.start_button.isEnabled()
     until(tab.plan.error.isVisible)
-    user.enter(tab.destination.name, "cells.ome.tiff")
-    assert "cannot be written as .tiff" in tab.plan.error.text().replace("\N{ZERO WIDTH SPACE}", "")
+    user.enter(tab.destination.name, "cells.h5")
+    assert "cannot be written as .h5" in tab.plan.error.text().replace("\N{ZERO WIDTH SPACE}", "")
     user.enter(tab.destination.name, "cells-result")
     (result,) = user.widget.view.layers
     result.rotate = 30

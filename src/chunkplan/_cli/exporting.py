@@ -28,7 +28,7 @@ _INTERRUPTED = 130
 def export(
     source: arguments.SourceOrRecipe,
     destination: Annotated[
-        str, typer.Argument(metavar="DESTINATION", help="A new folder, such as result.ome.zarr.")
+        str, typer.Argument(metavar="DESTINATION", help="result.ome.zarr or result.ome.tif.")
     ],
     op: arguments.Ops = None,
     recipe: arguments.RecipeFile = None,
@@ -68,7 +68,7 @@ def export(
     units: arguments.Units = None,
     forbidden_is_empty: arguments.Forbidden = False,
 ) -> None:
-    """Write the result as OME-Zarr. If it is interrupted, the same command resumes it."""
+    """Write the result as OME-Zarr or OME-TIFF. If it is stopped, the same command resumes it."""
     overrides = parse_overrides(axes, voxel_size, units, forbidden_is_empty)
     sides = parse_sides(chunks, "--chunks"), parse_sides(shards, "--shards")
     options = Options(

@@ -31,7 +31,7 @@ def export(
     verify_chunks: int | None = None,
     progress: bool | None = None,
 ) -> Path:
-    """Write a pipeline's result as an OME-Zarr pyramid. If it is interrupted, call it again.
+    """Write a pipeline's result as OME-Zarr or OME-TIFF. If it is interrupted, call it again.
 
     If this same export is there already, finished, nothing is written.
 
@@ -39,8 +39,8 @@ def export(
     ----------
     pipeline : Pipeline
     path : str or path
-        A folder on disk, whose name promises no other format. It appears only once the export is
-        finished.
+        On disk. A name that ends in .tif or .tiff gives an OME-TIFF file. Any other gives an
+        OME-Zarr folder, unless it promises another format. It appears only once it is finished.
     level : int, default 0
     box : slices or Box, optional
         In voxels of the level. By default all of it.
@@ -50,12 +50,13 @@ def export(
         Replace an earlier export, or discard an unfinished one of something else. Nothing but an
         export is ever replaced.
     ome_version : {"0.5", "0.4"}, default "0.5"
-        Only 0.5 has shards.
+        Of OME-Zarr. Only 0.5 has shards.
     levels : int, optional
         By default, until no side is over 256 voxels.
     chunks, shards : int or tuple of int, optional
         Of the stored arrays, in voxels and in the pipeline's order of axes. By default chunks of
-        about 64**3 voxels, in shards of about 32 MiB.
+        about 64**3 voxels, in shards of about 32 MiB. A TIFF's chunks are its tiles, by default
+        256 x 256, and its shards are only what it resumes from.
     verify_chunks : int, optional
         Wrapped functions, op classes and models are checked for seams before anything is written.
         0 turns that off. A larger number checks that many places, and as many written chunks.
@@ -65,7 +66,7 @@ def export(
     Returns
     -------
     Path
-        The finished folder.
+        The finished folder or file.
     """
     from chunkplan._export import terminal
 

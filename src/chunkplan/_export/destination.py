@@ -11,7 +11,7 @@ from typing import Any
 
 from chunkplan._errors import ExportError, InputError
 from chunkplan._export.litter import LITTER
-from chunkplan._files import promised_format
+from chunkplan._files import names_tiff, promised_format
 from chunkplan._formats import address
 from chunkplan._pipeline.recipe import recorded
 from chunkplan._secrets import redacted
@@ -22,10 +22,11 @@ _IN_ARRAY = re.compile(rf"zarr\.json|\.zarray|\.zattrs|c|\d+|{LITTER}")
 
 def check_format(name: str) -> None:
     """Other programs go by a name's ending, which must not promise what is not there."""
-    if (ending := promised_format(name)) not in (None, ".zarr"):
+    if (ending := promised_format(name)) not in (None, ".zarr", ".tif", ".tiff"):
+        stem = name.partition(".")[0] or "result"
         raise ExportError(
-            f"an export is an OME-Zarr folder, and cannot be written as {ending}; "
-            f"call it {name.partition('.')[0] or 'result'}.ome.zarr instead of {name}"
+            f"an export is OME-Zarr or OME-TIFF, and cannot be written as {ending}; "
+            f"call it {stem}.ome.zarr or {stem}.ome.tif instead of {name}"
         )
 
 
@@ -40,6 +41,8 @@ def located(path: object) -> Path:
         raise InputError(f"an export goes to a folder on disk, unlike {url}; upload it afterwards")
     check_format(local.name)
     real = Path(os.path.realpath(local))
+    if names_tiff(real.name) != names_tiff(local.name):
+        raise ExportError(f"{local} is a link to {real}, which is named as another format")
     if "\\" in real.as_posix():
         raise InputError(f"an export's path cannot have a backslash in a name, as {real} has")
     if os.path.ismount(real):
@@ -61,10 +64,12 @@ def check_apart(folder: Path, inputs: Iterable[Path]) -> None:
             )
 
 
-def export_at(folder: Path) -> dict[str, Any] | None:
+def export_at(folder: Path, *, replaces_any_file: bool = False) -> dict[str, Any] | None:
     """The record of the finished export there; None if nothing is. Anything else is refused."""
     if not os.path.lexists(folder):
         return None
+    if names_tiff(folder.name):
+        return _tiff_at(folder, replaces_any_file)
     if not folder.is_dir():
         raise ExportError(f"{folder} is a file, which an export never replaces")
     if all(re.fullmatch(LITTER, each.name) for each in folder.iterdir()):
@@ -79,6 +84,22 @@ def export_at(folder: Path) -> dict[str, Any] | None:
             "never replaced; move that out first"
         )
     return record
+
+
+def _tiff_at(file: Path, replaces_any_file: bool) -> dict[str, Any] | None:
+    if not file.is_file():
+        raise ExportError(f"{file} is not a file, so a TIFF never replaces it")
+    record = recorded.record_in(file)
+    if record is not None and record["version"] <= recorded.VERSION:
+        return record
+    if replaces_any_file:
+        return None
+    if record is not None:
+        raise ExportError(f"{file} was exported by a later release; upgrade to replace it")
+    raise ExportError(
+        f"{file} is not an export, or has been changed since, so it is never replaced; delete it, "
+        "or export under another name"
+    )
 
 
 def _foreign(folder: Path, record: dict[str, Any]) -> Iterator[Path]:

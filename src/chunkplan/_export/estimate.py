@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from chunkplan._export.feed import Feed
 from chunkplan._export.layout import Layout, restored
-from chunkplan._export.store import Arrays
+from chunkplan._export.store import store_at
 from chunkplan._grid import Box
 from chunkplan._grid.box import intersect, whole
 
@@ -39,7 +39,7 @@ def estimated(feed: Feed, layout: Layout) -> Estimate:
         stop[longest] += tile[longest] << attempt
     finest = layout.levels[0]
     choice = {"factors": finest.factors, "chunks": finest.info.chunks, "shards": finest.info.chunks}
-    arrays = Arrays(None, restored(finest.info, layout.version, [choice]), 1)
+    arrays = store_at(None, restored(finest.info, layout.version, [choice]), 1)
     began = time.perf_counter()
     arrays.write(0, whole(voxels.shape), voxels)
     compressing = (

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from chunkplan._errors import ExportError
+from chunkplan._export import tiff
 from chunkplan._export.feed import Feed
 from chunkplan._export.layout import Layout, restored
 from chunkplan._export.pooling import PooledSource, Pooling
 from chunkplan._export.rechecks import are_reproduced, is_close
-from chunkplan._export.store import Arrays, array_metadata
+from chunkplan._export.store import array_metadata, store_at
 from chunkplan._export.stream import Round
+from chunkplan._export.values import TIFF
 from chunkplan._grid import ArrayInfo
 from chunkplan._grid.box import points
 
@@ -48,6 +50,8 @@ def layout_in(contents: dict[str, Any], info: ArrayInfo, usual: Layout) -> Layou
 
 
 def has_all_files(folder: Path, layout: Layout, contents: dict[str, Any]) -> bool:
+    if layout.version == TIFF:
+        return tiff.has_all_pages(folder, layout)
     name = ".zarray" if layout.version == "0.4" else "zarr.json"
     for number in range(len(layout.levels)):
         try:
@@ -63,7 +67,7 @@ def has_all_files(folder: Path, layout: Layout, contents: dict[str, Any]) -> boo
 
 def is_readable(feed: Feed, folder: Path, layout: Layout) -> bool:
     """Reading a chunk checks its checksum."""
-    arrays = Arrays(folder, layout, feed.threads)
+    arrays = store_at(folder, layout, feed.threads)
     for levels in layout.rounds:
         for shard in points(Round(folder, layout, levels).span):
             feed.check_stopped()
@@ -77,7 +81,7 @@ def is_reproduced(feed: Feed, folder: Path, layout: Layout) -> bool:
     first = Round(folder, layout, layout.rounds[0])
     if not are_reproduced(feed, first, points(first.span)):
         return False
-    arrays = Arrays(folder, layout, feed.threads)
+    arrays = store_at(folder, layout, feed.threads)
     pooling = Pooling(feed.pipeline.engine._resources, layout.levels[0].info.dtype)
     for number, level in list(enumerate(layout.levels))[1:]:
         source = PooledSource(arrays, layout, number, pooling)

@@ -1,4 +1,4 @@
-"""One export, from its plan to its finished folder."""
+"""One export, from its plan to its finished folder or file."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from chunkplan._errors import (
     InputError,
     SourceError,
 )
-from chunkplan._export import destination, finished, ome, record
+from chunkplan._export import destination, finished, ome, record, tiff
 from chunkplan._export.checking.quick import check_before_export, has_doubtful_ops
 from chunkplan._export.estimate import estimated
 from chunkplan._export.feed import Feed
@@ -32,10 +32,11 @@ from chunkplan._export.receipts import Receipts
 from chunkplan._export.rechecks import verify_chunks
 from chunkplan._export.runner import OnThisMachine, Runner
 from chunkplan._export.situation import Situation, assess, checked_workspace
-from chunkplan._export.store import Arrays
+from chunkplan._export.store import store_at
 from chunkplan._export.stream import Round
-from chunkplan._export.values import Options, Outline, Progress
+from chunkplan._export.values import TIFF, Options, Outline, Progress
 from chunkplan._export.workspace import Token, Unfinished, Workspace
+from chunkplan._files import names_tiff
 from chunkplan._grid import Index
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.travel import reopened
@@ -82,12 +83,12 @@ class Export:
     def outline(self) -> Outline:
         """It computes a few chunks, and writes nothing."""
         with _explained():
-            workspace = checked_workspace(destination.located(self._path), self._pipeline)
+            workspace = self._workspace()
             return self._outline(workspace, self._assess(workspace, is_thorough=False))
 
     def run(self, on_outline: Callable[[Outline], None] | None = None) -> Path:
         with _explained():
-            workspace = checked_workspace(destination.located(self._path), self._pipeline)
+            workspace = self._workspace()
             with workspace.locked():
                 situation = self._assess(workspace, is_thorough=True)
                 self.was_done = situation.is_done
@@ -100,6 +101,15 @@ class Export:
         self._meter.begin(*[situation.layout.nbytes] * 2)
         self._meter.announce("Finished")
         return workspace.destination
+
+    def _workspace(self) -> Workspace:
+        """The destination's name decides the format."""
+        path = destination.located(self._path)
+        if names_tiff(path.name):
+            if self._options.version == "0.4":
+                raise InputError(f"version 0.4 is one of OME-Zarr, but {path.name} names a TIFF")
+            self._options = replace(self._options, version=TIFF)
+        return checked_workspace(path, self._pipeline, self._options)
 
     def _check_cancelled(self) -> None:
         if self._is_cancelled.is_set():
@@ -131,7 +141,8 @@ class Export:
             with workspace.journal(situation.resumed, layout) as journal:
                 done_share = journal.finished_bytes() / layout.nbytes
         estimate, free = situation.runner.call(estimated, layout), free_bytes(workspace.folder)
-        if (needed := layout.nbytes * estimate.stored_share * (1 - done_share)) > free:
+        copies = 2 if layout.version == TIFF else 1
+        if (needed := layout.nbytes * estimate.stored_share * (copies - done_share)) > free:
             warnings.append(
                 f"It may not fit: it needs about {size_text(needed)} more. If the disk fills, "
                 "make room and run it again."
@@ -189,20 +200,40 @@ class Export:
             self._meter.announce("Finishing")
             name = pipeline.name or workspace.destination.name.partition(".")[0]
             channels = record.channels_of(pipeline, situation.feed.box)
-            self._check_whole(journal, token)
-            # Hours may have passed since the destination was looked at.
-            if destination.export_at(workspace.destination) and not self._options.overwrite:
-                raise ExportError(f"another export has appeared at {workspace.destination}")
-            self._check_cancelled()
+            self._check_may_commit(workspace, token)
+            self._check_whole(journal)
             self._check_unchanged(situation, receipts, image)
             surroundings = situation.print_.surroundings
             contents = finished.contents_of(image, layout, surroundings, receipts.summary(image))
-            ome.write_metadata(image, layout, name, channels, noted | {finished.KEY: contents})
-            workspace.commit(state)
+            noted = noted | {finished.KEY: contents}
+            if layout.version == TIFF:
+                self._meter.announce("Assembling")
+                self._meter.begin(0, layout.nbytes)
+                file = workspace.assembled(state)
+                tiff.assemble(file, image, layout, name, channels, noted, self._on_copied)
+                self._check_may_commit(workspace, token)
+                workspace.commit_file(state)
+            else:
+                ome.write_metadata(image, layout, name, channels, noted)
+                workspace.commit(state)
+
+    def _on_copied(self, size_bytes: float) -> None:
+        self._check_cancelled()
+        self._meter.add(size_bytes)
+
+    def _check_may_commit(self, workspace: Workspace, token: Token) -> None:
+        """Hours may have passed since the destination was looked at."""
+        if not token.is_current:
+            raise ExportError("another run has taken over this export")
+        path, options = workspace.destination, self._options
+        earlier = destination.export_at(path, replaces_any_file=options.replaces_any_file)
+        if earlier and not options.overwrite:
+            raise ExportError(f"another export has appeared at {path}")
+        self._check_cancelled()
 
     def _write(self, situation: Situation, journal: Journal, token: Token) -> None:
         runner = situation.runner
-        arrays = Arrays(journal.rounds[0].folder, situation.layout, situation.feed.threads)
+        arrays = store_at(journal.rounds[0].folder, situation.layout, situation.feed.threads)
 
         def is_readable(levels: range, shard: Index) -> bool:
             self._check_cancelled()
@@ -221,9 +252,7 @@ class Export:
     def _advance(self, round_: Round, voxels: int) -> None:
         self._meter.add(voxels * round_.bytes_per_voxel)
 
-    def _check_whole(self, journal: Journal, token: Token) -> None:
-        if not token.is_current:
-            raise ExportError("another run has taken over this export")
+    def _check_whole(self, journal: Journal) -> None:
         if journal.forget_damaged() or not all(map(journal.is_complete, journal.rounds)):
             raise ExportError("some shards went missing after they were written")
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from chunkplan._errors import InputError
-from chunkplan._export.values import Options
+from chunkplan._export.values import TIFF, Options
 from chunkplan._graph.limits import ceiling_bytes, checked_sides
 from chunkplan._graph.regrid import Regrid
 from chunkplan._graph.sizes import length_ratio
@@ -111,7 +111,7 @@ def restored(
 
 def chosen(info: ArrayInfo, options: Options, tile: Shape, budget_bytes: int) -> Layout:
     """`tile` is the shape in which the pipeline computes."""
-    pyramid = _pyramid(info, options.levels)
+    pyramid = _pyramid(info, options.levels, is_flat=options.version == TIFF)
     first_factors = pyramid[min(1, len(pyramid) - 1)][1]
     chunks, shards = (
         None if given is None else checked_sides(given, info.axes, name)
@@ -161,15 +161,18 @@ def _check_size(level: Level, budget_bytes: int) -> None:
         )
 
 
-def _pyramid(info: ArrayInfo, count: int | None) -> list[tuple[ArrayInfo, Shape]]:
+def _pyramid(info: ArrayInfo, count: int | None, *, is_flat: bool) -> list[tuple[ArrayInfo, Shape]]:
+    """If it `is_flat`, as TIFF's is, each level halves both y and x and nothing else."""
     pyramid = [(info, (1,) * len(info.shape))]
+    axes = [axis for axis in spatial_axes(info.axes) if not is_flat or info.axes[axis] != "z"]
     while len(pyramid) != count:
-        longest = max((info.shape[axis] for axis in spatial_axes(info.axes)), default=1)
+        longest = max((info.shape[axis] for axis in axes), default=1)
         if count is None and longest <= _COARSEST_SIDE:
             break
         if longest == 1:
             raise InputError(f"levels is {count}, but level {len(pyramid) - 1} is one voxel")
-        factors = _halving(info)
+        flat = tuple(1 + (axis in axes and side > 1) for axis, side in enumerate(info.shape))
+        factors = flat if is_flat else _halving(info)
         pyramid.append((info := Regrid(factors).result_info(info), factors))
     return pyramid
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from chunkplan._export.estimate import Estimate
 from chunkplan._export.layout import Layout
+from chunkplan._export.tiles import Codec
+from chunkplan._export.values import TIFF
 from chunkplan._graph.plan import Plan
 from chunkplan._wording import count_text, duration_text, shape_text, size_text
 
@@ -22,13 +24,17 @@ def outline_rows(
     files = f"{shards}, in chunks of " if layout.version == "0.5" else "Chunks of "
     seconds = None if estimate.seconds is None else max(estimate.seconds * left / engines, 1)
     compressed = size_text(layout.nbytes * estimate.stored_share)
+    is_tiff = layout.version == TIFF
+    name = "OME-TIFF" if is_tiff else f"OME-Zarr {layout.version}"
+    stored = {"Shards" if layout.version == "0.5" else "Files": files + shape_text(info.chunks)}
     rows = {
         "Result": f"{shape_text(info.shape)} ({''.join(info.axes)}), {info.dtype} {info.kind}",
-        "Format": f"OME-Zarr {layout.version}, {count_text(len(layout.levels), 'level')}",
-        "Shards" if layout.version == "0.5" else "Files": files + shape_text(info.chunks),
+        "Format": f"{name}, {count_text(len(layout.levels), 'level')}",
+        **({"Tiles": shape_text(Codec(info).tile)} if is_tiff else stored),
         "Chunks": f"{about}{math.ceil(left * len(output.compute)):,} to compute{held}",
         "Reads": about + size_text(left * plan.read_bytes) + " or more" * bool(plan.stops),
         "Writes": f"{size_text(layout.nbytes)}, about {compressed} compressed",
+        "Needs": "Twice that, until the file is put together" * is_tiff,
         "Finished": f"{math.floor(100 * done_share)}%, by an earlier run" if done_share else "",
         "Time": "not known yet" if seconds is None else f"about {duration_text(seconds)}",
         "Free disk": size_text(free),

@@ -22,7 +22,7 @@ from chunkplan._devices import (
     on_host,
 )
 from chunkplan._export.layout import Layout, Level
-from chunkplan._export.store import Arrays
+from chunkplan._export.store import Store
 from chunkplan._graph.kernel_op import stored_as
 from chunkplan._graph.keys import fresh_token
 from chunkplan._graph.regrid import Regrid
@@ -114,7 +114,7 @@ class PooledSource(Source):
 
     _format = "export"
 
-    def __init__(self, arrays: Arrays, layout: Layout, number: int, pooling: Pooling) -> None:
+    def __init__(self, arrays: Store, layout: Layout, number: int, pooling: Pooling) -> None:
         region_bytes = min(_MAX_REGION_BYTES, pooling.budget_bytes // _REGION_SHARE)
         self._pace = Pace(slots=None, region_bytes=region_bytes)
         self._pooling = pooling

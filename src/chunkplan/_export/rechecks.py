@@ -17,7 +17,7 @@ from chunkplan._errors import ExportError
 from chunkplan._export.checking.verify import recheck
 from chunkplan._export.feed import Feed
 from chunkplan._export.journal import Journal
-from chunkplan._export.store import Arrays
+from chunkplan._export.store import store_at
 from chunkplan._export.stream import Round
 from chunkplan._graph.op_node import OpNode
 from chunkplan._grid import ChunkGrid, Index
@@ -48,7 +48,7 @@ def sample_of(journal: Journal) -> list[Index]:
     count = min(_MOST_SHARDS, math.ceil(intact / _SHARDS_PER_SAMPLE))
     sample = dict.fromkeys([shard for _, shard in (*fullest, *drawn)][:count])
     # A damaged shard says nothing of the pipeline.
-    arrays = Arrays(first.folder, first.layout, 1)
+    arrays = store_at(first.folder, first.layout, 1)
     return [shard for shard in sample if arrays.is_readable(first.levels, shard)]
 
 
@@ -67,7 +67,7 @@ def with_flat_chunks(journal: Journal, check_cancelled: Callable[[], None]) -> I
     first = journal.rounds[0]
     info = first.layout.levels[0].info
     grid = ChunkGrid(info.shape, info.chunks)
-    arrays = Arrays(first.folder, first.layout, 1)
+    arrays = store_at(first.folder, first.layout, 1)
     for shard, size_bytes in journal.finished(first):
         check_cancelled()
         boxes = map(grid.box, points(grid.covering(first.box(shard))))
@@ -83,7 +83,7 @@ def _is_flat(voxels: NDArray[Any]) -> bool:
 
 
 def are_reproduced(feed: Feed, first: Round, shards: Iterable[Index]) -> bool:
-    arrays = Arrays(first.folder, first.layout, feed.threads)
+    arrays = store_at(first.folder, first.layout, feed.threads)
     for box in map(first.box, shards):
         try:
             written = arrays.read(0, box)
@@ -105,7 +105,7 @@ def is_close(written: NDArray[Any], again: NDArray[Any]) -> bool:
 
 def verify_chunks(feed: Feed, first: Round, count: int) -> list[str]:
     """Under another chunking. It returns what could not be checked, and raises on a difference."""
-    arrays, info = Arrays(first.folder, first.layout, feed.threads), first.layout.levels[0].info
+    arrays, info = store_at(first.folder, first.layout, feed.threads), first.layout.levels[0].info
     grid = ChunkGrid(info.shape, info.chunks)
     span = grid.covering(whole(info.shape))
     drawn = random.Random(0).sample(range(span.size), min(_DRAWS * count, span.size))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from chunkplan._errors import Occupied
-from chunkplan._export import destination, finished, record
+from chunkplan._errors import ExportError, Occupied
+from chunkplan._export import destination, finished, record, tiff
 from chunkplan._export.feed import Feed
 from chunkplan._export.layout import Layout, chosen, cropped, restored
 from chunkplan._export.provenance.fingerprint import Fingerprint, fingerprint
@@ -16,7 +17,7 @@ from chunkplan._export.provenance.inputs import input_paths
 from chunkplan._export.receipts import Receipts
 from chunkplan._export.rechecks import are_reproduced, is_corrected, sample_of, with_flat_chunks
 from chunkplan._export.runner import Runner
-from chunkplan._export.values import Options
+from chunkplan._export.values import TIFF, Options
 from chunkplan._export.workspace import Unfinished, Workspace
 from chunkplan._grid import ArrayInfo, as_box
 from chunkplan._pipeline.pipeline import Pipeline
@@ -43,12 +44,12 @@ class Situation:
     """An unfinished export of something else lies beside it."""
 
 
-def checked_workspace(path: Path, pipeline: Pipeline) -> Workspace:
-    """It refuses a place that no export may take, whatever its options."""
+def checked_workspace(path: Path, pipeline: Pipeline, options: Options) -> Workspace:
+    """It refuses a place that this export may not take, even with `overwrite`."""
     workspace, inputs = Workspace(path), input_paths(pipeline)
     for folder in (path, workspace.folder):
         destination.check_apart(folder, inputs)
-    destination.export_at(path)
+    destination.export_at(path, replaces_any_file=options.replaces_any_file)
     workspace.check_is_ours()
     return workspace
 
@@ -63,7 +64,8 @@ def assess(
 ) -> Situation:
     """It writes nothing. Unless it `is_thorough`, checks that go over the volume take a sample."""
     path, warnings = workspace.destination, list[str]()
-    earlier, state = destination.export_at(path), None
+    earlier = destination.export_at(path, replaces_any_file=options.replaces_any_file)
+    state = None
     try:
         state = workspace.unfinished()
     except Occupied:
@@ -84,8 +86,11 @@ def assess(
     box = as_box(options.box, pipeline.info(options.level).shape)
     infos = (pipeline.info(), pipeline.info(options.level))
     info = cropped(options.calibration.applied(infos, has_chunks=True)[1], box)
-    feed, runner = start(pipeline)
     key = record.key_of(pipeline, print_, options, box)
+    is_tiff = options.version == TIFF
+    if is_tiff:
+        options = tiff.with_tiles(options, info, record.channels_of(pipeline, box))
+    feed, runner = start(pipeline)
     layout = chosen(info, options, feed.stage.grid.chunks, feed.driver.budget_bytes)
     fresh = Situation(feed, runner, print_, key, layout, None, ())
     # A run may have been killed after its export had become the destination.
@@ -97,9 +102,13 @@ def assess(
         why = record.difference(print_.comparable(earlier.get("key") or {}, surroundings), key)
         why = why or _fault_in_finished(path, earlier, info, fresh, is_thorough)
         if why is None:
-            return replace(fresh, is_done=True, spares_workspace=state is not None)
+            # A TIFF's shards outlive its commit for a moment.
+            is_other = state is not None and not (is_tiff and state.key == key)
+            return replace(fresh, is_done=True, spares_workspace=is_other)
         if not options.overwrite:
             raise Occupied(f"{path} already holds an export, but {why}; overwrite to replace it")
+    if is_tiff and path.exists() and not os.access(path, os.W_OK):
+        raise ExportError(f"{path} is read-only")
     if earlier is not None:
         warnings.append("An export of this name exists. It is replaced only by a finished one.")
     if state is None:

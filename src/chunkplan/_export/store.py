@@ -7,13 +7,15 @@ import functools
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import ExportError
 from chunkplan._export.layout import Layout
+from chunkplan._export.tiles import Tiles, shard_file
+from chunkplan._export.values import TIFF
 from chunkplan._files import has_locks
 from chunkplan._formats.remote import cause, load_tensorstore
 from chunkplan._grid import Box, ChunkGrid, Index
@@ -91,6 +93,9 @@ def files_of(folder: Path, layout: Layout, levels: range, shard: Index) -> Itera
     """Those that a round may write for a shard. One that would hold only zeros is left out."""
     for number in levels:
         level = layout.levels[number]
+        if layout.version == TIFF:
+            yield shard_file(folder, number, shard)
+            continue
         if layout.version == "0.4":
             chunks = ChunkGrid(level.info.shape, level.info.chunks)
             prefix, keys = f"{number}", points(chunks.covering(level.grid.box(shard)))
@@ -179,6 +184,13 @@ class Arrays:
     def bytes_in_memory(self, level: int) -> int:
         store = self._arrays[level].kvstore
         return sum(len(store[key]) for key in store.list().result())
+
+
+Store: TypeAlias = Arrays | Tiles
+
+
+def store_at(place: Path | None, layout: Layout, threads: int) -> Store:
+    return (Tiles if layout.version == TIFF else Arrays)(place, layout, threads)
 
 
 def _in_order(array: Any, axes: tuple[str, ...]) -> Any:

@@ -15,7 +15,7 @@ from chunkplan._export.order import swept
 from chunkplan._export.pooling import PooledSource, Pooling
 from chunkplan._export.receipts import Receipts
 from chunkplan._export.spent import SpentInput
-from chunkplan._export.store import Arrays, bytes_on_disk
+from chunkplan._export.store import bytes_on_disk, store_at
 from chunkplan._grid import Box, Index
 from chunkplan._grid.box import whole
 from chunkplan._pipeline.pipeline import Pipeline
@@ -62,7 +62,7 @@ class Stream:
     def __init__(self, result: Feed, round_: Round, sharers: int = 1) -> None:
         """`sharers` is how many streams may use the engine at once."""
         self._round, self._level = round_, round_.layout.levels[number := round_.levels[0]]
-        self._arrays = Arrays(round_.folder, round_.layout, max(1, result.threads // sharers))
+        self._arrays = store_at(round_.folder, round_.layout, max(1, result.threads // sharers))
         self.feed = result
         self._save_receipts = partial(Receipts(result.pipeline).save, round_.folder)
         self._pooling = Pooling(result.pipeline.engine._resources, self._level.info.dtype)

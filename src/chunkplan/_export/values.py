@@ -10,6 +10,9 @@ from chunkplan._formats.overrides import Overrides
 from chunkplan._grid import BoxLike
 from chunkplan._wording import duration_text, size_text
 
+TIFF = "tiff"
+"""In place of a version of OME-Zarr."""
+
 
 @dataclass(frozen=True)
 class Options:
@@ -25,6 +28,8 @@ class Options:
     verify_chunks: int | None = None
     calibration: Overrides = field(default_factory=Overrides)
     """Level 0's axes, voxel size, offset and units to store, in place of the pipeline's own."""
+    replaces_any_file: bool = False
+    """With `overwrite`, a TIFF takes the place of a file that is no export too, as Save does."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The folder beside an export's destination that holds it until it is finished.
 
 export.json       what is being exported, and in which layout
-image-ID/         the arrays, which become the destination
+image-ID/         the arrays, which become the destination; or a TIFF's tiles, and at last its file
 image-ID.journal  the finished shards
 image-ID.receipts what servers sent for them
 lock              held by the one run that may change any of this
@@ -212,6 +212,17 @@ class Workspace:
             if replaces and not self.destination.exists():
                 self._old.rename(self.destination)
             raise
+        _flush(self.destination.parent)
+
+    def assembled(self, state: Unfinished) -> Path:
+        """Where a TIFF is put together."""
+        return self.image(state) / "assembled"
+
+    def commit_file(self, state: Unfinished) -> None:
+        # There may be no earlier file, and some network drives have no modes.
+        with suppress(OSError):
+            shutil.copymode(self.destination, self.assembled(state))
+        self.assembled(state).replace(self.destination)
         _flush(self.destination.parent)
 
     def clear(self) -> None:

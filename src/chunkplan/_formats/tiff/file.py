@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
@@ -14,12 +15,14 @@ from chunkplan._formats import limits
 from chunkplan._formats.members import only, summary
 from chunkplan._formats.metadata import Axis, described, downsampled, text_of
 from chunkplan._formats.stored import Level, StoredSource
+from chunkplan._formats.tiff import exported
 from chunkplan._formats.tiff.calibration import calibration_of, channels_of
 from chunkplan._formats.tiff.opening import files_named_by, opened
 from chunkplan._formats.tiff.pyramids import BY_PAGES, Pyramid, pyramids_in
 from chunkplan._formats.tiff.series import Layout, voxels_of
 from chunkplan._formats.voxels import Voxels
 from chunkplan._graph.source import Channel, Files, Member
+from chunkplan._grid.info import Kind
 
 _FORMATS = {"ome": "OME-TIFF", "imagej": "ImageJ TIFF", "svs": "Aperio TIFF", "lsm": "Zeiss LSM"}
 _PALETTE, _MIN_IS_WHITE = 3, 0
@@ -38,9 +41,11 @@ class TiffImage(NamedTuple):
     """Those of its axes that the file does not name."""
     notes: Sequence[str]
     files: Files
+    kind: Kind | None = None
 
     def as_source(self, name: str, notes: Sequence[str] = ()) -> StoredSource:
         finest = described(self.arrays[0], self.axes, self.calibration)
+        finest = replace(finest, kind=self.kind or finest.kind)
         levels = [Level(each, downsampled(finest, each)) for each in self.arrays]
         notes = [*self.notes, *notes]
         return StoredSource(name, self.format, levels, self.channels, notes, files=self.files)
@@ -53,7 +58,7 @@ def read_image(path: Path, inner: str = "", *, alone: bool = False) -> TiffImage
         number, (levels, pixels, _), held = _chosen(path, pyramids_in(tif, ome), inner)
         limits.check_levels(len(levels))
         series, layout = levels[0], Layout(levels[0])
-        return TiffImage(
+        image = TiffImage(
             _FORMATS.get(series.kind, "TIFF"),
             [voxels_of(level, held) for level in levels if Layout(level).axes == layout.axes],
             layout.axes,
@@ -63,6 +68,7 @@ def read_image(path: Path, inner: str = "", *, alone: bool = False) -> TiffImage
             list(_notes(tif, series, None if alone else pixels)),
             Files((path,), str(number), linked=functools.partial(files_named_by, path)),
         )
+        return image if alone else exported.restored(image, tif)
 
 
 def _chosen(
