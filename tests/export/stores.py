@@ -54,3 +54,14 @@ def assert_holds(path, expected):
     assert len(levels) == len(expected)
     for level, wanted in zip(levels, expected, strict=True):
         np.testing.assert_array_equal(level, wanted, strict=True)
+
+
+def in_napari_ome_zarr(path):
+    """The layers that napari makes of what that plugin reads."""
+    from napari.components import ViewerModel
+    from napari_ome_zarr import napari_get_reader
+
+    viewer = ViewerModel()
+    for data, arguments, kind in napari_get_reader(str(path))(str(path)):
+        getattr(viewer, f"add_{kind}")(data, **arguments)
+    return list(viewer.layers)

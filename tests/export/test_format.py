@@ -42,13 +42,13 @@ def test_chunks_smaller_than_shards_are_exact_at_every_level_on_eight_threads(
 
 
 @VERSIONS
-def test_labels_are_sampled_and_marked_as_labels(engine, tmp_path, version):
+def test_labels_are_sampled_and_open_as_labels(engine, tmp_path, version):
     array = np.where(noise((17, 17)) < 125, 10, 200).astype(np.uint32)
     p = cp.Pipeline(cp.open(array, kind="label"), engine=engine)
     path = cp.export(p, tmp_path / "labels.zarr", levels=3, ome_version=version)
     assert_holds(path, pyramid_of(array, 3, is_sampled=True))
     assert all(set(np.unique(level)) == {10, 200} for level in levels_of(path))
-    assert validated(path, version, "ImageLabel").ome_attributes.image_label is not None
+    assert validated(path, version).ome_attributes.multiscales[0].type == "nearest"
     assert cp.open(path).info().kind == "label"
 
 

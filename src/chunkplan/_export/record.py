@@ -12,12 +12,11 @@ from chunkplan._errors import InputError
 from chunkplan._export.provenance.fingerprint import Fingerprint, our_version
 from chunkplan._export.values import Options
 from chunkplan._graph.op import Op
-from chunkplan._graph.op_node import OpNode
-from chunkplan._graph.source import Channel
-from chunkplan._graph.warp import WarpNode
+from chunkplan._graph.source import StyledChannel
 from chunkplan._grid import Box
-from chunkplan._grid.info import known_channels, whole_per_axis
+from chunkplan._grid.info import whole_per_axis
 from chunkplan._pipeline import recipe
+from chunkplan._pipeline.display import ops_of, styled_channels
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.recipe import recorded
 
@@ -81,26 +80,17 @@ def record_of(
         "release": our_version(),
         "recipe": text,
         "left_out": left_out and _FOLDERS.sub("", left_out),
-        "ops": list(map(_summary, _ops_of(pipeline))),
+        "ops": list(map(_summary, ops_of(pipeline))),
         "levels": levels,
         "key": key,
     }
 
 
-def channels_of(pipeline: Pipeline, box: Box) -> tuple[Channel, ...]:
+def channels_of(pipeline: Pipeline, box: Box) -> tuple[StyledChannel, ...]:
     """Those of the first source, if the ops keep them."""
-    info = pipeline.info()
-    channels = tuple(map(Channel._make, known_channels(info)))
-    return channels[box.slices[info.axes.index("c")]] if "c" in info.axes else channels
-
-
-def _ops_of(pipeline: Pipeline) -> list[Op]:
-    """From the first source on."""
-    node, ops = pipeline._node, list[Op]()
-    while node.inputs:
-        ops[:0] = node.group.ops if isinstance(node, OpNode | WarpNode) else ()
-        node = node.inputs[0]
-    return ops
+    axes = pipeline.info().axes
+    channels = styled_channels(pipeline)
+    return channels[box.slices[axes.index("c")]] if "c" in axes else channels
 
 
 def _summary(op: Op) -> str:

@@ -93,7 +93,8 @@ class StoredSource(Source):
 def fitting(channels: Sequence[Channel], info: ArrayInfo) -> tuple[Channel, ...]:
     """One for each of the array's channels, or none if they say nothing or are another's."""
     count = channel_count(info)
-    return tuple(channels) if len(channels) == count and any(map(any, channels)) else ()
+    says_anything = any(any(each) or getattr(each, "window", None) for each in channels)
+    return tuple(channels) if len(channels) == count and says_anything else ()
 
 
 def missing_levels(paths: Sequence[str]) -> list[str]:

@@ -30,6 +30,26 @@ class Channel(NamedTuple):
     color: str | None = None
 
 
+class StyledChannel(Channel):
+    """A channel, with how its file says to show it. As a tuple it is still a name and a colour."""
+
+    window: tuple[float, float] | None
+    """The values that are black and full colour."""
+    is_active: bool
+
+    def __new__(
+        cls,
+        name: str | None = None,
+        color: str | None = None,
+        window: tuple[float, float] | None = None,
+        is_active: bool = True,
+    ) -> StyledChannel:
+        channel = super().__new__(cls, name, color)
+        channel.window = window
+        channel.is_active = is_active
+        return channel
+
+
 class Member(NamedTuple):
     """An image inside a container, or beside another."""
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from chunkplan._graph.source import Channel
 from chunkplan._grid import ArrayInfo
 from chunkplan._grid.info import channel_count, known_channels
+from chunkplan._pipeline.display import is_rgb, styled_channels
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer.arrows import is_matched
 from chunkplan._viewer.notices import plain
@@ -16,10 +18,6 @@ from chunkplan._viewer.notices import plain
 MOST_CHANNEL_LAYERS = 16
 _COLOURS = ("magenta", "green", "cyan", "yellow", "red", "blue")
 _PER_AXIS = ("shape", "chunks", "axes", "voxel_size", "offset", "units")
-
-
-def is_rgb(info: ArrayInfo) -> bool:
-    return len(info.shape) > 2 and info.axes[-1] == "c" and info.shape[-1] in (3, 4)
 
 
 def layer_channels(info: ArrayInfo, splits: bool) -> list[int | None]:
@@ -51,6 +49,22 @@ def channel_of(pipeline: Pipeline, number: int) -> Channel:
         return Channel(f"{letters[number]} shift")
     known = known_channels(pipeline.info())
     return Channel._make(known[number]) if known else Channel()
+
+
+def window_of(pipeline: Pipeline, channel: int | None) -> tuple[float, float] | None:
+    """The contrast that the source's file asks for. None stands for all channels, as of RGB."""
+    channels = styled_channels(pipeline)
+    chosen = channels[:3] if channel is None else channels[channel : channel + 1]
+    windows = [each.window for each in chosen if each.window]
+    if not windows or len(windows) < len(chosen):
+        return None
+    return min(low for low, _ in windows), max(high for _, high in windows)
+
+
+def is_active(channels: Sequence[Channel], number: int | None) -> bool:
+    """False for a channel that its file has switched off, unless it has done so for all."""
+    flags = [getattr(each, "is_active", True) for each in channels]
+    return number is None or not any(flags) or flags[number]
 
 
 def channel_title(channel: Channel, number: int, whole: str) -> str:

@@ -11,8 +11,8 @@ import numpy as np
 from chunkplan._errors import InputError
 from chunkplan._grid import Box
 from chunkplan._grid.info import spatial_axes
+from chunkplan._pipeline.display import is_rgb
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._viewer.channels import is_rgb
 from chunkplan._viewer.first_paint import MOST_TEXTURE_SIDE_3D, most_volume_bytes
 from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.overlay.layer import is_picture

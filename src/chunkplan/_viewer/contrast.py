@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from chunkplan._viewer.channels import window_of
 from chunkplan._viewer.frame import Frame
 from chunkplan._viewer.napari_private import Layer
 
@@ -25,7 +26,8 @@ class AutoContrast:
     """Follows the first view, then only widens, once for each finer level.
 
     Coarse levels average bright details away, so limits taken from them alone would saturate.
-    Where a slider steps through the channels, each has limits of its own.
+    Where a slider steps through the channels, each has limits of its own. A window that the
+    source's file gives is used instead, while the ops keep its values.
     """
 
     def __init__(self, layer: Layer) -> None:
@@ -40,11 +42,18 @@ class AutoContrast:
         return tuple(self._layer.contrast_limits) == self._set
 
     def update(self, frame: Frame, is_complete: bool) -> None:
-        if not self.is_in_charge or not frame.samples:
+        if not self.is_in_charge:
             return
         axes = frame.stage.axes
         if "c" in axes and self._channel != (channel := frame.box.start[axes.index("c")]):
             self._channel, self._settled_level = channel, None
+        if self._settled_level is None:
+            window = window_of(frame.window.pipeline, None if self._layer.rgb else self._channel)
+            if window is not None:
+                self._use(window, first_guess(frame.pixels.dtype))
+                self._settled_level = 0
+        if not frame.samples:
+            return
         if self._settled_level is not None and (
             frame.level >= self._settled_level or not is_complete
         ):
@@ -65,8 +74,11 @@ class AutoContrast:
             low, high = min(low, self._set[0]), max(high, self._set[1])
         if frame.pixels.dtype.kind in "iu" and frame.pixels.dtype.itemsize == 1:
             least, most = first_guess(frame.pixels.dtype)
-        self._layer.contrast_limits_range = (min(least, low), max(most, high))
-        self._layer.contrast_limits = (low, high)
-        self._set = tuple(self._layer.contrast_limits)
+        self._use((low, high), (least, most))
         if is_complete:
             self._settled_level = frame.level
+
+    def _use(self, limits: tuple[float, float], extremes: tuple[float, float]) -> None:
+        self._layer.contrast_limits_range = (min(*limits, *extremes), max(*limits, *extremes))
+        self._layer.contrast_limits = limits
+        self._set = tuple(self._layer.contrast_limits)

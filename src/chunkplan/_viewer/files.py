@@ -8,18 +8,18 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from chunkplan._errors import ChunkplanError, SourceError
-from chunkplan._formats.metadata import RGB
 from chunkplan._formats.overrides import Overrides
 from chunkplan._formats.rearranged import Rearranged
 from chunkplan._graph.source import Channel, Source
 from chunkplan._grid import ArrayInfo
 from chunkplan._grid.info import channel_count
+from chunkplan._pipeline.display import is_colour
 from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.open import open_with
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.travel import reopened
 from chunkplan._viewer import layers
-from chunkplan._viewer.channels import MOST_CHANNEL_LAYERS, channel_title, colouring, is_rgb
+from chunkplan._viewer.channels import MOST_CHANNEL_LAYERS, channel_title, colouring, is_active
 from chunkplan._viewer.inputs import inputs_fed_by
 from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.notices import plain, show_warning
@@ -38,6 +38,7 @@ class Labelling(NamedTuple):
 class _Part(NamedTuple):
     pipeline: Pipeline
     looks: dict[str, Any]
+    is_visible: bool = True
 
 
 def labels_of(source: Source) -> list[Labelling]:
@@ -78,8 +79,8 @@ class OpenFile:
 
         def take_over(viewer: Viewer, event: Any) -> None:
             if (pipeline := layers.pipeline_of(event.value)) is not None and pipeline in waiting:
-                self._keep(waiting.pop(pipeline), View(pipeline, viewer, event.value))
-                event.value.visible = True
+                self._keep(key := waiting.pop(pipeline), View(pipeline, viewer, event.value))
+                event.value.visible = self._parts[key].is_visible
             while handlers and not waiting:
                 inserted, handler = handlers.pop()
                 inserted.disconnect(handler)
@@ -90,10 +91,10 @@ class OpenFile:
         return [
             (
                 layers.layer_data(pipeline),
-                layers.layer_arguments(pipeline) | looks | {"visible": not viewers},
+                layers.layer_arguments(pipeline) | looks | {"visible": is_visible and not viewers},
                 layers.layer_type(pipeline.info()),
             )
-            for pipeline, looks in self._parts.values()
+            for pipeline, looks, is_visible in self._parts.values()
         ]
 
     def override(self, overrides: Overrides) -> None:
@@ -138,8 +139,10 @@ class OpenFile:
                 viewer.layers.remove(view.layers[0])
 
     def _show(self, key: object, viewer: Viewer) -> View:
-        pipeline, looks = self._parts[key]
-        return self._keep(key, open_view(pipeline, viewer, **looks))
+        pipeline, looks, is_visible = self._parts[key]
+        view = open_view(pipeline, viewer, **looks)
+        view.layers[0].visible = is_visible
+        return self._keep(key, view)
 
     def _keep(self, key: object, view: View) -> View:
         def on_changed() -> None:
@@ -159,7 +162,7 @@ class OpenFile:
         channels = source.channels or [Channel()] * count
         axes = [letter for letter in "tzyx" if letter in info.axes]
         parts: dict[object, _Part] = {}
-        if _is_colour(source):
+        if is_colour(source):
             parts[None] = self._part(source, [*axes, "c"], name)
         elif count > MOST_CHANNEL_LAYERS:
             axes = [letter for letter in "tczyx" if letter in info.axes]
@@ -167,9 +170,9 @@ class OpenFile:
         else:
             for number, channel in enumerate(channels):
                 title = name if count == 1 else channel_title(channel, number, name)
-                part = parts[number if count > 1 else None] = self._part(
-                    source, axes, title, number
-                )
+                part = self._part(source, axes, title, number)
+                part = part._replace(is_visible=is_active(channels, number))
+                parts[number if count > 1 else None] = part
                 if info.kind == "image":
                     part.looks.update(colouring(channel, number, count))
         for title, labelled in labels.items():
@@ -195,15 +198,6 @@ class OpenFile:
 
 def file_of(layer: Layer | None) -> OpenFile | None:
     return next((file for view, file in _files.items() if layer in view.layers), None)
-
-
-def _is_colour(source: Source) -> bool:
-    """Interleaved samples. Three classes or dyes stored last have names, or are not bytes."""
-    info = source.info()
-    is_unnamed = (
-        not source.channels and info.dtype.name == "uint8" and source._format != "ilastik HDF5"
-    )
-    return is_rgb(info) and (is_unnamed or source.channels[:3] == RGB[:3])
 
 
 def _like(labels: Source, old: ArrayInfo, image: Source) -> Source:

@@ -17,12 +17,13 @@ from chunkplan._graph.source import Source
 from chunkplan._grid import ArrayInfo, Box
 from chunkplan._grid.info import channel_count, spatial_axes
 from chunkplan._pipeline.dask_array import LazyArray, grown_blocks, lazy_array
+from chunkplan._pipeline.display import is_rgb
 from chunkplan._pipeline.open import open_with
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.window import Window
 from chunkplan._secrets import redacted
 from chunkplan._viewer import pyramids
-from chunkplan._viewer.channels import as_shown, channel_of, channel_title, colouring, is_rgb
+from chunkplan._viewer.channels import as_shown, channel_of, channel_title, colouring, window_of
 from chunkplan._viewer.contrast import first_guess
 from chunkplan._viewer.napari_private import Layer, as_pyramid
 
@@ -127,6 +128,7 @@ def layer_arguments(pipeline: Pipeline, channel: int | None = None) -> dict[str,
     }
     if layer_type(info) == "image":
         limits = (0, 1) if info.kind == "mask" else first_guess(pipeline._root.info().dtype)
+        limits = window_of(pipeline, channel) or limits
         arguments |= {"rgb": is_rgb(info), "contrast_limits": limits}
         if channel is not None:
             count = channel_count(pipeline.info())

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from chunkplan._grid import ArrayInfo
-from chunkplan._viewer.channels import is_rgb
+from chunkplan._pipeline.display import is_rgb
 from chunkplan._viewer.layers import own_placement
 from chunkplan._viewer.napari_private import Layer
 

@@ -13,13 +13,14 @@ from qtpy.QtWidgets import QApplication
 from chunkplan._errors import ChunkplanError, InputError
 from chunkplan._graph.plan import Plan
 from chunkplan._kernels.cache import spares_interpreter
+from chunkplan._pipeline.display import styled_channels
 from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.travel import reopened
 from chunkplan._viewer import layers
 from chunkplan._viewer.arrows import field_in, is_matched
 from chunkplan._viewer.badge import Notes
-from chunkplan._viewer.channels import layer_channels
+from chunkplan._viewer.channels import is_active, layer_channels
 from chunkplan._viewer.close_up import CloseUp
 from chunkplan._viewer.inspector import Inspector
 from chunkplan._viewer.link import Link
@@ -376,8 +377,8 @@ def open_view(
     view = View(
         pipeline, viewer, *(new_layer(pipeline, c, changes) for c in channels), splits=splits
     )
-    for layer in view.layers:
-        layer.visible = True
+    for layer, channel in zip(view.layers, channels, strict=True):
+        layer.visible = is_active(styled_channels(pipeline), channel)
     viewer.layers.selection.active = view.layers[0]
     return view
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 from xml.etree.ElementTree import Element
@@ -13,6 +14,7 @@ from chunkplan._formats.metadata import (
     channel,
     described,
     downsampled,
+    number,
     shrink_factors,
     text_of,
 )
@@ -21,7 +23,7 @@ from chunkplan._formats.stored import Level, StoredSource, missing_levels
 from chunkplan._formats.voxels import Voxels
 from chunkplan._formats.zarr.array import voxels_of
 from chunkplan._formats.zarr.node import Node, node_at
-from chunkplan._graph.source import Files, Member
+from chunkplan._graph.source import Channel, Files, Member, StyledChannel
 
 _OME_XML = "../OME/METADATA.ome.xml"
 
@@ -58,10 +60,7 @@ def open_image(group: Node, pyramid: int = 0, first_level: int = 0) -> StoredSou
     present = {level: voxels for level, voxels in enumerate(arrays) if voxels is not None}
     notes = missing_levels([p for i, p in enumerate(paths) if i > first_level and i not in present])
     levels = _described(group, image, present, notes)
-    channels = [
-        channel(each.get("label"), each.get("color"))
-        for each in (group.ome.get("omero") or {}).get("channels") or ()
-    ]
+    channels = _channels(group)
     places = [group.place / ("zarr.json" if group.version == 3 else ".zattrs")]
     places += [group.place / paths[level].lstrip("/") for level in present if level >= first_level]
     if "coordinateTransformations" not in datasets[0] and (pixels := _pixels(group)) is not None:
@@ -81,6 +80,26 @@ def open_image(group: Node, pyramid: int = 0, first_level: int = 0) -> StoredSou
     return source
 
 
+def _exported(group: Node) -> dict[str, Any]:
+    """What it records if it is an export of ours."""
+    record = group.attributes.get("chunkplan")
+    return record if isinstance(record, dict) else {}
+
+
+def _channels(group: Node) -> list[Channel]:
+    record = _exported(group)
+    # An export has to give other readers some window, but the screen can find a better one.
+    has_windows = not record or record.get("keeps_windows")
+    channels: list[Channel] = []
+    for each in (group.ome.get("omero") or {}).get("channels") or ():
+        given = each.get("window") if has_windows and isinstance(each.get("window"), dict) else {}
+        start, end = (number(given.get(key), math.nan) for key in ("start", "end"))
+        name, colour = channel(each.get("label"), each.get("color"))
+        window = (start, end) if start < end else None
+        channels.append(StyledChannel(name, colour, window, each.get("active") is not False))
+    return channels
+
+
 def _array(group: Node, path: str) -> Voxels | None:
     node = node_at(group.place / path.lstrip("/"), group.version)
     if node is None or node.array is None:
@@ -96,6 +115,7 @@ def _labels(group: Node, notes: list[str]) -> tuple[Member, ...]:
         notes.append(f"Its labels are left out: {error}.")
         return ()
     names = [] if node is None else node.ome.get("labels") or place.folders()
+    names = [name for name in names if not str(name).endswith(".partial")]
     return tuple(Member(text_of(name), str(place / str(name))) for name in names)
 
 
@@ -114,7 +134,11 @@ def _described(
     if axes and len(axes) != len(shape):
         raise SourceError(f"its metadata names {len(axes)} axes, but its shape is {shape}")
     letters, units = ngff.letters_of(axes, len(shape)), [axis.get("unit") for axis in axes]
-    is_label = "image-label" in group.ome or group.place.parts[-2:-1] == ("labels",)
+    is_label = (
+        "image-label" in group.ome
+        or group.place.parts[-2:-1] == ("labels",)
+        or _exported(group).get("kind") in ("label", "mask")
+    )
 
     def load(path: str) -> Any:
         stored = _array(group, path)
