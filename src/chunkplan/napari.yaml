@@ -24,6 +24,8 @@ contributions:
       filename_patterns:
         ["*.zarr", "*.n5", "*.tif", "*.tiff", "*.btf", "*.tf2", "*.tf8", "*.ome", "*.lsm", "*.stk",
          "*.svs", "*.ndpi", "*.qptiff", "*.scn", "*.h5", "*.hdf5", "*.hdf", "*.he5", "*.ims", "*.xml",
+         "*.nd2", "*.czi", "*.lif", "*.lof", "*.mrc", "*.mrcs", "*.st", "*.ali", "*.rec", "*.map",
+         "*.mrc.gz", "*.map.gz", "*.nii", "*.nii.gz", "*.dv", "*.r3d", "*.oib", "*.oir", "*.vsi",
          "*zarr.json", "*attributes.json", "*.zarray", "*.zattrs", "*.zgroup", "*.zmetadata",
          "info", "*.yaml", "*.yml", "*://*"]
   # napari has no graph layers. A second type ranks these behind its own writers, which would

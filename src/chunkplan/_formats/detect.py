@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import importlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 from urllib.parse import quote, urlsplit
 
 from chunkplan._errors import SourceError
 from chunkplan._formats import address, precomputed, search
 from chunkplan._formats.bdv import image as bdv
 from chunkplan._formats.bdv.containers import InHdf5, InN5
+from chunkplan._formats.makers.gzipped import start_of
 from chunkplan._formats.members import listed, only
 from chunkplan._formats.n5 import image as n5
 from chunkplan._formats.n5.dataset import FILE as N5_FILE
@@ -21,9 +25,24 @@ from chunkplan._formats.zarr.node import FILES as ZARR_FILES
 from chunkplan._formats.zarr.node import node_at
 
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+# An adapter, and how its files start. Only the last two are read if they are gzipped.
+_MAKERS = {
+    "nd2": rb"\xda\xce\xbe\x0a",
+    "czi": rb"ZISRAWFILE",
+    "lif": rb"p\0\0\0.{4}\*",
+    "nifti": rb".{344}n\+1\0|.{4}n\+2\0",
+    "mrc": rb".{208}MAP[ \0]",
+}
+_JPEG_2000_START = b"\0\0\0\x0cjP"
+_MRC_SUFFIXES = (".mrc", ".mrcs", ".st", ".ali", ".rec")
+_HDF5_START = b"\x89HDF"
 _ZIP_START = b"PK\3\4"
 _DISK_ONLY = (".tif", ".tiff", ".btf", ".svs", ".ndpi", ".h5", ".hdf5", ".hdf", ".ims")
-_KNOWN = "zarr, N5, Neuroglancer precomputed, TIFF, HDF5, Imaris or BigDataViewer XML"
+_DISK_ONLY_MAKERS = (".nd2", ".czi", ".lif", ".nii", ".nii.gz", *_MRC_SUFFIXES)
+_KNOWN = (
+    "zarr, N5, Neuroglancer precomputed, TIFF, HDF5, Imaris, BigDataViewer XML, ND2, CZI, LIF, MRC "
+    "or NIfTI. If it is not damaged, a bioio reader for its format may open it"
+)
 
 
 class Unknown(SourceError):
@@ -70,6 +89,8 @@ def _open_remote(place: OnServer, inner: str) -> StoredSource:
             raise Unknown(
                 "TIFF and HDF5 are read from disk only; download it, or mount its folder"
             ) from None
+        if place.name.lower().endswith(_DISK_ONLY_MAKERS):
+            raise Unknown("it is read from disk only; download it, or mount its folder") from None
         if place.server.refusal is None:
             raise
     if (server := place.server.signed_in()) is not None:
@@ -89,6 +110,9 @@ def _open_file(place: OnDisk, inner: str) -> StoredSource:
         return read_image(tiff, inner).as_source(f"{path.name}/{inner}".rstrip("/"))
     if _is_xml(place):
         return bdv.open_xml(place, inner)
+    if start != _HDF5_START and (maker := _maker_of(path)) is not None:
+        adapter = importlib.import_module(f"chunkplan._formats.makers.{maker}")
+        return cast(StoredSource, adapter.open_file(path, inner))
     import h5py
 
     if not h5py.is_hdf5(path):
@@ -99,6 +123,17 @@ def _open_file(place: OnDisk, inner: str) -> StoredSource:
     if bdv.is_inner(inner) and (container := InHdf5(path)).is_valid():
         return bdv.open_container(place, container, inner)
     return open_file(path, inner)
+
+
+def _maker_of(path: Path) -> str | None:
+    start, is_gzipped = start_of(path)
+    for maker in list(_MAKERS)[-2 if is_gzipped else 0 :]:
+        if re.match(_MAKERS[maker], start, re.DOTALL):
+            return maker
+    # Old files of these two have no mark of their own.
+    if path.suffix.lower() == ".nd2" and start.startswith(_JPEG_2000_START):
+        return "nd2"
+    return "mrc" if path.suffix.lower() in _MRC_SUFFIXES else None
 
 
 def _open_matching(folder: Path, pattern: str) -> StoredSource:

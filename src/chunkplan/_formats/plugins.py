@@ -6,12 +6,14 @@ import contextlib
 import functools
 from collections.abc import Iterable
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from chunkplan._errors import ChunkplanError, SourceError, describe
 from chunkplan._formats.address import local_path, scheme_of
-from chunkplan._graph.source import Files
+from chunkplan._formats.place import OnDisk, Place
+from chunkplan._graph.source import Files, Source
 
 _GROUP = "chunkplan.formats"
 
@@ -41,6 +43,16 @@ def any_other(text: str) -> Any:
             ):
                 return opened
     return None
+
+
+def through_bioio(place: Place, inner: str) -> Source | None:
+    """The last resort. bioio is slow to import, and reads nothing without a reader."""
+    is_file = isinstance(place, OnDisk) and place.path.is_file()
+    if not (is_file and find_spec("bioio") and metadata.entry_points(group="bioio.readers")):
+        return None
+    from chunkplan._formats.makers.bioio import open_file
+
+    return open_file(Path(str(place)), inner)
 
 
 def files_at(text: str) -> Files:

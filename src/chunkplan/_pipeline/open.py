@@ -46,8 +46,9 @@ def open(  # noqa: A001
     Parameters
     ----------
     target : str, path, array-like or list
-        A path, URL or glob: zarr, OME-Zarr, N5, Neuroglancer precomputed, TIFF, HDF5, Imaris or
-        BigDataViewer. An image in a container follows a slash, as in ``file.h5/group/name``.
+        A path, URL or glob: zarr, OME-Zarr, N5, Neuroglancer precomputed, TIFF, HDF5, Imaris,
+        BigDataViewer, ND2, CZI, LIF, MRC, NIfTI or what an installed bioio reader reads.
+        An image in a container follows a slash, as in ``file.h5/group/name`` or ``file.lif/1``.
         Also ``"synthetic://cells?shape=4096,16384,16384"``, ``"dataset://name"`` for a named
         pipeline, ``"warp://image?field=source"``, anything with `shape`, `dtype` and
         slicing, a pyramid of such arrays, finest first, or a list of TIFF files to stack.
@@ -141,9 +142,11 @@ def _named(text: str) -> Any:
     try:
         return open_place(*address.located(text))
     except Unknown:
-        if (opened := plugins.any_other(target)) is None:
+        if (opened := plugins.any_other(target)) is not None:
+            return _Foreign(opened, plugins.files_at(target))
+        if (opened := plugins.through_bioio(*address.located(text))) is None:
             raise
-        return _Foreign(opened, plugins.files_at(target))
+        return opened
 
 
 def _stacked(names: Sequence[str]) -> Source:

@@ -1,0 +1,349 @@
+"""ND2, CZI, LIF, MRC, NIfTI and bioio, against what their libraries read."""
+
+import gzip
+import os
+import struct
+import sys
+
+import liffile
+import mrcfile
+import nd2
+import nibabel
+import numpy as np
+import psutil
+import pytest
+from pylibCZIrw import czi
+
+import chunkplan as cp
+from chunkplan._formats.makers import gzipped
+from chunkplan._pipeline.packing import packed, unpacked
+from tests.formats import maker_writers as writers
+from tests.formats.maker_writers import lif_image, nd2_loop, write_lif, write_nd2
+from tests.support.reference import CORPUS, noise
+
+STACK = noise((5, 40, 36), np.uint16)
+RGB = ["red", "green", "blue"]
+MAKERS = CORPUS.with_name("makers")
+needs_makers = pytest.mark.skipif(not MAKERS.is_dir(), reason="the makers' files are absent")
+equal = np.testing.assert_array_equal
+
+
+def described(target):
+    info = cp.open(target).info()
+    return "".join(info.axes), pytest.approx(info.voxel_size, rel=1e-5), info.units
+
+
+def names(target):
+    return [each.name for each in cp.open(target).channels]
+
+
+def write_czi(path, stack=STACK, compression="uncompressed:"):
+    with czi.create_czi(str(path), exist_ok=True, compression_options=compression) as file:
+        for z, plane in enumerate(stack):
+            file.write(plane, plane={"Z": z + 2})
+    return path
+
+
+def write_mrc(path, stack=STACK, compression=None, **header):
+    with mrcfile.new(path, stack, compression, overwrite=True) as file:
+        file.voxel_size = (2, 3, 4)
+        for name, value in header.items():
+            file.header[name] = value
+    return path
+
+
+def write_nifti(path, stack=STACK, affine=(2, 3, 4, 1), kind=nibabel.Nifti1Image):
+    image = kind(stack.T, np.diag(affine) if np.ndim(affine) == 1 else affine, dtype=stack.dtype)
+    image.header.set_xyzt_units("micron", "msec")
+    nibabel.save(image, path)
+    return path
+
+
+WRITERS = {
+    "a.nd2": lambda path, v: write_nd2(path, v[..., None], [nd2_loop("z", 5)], pad=1),
+    "lossless.nd2": lambda p, v: write_nd2(p, v[..., None], [nd2_loop("z", 5)], lossless=True),
+    "a.czi": write_czi,
+    "zstd.czi": lambda path, v: write_czi(path, v, "zstd1:ExplicitLevel=1"),
+    "a.lif": lambda path, v: writers.write_lif_stack(path, v.shape, v),
+    "a.mrc": write_mrc,
+    "a.map.gz": lambda path, v: write_mrc(path, v, "gzip"),
+    "a.nii": write_nifti,
+    "a.nii.gz": write_nifti,
+    "second.nii": lambda path, v: write_nifti(path, v, kind=nibabel.Nifti2Image),
+}
+
+
+@pytest.fixture(params=WRITERS)
+def file(request, tmp_path):
+    return WRITERS[request.param](tmp_path / request.param, STACK)
+
+
+def test_any_region_is_read_whatever_the_file_is_called(file, read):
+    source = cp.open(file.rename(file.with_name("unnamed")))
+    assert source.info().axes == tuple("zyx")
+    equal(read(source), STACK)
+    for region in (np.s_[1:4, 3:30, 7:9], np.s_[0:5:2, 1:40:3, 2:35:4], np.s_[4:5, 39:40, 0:36]):
+        equal(source._read(0, [region])[0], STACK[region])
+    assert not [each for each in psutil.Process().open_files() if "unnamed" in each.path]
+
+
+@pytest.mark.parametrize("share", [0.04, 0.5, 0.97])
+def test_a_file_that_is_cut_short_is_named_with_the_cause(file, read, share):
+    os.truncate(file, max(int(file.stat().st_size * share), 400))
+    with pytest.raises(cp.ChunkplanError, match=rf"{file.name}.*cut short"):
+        read(file)
+
+
+def test_a_rewritten_file_is_noticed(file, engine):
+    pipeline = cp.Pipeline(file, engine=engine)
+    equal(pipeline.read(), STACK)
+    WRITERS[file.name](file, STACK[::-1].copy())
+    os.utime(file, ns=(1, 1))
+    equal(pipeline.read(), STACK[::-1])
+
+
+@pytest.mark.parametrize("name", ["a.nd2", "lossless.nd2", "a.czi", "zstd.czi", "a.nii.gz"])
+def test_a_hole_in_a_file_does_not_show_as_zeros(tmp_path, read, name):
+    path = WRITERS[name](tmp_path / name, STACK)
+    with path.open("r+b") as stream:
+        stream.seek(path.stat().st_size // 2)
+        stream.write(bytes(path.stat().st_size // 4))
+    with pytest.raises(cp.ChunkplanError, match=rf"{name}.*(damaged|cut short)"):
+        read(path)
+
+
+@needs_makers
+def test_a_real_nd2_file_is_as_its_library_reads_it(read):
+    path = MAKERS / "cluster.nd2"
+    sizes = (1, 0.5, 1, 0.167809, 0.167809)
+    assert described(path) == ("tzcyx", sizes, (None, "um", None, "um", "um"))
+    assert names(path) == ["5-FAM/pH 9.0", "FM 4-64/2% CHAPS"]
+    assert cp.open(path).channels[0].color == "#78e90f"
+    equal(voxels := read(path), nd2.imread(path))
+    assert voxels.sum() == 4_832_891
+
+
+@needs_makers
+def test_a_real_czi_mosaic_is_composed(read):
+    path = MAKERS / "mosaic_test.czi"
+    assert described(path) == ("yx", (1.083333, 1.083333), ("um", "um"))
+    assert cp.open(path).channels == (("EGFP", "#00ff5b"),)
+    assert (voxels := read(path)).shape == (624, 1756)
+    assert voxels.sum() == 7_101_695_274
+
+
+def test_the_positions_of_an_nd2_file_are_a_choice(tmp_path, read):
+    frames = noise((12, 6, 7, 2), np.uint16)
+    measured = dict.fromkeys(("dAvgPeriodDiff", "dMinPeriodDiff", "dMaxPeriodDiff"), 250.0)
+    loops = [nd2_loop("t", 2, **measured), nd2_loop("p", 3), nd2_loop("z", 2)]
+    path = write_nd2(tmp_path / "a.nd2", frames, loops, pad=1)
+    with pytest.raises(cp.ChunkplanError, match=r"3 images.*position 2 2×2×2×6×7.*a\.nd2/0"):
+        cp.open(path)
+    with pytest.raises(cp.ChunkplanError, match="no image 3"):
+        cp.open(path / "3")
+    equal(read(path / "1"), nd2.imread(path)[:, 1])
+    assert described(path / "1")[:2] == ("tzcyx", (0.25, 2, 1, 0.25, 0.25))
+
+
+def test_nd2_colours_are_stored_blue_first(tmp_path, read):
+    frames = noise((1, 6, 7, 3), np.uint16)
+    path = write_nd2(tmp_path / "a.nd2", frames, [], rgb=True, calibrated=False)
+    equal(read(path), frames[0, ..., ::-1])
+    assert described(path) == ("yxc", (1, 1, 1), (None,) * 3)
+    assert names(path) == RGB
+
+
+def test_an_nd2_recording_that_was_stopped_has_no_blank_frames(tmp_path, read):
+    path = write_nd2(tmp_path / "a.nd2", STACK[..., None], [nd2_loop("t", 9), nd2_loop("z", 2)])
+    equal(read(path), STACK[:4].reshape(2, 2, 40, 36))
+    assert "5 of 18 frames" in cp.open(path)._notes[0]
+
+
+def test_the_scenes_of_a_czi_file_are_a_choice(tmp_path, read):
+    path = tmp_path / "a.czi"
+    colours = noise((8, 9, 3), np.uint8)
+    tint = czi.ChannelDisplaySettingsDataClass(
+        True, czi.TintingMode.Color, czi.Rgb8Color(1, 2, 3), 0, 1
+    )
+    with czi.create_czi(str(path)) as file:
+        for c in range(2):
+            file.write(STACK[c], (-50, 7), {"C": c}, scene=0)
+            file.write(STACK[c + 2], (-20, 9), {"C": c}, scene=0)
+        file.write(colours, (-45, 10), {"C": 2}, scene=1)
+        file.write_metadata("", {0: "DAPI", 1: "GFP"}, 2e-7, 3e-7, display_settings={0: tint})
+    with pytest.raises(cp.ChunkplanError, match=r"2 images.*2×42×66 uint16.*8×9×3 uint8"):
+        cp.open(path)
+    mosaic = np.zeros((2, 42, 66), np.uint16)
+    mosaic[:, :40, :36] = STACK[:2]
+    mosaic[:, 2:, 30:] = STACK[2:4]
+    equal(read(path / "0"), mosaic)
+    assert described(path / "0") == ("cyx", (1, 0.3, 0.2), (None, "um", "um"))
+    assert cp.open(path / "0").channels == (("DAPI", "#010203"), ("GFP", None))
+    equal(read(path / "1"), colours[..., ::-1])
+    assert names(path / "1") == RGB
+
+
+@pytest.mark.parametrize("factor", [2, 3])
+def test_a_czi_pyramid_is_read_from_its_own_tiles(tmp_path, read, factor):
+    levels = [noise((70 * n, 80 * n), np.uint16) for n in (factor**2, factor, 1)]
+    tiles = [
+        (level[y : y + 70, x : x + 80], y * factor**n - 11, x * factor**n + 5, factor**n, {"C": 0})
+        for n, level in enumerate(levels)
+        for y in range(0, len(level), 70)
+        for x in range(0, level.shape[1], 80)
+    ]
+    source = cp.open(writers.write_czi(tmp_path / "a.czi", tiles))
+    assert source.num_levels == 3
+    for number, level in enumerate(levels):
+        equal(read(source, number), level)
+        assert source.info(number).voxel_size == (factor**number,) * 2
+
+
+def test_the_series_and_tiles_of_a_lif_file_are_a_choice(tmp_path, read):
+    scan = noise((2, 3, 2, 6, 7), np.uint16)
+    sizes = [(1, 7, 2, 3e-6, "m"), (2, 6, 14, 1e-6, "m"), (3, 3, 168, -4e-6, "m")]
+    dyes = [(0, 0, "Green", "Leica/ALEXA 488"), (84, 0, "Glow", "")]
+    padded = noise((6, 16), np.uint8)
+    path = write_lif(
+        tmp_path / "a.lif",
+        lif_image("scan", [*sizes, (10, 2, 504, 1, "")], dyes, scan),
+        lif_image(
+            "photo",
+            [(1, 5, 3, 4, ""), (2, 6, 16, 0, "m")],
+            [(n, 3 - n, "", "") for n in range(3)],
+            padded,
+            bits=8,
+        ),
+        lif_image("section", [(1, 36, 2, 0, "m"), (3, 40, 72, 0, "m")], dyes[:1], STACK[0]),
+    )
+    with pytest.raises(cp.ChunkplanError, match=r"4 images.*1 \(scan tile 1 3×2×6×7"):
+        cp.open(path)
+    equal(read(path / "1"), liffile.imread(path, 0)[1])
+    assert described(path / "1") == ("zcyx", (2, 1, 0.2, 0.5), ("um", None, "um", "um"))
+    assert cp.open(path / "1").channels == (("ALEXA 488", "#00ff00"), (None, None))
+    equal(read(path / "2"), padded[:, :15].reshape(6, 5, 3)[..., ::-1])
+    assert described(path / "2") == ("yxc", (1, 1, 1), (None,) * 3)
+    assert described(path / "3")[0] == "zx"
+    os.truncate(path, path.stat().st_size - 1)
+    equal(read(path / "0"), scan[0])
+
+
+@pytest.mark.parametrize(
+    ("header", "axes", "sizes"),
+    [
+        ({}, "zyx", (4, 3, 2)),
+        ({"ispg": 0}, "zyx", (None, 3, 2)),
+        ({"cella": (36, 40, 5)}, "zyx", (None,) * 3),
+        ({"cella": (0, 0, 0), "map": b"", "machst": 0}, "zyx", (None,) * 3),
+        ({"mapr": 3, "maps": 2}, "yzx", (3, 4, 2)),
+    ],
+)
+def test_an_mrc_voxel_size_in_doubt_is_absent(tmp_path, read, header, axes, sizes):
+    path = write_mrc(tmp_path / "a.mrc", STACK.astype(">f4"), **header)
+    units = tuple(size and "angstrom" for size in sizes)
+    assert described(path) == (axes, [size or 1 for size in sizes], units)
+    equal(read(path), STACK)
+
+
+@pytest.mark.parametrize(("flags", "value"), [(0, 200), (1, -56)])
+def test_imod_says_whether_its_bytes_are_signed(tmp_path, read, flags, value):
+    path = write_mrc(tmp_path / "a.mrc", np.full((2, 3), -56, np.int8))
+    with path.open("r+b") as stream:
+        stream.seek(152)
+        stream.write(struct.pack("<4si", b"IMOD", flags))
+    equal(read(path), np.full((2, 3), value))
+
+
+def test_an_mrc_mode_that_we_lack_is_named(tmp_path):
+    with pytest.raises(cp.ChunkplanError, match=r"a\.mrc.*mode 101"):
+        cp.open(write_mrc(tmp_path / "a.mrc", mode=101))
+
+
+def test_nifti_values_are_scaled_as_its_library_scales_them(tmp_path, read):
+    affine = np.diag([2.0, 3, 4, 1])
+    affine[:3, 3] = (7, 8, 9)
+    image = nibabel.Nifti1Image(noise((6, 5, 4, 3), np.float32), affine, dtype=np.int16)
+    image.header.set_xyzt_units("mm", "msec")
+    image.header.set_zooms((2, 3, 4, 50))
+    nibabel.save(image, path := tmp_path / "a.nii.gz")
+    equal(read(path), nibabel.load(path).get_fdata().T.astype(np.float32))
+    assert described(path) == ("tzyx", (50, 4, 3, 2), ("ms", "mm", "mm", "mm"))
+    assert cp.open(path).info().offset == (0, 9, 8, 7)
+
+
+def test_nifti_colours_and_mirroring(tmp_path, read):
+    colours = noise((2, 4, 5, 3), np.uint8)
+    stack = colours.view([(letter, "u1") for letter in "RGB"])[..., 0]
+    source = cp.open(write_nifti(tmp_path / "a.nii", stack, (-2, 3, 4, 1)))
+    equal(read(source), colours)
+    assert names(source) == RGB
+    assert source.info().voxel_size == (4, 3, 2, 1)
+    assert "mirrors" in source._notes[0]
+
+
+def test_a_gzipped_file_is_not_decompressed_from_its_start_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(gzipped, "_MIN_SPACING_BYTES", 1000)
+    monkeypatch.setattr(gzipped, "_OUTPUT_BYTES", 500)
+    content = write_nifti(tmp_path / "a.nii").read_bytes()
+    path = tmp_path / "members.nii.gz"
+    path.write_bytes(gzip.compress(content[:5000]) + gzip.compress(content[5000:]))
+    source = cp.open(path)
+    equal(source._read(0, [np.s_[0:5, 0:40, 0:36]])[0], STACK)
+    steps = []
+    monkeypatch.setattr(gzipped, "cancelled", lambda: steps.append(1))
+    equal(source._read(0, [np.s_[3:4, 0:1, 0:36]])[0], STACK[3:4, :1])
+    assert len(steps) <= 4
+
+
+def test_a_chosen_image_goes_into_a_recipe_to_a_worker_and_into_an_export(tmp_path, engine, read):
+    write_nd2(tmp_path / "a.nd2", STACK[..., None], [nd2_loop("p", 5)])
+    cp.Pipeline(tmp_path / "a.nd2/3", engine=engine).save(tmp_path / "recipe.yaml")
+    pipeline = unpacked(packed(cp.Pipeline.load(tmp_path / "recipe.yaml", engine)), engine)
+    cp.export(pipeline, tmp_path / "out.zarr")
+    equal(read(tmp_path / "out.zarr"), STACK[3])
+    assert cp.open(tmp_path / "out.zarr").channels == (("dye 0", "#ff8000"),)
+
+
+READER = """
+import bioio_base, dask.array, numpy, xarray
+
+class Reader(bioio_base.reader.Reader):
+    scenes = ("first", "second")
+    physical_pixel_sizes = bioio_base.types.PhysicalPixelSizes(None, 0.5, 0.25)
+
+    def __init__(self, image, **_):
+        self.path = image
+
+    @staticmethod
+    def _is_supported_image(*_, **__):
+        return True
+
+    def _read_delayed(self):
+        voxels = dask.array.from_array(numpy.load(self.path)[self.current_scene_index])
+        return xarray.DataArray(voxels, {"C": ["DAPI", "GFP"]}, list("CZYX"))
+
+    _read_immediate = _read_delayed
+
+class ReaderMetadata(bioio_base.reader_metadata.ReaderMetadata):
+    get_supported_extensions = staticmethod(lambda: [".odd"])
+    get_reader = staticmethod(lambda: Reader)
+"""
+
+
+def test_an_installed_bioio_reader_is_the_last_resort(tmp_path, monkeypatch, read, request):
+    (tmp_path / "bioio_odd.py").write_text(READER)
+    (about := tmp_path / "bioio_odd-1.dist-info").mkdir()
+    (about / "METADATA").write_text("Name: bioio-odd\nVersion: 1\nRequires-Dist: bioio-base\n")
+    (about / "entry_points.txt").write_text("[bioio.readers]\nbioio-odd = bioio_odd\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    request.addfinalizer(lambda: sys.modules.pop("bioio_odd", None))
+    voxels = noise((2, 2, 3, 6, 7), np.uint16)
+    with (path := tmp_path / "a.odd").open("wb") as stream:
+        np.save(stream, voxels)
+    with pytest.raises(cp.ChunkplanError, match=r"2 images.*second"):
+        cp.open(path)
+    equal(read(path / "1"), voxels[1])
+    assert described(path / "1") == ("czyx", (1, 1, 0.5, 0.25), (None, None, "um", "um"))
+    assert names(path / "1") == ["DAPI", "GFP"]
+    with pytest.raises(cp.ChunkplanError, match="it is not zarr"):
+        cp.open(path.rename(tmp_path / "a.other"))
