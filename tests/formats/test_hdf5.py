@@ -180,7 +180,8 @@ def test_imaris_is_cropped_and_stacked_in_numeric_order(tmp_path, read, engine):
     write_imaris(path, data)
     source = cp.open(path)
     info = source.info()
-    assert (info.voxel_size, info.offset) == ((1, 1, 2, 0.5, 0.25), (0, 0, 0, 10, -5))
+    assert (info.voxel_size, info.offset) == ((1, 1, 2, 0.5, 0.25), (0, 0, 1, 10.25, -4.875))
+    assert source.info(1).offset == (0, 0, 1, 10.5, -4.75)
     assert (info.units[-1], source.info(1).voxel_size) == ("µm", (1, 1, 2, 1, 0.5))
     assert [each.color for each in source.channels] == ["#0000ff", "#ff8000"]
     assert [each.name for each in source.channels] == ["Kern é", None]

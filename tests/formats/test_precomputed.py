@@ -100,7 +100,7 @@ def test_an_offset_volume_with_absent_chunks(tmp_path, server, read, scale):
     store[:] = data
     for target in (tmp_path, server.url):
         np.testing.assert_array_equal(read(target), data)
-        assert cp.open(target).info().offset == (0, 280, 500, -12)
+        assert cp.open(target).info().offset == (0, 300, 502.5, -10)
 
 
 def test_an_encoding_that_we_lack_is_named(tmp_path, caplog):
@@ -130,3 +130,23 @@ def test_compressed_and_plain_chunks_may_be_mixed(tmp_path, server, read):
         source = cp.open(target)
         read(source, 0, np.s_[..., :16])
         np.testing.assert_array_equal(read(source), data)
+
+
+def test_every_scale_starts_at_the_centre_of_its_first_voxel(tmp_path):
+    write(tmp_path, noise((1, 6, 24, 20)))
+    coarse, fine = json.loads((tmp_path / "info").read_text())["scales"]
+    scales = [fine | {"voxel_offset": [10, 10, 10]}, coarse | {"voxel_offset": [5, 5, 10]}]
+    edit_json(tmp_path / "info", scales=scales)
+    source = cp.open(tmp_path)
+    assert [source.info(i).offset for i in (0, 1)] == [(0, 420, 42, 42), (0, 420, 44, 44)]
+
+
+def test_a_hidden_scale_opens_only_by_its_own_name(tmp_path, read):
+    data = noise((1, 6, 24, 20))
+    write(tmp_path, data)
+    coarse, fine = json.loads((tmp_path / "info").read_text())["scales"]
+    edit_json(tmp_path / "info", scales=[fine, coarse | {"hidden": True}])
+    assert cp.open(tmp_path).num_levels == 1
+    edit_json(tmp_path / "info", scales=[fine | {"hidden": True}, coarse])
+    np.testing.assert_array_equal(read(tmp_path), data[..., ::2, ::2])
+    np.testing.assert_array_equal(read(tmp_path / "fine"), data)

@@ -42,16 +42,22 @@ def level_of(volume: Place, path: str) -> int | None:
     return places.index(volume / path) if volume / path in places else None
 
 
-def open_volume(place: Place, first_level: int = 0) -> StoredSource:
+def open_volume(place: Place, first_level: int | None = None) -> StoredSource:
+    """A hidden scale is left out, unless it is `first_level`."""
     volume = place.json(FILE) or {}
     if not (scales := _scales(volume)):
         kind = volume.get("@type") or "no scales"
         raise SourceError(f"its info is not that of a precomputed volume, but has {kind}")
     limits.check_levels(len(scales))
-    finest, notes = np.array(scales[0]["resolution"][::-1], float), []
+    notes = []
     levels: list[Level] = []
     places = [place / FILE]
-    for scale in scales[first_level:]:
+    shown = [
+        scale
+        for level, scale in enumerate(scales)
+        if level == first_level or (level >= (first_level or 0) and not scale.get("hidden"))
+    ]
+    for scale in shown or scales:
         if (encoding := str(scale["encoding"]).lower()) not in _ENCODINGS:
             lack = (
                 f"encoding {encoding!r} is not supported; those that are: {', '.join(_ENCODINGS)}"
@@ -63,8 +69,8 @@ def open_volume(place: Place, first_level: int = 0) -> StoredSource:
         store = chunk_store(place / scale["key"], place / FILE)
         voxels = _ScaleVoxels(store, volume, scale | {"encoding": encoding})
         size = np.array(scale["resolution"][::-1], float)
-        # Scales share their corner, so a larger voxel's centre lies further in.
-        offset = size * scale.get("voxel_offset", [0, 0, 0])[::-1] + (size - finest) / 2
+        # `voxel_offset` is that of the first voxel's corner.
+        offset = size * scale.get("voxel_offset", [0, 0, 0])[::-1] + size / 2
         info = described(voxels, "czyx", calibration_of("zyx", size, offset, "nm"))
         if volume.get("type") == "segmentation" and info.dtype.kind in "iu":
             info = replace(info, kind="label")

@@ -96,7 +96,9 @@ def _extents(image: Mapping[str, str], shape: Sequence[int]) -> dict[str, Axis]:
             number(image.get(f"Ext{end}{position}", "").replace(",", "."), 0.0)
             for end in ("Min", "Max")
         )
-        calibration[letter] = Axis((high - low) / side, low, text_of(image.get("Unit")) or "um")
+        size = (high - low) / side
+        # The extents are the outer faces of the first and the last voxel.
+        calibration[letter] = Axis(size, low + size / 2, text_of(image.get("Unit")) or "um")
     return calibration
 
 
