@@ -244,3 +244,28 @@ def test_huge_metadata_is_refused_before_it_has_arrived(tmp_path, server, plane)
     server.faults["a/zarr.json"] = iter([HANG])
     with pytest.raises(cp.ChunkplanError, match="over 64 MiB"):
         cp.open(plane)
+
+
+@pytest.mark.parametrize(
+    "faults", [[500], [CUT], [None, 500], [None, 403], [None, 200], [None, CUT]], ids=str
+)
+@pytest.mark.usefixtures("buckets")
+def test_a_listing_that_fails_is_not_taken_as_complete(tmp_path, server, faults):
+    write_ome(tmp_path / "bucket/project/c.zarr", "0.5")
+    server.page_size = 1
+    assert list(members_of("s3://bucket/project")) == ["a b.zarr", "c.zarr"]
+    server.faults["bucket"] = itertools.cycle(faults)
+    with pytest.raises(cp.ChunkplanError, match="the listing of s3://bucket/project/"):
+        cp.open("s3://bucket/project")
+
+
+@pytest.mark.parametrize("variable", ["AWS_REGION", "AWS_DEFAULT_REGION"])
+@pytest.mark.usefixtures("buckets")
+def test_requests_to_another_endpoint_are_signed_for_the_region(server, monkeypatch, variable):
+    server.is_private = True
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "someone")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "secret")
+    monkeypatch.setenv(variable, "lab-2")
+    cp.open("s3://bucket/project/a b.zarr")
+    signatures = {each.authorization for each in server.log} - {None}
+    assert {each.split("/")[2] for each in signatures} == {"lab-2"}

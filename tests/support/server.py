@@ -29,6 +29,7 @@ class Server(ThreadingHTTPServer):
         self.faults = {}
         """By key: an iterator of statuses, (status, headers), HANG or CUT, before it is served."""
         self.has_tags = True
+        self.page_size = 1000
         self.moved = None
         """A status, and the prefix of keys that it redirects to another."""
         self.before_answer = lambda key: None
@@ -78,7 +79,7 @@ class Handler(BaseHTTPRequestHandler):
         elif server.is_private and "Authorization" not in self.headers:
             self.answer(403)
         elif "list-type" in url.query:
-            self.list_folders(path, parse_qs(url.query).get("prefix", [""])[0])
+            self.list_folders(path, parse_qs(url.query), is_cut=fault == CUT)
         elif not path.is_file():
             self.answer(server.absent)
         else:
@@ -88,14 +89,18 @@ class Handler(BaseHTTPRequestHandler):
         self.key, self.query = self.path.lstrip("/"), ""
         self.answer(200, headers={"x-amz-bucket-region": "us-east-1"})
 
-    def list_folders(self, bucket, prefix):
-        names = [each.name for each in (bucket / prefix).glob("*") if each.is_dir()]
+    def list_folders(self, bucket, query, is_cut):
+        prefix = query.get("prefix", [""])[0]
+        start = int(query.get("continuation-token", [0])[0])
+        stop = start + self.server.page_size
+        names = sorted(each.name for each in (bucket / prefix).glob("*") if each.is_dir())
         found = "".join(
-            f"<CommonPrefixes><Prefix>{prefix}{n}/</Prefix></CommonPrefixes>" for n in names
+            f"<CommonPrefixes><Prefix>{prefix}{n}/</Prefix></CommonPrefixes>"
+            for n in names[start:stop]
         )
-        self.answer(
-            200, f'<ListBucketResult xmlns="urn:bucket">{found}</ListBucketResult>'.encode()
-        )
+        found += f"<NextContinuationToken>{stop}</NextContinuationToken>" * (stop < len(names))
+        page = f'<ListBucketResult xmlns="urn:bucket">{found}</ListBucketResult>'
+        self.answer(200, page.encode(), is_cut=is_cut)
 
     def send_file(self, content, is_cut):
         headers = {"ETag": f'"{hashlib.sha1(content).hexdigest()}"', "x-goog-generation": "1"}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from chunkplan._errors import InputError
+from chunkplan._errors import InputError, SourceError, describe
 from chunkplan._formats.download import Download, Endpoint, status_of
 from chunkplan._formats.limits import MOST_METADATA_BYTES, parsed_xml
 from chunkplan._formats.remote import cause, load_tensorstore
@@ -20,7 +20,9 @@ SCHEMES = ("http", "https", "s3", "gs")
 _TIMEOUT_SECONDS = 120.0
 # A connection that stalls for this share of the time-out is dropped and tried again.
 _STALL_SHARE = 1 / 8
-_MOST_LISTING_PAGES = 21
+_MAX_LISTING_PAGES = 21
+# How a bucket says that it is not to be listed, as opposed to failing.
+_NOT_LISTED = (301, 400, 401, 403, 404, 405, 501)
 # The names of parameters that sign a URL. The short ones are Azure's.
 _CREDENTIAL = re.compile(
     r"x-(amz|goog)-.*|.*(token|signature|credential|secret|password|expires|policy|auth).*"
@@ -96,20 +98,30 @@ class Server:
         """Only a public bucket can say. tensorstore would list every chunk below it too."""
         if self.is_web:
             return []
+        from http.client import HTTPException
+        from urllib.error import HTTPError
+
         prefix = f"{key}/" if key else ""
-        query, names = {"list-type": "2", "delimiter": "/", "prefix": prefix}, []
-        for _ in range(_MOST_LISTING_PAGES):
+        query = {"list-type": "2", "delimiter": "/", "prefix": prefix}
+        what = f"the listing of {self.url(prefix)}"
+        names = []
+        for number in range(_MAX_LISTING_PAGES):
             try:
                 with self._request(f"{self._bucket_url()}?{urlencode(query)}") as reply:
-                    page = parsed_xml(reply.read(MOST_METADATA_BYTES + 1), "the bucket's listing")
-            except OSError:
-                break
+                    page = parsed_xml(reply.read(MOST_METADATA_BYTES + 1), what)
+            except (OSError, HTTPException) as error:
+                if number == 0 and isinstance(error, HTTPError) and error.code in _NOT_LISTED:
+                    return []
+                raise SourceError(f"{what} failed: {describe(error)}") from error
             found = page.iterfind("CommonPrefixes/Prefix")
             names += [(each.text or "").removeprefix(prefix).strip("/") for each in found]
-            if not (token := page.findtext("NextContinuationToken")):
-                break
-            query["continuation-token"] = token
-        return names
+            if token := page.findtext("NextContinuationToken"):
+                query["continuation-token"] = token
+            elif page.tag != "ListBucketResult" or page.findtext("IsTruncated") == "true":
+                raise SourceError(f"{what} failed: the server did not send all of it")
+            else:
+                return names
+        raise SourceError(f"{what} is over {_MAX_LISTING_PAGES} pages; give the image's own URL")
 
     def destination(self, key: str) -> str | None:
         """Where a web server's redirects for a key end, even if nothing is there."""
@@ -151,7 +163,12 @@ class Server:
         if self.scheme == "s3":
             credentials = {"type": self._credentials or "anonymous"}
             spec = {"driver": "s3", "bucket": self.host, "aws_credentials": credentials}
-            return spec | ({"endpoint": endpoint} if (endpoint := _s3_endpoint()) else {})
+            if endpoint := _s3_endpoint():
+                spec["endpoint"] = endpoint
+                # Amazon tells each bucket's own region, which need not be the user's.
+                if region := os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION"):
+                    spec["aws_region"] = region
+            return spec
         if self.scheme == "gs" and self._credentials is not None:
             return {"driver": "gcs", "bucket": self.host}
         # The gcs driver would look for credentials, which a public bucket does not need.
