@@ -152,3 +152,15 @@ def test_a_url_is_saved_unless_it_may_hold_a_secret(server, engine, tmp_path):
             pipeline.save(tmp_path / "r.yaml")
         assert "may be a secret" in recipe.why_unsaveable(ops.Add(secret))
         assert "hunter2" not in str(raised.value) + recipe.as_python(pipeline)
+
+
+@pytest.mark.parametrize(("units", "line"), [("um.", 4), ("\n    - um\n    - um.\n    - um", 6)])
+def test_a_slip_in_a_unit_is_named_at_its_line(tmp_path, units, line):
+    (tmp_path / "a.yaml").write_text(
+        f"version: 1\nsource:\n  path: synthetic://cells?shape=8,8,8\n  units: {units}\n"
+        "ops:\n  - invert\n  - gaussian: {sigma: 2 um}\n"
+    )
+    with pytest.raises(cp.ChunkplanError, match=rf"line {line}: the unit 'um\.' is not a known"):
+        cp.Pipeline.load(tmp_path / "a.yaml")
+    with pytest.raises(cp.ChunkplanError, match=r"the unit 'um\.' is not a known length"):
+        cp.Pipeline(cp.open(DATA, units="um."), [cp.ops.Gaussian("2 um")])

@@ -32,6 +32,16 @@ _MOST_VOXELS = 2**20
 _PHYSICAL = re.compile(r"\s*((?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\W\d]+)\s*")
 
 
+class UnknownUnit(InputError):
+    """A physical size met an axis whose unit is no length that we know."""
+
+    unit = ""
+
+
+def unknown_unit(unit: str) -> str:
+    return f"the unit {unit!r} is not a known length: pm, angstrom, nm, um, mm, cm, m or inch"
+
+
 def _nanometres_per(unit: str | None) -> float | None:
     name = (unit or "").lower().replace("metre", "meter")
     return _NANOMETRES.get(name.removesuffix("s") if len(name) > 3 else name)
@@ -123,6 +133,10 @@ def in_voxels(
         elif not isinstance(length, str):
             voxels.append(length * (finest.voxel_size[axis] / info.voxel_size[axis]))
         elif (unit := _nanometres_per(info.units[axis])) is None:
+            if (name := info.units[axis] or "pixel") not in ("pixel", "pixels", "px"):
+                error = UnknownUnit(f"{what} is {length!r}, but on {letter} {unknown_unit(name)}")
+                error.unit = name
+                raise error
             raise InputError(
                 f"{what} is {length!r}, but the {letter} axis has no unit of length: "
                 "give the size in voxels, or open the source with voxel_size and units"

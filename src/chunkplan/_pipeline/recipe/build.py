@@ -10,6 +10,7 @@ from chunkplan._devices import Padding
 from chunkplan._errors import Cancelled, ChunkplanError, InputError
 from chunkplan._formats.rearranged import selected
 from chunkplan._graph.op import Op
+from chunkplan._graph.sizes import UnknownUnit, unknown_unit
 from chunkplan._graph.source import Source
 from chunkplan._pipeline.binding import Inputs
 from chunkplan._pipeline.derived import Named
@@ -105,6 +106,7 @@ class _Builder:
         self, document: Document, engine: Engine, source: Source | Pipeline | None, role: Role
     ) -> None:
         self._images, self._engine = document.images, engine
+        self._unit_lines = document.unit_lines
         self._opened = {} if source is None else {SOURCE: source}
         self._new: NewData | None = None
         if source is not None and role != "own" and SOURCE in self._images:
@@ -168,7 +170,9 @@ class _Builder:
             return Pipeline(source, ops, chain.chunks, chain.padding, name, self._engine)
         except Cancelled:
             raise
-        except ChunkplanError:
+        except ChunkplanError as error:
+            if (unit := _unknown_unit(error)) in self._unit_lines:
+                raise Problem(self._unit_lines[unit], unknown_unit(unit)) from error
             lines = [chain.line, *(entry.line for entry in entries), chain.line]
             with at(lines[self._fewest_that_fail(chain, source, ops)]):
                 raise
@@ -182,6 +186,13 @@ class _Builder:
             return False
 
         return bisect.bisect_left(range(len(ops) + 1), True, key=fails)
+
+
+def _unknown_unit(error: BaseException | None) -> str:
+    """The unit that an error comes down to, if any."""
+    while error is not None and not isinstance(error, UnknownUnit):
+        error = error.__context__
+    return "" if error is None else error.unit
 
 
 def _stored(image: Stored) -> Source:

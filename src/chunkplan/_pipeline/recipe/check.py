@@ -65,7 +65,7 @@ def checked(root: Node, folder: Path) -> Document:
                 raise Problem(item.line, f"it has over {_MOST_INPUTS} inputs")
             inputs[label] = reader.image(item.node, f"the input {quoted(label)}")
     name = scalars.text(items["name"], "name") if "name" in items else None
-    document = Document(reader.chain(items, root.line), name, inputs)
+    document = Document(reader.chain(items, root.line), name, inputs, reader.unit_lines)
     check_references(document.images)
     return document
 
@@ -111,6 +111,7 @@ def _given(node: Node, known: Collection[str], what: str) -> dict[str, Node]:
 class Reader:
     def __init__(self, folder: Path) -> None:
         self._folder, self._ops = folder, 0
+        self.unit_lines: dict[str, int] = {}
 
     def chain(self, items: Mapping[str, Node], line: int) -> Chain:
         settings: dict[str, Any] = {
@@ -144,6 +145,9 @@ class Reader:
             {name: read(items[name], name) for name, read in table.items() if name in items}
             for table in (_OVERRIDES, _SELECTION)
         )
+        if "units" in items:
+            for each in scalars.listed(items["units"]) or [items["units"]]:
+                self.unit_lines.setdefault(str(each.value), each.line)
         inner = self.image(items.get("path") or items["from"], f"the path of {what}")
         if not (overrides or selection):
             return inner

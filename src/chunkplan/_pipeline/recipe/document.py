@@ -84,6 +84,8 @@ class Document:
     chain: Chain
     name: str | None = None
     inputs: Mapping[str, Image] = field(default_factory=dict)
+    unit_lines: Mapping[str, int] = field(default_factory=dict, compare=False)
+    """Where each unit is first given. Any is allowed, until a physical size needs it."""
 
     @property
     def images(self) -> dict[str, Image]:

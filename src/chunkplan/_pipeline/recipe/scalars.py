@@ -86,7 +86,7 @@ def unit(node: Node, what: str) -> str | None:
     return None if is_none(node) else text(node, what)
 
 
-def _listed(node: Node) -> list[Node] | None:
+def listed(node: Node) -> list[Node] | None:
     if isinstance(node.value, list):
         return node.value
     if node.is_plain and isinstance(values := typed(str(node.value)), tuple):
@@ -96,7 +96,7 @@ def _listed(node: Node) -> list[Node] | None:
 
 def each(read: _Read) -> _Read:
     def read_all(node: Node, what: str) -> tuple[Any, ...]:
-        if not (nodes := _listed(node)):
+        if not (nodes := listed(node)):
             raise _refusal(node, what, "a list with a value for each axis")
         return tuple(read(one, what) for one in nodes)
 
@@ -104,12 +104,12 @@ def each(read: _Read) -> _Read:
 
 
 def one_or_more(read: _Read) -> _Read:
-    return lambda node, what: (read if _listed(node) is None else each(read))(node, what)
+    return lambda node, what: (read if listed(node) is None else each(read))(node, what)
 
 
 def letters(node: Node, what: str) -> str:
     wanted = "distinct letters from t c z y x"
-    parts = _listed(node) or [node]
+    parts = listed(node) or [node]
     axes = re.sub(r"[\s,]", "", "".join(text(part, what, wanted) for part in parts)).lower()
     if not axes or len(set(axes) & set("tczyx")) != len(axes):
         raise _refusal(node, what, wanted)
