@@ -107,3 +107,32 @@ def test_cells_are_separate_nuclei_that_levels_agree_on(engine):
     assert np.corrcoef(fine[::2, ::2].ravel(), coarse.ravel())[0, 1] > 0.95
     other = cp.Pipeline("synthetic://cells?shape=64,1024,1024&seed=1", engine=engine).read(0, 32)
     assert np.corrcoef(fine.ravel(), other.ravel())[0, 1] < 0.3
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "axes"),
+    [
+        ((512, 512, 3), {}, "yxc"),
+        ((2, 31, 31, 4), {}, "zyxc"),
+        ((30, 512, 3), {}, "zyx"),
+        ((512, 512, 3), {"axes": "zyx"}, "zyx"),
+        ((512, 512, 3), {"kind": "label"}, "zyx"),
+    ],
+)
+def test_an_array_is_rgb_where_napari_takes_it_for_that(shape, options, axes):
+    source = cp.open(np.zeros(shape, np.uint8), **options)
+    assert source.info().axes == tuple(axes)
+    assert [each.name for each in source.channels[:3]] == ["red", "green", "blue"] * ("c" in axes)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((9, 8), "zyx"), ((3, 9, 8), "czyx"), ((32, 32, 3), "zyxc")]
+)
+def test_arrays_of_one_shape_are_a_stack(engine, shape, axes):
+    data = noise((5, *shape))
+    parts = [each.copy() for each in data]
+    p = cp.Pipeline(parts, engine=engine)
+    assert p.info().axes == tuple(axes)
+    np.testing.assert_array_equal(p.read(0, np.s_[1:4, 2:3]), data[1:4, 2:3], strict=True)
+    parts[2][:] = data[2] = 9
+    np.testing.assert_array_equal(p.read(), data)

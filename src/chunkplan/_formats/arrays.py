@@ -1,7 +1,8 @@
-"""Any array-like, or a pyramid of them."""
+"""Any array-like, or a pyramid or a stack of them."""
 
 from __future__ import annotations
 
+import math
 import operator
 import re
 import time
@@ -18,8 +19,10 @@ from chunkplan._errors import SourceError
 from chunkplan._formats import labelled
 from chunkplan._formats.backing import Watcher
 from chunkplan._formats.metadata import (
+    RGB,
     axes_named,
     calibrated,
+    colour_axes,
     letter_for,
     plain_info,
     shrink_factors,
@@ -27,10 +30,12 @@ from chunkplan._formats.metadata import (
 )
 from chunkplan._formats.overrides import Overrides
 from chunkplan._formats.stored import fitting
+from chunkplan._formats.voxels import Region, shape_of
 from chunkplan._graph.keys import array_token, fresh_token, identity
 from chunkplan._graph.source import Allocator, Origin, Pace, Source
 from chunkplan._graph.versions import Version
 from chunkplan._grid import ArrayInfo, Shape
+from chunkplan._grid.strided import positions
 from chunkplan._secrets import redacted
 
 # Up to this size, an array that is opened twice is compared by content and shares its chunks.
@@ -66,33 +71,48 @@ class ArraySource(Source):
                 f"not {arrays[0].shape} and {arrays[0].dtype}"
             ) from None
         chunks = [_chunks_of(array) for array in arrays]
-        axes = axes_named(_axis_names(given[0]), len(shapes[0]))
+        names = _axis_names(given[0])
+        self._is_stack = len(arrays) > 1 and len(set(shapes)) == 1
+        if len(set(dtypes)) > 1:
+            what = "stack" if self._is_stack else "pyramid"
+            raise SourceError(
+                f"a {what} has one dtype, not {list(dict.fromkeys(map(str, dtypes)))}"
+            )
+        may_be_rgb = not any(names) and overrides.axes is None and overrides.kind in (None, "image")
+        is_rgb = may_be_rgb and colour_axes(shapes[0], dtypes[0]) is not None
+        if self._is_stack:
+            names = ["", *names]
+            shapes = [(len(arrays), *shapes[0])]
+            chunks = [chunks[0] and (1, *chunks[0])]
+        axes = axes_named(colour_axes(shapes[0], dtypes[0]) if is_rgb else names, len(shapes[0]))
+        own_axes = axes[self._is_stack :]
         infos: list[ArrayInfo] = []
         notes = [
             f"Its axis {name} is called {letter}."
-            for name, letter in zip(_axis_names(given[0]), axes, strict=False)
+            for name, letter in zip(names, axes, strict=False)
             if letter_for(name) not in ("", letter)
         ]
-        for array, dtype, shape, chunk_shape in zip(given, dtypes, shapes, chunks, strict=True):
+        for array, dtype, shape, chunk_shape in zip(given, dtypes, shapes, chunks, strict=False):
             factors = shrink_factors(shapes[0], shape)
             info = plain_info(shape, dtype, chunk_shape or shape, axes)
             if infos:
                 sizes = tuple(np.multiply(infos[0].voxel_size, factors))
                 info = replace(info, voxel_size=sizes, offset=infos[0].offset, units=infos[0].units)
             if labelled.is_labelled(array):
-                info = calibrated(info, labelled.calibration_of(array, axes, notes))
+                info = calibrated(info, labelled.calibration_of(array, own_axes, notes))
             infos.append(info)
-        if len({info.dtype for info in infos}) > 1:
-            raise SourceError(f"a pyramid has one dtype, not {[str(i.dtype) for i in infos]}")
         self._infos = overrides.applied(infos, has_chunks=all(chunks))
         self._origin = Origin(None, Overrides().applied(infos, has_chunks=all(chunks)))
         self._format = type(given[0]).__name__
         self._name = _own_name(given[0]) or f"{self._format} {shapes[0]}"
         self._notes = tuple(dict.fromkeys(notes))
         if labelled.is_labelled(given[0]):
-            channels = fitting(labelled.channels_of(given[0], axes), infos[0])
+            channels = fitting(labelled.channels_of(given[0], own_axes), infos[0])
             self._channels = overrides.channels_left(channels, infos[0], self._infos[0])
-        self._contents = [_token(array) for array in arrays]
+        elif is_rgb and dtypes[0] == np.uint8:
+            self._channels = RGB[: shapes[0][-1]]
+        is_large = self._is_stack and math.prod(shapes[0]) * dtypes[0].itemsize > _MOST_BYTES_HASHED
+        self._contents = [fresh_token() if is_large else _token(array) for array in arrays]
         self._token = digest(self._contents, self._infos)
         self._storage, self._opened_ns = tuple(chunks), time.time_ns()
         self._is_in_memory = any(
@@ -118,8 +138,20 @@ class ArraySource(Source):
     def _read(
         self, level: int, regions: Sequence[tuple[slice, ...]], empty: Allocator = np.empty
     ) -> list[NDArray[Any]]:
-        array, dtype = self._arrays[level], self._infos[level].dtype
-        self._watchers[level].watch(regions)
+        if not self._is_stack:
+            return self._read_array(level, regions, empty)
+        stacks = [empty(shape_of(region), self._infos[0].dtype) for region in regions]
+        for stack, region in zip(stacks, regions, strict=True):
+            for place, number in enumerate(positions(region[0])):
+                stack[place] = self._read_array(number, [region[1:]], np.empty)[0]
+        return stacks
+
+    def _read_array(
+        self, number: int, regions: Sequence[Region], empty: Allocator
+    ) -> list[NDArray[Any]]:
+        array = self._arrays[number]
+        dtype = self._infos[0].dtype
+        self._watchers[number].watch(regions)
         parts = [array[region] for region in regions]
         if _is_dask(array):
             from dask.base import compute

@@ -27,6 +27,7 @@ _LETTERS = {
     for name in names.split()
 }
 _MOST_NAME_CHARACTERS = 200
+_MIN_RGB_SIDE = 31
 RGB = tuple(
     map(Channel, ("red", "green", "blue", "alpha"), ("#ff0000", "#00ff00", "#0000ff", None))
 )
@@ -57,6 +58,12 @@ def axes_named(names: Iterable[object] | None, ndim: int) -> tuple[str, ...]:
         # What follows x is most likely colours, and is best not taken for depth.
         letters[-1] = spare.pop(spare.index(others[0]))
     return tuple([letter or spare.pop() for letter in reversed(letters)][::-1])
+
+
+def colour_axes(shape: Shape, dtype: np.dtype[Any]) -> tuple[str, ...] | None:
+    """The axes of an array that names none, if napari would take it for RGB or RGBA."""
+    is_colour = len(shape) > 2 and shape[-1] in (3, 4) and min(shape[-3:-1]) >= _MIN_RGB_SIDE
+    return tuple("tzyxc"[-len(shape) :]) if is_colour and dtype.kind != "b" else None
 
 
 def calibration_of(

@@ -51,9 +51,11 @@ def open(  # noqa: A001
         An image in a container follows a slash, as in ``file.h5/group/name`` or ``file.lif/1``.
         Also ``"synthetic://cells?shape=4096,16384,16384"``, ``"dataset://name"`` for a named
         pipeline, ``"warp://image?field=source"``, anything with `shape`, `dtype` and
-        slicing, a pyramid of such arrays, finest first, or a list of TIFF files to stack.
+        slicing, a pyramid of such arrays, finest first, or a list of TIFF files, or of arrays of
+        one shape, to stack.
     axes : str, optional
-        Letters from ``t c z y x``. An array that names none ends in ``z y x``.
+        Letters from ``t c z y x``. An array that names none ends in ``z y x``, or in ``y x c``
+        if napari would take it for RGB.
     voxel_size, units, chunks : optional
         One value, one per spatial axis or one per axis. They override the metadata.
     kind : {"image", "label", "mask"}, optional
