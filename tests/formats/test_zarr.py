@@ -9,7 +9,15 @@ import zarr
 from imagecodecs.numcodecs import Jpeg, register_codecs
 
 import chunkplan as cp
-from tests.formats.writers import AXES, DATA, edit_json, members_of, write_group, write_ome
+from tests.formats.writers import (
+    AXES,
+    DATA,
+    edit_json,
+    members_of,
+    transforms,
+    write_group,
+    write_ome,
+)
 
 
 @pytest.mark.parametrize("version", ["0.4", "0.5"])
@@ -223,8 +231,8 @@ def test_one_level_keeps_its_calibration_and_the_coarser_levels(tmp_path, server
 
 
 def test_an_array_opens_although_its_image_does_not(tmp_path, read, caplog):
-    path = write_ome(tmp_path / "a", "0.5", coordinateSystems=[])
-    with pytest.raises(cp.ChunkplanError, match="open one of its arrays"):
+    path = write_ome(tmp_path / "a", "0.5", coordinateTransformations=[{"type": "affine"}])
+    with pytest.raises(cp.ChunkplanError, match=r"affine.* is not supported"):
         cp.open(path)
     np.testing.assert_array_equal(read(path / "full"), DATA)
     assert "is left out" in caplog.text
@@ -345,3 +353,70 @@ def test_an_old_bioformats2raw_series_is_calibrated_by_its_ome_xml(tmp_path):
     (tmp_path / "OME/METADATA.ome.xml").write_text(f"<OME><Image>{pixels}</Image></OME>")
     source = cp.open(tmp_path / "OME/METADATA.ome.xml")
     assert (source.info(1).voxel_size, source.channels[0].name) == ((1, 1, 0.6, 0.4), "a")
+
+
+@pytest.mark.parametrize("in_xml", [False, True])
+def test_a_slide_opens_without_its_label_and_macro_images(tmp_path, server, in_xml):
+    write_group(tmp_path, "0.4", {"bioformats2raw.layout": 3})
+    names = ["label image", "20x", "macro image"]
+    for number, name in enumerate(names):
+        write_ome(tmp_path / str(number), "0.4", name=None if in_xml else name)
+    if in_xml:
+        (tmp_path / "OME").mkdir()
+        images = "".join(f'<Image Name="{name}"/>' for name in names)
+        (tmp_path / "OME/METADATA.ome.xml").write_text(f"<OME>{images}</OME>")
+    for root in (tmp_path, server.url):
+        assert repr(cp.open(root)) == repr(cp.open(f"{root}/1")) != repr(cp.open(f"{root}/2"))
+
+
+def write_with_systems(path, onward, end=lambda key, value: {key: value}):
+    def leading(source, target, steps):
+        return [{"type": "sequence", "transformations": steps, "input": source, "output": target}]
+
+    own, world = end("name", "own"), end("name", "world")
+    levels = {
+        "full": transforms([1, 4, 1, 1], [0, 8, 0, 0]),
+        "small/er": transforms([1, 4, 2, 2], [0, 8, 0.5, 0.5]),
+    }
+    pixels = [axis | {"unit": None} for axis in AXES]
+    return write_ome(
+        path,
+        "0.6",
+        axes=None,
+        coordinateSystems=[{"name": "world", "axes": AXES}, {"name": "own", "axes": pixels}],
+        datasets=[
+            {"path": name, "coordinateTransformations": leading(end("path", name), own, steps)}
+            for name, steps in levels.items()
+        ],
+        coordinateTransformations=leading(own, world, onward),
+    )
+
+
+@pytest.mark.parametrize("end", [lambda key, value: {key: value}, lambda _, value: value])
+def test_ome_zarr_0_6_is_placed_as_0_5_is(tmp_path, read, caplog, end):
+    path = write_with_systems(tmp_path / "a", transforms([1, 10, 10, 10], [0, 0, 0, -3]), end)
+    source, older = cp.open(path), cp.open(write_ome(tmp_path / "b", "0.5"))
+    assert [source.info(0), source.info(1)] == [older.info(0), older.info(1)]
+    assert cp.open(path / "small/er").info() == older.info(1)
+    assert not caplog.text
+    np.testing.assert_array_equal(read(source), DATA)
+
+
+def test_a_rotation_in_ome_zarr_0_6_is_left_out_with_a_note(tmp_path, caplog):
+    turn = {"type": "rotation", "rotation": np.eye(4)[[0, 1, 3, 2]].tolist()}
+    info = cp.open(write_with_systems(tmp_path, [turn])).info(1)
+    assert (info.voxel_size, info.offset) == ((1, 4, 2, 2), (0, 8, 0.5, 0.5))
+    assert not any(info.units)
+    assert "without its further rotation" in caplog.text
+
+
+def test_a_scene_lists_its_images(tmp_path, server):
+    moves = [
+        {"type": "identity", "input": {"path": name, "name": "own"}, "output": {"name": "stage"}}
+        for name in "ba"
+    ]
+    write_group(tmp_path, "0.6", {"scene": {"coordinateTransformations": moves}})
+    for name in "ab":
+        write_with_systems(tmp_path / name, [])
+    for root in (tmp_path, server.url):
+        assert list(members_of(root)) == ["a", "b"]

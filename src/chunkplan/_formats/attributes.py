@@ -1,28 +1,40 @@
-"""Calibration in the attributes of a plain zarr or HDF5 array, as common writers spell it."""
+"""What the attributes of a plain zarr, HDF5 or N5 array say, as common writers spell it."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from chunkplan._formats.metadata import Axis, axes_named, calibration_of, described
-from chunkplan._formats.raw import MOST_COLOURS
+from chunkplan._errors import SourceError
+from chunkplan._formats import limits
+from chunkplan._formats.metadata import (
+    RGB,
+    Axis,
+    axes_named,
+    calibration_of,
+    channel,
+    colour_axes,
+    described,
+    number,
+)
 from chunkplan._formats.stored import Level
 from chunkplan._formats.voxels import Voxels
-from chunkplan._grid import default_axes
+from chunkplan._graph.source import Channel
+from chunkplan._grid import ArrayInfo
+from chunkplan._grid.info import channel_count
 
-NAMES = (
-    "_ARRAY_DIMENSIONS",
-    "axis_names",
-    "axes",
-    "voxel_size",
-    "resolution",
-    "offset",
-    "units",
-    "unit",
-    "element_size_um",
+_FIJI_COUNTS = {"t": "numFrames", "z": "numSlices", "c": "numChannels"}
+NAMES = frozenset(
+    {"_ARRAY_DIMENSIONS", "axis_names", "axes", "voxel_size", "resolution", "offset"}
+    | {"units", "unit", "element_size_um"}
+    | {"pixelWidth", "pixelHeight", "pixelDepth", "pixelUnit", "xUnit", "frameInterval"}
+    | {"xOrigin", "yOrigin", "zOrigin", *_FIJI_COUNTS.values()}
+    | {"axistags", "axis_units", "display_mode", "channel_names", "drange"}
 )
+"""All that are read here."""
+_ILASTIK_LABELS = ("random-colortable", "binary-mask")
 
 
 def first_of(attributes: Mapping[str, Any], *names: str) -> Any:
@@ -34,27 +46,94 @@ def _list_of(attributes: Mapping[str, Any], name: str) -> list[Any] | None:
     return value if isinstance(value, list) else None
 
 
-def plain_level(voxels: Voxels, attributes: Mapping[str, Any], names: Any = None) -> Level:
+def plain_level(
+    voxels: Voxels, attributes: Mapping[str, Any], names: Any, notes: list[str]
+) -> Level:
     """`names` are the axes' own, if the format has a place for them."""
     ndim = len(voxels.shape)
     if (transform := cosem_transform(attributes, ndim)) is not None:
         return Level(voxels, described(voxels, *transform))
+    if "pixelWidth" in attributes and (fiji := fiji_axes(attributes, ndim)):
+        return Level(voxels, described(voxels, fiji, fiji_calibration(attributes)))
     if names is None or not any(names):
         names = first_of(attributes, "_ARRAY_DIMENSIONS", "axis_names", "axes")
-    fiji_sizes = _list_of(attributes, "element_size_um")
     if isinstance(names, str):
         names = re.findall(r"\w+" if re.search(r"\W", names) else r"\w", names)
-    if names is None and fiji_sizes and ndim > len(fiji_sizes) and voxels.shape[-1] <= MOST_COLOURS:
-        names = [*default_axes(ndim - 1), "c"]
-    axes = axes_named(names if isinstance(names, list | tuple) else None, ndim)
     # One number alone is as likely a camera's baseline, or its bit depth.
     sizes = attributes.get("voxel_size") or _list_of(attributes, "resolution")
     units = first_of(attributes, "units", "unit") if sizes else None
+    if (tags := ilastik_tags(attributes, ndim, notes)) is not None:
+        names, sizes, units = tags
+    element_size = _list_of(attributes, "element_size_um")
+    if names is None and element_size:
+        if ndim > len(element_size) and voxels.shape[-1] <= len(RGB):
+            names = "tzyxc"[-ndim:]
+    elif names is None and not (isinstance(sizes, list) and len(sizes) == ndim):
+        names = colour_axes(voxels.shape, voxels.dtype)
+    axes = axes_named(names if isinstance(names, list | tuple | str) else None, ndim)
     calibration = calibration_of(axes, sizes, _list_of(attributes, "offset"), units)
-    if fiji_sizes:
-        # Fiji writes z, y and x, whatever axes the array has.
-        calibration |= calibration_of("zyx"[-len(fiji_sizes) :], fiji_sizes, None, "um")
-    return Level(voxels, described(voxels, axes, calibration))
+    if "pixelWidth" in attributes:
+        calibration |= fiji_calibration(attributes)
+    if element_size:
+        # Fiji's HDF5 plugin writes z, y and x, whatever axes the array has.
+        calibration |= calibration_of("zyx"[-len(element_size) :], element_size, None, "um")
+    return Level(voxels, as_displayed(described(voxels, axes, calibration), attributes))
+
+
+def fiji_axes(attributes: Mapping[str, Any], ndim: int) -> tuple[str, ...] | None:
+    """Fiji leaves out those of t, z and c that have one position. None if its counts do not fit."""
+    counts = {letter: number(attributes.get(key), 1) for letter, key in _FIJI_COUNTS.items()}
+    keeps_all = ndim == len(counts) + 2
+    axes = (*(letter for letter, count in counts.items() if count > 1 or keeps_all), "y", "x")
+    return axes if len(axes) == ndim else None
+
+
+def fiji_calibration(attributes: Mapping[str, Any]) -> dict[str, Axis]:
+    unit = first_of(attributes, "pixelUnit", "unit", "xUnit")
+    sizes = [number(attributes.get(f"pixel{side}"), 1) for side in ("Depth", "Height", "Width")]
+    origins = [number(attributes.get(f"{letter}Origin"), 0) for letter in "zyx"]
+    offsets = [0.0 - origin * size for origin, size in zip(origins, sizes, strict=True)]
+    interval = Axis(number(attributes.get("frameInterval"), 0), 0.0, "s")
+    return calibration_of("zyx", sizes, offsets, unit) | {"t": interval}
+
+
+def ilastik_tags(
+    attributes: Mapping[str, Any], ndim: int, notes: list[str]
+) -> tuple[list[Any], list[Any], list[Any]] | None:
+    """Each axis's name, size and unit, in C order."""
+    if "axistags" not in attributes:
+        return None
+    try:
+        tags = _document(attributes["axistags"])["axes"]
+        if len(tags) != ndim:
+            raise SourceError(f"they name {len(tags)} axes, but it has {ndim}")
+        units = _document(attributes.get("axis_units") or {})
+        return (
+            [tag["key"] for tag in tags],
+            [number(tag.get("resolution"), 0) for tag in tags],
+            [units.get(tag["key"]) or tag.get("unit") for tag in tags],
+        )
+    except (SourceError, LookupError, TypeError) as error:
+        notes.append(f"Its axistags are left out: {error}.")
+        return None
+
+
+def _document(value: Any) -> dict[str, Any]:
+    value = value[0] if isinstance(value, list) else value
+    return value if isinstance(value, dict) else limits.parsed_json(value, "their text")
+
+
+def as_displayed(info: ArrayInfo, attributes: Mapping[str, Any]) -> ArrayInfo:
+    """Whole numbers that ilastik shows as objects are labels."""
+    is_label = attributes.get("display_mode") in _ILASTIK_LABELS and info.dtype.kind in "iu"
+    return replace(info, kind="label") if is_label else info
+
+
+def channels_of(attributes: Mapping[str, Any], info: ArrayInfo) -> Sequence[Channel]:
+    """As ilastik gives them."""
+    if attributes.get("display_mode") == "rgba" and channel_count(info) in (3, 4):
+        return RGB[: channel_count(info)]
+    return [channel(name) for name in _list_of(attributes, "channel_names") or ()]
 
 
 def cosem_transform(

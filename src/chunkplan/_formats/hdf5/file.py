@@ -45,31 +45,19 @@ def open_file(path: Path, inner: str) -> StoredSource:
 
 
 def _source(name: str, voxels: Voxels, stored: Any, files: Files) -> StoredSource:
-    keys = (*attributes.NAMES, "DIMENSION_LABELS", "INTERLACE_MODE", "axistags")
-    values, notes = {key: _plain(stored[key]) for key in keys if key in stored}, []
+    keys = attributes.NAMES | {"DIMENSION_LABELS", "INTERLACE_MODE"}
+    values = {key: _plain(stored[key]) for key in stored if key in keys}
     names = values.get("DIMENSION_LABELS") or _INTERLACED.get(str(values.get("INTERLACE_MODE")))
-    if "axistags" in values:
-        try:
-            names, values["resolution"], values["units"] = _tags(values["axistags"], voxels)
-        except (SourceError, LookupError, TypeError) as error:
-            notes.append(f"Its axistags are left out: {error}.")
-    level = attributes.plain_level(voxels, values, names)
-    return StoredSource(
-        name, "ilastik HDF5" if "axistags" in values else "HDF5", [level], notes=notes, files=files
-    )
+    notes: list[str] = []
+    level = attributes.plain_level(voxels, values, names, notes)
+    channels = attributes.channels_of(values, level.info)
+    format_name = "ilastik HDF5" if "axistags" in values else "HDF5"
+    return StoredSource(name, format_name, [level], channels, notes, files=files)
 
 
 def _plain(value: Any) -> Any:
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-
-def _tags(text: Any, voxels: Voxels) -> list[list[Any]]:
-    """Each axis's name, size and unit."""
-    tags = limits.parsed_json(text[0] if isinstance(text, list) else text, "their text")["axes"]
-    if len(tags) != len(voxels.shape):
-        raise SourceError(f"they name {len(tags)} axes, but its shape is {voxels.shape}")
-    return [[tag.get(key) for tag in tags] for key in ("key", "resolution", "unit")]
 
 
 def _images(top: Any, prefix: str) -> Iterator[tuple[str, str]]:

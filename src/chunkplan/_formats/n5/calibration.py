@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from chunkplan._formats import ngff
-from chunkplan._formats.attributes import cosem_transform, first_of
+from chunkplan._formats.attributes import cosem_transform, fiji_axes, fiji_calibration, first_of
 from chunkplan._formats.metadata import (
     Axis,
     axes_named,
@@ -71,16 +71,13 @@ def _factors(attributes: Mapping[str, Any], ndim: int) -> list[float]:
 
 def _axes(attributes: Mapping[str, Any], ndim: int) -> tuple[str, ...]:
     if "pixelWidth" in attributes:
-        # Fiji leaves out those of x, y, c, z and t that have one position.
-        counts = {"t": "numFrames", "z": "numSlices", "c": "numChannels"}
-        names = [letter for letter, key in counts.items() if number(attributes.get(key), 1) > 1]
-        return axes_named([*(counts if ndim == len(counts) + 2 else names), "y", "x"], ndim)
+        return axes_named(fiji_axes(attributes, ndim), ndim)
     return axes_named(_c_order(attributes.get("axes")), ndim)
 
 
 def _calibration(attributes: Mapping[str, Any], axes: Sequence[str]) -> dict[str, Axis]:
     if "pixelWidth" in attributes:
-        return _of_fiji(attributes)
+        return fiji_calibration(attributes)
     sizes = first_of(attributes, "pixelResolution", "resolution", "res")
     units = attributes.get("units")
     if isinstance(sizes, dict):
@@ -88,15 +85,6 @@ def _calibration(attributes: Mapping[str, Any], axes: Sequence[str]) -> dict[str
         sizes = sizes.get("dimensions")
     offsets = first_of(attributes, "offset", "off")
     return calibration_of(axes, *map(_c_order, (sizes, offsets, units)))
-
-
-def _of_fiji(attributes: Mapping[str, Any]) -> dict[str, Axis]:
-    unit = first_of(attributes, "pixelUnit", "unit", "xUnit")
-    sizes = [number(attributes.get(f"pixel{side}"), 1) for side in ("Depth", "Height", "Width")]
-    origins = [number(attributes.get(f"{letter}Origin"), 0) for letter in "zyx"]
-    offsets = [0.0 - origin * size for origin, size in zip(origins, sizes, strict=True)]
-    interval = Axis(number(attributes.get("frameInterval"), 0), 0.0, "s")
-    return calibration_of("zyx", sizes, offsets, unit) | {"t": interval}
 
 
 def _c_order(values: Any) -> Any:

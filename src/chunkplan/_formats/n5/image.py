@@ -10,7 +10,7 @@ from typing import Any
 from chunkplan._errors import ChunkError, SourceError
 from chunkplan._formats import limits
 from chunkplan._formats.assembled import Stack
-from chunkplan._formats.attributes import first_of
+from chunkplan._formats.attributes import channels_of, first_of, plain_level
 from chunkplan._formats.metadata import Axis, described
 from chunkplan._formats.n5.calibration import INHERITED, infos_of, transform_of
 from chunkplan._formats.n5.dataset import FILE, is_dataset, voxels_of
@@ -48,8 +48,12 @@ def open_image(place: Place) -> StoredSource:
     coarser = list(datasets)[list(datasets).index(first) :]
     notes += missing_levels([each.name for each in coarser if each not in present])
     levels = _levels(present)[list(present).index(first) :]
+    if len(levels) == 1 and "axistags" in present[first]:
+        # ilastik lists the axes in C order, even in N5.
+        levels = [plain_level(levels[0].voxels, present[first], None, notes)]
+    channels = channels_of(present[first], levels[0].info)
     files = _files([each for each in coarser if each in present], around=place)
-    return StoredSource(place.title, "N5", levels, notes=notes, files=files)
+    return StoredSource(place.title, "N5", levels, channels, notes, files=files)
 
 
 def open_channels(place: Place) -> StoredSource | None:

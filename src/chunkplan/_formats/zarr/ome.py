@@ -1,4 +1,4 @@
-"""An OME-Zarr image, up to version 0.5."""
+"""An OME-Zarr image, up to version 0.6."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ from chunkplan._formats.stored import Level, StoredSource, missing_levels
 from chunkplan._formats.voxels import Voxels
 from chunkplan._formats.zarr.array import voxels_of
 from chunkplan._formats.zarr.node import Node, node_at
+from chunkplan._formats.zarr.systems import without_systems
 from chunkplan._graph.source import Channel, Files, Member, StyledChannel
 
 _OME_XML = "../OME/METADATA.ome.xml"
@@ -44,11 +45,6 @@ def level_of(group: Node, path: str) -> tuple[int, int] | None:
 def open_image(group: Node, pyramid: int = 0, first_level: int = 0) -> StoredSource:
     image = group.ome["multiscales"][pyramid]
     version = text_of(group.ome.get("version") or image.get("version"))
-    if "coordinateSystems" in image:
-        raise SourceError(
-            f"it is OME-Zarr {version}, whose coordinate systems are not supported; "
-            "open one of its arrays, and give the voxel size"
-        )
     if not (datasets := image["datasets"]):
         raise SourceError("its multiscales list no datasets")
     limits.check_levels(len(datasets))
@@ -59,6 +55,8 @@ def open_image(group: Node, pyramid: int = 0, first_level: int = 0) -> StoredSou
         raise SourceError(f"there is no zarr array at {group.place / paths[first_level]}")
     present = {level: voxels for level, voxels in enumerate(arrays) if voxels is not None}
     notes = missing_levels([p for i, p in enumerate(paths) if i > first_level and i not in present])
+    if image.get("coordinateSystems"):
+        image = without_systems(image, notes)
     levels = _described(group, image, present, notes)
     channels = _channels(group)
     places = [group.place / ("zarr.json" if group.version == 3 else ".zattrs")]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+import re
 from collections.abc import Sequence
 
 from chunkplan._errors import ChunkError, SourceError
 from chunkplan._formats import limits
-from chunkplan._formats.attributes import plain_level
+from chunkplan._formats.attributes import channels_of, plain_level
 from chunkplan._formats.labelled import along
 from chunkplan._formats.metadata import Axis, calibrated, text_of
 from chunkplan._formats.place import OnDisk, Place, paths_of
@@ -20,6 +22,8 @@ from chunkplan._grid import ArrayInfo
 # How far above an array its image may be.
 _MOST_LEVEL_DEPTH = 3
 _MOST_COORDINATES = 2**20
+# What Bio-Formats calls the pictures that a scanner stores beside a slide.
+_BESIDE_A_SLIDE = re.compile(r"(label|macro|macro mask|overview|thumbnail)( image)?", re.IGNORECASE)
 
 
 def open_array(node: Node) -> StoredSource:
@@ -46,13 +50,15 @@ def open_array(node: Node) -> StoredSource:
             notes.append(f"The metadata of {place.name} is left out: {error}.")
     voxels = voxels_of(node.place, node.version, node.array)
     names = node.array.get("dimension_names") or node.attributes.get("_ARRAY_DIMENSIONS") or ()
-    info = plain_level(voxels, node.attributes, names).info
+    info = plain_level(voxels, node.attributes, names, notes).info
     places = [node.place]
     if len(names) == len(info.axes) and info.voxel_size == (1,) * len(names):
         info = calibrated(info, found_axes := _coordinates(node, names, info, notes))
         places += [node.place / ".." / names[info.axes.index(letter)] for letter in found_axes]
     levels, files = [Level(voxels, info)], Files(paths_of(places))
-    return StoredSource(node.place.title, f"zarr v{node.version}", levels, notes=notes, files=files)
+    channels = channels_of(node.attributes, info)
+    format_name = f"zarr v{node.version}"
+    return StoredSource(node.place.title, format_name, levels, channels, notes, files=files)
 
 
 def _coordinates(
@@ -76,7 +82,7 @@ def _coordinates(
 
 
 def declared_members(group: Node) -> list[Member] | None:
-    """The images of a plate, a well, a labels group or a bioformats2raw root."""
+    """The images of a plate, a well, a scene, a labels group or a bioformats2raw root."""
     attributes = group.ome
     if "plate" in attributes:
         wells = [str(well["path"]) for well in attributes["plate"]["wells"]]
@@ -88,6 +94,10 @@ def declared_members(group: Node) -> list[Member] | None:
         paths = [str(image["path"]) for image in attributes["well"]["images"]]
     elif "bioformats2raw.layout" in attributes:
         return _series(group)
+    elif "scene" in attributes and not group.place.folders():
+        transforms = attributes["scene"]["coordinateTransformations"]
+        ends = [each[end] for each in transforms for end in ("input", "output")]
+        paths = list({end["path"] for end in ends if isinstance(end, dict) and end.get("path")})
     elif isinstance(attributes.get("labels"), list):
         paths = list(map(str, attributes["labels"]))
     else:
@@ -112,16 +122,26 @@ def _fields(plate: Node, well: str) -> list[str]:
 
 
 def _series(root: Node) -> list[Member]:
-    """Those that `OME` lists, or else those numbered from 0 without a gap."""
+    """Those that `OME` lists, or else those numbered from 0 with no gap; of a slide, the scans."""
+
+    @functools.cache
+    def xml_names() -> dict[str, str]:
+        place = root.place / "OME/METADATA.ome.xml"
+        images = limits.parsed_xml(place.metadata() or "<OME/>", place).iterfind("Image")
+        return {str(number): text_of(each.get("Name")) for number, each in enumerate(images)}
 
     def member(path: str) -> Member | None:
         node = node_at(root.place / path, root.version)
         if node is None or not ome.is_image(node):
             return None
-        return Member(path, str(node.place), text_of(node.ome["multiscales"][0].get("name")))
+        # Early versions have the names only in the OME-XML.
+        name = text_of(node.ome["multiscales"][0].get("name"))
+        name = name or (xml_names().get(path, "") if len(paths) > 1 else "")
+        return Member(path, str(node.place), name)
 
     listing = node_at(root.place / "OME", root.version)
     if not (paths := listing and listing.ome.get("series")):
         pattern = "{}/zarr.json" if root.version == 3 else "{}/.zattrs"
         paths = root.place.numbered(pattern, limits.MOST_SEARCHED)
-    return list(filter(None, root.place.each(member, map(str, paths[: limits.MOST_SEARCHED]))))
+    series = list(filter(None, root.place.each(member, map(str, paths[: limits.MOST_SEARCHED]))))
+    return [each for each in series if not _BESIDE_A_SLIDE.fullmatch(each.detail)] or series
