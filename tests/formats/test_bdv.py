@@ -1,5 +1,8 @@
 """BigDataViewer files written by npy2bdv and pybdv."""
 
+import re
+import shutil
+
 import h5py
 import npy2bdv
 import numpy as np
@@ -7,7 +10,7 @@ import pybdv
 import pytest
 
 import chunkplan as cp
-from tests.formats.writers import members_of
+from tests.formats.writers import members_of, write_group, write_imaris
 from tests.support.reference import noise
 
 VIEWS = noise((3, 2, 8, 16, 12), np.uint16) * 500
@@ -111,7 +114,7 @@ def test_the_xml_leads_to_its_container(tmp_path, server, read, suffix):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("bdv.hdf5", "spimreconstruction.filemap2", "loader is 'spimreconstruction.filemap2'"),
+        ("hdf5", "filemap2", "loader is 'bdv.filemap2'"),
         (">a.h5<", ">b.h5<", r"b\.h5, which is missing"),
         ("SpimData", "html", "not BigDataViewer's"),
         ("</SpimData>", "", "not valid XML"),
@@ -155,3 +158,74 @@ def test_a_time_point_whose_metadata_failed_can_be_retried(tmp_path, server, rea
     with pytest.raises(cp.ChunkplanError, match=r"timepoint1/s0/attributes\.json.*400"):
         read(source)
     np.testing.assert_array_equal(read(source), VIEWS[:2, 0])
+
+
+def with_loader(xml, loader):
+    text = re.sub(r"(?s)<ImageLoader.*</ImageLoader>", loader, xml.read_text())
+    xml.with_name("b.xml").write_text(text)
+    return xml.with_name("b.xml")
+
+
+def write_views(path, views):
+    axes = [{"name": letter} for letter in "tczyx"]
+    datasets = [
+        {"path": str(step), "coordinateTransformations": [{"type": "scale", "scale": scale}]}
+        for step, scale in ((1, [1, 1, 3, 3, 3]), (2, [1, 1, 3, 6, 6]))
+    ]
+    group = write_group(path, "0.4", {"multiscales": [{"axes": axes, "datasets": datasets}]})
+    for step in (1, 2):
+        group.create_array(str(step), data=views[..., ::step, ::step])
+
+
+def test_bigstitcher_s_views_in_one_ome_zarr_image(tmp_path, server, read, monkeypatch):
+    xml = write(tmp_path / "a.h5")
+    write_views(tmp_path / "bucket/a.zarr/all", VIEWS)
+    groups = "".join(
+        f'<zgroup setup="{c}" tp="{t}" path="all" indicies="{c} {t}"/>' for t, c in np.ndindex(3, 2)
+    )
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    for container in (
+        '<zarr type="relative">bucket/a.zarr</zarr>',
+        f'<zarr type="absolute">file:{tmp_path.as_uri()[7:]}/bucket/a.zarr/</zarr>',
+        '<s3bucket>bucket</s3bucket><zarr type="absolute">/a.zarr</zarr>',
+    ):
+        inside = f"{container}<zgroups>{groups}</zgroups>"
+        loader = f'<ImageLoader format="bdv.multimg.zarr">{inside}</ImageLoader>'
+        source = cp.open(with_loader(xml, loader))
+        np.testing.assert_array_equal(read(source), VIEWS, strict=True)
+        np.testing.assert_array_equal(read(source, 1), VIEWS[..., ::2, ::2])
+        assert source.info(1).voxel_size == (1, 1, 2, 1, 1)
+        assert source.info(1).offset == cp.open(xml).info(1).offset
+
+
+def test_bigstitcher_s_tiles_in_an_image_each(tmp_path, read):
+    groups = ""
+    for t, tile in np.ndindex(3, 2):
+        write_views(tmp_path / f"a.zarr/s{tile}-t{t}", VIEWS[t, tile][None, None])
+        groups += f'<zgroup setup="{tile}" timepoint="{t}"><path>s{tile}-t{t}</path></zgroup>'
+    inside = f"<zarr>a.zarr</zarr><zgroups>{groups}</zgroups>"
+    loader = f'<ImageLoader format="bdv.multimg.zarr" version="1.0">{inside}</ImageLoader>'
+    members = members_of(with_loader(write(tmp_path / "a.h5", "tile"), loader))
+    np.testing.assert_array_equal(read(members["setup1"]), VIEWS[:, 1])
+    shutil.rmtree(tmp_path / "a.zarr/s0-t2")
+    with pytest.raises(cp.ChunkplanError, match="s0-t2 is missing"):
+        read(members["setup0"])
+
+
+def test_the_imaris_loader(tmp_path, read):
+    write_imaris(tmp_path / "a.ims", VIEWS)
+    loader = '<ImageLoader format="bdv.imaris"><hdf5>a.ims</hdf5></ImageLoader>'
+    source = cp.open(with_loader(write(tmp_path / "a.h5"), loader))
+    np.testing.assert_array_equal(read(source, 1), VIEWS[..., ::2, ::2])
+    assert source.info(1).voxel_size == (1, 1, 2, 1, 1)
+
+
+def test_the_loader_of_unsigned_longs(tmp_path, read):
+    loader = '<ImageLoader format="bdv.hdf5.ulong"><hdf5>b.h5</hdf5></ImageLoader>'
+    xml = with_loader(write(tmp_path / "a.h5"), loader)
+    ids = np.array([[[1, 2**40, 2**64 - 1]]], "u8")
+    with h5py.File(tmp_path / "b.h5", "w") as file:
+        file["t00000/s00/0/cells"] = ids.view("i8")
+        file["s00/resolutions"] = [[1.0, 1.0, 1.0]]
+    for target in (xml / "setup0/timepoint0", tmp_path / "b.h5/t00000/s00"):
+        np.testing.assert_array_equal(read(target), ids, strict=True)

@@ -1,1 +1,1 @@
-"""BigDataViewer: an XML file, and the HDF5 or N5 container that it describes."""
+"""BigDataViewer: an XML file, and the HDF5, N5 or zarr container that it describes."""

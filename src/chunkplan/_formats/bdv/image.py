@@ -8,11 +8,11 @@ from chunkplan._errors import SourceError
 from chunkplan._formats import limits
 from chunkplan._formats.assembled import Picked, Stack, checked_like
 from chunkplan._formats.bdv import xml
-from chunkplan._formats.bdv.containers import Container, InHdf5, InN5
+from chunkplan._formats.bdv.containers import Container, InHdf5, InImaris, InN5, InZarr
 from chunkplan._formats.bdv.xml import Description, Setup
 from chunkplan._formats.members import only
 from chunkplan._formats.metadata import channel, described, downsampled
-from chunkplan._formats.place import Place, on_disk, paths_of
+from chunkplan._formats.place import OnServer, Place, on_disk, paths_of
 from chunkplan._formats.stored import Level, StoredSource
 from chunkplan._formats.voxels import Voxels
 from chunkplan._graph.source import Member
@@ -26,16 +26,26 @@ def is_inner(inner: str) -> bool:
 
 def open_xml(place: Place, inner: str) -> StoredSource:
     description = xml.read(place)
-    container: Container
-    if description.is_n5:
-        container = InN5(description.container)
-    else:
-        container = InHdf5(on_disk(description.container, "HDF5"))
-    return _opened(place, description, container, inner)
+    source = _opened(place, description, _container(description), inner)
+    if isinstance(description.container, OnServer):
+        source._server = description.container.server
+    return source
 
 
-def open_container(place: Place, container: Container, inner: str) -> StoredSource:
-    return _opened(place, xml.describing(place) or container.description(), container, inner)
+def _container(description: Description) -> Container:
+    if description.kind == "n5":
+        return InN5(description.container)
+    if description.kind == "zarr":
+        return InZarr(description)
+    path = on_disk(description.container, "HDF5")
+    if description.loader == "bdv.imaris":
+        return InImaris(path)
+    return InHdf5(path, "uint64" if description.loader == "bdv.hdf5.ulong" else "uint16")
+
+
+def open_container(place: Place, container: InHdf5 | InN5, inner: str) -> StoredSource:
+    description = xml.describing(place) or container.description()
+    return _opened(place, description, _container(description), inner)
 
 
 def _opened(
@@ -72,7 +82,7 @@ def _opened(
     )
     return StoredSource(
         f"{place.name}/{inner}".rstrip("/"),
-        f"BigDataViewer {'N5' if description.is_n5 else 'HDF5'}",
+        f"BigDataViewer {container.format_name}",
         levels,
         [channel(each.channel) for each in acquired],
         notes * (not all(each.placed(times)[1] for each in acquired)),

@@ -5,16 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from urllib.parse import unquote
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from chunkplan._errors import ChunkError, SourceError
-from chunkplan._formats import limits
+from chunkplan._formats import address, limits
 from chunkplan._formats.metadata import Axis, calibration_of, text_of
 from chunkplan._formats.place import OnDisk, Place
+from chunkplan._formats.server import SCHEMES
 
-_LOADERS = {"bdv.hdf5": "hdf5", "bdv.n5": "n5"}
+_CONTAINERS = ("hdf5", "n5", "zarr")
+"""What loaders call the element that names their container."""
 _MOST_TIME_POINTS = 10**6
 _MOST_FILES_TRIED = 32
 
@@ -55,31 +58,37 @@ class Setup:
 @dataclass(frozen=True)
 class Description:
     container: Place
-    is_n5: bool
+    kind: str
+    """hdf5, n5 or zarr."""
     setups: list[Setup]
     times: list[int]
     missing: frozenset[tuple[int, int]] = frozenset()
     """Setups and times that were never acquired."""
     file: Place | None = None
     """The XML file, if there is one."""
+    loader: str = ""
+    groups: dict[tuple[int, int], tuple[str, list[int]]] = field(default_factory=dict)
+    """By setup and time, the path of a view's OME-Zarr image, and its channel and time in that."""
 
 
-def read(place: Place) -> Description:
+def read(place: Place, *, follows_urls: bool = True) -> Description:
     root = limits.parsed_xml(place.metadata() or b"", place)
     if root.tag != "SpimData" or (sequence := root.find("SequenceDescription")) is None:
         raise SourceError("it is XML, but not BigDataViewer's")
-    loader = sequence.find("ImageLoader")
-    kind = (
-        ""
-        if loader is None
-        else loader.get("format") or "bdv.hdf5" * (loader.find("hdf5") is not None)
-    )
-    if loader is None or kind not in _LOADERS:
+    loader = next(sequence.iterfind("ImageLoader"), Element("ImageLoader"))
+    kind = next((each for each in _CONTAINERS if loader.find(each) is not None), None)
+    if kind is None:
         raise SourceError(
-            f"its image loader is {kind!r}; those supported are {', '.join(_LOADERS)}"
+            f"its image loader is {loader.get('format', '')!r}, and only those of HDF5, N5 and "
+            "OME-Zarr are supported; resave it as one of these"
         )
-    base = place / ".." / _path(root.findtext("BasePath"))
-    container = base / _path(loader.findtext(_LOADERS[kind]))
+    path = _path(loader.findtext(kind))
+    if bucket := text_of(loader.findtext("s3bucket")):
+        path = f"s3://{bucket}/{path.lstrip('/')}"
+    if follows_urls and address.scheme_of(path) in SCHEMES:
+        container = address.located(path)[0]
+    else:
+        container = place / ".." / _path(root.findtext("BasePath")) / path
     if isinstance(container, OnDisk) and not container.path.exists():
         # An absolute path from another machine.
         moved = (place / "..") / container.name
@@ -101,7 +110,19 @@ def read(place: Place) -> Description:
         (int(each.attrib["setup"]), int(each.attrib["timepoint"]))
         for each in sequence.iterfind("MissingViews/*")
     )
-    return Description(container, kind == "bdv.n5", setups, _times(sequence), missing, place)
+    groups = dict(map(_group, loader.iterfind("zgroups/zgroup")))
+    times = _times(sequence)
+    return Description(
+        container, kind, setups, times, missing, place, loader.get("format", ""), groups
+    )
+
+
+def _group(element: Element) -> tuple[tuple[int, int], tuple[str, list[int]]]:
+    """BigStitcher has had two spellings, and `indicies` is its own."""
+    time = element.get("tp") or element.attrib["timepoint"]
+    path = _path(element.get("path") or element.findtext("path")).lstrip("/")
+    indices = list(map(int, re.findall(r"\d+", element.get("indicies", ""))))
+    return (int(element.attrib["setup"]), int(time)), (path, indices)
 
 
 def describing(container: Place) -> Description | None:
@@ -112,7 +133,7 @@ def describing(container: Place) -> Description | None:
         names += sorted(each.name for each in folder.path.glob("*.[xX][mM][lL]"))
     for name in names[:_MOST_FILES_TRIED]:
         try:
-            description = read(folder / name)
+            description = read(folder / name, follows_urls=False)
         except (SourceError, ChunkError, LookupError, ValueError, OSError):
             continue
         if description.container == container:
@@ -121,7 +142,10 @@ def describing(container: Place) -> Description | None:
 
 
 def _path(text: str | None) -> str:
-    return (text or ".").strip().replace("\\", "/")
+    path = (text or ".").strip().replace("\\", "/")
+    if path.startswith("file:"):
+        return unquote(re.sub(r"^file:(//(?=/))?(/(?=[A-Za-z]:))?", "", path))
+    return path
 
 
 def _setup(
