@@ -27,7 +27,7 @@ contributions:
          "*.nd2", "*.czi", "*.lif", "*.lof", "*.mrc", "*.mrcs", "*.st", "*.ali", "*.rec", "*.map",
          "*.mrc.gz", "*.map.gz", "*.nii", "*.nii.gz", "*.dv", "*.r3d", "*.oib", "*.oir", "*.vsi",
          "*zarr.json", "*attributes.json", "*.zarray", "*.zattrs", "*.zgroup", "*.zmetadata",
-         "info", "*.yaml", "*.yml", "*://*"]
+         "info", "*.ozx", "*.zarr.zip", "*.yaml", "*.yml", "*://*"]
   # napari has no graph layers. A second type ranks these behind its own writers, which would
   # otherwise lose names with no ending, and Save to Folder, to whichever plugin was found first.
   writers:

@@ -57,7 +57,7 @@ def test_a_metadata_file_stands_for_its_image(tmp_path, server, version, name):
     [
         ("a.txt", b"text", "it is not zarr, N5"),
         ("a.tif", b"", "it is empty"),
-        ("a.zarr.zip", b"PK\3\4", "unpack it first"),
+        ("a.zarr.zip", b"PK\3\4", "zip file that is cut short"),
         ("a.tif", b"II*\0\xff\xff\0\0", "no pages, or is cut short"),
         ("a/.zarray", b"{", "not valid JSON"),
         ("a/zarr.json", b'{"node_type": "array"}', "not readable"),

@@ -16,6 +16,7 @@ from chunkplan._formats.place import OnDisk, OnServer, Place
 from chunkplan._formats.remote import Forbidden, NoRanges
 from chunkplan._formats.server import Server
 from chunkplan._formats.watch import changed, gone, watch_chunk_files, watch_file
+from chunkplan._formats.zipped import InZip
 from chunkplan._graph.versions import Evidence, checksum, current_evidence
 from chunkplan._secrets import redacted
 
@@ -63,6 +64,8 @@ def chunk_store(place: Place, metadata: Place) -> ChunkStore:
     """`metadata` is the file that says how the chunks in `place` are to be read."""
     if isinstance(place, OnServer) and isinstance(metadata, OnServer):
         return _ServedStore(place, metadata)
+    if isinstance(place, InZip):
+        return _ZipStore(place)
     assert isinstance(place, OnDisk)
     assert isinstance(metadata, OnDisk)
     return DiskStore(place, metadata)
@@ -96,6 +99,19 @@ class DiskStore(ChunkStore):
         path = f"{self.place}/{keys[0] if found is None else found.key}"
         watch_chunk_files(path, lambda: [path])
         return found
+
+
+class _ZipStore(ChunkStore):
+    place: InZip
+
+    def __init__(self, place: InZip) -> None:
+        self.place = place
+
+    def fetch(self, keys: Sequence[str], span: slice = slice(None)) -> Found | None:
+        for key in keys:
+            if (content := self.place.archive.read((self.place / key).key, span)) is not None:
+                return Found(key, content)
+        return None
 
 
 class Receipt(NamedTuple):

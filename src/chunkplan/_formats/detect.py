@@ -10,7 +10,7 @@ from typing import cast
 from urllib.parse import quote, urlsplit
 
 from chunkplan._errors import SourceError
-from chunkplan._formats import address, precomputed, search
+from chunkplan._formats import address, precomputed, search, zipped
 from chunkplan._formats.bdv import image as bdv
 from chunkplan._formats.bdv.containers import InHdf5, InN5
 from chunkplan._formats.makers.gzipped import start_of
@@ -23,6 +23,7 @@ from chunkplan._formats.stored import StoredSource
 from chunkplan._formats.zarr import ome, store
 from chunkplan._formats.zarr.node import FILES as ZARR_FILES
 from chunkplan._formats.zarr.node import node_at
+from chunkplan._graph.source import Files
 
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # An adapter, and how its files start. Only the last two are read if they are gzipped.
@@ -36,9 +37,8 @@ _MAKERS = {
 _JPEG_2000_START = b"\0\0\0\x0cjP"
 _MRC_SUFFIXES = (".mrc", ".mrcs", ".st", ".ali", ".rec")
 _HDF5_START = b"\x89HDF"
-_ZIP_START = b"PK\3\4"
 _DISK_ONLY = (".tif", ".tiff", ".btf", ".svs", ".ndpi", ".h5", ".hdf5", ".hdf", ".ims")
-_DISK_ONLY_MAKERS = (".nd2", ".czi", ".lif", ".nii", ".nii.gz", *_MRC_SUFFIXES)
+_OTHER_DISK_ONLY = (".nd2", ".czi", ".lif", ".nii", ".nii.gz", ".ozx", ".zip", *_MRC_SUFFIXES)
 _KNOWN = (
     "zarr, N5, Neuroglancer precomputed, TIFF, HDF5, Imaris, BigDataViewer XML, ND2, CZI, LIF, MRC "
     "or NIfTI. If it is not damaged, a bioio reader for its format may open it"
@@ -82,14 +82,14 @@ def _open_remote(place: OnServer, inner: str) -> StoredSource:
         if _is_xml(place) and place.metadata() is None:
             raise Unknown("no such file")
         source = bdv.open_xml(place, inner) if _is_xml(place) else _open_folder(place)
-        source._server = place.server
+        source._server = source._server or place.server
         return source
     except Unknown:
         if place.name.lower().endswith(_DISK_ONLY):
             raise Unknown(
                 "TIFF and HDF5 are read from disk only; download it, or mount its folder"
             ) from None
-        if place.name.lower().endswith(_DISK_ONLY_MAKERS):
+        if place.name.lower().endswith(_OTHER_DISK_ONLY):
             raise Unknown("it is read from disk only; download it, or mount its folder") from None
         if place.server.refusal is None:
             raise
@@ -110,14 +110,17 @@ def _open_file(place: OnDisk, inner: str) -> StoredSource:
         return read_image(tiff, inner).as_source(f"{path.name}/{inner}".rstrip("/"))
     if _is_xml(place):
         return bdv.open_xml(place, inner)
+    if start == zipped.START:
+        source = _open_folder(zipped.InZip(zipped.Archive(path)) / inner)
+        source._files = Files((path,), inner)
+        return source
     if start != _HDF5_START and (maker := _maker_of(path)) is not None:
         adapter = importlib.import_module(f"chunkplan._formats.makers.{maker}")
         return cast(StoredSource, adapter.open_file(path, inner))
     import h5py
 
     if not h5py.is_hdf5(path):
-        is_zip = start == _ZIP_START
-        raise Unknown("it is a zip file; unpack it first" if is_zip else f"it is not {_KNOWN}")
+        raise Unknown(f"it is not {_KNOWN}")
     from chunkplan._formats.hdf5.file import open_file
 
     if bdv.is_inner(inner) and (container := InHdf5(path)).is_valid():
@@ -182,11 +185,12 @@ def _as_n5_or_level(place: Place) -> Iterator[StoredSource | None]:
     if n5.is_image(place):
         yield n5.open_image(place)
     yield n5.open_channels(place)
-    if (container := InN5(place)).is_valid():
-        yield bdv.open_container(place, container, "")
     for volume, key in place.ancestors(2):
         if (
             search.is_precomputed(volume)
             and (level := precomputed.level_of(volume, key)) is not None
         ):
             yield precomputed.open_volume(volume, level)
+    # Last, as it lists the folder, and a scale's may hold millions of chunks.
+    if (container := InN5(place)).is_valid():
+        yield bdv.open_container(place, container, "")

@@ -10,6 +10,7 @@ from chunkplan._formats.n5.image import is_image as is_n5_image
 from chunkplan._formats.place import STORE_SUFFIXES, Place
 from chunkplan._formats.zarr import ome
 from chunkplan._formats.zarr.node import consolidated_paths, node_at
+from chunkplan._formats.zipped import InZip
 from chunkplan._graph.source import Member
 
 _MOST_DEPTH = 8
@@ -26,6 +27,7 @@ def is_precomputed(place: Place) -> bool:
 def is_store(place: Place) -> bool:
     """Groups need not have metadata, so a name above counts too."""
     is_named = any(part.lower().endswith(STORE_SUFFIXES) for part in place.parts)
+    is_named = is_named or isinstance(place, InZip)
     return is_named or node_at(place) is not None or place.json(n5.FILE) is not None
 
 
