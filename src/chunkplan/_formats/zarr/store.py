@@ -140,7 +140,7 @@ def _series(root: Node) -> list[Member]:
         return Member(path, str(node.place), name)
 
     listing = node_at(root.place / "OME", root.version)
-    if not (paths := listing and listing.ome.get("series")):
+    if not (paths := listing.ome.get("series", ()) if listing else ()):
         pattern = "{}/zarr.json" if root.version == 3 else "{}/.zattrs"
         paths = root.place.numbered(pattern, limits.MOST_SEARCHED)
     series = list(filter(None, root.place.each(member, map(str, paths[: limits.MOST_SEARCHED]))))
