@@ -18,6 +18,9 @@ contributions:
     - id: napari-chunkplan.writer
       title: Export a layer as OME-Zarr
       python_name: chunkplan._viewer.export.writer:write_layer
+    - id: napari-chunkplan.tiff_writer
+      title: Export a layer as OME-TIFF
+      python_name: chunkplan._viewer.export.writer:write_tiff
   readers:
     - command: napari-chunkplan.reader
       accepts_directories: true
@@ -39,6 +42,15 @@ contributions:
       display_name: OME-Zarr
       layer_types: ["labels", "graph?"]
       filename_extensions: [".zarr"]
+    # With ".ome.tif" these would take such names from napari's own writer, for every layer.
+    - command: napari-chunkplan.tiff_writer
+      display_name: OME-TIFF
+      layer_types: ["image", "graph?"]
+      filename_extensions: [".tif", ".tiff"]
+    - command: napari-chunkplan.tiff_writer
+      display_name: OME-TIFF
+      layer_types: ["labels", "graph?"]
+      filename_extensions: [".tif", ".tiff"]
   widgets:
     - command: napari-chunkplan.widget
       display_name: Workbench

@@ -33,6 +33,8 @@ def schema():
 def pixels_of(path):
     with tifffile.TiffFile(path) as tif:
         schema().validate(tif.ome_metadata)
+        # Bio-Formats would not take it for OME-XML.
+        assert "&#" not in tif.ome_metadata
         return tifffile.xml2dict(tif.ome_metadata)["OME"]["Image"]["Pixels"]
 
 
@@ -194,6 +196,16 @@ def test_nothing_but_an_export_is_replaced(times, engine, tmp_path, out):
             cp.Pipeline(out, engine=engine), out, Options(overwrite=True, replaces_any_file=True)
         ).run()
     assert out.read_bytes() == before
+
+
+def test_it_never_joins_the_planes_of_its_source(engine, tmp_path):
+    for z in range(2):
+        tifffile.imwrite(tmp_path / f"z{z}.tif", ARRAY)
+    for target, name in (("", "out.tif"), ("z*.tif", "z.ome.tif"), ("z#.tif", "z9.tif")):
+        p = cp.Pipeline(tmp_path / target, engine=engine)
+        with pytest.raises(cp.ChunkplanError, match="would become one of the planes"):
+            cp.export(p, tmp_path / name)
+    assert tifffile.imread(cp.export(p, tmp_path / "out.tif")).shape == (2, *ARRAY.shape)
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped"])

@@ -4,6 +4,7 @@ import threading
 
 import numpy as np
 import pytest
+import tifffile
 import zarr
 from qtpy.QtWidgets import QPushButton
 
@@ -86,6 +87,26 @@ def test_a_result_is_planned_exported_replaced_and_opened(
     user.click(card.open_button)
     assert_close(np.asarray(viewer.layers[-1].data[0]), gaussian(array, 2)[:, :50])
     assert notices == [f"Exported {path}"] * 2
+    notices.clear()
+
+
+def test_the_format_and_the_name_follow_each_other(
+    viewer, engine, user, tab, start, until, notices, tmp_path
+):
+    array = noise((3, 40, 50))
+    cp.show(cp.Pipeline(stored(tmp_path, array), [ops.Threshold(100)], engine=engine), viewer)
+    user.wait()
+    open_tab(user, "Export")
+    form = tab.destination
+    user.enter(form.name, "a.TIFF")
+    assert form.format.currentText().startswith("OME-TIFF")
+    user.choose(form.format, form.format.itemText(1))
+    assert (form.name.text(), form.version) == ("a.ome.zarr", "0.4")
+    user.choose(form.format, form.format.itemText(2))
+    assert form.name.text() == "a.ome.tif"
+    user.enter(form.name, "bare")
+    until(start("Export").open_button.isVisible)
+    np.testing.assert_array_equal(tifffile.imread(tmp_path / "bare.ome.tif"), array >= 100)
     notices.clear()
 
 

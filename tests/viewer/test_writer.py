@@ -1,5 +1,7 @@
 """File > Save and `layer.save`."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import tifffile
@@ -98,7 +100,7 @@ def test_a_layer_is_its_full_resolution_or_is_not_saved(viewer, engine, tmp_path
     for layer, expected in ((flat, array), (mask, array >= 100), (projected, array.max(0))):
         assert len(layer.data) > 1
         np.testing.assert_array_equal(np.asarray(layer.data), expected)
-        for name in ("old.tif", "old.npz", "old.svg"):
+        for name in ("old.lsm", "old.npz", "old.svg"):
             (old := tmp_path / name).write_text("precious")
             with pytest.raises(cp.ChunkplanError, match="Nothing was saved"):
                 layer.save(old)
@@ -110,6 +112,39 @@ def test_a_layer_is_its_full_resolution_or_is_not_saved(viewer, engine, tmp_path
     huge = layer_data(cp.Pipeline("synthetic://cells?shape=65536,65536,65536", engine=engine))
     with pytest.raises(cp.ChunkplanError, match="more than this machine's memory"):
         np.asarray(huge)
+
+
+def test_a_tiff_is_saved_at_full_resolution_and_replaces_a_file_only_when_whole(
+    viewer, engine, until, notices, monkeypatch, tmp_path
+):
+    array = noise((1200, 1300))
+    tifffile.imwrite(tmp_path / "flat.tif", array)
+    (flat,) = viewer.open(tmp_path / "flat.tif", plugin="napari-chunkplan")
+    flat.scale, flat.units = (2, 2), "um"
+    (mask,) = cp.show(cp.Pipeline(array, [ops.Threshold(100)], engine=engine), viewer).layers
+    (old := tmp_path / "old.TIF").write_text("precious")
+    with monkeypatch.context() as patch:
+        patch.setattr(tifffile.TiffWriter, "write", Mock(side_effect=OSError("the disk is full")))
+        with pytest.raises(cp.ChunkplanError, match="the disk is full"):
+            flat.save(old)
+    assert old.read_text() == "precious"
+    for layer, expected in ((mask, array >= 100), (flat, array)):
+        assert (len(layer.data) > 1, layer.save(old)) == (True, [str(old)])
+        np.testing.assert_array_equal(tifffile.imread(old), expected)
+    assert cp.open(old).info().voxel_size == (2, 2)
+    with pytest.raises(cp.ChunkplanError, match="is an input"):
+        flat.save(tmp_path / "flat.tif")
+    # No dialog has asked about the name that is made from a bare one.
+    (other := tmp_path / "other.ome.tif").write_text("precious")
+    with pytest.raises(cp.ChunkplanError, match="is not an export"):
+        flat.save(tmp_path / "other")
+    viewer.layers.selection.active = mask
+    chosen = str(other), "Chunkplan OME-TIFF"
+    monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_, **__: chosen)
+    under_an_event_loop(lambda: viewer.window._qt_viewer._save_layers_dialog(selected=True))
+    until(lambda: len(notices) == 2)
+    np.testing.assert_array_equal(tifffile.imread(other), array >= 100)
+    notices.clear()
 
 
 def test_a_result_is_saved_with_its_corrected_calibration(viewer, engine, tmp_path):

@@ -49,6 +49,8 @@ def checked_workspace(path: Path, pipeline: Pipeline, options: Options) -> Works
     workspace, inputs = Workspace(path), input_paths(pipeline)
     for folder in (path, workspace.folder):
         destination.check_apart(folder, inputs)
+    if options.version == TIFF:
+        tiff.check_is_no_plane(path, pipeline)
     destination.export_at(path, replaces_any_file=options.replaces_any_file)
     workspace.check_is_ours()
     return workspace

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fnmatch
 import itertools
 import math
 import numbers
@@ -14,16 +15,19 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from chunkplan._errors import InputError
+from chunkplan._errors import ExportError, InputError
 from chunkplan._export.layout import Layout
 from chunkplan._export.tiles import TILE_STEP, Codec, Tiles, along
 from chunkplan._export.values import Options
+from chunkplan._formats.address import local_path
 from chunkplan._formats.metadata import RGB
 from chunkplan._formats.tiff import exported
 from chunkplan._graph.limits import checked_sides
+from chunkplan._graph.node import SourceNode
 from chunkplan._graph.sizes import length_ratio, short_unit
-from chunkplan._graph.source import Channel
+from chunkplan._graph.source import Channel, Selection
 from chunkplan._grid import ArrayInfo, Shape
+from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._secrets import redacted
 
 # A shard of 32 MiB then holds whole tiles of level 1 for 64 planes.
@@ -50,6 +54,22 @@ _TIME_UNITS = {
 _NOT_XML = re.compile("[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
+def check_is_no_plane(file: Path, pipeline: Pipeline) -> None:
+    """In a folder of planes, or under a glob, it would be part of the source from then on."""
+    for node in pipeline._node.upstream:
+        origin = node.source._origin if isinstance(node, SourceNode) else None
+        while origin is not None and isinstance(origin.target, Selection):
+            origin = origin.target.source._origin
+        if origin and isinstance(origin.target, str) and (path := local_path(origin.target)):
+            folder, pattern = (path, "*") if path.is_dir() else (path.parent, path.name)
+            is_named = fnmatch.fnmatch(file.name, pattern.replace("#", "[0-9]*"))
+            if is_named and not path.is_file() and folder.resolve() == file.parent:
+                raise ExportError(
+                    f"{file} would become one of the planes of {path}, an input of this pipeline; "
+                    "export to another folder"
+                )
+
+
 def with_tiles(options: Options, info: ArrayInfo, channels: Sequence[Channel]) -> Options:
     """With the chunks that are TIFF's tiles. It refuses what OME-TIFF cannot hold."""
     if info.dtype.kind == "c" or info.dtype.name in ("int64", "uint64"):
@@ -67,10 +87,7 @@ def with_tiles(options: Options, info: ArrayInfo, channels: Sequence[Channel]) -
     sides = checked_sides(given, info.axes, "chunks")
     if isinstance(given, numbers.Integral):
         sides = _with(sides, info.axes, z=1)
-    is_plane = along(sides, info.axes, "tz") == (1, 1) and along(sides, info.axes, "c")[0] in (
-        1,
-        samples,
-    )
+    is_plane = along(sides, info.axes, "tzc") in ((1, 1, 1), (1, 1, samples))
     tile = along(sides, info.axes, "yx", TILE_STEP)
     if not is_plane or any(side % TILE_STEP or side > _MAX_TILE_SIDE for side in tile):
         raise InputError(
@@ -226,5 +243,5 @@ def _ome_xml(info: ArrayInfo, name: str, channels: Sequence[Channel]) -> bytes:
                 position[f"Position{axis}Unit"] = "µm"
     if position:
         SubElement(pixels, "Plane", position, TheT="0", TheC="0", TheZ="0")
-    # TIFF's text is ASCII, so other characters are written as references.
-    return b'<?xml version="1.0" encoding="UTF-8"?>' + bytes(tostring(root, "us-ascii"))
+    # Not ASCII: Bio-Formats breaks a reference such as &#181;, and then sees a plain TIFF.
+    return f'<?xml version="1.0" encoding="UTF-8"?>{tostring(root, "unicode")}'.encode()

@@ -77,8 +77,9 @@ def hook_pyramid_arrays(level_of: Callable[[Sequence[Any]], int]) -> None:
         MultiScaleData.__array__ = as_array
 
 
-def hook_saving(check: Callable[[Sequence[Layer], str], None]) -> None:
-    """`check` gets the layers and the name of the writer's plugin, before any file is opened."""
+def hook_saving(choose: Callable[[Sequence[Layer], str, Any, list[Any]], Any]) -> None:
+    """`choose` gets the layers, the path, napari's writer and all that take those layers, before
+    any file is opened. It gives another writer, or None."""
     with contextlib.suppress(ImportError, AttributeError):
         from napari.plugins import _npe2
 
@@ -90,7 +91,8 @@ def hook_saving(check: Callable[[Sequence[Layer], str], None]) -> None:
             kinds = [layer._type_string for layer in layers]
             chosen = writer or plugins().get_writer(os.fspath(path), kinds, plugin_name)[0]
             if chosen is not None:
-                check(layers, chosen.plugin_name)
+                every = list(plugins().iter_compatible_writers(kinds))
+                writer = choose(layers, os.fspath(path), chosen, every) or writer
             return write(path, layers, plugin_name, writer)
 
         _npe2.write_layers = checked

@@ -8,16 +8,19 @@ from pathlib import Path
 
 from chunkplan._errors import ExportError
 from chunkplan._export.destination import check_format
+from chunkplan._files import names_tiff
 from chunkplan._formats.address import local_path
 from chunkplan._graph.source import Selection, Source
 
-_ENDING = ".ome.zarr"
+ZARR_ENDING = ".ome.zarr"
+TIFF_ENDING = ".ome.tif"
+_ENDING = re.compile(r"(\.ome)?\.(zarr|tiff?)$", re.IGNORECASE)
 _STORE_FILES = ("zarr.json", ".zgroup", ".zarray", "attributes.json", "info")
 _MOST_LETTERS = 80
 
 
-def checked_path(*parts: str) -> Path:
-    """A folder and a name, or a whole path, as they are typed."""
+def checked_path(*parts: str, ending: str = ZARR_ENDING) -> Path:
+    """A folder and a name, or a whole path, as they are typed. `ending` is for a bare name."""
     paths = [path for path in map(local_path, parts) if path is not None]
     if len(paths) < len(parts):
         raise ExportError("An export is written to a folder on disk, not to a URL.")
@@ -25,16 +28,22 @@ def checked_path(*parts: str) -> Path:
     if not paths[-1].name or path.name in ("", ".."):
         raise ExportError("Give the export a name.")
     check_format(path.name)
-    if not path.name.lower().endswith(".zarr"):
-        path = path.with_name(path.name.removesuffix(".ome") + _ENDING)
+    if not _ENDING.search(path.name):
+        path = path.with_name(path.name.removesuffix(".ome") + ending)
     return path.absolute()
+
+
+def with_ending(name: str, ending: str) -> str:
+    """A name that has no ending yet, or one of that format, stays as it is."""
+    return name if names_tiff(name) == names_tiff(ending) else _ENDING.sub(ending, name)
 
 
 def default_name(title: str, *, is_copy: bool) -> str:
     """A copy must not take the name of its source."""
-    bare = re.sub(r"(\.ome)?\.(zarr|n5|tiff?|h5|hdf5|ims)\b", "", title, flags=re.IGNORECASE)
+    endings = r"(\.ome)?\.(zarr|n5|tiff?|h5|hdf5|ims|nd2|czi|lif|mrc|nii(\.gz)?)\b"
+    bare = re.sub(endings, "", title, flags=re.IGNORECASE)
     words = "-".join(re.findall(r"\w+", bare))[:_MOST_LETTERS] or "export"
-    return words + "-copy" * is_copy + _ENDING
+    return words + "-copy" * is_copy + ZARR_ENDING
 
 
 def folder_beside(source: Source) -> Path | None:

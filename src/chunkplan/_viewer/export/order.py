@@ -32,8 +32,9 @@ class Order:
     def export(self, *, is_background: bool = True) -> Export:
         return Export(self.pipeline, self.path, self.options, is_background=is_background)
 
-    def replacing(self) -> Order:
-        return replace(self, options=replace(self.options, overwrite=True))
+    def replacing(self, *, any_file: bool = False) -> Order:
+        options = replace(self.options, overwrite=True, replaces_any_file=any_file)
+        return replace(self, options=options)
 
 
 def order_for(layer: Layer, path: Path) -> Order:
@@ -67,7 +68,7 @@ def calibration_of(shown: Sequence[Layer], pipeline: Pipeline) -> Overrides:
 def _calibration(layer: Layer, pipeline: Pipeline) -> Overrides:
     if (aligned := axis_aligned(placement_of(layer))) is None:
         raise ExportError(
-            "The layer is rotated, sheared or mirrored, which OME-Zarr cannot store. "
+            "The layer is rotated, sheared or mirrored, which an export cannot store. "
             "Undo that, or resample the layer with the op Warp."
         )
     scale, translate = aligned

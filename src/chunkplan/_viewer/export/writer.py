@@ -3,24 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import napari
 from napari.layers import Image, Labels
 from qtpy.QtCore import QCoreApplication, QEventLoop, QThread
 
 from chunkplan._errors import ExportError, describe
-from chunkplan._viewer.export.destination import checked_path
+from chunkplan._files import names_tiff
+from chunkplan._viewer.export.destination import TIFF_ENDING, ZARR_ENDING, checked_path
 from chunkplan._viewer.export.order import Order, order_for
 from chunkplan._viewer.export.task import Task
 from chunkplan._viewer.napari_private import Layer, Viewer, is_in_save_dialog
 from chunkplan._viewer.placement import PLACEMENT
 
+_Saved: TypeAlias = Sequence[tuple[Any, Mapping[str, Any], str]]
 
-def write_layer(path: str, saved: Sequence[tuple[Any, Mapping[str, Any], str]]) -> list[str]:
+
+def write_tiff(path: str, saved: _Saved) -> list[str]:
+    return write_layer(path, saved, TIFF_ENDING)
+
+
+def write_layer(path: str, saved: _Saved, ending: str = ZARR_ENDING) -> list[str]:
     """Only napari's Save dialog gets the path back before the export has finished."""
     try:
-        order = order_for(_layer_of(*saved[0]), checked_path(path))
+        order = order_for(_layer_of(*saved[0]), checked_path(path, ending=ending))
+        # Saving replaces a file, and the dialog has asked first: but only about the name as given.
+        if names_tiff(order.path.name) and order.path == Path(path).absolute():
+            order = order.replacing(any_file=True)
         viewer = _running_viewer()
         if viewer is not None and is_in_save_dialog():
             Task(order, viewer, tells_plan=True)

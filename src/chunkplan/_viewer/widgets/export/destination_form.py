@@ -9,14 +9,23 @@ from napari.utils.history import get_save_history
 from qtpy.QtCore import Signal
 from qtpy.QtWidgets import QCheckBox, QFormLayout, QLineEdit
 
+from chunkplan._files import names_tiff
 from chunkplan._graph.source import Source
-from chunkplan._viewer.export.destination import checked_path, folder_beside
+from chunkplan._viewer.export.destination import (
+    TIFF_ENDING,
+    ZARR_ENDING,
+    checked_path,
+    folder_beside,
+    with_ending,
+)
 from chunkplan._viewer.widgets.background import in_background
 from chunkplan._viewer.widgets.file_dialogs import ask_for_folder
 from chunkplan._viewer.widgets.manners import combo_box
 from chunkplan._viewer.widgets.parts import Card, button, row, tip
 
-_FORMATS = {"0.5": "OME-Zarr 0.5", "0.4": "OME-Zarr 0.4, for older readers"}
+_FORMATS = ("OME-Zarr 0.5", "OME-Zarr 0.4, for older readers", "OME-TIFF, for Fiji and QuPath")
+_OLD_ZARR = 1
+_TIFF = 2
 
 
 class DestinationForm(Card):
@@ -30,7 +39,7 @@ class DestinationForm(Card):
         self._suggested_name = self._suggested_folder = ""
         self.name, self.folder, self.format = QLineEdit(), QLineEdit(), combo_box()
         self.browse_button = button("Browse", "Choose the folder to put it in")
-        self.format.addItems(_FORMATS.values())
+        self.format.addItems(_FORMATS)
         self.checks_seams = QCheckBox("Check for seams")
         self.checks_seams.setToolTip("Try functions, op classes and models under two chunkings")
         self.checks_seams.setChecked(True)
@@ -45,23 +54,28 @@ class DestinationForm(Card):
         self.name.textChanged.connect(self._on_renamed)
         self.folder.textEdited.connect(self._on_edit)
         self.folder.textChanged.connect(self.folder.setToolTip)
-        self.format.activated.connect(self._on_edit)
+        self.format.activated.connect(self._on_format)
         self.checks_seams.toggled.connect(self._on_edit)
         self.browse_button.clicked.connect(self._browse)
 
     @property
     def path(self) -> Path:
-        return checked_path(self.folder.text(), self.name.text())
+        return checked_path(self.folder.text(), self.name.text(), ending=self._ending)
 
     @property
     def version(self) -> str:
-        return list(_FORMATS)[self.format.currentIndex()]
+        """Of OME-Zarr."""
+        return "0.4" if self.format.currentIndex() == _OLD_ZARR else "0.5"
+
+    @property
+    def _ending(self) -> str:
+        return TIFF_ENDING if self.format.currentIndex() == _TIFF else ZARR_ENDING
 
     def suggest(self, name: str, source: Source) -> None:
         """A typed name is kept until another is suggested, and a chosen folder for good."""
         if name != self._suggested_name:
             self._suggested_name = name
-            self.name.setText(name)
+            self.name.setText(with_ending(name, self._ending))
             self.name.setCursorPosition(0)
         if source is not self._source and self.folder.text() == self._suggested_folder:
             self._source, self.is_looking = source, True
@@ -81,17 +95,25 @@ class DestinationForm(Card):
     def _on_edit(self) -> None:
         self.changed.emit()
 
+    def _on_format(self) -> None:
+        self.name.setText(with_ending(self.name.text().strip(), self._ending))
+        self.changed.emit()
+
     def _on_renamed(self, name: str) -> None:
-        self.name.setToolTip(tip(name, ".ome.zarr is added to a name that does not end in .zarr"))
+        """The format follows the name's ending."""
+        self.name.setToolTip(tip(name, "A name with no ending gets that of the format"))
+        if with_ending(name := name.strip(), self._ending) != name:
+            self.format.setCurrentIndex(_TIFF if names_tiff(name) else 0)
 
     def _browse(self) -> None:
         ask_for_folder(self, "Export into", self.folder.text(), self._on_chosen)
 
     def _on_chosen(self, chosen: str) -> None:
         """To choose an earlier export is to resume or to replace it."""
-        folder = Path(chosen.removesuffix(".partial") if ".zarr." in chosen else chosen)
-        if folder.suffix == ".zarr":
-            self.name.setText(folder.name)
+        folder = Path(chosen)
+        name = folder.name.removesuffix(".partial")
+        if name.endswith(".zarr") or (name != folder.name and names_tiff(name)):
+            self.name.setText(name)
             folder = folder.parent
         self.folder.setText(str(folder))
         self.changed.emit()
