@@ -30,7 +30,7 @@ def earlier(engine, tmp_path):
         ("data/other/../earlier.zarr/", "is an input"),
         ("link", "is an input"),
         ("data", "holds .* an input"),
-        ("data/earlier.zarr/labels/new", "is inside .* an input"),
+        ("data/earlier.zarr/tables/new", "is inside .* an input"),
         ("link/0", "is inside .* an input"),
     ],
 )

@@ -5,6 +5,8 @@ import pickle
 import numpy as np
 import pytest
 import tifffile
+import zarr
+from scipy import ndimage
 
 import chunkplan as cp
 from chunkplan import ops
@@ -113,3 +115,34 @@ def test_units_are_the_specs_or_are_left_out(engine, tmp_path, letter, given, un
     assert image["axes"][at].get("unit") == unit
     scale, translation = image["datasets"][0]["coordinateTransformations"]
     assert [scale["scale"][at], translation["translation"][at]] == pytest.approx([3 * factor] * 2)
+
+
+class Planes:
+    """It counts how often each plane is read."""
+
+    def __init__(self, array):
+        self.array = array
+        self.shape, self.dtype, self.ndim = array.shape, array.dtype, array.ndim
+        self.chunks = (1, *array.shape[1:])
+        self.reads = np.zeros(len(array), int)
+
+    def __getitem__(self, key):
+        self.reads[key[0]] += 1
+        return self.array[key]
+
+
+@pytest.mark.parametrize("memory", ["256MB", "8MB"], ids=["64 planes fit", "they do not"])
+@pytest.mark.parametrize("steps", [[], [ops.Invert()], [ops.Dilate(3)]], ids=str)
+def test_planes_are_exported_in_cubes_and_each_is_read_once(tmp_path, memory, steps):
+    planes = Planes(noise((70, 300, 400), np.uint8) * np.uint16(3))
+    with cp.Engine("cpu", memory) as engine:
+        path = cp.export(cp.Pipeline(planes, steps, engine=engine), tmp_path / "out", levels=2)
+    assert planes.reads.tolist() == [1] * 70
+    stored = zarr.open_array(path / "0")
+    assert stored.chunks == (64, 64, 64)
+    expected = {
+        "": lambda a: a,
+        "invert": np.invert,
+        "dilate": lambda a: ndimage.maximum_filter(a, 3),
+    }
+    np.testing.assert_array_equal(stored, expected[steps[0].name if steps else ""](planes.array))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from chunkplan._errors import ExportError, InputError
+from chunkplan._export import labels
 from chunkplan._export.litter import LITTER
 from chunkplan._files import names_tiff, promised_format
 from chunkplan._formats import address
@@ -41,6 +42,9 @@ def located(path: object) -> Path:
         raise InputError(f"an export goes to a folder on disk, unlike {url}; upload it afterwards")
     check_format(local.name)
     real = Path(os.path.realpath(local))
+    if (image := labels.image_of(local.absolute())) is not None and local.name != "..":
+        # Its folder of labels may be a link to another drive.
+        real = Path(os.path.realpath(image), labels.FOLDER, local.name)
     if names_tiff(real.name) != names_tiff(local.name):
         raise ExportError(f"{local} is a link to {real}, which is named as another format")
     if "\\" in real.as_posix():
@@ -86,6 +90,15 @@ def export_at(folder: Path, *, replaces_any_file: bool = False) -> dict[str, Any
     return record
 
 
+def check_has_no_labels(folder: Path) -> None:
+    """An export that has gained labels is still finished, but they would go with it."""
+    if os.path.lexists(folder / labels.FOLDER):
+        raise ExportError(
+            f"{folder} holds labels, which were added later and would be lost, so it is never "
+            "replaced; move them out first, or export under another name"
+        )
+
+
 def _tiff_at(file: Path, replaces_any_file: bool) -> dict[str, Any] | None:
     if not file.is_file():
         raise ExportError(f"{file} is not a file, so a TIFF never replaces it")
@@ -112,7 +125,7 @@ def _foreign(folder: Path, record: dict[str, Any]) -> Iterator[Path]:
             and entry.is_dir()
         ):
             yield from (each for each in entry.iterdir() if not _IN_ARRAY.fullmatch(each.name))
-        elif not _IN_GROUP.fullmatch(entry.name):
+        elif not _IN_GROUP.fullmatch(entry.name) and entry.name != labels.FOLDER:
             yield entry
 
 

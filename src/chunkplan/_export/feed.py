@@ -92,7 +92,8 @@ class Feed:
         @functools.cache
         def of(shape: Shape) -> int:
             # Away from the volume's edge where it can be, so that it has both of its halos.
-            first = [min(1, n - side) for n, side in zip(counts, shape, strict=True)]
+            # The last shard may be cut short, and would say too little.
+            first = [int(n - side > 1) for n, side in zip(counts, shape, strict=True)]
             part = shards.span_box(Box(first, list(map(operator.add, first, shape))))
             span = self.stage.covering(self.placed(part))
             unheld = is_aligned * span.size * self.stage.full_chunk_bytes

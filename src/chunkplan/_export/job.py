@@ -20,7 +20,7 @@ from chunkplan._errors import (
     InputError,
     SourceError,
 )
-from chunkplan._export import destination, finished, ome, record, tiff
+from chunkplan._export import destination, finished, labels, ome, record, tiff
 from chunkplan._export.checking.quick import check_before_export, has_doubtful_ops
 from chunkplan._export.estimate import estimated
 from chunkplan._export.feed import Feed
@@ -96,6 +96,7 @@ class Export:
                     on_outline(self._outline(workspace, situation))
                 if not situation.is_done:
                     situation = self._carry_through(workspace, situation)
+                labels.register(workspace.destination)
                 if not situation.spares_workspace:
                     workspace.clear()
         self._meter.begin(*[situation.layout.nbytes] * 2)
@@ -109,6 +110,8 @@ class Export:
             if self._options.version == "0.4":
                 raise InputError(f"version 0.4 is one of OME-Zarr, but {path.name} names a TIFF")
             self._options = replace(self._options, version=TIFF)
+        else:
+            self._pipeline, self._options = labels.fitted(self._pipeline, self._options, path)
         return checked_workspace(path, self._pipeline, self._options)
 
     def _check_cancelled(self) -> None:
@@ -135,6 +138,7 @@ class Export:
             row = "Result", "This same export is there, finished."
             return Outline(workspace.destination, (row,), (), is_resumed=False, is_done=True)
         feed, layout, warnings = situation.feed, situation.layout, list(situation.warnings)
+        warnings += labels.warnings_for(workspace.destination)
         plan = feed.plan()
         done_share = 0.0
         if situation.resumed is not None:
@@ -214,7 +218,7 @@ class Export:
                 self._check_may_commit(workspace, token)
                 workspace.commit_file(state)
             else:
-                ome.write_metadata(image, layout, name, channels, noted)
+                ome.write_metadata(image, layout, name, channels, noted, self._options.image_levels)
                 workspace.commit(state)
 
     def _on_copied(self, size_bytes: float) -> None:
@@ -229,6 +233,7 @@ class Export:
         earlier = destination.export_at(path, replaces_any_file=options.replaces_any_file)
         if earlier and not options.overwrite:
             raise ExportError(f"another export has appeared at {path}")
+        destination.check_has_no_labels(path)
         self._check_cancelled()
 
     def _write(self, situation: Situation, journal: Journal, token: Token) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -80,7 +81,12 @@ class Layout:
     def choices(self) -> list[dict[str, Any]]:
         """What `restored` takes."""
         return [
-            {"factors": each.factors, "chunks": each.info.chunks, "shards": each.shards}
+            {
+                "factors": each.factors,
+                "shape": each.info.shape,
+                "chunks": each.info.chunks,
+                "shards": each.shards,
+            }
             for each in self.levels
         ]
 
@@ -103,7 +109,8 @@ def restored(
     levels = []
     for each in choices:
         factors = tuple(each["factors"])
-        info = replace(Regrid(factors).result_info(info), chunks=each["chunks"])
+        info = Regrid(factors).result_info(info)
+        info = replace(info, shape=each.get("shape", info.shape), chunks=each["chunks"])
         levels.append(Level(info, tuple(each["shards"]), factors))
     # 0.1.0 took the mode, and one pyramid must not mix the two.
     return Layout(version, _sampled(levels) if has_checksums else tuple(levels), has_checksums)
@@ -111,14 +118,17 @@ def restored(
 
 def chosen(info: ArrayInfo, options: Options, tile: Shape, budget_bytes: int) -> Layout:
     """`tile` is the shape in which the pipeline computes."""
-    pyramid = _pyramid(info, options.levels, is_flat=options.version == TIFF)
+    if options.image_levels:
+        pyramid = _pyramid_like(info, options.image_levels)
+    else:
+        pyramid = _pyramid(info, options.levels, is_flat=options.version == TIFF)
     first_factors = pyramid[min(1, len(pyramid) - 1)][1]
     chunks, shards = (
         None if given is None else checked_sides(given, info.axes, name)
         for name, given in (("chunks", options.chunks), ("shards", options.shards))
     )
     if chunks is None:
-        chunks = _usual_chunks(info, tile, _CHUNK_VOXELS[options.version])
+        chunks = _usual_chunks(info, _CHUNK_VOXELS[options.version])
         chunks = tuple(map(_divisor_near, shards, chunks)) if shards else chunks
     if shards is None:
         shards = _usual_shards(info, chunks, first_factors, tile, budget_bytes)
@@ -137,8 +147,9 @@ def _sampled(levels: Sequence[Level]) -> tuple[Level, ...]:
     a sample stays near the middle of its box."""
     if levels[0].info.kind == "image":
         return tuple(levels)
-    halved = np.array([level.factors for level in levels]) > 1
-    taken = halved & (halved.cumsum(0) % 2 == 0)
+    factors = np.array([level.factors for level in levels])
+    is_even = factors % 2 == 0
+    taken = (factors - 1) // 2 + (is_even & (is_even.cumsum(0) % 2 == 0))
     return tuple(replace(a, taken=tuple(map(int, b))) for a, b in zip(levels, taken, strict=True))
 
 
@@ -177,6 +188,26 @@ def _pyramid(info: ArrayInfo, count: int | None, *, is_flat: bool) -> list[tuple
     return pyramid
 
 
+def _pyramid_like(info: ArrayInfo, models: Sequence[ArrayInfo]) -> list[tuple[ArrayInfo, Shape]]:
+    """With another pyramid's shapes, wherever a whole factor gives them, rounded up or down."""
+    pyramid = [(info, (1,) * len(info.shape))]
+    for finer, model in itertools.pairwise(models):
+        ratios = map(operator.truediv, model.voxel_size, finer.voxel_size)
+        factors, shape = zip(*map(_shrunk, info.shape, model.shape, ratios), strict=True)
+        info = replace(Regrid(factors).result_info(info), shape=shape)
+        pyramid.append((info, factors))
+    return pyramid
+
+
+def _shrunk(side: int, wanted: int, ratio: float) -> tuple[int, int]:
+    """A factor, and the side that it gives. `ratio` is that of the voxels' sizes."""
+    near = max(1, round(side / wanted))
+    for factor in (max(1, round(ratio)), near):
+        if wanted in (side // factor, -(-side // factor)):
+            return factor, wanted
+    return near, -(-side // near)
+
+
 def _halving(info: ArrayInfo) -> Shape:
     """The finest axes go first, so that voxels become as near to cubes as they can."""
     axes = [axis for axis in spatial_axes(info.axes) if info.shape[axis] > 1]
@@ -187,12 +218,11 @@ def _halving(info: ArrayInfo) -> Shape:
     return tuple(2 if sizes.get(axis, math.inf) < limit else 1 for axis in range(len(info.axes)))
 
 
-def _usual_chunks(info: ArrayInfo, tile: Shape, voxels: int) -> Shape:
-    """No deeper than a tile, which is thin where the source's chunks are whole planes."""
+def _usual_chunks(info: ArrayInfo, voxels: int) -> Shape:
     sides = [1] * len(info.axes)
     if "z" in info.axes:
         z = info.axes.index("z")
-        sides[z] = min(_CHUNK_DEPTH, tile[z], info.shape[z])
+        sides[z] = min(_CHUNK_DEPTH, info.shape[z])
     return _grown(info, sides, voxels, ("yx", "z"))
 
 

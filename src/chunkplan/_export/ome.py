@@ -14,6 +14,7 @@ from chunkplan._export.store import Arrays, array_metadata, as_stored, stored_ax
 from chunkplan._export.units import spec_unit
 from chunkplan._files import replace_file
 from chunkplan._formats.metadata import RGB
+from chunkplan._graph.regrid import Regrid
 from chunkplan._graph.source import StyledChannel
 from chunkplan._grid import ArrayInfo, Box
 from chunkplan._grid.info import channel_count
@@ -30,20 +31,26 @@ def write_metadata(
     name: str,
     channels: Sequence[StyledChannel],
     record: dict[str, Any],
+    image_levels: Sequence[ArrayInfo],
 ) -> None:
+    """`image_levels` are those of the image that it is labels of, if any."""
     is_old = layout.version == "0.4"
     for number in range(len(layout.levels)):
         (folder / str(number)).mkdir(exist_ok=True)
         file = folder / str(number) / (".zarray" if is_old else "zarr.json")
         _write(file, array_metadata(layout, number))
     versioned = {"version": layout.version}
-    ome: dict[str, Any] = {
-        "multiscales": [_multiscale(layout, name) | (versioned if is_old else {})]
-    }
+    own_version = versioned if is_old else {}
+    infos = (
+        _placed_on(image_levels, layout) if image_levels else [each.info for each in layout.levels]
+    )
+    ome: dict[str, Any] = {"multiscales": [_multiscale(layout, infos, name) | own_version]}
     info = layout.levels[0].info
-    # `image-label` is only for labels inside an image. For any others, napari-ome-zarr would write
-    # a group's metadata two folders up, and hide the layer.
-    if channels or info.kind != "image":
+    # Outside an image, `image-label` makes napari-ome-zarr write a group's metadata two folders up
+    # and hide the layer. Together with `omero`, it makes that reader fail.
+    if image_levels:
+        ome["image-label"] = own_version | {"source": {"image": "../../"}}
+    elif channels or info.kind != "image":
         channels = channels or [StyledChannel()] * channel_count(info)
         ome["omero"] = _omero(folder, layout, channels)
     keeps_windows = bool(channels) and all(each.window for each in channels)
@@ -60,8 +67,16 @@ def _write(file: Path, content: dict[str, Any]) -> None:
     replace_file(file, json.dumps(content, indent=2, allow_nan=False).encode())
 
 
-def _multiscale(layout: Layout, name: str) -> dict[str, Any]:
-    infos = [level.info for level in layout.levels]
+def _placed_on(image_levels: Sequence[ArrayInfo], layout: Layout) -> list[ArrayInfo]:
+    """Each level lies as the image's does, unless no whole factor gave it that shape."""
+    infos: list[ArrayInfo] = []
+    for level, model in zip(layout.levels, image_levels, strict=True):
+        is_alike = level.info.shape == model.shape
+        infos.append(model if is_alike else Regrid(level.factors).result_info(infos[-1]))
+    return infos
+
+
+def _multiscale(layout: Layout, infos: Sequence[ArrayInfo], name: str) -> dict[str, Any]:
     finest = infos[0]
     units, factors = zip(*map(spec_unit, finest.axes, finest.units), strict=True)
     stored = zip(stored_axes(finest.axes), as_stored(units, finest.axes, None), strict=True)
@@ -76,7 +91,7 @@ def _multiscale(layout: Layout, name: str) -> dict[str, Any]:
             {"path": str(number), "coordinateTransformations": _transformations(info, factors)}
             for number, info in enumerate(infos)
         ],
-        "type": "mean" if finest.kind == "image" else of_labels,
+        "type": "mean" if layout.levels[0].info.kind == "image" else of_labels,
         "metadata": {"description": "Each level is made from the one before."},
     }
 

@@ -28,6 +28,7 @@ _REASONS = {
     "level": "it is of another level",
     "box": "it is of another box",
     "calibration": "it has another calibration",
+    "image": "its image has other levels or another calibration now",
     "version": "it is another version of OME-Zarr",
     "levels": "it has other levels",
     "chunks": "it has other chunks",
@@ -50,6 +51,8 @@ def key_of(pipeline: Pipeline, print_: Fingerprint, options: Options, box: Box) 
         key[name] = None if sides is None else whole_per_axis(sides, axes, 1, name)
     if options.calibration.given:
         key["calibration"] = options.calibration.given
+    if options.image_levels:
+        key["image"] = [[i.shape, i.voxel_size, i.offset, i.units] for i in options.image_levels]
     return dict(json.loads(json.dumps(key)))
 
 

@@ -46,7 +46,8 @@ class Situation:
 
 def checked_workspace(path: Path, pipeline: Pipeline, options: Options) -> Workspace:
     """It refuses a place that this export may not take, even with `overwrite`."""
-    workspace, inputs = Workspace(path), input_paths(pipeline)
+    workspace = Workspace(path)
+    inputs = input_paths(pipeline, but=path.parent.parent if options.image_levels else None)
     for folder in (path, workspace.folder):
         destination.check_apart(folder, inputs)
     if options.version == TIFF:
@@ -108,7 +109,9 @@ def assess(
             is_other = state is not None and not (is_tiff and state.key == key)
             return replace(fresh, is_done=True, spares_workspace=is_other)
         if not options.overwrite:
+            destination.check_has_no_labels(path)
             raise Occupied(f"{path} already holds an export, but {why}; overwrite to replace it")
+    destination.check_has_no_labels(path)
     if is_tiff and path.exists() and not os.access(path, os.W_OK):
         raise ExportError(f"{path} is read-only")
     if earlier is not None:

@@ -8,6 +8,9 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
 
 from chunkplan._export.feed import POLL_SECONDS, Feed, storable
 from chunkplan._export.layout import Layout
@@ -15,6 +18,7 @@ from chunkplan._export.order import swept
 from chunkplan._export.pooling import PooledSource, Pooling
 from chunkplan._export.receipts import Receipts
 from chunkplan._export.spent import SpentInput
+from chunkplan._export.spool import layer_depth, spooled
 from chunkplan._export.store import bytes_on_disk, store_at
 from chunkplan._grid import Box, Index
 from chunkplan._grid.box import whole
@@ -90,6 +94,9 @@ class Stream:
         on_voxels: Callable[[int], None] = lambda _: None,
     ) -> None:
         """`on_written` gets a shard and its bytes on disk, on this thread, even as it stops."""
+        if depth := layer_depth(self.feed, self._level.grid, self._held_bytes):
+            self._pour_spooled(span, depth, is_finished, on_written, on_voxels)
+            return
         order = swept(span, self.footprint, self._held_bytes)
         under_way: dict[Future[int], tuple[Index, Request]] = {}
         # On a worker, `is_finished` hears of a shard only a little later.
@@ -122,6 +129,22 @@ class Stream:
                 if future.done() and future.exception() is None:
                     self._save_receipts()
                     on_written(shard, future.result())
+
+    def _pour_spooled(
+        self,
+        span: Box,
+        depth: int,
+        is_finished: Callable[[Index], bool],
+        on_written: Callable[[Index, int], None],
+        on_voxels: Callable[[int], None],
+    ) -> None:
+        grid, folder = self._level.grid, self._round.folder
+        with self.feed.driver.lending(self._lent_bytes):
+            for shard, voxels in spooled(
+                self.feed, grid, span, depth, folder, is_finished, on_voxels
+            ):
+                self._save_receipts()
+                on_written(shard, self._store(shard, voxels))
 
     def _keep_busy(
         self,
@@ -157,11 +180,16 @@ class Stream:
             raise failure
 
     def _write(self, shard: Index, request: Request) -> int:
+        return self._store(shard, storable(request.result()))
+
+    def _store(self, shard: Index, voxels: NDArray[Any]) -> int:
         numbers, levels = self._round.levels, self._round.layout.levels
         # All are pooled before the first is written, while a GPU still has the shard.
-        arrays = [storable(request.result())]
+        arrays = [voxels]
         for number in numbers[1:]:
             arrays.append(self._pooling.pooled(arrays[-1], levels[number]))
         for number, array in zip(numbers, arrays, strict=True):
-            self._arrays.write(number, levels[number].grid.box(shard), array)
+            box = levels[number].grid.box(shard)
+            # Labels follow their image, whose levels may leave out an odd last row.
+            self._arrays.write(number, box, array[whole(box.shape).slices])
         return self._round.bytes_on_disk(shard)

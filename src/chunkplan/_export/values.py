@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from chunkplan._formats.overrides import Overrides
-from chunkplan._grid import BoxLike
+from chunkplan._grid import ArrayInfo, BoxLike
 from chunkplan._wording import duration_text, size_text
 
 TIFF = "tiff"
@@ -30,6 +30,8 @@ class Options:
     """Level 0's axes, voxel size, offset and units to store, in place of the pipeline's own."""
     replaces_any_file: bool = False
     """With `overwrite`, a TIFF takes the place of a file that is no export too, as Save does."""
+    image_levels: tuple[ArrayInfo, ...] = ()
+    """For labels inside an image, its levels along their axes."""
 
 
 @dataclass(frozen=True)

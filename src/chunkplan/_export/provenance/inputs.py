@@ -23,8 +23,11 @@ from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.window import Window
 
 
-def input_paths(pipeline: Pipeline) -> list[Path]:
-    """Real paths, of which none lies inside another. No folder is listed."""
+def input_paths(pipeline: Pipeline, but: Path | None = None) -> list[Path]:
+    """Real paths, of which none lies inside another. No folder is listed.
+
+    `but` is an image that is to gain labels. Only what is read of it counts, not its folder.
+    """
     paths: set[Path] = set()
     waiting: list[Any] = [pipeline]
     seen = {id(pipeline)}
@@ -35,6 +38,8 @@ def input_paths(pipeline: Pipeline) -> list[Path]:
             elif id(each) not in seen:
                 seen.add(id(each))
                 waiting.append(each)
+    if but is not None:
+        paths = {each for each in paths if not (each.is_dir() and each.samefile(but))}
     return sorted(path for path in paths if paths.isdisjoint(path.parents))
 
 
