@@ -8,6 +8,7 @@ from pathlib import Path
 
 from chunkplan._errors import ExportError
 from chunkplan._export.destination import check_format
+from chunkplan._export.labels import FOLDER, is_in_zarr
 from chunkplan._files import names_tiff
 from chunkplan._formats.address import local_path
 from chunkplan._graph.source import Selection, Source
@@ -28,14 +29,15 @@ def checked_path(*parts: str, ending: str = ZARR_ENDING) -> Path:
     if not paths[-1].name or path.name in ("", ".."):
         raise ExportError("Give the export a name.")
     check_format(path.name)
-    if not _ENDING.search(path.name):
+    if not _ENDING.search(path.name) and not (ending == ZARR_ENDING and is_in_zarr(path)):
         path = path.with_name(path.name.removesuffix(".ome") + ending)
     return path.absolute()
 
 
 def with_ending(name: str, ending: str) -> str:
     """A name that has no ending yet, or one of that format, stays as it is."""
-    return name if names_tiff(name) == names_tiff(ending) else _ENDING.sub(ending, name)
+    is_alike = ending and names_tiff(name) == names_tiff(ending)
+    return name if is_alike else _ENDING.sub(ending, name)
 
 
 def default_name(title: str, *, is_copy: bool) -> str:
@@ -44,6 +46,17 @@ def default_name(title: str, *, is_copy: bool) -> str:
     bare = re.sub(endings, "", title, flags=re.IGNORECASE)
     words = "-".join(re.findall(r"\w+", bare))[:_MOST_LETTERS] or "export"
     return words + "-copy" * is_copy + ZARR_ENDING
+
+
+def labels_folder(source: Source) -> Path | None:
+    """Where its labels go, if it is an OME-Zarr image on disk. It looks at no disk."""
+    target = source._origin and source._origin.target
+    if isinstance(target, Selection):
+        return labels_folder(target.source)
+    if not source._format.startswith("OME-Zarr") or not source._files.around:
+        return None
+    image = source._files.around[0]
+    return image.parent if image.parent.name == FOLDER else image / FOLDER
 
 
 def folder_beside(source: Source) -> Path | None:

@@ -43,11 +43,15 @@ class DestinationForm(Card):
         self.checks_seams = QCheckBox("Check for seams")
         self.checks_seams.setToolTip("Try functions, op classes and models under two chunkings")
         self.checks_seams.setChecked(True)
-        form = QFormLayout()
+        self.as_labels = QCheckBox("Into the image, as labels")
+        self.as_labels.setToolTip("The OME-Zarr image then opens with them. It is not changed")
+        self._labels_folder: Path | None = None
+        self._form = form = QFormLayout()
         form.setVerticalSpacing(2)
         form.addRow("Name", self.name)
         form.addRow("Folder", row(self.folder, self.browse_button))
         form.addRow("Format", self.format)
+        form.addRow("", self.as_labels)
         form.addRow("", self.checks_seams)
         self.body.addLayout(form)
         self.name.textEdited.connect(self._on_edit)
@@ -55,12 +59,14 @@ class DestinationForm(Card):
         self.folder.textEdited.connect(self._on_edit)
         self.folder.textChanged.connect(self.folder.setToolTip)
         self.format.activated.connect(self._on_format)
+        self.as_labels.toggled.connect(self._on_labels)
         self.checks_seams.toggled.connect(self._on_edit)
         self.browse_button.clicked.connect(self._browse)
 
     @property
     def path(self) -> Path:
-        return checked_path(self.folder.text(), self.name.text(), ending=self._ending)
+        folder = str(self._labels_folder) if self.as_labels.isChecked() else self.folder.text()
+        return checked_path(folder, self.name.text(), ending=self._ending)
 
     @property
     def version(self) -> str:
@@ -69,6 +75,8 @@ class DestinationForm(Card):
 
     @property
     def _ending(self) -> str:
+        if self.as_labels.isChecked():
+            return ""
         return TIFF_ENDING if self.format.currentIndex() == _TIFF else ZARR_ENDING
 
     def suggest(self, name: str, source: Source) -> None:
@@ -81,6 +89,18 @@ class DestinationForm(Card):
             self._source, self.is_looking = source, True
             find = functools.partial(folder_beside, source)
             in_background(self, find, functools.partial(self._on_found, source))
+
+    def offer_labels(self, folder: Path | None) -> None:
+        """`folder` is for the labels of the result's image, if it can have any."""
+        self._labels_folder = folder
+        self._form.setRowVisible(self.as_labels, folder is not None)
+        if folder is None:
+            self.as_labels.setChecked(False)
+
+    def _on_labels(self, is_checked: bool) -> None:
+        for widget in (self.folder, self.browse_button, self.format):
+            widget.setEnabled(not is_checked)
+        self._on_format()
 
     def _on_found(self, source: Source, folder: Path | Exception | None) -> None:
         if source is not self._source:
@@ -102,7 +122,7 @@ class DestinationForm(Card):
     def _on_renamed(self, name: str) -> None:
         """The format follows the name's ending."""
         self.name.setToolTip(tip(name, "A name with no ending gets that of the format"))
-        if with_ending(name := name.strip(), self._ending) != name:
+        if self._ending and with_ending(name := name.strip(), self._ending) != name:
             self.format.setCurrentIndex(_TIFF if names_tiff(name) else 0)
 
     def _browse(self) -> None:

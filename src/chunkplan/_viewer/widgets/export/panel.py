@@ -12,7 +12,7 @@ from qtpy.QtWidgets import QVBoxLayout, QWidget
 from chunkplan._errors import ChunkplanError
 from chunkplan._export.values import Options
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._viewer.export.destination import default_name
+from chunkplan._viewer.export.destination import default_name, labels_folder
 from chunkplan._viewer.export.order import Order, calibration_of, pipeline_from
 from chunkplan._viewer.export.task import Task, tasks_in
 from chunkplan._viewer.layers import outline_of
@@ -118,6 +118,8 @@ class ExportPanel(QWidget):
             self.title.setText(f"Export {title}")
             self.destination.suggest(default_name(title, is_copy=not pipeline.ops), pipeline._root)
             self.region.set_pipeline(pipeline, view or view_of(layer))
+            is_image = pipeline.info().kind == "image"
+            self.destination.offer_labels(None if is_image else labels_folder(pipeline._root))
             self._replan()
 
     def _replan(self) -> None:
