@@ -86,3 +86,8 @@ def test_a_stored_picture_that_names_no_axes_is_rgb(tmp_path, write):
     write(tmp_path / "a", (64, 64, 3), {})
     write(tmp_path / "b", (64, 64, 3), {"resolution": [4, 4, 40]})
     assert ["".join(cp.open(tmp_path / name).info().axes) for name in "ab"] == ["yxc", "zyx"]
+
+
+def test_ilastik_s_range_is_the_window(opened):
+    source = opened((8, 6, 2), axistags=axistags(y=0, x=0, c=0), drange=[0, 100])
+    assert [each.window for each in source.channels] == [(0, 100)] * 2

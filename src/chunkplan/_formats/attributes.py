@@ -21,7 +21,7 @@ from chunkplan._formats.metadata import (
 )
 from chunkplan._formats.stored import Level
 from chunkplan._formats.voxels import Voxels
-from chunkplan._graph.source import Channel
+from chunkplan._graph.source import Channel, StyledChannel
 from chunkplan._grid import ArrayInfo
 from chunkplan._grid.info import channel_count
 
@@ -131,9 +131,18 @@ def as_displayed(info: ArrayInfo, attributes: Mapping[str, Any]) -> ArrayInfo:
 
 def channels_of(attributes: Mapping[str, Any], info: ArrayInfo) -> Sequence[Channel]:
     """As ilastik gives them."""
-    if attributes.get("display_mode") == "rgba" and channel_count(info) in (3, 4):
-        return RGB[: channel_count(info)]
-    return [channel(name) for name in _list_of(attributes, "channel_names") or ()]
+    if not attributes.keys() & {"display_mode", "channel_names", "drange"}:
+        return ()
+    count = channel_count(info)
+    if attributes.get("display_mode") == "rgba" and count in (3, 4):
+        channels = RGB[:count]
+    else:
+        channels = tuple(map(channel, _list_of(attributes, "channel_names") or [None] * count))
+    ends = tuple(number(each, 0) for each in _list_of(attributes, "drange") or ())
+    # It is 0 to 255 for any bytes, even if they are only ones and twos.
+    if len(ends) != 2 or ends[0] >= ends[1] or ends == (0, 255):
+        return channels
+    return [StyledChannel(each.name, each.color, ends) for each in channels]
 
 
 def cosem_transform(

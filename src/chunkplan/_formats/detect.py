@@ -119,13 +119,15 @@ def _open_file(place: OnDisk, inner: str) -> StoredSource:
         return cast(StoredSource, adapter.open_file(path, inner))
     import h5py
 
-    if not h5py.is_hdf5(path):
+    if start != _HDF5_START and not h5py.is_hdf5(path):
         raise Unknown(f"it is not {_KNOWN}")
-    from chunkplan._formats.hdf5.file import open_file
+    from chunkplan._formats.hdf5.file import open_image
+    from chunkplan._formats.hdf5.opening import opened
 
-    if bdv.is_inner(inner) and (container := InHdf5(path)).is_valid():
-        return bdv.open_container(place, container, inner)
-    return open_file(path, inner)
+    with opened(path) as file:
+        if bdv.is_inner(inner) and InHdf5.claims(file):
+            return bdv.open_container(place, InHdf5(path), inner)
+        return open_image(path, file, inner)
 
 
 def _maker_of(path: Path) -> str | None:

@@ -56,9 +56,9 @@ class InHdf5(Container):
         self._path, self._open = path, functools.partial(opened, path)
         self._dtype = dtype
 
-    def is_valid(self) -> bool:
-        with self._open() as file:
-            return any(f"s{n:02}/resolutions" in file for n in _numbered(file, "s")[:1])
+    @staticmethod
+    def claims(file: Any) -> bool:
+        return any(f"s{n:02}/resolutions" in file for n in _numbered(file, "s")[:1])
 
     def factors(self, setup: int) -> list[list[float]]:
         with self._open() as file:
@@ -195,9 +195,11 @@ class InImaris(_InImages):
     format_name = "Imaris"
 
     def __init__(self, path: Path) -> None:
-        from chunkplan._formats.hdf5.file import open_file
+        from chunkplan._formats.hdf5 import imaris
+        from chunkplan._formats.hdf5.opening import opened
 
-        self._image = open_file(path, "DataSet")
+        with opened(path) as file:
+            self._image = imaris.open_image(path, file, "DataSet")
 
     def files(self, setups: Iterable[int]) -> Files:
         return self._image._files

@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
-from io import FileIO
+import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from numpy.typing import NDArray
 from chunkplan._errors import ChunkError, SourceError, describe
 from chunkplan._formats.hdf5.links import check_other_files
 from chunkplan._formats.hdf5.opening import opened
-from chunkplan._formats.raw import RawVoxels, bands
+from chunkplan._formats.raw import DataFile, RawVoxels, bands
 from chunkplan._formats.voxels import COPIED, Region, Voxels, decoded_as
 from chunkplan._formats.watch import watch_file
 from chunkplan._graph.source import Allocator
@@ -44,24 +43,29 @@ class DatasetVoxels(Voxels):
         self._stored = dataset.shape, dataset.dtype.newbyteorder("=")
         self.shape = tuple(map(min, shape or dataset.shape, dataset.shape))
         self.dtype = np.dtype(dtype or self._stored[1])
-        self.is_chunked = bool(_filters(dataset)) or dataset.is_virtual
+        filters = _filters(dataset)
+        self.is_chunked = bool(filters) or dataset.is_virtual
         self.chunks = bands(self.shape, self.dtype.itemsize)
         if dataset.chunks is not None and _unit_of(dataset) == dataset.chunks:
             self.chunks = dataset.chunks
         if not self.is_chunked:
             self.pace = COPIED
-        _check_filters(dataset)
+        _check_filters(filters)
         check_other_files(dataset, looks_inside=True)
+        self._raw = _raw(dataset, f"{path}/{name}")
 
     def named(self, name: str) -> DatasetVoxels:
         """Another dataset of the file, which must be like this one when it is read."""
         other = copy.copy(self)
         other._name = name
+        other._raw = None
         return other
 
     def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
         what = f"{self._path}/{self._name}"
         watch_file(self._path)
+        if self._raw is not None:
+            return [array.view(self.dtype) for array in self._raw.read(regions, empty)]
         with opened(self._path) as file:
             if not isinstance(dataset := file.get(self._name), h5py.Dataset):
                 raise ChunkError(f"{what} is missing")
@@ -82,25 +86,15 @@ class _Reading(Voxels):
         self._dataset, self._what, self._stored = dataset, what, dataset.dtype
         self.shape, self.dtype = dataset.shape, self._stored.newbyteorder("=")
         self.chunks = dataset.chunks and _unit_of(dataset)
-        # HDF5 converts voxels of an odd precision as it reads, and a writer may not have flushed.
-        own_type = h5py.h5t.py_create(self._stored, logical=True)
-        self._is_direct = dataset.id.get_type() == own_type and dataset.file.mode == "r"
         self._filters = _filters(dataset)
 
     def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
         dataset = self._dataset
         if self.chunks is not None:
-            is_ours = self._filters and self._is_direct and _are_known(self._filters)
+            is_ours = self._filters and _is_direct(dataset) and _are_known(self._filters)
             return self.gathered(regions, self._decoded if is_ours else self._by_h5py, empty)
-        if (
-            self._is_direct
-            and dataset.id.get_storage_size()
-            and (offset := dataset.id.get_offset())
-        ):
-            open_file: Callable[[], FileIO] = partial(FileIO, dataset.file.filename)
-            return RawVoxels(open_file, offset, self.shape, self._stored, self._what).read(
-                regions, empty
-            )
+        if (raw := _raw(dataset, self._what)) is not None:
+            return raw.read(regions, empty)
         for path in check_other_files(dataset):
             watch_file(path)
         return [np.ascontiguousarray(dataset[region], self.dtype) for region in regions]
@@ -137,6 +131,21 @@ class _Reading(Voxels):
             raise ChunkError(f"chunk {stored} of {self._what} is corrupt: {cause}") from error
 
 
+def _is_direct(dataset: Any) -> bool:
+    """HDF5 converts voxels of an odd precision as it reads, and a writer may not have flushed."""
+    own_type = h5py.h5t.py_create(dataset.dtype, logical=True)
+    return bool(dataset.id.get_type() == own_type and dataset.file.mode == "r")
+
+
+def _raw(dataset: Any, what: str) -> RawVoxels | None:
+    """If it lies in one piece. Reading that needs no HDF5, which takes longer to open the file."""
+    offset = dataset.id.get_offset()
+    if not (offset and dataset.id.get_storage_size() and _is_direct(dataset)):
+        return None
+    file = DataFile(Path(os.fsdecode(h5py.h5f.get_name(dataset.id))))
+    return RawVoxels(file.open, offset, dataset.shape, dataset.dtype, what)
+
+
 def _unit_of(dataset: Any) -> Shape:
     """What is read at once: a chunk, or just a plane of one if it needs no decoding."""
     chunks: Shape = dataset.chunks
@@ -163,8 +172,7 @@ def _are_known(filters: Sequence[int]) -> bool:
     return all(each in _CODECS or each == _SHUFFLE for each in filters)
 
 
-def _check_filters(dataset: Any) -> None:
-    filters = _filters(dataset)
+def _check_filters(filters: Sequence[int]) -> None:
     if _are_known(filters):
         return
     if not all(map(h5py.h5z.filter_avail, filters)):

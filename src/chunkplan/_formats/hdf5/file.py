@@ -15,7 +15,6 @@ from chunkplan._formats import attributes, limits
 from chunkplan._formats.hdf5 import imaris
 from chunkplan._formats.hdf5.dataset import DatasetVoxels
 from chunkplan._formats.hdf5.links import files_on_the_way
-from chunkplan._formats.hdf5.opening import opened
 from chunkplan._formats.members import only, summary
 from chunkplan._formats.stored import StoredSource
 from chunkplan._formats.voxels import Voxels
@@ -25,23 +24,20 @@ from chunkplan._graph.source import Files, Member
 _INTERLACED = {"INTERLACE_PIXEL": "yxc", "INTERLACE_PLANE": "cyx"}
 
 
-def open_file(path: Path, inner: str) -> StoredSource:
-    with opened(path) as file:
-        if imaris.claims(file, inner):
-            return imaris.open_image(path, file, inner)
-        if (found := file.get(inner or "/")) is None:
-            names = ", ".join(name for name, _ in _images(file, ""))
-            raise SourceError(
-                f"there is no {inner} in {path.name}, which has: {names or 'no image'}"
-            )
-        if isinstance(found, h5py.Group):
-            members = [Member(name, f"{path}/{name}", what) for name, what in _images(found, inner)]
-            inner = only(members, path / inner).name
-        if not isinstance(dataset := file.get(inner), h5py.Dataset):
-            raise SourceError(f"{inner} is not a dataset, or is a link to one that is missing")
-        files = Files((path,), inner.strip("/"), linked=partial(files_on_the_way, path, inner))
-        voxels = DatasetVoxels(path, inner, dataset)
-        return _source(f"{path.name}/{inner}", voxels, dataset.attrs, files)
+def open_image(path: Path, file: Any, inner: str) -> StoredSource:
+    if imaris.claims(file, inner):
+        return imaris.open_image(path, file, inner)
+    if (found := file.get(inner) if inner else file) is None:
+        names = ", ".join(name for name, _ in _images(file, ""))
+        raise SourceError(f"there is no {inner} in {path.name}, which has: {names or 'no image'}")
+    if isinstance(found, h5py.Group):
+        members = [Member(name, f"{path}/{name}", what) for name, what in _images(found, inner)]
+        inner = only(members, path / inner).name
+    if not isinstance(dataset := file.get(inner), h5py.Dataset):
+        raise SourceError(f"{inner} is not a dataset, or is a link to one that is missing")
+    files = Files((path,), inner.strip("/"), linked=partial(files_on_the_way, path, inner))
+    voxels = DatasetVoxels(path, inner, dataset)
+    return _source(f"{path.name}/{inner}", voxels, dataset.attrs, files)
 
 
 def _source(name: str, voxels: Voxels, stored: Any, files: Files) -> StoredSource:
@@ -72,7 +68,7 @@ def _images(top: Any, prefix: str) -> Iterator[tuple[str, str]]:
                 f"the search for images stops at {limits.MOST_SEARCHED:,} entries or "
                 f"{limits.MOST_NESTING} nested groups; add the dataset's name to the path"
             )
-        for name in natsorted(group, key=str):
+        for name in natsorted(group, key=str) if len(group) > 1 else group:
             path = f"{above}/{name}".lstrip("/")
             try:
                 member = group[name]

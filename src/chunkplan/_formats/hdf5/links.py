@@ -48,8 +48,10 @@ def check_other_files(dataset: Any, *, looks_inside: bool = False) -> list[Path]
             raise SourceError(
                 f"{Path(name).absolute()}, which holds {dataset.name}, is missing or cut short"
             )
+    if not dataset.is_virtual:
+        return paths
     own, wanted = Path(dataset.file.filename), defaultdict(set)
-    for each in dataset.virtual_sources() if dataset.is_virtual else ():
+    for each in dataset.virtual_sources():
         if "%" not in each.file_name + each.dset_name:
             wanted[dataset.file.filename if each.file_name == "." else each.file_name].add(
                 each.dset_name
