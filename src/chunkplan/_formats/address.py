@@ -104,7 +104,8 @@ def _on_disk(path: Path) -> tuple[Place, str]:
     path = path.resolve() if ".." in path.parts else path
     for known in (path, *path.parents):
         # macOS and its network drives keep accents apart from their letters.
-        spellings = (known, *(Path(unicodedata.normalize(f, str(known))) for f in ("NFC", "NFD")))
+        forms = () if str(known).isascii() else ("NFC", "NFD")
+        spellings = (known, *(Path(unicodedata.normalize(form, str(known))) for form in forms))
         if (found := next(filter(_exists, spellings), None)) is not None:
             inner = "/".join(path.parts[len(known.parts) :])
             return (OnDisk(found) if inner or found.is_dir() else _holder(OnDisk(found))), inner

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from chunkplan._graph.source import Source
 from chunkplan._grid import ArrayInfo, Shape
-from chunkplan._grid.info import spatial_axes
+from chunkplan._grid.info import spatial_axes, unchecked_replace
 
 # napari shows the coarsest level whole, as a plane or as a volume.
 _SMALL_SIDE = 512
@@ -53,4 +53,4 @@ def _subsampled(stored: ArrayInfo, steps: Shape) -> ArrayInfo:
         for side, chunk, step, letter in zip(shape, stored.chunks, steps, stored.axes, strict=True)
     )
     sizes = tuple(size * step for size, step in zip(stored.voxel_size, steps, strict=True))
-    return replace(stored, shape=shape, chunks=chunks, voxel_size=sizes)
+    return unchecked_replace(stored, shape=shape, chunks=chunks, voxel_size=sizes)

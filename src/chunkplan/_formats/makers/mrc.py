@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -29,14 +30,16 @@ def open_file(path: Path, inner: str) -> StoredSource:
         raise SourceError("it is cut short in its header")
     # Old files have no machine stamp, and the library opens those only with a warning.
     orders = (np.frombuffer(content, HEADER_DTYPE.newbyteorder(order)) for order in "<>")
-    header: Any = min(orders, key=_implausibility).view(np.recarray).reshape(())
+    record = min(orders, key=_implausibility)[0]
+    header: Any = SimpleNamespace(**{name: record[name] for name in HEADER_DTYPE.names})
     maps = [int(header.maps), int(header.mapr), int(header.mapc)]
     letters = ["xyz"[axis - 1] for axis in maps] if sorted(maps) == [1, 2, 3] else "zyx"
     if header.nsymbt < 0 or (utils.spacegroup_is_volume_stack(header.ispg) and header.mz < 1):
         raise SourceError("its header is damaged")
     shape = utils.data_shape_from_header(header)
     sizes = dict(zip(["t", *letters][-len(shape) :], shape, strict=True))
-    series = Series("", sizes, _dtype(header, content), 3 if header.mode == _RGB_MODE else 1)
+    dtype = _dtype(header, content, record.dtype["mode"].byteorder)
+    series = Series("", sizes, dtype, 3 if header.mode == _RGB_MODE else 1)
     image = chosen(path, inner, [series])
     planes = PackedPlanes(image, file, len(content) + int(header.nsymbt), is_gzipped)
     return image.as_source("MRC", [planes], _calibration(header))
@@ -47,8 +50,7 @@ def _implausibility(header: Any) -> list[int]:
     return [int(header[name][0]) % 2**32 for name in ("mode", "mapc", "nx")]
 
 
-def _dtype(header: Any, content: bytes) -> np.dtype[Any]:
-    order = header.mode.dtype.byteorder
+def _dtype(header: Any, content: bytes, order: str) -> np.dtype[Any]:
     if header.mode == 0:
         # Bytes are signed by the standard, but were not in IMOD, which says which it wrote.
         stamp, flags = struct.unpack_from(f"{order}2i", content, _IMOD_STAMP_OFFSET)
@@ -57,7 +59,7 @@ def _dtype(header: Any, content: bytes) -> np.dtype[Any]:
     if header.mode == _RGB_MODE:
         return np.dtype("u1")
     try:
-        dtype: np.dtype[Any] = utils.data_dtype_from_header(header)
+        dtype: np.dtype[Any] = utils.dtype_from_mode(header.mode).newbyteorder(order)
     except ValueError:
         raise SourceError(f"it is damaged, or its mode {header.mode} is not supported") from None
     return dtype

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -74,7 +75,7 @@ class Image(NamedTuple):
         axes = tuple(self.series.shown)
         finest = described(levels[0], axes, calibration)
         steps = [[factor if letter in "yx" else 1 for letter in axes] for factor in factors]
-        infos = map(downsampled, itertools.repeat(finest), levels, steps or [[]] * len(levels))
+        infos = [finest, *map(partial(downsampled, finest), levels[1:], steps[1:] or itertools.repeat(()))]
         return StoredSource(
             f"{self.path.name}/{self.inner}".rstrip("/"),
             format_name,
@@ -93,11 +94,10 @@ def chosen(path: Path, inner: str, every: Sequence[Series]) -> Image:
         for index in itertools.product(*(range(series.sizes[name]) for name in series.apart))
     )
     images = list(itertools.islice(places, limits.MOST_SEARCHED))
-    members = [
-        Member(str(number), f"{path}/{number}", _detail(every[which], held))
-        for number, (which, held) in enumerate(images)
-    ]
-    text = inner or only(members, path).name
+    text = inner or "0"
+    if not inner and len(images) != 1:
+        details = enumerate(_detail(every[which], held) for which, held in images)
+        only([Member(str(number), f"{path}/{number}", each) for number, each in details], path)
     if not (text.isdecimal() and int(text) < len(images)):
         raise SourceError(
             f"there is no image {text} in {path.name}; they are 0 to {len(images) - 1}"
