@@ -167,3 +167,40 @@ def write_czi(path, tiles):
         file.seek(0)
         file.write(segment(b"ZISRAWFILE", 512) + struct.pack("<ii44xqq", 1, 0, directory, metadata))
     return path
+
+
+_BIOIO_READER = """
+import bioio_base, dask.array, numpy, xarray
+
+class Reader(bioio_base.reader.Reader):
+    scenes = ("first", "second")
+    physical_pixel_sizes = bioio_base.types.PhysicalPixelSizes(None, 0.5, 0.25)
+
+    def __init__(self, image, **_):
+        self.path = image
+
+    @staticmethod
+    def _is_supported_image(*_, **__):
+        return True
+
+    def _read_delayed(self):
+        voxels = dask.array.from_array(numpy.load(self.path)[self.current_scene_index])
+        return xarray.DataArray(voxels, {"C": ["DAPI", "GFP"][: len(voxels)]}, list("CZYX"))
+
+    _read_immediate = _read_delayed
+
+class ReaderMetadata(bioio_base.reader_metadata.ReaderMetadata):
+    get_supported_extensions = staticmethod(lambda: [".odd"])
+    get_reader = staticmethod(lambda: Reader)
+"""
+
+
+def write_for_bioio(path, voxels):
+    """Two scenes of c, z, y and x. Its folder gets a package that reads it."""
+    (path.parent / "bioio_odd.py").write_text(_BIOIO_READER)
+    (about := path.parent / "bioio_odd-1.dist-info").mkdir()
+    (about / "METADATA").write_text("Name: bioio-odd\nVersion: 1\nRequires-Dist: bioio-base\n")
+    (about / "entry_points.txt").write_text("[bioio.readers]\nbioio-odd = bioio_odd\n")
+    with path.open("wb") as file:
+        np.save(file, voxels)
+    return path

@@ -3,7 +3,6 @@
 import gzip
 import os
 import struct
-import sys
 
 import liffile
 import mrcfile
@@ -304,42 +303,10 @@ def test_a_chosen_image_goes_into_a_recipe_to_a_worker_and_into_an_export(tmp_pa
     assert cp.open(tmp_path / "out.zarr").channels == (("dye 0", "#ff8000"),)
 
 
-READER = """
-import bioio_base, dask.array, numpy, xarray
-
-class Reader(bioio_base.reader.Reader):
-    scenes = ("first", "second")
-    physical_pixel_sizes = bioio_base.types.PhysicalPixelSizes(None, 0.5, 0.25)
-
-    def __init__(self, image, **_):
-        self.path = image
-
-    @staticmethod
-    def _is_supported_image(*_, **__):
-        return True
-
-    def _read_delayed(self):
-        voxels = dask.array.from_array(numpy.load(self.path)[self.current_scene_index])
-        return xarray.DataArray(voxels, {"C": ["DAPI", "GFP"]}, list("CZYX"))
-
-    _read_immediate = _read_delayed
-
-class ReaderMetadata(bioio_base.reader_metadata.ReaderMetadata):
-    get_supported_extensions = staticmethod(lambda: [".odd"])
-    get_reader = staticmethod(lambda: Reader)
-"""
-
-
-def test_an_installed_bioio_reader_is_the_last_resort(tmp_path, monkeypatch, read, request):
-    (tmp_path / "bioio_odd.py").write_text(READER)
-    (about := tmp_path / "bioio_odd-1.dist-info").mkdir()
-    (about / "METADATA").write_text("Name: bioio-odd\nVersion: 1\nRequires-Dist: bioio-base\n")
-    (about / "entry_points.txt").write_text("[bioio.readers]\nbioio-odd = bioio_odd\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    request.addfinalizer(lambda: sys.modules.pop("bioio_odd", None))
+def test_an_installed_bioio_reader_is_the_last_resort(tmp_path, monkeypatch, read):
     voxels = noise((2, 2, 3, 6, 7), np.uint16)
-    with (path := tmp_path / "a.odd").open("wb") as stream:
-        np.save(stream, voxels)
+    monkeypatch.syspath_prepend(tmp_path)
+    path = writers.write_for_bioio(tmp_path / "a.odd", voxels)
     with pytest.raises(cp.ChunkplanError, match=r"2 images.*second"):
         cp.open(path)
     equal(read(path / "1"), voxels[1])

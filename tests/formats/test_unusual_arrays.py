@@ -14,6 +14,8 @@ import pkgutil
 
 import dask.array as da
 import h5py
+import mrcfile
+import nibabel
 import numcodecs
 import numpy as np
 import pytest
@@ -22,12 +24,14 @@ import tifffile
 import xarray
 import z5py
 import zarr
+from pylibCZIrw import czi
 
 import chunkplan as cp
 from chunkplan import _formats
 from chunkplan._formats.rearranged import selected
 from chunkplan._formats.stored import StoredSource
 from chunkplan._formats.voxels import Voxels
+from tests.formats import maker_writers as makers
 from tests.formats.writers import write_group, write_imaris
 from tests.support.arrays import COMPLEX_DTYPES, NOT_NUMBERS, REAL_DTYPES, layouts, swapped, voxels
 
@@ -162,6 +166,37 @@ def in_gzipped_precomputed(path, data):
     return path
 
 
+def in_mrc(path, data):
+    with mrcfile.new(path, np.zeros_like(data)) as file:
+        file.data[...] = data
+    return path
+
+
+def in_nifti(path, data):
+    header = nibabel.Nifti1Header(endianness=data.dtype.str[0].replace("|", "<"))
+    image = nibabel.Nifti1Image(data.T, np.eye(4), header, dtype=data.dtype)
+    path.write_bytes(image.to_bytes())
+    return path
+
+
+def in_lif(path, data):
+    return makers.write_lif_stack(path, data.shape, data.astype("<u2"))
+
+
+def in_czi(path, data):
+    with czi.create_czi(str(path)) as file:
+        for z, plane in enumerate(data.astype(data.dtype.name)):
+            file.write(plane[..., None], plane={"Z": z})
+    return path
+
+
+def in_bioio(path, data):
+    path.mkdir()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(path)
+        return cp.open(makers.write_for_bioio(path / "a.odd", np.stack([data[None]] * 2)) / "1")
+
+
 def in_open_hdf5(path, data):
     return h5py.File(in_hdf5()(path, data).parent)["image"]
 
@@ -213,6 +248,11 @@ WRITERS = {
     "N5 channels": (in_n5_channels, IN_JAVA),
     "BigDataViewer N5": (in_bdv_n5, IN_JAVA),
     "precomputed in gzip files": (in_gzipped_precomputed, IN_NEUROGLANCER),
+    "MRC": (in_mrc, ("i1", "i2", "u2", "f2", "f4", "c8")),
+    "NIfTI": (in_nifti, (*IN_JAVA, *COMPLEX_DTYPES)),
+    "LIF": (in_lif, ("u2",)),
+    "CZI": (in_czi, ("u1", "u2", "f4")),
+    "bioio": (in_bioio, IN_JAVA),
 }
 PAIRS = [
     (name, dtype)

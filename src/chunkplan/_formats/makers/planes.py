@@ -75,7 +75,10 @@ class Image(NamedTuple):
         axes = tuple(self.series.shown)
         finest = described(levels[0], axes, calibration)
         steps = [[factor if letter in "yx" else 1 for letter in axes] for factor in factors]
-        infos = [finest, *map(partial(downsampled, finest), levels[1:], steps[1:] or itertools.repeat(()))]
+        infos = [
+            finest,
+            *map(partial(downsampled, finest), levels[1:], steps[1:] or itertools.repeat(())),
+        ]
         return StoredSource(
             f"{self.path.name}/{self.inner}".rstrip("/"),
             format_name,
