@@ -87,7 +87,7 @@ def test_stacks_are_time_points_and_keep_their_calibration(tmp_path, corners):
     assert corners(tmp_path) == [[1, 1], [2, 2]]
 
 
-@pytest.mark.parametrize("series", [("dapi", "gfp"), ("pos1", "pos2")])
+@pytest.mark.parametrize("series", [("control", "treated"), ("pos1", "pos2")])
 def test_several_series_are_never_interleaved(tmp_path, corners, series):
     write(
         tmp_path, {f"z{z}_{name}.tif": 10 * i + z for i, name in enumerate(series) for z in (1, 2)}
@@ -100,7 +100,9 @@ def test_several_series_are_never_interleaved(tmp_path, corners, series):
 @pytest.mark.parametrize(
     ("stems", "second"),
     [
-        (["DAPI", "GFP"], {}),
+        (["control", "treated"], {}),
+        (["mouse1_GFP", "mouse2_RFP"], {}),
+        (["plate_B02", "plate_B03"], {}),
         (["pos1", "pos2"], {}),
         (["cell1", "cell2"], {"shape": (9, 9)}),
         (["cell1", "cell2"], {"resolution": (5000, 5000)}),
@@ -165,3 +167,128 @@ def test_a_number_that_comes_twice_stays_in_its_series(tmp_path, caplog):
     write(tmp_path, dict.fromkeys(["a1.tif", "a01.tif", "a2.tif", "b1.tif", "b2.tif"], 1))
     assert cp.open(members_of(tmp_path)["a#.tif"]).info().shape[0] == 3
     assert "the same number" in caplog.text
+
+
+def recording(folder, lengths, template="rec_{}.tif", **options):
+    frames = np.arange(sum(lengths), dtype=np.uint16)[:, None, None].repeat(6, 1).repeat(8, 2)
+    for number, part in enumerate(np.split(frames, np.cumsum(lengths)[:-1])):
+        tifffile.imwrite(
+            folder / template.format(number), part, photometric="minisblack", **options
+        )
+
+
+@pytest.mark.parametrize(
+    ("lengths", "pattern", "options"),
+    [
+        ((5, 5, 3), "", {}),
+        ((5, 5, 1), "", {"metadata": None}),
+        ((5, 5, 3), "", {"compression": "zlib"}),
+        ((5, 3), "", {"imagej": True, "metadata": {"axes": "TYX"}}),
+        ((5, 2, 6), "rec_*.tif", {}),
+    ],
+)
+def test_a_recording_that_is_split_into_files_is_joined(
+    tmp_path, corners, lengths, pattern, options
+):
+    recording(tmp_path, lengths, **options)
+    assert cp.open(tmp_path / pattern).info().axes == tuple("tyx")
+    assert corners(tmp_path / pattern) == list(range(sum(lengths)))
+
+
+def test_each_channel_s_files_are_joined(tmp_path, corners):
+    for c in (0, 1):
+        recording(tmp_path, (5, 5, 3), f"ch{c}_{{}}.tif")
+    assert corners(tmp_path) == [list(range(13))] * 2
+
+
+def test_stacks_of_any_depths_are_no_recording(tmp_path):
+    recording(tmp_path, (5, 7, 3))
+    assert len(members_of(tmp_path)) == 3
+
+
+@pytest.mark.parametrize(("stem", "is_guess"), [("mouse", True), ("z", False)])
+def test_stacking_by_a_number_that_names_no_axis_is_called_a_guess(
+    tmp_path, caplog, stem, is_guess
+):
+    write(tmp_path, {f"{stem}{number:02}.tif": number for number in range(3)})
+    cp.open(sorted(tmp_path.iterdir()))
+    assert not caplog.text
+    assert cp.open(tmp_path).info().shape == (3, 6, 8)
+    assert ("as z is a guess" in caplog.text) == ("singly, such as mouse00.tif" in caplog.text)
+    assert ("as z is a guess" in caplog.text) == is_guess
+
+
+@pytest.mark.parametrize("pattern", ["", "*.tif"])
+@pytest.mark.parametrize("wells", [("plate_C02", "plate_C03"), ("C02", "C03"), ("B01", "C01")])
+def test_wells_are_a_choice(tmp_path, corners, wells, pattern):
+    write(tmp_path, {f"{w}_z{z}.tif": 10 * i + z for i, w in enumerate(wells) for z in (1, 2)})
+    assert list(map(corners, members_of(tmp_path / pattern).values())) == [[1, 2], [11, 12]]
+
+
+@pytest.mark.parametrize(("first", "pattern"), [(0, ""), (1, ""), (2, "a_C#_z#.tif")])
+def test_channels_that_are_spelt_like_wells(tmp_path, first, pattern):
+    write(tmp_path, {f"a_C{first + c:02}_z{z}.tif": 0 for c, z in np.ndindex(3, 2)})
+    assert cp.open(tmp_path / pattern).info().axes == tuple("czyx")
+
+
+@pytest.mark.parametrize("pattern", ["", "z*.tif"])
+@pytest.mark.parametrize("depths", ["-2 -1 0 1 2", "-1.5 -0.5 +0.5 +1.5", "-1 -2 -3"])
+def test_a_dash_is_a_minus_if_only_some_names_have_it(tmp_path, corners, depths, pattern):
+    write(tmp_path, {f"z{z}.tif": number for number, z in enumerate(depths.split())})
+    assert corners(tmp_path / pattern) == list(range(len(depths.split())))
+
+
+@pytest.mark.parametrize(
+    ("template", "pattern", "names"),
+    [
+        ("s1_{name}_z{z}.tif", "", ["DAPI", "GFP"]),
+        ("s1_{name}_z{z}.tif", "*.tif", ["488nm", "561nm"]),
+        ("GFP-mouse_w{c}{name}_z{z}.tif", "", ["GFP", "DAPI"]),
+        ("img_000_{name}_00{z}.tif", "", ["Cy5", "DAPI"]),
+        ("{name}/z{z}.tif", "", ["DAPI", "mCherry"]),
+        ("{name}/{name}_{z}.tif", "", ["Ex_488_Em_525", "Ex_561_Em_600"]),
+        ("{name}/z{z}.tif", "{pax6,sox2}/*.tif", ["pax6", "sox2"]),
+        ("ch{c}/{z}.tif", "", []),
+    ],
+)
+def test_channels_by_name_or_by_subfolder(tmp_path, corners, template, pattern, names):
+    for c, z in np.ndindex(2, 3):
+        write(tmp_path, {template.format(c=c, z=z, name=names and names[c]): 10 * c + z})
+    source = cp.open(tmp_path / pattern)
+    assert source.info().axes == tuple("czyx")
+    assert [each.name for each in source.channels] == names
+    assert corners(source) == [[0, 1, 2], [10, 11, 12]]
+
+
+def test_each_choice_keeps_its_named_channels_and_signs(tmp_path, corners):
+    for well, c, z in np.ndindex(2, 2, 3):
+        write(
+            tmp_path, {f"B0{well + 1}_{['DAPI', 'GFP'][c]}_z{z - 1}.tif": 100 * well + 10 * c + z}
+        )
+    members = members_of(tmp_path)
+    assert corners(members["B02_{DAPI,GFP}_z*.tif"]) == [[100, 101, 102], [110, 111, 112]]
+
+
+def test_subfolders_of_samples_are_a_choice(tmp_path, corners):
+    write(tmp_path, {f"mouse{m}/z{z}.tif": 10 * m + z for m, z in np.ndindex(3, 2)})
+    assert corners(members_of(tmp_path)["mouse2"]) == [20, 21]
+
+
+@pytest.mark.parametrize(
+    ("stems", "source", "expected"),
+    [
+        (["C02_z1", "C02_z2", "C03_z1", "C03_z2"], "{path: data, channel: 1}", [2, 3]),
+        (["C02_z1", "C02_z2", "C03_z1", "C03_z2"], "data/*.tif", [[0, 1], [2, 3]]),
+        (["DAPI_z1", "DAPI_z2", "GFP_z1", "GFP_z2"], "data/GFP_z#.tif", [2, 3]),
+        (["DAPI_z1", "DAPI_z2", "GFP_z1", "GFP_z2"], "{path: data/*, axes: tyx}", [0, 1, 2, 3]),
+        (["z-2", "z-1", "z0", "z1"], "data/z#.tif", [2, 3]),
+        (["mouse0", "mouse1"], "data", [0, 1]),
+    ],
+)
+def test_a_recipe_of_the_first_release_opens_as_it_did(tmp_path, engine, stems, source, expected):
+    write(tmp_path, {f"data/{stem}.tif": number for number, stem in enumerate(stems)})
+    (tmp_path / "a.yaml").write_text(f"version: 1\nsource: {source}\n")
+    p = cp.Pipeline.load(tmp_path / "a.yaml", engine=engine)
+    assert p.read()[..., 0, 0].tolist() == expected
+    p.save(tmp_path / "b.yaml")
+    assert cp.Pipeline.load(tmp_path / "b.yaml", engine=engine).info() == p.info()

@@ -6,7 +6,7 @@ import uuid
 import numpy as np
 import pytest
 import tifffile
-from PIL import Image
+from PIL import Image, ImageOps
 
 import chunkplan as cp
 from chunkplan import ops
@@ -131,6 +131,7 @@ def test_imagej_s_time_origin_and_colours(path):
     ("resolution", "unit", "size"),
     [
         (1, "inch", (1, None)),
+        (64, "inch", (1, None)),
         (72, "inch", (1, None)),
         (5, "none", (1, None)),
         (300, "inch", (1, None)),
@@ -357,3 +358,121 @@ def test_scanimage_keeps_its_last_frame(path, read):
         for frame in frames:
             tif.write(frame, description="state.acq.numberOfFrames=12\n", metadata=None)
     np.testing.assert_array_equal(read(path), frames)
+
+
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
+def test_ycbcr_outside_jpeg_becomes_rgb(path, read, compression):
+    colours = noise((9, 7, 3))
+    colours[0, 0] = 200, 30, 30
+    picture = Image.fromarray(colours).convert("YCbCr")
+    picture.save(path, compression=compression)
+    np.testing.assert_allclose(read(path), colours, atol=3)
+    np.testing.assert_array_equal(read(path, 0, np.s_[2:5, :, 1:2]), read(path)[2:5, :, 1:2])
+
+
+def test_ycbcr_in_separate_planes_and_subsampled(path, read):
+    planes = np.array([81, 99, 213], np.uint8)[:, None, None].repeat(4, 1).repeat(6, 2)
+    tifffile.imwrite(path, planes, photometric="ycbcr", planarconfig="separate")
+    assert read(path)[:, 0, 0].tolist() == [200, 30, 30]
+    with tifffile.TiffFile(path, mode="r+") as tif:
+        tif.pages[0].tags["YCbCrSubSampling"].overwrite((2, 2))
+    with pytest.raises(cp.ChunkplanError, match=r"a\.tif: YCbCr that is subsampled"):
+        cp.open(path)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_orientation_is_applied_as_pillow_applies_it(path, read, orientation):
+    options = {"resolution": (2000, 4000), "resolutionunit": "centimeter", "tile": (16, 16)}
+    tifffile.imwrite(path, STACK[0], extratags=[(274, "H", 1, orientation)], **options)
+    picture = Image.fromarray(STACK[0])
+    picture.getexif()[274] = orientation
+    expected = np.asarray(ImageOps.exif_transpose(picture))
+    source = cp.open(path)
+    np.testing.assert_array_equal(read(source), expected)
+    (strided,) = source._read(0, [np.s_[3:40:4, 1:30:3]])
+    np.testing.assert_array_equal(strided, expected[3:40:4, 1:30:3])
+    assert source.info().voxel_size == (2.5e-4, 5e-4)[:: 1 if orientation < 5 else -1]
+
+
+def test_one_bit_min_is_white_is_inverted_unless_it_is_a_saved_array(path, read):
+    mask = noise((9, 20)) > 60
+    tifffile.imwrite(path, mask, photometric="miniswhite", metadata=None)
+    with Image.open(path) as picture:
+        np.testing.assert_array_equal(read(path), np.asarray(picture))
+    np.testing.assert_array_equal(read(path), ~mask)
+    tifffile.imwrite(path, mask)
+    np.testing.assert_array_equal(read(path), mask)
+
+
+def ome_with(path, planes, depth, entries):
+    xml = (
+        '<?xml version="1.0"?><OME><Image><Pixels DimensionOrder="XYZCT" Type="uint16" '
+        f'SizeX="{planes.shape[2]}" SizeY="{planes.shape[1]}" SizeZ="{depth}" SizeC="1" SizeT="1">'
+        + "".join(f'<TiffData IFD="{page}" FirstZ="{z}"/>' for page, z in entries)
+        + "</Pixels></Image></OME>"
+    )
+    tifffile.imwrite(path, planes, description=xml, metadata=None, **GREY)
+
+
+def test_a_sparse_ome_tiff_has_zeros_only_where_it_lists_no_plane(path, read, caplog):
+    ome_with(path, STACK[:2], 5, [(0, 1), (1, 3)])
+    expected = np.zeros_like(STACK)
+    expected[[1, 3]] = STACK[:2]
+    np.testing.assert_array_equal(read(path), expected)
+    assert "3 of its planes were never stored" in caplog.text
+    ome_with(path, STACK[:2], 5, [(0, 1), (1, 3), (2, 4)])
+    with pytest.raises(cp.ChunkplanError, match=r"plane 4 is missing from .*a\.tif"):
+        read(path)
+
+
+LONG = noise((4, 50, 16, 16), np.uint16)
+RUNS = [
+    {},
+    {"compression": "zlib", "metadata": {"axes": "TZYX"}},
+    {"metadata": None},
+    {"metadata": None, "tile": (16, 16), "compression": "zlib"},
+    {"ome": True, "metadata": {"axes": "TZYX"}, "bigtiff": True},
+    {"ome": True, "metadata": {"axes": "ZCYX"}, "compression": "zlib"},
+]
+
+
+@pytest.mark.parametrize("options", RUNS, ids=str)
+def test_opening_a_long_stack_parses_few_of_its_pages(path, read, monkeypatch, options):
+    tifffile.imwrite(path, LONG, **GREY, **options)
+    expected = tifffile.imread(path)
+    parsed = []
+    parse = tifffile.TiffTag.fromfile
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            tifffile.TiffTag, "fromfile", lambda *a, **k: parsed.append(1) or parse(*a, **k)
+        )
+        source = cp.open(path)
+    assert 0 < len(parsed) < 100
+    np.testing.assert_array_equal(read(source), expected, strict=True)
+
+
+@pytest.mark.parametrize("options", RUNS, ids=str)
+def test_a_long_stack_that_is_cut_short_fails(path, read, options):
+    tifffile.imwrite(path, LONG, **GREY, **options)
+    os.truncate(path, path.stat().st_size // 2)
+    with pytest.raises(cp.ChunkplanError, match=r"cut short|is missing"):
+        read(path)
+
+
+def test_pages_that_only_seem_evenly_spaced_are_found(path, read):
+    planes = LONG[:2].reshape(-1, 16, 16)
+    with tifffile.TiffWriter(path) as tif:
+        for z, plane in enumerate(planes):
+            text = "a" * {40: 164, 43: 36}.get(z, 100)
+            tif.write(plane, description=text, metadata=None)
+    np.testing.assert_array_equal(read(path), planes)
+
+
+def test_a_long_ome_tiff_s_levels_and_order(path, read):
+    planes = LONG[0, :20]
+    with tifffile.TiffWriter(path, ome=True) as tif:
+        tif.write(planes, subifds=1, compression="zlib", metadata={"axes": "ZYX"})
+        tif.write(planes[:, ::2, ::2] + 1, subfiletype=1)
+    np.testing.assert_array_equal(read(path, 1), planes[:, ::2, ::2] + 1)
+    ome_with(path, planes, 20, [(page, 19 - page) for page in range(20)])
+    np.testing.assert_array_equal(read(path), planes[::-1])

@@ -18,6 +18,7 @@ import chunkplan as cp
 from chunkplan._viewer import notices as notifying
 from chunkplan._viewer.view import views_in
 from chunkplan._viewer.widgets.chooser import Chooser
+from chunkplan._viewer.widgets.source_panel import SourcePanel
 from tests.formats.writers import DATA, write_group, write_ome
 from tests.support.canvas import assert_shows_exact_values, screenshot
 from tests.support.probes import TIMEOUT
@@ -120,6 +121,35 @@ def test_files_opened_as_a_stack(tmp_path, drop):
         tifffile.imwrite(tmp_path / f"{z}.tif", DATA[0, z])
     (layer,) = drop([tmp_path / "0.tif", tmp_path / "1.tif"], stack=True)
     np.testing.assert_array_equal(layer.data[0], DATA[0, :2])
+
+
+def test_a_guessed_stack_says_so_and_offers_its_files_singly(
+    tmp_path, viewer, qtbot, drop, monkeypatch
+):
+    offers = []
+    monkeypatch.setattr(notifications.notification_manager, "dispatch", offers.append)
+    for z in (0, 1):
+        tifffile.imwrite(tmp_path / f"mouse{z}.tif", DATA[0, z])
+    (stack,) = drop(tmp_path)
+    (notice,) = offers
+    assert "is a guess" in notice.message
+    panel = SourcePanel(viewer)
+    qtbot.addWidget(panel)
+    panel.set_layer(stack)
+    assert "2 files are one image is a guess" in panel.guess.text()
+
+    def choose(dialog):
+        qtbot.keyClicks(dialog.filter, "mouse1")
+        qtbot.keyClick(dialog.filter, Qt.Key.Key_Return)
+
+    ((_, answer),) = notice.actions
+    for count, act in enumerate((panel.singly_button.click, lambda: answer(None)), 2):
+        when_shown(Chooser, choose)
+        act()
+        assert len(viewer.layers) == count
+        np.testing.assert_array_equal(viewer.layers[-1].data, DATA[0, 1])
+    panel.set_layer(viewer.layers[-1])
+    assert panel.singly_button.isHidden()
 
 
 def test_a_container_offers_a_choice(tmp_path, qtbot, drop):

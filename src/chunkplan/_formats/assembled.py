@@ -105,3 +105,29 @@ class Picked(Voxels):
         if None in self._axes:
             array = np.broadcast_to(array, shape_of(region))
         return np.ascontiguousarray(array)
+
+
+def slab(voxels: Voxels, index: int) -> Voxels:
+    """What lies at `index` along the first axis."""
+    return Picked(voxels, range(1, len(voxels.shape)), {0: index})
+
+
+class Flipped(Voxels):
+    """An array with some axes reversed."""
+
+    def __init__(self, inner: Voxels, axes: Sequence[int]) -> None:
+        self.resemble(inner)
+        self._inner = inner
+        self._axes = tuple(axes)
+
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
+        arrays = self._inner.read(list(map(self._mirrored, regions)))
+        return [np.flip(array, self._axes).copy() for array in arrays]
+
+    def _mirrored(self, region: Region) -> Region:
+        inner = list(region)
+        for axis in self._axes:
+            wanted = positions(region[axis])
+            end = self.shape[axis]
+            inner[axis] = slice(end - 1 - wanted[-1], end - wanted[0], wanted.step)
+        return tuple(inner)

@@ -142,16 +142,13 @@ def _maker_of(path: Path) -> str | None:
 
 
 def _open_matching(folder: Path, pattern: str) -> StoredSource:
-    if not set(pattern) & set("*?[#"):
+    if not set(pattern) & set("*?[#{"):
         found = search.images_in(OnDisk(folder)) if search.is_store(OnDisk(folder)) else []
         hint = f"; {folder.name} has {listed(found)}" * bool(found)
         raise SourceError(f"no such file or folder{hint}")
     from chunkplan._formats.tiff.folder import open_matching
-    from chunkplan._formats.tiff.patterns import matching
 
-    if not (paths := matching(folder, pattern)):
-        raise SourceError("no such file or folder, and no TIFF file matches it as a pattern")
-    return open_matching(folder, pattern, paths)
+    return open_matching(folder, pattern)
 
 
 def _open_folder(place: Place) -> StoredSource:
@@ -175,6 +172,8 @@ def _open_folder(place: Place) -> StoredSource:
             return folder.open_folder(place.path, paths)
     if members := search.images_in(place):
         return _open_folder(place / only(members, place).name)
+    if isinstance(place, OnDisk) and (source := folder.open_subfolders(place.path)) is not None:
+        return source
     hint = "" if isinstance(place, OnDisk) else "; a server may not list what is further inside"
     raise Unknown(f"no zarr, N5, Neuroglancer precomputed or TIFF image was found there{hint}")
 

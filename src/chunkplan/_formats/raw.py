@@ -39,10 +39,13 @@ class DataFile:
         self._stamp = self._current_stamp()
         self.size = self._stamp[0]
 
-    def open(self) -> FileIO:
+    def check(self) -> None:
         watch_file(self.path)
         if self._current_stamp() != self._stamp:
             raise changed(self.path)
+
+    def open(self) -> FileIO:
+        self.check()
         return FileIO(self.path)
 
     def _current_stamp(self) -> tuple[int, int]:

@@ -121,6 +121,8 @@ class Source(ABC):
     _labels: tuple[Member, ...] = ()
     _notes: tuple[str, ...] = ()
     """What the file says that was left out, or that the user should know."""
+    _guess = ""
+    """The note, if any, which says that its files may as well be separate samples."""
     _is_remote = False
     _server: Any = None
     """The `Server` that its chunks are fetched from, if any."""

@@ -22,7 +22,7 @@ from chunkplan._viewer import layers
 from chunkplan._viewer.channels import MOST_CHANNEL_LAYERS, channel_title, colouring, is_active
 from chunkplan._viewer.inputs import inputs_fed_by
 from chunkplan._viewer.napari_private import Layer, Viewer
-from chunkplan._viewer.notices import plain, show_warning
+from chunkplan._viewer.notices import ask, plain, show_warning
 from chunkplan._viewer.placement import take_units
 from chunkplan._viewer.preferences import viewer_engine
 from chunkplan._viewer.view import View, open_view
@@ -57,14 +57,25 @@ class OpenFile:
     """It lasts as long as any of its layers."""
 
     def __init__(
-        self, source: Source, labels: Sequence[Labelling], engine: Engine | None = None
+        self,
+        source: Source,
+        labels: Sequence[Labelling],
+        engine: Engine | None = None,
+        show_singly: Callable[[Source, Viewer], None] | None = None,
     ) -> None:
         self.source, self._engine = source, engine or viewer_engine()
         self._labels = {name: each for name, each in labels if isinstance(each, Source)}
         self._parts = self._parts_of(source, self._labels)
         self._views: dict[object, View] = {}
         for note in (*source._notes, *(each for _, each in labels if not isinstance(each, Source))):
-            show_warning(f"{source._name}: {note}")
+            if note == source._guess and show_singly is not None:
+                ask(f"{source._name}: {note}", "Open singly", self._offer_singly, show_singly)
+            else:
+                show_warning(f"{source._name}: {note}")
+
+    def _offer_singly(self, show_singly: Callable[[Source, Viewer], None]) -> None:
+        if self._views:
+            show_singly(self.source, next(iter(self._views.values()))._viewer)
 
     def show_in(self, viewer: Viewer) -> list[View]:
         return [self._show(key, viewer) for key in self._parts]

@@ -12,7 +12,7 @@ import napari
 from qtpy.QtCore import QEventLoop, Qt, QTimer
 from qtpy.QtWidgets import QProgressDialog
 
-from chunkplan._errors import Cancelled
+from chunkplan._errors import Cancelled, ChunkplanError
 from chunkplan._formats.members import SeveralImages
 from chunkplan._formats.overrides import Overrides
 from chunkplan._graph.cancel import cancel_check
@@ -23,9 +23,10 @@ from chunkplan._viewer import layers
 from chunkplan._viewer.app import add_widget
 from chunkplan._viewer.files import Labelling, OpenFile, labels_of
 from chunkplan._viewer.napari_private import Viewer, all_viewers
+from chunkplan._viewer.notices import show_error
 from chunkplan._viewer.preferences import viewer_engine
 from chunkplan._viewer.view import View
-from chunkplan._viewer.widgets.chooser import choose
+from chunkplan._viewer.widgets.chooser import choose, choose_files
 from chunkplan._viewer.widgets.editor.recipes import is_recipe, open_recipe
 from chunkplan._viewer.widgets.parts import main_window, plain_label
 
@@ -54,7 +55,8 @@ def open_files(target: str | Sequence[str]) -> list[OpenFile]:
     """The image, or those that the user chooses from a container. The window stays alive."""
     name = target if isinstance(target, str) else target[0]
     try:
-        return [OpenFile(*_while_waiting(name, functools.partial(_opened, target)))]
+        opened = _while_waiting(name, functools.partial(_opened, target))
+        return [OpenFile(*opened, show_singly=show_singly)]
     except SeveralImages as error:
         chosen = choose(error.members)
     except Cancelled:
@@ -74,6 +76,15 @@ def show_target(target: str, viewer: Viewer) -> None:
         for axis, (first, last) in enumerate(zip(low, high, strict=True), dims.ndim - len(low)):
             if axis not in dims.displayed and not first <= dims.point[axis] <= last:
                 dims.set_point(axis, (first + last) / 2)
+
+
+def show_singly(stack: Source, viewer: Viewer) -> None:
+    """Those of its files that the user chooses."""
+    for member in choose_files(stack._files.paths):
+        try:
+            show_target(member.target, viewer)
+        except ChunkplanError as error:
+            show_error(str(error))
 
 
 def _show_recipe(path: str, viewer: Viewer) -> View | None:

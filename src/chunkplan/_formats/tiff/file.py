@@ -11,14 +11,19 @@ from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
 from chunkplan._errors import SourceError
-from chunkplan._formats import limits
+from chunkplan._formats import limits, ome_xml
+from chunkplan._formats.assembled import Picked
 from chunkplan._formats.members import only, summary
 from chunkplan._formats.metadata import Axis, described, downsampled, text_of
 from chunkplan._formats.stored import Level, StoredSource
 from chunkplan._formats.tiff import exported
-from chunkplan._formats.tiff.calibration import calibration_of, channels_of
+from chunkplan._formats.tiff.appearance import is_transposed, upright
+from chunkplan._formats.tiff.calibration import calibration_of, channels_of, in_micrometres
+from chunkplan._formats.tiff.makers import facts_of
 from chunkplan._formats.tiff.opening import files_named_by, opened
 from chunkplan._formats.tiff.pyramids import BY_PAGES, Pyramid, pyramids_in
+from chunkplan._formats.tiff.runs import Run
+from chunkplan._formats.tiff.scanimage import Scan, is_scanimage, scan_of
 from chunkplan._formats.tiff.series import Layout, voxels_of
 from chunkplan._formats.voxels import Voxels
 from chunkplan._graph.source import Channel, Files, Member
@@ -42,13 +47,33 @@ class TiffImage(NamedTuple):
     notes: Sequence[str]
     files: Files
     kind: Kind | None = None
+    scan: Scan | None = None
+    """How its pages are yet to be unfolded."""
+
+    def unfolded(self) -> TiffImage:
+        if self.scan is None:
+            return self
+        voxels, axes, notes = self.scan.unfolded(self.arrays[0])
+        return self._replace(
+            arrays=[voxels],
+            axes=axes,
+            calibration=self.calibration | self.scan.calibration,
+            channels=self.scan.channels,
+            guessed=(),
+            notes=[*self.notes, *notes],
+            scan=None,
+        )
 
     def as_source(self, name: str, notes: Sequence[str] = ()) -> StoredSource:
-        finest = described(self.arrays[0], self.axes, self.calibration)
-        finest = replace(finest, kind=self.kind or finest.kind)
-        levels = [Level(each, downsampled(finest, each)) for each in self.arrays]
-        notes = [*self.notes, *notes]
-        return StoredSource(name, self.format, levels, self.channels, notes, files=self.files)
+        image = self.unfolded()
+        calibration = image.calibration
+        if "z" in image.axes and not calibration.get("z", Axis(0)).size:
+            calibration = in_micrometres(calibration)
+        finest = described(image.arrays[0], image.axes, calibration)
+        finest = replace(finest, kind=image.kind or finest.kind)
+        levels = [Level(each, downsampled(finest, each)) for each in image.arrays]
+        notes = [*image.notes, *notes]
+        return StoredSource(name, image.format, levels, image.channels, notes, files=image.files)
 
 
 def read_image(path: Path, inner: str = "", *, alone: bool = False) -> TiffImage:
@@ -57,18 +82,55 @@ def read_image(path: Path, inner: str = "", *, alone: bool = False) -> TiffImage
         _check_complete(tif)
         number, (levels, pixels, _), held = _chosen(path, pyramids_in(tif, ome), inner)
         limits.check_levels(len(levels))
-        series, layout = levels[0], Layout(levels[0])
+        series = levels[0]
+        keyframe = series.keyframe
+        layout = Layout(series)
+        own = facts_of(tif, series)
+        left_out = _left_out(series, pixels)
+        arrays = [
+            upright(voxels_of(level, held, left_out), layout.axes, keyframe)
+            for level in levels
+            if level is series or Layout(level).axes == layout.axes
+        ]
+        calibration = calibration_of(tif, keyframe, pixels, own)
+        if is_transposed(keyframe):
+            calibration = {{"y": "x", "x": "y"}.get(k, k): v for k, v in calibration.items()}
+        notes = [*own.notes, *_notes(tif, series, None if alone else pixels)]
+        if left_out:
+            notes.append(f"{len(left_out):,} of its planes were never stored, and are zeros.")
         image = TiffImage(
             _FORMATS.get(series.kind, "TIFF"),
-            [voxels_of(level, held) for level in levels if Layout(level).axes == layout.axes],
+            arrays,
             layout.axes,
-            calibration_of(tif, series.keyframe, pixels),
-            channels_of(tif, series.keyframe, pixels),
+            calibration,
+            channels_of(tif, keyframe, pixels, own),
             layout.guessed,
-            list(_notes(tif, series, None if alone else pixels)),
+            notes,
             Files((path,), str(number), linked=functools.partial(files_named_by, path)),
         )
+        is_flat = layout.axes == (*layout.guessed[:1], "y", "x")
+        if is_flat and is_scanimage(keyframe) and (layout.guessed or not tif.is_shaped):
+            pages = arrays[0] if layout.guessed else Picked(arrays[0], [None, 0, 1])
+            return image._replace(
+                format="ScanImage TIFF",
+                arrays=[pages],
+                axes=("z", "y", "x"),
+                guessed=["z"],
+                scan=scan_of(tif),
+            )
+        if own.pages_along and is_flat and layout.guessed:
+            return image._replace(axes=(own.pages_along, "y", "x"), guessed=())
         return image if alone else exported.restored(image, tif)
+
+
+def _left_out(series: Any, pixels: Element | None) -> set[int]:
+    """The planes of a sparse OME-TIFF. One that it lists but lacks is a fault instead."""
+    if series.kind != "ome" or pixels is None or isinstance(series, Run):
+        return set()
+    absent = {number for number, page in enumerate(series) if page is None}
+    for _, planes in ome_xml.stored_planes(pixels) if absent else ():
+        absent.difference_update(planes)
+    return absent
 
 
 def _chosen(
@@ -106,8 +168,7 @@ def _notes(tif: Any, series: Any, pixels: Element | None) -> Iterator[str]:
 
 def _check_complete(tif: Any) -> None:
     """tifffile takes a file that is cut short for one with fewer planes."""
-    kinds = (*BY_PAGES, "scanimage") if tif.is_bigtiff else BY_PAGES
-    if not tif.series or (series := tif.series[0]).kind not in kinds:
+    if not tif.series or (series := tif.series[0]).kind not in BY_PAGES or isinstance(series, Run):
         return
     count, handle = len(tif.pages), tif.filehandle
     if (

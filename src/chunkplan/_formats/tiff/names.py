@@ -1,11 +1,11 @@
-"""Which plane each file of a folder is, going by the numbers in its name."""
+"""Which plane each file of a folder is, going by its name."""
 
 from __future__ import annotations
 
 import itertools
 import re
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from decimal import Decimal
 from pathlib import Path
@@ -24,6 +24,18 @@ _PLACES = "pos position site field fov tile well series stage scene xy".split() 
 _LIKELY_PLACES = "s f m r x y image".split()  # noqa: SIM905
 # A step this much longer than most is a file that is missing, not a clock that jitters.
 _GAP = Decimal("1.4")
+_WELL = re.compile(r"(?<![A-Za-z\d])([A-P])(0[1-9]|1\d|2[0-4])(?![A-Za-z\d])")
+# These rows' letters also stand for a channel, a field, an image, a plane and so on.
+_DOUBTFUL_ROWS = set("CFIKLMNP")
+_LASERS = "405|440|445|458|473|488|514|515|532|552|555|560|561|568|594|633|635|63[789]|64[027]|785"
+_DYES = (
+    r"dapi|hoechst|draq5|[em]?[bcgry]fp|m?cherry|td-?tomato|m?scarlet|m?venus|dsred|fitc|tritc|"
+    r"te?x(?:as)?-?red|cy[2357]|(?:alexa|af|atto|opal)[ _-]?\d{3}|gcamp|phalloidin|bf|brightfield|"
+    r"dic|phase|(?:far-?)?red|green|blue|cyan|magenta|yellow|nuclei|nucleus|membrane|actin|tubulin|"
+    rf"(?<!\d)(?:{_LASERS})(?:[ _]?nm|(?=/))|ex_?\d{{3}}(?:_?em_?\d{{3}})?"
+)
+# No file's name has it.
+_BLANK = "\0"
 
 Numbers: TypeAlias = tuple[Decimal, ...]
 
@@ -37,6 +49,10 @@ class FileSet(NamedTuple):
     """One per axis; empty where the name does not say."""
     paths: dict[Numbers, Path]
     notes: tuple[str, ...] = ()
+    channels: tuple[str, ...] = ()
+    is_well: bool = False
+    by_numbers: bool = False
+    """Whether it is stacked as 0.1.0 did, with no regard for wells, signs, dyes or recordings."""
 
     @property
     def positions(self) -> list[list[Decimal]]:
@@ -52,37 +68,138 @@ def naturally(paths: Sequence[Path]) -> list[Path]:
     return natsorted(paths, alg=ns.PATH | ns.IGNORECASE)
 
 
-def in_order(paths: Sequence[Path], pattern: str = "*", notes: tuple[str, ...] = ()) -> FileSet:
-    """One axis, whatever the names."""
+def in_order(paths: Sequence[Path], pattern: str = "", notes: tuple[str, ...] = ()) -> FileSet:
+    """One axis, whatever the names. With no pattern, the user has listed them."""
     return FileSet(pattern, ("",), {(Decimal(i),): path for i, path in enumerate(paths)}, notes)
 
 
-def sets_of(paths: Sequence[Path], root: Path) -> list[FileSet]:
-    """A dot between digits is a decimal point only if the numbers then come out even."""
-    names = {path: path.relative_to(root).as_posix() for path in naturally(paths)}
-    if any(re.search(r"\d\.\d", name) for name in names.values()):
-        sets = _sets(names, _DECIMAL)
-        if not any(each.notes for each in sets):
-            return sets
-    return _sets(names, _WHOLE)
+def sets_of(paths: Sequence[Path], root: Path, pattern: str = "") -> list[FileSet]:
+    """The words between a `pattern`'s braces are channels, and its C# is no well."""
+    names = _names(paths, root)
+    has_wells = not re.search(r"(?<![A-Za-z])[A-P]#", pattern) and _has_wells(list(names.values()))
+    dyes = _Dyes(names, pattern)
+    sets = _evenest(dyes.numbered, has_wells=has_wells, signs=[True, False])
+    return list(map(dyes.restored, sets))
+
+
+def sets_by_numbers(paths: Sequence[Path], root: Path) -> list[FileSet]:
+    sets = _evenest(_names(paths, root), has_wells=False, signs=[False])
+    return [each._replace(by_numbers=True) for each in sets]
+
+
+def acquisitions_of(paths: Sequence[Path], root: Path) -> list[FileSet] | None:
+    """ScanImage ends a name in the acquisition's number and the file's."""
+    groups = defaultdict(list)
+    for path, name in _names(paths, root).items():
+        if not (match := re.fullmatch(r"(.*_\d{3,}_)\d{3,}(\.\w+)", name)):
+            return None
+        groups[f"{match[1]}#{match[2]}"].append(path)
+    is_split = len(groups) < len(paths)
+    return [in_order(each, pattern) for pattern, each in groups.items()] if is_split else None
 
 
 def stem_of(name: str) -> str:
     return name.rpartition(".")[0] if name.lower().endswith(SUFFIXES) else name
 
 
-def _sets(names: dict[Path, str], number: re.Pattern[str]) -> list[FileSet]:
+def _names(paths: Sequence[Path], root: Path) -> dict[Path, str]:
+    return {path: path.relative_to(root).as_posix() for path in naturally(paths)}
+
+
+def _has_wells(names: Sequence[str]) -> bool:
+    """C01 and C02 are channels, unless something else speaks of a plate."""
+    if not (wells := list(filter(None, map(_WELL.search, names)))):
+        return False
+    rows = {well[1] for well in wells}
+    is_sampled = min(well[2] for well in wells) > "01"
+    said = re.search(r"(?i)plate|well|(?<![a-z])(w|ch|channel)\d", wells[0].string)
+    # A count from C00 is of channels, however far it goes.
+    from_zero = any(f"{wells[0][1]}00" in name for name in names)
+    return not from_zero and bool(len(rows) > 1 or rows - _DOUBTFUL_ROWS or is_sampled or said)
+
+
+class _Dyes:
+    """Names that differ only in a word such as DAPI or GFP, given a channel's number instead."""
+
+    def __init__(self, names: dict[Path, str], pattern: str) -> None:
+        given = ",".join(re.findall(r"\{([^{}]*,[^{}]*)\}", pattern)).split(",")
+        words = (
+            "".join(
+                f"{re.escape(word)}|" for word in sorted(filter(None, given), key=len, reverse=True)
+            )
+            + _DYES
+        )
+        dye = re.compile(rf"(?i)(?<![a-z])(?:(?:w|ch)\d+[ _-]?)?(?:{words})(?![a-z])")
+        self._found = {path: tuple(dye.findall(name)) for path, name in names.items()}
+        blanked = {path: dye.sub(_BLANK, name) for path, name in names.items()}
+        planes = defaultdict(list)
+        for path, name in blanked.items():
+            planes[name].append(self._found[path])
+        usual = Counter(tuple(each) for each in planes.values() if each[0]).most_common(1)
+        self._channels = usual[0][0] if usual and len(usual[0][0]) > 1 else ()
+        self.numbered = {
+            path: f"{_BLANK}ch{self._channels.index(found)}{_BLANK}_{blanked[path]}"
+            if found in self._channels
+            else names[path]
+            for path, found in self._found.items()
+        }
+
+    def restored(self, files: FileSet) -> FileSet:
+        """With the words back in its pattern, and as the names of its channels."""
+        found = list(dict.fromkeys(self._found[path] for path in files.paths.values()))
+        columns = [list(dict.fromkeys(column)) for column in zip(*found, strict=False)]
+        pattern = re.sub(rf"^{_BLANK}ch[\d#]+{_BLANK}_", "", files.pattern)
+        for words in columns:
+            spelt = words[0] if len(words) == 1 else f"{{{','.join(words)}}}"
+            pattern = pattern.replace(_BLANK, spelt, 1)
+        names: list[str] = []
+        varying = [place for place, words in enumerate(columns) if len(words) > 1]
+        if "c" in files.letters and varying:
+            axis = files.letters.index("c")
+            words_at = {at[axis]: self._found[path] for at, path in files.paths.items()}
+            names = [words_at[at][varying[-1]] for at in sorted(words_at)]
+        names = [re.sub(r"(?i)^(w|ch)\d+[ _-]?(?=[a-z])", "", name) for name in names]
+        return files._replace(pattern=pattern, channels=tuple(names))
+
+
+def _evenest(names: dict[Path, str], *, has_wells: bool, signs: Sequence[bool]) -> list[FileSet]:
+    """A dot is a decimal point, and a dash a minus, only if the numbers then come out even."""
+    has_dots = any(re.search(r"\d\.\d", name) for name in names.values())
+    has_dashes = any(re.search(r"-\d", name) for name in names.values())
+    for is_signed in signs if has_dashes else [False]:
+        for number in (_DECIMAL, _WHOLE) if has_dots else [_WHOLE]:
+            sets = _sets(names, number, has_wells=has_wells, is_signed=is_signed)
+            if not any(each.notes for each in sets):
+                return sets
+    return sets
+
+
+def _sets(
+    names: dict[Path, str], number: re.Pattern[str], *, has_wells: bool, is_signed: bool
+) -> list[FileSet]:
     """Names that differ in more than their numbers belong to different images."""
-    alike: dict[tuple[str, ...], dict[Path, Numbers]] = defaultdict(dict)
+    alike: dict[tuple[str, ...], dict[Path, list[str]]] = defaultdict(dict)
     for path, name in names.items():
-        parts = number.split(stem_of(name))
-        alike[tuple(text.lower() for text in parts[::2])][path] = tuple(map(Decimal, parts[1::2]))
+        parts = number.split(stem_of(name).lower())
+        alike[tuple(re.sub(r"[-+]$", "", t) if is_signed else t for t in parts[::2])][path] = parts
     sets = []
-    for texts, numbered in alike.items():
+    for split in alike.values():
+        first = next(iter(split))
+        texts = split[first][::2]
+        # A dash that every name has is no sign.
+        signed = [
+            field
+            for field in range(len(texts) - 1)
+            if is_signed and len({parts[2 * field] for parts in split.values()}) > 1
+        ]
+        texts = [text.rstrip("-+") if i in signed else text for i, text in enumerate(texts)]
+        numbered = {path: _numbers(parts, signed) for path, parts in split.items()}
         paths = {numbers: path for path, numbers in numbered.items()}
-        fields = _Fields(texts, list(paths))
+        well = _WELL.search(names[first]) if has_wells else None
+        place = well and len(number.findall(well.string[: well.start()]))
+        fields = _Fields(texts, list(paths), place)
         if len(paths) < len(numbered):
-            pattern = _pattern(number, names[next(iter(numbered))], fields.varying)
+            pattern = _pattern(number, names[first], fields.varying, signed)
             sets.append(in_order(list(numbered), pattern, ("Some files have the same number.",)))
             continue
         images: dict[Numbers, dict[Numbers, Path]] = defaultdict(dict)
@@ -90,20 +207,33 @@ def _sets(names: dict[Path, str], number: re.Pattern[str]) -> list[FileSet]:
             images[_picked(numbers, fields.apart)][_picked(numbers, list(fields.letters))] = path
         wild = [field for field in fields.varying if field not in fields.apart]
         for found in images.values():
-            pattern = _pattern(number, names[next(iter(found.values()))], wild)
-            sets.append(_laid_out(pattern, tuple(fields.letters.values()), found))
+            pattern = _pattern(number, names[next(iter(found.values()))], wild, signed)
+            files = _laid_out(pattern, tuple(fields.letters.values()), found)
+            sets.append(
+                files._replace(is_well=place in fields.apart or bool(well and len(alike) > 1))
+            )
     return sets
+
+
+def _numbers(parts: Sequence[str], signed: Sequence[int]) -> Numbers:
+    return tuple(
+        -Decimal(digits) if field in signed and parts[2 * field].endswith("-") else Decimal(digits)
+        for field, digits in enumerate(parts[1::2])
+    )
 
 
 class _Fields:
     """What each number that varies is for. One after z, t or ch is an axis, and so is one other."""
 
-    def __init__(self, texts: Sequence[str], names: list[Numbers]) -> None:
+    def __init__(self, texts: Sequence[str], names: list[Numbers], well: int | None) -> None:
         self._names, self._counts = names, [len(set(each)) for each in zip(*names, strict=True)]
         self.varying = [field for field, count in enumerate(self._counts) if count > 1]
         words = ["".join(re.findall(r"([a-z]+)[^a-z]?$", text)) for text in texts]
         if words[:2] == ["r", "c"]:
-            words[:2] = "well", "well"
+            # Harmony's row, column, field and plane.
+            words = ["well", "well", *("z" if word == "p" else word for word in words[2:])]
+        if well is not None:
+            words[well] = "well"
         places = _PLACES + _LIKELY_PLACES * (len(self.varying) > 1)
         self.apart = [field for field in self.varying if words[field] in places]
         """Those that tell images apart."""
@@ -181,6 +311,13 @@ def _letter(word: str) -> str:
     return letter if letter in ("t", "c", "z") else ""
 
 
-def _pattern(number: re.Pattern[str], name: str, fields: Sequence[int]) -> str:
+def _pattern(
+    number: re.Pattern[str], name: str, fields: Sequence[int], signed: Sequence[int]
+) -> str:
     parts = number.split(name)
-    return "".join("#" if i % 2 and i // 2 in fields else part for i, part in enumerate(parts))
+    for field in fields:
+        # A # takes no sign.
+        parts[2 * field + 1] = "*" if field in signed else "#"
+        if field in signed:
+            parts[2 * field] = parts[2 * field].rstrip("-+")
+    return "".join(parts)

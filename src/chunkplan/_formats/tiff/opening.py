@@ -13,16 +13,17 @@ import tifffile
 from chunkplan._errors import SourceError
 from chunkplan._formats import limits
 from chunkplan._formats.place import OnDisk
+from chunkplan._formats.tiff.runs import run_in
 
 # Past this, ScanImage's own offsets overflow.
-_MOST_CLASSIC_BYTES = 2**31
+_MAX_CLASSIC_BYTES = 2**31
 
 
 @contextmanager
 def opened(path: Path, *, alone: bool = False) -> Iterator[tuple[Any, Element | None]]:
     """With its OME-XML, which may be in a companion file."""
     # Gel scanners' series would have values other than their pages'.
-    options: dict[str, Any] = {"is_mdgel": False}
+    options: dict[str, Any] = {"is_mdgel": False, "is_scanimage": False}
     with tifffile.TiffFile(path, **options) as tif:
         if not tif.pages:
             raise SourceError("it has no pages, or is cut short")
@@ -31,13 +32,21 @@ def opened(path: Path, *, alone: bool = False) -> Iterator[tuple[Any, Element | 
         link = None if ome is None else ome.find("BinaryOnly")
         if link is not None and (text := _companion(path.parent / link.get("MetadataFile", ""))):
             ome, options["omexml"] = _ome_xml(text), text
+        if tif.is_metaseries:
+            # It has one of STK's tags, by which tifffile would find only its first page.
+            tif.is_stk = False
+        is_huge = not tif.is_bigtiff and tif.filehandle.size >= _MAX_CLASSIC_BYTES
         if ome is not None and ((alone and _spans_files(ome)) or _confuses_files(ome)):
             options = {"is_ome": False, "is_mmstack": False, "is_imagej": False}
+        elif is_huge and tif.pages.first.is_scanimage:
+            # tifffile reckons where the pages are.
+            options["is_scanimage"] = True
+        elif "omexml" not in options and (run := run_in(tif, ome)) is not None:
+            tif.series = [run]
+            yield tif, ome
+            return
         elif tif.is_shaped and _is_appended(tif.series):
             options["is_shaped"] = False
-        elif tif.is_scanimage and not tif.is_bigtiff and tif.filehandle.size < _MOST_CLASSIC_BYTES:
-            # tifffile reckons where the pages are, and may lose the last.
-            options["is_scanimage"] = False
         elif "omexml" not in options:
             yield tif, ome
             return

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from chunkplan._errors import ChunkError, SourceError, describe
 from chunkplan._formats.raw import BAND_BYTES, DataFile, RawVoxels
+from chunkplan._formats.tiff.appearance import check_colours, coloured
 from chunkplan._formats.voxels import Region, Voxels
 from chunkplan._graph.source import Allocator
 from chunkplan._grid import Index
@@ -34,6 +35,7 @@ def check_decodable(keyframe: Any) -> None:
         tifffile.TIFF.DECOMPRESSORS[keyframe.compression]
     except KeyError as error:
         raise SourceError(f"its compression is not supported: {error.args[0]}") from None
+    check_colours(keyframe)
     keyframe.init_decode()
 
 
@@ -48,9 +50,10 @@ def page_voxels(file: DataFile, page: Any, number: int, offset: int | None = Non
         is_whole = len(starts) == 1 or starts[-1] + counts[-1] == starts[0] + keyframe.nbytes
         offset = starts[0] if is_whole else None
     if offset is None:
-        return _Segments(file, page, what)
+        return coloured(_Segments(file, page, what), keyframe)
     stored = keyframe.dtype.newbyteorder(keyframe.parent.byteorder)
-    return RawVoxels(file.open, offset, keyframe.shaped, stored, what, interleaved=True)
+    raw = RawVoxels(file.open, offset, keyframe.shaped, stored, what, interleaved=True)
+    return coloured(raw, keyframe)
 
 
 class _Segments(Voxels):

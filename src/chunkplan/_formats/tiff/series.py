@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from chunkplan._errors import ChunkError, SourceError
 from chunkplan._formats.assembled import Picked, Stack
 from chunkplan._formats.raw import DataFile
 from chunkplan._formats.tiff.pages import check_decodable, page_voxels
+from chunkplan._formats.tiff.runs import Run
 from chunkplan._formats.voxels import Voxels
 from chunkplan._grid import Index, Shape
 
@@ -71,10 +72,13 @@ def _ends_in_its_page(codes: str, shape: Shape, keyframe: Any) -> bool:
     return sides[len(sides) - len(page) :] == page and "X" in codes
 
 
-def voxels_of(series: Any, held: dict[int, int]) -> Voxels:
-    """While the file is open. `held` is one of its layout's images."""
+def voxels_of(series: Any, held: dict[int, int], left_out: Container[int] = ()) -> Voxels:
+    """While the file is open. `held` is one of its layout's images.
+
+    The planes in `left_out` were never stored, and are the fill value.
+    """
     layout = Layout(series)
-    whole = _whole(series, layout)
+    whole = _whole(series, layout, left_out)
     if (samples := layout.samples) is None:
         return Picked(whole, list(layout.letters), held)
     channels, count = layout.codes.index("C"), layout.shape[samples]
@@ -89,17 +93,16 @@ def voxels_of(series: Any, held: dict[int, int]) -> Voxels:
     return Picked(merged, [[channels, *rest].index(axis) for axis in layout.letters])
 
 
-def _whole(series: Any, layout: Layout) -> Voxels:
+def _whole(series: Any, layout: Layout, left_out: Container[int]) -> Voxels:
     keyframe, shape = series.keyframe, layout.shape
     depth = next(n for n in range(len(shape) + 1) if math.prod(shape[n:]) == keyframe.size)
     own = iter(axis for axis, side in enumerate(keyframe.shaped) if side > 1)
     axes = [next(own) if side > 1 else None for side in shape[depth:]]
     page_at = _pages(series)
 
-    def part_at(index: Index) -> Voxels:
-        return Picked(
-            page_at(int(np.ravel_multi_index(index, shape[:depth])) if index else 0), axes
-        )
+    def part_at(index: Index) -> Voxels | None:
+        number = int(np.ravel_multi_index(index, shape[:depth])) if index else 0
+        return None if number in left_out else Picked(page_at(number), axes)
 
     first = Picked(page_voxels(_file_of(keyframe), keyframe, 0), axes)
     return Stack(shape[:depth], first, part_at)
@@ -111,6 +114,14 @@ def _pages(series: Any) -> Callable[[int], Voxels]:
     if start := series.dataoffset:
         file = _file_of(keyframe)
         return lambda number: page_voxels(file, keyframe, number, start + number * keyframe.nbytes)
+    if isinstance(series, Run):
+        file = _file_of(keyframe)
+
+        def parsed_at(number: int) -> Voxels:
+            file.check()
+            return page_voxels(file, series.page_at(number), number)
+
+        return parsed_at
     pages: list[Any] = []
     # The planes that a file cut short still has can be read.
     with contextlib.suppress(IndexError):
@@ -124,7 +135,10 @@ def _pages(series: Any) -> Callable[[int], Voxels]:
 
     def page_at(number: int) -> Voxels:
         if number >= len(pages) or (page := pages[number]) is None:
-            raise ChunkError(f"plane {number} is missing: its file is cut short, or is not there")
+            raise ChunkError(
+                f"plane {number} is missing from {keyframe.parent.filehandle.path}: "
+                "its file is cut short, or is not there"
+            )
         return page_voxels(files[page.parent], page, number)
 
     return page_at

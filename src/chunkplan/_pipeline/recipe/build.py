@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Literal, TypeAlias
 
 from chunkplan._devices import Padding
@@ -196,7 +197,24 @@ def _unknown_unit(error: BaseException | None) -> str:
 
 
 def _stored(image: Stored) -> Source:
+    try:
+        return _described(image)
+    except Problem:
+        # 0.1.0 stacked some folders in another way, and its recipes describe that stack.
+        with suppress(Problem):
+            return _described(image, by_numbers=True)
+        raise
+
+
+def _described(image: Stored, *, by_numbers: bool = False) -> Source:
     with at(image.line):
         target = image.target
-        source = _stored(target) if isinstance(target, Stored) else open_source(target)
+        if isinstance(target, Stored):
+            source = _described(target, by_numbers=by_numbers)
+        elif by_numbers:
+            from chunkplan._formats.tiff.patterns import stacked_by_numbers
+
+            source = open_source(stacked_by_numbers(target))
+        else:
+            source = open_source(target)
         return selected(image.overrides.over(source), **image.selection)

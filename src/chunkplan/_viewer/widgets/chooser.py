@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from qtpy.QtWidgets import (
     QAbstractItemView,
@@ -60,3 +62,8 @@ def choose(members: Sequence[Member]) -> list[Member]:
     rows = dialog.rows if dialog.exec() else []
     dialog.deleteLater()
     return [members[row] for row in rows]
+
+
+def choose_files(paths: Sequence[Path]) -> list[Member]:
+    folder = os.path.commonpath(paths)
+    return choose([Member(path.relative_to(folder).as_posix(), str(path)) for path in paths])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from napari.utils.history import get_open_history, update_open_history
 from qtpy.QtCore import Qt, QTimer
@@ -13,8 +14,9 @@ from chunkplan._formats.members import summary
 from chunkplan._formats.overrides import parse_overrides
 from chunkplan._graph.source import Source
 from chunkplan._viewer.napari_private import Layer, Viewer
-from chunkplan._viewer.reader import show_target
+from chunkplan._viewer.reader import show_singly, show_target
 from chunkplan._viewer.subjects import Subject, subject_of
+from chunkplan._viewer.view import view_of
 from chunkplan._viewer.widgets.file_dialogs import ask_for_file, ask_for_folder
 from chunkplan._viewer.widgets.parts import (
     Card,
@@ -46,7 +48,10 @@ class SourcePanel(Card):
             QLineEdit(),
         )
         self.forbidden = QCheckBox("Take 403 as an absent chunk")
+        self.guess = changing_label(wraps=True)
+        self.singly_button = button("Open singly", "Choose files of this stack to open one by one")
         self._lay_out()
+        self.singly_button.clicked.connect(self._open_singly)
         self.toggle.toggled.connect(self._on_toggled)
         self.address.returnPressed.connect(self._on_address)
         self.file_button.clicked.connect(self._browse_files)
@@ -80,11 +85,19 @@ class SourcePanel(Card):
         heading = row(self.toggle, self.file_button, self.folder_button)
         heading.insertStretch(1)
         self.body.addLayout(heading)
+        self.body.addWidget(self.guess)
+        self.body.addWidget(self.singly_button)
         self.body.addWidget(self._details)
         self.body.addWidget(self.error)
 
     def set_layer(self, layer: Layer | None) -> None:
         self._layer = layer
+        # It shows even while the details are folded away.
+        stack = self._guessed_stack()
+        count = len(stack._files.paths) if stack else 0
+        text = f"That these {count:,} files are one image is a guess from their names."
+        show_message(self.guess, text if stack else "")
+        self.singly_button.setVisible(stack is not None)
         if self.toggle.isChecked():
             self._show_source()
         else:
@@ -98,6 +111,18 @@ class SourcePanel(Card):
     @property
     def _subject(self) -> Subject | None:
         return subject_of(self._layer, self._viewer) if self._layer in self._viewer.layers else None
+
+    def _guessed_stack(self) -> Source | None:
+        if self._layer is None or view_of(self._layer) is None:
+            return None
+        with suppress(ChunkplanError):
+            if (subject := self._subject) is not None and subject.source._guess:
+                return subject.source
+        return None
+
+    def _open_singly(self) -> None:
+        if (stack := self._guessed_stack()) is not None:
+            show_singly(stack, self._viewer)
 
     def _show_source(self) -> None:
         source, problem = None, ""

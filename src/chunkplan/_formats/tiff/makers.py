@@ -1,0 +1,423 @@
+"""What each maker's own tags say of axes, voxel size and channels."""
+
+from __future__ import annotations
+
+import functools
+import io
+import json
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+from xml.etree import ElementTree
+
+import numpy as np
+import tifffile
+from tifffile.tifffile import metaseries_description_metadata
+
+from chunkplan._errors import describe
+from chunkplan._formats import limits
+from chunkplan._formats.metadata import Axis, channel, number, text_of
+from chunkplan._graph.sizes import length_ratio, short_unit
+from chunkplan._graph.source import Channel
+
+_UNKNOWN = Axis(0.0)
+# Stages report their positions with some jitter.
+_STEP_TOLERANCE = 0.1
+# Zeiss gives the pixel size that a picture of this width would have.
+_ZEISS_WIDTH = 1024
+_HARMONY_NAME = re.compile(r"r\d+c\d+f\d+p\d+-ch(\d+)")
+_HARMONY_INDEXES = ("Index.idx.xml", "Index.ref.xml", "Index.xml")
+_HARMONY_TAG = 65500
+_FLEX_TAG = 65200
+_GATAN_TAGS = {"x": (65009, 65003), "y": (65010, 65004), "z": (65011, 65005)}
+_NDPI_DEPTH_TAG = 65424
+
+
+class Facts(NamedTuple):
+    calibration: dict[str, Axis]
+    """A size of zero says that it is unknown, whatever the general tags claim."""
+    channels: Sequence[Channel] = ()
+    pages_along: str = ""
+    """The axis that its pages lie along, where tifffile does not tell."""
+    notes: Sequence[str] = ()
+
+
+def facts_of(tif: Any, series: Any) -> Facts:
+    for maker, read in _MAKERS.items():
+        try:
+            if (facts := read(tif, series)) is not None:
+                return facts
+        except Exception as error:  # The voxels are good without it.
+            note = f"Its {maker} metadata is unreadable, so it has no pixel size: {describe(error)}"
+            return Facts(_plane(0, 0, None), notes=[note])
+    return Facts({})
+
+
+def even_step(places: Sequence[float]) -> float:
+    """Zero unless they are evenly spaced."""
+    steps = np.diff(places)
+    is_even = len(steps) and np.allclose(steps, steps.mean(), _STEP_TOLERANCE, 0)
+    return abs(float(steps.mean())) if is_even else 0.0
+
+
+def length(size: Any, unit: Any, to_unit: str | None = None) -> Axis:
+    """Unknown unless `unit` is one of length, as "pixel" and "1/nm" are not."""
+    unit = text_of(unit)
+    if short_unit(unit) is None:
+        return _UNKNOWN
+    converted = number(size, 0) * length_ratio(unit, to_unit)
+    return Axis(float(f"{converted:.12g}"), 0.0, to_unit or unit)
+
+
+def _plane(height: Any, width: Any, unit: Any, to_unit: str | None = None) -> dict[str, Axis]:
+    return {"y": length(height, unit, to_unit), "x": length(width, unit, to_unit)}
+
+
+def _micro_manager(tif: Any, series: Any) -> Facts | None:
+    """Its stacks, NDTiff, and its separate image files."""
+    info = (tif.imagej_metadata or {}).get("Info", "")
+    if tif.is_micromanager:
+        plane = tif.pages.first.tags.valueof("MicroManagerMetadata") or {}
+    elif info.startswith("{") and '"PixelSizeUm"' in info:
+        plane = json.loads(info)
+    else:
+        return None
+    settings = tif.micromanager_metadata or {}
+    summary = settings.get("Summary") or plane.get("Summary") or {}
+    size = plane.get("PixelSizeUm", summary.get("PixelSize_um"))
+    calibration = {} if size is None else _plane(size, size, "um")
+    if "z-step_um" in summary:
+        calibration["z"] = length(summary["z-step_um"], "um")
+    if (interval := number(summary.get("Interval_ms"), 0)) and not summary.get(
+        "CustomIntervals_ms"
+    ):
+        calibration["t"] = Axis(interval / 1000, 0.0, "s")
+    names = _listed(summary.get("ChNames"))
+    colours = dict(zip(names, map(_packed, _listed(summary.get("ChColors"))), strict=False))
+    colours |= _display_colours(settings.get("DisplaySettings"))
+    if series.kind == "ndtiff":
+        # tifffile numbers named channels as they first appear.
+        index = tifffile.read_ndtiff_index(Path(tif.filehandle.dirname) / "NDTiff.index")
+        found = dict.fromkeys(entry[0].get("channel") for entry in index)
+        names = [name for name in found if isinstance(name, str)] or names
+    elif "C" not in series.axes and plane.get("Channel"):
+        names = [plane["Channel"]]
+    return Facts(calibration, [channel(name, colours.get(name)) for name in names])
+
+
+def _listed(value: Any) -> list[Any]:
+    """Some versions write a list as text."""
+    return list(json.loads(value) if isinstance(value, str) else value or ())
+
+
+def _packed(colour: Any) -> str:
+    """Java's: alpha, red, green and blue in a signed integer."""
+    return f"{int(colour) % 2**24:06x}"
+
+
+def _display_colours(settings: Any) -> dict[str, Any]:
+    """Version 1.4 keeps a list, and version 2 a tree of typed values."""
+    try:
+        if isinstance(settings, list):
+            return {each["Name"]: _packed(each["Color"]) for each in settings}
+        return {
+            each["Channel"]["scalar"]: each["Color"]["scalar"]["Components"]
+            for each in settings["map"]["ChannelSettings"]["array"]
+        }
+    except (KeyError, TypeError):
+        return {}
+
+
+def _metaseries(tif: Any, series: Any) -> Facts | None:
+    if not tif.is_metaseries:
+        return None
+    count = series.size // series.keyframe.size
+    pages = (tif.pages.get(number % count) for number in (0, 1, -1))
+    first, second, last = (
+        metaseries_description_metadata(page.description or series.keyframe.description)[
+            "PlaneInfo"
+        ]
+        for page in pages
+    )
+    unit = first.get("spatial-calibration-state") and first.get("spatial-calibration-units")
+    calibration = {k: length(first.get(f"spatial-calibration-{k}"), unit) for k in "yx"}
+    start, following, end = (number(each.get("z-position"), 0) for each in (first, second, last))
+    name = first.get("_IllumSetting_")
+    if name != second.get("_IllumSetting_"):
+        return Facts(calibration)
+    if start != following:
+        step = (end - start) / (count - 1)
+        is_even = even_step([start, following, following + step])
+        calibration["z"] = length(abs(step) if is_even else 0, "um")
+    is_still = "z-position" in first and start == following == end
+    return Facts(calibration, [channel(name)], "t" * is_still)
+
+
+def _stk(tif: Any, series: Any) -> Facts | None:
+    if not (tif.is_stk and (stk := tif.stk_metadata).get("SpatialCalibration")):
+        return None
+    sides = {"z": "ZDistance", "y": "YCalibration", "x": "XCalibration"}
+    unit = stk.get("CalibrationUnits")
+    return Facts({k: length(np.ravel(stk.get(key, 0))[0], unit) for k, key in sides.items()})
+
+
+def _lsm(tif: Any, series: Any) -> Facts | None:
+    if not (lsm := tif.lsm_metadata):
+        return None
+    sizes = {k: length(lsm.get(f"VoxelSize{k.upper()}"), "m", "um") for k in "zyx"}
+    looks = lsm.get("ChannelColors", {})
+    colours = [np.divide(each, 255).tolist() for each in looks.get("Colors", ())]
+    return Facts(
+        sizes | {"t": Axis(number(lsm.get("TimeIntervall"), 0), 0.0, "s")},
+        list(map(channel, looks.get("ColorNames") or [None] * len(colours), colours)),
+    )
+
+
+def _fluoview(tif: Any, series: Any) -> Facts | None:
+    """Andor's iQ writes it too."""
+    if not (header := tif.fluoview_metadata):
+        return None
+    calibration = {}
+    for name, _, _, step, unit in header["Dimensions"]:
+        letter = tifffile.TIFF.MM_DIMENSIONS.get(name.upper(), "Q").lower()
+        if letter in "zyx":
+            calibration[letter] = length(step, unit)
+        elif letter == "t" and unit in ("s", "ms"):
+            calibration[letter] = Axis(number(step, 0), 0.0, unit)
+    return Facts(calibration)
+
+
+def _olympus_sis(tif: Any, series: Any) -> Facts | None:
+    if not (tif.is_sis and (sis := tif.sis_metadata)):
+        return None
+    # With no calibration it writes 1, in metres.
+    height, width = (sis.get(f"pixelsize{k}", 0) % 1 for k in "yx")
+    return Facts(
+        _plane(height, width, "m", "um") if "pixelsizex" in sis else {},
+        [
+            channel(band.get("Name"), (band["LUT"][-1:] / 255).ravel().tolist())
+            for band in sis.get("Band", ())
+        ],
+    )
+
+
+def _nih(tif: Any, series: Any) -> Facts | None:
+    if not (nih := tif.nih_metadata):
+        return None
+    width = nih["XScale"] and 1 / nih["XScale"]
+    return Facts(_plane(width * (nih["PixelAspectRatio"] or 1), width, nih["XUnit"]))
+
+
+def _fei(tif: Any, series: Any) -> Facts | None:
+    if not tif.is_fei:
+        return None
+    sections = (tif.fei_metadata.get(name, {}) for name in ("Scan", "EScan", "IScan"))
+    scan: dict[str, Any] = next((each for each in sections if "PixelWidth" in each), {})
+    width = scan.get("PixelWidth")
+    return Facts(_plane(scan.get("PixelHeight", width), width, "m", "nm"))
+
+
+def _zeiss_sem(tif: Any, series: Any) -> Facts | None:
+    if (sem := tif.sem_metadata) is None:
+        return None
+    shrink = _ZEISS_WIDTH / tif.pages.first.imagewidth
+    if len(named := sem.get("ap_image_pixel_size", ())) == 3:
+        _, size, unit = named
+    elif len(sem[""]) > 3:
+        size = sem[""][3] * shrink
+        unit = "m"
+    elif len(named := sem.get("ap_pixel_size", ())) == 3 and shrink == 1:
+        _, size, unit = named
+    else:
+        return Facts(_plane(0, 0, None))
+    return Facts(_plane(size, size, unit, "nm"))
+
+
+def _tvips(tif: Any, series: Any) -> Facts | None:
+    if (header := tif.tvips_metadata) is None:
+        return None
+    return Facts(_plane(header.get("PixelSizeY"), header.get("PixelSizeX"), "nm"))
+
+
+def _eer(tif: Any, series: Any) -> Facts | None:
+    if (eer := tif.eer_metadata) is None:
+        return None
+    sizes = [number(eer.get(f"sensorPixelSize.{side}"), 0) for side in ("height", "width")]
+    # Micrometres are the sensor's own pitch, with no magnification.
+    unit = eer.get("sensorPixelSize.width.unit") if max(sizes) < 1e-6 else None
+    return Facts(_plane(sizes[0], sizes[1], unit, "nm"), pages_along="t")
+
+
+def _gatan(tif: Any, series: Any) -> Facts | None:
+    """Other makers use the same private tags, for values of other types."""
+    tags = tif.pages.first.tags
+    found = {k: tuple(map(tags.valueof, codes)) for k, codes in _GATAN_TAGS.items()}
+    size, unit = found["x"]
+    if not (isinstance(size, float) and isinstance(unit, str)) or tif.is_epics or tif.is_nuvu:
+        return None
+    return Facts({k: length(*pair) for k, pair in found.items() if k != "z" or pair[0]})
+
+
+def _pilatus(tif: Any, series: Any) -> Facts | None:
+    if (header := tif.pilatus_metadata) is None:
+        return None
+    width, height = header.get("Pixel_size", (0, 0))
+    return Facts(_plane(height, width, "m", "um"))
+
+
+def _streak(tif: Any, series: Any) -> Facts | None:
+    """Its axes are time and wavelength."""
+    is_streak = tif.is_streak and "[Scaling]" in tif.pages.first.description
+    return Facts(_plane(0, 0, None)) if is_streak else None
+
+
+def _aperio(tif: Any, series: Any) -> Facts | None:
+    """Other scanners copy its description without its name, and then tifffile does not parse it."""
+    if not (match := re.search(r"\bMPP\s*=\s*(\d+(?:[.,]\d+)?)", series.keyframe.description)):
+        return None
+    size = match[1].replace(",", ".")
+    return Facts(_plane(size, size, "um"))
+
+
+def _philips(tif: Any, series: Any) -> Facts | None:
+    if not tif.is_philips:
+        return None
+    root = limits.parsed_xml(tif.philips_metadata, "its description")
+    spacing = "Attribute[@Name='DICOM_PIXEL_SPACING']"
+    finest = root.findtext(f".//DataObject[@ObjectType='PixelDataRepresentation']/{spacing}")
+    height, width = (finest or root.findtext(f".//{spacing}", "0 0")).replace('"', "").split()
+    is_slide = series.keyframe.offset == tif.pages.first.offset
+    return Facts(_plane(height, width, "mm" * is_slide, "um"))
+
+
+def _leica_scn(tif: Any, series: Any) -> Facts | None:
+    if not tif.is_scn:
+        return None
+    page = series.keyframe
+    for image in limits.parsed_xml(tif.scn_metadata, "its description").iter("image"):
+        view = image.find("view")
+        if view is not None and image.find(f"pixels/dimension[@ifd='{page.index}']") is not None:
+            height = number(view.get("sizeY"), 0) / page.imagelength
+            width = number(view.get("sizeX"), 0) / page.imagewidth
+            return Facts(
+                _plane(height, width, "nm", "um") | {"z": length(view.get("spacingZ"), "nm", "um")},
+                [channel(each.get("name"), each.get("rgb")) for each in image.iter("channel")],
+            )
+    return None
+
+
+def _ventana(tif: Any, series: Any) -> Facts | None:
+    if not (tif.is_bif and series.name == "Baseline"):
+        return None
+    texts = (str(page.tags.valueof("XMP")) for page in (series.keyframe, tif.pages.first))
+    match = re.search(r'ScanRes="([\d.]+)"', "".join(texts))
+    return Facts(_plane(match[1], match[1], "um")) if match else None
+
+
+def _hamamatsu(tif: Any, series: Any) -> Facts | None:
+    if not tif.is_ndpi:
+        return None
+    depths = [page.aspage().tags.valueof(_NDPI_DEPTH_TAG, 0) for page in series]
+    return Facts({"z": length(even_step(depths), "nm", "um")})
+
+
+def _qptiff(tif: Any, series: Any) -> Facts | None:
+    """Its specification puts the pixel size in the resolution tags."""
+    if series.kind != "qpi" or not series.keyframe.description:
+        return None
+    channels = []
+    for page in series:
+        root = limits.parsed_xml(page.aspage().description, "its description")
+        marker = root.findtext("Biomarker/Name") or root.findtext("Biomarker", "").strip()
+        colour = [number(each, 0) / 255 for each in root.findtext("Color", "").split(",")]
+        channels.append(channel(marker or root.findtext("Name"), colour))
+    return Facts({}, channels)
+
+
+def _indica(tif: Any, series: Any) -> Facts | None:
+    if not tif.is_indica:
+        return None
+    found = limits.parsed_xml(tif.indica_metadata, "its description").iter("channel")
+    channels = [
+        channel(each.get("name"), each.get("rgb") and _packed(each.get("rgb"))) for each in found
+    ]
+    return Facts({}, channels, "c" * (len(channels) == series.shape[0]))
+
+
+def _harmony(tif: Any, series: Any) -> Facts | None:
+    """Operetta and Opera: an index beside the planes, or the same XML in a tag."""
+    tags = tif.pages.first.tags
+    named = _HARMONY_NAME.match(tif.filename)
+    paths = (Path(tif.filehandle.dirname) / name for name in _HARMONY_INDEXES)
+    if named and (path := next(filter(Path.is_file, paths), None)):
+        calibration, names = _harmony_index(path, path.stat().st_mtime_ns)
+    else:
+        text = tags.valueof(_HARMONY_TAG) or tags.valueof(_FLEX_TAG)
+        content = text.encode() if isinstance(text, str) else text
+        if not (isinstance(content, bytes) and b"ImageResolutionX" in content):
+            return None
+        calibration, names = _harmony_xml(io.BytesIO(content.rstrip(b"\0")))
+    return Facts(calibration, [channel(names.get(named[1]))] if named else ())
+
+
+@functools.lru_cache(4)
+def _harmony_index(path: Path, _modified_ns: int) -> tuple[dict[str, Axis], dict[str, str]]:
+    with path.open("rb") as file:
+        return _harmony_xml(file)
+
+
+def _harmony_xml(file: IO[bytes]) -> tuple[dict[str, Axis], dict[str, str]]:
+    """Only as far as the first well, since an index lists every plane of a plate."""
+    calibration: dict[str, Axis] = {}
+    names: dict[str, str] = {}
+    depths: dict[int, float] = {}
+    wells = set()
+    for _, element in ElementTree.iterparse(file):
+        tag = element.tag.rpartition("}")[2]
+        if tag in ("ImageResolutionX", "ImageResolutionY"):
+            size = length(element.text, element.get("Unit", "m"), "um")
+            # Channels that are binned differently have no one size.
+            if calibration.setdefault(tag[-1].lower(), size) != size:
+                calibration[tag[-1].lower()] = _UNKNOWN
+        elif tag in ("Image", "Entry") and len(element):
+            fields = {each.tag.rpartition("}")[2]: each.text or "" for each in element}
+            if "ChannelName" in fields:
+                names[fields.get("ChannelID") or element.get("ChannelID", "")] = fields[
+                    "ChannelName"
+                ]
+            if "PlaneID" in fields:
+                wells.add((fields.get("Row"), fields.get("Col")))
+                if len(wells) > 1:
+                    break
+                depths.setdefault(int(fields["PlaneID"]), number(fields.get("PositionZ"), 0))
+            element.clear()
+    step = even_step([depths[plane] for plane in sorted(depths)])
+    return calibration | {"z": length(step, "m", "um")}, names
+
+
+# MetaSeries files carry one of STK's tags too, so the order matters.
+_MAKERS: dict[str, Callable[[Any, Any], Facts | None]] = {
+    "Micro-Manager": _micro_manager,
+    "MetaMorph": _metaseries,
+    "STK": _stk,
+    "LSM": _lsm,
+    "FluoView": _fluoview,
+    "NIH Image": _nih,
+    "FEI": _fei,
+    "Zeiss SEM": _zeiss_sem,
+    "TVIPS": _tvips,
+    "Olympus SIS": _olympus_sis,
+    "EER": _eer,
+    "Gatan": _gatan,
+    "Pilatus": _pilatus,
+    "streak camera": _streak,
+    "Aperio": _aperio,
+    "Philips": _philips,
+    "Leica SCN": _leica_scn,
+    "Ventana": _ventana,
+    "Hamamatsu": _hamamatsu,
+    "QPTIFF": _qptiff,
+    "Indica Labs": _indica,
+    "Harmony": _harmony,
+}
