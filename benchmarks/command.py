@@ -34,6 +34,7 @@ NAMES = (
     "compiling",
     "gui_thread",
     "export",
+    "export_tiff",
     "export_panning",
     "gpu_counts",
 )

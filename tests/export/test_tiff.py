@@ -178,7 +178,7 @@ def test_what_it_cannot_hold_is_refused_before_any_work(engine, out, dtype, opti
 def test_an_edit_of_its_ome_xml_counts_and_is_kept(engine, out):
     p = cp.Pipeline(cp.open(ARRAY, voxel_size=0.5, units="um"), engine=engine)
     text = tifffile.tiffcomment(cp.export(p, out))
-    tifffile.tiffcomment(out, text.replace('"0.5"', '"0.7"'))
+    tifffile.tiffcomment(out, text.replace('"0.5"', '"0.7"').encode())
     assert cp.open(out).info().voxel_size == (0.7, 0.7)
     with pytest.raises(cp.ChunkplanError, match="changed since, so it is never replaced"):
         cp.export(p, out, overwrite=True)
@@ -196,6 +196,14 @@ def test_nothing_but_an_export_is_replaced(times, engine, tmp_path, out):
             cp.Pipeline(out, engine=engine), out, Options(overwrite=True, replaces_any_file=True)
         ).run()
     assert out.read_bytes() == before
+
+
+def test_it_is_not_an_images_labels(engine, tmp_path):
+    p = cp.Pipeline(ARRAY, [ops.Threshold(100)], engine=engine)
+    image = cp.export(cp.Pipeline(ARRAY, engine=engine), tmp_path / "image.ome.zarr")
+    with pytest.raises(cp.ChunkplanError, match="labels are OME-Zarr"):
+        cp.export(p, image / "labels/mask.tif")
+    assert not (image / "labels").exists()
 
 
 def test_it_never_joins_the_planes_of_its_source(engine, tmp_path):

@@ -118,10 +118,11 @@ def restored(
 
 def chosen(info: ArrayInfo, options: Options, tile: Shape, budget_bytes: int) -> Layout:
     """`tile` is the shape in which the pipeline computes."""
+    is_flat = options.version == TIFF
     if options.image_levels:
         pyramid = _pyramid_like(info, options.image_levels)
     else:
-        pyramid = _pyramid(info, options.levels, is_flat=options.version == TIFF)
+        pyramid = _pyramid(info, options.levels, is_flat=is_flat)
     first_factors = pyramid[min(1, len(pyramid) - 1)][1]
     chunks, shards = (
         None if given is None else checked_sides(given, info.axes, name)
@@ -131,7 +132,7 @@ def chosen(info: ArrayInfo, options: Options, tile: Shape, budget_bytes: int) ->
         chunks = _usual_chunks(info, _CHUNK_VOXELS[options.version])
         chunks = tuple(map(_divisor_near, shards, chunks)) if shards else chunks
     if shards is None:
-        shards = _usual_shards(info, chunks, first_factors, tile, budget_bytes)
+        shards = _usual_shards(info, chunks, first_factors, tile, budget_bytes, is_flat=is_flat)
     elif any(map(operator.mod, shards, chunks)):
         raise InputError(f"shards {shards} must be a multiple of chunks {chunks} on every axis")
     levels = [_fitted(each, factors, chunks, shards) for each, factors in pyramid]
@@ -227,15 +228,21 @@ def _usual_chunks(info: ArrayInfo, voxels: int) -> Shape:
 
 
 def _usual_shards(
-    info: ArrayInfo, chunks: Shape, factors: Shape, tile: Shape, budget_bytes: int
+    info: ArrayInfo, chunks: Shape, factors: Shape, tile: Shape, budget_bytes: int, *, is_flat: bool
 ) -> Shape:
     # With room for a shard that spans the volume to be rounded up to whole chunks.
     ever = _MOST_CHUNKS_PER_SHARD // 4 * math.prod(map(min, chunks, info.shape))
     voxels = min(int(min(_SHARD_BYTES, budget_bytes * _SHARD_SHARE)) // info.dtype.itemsize, ever)
     most_for_tile = min(max(voxels, budget_bytes * _TILE_SHARE // info.dtype.itemsize), ever)
+    # A TIFF's tiles are wide, and costly to read back.
+    flat_bytes = min(4 * _SHARD_BYTES, budget_bytes * _SHARD_SHARE)
+    max_paired = min(flat_bytes // info.dtype.itemsize, ever) if is_flat else voxels
     sides = list(chunks)
     # A whole tile, or it would be computed for each shard. Then a whole chunk of level 1.
-    for least, most in ((tile, most_for_tile), (tuple(map(operator.mul, chunks, factors)), voxels)):
+    for least, most in (
+        (tile, most_for_tile),
+        (tuple(map(operator.mul, chunks, factors)), max_paired),
+    ):
         wider = list(map(_rounded_up, map(max, sides, least), chunks))
         if math.prod(map(min, wider, info.shape)) <= most:
             sides = wider

@@ -18,6 +18,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from chunkplan._errors import ExportError, InputError
 from chunkplan._export.layout import Layout
 from chunkplan._export.tiles import TILE_STEP, Codec, Tiles, along
+from chunkplan._export.units import spec_unit
 from chunkplan._export.values import Options
 from chunkplan._formats.address import local_path
 from chunkplan._formats.metadata import RGB
@@ -38,18 +39,14 @@ _MAX_SIZE = 2**31 - 1
 _SCHEMA = "http://www.openmicroscopy.org/Schemas/OME/2016-06"
 _PIXEL_TYPES = {"float32": "float", "float64": "double"}
 _TIME_UNITS = {
-    spelling: names.split()[0]
-    for names in (
-        "ps picosecond",
-        "ns nanosecond",
-        "µs us μs microsecond",
-        "ms msec millisecond",
-        "s sec second",
-        "min minute",
-        "h hr hour",
-        "d day",
-    )
-    for spelling in names.split()
+    "millisecond": "ms",
+    "second": "s",
+    "minute": "min",
+    "hour": "h",
+    "day": "d",
+    "picosecond": "ps",
+    "nanosecond": "ns",
+    "microsecond": "µs",
 }
 _NOT_XML = re.compile("[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
@@ -231,11 +228,12 @@ def _ome_xml(info: ArrayInfo, name: str, channels: Sequence[Channel]) -> bytes:
     for axis, size, offset, unit in zip(
         map(str.upper, info.axes), info.voxel_size, info.offset, info.units, strict=True
     ):
-        word = (unit or "").lower()
-        if axis == "T" and (known := _TIME_UNITS.get(word) or _TIME_UNITS.get(word.rstrip("s"))):
-            pixels.attrib |= {"TimeIncrement": f"{size:.15g}", "TimeIncrementUnit": known}
-        elif axis in "ZYX" and short_unit(unit):
-            ratio = length_ratio(unit, "um")
+        spelt, ratio = spec_unit(axis.lower(), unit)
+        if spelt in _TIME_UNITS:
+            pixels.set("TimeIncrement", f"{size * ratio:.15g}")
+            pixels.set("TimeIncrementUnit", _TIME_UNITS[spelt])
+        elif short_unit(spelt):
+            ratio *= length_ratio(spelt, "um")
             pixels.set(f"PhysicalSize{axis}", f"{size * ratio:.15g}")
             pixels.set(f"PhysicalSize{axis}Unit", "µm")
             if offset:

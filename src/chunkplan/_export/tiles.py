@@ -69,9 +69,15 @@ class Codec:
         tile[:rows, :columns] = chunk.transpose(self._order).reshape(shape)
         if not tile.view(np.uint8).max():
             return self._blank
-        if self.has_predictor:
-            tile[:, 1:] = tile[:, 1:] - tile[:, :-1]
-        return _deflated(tile)
+        if not self.has_predictor:
+            return _deflated(tile)
+        # As one long row, which is faster, and then the first column is put right.
+        differences = np.empty_like(tile)
+        row = tile.reshape(-1)
+        step = self.samples
+        np.subtract(row[step:], row[:-step], out=differences.reshape(-1)[step:])
+        differences[:, 0] = tile[:, 0]
+        return _deflated(differences)
 
     def decode(self, content: bytes, shape: tuple[int, ...]) -> NDArray[Any]:
         import imagecodecs
@@ -87,9 +93,10 @@ class Codec:
 
 
 def _deflated(tile: NDArray[Any]) -> bytes:
-    import imagecodecs
+    """ISA-L is three to five times as fast as libdeflate or zlib, for about the same size."""
+    from isal import isal_zlib
 
-    return bytes(imagecodecs.deflate_encode(tile, level=1))
+    return isal_zlib.compress(tile.data, 1)
 
 
 class Tiles:
@@ -167,11 +174,15 @@ class Tiles:
         per_shard = tuple(map(operator.floordiv, level.shards, level.info.chunks))
         shards: dict[Index, _Shard] = {}
 
+        def close_all() -> None:
+            while shards:
+                shards.popitem()[1].close()
+
         def tile_at(index: Index) -> bytes:
             key = tuple(map(operator.floordiv, index, per_shard))
             if key not in shards:
                 if len(shards) == _MAX_OPEN_FILES:
-                    shards.popitem()[1].close()
+                    close_all()
                 span = _chunk_grid(level).covering(level.grid.box(key))
                 shards[key] = _Shard(shard_file(folder, number, key), span)
             return shards[key].tile(index)
@@ -179,8 +190,7 @@ class Tiles:
         try:
             yield tile_at
         finally:
-            for shard in shards.values():
-                shard.close()
+            close_all()
 
     @contextlib.contextmanager
     def _from_file(self, number: int) -> Iterator[TileReader]:
