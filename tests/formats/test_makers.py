@@ -182,6 +182,13 @@ def test_the_scenes_of_a_czi_file_are_a_choice(tmp_path, read):
     assert names(path / "1") == RGB
 
 
+def test_a_czi_plane_that_was_not_recorded_keeps_its_place(tmp_path, read):
+    tiles = [(STACK[z], 0, 0, 1, {"C": 0, "Z": z}) for z in (0, 2)]
+    source = cp.open(writers.write_czi(tmp_path / "a.czi", tiles))
+    equal(read(source), STACK[:3] * np.uint16([1, 0, 1])[:, None, None])
+    assert "1 of its planes" in source._notes[0]
+
+
 @pytest.mark.parametrize("factor", [2, 3])
 def test_a_czi_pyramid_is_read_from_its_own_tiles(tmp_path, read, factor):
     levels = [noise((70 * n, 80 * n), np.uint16) for n in (factor**2, factor, 1)]

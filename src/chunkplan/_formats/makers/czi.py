@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -178,12 +179,14 @@ def open_file(path: Path, inner: str) -> StoredSource:
     image = chosen(path, inner, [_series(root, *key, scenes[key]) for key in keys])
     index, _ = key = keys[image.series_number]
     factors = sorted(scenes[key].factors)
+    blank = math.prod(map(len, scenes[key].indices().values())) - len(scenes[key].planes)
     return image.as_source(
         "Zeiss CZI",
         [_Level(reader, image, index, scenes[key], factor) for factor in factors],
         _calibration(root),
         [_channel(root, each) for each in scenes[key].indices().get("C", [0])],
-        factors=factors,
+        [f"{blank:,} of its planes were not recorded, and are 0."] * (blank > 0),
+        factors,
     )
 
 
