@@ -310,6 +310,15 @@ def test_a_chosen_image_goes_into_a_recipe_to_a_worker_and_into_an_export(tmp_pa
     assert cp.open(tmp_path / "out.zarr").channels == (("dye 0", "#ff8000"),)
 
 
+def test_a_recipe_takes_another_series_from_the_new_file(tmp_path, engine):
+    for name, stack in (("old.nd2", STACK[:2]), ("new.nd2", STACK[2:4])):
+        write_nd2(tmp_path / name, stack[..., None], [nd2_loop("p", 2)])
+    recipe = tmp_path / "recipe.yaml"
+    recipe.write_text("{version: 1, source: old.nd2/0, ops: [subtract: old.nd2/1]}")
+    pipeline = cp.Pipeline.load(recipe, engine, source=tmp_path / "new.nd2/0")
+    equal(pipeline.read(), STACK[2].astype("f4") - STACK[3])
+
+
 def test_an_installed_bioio_reader_is_the_last_resort(tmp_path, monkeypatch, read):
     voxels = noise((2, 2, 3, 6, 7), np.uint16)
     monkeypatch.syspath_prepend(tmp_path)

@@ -26,7 +26,9 @@ from chunkplan._pipeline.recipe.document import Chain, Document, Image, Referenc
 from chunkplan._pipeline.spelling import spelt
 from chunkplan.ops import SelectChannel
 
-_CONTAINER = re.compile(r".*\.(zarr|n5|h5|hdf5?|he5|ims|xml|tiff?|btf|lsm)", re.IGNORECASE)
+_CONTAINER = re.compile(
+    r".*\.(zarr|n5|h5|hdf5?|he5|ims|xml|tiff?|btf|lsm|nd2|czi|lif)", re.IGNORECASE
+)
 
 
 class NewData:

@@ -38,7 +38,7 @@ class SourcePanel(Card):
         """What the fields held before the user typed."""
         self.toggle, self._details = QToolButton(), QWidget()
         self._chosen, self._dialog_closed = "", QTimer(self)
-        self.file_button = button("Open file", "A TIFF, HDF5, Imaris or BigDataViewer file")
+        self.file_button = button("Open file", "TIFF, ND2, CZI, LIF, HDF5, Imaris and more")
         self.folder_button = button("Open folder", "A zarr, an N5 or a folder of TIFF planes")
         self.address, self.error = QLineEdit(), error_label()
         self.summary = changing_label(wraps=True)
