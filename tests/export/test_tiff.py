@@ -198,14 +198,6 @@ def test_nothing_but_an_export_is_replaced(times, engine, tmp_path, out):
     assert out.read_bytes() == before
 
 
-def test_it_is_not_an_images_labels(engine, tmp_path):
-    p = cp.Pipeline(ARRAY, [ops.Threshold(100)], engine=engine)
-    image = cp.export(cp.Pipeline(ARRAY, engine=engine), tmp_path / "image.ome.zarr")
-    with pytest.raises(cp.ChunkplanError, match="labels are OME-Zarr"):
-        cp.export(p, image / "labels/mask.tif")
-    assert not (image / "labels").exists()
-
-
 def test_it_never_joins_the_planes_of_its_source(engine, tmp_path):
     for z in range(2):
         tifffile.imwrite(tmp_path / f"z{z}.tif", ARRAY)

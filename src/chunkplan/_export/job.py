@@ -109,8 +109,6 @@ class Export:
         if names_tiff(path.name):
             if self._options.version == "0.4":
                 raise InputError(f"version 0.4 is one of OME-Zarr, but {path.name} names a TIFF")
-            if labels.image_of(path) is not None:
-                raise InputError(f"an image's labels are OME-Zarr, but {path.name} names a TIFF")
             self._options = replace(self._options, version=TIFF)
         else:
             self._pipeline, self._options = labels.fitted(self._pipeline, self._options, path)

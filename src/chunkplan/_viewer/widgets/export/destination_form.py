@@ -23,7 +23,7 @@ from chunkplan._viewer.widgets.file_dialogs import ask_for_folder
 from chunkplan._viewer.widgets.manners import combo_box
 from chunkplan._viewer.widgets.parts import Card, button, row, tip
 
-_FORMATS = ("OME-Zarr 0.5", "OME-Zarr 0.4, for older readers", "OME-TIFF, for Fiji and QuPath")
+_FORMATS = ("OME-Zarr 0.5", "OME-Zarr 0.4, for older readers", "OME-TIFF")
 _OLD_ZARR = 1
 _TIFF = 2
 
