@@ -151,7 +151,7 @@ def _chosen(
 
 def _notes(tif: Any, series: Any, pixels: Element | None) -> Iterator[str]:
     imagej, folder = tif.imagej_metadata or {}, Path(tif.filehandle.dirname)
-    if series.kind in BY_PAGES and imagej.get("images", 1) > len(tif.pages):
+    if series.kind in BY_PAGES and "images" in imagej and imagej["images"] > len(tif.pages):
         yield f"Its description is of {imagej['images']} planes, but it has {len(tif.pages)}."
     if "cf" in imagej:
         yield "ImageJ shows its values through a calibration function, which is not applied."
