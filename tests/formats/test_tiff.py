@@ -404,14 +404,14 @@ def test_one_bit_min_is_white_is_inverted_unless_it_is_a_saved_array(path, read)
     np.testing.assert_array_equal(read(path), mask)
 
 
-def ome_with(path, planes, depth, entries):
+def ome_with(path, planes, depth, entries, **options):
     xml = (
         '<?xml version="1.0"?><OME><Image><Pixels DimensionOrder="XYZCT" Type="uint16" '
         f'SizeX="{planes.shape[2]}" SizeY="{planes.shape[1]}" SizeZ="{depth}" SizeC="1" SizeT="1">'
         + "".join(f'<TiffData IFD="{page}" FirstZ="{z}"/>' for page, z in entries)
         + "</Pixels></Image></OME>"
     )
-    tifffile.imwrite(path, planes, description=xml, metadata=None, **GREY)
+    tifffile.imwrite(path, planes, description=xml, metadata=None, **GREY, **options)
 
 
 def test_a_sparse_ome_tiff_has_zeros_only_where_it_lists_no_plane(path, read, caplog):
@@ -466,6 +466,15 @@ def test_pages_that_only_seem_evenly_spaced_are_found(path, read):
             text = "a" * {40: 164, 43: 36}.get(z, 100)
             tif.write(plane, description=text, metadata=None)
     np.testing.assert_array_equal(read(path), planes)
+
+
+def test_a_compressed_ome_tiff_that_is_cut_keeps_its_first_planes(path, read):
+    planes = LONG[0, :20]
+    ome_with(path, planes, 20, [(z, z) for z in range(20)], compression="zlib")
+    os.truncate(path, path.stat().st_size * 3 // 4)
+    np.testing.assert_array_equal(read(path, 0, np.s_[:5]), planes[:5])
+    with pytest.raises(cp.ChunkplanError, match=r"page 19 of .*a\.tif .* cut short after"):
+        read(path, 0, np.s_[19:])
 
 
 def test_a_long_ome_tiff_s_levels_and_order(path, read):

@@ -31,7 +31,7 @@ class Run(tifffile.TiffPageSeries):  # type: ignore[misc]
     def __init__(
         self,
         keyframe: Any,
-        offsets: Sequence[int],
+        offsets: list[int],
         shape: Shape,
         axes: str,
         kind: str,
@@ -39,6 +39,7 @@ class Run(tifffile.TiffPageSeries):  # type: ignore[misc]
     ) -> None:
         super().__init__([keyframe], shape, axes=axes, kind=kind, squeeze=kind != "shaped")
         self._offsets = offsets
+        """Of the pages that have been found so far."""
         self._level = level
         self.page_at = functools.lru_cache(_PAGES_KEPT)(self._page_at)
         self.dataoffset = None
@@ -55,46 +56,57 @@ class Run(tifffile.TiffPageSeries):  # type: ignore[misc]
             was_closed = handle.closed
             handle.open()
             try:
-                following = self._offsets[number + 1 : number + 2] or [0]
-                if _next_offset(tif, self._offsets[number]) != following[0]:
-                    # It was skipped, and the pages are not evenly spaced after all.
-                    self._offsets = _offsets(tif, may_skip=False)
-                offset = self._offsets[number]
+                offset = self._offset_of(number)
                 if self._level:
                     offset = tifffile.TiffFrame(tif, number, offset=offset).subifds[self._level - 1]
                 return tifffile.TiffFrame(tif, number, offset=offset, keyframe=self.keyframe)
             except Exception as error:  # tifffile has errors of many types.
                 raise ChunkError(
-                    f"page {number} of {handle.path} is corrupt, or not like the first: "
-                    f"{describe(error)}"
+                    f"page {number} of {handle.path} is corrupt: {describe(error)}"
                 ) from error
             finally:
                 if was_closed:
                     handle.close()
 
+    def _offset_of(self, number: int) -> int:
+        tif = self.keyframe.parent
+        offsets = self._offsets
+        if number + 1 < len(offsets) and _next_offset(tif, offsets[number]) != offsets[number + 1]:
+            # It was skipped, and the pages are not evenly spaced after all.
+            del offsets[1:]
+        while len(offsets) <= number:
+            following = _next_offset(tif, offsets[-1])
+            if not following or _next_offset(tif, following) is None:
+                raise ChunkError(f"the file is cut short after {len(offsets):,} pages")
+            offsets.append(following)
+        return offsets[number]
+
 
 def run_in(tif: Any, ome: Element | None) -> Run | None:
-    """None unless the file is one image with its pages in order, and all of them are there."""
+    """None unless the file is one image with its pages in order."""
     first = tif.pages.first
     if not first.size or any(getattr(tif, f"is_{maker}") for maker in _OWN_ORDER.split()):
         return None
-    offsets = _offsets(tif, may_skip=first.compression == tifffile.COMPRESSION.NONE)
-    if len(offsets) < _MIN_PAGES:
-        return None
-    if tif.is_shaped:
-        kind = "shaped"
-        layout = _of_description(first, len(offsets))
-    elif tif.is_ome:
+    is_even = first.compression == tifffile.COMPRESSION.NONE
+    if tif.is_ome and not tif.is_shaped:
         kind = "ome"
-        layout = None if ome is None else _of_ome(first, len(offsets), ome)
+        if ome is None or (layout := _of_ome(first, ome)) is None:
+            return None
+        count = math.prod(layout[0]) // first.size
+        # It says how many pages it has, so those that take long to find can wait.
+        offsets = _offsets(tif, may_skip=True) if is_even else [first.offset]
+        if count < _MIN_PAGES or (is_even and len(offsets) != count):
+            return None
     else:
-        kind = "uniform"
-        layout = None
-    if layout is None and not tif.is_ome and _are_alike(tif, offsets):
-        kind = "uniform"
-        layout = (len(offsets), *first.shape), f"I{first.axes}"
-    if layout is None or (first.subifds and kind != "ome"):
-        return None
+        kind = "shaped"
+        offsets = _offsets(tif, may_skip=is_even)
+        if len(offsets) < _MIN_PAGES or first.subifds or tif.is_ome:
+            return None
+        if (layout := _of_description(first, len(offsets))) is None:
+            if not _are_alike(tif, offsets):
+                return None
+            kind = "uniform"
+            layout = (len(offsets), *first.shape), f"I{first.axes}"
     # A lock that does nothing is the default.
     tif.filehandle.set_lock(True)
     shape, axes = layout
@@ -174,7 +186,7 @@ def _of_description(first: Any, count: int) -> tuple[Shape, str] | None:
     return (shape, axes) if fits and len(axes) == len(shape) else None
 
 
-def _of_ome(first: Any, count: int, ome: Element) -> tuple[Shape, str] | None:
+def _of_ome(first: Any, ome: Element) -> tuple[Shape, str] | None:
     images = ome.findall("Image/Pixels")
     files = {each.text for each in ome.iter("UUID")} | {ome.get("UUID")}
     if len(images) != 1 or len(files - {None}) > 1 or ome.find(".//Modulo") is not None:
@@ -191,6 +203,6 @@ def _of_ome(first: Any, count: int, ome: Element) -> tuple[Shape, str] | None:
         if not page == planes.start == reached:
             return None
         reached = planes.stop
-    if not reached == count == math.prod(sizes.values()):
+    if reached != math.prod(sizes.values()):
         return None
     return (*sizes.values(), *first.shape), "".join(sizes) + first.axes
