@@ -345,9 +345,9 @@ class Pipeline:
         driver = self._engine._driver
         if not isinstance(node, SourceNode) or stage.level >= node.source.num_levels:
             return False
-        if node.source._pace != COPIED or node.source._storage[stage.level] is not None:
+        if node.source._pace != COPIED or driver.is_closed:
             return False
-        if driver.is_closed or not 0 < box.size * stage.dtype.itemsize <= COPIED.region_bytes:
+        if not 0 < box.size * stage.dtype.itemsize <= COPIED.region_bytes:
             return False
         with driver.inspect() as state:
             return not state.cache.overlapping(stage.key, stage.covering(box))

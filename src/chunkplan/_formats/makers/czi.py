@@ -22,7 +22,7 @@ from chunkplan._formats.makers.planes import Image, Planes, Position, Series, ch
 from chunkplan._formats.metadata import Axis, channel, number
 from chunkplan._formats.raw import DataFile
 from chunkplan._formats.stored import StoredSource
-from chunkplan._formats.voxels import Region
+from chunkplan._formats.voxels import COPIED, Region
 from chunkplan._graph.source import Allocator, Channel
 
 _PIXELS = {
@@ -39,6 +39,11 @@ _DIMENSIONS = "Metadata/Information/Image/Dimensions"
 _MIN_TELLING_SIDE = 64
 
 
+class _Library(CziReader):  # type: ignore[misc]
+    # Its own copies every bitmap, only to look at its shape.
+    _get_array_from_bitmap = staticmethod(np.asarray)
+
+
 class _Reader:
     """Reads that overlap share one opening, which goes through the list of all tiles."""
 
@@ -52,7 +57,7 @@ class _Reader:
     def opened(self) -> Iterator[Any]:
         with self._lock:
             if not self._users:
-                self._library = CziReader(str(self.file.path))
+                self._library = _Library(str(self.file.path))
             self._users += 1
         try:
             yield self._library
@@ -71,8 +76,10 @@ class _Scene:
         self.planes: set[tuple[tuple[str, int], ...]] = set()
         self.boxes: set[tuple[int, int, int, int]] = set()
         self.factors = {1}
+        self.is_compressed = False
 
     def add(self, coordinates: dict[str, int], tile: Any) -> None:
+        self.is_compressed |= tile.compressionModeRaw != 0
         box = tile.logicalRect
         stored = tile.physicalSize
         if box.w == stored.w and box.h == stored.h:
@@ -129,6 +136,8 @@ class _Level(Planes):
         super().__init__(
             image._replace(series=series), self._plane, max(b[2:] for b in scene.boxes)
         )
+        if not scene.is_compressed:
+            self.pace = COPIED
 
     def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
         read = super().read
