@@ -1,7 +1,11 @@
 """Write sources, and read exports back, with libraries other than ours."""
 
 import numpy as np
+import pytest
 import zarr
+
+import chunkplan as cp
+from chunkplan._export.store import Arrays
 
 
 def write_source(path, array, chunks):
@@ -65,3 +69,18 @@ def in_napari_ome_zarr(path):
     for data, arguments, kind in napari_get_reader(str(path))(str(path)):
         getattr(viewer, f"add_{kind}")(data, **arguments)
     return list(viewer.layers)
+
+
+def stopped(monkeypatch, *arguments, **options):
+    """An export whose disk fails at its fourth write."""
+    write, turns = Arrays.write, iter(range(3))
+
+    def failing(*given):
+        if next(turns, None) is None:
+            raise OSError("the disk has gone")
+        write(*given)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Arrays, "write", failing)
+        with pytest.raises(cp.ChunkplanError, match="the disk has gone"):
+            cp.export(*arguments, **options)

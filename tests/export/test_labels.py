@@ -9,9 +9,8 @@ import zarr
 import chunkplan as cp
 from chunkplan import ops
 from chunkplan._export.job import Export
-from chunkplan._export.store import Arrays
 from chunkplan._export.values import Options
-from tests.export.stores import files_in, in_napari_ome_zarr, levels_of, noise, ome_of
+from tests.export.stores import files_in, in_napari_ome_zarr, levels_of, noise, ome_of, stopped
 from tests.formats.writers import AXES, DATA, transforms, write_group, write_ome
 
 VERSIONS = pytest.mark.parametrize("version", ["0.5", "0.4"])
@@ -49,21 +48,6 @@ def write_pyramid(path, axes, shapes, scales):
     for number, shape in enumerate(shapes):
         group.create_array(str(number), data=noise(shape))
     return path
-
-
-def stopped(monkeypatch, *arguments, **options):
-    """An export whose disk fails at its fourth write."""
-    write, turns = Arrays.write, iter(range(3))
-
-    def failing(*given):
-        if next(turns, None) is None:
-            raise OSError("the disk has gone")
-        write(*given)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(Arrays, "write", failing)
-        with pytest.raises(cp.ChunkplanError, match="the disk has gone"):
-            cp.export(*arguments, **options)
 
 
 @VERSIONS

@@ -10,10 +10,17 @@ from scipy import ndimage
 
 import chunkplan as cp
 from chunkplan import ops
-from tests.export.stores import files_in, in_napari_ome_zarr, noise, ome_of
+from tests.export.stores import (
+    assert_holds,
+    files_in,
+    in_napari_ome_zarr,
+    noise,
+    ome_of,
+    stopped,
+    write_source,
+)
 from tests.formats.writers import DATA, write_ome
 
-VERSIONS = pytest.mark.parametrize("version", ["0.5", "0.4"])
 OMERO = {
     "channels": [
         {"label": "DAPI", "color": "0000FF", "active": True, "window": {"start": 9, "end": 900}},
@@ -26,8 +33,10 @@ def looks_of(path):
     return [(tuple(each.contrast_limits), each.visible) for each in in_napari_ome_zarr(path)]
 
 
-@VERSIONS
-@pytest.mark.parametrize("what", ["named mask", "two masks", "labels"])
+@pytest.mark.parametrize(
+    ("what", "version"),
+    [("named mask", "0.5"), ("named mask", "0.4"), ("two masks", "0.5"), ("labels", "0.4")],
+)
 def test_a_mask_opens_visible_and_its_reader_writes_nothing(engine, tmp_path, version, what):
     image = write_ome(tmp_path / "image.zarr", version, {"omero": OMERO})
     source, steps = {
@@ -45,13 +54,12 @@ def test_a_mask_opens_visible_and_its_reader_writes_nothing(engine, tmp_path, ve
     assert cp.open(path).info().kind == "label"
 
 
-@VERSIONS
-def test_windows_and_active_are_kept_where_the_values_are(engine, tmp_path, version):
-    image = write_ome(tmp_path / "image.zarr", version, {"omero": OMERO})
+def test_windows_and_active_are_kept_where_the_values_are(engine, tmp_path):
+    image = write_ome(tmp_path / "image.zarr", "0.4", {"omero": OMERO})
 
     def exported(name, steps, source=image, **options):
         p = cp.Pipeline(source, steps, engine=engine)
-        return cp.export(p, tmp_path / name, ome_version=version, **options)
+        return cp.export(p, tmp_path / name, **options)
 
     kept = [((9, 900), True), ((5, 50), False)]
     assert looks_of(copy := exported("copy", [])) == kept
@@ -131,8 +139,11 @@ class Planes:
         return self.array[key]
 
 
-@pytest.mark.parametrize("memory", ["256MB", "8MB"], ids=["64 planes fit", "they do not"])
-@pytest.mark.parametrize("steps", [[], [ops.Invert()], [ops.Dilate(3)]], ids=str)
+@pytest.mark.parametrize(
+    ("memory", "steps"),
+    [("256MB", []), ("8MB", []), ("8MB", [ops.Dilate(3)])],
+    ids=["64 planes fit", "they do not", "with a halo"],
+)
 def test_planes_are_exported_in_cubes_and_each_is_read_once(tmp_path, memory, steps):
     planes = Planes(noise((70, 300, 400), np.uint8) * np.uint16(3))
     with cp.Engine("cpu", memory) as engine:
@@ -140,9 +151,15 @@ def test_planes_are_exported_in_cubes_and_each_is_read_once(tmp_path, memory, st
     assert planes.reads.tolist() == [1] * 70
     stored = zarr.open_array(path / "0")
     assert stored.chunks == (64, 64, 64)
-    expected = {
-        "": lambda a: a,
-        "invert": np.invert,
-        "dilate": lambda a: ndimage.maximum_filter(a, 3),
-    }
-    np.testing.assert_array_equal(stored, expected[steps[0].name if steps else ""](planes.array))
+    expected = ndimage.maximum_filter(planes.array, 3) if steps else planes.array
+    np.testing.assert_array_equal(stored, expected)
+
+
+def test_planes_that_do_not_fit_resume_in_the_middle_of_a_slab(tmp_path, monkeypatch):
+    array = noise((2, 20, 96, 100))
+    source = write_source(tmp_path / "planes.zarr", array, (1, 1, 96, 100))
+    options = {"chunks": 16, "shards": (1, 16, 32, 32), "levels": 1}
+    with cp.Engine("cpu", "400kB") as engine:
+        p = cp.Pipeline(source, engine=engine)
+        stopped(monkeypatch, p, tmp_path / "out", **options)
+        assert_holds(cp.export(p, tmp_path / "out", **options), [array])

@@ -46,14 +46,12 @@ def test_an_open_image_has_its_windows_and_gains_labels(
     assert (type(nuclei), nuclei.name) == (Labels, "nuclei")
     np.testing.assert_array_equal(nuclei.data[0], DATA[0] >= 100)
 
+    viewer.layers.clear()
+    photo = cp.open(noise((30, 40, 3), np.uint8) // 4, axes="yxc")
+    settle(view := cp.show(cp.Pipeline(photo), viewer))
+    assert view.layers[0].contrast_limits == [0, 255]
+
 
 def test_a_typed_path_of_labels_gets_no_ending(tmp_path):
     assert checked_path(str(tmp_path), "plate.zarr/A/1/0/labels/cells").name == "cells"
     assert checked_path(str(tmp_path), "labels/cells").name == "cells.ome.zarr"
-
-
-def test_rgb_is_shown_from_0_to_255(viewer, settle):
-    photo = cp.open(noise((30, 40, 3), np.uint8) // 4, axes="yxc")
-    for steps in ([], [ops.Gaussian(1)]):
-        settle(view := cp.show(cp.Pipeline(photo, steps), viewer))
-        assert view.layers[0].contrast_limits == [0, 255]

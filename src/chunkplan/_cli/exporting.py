@@ -28,7 +28,11 @@ _INTERRUPTED = 130
 def export(
     source: arguments.SourceOrRecipe,
     destination: Annotated[
-        str, typer.Argument(metavar="DESTINATION", help="result.ome.zarr or result.ome.tif.")
+        str,
+        typer.Argument(
+            metavar="DESTINATION",
+            help="result.ome.zarr, result.ome.tif or image.ome.zarr/labels/NAME.",
+        ),
     ],
     op: arguments.Ops = None,
     recipe: arguments.RecipeFile = None,

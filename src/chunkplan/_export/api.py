@@ -41,6 +41,8 @@ def export(
     path : str or path
         On disk. A name that ends in .tif or .tiff gives an OME-TIFF file. Any other gives an
         OME-Zarr folder, unless it promises another format. It appears only once it is finished.
+        ``image.ome.zarr/labels/NAME`` adds labels or a mask to that image, in its version and
+        with its levels.
     level : int, default 0
     box : slices or Box, optional
         In voxels of the level. By default all of it.

@@ -13,7 +13,7 @@ from chunkplan._export.feed import Feed
 from chunkplan._export.layout import Layout, restored
 from chunkplan._export.pooling import PooledSource, Pooling
 from chunkplan._export.rechecks import are_reproduced, is_close
-from chunkplan._export.store import array_metadata, store_at
+from chunkplan._export.store import array_metadata, store_at, stored_axes
 from chunkplan._export.stream import Round
 from chunkplan._export.values import TIFF
 from chunkplan._grid import ArrayInfo
@@ -43,10 +43,30 @@ def contents_in(record: dict[str, Any]) -> dict[str, Any]:
     return contents if isinstance(contents, dict) and contents.get("version") == _VERSION else {}
 
 
-def layout_in(contents: dict[str, Any], info: ArrayInfo, usual: Layout) -> Layout:
+def layout_in(folder: Path, contents: dict[str, Any], info: ArrayInfo, usual: Layout) -> Layout:
     if not contents:
-        return restored(info, usual.version, usual.choices(), has_checksums=False)
+        # 0.1.0 recorded none, and chose thinner chunks for a source of planes.
+        choices = [
+            each | _stored_sides(folder / str(number), info)
+            for number, each in enumerate(usual.choices())
+        ]
+        return restored(info, usual.version, choices, has_checksums=False)
     return restored(info, usual.version, contents["layout"], has_checksums=contents["checksums"])
+
+
+def _stored_sides(array: Path, info: ArrayInfo) -> dict[str, Any]:
+    """Empty if they cannot be read."""
+    try:
+        if (array / ".zarray").exists():
+            chunks = shards = json.loads((array / ".zarray").read_bytes())["chunks"]
+        else:
+            stored = json.loads((array / "zarr.json").read_bytes())
+            chunks = stored["codecs"][0]["configuration"]["chunk_shape"]
+            shards = stored["chunk_grid"]["configuration"]["chunk_shape"]
+        picks = list(map(stored_axes(info.axes).index, info.axes))
+        return {"chunks": [chunks[i] for i in picks], "shards": [shards[i] for i in picks]}
+    except (OSError, ValueError, LookupError, TypeError):
+        return {}
 
 
 def has_all_files(folder: Path, layout: Layout, contents: dict[str, Any]) -> bool:

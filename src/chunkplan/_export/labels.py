@@ -115,7 +115,7 @@ def register(path: Path) -> None:
         image = _image_at(folder)
         names = _names_in(image)
         file = path.parent / ("zarr.json" if image.version == 3 else ".zattrs")
-        content = OnDisk(path.parent).json(file.name) or {}
+        content: Any = OnDisk(path.parent).json(file.name) or {}
         attributes = content
         if image.version == 3:
             content = {"zarr_format": 3, "node_type": "group"} | content

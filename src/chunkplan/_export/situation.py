@@ -176,7 +176,7 @@ def _fault_in_finished(
     path: Path, earlier: dict[str, Any], info: ArrayInfo, now: Situation, is_thorough: bool
 ) -> str | None:
     contents = finished.contents_in(earlier)
-    layout = finished.layout_in(contents, info, now.layout)
+    layout = finished.layout_in(path, contents, info, now.layout)
     if not finished.has_all_files(path, layout, contents):
         return _DAMAGED if contents else "it is of an earlier release, and cannot be checked"
     if not is_thorough:
