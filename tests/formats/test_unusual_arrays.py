@@ -106,6 +106,24 @@ def in_tiff(**options):
     return write
 
 
+def in_turned_tiff(path, data):
+    return in_tiff(extratags=[(274, "H", 1, 3, False)])(path, data[:, ::-1, ::-1])
+
+
+def in_inverted_tiff(path, data):
+    with tifffile.TiffWriter(path) as tif:
+        for plane in data:
+            tif.write(plane == 0, photometric="miniswhite", metadata=None)
+    return path
+
+
+def in_ycbcr(path, data):
+    """Grey, so that red is the luma."""
+    samples = np.stack(np.broadcast_arrays(data, 128, 128), -1).astype("u1")
+    write = in_tiff(photometric="ycbcr", metadata={"axes": "ZYXS"})
+    return selected(cp.open(write(path, samples)), 0)
+
+
 def in_planes(path, data):
     """Every other file has the other byte order."""
     path.mkdir()
@@ -253,6 +271,9 @@ WRITERS = {
     "LIF": (in_lif, ("u2",)),
     "CZI": (in_czi, ("u1", "u2", "f4")),
     "bioio": (in_bioio, IN_JAVA),
+    "TIFF upside down": (in_turned_tiff, EVERY),
+    "TIFF with 0 as white": (in_inverted_tiff, ("b1",)),
+    "TIFF in YCbCr": (in_ycbcr, ("u1",)),
 }
 PAIRS = [
     (name, dtype)
