@@ -190,7 +190,8 @@ def test_colours_show_as_rgb(viewer, engine, settle):
     assert_shows_exact_values(view)
     view.overlay = False
     red, green, blue = screenshot(viewer)[300, 400]
-    assert red > 200
+    assert view.layers[0].contrast_limits == [0, 255]
+    assert red == pytest.approx(data[..., 0].mean(), abs=20)
     assert green == blue == 0
 
 
