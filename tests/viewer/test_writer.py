@@ -142,7 +142,7 @@ def test_a_tiff_is_saved_at_full_resolution_and_replaces_a_file_only_when_whole(
     chosen = str(other), "Chunkplan OME-TIFF"
     monkeypatch.setattr(QFileDialog, "getSaveFileName", lambda *_, **__: chosen)
     under_an_event_loop(lambda: viewer.window._qt_viewer._save_layers_dialog(selected=True))
-    until(lambda: len(notices) == 2)
+    until(lambda: f"Exported {other}" in notices)
     np.testing.assert_array_equal(tifffile.imread(other), array >= 100)
     notices.clear()
 
