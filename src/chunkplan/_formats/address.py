@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import string
 import unicodedata
 from pathlib import Path
-from typing import Final
 from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from chunkplan._errors import SourceError
@@ -22,7 +22,6 @@ _SCHEME = re.compile(r"([a-z][\w+.-]+)://", re.IGNORECASE)
 _FORMAT_HINT = re.compile(
     r"^(?:precomputed|zarr[23]?|n5)://|\|(?:zarr[23]?|n5|neuroglancer-precomputed):$"
 )
-_UNICODE_FORMS: Final = ("NFC", "NFD")
 _METADATA_FILE = re.compile(r"zarr\.json|\.z(array|attrs|group|metadata)|attributes\.json|info")
 
 
@@ -106,8 +105,8 @@ def _on_disk(path: Path) -> tuple[Place, str]:
     path = path.resolve() if ".." in path.parts else path
     for known in (path, *path.parents):
         # macOS and its network drives keep accents apart from their letters.
-        forms = () if str(known).isascii() else _UNICODE_FORMS
-        spellings = (known, *(Path(unicodedata.normalize(form, str(known))) for form in forms))
+        others = (Path(unicodedata.normalize(form, str(known))) for form in ("NFC", "NFD"))
+        spellings = itertools.chain([known], others)
         if (found := next(filter(_exists, spellings), None)) is not None:
             inner = "/".join(path.parts[len(known.parts) :])
             return (OnDisk(found) if inner or found.is_dir() else _holder(OnDisk(found))), inner
