@@ -56,7 +56,7 @@ def test_of_uncompressed_chunks_only_the_plane_is_held(path, engine):
     data = noise((5, 100, 150), np.uint16)
     write(path, "a", data, chunks=(4, 64, 64))
     p = cp.Pipeline(path, engine=engine)
-    np.testing.assert_array_equal(p.request(0, 3).result(), data[3:4])
+    np.testing.assert_array_equal(p.read(0, 3), data[3:4])
     assert engine.stats().held_bytes == data[3].nbytes
 
 

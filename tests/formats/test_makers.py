@@ -332,13 +332,3 @@ def test_an_installed_bioio_reader_is_the_last_resort(tmp_path, monkeypatch, rea
         cp.open(path.rename(tmp_path / "a.other"))
 
 
-def test_uncompressed_voxels_are_held_only_for_ops_and_requests(tmp_path, engine):
-    pipeline = cp.Pipeline(write_mrc(tmp_path / "a.mrc"), engine=engine)
-    pipeline.read(0, np.s_[1:3, 5:9])[...] = 0
-    assert engine.stats().held_bytes == 0
-    equal(pipeline.request().result(), STACK)
-    assert engine.stats().held_bytes >= STACK.nbytes
-    equal(pipeline.read(), STACK)
-    engine.close()
-    with pytest.raises(cp.ChunkplanError, match="closed"):
-        pipeline.read()

@@ -67,12 +67,6 @@ def check_sources(stage: Stage, box: Box, *, asks_servers: bool) -> None:
             each.work.check(spans.get(each) or each.covering(whole(each.grid.shape)), asks_servers)
 
 
-def read_directly(stage: Stage, box: Box) -> NDArray[Any]:
-    """A box of a source's stage, on this thread. Nothing of it is held."""
-    assert isinstance(stage.work, _SourceWork)
-    return stage.work.read_directly(box)
-
-
 class _SourceWork(Work):
     def __init__(
         self, source: Source, key: str, level: Level, grid: ChunkGrid, resources: Resources
@@ -138,14 +132,6 @@ class _SourceWork(Work):
             return self._read_version(batch.spans, self._version)
         finally:
             batch.report.input_seconds = time.perf_counter() - start
-
-    def read_directly(self, box: Box) -> NDArray[Any]:
-        version = self._version or Version()
-        with version.guarding(), collecting(version) as evidence:
-            (array,) = self._read([box], np.empty)
-            for check in evidence.files.values():
-                check()
-        return np.require(array, self._dtype, ["C", "W"])
 
     def check(self, span: Box, asks_servers: bool) -> None:
         if self._version is None:

@@ -12,14 +12,13 @@ from numpy.typing import NDArray
 
 from chunkplan._devices import Padding
 from chunkplan._errors import Changed, ChunkError, InputError
-from chunkplan._formats.voxels import COPIED
 from chunkplan._graph.explain import Explanation, explain
-from chunkplan._graph.node import Node, Settings, SourceNode
+from chunkplan._graph.node import Node, Settings
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_checks import check_is_op
 from chunkplan._graph.plan import Plan, plan_read
 from chunkplan._graph.source import Source, checked_level
-from chunkplan._graph.source_stage import check_sources, read_directly
+from chunkplan._graph.source_stage import check_sources
 from chunkplan._graph.stage import Stage
 from chunkplan._graph.tiling import tile_for
 from chunkplan._grid import ArrayInfo, Box, BoxLike, as_box
@@ -137,15 +136,14 @@ class Pipeline:
         Returns
         -------
         numpy.ndarray
-            Of the box's shape. It is the caller's own, and outside the engine's budget. With
-            no ops, up to 64 MiB of an uncompressed file is read straight into it, and is not held.
+            Of the box's shape. It is the caller's own, and outside the engine's budget.
 
         Raises
         ------
         ChunkplanError
             If a chunk fails. The others are finished first, so another try computes only that.
         """
-        return self._on_one_version(lambda now: now._read(level, box))
+        return self._on_one_version(lambda now: now._request(level, box, asks_servers=True)._wait())
 
     def reduce(
         self,
@@ -332,25 +330,6 @@ class Pipeline:
             if now._node.ended is None:
                 raise
         return read(self._latest())
-
-    def _read(self, level: int, box: BoxLike) -> NDArray[Any]:
-        stage, region = self._stage_for(level, box)
-        if self._is_plain_copy(stage, region):
-            return read_directly(stage, region)
-        return self._request(level, region, asks_servers=True)._wait()
-
-    def _is_plain_copy(self, stage: Stage, box: Box) -> bool:
-        """Uncompressed voxels, which the system caches. To hold them too takes twice as long."""
-        node = self._node
-        driver = self._engine._driver
-        if not isinstance(node, SourceNode) or stage.level >= node.source.num_levels:
-            return False
-        if node.source._pace != COPIED or driver.is_closed:
-            return False
-        if not 0 < box.size * stage.dtype.itemsize <= COPIED.region_bytes:
-            return False
-        with driver.inspect() as state:
-            return not state.cache.overlapping(stage.key, stage.covering(box))
 
     def _request(self, level: int, box: BoxLike, *, asks_servers: bool = False) -> Request:
         """It fails if a source is no longer the version that was opened."""

@@ -91,10 +91,10 @@ def test_another_image_of_the_same_file_follows(load, old, mask, new, plane):
 
 def test_the_labels_of_an_image_follow_it(load, server):
     cp.export(cp.Pipeline(NEW[0]), "new.zarr")
-    cp.export(cp.Pipeline(NEW[1]), "new.zarr/labels/cells")
+    cp.export(cp.Pipeline(NEW[1].astype(np.uint16)), "new.zarr/labels/cells")
     for new in ("new.zarr", f"{server.url}/new.zarr?key=1"):
         loaded = load("source: old.zarr\nops: [subtract: old.zarr/labels/cells]", new)
-        np.testing.assert_array_equal(loaded.read(), NEW[0] - NEW[1])
+        np.testing.assert_array_equal(loaded.read(), NEW[0] - NEW[1].astype(np.uint16))
 
 
 def test_what_was_said_of_the_old_file_only_fills_gaps(load):
