@@ -330,5 +330,3 @@ def test_an_installed_bioio_reader_is_the_last_resort(tmp_path, monkeypatch, rea
     assert names(path / "1") == ["DAPI", "GFP"]
     with pytest.raises(cp.ChunkplanError, match="it is not zarr"):
         cp.open(path.rename(tmp_path / "a.other"))
-
-
