@@ -238,10 +238,37 @@ def test_outside_a_zarr_labels_is_a_folder_like_any_other(nuclei, image, tmp_pat
     assert list(path.parent.iterdir()) == [path]
 
 
-def test_the_command_adds_them_and_warns_of_a_consolidated_list(run, tmp_path):
+@VERSIONS
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_consolidated_metadata_gains_the_labels_and_the_source_stays_the_same(
+    nuclei, tmp_path, version
+):
+    root = tmp_path / "all.zarr"
+    write_group(root, version, {})
+    image = write_ome(root / "0", version)
+    for group in (image, root):
+        zarr.consolidate_metadata(group)
+    pipeline = nuclei(image)
+    paths = [tmp_path / "beside.zarr", image / "labels/a", image / "labels/b"]
+    for path in paths:
+        cp.export(pipeline, path)
+    np.testing.assert_array_equal(in_napari_ome_zarr(image)[-1].data[0], MASK)
+    written = files_in(tmp_path)
+    for path in paths:
+        cp.export(nuclei(image), path)
+    assert files_in(tmp_path) == written
+    np.testing.assert_array_equal(pipeline.read(), MASK)
+
+    zarr.consolidate_metadata(image / "labels")
+    ids = DATA[0].astype("uint32")
+    cp.export(cp.Pipeline(cp.open(ids, kind="label")), image / "labels/a", overwrite=True)
+    for group, name in ((root, "0/labels/a/0"), (image, "labels/a/0"), (image / "labels", "a/0")):
+        np.testing.assert_array_equal(zarr.open_consolidated(group, mode="r")[name], ids)
+
+
+def test_the_command_adds_them(run, tmp_path):
     image = write_ome(tmp_path / "image.ome.zarr", "0.4")
-    zarr.consolidate_metadata(image)
     steps = ("--op", "select_channel:channel=0", "--op", f"threshold:low={LOW}")
-    status, printed, _ = run("export", str(image), f"{image}/labels/a/", *steps, "--device", "cpu")
-    assert (status, "consolidated metadata" in printed) == (0, True)
+    status, *_ = run("export", str(image), f"{image}/labels/a/", *steps, "--device", "cpu")
+    assert status == 0
     np.testing.assert_array_equal(cp.Pipeline(cp.open(image)._labels[0].target).read(), MASK)

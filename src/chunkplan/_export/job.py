@@ -138,7 +138,6 @@ class Export:
             row = "Result", "This same export is there, finished."
             return Outline(workspace.destination, (row,), (), is_resumed=False, is_done=True)
         feed, layout, warnings = situation.feed, situation.layout, list(situation.warnings)
-        warnings += labels.warnings_for(workspace.destination)
         plan = feed.plan()
         done_share = 0.0
         if situation.resumed is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import threading
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from chunkplan._files import names_tiff, replace_file
 from chunkplan._formats.overrides import Overrides
 from chunkplan._formats.place import OnDisk
 from chunkplan._formats.zarr import ome
-from chunkplan._formats.zarr.node import Node, node_at
+from chunkplan._formats.zarr.node import FILES, Node, node_at
 from chunkplan._grid import ArrayInfo, Box, as_box
 from chunkplan._grid.box import whole
 from chunkplan._pipeline.pipeline import Pipeline
@@ -26,6 +27,7 @@ from chunkplan._wording import count_text, shape_text
 
 FOLDER = "labels"
 _VERSIONS = {2: "0.4", 3: "0.5"}
+_log = logging.getLogger("chunkplan")
 _registering = threading.Lock()
 
 
@@ -90,23 +92,6 @@ def fitted(pipeline: Pipeline, options: Options, path: Path) -> tuple[Pipeline, 
     )
 
 
-def warnings_for(path: Path) -> list[str]:
-    """To bring such a list up to date would be to change the image."""
-    if (image := image_of(path)) is None:
-        return []
-    for folder in filter(is_group, (image, *image.parents)):
-        place = OnDisk(folder)
-        with suppress(SourceError):
-            if place.json(".zmetadata") or (place.json("zarr.json") or {}).get(
-                "consolidated_metadata"
-            ):
-                return [
-                    f"{folder.name} has consolidated metadata. Readers that go by it will see new "
-                    "labels only after zarr.consolidate_metadata has been run on it again."
-                ]
-    return []
-
-
 def register(path: Path) -> None:
     """Add finished labels to their image's list, if they have an image and are not on it."""
     if (folder := image_of(path)) is None:
@@ -119,14 +104,59 @@ def register(path: Path) -> None:
         attributes = content
         if image.version == 3:
             content = {"zarr_format": 3, "node_type": "group"} | content
-            # It would hide the new labels.
-            content.pop("consolidated_metadata", None)
             attributes = content.setdefault("attributes", {}).setdefault("ome", {"version": "0.5"})
         if path.name not in attributes.get(FOLDER, ()):
             attributes[FOLDER] = list(dict.fromkeys([*names, path.name]))
             replace_file(file, json.dumps(content, indent=2).encode())
         if image.version == 2 and not (path.parent / ".zgroup").exists():
             replace_file(path.parent / ".zgroup", json.dumps({"zarr_format": 2}).encode())
+    for group in filter(is_group, path.parents):
+        try:
+            with _registering, _locked(group):
+                _consolidate(group, path.parent, image.version)
+        except (OSError, SourceError) as error:
+            _log.warning(
+                "the labels are written, but not in the consolidated metadata of %s, so readers "
+                "that go by it will miss them: %s",
+                group,
+                error,
+            )
+
+
+def _consolidate(group: Path, labels: Path, version: int) -> None:
+    """Bring a group's copy of the labels' metadata up to date. zarr-python reads nothing else."""
+    file = group / ("zarr.json" if version == 3 else ".zmetadata")
+    content = OnDisk(group).json(file.name) or {}
+    holder = (content.get("consolidated_metadata") or {}) if version == 3 else content
+    if not isinstance(earlier := holder.get("metadata"), dict):
+        return
+
+    def key_of(path: Path) -> str:
+        return (path.parent if version == 3 else path).relative_to(group).as_posix()
+
+    image = labels.parent
+    if group not in (labels, image) and key_of(image / ".zgroup") not in earlier:
+        return
+    entries = {
+        key: each for key, each in earlier.items() if not (group / key).is_relative_to(labels)
+    }
+    for each in _metadata_files(labels, version):
+        entries[key_of(each)] = OnDisk(each.parent).json(each.name)
+    entries.pop(".", None)
+    if entries != earlier:
+        # zarr-python needs the members of a group to be next to each other.
+        keys = sorted(entries, key=lambda key: (key.count("/"), key.split("/")))
+        holder["metadata"] = {key: entries[key] for key in keys}
+        replace_file(file, json.dumps(content, indent=2).encode())
+
+
+def _metadata_files(folder: Path, version: int) -> Iterator[Path]:
+    if (node := node_at(OnDisk(folder), version)) is None:
+        return
+    names = FILES[:1] if version == 3 else FILES[1:]
+    yield from filter(Path.is_file, map(folder.joinpath, names))
+    for name in node.place.folders() if node.array is None else ():
+        yield from _metadata_files(folder / name, version)
 
 
 def _image_at(folder: Path) -> Node:

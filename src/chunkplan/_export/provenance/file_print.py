@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import itertools
+import json
 import os
 import re
 import stat
@@ -58,8 +59,20 @@ class FilePrinter:
             if not path.exists():
                 with contextlib.suppress(OSError):
                     walk.changed_ns = _changed_ns(path.parent.stat())
-            self._stamps[path] = _Stamp([str(path), f"{walk.total:x}"], walk.changed_ns)
+            form = [str(path), _consolidated_form(path) or f"{walk.total:x}"]
+            self._stamps[path] = _Stamp(form, walk.changed_ns)
         return self._stamps[path]
+
+
+def _consolidated_form(path: Path) -> str | None:
+    """A group that lists its members is written again when it gains labels, and is no other."""
+    if path.name != "zarr.json":
+        return None
+    with contextlib.suppress(OSError, ValueError):
+        content = json.loads(path.read_bytes())
+        if isinstance(content, dict) and content.pop("consolidated_metadata", None):
+            return hashed(json.dumps(content, sort_keys=True))
+    return None
 
 
 class _Walk:
