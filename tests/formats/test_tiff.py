@@ -485,3 +485,13 @@ def test_a_long_ome_tiff_s_levels_and_order(path, read):
     np.testing.assert_array_equal(read(path, 1), planes[:, ::2, ::2] + 1)
     ome_with(path, planes, 20, [(page, 19 - page) for page in range(20)])
     np.testing.assert_array_equal(read(path), planes[::-1])
+
+
+@pytest.mark.parametrize("bigtiff", [False, True])
+def test_an_ome_tiff_cut_in_its_xml_is_not_opened_with_other_axes(tmp_path, bigtiff):
+    path = tmp_path / "a.ome.tif"
+    voxels = np.ones((2, 5, 8, 9), np.uint8)
+    tifffile.imwrite(path, voxels, bigtiff=bigtiff, metadata={"axes": "TZYX"})
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(cp.ChunkplanError, match=r"a\.ome\.tif: it is cut short"):
+        cp.open(path)

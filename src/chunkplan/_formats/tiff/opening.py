@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ from chunkplan._formats.tiff.runs import run_in
 
 # Past this, ScanImage's own offsets overflow.
 _MAX_CLASSIC_BYTES = 2**31
+_DESCRIPTION_TAG = 270
 
 
 @contextmanager
@@ -27,6 +29,7 @@ def opened(path: Path, *, alone: bool = False) -> Iterator[tuple[Any, Element | 
     with tifffile.TiffFile(path, **options) as tif:
         if not tif.pages:
             raise SourceError("it has no pages, or is cut short")
+        _check_description(tif)
         limits.check_size(len(tif.pages.first.description), "its description")
         ome = _ome_xml(tif.ome_metadata) if tif.is_ome else None
         link = None if ome is None else ome.find("BinaryOnly")
@@ -52,6 +55,19 @@ def opened(path: Path, *, alone: bool = False) -> Iterator[tuple[Any, Element | 
             return
     with tifffile.TiffFile(path, **options) as tif:
         yield tif, ome
+
+
+def _check_description(tif: Any) -> None:
+    """OME-XML often comes last. If it is cut, tifffile goes on without its axes and sizes."""
+    handle = tif.filehandle
+    tiff = tif.tiff
+    handle.seek(tif.pages.first.offset)
+    (count,) = struct.unpack(tiff.tagnoformat, handle.read(tiff.tagnosize))
+    tags = struct.iter_unpack(tiff.tagheaderformat, handle.read(count * tiff.tagsize))
+    for code, _, size, value in tags:
+        (offset,) = struct.unpack(tiff.offsetformat, value)
+        if code == _DESCRIPTION_TAG and size > len(value) and offset + size > handle.size:
+            raise SourceError("it is cut short: the file ends before its description does")
 
 
 def files_with(path: Path) -> set[Path]:
