@@ -495,3 +495,12 @@ def test_an_ome_tiff_cut_in_its_xml_is_not_opened_with_other_axes(tmp_path, bigt
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(cp.ChunkplanError, match=r"a\.ome\.tif: it is cut short"):
         cp.open(path)
+
+
+@pytest.mark.parametrize("kept", [6, 9, 40])
+def test_a_tiff_cut_in_its_header_says_so(tmp_path, kept):
+    path = tmp_path / "a.tif"
+    tifffile.imwrite(path, np.ones((8, 9), np.uint8))
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(cp.ChunkplanError, match=r"a\.tif: .*cut short"):
+        cp.open(path)

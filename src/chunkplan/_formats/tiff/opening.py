@@ -24,6 +24,15 @@ _DESCRIPTION_TAG = 270
 @contextmanager
 def opened(path: Path, *, alone: bool = False) -> Iterator[tuple[Any, Element | None]]:
     """With its OME-XML, which may be in a companion file."""
+    try:
+        with _opened(path, alone) as found:
+            yield found
+    except (struct.error, tifffile.TiffFileError) as error:
+        raise SourceError(f"it is cut short or corrupt: {error}") from error
+
+
+@contextmanager
+def _opened(path: Path, alone: bool) -> Iterator[tuple[Any, Element | None]]:
     # Gel scanners' series would have values other than their pages'.
     options: dict[str, Any] = {"is_mdgel": False, "is_scanimage": False}
     with tifffile.TiffFile(path, **options) as tif:
