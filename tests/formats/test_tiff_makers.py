@@ -300,3 +300,11 @@ def test_ndtiff_s_channels_are_in_the_order_of_its_index(tmp_path, read):
     assert scale(tmp_path) == ((1.5, 1, 0.5, 0.5), ("um", None, "um", "um"))
     assert source.channels == (("GFP", "#00ff00"), ("DAPI", "#0000ff"))
     assert read(source)[..., 0, 0].tolist() == [[0, 1], [2, 3], [4, 5]]
+
+
+@pytest.mark.parametrize(("size", "more"), [(0.5, ""), (0, ""), (0.5, "\nResliced")])
+def test_what_fiji_saved_overrules_the_micro_manager_text_that_it_kept(path, size, more):
+    info = json.dumps({"PixelSizeUm": size, "Summary": {"z-step_um": 1.5}}) + more
+    metadata = {"axes": "ZYX", "unit": "um", "spacing": 3, "Info": info}
+    tifffile.imwrite(path, np.stack([PLANE] * 2), imagej=True, resolution=(4, 4), metadata=metadata)
+    assert scale(path) == ((3, 0.25, 0.25), ("um",) * 3)

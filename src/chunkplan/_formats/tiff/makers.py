@@ -76,11 +76,13 @@ def _plane(height: Any, width: Any, unit: Any, to_unit: str | None = None) -> di
 
 def _micro_manager(tif: Any, series: Any) -> Facts | None:
     """Its stacks, NDTiff, and its separate image files."""
-    info = (tif.imagej_metadata or {}).get("Info", "")
+    imagej = tif.imagej_metadata or {}
+    info = imagej.get("Info", "")
     if tif.is_micromanager:
         plane = tif.pages.first.tags.valueof("MicroManagerMetadata") or {}
     elif info.startswith("{") and '"PixelSizeUm"' in info:
-        plane = json.loads(info)
+        # Fiji may have added lines of its own.
+        plane, _ = json.JSONDecoder().raw_decode(info)
     else:
         return None
     settings = tif.micromanager_metadata or {}
@@ -93,6 +95,13 @@ def _micro_manager(tif: Any, series: Any) -> Facts | None:
         "CustomIntervals_ms"
     ):
         calibration["t"] = Axis(interval / 1000, 0.0, "s")
+    if not tif.is_micromanager:
+        # Fiji keeps this text as it was when an image is resized, resliced or calibrated anew.
+        per_cm = tif.pages.first.tags.valueof("ResolutionUnit") == tifffile.RESUNIT.CENTIMETER
+        stated = "yx" * ("unit" in imagej and not per_cm)
+        stated += "z" * ("spacing" in imagej or bool(stated and "slices" in imagej))
+        stated += "t" * ("finterval" in imagej)
+        calibration = {k: axis for k, axis in calibration.items() if k not in stated}
     names = _listed(summary.get("ChNames"))
     colours = dict(zip(names, map(_packed, _listed(summary.get("ChColors"))), strict=False))
     colours |= _display_colours(settings.get("DisplaySettings"))
