@@ -308,3 +308,9 @@ def test_what_fiji_saved_overrules_the_micro_manager_text_that_it_kept(path, siz
     metadata = {"axes": "ZYX", "unit": "um", "spacing": 3, "Info": info}
     tifffile.imwrite(path, np.stack([PLANE] * 2), imagej=True, resolution=(4, 4), metadata=metadata)
     assert scale(path) == ((3, 0.25, 0.25), ("um",) * 3)
+
+
+def test_a_z_step_with_no_unit_is_not_in_centimetres(path):
+    options = MISLEADING | {"metadata": {"axes": "ZYX", "spacing": 3}}
+    tifffile.imwrite(path, np.stack([PLANE] * 2), imagej=True, **options)
+    assert scale(path) == ((3, 2, 2), (None, "um", "um"))

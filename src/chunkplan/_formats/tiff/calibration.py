@@ -40,7 +40,7 @@ def calibration_of(tif: Any, keyframe: Any, pixels: Element | None, own: Facts) 
 
 
 def in_micrometres(calibration: Mapping[str, Axis]) -> dict[str, Axis]:
-    """For a stack with no z step, which counts as 1 of the other axes' unit."""
+    """For a stack whose z has no unit, and so counts in that of the other axes."""
     return {
         letter: length(axis.size, axis.unit, "um")._replace(
             offset=length(axis.offset, axis.unit, "um").size

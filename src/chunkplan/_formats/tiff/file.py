@@ -67,7 +67,8 @@ class TiffImage(NamedTuple):
     def as_source(self, name: str, notes: Sequence[str] = ()) -> StoredSource:
         image = self.unfolded()
         calibration = image.calibration
-        if "z" in image.axes and not calibration.get("z", Axis(0)).size:
+        depth = calibration.get("z", Axis(0))
+        if "z" in image.axes and not (depth.size and depth.unit):
             calibration = in_micrometres(calibration)
         finest = described(image.arrays[0], image.axes, calibration)
         finest = replace(finest, kind=image.kind or finest.kind)
