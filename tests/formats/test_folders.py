@@ -292,3 +292,8 @@ def test_a_recipe_of_the_first_release_opens_as_it_did(tmp_path, engine, stems, 
     assert p.read()[..., 0, 0].tolist() == expected
     p.save(tmp_path / "b.yaml")
     assert cp.Pipeline.load(tmp_path / "b.yaml", engine=engine).info() == p.info()
+
+
+def test_planes_that_count_past_a_plate_s_columns_are_no_wells(tmp_path, corners):
+    write(tmp_path, {f"brain_A{z:02}.tif": z for z in range(1, 27)})
+    assert corners(tmp_path) == list(range(1, 27))

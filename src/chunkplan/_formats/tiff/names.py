@@ -113,9 +113,10 @@ def _has_wells(names: Sequence[str]) -> bool:
     rows = {well[1] for well in wells}
     is_sampled = min(well[2] for well in wells) > "01"
     said = re.search(r"(?i)plate|well|(?<![a-z])(w|ch|channel)\d", wells[0].string)
-    # A count from C00 is of channels, however far it goes.
-    from_zero = any(f"{wells[0][1]}00" in name for name in names)
-    return not from_zero and bool(len(rows) > 1 or rows - _DOUBTFUL_ROWS or is_sampled or said)
+    # A count from C00 is of channels, and one that goes on past A24 is of planes.
+    ends = ("00", "25") if len(rows) == 1 else ("00",)
+    is_count = any(wells[0][1] + end in name for name in names for end in ends)
+    return not is_count and bool(len(rows) > 1 or rows - _DOUBTFUL_ROWS or is_sampled or said)
 
 
 class _Dyes:
