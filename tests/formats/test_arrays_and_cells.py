@@ -136,3 +136,8 @@ def test_arrays_of_one_shape_are_a_stack(engine, shape, axes):
     np.testing.assert_array_equal(p.read(0, np.s_[1:4, 2:3]), data[1:4, 2:3], strict=True)
     parts[2][:] = data[2] = 9
     np.testing.assert_array_equal(p.read(), data)
+
+
+def test_a_pyramid_whose_last_axis_shrinks_is_not_rgb():
+    volume = np.zeros((40, 40, 4), np.uint8)
+    assert cp.open([volume, volume[::2, ::2, ::2]]).info().axes == tuple("zyx")

@@ -79,6 +79,8 @@ class ArraySource(Source):
                 f"a {what} has one dtype, not {list(dict.fromkeys(map(str, dtypes)))}"
             )
         may_be_rgb = not any(names) and overrides.axes is None and overrides.kind in (None, "image")
+        # Colours are as many at every level.
+        may_be_rgb &= len({shape[-1:] for shape in shapes}) == 1
         is_rgb = may_be_rgb and colour_axes(shapes[0], dtypes[0]) is not None
         if self._is_stack:
             names = ["", *names]
