@@ -297,3 +297,13 @@ def test_a_recipe_of_the_first_release_opens_as_it_did(tmp_path, engine, stems, 
 def test_planes_that_count_past_a_plate_s_columns_are_no_wells(tmp_path, corners):
     write(tmp_path, {f"brain_A{z:02}.tif": z for z in range(1, 27)})
     assert corners(tmp_path) == list(range(1, 27))
+
+
+@pytest.mark.parametrize("cut", [1, 2])
+def test_the_cut_file_of_a_split_recording_is_named(tmp_path, cut):
+    for number, frames in enumerate([6, 6, 5], 1):
+        tifffile.imwrite(tmp_path / f"rec_{number}.tif", np.ones((frames, 20, 20), np.uint8))
+    path = tmp_path / f"rec_{cut}.tif"
+    path.write_bytes(path.read_bytes()[:1000])
+    with pytest.raises(cp.ChunkplanError, match=rf"rec_{cut}\.tif.* cut short"):
+        cp.open(tmp_path)

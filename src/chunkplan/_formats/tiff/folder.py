@@ -241,6 +241,14 @@ class _Planes:
         return source
 
     def _pages_in(self, path: Path) -> TiffImage:
+        try:
+            return self._read(path)
+        except SeveralImages:
+            raise
+        except Exception as error:  # tifffile has errors of many types.
+            raise SourceError(f"{path} is not readable: {describe(error)}") from error
+
+    def _read(self, path: Path) -> TiffImage:
         status = path.stat()
         return self._kept(path, (status.st_size, status.st_mtime_ns))
 
@@ -276,7 +284,7 @@ class _Planes:
                     f"there is no file {files.pattern} for {', '.join(map(str, numbers))}"
                 )
             try:
-                image = self._pages_in(path)
+                image = self._read(path)
                 return image if is_flat else image.unfolded(), path
             except Exception as error:
                 raise ChunkError(f"{path} is not readable: {describe(error)}") from error
