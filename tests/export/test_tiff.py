@@ -1,10 +1,12 @@
 """OME-TIFF exports, read back by tifffile and checked against OME's schema."""
 
 import functools
+import json
 import signal
 from importlib.util import find_spec
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 import tifffile
@@ -139,6 +141,15 @@ def test_colour_is_interleaved(engine, out, samples):
         assert (tif.series[0].axes, tif.pages.first.photometric.name) == ("TYXS", "RGB")
     again = cp.export(cp.Pipeline(out, engine=engine), out.with_name("AGAIN.TIFF"), **LAYOUT)
     assert_holds(again, array, (1, 2, 2, 1))
+
+
+def test_classes_that_are_stored_last_are_no_colours(engine, tmp_path, out):
+    array = noise((35, 50, 4), np.uint8)
+    with h5py.File(tmp_path / "probabilities.h5", "w") as file:
+        tags = json.dumps({"axes": [{"key": key} for key in "yxc"]})
+        file.create_dataset("exported_data", data=array).attrs["axistags"] = tags
+    cp.export(cp.Pipeline(tmp_path / "probabilities.h5", engine=engine), out)
+    np.testing.assert_array_equal(tifffile.imread(out), np.moveaxis(array, -1, 0))
 
 
 def test_masks_and_labels_keep_their_kind_and_are_sampled(engine, source, out):

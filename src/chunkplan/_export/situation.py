@@ -92,7 +92,7 @@ def assess(
     key = record.key_of(pipeline, print_, options, box)
     is_tiff = options.version == TIFF
     if is_tiff:
-        options = tiff.with_tiles(options, info, record.channels_of(pipeline, box))
+        options = tiff.with_tiles(options, info, record.channels_of(pipeline, box), pipeline._root)
     feed, runner = start(pipeline)
     layout = chosen(info, options, feed.stage.grid.chunks, feed.driver.budget_bytes)
     fresh = Situation(feed, runner, print_, key, layout, None, ())

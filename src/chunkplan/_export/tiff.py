@@ -26,8 +26,9 @@ from chunkplan._formats.tiff import exported
 from chunkplan._graph.limits import checked_sides
 from chunkplan._graph.node import SourceNode
 from chunkplan._graph.sizes import length_ratio, short_unit
-from chunkplan._graph.source import Channel, Selection
+from chunkplan._graph.source import Channel, Selection, Source
 from chunkplan._grid import ArrayInfo, Shape
+from chunkplan._pipeline.display import is_colour, is_rgb
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._secrets import redacted
 
@@ -67,7 +68,9 @@ def check_is_no_plane(file: Path, pipeline: Pipeline) -> None:
                 )
 
 
-def with_tiles(options: Options, info: ArrayInfo, channels: Sequence[Channel]) -> Options:
+def with_tiles(
+    options: Options, info: ArrayInfo, channels: Sequence[Channel], source: Source
+) -> Options:
     """With the chunks that are TIFF's tiles. It refuses what OME-TIFF cannot hold."""
     if info.dtype.kind == "c" or info.dtype.name in ("int64", "uint64"):
         raise InputError(
@@ -79,7 +82,7 @@ def with_tiles(options: Options, info: ArrayInfo, channels: Sequence[Channel]) -
             f"an OME-TIFF has at most {_MAX_SIZE:,} planes, rows or columns; export a box, or as "
             ".ome.zarr"
         )
-    samples = _samples(info, channels)
+    samples = _samples(info, channels, source)
     given = _TILE_SIDE if options.chunks is None else options.chunks
     sides = checked_sides(given, info.axes, "chunks")
     if isinstance(given, numbers.Integral):
@@ -101,16 +104,17 @@ def _with(sides: Shape, axes: tuple[str, ...], **changes: int) -> Shape:
     return tuple(map(changes.get, axes, sides))
 
 
-def _samples(info: ArrayInfo, channels: Sequence[Channel]) -> int:
+def _samples(info: ArrayInfo, channels: Sequence[Channel], source: Source) -> int:
     """Of a pixel: 3 or 4 for RGB. Three dyes or classes have names, or are not bytes."""
     (count,) = along(info.shape, info.axes, "c")
     if count not in (3, 4) or info.kind != "image" or info.dtype.name not in ("uint8", "uint16"):
         return 1
     if channels:
-        is_rgb = [each.name for each in channels] == [each.name for each in RGB[:count]]
+        has_colour = [each.name for each in channels] == [each.name for each in RGB[:count]]
     else:
-        is_rgb = info.dtype.name == "uint8" and len(info.axes) > 2 and info.axes[-1] == "c"
-    return int(count) if is_rgb else 1
+        are_classes = is_rgb(source.info()) and not is_colour(source)
+        has_colour = info.dtype.name == "uint8" and is_rgb(info) and not are_classes
+    return int(count) if has_colour else 1
 
 
 def assemble(
@@ -142,17 +146,17 @@ def assemble(
             with tifffile.TiffWriter(stream, bigtiff=True, byteorder="<", ome=False) as tif:
                 for number, level in enumerate(layout.levels):
                     codec = Codec(level.info)
-                    is_rgb = codec.samples > 1
+                    has_colour = codec.samples > 1
                     planes = math.prod(along(finest.shape, finest.axes, "tcz")) // codec.samples
-                    plane = along(level.info.shape, finest.axes, "yxc" if is_rgb else "yx")
+                    plane = along(level.info.shape, finest.axes, "yxc" if has_colour else "yx")
                     tiles = _in_page_order(folder, layout, number, on_copied)
                     with contextlib.closing(tiles):
                         tif.write(
                             tiles,
                             shape=(planes, *plane),
                             dtype=codec.dtype,
-                            photometric="rgb" if is_rgb else "minisblack",
-                            planarconfig="contig" if is_rgb else None,
+                            photometric="rgb" if has_colour else "minisblack",
+                            planarconfig="contig" if has_colour else None,
                             tile=codec.tile,
                             compression="adobe_deflate",
                             predictor=codec.has_predictor,
