@@ -152,6 +152,13 @@ def test_classes_that_are_stored_last_are_no_colours(engine, tmp_path, out):
     np.testing.assert_array_equal(tifffile.imread(out), np.moveaxis(array, -1, 0))
 
 
+def test_a_black_channel_gets_no_colour(engine, tmp_path, out):
+    metadata = {"axes": "YX", "Channel": {"Name": "phase", "Color": 255}}
+    tifffile.imwrite(tmp_path / "in.ome.tif", noise((35, 50)), metadata=metadata)
+    cp.export(cp.Pipeline(tmp_path / "in.ome.tif", engine=engine), out)
+    assert {"Name", "Color"} & set(pixels_of(out)["Channel"]) == {"Name"}
+
+
 def test_masks_and_labels_keep_their_kind_and_are_sampled(engine, source, out):
     p = cp.Pipeline(source, [ops.Threshold(100)], engine=engine)
     assert cp.open(cp.export(p, out, **LAYOUT)).info().kind == "mask"

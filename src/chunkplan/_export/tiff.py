@@ -223,7 +223,8 @@ def _ome_xml(info: ArrayInfo, name: str, channels: Sequence[Channel]) -> bytes:
         element.set("SamplesPerPixel", str(codec.samples))
         if channel.name:
             element.set("Name", _NOT_XML.sub("", channel.name))
-        if channel.color:
+        # In black, a channel could not be seen.
+        if channel.color and channel.color != "#000000":
             rgba = bytes.fromhex(f"{channel.color[1:]}ff")
             element.set("Color", str(int.from_bytes(rgba, "big", signed=True)))
     SubElement(pixels, "TiffData", IFD="0", PlaneCount=str(sizes["T"] * count * sizes["Z"]))
