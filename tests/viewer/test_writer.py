@@ -147,6 +147,15 @@ def test_a_tiff_is_saved_at_full_resolution_and_replaces_a_file_only_when_whole(
     notices.clear()
 
 
+def test_labels_of_64_bits_are_saved_as_tiff_if_their_ids_fit(tmp_path):
+    ids = np.array([[0, 2**31 - 1], [2**24 + 1, 7]], "int64")
+    (path,) = Labels(ids, scale=(2, 3)).save(tmp_path / "ids.ome.tif", plugin="napari-chunkplan")
+    np.testing.assert_array_equal(tifffile.imread(path), ids.astype("int32"), strict=True)
+    assert (cp.open(path).info().kind, cp.open(path).info().voxel_size) == ("label", (2, 3))
+    with pytest.raises(cp.ChunkplanError, match="no OME-TIFF of int64"):
+        Labels(ids + 1).save(path, plugin="napari-chunkplan")
+
+
 def test_a_result_is_saved_with_its_corrected_calibration(viewer, engine, tmp_path):
     source = cp.open(noise((2, 4, 30, 40)), axes="czyx", voxel_size=0.1, units="um")
     view = cp.show(p := cp.Pipeline(source, [ops.Gaussian("0.1 um")], engine=engine), viewer)

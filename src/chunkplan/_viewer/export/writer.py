@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import napari
+import numpy as np
 from napari.layers import Image, Labels
 from qtpy.QtCore import QCoreApplication, QEventLoop, QThread
 
+from chunkplan import ops
 from chunkplan._errors import ExportError, describe
 from chunkplan._files import names_tiff
+from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer.export.destination import TIFF_ENDING, ZARR_ENDING, checked_path
 from chunkplan._viewer.export.order import Order, order_for
 from chunkplan._viewer.export.task import Task
@@ -29,6 +33,9 @@ def write_layer(path: str, saved: _Saved, ending: str = ZARR_ENDING) -> list[str
     """Only napari's Save dialog gets the path back before the export has finished."""
     try:
         order = order_for(_layer_of(*saved[0]), checked_path(path, ending=ending))
+        if names_tiff(order.path.name) and _fits_32_bits(saved[0][0]):
+            narrowed = Pipeline(order.pipeline, [ops.Cast("int32")], engine=order.pipeline.engine)
+            order = replace(order, pipeline=narrowed)
         # Saving replaces a file, and the dialog has asked first: but only about the name as given.
         if names_tiff(order.path.name) and order.path == Path(path).absolute():
             order = order.replacing(any_file=True)
@@ -41,6 +48,13 @@ def write_layer(path: str, saved: _Saved, ending: str = ZARR_ENDING) -> list[str
         # napari would take it to mean that no plugin writes such files, and only warn.
         raise ExportError(describe(error)) from error
     return [str(order.path)]
+
+
+def _fits_32_bits(data: Any) -> bool:
+    """NumPy's usual integers, and so most labels, have 64 bits, which OME-TIFF cannot hold."""
+    if not isinstance(data, np.ndarray) or data.dtype.name not in ("int64", "uint64"):
+        return False
+    return int(data.min()) >= -(2**31) and int(data.max()) < 2**31
 
 
 def _layer_of(data: Any, state: Mapping[str, Any], layer_type: str) -> Layer:
