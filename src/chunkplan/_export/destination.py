@@ -95,7 +95,7 @@ def check_has_no_labels(folder: Path) -> None:
     if os.path.lexists(folder / labels.FOLDER):
         raise ExportError(
             f"{folder} holds labels, which were added later and would be lost, so it is never "
-            "replaced; move them out first, or export under another name"
+            f"replaced; move its folder {labels.FOLDER} out first, or export under another name"
         )
 
 
