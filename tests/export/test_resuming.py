@@ -420,3 +420,24 @@ def test_exports_of_format_version_1_resume_open_and_are_replaced(tmp_path, engi
     np.testing.assert_array_equal(cp.Pipeline(finished, engine=engine).read(), expected)
     np.testing.assert_array_equal(zarr.open_array(resumed / "0")[...], expected)
     assert_holds(cp.export(p, finished, overwrite=True), [expected])
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_version_1_of_an_image_with_consolidated_metadata_resumes(tmp_path, engine, monkeypatch):
+    shutil.copytree(VERSION1, tmp_path, dirs_exist_ok=True)
+    loaded = cp.Pipeline.load(tmp_path / "finished.ome.zarr", engine)
+    image = cp.export(cp.Pipeline(loaded.source, engine=engine), tmp_path / "image.ome.zarr")
+    zarr.consolidate_metadata(image)
+    p = cp.Pipeline(image, loaded.ops, engine=engine)
+    # Version 1 knew that metadata by its size and time.
+    with monkeypatch.context() as patch:
+        patch.setattr("chunkplan._export.provenance.file_print._consolidated_form", lambda _: None)
+        then = situation.fingerprint(p)
+    assert then.sources != situation.fingerprint(p).sources
+    file = tmp_path / "unfinished.ome.zarr.partial/export.json"
+    state = json.loads(file.read_text())
+    state["key"] |= {"sources": then.sources, "recipe": then.recipe}
+    file.write_text(json.dumps(state))
+    export = Export(p, tmp_path / "unfinished.ome.zarr", Options(chunks=16, shards=32, levels=2))
+    assert export.outline().is_resumed
+    np.testing.assert_array_equal(zarr.open_array(export.run() / "0")[...], p.read())

@@ -12,7 +12,7 @@ from chunkplan._errors import ExportError, Occupied
 from chunkplan._export import destination, finished, record, tiff
 from chunkplan._export.feed import Feed
 from chunkplan._export.layout import Layout, chosen, cropped, restored
-from chunkplan._export.provenance.fingerprint import Fingerprint, fingerprint
+from chunkplan._export.provenance.fingerprint import Fingerprint, fingerprint, sources_as_version_1
 from chunkplan._export.provenance.inputs import input_paths
 from chunkplan._export.receipts import Receipts
 from chunkplan._export.rechecks import are_reproduced, is_corrected, sample_of, with_flat_chunks
@@ -118,7 +118,11 @@ def assess(
         warnings.append("An export of this name exists. It is replaced only by a finished one.")
     if state is None:
         return replace(fresh, warnings=tuple(warnings))
-    why = record.difference(print_.comparable(state.key, state.surroundings), key)
+    stored = print_.comparable(state.key, state.surroundings)
+    is_other = state.version == 1 and stored.get("sources") != print_.sources
+    if is_other and stored.get("sources") == sources_as_version_1(pipeline, check_cancelled):
+        stored = stored | {"sources": print_.sources}
+    why = record.difference(stored, key)
     if why is None:
         kept = restored(info, options.version, state.layout, has_checksums=state.version > 1)
         resumed = replace(fresh, layout=kept, resumed=state, warnings=tuple(warnings))

@@ -43,6 +43,8 @@ class FilePrinter:
         self._check = check
         self._stamps: dict[Path, _Stamp] = {}
         self.is_stale = False
+        self.as_version_1 = False
+        """Whether a consolidated `zarr.json` counts by its size and time, as other files do."""
 
     def form(self, files: Files, opened_ns: int = 0) -> Form:
         paths = paths_in(files)
@@ -59,7 +61,8 @@ class FilePrinter:
             if not path.exists():
                 with contextlib.suppress(OSError):
                     walk.changed_ns = _changed_ns(path.parent.stat())
-            form = [str(path), _consolidated_form(path) or f"{walk.total:x}"]
+            content = None if self.as_version_1 else _consolidated_form(path)
+            form = [str(path), content or f"{walk.total:x}"]
             self._stamps[path] = _Stamp(form, walk.changed_ns)
         return self._stamps[path]
 

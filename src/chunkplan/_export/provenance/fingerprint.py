@@ -80,6 +80,14 @@ def fingerprint(
     )
 
 
+def sources_as_version_1(pipeline: Pipeline, check_cancelled: Callable[[], None]) -> str:
+    """What an unfinished export of version 1 has stored as its fingerprint's `sources`."""
+    graph = _Graph(check_cancelled)
+    graph.sources.files.as_version_1 = True
+    graph.image(pipeline)
+    return hashed(list(graph.voxels))
+
+
 @functools.cache
 def our_version() -> str | None:
     try:
