@@ -159,11 +159,11 @@ def test_it_says_when_workers_are_paused(client, p, tmp_path, monkeypatch, caplo
     assert "workers, which are paused" in caplog.text
 
 
-@pytest.mark.skipif(os.name != "posix", reason="needs SIGINT")
 def test_with_no_worker_it_says_so_again_until_ctrl_c(source, tmp_path, run, monkeypatch, caplog):
     def interrupt_at_the_third(record):
         if caplog.text.count("waiting for dask") == 2:
-            signal.raise_signal(signal.SIGINT)
+            # A signal would be ignored in a run that was started in the background.
+            signal.default_int_handler(signal.SIGINT, None)
         return True
 
     monkeypatch.setattr(cluster, "_COUNT_SECONDS", 0)

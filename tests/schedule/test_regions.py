@@ -36,7 +36,7 @@ def dilated(array):
 
 
 def test_small_chunks_take_few_reads_and_calls_and_stay_held(device, make_engine):
-    source = cp.open(DATA, chunks=4)
+    source = cp.open(DATA.copy(), chunks=4)
     regions = watched(source)
     p = cp.Pipeline(source, [ops.Dilate(3)], 8, engine=make_engine(device, workers=2))
     np.testing.assert_array_equal(assert_reads_as_planned(p), dilated(DATA))
@@ -52,8 +52,11 @@ def test_a_result_never_aliases_the_cache_or_the_source(engine, chain):
     data = DATA.copy()
     p = cp.Pipeline(cp.open(data, chunks=64), chain, engine=engine)
     expected = (first := p.read()).copy()
-    first[...] = data[...] = 0
-    np.testing.assert_array_equal(p.read(), expected)
+    first[...] = 0
+    second = p.read()
+    data[...] = 0
+    np.testing.assert_array_equal(second, expected)
+    assert not p.read().any()
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -111,7 +114,8 @@ def test_a_region_is_halved_until_its_call_is_short(engine, tier, longest, per_b
 
 
 def test_beside_a_window_a_read_takes_storage_in_a_view_s_regions(engine):
-    source = cp.open(DATA, chunks=8)
+    # Of an array that has been read before, the check for edits would be counted too.
+    source = cp.open(DATA.copy(), chunks=8)
     source._pace = source._pace._replace(call_bytes=16 * 8**3 * DATA.itemsize)
     regions, p = watched(source), cp.Pipeline(source, engine=engine)
     invariants.Watcher(p, 0, np.s_[:1, :1, :1], "SCREEN")

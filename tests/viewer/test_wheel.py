@@ -110,9 +110,9 @@ def libraries_imported():
 
 def test_it_requires_the_libraries_that_it_imports_and_no_others(distribution):
     always = [each for each in map(Requirement, distribution.requires) if each.marker is None]
-    optional = {"cupy", "distributed", "hdf5plugin"}
+    optional = {"bioio", "bioio_base", "cupy", "distributed", "hdf5plugin"}
     imported = {"pyyaml" if name == "yaml" else name for name in libraries_imported() - optional}
-    assert {canonicalize_name(each.name) for each in always} == imported
+    assert {canonicalize_name(each.name) for each in always} == set(map(str.lower, imported))
     assert not [each for each in always if not each.specifier]
 
 

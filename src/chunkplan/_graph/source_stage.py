@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -56,15 +57,17 @@ def source_stage(
     return Stage(SOURCE_NAME, key, source._token, number, level.info, grid, work)
 
 
-def check_sources(stage: Stage, box: Box, *, asks_servers: bool) -> None:
-    """Raise `Changed` if a source is no longer what the chunks under a box were read from."""
+def source_checks(stage: Stage, box: Box, *, asks_servers: bool) -> list[Callable[[], None]]:
+    """Each raises `Changed` if a source is no longer what has been read so far under the box."""
     if not box.size:
-        return
+        return []
     spans = dict(ancestry(stage, stage.covering(box)))
-    for each in stage.upstream:
-        if isinstance(each.work, _SourceWork):
-            # Where a warp reads is not known yet.
-            each.work.check(spans.get(each) or each.covering(whole(each.grid.shape)), asks_servers)
+    return [
+        # Where a warp reads is not known yet.
+        each.work.check_of(spans.get(each) or each.covering(whole(each.grid.shape)), asks_servers)
+        for each in stage.upstream
+        if isinstance(each.work, _SourceWork)
+    ]
 
 
 class _SourceWork(Work):
@@ -133,12 +136,16 @@ class _SourceWork(Work):
         finally:
             batch.report.input_seconds = time.perf_counter() - start
 
-    def check(self, span: Box, asks_servers: bool) -> None:
+    def check_of(self, span: Box, asks_servers: bool) -> Callable[[], None]:
+        if self._version and asks_servers:
+            self._version.doubted_at = time.monotonic()
+        found = self._version.records_under(self._key, span) if self._version else []
+        return partial(self._check, self._grid.span_box(span), found, asks_servers)
+
+    def _check(self, box: Box, found: list[_Record], asks_servers: bool) -> None:
         if self._version is None:
             return
         with self._version.guarding():
-            box = self._grid.span_box(span)
-            found: list[_Record] = self._version.records_under(self._key, span)
             for check in {k: c for files, _, _ in found for k, c in files.items()}.values():
                 check()
             for start, stop, was in (each for _, _, checksums in found for each in checksums):
@@ -147,7 +154,6 @@ class _SourceWork(Work):
                     raise Changed(f"{self._source._name} has been edited since it was first read")
             if not asks_servers:
                 return
-            self._version.doubted_at = time.monotonic()
             if requests := {k: c for _, asked, _ in found for k, c in asked.items()}:
                 with ThreadPoolExecutor(_MAX_REQUESTS, "chunkplan-checker") as pool:
                     list(pool.map(operator.call, spread(list(requests.values()), _MAX_REQUESTS)))

@@ -18,7 +18,7 @@ from chunkplan._graph.op import Op
 from chunkplan._graph.op_checks import check_is_op
 from chunkplan._graph.plan import Plan, plan_read
 from chunkplan._graph.source import Source, checked_level
-from chunkplan._graph.source_stage import check_sources
+from chunkplan._graph.source_stage import source_checks
 from chunkplan._graph.stage import Stage
 from chunkplan._graph.tiling import tile_for
 from chunkplan._grid import ArrayInfo, Box, BoxLike, as_box
@@ -176,7 +176,8 @@ class Pipeline:
         """
 
         def reduced(now: Pipeline) -> Any:
-            check_sources(*now._stage_for(level, box), asks_servers=True)
+            for check in source_checks(*now._stage_for(level, box), asks_servers=True):
+                check()
             return now._reducer(level, box).named(reduction, bins, range)
 
         return self._on_one_version(reduced)
@@ -334,10 +335,12 @@ class Pipeline:
     def _request(self, level: int, box: BoxLike, *, asks_servers: bool = False) -> Request:
         """It fails if a source is no longer the version that was opened."""
         stage, region = self._stage_for(level, box)
-        # It goes first, so that the workers need not wait for the check.
+        checks = source_checks(stage, region, asks_servers=asks_servers)
+        # The workers need not wait for them.
         request = Request(self._engine._driver, stage, region, Mosaic(stage, region))
         try:
-            check_sources(stage, region, asks_servers=asks_servers)
+            for check in checks:
+                check()
         except BaseException:
             request.cancel()
             raise

@@ -91,7 +91,7 @@ def test_another_image_of_the_same_file_follows(load, old, mask, new, plane):
 
 def test_the_labels_of_an_image_follow_it(load, server):
     cp.export(cp.Pipeline(NEW[0]), "new.zarr")
-    cp.export(cp.Pipeline(NEW[1].astype(np.uint16)), "new.zarr/labels/cells")
+    cp.export(cp.Pipeline(cp.open(NEW[1].astype(np.uint16), kind="label")), "new.zarr/labels/cells")
     for new in ("new.zarr", f"{server.url}/new.zarr?key=1"):
         loaded = load("source: old.zarr\nops: [subtract: old.zarr/labels/cells]", new)
         np.testing.assert_array_equal(loaded.read(), NEW[0] - NEW[1].astype(np.uint16))
