@@ -293,10 +293,11 @@ def _fails_to_open(pipeline: Pipeline) -> bool:
 def _checked(options: Options) -> Options:
     if str(options.version) not in ("0.4", "0.5"):
         raise InputError(f"version must be '0.5' or '0.4', not {options.version!r}")
-    counts = {"levels": (1 if options.levels is None else options.levels, 1)}
-    for name, (count, least) in (
-        counts | {"verify_chunks": (options.verify_chunks or 0, 0)}
-    ).items():
+    counts = (
+        ("levels", 1 if options.levels is None else options.levels, 1),
+        ("verify_chunks", options.verify_chunks or 0, 0),
+    )
+    for name, count, least in counts:
         if not isinstance(count, numbers.Integral) or count < least:
             raise InputError(f"{name} must be a whole number of at least {least}, not {count!r}")
     return replace(options, version=str(options.version))

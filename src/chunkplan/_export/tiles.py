@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from chunkplan._errors import ExportError, describe
 from chunkplan._export.layout import Layout, Level
+from chunkplan._graph.versions import checksum
 from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Index
 from chunkplan._grid.box import intersect, points, slices_within, whole
 
@@ -112,8 +113,6 @@ class Tiles:
 
     def write(self, level: int, box: Box, voxels: NDArray[Any]) -> None:
         """Of a whole shard. It is not synced: its checksums are checked before it is used."""
-        from imagecodecs import deflate_crc32
-
         grid = _chunk_grid(self._levels[level])
         with self._cores:
             tiles = [
@@ -123,7 +122,7 @@ class Tiles:
         if self._place is None:
             self._unwritten_bytes += sum(map(len, tiles))
             return
-        entries = np.array([(len(tile), deflate_crc32(tile)) for tile in tiles], _ENTRY)
+        entries = np.array([(len(tile), checksum(tile)) for tile in tiles], _ENTRY)
         file = shard_file(self._place, level, self._levels[level].grid.covering(box).start)
         # Never the workspace itself, which a worker that outlives its export would bring back.
         for folder in reversed(file.relative_to(self._place).parents[:-1]):
@@ -244,13 +243,11 @@ class _Shard:
         self._ends = ends.reshape(span.shape)
 
     def tile(self, index: Index) -> bytes:
-        from imagecodecs import deflate_crc32
-
         at = tuple(map(operator.sub, index, self._span.start))
         size_bytes, crc = self._entries.item(at)
         self._stream.seek(self._ends.item(at) - size_bytes)
         content = self._stream.read(size_bytes)
-        if not content or deflate_crc32(content) != crc:
+        if not content or checksum(content) != crc:
             raise ExportError(f"the shard {self._file} is damaged")
         return content
 
