@@ -11,7 +11,7 @@ from scipy import ndimage
 import chunkplan as cp
 from benchmarks.harness.figure import Figure, MeasurementError
 from chunkplan import ops
-from chunkplan._devices.cuda.device import cuda_device
+from chunkplan._devices.cuda_device import cuda_device
 from tests.support import emulated_cupy, nvrtc
 
 SIGMA = 2

@@ -18,7 +18,7 @@ from benchmarks.harness.figure import Figure
 from benchmarks.harness.paired import FEW_BLOCKS, compare
 from benchmarks.harness.process import Process
 from benchmarks.workloads import LOW, SIGMA, contender
-from chunkplan._export.local_cluster import local_cluster
+from chunkplan._export.cluster import local_cluster
 
 GIGABYTE, TENFOLD = (1024, 1024, 1024), (2560, 2048, 2048)
 # The peers take minutes for a gigabyte with their default chunks.

@@ -7,10 +7,9 @@ import numpy as np
 
 from benchmarks import gui_thread
 from benchmarks.harness.figure import Figure
-from chunkplan._export.values import Options
+from chunkplan._export.options import Options
 from chunkplan._viewer import app
-from chunkplan._viewer.export.order import Order
-from chunkplan._viewer.export.task import Task
+from chunkplan._viewer.export import Order, Task
 
 
 def minute(image, out):

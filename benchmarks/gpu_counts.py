@@ -11,10 +11,10 @@ from benchmarks.gpu_targets import CHAIN, stored, tiled
 from benchmarks.harness.figure import Figure, MeasurementError
 from benchmarks.harness.paired import seconds_of
 from chunkplan._devices import Gathering
-from chunkplan._devices.cuda import stream
-from chunkplan._devices.cuda.device import cuda_device
-from chunkplan._pipeline.request import Mosaic
-from chunkplan._schedule.job import Tier
+from chunkplan._devices import cuda_device as stream
+from chunkplan._devices.cuda_device import cuda_device
+from chunkplan._pipeline.engine import Mosaic
+from chunkplan._schedule.claims import Tier
 from tests.support import emulated_cupy
 from tests.support.emulated_cupy import gpu
 from tests.support.probes import wait_until

@@ -27,14 +27,14 @@ from benchmarks.harness.figure import Figure
 from benchmarks.stopwatch import Heartbeat, Stopwatch
 from chunkplan._pipeline.dask_array import LazyArray
 from chunkplan._viewer import app
-from chunkplan._viewer.live_layer import LiveLayer
-from chunkplan._viewer.pulse import Pulse
-from chunkplan._viewer.stand_in import StandIn
+from chunkplan._viewer.frame import StandIn
+from chunkplan._viewer.inspector import Pulse
+from chunkplan._viewer.panes import LiveLayer
 from chunkplan._viewer.view import View
-from chunkplan._viewer.widgets.batches.pacer import Pacer
+from chunkplan._viewer.widgets.batches_tab import Pacer
 from chunkplan._viewer.widgets.dock import ChunkplanWidget
 from chunkplan._viewer.widgets.parts import ElidedLabel
-from chunkplan._viewer.widgets.plan.graph import StageGraph, StateBar
+from chunkplan._viewer.widgets.plan_tab import StageGraph, StateBar
 
 SHAPE, LEVELS, WINDOW = (256, 2048, 2048), 3, (1366, 768)
 SECONDS, FRAMES_PER_SECOND, IDLE_SECONDS = 60, 30, 10

@@ -15,7 +15,7 @@ import pytest
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._export.local_cluster import local_cluster
+from chunkplan._export.cluster import local_cluster
 from tests.support import manual, surface
 from tests.support.manual import PAGES
 

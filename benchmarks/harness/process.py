@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.harness.figure import MeasurementError, number
 
 ROOT = Path(__file__).resolve().parents[2]
-_MOST_SECONDS = 900
+_MAX_SECONDS = 900
 
 
 class Process:
@@ -49,7 +49,7 @@ class Process:
         return [number(f"{self._name}, {name}", found[name], above=above) for name in names]
 
     def reply(self, *names):
-        deadline = threading.Timer(_MOST_SECONDS, self._process.kill)
+        deadline = threading.Timer(_MAX_SECONDS, self._process.kill)
         deadline.start()
         try:
             line = self._process.stdout.readline()

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING
 from chunkplan import ops
 from chunkplan._current_frames import guard_current_frames
 from chunkplan._errors import Cancelled, ChunkplanError
-from chunkplan._export.api import export
-from chunkplan._export.checking.verify import verify
-from chunkplan._graph.cancel import cancelled
-from chunkplan._graph.op import Op
+from chunkplan._export.job import export
+from chunkplan._export.verify import verify
+from chunkplan._graph.kernel_op import kernel
+from chunkplan._graph.op import Op, cancelled
 from chunkplan._graph.source import Source
-from chunkplan._graph.user_kernel import kernel
 from chunkplan._grid import ArrayInfo, Box
 from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.open import open  # noqa: A004

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 _SLAB_BYTES = 4 * 2**20
 # Up to this size, a broadcast array equals its copy.
-_MOST_REPEATED_BYTES = 16 * 2**20
+_MAX_REPEATED_BYTES = 16 * 2**20
 
 
 def digest(*parts: object) -> str:
@@ -24,8 +24,9 @@ def array_summary(array: NDArray[Any], check: Callable[[], None] = lambda: None)
 
     Unfinished exports keep it, so its spelling must stay. `check` is called between slabs.
     """
-    own, content = np.asarray(array), hashlib.sha256()
-    if own.nbytes > _MOST_REPEATED_BYTES:
+    own = np.asarray(array)
+    content = hashlib.sha256()
+    if own.nbytes > _MAX_REPEATED_BYTES:
         own = own[tuple(slice(None if stride else 1) for stride in own.strides)]
     dtype = own.dtype.newbyteorder("<")
     for slab in slabs(np.atleast_1d(own)):

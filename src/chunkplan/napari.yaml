@@ -8,19 +8,19 @@ contributions:
       python_name: chunkplan._viewer.widgets.dock:ChunkplanWidget
     - id: napari-chunkplan.demo
       title: Open the terabyte demo
-      python_name: chunkplan._viewer.demo:open_sample
+      python_name: chunkplan._viewer.app:open_sample
     - id: napari-chunkplan.registration
       title: Open the registration demo
-      python_name: chunkplan._viewer.registration_demo:open_sample
+      python_name: chunkplan._viewer.app:open_registration_sample
     - id: napari-chunkplan.reader
       title: Open a volume lazily
       python_name: chunkplan._viewer.reader:get_reader
     - id: napari-chunkplan.writer
       title: Export a layer as OME-Zarr
-      python_name: chunkplan._viewer.export.writer:write_layer
+      python_name: chunkplan._viewer.export:write_layer
     - id: napari-chunkplan.tiff_writer
       title: Export a layer as OME-TIFF
-      python_name: chunkplan._viewer.export.writer:write_tiff
+      python_name: chunkplan._viewer.export:write_tiff
   readers:
     - command: napari-chunkplan.reader
       accepts_directories: true

@@ -2,16 +2,16 @@ import sys
 
 import pytest
 
-from chunkplan._cli import checkup
-from chunkplan._devices.cuda import kernel
+from chunkplan._cli import doctor
+from chunkplan._devices import cuda_device
 from chunkplan._errors import DeviceError
 
 
 @pytest.fixture
 def machine(monkeypatch):
     def make(driver, cupies):
-        monkeypatch.setattr(checkup, "driver_version", lambda: driver)
-        monkeypatch.setattr(checkup, "installed_cupies", lambda: cupies)
+        monkeypatch.setattr(doctor, "driver_version", lambda: driver)
+        monkeypatch.setattr(doctor, "installed_cupies", lambda: cupies)
         monkeypatch.setattr(sys, "platform", "linux")
 
     return make
@@ -43,8 +43,8 @@ def test_it_tests_the_device_against_the_cpu(run, device):
 
 
 def test_a_gpu_that_computes_wrongly_fails_the_self_test(run, emulated_gpu, monkeypatch):
-    real = kernel.cuda_source
-    monkeypatch.setattr(kernel, "cuda_source", lambda t: real(t).replace("powf(", "fmodf("))
+    real = cuda_device.cuda_source
+    monkeypatch.setattr(cuda_device, "cuda_source", lambda t: real(t).replace("powf(", "fmodf("))
     code, out, _ = run("doctor")
     assert code == 1
     assert "gaussian+gamma, GPU against CPU: FAILED: 14,430 of 14,430 values differ" in out
@@ -64,5 +64,5 @@ def test_a_gpu_that_computes_wrongly_fails_the_self_test(run, emulated_gpu, monk
 )
 def test_the_remedy_suits_the_machine(monkeypatch, driver, cupies, error, advice):
     monkeypatch.setattr(sys, "platform", "linux")
-    remedy = checkup.remedy(driver, cupies, DeviceError(error))
+    remedy = doctor.remedy(driver, cupies, DeviceError(error))
     assert all(part in remedy for part in advice)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from chunkplan._devices import DeviceChoice, HostSession, Piece, Placements, Report
-from chunkplan._devices.blending import Blending
+from chunkplan._devices.routines import Blending
 from chunkplan._grid import ChunkGrid
 from chunkplan._grid.box import grow, intersect, points, whole
 

@@ -5,7 +5,7 @@ import pytest
 
 import chunkplan as cp
 from chunkplan._devices import DeviceChoice
-from chunkplan._devices.cuda.stream import Stream
+from chunkplan._devices.cuda_device import Stream
 
 pytest.importorskip("tensorstore")
 

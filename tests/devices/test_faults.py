@@ -9,9 +9,8 @@ import pytest
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._devices.cuda.device import cuda_device
-from chunkplan._schedule.backlog import Backlog
-from chunkplan._schedule.job import Claim, Tier
+from chunkplan._devices.cuda_device import cuda_device
+from chunkplan._schedule.claims import Backlog, Claim, Tier
 from tests.support.probes import TIMEOUT, Smooth, maximum, maximum_reference, wait_until
 from tests.support.reference import assert_close, gaussian, noise
 from tests.support.row import held

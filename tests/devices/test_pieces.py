@@ -7,14 +7,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chunkplan._devices import Borders, DeviceChoice, Gathering, Piece, Placements, Report, on_host
+from chunkplan._devices import (
+    Borders,
+    DeviceChoice,
+    Gathering,
+    Piece,
+    Placements,
+    Report,
+    cuda_device,
+    cuda_session,
+    on_host,
+)
 from chunkplan._devices.buffers import is_pinned
-from chunkplan._devices.cuda import session, tables
 from chunkplan._grid import Box
 from chunkplan._grid.box import grow, intersect, whole
-from chunkplan._kernels.image import Image
-from chunkplan._kernels.library.pooling import pooled_alike
-from chunkplan._kernels.program import Program
+from chunkplan._kernels.filters import pooled_alike
+from chunkplan._kernels.program import Image, Program
 from tests.support.reference import noise
 
 MiB = 2**20
@@ -84,7 +92,7 @@ def test_blocks_are_what_numpy_pads_on_either_device(cupy, how, batch, dtype, pa
     choice = DeviceChoice("cuda", 0 if how == "in part" else MiB)
     with pytest.MonkeyPatch.context() as patch:
         if how == "64-bit":
-            patch.setattr(tables, "_MAX_NARROW_BYTES", 0)
+            patch.setattr(cuda_device, "_MAX_NARROW_BYTES", 0)
         gathered = call(choice, lambda gpu: gpu.to_host(gpu.take(blocks)))
     expected = [padded(data, box, padding) for box in boxes]
     np.testing.assert_array_equal(gathered, expected)
@@ -95,8 +103,8 @@ def test_blocks_are_what_numpy_pads_on_either_device(cupy, how, batch, dtype, pa
 def test_moves_are_as_wide_as_alignment_allows(halo, width):
     data = noise((32, 96), "u2")
     pieces = cut_up(data, [(), (32, 64)])
-    table = tables.GatherTable(gathering(data, pieces, [grow(pieces[1].box, (0, halo))]))
-    words, _ = table.launch([tables.Place(4096, box.start, box.shape) for box, _ in pieces])
+    table = cuda_device.GatherTable(gathering(data, pieces, [grow(pieces[1].box, (0, halo))]))
+    words, _ = table.launch([cuda_device.Place(4096, box.start, box.shape) for box, _ in pieces])
     moves = words[7]
     assert moves * width == 32 * (32 + 2 * halo) * 2
 
@@ -135,7 +143,7 @@ def test_a_pinned_piece_that_is_the_block_is_neither_staged_nor_gathered(emulate
 
 @pytest.mark.parametrize("pins", [True, False])
 def test_only_the_halo_of_a_large_neighbour_crosses_the_bus(cupy, monkeypatch, pins):
-    monkeypatch.setattr(session, "_LARGE_PIECE_BYTES", MiB // 4)
+    monkeypatch.setattr(cuda_session, "_LARGE_PIECE_BYTES", MiB // 4)
     choice = DeviceChoice("cuda", 64 * MiB)
     data = noise((64, 64, 128))
     own, neighbour = cut_up(data, [(), (), (64,)], choice.empty if pins else np.empty)

@@ -1,7 +1,7 @@
 import dask
 import pytest
 
-from chunkplan._export.local_cluster import local_cluster
+from chunkplan._export.cluster import local_cluster
 
 
 @pytest.fixture(scope="session")

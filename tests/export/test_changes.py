@@ -12,7 +12,7 @@ import zarr
 
 import chunkplan as cp
 from chunkplan._errors import Occupied
-from chunkplan._export.journal import Journal
+from chunkplan._export.workspace import Journal
 from tests.export.stores import assert_holds, files_in, levels_of, noise, pyramid_of, write_source
 from tests.export.test_resuming import VERSION1, partial_of
 from tests.support.probes import WatchedArray

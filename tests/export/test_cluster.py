@@ -15,7 +15,7 @@ import zarr
 import chunkplan as cp
 from chunkplan._export import cluster
 from chunkplan._export.job import Export
-from chunkplan._export.values import Options
+from chunkplan._export.options import Options
 from chunkplan._export.workspace import Token, Workspace
 from chunkplan._pipeline import worker
 from tests.export.stores import assert_holds, files_in, noise, pyramid_of, write_source
@@ -72,7 +72,7 @@ def test_workers_keep_receipts_for_what_a_server_sent(tmp_path, server, client, 
 def test_workers_write_the_same_files_in_a_bounded_window(
     client, source, engine, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(cluster, "_MOST_SHARDS_PER_TASK", 2)
+    monkeypatch.setattr(cluster, "_MAX_SHARDS_PER_TASK", 2)
     futures, waiting, submit = [], [], client.submit
 
     def counted(*arguments, **options):

@@ -8,7 +8,7 @@ from rich.console import Console
 import chunkplan as cp
 from chunkplan._export import terminal
 from chunkplan._export.job import Export
-from chunkplan._export.values import Progress, progress_text
+from chunkplan._export.options import Progress, progress_text
 from tests.export.stores import assert_holds, noise, pyramid_of, write_source
 
 ARRAY = noise((16, 24))

@@ -19,9 +19,9 @@ from scipy import ndimage
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._export.provenance.fingerprint import fingerprint
-from chunkplan._formats.rearranged import selected
-from chunkplan._graph.group import tuning
+from chunkplan._export.provenance import fingerprint
+from chunkplan._formats.overrides import selected
+from chunkplan._graph.op_stage import tuning
 from tests.formats.writers import write_ome
 from tests.support.networks import convolutions
 from tests.support.probes import Apply, Gate, Smooth, maximum, probe, virtual, wait_until

@@ -17,10 +17,9 @@ import zarr
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._export.provenance.fingerprint import fingerprint
-from chunkplan._export.provenance.inputs import input_paths
-from chunkplan._formats import plugins
-from chunkplan._formats.rearranged import selected
+from chunkplan._export.provenance import fingerprint, input_paths
+from chunkplan._formats import detect
+from chunkplan._formats.overrides import selected
 from tests.formats.writers import write_ome
 from tests.support.networks import convolutions
 from tests.support.probes import WatchedArray
@@ -237,7 +236,7 @@ def test_parts_of_one_file_are_other_sources(tmp_path, engine):
 
 def test_another_packages_format_reads_the_path_that_it_is_given(tmp_path, engine, monkeypatch):
     entry = EntryPoint("npy", "numpy:load", "chunkplan.formats")
-    monkeypatch.setattr(plugins, "installed", lambda: (entry,))
+    monkeypatch.setattr(detect, "installed", lambda: (entry,))
     np.save(tmp_path / "a.npy", DATA)
     assert input_paths(cp.Pipeline(tmp_path / "a.npy", engine=engine)) == [tmp_path / "a.npy"]
 

@@ -9,7 +9,7 @@ import zarr
 import chunkplan as cp
 from chunkplan import ops
 from chunkplan._export.job import Export
-from chunkplan._export.values import Options
+from chunkplan._export.options import Options
 from tests.export.stores import files_in, in_napari_ome_zarr, levels_of, noise, ome_of, stopped
 from tests.formats.writers import AXES, DATA, transforms, write_group, write_ome
 

@@ -29,7 +29,7 @@ def test_what_is_past_a_limit_is_refused_at_once(tmp_path):
 
 
 def test_the_usual_shards_of_tiny_chunks_stay_inside_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("chunkplan._export.layout._MOST_CHUNKS_PER_SHARD", 256)
+    monkeypatch.setattr("chunkplan._export.layout._MAX_CHUNKS_PER_SHARD", 256)
     path = cp.export(over(side=15), tmp_path / "out.zarr", chunks=2)
     assert_holds(path, [np.ones((15,) * 3, np.uint8)])
     grid = json.loads((path / "0/zarr.json").read_text())["chunk_grid"]

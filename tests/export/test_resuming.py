@@ -16,11 +16,11 @@ import zarr
 
 import chunkplan as cp
 from chunkplan._errors import Occupied
-from chunkplan._export import ome, situation
+from chunkplan._export import resume, store
 from chunkplan._export.job import Export
 from chunkplan._export.layout import chosen
+from chunkplan._export.options import Options
 from chunkplan._export.store import Arrays
-from chunkplan._export.values import Options
 from chunkplan._export.workspace import Workspace
 from tests.export.stores import assert_holds, files_in, noise, pyramid_of, write_source
 from tests.support.probes import TIMEOUT, WatchedArray, probe, wait_until
@@ -371,9 +371,9 @@ def begin_as_0_1_0(out, monkeypatch):
         """All of its shards are written, but with no checksums and after `change`."""
         write = Arrays.write
         with monkeypatch.context() as patch:
-            patch.setattr(situation, "chosen", lambda *a: replace(chosen(*a), has_checksums=False))
+            patch.setattr(resume, "chosen", lambda *a: replace(chosen(*a), has_checksums=False))
             patch.setattr(Arrays, "write", lambda s, n, box, v: write(s, n, box, change(box, v)))
-            patch.setattr(ome, "write_metadata", lambda *_: sys.exit())
+            patch.setattr(store, "write_metadata", lambda *_: sys.exit())
             with pytest.raises(SystemExit):
                 cp.export(p, out, **LAYOUT | options)
         state = json.loads((file := partial_of(out) / "export.json").read_text())
@@ -431,9 +431,9 @@ def test_version_1_of_an_image_with_consolidated_metadata_resumes(tmp_path, engi
     p = cp.Pipeline(image, loaded.ops, engine=engine)
     # Version 1 knew that metadata by its size and time.
     with monkeypatch.context() as patch:
-        patch.setattr("chunkplan._export.provenance.file_print._consolidated_form", lambda _: None)
-        then = situation.fingerprint(p)
-    assert then.sources != situation.fingerprint(p).sources
+        patch.setattr("chunkplan._export.provenance._consolidated_form", lambda _: None)
+        then = resume.fingerprint(p)
+    assert then.sources != resume.fingerprint(p).sources
     file = tmp_path / "unfinished.ome.zarr.partial/export.json"
     state = json.loads(file.read_text())
     state["key"] |= {"sources": then.sources, "recipe": then.recipe}

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import chunkplan as cp
-from chunkplan._export.feed import Feed
 from chunkplan._export.job import Export
-from chunkplan._export.order import group_shape, swept
-from chunkplan._export.values import Options
+from chunkplan._export.layout import group_shape, swept
+from chunkplan._export.options import Options
+from chunkplan._export.stream import Feed
 from chunkplan._grid.box import points
-from chunkplan._schedule.job import Tier
+from chunkplan._schedule.claims import Tier
 from tests.export.stores import assert_holds, noise, pyramid_of
 from tests.support.probes import (
     Gate,

@@ -15,7 +15,7 @@ import chunkplan as cp
 from chunkplan import ops
 from chunkplan._errors import Occupied
 from chunkplan._export.job import Export
-from chunkplan._export.values import Options
+from chunkplan._export.options import Options
 from chunkplan._export.workspace import Workspace
 from tests.export.stores import halved, noise, write_source
 from tests.export.test_resuming import POSIX, Times, computed, partial_of, start

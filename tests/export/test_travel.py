@@ -22,12 +22,11 @@ import zarr
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._export import local_cluster
-from chunkplan._formats.rearranged import selected
+from chunkplan._export import cluster
+from chunkplan._formats.overrides import selected
 from chunkplan._pipeline import dask_array, worker
-from chunkplan._pipeline.datasets import latest_with
-from chunkplan._pipeline.memory import memory_limit
-from chunkplan._pipeline.travel import Parcel, reopened
+from chunkplan._pipeline.engine import latest_with, memory_limit
+from chunkplan._pipeline.worker import Parcel, reopened
 from tests.support import networks
 from tests.support.probes import Apply, Gate, maximum, maximum_reference, probe, wait_until
 from tests.support.reference import noise
@@ -292,14 +291,14 @@ def test_the_cluster_listens_on_loopback_and_ignores_ctrl_c(client, address):
     for pid in pids.values():
         os.kill(pid, signal.SIGINT)
     assert all(signal.SIGINT in each for each in client.run(signal.sigpending).values())
-    with local_cluster.connected(address) as second:
+    with cluster.connected(address) as second:
         assert second.run(os.getpid) == pids
 
 
 def test_workers_end_with_a_client_that_is_killed():
     script = (
         "import os\n"
-        "from chunkplan._export.local_cluster import local_cluster\n"
+        "from chunkplan._export.cluster import local_cluster\n"
         "with local_cluster(1) as client:\n"
         "    print(client.submit(os.getpid).result(), flush=True)\n"
         "    input()\n"
@@ -314,12 +313,12 @@ def test_workers_end_with_a_client_that_is_killed():
 
 
 def test_a_missing_scheduler_or_package_is_explained(monkeypatch):
-    monkeypatch.setattr(local_cluster, "_CONNECT_SECONDS", 0.1)
+    monkeypatch.setattr(cluster, "_CONNECT_SECONDS", 0.1)
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{unused.getsockname()[1]}"
         with pytest.raises(cp.ChunkplanError, match=f"no dask scheduler answers at '{address}'"):
-            local_cluster.connected(address).__enter__()
+            cluster.connected(address).__enter__()
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(cp.ChunkplanError, match="extra 'cluster'"):
-        local_cluster.local_cluster(2).__enter__()
+        cluster.local_cluster(2).__enter__()

@@ -6,8 +6,7 @@ from scipy import ndimage
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._export.checking.differences import errors_between
-from chunkplan._export.checking.verify import recheck, verify
+from chunkplan._export.verify import errors_between, recheck, verify
 from tests.support.networks import convolutions
 from tests.support.reference import noise
 

@@ -8,7 +8,7 @@ import pytest
 import tifffile
 
 import chunkplan as cp
-from chunkplan._formats import plugins
+from chunkplan._formats import detect
 from tests.formats.writers import DATA, write_group, write_ome
 
 
@@ -91,9 +91,9 @@ def with_plugins(tmp_path, monkeypatch):
         "ones = npy_format:ones\ntif = npy_format:open_npy\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    plugins.installed.cache_clear()
+    detect.installed.cache_clear()
     yield
-    plugins.installed.cache_clear()
+    detect.installed.cache_clear()
 
 
 @pytest.mark.usefixtures("with_plugins")
@@ -129,7 +129,7 @@ def test_info_lists_channels_labels_and_members_as_plain_text(tmp_path, run):
 
 @pytest.mark.parametrize("typed", [" '{path}'\n", '"{url}"', "~/{name}"])
 def test_a_path_is_cleaned_alike_wherever_it_is_typed(tmp_path, monkeypatch, engine, typed):
-    from chunkplan._viewer.export.destination import checked_path
+    from chunkplan._viewer.export import checked_path
 
     def spelt(name):
         return typed.format(path=tmp_path / name, url=(tmp_path / name).as_uri(), name=name)

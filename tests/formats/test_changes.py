@@ -18,7 +18,7 @@ import xarray as xr
 import zarr
 
 import chunkplan as cp
-from chunkplan._formats import chunk_store
+from chunkplan._formats import tensor
 from tests.support.probes import TIMEOUT
 from tests.support.reference import noise
 
@@ -248,7 +248,7 @@ def test_a_rewrite_is_noticed_behind_another_library_s_array(path, engine, wrap)
 
 
 def test_a_dask_array_keeps_to_one_version(path, target, engine, monkeypatch):
-    monkeypatch.setattr(chunk_store, "_RECHECK_SECONDS", 0)
+    monkeypatch.setattr(tensor, "_RECHECK_SECONDS", 0)
     in_zarr(path, OLD)
     p = opened(target, engine)
     lazy = p.to_dask()

@@ -10,8 +10,7 @@ import tifffile
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._formats.overrides import Overrides
-from chunkplan._formats.rearranged import Rearranged
+from chunkplan._formats.overrides import Overrides, Rearranged
 from chunkplan._pipeline import recipe
 from tests.formats.writers import DATA, write_ome
 from tests.support.networks import convolutions

@@ -28,7 +28,7 @@ from pylibCZIrw import czi
 
 import chunkplan as cp
 from chunkplan import _formats
-from chunkplan._formats.rearranged import selected
+from chunkplan._formats.overrides import selected
 from chunkplan._formats.stored import StoredSource
 from chunkplan._formats.voxels import Voxels
 from tests.formats import maker_writers as makers

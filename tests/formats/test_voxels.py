@@ -12,9 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import chunkplan as cp
-from chunkplan._formats.assembled import Picked, Stack
 from chunkplan._formats.raw import RawVoxels
-from chunkplan._formats.voxels import Voxels
+from chunkplan._formats.voxels import Picked, Stack, Voxels
 from tests.support.probes import WatchedArray
 from tests.support.reference import noise
 

@@ -3,7 +3,8 @@ from types import SimpleNamespace
 import pytest
 
 from chunkplan._errors import SourceError
-from chunkplan._formats import address, place
+from chunkplan._formats import place
+from chunkplan._formats import place as address
 
 
 @pytest.fixture(autouse=True)

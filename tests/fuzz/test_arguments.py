@@ -10,10 +10,9 @@ from typer.testing import CliRunner
 import chunkplan as cp
 from chunkplan import ops
 from chunkplan._cli import app
-from chunkplan._cli.assemble import pipeline_from
-from chunkplan._cli.parse import parse_box, parse_sides
+from chunkplan._cli.arguments import parse_box, parse_sides, pipeline_from
 from chunkplan._export.job import Export
-from chunkplan._export.values import Options
+from chunkplan._export.options import Options
 from chunkplan._formats.overrides import Overrides, parse_overrides
 from chunkplan._grid import as_box
 from chunkplan._pipeline.catalogue import all_ops

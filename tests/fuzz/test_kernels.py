@@ -9,7 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import chunkplan as cp
-from chunkplan._kernels.language.functions import FUNCTIONS
+from chunkplan._kernels.language import FUNCTIONS
 from tests.support.fuzzing import examples, result_or_refusal, words
 from tests.support.kernels import kernels_in
 

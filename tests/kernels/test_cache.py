@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import chunkplan as cp
-from chunkplan._devices.cuda.kernel import choose_cupy_cache
+from chunkplan._devices.cuda_device import choose_cupy_cache
 from chunkplan._digest import digest
 from chunkplan._kernels import cache
 from tests.support.kernels import kernels_in

@@ -11,8 +11,8 @@ import pytest
 
 import chunkplan as cp
 from chunkplan._devices import cpu
-from chunkplan._devices.cuda.kernel import choose_cupy_cache
-from chunkplan._kernels.cpu import child
+from chunkplan._devices.cuda_device import choose_cupy_cache
+from chunkplan._kernels.cpu import build as child
 from tests.support.kernels import kernels_in
 from tests.support.probes import TIMEOUT, probe
 
@@ -72,10 +72,10 @@ def test_another_process_compiles_even_with_a_cache_that_cannot_be_written(
 
 def test_a_compiler_process_that_has_gone_is_replaced():
     source = "def run(a, b, c, d):\n    pass\n"
-    assert child.object_code(source)
+    assert child.compile_in_child(source)
     child._child.kill()
-    assert child.object_code(source)
-    assert child.object_code("not Python") is None
+    assert child.compile_in_child(source)
+    assert child.compile_in_child("not Python") is None
 
 
 def test_compiling_starts_while_inputs_are_still_loading(engine, gate, monkeypatch):
@@ -106,7 +106,7 @@ import numpy as np
 import chunkplan as cp
 
 request = cp.Pipeline("synthetic://cells?shape=9,9", engine=cp.Engine("cpu")).request()
-while "chunkplan._kernels.cpu.lanes" not in sys.modules:
+while "chunkplan._kernels.cpu.intrinsics" not in sys.modules:
     time.sleep(0.001)
 if os.fork() == 0:
     signal.alarm(60)

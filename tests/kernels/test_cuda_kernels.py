@@ -9,12 +9,11 @@ from scipy import ndimage
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._devices.cuda.device import cuda_device
+from chunkplan._devices.cuda_device import cuda_device
+from chunkplan._kernels import reductions
 from chunkplan._kernels.cuda import arguments, cuda_source, groups
 from chunkplan._kernels.cuda.groups import MAX_FUSED_REACH, MAX_SHARED_BYTES, Variant, groups_of
-from chunkplan._kernels.image import Image
-from chunkplan._kernels.library import reductions
-from chunkplan._kernels.program import Program
+from chunkplan._kernels.program import Image, Program
 from tests.support import nvrtc
 from tests.support.kernels import interpreted, kernels_in
 from tests.support.reference import assert_close, gaussian, noise

@@ -14,10 +14,9 @@ from chunkplan import ops
 from chunkplan._devices import CPU, Borders
 from chunkplan._grid import Box
 from chunkplan._kernels.cpu import tiling
-from chunkplan._kernels.image import Image
-from chunkplan._kernels.library.pooling import pooled_alike
-from chunkplan._kernels.library.reductions import Histogram, Sum
-from chunkplan._kernels.program import Program
+from chunkplan._kernels.filters import pooled_alike
+from chunkplan._kernels.program import Image, Program
+from chunkplan._kernels.reductions import Histogram, Sum
 from tests.support.reference import assert_close, gaussian, noise
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import chunkplan as cp
-from chunkplan._devices.cuda.device import cuda_device
+from chunkplan._devices.cuda_device import cuda_device
 from chunkplan._kernels.cuda import cuda_source
 from chunkplan._kernels.cuda.groups import groups_of
 from tests.support import nvrtc

@@ -5,7 +5,7 @@ from skimage.feature import match_template
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._devices import matching
+from chunkplan._devices import routines
 from tests.support.probes import TIMEOUT, Gate, assert_reads_as_planned, wait_until
 from tests.support.reference import CORPUS, needs_corpus, node_positions, resampled, texture, waves
 
@@ -164,15 +164,15 @@ def test_every_level_is_matched_and_counts_level_0_voxels(engine):
 
 
 def test_a_call_that_nobody_wants_stops_between_windows(engine, monkeypatch):
-    monkeypatch.setattr(matching, "_CPU_PORTION", 1)
-    monkeypatch.setattr(matching, "_GPU_PORTION", 1)
-    gate, run = Gate(is_open=False), matching.Matching.run
+    monkeypatch.setattr(routines, "_CPU_PORTION", 1)
+    monkeypatch.setattr(routines, "_GPU_PORTION", 1)
+    gate, run = Gate(is_open=False), routines.Matching.run
 
     def gated(self, *arguments):
         *rest, stops = arguments
         return run(self, *rest, lambda: gate.enter(()) or stops())
 
-    monkeypatch.setattr(matching.Matching, "run", gated)
+    monkeypatch.setattr(routines.Matching, "run", gated)
     p = cp.Pipeline(texture((64, 64)), [ops.BlockMatch(texture((64, 64)))], engine=engine)
     request = p.request()
     gate.let_one_through()

@@ -9,7 +9,7 @@ from skimage.filters import threshold_otsu
 import chunkplan as cp
 from chunkplan import ops
 from chunkplan._pipeline import recipe
-from chunkplan._pipeline.op_text import format_value, parse_channels, parse_op
+from chunkplan._pipeline.catalogue import format_value, parse_channels, parse_op
 
 RANDOM = np.random.default_rng(0)
 DATA = np.uint16([RANDOM.integers(20, 81, (9, 37)), RANDOM.integers(3000, 12001, (9, 37))])

@@ -6,7 +6,7 @@ import pytest
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._pipeline.op_text import format_value, parse_op, parse_value
+from chunkplan._pipeline.catalogue import format_value, parse_op, parse_value
 from tests.support.reference import noise
 
 DATA = noise((2, 4, 8, 8))

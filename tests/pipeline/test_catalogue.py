@@ -4,8 +4,7 @@ import pytest
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._pipeline.catalogue import all_ops
-from chunkplan._pipeline.op_text import parse_op
+from chunkplan._pipeline.catalogue import all_ops, parse_op
 from tests.support.networks import convolutions
 from tests.support.reference import noise
 

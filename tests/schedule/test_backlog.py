@@ -5,7 +5,7 @@ import pytest
 
 import chunkplan as cp
 from chunkplan._grid.box import points
-from chunkplan._schedule.backlog import Backlog
+from chunkplan._schedule.claims import Backlog
 
 
 def spans_of(box, most):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import chunkplan as cp
-from chunkplan._graph.mapping import Halo
-from chunkplan._pipeline.request import Mosaic, Request
+from chunkplan._graph.geometry import Halo
+from chunkplan._pipeline.engine import Mosaic, Request
 from chunkplan._schedule.costs import Costs
 from tests.support.probes import TIMEOUT
 from tests.support.reference import noise

@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import chunkplan as cp
-from chunkplan._schedule.batching import cut
-from chunkplan._schedule.cost import Cost
+from chunkplan._schedule.costs import Cost, cut
 from tests.support.probes import Gate, probe
 from tests.support.reference import noise
 from tests.support.row import loaded

@@ -8,7 +8,7 @@ import pytest
 
 import chunkplan as cp
 from chunkplan._errors import DeviceError, InputError
-from chunkplan._schedule.job import Tier
+from chunkplan._schedule.claims import Tier
 from tests.support.probes import TIMEOUT, Apply, Gate, WatchedArray, probe, wait_until
 from tests.support.reference import noise
 from tests.support.row import ROW, Inbox, cells, held, loaded

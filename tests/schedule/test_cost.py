@@ -7,8 +7,8 @@ import pytest
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._schedule import sizing
-from chunkplan._schedule.cost import Line
+from chunkplan._schedule import costs
+from chunkplan._schedule.costs import Line
 from tests.support.probes import Gate, probe
 from tests.support.simulation import Simulation
 
@@ -29,7 +29,7 @@ def pipeline(op, chunks=128):
 @pytest.fixture
 def lone_chunks(monkeypatch):
     """As when a batched op reads the stage."""
-    monkeypatch.setattr(sizing, "_MAX_REGION_BYTES", 0)
+    monkeypatch.setattr(costs, "_MAX_REGION_BYTES", 0)
 
 
 def views(count):

@@ -5,7 +5,7 @@ import pytest
 
 import chunkplan as cp
 from chunkplan._grid.box import whole
-from chunkplan._schedule.job import Tier
+from chunkplan._schedule.claims import Tier
 from tests.support.probes import TIMEOUT, Gate, WatchedArray, maximum, probe, virtual, wait_until
 from tests.support.row import ROW, Inbox, cells, loaded
 

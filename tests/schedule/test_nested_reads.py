@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import chunkplan as cp
-from chunkplan._schedule import nesting
+from chunkplan._schedule import driver
 from tests.support.probes import TIMEOUT, Apply, maximum, maximum_reference, probe, wait_until
 
 DATA = np.arange(16)
@@ -80,8 +80,8 @@ def _no_reads():
 
 @pytest.fixture(autouse=True)
 def _quick_guesses(monkeypatch):
-    monkeypatch.setattr(nesting, "_SLEEP_SECONDS", 0.01)
-    monkeypatch.setattr(nesting, "_MAX_SLEEPING_CPU_SHARE", 99)
+    monkeypatch.setattr(driver, "_SLEEP_SECONDS", 0.01)
+    monkeypatch.setattr(driver, "_MAX_SLEEPING_CPU_SHARE", 99)
 
 
 def reading(number, engine):
@@ -120,7 +120,7 @@ def test_a_read_may_come_back_through_another_engine(make_engine):
 
 
 def test_an_op_that_reads_ever_new_pipelines_fails(engine, monkeypatch):
-    monkeypatch.setattr(nesting, "_MAX_DEPTH", 6)
+    monkeypatch.setattr(driver, "_MAX_DEPTH", 6)
     READS.update({n: lambda n=n: reading(n + 1, engine).read() for n in range(99)})
     with pytest.raises(cp.ChunkplanError, match="over 6 ops that each read"):
         reading(0, engine).request().result(TIMEOUT)
@@ -179,8 +179,8 @@ def test_a_slow_op_is_not_run_twice_at_once_for_a_thread_that_waits(make_engine,
 
 def test_an_op_may_wait_on_a_queue_that_its_reader_also_has(engine, monkeypatch):
     """Such as a pool of models."""
-    looks, note = [], nesting.Waiters.note
-    monkeypatch.setattr(nesting.Waiters, "note", lambda self: (note(self), looks.append(self)))
+    looks, note = [], driver.Waiters.note
+    monkeypatch.setattr(driver.Waiters, "note", lambda self: (note(self), looks.append(self)))
     models = queue.Queue()
     READS[0] = lambda: models.get(timeout=TIMEOUT)
 

@@ -12,9 +12,8 @@ import chunkplan as cp
 from chunkplan import ops
 from chunkplan._devices import Piece
 from chunkplan._graph import op_stage
-from chunkplan._schedule import sizing
-from chunkplan._schedule.backlog import Backlog
-from chunkplan._schedule.job import Claim, Tier
+from chunkplan._schedule import costs
+from chunkplan._schedule.claims import Backlog, Claim, Tier
 from tests.support import invariants
 from tests.support.probes import (
     TIMEOUT,
@@ -195,8 +194,8 @@ def region_sizes(request, monkeypatch):
     """With every op taken to be quick, whatever the machine is doing."""
     sizes, run = [], op_stage.OpWork.run
     monkeypatch.setattr(op_stage.OpWork, "run", lambda w, b: sizes.append(b.size) or run(w, b))
-    monkeypatch.setattr(sizing, "_QUICK_SECONDS", 60)
-    monkeypatch.setattr(sizing, "_BLOCKWISE_SECONDS", 600)
+    monkeypatch.setattr(costs, "_QUICK_SECONDS", 60)
+    monkeypatch.setattr(costs, "_BLOCKWISE_SECONDS", 600)
     monkeypatch.setattr(op_stage, "_OVERDUE_SECONDS", request.param)
     return sizes
 

@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 
 import chunkplan as cp
-from chunkplan._schedule.backlog import Backlog
-from chunkplan._schedule.job import Claim, Tier
+from chunkplan._schedule.claims import Backlog, Claim, Tier
 from tests.support.probes import (
     TIMEOUT,
     Apply,

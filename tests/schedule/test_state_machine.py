@@ -10,9 +10,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 import chunkplan as cp
 from chunkplan._grid.box import points, slices_within
-from chunkplan._schedule import sizing
-from chunkplan._schedule.backlog import Backlog
-from chunkplan._schedule.job import Claim, Phase, Tier
+from chunkplan._schedule import costs
+from chunkplan._schedule.claims import Backlog, Claim, Phase, Tier
 from chunkplan._schedule.state import State
 from tests.support import invariants
 from tests.support.probes import maximum, maximum_reference
@@ -20,9 +19,9 @@ from tests.support.reference import noise
 
 DATA = noise((26, 30))
 # Enough for any one chunk, taken apart depth first.
-LEAST_BUDGET = 1500
+MIN_BUDGET = 1500
 ROOMY = 10**6
-budgets = st.sampled_from([50, LEAST_BUDGET, 2500, ROOMY])
+budgets = st.sampled_from([50, MIN_BUDGET, 2500, ROOMY])
 sides = st.tuples(st.integers(0, 25), st.integers(1, 26)).map(
     lambda s: slice(s[0], min(26, sum(s)))
 )
@@ -31,7 +30,7 @@ sides = st.tuples(st.integers(0, 25), st.integers(1, 26)).map(
 @pytest.fixture(autouse=True)
 def _large_regions(monkeypatch):
     """Or these budgets would be too small for any."""
-    monkeypatch.setattr(sizing, "_REGION_SHARE", 8)
+    monkeypatch.setattr(costs, "_REGION_SHARE", 8)
 
 
 class Inbox:
@@ -200,7 +199,7 @@ class Scheduling(RuleBasedStateMachine):
 
     @invariant()
     def memory_is_within_the_budget(self):
-        if self.state.cache.budget_bytes >= LEAST_BUDGET and not self.is_draining:
+        if self.state.cache.budget_bytes >= MIN_BUDGET and not self.is_draining:
             assert self.state.cache.peak_bytes <= self.state.cache.budget_bytes
 
     @invariant()

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import chunkplan as cp
-from chunkplan._devices import blocks, cpu, host
-from chunkplan._schedule.saving import Saving
+from chunkplan._devices import cpu, device
+from chunkplan._devices import cpu as host
+from chunkplan._schedule.stats import Saving
 from tests.support.probes import TIMEOUT, Apply, Gate, WatchedArray, maximum, probe, wait_until
 from tests.support.reference import noise
 from tests.support.row import ROW, cells, loaded
@@ -35,7 +36,7 @@ def test_time_is_split_into_queue_input_compute_and_output(engine, clock, monkey
     gate = Gate()
     p = loaded(engine, probe(gate, batch=4))
     gate.enter = clock.slowed(gate.enter, 20)
-    monkeypatch.setattr(blocks.Gathering, "on_host", clock.slowed(blocks.Gathering.on_host, 3))
+    monkeypatch.setattr(device.Gathering, "on_host", clock.slowed(device.Gathering.on_host, 3))
     monkeypatch.setattr(host, "cut_out", clock.slowed(host.cut_out, 1))
     p.read(0, cells(0, 8))
     stats = p.stats()["probe"]

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import chunkplan as cp
-from chunkplan._schedule import sizing
+from chunkplan._schedule import costs
 from tests.support import invariants, storm
 from tests.support.probes import wait_until
 from tests.support.storm import Recipe, expected
@@ -236,10 +236,10 @@ def tally(users, weather):
 @pytest.mark.timeout(7200 if IS_LONG else 180)
 def test_a_storm_leaves_no_wrong_voxel_and_nothing_behind(make_engine, monkeypatch):
     # Its budget and requests are too small for regions, and under load no call would seem quick.
-    monkeypatch.setattr(sizing, "_REGION_SHARE", 12)
-    monkeypatch.setattr(sizing, "_GROUP_CHUNKS", 6)
-    monkeypatch.setattr(sizing, "_QUICK_SECONDS", 1)
-    monkeypatch.setattr(sizing, "_BLOCKWISE_SECONDS", 4)
+    monkeypatch.setattr(costs, "_REGION_SHARE", 12)
+    monkeypatch.setattr(costs, "_GROUP_CHUNKS", 6)
+    monkeypatch.setattr(costs, "_QUICK_SECONDS", 1)
+    monkeypatch.setattr(costs, "_BLOCKWISE_SECONDS", 4)
     others = set(threading.enumerate())
     engine = make_engine(memory=BUDGET_BYTES, workers=3)
     world = storm.World(engine)

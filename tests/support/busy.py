@@ -17,7 +17,7 @@ from scipy import ndimage
 
 import chunkplan as cp
 from chunkplan._kernels import cache
-from chunkplan._kernels.cpu import child
+from chunkplan._kernels.cpu import build
 from chunkplan._schedule import driver
 
 _HUNG_SECONDS = 120
@@ -57,10 +57,10 @@ def has_begun(work):
     if work == "compile" and place == "script":
         return cache._compiling.locked()
     if work == "compile":
-        if child._child is not None:
+        if build._child is not None:
             # So that it never finishes.
-            os.kill(child._child.pid, signal.SIGSTOP)
-        return child._child is not None
+            os.kill(build._child.pid, signal.SIGSTOP)
+        return build._child is not None
     return calls[work] > 0
 
 
@@ -88,10 +88,9 @@ def in_a_window():
     import napari
     from qtpy.QtCore import QTimer
 
-    from chunkplan._export.values import Options
+    from chunkplan._export.options import Options
     from chunkplan._viewer.app import add_widget, wait_until
-    from chunkplan._viewer.export.order import Order
-    from chunkplan._viewer.export.task import Task
+    from chunkplan._viewer.export import Order, Task
     from chunkplan._viewer.napari_private import qt_window
 
     viewer = napari.Viewer()

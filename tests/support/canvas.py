@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from chunkplan._viewer.overlay.looks import STATES
+from chunkplan._viewer.overlay.colouring import STATES
 
 
 def shown(view, number=0):

@@ -3,11 +3,10 @@
 import threading
 from collections import Counter
 
-from chunkplan._graph.work import GpuUse
+from chunkplan._graph.stage import GpuUse
 from chunkplan._grid.box import contains, intersect, overlaps, points
-from chunkplan._schedule.backlog import Backlog
-from chunkplan._schedule.job import Claim, Phase, Tier
-from chunkplan._schedule.turns import Turn
+from chunkplan._schedule.admission import Turn
+from chunkplan._schedule.claims import Backlog, Claim, Phase, Tier
 
 
 def check(state):

@@ -4,8 +4,7 @@ import numpy as np
 
 import chunkplan as cp
 from chunkplan._grid.box import points
-from chunkplan._schedule.backlog import Backlog
-from chunkplan._schedule.job import Claim, Tier
+from chunkplan._schedule.claims import Backlog, Claim, Tier
 from tests.support.reference import noise
 
 ROW = noise((4, 64))

@@ -5,9 +5,8 @@ import numpy as np
 from chunkplan._devices import Piece
 from chunkplan._graph.plan import plan_read
 from chunkplan._grid.box import at, points, whole
-from chunkplan._schedule.backlog import Backlog
-from chunkplan._schedule.job import Claim, Tier
-from chunkplan._schedule.made import Made
+from chunkplan._schedule.cache import Made
+from chunkplan._schedule.claims import Backlog, Claim, Tier
 from chunkplan._schedule.state import State
 from tests.support import invariants
 

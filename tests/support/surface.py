@@ -9,11 +9,11 @@ from pydantic import BaseModel
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._export.checking.verification import Verification
+from chunkplan._export.verify import Verification
 from chunkplan._graph.explain import Dispatch, Explanation
 from chunkplan._graph.plan import Plan, StagePlan
 from chunkplan._graph.source import Channel
-from chunkplan._pipeline.request import Request
+from chunkplan._pipeline.engine import Request
 from chunkplan._schedule.stats import EngineStats, StageStats, Times
 
 PINNED = Path(__file__).parents[1] / "public_surface.txt"

@@ -11,16 +11,16 @@ from typing import NamedTuple
 from qtpy.QtCore import QEvent
 from qtpy.QtWidgets import QApplication
 
-from chunkplan._pipeline.trimming import resident_bytes, trim
-from chunkplan._viewer import pixel_pool
+from chunkplan._pipeline.engine import resident_bytes, trim
+from chunkplan._viewer import frame
 
 # The engine starts these as it needs them, and they leave by themselves.
 _PASSING = ("chunkplan-worker", "chunkplan-compiler", "chunkplan-rest", "chunkplan-widget")
 # Statistics, undo steps and kernels are kept on purpose, each up to a limit of its own.
 _REMEMBERED = (
     "chunkplan._schedule.stats.",
-    "chunkplan._schedule.cost.",
-    "chunkplan._viewer.widgets.editor.draft.",
+    "chunkplan._schedule.costs.",
+    "chunkplan._viewer.widgets.draft.",
     "chunkplan._kernels.",
     "chunkplan.ops.",
 )
@@ -73,7 +73,7 @@ def take_census(qtbot):
         QApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
         gc.collect()
     # Its two buffers come in two sizes, which would only add noise.
-    pixel_pool._spares.clear()
+    frame._spares.clear()
     trim()
     threads = (each for each in threading.enumerate() if each.name not in _PASSING)
     return Census(

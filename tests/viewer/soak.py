@@ -16,9 +16,9 @@ from tests.support.reference import gaussian, noise
 from tests.viewer.mouse import LEFT, open_tab
 
 LEVELS, DEPTH, SIDE = 3, 12, 1024
-MOST_STEPS, MOST_RESULTS = 3, 3
+MAX_STEPS, MAX_RESULTS = 3, 3
 # More than any chain's halos together.
-MARGIN = 8 + MOST_STEPS
+MARGIN = 8 + MAX_STEPS
 # A sum in float32 may fall on the other side of a threshold.
 ROUNDING = 1e-3
 WEIGHTS = {
@@ -251,9 +251,9 @@ class Soak:
         steps, results = len(self.steps[self.view]), len(self.steps)
         return {
             "edit": steps > 0,
-            "add_op": steps < MOST_STEPS,
+            "add_op": steps < MAX_STEPS,
             "remove_op": steps > 0,
-            "add_result": results < MOST_RESULTS,
+            "add_result": results < MAX_RESULTS,
             "remove_result": results > 1,
         }.get(name, True)
 

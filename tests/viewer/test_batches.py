@@ -16,8 +16,8 @@ from qtpy.QtWidgets import QApplication, QFileDialog, QLabel, QLineEdit, QScroll
 
 import chunkplan as cp
 from chunkplan._schedule.stats import TimedCall, Times
-from chunkplan._viewer.widgets.batches import pacer, scales, series
-from chunkplan._viewer.widgets.batches.panel import BatchesPanel
+from chunkplan._viewer.widgets import batches_tab, plots
+from chunkplan._viewer.widgets.batches_tab import BatchesPanel
 from tests.support.probes import Gate, probe
 
 # The dock's, less a scroll bar.
@@ -77,8 +77,8 @@ class Tab:
 
 @pytest.fixture
 def tab(qtbot, until, monkeypatch):
-    monkeypatch.setattr(pacer, "_PAUSE_MILLISECONDS", 0)
-    monkeypatch.setattr(pacer, "_HURRIED_MILLISECONDS", 0)
+    monkeypatch.setattr(batches_tab, "_PAUSE_MILLISECONDS", 0)
+    monkeypatch.setattr(batches_tab, "_HURRIED_MILLISECONDS", 0)
     made = Tab(qtbot, until)
     qtbot.addWidget(made.area)
     return made
@@ -173,14 +173,14 @@ def test_the_time_saved_is_shown_only_where_it_is_known(tab, survey, source, own
 
 def test_throughput_of_all_stages_ends_at_the_latest_work_and_spans_a_minute(timed):
     source, output = timed.stats.values()
-    assert series.throughput(source, [source, output]) == (2, 0, 0, 0)
+    assert batches_tab.throughput(source, [source, output]) == (2, 0, 0, 0)
     later = replace(output, _blocks_by_interval={100: 1.0, 1000: 4.0})
-    assert series.throughput(later, [source, later]) == (0,) * 119 + (8,)
+    assert batches_tab.throughput(later, [source, later]) == (0,) * 119 + (8,)
 
 
 @pytest.mark.parametrize("most", [0, 0.3, 1, 2.9999, 3, 7, 1000, 1001, 4e9])
 def test_an_axis_reaches_its_largest_value_in_few_steps(most):
-    scale = scales.from_zero(most, scales.short_count)
+    scale = plots.from_zero(most, plots.short_count)
     assert most <= scale.high <= max(2 * most, 1)
     assert 2 <= len(scale.ticks) <= 4
 

@@ -7,8 +7,8 @@ from qtpy.QtCore import Qt
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._viewer.badge import badge_of
 from chunkplan._viewer.inputs import Input
+from chunkplan._viewer.notices import badge_of
 from chunkplan._viewer.view import views_in
 from tests.support.canvas import assert_shows_exact_values, look_at, painted, shown
 from tests.support.probes import Gate, probe

@@ -3,7 +3,7 @@ import weakref
 
 import numpy as np
 
-from chunkplan._viewer import collector
+from chunkplan._viewer import inspector
 
 
 class Knot:
@@ -12,12 +12,12 @@ class Knot:
 
 
 def test_full_collections_wait_for_a_rest_and_then_happen(qapp, qtbot, until, monkeypatch):
-    monkeypatch.setattr(collector, "_REST_SECONDS", 0.03)
-    monkeypatch.setattr(collector, "_COLLECT_EVERY_SECONDS", 0)
-    until(lambda: collector.put_off_full_collections.__self__._threshold is None)
+    monkeypatch.setattr(inspector, "_REST_SECONDS", 0.03)
+    monkeypatch.setattr(inspector, "_COLLECT_EVERY_SECONDS", 0)
+    until(lambda: inspector.put_off_full_collections.__self__._threshold is None)
     before, knot = gc.get_threshold(), Knot()
     gc.collect()
-    old, own = weakref.ref(knot), collector._Collector()
+    old, own = weakref.ref(knot), inspector._Collector()
     gc.set_threshold(700, 10, 7)
     try:
         own.put_off()

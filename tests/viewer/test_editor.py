@@ -11,10 +11,10 @@ from skimage.filters import threshold_otsu
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._graph.sizes import Size
+from chunkplan._graph.kernel_op import Size
 from chunkplan._viewer.app import add_widget
-from chunkplan._viewer.widgets.editor import meter, pacer
-from chunkplan._viewer.widgets.manners import scroll_area_of
+from chunkplan._viewer.widgets import draft
+from chunkplan._viewer.widgets.parts import scroll_area_of
 from tests.support.canvas import look_at, shown
 from tests.support.probes import Gate, probe
 from tests.support.reference import noise
@@ -107,7 +107,7 @@ def test_a_drag_lands_as_it_goes_and_computes_only_from_its_op_on(
             gate.enter(self.amount)
             return block + self.amount
 
-    monkeypatch.setattr(pacer, "_REST_MILLISECONDS", 10**6)
+    monkeypatch.setattr(draft, "_REST_MILLISECONDS", 10**6)
     gate.open()
     view = cp.show(cp.Pipeline(DATA, [probe(before := Gate()), Gated()], engine=engine), viewer)
     user.wait()
@@ -139,7 +139,7 @@ def test_a_drag_lands_as_it_goes_and_computes_only_from_its_op_on(
         assert user.ops[1].amount == amount
     assert not user.editor.toolbar.undo_button.isEnabled()
 
-    monkeypatch.setattr(pacer, "_REST_MILLISECONDS", 1)
+    monkeypatch.setattr(draft, "_REST_MILLISECONDS", 1)
     gate.shut()
     with user.holding(1, "amount", 0.3) as move:
         until(lambda: gate.inside)
@@ -179,9 +179,9 @@ def test_auto_and_the_slider_go_by_the_op_s_input_on_screen(viewer, user, monkey
     data = noise((600, 600)) // 4
     data[:, ::2] += 60
     data[:256, :256] += 100
-    threads, read = set(), meter.read_values
+    threads, read = set(), draft.read_values
     monkeypatch.setattr(
-        meter,
+        draft,
         "read_values",
         lambda *a, **k: threads.add(threading.current_thread()) or read(*a, **k),
     )

@@ -9,12 +9,11 @@ from pydantic import Field, create_model
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._graph.group import tuning
+from chunkplan._graph.op_stage import tuning
 from chunkplan._pipeline.catalogue import _built_in_ops
-from chunkplan._viewer.widgets.editor import auto, families
-from chunkplan._viewer.widgets.editor.draft import Step
-from chunkplan._viewer.widgets.editor.scales import Amount, Span, stops_for
-from chunkplan._viewer.widgets.editor.traits import Traits
+from chunkplan._viewer.widgets import auto, cards
+from chunkplan._viewer.widgets.auto import Amount, Span, Traits, stops_for
+from chunkplan._viewer.widgets.draft import Step
 from tests.support.probes import Gate, maximum, probe, virtual
 from tests.support.reference import noise
 
@@ -44,17 +43,17 @@ def values_of(array, engine):
     ],
 )
 def test_search_goes_by_name_then_synonym_then_summary(text, first):
-    found = families.search(families.entries(BUILT_IN), text)
+    found = cards.search(cards.entries(BUILT_IN), text)
     assert [entry.cls.name for entry in found[: len(first)]] == first
 
 
 def test_every_op_has_a_family_and_another_package_is_one():
     theirs = create_model("Spots", __base__=cp.Op, __module__="spotkit.ops")
-    family = {entry.cls: entry.family for entry in families.entries([theirs, *BUILT_IN])}
+    family = {entry.cls: entry.family for entry in cards.entries([theirs, *BUILT_IN])}
     assert family.pop(theirs) == "spotkit"
     assert set(family) == set(BUILT_IN)
     assert "chunkplan" not in family.values()
-    assert not families.search(families.entries(BUILT_IN), "xyzzy")
+    assert not cards.search(cards.entries(BUILT_IN), "xyzzy")
 
 
 def test_every_slider_of_a_built_in_op_gives_valid_values_around_its_first():

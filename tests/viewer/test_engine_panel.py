@@ -9,9 +9,9 @@ from qtpy.QtCore import QPoint, Qt
 from qtpy.QtWidgets import QLabel
 
 import chunkplan as cp
-from chunkplan._devices.cuda.gpu import Gpu
+from chunkplan._devices.cuda_session import Gpu
 from chunkplan._viewer.preferences import Preferences, remember, remembered, viewer_engine
-from chunkplan._viewer.widgets.engine_panel import EnginePanel
+from chunkplan._viewer.widgets.engine_tab import EnginePanel
 
 
 class Tab:

@@ -10,8 +10,7 @@ from qtpy.QtWidgets import QPushButton
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._viewer.export.destination import default_name, folder_beside
-from chunkplan._viewer.export.task import tasks_in
+from chunkplan._viewer.export import default_name, folder_beside, tasks_in
 from tests.support.canvas import look_at
 from tests.support.probes import probe, wait_until
 from tests.support.reference import assert_close, gaussian, noise

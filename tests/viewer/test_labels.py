@@ -5,7 +5,7 @@ from napari.layers import Labels
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._viewer.export.destination import checked_path
+from chunkplan._viewer.export import checked_path
 from chunkplan._viewer.view import view_of
 from tests.export.test_readers import OMERO
 from tests.formats.writers import DATA, write_ome

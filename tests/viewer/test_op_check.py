@@ -8,7 +8,7 @@ import pytest
 import chunkplan as cp
 from chunkplan import ops
 from chunkplan._viewer import op_check
-from chunkplan._viewer.badge import badge_of
+from chunkplan._viewer.notices import badge_of
 from tests.support.canvas import shown
 from tests.support.probes import Gate, maximum
 from tests.support.reference import noise

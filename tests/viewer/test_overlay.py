@@ -4,8 +4,8 @@ from scipy import ndimage
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._viewer.overlay import looks
-from chunkplan._viewer.overlay.cells import Lattice, Marks, cells
+from chunkplan._viewer.overlay import colouring
+from chunkplan._viewer.overlay.colouring import Lattice, Marks, cells
 from tests.support.canvas import looks_drawn, painted, screenshot, states_on_canvas
 from tests.support.probes import probe, virtual
 from tests.support.reference import noise
@@ -96,7 +96,7 @@ def test_deleting_its_layer_turns_it_off(viewer, engine):
 
 def test_a_great_many_chunks_are_drawn_merged(engine):
     stage = cp.Pipeline(virtual((10**5,) * 3, (64,) * 3), engine=engine).plan().stages[0]
-    marks = Marks(Lattice((0, 1, 2), stage.chunks), ((looks.HELD, stage.asked),))
+    marks = Marks(Lattice((0, 1, 2), stage.chunks), ((colouring.HELD, stage.asked),))
     ((_, low, high),) = cells(marks, (1, 2), (100, 100), np.array([[0, 0], [10**5] * 2]))
     assert 100 < len(low) < 2000
     assert (low.min(), high.max()) == (-0.5, 1563 * 64 - 0.5)
@@ -135,6 +135,6 @@ def test_a_stage_on_another_grid_is_drawn_where_its_chunks_lie(viewer, engine, g
     view.overlay = True
     view._inspector.look(stage_name="source")
     until(lambda: painted(view) and len(painted(view).held) == 6)
-    assert sorted(low for low, _ in looks_drawn(view)[looks.HELD]) == [
+    assert sorted(low for low, _ in looks_drawn(view)[colouring.HELD]) == [
         [y, x] for y in (0, 49.5) for x in (0, 49.5, 99.5)
     ]

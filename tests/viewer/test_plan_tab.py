@@ -7,8 +7,8 @@ from qtpy.QtWidgets import QToolTip
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._viewer.badge import badge_of
-from chunkplan._viewer.overlay import looks
+from chunkplan._viewer.notices import badge_of
+from chunkplan._viewer.overlay import colouring
 from tests.support.canvas import (
     assert_shows_exact_values,
     look_at,
@@ -104,21 +104,21 @@ def test_a_chunk_tells_its_story_and_shows_what_it_reads(
 
     mouse.click((1, 60, 100))
     user.wait()
-    assert starts(view, looks.SELECTED) == starts(view, looks.READ) == [(40, 80)]
+    assert starts(view, colouring.SELECTED) == starts(view, colouring.READ) == [(40, 80)]
     assert tab.selection.text().splitlines()[-2:] == [
         "Reads 1 chunk of max",
         "Reads 48 chunks of source",
     ]
     user.click(tab.graph.cards["source"])
-    assert starts(view, looks.READ) == [
+    assert starts(view, colouring.READ) == [
         (y, x) for y in (20, 40, 60, 80) for x in (60, 80, 100, 120)
     ]
     mouse.drag((1, 60, 100), (1, 70, 110))
     user.wait()
-    assert starts(view, looks.SELECTED) == [(40, 80)]
+    assert starts(view, colouring.SELECTED) == [(40, 80)]
     mouse.click((1, -8, 60))
     user.wait()
-    assert (starts(view, looks.SELECTED), tab.selection.isVisible()) == ([], False)
+    assert (starts(view, colouring.SELECTED), tab.selection.isVisible()) == ([], False)
 
 
 def test_a_click_in_3d_selects_the_nearest_chunk(viewer, engine, user, tab, qtbot):
@@ -157,13 +157,13 @@ def test_coverage_shows_where_full_resolution_is_held(viewer, engine, user, tab)
     user.choose(tab.colouring, "coverage")
     user.wait()
     assert view.plan.level > 8
-    assert starts(view, looks.COVERED) == [(256_000, 512_000)]
-    assert starts(view, looks.ELSEWHERE) == [(768_000, 256_000)]
+    assert starts(view, colouring.COVERED) == [(256_000, 512_000)]
+    assert starts(view, colouring.ELSEWHERE) == [(768_000, 256_000)]
     # A 4,000th of the width, and still to be seen.
-    assert (viewer.layers[-1].data == looks.shade(looks.COVERED, looks.LINE)).sum() >= 8
+    assert (viewer.layers[-1].data == colouring.shade(colouring.COVERED, colouring.LINE)).sum() >= 8
     viewer.dims.set_current_step(0, 6)
     user.wait()
-    assert starts(view, looks.COVERED) == [(768_000, 256_000)]
+    assert starts(view, colouring.COVERED) == [(768_000, 256_000)]
 
 
 @pytest.mark.usefixtures("no_prefetch")
@@ -219,7 +219,7 @@ def test_a_flat_image_is_recoloured_in_3d(viewer, engine, user, tab):
     user.wait()
     user.choose(tab.colouring, "by call")
     user.wait()
-    assert looks.shade(looks.CALLS[0], looks.LINE) in viewer.layers[-1].data
+    assert colouring.shade(colouring.CALLS[0], colouring.LINE) in viewer.layers[-1].data
 
 
 def test_prefetched_chunks_have_their_own_colour(viewer, engine, user, tab, until):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import chunkplan as cp
-from chunkplan._devices.cuda.gpu import Gpu
+from chunkplan._devices.cuda_session import Gpu
 from chunkplan._pipeline.engine import default_engine
 from chunkplan._viewer import preferences
 from chunkplan._viewer.preferences import Preferences, remember, remembered, viewer_engine

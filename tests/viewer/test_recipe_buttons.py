@@ -132,7 +132,7 @@ def test_with_no_window_a_recipe_is_a_dask_layer(image, tmp_path):
     ("chunks", "kept"), [([1, 2, 4, 4], (1, 2, 4, 4)), ([2, 4, 4], (2, 4, 4)), ([4, 4], None)]
 )
 def test_a_recipe_s_chunks_are_kept_if_they_suit_the_axes(engine, tmp_path, chunks, kept):
-    from chunkplan._viewer.widgets.editor.recipes import load
+    from chunkplan._viewer.widgets.draft import load
 
     (path := tmp_path / "steps.yaml").write_text(f"version: 1\nchunks: {chunks}\n")
     bare = cp.Pipeline(cp.open(np.zeros((2, 4, 8, 8)), "tzyx"), engine=engine)

@@ -9,10 +9,10 @@ import time
 import numpy as np
 import pytest
 
-from chunkplan._viewer import question
-from chunkplan._viewer.errands import Errands
+from chunkplan._viewer import target
 from chunkplan._viewer.frame import Frame
-from chunkplan._viewer.widgets.editor.card import OpCard
+from chunkplan._viewer.screen import Errands
+from chunkplan._viewer.widgets.cards import OpCard
 from tests.viewer.census import Census, take_census
 from tests.viewer.soak import WEIGHTS, Soak
 from tests.viewer.user import User
@@ -27,7 +27,7 @@ def test_random_use_shows_right_pixels_in_flat_memory(
     viewer, qtbot, until, settle, make_engine, monkeypatch
 ):
     # On a busy machine, a zoomed-out view would stop and ask.
-    monkeypatch.setattr(question, "UNASKED_SECONDS", 3600)
+    monkeypatch.setattr(target, "UNASKED_SECONDS", 3600)
     # Software GL takes its time over each pixel.
     viewer.window.resize(1000, 600)
     user, engine = User(viewer, qtbot, until, settle), make_engine(memory="32MB", workers=2)

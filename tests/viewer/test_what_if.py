@@ -6,7 +6,7 @@ import pytest
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._viewer.overlay import looks
+from chunkplan._viewer.overlay import colouring
 from tests.support.canvas import assert_shows_exact_values, look_at, looks_drawn, shown
 from tests.support.probes import Gate, WatchedArray, probe, virtual
 from tests.support.reference import noise
@@ -44,7 +44,7 @@ def test_a_drawn_box_is_planned_then_computed_for_scrolling_through(
     box = region(view).box
     assert [*box.start, *box.stop] == pytest.approx([14, 100, 100, 24, 201, 301], abs=2.5)
     assert (viewer.scene.camera.center, viewer.scene.camera.mouse_pan) == (camera, True)
-    assert len(looks_drawn(view)[looks.REGION]) == 1
+    assert len(looks_drawn(view)[colouring.REGION]) == 1
 
     type_box(user, card, z=(16, 25))
     assert card.cost.text().startswith("18 of 20 chunks to compute (1.2 MB)")
@@ -170,7 +170,7 @@ def test_a_box_is_rendered_in_3d_at_full_resolution_within_the_limits(
     np.testing.assert_array_equal(shown(view, 2)[0][0], data[1, 10:50, 1000:1050, 3000:3060] + 1)
     assert close_up.data_to_world((0, 0, 0)) == whole[1].data_to_world((10, 1000, 3000))
     assert viewer.scene.camera.center == pytest.approx(close_up.data_to_world((19.5, 24.5, 29.5)))
-    assert looks_drawn(view)[looks.HELD]
+    assert looks_drawn(view)[colouring.HELD]
 
     for chain in ([ops.Threshold(51)], []):
         view.pipeline = cp.Pipeline(source, chain, engine=view.pipeline.engine)

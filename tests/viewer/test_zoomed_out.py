@@ -6,8 +6,8 @@ from scipy import ndimage
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._viewer import question
-from chunkplan._viewer.badge import badge_of
+from chunkplan._viewer import target
+from chunkplan._viewer.notices import badge_of
 from tests.support.canvas import assert_shows_exact_values, look_at, shown
 from tests.support.probes import maximum, virtual
 from tests.support.reference import noise
@@ -27,7 +27,7 @@ def on_canvas(viewer, point):
 def test_a_costly_view_shows_the_source_dimmed_and_stops_until_it_is_confirmed(
     viewer, user, settle, until, engine, gate, notices, monkeypatch
 ):
-    monkeypatch.setattr(question, "UNASKED_SECONDS", 0.3)
+    monkeypatch.setattr(target, "UNASKED_SECONDS", 0.3)
     data = np.zeros((2048, 2048), np.uint8)
     data[:, 1024:] = 100
     source = cp.open([data, data[::2, ::2], data[::4, ::4]], chunks=256)
@@ -61,14 +61,14 @@ def test_a_costly_view_shows_the_source_dimmed_and_stops_until_it_is_confirmed(
     assert (len(gate.calls), bool(view.question)) == (1, True)
 
     zoom = viewer.scene.camera.zoom
-    monkeypatch.setattr(question, "UNASKED_SECONDS", 60)
+    monkeypatch.setattr(target, "UNASKED_SECONDS", 60)
     look_at(viewer, (100, 100), 4)
     user.wait()
     assert (view.question, len(gate.calls), len(viewer.layers)) == (None, 2, 1)
     assert_shows_exact_values(view)
 
     gate.shut()
-    monkeypatch.setattr(question, "UNASKED_SECONDS", 0.3)
+    monkeypatch.setattr(target, "UNASKED_SECONDS", 0.3)
     look_at(viewer, (1024, 1024), zoom)
     user.wait()
     assert view.question
@@ -84,7 +84,7 @@ def test_a_costly_view_shows_the_source_dimmed_and_stops_until_it_is_confirmed(
 def test_the_veil_covers_only_what_is_not_computed_and_goes_with_its_view(
     viewer, until, engine, gate, monkeypatch
 ):
-    monkeypatch.setattr(question, "UNASKED_SECONDS", 60)
+    monkeypatch.setattr(target, "UNASKED_SECONDS", 60)
     source = cp.open(virtual((3, 2048, 2048), (1, 512, 512)), voxel_size=(3, 0.5, 0.5))
     p = cp.Pipeline(source, [maximum(1, gate, slots=1, block=(1, 512, 512))], engine=engine)
     view = cp.show(p, viewer)

@@ -8,14 +8,10 @@ from typing import Annotated
 
 import typer
 
-from chunkplan._cli import listing
+from chunkplan._cli import commands
 from chunkplan._cli.arguments import Device, switch
-from chunkplan._cli.checkup import examine
-from chunkplan._cli.exporting import export
-from chunkplan._cli.planning import plan
-from chunkplan._cli.sources import info
-from chunkplan._cli.verifying import verify
-from chunkplan._cli.viewing import demo, view
+from chunkplan._cli.commands import demo, export, info, plan, verify, view
+from chunkplan._cli.doctor import examine
 from chunkplan._errors import ChunkplanError
 from chunkplan._wording import printable
 
@@ -38,7 +34,7 @@ def ops(
     as_json: Annotated[bool, switch("--json", "Print JSON, with each description.")] = False,
 ) -> None:
     """List the ops, with their parameters and how each is batched."""
-    listing.print_ops(as_json=as_json)
+    commands.print_ops(as_json=as_json)
 
 
 @app.command()

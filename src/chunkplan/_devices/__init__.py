@@ -1,23 +1,24 @@
 """The CPU and CUDA devices: buffers, copies and launches."""
 
-from chunkplan._devices.blocks import (
+from chunkplan._devices.choice import DeviceChoice, Placements, device_of
+from chunkplan._devices.cpu import CPU, HostSession
+from chunkplan._devices.cuda_device import gpus_have
+from chunkplan._devices.cuda_session import STREAMS
+from chunkplan._devices.device import (
     Array,
     Borders,
     Chunk,
+    Device,
     Gathering,
     Padding,
     Piece,
     Pieces,
     Remote,
+    Report,
+    Retry,
+    Session,
     on_host,
 )
-from chunkplan._devices.choice import DeviceChoice, device_of
-from chunkplan._devices.cpu import CPU
-from chunkplan._devices.cuda.device import gpus_have
-from chunkplan._devices.cuda.gpu import STREAMS
-from chunkplan._devices.device import Device, Report, Retry, Session
-from chunkplan._devices.host import HostSession
-from chunkplan._devices.placement import Placements
 
 __all__ = [
     "CPU",

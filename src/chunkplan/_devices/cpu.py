@@ -1,8 +1,9 @@
-"""The CPU. Its kernels release the GIL, so the engine's workers use every core."""
+"""The CPU as a device. Its kernels release the GIL, so the engine's workers use every core."""
 
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -10,20 +11,30 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan._devices.blocks import Array, Borders
-from chunkplan._devices.device import Device
+from chunkplan._devices.buffers import BufferPool
+from chunkplan._devices.device import (
+    Array,
+    Borders,
+    Chunk,
+    Device,
+    Gathering,
+    Report,
+    Session,
+    cut_out,
+    is_on_gpu,
+)
 from chunkplan._grid import Shape
 from chunkplan._kernels import cache
 from chunkplan._kernels.cpu import shortcuts
 from chunkplan._kernels.cpu.build import build, sweep
-from chunkplan._kernels.cpu.tiling import LINE_BYTES, Tiling, packed_slots
-from chunkplan._kernels.cpu.words import MAX_LANES
+from chunkplan._kernels.cpu.tiling import LINE_BYTES, MAX_LANES, Tiling, packed_slots
 from chunkplan._kernels.ir import DType
-from chunkplan._kernels.program import Program
-from chunkplan._kernels.template import Template
+from chunkplan._kernels.program import Program, Template
 
 if TYPE_CHECKING:
     from chunkplan._kernels.cpu.machine import Kernel
+
+# --- The CPU. Its kernels release the GIL, so the engine's workers use every core.
 
 
 class _Launch(NamedTuple):
@@ -196,3 +207,67 @@ def _with_slack(array: NDArray[Any], slack: int) -> NDArray[Any]:
     copy = np.empty(array.size + slack, array.dtype)[: array.size].reshape(array.shape)
     copy[...] = array
     return copy
+
+
+# --- One call on the CPU.
+
+
+class HostSession(Session):
+    device = CPU
+
+    def __init__(self, report: Report, buffers: BufferPool | None = None) -> None:
+        self.report = report
+        self.buffers = buffers or BufferPool(0)
+
+    @property
+    def host(self) -> HostSession:
+        return self
+
+    def take(self, blocks: Array | Gathering) -> Array:
+        return self.to_host(blocks)
+
+    def read(self, blocks: Array | Gathering) -> Array:
+        if isinstance(blocks, Gathering) and (view := blocks.view()) is not None:
+            return view
+        return self.to_host(blocks)
+
+    def table(self, words: NDArray[Any]) -> Array:
+        return words
+
+    def to_host(self, blocks: Array | Gathering) -> NDArray[Any]:
+        if not isinstance(blocks, Gathering):
+            return np.asarray(blocks.get() if is_on_gpu(blocks) else blocks)
+        start = time.perf_counter()
+        gathered = blocks.on_host(self.buffers.empty)
+        self.report.input_seconds += time.perf_counter() - start
+        return gathered
+
+    def run(
+        self,
+        program: Program,
+        blocks: Array | Gathering,
+        borders: Borders,
+        others: Sequence[Gathering] = (),
+    ) -> Array:
+        blocks = self.read(blocks)
+        shape = (len(blocks), *program.result_shape(blocks.shape[1:]))
+        out = None if program.bins else self.empty(shape, program.dtypes[-1])
+        return CPU.run(program, blocks, borders, list(map(self.read, others)), out)
+
+    def pad(self, blocks: Array, borders: Borders) -> None:
+        borders.pad(blocks)
+
+    def split(
+        self, blocks: Array, shapes: Sequence[Shape], *, is_ours: bool, to_host: bool, stays: bool
+    ) -> Sequence[Chunk]:
+        if is_ours and blocks.shape == (1, *shapes[0]) and _is_all_of_its_base(blocks):
+            return [blocks[0]]
+        start = time.perf_counter()
+        chunks = cut_out(blocks, shapes, self.buffers.empty)
+        self.report.output_seconds += time.perf_counter() - start
+        return chunks
+
+
+def _is_all_of_its_base(array: NDArray[Any]) -> bool:
+    """Whether holding it holds no other memory."""
+    return array.base is None or getattr(array.base, "nbytes", None) == array.nbytes

@@ -1,21 +1,183 @@
-"""What every device does."""
+"""What every device does, and how blocks are assembled from chunks."""
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
+import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from chunkplan._devices.blocks import Array, Borders, Chunk, Gathering
 from chunkplan._devices.buffers import BufferPool
-from chunkplan._grid import Shape
+from chunkplan._grid import Box, Shape
+from chunkplan._grid.box import grow_all, intersect, slices_within, whole
 from chunkplan._kernels import cache
 from chunkplan._kernels.ir import DType
-from chunkplan._kernels.program import Program
-from chunkplan._kernels.template import Template
+from chunkplan._kernels.program import Program, Template
+
+# --- Assemble blocks from chunks, and pad them past the volume's borders, on the host.
+
+Array: TypeAlias = Any
+"""A NumPy array on the CPU, a CuPy array on a GPU."""
+Padding: TypeAlias = Literal["edge", "zero"]
+_Empty: TypeAlias = Callable[[Shape, np.dtype[Any]], NDArray[Any]]
+
+
+class Remote(ABC):
+    """A chunk that was left on the GPU that computed it."""
+
+    nbytes: int
+    host: NDArray[Any] | None
+    """None until something has needed it on the host."""
+
+    @property
+    @abstractmethod
+    def is_lost(self) -> bool: ...
+
+    @abstractmethod
+    def fetch(self) -> NDArray[Any]:
+        """Wait for it on the host. Raises `Retry` if it is lost."""
+
+
+Chunk: TypeAlias = NDArray[Any] | Remote
+
+
+def on_host(chunk: Chunk) -> NDArray[Any]:
+    return chunk if isinstance(chunk, np.ndarray) else chunk.fetch()
+
+
+def is_on_gpu(array: Array) -> bool:
+    return type(array).__module__.partition(".")[0] == "cupy"
+
+
+class Piece(NamedTuple):
+    """Held voxels. A GPU knows its copy of them by the identity of `chunk`."""
+
+    box: Box
+    chunk: Chunk
+    """Exactly of the box's shape."""
+
+
+Pieces: TypeAlias = Callable[[Box], Sequence[Piece]]
+"""For a box inside the volume, disjoint pieces that cover it. They may overhang it."""
+
+
+@dataclass(frozen=True)
+class Borders:
+    """Where a batch's boxes, all of one shape, lie in a volume."""
+
+    boxes: Sequence[Box]
+    volume: Shape
+    padding: Padding
+
+    def margin(self, shape: Shape) -> Shape:
+        """What blocks of this shape, centred on the boxes, have on each side of them."""
+        return tuple((a - b) // 2 for a, b in zip(shape, self.boxes[0].shape, strict=True))
+
+    def pad(self, blocks: NDArray[Any]) -> None:
+        """Overwrite the part of each block that is outside the volume."""
+        for i, box in enumerate(grow_all(self.boxes, self.margin(blocks.shape[1:]))):
+            if min(box.start) < 0 or any(map(operator.gt, box.stop, self.volume)):
+                _pad(blocks[i], box, self.volume, self.padding)
+
+
+@dataclass(frozen=True)
+class Gathering:
+    """A batch that is still to be assembled, so that a GPU can do it from the pieces it has."""
+
+    boxes: Sequence[Box]
+    volume: Shape
+    pieces: Pieces
+    padding: Padding
+    shape: Shape
+    """Of the batch. It may leave out an axis on which the boxes have one voxel."""
+    dtype: np.dtype[Any]
+    needed: Sequence[Box] | None = None
+    """If only a corner of each box is. The rest of its block then holds anything."""
+
+    @classmethod
+    def of_corners(
+        cls,
+        needed: Sequence[Box],
+        volume: Shape,
+        pieces: Pieces,
+        padding: Padding,
+        dtype: np.dtype[Any],
+        spare: Shape,
+    ) -> Gathering:
+        """Boxes of any shapes, each in the corner of a block that has room to `spare` for any."""
+        largest = map(max, zip(*(box.shape for box in needed), strict=True))
+        shape = tuple(map(int.__add__, largest, spare))
+        boxes = [Box(box.start, list(map(int.__add__, box.start, shape))) for box in needed]
+        return cls(boxes, volume, pieces, padding, (len(boxes), *shape), dtype, needed)
+
+    def reshape(self, shape: Shape) -> Gathering:
+        return replace(self, shape=shape)
+
+    def lone_piece(self) -> Piece | None:
+        """The piece that holds the whole batch, if that is one block and there is one."""
+        box = self.boxes[0]
+        if len(self.boxes) > 1 or intersect(box, whole(self.volume)) != box:
+            return None
+        if self.needed is not None and self.needed[0] != box:
+            return None
+        pieces = self.pieces(box)
+        return pieces[0] if len(pieces) == 1 else None
+
+    def view(self) -> NDArray[Any] | None:
+        """The batch with no copy, read-only and with contiguous rows, if one piece holds it."""
+        if (piece := self.lone_piece()) is None:
+            return None
+        view = on_host(piece.chunk)[slices_within(self.boxes[0], piece.box)].reshape(self.shape)
+        view.flags.writeable = False
+        is_plain = view.dtype == self.dtype and view.flags.aligned
+        return view if is_plain and view.strides[-1] == view.itemsize else None
+
+    def on_host(self, empty: _Empty = np.empty) -> NDArray[Any]:
+        blocks = empty((len(self.boxes), *self.boxes[0].shape), self.dtype)
+        volume = whole(self.volume)
+        for block, box, needed in zip(blocks, self.boxes, self.needed or self.boxes, strict=True):
+            inside = intersect(needed, volume)
+            for held, chunk in self.pieces(inside):
+                if held == box:
+                    block[...] = on_host(chunk)
+                else:
+                    part = intersect(held, inside)
+                    block[slices_within(part, box)] = on_host(chunk)[slices_within(part, held)]
+            if inside != box:
+                _pad(block, box, self.volume, self.padding)
+        return blocks.reshape(self.shape)
+
+
+def cut_out(
+    blocks: NDArray[Any], shapes: Sequence[Shape], empty: _Empty = np.empty
+) -> list[NDArray[Any]]:
+    """The corner of each block that is its chunk, as an array of its own."""
+    chunks = [empty(shape, blocks.dtype) for shape in shapes]
+    for chunk, block in zip(chunks, blocks, strict=False):
+        chunk[...] = block if chunk.shape == block.shape else block[tuple(map(slice, chunk.shape))]
+    return chunks
+
+
+def _pad(block: NDArray[Any], box: Box, shape: Shape, padding: Padding) -> None:
+    for axis, (start, stop, length) in enumerate(zip(box.start, box.stop, shape, strict=True)):
+        if start >= 0 and stop <= length:
+            continue
+        before = (slice(None),) * axis
+        first = -start
+        last = length - start - 1
+        if start < 0:
+            edge = block[(*before, slice(first, first + 1))]
+            block[(*before, slice(None, first))] = edge if padding == "edge" else 0
+        if stop > length:
+            edge = block[(*before, slice(last, last + 1))]
+            block[(*before, slice(last + 1, None))] = edge if padding == "edge" else 0
+
+
+# --- What every device does.
 
 _T = TypeVar("_T")
 _MAX_SHAPES_KEPT = 64

@@ -1,43 +1,169 @@
-"""Run an export on dask.distributed: a task per group of shards, a bounded number at a time.
-
-Workers read and write the stores themselves. Only the client writes the journal.
-"""
+"""Run an export on dask.distributed: a task per group of shards, a bounded number at a time."""
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import math
+import os
 import queue
+import signal
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
-from chunkplan._errors import ChunkplanError, ExportError, describe
-from chunkplan._export.feed import POLL_SECONDS, Feed
-from chunkplan._export.journal import Journal
-from chunkplan._export.order import group_shape
-from chunkplan._export.stream import Round, Stream
-from chunkplan._export.workspace import Token
+from chunkplan._errors import ChunkplanError, ExportError, InputError, describe
+from chunkplan._export.layout import group_shape
+from chunkplan._export.stream import POLL_SECONDS, Feed, Round, Stream
+from chunkplan._export.workspace import Journal, Token
 from chunkplan._grid import Box, ChunkGrid, Index
 from chunkplan._grid.box import in_halves, points
-from chunkplan._pipeline.travel import Parcel, reopened
-from chunkplan._pipeline.worker import make_room_for_dask, worker_threads
-from chunkplan._schedule.job import Tier
+from chunkplan._pipeline.engine import memory_limit, usable_cores
+from chunkplan._pipeline.worker import Parcel, make_room_for_dask, reopened, worker_threads
+from chunkplan._schedule.claims import Tier
 
 if TYPE_CHECKING:
     from distributed import Client, Future
 
+# --- A client of dask.distributed: on worker processes of its own, or of a running scheduler.
+
+_LOOPBACK = "127.0.0.1"
+_INSTALL = "install napari-chunkplan with its extra 'cluster'"
+_CONNECT_SECONDS = 10.0
+# Nothing waits for what a worker is still computing, so after this it is killed.
+_CLOSE_SECONDS = 1.0
+_CONFIG: dict[str, Any] = {
+    # With dask's threshold, glibc maps fresh pages for every chunk, which takes a third more time.
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
+    # These wake up to a hundred times a second, for a dashboard that there is not.
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "1s",
+    "distributed.admin.system-monitor.interval": "2s",
+    # Pages over HTTP ask for no credentials, and would show the logs to every user of the machine.
+    "distributed.scheduler.http.routes": [],
+    "distributed.worker.http.routes": [],
+}
+# A worker that is not back 15 s after it died would be given up for good, and with the last one
+# gone an export waits for ever. dask reads this at each death.
+_PATIENCE = {"distributed.deploy.lost-worker-timeout": "365d"}
+
+
+@contextmanager
+def local_cluster(workers: int, threads: int | None = None) -> Iterator[Client]:
+    """Worker processes that listen on loopback only, and end with this process however it ends.
+
+    They admit only those who have this cluster's own TLS key, which is made anew each time.
+    By default they share the cores evenly. The client does not become dask's default.
+    """
+    distributed = _distributed()
+    if workers < 1 or (threads is not None and threads < 1):
+        raise InputError("a cluster needs at least one worker, with at least one thread")
+    threads = threads or max(usable_cores() // workers, 1)
+    with ExitStack() as stack:
+        # Leaving the pool waits for the start, so after a Ctrl-C there is a whole cluster to close.
+        with ThreadPoolExecutor(1, initializer=_block_interrupts) as pool:
+            cluster = pool.submit(_started, distributed, workers, threads, stack).result()
+        yield stack.enter_context(_client_of(distributed, cluster))
+
+
+@contextmanager
+def connected(address: str) -> Iterator[Client]:
+    """Of the scheduler at `address`, such as ``tcp://host:8786``. It is left running."""
+    distributed = _distributed()
+    with ExitStack() as stack:
+        try:
+            client = stack.enter_context(_client_of(distributed, address))
+        except (OSError, ValueError, RuntimeError) as error:
+            raise ChunkplanError(
+                f"no dask scheduler answers at {address!r}: {describe(error)}"
+            ) from error
+        yield client
+
+
+def _distributed() -> Any:
+    try:
+        import distributed
+    except ImportError as error:
+        raise ChunkplanError(f"a cluster needs dask.distributed; {_INSTALL}") from error
+    return distributed
+
+
+@contextmanager
+def _client_of(distributed: Any, scheduler: Any) -> Iterator[Client]:
+    # Used in a `with`, a client would be the current one for all of dask.
+    client = distributed.Client(scheduler, timeout=_CONNECT_SECONDS, set_as_default=False)
+    try:
+        yield client
+    finally:
+        client.close()
+
+
+def _block_interrupts() -> None:
+    """Threads and processes inherit this, so a terminal's Ctrl-C reaches only the client."""
+    if hasattr(signal, "pthread_sigmask"):
+        # Starting it unblocks SIGINT, in whichever thread needs it first.
+        resource_tracker.ensure_running()
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+
+
+def _started(distributed: Any, workers: int, threads: int, stack: ExitStack) -> Any:
+    import dask
+
+    stack.enter_context(dask.config.set(_PATIENCE))
+    before = set(os.environ)
+    try:
+        with dask.config.set(_CONFIG):
+            cluster = distributed.LocalCluster(
+                n_workers=workers,
+                threads_per_worker=threads,
+                # dask's own default overlooks a batch job's limit.
+                memory_limit=memory_limit().bytes // workers,
+                processes=True,
+                host=_LOOPBACK,
+                security=True,
+                # The scheduler serves HTTP even with no dashboard, by default on port 8787.
+                dashboard_address=f"{_LOOPBACK}:0",
+                scheduler_kwargs={"dashboard": False},
+                silence_logs=logging.CRITICAL,
+            )
+    except ImportError as error:
+        raise ChunkplanError(f"the workers need cryptography; {_INSTALL}") from error
+    except (OSError, RuntimeError) as error:
+        raise ChunkplanError(f"the workers did not start: {describe(error)}") from error
+    finally:
+        # Nannies set their workers' variables in this process, anew for each that they start.
+        for name in os.environ.keys() - before:
+            del os.environ[name]
+    stack.callback(cluster.close)
+    stack.callback(cluster.sync, _close_workers, cluster)
+    return cluster
+
+
+async def _close_workers(cluster: Any) -> None:
+    closing = [nanny.close(_CLOSE_SECONDS) for nanny in cluster.workers.values()]
+    await asyncio.gather(*closing, return_exceptions=True)
+
+
+# --- Run an export on dask.distributed: a task per group of shards, a bounded number at a time.
+#
+# Workers read and write the stores themselves. Only the client writes the journal.
+
 _T = TypeVar("_T")
 _log = logging.getLogger("chunkplan")
 # Larger groups share more halos, and smaller ones leave workers idle for less at the end.
-_MOST_SHARDS_PER_TASK, _TASKS_PER_THREAD = 64, 4
+_MAX_SHARDS_PER_TASK = 64
+_TASKS_PER_THREAD = 4
 # Workers may still be joining, so there are this many tasks unless each would be tiny.
-_LEAST_TASKS, _SMALL_TASK = 256, 4
+_MIN_TASKS = 256
+_SMALL_TASK = 4
 # A cluster that scales itself needs to see a backlog.
-_WINDOW_PER_THREAD, _LEAST_WINDOW = 2, 8
+_WINDOW_PER_THREAD = 2
+_MIN_WINDOW = 8
 _COUNT_SECONDS = _GATHER_SECONDS = 5.0
 # With no worker, it says so at the second count, and then twice a minute.
 _IDLE_COUNTS_TOLD = 2
@@ -61,11 +187,15 @@ class _Task(NamedTuple):
 
 class OnCluster:
     def __init__(self, feed: Feed, client: Client) -> None:
-        self._feed, self._client, self._part = feed, client, _Part(feed.level, feed.box)
+        self._feed = feed
+        self._client = client
+        self._part = _Part(feed.level, feed.box)
         # Or workers would use chunks that they hold from an earlier export.
         self._parcel = Parcel(reopened(feed.pipeline))
         self._sent: Future | None = None
-        self._counted_at, self._counted, self._idle_counts = -math.inf, [1], 0
+        self._counted_at = -math.inf
+        self._counted = [1]
+        self._idle_counts = 0
 
     @property
     def engines(self) -> int:
@@ -98,12 +228,14 @@ class OnCluster:
         def take_news(seconds: float) -> None:
             with suppress(queue.Empty):
                 while True:
-                    written, seconds = news.get(timeout=seconds), 0
+                    written = news.get(timeout=seconds)
+                    seconds = 0
                     if written and not journal.is_finished(round_, shard := tuple(written[0])):
                         journal.finish(round_, shard, written[1])
                         on_voxels(round_.box(shard).size)
 
-        groups, topic = self._groups(round_, journal), _topic(token, round_)
+        groups = self._groups(round_, journal)
+        topic = _topic(token, round_)
         with _explained():
             self._client.subscribe_topic(topic, lambda event: news.put(event[1]))
             try:
@@ -129,11 +261,12 @@ class OnCluster:
                     self._client.unsubscribe_topic(topic)
 
     def _groups(self, round_: Round, journal: Journal) -> Iterator[Box]:
-        span, stream = round_.span, Stream(self._feed, round_)
+        span = round_.span
+        stream = Stream(self._feed, round_)
         most = min(
-            _MOST_SHARDS_PER_TASK,
+            _MAX_SHARDS_PER_TASK,
             span.size // (_TASKS_PER_THREAD * sum(self._threads())),
-            max(span.size // _LEAST_TASKS, _SMALL_TASK),
+            max(span.size // _MIN_TASKS, _SMALL_TASK),
         )
         grid = ChunkGrid(span.shape, group_shape(span.shape, stream.footprint, most))
         for group in map(grid.span_box, in_halves(grid.covering(span), (1,) * len(span.shape), 1)):
@@ -149,7 +282,7 @@ class OnCluster:
         return self._client.submit(work, self._sent, key=key)
 
     def _window(self) -> int:
-        return max(_LEAST_WINDOW, _WINDOW_PER_THREAD * sum(self._threads()))
+        return max(_MIN_WINDOW, _WINDOW_PER_THREAD * sum(self._threads()))
 
     def _threads(self) -> list[int]:
         """Of each worker. Workers come and go, and it warns when none is working."""
@@ -174,7 +307,8 @@ class _Bound:
     """It keeps arguments from dask, which would take tuples and lists apart."""
 
     def __init__(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        self._function, self._arguments = function, arguments
+        self._function = function
+        self._arguments = arguments
 
     def __call__(self, parcel: Parcel) -> Any:
         try:
@@ -194,7 +328,9 @@ def _called(parcel: Parcel, part: _Part, function: Callable[..., _T], arguments:
 def _poured(parcel: Parcel, part: _Part, task: _Task) -> None:
     from distributed import get_worker
 
-    round_, worker, checked_at = task.round_, get_worker(), -_TOKEN_SECONDS
+    round_ = task.round_
+    worker = get_worker()
+    checked_at = -_TOKEN_SECONDS
 
     def check_wanted() -> None:
         nonlocal checked_at

@@ -1,33 +1,38 @@
-"""The levels of an export, and their chunks and shards. Axes are in the pipeline's order."""
+"""The levels of an export, their chunks and shards, and the order in which they are written."""
 
 from __future__ import annotations
 
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from chunkplan._errors import InputError
-from chunkplan._export.values import TIFF, Options
+from chunkplan._export.options import TIFF, Options
+from chunkplan._graph.geometry import Regrid
+from chunkplan._graph.kernel_op import length_ratio
 from chunkplan._graph.limits import ceiling_bytes, checked_sides
-from chunkplan._graph.regrid import Regrid
-from chunkplan._graph.sizes import length_ratio
-from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Shape
+from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Index, Shape
+from chunkplan._grid.box import points, whole
 from chunkplan._grid.info import spatial_axes
 from chunkplan._wording import size_text
+
+# --- The levels of an export, and their chunks and shards. Axes are in the pipeline's order.
 
 _CHUNK_DEPTH = 64
 # With no shards a chunk is a file, and so is larger.
 _CHUNK_VOXELS = {"0.5": 64**3, "0.4": 4 * 64**3}
-_SHARD_BYTES, _SHARD_SHARE, _TILE_SHARE = 32 * 2**20, 1 / 32, 1 / 10
+_SHARD_BYTES = 32 * 2**20
+_SHARD_SHARE = 1 / 32
+_TILE_SHARE = 1 / 10
 # tensorstore keeps about a kilobyte for each chunk of a shard that it is writing.
-_MOST_CHUNKS_PER_SHARD = 2**16
+_MAX_CHUNKS_PER_SHARD = 2**16
 # The journal has a word for each.
-_MOST_SHARDS = 2**32
+_MAX_SHARDS = 2**32
 _COARSEST_SIDE = 256
 _ZARR_DTYPES = {"u": (1, 2, 4, 8), "i": (1, 2, 4, 8), "f": (2, 4, 8), "c": (8, 16)}
 
@@ -155,20 +160,21 @@ def _sampled(levels: Sequence[Level]) -> tuple[Level, ...]:
 
 
 def _check_size(level: Level, budget_bytes: int) -> None:
-    voxels, shard = math.prod(level.shards), f"a shard of {level.shards} voxels"
+    voxels = math.prod(level.shards)
+    shard = f"a shard of {level.shards} voxels"
     if (size := voxels * level.info.dtype.itemsize) > ceiling_bytes(budget_bytes):
         raise InputError(
             f"{shard} is {size_text(size)}, more than the memory budget; give smaller chunks or "
             "shards"
         )
-    if voxels // math.prod(level.info.chunks) > _MOST_CHUNKS_PER_SHARD:
+    if voxels // math.prod(level.info.chunks) > _MAX_CHUNKS_PER_SHARD:
         raise InputError(
-            f"{shard} has over {_MOST_CHUNKS_PER_SHARD:,} chunks of {level.info.chunks}; give "
+            f"{shard} has over {_MAX_CHUNKS_PER_SHARD:,} chunks of {level.info.chunks}; give "
             "larger chunks or smaller shards"
         )
-    if math.prod(level.counts) > _MOST_SHARDS:
+    if math.prod(level.counts) > _MAX_SHARDS:
         raise InputError(
-            f"the export would have over {_MOST_SHARDS:,} shards of {level.shards} voxels; give "
+            f"the export would have over {_MAX_SHARDS:,} shards of {level.shards} voxels; give "
             "larger shards, a smaller box or a coarser level"
         )
 
@@ -231,7 +237,7 @@ def _usual_shards(
     info: ArrayInfo, chunks: Shape, factors: Shape, tile: Shape, budget_bytes: int, *, is_flat: bool
 ) -> Shape:
     # With room for a shard that spans the volume to be rounded up to whole chunks.
-    ever = _MOST_CHUNKS_PER_SHARD // 4 * math.prod(map(min, chunks, info.shape))
+    ever = _MAX_CHUNKS_PER_SHARD // 4 * math.prod(map(min, chunks, info.shape))
     voxels = min(int(min(_SHARD_BYTES, budget_bytes * _SHARD_SHARE)) // info.dtype.itemsize, ever)
     most_for_tile = min(max(voxels, budget_bytes * _TILE_SHARE // info.dtype.itemsize), ever)
     # A TIFF's tiles are wide, and costly to read back.
@@ -283,3 +289,72 @@ def _divisor_near(number: int, wanted: int) -> int:
     small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
     divisors = (*small, *(number // each for each in small))
     return min(divisors, key=lambda each: max(each / wanted, wanted / each))
+
+
+# --- The order of shards in which least of their input is read twice.
+
+Footprint: TypeAlias = Callable[[Shape], int]
+"""The bytes that so many shards on each axis are made from."""
+
+_CUT = 0.8
+_BEYOND_ONE_SHARD = 1.1
+
+
+def swept(span: Box, footprint: Footprint, held_bytes: float) -> Iterator[Index]:
+    """Column by column, and slab by slab along each.
+
+    A slab is one shard deep, and as wide as fits in `held_bytes`. So only the halos between
+    columns are read twice.
+    """
+    counts = span.shape
+    # What one shard needs is read anyway, and whole planes then serve all the shards beside it.
+    held_bytes = max(held_bytes, _BEYOND_ONE_SHARD * footprint((1,) * len(counts)))
+    slabs = [_slab(counts, axis, footprint, held_bytes) for axis in range(len(counts))]
+
+    def cost(axis: int) -> tuple[float, int]:
+        return _per_shard(_with(slabs[axis], axis, counts[axis]), footprint), footprint(slabs[axis])
+
+    axis = min(range(len(counts)), key=cost)
+    columns = ChunkGrid(counts, _with(slabs[axis], axis, counts[axis]))
+    for column in map(columns.box, points(columns.covering(whole(counts)))):
+        for step in range(counts[axis]):
+            slab = Box(_with(column.start, axis, step), _with(column.stop, axis, step + 1))
+            for index in points(slab):
+                yield tuple(map(operator.add, index, span.start))
+
+
+def group_shape(counts: Shape, footprint: Footprint, most: int) -> Shape:
+    """Up to `most` shards that share as much of their input as they can."""
+    shape = (1,) * len(counts)
+    while True:
+        doubled = (_with(shape, axis, min(2 * shape[axis], n)) for axis, n in enumerate(counts))
+        larger = [each for each in doubled if each != shape and math.prod(each) <= most]
+        if not larger:
+            return shape
+        shape = min(larger, key=lambda each: _per_shard(each, footprint))
+
+
+def _slab(counts: Shape, along: int, footprint: Footprint, held_bytes: float) -> Shape:
+    def cost(slab: Shape) -> float:
+        return _per_shard(_with(slab, along, counts[along]), footprint)
+
+    def narrower(axis: int) -> Shape:
+        columns = -(-counts[axis] // int(_CUT * slab[axis]))
+        return _with(slab, axis, -(-counts[axis] // columns))
+
+    def price(cut: Shape) -> float:
+        """What more is read, for the memory that is saved."""
+        return (cost(cut) - cost(slab)) / (math.log(footprint(slab) / footprint(cut)) + 1e-9)
+
+    slab = _with(counts, along, 1)
+    while footprint(slab) > held_bytes:
+        slab = min((narrower(axis) for axis, side in enumerate(slab) if side > 1), key=price)
+    return slab
+
+
+def _per_shard(shape: Shape, footprint: Footprint) -> float:
+    return footprint(shape) / math.prod(shape)
+
+
+def _with(values: Shape, axis: int, value: int) -> Shape:
+    return (*values[:axis], value, *values[axis + 1 :])

@@ -19,9 +19,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from chunkplan._export.provenance.canonical import hashed
-from chunkplan._formats.chunk_store import Receipt, tag_of
+from chunkplan._export.provenance import hashed
 from chunkplan._formats.server import Server, lasting_parameters
+from chunkplan._formats.tensor import Receipt, tag_of
 from chunkplan._formats.voxels import REMOTE
 from chunkplan._graph.node import SourceNode
 from chunkplan._pipeline.pipeline import Pipeline
@@ -131,7 +131,12 @@ def _lines(image: Path) -> Iterator[list[Any]]:
                 except (ValueError, TypeError):
                     version = None
                 if version != _VERSION:
-                    name, key, start, stop, tag, checksum = "", path.name, None, None, None, ""
+                    name = ""
+                    key = path.name
+                    start = None
+                    stop = None
+                    tag = None
+                    checksum = ""
                 yield [name, key, start, stop, tag, checksum]
 
 

@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from chunkplan._export.job import Export
-from chunkplan._export.values import Outline, progress_text
+from chunkplan._export.options import Outline, progress_text
 from chunkplan._wording import duration_text, printable
 
 _BAR_COLUMNS = 20
@@ -36,10 +36,12 @@ def print_outline(outline: Outline, console: Console) -> None:
 
 def run_shown(export: Export, console: Console) -> Path:
     """A log gets a line now and then in place of the bar."""
-    began, ended = time.monotonic(), threading.Event()
+    began = time.monotonic()
+    ended = threading.Event()
 
     def bar() -> RenderableType:
-        progress, row = export.progress, Table.grid(padding=(0, 1))
+        progress = export.progress
+        row = Table.grid(padding=(0, 1))
         share = ProgressBar(1 if progress.total_bytes else None, progress.share, _BAR_COLUMNS)
         row.add_row(share, Text(progress_text(progress)))
         return row

@@ -1,17 +1,8 @@
-"""The folder beside an export's destination that holds it until it is finished.
-
-export.json       what is being exported, and in which layout
-image-ID/         the arrays, which become the destination; or a TIFF's tiles, and at last its file
-image-ID.journal  the finished shards
-image-ID.receipts what servers sent for them
-lock              held by the one run that may change any of this
-run               that run's token, by which workers know that they are still wanted. It is touched
-                  every second, by which other runs know of this one where locks do not work
-old/              for a moment, the export that is being replaced
-"""
+"""The folder that holds an export until it is finished, and its journal of finished shards."""
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
@@ -21,19 +12,114 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, Protocol, Self, TypeVar
+
+import numpy as np
 
 from chunkplan._digest import digest
 from chunkplan._errors import ExportError, Occupied
 from chunkplan._export import receipts
-from chunkplan._export.journal import Journal
 from chunkplan._export.layout import Layout
-from chunkplan._export.litter import LITTER
+from chunkplan._export.options import LITTER
+from chunkplan._export.store import files_of
+from chunkplan._export.stream import Feed, Round, Stream
 from chunkplan._files import has_locks, replace_file, take_lock
+from chunkplan._grid import Index
+
+# --- Which shards are finished. An absent file cannot tell, as a shard of zeros has none.
+
+_WORD = np.dtype("<u8")
+_WORDS_PER_READ = 2**14
+
+
+class Journal:
+    """A word for each shard, round by round in C order: 0, or one more than its bytes on disk.
+
+    A word is written after its shard is on the disk, so losing one only repeats work.
+    """
+
+    def __init__(self, file: Path, folder: Path, layout: Layout, *, writes: bool = False) -> None:
+        self.rounds = [Round(folder, layout, levels) for levels in layout.rounds]
+        self.file = file
+        self._file = file.open("r+b" if writes else "rb", buffering=0)
+        firsts = itertools.accumulate((each.span.size for each in self.rounds), initial=0)
+        self._firsts = dict(zip(layout.rounds, firsts, strict=False))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def is_finished(self, round_: Round, shard: Index) -> bool:
+        self._seek(round_, shard)
+        return any(self._file.read(_WORD.itemsize))
+
+    def finish(self, round_: Round, shard: Index, size_bytes: int) -> None:
+        self._put(round_, shard, size_bytes + 1)
+
+    def finished(self, round_: Round) -> Iterator[tuple[Index, int]]:
+        """Each shard, and its bytes on disk."""
+        for first in range(0, round_.span.size, _WORDS_PER_READ):
+            self._file.seek((self._firsts[round_.levels] + first) * _WORD.itemsize)
+            count = min(_WORDS_PER_READ, round_.span.size - first)
+            if not (content := self._file.read(count * _WORD.itemsize)):
+                return
+            words = np.frombuffer(content, _WORD, len(content) // _WORD.itemsize)
+            for at in np.flatnonzero(words).tolist():
+                shard = np.unravel_index(first + at, round_.span.shape)
+                yield tuple(map(int, shard)), int(words[at]) - 1
+
+    def finished_bytes(self) -> int:
+        """Of voxels, before they are compressed."""
+        sizes = (
+            round_.box(shard).size * round_.bytes_per_voxel
+            for round_ in self.rounds
+            for shard, _ in self.finished(round_)
+        )
+        return round(sum(sizes))
+
+    def is_complete(self, round_: Round) -> bool:
+        return sum(1 for _ in self.finished(round_)) == round_.span.size
+
+    def forget_damaged(
+        self, is_readable: Callable[[range, Index], bool] = lambda levels, shard: True
+    ) -> int:
+        """Count and forget shards that have gone, changed size or do not read, and coarser ones."""
+        damaged = 0
+        is_tainted = False
+        for round_ in self.rounds:
+            for shard, size_bytes in self.finished(round_):
+                is_whole = not is_tainted and round_.bytes_on_disk(shard) == size_bytes
+                if not (is_whole and is_readable(round_.levels, shard)):
+                    damaged += 1
+                    for file in files_of(round_.folder, round_.layout, round_.levels, shard):
+                        file.unlink(missing_ok=True)
+                    self._put(round_, shard, 0)
+            is_tainted = is_tainted or not self.is_complete(round_)
+        return damaged
+
+    def _put(self, round_: Round, shard: Index, word: int) -> None:
+        self._seek(round_, shard)
+        self._file.write(word.to_bytes(_WORD.itemsize, "little"))
+
+    def _seek(self, round_: Round, shard: Index) -> None:
+        number = int(np.ravel_multi_index(shard, round_.span.shape))
+        self._file.seek((self._firsts[round_.levels] + number) * _WORD.itemsize)
+
+
+# --- The folder beside an export's destination that holds it until it is finished.
+#
+# export.json       what is being exported, and in which layout image-ID/         the arrays, which
+# become the destination; or a TIFF's tiles, and at last its file image-ID.journal  the finished
+# shards image-ID.receipts what servers sent for them lock              held by the one run that may
+# change any of this run               that run's token, by which workers know that they are still
+# wanted. It is touched                   every second, by which other runs know of this one where
+# locks do not work old/              for a moment, the export that is being replaced
 
 SUFFIX = ".partial"
 _VERSION = 2
@@ -73,7 +159,8 @@ class Workspace:
     def __init__(self, destination: Path) -> None:
         self.destination = destination
         self.folder = destination.with_name(destination.name + SUFFIX)
-        self._state, self._old = self.folder / "export.json", self.folder / "old"
+        self._state = self.folder / "export.json"
+        self._old = self.folder / "old"
 
     def check_is_ours(self) -> None:
         if not os.path.lexists(self.folder):
@@ -259,3 +346,41 @@ def _flush(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+# --- Where an export's work is done.
+
+_T = TypeVar("_T")
+
+
+class Runner(Protocol):
+    @property
+    def engines(self) -> int: ...
+
+    def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """With the feed of the result before `arguments`."""
+
+    def pour(
+        self, round_: Round, journal: Journal, token: Token, on_voxels: Callable[[int], None]
+    ) -> None:
+        """Write the shards that are not finished, and enter them in the journal."""
+
+
+class OnThisMachine:
+    engines = 1
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+
+    def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        return function(self._feed, *arguments)
+
+    def pour(
+        self, round_: Round, journal: Journal, token: Token, on_voxels: Callable[[int], None]
+    ) -> None:
+        Stream(self._feed, round_).pour(
+            round_.span,
+            lambda shard: journal.is_finished(round_, shard),
+            lambda shard, size_bytes: journal.finish(round_, shard, size_bytes),
+            on_voxels,
+        )

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from chunkplan._digest import digest
 from chunkplan._errors import InputError
-from chunkplan._graph.source import Channel, Source
-from chunkplan._graph.tiling import with_spatial_sides
+from chunkplan._formats.metadata import plain_info
+from chunkplan._formats.voxels import Picked, Region, Voxels
+from chunkplan._graph.geometry import with_spatial_sides
+from chunkplan._graph.source import Allocator, Channel, Origin, Selection, Source
 from chunkplan._grid import ArrayInfo, Kind, Shape
-from chunkplan._grid.info import per_axis, spatial_axes, whole_per_axis
+from chunkplan._grid.info import channel_count, per_axis, spatial_axes, whole_per_axis
+
+# --- What the user says about a source, over what its metadata says.
 
 _SEPARATORS = re.compile(r"[,;x×\s]+")
 _PLANE_CHUNKS = (512, 512)
@@ -41,7 +48,8 @@ class Overrides:
         if (infos, is_lenient) == (source._infos, source._forbidden_is_empty):
             return source
         changed = copy.copy(source)
-        changed._infos, changed._forbidden_is_empty = infos, is_lenient
+        changed._infos = infos
+        changed._forbidden_is_empty = is_lenient
         changed._token = digest(source._token, infos, is_lenient)
         changed._channels = self.channels_left(source._channels, source.info(), infos[0])
         return changed
@@ -134,7 +142,8 @@ def _rescaled(info: ArrayInfo, old: ArrayInfo, new: ArrayInfo) -> ArrayInfo:
     """A level, kept in its place in the pyramid when level 0 goes from `old` to `new`."""
     if (old.voxel_size, old.offset) == (new.voxel_size, new.offset):
         return info
-    sizes, offsets = [], []
+    sizes = []
+    offsets = []
     for axis, size in enumerate(new.voxel_size):
         unit = old.voxel_size[axis]
         sizes.append(info.voxel_size[axis] / unit * size)
@@ -146,3 +155,109 @@ def _default_chunks(info: ArrayInfo) -> Shape:
     spatial = spatial_axes(info.axes)
     sides = _VOLUME_CHUNKS if len(spatial) == len(_VOLUME_CHUNKS) else _PLANE_CHUNKS
     return with_spatial_sides(info, dict(zip(spatial, sides, strict=False)))
+
+
+# --- One channel of a source, with its axes as a viewer expects them.
+
+# With what an axis has when nothing is known of it.
+_PER_AXIS = {"voxel_size": 1.0, "offset": 0.0, "units": None}
+
+
+class _LevelOf(Voxels):
+    def __init__(self, source: Source, level: int) -> None:
+        info = source.info(level)
+        self._source = source
+        self._level = level
+        self.shape = info.shape
+        self.dtype = info.dtype
+        self.chunks = info.chunks
+
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
+        return self._source._read(self._level, regions, empty)
+
+
+class Rearranged(Source):
+    """A source with these `axes`. If c is not among them, it is held at `channel`.
+
+    Along an axis that the source lacks it repeats, to be as long as `like` is.
+    """
+
+    def __init__(
+        self, source: Source, axes: Sequence[str], channel: int = 0, like: ArrayInfo | None = None
+    ) -> None:
+        own = source.info().axes
+        picks = [own.index(letter) if letter in own else None for letter in axes]
+        held = {own.index("c"): channel} if "c" in own and "c" not in axes else {}
+        model = like or source.info()
+
+        def per_axis(values: Sequence[Any], borrowed: Sequence[Any]) -> Any:
+            return tuple(
+                borrowed[model.axes.index(letter)] if pick is None else values[pick]
+                for letter, pick in zip(axes, picks, strict=True)
+            )
+
+        repeats = dict(enumerate(per_axis(source.info().shape, model.shape)))
+        self._voxels = [
+            Picked(_LevelOf(source, level), picks, held, repeats)
+            for level in range(source.num_levels)
+        ]
+        self._infos = tuple(
+            replace(
+                info,
+                shape=voxels.shape,
+                chunks=voxels.chunks,
+                axes=tuple(axes),
+                **{name: per_axis(getattr(info, name), getattr(model, name)) for name in _PER_AXIS},
+            )
+            for info, voxels in zip(source._infos, self._voxels, strict=True)
+        )
+        self._storage = tuple(
+            each and per_axis(each, (1,) * len(model.axes)) for each in source._storage
+        )
+        plain = tuple(
+            replace(
+                info,
+                **{
+                    name: per_axis(getattr(before, name), (value,) * len(model.axes))
+                    for name, value in _PER_AXIS.items()
+                },
+            )
+            for info, before in zip(self._infos, source._infos, strict=True)
+        )
+        self._origin = Origin(Selection(source, tuple(axes), channel if held else None), plain)
+        self._token = digest(source._token, held, self._infos)
+        self._channels = source._channels[channel : channel + 1] if held else source._channels
+        for name in ("_name", "_format", "_notes", "_pace", "_version", "_is_in_memory", "_server"):
+            setattr(self, name, getattr(source, name))
+
+    def _read(
+        self, level: int, regions: Sequence[Region], empty: Allocator = np.empty
+    ) -> list[NDArray[Any]]:
+        return self._voxels[level].read(regions, empty)
+
+
+def selected(
+    source: Source,
+    channel: int | None = None,
+    order: str | None = None,
+    repeat: Mapping[str, int] | None = None,
+) -> Source:
+    """`repeat` gives the lengths of new axes. By default they come first."""
+    info = source.info()
+    repeat = repeat or {}
+    own = "".join(info.axes)
+    if channel is not None and "c" not in own:
+        raise InputError(f"there is no channel to choose: the axes are {own}")
+    if channel is not None and not 0 <= channel < (count := channel_count(info)):
+        raise InputError(f"there is no channel {channel}; they are 0 to {count - 1}")
+    if present := [letter for letter in repeat if letter in own]:
+        raise InputError(f"only a new axis can be repeated, but {present[0]} is among {own}")
+    needed = "".join(repeat) + (own if channel is None else own.replace("c", ""))
+    axes = tuple(needed if order is None else order)
+    if sorted(axes) != sorted(needed):
+        raise InputError(f"order must have each of the axes {needed} once, not {order!r}")
+    if axes == info.axes:
+        return source
+    lengths = dict(zip(info.axes, info.shape, strict=True)) | dict(repeat)
+    shape = tuple(lengths[letter] for letter in axes)
+    return Rearranged(source, axes, channel or 0, plain_info(shape, info.dtype, shape, axes))

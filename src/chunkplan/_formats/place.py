@@ -1,24 +1,35 @@
-"""A file or a folder, on disk or on a server."""
+"""A file or a folder on disk, in a zip file or on a server, and how people type one."""
 
 from __future__ import annotations
 
+import itertools
 import os
 import posixpath
+import re
+import string
+import struct
+import unicodedata
+import zipfile
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import SplitResult, quote, unquote, urlsplit
 
-from chunkplan._errors import ChunkError, SourceError
-from chunkplan._formats import limits
-from chunkplan._formats.download import Download
-from chunkplan._formats.remote import Forbidden, Unauthorized
-from chunkplan._formats.server import Server
+from chunkplan._errors import ChunkError, SourceError, describe
+from chunkplan._files import expanded
+from chunkplan._formats.metadata import check_size, parsed_json
+from chunkplan._formats.raw import DataFile
+from chunkplan._formats.server import SCHEMES, Download, Forbidden, Server, Unauthorized
 from chunkplan._formats.voxels import DECODED_IN_CALL, REMOTE
-from chunkplan._graph.versions import is_collecting
+from chunkplan._graph.source import is_collecting
+
+# --- A file or a folder, on disk or on a server.
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
@@ -65,7 +76,7 @@ class Place(ABC):
 
     def json(self, name: str) -> dict[str, Any] | None:
         content = (self / name).metadata()
-        return None if content is None else limits.parsed_json(content, self / name)
+        return None if content is None else parsed_json(content, self / name)
 
     def numbered(self, pattern: str, most: int) -> range:
         """The numbers from 0 for which a metadata file exists. A server cannot be listed."""
@@ -102,7 +113,7 @@ class OnDisk(Place):
     def metadata(self) -> bytes | None:
         if not self.path.is_file():
             return None
-        limits.check_size(self.path.stat().st_size, self)
+        check_size(self.path.stat().st_size, self)
         return self.path.read_bytes()
 
     def fetch(self, span: slice = slice(None)) -> bytes | None:
@@ -157,7 +168,7 @@ class OnServer(Place):
             download.future.exception(timeout=_SLOW_METADATA_SECONDS)
         except TimeoutError:
             # tensorstore tells a size only when all has arrived.
-            limits.check_size(self.server.size_of(self.key), self)
+            check_size(self.server.size_of(self.key), self)
         content = None
         try:
             content = download.result().content
@@ -167,7 +178,7 @@ class OnServer(Place):
             # Some metadata is read with the chunks, which can be retried.
             if content is None and is_collecting():
                 self.server.metadata.pop(self.key, None)
-        limits.check_size(len(content or b""), self)
+        check_size(len(content or b""), self)
         return content
 
     def folders(self) -> list[str]:
@@ -191,3 +202,204 @@ def on_disk(place: Place, what: str) -> Path:
     if not isinstance(place, OnDisk):
         raise SourceError(f"{what} is read from disk only; download it, or mount its folder")
     return place.path
+
+
+# --- What people type or drop, as a place and a path inside it.
+
+MAX_CHARACTERS = 8192
+"""Of a path or a URL. Neither file systems nor servers take more."""
+_SCHEME = re.compile(r"([a-z][\w+.-]+)://", re.IGNORECASE)
+# How Neuroglancer says what a URL holds. We find that out for ourselves.
+_FORMAT_HINT = re.compile(
+    r"^(?:precomputed|zarr[23]?|n5)://|\|(?:zarr[23]?|n5|neuroglancer-precomputed):$"
+)
+_METADATA_FILE = re.compile(r"zarr\.json|\.z(array|attrs|group|metadata)|attributes\.json|info")
+
+
+def scheme_of(text: str) -> str:
+    match = _SCHEME.match(text)
+    return match[1].lower() if match else ""
+
+
+def url_parts(text: str) -> SplitResult:
+    try:
+        return urlsplit(text)
+    except ValueError:
+        raise SourceError("what follows :// is not a valid name or address") from None
+
+
+def cleaned(text: str) -> str:
+    """Without what copying a path may have put around it."""
+    bare = text.strip().strip("\"'")
+    if bare != text and _exists(Path(text)):
+        return text
+    # Java writes a file URL with one slash.
+    return re.sub(r"^file:/(?!/)", "file:///", _FORMAT_HINT.sub("", bare))
+
+
+def located(text: str) -> tuple[Place, str]:
+    """The last place on the path that exists, and the rest: a member of a file, or a pattern."""
+    if not text:
+        raise SourceError("the path is empty")
+    scheme = {"gcs": "gs"}.get(scheme_of(text), scheme_of(text))
+    if scheme in SCHEMES:
+        return _on_server(scheme, text)
+    if (path := local_path(text)) is None:
+        raise SourceError(f"{scheme}:// is not supported")
+    return _on_disk(path.absolute())
+
+
+def local_path(text: str) -> Path | None:
+    """The path that was typed, pasted or dropped. None for a URL that is not a file's."""
+    text = cleaned(text)
+    if scheme_of(text) == "file":
+        from urllib.request import url2pathname
+
+        host, slash, path = text[len("file://") :].partition("/")
+        text = url2pathname(f"{'' if host in ('', 'localhost') else '//' + host}{slash}{path}")
+    elif scheme_of(text):
+        return None
+    _check_nameable(text)
+    return expanded(text)
+
+
+def anchored(text: str) -> str:
+    """What means the same from any working folder."""
+    if (path := local_path(text)) is None:
+        return cleaned(text)
+    return str(path.resolve() if ".." in path.parts else path.absolute())
+
+
+def _check_nameable(path: str) -> None:
+    try:
+        is_valid = b"\0" not in os.fsencode(path)
+    except UnicodeError:
+        is_valid = False
+    if not is_valid:
+        raise SourceError("the path has a character that no file's name can have")
+
+
+def _on_server(scheme: str, text: str) -> tuple[Place, str]:
+    url = url_parts(text)
+    if not url.netloc:
+        raise SourceError("it names no host or bucket")
+    is_web = scheme.startswith("http")
+    key = unquote(url.path) if is_web else text.partition(url.netloc + "/")[2]
+    # As a browser does. With a space in it, nothing would show where a URL ends in a message.
+    query = quote(url.query * is_web, string.punctuation)
+    root = OnServer(Server(scheme, url.netloc.replace(" ", "%20"), query), "")
+    key, inner = re.fullmatch(r"(?is)(.*?(?:\.xml(?=/setup\d)|$))/?(.*)", key).groups()  # type: ignore[union-attr]
+    return _holder(root / key), inner.strip("/")
+
+
+def _on_disk(path: Path) -> tuple[Place, str]:
+    path = path.resolve() if ".." in path.parts else path
+    for known in (path, *path.parents):
+        # macOS and its network drives keep accents apart from their letters.
+        others = (Path(unicodedata.normalize(form, str(known))) for form in ("NFC", "NFD"))
+        spellings = itertools.chain([known], others)
+        if (found := next(filter(_exists, spellings), None)) is not None:
+            inner = "/".join(path.parts[len(known.parts) :])
+            return (OnDisk(found) if inner or found.is_dir() else _holder(OnDisk(found))), inner
+    raise SourceError("no such file or folder")
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except (OSError, ValueError):
+        return False
+
+
+def _holder(place: Place) -> Place:
+    """A metadata file stands for what it describes."""
+    if _METADATA_FILE.fullmatch(place.name):
+        place = place / ".."
+    if place.parts[-2:] == ("OME", "METADATA.ome.xml"):
+        return place / "../.."
+    return place / ".." if place.name == "OME" and place.json(".zgroup") is not None else place
+
+
+# --- A store in a zip file, such as OME-Zarr's .ozx, read where it lies.
+
+# Before each entry: a signature, and the lengths of its name and of its extra fields.
+_HEADER = struct.Struct("<4s22xHH")
+START = b"PK\3\4"
+_ENCRYPTED = 1
+
+
+class Archive:
+    """The list of entries is read once. The file is open only while one of them is read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file = DataFile(path)
+        try:
+            with zipfile.ZipFile(path) as archive:
+                listed = archive.infolist()
+        except zipfile.BadZipFile:
+            raise SourceError("it is a zip file that is cut short or damaged") from None
+        # Of entries with one name, the last is the newest.
+        self.entries = {
+            each.filename.replace("\\", "/").removeprefix("./"): each for each in listed
+        }
+
+    @cached_property
+    def folders(self) -> dict[str, set[str]]:
+        """The folders in each folder."""
+        folders = defaultdict(set)
+        for path in {name.rpartition("/")[0] for name in self.entries}:
+            while path:
+                path, _, name = path.rpartition("/")
+                if not name.startswith((".", "__MACOSX")):
+                    folders[path].add(name)
+        return dict(folders)
+
+    def read(self, key: str, span: slice = slice(None)) -> bytes | None:
+        """None if it is absent. A negative start counts from the end."""
+        with self._file.open() as file:
+            if (entry := self.entries.get(key)) is None:
+                return None
+            if entry.flag_bits & _ENCRYPTED:
+                raise ChunkError(f"{self.path}/{key} is encrypted; unpack the zip file first")
+            start, stop, _ = span.indices(entry.file_size)
+            try:
+                file.seek(entry.header_offset)
+                signature, *lengths = _HEADER.unpack(file.read(_HEADER.size))
+                if signature != START:
+                    raise zipfile.BadZipFile("its header is not there")
+                file.seek(sum(lengths), os.SEEK_CUR)
+                if entry.compress_type == zipfile.ZIP_STORED and stop - start < entry.file_size:
+                    # For a part of a shard, zipfile would read all that lies before it.
+                    file.seek(start, os.SEEK_CUR)
+                    return file.read(max(stop - start, 0))
+                with zipfile.ZipExtFile(file, "r", entry) as content:
+                    content.seek(start)
+                    return content.read(max(stop - start, 0))
+            except Exception as error:  # Each compression has errors of its own.
+                raise ChunkError(f"{self.path}/{key} is not readable: {describe(error)}") from error
+
+
+@dataclass(frozen=True)
+class InZip(Place):
+    archive: Archive
+    key: str = ""
+
+    def __truediv__(self, name: str) -> InZip:
+        return InZip(self.archive, posixpath.normpath(f"/{self.key}/{name}").lstrip("/"))
+
+    def __str__(self) -> str:
+        return str(self.archive.path / self.key)
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return (self.archive.path.name, *filter(None, self.key.split("/")))
+
+    def metadata(self) -> bytes | None:
+        if (entry := self.archive.entries.get(self.key)) is None:
+            return None
+        check_size(entry.file_size, self)
+        return self.archive.read(self.key)
+
+    def folders(self) -> list[str]:
+        return list(self.archive.folders.get(self.key, ()))

@@ -1,20 +1,277 @@
-"""Servers and buckets, through tensorstore: addresses, credentials and listings."""
+"""Servers and buckets: addresses, credentials, listings and downloads."""
 
 from __future__ import annotations
 
+import functools
 import math
 import os
+import random
 import re
+import time
 from collections.abc import Iterator
+from email.utils import mktime_tz, parsedate_tz
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote, urlencode
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote, urlencode, urlsplit
 
-from chunkplan._errors import InputError, SourceError, describe
-from chunkplan._formats.download import Download, Endpoint, status_of
-from chunkplan._formats.limits import MOST_METADATA_BYTES, parsed_xml
-from chunkplan._formats.remote import cause, load_tensorstore
+from chunkplan._errors import Cancelled, ChunkError, InputError, SourceError, describe
+from chunkplan._formats.metadata import MAX_METADATA_BYTES, parsed_xml
 from chunkplan._formats.voxels import REMOTE
+from chunkplan._graph.op import cancelled
+from chunkplan._secrets import redacted
+
+# --- Load tensorstore, wait for it, and word its errors with no secret in them.
+
+# A download that is quicker than this is kept, even if the view has moved on.
+POLL_SECONDS = 0.5
+# A refusal for one of these reasons says nothing about the key.
+_ABOUT_CREDENTIALS = re.compile(
+    r"^UNAUTHENTICATED|HTTP code 401|ExpiredToken|InvalidAccessKeyId|SignatureDoesNotMatch"
+)
+_tensorstore_pids: set[int] = set()
+
+
+class Forbidden(ChunkError):
+    """Some servers say this of a key that is merely absent."""
+
+
+class Unauthorized(ChunkError):
+    """The server wants credentials, or others."""
+
+
+class Redirected(ChunkError):
+    """tensorstore follows no redirect."""
+
+
+class NoRanges(ChunkError):
+    """The server sends only whole files."""
+
+
+class Passing(ChunkError):
+    """A fault that may be over at the next try."""
+
+
+class Late(ChunkError):
+    def __init__(self, what: str, seconds: float) -> None:
+        super().__init__(what, seconds)
+        self.seconds = seconds
+
+    def __str__(self) -> str:
+        what = redacted(self.args[0])
+        return f"{what} did not arrive within {self.seconds:g} s (CHUNKPLAN_TIMEOUT)"
+
+
+def load_tensorstore() -> Any:
+    """Before each use of it, as it aborts a process that was forked after it had started."""
+    _tensorstore_pids.add(os.getpid())
+    if len(_tensorstore_pids) > 1:
+        raise ChunkError(
+            "this process was forked from one that had used tensorstore, which cannot run after "
+            'a fork; start it with multiprocessing.get_context("spawn") instead'
+        )
+    import tensorstore
+
+    return tensorstore
+
+
+def awaited(future: Any, what: object, timeout: float = math.inf) -> Any:
+    """The result of a tensorstore future, with its errors as ours."""
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            return future.result(timeout=min(POLL_SECONDS, timeout))
+        except TimeoutError:
+            if future.done() and (failure := future.exception()) is not None:
+                raise _translated(failure, what) from None
+        except ValueError as error:
+            raise _translated(error, what) from None
+        if cancelled():
+            raise Cancelled
+        if time.monotonic() > deadline:
+            raise Late(str(what), timeout)
+
+
+def cause(error: BaseException) -> str:
+    """tensorstore starts each message with a code, and ends it with its spec and source lines."""
+    message = re.split(r" \[(?:tensorstore_spec|source locations|curl_code)", str(error))[0]
+    return re.sub(r"^[A-Z_]+: ", "", message)
+
+
+def _translated(error: BaseException, what: object) -> ChunkError:
+    message = cause(error)
+    code = str(error).partition(":")[0]
+    if "local file" in message:
+        return ChunkError(redacted(message))
+    message = redacted(message if "://" in message else f"{what}: {message}")
+    if code in ("PERMISSION_DENIED", "UNAUTHENTICATED"):
+        return (Unauthorized if _ABOUT_CREDENTIALS.search(str(error)) else Forbidden)(message)
+    if re.search(r"HTTP code 30[12378]", message):
+        return Redirected(f"{message}. That is a redirect; give the URL that it leads to")
+    if "was ignored by server" in message:
+        return NoRanges(
+            f"{message}. Shards are read by byte range, so serve them from a server that honours "
+            "Range"
+        )
+    is_passing = code in ("UNAVAILABLE", "DEADLINE_EXCEEDED", "ABORTED") or "HTTP code 5" in message
+    return (Passing if is_passing else ChunkError)(message)
+
+
+# --- One file from a server, with retries.
+#
+# tensorstore fetches it, but takes a 204 for an absent file and hides `Retry-After`. So where it
+# gets no content, the server is asked directly what the matter is.
+
+_BACKOFF_SECONDS = (0.2, 0.4, 0.8, 1.6)
+_MAX_RETRY_AFTER_SECONDS = 600
+_MAX_BODY_BYTES = 2**16
+
+
+class Endpoint:
+    """What the downloads from one server share."""
+
+    def __init__(self, kvstore: Any, timeout: float, stall_seconds: float) -> None:
+        self.kvstore = kvstore
+        self.timeout = timeout
+        self.stall_seconds = stall_seconds
+        self.paused_until = 0.0
+        """Until when it has asked to be left alone."""
+
+
+class Reply(NamedTuple):
+    content: bytes | None
+    """None if there is no such file."""
+    tag: str | None = None
+    """The same only while the file is. None if the server gives no way to tell."""
+
+
+class Download:
+    """It starts at once, and any number of threads may wait for it."""
+
+    def __init__(self, endpoint: Endpoint, key: str, url: str, span: slice = slice(None)) -> None:
+        """Only over HTTP can `url` be asked directly. A negative start counts from the end."""
+        load_tensorstore()
+        self._endpoint = endpoint
+        self._url = url
+        self._start = functools.partial(endpoint.kvstore.read, key, byte_range=span)
+        self._wait_until(0)
+        self.begun_at = time.monotonic()
+        self.future = self._start()
+        self._reply: Reply | None = None
+
+    def result(self) -> Reply:
+        backoffs = iter(_BACKOFF_SECONDS)
+        while self._reply is None:
+            try:
+                self._reply = self._attempt()
+            except Passing as fault:
+                if (backoff := next(backoffs, None)) is None:
+                    raise
+                self._pause_if_asked(fault)
+                self._wait_until(time.monotonic() + backoff * random.uniform(0.8, 1.2))
+                self.future = self._start()
+        return self._reply
+
+    def _attempt(self) -> Reply:
+        timeout = self._endpoint.timeout
+        left = max(self.begun_at, self._endpoint.paused_until) + timeout - time.monotonic()
+        try:
+            read = awaited(self.future, self._url, max(left, 0))
+        except Late:
+            raise Late(self._url, timeout) from None
+        if read.state == "missing":
+            return Reply(None)
+        if read.state != "value":
+            raise ChunkError(f"{redacted(self._url)}: no content came [HTTP code 304 or 412]")
+        # With no ETag to go by, a generation is a single byte.
+        generation = read.stamp.generation
+        return Reply(read.value, generation.hex() if len(generation) > 1 else None)
+
+    def _pause_if_asked(self, fault: Passing) -> None:
+        if not (self._url.startswith("http") and re.search("HTTP code (429|503)", str(fault))):
+            return
+        if self._endpoint.paused_until > time.monotonic():
+            return
+        answer = _answer(self._url, self._endpoint.stall_seconds)
+        seconds = _retry_after(answer.headers) if answer is not None else 0
+        if seconds > _MAX_RETRY_AFTER_SECONDS:
+            raise ChunkError(f"{fault}. It asks for a wait of {seconds:,.0f} s")
+        if seconds:
+            self._endpoint.paused_until = time.monotonic() + seconds
+
+    def _wait_until(self, moment: float) -> None:
+        while (left := max(moment, self._endpoint.paused_until) - time.monotonic()) > 0:
+            time.sleep(min(left, POLL_SECONDS))
+            if cancelled():
+                raise Cancelled
+
+
+def status_of(url: str, stall_seconds: float) -> int | None:
+    """None if the server cannot be reached."""
+    answer = _answer(url, stall_seconds)
+    return None if answer is None else int(answer.status)
+
+
+def _answer(url: str, stall_seconds: float) -> Any:
+    import urllib3
+
+    parts = urlsplit(url)
+    login, _, host = parts.netloc.rpartition("@")
+    headers = urllib3.make_headers(basic_auth=unquote(login) or None)
+    try:
+        # Unlike HEAD, this is allowed wherever reading is.
+        answer = _pool(parts.scheme, host).urlopen(
+            "GET",
+            parts._replace(netloc=host).geturl(),
+            headers=headers | {"Range": "bytes=0-0"},
+            redirect=False,
+            retries=False,
+            timeout=stall_seconds,
+            preload_content=False,
+        )
+        # A connection whose answer is read to its end is used again.
+        answer.read(_MAX_BODY_BYTES, decode_content=False)
+        answer.close()
+        answer.release_conn()
+    except (urllib3.exceptions.HTTPError, OSError, ValueError):
+        return None
+    return answer
+
+
+def _retry_after(headers: Any) -> float:
+    """It is a number of seconds, or a date."""
+    text = headers.get("Retry-After", "")
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
+        return float(text)
+    date = parsedate_tz(text)
+    now = parsedate_tz(headers.get("Date"))
+    return max(mktime_tz(date) - (mktime_tz(now) if now else time.time()), 0) if date else 0
+
+
+@functools.lru_cache(maxsize=16)
+def _pool(scheme: str, host: str) -> Any:
+    from urllib.request import getproxies, proxy_bypass
+
+    import urllib3
+
+    options: dict[str, Any] = {"maxsize": REMOTE.slots}
+    if scheme == "https":
+        import ssl
+
+        import certifi
+
+        # Some builds of Python see none of the system's certificates.
+        options["ssl_context"] = ssl.create_default_context()
+        options["ssl_context"].load_verify_locations(certifi.where())
+    proxies = getproxies()
+    if not (proxy := proxies.get(scheme) or proxies.get("all")) or proxy_bypass(host):
+        return urllib3.PoolManager(**options)
+    parts = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+    login = unquote(parts.netloc.rpartition("@")[0])
+    headers = urllib3.make_headers(proxy_basic_auth=login or None)
+    return urllib3.ProxyManager(parts.geturl(), proxy_headers=headers, **options)
+
+
+# --- Servers and buckets, through tensorstore: addresses, credentials and listings.
 
 SCHEMES = ("http", "https", "s3", "gs")
 _TIMEOUT_SECONDS = 120.0
@@ -46,7 +303,10 @@ class Server:
     """One host or bucket, for one opening. It remembers the metadata that it was asked for."""
 
     def __init__(self, scheme: str, host: str, query: str = "", credentials: Any = None) -> None:
-        self.scheme, self.host, self.query, self._credentials = scheme, host, query, credentials
+        self.scheme = scheme
+        self.host = host
+        self.query = query
+        self._credentials = credentials
         self.timeout = _timeout_seconds()
         # tensorstore has no time-outs but these, which it reads before its first request.
         stall = str(math.ceil(self.timeout * _STALL_SHARE))
@@ -108,7 +368,7 @@ class Server:
         for number in range(_MAX_LISTING_PAGES):
             try:
                 with self._request(f"{self._bucket_url()}?{urlencode(query)}") as reply:
-                    page = parsed_xml(reply.read(MOST_METADATA_BYTES + 1), what)
+                    page = parsed_xml(reply.read(MAX_METADATA_BYTES + 1), what)
             except (OSError, HTTPException) as error:
                 if number == 0 and isinstance(error, HTTPError) and error.code in _NOT_LISTED:
                     return []

@@ -1,26 +1,40 @@
-"""The source that every reader of files gives."""
+"""The source that every reader of files gives, and the attributes of plain arrays."""
 
 from __future__ import annotations
 
 import math
+import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import SourceError
-from chunkplan._formats import limits
-from chunkplan._formats.metadata import shrink_factors, text_of
-from chunkplan._formats.remote import Forbidden
+from chunkplan._formats import metadata
+from chunkplan._formats.metadata import (
+    RGB,
+    Axis,
+    axes_named,
+    calibration_of,
+    channel,
+    colour_axes,
+    described,
+    number,
+    shrink_factors,
+    text_of,
+)
+from chunkplan._formats.server import Forbidden
 from chunkplan._formats.voxels import REMOTE, Region, Voxels
 from chunkplan._graph.keys import fresh_token
-from chunkplan._graph.source import Allocator, Channel, Files, Source
-from chunkplan._graph.versions import Version
+from chunkplan._graph.source import Allocator, Channel, Files, Source, StyledChannel, Version
 from chunkplan._grid import ArrayInfo, Index
 from chunkplan._grid.info import channel_count
 from chunkplan._secrets import redacted
+
+# --- The source that every reader of files gives.
 
 
 class Level(NamedTuple):
@@ -39,8 +53,10 @@ class StoredSource(Source):
         *,
         files: Files,
     ) -> None:
-        self._files, self._opened_ns = files, time.time_ns()
-        self._name, self._format = text_of(name), format_name
+        self._files = files
+        self._opened_ns = time.time_ns()
+        self._name = text_of(name)
+        self._format = format_name
         self._notes = tuple(map(redacted, notes))
         self._voxels, self._infos = zip(*self._usable(levels), strict=True)
         self._storage = tuple(each.chunks if each.is_chunked else None for each in self._voxels)
@@ -52,19 +68,19 @@ class StoredSource(Source):
         self._is_remote = self._voxels[0].pace == REMOTE
 
     def _usable(self, levels: Sequence[Level]) -> Sequence[Level]:
-        limits.check_levels(len(levels))
+        metadata.check_levels(len(levels))
         finest = levels[0].info
-        for number, (voxels, info) in enumerate(levels):
+        for depth, (voxels, info) in enumerate(levels):
             shrink_factors(finest.shape, info.shape)
             decoded = math.prod(voxels.chunks) * info.dtype.itemsize
-            if voxels.is_chunked and decoded > limits.MOST_DECODED_BYTES:
+            if voxels.is_chunked and decoded > metadata.MAX_DECODED_BYTES:
                 raise SourceError(
                     f"one of its chunks, of shape {voxels.chunks}, is {decoded / 2**30:,.1f} GiB "
-                    f"once decoded, and the limit is {limits.MOST_DECODED_BYTES >> 30} GiB"
+                    f"once decoded, and the limit is {metadata.MAX_DECODED_BYTES >> 30} GiB"
                 )
             if info.dtype != finest.dtype:
-                self._notes += (f"Levels from {number} on are left out: they are {info.dtype}.",)
-                return levels[:number]
+                self._notes += (f"Levels from {depth} on are left out: they are {info.dtype}.",)
+                return levels[:level_number]
         return levels
 
     def _read(
@@ -100,3 +116,139 @@ def fitting(channels: Sequence[Channel], info: ArrayInfo) -> tuple[Channel, ...]
 def missing_levels(paths: Sequence[str]) -> list[str]:
     """A note, as after a download of only some."""
     return [f"Its levels {', '.join(paths)} are listed, but are not there."] * bool(paths)
+
+
+# --- What the attributes of a plain zarr, HDF5 or N5 array say, as common writers spell it.
+
+_FIJI_COUNTS = {"t": "numFrames", "z": "numSlices", "c": "numChannels"}
+NAMES = frozenset(
+    {"_ARRAY_DIMENSIONS", "axis_names", "axes", "voxel_size", "resolution", "offset"}
+    | {"units", "unit", "element_size_um"}
+    | {"pixelWidth", "pixelHeight", "pixelDepth", "pixelUnit", "xUnit", "frameInterval"}
+    | {"xOrigin", "yOrigin", "zOrigin", *_FIJI_COUNTS.values()}
+    | {"axistags", "axis_units", "display_mode", "channel_names", "drange"}
+)
+"""All that are read here."""
+_ILASTIK_LABELS = ("random-colortable", "binary-mask")
+
+
+def first_of(attributes: Mapping[str, Any], *names: str) -> Any:
+    return next((attributes[name] for name in names if attributes.get(name) is not None), None)
+
+
+def _list_of(attributes: Mapping[str, Any], name: str) -> list[Any] | None:
+    value = attributes.get(name)
+    return value if isinstance(value, list) else None
+
+
+def plain_level(
+    voxels: Voxels, attributes: Mapping[str, Any], names: Any, notes: list[str]
+) -> Level:
+    """`names` are the axes' own, if the format has a place for them."""
+    ndim = len(voxels.shape)
+    if (transform := cosem_transform(attributes, ndim)) is not None:
+        return Level(voxels, described(voxels, *transform))
+    if "pixelWidth" in attributes and (fiji := fiji_axes(attributes, ndim)):
+        return Level(voxels, described(voxels, fiji, fiji_calibration(attributes)))
+    if names is None or not any(names):
+        names = first_of(attributes, "_ARRAY_DIMENSIONS", "axis_names", "axes")
+    if isinstance(names, str):
+        names = re.findall(r"\w+" if re.search(r"\W", names) else r"\w", names)
+    # One number alone is as likely a camera's baseline, or its bit depth.
+    sizes = attributes.get("voxel_size") or _list_of(attributes, "resolution")
+    units = first_of(attributes, "units", "unit") if sizes else None
+    if (tags := ilastik_tags(attributes, ndim, notes)) is not None:
+        names, sizes, units = tags
+    element_size = _list_of(attributes, "element_size_um")
+    if names is None and element_size:
+        if ndim > len(element_size) and voxels.shape[-1] <= len(RGB):
+            names = "tzyxc"[-ndim:]
+    elif names is None and not (isinstance(sizes, list) and len(sizes) == ndim):
+        names = colour_axes(voxels.shape, voxels.dtype)
+    axes = axes_named(names if isinstance(names, list | tuple | str) else None, ndim)
+    calibration = calibration_of(axes, sizes, _list_of(attributes, "offset"), units)
+    if "pixelWidth" in attributes:
+        calibration |= fiji_calibration(attributes)
+    if element_size:
+        # Fiji's HDF5 plugin writes z, y and x, whatever axes the array has.
+        calibration |= calibration_of("zyx"[-len(element_size) :], element_size, None, "um")
+    return Level(voxels, as_displayed(described(voxels, axes, calibration), attributes))
+
+
+def fiji_axes(attributes: Mapping[str, Any], ndim: int) -> tuple[str, ...] | None:
+    """Fiji leaves out those of t, z and c that have one position. None if its counts do not fit."""
+    counts = {letter: number(attributes.get(key), 1) for letter, key in _FIJI_COUNTS.items()}
+    keeps_all = ndim == len(counts) + 2
+    axes = (*(letter for letter, count in counts.items() if count > 1 or keeps_all), "y", "x")
+    return axes if len(axes) == ndim else None
+
+
+def fiji_calibration(attributes: Mapping[str, Any]) -> dict[str, Axis]:
+    unit = first_of(attributes, "pixelUnit", "unit", "xUnit")
+    sizes = [number(attributes.get(f"pixel{side}"), 1) for side in ("Depth", "Height", "Width")]
+    origins = [number(attributes.get(f"{letter}Origin"), 0) for letter in "zyx"]
+    offsets = [0.0 - origin * size for origin, size in zip(origins, sizes, strict=True)]
+    interval = Axis(number(attributes.get("frameInterval"), 0), 0.0, "s")
+    return calibration_of("zyx", sizes, offsets, unit) | {"t": interval}
+
+
+def ilastik_tags(
+    attributes: Mapping[str, Any], ndim: int, notes: list[str]
+) -> tuple[list[Any], list[Any], list[Any]] | None:
+    """Each axis's name, size and unit, in C order."""
+    if "axistags" not in attributes:
+        return None
+    try:
+        tags = _document(attributes["axistags"])["axes"]
+        if len(tags) != ndim:
+            raise SourceError(f"they name {len(tags)} axes, but it has {ndim}")
+        units = _document(attributes.get("axis_units") or {})
+        return (
+            [tag["key"] for tag in tags],
+            [number(tag.get("resolution"), 0) for tag in tags],
+            [units.get(tag["key"]) or tag.get("unit") for tag in tags],
+        )
+    except (SourceError, LookupError, TypeError) as error:
+        notes.append(f"Its axistags are left out: {error}.")
+        return None
+
+
+def _document(value: Any) -> dict[str, Any]:
+    value = value[0] if isinstance(value, list) else value
+    return value if isinstance(value, dict) else metadata.parsed_json(value, "their text")
+
+
+def as_displayed(info: ArrayInfo, attributes: Mapping[str, Any]) -> ArrayInfo:
+    """Whole numbers that ilastik shows as objects are labels."""
+    is_label = attributes.get("display_mode") in _ILASTIK_LABELS and info.dtype.kind in "iu"
+    return replace(info, kind="label") if is_label else info
+
+
+def channels_of(attributes: Mapping[str, Any], info: ArrayInfo) -> Sequence[Channel]:
+    """As ilastik gives them."""
+    if not attributes.keys() & {"display_mode", "channel_names", "drange"}:
+        return ()
+    count = channel_count(info)
+    if attributes.get("display_mode") == "rgba" and count in (3, 4):
+        channels = RGB[:count]
+    else:
+        channels = tuple(map(channel, _list_of(attributes, "channel_names") or [None] * count))
+    ends = tuple(number(each, 0) for each in _list_of(attributes, "drange") or ())
+    # It is 0 to 255 for any bytes, even if they are only ones and twos.
+    if len(ends) != 2 or ends[0] >= ends[1] or ends == (0, 255):
+        return channels
+    return [StyledChannel(each.name, each.color, ends) for each in channels]
+
+
+def cosem_transform(
+    attributes: Mapping[str, Any], ndim: int
+) -> tuple[Sequence[str], dict[str, Axis]] | None:
+    """The axes in C order, and their calibration."""
+    transform = attributes.get("transform")
+    if not isinstance(transform, dict) or len(transform.get("scale") or ()) != ndim:
+        return None
+    named = axes_named(transform.get("axes"), ndim)
+    calibration = calibration_of(named, *map(transform.get, ("scale", "translate", "units")))
+    # Writers list x first or last, and often do not say which. The array has it last.
+    is_x_first = transform.get("ordering", transform.get("order")) == "F" or named[0] == "x"
+    return named[::-1] if is_x_first else named, calibration

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from chunkplan._digest import digest
 from chunkplan._errors import SourceError
-from chunkplan._formats.address import url_parts
+from chunkplan._formats.place import url_parts
 from chunkplan._graph.source import Allocator, Pace, Source
 from chunkplan._grid import ArrayInfo, Shape, default_axes
 from chunkplan._kernels.cpu.build import hand_written
@@ -33,13 +33,15 @@ class CellsSource(Source):
         infos = [_level(shape, 1)]
         while max(infos[-1].shape) > _COARSEST_SIDE:
             infos.append(_level(shape, 2 ** len(infos)))
-        self._infos, self._storage = tuple(infos), (None,) * len(infos)
+        self._infos = tuple(infos)
+        self._storage = (None,) * len(infos)
         self._token = digest(self._name, self._seed, self._infos)
 
     def _read(
         self, level: int, regions: Sequence[tuple[slice, ...]], empty: Allocator = np.empty
     ) -> list[NDArray[Any]]:
-        draw, arrays = hand_written("cells"), []
+        draw = hand_written("cells")
+        arrays = []
         for region in regions:
             shape = tuple(axis.stop - axis.start for axis in region)
             z, y, x = (0, *(axis.start for axis in region))[-3:]
@@ -58,7 +60,8 @@ def _parsed(url: str) -> tuple[Shape, int]:
     if unknown := options.keys() - _DEFAULTS.keys():
         raise SourceError(f"synthetic://cells takes shape and seed, not {min(unknown)!r}")
     try:
-        shape, seed = tuple(map(int, options["shape"].split(","))), int(options["seed"])
+        shape = tuple(map(int, options["shape"].split(",")))
+        seed = int(options["seed"])
     except ValueError:
         raise SourceError(f"shape and seed must be whole numbers in {url}") from None
     if len(shape) not in (2, 3) or not all(1 <= side <= _LONGEST_SIDE for side in shape):

@@ -1,4 +1,4 @@
-"""The interface for reading regions of one stored array."""
+"""The interface for reading regions of a stored array, and arrays that are made of others."""
 
 from __future__ import annotations
 
@@ -7,17 +7,19 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import Cancelled, ChunkError
-from chunkplan._graph.cancel import cancelled
+from chunkplan._graph.op import cancelled
 from chunkplan._graph.source import Allocator, Pace
 from chunkplan._grid import Index, Shape
-from chunkplan._grid.strided import cut_slice, positions
+from chunkplan._grid.box import cut_slice, positions
+
+# --- The interface for reading regions of one stored array.
 
 Region: TypeAlias = tuple[slice, ...]
 """Inside the array, not empty, and with a start and a stop on every axis. It may be strided."""
@@ -48,8 +50,12 @@ class Voxels(ABC):
         """Each region, as a C-ordered array that shares no memory. See `Source._read`."""
 
     def resemble(self, other: Voxels) -> None:
-        self.shape, self.dtype, self.chunks = other.shape, other.dtype, other.chunks
-        self.is_chunked, self.fill, self.pace = other.is_chunked, other.fill, other.pace
+        self.shape = other.shape
+        self.dtype = other.dtype
+        self.chunks = other.chunks
+        self.is_chunked = other.is_chunked
+        self.fill = other.fill
+        self.pace = other.pace
 
     def region_of(self, chunk: Index) -> Region:
         return tuple(
@@ -91,7 +97,131 @@ def shape_of(region: Region) -> Shape:
 
 def decoded_as(data: Any, dtype: Any, shape: Shape, what: object) -> NDArray[Any]:
     """Bytes as voxels, if there are just as many as there should be."""
-    size, expected = memoryview(data).nbytes, math.prod(shape) * np.dtype(dtype).itemsize
+    size = memoryview(data).nbytes
+    expected = math.prod(shape) * np.dtype(dtype).itemsize
     if size != expected:
         raise ChunkError(f"{what} is corrupt: it holds {size:,} bytes of voxels, not {expected:,}")
     return np.frombuffer(data, dtype).reshape(shape)
+
+
+# --- Arrays that are made of others: stacked, or with their axes changed.
+
+
+class Stack(Voxels):
+    """Arrays like `first` along new leading axes. Each is opened when it is read."""
+
+    def __init__(
+        self, counts: Shape, first: Voxels, part_at: Callable[[Index], Voxels | None]
+    ) -> None:
+        self.resemble(first)
+        self.shape = (*counts, *first.shape)
+        self.chunks = (*[1] * len(counts), *first.chunks)
+        self._depth = len(counts)
+        self._part_at = part_at
+
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
+        depth = self._depth
+        uses: dict[Index, list[tuple[int, Index]]] = defaultdict(list)
+        for number, region in enumerate(regions):
+            for steps in itertools.product(*(enumerate(positions(a)) for a in region[:depth])):
+                uses[tuple(step[1] for step in steps)].append(
+                    (number, tuple(step[0] for step in steps))
+                )
+        arrays: dict[int, NDArray[Any]] = {}
+        is_one_part = sum(map(len, uses.values())) == len(regions)
+        for index, places in uses.items():
+            inner = [regions[number][depth:] for number, _ in places]
+            if (part := self._part_at(index)) is None:
+                pieces = [np.full(shape_of(each), self.fill, self.dtype) for each in inner]
+            else:
+                pieces = part.read(inner, empty if is_one_part else np.empty)
+            for (number, place), piece in zip(places, pieces, strict=True):
+                shape = shape_of(regions[number])
+                if math.prod(shape) == piece.size:
+                    arrays[number] = piece.reshape(shape)
+                    continue
+                if number not in arrays:
+                    arrays[number] = empty(shape, self.dtype)
+                arrays[number][place] = piece
+        return [arrays[number] for number in range(len(regions))]
+
+
+def checked_like(part: Voxels, first: Voxels, what: object) -> Voxels:
+    if (part.shape, part.dtype) != (first.shape, first.dtype):
+        raise ChunkError(
+            f"{what} is {part.shape} {part.dtype}, but the first is {first.shape} {first.dtype}"
+        )
+    return part
+
+
+class Picked(Voxels):
+    """An array with its axes in another order, some of them held still and some added.
+
+    `axes` gives the inner axis for each outer one, or None for one along which the array
+    repeats `repeats[outer axis]` times. Other inner axes are held at `held[inner axis]`, or 0.
+    """
+
+    def __init__(
+        self,
+        inner: Voxels,
+        axes: Sequence[int | None],
+        held: Mapping[int, int] | None = None,
+        repeats: Mapping[int, int] | None = None,
+    ) -> None:
+        self.resemble(inner)
+        self._inner = inner
+        self._axes = tuple(axes)
+        held = held or {}
+        repeats = repeats or {}
+        self.shape = tuple(
+            repeats.get(i, 1) if axis is None else inner.shape[axis] for i, axis in enumerate(axes)
+        )
+        self.chunks = tuple(1 if axis is None else inner.chunks[axis] for axis in axes)
+        everywhere = range(len(inner.shape))
+        self._held = [slice(held.get(axis, 0), held.get(axis, 0) + 1) for axis in everywhere]
+        kept = [axis for axis in axes if axis is not None]
+        self._order = [*kept, *(axis for axis in everywhere if axis not in kept)]
+
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
+        arrays = self._inner.read([self._inner_region(region) for region in regions], empty)
+        return list(map(self._arranged, arrays, regions))
+
+    def _inner_region(self, region: Region) -> Region:
+        inner = list(self._held)
+        for axis, wanted in zip(self._axes, region, strict=True):
+            if axis is not None:
+                inner[axis] = wanted
+        return tuple(inner)
+
+    def _arranged(self, array: NDArray[Any], region: Region) -> NDArray[Any]:
+        once = [1 if axis is None else array.shape[axis] for axis in self._axes]
+        array = array.transpose(self._order).reshape(once)
+        if None in self._axes:
+            array = np.broadcast_to(array, shape_of(region))
+        return np.ascontiguousarray(array)
+
+
+def slab(voxels: Voxels, index: int) -> Voxels:
+    """What lies at `index` along the first axis."""
+    return Picked(voxels, range(1, len(voxels.shape)), {0: index})
+
+
+class Flipped(Voxels):
+    """An array with some axes reversed."""
+
+    def __init__(self, inner: Voxels, axes: Sequence[int]) -> None:
+        self.resemble(inner)
+        self._inner = inner
+        self._axes = tuple(axes)
+
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
+        arrays = self._inner.read(list(map(self._mirrored, regions)))
+        return [np.flip(array, self._axes).copy() for array in arrays]
+
+    def _mirrored(self, region: Region) -> Region:
+        inner = list(region)
+        for axis in self._axes:
+            wanted = positions(region[axis])
+            end = self.shape[axis]
+            inner[axis] = slice(end - 1 - wanted[-1], end - wanted[0], wanted.step)
+        return tuple(inner)

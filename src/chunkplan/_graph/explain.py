@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from chunkplan._devices import Device
-from chunkplan._graph.chain import Chain, Link
 from chunkplan._graph.node import Node
 from chunkplan._graph.op_node import OpNode
+from chunkplan._graph.steps import Chain, Link
 from chunkplan._graph.warp import WarpNode
 from chunkplan._kernels.program import images_behind
 
@@ -101,7 +101,8 @@ def _fused_runs(links: list[Link], fuses: bool) -> Iterator[list[Link]]:
 
 
 def _why(link: Link, before: Dispatch, stage: str) -> str:
-    name, last = link.op.name, before.ops[-1]
+    name = link.op.name
+    last = before.ops[-1]
     if link.op._changes_grid and link.reads_neighbours:
         return f"{name} changes the grid"
     if link.reads_neighbours:

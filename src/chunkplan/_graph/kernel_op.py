@@ -2,24 +2,236 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+import math
+import numbers
+import re
+import typing
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeAlias, TypeVar, get_args
 
 import numpy as np
+from pydantic import Discriminator, Field, PlainValidator, Tag, create_model
 
-from chunkplan._devices import Array, Padding, device_of
-from chunkplan._errors import InputError
-from chunkplan._graph.detail import Detail, detail_after
-from chunkplan._graph.op import Op
-from chunkplan._graph.per_channel import channel_ops, given_per_channel, merged
-from chunkplan._graph.regrid import Regrid
-from chunkplan._graph.step import check_real
-from chunkplan._grid import ArrayInfo, Shape
-from chunkplan._grid.info import Kind, default_axes, unchecked_replace, value_range
-from chunkplan._grid.value_range import UNIT, UNKNOWN, Basis, ValueRange, stored_range
-from chunkplan._kernels.image import Image
-from chunkplan._kernels.ir import FLOAT32, FLOAT64, UINT8, DType
-from chunkplan._kernels.program import Program
+from chunkplan._devices import CPU, Array, Padding, Session, device_of
+from chunkplan._errors import InputError, describe
+from chunkplan._graph.geometry import Regrid
+from chunkplan._graph.op import Detail, Op, check_real, detail_after
+from chunkplan._grid import ArrayInfo, Box, Shape
+from chunkplan._grid.info import (
+    UNIT,
+    UNKNOWN,
+    Basis,
+    Kind,
+    ValueRange,
+    channel_count,
+    channel_names,
+    default_axes,
+    per_axis,
+    spatial_axes,
+    stored_range,
+    unchecked_replace,
+    value_range,
+)
+from chunkplan._grid.info import Kind as ArrayKind
+from chunkplan._kernels import ir
+from chunkplan._kernels.ir import FLOAT32, FLOAT64, INT32, INT64, UINT8, DType, Node
+from chunkplan._kernels.language import Definition, KernelError, ValueKind, holds
+from chunkplan._kernels.program import (
+    TEMPLATES_KEPT,
+    Image,
+    Operand,
+    Program,
+    Read,
+    Template,
+    images_behind,
+)
+from chunkplan._kernels.tracer import Formula, Given, formula_of
+
+# --- Parameters with a number for each channel.
+#
+# Such an op is traced once for each channel. Its numbers then become tables, which the kernel looks
+# up by a further input that holds each voxel's channel. So it fuses, whatever a block spans.
+
+_T = TypeVar("_T")
+_Op = TypeVar("_Op", bound=Op)
+_MAX_LISTED = 20
+
+CHANNEL = Image(INT32)
+"""The input that holds each voxel's channel."""
+
+
+def _checked_key(key: Any) -> int | str:
+    if isinstance(key, str) and key:
+        return str(key)
+    if isinstance(key, numbers.Integral) and not isinstance(key, bool) and int(key) >= 0:
+        return int(key)
+    raise ValueError("a channel is a name, or a whole number counted from 0")
+
+
+_KEY_CHECK = PlainValidator(_checked_key)
+
+if TYPE_CHECKING:
+    # An op is traced with the numbers of one channel.
+    PerChannel: TypeAlias = Annotated[_T, "or a dict of them"]
+else:
+    PerChannel = Annotated[
+        Annotated[_T, Tag("one")]
+        | Annotated[dict[Annotated[int | str, _KEY_CHECK], _T], Tag("each")],
+        Discriminator(lambda value: "each" if isinstance(value, Mapping) else "one"),
+    ]
+
+
+def is_per_channel(cls: type[Op], name: str) -> bool:
+    """Whether the field may be given per channel."""
+
+    def has_keys(annotation: Any) -> bool:
+        return annotation is _KEY_CHECK or any(map(has_keys, get_args(annotation)))
+
+    return name in cls.model_fields and has_keys(cls.model_fields[name].annotation)
+
+
+def given_per_channel(op: Op) -> dict[str, dict[int | str, Any]]:
+    if dict not in map(type, vars(op).values()):
+        return {}
+    return {k: v for k, v in vars(op).items() if type(v) is dict and is_per_channel(type(op), k)}
+
+
+def channel_keys(info: ArrayInfo) -> list[int | str]:
+    """The names if they tell all channels apart, and else the indices."""
+    names = [name for name in channel_names(info) if name]
+    return list(names if len(set(names)) == channel_count(info) else range(channel_count(info)))
+
+
+def channel_index(key: int | str, info: ArrayInfo) -> int:
+    """Typed text does not tell the name "488" from an index, so either may stand for the other."""
+    count = channel_count(info)
+    names = channel_names(info)
+    text = str(key)
+    if isinstance(key, int) and key < count:
+        return key
+    named = [i for i, name in enumerate(names) if name == text] or [
+        i for i, name in enumerate(names) if name and name.casefold() == text.casefold()
+    ]
+    if len(named) == 1:
+        return named[0]
+    if not named and text in map(str, range(count)):
+        return int(text)
+    cause = f"several channels are named {key!r}" if named else f"there is no channel {key!r}"
+    raise InputError(f"{cause}; {_listed(info)}")
+
+
+def channel_text(index: int, info: ArrayInfo) -> str:
+    name = channel_names(info)[index]
+    return f"{index} ({name!r})" if name else str(index)
+
+
+def _listed(info: ArrayInfo) -> str:
+    count = channel_count(info)
+    if count == 1:
+        return f"the only channel is {channel_text(0, info)}"
+    if not any(channel_names(info)):
+        return f"they are 0 to {count - 1}"
+    texts = [channel_text(i, info) for i in range(min(count, _MAX_LISTED))]
+    return f"they are {', '.join(texts)}" + f" and so on to {count - 1}" * (count > _MAX_LISTED)
+
+
+def in_channel_order(given: Mapping[int | str, _T], info: ArrayInfo) -> list[_T]:
+    values: dict[int, _T] = {}
+    for key, value in given.items():
+        if (index := channel_index(key, info)) in values:
+            raise InputError(f"channel {channel_text(index, info)} is given twice")
+        values[index] = value
+    for index in range(channel_count(info)):
+        if index not in values:
+            raise InputError(f"channel {channel_text(index, info)} has no value; {_listed(info)}")
+    return [values[index] for index in range(len(values))]
+
+
+def channel_ops(op: _Op, info: ArrayInfo) -> list[_Op]:
+    """The op with each channel's numbers; none if all channels share them."""
+    values = {}
+    for name, given in given_per_channel(op).items():
+        try:
+            values[name] = in_channel_order(given, info)
+        except InputError as error:
+            raise InputError(f"{op.name}'s {name}: {error}") from None
+    ops = []
+    for index in range(channel_count(info) if values else 0):
+        own = {name: each[index] for name, each in values.items()}
+        try:
+            ops.append(type(op)(**(dict(op) | own)))
+        except InputError as error:
+            raise InputError(f"{error}, in channel {channel_text(index, info)}") from None
+    return ops
+
+
+def merged(results: Sequence[Image], source: Image) -> Image:
+    """One image of those that an op makes of `source` for each channel.
+
+    They may differ only in the values of pointwise passes. Equal values get a table too, so that
+    no edit changes a template.
+    """
+    if len(results) == 1:
+        return results[0]
+    new: dict[Image, Image] = {}
+    for twins in zip(*(images_behind(each, source) for each in results), strict=True):
+        image = twins[0]
+        if image is source or (template := image.template) is None:
+            new[image] = image
+            continue
+        reads = tuple(read._replace(image=new[read.image]) for read in image.reads)
+        values = image.values
+        if values and not any(read.axes for read in reads):
+            columns = zip(template.slots, *(each.values for each in twins), strict=True)
+            with np.errstate(over="ignore"):
+                values = tuple(
+                    np.array(column, slot.dtype) if slot.dtype.kind != "b" else column[0]
+                    for slot, *column in columns
+                )
+            template = _with_tables(template, len(results))
+            reads = (*reads, Read(CHANNEL))
+        new[image] = Image(image.dtype, template, reads, values)
+    return new[results[0]]
+
+
+@functools.lru_cache(TEMPLATES_KEPT)
+def _with_tables(template: Template, count: int) -> Template:
+    """Switches stay as they are, since they are the same for all channels."""
+    slots = tuple(slot._replace(is_table=slot.dtype.kind != "b") for slot in template.slots)
+    channel = ir.load(len(template.operands), CHANNEL.dtype)
+    # A block may overhang the volume, and a vector its row.
+    channel = ir.apply("min", ir.apply("max", channel, 0), count - 1)
+    channel = ir.cast(channel, INT64)
+
+    def looked_up(node: Node) -> Node:
+        is_table = node.op == "parameter" and slots[node.detail].is_table
+        return ir.table(node.detail, node.dtype, channel) if is_table else node
+
+    operands = (*template.operands, Operand(CHANNEL.dtype))
+    return Template(ir.rewrite(template.root, looked_up), operands, slots)
+
+
+def channel_blocks(boxes: Sequence[Box], info: ArrayInfo, session: Session) -> Array:
+    """The blocks of `CHANNEL`."""
+    axis = info.axes.index("c")
+    shape = boxes[0].shape
+    indices = np.array([range(box.start[axis], box.stop[axis]) for box in boxes], CHANNEL.dtype)
+    sides = [side if i == axis else 1 for i, side in enumerate(shape)]
+    indices = indices.reshape(len(boxes), *sides)
+    if session.device is CPU:
+        # Its kernels need only a row to be in memory, which runs on across interleaved colours.
+        row = -2 if axis == len(shape) - 1 else -1
+        rows = np.broadcast_to(indices, (len(boxes), *sides[:row], *shape[row:])).copy()
+        return np.broadcast_to(rows, (len(boxes), *shape))
+    blocks = session.device.xp.empty((len(boxes), *shape), CHANNEL.dtype)
+    blocks[...] = session.table(indices)
+    return blocks
+
+
+# --- Ops that the compiler can see inside: the built-in ones, and those made by `kernel`.
 
 _CONTRACT = ("apply", "apply_at", "apply_batch", "output_info", "halo")
 
@@ -156,8 +368,10 @@ class KernelOp(Op):
         if site is not None:
             return replace(site, info=replace(site.info, dtype=dtype, kind="image"))
         # With no bounds, so that no axis is taken for too short to filter.
-        ones, zeros = (1,) * ndim, (0.0,) * ndim
-        axes, units = default_axes(ndim), (None,) * ndim
+        ones = (1,) * ndim
+        zeros = (0.0,) * ndim
+        axes = default_axes(ndim)
+        units = (None,) * ndim
         info = ArrayInfo((2**40,) * ndim, dtype, ones, axes, ones, zeros, units)
         return Site(info, info, "edge")
 
@@ -181,3 +395,306 @@ def stored_as(dtype: DType) -> DType:
     if dtype.kind == "f" and dtype.itemsize not in (4, 8):
         return FLOAT32 if dtype.itemsize < 4 else FLOAT64
     return UINT8 if dtype.kind == "b" else np.dtype(dtype).newbyteorder("=")
+
+
+# --- Sizes as users give them: in level-0 voxels or physical, for all axes or for each.
+
+_NANOMETRES = {
+    name: length
+    for length, names in {
+        1e-3: "pm picometer",
+        0.1: "å angstrom",
+        1.0: "nm nanometer",
+        1e3: "um µm μm micron micrometer",
+        1e6: "mm millimeter",
+        1e7: "cm centimeter",
+        2.54e7: "in inch",
+        1e9: "m meter",
+    }.items()
+    for name in names.split()
+}
+_MAX_VOXELS = 2**20
+_PHYSICAL = re.compile(r"\s*((?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\W\d]+)\s*")
+
+
+class UnknownUnit(InputError):
+    """A physical size met an axis whose unit is no length that we know."""
+
+    unit = ""
+
+
+def unknown_unit(unit: str) -> str:
+    return f"the unit {unit!r} is not a known length: pm, angstrom, nm, um, mm, cm, m or inch"
+
+
+def _nanometres_per(unit: str | None) -> float | None:
+    name = (unit or "").lower().replace("metre", "meter")
+    return _NANOMETRES.get(name.removesuffix("s") if len(name) > 3 else name)
+
+
+def length_ratio(unit: str | None, to_unit: str | None) -> float:
+    """1 unless both are known lengths."""
+    given = _nanometres_per(unit)
+    wanted = _nanometres_per(to_unit)
+    return given / wanted if given and wanted else 1.0
+
+
+def short_unit(unit: str | None) -> str | None:
+    """Such as "um"; None unless it is a length."""
+    length = _nanometres_per(unit)
+    return next((name for name, each in _NANOMETRES.items() if each == length), None)
+
+
+def spelt_unit(unit: str | None) -> str | None:
+    """Such as "micrometer", as OME-Zarr has it; None unless it is a length."""
+    length = _nanometres_per(unit)
+    return next((name for name, each in reversed(_NANOMETRES.items()) if each == length), None)
+
+
+def split_length(text: str) -> tuple[float, str] | None:
+    """The number and the unit of a length such as "0.5 um"."""
+    match = _PHYSICAL.fullmatch(text)
+    return (float(match[1]), match[2]) if match and _nanometres_per(match[2]) else None
+
+
+def _nanometres(text: str) -> float:
+    if (length := split_length(text)) is None:
+        raise ValueError("a size is a number of voxels, or a length such as '0.5 um'")
+    return length[0] * length_ratio(length[1], "nm")
+
+
+def _checked_length(value: Any) -> float | str:
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        raise ValueError("a size is a number of voxels, or a length such as '0.5 um'")
+    try:
+        amount = float(value)
+        length: float | str = amount
+    except OverflowError:
+        amount = length = math.inf
+    except ValueError:
+        amount = _nanometres(str(value))
+        length = str(value).strip()
+    if not 0 <= amount < math.inf:
+        raise ValueError("a size must be finite and not negative")
+    return length
+
+
+def _checked_size(value: Any) -> float | str | tuple[float | str, ...]:
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    if isinstance(value, tuple | list) and value:
+        return tuple(map(_checked_length, value))
+    return _checked_length(value)
+
+
+Size: TypeAlias = Annotated[float | str | tuple[float | str, ...], PlainValidator(_checked_size)]
+
+
+def _checked_box(value: Any) -> int | str | tuple[int | str, ...]:
+    size = _checked_size(value)
+    lengths = size if isinstance(size, tuple) else (size,)
+    if any(isinstance(each, float) and (each < 1 or each % 1) for each in lengths):
+        raise ValueError("in voxels it must be whole and at least 1")
+    whole = tuple(each if isinstance(each, str) else int(each) for each in lengths)
+    return whole if isinstance(size, tuple) else whole[0]
+
+
+BoxSize: TypeAlias = Annotated[int | str | tuple[int | str, ...], PlainValidator(_checked_box)]
+
+
+def in_voxels(
+    size: Size, site: Site, what: str, *, per_plane: bool, untouched: float = 0.0
+) -> tuple[float, ...]:
+    """The size on every axis of the site's level; `untouched` on the axes that it leaves alone."""
+    info = site.info
+    finest = site.finest
+    voxels = []
+    if per_plane and isinstance(size, tuple) and len(size) == 2 and set("zyx") <= set(info.axes):
+        sides = iter(size)
+        size = tuple(next(sides) if letter in "yx" else untouched for letter in info.axes)
+    for axis, length in enumerate(per_axis(size, info.axes, untouched, what)):
+        letter = info.axes[axis]
+        if letter in "tc" and length != untouched:
+            raise InputError(
+                f"{what} must be {untouched:g} on the {letter} axis, which is not spatial"
+            )
+        if letter in "tc" or (letter == "z" and per_plane):
+            voxels.append(untouched)
+        elif not isinstance(length, str):
+            voxels.append(length * (finest.voxel_size[axis] / info.voxel_size[axis]))
+        elif (unit := _nanometres_per(info.units[axis])) is None:
+            if (name := info.units[axis] or "pixel") not in ("pixel", "pixels", "px"):
+                error = UnknownUnit(f"{what} is {length!r}, but on {letter} {unknown_unit(name)}")
+                error.unit = name
+                raise error
+            raise InputError(
+                f"{what} is {length!r}, but the {letter} axis has no unit of length: "
+                "give the size in voxels, or open the source with voxel_size and units"
+            )
+        else:
+            voxels.append(_nanometres(length) / (info.voxel_size[axis] * unit))
+    if max(voxels) > _MAX_VOXELS:
+        raise InputError(f"{what} is over {_MAX_VOXELS:,} voxels")
+    # Metadata is decimal: a ratio that is off in its last bits must not change a radius.
+    return tuple(float(f"{value:.13g}") for value in voxels)
+
+
+# --- `kernel`: a per-voxel function as an op.
+
+_KINDS = {bool: ValueKind.BOOL, int: ValueKind.INT, float: ValueKind.FLOAT}
+_Int64 = Field(ge=-(2**63), lt=2**63)
+
+
+class FormulaOp(KernelOp):
+    name = "op"
+    _definition: ClassVar[Definition]
+
+    def _values(self) -> list[Any]:
+        return [getattr(self, each.name) for each in self._definition.parameters]
+
+    def _as_now(self) -> Self:
+        """With what the outside names in its code mean now."""
+        if (definition := type(self)._definition.as_now()) is self._definition:
+            return self
+        now = self.model_copy()
+        vars(now)["_definition"] = definition
+        reach = now._formula(FLOAT32).reach
+        vars(now).update(_is_pointwise=not reach, _reach=reach[::-1])
+        return now
+
+    def _formula(self, voxel: DType) -> Formula:
+        return formula_of(self._definition, voxel, _given(self._values(), voxel))
+
+    def _image(self, source: Image, site: Site) -> Image:
+        formula = self._formula(source.dtype)
+        axes = site.info.axes
+        if len(formula.reach) > len(axes):
+            raise InputError(
+                f"{formula.neighbour_read}: {self.name} reads neighbours on "
+                f"{len(formula.reach)} axes, but the axes are {''.join(axes)}"
+            )
+        # Spatial axes count as the last ones, so that x[0, 1] does not mix colours.
+        order = sorted(range(len(axes)), key=spatial_axes(axes).__contains__)
+        return formula.image(source, order[len(axes) - len(formula.reach) :], self._values())
+
+    def _kind(self, site: Site) -> ArrayKind:
+        kind = self._formula(stored_as(site.info.dtype)).kind
+        return (
+            "mask"
+            if kind is ValueKind.BOOL
+            else site.info.kind
+            if kind is ValueKind.VOXEL
+            else "image"
+        )
+
+    def _neighbour_read(self, source: Image) -> str | None:
+        return self._formula(source.dtype).neighbour_read
+
+    def _usual_ndim(self) -> int:
+        return len(self._formula(FLOAT32).reach) or 1
+
+
+def kernel(function: Callable[..., Any]) -> type[Op]:
+    """Turn a function of one voxel into an op that is compiled and fused on every device.
+
+    The first parameter is the voxel, and ``x[0, 1]`` is a neighbour of it. The others become the
+    op's fields. The body may use arithmetic, comparisons, `math` functions, ``if``, ``for`` over
+    a range with ``break``, and other kernels.
+
+    Raises
+    ------
+    ChunkplanError
+        With the file, the line and the reason, if the function uses anything else.
+    """
+    definition = Definition.of(function)
+    annotations = _annotations(function, definition)
+    kinds = tuple(_declared_kind(definition, each, annotations) for each in definition.parameters)
+    # What is outside the subset does not depend on the voxels' dtype.
+    formula = formula_of(definition, FLOAT32, tuple(map(Given, kinds)))
+    fields: dict[str, Any] = {}
+    for i, parameter in enumerate(definition.parameters):
+        plain = next(each for each in _KINDS if _KINDS[each] is kinds[i])
+        annotation = annotations.get(parameter.name, plain)
+        if plain is int:
+            annotation = Annotated[annotation, _Int64]
+            if parameter.name not in annotations and _may_be_float(definition, kinds, i):
+                annotation = annotation | float
+        if parameter.default is parameter.empty:
+            fields[parameter.name] = (annotation, Field(examples=[plain(1)]))
+        else:
+            fields[parameter.name] = (annotation, plain(parameter.default))
+    cls = create_model(
+        definition.name, __base__=FormulaOp, __module__=function.__module__, **fields
+    )
+    cls.name = definition.name
+    cls._definition = definition
+    cls._is_pointwise = not formula.reach
+    cls._reach = formula.reach[::-1]
+    cls.__doc__ = function.__doc__
+    cls.__qualname__ = function.__qualname__
+    return cls
+
+
+def by_formula(function: Callable[..., Any], source: Image, *values: Any) -> Image:
+    """Apply a built-in pointwise kernel. A NumPy scalar has the voxels' own dtype."""
+    formula = formula_of(_definition_of(function), source.dtype, _given(values, source.dtype))
+    return formula.image(source, (), values)
+
+
+def _given(values: Sequence[Any], voxel: DType) -> tuple[Given, ...]:
+    return tuple(
+        Given(
+            _KINDS.get(type(v), ValueKind.VOXEL), type(v) is int and holds(voxel, v), bool(v != v)
+        )
+        for v in values
+    )
+
+
+_definition_of = functools.cache(Definition.of)
+
+
+def _annotations(function: Callable[..., Any], definition: Definition) -> dict[str, Any]:
+    annotations = {}
+    for parameter in definition.parameters:
+        name = parameter.name
+        given = parameter.annotation
+        if name.startswith(("_", "model_")) or hasattr(FormulaOp, name):
+            raise definition.refusal(definition.tree, f"{name} is reserved; rename the parameter")
+        if given is parameter.empty:
+            continue
+        try:
+            annotations[name] = (
+                eval(given, function.__globals__) if isinstance(given, str) else given
+            )
+        except Exception as error:
+            reason = f"the type of {name} cannot be read: {describe(error)}"
+            raise definition.refusal(definition.tree, reason) from None
+    return annotations
+
+
+def _may_be_float(definition: Definition, kinds: tuple[ValueKind, ...], position: int) -> bool:
+    """With no annotation, ``gain=2`` takes 2.5 as well, unless the body needs it to be whole."""
+    try:
+        trial = (*kinds[:position], ValueKind.FLOAT, *kinds[position + 1 :])
+        formula_of(definition, FLOAT32, tuple(map(Given, trial)))
+    except KernelError:
+        return False
+    return True
+
+
+def _declared_kind(
+    definition: Definition, parameter: inspect.Parameter, annotations: dict[str, Any]
+) -> ValueKind:
+    default = parameter.default
+    default = default.item() if isinstance(default, np.generic) else default
+    has_default = default is not parameter.empty
+    declared = annotations.get(parameter.name, type(default) if has_default else int)
+    if typing.get_origin(declared) is Annotated:
+        declared = typing.get_args(declared)[0]
+    kind = next((kind for plain, kind in _KINDS.items() if declared is plain), None)
+    if kind is None or (has_default and _KINDS.get(type(default), ValueKind.REAL) > kind):
+        reason = f"{parameter.name} must be a float, an int or a bool, with a default to match"
+        raise definition.refusal(definition.tree, reason)
+    if type(default) is int and not -(2**63) <= default < 2**63:
+        reason = f"the default of {parameter.name} must fit in 64 bits; write it as a float"
+        raise definition.refusal(definition.tree, reason)
+    return kind

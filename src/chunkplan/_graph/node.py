@@ -11,16 +11,13 @@ from typing import TYPE_CHECKING
 
 from chunkplan._devices import Padding
 from chunkplan._errors import InputError
-from chunkplan._graph import tiling
-from chunkplan._graph.detail import Detail
-from chunkplan._graph.levels import levels_of
-from chunkplan._graph.limits import MOST_INPUT_CHUNKS, ceiling_bytes, check_volume
-from chunkplan._graph.pyramid import pyramid_info, pyramid_lineage, pyramid_name, pyramid_stage
-from chunkplan._graph.source import Source
+from chunkplan._graph import geometry
+from chunkplan._graph.limits import MAX_INPUT_CHUNKS, ceiling_bytes, check_volume
+from chunkplan._graph.op import Detail
+from chunkplan._graph.op_stage import pyramid_info, pyramid_lineage, pyramid_name, pyramid_stage
+from chunkplan._graph.source import Source, Version, levels_of
 from chunkplan._graph.source_stage import SOURCE_NAME, source_stage
-from chunkplan._graph.stage import Stage
-from chunkplan._graph.versions import Version
-from chunkplan._graph.work import Resources
+from chunkplan._graph.stage import Resources, Stage
 from chunkplan._grid import ArrayInfo, Shape
 from chunkplan._grid.box import at
 from chunkplan._grid.info import unchecked_replace, value_range
@@ -30,9 +27,9 @@ if TYPE_CHECKING:
     from chunkplan._graph.op import Op
 
 # A storage chunk past either limit is held in parts.
-_MOST_SOURCE_CHUNK_BYTES = 64 * 2**20
-_MOST_SOURCE_CHUNK_SHARE = 1 / 8
-_MOST_BLOCK_SHARE = 0.9
+_MAX_SOURCE_CHUNK_BYTES = 64 * 2**20
+_MAX_SOURCE_CHUNK_SHARE = 1 / 8
+_MAX_BLOCK_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -137,7 +134,8 @@ class Node(ABC):
         """What plans and statistics call each node up to this one, by its lineage."""
         names: dict[str, str] = {}
         for node in self.upstream:
-            name, repeat = node.name, 1
+            name = node.name
+            repeat = 1
             while name in names.values():
                 repeat += 1
                 name = f"{node.name} ({repeat})"
@@ -171,12 +169,12 @@ class Builder:
 
     def fitted(self, node: Node, stage: Stage, needs_bytes: Callable[[Stage], int]) -> Stage:
         """Hold storage chunks in parts if those that one block reads would not fit whole."""
-        limit = int(self.resources.budget_bytes * _MOST_BLOCK_SHARE)
+        limit = int(self.resources.budget_bytes * _MAX_BLOCK_SHARE)
         if not isinstance(node, SourceNode) or needs_bytes(stage) <= limit:
             return stage
         level = stage.level
         held_in = partial(node.held_in, level, self.resources)
-        chunks = tiling.shrunk(stage.grid.chunks, lambda each: needs_bytes(held_in(each)), limit)
+        chunks = geometry.shrunk(stage.grid.chunks, lambda each: needs_bytes(held_in(each)), limit)
         if needs_bytes(parts := held_in(chunks)) > limit:
             return stage
         self._built[node.lineage, level] = parts
@@ -190,8 +188,8 @@ def _check_inputs(stage: Stage, budget_bytes: int) -> None:
     for source, span in stage.needs(at(middle)):
         if (size := source.span_bytes(span)) > ceiling_bytes(budget_bytes):
             why = f"they take {size_text(size)}, more than the memory budget"
-        elif span.size > MOST_INPUT_CHUNKS:
-            why = f"the limit is {MOST_INPUT_CHUNKS:,}"
+        elif span.size > MAX_INPUT_CHUNKS:
+            why = f"the limit is {MAX_INPUT_CHUNKS:,}"
         else:
             continue
         raise InputError(
@@ -207,7 +205,8 @@ class SourceNode(Node):
     def __init__(self, source: Source) -> None:
         super().__init__()
         check_volume(source.info(0).shape)
-        self.source, self._levels = source, levels_of(source)
+        self.source = source
+        self._levels = levels_of(source)
         self.lineage = source._token
         self.num_levels = len(self._levels)
         facts = {"_channels": source.channels, "_range": value_range(source.info(0))}
@@ -230,8 +229,8 @@ class SourceNode(Node):
 
     def chunks_at(self, level: int, resources: Resources) -> Shape:
         info = self.info(level)
-        limit = min(_MOST_SOURCE_CHUNK_BYTES, resources.budget_bytes * _MOST_SOURCE_CHUNK_SHARE)
-        return tiling.shrunk(
+        limit = min(_MAX_SOURCE_CHUNK_BYTES, resources.budget_bytes * _MAX_SOURCE_CHUNK_SHARE)
+        return geometry.shrunk(
             tuple(map(min, info.chunks, info.shape)),
             lambda chunks: math.prod(chunks) * info.dtype.itemsize,
             int(limit),

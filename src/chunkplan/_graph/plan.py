@@ -10,14 +10,14 @@ from typing import NamedTuple, Protocol
 
 from chunkplan._devices import Piece, Retry
 from chunkplan._errors import ChunkError, InputError
-from chunkplan._graph.limits import MOST_CHUNKS_PLANNED
-from chunkplan._graph.pyramid import pyramid_name
+from chunkplan._graph.limits import MAX_CHUNKS_PLANNED
+from chunkplan._graph.op_stage import pyramid_name
 from chunkplan._graph.stage import GuidedInput, Stage
 from chunkplan._grid import ArrayInfo, Box, ChunkSet, Index, Shape
 from chunkplan._grid.box import at, hull
 
 # Reads that depend on values are followed chunk by chunk, and a plan must stay quick.
-_MOST_CHUNKS_FOLLOWED = 4096
+_MAX_CHUNKS_FOLLOWED = 4096
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ def _walk(
     for stage in reversed(output.upstream):
         if stage.key not in spans:
             continue
-        if sum(span.size for span in spans[stage.key]) > MOST_CHUNKS_PLANNED:
+        if sum(span.size for span in spans[stage.key]) > MAX_CHUNKS_PLANNED:
             raise InputError(
                 f"the box takes over 2^62 chunks of {stage.name}; plan a smaller box or a coarser "
                 "level"
@@ -223,10 +223,12 @@ def _follow(
     stage: Stage, guided: GuidedInput, chunks: ChunkSet, progress: Progress
 ) -> tuple[set[Box], str]:
     """The spans that `chunks` read of the guided input, and why there may be more."""
-    if len(chunks) > _MOST_CHUNKS_FOLLOWED:
-        most = f"{_MOST_CHUNKS_FOLLOWED:,}"
+    if len(chunks) > _MAX_CHUNKS_FOLLOWED:
+        most = f"{_MAX_CHUNKS_FOLLOWED:,}"
         return set(), f"depends on its field, and is followed for at most {most} chunks at once"
-    reached, unknown, refusal = set(), 0, ""
+    reached = set()
+    unknown = 0
+    refusal = ""
     for chunk in chunks:
         try:
             for each, span in stage.needs(at(chunk)):

@@ -17,23 +17,19 @@ from numpy.typing import NDArray
 
 from chunkplan._digest import digest
 from chunkplan._errors import Cancelled, Changed, ChunkError, describe
-from chunkplan._graph.cancel import cancelled
-from chunkplan._graph.levels import Level
+from chunkplan._graph.op import cancelled
 from chunkplan._graph.plan import ancestry
-from chunkplan._graph.source import Allocator, Source
-from chunkplan._graph.stage import Stage
-from chunkplan._graph.versions import Version, checksum, collecting, spread
-from chunkplan._graph.work import Batch, Resources, Work
+from chunkplan._graph.source import Allocator, Level, Source, Version, checksum, collecting, spread
+from chunkplan._graph.stage import Batch, Resources, Stage, Work
 from chunkplan._grid import Box, ChunkGrid, Index, Shape
-from chunkplan._grid.box import overlaps, whole
-from chunkplan._grid.strided import cut_slice
+from chunkplan._grid.box import cut_slice, overlaps, whole
 
 # Where chunks are smaller than what is decoded for them, they are read a tract at a time.
 # A tract is a box of storage chunks, within these limits unless it is only one.
-_MOST_CHUNKS_PER_TRACT_SIDE = 8
-_MOST_TRACT_BYTES = 16 * 2**20
+_MAX_CHUNKS_PER_TRACT_SIDE = 8
+_MAX_TRACT_BYTES = 16 * 2**20
 # The parts of a large storage chunk come in one call, so that it is decoded once for all.
-_MOST_PARTS_PER_CALL = 64
+_MAX_PARTS_PER_CALL = 64
 _SLAB_BYTES = 2 * 2**20
 # Of the chunks that are held from a server, a read asks about this many, in one round trip.
 _MAX_REQUESTS = 32
@@ -94,11 +90,12 @@ class _SourceWork(Work):
     def _plan_tracts(self, storage: Shape, shape: Shape) -> None:
         stored_bytes = math.prod(map(min, storage, shape)) * self._dtype.itemsize
         self.stored_per_voxel = math.prod(map(min, self._level.steps, storage))
-        if stored_bytes > max(_MOST_TRACT_BYTES, self._chunk_bytes):
+        if stored_bytes > max(_MAX_TRACT_BYTES, self._chunk_bytes):
             # As it was read, and as it is decoded.
-            self._tract, self._decoding_bytes = storage, 2 * stored_bytes
+            self._tract = storage
+            self._decoding_bytes = 2 * stored_bytes
         elif max(self._level.steps) > 1:
-            count = min(math.isqrt(_MOST_TRACT_BYTES // stored_bytes), _MOST_CHUNKS_PER_TRACT_SIDE)
+            count = min(math.isqrt(_MAX_TRACT_BYTES // stored_bytes), _MAX_CHUNKS_PER_TRACT_SIDE)
             self._tract = tuple(
                 max(side, step) * (max(count, 1) if letter in "yx" else 1)
                 for side, step, letter in zip(
@@ -109,7 +106,7 @@ class _SourceWork(Work):
     @property
     def batch(self) -> int:
         if self._tract is not None:
-            return _MOST_PARTS_PER_CALL if self._decoding_bytes else 1
+            return _MAX_PARTS_PER_CALL if self._decoding_bytes else 1
         pace = self._source._pace
         return max(1, min(pace.batch, pace.call_bytes // self._chunk_bytes))
 

@@ -1,21 +1,192 @@
-"""A stage at one level and tiling: its geometry, for the plan and the scheduler, and its work."""
+"""A stage at one level and tiling: its geometry and its work."""
 
 from __future__ import annotations
 
+import enum
 import math
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from chunkplan._devices import Gathering, Padding, Pieces
-from chunkplan._graph.mapping import Mapping
-from chunkplan._graph.work import Lookup, Reach, Work
+from chunkplan._devices import (
+    CPU,
+    Chunk,
+    Device,
+    DeviceChoice,
+    Gathering,
+    Padding,
+    Piece,
+    Pieces,
+    Placements,
+    Report,
+    Session,
+)
+from chunkplan._devices.routines import Routine
+from chunkplan._digest import digest
+from chunkplan._graph.geometry import Mapping
 from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Index, Shape
 from chunkplan._grid.box import grow, hull, intersect, whole
+
+# --- A stage's work: how its chunks are computed, and what the scheduler must know of that.
+
+Lookup: TypeAlias = Callable[[str, Box], Sequence[Piece]]
+"""Gives the held regions that cover a span, by its stage's key."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What stages need to know of the engine that runs them."""
+
+    budget_bytes: int
+    device: DeviceChoice
+    placements: Placements
+    epoch: int = 0
+    """How often the engine's device has been changed."""
+
+
+class GpuUse(enum.Enum):
+    NONE = enum.auto()
+    PARTLY = enum.auto()
+    """It has a step on the CPU too, and so as many calls at once as there are workers."""
+    WHOLLY = enum.auto()
+    ALONE = enum.auto()
+    """It needs the memory that any other call would take."""
+
+
+class Reach(NamedTuple):
+    """What a chunk reads of the input that is guided by the others' values."""
+
+    box: Box
+    block: Box
+    """The same, with any padding."""
+    extra_bytes: int
+    """Working memory beyond the stage's usual. A job that needs any has a call to itself."""
+
+
+class Overdue(Exception):
+    """A region of an op that takes one block a call proved slow, and was left unfinished."""
+
+
+@dataclass(slots=True)
+class Batch:
+    """What one call is to compute: one region, or spans of one chunk. A source takes any."""
+
+    spans: Sequence[Box]
+    size: int
+    """In blocks, with the padding that fills its bucket."""
+    lookup: Lookup
+    reaches: Sequence[Reach] = ()
+    """What each chunk reads of the guided input, if there is one."""
+    gpu_use: GpuUse = GpuUse.NONE
+    """As it was scheduled."""
+    stays: bool = False
+    """Whether a stage on the GPU will read the results."""
+    to_host: bool = True
+    """Whether anything else will."""
+    report: Report = field(default_factory=Report)
+    done: list[Chunk] = field(default_factory=list)
+    """If it stopped in a region that goes block by block, the first chunks of that, in C order."""
+
+    @property
+    def chunks(self) -> list[Index]:
+        """Unless it is a region."""
+        return [span.start for span in self.spans]
+
+    @property
+    def is_region(self) -> bool:
+        return self.spans[0].size > 1
+
+
+class Work(ABC):
+    slots: int | None = None
+    """The most calls at once, among all stages with this `slot_key`."""
+    slot_key = ""
+    needs_core = True
+    """False if a call mostly waits for storage, and so takes none of the engine's workers."""
+    block_bytes = 0
+    """What a call needs for each block, besides its inputs and its result."""
+    summary_bytes: int | None = None
+    """If a job gives a summary in place of voxels, its size. That is delivered, and never held."""
+    cost: tuple[float, float] | None = None
+    """As its op declares it."""
+    chooses_batch = False
+    """Whether its batch size is left to the cost model, and `batch` is only a limit."""
+    is_blockwise = False
+    """Whether its op is called once for each block, in a region too."""
+    is_pooled = False
+    """Whether it is made from a finer level, and so costs as much as that."""
+    stored_per_voxel = 1
+    """How many voxels of storage are read for each of its own, if it has no inputs."""
+    epoch: int | None = None
+    """That of the `Resources` that compute it; None if its values depend on no device."""
+
+    @abstractmethod
+    def run(self, batch: Batch) -> Sequence[Chunk]:
+        """Compute each span into an array of its own."""
+
+    def preparation(self) -> Callable[[], None] | None:
+        """Work, such as compiling, that can be done while inputs load. It is given only once."""
+        return None
+
+    @property
+    def batch(self) -> int:
+        """The most blocks in a call that is made of several jobs."""
+        return 1
+
+    @property
+    def first_batch(self) -> int:
+        """If it chooses its batch size, the size until its cost is known."""
+        return self.batch
+
+    @property
+    def buckets(self) -> Shape:
+        """The only sizes that a call may have, in order. With none, it may have any."""
+        return ()
+
+    def max_region(self, *, is_view: bool) -> int:
+        """The most chunks in one job. A view's jobs are small, so that a pan can drop them."""
+        return 1
+
+    @property
+    def device(self) -> Device:
+        """Where its next call would run. It never waits."""
+        return CPU
+
+    @property
+    def gpu_use(self) -> GpuUse:
+        return GpuUse.NONE
+
+    def gathers_on_gpu(self, input_key: str) -> bool:
+        """Whether it would best find the chunks of this input on the GPU."""
+        return False
+
+    @property
+    def cost_key(self) -> Hashable | None:
+        """Equal for stages whose calls cost the same on any one device; None for no other."""
+        return None
+
+    def bucket_for(self, blocks: int) -> int:
+        return next((size for size in self.buckets if size >= blocks), blocks)
+
+    def call_bytes(self, blocks: int) -> int:
+        """The working memory of a call of separate chunks."""
+        return self.bucket_for(blocks) * self.block_bytes
+
+    def region_bytes(self, span: Box) -> int:
+        """The working memory of a call of one region."""
+        return self.call_bytes(span.size)
+
+    def halo_share(self, span: Box) -> float:
+        """Voxels of halo for each voxel of a job's result."""
+        return 0.0
+
+
+# --- A stage at one level and tiling: its geometry, for the plan and the scheduler, and its work.
 
 # Nothing is shared between time points or channels, so a region is cut across those first.
 _APART_WEIGHT = 2.0**40
@@ -186,3 +357,110 @@ def _overlapping_length(first: int, stop: int, side: int, overlap: int, length: 
         for ends in outer
         for i in ends
     )
+
+
+# --- Work whose calls run on the engine's device, in batches that suit it.
+
+# The working memory of a built-in op's call until its cost is known, and on the CPU at most.
+_FIRST_CPU_CALL_BYTES = 2 * 2**20
+_FIRST_GPU_CALL_BYTES = 128 * 2**20
+_MAX_CPU_CALL_BYTES = 64 * 2**20
+# Cutting chunks this large out of a batch costs the CPU more than a call of their own.
+_LONE_CPU_CHUNK_BYTES = 2 * 2**20
+_MAX_BLOCKS = 128
+
+
+def device_key(key: str, resources: Resources) -> str:
+    """Devices round differently, so their chunks must never pass for each other."""
+    return digest(key, resources.epoch) if resources.epoch else key
+
+
+class DeviceWork(Work):
+    max_blocks: int | None = None
+    """In a call, as its op declares it."""
+    chunk_bytes: int
+
+    def __init__(self, key: str, name: str, resources: Resources, on_gpu: Sequence[bool]) -> None:
+        """The key and the name are its stage's. `on_gpu` says which steps a GPU can run."""
+        self.epoch = resources.epoch
+        self._on_gpu = on_gpu
+        self._was_offered = False
+        self._placement = resources.placements.of(key, name, can_use_gpu=any(on_gpu))
+
+    @property
+    def device(self) -> Device:
+        return self._placement.device
+
+    @property
+    def batch(self) -> int:
+        most = self.max_blocks or 1
+        if self.chooses_batch and self.device is CPU:
+            if self.chunk_bytes >= _LONE_CPU_CHUNK_BYTES:
+                return 1
+            most = max(1, min(_MAX_CPU_CALL_BYTES // self.block_bytes, _MAX_BLOCKS))
+        elif self.chooses_batch:
+            most = min(self._placement.most_at(self.block_bytes), _MAX_BLOCKS)
+        return min(most, self._placement.most_blocks or most)
+
+    @property
+    def first_batch(self) -> int:
+        call_bytes = _FIRST_CPU_CALL_BYTES if self.device is CPU else _FIRST_GPU_CALL_BYTES
+        return max(1, call_bytes // self.block_bytes)
+
+    @property
+    def gpu_use(self) -> GpuUse:
+        if self.device is CPU:
+            return GpuUse.NONE
+        if self._placement.runs_alone:
+            return GpuUse.ALONE
+        return GpuUse.WHOLLY if all(self._on_gpu) else GpuUse.PARTLY
+
+    def gathers_on_gpu(self, input_key: str) -> bool:
+        return self._on_gpu[0] and self.device is not CPU
+
+    def preparation(self) -> Callable[[], None] | None:
+        was_offered = self._was_offered
+        self._was_offered = True
+        if was_offered or (self._placement.is_settled and self._is_ready(self.device)):
+            return None
+        return lambda: self._prepare(self._placement.wait())
+
+    def run(self, batch: Batch) -> Sequence[Chunk]:
+        def work(session: Session) -> Sequence[Chunk]:
+            start = time.perf_counter()
+            if not self._is_ready(session.device):
+                self._prepare(session.device)
+            batch.report.setup_seconds += time.perf_counter() - start
+            batch.report.compile_seconds += self._claim_compile_seconds(session.device)
+            return self._chunks(batch, session)
+
+        halved = batch.size // 2 if batch.size > min(self.buckets, default=1) else None
+        is_alone = batch.gpu_use is GpuUse.ALONE
+        return self._placement.run(work, batch.report, halved, is_alone=is_alone)
+
+    @abstractmethod
+    def _is_ready(self, device: Device) -> bool: ...
+
+    @abstractmethod
+    def _prepare(self, device: Device) -> None: ...
+
+    @abstractmethod
+    def _claim_compile_seconds(self, device: Device) -> float: ...
+
+    @abstractmethod
+    def _chunks(self, batch: Batch, session: Session) -> Sequence[Chunk]: ...
+
+
+class RoutineWork(DeviceWork):
+    """Work that is one routine, with kernels of its own."""
+
+    _routine: Routine
+
+    def _is_ready(self, device: Device) -> bool:
+        return self._routine.is_ready(device)
+
+    def _prepare(self, device: Device) -> None:
+        self._routine.kernels(device)
+
+    def _claim_compile_seconds(self, device: Device) -> float:
+        return self._routine.claim_compile_seconds(device)

@@ -1,10 +1,8 @@
 """Boxes, chunk grids, sets of chunks and the description of an array."""
 
 from chunkplan._grid.box import Box, BoxLike, Index, Shape, as_box
-from chunkplan._grid.chunk_grid import ChunkGrid
-from chunkplan._grid.chunk_set import ChunkSet
+from chunkplan._grid.chunks import ChunkGrid, ChunkSet, SpanMap
 from chunkplan._grid.info import ArrayInfo, Kind, default_axes
-from chunkplan._grid.span_map import SpanMap
 
 __all__ = [
     "ArrayInfo",

@@ -12,6 +12,8 @@ from typing import Any, TypeAlias
 
 from chunkplan._errors import InputError
 
+# --- Axis-aligned boxes, and the ways in which a user may write one.
+
 Shape: TypeAlias = tuple[int, ...]
 Index: TypeAlias = tuple[int, ...]
 
@@ -180,3 +182,22 @@ def _span(item: Any, length: int) -> tuple[int, int]:
     if item.step not in (None, 1):
         raise InputError(f"a box has no step, but {item!r} does; read a coarser level instead")
     return position(item.start, 0), position(item.stop, length)
+
+
+# --- Slices that have a start, a stop and perhaps a step.
+
+
+def positions(axis: slice) -> range:
+    return range(axis.start, axis.stop, axis.step or 1)
+
+
+def cut_slice(axis: slice, side: int) -> Iterator[tuple[int, slice, slice]]:
+    """Each chunk that a slice touches, with the slice's place in it and in the result."""
+    wanted = positions(axis)
+    done = 0
+    while done < len(wanted):
+        index, start = divmod(wanted[done], side)
+        count = min(len(wanted) - done, len(range(start, side, wanted.step)))
+        stop = start + (count - 1) * wanted.step + 1
+        yield index, slice(start, stop, wanted.step), slice(done, done + count)
+        done += count

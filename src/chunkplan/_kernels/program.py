@@ -1,17 +1,223 @@
-"""Fuse a graph of images into the passes that compute it."""
+"""Templates, the images that ops make of them, and their fusion into a program of passes."""
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from chunkplan._grid import Shape
-from chunkplan._kernels.image import Image, Read, computed
-from chunkplan._kernels.ir import sources_first
-from chunkplan._kernels.template import Template, fused, widening
+from chunkplan._kernels import ir
+from chunkplan._kernels.ir import (
+    UINT8,
+    DType,
+    Node,
+    const,
+    load,
+    make,
+    parameter,
+    sources_first,
+    walk,
+)
+
+# --- A template: the code of one pass over memory, with no parameter values in it.
+
+TEMPLATES_KEPT = 4096
+# Where an op can turn out to do nothing.
+_NEUTRAL_VALUES = (0, 1, float("inf"), float("-inf"))
+
+
+class Operand(NamedTuple):
+    dtype: DType
+    directions: int = 0
+    """How many offsets its loads take. A launch says which axes they run along."""
+    is_strided: bool = False
+    """Whether the next result's voxel lies several of its own further on."""
+    is_paired: bool = False
+    """Whether that stride is surely 2, with the last direction along it at offsets of 0 and 1."""
+
+
+class Slot(NamedTuple):
+    dtype: DType
+    is_table: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Template:
+    """Built once and shared. It compares by identity, so looking it up never touches its IR."""
+
+    root: Node
+    operands: tuple[Operand, ...]
+    slots: tuple[Slot, ...] = ()
+    key: str = field(init=False)
+    """The structural hash: equal templates have equal keys, in every process."""
+
+    def __post_init__(self) -> None:
+        shapes = " ".join(
+            f"{o.dtype.str}{o.directions}{o.is_strided:d}{o.is_paired:d}" for o in self.operands
+        )
+        slots = " ".join(f"{slot.dtype.str}{slot.is_table:d}" for slot in self.slots)
+        object.__setattr__(self, "key", f"{self.root.digest.hex()} {shapes}; {slots}")
+
+    @property
+    def is_view(self) -> bool:
+        """Whether it hands its input on unchanged, but perhaps in a wider dtype."""
+        node = ir.before_widening(self.root)
+        return node.op == "load" and not node.sources and len(self.operands) == 1
+
+    @functools.cached_property
+    def shareable(self) -> dict[Node, str]:
+        """The body and name of each helper that holds a loop and is called more than once."""
+        calls = [node for node in walk([self.root]) if node.op == "call"]
+        counts = Counter(call.sources[0] for call in calls)
+        return {call.sources[0]: call.detail for call in calls if counts[call.sources[0]] > 1}
+
+
+@functools.lru_cache(TEMPLATES_KEPT)
+def fused(producer: Template, consumer: Template, operand: int) -> Template:
+    """`consumer`, with `producer` computed in place of an operand that it reads at the centre.
+
+    The producer's operands and slots come first, so a chain rebuilds only its newest link.
+    """
+    kept = [i for i in range(len(consumer.operands)) if i != operand]
+    moved = {old: new for new, old in enumerate(kept, len(producer.operands))}
+
+    def replace(node: Node) -> Node:
+        if node.op == "load" and node.detail == operand:
+            return make("hole", node.dtype)
+        if node.op == "load":
+            return make("load", node.dtype, node.sources, moved[node.detail])
+        if node.op in ("parameter", "table"):
+            return make(node.op, node.dtype, node.sources, node.detail + len(producer.slots))
+        return node
+
+    # In two steps, or a node that simplifies into the producer would be renumbered too.
+    renumbered = ir.rewrite(consumer.root, replace)
+    root = ir.rewrite(renumbered, lambda node: producer.root if node.op == "hole" else node)
+    operands = (*producer.operands, *(consumer.operands[i] for i in kept))
+    return Template(root, operands, producer.slots + consumer.slots)
+
+
+@functools.lru_cache(TEMPLATES_KEPT)
+def widening(consumer: Template, operand: int, stored: DType) -> Template:
+    """`consumer`, reading an operand that is stored in a narrower dtype."""
+    wide = consumer.operands[operand]
+    if wide.dtype == stored:
+        return consumer
+
+    def replace(node: Node) -> Node:
+        if node.op == "load" and node.detail == operand:
+            return ir.cast(make("load", stored, node.sources, operand), wide.dtype)
+        return node
+
+    operands = list(consumer.operands)
+    operands[operand] = wide._replace(dtype=stored)
+    return Template(ir.rewrite(consumer.root, replace), tuple(operands), consumer.slots)
+
+
+def is_view_with(template: Template, values: tuple[object, ...]) -> bool:
+    """Whether these values make it a view, as a gain of 1 and an offset of 0 do."""
+    if any(slot.is_table for slot in template.slots):
+        return False
+    neutral = tuple(value if value in _NEUTRAL_VALUES else None for value in values)
+    return _with_values(template, neutral).is_view
+
+
+@functools.lru_cache(TEMPLATES_KEPT)
+def _with_values(template: Template, values: tuple[object, ...]) -> Template:
+    def replace(node: Node) -> Node:
+        if node.op == "parameter" and values[node.detail] is not None:
+            return ir.const(values[node.detail], node.dtype)
+        if node.op == "add" and ir.equals(node.sources[1], 0):
+            # It would change only the sign of a zero.
+            return node.sources[0]
+        return node
+
+    return Template(ir.rewrite(template.root, replace), template.operands)
+
+
+# --- What ops are made of: images, each defined voxel by voxel from others.
+
+
+class Read(NamedTuple):
+    """Binds an operand of a template to an image."""
+
+    image: Image
+    axes: tuple[int, ...] = ()
+    """The axis of each direction. With none, it reads only the voxel that it writes."""
+    reach: tuple[int, ...] = ()
+    """How far it reads in each direction."""
+    sees_border: bool = True
+    """False after a separable filter's first pass: what lies past the border is right already."""
+    sees_zeros: bool = False
+    """Whether zeros lie past the border, whatever the padding. The image has no other reader."""
+
+
+@dataclass(frozen=True, eq=False)
+class Image:
+    dtype: DType
+    template: Template | None = None
+    """None for the block that a program is given."""
+    reads: tuple[Read, ...] = ()
+    values: tuple[Any, ...] = ()
+    """One for each of the template's slots."""
+    bins: int = 0
+    """If its template accumulates, the length of each block's result."""
+
+
+def computed(template: Template, reads: tuple[Read, ...], values: tuple[Any, ...] = ()) -> Image:
+    if template.is_view and template.root.op == "load":
+        return reads[0].image
+    return Image(template.root.dtype, template, reads, values)
+
+
+def combined(formula: Callable[..., Node], *given: Image | Any) -> Image:
+    """Apply `formula` to nodes for the images and then for NumPy scalars or dtypes.
+
+    Scalars become launch arguments. `formula` is traced once, so it must close over nothing.
+    """
+    images = [each for each in given if isinstance(each, Image)]
+    rest = given[len(images) :]
+    values = tuple(each for each in rest if not isinstance(each, np.dtype))
+    template = _template_of(
+        formula,
+        tuple(image.dtype for image in images),
+        tuple(value.dtype for value in values),
+        tuple(each for each in rest if isinstance(each, np.dtype)),
+    )
+    return computed(template, tuple(map(Read, images)), values)
+
+
+def inside(image: Image, axes: tuple[int, ...], reach: tuple[int, ...]) -> Read:
+    """A read of uint8 voxels that are 1 in the volume of `image`, and 0 past its borders."""
+    return Read(combined(_one, image), axes, reach, sees_zeros=True)
+
+
+def _one(_: Node) -> Node:
+    return const(1, UINT8)
+
+
+@functools.lru_cache(TEMPLATES_KEPT)
+def _template_of(
+    formula: Callable[..., Node],
+    voxels: tuple[DType, ...],
+    scalars: tuple[DType, ...],
+    dtypes: tuple[DType, ...],
+) -> Template:
+    root = formula(
+        *(load(i, dtype) for i, dtype in enumerate(voxels)),
+        *(parameter(i, dtype) for i, dtype in enumerate(scalars)),
+        *dtypes,
+    )
+    return Template(root, tuple(map(Operand, voxels)), tuple(map(Slot, scalars)))
+
+
+# --- Fuse a graph of images into the passes that compute it.
 
 
 @dataclass(frozen=True)
@@ -49,7 +255,8 @@ class Program:
         """`others` are further inputs, on the grid of the result."""
         self.factors = factors
         """The first input's voxels per voxel of every other buffer, on each axis."""
-        self.bins, inputs = result.bins, (source, *others)
+        self.bins = result.bins
+        inputs = (source, *others)
         self.inputs = len(inputs)
         self.passes = _passes(inputs, result, kept_apart)
         self.dtypes = (*(i.dtype for i in inputs), *(p.template.root.dtype for p in self.passes))
@@ -124,7 +331,8 @@ def _passes(
         if image.template is not None:
             merged[image], taken = _merged(image, image.template, merged, readers, kept_apart)
             origins.setdefault(merged[image], origins[taken[0]] if taken else image)
-    numbers, passes = {image: number for number, image in enumerate(inputs)}, []
+    numbers = {image: number for number, image in enumerate(inputs)}
+    passes = []
     for image in images_behind(merged[result]):
         if image.template is not None:
             buffers = tuple(numbers[read.image] for read in image.reads)
@@ -141,7 +349,8 @@ def _merged(
     kept_apart: Collection[Image],
 ) -> tuple[Image, list[Image]]:
     """`image` with each input that needs no buffer computed in place, and those inputs."""
-    values, taken = image.values, []
+    values = image.values
+    taken = []
     reads: list[Read] = []
     for read in image.reads:
         producer = merged[read.image]
@@ -155,6 +364,7 @@ def _merged(
             reads.append(read._replace(image=producer))
         else:
             template = fused(producer.template, template, len(reads))
-            reads, values = [*producer.reads, *reads], producer.values + values
+            reads = [*producer.reads, *reads]
+            values = producer.values + values
             taken.append(producer)
     return computed(template, tuple(reads), values), taken

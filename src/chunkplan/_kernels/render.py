@@ -8,11 +8,9 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from chunkplan._kernels.algebra import rewrite
-from chunkplan._kernels.arithmetic import saturated
-from chunkplan._kernels.ir import Loop, Node, outer_sources, walk
-from chunkplan._kernels.loops import carried
-from chunkplan._kernels.template import Template
+from chunkplan._kernels.arithmetic import carried, saturated
+from chunkplan._kernels.ir import Loop, Node, outer_sources, rewrite, walk
+from chunkplan._kernels.program import Template
 
 
 def lowered(root: Node) -> Node:
@@ -24,11 +22,13 @@ def lowered(root: Node) -> Node:
 
 class Renderer(ABC):
     def __init__(self, template: Template, root: Node) -> None:
-        self.template, self.root = template, root
+        self.template = template
+        self.root = root
         self.lines: list[str] = []
         self.names: ChainMap[Node, str] = ChainMap()
         """The values in scope. A loop's name, with "_" and a position, names what it carries."""
-        self._indent, self._numbers = 0, itertools.count()
+        self._indent = 0
+        self._numbers = itertools.count()
 
     @abstractmethod
     def assign(self, name: str, node: Node, sources: list[str]) -> None:
@@ -50,9 +50,11 @@ class Renderer(ABC):
     @contextmanager
     def block(self, opening: str, closing: str = "") -> Iterator[None]:
         self.line(opening)
-        self._indent, self.names = self._indent + 1, self.names.new_child()
+        self._indent = self._indent + 1
+        self.names = self.names.new_child()
         yield
-        self._indent, self.names = self._indent - 1, self.names.parents
+        self._indent = self._indent - 1
+        self.names = self.names.parents
         if closing:
             self.line(closing)
 
@@ -81,7 +83,8 @@ class Renderer(ABC):
 
     def turn_of(self, name: str, node: Node, turn: str) -> list[str]:
         """Write one turn of a loop. It returns the names of `go_on` and of the next values."""
-        loop, depth = Loop.of(node), node.detail
+        loop = Loop.of(node)
+        depth = node.detail
         for i, first in enumerate(loop.firsts):
             self.names[carried(depth, i, first.dtype)] = f"{name}_{i}"
         roots = (loop.go_on, *loop.nexts)
@@ -92,7 +95,8 @@ class Renderer(ABC):
 
     def body_of(self, body: Node, arguments: Sequence[str]) -> str:
         # The helper's loops have the same depths as the caller's, and so the same nodes.
-        outer, self.names = self.names, ChainMap()
+        outer = self.names
+        self.names = ChainMap()
         for node in walk([body], outer_sources):
             if node.op == "argument":
                 self.names[node] = arguments[node.detail[0]]

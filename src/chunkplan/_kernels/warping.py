@@ -8,7 +8,7 @@ corner, so a voxel's arithmetic is the same in every block.
 from __future__ import annotations
 
 from chunkplan._kernels.cuda import c_type
-from chunkplan._kernels.cuda_prelude import prelude
+from chunkplan._kernels.cuda.blocks import prelude
 from chunkplan._kernels.ir import DType
 
 COUNT, FIELD_BLOCK = range(2)

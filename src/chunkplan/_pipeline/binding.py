@@ -6,26 +6,48 @@ import operator
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
+from chunkplan._devices import Padding
+from chunkplan._digest import digest
 from chunkplan._errors import ChunkplanError, InputError
-from chunkplan._graph.code_use import is_built_in
-from chunkplan._graph.extend import extended
-from chunkplan._graph.keys import Content, content_of, keyed_by, retire
+from chunkplan._graph.kernel_op import FormulaOp
+from chunkplan._graph.keys import Content, content_of, is_built_in, keyed_by, retire
 from chunkplan._graph.node import Node, Settings, SourceNode
-from chunkplan._graph.op import Op
-from chunkplan._graph.op_checks import check_settings
+from chunkplan._graph.op import Op, check_settings
+from chunkplan._graph.op_node import extended
 from chunkplan._graph.source import Source
-from chunkplan._graph.user_kernel import FormulaOp
 from chunkplan._grid.info import whole_per_axis
-from chunkplan._pipeline.datasets import Datasets
-from chunkplan._pipeline.derived import Derived, Named, name_in
+from chunkplan._pipeline.engine import Datasets
+from chunkplan._pipeline.open import Derived, Named, name_in
 from chunkplan._pipeline.open import open as open_source
-from chunkplan._pipeline.outline import Outline
 
 if TYPE_CHECKING:
     from chunkplan._pipeline.engine import Engine
     from chunkplan._pipeline.pipeline import Pipeline
+
+# --- What a pipeline is made of, with every name and further input resolved.
+
+
+@dataclass(frozen=True, eq=False)
+class Outline:
+    source: Source | Outline
+    ops: tuple[Op, ...]
+    others: Mapping[tuple[int, str], Source | Outline]
+    """The fields that are images, by the position of their op and their name."""
+    chunks: int | Sequence[int] | None
+    padding: Padding
+    name: str | None
+
+    @cached_property
+    def tiling(self) -> str:
+        """A key for the chunk shapes that were asked for, which a lineage leaves out."""
+        inputs = (self.source, *self.others.values())
+        return digest(self.chunks, [each.tiling for each in inputs if isinstance(each, Outline)])
+
+
+# --- Tie a pipeline to its inputs, and to what the names among them mean just now.
 
 
 class Meaning(NamedTuple):
@@ -162,7 +184,8 @@ def bind(
     name: str | None,
 ) -> Bound:
     first = _bound(source, inputs.engine)
-    axes, names = first.node.info(0).axes, dict(first.names)
+    axes = first.node.info(0).axes
+    names = dict(first.names)
     if chunks is not None:
         sides = whole_per_axis(chunks, axes, 1, "chunks")
         settings = replace(settings, chunks=dict(zip(axes, sides, strict=True)))

@@ -8,6 +8,7 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -18,22 +19,109 @@ from dask.blockwise import blockwise
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.layers import ArraySliceDep
 from dask.task_spec import TaskRef
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from chunkplan._digest import digest
-from chunkplan._grid import Shape
+from chunkplan._grid import Box, Shape
+from chunkplan._grid.box import spelled_out
 from chunkplan._grid.info import spatial_axes
-from chunkplan._pipeline.travel import Parcel, key_of
-from chunkplan._pipeline.window import Window, split_key
-from chunkplan._pipeline.worker import make_room_for_dask
+from chunkplan._pipeline.worker import Parcel, key_of, make_room_for_dask
 
 if TYPE_CHECKING:
     from chunkplan._pipeline.pipeline import Pipeline
 
+# --- A box of a pipeline's result that is indexed like an array, and read only when converted.
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    pipeline: Pipeline
+    level: int
+    dtype: np.dtype[Any]
+    """The pipeline's own, or uint8 for bool."""
+    picks: tuple[range | int, ...]
+    """Per axis of the volume. An int drops its axis."""
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(len(pick) for pick in self.picks if isinstance(pick, range))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def box(self) -> Box:
+        spans = [pick if isinstance(pick, range) else range(pick, pick + 1) for pick in self.picks]
+        return Box([span.start for span in spans], [span.start + len(span) for span in spans])
+
+    def narrowed(self, key: Any) -> Window | None:
+        """The window that `key` picks, or None unless `key` is ints and slices with no step."""
+        items = list(key) if isinstance(key, tuple) else [key]
+        named = spelled_out(items, 0)
+        if len(named) > self.ndim or not all(map(_is_basic, named)):
+            return None
+        remaining = iter(spelled_out(items, self.ndim - len(named)))
+        try:
+            picks = tuple(p[next(remaining)] if isinstance(p, range) else p for p in self.picks)
+        except IndexError:
+            raise IndexError(f"the index {key!r} is outside the shape {self.shape}") from None
+        return Window(self.pipeline, self.level, self.dtype, picks)
+
+    def __getitem__(self, key: Any) -> Any:
+        return np.asarray(self)[key] if (window := self.narrowed(key)) is None else window
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        # Unlike `read` it keeps to one version of the sources, as an array's blocks must.
+        array = self.pipeline._fresh()._request(self.level, self.box)._wait().reshape(self.shape)
+        return np.asarray(array.view(self.dtype), dtype)
+
+
+def split_key(key: Any, shape: Shape) -> tuple[tuple[slice, ...] | None, Any]:
+    """Slices with no step that keep every axis, and the key that then gives what `key` would."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    if not all(item is None or item is ... or _takes_one_axis(item) for item in items):
+        return None, key
+    unnamed = len(shape) - sum(map(_takes_one_axis, items))
+    items = spelled_out(items, unnamed)
+    if unnamed < 0 or any(item is Ellipsis for item in items):
+        return None, key
+    basic: list[slice] = []
+    for i, item in enumerate(items):
+        if item is None:
+            continue
+        length = shape[len(basic)]
+        if isinstance(item, slice) and (picks := range(length)[item]):
+            basic.append(slice(min(picks[0], picks[-1]), max(picks[0], picks[-1]) + 1))
+            items[i] = slice(None, None, item.step)
+        elif _is_basic(item) and not isinstance(item, slice) and -length <= item < length:
+            basic.append(slice(item % length, item % length + 1))
+            items[i] = 0
+        else:
+            basic.append(slice(None))
+    return tuple(basic), tuple(items)
+
+
+def _takes_one_axis(item: Any) -> bool:
+    if isinstance(item, slice):
+        return all(end is None or _is_basic(end) for end in (item.start, item.stop, item.step))
+    return _is_basic(item) or (isinstance(item, list | np.ndarray) and np.ndim(item) == 1)
+
+
+def _is_basic(item: Any) -> bool:
+    if isinstance(item, slice):
+        return item.step in (None, 1) and all(
+            end is None or _is_basic(end) for end in (item.start, item.stop)
+        )
+    return isinstance(item, int | np.integer) and not isinstance(item, bool)
+
+
+# --- A pipeline's level as a dask array.
+
 _BLOCK_BYTES = 32 * 2**20
-_MOST_BLOCK_BYTES = 256 * 2**20
+_MAX_BLOCK_BYTES = 256 * 2**20
 # dask lists the size of every block along each axis.
-_MOST_BLOCKS_PER_AXIS = 2**16
+_MAX_BLOCKS_PER_AXIS = 2**16
 
 display_slicer: ContextVar[Callable[[Window], Any] | None] = ContextVar("slicer", default=None)
 """Set while a viewer slices for display. It gives a stand-in for a window, or None."""
@@ -129,7 +217,7 @@ def grown_blocks(pipeline: Pipeline, level: int, start: Shape, axes: Sequence[in
         for each in stage.upstream
         if each.inputs or each is stage
     )
-    wanted = min(max(_BLOCK_BYTES, for_batch), _MOST_BLOCK_BYTES)
+    wanted = min(max(_BLOCK_BYTES, for_batch), _MAX_BLOCK_BYTES)
     blocks = list(map(min, start, box.shape))
     while math.prod(blocks) * stage.dtype.itemsize < wanted:
         if not (growing := [axis for axis in axes if blocks[axis] < box.shape[axis]]):
@@ -149,7 +237,8 @@ def _over(window: Window, blocks: Shape) -> LazyArray:
     # All slices share one key for the pipeline, so that a worker is sent it once.
     key = f"pipeline-{key_of(pipeline)}"
     name = f"chunkplan-{digest(key, window.level, window.picks, window.dtype, blocks)}"
-    read, axes = partial(_read, window.level, window.dtype, window.picks), range(window.ndim)
+    read = partial(_read, window.level, window.dtype, window.picks)
+    axes = range(window.ndim)
     reads = blockwise(
         read,
         name,
@@ -163,7 +252,9 @@ def _over(window: Window, blocks: Shape) -> LazyArray:
     layers = {key: MaterializedLayer({key: _Unsent(pipeline)}), name: reads}
     graph = HighLevelGraph(layers, {key: set(), name: {key}})
     array = LazyArray(graph, name, chunks, meta=np.empty((0,) * window.ndim, window.dtype))
-    array._window, array._blocks, array._original_name = window, blocks, array.name
+    array._window = window
+    array._blocks = blocks
+    array._original_name = array.name
     return array
 
 
@@ -182,7 +273,7 @@ def _read(
 
 def _block_sizes(pick: range, side: int) -> Shape:
     """Cut a range where the whole array's blocks meet, or at every so many of those places."""
-    side *= max(1, -(-len(pick) // (side * _MOST_BLOCKS_PER_AXIS)))
+    side *= max(1, -(-len(pick) // (side * _MAX_BLOCKS_PER_AXIS)))
     first = min(len(pick), side - pick.start % side)
     full, last = divmod(len(pick) - first, side)
     return (first, *(side,) * full, *([last] if last else []))

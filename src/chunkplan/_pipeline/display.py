@@ -34,7 +34,8 @@ def is_colour(source: Source) -> bool:
 
 def ops_of(pipeline: Pipeline) -> list[Op]:
     """From the first source on."""
-    node, found = pipeline._node, list[Op]()
+    node = pipeline._node
+    found = list[Op]()
     while node.inputs:
         found[:0] = node.group.ops if isinstance(node, OpNode | WarpNode) else ()
         node = node.inputs[0]

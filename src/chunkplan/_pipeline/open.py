@@ -5,21 +5,181 @@ from __future__ import annotations
 import copy
 import logging
 import os
+import re
 import time
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import unquote
 
-from chunkplan._errors import Cancelled, SourceError, describe
-from chunkplan._formats import address, labelled, plugins
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkplan._errors import Cancelled, InputError, SourceError, describe
+from chunkplan._formats import detect, metadata, place
 from chunkplan._formats.arrays import ArraySource
 from chunkplan._formats.detect import Unknown, open_place
-from chunkplan._formats.members import SeveralImages
+from chunkplan._formats.metadata import SeveralImages
 from chunkplan._formats.overrides import Overrides
 from chunkplan._formats.synthetic import CellsSource
-from chunkplan._graph.source import Files, Origin, Source
-from chunkplan._grid import Kind
-from chunkplan._pipeline.derived import Derived, Named, Warped, name_in, open_warp
+from chunkplan._graph.source import Allocator, Channel, Files, Origin, Pace, Source
+from chunkplan._grid import Box, Kind
+from chunkplan._pipeline.engine import SCHEME, Datasets, Engine, default_engine, latest_with
 from chunkplan._secrets import redacted
+from chunkplan.ops import Warp
+
+if TYPE_CHECKING:
+    from chunkplan._pipeline.pipeline import Pipeline
+
+# --- Sources that are pipelines: ``dataset://name`` and ``warp://image?field=source``.
+
+_WARP = re.compile(r"warp://(.+?)[?&]((?:field|affine)=.*)", re.IGNORECASE | re.DOTALL)
+_MAX_WARPS_IN_A_URL = 8
+
+
+class Derived(Source):
+    """A pipeline takes over its stages. As a plain source it is read through an engine."""
+
+    _pace = Pace(slots=None)
+
+    def _describe(self, pipeline: Pipeline) -> None:
+        levels = range(min(pipeline._root.num_levels, pipeline.num_levels))
+        self._infos = tuple(map(pipeline.info, levels))
+        self._storage = (None,) * len(levels)
+        self._token = f"{self._format} {pipeline._node.lineage}"
+
+    @property
+    @abstractmethod
+    def _reader(self) -> Pipeline: ...
+
+    @abstractmethod
+    def _in(self, engine: Engine) -> Pipeline | str:
+        """What it is in an engine: a pipeline, or the name of one."""
+
+    def _read(
+        self, level: int, regions: Sequence[tuple[slice, ...]], empty: Allocator = np.empty
+    ) -> list[NDArray[Any]]:
+        arrays = []
+        for region in regions:
+            box = Box([axis.start for axis in region], [axis.stop for axis in region])
+            steps = tuple(slice(None, None, axis.step) for axis in region)
+            arrays.append(self._reader._fresh()._request(level, box)._wait()[steps].copy())
+        return arrays
+
+
+class Named(Derived):
+    _format = "pipeline"
+
+    def __init__(self, name: str, names: Datasets | None = None) -> None:
+        """As a plain source it is what the name means now, by default in any engine."""
+        self._name = name
+        if (names := names or latest_with(name)) is None:
+            raise SourceError(f"no engine has a pipeline named {name!r}")
+        self._pipeline = names[name]._frozen()
+        self._describe(self._pipeline)
+
+    @property
+    def _reader(self) -> Pipeline:
+        return self._pipeline
+
+    def _in(self, engine: Engine) -> str:
+        return self._name
+
+
+class Result(Derived):
+    """A given pipeline, which no name stands for."""
+
+    _format = "pipeline"
+
+    def __init__(self, pipeline: Pipeline, name: str, channels: tuple[Channel, ...]) -> None:
+        self._pipeline = pipeline
+        self._name = name
+        self._channels = channels
+        self._describe(pipeline)
+
+    @property
+    def _reader(self) -> Pipeline:
+        return self._pipeline
+
+    def _in(self, engine: Engine) -> Pipeline:
+        return self._pipeline
+
+
+class Warped(Derived):
+    _format = "warp"
+
+    def __init__(self, image: Source, field: Source | None, affine: Any) -> None:
+        self._name = f"warped {image._name}"
+        self._channels = image._channels
+        self.image = image
+        self.field = field
+        self.affine = affine
+        # An engine of its own starts no thread, whereas the shared one would look for a GPU.
+        self._describe(self._in(self._engine_of_names or Engine("cpu")))
+
+    @property
+    def _engine_of_names(self) -> Engine | None:
+        parts = (self.image, self.field)
+        engines = [each._reader.engine for each in parts if isinstance(each, Named)]
+        inner = [each._engine_of_names for each in parts if isinstance(each, Warped)]
+        return next(filter(None, engines + inner), None)
+
+    @cached_property
+    def _reader(self) -> Pipeline:
+        return self._in(self._engine_of_names or default_engine())._frozen()
+
+    def _in(self, engine: Engine) -> Pipeline:
+        from chunkplan._pipeline.pipeline import Pipeline
+
+        return Pipeline(self.image, [Warp(self.field, self.affine)], engine=engine)
+
+
+def name_in(target: object) -> str | None:
+    """The name in ``dataset://name``."""
+    text = target.lstrip() if isinstance(target, str) else ""
+    return text[len(SCHEME) :] if text.lower().startswith(SCHEME) else None
+
+
+def open_warp(url: str, opened: Callable[[str], Source]) -> Warped:
+    image, field, affine = warp_parts(url)
+    displacements = None if field is None else opened(field)
+    return Warped(opened(image), displacements, affine)
+
+
+def warp_parts(url: str) -> tuple[str, str | None, list[str] | None]:
+    """Its image, field and affine."""
+    waiting = [url]
+    for _ in range(_MAX_WARPS_IN_A_URL):
+        inner = (place.cleaned(part) for part in _split(waiting.pop())[:2] if part)
+        waiting += [each for each in inner if place.scheme_of(each) == "warp"]
+        if not waiting:
+            return _split(url)
+    raise InputError(f"it has over {_MAX_WARPS_IN_A_URL} warps in one URL")
+
+
+def _split(url: str) -> tuple[str, str | None, list[str] | None]:
+    if (match := _WARP.fullmatch(url)) is None:
+        raise InputError("write it as warp://<image>?field=<source>")
+    _, *parts = re.split(r"(?:^|&)(field|affine)=", match[2], flags=re.IGNORECASE)
+    options = {key.lower(): value for key, value in zip(parts[::2], parts[1::2], strict=True)}
+    if len(options) < len(parts[::2]):
+        raise InputError("it gives field or affine twice; percent-encode a warp inside a warp")
+    field = _decoded(options["field"]) if "field" in options else None
+    affine = unquote(options["affine"]).split(",") if "affine" in options else None
+    return _decoded(match[1]), field, affine
+
+
+def _decoded(part: str) -> str:
+    """A part that was percent-encoded has no slash left, which a URL that is written out has."""
+    return (
+        part
+        if "://" in part or not re.search(r"%(2F|5C|20)", part, re.IGNORECASE)
+        else unquote(part)
+    )
+
+
+# --- Open a source.
 
 _log = logging.getLogger("chunkplan")
 
@@ -85,7 +245,7 @@ def open_with(target: Any, overrides: Overrides) -> Source:
         )
     if isinstance(target, Source):
         return overrides.over(target)
-    return ArraySource(labelled.levels_in(target), overrides)
+    return ArraySource(metadata.levels_in(target), overrides)
 
 
 def _is_path(target: object) -> bool:
@@ -103,28 +263,27 @@ def _remembering(opened: Any, target: Any, overrides: Overrides) -> Source:
         return opened
     if isinstance(opened, Source):
         # Another package's format may give the same one twice.
-        source, infos = copy.copy(opened), opened._infos
+        source = copy.copy(opened)
+        infos = opened._infos
     else:
-        source = ArraySource(labelled.levels_in(opened), overrides)
+        source = ArraySource(metadata.levels_in(opened), overrides)
         assert source._origin is not None
         infos = source._origin.infos
     if given is not None:
         own = source._files
         source._files = own._replace(paths=given.paths + own.paths, part=given.part + own.part)
         source._opened_ns = source._opened_ns or time.time_ns()
-    names = tuple(map(address.anchored, _names_in(target)))
+    names = tuple(map(place.anchored, _names_in(target)))
     source._origin = Origin(names if len(names) > 1 else names[0], infos)
     return source
 
 
 def _opened(target: Any) -> Any:
     names = _names_in(target)
-    if max(map(len, names)) > address.MOST_CHARACTERS:
-        raise SourceError(
-            f"cannot open a path or URL of over {address.MOST_CHARACTERS:,} characters"
-        )
+    if max(map(len, names)) > place.MAX_CHARACTERS:
+        raise SourceError(f"cannot open a path or URL of over {place.MAX_CHARACTERS:,} characters")
     try:
-        return _named(address.cleaned(names[0])) if len(names) == 1 else _stacked(names)
+        return _named(place.cleaned(names[0])) if len(names) == 1 else _stacked(names)
     except (SeveralImages, Cancelled):
         raise
     except Exception as error:  # Broken metadata can make a library raise anything.
@@ -133,20 +292,20 @@ def _opened(target: Any) -> Any:
 
 
 def _named(text: str) -> Any:
-    scheme = address.scheme_of(text)
+    scheme = place.scheme_of(text)
     if scheme == "synthetic":
         return CellsSource(text)
     if scheme == "warp":
         return open_warp(text, open)
-    target = str(address.local_path(text) or text)
-    if (opened := plugins.first_to_open(target, plugins.named_for(text))) is not None:
-        return _Foreign(opened, plugins.files_at(target))
+    target = str(place.local_path(text) or text)
+    if (opened := detect.first_to_open(target, detect.named_for(text))) is not None:
+        return _Foreign(opened, detect.files_at(target))
     try:
-        return open_place(*address.located(text))
+        return open_place(*place.located(text))
     except Unknown:
-        if (opened := plugins.any_other(target)) is not None:
-            return _Foreign(opened, plugins.files_at(target))
-        if (opened := plugins.through_bioio(*address.located(text))) is None:
+        if (opened := detect.any_other(target)) is not None:
+            return _Foreign(opened, detect.files_at(target))
+        if (opened := detect.through_bioio(*place.located(text))) is None:
             raise
         return opened
 
@@ -155,7 +314,7 @@ def _stacked(names: Sequence[str]) -> Source:
     from chunkplan._formats.tiff.folder import open_files
     from chunkplan._formats.tiff.names import in_order
 
-    paths = [path.absolute() for path in map(address.local_path, names) if path is not None]
+    paths = [path.absolute() for path in map(place.local_path, names) if path is not None]
     if len(paths) < len(names):
         raise SourceError("a list of files is read from disk only, so give paths, not URLs")
     return open_files(paths[0].parent.name, in_order(paths))

@@ -3,24 +3,142 @@
 from __future__ import annotations
 
 import io
+import mmap
+import os
 import pickle
+import sys
+from collections.abc import Callable, Iterator
 from numbers import Number
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import BaseModel
 
 from chunkplan._digest import digest
-from chunkplan._errors import ChunkplanError, InputError, describe
-from chunkplan._graph.code_use import is_built_in
-from chunkplan._graph.keys import array_token, outside_values
+from chunkplan._errors import ChunkplanError, InputError, SourceError, describe
+from chunkplan._graph.keys import array_token, is_built_in, outside_values
 from chunkplan._graph.op import Op
 from chunkplan._graph.source import Source
+from chunkplan._grid import Shape
 from chunkplan._pipeline.engine import Engine
-from chunkplan._pipeline.packed_arrays import array_parts
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._pipeline.remake import parts_of
+from chunkplan._pipeline.worker import SAME_FILES, Parts, parts_of
+
+# --- Arrays that their own pickling would copy whole, refuse, or bring back empty.
+
+
+def array_parts(thing: Any) -> Parts | None:
+    """None if it pickles well as it is."""
+    if type(thing) in (np.ndarray, np.memmap):
+        return _numpy_parts(thing)
+    if _is_a(thing, "h5py", "Dataset"):
+        return _h5py_parts(thing)
+    if _is_a(thing, "tensorstore", "TensorStore"):
+        return _tensorstore_parts(thing)
+    if _is_a(thing, "zarr.storage", "LocalStore"):
+        # A folder that is not there would read as all background.
+        return _found, (type(thing), Path(thing.root).absolute())
+    return None
+
+
+def _is_a(thing: object, module: str, name: str) -> bool:
+    return isinstance(thing, getattr(sys.modules.get(module), name, ()))
+
+
+def _found(opener: Callable[..., Any], path: Path, *arguments: Any) -> Any:
+    try:
+        path.stat()
+        return opener(path, *arguments)
+    except (OSError, KeyError, ValueError) as error:
+        raise SourceError(
+            f"on a worker, cannot open {path}: {describe(error)}; {SAME_FILES}"
+        ) from error
+
+
+def _checked(array: Any, shape: Shape, dtype: Any) -> Any:
+    if (array.shape, array.dtype) != (shape, dtype):
+        raise ValueError(f"it is {array.dtype} of shape {array.shape}, not {dtype} of {shape}")
+    return array
+
+
+def _numpy_parts(array: NDArray[Any]) -> Parts | None:
+    once = tuple(slice(None) if stride else slice(1) for stride in array.strides)
+    if array.ndim and array[once].size < array.size:
+        return np.broadcast_to, (array[once], array.shape)
+    whole: Any = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    if not (array.size and isinstance(whole, np.memmap) and isinstance(whole.base, mmap.mmap)):
+        return None
+    if whole.mode == "c" or not whole.filename or not (path := Path(whole.filename)).is_file():
+        raise InputError(
+            "a memory map travels by its file's path, but this one is copy-on-write or has no "
+            "file; map a file with mode='r', or copy it with numpy.array"
+        )
+    whole.flush()
+    offset = whole.offset + array.ctypes.data - whole.ctypes.data
+    return _found, (_mapped, path, array.shape, array.dtype, offset, array.strides)
+
+
+def _mapped(path: Path, shape: Shape, dtype: Any, offset: int, strides: Shape) -> NDArray[Any]:
+    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), offset, strides)
+
+
+def _h5py_parts(dataset: Any) -> Parts:
+    file = dataset.file
+    path = Path(file.filename).absolute()
+    is_on_disk = file.driver in ("sec2", "windows", "stdio") and path.is_file()
+    if is_on_disk and file.driver == "sec2":
+        # Its name may be relative to a working folder that has been left since.
+        is_on_disk = os.path.samestat(path.stat(), os.fstat(file.id.get_vfd_handle()))
+    if file.mode != "r" or not is_on_disk or dataset.name is None:
+        raise InputError(
+            "an h5py dataset travels by its file's path, but this file is open for writing or is "
+            "not at that path; close it and give the path, as in file.h5/group/name"
+        )
+    return _found, (_h5py_dataset, path, dataset.name, dataset.shape, dataset.dtype)
+
+
+def _h5py_dataset(path: Path, name: str, shape: Shape, dtype: Any) -> Any:
+    import h5py
+
+    return _checked(h5py.File(path, "r")[name], shape, dtype)
+
+
+def _tensorstore_parts(store: Any) -> Parts | None:
+    try:
+        spec = store.spec().to_json()
+    except ValueError:
+        return None
+    drivers = list(_drivers_in(spec))
+    if any(each["driver"] == "memory" for each in drivers):
+        return np.asarray, (store.read().result(),)
+    files = [each for each in drivers if each["driver"] == "file"]
+    for each in files:
+        # As text, since a closing slash counts.
+        each["path"] = f"{Path.cwd()}/" * (not Path(each["path"]).is_absolute()) + each["path"]
+    if not files:
+        return None
+    return _found, (_tensorstore, Path(files[0]["path"]), spec, store.shape, store.dtype)
+
+
+def _drivers_in(spec: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(spec, dict) and "driver" in spec:
+        yield spec
+    for each in spec.values() if isinstance(spec, dict) else spec if type(spec) is list else ():
+        yield from _drivers_in(each)
+
+
+def _tensorstore(_: Path, spec: dict[str, Any], shape: Shape, dtype: Any) -> Any:
+    import tensorstore
+
+    return _checked(tensorstore.open(spec, read=True).result(), shape, dtype)
+
+
+# --- A pipeline as bytes. They hold code, and are only for the user's own workers.
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]

@@ -13,20 +13,18 @@ from numpy.typing import NDArray
 from chunkplan._devices import Padding
 from chunkplan._errors import Changed, ChunkError, InputError
 from chunkplan._graph.explain import Explanation, explain
+from chunkplan._graph.geometry import tile_for
 from chunkplan._graph.node import Node, Settings
-from chunkplan._graph.op import Op
-from chunkplan._graph.op_checks import check_is_op
+from chunkplan._graph.op import Op, check_is_op
 from chunkplan._graph.plan import Plan, plan_read
 from chunkplan._graph.source import Source, checked_level
 from chunkplan._graph.source_stage import source_checks
 from chunkplan._graph.stage import Stage
-from chunkplan._graph.tiling import tile_for
 from chunkplan._grid import ArrayInfo, Box, BoxLike, as_box
 from chunkplan._pipeline.binding import Bound, Inputs, bind
-from chunkplan._pipeline.derived import Derived, Named
-from chunkplan._pipeline.engine import Engine, default_engine
+from chunkplan._pipeline.engine import Engine, Mosaic, Request, default_engine
+from chunkplan._pipeline.open import Derived, Named
 from chunkplan._pipeline.reducer import Reducer
-from chunkplan._pipeline.request import Mosaic, Request
 from chunkplan._schedule.stats import StageStats
 
 if TYPE_CHECKING:
@@ -77,7 +75,8 @@ class Pipeline:
             src.engine if isinstance(src, Pipeline) else default_engine()
         )
         self._chunks = tuple(chunks) if isinstance(chunks, list) else chunks
-        self._padding, self._name = padding, name
+        self._padding = padding
+        self._name = name
         self._set_up(src, ops, Inputs(self._engine))
         if name:
             self._engine._datasets.publish(name, self)
@@ -243,15 +242,18 @@ class Pipeline:
 
     def __repr__(self) -> str:
         node = self._last_bound.node
-        info, stages = node.info(0), " -> ".join(node.names.values())
+        info = node.info(0)
+        stages = " -> ".join(node.names.values())
         return f"<Pipeline {stages}: {info.shape} {info.dtype}>"
 
     def _set_up(self, src: Any, ops: Iterable[Op], inputs: Inputs) -> None:
         self._source: Source | Pipeline = inputs.open(src)
-        self._ops, self._inputs = tuple(ops), inputs
+        self._ops = tuple(ops)
+        self._inputs = inputs
         for op in self._ops:
             check_is_op(op)
-        self._loaded_ops, self._device = list(self._ops), ""
+        self._loaded_ops = list(self._ops)
+        self._device = ""
         self._is_frozen = False
         self._snapshot: Pipeline | None = None
         self._successor: tuple[Bound, Pipeline] | None = None
@@ -263,7 +265,8 @@ class Pipeline:
         if isinstance(self._source, Named):
             self._source = Named(self._source._name, self._engine._datasets)
         if self._device != (device := self._engine._wanted_device):
-            self._loaded_ops, self._device = [op._loaded(device) for op in self._loaded_ops], device
+            self._loaded_ops = [op._loaded(device) for op in self._loaded_ops]
+            self._device = device
         settings = Settings(None, self._padding, self._engine._fuses)
         ops = self._loaded_ops
         return bind(self._source, ops, self._chunks, settings, self._inputs, self._name)
@@ -287,7 +290,9 @@ class Pipeline:
         frozen = self._snapshot
         if frozen is None or frozen._last_bound is not self._last_bound:
             frozen = copy.copy(self)
-            frozen._is_frozen, frozen._snapshot, self._snapshot = True, None, frozen
+            frozen._is_frozen = True
+            frozen._snapshot = None
+            self._snapshot = frozen
         return frozen
 
     def _fresh(self) -> Pipeline:
@@ -312,7 +317,7 @@ class Pipeline:
             return now
         bound, successor = now._successor or (None, now)
         if bound is not now._bound or successor._node.ended is not None:
-            from chunkplan._pipeline.travel import reopened
+            from chunkplan._pipeline.worker import reopened
 
             successor = reopened(now)
             now._successor = now._bound, successor
@@ -378,6 +383,7 @@ class Pipeline:
 
     def _called(self, name: str | None) -> Pipeline:
         """Name a new pipeline for display, without replacing any other."""
-        self._name, bound = name, self._last_bound
+        self._name = name
+        bound = self._last_bound
         self._last_bound = replace(bound, outline=replace(bound.outline, name=name))
         return self

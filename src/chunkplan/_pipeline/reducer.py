@@ -6,7 +6,7 @@ import functools
 import math
 import numbers
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
@@ -14,14 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import InputError, describe
+from chunkplan._graph.geometry import tile_for
 from chunkplan._graph.kernel_op import stored_as
 from chunkplan._graph.limits import check_streamed
 from chunkplan._graph.node import Settings
-from chunkplan._graph.reduce import ReduceNode
-from chunkplan._graph.tiling import tile_for
-from chunkplan._grid import Box
+from chunkplan._graph.op import Detail
+from chunkplan._graph.op_node import ReduceNode
+from chunkplan._grid import Box, Shape
+from chunkplan._grid.box import intersect, points
 from chunkplan._kernels.arithmetic import value_from_key
-from chunkplan._kernels.library.reductions import (
+from chunkplan._kernels.reductions import (
     DIGIT_BITS,
     CountNonzero,
     Digits,
@@ -30,15 +32,90 @@ from chunkplan._kernels.library.reductions import (
     Reduction,
     Sum,
 )
-from chunkplan._pipeline.request import Request
-from chunkplan._pipeline.sample import read_sample
+from chunkplan._pipeline.engine import Request
 from chunkplan.ops._statistics import AtHand, Values
 
 if TYPE_CHECKING:
     from chunkplan._pipeline.pipeline import Pipeline
 
+# --- The voxels that stand for a coarse level in statistics.
+#
+# The level itself may cost all that lies under it. And means narrow a histogram, so a threshold
+# that is found in them is wrong for the finer level at which it runs.
+
+MAX_CHUNKS = 64
+"""For each channel."""
+_MAX_VOXELS = 2**23
+_CHUNKS_AT_ONCE = 8
+# Multiples of these, less their whole parts, cover a box evenly, and never fall in step with it.
+_STEPS = np.sqrt([2, 3, 5, 7, 11])
+
+
+def is_faithful(pipeline: Pipeline, level: int) -> bool:
+    """Whether a level has the histogram of full resolution, and nothing in it is pooled."""
+    if not level:
+        return True
+    has_detail = pipeline._node.detail(level) in (Detail.FULL, Detail.SAMPLED)
+    return has_detail and not pipeline._stage_for(level, None)[0].is_pooled_upstream
+
+
+def _level_to_sample(pipeline: Pipeline, level: int) -> int:
+    """A chunk of a level that is not stored would be read from very many that are."""
+    for each in range(level, 0, -1):
+        root, own = pipeline._node.root_at(each)
+        if own < root.source.num_levels and is_faithful(pipeline, each):
+            return each
+    return 0
+
+
+def read_sample(
+    pipeline: Pipeline,
+    level: int,
+    box: Box,
+    wait: Callable[[Request], NDArray[Any]] = Request._wait,
+) -> NDArray[Any]:
+    """Voxels of some chunks that lie under `box`, in a row. They are the same each time."""
+    finer = _level_to_sample(pipeline, level)
+    info = pipeline.info(finer)
+    under = _rescaled(box, pipeline.info(level).shape, info.shape)
+    stage = pipeline._node.stage(finer, tile_for(info, box.shape), pipeline.engine._resources)
+    parts = [intersect(stage.grid.box(index), under) for index in _spread(stage.covering(under))]
+    step = math.ceil(sum(part.size for part in parts) / _MAX_VOXELS)
+    # It must not keep to some of the columns, or to one colour.
+    while math.gcd(step, math.prod(stage.grid.chunks)) > 1:
+        step += 1
+    voxels = []
+    for first in range(0, len(parts), _CHUNKS_AT_ONCE):
+        requests = [pipeline.request(finer, part) for part in parts[first:][:_CHUNKS_AT_ONCE]]
+        try:
+            voxels += [wait(request).flat[::step] for request in requests]
+        finally:
+            for request in requests:
+                request.cancel()
+    return np.concatenate(voxels)
+
+
+def _rescaled(box: Box, shape: Shape, finer: Shape) -> Box:
+    sides = list(zip(box.start, box.stop, shape, finer, strict=True))
+    return Box(
+        [start * new // old for start, _, old, new in sides],
+        [-(-stop * new // old) for _, stop, old, new in sides],
+    )
+
+
+def _spread(span: Box) -> list[Shape]:
+    if span.size <= MAX_CHUNKS:
+        return list(points(span))
+    shares = (0.5 + np.outer(range(MAX_CHUNKS), _STEPS[: len(span.shape)])) % 1
+    indices = span.start + (shares * span.shape).astype(int)
+    return sorted(set(map(tuple, indices.tolist())))
+
+
+# --- Statistics of a box of a pipeline's result.
+
 _NAMES = ("sum", "min", "max", "mean", "count_nonzero", "histogram")
-_DEFAULT_BINS, _MOST_BINS = 256, 2**20
+_DEFAULT_BINS = 256
+_MAX_BINS = 2**20
 # A result that is gone over again is held meanwhile, if it takes less than this of the budget.
 _HELD_SHARE = 1 / 3
 
@@ -46,7 +123,9 @@ _HELD_SHARE = 1 / 3
 class Reducer:
     def __init__(self, pipeline: Pipeline, level: int, box: Box) -> None:
         check_streamed(box, "reduce")
-        self._pipeline, self._level, self.box = pipeline, level, box
+        self._pipeline = pipeline
+        self._level = level
+        self.box = box
         self.info = pipeline.info(level)
         self._dtype = stored_as(self.info.dtype)
         if self._dtype.kind == "c":
@@ -54,7 +133,8 @@ class Reducer:
 
     def for_statistics(self) -> Values:
         """Itself, or a sample for a coarse level."""
-        pipeline, level = self._pipeline, self._level
+        pipeline = self._pipeline
+        level = self._level
         if not (level and self.box.size):
             return self
         return AtHand(self.info, self.box, functools.partial(read_sample, pipeline, level))
@@ -127,8 +207,8 @@ class Reducer:
         return values
 
     def _histogram(self, bins: int, span: Any) -> tuple[NDArray[Any], NDArray[Any]]:
-        if not isinstance(bins, numbers.Integral) or not 1 <= bins <= _MOST_BINS:
-            raise InputError(f"bins must be a whole number from 1 to {_MOST_BINS:,}, not {bins!r}")
+        if not isinstance(bins, numbers.Integral) or not 1 <= bins <= _MAX_BINS:
+            raise InputError(f"bins must be a whole number from 1 to {_MAX_BINS:,}, not {bins!r}")
         dtype = self.info.dtype if self.info.dtype.kind == "f" else self._dtype
         ends = np.array(self.finite_range() if span is None and self.box.size else (), dtype)
         try:
@@ -146,7 +226,9 @@ class Reducer:
             raise InputError(f"the box {self.box} is empty")
 
     def _folded(self, reduction: Reduction, is_one_of_several: bool = False) -> NDArray[Any]:
-        pipeline, level, box = self._pipeline, self._level, self.box
+        pipeline = self._pipeline
+        level = self._level
+        box = self.box
         engine = pipeline.engine
         fits = box.size * self.info.dtype.itemsize < _HELD_SHARE * engine._resources.budget_bytes
         holds = fits and (is_one_of_several or not pipeline.plan(level, box).stages[-1].compute)
@@ -161,7 +243,8 @@ class _Fold:
     """Partial results are integers, so the order in which they arrive does not matter."""
 
     def __init__(self, reduction: Reduction) -> None:
-        self._reduction, self._lock = reduction, threading.Lock()
+        self._reduction = reduction
+        self._lock = threading.Lock()
         self.array: NDArray[Any] = np.empty(0)
 
     def take(self, span: Box, bins: NDArray[Any]) -> None:

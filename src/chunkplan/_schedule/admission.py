@@ -1,27 +1,91 @@
-"""Turn claims into jobs, no faster than memory allows.
-
-A region is admitted together with everything that it is made from, and all of that is paid for
-at once, so an admitted job can always finish. That is how a request larger than the budget
-streams through it. A region that cannot fit is halved, and a chunk whose whole ancestry cannot
-is taken apart depth first. Where what a job reads depends on values, the usual amount is paid
-for until it is known.
-"""
+"""Turn claims into jobs, no faster than memory allows."""
 
 from __future__ import annotations
 
+import enum
 import itertools
 import math
 from bisect import insort
+from collections.abc import Iterator, Sequence
 
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import Box
 from chunkplan._grid.box import at, contains, intersect, points
 from chunkplan._schedule.cache import Cache, Held
-from chunkplan._schedule.costs import Costs
-from chunkplan._schedule.job import Claim, Delivery, Job, Phase, Tier
+from chunkplan._schedule.claims import Claim, Delivery, Job, Phase, Tier
+from chunkplan._schedule.costs import Costs, Sizing
 from chunkplan._schedule.jobs import Found, Jobs, Needs
-from chunkplan._schedule.sizing import Sizing
-from chunkplan._schedule.turns import Turn, Turns
+
+# --- Whose turn it is. Work that nobody waits for goes on only while no better work is waiting.
+#
+# Claims whose turn it is not have running jobs only. So they take no place in the line or in a
+# batch, and no memory beyond that of their calls.
+
+
+class Turn(enum.IntEnum):
+    """Lower goes first."""
+
+    AWAITED = enum.auto()
+    PREFETCH = enum.auto()
+    BACKGROUND = enum.auto()
+    PAUSED = enum.auto()
+    """Its jobs may stand in line, but none starts."""
+
+
+_RUNNING = dict.fromkeys(Tier, Turn.AWAITED) | {
+    Tier.PREFETCH: Turn.PREFETCH,
+    Tier.BACKGROUND: Turn.BACKGROUND,
+}
+# A program that waits for a read may be on the GUI thread, which alone could end the pause.
+_PAUSED = dict.fromkeys(Tier, Turn.PAUSED) | dict.fromkeys((Tier.NESTED, Tier.READ), Turn.AWAITED)
+
+
+class Turns:
+    def __init__(self, jobs: Jobs, feeding: Sequence[Claim]) -> None:
+        self._claims = jobs.claims
+        self._feeding = feeding
+        self.is_paused = False
+
+    def of(self, tier: Tier) -> Turn:
+        return (_PAUSED if self.is_paused else _RUNNING)[tier]
+
+    @property
+    def is_contested(self) -> bool:
+        """Whether any claim may have to wait for its turn."""
+        is_feeding = bool(self._feeding) and self._feeding[-1].tier.is_idle
+        has_jobs = bool(self._claims[Tier.PREFETCH] or self._claims[Tier.BACKGROUND])
+        return self.is_paused or is_feeding or has_jobs
+
+    def current(self) -> Turn:
+        """The best that has work waiting, to be admitted or to start."""
+        if not self.is_contested:
+            return Turn.AWAITED
+        turns = (self.of(claim.tier) for claim in self._feeding)
+        best = next((turn for turn in turns if turn is not Turn.PAUSED), Turn.PAUSED)
+        for tier, claims in self._claims.items():
+            if self.of(tier) < best and any(map(_has_waiting_jobs, claims)):
+                best = self.of(tier)
+        return best
+
+    def out_of_turn(self, turn: Turn) -> Iterator[Claim]:
+        """Those that have jobs waiting although they come after `turn`."""
+        if self.is_contested:
+            for tier, claims in self._claims.items():
+                if self.of(tier) > turn:
+                    yield from filter(_has_waiting_jobs, list(claims))
+
+
+def _has_waiting_jobs(claim: Claim) -> bool:
+    return any(job.phase is not Phase.RUNNING for job in claim.jobs)
+
+
+# --- Turn claims into jobs, no faster than memory allows.
+#
+# A region is admitted together with everything that it is made from, and all of that is paid for at
+# once, so an admitted job can always finish. That is how a request larger than the budget streams
+# through it. A region that cannot fit is halved, and a chunk whose whole ancestry cannot is taken
+# apart depth first. Where what a job reads depends on values, the usual amount is paid for until it
+# is known.
 
 # A claim's chunks in flight: enough to fill batches, few enough that no event takes long.
 _WINDOW_CHUNKS = 256
@@ -96,7 +160,8 @@ class Admission:
 
     def admit(self, turn: Turn) -> bool:
         """Admit what fits. True if it stopped only to keep this event short."""
-        stuck, place = self._expand_deferred(), 0
+        stuck = self._expand_deferred()
+        place = 0
         while place < len(self.feeding):
             claim = self.feeding[place]
             if self.turns.of(claim.tier) is not turn:
@@ -169,7 +234,8 @@ class Admission:
             return False
         if self._halve_next(turn):
             return True
-        stage, span = claim.stage, claim.backlog.peek(1)
+        stage = claim.stage
+        span = claim.backlog.peek(1)
         own = stage.reserved_bytes(span)
         if not self._clear_the_way(stage, stage.needs(span), own, is_free):
             return False
@@ -191,7 +257,8 @@ class Admission:
 
     def _clear_the_way(self, stage: Stage, needs: Needs, own_bytes: int, is_free: bool) -> bool:
         """For a forced step. Where a whole region cannot be pinned, its part is made again."""
-        cache, step = self._cache, own_bytes + self._jobs.bytes_of_step(needs)
+        cache = self._cache
+        step = own_bytes + self._jobs.bytes_of_step(needs)
         if not is_free and step > cache.idle_bytes:
             return False
         overhanging = [
@@ -241,7 +308,8 @@ class Admission:
 
     def _admit(self, claim: Claim, span: Box, found: Found, *, all_the_way: bool) -> None:
         """The span that the claim's backlog has next."""
-        jobs, priority = self._jobs, (*claim.order, claim.admitted)
+        jobs = self._jobs
+        priority = (*claim.order, claim.admitted)
         self._deliver(claim, span, found.held)
         for job in found.jobs:
             jobs.owe(job, claim, intersect(job.span, span), priority)

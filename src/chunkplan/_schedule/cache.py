@@ -6,25 +6,55 @@ import math
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from chunkplan._devices import Chunk, Piece
 from chunkplan._graph.stage import Stage
-from chunkplan._grid import Box, Index, SpanMap
+from chunkplan._grid import Box, ChunkGrid, Index, SpanMap
 from chunkplan._grid.box import intersect
-from chunkplan._schedule.made import Made, Tiling
+
+# --- What is remembered of where held chunks came from. None of it keeps a pipeline alive.
+
+
+class Made(NamedTuple):
+    """The call that computed a chunk. All of a call's chunks share one."""
+
+    call: int
+    """Its serial number in the engine."""
+    batch_size: int
+    """Without the padding that filled its bucket."""
+    seconds: float
+    """Of the whole call, less any wait for a compile."""
+    device: str
+    is_prefetch: bool
+
+
+class Tiling(NamedTuple):
+    """A stage that holds chunks."""
+
+    key: str
+    lineage: str
+    level: int
+    grid: ChunkGrid
+    epoch: int | None
+
+
+# --- Held chunks and the memory budget.
 
 # The most recently used chunks keep this share of the budget however cheap they are, or old
 # results of a costly op would push out what is on screen.
 _RECENT_SHARE = 4
 # Work in flight leaves up to this share to chunks that cost this many times what its own do.
-_SPARED_SHARE, _DEARER = 2, 8
+_SPARED_SHARE = 2
+_DEARER = 8
 # Room is made ahead for waiting jobs up to this share, which also covers their own objects.
 _AHEAD_SHARE = 8
 # Python's own objects for each held region get room too, up to a share.
-_OBJECT_BYTES, _OBJECTS_SHARE = 1024, 32
-_LEAST_SECONDS_PER_BYTE = 1e-12
+_OBJECT_BYTES = 1024
+_OBJECTS_SHARE = 32
+_MIN_SECONDS_PER_BYTE = 1e-12
 # A region is on screen if this share of it is. A plane through a large one would spare it all.
 _SHOWN_SHARE = 4
 
@@ -138,7 +168,8 @@ class Cache:
     ) -> Held:
         if isinstance(chunk := piece.chunk, np.ndarray):
             chunk.setflags(write=False)
-        key, size = stage.key, chunk.nbytes
+        key = stage.key
+        size = chunk.nbytes
         if (chunks := self.stages.get(key)) is None:
             self.tilings[key] = Tiling(key, stage.lineage, stage.level, stage.grid, stage.epoch)
             chunks = self.stages[key] = SpanMap()
@@ -239,7 +270,7 @@ class Cache:
         while self.recent and self.recent_bytes > recent_bytes:
             held, _ = self.recent.popitem(last=False)
             self.recent_bytes -= held.nbytes
-            cost = max(self.seconds_per_byte[held.stage_key], _LEAST_SECONDS_PER_BYTE)
+            cost = max(self.seconds_per_byte[held.stage_key], _MIN_SECONDS_PER_BYTE)
             held.worth = 2.0 ** round(math.log2(cost))
             self.aged.setdefault(held.worth, OrderedDict())[held] = self._time
             self._time += held.nbytes

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import heapq
+import itertools
 import math
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,10 +12,10 @@ from typing import NamedTuple, TypeAlias
 from chunkplan._devices import Chunk, Piece, Remote, Retry
 from chunkplan._errors import ChunkError, describe
 from chunkplan._graph.stage import Stage
-from chunkplan._grid import Box, ChunkSet, Index
+from chunkplan._grid import Box, ChunkSet, Index, SpanMap
 from chunkplan._grid.box import at, halves, in_halves, intersect, overlaps, points
-from chunkplan._schedule.cache import Cache, Held
-from chunkplan._schedule.job import (
+from chunkplan._schedule.cache import Cache, Held, Made
+from chunkplan._schedule.claims import (
     DEFERRED,
     GONE,
     READY,
@@ -25,10 +27,66 @@ from chunkplan._schedule.job import (
     Priority,
     Tier,
 )
-from chunkplan._schedule.line import Lane
-from chunkplan._schedule.made import Made
-from chunkplan._schedule.sizing import Sizing
+from chunkplan._schedule.costs import Sizing
 from chunkplan._schedule.stats import Counters
+
+# --- The line of jobs that are ready to run: a lane per stage.
+
+
+class Lane:
+    """The jobs of one stage. It exists only while it has some."""
+
+    def __init__(self, stage: Stage, counters: Counters) -> None:
+        self.stage = stage
+        self.counters = counters
+        self.jobs: SpanMap[Job] = SpanMap()
+        self.ready = 0
+        """The chunks of its jobs that are."""
+        self.running = 0
+        """Likewise."""
+        # An entry is stale, and skipped, once its job has another priority or is not ready.
+        self._heap: list[tuple[Priority, int, Job]] = []
+        self._arrivals = itertools.count(1)
+
+    def enqueue(self, job: Job, *, is_first: bool = False) -> None:
+        """Call when a job becomes ready, and when a ready job's priority changes."""
+        assert job.priority is not None
+        arrival = next(self._arrivals)
+        heapq.heappush(self._heap, (job.priority, -arrival if is_first else arrival, job))
+        if len(self._heap) > 4 * len(self.jobs) + 64:
+            live = {entry[2]: entry for entry in self._heap if _is_live(entry)}
+            self._heap = sorted(live.values())
+
+    def first(self) -> Job | None:
+        while self._heap and not _is_live(self._heap[0]):
+            heapq.heappop(self._heap)
+        return self._heap[0][2] if self._heap else None
+
+    def take(self, max_blocks: int) -> list[Job]:
+        """Start the first ready job, and those after it that can share its call."""
+        taken: list[Job] = []
+        blocks = 0
+        max_jobs = max_blocks
+        while (job := self.first()) is not None:
+            max_jobs = min(max_jobs, job.most_in_call or max_jobs)
+            # Only a storage read takes boxes of different shapes.
+            if job.extra_bytes or (job.size > 1 and self.stage.inputs):
+                max_jobs = 1
+            if taken and (len(taken) >= max_jobs or blocks + job.size > max_blocks):
+                break
+            job.phase = RUNNING
+            taken.append(job)
+            blocks += job.size
+        self.ready -= blocks
+        self.running += blocks
+        return taken
+
+
+def _is_live(entry: tuple[Priority, int, Job]) -> bool:
+    return entry[2].phase is READY and entry[2].priority == entry[0]
+
+
+# --- The graph of jobs: who wants each, what it waits for, and how it ends.
 
 # Every parameter edit makes new stages, so what is remembered of old ones is bounded.
 _STAGES_REMEMBERED = 1024
@@ -296,9 +354,11 @@ class Jobs:
 
         They go first among their equals, so that a fault is tracked down depth first.
         """
-        stage, was_deferred = job.lane.stage, job.phase is DEFERRED
+        stage = job.lane.stage
+        was_deferred = job.phase is DEFERRED
         ready_at = job.ready_at if job.phase is READY else self.now
-        claims, owed = dict(job.claims), dict(job.owed)
+        claims = dict(job.claims)
+        owed = dict(job.owed)
         readers = {
             reader: [span for each, span in self._all_needs(reader) if each.key == stage.key]
             for reader in job.dependents
@@ -349,7 +409,8 @@ class Jobs:
                 self._expand_again(job)
 
     def finish(self, job: Job, chunk: Chunk, seconds_per_byte: float, made: Made) -> None:
-        stage, readers = job.lane.stage, job.dependents
+        stage = job.lane.stage
+        readers = job.dependents
         piece = Piece(stage.held_box(job.span), chunk)
         if stage.work.summary_bytes is None and (readers or not _is_used_once(job)):
             held = self._cache.add(stage, job.span, piece, seconds_per_byte, made, len(readers))

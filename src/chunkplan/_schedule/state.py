@@ -1,34 +1,111 @@
-"""The scheduler's state machine. It has no threads, no clock and no I/O.
-
-The events are `submit`, `release`, `call_finished`, `call_raised`, `nest`, `block`, `unblock`,
-`chunks_lost`, `pause`, `clear`, `forget`, `lend`, `set_budget` and `set_epoch`. Set `now` before
-any of them. Afterwards `advance` gives the instructions: calls to start, chunks to deliver and
-claims to abort.
-"""
+"""The scheduler's state machine. It has no threads, no clock and no I/O."""
 
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence, Set
 from typing import NamedTuple
 
-from chunkplan._devices import CPU, Chunk, Piece, Retry
+from chunkplan._devices import CPU, STREAMS, Chunk, Piece, Retry
 from chunkplan._errors import ChunkError, ChunkplanError, describe
 from chunkplan._graph.plan import Forecast
-from chunkplan._graph.stage import Stage
-from chunkplan._graph.work import Batch, Overdue
+from chunkplan._graph.stage import Batch, GpuUse, Overdue, Stage
 from chunkplan._grid import Box, ChunkSet, Index, SpanMap
 from chunkplan._grid.box import at, points
-from chunkplan._schedule.admission import Admission
-from chunkplan._schedule.cache import Cache, Held
-from chunkplan._schedule.costs import Costs
-from chunkplan._schedule.job import Call, Claim, Delivery, Job, Tier
+from chunkplan._schedule.admission import Admission, Turn
+from chunkplan._schedule.cache import Cache, Held, Made, Tiling
+from chunkplan._schedule.claims import Call, Claim, Delivery, Job, Tier
+from chunkplan._schedule.costs import Costs, Sizing
 from chunkplan._schedule.jobs import Jobs
-from chunkplan._schedule.made import Made, Tiling
-from chunkplan._schedule.sizing import Sizing
-from chunkplan._schedule.slots import Slots
 from chunkplan._schedule.stats import Counters, StageStats
-from chunkplan._schedule.turns import Turn
+
+# --- The running calls, and the workers, slots and streams that they take up.
+
+
+class Slots:
+    def __init__(self, workers: int) -> None:
+        self.workers = workers
+        self.calls: set[Call] = set()
+        self.blocked_calls = 0
+        self.busy_workers = 0
+        self.on_gpu: Counter[GpuUse] = Counter()
+        """Neither counts a blocked call, and this has no zeros."""
+        self.busy: Counter[str] = Counter()
+        """Calls by slot key."""
+
+    @property
+    def has_active_calls(self) -> bool:
+        return len(self.calls) > self.blocked_calls
+
+    def first_to_start(self, line: Sequence[Job]) -> Job | None:
+        """Of the first job of each lane, best first."""
+        is_draining = False
+        for job in line:
+            use = job.lane.stage.work.gpu_use if self.on_gpu else GpuUse.NONE
+            # Or a job that needs the whole GPU would wait for all that is behind it.
+            if self.can_start(job) and not (is_draining and use is not GpuUse.NONE):
+                return job
+            is_draining |= use is GpuUse.ALONE
+        return None
+
+    def can_start(self, job: Job) -> bool:
+        work = job.lane.stage.work
+        workers = self.busy_workers
+        busy = self.busy[work.slot_key]
+        for call in self.calls if self.blocked_calls else ():
+            is_alike = call.stage.work.slot_key == work.slot_key
+            if call.is_surely_blocked:
+                # The call that holds the slot may be the one that is waiting for this job.
+                busy -= is_alike and job.is_nested
+            elif call.is_blocked and (is_alike or not job.is_nested):
+                # It may still be at work, so it lends only to nested jobs of other ops.
+                workers += call.stage.work.needs_core
+        if work.needs_core and workers >= self.workers:
+            return False
+        if self.on_gpu and not self._has_room_on_gpu(work.gpu_use):
+            return False
+        return work.slots is None or busy < work.slots
+
+    def take(self, call: Call) -> None:
+        self.calls.add(call)
+        self.busy[call.stage.work.slot_key] += 1
+        self._occupy(call, 1)
+
+    def free(self, call: Call) -> None:
+        self.set_blocked(call, False)
+        self.calls.remove(call)
+        self.busy[call.stage.work.slot_key] -= 1
+        if not self.busy[call.stage.work.slot_key]:
+            del self.busy[call.stage.work.slot_key]
+        self._occupy(call, -1)
+
+    def set_blocked(self, call: Call, is_blocked: bool) -> None:
+        change = is_blocked - call.is_blocked
+        call.is_blocked = is_blocked
+        self.blocked_calls += change
+        self._occupy(call, -change)
+
+    def _occupy(self, call: Call, change: int) -> None:
+        self.busy_workers += change * call.stage.work.needs_core
+        if call.batch.gpu_use is not GpuUse.NONE:
+            self.on_gpu[call.batch.gpu_use] += change
+            self.on_gpu = +self.on_gpu
+
+    def _has_room_on_gpu(self, use: GpuUse) -> bool:
+        if use is GpuUse.NONE:
+            return True
+        if use is GpuUse.ALONE or GpuUse.ALONE in self.on_gpu:
+            return False
+        return use is GpuUse.PARTLY or self.on_gpu[use] < STREAMS
+
+
+# --- The scheduler's state machine. It has no threads, no clock and no I/O.
+#
+# The events are `submit`, `release`, `call_finished`, `call_raised`, `nest`, `block`, `unblock`,
+# `chunks_lost`, `pause`, `clear`, `forget`, `lend`, `set_budget` and `set_epoch`. Set `now` before
+# any of them. Afterwards `advance` gives the instructions: calls to start, chunks to deliver and
+# claims to abort.
 
 
 class Instructions(NamedTuple):
@@ -50,7 +127,8 @@ class State:
         self.admission = Admission(self.cache, self.jobs, self._sizing, self.costs)
         self._call_numbers = itertools.count(1)
         self._aborts: list[tuple[Claim, ChunkplanError]] = []
-        self._epoch, self._has_stale_chunks = 0, False
+        self._epoch = 0
+        self._has_stale_chunks = False
 
     @property
     def now(self) -> float:
@@ -103,7 +181,8 @@ class State:
 
     def set_epoch(self, epoch: int) -> None:
         """The engine has another device. Work that someone waits for ends on the old one."""
-        self._epoch, self._has_stale_chunks = epoch, True
+        self._epoch = epoch
+        self._has_stale_chunks = True
         for claim in self.claims:
             self._abort_if_stale(claim)
 
@@ -119,7 +198,8 @@ class State:
 
     def call_raised(self, call: Call, error: BaseException) -> None:
         call.has_raised = not isinstance(error, Overdue)
-        first, done = call.jobs[0], call.batch.done
+        first = call.jobs[0]
+        done = call.batch.done
         is_blockwise = call.stage.work.is_blockwise and first.size > 1
         if is_blockwise:
             call.blocks = min(len(done) + (not isinstance(error, Overdue)), first.size)
@@ -144,7 +224,8 @@ class State:
 
     def _keep_done_blocks(self, call: Call, error: BaseException) -> None:
         """The op is not called again for them, nor for the block at which it raised."""
-        (region,), done = call.jobs, call.batch.done
+        (region,) = call.jobs
+        done = call.batch.done
         spans = list(map(at, points(region.span)))
         jobs = {job.span: job for job in self.jobs.split(region, spans)}
         kept = {jobs[span]: chunk for span, chunk in zip(spans, done, strict=False) if span in jobs}
@@ -196,8 +277,10 @@ class State:
             self._drop_stale_chunks()
         is_awaited = self._is_awaited() if is_contested else bool(self.jobs.lanes)
         self.cache.make_room(is_awaited=is_awaited)
-        deliveries, self.jobs.deliveries = self.jobs.deliveries, []
-        aborts, self._aborts = self._aborts, []
+        deliveries = self.jobs.deliveries
+        self.jobs.deliveries = []
+        aborts = self._aborts
+        self._aborts = []
         return Instructions(calls, deliveries, aborts, has_more)
 
     @property
@@ -299,7 +382,8 @@ class State:
             self.jobs.split(job)
 
     def _begin(self, stage: Stage, jobs: list[Job]) -> Call:
-        work, blocks = stage.work, sum(job.size for job in jobs)
+        work = stage.work
+        blocks = sum(job.size for job in jobs)
         batch = Batch([job.span for job in jobs], work.bucket_for(blocks), self.jobs.lookup)
         batch.reaches = [job.reach for job in jobs if job.reach is not None]
         if work.device is not CPU:
@@ -324,7 +408,8 @@ class State:
         return call
 
     def _finish(self, call: Call, jobs: Sequence[Job], chunks: Sequence[Chunk]) -> None:
-        seconds_per_byte, report = self.costs.seconds_per_byte(call.stage), call.batch.report
+        seconds_per_byte = self.costs.seconds_per_byte(call.stage)
+        report = call.batch.report
         size = call.blocks // call.op_calls
         seconds = (report.seconds - report.setup_seconds) / call.op_calls
         made = Made(call.number, size, seconds, report.device, call.is_prefetch)
@@ -333,7 +418,8 @@ class State:
         self._has_stale_chunks |= self._is_stale(call.stage)
 
     def _end(self, call: Call) -> None:
-        lane, chunks = call.jobs[0].lane, sum(job.size for job in call.jobs)
+        lane = call.jobs[0].lane
+        chunks = sum(job.size for job in call.jobs)
         self.slots.free(call)
         self.cache.working_bytes -= call.working_bytes
         self.cache.landing_bytes -= sum(job.result_bytes for job in call.jobs)
@@ -342,7 +428,8 @@ class State:
         lane.counters.record(call, self.costs.known_cost(call.stage))
 
     def _located(self, error: BaseException, call: Call, job: Job) -> ChunkError:
-        stage, budget = call.stage, self.cache.budget_bytes
+        stage = call.stage
+        budget = self.cache.budget_bytes
         text = f"{describe(error)} (chunk {job.span.start} of {stage.name}, level {stage.level})"
         if call.working_bytes > budget:
             text += (

@@ -8,8 +8,72 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from chunkplan._schedule.job import Call
-from chunkplan._schedule.saving import Saving
+from chunkplan._schedule.claims import Call
+from chunkplan._schedule.costs import Line
+
+# --- The time that batching saved, against one block a call.
+
+# A call that had a core for this share of its time waited for nothing.
+_BUSY_SHARE = 0.9
+
+
+class Saving:
+    """Of the calls of one kind, which share a cost.
+
+    Beside a window, most of a call can be waits for the GIL or a core, which would pass for
+    overhead. So work that is seen to compute on its own thread is timed by that thread's clock.
+    """
+
+    def __init__(self, declared: tuple[float, float] | None) -> None:
+        self._declared = declared
+        self._wall = _Timings()
+        self._cpu = _Timings()
+        self._blocks = 0
+        self._is_cpu_bound = False
+
+    @property
+    def seconds(self) -> float | None:
+        if self._declared is not None:
+            return self._blocks * sum(self._declared) - self._wall.batched_seconds
+        return (self._cpu if self._is_cpu_bound else self._wall).saved(self._blocks)
+
+    def add(
+        self, size: int, blocks: int, seconds: float, cpu_seconds: float, *, is_warm: bool
+    ) -> None:
+        """A call of `size` with its padding, and of `blocks` without."""
+        self._blocks += blocks * (size > 1)
+        self._is_cpu_bound |= is_warm and cpu_seconds > _BUSY_SHARE * seconds
+        self._wall.add(size, seconds, is_warm=is_warm)
+        self._cpu.add(size, cpu_seconds, is_warm=is_warm)
+
+
+class _Timings:
+    """By one clock."""
+
+    def __init__(self) -> None:
+        # The scheduler's fit follows the latest calls, and so swings too far to price all blocks.
+        self._line = Line(counts_all=True)
+        self.batched_seconds = 0.0
+        self._fastest_call = math.inf
+        self._fastest_block = math.inf
+
+    def add(self, size: int, seconds: float, *, is_warm: bool) -> None:
+        self.batched_seconds += seconds * (size > 1)
+        if is_warm:
+            self._line.add(size, seconds)
+            self._fastest_call = min(self._fastest_call, max(seconds, 1e-9))
+            self._fastest_block = min(self._fastest_block, max(seconds, 1e-9) / size)
+
+    def saved(self, blocks: int) -> float | None:
+        if not self._line.is_resolved:
+            return None
+        # The calls that waited least bound the gain, since a call of one block takes no longer
+        # than the fastest of any size.
+        at_most = self.batched_seconds * self._fastest_call / self._fastest_block
+        return min(blocks * self._line.cost.of(1), at_most) - self.batched_seconds
+
+
+# --- Batch statistics.
 
 INTERVAL_SECONDS = 0.5
 INTERVALS_KEPT = 120
@@ -173,8 +237,10 @@ class History:
     def add_blocks(self, count: int, started_at: float, ended_at: float) -> None:
         """They are spread over the call's time, or a slow op would show as spikes."""
         done = self.blocks_by_interval
-        start, end = started_at / INTERVAL_SECONDS, ended_at / INTERVAL_SECONDS
-        first, last = math.floor(start), math.ceil(end) - 1
+        start = started_at / INTERVAL_SECONDS
+        end = ended_at / INTERVAL_SECONDS
+        first = math.floor(start)
+        last = math.ceil(end) - 1
         if first >= last:
             done[first] = done.get(first, 0.0) + count
         else:
@@ -211,8 +277,11 @@ class Counters:
 
     def record(self, call: Call, cost: tuple[float, float] | None) -> None:
         """A call that has ended, in whatever way."""
-        stage, report, count = call.stage, call.batch.report, call.blocks
-        seconds, calls = report.seconds - report.setup_seconds, call.op_calls
+        stage = call.stage
+        report = call.batch.report
+        count = call.blocks
+        seconds = report.seconds - report.setup_seconds
+        calls = call.op_calls
         size = count // calls
         queue = call.started_at - sum(job.ready_at for job in call.jobs) / len(call.jobs)
         times = Times(
@@ -231,7 +300,8 @@ class Counters:
         unwanted = min(sum(job.size for job in call.jobs if not job.claims), count)
         self.unwanted_blocks += unwanted
         self.unwanted_seconds += seconds * unwanted / count
-        self.device, self.cost = report.device, cost
+        self.device = report.device
+        self.cost = cost
         self.is_cost_declared = stage.work.cost is not None
         timed = TimedCall(call.padded_size, seconds / calls)
         kind = hash((stage.cost_key, report.device))

@@ -1,21 +1,31 @@
-"""A napari window with one pipeline in it, for the command line."""
+"""A napari window for the command line, and the sample data."""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import napari
+import numpy as np
+from qtpy.QtCore import QTimer
 
 from chunkplan._errors import ChunkplanError, describe
+from chunkplan._graph.source import Source
+from chunkplan._grid import Box
+from chunkplan._kernels.cache import spares_interpreter
+from chunkplan._pipeline.open import open as open_source
 from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer import layers
 from chunkplan._viewer.napari_private import Viewer
+from chunkplan._viewer.preferences import viewer_engine
+from chunkplan._viewer.view import View
+from chunkplan.ops import BlockMatch, Gaussian, Warp
+from chunkplan.ops._nuclei import FindNuclei
 
-if TYPE_CHECKING:
-    from chunkplan._viewer.view import View
+# --- A napari window with one pipeline in it, for the command line.
 
 _WINDOW = (1440, 900)
 _POLL_MILLISECONDS = 5
@@ -131,3 +141,148 @@ def check_display() -> None:
         raise ChunkplanError(
             f"Qt does not load ({error}); install napari-chunkplan with its extra 'qt'"
         ) from error
+
+
+# --- Pipelines as sample data.
+
+LayerData: TypeAlias = tuple[Any, dict[str, Any], str]
+
+
+def sample(
+    looks: Mapping[Pipeline, dict[str, Any]], present: Callable[[list[View], Viewer], None]
+) -> list[LayerData]:
+    """napari builds a sample's layers itself, so views take those over just afterwards."""
+    viewer = napari.current_viewer()
+    by_snapshot = {each._frozen(): each for each in looks}
+
+    def take_over() -> None:
+        views = []
+        for layer in list(viewer.layers):
+            if (snapshot := layers.pipeline_of(layer)) in by_snapshot:
+                views.append(View(pipeline := by_snapshot[snapshot], viewer, layer))
+                layer.visible = looks[pipeline].get("visible", True)
+        if len(views) == len(looks):
+            add_widget(viewer).choose(views[-1].layers[0])
+            present(views, viewer)
+
+    if viewer is not None:
+        QTimer.singleShot(0, take_over)
+    return [
+        (layers.layer_data(each), layers.layer_arguments(each) | own | {"visible": False}, "image")
+        for each, own in looks.items()
+    ]
+
+
+# --- The demo: a terabyte of nuclei, smoothed and then found by a small network.
+
+# Screen pixels per level-0 voxel: close enough to see nuclei.
+_MAGNIFICATION = 0.8
+# One batch of blocks. The rest is left to be seen filling in.
+_HEAD_START_SIDE = 512
+_MAX_JUMPS = 5
+# The Gaussian's. Each makes 16 of the network's blocks ready at once.
+_CHUNKS = (1, 256, 256)
+_NUCLEI_LOOK = {"blending": "additive", "colormap": "magenta", "opacity": 0.6}
+
+
+def demo_pipelines() -> tuple[Pipeline, Pipeline]:
+    """The volume, and the chance that each of its voxels is in a nucleus."""
+    source = open_source("synthetic://cells")
+    cells = Pipeline(source, engine=viewer_engine())
+    nuclei = Pipeline(source, [Gaussian(1), FindNuclei()], _CHUNKS, engine=cells.engine)
+    return cells._called("cells"), nuclei._called("nuclei")
+
+
+def open_demo() -> App:
+    """Kernels are loaded or compiled, and the middle is computed, while napari builds a window."""
+    spares_interpreter.set()
+    cells, pipeline = demo_pipelines()
+    z, y, x = ((side - 1) // 2 for side in pipeline.info().shape)
+    half = _HEAD_START_SIDE // 2
+    pipeline.request(0, Box((z, y + 1 - half, x + 1 - half), (z + 1, y + 1 + half, x + 1 + half)))
+    return App(pipeline, _zoom(pipeline), under=cells, **_NUCLEI_LOOK)
+
+
+def _zoom(pipeline: Pipeline) -> float:
+    return _MAGNIFICATION / pipeline.info().voxel_size[-1]
+
+
+def tour(app: App, screenshot: Path) -> None:
+    """Pan as a user would, and then jump in z and take a picture while that is being computed."""
+    app.widget.tabs.setCurrentIndex(2)
+    app.settle()
+    for _ in range(10):
+        app.pan(pixels=150)
+        pause(milliseconds=40)
+    for _ in range(_MAX_JUMPS):
+        app.settle()
+        app.viewer.dims.set_current_step(0, app.viewer.dims.current_step[0] + 40)
+        wait_until(lambda: app.view.done or _shows_work(app.view))
+        if not app.view.done:
+            break
+    app.screenshot(screenshot)
+    app.settle()
+
+
+def _shows_work(view: View) -> bool:
+    survey = view._inspector.survey
+    stage = survey.painted.plan if survey and survey.painted else None
+    return stage is not None and bool(stage.running) and 0 < len(stage.held) < len(stage.compute)
+
+
+def open_sample() -> list[LayerData]:
+    cells, nuclei = demo_pipelines()
+    return sample({cells: {}, nuclei: _NUCLEI_LOOK}, _present)
+
+
+def _present(views: list[View], viewer: Viewer) -> None:
+    views[-1].overlay = True
+    viewer.scene.camera.zoom = _zoom(views[-1].pipeline)
+
+
+# --- The second sample: a terabyte of nuclei and a deformed copy, registered as the user pans.
+
+# In voxels: the distance between the deformation's nodes, and its most along z, y and x.
+_SPACING = (256, 128, 128)
+_AMPLITUDES = (1, 5, 5)
+# Small, so that little beyond the screen is matched.
+_REGISTRATION_CHUNKS = (1, 120, 120)
+# Screen pixels per level-0 voxel: close enough to see that the two are apart.
+_REGISTRATION_MAGNIFICATION = 1.6
+
+
+def deformation(cells: Source) -> Source:
+    info = cells.info()
+    z, y, x = np.ogrid[
+        tuple(slice(n // step + 1) for n, step in zip(info.shape, _SPACING, strict=True))
+    ]
+    phases = (0.5 * x + 0.4 * y + z, 0.8 * x + 0.3 * y + 0.5 * z, 0.7 * y - 0.4 * x + 0.3 * z)
+    nodes = np.array([a * np.sin(p) for a, p in zip(_AMPLITUDES, phases, strict=True)], np.float32)
+    return open_source(nodes, "czyx", np.multiply(info.voxel_size, _SPACING).tolist(), info.units)
+
+
+def open_registration_sample() -> list[LayerData]:
+    cells = open_source("synthetic://cells")
+    names = viewer_engine()._datasets
+    fixed = Pipeline(cells, name=names.unused("nuclei"))
+    moving = Pipeline(cells, [Warp(deformation(cells))], name=names.unused("deformed"))
+    match = BlockMatch(f"dataset://{fixed.name}", window=(8, 24, 24), search=(2, 6, 6))
+    field = Pipeline(f"dataset://{moving.name}", [match])._called("matched blocks")
+    registered = Pipeline(f"dataset://{moving.name}", [Warp(field)], _REGISTRATION_CHUNKS)._called(
+        "registered"
+    )
+    looks: dict[Pipeline, dict[str, Any]] = {
+        fixed: {"blending": "additive", "colormap": "magenta"},
+        moving: {"blending": "additive", "colormap": "green", "visible": False},
+        registered: {"blending": "additive", "colormap": "green"},
+    }
+    return sample(looks, _registration_demo_present)
+
+
+def _registration_demo_present(views: list[View], viewer: Viewer) -> None:
+    registered = views[-1]
+    registered._inspector.look(stage_name=BlockMatch.name)
+    registered.overlay = registered.vectors = True
+    viewer.scene.camera.zoom = (
+        _REGISTRATION_MAGNIFICATION / registered.pipeline.info().voxel_size[-1]
+    )

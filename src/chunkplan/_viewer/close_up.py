@@ -13,11 +13,11 @@ from chunkplan._grid import Box
 from chunkplan._grid.info import spatial_axes
 from chunkplan._pipeline.display import is_rgb
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._viewer.first_paint import MOST_TEXTURE_SIDE_3D, most_volume_bytes
+from chunkplan._viewer.frame import MAX_TEXTURE_SIDE_3D, most_volume_bytes
 from chunkplan._viewer.napari_private import Layer, Viewer
-from chunkplan._viewer.overlay.layer import is_picture
+from chunkplan._viewer.overlay.layers import is_picture
 from chunkplan._viewer.panes import Panes
-from chunkplan._viewer.region import Region
+from chunkplan._viewer.survey import Region
 from chunkplan._wording import shape_text, size_text
 
 # Of the canvas, for the box's diagonal, so that it stays in view when it is turned.
@@ -35,7 +35,8 @@ class _Before(NamedTuple):
 
 class CloseUp:
     def __init__(self, viewer: Viewer, panes: Panes) -> None:
-        self._viewer, self._panes = viewer, panes
+        self._viewer = viewer
+        self._panes = panes
         self._before: _Before | None = None
 
     @property
@@ -44,7 +45,9 @@ class CloseUp:
 
     def show(self, pipeline: Pipeline, region: Region, *, aims: bool = True) -> None:
         """It changes nothing if it raises."""
-        panes, box, info = self._panes, region.at_level(pipeline), pipeline.info()
+        panes = self._panes
+        box = region.at_level(pipeline)
+        info = pipeline.info()
         visible = {each.channel for each in panes.whole if each.layer.visible}
         visible = visible if self._before is None else self._before.channels
         in_box = [
@@ -81,7 +84,9 @@ class CloseUp:
     def end(self) -> None:
         if (before := self._before) is None:
             return
-        viewer, panes, self._before = self._viewer, self._panes, None
+        viewer = self._viewer
+        panes = self._panes
+        self._before = None
         panes.drop_close_ups()
         viewer.dims.ndisplay = 2
         if len(before.dims["point"]) == viewer.dims.ndim:
@@ -102,7 +107,8 @@ class CloseUp:
 
     def _hide_the_rest(self, channels: set[int | None]) -> _Before:
         """In 3D napari would read all of every image, on the GUI thread if it is not ours."""
-        dims, camera = self._viewer.dims, self._viewer.scene.camera
+        dims = self._viewer.dims
+        camera = self._viewer.scene.camera
         own = [each.layer for each in self._panes.whole]
         images = [layer for layer in self._viewer.layers if layer.visible and is_picture(layer)]
         for layer in images:
@@ -115,9 +121,12 @@ class CloseUp:
         )
 
     def _aim(self, pipeline: Pipeline) -> None:
-        viewer, live = self._viewer, self._panes.close_ups[0]
-        dims, layer = viewer.dims, live.layer
-        extra, spatial = dims.ndim - layer.ndim, spatial_axes(pipeline.info().axes)
+        viewer = self._viewer
+        live = self._panes.close_ups[0]
+        dims = viewer.dims
+        layer = live.layer
+        extra = dims.ndim - layer.ndim
+        spatial = spatial_axes(pipeline.info().axes)
         sides = layer.data[0].shape[: layer.ndim]
         corners = itertools.product(*((0, side - 1) for side in sides))
         world = np.array([layer.data_to_world(corner) for corner in corners])
@@ -145,11 +154,12 @@ def _check(pipeline: Pipeline, box: Box, channels: int) -> None:
     shape = [box.shape[axis] for axis in spatial_axes(info.axes)]
     if len(shape) < 3:
         raise InputError("This result is flat, so it has no 3D view.")
-    size, most = math.prod(shape) * channels * info.dtype.itemsize, most_volume_bytes(pipeline)
+    size = math.prod(shape) * channels * info.dtype.itemsize
+    most = most_volume_bytes(pipeline)
     advice = "Choose a smaller box or a coarser level."
-    if max(shape) > MOST_TEXTURE_SIDE_3D:
+    if max(shape) > MAX_TEXTURE_SIDE_3D:
         raise InputError(
-            f"A 3D texture has at most {MOST_TEXTURE_SIDE_3D:,} voxels on a side, "
+            f"A 3D texture has at most {MAX_TEXTURE_SIDE_3D:,} voxels on a side, "
             f"and this is {shape_text(shape)}. {advice}"
         )
     if size > most:

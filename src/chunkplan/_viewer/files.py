@@ -3,29 +3,38 @@
 from __future__ import annotations
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from chunkplan._errors import ChunkplanError, SourceError
-from chunkplan._formats.overrides import Overrides
-from chunkplan._formats.rearranged import Rearranged
+from chunkplan._formats.overrides import Overrides, Rearranged
 from chunkplan._graph.source import Channel, Source
 from chunkplan._grid import ArrayInfo
 from chunkplan._grid.info import channel_count
 from chunkplan._pipeline.display import is_colour
 from chunkplan._pipeline.engine import Engine
-from chunkplan._pipeline.open import open_with
+from chunkplan._pipeline.open import Named, open_with
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._pipeline.travel import reopened
+from chunkplan._pipeline.worker import reopened
 from chunkplan._viewer import layers
-from chunkplan._viewer.channels import MOST_CHANNEL_LAYERS, channel_title, colouring, is_active
-from chunkplan._viewer.inputs import inputs_fed_by
+from chunkplan._viewer.inputs import input_of, inputs_fed_by
+from chunkplan._viewer.layers import (
+    MAX_CHANNEL_LAYERS,
+    channel_title,
+    colouring,
+    is_active,
+    take_units,
+)
 from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.notices import ask, plain, show_warning
-from chunkplan._viewer.placement import take_units
 from chunkplan._viewer.preferences import viewer_engine
-from chunkplan._viewer.view import View, open_view
+from chunkplan._viewer.view import View, open_view, view_of, views_in
+
+# --- A file in the viewer: a layer for each of its channels and label images.
 
 _files: dict[View, OpenFile] = {}
 
@@ -63,7 +72,8 @@ class OpenFile:
         engine: Engine | None = None,
         show_singly: Callable[[Source, Viewer], None] | None = None,
     ) -> None:
-        self.source, self._engine = source, engine or viewer_engine()
+        self.source = source
+        self._engine = engine or viewer_engine()
         self._labels = {name: each for name, each in labels if isinstance(each, Source)}
         self._parts = self._parts_of(source, self._labels)
         self._views: dict[object, View] = {}
@@ -128,8 +138,11 @@ class OpenFile:
             self._replace(source, dict(zip(self._labels, labels, strict=True)))
 
     def _replace(self, source: Source, labels: dict[str, Source]) -> None:
-        parts, before = self._parts_of(source, labels), self._parts
-        self.source, self._labels, self._parts = source, labels, parts
+        parts = self._parts_of(source, labels)
+        before = self._parts
+        self.source = source
+        self._labels = labels
+        self._parts = parts
         views = dict(self._views)
         viewer = next(iter(views.values()))._viewer
         fed = {key: inputs_fed_by(view.layers[0]) for key, view in views.items()}
@@ -168,14 +181,15 @@ class OpenFile:
 
     def _parts_of(self, source: Source, labels: dict[str, Source]) -> dict[object, _Part]:
         """By what each shows: a channel's number, a label image's name, or None for all."""
-        info, name = source.info(), plain(source._name)
+        info = source.info()
+        name = plain(source._name)
         count = channel_count(info)
         channels = source.channels or [Channel()] * count
         axes = [letter for letter in "tzyx" if letter in info.axes]
         parts: dict[object, _Part] = {}
         if is_colour(source):
             parts[None] = self._part(source, [*axes, "c"], name)
-        elif count > MOST_CHANNEL_LAYERS:
+        elif count > MAX_CHANNEL_LAYERS:
             axes = [letter for letter in "tczyx" if letter in info.axes]
             parts[None] = self._part(source, axes, name)
         else:
@@ -213,11 +227,82 @@ def file_of(layer: Layer | None) -> OpenFile | None:
 
 def _like(labels: Source, old: ArrayInfo, image: Source) -> Source:
     """Labels, stretched and renamed as their image has been."""
-    own, new = labels.info(), image.info()
-    axes, sizes, units = list(own.axes), list(own.voxel_size), list(own.units)
+    own = labels.info()
+    new = image.info()
+    axes = list(own.axes)
+    sizes = list(own.voxel_size)
+    units = list(own.units)
     for axis, letter in enumerate(own.axes):
         if letter in old.axes:
             at = old.axes.index(letter)
-            axes[axis], units[axis] = new.axes[at], new.units[at]
+            axes[axis] = new.axes[at]
+            units[axis] = new.units[at]
             sizes[axis] *= new.voxel_size[at] / old.voxel_size[at]
     return Overrides(axes, sizes, units, forbidden_is_empty=image._forbidden_is_empty).over(labels)
+
+
+# --- Whose axes and voxel size a layer has: a file's, an ordinary layer's or a pipeline's source's.
+
+
+class Subject(ABC):
+    @property
+    @abstractmethod
+    def source(self) -> Source: ...
+
+    @abstractmethod
+    def override(self, overrides: Overrides) -> None: ...
+
+
+def subject_of(layer: Layer, viewer: Viewer) -> Subject:
+    if (file := file_of(layer)) is not None:
+        return _File(file)
+    if (view := view_of(layer)) is None:
+        return _Ordinary(layer)
+    if isinstance(source := view.pipeline.source, Named):
+        for parent in views_in(viewer):
+            if parent._link.is_read_as(source._name):
+                return subject_of(parent.layers[0], viewer)
+    feed = input_of(view)
+    return _Shown(view) if feed is None else subject_of(feed.layer, viewer)
+
+
+class _File(Subject):
+    def __init__(self, file: OpenFile) -> None:
+        self._file = file
+
+    @property
+    def source(self) -> Source:
+        return self._file.source
+
+    def override(self, overrides: Overrides) -> None:
+        self._file.override(overrides)
+
+
+class _Shown(Subject):
+    def __init__(self, view: View) -> None:
+        self._view = view
+
+    @property
+    def source(self) -> Source:
+        return self._view.pipeline._root
+
+    def override(self, overrides: Overrides) -> None:
+        self._view.pipeline = self._view.pipeline._on(overrides.over(self.source))
+
+
+class _Ordinary(Subject):
+    def __init__(self, layer: Layer) -> None:
+        self._layer = layer
+
+    @property
+    def source(self) -> Source:
+        return layers.source_of(self._layer)
+
+    def override(self, overrides: Overrides) -> None:
+        layer = self._layer
+        info = overrides.over(self.source).info()
+        # Whether its last axis is colours is the layer's own affair.
+        placement = layers.own_placement(info, layer.ndim)
+        layer.axis_labels = placement["axis_labels"]
+        layer.units = placement["units"]
+        layer.scale = np.copysign(placement["scale"], layer.scale)

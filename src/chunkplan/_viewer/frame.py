@@ -2,21 +2,73 @@
 
 from __future__ import annotations
 
+import math
 import threading
-from collections.abc import Collection, Iterable
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from chunkplan._errors import InputError
 from chunkplan._grid import Box, Index, Shape
 from chunkplan._grid.box import intersect, points, slices_within
-from chunkplan._pipeline.window import Window
-from chunkplan._schedule.job import Outcome
-from chunkplan._viewer import pixel_pool
+from chunkplan._pipeline.dask_array import Window
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._schedule.claims import Outcome
+
+# --- Memory for frames that has been touched before.
+#
+# The first write to each page of a new array is a fault, and those of one frame can cost the GUI
+# thread 20 ms: ten times the copy itself.
+
+_MIN_BYTES = 2**20
+_MAX_BYTES = 24 * 2**20
+# The next frame of a zoom can have this many times the voxels.
+_GROWTH = 4
+
+# With no lock, since a finalizer may run anywhere.
+_spares: deque[NDArray[np.uint8]] = deque(maxlen=2)
+
+
+def zeros(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
+    count = math.prod(shape)
+    spare = _take(count * dtype.itemsize) if count * dtype.itemsize >= _MIN_BYTES else None
+    if spare is None:
+        return np.zeros(shape, dtype)
+    # Every view of the result keeps this array alive, because its own base is not an array.
+    flat = np.frombuffer(spare.data, dtype, count)
+    weakref.finalize(flat, _spares.append, spare).atexit = False
+    flat.fill(0)
+    return flat.reshape(shape)
+
+
+def prepare_for_next(frame_bytes: int) -> None:
+    """Off the GUI thread."""
+    # In two sizes only, so that most spares suit most frames.
+    wanted = _MAX_BYTES // (_GROWTH if _GROWTH**2 * frame_bytes <= _MAX_BYTES else 1)
+    is_pooled = _GROWTH * frame_bytes >= _MIN_BYTES and frame_bytes <= _MAX_BYTES
+    if is_pooled and not any(spare.nbytes >= wanted for spare in _spares.copy()):
+        _spares.append(np.ones(wanted, np.uint8))
+
+
+def _take(nbytes: int) -> NDArray[np.uint8] | None:
+    with suppress(IndexError):
+        for _ in range(len(_spares)):
+            if (spare := _spares.popleft()).nbytes >= nbytes:
+                return spare
+            _spares.append(spare)
+    return None
+
+
+# --- The picture on screen, painted as chunks arrive. Only here do placeholders exist.
 
 _SAMPLES_PER_CHUNK = 2048
-MOST_COLOURS = 4
+MAX_COLOURS = 4
 _STRIPE_VOXELS = 8
 
 
@@ -24,10 +76,12 @@ class Frame:
     """One box of one level. It owns its pixels, so it can be larger than the cache."""
 
     def __init__(self, window: Window, pixels: NDArray[Any] | None = None) -> None:
-        self.window, self.level, self.box = window, window.level, window.box
+        self.window = window
+        self.level = window.level
+        self.box = window.box
         self.driver = window.pipeline.engine._driver
         self.stage, _ = window.pipeline._stage_for(self.level, self.box)
-        self.pixels = pixel_pool.zeros(self.box.shape, window.dtype) if pixels is None else pixels
+        self.pixels = zeros(self.box.shape, window.dtype) if pixels is None else pixels
         self.pending = set(points(self.stage.covering(self.box)))
         """The chunks that are neither exact nor marked as failed."""
         self.bare = set(self.pending)
@@ -76,7 +130,8 @@ class Frame:
         with self.lock:
             self.pending |= self.failed
             self.revision += bool(self.failed)
-            self.failed, self.failure = set(), None
+            self.failed = set()
+            self.failure = None
 
     def blank_pending(self) -> None:
         """With no work under way, a placeholder would pass for the result."""
@@ -86,7 +141,8 @@ class Frame:
             for index in self.pending:
                 part = intersect(self.stage.grid.box(index), self.box)
                 self.pixels[slices_within(part, self.box)] = 0
-            self.bare, self.blank = set(self.pending), set(self.pending)
+            self.bare = set(self.pending)
+            self.blank = set(self.pending)
             self.version += 1
 
     def continue_from(self, previous: Frame) -> None:
@@ -96,9 +152,11 @@ class Frame:
             slices_within(both, previous.box)
         ]
         # A chunk that the old frame cut short, and this one does not, is not whole.
-        start, stop = [], []
+        start = []
+        stop = []
         for axis, side in enumerate(self.stage.grid.chunks):
-            first, last = both.start[axis], both.stop[axis]
+            first = both.start[axis]
+            last = both.stop[axis]
             start.append(first // side if first == self.box.start[axis] else -(-first // side))
             stop.append(-(-last // side) if last == self.box.stop[axis] else last // side)
         whole = set(points(Box(start, stop))) if both.size else set()
@@ -173,7 +231,7 @@ def _resampled(picture: NDArray[Any], picks: list[NDArray[Any]]) -> NDArray[Any]
 
 
 def _sample(values: NDArray[Any]) -> NDArray[Any]:
-    wide = [side > MOST_COLOURS for side in values.shape]
+    wide = [side > MAX_COLOURS for side in values.shape]
     step = max(1, int((values.size / _SAMPLES_PER_CHUNK) ** (1 / max(sum(wide), 1))))
     picks = tuple(slice(None, None, step if is_wide else 1) for is_wide in wide)
     return np.array(values[picks].flat)
@@ -181,8 +239,216 @@ def _sample(values: NDArray[Any]) -> NDArray[Any]:
 
 def _striped(box: Box, values: tuple[float, float], dtype: np.dtype[Any]) -> NDArray[Any]:
     if dtype.kind in "iu":
-        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+        low = np.iinfo(dtype).min
+        high = np.iinfo(dtype).max
         values = (max(low, min(int(values[0]), high)), max(low, min(int(values[1]), high)))
     diagonal = sum(np.ogrid[box.slices], np.zeros(1, int))
     stripes: NDArray[Any] = np.array(values, dtype)[diagonal // _STRIPE_VOXELS % 2]
     return stripes
+
+
+# --- What napari is handed while it slices, in place of dask arrays.
+
+_THUMBNAIL_SIDE = 64
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """Takes the place of a dask array while napari indexes it, to spare building a graph."""
+
+    window: Window
+    read: Callable[[Window], NDArray[Any]]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.window.shape
+
+    def __getitem__(self, key: Any) -> Any:
+        window = self.window.narrowed(key)
+        return np.asarray(self)[key] if window is None else StandIn(window, self.read)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(self.read(self.window), dtype)
+
+
+def blank(window: Window) -> NDArray[Any]:
+    """napari takes a slice of any size, if it has the right axes and colours."""
+    return np.zeros(
+        [max(1, side) if side <= MAX_COLOURS else 1 for side in window.shape], window.dtype
+    )
+
+
+def thumbnail(image: NDArray[Any]) -> NDArray[Any]:
+    """The view itself in miniature, so that a thumbnail starts no work."""
+    step = max(1, max(image.shape) // _THUMBNAIL_SIDE)
+    return image[
+        tuple(slice(None, None, step if side > MAX_COLOURS else 1) for side in image.shape)
+    ]
+
+
+# --- Start a frame from what is at hand, without waiting for anything.
+
+_MAX_PLANE_BYTES = 512 * 2**20
+_MAX_VOLUME_BYTES = 256 * 2**20
+_ALWAYS_SHOWN_BYTES = 32 * 2**20
+MAX_TEXTURE_SIDE_3D = 2048
+_MAX_BYTES_SCANNED_FOR_3D = 8 * 10**9
+# Copying more than this is left to the workers.
+_MAX_BYTES_PAINTED_AT_ONCE = 48 * 2**20
+_MAX_CHUNKS_PAINTED_AT_ONCE = 512
+
+
+def most_volume_bytes(pipeline: Pipeline) -> int:
+    half_budget = pipeline.engine._resources.budget_bytes // 2
+    return min(_MAX_VOLUME_BYTES, max(_ALWAYS_SHOWN_BYTES, half_budget))
+
+
+def check_size(window: Window, is_3d: bool) -> None:
+    """Refuse a view before anything is allocated for it."""
+    pipeline = window.pipeline
+    shape = window.box.shape
+    size = math.prod(shape) * window.dtype.itemsize
+    most = _MAX_PLANE_BYTES
+    if is_3d:
+        most = most_volume_bytes(pipeline)
+    if size > most or (is_3d and max(shape) > MAX_TEXTURE_SIDE_3D):
+        raise InputError(
+            f"level {window.level} is too large to show at once "
+            f"({' × '.join(map(str, window.shape))} voxels, {size / 1e6:,.0f} MB); "
+            "choose a coarser resolution, or automatic resolution in 2D"
+        )
+    source = pipeline._root
+    if is_3d and window.level >= source.num_levels and source._storage[-1]:
+        stored = source.info(source.num_levels - 1)
+        shown = pipeline.info(window.level)
+        share = math.prod(shape) / math.prod(shown.shape)
+        scanned = share * math.prod(stored.shape) * stored.dtype.itemsize
+        if scanned > _MAX_BYTES_SCANNED_FOR_3D:
+            raise InputError(
+                f"a 3D view would read {scanned / 1e9:,.0f} GB, because the source stores no "
+                "coarse level; view it in 2D, or store it as a pyramid"
+            )
+
+
+def next_frame(window: Window, previous: Frame | None, axes: tuple[int, ...]) -> Frame:
+    """A frame with the held chunks painted, over the previous picture or a coarser level.
+
+    `previous` shows the same `axes` of a volume of the same shape.
+    """
+    keeps_pixels = previous is not None and _has_same_outline(previous, window, axes)
+    frame = Frame(window, previous.pixels if previous is not None and keeps_pixels else None)
+    if previous is not None:
+        previous.retire()
+    is_quick = (
+        frame.pixels.nbytes <= _MAX_BYTES_PAINTED_AT_ONCE
+        and len(frame.pending) <= _MAX_CHUNKS_PAINTED_AT_ONCE
+    )
+    if not is_quick:
+        return frame
+    is_pan = previous is not None and _is_pan(previous, frame, axes)
+    if previous is not None and is_pan:
+        frame.continue_from(previous)
+    for index in list(frame.pending):
+        if (chunk := frame.driver.peek(frame.stage, index)) is not None:
+            frame.paint(index, chunk, (0, 0))
+    if not is_pan:
+        # What a pan uncovers is mostly off screen still, and can wait for `Screen`'s errand.
+        if previous is not None and frame.pending and _can_stand_in(previous, frame, axes):
+            _carry_over(previous, frame)
+        fill_from_coarser_levels(frame, frame.blank)
+    return frame
+
+
+def frame_afresh(previous: Frame) -> Frame:
+    """A frame of the same window and picture, in which every chunk is pending."""
+    frame = Frame(previous.window, previous.pixels)
+    previous.retire()
+    if frame.stage.grid == previous.stage.grid:
+        frame.bare = set(previous.bare)
+        frame.blank = set(previous.blank)
+    else:
+        frame.bare.clear()
+    return frame
+
+
+def _is_pan(previous: Frame, frame: Frame, axes: tuple[int, ...]) -> bool:
+    picks = enumerate(zip(previous.window.picks, frame.window.picks, strict=True))
+    return (
+        previous.stage is frame.stage
+        and intersect(previous.box, frame.box).size > 0
+        and all(axis in axes or old == new for axis, (old, new) in picks)
+    )
+
+
+def _has_same_outline(frame: Frame, window: Window, axes: tuple[int, ...]) -> bool:
+    return (
+        (frame.level, frame.box.shape) == (window.level, window.box.shape)
+        and frame.pixels.dtype == window.dtype
+        and all(frame.window.picks[axis] == window.picks[axis] for axis in axes)
+    )
+
+
+def _can_stand_in(previous: Frame, frame: Frame, axes: tuple[int, ...]) -> bool:
+    """Whether it shows the same plane, in values that the new frame can hold."""
+    if not np.can_cast(previous.pixels.dtype, frame.pixels.dtype, "same_kind"):
+        return False
+    there = rescaled(frame.box, frame.stage.grid.shape, previous.stage.grid.shape)
+    # Levels round a plane's position differently.
+    slack = 2 ** abs(previous.level - frame.level) - 1
+    return all(
+        axis in axes or abs(ours - theirs) <= slack
+        for axis, (ours, theirs) in enumerate(zip(there.start, previous.box.start, strict=True))
+    )
+
+
+def _carry_over(previous: Frame, frame: Frame) -> None:
+    """Keep the old picture where it is better than a preview: after a zoom, a pan or an edit."""
+    ours = frame.stage.grid.shape
+    theirs = previous.stage.grid.shape
+    here = rescaled(frame.box, ours, theirs)
+    shift = [
+        new - old if length == 1 else 0
+        for new, old, length in zip(here.start, previous.box.start, previous.box.shape, strict=True)
+    ]
+    shown = shifted(previous.box, shift)
+    if frame.pixels is not previous.pixels:
+        frame.underlay(previous.pixels, shown, theirs)
+    for index in list(frame.bare):
+        under = rescaled(intersect(frame.stage.grid.box(index), frame.box), ours, theirs)
+        old = previous.stage.covering(shifted(under, [-step for step in shift]))
+        if intersect(under, shown) == under and previous.blank.isdisjoint(points(old)):
+            frame.blank.discard(index)
+            if previous.level <= frame.level + 1 and previous.bare.isdisjoint(points(old)):
+                frame.bare.remove(index)
+
+
+def fill_from_coarser_levels(frame: Frame, chunks: Iterable[Index]) -> None:
+    """Give each of `chunks` that is blank the finest coarser level that holds all of it."""
+    pipeline = frame.window.pipeline
+    grid = frame.stage.grid
+    node = pipeline._node
+    unfilled = frame.blank & set(chunks)
+    for level in range(frame.level + 1, pipeline.num_levels):
+        # An edit must not wait for pyramids to be laid out that nothing has asked for.
+        if not unfilled or (level > node.coarsest_asked and node.true_level(level) < level):
+            return
+        shape = pipeline.info(level).shape
+        box = rescaled(frame.bounds(unfilled), grid.shape, shape)
+        stage, _ = pipeline._stage_for(level, rescaled(frame.box, grid.shape, shape))
+        held = {
+            index: chunk
+            for index in points(stage.covering(box))
+            if (chunk := frame.driver.peek(stage, index)) is not None
+        }
+        if not held:
+            continue
+        filled = {
+            index
+            for index in unfilled
+            if held.keys()
+            >= set(points(stage.covering(rescaled(frame.bounds([index]), grid.shape, shape))))
+        }
+        for index, chunk in held.items():
+            frame.underlay(chunk, stage.grid.box(index), shape, filled)
+        unfilled -= filled
+        frame.blank -= filled

@@ -1,26 +1,174 @@
-"""A view that is fed by an ordinary napari layer, and follows it."""
+"""Ordinary napari layers as the inputs of pipelines, which follow them."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 from napari.layers import Image
 from qtpy.QtCore import QTimer
 
+from chunkplan._digest import array_summary
 from chunkplan._errors import ChunkplanError
 from chunkplan._graph.op import Op
-from chunkplan._pipeline.engine import Engine
+from chunkplan._pipeline.engine import SCHEME, Engine
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers
-from chunkplan._viewer.channels import layer_channels, layer_info
-from chunkplan._viewer.named_layers import url_of
-from chunkplan._viewer.napari_private import Layer, Viewer
+from chunkplan._viewer.background import in_background
+from chunkplan._viewer.layers import (
+    PLACEMENT,
+    Placement,
+    layer_channels,
+    layer_info,
+    placement_of,
+    regridded,
+)
+from chunkplan._viewer.napari_private import Layer, Viewer, history_position, qt_window
 from chunkplan._viewer.notices import show_error
-from chunkplan._viewer.placement import Placement, placement_of, regridded
 from chunkplan._viewer.preferences import viewer_engine
-from chunkplan._viewer.view import View, open_view
-from chunkplan._viewer.watch import Watch
+from chunkplan._viewer.view import View, open_view, view_of
+from chunkplan.ops import SelectChannel
+
+# --- Notice when an ordinary napari layer has new voxels or a new place.
+
+_MIN_REST_SECONDS = 0.5
+# Hashing an array takes at most this share of one core.
+_MAX_HASHING_SHARE = 0.02
+
+
+class Watch:
+    def __init__(self, layer: Layer, on_change: Callable[[], None]) -> None:
+        self._layer = layer
+        self._history = history_position(layer)
+        # Labels announces a stroke before it has written it.
+        self._soon = QTimer()
+        self._soon.setSingleShot(True)
+        self._soon.timeout.connect(on_change)
+        events = layer.events
+        events.set_data.connect(self._on_sliced)
+        self._events = [getattr(events, n) for n in ("data", "paint", *PLACEMENT) if n in events]
+        for event in self._events:
+            event.connect(self._on_changed)
+        # napari does not announce a write into an array, so that is hashed now and then.
+        self._hash: object = None
+        self._is_hashing = self._is_hash_outdated = self._is_stopped = False
+        self._rest = QTimer()
+        self._rest.setSingleShot(True)
+        self._rest.timeout.connect(self._start_hashing)
+        self._start_hashing()
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._rest.stop()
+        self._rest.timeout.disconnect()
+        self._soon.stop()
+        self._soon.timeout.disconnect()
+        self._layer.events.set_data.disconnect(self._on_sliced)
+        for event in self._events:
+            event.disconnect(self._on_changed)
+
+    def _on_sliced(self) -> None:
+        if history_position(self._layer) != self._history:
+            self._on_changed()
+
+    def _on_changed(self) -> None:
+        self._history = history_position(self._layer)
+        self._soon.start(0)
+        # What has been announced need not be found again.
+        self._hash = None
+        self._is_hash_outdated = self._is_hashing
+        self._rest.start(0)
+
+    def _start_hashing(self) -> None:
+        data = self._layer.data[0] if self._layer.multiscale else self._layer.data
+        if type(data) is np.ndarray and not self._is_hashing:
+            self._is_hashing = True
+            on_done = functools.partial(self._on_hashed, time.monotonic())
+            in_background(self._rest, functools.partial(array_summary, data), on_done)
+
+    def _on_hashed(self, started: float, found: object) -> None:
+        self._is_hashing = False
+        if self._is_stopped or isinstance(found, Exception):
+            return
+        if self._is_hash_outdated:
+            self._is_hash_outdated = False
+            self._start_hashing()
+            return
+        if self._hash not in (None, found):
+            self._soon.start(0)
+        self._hash = found
+        seconds = max((time.monotonic() - started) / _MAX_HASHING_SHARE, _MIN_REST_SECONDS)
+        self._rest.start(round(1000 * seconds))
+
+
+# --- Any image layer as ``dataset://name``, which follows the layer.
+
+_named: dict[tuple[Layer, Engine], _NamedLayer] = {}
+
+
+def url_of(layer: Layer, viewer: Viewer, engine: Engine) -> str:
+    view = view_of(layer)
+    if view is not None and view._input_channel(layer) is None:
+        return view._link.url_in(engine, layer.name)
+    if (layer, engine) not in _named:
+        _named[layer, engine] = _NamedLayer(layer, viewer, engine)
+    return SCHEME + _named[layer, engine].name
+
+
+def layer_named(name: str, among: Sequence[Layer]) -> Layer | None:
+    own = {layer for (layer, _), each in _named.items() if each.name == name}
+    shown = (each for each in among if (view := view_of(each)) and view._link.is_read_as(name))
+    return next((each for each in among if each in own), next(shown, None))
+
+
+class _NamedLayer:
+    """An ordinary layer, or a channel. What reads it keeps its last voxels once it is gone."""
+
+    def __init__(self, layer: Layer, viewer: Viewer, engine: Engine) -> None:
+        self._layer = layer
+        self._engine = engine
+        self.name = engine._datasets.unused(layer.name)
+        self._pipeline = self._published()
+        self._watch = Watch(layer, self._reopen)
+        self._removals = viewer.layers.events.removed
+        self._removals.connect(self._on_removed)
+        if (window := qt_window(viewer)) is not None:
+            window.destroyed.connect(self._close)
+
+    def _published(self) -> Pipeline:
+        layer = self._layer
+        engine = self._engine
+        view = view_of(layer)
+        if view is None or (channel := view._input_channel(layer)) is None:
+            return Pipeline(layers.source_of(layer), name=self.name, engine=engine)
+        whole = view._link.url_in(engine, view._panes.title(view.pipeline))
+        return Pipeline(whole, [SelectChannel(channel=channel)], name=self.name, engine=engine)
+
+    def _reopen(self) -> None:
+        if view_of(self._layer) is not None:
+            # A channel follows its result by name.
+            return
+        try:
+            self._pipeline = self._published()
+        except ChunkplanError as error:
+            show_error(f"results no longer follow {self._layer.name}: {error}")
+
+    def _on_removed(self, event: Any) -> None:
+        if event.value is self._layer:
+            self._close()
+
+    def _close(self) -> None:
+        if _named.get(key := (self._layer, self._engine)) is self:
+            del _named[key]
+            self._watch.stop()
+            self._removals.disconnect(self._on_removed)
+            self._engine._datasets.let_go(self._pipeline)
+
+
+# --- A view that is fed by an ordinary napari layer, and follows it.
 
 _PATIENCE_MILLISECONDS = 10
 
@@ -49,7 +197,8 @@ class Input:
     def follow(self, layer: Layer) -> None:
         """Take the layer that has replaced the input."""
         self._watch.stop()
-        self.layer, self._watch = layer, Watch(layer, self._reopen)
+        self.layer = layer
+        self._watch = Watch(layer, self._reopen)
         self._reopen()
 
     def _placement_for(self, pipeline: Pipeline) -> Placement:
@@ -82,7 +231,8 @@ class Input:
 
     def _show(self, ops: Sequence[Op]) -> None:
         """New voxels or a new calibration make another source, with none of the old chunks."""
-        old, source = self.view.pipeline, layers.source_of(self.layer)
+        old = self.view.pipeline
+        source = layers.source_of(self.layer)
         chunks = old._chunks if source.info().axes == self._source.info().axes else None
         pipeline = Pipeline(source, ops, chunks, old._padding, engine=old.engine)._called(old.name)
         self._source = source
@@ -104,7 +254,8 @@ class Input:
 
 def chained(parent: View, layer: Layer, ops: Sequence[Op]) -> View:
     """A result that reads a layer of another by its name, follows it, and lies where it does."""
-    engine, channel = parent.pipeline.engine, parent._panes.channel_of(layer)
+    engine = parent.pipeline.engine
+    channel = parent._panes.channel_of(layer)
     pipeline = Pipeline(url_of(layer, parent._viewer, engine), ops, engine=engine)
 
     def placement(own: Pipeline) -> Placement:
@@ -144,7 +295,8 @@ def _view_over(
         changes["colormap"] = layer.colormap
         if layer.blending == "additive":
             # It takes its channel's place among the others, which it must not cover.
-            changes["blending"], layer.visible = "additive", False
+            changes["blending"] = "additive"
+            layer.visible = False
     return open_view(pipeline._called(f"{layer.name} result"), viewer, splits=splits, **changes)
 
 

@@ -1,22 +1,124 @@
-"""What a view says about its work: surveys, and the overlay and arrows that are drawn from them."""
+"""Keep a view's snapshot, overlay and layers up to date, a little in each frame."""
 
 from __future__ import annotations
 
+import contextlib
+import gc
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from qtpy.QtCore import QObject, Qt, QTimer, Signal
+
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._viewer.errands import Errands
 from chunkplan._viewer.napari_private import Layer, Viewer
-from chunkplan._viewer.overlay.drawing import Drawing
-from chunkplan._viewer.overlay.layer import Overlay
-from chunkplan._viewer.overlay.painter import Canvas, Painter
-from chunkplan._viewer.overlay.vectors import VectorOverlay
+from chunkplan._viewer.overlay.drawing import Canvas, Drawing, Painter
+from chunkplan._viewer.overlay.layers import Overlay, VectorOverlay
 from chunkplan._viewer.panes import Panes
-from chunkplan._viewer.pulse import Pulse
-from chunkplan._viewer.region import Run
-from chunkplan._viewer.survey import Survey, Wish, take_survey
+from chunkplan._viewer.screen import Errands
+from chunkplan._viewer.survey import Run, Survey, Wish, take_survey
+
+# --- Paces a view's work on the GUI thread, and stops when there is none.
+
+_TICK_MILLISECONDS = 20
+_SURVEY_SECONDS = 0.15
+# A survey of a large region is slow, and holds the GIL. It gets at most one part in this many.
+_SURVEY_SHARE = 5
+
+
+class Pulse(QObject):
+    """Once woken, it ticks until `tick` says that all is shown and a last survey has landed.
+
+    `start_survey` is given a function to call with its result, always from the same thread.
+    """
+
+    surveyed = Signal(object)
+    _woke = Signal()
+    _delivered = Signal(object, float)
+
+    def __init__(
+        self,
+        tick: Callable[[], bool],
+        start_survey: Callable[[Callable[[Survey | None], None]], None],
+    ) -> None:
+        super().__init__()
+        self.is_ticking = False
+        self._handlers: tuple[Callable[[], bool], Callable[..., None]] | None = tick, start_survey
+        self._is_surveying = self._wants_survey = False
+        self._is_woken = self._answers_waking = False
+        self._surveyed_at = self._rests_until = self._thread_seconds = 0.0
+        self._timer = QTimer(self)
+        self._timer.setInterval(_TICK_MILLISECONDS)
+        self._timer.timeout.connect(self._beat)
+        self._woke.connect(self._start, Qt.ConnectionType.QueuedConnection)
+        self._delivered.connect(self._on_delivery, Qt.ConnectionType.QueuedConnection)
+
+    @property
+    def is_awake(self) -> bool:
+        """Whether the latest survey is older than the latest `wake`."""
+        return self._is_woken or self._answers_waking
+
+    def wake(self) -> None:
+        """Any thread may call this, as often as it likes."""
+        self._is_woken = True
+        self.nudge()
+
+    def nudge(self) -> None:
+        """Like `wake`, for work that the view does not wait for."""
+        self._wants_survey = True
+        if not self.is_ticking and self._handlers is not None:
+            self.is_ticking = True
+            # Qt may have gone down before the last worker has.
+            with contextlib.suppress(RuntimeError):
+                self._woke.emit()
+
+    def survey_now(self) -> None:
+        """For what the user has just asked to see."""
+        self._surveyed_at = self._rests_until = 0.0
+        self.wake()
+
+    def stop(self) -> None:
+        self._handlers = None
+
+    def _start(self) -> None:
+        self._timer.start()
+
+    def _beat(self) -> None:
+        if self._handlers is None:
+            self._timer.stop()
+            return
+        is_done = self._handlers[0]()
+        now = time.monotonic()
+        if self._is_surveying or self._handlers is None:
+            return
+        if is_done and not self._wants_survey:
+            self._timer.stop()
+            self.is_ticking = False
+            if self._wants_survey:
+                self.nudge()
+        elif now >= max(self._surveyed_at + _SURVEY_SECONDS, self._rests_until):
+            self._is_surveying = True
+            self._wants_survey = False
+            self._surveyed_at = now
+            self._answers_waking = self._is_woken or not is_done
+            self._is_woken = False
+            self._handlers[1](self._deliver)
+
+    def _deliver(self, survey: Survey | None) -> None:
+        with contextlib.suppress(RuntimeError):
+            self._delivered.emit(survey, time.thread_time())
+
+    def _on_delivery(self, survey: Survey | None, thread_seconds: float) -> None:
+        took = thread_seconds - self._thread_seconds
+        self._thread_seconds = thread_seconds
+        self._rests_until = time.monotonic() + took * (_SURVEY_SHARE - 1)
+        self._is_surveying = self._answers_waking = False
+        if self._handlers is not None and survey is not None:
+            self.surveyed.emit(survey)
+
+
+# --- What a view says about its work: surveys, and the overlay and arrows that are drawn from them.
 
 
 class Inspector:
@@ -27,8 +129,12 @@ class Inspector:
         """The latest, for the wish's region."""
         self.overlay: Overlay | None = None
         self.vectors: VectorOverlay | None = None
-        self._viewer, self._panes, self._pulse, self._pipeline = viewer, panes, pulse, pipeline
-        self._painter, self._has_failed = Painter(), False
+        self._viewer = viewer
+        self._panes = panes
+        self._pulse = pulse
+        self._pipeline = pipeline
+        self._painter = Painter()
+        self._has_failed = False
         self._drawn: Drawing | None = None
         # Not the screen's, whose claims must not wait for a survey.
         self._errands = Errands("chunkplan-survey")
@@ -41,21 +147,25 @@ class Inspector:
     @property
     def depths(self) -> dict[int, int]:
         """Of the view, on each axis that is not displayed."""
-        live, count = self._panes.shown[0], len(self._pipeline.info().shape)
+        live = self._panes.shown[0]
+        count = len(self._pipeline.info().shape)
         shape = (1,) * count if (target := live.screen.target) is None else target.frame.box.shape
         return {axis: side for axis, side in enumerate(shape) if axis not in live.axes}
 
     def look(self, **changes: Any) -> None:
         """Change fields of the wish."""
-        old, self.wish = self.wish, replace(self.wish, **changes)
+        old = self.wish
+        self.wish = replace(self.wish, **changes)
         if self.wish.region != old.region:
             self.stop_run("")
             self.run = None
         self._pulse.survey_now()
 
     def follow(self, pipeline: Pipeline) -> None:
-        old, self._pipeline = self._pipeline, pipeline
-        name, region = self.wish.stage_name, self.wish.region
+        old = self._pipeline
+        self._pipeline = pipeline
+        name = self.wish.stage_name
+        region = self.wish.region
         if region and (
             old.info().shape != pipeline.info().shape or region.level >= pipeline.num_levels
         ):
@@ -72,7 +182,8 @@ class Inspector:
         if (region := self.wish.region) is not None:
             self.stop_run("")
             pipeline = self._pipeline
-            stage, box = region.stage(pipeline, self.depths), region.at_level(pipeline)
+            stage = region.stage(pipeline, self.depths)
+            box = region.at_level(pipeline)
             self.run = Run(pipeline.engine._driver, stage, box, self._pulse.nudge)
             self._errands.run(self.run.catch_up)
 
@@ -82,7 +193,8 @@ class Inspector:
             self._errands.run(self.run.catch_up)
 
     def set_overlay(self, is_shown: bool) -> None:
-        old, anchor = self.overlay, self._panes.anchor
+        old = self.overlay
+        anchor = self._panes.anchor
         if is_shown != (old is not None):
             self.overlay = self._drawn = None
             self.survey = self.survey and replace(self.survey, drawing=None, painted=None)
@@ -94,7 +206,8 @@ class Inspector:
             self._pulse.wake()
 
     def set_vectors(self, is_shown: bool) -> None:
-        old, anchor = self.vectors, self._panes.anchor
+        old = self.vectors
+        anchor = self._panes.anchor
         if is_shown != (old is not None):
             self.vectors = None
             if old is not None:
@@ -140,7 +253,8 @@ class Inspector:
             self.vectors.draw(None)
 
     def start_survey(self, deliver: Callable[[Survey | None], None]) -> None:
-        shown, canvas = self._panes.shown, None
+        shown = self._panes.shown
+        canvas = None
         if self.overlay is not None and shown[0].layer.visible:
             canvas = Canvas(shown[0].axes, shown[0].voxels_per_pixel)
         screens = [each.screen for each in shown]
@@ -175,9 +289,101 @@ class Inspector:
     def _on_survey(self, survey: Survey) -> None:
         if survey.pipeline is not self._pipeline:
             return
-        self.survey, live = survey, self._panes.shown[0]
+        self.survey = survey
+        live = self._panes.shown[0]
         if self.vectors is not None:
             fits = survey.quiver is not None and survey.quiver.axes == live.axes
             self.vectors.draw(survey.quiver if fits and live.layer.visible else None)
         if self.overlay is not None and self.overlay.is_recolouring(survey.drawing):
             self.catch_up()
+
+
+# --- Put off Python's full garbage collections until the user rests.
+#
+# One goes through all of napari's objects, and stops every thread for about 0.2 s. Collections of
+# young objects carry on.
+
+_REST_SECONDS = 3.0
+_COLLECT_EVERY_SECONDS = 60.0
+_LONGEST_SECONDS = 300.0
+_NEVER = 2**30
+
+
+class _Collector:
+    def __init__(self) -> None:
+        self._threshold: int | None = None
+        """Python's own, while ours is in its place."""
+        self._moved_at = self._collected_at = time.monotonic()
+        self._since = 0.0
+
+    def put_off(self) -> None:
+        """On the GUI thread, whenever the view moves."""
+        self._moved_at = time.monotonic()
+        if self._threshold is None and gc.isenabled():
+            young, middle, self._threshold = gc.get_threshold()
+            gc.set_threshold(young, middle, _NEVER)
+            self._since = self._moved_at
+            self._look_again()
+
+    def _look_again(self) -> None:
+        QTimer.singleShot(round(1000 * _REST_SECONDS / 3), self._end_if_rested)
+
+    def _end_if_rested(self) -> None:
+        now = time.monotonic()
+        if now - self._moved_at < _REST_SECONDS and now - self._since < _LONGEST_SECONDS:
+            self._look_again()
+            return
+        young, middle, full = gc.get_threshold()
+        if full == _NEVER and self._threshold is not None:
+            gc.set_threshold(young, middle, self._threshold)
+        self._threshold = None
+        # Nothing is allocated at rest, so Python would not get to it.
+        if now - self._collected_at >= _COLLECT_EVERY_SECONDS:
+            self._collected_at = now
+            gc.collect()
+
+
+put_off_full_collections = _Collector().put_off
+
+
+# --- Bring a view's layers and overlay up to date, a little in each frame.
+
+# A hidden window never draws, so a camera move is not waited for past this.
+_DRAW_SECONDS = 0.25
+# A slice, a refresh and a move of the overlay each take much of a frame, so they take turns.
+_FRAME_SECONDS = 0.05
+_OVERDUE_SECONDS = 0.5
+
+
+class Redraws:
+    def __init__(self, panes: Panes, inspector: Inspector) -> None:
+        self._panes = panes
+        self._inspector = inspector
+        self._moved_at = self._redrawn_at = self._up_to_date_at = 0.0
+
+    def camera_moved(self) -> None:
+        self._moved_at = time.monotonic()
+        for each in self._panes.all:
+            each.has_moved = True
+
+    def catch_up(self, pipeline: Pipeline) -> None:
+        panes = self._panes
+        inspector = self._inspector
+        inspector.follow_anchor()
+        lead = panes.shown[0]
+        now = time.monotonic()
+        busy_at = max(self._redrawn_at, *(each.screen.sliced_at for each in panes.all))
+        if now - max(busy_at, self._moved_at) < _DRAW_SECONDS:
+            put_off_full_collections()
+        is_calm = now - busy_at > _FRAME_SECONDS
+        if not inspector.is_behind:
+            self._up_to_date_at = now
+        elif is_calm or now - self._up_to_date_at > _OVERDUE_SECONDS:
+            inspector.catch_up()
+            self._redrawn_at = time.monotonic()
+            is_calm = False
+        for each in panes.all:
+            if now - self._moved_at > _DRAW_SECONDS:
+                each.has_moved = False
+            each.want_arrows(inspector.vectors is not None and each is lead)
+            each.catch_up(pipeline, is_calm=is_calm)

@@ -9,10 +9,18 @@ import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+from qtpy.QtCore import Qt, QTimer
+from qtpy.QtWidgets import QComboBox, QDockWidget, QMainWindow
+
+from chunkplan._errors import ExportError
+from chunkplan._files import names_tiff
+
+# --- Every private part of napari that we rely on. Each has a test.
 
 Layer: TypeAlias = Any
 Viewer: TypeAlias = Any
@@ -164,7 +172,8 @@ class HasNoThumbnail:
 def repaint(viewer: Viewer, layer: Layer) -> None:
     """Show a 2D image that was changed in place. A refresh would slice it all again."""
     with contextlib.suppress(AttributeError, KeyError):
-        shown, node = layer._data_view, viewer.window._qt_viewer.canvas.layer_to_visual[layer].node
+        shown = layer._data_view
+        node = viewer.window._qt_viewer.canvas.layer_to_visual[layer].node
         if layer.loaded and viewer.dims.ndisplay == 2 and np.may_share_memory(shown, layer.data):
             node.set_data(shown)
             node.update()
@@ -235,3 +244,76 @@ def layer_controls(viewer: Viewer, layer: Layer) -> Any:
     with contextlib.suppress(AttributeError, KeyError, RuntimeError):
         return viewer.window._qt_viewer.controls.widgets[layer]
     return None
+
+
+# --- Keep napari from handing on a coarse level of our layers as if it were the image.
+
+_PLUGIN = "napari-chunkplan"
+
+
+@functools.cache
+def install_guards() -> None:
+    """Other layers stay as napari has them."""
+    hook_pyramid_arrays(lambda levels: 0 if _is_ours(levels) else -1)
+    hook_saving(_writer_for)
+
+
+def _is_ours(levels: Sequence[Any]) -> bool:
+    """Also if napari has derived them from ours, as by a projection."""
+    graph = getattr(levels[-1], "dask", None)
+    return any(str(name).startswith("chunkplan-") for name in getattr(graph, "layers", ()))
+
+
+def _writer_for(layers: Sequence[Layer], path: str, writer: Any, writers: Sequence[Any]) -> Any:
+    """Ours, in place of another's for TIFF. Others write the coarsest level, or empty the file."""
+    ours = [each for each in layers if getattr(each, "multiscale", False) and _is_ours(each.data)]
+    if not ours or writer.plugin_name == _PLUGIN:
+        return None
+    endings = writer.filename_extensions
+    # A name with no ending gets the writer's first.
+    name = path if Path(path).suffix else next(iter(endings), "")
+    if len(layers) == 1 and names_tiff(name) and any(map(names_tiff, endings)):
+        for each in writers:
+            if each.command == f"{_PLUGIN}.tiff_writer":
+                return each
+    raise ExportError(
+        f"Nothing was saved: {ours[0].name!r} is read on demand, and only OME-TIFF and OME-Zarr "
+        "are written from it at full resolution. Save it alone, as a .tif or a .zarr of the file "
+        f"type Chunkplan OME-TIFF or Chunkplan OME-Zarr (plugin={_PLUGIN!r})."
+    )
+
+
+# --- Keep napari's controls for our layers from taking the image's room.
+
+_MAX_LETTERS = 22
+_MIN_PIXELS = 100
+_SCROLL_BAR_PIXELS = 24
+_LAYOUT_MILLISECONDS = 10
+
+
+def slim_controls(viewer: Viewer, layer: Layer) -> None:
+    """A list is as wide as its longest entry, and the levels of a huge volume have long names."""
+    controls = layer_controls(viewer, layer)
+    for combo in () if controls is None else controls.findChildren(QComboBox):
+        if any(len(combo.itemText(at)) > _MAX_LETTERS for at in range(combo.count())):
+            _slim(combo)
+
+
+def _slim(combo: QComboBox) -> None:
+    dock = combo.parentWidget()
+    while dock is not None and not isinstance(dock, QDockWidget):
+        dock = dock.parentWidget()
+    # Any wider, and that was the user's choice.
+    was_pushed = dock is not None and dock.width() <= dock.minimumSizeHint().width()
+    if (popup := combo.view()) is not None:
+        popup.setMinimumWidth(popup.sizeHintForColumn(0) + _SCROLL_BAR_PIXELS)
+    combo.setMinimumWidth(_MIN_PIXELS)
+    if isinstance(dock, QDockWidget) and was_pushed:
+        QTimer.singleShot(_LAYOUT_MILLISECONDS, functools.partial(_narrow, weakref.ref(dock)))
+
+
+def _narrow(reference: weakref.ref[QDockWidget]) -> None:
+    """The reference is weak, since Qt crashes if a window's last one goes at the wrong moment."""
+    with contextlib.suppress(RuntimeError):
+        if (dock := reference()) and isinstance(window := dock.parentWidget(), QMainWindow):
+            window.resizeDocks([dock], [1], Qt.Orientation.Horizontal)

@@ -18,14 +18,14 @@ import platformdirs
 from chunkplan._errors import ChunkplanError, describe
 from chunkplan._pipeline.engine import Engine, default_engine
 
-LEAST_BYTES = 1_000_000
-MOST_BYTES = 10**15
+MIN_BYTES = 1_000_000
+MAX_BYTES = 10**15
 _VERSION = 1
 # Enough for a budget or the CPU to take effect before the first read. A GPU takes seconds.
 _PATIENCE_SECONDS = 0.05
 _CHECKS: dict[str, Callable[[Any], object]] = {
     "device": lambda value: type(value) is str and re.fullmatch(r"auto|cpu|cuda(:\d+)?", value),
-    "memory": lambda value: type(value) is int and LEAST_BYTES <= value <= MOST_BYTES,
+    "memory": lambda value: type(value) is int and MIN_BYTES <= value <= MAX_BYTES,
     "prefetch": lambda value: type(value) is bool,
 }
 

@@ -6,22 +6,87 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import Box, Index
 from chunkplan._grid.box import grow, hull, intersect, points, whole
-from chunkplan._schedule.backlog import Backlog
+from chunkplan._schedule.claims import Backlog, Claim, Outcome, Tier
 from chunkplan._schedule.driver import Driver
-from chunkplan._schedule.job import Claim, Outcome, Tier
 from chunkplan._viewer.frame import shifted
-from chunkplan._viewer.question import question_for
-from chunkplan._viewer.target import Target
-from chunkplan._viewer.travel import Travel
+from chunkplan._viewer.target import Target, question_for
+
+# --- Which way the user is going, as far as successive views tell.
+
+# A longer step is a jump, unless the one before was just as long.
+_MAX_SMALL_STEP = 8
+# One step may be napari putting its slider in the middle, or a program picking a plane.
+_MIN_STEPS = 2
+_STEPS_REMEMBERED = 33
+_STEPS_IN_STRIDE = 4
+
+
+@dataclass(frozen=True)
+class Travel:
+    axis: int | None = None
+    """The last that was stepped along."""
+    steps: tuple[int, ...] = ()
+    """Along it, in voxels of the level, all the same way and the latest last."""
+    pan: tuple[int, ...] | None = None
+    """How the view's centre last moved, in half voxels, if it has since the last step."""
+
+    @property
+    def stride(self) -> int:
+        """What all of the latest steps are multiples of; 0 until they show a direction."""
+        if len(self.steps) < _MIN_STEPS:
+            return 0
+        return math.gcd(*self.steps[-_STEPS_IN_STRIDE:]) * (1 if self.steps[-1] > 0 else -1)
+
+    def after(self, before: Target | None, now: Target | None, axes: tuple[int, ...]) -> Travel:
+        """`axes` are displayed."""
+        if before is None or now is None:
+            return Travel()
+        old = before.frame
+        new = now.frame
+        if old.window.pipeline is not new.window.pipeline or old.level != new.level:
+            return Travel()
+        moves = {a: step for a in range(len(new.box.start)) if (step := _step(old.box, new.box, a))}
+        moves = {axis: step for axis, step in moves.items() if axis not in axes}
+        if len(moves) == 1:
+            return self._stepped(*moves.popitem())
+        if moves:
+            return Travel()
+        pan = tuple(map(int.__sub__, _twice_centre(now.box), _twice_centre(before.box)))
+        return replace(self, pan=pan) if any(pan) else self
+
+    def _stepped(self, axis: int, step: int) -> Travel:
+        last = self.steps[-1] if axis == self.axis else None
+        if last is None or (max(abs(step), abs(last)) > _MAX_SMALL_STEP and abs(step) != abs(last)):
+            return Travel(axis, (step,))
+        if step * last > 0:
+            return Travel(axis, (*self.steps, step)[-_STEPS_REMEMBERED:])
+        # Someone who was scrolling and turns round is still scrolling.
+        return Travel(axis, (step,) * (_MIN_STEPS if self.stride else 1))
+
+
+def _step(old: Box, new: Box, axis: int) -> int:
+    """At the volume's border only one end of a thick slice moves."""
+    first = new.start[axis] - old.start[axis]
+    last = new.stop[axis] - old.stop[axis]
+    return max(first, last, key=abs) if first * last >= 0 else 0
+
+
+def _twice_centre(box: Box) -> list[int]:
+    return list(map(int.__add__, box.start, box.stop))
+
+
+# --- Compute what the user is likely to look at next: the planes ahead, and a ring round the view.
 
 # The lead grows with each step, to some seconds of scrolling or to the depth of a storage chunk.
 # The next ones then have all the time to load that it takes to go through these.
-_PLANES_PER_STEP, _USUAL_PLANES = 4, 32
+_PLANES_PER_STEP = 4
+_USUAL_PLANES = 32
 _PLANES_WHILE_PANNING = 2
 # The ring's width, as a share of the view's side.
 _RING_SHARE = 1 / 4
@@ -30,9 +95,9 @@ _REST_SECONDS = 0.4
 # Of the memory budget, for all of an engine's screens together.
 _BUDGET_SHARE = 1 / 4
 # Nothing further is begun once this much work is ahead of it.
-_MOST_SECONDS = 10
+_MAX_SECONDS = 10
 # Of any stage under one view. More would take long to go through.
-_MOST_CHUNKS = 16_384
+_MAX_CHUNKS = 16_384
 
 
 class _Guess(NamedTuple):
@@ -50,7 +115,8 @@ class Prefetcher:
     def __init__(
         self, on_change: Callable[[], None], run_errand: Callable[[Callable[[], None]], None]
     ) -> None:
-        self.on_change, self._run_errand = on_change, run_errand
+        self.on_change = on_change
+        self._run_errand = run_errand
         self._rest: threading.Timer | None = None
         self._followed: tuple[Target, Travel, tuple[int, ...]] | None = None
         self._fetches: dict[tuple[str, Box], _Fetch] = {}
@@ -65,7 +131,8 @@ class Prefetcher:
             return
         self._followed = target, travel, ring_axes
         self._end_rest()
-        planes, ring = list(_planes(target, travel)), list(_ring(target, travel, ring_axes))
+        planes = list(_planes(target, travel))
+        ring = list(_ring(target, travel, ring_axes))
         if travel.pan is not None or not travel.stride:
             self._want(target, ring + planes)
             return
@@ -75,7 +142,9 @@ class Prefetcher:
 
     def stop(self) -> None:
         self._end_rest()
-        self._followed, old, self._fetches = None, self._fetches, {}
+        self._followed = None
+        old = self._fetches
+        self._fetches = {}
         _release(list(old.values()))
 
     def give_up(self) -> None:
@@ -83,7 +152,8 @@ class Prefetcher:
         _release(list(self._fetches.values()))
 
     def _want(self, target: Target, guesses: list[_Guess]) -> None:
-        old, self._fetches = self._fetches, self._affordable(target, guesses)
+        old = self._fetches
+        self._fetches = self._affordable(target, guesses)
         kept = [fetch for key, fetch in old.items() if self._fetches.get(key) is fetch]
         if new := [fetch.claim for fetch in self._fetches.values() if fetch not in kept]:
             target.frame.driver.replace([], new)
@@ -100,7 +170,8 @@ class Prefetcher:
                     self.on_change()
 
         self._rest = rest = threading.Timer(_REST_SECONDS, self._run_errand, [errand])
-        rest.name, rest.daemon = "chunkplan-rest", True
+        rest.name = "chunkplan-rest"
+        rest.daemon = True
         rest.start()
 
     def _end_rest(self) -> None:
@@ -109,7 +180,9 @@ class Prefetcher:
             self._rest = None
 
     def _affordable(self, target: Target, guesses: list[_Guess]) -> dict[tuple[str, Box], _Fetch]:
-        driver, footprint, seconds = target.frame.driver, _Footprint(), 0.0
+        driver = target.frame.driver
+        footprint = _Footprint()
+        seconds = 0.0
         with driver.inspect() as state:
             screens = sum(map(len, state.cache.screens.values()))
         room = driver.budget_bytes * _BUDGET_SHARE / max(screens, 1)
@@ -119,7 +192,7 @@ class Prefetcher:
         for guess in guesses:
             span = guess.stage.covering(guess.box)
             key = guess.stage.key, span
-            if (room := room - footprint.add(guess.stage, span)) < 0 or seconds > _MOST_SECONDS:
+            if (room := room - footprint.add(guess.stage, span)) < 0 or seconds > _MAX_SECONDS:
                 break
             if key in fetches:
                 continue
@@ -145,7 +218,9 @@ class _Fetch:
     def __init__(
         self, owner: Prefetcher, driver: Driver, guess: _Guess, chunks: set[Index], seconds: float
     ) -> None:
-        self._owner, self.driver, self.seconds = owner, driver, seconds
+        self._owner = owner
+        self.driver = driver
+        self.seconds = seconds
         self.missing = chunks
         backlog = Backlog.of_chunks(guess.stage, chunks, guess.towards)
         self.claim = Claim(guess.stage, backlog, Tier.PREFETCH, self)
@@ -171,12 +246,13 @@ class _Footprint:
 
     def add(self, output: Stage, span: Box) -> float:
         """The bytes that it grows by; infinite if the chunks are too many to count."""
-        spans, size = {output.key: span}, 0
+        spans = {output.key: span}
+        size = 0
         for stage in reversed(output.upstream):
             own = spans.get(stage.key)
             if own is None or (stage.key, own) in self._spans:
                 continue
-            if own.size > _MOST_CHUNKS:
+            if own.size > _MAX_CHUNKS:
                 return math.inf
             self._spans.add((stage.key, own))
             chunks = self._chunks[stage.key]
@@ -189,7 +265,9 @@ class _Footprint:
 
 
 def _planes(target: Target, travel: Travel) -> Iterator[_Guess]:
-    frame, axis, stride = target.frame, travel.axis, travel.stride
+    frame = target.frame
+    axis = travel.axis
+    stride = travel.stride
     if axis is None or not stride:
         return
     depth = _storage_depth(frame.stage, axis) // abs(stride)
@@ -213,7 +291,8 @@ def _storage_depth(output: Stage, axis: int) -> int:
 
 
 def _ring(target: Target, travel: Travel, axes: tuple[int, ...]) -> Iterator[_Guess]:
-    stage, box = target.frame.stage, target.box
+    stage = target.frame.stage
+    box = target.box
     widths = [math.ceil(side * _RING_SHARE) * (a in axes) for a, side in enumerate(box.shape)]
     volume = whole(stage.grid.shape)
     pan = travel.pan or (0,) * len(widths)

@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, TypeVar
 
 import napari
 from qtpy.QtCore import QEventLoop, Qt, QTimer
-from qtpy.QtWidgets import QProgressDialog
+from qtpy.QtWidgets import (
+    QAbstractItemView,
+    QDialog,
+    QDialogButtonBox,
+    QLineEdit,
+    QListWidget,
+    QProgressDialog,
+    QVBoxLayout,
+)
 
 from chunkplan._errors import Cancelled, ChunkplanError
-from chunkplan._formats.members import SeveralImages
+from chunkplan._formats.metadata import SeveralImages
 from chunkplan._formats.overrides import Overrides
-from chunkplan._graph.cancel import cancel_check
-from chunkplan._graph.source import Source
+from chunkplan._graph.op import cancel_check
+from chunkplan._graph.source import Member, Source
 from chunkplan._pipeline.open import open_with
 from chunkplan._secrets import redacted
 from chunkplan._viewer import layers
@@ -26,9 +36,64 @@ from chunkplan._viewer.napari_private import Viewer, all_viewers
 from chunkplan._viewer.notices import show_error
 from chunkplan._viewer.preferences import viewer_engine
 from chunkplan._viewer.view import View
-from chunkplan._viewer.widgets.chooser import choose, choose_files
-from chunkplan._viewer.widgets.editor.recipes import is_recipe, open_recipe
+from chunkplan._viewer.widgets.draft import is_recipe, open_recipe
 from chunkplan._viewer.widgets.parts import main_window, plain_label
+
+# --- Choose among the images of a container.
+
+_SIZE = (460, 380)
+
+
+class Chooser(QDialog):
+    def __init__(self, members: Sequence[Member]) -> None:
+        super().__init__(main_window())
+        self.setWindowTitle("Choose an image")
+        self.resize(*_SIZE)
+        self.filter = QLineEdit()
+        self.list = QListWidget()
+        self.filter.setPlaceholderText("Filter")
+        self._texts = [f"{each.name}    {each.detail}".strip() for each in members]
+        self.list.addItems(self._texts)
+        self.list.setSelectionMode(QAbstractItemView.SelectionMode.ExtendedSelection)
+        self.list.setCurrentRow(0)
+        kinds = QDialogButtonBox.StandardButton
+        self.buttons = QDialogButtonBox(kinds.Open | kinds.Cancel)
+        column = QVBoxLayout(self)
+        heading = plain_label(f"It holds {len(members):,} images. Choose one or more.")
+        for widget in (heading, self.filter, self.list, self.buttons):
+            column.addWidget(widget)
+        self.filter.textChanged.connect(self._narrow)
+        self.list.itemDoubleClicked.connect(self.accept)
+        self.buttons.accepted.connect(self.accept)
+        self.buttons.rejected.connect(self.reject)
+
+    @property
+    def rows(self) -> list[int]:
+        selected = (index.row() for index in self.list.selectedIndexes())
+        return sorted(row for row in selected if not self.list.isRowHidden(row))
+
+    def _narrow(self, wanted: str) -> None:
+        shown = [wanted.lower() in text.lower() for text in self._texts]
+        for row, is_shown in enumerate(shown):
+            self.list.setRowHidden(row, not is_shown)
+        if any(shown) and not self.rows:
+            self.list.setCurrentRow(shown.index(True))
+
+
+def choose(members: Sequence[Member]) -> list[Member]:
+    """None of them, if the user cancels."""
+    dialog = Chooser(members)
+    rows = dialog.rows if dialog.exec() else []
+    dialog.deleteLater()
+    return [members[row] for row in rows]
+
+
+def choose_files(paths: Sequence[Path]) -> list[Member]:
+    folder = os.path.commonpath(paths)
+    return choose([Member(path.relative_to(folder).as_posix(), str(path)) for path in paths])
+
+
+# --- The reader behind File > Open and drag and drop.
 
 _POLL_MILLISECONDS = 10
 _DIALOG_AFTER_MILLISECONDS = 400
@@ -125,7 +190,8 @@ def _while_waiting(name: str, opened: Callable[[], _T]) -> _T:
 
     threading.Thread(target=work, name="chunkplan-opener", daemon=True).start()
     dialog = _busy_dialog(name)
-    loop, poll = QEventLoop(), QTimer()
+    loop = QEventLoop()
+    poll = QTimer()
     dialog.canceled.connect(loop.quit)
     dialog.rejected.connect(loop.quit)
     poll.timeout.connect(lambda: loop.quit() if result.done() else None)

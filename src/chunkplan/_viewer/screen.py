@@ -1,4 +1,4 @@
-"""Keeps the engine working on what one layer shows. It knows nothing of Qt or napari."""
+"""Keep the engine working on what one layer shows. This knows nothing of Qt or napari."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -17,25 +18,49 @@ from chunkplan._errors import ChunkplanError
 from chunkplan._grid import Box
 from chunkplan._grid.box import intersect, points
 from chunkplan._kernels.cache import compile_count, is_compiling
-from chunkplan._pipeline.dask_array import display_slicer
-from chunkplan._pipeline.window import Window
+from chunkplan._pipeline.dask_array import Window, display_slicer
+from chunkplan._schedule.claims import Claim
 from chunkplan._schedule.driver import Driver
-from chunkplan._schedule.job import Claim
-from chunkplan._viewer import pixel_pool, question
-from chunkplan._viewer.arrows import Arrows
-from chunkplan._viewer.backdrop import Backdrop
-from chunkplan._viewer.errands import Errands
-from chunkplan._viewer.first_paint import (
+from chunkplan._viewer.frame import (
+    Frame,
+    StandIn,
+    blank,
     check_size,
     fill_from_coarser_levels,
     frame_afresh,
     next_frame,
+    prepare_for_next,
+    thumbnail,
 )
-from chunkplan._viewer.frame import Frame
-from chunkplan._viewer.prefetch import Prefetcher
-from chunkplan._viewer.stand_in import StandIn, blank, thumbnail
-from chunkplan._viewer.target import Target
-from chunkplan._viewer.travel import Travel
+from chunkplan._viewer.prefetch import Prefetcher, Travel
+from chunkplan._viewer.target import UNASKED_SECONDS, Arrows, Backdrop, Target, question_for
+
+# --- A thread for what the GUI thread must not wait for, such as the scheduler's lock.
+
+
+class Errands:
+    """They run one at a time, in order."""
+
+    def __init__(self, name: str, on_error: Callable[[BaseException], None] | None = None) -> None:
+        self._thread = ThreadPoolExecutor(1, name)
+        self._on_error = on_error
+
+    def run(self, errand: Callable[[], None]) -> None:
+        """It is dropped after `close`, and once Python is exiting, which a window may outlast."""
+        with contextlib.suppress(RuntimeError):
+            self._thread.submit(errand).add_done_callback(self._report)
+
+    def close(self) -> None:
+        """Those that are waiting still run."""
+        self._on_error = None
+        self._thread.shutdown(wait=False)
+
+    def _report(self, errand: Future[None]) -> None:
+        if (error := errand.exception()) is not None and (on_error := self._on_error) is not None:
+            on_error(error)
+
+
+# --- Keeps the engine working on what one layer shows. It knows nothing of Qt or napari.
 
 
 class Screen:
@@ -68,7 +93,8 @@ class Screen:
         self._axes: tuple[int, ...] = ()
         self._visible: dict[int, tuple[int, int]] = {}
         self._is_paused = False
-        self._prefetches, self._travel = True, Travel()
+        self._prefetches = True
+        self._travel = Travel()
         self._errands = Errands("chunkplan-view", self.fail)
         # Touched only by errands.
         self._claimed: object = None
@@ -109,7 +135,8 @@ class Screen:
     def look_at(self, visible: dict[int, tuple[int, int]]) -> None:
         """Say what the canvas covers, per axis in level-0 voxels. An axis left out is all."""
         with self._lock:
-            before, self._visible = self._visible, visible
+            before = self._visible
+            self._visible = visible
             if self.target is not None:
                 self._aim(self.target.frame)
             if visible.keys() != before.keys():
@@ -152,7 +179,8 @@ class Screen:
         with self._lock:
             if self.target is not None:
                 try:
-                    self.problem, self._travel = None, Travel()
+                    self.problem = None
+                    self._travel = Travel()
                     self._aim(frame_afresh(self.target.frame))
                 except ChunkplanError as error:
                     self._aim(None)
@@ -165,7 +193,8 @@ class Screen:
     @property
     def question(self) -> str | None:
         """What keeps the work from going on."""
-        asked, target = self._asked, self.target
+        asked = self._asked
+        target = self.target
         if asked is None or target is None:
             return None
         return asked[1] if (asked[0].frame, asked[0].span) == (target.frame, target.span) else None
@@ -227,9 +256,11 @@ class Screen:
                     return blank(window)
                 if axes != self._axes:
                     self._travel = Travel()
-                self.problem, self._axes = None, axes
+                self.problem = None
+                self._axes = axes
                 self._aim(frame)
-            self._sliced, self.sliced_at = (frame, frame.version), time.monotonic()
+            self._sliced = (frame, frame.version)
+            self.sliced_at = time.monotonic()
             return frame.pixels.reshape(window.shape)
 
     def _aim(self, frame: Frame | None) -> None:
@@ -243,12 +274,14 @@ class Screen:
 
     def _on_screen(self, frame: Frame) -> Box:
         """napari widens a frame to whole dask blocks, and does not narrow it on zooming in."""
-        start, stop = list(frame.box.start), list(frame.box.stop)
+        start = list(frame.box.start)
+        stop = list(frame.box.stop)
         finest = frame.window.pipeline.info(0).shape
         for axis, (first, last) in self._visible.items():
             if axis in self._axes:
                 ratio = frame.stage.grid.shape[axis] / finest[axis]
-                start[axis], stop[axis] = math.floor(first * ratio), math.ceil((last + 1) * ratio)
+                start[axis] = math.floor(first * ratio)
+                stop[axis] = math.ceil((last + 1) * ratio)
         box = intersect(Box(start, stop), frame.box)
         return box if box.size else Box(frame.box.start, frame.box.start)
 
@@ -256,7 +289,9 @@ class Screen:
         """Replace the claims with those of the newest target, however many came between."""
         with self._lock:
             target = None if self._is_paused else self.target
-            travel, axes, visible = self._travel, self._axes, self._visible
+            travel = self._travel
+            axes = self._axes
+            visible = self._visible
         ahead_of = target if self._prefetches else None
         try:
             if ahead_of is None:
@@ -264,7 +299,7 @@ class Screen:
             # First, so that what was being prefetched and is now on screen carries on.
             self._claim(target)
             if target is not None:
-                pixel_pool.prepare_for_next(target.frame.pixels.nbytes)
+                prepare_for_next(target.frame.pixels.nbytes)
             if ahead_of is None or len(axes) != 2 or self.question or not ahead_of.box.size:
                 self._prefetcher.stop()
             else:
@@ -281,17 +316,20 @@ class Screen:
         wanted = target and (frame, box, self._wants_arrows, self._allowed, is_stopped)
         if wanted == self._claimed:
             return
-        old, self._claims, self._claimed = self._claims, {}, wanted
+        old = self._claims
+        self._claims = {}
+        self._claimed = wanted
         arrows = backdrop = None
         try:
             self._set_timer(None if is_stopped else target)
             if target is not None:
-                driver, new = target.frame.driver, []
+                driver = target.frame.driver
+                new = []
                 if not is_stopped:
                     arrows = self._arrows_for(target)
                     new = target.claims(self) + ([arrows.claim()] if arrows else [])
                 backdrop = self._backdrop_for(target)
-                if backdrop and (backdrop.is_stored or question.question_for(target.plan())):
+                if backdrop and (backdrop.is_stored or question_for(target.plan())):
                     new.append(backdrop.claim())
                 driver.replace(old.pop(driver, []), new)
                 self._claims = {driver: new}
@@ -322,13 +360,13 @@ class Screen:
             if self._timer is not timer or not target.is_waiting_for_finer_level:
                 return
             has_compiled = is_compiling() or compile_count() != compiles
-            if has_compiled or (text := question.question_for(target.plan())) is None:
+            if has_compiled or (text := question_for(target.plan())) is None:
                 self._set_timer(target)
             else:
                 self._asked = target, text
                 self._reclaim()
 
-        self._timer = timer = threading.Timer(question.UNASKED_SECONDS, self._errands.run, [ask])
+        self._timer = timer = threading.Timer(UNASKED_SECONDS, self._errands.run, [ask])
         timer.name = "chunkplan-unasked"
         timer.daemon = True
         timer.start()

@@ -3,26 +3,169 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 
+from chunkplan._devices import Piece
+from chunkplan._errors import describe
 from chunkplan._graph.explain import Explanation
-from chunkplan._graph.plan import Plan, Progress, StagePlan, made_from, plan_read
+from chunkplan._graph.plan import Forecast, Plan, Progress, StagePlan, made_from, plan_read
 from chunkplan._graph.stage import Stage
-from chunkplan._grid import Box, ChunkSet
+from chunkplan._grid import ArrayInfo, Box, ChunkSet, Index, Shape
 from chunkplan._grid.box import hull
 from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._schedule.claims import Backlog, Claim, Outcome, Tier
+from chunkplan._schedule.driver import Driver
 from chunkplan._schedule.stats import EngineStats, StageStats
-from chunkplan._viewer.arrows import Quiver
-from chunkplan._viewer.chunk_facts import Painted, Pick, facts_about
-from chunkplan._viewer.glance import Glance
-from chunkplan._viewer.overlay.colouring import Colouring, by_state
-from chunkplan._viewer.overlay.drawing import Drawing
-from chunkplan._viewer.overlay.painter import Canvas, Painter
-from chunkplan._viewer.region import Region, scaled
+from chunkplan._viewer.overlay.colouring import Colouring, Painted, Pick, by_state, facts_about
+from chunkplan._viewer.overlay.drawing import Canvas, Drawing, Painter
 from chunkplan._viewer.screen import Screen
+from chunkplan._viewer.target import Quiver
 from chunkplan._wording import count_text
+
+# --- The engine's progress, for a plan too large to make under the scheduler's lock.
+
+
+class Glance:
+    """It is copied stage by stage, so that no work is held up for long."""
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._held: dict[str, ChunkSet] = {}
+        with driver.inspect() as state:
+            self._lookup = state.lookup
+
+    def held_among(self, stage: Stage, chunks: ChunkSet) -> ChunkSet:
+        if stage.key not in self._held:
+            with self._driver.inspect() as state:
+                regions = state.held(stage).regions()
+            self._held[stage.key] = ChunkSet.of_spans(each.span for each in regions)
+        return chunks.within(self._held[stage.key])
+
+    def running(self, stage: Stage) -> ChunkSet:
+        with self._driver.inspect() as state:
+            return state.running(stage)
+
+    def failed(self, stage: Stage) -> Set[Index]:
+        with self._driver.inspect() as state:
+            return set(state.failed(stage))
+
+    def lookup(self, stage_key: str, span: Box) -> Sequence[Piece]:
+        return self._lookup(stage_key, span)
+
+    def forecast(self, stage: Stage, chunks: int, waits: bool) -> Forecast | None:
+        with self._driver.inspect() as state:
+            return state.forecast(stage, chunks, waits)
+
+
+# --- A part of the volume that the user asks about, and may have computed in the background.
+
+
+@dataclass(frozen=True)
+class Region:
+    box: Box
+    """In voxels of the finest level."""
+    level: int = 0
+
+    def at_level(self, pipeline: Pipeline) -> Box:
+        return scaled(self.box, pipeline.info().shape, pipeline.info(self.level).shape)
+
+    def stage(self, pipeline: Pipeline, depths: Mapping[int, int]) -> Stage:
+        """Tiled for a view with these `depths` on its hidden axes, so that it can use them."""
+        shape = pipeline.info(self.level).shape
+        is_plane = len(shape) - len(depths) <= 2
+        like = [min(depths.get(axis, side), side) for axis, side in enumerate(shape)]
+        box = Box([0] * len(shape), like) if is_plane else self.at_level(pipeline)
+        return pipeline._stage_for(self.level, box)[0]
+
+
+def scaled(box: Box, shape: Shape, to_shape: Shape) -> Box:
+    """All that `box` touches of a level of `to_shape`."""
+    sides = list(zip(box.start, box.stop, shape, to_shape, strict=True))
+    return Box(
+        [start * new // old for start, _, old, new in sides],
+        [-(-stop * new // old) for _, stop, old, new in sides],
+    )
+
+
+def drawn_box(
+    info: ArrayInfo, view: Box, axes: Sequence[int], bounds: Mapping[int, tuple[float, float]]
+) -> Box:
+    """The `view`, or `bounds` on its displayed `axes`, made as deep as it is wide."""
+    start = list(view.start)
+    stop = list(view.stop)
+    for axis, (low, high) in bounds.items():
+        start[axis], stop[axis] = max(round(low), 0), min(round(high) + 1, info.shape[axis])
+    width = min((stop[axis] - start[axis]) * info.voxel_size[axis] for axis in axes)
+    for axis, (letter, side) in enumerate(zip(info.axes, info.shape, strict=True)):
+        if letter in "zyx" and axis not in axes:
+            depth = min(max(round(width / info.voxel_size[axis]), 1), side)
+            start[axis] = min(max((start[axis] + stop[axis] - depth) // 2, 0), side - depth)
+            stop[axis] = start[axis] + depth
+    return Box(start, list(map(max, start, stop)))
+
+
+class Run:
+    """Computes a box into the cache, behind all that is on screen."""
+
+    def __init__(
+        self, driver: Driver, stage: Stage, box: Box, on_progress: Callable[[], None]
+    ) -> None:
+        self.total = stage.covering(box).size
+        self.finished = 0
+        self.failed = 0
+        self.error: str | None = None
+        """Of the first chunk that failed."""
+        self.stopped: str | None = None
+        """Why it ended early."""
+        self._driver = driver
+        self._stage = stage
+        self._box = box
+        self._on_progress = on_progress
+        self._lock = threading.Lock()
+        self._claims: list[Claim] = []
+
+    @property
+    def is_under_way(self) -> bool:
+        return self.stopped is None and self.finished < self.total
+
+    def stop(self, why: str) -> None:
+        """Follow it with `catch_up`."""
+        if self.is_under_way:
+            self.stopped = why
+
+    def catch_up(self) -> None:
+        """Claim or release, as it now should. It takes the scheduler's lock."""
+        if self.is_under_way and not self._claims:
+            backlog = Backlog.of_box(self._stage, self._box)
+            self._claims = [Claim(self._stage, backlog, Tier.BACKGROUND, self)]
+            try:
+                self._driver.replace([], self._claims)
+            except Exception as error:
+                self.abort(error)
+        elif not self.is_under_way:
+            claims = self._claims
+            self._claims = []
+            self._driver.replace(claims, [])
+        self._on_progress()
+
+    def receive(self, span: Box, outcome: Outcome) -> None:
+        with self._lock:
+            if isinstance(outcome, BaseException):
+                self.failed += span.size
+                self.error = self.error or describe(outcome)
+            self.finished += span.size
+        self._on_progress()
+
+    def abort(self, error: BaseException) -> None:
+        self._claims = []
+        self.stop(describe(error))
+        self._on_progress()
+
+
+# --- A snapshot of a view's plan and statistics, taken off the GUI thread.
 
 
 @dataclass(frozen=True)
@@ -90,7 +233,8 @@ class Read:
         return scaled(self.box, self.stage.grid.shape, self.pipeline.info().shape)
 
     def plan(self, back_to: str | None = None) -> Plan:
-        names, driver = self.pipeline._node.names, self.pipeline.engine._driver
+        names = self.pipeline._node.names
+        driver = self.pipeline.engine._driver
         looking: AbstractContextManager[Progress]
         looking = nullcontext(Glance(driver)) if self.is_large else driver.inspect()
         with looking as progress:
@@ -109,8 +253,13 @@ def take_survey(
     painter: Painter,
 ) -> Survey:
     """There is a drawing only with a `canvas`. `depths` are the view's on its hidden axes."""
-    driver, read = pipeline.engine._driver, Read.on(screens)
-    on_screen, plan, counts, drawing, painted = read, None, {}, None, None
+    driver = pipeline.engine._driver
+    read = Read.on(screens)
+    on_screen = read
+    plan = None
+    counts = {}
+    drawing = None
+    painted = None
     if wish.region is not None:
         box = wish.region.at_level(pipeline)
         read = Read(pipeline, wish.region.stage(pipeline, depths), [box], is_large=True)

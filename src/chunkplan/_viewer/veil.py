@@ -10,12 +10,10 @@ from napari.utils import Colormap
 from numpy.typing import NDArray
 
 from chunkplan._grid import Index
-from chunkplan._viewer.backdrop import Backdrop
-from chunkplan._viewer.live_layer import LiveLayer
 from chunkplan._viewer.napari_private import Layer, Viewer
-from chunkplan._viewer.overlay.companion import insert_above, move, remove, spanning
-from chunkplan._viewer.overlay.layer import Image
-from chunkplan._viewer.panes import Panes
+from chunkplan._viewer.overlay.layers import Image, insert_above, move, remove, spanning
+from chunkplan._viewer.panes import LiveLayer, Panes
+from chunkplan._viewer.target import Backdrop
 
 # A view that is done sooner is left alone. An earlier picture may stand in for longer than a gap.
 _BLANK_SECONDS = 0.25

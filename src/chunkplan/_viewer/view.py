@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
+import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -10,21 +13,18 @@ import napari
 from qtpy.QtCore import QObject, QTimer, Signal
 from qtpy.QtWidgets import QApplication
 
-from chunkplan._errors import ChunkplanError, InputError
+from chunkplan._errors import ChunkplanError, InputError, describe
 from chunkplan._graph.plan import Plan
+from chunkplan._graph.source import Version
 from chunkplan._kernels.cache import spares_interpreter
 from chunkplan._pipeline.display import styled_channels
 from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._pipeline.travel import reopened
+from chunkplan._pipeline.worker import reopened
 from chunkplan._viewer import layers
-from chunkplan._viewer.arrows import field_in, is_matched
-from chunkplan._viewer.badge import Notes
-from chunkplan._viewer.channels import is_active, layer_channels
 from chunkplan._viewer.close_up import CloseUp
-from chunkplan._viewer.inspector import Inspector
-from chunkplan._viewer.link import Link
-from chunkplan._viewer.live_layer import LiveLayer, new_layer
+from chunkplan._viewer.inspector import Inspector, Pulse, Redraws
+from chunkplan._viewer.layers import is_active, layer_channels
 from chunkplan._viewer.napari_private import (
     Layer,
     Viewer,
@@ -32,16 +32,69 @@ from chunkplan._viewer.napari_private import (
     qt_window,
     unwrapped,
 )
-from chunkplan._viewer.op_check import OpCheck
-from chunkplan._viewer.overlay.companion import remove
-from chunkplan._viewer.panes import Panes
+from chunkplan._viewer.notices import Notes, ask, show_error
+from chunkplan._viewer.op_check import Link, OpCheck
+from chunkplan._viewer.overlay.layers import remove
+from chunkplan._viewer.panes import LiveLayer, Panes, new_layer
 from chunkplan._viewer.preferences import remembered
-from chunkplan._viewer.pulse import Pulse
-from chunkplan._viewer.redraws import Redraws
-from chunkplan._viewer.reporter import Reporter
 from chunkplan._viewer.screen import Screen
 from chunkplan._viewer.survey import Read
+from chunkplan._viewer.target import field_in, is_matched
 from chunkplan._viewer.veil import Veil
+
+# --- The notifications about one pipeline in one view. Each is given once.
+
+# A new layer starts zoomed out until its first draw, and that is nothing to ask about.
+_ASK_AFTER_SECONDS = 0.25
+# A notification fades, and takes its button with it.
+_OFFER_AGAIN_SECONDS = 30
+_offered_at: weakref.WeakKeyDictionary[Version, float] = weakref.WeakKeyDictionary()
+"""The views of a file's channels and results share a version, and so one offer."""
+
+
+class Reporter:
+    def __init__(self) -> None:
+        self._told: set[str] = set()
+        self._asked_level = -1
+        self._asking_since: dict[int | None, float] = {}
+
+    def catch_up(
+        self, live: LiveLayer, pipeline: Pipeline, confirm: Callable[[str, int], None]
+    ) -> bool:
+        """False if it has something that it is too soon to say."""
+        screen = live.screen
+        target = live.screen.target
+        # With async slicing, the frame may still be that of the pipeline before an edit.
+        failure = target and target.frame.window.pipeline is pipeline and target.frame.failure
+        if failure and pipeline._node.ended is None:
+            self.tell(live, describe(failure), "chunks")
+        if (problem := screen.problem) is not None:
+            self.tell(live, describe(problem))
+        question = screen.question
+        if question is None or target is None or target.frame.level <= self._asked_level:
+            self._asking_since.pop(live.channel, None)
+            return True
+        since = self._asking_since.setdefault(live.channel, time.monotonic())
+        if time.monotonic() - since < _ASK_AFTER_SECONDS:
+            return False
+        self._asked_level = level = target.frame.level
+        ask(f"{live.layer.name}: {question}", "Compute", confirm, target.lineage, level)
+        return True
+
+    def offer_reload(self, live: LiveLayer, pipeline: Pipeline, reload: Callable[[], None]) -> None:
+        if (version := pipeline._node.ended) is None:
+            return
+        if time.monotonic() > _offered_at.get(version, -math.inf) + _OFFER_AGAIN_SECONDS:
+            _offered_at[version] = time.monotonic()
+            ask(f"Changed since it was opened: the source of {live.layer.name}", "Reload", reload)
+
+    def tell(self, live: LiveLayer, message: str, subject: str | None = None) -> None:
+        if (subject or message) not in self._told:
+            self._told.add(subject or message)
+            show_error(f"{live.layer.name}: {message}")
+
+
+# --- A pipeline in a viewer: what `show` returns.
 
 _views: list[View] = []
 
@@ -64,9 +117,11 @@ class View:
         self, pipeline: Pipeline, viewer: Viewer, *shown: Layer, splits: bool = True
     ) -> None:
         spares_interpreter.set()
-        self._pipeline, self._viewer = pipeline._frozen(), viewer
+        self._pipeline = pipeline._frozen()
+        self._viewer = viewer
         """What is on screen, which the link's pipeline may have moved on from."""
-        self._reporter, self._notes = Reporter(), Notes(viewer)
+        self._reporter = Reporter()
+        self._notes = Notes(viewer)
         self._is_closed = False
         self._prefetches = remembered().prefetch
         self._signals, self._pulse = Signals(), Pulse(self._tick, self._start_survey)
@@ -197,7 +252,9 @@ class View:
         return screen
 
     def _show(self, pipeline: Pipeline) -> None:
-        old, inspector, has_overlay = self._pipeline, self._inspector, self.overlay
+        old = self._pipeline
+        inspector = self._inspector
+        has_overlay = self.overlay
         has_vectors = self.vectors and field_in(pipeline._node) is not None
         if layers.outline(pipeline) == layers.outline(old):
             is_edit = pipeline._root is old._root and _kinds(pipeline) == _kinds(old)
@@ -211,7 +268,8 @@ class View:
             self._veil.lift()
             self._pipeline = pipeline
             self._panes.replace(old, pipeline)
-        self._pipeline, self._reporter = pipeline, Reporter()
+        self._pipeline = pipeline
+        self._reporter = Reporter()
         self._op_check.follow(pipeline)
         inspector.follow(pipeline)
         inspector.set_overlay(has_overlay)
@@ -252,7 +310,8 @@ class View:
             self._signals.names_changed.emit()
             self._follow_names()
         self._redraws.catch_up(self._pipeline)
-        lead, has_told = self._live, True
+        lead = self._live
+        has_told = True
         for each in self._panes.all:
             has_told &= self._reporter.catch_up(each, self._pipeline, self._confirm)
         self._reporter.offer_reload(lead, self._pipeline, self._reload)
@@ -320,14 +379,16 @@ class View:
             self._close_up.forget()
             self._veil.forget()
             self._notes.forget()
-            self._panes.whole, self._panes.close_ups = self._panes.all, []
+            self._panes.whole = self._panes.all
+            self._panes.close_ups = []
             self._close()
 
     def _on_layer_removing(self) -> None:
         make_canvas_current(self._viewer)
 
     def _on_layer_removed(self, event: Any) -> None:
-        layer, inspector = event.value, self._inspector
+        layer = event.value
+        inspector = self._inspector
         if inspector.overlay is not None and layer is inspector.overlay.layer:
             self.overlay = False
         elif inspector.vectors is not None and layer is inspector.vectors.layer:

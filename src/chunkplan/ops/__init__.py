@@ -1,7 +1,6 @@
 """The built-in ops."""
 
-from chunkplan.ops._combine import Add, Divide, Mask, Multiply, Subtract
-from chunkplan.ops._geometry import Downsample, SelectChannel
+from chunkplan.ops._geometry import BlockMatch, Downsample, SelectChannel, Warp
 from chunkplan.ops._linear import (
     DifferenceOfGaussians,
     Gaussian,
@@ -11,9 +10,21 @@ from chunkplan.ops._linear import (
     UnsharpMask,
 )
 from chunkplan.ops._model import Model
-from chunkplan.ops._pointwise import Cast, Clip, Gamma, Invert, Normalize, Scale, Threshold
+from chunkplan.ops._pointwise import (
+    Add,
+    Cast,
+    Clip,
+    Divide,
+    Gamma,
+    Invert,
+    Mask,
+    Multiply,
+    Normalize,
+    Scale,
+    Subtract,
+    Threshold,
+)
 from chunkplan.ops._rank import Close, Dilate, Erode, LocalMaxima, Median, Open, TopHat
-from chunkplan.ops._registration import BlockMatch, Warp
 from chunkplan.ops._wrap import wrap
 
 # In the order of the widget's list.

@@ -1,25 +1,31 @@
-"""Ops that change the grid. Each starts a stage."""
+"""Ops that change the grid, find a displacement field or resample along one."""
 
 from __future__ import annotations
 
-from typing import Annotated
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any
 
-from pydantic import Field
+import numpy as np
+from pydantic import Field, PlainValidator
 
 from chunkplan._errors import InputError
-from chunkplan._graph.detail import Detail
-from chunkplan._graph.kernel_op import KernelOp, Site
-from chunkplan._graph.per_channel import channel_index
-from chunkplan._graph.regrid import Regrid
-from chunkplan._graph.sizes import BoxSize
-from chunkplan._grid.info import Kind
-from chunkplan._kernels.algebra import cast
+from chunkplan._graph.geometry import Regrid
+from chunkplan._graph.kernel_op import BoxSize, KernelOp, Site, Size, channel_index, in_voxels
+from chunkplan._graph.match import MatchStep
+from chunkplan._graph.node import Node, Settings
+from chunkplan._graph.op import Detail, Op, Step, check_real
+from chunkplan._graph.steps import check_same_grid
+from chunkplan._graph.warp import WarpNode
+from chunkplan._grid import Shape
+from chunkplan._grid.info import Kind, channel_count, spatial_axes
 from chunkplan._kernels.arithmetic import real_for
-from chunkplan._kernels.image import Image, combined
-from chunkplan._kernels.library.pooling import pooled
-from chunkplan.ops._boxes import unshrunk_sides
-from chunkplan.ops._fields import PerPlane
-from chunkplan.ops._hints import Hint, Usual
+from chunkplan._kernels.filters import pooled
+from chunkplan._kernels.ir import cast
+from chunkplan._kernels.program import Image, combined
+from chunkplan.ops._fields import Hint, Input, Level, PerPlane, Usual, unshrunk_sides
+
+# --- Ops that change the grid. Each starts a stage.
 
 
 class SelectChannel(KernelOp):
@@ -92,3 +98,150 @@ class Downsample(KernelOp):
     def _regrid(self, site: Site) -> Regrid:
         what = f"{self.name}'s factor"
         return Regrid(unshrunk_sides(self.factor, site, what, per_plane=self.per_plane))
+
+
+# --- Find a displacement field, and resample along one.
+
+# One window is matched without a look at whether it is still wanted. This is some seconds.
+_MAX_PRODUCTS_PER_WINDOW = 2**36
+
+
+class _InPipelines(Op):
+    """A built-in op that has no meaning for a block alone."""
+
+    name = "op"
+
+    def apply(self, block: Any, *_: Any, **others: Any) -> Any:
+        raise InputError(f"{self.name} cannot take this block alone; use a Pipeline")
+
+
+class BlockMatch(_InPipelines):
+    """The displacements ``d`` at which ``input(x + d(x))`` best matches ``fixed(x)``.
+
+    Each node of a lattice gets the peak of a normalised cross-correlation, between voxels. The
+    result is float32, in level-0 voxels, with a component for each spatial axis along ``c``.
+
+    Parameters
+    ----------
+    fixed : Pipeline, or anything that `open` takes
+        On the input's grid.
+    window : int, str or tuple, default 16
+        The side of the patch around each node.
+    search : int, str or tuple, default 4
+        The largest displacement along each axis.
+    stride : int, str or tuple, optional
+        The distance between nodes; by default the window's side.
+    min_score : float, default 0
+        A correlation no better than this gives no displacement.
+    per_plane : bool, default False
+        Match each z plane on its own.
+    level : int, optional
+        Match only at this level. By default each level is matched, with the same `window` and
+        `stride` in its own voxels.
+    """
+
+    name = "block_match"
+    any_level = True
+    batch = 16
+    device = "any"
+    _inputs = ("fixed",)
+    _uses_all_workers = True
+
+    fixed: Input = Field(kw_only=False, description="The image that the input is matched to")
+    window: Annotated[BoxSize, Usual(4, 128, is_log=True)] = Field(
+        default=16, kw_only=False, description="The side of each patch"
+    )
+    search: Annotated[Size, Usual(1, 16)] = Field(
+        default=4, kw_only=False, description="The largest displacement"
+    )
+    stride: Annotated[BoxSize | None, Usual(4, 128, is_log=True), Hint.RARE] = Field(
+        default=None, kw_only=False, description="Between patches; empty for the window's side"
+    )
+    min_score: float = Field(
+        default=0.0, ge=0, lt=1, kw_only=True, description="A weaker correlation gives zero"
+    )
+    per_plane: PerPlane = False
+    level: Level = Field(default=None, kw_only=True, description="Empty to match at every level")
+
+    @property
+    def pinned_level(self) -> int | None:
+        return self.level
+
+    def _step(self, site: Site, others: Mapping[str, Node]) -> Step:
+        fixed = others["fixed"]
+        info = site.info
+        if channel_count(info) > 1 or not spatial_axes(info.axes):
+            raise InputError(
+                f"{self.name} takes one channel with spatial axes, not {''.join(info.axes)} "
+                f"{info.shape}; put SelectChannel before it"
+            )
+        if "t" in info.axes[spatial_axes(info.axes)[0] :]:
+            raise InputError(f"{self.name} needs t before space, unlike {''.join(info.axes)}")
+        check_real(info, self.name)
+        check_real(fixed.info(0), f"{self.name}'s fixed")
+        check_same_grid(f"{self.name}'s fixed", site.finest, fixed.info(0))
+        window = self._sides("window", self.window, site)
+        stride = self._sides("stride", self.stride or self.window, site)
+        radii = in_voxels(self.search, site, f"{self.name}'s search", per_plane=self.per_plane)
+        search = tuple(min(math.ceil(r), n - 1) for r, n in zip(radii, info.shape, strict=True))
+        if math.prod(window) * math.prod(2 * r + 1 for r in search) > _MAX_PRODUCTS_PER_WINDOW:
+            raise InputError(
+                f"{self.name}'s window {window} and search {search} are too large together; "
+                "find large displacements at a coarser level"
+            )
+        return MatchStep(self, site, fixed, (window, search, stride), self.min_score)
+
+    def _sides(self, name: str, size: BoxSize, site: Site) -> Shape:
+        """They do not shrink with the level: a window of a few voxels would match anything."""
+        return unshrunk_sides(size, site, f"{self.name}'s {name}", per_plane=self.per_plane)
+
+
+def _checked_affine(value: Any) -> tuple[tuple[float, ...], ...] | None:
+    """As n rows of n + 1."""
+    if value is None:
+        return None
+    try:
+        matrix = np.array(value, float)
+    except (TypeError, ValueError):
+        raise ValueError("an affine is a matrix of numbers") from None
+    if matrix.ndim == 1 and matrix.size in (2, 4, 6, 9, 12, 16):
+        matrix = matrix.reshape(math.isqrt(matrix.size), -1)
+    ndim = matrix.shape[-1] - 1 if matrix.ndim == 2 else 0
+    if matrix.shape == (ndim + 1, ndim + 1) and np.allclose(matrix[-1], np.eye(ndim + 1)[-1]):
+        matrix = matrix[:-1]
+    if not 1 <= ndim <= 3 or matrix.shape != (ndim, ndim + 1) or not (abs(matrix) < 1e12).all():
+        raise ValueError(
+            "an affine for n axes is n finite rows of n + 1, the last column being the shift, "
+            "with or without a last row of 0 ... 0 1"
+        )
+    return tuple(map(tuple, matrix.tolist()))
+
+
+class Warp(_InPipelines):
+    """Resample the input at ``x + d(x)``: linearly for an image, and nearest for labels.
+
+    Parameters
+    ----------
+    field : Pipeline, or anything that `open` takes, or None
+        Displacements in level-0 voxels, with a component for each spatial axis along ``c``. A
+        coarser field is interpolated. NaN is no displacement.
+    affine : matrix, optional
+        In level-0 voxels, as `scipy.ndimage.affine_transform` takes it. The input is then read at
+        ``affine(x + d(x))``.
+    """
+
+    name = "warp"
+    device = "any"
+    _inputs = ("field",)
+
+    field: Input | None = Field(kw_only=False, description="The displacements")
+    affine: Annotated[Any, PlainValidator(_checked_affine)] = Field(
+        default=None, kw_only=False, description="Its rows in turn, each ending in the shift"
+    )
+
+    def _node(self, before: Node, settings: Settings) -> Node:
+        if self.field is None and self.affine is None:
+            raise InputError(f"{self.name} needs a field, an affine or both")
+        return WarpNode(
+            before, self, None if self.affine is None else np.array(self.affine), settings
+        )

@@ -10,21 +10,23 @@ import numpy as np
 from pydantic import Field
 
 from chunkplan._errors import InputError
-from chunkplan._graph.align import shrinks
-from chunkplan._graph.detail import Detail
-from chunkplan._graph.kernel_op import KernelOp, Site
+from chunkplan._graph.kernel_op import (
+    KernelOp,
+    PerChannel,
+    Site,
+    Size,
+    in_voxels,
+    length_ratio,
+    short_unit,
+)
 from chunkplan._graph.limits import check_halo
-from chunkplan._graph.per_channel import PerChannel
-from chunkplan._graph.sizes import Size, in_voxels, length_ratio, short_unit
-from chunkplan._kernels.algebra import apply, cast
+from chunkplan._graph.op import Detail
+from chunkplan._graph.steps import shrinks
 from chunkplan._kernels.arithmetic import real_for
-from chunkplan._kernels.image import Image, combined
-from chunkplan._kernels.ir import FLOAT64, Node
-from chunkplan._kernels.library.pooling import divided, sum_dtype
-from chunkplan._kernels.library.separable import Taps, correlated, summed
-from chunkplan.ops._boxes import BoxOp, cut_sides
-from chunkplan.ops._fields import Finite, PerPlane
-from chunkplan.ops._hints import Hint, Usual
+from chunkplan._kernels.filters import Taps, correlated, divided, sum_dtype, summed
+from chunkplan._kernels.ir import FLOAT64, Node, apply, cast
+from chunkplan._kernels.program import Image, combined
+from chunkplan.ops._fields import BoxOp, Finite, Hint, PerPlane, Usual, cut_sides
 
 # In voxels of a level. Averaging then lowers even the peak of a point by only a few percent.
 _MIN_RESOLVED_SIGMA = 2
@@ -177,7 +179,8 @@ class Mean(BoxOp):
     _is_linear = True
 
     def _image(self, source: Image, site: Site) -> Image:
-        sizes, real = self._sizes(site), real_for(source.dtype)
+        sizes = self._sizes(site)
+        real = real_for(source.dtype)
         if (count := math.prod(sizes)) == 1:
             return combined(cast, source, real)
         total = summed(source, sizes, cut_sides(sizes, site), sum_dtype(source.dtype, count))
@@ -196,11 +199,14 @@ class _Bell:
     ) -> None:
         widths = in_voxels(sigma, site, f"{op.name}'s sigma", per_plane=op.per_plane)
         self._sigmas = {axis: stretch * width for axis, width in enumerate(widths) if width}
-        self._name, self._truncate, self._site = op.name, op.truncate, site
+        self._name = op.name
+        self._truncate = op.truncate
+        self._site = site
 
     def detail(self, given: Detail) -> Detail | None:
         """None unless it leaves nothing that is too small for the level."""
-        info, finest = self._site.info, self._site.finest
+        info = self._site.info
+        finest = self._site.finest
         shrunk = [axis for axis, length in enumerate(info.shape) if length < finest.shape[axis]]
         is_wide = all(self._sigmas.get(axis, 0) >= _MIN_RESOLVED_SIGMA for axis in shrunk)
         return Detail.FULL if is_wide and given in (Detail.FULL, Detail.AVERAGED) else None
@@ -305,5 +311,6 @@ def _length(*components: Node) -> Node:
 
 
 def _sharpened(x: Node, smooth: Node, amount: Node) -> Node:
-    x, amount = cast(x, smooth.dtype), cast(amount, smooth.dtype)
+    x = cast(x, smooth.dtype)
+    amount = cast(amount, smooth.dtype)
     return apply("add", x, apply("mul", amount, apply("sub", x, smooth)))

@@ -15,14 +15,12 @@ from pydantic import Field
 
 from chunkplan._devices import Padding
 from chunkplan._errors import InputError
-from chunkplan._graph.op import Op
-from chunkplan._graph.regrid import channel_place, with_channels
-from chunkplan._graph.step import check_real
+from chunkplan._graph.geometry import channel_place, with_channels
+from chunkplan._graph.op import Op, check_real
 from chunkplan._grid import ArrayInfo, Box, Kind, Shape
 from chunkplan._grid.info import channel_count, per_axis, spatial_axes
 from chunkplan._wording import size_text
-from chunkplan.ops._fields import Level
-from chunkplan.ops._hints import Hint, Usual
+from chunkplan.ops._fields import Hint, Level, Usual
 from chunkplan.ops._network import Network, load
 
 _Margin = Annotated[int, Field(ge=0), Usual(0, 64)]
@@ -131,7 +129,8 @@ class Model(_Unsettled):
         return self._network.checksum
 
     def output_info(self, info: ArrayInfo) -> ArrayInfo:
-        dtype, count = self._network.gives.dtype, self._channel_count
+        dtype = self._network.gives.dtype
+        count = self._channel_count
         strides = (1,) * (len(spatial_axes(info.axes)) - self._network.ndim)
         strides += self._own("stride", self.stride, len(strides), 1)
         factors = per_axis(strides, info.axes, 1, f"{self.name}'s stride")
@@ -139,7 +138,8 @@ class Model(_Unsettled):
         return replace(gives, dtype=dtype, kind=self.kind or _KINDS.get(dtype.kind, "image"))
 
     def apply_batch(self, blocks: Any, boxes: Sequence[Box], *_: Any, **others: Any) -> Any:
-        network, count = self._network, self._channel_count
+        network = self._network
+        count = self._channel_count
         if (axes := vars(self).get("_axes")) is None:
             raise InputError(f"{self.name} cannot take these blocks alone; use a Pipeline")
         # The network's axes go last, after c. All that is before them makes up its batch.
@@ -147,7 +147,8 @@ class Model(_Unsettled):
         if "c" not in axes:
             axes = (*axes[: (at := channel_place(axes))], "c", *axes[at:])
             blocks = np.expand_dims(blocks, 1 + at)
-        own, last = [1 + axes.index(each) for each in ("c", *space)], range(-1 - len(space), 0)
+        own = [1 + axes.index(each) for each in ("c", *space)]
+        last = range(-1 - len(space), 0)
         moved = np.moveaxis(blocks, own, last)
         outer = moved.shape[: last.start]
         batch = moved.reshape(math.prod(outer), *moved.shape[last.start :])
@@ -161,7 +162,8 @@ class Model(_Unsettled):
         return result if count > 1 else result.squeeze(own[0])
 
     def _run(self, batch: Any) -> Any:
-        result, count = self._network.run(batch, vars(self)["_device"]), self._channel_count
+        result = self._network.run(batch, vars(self)["_device"])
+        count = self._channel_count
         if result.shape[:2] != (len(batch), count) or result.ndim != batch.ndim:
             raise InputError(
                 f"the network gave {result.shape} for {batch.shape}, where {count} channel(s) "
@@ -198,7 +200,8 @@ class Model(_Unsettled):
 
     def _run_windows(self, windows: list[Any], exact: Shape) -> Any:
         """They pool evenly. What lies past the volume is left off, if the network can take that."""
-        network, stride = self._network, vars(self)["_sizes"][1]
+        network = self._network
+        stride = vars(self)["_sizes"][1]
         batch = np.stack(windows + windows[-1:] * (-len(windows) % (network.takes.shape[0] or 1)))
 
         def fits(result: Any, shape: Shape) -> bool:
@@ -313,11 +316,13 @@ class Model(_Unsettled):
             )
 
     def _halo_within_fixed_sizes(self, stride: Shape, overlap: Shape, lengths: Shape) -> Shape:
-        field, halo = self._network.field, list(self._left_out(stride))
+        field = self._network.field
+        halo = list(self._left_out(stride))
         if self.block is not None or not field.pads:
             return tuple(halo)
         for axis, side in enumerate(self._network.takes.shape[2:]):
-            period, blended = field.period[axis], overlap[axis] * stride[axis]
+            period = field.period[axis]
+            blended = overlap[axis] * stride[axis]
             needed = int(_up(field.halo[axis], period))
             if side and side >= lengths[axis] and not blended:
                 needed = 0

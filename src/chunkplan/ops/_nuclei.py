@@ -22,7 +22,7 @@ from pydantic import Field
 from chunkplan._devices import Padding, device_of
 from chunkplan._graph.op import Op
 from chunkplan._grid import ArrayInfo, Box
-from chunkplan.ops._hints import Usual
+from chunkplan.ops._fields import Usual
 
 WEIGHTS_FILE = Path(__file__).with_name("_nuclei.npz")
 # Each level has weights of its own. From the last one on, only the density of nuclei shows.

@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+import sys
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, model_validator
 
 from chunkplan._errors import InputError
-from chunkplan._graph.detail import Detail
-from chunkplan._graph.kernel_op import KernelOp, Site
-from chunkplan._graph.per_channel import PerChannel
-from chunkplan._graph.user_kernel import by_formula
+from chunkplan._graph.kernel_op import KernelOp, PerChannel, Site, by_formula
+from chunkplan._graph.op import Detail
 from chunkplan._grid import BoxLike
-from chunkplan._grid.info import Kind, value_range
-from chunkplan._grid.value_range import UNIT, UNKNOWN, Basis, ValueRange, stored_range
-from chunkplan._kernels.algebra import apply, cast, const, saturate
-from chunkplan._kernels.image import Image, combined
-from chunkplan._kernels.ir import UINT8, DType, Node
-from chunkplan.ops._fields import Bound, Finite, Intensity
-from chunkplan.ops._hints import Usual
+from chunkplan._grid.info import UNIT, UNKNOWN, Basis, Kind, ValueRange, stored_range, value_range
+from chunkplan._kernels.arithmetic import exact_real_for, real_for
+from chunkplan._kernels.ir import UINT8, DType, Node, apply, cast, const, saturate, select
+from chunkplan._kernels.program import Image, combined
+from chunkplan.ops._fields import Bound, Finite, Input, Intensity, Usual
 from chunkplan.ops._statistics import (
     check_percentiles,
     for_each_channel,
@@ -32,6 +29,8 @@ from chunkplan.ops._statistics import (
 
 if TYPE_CHECKING:
     from chunkplan._pipeline.pipeline import Pipeline
+
+# --- Ops that read only the voxel that they write. Their formulas are kernels like a user's.
 
 # Dividing by one of these brings a camera's values to 0..1, whatever dtype holds them.
 _CAMERA_MAXIMA = (1023, 4095, 16383)
@@ -65,7 +64,8 @@ class Scale(_Pointwise):
         return by_formula(_scale, source, self.gain, self.offset)
 
     def _range(self, given: ValueRange, dtype: DType) -> ValueRange:
-        gain, offset = self.gain, self.offset
+        gain = self.gain
+        offset = self.offset
         scaled = given.moved(given.low * gain + offset, given.high * gain + offset)
         if given == UNIT:
             # Floats that are scaled down are being brought to 0..1, from wherever they were.
@@ -318,12 +318,14 @@ class Threshold(_Pointwise):
 
     def _bounds(self, dtype: DType) -> NDArray[Any]:
         """The range in the voxels' own type, comparing as NumPy would."""
-        low, high = self.low, math.inf if self.high is None else self.high
+        low = self.low
+        high = math.inf if self.high is None else self.high
         if dtype.kind == "f":
             with np.errstate(over="ignore"):
                 return np.array([low, high], dtype)
         limits = np.iinfo(UINT8 if dtype.kind == "b" else dtype)
-        low, high = max(low, limits.min), min(high, limits.max)
+        low = max(low, limits.min)
+        high = min(high, limits.max)
         if low > high:
             return np.array([1, 0], limits.dtype)
         return np.array([math.ceil(low), math.floor(high)], limits.dtype)
@@ -395,3 +397,95 @@ def _are_numbers(*values: object) -> bool:
 def _check_order(low: float | None, high: float | None) -> None:
     if low is not None and high is not None and _are_numbers(low, high) and high < low:
         raise ValueError(f"high ({high:g}) is below low ({low:g})")
+
+
+# --- Ops that combine each voxel with that of another pipeline. They fuse like any pointwise op.
+
+
+class _Arithmetic(KernelOp):
+    name = "op"
+    _is_pointwise = True
+    _inputs = ("other",)
+    _instruction: ClassVar[str]
+
+    other: Input = Field(kw_only=False, description="Another image on the same grid")
+
+    def _image(self, source: Image, site: Site) -> Image:
+        (other,) = site.others
+        return combined(self._formula, source, other)
+
+    @classmethod
+    def _formula(cls, x: Node, other: Node) -> Node:
+        exact = np.promote_types(exact_real_for(x.dtype), exact_real_for(other.dtype))
+        real = np.promote_types(real_for(x.dtype), real_for(other.dtype))
+        return cast(apply(cls._instruction, cast(x, exact), cast(other, exact)), real)
+
+
+class Add(_Arithmetic):
+    """Add another image: ``x + other``, in floats."""
+
+    name = "add"
+    _instruction = "add"
+    _is_linear = True
+
+
+class Subtract(_Arithmetic):
+    """Subtract another image: ``x - other``, in floats."""
+
+    name = "subtract"
+    _instruction = "sub"
+    _keeps_range = _is_difference = True
+    _is_linear = True
+
+
+class Multiply(_Arithmetic):
+    """Multiply by another image: ``x * other``, in floats."""
+
+    name = "multiply"
+    _instruction = "mul"
+    any_level = True
+
+
+class Divide(_Arithmetic):
+    """Divide by another image: ``x / other``, in floats.
+
+    Dividing by zero gives infinity or NaN, as in NumPy.
+    """
+
+    name = "divide"
+    _instruction = "div"
+    any_level = True
+
+
+def _can_hold(dtype: DType, value: float) -> bool:
+    if dtype.kind == "f":
+        return isinstance(value, float) or abs(value) <= sys.float_info.max
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return low <= value <= high and not value % 1
+
+
+def _masked(x: Node, mask: Node, fill: Node) -> Node:
+    return select(apply("eq", mask, 0), fill, x)
+
+
+class Mask(KernelOp):
+    """Keep the voxels where `mask` is not zero, and give the rest the value `fill`."""
+
+    name = "mask"
+    any_level = True
+    _is_pointwise = _chooses_voxels = True
+    _inputs = ("mask",)
+
+    mask: Input = Field(kw_only=False, description="A mask or labels on the same grid")
+    fill: PerChannel[int | float] = Field(
+        default=0, kw_only=False, description="The value outside the mask"
+    )
+
+    def _image(self, source: Image, site: Site) -> Image:
+        dtype = site.info.dtype
+        fill = self.fill
+        if not _can_hold(dtype, fill):
+            raise InputError(f"{self.name}'s fill is {fill}, which {dtype} cannot hold")
+        with np.errstate(over="ignore"):
+            rounded = source.dtype.type(dtype.type(fill))
+        return combined(_masked, source, *site.others, rounded)

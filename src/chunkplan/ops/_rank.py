@@ -3,31 +3,94 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Annotated
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field
 
+from chunkplan._devices import Array, Gathering, Session
 from chunkplan._errors import InputError
-from chunkplan._graph.detail import Detail
-from chunkplan._graph.kernel_op import KernelOp, Site, is_compiled
-from chunkplan._graph.sizes import BoxSize
-from chunkplan._graph.step import Step
-from chunkplan._grid import Shape
+from chunkplan._graph.geometry import Regrid
+from chunkplan._graph.kernel_op import BoxSize, KernelOp, Site, is_compiled
+from chunkplan._graph.op import Detail, Op, Step
+from chunkplan._grid import Box, Shape
+from chunkplan._grid.box import grow, intersect, slices_within, whole
 from chunkplan._grid.info import Kind
-from chunkplan._kernels.algebra import apply, cast, const, select
+from chunkplan._kernels import filters
 from chunkplan._kernels.arithmetic import is_nan
-from chunkplan._kernels.image import Image, combined
-from chunkplan._kernels.ir import Node
-from chunkplan._kernels.library import labels
-from chunkplan._kernels.library.median import MOST_VOXELS, median, mode
-from chunkplan._kernels.library.separable import first_maxima, windowed
-from chunkplan.ops._boxes import BoxOp, box_sides, cut_sides
-from chunkplan.ops._fields import Bound, PerPlane
-from chunkplan.ops._hints import Usual
-from chunkplan.ops._label_closing import LabelClosing
+from chunkplan._kernels.filters import MAX_VOXELS, first_maxima, median, mode, windowed
+from chunkplan._kernels.ir import Node, apply, cast, const, select
+from chunkplan._kernels.program import Image, combined
+from chunkplan.ops._fields import Bound, BoxOp, PerPlane, Usual, box_sides, cut_sides
 from chunkplan.ops._pointwise import Threshold
+
+# --- Close each object of a labelling alone.
+#
+# A voxel's boxes may hold any number of labels, so this is no separable filter. It goes object by
+# object, on the CPU.
+
+# For sorting a block's labels, and for their numbers.
+_WORK_BYTES_PER_VOXEL = 32
+
+
+class LabelClosing(Step):
+    can_use_gpu = False
+
+    def __init__(self, op: Op, site: Site, sides: Shape, *, keeps_objects: bool) -> None:
+        """Unless it `keeps_objects`, it gives only what closing adds."""
+        self.op = op
+        self.gives = site.info
+        self.halo = tuple(side - 1 for side in sides)
+        self.regrid = Regrid((1,) * len(sides))
+        self._sides = sides
+        self._mode = "constant" if site.padding == "zero" else "nearest"
+        self._keeps_objects = keeps_objects
+
+    def work_bytes(self, result: Shape) -> int:
+        block = grow(whole(result), self.halo)
+        inside = math.prod(map(min, block.shape, self.gives.shape))
+        return 2 * block.size * self.gives.dtype.itemsize + inside * _WORK_BYTES_PER_VOXEL
+
+    def run(
+        self,
+        blocks: Array | Gathering,
+        boxes: Sequence[Box],
+        session: Session,
+        others: Sequence[Gathering],
+    ) -> Array:
+        results = np.zeros((len(boxes), *boxes[0].shape), self.gives.dtype)
+        volume = whole(self.gives.shape)
+        for result, block, box in zip(results, session.read(blocks), boxes, strict=True):
+            read = grow(box, self.halo)
+            inside = intersect(read, volume)
+            wanted = intersect(box, volume)
+            closed = self._closed(block[slices_within(inside, read)])
+            result[slices_within(wanted, box)] = closed[slices_within(wanted, inside)]
+        return results
+
+    def _closed(self, labels: NDArray[Any]) -> NDArray[Any]:
+        from scipy import ndimage
+
+        result = np.zeros_like(labels)
+        ids = np.unique(labels)
+        places = ndimage.find_objects(np.searchsorted(ids, labels) + 1)
+        # The least label comes last, and so wins.
+        for label, place in zip(ids[::-1], places[::-1], strict=True):
+            if label:
+                near = tuple(
+                    slice(max(span.start - side, 0), span.stop + side)
+                    for span, side in zip(place, self._sides, strict=True)
+                )
+                own = labels[near] == label
+                closed = ndimage.grey_closing(own.view(np.uint8), self._sides, mode=self._mode)
+                is_free = (labels[near] == 0) | (own & self._keeps_objects)
+                result[near][is_free & (closed != 0)] = label
+        return result
+
+
+# --- Rank filters and morphology over a box, with `scipy.ndimage`'s conventions.
 
 
 class Median(BoxOp):
@@ -46,8 +109,8 @@ class Median(BoxOp):
 
     def _image(self, source: Image, site: Site) -> Image:
         sizes = self._sizes(site)
-        if math.prod(sizes) > MOST_VOXELS:
-            raise InputError(f"{self.name}'s box {sizes} has over {MOST_VOXELS:,} voxels")
+        if math.prod(sizes) > MAX_VOXELS:
+            raise InputError(f"{self.name}'s box {sizes} has over {MAX_VOXELS:,} voxels")
         rank = mode if site.info.kind == "label" else median
         return rank(source, sizes, cut_sides(sizes, site))
 
@@ -185,13 +248,13 @@ class LocalMaxima(KernelOp):
 
 def _eroded(image: Image, sizes: Shape, site: Site) -> Image:
     if site.info.kind == "label":
-        return _of_labels(labels.eroded, image, cut_sides(sizes, site))
+        return _of_labels(filters.eroded, image, cut_sides(sizes, site))
     return windowed("min", image, cut_sides(sizes, site))
 
 
 def _dilated(image: Image, sizes: Shape, site: Site) -> Image:
     if site.info.kind == "label":
-        return _of_labels(labels.dilated, image, cut_sides(sizes, site))
+        return _of_labels(filters.dilated, image, cut_sides(sizes, site))
     return _greatest(image, cut_sides(sizes, site))
 
 

@@ -12,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import InputError
-from chunkplan._graph.kernel_op import stored_as
-from chunkplan._graph.per_channel import channel_keys
+from chunkplan._graph.kernel_op import channel_keys, stored_as
 from chunkplan._grid import ArrayInfo, Box, BoxLike
 from chunkplan._grid.info import channel_names, value_range
 
@@ -70,12 +69,15 @@ def channels_in(
     values: Values, *, joins_colours: bool = False
 ) -> Iterator[tuple[int | str, Values]]:
     """Each channel of the box, under the key that a parameter has for it."""
-    info, box = values.info, values.box
+    info = values.info
+    box = values.box
     if "c" not in info.axes or not box.size:
         yield 0, values
         return
-    axis, keys = info.axes.index("c"), channel_keys(info)
-    first, stop = box.start[axis], box.stop[axis]
+    axis = info.axes.index("c")
+    keys = channel_keys(info)
+    first = box.start[axis]
+    stop = box.stop[axis]
     if joins_colours and first < 3 and _is_colour(info):
         yield 0, values.part(with_channels(box, info, first, min(stop, 3)))
         return
@@ -144,10 +146,12 @@ def otsu(values: Values) -> float:
         edges = 2 * np.linspace(least / 2, most / 2, int(np.clip(steps, 2, _OTSU_BINS)) + 1)
     counts = values.counts_between(edges).astype(float)
     # Bins are even, so their numbers serve as their values.
-    dark, dark_sum = np.cumsum(counts), np.cumsum(counts * np.arange(len(counts)))
+    dark = np.cumsum(counts)
+    dark_sum = np.cumsum(counts * np.arange(len(counts)))
     sizes = np.maximum(dark * (dark[-1] - dark), 1)
     between = (dark_sum[-1] * dark - dark_sum * dark[-1]) ** 2 / sizes
-    edge, dtype = float(edges[np.argmax(between[:-1]) + 1]), values.info.dtype
+    edge = float(edges[np.argmax(between[:-1]) + 1])
+    dtype = values.info.dtype
     # A threshold is rounded to the voxels' dtype, which must not take it back into the dark class.
     if dtype.kind == "f" and float(dtype.type(edge)) < edge:
         return float(np.nextafter(dtype.type(edge), dtype.type(math.inf)))

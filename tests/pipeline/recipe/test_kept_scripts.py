@@ -3,8 +3,7 @@
 import numpy as np
 
 import chunkplan as cp
-from chunkplan._formats.overrides import Overrides
-from chunkplan._formats.rearranged import selected
+from chunkplan._formats.overrides import Overrides, selected
 
 
 def test_a_script_that_sets_offsets_and_axes_still_runs(engine):

@@ -5,7 +5,7 @@ import pytest
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._formats.rearranged import selected
+from chunkplan._formats.overrides import selected
 from chunkplan._pipeline import recipe
 from tests.support.reference import noise
 

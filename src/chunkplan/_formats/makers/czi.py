@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from pylibCZIrw.czi import CziReader
 
 from chunkplan._errors import ChunkError, SourceError
-from chunkplan._formats import limits
+from chunkplan._formats import metadata
 from chunkplan._formats.makers.planes import Image, Planes, Position, Series, chosen
 from chunkplan._formats.metadata import Axis, channel, number
 from chunkplan._formats.raw import DataFile
@@ -178,7 +178,7 @@ def open_file(path: Path, inner: str) -> StoredSource:
     try:
         with reader.opened() as library:
             library.enumerate_subblocks(note)
-            limits.check_size(len(text := library.raw_metadata), "its metadata")
+            metadata.check_size(len(text := library.raw_metadata), "its metadata")
         root = ElementTree.fromstring(text)
     except (RuntimeError, ElementTree.ParseError) as error:
         raise SourceError(f"it is cut short or damaged: {error}") from error

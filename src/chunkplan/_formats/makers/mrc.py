@@ -12,8 +12,7 @@ from mrcfile import utils
 from mrcfile.dtypes import HEADER_DTYPE
 
 from chunkplan._errors import SourceError
-from chunkplan._formats.makers.gzipped import start_of
-from chunkplan._formats.makers.planes import PackedPlanes, Series, chosen
+from chunkplan._formats.makers.planes import PackedPlanes, Series, chosen, start_of
 from chunkplan._formats.metadata import Axis
 from chunkplan._formats.raw import DataFile
 from chunkplan._formats.stored import StoredSource

@@ -9,8 +9,7 @@ import nibabel
 import numpy as np
 
 from chunkplan._errors import SourceError
-from chunkplan._formats.makers.gzipped import start_of
-from chunkplan._formats.makers.planes import PackedPlanes, Series, chosen
+from chunkplan._formats.makers.planes import PackedPlanes, Series, chosen, start_of
 from chunkplan._formats.metadata import Axis
 from chunkplan._formats.raw import DataFile
 from chunkplan._formats.stored import StoredSource

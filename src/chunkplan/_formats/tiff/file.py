@@ -1,36 +1,340 @@
-"""The images in a TIFF file."""
+"""The images in a TIFF file, with their levels and calibration."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import json
+import re
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element
 
+import numpy as np
+
 from chunkplan._errors import SourceError
-from chunkplan._formats import limits, ome_xml
-from chunkplan._formats.assembled import Picked
-from chunkplan._formats.members import only, summary
-from chunkplan._formats.metadata import Axis, described, downsampled, text_of
+from chunkplan._formats import metadata as ome_xml
+from chunkplan._formats.metadata import (
+    MAX_SEARCHED,
+    RGB,
+    Axis,
+    channel,
+    check_levels,
+    described,
+    downsampled,
+    number,
+    only,
+    summary,
+    text_of,
+)
 from chunkplan._formats.stored import Level, StoredSource
-from chunkplan._formats.tiff import exported
-from chunkplan._formats.tiff.appearance import is_transposed, upright
-from chunkplan._formats.tiff.calibration import calibration_of, channels_of, in_micrometres
-from chunkplan._formats.tiff.makers import facts_of
-from chunkplan._formats.tiff.opening import files_named_by, opened
-from chunkplan._formats.tiff.pyramids import BY_PAGES, Pyramid, pyramids_in
-from chunkplan._formats.tiff.runs import Run
-from chunkplan._formats.tiff.scanimage import Scan, is_scanimage, scan_of
-from chunkplan._formats.tiff.series import Layout, voxels_of
-from chunkplan._formats.voxels import Voxels
+from chunkplan._formats.tiff.makers import Facts, Scan, facts_of, is_scanimage, length, scan_of
+from chunkplan._formats.tiff.opening import Run, files_named_by, opened
+from chunkplan._formats.tiff.pages import Layout, is_transposed, upright, voxels_of
+from chunkplan._formats.voxels import Picked, Voxels
+from chunkplan._graph.kernel_op import short_unit
 from chunkplan._graph.source import Channel, Files, Member
+from chunkplan._grid import ArrayInfo
 from chunkplan._grid.info import Kind
 
+# --- Voxel sizes and channels: from OME-XML, then the maker's tags, then the general ones.
+
+_RESOLUTION_UNITS = {2: "inch", 3: "cm", 4: "mm", 5: "um"}
+_NO_UNIT = 1
+_CM_PER_INCH = 2.54
+# What software writes for screens and printers when it knows nothing.
+_USUAL_DOTS_PER_INCH = (72, 96, 100, 120, 144, 150, 180, 200, 240, 300, 400, 600, 1200)
+# Micro-Manager's mark of a pixel size that is unknown.
+_UNKNOWN_DENSITY = 0xFFFFFFFF
+# Where ImageJ's unit is not the tag's cm, only one is plausible outside this range of densities.
+_DOUBTFUL_DENSITIES = (100, 1000)
+_COLOUR_MODELS = (2, 6)
+"""RGB, and YCbCr, which is decoded to it."""
+
+
+def calibration_of(tif: Any, keyframe: Any, pixels: Element | None, own: Facts) -> dict[str, Axis]:
+    """`pixels` is the series' element in the OME-XML."""
+    declared = {} if pixels is None else ome_xml.ome_xml_calibration_of(pixels)
+    if tif.is_micromanager:
+        # It fills in the OME-XML whether it knows the sizes or not.
+        return _general(tif, keyframe) | declared | own.calibration
+    if "x" in declared:
+        return declared
+    return _general(tif, keyframe) | own.calibration | declared
+
+
+def in_micrometres(calibration: Mapping[str, Axis]) -> dict[str, Axis]:
+    """For a stack whose z has no unit, and so counts in that of the other axes."""
+    return {
+        letter: length(axis.size, axis.unit, "um")._replace(
+            offset=length(axis.offset, axis.unit, "um").size
+        )
+        if short_unit(axis.unit) in ("cm", "in")
+        else axis
+        for letter, axis in calibration.items()
+    }
+
+
+def _general(tif: Any, keyframe: Any) -> dict[str, Axis]:
+    return _of_imagej(tif, keyframe) if tif.is_imagej else _of_tags(keyframe)
+
+
+def _of_tags(keyframe: Any) -> dict[str, Axis]:
+    unit = _RESOLUTION_UNITS.get(keyframe.tags.valueof("ResolutionUnit", 2))
+    densities = _densities(keyframe)
+
+    def is_for_print(density: float) -> bool:
+        if unit == "inch":
+            return density <= max(_USUAL_DOTS_PER_INCH)
+        return unit == "cm" and round(density * _CM_PER_INCH) in _USUAL_DOTS_PER_INCH
+
+    if unit is None or 1 in densities.values() or any(map(is_for_print, densities.values())):
+        return {}
+    return {letter: Axis(1 / each, 0.0, unit) for letter, each in densities.items()}
+
+
+def _densities(keyframe: Any) -> dict[str, float]:
+    """Pixels per unit."""
+    ratios = {letter: keyframe.tags.valueof(f"{letter.upper()}Resolution") for letter in "yx"}
+    return {
+        letter: ratio[0] / ratio[1]
+        for letter, ratio in ratios.items()
+        if isinstance(ratio, tuple) and len(ratio) == 2 and all(ratio)
+        if ratio != (_UNKNOWN_DENSITY, 1)
+    }
+
+
+def _of_imagej(tif: Any, keyframe: Any) -> dict[str, Axis]:
+    metadata = tif.imagej_metadata
+
+    def unit_in(*keys: str) -> str | None:
+        text = next((text_of(metadata[key]) for key in keys if key in metadata), "")
+        # The description is ASCII, so ImageJ escapes the micro sign.
+        text = re.sub(r"\\u([0-9a-fA-F]{4})", lambda match: chr(int(match[1], 16)), text)
+        return None if text in ("", "pixel", "pixels") else text
+
+    densities = _densities(keyframe)
+    sizes = {letter: 1 / density for letter, density in densities.items()}
+    calibration: dict[str, Axis] = {}
+    tagged = keyframe.tags.valueof("ResolutionUnit")
+    unit = short_unit(unit_in("unit"))
+    low, high = _DOUBTFUL_DENSITIES
+    if "unit" not in metadata and tagged != _NO_UNIT:
+        sizes = {}
+        calibration = _of_tags(keyframe)
+    elif _RESOLUTION_UNITS.get(tagged) == "cm" and unit not in (None, "cm"):
+        # Micro-Manager counts pixels per cm, and means the unit for z alone.
+        density = min(densities.values(), default=0)
+        if tif.is_micromanager or density >= low:
+            sizes = {}
+        if tif.is_micromanager or density >= high:
+            calibration = {
+                k: length(axis.size, "cm", unit) for k, axis in _of_tags(keyframe).items()
+            }
+    # ImageJ leaves out a spacing of 1, but no microscope steps by a centimetre.
+    is_one = "slices" in metadata and sizes and unit not in ("cm", "in")
+    if "spacing" in metadata or is_one:
+        sizes["z"] = number(metadata.get("spacing"), 1.0)
+    for letter, size in sizes.items():
+        origin = number(metadata.get(f"{letter}origin"), 0.0)
+        calibration[letter] = Axis(size, -origin * size + 0.0, unit_in(f"{letter}unit", "unit"))
+    if "finterval" in metadata:
+        calibration["t"] = Axis(number(metadata["finterval"], 0), 0.0, unit_in("tunit") or "s")
+    return calibration
+
+
+def channels_of(tif: Any, keyframe: Any, pixels: Element | None, own: Facts) -> Sequence[Channel]:
+    named = [] if pixels is None else ome_xml.channels_of(pixels)
+    if not any(map(any, named)) and tif.is_imagej:
+        named = _imagej_channels(tif.imagej_metadata)
+    if len(own.channels) == len(named):
+        named = [
+            Channel(mine.name or other.name, mine.color or other.color)
+            for mine, other in zip(own.channels, named, strict=True)
+        ]
+    elif own.channels:
+        named = list(own.channels)
+    if (
+        keyframe.photometric in _COLOUR_MODELS
+        and keyframe.samplesperpixel <= len(RGB)
+        and not tif.is_lsm
+    ):
+        colours = list(RGB[: keyframe.samplesperpixel])
+        if len(named) <= 1 or (len(named) == len(colours) and not any(map(any, named))):
+            return colours
+        if len(named) != len(colours):
+            return [
+                channel(f"{each.name or i} {c.name}", c.color)
+                for i, each in enumerate(named)
+                for c in colours
+            ]
+    return named
+
+
+def _imagej_channels(metadata: Mapping[str, Any]) -> list[Channel]:
+    count = int(metadata.get("channels", 1))
+    tables = np.reshape(metadata.get("LUTs", ()), (-1, 3, 256))
+    colours = (tables[:, :, -1] / 255).tolist() if len(tables) == count else [None] * count
+    # Labels belong to planes, so they name channels only where there is nothing else.
+    labels = metadata.get("Labels")
+    if not (isinstance(labels, list) and len(labels) == count > 1):
+        labels = [None] * count
+    return list(map(channel, labels, colours))
+
+
+# --- What a TIFF export says of itself that OME-XML cannot: its axes' order, its kind, its record.
+#
+# It is JSON in a private tag. Programs that save an image again carry its OME-XML over, but not
+# that.
+
+_TAG = 65111
+_VERSION = 1
+_FIELDS = ("axes", "voxel_size", "offset", "units", "kind")
+
+
+def tag_for(description: bytes, info: ArrayInfo, record: dict[str, Any]) -> tuple[Any, ...]:
+    """For tifffile's `extratags`."""
+    note = {
+        "version": _VERSION,
+        "description": zlib.crc32(description),
+        "image": {name: getattr(info, name) for name in _FIELDS},
+        "record": record,
+    }
+    return _TAG, "s", 0, json.dumps(note, allow_nan=False), True
+
+
+def _note_in(tif: Any) -> dict[str, Any]:
+    """Empty unless it is an export whose OME-XML has not been edited since."""
+    page = tif.pages.first
+    try:
+        note = json.loads(page.tags.valueof(_TAG))
+        is_current = note["description"] == zlib.crc32(page.description.encode())
+        return dict(note) if is_current and note["version"] == _VERSION else {}
+    except (TypeError, ValueError, LookupError):
+        return {}
+
+
+def restored(image: Any, tif: Any) -> Any:
+    """The file's `TiffImage` as it was exported, if it was."""
+    if (noted := _note_in(tif).get("image")) is None:
+        return image
+    axes, sizes, offsets, units, kind = (noted[name] for name in _FIELDS)
+    order = [image.axes.index(letter) if letter in image.axes else None for letter in axes]
+    return image._replace(
+        arrays=[Picked(each, order) for each in image.arrays],
+        axes=tuple(axes),
+        calibration=dict(zip(axes, map(Axis, sizes, offsets, units), strict=True)),
+        kind=kind,
+    )
+
+
+def record_in(file: Path) -> Any:
+    """None unless it is an export."""
+    with file.open("rb") as stream:
+        if stream.read(4) != b"II+\0":
+            return None
+    import tifffile
+
+    try:
+        with tifffile.TiffFile(file, is_ome=False) as tif:
+            return _note_in(tif).get("record")
+    except Exception:  # tifffile has many for a damaged file.
+        return None
+
+
+# --- Which of a TIFF file's series are images, which their levels, and which only extras.
+
+BY_PAGES = ("generic", "uniform", "shaped", "svs")
+"""Kinds for which tifffile goes by the pages alone, with no metadata to say how many there are."""
+_EXTRA = re.compile(r"(thumbnail|label|macro|overview|map|probability)( image)?", re.IGNORECASE)
+_EXTRA_PAGE = re.compile(r"^(thumbnail|label|macro)\b", re.IGNORECASE | re.MULTILINE)
+
+
+class Pyramid(NamedTuple):
+    levels: list[Any]
+    pixels: Element | None = None
+    is_extra: bool = False
+
+
+def pyramids_in(tif: Any, ome: Element | None) -> list[Pyramid]:
+    if not (series := [each for each in tif.series if each.size]):
+        return []
+    first = series[0]
+    pyramids = []
+    if first.kind in BY_PAGES and first.keyframe.is_tiled and not first.keyframe.subifds:
+        levels = [level for each in series for level in each.levels]
+        return _slide(levels, is_plain=first.kind == "shaped" and not tif.is_svs)
+    for position, each in enumerate(series):
+        is_extra = each.size < first.size and (
+            _EXTRA.fullmatch(each.name) or each.keyframe.is_reduced
+        )
+        pixels = _pixels(ome, each, position, len(series))
+        # tifffile takes any page of half the size for a level.
+        is_guess = each.kind == "generic" and not each.keyframe.subifds
+        others = [level for level in each.levels[1:] if is_guess and not level.keyframe.is_reduced]
+        levels = [level for level in each.levels if not any(level is other for other in others)]
+        pyramids += [Pyramid(levels, pixels, bool(is_extra)), *(Pyramid([o]) for o in others)]
+    return pyramids
+
+
+def _slide(series: Sequence[Any], *, is_plain: bool) -> list[Pyramid]:
+    """Its levels are the tiled pages in proportion. A thumbnail is in strips.
+
+    A plain file from tifffile may hold any arrays, so there a level must say that it is one.
+    """
+    base, *rest = series
+    levels = [base]
+    others = {}
+    for each in sorted(rest, key=lambda each: -each.size):
+        page = each.keyframe
+        is_extra = each.size < base.size and (
+            not page.is_tiled or _EXTRA_PAGE.search(page.description)
+        )
+        if not is_extra and _is_coarser(each, levels[-1]) and (page.is_reduced or not is_plain):
+            levels.append(each)
+        else:
+            others[each] = bool(is_extra)
+    is_slide = len(levels) > 1 or not is_plain
+    return [
+        Pyramid(levels),
+        *(
+            Pyramid([s], None, s.keyframe.is_reduced or (extra and is_slide))
+            for s, extra in others.items()
+        ),
+    ]
+
+
+def _is_coarser(level: Any, finer: Any) -> bool:
+    own, other = (dict(zip(each.axes, each.shape, strict=True)) for each in (level, finer))
+    rows, columns, all_rows, all_columns = (each.pop(k, 0) for each in (own, other) for k in "YX")
+    # Each side may have been rounded by a pixel.
+    is_in_proportion = abs(rows * all_columns - columns * all_rows) <= all_rows + all_columns
+    is_alike = (level.axes, level.dtype, own) == (finer.axes, finer.dtype, other)
+    return bool(is_alike and is_in_proportion and columns < all_columns and rows <= all_rows)
+
+
+def _pixels(ome: Element | None, series: Any, number: int, count: int) -> Element | None:
+    """tifffile leaves out images that it cannot read, so they are then matched by name and size."""
+    images = [] if ome is None else ome.findall("Image")
+    if len(images) == count:
+        return images[number].find("Pixels")
+    alike = [
+        each
+        for each in images
+        if each.find(f"Pixels[@SizeX='{series.keyframe.imagewidth}']") is not None
+    ]
+    named = [each for each in alike if each.get("Name") == series.name]
+    return next((each.find("Pixels") for each in (*named, *alike)), None)
+
+
+# --- The images in a TIFF file.
+
 _FORMATS = {"ome": "OME-TIFF", "imagej": "ImageJ TIFF", "svs": "Aperio TIFF", "lsm": "Zeiss LSM"}
-_PALETTE, _MIN_IS_WHITE = 3, 0
+_PALETTE = 3
+_MIN_IS_WHITE = 0
 # Padding that a writer may leave after the last plane.
 _SLACK_BYTES = 64
 
@@ -82,7 +386,7 @@ def read_image(path: Path, inner: str = "", *, alone: bool = False) -> TiffImage
     with opened(path, alone=alone) as (tif, ome):
         _check_complete(tif)
         number, (levels, pixels, _), held = _chosen(path, pyramids_in(tif, ome), inner)
-        limits.check_levels(len(levels))
+        check_levels(len(levels))
         series = levels[0]
         keyframe = series.keyframe
         layout = Layout(series)
@@ -121,7 +425,7 @@ def read_image(path: Path, inner: str = "", *, alone: bool = False) -> TiffImage
             )
         if own.pages_along and is_flat and layout.guessed:
             return image._replace(axes=(own.pages_along, "y", "x"), guessed=())
-        return image if alone else exported.restored(image, tif)
+        return image if alone else restored(image, tif)
 
 
 def _left_out(series: Any, pixels: Element | None) -> set[int]:
@@ -138,7 +442,7 @@ def _chosen(
     path: Path, pyramids: Sequence[Pyramid], inner: str
 ) -> tuple[int, Pyramid, dict[int, int]]:
     every = ((each, held) for each in pyramids for held in Layout(each.levels[0]).images())
-    images = list(itertools.islice(every, limits.MOST_SEARCHED))
+    images = list(itertools.islice(every, MAX_SEARCHED))
     if not inner:
         numbers = [i for i, (each, _) in enumerate(images) if not each.is_extra]
         members = [Member(str(i), f"{path}/{i}", _detail(*images[i])) for i in numbers]
@@ -151,7 +455,8 @@ def _chosen(
 
 
 def _notes(tif: Any, series: Any, pixels: Element | None) -> Iterator[str]:
-    imagej, folder = tif.imagej_metadata or {}, Path(tif.filehandle.dirname)
+    imagej = tif.imagej_metadata or {}
+    folder = Path(tif.filehandle.dirname)
     if series.kind in BY_PAGES and "images" in imagej and imagej["images"] > len(tif.pages):
         yield f"Its description is of {imagej['images']} planes, but it has {len(tif.pages)}."
     if "cf" in imagej:
@@ -171,7 +476,8 @@ def _check_complete(tif: Any) -> None:
     """tifffile takes a file that is cut short for one with fewer planes."""
     if not tif.series or (series := tif.series[0]).kind not in BY_PAGES or isinstance(series, Run):
         return
-    count, handle = len(tif.pages), tif.filehandle
+    count = len(tif.pages)
+    handle = tif.filehandle
     if (
         series.dataoffset
         and series.kind == "shaped"

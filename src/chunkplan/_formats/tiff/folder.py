@@ -12,15 +12,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from chunkplan._errors import ChunkError, SourceError, describe
-from chunkplan._formats.assembled import Picked, Stack, checked_like, slab
-from chunkplan._formats.members import SeveralImages, only
+from chunkplan._formats.metadata import SeveralImages, only
 from chunkplan._formats.stored import StoredSource
 from chunkplan._formats.tiff import names
 from chunkplan._formats.tiff.file import TiffImage, read_image
-from chunkplan._formats.tiff.names import FileSet
+from chunkplan._formats.tiff.names import BY_NUMBERS, FileSet, matching
 from chunkplan._formats.tiff.opening import files_with
-from chunkplan._formats.tiff.patterns import BY_NUMBERS, matching
-from chunkplan._formats.voxels import Voxels
+from chunkplan._formats.voxels import Picked, Stack, Voxels, checked_like, slab
 from chunkplan._graph.source import Channel, Files, Member
 from chunkplan._grid import Index, Shape
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import re
 import statistics
 from collections import Counter, defaultdict
@@ -13,10 +14,15 @@ from typing import NamedTuple, TypeAlias
 
 from natsort import natsorted, ns
 
+from chunkplan._errors import SourceError
 from chunkplan._formats.metadata import letter_for
+from chunkplan._formats.place import local_path
+
+# --- Which plane each file of a folder is, going by its name.
 
 SUFFIXES = (".tif", ".tiff", ".tf2", ".tf8", ".btf")
-_WHOLE, _DECIMAL = re.compile(r"(\d+)"), re.compile(r"(\d+(?:\.\d+)?)")
+_WHOLE = re.compile(r"(\d+)")
+_DECIMAL = re.compile(r"(\d+(?:\.\d+)?)")
 _LETTERS = {"tp": "t", "tm": "t", "sk": "t", "w": "c", "chn": "c", "s": ""}
 # Words before a number that tells images apart.
 _PLACES = "pos position site field fov tile well series stage scene xy".split()  # noqa: SIM905
@@ -227,7 +233,8 @@ class _Fields:
     """What each number that varies is for. One after z, t or ch is an axis, and so is one other."""
 
     def __init__(self, texts: Sequence[str], names: list[Numbers], well: int | None) -> None:
-        self._names, self._counts = names, [len(set(each)) for each in zip(*names, strict=True)]
+        self._names = names
+        self._counts = [len(set(each)) for each in zip(*names, strict=True)]
         self.varying = [field for field, count in enumerate(self._counts) if count > 1]
         words = ["".join(re.findall(r"([a-z]+)[^a-z]?$", text)) for text in texts]
         if words[:2] == ["r", "c"]:
@@ -277,7 +284,8 @@ class _Fields:
 
 def _laid_out(pattern: str, letters: tuple[str, ...], paths: dict[Numbers, Path]) -> FileSet:
     """Files are counted if an unnamed number runs on across the other axes, or starts again."""
-    files, runs = FileSet(pattern, letters, paths), defaultdict(list)
+    files = FileSet(pattern, letters, paths)
+    runs = defaultdict(list)
     lines = files.positions
     for numbers in paths if letters[-1:] == ("",) else ():
         runs[numbers[:-1]].append(numbers[-1])
@@ -322,3 +330,43 @@ def _pattern(
         if field in signed:
             parts[2 * field] = parts[2 * field].rstrip("-+")
     return "".join(parts)
+
+
+# --- Globs, in which # is a number and {a,b} is either word.
+
+BY_NUMBERS = "#numbers"
+"""After a folder or a pattern, it asks for the stack that 0.1.0 made of them."""
+_WILDCARDS = {"#": r"(?:\d+(?:\.\d+)?|#)", "*": ".*", "?": "."}
+
+
+def stacked_by_numbers(target: object) -> str:
+    path = local_path(target) if isinstance(target, str) else None
+    if path is None or not (os.path.isdir(path) or set(str(path)) & set("*?[#")):  # noqa: PTH112
+        raise SourceError("it is no folder or pattern")
+    return f"{path}/{BY_NUMBERS}"
+
+
+def matching(folder: Path, pattern: str) -> list[Path]:
+    """Braces stand for themselves if they then match."""
+    paths = _globbed(folder, pattern)
+    if paths or not (match := re.fullmatch(r"(.*?)\{([^{}]*,[^{}]*)\}(.*)", pattern)):
+        return paths
+    each = (matching(folder, match[1] + word + match[3]) for word in match[2].split(","))
+    return list(dict.fromkeys(path for found in each for path in found))
+
+
+def _globbed(folder: Path, pattern: str) -> list[Path]:
+    """Brackets that match nothing as a class stand for themselves."""
+    stem = stem_of(pattern)
+    # Windows programs write it in capitals.
+    suffix = re.sub(r"[a-z]", lambda m: f"[{m[0]}{m[0].upper()}]", pattern[len(stem) :].lower())
+    numbered = re.compile("".join(_WILDCARDS.get(each, re.escape(each)) for each in stem))
+    for spelt in dict.fromkeys((stem, stem.replace("[", "[[]"))):
+        paths = [
+            path
+            for path in filter(is_plane, folder.glob(re.sub(r"\*?#[#*]*", "*", spelt) + suffix))
+            if "#" not in stem or numbered.fullmatch(stem_of(path.relative_to(folder).as_posix()))
+        ]
+        if paths:
+            return paths
+    return []

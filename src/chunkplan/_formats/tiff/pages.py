@@ -1,10 +1,13 @@
-"""The voxels of a TIFF page. tifffile parses and decodes, and only the bytes needed are read."""
+"""The voxels of TIFF pages and series. tifffile parses, and only the bytes needed are read."""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from io import FileIO
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,12 +16,107 @@ from numpy.typing import NDArray
 
 from chunkplan._errors import ChunkError, SourceError, describe
 from chunkplan._formats.raw import BAND_BYTES, DataFile, RawVoxels
-from chunkplan._formats.tiff.appearance import check_colours, coloured
-from chunkplan._formats.voxels import Region, Voxels
+from chunkplan._formats.tiff.opening import Run
+from chunkplan._formats.voxels import Flipped, Picked, Region, Stack, Voxels
 from chunkplan._graph.source import Allocator
-from chunkplan._grid import Index
+from chunkplan._grid import Index, Shape
 
-_JPEG, _END_OF_JPEG = (7, 34892, 33007), b"\xff\xd9"
+# --- Turn stored pixels into the picture that their tags describe.
+
+# The stored axes that run backwards. From 5 on, rows and columns then change places.
+_BACKWARDS = {2: "x", 3: "yx", 4: "y", 5: "", 6: "y", 7: "yx", 8: "x"}
+_LUMA = (0.299, 0.587, 0.114)
+
+
+def is_transposed(keyframe: Any) -> bool:
+    return keyframe.tags.valueof("Orientation") in (5, 6, 7, 8)
+
+
+def upright(voxels: Voxels, axes: Sequence[str], keyframe: Any) -> Voxels:
+    if backwards := _BACKWARDS.get(keyframe.tags.valueof("Orientation")):
+        voxels = Flipped(voxels, [axes.index(letter) for letter in backwards if letter in axes])
+    if is_transposed(keyframe) and {"y", "x"} <= set(axes):
+        voxels = Picked(voxels, [axes.index({"y": "x", "x": "y"}.get(k, k)) for k in axes])
+    return voxels
+
+
+def check_colours(keyframe: Any) -> None:
+    """While the file is open."""
+    if _needs_rgb(keyframe) and (keyframe.is_subsampled or keyframe.dtype != np.uint8):
+        raise SourceError("YCbCr that is subsampled or not 8-bit is supported only in JPEG")
+    if _needs_rgb(keyframe):
+        # tifffile loads a long tag's value when it is first asked for.
+        keyframe.tags.valueof("YCbCrCoefficients")
+        keyframe.tags.valueof("ReferenceBlackWhite")
+
+
+def coloured(page: Voxels, keyframe: Any) -> Voxels:
+    """`page` has tifffile's five axes."""
+    if _needs_rgb(keyframe):
+        return _Rgb(page, keyframe)
+    # tifffile marks every boolean array so, and means it as it is stored.
+    is_array = keyframe.parent.is_shaped or keyframe.parent.is_ome
+    is_inverted = keyframe.photometric == tifffile.PHOTOMETRIC.MINISWHITE and not is_array
+    return _Inverted(page) if is_inverted and page.dtype.kind == "b" else page
+
+
+def _needs_rgb(keyframe: Any) -> bool:
+    """A codec for pictures gives RGB itself, if it has all three samples."""
+    is_decoded = (
+        keyframe.compression in tifffile.TIFF.IMAGE_COMPRESSIONS and keyframe.shaped[0] == 1
+    )
+    is_ycbcr = keyframe.photometric == tifffile.PHOTOMETRIC.YCBCR and keyframe.samplesperpixel == 3
+    return bool(is_ycbcr and not is_decoded)
+
+
+class _Inverted(Voxels):
+    def __init__(self, inner: Voxels) -> None:
+        self.resemble(inner)
+        self._inner = inner
+
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
+        return [~array for array in self._inner.read(regions)]
+
+
+class _Rgb(Voxels):
+    """By section 21 of TIFF 6.0."""
+
+    def __init__(self, inner: Voxels, keyframe: Any) -> None:
+        self.resemble(inner)
+        self._inner = inner
+        self._axis = 0 if inner.shape[0] == 3 else 4
+        self._luma = _fractions(keyframe, "YCbCrCoefficients", _LUMA)
+        ends = _fractions(keyframe, "ReferenceBlackWhite", (0, 255, 128, 255, 128, 255))
+        self._black = ends[::2]
+        self._gain = np.divide((255, 127, 127), ends[1::2] - ends[::2])
+
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
+        axis = self._axis
+        whole = [(*region[:axis], slice(0, 3), *region[axis + 1 :]) for region in regions]
+        return [
+            np.ascontiguousarray(np.moveaxis(self._converted(array)[..., region[axis]], -1, axis))
+            for array, region in zip(self._inner.read(whole), regions, strict=True)
+        ]
+
+    def _converted(self, array: NDArray[Any]) -> NDArray[Any]:
+        scaled = (np.moveaxis(array, self._axis, -1) - self._black) * self._gain
+        luma, blueness, redness = np.moveaxis(scaled, -1, 0)
+        of_red, of_green, of_blue = self._luma
+        red = luma + redness * (2 - 2 * of_red)
+        blue = luma + blueness * (2 - 2 * of_blue)
+        green = (luma - of_red * red - of_blue * blue) / of_green
+        return np.stack([red, green, blue], -1).round().clip(0, 255).astype(np.uint8)
+
+
+def _fractions(keyframe: Any, tag: str, default: Sequence[float]) -> NDArray[Any]:
+    pairs = keyframe.tags.valueof(tag)
+    return np.array(default) if pairs is None else np.divide(pairs[::2], pairs[1::2])
+
+
+# --- The voxels of a TIFF page. tifffile parses and decodes, and only the bytes needed are read.
+
+_JPEG = (7, 34892, 33007)
+_END_OF_JPEG = b"\xff\xd9"
 _UNCOMPRESSED = 1
 _DIFFERENCES = 2
 # Strips can be one row high, so several make a chunk.
@@ -44,8 +142,10 @@ def page_voxels(file: DataFile, page: Any, number: int, offset: int | None = Non
 
     `offset` places a plane that is laid out like `page`, but has no page of its own.
     """
-    keyframe, what = page.keyframe, f"page {number} of {file.path}"
-    starts, counts = page.dataoffsets, page.databytecounts
+    keyframe = page.keyframe
+    what = f"page {number} of {file.path}"
+    starts = page.dataoffsets
+    counts = page.databytecounts
     if offset is None and keyframe.is_final and starts and starts[0]:
         is_whole = len(starts) == 1 or starts[-1] + counts[-1] == starts[0] + keyframe.nbytes
         offset = starts[0] if is_whole else None
@@ -61,8 +161,12 @@ class _Segments(Voxels):
 
     def __init__(self, file: DataFile, page: Any, what: str) -> None:
         keyframe = self._keyframe = page.keyframe
-        self._file, self._page, self._what = file, page, what
-        self.shape, self.dtype, self.fill = keyframe.shaped, keyframe.dtype, keyframe.nodata
+        self._file = file
+        self._page = page
+        self._what = what
+        self.shape = keyframe.shaped
+        self.dtype = keyframe.dtype
+        self.fill = keyframe.nodata
         *_, rows, columns, samples = self.shape
         if keyframe.is_tiled:
             self._segment = (
@@ -87,13 +191,16 @@ class _Segments(Voxels):
             )
 
     def _fetch(self, file: FileIO, index: Index) -> NDArray[Any] | None:
-        page, keyframe, number = self._page, self._keyframe, 0
+        page = self._page
+        keyframe = self._keyframe
+        number = 0
         for i, count in zip(index, self._counts, strict=True):
             number = number * count + i
         what = f"{'tile' if keyframe.is_tiled else 'strip'} {number} of {self._what}"
         if number >= min(len(page.dataoffsets), len(page.databytecounts)):
             raise ChunkError(f"{what} is not in the page's list")
-        offset, size = page.dataoffsets[number], page.databytecounts[number]
+        offset = page.dataoffsets[number]
+        size = page.databytecounts[number]
         # Some writers give an absent tile the offset of the next.
         if not size and (keyframe.is_tiled or not offset):
             return None
@@ -137,3 +244,137 @@ class _Segments(Voxels):
             data = tifffile.TIFF.DECOMPRESSORS[keyframe.compression](data, out=full)
         rows = min(segment.shape[2], self.shape[2] - index[2] * self._segment[2])
         return bool(memoryview(data).nbytes >= segment.nbytes // segment.shape[2] * rows)
+
+
+# --- One of tifffile's series as voxels with our axes.
+
+# tifffile's codes, each with the letters that it may take. The rest tell images apart.
+_LETTERS = {"X": "x", "Y": "y", "Z": "z", "T": "t", "C": "c", "S": "c"}
+_LESSER_LETTERS = {"E": "ct", "H": "tc", "I": "zct", "Q": "zct"}
+
+
+class Layout:
+    """Which of a series' axes are ours, and which tell its images apart, as stage positions do."""
+
+    def __init__(self, series: Any) -> None:
+        self.codes = series.axes.upper()
+        self.shape = series.shape
+        if not _ends_in_its_page(self.codes, self.shape, series.keyframe):
+            count = math.prod(self.shape) // series.keyframe.size
+            self.codes = "I" * (count > 1) + series.keyframe.axes
+            self.shape = (count,) * (count > 1) + series.keyframe.shape
+        self.letters: dict[int, str] = {}
+        for choices in (_LETTERS, _LESSER_LETTERS):
+            for axis, code in reversed(list(enumerate(self.codes))):
+                wanted = choices.get(code, "")
+                if code == "Q" and "X" in self.codes[:axis]:
+                    wanted = wanted and "czt"
+                if free := [each for each in wanted if each not in self.letters.values()]:
+                    self.letters[axis] = free[0]
+        self.samples: int | None = None
+        """The axis of colour samples, if there is one of channels too. The two become one."""
+        if "C" in self.codes and "S" in self.codes:
+            self.samples = self.codes.index("S")
+            self.letters.pop(self.samples, None)
+            self.letters[self.codes.index("C")] = "c"
+        self.letters = dict(sorted(self.letters.items()))
+        self._apart = [
+            a for a in range(len(self.shape)) if a not in self.letters and a != self.samples
+        ]
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return tuple(self.letters.values())
+
+    @property
+    def guessed(self) -> list[str]:
+        return [letter for axis, letter in self.letters.items() if self.codes[axis] in "IQ"]
+
+    def images(self) -> Iterator[dict[int, int]]:
+        for index in itertools.product(*(range(self.shape[axis]) for axis in self._apart)):
+            yield dict(zip(self._apart, index, strict=True))
+
+
+def _ends_in_its_page(codes: str, shape: Shape, keyframe: Any) -> bool:
+    """Not if it was reshaped across its pages, or its axes have names that tell nothing."""
+    page = [side for side in keyframe.shaped if side > 1]
+    sides = [side for side in shape if side > 1]
+    return sides[len(sides) - len(page) :] == page and "X" in codes
+
+
+def voxels_of(series: Any, held: dict[int, int], left_out: Container[int] = ()) -> Voxels:
+    """While the file is open. `held` is one of its layout's images.
+
+    The planes in `left_out` were never stored, and are the fill value.
+    """
+    layout = Layout(series)
+    whole = _whole(series, layout, left_out)
+    if (samples := layout.samples) is None:
+        return Picked(whole, list(layout.letters), held)
+    channels = layout.codes.index("C")
+    count = layout.shape[samples]
+    rest = [axis for axis in layout.letters if axis != channels]
+
+    def colour_at(index: Index) -> Voxels:
+        return Picked(
+            whole, rest, held | dict(zip((channels, samples), divmod(index[0], count), strict=True))
+        )
+
+    merged = Stack((layout.shape[channels] * count,), colour_at((0,)), colour_at)
+    return Picked(merged, [[channels, *rest].index(axis) for axis in layout.letters])
+
+
+def _whole(series: Any, layout: Layout, left_out: Container[int]) -> Voxels:
+    keyframe = series.keyframe
+    shape = layout.shape
+    depth = next(n for n in range(len(shape) + 1) if math.prod(shape[n:]) == keyframe.size)
+    own = iter(axis for axis, side in enumerate(keyframe.shaped) if side > 1)
+    axes = [next(own) if side > 1 else None for side in shape[depth:]]
+    page_at = _pages(series)
+
+    def part_at(index: Index) -> Voxels | None:
+        number = int(np.ravel_multi_index(index, shape[:depth])) if index else 0
+        return None if number in left_out else Picked(page_at(number), axes)
+
+    first = Picked(page_voxels(_file_of(keyframe), keyframe, 0), axes)
+    return Stack(shape[:depth], first, part_at)
+
+
+def _pages(series: Any) -> Callable[[int], Voxels]:
+    keyframe = series.keyframe
+    check_decodable(keyframe)
+    if start := series.dataoffset:
+        file = _file_of(keyframe)
+        return lambda number: page_voxels(file, keyframe, number, start + number * keyframe.nbytes)
+    if isinstance(series, Run):
+        file = _file_of(keyframe)
+
+        def parsed_at(number: int) -> Voxels:
+            file.check()
+            return page_voxels(file, series.page_at(number), number)
+
+        return parsed_at
+    pages: list[Any] = []
+    # The planes that a file cut short still has can be read.
+    with contextlib.suppress(IndexError):
+        pages.extend(series)
+    present = [page for page in pages if page is not None]
+    files = {each: _file_of(page) for each, page in {page.parent: page for page in present}.items()}
+    for other in {id(page.keyframe): page.keyframe for page in present}.values():
+        if (other.shaped, other.dtype) != (keyframe.shaped, keyframe.dtype):
+            raise SourceError(f"{other.parent.filename} has pages of another shape or dtype")
+        check_decodable(other)
+
+    def page_at(number: int) -> Voxels:
+        if number >= len(pages) or (page := pages[number]) is None:
+            raise ChunkError(
+                f"plane {number} is missing from {keyframe.parent.filehandle.path}: "
+                "its file is cut short, or is not there"
+            )
+        return page_voxels(files[page.parent], page, number)
+
+    return page_at
+
+
+def _file_of(page: Any) -> DataFile:
+    return DataFile(Path(page.parent.filehandle.path))

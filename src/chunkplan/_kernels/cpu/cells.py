@@ -12,9 +12,11 @@ from typing import Any
 
 from numba import float32, int32, njit, uint8, uint32
 
-from chunkplan._kernels.cpu.memory import pointer, word
+from chunkplan._kernels.cpu.intrinsics import pointer, word
 
-_BRICK_Z, _BRICK_Y, _BRICK_X = 30, 36, 36
+_BRICK_Z = 30
+_BRICK_Y = 36
+_BRICK_X = 36
 # No nucleus reaches further than this from its centre in y or x.
 _REACH = 19
 _BACKGROUND = 10.0
@@ -49,8 +51,11 @@ def _density(z: Any, y: Any, x: Any) -> Any:
 @njit
 def _draw_nucleus(plane: Any, z: Any, window: Any, factor: Any, corner: Any, bits: Any) -> Any:
     y0, x0, height, width = window
-    sizes, places = _mix(bits + uint32(1)), _mix(bits + uint32(2))
-    rz, ry, rx = 10 + 4 * _unit(sizes, 0), 9 + 5 * _unit(sizes, 1), 9 + 5 * _unit(sizes, 2)
+    sizes = _mix(bits + uint32(1))
+    places = _mix(bits + uint32(2))
+    rz = 10 + 4 * _unit(sizes, 0)
+    ry = 9 + 5 * _unit(sizes, 1)
+    rx = 9 + 5 * _unit(sizes, 2)
     cz = corner[0] + rz + (_BRICK_Z - 2 * rz) * _unit(places, 0)
     depth = ((z - cz) / rz) ** 2
     if depth >= 1:
@@ -59,16 +64,21 @@ def _draw_nucleus(plane: Any, z: Any, window: Any, factor: Any, corner: Any, bit
     cy = corner[1] + _BRICK_Y * (0.08 + 0.84 * _unit(places, 1))
     cx = corner[2] + _BRICK_X * (0.2 + 0.6 * _unit(places, 2))
     bright = 130 + 85 * _unit(sizes, 3)
-    spot_y, spot_x = cy + ry * (_unit(bits, 1) - 0.5), cx + rx * (_unit(bits, 2) - 0.5)
-    first, last = math.ceil((cy - ry) / factor), math.floor((cy + ry) / factor)
+    spot_y = cy + ry * (_unit(bits, 1) - 0.5)
+    spot_x = cx + rx * (_unit(bits, 2) - 0.5)
+    first = math.ceil((cy - ry) / factor)
+    last = math.floor((cy + ry) / factor)
     for row in range(max(first, y0), min(last + 1, y0 + height)):
         y = row * factor
         inside = 1 - depth - ((y - cy) / ry) ** 2
         if inside <= 0:
             continue
-        middle, half = cx + lean * (y - cy), rx * math.sqrt(inside)
-        left, right = math.ceil((middle - half) / factor), math.floor((middle + half) / factor)
-        flatness, off_spot = 1 / (rx * rx), (y - spot_y) ** 2 + (z - cz) ** 2 / 4
+        middle = cx + lean * (y - cy)
+        half = rx * math.sqrt(inside)
+        left = math.ceil((middle - half) / factor)
+        right = math.floor((middle + half) / factor)
+        flatness = 1 / (rx * rx)
+        off_spot = (y - spot_y) ** 2 + (z - cz) ** 2 / 4
         for column in range(max(left, x0), min(right + 1, x0 + width)):
             x = column * factor
             rim = min(1.0, max(0.0, 3.5 * (inside - (x - middle) ** 2 * flatness)))
@@ -80,10 +90,15 @@ def _draw_nucleus(plane: Any, z: Any, window: Any, factor: Any, corner: Any, bit
 
 def run(voxels: int, place: int, factor: int, seed: int) -> None:
     """Fill a box of the level `factor` times coarser. At `place` are its shape and its start."""
-    depth, height, width = word(place, 0), word(place, 1), word(place, 2)
-    z0, y0, x0 = word(place, 3), word(place, 4), word(place, 5)
+    depth = word(place, 0)
+    height = word(place, 1)
+    width = word(place, 2)
+    z0 = word(place, 3)
+    y0 = word(place, 4)
+    x0 = word(place, 5)
     for k in range(depth):
-        first, z = voxels + k * height * width, (z0 + k) * factor
+        first = voxels + k * height * width
+        z = (z0 + k) * factor
         plane = pointer(first, uint8)
         for i in range(height * width):
             plane[i] = uint8(_BACKGROUND)

@@ -45,7 +45,8 @@ def object_code(source: str) -> bytes:
 
 
 def _serve() -> None:
-    requests, replies = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
+    requests = sys.stdin.buffer
+    replies = os.fdopen(os.dup(1), "wb")
     # Whatever a library prints must not end up among the replies.
     os.dup2(2, 1)
     while True:

@@ -1,15 +1,21 @@
-"""This processor, and making and loading machine code for it. It needs llvmlite, but not numba."""
+"""Make and load machine code for this processor, with llvmlite but without numba."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import functools
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 import llvmlite.binding as llvm
+from llvmlite import ir
 
-from chunkplan._kernels.ir import C_FUNCTIONS
+from chunkplan._errors import DeviceError
+from chunkplan._kernels.ir import C_FUNCTIONS, FLOAT32, FLOAT64, DType
+
+# --- This processor, and making and loading machine code for it. It needs llvmlite, but not numba.
 
 ENTRY = "chunkplan_kernel"
 # By numba's convention, places for a result and for an exception come first. We use neither.
@@ -83,3 +89,216 @@ class Kernel:
     def run(self, *words: int) -> None:
         """A method, so that the code, which goes with this object, outlasts the call."""
         self._entry(_UNUSED, _UNUSED, *words)
+
+
+# --- The IR's ops as LLVM instructions, on scalars and vectors alike. It needs no numba.
+
+Value: TypeAlias = Any
+I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+PROTOTYPE = ir.FunctionType(I32, [I8.as_pointer()] * 2 + [I64] * 4)
+"""Of every kernel, as `machine.py` calls it."""
+
+# For floats, signed integers and unsigned ones.
+_ARITHMETIC = {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "", ""),
+    "quotient": ("", "sdiv", "udiv"),
+    "fmod": ("frem", "srem", "urem"),
+    "and": ("", "and_", "and_"),
+    "or": ("", "or_", "or_"),
+    "xor": ("", "xor", "xor"),
+    "shl": ("", "shl", "shl"),
+    "shr": ("", "ashr", "lshr"),
+}
+_RELATIONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+
+
+def scalar_type(dtype: DType) -> Any:
+    if dtype.kind == "f":
+        return ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
+    return I1 if dtype.kind == "b" else ir.IntType(8 * dtype.itemsize)
+
+
+def lanes_of(value: Value) -> int | None:
+    return value.type.count if isinstance(value.type, ir.VectorType) else None
+
+
+def shaped_like(value: Value, scalar: Any) -> Any:
+    lanes = lanes_of(value)
+    return ir.VectorType(scalar, lanes) if lanes else scalar
+
+
+def splat(builder: Any, value: Value, lanes: int | None) -> Value:
+    if lanes is None or lanes_of(value):
+        return value
+    first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(I32, lanes)(None))
+
+
+def shuffle(builder: Any, a: Value, b: Value, picks: Sequence[int]) -> Value:
+    return builder.shuffle_vector(a, b, ir.VectorType(I32, len(picks))(list(picks)))
+
+
+def joined(builder: Any, vectors: Sequence[Value]) -> Value:
+    """A power of two of vectors, end to end."""
+    while len(vectors) > 1:
+        picks = range(2 * vectors[0].type.count)
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [shuffle(builder, a, b, picks) for a, b in pairs]
+    return vectors[0]
+
+
+def lanes_between(builder: Any, first: Value, last: Value, lanes: int) -> Value:
+    """A mask of the lanes from `first` up to `last`."""
+    numbers = ir.VectorType(I8, lanes)(list(range(lanes)))
+    low, high = (
+        splat(builder, builder.trunc(call_llvm(builder, "smin", end, I64(lanes)), I8), lanes)
+        for end in (first, last)
+    )
+    is_after = builder.icmp_signed(">=", numbers, low)
+    return builder.and_(is_after, builder.icmp_signed("<", numbers, high))
+
+
+def suffix(kind: Any) -> str:
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{kind.element.intrinsic_name}"
+    return str(kind.intrinsic_name)
+
+
+def call_named(builder: Any, name: str, result: Any, values: Sequence[Value]) -> Value:
+    prototype = ir.FunctionType(result, [value.type for value in values])
+    function = builder.module.globals.get(name) or ir.Function(builder.module, prototype, name)
+    return builder.call(function, values)
+
+
+def call_llvm(builder: Any, name: str, *values: Value) -> Value:
+    return call_named(builder, f"llvm.{name}.{suffix(values[0].type)}", values[0].type, values)
+
+
+def repeat(
+    builder: Any,
+    firsts: Sequence[Value],
+    goes_on: Callable[[Sequence[Value]], Value],
+    step: Callable[[Sequence[Value]], Sequence[Value]],
+) -> Sequence[Value]:
+    """``while goes_on(state): state = step(state)``. It returns the last state."""
+    before = builder.block
+    head, body, after = (builder.append_basic_block() for _ in range(3))
+    builder.branch(head)
+    builder.position_at_end(head)
+    state = [builder.phi(first.type) for first in firsts]
+    builder.cbranch(goes_on(state), body, after)
+    builder.position_at_end(body)
+    for each, first, following in zip(state, firsts, step(state), strict=True):
+        each.add_incoming(first, before)
+        each.add_incoming(following, builder.block)
+    builder.branch(head)
+    builder.position_at_end(after)
+    return state
+
+
+@contextmanager
+def counting(builder: Any, stop: Value, step: int = 1) -> Iterator[Value]:
+    """``for index in range(0, stop, step)``."""
+    before = builder.block
+    head, body, after = (builder.append_basic_block() for _ in range(3))
+    builder.branch(head)
+    builder.position_at_end(head)
+    index = builder.phi(I64)
+    index.add_incoming(I64(0), before)
+    builder.cbranch(builder.icmp_signed("<", index, stop), body, after)
+    builder.position_at_end(body)
+    yield index
+    index.add_incoming(builder.add(index, I64(step)), builder.block)
+    builder.branch(head)
+    builder.position_at_end(after)
+
+
+def spilled(builder: Any, vector: Value) -> Value:
+    """A pointer to the first lane of a copy on the stack."""
+    block = builder.block
+    builder.position_at_start(builder.function.entry_basic_block)
+    place = builder.alloca(vector.type)
+    builder.position_at_end(block)
+    builder.store(vector, place)
+    return builder.bitcast(place, vector.type.element.as_pointer())
+
+
+def store_up_to(builder: Any, vector: Value, pointer: Value, count: Value) -> None:
+    """Store a vector, or its first `count` lanes if that is fewer."""
+    is_whole = builder.icmp_signed(">=", count, I64(vector.type.count))
+    with builder.if_else(is_whole, likely=True) as (whole, part):
+        with whole:
+            builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
+        with part:
+            ends = [
+                builder.bitcast(p, I8.as_pointer()) for p in (pointer, spilled(builder, vector))
+            ]
+            size = builder.mul(count, I64(int(vector.type.element.intrinsic_name[1:]) // 8))
+            copy = builder.module.declare_intrinsic("llvm.memcpy", [ends[0].type] * 2 + [I64])
+            builder.call(copy, [*ends, size, I1(0)])
+
+
+def cast(builder: Any, value: Value, source: DType, target: DType) -> Value:
+    is_wider = target.itemsize > source.itemsize or source.kind == "b"
+    if source.kind == target.kind == "f":
+        name = "fpext" if is_wider else "fptrunc"
+    elif source.kind == "f":
+        name = "fptosi" if target.kind == "i" else "fptoui"
+    elif target.kind == "f":
+        name = "sitofp" if source.kind == "i" else "uitofp"
+    else:
+        name = "trunc" if not is_wider else "sext" if source.kind == "i" else "zext"
+    return getattr(builder, name)(value, shaped_like(value, scalar_type(target)))
+
+
+def apply(builder: Any, op: str, dtype: DType, given: Sequence[Value]) -> Value:
+    """`dtype` is that of the last value. Scalars are spread over the lanes of any vector."""
+    lanes = next(filter(None, map(lanes_of, given)), None)
+    values = [splat(builder, value, lanes) for value in given]
+    name = op + "f" * (dtype == FLOAT32)
+    if dtype.kind == "f" and name in missing_functions():
+        # A call to it would crash the process, and LLVM would narrow a wide fmod again.
+        if dtype != FLOAT32 or op == "fmod":
+            raise DeviceError(f"a kernel needs {name}, which this system's C library lacks")
+        wide = [cast(builder, value, FLOAT32, FLOAT64) for value in values]
+        return cast(builder, apply(builder, op, FLOAT64, wide), FLOAT64, FLOAT32)
+    if op in _ARITHMETIC:
+        return getattr(builder, _ARITHMETIC[op][{"f": 0, "i": 1}.get(dtype.kind, 2)])(*values)
+    if op in _RELATIONS:
+        return _compare(builder, _RELATIONS[op], dtype, *values)
+    if op in ("min", "max"):
+        a, b = values
+        return builder.select(_compare(builder, "<" if op == "min" else ">", dtype, b, a), b, a)
+    if op == "neg":
+        (a,) = values
+        return builder.fneg(a) if dtype.kind == "f" else builder.sub(a.type(None), a)
+    if op == "select":
+        return builder.select(*values)
+    if op in C_FUNCTIONS:
+        return _from_library(builder, name, values)
+    # A processor that cannot fuse would take llvm.fma to a slow function of the C library.
+    return call_llvm(builder, "fmuladd" if op == "fma" else op, *values)
+
+
+def _compare(builder: Any, relation: str, dtype: DType, a: Value, b: Value) -> Value:
+    if dtype.kind == "f":
+        compare = builder.fcmp_unordered if relation == "!=" else builder.fcmp_ordered
+    else:
+        compare = builder.icmp_signed if dtype.kind == "i" else builder.icmp_unsigned
+    return compare(relation, a, b)
+
+
+def _from_library(builder: Any, name: str, values: Sequence[Value]) -> Value:
+    """A real loop over the lanes: a copy of the call for each would only slow the compiler down."""
+    kind = values[0].type
+    if not lanes_of(values[0]):
+        return call_named(builder, name, kind, values)
+    copies = [spilled(builder, value) for value in values]
+    with counting(builder, I64(kind.count)) as lane:
+        places = [builder.gep(copy, [lane]) for copy in copies]
+        numbers = [builder.load(place) for place in places]
+        builder.store(call_named(builder, name, kind.element, numbers), places[0])
+    return builder.load(builder.bitcast(copies[0], kind.as_pointer()))

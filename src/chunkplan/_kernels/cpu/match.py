@@ -13,8 +13,16 @@ from typing import Any
 from numba import float32, float64, njit
 
 from chunkplan._kernels import matching as m
-from chunkplan._kernels.cpu.lanes import lanes_between, ops, spread, vectors
-from chunkplan._kernels.cpu.memory import load, pointer, store, word
+from chunkplan._kernels.cpu.intrinsics import (
+    lanes_between,
+    load,
+    ops,
+    pointer,
+    spread,
+    store,
+    vectors,
+    word,
+)
 
 _LANES = 8
 _V = vectors(_LANES)
@@ -35,9 +43,13 @@ def _folded(vector: Any, spare: Any) -> Any:
     """Its lanes' sum, least and greatest."""
     store(spare, 0, vector, _LANES)
     lanes = pointer(spare, float32)
-    total, least, most = 0.0, lanes[0], lanes[0]
+    total = 0.0
+    least = lanes[0]
+    most = lanes[0]
     for i in range(_LANES):
-        total, least, most = total + lanes[i], min(least, lanes[i]), max(most, lanes[i])
+        total = total + lanes[i]
+        least = min(least, lanes[i])
+        most = max(most, lanes[i])
     return total, least, most
 
 
@@ -54,7 +66,8 @@ def _copy(source: Any, strides: Any, shape: Any, target: Any, plane: Any, spare:
     """Centre and scale a patch. Returns the sum of the copy and of its squares."""
     depth, height, width = shape
     zero = total = count = _all(0)
-    low, high = _all(math.inf), _all(-math.inf)
+    low = _all(math.inf)
+    high = _all(-math.inf)
     for z in range(depth):
         for y in range(height):
             for x in range(0, width, _LANES):
@@ -65,9 +78,12 @@ def _copy(source: Any, strides: Any, shape: Any, target: Any, plane: Any, spare:
                 high = ops.max_(high, ops.select_(is_in, values, _all(-math.inf)))
     mean = float32(_folded(total, spare)[0] / max(_folded(count, spare)[0], 1.0))
     span = _folded(high, spare)[2] - _folded(low, spare)[1]
-    if not (m.LEAST_RANGE < span < math.inf and abs(mean) < math.inf):
+    if not (m.MIN_RANGE < span < math.inf and abs(mean) < math.inf):
         return 0.0, 0.0
-    means, scales, plain, squares = _all(mean), _all(1 / span), 0.0, 0.0
+    means = _all(mean)
+    scales = _all(1 / span)
+    plain = 0.0
+    squares = 0.0
     for z in range(depth):
         total = energy = zero
         for y in range(height):
@@ -75,8 +91,10 @@ def _copy(source: Any, strides: Any, shape: Any, target: Any, plane: Any, spare:
                 values, is_in = _usable(source, z * strides[0] + y * strides[1] + x, width - x)
                 values = ops.select_(is_in, ops.mul_(ops.sub_(values, means), scales), zero)
                 store(target, z * plane + y * _padded(width) + x, values, _LANES)
-                total, energy = ops.add_(total, values), ops.fma_(values, values, energy)
-        plain, squares = plain + _folded(total, spare)[0], squares + _folded(energy, spare)[0]
+                total = ops.add_(total, values)
+                energy = ops.fma_(values, values, energy)
+        plain = plain + _folded(total, spare)[0]
+        squares = squares + _folded(energy, spare)[0]
     return plain, squares
 
 
@@ -84,13 +102,13 @@ def _copy(source: Any, strides: Any, shape: Any, target: Any, plane: Any, spare:
 def _box_sums(region: Any, shape: Any, window: Any, sums: Any, work: Any) -> None:
     """Of the voxels and of their squares, in turn, under the window at every shift."""
     depth, height, width = shape
-    pitch, voxels = _padded(width), pointer(region, float32)
+    pitch = _padded(width)
+    voxels = pointer(region, float32)
     plane = height * pitch
-    slab, slab2 = pointer(work, float64), pointer(work + 8 * plane, float64)
-    line, line2 = (
-        pointer(work + 16 * plane, float64),
-        pointer(work + 16 * plane + 8 * pitch, float64),
-    )
+    slab = pointer(work, float64)
+    slab2 = pointer(work + 8 * plane, float64)
+    line = pointer(work + 16 * plane, float64)
+    line2 = pointer(work + 16 * plane + 8 * pitch, float64)
     for i in range(plane):
         slab[i] = slab2[i] = 0.0
     at = 0
@@ -109,13 +127,12 @@ def _box_sums(region: Any, shape: Any, window: Any, sums: Any, work: Any) -> Non
                 continue
             plain = squares = 0.0
             for x in range(width):
-                plain, squares = plain + line[x], squares + line2[x]
+                plain = plain + line[x]
+                squares = squares + line2[x]
                 if x + 1 >= window[2]:
                     sums[at], sums[at + 1], at = plain, squares, at + 2
-                    plain, squares = (
-                        plain - line[x + 1 - window[2]],
-                        squares - line2[x + 1 - window[2]],
-                    )
+                    plain = plain - line[x + 1 - window[2]]
+                    squares = squares - line2[x + 1 - window[2]]
             old = (y + 1 - window[1]) * pitch
             for i in range(pitch):
                 line[i], line2[i] = line[i] - slab[old + i], line2[i] - slab2[old + i]
@@ -134,28 +151,23 @@ def _products(template: Any, window: Any, corner: Any, strides: Any, spare: Any)
     a0 = a1 = a2 = b0 = b1 = b2 = c0 = c1 = c2 = _all(0)
     for z in range(window[0]):
         for x in range(0, pitch, _LANES):
-            own, other = (z * (window[1] + 2) + 2) * pitch + x, z * strides[0] + x
+            own = (z * (window[1] + 2) + 2) * pitch + x
+            other = z * strides[0] + x
             b = c = _all(0)
             for _ in range(window[1] + 2):
                 a = load(template, own, _V.float32)
                 values = load(corner, other, _V.float32)
-                a0, b0, c0 = (
-                    ops.fma_(a, values, a0),
-                    ops.fma_(b, values, b0),
-                    ops.fma_(c, values, c0),
-                )
+                a0 = ops.fma_(a, values, a0)
+                b0 = ops.fma_(b, values, b0)
+                c0 = ops.fma_(c, values, c0)
                 values = load(corner, other + 1, _V.float32)
-                a1, b1, c1 = (
-                    ops.fma_(a, values, a1),
-                    ops.fma_(b, values, b1),
-                    ops.fma_(c, values, c1),
-                )
+                a1 = ops.fma_(a, values, a1)
+                b1 = ops.fma_(b, values, b1)
+                c1 = ops.fma_(c, values, c1)
                 values = load(corner, other + 2, _V.float32)
-                a2, b2, c2 = (
-                    ops.fma_(a, values, a2),
-                    ops.fma_(b, values, b2),
-                    ops.fma_(c, values, c2),
-                )
+                a2 = ops.fma_(a, values, a2)
+                b2 = ops.fma_(b, values, b2)
+                c2 = ops.fma_(c, values, c2)
                 b, c, own, other = a, b, own + pitch, other + strides[1]
     for i, each in enumerate((a0, a1, a2, b0, b1, b2, c0, c1, c2)):
         store(spare, i * _LANES, each, _LANES)
@@ -169,7 +181,8 @@ def _spread(plain: Any, squares: Any, voxels: Any) -> Any:
 
 @njit
 def _correlation(spare: Any, tile: Any, own: Any, sums: Any, at: Any, voxels: Any) -> Any:
-    lanes, products = pointer(spare + 4 * _LANES * tile, float32), 0.0
+    lanes = pointer(spare + 4 * _LANES * tile, float32)
+    products = 0.0
     for i in range(_LANES // 2):
         products += lanes[i] + lanes[i + _LANES // 2]
     both = _spread(own[0], own[1], voxels) * _spread(sums[2 * at], sums[2 * at + 1], voxels)
@@ -179,20 +192,32 @@ def _correlation(spare: Any, tile: Any, own: Any, sums: Any, at: Any, voxels: An
 @njit
 def _match(table: Any, fixed: Any, moving: Any, scratch: Any, found: Any) -> None:
     window = word(table, m.WINDOW), word(table, m.WINDOW + 1), word(table, m.WINDOW + 2)
-    rz, ry, rx = word(table, m.SEARCH), word(table, m.SEARCH + 1), word(table, m.SEARCH + 2)
-    mz, my, mx = word(table, m.MARGIN), word(table, m.MARGIN + 1), word(table, m.MARGIN + 2)
+    rz = word(table, m.SEARCH)
+    ry = word(table, m.SEARCH + 1)
+    rx = word(table, m.SEARCH + 2)
+    mz = word(table, m.MARGIN)
+    my = word(table, m.MARGIN + 1)
+    mx = word(table, m.MARGIN + 2)
     shape = window[0] + 2 * mz, window[1] + 2 * my, window[2] + 2 * mx
-    spare, template, region = word(scratch, 0), word(scratch, 1), word(scratch, 2)
-    sums, voxels = pointer(word(scratch, 3), float64), float64(window[0] * window[1] * window[2])
-    pitch, strides = _padded(window[2]), (shape[1] * _padded(shape[2]), _padded(shape[2]))
-    inside, plane = template + 8 * pitch, (window[1] + 2) * pitch
+    spare = word(scratch, 0)
+    template = word(scratch, 1)
+    region = word(scratch, 2)
+    sums = pointer(word(scratch, 3), float64)
+    voxels = float64(window[0] * window[1] * window[2])
+    pitch = _padded(window[2])
+    strides = (shape[1] * _padded(shape[2]), _padded(shape[2]))
+    inside = template + 8 * pitch
+    plane = (window[1] + 2) * pitch
     own = _copy(fixed, _strides(table, m.FIXED_SHAPE), window, inside, plane, spare)
     if own[1] == 0:
         return
     if _copy(moving, _strides(table, m.MOVING_SHAPE), shape, region, strides[0], spare)[1] == 0:
         return
     _box_sums(region, shape, window, sums, word(scratch, 4))
-    best, bz, by, bx = 0.0, 0, 0, 0
+    best = 0.0
+    bz = 0
+    by = 0
+    bx = 0
     for z in range(mz - rz, mz + rz + 1):
         for top in range(my - ry, my + ry + 1, 3):
             for left in range(mx - rx, mx + rx + 1, 3):
@@ -204,11 +229,18 @@ def _match(table: Any, fixed: Any, moving: Any, scratch: Any, found: Any) -> Non
                         score = _correlation(spare, 3 * (y - top) + x - left, own, sums, at, voxels)
                         score -= m.NEARNESS * ((z - mz) ** 2 + (y - my) ** 2 + (x - mx) ** 2)
                         if score > best:
-                            best, bz, by, bx = score, z, y, x
+                            best = score
+                            bz = z
+                            by = y
+                            bx = x
     if best == 0:
         return
-    found[m.SHIFT], found[m.SHIFT + 1], found[m.SHIFT + 2] = bz - mz, by - my, bx - mx
-    sz, sy, sx = mz - rz, my - ry, mx - rx
+    found[m.SHIFT] = bz - mz
+    found[m.SHIFT + 1] = by - my
+    found[m.SHIFT + 2] = bx - mx
+    sz = mz - rz
+    sy = my - ry
+    sx = mx - rx
     for words in (m.AROUND, m.OWN):
         if words == m.OWN:
             at_best = region + 4 * (bz * strides[0] + by * strides[1] + bx)
@@ -241,9 +273,13 @@ def run(table: int, addresses: int, first: int, last: int) -> None:
     At `addresses` are those of the fixed and the moving blocks, of the zeroed results, and then
     of five zeroed pieces of scratch memory.
     """
-    depth, height, width = word(table, m.NODES), word(table, m.NODES + 1), word(table, m.NODES + 2)
+    depth = word(table, m.NODES)
+    height = word(table, m.NODES + 1)
+    width = word(table, m.NODES + 2)
     for number in range(first, last):
-        x, y, z = number % width, number // width % height, number // (width * height) % depth
+        x = number % width
+        y = number // width % height
+        z = number // (width * height) % depth
         block = number // (width * height * depth)
         fixed = word(addresses, 0) + _corner(table, m.FIXED_SHAPE, block, z, y, x)
         moving = word(addresses, 1) + _corner(table, m.MOVING_SHAPE, block, z, y, x)

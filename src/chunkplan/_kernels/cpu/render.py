@@ -1,33 +1,163 @@
-"""Render a template as LLVM IR. Each instruction works on a vector of voxels.
-
-Vectors are explicit because LLVM will not vectorise around a loop whose length is a launch
-argument. A voxel's bits cannot depend on its place in a row, since no scalar code finishes one.
-
-A vector is usually a run of one row. Where a filter's taps lie along the rows' own axis, it is a
-*patch* of a few rows instead. Each turn of the filter's loop then loads one new row, and takes the
-others from the turn before. A kernel holds each such version, and a launch takes the first
-that suits it.
-"""
+"""Render a template as LLVM IR. Each instruction works on a vector of voxels."""
 
 from __future__ import annotations
 
 import functools
+import math
+import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
-from chunkplan._kernels.algebra import TRUE, const, equals, rewrite
-from chunkplan._kernels.cpu import instructions as emit
-from chunkplan._kernels.cpu import words
-from chunkplan._kernels.cpu.elementary import vectorised
-from chunkplan._kernels.cpu.instructions import I1, I8, I32, I64, Value, scalar_type
-from chunkplan._kernels.cpu.machine import ENTRY, register_bytes
-from chunkplan._kernels.cpu.words import MAX_LANES, PATCH_ROWS
-from chunkplan._kernels.ir import BOOL, INT64, DType, Loop, Node, outer_sources, walk
+from chunkplan._kernels.arithmetic import fold_all, is_finite
+from chunkplan._kernels.cpu import machine, tiling
+from chunkplan._kernels.cpu.machine import (
+    ENTRY,
+    I1,
+    I8,
+    I32,
+    I64,
+    Value,
+    register_bytes,
+    scalar_type,
+)
+from chunkplan._kernels.cpu.tiling import MAX_LANES, PATCH_ROWS
+from chunkplan._kernels.ir import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    TRUE,
+    DType,
+    Loop,
+    Node,
+    apply,
+    bitcast,
+    cast,
+    const,
+    equals,
+    negation,
+    outer_sources,
+    rewrite,
+    select,
+    walk,
+)
+from chunkplan._kernels.program import Template
 from chunkplan._kernels.render import Renderer
-from chunkplan._kernels.template import Template
+
+# --- exp, log, pow and hypot of float32 vectors, which the C library would take a lane at a time.
+#
+# They are series in float64, good to about 1e-9, so nearly every result is correctly rounded.
+
+_BITS = np.dtype(np.uint64)
+_FRACTION_BITS = 52
+_BIAS = 1023
+# The low bits of a float64 this large are a whole number.
+_WHOLE = 2.0**_FRACTION_BITS
+# Past these, exp is 0 or infinite as a float32.
+_MIN_EXPONENT = -110.0
+_MAX_EXPONENT = 100.0
+_BASES = {"exp": math.e, "exp2": 2, "log": math.e, "log2": 2, "log10": 10}
+
+
+def vectorised(node: Node) -> Node:
+    if node.dtype != FLOAT32:
+        return node
+    if node.op == "pow":
+        return _power(node)
+    if node.op == "hypot":
+        return _hypot(node)
+    if node.op not in _BASES:
+        return node
+    x = cast(node.sources[0], FLOAT64)
+    factor = math.log(_BASES[node.op])
+    if node.op.startswith("exp"):
+        return cast(_exp(apply("mul", x, factor)), FLOAT32)
+    return cast(apply("mul", _log(x), 1 / factor), FLOAT32)
+
+
+def _hypot(node: Node) -> Node:
+    """Windows has no hypotf. In float64 the squares are exact, and neither overflow nor vanish."""
+    a, b = (apply("mul", x, x) for x in (cast(each, FLOAT64) for each in node.sources))
+    is_infinite = apply("or", apply("eq", a, math.inf), apply("eq", b, math.inf))
+    return cast(select(is_infinite, math.inf, apply("sqrt", apply("add", a, b))), FLOAT32)
+
+
+def _bits(value: float) -> int:
+    return int(struct.unpack("Q", struct.pack("d", value))[0])
+
+
+def _series(x: Node, coefficients: Sequence[float]) -> Node:
+    """In pairs, so that few steps wait for one another."""
+    terms = [const(each, FLOAT64) for each in coefficients]
+    while len(terms) > 1:
+        pairs = (apply("fma", b, x, a) for a, b in zip(terms[::2], terms[1::2], strict=False))
+        terms = [*pairs, *terms[len(terms) // 2 * 2 :]]
+        x = apply("mul", x, x)
+    return terms[0]
+
+
+def _exp(x: Node) -> Node:
+    x = apply("min", apply("max", x, _MIN_EXPONENT), _MAX_EXPONENT)
+    rounder = 1.5 * _WHOLE + _BIAS
+    twos = apply("fma", x, 1 / math.log(2), rounder)
+    rest = apply("fma", apply("sub", twos, rounder), -math.log(2), x)
+    scale = bitcast(apply("shl", bitcast(twos, _BITS), _FRACTION_BITS), FLOAT64)
+    return apply("mul", _series(rest, [1 / math.factorial(n) for n in range(9)]), scale)
+
+
+def _log(x: Node) -> Node:
+    """x is 2^twos times a number near 1, whose log is 2 atanh of `ratio`."""
+    root = _bits(math.sqrt(0.5))
+    bits = apply("add", bitcast(x, _BITS), _bits(1.0) - root)
+    biased = bitcast(apply("or", apply("shr", bits, _FRACTION_BITS), _bits(_WHOLE)), FLOAT64)
+    near = bitcast(apply("add", apply("and", bits, 2**_FRACTION_BITS - 1), root), FLOAT64)
+    ratio = apply("div", apply("sub", near, 1), apply("add", near, 1))
+    series = _series(apply("mul", ratio, ratio), [2 / n for n in range(1, 13, 2)])
+    log = apply(
+        "fma", apply("sub", biased, _WHOLE + _BIAS), math.log(2), apply("mul", ratio, series)
+    )
+    at_zero_or_below = select(apply("eq", x, 0), const(-math.inf, FLOAT64), math.nan)
+    return select(apply("lt", 0, x), select(apply("lt", x, math.inf), log, x), at_zero_or_below)
+
+
+def _power(node: Node) -> Node:
+    base, exponent = node.sources
+    if exponent.varies:
+        return _any_power(base, exponent)
+    # A square root is several times faster, and NumPy takes it too. A loop of 0 or 1 turns is a
+    # branch, and carrying the base keeps the power from being moved out of it.
+    turns = cast(apply("ne", exponent, 0.5), INT64)
+    depth = max(node.depths, default=-1) + 1
+    firsts = (base, apply("sqrt", base))
+    return fold_all(depth, turns, firsts, lambda s, _: (s[0], _any_power(s[0], exponent)))[1]
+
+
+def _any_power(base: Node, exponent: Node) -> Node:
+    size = apply("fabs", base)
+    half = apply("mul", exponent, 0.5)
+    log = apply("mul", _log(cast(size, FLOAT64)), cast(exponent, FLOAT64))
+    is_one = apply("or", apply("eq", size, 1), apply("eq", exponent, 0))
+    result = select(is_one, 1, cast(_exp(log), FLOAT32))
+    is_whole = apply("eq", apply("rint", exponent), exponent)
+    is_odd = apply("and", is_whole, apply("ne", apply("rint", half), half))
+    has_no_root = apply(
+        "and", apply("and", apply("lt", base, 0), is_finite(base)), negation(is_whole)
+    )
+    return select(has_no_root, math.nan, select(is_odd, apply("copysign", result, base), result))
+
+
+# --- Render a template as LLVM IR. Each instruction works on a vector of voxels.
+#
+# Vectors are explicit because LLVM will not vectorise around a loop whose length is a launch
+# argument. A voxel's bits cannot depend on its place in a row, since no scalar code finishes one.
+#
+# A vector is usually a run of one row. Where a filter's taps lie along the rows' own axis, it is a
+# *patch* of a few rows instead. Each turn of the filter's loop then loads one new row, and takes
+# the others from the turn before. A kernel holds each such version, and a launch takes the first
+# that suits it.
 
 # Bytes per value. Several registers' worth hide the latency of each step, unless many values
 # are alive at once, or one slow lane can hold up the rest.
@@ -106,7 +236,7 @@ class _Array(NamedTuple):
 class _Llvm(Renderer):
     def source(self) -> str:
         module = ir.Module()
-        function = ir.Function(module, emit.PROTOTYPE, ENTRY)
+        function = ir.Function(module, machine.PROTOTYPE, ENTRY)
         self._builder = builder = ir.IRBuilder(function.append_basic_block())
         self._values: dict[str, Value] = {}
         self._read_frame(builder.inttoptr(function.args[2], I64.as_pointer()))
@@ -172,13 +302,13 @@ class _Llvm(Renderer):
         def word(position: int) -> Value:
             return builder.load(builder.gep(frame, [I64(position)]))
 
-        self._planes, self._rows, self._columns = (word(words.COUNTS + i) for i in range(3))
-        self._slots = builder.inttoptr(word(words.SLOTS), I8.as_pointer())
+        self._planes, self._rows, self._columns = (word(tiling.COUNTS + i) for i in range(3))
+        self._slots = builder.inttoptr(word(tiling.SLOTS), I8.as_pointer())
         count = 1 + len(self.template.operands)
-        position = words.ADDRESSES + count
+        position = tiling.ADDRESSES + count
         self._arrays = []
         for i, directions in enumerate((0, *(o.directions for o in self.template.operands))):
-            address = builder.inttoptr(word(words.ADDRESSES + i), I8.as_pointer())
+            address = builder.inttoptr(word(tiling.ADDRESSES + i), I8.as_pointer())
             own = [word(position + j) for j in range(3 + directions)]
             self._arrays.append(_Array(address, own[:3], own[3:]))
             position += len(own)
@@ -197,12 +327,12 @@ class _Llvm(Renderer):
         last_row = builder.sub(self._rows, I64(height))
         last_column = self._apply("max", builder.sub(self._columns, I64(width)), I64(0))
         with (
-            emit.counting(builder, self._planes) as z,
-            emit.counting(builder, self._rows, height) as row,
+            machine.counting(builder, self._planes) as z,
+            machine.counting(builder, self._rows, height) as row,
         ):
             y = self._apply("min", row, last_row) if height > 1 else row
             starts = [self._moved(a.address, (z, y), a.strides[:2]) for a in self._arrays]
-            with emit.counting(builder, self._columns, width) as column:
+            with machine.counting(builder, self._columns, width) as column:
                 x = self._apply("min", column, last_column)
                 self._at = [
                     self._moved(start, [x], [self._column_stride(i)])
@@ -217,7 +347,9 @@ class _Llvm(Renderer):
         builder = self._builder
         is_reduction = self.root.op == "accumulate"
         first = builder.sub(column, x) if is_reduction else I64(0)
-        self._alive = emit.lanes_between(builder, first, builder.sub(self._columns, x), self._width)
+        self._alive = machine.lanes_between(
+            builder, first, builder.sub(self._columns, x), self._width
+        )
         if is_reduction:
             self._accumulate()
         else:
@@ -234,11 +366,11 @@ class _Llvm(Renderer):
     def _store(self, vector: Value) -> None:
         builder = self._builder
         if self._height == 1:
-            emit.store_up_to(builder, vector, self._at[0], self._columns)
+            machine.store_up_to(builder, vector, self._at[0], self._columns)
             return
         for k in range(self._height):
             picks = range(k * self._width, (k + 1) * self._width)
-            row = emit.shuffle(builder, vector, vector, picks)
+            row = machine.shuffle(builder, vector, vector, picks)
             place = self._moved(self._at[0], [I64(k)], [self._arrays[0].strides[1]])
             builder.store(row, builder.bitcast(place, row.type.as_pointer()), align=1)
 
@@ -252,15 +384,15 @@ class _Llvm(Renderer):
             scalar = getattr(amounts.type, "element", amounts.type)
             neutral = scalar(0 if fold == "add" else -(2 ** (scalar.width - 1)))
             amounts = self._apply("select", self._alive, amounts, neutral)
-            if emit.lanes_of(places):
+            if machine.lanes_of(places):
                 pairs = [
                     [builder.extract_element(each, I32(lane)) for each in (places, amounts)]
                     for lane in range(self._width)
                 ]
             else:
                 how = "add" if fold == "add" else "smax"
-                name = f"llvm.vector.reduce.{how}.{emit.suffix(amounts.type)}"
-                pairs = [[places, emit.call_named(builder, name, scalar, [amounts])]]
+                name = f"llvm.vector.reduce.{how}.{machine.suffix(amounts.type)}"
+                pairs = [[places, machine.call_named(builder, name, scalar, [amounts])]]
             for place, amount in pairs:
                 pointer = builder.gep(bins, [place])
                 folded = self._apply(fold, builder.load(pointer), builder.sext(amount, I64))
@@ -283,12 +415,12 @@ class _Llvm(Renderer):
             return self._look_up(node, sources[0])
         if node.op == "load":
             rows = range(self._height)
-            return emit.joined(builder, [self._load(node, sources, k) for k in rows])
+            return machine.joined(builder, [self._load(node, sources, k) for k in rows])
         if node.op == "cast":
-            return emit.cast(builder, sources[0], node.sources[0].dtype, node.dtype)
+            return machine.cast(builder, sources[0], node.sources[0].dtype, node.dtype)
         if node.op == "bitcast":
-            return builder.bitcast(sources[0], emit.shaped_like(sources[0], scalar))
-        return emit.apply(builder, node.op, node.sources[-1].dtype, sources)
+            return builder.bitcast(sources[0], machine.shaped_like(sources[0], scalar))
+        return machine.apply(builder, node.op, node.sources[-1].dtype, sources)
 
     def _look_up(self, node: Node, index: Value) -> Value:
         builder = self._builder
@@ -298,7 +430,7 @@ class _Llvm(Renderer):
         def entry(number: Value) -> Value:
             return self._fetch(first, node.dtype, builder.mul(number, I64(node.dtype.itemsize)))
 
-        if not (lanes := emit.lanes_of(index)):
+        if not (lanes := machine.lanes_of(index)):
             return entry(index)
         return self._collected(
             [entry(builder.extract_element(index, I32(i))) for i in range(lanes)]
@@ -327,12 +459,12 @@ class _Llvm(Renderer):
         if not operand.is_paired:
             return vector
         if node.dtype.itemsize > 2:
-            return emit.shuffle(builder, vector, vector, range(is_second, kind.count, 2))
+            return machine.shuffle(builder, vector, vector, range(is_second, kind.count, 2))
         # As halves of wider integers, they need no shuffle to be widened. The first is the low one.
         wide = ir.IntType(16 * node.dtype.itemsize)
         pairs = builder.bitcast(vector, ir.VectorType(wide, self._width))
         halves = builder.lshr(pairs, self._spread(wide(is_second * wide.width // 2)))
-        return builder.trunc(halves, emit.shaped_like(halves, kind.element))
+        return builder.trunc(halves, machine.shaped_like(halves, kind.element))
 
     def write_loop(self, name: str, node: Node) -> None:
         loop = Loop.of(node)
@@ -362,7 +494,7 @@ class _Llvm(Renderer):
                 else:
                     patch = [self._window_row(window, offset, 0), *old]
                 handed_on += patch[1:] if window.slope > 0 else patch[:-1]
-                self._bind(window.value, emit.joined(builder, patch))
+                self._bind(window.value, machine.joined(builder, patch))
             nexts = self._leave(name, node)[1:]
             return [builder.add(turn, I64(1)), *map(self._spread, nexts), *handed_on]
 
@@ -373,7 +505,7 @@ class _Llvm(Renderer):
         for _ in range(self._version.turns):
             state = step(state)
         if not self._version.turns:
-            state = emit.repeat(builder, state, goes_on, step)
+            state = machine.repeat(builder, state, goes_on, step)
         return state[1 : 1 + len(firsts)]
 
     def _first_rows(self, window: _Window, loop: Node, turns: Value) -> list[Value]:
@@ -415,7 +547,7 @@ class _Llvm(Renderer):
             return builder.icmp_unsigned("!=", bits, bits.type(0))
 
         state = [I64(0), still_in(outer, gate, I64(0)), *firsts]
-        return emit.repeat(builder, state, goes_on, step)[2:]
+        return machine.repeat(builder, state, goes_on, step)[2:]
 
     def _enter(self, name: str, node: Node, turn: Value, state: Sequence[Value]) -> None:
         """Open the scope of one turn."""
@@ -443,10 +575,10 @@ class _Llvm(Renderer):
 
     def _apply(self, op: str, *values: Value) -> Value:
         """An op of signed integers, or a select."""
-        return emit.apply(self._builder, op, INT64, values)
+        return machine.apply(self._builder, op, INT64, values)
 
     def _spread(self, value: Value) -> Value:
-        return emit.splat(self._builder, value, self._height * self._width)
+        return machine.splat(self._builder, value, self._height * self._width)
 
     def _moved(self, pointer: Value, counts: Sequence[Value], strides: Sequence[Value]) -> Value:
         for count, stride in zip(counts, strides, strict=False):

@@ -14,11 +14,22 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan._kernels.algebra import apply, cast, const, load, rewrite, table
-from chunkplan._kernels.image import Image, Read, combined
-from chunkplan._kernels.ir import C_FUNCTIONS, FLOAT32, INT64, UINT8, DType, Node, walk
-from chunkplan._kernels.program import Pass, Program
-from chunkplan._kernels.template import Operand, Slot, Template
+from chunkplan._kernels.ir import (
+    C_FUNCTIONS,
+    FLOAT32,
+    INT64,
+    UINT8,
+    DType,
+    Node,
+    apply,
+    cast,
+    const,
+    load,
+    rewrite,
+    table,
+    walk,
+)
+from chunkplan._kernels.program import Image, Operand, Pass, Program, Read, Slot, Template, combined
 
 MIN_VOXELS = 2**22
 """Looking for a shortcut takes about as long as this many voxels, so they are computed first."""
@@ -76,7 +87,8 @@ def _from_samples(source: Image, evaluate: _Evaluate) -> Image | None:
         return None
     outwards = np.arange(_SAMPLES)
     # The first and last samples are NaN, which is in no range, so these keys stay in 32 bits.
-    low, high = (_floats(keys[ends[0]] - outwards), _floats(keys[ends[1]] + outwards))
+    low = _floats(keys[ends[0]] - outwards)
+    high = _floats(keys[ends[1]] + outwards)
     return combined(
         _within, source, *(end[np.count_nonzero(evaluate(end)) - 1] for end in (low, high))
     )

@@ -11,16 +11,15 @@ from typing import Any
 
 from llvmlite import ir
 
-from chunkplan._kernels.cpu import instructions as emit
-from chunkplan._kernels.cpu import words as w
-from chunkplan._kernels.cpu.instructions import I1, I8, I32, I64, Value
-from chunkplan._kernels.cpu.machine import ENTRY
+from chunkplan._kernels.cpu import machine
+from chunkplan._kernels.cpu import tiling as w
+from chunkplan._kernels.cpu.machine import ENTRY, I1, I8, I32, I64, Value
 from chunkplan._kernels.ir import INT64
 
 
 def llvm_source() -> str:
     """It takes the addresses of a plan, of its buffers' addresses, and of the borders or 0."""
-    function = ir.Function(ir.Module(), emit.PROTOTYPE, ENTRY)
+    function = ir.Function(ir.Module(), machine.PROTOTYPE, ENTRY)
     builder = ir.IRBuilder(function.append_basic_block())
     _Sweep(*(_Word(builder, each) for each in function.args[2:5])).write()
     builder.ret(I32(0))
@@ -29,7 +28,7 @@ def llvm_source() -> str:
 
 def _operator(op: str) -> Callable[[_Word, _Word | int], _Word]:
     def method(self: _Word, other: _Word | int) -> _Word:
-        value = emit.apply(self.builder, op, INT64, [self.value, _value(other)])
+        value = machine.apply(self.builder, op, INT64, [self.value, _value(other)])
         return _Word(self.builder, self.builder.zext(value, I64))
 
     return method
@@ -79,7 +78,7 @@ def _when(word: _Word) -> Iterator[None]:
 
 @contextmanager
 def _each(count: _Word) -> Iterator[_Word]:
-    with emit.counting(count.builder, count.value) as index:
+    with machine.counting(count.builder, count.value) as index:
         yield _Word(count.builder, index)
 
 
@@ -156,7 +155,7 @@ class _Sweep:
                     addresses[i] += (turn + start * moves) * loop[i + w.STRIDES]
             unused = I8.as_pointer()(None)
             arguments = [unused, unused, frame.value, *[I64(0)] * 3]
-            self._builder.call(each[w.KERNEL].pointer(emit.PROTOTYPE), arguments)
+            self._builder.call(each[w.KERNEL].pointer(machine.PROTOTYPE), arguments)
 
     def _loop(self, each: _Word, level: _Word) -> tuple[_Word, _Word, _Word]:
         """Its record, the first turn that was not kept from the last tile, and the turns left."""

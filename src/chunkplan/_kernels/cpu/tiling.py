@@ -1,11 +1,4 @@
-"""Plan a program's way through a batch of any size, in tiles that fit the cache.
-
-All passes take their turn on one tile before the next, and hand their results on in scratch memory.
-Tiles slide along the rows' axis first. Each scratch buffer keeps the rows that the next tile shares
-with it, so only the margins on other axes are computed twice.
-
-The batch axis comes first in every shape here, and strides count bytes.
-"""
+"""Plan a program's way through a batch of any size, in tiles that fit the cache."""
 
 from __future__ import annotations
 
@@ -17,9 +10,59 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._grid import Shape
-from chunkplan._kernels.cpu import words as w
-from chunkplan._kernels.cpu.words import MAX_LANES, PATCH_ROWS
 from chunkplan._kernels.program import Pass, Program
+
+# --- The int64 words that tell the CPU's kernels what to do. Strides count bytes.
+#
+# A *plan* takes a program through a batch, tile by tile. `tiling.py` writes it and `sweep.py`
+# follows it. It is a header, a record for each axis (the batch's first), the position of each
+# pass's record, and those records.
+
+MAX_LANES = 64
+"""A vector may read this many voxels of a row that has fewer."""
+PATCH_ROWS = 4
+
+AXES, PASSES, TILES, SLIDING, KEEPS, CALLS, CALL, HEADER_WORDS = range(8)
+"""Tiles move along the axis `SLIDING` first. The last three are the kernel's variables."""
+
+SIDE, STEP, COUNT, PERIOD, START, EXTENT, AXIS_WORDS = range(7)
+"""An axis of the result. It has `COUNT` tiles, each `STEP` long but the last, and the next
+comes after `PERIOD` tiles in all. The current tile is at `START`, with an `EXTENT`."""
+
+KERNEL, ARRAYS, LOOPS, FRAME, KEPT_BYTES, SLAB_BYTES = range(6)
+PADDED_BYTES, PADS, PADS_ZEROS, PASS_WORDS = range(6, 10)
+"""A pass. `FRAME` and `PADS` are positions in the plan. Its target keeps its last `KEPT_BYTES` for
+the next tile, and has `SLAB_BYTES` for each voxel of the sliding axis. If the target is padded at
+the volume's borders, `PADDED_BYTES` is its size, and `PADS_ZEROS` overrides how. A record for each
+array follows, the target first, and then one for each loop, the outermost first."""
+
+BUFFER, ORIGIN, MOVES, ARRAY_WORDS = range(4)
+"""An array of a pass. It `MOVES` with the tile, unless it is scratch."""
+
+AXIS, SPAN, SCALE, STRIDES = range(4)
+"""A loop has ``(extent + SPAN) * SCALE`` turns, and a stride for each array. The last three are
+the kernel's own."""
+
+MARGIN, LENGTH, STRIDE, PAD_WORDS = range(4)
+"""An axis of a padded target."""
+
+COUNTS = 0
+SLOTS = 3
+ADDRESSES = 4
+"""A kernel's frame: its planes, rows and columns, the address of its slots, and that of each
+array. Each array's strides follow: to the next plane, row and column, and along each direction."""
+
+IS_ZERO, VOLUME = range(2)
+"""A table of borders: how to pad, the volume's shape, and where each block starts in it."""
+
+
+# --- Plan a program's way through a batch of any size, in tiles that fit the cache.
+#
+# All passes take their turn on one tile before the next, and hand their results on in scratch
+# memory. Tiles slide along the rows' axis first. Each scratch buffer keeps the rows that the next
+# tile shares with it, so only the margins on other axes are computed twice.
+#
+# The batch axis comes first in every shape here, and strides count bytes.
 
 LINE_BYTES = 64
 _TILE_VOXELS = 2**15
@@ -209,29 +252,29 @@ class Tiling:
         slots: int,
     ) -> list[int]:
         buffers = (target, *each.buffers)
-        words = [0] * w.PASS_WORDS
-        words[w.KERNEL] = kernel
-        words[w.ARRAYS] = len(buffers)
-        words[w.LOOPS] = len(loops)
+        words = [0] * PASS_WORDS
+        words[KERNEL] = kernel
+        words[ARRAYS] = len(buffers)
+        words[LOOPS] = len(loops)
         for buffer in buffers:
             spare = map(int.__sub__, self._margins[buffer], self._margins[target])
             origin = sum(map(int.__mul__, spare, self._walking(buffer, strides)))
             words += [buffer, origin, buffer not in self.scratch]
         for loop in loops:
             words += [loop.axis, loop.span, loop.scale, *loop.strides]
-        words[w.FRAME] = position + len(words)
+        words[FRAME] = position + len(words)
         words += [1, 1, 1, slots, *[0] * len(buffers)]
         own = [*[(0,) * len(buffers)] * 2, *(loop.strides for loop in loops)][-3:]
         for i, axes in enumerate(((), *(read.axes for read in each.reads))):
             words += [loop[i] for loop in own] + [strides[buffers[i]][axis + 1] for axis in axes]
         if target in self.scratch:
-            slab = words[w.SLAB_BYTES] = strides[target][self._sliding]
-            words[w.KEPT_BYTES] = 2 * self._margins[target][self._sliding] * slab
+            slab = words[SLAB_BYTES] = strides[target][self._sliding]
+            words[KEPT_BYTES] = 2 * self._margins[target][self._sliding] * slab
         if target in self._program.padded:
             shape = self._shapes[target]
-            words[w.PADDED_BYTES] = math.prod(shape) * self._program.dtypes[target].itemsize
-            words[w.PADS_ZEROS] = self._program.padded[target]
-            words[w.PADS] = position + len(words)
+            words[PADDED_BYTES] = math.prod(shape) * self._program.dtypes[target].itemsize
+            words[PADS_ZEROS] = self._program.padded[target]
+            words[PADS] = position + len(words)
             for axis in zip(self._margins[target], shape, strides[target], strict=True):
                 words += axis
         return words

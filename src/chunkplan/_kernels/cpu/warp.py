@@ -15,8 +15,17 @@ import numpy as np
 from numba import float64, int32, int64, njit
 
 from chunkplan._kernels import warping as w
-from chunkplan._kernels.cpu.lanes import cast, ops, spread, vectors
-from chunkplan._kernels.cpu.memory import load, look_up, pointer, store, word
+from chunkplan._kernels.cpu.intrinsics import (
+    cast,
+    load,
+    look_up,
+    ops,
+    pointer,
+    spread,
+    store,
+    vectors,
+    word,
+)
 
 _LANES = 8
 _V = vectors(_LANES)
@@ -56,12 +65,15 @@ def _field_row(
             for i in range(width):
                 target[i] = _displacement(field[start + i])
             continue
-        known, low, high = -1, 0.0, 0.0
+        known = -1
+        low = 0.0
+        high = 0.0
         for i in range(width):
             # Past the last node that the block has, the share is zero.
             pair = 2 * befores[i] + (shares[i] > 0)
             if pair != known:
-                known, at = pair, start + befores[i] * step
+                known = pair
+                at = start + befores[i] * step
                 low = _displacement(field[at])
                 low += z_share * (_displacement(field[at + down]) - low)
                 at += step * (shares[i] > 0)
@@ -84,7 +96,8 @@ def _moved(place: Any, rows: Any, offset: Any, share: Any, gain: Any) -> Any:
 @njit
 def _source(table: Any, own: Any, axis: Any, places: Any, nearest: Any, is_plain: Any) -> Any:
     """The voxel of the block at or before each position, and the weight of the next."""
-    to, line = places[axis], w.MATRIX + 3 * axis
+    to = places[axis]
+    line = w.MATRIX + 3 * axis
     if not is_plain:
         to = ops.mul_(places[0], _all(table[line]))
         to = ops.add_(to, ops.mul_(places[1], _all(table[line + 1])))
@@ -106,7 +119,8 @@ def run_for(
     voxel, node, result = (getattr(numba, name) for name in (voxel_name, node_name, result_name))
     voxel_bytes, node_bytes, result_bytes = (each.bitwidth // 8 for each in (voxel, node, result))
     real = numba.float32 if nearest else result
-    weights, is_whole = getattr(_V, str(real)), "int" in voxel_name
+    weights = getattr(_V, str(real))
+    is_whole = "int" in voxel_name
 
     @njit
     def mixed(a: Any, b: Any, weight: Any) -> Any:
@@ -117,14 +131,17 @@ def run_for(
 
     @njit(inline="always")
     def along_x(row: Any, at: Any, weight: Any) -> Any:
-        a, b = look_up(row, at, voxel), look_up(row + voxel_bytes, at, voxel)
+        a = look_up(row, at, voxel)
+        b = look_up(row + voxel_bytes, at, voxel)
         return mixed(cast(a, result), cast(b, result), weight)
 
     @njit
     def interpolate(target: Any, image: Any, strides: Any, found: Any, width: Any) -> None:
         for i in range(0, width, _LANES):
-            at, t = load(found[0], i, _V.int32), load(found[3], i, weights)
-            u, v = load(found[1], i, weights), load(found[2], i, weights)
+            at = load(found[0], i, _V.int32)
+            t = load(found[3], i, weights)
+            u = load(found[1], i, weights)
+            v = load(found[2], i, weights)
             values = mixed(along_x(image, at, t), along_x(image + strides[1], at, t), v)
             if strides[0]:
                 far = image + strides[0]
@@ -142,9 +159,12 @@ def run_for(
     @njit
     def locate(table: Any, own: Any, row: Any, moves: Any, share: Any, found: Any) -> None:
         """Each voxel's offset in the image, and its weight on each axis."""
-        (z, y, xs), width = row, int64(own[w.SHAPE + 2])
-        pitch, shares = width + _LANES, _all(share)
-        lines, columns = _all(table[w.IMAGE_SHAPE + 1]), _all(table[w.IMAGE_SHAPE + 2])
+        (z, y, xs) = row
+        width = int64(own[w.SHAPE + 2])
+        pitch = width + _LANES
+        shares = _all(share)
+        lines = _all(table[w.IMAGE_SHAPE + 1])
+        columns = _all(table[w.IMAGE_SHAPE + 2])
         for i in range(0, width, _LANES):
             places = (
                 _moved(_all(z), moves, i, shares, table[w.GAINS]),
@@ -167,13 +187,12 @@ def run_for(
         """
         table = pointer(header, float64)
         own = pointer(header + 8 * (w.HEADER_WORDS + block * w.RECORD_WORDS), float64)
-        depth, height = int64(table[w.RESULT_SHAPE]), int64(table[w.RESULT_SHAPE + 1])
+        depth = int64(table[w.RESULT_SHAPE])
+        height = int64(table[w.RESULT_SHAPE + 1])
         row_bytes = int64(table[w.RESULT_SHAPE + 2]) * result_bytes
-        planes, lines, columns = (
-            table[w.IMAGE_SHAPE],
-            table[w.IMAGE_SHAPE + 1],
-            table[w.IMAGE_SHAPE + 2],
-        )
+        planes = table[w.IMAGE_SHAPE]
+        lines = table[w.IMAGE_SHAPE + 1]
+        columns = table[w.IMAGE_SHAPE + 2]
         image = word(addresses, 1) + block * int64(planes * lines * columns) * voxel_bytes
         strides = (
             int64(lines * columns) * voxel_bytes * (own[w.IMAGE_STOP] > own[w.IMAGE_START] + 1),
@@ -182,8 +201,10 @@ def run_for(
         field = pointer(word(addresses, 2) + block * int64(table[w.FIELD_BLOCK]) * node_bytes, node)
         width = int64(own[w.SHAPE + 2])
         pitch = width + _LANES
-        befores, shares = pointer(scratch, int64), pointer(scratch + 8 * pitch, float64)
-        xs, rows = scratch + 16 * pitch, (scratch + 24 * pitch, scratch + 48 * pitch)
+        befores = pointer(scratch, int64)
+        shares = pointer(scratch + 8 * pitch, float64)
+        xs = scratch + 16 * pitch
+        rows = (scratch + 24 * pitch, scratch + 48 * pitch)
         found = (
             scratch + 72 * pitch,
             scratch + 80 * pitch,
@@ -195,16 +216,21 @@ def run_for(
             pointer(xs, float64)[i] = own[w.START + 2] + i
             befores[i], shares[i] = _node(table, own, 2, own[w.START + 2] + i)
             is_dense &= befores[i] == i and shares[i] == 0
-        along, across = (befores, shares, is_dense), int64(table[w.FIELD_STRIDES + 1])
+        along = (befores, shares, is_dense)
+        across = int64(table[w.FIELD_STRIDES + 1])
         for k in range(int64(own[w.SHAPE])):
             z = own[w.START] + k
             plane, z_share = _node(table, own, 0, z)
-            first, has_low, has_high = plane * int64(table[w.FIELD_STRIDES]), -1, -1
+            first = plane * int64(table[w.FIELD_STRIDES])
+            has_low = -1
+            has_high = -1
             for j in range(int64(own[w.SHAPE + 1])):
                 y = own[w.START + 1] + j
                 line, y_share = _node(table, own, 1, y)
                 if line == has_high:
-                    rows, has_low, has_high = (rows[1], rows[0]), line, -1
+                    rows = (rows[1], rows[0])
+                    has_low = line
+                    has_high = -1
                 if line != has_low:
                     has_low = line
                     _field_row(table, field, first + line * across, z_share, along, width, rows[0])

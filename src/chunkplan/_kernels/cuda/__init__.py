@@ -1,6 +1,5 @@
 """Render a program's passes as CUDA kernels."""
 
-from chunkplan._kernels.cuda.source import ENTRY, OPTIONS, cuda_source
-from chunkplan._kernels.cuda.statements import c_type
+from chunkplan._kernels.cuda.source import ENTRY, OPTIONS, c_type, cuda_source
 
 __all__ = ["ENTRY", "OPTIONS", "c_type", "cuda_source"]

@@ -19,6 +19,7 @@ from chunkplan._grid import Shape
 from chunkplan._kernels.cuda.groups import (
     COLUMNS,
     DEPTH,
+    MAX_RUN,
     MAX_SHARED_BYTES,
     PACK_BYTES,
     ROWS,
@@ -29,13 +30,12 @@ from chunkplan._kernels.cuda.groups import (
     is_in_words,
     least_sides,
     rounded_up,
+    run_length,
     tables_of,
     tiles_of,
 )
-from chunkplan._kernels.cuda.runs import MAX_RUN, run_length
 from chunkplan._kernels.ir import INT32, INT64, DType, walk
-from chunkplan._kernels.program import Program
-from chunkplan._kernels.template import TEMPLATES_KEPT, Template
+from chunkplan._kernels.program import TEMPLATES_KEPT, Program, Template
 
 MAX_THREADS = 256
 # The batch's axis and five others, less a direct kernel's rows and columns.
@@ -119,7 +119,8 @@ def arguments_dtype(variant: Variant) -> DType:
 
 def launch_of(program: Program, group: Group, given: Shape) -> Launch:
     """`given` is the first input's shape. Here the batch axis comes first in every shape."""
-    result, variant = program.result_shape(given[1:]), group.variant
+    result = program.result_shape(given[1:])
+    variant = group.variant
     buffers = tuple(group.buffers[array] for array in variant.stored)
     shapes = [(given[0], *program.shape_of(buffer, result)) for buffer in buffers]
     extent = shapes[0]
@@ -142,7 +143,8 @@ def launch_of(program: Program, group: Group, given: Shape) -> Launch:
         values[f"origin{array}"] = sum(map(int.__mul__, spare, own[1:]))
         strides.append(own)
     inner, outer = _dimensions(group, list(map(_Axis, extent, zip(*strides, strict=True))))
-    sides, planes = tuple(axis.extent for axis in inner), math.prod(a.extent for a in outer)
+    sides = tuple(axis.extent for axis in inner)
+    planes = math.prod(a.extent for a in outer)
     unused = [0] * (MAX_OUTER_AXES - len(outer))
     values |= {"extent": sides, "outer": [axis.extent for axis in outer] + unused}
     values |= {"outer_axes": len(outer), "words": group.needs.words, "bins": group.needs.bins}

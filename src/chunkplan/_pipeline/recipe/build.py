@@ -9,13 +9,14 @@ from typing import Any, Literal, TypeAlias
 
 from chunkplan._devices import Padding
 from chunkplan._errors import Cancelled, ChunkplanError, InputError
-from chunkplan._formats.rearranged import selected
+from chunkplan._formats.overrides import selected
+from chunkplan._graph.kernel_op import UnknownUnit, unknown_unit
 from chunkplan._graph.op import Op
-from chunkplan._graph.sizes import UnknownUnit, unknown_unit
 from chunkplan._graph.source import Source
 from chunkplan._pipeline.binding import Inputs
-from chunkplan._pipeline.derived import Named
+from chunkplan._pipeline.catalogue import folded, spelt, suggestion
 from chunkplan._pipeline.engine import Engine, default_engine
+from chunkplan._pipeline.open import Named
 from chunkplan._pipeline.open import open as open_source
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.recipe.document import (
@@ -31,7 +32,6 @@ from chunkplan._pipeline.recipe.document import (
 from chunkplan._pipeline.recipe.new_data import NewData
 from chunkplan._pipeline.recipe.parameters import Slot, made
 from chunkplan._pipeline.recipe.problems import Problem, at, reported
-from chunkplan._pipeline.spelling import folded, spelt, suggestion
 
 Role: TypeAlias = Literal["file", "chosen", "own"]
 """What a given source is: another file, a layer that the user chose, or the recipe's own, open."""
@@ -41,7 +41,8 @@ class Recipe:
     """A recipe that has been checked. Its errors name `file` and a line."""
 
     def __init__(self, document: Document, file: str) -> None:
-        self._document, self._file = document, file
+        self._document = document
+        self._file = file
 
     @property
     def has_source(self) -> bool:
@@ -106,7 +107,8 @@ class _Builder:
     def __init__(
         self, document: Document, engine: Engine, source: Source | Pipeline | None, role: Role
     ) -> None:
-        self._images, self._engine = document.images, engine
+        self._images = document.images
+        self._engine = engine
         self._unit_lines = document.unit_lines
         self._opened = {} if source is None else {SOURCE: source}
         self._new: NewData | None = None
@@ -212,7 +214,7 @@ def _described(image: Stored, *, by_numbers: bool = False) -> Source:
         if isinstance(target, Stored):
             source = _described(target, by_numbers=by_numbers)
         elif by_numbers:
-            from chunkplan._formats.tiff.patterns import stacked_by_numbers
+            from chunkplan._formats.tiff.names import stacked_by_numbers
 
             source = open_source(stacked_by_numbers(target))
         else:

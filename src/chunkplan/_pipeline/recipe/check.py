@@ -9,12 +9,12 @@ from typing import Any, get_args
 
 from chunkplan._devices import Padding
 from chunkplan._errors import describe
-from chunkplan._formats import address
+from chunkplan._formats import place
 from chunkplan._formats.overrides import Overrides
 from chunkplan._graph.op import Op, ParameterError
 from chunkplan._grid import Kind
-from chunkplan._pipeline.catalogue import all_ops, found_op
-from chunkplan._pipeline.derived import name_in, warp_parts
+from chunkplan._pipeline.catalogue import all_ops, folded, found_op, spelt, suggestion
+from chunkplan._pipeline.open import name_in, warp_parts
 from chunkplan._pipeline.recipe import paths, scalars
 from chunkplan._pipeline.recipe.document import (
     SOURCE,
@@ -30,11 +30,10 @@ from chunkplan._pipeline.recipe.parameters import Slot, made
 from chunkplan._pipeline.recipe.problems import Problem, at, quoted
 from chunkplan._pipeline.recipe.references import check_references
 from chunkplan._pipeline.recipe.tree import Item, Node, twice
-from chunkplan._pipeline.spelling import folded, spelt, suggestion
 from chunkplan.ops import Warp
 
-_MOST_INPUTS = 200
-_MOST_OPS = 200
+_MAX_INPUTS = 200
+_MAX_OPS = 200
 _CHAIN_KEYS = ("source", "ops", "chunks", "padding")
 _OVERRIDES: dict[str, Callable[[Node, str], Any]] = {
     "axes": scalars.letters,
@@ -61,8 +60,8 @@ def checked(root: Node, folder: Path) -> Document:
         for label, item in scalars.mapping(items["inputs"], "inputs").items():
             if folded(label) == SOURCE:
                 raise Problem(item.line, f"an input cannot be called {label!r}")
-            if len(inputs) == _MOST_INPUTS:
-                raise Problem(item.line, f"it has over {_MOST_INPUTS} inputs")
+            if len(inputs) == _MAX_INPUTS:
+                raise Problem(item.line, f"it has over {_MAX_INPUTS} inputs")
             inputs[label] = reader.image(item.node, f"the input {quoted(label)}")
     name = scalars.text(items["name"], "name") if "name" in items else None
     document = Document(reader.chain(items, root.line), name, inputs, reader.unit_lines)
@@ -110,7 +109,8 @@ def _given(node: Node, known: Collection[str], what: str) -> dict[str, Node]:
 
 class Reader:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._ops = folder, 0
+        self._folder = folder
+        self._ops = 0
         self.unit_lines: dict[str, int] = {}
 
     def chain(self, items: Mapping[str, Node], line: int) -> Chain:
@@ -163,10 +163,10 @@ class Reader:
         text = scalars.text(node, what, "a path or a URL")
         if (name := name_in(text)) is not None:
             return Reference(name, node.line)
-        if address.scheme_of(address.cleaned(text)) != "warp":
+        if place.scheme_of(place.cleaned(text)) != "warp":
             return Stored(self._path(node, what), line=node.line)
         with at(node.line):
-            *parts, affine = warp_parts(address.cleaned(text))
+            *parts, affine = warp_parts(place.cleaned(text))
         image, field = (
             None if part is None else self._target(Node(node.line, part), what) for part in parts
         )
@@ -180,8 +180,8 @@ class Reader:
 
     def _count_op(self, line: int) -> None:
         self._ops += 1
-        if self._ops > _MOST_OPS:
-            raise Problem(line, f"it has over {_MOST_OPS} ops")
+        if self._ops > _MAX_OPS:
+            raise Problem(line, f"it has over {_MAX_OPS} ops")
 
     def entry(self, node: Node) -> Entry:
         self._count_op(node.line)
@@ -215,9 +215,11 @@ class Reader:
         if not isinstance(given.value, dict):
             first = [] if given.is_null else [next(iter(cls.model_fields), str(given.value))]
             given = Node(line, dict.fromkeys(first, Item(given.line, given)))
-        values, items = {}, _items(given, cls.model_fields, op, "parameter")
+        values = {}
+        items = _items(given, cls.model_fields, op, "parameter")
         for name, item in items.items():
-            slot, what = Slot(cls, name), f"{op}'s {name}"
+            slot = Slot(cls, name)
+            what = f"{op}'s {name}"
             if slot.is_image:
                 value = None if scalars.is_none(item.node) else self.image(item.node, what)
             else:
@@ -231,7 +233,7 @@ class Reader:
 
     def _file(self, node: Node, op: str) -> Path | str:
         path = self._path(node, f"the file of {op}")
-        return path if address.scheme_of(path) else Path(path)
+        return path if place.scheme_of(path) else Path(path)
 
 
 def _has_bool(value: Any) -> bool:

@@ -11,14 +11,15 @@ from typing import Any
 import numpy as np
 
 from chunkplan._errors import InputError
-from chunkplan._formats import address
+from chunkplan._formats import place
 from chunkplan._formats.overrides import Overrides
 from chunkplan._graph.keys import identity
 from chunkplan._graph.op import Op
 from chunkplan._graph.source import Origin, Selection, Source
 from chunkplan._grid.info import spatial_axes
-from chunkplan._pipeline.datasets import latest_with
-from chunkplan._pipeline.derived import Named, Warped, name_in, warp_parts
+from chunkplan._pipeline.catalogue import folded
+from chunkplan._pipeline.engine import latest_with
+from chunkplan._pipeline.open import Named, Warped, name_in, warp_parts
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.recipe.document import (
     SOURCE,
@@ -33,7 +34,6 @@ from chunkplan._pipeline.recipe.document import (
 )
 from chunkplan._pipeline.recipe.parameters import Slot, plain
 from chunkplan._pipeline.recipe.references import references_in
-from chunkplan._pipeline.spelling import folded
 from chunkplan._secrets import redacted
 from chunkplan.ops import Warp
 
@@ -88,8 +88,8 @@ class _Describer:
             return self._pipeline(value, value.name or label)
         if isinstance(value, Warped):
             return self._warp((value.image, value.field, value.affine), owner)
-        if isinstance(value, str) and address.scheme_of(address.cleaned(value)) == "warp":
-            return self._warp(warp_parts(address.cleaned(value)), owner)
+        if isinstance(value, str) and place.scheme_of(place.cleaned(value)) == "warp":
+            return self._warp(warp_parts(place.cleaned(value)), owner)
         stored = _stored(value) if isinstance(value, Source) else _unopened(value)
         return self._kept(repr(stored), stored, "image")
 
@@ -128,7 +128,8 @@ class _Trimmer:
     """Drops what nothing reads, and writes a file that is read once where it is read."""
 
     def __init__(self, chain: Chain, images: dict[str, Image]) -> None:
-        self._chain, self._images = chain, images
+        self._chain = chain
+        self._images = images
         self._uses = Counter(each.name for each, _ in references_in(chain))
         for name, image in reversed(images.items()):
             if self._uses[name]:
@@ -170,7 +171,7 @@ def _unopened(value: Any) -> Stored:
     names = value if isinstance(value, list | tuple) else [value]
     if not names or not all(isinstance(each, str | bytes | os.PathLike) for each in names):
         return Stored(InMemory(type(value).__name__, identity(value)))
-    anchored = tuple(address.anchored(os.fsdecode(each)) for each in names)
+    anchored = tuple(place.anchored(os.fsdecode(each)) for each in names)
     return Stored(anchored if len(anchored) > 1 else anchored[0])
 
 
@@ -191,7 +192,8 @@ def _stored(source: Source) -> Stored:
 
 def _shortened(overrides: Overrides, source: Source) -> dict[str, Any]:
     """One unit for all spatial axes, where the others have none to change."""
-    info, origin = source.info(), source._origin
+    info = source.info()
+    origin = source._origin
     if overrides.units is None or origin is None or not (spatial := spatial_axes(info.axes)):
         return {}
     short = replace(overrides, units=info.units[spatial[0]])
@@ -201,7 +203,8 @@ def _shortened(overrides: Overrides, source: Source) -> dict[str, Any]:
 
 def _selection(source: Source, selection: Selection, overrides: Overrides) -> Stored:
     whole, axes, channel = selection
-    info, own = source.info(), whole.info()
+    info = source.info()
+    own = whole.info()
     repeat = {a: n for a, n in zip(axes, info.shape, strict=True) if a not in own.axes}
     if not repeat and overrides.axes is None and overrides.chunks is None:
         # What was said of the part can be said of the whole, which is shorter.
@@ -213,7 +216,8 @@ def _selection(source: Source, selection: Selection, overrides: Overrides) -> St
             for name, value in overrides.given.items()
             if name != "kind"
         }
-        whole, overrides = Overrides(kind=overrides.kind, **changes).over(whole), Overrides()
+        whole = Overrides(kind=overrides.kind, **changes).over(whole)
+        overrides = Overrides()
     inner = _stored(whole)
     usual = (*repeat, *(letter for letter in own.axes if letter in axes))
     chosen = replace(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from chunkplan._errors import InputError
 from chunkplan._files import promised_format, replace_file
-from chunkplan._formats import address
+from chunkplan._formats import place
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.recipe import tree
 from chunkplan._pipeline.recipe.build import Recipe
@@ -22,7 +22,7 @@ from chunkplan._secrets import redacted
 
 SUFFIXES = (".yaml", ".yml")
 # PyYAML scans about a megabyte a second, and the other limits show only as it goes.
-_MOST_BYTES = 2**20
+_MAX_BYTES = 2**20
 
 
 def from_text(text: str, folder: Path, name: str = "the recipe") -> Recipe:
@@ -39,7 +39,7 @@ def read(path: str | os.PathLike[str]) -> Recipe:
         return from_text(recorded, file.parent, f"the recipe of {name}")
     try:
         with file.open("rb") as stream:
-            content = stream.read(_MOST_BYTES + 1)
+            content = stream.read(_MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"cannot read {name}: {error.strerror or error}") from error
     _check_size(len(content), name)
@@ -72,9 +72,9 @@ def save(
 
 
 def _check_size(size: int, name: str) -> None:
-    if size > _MOST_BYTES:
+    if size > _MAX_BYTES:
         raise InputError(
-            f"{name}: a recipe cannot be over {_MOST_BYTES >> 20} MiB; name files by a glob"
+            f"{name}: a recipe cannot be over {_MAX_BYTES >> 20} MiB; name files by a glob"
         )
 
 
@@ -82,9 +82,9 @@ def _located(path: str | os.PathLike[str]) -> tuple[str, Path]:
     """What to call it, and the file itself rather than a link to it."""
     if not isinstance(path, str | bytes | os.PathLike) or "\0" in (name := os.fsdecode(path)):
         raise InputError(f"a recipe's path cannot be {path!r}")
-    if (file := address.local_path(name)) is None:
+    if (file := place.local_path(name)) is None:
         raise InputError(f"a recipe is a file on disk, unlike {redacted(name, is_address=True)}")
-    return address.cleaned(name), Path(os.path.realpath(file))
+    return place.cleaned(name), Path(os.path.realpath(file))
 
 
 def _decoded(content: bytes) -> str:

@@ -12,18 +12,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from chunkplan._errors import InputError
-from chunkplan._formats import address
-from chunkplan._formats.overrides import Overrides
-from chunkplan._formats.rearranged import selected
+from chunkplan._formats import place
+from chunkplan._formats.overrides import Overrides, selected
 from chunkplan._graph.op import Op
 from chunkplan._graph.source import Selection, Source
 from chunkplan._grid.info import spatial_axes
-from chunkplan._pipeline.derived import Derived
+from chunkplan._pipeline.catalogue import spelt
 from chunkplan._pipeline.engine import Engine
+from chunkplan._pipeline.open import Derived
 from chunkplan._pipeline.open import open as open_source
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.recipe.document import Chain, Document, Image, Reference, Stored
-from chunkplan._pipeline.spelling import spelt
 from chunkplan.ops import SelectChannel
 
 _CONTAINER = re.compile(
@@ -59,14 +58,16 @@ class NewData:
         if not is_same_file(image, root):
             return None
         target = self._file._origin and self._file._origin.target
-        old, other = str(_target(root)), _split(str(_target(image)))
+        old = str(_target(root))
+        other = _split(str(_target(image)))
         if not isinstance(target, str):
             name = "/".join(other.path[-2:])
             raise InputError(f"{name} is in the source's file, so give the new data as a file too")
         return _redescribed(image, open_source(_counterpart(_split(old), other, _split(target))))
 
     def _part(self, image: Stored, *, is_source: bool) -> Source | Pipeline:
-        data, channel = self._data, _channel_in(image)
+        data = self._data
+        channel = _channel_in(image)
         if self._data_ops and not self.is_whole_source:
             if channel is not None and "c" in data.info().axes:
                 return Pipeline(data, [SelectChannel(channel=channel)], engine=self._engine)
@@ -203,8 +204,9 @@ class _Address(NamedTuple):
 
 
 def _split(target: str) -> _Address:
-    if (path := address.local_path(target)) is not None:
-        text, query = path.as_posix(), ""
+    if (path := place.local_path(target)) is not None:
+        text = path.as_posix()
+        query = ""
     else:
         text, _, query = target.partition("?")
     parts = tuple(text.rstrip("/").split("/"))
@@ -242,7 +244,8 @@ def _carried(overrides: Overrides, file: Source, source: Source) -> Overrides:
 
     The file's own calibration comes first, and so does whatever the user has said of it.
     """
-    info, said = file.info(), _said_of(file)
+    info = file.info()
+    said = _said_of(file)
     has_units = any(info.units[axis] not in (None, "pixel") for axis in spatial_axes(info.axes))
     fits = len(overrides.axes or "") == len(source.info().axes)
     return Overrides(

@@ -17,12 +17,12 @@ from pydantic import BaseModel
 
 from chunkplan import ops
 from chunkplan._errors import InputError
-from chunkplan._formats import address
+from chunkplan._formats import place
+from chunkplan._graph.kernel_op import is_per_channel
 from chunkplan._graph.op import Op
-from chunkplan._graph.per_channel import is_per_channel
+from chunkplan._pipeline.catalogue import spelt
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.recipe.tree import Item, Node, meaning
-from chunkplan._pipeline.spelling import spelt
 
 # As Python and the widget write them. "1,5" is left out: it may be a number.
 _TUPLE = re.compile(r"\((.+)\)|([^,]+(?:, [^,]+)+)", re.DOTALL)
@@ -76,7 +76,8 @@ class Slot:
 
 def _leaves(annotation: Any) -> Iterator[Any]:
     """The types and the literal values in it."""
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    arguments = typing.get_args(annotation)
     if origin is Literal:
         yield from arguments
     elif origin is os.PathLike:
@@ -102,8 +103,8 @@ def plain(value: Any, *, is_path: bool = False) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
     if is_path and isinstance(value, str | os.PathLike):
-        anchored = address.anchored(os.fsdecode(value))
-        return anchored if address.scheme_of(anchored) else PurePath(anchored)
+        anchored = place.anchored(os.fsdecode(value))
+        return anchored if place.scheme_of(anchored) else PurePath(anchored)
     if isinstance(value, PurePath):
         return str(value)
     if value is None or type(value) in (bool, int, float, str):
@@ -128,7 +129,8 @@ def plain(value: Any, *, is_path: bool = False) -> Any:
 def is_same(value: Any, other: Any, *, is_path: bool = False) -> bool:
     """NaN equals itself, and a list equals a tuple."""
     if is_path:
-        value, other = plain(value, is_path=True), plain(other, is_path=True)
+        value = plain(value, is_path=True)
+        other = plain(other, is_path=True)
     value, other = (
         each.item() if isinstance(each, np.generic) else each for each in (value, other)
     )

@@ -8,7 +8,7 @@ import re
 from pathlib import Path, PurePath, PureWindowsPath
 
 from chunkplan._errors import InputError
-from chunkplan._formats import address
+from chunkplan._formats.place import cleaned, local_path
 from chunkplan._secrets import redacted
 
 # Data that lies further off is not likely to be moved along with the recipe.
@@ -28,9 +28,9 @@ def is_absolute(text: str) -> bool:
 
 def from_recipe(text: str, folder: Path) -> str:
     """An absolute path, or a URL. `folder` has no links in it, so ``..`` means what it says."""
-    if not (text := address.cleaned(text)):
+    if not (text := cleaned(text)):
         raise InputError("the path is empty")
-    if (path := address.local_path(text)) is None:
+    if (path := local_path(text)) is None:
         return text
     if os.name != "nt" and not os.path.lexists(folder / path):
         if re.search(r"[\0-\x1f]", text):
@@ -55,7 +55,7 @@ class Shortener:
         self._nearest = functools.cache(self._nearest_way_to)
 
     def __call__(self, text: str) -> str:
-        if (path := address.local_path(text)) is None:
+        if (path := local_path(text)) is None:
             return text
         if (way := self._nearest(path.parent)) is None:
             if self._is_shared:
@@ -64,7 +64,7 @@ class Shortener:
         if isinstance(way, str):
             return f"{way}/{path.name}"
         short = (way / path.name).as_posix()
-        is_misread = short.startswith("~") or address.cleaned(short) != short
+        is_misread = short.startswith("~") or cleaned(short) != short
         return f"./{short}" if is_misread else short
 
     def _nearest_way_to(self, place: Path) -> Path | str | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from chunkplan._errors import Cancelled, ChunkplanError, InputError, SourceError, describe
 from chunkplan._secrets import redacted
 
-_MOST_QUOTED = 60
+_MAX_QUOTED = 60
 
 
 class Problem(Exception):
@@ -41,4 +41,4 @@ def reported(file: str) -> Iterator[None]:
 
 def quoted(text: str) -> str:
     text = redacted(text, is_address=True)
-    return repr(text if len(text) <= _MOST_QUOTED else f"{text[:_MOST_QUOTED]}...")
+    return repr(text if len(text) <= _MAX_QUOTED else f"{text[:_MAX_QUOTED]}...")

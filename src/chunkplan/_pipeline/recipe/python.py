@@ -38,7 +38,8 @@ _TAKEN = ("cp", "ops", "pipeline", SOURCE, "float", "Overrides", "selected", "Pa
 def as_python(pipeline: Pipeline) -> str:
     """It sets ``pipeline``. Whatever text cannot hold is a variable, listed at the top."""
     document = described(pipeline)
-    script, chain = _Script(document.images), document.chain
+    script = _Script(document.images)
+    chain = document.chain
     main = script.chain(dataclasses.replace(chain, source=Reference(SOURCE)), document.name)
     return script.text(f"pipeline = {main}")
 
@@ -123,12 +124,13 @@ class _Script:
             self._imports.add("from chunkplan import ops")
             return _call("cp.Pipeline", code, f"[ops.SelectChannel({image.channel})]", indent=12)
         if image.selection:
-            self._imports.add("from chunkplan._formats.rearranged import selected")
+            self._imports.add("from chunkplan._formats.overrides import selected")
             code = _call("selected", code, *self._keywords(image.selection), indent=12)
         return code
 
     def _op(self, entry: Entry) -> str:
-        cls, arguments = entry.cls, []
+        cls = entry.cls
+        arguments = []
         for name, value in entry.values.items():
             slot = Slot(cls, name)
             if isinstance(value, Reference | Stored | Chain):
@@ -153,7 +155,8 @@ class _Script:
 
     def _named(self, thing: Any) -> str:
         """A class or a function: imported if it can be."""
-        name, module = thing.__name__, getattr(thing, "__module__", None) or "__main__"
+        name = thing.__name__
+        module = getattr(thing, "__module__", None) or "__main__"
         if module == "__main__" or getattr(sys.modules.get(module), name, None) is not thing:
             return self._unwritten(thing, name, f"your definition of {name}")
         alias = self._variable(thing, name)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from chunkplan._pipeline.catalogue import spelt
 from chunkplan._pipeline.recipe.document import Chain, Image, Reference
 from chunkplan._pipeline.recipe.problems import Problem
-from chunkplan._pipeline.spelling import spelt
 
-_MOST_INPUTS_IN_A_ROW = 50
+_MAX_INPUTS_IN_A_ROW = 50
 
 
 def references_in(image: object, depth: int = 0) -> Iterator[tuple[Reference, int]]:
@@ -36,9 +36,9 @@ def check_references(images: Mapping[str, Image]) -> None:
                     cycle = " -> ".join((*path[path.index(inner) :], inner))
                     raise Problem(reference.line, f"its inputs make a cycle: {cycle}")
                 steps = max(depth, 1)
-                if above + steps + heights.get(inner, 0) > _MOST_INPUTS_IN_A_ROW:
+                if above + steps + heights.get(inner, 0) > _MAX_INPUTS_IN_A_ROW:
                     raise Problem(
-                        reference.line, f"over {_MOST_INPUTS_IN_A_ROW} inputs each read the next"
+                        reference.line, f"over {_MAX_INPUTS_IN_A_ROW} inputs each read the next"
                     )
                 below.append(steps + height((*path, inner), above + steps))
             heights[name] = max(below)

@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from chunkplan._pipeline.catalogue import spelt
 from chunkplan._pipeline.recipe.parameters import typed
 from chunkplan._pipeline.recipe.problems import Problem
 from chunkplan._pipeline.recipe.tree import Item, Node, meaning
-from chunkplan._pipeline.spelling import spelt
 
 _Read: TypeAlias = Callable[[Node, str], Any]
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}

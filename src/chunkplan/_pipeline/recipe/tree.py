@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from chunkplan._formats.address import MOST_CHARACTERS
+from chunkplan._formats.place import MAX_CHARACTERS
 from chunkplan._pipeline.recipe.problems import Problem, quoted
 
-_MOST_DEPTH = 32
-_MOST_VALUES = 20_000
-_MOST_ALIASED_VALUES = 10_000
+_MAX_DEPTH = 32
+_MAX_VALUES = 20_000
+_MAX_ALIASED_VALUES = 10_000
 # An alias of a long text makes as much work as one of many values.
 _CHARACTERS_PER_VALUE = 100
 _NULLS = ("", "~", "null")
@@ -134,11 +134,11 @@ class _Composer:
             raise Problem(line, f"a recipe is plain data, and has no tags such as {quoted(tag)}")
         _check_depth(depth, line)
         self._values += 1
-        if self._values > _MOST_VALUES:
-            raise Problem(line, f"it has over {_MOST_VALUES:,} values; name files by a glob")
+        if self._values > _MAX_VALUES:
+            raise Problem(line, f"it has over {_MAX_VALUES:,} values; name files by a glob")
         if isinstance(event, yaml.ScalarEvent):
-            if len(event.value) > MOST_CHARACTERS:
-                raise Problem(line, f"a value has over {MOST_CHARACTERS:,} characters")
+            if len(event.value) > MAX_CHARACTERS:
+                raise Problem(line, f"a value has over {MAX_CHARACTERS:,} characters")
             size = 1 + len(event.value) // _CHARACTERS_PER_VALUE
             node = Node(line, event.value, is_plain=event.style is None, size=size)
         else:
@@ -159,15 +159,15 @@ class _Composer:
         if (node := self._anchors.get(anchor)) is None:
             raise Problem(line, f"the alias {quoted('*' + anchor)} has no finished anchor above it")
         self._aliased_values += node.size
-        if self._aliased_values > _MOST_ALIASED_VALUES:
-            raise Problem(line, f"its aliases stand for over {_MOST_ALIASED_VALUES:,} values")
+        if self._aliased_values > _MAX_ALIASED_VALUES:
+            raise Problem(line, f"its aliases stand for over {_MAX_ALIASED_VALUES:,} values")
         _check_depth(depth + node.height, line)
         return node
 
 
 def _check_depth(depth: int, line: int) -> None:
-    if depth > _MOST_DEPTH:
-        raise Problem(line, f"it is nested more than {_MOST_DEPTH} deep")
+    if depth > _MAX_DEPTH:
+        raise Problem(line, f"it is nested more than {_MAX_DEPTH} deep")
 
 
 def _paired(parts: list[Node]) -> dict[str, Item]:

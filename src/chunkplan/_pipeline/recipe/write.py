@@ -10,7 +10,7 @@ from typing import Any
 
 from chunkplan._errors import InputError
 from chunkplan._graph.op import Op
-from chunkplan._pipeline import datasets
+from chunkplan._pipeline import engine
 from chunkplan._pipeline.catalogue import all_ops
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.recipe import paths, tree
@@ -41,7 +41,7 @@ from chunkplan._pipeline.recipe.problems import Problem
 from chunkplan._secrets import redacted
 from chunkplan.ops._wrap import _Wrapped
 
-_MOST_FILES_ON_A_LINE = 3
+_MAX_FILES_ON_A_LINE = 3
 # No line is folded.
 _WIDTH = sys.maxsize
 
@@ -133,7 +133,7 @@ class _Writer:
 
     def _image(self, image: Image, what: str) -> Any:
         if isinstance(image, Reference):
-            return datasets.SCHEME + image.name
+            return engine.SCHEME + image.name
         if isinstance(image, Chain):
             return self._chain(image, f"the source of {what}")
         target = image.target
@@ -149,7 +149,7 @@ class _Writer:
             path: Any = self._path(target, what)
         else:
             path = [self._path(each, what) for each in target]
-            path = path if len(path) > _MOST_FILES_ON_A_LINE else tuple(path)
+            path = path if len(path) > _MAX_FILES_ON_A_LINE else tuple(path)
         return {"path": path} | details if details else path
 
     def _path(self, text: str, what: str) -> str:
@@ -161,7 +161,8 @@ class _Writer:
         cls = entry.cls
         if (name := _name_of(cls)) is None:
             raise InputError(f"the op {cls.name!r} cannot be saved: {_why_nameless(cls)}")
-        values, simple = {}, {}
+        values = {}
+        simple = {}
         for field, value in entry.values.items():
             if isinstance(value, Reference | Stored | Chain):
                 values[field] = self._image(value, f"{name}'s {field}")
@@ -195,7 +196,8 @@ def _why_nameless(cls: type[Op]) -> str:
 
 def _data(entry: Entry, op: str, field: str) -> Any:
     """Ellipsis for what is left out. Another package may change its defaults, so they stay in."""
-    cls, value = entry.cls, entry.values[field]
+    cls = entry.cls
+    value = entry.values[field]
     is_usual = is_default(cls, field, value)
     if is_usual and is_built_in(cls):
         return ...
@@ -214,7 +216,8 @@ def _check_reads_back(entry: Entry, name: str, simple: dict[str, Any]) -> None:
     """Another package's fields may take or keep anything."""
     if is_built_in(entry.cls) or not simple:
         return
-    cls, reader = entry.cls, Reader(Path.cwd())
+    cls = entry.cls
+    reader = Reader(Path.cwd())
     slots = {field: Slot(cls, field) for field in entry.values}
     images = {f: "dataset://" for f, value in entry.values.items() if isinstance(value, Image)}
     try:

@@ -1,26 +1,50 @@
-"""Draw marked chunks: tinted rectangles in 2D, boxes in 3D.
-
-2D is a raster because vispy links a mesh's shaders anew, for 20 ms, whenever its data change.
-"""
+"""Draw marked chunks, off the GUI thread: tinted rectangles in 2D, boxes in 3D."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan._grid import Box, Shape
-from chunkplan._viewer.overlay.cells import Marks, Patch, cells
-from chunkplan._viewer.overlay.looks import CLEAR, FACE, FILL, LINE, LOOKS, REGION, shade
+from chunkplan._graph.plan import StagePlan
+from chunkplan._graph.stage import Stage
+from chunkplan._grid import ArrayInfo, Box, ChunkSet, Shape
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer.overlay import colouring
+from chunkplan._viewer.overlay.colouring import (
+    CLEAR,
+    FACE,
+    FILL,
+    LINE,
+    LOOKS,
+    REGION,
+    CallColours,
+    Colouring,
+    Lattice,
+    Marks,
+    Painted,
+    Patch,
+    by_state,
+    cells,
+    coverage,
+    shade,
+)
+
+if TYPE_CHECKING:
+    from chunkplan._viewer.survey import Wish
+
+# --- Draw marked chunks: tinted rectangles in 2D, boxes in 3D.
+#
+# 2D is a raster because vispy links a mesh's shaders anew, for 20 ms, whenever its data change.
 
 _LINE_PIXELS = 1.25
 # A raster reaches this many lines' widths past the view at least, and moves in such steps.
 _MARGIN_LINES = 128
 # However far one zooms out, a cell does not vanish.
-_LEAST_CELL_LINES = 3
+_MIN_CELL_LINES = 3
 
 
 @dataclass(frozen=True)
@@ -50,7 +74,8 @@ class Sheet:
         step = np.maximum(last_voxel, 1e-3) / count
         ends = view / shape * count
         first, last = np.clip((ends // _MARGIN_LINES + [[-1], [2]]) * _MARGIN_LINES, 0, count)
-        origin, size = (first + 0.5) * step, (last - first).astype(int)
+        origin = (first + 0.5) * step
+        size = (last - first).astype(int)
         return cls(axes, shape, scale, *(tuple(each.tolist()) for each in (origin, step, size)))
 
     def serves(self, wanted: Sheet, view: NDArray[Any]) -> bool:
@@ -110,10 +135,13 @@ def _raster(scene: Scene) -> NDArray[Any]:
     raster = np.full(sheet.size, CLEAR, np.uint8)
     first = np.divide(sheet.origin, sheet.step) - 0.5
     for look, low, high in scene.patches():
-        width, line, fill = LOOKS[look].lines, shade(look, LINE), shade(look, FILL)
-        start, stop = np.rint(low / sheet.step - first), np.rint(high / sheet.step - first)
-        start = np.minimum(start, stop - _LEAST_CELL_LINES)
-        stop = np.where(low == 0, np.maximum(stop, _LEAST_CELL_LINES - first), stop)
+        width = LOOKS[look].lines
+        line = shade(look, LINE)
+        fill = shade(look, FILL)
+        start = np.rint(low / sheet.step - first)
+        stop = np.rint(high / sheet.step - first)
+        start = np.minimum(start, stop - _MIN_CELL_LINES)
+        stop = np.where(low == 0, np.maximum(stop, _MIN_CELL_LINES - first), stop)
         corners = np.maximum(np.hstack([start, stop]), -width).astype(int)
         for top, left, bottom, right in corners[(stop > 0).all(axis=1)].tolist():
             inside = np.s_[
@@ -157,8 +185,77 @@ def _outlines(
     """A thin strip inside each edge, so that neighbours' outlines do not overlap."""
     strips = []
     for axis in (a, b):
-        near_high, far_low = high.copy(), low.copy()
+        near_high = high.copy()
+        far_low = low.copy()
         near_high[:, axis] = low[:, axis] + width[:, axis]
         far_low[:, axis] = high[:, axis] - width[:, axis]
         strips += [_rectangles(low, near_high, a, b), _rectangles(far_low, high, a, b)]
     return np.concatenate(strips)
+
+
+# --- Decide what the overlay shows. It runs off the GUI thread.
+
+# What a view is taken to span until the canvas says.
+_NOMINAL_PIXELS = 700
+
+
+@dataclass(frozen=True)
+class Canvas:
+    axes: tuple[int, ...]
+    voxels_per_pixel: Mapping[int, float]
+
+
+class Painter:
+    def __init__(self) -> None:
+        self._calls = CallColours()
+        self._last: Drawing | None = None
+
+    def paint(
+        self,
+        canvas: Canvas,
+        pipeline: Pipeline,
+        view: Box,
+        level: ArrayInfo,
+        shown: tuple[Stage, StagePlan] | None,
+        wish: Wish,
+        reads: Sequence[StagePlan],
+    ) -> tuple[Painted | None, Drawing]:
+        """`view` is what is on screen, in level-0 voxels. `reads` are the selection's."""
+        finest = pipeline.info()
+        driver = pipeline.engine._driver
+        corners = np.array([view.start, view.stop])
+        marks: list[Marks] = []
+        painted = None
+        if wish.colouring is Colouring.COVERAGE:
+            output = pipeline._node
+            named = (n for n in output.upstream if output.names[n.lineage] == wish.stage_name)
+            marks += coverage(next(named, output), finest, view, canvas.axes, driver)
+        elif shown is not None:
+            stage, plan = shown
+            lattice = Lattice.of(stage.info, plan.chunks, level, finest)
+            painted = Painted(stage, plan, lattice, view)
+            colour = self._calls.of if wish.colouring is Colouring.CALL else by_state
+            marks.append(Marks(lattice, colour(stage, plan, driver)))
+        if (pick := wish.selected) is not None:
+            # Choosing a stage further up shows what the chunk takes of that one.
+            keys = {each._key for each in reads if each.name == wish.stage_name}
+            keys = keys or {each.key for each in pick.stage.inputs}
+            for each in (each for each in reads if each._key in keys):
+                lattice = Lattice.of(each._info, each.chunks, level, finest)
+                marks.append(Marks(lattice, ((colouring.READ, each.asked),)))
+            own = ChunkSet.of_indices([pick.index])
+            marks.append(Marks(pick.lattice, ((colouring.SELECTED, own),)))
+        sheet = _sheet(canvas, finest, corners[:, canvas.axes])
+        if self._last is not None and self._last.scene.sheet.serves(sheet, corners[:, canvas.axes]):
+            sheet = self._last.scene.sheet
+        scene = Scene(sheet, tuple(marks), wish.region.box if wish.region else None)
+        if self._last is None or self._last.scene != scene:
+            self._last = draw(scene)
+        return painted, self._last
+
+
+def _sheet(canvas: Canvas, finest: ArrayInfo, view: NDArray[Any]) -> Sheet:
+    sizes = np.take(finest.voxel_size, canvas.axes)
+    nominal = max((sizes * (view[1] - view[0])).max(), sizes.max()) / _NOMINAL_PIXELS / sizes
+    scale = tuple(map(canvas.voxels_per_pixel.get, canvas.axes, nominal.tolist()))
+    return Sheet.under(view, canvas.axes, tuple(finest.shape[a] for a in canvas.axes), scale)

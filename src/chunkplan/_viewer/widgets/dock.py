@@ -1,4 +1,4 @@
-"""The dock widget: its tabs, and the view that they follow."""
+"""The dock widget: its tabs, its status line, and the view that they follow."""
 
 from __future__ import annotations
 
@@ -7,17 +7,53 @@ import contextlib
 from qtpy.QtCore import QSize, Qt, QTimer
 from qtpy.QtWidgets import QFrame, QPushButton, QScrollArea, QTabWidget, QVBoxLayout, QWidget
 
+from chunkplan._devices import CPU
 from chunkplan._kernels.cache import is_compiling
 from chunkplan._pipeline.engine import Engine
 from chunkplan._viewer.napari_private import Layer, Viewer, unwrapped
+from chunkplan._viewer.survey import Survey
 from chunkplan._viewer.view import View, every_view
-from chunkplan._viewer.widgets.batches.panel import BatchesPanel
-from chunkplan._viewer.widgets.editor.panel import Editor
-from chunkplan._viewer.widgets.engine_panel import EnginePanel
-from chunkplan._viewer.widgets.export.panel import ExportPanel
+from chunkplan._viewer.widgets.batches_tab import BatchesPanel
+from chunkplan._viewer.widgets.engine_tab import EnginePanel
+from chunkplan._viewer.widgets.export_tab import ExportPanel
 from chunkplan._viewer.widgets.parts import ElidedLabel, changing_label, error_label, show_message
-from chunkplan._viewer.widgets.plan.panel import PlanPanel, recompute
-from chunkplan._viewer.widgets.status import status_of
+from chunkplan._viewer.widgets.pipeline_tab import Editor
+from chunkplan._viewer.widgets.plan_tab import PlanPanel, recompute
+from chunkplan._wording import count_text, duration_text
+
+# --- The line at the foot of the dock.
+
+
+def status_of(view: View | None, survey: Survey | None, engine: Engine) -> str:
+    """What the machine is doing, and where."""
+    device = "CPU" if engine._resources.device.so_far is CPU else "GPU"
+    if view is None or survey is None:
+        return f"{'Paused' if engine._driver.is_paused else 'No result chosen'} · {device}"
+    plan = survey.on_screen
+    run = view._inspector.run
+    screens = [p.screen for p in view._panes.all]
+    if plan is None:
+        return f"Nothing in view · {device}"
+    left = len(plan.stages[-1].compute)
+    failed = len(plan.stages[-1].failed)
+    if engine._driver.is_paused:
+        doing = "paused"
+    elif view.question:
+        doing = "waiting for you"
+    elif not all(screen.is_complete for screen in screens):
+        rest = duration_text(plan.seconds) if plan.seconds else count_text(left, "chunk")
+        doing = "compiling" if is_compiling() else f"{rest} to go"
+    elif failed:
+        doing = f"{failed:,} failed"
+    elif run is not None and run.is_under_way:
+        doing = f"computing the box, {run.finished / run.total:.0%}"
+    else:
+        doing = "prefetching" if any(screen.is_prefetching for screen in screens) else "done"
+    level = f"Preview, level {plan.level}" if plan.level else "Full resolution"
+    return f"{level} · {doing} · {device}"
+
+
+# --- The dock widget: its tabs, and the view that they follow.
 
 _WIDTH = 300
 # Other code may use the engine too, which a view at rest would not notice.
@@ -33,10 +69,14 @@ class ChunkplanWidget(QWidget):
         self.view: View | None = None
         self._polled: object = None
         self.editor, self.plan_panel = Editor(self._viewer), PlanPanel(self._viewer)
-        self.batches, self.engine_panel = BatchesPanel(self._viewer), EnginePanel()
+        self.batches = BatchesPanel(self._viewer)
+        self.engine_panel = EnginePanel()
         self.export_panel = ExportPanel(self._viewer)
-        self.tabs, self.status, self.notices = QTabWidget(), ElidedLabel(), error_label()
-        self.question, self.confirm_button = changing_label(wraps=True), QPushButton("Compute")
+        self.tabs = QTabWidget()
+        self.status = ElidedLabel()
+        self.notices = error_label()
+        self.question = changing_label(wraps=True)
+        self.confirm_button = QPushButton("Compute")
         self._panels: dict[str, QWidget] = {
             "Pipeline": self.editor,
             "Plan": self.plan_panel,
@@ -123,10 +163,8 @@ class ChunkplanWidget(QWidget):
 
     def _poll(self) -> None:
         engine = self._engine
-        polled, self._polled = (
-            self._polled,
-            (engine._driver.stirred_at, engine._resources.device.summary, is_compiling()),
-        )
+        polled = self._polled
+        self._polled = (engine._driver.stirred_at, engine._resources.device.summary, is_compiling())
         if polled != self._polled and self.isVisible():
             self._refresh() if self.view is None else self.view._pulse.nudge()
 
@@ -151,7 +189,8 @@ class ChunkplanWidget(QWidget):
 
 
 def _scrolling(panel: QWidget) -> QScrollArea:
-    holder, area = QWidget(), QScrollArea()
+    holder = QWidget()
+    area = QScrollArea()
     column = QVBoxLayout(holder)
     column.setContentsMargins(2, 4, 2, 2)
     column.addWidget(panel)

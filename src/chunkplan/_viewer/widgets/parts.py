@@ -1,25 +1,37 @@
-"""Small pieces that the panels share."""
+"""Small pieces that the tabs share."""
 
 from __future__ import annotations
 
 import html
 import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import napari
-from qtpy.QtCore import QSize, Qt
-from qtpy.QtGui import QPainter, QPaintEvent
+from qtpy.QtCore import QEvent, QObject, QSize, Qt
+from qtpy.QtGui import QPainter, QPaintEvent, QWheelEvent
 from qtpy.QtWidgets import (
+    QApplication,
+    QComboBox,
+    QFileDialog,
     QFrame,
     QHBoxLayout,
     QLabel,
     QPushButton,
+    QScrollArea,
     QSizePolicy,
+    QStyle,
+    QStyleOptionComboBox,
+    QStylePainter,
     QVBoxLayout,
     QWidget,
 )
 
 from chunkplan._viewer.napari_private import qt_window
-from chunkplan._viewer.overlay.looks import FAILED, LOOKS
+from chunkplan._viewer.overlay.colouring import FAILED, LOOKS
+
+# --- Small pieces that the panels share.
 
 _LONG_WORD = re.compile(r"\S{30,}")
 # Grey at low opacity suits both of napari's themes.
@@ -141,3 +153,93 @@ def restyle(widget: QWidget, sheet: str) -> None:
 def tip(*paragraphs: str | None) -> str:
     """As markup, which Qt wraps."""
     return "<qt>" + "<br>".join(html.escape(each) for each in paragraphs if each)
+
+
+# --- How a control behaves in a narrow tab that scrolls.
+
+
+class _Manners(QObject):
+    def eventFilter(self, control: Any, event: QEvent | None) -> bool:
+        # The focus is no sign of intent: it stays on a control that has just been used.
+        if isinstance(event, QWheelEvent):
+            if (area := scroll_area_of(control)) is not None:
+                QApplication.sendEvent(area.verticalScrollBar(), event)
+            event.accept()
+            return True
+        if isinstance(control, QComboBox) and event and event.type() == QEvent.Type.Paint:
+            _paint_elided(control)
+            return True
+        return False
+
+
+def give_manners(control: QWidget) -> None:
+    """The wheel scrolls the tab and never changes the value. A list's long entry is elided."""
+    control.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
+    control.installEventFilter(_Manners(control))
+    if isinstance(control, QComboBox):
+        control.setSizeAdjustPolicy(
+            QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon
+        )
+
+
+def combo_box(tip: str = "") -> QComboBox:
+    combo = QComboBox()
+    combo.setToolTip(tip)
+    give_manners(combo)
+    return combo
+
+
+def scroll_area_of(widget: QWidget | None) -> QScrollArea | None:
+    while widget is not None and not isinstance(widget, QScrollArea):
+        widget = widget.parentWidget()
+    return widget
+
+
+def _paint_elided(combo: QComboBox) -> None:
+    painter = QStylePainter(combo)
+    option = QStyleOptionComboBox()
+    combo.initStyleOption(option)
+    painter.drawComplexControl(QStyle.ComplexControl.CC_ComboBox, option)
+    style: Any = combo.style()
+    room = style.subControlRect(
+        QStyle.ComplexControl.CC_ComboBox, option, QStyle.SubControl.SC_ComboBoxEditField, combo
+    )
+    # Results differ from their inputs at the end of the name.
+    mode = Qt.TextElideMode.ElideMiddle
+    option.currentText = combo.fontMetrics().elidedText(option.currentText, mode, room.width())
+    painter.drawControl(QStyle.ControlElement.CE_ComboBoxLabel, option)
+
+
+# --- Ask for a path. The window goes on meanwhile, and `then` is not called after Cancel.
+
+Then = Callable[[str], None]
+
+
+def ask_for_file(owner: QWidget, title: str, folder: str, kinds: str, then: Then) -> None:
+    dialog = QFileDialog(owner, title, folder, kinds)
+    dialog.setFileMode(QFileDialog.FileMode.ExistingFile)
+    _open(dialog, then)
+
+
+def ask_for_folder(owner: QWidget, title: str, folder: str, then: Then) -> None:
+    dialog = QFileDialog(owner, title, folder)
+    dialog.setFileMode(QFileDialog.FileMode.Directory)
+    dialog.setOption(QFileDialog.Option.ShowDirsOnly)
+    _open(dialog, then)
+
+
+def ask_where_to_save(
+    owner: QWidget, title: str, suggested: Path, kinds: str, suffix: str, then: Then
+) -> None:
+    """`suffix` is added to a name that has none."""
+    dialog = QFileDialog(owner, title, str(suggested.parent), kinds)
+    dialog.setAcceptMode(QFileDialog.AcceptMode.AcceptSave)
+    dialog.setDefaultSuffix(suffix)
+    dialog.selectFile(suggested.name)
+    _open(dialog, then)
+
+
+def _open(dialog: QFileDialog, then: Then) -> None:
+    dialog.fileSelected.connect(then)
+    dialog.finished.connect(dialog.deleteLater)
+    dialog.open()

@@ -10,16 +10,17 @@ from qtpy.QtCore import Qt, QTimer
 from qtpy.QtWidgets import QCheckBox, QFormLayout, QLineEdit, QToolButton, QWidget
 
 from chunkplan._errors import ChunkplanError
-from chunkplan._formats.members import summary
+from chunkplan._formats.metadata import summary
 from chunkplan._formats.overrides import parse_overrides
 from chunkplan._graph.source import Source
+from chunkplan._viewer.files import Subject, subject_of
 from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.reader import show_singly, show_target
-from chunkplan._viewer.subjects import Subject, subject_of
 from chunkplan._viewer.view import view_of
-from chunkplan._viewer.widgets.file_dialogs import ask_for_file, ask_for_folder
 from chunkplan._viewer.widgets.parts import (
     Card,
+    ask_for_file,
+    ask_for_folder,
     button,
     changing_label,
     error_label,
@@ -36,11 +37,13 @@ class SourcePanel(Card):
         self._layer: Layer | None = None
         self._shown: tuple[str, ...] = ()
         """What the fields held before the user typed."""
-        self.toggle, self._details = QToolButton(), QWidget()
+        self.toggle = QToolButton()
+        self._details = QWidget()
         self._chosen, self._dialog_closed = "", QTimer(self)
         self.file_button = button("Open file", "TIFF, ND2, CZI, LIF, HDF5, Imaris and more")
         self.folder_button = button("Open folder", "A zarr, an N5 or a folder of TIFF planes")
-        self.address, self.error = QLineEdit(), error_label()
+        self.address = QLineEdit()
+        self.error = error_label()
         self.summary = changing_label(wraps=True)
         self.axes, self.voxel_size, self.units = self._fields = (
             QLineEdit(),
@@ -125,7 +128,8 @@ class SourcePanel(Card):
             show_singly(stack, self._viewer)
 
     def _show_source(self) -> None:
-        source, problem = None, ""
+        source = None
+        problem = ""
         try:
             source = None if (subject := self._subject) is None else subject.source
         except ChunkplanError as error:

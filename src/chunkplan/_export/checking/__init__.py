@@ -1,1 +1,0 @@
-"""Compare a result under two chunkings, and find the op at fault."""

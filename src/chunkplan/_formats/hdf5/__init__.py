@@ -1,1 +1,0 @@
-"""HDF5: plain, ilastik and Imaris."""

@@ -1,1 +1,0 @@
-"""N5: plain, n5-viewer and COSEM."""

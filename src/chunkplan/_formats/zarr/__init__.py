@@ -1,1 +1,0 @@
-"""zarr v2 and v3, and OME-Zarr."""

@@ -1,0 +1,125 @@
+"""Arrays whose codecs tensorstore lacks, decoded by zarr-python."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from zarr import AsyncArray
+from zarr.abc.store import RangeByteRequest, SuffixByteRequest
+from zarr.storage import MemoryStore, StorePath
+
+from chunkplan._errors import ChunkError, ChunkplanError, SourceError, describe
+from chunkplan._formats.tensor import ChunkStore
+from chunkplan._formats.voxels import Region, Voxels
+from chunkplan._graph.source import Allocator
+from chunkplan._grid import Index
+
+
+class ZarrPythonVoxels(Voxels):
+    def __init__(self, store: ChunkStore, metadata: dict[str, Any], separators: str) -> None:
+        place = store.place
+        metadata = {key: value for key, value in metadata.items() if key != "attributes"}
+        codecs = metadata.get("codecs") or [
+            *(metadata.get("filters") or ()),
+            metadata.get("compressor"),
+        ]
+        outermost = next((each.get("id") or each.get("name") for each in codecs[::-1] if each), "")
+        _prepare_codecs(json.dumps([metadata.get(k) for k in ("compressor", "filters", "codecs")]))
+        if separators:
+            metadata["dimension_separator"] = "."
+        try:
+            with warnings.catch_warnings():
+                # They tell writers what other readers may lack.
+                warnings.simplefilter("ignore")
+                self._array = AsyncArray(metadata, StorePath(_Keys(store, separators, outermost)))
+        except Exception as error:
+            raise SourceError(
+                f"the zarr array at {place} is not readable: {describe(error)}"
+            ) from error
+        self._place = place
+        self._separators = separators
+        self.pace = place.pace
+        self.shape = self._array.shape
+        self.chunks = self._array.chunks
+        stored = np.dtype(self._array.dtype)
+        # NumPy's strings of any length have no byte order to set.
+        self.dtype = stored if stored.isnative else stored.newbyteorder("=")
+        self.fill = self._array.metadata.fill_value or 0
+
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            pass
+        else:
+            # A thread can run only one loop, and a notebook's has its own.
+            with ThreadPoolExecutor(1, "chunkplan-reader") as pool:
+                return pool.submit(copy_context().run, self.read, regions, empty).result()
+        with asyncio.Runner() as runner:
+            return self.gathered(regions, lambda chunk: runner.run(self._fetch(chunk)), empty)
+
+    async def _fetch(self, chunk: Index) -> NDArray[Any]:
+        region = self.region_of(chunk)
+        try:
+            return np.asarray(await self._array.getitem(region))
+        except ChunkplanError:
+            raise
+        except Exception as error:
+            sides = self._array.shards or self.chunks
+            stored = tuple(axis.start // side for axis, side in zip(region, sides, strict=True))
+            key = _spelt(self._array.metadata.encode_chunk_key(stored), self._separators)[0]
+            raise ChunkError(f"{self._place / key} is corrupt: {describe(error)}") from error
+
+
+def _prepare_codecs(codecs: str) -> None:
+    if "pickle" in codecs:
+        raise SourceError(
+            "its chunks are pickles, and reading one would run whatever code it holds"
+        )
+    if "imagecodecs_" in codecs:
+        from imagecodecs.numcodecs import register_codecs
+
+        register_codecs(verbose=False)
+
+
+def _spelt(key: str, separators: str) -> list[str]:
+    return [key.replace(".", separator) for separator in separators] or [key]
+
+
+class _Keys(MemoryStore):  # type: ignore[misc]
+    """Fetches as every other format does. It may block: each read has its own event loop."""
+
+    def __init__(self, store: ChunkStore, separators: str, codec: str) -> None:
+        super().__init__(read_only=True)
+        self._chunks = store
+        self._separators = separators
+        self._codec = codec
+
+    async def get(self, key: str, prototype: Any = None, byte_range: Any = None) -> Any:
+        if isinstance(byte_range, RangeByteRequest):
+            span = slice(byte_range.start, byte_range.end)
+        elif isinstance(byte_range, SuffixByteRequest):
+            span = slice(-byte_range.suffix, None)
+        else:
+            span = slice(byte_range and byte_range.offset, None)
+        found = self._chunks.fetch(_spelt(key, self._separators), span)
+        if found is None:
+            return None
+        if _is_cut_short(found[1], self._codec):
+            raise ChunkError(f"{self._chunks.place / found[0]} is cut short")
+        return prototype.buffer.from_bytes(found[1])
+
+
+def _is_cut_short(content: bytes, codec: str) -> bool:
+    """These two decoders would make up the rest."""
+    if codec.endswith("blosc"):
+        return len(content) < max(int.from_bytes(content[12:16], "little"), 16)
+    return codec.endswith("jpeg") and b"\xff\xd9" not in content

@@ -1,1 +1,0 @@
-"""The subset of Python that kernels are written in, and its translation to the IR."""

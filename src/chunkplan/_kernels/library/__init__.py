@@ -1,1 +1,0 @@
-"""Filters and reductions, written once in the IR for every device."""

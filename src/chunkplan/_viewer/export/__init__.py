@@ -1,1 +1,0 @@
-"""Exports that are started from napari."""

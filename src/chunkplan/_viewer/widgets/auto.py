@@ -1,0 +1,426 @@
+"""Find the values and the slider ranges that suit an op's input."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
+from numbers import Real
+from types import NoneType
+from typing import Any, NamedTuple, Self, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic.fields import FieldInfo
+
+from chunkplan import ops
+from chunkplan._errors import Cancelled, InputError
+from chunkplan._graph.kernel_op import (
+    BoxSize,
+    Size,
+    in_channel_order,
+    is_per_channel,
+    length_ratio,
+    short_unit,
+    split_length,
+)
+from chunkplan._graph.op import Op
+from chunkplan._graph.plan import Plan
+from chunkplan._grid import ArrayInfo, Box
+from chunkplan._grid.info import channel_count, per_axis, spatial_axes
+from chunkplan._pipeline.engine import Request
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.reducer import is_faithful, read_sample
+from chunkplan.ops._fields import Hint, Usual
+from chunkplan.ops._statistics import (
+    AtHand,
+    Values,
+    channels_in,
+    check_percentiles,
+    otsu,
+    percentile_range,
+    plain_if_one,
+    values_in,
+)
+
+# --- What an op's field says about the control that suits it.
+
+_MAX_UNFOLDED = 4
+# A bound past this is a dtype's, and says nothing of usual values.
+_MAX_BOUND = 1e9
+
+
+@dataclass(frozen=True)
+class Traits:
+    is_number: bool = False
+    """Or one for each axis."""
+    is_whole: bool = False
+    is_size: bool = False
+    is_per_channel: bool = False
+    is_optional: bool = False
+    is_folded: bool = False
+    hints: frozenset[Hint] = frozenset()
+    usual: Usual | None = None
+    least: float = -math.inf
+    most: float = math.inf
+    excluded: tuple[float, ...] = ()
+    """The bounds that are not themselves valid."""
+    multiple_of: float | None = None
+
+    @classmethod
+    def of(cls, op_class: type[Op], name: str, value: Any) -> Self:
+        """`value` tells only where the field has no type."""
+        field = op_class.model_fields[name]
+        parts = list(_parts(field))
+        if field.annotation is Any and value is not None:
+            parts += map(type, value if isinstance(value, tuple) else [value])
+
+        def has(wanted: object) -> bool:
+            return any(part is wanted for part in parts)
+
+        def bounds(*names: str) -> list[float]:
+            given = (getattr(part, each, None) for part in parts for each in names)
+            return [float(b) for b in given if isinstance(b, Real) and abs(float(b)) < _MAX_BOUND]
+
+        hints = frozenset(part for part in parts if isinstance(part, Hint))
+        is_late = list(op_class.model_fields).index(name) >= _MAX_UNFOLDED
+        return cls(
+            is_number=has(int) or has(float),
+            is_whole=has(int) and not has(float),
+            is_size=any(has(get_args(each)[1]) for each in (Size, BoxSize)),
+            is_per_channel=is_per_channel(op_class, name),
+            is_optional=has(NoneType),
+            is_folded=Hint.RARE in hints or (is_late and not field.is_required()),
+            hints=hints,
+            usual=next((part for part in parts if isinstance(part, Usual)), None),
+            least=max(bounds("ge", "gt"), default=-math.inf),
+            most=min(bounds("le", "lt"), default=math.inf),
+            excluded=tuple(bounds("gt", "lt")),
+            multiple_of=next(iter(bounds("multiple_of")), None),
+        )
+
+    @property
+    def is_intensity(self) -> bool:
+        return Hint.INTENSITY in self.hints
+
+
+def _parts(annotation: Any) -> Iterator[Any]:
+    """Every type and every piece of metadata in it, however deep."""
+    yield annotation
+    is_field = isinstance(annotation, FieldInfo)
+    for part in (annotation.annotation, *annotation.metadata) if is_field else get_args(annotation):
+        yield from _parts(part)
+
+
+# --- The round numbers that a slider stops at, and the values that they stand for.
+
+_STOPS = 200
+# With more, every whole number would be one, and the scale no longer logarithmic.
+_WHOLE_LOG_STOPS = 40
+_USUAL_SIZE = Usual(0.3, 30, is_log=True)
+_USUAL_BOX = Usual(1, 101, is_log=True, is_odd=True)
+
+
+class Span(NamedTuple):
+    """Of the voxels that reach an op."""
+
+    low: float
+    high: float
+    is_whole: bool
+
+
+@dataclass(frozen=True)
+class Amount:
+    """A number or a length, or one for each axis or channel."""
+
+    parts: tuple[tuple[float, str], ...]
+    """Each with its unit, which is empty for voxels."""
+    is_per_axis: bool
+    channels: tuple[int | str, ...] = ()
+
+    @classmethod
+    def of(cls, value: Any) -> Self | None:
+        is_per_axis = isinstance(value, tuple | list)
+        channels = tuple(value) if isinstance(value, dict) else ()
+        given = value.values() if channels else value if is_per_axis else [value]
+        parts = [_part(each) for each in given]
+        known = tuple(part for part in parts if part is not None)
+        return cls(known, is_per_axis, channels) if known and len(known) == len(parts) else None
+
+    @property
+    def unit(self) -> str:
+        return self.parts[-1][1]
+
+    @property
+    def lead(self) -> float:
+        """The number that the slider shows."""
+        return max((number for number, unit in self.parts if unit == self.unit), key=abs)
+
+    def led_by(self, lead: float, traits: Traits) -> Any:
+        """The value with the same ratios. An axis that is left alone stays so."""
+        is_box = traits.is_size and traits.is_whole
+        values = []
+        for number, unit in self.parts:
+            if number == self.lead and unit == self.unit:
+                number = lead
+            elif self.lead and not (is_box and (number, unit) == (1, "")):
+                scaled = _significant(number * lead / self.lead, 3)
+                is_odd = is_box and not unit and number % 2 and lead % 2
+                number = 2 * (scaled // 2) + 1 if is_odd else scaled
+            values.append(_value(number, unit, traits))
+        if self.channels:
+            return dict(zip(self.channels, values, strict=True))
+        return tuple(values) if self.is_per_axis else values[0]
+
+    def converted(self, info: ArrayInfo, traits: Traits) -> Any:
+        """Voxels as a length, which is the same on every axis if they are; or the reverse."""
+        if (length := length_unit(info)) is None:
+            raise InputError("the image has no unit of length; set its voxel size under Source")
+        target = "" if self.unit else length
+        spatial = spatial_axes(info.axes)
+        given = self.parts if self.is_per_axis else self.parts * len(spatial)
+        parts = per_axis(given, info.axes, (0.0, ""), "the size")
+        values = []
+        for axis in spatial if self.is_per_axis or self.unit else spatial[-1:]:
+            (number, unit), side = parts[axis], info.voxel_size[axis]
+            if unit:
+                number *= length_ratio(unit, info.units[axis]) / side
+            if target:
+                number *= side * length_ratio(info.units[axis], target)
+            values.append(_value(_significant(number, 3), target, traits))
+        return values[0] if len(set(values)) == 1 else tuple(values)
+
+
+def length_unit(info: ArrayInfo | None) -> str | None:
+    """None unless every spatial axis is in a unit of length."""
+    units = [short_unit(info.units[axis]) for axis in spatial_axes(info.axes)] if info else []
+    return units[-1] if units and all(units) else None
+
+
+def stops_for(
+    traits: Traits, amount: Amount | None, info: ArrayInfo | None, span: Span | None
+) -> list[float]:
+    """Rising. `amount` is the value as it was last typed, and `info` describes the image."""
+    is_whole = traits.is_whole
+    usual = traits.usual
+    if traits.is_size:
+        usual = usual or (_USUAL_BOX if is_whole else _USUAL_SIZE)
+        if amount is not None and amount.unit:
+            side = amount.lead / math.sqrt(usual.low * usual.high) or 1
+            if info is not None and length_unit(info):
+                axis = spatial_axes(info.axes)[-1]
+                side = info.voxel_size[axis] * length_ratio(info.units[axis], amount.unit)
+            usual = Usual(usual.low * side, usual.high * side, is_log=True)
+            is_whole = False
+    elif traits.is_intensity and span is not None:
+        usual = Usual(span.low, span.high)
+        is_whole = span.is_whole
+    elif Hint.CHANNEL in traits.hints and info is not None:
+        usual = Usual(0, channel_count(info) - 1)
+    stops = _spread(usual or _guess(traits, amount.lead if amount else 0), is_whole)
+    if step := traits.multiple_of:
+        stops = [_significant(round(each / step) * step, 12) for each in stops]
+    valid = {each for each in stops if traits.least <= each <= traits.most}
+    return sorted(valid.difference(traits.excluded))
+
+
+def _guess(traits: Traits, number: float) -> Usual:
+    """From the field's bounds, and where it has none from the value's order of magnitude."""
+    least = traits.least
+    most = traits.most
+    largest = max(abs(each) for each in (number, least, most) if math.isfinite(each))
+    reach = 10.0 ** math.ceil(math.log10(2 * min(largest, 1e300))) if largest else 1.0
+    reach = max(reach, 10) if traits.is_whole else reach
+    high = most if math.isfinite(most) else reach
+    if least == 0 and 0 in traits.excluded and not math.isfinite(most):
+        return Usual(high / 1000, high, is_log=True)
+    low = least if math.isfinite(least) else -reach if min(number, most) <= 0 else 0
+    return Usual(low, high, is_log=low > 0 and high >= 100 * low)
+
+
+def _spread(usual: Usual, is_whole: bool) -> list[float]:
+    low = usual.low
+    high = usual.high
+    if not (rough := high / _STOPS - low / _STOPS) > 1e-300:
+        return [low]
+    if usual.is_log:
+        count = _WHOLE_LOG_STOPS if is_whole else _STOPS
+        stops = [_significant(each, 2) for each in np.geomspace(low, high, count)]
+    else:
+        power = 10.0 ** math.floor(math.log10(rough))
+        step = max(next(n * power for n in (1, 2, 5, 10) if n * power >= rough), is_whole)
+        counts = range(math.floor(low / step), math.ceil(high / step) + 1)
+        stops = [_significant(each * step, 14) for each in counts]
+    stops = [each for each in stops if math.isfinite(each)]
+    if usual.is_odd:
+        return [2 * (each // 2) + 1 for each in stops]
+    return [round(each) for each in stops] if is_whole else stops
+
+
+def _part(value: Any) -> tuple[float, str] | None:
+    if isinstance(value, str):
+        part = split_length(value)
+    else:
+        part = (value, "") if isinstance(value, int | float) else None
+    return part if part is not None and abs(part[0]) < 1e300 else None
+
+
+def _value(number: float, unit: str, traits: Traits) -> Any:
+    if unit:
+        return f"{number:.6g} {unit}"
+    if traits.is_whole:
+        return max(round(number), 1) if traits.is_size else round(number)
+    return float(number)
+
+
+def _significant(number: float, digits: int) -> float:
+    return float(f"{number:.{digits}g}")
+
+
+# --- Values found in an op's input, over what is on screen. All of it may wait.
+
+USUAL_PERCENTILES = (1, 99)
+# More are reduced by the engine, in bounded memory, at the price of a compile.
+_MAX_VOXELS_AT_HAND = 2**23
+_POLL_SECONDS = 0.05
+
+
+def uses_otsu(cls: type[Op]) -> bool:
+    return issubclass(cls, ops.Threshold | ops.LocalMaxima)
+
+
+def uses_percentiles(cls: type[Op]) -> bool:
+    return issubclass(cls, ops.Normalize | ops.Clip)
+
+
+def has_auto(cls: type[Op]) -> bool:
+    return uses_otsu(cls) or uses_percentiles(cls)
+
+
+def on_screen(pipeline: Pipeline, plan: Plan | None) -> tuple[int, Box]:
+    """The level and the box of `pipeline` that lie under a plan, which may be on another grid."""
+    if plan is None or not plan.box.size:
+        raise InputError("nothing of the result is on screen")
+    level = min(plan.level, pipeline.num_levels - 1)
+    own = pipeline.info(level)
+    shown = plan.stages[-1]._info
+    start = [0] * len(own.shape)
+    stop = list(own.shape)
+    for axis, (letter, length) in enumerate(zip(own.axes, own.shape, strict=True)):
+        if letter in shown.axes:
+            at = shown.axes.index(letter)
+            if letter != "c" or shown.shape[at] == length:
+                start[axis] = plan.box.start[at] * length // shown.shape[at]
+                stop[axis] = -(-plan.box.stop[at] * length // shown.shape[at])
+    return level, Box(start, stop)
+
+
+def read_values(
+    pipeline: Pipeline,
+    level: int,
+    box: Box,
+    is_unwanted: threading.Event,
+    *,
+    any_level: bool = False,
+) -> Values:
+    """With `any_level`, the level's own voxels will do even if they are means."""
+    is_large = box.size > _MAX_VOXELS_AT_HAND
+    samples = is_large or not (any_level or is_faithful(pipeline, level))
+    if (is_large and not level) or pipeline.info().dtype.kind == "c":
+        return values_in(pipeline, level, box)
+
+    def wait(request: Request) -> NDArray[Any]:
+        while not is_unwanted.is_set():
+            with contextlib.suppress(TimeoutError):
+                return request.result(_POLL_SECONDS)
+        request.cancel()
+        raise Cancelled
+
+    def read(part: Box) -> NDArray[Any]:
+        if samples:
+            return read_sample(pipeline, level, part, wait)
+        return wait(pipeline.request(level, part))
+
+    return AtHand(pipeline.info(level), box, read)
+
+
+def span_of(values: Values) -> Span:
+    """A few hot voxels do not get most of the slider."""
+    least, most = values.finite_range()
+    low, high = values.percentiles((0.1, 99.9))
+    if slack := high / 2 - low / 2:
+        least = max(least, low - slack)
+        most = min(most, high + slack)
+    return Span(least, most, values.info.dtype.kind != "f")
+
+
+class Found(dict[str, Any]):
+    """The fields that Auto sets."""
+
+    note = ""
+    """Of channels that have kept their values."""
+
+
+def found_values(
+    cls: type[Op], present: Mapping[str, Any], values: Values, percentiles: Any
+) -> Found:
+    """A channel that is blank on screen keeps what it has, so that it does not block the rest."""
+    if uses_percentiles(cls):
+        if not isinstance(percentiles, tuple) or len(percentiles) != 2:
+            raise InputError("give two percentiles, such as 1, 99")
+        check_percentiles(*percentiles)
+    channels: dict[int | str, dict[str, Any]] = {}
+    failures: dict[int | str, InputError] = {}
+    for index, (key, each) in enumerate(channels_in(values, joins_colours=uses_percentiles(cls))):
+        channels[key] = own = {k: _of_channel(v, index, values.info) for k, v in present.items()}
+        try:
+            own.update(changes := _channel_values(cls, own, each, percentiles))
+        except InputError as error:
+            failures[key] = error
+    if len(failures) == len(channels):
+        raise next(iter(failures.values()))
+    found = Found()
+    for name in changes:
+        column = {key: each[name] for key, each in channels.items()}
+        if all(each == present.get(name) for each in column.values()):
+            continue
+        no_limit = math.inf if name == "high" else -math.inf
+        limits = {key: no_limit if each is None else each for key, each in column.items()}
+        found[name] = None if set(column.values()) == {None} else plain_if_one(limits)
+    found.note = "; ".join(f"channel {k!r} is not set, as {e}" for k, e in failures.items())
+    return found
+
+
+def _of_channel(value: Any, index: int, info: ArrayInfo) -> Any:
+    """None for values per channel that do not suit the image."""
+    try:
+        return in_channel_order(value, info)[index] if isinstance(value, dict) else value
+    except InputError:
+        return None
+
+
+def _channel_values(
+    cls: type[Op], present: Mapping[str, Any], values: Values, percentiles: Any
+) -> dict[str, Any]:
+    """With no more digits than matter."""
+    if uses_percentiles(cls):
+        low, high = percentile_range(values, *percentiles)
+        span = high - low
+        return {"low": _short(low, span, ROUND_FLOOR), "high": _short(high, span, ROUND_CEILING)}
+    least, most = values.finite_range()
+    # Upwards, since the dark class may end just below.
+    low = _short(otsu(values), most - least, ROUND_CEILING)
+    if issubclass(cls, ops.LocalMaxima):
+        return {"threshold": low - (values.info.dtype.kind != "f")}
+    is_in_the_way = isinstance(present["high"], int | float) and present["high"] < low
+    return {"low": low, "high": None if is_in_the_way else present["high"]}
+
+
+def _short(number: float, span: float, rounding: str) -> float:
+    if number % 1 == 0:
+        return number
+    last_digit = math.floor(math.log10(min(abs(number), span))) - 3
+    return float(Decimal(repr(number)).quantize(Decimal(1).scaleb(last_digit), rounding))

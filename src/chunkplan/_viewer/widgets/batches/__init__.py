@@ -1,1 +1,0 @@
-"""The Batches tab: statistics of each stage, as numbers, plots and CSV."""
