@@ -20,7 +20,7 @@ def edit_milliseconds(engine):
     for i in range(300):
         start = time.perf_counter()
         chain = [ops.Gaussian(2 + i / 300), ops.Scale(2 + i), ops.Clip(0, 200), ops.Threshold(i)]
-        stage, _ = cp.Pipeline(source, chain, engine=engine)._stage_for(0, np.s_[9, :1024, :1024])
+        stage, _ = cp.Pipeline(source, chain, engine=engine).stage_for(0, np.s_[9, :1024, :1024])
         seconds.append(time.perf_counter() - start)
         assert stage.key
     return [1000 * each for each in seconds]

@@ -21,7 +21,7 @@ def minute(image, out):
             if out is not None and (not tasks or tasks[-1].outcome == out):
                 tasks.append(Task(Order(pipeline, out, Options(overwrite=True)), window.viewer))
             is_steady = step is not None and step >= gui_thread.FIRST_STEPS
-            held.append(window.view._live.screen.is_complete if is_steady else np.nan)
+            held.append(window.view.live.screen.is_complete if is_steady else np.nan)
 
         freeze = gui_thread.play(window.viewer, after_each)
         assert not any(isinstance(task.outcome, Exception) for task in tasks)

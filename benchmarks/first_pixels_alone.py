@@ -27,7 +27,7 @@ def show_and_watch(window, show=napari.window.Window.show, **options):
 
     def on_sliced():
         nonlocal has_exact_chunk
-        target = the_view()._live.screen.target
+        target = the_view().live.screen.target
         has_exact_chunk = bool(target and target.frame.level == 0 and target.frame.samples)
 
     def on_painted():
@@ -35,7 +35,7 @@ def show_and_watch(window, show=napari.window.Window.show, **options):
             return
         seconds, view = time.perf_counter() - shown_at, the_view()
         found.setdefault("first_seconds", seconds)
-        if view.overlay and view._live.is_done and not view._live.screen.target.frame.failed:
+        if view.overlay and view.live.is_done and not view.live.screen.target.frame.failed:
             found.setdefault("complete_seconds", seconds)
             QTimer.singleShot(0, app.quit)
 

@@ -46,7 +46,7 @@ def loaded(engine, data, side, chain=CHAIN):
 
 def ours(engine, data, side, most_blocks=None):
     p = loaded(engine, data, side)
-    p._stage_for(0, None)[0].work._placement.most_blocks = most_blocks
+    p.stage_for(0, None)[0].work._placement.most_blocks = most_blocks
     return p.read
 
 
@@ -98,8 +98,8 @@ def helpers(data, side):
     with cp.Engine("cuda") as engine:
         p = loaded(engine, data, side, [branching()])
         p.read()
-        (only,) = p._node.steps_at(0)[0].program.passes
-        timed = cache.ready(engine._resources.device.so_far._key(only.template)).milliseconds
+        (only,) = p.node.steps_at(0)[0].program.passes
+        timed = cache.ready(engine.backend.resources.device.so_far._key(only.template)).milliseconds
     what = "A helper with a loop, faster shared than inlined"
     yield Figure(what, [timed["inline"] / timed["shared"]], "×")
 
@@ -119,9 +119,9 @@ def registering():
 
         def set_up(engine, most_blocks, make=make):
             p = make(engine)
-            for node in p._node.upstream[:-1]:
+            for node in p.node.upstream[:-1]:
                 cp.Pipeline(node.source, engine=engine).read()
-            p._stage_for(0, None)[0].work._placement.most_blocks = most_blocks
+            p.stage_for(0, None)[0].work._placement.most_blocks = most_blocks
             return p.read
 
         with cp.Engine("cuda") as engine, cp.Engine("cuda") as one:
@@ -132,7 +132,7 @@ def registering():
 
 def run(folder):
     with cp.Engine("cuda") as engine:
-        print(f"  on {engine._resources.device.summary}")
+        print(f"  on {engine.backend.resources.device.summary}")
     cupy = importlib.import_module("cupy")
     yield from gpu_targets.run(cupy, folder)
     for side in SIDES:

@@ -13,7 +13,7 @@ from benchmarks.harness.paired import seconds_of
 from chunkplan._devices import Gathering
 from chunkplan._devices import cuda_device as stream
 from chunkplan._devices.cuda_device import cuda_device
-from chunkplan._pipeline.engine import Mosaic
+from chunkplan._pipeline.backend import Mosaic
 from chunkplan._schedule.claims import Tier
 from tests.support import emulated_cupy
 from tests.support.emulated_cupy import gpu
@@ -95,7 +95,7 @@ def host_copies(source):
     strays = []
     with idle_engine() as engine, ExitStack() as stack:
         for watch in (
-            (source, "_read", lambda arrays, *_: known.extend(arrays)),
+            (source, "read_regions", lambda arrays, *_: known.extend(arrays)),
             (stream, "pack", note_staged),
             (Gathering, "on_host", lambda blocks, *_: gathered.append(blocks)),
             (stream, "cut_out", lambda chunks, *_: cut.extend(chunks)),

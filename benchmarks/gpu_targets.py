@@ -115,7 +115,7 @@ def kernels(cupy):
 def program_of(op, dtype):
     with cp.Engine("cpu") as engine:
         p = cp.Pipeline(np.zeros((32, 32, 32), dtype), [op], engine=engine)
-        return p._node.steps_at(0)[0].program
+        return p.node.steps_at(0)[0].program
 
 
 def opened(path):

@@ -113,7 +113,7 @@ def our_share(image, tab):
     with ExitStack() as patches:
         watch, laps, held = Stopwatch(OURS, patches), [], []
         window = patches.enter_context(our_window(image))
-        screen = window.view._live.screen
+        screen = window.view.live.screen
         window.widget.tabs.setCurrentIndex(list(window.widget._panels).index(tab))
         window.settle()
         watch.lap_milliseconds()

@@ -32,7 +32,7 @@ def block_for(halo, dtype):
 
 def ours(chain, block):
     """What a call does once its block has been gathered."""
-    (step,) = cp.Pipeline(block, chain)._node.steps_at(0)
+    (step,) = cp.Pipeline(block, chain).node.steps_at(0)
     return lambda: CPU.run(step.program, block[None])[0]
 
 
@@ -80,7 +80,7 @@ def region():
     ]
     (step,) = cp.Pipeline(
         voxels, [ops.Gaussian(SIGMA, TRUNCATE), ops.Threshold(100)]
-    )._node.steps_at(0)
+    ).node.steps_at(0)
     side = SHAPE[1]
     corners = list(itertools.product(range(0, 512, side), range(0, 1024, side)))
     reach = side + 2 * RADIUS

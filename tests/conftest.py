@@ -84,8 +84,8 @@ def machine(tmp_path, monkeypatch):
     """One of 16 GB with no other limit. The folder stands for its cgroups, and `own` lists ours."""
     folder = tmp_path / "cgroup"
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=16 * 10**9))
-    monkeypatch.setattr("chunkplan._pipeline.engine._CGROUPS", folder)
-    monkeypatch.setattr("chunkplan._pipeline.engine._OWN_CGROUPS", folder / "own")
+    monkeypatch.setattr("chunkplan._pipeline.memory._CGROUPS", folder)
+    monkeypatch.setattr("chunkplan._pipeline.memory._OWN_CGROUPS", folder / "own")
     for name in [name for name in os.environ if name.startswith("SLURM_")]:
         monkeypatch.delenv(name)
     return folder
@@ -110,7 +110,7 @@ def make_engine():
 
     yield make
     for engine in engines:
-        with engine, engine._driver.inspect() as state:
+        with engine, engine.backend._driver.inspect() as state:
             invariants.check(state)
 
 

@@ -61,7 +61,7 @@ def test_a_recipe_s_mistakes_are_one_line(run, saved):
 def test_view_shows_a_recipe(viewed, saved):
     file = saved(f"source: {{path: '{CELLS}', forbidden_is_empty: true}}\nops: [scale: 2]")
     pipeline, _ = viewed(file, "--device", "cpu")
-    assert (pipeline.ops, pipeline.source._forbidden_is_empty) == ((ops.Scale(2),), True)
+    assert (pipeline.ops, pipeline.source.forbidden_is_empty) == ((ops.Scale(2),), True)
     file = saved(f"source: {{source: '{CELLS}', ops: [scale: 3]}}")
     assert viewed(file, "--device", "cpu")[0].ops == (ops.Scale(3),)
 
@@ -69,8 +69,11 @@ def test_view_shows_a_recipe(viewed, saved):
 def test_view_takes_what_is_not_given_from_the_preferences(viewed, run):
     remember(Preferences(device="cpu", memory=7_000_000))
     engine = viewed(CELLS)[0].engine
-    assert (engine._wanted_device, engine._resources.budget_bytes) == ("cpu", 7_000_000)
-    assert viewed(CELLS, "--memory", "9MB")[0].engine._resources.budget_bytes == 9_000_000
+    assert (engine.backend.settings.wanted_device, engine.backend.resources.budget_bytes) == (
+        "cpu",
+        7_000_000,
+    )
+    assert viewed(CELLS, "--memory", "9MB")[0].engine.backend.resources.budget_bytes == 9_000_000
     remember(Preferences(device="cuda:99"))
     assert "the remembered device, cuda:99, cannot be used" in viewed(CELLS)[1]
     assert viewed(CELLS, "--device", "cpu")[1] == ""

@@ -31,7 +31,7 @@ def test_no_read_mixes_two_devices_and_the_old_one_is_freed(cupy, make_engine, g
     before, background = p.request(), Inbox(p, Tier.BACKGROUND)
     gate.let_one_through()
     gate.wait_for_calls(2)
-    engine._configure(new)
+    engine.backend.configure(new)
     after = p.request()
     gate.open()
     assert (before.result(TIMEOUT) == (old == "cuda")).all()
@@ -50,7 +50,7 @@ def test_clearing_and_a_smaller_budget_free_the_gpu(cupy, make_engine, gate):
     gate.open()
     engine = make_engine("cuda")
     p = telling(engine, gate)
-    for free in (engine._driver.clear, lambda: engine._configure(memory=1)):
+    for free in (engine.backend.clear, lambda: engine.backend.configure(memory=1)):
         p.read()
         assert engine.stats().device_bytes
         free()

@@ -221,13 +221,15 @@ def test_a_stage_that_runs_alone_is_alone_and_is_not_starved(cupy, make_engine, 
     engine, calls = make_engine("cuda", workers=2), []
     source = held(engine, DATA)
     hungry = cp.Pipeline(source, [needing(cupy, 1, calls)], 8, engine=engine)
-    stage, box = hungry._stage_for(0, np.s_[:, :8, :8])
+    stage, box = hungry.stage_for(0, np.s_[:, :8, :8])
     stage.work._placement.runs_alone = True
     mixed = cp.Pipeline(source, [ops.Dilate(3), maximum(0, gate)], 8, engine=engine)
     behind = mixed.request()
     gate.wait_for_calls(2)
     receiver = SimpleNamespace(receive=lambda *_: None, abort=lambda *_: None)
-    engine._driver.replace([], [Claim(stage, Backlog.of_box(stage, box), Tier.SCREEN, receiver)])
+    engine.backend._driver.replace(
+        [], [Claim(stage, Backlog.of_box(stage, box), Tier.SCREEN, receiver)]
+    )
     gate.let_one_through()
     wait_until(lambda: mixed.stats()["dilate+max"].calls == 1)
     assert (mixed.stats()["dilate+max"].running, hungry.stats()["hungry"].queued) == (1, 1)

@@ -108,7 +108,7 @@ def test_overlapping_blocks_are_blended_on_the_device(cupy, make_engine):
 def test_calls_that_start_together_leave_one_copy_on_the_device(cupy, make_engine, gate):
     engine = make_engine("cuda", workers=3)
     p = cp.Pipeline(held(engine, DATA, chunks=DATA.shape), [maximum(0, gate)], 16, engine=engine)
-    request = p._with_ops([ops.Scale(2), *p.ops]).request()
+    request = p.with_ops([ops.Scale(2), *p.ops]).request()
     gate.wait_for_calls(3)
     gate.open()
     request.result(TIMEOUT)
@@ -175,10 +175,10 @@ def test_the_window_s_thread_never_downloads(cupy, make_engine):
     engine = make_engine("cuda")
     first = cp.Pipeline(held(engine, DATA), [AddOne()], engine=engine)
     cp.Pipeline(first, [ops.Threshold(3)]).read()
-    stage, _ = first._stage_for(0, None)
-    assert engine._driver.peek(stage, (0, 0, 0)) is None
+    stage, _ = first.stage_for(0, None)
+    assert engine.backend.peek(stage, (0, 0, 0)) is None
     first.read()
-    np.testing.assert_array_equal(engine._driver.peek(stage, (0, 0, 0)), DATA[:8, :8, :8] + 1)
+    np.testing.assert_array_equal(engine.backend.peek(stage, (0, 0, 0)), DATA[:8, :8, :8] + 1)
 
 
 def test_the_device_tier_is_bounded_and_spills_to_the_host(cupy, make_engine):

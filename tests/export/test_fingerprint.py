@@ -151,7 +151,7 @@ def test_how_a_pipeline_is_put_together_does_not_count(of, engine, tmp_path):
     cp.Pipeline(source, steps[:2], name="first", engine=engine)
     named = cp.Pipeline("dataset://first", steps[2:], engine=engine)
     named.save(tmp_path / "recipe.yaml")
-    frozen = named._frozen()
+    frozen = named.frozen()
     cp.Pipeline(source, name="first", engine=engine)
     assert fingerprint(frozen) == expected
     assert fingerprint(named).recipe != expected.recipe

@@ -215,7 +215,7 @@ def test_what_no_recipe_can_hold_is_left_out_with_the_reason(engine, tmp_path):
     array = noise((4, 4))
     path = cp.export(cp.Pipeline(array, engine=engine, padding="zero"), tmp_path / "memory")
     assert "only in memory" in zarr.open_group(path).attrs["chunkplan"]["left_out"]
-    assert cp.Pipeline.load(path, engine, source=array)._padding == "zero"
+    assert cp.Pipeline.load(path, engine, source=array).padding == "zero"
     path = cp.export(cp.Pipeline(array, [maximum(1)], engine=engine), tmp_path / "code")
     assert zarr.open_group(path).attrs["chunkplan"]["ops"] == ["max()"]
     with pytest.raises(cp.ChunkplanError, match=r"has no recipe: the op 'max' cannot be saved"):

@@ -151,7 +151,7 @@ def test_they_resume_and_are_replaced_and_are_never_seen_in_part(nuclei, image, 
     path = image / "labels/nuclei"
     write_group(image / "labels", "0.5", {"labels": []})
     stopped(monkeypatch, nuclei(image), path, **SHARDS)
-    assert (cp.open(image)._labels, len(in_napari_ome_zarr(image))) == ((), 2)
+    assert (cp.open(image).labels, len(in_napari_ome_zarr(image))) == ((), 2)
     assert Export(nuclei(image), path, Options(**SHARDS)).outline().is_resumed
     cp.export(nuclei(image), path, **SHARDS)
     with pytest.raises(cp.ChunkplanError, match="overwrite to replace"):
@@ -271,4 +271,4 @@ def test_the_command_adds_them(run, tmp_path):
     steps = ("--op", "select_channel:channel=0", "--op", f"threshold:low={LOW}")
     status, *_ = run("export", str(image), f"{image}/labels/a/", *steps, "--device", "cpu")
     assert status == 0
-    np.testing.assert_array_equal(cp.Pipeline(cp.open(image)._labels[0].target).read(), MASK)
+    np.testing.assert_array_equal(cp.Pipeline(cp.open(image).labels[0].target).read(), MASK)

@@ -309,7 +309,7 @@ def test_cancelling_stops_its_work_and_gives_back_its_memory(source, out, engine
     gate.open()
     wait_until(lambda: not engine.stats().jobs)
     assert len(gate.starts) < 8
-    with engine._driver.inspect() as state:
+    with engine.backend._driver.inspect() as state:
         assert state.cache.lent_bytes == 0
 
 

@@ -25,7 +25,8 @@ from chunkplan import ops
 from chunkplan._export import cluster
 from chunkplan._formats.overrides import selected
 from chunkplan._pipeline import dask_array, worker
-from chunkplan._pipeline.engine import latest_with, memory_limit
+from chunkplan._pipeline.engine import latest_with
+from chunkplan._pipeline.memory import memory_limit
 from chunkplan._pipeline.worker import Parcel, reopened
 from tests.support import networks
 from tests.support.probes import Apply, Gate, maximum, maximum_reference, probe, wait_until
@@ -72,14 +73,14 @@ def test_the_whole_graph_comes_along_as_it_was_frozen(engine, again):
     named = cp.open("dataset://travelling")
     channel = selected(cp.open(np.stack([DATA, OTHER]), "czyx"), channel=1)
     steps = [Less(pipeline(DATA, [maximum(2)])), Less(OTHER), Less(named), Less(channel)]
-    frozen = pipeline(inner, steps, chunks=(2, 20, 25), name="result")._frozen()
+    frozen = pipeline(inner, steps, chunks=(2, 20, 25), name="result").frozen()
     replacement = pipeline(OTHER, name="travelling")
-    changes = engine._datasets.changes
+    changes = engine.datasets.changes
 
     twin = again(frozen)
     np.testing.assert_array_equal(twin.read(), -OTHER * 3 - maximum_reference(DATA, 2))
     assert (twin.name, twin.plan().stages[-1].chunks) == ("result", (2, 20, 25))
-    assert engine._datasets.changes == changes
+    assert engine.datasets.changes == changes
     assert latest_with("travelling")["travelling"] is replacement
 
 
@@ -192,7 +193,7 @@ def test_a_pipeline_is_built_once_on_an_engine_that_follows_the_latest_client(ma
     assert first.engine.stats().budget_bytes == 9 * 10**6
     assert parcel(memory="5MB").opened().engine is first.engine
     assert first.engine.stats().budget_bytes == 5 * 10**6
-    assert not parcel(fuse=False).opened().engine._fuses
+    assert not parcel(fuse=False).opened().engine.backend.settings.fuses
     np.testing.assert_array_equal(first.read(), DATA)
 
 
@@ -254,7 +255,7 @@ def test_slices_share_a_workers_engine_which_fits_the_worker(client, make_engine
 
     def report(parcel):
         twin, limit = parcel.opened(), distributed.get_worker().memory_manager.memory_limit
-        threads = twin.engine._driver.workers, worker.worker_threads()
+        threads = twin.engine.backend.settings.workers, worker.worker_threads()
         return twin.stats()["max"].blocks, threads, limit // twin.engine.stats().budget_bytes
 
     assert client.submit(report, Parcel(pipeline), workers=[0]).result() == (1, (1, 1), 2)
@@ -278,7 +279,7 @@ def test_workers_that_are_threads_share_one_engine(engine):
     options = {"protocol": "tcp", "host": "127.0.0.1", "dashboard_address": None}
     with distributed.Client(processes=False, n_workers=2, threads_per_worker=2, **options):
         np.testing.assert_array_equal(array.compute(), maximum_reference(DATA, 1))
-    assert worker._process.engine._driver.workers == 4
+    assert worker._process.engine.backend.settings.workers == 4
 
 
 def test_the_cluster_listens_on_loopback_and_ignores_ctrl_c(client, address):

@@ -103,7 +103,7 @@ def test_ops_are_checked_wherever_they_are_in_the_graph(engine):
     ]:
         pipeline = cp.Pipeline(source, chain, engine=engine)
         assert verify(pipeline, box=np.s_[4:9, 4:9, 4:9]).fault == "looking"
-    assert engine._datasets["inner"] is inner
+    assert engine.datasets["inner"] is inner
     assert not any(stage.compute for stage in inner.plan().stages)
     assert (inner.read() == before).all()
 

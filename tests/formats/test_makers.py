@@ -82,7 +82,7 @@ def test_any_region_is_read_whatever_the_file_is_called(file, read):
     assert source.info().axes == tuple("zyx")
     equal(read(source), STACK)
     for region in (np.s_[1:4, 3:30, 7:9], np.s_[0:5:2, 1:40:3, 2:35:4], np.s_[4:5, 39:40, 0:36]):
-        equal(source._read(0, [region])[0], STACK[region])
+        equal(source.read_regions(0, [region])[0], STACK[region])
     assert not [each for each in psutil.Process().open_files() if "unnamed" in each.path]
 
 
@@ -155,7 +155,7 @@ def test_nd2_colours_are_stored_blue_first(tmp_path, read):
 def test_an_nd2_recording_that_was_stopped_has_no_blank_frames(tmp_path, read):
     path = write_nd2(tmp_path / "a.nd2", STACK[..., None], [nd2_loop("t", 9), nd2_loop("z", 2)])
     equal(read(path), STACK[:4].reshape(2, 2, 40, 36))
-    assert "5 of 18 frames" in cp.open(path)._notes[0]
+    assert "5 of 18 frames" in cp.open(path).notes[0]
 
 
 def test_the_scenes_of_a_czi_file_are_a_choice(tmp_path, read):
@@ -186,7 +186,7 @@ def test_a_czi_plane_that_was_not_recorded_keeps_its_place(tmp_path, read):
     tiles = [(STACK[z], 0, 0, 1, {"C": 0, "Z": z}) for z in (0, 2)]
     source = cp.open(writers.write_czi(tmp_path / "a.czi", tiles))
     equal(read(source), STACK[:3] * np.uint16([1, 0, 1])[:, None, None])
-    assert "1 of its planes" in source._notes[0]
+    assert "1 of its planes" in source.notes[0]
 
 
 @pytest.mark.parametrize("factor", [2, 3])
@@ -284,7 +284,7 @@ def test_nifti_colours_and_mirroring(tmp_path, read):
     equal(read(source), colours)
     assert names(source) == RGB
     assert source.info().voxel_size == (4, 3, 2, 1)
-    assert "mirrors" in source._notes[0]
+    assert "mirrors" in source.notes[0]
 
 
 def test_a_gzipped_file_is_not_decompressed_from_its_start_again(tmp_path, monkeypatch):
@@ -294,10 +294,10 @@ def test_a_gzipped_file_is_not_decompressed_from_its_start_again(tmp_path, monke
     path = tmp_path / "members.nii.gz"
     path.write_bytes(gzip.compress(content[:5000]) + gzip.compress(content[5000:]))
     source = cp.open(path)
-    equal(source._read(0, [np.s_[0:5, 0:40, 0:36]])[0], STACK)
+    equal(source.read_regions(0, [np.s_[0:5, 0:40, 0:36]])[0], STACK)
     steps = []
     monkeypatch.setattr(planes, "cancelled", lambda: steps.append(1))
-    equal(source._read(0, [np.s_[3:4, 0:1, 0:36]])[0], STACK[3:4, :1])
+    equal(source.read_regions(0, [np.s_[3:4, 0:1, 0:36]])[0], STACK[3:4, :1])
     assert len(steps) <= 4
 
 

@@ -83,8 +83,8 @@ def test_a_source_comes_back_after_its_folder_has_moved(kind, project, engine, m
     shutil.copytree(project, "moved")
     (project / "data").rename(project / "gone")
     loaded = cp.Pipeline.load("moved/r.yaml", engine)
-    assert loaded.source._infos == source._infos
-    assert loaded.source._forbidden_is_empty == source._forbidden_is_empty
+    assert loaded.source.infos == source.infos
+    assert loaded.source.forbidden_is_empty == source.forbidden_is_empty
     np.testing.assert_array_equal(loaded.read(), expected)
 
 
@@ -107,7 +107,7 @@ def test_second_inputs_warps_and_models_move_with_the_recipe(project, engine):
     moved = shutil.copytree(project, project.parent / "moved")
     loaded = cp.Pipeline.load(moved / "recipes/r.yaml", engine)
     assert loaded.ops == (ops.Add(str(moved / "data/b.tif")), ops.Model(moved / "net.onnx", halo=1))
-    assert loaded._root._origin.target == str(moved / "data/a.tif")
+    assert loaded.root.origin.target == str(moved / "data/a.tif")
     assert loaded.source.ops == (ops.Warp(None, [[1, 0, 2], [0, 1, 0]]),)
 
 
@@ -142,7 +142,7 @@ def test_a_url_is_saved_unless_it_may_hold_a_secret(server, engine, tmp_path):
     write_ome(tmp_path / "a.zarr", "0.5")
     url = f"{server.url}/a.zarr"
     cp.Pipeline(url, engine=engine).save(tmp_path / "r.yaml")
-    assert cp.Pipeline.load(tmp_path / "r.yaml", engine).source._is_remote
+    assert cp.Pipeline.load(tmp_path / "r.yaml", engine).source.is_remote
     for secret in (f"{url}?token=hunter2", url.replace("://", "://me:hunter2@")):
         pipeline = cp.Pipeline(secret, engine=engine)
         with pytest.raises(

@@ -116,7 +116,7 @@ def test_a_recording_goes_on_across_files_that_end_within_a_volume(tmp_path, rea
     members = members_of(tmp_path)
     assert list(members) == [f"a_0000{acquisition}_#.tif" for acquisition in (1, 2, 3, 4)]
     source = cp.open(members["a_00002_#.tif"])
-    assert not source._notes
+    assert not source.notes
     np.testing.assert_array_equal(read(source)[..., 0, 0], volumes(3))
     np.testing.assert_array_equal(
         read(tmp_path / "*.tif")[..., 0, 0], np.tile(volumes(3), (4, 1, 1))

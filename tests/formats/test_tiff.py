@@ -221,7 +221,7 @@ def test_an_ome_tiff_in_several_files(tmp_path, read, caplog, has_companion):
     for name in ("", "3.ome.tif", "*.tif", "a.companion.ome"):
         np.testing.assert_array_equal(read(tmp_path / name), STACK)
         assert cp.open(tmp_path / name).info().voxel_size == (7, 1, 2)
-    assert cp.open(sorted(tmp_path.glob("*.tif"), reverse=True))._format == "OME-TIFF"
+    assert cp.open(sorted(tmp_path.glob("*.tif"), reverse=True)).format == "OME-TIFF"
     tifffile.imwrite(tmp_path / "other.tif", STACK)
     assert list(members_of(tmp_path)) == ["0.ome.tif", "other.tif"]
     (tmp_path / "2.ome.tif").unlink()
@@ -389,7 +389,7 @@ def test_orientation_is_applied_as_pillow_applies_it(path, read, orientation):
     expected = np.asarray(ImageOps.exif_transpose(picture))
     source = cp.open(path)
     np.testing.assert_array_equal(read(source), expected)
-    (strided,) = source._read(0, [np.s_[3:40:4, 1:30:3]])
+    (strided,) = source.read_regions(0, [np.s_[3:40:4, 1:30:3]])
     np.testing.assert_array_equal(strided, expected[3:40:4, 1:30:3])
     assert source.info().voxel_size == (2.5e-4, 5e-4)[:: 1 if orientation < 5 else -1]
 

@@ -114,7 +114,7 @@ def test_a_maker_s_pixel_size_comes_before_the_resolution_tag(path, maker):
     options, expected = MAKERS[maker]
     tifffile.imwrite(path, PLANE, **MISLEADING, **options)
     assert scale(path) == expected
-    assert not cp.open(path)._notes
+    assert not cp.open(path).notes
 
 
 def test_metadata_that_is_damaged_leaves_no_pixel_size(path, caplog):
@@ -211,7 +211,7 @@ def test_an_operetta_export_is_described_by_its_index(tmp_path):
     _, well = members_of(tmp_path).values()
     assert scale(well) == ((1, 2, 0.65, 0.65), (None, "um", "um", "um"))
     assert [each.name for each in cp.open(well).channels] == ["HOECHST", "Alexa 488"]
-    assert not cp.open(well)._notes
+    assert not cp.open(well).notes
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def test_a_zipped_image_is_the_same_as_its_folder(tmp_path, read, version, prefi
     path = pack(folder, tmp_path / "a.ozx", prefix, compression)
     source = cp.open(path)
     assert source.info(1) == cp.open(folder).info(1) == cp.open(path / prefix / "small/er").info()
-    assert cp.open(source._labels[0].target).info().kind == "label"
+    assert cp.open(source.labels[0].target).info().kind == "label"
     np.testing.assert_array_equal(read(source), DATA, strict=True)
     assert str(path) not in [file.path for file in psutil.Process().open_files()]
 

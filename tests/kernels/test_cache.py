@@ -46,7 +46,7 @@ def test_kernels_made_in_a_loop_are_bounded_on_disk_and_in_memory(folder, engine
     gc.collect()
     assert len(kernels) <= 3
     assert not cache._building
-    engine._driver.clear()
+    engine.backend.clear()
     assert first.read().tolist() == [70_000, 70_001, 70_002, 70_003]
 
 

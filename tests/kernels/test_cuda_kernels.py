@@ -57,7 +57,7 @@ def gpu(request):
 
 
 def program_of(chain, data, axes=None):
-    (step,) = cp.Pipeline(cp.open(data, axes), chain)._node.steps_at(0)
+    (step,) = cp.Pipeline(cp.open(data, axes), chain).node.steps_at(0)
     step.program.launches.clear()
     return step.program
 

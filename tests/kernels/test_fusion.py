@@ -75,7 +75,7 @@ def test_the_report_is_what_is_launched(emulated_gpu, make_engine, chain, expect
     assert dispatches(chain) == expected
     emulated_gpu.launches.clear()
     p.read()
-    steps = [step for node in p._node.upstream[1:] for step in node.steps_at(0)]
+    steps = [step for node in p.node.upstream[1:] for step in node.steps_at(0)]
     launched = [group for step in steps for group in groups_of(step.program)]
     assert emulated_gpu.launches == [cuda_source(group.variant) for group in launched]
     assert sum(len(g.passes) for g in launched) == sum(g.passes for g in p.explain().groups)
@@ -129,7 +129,7 @@ def test_each_dispatch_says_why_it_starts(make_engine):
 
 
 def templates(chain, engine=None):
-    (step,) = cp.Pipeline(DATA, chain, engine=engine)._node.steps_at(0)
+    (step,) = cp.Pipeline(DATA, chain, engine=engine).node.steps_at(0)
     return [each.template for each in step.program.passes]
 
 

@@ -21,7 +21,7 @@ from tests.support.reference import assert_close, gaussian, noise
 
 
 def program_of(chain, data, axes=None, padding="edge"):
-    (step,) = cp.Pipeline(cp.open(data, axes), chain, padding=padding)._node.steps_at(0)
+    (step,) = cp.Pipeline(cp.open(data, axes), chain, padding=padding).node.steps_at(0)
     return step.program
 
 
@@ -147,7 +147,7 @@ def test_reductions_count_each_voxel_of_each_tile_once(small_tiles):
     data = noise((2, 11, 31, 205))
     expected = [ndimage.maximum_filter(each, 3)[1:-1, 1:-1, 1:-1] for each in data]
     source = Image(data.dtype)
-    dilated = ops.Dilate(3)._applied(source, ops.Dilate(3)._site_for(data.dtype, 3))[0]
+    dilated = ops.Dilate(3).op_applied(source, ops.Dilate(3)._site_for(data.dtype, 3))[0]
     sums = CPU.run(Program(source, Sum().image(dilated), (1, 1, 1)), data)
     assert sums[:, 0].tolist() == [each.sum() for each in expected]
     edges = np.linspace(0, 256, 9)

@@ -44,7 +44,7 @@ KERNELS, DATA = kernels_in(TEXT), noise((4, 50), float)
 
 
 def variant_of(name):
-    (step,) = cp.Pipeline(DATA, [KERNELS[name]()])._node.steps_at(0)
+    (step,) = cp.Pipeline(DATA, [KERNELS[name]()]).node.steps_at(0)
     return groups_of(step.program)[0].variant
 
 

@@ -22,7 +22,7 @@ def distance(x, centre=50):
 
 
 def program_of(chain, dtype):
-    (step,) = cp.Pipeline(np.zeros(9, dtype), chain)._node.steps_at(0)
+    (step,) = cp.Pipeline(np.zeros(9, dtype), chain).node.steps_at(0)
     return step.program
 
 

@@ -238,7 +238,7 @@ def test_a_model_follows_its_engine_to_another_device(make_engine, path, monkeyp
     p = cp.Pipeline(DATA, [ops.Model(convolutions(path), 2, 8)], engine=engine)
     expected = run_whole(path, DATA[None], 2)
     path.unlink()
-    engine._configure("cpu")
+    engine.backend.configure("cpu")
     assert_close(p.read(), expected)
     assert set(asked) == {"cpu"}
 

@@ -96,7 +96,7 @@ def test_the_default_fits_what_a_ulimit_leaves():
 
 def test_the_impossible_is_refused_and_changes_nothing(machine, make_engine):
     engine = make_engine()
-    for set_budget in (cp.Engine, engine._configure):
+    for set_budget in (cp.Engine, engine.backend.configure):
         with pytest.raises(cp.ChunkplanError, match="more than the 16 GB that this machine has"):
             set_budget(memory="1000TB")
     assert engine.stats().budget_bytes == 4 * 10**9
@@ -147,8 +147,8 @@ def test_dropped_engines_free_their_chunks_and_threads(monkeypatch, use, max_lef
             engine = cp.Engine("cpu", workers=2)
             use(engine)
             assert engine.stats().held_bytes
-            caches.add(engine._driver._state.cache)
-            wait_until(lambda threads=engine._driver._threads: not threads._unfinished)
+            caches.add(engine.backend._driver._state.cache)
+            wait_until(lambda threads=engine.backend._driver._threads: not threads._unfinished)
             del engine
         assert len(caches) <= max_left
     finally:

@@ -97,7 +97,7 @@ def test_a_file_is_opened_once_for_a_pipeline_and_its_edits_but_anew_for_another
     p = name(None, path, add := ops.Add(path))
     np.testing.assert_array_equal(p.read(), 2.0 * DATA)
     assert [*p.stats()] == ["source", "add"]
-    assert not p._with_ops([ops.Subtract(path)]).plan().stages[0].compute
+    assert not p.with_ops([ops.Subtract(path)]).plan().stages[0].compute
     tifffile.imwrite(path, 0 * DATA)
     np.testing.assert_array_equal(name(None, DATA, add).read(), DATA)
     assert pickle.loads(pickle.dumps(add)) == add
@@ -128,7 +128,9 @@ def test_a_warp_of_files_opens_with_no_engine(tmp_path, run):
     source = cp.open(url)
     expected = resampled(DATA, 1)
     np.testing.assert_array_equal(cp.Pipeline(source).read(), expected)
-    np.testing.assert_array_equal(source._read(0, [np.s_[1:9:2, 0:5]])[0], expected[1:9:2, :5])
+    np.testing.assert_array_equal(
+        source.read_regions(0, [np.s_[1:9:2, 0:5]])[0], expected[1:9:2, :5]
+    )
     status, printed, _ = run("plan", url)
     assert (status, "The plan stops short: what warp reads depends" in printed) == (0, True)
 

@@ -7,7 +7,7 @@ import pytest
 
 import chunkplan as cp
 from chunkplan._graph.geometry import Halo
-from chunkplan._pipeline.engine import Mosaic, Request
+from chunkplan._pipeline.backend import Mosaic, Request
 from chunkplan._schedule.costs import Costs
 from tests.support.probes import TIMEOUT
 from tests.support.reference import noise
@@ -38,7 +38,7 @@ def test_a_fault_in_the_scheduler_ends_this_read_and_refuses_the_next(monkeypatc
 
 def test_a_call_that_reads_what_was_not_asked_for_fails_rather_than_spins(engine):
     p = cp.Pipeline(cp.open(noise((8, 8)), chunks=4), [cp.ops.Mean(3)], chunks=4, engine=engine)
-    stage, box = p._stage_for(0, np.s_[:4, :4])
+    stage, box = p.stage_for(0, np.s_[:4, :4])
     stage = replace(stage, reads=[stage.reads[0]._replace(mapping=Halo((0, 0)))])
     with pytest.raises(cp.ChunkplanError, match="is not held"):
-        Request(engine._driver, stage, box, Mosaic(stage, box)).result(TIMEOUT)
+        Request(engine.backend._driver, stage, box, Mosaic(stage, box)).result(TIMEOUT)

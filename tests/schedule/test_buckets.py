@@ -55,7 +55,7 @@ def test_the_scheduler_runs_each_block_once_in_line_order_at_the_least_cost(
     gate, engine = Gate(), cp.Engine("cpu")
     op = probe(gate, buckets=buckets, cost=cost, halo=(0, 1000))
     p = cp.Pipeline(cp.open(noise((1, count)), chunks=count), [op], 1, engine=engine)
-    stage, _ = p._stage_for(0, None)
+    stage, _ = p.stage_for(0, None)
     simulation = Simulation(room * stage.work.block_bytes + 2 * count + 100)
     # As ready jobs are, when they arrive during a call.
     simulation.hold_inputs_and_queue(stage, line := [(0, i) for i in range(count)][::-1])

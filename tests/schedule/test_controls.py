@@ -18,19 +18,24 @@ def test_a_pause_lets_calls_finish_and_starts_none(engine, gate):
     p = loaded(engine, probe(gate, slots=1))
     inbox = Inbox(p, Tier.SCREEN, cells(0, 3))
     gate.wait_for_calls(1)
-    engine._driver.pause(True)
+    engine.backend.pause(True)
     gate.open()
     wait_until(lambda: inbox.chunks)
     stats = p.stats()["probe"]
-    assert (stats.calls, stats.running, stats.queued, engine._driver.is_paused) == (1, 0, 3, True)
-    engine._driver.pause(False)
+    assert (stats.calls, stats.running, stats.queued, engine.backend.settings.is_paused) == (
+        1,
+        0,
+        3,
+        True,
+    )
+    engine.backend.pause(False)
     wait_until(lambda: len(inbox.chunks) == 4)
 
 
 def test_a_paused_engine_delivers_held_chunks_from_behind_any_number_to_compute(engine):
     p = loaded(engine, probe(Gate()), noise((4, 4000)))
     p.read(0, cells(0))
-    engine._driver.pause(True)
+    engine.backend.pause(True)
     assert Inbox(p, Tier.SCREEN).chunks == [(0, 0)]
 
 
@@ -38,7 +43,7 @@ def test_a_read_goes_on_in_a_pause_and_takes_no_paused_job_along(engine):
     calls = Gate()
     inner = loaded(engine, probe(calls, batch=16))
     outer = loaded(engine, Apply(lambda block: inner.read(0, cells(5))))
-    engine._driver.pause(True)
+    engine.backend.pause(True)
     inbox = Inbox(inner, Tier.SCREEN)
     np.testing.assert_array_equal(outer.request(0, cells(0)).result(TIMEOUT), ROW[cells(5)] + 1)
     assert calls.starts == [(0, 20)]
@@ -52,7 +57,7 @@ def test_clear_drops_failures_and_all_that_no_job_will_read(engine, gate):
         p.read(0, cells(0, 3))
     gate.shut()
     request = p.request(0, cells(9))
-    engine._driver.clear()
+    engine.backend.clear()
     source, output = p.plan().stages
     assert (list(source.held), len(output.held), len(output.failed)) == ([(0, 9)], 0, 0)
     gate.open()
@@ -61,10 +66,10 @@ def test_clear_drops_failures_and_all_that_no_job_will_read(engine, gate):
 
 def test_the_state_tells_which_call_makes_a_chunk_and_why_one_failed(engine, gate):
     p = loaded(engine, probe(gate, batch=3, bad=[(0, 60)]))
-    stage, _ = p._stage_for(0, None)
+    stage, _ = p.stage_for(0, None)
     request = p.request(0, cells(0, 2))
     inbox = Inbox(p, Tier.PREFETCH, cells(2, 4))
-    with engine._driver.inspect() as state:
+    with engine.backend._driver.inspect() as state:
         ((call, chunks),) = state.running_calls(stage).items()
         assert (call.is_prefetch, chunks) == (False, {(0, 0), (0, 1), (0, 2)})
         assert not state.held(stage)
@@ -73,7 +78,7 @@ def test_the_state_tells_which_call_makes_a_chunk_and_why_one_failed(engine, gat
     wait_until(lambda: len(inbox.chunks) == 3)
     with pytest.raises(cp.ChunkplanError) as raised:
         p.read(0, cells(15))
-    with engine._driver.inspect() as state:
+    with engine.backend._driver.inspect() as state:
         made = {index: each.made for index, each in state.held(stage).items()}
         assert made[0, 0] is made[0, 2]
         assert made[0, 0]._replace(seconds=0) == (call.number, 3, 0, "cpu", False)
@@ -89,10 +94,10 @@ def test_the_tilings_that_are_held_outlive_their_pipeline_without_keeping_it(eng
     array = WatchedArray(noise((40, 40, 40)), (20, 20, 20))
     p, alive = cp.Pipeline(array, [probe(Gate())], engine=engine), weakref.ref(array)
     p.read(0, 3), p.read()
-    lineage = p._node.lineage
+    lineage = p.node.lineage
     del p, array
     wait_until(lambda: alive() is None or (gc.collect() and False))
-    with engine._driver.inspect() as state:
+    with engine.backend._driver.inspect() as state:
         tilings = state.stages_held(lineage, 0)
         assert [each.grid.chunks for each in tilings] == [(1, 40, 40), (40, 40, 40)]
         assert set(state.held(tilings[0])) == {(3, 0, 0)}
@@ -104,7 +109,7 @@ def test_a_smaller_budget_takes_effect_while_a_read_is_under_way(engine, gate):
     p = cp.Pipeline(held(engine, data, 16), [probe(gate)], 16, engine=engine)
     request = p.request()
     gate.wait_for_calls(2)
-    engine._configure(memory="10kB")
+    engine.backend.configure(memory="10kB")
     assert 2_000 < engine.stats().held_bytes <= engine.stats().budget_bytes == 10_000
     gate.open()
     np.testing.assert_array_equal(request.result(TIMEOUT), data + 1)
@@ -116,9 +121,9 @@ def test_a_change_that_alters_no_result_keeps_the_chunks(engine, monkeypatch, ch
     monkeypatch.setattr("chunkplan._devices.choice._has_cupy", lambda: False)
     p = loaded(engine, probe(Gate()))
     p.read()
-    engine._configure(**change)
+    engine.backend.configure(**change)
     assert not p.plan().stages[-1].compute
-    assert engine._wanted_device == change.get("device", "cpu").lower()
+    assert engine.backend.settings.wanted_device == change.get("device", "cpu").lower()
 
 
 @pytest.mark.parametrize(
@@ -127,8 +132,11 @@ def test_a_change_that_alters_no_result_keeps_the_chunks(engine, monkeypatch, ch
 )
 def test_a_change_that_fails_changes_nothing(engine, monkeypatch, device, memory, error):
     monkeypatch.setattr("chunkplan._devices.choice._has_cupy", lambda: False)
-    before = engine._resources
+    before = engine.backend.resources
     with pytest.raises(error):
-        engine._configure(device, memory)
-    assert engine._resources is before
-    assert (engine._wanted_device, engine.stats().budget_bytes) == ("cpu", 4 * 10**9)
+        engine.backend.configure(device, memory)
+    assert engine.backend.resources is before
+    assert (engine.backend.settings.wanted_device, engine.stats().budget_bytes) == (
+        "cpu",
+        4 * 10**9,
+    )

@@ -84,7 +84,7 @@ def test_warm_up_is_left_out_for_each_bucket_and_for_calls_that_start_together()
     simulation, boxes = Simulation(workers=2, seconds=seconds), views(33)
     for box in itertools.islice(boxes, 4):
         simulation.read(p, box)
-    assert simulation.state.stats(p._node.lineage).cost == pytest.approx((0.02, 0.001))
+    assert simulation.state.stats(p.node.lineage).cost == pytest.approx((0.02, 0.001))
 
 
 def test_waiting_for_a_compile_is_left_out():
@@ -102,7 +102,7 @@ def test_each_block_shape_and_device_has_a_cost_of_its_own():
     simulation.read(pipeline(op), next(views(3)))
     assert simulation.plan(pipeline(op)).seconds > 0
     assert simulation.plan(pipeline(op, 64)).seconds is None
-    stage, _ = pipeline(op)._stage_for(0, None)
+    stage, _ = pipeline(op).stage_for(0, None)
     assert simulation.state.costs.fit(stage, "cuda:0").line is None
 
 

@@ -56,7 +56,7 @@ def test_a_volume_of_a_billion_chunks_streams_past_what_is_on_screen(make_engine
     assert engine.stats().jobs < 400
     p.request(0, np.s_[-1:, -8:, -8:]).result(TIMEOUT)
     assert not p.plan(0, view).stages[-1].compute
-    engine._driver.replace([everything.claim], [])
+    engine.backend._driver.replace([everything.claim], [])
     assert engine.stats().evictions > 400
     assert engine.stats().peak_bytes <= 200_000
 

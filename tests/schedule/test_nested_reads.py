@@ -124,7 +124,7 @@ def test_an_op_that_reads_ever_new_pipelines_fails(engine, monkeypatch):
     READS.update({n: lambda n=n: reading(n + 1, engine).read() for n in range(99)})
     with pytest.raises(cp.ChunkplanError, match="over 6 ops that each read"):
         reading(0, engine).request().result(TIMEOUT)
-    wait_until(lambda: not engine._driver._state.slots.calls)
+    wait_until(lambda: not engine.backend._driver._state.slots.calls)
 
 
 def test_an_op_that_reduces_its_own_pipeline_fails_without_trying_every_path(engine):
@@ -135,7 +135,7 @@ def test_an_op_that_reduces_its_own_pipeline_fails_without_trying_every_path(eng
     READS[0] = lambda: (next(calls), np.array([p.reduce()]))[1]
     with pytest.raises(cp.ChunkplanError, match="read"):
         p.request().result(TIMEOUT)
-    wait_until(lambda: not engine._driver._state.slots.calls)
+    wait_until(lambda: not engine.backend._driver._state.slots.calls)
     assert next(calls) < 1000
 
 
@@ -170,7 +170,7 @@ def test_a_slow_op_is_not_run_twice_at_once_for_a_thread_that_waits(make_engine,
     gate.wait_for_calls(1)
     with ThreadPoolExecutor(1) as pool:
         second = pool.submit(p.read, 0, np.s_[8:])
-        wait_until(lambda: engine._driver._state.slots.blocked_calls)
+        wait_until(lambda: engine.backend._driver._state.slots.blocked_calls)
         assert p.stats()["probe"].running == 1
         gate.open()
     np.testing.assert_array_equal([*first.result(TIMEOUT), *second.result()], DATA + 1)

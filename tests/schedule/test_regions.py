@@ -78,13 +78,13 @@ def test_a_bad_chunk_fails_only_those_that_are_made_from_it(engine):
     assert first.failed == first.compute == {(10, 15)}
     assert last.failed == last.compute == {(4, 7), (4, 8), (5, 7), (5, 8)}
     assert len(regions) < 40
-    del source._read
+    del source.read_regions
     np.testing.assert_array_equal(assert_reads_as_planned(p), dilated(DATA[0]))
 
 
 def test_a_source_that_fails_everywhere_is_given_up_early(engine):
     source, calls = cp.open(np.zeros((600, 600), "u1"), chunks=2), []
-    source._read = lambda *_: calls.append(1) or 1 / 0
+    source.read_regions = lambda *_: calls.append(1) or 1 / 0
     with pytest.raises(cp.ChunkplanError, match="ZeroDivisionError"):
         cp.Pipeline(source, engine=engine).read()
     assert len(calls) < 3000
@@ -93,7 +93,7 @@ def test_a_source_that_fails_everywhere_is_given_up_early(engine):
 def test_regions_from_a_larger_budget_are_given_up_for_a_smaller_one(make_engine):
     engine, source = make_engine(workers=1), cp.open(DATA, chunks=8)
     cp.Pipeline(source, engine=engine).read()
-    engine._configure(memory=300_000)
+    engine.backend.configure(memory=300_000)
     p = cp.Pipeline(source, [maximum(1)], 24, engine=engine)
     np.testing.assert_array_equal(p.read(), dilated(DATA) + 1)
     assert engine.stats().peak_bytes <= 300_000
@@ -115,7 +115,7 @@ def test_a_region_is_halved_until_its_call_is_short(engine, tier, longest, per_b
 def test_beside_a_window_a_read_takes_storage_in_a_view_s_regions(engine):
     # Of an array that has been read before, the check for edits would be counted too.
     source = cp.open(DATA.copy(), chunks=8)
-    source._pace = source._pace._replace(call_bytes=16 * 8**3 * DATA.itemsize)
+    source.pace = source.pace._replace(call_bytes=16 * 8**3 * DATA.itemsize)
     regions, p = watched(source), cp.Pipeline(source, engine=engine)
     invariants.Watcher(p, 0, np.s_[:1, :1, :1], "SCREEN")
     np.testing.assert_array_equal(p.read(), DATA)
@@ -128,7 +128,7 @@ def test_a_plane_on_screen_does_not_spare_all_the_regions_that_it_cuts(make_engi
     raw = cp.Pipeline(source, engine=engine)
     raw.read()
     assert invariants.Watcher(raw, 0, np.s_[31:33], "SCREEN").ended.wait(TIMEOUT)
-    engine._configure(memory=data.nbytes + 50_000)
+    engine.backend.configure(memory=data.nbytes + 50_000)
     p = cp.Pipeline(source, [ops.Dilate(3)], engine=engine)
     behind = invariants.Watcher(p, 0, None, "BACKGROUND")
     assert behind.ended.wait(TIMEOUT)
@@ -139,10 +139,10 @@ def test_a_fragmented_cache_is_admitted_a_window_at_a_time(engine):
     p = cp.Pipeline(cp.open(np.zeros((80, 80), "u1"), chunks=1), engine=engine)
     simulation = Simulation()
     for y, x in np.ndindex(40, 40):
-        stage, box = p._stage_for(0, np.s_[2 * y, 2 * x])
+        stage, box = p.stage_for(0, np.s_[2 * y, 2 * x])
         piece = Piece(box, np.zeros((1, 1), "u1"))
         simulation.state.cache.add(stage, box, piece, 0.0, None)
-    stage, box = p._stage_for(0, None)
+    stage, box = p.stage_for(0, None)
     simulation.state.submit(Claim(stage, Backlog.of_box(stage, box), Tier.READ, None))
     assert len(simulation.state.advance().deliveries) < 400
     assert 0 < len(list(simulation.state.jobs)) < 400

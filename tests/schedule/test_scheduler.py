@@ -105,8 +105,10 @@ def test_order_is_tier_then_level_then_claim_then_centre(engine, gate):
     p = loaded(engine, probe(gate, slots=1, any_level=True), [ROW, ROW[::2, ::2]])
 
     def claim(tier, level, box):
-        stage, box = p._stage_for(level, box)
-        engine._driver.replace([], [Claim(stage, Backlog.of_box(stage, box), tier, Ignore())])
+        stage, box = p.stage_for(level, box)
+        engine.backend._driver.replace(
+            [], [Claim(stage, Backlog.of_box(stage, box), tier, Ignore())]
+        )
 
     claim(Tier.SCREEN, 0, cells(0))
     claim(Tier.BACKGROUND, 0, cells(15))

@@ -75,7 +75,7 @@ class Scheduling(RuleBasedStateMachine):
     )
     def submit(self, which, box, tier):
         pipeline, expected = self.pipelines[which]
-        stage, box = pipeline._stage_for(0, box)
+        stage, box = pipeline.stage_for(0, box)
         inbox, shown = Inbox(stage, box, expected), stage.covering(box)
         backlog = Backlog.of_box(stage, box)
         self.claims.append(

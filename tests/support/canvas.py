@@ -7,7 +7,7 @@ from chunkplan._viewer.overlay.colouring import STATES
 
 def shown(view, number=0):
     """The part of a layer's current slice that is on screen, its level and its box."""
-    live = view._panes.all[number]
+    live = view.panes.all[number]
     layer, target = live.layer, live.screen.target
     level, box = target.frame.level, target.box
     assert live.part is not None or level == layer.data_level
@@ -31,14 +31,14 @@ def assert_shows_exact_values(view):
 
 def painted(view):
     """The plan of the stage that the overlay shows."""
-    survey = view._inspector.survey
+    survey = view.inspector.survey
     return survey.painted.plan if survey and survey.painted else None
 
 
 def looks_drawn(view):
     """The overlay's cells, by look, as low and high corners in the layer's voxels."""
     patches = {}
-    for look, low, high in view._inspector.survey.drawing.scene.patches():
+    for look, low, high in view.inspector.survey.drawing.scene.patches():
         patches.setdefault(look, []).extend(zip(low.tolist(), high.tolist(), strict=True))
     return patches
 

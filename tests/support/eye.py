@@ -22,8 +22,8 @@ class Eye:
         info = self.pipeline.info(level)
         window = Window(self.pipeline, level, info.dtype, tuple(map(range, info.shape)))
         window, axes = window.narrowed(key), tuple(range(len(info.shape)))[-shown:]
-        stage, box = self.pipeline._stage_for(level, window.box)
-        with self.pipeline.engine._driver.inspect() as state:
+        stage, box = self.pipeline.stage_for(level, window.box)
+        with self.pipeline.engine.backend._driver.inspect() as state:
             was_held = state.held(stage).keys() >= set(points(stage.covering(box)))
         with self.screen.slicing(axes):
             np.asarray(display_slicer.get()(window))

@@ -32,13 +32,13 @@ def check(state):
 
 
 def check_engine(engine):
-    with engine._driver.inspect() as state:
+    with engine.backend._driver.inspect() as state:
         check(state)
 
 
 def check_at_rest(engine):
     """Once every claim has been released and every call has ended, only held chunks are left."""
-    with engine._driver.inspect() as state:
+    with engine.backend._driver.inspect() as state:
         check(state)
         cache = state.cache
         assert not [*state.jobs, *state.claims, *state.slots.calls, *cache.screens]
@@ -48,7 +48,7 @@ def check_at_rest(engine):
 
 def bytes_in_use(engine):
     """Counted from the arrays and the calls, not the cache's totals. A view keeps its base."""
-    with engine._driver.inspect() as state:
+    with engine.backend._driver.inspect() as state:
         arrays = (held.chunk for held in state.cache)
         owners = {id(owner): owner for owner in map(_owner, arrays)}
         return sum(owner.nbytes for owner in owners.values()) + sum(
@@ -68,27 +68,27 @@ def _owner(array):
 
 def held_chunks(pipeline, level, box):
     """The box and the voxels of each output chunk under `box` that the cache has."""
-    stage, box = pipeline._stage_for(level, box)
-    found = {i: pipeline.engine._driver.peek(stage, i) for i in points(stage.covering(box))}
+    stage, box = pipeline.stage_for(level, box)
+    found = {i: pipeline.engine.backend.peek(stage, i) for i in points(stage.covering(box))}
     return [(stage.grid.box(i), chunk) for i, chunk in found.items() if chunk is not None]
 
 
 def pause(engine, is_paused):
-    engine._driver.pause(is_paused)
+    engine.backend.pause(is_paused)
 
 
 def clear(engine):
-    engine._driver.clear()
+    engine.backend.clear()
 
 
 class Watcher:
     """Claims a box at a tier such as "SCREEN", in place of the watchers `instead_of`."""
 
     def __init__(self, pipeline, level, box, tier, instead_of=()):
-        stage, box = pipeline._stage_for(level, box)
+        stage, box = pipeline.stage_for(level, box)
         self.received, self.error, self.ended = [], None, threading.Event()
         self._driver, self._grid, self._span = (
-            pipeline.engine._driver,
+            pipeline.engine.backend._driver,
             stage.grid,
             stage.covering(box),
         )

@@ -117,7 +117,7 @@ class WatchedArray:
 
 def watched(source, bad=None):
     """Notes the regions that are read, and fails on those with the voxel `bad`."""
-    regions, read = [], source._read
+    regions, read = [], source.read_regions
 
     def noted(level, wanted, *rest):
         regions.extend(wanted)
@@ -126,7 +126,7 @@ def watched(source, bad=None):
                 raise OSError("bad sector")
         return read(level, wanted, *rest)
 
-    source._read = noted
+    source.read_regions = noted
     return regions
 
 

@@ -15,10 +15,10 @@ class Inbox:
 
     def __init__(self, pipeline, tier, box=None):
         self.chunks, self.error = [], None
-        stage, box = pipeline._stage_for(0, box)
+        stage, box = pipeline.stage_for(0, box)
         shown = stage.covering(box) if tier is Tier.SCREEN else None
         self.claim = Claim(stage, Backlog.of_box(stage, box), tier, self, shown)
-        pipeline.engine._driver.replace([], [self.claim])
+        pipeline.engine.backend._driver.replace([], [self.claim])
 
     def receive(self, span, outcome):
         self.chunks += points(span)
@@ -33,7 +33,7 @@ def held(engine, data, chunks=8):
     Each of its chunks is a region of its own.
     """
     source = cp.open(data, chunks=chunks)
-    source._pace = source._pace._replace(region_bytes=0)
+    source.pace = source.pace._replace(region_bytes=0)
     for level in range(source.num_levels):
         cp.Pipeline(source, engine=engine).read(level)
     return source

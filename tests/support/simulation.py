@@ -17,11 +17,11 @@ class Simulation:
         self.state, self.seconds, self._ends = State(budget_bytes, workers), seconds, {}
 
     def plan(self, pipeline, box=None):
-        return plan_read(*pipeline._stage_for(0, box), self.state, pipeline._node.names)
+        return plan_read(*pipeline.stage_for(0, box), self.state, pipeline.node.names)
 
     def read(self, pipeline, box=None, tier=Tier.READ):
         """The ops' calls, in the order in which they end."""
-        stage, box = pipeline._stage_for(0, box)
+        stage, box = pipeline.stage_for(0, box)
         self.state.submit(Claim(stage, Backlog.of_box(stage, box), tier, None))
         return self.run()
 

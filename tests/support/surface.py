@@ -13,7 +13,7 @@ from chunkplan._export.verify import Verification
 from chunkplan._graph.explain import Dispatch, Explanation
 from chunkplan._graph.plan import Plan, StagePlan
 from chunkplan._graph.source import Channel
-from chunkplan._pipeline.engine import Request
+from chunkplan._pipeline.backend import Request
 from chunkplan._schedule.stats import EngineStats, StageStats, Times
 
 PINNED = Path(__file__).parents[1] / "public_surface.txt"
@@ -43,11 +43,18 @@ def _parameters_of_op(cls):
 
 def members(cls):
     """By name: its signature, or "" if it is no method."""
-    names = {*dir(cls), *(cls.__dataclass_fields__ if dataclasses.is_dataclass(cls) else ())}
+    names = {
+        *getattr(cls, "__all__", dir(cls)),
+        *(cls.__dataclass_fields__ if dataclasses.is_dataclass(cls) else ()),
+    }
     for base in (BaseModel, Exception, tuple, cp.Op):
         if issubclass(cls, base) and cls is not base:
             names -= set(dir(base))
-    found = {name: getattr(cls, name, None) for name in sorted(names) if name[0] != "_"}
+    found = {
+        name: getattr(cls, name, None)
+        for name in sorted(names)
+        if not name.startswith(("_", "op_"))
+    }
     return {name: signature(each) if callable(each) else "" for name, each in found.items()}
 
 

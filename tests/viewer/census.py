@@ -11,7 +11,7 @@ from typing import NamedTuple
 from qtpy.QtCore import QEvent
 from qtpy.QtWidgets import QApplication
 
-from chunkplan._pipeline.engine import resident_bytes, trim
+from chunkplan._pipeline.memory import resident_bytes, trim
 from chunkplan._viewer import frame
 
 # The engine starts these as it needs them, and they leave by themselves.

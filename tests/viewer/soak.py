@@ -240,8 +240,8 @@ class Soak:
             open_tab(self.user, title)
             self.user.wait()
         self.until(self.user.widget.export_panel.plan.start_button.isEnabled)
-        self.until(lambda: not self.lasting._live.screen.is_prefetching)
-        self.engine._driver.clear()
+        self.until(lambda: not self.lasting.live.screen.is_prefetching)
+        self.engine.backend.clear()
 
     @property
     def _tabs(self):

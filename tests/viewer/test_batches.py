@@ -235,7 +235,7 @@ def test_a_stream_of_surveys_starves_no_plot_and_ends_on_the_latest(tab, timed):
     for count in range(1, 8):
         newer = changed(timed, calls=count, queued=count, batch_sizes={count: 1}, cost=(count, 1))
         tab.panel.set_survey(newer, None)
-        tab.panel.pacer._step()
+        tab.panel.pacer.op_step()
     assert tab.plots["call_time"].formula.text().endswith(" 1 s per block")
     tab.wait()
     assert tab.plots["call_time"].formula.text() == "7 s overhead + 1 s per block"

@@ -171,7 +171,7 @@ def test_the_overlay_shows_the_blocks_that_a_finished_view_was_blended_from(view
         cp.Pipeline(0 * DATA, [probe(Gate(), overlap=2), ops.Scale(0)], 32, engine=engine), viewer
     )
     view.overlay = True
-    view._inspector.look(stage_name="blocks:probe")
+    view.inspector.look(stage_name="blocks:probe")
     settle(view)
     assert (painted(view).name, len(painted(view).held)) == (
         "blocks:probe",

@@ -113,7 +113,7 @@ def test_setting_up_a_petabyte_takes_little_memory(viewer, engine, settle):
     tracemalloc.start()
     try:
         pipeline = cp.Pipeline(virtual((10**5,) * 3, (64,) * 3), chain, engine=engine)
-        with engine._driver.inspect():
+        with engine.backend._driver.inspect():
             view = cp.show(pipeline, viewer)
             view.overlay = True
             look_at(viewer, (50_000, 50_000), min(viewer.canvas.size) / 64)

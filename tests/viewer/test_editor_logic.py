@@ -58,7 +58,7 @@ def test_every_op_has_a_family_and_another_package_is_one():
 
 def test_every_slider_of_a_built_in_op_gives_valid_values_around_its_first():
     for step in map(Step.new, BUILT_IN):
-        missing = {name: "x" for name in (*step.cls._inputs, "path") if name in step.values}
+        missing = {name: "x" for name in (*step.cls.op_inputs, "path") if name in step.values}
         step = step.with_values(missing)
         for name, value in step.values.items():
             traits = Traits.of(step.cls, name, value)
@@ -151,7 +151,7 @@ def test_the_tuned_op_starts_a_stage_with_the_same_bits_and_thin_tiles(engine):
     steps, plane = [maximum(1), maximum(2)], np.s_[9:10, :, :]
     fused = cp.Pipeline(noise((40, 30, 30)), steps, engine=engine)
     with tuning(steps[1]):
-        split = fused._with_ops(steps)
+        split = fused.with_ops(steps)
     assert [stage.chunks[0] for stage in split.plan(0, plane).stages[1:]] == [1, 1]
     np.testing.assert_array_equal(split.read(0, plane), fused.read(0, plane))
-    assert list(split._with_ops(split.ops).stats()) == ["source", "max+max"]
+    assert list(split.with_ops(split.ops).stats()) == ["source", "max+max"]

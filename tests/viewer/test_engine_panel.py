@@ -124,8 +124,10 @@ def test_a_survey_leaves_typing_alone_and_another_engine_does_not(open_tab, engi
 
 
 def test_changes_are_applied_in_order_off_the_gui_thread(open_tab, engine, gate, monkeypatch):
-    configure = engine._configure
-    monkeypatch.setattr(engine, "_configure", lambda **new: (gate.enter(new), configure(**new)))
+    configure = engine.backend.configure
+    monkeypatch.setattr(
+        engine.backend, "configure", lambda **new: (gate.enter(new), configure(**new))
+    )
     tab = open_tab(engine)
     tab.enter("1 GB")
     tab.step(Qt.Key.Key_Up)
@@ -188,8 +190,10 @@ def test_the_end_of_a_search_for_a_gpu_shows_with_no_survey(
 def test_remembered_settings_show_once_they_have_been_applied(
     open_tab, engine, gate, until, monkeypatch
 ):
-    configure = engine._configure
-    monkeypatch.setattr(engine, "_configure", lambda **new: (gate.enter(new), configure(**new)))
+    configure = engine.backend.configure
+    monkeypatch.setattr(
+        engine.backend, "configure", lambda **new: (gate.enter(new), configure(**new))
+    )
     monkeypatch.setattr("chunkplan._pipeline.engine._default", engine)
     remember(Preferences(memory=7 * 10**9))
     tab = open_tab(viewer_engine())

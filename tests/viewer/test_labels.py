@@ -39,7 +39,7 @@ def test_an_open_image_has_its_windows_and_gains_labels(
     assert notices.pop().startswith("Exported")
     viewer.dims.set_current_step(0, 9)
     settle(source)
-    assert source.pipeline._node.ended is None
+    assert source.pipeline.node.ended is None
 
     viewer.layers.clear()
     *_, nuclei = viewer.open(image, plugin="napari-chunkplan")

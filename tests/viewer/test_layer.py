@@ -64,7 +64,7 @@ def test_the_window_never_waits_for_a_read_or_an_op(
 def test_the_window_does_not_need_the_scheduler_s_lock(viewer, engine, qtbot, settle):
     view = cp.show(cp.Pipeline(pyramid((3, 900, 900)), [maximum(1)], engine=engine), viewer)
     view.overlay = True
-    with engine._driver.inspect():
+    with engine.backend._driver.inspect():
         look_at(viewer, (400, 400), 2)
         viewer.dims.set_current_step(0, 2)
         qtbot.wait(200)
@@ -105,7 +105,7 @@ def test_placeholders_reach_only_the_screen(slicing, viewer, engine, gate, until
     data = noise((300, 300))
     view = cp.show(cp.Pipeline(data, [probe(gate)], engine=engine), viewer)
     # An async slice may take a while to land.
-    until(lambda: view.plan and view.plan.level == 0 and view._live.is_up_to_date)
+    until(lambda: view.plan and view.plan.level == 0 and view.live.is_up_to_date)
     assert not shown(view)[0].any()
     # On the GUI thread, as the console and Save would read it.
     opener = threading.Timer(0.05, gate.open)

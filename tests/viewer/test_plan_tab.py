@@ -72,7 +72,7 @@ def test_the_graph_shows_each_stage_and_a_click_puts_it_in_the_overlay(
 
 def test_the_graph_says_why_each_dispatch_starts(viewer, engine, user, tab):
     chain = [ops.Gaussian(2), ops.Gamma(0.5), ops.Erode(3)]
-    engine._driver.pause(True)
+    engine.backend.pause(True)
     cp.show(cp.Pipeline(noise((6, 90, 100)), chain, engine=engine), viewer)
     user._until(lambda: len(tab.graph.cards) == 2)
     assert [*tab.graph.cards.values()][1].dispatches.text().splitlines() == [
@@ -177,7 +177,7 @@ def test_pause_retry_and_clear(viewer, engine, user, tab, until, qtbot, notices)
     gate.calls.clear()
     viewer.dims.set_current_step(0, 2)
     until(lambda: tab.graph.cards["probe"].counts.text() == "0 held, 4 to compute")
-    until(lambda: not view._pulse.is_ticking)
+    until(lambda: not view.pulse.is_ticking)
     assert (gate.calls, view.done, "paused" in user.widget.status.text()) == ([], False, True)
     assert not tab.retry_button.isEnabled()
 
@@ -202,14 +202,14 @@ def test_closing_the_widget_ends_a_pause(viewer, engine, user, tab, until, qtbot
     cp.show(cp.Pipeline(noise((9, 64, 64)), engine=engine), viewer)
     user.wait()
     qtbot.mouseClick(tab.pause_button, LEFT)
-    until(lambda: engine._driver.is_paused)
+    until(lambda: engine.backend.settings.is_paused)
     viewer.layers.clear()
     qtbot.wait(20)
     assert (tab.pause_button.isEnabled(), tab.pause_button.isChecked()) == (True, True)
     hooks = len(viewer.mouse_move_callbacks)
     viewer.window.remove_dock_widget(user.widget)
     user.widget.deleteLater()
-    until(lambda: not engine._driver.is_paused)
+    until(lambda: not engine.backend.settings.is_paused)
     assert len(viewer.mouse_move_callbacks) == hooks - 1
 
 
@@ -228,7 +228,7 @@ def test_prefetched_chunks_have_their_own_colour(viewer, engine, user, tab, unti
     view.overlay, view.layers[0].opacity = True, 0
     look_at(viewer, (1000, 1000), 2)
     user.wait()
-    until(lambda: not view._live.screen.is_prefetching)
+    until(lambda: not view.live.screen.is_prefetching)
     assert states_on_canvas(viewer) == {"held"}
     look_at(viewer, (1000, 1064), 2)
     user.wait()
@@ -237,7 +237,7 @@ def test_prefetched_chunks_have_their_own_colour(viewer, engine, user, tab, unti
 
     open_tab(user, "Engine")
     user.click(user.widget.engine_panel.prefetch_box)
-    assert not view._live.screen.prefetches
+    assert not view.live.screen.prefetches
 
 
 def test_the_batches_tab_and_the_overlay_show_the_same_stage(viewer, engine, user, tab, until):

@@ -98,7 +98,10 @@ def test_only_a_viewer_applies_them_and_only_once(shared):
     remember(Preferences("cpu", 123_000_000))
     assert cp.Pipeline(np.zeros(4), []).engine.stats().budget_bytes == 4_000_000_000
     assert settled_engine() is shared
-    assert (shared.stats().budget_bytes, shared._wanted_device) == (123_000_000, "cpu")
+    assert (shared.stats().budget_bytes, shared.backend.settings.wanted_device) == (
+        123_000_000,
+        "cpu",
+    )
     remember(Preferences("cpu", 456_000_000))
     assert settled_engine().stats().budget_bytes == 123_000_000
 
@@ -113,20 +116,22 @@ def test_a_budget_remembered_on_a_larger_machine_gives_a_notice_and_the_default(
 def test_a_remembered_gpu_starts_without_holding_up_the_viewer(
     emulated_gpu, gate, monkeypatch, shared
 ):
-    shared._resources.device.wait()
-    configure = shared._configure
-    monkeypatch.setattr(shared, "_configure", lambda **new: (gate.enter(new), configure(**new)))
+    shared.backend.resources.device.wait()
+    configure = shared.backend.configure
+    monkeypatch.setattr(
+        shared.backend, "configure", lambda **new: (gate.enter(new), configure(**new))
+    )
     remember(Preferences("cuda:0"))
     assert preferences.is_taking_preferences(viewer_engine())
     gate.open()
-    assert settled_engine()._wanted_device == shared.device == "cuda:0"
+    assert settled_engine().backend.settings.wanted_device == shared.device == "cuda:0"
     assert threading.current_thread() not in gate.threads
 
 
 def test_a_gpu_that_has_gone_gives_a_notice_and_is_still_remembered(emulated_gpu, shared):
     remember(CHOSEN)
     stats = settled_engine().stats()
-    assert (shared._wanted_device, stats.budget_bytes) == ("auto", CHOSEN.memory)
+    assert (shared.backend.settings.wanted_device, stats.budget_bytes) == ("auto", CHOSEN.memory)
     (notice,) = stats.notices
     assert notice.startswith("The remembered device, cuda:1, cannot be used")
     assert remembered() == CHOSEN

@@ -61,7 +61,7 @@ def test_every_step_is_saved_and_loads_onto_another_layer(
     user.answer(toolbar.load_button, tmp_path / "mine.yaml")
     view = user.widget.view
     assert [card.enable_box.isChecked() for card in user.cards] == [True, False, True]
-    assert (user.ops, view.pipeline._padding) == (STEPS[::2], "zero")
+    assert (user.ops, view.pipeline.padding) == (STEPS[::2], "zero")
     np.testing.assert_array_equal(shown(view)[0], DATA[::-1] >= 50)
     user.click(toolbar.source_button)
     np.testing.assert_array_equal(shown(user.widget.view)[0], DATA >= 50)
@@ -72,7 +72,7 @@ def test_every_step_is_saved_and_loads_onto_another_layer(
     assert "without its source" in text(toolbar.note)
     assert not recipe.from_text((tmp_path / "bare.yaml").read_text(), tmp_path).has_source
     user.click(toolbar.undo_button)
-    assert (user.ops, view.pipeline._padding, toolbar.note.isVisible()) == ((), "edge", False)
+    assert (user.ops, view.pipeline.padding, toolbar.note.isVisible()) == ((), "edge", False)
     assert all(threads and threading.main_thread() not in threads for threads in spies)
 
 

@@ -69,6 +69,6 @@ def test_a_registered_image_with_a_channel_per_axis_is_not_taken_for_a_field(eng
     field = cp.Pipeline(MOVING, [ops.BlockMatch(FIXED)], engine=engine)
     colours = cp.open(np.stack([MOVING, MOVING]), axes="cyx")
     registered = cp.Pipeline(colours, [ops.Warp(field)], engine=engine)
-    assert is_matched(cp.Pipeline(field, [ops.Median(3)])._node)
-    assert not is_matched(registered._node)
-    assert field_in(registered._node).node.lineage == field._node.lineage
+    assert is_matched(cp.Pipeline(field, [ops.Median(3)]).node)
+    assert not is_matched(registered.node)
+    assert field_in(registered.node).node.lineage == field.node.lineage

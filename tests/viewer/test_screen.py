@@ -53,7 +53,7 @@ def test_recompute_keeps_the_picture_until_it_has_another(watch, engine, gate):
     eye = watch(cp.Pipeline(array, [probe(gate)], 32, engine=engine))
     gate.shut()
     array.array = DATA[::-1]
-    engine._driver.clear()
+    engine.backend.clear()
     eye.screen.recompute()
     gate.wait_for_calls(5)
     assert not eye.screen.is_complete
@@ -65,7 +65,7 @@ def test_recompute_keeps_the_picture_until_it_has_another(watch, engine, gate):
 
 def test_recompute_takes_the_chunks_that_suit_a_new_budget(watch, engine):
     eye = watch(cp.Pipeline(DATA, [probe(Gate())], engine=engine))
-    engine._configure(memory=10_000)
+    engine.backend.configure(memory=10_000)
     eye.screen.recompute()
     eye.rest()
     assert eye.screen.target.span.size > 1

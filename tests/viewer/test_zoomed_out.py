@@ -56,7 +56,7 @@ def test_a_costly_view_shows_the_source_dimmed_and_stops_until_it_is_confirmed(
     until(lambda: not engine.stats().jobs)
     (first,) = gate.starts
     assert all(511 <= start < 1536 for start in first), "it begins in the middle"
-    view._live.screen.confirm(p._node.lineage, level - 1)
+    view.live.screen.confirm(p.node.lineage, level - 1)
     user.wait()
     assert (len(gate.calls), bool(view.question)) == (1, True)
 

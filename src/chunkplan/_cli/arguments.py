@@ -158,7 +158,7 @@ def pipeline_from(
     else:
         pipeline = saved.pipeline(engine, _opened(source, overrides))
     if added:
-        return pipeline._with_ops([*pipeline.ops, *added])
+        return pipeline.with_ops([*pipeline.ops, *added])
     # With no ops, the window would show the file beneath the source, and not the source.
     while not pipeline.ops and isinstance(pipeline.source, Pipeline):
         pipeline = pipeline.source
@@ -177,6 +177,6 @@ def _own_source(saved: recipe.Recipe, overrides: Overrides, engine: Engine) -> S
 
 def _opened(target: str, overrides: Overrides) -> Source:
     opened = open_with(target, overrides)
-    for each in opened._notes:
+    for each in opened.notes:
         note(each)
     return opened

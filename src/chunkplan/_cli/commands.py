@@ -59,11 +59,12 @@ from chunkplan._graph.plan import Plan
 from chunkplan._graph.source import Member, Source
 from chunkplan._grid import ArrayInfo, Box
 from chunkplan._grid.box import whole
+from chunkplan._pipeline.backend import Times
 from chunkplan._pipeline.catalogue import all_ops, format_value
-from chunkplan._pipeline.engine import Engine, budget_for
+from chunkplan._pipeline.engine import Engine
+from chunkplan._pipeline.memory import budget_for
 from chunkplan._pipeline.open import open_with
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._schedule.stats import Times
 from chunkplan._wording import printable, shape_text, size_text
 from chunkplan.ops import BlockMatch, Warp
 
@@ -90,7 +91,7 @@ def _print_source(source: Source) -> None:
     finest = source.info()
     size = size_text(math.prod(finest.shape) * finest.dtype.itemsize)
     print_table(
-        f"{source._name}: {source._format}, {finest.dtype} {finest.kind}, {size}",
+        f"{source.name}: {source.format}, {finest.dtype} {finest.kind}, {size}",
         ("axis", "unit", "length", "voxel size", "offset"),
         (
             (letter, unit or "-", f"{length:,}", f"{side:.6g}", f"{offset:.6g}")
@@ -115,7 +116,7 @@ def _print_source(source: Source) -> None:
                 shape_text(each.chunks),
                 " × ".join(f"{side:.6g}" for side in each.voxel_size),
             )
-            for level, each in enumerate(source._infos)
+            for level, each in enumerate(source.infos)
         ),
     )
     if source.channels:
@@ -123,9 +124,9 @@ def _print_source(source: Source) -> None:
             (str(i), name or "-", colour or "-") for i, (name, colour) in enumerate(source.channels)
         )
         print_table("", ("channel", "name", "colour"), rows, text_columns=3)
-    if source._labels:
-        print_table("", ("labels", "open it as"), (each[:2] for each in source._labels), 2)
-    for text in source._notes:
+    if source.labels:
+        print_table("", ("labels", "open it as"), (each[:2] for each in source.labels), 2)
+    for text in source.notes:
         print(f"\nNote: {printable(text)}")
 
 
@@ -180,7 +181,7 @@ def _described(name: str, cls: type[Op]) -> dict[str, Any]:
         "parameters": [_parameter(*item) for item in cls.model_fields.items()],
         "halo": _halo(cls),
         "overlap": _setting(cls, "overlap"),
-        "slots": slots or (1 if batch and not cls._uses_all_workers else None),
+        "slots": slots or (1 if batch and not cls.op_uses_all_workers else None),
         "batch": batch or (None if issubclass(cls, KernelOp | Warp) else 1),
         "buckets": buckets,
         "devices": devices,
@@ -198,7 +199,7 @@ def _halo(cls: type[Op]) -> Any:
         return _VARIES
     if not issubclass(cls, KernelOp) or cls.halo is not KernelOp.halo:
         return _setting(cls, "halo")
-    if cls._is_pointwise or cls._changes_grid:
+    if cls.op_is_pointwise or cls.op_changes_grid:
         return 0
     return _VARIES if cls._reach is None else list(cls._reach)
 
@@ -497,8 +498,9 @@ def _print_stats(pipeline: Pipeline, screenshot: Path) -> None:
     from chunkplan._viewer.widgets.batches_tab import saving_text, total_saved
 
     by_stage = pipeline.stats()
+    device = pipeline.engine.backend.resources.device
     print_table(
-        f"Wrote {screenshot}. Batch statistics on {pipeline.engine._resources.device.summary}:",
+        f"Wrote {screenshot}. Batch statistics on {device.summary}:",
         ("stage", "calls", "blocks", "mean batch", "dropped", "unwanted", "failed", "size×calls"),
         (
             (

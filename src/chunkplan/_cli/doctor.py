@@ -104,7 +104,7 @@ def examine(device: str) -> bool:
             _say("For a GPU", remedy(driver, cupies, error))
             is_well = driver is None and device.lower() == "auto"
         else:
-            choice = chosen._resources.device
+            choice = chosen.backend.resources.device
             free = f", {choice.gpu.cuda.free_bytes() / 1e9:,.1f} GB free" if choice.gpu else ""
             _say("Device", choice.summary + free)
             gpu = chosen if choice.gpu else None

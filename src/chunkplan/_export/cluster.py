@@ -23,9 +23,12 @@ from chunkplan._export.stream import POLL_SECONDS, Feed, Round, Stream
 from chunkplan._export.workspace import Journal, Token
 from chunkplan._grid import Box, ChunkGrid, Index
 from chunkplan._grid.box import in_halves, points
-from chunkplan._pipeline.engine import memory_limit, usable_cores
+from chunkplan._pipeline.backend import (
+    Tier,
+)
+from chunkplan._pipeline.engine import usable_cores
+from chunkplan._pipeline.memory import memory_limit
 from chunkplan._pipeline.worker import Parcel, make_room_for_dask, reopened, worker_threads
-from chunkplan._schedule.claims import Tier
 
 if TYPE_CHECKING:
     from distributed import Client, Future

@@ -64,7 +64,7 @@ def fitted(pipeline: Pipeline, options: Options, path: Path) -> tuple[Pipeline, 
         raise ExportError(f"labels cannot be called {path.name}")
     group = _image_at(folder)
     _names_in(group)
-    levels = zarr.open_image(group)._infos
+    levels = zarr.open_image(group).infos
     info = pipeline.info(options.level)
     if info.kind == "image":
         raise InputError(
@@ -213,7 +213,7 @@ def _without_channels(pipeline: Pipeline, box: Box) -> tuple[Pipeline, Box]:
             "SelectChannel"
         )
     chosen = Pipeline(pipeline, [ops.SelectChannel(channel=box.start[at])], engine=pipeline.engine)
-    return chosen._frozen(), Box(*(end[:at] + end[at + 1 :] for end in (box.start, box.stop)))
+    return chosen.frozen(), Box(*(end[:at] + end[at + 1 :] for end in (box.start, box.stop)))
 
 
 def _check_grid(info: ArrayInfo, box: Box, image: ArrayInfo, name: str) -> None:

@@ -39,9 +39,11 @@ from chunkplan._files import names_tiff
 from chunkplan._graph.plan import Plan
 from chunkplan._grid import Box, BoxLike, Index
 from chunkplan._grid.box import intersect, whole
+from chunkplan._pipeline.backend import (
+    Tier,
+)
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.worker import reopened
-from chunkplan._schedule.claims import Tier
 from chunkplan._wording import count_text, duration_text, shape_text, size_text
 
 if TYPE_CHECKING:
@@ -82,7 +84,10 @@ def estimated(feed: Feed, layout: Layout) -> Estimate:
     began = time.perf_counter()
     arrays.write(0, whole(voxels.shape), voxels)
     compressing = (
-        (time.perf_counter() - began) * layout.nbytes / voxels.nbytes / feed.driver.workers
+        (time.perf_counter() - began)
+        * layout.nbytes
+        / voxels.nbytes
+        / feed.backend.settings.workers
     )
     share = min(arrays.bytes_in_memory(0) / voxels.nbytes, 1.0)
     return Estimate(None if seconds is None else seconds + compressing, share)
@@ -148,7 +153,7 @@ class Export:
             raise InputError(f"export takes a Pipeline, not {type(pipeline).__name__}")
         if client is not None and not hasattr(client, "subscribe_topic"):
             raise InputError(f"client must be a dask.distributed Client, not {client!r}")
-        self._pipeline = pipeline._frozen()
+        self._pipeline = pipeline.frozen()
         self._path = path
         self._client = client
         self._options = _checked(options or Options())
@@ -204,7 +209,7 @@ class Export:
             raise Cancelled("the export was cancelled; run it again to resume")
 
     def _assess(self, workspace: Workspace, *, is_thorough: bool) -> Situation:
-        pipeline = self._pipeline._fresh()
+        pipeline = self._pipeline.fresh()
         return assess(
             pipeline, workspace, self._options, self._start, self._check_cancelled, is_thorough
         )
@@ -285,7 +290,7 @@ class Export:
             try:
                 self._write(situation, journal, token)
             except ChunkError as error:
-                if pipeline._node.ended is None:
+                if pipeline.node.ended is None:
                     raise
                 self._check_unchanged(situation, receipts, image)
                 raise _FalseAlarm(str(error)) from error

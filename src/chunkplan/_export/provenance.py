@@ -374,7 +374,7 @@ _RANDOM_NAME = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{1
 
 def description_form(source: Source) -> Form:
     """Without its chunks, which change no voxel."""
-    return list(map(_level_form, source._infos))
+    return list(map(_level_form, source.infos))
 
 
 def _level_form(info: ArrayInfo) -> Form:
@@ -404,27 +404,27 @@ class SourcePrinter:
 
     def form(self, source: Source) -> Form:
         if isinstance(source, CellsSource):
-            return {"cells": [source.info().shape, source._seed]}
+            return {"cells": [source.info().shape, source.seed]}
         form: dict[str, Form] = {}
-        is_sure = isinstance(source, StoredSource | ArraySource) and not source._is_remote
-        if source._files.paths:
-            form["files"] = self.files.form(source._files, source._opened_ns)
-        target = source._origin and source._origin.target
+        is_sure = isinstance(source, StoredSource | ArraySource) and not source.is_remote
+        if source.files.paths:
+            form["files"] = self.files.form(source.files, source.opened_ns)
+        target = source.origin and source.origin.target
         if isinstance(target, str) and scheme_of(target):
             form["url"] = _without_secrets(target)
             query = target.partition("#")[0].partition("?")[2]
-            if source._is_remote and (chosen := lasting_parameters(query)):
+            if source.is_remote and (chosen := lasting_parameters(query)):
                 form["query"] = hashed(chosen)
         if isinstance(source, ArraySource):
-            levels = [self._array(each, source._opened_ns) for each in source._arrays]
+            levels = [self._array(each, source.opened_ns) for each in source._arrays]
             form["arrays"] = [each for each, _ in levels]
             is_sure = all(each for _, each in levels)
-            self.may_be_edited = self.may_be_edited or source._may_be_edited()
+            self.may_be_edited = self.may_be_edited or source.may_be_edited()
         elif not is_sure:
-            shapes = [[each.shape, each.dtype.name] for each in source._infos]
-            form["stored"] = [shapes, source._storage]
+            shapes = [[each.shape, each.dtype.name] for each in source.infos]
+            form["stored"] = [shapes, source.storage]
         if not is_sure:
-            self.unchecked[redacted(source._name)] = None
+            self.unchecked[redacted(source.name)] = None
         return form
 
     def _array(self, array: Any, opened_ns: int) -> tuple[Form, bool]:
@@ -587,7 +587,7 @@ class _Graph:
     def image(self, image: Pipeline | Source) -> str:
         if isinstance(image, Source):
             return self._source(image)
-        return self._node(image._frozen()._node)
+        return self._node(image.frozen().node)
 
     def _node(self, last: Node) -> str:
         chain = [last]
@@ -621,7 +621,7 @@ class _Graph:
 
     def _op(self, op: Op, inputs: Collection[str]) -> Form:
         if isinstance(op, Model) and op.halo is None:
-            self.found_halos.append(list(op._network.field.halo))
+            self.found_halos.append(list(op.op_network.field.halo))
         if is_built_in(type(op)):
             return built_in_form(op, inputs)
         content = content_of(op, inputs)
@@ -639,8 +639,8 @@ class _Graph:
     def _voxels_of(self, source: Source) -> dict[str, Form]:
         """A part's description stands for the whole's, where a recipe may have moved it."""
         if isinstance(source, Derived):
-            return {"pipeline": self.image(source._reader)}
-        target = source._origin and source._origin.target
+            return {"pipeline": self.image(source.reader)}
+        target = source.origin and source.origin.target
         if isinstance(target, Selection):
             whole, axes, channel = target
             own = whole.info().axes
@@ -650,7 +650,7 @@ class _Graph:
             return {"part": [self._voxels_of(whole), picks, channel]}
         voxels = hashed(self.sources.form(source))
         form: dict[str, Form] = {"source": self.voxels.setdefault(voxels, len(self.voxels))}
-        return form | ({"forbidden_is_empty": True} if source._forbidden_is_empty else {})
+        return form | ({"forbidden_is_empty": True} if source.forbidden_is_empty else {})
 
 
 # --- The files and folders that a pipeline reads, which an export must leave alone.
@@ -679,7 +679,7 @@ def input_paths(pipeline: Pipeline, but: Path | None = None) -> list[Path]:
 def _read_by(reader: Any) -> Iterator[Any]:
     """`Files`, and other things that read."""
     if isinstance(reader, Pipeline):
-        yield reader._frozen()._node
+        yield reader.frozen().node
     elif isinstance(reader, Window):
         yield reader.pipeline
     elif isinstance(reader, SourceNode):
@@ -699,14 +699,14 @@ def _read_by(reader: Any) -> Iterator[Any]:
 
 
 def _read_by_source(source: Source) -> Iterator[Any]:
-    yield source._files
+    yield source.files
     if isinstance(source, Derived):
-        yield source._reader
+        yield source.reader
     elif isinstance(source, ArraySource):
         for array in source._arrays:
             yield from reached_from(array).images
-    elif source._origin is not None and isinstance(source._origin.target, Selection):
-        yield source._origin.target.source
+    elif source.origin is not None and isinstance(source.origin.target, Selection):
+        yield source.origin.target.source
 
 
 def _paths_of(op: Op) -> Iterator[Path]:

@@ -42,15 +42,15 @@ def folder_of(image: Path) -> Path:
 
 class Receipts:
     def __init__(self, pipeline: Pipeline) -> None:
-        sources = (each for each in pipeline._node.upstream if isinstance(each, SourceNode))
-        self._nodes = [each for each in sources if each.source._server is not None]
-        self._servers = {_name_of(each.source._server): each.source._server for each in self._nodes}
+        sources = (each for each in pipeline.node.upstream if isinstance(each, SourceNode))
+        self._nodes = [each for each in sources if each.source.server is not None]
+        self._servers = {_name_of(each.source.server): each.source.server for each in self._nodes}
         self._file_name = f"{uuid.uuid4().hex}.jsonl"
 
     @property
     def sources(self) -> set[str]:
         """The names of those that it can vouch for."""
-        return {each.source._name for each in self._nodes}
+        return {each.source.name for each in self._nodes}
 
     def save(self, image: Path) -> None:
         """When it returns, those of all that this process has read are on the disk."""
@@ -59,9 +59,9 @@ class Receipts:
         with _writing:
             lines = []
             for node in self._nodes:
-                assert node.source._version is not None
-                waiting = node.source._version.receipts
-                name = _name_of(node.source._server)
+                assert node.source.version is not None
+                waiting = node.source.version.receipts
+                name = _name_of(node.source.server)
                 if len(waiting) == waiting.maxlen:
                     (folder_of(image) / _INCOMPLETE).touch()
                 for _ in range(len(waiting)):

@@ -174,7 +174,7 @@ def sample_of(journal: Journal) -> list[Index]:
 
 def is_corrected(feed: Feed) -> bool:
     """Whether 0.1.0 may have given another result."""
-    nodes = (each for each in feed.pipeline._node.upstream if isinstance(each, OpNode))
+    nodes = (each for each in feed.pipeline.node.upstream if isinstance(each, OpNode))
     if any(isinstance(op, _CORRECTED) for each in nodes for op in each.group.ops):
         return True
     info = feed.stage.info
@@ -332,7 +332,7 @@ def is_reproduced(feed: Feed, folder: Path, layout: Layout) -> bool:
     if not are_reproduced(feed, first, points(first.span)):
         return False
     arrays = store_at(folder, layout, feed.threads)
-    pooling = Pooling(feed.pipeline.engine._resources, layout.levels[0].info.dtype)
+    pooling = Pooling(feed.pipeline.engine.backend.resources, layout.levels[0].info.dtype)
     for number, level in list(enumerate(layout.levels))[1:]:
         source = PooledSource(arrays, layout, number, pooling)
         for box in map(
@@ -416,7 +416,7 @@ def assess(
     if (
         print_.is_stale
         or print_.unchecked
-        or pipeline._node.ended is not None
+        or pipeline.node.ended is not None
         or (state and print_.has_own_ops and state.surroundings != print_.surroundings)
         or any(each.get("sources") != print_.sources for each in keys)
     ):
@@ -428,9 +428,9 @@ def assess(
     key = key_of(pipeline, print_, options, box)
     is_tiff = options.version == TIFF
     if is_tiff:
-        options = tiff.with_tiles(options, info, channels_of(pipeline, box), pipeline._root)
+        options = tiff.with_tiles(options, info, channels_of(pipeline, box), pipeline.root)
     feed, runner = start(pipeline)
-    layout = chosen(info, options, feed.stage.grid.chunks, feed.driver.budget_bytes)
+    layout = chosen(info, options, feed.stage.grid.chunks, feed.backend.settings.budget_bytes)
     fresh = Situation(feed, runner, print_, key, layout, None, ())
     # A run may have been killed after its export had become the destination.
     was_committed = state is not None and not workspace.image(state).exists()

@@ -33,9 +33,10 @@ from chunkplan._graph.op_stage import OpSetup, OpWork, setup_of
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import Box
 from chunkplan._grid.box import at, grow, intersect, slices_within, whole
-from chunkplan._pipeline.engine import Mosaic, Request
-from chunkplan._schedule.claims import Tier
-from chunkplan._schedule.driver import Driver
+from chunkplan._pipeline.backend import (
+    Backend,
+    Tier,
+)
 from chunkplan.ops._nuclei import FindNuclei
 
 if TYPE_CHECKING:
@@ -66,7 +67,7 @@ class Finding(NamedTuple):
 
 def check_before_export(feed: Feed, count: int | None) -> list[str]:
     """It raises if an op leaves seams, and returns what else the user should know."""
-    check = QuickCheck(feed.driver, feed.tier, feed.check_stopped, count or _PLACES)
+    check = QuickCheck(feed.backend, feed.tier, feed.check_stopped, count or _PLACES)
     findings = list(check.findings(feed.stage, feed.box, set()))
     if fault := next((each for each in findings if each.is_fault), None):
         raise ExportError(f"{fault.text} {OVERRIDE}")
@@ -84,10 +85,10 @@ def _doubtful_parts(stage: Stage) -> list[OpSetup]:
 
 class QuickCheck:
     def __init__(
-        self, driver: Driver, tier: Tier, check_stopped: Callable[[], None], places: int = _PLACES
+        self, backend: Backend, tier: Tier, check_stopped: Callable[[], None], places: int = _PLACES
     ) -> None:
         """`check_stopped` raises once the work is no longer wanted."""
-        self._driver = driver
+        self._backend = backend
         self._tier = tier
         self._check_stopped = check_stopped
         self._places = places
@@ -232,7 +233,7 @@ class QuickCheck:
             # Its own chunks would take in blocks that the box does not touch.
             blocks, shift = stage.work.read
             return self._read(blocks, shift.input_box(box))
-        request = Request(self._driver, stage, box, Mosaic(stage, box), self._tier)
+        request = self._backend.read(stage, box, tier=self._tier)
         try:
             while True:
                 self._check_stopped()

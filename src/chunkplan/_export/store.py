@@ -319,22 +319,22 @@ def _program(dtype: np.dtype[Any], factors: Shape, by_mode: bool) -> Program:
 class PooledSource(Source):
     """A level that is still to be written. As a source it takes its turn in the scheduler."""
 
-    _format = "export"
+    format = "export"
 
     def __init__(self, arrays: Store, layout: Layout, number: int, pooling: Pooling) -> None:
         region_bytes = min(_MAX_REGION_BYTES, pooling.budget_bytes // _REGION_SHARE)
-        self._pace = Pace(slots=None, region_bytes=region_bytes)
+        self.pace = Pace(slots=None, region_bytes=region_bytes)
         self._pooling = pooling
-        self._name = f"level {number - 1} of the export"
-        self._token = fresh_token()
+        self.name = f"level {number - 1} of the export"
+        self.token = fresh_token()
         self._arrays = arrays
         self._finer = number - 1
         self._level = layout.levels[number]
         self._finer_box = whole(layout.levels[number - 1].info.shape)
-        self._infos = (self._level.info,)
-        self._storage = (None,)
+        self.infos = (self._level.info,)
+        self.storage = (None,)
 
-    def _read(
+    def read_regions(
         self, level: int, regions: Sequence[tuple[slice, ...]], empty: Allocator = np.empty
     ) -> list[NDArray[Any]]:
         boxes = (Box([a.start for a in each], [a.stop for a in each]) for each in regions)

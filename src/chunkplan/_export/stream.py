@@ -23,14 +23,17 @@ from numpy.typing import NDArray
 from chunkplan._export.layout import Footprint, Layout, swept
 from chunkplan._export.receipts import Receipts
 from chunkplan._export.store import PooledSource, Pooling, bytes_on_disk, store_at
-from chunkplan._graph.plan import Plan, ancestry, ancestry_bytes, plan_read
+from chunkplan._graph.plan import Plan, ancestry, ancestry_bytes
 from chunkplan._graph.source import Allocator
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import Box, BoxLike, ChunkGrid, Index, Shape
 from chunkplan._grid.box import contains, intersect, points, slices_within, whole
-from chunkplan._pipeline.engine import Request, Trimmer
+from chunkplan._pipeline.backend import (
+    Request,
+    Tier,
+)
+from chunkplan._pipeline.memory import Trimmer
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._schedule.claims import Tier
 
 # --- A box of a pipeline's level, asked for in an export's own coordinates.
 
@@ -50,18 +53,17 @@ class Feed:
         self.pipeline = pipeline
         self.level = level
         self.tier = tier
-        self.stage, self.box = pipeline._stage_for(level, box)
-        self.driver = pipeline.engine._driver
+        self.stage, self.box = pipeline.stage_for(level, box)
+        self.backend = pipeline.engine.backend
         self.check_stopped = check_stopped
 
     @property
     def threads(self) -> int:
         """For compressing. The scheduler cannot hold that back, so the screen keeps some cores."""
-        return max(1, self.driver.workers // (2 if self.tier.is_idle else 1))
+        return max(1, self.backend.settings.workers // (2 if self.tier.is_idle else 1))
 
     def plan(self) -> Plan:
-        with self.driver.inspect() as state:
-            return plan_read(self.stage, self.box, state, self.pipeline._node.names)
+        return self.backend.plan(self.stage, self.box, self.pipeline.node.names)
 
     def placed(self, part: Box) -> Box:
         """In the pipeline's voxels."""
@@ -74,9 +76,9 @@ class Feed:
     ) -> Request:
         """Its result is only to be read. `options` are fields of the `Claim`."""
         box = self.placed(part)
-        device = self.pipeline.engine._resources.device
+        device = self.pipeline.engine.backend.resources.device
         collector = _Part(self.stage, box, device.empty, on_voxels)
-        return Request(self.driver, self.stage, box, collector, self.tier, **options)
+        return self.backend.read(self.stage, box, collector, self.tier, **options)
 
     def read(self, part: Box) -> NDArray[Any]:
         request = self.request(part)
@@ -168,7 +170,7 @@ class SpentInput:
 
     def drop_around(self, shard: Index) -> None:
         for source, span in self._feed.stored_spans(self._shards.box(shard)).items():
-            self._feed.driver.forget(source.key, span, functools.partial(self._is_spent, source))
+            self._feed.backend.forget(source.key, span, functools.partial(self._is_spent, source))
 
     def _is_spent(self, source: Stage, span: Box) -> bool:
         # The last of them first, as that is seldom written yet.
@@ -327,20 +329,20 @@ class Stream:
         self._arrays = store_at(round_.folder, round_.layout, max(1, result.threads // sharers))
         self.feed = result
         self._save_receipts = partial(Receipts(result.pipeline).save, round_.folder)
-        self._pooling = Pooling(result.pipeline.engine._resources, self._level.info.dtype)
+        self._pooling = Pooling(result.pipeline.engine.backend.resources, self._level.info.dtype)
         if number:
             source = PooledSource(self._arrays, round_.layout, number, self._pooling)
             pipeline = Pipeline(source, engine=result.pipeline.engine)
             self.feed = Feed(pipeline, 0, None, result.tier, result.check_stopped)
         self.footprint = self.feed.footprint(self._level.grid)
         stage = self.feed.stage
-        driver = self.feed.driver
+        backend = self.feed.backend
         shard = self._level.grid.box((0,) * len(stage.axes))
         shard_bytes = int(_COPIES * shard.size * stage.dtype.itemsize)
         # Enough chunks to fill every batch, and to keep every core compressing.
         for_batches = 2 * stage.most_declared_batch / stage.covering(shard).size
-        wanted = _SPARE_OPEN + math.ceil(max(for_batches, driver.workers) / sharers)
-        budget = driver.budget_bytes / sharers
+        wanted = _SPARE_OPEN + math.ceil(max(for_batches, backend.settings.workers) / sharers)
+        budget = backend.settings.budget_bytes / sharers
         self._window = max(1, min(wanted, _MAX_OPEN, int(budget * _BUFFER_SHARE / shard_bytes)))
         self._lent_bytes = min(self._window * shard_bytes, int(budget * _BUFFER_SHARE))
         self._held_bytes = _INPUT_SHARE * (budget - self._lent_bytes)
@@ -375,7 +377,7 @@ class Stream:
         shards = (shard for shard in order if not is_finished(shard))
         try:
             with (
-                self.feed.driver.lending(self._lent_bytes),
+                self.feed.backend.lending(self._lent_bytes),
                 ThreadPoolExecutor(self._window, "chunkplan-writer") as writers,
             ):
                 try:
@@ -399,7 +401,7 @@ class Stream:
     ) -> None:
         grid = self._level.grid
         folder = self._round.folder
-        with self.feed.driver.lending(self._lent_bytes):
+        with self.feed.backend.lending(self._lent_bytes):
             for shard, voxels in spooled(
                 self.feed, grid, span, depth, folder, is_finished, on_voxels
             ):

@@ -297,10 +297,10 @@ _NOT_XML = re.compile("[\x00-\x1f\ud800-\udfff\ufffe\uffff]")
 
 def check_is_no_plane(file: Path, pipeline: Pipeline) -> None:
     """In a folder of planes, or under a glob, it would be part of the source from then on."""
-    for node in pipeline._node.upstream:
-        origin = node.source._origin if isinstance(node, SourceNode) else None
+    for node in pipeline.node.upstream:
+        origin = node.source.origin if isinstance(node, SourceNode) else None
         while origin is not None and isinstance(origin.target, Selection):
-            origin = origin.target.source._origin
+            origin = origin.target.source.origin
         if origin and isinstance(origin.target, str) and (path := local_path(origin.target)):
             folder, pattern = (path, "*") if path.is_dir() else (path.parent, path.name)
             is_named = fnmatch.fnmatch(file.name, pattern.replace("#", "[0-9]*"))

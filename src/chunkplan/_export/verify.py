@@ -27,7 +27,6 @@ from chunkplan._graph.stage import Batch, Input, Resources, Stage, Work
 from chunkplan._graph.warp import WarpedImage, WarpNode
 from chunkplan._grid import Box, BoxLike, ChunkGrid, Kind, Shape, as_box
 from chunkplan._grid.box import grow, hull, in_halves, intersect, slices_within, whole
-from chunkplan._pipeline.engine import Mosaic, Request
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan.ops import Model
 
@@ -429,7 +428,7 @@ def _moved(box: Box, by: Sequence[int]) -> Box:
 
 class Chunkings:
     def __init__(self, frozen: Pipeline, own: Stage, level: int, box: Box) -> None:
-        self._node = frozen._node
+        self._node = frozen.node
         self._engine = frozen.engine
         self.own = own
         self.suspects = [stage for stage in own.upstream if can_be_wrong(stage)]
@@ -447,7 +446,7 @@ class Chunkings:
         )
         self._cuts = [back] if back == forth else [back, forth]
         self.others = [
-            Recutter(self._engine._resources, cuts).stage(self._node, level, own.grid.chunks)
+            Recutter(self._engine.backend.resources, cuts).stage(self._node, level, own.grid.chunks)
             for cuts in self._cuts
         ]
 
@@ -459,13 +458,15 @@ class Chunkings:
             # Its own chunks would take in blocks that the box does not touch.
             blocks, shift = stage.work.read
             return self.read(blocks, shift.input_box(box))
-        return Request(self._engine._driver, stage, box, Mosaic(stage, box))._wait()
+        return self._engine.backend.read(stage, box).wait()
 
     def compare(
         self, first: Stage | Reader, others: Sequence[Stage], box: Box, tolerance: float = 0.0
     ) -> Differences:
         like = first if isinstance(first, Stage) else self.own
-        piece = piece_for(like.grid.chunks, box, like.dtype, self._engine._resources.budget_bytes)
+        piece = piece_for(
+            like.grid.chunks, box, like.dtype, self._engine.backend.resources.budget_bytes
+        )
         reader = partial(self.read, first) if isinstance(first, Stage) else first
         again = [partial(self._read_again, stage) for stage in others]
         return compare([reader, *again], box, piece, tolerance)
@@ -482,7 +483,7 @@ class Chunkings:
                     f"the pipeline {field}, which {op.name} reads for itself"
                     for op in node.group.ops
                     for field in node.settings.others_of(op)
-                    if field not in op._inputs
+                    if field not in op.op_inputs
                 )
 
     def _read_again(self, stage: Stage, box: Box) -> NDArray[Any]:
@@ -677,7 +678,7 @@ def verify(
     and a box whose result is flat.
     """
     frozen, level, region = _checked(pipeline, level, box, tolerance)
-    chunkings = Chunkings(frozen, frozen._stage_for(level, region)[0], level, region)
+    chunkings = Chunkings(frozen, frozen.stage_for(level, region)[0], level, region)
     found = chunkings.compare(chunkings.own, chunkings.others, region, float(tolerance))
     notes = []
     if found.is_flat and not found.count and chunkings.suspects and region.size > 1:
@@ -689,7 +690,7 @@ def verify(
 def recheck(pipeline: Pipeline, level: int, box: BoxLike, written: NDArray[Any]) -> Verification:
     """Like `verify`, for what was stored of `box` from a read of the whole level."""
     frozen, level, region = _checked(pipeline, level, box, 0)
-    chunkings = Chunkings(frozen, frozen._stage_for(level, None)[0], level, region)
+    chunkings = Chunkings(frozen, frozen.stage_for(level, None)[0], level, region)
 
     def stored(piece: Box) -> NDArray[Any]:
         return written[slices_within(piece, region)]
@@ -710,7 +711,7 @@ def _checked(
         raise InputError(f"verify takes a Pipeline, not {type(pipeline).__name__}")
     if not isinstance(tolerance, Real) or not 0 <= float(tolerance) < math.inf:
         raise InputError(f"tolerance must be a finite number of at least 0, not {tolerance!r}")
-    frozen = pipeline._fresh()
+    frozen = pipeline.fresh()
     level = checked_level(level, frozen.num_levels)
     if not (region := as_box(box, frozen.info(level).shape)).size:
         raise InputError(f"the box {region} has no voxels to compare")

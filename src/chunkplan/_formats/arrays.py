@@ -337,47 +337,47 @@ class ArraySource(Source):
             if is_labelled(array):
                 info = calibrated(info, labelled_calibration_of(array, own_axes, notes))
             infos.append(info)
-        self._infos = overrides.applied(infos, has_chunks=all(chunks))
-        self._origin = Origin(None, Overrides().applied(infos, has_chunks=all(chunks)))
-        self._format = type(given[0]).__name__
-        self._name = _own_name(given[0]) or f"{self._format} {shapes[0]}"
-        self._notes = tuple(dict.fromkeys(notes))
+        self.infos = overrides.applied(infos, has_chunks=all(chunks))
+        self.origin = Origin(None, Overrides().applied(infos, has_chunks=all(chunks)))
+        self.format = type(given[0]).__name__
+        self.name = _own_name(given[0]) or f"{self.format} {shapes[0]}"
+        self.notes = tuple(dict.fromkeys(notes))
         if is_labelled(given[0]):
             channels = fitting(labelled_channels_of(given[0], own_axes), infos[0])
-            self._channels = overrides.channels_left(channels, infos[0], self._infos[0])
+            self.channels = overrides.channels_left(channels, infos[0], self.infos[0])
         elif is_rgb and dtypes[0] == np.uint8:
-            self._channels = RGB[: shapes[0][-1]]
+            self.channels = RGB[: shapes[0][-1]]
         is_large = self._is_stack and math.prod(shapes[0]) * dtypes[0].itemsize > _MAX_BYTES_HASHED
-        self._contents = [fresh_token() if is_large else _token(array) for array in arrays]
-        self._token = digest(self._contents, self._infos)
-        self._storage = tuple(chunks)
-        self._opened_ns = time.time_ns()
-        self._is_in_memory = any(
+        self.contents = [fresh_token() if is_large else _token(array) for array in arrays]
+        self.token = digest(self.contents, self.infos)
+        self.storage = tuple(chunks)
+        self.opened_ns = time.time_ns()
+        self.is_in_memory = any(
             isinstance(getattr(each, "_data", each), np.ndarray) for each in arrays
         )
         self._watchers = list(map(Watcher, arrays))
-        self._version = _version_of(arrays[0], digest(self._contents))
-        if self._version.ending is not None:
+        self.version = _version_of(arrays[0], digest(self.contents))
+        if self.version.ending is not None:
             # It was edited and changed back, and chunks from between may be held.
-            self._token = fresh_token()
-            self._version = Version()
+            self.token = fresh_token()
+            self.version = Version()
         if all(type(array) is np.ndarray for array in arrays):
-            self._pace = _IN_MEMORY
+            self.pace = _IN_MEMORY
         else:
             library = "dask" if _is_dask(arrays[0]) else type(arrays[0]).__module__
-            self._pace = _PACES.get(library.partition(".")[0], Pace())
+            self.pace = _PACES.get(library.partition(".")[0], Pace())
 
-    def _may_be_edited(self) -> bool:
+    def may_be_edited(self) -> bool:
         """In place, since it was opened. Only of a small NumPy array can that be ruled out."""
-        pairs = zip(self._arrays, self._contents, strict=True)
+        pairs = zip(self._arrays, self.contents, strict=True)
         return any(isinstance(each, np.ndarray) and _token(each) != was for each, was in pairs)
 
-    def _read(
+    def read_regions(
         self, level: int, regions: Sequence[tuple[slice, ...]], empty: Allocator = np.empty
     ) -> list[NDArray[Any]]:
         if not self._is_stack:
             return self._read_array(level, regions, empty)
-        stacks = [empty(shape_of(region), self._infos[0].dtype) for region in regions]
+        stacks = [empty(shape_of(region), self.infos[0].dtype) for region in regions]
         for stack, region in zip(stacks, regions, strict=True):
             for place, number in enumerate(positions(region[0])):
                 stack[place] = self._read_array(number, [region[1:]], np.empty)[0]
@@ -387,7 +387,7 @@ class ArraySource(Source):
         self, number: int, regions: Sequence[Region], empty: Allocator
     ) -> list[NDArray[Any]]:
         array = self._arrays[number]
-        dtype = self._infos[0].dtype
+        dtype = self.infos[0].dtype
         self._watchers[number].watch(regions)
         parts = [array[region] for region in regions]
         if _is_dask(array):

@@ -346,7 +346,7 @@ class _InImages(Container):
         """Its image, and its position on the axes before z. With no `time`, any of the setup."""
 
     def factors(self, setup: int) -> list[list[float]]:
-        infos = self._view(setup, None)[0]._infos
+        infos = self._view(setup, None)[0].infos
         by_letter = [dict(zip(info.axes, info.voxel_size, strict=True)) for info in infos]
         sizes = np.array([[each.get(letter, 1.0) for letter in "xyz"] for each in by_letter])
         return list((sizes / sizes[0]).round(9).tolist())
@@ -357,7 +357,7 @@ class _InImages(Container):
         others = [axis for axis, letter in enumerate(info.axes) if letter not in "zyx"]
         held = dict(zip(others[::-1], position[::-1], strict=False))
         if any(index >= info.shape[axis] for axis, index in held.items()):
-            raise SourceError(f"{image._name} has no time point {time} of setup {setup}")
+            raise SourceError(f"{image.name} has no time point {time} of setup {setup}")
         spatial = [info.axes.index(letter) if letter in info.axes else None for letter in "zyx"]
         return Picked(image._voxels[level], spatial, held)
 
@@ -401,7 +401,7 @@ class InImaris(_InImages):
             self._image = hdf5.open_image(path, file, "DataSet")
 
     def files(self, setups: Iterable[int]) -> Files:
-        return self._image._files
+        return self._image.files
 
     def _view(self, setup: int, time: int | None) -> tuple[StoredSource, list[int]]:
         return self._image, [time or 0, setup]
@@ -436,7 +436,7 @@ def open_xml(place: Place, inner: str) -> StoredSource:
     description = read(place)
     source = _opened(place, description, _container(description), inner)
     if isinstance(description.container, OnServer):
-        source._server = description.container.server
+        source.server = description.container.server
     return source
 
 

@@ -246,7 +246,7 @@ def _open_remote(place: OnServer, inner: str) -> StoredSource:
         if _is_xml(place) and place.metadata() is None:
             raise Unknown("no such file")
         source = bdv.open_xml(place, inner) if _is_xml(place) else _open_folder(place)
-        source._server = source._server or place.server
+        source.server = source.server or place.server
         return source
     except Unknown:
         if place.name.lower().endswith(_DISK_ONLY):
@@ -276,7 +276,7 @@ def _open_file(place: OnDisk, inner: str) -> StoredSource:
         return bdv.open_xml(place, inner)
     if start == START:
         source = _open_folder(InZip(Archive(path)) / inner)
-        source._files = Files((path,), inner)
+        source.files = Files((path,), inner)
         return source
     if start != _HDF5_START and (maker := _maker_of(path)) is not None:
         adapter = importlib.import_module(f"chunkplan._formats.makers.{maker}")

@@ -39,19 +39,19 @@ class Overrides:
 
     def over(self, source: Source) -> Source:
         """The same voxels under another description, with nothing opened again."""
-        infos = self.applied(source._infos, has_chunks=True)
+        infos = self.applied(source.infos, has_chunks=True)
         is_lenient = (
-            source._forbidden_is_empty
+            source.forbidden_is_empty
             if self.forbidden_is_empty is None
             else self.forbidden_is_empty
         )
-        if (infos, is_lenient) == (source._infos, source._forbidden_is_empty):
+        if (infos, is_lenient) == (source.infos, source.forbidden_is_empty):
             return source
         changed = copy.copy(source)
-        changed._infos = infos
-        changed._forbidden_is_empty = is_lenient
-        changed._token = digest(source._token, infos, is_lenient)
-        changed._channels = self.channels_left(source._channels, source.info(), infos[0])
+        changed.infos = infos
+        changed.forbidden_is_empty = is_lenient
+        changed.token = digest(source.token, infos, is_lenient)
+        changed.channels = self.channels_left(source.channels, source.info(), infos[0])
         return changed
 
     @classmethod
@@ -173,7 +173,7 @@ class _LevelOf(Voxels):
         self.chunks = info.chunks
 
     def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
-        return self._source._read(self._level, regions, empty)
+        return self._source.read_regions(self._level, regions, empty)
 
 
 class Rearranged(Source):
@@ -201,7 +201,7 @@ class Rearranged(Source):
             Picked(_LevelOf(source, level), picks, held, repeats)
             for level in range(source.num_levels)
         ]
-        self._infos = tuple(
+        self.infos = tuple(
             replace(
                 info,
                 shape=voxels.shape,
@@ -209,10 +209,10 @@ class Rearranged(Source):
                 axes=tuple(axes),
                 **{name: per_axis(getattr(info, name), getattr(model, name)) for name in _PER_AXIS},
             )
-            for info, voxels in zip(source._infos, self._voxels, strict=True)
+            for info, voxels in zip(source.infos, self._voxels, strict=True)
         )
-        self._storage = tuple(
-            each and per_axis(each, (1,) * len(model.axes)) for each in source._storage
+        self.storage = tuple(
+            each and per_axis(each, (1,) * len(model.axes)) for each in source.storage
         )
         plain = tuple(
             replace(
@@ -222,15 +222,15 @@ class Rearranged(Source):
                     for name, value in _PER_AXIS.items()
                 },
             )
-            for info, before in zip(self._infos, source._infos, strict=True)
+            for info, before in zip(self.infos, source.infos, strict=True)
         )
-        self._origin = Origin(Selection(source, tuple(axes), channel if held else None), plain)
-        self._token = digest(source._token, held, self._infos)
-        self._channels = source._channels[channel : channel + 1] if held else source._channels
-        for name in ("_name", "_format", "_notes", "_pace", "_version", "_is_in_memory", "_server"):
+        self.origin = Origin(Selection(source, tuple(axes), channel if held else None), plain)
+        self.token = digest(source.token, held, self.infos)
+        self.channels = source.channels[channel : channel + 1] if held else source.channels
+        for name in ("name", "format", "notes", "pace", "version", "is_in_memory", "server"):
             setattr(self, name, getattr(source, name))
 
-    def _read(
+    def read_regions(
         self, level: int, regions: Sequence[Region], empty: Allocator = np.empty
     ) -> list[NDArray[Any]]:
         return self._voxels[level].read(regions, empty)

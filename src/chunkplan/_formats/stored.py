@@ -53,19 +53,19 @@ class StoredSource(Source):
         *,
         files: Files,
     ) -> None:
-        self._files = files
-        self._opened_ns = time.time_ns()
-        self._name = text_of(name)
-        self._format = format_name
-        self._notes = tuple(map(redacted, notes))
-        self._voxels, self._infos = zip(*self._usable(levels), strict=True)
-        self._storage = tuple(each.chunks if each.is_chunked else None for each in self._voxels)
-        self._channels = fitting(channels, self._infos[0])
+        self.files = files
+        self.opened_ns = time.time_ns()
+        self.name = text_of(name)
+        self.format = format_name
+        self.notes = tuple(map(redacted, notes))
+        self._voxels, self.infos = zip(*self._usable(levels), strict=True)
+        self.storage = tuple(each.chunks if each.is_chunked else None for each in self._voxels)
+        self.channels = fitting(channels, self.infos[0])
         # Chunks can be rewritten with no trace in the metadata, so no two openings share any.
-        self._token = fresh_token()
-        self._version = Version()
-        self._pace = self._voxels[0].pace
-        self._is_remote = self._voxels[0].pace == REMOTE
+        self.token = fresh_token()
+        self.version = Version()
+        self.pace = self._voxels[0].pace
+        self.is_remote = self._voxels[0].pace == REMOTE
 
     def _usable(self, levels: Sequence[Level]) -> Sequence[Level]:
         metadata.check_levels(len(levels))
@@ -79,11 +79,11 @@ class StoredSource(Source):
                     f"once decoded, and the limit is {metadata.MAX_DECODED_BYTES >> 30} GiB"
                 )
             if info.dtype != finest.dtype:
-                self._notes += (f"Levels from {depth} on are left out: they are {info.dtype}.",)
-                return levels[:level_number]
+                self.notes += (f"Levels from {depth} on are left out: they are {info.dtype}.",)
+                return levels[:depth]
         return levels
 
-    def _read(
+    def read_regions(
         self, level: int, regions: Sequence[Region], empty: Allocator = np.empty
     ) -> list[NDArray[Any]]:
         voxels: Voxels = self._voxels[level]
@@ -97,7 +97,7 @@ class StoredSource(Source):
         try:
             return voxels.read(regions, empty)
         except Forbidden as error:
-            if not self._forbidden_is_empty:
+            if not self.forbidden_is_empty:
                 raise Forbidden(
                     f"{error}. A server that forbids listing says this of absent chunks too. If "
                     "you may read all of this store, open it with forbidden_is_empty=True "

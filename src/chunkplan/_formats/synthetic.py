@@ -24,20 +24,20 @@ _LONGEST_SIDE = 2**31 - 1
 
 
 class CellsSource(Source):
-    _name = "cells"
-    _pace = Pace(batch=4, call_bytes=2 * 2**20, slots=None, region_bytes=16 * 2**20)
-    _format = "synthetic"
+    name = "cells"
+    pace = Pace(batch=4, call_bytes=2 * 2**20, slots=None, region_bytes=16 * 2**20)
+    format = "synthetic"
 
     def __init__(self, url: str) -> None:
-        shape, self._seed = _parsed(url)
+        shape, self.seed = _parsed(url)
         infos = [_level(shape, 1)]
         while max(infos[-1].shape) > _COARSEST_SIDE:
             infos.append(_level(shape, 2 ** len(infos)))
-        self._infos = tuple(infos)
-        self._storage = (None,) * len(infos)
-        self._token = digest(self._name, self._seed, self._infos)
+        self.infos = tuple(infos)
+        self.storage = (None,) * len(infos)
+        self.token = digest(self.name, self.seed, self.infos)
 
-    def _read(
+    def read_regions(
         self, level: int, regions: Sequence[tuple[slice, ...]], empty: Allocator = np.empty
     ) -> list[NDArray[Any]]:
         draw = hand_written("cells")
@@ -47,7 +47,7 @@ class CellsSource(Source):
             z, y, x = (0, *(axis.start for axis in region))[-3:]
             array = empty(shape, np.dtype(np.uint8))
             place = np.array([*(1, *shape)[-3:], z, y, x], np.int64)
-            draw.run(array.ctypes.data, place.ctypes.data, 2**level, self._seed)
+            draw.run(array.ctypes.data, place.ctypes.data, 2**level, self.seed)
             arrays.append(array)
         return arrays
 

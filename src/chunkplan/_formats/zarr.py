@@ -316,7 +316,7 @@ def open_image(group: Node, pyramid: int = 0, first_level: int = 0) -> StoredSou
     files = Files(paths_of(places), around=paths_of([group.place]))
     format_name = f"OME-Zarr {version}".strip()
     source = StoredSource(title, format_name, levels, channels, notes, files=files)
-    source._labels = labels
+    source.labels = labels
     return source
 
 

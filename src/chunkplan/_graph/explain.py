@@ -103,10 +103,10 @@ def _fused_runs(links: list[Link], fuses: bool) -> Iterator[list[Link]]:
 def _why(link: Link, before: Dispatch, stage: str) -> str:
     name = link.op.name
     last = before.ops[-1]
-    if link.op._changes_grid and link.reads_neighbours:
+    if link.op.op_changes_grid and link.reads_neighbours:
         return f"{name} changes the grid"
     if link.reads_neighbours:
-        place = link.op._neighbour_read(link.takes)
+        place = link.op.op_neighbour_read(link.takes)
         return f"{name} reads neighbours of what {last} computes" + f", at {place}" * bool(place)
     if before.passes is None:
         return f"{name} follows {last}, which is opaque"

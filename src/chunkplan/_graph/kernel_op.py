@@ -252,82 +252,82 @@ class KernelOp(Op):
     device = "any"
     _chooses_voxels: ClassVar[bool] = False
     """Its results are voxels of its input, so they keep their dtype and their kind."""
-    _keeps_range: ClassVar[bool] = False
+    op_keeps_range: ClassVar[bool] = False
     """Black and white stay the values that they were, as under smoothing."""
     _is_difference: ClassVar[bool] = False
     """Its results are differences of voxels, which may be small and of either sign."""
-    _changes_grid: ClassVar[bool] = False
+    op_changes_grid: ClassVar[bool] = False
     _takes_complex: ClassVar[bool] = False
-    _pools: ClassVar[bool] = False
+    op_pools: ClassVar[bool] = False
     """Each voxel of its result is made from many, so a halo on that result would be dear."""
-    _is_pointwise: ClassVar[bool] = False
+    op_is_pointwise: ClassVar[bool] = False
     """Whatever its parameters are."""
     _is_linear: ClassVar[bool] = False
     """Its result on averaged voxels is about the average of its result."""
     _reach: ClassVar[Shape | None] = None
     """Its halo on the last axes, if no parameter changes that."""
 
-    def _image(self, source: Image, site: Site) -> Image:
+    def op_image(self, source: Image, site: Site) -> Image:
         raise NotImplementedError
 
-    def _kind(self, site: Site) -> Kind:
+    def op_kind(self, site: Site) -> Kind:
         return site.info.kind if self._chooses_voxels else "image"
 
-    def _keeps_dtype(self, site: Site) -> bool:
+    def op_keeps_dtype(self, site: Site) -> bool:
         """Even one that kernels lack. It must hold each value, or fusion would skip a rounding."""
         return self._chooses_voxels
 
-    def _compiles_for(self, kind: Kind) -> bool:
+    def op_compiles_for(self, kind: Kind) -> bool:
         """If not, it has a `_step` for such an input."""
         return True
 
-    def _range(self, given: ValueRange, dtype: DType) -> ValueRange:
+    def op_range(self, given: ValueRange, dtype: DType) -> ValueRange:
         """That of its result, which has `dtype`."""
-        if self._is_difference and (self._keeps_range or given[:2] == (0, 1)):
+        if self._is_difference and (self.op_keeps_range or given[:2] == (0, 1)):
             return given.at_most(Basis.WIDTH)
-        if self._chooses_voxels or self._keeps_range:
+        if self._chooses_voxels or self.op_keeps_range:
             return given
         return given.after_any_code if dtype.kind == "f" else stored_range(dtype)
 
-    def _misfits(self, source: Image, site: Site) -> tuple[Image, str] | None:
+    def op_misfits(self, source: Image, site: Site) -> tuple[Image, str] | None:
         """A mask of the voxels for which it must fail, and the message."""
         return None
 
-    def _detail(self, given: Detail, site: Site) -> Detail | None:
+    def op_detail(self, given: Detail, site: Site) -> Detail | None:
         """That of its result at a coarse level, or None if it needs a finer one."""
         return detail_after(
             given,
-            is_pointwise=self._is_pointwise,
+            is_pointwise=self.op_is_pointwise,
             is_linear=self._is_linear,
             any_level=self.any_level,
         )
 
-    def _regrid(self, site: Site) -> Regrid:
+    def op_regrid(self, site: Site) -> Regrid:
         return Regrid((1,) * len(site.info.shape))
 
-    def _neighbour_read(self, source: Image) -> str | None:
+    def op_neighbour_read(self, source: Image) -> str | None:
         """The file and line of the read, if a user wrote it."""
         return None
 
-    def _applied(self, source: Image, site: Site) -> tuple[Image, ArrayInfo]:
+    def op_applied(self, source: Image, site: Site) -> tuple[Image, ArrayInfo]:
         info = site.info
         if not self._takes_complex:
             check_real(info, self.name)
-        if self._inputs and not site.others:
-            site = replace(site, others=(source,) * len(self._inputs))
+        if self.op_inputs and not site.others:
+            site = replace(site, others=(source,) * len(self.op_inputs))
         ops = channel_ops(self, info)
         image = (
-            merged([op._image(source, site) for op in ops], source)
+            merged([op.op_image(source, site) for op in ops], source)
             if ops
-            else self._image(source, site)
+            else self.op_image(source, site)
         )
-        kind = self._kind(site)
-        if self._changes_grid:
-            info = self._regrid(site).result_info(info)
-        dtype = info.dtype if self._keeps_dtype(site) else image.dtype
+        kind = self.op_kind(site)
+        if self.op_changes_grid:
+            info = self.op_regrid(site).result_info(info)
+        dtype = info.dtype if self.op_keeps_dtype(site) else image.dtype
         given = value_range(site.info)
-        own = UNIT if kind == "mask" else (ops[0] if ops else self)._range(given, dtype)
-        if ops and kind != "mask" and any(op._range(given, dtype) != own for op in ops):
+        own = UNIT if kind == "mask" else (ops[0] if ops else self).op_range(given, dtype)
+        if ops and kind != "mask" and any(op.op_range(given, dtype) != own for op in ops):
             own = UNKNOWN
         if (dtype, kind, own) != (info.dtype, info.kind, info._range):
             info = unchecked_replace(info, dtype=dtype, kind=kind, _range=own)
@@ -340,27 +340,27 @@ class KernelOp(Op):
         # No channel's number changes it.
         one = {name: next(iter(each.values()), 0) for name, each in given_per_channel(self).items()}
         op = self.model_copy(update=one)
-        halo = op._alone(self._site_for(FLOAT32, self._usual_ndim()))[0].halo
+        halo = op.op_alone(self._site_for(FLOAT32, self.op_usual_ndim()))[0].halo
         return halo[0] if len(set(halo)) == 1 and "_site" not in vars(self) else halo
 
     def apply(self, block: Array, *_: Any, **others: Any) -> Array:
         """The result for one block, less the halo."""
         if given_per_channel(self):
             raise InputError(f"{self.name} cannot tell a block's channels; use a Pipeline")
-        program, info = self._alone(self._site_for(block.dtype, block.ndim))
-        if self._changes_grid or self._inputs or min(program.result_shape(block.shape)) < 1:
+        program, info = self.op_alone(self._site_for(block.dtype, block.ndim))
+        if self.op_changes_grid or self.op_inputs or min(program.result_shape(block.shape)) < 1:
             raise InputError(f"{self.name} cannot take this block alone; use a Pipeline")
         return device_of(block).run(program, block[None])[0].astype(info.dtype, copy=False)
 
     def output_info(self, info: ArrayInfo) -> ArrayInfo:
-        return self._applied(Image(stored_as(info.dtype)), Site(info, info, "edge"))[1]
+        return self.op_applied(Image(stored_as(info.dtype)), Site(info, info, "edge"))[1]
 
-    def _at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
+    def op_at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
         placed = self.model_copy()
         vars(placed)["_site"] = Site(info, finest, padding)
         return placed
 
-    def _usual_ndim(self) -> int:
+    def op_usual_ndim(self) -> int:
         return max((len(value) for _, value in self if isinstance(value, tuple)), default=3)
 
     def _site_for(self, dtype: DType, ndim: int) -> Site:
@@ -375,11 +375,11 @@ class KernelOp(Op):
         info = ArrayInfo((2**40,) * ndim, dtype, ones, axes, ones, zeros, units)
         return Site(info, info, "edge")
 
-    def _alone(self, site: Site) -> tuple[Program, ArrayInfo]:
+    def op_alone(self, site: Site) -> tuple[Program, ArrayInfo]:
         source = Image(stored_as(site.info.dtype))
-        if self._changes_grid:
+        if self.op_changes_grid:
             return Program(source, source, (1,) * len(site.info.shape)), site.info
-        image, info = self._applied(source, site)
+        image, info = self.op_applied(source, site)
         return Program(source, image, (1,) * len(info.shape)), info
 
 
@@ -546,26 +546,26 @@ _Int64 = Field(ge=-(2**63), lt=2**63)
 
 class FormulaOp(KernelOp):
     name = "op"
-    _definition: ClassVar[Definition]
+    op_definition: ClassVar[Definition]
 
     def _values(self) -> list[Any]:
-        return [getattr(self, each.name) for each in self._definition.parameters]
+        return [getattr(self, each.name) for each in self.op_definition.parameters]
 
-    def _as_now(self) -> Self:
+    def op_as_now(self) -> Self:
         """With what the outside names in its code mean now."""
-        if (definition := type(self)._definition.as_now()) is self._definition:
+        if (definition := type(self).op_definition.as_now()) is self.op_definition:
             return self
         now = self.model_copy()
-        vars(now)["_definition"] = definition
-        reach = now._formula(FLOAT32).reach
+        vars(now)["op_definition"] = definition
+        reach = now.op_formula(FLOAT32).reach
         vars(now).update(_is_pointwise=not reach, _reach=reach[::-1])
         return now
 
-    def _formula(self, voxel: DType) -> Formula:
-        return formula_of(self._definition, voxel, _given(self._values(), voxel))
+    def op_formula(self, voxel: DType) -> Formula:
+        return formula_of(self.op_definition, voxel, _given(self._values(), voxel))
 
-    def _image(self, source: Image, site: Site) -> Image:
-        formula = self._formula(source.dtype)
+    def op_image(self, source: Image, site: Site) -> Image:
+        formula = self.op_formula(source.dtype)
         axes = site.info.axes
         if len(formula.reach) > len(axes):
             raise InputError(
@@ -576,8 +576,8 @@ class FormulaOp(KernelOp):
         order = sorted(range(len(axes)), key=spatial_axes(axes).__contains__)
         return formula.image(source, order[len(axes) - len(formula.reach) :], self._values())
 
-    def _kind(self, site: Site) -> ArrayKind:
-        kind = self._formula(stored_as(site.info.dtype)).kind
+    def op_kind(self, site: Site) -> ArrayKind:
+        kind = self.op_formula(stored_as(site.info.dtype)).kind
         return (
             "mask"
             if kind is ValueKind.BOOL
@@ -586,11 +586,11 @@ class FormulaOp(KernelOp):
             else "image"
         )
 
-    def _neighbour_read(self, source: Image) -> str | None:
-        return self._formula(source.dtype).neighbour_read
+    def op_neighbour_read(self, source: Image) -> str | None:
+        return self.op_formula(source.dtype).neighbour_read
 
-    def _usual_ndim(self) -> int:
-        return len(self._formula(FLOAT32).reach) or 1
+    def op_usual_ndim(self) -> int:
+        return len(self.op_formula(FLOAT32).reach) or 1
 
 
 def kernel(function: Callable[..., Any]) -> type[Op]:
@@ -626,8 +626,8 @@ def kernel(function: Callable[..., Any]) -> type[Op]:
         definition.name, __base__=FormulaOp, __module__=function.__module__, **fields
     )
     cls.name = definition.name
-    cls._definition = definition
-    cls._is_pointwise = not formula.reach
+    cls.op_definition = definition
+    cls.op_is_pointwise = not formula.reach
     cls._reach = formula.reach[::-1]
     cls.__doc__ = function.__doc__
     cls.__qualname__ = function.__qualname__

@@ -191,7 +191,7 @@ _CALLED = frozenset({*vars(Op), "__call__", "__getitem__", "forward"})
 # What abc, pydantic and we keep in a class.
 _BOOKKEEPING = frozenset(
     {"_abc_impl", "model_config", "model_fields", "model_computed_fields"}
-    | {"_inputs", "_definition", "_reach", "_is_pointwise"}
+    | {"op_inputs", "op_definition", "_reach", "op_is_pointwise"}
 )
 _SCHEDULING = ("name", "batch", "slots", "buckets", "cost", "cache")
 # Their objects are locks, threads, loggers and windows, which lead to all that a process has.
@@ -245,7 +245,7 @@ def content_of(op: Op, without: Collection[str] = ()) -> Content:
 def outside_values(op: Op) -> dict[str, Any]:
     """What its code reads from outside and never writes, by a name that has its module's."""
     walk = _Walk()
-    walk.op(op, op._inputs, walk.sure)
+    walk.op(op, op.op_inputs, walk.sure)
     return {
         name if "." in name else f"{function.__module__}.{name}": value
         for function in walk.functions
@@ -334,7 +334,7 @@ class _Walk:
         names = (name for name in type(op).model_fields if name not in without)
         self._entries({name: getattr(op, name) for name in names}, parts)
         self._entries({**(op.__pydantic_private__ or {}), **(op.__pydantic_extra__ or {})}, parts)
-        self._items((getattr(op, "_definition", None), op.cache_token()), parts)
+        self._items((getattr(op, "op_definition", None), op.cache_token()), parts)
 
     def finish(self) -> None:
         """Code that was met later may read what seemed a record."""
@@ -417,7 +417,7 @@ class _Walk:
         elif package_of(cls) == "chunkplan" and hasattr(cls, "ops"):
             self.images.append(value)
             self._identify(value)
-            self.value(value._last_bound.outline, self.local)
+            self.value(value.last_bound.outline, self.local)
         else:
             self._state(value, parts)
 

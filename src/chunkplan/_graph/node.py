@@ -121,7 +121,7 @@ class Node(ABC):
     @property
     def ended(self) -> Version | None:
         """The version of a source that it reads, if that has proved to have changed."""
-        versions = (each.source._version for each in self.upstream if isinstance(each, SourceNode))
+        versions = (each.source.version for each in self.upstream if isinstance(each, SourceNode))
         return next((each for each in versions if each and each.ending), None)
 
     @cached_property
@@ -207,7 +207,7 @@ class SourceNode(Node):
         check_volume(source.info(0).shape)
         self.source = source
         self._levels = levels_of(source)
-        self.lineage = source._token
+        self.lineage = source.token
         self.num_levels = len(self._levels)
         facts = {"_channels": source.channels, "_range": value_range(source.info(0))}
         self._infos = [unchecked_replace(each.info, **facts) for each in self._levels]

@@ -234,10 +234,10 @@ class Op(BaseModel):
     block: ClassVar[int | tuple[int, ...] | None] = None
     cache: ClassVar[bool] = False
     device: ClassVar[str] = "cpu"
-    _declares_dtype: ClassVar[str] = "in output_info"
-    _inputs: ClassVar[tuple[str, ...]] = ()
+    op_declares_dtype: ClassVar[str] = "in output_info"
+    op_inputs: ClassVar[tuple[str, ...]] = ()
     """The fields that are further inputs."""
-    _uses_all_workers: ClassVar[bool] = False
+    op_uses_all_workers: ClassVar[bool] = False
     """Although it sets `batch`."""
 
     def __init__(self, /, *values: Any, **parameters: Any) -> None:
@@ -268,7 +268,7 @@ class Op(BaseModel):
             for each in list(inspect.signature(function).parameters.values())[own:]
             if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
         ]
-        cls._inputs = tuple(name for name in cls.model_fields if name in (*cls._inputs, *taken))
+        cls.op_inputs = tuple(name for name in cls.model_fields if name in (*cls.op_inputs, *taken))
 
     def __repr_args__(self) -> Iterator[tuple[str | None, Any]]:
         for name, value in super().__repr_args__():
@@ -319,23 +319,23 @@ class Op(BaseModel):
         """Whatever else decides the result, such as the checksum of a file of weights."""
         return None
 
-    def _at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
+    def op_at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
         """This op with its sizes in voxels of the level that `info` describes."""
         return self
 
-    def _usual_block(self, gives: ArrayInfo) -> Shape | None:
+    def op_usual_block(self, gives: ArrayInfo) -> Shape | None:
         """Its grid, unless `block` or the pipeline says otherwise."""
         return None
 
-    def _loaded(self, device: str) -> Self:
+    def op_loaded(self, device: str) -> Self:
         """This op with its files as they are now, for an engine that was asked for `device`."""
         return self
 
-    def _step(self, site: Site, others: Mapping[str, Node]) -> Step | None:
+    def op_step(self, site: Site, others: Mapping[str, Node]) -> Step | None:
         """For a built-in op with kernels of its own."""
         return None
 
-    def _node(self, before: Node, settings: Settings) -> Node | None:
+    def op_node(self, before: Node, settings: Settings) -> Node | None:
         """For a built-in op that is no step of an ordinary stage."""
         return None
 

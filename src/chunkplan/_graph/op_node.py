@@ -52,7 +52,7 @@ class OpNode(Node):
         self.settings = settings
         self._steps: dict[int, list[Step]] = {}
         self._infos: dict[int, ArrayInfo] = {}
-        others = (settings.others_of(op).get(name) for op in ops for name in op._inputs)
+        others = (settings.others_of(op).get(name) for op in ops for name in op.op_inputs)
         self.inputs = (upstream, *filter(None, others))
         if (group.pinned_level or 0) >= upstream.num_levels:
             raise InputError(
@@ -125,7 +125,7 @@ class OpNode(Node):
                     steps.append(Chain(run, site, finest, settings))
                 else:
                     others = settings.others_of(ops[0])
-                    steps.append(ops[0]._step(site, others) or OpaqueStep(ops[0], site, others))
+                    steps.append(ops[0].op_step(site, others) or OpaqueStep(ops[0], site, others))
                 site = Site(steps[-1].gives, finest or steps[-1].gives, site.padding)
                 del ops[: len(run) or 1]
             self._steps[level] = steps
@@ -196,7 +196,7 @@ class OpNode(Node):
 def _compiled_run(ops: Sequence[Any], site: Site) -> list[Any]:
     """The first ops, as far as they are kernels. No kernel makes labels of an image."""
     kind = site.info.kind
-    return list(itertools.takewhile(lambda op: is_compiled(op) and op._compiles_for(kind), ops))
+    return list(itertools.takewhile(lambda op: is_compiled(op) and op.op_compiles_for(kind), ops))
 
 
 def _whole_shrinks(node: Node, first: int) -> list[dict[str, int]]:
@@ -338,7 +338,7 @@ class BlendWork(RoutineWork):
 class Reduce(KernelOp):
     reduction: Reduction
 
-    def _image(self, source: Image, site: Site) -> Image:
+    def op_image(self, source: Image, site: Site) -> Image:
         return self.reduction.image(source)
 
 
@@ -421,7 +421,7 @@ def extended(node: Node, ops: Sequence[Op], settings: Settings) -> Node:
 
 def _node_for(before: Node, ops: Sequence[Op], settings: Settings) -> Node:
     last = ops[-1]
-    if (own := last._node(before, settings)) is not None:
+    if (own := last.op_node(before, settings)) is not None:
         return own
     if overlaps(last):
         return BlendNode(BlocksNode(before, ops, settings))
@@ -443,16 +443,16 @@ def _first_to_regrid(before: Node, ops: Sequence[Op], settings: Settings) -> int
 
 def _can_lead(node: OpNode, op: Op) -> bool:
     """An op that changes the grid needs no new stage if it, or all before it, does nothing."""
-    if not (node.is_open and isinstance(op, KernelOp) and op._changes_grid):
+    if not (node.is_open and isinstance(op, KernelOp) and op.op_changes_grid):
         return False
     first, *rest = node.steps_at(0)
     if stands_alone(op) or is_tuned(op) or first.regrid.changes_grid or not is_compiled(op):
         return False
-    if not op._regrid(Site(node.info(0), node.info(0), node.group.padding)).changes_grid:
+    if not op.op_regrid(Site(node.info(0), node.info(0), node.group.padding)).changes_grid:
         return True
     return (
         isinstance(first, Chain)
         and not rest
         and first.is_unchanged
-        and all(link.op._is_pointwise for link in first.links)
+        and all(link.op.op_is_pointwise for link in first.links)
     )

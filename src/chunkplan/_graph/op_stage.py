@@ -72,7 +72,7 @@ class OpGroup:
         self.pinned_level = None if last.pinned_level is None else int(last.pinned_level)
         self.buckets = tuple(sorted(map(int, last.buckets)))
         self.batch = batch_limit(last.batch, last.buckets)
-        self.slots = last.slots or (1 if self.batch and not last._uses_all_workers else None)
+        self.slots = last.slots or (1 if self.batch and not last.op_uses_all_workers else None)
         self.cost = last.cost if len(ops) == 1 else None
         self.needs_full_blocks = self.batch is not None or last.block is not None or overlaps(last)
         self.has_fixed_grid = self.needs_full_blocks or last.cache or self.pinned_level is not None
@@ -116,14 +116,14 @@ def overlaps(op: Op) -> bool:
 
 def stands_alone(op: Op) -> bool:
     is_scheduled = op.batch or op.buckets or op.slots or op.pinned_level is not None
-    return bool(is_scheduled or overlaps(op) or type(op)._node is not Op._node)
+    return bool(is_scheduled or overlaps(op) or type(op).op_node is not Op.op_node)
 
 
 def _needs_new_stage(op: Op, first: Op) -> bool:
-    if isinstance(op, KernelOp) and op._changes_grid:
+    if isinstance(op, KernelOp) and op.op_changes_grid:
         return True
-    is_pointwise = isinstance(op, KernelOp) and op._is_pointwise and is_compiled(op)
-    return isinstance(first, KernelOp) and first._pools and not is_pointwise
+    is_pointwise = isinstance(op, KernelOp) and op.op_is_pointwise and is_compiled(op)
+    return isinstance(first, KernelOp) and first.op_pools and not is_pointwise
 
 
 def batch_limit(batch: int | None, buckets: Sequence[int]) -> int | None:
@@ -388,14 +388,14 @@ _SMALL_LEVEL_SIDE = 512
 
 class _Pool(KernelOp):
     name = "pyramid"
-    _changes_grid = _chooses_voxels = True
+    op_changes_grid = _chooses_voxels = True
 
     factors: Shape
 
-    def _image(self, source: Image, site: Site) -> Image:
+    def op_image(self, source: Image, site: Site) -> Image:
         return pooled_alike(source, self.factors, by_mode=False)
 
-    def _regrid(self, site: Site) -> Regrid:
+    def op_regrid(self, site: Site) -> Regrid:
         return Regrid(self.factors)
 
 

@@ -23,6 +23,7 @@ from chunkplan._errors import Changed, InputError
 from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._grid.box import hull
 from chunkplan._grid.info import spatial_axes, unchecked_replace
+from chunkplan._public import Public
 
 # --- Keep what is read of a source to one version of it.
 #
@@ -285,52 +286,50 @@ Allocator: TypeAlias = Callable[[Shape, np.dtype[Any]], NDArray[Any]]
 """Like `numpy.empty`."""
 
 
-class Source(ABC):
+class Source(Public, ABC):
     """A stored volume and its pyramid, as `open` returns it. It is not for subclassing."""
 
-    _name: str
-    _token: str
+    __all__ = ("channels", "info", "num_levels")
+
+    name: str
+    token: str
     """Equal only for sources with equal voxels."""
-    _infos: tuple[ArrayInfo, ...]
-    _pace = Pace()
-    _storage: tuple[Shape | None, ...]
+    infos: tuple[ArrayInfo, ...]
+    pace = Pace()
+    storage: tuple[Shape | None, ...]
     """Per level, what is decoded whole to touch one voxel of it; None where nothing is."""
-    _format: str
-    _channels: tuple[Channel, ...] = ()
-    _labels: tuple[Member, ...] = ()
-    _notes: tuple[str, ...] = ()
+    format: str
+    channels: tuple[Channel, ...] = ()
+    """The `name` and `color` of each channel; empty if the file gives neither."""
+    labels: tuple[Member, ...] = ()
+    notes: tuple[str, ...] = ()
     """What the file says that was left out, or that the user should know."""
-    _guess = ""
+    guess = ""
     """The note, if any, which says that its files may as well be separate samples."""
-    _is_remote = False
-    _server: Any = None
+    is_remote = False
+    server: Any = None
     """The `Server` that its chunks are fetched from, if any."""
-    _forbidden_is_empty = False
-    _origin: Origin | None = None
-    _files = Files()
-    _opened_ns = 0
+    forbidden_is_empty = False
+    origin: Origin | None = None
+    files = Files()
+    opened_ns = 0
     """By the wall clock. Files that changed later may differ from what is held of them."""
-    _version: Version | None = None
+    version: Version | None = None
     """None if its voxels cannot change."""
-    _is_in_memory = False
+    is_in_memory = False
     """Then nothing but its voxels shows a change."""
 
     @property
     def num_levels(self) -> int:
         """The number of stored levels."""
-        return len(self._infos)
-
-    @property
-    def channels(self) -> tuple[Channel, ...]:
-        """The `name` and `color` of each channel; empty if the file gives neither."""
-        return self._channels
+        return len(self.infos)
 
     def info(self, level: int = 0) -> ArrayInfo:
         """Describe a stored level; 0 is full resolution."""
-        return self._infos[checked_level(level, self.num_levels)]
+        return self.infos[checked_level(level, self.num_levels)]
 
     @abstractmethod
-    def _read(
+    def read_regions(
         self, level: int, regions: Sequence[tuple[slice, ...]], empty: Allocator = np.empty
     ) -> list[NDArray[Any]]:
         """Read each region, which may be strided, into an array that shares no memory.
@@ -340,7 +339,7 @@ class Source(ABC):
 
     def __repr__(self) -> str:
         info = self.info()
-        return f"<Source {self._name}: {info.shape} {info.dtype}, {self.num_levels} level(s)>"
+        return f"<Source {self.name}: {info.shape} {info.dtype}, {self.num_levels} level(s)>"
 
 
 def checked_level(level: int, count: int) -> int:

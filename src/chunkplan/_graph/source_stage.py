@@ -48,9 +48,9 @@ def source_stage(
     source: Source, number: int, level: Level, chunks: Shape, resources: Resources
 ) -> Stage:
     grid = ChunkGrid(level.info.shape, chunks)
-    key = digest(source._token, level.stored, level.steps, chunks)
+    key = digest(source.token, level.stored, level.steps, chunks)
     work = _SourceWork(source, key, level, grid, resources)
-    return Stage(SOURCE_NAME, key, source._token, number, level.info, grid, work)
+    return Stage(SOURCE_NAME, key, source.token, number, level.info, grid, work)
 
 
 def source_checks(stage: Stage, box: Box, *, asks_servers: bool) -> list[Callable[[], None]]:
@@ -71,7 +71,7 @@ class _SourceWork(Work):
         self, source: Source, key: str, level: Level, grid: ChunkGrid, resources: Resources
     ) -> None:
         self._source = source
-        self._version = source._version
+        self._version = source.version
         self._key = key
         self._level = level
         self._grid = grid
@@ -79,12 +79,12 @@ class _SourceWork(Work):
         self._chunk_bytes = math.prod(map(min, grid.chunks, grid.shape)) * self._dtype.itemsize
         # On a GPU these are the buffers that are uploaded from.
         self._empty = resources.device.empty
-        self.slot_key = source._token
-        self.slots = source._pace.slots
+        self.slot_key = source.token
+        self.slots = source.pace.slots
         self.needs_core = self.slots is None
         self._tract: Shape | None = None
         self._decoding_bytes = 0
-        if (storage := source._storage[level.stored]) is not None:
+        if (storage := source.storage[level.stored]) is not None:
             self._plan_tracts(storage, source.info(level.stored).shape)
 
     def _plan_tracts(self, storage: Shape, shape: Shape) -> None:
@@ -107,11 +107,11 @@ class _SourceWork(Work):
     def batch(self) -> int:
         if self._tract is not None:
             return _MAX_PARTS_PER_CALL if self._decoding_bytes else 1
-        pace = self._source._pace
+        pace = self._source.pace
         return max(1, min(pace.batch, pace.call_bytes // self._chunk_bytes))
 
     def max_region(self, *, is_view: bool) -> int:
-        pace = self._source._pace
+        pace = self._source.pace
         if self._tract is not None:
             return 1
         size = min(pace.call_bytes, pace.region_bytes) if is_view else pace.region_bytes
@@ -148,7 +148,7 @@ class _SourceWork(Work):
             for start, stop, was in (each for _, _, checksums in found for each in checksums):
                 slab = Box(start, stop)
                 if overlaps(slab, box) and _checksum(self._read([slab], np.empty)[0]) != was:
-                    raise Changed(f"{self._source._name} has been edited since it was first read")
+                    raise Changed(f"{self._source.name} has been edited since it was first read")
             if not asks_servers:
                 return
             if requests := {k: c for _, asked, _ in found for k, c in asked.items()}:
@@ -161,7 +161,7 @@ class _SourceWork(Work):
             for check in evidence.files.values():
                 check()
         checksums: list[_Checksum] = []
-        if self._source._is_in_memory:
+        if self._source.is_in_memory:
             for span, array in zip(spans, arrays, strict=True):
                 checksums += _checksums(array, self._grid.span_box(span))
         version.remember(self._key, spans, (evidence.files, evidence.requests, tuple(checksums)))
@@ -179,17 +179,19 @@ class _SourceWork(Work):
 
     def _read(self, boxes: Sequence[Box], empty: Allocator) -> list[NDArray[Any]]:
         try:
-            arrays = self._source._read(self._level.stored, list(map(self._region, boxes)), empty)
+            arrays = self._source.read_regions(
+                self._level.stored, list(map(self._region, boxes)), empty
+            )
         except Exception as error:
             if isinstance(error, Cancelled) and cancelled():
                 raise
             kind = Changed if isinstance(error, Changed) else ChunkError
-            raise kind(f"cannot read {self._source._name}: {describe(error)}") from error
+            raise kind(f"cannot read {self._source.name}: {describe(error)}") from error
         for array, box in zip(arrays, boxes, strict=True):
             if array.shape != box.shape:
                 region = self._region(box)
                 stored = Box([axis.start for axis in region], [axis.stop for axis in region])
-                raise ChunkError(f"{self._source._name} gave shape {array.shape} for {stored}")
+                raise ChunkError(f"{self._source.name} gave shape {array.shape} for {stored}")
         if self._dtype.kind == "b":
             # Pillow's True is 255, and a GPU takes the bytes as they are.
             return [array.view(np.uint8) != 0 for array in arrays]

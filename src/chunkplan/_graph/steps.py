@@ -246,8 +246,8 @@ class Chain(Step):
         settings: Settings,
     ) -> None:
         """`finest_result` is the stage's result at level 0; None if this is level 0."""
-        changing = next((op for op in ops if op._changes_grid), ops[0])
-        self.regrid = changing._regrid(site)
+        changing = next((op for op in ops if op.op_changes_grid), ops[0])
+        self.regrid = changing.op_regrid(site)
         self._padding = site.padding
         self.op = ops[-1]
         self.fuses = settings.fuses
@@ -264,13 +264,13 @@ class Chain(Step):
         self._placed: list[tuple[KernelOp, Site, list[Node]]] = []
         for op in ops:
             self._placed.append((op, site, [*settings.others_of(op).values()]))
-            if op._inputs:
-                own = {_other(op, name, settings, site): site for name in op._inputs}
+            if op.op_inputs:
+                own = {_other(op, name, settings, site): site for name in op.op_inputs}
                 images = tuple(Image(stored_as(node.info(0).dtype)) for node in own)
                 others.update(zip(images, own.items(), strict=True))
                 site = replace(site, others=images)
-            result, info = op._applied(image, site)
-            if (misfits := op._misfits(image, site)) is not None:
+            result, info = op.op_applied(image, site)
+            if (misfits := op.op_misfits(image, site)) is not None:
                 count = CountNonzero().image(misfits[0])
                 program = Program(source, count, self.regrid.factors, (), [*others, *channel])
                 self._guards.append(_Guard(program, len(others), misfits[1]))
@@ -281,10 +281,10 @@ class Chain(Step):
                 # So far the ops do nothing, with these values, and would cost a dispatch for it.
                 # Elsewhere they cost none, and stay, so that their next values compile nothing.
                 image = combined(cast, source, image.dtype)
-                link = Link(op, image, op._applied(image, site)[0])
+                link = Link(op, image, op.op_applied(image, site)[0])
             self.is_unchanged = self.is_unchanged and _changes_nothing(link, source)
             self.links.append(link)
-            finest = (finest_result or info) if op._changes_grid else site.finest
+            finest = (finest_result or info) if op.op_changes_grid else site.finest
             image = link.gives
             site = Site(info, finest, site.padding)
         self.gives = site.info
@@ -309,7 +309,7 @@ class Chain(Step):
     def detail(self, given: Detail, detail_of: Callable[[Node, Site], Detail]) -> Detail | None:
         for op, site, others in self._placed:
             details = (detail_of(node, site) for node in others)
-            result = op._detail(functools.reduce(Detail.shared_with, details, given), site)
+            result = op.op_detail(functools.reduce(Detail.shared_with, details, given), site)
             if result is None:
                 return None
             given = result
@@ -421,14 +421,14 @@ class OpaqueStep(Step):
         else:
             self.regrid = regrid
             self.halo = halo
-        self._names = [name for name in op._inputs if name in others]
+        self._names = [name for name in op.op_inputs if name in others]
         for name in self._names:
             check_same_grid(f"{op.name}'s {name}", finest, others[name].info(0))
         self.others = [Other(others[name], site, self._context) for name in self._names]
         self._takes = [info.dtype, *(each.node.info(0).dtype for each in self.others)]
         self.can_use_gpu = op.device == "any" and all(map(gpus_have, (*self._takes, gives.dtype)))
         self._spare = _spare(regrid, halo)
-        self.usual_chunks = self.op._usual_block(self.gives)
+        self.usual_chunks = self.op.op_usual_block(self.gives)
 
     def work_bytes(self, result: Shape) -> int:
         """Room for the blocks, the result and one temporary."""
@@ -448,7 +448,7 @@ class OpaqueStep(Step):
         else:
             places = list(grow_all(boxes, self.halo))
         blocks = session.take(blocks)
-        named = dict.fromkeys(self.op._inputs)
+        named = dict.fromkeys(self.op.op_inputs)
         named.update(zip(self._names, map(session.take, others), strict=True))
         try:
             result = self.op.apply_batch(blocks, places, **named)
@@ -492,14 +492,14 @@ class OpaqueStep(Step):
                 return cast
         raise ChunkError(
             f"{self.op.name} returned {result.dtype} values that {declared} cannot hold; "
-            f"declare the result's dtype {self.op._declares_dtype}"
+            f"declare the result's dtype {self.op.op_declares_dtype}"
         )
 
 
 def _placed(op: Op, info: ArrayInfo, site: Site) -> tuple[Op, Shape, ArrayInfo]:
     """The op at the level that `info` describes, its halo and its result."""
     try:
-        op = op._at_level(info, site.finest, site.padding)
+        op = op.op_at_level(info, site.finest, site.padding)
         halo = whole_per_axis(op.halo, info.axes, 0, f"{op.name}'s halo")
     except ChunkplanError:
         raise

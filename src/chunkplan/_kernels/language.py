@@ -162,8 +162,8 @@ def _meanings(function: FunctionType, names: Iterable[str]) -> dict[str, Any]:
         value = scope.get(first, UNDEFINED)
         for part in rest:
             value = getattr(value, part, UNDEFINED) if isinstance(value, ModuleType) else None
-        is_op = isinstance(value, type) and "_definition" in vars(value)
-        found[dotted] = value._definition if is_op else value
+        is_op = isinstance(value, type) and "op_definition" in vars(value)
+        found[dotted] = value.op_definition if is_op else value
     return found
 
 

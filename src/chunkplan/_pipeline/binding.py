@@ -103,17 +103,17 @@ class _Parts:
     ) -> None:
         """`others` has each op's fields that are images. Built-in ops hash as they did `before`."""
         self._first = first
-        self._ops = [op._as_now() if isinstance(op, FormulaOp) else op for op in ops]
+        self._ops = [op.op_as_now() if isinstance(op, FormulaOp) else op for op in ops]
         self._others = others
         self._settings = settings
         are_own = [not is_built_in(type(op)) for op in ops]
-        self._contents: list[Content] = [
-            content_of(op, others[at]) if before is None or are_own[at] else before._contents[at]
+        self.contents: list[Content] = [
+            content_of(op, others[at]) if before is None or are_own[at] else before.contents[at]
             for at, op in enumerate(self._ops)
         ]
-        self._inputs = [first, *(each for fields in others for each in fields.values())]
+        self.inputs = [first, *(each for fields in others for each in fields.values())]
         self.has_own_code: bool = any(are_own) or any(
-            isinstance(each, Bound) and each.parts.has_own_code for each in self._inputs
+            isinstance(each, Bound) and each.parts.has_own_code for each in self.inputs
         )
 
     def node(self) -> Node:
@@ -123,7 +123,7 @@ class _Parts:
             for key, fields in zip(ids, self._others, strict=True)
             if fields
         }
-        with keyed_by(dict(zip(ids, self._contents, strict=True))):
+        with keyed_by(dict(zip(ids, self.contents, strict=True))):
             node = extended(self._first.node, self._ops, replace(self._settings, others=others))
         # An op that does not suit the source fails here, not at the first read.
         node.info(0)
@@ -137,11 +137,11 @@ class _Parts:
 
         others = [{name: rekeyed(each) for name, each in fields.items()} for fields in self._others]
         now = _Parts(rekeyed(self._first), self._ops, others, self._settings, self)
-        pairs = zip(self._contents, now._contents, strict=True)
+        pairs = zip(self.contents, now.contents, strict=True)
         changed = [old for old, new in pairs if old.local != new.local]
         for each in changed:
             retire(each)
-        return now if changed or any(map(operator.is_not, now._inputs, self._inputs)) else None
+        return now if changed or any(map(operator.is_not, now.inputs, self.inputs)) else None
 
 
 class Inputs:
@@ -156,7 +156,7 @@ class Inputs:
         if isinstance(target, Source) or _is_pipeline(target):
             return target
         if (name := name_in(target)) is not None:
-            return Named(name, self.engine._datasets)
+            return Named(name, self.engine.datasets)
         if (key := _key(target)) not in self._opened:
             # With the target, so that its id stays its own.
             self._opened[key] = self._before.get(key) or (target, open_source(target))
@@ -195,7 +195,7 @@ def bind(
         check_settings(op)
         for field, value in op:
             # A pipeline that the op reads for itself counts too, in its key.
-            if _is_pipeline(value) or (field in op._inputs and value is not None):
+            if _is_pipeline(value) or (field in op.op_inputs and value is not None):
                 other = _other(op, field, inputs)
                 others[position][field] = other
                 outlines[position, field] = other.outline
@@ -220,11 +220,11 @@ def _other(op: Op, field: str, inputs: Inputs) -> Bound | _Input:
 
 def _bound(source: Source | Pipeline, engine: Engine) -> Bound | _Input:
     if not isinstance(source, Source):
-        return source._bound
+        return source.bound
     if not isinstance(source, Derived):
         return _Input(SourceNode(source), {}, source)
-    if not isinstance(meant := source._in(engine), str):
-        return meant._bound
-    bound = (pipeline := engine._datasets[meant])._bound
+    if not isinstance(meant := source.in_engine(engine), str):
+        return meant.bound
+    bound = (pipeline := engine.datasets[meant]).bound
     names = {key: Meaning(was.pipeline, (meant, *was.path)) for key, was in bound.names.items()}
-    return replace(bound, names=names | {(engine._datasets, meant): Meaning(pipeline, (meant,))})
+    return replace(bound, names=names | {(engine.datasets, meant): Meaning(pipeline, (meant,))})

@@ -108,7 +108,7 @@ def parse_op(text: str) -> Op:
 
 def parse_field(cls: type[Op], name: str, text: str) -> Any:
     """A path or a URL stays whole, whatever commas and digits it has."""
-    if name in cls._inputs or is_path(cls, name):
+    if name in cls.op_inputs or is_path(cls, name):
         return None if text.strip().lower() in ("", "none") else text.strip().strip("'\"")
     return parse_channels(text) if is_per_channel(cls, name) else parse_value(text)
 

@@ -73,7 +73,7 @@ class Window:
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         # Unlike `read` it keeps to one version of the sources, as an array's blocks must.
-        array = self.pipeline._fresh()._request(self.level, self.box)._wait().reshape(self.shape)
+        array = self.pipeline.fresh().start_read(self.level, self.box).wait().reshape(self.shape)
         return np.asarray(array.view(self.dtype), dtype)
 
 
@@ -204,14 +204,14 @@ def lazy_array(pipeline: Pipeline, level: int, blocks: Shape, dtype: np.dtype[An
 
 def batch_blocks(pipeline: Pipeline, level: int) -> Shape:
     """Blocks of many chunks: dask asks for a block per thread, too few to fill a batch."""
-    stage, _ = pipeline._stage_for(level, None)
+    stage, _ = pipeline.stage_for(level, None)
     axes = spatial_axes(pipeline.info(level).axes)
     return grown_blocks(pipeline, level, stage.grid.chunks, axes)
 
 
 def grown_blocks(pipeline: Pipeline, level: int, start: Shape, axes: Sequence[int]) -> Shape:
     """`start`, doubled along `axes` until it is worth a task and can fill a batch."""
-    stage, box = pipeline._stage_for(level, None)
+    stage, box = pipeline.stage_for(level, None)
     for_batch = stage.dtype.itemsize * max(
         each.work.batch * math.prod(each.grid.chunks)
         for each in stage.upstream

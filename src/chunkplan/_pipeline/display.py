@@ -27,14 +27,14 @@ def is_colour(source: Source) -> bool:
     """Interleaved samples. Three classes or dyes stored last have names, or are not bytes."""
     info = source.info()
     is_unnamed = (
-        not source.channels and info.dtype.name == "uint8" and source._format != "ilastik HDF5"
+        not source.channels and info.dtype.name == "uint8" and source.format != "ilastik HDF5"
     )
     return is_rgb(info) and (is_unnamed or source.channels[:3] == RGB[:3])
 
 
 def ops_of(pipeline: Pipeline) -> list[Op]:
     """From the first source on."""
-    node = pipeline._node
+    node = pipeline.node
     found = list[Op]()
     while node.inputs:
         found[:0] = node.group.ops if isinstance(node, OpNode | WarpNode) else ()
@@ -45,7 +45,7 @@ def ops_of(pipeline: Pipeline) -> list[Op]:
 def styled_channels(pipeline: Pipeline) -> tuple[StyledChannel, ...]:
     """The first source's, if the ops keep them. Only an image with its values has their style."""
     info = pipeline.info()
-    root = pipeline._root
+    root = pipeline.root
     channels = known_channels(info)
     keeps_values = info.kind == "image" and all(
         isinstance(op, _KEEPS_VALUES) or (isinstance(op, ops.Cast) and op.dtype.startswith("float"))

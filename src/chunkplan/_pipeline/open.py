@@ -41,95 +41,95 @@ _MAX_WARPS_IN_A_URL = 8
 class Derived(Source):
     """A pipeline takes over its stages. As a plain source it is read through an engine."""
 
-    _pace = Pace(slots=None)
+    pace = Pace(slots=None)
 
     def _describe(self, pipeline: Pipeline) -> None:
-        levels = range(min(pipeline._root.num_levels, pipeline.num_levels))
-        self._infos = tuple(map(pipeline.info, levels))
-        self._storage = (None,) * len(levels)
-        self._token = f"{self._format} {pipeline._node.lineage}"
+        levels = range(min(pipeline.root.num_levels, pipeline.num_levels))
+        self.infos = tuple(map(pipeline.info, levels))
+        self.storage = (None,) * len(levels)
+        self.token = f"{self.format} {pipeline.node.lineage}"
 
     @property
     @abstractmethod
-    def _reader(self) -> Pipeline: ...
+    def reader(self) -> Pipeline: ...
 
     @abstractmethod
-    def _in(self, engine: Engine) -> Pipeline | str:
+    def in_engine(self, engine: Engine) -> Pipeline | str:
         """What it is in an engine: a pipeline, or the name of one."""
 
-    def _read(
+    def read_regions(
         self, level: int, regions: Sequence[tuple[slice, ...]], empty: Allocator = np.empty
     ) -> list[NDArray[Any]]:
         arrays = []
         for region in regions:
             box = Box([axis.start for axis in region], [axis.stop for axis in region])
             steps = tuple(slice(None, None, axis.step) for axis in region)
-            arrays.append(self._reader._fresh()._request(level, box)._wait()[steps].copy())
+            arrays.append(self.reader.fresh().start_read(level, box).wait()[steps].copy())
         return arrays
 
 
 class Named(Derived):
-    _format = "pipeline"
+    format = "pipeline"
 
     def __init__(self, name: str, names: Datasets | None = None) -> None:
         """As a plain source it is what the name means now, by default in any engine."""
-        self._name = name
+        self.name = name
         if (names := names or latest_with(name)) is None:
             raise SourceError(f"no engine has a pipeline named {name!r}")
-        self._pipeline = names[name]._frozen()
+        self._pipeline = names[name].frozen()
         self._describe(self._pipeline)
 
     @property
-    def _reader(self) -> Pipeline:
+    def reader(self) -> Pipeline:
         return self._pipeline
 
-    def _in(self, engine: Engine) -> str:
-        return self._name
+    def in_engine(self, engine: Engine) -> str:
+        return self.name
 
 
 class Result(Derived):
     """A given pipeline, which no name stands for."""
 
-    _format = "pipeline"
+    format = "pipeline"
 
     def __init__(self, pipeline: Pipeline, name: str, channels: tuple[Channel, ...]) -> None:
         self._pipeline = pipeline
-        self._name = name
-        self._channels = channels
+        self.name = name
+        self.channels = channels
         self._describe(pipeline)
 
     @property
-    def _reader(self) -> Pipeline:
+    def reader(self) -> Pipeline:
         return self._pipeline
 
-    def _in(self, engine: Engine) -> Pipeline:
+    def in_engine(self, engine: Engine) -> Pipeline:
         return self._pipeline
 
 
 class Warped(Derived):
-    _format = "warp"
+    format = "warp"
 
     def __init__(self, image: Source, field: Source | None, affine: Any) -> None:
-        self._name = f"warped {image._name}"
-        self._channels = image._channels
+        self.name = f"warped {image.name}"
+        self.channels = image.channels
         self.image = image
         self.field = field
         self.affine = affine
         # An engine of its own starts no thread, whereas the shared one would look for a GPU.
-        self._describe(self._in(self._engine_of_names or Engine("cpu")))
+        self._describe(self.in_engine(self.engine_of_names or Engine("cpu")))
 
     @property
-    def _engine_of_names(self) -> Engine | None:
+    def engine_of_names(self) -> Engine | None:
         parts = (self.image, self.field)
-        engines = [each._reader.engine for each in parts if isinstance(each, Named)]
-        inner = [each._engine_of_names for each in parts if isinstance(each, Warped)]
+        engines = [each.reader.engine for each in parts if isinstance(each, Named)]
+        inner = [each.engine_of_names for each in parts if isinstance(each, Warped)]
         return next(filter(None, engines + inner), None)
 
     @cached_property
-    def _reader(self) -> Pipeline:
-        return self._in(self._engine_of_names or default_engine())._frozen()
+    def reader(self) -> Pipeline:
+        return self.in_engine(self.engine_of_names or default_engine()).frozen()
 
-    def _in(self, engine: Engine) -> Pipeline:
+    def in_engine(self, engine: Engine) -> Pipeline:
         from chunkplan._pipeline.pipeline import Pipeline
 
         return Pipeline(self.image, [Warp(self.field, self.affine)], engine=engine)
@@ -224,8 +224,8 @@ def open(  # noqa: A001
     """
     overrides = Overrides(axes, voxel_size, units, chunks, kind, None, forbidden_is_empty or None)
     source = open_with(target, overrides)
-    for note in () if isinstance(target, Source) else source._notes:
-        _log.warning("%r: %s", source._name, note)
+    for note in () if isinstance(target, Source) else source.notes:
+        _log.warning("%r: %s", source.name, note)
     return source
 
 
@@ -241,7 +241,7 @@ def open_with(target: Any, overrides: Overrides) -> Source:
         return target if image is target.image else Warped(image, target.field, target.affine)
     if isinstance(target, Named) and overrides.over(target) is not target:
         raise SourceError(
-            f"a pipeline cannot be described anew; open the source of {target._name!r} so"
+            f"a pipeline cannot be described anew; open the source of {target.name!r} so"
         )
     if isinstance(target, Source):
         return overrides.over(target)
@@ -264,17 +264,17 @@ def _remembering(opened: Any, target: Any, overrides: Overrides) -> Source:
     if isinstance(opened, Source):
         # Another package's format may give the same one twice.
         source = copy.copy(opened)
-        infos = opened._infos
+        infos = opened.infos
     else:
         source = ArraySource(metadata.levels_in(opened), overrides)
-        assert source._origin is not None
-        infos = source._origin.infos
+        assert source.origin is not None
+        infos = source.origin.infos
     if given is not None:
-        own = source._files
-        source._files = own._replace(paths=given.paths + own.paths, part=given.part + own.part)
-        source._opened_ns = source._opened_ns or time.time_ns()
+        own = source.files
+        source.files = own._replace(paths=given.paths + own.paths, part=given.part + own.part)
+        source.opened_ns = source.opened_ns or time.time_ns()
     names = tuple(map(place.anchored, _names_in(target)))
-    source._origin = Origin(names if len(names) > 1 else names[0], infos)
+    source.origin = Origin(names if len(names) > 1 else names[0], infos)
     return source
 
 

@@ -157,7 +157,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             self.subject = f"the op {thing.name}"
             self.own_ops += [thing] * (not is_built_in(type(thing)))
         elif isinstance(thing, Source):
-            self.subject = f"the source {thing._name!r}"
+            self.subject = f"the source {thing.name!r}"
         parts = parts_of(thing, self._engine, is_twin=True) or array_parts(thing)
         reduced: Any = parts or super().reducer_override(thing)
         if isinstance(thing, type(BaseModel)) and reduced is not NotImplemented:

@@ -16,16 +16,17 @@ from chunkplan._graph.explain import Explanation, explain
 from chunkplan._graph.geometry import tile_for
 from chunkplan._graph.node import Node, Settings
 from chunkplan._graph.op import Op, check_is_op
-from chunkplan._graph.plan import Plan, plan_read
+from chunkplan._graph.plan import Plan
 from chunkplan._graph.source import Source, checked_level
 from chunkplan._graph.source_stage import source_checks
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import ArrayInfo, Box, BoxLike, as_box
+from chunkplan._pipeline.backend import Request, StageStats
 from chunkplan._pipeline.binding import Bound, Inputs, bind
-from chunkplan._pipeline.engine import Engine, Mosaic, Request, default_engine
+from chunkplan._pipeline.engine import Engine, default_engine
 from chunkplan._pipeline.open import Derived, Named
 from chunkplan._pipeline.reducer import Reducer
-from chunkplan._schedule.stats import StageStats
+from chunkplan._public import Public
 
 if TYPE_CHECKING:
     import dask.array
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 
 
-class Pipeline:
+class Pipeline(Public):
     """Ops applied lazily to a source. To edit one, make another.
 
     It changes only when a name that it reads, as ``dataset://name``, is given to another pipeline,
@@ -53,6 +54,24 @@ class Pipeline:
     engine : Engine, optional
         By default the engine of `src` if that is a pipeline, else one that is shared.
     """
+
+    __all__ = (
+        "engine",
+        "explain",
+        "info",
+        "load",
+        "name",
+        "num_levels",
+        "ops",
+        "plan",
+        "read",
+        "reduce",
+        "request",
+        "save",
+        "source",
+        "stats",
+        "to_dask",
+    )
 
     def __init__(
         self,
@@ -74,12 +93,12 @@ class Pipeline:
         self._engine: Engine = engine or (
             src.engine if isinstance(src, Pipeline) else default_engine()
         )
-        self._chunks = tuple(chunks) if isinstance(chunks, list) else chunks
-        self._padding = padding
+        self.chunks = tuple(chunks) if isinstance(chunks, list) else chunks
+        self.padding = padding
         self._name = name
         self._set_up(src, ops, Inputs(self._engine))
         if name:
-            self._engine._datasets.publish(name, self)
+            self._engine.datasets.publish(name, self)
 
     @property
     def source(self) -> Source | Pipeline:
@@ -104,22 +123,21 @@ class Pipeline:
     @property
     def num_levels(self) -> int:
         """The source's stored levels, and then subsampled ones until a plane is small."""
-        return self._node.num_levels
+        return self.node.num_levels
 
     def info(self, level: int = 0) -> ArrayInfo:
         """Describe the result at a level; 0 is full resolution."""
-        return self._node.result_info(checked_level(level, self.num_levels))
+        return self.node.result_info(checked_level(level, self.num_levels))
 
     def plan(self, level: int = 0, box: BoxLike = None) -> Plan:
         """What `read` would take, stage by stage. It reads and computes nothing."""
         frozen = self._latest()
-        stage, region = frozen._stage_for(level, box)
-        with self._engine._driver.inspect() as state:
-            return plan_read(stage, region, state, frozen._node.names)
+        stage, region = frozen.stage_for(level, box)
+        return self._engine.backend.plan(stage, region, frozen.node.names)
 
     def request(self, level: int = 0, box: BoxLike = None) -> Request:
         """Start a `read`, and return at once. The request has `result`, `done` and `cancel`."""
-        return self._on_one_version(lambda now: now._request(level, box, asks_servers=True))
+        return self._on_one_version(lambda now: now.start_read(level, box, asks_servers=True))
 
     def read(self, level: int = 0, box: BoxLike = None) -> NDArray[Any]:
         """Compute a box of the result, and wait for it.
@@ -142,7 +160,9 @@ class Pipeline:
         ChunkplanError
             If a chunk fails. The others are finished first, so another try computes only that.
         """
-        return self._on_one_version(lambda now: now._request(level, box, asks_servers=True)._wait())
+        return self._on_one_version(
+            lambda now: now.start_read(level, box, asks_servers=True).wait()
+        )
 
     def reduce(
         self,
@@ -175,16 +195,16 @@ class Pipeline:
         """
 
         def reduced(now: Pipeline) -> Any:
-            for check in source_checks(*now._stage_for(level, box), asks_servers=True):
+            for check in source_checks(*now.stage_for(level, box), asks_servers=True):
                 check()
-            return now._reducer(level, box).named(reduction, bins, range)
+            return now.reducer(level, box).named(reduction, bins, range)
 
         return self._on_one_version(reduced)
 
     def explain(self, level: int = 0) -> Explanation:
         """The dispatches that the ops run as, and why each starts. It compiles nothing."""
-        device = self._engine._resources.device.so_far
-        return explain(self._node, checked_level(level, self.num_levels), device)
+        device = self._engine.backend.resources.device.so_far
+        return explain(self.node, checked_level(level, self.num_levels), device)
 
     def to_dask(self, level: int = 0) -> dask.array.Array:
         """A level as a dask array. Slicing it is free, and computing a slice is one read."""
@@ -196,10 +216,9 @@ class Pipeline:
 
     def stats(self) -> dict[str, StageStats]:
         """Batch statistics by stage name, first to output."""
-        node = self._node
-        with self._engine._driver.inspect() as state:
-            own = {name: state.stats(lineage) for lineage, name in node.names.items()}
-            pooled = {name: state.stats(lineage) for lineage, name in node.pyramid_names.items()}
+        node = self.node
+        own = self._engine.backend.stage_stats(node.names)
+        pooled = self._engine.backend.stage_stats(node.pyramid_names)
         return own | {name: stats for name, stats in pooled.items() if stats.blocks}
 
     def save(self, path: str | os.PathLike[str], *, with_source: bool = True) -> None:
@@ -241,7 +260,7 @@ class Pipeline:
         return recipe.read(path).pipeline(engine, source)
 
     def __repr__(self) -> str:
-        node = self._last_bound.node
+        node = self.last_bound.node
         info = node.info(0)
         stages = " -> ".join(node.names.values())
         return f"<Pipeline {stages}: {info.shape} {info.dtype}>"
@@ -249,7 +268,7 @@ class Pipeline:
     def _set_up(self, src: Any, ops: Iterable[Op], inputs: Inputs) -> None:
         self._source: Source | Pipeline = inputs.open(src)
         self._ops = tuple(ops)
-        self._inputs = inputs
+        self.inputs = inputs
         for op in self._ops:
             check_is_op(op)
         self._loaded_ops = list(self._ops)
@@ -258,74 +277,76 @@ class Pipeline:
         self._snapshot: Pipeline | None = None
         self._successor: tuple[Bound, Pipeline] | None = None
         """What reads in its place since a source changed, for as long as it is bound so."""
-        self._last_bound = self._bind()
+        self.last_bound = self._bind()
         inputs.settle()
 
     def _bind(self) -> Bound:
         if isinstance(self._source, Named):
-            self._source = Named(self._source._name, self._engine._datasets)
-        if self._device != (device := self._engine._wanted_device):
-            self._loaded_ops = [op._loaded(device) for op in self._loaded_ops]
+            self._source = Named(self._source.name, self._engine.datasets)
+        if self._device != (device := self._engine.backend.settings.wanted_device):
+            self._loaded_ops = [op.op_loaded(device) for op in self._loaded_ops]
             self._device = device
-        settings = Settings(None, self._padding, self._engine._fuses)
+        settings = Settings(None, self.padding, self._engine.backend.settings.fuses)
         ops = self._loaded_ops
-        return bind(self._source, ops, self._chunks, settings, self._inputs, self._name)
+        return bind(self._source, ops, self.chunks, settings, self.inputs, self._name)
 
     @property
-    def _bound(self) -> Bound:
+    def bound(self) -> Bound:
         """With what its names mean now. It raises if the ops do not suit that."""
-        is_stale = self._last_bound.names and not self._last_bound.is_current
-        if (is_stale or self._device != self._engine._wanted_device) and not self._is_frozen:
-            self._last_bound = self._bind()
-        return self._last_bound
+        is_stale = self.last_bound.names and not self.last_bound.is_current
+        if (
+            is_stale or self._device != self._engine.backend.settings.wanted_device
+        ) and not self._is_frozen:
+            self.last_bound = self._bind()
+        return self.last_bound
 
     @property
-    def _node(self) -> Node:
-        return self._bound.node
+    def node(self) -> Node:
+        return self.bound.node
 
-    def _frozen(self) -> Pipeline:
+    def frozen(self) -> Pipeline:
         """As it is now, whatever happens to its names or its keys."""
-        if self._is_frozen or not (self._bound.names or self._last_bound.parts.has_own_code):
+        if self._is_frozen or not (self.bound.names or self.last_bound.parts.has_own_code):
             return self
         frozen = self._snapshot
-        if frozen is None or frozen._last_bound is not self._last_bound:
+        if frozen is None or frozen.last_bound is not self.last_bound:
             frozen = copy.copy(self)
             frozen._is_frozen = True
             frozen._snapshot = None
             self._snapshot = frozen
         return frozen
 
-    def _fresh(self) -> Pipeline:
+    def fresh(self) -> Pipeline:
         """Frozen, after its ops are hashed again. That reads every array that they refer to."""
         if not self._is_frozen:
-            bound = self._bound
+            bound = self.bound
             if (rekeyed := bound.rekeyed({})) is not bound:
-                self._last_bound = rekeyed
-            return self._frozen()
+                self.last_bound = rekeyed
+            return self.frozen()
         latest = self._snapshot or self
-        if (rekeyed := latest._last_bound.rekeyed({})) is not latest._last_bound:
+        if (rekeyed := latest.last_bound.rekeyed({})) is not latest.last_bound:
             latest = copy.copy(self)
-            latest._last_bound = rekeyed
+            latest.last_bound = rekeyed
             latest._snapshot = None
             self._snapshot = latest
         return latest
 
     def _latest(self) -> Pipeline:
         """Fresh, and with its sources opened again if one has proved to have changed."""
-        now = self._fresh()
-        if (ended := now._node.ended) is None:
+        now = self.fresh()
+        if (ended := now.node.ended) is None:
             return now
         bound, successor = now._successor or (None, now)
-        if bound is not now._bound or successor._node.ended is not None:
+        if bound is not now.bound or successor.node.ended is not None:
             from chunkplan._pipeline.worker import reopened
 
             successor = reopened(now)
-            now._successor = now._bound, successor
+            now._successor = now.bound, successor
         old = now.info()
         new = successor.info()
         if (old.shape, old.dtype, old.axes) != (new.shape, new.dtype, new.axes):
             raise Changed(ended.ending)
-        return successor._fresh()
+        return successor.fresh()
 
     def _on_one_version(self, read: Callable[[Pipeline], _T]) -> _T:
         """If a source proves to have changed, it starts again with none of the old chunks."""
@@ -333,16 +354,16 @@ class Pipeline:
         try:
             return read(now)
         except ChunkError:
-            if now._node.ended is None:
+            if now.node.ended is None:
                 raise
         return read(self._latest())
 
-    def _request(self, level: int, box: BoxLike, *, asks_servers: bool = False) -> Request:
+    def start_read(self, level: int, box: BoxLike, *, asks_servers: bool = False) -> Request:
         """It fails if a source is no longer the version that was opened."""
-        stage, region = self._stage_for(level, box)
+        stage, region = self.stage_for(level, box)
         checks = source_checks(stage, region, asks_servers=asks_servers)
         # The workers need not wait for them.
-        request = Request(self._engine._driver, stage, region, Mosaic(stage, region))
+        request = self._engine.backend.read(stage, region)
         try:
             for check in checks:
                 check()
@@ -351,39 +372,43 @@ class Pipeline:
             raise
         return request
 
-    def _stage_for(self, level: int, box: BoxLike) -> tuple[Stage, Box]:
-        node = self._node
+    def stage_for(self, level: int, box: BoxLike) -> tuple[Stage, Box]:
+        node = self.node
         info = node.info(level := checked_level(level, node.num_levels))
         region = as_box(box, info.shape)
-        return node.stage(level, tile_for(info, region.shape), self._engine._resources), region
+        return node.stage(
+            level, tile_for(info, region.shape), self._engine.backend.resources
+        ), region
 
-    def _reducer(self, level: int, box: BoxLike) -> Reducer:
-        frozen = self._fresh()
+    def reducer(self, level: int, box: BoxLike) -> Reducer:
+        frozen = self.fresh()
         level = checked_level(level, frozen.num_levels)
         return Reducer(frozen, level, as_box(box, frozen.info(level).shape))
 
     @property
-    def _root(self) -> Source:
+    def root(self) -> Source:
         """The first stored source."""
-        return self._node.root_at(0)[0].source
+        return self.node.root_at(0)[0].source
 
-    def _on(self, root: Source) -> Pipeline:
+    def on_source(self, root: Source) -> Pipeline:
         """The same ops over another first source."""
         source = self._source
         if isinstance(source, Derived):
-            meant = source._in(self._engine)
-            source = self._engine._datasets[meant] if isinstance(meant, str) else meant
-        return self._with_ops(self._ops, source._on(root) if isinstance(source, Pipeline) else root)
+            meant = source.in_engine(self._engine)
+            source = self._engine.datasets[meant] if isinstance(meant, str) else meant
+        return self.with_ops(
+            self._ops, source.on_source(root) if isinstance(source, Pipeline) else root
+        )
 
-    def _with_ops(self, ops: Iterable[Op], source: Source | Pipeline | None = None) -> Pipeline:
+    def with_ops(self, ops: Iterable[Op], source: Source | Pipeline | None = None) -> Pipeline:
         """An edit. It has the same name, but is not yet read by it."""
         edited = copy.copy(self)
-        edited._set_up(source or self._source, ops, Inputs(self._engine, self._inputs))
+        edited._set_up(source or self._source, ops, Inputs(self._engine, self.inputs))
         return edited
 
-    def _called(self, name: str | None) -> Pipeline:
+    def named(self, name: str | None) -> Pipeline:
         """Name a new pipeline for display, without replacing any other."""
         self._name = name
-        bound = self._last_bound
-        self._last_bound = replace(bound, outline=replace(bound.outline, name=name))
+        bound = self.last_bound
+        self.last_bound = replace(bound, outline=replace(bound.outline, name=name))
         return self

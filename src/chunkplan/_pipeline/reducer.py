@@ -32,7 +32,7 @@ from chunkplan._kernels.reductions import (
     Reduction,
     Sum,
 )
-from chunkplan._pipeline.engine import Request
+from chunkplan._pipeline.backend import Request
 from chunkplan.ops._statistics import AtHand, Values
 
 if TYPE_CHECKING:
@@ -55,14 +55,14 @@ def is_faithful(pipeline: Pipeline, level: int) -> bool:
     """Whether a level has the histogram of full resolution, and nothing in it is pooled."""
     if not level:
         return True
-    has_detail = pipeline._node.detail(level) in (Detail.FULL, Detail.SAMPLED)
-    return has_detail and not pipeline._stage_for(level, None)[0].is_pooled_upstream
+    has_detail = pipeline.node.detail(level) in (Detail.FULL, Detail.SAMPLED)
+    return has_detail and not pipeline.stage_for(level, None)[0].is_pooled_upstream
 
 
 def _level_to_sample(pipeline: Pipeline, level: int) -> int:
     """A chunk of a level that is not stored would be read from very many that are."""
     for each in range(level, 0, -1):
-        root, own = pipeline._node.root_at(each)
+        root, own = pipeline.node.root_at(each)
         if own < root.source.num_levels and is_faithful(pipeline, each):
             return each
     return 0
@@ -72,13 +72,13 @@ def read_sample(
     pipeline: Pipeline,
     level: int,
     box: Box,
-    wait: Callable[[Request], NDArray[Any]] = Request._wait,
+    wait: Callable[[Request], NDArray[Any]] = Request.wait,
 ) -> NDArray[Any]:
     """Voxels of some chunks that lie under `box`, in a row. They are the same each time."""
     finer = _level_to_sample(pipeline, level)
     info = pipeline.info(finer)
     under = _rescaled(box, pipeline.info(level).shape, info.shape)
-    stage = pipeline._node.stage(finer, tile_for(info, box.shape), pipeline.engine._resources)
+    stage = pipeline.node.stage(finer, tile_for(info, box.shape), pipeline.engine.backend.resources)
     parts = [intersect(stage.grid.box(index), under) for index in _spread(stage.covering(under))]
     step = math.ceil(sum(part.size for part in parts) / _MAX_VOXELS)
     # It must not keep to some of the columns, or to one colour.
@@ -230,13 +230,16 @@ class Reducer:
         level = self._level
         box = self.box
         engine = pipeline.engine
-        fits = box.size * self.info.dtype.itemsize < _HELD_SHARE * engine._resources.budget_bytes
+        fits = (
+            box.size * self.info.dtype.itemsize
+            < _HELD_SHARE * engine.backend.resources.budget_bytes
+        )
         holds = fits and (is_one_of_several or not pipeline.plan(level, box).stages[-1].compute)
-        settings = Settings(None, pipeline._padding, engine._fuses)
-        joins = not holds and pipeline._node.true_level(level) == level
-        node = ReduceNode(pipeline._node, reduction, box, settings, joins=joins)
-        stage = node.stage(level, tile_for(self.info, box.shape), engine._resources)
-        return Request(engine._driver, stage, box, _Fold(reduction))._wait()
+        settings = Settings(None, pipeline.padding, engine.backend.settings.fuses)
+        joins = not holds and pipeline.node.true_level(level) == level
+        node = ReduceNode(pipeline.node, reduction, box, settings, joins=joins)
+        stage = node.stage(level, tile_for(self.info, box.shape), engine.backend.resources)
+        return engine.backend.read(stage, box, _Fold(reduction)).wait()
 
 
 class _Fold:

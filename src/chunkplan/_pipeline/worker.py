@@ -20,7 +20,8 @@ from chunkplan._graph.op import Op
 from chunkplan._graph.source import Channel, Selection, Source, Version
 from chunkplan._grid import ArrayInfo
 from chunkplan._pipeline.binding import Outline
-from chunkplan._pipeline.engine import Engine, memory_limit, resident_bytes, trim
+from chunkplan._pipeline.engine import Engine
+from chunkplan._pipeline.memory import memory_limit, resident_bytes, trim
 from chunkplan._pipeline.open import Derived, Result, open_with
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._secrets import redacted
@@ -51,7 +52,7 @@ def parts_of(thing: object, engine: Engine, *, is_twin: bool) -> Parts | None:
     their files are now, and share no chunk with the old ones.
     """
     if isinstance(thing, Pipeline):
-        return _itself, (thing._bound.outline,)
+        return _itself, (thing.bound.outline,)
     if isinstance(thing, Outline):
         ops = _filled(thing.ops, dict.fromkeys(thing.others))
         settings = (thing.chunks, thing.padding, thing.name)
@@ -60,11 +61,11 @@ def parts_of(thing: object, engine: Engine, *, is_twin: bool) -> Parts | None:
     if not isinstance(thing, Source):
         return None
     if isinstance(thing, Derived):
-        return Result, (thing._reader, thing._name, thing._channels)
-    if (origin := thing._origin) is None or origin.target is None:
+        return Result, (thing.reader, thing.name, thing.channels)
+    if (origin := thing.origin) is None or origin.target is None:
         return None if is_twin else (_renewed, ([thing],))
-    token = thing._token if is_twin else None
-    said = _Said(origin.infos, thing._infos, thing._channels, thing._forbidden_is_empty, token)
+    token = thing.token if is_twin else None
+    said = _Said(origin.infos, thing.infos, thing.channels, thing.forbidden_is_empty, token)
     if isinstance(origin.target, Selection):
         return _selected, (said, *origin.target)
     return _stored, (said, origin.target)
@@ -92,14 +93,14 @@ def _pipeline(
     *others: Source | Pipeline,
 ) -> Pipeline:
     ops = _filled(ops, dict(zip(fields, others, strict=True)))
-    return Pipeline(source, ops, chunks, padding, engine=engine)._called(name)
+    return Pipeline(source, ops, chunks, padding, engine=engine).named(name)
 
 
 def _renewed(boxed: list[Source]) -> Source:
     """It comes in a list, so as not to be taken for a part that is made again first."""
     source = copy.copy(boxed[0])
-    source._token = fresh_token()
-    source._version = source._version and Version()
+    source.token = fresh_token()
+    source.version = source.version and Version()
     return source
 
 
@@ -114,7 +115,7 @@ def _stored(said: _Said, target: str | tuple[str, ...]) -> Source:
         if said.token is None:
             raise
         raise SourceError(f"on a worker, {error}; {SAME_FILES}") from error
-    found = _summary(source._infos)
+    found = _summary(source.infos)
     wanted = _summary(said.infos)
     if said.token is not None and found != wanted:
         place = redacted(target if isinstance(target, str) else target[0], is_address=True)
@@ -128,14 +129,14 @@ def _summary(infos: Sequence[ArrayInfo]) -> str:
 
 def _described(source: Source, said: _Said) -> Source:
     overrides = Overrides.between(said.plain_infos, said.infos)
-    is_as_before = said.token is not None or source._infos == said.plain_infos
+    is_as_before = said.token is not None or source.infos == said.plain_infos
     source = copy.copy(source if is_as_before else overrides.over(source))
     if is_as_before:
-        channels = Overrides.channels_left(source._channels, source.info(), said.infos[0])
-        source._infos = said.infos
-        source._channels = said.channels if said.token else channels
-    source._forbidden_is_empty = said.forbidden_is_empty
-    source._token = said.token or fresh_token()
+        channels = Overrides.channels_left(source.channels, source.info(), said.infos[0])
+        source.infos = said.infos
+        source.channels = said.channels if said.token else channels
+    source.forbidden_is_empty = said.forbidden_is_empty
+    source.token = said.token or fresh_token()
     return source
 
 
@@ -157,8 +158,8 @@ class Wishes(NamedTuple):
     @classmethod
     def of(cls, engine: Engine) -> Wishes:
         # dask-cuda makes each worker's own GPU its first.
-        device = engine._wanted_device.partition(":")[0]
-        return cls(device, engine._resources.budget_bytes, engine._fuses)
+        device = engine.backend.settings.wanted_device.partition(":")[0]
+        return cls(device, engine.backend.resources.budget_bytes, engine.backend.settings.fuses)
 
 
 class _Process:
@@ -200,14 +201,14 @@ def worker_engine(wishes: Wishes) -> Engine:
         threads = _process.threads
         if (
             engine is None
-            or engine._driver.is_closed
-            or (engine._driver.workers, engine._fuses) != (threads, fuses)
+            or engine.backend.settings.is_closed
+            or (engine.backend.settings.workers, engine.backend.settings.fuses) != (threads, fuses)
         ):
             # The old one is not closed: running tasks finish on it, and then it is collected.
             engine = _process.engine = Engine(device, budget_bytes, threads, fuse=fuses)
             _process.pipelines.clear()
         elif Wishes.of(engine) != (device, budget_bytes, fuses):
-            engine._configure(device, budget_bytes)
+            engine.backend.configure(device, budget_bytes)
         return engine
 
 
@@ -228,7 +229,7 @@ def make_room_for_dask() -> None:
     if engine is not None and 0 < most_bytes < resident_bytes():
         trim()
         if most_bytes < resident_bytes():
-            engine._driver.clear()
+            engine.backend.clear()
             trim()
 
 
@@ -263,7 +264,7 @@ class Parcel:
     def __init__(self, pipeline: Pipeline) -> None:
         from chunkplan._pipeline.packing import packed
 
-        pipeline = pipeline._fresh()
+        pipeline = pipeline.fresh()
         self._key = key_of(pipeline)
         self._wishes = Wishes.of(pipeline.engine)
         self._content = packed(pipeline)
@@ -284,7 +285,7 @@ class Parcel:
 
 def key_of(pipeline: Pipeline) -> str:
     """Equal for pipelines that compute the same chunks."""
-    bound = pipeline._bound
+    bound = pipeline.bound
     return digest(bound.node.lineage, bound.outline.tiling)
 
 

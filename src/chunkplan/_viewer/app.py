@@ -57,11 +57,11 @@ class App:
         own_placement(pipeline.info())
         self.viewer = napari.Viewer(title="napari-chunkplan")
         self.viewer.window.resize(*_WINDOW)
-        is_result = bool(pipeline.ops) or pipeline.source is not pipeline._root
+        is_result = bool(pipeline.ops) or pipeline.source is not pipeline.root
         if is_result:
             self._views = [open_view(pipeline, self.viewer, **look)]
         else:
-            file = OpenFile(pipeline._root, labels_of(pipeline._root), pipeline.engine)
+            file = OpenFile(pipeline.root, labels_of(pipeline.root), pipeline.engine)
             self._views = file.show_in(self.viewer)
         self.view = self._views[0]
         self._aim(zoom)
@@ -109,7 +109,7 @@ class App:
         """Close the window, and raise if what it showed had failed."""
         failures = [
             screen.problem or (screen.target.frame.failure if screen.target else None)
-            for screen in (each.screen for view in self._views for each in view._panes.all)
+            for screen in (each.screen for view in self._views for each in view.panes.all)
         ]
         self.viewer.close()
         for failure in filter(None, failures):
@@ -153,7 +153,7 @@ def sample(
 ) -> list[LayerData]:
     """napari builds a sample's layers itself, so views take those over just afterwards."""
     viewer = napari.current_viewer()
-    by_snapshot = {each._frozen(): each for each in looks}
+    by_snapshot = {each.frozen(): each for each in looks}
 
     def take_over() -> None:
         views = []
@@ -190,7 +190,7 @@ def demo_pipelines() -> tuple[Pipeline, Pipeline]:
     source = open_source("synthetic://cells")
     cells = Pipeline(source, engine=viewer_engine())
     nuclei = Pipeline(source, [Gaussian(1), FindNuclei()], _CHUNKS, engine=cells.engine)
-    return cells._called("cells"), nuclei._called("nuclei")
+    return cells.named("cells"), nuclei.named("nuclei")
 
 
 def open_demo() -> App:
@@ -225,7 +225,7 @@ def tour(app: App, screenshot: Path) -> None:
 
 
 def _shows_work(view: View) -> bool:
-    survey = view._inspector.survey
+    survey = view.inspector.survey
     stage = survey.painted.plan if survey and survey.painted else None
     return stage is not None and bool(stage.running) and 0 < len(stage.held) < len(stage.compute)
 
@@ -263,12 +263,12 @@ def deformation(cells: Source) -> Source:
 
 def open_registration_sample() -> list[LayerData]:
     cells = open_source("synthetic://cells")
-    names = viewer_engine()._datasets
+    names = viewer_engine().datasets
     fixed = Pipeline(cells, name=names.unused("nuclei"))
     moving = Pipeline(cells, [Warp(deformation(cells))], name=names.unused("deformed"))
     match = BlockMatch(f"dataset://{fixed.name}", window=(8, 24, 24), search=(2, 6, 6))
-    field = Pipeline(f"dataset://{moving.name}", [match])._called("matched blocks")
-    registered = Pipeline(f"dataset://{moving.name}", [Warp(field)], _REGISTRATION_CHUNKS)._called(
+    field = Pipeline(f"dataset://{moving.name}", [match]).named("matched blocks")
+    registered = Pipeline(f"dataset://{moving.name}", [Warp(field)], _REGISTRATION_CHUNKS).named(
         "registered"
     )
     looks: dict[Pipeline, dict[str, Any]] = {
@@ -281,7 +281,7 @@ def open_registration_sample() -> list[LayerData]:
 
 def _registration_demo_present(views: list[View], viewer: Viewer) -> None:
     registered = views[-1]
-    registered._inspector.look(stage_name=BlockMatch.name)
+    registered.inspector.look(stage_name=BlockMatch.name)
     registered.overlay = registered.vectors = True
     viewer.scene.camera.zoom = (
         _REGISTRATION_MAGNIFICATION / registered.pipeline.info().voxel_size[-1]

@@ -117,18 +117,18 @@ def default_name(title: str, *, is_copy: bool) -> str:
 
 def labels_folder(source: Source) -> Path | None:
     """Where its labels go, if it is an OME-Zarr image on disk. It looks at no disk."""
-    target = source._origin and source._origin.target
+    target = source.origin and source.origin.target
     if isinstance(target, Selection):
         return labels_folder(target.source)
-    if not source._format.startswith("OME-Zarr") or not source._files.around:
+    if not source.format.startswith("OME-Zarr") or not source.files.around:
         return None
-    image = source._files.around[0]
+    image = source.files.around[0]
     return image.parent if image.parent.name == FOLDER else image / FOLDER
 
 
 def folder_beside(source: Source) -> Path | None:
     """The folder that holds its file or its whole store, if that is writable. It reads the disk."""
-    target = source._origin and source._origin.target
+    target = source.origin and source.origin.target
     if isinstance(target, Selection):
         return folder_beside(target.source)
     if not target or (path := local_path(target if isinstance(target, str) else target[0])) is None:

@@ -53,9 +53,9 @@ class _Part(NamedTuple):
 def labels_of(source: Source) -> list[Labelling]:
     """It reads metadata. Labels that are broken do not keep the image from opening."""
     found = []
-    for member in source._labels:
+    for member in source.labels:
         try:
-            overrides = Overrides(forbidden_is_empty=source._forbidden_is_empty)
+            overrides = Overrides(forbidden_is_empty=source.forbidden_is_empty)
             found.append(Labelling(member.name, open_with(member.target, overrides)))
         except SourceError as error:
             found.append(Labelling(member.name, error))
@@ -77,15 +77,15 @@ class OpenFile:
         self._labels = {name: each for name, each in labels if isinstance(each, Source)}
         self._parts = self._parts_of(source, self._labels)
         self._views: dict[object, View] = {}
-        for note in (*source._notes, *(each for _, each in labels if not isinstance(each, Source))):
-            if note == source._guess and show_singly is not None:
-                ask(f"{source._name}: {note}", "Open singly", self._offer_singly, show_singly)
+        for note in (*source.notes, *(each for _, each in labels if not isinstance(each, Source))):
+            if note == source.guess and show_singly is not None:
+                ask(f"{source.name}: {note}", "Open singly", self._offer_singly, show_singly)
             else:
-                show_warning(f"{source._name}: {note}")
+                show_warning(f"{source.name}: {note}")
 
     def _offer_singly(self, show_singly: Callable[[Source, Viewer], None]) -> None:
         if self._views:
-            show_singly(self.source, next(iter(self._views.values()))._viewer)
+            show_singly(self.source, next(iter(self._views.values())).viewer)
 
     def show_in(self, viewer: Viewer) -> list[View]:
         return [self._show(key, viewer) for key in self._parts]
@@ -132,7 +132,7 @@ class OpenFile:
         # The view tries for itself next, and says why it cannot.
         with suppress(ChunkplanError):
             source, *labels = (
-                reopened(Pipeline(each, engine=self._engine))._root
+                reopened(Pipeline(each, engine=self._engine)).root
                 for each in (self.source, *self._labels.values())
             )
             self._replace(source, dict(zip(self._labels, labels, strict=True)))
@@ -144,7 +144,7 @@ class OpenFile:
         self._labels = labels
         self._parts = parts
         views = dict(self._views)
-        viewer = next(iter(views.values()))._viewer
+        viewer = next(iter(views.values())).viewer
         fed = {key: inputs_fed_by(view.layers[0]) for key, view in views.items()}
         units = layers.own_placement(next(iter(parts.values())).pipeline.info())["units"]
         for key, view in views.items():
@@ -175,14 +175,14 @@ class OpenFile:
                 del self._views[key]
 
         self._views[key], _files[view] = view, self
-        view._signals.changed.connect(on_changed)
-        view._signals.reloading.connect(lambda: self._reload() if view in _files else None)
+        view.signals.changed.connect(on_changed)
+        view.signals.reloading.connect(lambda: self._reload() if view in _files else None)
         return view
 
     def _parts_of(self, source: Source, labels: dict[str, Source]) -> dict[object, _Part]:
         """By what each shows: a channel's number, a label image's name, or None for all."""
         info = source.info()
-        name = plain(source._name)
+        name = plain(source.name)
         count = channel_count(info)
         channels = source.channels or [Channel()] * count
         axes = [letter for letter in "tzyx" if letter in info.axes]
@@ -215,7 +215,7 @@ class OpenFile:
     ) -> _Part:
         if tuple(axes) != source.info().axes:
             source = Rearranged(source, axes, channel, like)
-        pipeline = Pipeline(source, engine=self._engine)._called(name)
+        pipeline = Pipeline(source, engine=self._engine).named(name)
         # What napari cannot show is refused before any layer is made or changed.
         layers.layer_data(pipeline)
         return _Part(pipeline, {})
@@ -238,7 +238,7 @@ def _like(labels: Source, old: ArrayInfo, image: Source) -> Source:
             axes[axis] = new.axes[at]
             units[axis] = new.units[at]
             sizes[axis] *= new.voxel_size[at] / old.voxel_size[at]
-    return Overrides(axes, sizes, units, forbidden_is_empty=image._forbidden_is_empty).over(labels)
+    return Overrides(axes, sizes, units, forbidden_is_empty=image.forbidden_is_empty).over(labels)
 
 
 # --- Whose axes and voxel size a layer has: a file's, an ordinary layer's or a pipeline's source's.
@@ -260,7 +260,7 @@ def subject_of(layer: Layer, viewer: Viewer) -> Subject:
         return _Ordinary(layer)
     if isinstance(source := view.pipeline.source, Named):
         for parent in views_in(viewer):
-            if parent._link.is_read_as(source._name):
+            if parent.link.is_read_as(source.name):
                 return subject_of(parent.layers[0], viewer)
     feed = input_of(view)
     return _Shown(view) if feed is None else subject_of(feed.layer, viewer)
@@ -284,10 +284,10 @@ class _Shown(Subject):
 
     @property
     def source(self) -> Source:
-        return self._view.pipeline._root
+        return self._view.pipeline.root
 
     def override(self, overrides: Overrides) -> None:
-        self._view.pipeline = self._view.pipeline._on(overrides.over(self.source))
+        self._view.pipeline = self._view.pipeline.on_source(overrides.over(self.source))
 
 
 class _Ordinary(Subject):

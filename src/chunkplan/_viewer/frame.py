@@ -17,9 +17,11 @@ from numpy.typing import DTypeLike, NDArray
 from chunkplan._errors import InputError
 from chunkplan._grid import Box, Index, Shape
 from chunkplan._grid.box import intersect, points, slices_within
+from chunkplan._pipeline.backend import (
+    Outcome,
+)
 from chunkplan._pipeline.dask_array import Window
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._schedule.claims import Outcome
 
 # --- Memory for frames that has been touched before.
 #
@@ -79,8 +81,8 @@ class Frame:
         self.window = window
         self.level = window.level
         self.box = window.box
-        self.driver = window.pipeline.engine._driver
-        self.stage, _ = window.pipeline._stage_for(self.level, self.box)
+        self.backend = window.pipeline.engine.backend
+        self.stage, _ = window.pipeline.stage_for(self.level, self.box)
         self.pixels = zeros(self.box.shape, window.dtype) if pixels is None else pixels
         self.pending = set(points(self.stage.covering(self.box)))
         """The chunks that are neither exact nor marked as failed."""
@@ -299,7 +301,7 @@ _MAX_CHUNKS_PAINTED_AT_ONCE = 512
 
 
 def most_volume_bytes(pipeline: Pipeline) -> int:
-    half_budget = pipeline.engine._resources.budget_bytes // 2
+    half_budget = pipeline.engine.backend.resources.budget_bytes // 2
     return min(_MAX_VOLUME_BYTES, max(_ALWAYS_SHOWN_BYTES, half_budget))
 
 
@@ -317,8 +319,8 @@ def check_size(window: Window, is_3d: bool) -> None:
             f"({' × '.join(map(str, window.shape))} voxels, {size / 1e6:,.0f} MB); "
             "choose a coarser resolution, or automatic resolution in 2D"
         )
-    source = pipeline._root
-    if is_3d and window.level >= source.num_levels and source._storage[-1]:
+    source = pipeline.root
+    if is_3d and window.level >= source.num_levels and source.storage[-1]:
         stored = source.info(source.num_levels - 1)
         shown = pipeline.info(window.level)
         share = math.prod(shape) / math.prod(shown.shape)
@@ -349,7 +351,7 @@ def next_frame(window: Window, previous: Frame | None, axes: tuple[int, ...]) ->
     if previous is not None and is_pan:
         frame.continue_from(previous)
     for index in list(frame.pending):
-        if (chunk := frame.driver.peek(frame.stage, index)) is not None:
+        if (chunk := frame.backend.peek(frame.stage, index)) is not None:
             frame.paint(index, chunk, (0, 0))
     if not is_pan:
         # What a pan uncovers is mostly off screen still, and can wait for `Screen`'s errand.
@@ -426,7 +428,7 @@ def fill_from_coarser_levels(frame: Frame, chunks: Iterable[Index]) -> None:
     """Give each of `chunks` that is blank the finest coarser level that holds all of it."""
     pipeline = frame.window.pipeline
     grid = frame.stage.grid
-    node = pipeline._node
+    node = pipeline.node
     unfilled = frame.blank & set(chunks)
     for level in range(frame.level + 1, pipeline.num_levels):
         # An edit must not wait for pyramids to be laid out that nothing has asked for.
@@ -434,11 +436,11 @@ def fill_from_coarser_levels(frame: Frame, chunks: Iterable[Index]) -> None:
             return
         shape = pipeline.info(level).shape
         box = rescaled(frame.bounds(unfilled), grid.shape, shape)
-        stage, _ = pipeline._stage_for(level, rescaled(frame.box, grid.shape, shape))
+        stage, _ = pipeline.stage_for(level, rescaled(frame.box, grid.shape, shape))
         held = {
             index: chunk
             for index in points(stage.covering(box))
-            if (chunk := frame.driver.peek(stage, index)) is not None
+            if (chunk := frame.backend.peek(stage, index)) is not None
         }
         if not held:
             continue

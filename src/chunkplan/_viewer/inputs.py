@@ -111,8 +111,8 @@ _named: dict[tuple[Layer, Engine], _NamedLayer] = {}
 
 def url_of(layer: Layer, viewer: Viewer, engine: Engine) -> str:
     view = view_of(layer)
-    if view is not None and view._input_channel(layer) is None:
-        return view._link.url_in(engine, layer.name)
+    if view is not None and view.input_channel(layer) is None:
+        return view.link.url_in(engine, layer.name)
     if (layer, engine) not in _named:
         _named[layer, engine] = _NamedLayer(layer, viewer, engine)
     return SCHEME + _named[layer, engine].name
@@ -120,7 +120,7 @@ def url_of(layer: Layer, viewer: Viewer, engine: Engine) -> str:
 
 def layer_named(name: str, among: Sequence[Layer]) -> Layer | None:
     own = {layer for (layer, _), each in _named.items() if each.name == name}
-    shown = (each for each in among if (view := view_of(each)) and view._link.is_read_as(name))
+    shown = (each for each in among if (view := view_of(each)) and view.link.is_read_as(name))
     return next((each for each in among if each in own), next(shown, None))
 
 
@@ -130,7 +130,7 @@ class _NamedLayer:
     def __init__(self, layer: Layer, viewer: Viewer, engine: Engine) -> None:
         self._layer = layer
         self._engine = engine
-        self.name = engine._datasets.unused(layer.name)
+        self.name = engine.datasets.unused(layer.name)
         self._pipeline = self._published()
         self._watch = Watch(layer, self._reopen)
         self._removals = viewer.layers.events.removed
@@ -142,9 +142,9 @@ class _NamedLayer:
         layer = self._layer
         engine = self._engine
         view = view_of(layer)
-        if view is None or (channel := view._input_channel(layer)) is None:
+        if view is None or (channel := view.input_channel(layer)) is None:
             return Pipeline(layers.source_of(layer), name=self.name, engine=engine)
-        whole = view._link.url_in(engine, view._panes.title(view.pipeline))
+        whole = view.link.url_in(engine, view.panes.title(view.pipeline))
         return Pipeline(whole, [SelectChannel(channel=channel)], name=self.name, engine=engine)
 
     def _reopen(self) -> None:
@@ -165,7 +165,7 @@ class _NamedLayer:
             del _named[key]
             self._watch.stop()
             self._removals.disconnect(self._on_removed)
-            self._engine._datasets.let_go(self._pipeline)
+            self._engine.datasets.let_go(self._pipeline)
 
 
 # --- A view that is fed by an ordinary napari layer, and follows it.
@@ -182,16 +182,16 @@ class Input:
         self.layer = layer
         pipeline = Pipeline(layers.source_of(layer), ops, engine=engine_of(layer))
         # Where the input has a slider, so has the result.
-        self._splits = "c" not in pipeline._root.info().axes[: layer.ndim]
+        self._splits = "c" not in pipeline.root.info().axes[: layer.ndim]
         placement = self._placement_for(pipeline)
         self.view = _view_over(layer, pipeline, placement, viewer, self._splits)
         self._source = pipeline.source
         self._watch = Watch(layer, self._reopen)
         self._is_behind = False
         """The layer has changed in a way that the ops could not follow yet."""
-        self.view._signals.names_changed.connect(self._catch_up)
-        self.view._signals.changed.connect(self._on_view_changed)
-        self.view._signals.reloading.connect(self._reopen)
+        self.view.signals.names_changed.connect(self._catch_up)
+        self.view.signals.changed.connect(self._on_view_changed)
+        self.view.signals.reloading.connect(self._reopen)
         _inputs[self.view] = self
 
     def follow(self, layer: Layer) -> None:
@@ -203,13 +203,13 @@ class Input:
 
     def _placement_for(self, pipeline: Pipeline) -> Placement:
         shown = layer_info(pipeline.info(), self._splits)
-        return regridded(placement_of(self.layer), pipeline._root.info(), shown)
+        return regridded(placement_of(self.layer), pipeline.root.info(), shown)
 
     def edit(self, ops: Sequence[Op]) -> None:
         if self._is_behind:
             self._show(ops)
         else:
-            self.view.pipeline = self.view.pipeline._with_ops(ops)
+            self.view.pipeline = self.view.pipeline.with_ops(ops)
 
     def _reopen(self) -> None:
         self._is_behind = True
@@ -233,8 +233,8 @@ class Input:
         """New voxels or a new calibration make another source, with none of the old chunks."""
         old = self.view.pipeline
         source = layers.source_of(self.layer)
-        chunks = old._chunks if source.info().axes == self._source.info().axes else None
-        pipeline = Pipeline(source, ops, chunks, old._padding, engine=old.engine)._called(old.name)
+        chunks = old.chunks if source.info().axes == self._source.info().axes else None
+        pipeline = Pipeline(source, ops, chunks, old.padding, engine=old.engine).named(old.name)
         self._source = source
         try:
             self.view.pipeline = pipeline
@@ -242,7 +242,7 @@ class Input:
             self._source = old.source
             raise
         self._is_behind = False
-        self.view._panes.place(self._placement_for(pipeline))
+        self.view.panes.place(self._placement_for(pipeline))
 
     def _on_view_changed(self) -> None:
         if self.view in _inputs and not (
@@ -255,20 +255,20 @@ class Input:
 def chained(parent: View, layer: Layer, ops: Sequence[Op]) -> View:
     """A result that reads a layer of another by its name, follows it, and lies where it does."""
     engine = parent.pipeline.engine
-    channel = parent._panes.channel_of(layer)
-    pipeline = Pipeline(url_of(layer, parent._viewer, engine), ops, engine=engine)
+    channel = parent.panes.channel_of(layer)
+    pipeline = Pipeline(url_of(layer, parent.viewer, engine), ops, engine=engine)
 
     def placement(own: Pipeline) -> Placement:
-        infos = map(parent._panes.info_shown, (parent._pipeline, own))
-        whole = parent._panes.whole
+        infos = map(parent.panes.info_shown, (parent.shown, own))
+        whole = parent.panes.whole
         live = next((each for each in whole if each.channel == channel), whole[0])
         return regridded(placement_of(live.layer), *infos)
 
-    view = _view_over(layer, pipeline, placement(pipeline), parent._viewer, parent._panes.splits)
+    view = _view_over(layer, pipeline, placement(pipeline), parent.viewer, parent.panes.splits)
     placed = view.layers
 
     def follow() -> None:
-        view._panes.place(placement(view._pipeline))
+        view.panes.place(placement(view.shown))
 
     def on_change() -> None:
         nonlocal placed
@@ -279,8 +279,8 @@ def chained(parent: View, layer: Layer, ops: Sequence[Op]) -> View:
             placed = view.layers
             follow()
 
-    changes = [(each._signals.changed, on_change) for each in (parent, view)]
-    connections = [(parent._signals.moved, follow), *changes]
+    changes = [(each.signals.changed, on_change) for each in (parent, view)]
+    connections = [(parent.signals.moved, follow), *changes]
     for signal, handler in connections:
         signal.connect(handler)
     return view
@@ -297,7 +297,7 @@ def _view_over(
             # It takes its channel's place among the others, which it must not cover.
             changes["blending"] = "additive"
             layer.visible = False
-    return open_view(pipeline._called(f"{layer.name} result"), viewer, splits=splits, **changes)
+    return open_view(pipeline.named(f"{layer.name} result"), viewer, splits=splits, **changes)
 
 
 def engine_of(layer: Layer | None) -> Engine:

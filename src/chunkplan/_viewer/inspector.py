@@ -170,11 +170,11 @@ class Inspector:
             old.info().shape != pipeline.info().shape or region.level >= pipeline.num_levels
         ):
             region = None
-        if pipeline._node.lineage != old._node.lineage:
+        if pipeline.node.lineage != old.node.lineage:
             self.stop_run("the pipeline was edited")
             if self.run is not None and self.run.stopped is None:
                 self.run = None
-        is_there = name in pipeline._node.names.values()
+        is_there = name in pipeline.node.names.values()
         self.survey = self.survey and replace(self.survey, drawing=self._drawn, painted=None)
         self.look(stage_name=name if is_there else None, region=region, selected=None)
 
@@ -184,7 +184,7 @@ class Inspector:
             pipeline = self._pipeline
             stage = region.stage(pipeline, self.depths)
             box = region.at_level(pipeline)
-            self.run = Run(pipeline.engine._driver, stage, box, self._pulse.nudge)
+            self.run = Run(pipeline.engine.backend, stage, box, self._pulse.nudge)
             self._errands.run(self.run.catch_up)
 
     def stop_run(self, why: str) -> None:

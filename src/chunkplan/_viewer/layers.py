@@ -60,7 +60,7 @@ def layer_info(info: ArrayInfo, splits: bool) -> ArrayInfo:
 
 def channel_of(pipeline: Pipeline, number: int) -> Channel:
     """The source's name and colour, if the ops keep its channels; or a field's component."""
-    if is_matched(pipeline._node):
+    if is_matched(pipeline.node):
         letters = [letter for letter in pipeline.info().axes if letter in "zyx"]
         return Channel(f"{letters[number]} shift")
     known = known_channels(pipeline.info())
@@ -255,7 +255,7 @@ def outline(pipeline: Pipeline) -> object:
 
 
 def default_name(pipeline: Pipeline) -> str:
-    return redacted(pipeline.name or f"{pipeline._root._name} result", is_address=True)
+    return redacted(pipeline.name or f"{pipeline.root.name} result", is_address=True)
 
 
 def own_placement(info: ArrayInfo, ndim: int | None = None) -> dict[str, Any]:
@@ -279,7 +279,7 @@ def layer_arguments(pipeline: Pipeline, channel: int | None = None) -> dict[str,
         **own_placement(info),
     }
     if layer_type(info) == "image":
-        limits = (0, 1) if info.kind == "mask" else first_guess(pipeline._root.info().dtype)
+        limits = (0, 1) if info.kind == "mask" else first_guess(pipeline.root.info().dtype)
         limits = window_of(pipeline, channel) or limits
         arguments |= {"rgb": is_rgb(info), "contrast_limits": limits}
         if channel is not None:
@@ -298,7 +298,7 @@ def layer_data(
     pipeline: Pipeline, channel: int | None = None, part: tuple[int, Box] | None = None
 ) -> Sequence[LazyArray]:
     """Every level whole, or with `part` just one box of one level."""
-    pipeline = pipeline._frozen()
+    pipeline = pipeline.frozen()
     info = pipeline.info()
     if len(info.shape) < 2 or info.dtype.kind == "c":
         raise InputError(f"napari cannot show {info.dtype} voxels of shape {info.shape}")

@@ -14,9 +14,11 @@ from chunkplan._errors import Cancelled, ChunkplanError
 from chunkplan._export.seam_check import OVERRIDE, Finding, QuickCheck, has_doubtful_ops
 from chunkplan._export.stream import Feed
 from chunkplan._grid.box import at
+from chunkplan._pipeline.backend import (
+    Tier,
+)
 from chunkplan._pipeline.engine import SCHEME, Datasets, Engine, listeners
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._schedule.claims import Tier
 from chunkplan._viewer.notices import show_info, show_warning
 from chunkplan._viewer.panes import Panes
 from chunkplan._viewer.target import Target
@@ -36,16 +38,14 @@ class Link:
 
     def url_in(self, engine: Engine, title: str) -> str:
         """By its pipeline's own name if it has one, and else by a name like `title`."""
-        names = engine._datasets
+        names = engine.datasets
         if names not in self._names:
             self._names[names] = self._own_name(names) or names.unused(title)
             names.publish(self._names[names], self.pipeline)
         return SCHEME + self._names[names]
 
     def is_read_as(self, name: str) -> bool:
-        return name in self._names.values() or name == self._own_name(
-            self.pipeline.engine._datasets
-        )
+        return name in self._names.values() or name == self._own_name(self.pipeline.engine.datasets)
 
     def check(self, pipeline: Pipeline) -> None:
         for names, name in self._names_for(pipeline):
@@ -65,7 +65,7 @@ class Link:
 
     def close(self) -> None:
         listeners.remove(self._on_replaced)
-        for names in {self.pipeline.engine._datasets, *self._names}:
+        for names in {self.pipeline.engine.datasets, *self._names}:
             names.let_go(self.pipeline)
 
     def _own_name(self, names: Datasets) -> str | None:
@@ -74,12 +74,12 @@ class Link:
 
     def _names_for(self, pipeline: Pipeline) -> list[tuple[Datasets, str]]:
         """An edit of a named pipeline takes its name."""
-        names = self.pipeline.engine._datasets
+        names = self.pipeline.engine.datasets
         is_edit = pipeline.name and pipeline.name == self._own_name(names)
         return list({*self._names.items(), *([(names, str(pipeline.name))] if is_edit else ())})
 
     def _on_replaced(self) -> None:
-        if self.pipeline._last_bound.names:
+        if self.pipeline.last_bound.names:
             self._has_news = True
             self._wake()
 
@@ -100,7 +100,7 @@ class OpCheck:
         self._link = link
         self._show = show
         self._wake = wake
-        self._watch = _Watch(link.pipeline, link.pipeline._frozen())
+        self._watch = _Watch(link.pipeline, link.pipeline.frozen())
         self._thread: threading.Thread | None = None
         self._told: set[tuple[str, bool]] = set()
         self._timer = QTimer()
@@ -140,7 +140,7 @@ class OpCheck:
         target = live.screen.target if live.is_done else None
         if target is not None and target.frame.window.pipeline is not watch.shown:
             target = None
-        if watch.shown._bound.parts.has_own_code or (
+        if watch.shown.bound.parts.has_own_code or (
             target and has_doubtful_ops(target.frame.stage)
         ):
             watch.pipeline = self._link.pipeline
@@ -196,7 +196,7 @@ class _Watch:
 
     def _look_for_changes(self) -> None:
         began = time.thread_time()
-        fresh = self.pipeline._fresh()
+        fresh = self.pipeline.fresh()
         self._rests_until = time.monotonic() + (time.thread_time() - began) * _HASHING_SHARE
         if fresh is self.shown:
             return
@@ -209,20 +209,20 @@ class _Watch:
     def _changes_itself(self) -> bool:
         """Whether computing a voxel changes its key. Twice, since the user might do that once."""
         for _ in range(2):
-            before = self.pipeline._fresh()
+            before = self.pipeline.fresh()
             voxel = at(tuple(side // 2 for side in before.info().shape))
             feed = Feed(before, 0, voxel, Tier.BACKGROUND, self._check_wanted)
             feed.read(at((0,) * len(voxel.shape)))
-            if self.pipeline._fresh() is before:
+            if self.pipeline.fresh() is before:
                 return False
         return True
 
     def _look_for_seams(self, target: Target) -> None:
         frame = target.frame
-        check = QuickCheck(frame.driver, Tier.BACKGROUND, self._check_wanted)
+        check = QuickCheck(frame.backend, Tier.BACKGROUND, self._check_wanted)
         for finding in check.findings(frame.stage, target.box, self._settled):
             # A value that changed between the two chunkings would look like a seam.
-            if self.is_followed and self.pipeline._fresh() is not self.shown:
+            if self.is_followed and self.pipeline.fresh() is not self.shown:
                 self._checked = None
                 self._settled.clear()
                 return

@@ -257,7 +257,7 @@ class Panes:
         first = self.whole[0].layer
         is_in_place = layers.position(old.info()) == layers.position(new.info())
         placement = {}
-        if is_in_place or new._root is old._root:
+        if is_in_place or new.root is old.root:
             placement = regridded(placement_of(first), self.info_shown(old), self.info_shown(new))
         channels = layer_channels(new.info(), self.splits)
         title = self.title(new)

@@ -108,10 +108,10 @@ def _apply(engine: Engine, wanted: Preferences, applied: threading.Event) -> Non
         for name, value in changes.items():
             try:
                 if value != getattr(Preferences, name):
-                    engine._configure(**{name: value})
+                    engine.backend.configure(**{name: value})
             except ChunkplanError as error:
                 notice = f"The remembered {name}, {value}, cannot be used: {error}"
-                engine._resources.device.notify(f"remembered {name}", notice)
+                engine.backend.resources.device.notify(f"remembered {name}", notice)
     finally:
         applied.set()
 

@@ -10,10 +10,15 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from chunkplan._graph.stage import Stage
-from chunkplan._grid import Box, Index
+from chunkplan._grid import Box, ChunkSet, Index
 from chunkplan._grid.box import grow, hull, intersect, points, whole
-from chunkplan._schedule.claims import Backlog, Claim, Outcome, Tier
-from chunkplan._schedule.driver import Driver
+from chunkplan._pipeline.backend import (
+    Backend,
+    Claim,
+    Outcome,
+    Tier,
+    claim_on_chunks,
+)
 from chunkplan._viewer.frame import shifted
 from chunkplan._viewer.target import Target, question_for
 
@@ -156,14 +161,14 @@ class Prefetcher:
         self._fetches = self._affordable(target, guesses)
         kept = [fetch for key, fetch in old.items() if self._fetches.get(key) is fetch]
         if new := [fetch.claim for fetch in self._fetches.values() if fetch not in kept]:
-            target.frame.driver.replace([], new)
+            target.frame.backend.claim(new)
         _release([fetch for fetch in old.values() if fetch not in kept])
 
     def _after_rest(self, target: Target, guesses: list[_Guess]) -> None:
         def errand() -> None:
             if self._rest is rest:
                 try:
-                    if not target.frame.driver.is_closed:
+                    if not target.frame.backend.settings.is_closed:
                         self._want(target, guesses)
                 finally:
                     self._rest = None
@@ -180,12 +185,11 @@ class Prefetcher:
             self._rest = None
 
     def _affordable(self, target: Target, guesses: list[_Guess]) -> dict[tuple[str, Box], _Fetch]:
-        driver = target.frame.driver
+        backend = target.frame.backend
         footprint = _Footprint()
         seconds = 0.0
-        with driver.inspect() as state:
-            screens = sum(map(len, state.cache.screens.values()))
-        room = driver.budget_bytes * _BUDGET_SHARE / max(screens, 1)
+        screens = backend.screen_count()
+        room = backend.settings.budget_bytes * _BUDGET_SHARE / max(screens, 1)
         if not guesses or footprint.add(target.frame.stage, target.span) == math.inf:
             return {}
         fetches: dict[tuple[str, Box], _Fetch] = {}
@@ -198,7 +202,7 @@ class Prefetcher:
                 continue
             fetch = self._fetches.get(key)
             # One under way keeps its claim, and so its place in line and its running calls.
-            if fetch is None or not fetch.missing or fetch.driver is not driver:
+            if fetch is None or not fetch.missing or fetch.backend is not backend:
                 if not (chunks := _to_compute(target, guess)):
                     continue
                 plan = target.plan_of(guess.stage, guess.box)
@@ -206,7 +210,7 @@ class Prefetcher:
                     break
                 if guess.stage.is_pooled_upstream and question_for(plan) is not None:
                     break
-                fetch = _Fetch(self, driver, guess, chunks, plan.seconds or 0.0)
+                fetch = _Fetch(self, backend, guess, chunks, plan.seconds or 0.0)
             fetches[key] = fetch
             seconds += fetch.seconds
         return fetches
@@ -216,14 +220,13 @@ class _Fetch:
     """The claim on one guess's chunks, which are only left in the cache."""
 
     def __init__(
-        self, owner: Prefetcher, driver: Driver, guess: _Guess, chunks: set[Index], seconds: float
+        self, owner: Prefetcher, backend: Backend, guess: _Guess, chunks: set[Index], seconds: float
     ) -> None:
         self._owner = owner
-        self.driver = driver
+        self.backend = backend
         self.seconds = seconds
         self.missing = chunks
-        backlog = Backlog.of_chunks(guess.stage, chunks, guess.towards)
-        self.claim = Claim(guess.stage, backlog, Tier.PREFETCH, self)
+        self.claim = claim_on_chunks(guess.stage, chunks, guess.towards, Tier.PREFETCH, self)
 
     def receive(self, span: Box, outcome: Outcome) -> None:
         if isinstance(outcome, BaseException):
@@ -280,7 +283,7 @@ def _planes(target: Target, travel: Travel) -> Iterator[_Guess]:
         shift = [ahead * stride * (each == axis) for each in range(len(volume.stop))]
         sliced, box = (intersect(shifted(each, shift), volume) for each in (frame.box, target.box))
         # The tiling follows the shape of the box that napari will ask for.
-        stage, _ = frame.window.pipeline._stage_for(frame.level, sliced)
+        stage, _ = frame.window.pipeline.stage_for(frame.level, sliced)
         yield _Guess(stage, box, box)
 
 
@@ -309,16 +312,15 @@ def _to_compute(target: Target, guess: _Guess) -> set[Index]:
     chunks = set(points(stage.covering(guess.box)))
     if stage.key == target.frame.stage.key:
         chunks.difference_update(points(target.span))
-    with target.frame.driver.inspect() as state:
-        held = state.held(stage)
-        return {index for index in chunks if index not in held}
+    held = target.frame.backend.held(stage, [stage.covering(guess.box)])
+    return set(ChunkSet.of_indices(chunks).without(ChunkSet.of_spans(held)))
 
 
 def _release(fetches: list[_Fetch]) -> None:
-    claims: dict[Driver, list[Claim]] = defaultdict(list)
+    claims: dict[Backend, list[Claim]] = defaultdict(list)
     for fetch in fetches:
-        claims[fetch.driver].append(fetch.claim)
-    for driver, own in claims.items():
-        driver.replace(own, [])
+        claims[fetch.backend].append(fetch.claim)
+    for backend, own in claims.items():
+        backend.release(own)
     for fetch in fetches:
         fetch.missing.clear()

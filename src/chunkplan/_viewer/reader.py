@@ -145,7 +145,7 @@ def show_target(target: str, viewer: Viewer) -> None:
 
 def show_singly(stack: Source, viewer: Viewer) -> None:
     """Those of its files that the user chooses."""
-    for member in choose_files(stack._files.paths):
+    for member in choose_files(stack.files.paths):
         try:
             show_target(member.target, viewer)
         except ChunkplanError as error:

@@ -18,9 +18,11 @@ from chunkplan._errors import ChunkplanError
 from chunkplan._grid import Box
 from chunkplan._grid.box import intersect, points
 from chunkplan._kernels.cache import compile_count, is_compiling
+from chunkplan._pipeline.backend import (
+    Backend,
+    Claim,
+)
 from chunkplan._pipeline.dask_array import Window, display_slicer
-from chunkplan._schedule.claims import Claim
-from chunkplan._schedule.driver import Driver
 from chunkplan._viewer.frame import (
     Frame,
     StandIn,
@@ -98,7 +100,7 @@ class Screen:
         self._errands = Errands("chunkplan-view", self.fail)
         # Touched only by errands.
         self._claimed: object = None
-        self._claims: dict[Driver, list[Claim]] = {}
+        self._claims: dict[Backend, list[Claim]] = {}
         self._prefetcher = Prefetcher(on_prefetch or on_change, self._errands.run)
         self._guessed_from: Target | None = None
         self._timer: threading.Timer | None = None
@@ -323,7 +325,7 @@ class Screen:
         try:
             self._set_timer(None if is_stopped else target)
             if target is not None:
-                driver = target.frame.driver
+                backend = target.frame.backend
                 new = []
                 if not is_stopped:
                     arrows = self._arrows_for(target)
@@ -331,8 +333,8 @@ class Screen:
                 backdrop = self._backdrop_for(target)
                 if backdrop and (backdrop.is_stored or question_for(target.plan())):
                     new.append(backdrop.claim())
-                driver.replace(old.pop(driver, []), new)
-                self._claims = {driver: new}
+                backend.claim(new, replacing=old.pop(backend, []))
+                self._claims = {backend: new}
                 if is_stopped:
                     target.frame.blank_pending()
                 else:
@@ -341,8 +343,8 @@ class Screen:
             self.backdrop = backdrop
             self.on_change()
         finally:
-            for driver, claims in old.items():
-                driver.replace(claims, [])
+            for backend, claims in old.items():
+                backend.release(claims)
 
     def _set_timer(self, target: Target | None) -> None:
         if self._timer is not None:

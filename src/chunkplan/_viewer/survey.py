@@ -4,61 +4,30 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence, Set
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from chunkplan._devices import Piece
 from chunkplan._errors import describe
 from chunkplan._graph.explain import Explanation
-from chunkplan._graph.plan import Forecast, Plan, Progress, StagePlan, made_from, plan_read
+from chunkplan._graph.plan import Plan, StagePlan
 from chunkplan._graph.stage import Stage
-from chunkplan._grid import ArrayInfo, Box, ChunkSet, Index, Shape
+from chunkplan._grid import ArrayInfo, Box, ChunkSet, Shape
 from chunkplan._grid.box import hull
+from chunkplan._pipeline.backend import (
+    Backend,
+    Claim,
+    EngineStats,
+    Outcome,
+    StageStats,
+    Tier,
+    claim_on_box,
+)
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._schedule.claims import Backlog, Claim, Outcome, Tier
-from chunkplan._schedule.driver import Driver
-from chunkplan._schedule.stats import EngineStats, StageStats
 from chunkplan._viewer.overlay.colouring import Colouring, Painted, Pick, by_state, facts_about
 from chunkplan._viewer.overlay.drawing import Canvas, Drawing, Painter
 from chunkplan._viewer.screen import Screen
 from chunkplan._viewer.target import Quiver
 from chunkplan._wording import count_text
-
-# --- The engine's progress, for a plan too large to make under the scheduler's lock.
-
-
-class Glance:
-    """It is copied stage by stage, so that no work is held up for long."""
-
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._held: dict[str, ChunkSet] = {}
-        with driver.inspect() as state:
-            self._lookup = state.lookup
-
-    def held_among(self, stage: Stage, chunks: ChunkSet) -> ChunkSet:
-        if stage.key not in self._held:
-            with self._driver.inspect() as state:
-                regions = state.held(stage).regions()
-            self._held[stage.key] = ChunkSet.of_spans(each.span for each in regions)
-        return chunks.within(self._held[stage.key])
-
-    def running(self, stage: Stage) -> ChunkSet:
-        with self._driver.inspect() as state:
-            return state.running(stage)
-
-    def failed(self, stage: Stage) -> Set[Index]:
-        with self._driver.inspect() as state:
-            return set(state.failed(stage))
-
-    def lookup(self, stage_key: str, span: Box) -> Sequence[Piece]:
-        return self._lookup(stage_key, span)
-
-    def forecast(self, stage: Stage, chunks: int, waits: bool) -> Forecast | None:
-        with self._driver.inspect() as state:
-            return state.forecast(stage, chunks, waits)
-
 
 # --- A part of the volume that the user asks about, and may have computed in the background.
 
@@ -78,7 +47,7 @@ class Region:
         is_plane = len(shape) - len(depths) <= 2
         like = [min(depths.get(axis, side), side) for axis, side in enumerate(shape)]
         box = Box([0] * len(shape), like) if is_plane else self.at_level(pipeline)
-        return pipeline._stage_for(self.level, box)[0]
+        return pipeline.stage_for(self.level, box)[0]
 
 
 def scaled(box: Box, shape: Shape, to_shape: Shape) -> Box:
@@ -111,7 +80,7 @@ class Run:
     """Computes a box into the cache, behind all that is on screen."""
 
     def __init__(
-        self, driver: Driver, stage: Stage, box: Box, on_progress: Callable[[], None]
+        self, backend: Backend, stage: Stage, box: Box, on_progress: Callable[[], None]
     ) -> None:
         self.total = stage.covering(box).size
         self.finished = 0
@@ -120,7 +89,7 @@ class Run:
         """Of the first chunk that failed."""
         self.stopped: str | None = None
         """Why it ended early."""
-        self._driver = driver
+        self._backend = backend
         self._stage = stage
         self._box = box
         self._on_progress = on_progress
@@ -139,16 +108,15 @@ class Run:
     def catch_up(self) -> None:
         """Claim or release, as it now should. It takes the scheduler's lock."""
         if self.is_under_way and not self._claims:
-            backlog = Backlog.of_box(self._stage, self._box)
-            self._claims = [Claim(self._stage, backlog, Tier.BACKGROUND, self)]
+            self._claims = [claim_on_box(self._stage, self._box, Tier.BACKGROUND, self)]
             try:
-                self._driver.replace([], self._claims)
+                self._backend.claim(self._claims)
             except Exception as error:
                 self.abort(error)
         elif not self.is_under_way:
             claims = self._claims
             self._claims = []
-            self._driver.replace(claims, [])
+            self._backend.release(claims)
         self._on_progress()
 
     def receive(self, span: Box, outcome: Outcome) -> None:
@@ -233,12 +201,11 @@ class Read:
         return scaled(self.box, self.stage.grid.shape, self.pipeline.info().shape)
 
     def plan(self, back_to: str | None = None) -> Plan:
-        names = self.pipeline._node.names
-        driver = self.pipeline.engine._driver
-        looking: AbstractContextManager[Progress]
-        looking = nullcontext(Glance(driver)) if self.is_large else driver.inspect()
-        with looking as progress:
-            return plan_read(self.stage, self.box, progress, names, back_to, self.parts)
+        names = self.pipeline.node.names
+        backend = self.pipeline.engine.backend
+        return backend.plan(
+            self.stage, self.box, names, back_to, self.parts, is_large=self.is_large
+        )
 
     def stage_of(self, plan: StagePlan) -> Stage:
         return next(stage for stage in self.stage.upstream if stage.key == plan._key)
@@ -253,7 +220,7 @@ def take_survey(
     painter: Painter,
 ) -> Survey:
     """There is a drawing only with a `canvas`. `depths` are the view's on its hidden axes."""
-    driver = pipeline.engine._driver
+    backend = pipeline.engine.backend
     read = Read.on(screens)
     on_screen = read
     plan = None
@@ -268,7 +235,7 @@ def take_survey(
         plan = read.plan()
         for each in plan.stages:
             counts[each.name] = tuple(
-                len(s) for _, s in by_state(read.stage_of(each), each, driver)
+                len(s) for _, s in by_state(read.stage_of(each), each, backend)
             )
         if canvas is not None and on_screen is not None:
             shown = _shown(read, plan, wish.stage_name)
@@ -315,7 +282,7 @@ def _selection(pick: Pick | None, pipeline: Pipeline) -> tuple[list[str], list[S
     """What is known of a chunk, and all that it is made from."""
     if pick is None:
         return [], []
-    driver = pipeline.engine._driver
-    reads = made_from(pick.stage, pick.index, Glance(driver), pipeline._node.names)
+    backend = pipeline.engine.backend
+    reads = backend.made_from(pick.stage, pick.index, pipeline.node.names)
     lines = [f"Reads {count_text(len(each.asked), 'chunk')} of {each.name}" for each in reads]
-    return [*facts_about(pick, driver), *lines[::-1]], reads
+    return [*facts_about(pick, backend), *lines[::-1]], reads

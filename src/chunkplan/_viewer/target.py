@@ -14,14 +14,20 @@ from chunkplan._graph.geometry import tile_for
 from chunkplan._graph.match import MatchStep
 from chunkplan._graph.node import Node
 from chunkplan._graph.op_node import OpNode
-from chunkplan._graph.plan import Plan, StagePlan, plan_read
+from chunkplan._graph.plan import Plan, StagePlan
 from chunkplan._graph.stage import Stage
 from chunkplan._graph.steps import level_for
 from chunkplan._graph.warp import WarpNode, WarpWork, component_axis, lattice
 from chunkplan._grid import ArrayInfo, Box, Index
 from chunkplan._grid.box import intersect, points
 from chunkplan._grid.info import channel_count, spatial_axes
-from chunkplan._schedule.claims import Backlog, Claim, Outcome, Tier
+from chunkplan._pipeline.backend import (
+    Claim,
+    Outcome,
+    Tier,
+    claim_on_box,
+    claim_on_chunks,
+)
 from chunkplan._viewer.frame import Frame, rescaled
 from chunkplan._wording import duration_text
 
@@ -47,7 +53,7 @@ class Target:
 
     @property
     def lineage(self) -> str:
-        return self.frame.window.pipeline._node.lineage
+        return self.frame.window.pipeline.node.lineage
 
     @property
     def is_waiting_for_finer_level(self) -> bool:
@@ -59,9 +65,8 @@ class Target:
 
     def plan_of(self, stage: Stage, box: Box) -> Plan:
         """For another box of the same pipeline."""
-        names = self.frame.window.pipeline._node.names
-        with self.frame.driver.inspect() as state:
-            return plan_read(stage, box, state, names)
+        names = self.frame.window.pipeline.node.names
+        return self.frame.backend.plan(stage, box, names)
 
     def claims(self, screen: Screen) -> list[Claim]:
         frame = self.frame
@@ -69,22 +74,21 @@ class Target:
             chunks = [i for i in points(self.span) if i in frame.pending]
             bare = [index for index in chunks if index in frame.bare]
         painter = _Painter(screen, frame, frame.stage)
-        backlog = Backlog.of_chunks(frame.stage, chunks, self.box)
-        claims = [Claim(frame.stage, backlog, Tier.SCREEN, painter, shown=self.span)]
+        claims = [claim_on_chunks(frame.stage, chunks, self.box, Tier.SCREEN, painter, self.span)]
         pipeline = frame.window.pipeline
         shape = frame.stage.grid.shape
-        stored = range(frame.level + 1, min(pipeline._root.num_levels, pipeline.num_levels))
+        stored = range(frame.level + 1, min(pipeline.root.num_levels, pipeline.num_levels))
         # A subsampled or a pooled level costs as much as the one that it is made from.
         for level in (stored[1:] or stored) if bare else ():
-            if pipeline._node.true_level(level) < level:
+            if pipeline.node.true_level(level) < level:
                 break
             coarse = pipeline.info(level).shape
-            stage, _ = pipeline._stage_for(level, rescaled(frame.box, shape, coarse))
+            stage, _ = pipeline.stage_for(level, rescaled(frame.box, shape, coarse))
             box = rescaled(frame.bounds(bare), shape, coarse)
             is_small = stage.covering(box).size <= _PREVIEW_SHARE * len(bare)
             if is_small and not stage.is_pooled_upstream:
                 painter = _Painter(screen, frame, stage)
-                return [Claim(stage, Backlog.of_box(stage, box), Tier.PREVIEW, painter), *claims]
+                return [claim_on_box(stage, box, Tier.PREVIEW, painter), *claims]
         return claims
 
 
@@ -226,7 +230,7 @@ class Arrows:
         self, frame: Frame, box: Box, axes: tuple[int, ...], on_change: Callable[[], None]
     ) -> None:
         """`box` is on screen, and `axes` are displayed. With none, it raises `LookupError`."""
-        output = frame.window.pipeline._node
+        output = frame.window.pipeline.node
         layer = output.info(0)
         level = frame.stage.info
         if (field := field_in(output)) is None or any(layer.axes[a] in "tc" for a in axes):
@@ -287,7 +291,7 @@ class Arrows:
         return len(self._received) >= self._missing
 
     def claim(self) -> Claim:
-        return Claim(self._stage, Backlog.of_box(self._stage, self._box), Tier.SCREEN, self)
+        return claim_on_box(self._stage, self._box, Tier.SCREEN, self)
 
     def receive(self, span: Box, outcome: Outcome) -> None:
         if not isinstance(outcome, BaseException):
@@ -369,7 +373,7 @@ class Backdrop:
 
         pipeline = frame.window.pipeline
         info = pipeline.info(frame.level)
-        root = pipeline._node.root_at(0)[0]
+        root = pipeline.node.root_at(0)[0]
         finest = root.info(0)
         sizes = dict(zip(info.axes, info.voxel_size, strict=True))
         own = zip(finest.axes, finest.voxel_size, strict=True)
@@ -386,7 +390,7 @@ class Backdrop:
         self._picks = [
             ((wanted[letter] + 0.5) * (length / lengths[letter])).astype(int)
             if letter in wanted
-            else np.array([_selected_channel(pipeline._node)])
+            else np.array([_selected_channel(pipeline.node)])
             for letter, length in zip(source.axes, source.shape, strict=True)
         ]
         self._shown = [
@@ -396,7 +400,7 @@ class Backdrop:
         ends = np.array([(each[0], each[-1] + 1) for each in self._picks])
         self._box = Box(*ends.T.tolist())
         tile = tile_for(source, self._box.shape)
-        self._stage = root.stage(level, tile, pipeline.engine._resources)
+        self._stage = root.stage(level, tile, pipeline.engine.backend.resources)
         self._is_claimed = False
 
     @property
@@ -405,7 +409,7 @@ class Backdrop:
 
     def claim(self) -> Claim:
         self._is_claimed = True
-        return Claim(self._stage, Backlog.of_box(self._stage, self._box), Tier.PREVIEW, self)
+        return claim_on_box(self._stage, self._box, Tier.PREVIEW, self)
 
     def receive(self, span: Box, outcome: Outcome) -> None:
         box = self._stage.grid.span_box(span)

@@ -21,6 +21,7 @@ from chunkplan._pipeline.display import styled_channels
 from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.worker import reopened
+from chunkplan._public import Public
 from chunkplan._viewer import layers
 from chunkplan._viewer.close_up import CloseUp
 from chunkplan._viewer.inspector import Inspector, Pulse, Redraws
@@ -66,7 +67,7 @@ class Reporter:
         target = live.screen.target
         # With async slicing, the frame may still be that of the pipeline before an edit.
         failure = target and target.frame.window.pipeline is pipeline and target.frame.failure
-        if failure and pipeline._node.ended is None:
+        if failure and pipeline.node.ended is None:
             self.tell(live, describe(failure), "chunks")
         if (problem := screen.problem) is not None:
             self.tell(live, describe(problem))
@@ -82,7 +83,7 @@ class Reporter:
         return True
 
     def offer_reload(self, live: LiveLayer, pipeline: Pipeline, reload: Callable[[], None]) -> None:
-        if (version := pipeline._node.ended) is None:
+        if (version := pipeline.node.ended) is None:
             return
         if time.monotonic() > _offered_at.get(version, -math.inf) + _OFFER_AGAIN_SECONDS:
             _offered_at[version] = time.monotonic()
@@ -110,30 +111,32 @@ class Signals(QObject):
     """The view's pipeline, layer or overlay is another, or it has closed."""
 
 
-class View:
+class View(Public):
     """A pipeline shown in a viewer. Removing its layers closes it."""
+
+    __all__ = ("confirm", "done", "layers", "overlay", "pipeline", "plan", "question", "vectors")
 
     def __init__(
         self, pipeline: Pipeline, viewer: Viewer, *shown: Layer, splits: bool = True
     ) -> None:
         spares_interpreter.set()
-        self._pipeline = pipeline._frozen()
-        self._viewer = viewer
+        self.shown = pipeline.frozen()
+        self.viewer = viewer
         """What is on screen, which the link's pipeline may have moved on from."""
-        self._reporter = Reporter()
+        self.reporter = Reporter()
         self._notes = Notes(viewer)
-        self._is_closed = False
+        self.is_closed = False
         self._prefetches = remembered().prefetch
-        self._signals, self._pulse = Signals(), Pulse(self._tick, self._start_survey)
-        self._panes = Panes(
+        self.signals, self.pulse = Signals(), Pulse(self._tick, self._start_survey)
+        self.panes = Panes(
             viewer, splits, self._new_screen, self._on_layer_moved, self._on_layer_renamed
         )
-        self._inspector = Inspector(viewer, self._panes, self._pulse, self._pipeline)
-        self._redraws = Redraws(self._panes, self._inspector)
-        self._veil = Veil(viewer, self._panes)
-        self._close_up = CloseUp(viewer, self._panes)
-        self._link = Link(pipeline, self._pulse.wake)
-        self._op_check = OpCheck(self._panes, self._link, self._follow_values, self._pulse.nudge)
+        self.inspector = Inspector(viewer, self.panes, self.pulse, self.shown)
+        self._redraws = Redraws(self.panes, self.inspector)
+        self._veil = Veil(viewer, self.panes)
+        self.close_up = CloseUp(viewer, self.panes)
+        self.link = Link(pipeline, self.pulse.wake)
+        self._op_check = OpCheck(self.panes, self.link, self._follow_values, self.pulse.nudge)
         camera = viewer.scene.camera.events
         self._connections = [
             (viewer.layers.events.inserted, self._on_layer_inserted),
@@ -147,46 +150,46 @@ class View:
         for event, handler in self._connections:
             event.connect(handler)
         _views.append(self)
-        self._panes.adopt(shown, len(viewer.layers))
+        self.panes.adopt(shown, len(viewer.layers))
         if (window := qt_window(viewer)) is not None:
-            window.destroyed.connect(self._signals.window_closed)
-        self._signals.window_closed.connect(self._on_window_closed)
+            window.destroyed.connect(self.signals.window_closed)
+        self.signals.window_closed.connect(self._on_window_closed)
 
     @property
     def layers(self) -> list[Layer]:
         """A layer for each channel of the result. Their data are exact dask arrays, by level."""
-        return [] if self._is_closed else [each.layer for each in self._panes.all]
+        return [] if self.is_closed else [each.layer for each in self.panes.all]
 
     @property
     def pipeline(self) -> Pipeline:
         """Set it to show another. The camera stays, and so does the picture until replaced."""
-        return self._link.pipeline
+        return self.link.pipeline
 
     @pipeline.setter
     def pipeline(self, pipeline: Pipeline) -> None:
         self._check_open()
-        self._link.check(checked_to_show(pipeline))
-        self._show(pipeline._frozen())
-        self._link.set(pipeline)
-        self._signals.changed.emit()
+        self.link.check(checked_to_show(pipeline))
+        self._show(pipeline.frozen())
+        self.link.set(pipeline)
+        self.signals.changed.emit()
 
     @property
     def plan(self) -> Plan | None:
         """The plan of what is on screen, as of now; None if nothing is."""
-        read = Read.on([each.screen for each in self._panes.shown])
+        read = Read.on([each.screen for each in self.panes.shown])
         return None if read is None else read.plan()
 
     @property
     def done(self) -> bool:
         """Whether every chunk on screen is exact, is marked as failed, or awaits `confirm`."""
-        is_drawn = all(each.layer.loaded for each in self._inspector.companions)
-        is_shown = all(each.is_done for each in self._panes.all) and not self._inspector.is_behind
-        return self._is_closed or (is_shown and is_drawn and not self._pulse.is_awake)
+        is_drawn = all(each.layer.loaded for each in self.inspector.companions)
+        is_shown = all(each.is_done for each in self.panes.all) and not self.inspector.is_behind
+        return self.is_closed or (is_shown and is_drawn and not self.pulse.is_awake)
 
     @property
     def overlay(self) -> bool:
         """Whether the plan is painted over the image."""
-        return self._inspector.overlay is not None
+        return self.inspector.overlay is not None
 
     @overlay.setter
     def overlay(self, is_shown: bool) -> None:
@@ -195,13 +198,13 @@ class View:
         if is_shown:
             self._check_open()
             self._veil.lift()
-        self._inspector.set_overlay(bool(is_shown))
-        self._signals.changed.emit()
+        self.inspector.set_overlay(bool(is_shown))
+        self.signals.changed.emit()
 
     @property
     def vectors(self) -> bool:
         """Whether arrows show the result, if that is a field, or else the field that warps it."""
-        return self._inspector.vectors is not None
+        return self.inspector.vectors is not None
 
     @vectors.setter
     def vectors(self, is_shown: bool) -> None:
@@ -209,56 +212,56 @@ class View:
             return
         if is_shown:
             self._check_open()
-            if not self._has_field:
+            if not self.has_field:
                 raise InputError("there is no field to show: the result is none, and has no Warp")
-        self._inspector.set_vectors(bool(is_shown))
-        self._signals.changed.emit()
+        self.inspector.set_vectors(bool(is_shown))
+        self.signals.changed.emit()
 
     @property
     def question(self) -> str | None:
         """Why a costly zoomed-out view has stopped and waits for `confirm`; else None."""
-        return next(filter(None, (each.screen.question for each in self._panes.shown)), None)
+        return next(filter(None, (each.screen.question for each in self.panes.shown)), None)
 
     def confirm(self) -> None:
         """Compute this level and finer ones whatever they cost, until the pipeline changes."""
-        asking = (each.screen.target for each in self._panes.shown if each.screen.question)
+        asking = (each.screen.target for each in self.panes.shown if each.screen.question)
         if (target := next(asking, None)) is not None:
             self._confirm(target.lineage, target.frame.level)
 
     def _confirm(self, lineage: str, level: int) -> None:
-        for each in self._panes.all:
+        for each in self.panes.all:
             each.screen.confirm(lineage, level)
 
     @property
-    def _live(self) -> LiveLayer:
-        return self._panes.shown[0]
+    def live(self) -> LiveLayer:
+        return self.panes.shown[0]
 
     @property
-    def _has_field(self) -> bool:
-        return field_in(self._pipeline._node) is not None
+    def has_field(self) -> bool:
+        return field_in(self.shown.node) is not None
 
-    def _input_channel(self, layer: Layer) -> int | None:
+    def input_channel(self, layer: Layer) -> int | None:
         """What one of its layers stands for as an input. A field's components stay together."""
-        return None if is_matched(self._pipeline._node) else self._panes.channel_of(layer)
+        return None if is_matched(self.shown.node) else self.panes.channel_of(layer)
 
-    def _set_prefetching(self, is_on: bool) -> None:
+    def set_prefetching(self, is_on: bool) -> None:
         self._prefetches = is_on
-        for each in self._panes.all:
+        for each in self.panes.all:
             each.screen.prefetches = is_on
 
     def _new_screen(self) -> Screen:
-        screen = Screen(self._pulse.wake, self._pulse.nudge)
+        screen = Screen(self.pulse.wake, self.pulse.nudge)
         screen.prefetches = self._prefetches
         return screen
 
     def _show(self, pipeline: Pipeline) -> None:
-        old = self._pipeline
-        inspector = self._inspector
+        old = self.shown
+        inspector = self.inspector
         has_overlay = self.overlay
-        has_vectors = self.vectors and field_in(pipeline._node) is not None
+        has_vectors = self.vectors and field_in(pipeline.node) is not None
         if layers.outline(pipeline) == layers.outline(old):
-            is_edit = pipeline._root is old._root and _kinds(pipeline) == _kinds(old)
-            for each in self._panes.all:
+            is_edit = pipeline.root is old.root and _kinds(pipeline) == _kinds(old)
+            for each in self.panes.all:
                 each.swap(pipeline, resets_contrast=not is_edit)
         else:
             # What napari cannot show is refused before any layer is changed.
@@ -266,58 +269,58 @@ class View:
             inspector.set_vectors(False)
             inspector.set_overlay(False)
             self._veil.lift()
-            self._pipeline = pipeline
-            self._panes.replace(old, pipeline)
-        self._pipeline = pipeline
-        self._reporter = Reporter()
+            self.shown = pipeline
+            self.panes.replace(old, pipeline)
+        self.shown = pipeline
+        self.reporter = Reporter()
         self._op_check.follow(pipeline)
         inspector.follow(pipeline)
         inspector.set_overlay(has_overlay)
         inspector.set_vectors(has_vectors)
         try:
-            self._close_up.follow(pipeline, inspector.wish.region)
+            self.close_up.follow(pipeline, inspector.wish.region)
         except InputError as error:
-            self._reporter.tell(self._live, f"the 3D view has ended. {error}")
+            self.reporter.tell(self.live, f"the 3D view has ended. {error}")
 
-    def _follow_names(self) -> None:
+    def follow_names(self) -> None:
         try:
-            if (pipeline := self._link.pipeline._frozen()) is not self._pipeline:
+            if (pipeline := self.link.pipeline.frozen()) is not self.shown:
                 self._show(checked_to_show(pipeline))
-                self._signals.changed.emit()
+                self.signals.changed.emit()
         except ChunkplanError as error:
-            self._reporter.tell(self._live, f"it keeps its last result, because now {error}")
+            self.reporter.tell(self.live, f"it keeps its last result, because now {error}")
 
     def _follow_values(self, pipeline: Pipeline) -> None:
         try:
             self._show(checked_to_show(pipeline))
-            self._signals.changed.emit()
+            self.signals.changed.emit()
         except ChunkplanError as error:
-            self._reporter.tell(self._live, f"it keeps its last result, because now {error}")
+            self.reporter.tell(self.live, f"it keeps its last result, because now {error}")
 
     def _reload(self) -> None:
         """Every view whose source has changed. The earlier ones feed the later."""
         for view in every_view():
             try:
-                if not view._is_closed and view.pipeline._node.ended is not None:
-                    view._signals.reloading.emit()
-                if not view._is_closed and view.pipeline._node.ended is not None:
+                if not view.is_closed and view.pipeline.node.ended is not None:
+                    view.signals.reloading.emit()
+                if not view.is_closed and view.pipeline.node.ended is not None:
                     view.pipeline = reopened(view.pipeline)
             except ChunkplanError as error:
-                view._reporter.tell(view._live, f"it cannot be reloaded: {error}")
+                view.reporter.tell(view.live, f"it cannot be reloaded: {error}")
 
     def _tick(self) -> bool:
-        if self._link.take_news():
-            self._signals.names_changed.emit()
-            self._follow_names()
-        self._redraws.catch_up(self._pipeline)
-        lead = self._live
+        if self.link.take_news():
+            self.signals.names_changed.emit()
+            self.follow_names()
+        self._redraws.catch_up(self.shown)
+        lead = self.live
         has_told = True
-        for each in self._panes.all:
-            has_told &= self._reporter.catch_up(each, self._pipeline, self._confirm)
-        self._reporter.offer_reload(lead, self._pipeline, self._reload)
-        has_told &= self._veil.catch_up(self._panes.title(self._pipeline))
-        is_preview = lead.layer.visible and lead.is_coarse and bool(self._pipeline.ops)
-        is_paused = self._pipeline.engine._driver.is_paused
+        for each in self.panes.all:
+            has_told &= self.reporter.catch_up(each, self.shown, self._confirm)
+        self.reporter.offer_reload(lead, self.shown, self._reload)
+        has_told &= self._veil.catch_up(self.panes.title(self.shown))
+        is_preview = lead.layer.visible and lead.is_coarse and bool(self.shown.ops)
+        is_paused = self.shown.engine.backend.settings.is_paused
         self._notes.show(
             is_preview=is_preview,
             is_veiled=self._veil.is_shown,
@@ -325,104 +328,104 @@ class View:
             with_seams=self._op_check.with_seams,
         )
         # Nothing moves in a pause, and resuming wakes the view.
-        is_drawn = has_told and not self._inspector.is_behind
+        is_drawn = has_told and not self.inspector.is_behind
         return is_drawn and all(
-            each.is_done or (is_paused and each.is_up_to_date) for each in self._panes.all
+            each.is_done or (is_paused and each.is_up_to_date) for each in self.panes.all
         )
 
     def _start_survey(self, deliver: Callable[[Any], None]) -> None:
-        self._inspector.start_survey(deliver)
+        self.inspector.start_survey(deliver)
 
     def _on_camera_moved(self) -> None:
         self._redraws.camera_moved()
-        self._pulse.wake()
+        self.pulse.wake()
 
     def _on_axes_changed(self) -> None:
-        self._inspector.wipe()
-        if self._close_up.is_on and self._viewer.dims.ndisplay == 2:
+        self.inspector.wipe()
+        if self.close_up.is_on and self.viewer.dims.ndisplay == 2:
             # napari is still going through its layers.
             QTimer.singleShot(0, self._end_close_up)
-        self._pulse.wake()
+        self.pulse.wake()
 
     def _end_close_up(self) -> None:
         """Unless another has begun since."""
-        if self._close_up.is_left:
-            self._close_up.end()
-            self._signals.changed.emit()
+        if self.close_up.is_left:
+            self.close_up.end()
+            self.signals.changed.emit()
 
     def _on_layer_moved(self) -> None:
-        for companion in self._inspector.companions:
+        for companion in self.inspector.companions:
             companion.follow_image()
-        self._panes.move_close_ups(self._pipeline)
+        self.panes.move_close_ups(self.shown)
         self._veil.redraw()
-        self._pulse.nudge()
-        self._signals.moved.emit()
+        self.pulse.nudge()
+        self.signals.moved.emit()
 
     def _on_layer_renamed(self) -> None:
-        self._inspector.follow_name()
+        self.inspector.follow_name()
 
     def _on_layer_inserted(self, event: Any) -> None:
         """A duplicate of a layer would block the window, so it gets a view of its own."""
         if any(event.value in view.layers for view in _views):
             return
         shown = layers.outline_of(event.value)
-        for each in self._panes.all:
+        for each in self.panes.all:
             if layers.outline_of(each.layer) == shown:
-                twin = View(self.pipeline, self._viewer, event.value, splits=self._panes.splits)
-                twin._live.part = each.part
+                twin = View(self.pipeline, self.viewer, event.value, splits=self.panes.splits)
+                twin.live.part = each.part
                 event.value.refresh()
                 return
 
     def _on_window_closed(self) -> None:
-        if not self._is_closed:
-            self._inspector.overlay = self._inspector.vectors = None
-            self._close_up.forget()
+        if not self.is_closed:
+            self.inspector.overlay = self.inspector.vectors = None
+            self.close_up.forget()
             self._veil.forget()
             self._notes.forget()
-            self._panes.whole = self._panes.all
-            self._panes.close_ups = []
+            self.panes.whole = self.panes.all
+            self.panes.close_ups = []
             self._close()
 
     def _on_layer_removing(self) -> None:
-        make_canvas_current(self._viewer)
+        make_canvas_current(self.viewer)
 
     def _on_layer_removed(self, event: Any) -> None:
         layer = event.value
-        inspector = self._inspector
+        inspector = self.inspector
         if inspector.overlay is not None and layer is inspector.overlay.layer:
             self.overlay = False
         elif inspector.vectors is not None and layer is inspector.vectors.layer:
             self.vectors = False
-        elif layer in self.layers and not self._panes.let_go(layer):
+        elif layer in self.layers and not self.panes.let_go(layer):
             self._close()
-        elif self._close_up.is_on:
+        elif self.close_up.is_on:
             QTimer.singleShot(0, self._end_close_up)
-        self._pulse.wake()
+        self.pulse.wake()
 
     def _close(self) -> None:
-        self._is_closed = True
-        self._pulse.stop()
+        self.is_closed = True
+        self.pulse.stop()
         for event, handler in self._connections:
             event.disconnect(handler)
         _views.remove(self)
-        self._link.close()
+        self.link.close()
         self._op_check.close()
         self._notes.show()
-        for live in self._panes.all:
+        for live in self.panes.all:
             live.close()
-        extras = [each.layer for each in (*self._inspector.companions, *self._panes.close_ups)]
+        extras = [each.layer for each in (*self.inspector.companions, *self.panes.close_ups)]
         for layer in filter(None, (*extras, self._veil.forget())):
             # The list may be in the middle of removing several layers, this one among them.
             layer.visible = False
-            QTimer.singleShot(0, functools.partial(remove, self._viewer, layer))
-        if self._close_up.is_on:
-            self._panes.close_ups = []
-            QTimer.singleShot(0, functools.partial(CloseUp.end, self._close_up))
-        self._inspector.close()
-        self._signals.changed.emit()
+            QTimer.singleShot(0, functools.partial(remove, self.viewer, layer))
+        if self.close_up.is_on:
+            self.panes.close_ups = []
+            QTimer.singleShot(0, functools.partial(CloseUp.end, self.close_up))
+        self.inspector.close()
+        self.signals.changed.emit()
 
     def _check_open(self) -> None:
-        if self._is_closed:
+        if self.is_closed:
             raise ChunkplanError("this view is closed, because its layer was removed")
 
 
@@ -445,7 +448,7 @@ def open_view(
 
 
 def views_in(viewer: Viewer) -> list[View]:
-    return [view for view in _views if view._viewer is viewer]
+    return [view for view in _views if view.viewer is viewer]
 
 
 def every_view() -> list[View]:
@@ -453,7 +456,7 @@ def every_view() -> list[View]:
 
 
 def views_on(engine: Engine) -> list[View]:
-    return [view for view in every_view() if view._pipeline.engine is engine]
+    return [view for view in every_view() if view.shown.engine is engine]
 
 
 def view_of(layer: Layer | None) -> View | None:
@@ -464,7 +467,7 @@ def checked_to_show(pipeline: Pipeline) -> Pipeline:
     if not isinstance(pipeline, Pipeline):
         raise InputError(f"only a Pipeline can be shown, not a {type(pipeline).__name__}")
     # A halo that is too large is the caller's error, not a notification later.
-    pipeline._stage_for(0, (0,) * max(len(pipeline.info().shape) - 2, 0))
+    pipeline.stage_for(0, (0,) * max(len(pipeline.info().shape) - 2, 0))
     return pipeline
 
 

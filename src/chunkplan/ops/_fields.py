@@ -92,7 +92,7 @@ class BoxOp(KernelOp):
     )
     per_plane: PerPlane = False
 
-    def _sizes(self, site: Site) -> Shape:
+    def op_sizes(self, site: Site) -> Shape:
         return box_sides(self.size, site, self.name, per_plane=self.per_plane)
 
 

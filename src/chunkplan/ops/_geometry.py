@@ -32,19 +32,19 @@ class SelectChannel(KernelOp):
     """One channel, by name or index, with the channel axis dropped. The others are not read."""
 
     name = "select_channel"
-    _chooses_voxels = _changes_grid = _takes_complex = True
+    _chooses_voxels = op_changes_grid = _takes_complex = True
 
     channel: Annotated[Annotated[int, Field(ge=0)] | str, Hint.CHANNEL] = Field(
         examples=[0], kw_only=False, description="Its name, or its index counted from 0"
     )
 
-    def _image(self, source: Image, site: Site) -> Image:
+    def op_image(self, source: Image, site: Site) -> Image:
         return source
 
-    def _detail(self, given: Detail, site: Site) -> Detail:
+    def op_detail(self, given: Detail, site: Site) -> Detail:
         return given
 
-    def _regrid(self, site: Site) -> Regrid:
+    def op_regrid(self, site: Site) -> Regrid:
         axes = site.info.axes
         if "c" not in axes or len(axes) == 1:
             raise InputError(
@@ -69,7 +69,7 @@ class Downsample(KernelOp):
     """
 
     name = "downsample"
-    _changes_grid = _pools = _keeps_range = True
+    op_changes_grid = op_pools = op_keeps_range = True
     _is_linear = True
 
     factor: Annotated[BoxSize, Usual(1, 16)] = Field(
@@ -79,23 +79,23 @@ class Downsample(KernelOp):
     )
     per_plane: PerPlane = False
 
-    def _image(self, source: Image, site: Site) -> Image:
+    def op_image(self, source: Image, site: Site) -> Image:
         by_mode = site.info.kind != "image"
-        image = pooled(source, self._regrid(site).factors, by_mode=by_mode)
+        image = pooled(source, self.op_regrid(site).factors, by_mode=by_mode)
         if image is source and not by_mode:
             return combined(cast, source, real_for(source.dtype))
         return image
 
-    def _detail(self, given: Detail, site: Site) -> Detail | None:
-        return super()._detail(given, site) if site.info.kind == "image" else None
+    def op_detail(self, given: Detail, site: Site) -> Detail | None:
+        return super().op_detail(given, site) if site.info.kind == "image" else None
 
-    def _kind(self, site: Site) -> Kind:
+    def op_kind(self, site: Site) -> Kind:
         return site.info.kind
 
-    def _keeps_dtype(self, site: Site) -> bool:
+    def op_keeps_dtype(self, site: Site) -> bool:
         return site.info.kind != "image"
 
-    def _regrid(self, site: Site) -> Regrid:
+    def op_regrid(self, site: Site) -> Regrid:
         what = f"{self.name}'s factor"
         return Regrid(unshrunk_sides(self.factor, site, what, per_plane=self.per_plane))
 
@@ -144,8 +144,8 @@ class BlockMatch(_InPipelines):
     any_level = True
     batch = 16
     device = "any"
-    _inputs = ("fixed",)
-    _uses_all_workers = True
+    op_inputs = ("fixed",)
+    op_uses_all_workers = True
 
     fixed: Input = Field(kw_only=False, description="The image that the input is matched to")
     window: Annotated[BoxSize, Usual(4, 128, is_log=True)] = Field(
@@ -167,7 +167,7 @@ class BlockMatch(_InPipelines):
     def pinned_level(self) -> int | None:
         return self.level
 
-    def _step(self, site: Site, others: Mapping[str, Node]) -> Step:
+    def op_step(self, site: Site, others: Mapping[str, Node]) -> Step:
         fixed = others["fixed"]
         info = site.info
         if channel_count(info) > 1 or not spatial_axes(info.axes):
@@ -232,14 +232,14 @@ class Warp(_InPipelines):
 
     name = "warp"
     device = "any"
-    _inputs = ("field",)
+    op_inputs = ("field",)
 
     field: Input | None = Field(kw_only=False, description="The displacements")
     affine: Annotated[Any, PlainValidator(_checked_affine)] = Field(
         default=None, kw_only=False, description="Its rows in turn, each ending in the shift"
     )
 
-    def _node(self, before: Node, settings: Settings) -> Node:
+    def op_node(self, before: Node, settings: Settings) -> Node:
         if self.field is None and self.affine is None:
             raise InputError(f"{self.name} needs a field, an affine or both")
         return WarpNode(

@@ -66,13 +66,13 @@ class Gaussian(_SigmaOp):
     """
 
     name = "gaussian"
-    _keeps_range = True
+    op_keeps_range = True
     _is_linear = True
 
-    def _detail(self, given: Detail, site: Site) -> Detail | None:
-        return _Bell(self, self.sigma, site).detail(given) or super()._detail(given, site)
+    def op_detail(self, given: Detail, site: Site) -> Detail | None:
+        return _Bell(self, self.sigma, site).detail(given) or super().op_detail(given, site)
 
-    def _image(self, source: Image, site: Site) -> Image:
+    def op_image(self, source: Image, site: Site) -> Image:
         return _Bell(self, self.sigma, site).applied(source)
 
 
@@ -98,12 +98,12 @@ class DifferenceOfGaussians(KernelOp):
     truncate: _Truncate = Field(default=4.0, kw_only=False)
     per_plane: PerPlane = False
 
-    def _detail(self, given: Detail, site: Site) -> Detail | None:
+    def op_detail(self, given: Detail, site: Site) -> Detail | None:
         sigmas = filter(None, (self.low_sigma, self.high_sigma))
         details = [_Bell(self, sigma, site).detail(given) for sigma in sigmas]
         return Detail.FULL if self.low_sigma and all(details) else None
 
-    def _image(self, source: Image, site: Site) -> Image:
+    def op_image(self, source: Image, site: Site) -> Image:
         if self.high_sigma is None:
             wide = _Bell(self, self.low_sigma, site, stretch=1.6)
         else:
@@ -115,7 +115,7 @@ class DifferenceOfGaussians(KernelOp):
 class _Derivative(_SigmaOp):
     name = "op"
 
-    def _detail(self, given: Detail, site: Site) -> Detail | None:
+    def op_detail(self, given: Detail, site: Site) -> Detail | None:
         return _Bell(self, self.sigma, site).detail(given)
 
 
@@ -129,7 +129,7 @@ class LaplacianOfGaussian(_Derivative):
     name = "laplacian_of_gaussian"
     _is_difference = True
 
-    def _image(self, source: Image, site: Site) -> Image:
+    def op_image(self, source: Image, site: Site) -> Image:
         return combined(_total, *_Bell(self, self.sigma, site).derivatives(source, 2))
 
 
@@ -145,7 +145,7 @@ class GradientMagnitude(_Derivative):
 
     sigma: _Sigma = Field(examples=[1.5], kw_only=False)
 
-    def _image(self, source: Image, site: Site) -> Image:
+    def op_image(self, source: Image, site: Site) -> Image:
         return combined(_length, *_Bell(self, self.sigma, site).derivatives(source, 1))
 
 
@@ -156,7 +156,7 @@ class UnsharpMask(KernelOp):
     """
 
     name = "unsharp_mask"
-    _keeps_range = True
+    op_keeps_range = True
     any_level = True
 
     sigma: _Sigma = Field(examples=[2.0], kw_only=False)
@@ -166,7 +166,7 @@ class UnsharpMask(KernelOp):
     truncate: _Truncate = Field(default=4.0, kw_only=False)
     per_plane: PerPlane = False
 
-    def _image(self, source: Image, site: Site) -> Image:
+    def op_image(self, source: Image, site: Site) -> Image:
         smooth = _Bell(self, self.sigma, site).applied(source)
         return combined(_sharpened, source, smooth, np.float64(self.amount))
 
@@ -175,11 +175,11 @@ class Mean(BoxOp):
     """The mean of a box, like `scipy.ndimage.uniform_filter`."""
 
     name = "mean"
-    _keeps_range = True
+    op_keeps_range = True
     _is_linear = True
 
-    def _image(self, source: Image, site: Site) -> Image:
-        sizes = self._sizes(site)
+    def op_image(self, source: Image, site: Site) -> Image:
+        sizes = self.op_sizes(site)
         real = real_for(source.dtype)
         if (count := math.prod(sizes)) == 1:
             return combined(cast, source, real)

@@ -123,22 +123,22 @@ class Model(_Unsettled):
 
     @property
     def buckets(self) -> tuple[int, ...]:  # type: ignore[override]
-        return tuple(filter(None, self._network.takes.shape[:1]))
+        return tuple(filter(None, self.op_network.takes.shape[:1]))
 
     def cache_token(self) -> object:
-        return self._network.checksum
+        return self.op_network.checksum
 
     def output_info(self, info: ArrayInfo) -> ArrayInfo:
-        dtype = self._network.gives.dtype
+        dtype = self.op_network.gives.dtype
         count = self._channel_count
-        strides = (1,) * (len(spatial_axes(info.axes)) - self._network.ndim)
+        strides = (1,) * (len(spatial_axes(info.axes)) - self.op_network.ndim)
         strides += self._own("stride", self.stride, len(strides), 1)
         factors = per_axis(strides, info.axes, 1, f"{self.name}'s stride")
         gives = with_channels(info, count if count > 1 else None, factors).result_info(info, count)
         return replace(gives, dtype=dtype, kind=self.kind or _KINDS.get(dtype.kind, "image"))
 
     def apply_batch(self, blocks: Any, boxes: Sequence[Box], *_: Any, **others: Any) -> Any:
-        network = self._network
+        network = self.op_network
         count = self._channel_count
         if (axes := vars(self).get("_axes")) is None:
             raise InputError(f"{self.name} cannot take these blocks alone; use a Pipeline")
@@ -162,7 +162,7 @@ class Model(_Unsettled):
         return result if count > 1 else result.squeeze(own[0])
 
     def _run(self, batch: Any) -> Any:
-        result = self._network.run(batch, vars(self)["_device"])
+        result = self.op_network.run(batch, vars(self)["_device"])
         count = self._channel_count
         if result.shape[:2] != (len(batch), count) or result.ndim != batch.ndim:
             raise InputError(
@@ -173,8 +173,8 @@ class Model(_Unsettled):
 
     def _aligned(self, batch: Any, starts: Any, lengths: Shape) -> Any:
         """As a run on the whole volume would: on its pooling's grid, and with its own borders."""
-        network = self._network
-        halo, stride, period = map(np.array, (*vars(self)["_sizes"], network.field.period))
+        network = self.op_network
+        halo, stride, period = map(np.array, (*vars(self)["op_sizes"], network.field.period))
         sides = batch.shape[2:] - 2 * halo
         result = np.zeros((len(batch), self._channel_count, *sides // stride), network.gives.dtype)
         # Each has a row for each block. The window is what the network gets of it.
@@ -200,8 +200,8 @@ class Model(_Unsettled):
 
     def _run_windows(self, windows: list[Any], exact: Shape) -> Any:
         """They pool evenly. What lies past the volume is left off, if the network can take that."""
-        network = self._network
-        stride = vars(self)["_sizes"][1]
+        network = self.op_network
+        stride = vars(self)["op_sizes"][1]
         batch = np.stack(windows + windows[-1:] * (-len(windows) % (network.takes.shape[0] or 1)))
 
         def fits(result: Any, shape: Shape) -> bool:
@@ -226,7 +226,7 @@ class Model(_Unsettled):
 
     def _cropped(self, result: Any, given: Shape) -> Any:
         """It may have left out any part of the halo."""
-        halo, stride = vars(self)["_sizes"]
+        halo, stride = vars(self)["op_sizes"]
         inner = [(n - 2 * h) // s for n, h, s in zip(given, halo, stride, strict=True)]
         spare = [side - n for side, n in zip(result.shape[2:], inner, strict=True)]
         if any(
@@ -246,25 +246,25 @@ class Model(_Unsettled):
         ]
 
     @property
-    def _network(self) -> Network:
+    def op_network(self) -> Network:
         return vars(self).get("_kept") or load(self.path)
 
     @property
     def _channel_count(self) -> int:
-        declared = self._network.channels
+        declared = self.op_network.channels
         if declared and self.channels not in (None, declared):
             raise InputError(f"{self.path} gives {declared} channel(s), not {self.channels}")
         return declared or self.channels or 1
 
-    def _loaded(self, device: str) -> Self:
-        network = self._network
+    def op_loaded(self, device: str) -> Self:
+        network = self.op_network
         loaded = self.model_copy(update={"batch": network.takes.shape[0] or self.batch})
         vars(loaded).update(_kept=network, _device=device)
         return loaded
 
-    def _at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
+    def op_at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
         """With its sizes spelled out for each spatial axis of the volume."""
-        network = self._network
+        network = self.op_network
         if network.takes.dtype.kind != "c":
             check_real(info, self.name)
         planes = len(spatial_axes(info.axes)) - network.ndim
@@ -305,7 +305,7 @@ class Model(_Unsettled):
         """The system would end the process, with no word of why."""
         import psutil
 
-        field = self._network.field
+        field = self.op_network.field
         window = np.minimum(np.add(block, 2 * _up(field.halo, field.period)), lengths).tolist()
         needed = math.prod(window) * field.numbers_per_voxel * _BYTES_PER_NUMBER
         if needed > (total := psutil.virtual_memory().total):
@@ -316,11 +316,11 @@ class Model(_Unsettled):
             )
 
     def _halo_within_fixed_sizes(self, stride: Shape, overlap: Shape, lengths: Shape) -> Shape:
-        field = self._network.field
+        field = self.op_network.field
         halo = list(self._left_out(stride))
         if self.block is not None or not field.pads:
             return tuple(halo)
-        for axis, side in enumerate(self._network.takes.shape[2:]):
+        for axis, side in enumerate(self.op_network.takes.shape[2:]):
             period = field.period[axis]
             blended = overlap[axis] * stride[axis]
             needed = int(_up(field.halo[axis], period))
@@ -334,17 +334,17 @@ class Model(_Unsettled):
     def _left_out(self, stride: Shape) -> Shape:
         pairs = [
             (a, b * s) if a and b else (1, 1)
-            for (a, b), s in zip(self._network.sides, stride, strict=True)
+            for (a, b), s in zip(self.op_network.sides, stride, strict=True)
         ]
         if any(a > b and a % b == 0 for a, b in pairs):
             raise InputError(
-                f"{self.path} turns {self._network.takes} into {self._network.gives}; say whether "
-                "by a stride or by leaving out a halo"
+                f"{self.path} turns {self.op_network.takes} into {self.op_network.gives}; "
+                "say whether by a stride or by leaving out a halo"
             )
         return tuple(max(a - b, 0) // 2 for a, b in pairs)
 
     def _block(self, halo: Shape, overlap: Shape, stride: Shape, planes: int) -> Shape | None:
-        network = self._network
+        network = self.op_network
         sides = network.takes.shape[2:]
         fixed = [
             n and (n - 2 * h) / s - 2 * o
@@ -365,15 +365,15 @@ class Model(_Unsettled):
 
     def _own(self, name: str, size: int | Shape, planes: int, on_planes: int) -> Shape:
         """For the network's axes. A size for all of the volume's may stand for that."""
-        ndim = self._network.ndim
+        ndim = self.op_network.ndim
         sides = (size,) * ndim if isinstance(size, int) else size
         if len(sides) < ndim or sides[:-ndim] not in ((), (on_planes,) * planes):
             raise InputError(f"{self.name}'s {name} is {size}, but the network has {ndim} axes")
         return sides[-ndim:]
 
-    def _usual_block(self, gives: ArrayInfo) -> Shape:
-        own = spatial_axes(gives.axes)[-self._network.ndim :]
-        field = self._network.field
+    def op_usual_block(self, gives: ArrayInfo) -> Shape:
+        own = spatial_axes(gives.axes)[-self.op_network.ndim :]
+        field = self.op_network.field
         sides = [1] * len(gives.axes)
         for at, axis in enumerate(own):
             sides[axis] = int(_up(_USUAL_SIDE[len(own)], field.period[at]))

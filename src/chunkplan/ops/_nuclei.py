@@ -71,7 +71,7 @@ class FindNuclei(Op):
         chances = np.rint(255 / (1 + np.exp(-_LOG_ODDS - self.sensitivity))).astype(np.uint8)
         return xp.asarray(chances).take(_from_patches(grid.astype(np.uint8)))
 
-    def _at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
+    def op_at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
         level = round(math.log2(info.voxel_size[-1] / finest.voxel_size[-1]))
         placed = self.model_copy()
         vars(placed)["_level"] = min(level, LEVELS - 1)

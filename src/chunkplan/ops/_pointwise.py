@@ -40,7 +40,7 @@ _MIN_KEPT_SHARE = 1 / 4
 
 class _Pointwise(KernelOp):
     name = "op"
-    _is_pointwise = True
+    op_is_pointwise = True
 
 
 def _scale(x: float, gain: float, offset: float) -> float:
@@ -60,10 +60,10 @@ class Scale(_Pointwise):
         default=0.0, kw_only=False, description="Then this is added"
     )
 
-    def _image(self, source: Image, site: Site) -> Image:
+    def op_image(self, source: Image, site: Site) -> Image:
         return by_formula(_scale, source, self.gain, self.offset)
 
-    def _range(self, given: ValueRange, dtype: DType) -> ValueRange:
+    def op_range(self, given: ValueRange, dtype: DType) -> ValueRange:
         gain = self.gain
         offset = self.offset
         scaled = given.moved(given.low * gain + offset, given.high * gain + offset)
@@ -93,7 +93,7 @@ class Clip(_Pointwise):
         _check_order(self.low, self.high)
         return self
 
-    def _image(self, source: Image, site: Site) -> Image:
+    def op_image(self, source: Image, site: Site) -> Image:
         low = -math.inf if self.low is None else float(self.low)
         high = math.inf if self.high is None else float(self.high)
         if source.dtype.kind != "f":
@@ -102,7 +102,7 @@ class Clip(_Pointwise):
             high = math.inf if high >= np.iinfo(source.dtype).max else high
         return by_formula(_clip, source, low, high)
 
-    def _range(self, given: ValueRange, dtype: DType) -> ValueRange:
+    def op_range(self, given: ValueRange, dtype: DType) -> ValueRange:
         """Its bounds tell the range only where nothing else has."""
         if self.low is None or self.high is None or given.basis > Basis.ASSUMED:
             return given if self.high is None else given.at_most(Basis.LIMIT)
@@ -127,10 +127,10 @@ class Gamma(_Pointwise):
         Field(examples=[0.5], kw_only=False, description="Below 1 brings out faint detail")
     )
 
-    def _image(self, source: Image, site: Site) -> Image:
+    def op_image(self, source: Image, site: Site) -> Image:
         return by_formula(_gamma, source, self.gamma)
 
-    def _range(self, given: ValueRange, dtype: DType) -> ValueRange:
+    def op_range(self, given: ValueRange, dtype: DType) -> ValueRange:
         try:
             return given.moved(_gamma(given.low, self.gamma), _gamma(given.high, self.gamma))
         except OverflowError:
@@ -164,8 +164,8 @@ class Invert(_Pointwise):
         default=None, kw_only=False, description="Such as 4095; empty for the image's own"
     )
 
-    def _image(self, source: Image, site: Site) -> Image:
-        if self._kind(site) == "mask":
+    def op_image(self, source: Image, site: Site) -> Image:
+        if self.op_kind(site) == "mask":
             return by_formula(_is_zero, source)
         if self.maximum is not None:
             return by_formula(_subtracted_from, source, self.maximum)
@@ -182,7 +182,7 @@ class Invert(_Pointwise):
             )
         return by_formula(_subtracted_from, source, float(low + high))
 
-    def _range(self, given: ValueRange, dtype: DType) -> ValueRange:
+    def op_range(self, given: ValueRange, dtype: DType) -> ValueRange:
         if self.maximum is None:
             return given._replace(basis=Basis.FILLED) if given.basis is Basis.LIMIT else given
         if self.maximum == 1 and given[:2] != (0, 1):
@@ -191,11 +191,11 @@ class Invert(_Pointwise):
         basis = Basis.ASSUMED if given == UNIT and self.maximum == 1 else Basis.FILLED
         return ValueRange(0, self.maximum, basis) if self.maximum > 0 else UNKNOWN
 
-    def _kind(self, site: Site) -> Kind:
+    def op_kind(self, site: Site) -> Kind:
         is_mask = site.info.kind == "mask" or site.info.dtype.kind == "b"
         return "mask" if is_mask and self.maximum is None else "image"
 
-    def _keeps_dtype(self, site: Site) -> bool:
+    def op_keeps_dtype(self, site: Site) -> bool:
         return self.maximum is None and site.info.dtype.kind != "f"
 
 
@@ -231,7 +231,7 @@ class Cast(_Pointwise):
         examples=["uint8"], kw_only=False, description="Values outside its range are clamped"
     )
 
-    def _image(self, source: Image, site: Site) -> Image:
+    def op_image(self, source: Image, site: Site) -> Image:
         if (dtype := np.dtype(self.dtype)).kind != "f":
             self._check_fits(value_range(site.info), stored_range(dtype))
         return combined(saturate, source, dtype)
@@ -256,18 +256,18 @@ class Cast(_Pointwise):
             f"{self.name}'s input ranges from {low:g} to {high:g}, and {self.dtype} would {harm}"
         )
 
-    def _range(self, given: ValueRange, dtype: DType) -> ValueRange:
+    def op_range(self, given: ValueRange, dtype: DType) -> ValueRange:
         return given if dtype.kind == "f" else stored_range(dtype)
 
-    def _misfits(self, source: Image, site: Site) -> tuple[Image, str] | None:
-        if self._kind(site) != "label" or np.can_cast(source.dtype, self.dtype):
+    def op_misfits(self, source: Image, site: Site) -> tuple[Image, str] | None:
+        if self.op_kind(site) != "label" or np.can_cast(source.dtype, self.dtype):
             return None
         return combined(_is_lost, source, np.dtype(self.dtype)), (
             f"{self.name}: {self.dtype} cannot hold every label's ID, and objects would merge; "
             "choose a wider dtype"
         )
 
-    def _kind(self, site: Site) -> Kind:
+    def op_kind(self, site: Site) -> Kind:
         return "image" if self.dtype.startswith("float") else site.info.kind
 
 
@@ -309,11 +309,11 @@ class Threshold(_Pointwise):
         _check_order(self.low, self.high)
         return self
 
-    def _image(self, source: Image, site: Site) -> Image:
+    def op_image(self, source: Image, site: Site) -> Image:
         bounds = self._bounds(site.info.dtype).astype(source.dtype)
         return by_formula(_in_range, source, *bounds)
 
-    def _kind(self, site: Site) -> Kind:
+    def op_kind(self, site: Site) -> Kind:
         return "mask"
 
     def _bounds(self, dtype: DType) -> NDArray[Any]:
@@ -379,13 +379,13 @@ class Normalize(_Pointwise):
             raise ValueError(f"high ({self.high:g}) must be above low ({self.low:g})")
         return self
 
-    def _detail(self, given: Detail, site: Site) -> Detail | None:
-        return Clip()._detail(given, site) if self.clip else super()._detail(given, site)
+    def op_detail(self, given: Detail, site: Site) -> Detail | None:
+        return Clip().op_detail(given, site) if self.clip else super().op_detail(given, site)
 
-    def _image(self, source: Image, site: Site) -> Image:
+    def op_image(self, source: Image, site: Site) -> Image:
         return by_formula(_normalize, source, self.low, self.high, self.clip)
 
-    def _range(self, given: ValueRange, dtype: DType) -> ValueRange:
+    def op_range(self, given: ValueRange, dtype: DType) -> ValueRange:
         return ValueRange(0, 1, Basis.FILLED)
 
 
@@ -404,18 +404,18 @@ def _check_order(low: float | None, high: float | None) -> None:
 
 class _Arithmetic(KernelOp):
     name = "op"
-    _is_pointwise = True
-    _inputs = ("other",)
+    op_is_pointwise = True
+    op_inputs = ("other",)
     _instruction: ClassVar[str]
 
     other: Input = Field(kw_only=False, description="Another image on the same grid")
 
-    def _image(self, source: Image, site: Site) -> Image:
+    def op_image(self, source: Image, site: Site) -> Image:
         (other,) = site.others
-        return combined(self._formula, source, other)
+        return combined(self.op_formula, source, other)
 
     @classmethod
-    def _formula(cls, x: Node, other: Node) -> Node:
+    def op_formula(cls, x: Node, other: Node) -> Node:
         exact = np.promote_types(exact_real_for(x.dtype), exact_real_for(other.dtype))
         real = np.promote_types(real_for(x.dtype), real_for(other.dtype))
         return cast(apply(cls._instruction, cast(x, exact), cast(other, exact)), real)
@@ -434,7 +434,7 @@ class Subtract(_Arithmetic):
 
     name = "subtract"
     _instruction = "sub"
-    _keeps_range = _is_difference = True
+    op_keeps_range = _is_difference = True
     _is_linear = True
 
 
@@ -473,15 +473,15 @@ class Mask(KernelOp):
 
     name = "mask"
     any_level = True
-    _is_pointwise = _chooses_voxels = True
-    _inputs = ("mask",)
+    op_is_pointwise = _chooses_voxels = True
+    op_inputs = ("mask",)
 
     mask: Input = Field(kw_only=False, description="A mask or labels on the same grid")
     fill: PerChannel[int | float] = Field(
         default=0, kw_only=False, description="The value outside the mask"
     )
 
-    def _image(self, source: Image, site: Site) -> Image:
+    def op_image(self, source: Image, site: Site) -> Image:
         dtype = site.info.dtype
         fill = self.fill
         if not _can_hold(dtype, fill):

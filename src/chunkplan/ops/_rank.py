@@ -107,14 +107,14 @@ class Median(BoxOp):
         description=BoxOp.model_fields["size"].description, examples=[3], kw_only=False
     )
 
-    def _image(self, source: Image, site: Site) -> Image:
-        sizes = self._sizes(site)
+    def op_image(self, source: Image, site: Site) -> Image:
+        sizes = self.op_sizes(site)
         if math.prod(sizes) > MAX_VOXELS:
             raise InputError(f"{self.name}'s box {sizes} has over {MAX_VOXELS:,} voxels")
         rank = mode if site.info.kind == "label" else median
         return rank(source, sizes, cut_sides(sizes, site))
 
-    def _detail(self, given: Detail, site: Site) -> Detail | None:
+    def op_detail(self, given: Detail, site: Site) -> Detail | None:
         """It smooths an image, but changes a mask's share."""
         return Detail.ROUGH if site.info.kind == "image" else None
 
@@ -128,8 +128,8 @@ class Erode(BoxOp):
     name = "erode"
     _chooses_voxels = True
 
-    def _image(self, source: Image, site: Site) -> Image:
-        return _eroded(source, self._sizes(site), site)
+    def op_image(self, source: Image, site: Site) -> Image:
+        return _eroded(source, self.op_sizes(site), site)
 
 
 class Dilate(BoxOp):
@@ -142,8 +142,8 @@ class Dilate(BoxOp):
     name = "dilate"
     _chooses_voxels = True
 
-    def _image(self, source: Image, site: Site) -> Image:
-        return _dilated(source, self._sizes(site), site)
+    def op_image(self, source: Image, site: Site) -> Image:
+        return _dilated(source, self.op_sizes(site), site)
 
 
 class Open(BoxOp):
@@ -155,8 +155,8 @@ class Open(BoxOp):
     name = "open"
     _chooses_voxels = True
 
-    def _image(self, source: Image, site: Site) -> Image:
-        return _opened(source, self._sizes(site), site)
+    def op_image(self, source: Image, site: Site) -> Image:
+        return _opened(source, self.op_sizes(site), site)
 
 
 class Close(BoxOp):
@@ -169,13 +169,13 @@ class Close(BoxOp):
     name = "close"
     _chooses_voxels = True
 
-    def _image(self, source: Image, site: Site) -> Image:
-        return _closed(source, self._sizes(site), site)
+    def op_image(self, source: Image, site: Site) -> Image:
+        return _closed(source, self.op_sizes(site), site)
 
-    def _compiles_for(self, kind: Kind) -> bool:
+    def op_compiles_for(self, kind: Kind) -> bool:
         return kind != "label"
 
-    def _step(self, site: Site, others: Mapping[str, object]) -> Step | None:
+    def op_step(self, site: Site, others: Mapping[str, object]) -> Step | None:
         return _label_closing(self, site, keeps_objects=True)
 
 
@@ -187,7 +187,7 @@ class TopHat(BoxOp):
     """
 
     name = "top_hat"
-    _keeps_range = _is_difference = True
+    op_keeps_range = _is_difference = True
 
     size: BoxSize = Field(
         description="Wider than the objects to keep, in voxels or physical (5 um)",
@@ -198,21 +198,21 @@ class TopHat(BoxOp):
         default=False, kw_only=True, description="Keep dark detail instead of bright"
     )
 
-    def _image(self, source: Image, site: Site) -> Image:
+    def op_image(self, source: Image, site: Site) -> Image:
         if self.dark:
-            return combined(_excess, _closed(source, self._sizes(site), site), source)
-        return combined(_excess, source, _opened(source, self._sizes(site), site))
+            return combined(_excess, _closed(source, self.op_sizes(site), site), source)
+        return combined(_excess, source, _opened(source, self.op_sizes(site), site))
 
-    def _compiles_for(self, kind: Kind) -> bool:
+    def op_compiles_for(self, kind: Kind) -> bool:
         return not self.dark or kind != "label"
 
-    def _step(self, site: Site, others: Mapping[str, object]) -> Step | None:
+    def op_step(self, site: Site, others: Mapping[str, object]) -> Step | None:
         return _label_closing(self, site, keeps_objects=False)
 
-    def _kind(self, site: Site) -> Kind:
+    def op_kind(self, site: Site) -> Kind:
         return site.info.kind
 
-    def _keeps_dtype(self, site: Site) -> bool:
+    def op_keeps_dtype(self, site: Site) -> bool:
         # The difference of two halves may be no half.
         return site.info.dtype.kind != "f"
 
@@ -234,15 +234,15 @@ class LocalMaxima(KernelOp):
     threshold: Bound = Field(default=0.0, kw_only=False, description="Spots are above this")
     per_plane: PerPlane = False
 
-    def _image(self, source: Image, site: Site) -> Image:
+    def op_image(self, source: Image, site: Site) -> Image:
         sizes = box_sides(self.size, site, self.name, per_plane=self.per_plane)
         if source.dtype.kind == "f":
             source = combined(_lowest_if_nan, source)
-        is_faint = Threshold(-math.inf, self.threshold)._image(source, site)
+        is_faint = Threshold(-math.inf, self.threshold).op_image(source, site)
         maxima = first_maxima(source, cut_sides(sizes, site), pads_zeros=site.padding == "zero")
         return combined(_without, maxima, is_faint)
 
-    def _kind(self, site: Site) -> Kind:
+    def op_kind(self, site: Site) -> Kind:
         return "mask"
 
 
@@ -273,7 +273,7 @@ def _closed(image: Image, sizes: Shape, site: Site) -> Image:
 def _label_closing(op: BoxOp, site: Site, *, keeps_objects: bool) -> Step | None:
     if not is_compiled(op):
         return None
-    return LabelClosing(op, site, cut_sides(op._sizes(site), site), keeps_objects=keeps_objects)
+    return LabelClosing(op, site, cut_sides(op.op_sizes(site), site), keeps_objects=keeps_objects)
 
 
 def _greatest(image: Image, sizes: Shape) -> Image:

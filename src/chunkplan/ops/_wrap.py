@@ -18,12 +18,12 @@ from chunkplan._grid.info import Kind, whole_per_axis
 
 class _Wrapped(Op):
     name = "op"
-    _declares_dtype = "with wrap(..., dtype=)"
+    op_declares_dtype = "with wrap(..., dtype=)"
 
     def _call(self, block: Any) -> Any:
         raise NotImplementedError
 
-    def _at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
+    def op_at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
         # How many channels or times a block has depends on the chunks, so the function sees one.
         halo = whole_per_axis(self.halo, info.axes, 0, f"{self.name}'s halo")
         placed = self.model_copy()

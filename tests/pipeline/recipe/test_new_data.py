@@ -108,7 +108,7 @@ def test_what_was_said_of_the_old_file_only_fills_gaps(load):
         np.testing.assert_array_equal(loaded.read(), NEW[1])
         assert (loaded.info().voxel_size, loaded.info().offset) == ((size, size), (0, 0))
         assert all(loaded.info().units)
-        assert not loaded._root._forbidden_is_empty
+        assert not loaded.root.forbidden_is_empty
 
 
 def test_it_is_not_saved_without_a_source_that_an_input_must_follow(load):

@@ -60,7 +60,7 @@ def test_keys_and_choices_in_any_case(load):
     loaded = load(f"{text}\nPadding: Zero\nChunks: 1e1\nOps:\n...\n")
     info = loaded.info()
     assert (info.axes, info.kind, info.voxel_size) == (("t", "y", "x"), "label", (0.5, 2, 2))
-    assert (loaded._padding, loaded._chunks) == ("zero", 10)
+    assert (loaded.padding, loaded.chunks) == ("zero", 10)
 
 
 BOMB = "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(9))
@@ -167,7 +167,7 @@ def test_reading_opens_nothing_and_a_disabled_step_needs_no_file(engine, tmp_pat
 
 def test_a_name_that_the_recipe_does_not_define_is_the_engine_s(load, engine):
     named = cp.Pipeline(CELLS, [ops.Scale(2)], name="twice", engine=engine)
-    assert load("version: 1\nsource: dataset://twice")._node.lineage == named._node.lineage
+    assert load("version: 1\nsource: dataset://twice").node.lineage == named.node.lineage
 
 
 def test_a_file_that_cannot_be_read_says_why(tmp_path):

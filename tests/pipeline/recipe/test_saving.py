@@ -84,7 +84,7 @@ def run(pipeline, **variables):
 
 
 def same(one, other):
-    return (one._node.lineage, one.info()) == (other._node.lineage, other.info())
+    return (one.node.lineage, one.info()) == (other.node.lineage, other.info())
 
 
 def test_it_is_short_and_has_only_what_was_chosen(file, engine):
@@ -179,7 +179,7 @@ def test_a_shared_input_is_written_and_opened_once_and_takes_no_name(file, make_
     own = cp.Pipeline(CELLS, name="shared", engine=second)
     add, divide = cp.Pipeline.load(file, second).ops
     assert add.other is divide.other
-    assert (add.other.ops, second._datasets["shared"]) == (shared.ops, own)
+    assert (add.other.ops, second.datasets["shared"]) == (shared.ops, own)
 
 
 def test_other_data_replaces_the_source_in_the_branches_too(file, engine):

@@ -18,7 +18,7 @@ def test_a_chain(engine):
     chain = ops.Gaussian("0.5 µm"), ops.TopHat(5, per_plane=True), ops.Scale(), ops.Threshold(100)
     assert (loaded.ops, loaded.name, loaded.engine) == (chain, "nuclei", engine)
     expected = cp.Pipeline(CELLS, chain, (8, 32, 32), "zero", engine=engine)
-    assert loaded._node.lineage == expected._node.lineage
+    assert loaded.node.lineage == expected.node.lineage
     assert recipe.read(FOLDER / "chain.yaml").steps(engine)[1] == (ops.Median((1, 3, 3)), False)
 
 
@@ -29,7 +29,7 @@ def test_branches_from_a_source_that_is_given(engine):
     shift = ops.Warp(None, [[1, 0, 0, 0], [0, 1, 0, 2], [0, 0, 1, 0]])
     moved = cp.Pipeline(f"{CELLS}&seed=2", [shift], engine=engine)
     chain = [ops.Subtract(background), ops.Mask(mask, -1), ops.Add(moved)]
-    assert loaded._node.lineage == cp.Pipeline(CELLS, chain, engine=engine)._node.lineage
+    assert loaded.node.lineage == cp.Pipeline(CELLS, chain, engine=engine).node.lineage
 
 
 def test_every_op_keeps_its_name_and_parameters(engine):
@@ -84,4 +84,4 @@ def test_as_editors_save_it(encoding, newline, engine, tmp_path):
     loaded, expected = (
         cp.Pipeline.load(path, engine) for path in (tmp_path / "r.yaml", FOLDER / "chain.yaml")
     )
-    assert loaded._node.lineage == expected._node.lineage
+    assert loaded.node.lineage == expected.node.lineage

@@ -235,7 +235,7 @@ class _Planes:
                 f"them singly, such as {self._paths[0].name}."
             )
         source = image.as_source(name, [*notes, guess] if guess else notes)
-        source._guess = guess
+        source.guess = guess
         return source
 
     def _pages_in(self, path: Path) -> TiffImage:

@@ -121,7 +121,7 @@ class _Builder:
         if name not in self._opened:
             opened = self._opened[name] = self._open(image := self._images[name])
             if isinstance(image, Chain) and isinstance(opened, Pipeline) and name != SOURCE:
-                opened._called(name)
+                opened.named(name)
         return self._opened[name]
 
     def _open(self, image: Image) -> Source | Pipeline:
@@ -136,13 +136,13 @@ class _Builder:
             return replacement
         if folded(image.name) == SOURCE:
             raise Problem(image.line, "it reads the recipe's source, and none was given")
-        if self._engine._datasets.get(image.name) is None:
+        if self._engine.datasets.get(image.name) is None:
             hint = suggestion(image.name, (*self._images, SOURCE))
             raise Problem(
                 image.line, f"neither its inputs nor the engine have a {image.name!r}{hint}"
             )
         with at(image.line):
-            return Named(image.name, self._engine._datasets)
+            return Named(image.name, self._engine.datasets)
 
     def _replacement(self, image: Reference | Stored) -> Source | Pipeline | None:
         with at(image.line):

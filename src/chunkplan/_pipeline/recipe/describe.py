@@ -67,8 +67,8 @@ class _Describer:
 
     def chain(self, pipeline: Pipeline, source: Image | None, steps: Sequence[Step]) -> Chain:
         entries = tuple(self.entry(*step, owner=pipeline) for step in steps)
-        chunks = plain(np.asarray(pipeline._chunks).tolist())
-        return Chain(source, entries, chunks, pipeline._padding)
+        chunks = plain(np.asarray(pipeline.chunks).tolist())
+        return Chain(source, entries, chunks, pipeline.padding)
 
     def entry(self, op: Op, is_enabled: bool, owner: Pipeline | None) -> Entry:
         values = dict(op)
@@ -81,8 +81,8 @@ class _Describer:
         return Entry(type(op), values, is_enabled)
 
     def image(self, value: Any, owner: Pipeline | None, label: str) -> Reference:
-        value = (owner and owner._inputs.known(value)) or value
-        if (name := value._name if isinstance(value, Named) else name_in(value)) is not None:
+        value = (owner and owner.inputs.known(value)) or value
+        if (name := value.name if isinstance(value, Named) else name_in(value)) is not None:
             return self._pipeline(_meant(name, owner), name)
         if isinstance(value, Pipeline):
             return self._pipeline(value, value.name or label)
@@ -159,10 +159,10 @@ class _Trimmer:
 
 
 def _meant(name: str, owner: Pipeline | None) -> Pipeline:
-    if (names := latest_with(name) if owner is None else owner.engine._datasets) is None:
+    if (names := latest_with(name) if owner is None else owner.engine.datasets) is None:
         raise InputError(f"no engine has a pipeline named {name!r}")
-    if owner is not None and owner._is_frozen and (names, name) in owner._last_bound.names:
-        return owner._last_bound.names[names, name].pipeline
+    if owner is not None and owner._is_frozen and (names, name) in owner.last_bound.names:
+        return owner.last_bound.names[names, name].pipeline
     return names[name]
 
 
@@ -177,23 +177,23 @@ def _unopened(value: Any) -> Stored:
 
 def _stored(source: Source) -> Stored:
     info = source.info()
-    target, infos = source._origin or Origin(None, source._infos)
-    overrides = Overrides.between(infos, source._infos)
+    target, infos = source.origin or Origin(None, source.infos)
+    overrides = Overrides.between(infos, source.infos)
     if isinstance(target, Selection):
         return _selection(source, target, overrides)
     overrides = replace(
         overrides,
-        forbidden_is_empty=source._forbidden_is_empty or None,
+        forbidden_is_empty=source.forbidden_is_empty or None,
         **_shortened(overrides, source),
     )
-    description = f"{source._format} of shape {info.shape}, {info.dtype}"
-    return Stored(target or InMemory(description, source._token), overrides)
+    description = f"{source.format} of shape {info.shape}, {info.dtype}"
+    return Stored(target or InMemory(description, source.token), overrides)
 
 
 def _shortened(overrides: Overrides, source: Source) -> dict[str, Any]:
     """One unit for all spatial axes, where the others have none to change."""
     info = source.info()
-    origin = source._origin
+    origin = source.origin
     if overrides.units is None or origin is None or not (spatial := spatial_axes(info.axes)):
         return {}
     short = replace(overrides, units=info.units[spatial[0]])

@@ -57,7 +57,7 @@ class NewData:
             return self._part(image, is_source=_channel_in(image) == _channel_in(root))
         if not is_same_file(image, root):
             return None
-        target = self._file._origin and self._file._origin.target
+        target = self._file.origin and self._file.origin.target
         old = str(_target(root))
         other = _split(str(_target(image)))
         if not isinstance(target, str):
@@ -92,7 +92,7 @@ class NewData:
         if "c" in _carried(Overrides(axes), self._file, self._file).over(self._file).info().axes:
             return False
         # A file that lacks the channel is more likely the wrong file than the channel alone.
-        origin = self._file._origin
+        origin = self._file.origin
         return self._is_chosen or not channel or origin is None or origin.target is None
 
 
@@ -135,7 +135,7 @@ def _first_source(data: Source | Pipeline) -> tuple[Source, list[type[Op]]]:
     ops: list[type[Op]] = []
     while isinstance(data, Pipeline | Derived):
         if isinstance(data, Derived):
-            data = data._reader
+            data = data.reader
         ops[:0] = map(type, data.ops)
         data = data.source
     return data, ops
@@ -144,8 +144,8 @@ def _first_source(data: Source | Pipeline) -> tuple[Source, list[type[Op]]]:
 def _file_of(source: Source) -> tuple[Source, int | None]:
     """The whole that it is a selection from, and which channel of that it is."""
     channel = None
-    while source._origin is not None and isinstance(source._origin.target, Selection):
-        source, _, picked = source._origin.target
+    while source.origin is not None and isinstance(source.origin.target, Selection):
+        source, _, picked = source.origin.target
         channel = channel if picked is None else picked
     return source, channel
 
@@ -225,8 +225,8 @@ def _counterpart(old: _Address, other: _Address, new: _Address) -> str:
 
 def _said_of(source: Source) -> Overrides:
     """What the user has said, over what its target does."""
-    origin = source._origin
-    return Overrides() if origin is None else Overrides.between(origin.infos, source._infos)
+    origin = source.origin
+    return Overrides() if origin is None else Overrides.between(origin.infos, source.infos)
 
 
 def _redescribed(image: Stored, file: Source) -> Source:

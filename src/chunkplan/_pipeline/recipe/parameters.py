@@ -36,7 +36,7 @@ class Slot:
         types = {each for each in leaves if isinstance(each, type)} - {NoneType}
         is_typed = all(isinstance(each, type) for each in leaves)
         paths = {each for each in types if issubclass(each, os.PathLike)}
-        self.is_image = name in cls._inputs or Pipeline in types
+        self.is_image = name in cls.op_inputs or Pipeline in types
         self.needs_pipeline = types == {Pipeline}
         self.is_path = is_typed and bool(paths) and types - paths <= {str} and not self.is_image
         self.is_text = is_typed and types == {str}

@@ -17,8 +17,7 @@ from chunkplan._graph.plan import StagePlan
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import ArrayInfo, Box, ChunkSet, Index, Shape
 from chunkplan._grid.box import at, intersect
-from chunkplan._schedule.cache import Held
-from chunkplan._schedule.driver import Driver
+from chunkplan._pipeline.backend import Backend
 from chunkplan._wording import duration_text, shape_text, size_text
 
 # --- The colours of the overlay.
@@ -189,18 +188,13 @@ class Colouring(enum.Enum):
     COVERAGE = "coverage"
 
 
-def by_state(stage: Stage, plan: StagePlan, driver: Driver) -> Coloured:
+def by_state(stage: Stage, plan: StagePlan, backend: Backend) -> Coloured:
     """A set for each of `looks.STATES`. No two overlap."""
-    regions = (each for each in _held_regions(stage, plan, driver) if each.made.is_prefetch)
-    ahead = plan.held.within(ChunkSet.of_spans(each.span for each in regions))
+    regions = backend.held(stage, plan.held.spans())
+    prefetched = (span for span, made in regions.items() if made.is_prefetch)
+    ahead = plan.held.within(ChunkSet.of_spans(prefetched))
     waiting = plan.compute.without(plan.running).without(plan.failed)
     return tuple(enumerate([plan.held.without(ahead), ahead, waiting, plan.running, plan.failed]))
-
-
-def _held_regions(stage: Stage, plan: StagePlan, driver: Driver) -> set[Held]:
-    with driver.inspect() as state:
-        held = state.held(stage)
-    return {each for span in plan.held.spans() for each in held.overlapping(span)}
 
 
 class CallColours:
@@ -210,14 +204,13 @@ class CallColours:
         self._looks: dict[int, int] = {}
         self._next = itertools.cycle(CALLS)
 
-    def of(self, stage: Stage, plan: StagePlan, driver: Driver) -> Coloured:
+    def of(self, stage: Stage, plan: StagePlan, backend: Backend) -> Coloured:
         calls: dict[int, list[Box]] = defaultdict(list)
-        with driver.inspect() as state:
-            for call, chunks in state.running_calls(stage).items():
-                if chunks := chunks.within(plan.running):
-                    calls[call.number] += chunks.spans()
-        for each in _held_regions(stage, plan, driver):
-            calls[each.made.call].append(each.span)
+        for call in backend.running(stage):
+            if chunks := call.chunks.within(plan.running):
+                calls[call.number] += chunks.spans()
+        for span, made in backend.held(stage, plan.held.spans()).items():
+            calls[made.call].append(span)
         if len(self._looks) > _CALLS_REMEMBERED:
             self._looks = {n: self._looks[n] for n in self._looks.keys() & calls.keys()}
         for number in sorted(calls.keys() - self._looks.keys()):
@@ -231,17 +224,14 @@ class CallColours:
 
 
 def coverage(
-    node: Node, finest: ArrayInfo, view: Box, axes: Sequence[int], driver: Driver
+    node: Node, finest: ArrayInfo, view: Box, axes: Sequence[int], backend: Backend
 ) -> list[Marks]:
     """Where `node` holds full-resolution chunks of any tiling. `view` is in voxels of `finest`."""
-    with driver.inspect() as state:
-        tilings = state.stages_held(node.lineage, 0)
-        held = [(tiling.grid.chunks, state.held(tiling).regions()) for tiling in tilings]
     elsewhere = []
     here = []
-    for chunks, regions in held:
+    for chunks, spans in backend.coverage(node.lineage):
         lattice = Lattice.of(node.info(0), chunks, finest, finest)
-        ends = np.array([(each.span.start, each.span.stop) for each in regions])
+        ends = np.array([(span.start, span.stop) for span in spans])
         is_here = np.ones(len(ends), bool)
         for axis, (own, side) in enumerate(zip(lattice.stage_axes, lattice.sides, strict=True)):
             if own is not None and axis not in axes:
@@ -322,23 +312,17 @@ class Painted:
         return min(found, key=lambda index: _distance(index, middle), default=None)
 
 
-def facts_about(pick: Pick, driver: Driver) -> list[str]:
+def facts_about(pick: Pick, backend: Backend) -> list[str]:
     """Lines of text. It takes the scheduler's lock."""
     stage = pick.stage
     index = pick.index
-    with driver.inspect() as state:
-        held = state.held(stage).get(index)
-        call = next((c for c, own in state.running_calls(stage).items() if index in own), None)
-        error = state.error(stage, index)
-        forecast = state.forecast(stage, 1, False)
-        is_queued = state.is_queued(stage, index)
+    made, call, error, is_queued, forecast = backend.chunk_status(stage, index)
     box = stage.grid.box(index)
     lines = [
         f"Chunk {index} of {pick.name}, level {stage.level}",
         f"{shape_text(box.shape)} voxels, {size_text(stage.span_bytes(at(index)))}",
     ]
-    if held is not None:
-        made = held.made
+    if made is not None:
         whole = f"{duration_text(made.seconds)} on {made.device}"
         return [
             *lines,
@@ -348,7 +332,7 @@ def facts_about(pick: Pick, driver: Driver) -> list[str]:
         ]
     cost = "not measured yet" if forecast is None else f"about {duration_text(forecast.seconds)}"
     if call is not None:
-        batch = f"Batch: {call.blocks // call.op_calls} in call {call.number:,}"
+        batch = f"Batch: {call.batch_size} in call {call.number:,}"
         return [*lines, "State: running", f"Cost: {cost}", batch]
     if error is not None:
         return [*lines, "State: failed", f"Error: {error}"]

@@ -222,20 +222,20 @@ class Painter:
     ) -> tuple[Painted | None, Drawing]:
         """`view` is what is on screen, in level-0 voxels. `reads` are the selection's."""
         finest = pipeline.info()
-        driver = pipeline.engine._driver
+        backend = pipeline.engine.backend
         corners = np.array([view.start, view.stop])
         marks: list[Marks] = []
         painted = None
         if wish.colouring is Colouring.COVERAGE:
-            output = pipeline._node
+            output = pipeline.node
             named = (n for n in output.upstream if output.names[n.lineage] == wish.stage_name)
-            marks += coverage(next(named, output), finest, view, canvas.axes, driver)
+            marks += coverage(next(named, output), finest, view, canvas.axes, backend)
         elif shown is not None:
             stage, plan = shown
             lattice = Lattice.of(stage.info, plan.chunks, level, finest)
             painted = Painted(stage, plan, lattice, view)
             colour = self._calls.of if wish.colouring is Colouring.CALL else by_state
-            marks.append(Marks(lattice, colour(stage, plan, driver)))
+            marks.append(Marks(lattice, colour(stage, plan, backend)))
         if (pick := wish.selected) is not None:
             # Choosing a stage further up shows what the chunk takes of that one.
             keys = {each._key for each in reads if each.name == wish.stage_name}

@@ -31,7 +31,7 @@ from chunkplan._graph.op import Op
 from chunkplan._graph.plan import Plan
 from chunkplan._grid import ArrayInfo, Box
 from chunkplan._grid.info import channel_count, per_axis, spatial_axes
-from chunkplan._pipeline.engine import Request
+from chunkplan._pipeline.backend import Request
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.reducer import is_faithful, read_sample
 from chunkplan.ops._fields import Hint, Usual

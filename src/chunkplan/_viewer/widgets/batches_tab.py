@@ -24,10 +24,10 @@ from qtpy.QtWidgets import (
 )
 
 from chunkplan._errors import describe
-from chunkplan._schedule.costs import Cost
-from chunkplan._schedule.stats import (
+from chunkplan._pipeline.backend import (
     INTERVAL_SECONDS,
     INTERVALS_KEPT,
+    Cost,
     EngineStats,
     StageStats,
     TimedCall,

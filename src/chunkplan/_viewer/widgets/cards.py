@@ -411,7 +411,7 @@ class OpCard(Card):
         value = self.step.values[name]
         traits = self._traits[name]
         field = cls.model_fields[name]
-        if name in cls._inputs:
+        if name in cls.op_inputs:
             control: Control = Picker(name, field, traits.is_optional)
         elif traits.is_per_channel or (traits.is_number and is_typeable(value)):
             control = Number(name, field, traits)
@@ -526,7 +526,7 @@ class OpList(QWidget):
             _chain_tab_stops(self.parentWidget())
         view = tuner.outlet.view
         active = tuner.session.active
-        info = view._pipeline._root.info() if view else None
+        info = view.shown.root.info() if view else None
         for number, (card, step) in enumerate(zip(cards, steps, strict=True), 1):
             fault = tuner.fault[1] if tuner.fault and tuner.fault[0] is step.key else None
             standing = Standing(

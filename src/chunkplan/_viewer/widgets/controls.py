@@ -23,9 +23,11 @@ from qtpy.QtWidgets import (
     QWidget,
 )
 
+from chunkplan._graph.source import Source
 from chunkplan._grid import ArrayInfo
 from chunkplan._pipeline.catalogue import format_value, parse_channels, parse_value
 from chunkplan._pipeline.open import name_in
+from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer.inputs import layer_named
 from chunkplan._viewer.napari_private import Layer
 from chunkplan._viewer.overlay.colouring import FAILED, LOOKS
@@ -503,5 +505,11 @@ class Picker(Control):
 def _title(value: Any) -> str:
     if (name := name_in(value)) is not None:
         return f"{name} (not a layer)"
-    own = value if isinstance(value, str) else getattr(value, "_name", None)
+    own = (
+        value
+        if isinstance(value, str)
+        else value.name
+        if isinstance(value, Source | Pipeline)
+        else None
+    )
     return str(own or f"<{type(value).__name__}>")

@@ -26,17 +26,17 @@ from chunkplan._wording import count_text, duration_text
 
 def status_of(view: View | None, survey: Survey | None, engine: Engine) -> str:
     """What the machine is doing, and where."""
-    device = "CPU" if engine._resources.device.so_far is CPU else "GPU"
+    device = "CPU" if engine.backend.resources.device.so_far is CPU else "GPU"
     if view is None or survey is None:
-        return f"{'Paused' if engine._driver.is_paused else 'No result chosen'} · {device}"
+        return f"{'Paused' if engine.backend.settings.is_paused else 'No result chosen'} · {device}"
     plan = survey.on_screen
-    run = view._inspector.run
-    screens = [p.screen for p in view._panes.all]
+    run = view.inspector.run
+    screens = [p.screen for p in view.panes.all]
     if plan is None:
         return f"Nothing in view · {device}"
     left = len(plan.stages[-1].compute)
     failed = len(plan.stages[-1].failed)
-    if engine._driver.is_paused:
+    if engine.backend.settings.is_paused:
         doing = "paused"
     elif view.question:
         doing = "waiting for you"
@@ -130,12 +130,12 @@ class ChunkplanWidget(QWidget):
         if self.view is not None:
             # As Python exits, Qt's objects go in any order.
             with contextlib.suppress(RuntimeError):
-                self.view._pulse.surveyed.disconnect(self._refresh)
-                self.view._signals.changed.disconnect(self._refresh)
+                self.view.pulse.surveyed.disconnect(self._refresh)
+                self.view.signals.changed.disconnect(self._refresh)
         self.view = self.editor.view
         if self.view is not None:
-            self.view._pulse.surveyed.connect(self._refresh)
-            self.view._signals.changed.connect(self._refresh)
+            self.view.pulse.surveyed.connect(self._refresh)
+            self.view.signals.changed.connect(self._refresh)
         self.plan_panel.set_view(self.view)
         self._on_layer_chosen()
         self._refresh()
@@ -146,27 +146,33 @@ class ChunkplanWidget(QWidget):
     def _refresh(self) -> None:
         """Only the tab that is showing."""
         view = self.view
-        survey = view._inspector.survey if view else None
+        survey = view.inspector.survey if view else None
         panel = list(self._panels.values())[self.tabs.currentIndex()]
         if panel is self.plan_panel:
             self.plan_panel.refresh()
         elif panel is self.batches:
-            self.batches.set_survey(survey, view._inspector.wish.stage_name if view else None)
+            self.batches.set_survey(survey, view.inspector.wish.stage_name if view else None)
         elif panel is self.engine_panel:
             self.engine_panel.set_engine(self._engine)
             self.engine_panel.set_survey(survey)
         show_message(self.question, (view and view.question) or "")
         self.confirm_button.setVisible(bool(view and view.question))
-        notices = () if panel is self.engine_panel else self._engine._resources.device.notices
+        notices = (
+            () if panel is self.engine_panel else self._engine.backend.resources.device.notices
+        )
         show_message(self.notices, "\n".join(notices))
         self.status.setText(status_of(view, survey, self._engine))
 
     def _poll(self) -> None:
         engine = self._engine
         polled = self._polled
-        self._polled = (engine._driver.stirred_at, engine._resources.device.summary, is_compiling())
+        self._polled = (
+            engine.backend.last_event_at,
+            engine.backend.resources.device.summary,
+            is_compiling(),
+        )
         if polled != self._polled and self.isVisible():
-            self._refresh() if self.view is None else self.view._pulse.nudge()
+            self._refresh() if self.view is None else self.view.pulse.nudge()
 
     def _reveal_what_if(self) -> None:
         if isinstance(area := self.tabs.currentWidget(), QScrollArea):
@@ -178,14 +184,14 @@ class ChunkplanWidget(QWidget):
 
     def _on_stage_chosen(self, name: str) -> None:
         if self.view is not None:
-            self.view._inspector.look(stage_name=name)
+            self.view.inspector.look(stage_name=name)
 
     def _on_reconfigured(self, engine: Engine) -> None:
         recompute(engine)
 
     def _on_prefetch_changed(self, is_on: bool) -> None:
         for view in every_view():
-            view._set_prefetching(is_on)
+            view.set_prefetching(is_on)
 
 
 def _scrolling(panel: QWidget) -> QScrollArea:

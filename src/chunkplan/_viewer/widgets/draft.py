@@ -98,7 +98,7 @@ class Step:
         except ParameterError as error:
             name = changed if changed in error.problems else next(iter(error.problems))
             problem = Problem(error.problems[name], str(name) if name in values else changed)
-            if name in self.cls._inputs and values[str(name)] is None:
+            if name in self.cls.op_inputs and values[str(name)] is None:
                 problem = problem._replace(text="choose an image")
             elif name in values and values[str(name)] is None:
                 problem = problem._replace(text=f"{name} is required")
@@ -119,7 +119,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, pipeline: Pipeline) -> Self:
-        return cls(pipeline._chunks, pipeline._padding)
+        return cls(pipeline.chunks, pipeline.padding)
 
 
 @dataclass(frozen=True)
@@ -321,18 +321,18 @@ class Loader(QObject):
         Further inputs are opened into `inputs`, where an edit of their pipeline finds them.
         """
         self.pending = None
-        targets = (getattr(op, name) for op in ops for name in op._inputs)
+        targets = (getattr(op, name) for op in ops for name in op.op_inputs)
         files = [
             each for each in targets if isinstance(each, str | os.PathLike) and not name_in(each)
         ]
         unopened = [each for each in files if inputs and inputs.known(each) is None]
-        if not unopened and all(type(op)._loaded is Op._loaded for op in ops):
+        if not unopened and all(type(op).op_loaded is Op.op_loaded for op in ops):
             then()
             return
 
         def read() -> list[object]:
             opened = [inputs.open(each) for each in unopened if inputs]
-            return [*opened, *(op._loaded("cpu") for op in ops)]
+            return [*opened, *(op.op_loaded("cpu") for op in ops)]
 
         # Making the pipeline meets any error again, and reports it.
         def on_done(kept: object) -> None:
@@ -379,20 +379,20 @@ class Outlet:
         elif layout is None and (feed := input_of(self.view)) is not None:
             feed.edit(ops)
         elif layout is None:
-            self.view.pipeline = self.view.pipeline._with_ops(ops)
+            self.view.pipeline = self.view.pipeline.with_ops(ops)
         if layout is not None:
             old = self.view.pipeline
             new = Pipeline(old.source, ops, *layout, engine=old.engine)
-            self.view.pipeline = new._called(old.name)
+            self.view.pipeline = new.named(old.name)
 
     def pipeline_with(self, ops: Sequence[Op]) -> Pipeline:
         """It is not shown."""
         if self.view is not None:
-            return self.view.pipeline._with_ops(ops)
+            return self.view.pipeline.with_ops(ops)
         if (parent := self._parent) is None:
             return Pipeline(layers.source_of(self.layer), ops, engine=self.engine)
         source = parent.pipeline
-        channel = parent._input_channel(self.layer)
+        channel = parent.input_channel(self.layer)
         if channel is not None:
             source = Pipeline(source, [SelectChannel(channel=channel)])
         return Pipeline(source, ops, engine=self.engine)
@@ -419,7 +419,7 @@ class Outlet:
         try:
             pipeline = checked_to_show(self.pipeline_with(ops))
             if self.view is not None:
-                self.view._link.check(pipeline)
+                self.view.link.check(pipeline)
         except ChunkplanError:
             return False
         return True
@@ -474,7 +474,7 @@ class Tuner(QObject):
     def follow(self, outlet: Outlet) -> None:
         self.end_gesture()
         if self.outlet.view is not None:
-            self.outlet.view._signals.changed.disconnect(self._on_view_changed)
+            self.outlet.view.signals.changed.disconnect(self._on_view_changed)
         self.outlet = outlet
         self.fault = None
         self._loader.pending = None
@@ -538,7 +538,7 @@ class Tuner(QObject):
             self._loader.pending = None
             self.applied.emit()
         else:
-            inputs = self.outlet.view.pipeline._inputs if self.outlet.view else None
+            inputs = self.outlet.view.pipeline.inputs if self.outlet.view else None
             self._loader.load(ops, inputs, functools.partial(self._apply, steps, ops))
         self.changed.emit()
 
@@ -554,7 +554,7 @@ class Tuner(QObject):
         session = self.session
         layout = self.draft.layout
         tuned = next((step.op for step in steps if step.key is session.tuned[0]), None)
-        self._names_seen = outlet.engine._datasets.changes
+        self._names_seen = outlet.engine.datasets.changes
         session.is_applying = True
         had_view = outlet.view is not None
         try:
@@ -577,7 +577,7 @@ class Tuner(QObject):
 
     def _watch_view(self) -> None:
         if self.outlet.view is not None:
-            self.outlet.view._signals.changed.connect(self._on_view_changed)
+            self.outlet.view.signals.changed.connect(self._on_view_changed)
         self.followed.emit()
 
     def _on_view_changed(self) -> None:
@@ -598,10 +598,10 @@ class Tuner(QObject):
 
     def _has_landed(self) -> bool:
         # `done` would wait for the overlay too.
-        return self.outlet.view is None or all(p.is_done for p in self.outlet.view._panes.all)
+        return self.outlet.view is None or all(p.is_done for p in self.outlet.view.panes.all)
 
     def _poll(self) -> None:
-        if self.fault is not None and self._names_seen != self.outlet.engine._datasets.changes:
+        if self.fault is not None and self._names_seen != self.outlet.engine.datasets.changes:
             # A further input that did not fit may have been put right.
             self._load()
 
@@ -658,7 +658,7 @@ class Meter(QObject):
     def _start_those_due(self) -> None:
         for name, reading in list(self.readings.items()):
             # In a pause the view may never be done.
-            is_paused = reading.view.pipeline.engine._driver.is_paused
+            is_paused = reading.view.pipeline.engine.backend.settings.is_paused
             if not reading.has_started and is_paused and reading.is_repeatable:
                 self.cancel(name)
             elif not reading.has_started and (reading.is_urgent or is_paused or reading.view.done):
@@ -680,18 +680,18 @@ class Meter(QObject):
 def _read(reading: Reading, last: tuple[object, Any] | None) -> tuple[object, Any]:
     pipeline = reading.view.pipeline
     if not are_same(pipeline.ops, reading.ops):
-        pipeline = pipeline._with_ops(reading.ops)
-    pipeline = pipeline._frozen()
-    read = Read.on([each.screen for each in reading.view._panes.shown])
+        pipeline = pipeline.with_ops(reading.ops)
+    pipeline = pipeline.frozen()
+    read = Read.on([each.screen for each in reading.view.panes.shown])
     level, box = on_screen(pipeline, read.solid.plan() if read else None)
     if reading.sets_values:
         info = pipeline.info(level)
         box = with_channels(box, info, 0, channel_count(info))
-    place = (pipeline._node.lineage, level, box)
+    place = (pipeline.node.lineage, level, box)
     if last is not None and last[0] == place:
         return last
     # A slider's span costs no finer level than the view itself does.
-    shown = reading.view.pipeline._node
+    shown = reading.view.pipeline.node
     is_direct = level < shown.num_levels and shown.true_level(level) == level
     any_level = is_direct and not reading.sets_values
     values = read_values(pipeline, level, box, reading.is_unwanted, any_level=any_level)
@@ -864,7 +864,7 @@ def open_recipe(path: str, engine: Engine) -> Opened:
 
 def _opened(saved: recipe.Recipe, path: str, engine: Engine, data: object) -> Opened:
     pipeline = saved.pipeline(engine, data, "chosen")
-    pipeline._called(pipeline.name or Path(path).stem)
+    pipeline.named(pipeline.name or Path(path).stem)
     running = iter(pipeline.ops)
     if data is None:
         every = saved.steps(engine, pipeline.source, "own")

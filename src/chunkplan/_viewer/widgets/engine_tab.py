@@ -14,7 +14,8 @@ from qtpy.QtWidgets import QCheckBox, QLineEdit, QWidget
 
 from chunkplan._devices.cuda_device import cuda_device
 from chunkplan._errors import InputError, describe
-from chunkplan._pipeline.engine import Engine, memory_limit, parse_bytes
+from chunkplan._pipeline.engine import Engine
+from chunkplan._pipeline.memory import memory_limit, parse_bytes
 from chunkplan._viewer import preferences
 from chunkplan._viewer.background import in_background
 from chunkplan._viewer.survey import Survey
@@ -141,27 +142,29 @@ class EnginePanel(QWidget):
 
         def wait() -> None:
             preferences.wait_for_preferences(engine)
-            engine._resources.device.wait()
+            engine.backend.resources.device.wait()
 
         def on_settled(_: object) -> None:
             self._show_engine()
             if was_changing:
                 self.reconfigured.emit(engine)
 
-        if was_changing or not engine._resources.device.is_settled:
+        if was_changing or not engine.backend.resources.device.is_settled:
             in_background(self, wait, on_settled)
 
     def _show_engine(self) -> None:
         if (engine := self._engine) is None:
             return
-        choice = engine._resources.device
-        budget = engine._resources.budget_bytes
+        choice = engine.backend.resources.device
+        budget = engine.backend.resources.budget_bytes
         coming = {name for each, name, _ in self._changes if each is engine}
         is_switching = "device" in coming or preferences.is_taking_preferences(engine)
         self.device.setText("Switching…" if is_switching else f"In use: {choice.summary}")
         show_message(self.notices, "\n".join(choice.notices))
         if "device" not in coming and not self._is_choosing():
-            self.device_chooser.setCurrentIndex(self._item_for(engine._wanted_device))
+            self.device_chooser.setCurrentIndex(
+                self._item_for(engine.backend.settings.wanted_device)
+            )
         # What is being typed stays, and so does what was refused.
         if "memory" not in coming and not self.memory_field.isModified():
             self._budget_shown = _budget_text(budget)
@@ -222,7 +225,7 @@ class EnginePanel(QWidget):
 def _configure(engine: Engine, name: str, value: Any) -> None:
     # Or a remembered GPU that is slow to start would undo the user's choice.
     preferences.wait_for_preferences(engine)
-    engine._configure(**{name: value})
+    engine.backend.configure(**{name: value})
 
 
 def _gpus() -> dict[str, str]:

@@ -222,7 +222,7 @@ class RegionForm(Card):
         self._view = view
         self._shape = shape
         self.view_button.setEnabled(view is not None)
-        self.what_if_button.setEnabled(bool(view and view._inspector.wish.region))
+        self.what_if_button.setEnabled(bool(view and view.inspector.wish.region))
         self._show()
 
     def _show(self) -> None:
@@ -249,7 +249,7 @@ class RegionForm(Card):
             show_message(self.error, NOTHING_THERE)
 
     def _take_what_if(self) -> None:
-        if self._view is not None and (region := self._view._inspector.wish.region) is not None:
+        if self._view is not None and (region := self._view.inspector.wish.region) is not None:
             self._choose(region)
 
     def _on_level(self, level: int) -> None:
@@ -395,7 +395,7 @@ class TaskCard(Card):
         done, pace = in_two_lines(progress)
         if task.is_stopping:
             pace = "Stopping…"
-        elif task.order.pipeline.engine._driver.is_paused:
+        elif task.order.pipeline.engine.backend.settings.is_paused:
             pace = "Paused, in the Plan tab"
         self.title.setText(task.order.path.name)
         self.done.setText(done)
@@ -475,7 +475,7 @@ class ExportPanel(QWidget):
         """The layers of what is to be exported."""
         if self._view is None:
             return [self._layer] if self._layer in self._viewer.layers else []
-        return [each.layer for each in self._view._panes.whole] if self._view.layers else []
+        return [each.layer for each in self._view.panes.whole] if self._view.layers else []
 
     def _catch_up(self) -> None:
         tasks = tasks_in(self._viewer)
@@ -508,18 +508,18 @@ class ExportPanel(QWidget):
             if layer is None:
                 self.plan.tell(_WELCOME)
             else:
-                self._pipeline = pipeline_from(layer) if view is None else view._pipeline
+                self._pipeline = pipeline_from(layer) if view is None else view.shown
         except ChunkplanError as error:
             self.plan.refuse(error)
         for widget in self._form:
             widget.setVisible(self._pipeline is not None)
         if (pipeline := self._pipeline) is not None and layer is not None:
-            title = layer.name if view is None else view._panes.title(pipeline)
+            title = layer.name if view is None else view.panes.title(pipeline)
             self.title.setText(f"Export {title}")
-            self.destination.suggest(default_name(title, is_copy=not pipeline.ops), pipeline._root)
+            self.destination.suggest(default_name(title, is_copy=not pipeline.ops), pipeline.root)
             self.region.set_pipeline(pipeline, view or view_of(layer))
             is_image = pipeline.info().kind == "image"
-            self.destination.offer_labels(None if is_image else labels_folder(pipeline._root))
+            self.destination.offer_labels(None if is_image else labels_folder(pipeline.root))
             self._replan()
 
     def _replan(self) -> None:
@@ -551,7 +551,7 @@ class ExportPanel(QWidget):
         order = self._planner.order
         outcome = self._planner.outcome
         if order is None or outcome is None:
-            is_paused = order is not None and order.pipeline.engine._driver.is_paused
+            is_paused = order is not None and order.pipeline.engine.backend.settings.is_paused
             self.plan.tell("Paused, in the Plan tab." if is_paused else _PLANNING)
         elif isinstance(outcome, Exception):
             self.plan.refuse(outcome)

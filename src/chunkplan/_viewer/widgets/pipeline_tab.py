@@ -59,15 +59,15 @@ from chunkplan.ops import BlockMatch, Downsample, Warp
 
 def moving_layer(field: View | None) -> Layer | None:
     """None unless the view is a field whose own steps match a layer."""
-    if field is None or not field.layers or not is_matched(field._pipeline._node):
+    if field is None or not field.layers or not is_matched(field.shown.node):
         return None
     if not any(isinstance(op, BlockMatch) for op in field.pipeline.ops):
         return None
-    layers = list(field._viewer.layers)
+    layers = list(field.viewer.layers)
     if (feed := input_of(field)) is not None:
         return feed.layer if feed.layer in layers else None
     source = field.pipeline.source
-    return layer_named(source._name, layers) if isinstance(source, Named) else None
+    return layer_named(source.name, layers) if isinstance(source, Named) else None
 
 
 def warp_along(field: View) -> Draft:
@@ -75,8 +75,8 @@ def warp_along(field: View) -> Draft:
     pipeline = field.pipeline
     before = itertools.takewhile(lambda op: not isinstance(op, BlockMatch), pipeline.ops)
     moves = [op for op in before if isinstance(op, Downsample | Warp)]
-    warp = Warp(url_of(field.layers[0], field._viewer, pipeline.engine))
-    return Draft(tuple(map(Step.of, [*moves, warp])), Layout(padding=pipeline._padding))
+    warp = Warp(url_of(field.layers[0], field.viewer, pipeline.engine))
+    return Draft(tuple(map(Step.of, [*moves, warp])), Layout(padding=pipeline.padding))
 
 
 def put_away(field: View) -> None:
@@ -256,7 +256,7 @@ class Toolbar(QWidget):
         ops = ops_of([step for step in steps if step.is_enabled])
         if view is not None and self._is_sound("copied") and ops is not None:
             pipeline = view.pipeline
-            self._run(lambda: recipe.as_python(pipeline._with_ops(ops)), self._on_script)
+            self._run(lambda: recipe.as_python(pipeline.with_ops(ops)), self._on_script)
 
     def _is_sound(self, verb: str) -> bool:
         tuner = self._tuner

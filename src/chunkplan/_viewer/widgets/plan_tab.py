@@ -147,7 +147,7 @@ class StageGraph(QWidget):
         if survey is None:
             self._set_stages([], [])
             return
-        output = survey.pipeline._node
+        output = survey.pipeline.node
         plan = survey.plan
         names = output.names
         nodes = output.upstream
@@ -160,7 +160,7 @@ class StageGraph(QWidget):
                 edges = [(pooled if each == own else each, reader) for each, reader in edges]
                 edges.append((own, pooled))
         self._set_stages(cards, edges)
-        sources = {names[n.lineage]: n.source._name for n in nodes if isinstance(n, SourceNode)}
+        sources = {names[n.lineage]: n.source.name for n in nodes if isinstance(n, SourceNode)}
         chosen = survey.wish.stage_name or cards[-1]
         for name, card in self.cards.items():
             is_known = plan is not None and not plan.stops
@@ -253,6 +253,7 @@ class PlanPanel(QWidget):
         self.colouring.activated.connect(self._on_colouring)
         self.graph.stage_chosen.connect(self._on_stage_chosen)
         self.pointer.clicked.connect(self._on_chunk_clicked)
+        self.what_if.outcome_shown.connect(self._enable_retry)
         self.pause_button.clicked.connect(self._on_pause)
         self.retry_button.clicked.connect(self._on_retry)
         self.clear_button.clicked.connect(self._on_clear)
@@ -272,20 +273,16 @@ class PlanPanel(QWidget):
 
     def refresh(self) -> None:
         view = self._view
-        survey, wish = (view._inspector.survey, view._inspector.wish) if view else (None, Wish())
+        survey, wish = (view.inspector.survey, view.inspector.wish) if view else (None, Wish())
         for widget in (self.overlay_box, self.colouring, self.what_if):
             widget.setEnabled(view is not None)
         self.overlay_box.setChecked(view is not None and view.overlay)
-        self.vectors_box.setVisible(view is not None and view._has_field)
+        self.vectors_box.setVisible(view is not None and view.has_field)
         self.vectors_box.setChecked(view is not None and view.vectors)
         self.colouring.setCurrentIndex(list(Colouring).index(wish.colouring))
         self.legend.setText(_legend(wish))
         self.pause_button.setChecked(self._pauses.holds(self.engine))
         plan = survey.plan if survey else None
-        run = view._inspector.run if view else None
-        targets = (p.screen.target for each in views_on(self.engine) for p in each._panes.all)
-        has_failed = any(target is not None and target.frame.failed for target in targets)
-        self.retry_button.setEnabled(has_failed or _has_ended_in_failures(run))
         self.graph.set_survey(survey)
         show_message(self.selection, "\n".join(survey.selection) if survey else "")
         show_message(
@@ -295,6 +292,13 @@ class PlanPanel(QWidget):
 
     def hideEvent(self, event: QHideEvent | None) -> None:
         self.what_if.draw_button.setChecked(False)
+
+    def _enable_retry(self) -> None:
+        """It follows each outcome that is shown, or one could tell of failures too early."""
+        run = self._view.inspector.run if self._view else None
+        targets = (p.screen.target for each in views_on(self.engine) for p in each.panes.all)
+        has_failed = any(target is not None and target.frame.failed for target in targets)
+        self.retry_button.setEnabled(has_failed or _has_ended_in_failures(run))
 
     def _lay_out(self) -> None:
         self.overlay_box.setToolTip("Paint the plan over the image. Point at a chunk, or click it")
@@ -314,13 +318,13 @@ class PlanPanel(QWidget):
 
     def _look(self, **changes: object) -> None:
         if self._view is not None:
-            self._view._inspector.look(**changes)
+            self._view.inspector.look(**changes)
             self._view.overlay = True
             self.refresh()
 
     def _on_overlay_clicked(self, is_checked: bool) -> None:
         if self._view is not None:
-            self._view._inspector.look(selected=None)
+            self._view.inspector.look(selected=None)
             self._view.overlay = is_checked
 
     def _on_vectors_clicked(self, is_checked: bool) -> None:
@@ -335,21 +339,21 @@ class PlanPanel(QWidget):
 
     def _on_chunk_clicked(self, pick: Pick | None) -> None:
         if self._view is not None and self._view.overlay and self.isVisible():
-            self._look(selected=None if pick == self._view._inspector.wish.selected else pick)
+            self._look(selected=None if pick == self._view.inspector.wish.selected else pick)
 
     def _on_pause(self, is_paused: bool) -> None:
         self._pauses.set(self.engine, is_paused)
 
     def _on_retry(self) -> None:
         for view in views_on(self.engine):
-            for each in view._panes.all:
+            for each in view.panes.all:
                 each.screen.retry()
-        if self._view is not None and _has_ended_in_failures(self._view._inspector.run):
-            self._view._inspector.start_run()
+        if self._view is not None and _has_ended_in_failures(self._view.inspector.run):
+            self._view.inspector.start_run()
 
     def _on_clear(self) -> None:
         engine = self.engine
-        in_background(self, engine._driver.clear, lambda _: recompute(engine))
+        in_background(self, engine.backend.clear, lambda _: recompute(engine))
 
 
 class _Pauses:
@@ -364,7 +368,7 @@ class _Pauses:
         return (engine for engine, is_paused in list(self._wanted.items()) if is_paused)
 
     def holds(self, engine: Engine) -> bool:
-        return self._wanted.get(engine, engine._driver.is_paused)
+        return self._wanted.get(engine, engine.backend.settings.is_paused)
 
     def set(self, engine: Engine, is_paused: bool) -> None:
         self._wanted[engine] = is_paused
@@ -373,9 +377,9 @@ class _Pauses:
     def _apply(self, engine: Engine) -> None:
         # The latest wish wins, in whatever order these threads run.
         with self._lock:
-            engine._driver.pause(self._wanted[engine])
+            engine.backend.pause(self._wanted[engine])
         for view in views_on(engine):
-            view._pulse.wake()
+            view.pulse.wake()
 
     def _resume_all(self, *_: object) -> None:
         for engine in self.engines():
@@ -385,13 +389,13 @@ class _Pauses:
 def recompute(engine: Engine) -> None:
     """Every view of an engine whose chunks are gone, or whose device is another."""
     for view in views_on(engine):
-        view._follow_names()
-        for each in view._panes.all:
+        view.follow_names()
+        for each in view.panes.all:
             each.screen.recompute()
             if each.screen.problem is not None:
                 # What was too large to show may fit now.
                 each.layer.refresh()
-        view._inspector.look(selected=None)
+        view.inspector.look(selected=None)
 
 
 def _has_ended_in_failures(run: Run | None) -> bool:

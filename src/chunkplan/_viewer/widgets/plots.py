@@ -12,7 +12,7 @@ from qtpy.QtCore import Qt
 from qtpy.QtGui import QFontInfo
 from qtpy.QtWidgets import QGraphicsGridLayout, QHBoxLayout, QSizePolicy, QWidget
 
-from chunkplan._schedule.stats import INTERVAL_SECONDS, Times
+from chunkplan._pipeline.backend import INTERVAL_SECONDS, Times
 from chunkplan._viewer.widgets.batches_tab import (
     CacheUse,
     CallCosts,

@@ -97,7 +97,7 @@ class SourcePanel(Card):
         self._layer = layer
         # It shows even while the details are folded away.
         stack = self._guessed_stack()
-        count = len(stack._files.paths) if stack else 0
+        count = len(stack.files.paths) if stack else 0
         text = f"That these {count:,} files are one image is a guess from their names."
         show_message(self.guess, text if stack else "")
         self.singly_button.setVisible(stack is not None)
@@ -119,7 +119,7 @@ class SourcePanel(Card):
         if self._layer is None or view_of(self._layer) is None:
             return None
         with suppress(ChunkplanError):
-            if (subject := self._subject) is not None and subject.source._guess:
+            if (subject := self._subject) is not None and subject.source.guess:
                 return subject.source
         return None
 
@@ -139,8 +139,8 @@ class SourcePanel(Card):
             field.setText(text)
             field.setCursorPosition(0)
             field.setEnabled(source is not None)
-        self.forbidden.setVisible(source is not None and source._is_remote)
-        self.forbidden.setChecked(source is not None and source._forbidden_is_empty)
+        self.forbidden.setVisible(source is not None and source.is_remote)
+        self.forbidden.setChecked(source is not None and source.forbidden_is_empty)
         show_message(self.summary, _summary(source) if source else "")
         show_message(self.error, problem)
 
@@ -154,7 +154,7 @@ class SourcePanel(Card):
         )
         is_lenient = self.forbidden.isChecked()
         try:
-            if not (axes or sizes or units) and is_lenient == subject.source._forbidden_is_empty:
+            if not (axes or sizes or units) and is_lenient == subject.source.forbidden_is_empty:
                 return
             subject.override(parse_overrides(axes, sizes, units, is_lenient))
         except ChunkplanError as error:
@@ -209,5 +209,5 @@ def _joined(units: Sequence[str], axes: Sequence[str]) -> str:
 def _summary(source: Source) -> str:
     info = source.info()
     levels = count_text(source.num_levels, "level")
-    first = f"{source._format}, {summary(info.shape, info.dtype)}, {levels}"
-    return "\n".join([first, *source._notes])
+    first = f"{source.format}, {summary(info.shape, info.dtype)}, {levels}"
+    return "\n".join([first, *source.notes])

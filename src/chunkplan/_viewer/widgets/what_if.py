@@ -111,8 +111,8 @@ class Pointer(QObject):
                 near = QRect(place[0], place[0]).adjusted(*[-_TIP_PIXELS] * 2, *[_TIP_PIXELS] * 2)
                 QToolTip.showText(canvas.mapToGlobal(place[0]), f"<nobr>{text}", canvas, near)
 
-        driver = view.pipeline.engine._driver
-        in_background(self, lambda: facts_about(pick, driver), show)
+        backend = view.pipeline.engine.backend
+        in_background(self, lambda: facts_about(pick, backend), show)
 
     def _on_press(self, viewer: Viewer, event: Any) -> Iterator[None]:
         if event.button != 1:
@@ -148,7 +148,7 @@ class Pointer(QObject):
 
     def _pick(self, position: Any, direction: Any) -> Pick | None:
         view = self.view
-        survey = view._inspector.survey if view is not None and view.overlay else None
+        survey = view.inspector.survey if view is not None and view.overlay else None
         if view is None or survey is None or survey.painted is None:
             return None
         point = _voxel(view, position)
@@ -163,7 +163,7 @@ def _pixel(event: Any) -> QPoint:
 
 def _voxel(view: View, position: Any) -> dict[int, float]:
     """On each displayed axis of the pipeline."""
-    whole = view._panes.anchor
+    whole = view.panes.anchor
     voxel = whole.layer.world_to_data(position)
     return {axis: float(voxel[whole.kept.index(axis)]) for axis in whole.axes}
 
@@ -239,9 +239,9 @@ class BoxEditor(QWidget):
 
 def box_in_view(view: View, bounds: dict[int, tuple[float, float]]) -> Box | None:
     """What is on screen, or `bounds` of it, as deep as it is wide. None if that is nothing."""
-    read = Read.on([each.screen for each in view._panes.shown])
-    info = view._pipeline.info()
-    box = drawn_box(info, read.solid.finest_box, view._live.axes, bounds) if read else None
+    read = Read.on([each.screen for each in view.panes.shown])
+    info = view.shown.info()
+    box = drawn_box(info, read.solid.finest_box, view.live.axes, bounds) if read else None
     return box if box is not None and box.size else None
 
 
@@ -260,6 +260,7 @@ _PROGRESS_STEPS = 1000
 
 class WhatIf(Card):
     region_chosen = Signal()
+    outcome_shown = Signal()
 
     def __init__(self, pointer: Pointer) -> None:
         super().__init__()
@@ -301,7 +302,7 @@ class WhatIf(Card):
 
     def refresh(self) -> None:
         view = self._view
-        region, run = (view._inspector.wish.region, view._inspector.run) if view else (None, None)
+        region, run = (view.inspector.wish.region, view.inspector.run) if view else (None, None)
         is_running = run is not None and run.is_under_way
         for widget in (self.done_button, self.box, self.level, self.cost, self.close_up_button):
             widget.setVisible(region is not None)
@@ -311,18 +312,19 @@ class WhatIf(Card):
         # Another region would end the run.
         for widget in (self.box, self.level, self.view_button, self.whole_button, self.done_button):
             widget.setEnabled(not is_running)
-        is_flat = view is not None and len(view._live.axes) == 2
+        is_flat = view is not None and len(view.live.axes) == 2
         self.draw_button.setEnabled(is_flat and not is_running)
         if not self.draw_button.isEnabled():
             self.draw_button.setChecked(False)
         show_message(self.outcome, "" if run is None else _outcome(run))
+        self.outcome_shown.emit()
         if run is not None:
             self.progress.setValue(_PROGRESS_STEPS * run.finished // run.total)
         if view is None or region is None:
             return
-        self.close_up_button.setChecked(view._close_up.is_on)
+        self.close_up_button.setChecked(view.close_up.is_on)
         self._show_region(view, region)
-        survey = view._inspector.survey
+        survey = view.inspector.survey
         if survey is not None and survey.plan is not None and survey.wish.region == region:
             self.cost.setText(_cost(survey.plan, survey))
 
@@ -339,7 +341,7 @@ class WhatIf(Card):
             self.body.addWidget(report)
 
     def _show_region(self, view: View, region: Region) -> None:
-        pipeline = view._pipeline
+        pipeline = view.shown
         # What is being typed stays.
         if (listed := (region, pipeline.info(), pipeline.num_levels)) != self._listed:
             self._listed = listed
@@ -348,17 +350,17 @@ class WhatIf(Card):
 
     def _take(self, box: Box) -> None:
         if (view := self._view) is not None:
-            old = view._inspector.wish.region
+            old = view.inspector.wish.region
             self._ask(view, Region(box, 0 if old is None else old.level))
 
     def _ask(self, view: View, region: Region | None) -> None:
         show_message(self.error, "")
-        view._inspector.look(region=region, selected=None)
+        view.inspector.look(region=region, selected=None)
         if region is not None:
             view.overlay = True
         if region is None:
-            view._close_up.end()
-        elif view._close_up.is_on:
+            view.close_up.end()
+        elif view.close_up.is_on:
             self._on_close_up(True)
         self.refresh()
         if region is not None:
@@ -366,7 +368,7 @@ class WhatIf(Card):
 
     def _take_whole(self) -> None:
         if self._view is not None:
-            shape = self._view._pipeline.info().shape
+            shape = self._view.shown.info().shape
             self._take(Box([0] * len(shape), shape))
 
     def _take_view(self) -> None:
@@ -382,7 +384,7 @@ class WhatIf(Card):
             self._take(box)
 
     def _on_level(self, level: int) -> None:
-        if self._view is not None and (region := self._view._inspector.wish.region) is not None:
+        if self._view is not None and (region := self._view.inspector.wish.region) is not None:
             self._ask(self._view, replace(region, level=level))
 
     def _on_done(self) -> None:
@@ -391,20 +393,20 @@ class WhatIf(Card):
 
     def _on_compute(self) -> None:
         if self._view is not None:
-            self._view._inspector.start_run()
+            self._view.inspector.start_run()
             self.refresh()
 
     def _on_cancel(self) -> None:
         if self._view is not None:
-            self._view._inspector.stop_run("cancelled")
+            self._view.inspector.stop_run("cancelled")
             self.refresh()
 
     def _on_close_up(self, is_wanted: bool) -> None:
-        if (view := self._view) is None or (region := view._inspector.wish.region) is None:
+        if (view := self._view) is None or (region := view.inspector.wish.region) is None:
             return
         try:
             show_message(self.error, "")
-            view._close_up.show(view._pipeline, region) if is_wanted else view._close_up.end()
+            view.close_up.show(view.shown, region) if is_wanted else view.close_up.end()
         except ChunkplanError as error:
             show_message(self.error, str(error))
         self.refresh()
