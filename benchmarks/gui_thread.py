@@ -28,7 +28,7 @@ from benchmarks.stopwatch import Heartbeat, Stopwatch
 from chunkplan._pipeline.dask_array import LazyArray
 from chunkplan._viewer import app
 from chunkplan._viewer.frame import StandIn
-from chunkplan._viewer.inspector import Pulse
+from chunkplan._viewer.inspector import RefreshTimer
 from chunkplan._viewer.panes import LiveLayer
 from chunkplan._viewer.view import View
 from chunkplan._viewer.widgets.batches_tab import Pacer
@@ -44,8 +44,8 @@ PAN_PIXELS, FRAMES_PER_PLANE, PLANES = 12, 4, 40
 # A scroll is steady once it has a direction.
 FIRST_STEPS = 3
 OURS = [
-    (Pulse, "_beat"),
-    (Pulse, "_on_delivery"),
+    (RefreshTimer, "_beat"),
+    (RefreshTimer, "_on_delivery"),
     (View, "_on_camera_moved"),
     (LiveLayer, "_on_draw"),
     (LiveLayer, "_on_sliced"),

@@ -27,7 +27,7 @@ from chunkplan._formats.overrides import selected
 from chunkplan._pipeline import dask_array, worker
 from chunkplan._pipeline.engine import latest_with
 from chunkplan._pipeline.memory import memory_limit
-from chunkplan._pipeline.worker import Parcel, reopened
+from chunkplan._pipeline.worker import Payload, reopened
 from tests.support import networks
 from tests.support.probes import Apply, Gate, maximum, maximum_reference, probe, wait_until
 from tests.support.reference import noise
@@ -58,7 +58,7 @@ def stored(name, array=DATA):
 
 def sent(pipeline, most_bytes=10**6):
     """As a worker in another folder gets it."""
-    content = pickle.dumps(Parcel(pipeline))
+    content = pickle.dumps(Payload(pipeline))
     assert len(content) < most_bytes
     Path("elsewhere").mkdir(exist_ok=True)
     os.chdir("elsewhere")
@@ -93,9 +93,9 @@ def test_a_worker_refuses_a_number_that_only_the_client_s_module_has(engine, mon
     np.testing.assert_array_equal(sent(p).read(), DATA * 2)
     with monkeypatch.context() as on_the_client:
         on_the_client.setitem(globals(), "GAIN", 3)
-        parcel = Parcel(p)
+        payload = Payload(p)
     with pytest.raises(cp.ChunkplanError, match=r"test_travel.GAIN.*as a parameter"):
-        parcel.opened()
+        payload.opened()
 
 
 @pytest.mark.parametrize("again", [sent, reopened])
@@ -152,19 +152,19 @@ ON_DISK = {
 @pytest.mark.parametrize("name", ON_DISK)
 def test_a_worker_reads_files_for_itself_and_says_if_it_cannot(engine, name):
     pipeline = cp.Pipeline(ON_DISK[name](), [maximum(1)], engine=engine)
-    parcel, path = Parcel(pipeline), Path(name).absolute()
+    payload, path = Payload(pipeline), Path(name).absolute()
     path.rename("away")
     with pytest.raises(cp.ChunkplanError, match=f"{name}.*{SAME_FILES}"):
-        parcel.opened()
+        payload.opened()
     Path("away").rename(path)
     np.testing.assert_array_equal(sent(pipeline, 8000).read(), maximum_reference(DATA, 1))
 
 
 def test_a_worker_refuses_a_file_of_another_shape(engine):
-    parcel = Parcel(cp.Pipeline(stored("a.zarr"), engine=engine))
+    payload = Payload(cp.Pipeline(stored("a.zarr"), engine=engine))
     stored("a.zarr", DATA[1:])
     with pytest.raises(cp.ChunkplanError, match=rf"\(5, 40, 50\), not .*{SAME_FILES}"):
-        parcel.opened()
+        payload.opened()
 
 
 def test_arrays_in_memory_travel_by_value_but_not_their_repeats(engine):
@@ -176,24 +176,24 @@ def test_arrays_in_memory_travel_by_value_but_not_their_repeats(engine):
 
 def test_what_cannot_travel_is_named(engine):
     with pytest.raises(cp.ChunkplanError, match=r"the op apply cannot go .*_thread\.lock"):
-        Parcel(cp.Pipeline(DATA, [maximum(1), Apply(threading.Lock())], engine=engine))
+        Payload(cp.Pipeline(DATA, [maximum(1), Apply(threading.Lock())], engine=engine))
     with pytest.raises(cp.ChunkplanError, match=r"the source 'a/b' .*open for writing"):
-        Parcel(cp.Pipeline(dataset("r+"), [maximum(1)], engine=engine))
+        Payload(cp.Pipeline(dataset("r+"), [maximum(1)], engine=engine))
     np.save("a.npy", DATA)
     with pytest.raises(cp.ChunkplanError, match="copy-on-write"):
-        Parcel(cp.Pipeline(np.load("a.npy", "c"), engine=engine))
+        Payload(cp.Pipeline(np.load("a.npy", "c"), engine=engine))
 
 
 def test_a_pipeline_is_built_once_on_an_engine_that_follows_the_latest_client(make_engine):
-    def parcel(**options):
-        return Parcel(cp.Pipeline(DATA, engine=make_engine(**options)))
+    def payload(**options):
+        return Payload(cp.Pipeline(DATA, engine=make_engine(**options)))
 
     with ThreadPoolExecutor(4) as pool:
-        (first,) = set(pool.map(Parcel.opened, [parcel(memory="9MB") for _ in range(8)]))
+        (first,) = set(pool.map(Payload.opened, [payload(memory="9MB") for _ in range(8)]))
     assert first.engine.stats().budget_bytes == 9 * 10**6
-    assert parcel(memory="5MB").opened().engine is first.engine
+    assert payload(memory="5MB").opened().engine is first.engine
     assert first.engine.stats().budget_bytes == 5 * 10**6
-    assert not parcel(fuse=False).opened().engine.backend.settings.fuses
+    assert not payload(fuse=False).opened().engine.backend.settings.fuses
     np.testing.assert_array_equal(first.read(), DATA)
 
 
@@ -202,7 +202,7 @@ def test_a_graph_holds_an_array_once_and_packs_it_only_to_leave(engine, monkeypa
     planes = [array[z] for z in range(8)]
     assert len(pickle.dumps(planes)) < 1.2 * data.nbytes
     assert pickle.loads(pickle.dumps(da.stack(planes))).sum().compute() == data.sum()
-    monkeypatch.setattr(dask_array, "Parcel", partial(pytest.fail, "it was packed"))
+    monkeypatch.setattr(dask_array, "Payload", partial(pytest.fail, "it was packed"))
     assert dask.base.tokenize(dict(array.dask), ensure_deterministic=True)
     assert da.stack(planes).sum().compute() == data.sum()
 
@@ -238,12 +238,12 @@ def test_a_model_keeps_its_weights_on_a_worker(client, engine):
     path = networks.convolutions(Path("net.onnx"), channels=(1, 1))
     expected = networks.run_whole(path, DATA[None], 1)[0]
     pipeline = cp.Pipeline(DATA, [ops.Model(path, halo=1)], engine=engine)
-    by_path = Parcel(pipeline)
-    read = partial(client.submit, lambda parcel: parcel.opened().read(), workers=[0], pure=False)
+    by_path = Payload(pipeline)
+    read = partial(client.submit, lambda payload: payload.opened().read(), workers=[0], pure=False)
     networks.convolutions(path, channels=(1, 1), seed=1)
     with pytest.raises(cp.ChunkplanError, match=f"other weights; {SAME_FILES}"):
         read(by_path).result()
-    np.testing.assert_allclose(read(Parcel(pipeline)).result(), expected, atol=1e-3)
+    np.testing.assert_allclose(read(Payload(pipeline)).result(), expected, atol=1e-3)
 
 
 def test_slices_share_a_workers_engine_which_fits_the_worker(client, make_engine):
@@ -253,12 +253,12 @@ def test_slices_share_a_workers_engine_which_fits_the_worker(client, make_engine
         plane = client.compute(pipeline.to_dask()[z], workers=[0]).result()
         np.testing.assert_array_equal(plane, maximum_reference(DATA, 1)[z])
 
-    def report(parcel):
-        twin, limit = parcel.opened(), distributed.get_worker().memory_manager.memory_limit
+    def report(payload):
+        twin, limit = payload.opened(), distributed.get_worker().memory_manager.memory_limit
         threads = twin.engine.backend.settings.workers, worker.worker_threads()
         return twin.stats()["max"].blocks, threads, limit // twin.engine.stats().budget_bytes
 
-    assert client.submit(report, Parcel(pipeline), workers=[0]).result() == (1, (1, 1), 2)
+    assert client.submit(report, Payload(pipeline), workers=[0]).result() == (1, (1, 1), 2)
     assert pipeline.stats()["max"].blocks == 0
 
 

@@ -37,8 +37,8 @@ def test_only_the_latest_calls_are_kept_and_a_snapshot_stays_as_it_was(engine):
     early = p.stats()["probe"]
     p.read()
     for stats, calls in ((early, 5), (p.stats()["probe"], count)):
-        assert len(stats._recent_calls) == min(calls, CALLS_KEPT)
-        assert sum(stats._blocks_by_interval.values()) == pytest.approx(calls)
+        assert len(stats.recent_calls) == min(calls, CALLS_KEPT)
+        assert sum(stats.blocks_by_interval.values()) == pytest.approx(calls)
 
 
 def test_recent_calls_are_those_that_the_cost_is_for(engine):
@@ -47,7 +47,7 @@ def test_recent_calls_are_those_that_the_cost_is_for(engine):
         p = cp.Pipeline(source, [op], chunks=(side, side), engine=engine)
         p.read()
         stats = p.stats()["probe"]
-        assert (stats.calls, len(stats._recent_calls)) == (calls, recent)
+        assert (stats.calls, len(stats.recent_calls)) == (calls, recent)
 
 
 def test_a_call_is_timed_at_its_padded_size(engine):
@@ -55,7 +55,7 @@ def test_a_call_is_timed_at_its_padded_size(engine):
     p.read()
     stats = p.stats()["probe"]
     assert stats.batch_sizes == {1: 1}
-    assert stats._recent_calls == ((4, pytest.approx(stats.seconds)),)
+    assert stats.recent_calls == ((4, pytest.approx(stats.seconds)),)
 
 
 def test_a_call_that_stopped_early_is_not_timed(engine, gate):
@@ -73,4 +73,4 @@ def test_a_call_that_stopped_early_is_not_timed(engine, gate):
     request.cancel()
     gate.open()
     wait_until(lambda: p.stats()["stops"].calls)
-    assert p.stats()["stops"]._recent_calls == ()
+    assert p.stats()["stops"].recent_calls == ()

@@ -31,14 +31,14 @@ def assert_shows_exact_values(view):
 
 def painted(view):
     """The plan of the stage that the overlay shows."""
-    survey = view.inspector.survey
-    return survey.painted.plan if survey and survey.painted else None
+    snapshot = view.inspector.snapshot
+    return snapshot.painted.plan if snapshot and snapshot.painted else None
 
 
 def looks_drawn(view):
     """The overlay's cells, by look, as low and high corners in the layer's voxels."""
     patches = {}
-    for look, low, high in view.inspector.survey.drawing.scene.patches():
+    for look, low, high in view.inspector.snapshot.drawing.scene.patches():
         patches.setdefault(look, []).extend(zip(low.tolist(), high.tolist(), strict=True))
     return patches
 

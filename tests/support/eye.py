@@ -47,7 +47,7 @@ class Eye:
     def catch_up(self):
         """Until the screen has told the engine all that it wants."""
         done = threading.Event()
-        self.screen._errands.run(done.set)
+        self.screen._tasks.run(done.set)
         assert done.wait(TIMEOUT)
 
     @property

@@ -43,10 +43,8 @@ def _parameters_of_op(cls):
 
 def members(cls):
     """By name: its signature, or "" if it is no method."""
-    names = {
-        *getattr(cls, "__all__", dir(cls)),
-        *(cls.__dataclass_fields__ if dataclasses.is_dataclass(cls) else ()),
-    }
+    fields = cls.__dataclass_fields__ if dataclasses.is_dataclass(cls) else ()
+    names = set(getattr(cls, "__all__", [*dir(cls), *fields]))
     for base in (BaseModel, Exception, tuple, cp.Op):
         if issubclass(cls, base) and cls is not base:
             names -= set(dir(base))

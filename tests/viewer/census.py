@@ -24,7 +24,7 @@ _REMEMBERED = (
     "chunkplan._kernels.",
     "chunkplan.ops.",
 )
-# These hold voxels or threads. Of our other classes, the latest survey has a few more or fewer.
+# These hold voxels or threads. Of our other classes, the latest snapshot has a few more or fewer.
 _HOLDERS = (".View", ".Screen", ".Frame", ".Pipeline", ".Image", ".Labels", ".Surface", ".Overlay")
 _TIMED_CALL = "chunkplan._schedule.stats.TimedCall"
 # For what is remembered, and for the caches of napari and of the GL driver.

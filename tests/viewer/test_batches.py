@@ -37,8 +37,8 @@ class Tab:
         self.area.show()
         self.plots = self.panel.plots
 
-    def show(self, survey, chosen=None):
-        self.panel.set_survey(survey, chosen)
+    def show(self, snapshot, chosen=None):
+        self.panel.set_snapshot(snapshot, chosen)
         self.wait()
 
     def wait(self):
@@ -84,43 +84,43 @@ def tab(qtbot, until, monkeypatch):
     return made
 
 
-def survey_of(pipeline):
+def snapshot_of(pipeline):
     return SimpleNamespace(stats=pipeline.stats(), engine=pipeline.engine.stats())
 
 
 @pytest.fixture
-def survey(make_engine):
+def snapshot(make_engine):
     """One call reads 4,000 bytes; then "probe" has calls of 1, 4, 4 and 1 blocks."""
     op = probe(Gate(), batch=4, halo=(0, 5), cost=(0.02, 0.005))
     source = cp.open(np.zeros((10, 100), np.float32), chunks=(10, 100))
     p = cp.Pipeline(source, [op], chunks=(1, 100), engine=make_engine(memory=80_000, workers=1))
     for rows in (np.s_[:1], np.s_[1:9], np.s_[9:]):
         p.read(0, rows)
-    return survey_of(p)
+    return snapshot_of(p)
 
 
-def changed(survey, **fields):
+def changed(snapshot, **fields):
     """With known times in place of the measured ones."""
-    stats = survey.stats | {"probe": replace(survey.stats["probe"], **fields)}
-    return SimpleNamespace(stats=stats, engine=survey.engine)
+    stats = snapshot.stats | {"probe": replace(snapshot.stats["probe"], **fields)}
+    return SimpleNamespace(stats=stats, engine=snapshot.engine)
 
 
 @pytest.fixture
-def timed(survey):
-    survey.stats["source"] = replace(survey.stats["source"], _blocks_by_interval={99: 1.0})
+def timed(snapshot):
+    snapshot.stats["source"] = replace(snapshot.stats["source"], blocks_by_interval={99: 1.0})
     return changed(
-        survey,
+        snapshot,
         times=Times(0.4, 0.04, 0.2, 0.0004),
         cost=(0.03, 0.01),
         saved_seconds=0.125,
-        _is_cost_declared=False,
-        _recent_calls=(TimedCall(1, 0.04), TimedCall(4, 0.075)),
-        _blocks_by_interval={100: 1.0, 102: 9.0},
+        is_cost_declared=False,
+        recent_calls=(TimedCall(1, 0.04), TimedCall(4, 0.075)),
+        blocks_by_interval={100: 1.0, 102: 9.0},
     )
 
 
-def test_the_numbers_and_plots_are_those_of_a_real_run(tab, survey):
-    tab.show(survey)
+def test_the_numbers_and_plots_are_those_of_a_real_run(tab, snapshot):
+    tab.show(snapshot)
     assert [row[:3] for row in tab.rows()] == [["source", "1", "1.0"], ["probe", "4", "2.5"]]
     assert tab.details() == {
         **dict.fromkeys(("Queued", "Dropped", "Failed", "Out of view"), "0"),
@@ -137,7 +137,7 @@ def test_the_numbers_and_plots_are_those_of_a_real_run(tab, survey):
     assert cost.caption.text() == "declared"
     assert cost.formula.text() == "20 ms overhead + 5 ms per block"
     assert tab.plots["cache"].caption.text() == "8 kB of 80 kB held"
-    assert tab.bars("cache")[:, 1] == pytest.approx([1, survey.engine.peak_bytes / 80_000, 0.1])
+    assert tab.bars("cache")[:, 1] == pytest.approx([1, snapshot.engine.peak_bytes / 80_000, 0.1])
 
 
 def test_times_are_plotted_on_axes_with_units(tab, timed):
@@ -165,16 +165,16 @@ def test_times_are_plotted_on_axes_with_units(tab, timed):
         (0.01, -0.03, ("Batching lost 20 ms in all", "This stage lost 30 ms")),
     ],
 )
-def test_the_time_saved_is_shown_only_where_it_is_known(tab, survey, source, own, texts):
-    survey.stats["source"] = replace(survey.stats["source"], saved_seconds=source)
-    tab.show(changed(survey, saved_seconds=own, times=Times(9, 0.25, 0.5, 0.25)))
+def test_the_time_saved_is_shown_only_where_it_is_known(tab, snapshot, source, own, texts):
+    snapshot.stats["source"] = replace(snapshot.stats["source"], saved_seconds=source)
+    tab.show(changed(snapshot, saved_seconds=own, times=Times(9, 0.25, 0.5, 0.25)))
     assert (tab.panel.savings.total.shown, tab.panel.savings.own.shown) == texts
 
 
 def test_throughput_of_all_stages_ends_at_the_latest_work_and_spans_a_minute(timed):
     source, output = timed.stats.values()
     assert batches_tab.throughput(source, [source, output]) == (2, 0, 0, 0)
-    later = replace(output, _blocks_by_interval={100: 1.0, 1000: 4.0})
+    later = replace(output, blocks_by_interval={100: 1.0, 1000: 4.0})
     assert batches_tab.throughput(later, [source, later]) == (0,) * 119 + (8,)
 
 
@@ -185,10 +185,10 @@ def test_an_axis_reaches_its_largest_value_in_few_steps(most):
     assert 2 <= len(scale.ticks) <= 4
 
 
-def test_a_stage_is_chosen_by_click_or_key_and_a_survey_chooses_silently(tab, survey, qtbot):
+def test_a_stage_is_chosen_by_click_or_key_and_a_snapshot_chooses_silently(tab, snapshot, qtbot):
     table, chosen = tab.panel.table, []
     tab.panel.stage_chosen.connect(chosen.append)
-    tab.show(survey)
+    tab.show(snapshot)
     assert table.currentRow() == 1
     cell = table.visualItemRect(table.item(0, 2)).center()
     qtbot.mouseClick(table.viewport(), Qt.MouseButton.LeftButton, pos=cell)
@@ -196,15 +196,15 @@ def test_a_stage_is_chosen_by_click_or_key_and_a_survey_chooses_silently(tab, su
     assert (chosen, tab.details()["Blocks"]) == (["source"], "1")
     assert tab.plots["call_time"].formula.text() == "A fit needs calls of different sizes"
     qtbot.keyClick(table, Qt.Key.Key_Down)
-    tab.show(survey, "source")
+    tab.show(snapshot, "source")
     assert (chosen, table.currentRow()) == (["source", "probe"], 0)
-    tab.show(survey, "a stage that has gone")
+    tab.show(snapshot, "a stage that has gone")
     assert (len(chosen), table.currentRow(), tab.details()["Blocks"]) == (2, 1, "10")
 
 
-def test_with_no_calls_or_no_pipeline_nothing_old_is_left(tab, survey, engine):
-    tab.show(survey)
-    tab.show(survey_of(cp.Pipeline(np.zeros((4, 4)), [], engine=engine)))
+def test_with_no_calls_or_no_pipeline_nothing_old_is_left(tab, snapshot, engine):
+    tab.show(snapshot)
+    tab.show(snapshot_of(cp.Pipeline(np.zeros((4, 4)), [], engine=engine)))
     assert [row[:2] for row in tab.rows()] == [["source", "0"]]
     for plot in list(tab.plots.values())[:-1]:
         assert plot.caption.text() == "no calls yet"
@@ -221,9 +221,9 @@ def test_one_part_is_drawn_at_a_time_and_only_if_it_changed(tab, timed, monkeypa
     for name, plot in tab.plots.items():
         monkeypatch.setattr(plot, "_draw", lambda values, name=name: events.append(name) or "")
     tab.panel.pacer._timer.timeout.connect(lambda: events.append("pause"))
-    tab.panel.set_survey(changed(timed), None)
+    tab.panel.set_snapshot(changed(timed), None)
     assert tab.panel.pacer.is_idle
-    tab.panel.set_survey(changed(timed, batch_sizes={2: 1}, cost=None), None)
+    tab.panel.set_snapshot(changed(timed, batch_sizes={2: 1}, cost=None), None)
     assert not events
     tab.wait()
     assert set(events) == {"batch_sizes", "call_time", "pause"}
@@ -234,7 +234,7 @@ def test_a_stream_of_surveys_starves_no_plot_and_ends_on_the_latest(tab, timed):
     tab.show(timed)
     for count in range(1, 8):
         newer = changed(timed, calls=count, queued=count, batch_sizes={count: 1}, cost=(count, 1))
-        tab.panel.set_survey(newer, None)
+        tab.panel.set_snapshot(newer, None)
         tab.panel.pacer.op_step()
     assert tab.plots["call_time"].formula.text().endswith(" 1 s per block")
     tab.wait()
@@ -246,11 +246,11 @@ def test_a_stream_of_surveys_starves_no_plot_and_ends_on_the_latest(tab, timed):
     )
 
 
-def test_a_hidden_tab_rests_and_catches_up_when_shown(tab, survey):
-    tab.panel.set_survey(changed(survey, dropped=1), None)
+def test_a_hidden_tab_rests_and_catches_up_when_shown(tab, snapshot):
+    tab.panel.set_snapshot(changed(snapshot, dropped=1), None)
     tab.area.hide()
     assert tab.panel.pacer.is_idle
-    tab.panel.set_survey(changed(survey, dropped=1234), None)
+    tab.panel.set_snapshot(changed(snapshot, dropped=1234), None)
     assert tab.panel.pacer.is_idle
     tab.area.show()
     tab.wait()
@@ -272,8 +272,8 @@ def test_the_plots_follow_the_theme(tab, timed):
         assert {axis.textPen().color().name() for axis in plot.axes.values()} == {"#1e1e21"}
 
 
-def test_a_theme_change_after_the_dock_has_closed_is_harmless(tab, survey):
-    tab.show(survey)
+def test_a_theme_change_after_the_dock_has_closed_is_harmless(tab, snapshot):
+    tab.show(snapshot)
     listeners = len(tab.viewer.events.theme.callbacks)
     tab.panel.deleteLater()
     QApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
@@ -304,7 +304,7 @@ def test_large_numbers_and_long_names_are_not_clipped_and_widen_nothing(tab, tim
         compile_seconds=0.888,
         times=Times(*[88.0] * 4),
         cost=(0.888, 0.888),
-        _is_cost_declared=True,
+        is_cost_declared=True,
     )
     large.stats["long" * 50] = large.stats.pop("probe")
     large.engine = replace(large.engine, held_bytes=888e6, peak_bytes=999e6, budget_bytes=999e6)
@@ -368,9 +368,9 @@ def test_the_csv_holds_every_plot_of_every_stage(tab, timed, tmp_path):
     assert cache == {"held": 8000, "peak": timed.engine.peak_bytes, "budget": 80_000}
 
 
-def test_a_failed_save_is_explained_until_one_works(tab, survey, tmp_path):
+def test_a_failed_save_is_explained_until_one_works(tab, snapshot, tmp_path):
     (tmp_path / "lost.csv").symlink_to(tmp_path / "unplugged" / "lost.csv")
-    tab.show(survey)
+    tab.show(snapshot)
     tab.save(tmp_path / "lost.csv")
     assert tab.panel.error.isVisible()
     assert tab.panel.error.text() == "Cannot save lost.csv: No such file or directory."

@@ -77,7 +77,7 @@ def test_a_smaller_budget_frees_memory_and_is_remembered(open_tab, engine):
     p = cp.Pipeline(cp.open(data, chunks=(1, 1000, 1000)), [], engine=engine)
     p.read()
     tab = open_tab(engine)
-    tab.panel.set_survey(SimpleNamespace(engine=engine.stats()))
+    tab.panel.set_snapshot(SimpleNamespace(engine=engine.stats()))
     assert "Held now: 10 MB" in tab.text()
     tab.enter("3mb")
     tab.wait()
@@ -113,11 +113,11 @@ def test_a_bad_budget_is_explained_and_changes_nothing(open_tab, engine):
     assert not tab.panel.memory_error.isVisible()
 
 
-def test_a_survey_leaves_typing_alone_and_another_engine_does_not(open_tab, engine, make_engine):
+def test_a_snapshot_leaves_typing_alone_and_another_engine_does_not(open_tab, engine, make_engine):
     tab = open_tab(engine)
     tab.type("12")
     tab.panel.set_engine(engine)
-    tab.panel.set_survey(SimpleNamespace(engine=engine.stats()))
+    tab.panel.set_snapshot(SimpleNamespace(engine=engine.stats()))
     assert tab.panel.memory_field.text() == "12"
     tab.panel.set_engine(make_engine(memory="500MB"))
     assert tab.panel.memory_field.text() == "500 MB"
@@ -176,7 +176,7 @@ def test_a_gpu_that_does_not_work_is_explained_and_not_remembered(
     assert (remembered(), tab.reconfigured) == (Preferences(), [])
 
 
-def test_the_end_of_a_search_for_a_gpu_shows_with_no_survey(
+def test_the_end_of_a_search_for_a_gpu_shows_with_no_snapshot(
     open_tab, emulated_gpu, make_engine, gate, until, monkeypatch
 ):
     monkeypatch.setattr(Gpu, "probe", lambda gpu: (gate.enter(None), 1 / 0))

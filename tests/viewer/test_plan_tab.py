@@ -177,7 +177,7 @@ def test_pause_retry_and_clear(viewer, engine, user, tab, until, qtbot, notices)
     gate.calls.clear()
     viewer.dims.set_current_step(0, 2)
     until(lambda: tab.graph.cards["probe"].counts.text() == "0 held, 4 to compute")
-    until(lambda: not view.pulse.is_ticking)
+    until(lambda: not view.refresh_timer.is_ticking)
     assert (gate.calls, view.done, "paused" in user.widget.status.text()) == ([], False, True)
     assert not tab.retry_button.isEnabled()
 

@@ -11,7 +11,7 @@ import pytest
 
 from chunkplan._viewer import target
 from chunkplan._viewer.frame import Frame
-from chunkplan._viewer.screen import Errands
+from chunkplan._viewer.screen import TaskQueue
 from chunkplan._viewer.widgets.cards import OpCard
 from tests.viewer.census import Census, take_census
 from tests.viewer.soak import WEIGHTS, Soak
@@ -67,7 +67,7 @@ def test_random_use_shows_right_pixels_in_flat_memory(
     with monkeypatch.context() as patch:
         patch.setattr(Frame, "__init__", leaky_frame)
         patch.setattr(OpCard, "deleteLater", lambda card: leaked.append(card))
-        patch.setattr(Errands, "close", lambda errands: leaked.append(errands))
+        patch.setattr(TaskQueue, "close", lambda tasks: leaked.append(tasks))
         soak.do("step", "add_result")
         growth = census_at_home().growth_since(later[-1])
     assert growth.keys() == {*Census._fields, "own objects"}

@@ -22,7 +22,7 @@ def card(user):
 
 
 def region(view):
-    return view.inspector.wish.region
+    return view.inspector.plan_options.region
 
 
 def type_box(user, card, **ends):
@@ -79,7 +79,7 @@ def test_a_whole_petabyte_is_planned_at_any_level_and_its_run_can_be_cancelled(
     assert "only a part stays held" in card.cost.text()
     user.choose(card.level, card.level.itemText(1))
     user.wait()
-    assert view.inspector.survey.plan.level == 1
+    assert view.inspector.snapshot.plan.level == 1
     assert len(gate.calls) == calls
 
     gate.shut()

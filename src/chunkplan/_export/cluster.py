@@ -28,7 +28,7 @@ from chunkplan._pipeline.backend import (
 )
 from chunkplan._pipeline.engine import usable_cores
 from chunkplan._pipeline.memory import memory_limit
-from chunkplan._pipeline.worker import Parcel, make_room_for_dask, reopened, worker_threads
+from chunkplan._pipeline.worker import Payload, make_room_for_dask, reopened, worker_threads
 
 if TYPE_CHECKING:
     from distributed import Client, Future
@@ -194,7 +194,7 @@ class OnCluster:
         self._client = client
         self._part = _Part(feed.level, feed.box)
         # Or workers would use chunks that they hold from an earlier export.
-        self._parcel = Parcel(reopened(feed.pipeline))
+        self._payload = Payload(reopened(feed.pipeline))
         self._sent: Future | None = None
         self._counted_at = -math.inf
         self._counted = [1]
@@ -279,7 +279,7 @@ class OnCluster:
     def _submit(self, function: Callable[..., Any], *arguments: Any) -> Future:
         if self._sent is None:
             # As a task's result, which unlike scattered data outlives the worker that holds it.
-            self._sent = self._client.submit(_itself, self._parcel, pure=False)
+            self._sent = self._client.submit(_itself, self._payload, pure=False)
         key = f"chunkplan-export-{uuid.uuid4().hex}"
         work = _Bound(function, (self._part, *arguments))
         return self._client.submit(work, self._sent, key=key)
@@ -313,22 +313,22 @@ class _Bound:
         self._function = function
         self._arguments = arguments
 
-    def __call__(self, parcel: Parcel) -> Any:
+    def __call__(self, payload: Payload) -> Any:
         try:
-            return self._function(parcel, *self._arguments)
+            return self._function(payload, *self._arguments)
         finally:
             make_room_for_dask()
 
 
-def _itself(parcel: Parcel) -> Parcel:
-    return parcel
+def _itself(payload: Payload) -> Payload:
+    return payload
 
 
-def _called(parcel: Parcel, part: _Part, function: Callable[..., _T], arguments: Any) -> _T:
-    return function(Feed(parcel.opened(), *part, Tier.READ, lambda: None), *arguments)
+def _called(payload: Payload, part: _Part, function: Callable[..., _T], arguments: Any) -> _T:
+    return function(Feed(payload.opened(), *part, Tier.READ, lambda: None), *arguments)
 
 
-def _poured(parcel: Parcel, part: _Part, task: _Task) -> None:
+def _poured(payload: Payload, part: _Part, task: _Task) -> None:
     from distributed import get_worker
 
     round_ = task.round_
@@ -350,7 +350,9 @@ def _poured(parcel: Parcel, part: _Part, task: _Task) -> None:
         worker.log_event(_topic(task.token, round_), (shard, size_bytes))
 
     check_wanted()
-    stream = Stream(Feed(parcel.opened(), *part, Tier.READ, check_wanted), round_, worker_threads())
+    stream = Stream(
+        Feed(payload.opened(), *part, Tier.READ, check_wanted), round_, worker_threads()
+    )
     # A task that is run again, after its worker died, leaves out what that one finished.
     with Journal(task.journal, round_.folder, round_.layout) as journal:
         stream.pour(task.span, lambda shard: journal.is_finished(round_, shard), on_written)

@@ -394,7 +394,7 @@ class SourcePrinter:
     def __init__(self, image_form: Callable[[Pipeline | Source], Form], check: Check) -> None:
         self._image_form = image_form
         self._check = check
-        self._arrays: dict[int, tuple[object, Form, bool]] = {}
+        self.arrays: dict[int, tuple[object, Form, bool]] = {}
         """By id: the array, so that the id stays its own, its form, and whether that is sure."""
         self.files = FilePrinter(check)
         self.unchecked: dict[str, None] = {}
@@ -416,7 +416,7 @@ class SourcePrinter:
             if source.is_remote and (chosen := lasting_parameters(query)):
                 form["query"] = hashed(chosen)
         if isinstance(source, ArraySource):
-            levels = [self._array(each, source.opened_ns) for each in source._arrays]
+            levels = [self._array(each, source.opened_ns) for each in source.arrays]
             form["arrays"] = [each for each, _ in levels]
             is_sure = all(each for _, each in levels)
             self.may_be_edited = self.may_be_edited or source.may_be_edited()
@@ -432,16 +432,16 @@ class SourcePrinter:
         if (backing := backing_of(array)) is not None:
             form = {"files": self.files.form(backing.files, opened_ns)}
             return form, backing.is_sure
-        if name_of(type(array)) == "chunkplan.LazyArray" and array._is_unchanged:
-            array = array._window
+        if name_of(type(array)) == "chunkplan.LazyArray" and array.is_unchanged:
+            array = array.window
         if isinstance(array, Window):
             picks = list(map(scalar, array.picks))
             return {"window": [self._image_form(array.pipeline), array.level, picks]}, True
         if isinstance(array, Pipeline | Source):
             return {"image": self._image_form(array)}, True
-        if id(array) not in self._arrays:
-            self._arrays[id(array)] = (array, *self._unbacked(array, opened_ns))
-        return self._arrays[id(array)][1:]
+        if id(array) not in self.arrays:
+            self.arrays[id(array)] = (array, *self._unbacked(array, opened_ns))
+        return self.arrays[id(array)][1:]
 
     def _unbacked(self, array: Any, opened_ns: int) -> tuple[Form, bool]:
         if isinstance(array, np.ndarray):
@@ -703,7 +703,7 @@ def _read_by_source(source: Source) -> Iterator[Any]:
     if isinstance(source, Derived):
         yield source.reader
     elif isinstance(source, ArraySource):
-        for array in source._arrays:
+        for array in source.arrays:
             yield from reached_from(array).images
     elif source.origin is not None and isinstance(source.origin.target, Selection):
         yield source.origin.target.source

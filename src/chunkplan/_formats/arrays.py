@@ -294,8 +294,8 @@ class ArraySource(Source):
                     "(anything with shape, dtype and slicing) or a list of arrays"
                 )
         given = arrays
-        self._arrays = tuple(map(_sliceable, arrays))
-        arrays = self._arrays
+        self.arrays = tuple(map(_sliceable, arrays))
+        arrays = self.arrays
         try:
             shapes = [tuple(map(operator.index, array.shape)) for array in arrays]
             dtypes = [np.dtype(getattr(a.dtype, "numpy_dtype", a.dtype)) for a in arrays]
@@ -369,7 +369,7 @@ class ArraySource(Source):
 
     def may_be_edited(self) -> bool:
         """In place, since it was opened. Only of a small NumPy array can that be ruled out."""
-        pairs = zip(self._arrays, self.contents, strict=True)
+        pairs = zip(self.arrays, self.contents, strict=True)
         return any(isinstance(each, np.ndarray) and _token(each) != was for each, was in pairs)
 
     def read_regions(
@@ -386,7 +386,7 @@ class ArraySource(Source):
     def _read_array(
         self, number: int, regions: Sequence[Region], empty: Allocator
     ) -> list[NDArray[Any]]:
-        array = self._arrays[number]
+        array = self.arrays[number]
         dtype = self.infos[0].dtype
         self._watchers[number].watch(regions)
         parts = [array[region] for region in regions]

@@ -11,10 +11,11 @@ from chunkplan._graph.op_node import OpNode
 from chunkplan._graph.steps import Chain, Link
 from chunkplan._graph.warp import WarpNode
 from chunkplan._kernels.program import images_behind
+from chunkplan._public import Public
 
 
 @dataclass(frozen=True)
-class Dispatch:
+class Dispatch(Public):
     """Ops that run as one, with no buffer between them.
 
     Attributes
@@ -30,6 +31,8 @@ class Dispatch:
         one launch. None for an opaque op.
     """
 
+    __all__ = ("ops", "passes", "stage", "why")
+
     ops: tuple[str, ...]
     why: str | None
     stage: str
@@ -37,7 +40,7 @@ class Dispatch:
     _shared_calls: tuple[str, ...] = field(default=(), repr=False)
     """How each helper that holds a loop and is called more than once is emitted."""
 
-    def _report(self, number: int) -> str:
+    def report(self, number: int) -> str:
         passes = f" ({self.passes} passes)" * ((self.passes or 0) > 1)
         notes = (note for note in (self.why, *self._shared_calls) if note)
         return "\n   ".join([f"{number}. {' + '.join(self.ops)}{passes}", *notes])
@@ -59,7 +62,7 @@ class Explanation:
     dropped: tuple[str, ...]
 
     def __str__(self) -> str:
-        lines = [group._report(number) for number, group in enumerate(self.groups, 1)]
+        lines = [group.report(number) for number, group in enumerate(self.groups, 1)]
         if self.dropped:
             lines.append(f"Nothing to compute: {', '.join(self.dropped)}")
         return "\n".join(lines) or "No ops"

@@ -15,13 +15,14 @@ from chunkplan._graph.op_stage import pyramid_name
 from chunkplan._graph.stage import GuidedInput, Stage
 from chunkplan._grid import ArrayInfo, Box, ChunkSet, Index, Shape
 from chunkplan._grid.box import at, hull
+from chunkplan._public import Public
 
 # Reads that depend on values are followed chunk by chunk, and a plan must stay quick.
 _MAX_CHUNKS_FOLLOWED = 4096
 
 
 @dataclass(frozen=True)
-class StagePlan:
+class StagePlan(Public):
     """What a read asks of one stage. The sets hold chunk indices.
 
     Attributes
@@ -39,6 +40,18 @@ class StagePlan:
         How long they would keep the stage busy; None until it has been measured.
     """
 
+    __all__ = (
+        "asked",
+        "chunks",
+        "compute",
+        "compute_bytes",
+        "failed",
+        "held",
+        "name",
+        "running",
+        "seconds",
+    )
+
     name: str
     chunks: Shape
     asked: ChunkSet
@@ -48,8 +61,8 @@ class StagePlan:
     failed: ChunkSet
     compute_bytes: int
     seconds: float | None
-    _info: ArrayInfo = field(repr=False)
-    _key: str = field(repr=False, compare=False)
+    info: ArrayInfo = field(repr=False)
+    key: str = field(repr=False, compare=False)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from chunkplan._digest import digest
 from chunkplan._grid import Box, Shape
 from chunkplan._grid.box import spelled_out
 from chunkplan._grid.info import spatial_axes
-from chunkplan._pipeline.worker import Parcel, key_of, make_room_for_dask
+from chunkplan._pipeline.worker import Payload, key_of, make_room_for_dask
 
 if TYPE_CHECKING:
     from chunkplan._pipeline.pipeline import Pipeline
@@ -125,7 +125,7 @@ _MAX_BLOCKS_PER_AXIS = 2**16
 
 display_slicer: ContextVar[Callable[[Window], Any] | None] = ContextVar("slicer", default=None)
 """Set while a viewer slices for display. It gives a stand-in for a window, or None."""
-_parcels: weakref.WeakKeyDictionary[Pipeline, weakref.ref[Parcel]] = weakref.WeakKeyDictionary()
+_payloads: weakref.WeakKeyDictionary[Pipeline, weakref.ref[Payload]] = weakref.WeakKeyDictionary()
 
 
 class LazyArray(da.Array):
@@ -134,14 +134,14 @@ class LazyArray(da.Array):
     Everything else is ordinary dask, over blocks that are each one request.
     """
 
-    _window: Window
+    window: Window
     _blocks: Shape
     _original_name: str | None = None
 
     def __getitem__(self, key: Any) -> Any:
-        if not self._is_unchanged:
+        if not self.is_unchanged:
             return super().__getitem__(key)
-        window = self._window.narrowed(key)
+        window = self.window.narrowed(key)
         if window is None:
             # Ordinary dask computes whole blocks, so they are first cut down to the planes asked.
             basic, rest = split_key(key, self.shape)
@@ -151,28 +151,28 @@ class LazyArray(da.Array):
         return _over(window, self._blocks) if stand_in is None else stand_in
 
     def copy(self) -> Any:
-        return _over(self._window, self._blocks) if self._is_unchanged else super().copy()
+        return _over(self.window, self._blocks) if self.is_unchanged else super().copy()
 
     def compute(self, **kwargs: Any) -> Any:
-        if not self._is_unchanged or kwargs.get("scheduler") is not None or _has_cluster():
+        if not self.is_unchanged or kwargs.get("scheduler") is not None or _has_cluster():
             return super().compute(**kwargs)
-        array = np.asarray(self._window)
+        array = np.asarray(self.window)
         return array if array.ndim else array[()]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None, **kwargs: Any) -> Any:
         """A viewer converts what it shows, which must not go to a cluster."""
-        if not self._is_unchanged:
+        if not self.is_unchanged:
             return super().__array__(dtype, copy, **kwargs)
-        return np.asarray(self._window, dtype)
+        return np.asarray(self.window, dtype)
 
     @property
-    def _is_unchanged(self) -> bool:
+    def is_unchanged(self) -> bool:
         """Assigning to a dask array replaces its graph and its name in place."""
         return bool(self.name == self._original_name)
 
 
 class _Unsent:
-    """A pipeline in a graph. It becomes a `Parcel` only if the graph leaves this process."""
+    """A pipeline in a graph. It becomes a `Payload` only if the graph leaves this process."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
@@ -184,11 +184,11 @@ class _Unsent:
         return key_of(self._pipeline)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A pickler keeps its parcel alive, and so writes one for all slices of a pipeline.
-        known = _parcels.get(self._pipeline)
-        parcel = (known and known()) or Parcel(self._pipeline)
-        _parcels[self._pipeline] = weakref.ref(parcel)
-        return operator.getitem, ((parcel,), 0)
+        # A pickler keeps its payload alive, and so writes one for all slices of a pipeline.
+        known = _payloads.get(self._pipeline)
+        payload = (known and known()) or Payload(self._pipeline)
+        _payloads[self._pipeline] = weakref.ref(payload)
+        return operator.getitem, ((payload,), 0)
 
 
 def _has_cluster() -> bool:
@@ -252,7 +252,7 @@ def _over(window: Window, blocks: Shape) -> LazyArray:
     layers = {key: MaterializedLayer({key: _Unsent(pipeline)}), name: reads}
     graph = HighLevelGraph(layers, {key: set(), name: {key}})
     array = LazyArray(graph, name, chunks, meta=np.empty((0,) * window.ndim, window.dtype))
-    array._window = window
+    array.window = window
     array._blocks = blocks
     array._original_name = array.name
     return array
@@ -262,7 +262,7 @@ def _read(
     level: int,
     dtype: np.dtype[Any],
     picks: tuple[range | int, ...],
-    pipeline: _Unsent | Parcel,
+    pipeline: _Unsent | Payload,
     key: tuple[slice, ...],
 ) -> NDArray[Any]:
     try:

@@ -273,7 +273,7 @@ class Pipeline(Public):
             check_is_op(op)
         self._loaded_ops = list(self._ops)
         self._device = ""
-        self._is_frozen = False
+        self.is_frozen = False
         self._snapshot: Pipeline | None = None
         self._successor: tuple[Bound, Pipeline] | None = None
         """What reads in its place since a source changed, for as long as it is bound so."""
@@ -296,7 +296,7 @@ class Pipeline(Public):
         is_stale = self.last_bound.names and not self.last_bound.is_current
         if (
             is_stale or self._device != self._engine.backend.settings.wanted_device
-        ) and not self._is_frozen:
+        ) and not self.is_frozen:
             self.last_bound = self._bind()
         return self.last_bound
 
@@ -306,19 +306,19 @@ class Pipeline(Public):
 
     def frozen(self) -> Pipeline:
         """As it is now, whatever happens to its names or its keys."""
-        if self._is_frozen or not (self.bound.names or self.last_bound.parts.has_own_code):
+        if self.is_frozen or not (self.bound.names or self.last_bound.parts.has_own_code):
             return self
         frozen = self._snapshot
         if frozen is None or frozen.last_bound is not self.last_bound:
             frozen = copy.copy(self)
-            frozen._is_frozen = True
+            frozen.is_frozen = True
             frozen._snapshot = None
             self._snapshot = frozen
         return frozen
 
     def fresh(self) -> Pipeline:
         """Frozen, after its ops are hashed again. That reads every array that they refer to."""
-        if not self._is_frozen:
+        if not self.is_frozen:
             bound = self.bound
             if (rekeyed := bound.rekeyed({})) is not bound:
                 self.last_bound = rekeyed

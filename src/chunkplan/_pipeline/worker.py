@@ -250,7 +250,7 @@ def _dask_worker() -> Any:
 # --- Send a pipeline to another process, or open it anew in this one.
 
 
-class Parcel:
+class Payload:
     """A pipeline as it is now, which plain pickle can carry to a worker.
 
     Raises
@@ -279,7 +279,7 @@ class Parcel:
         return self._key, *self._wishes
 
     def __sizeof__(self) -> int:
-        """dask goes by it when it weighs moving a parcel between workers."""
+        """dask goes by it when it weighs moving a payload between workers."""
         return object.__sizeof__(self) + len(self._content)
 
 

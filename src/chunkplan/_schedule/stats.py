@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from chunkplan._public import Public
 from chunkplan._schedule.claims import Call
 from chunkplan._schedule.costs import Line
 
@@ -110,7 +111,7 @@ class TimedCall(NamedTuple):
 
 
 @dataclass(frozen=True)
-class StageStats:
+class StageStats(Public):
     """What an engine has done for one stage, over all levels and tilings.
 
     Attributes
@@ -146,6 +147,29 @@ class StageStats:
         padding included. It is negative where batching lost time, and None until a cost is known.
     """
 
+    __all__ = (
+        "batch_sizes",
+        "blocks",
+        "calls",
+        "compile_seconds",
+        "cost",
+        "device",
+        "dropped",
+        "failed",
+        "halo_overhead",
+        "mean_batch",
+        "padded_blocks",
+        "padding_waste",
+        "queued",
+        "running",
+        "saved_seconds",
+        "seconds",
+        "times",
+        "times_by_size",
+        "unwanted_blocks",
+        "unwanted_seconds",
+    )
+
     calls: int
     blocks: int
     batch_sizes: dict[int, int]
@@ -163,10 +187,10 @@ class StageStats:
     device: str | None
     cost: tuple[float, float] | None
     saved_seconds: float | None
-    _is_cost_declared: bool = field(repr=False)
-    _recent_calls: tuple[TimedCall, ...] = field(repr=False)
+    is_cost_declared: bool = field(repr=False)
+    recent_calls: tuple[TimedCall, ...] = field(repr=False)
     """Oldest first, and only those of the device and shape of block that `cost` is for."""
-    _blocks_by_interval: dict[int, float] = field(repr=False)
+    blocks_by_interval: dict[int, float] = field(repr=False)
     """By the interval's number on the scheduler's clock. Those with no work are left out."""
 
     @property
@@ -335,9 +359,9 @@ class Counters:
             device=self.device,
             cost=self.cost,
             saved_seconds=sum(saved) if saved else None,
-            _is_cost_declared=self.is_cost_declared,
-            _recent_calls=self.history.recent_calls(),
-            _blocks_by_interval=dict(self.history.blocks_by_interval),
+            is_cost_declared=self.is_cost_declared,
+            recent_calls=self.history.recent_calls(),
+            blocks_by_interval=dict(self.history.blocks_by_interval),
         )
 
 

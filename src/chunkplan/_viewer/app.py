@@ -225,8 +225,8 @@ def tour(app: App, screenshot: Path) -> None:
 
 
 def _shows_work(view: View) -> bool:
-    survey = view.inspector.survey
-    stage = survey.painted.plan if survey and survey.painted else None
+    snapshot = view.inspector.snapshot
+    stage = snapshot.painted.plan if snapshot and snapshot.painted else None
     return stage is not None and bool(stage.running) and 0 < len(stage.held) < len(stage.compute)
 
 

@@ -17,7 +17,7 @@ from chunkplan._viewer.frame import MAX_TEXTURE_SIDE_3D, most_volume_bytes
 from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.overlay.layers import is_picture
 from chunkplan._viewer.panes import Panes
-from chunkplan._viewer.survey import Region
+from chunkplan._viewer.snapshot import Region
 from chunkplan._wording import shape_text, size_text
 
 # Of the canvas, for the box's diagonal, so that it stays in view when it is turned.

@@ -354,7 +354,7 @@ def next_frame(window: Window, previous: Frame | None, axes: tuple[int, ...]) ->
         if (chunk := frame.backend.peek(frame.stage, index)) is not None:
             frame.paint(index, chunk, (0, 0))
     if not is_pan:
-        # What a pan uncovers is mostly off screen still, and can wait for `Screen`'s errand.
+        # What a pan uncovers is mostly off screen still, and can wait for `Screen`'s task.
         if previous is not None and frame.pending and _can_stand_in(previous, frame, axes):
             _carry_over(previous, frame)
         fill_from_coarser_levels(frame, frame.blank)

@@ -16,21 +16,21 @@ from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.overlay.drawing import Canvas, Drawing, Painter
 from chunkplan._viewer.overlay.layers import Overlay, VectorOverlay
 from chunkplan._viewer.panes import Panes
-from chunkplan._viewer.screen import Errands
-from chunkplan._viewer.survey import Run, Survey, Wish, take_survey
+from chunkplan._viewer.screen import TaskQueue
+from chunkplan._viewer.snapshot import PlanOptions, PlanSnapshot, Run, take_snapshot
 
 # --- Paces a view's work on the GUI thread, and stops when there is none.
 
 _TICK_MILLISECONDS = 20
-_SURVEY_SECONDS = 0.15
-# A survey of a large region is slow, and holds the GIL. It gets at most one part in this many.
-_SURVEY_SHARE = 5
+_SNAPSHOT_SECONDS = 0.15
+# A snapshot of a large region is slow, and holds the GIL. It gets at most one part in this many.
+_SNAPSHOT_SHARE = 5
 
 
-class Pulse(QObject):
-    """Once woken, it ticks until `tick` says that all is shown and a last survey has landed.
+class RefreshTimer(QObject):
+    """Once woken, it ticks until `tick` says that all is shown and a last snapshot has landed.
 
-    `start_survey` is given a function to call with its result, always from the same thread.
+    `start_snapshot` is given a function to call with its result, always from the same thread.
     """
 
     surveyed = Signal(object)
@@ -40,12 +40,12 @@ class Pulse(QObject):
     def __init__(
         self,
         tick: Callable[[], bool],
-        start_survey: Callable[[Callable[[Survey | None], None]], None],
+        start_snapshot: Callable[[Callable[[PlanSnapshot | None], None]], None],
     ) -> None:
         super().__init__()
         self.is_ticking = False
-        self._handlers: tuple[Callable[[], bool], Callable[..., None]] | None = tick, start_survey
-        self._is_surveying = self._wants_survey = False
+        self._handlers: tuple[Callable[[], bool], Callable[..., None]] | None = tick, start_snapshot
+        self._is_surveying = self._wants_snapshot = False
         self._is_woken = self._answers_waking = False
         self._surveyed_at = self._rests_until = self._thread_seconds = 0.0
         self._timer = QTimer(self)
@@ -56,7 +56,7 @@ class Pulse(QObject):
 
     @property
     def is_awake(self) -> bool:
-        """Whether the latest survey is older than the latest `wake`."""
+        """Whether the latest snapshot is older than the latest `wake`."""
         return self._is_woken or self._answers_waking
 
     def wake(self) -> None:
@@ -66,14 +66,14 @@ class Pulse(QObject):
 
     def nudge(self) -> None:
         """Like `wake`, for work that the view does not wait for."""
-        self._wants_survey = True
+        self._wants_snapshot = True
         if not self.is_ticking and self._handlers is not None:
             self.is_ticking = True
             # Qt may have gone down before the last worker has.
             with contextlib.suppress(RuntimeError):
                 self._woke.emit()
 
-    def survey_now(self) -> None:
+    def snapshot_now(self) -> None:
         """For what the user has just asked to see."""
         self._surveyed_at = self._rests_until = 0.0
         self.wake()
@@ -92,53 +92,55 @@ class Pulse(QObject):
         now = time.monotonic()
         if self._is_surveying or self._handlers is None:
             return
-        if is_done and not self._wants_survey:
+        if is_done and not self._wants_snapshot:
             self._timer.stop()
             self.is_ticking = False
-            if self._wants_survey:
+            if self._wants_snapshot:
                 self.nudge()
-        elif now >= max(self._surveyed_at + _SURVEY_SECONDS, self._rests_until):
+        elif now >= max(self._surveyed_at + _SNAPSHOT_SECONDS, self._rests_until):
             self._is_surveying = True
-            self._wants_survey = False
+            self._wants_snapshot = False
             self._surveyed_at = now
             self._answers_waking = self._is_woken or not is_done
             self._is_woken = False
             self._handlers[1](self._deliver)
 
-    def _deliver(self, survey: Survey | None) -> None:
+    def _deliver(self, snapshot: PlanSnapshot | None) -> None:
         with contextlib.suppress(RuntimeError):
-            self._delivered.emit(survey, time.thread_time())
+            self._delivered.emit(snapshot, time.thread_time())
 
-    def _on_delivery(self, survey: Survey | None, thread_seconds: float) -> None:
+    def _on_delivery(self, snapshot: PlanSnapshot | None, thread_seconds: float) -> None:
         took = thread_seconds - self._thread_seconds
         self._thread_seconds = thread_seconds
-        self._rests_until = time.monotonic() + took * (_SURVEY_SHARE - 1)
+        self._rests_until = time.monotonic() + took * (_SNAPSHOT_SHARE - 1)
         self._is_surveying = self._answers_waking = False
-        if self._handlers is not None and survey is not None:
-            self.surveyed.emit(survey)
+        if self._handlers is not None and snapshot is not None:
+            self.surveyed.emit(snapshot)
 
 
 # --- What a view says about its work: surveys, and the overlay and arrows that are drawn from them.
 
 
 class Inspector:
-    def __init__(self, viewer: Viewer, panes: Panes, pulse: Pulse, pipeline: Pipeline) -> None:
-        self.wish = Wish()
-        self.survey: Survey | None = None
+    def __init__(
+        self, viewer: Viewer, panes: Panes, refresh_timer: RefreshTimer, pipeline: Pipeline
+    ) -> None:
+        self.plan_options = PlanOptions()
+        self.snapshot: PlanSnapshot | None = None
         self.run: Run | None = None
-        """The latest, for the wish's region."""
+        """The latest, for the plan_options's region."""
         self.overlay: Overlay | None = None
         self.vectors: VectorOverlay | None = None
         self._viewer = viewer
         self._panes = panes
-        self._pulse = pulse
+        self._refresh_timer = refresh_timer
         self._pipeline = pipeline
         self._painter = Painter()
         self._has_failed = False
         self._drawn: Drawing | None = None
-        # Not the screen's, whose claims must not wait for a survey.
-        self._errands = Errands("chunkplan-survey")
-        pulse.surveyed.connect(self._on_survey)
+        # Not the screen's, whose claims must not wait for a snapshot.
+        self._tasks = TaskQueue("chunkplan-snapshot")
+        refresh_timer.surveyed.connect(self._on_snapshot)
 
     @property
     def companions(self) -> list[Overlay | VectorOverlay]:
@@ -153,19 +155,19 @@ class Inspector:
         return {axis: side for axis, side in enumerate(shape) if axis not in live.axes}
 
     def look(self, **changes: Any) -> None:
-        """Change fields of the wish."""
-        old = self.wish
-        self.wish = replace(self.wish, **changes)
-        if self.wish.region != old.region:
+        """Change fields of the plan_options."""
+        old = self.plan_options
+        self.plan_options = replace(self.plan_options, **changes)
+        if self.plan_options.region != old.region:
             self.stop_run("")
             self.run = None
-        self._pulse.survey_now()
+        self._refresh_timer.snapshot_now()
 
     def follow(self, pipeline: Pipeline) -> None:
         old = self._pipeline
         self._pipeline = pipeline
-        name = self.wish.stage_name
-        region = self.wish.region
+        name = self.plan_options.stage_name
+        region = self.plan_options.region
         if region and (
             old.info().shape != pipeline.info().shape or region.level >= pipeline.num_levels
         ):
@@ -175,35 +177,35 @@ class Inspector:
             if self.run is not None and self.run.stopped is None:
                 self.run = None
         is_there = name in pipeline.node.names.values()
-        self.survey = self.survey and replace(self.survey, drawing=self._drawn, painted=None)
+        self.snapshot = self.snapshot and replace(self.snapshot, drawing=self._drawn, painted=None)
         self.look(stage_name=name if is_there else None, region=region, selected=None)
 
     def start_run(self) -> None:
-        if (region := self.wish.region) is not None:
+        if (region := self.plan_options.region) is not None:
             self.stop_run("")
             pipeline = self._pipeline
             stage = region.stage(pipeline, self.depths)
             box = region.at_level(pipeline)
-            self.run = Run(pipeline.engine.backend, stage, box, self._pulse.nudge)
-            self._errands.run(self.run.catch_up)
+            self.run = Run(pipeline.engine.backend, stage, box, self._refresh_timer.nudge)
+            self._tasks.run(self.run.catch_up)
 
     def stop_run(self, why: str) -> None:
         if self.run is not None:
             self.run.stop(why)
-            self._errands.run(self.run.catch_up)
+            self._tasks.run(self.run.catch_up)
 
     def set_overlay(self, is_shown: bool) -> None:
         old = self.overlay
         anchor = self._panes.anchor
         if is_shown != (old is not None):
             self.overlay = self._drawn = None
-            self.survey = self.survey and replace(self.survey, drawing=None, painted=None)
+            self.snapshot = self.snapshot and replace(self.snapshot, drawing=None, painted=None)
             if old is not None:
                 old.remove()
             else:
                 self.overlay = Overlay(self._viewer, anchor.layer, anchor.kept, self._title)
                 self._bring_to_front(self.overlay.layer)
-            self._pulse.wake()
+            self._refresh_timer.wake()
 
     def set_vectors(self, is_shown: bool) -> None:
         old = self.vectors
@@ -215,7 +217,7 @@ class Inspector:
             else:
                 self.vectors = VectorOverlay(self._viewer, anchor.layer, anchor.kept, self._title)
                 self._bring_to_front(self.vectors.layer)
-            self._pulse.wake()
+            self._refresh_timer.wake()
 
     def follow_anchor(self) -> None:
         for each in self.companions:
@@ -233,15 +235,15 @@ class Inspector:
 
     @property
     def is_behind(self) -> bool:
-        """Whether the latest survey has a drawing that is not on the canvas yet."""
-        if self.overlay is None or self.survey is None or self.survey.drawing is self._drawn:
+        """Whether the latest snapshot has a drawing that is not on the canvas yet."""
+        if self.overlay is None or self.snapshot is None or self.snapshot.drawing is self._drawn:
             return False
-        drawing = self.survey.drawing
+        drawing = self.snapshot.drawing
         return drawing is None or drawing.scene.sheet.axes == self._panes.shown[0].axes
 
     def catch_up(self) -> None:
-        if self.is_behind and self.overlay is not None and self.survey is not None:
-            self._drawn = self.survey.drawing
+        if self.is_behind and self.overlay is not None and self.snapshot is not None:
+            self._drawn = self.snapshot.drawing
             self.overlay.draw(self._drawn)
 
     def wipe(self) -> None:
@@ -252,32 +254,32 @@ class Inspector:
         if self.vectors is not None:
             self.vectors.draw(None)
 
-    def start_survey(self, deliver: Callable[[Survey | None], None]) -> None:
+    def start_snapshot(self, deliver: Callable[[PlanSnapshot | None], None]) -> None:
         shown = self._panes.shown
         canvas = None
         if self.overlay is not None and shown[0].layer.visible:
             canvas = Canvas(shown[0].axes, shown[0].voxels_per_pixel)
         screens = [each.screen for each in shown]
-        arguments = screens, self._pipeline, self.wish, self.depths, canvas, self._painter
+        arguments = screens, self._pipeline, self.plan_options, self.depths, canvas, self._painter
 
-        def errand() -> None:
-            survey = None
+        def task() -> None:
+            snapshot = None
             try:
-                survey = take_survey(*arguments)
+                snapshot = take_snapshot(*arguments)
             except Exception as error:
-                # Told once: telling wakes the view, and so starts another survey.
+                # Told once: telling wakes the view, and so starts another snapshot.
                 if not self._has_failed:
                     self._has_failed = True
                     screens[0].fail(error)
-            deliver(survey)
+            deliver(snapshot)
 
-        self._errands.run(errand)
+        self._tasks.run(task)
 
     def close(self) -> None:
         self.stop_run("")
-        self._errands.close()
-        self.overlay = self.vectors = self.survey = self.run = None
-        self.wish = Wish()
+        self._tasks.close()
+        self.overlay = self.vectors = self.snapshot = self.run = None
+        self.plan_options = PlanOptions()
 
     def _bring_to_front(self, layer: Layer) -> None:
         """Of the view's other channels."""
@@ -286,15 +288,15 @@ class Inspector:
         if top > listed.index(layer):
             listed.move(listed.index(layer), top + 1)
 
-    def _on_survey(self, survey: Survey) -> None:
-        if survey.pipeline is not self._pipeline:
+    def _on_snapshot(self, snapshot: PlanSnapshot) -> None:
+        if snapshot.pipeline is not self._pipeline:
             return
-        self.survey = survey
+        self.snapshot = snapshot
         live = self._panes.shown[0]
         if self.vectors is not None:
-            fits = survey.quiver is not None and survey.quiver.axes == live.axes
-            self.vectors.draw(survey.quiver if fits and live.layer.visible else None)
-        if self.overlay is not None and self.overlay.is_recolouring(survey.drawing):
+            fits = snapshot.quiver is not None and snapshot.quiver.axes == live.axes
+            self.vectors.draw(snapshot.quiver if fits and live.layer.visible else None)
+        if self.overlay is not None and self.overlay.is_recolouring(snapshot.drawing):
             self.catch_up()
 
 

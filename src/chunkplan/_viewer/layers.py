@@ -229,8 +229,8 @@ def pipeline_of(layer: Layer) -> Pipeline | None:
 def windows_of(layer: Layer) -> list[Window]:
     """What each level shows of a pipeline. An ordinary layer has none."""
     levels = list(layer.data) if getattr(layer, "multiscale", False) else []
-    is_ours = all(isinstance(level, LazyArray) and level._is_unchanged for level in levels)
-    return [level._window for level in levels] if is_ours else []
+    is_ours = all(isinstance(level, LazyArray) and level.is_unchanged for level in levels)
+    return [level.window for level in levels] if is_ours else []
 
 
 def outline_of(layer: Layer) -> object:

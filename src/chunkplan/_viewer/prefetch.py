@@ -115,13 +115,13 @@ class _Guess(NamedTuple):
 
 
 class Prefetcher:
-    """`follow` and `stop` take the scheduler's lock, and are for the thread of `run_errand`."""
+    """`follow` and `stop` take the scheduler's lock, and are for the thread of `run_task`."""
 
     def __init__(
-        self, on_change: Callable[[], None], run_errand: Callable[[Callable[[], None]], None]
+        self, on_change: Callable[[], None], run_task: Callable[[Callable[[], None]], None]
     ) -> None:
         self.on_change = on_change
-        self._run_errand = run_errand
+        self._run_task = run_task
         self._rest: threading.Timer | None = None
         self._followed: tuple[Target, Travel, tuple[int, ...]] | None = None
         self._fetches: dict[tuple[str, Box], _Fetch] = {}
@@ -165,7 +165,7 @@ class Prefetcher:
         _release([fetch for fetch in old.values() if fetch not in kept])
 
     def _after_rest(self, target: Target, guesses: list[_Guess]) -> None:
-        def errand() -> None:
+        def task() -> None:
             if self._rest is rest:
                 try:
                     if not target.frame.backend.settings.is_closed:
@@ -174,7 +174,7 @@ class Prefetcher:
                     self._rest = None
                     self.on_change()
 
-        self._rest = rest = threading.Timer(_REST_SECONDS, self._run_errand, [errand])
+        self._rest = rest = threading.Timer(_REST_SECONDS, self._run_task, [task])
         rest.name = "chunkplan-rest"
         rest.daemon = True
         rest.start()

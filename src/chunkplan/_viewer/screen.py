@@ -40,25 +40,25 @@ from chunkplan._viewer.target import UNASKED_SECONDS, Arrows, Backdrop, Target, 
 # --- A thread for what the GUI thread must not wait for, such as the scheduler's lock.
 
 
-class Errands:
+class TaskQueue:
     """They run one at a time, in order."""
 
     def __init__(self, name: str, on_error: Callable[[BaseException], None] | None = None) -> None:
         self._thread = ThreadPoolExecutor(1, name)
         self._on_error = on_error
 
-    def run(self, errand: Callable[[], None]) -> None:
+    def run(self, task: Callable[[], None]) -> None:
         """It is dropped after `close`, and once Python is exiting, which a window may outlast."""
         with contextlib.suppress(RuntimeError):
-            self._thread.submit(errand).add_done_callback(self._report)
+            self._thread.submit(task).add_done_callback(self._report)
 
     def close(self) -> None:
         """Those that are waiting still run."""
         self._on_error = None
         self._thread.shutdown(wait=False)
 
-    def _report(self, errand: Future[None]) -> None:
-        if (error := errand.exception()) is not None and (on_error := self._on_error) is not None:
+    def _report(self, task: Future[None]) -> None:
+        if (error := task.exception()) is not None and (on_error := self._on_error) is not None:
             on_error(error)
 
 
@@ -97,11 +97,11 @@ class Screen:
         self._is_paused = False
         self._prefetches = True
         self._travel = Travel()
-        self._errands = Errands("chunkplan-view", self.fail)
-        # Touched only by errands.
+        self._tasks = TaskQueue("chunkplan-view", self.fail)
+        # Touched only by tasks.
         self._claimed: object = None
         self._claims: dict[Backend, list[Claim]] = {}
-        self._prefetcher = Prefetcher(on_prefetch or on_change, self._errands.run)
+        self._prefetcher = Prefetcher(on_prefetch or on_change, self._tasks.run)
         self._guessed_from: Target | None = None
         self._timer: threading.Timer | None = None
         """Runs while a view that is made from a finer level may go on without asking."""
@@ -143,12 +143,12 @@ class Screen:
                 self._aim(self.target.frame)
             if visible.keys() != before.keys():
                 # They say whether there is a ring, even if the same box is on screen.
-                self._errands.run(self._reclaim)
+                self._tasks.run(self._reclaim)
 
     def pause(self, is_paused: bool) -> None:
         """A paused screen wants no chunks."""
         self._is_paused = is_paused
-        self._errands.run(self._reclaim)
+        self._tasks.run(self._reclaim)
 
     @property
     def is_paused(self) -> bool:
@@ -161,7 +161,7 @@ class Screen:
     @prefetches.setter
     def prefetches(self, is_on: bool) -> None:
         self._prefetches = is_on
-        self._errands.run(self._reclaim)
+        self._tasks.run(self._reclaim)
 
     @property
     def is_prefetching(self) -> bool:
@@ -173,7 +173,7 @@ class Screen:
         """Compute the failed chunks on screen again."""
         if (target := self.target) is not None:
             target.frame.forget_failures()
-            self._errands.run(self._reclaim)
+            self._tasks.run(self._reclaim)
             self.on_change()
 
     def recompute(self) -> None:
@@ -190,7 +190,7 @@ class Screen:
 
     def want_arrows(self, is_wanted: bool) -> None:
         self._wants_arrows = is_wanted
-        self._errands.run(self._reclaim)
+        self._tasks.run(self._reclaim)
 
     @property
     def question(self) -> str | None:
@@ -207,7 +207,7 @@ class Screen:
             self._allowed = lineage, max(level, self._allowed[1] * (self._allowed[0] == lineage))
             if target.frame.level <= level:
                 self._asked = None
-            self._errands.run(self._reclaim)
+            self._tasks.run(self._reclaim)
             self.on_change()
 
     def close(self) -> None:
@@ -215,7 +215,7 @@ class Screen:
         self._aim(None)
         self._sliced = None
         self.pause(True)
-        self._errands.close()
+        self._tasks.close()
 
     @property
     def is_complete(self) -> bool:
@@ -271,7 +271,7 @@ class Screen:
             self.target = after = None if frame is None else Target(frame, self._on_screen(frame))
             self._travel = self._travel.after(before, after, self._axes)
         if after != before:
-            self._errands.run(self._reclaim)
+            self._tasks.run(self._reclaim)
             self.on_change()
 
     def _on_screen(self, frame: Frame) -> Box:
@@ -368,7 +368,7 @@ class Screen:
                 self._asked = target, text
                 self._reclaim()
 
-        self._timer = timer = threading.Timer(UNASKED_SECONDS, self._errands.run, [ask])
+        self._timer = timer = threading.Timer(UNASKED_SECONDS, self._tasks.run, [ask])
         timer.name = "chunkplan-unasked"
         timer.daemon = True
         timer.start()

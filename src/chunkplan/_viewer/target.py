@@ -151,7 +151,7 @@ def _is_costly(stage: StagePlan) -> bool:
 
 
 def _voxels(stage: StagePlan) -> int:
-    return stage.compute_bytes // stage._info.dtype.itemsize
+    return stage.compute_bytes // stage.info.dtype.itemsize
 
 
 def _duration(seconds: float) -> str:

@@ -24,7 +24,7 @@ from chunkplan._pipeline.worker import reopened
 from chunkplan._public import Public
 from chunkplan._viewer import layers
 from chunkplan._viewer.close_up import CloseUp
-from chunkplan._viewer.inspector import Inspector, Pulse, Redraws
+from chunkplan._viewer.inspector import Inspector, Redraws, RefreshTimer
 from chunkplan._viewer.layers import is_active, layer_channels
 from chunkplan._viewer.napari_private import (
     Layer,
@@ -39,7 +39,7 @@ from chunkplan._viewer.overlay.layers import remove
 from chunkplan._viewer.panes import LiveLayer, Panes, new_layer
 from chunkplan._viewer.preferences import remembered
 from chunkplan._viewer.screen import Screen
-from chunkplan._viewer.survey import Read
+from chunkplan._viewer.snapshot import Read
 from chunkplan._viewer.target import field_in, is_matched
 from chunkplan._viewer.veil import Veil
 
@@ -127,16 +127,18 @@ class View(Public):
         self._notes = Notes(viewer)
         self.is_closed = False
         self._prefetches = remembered().prefetch
-        self.signals, self.pulse = Signals(), Pulse(self._tick, self._start_survey)
+        self.signals, self.refresh_timer = Signals(), RefreshTimer(self._tick, self._start_snapshot)
         self.panes = Panes(
             viewer, splits, self._new_screen, self._on_layer_moved, self._on_layer_renamed
         )
-        self.inspector = Inspector(viewer, self.panes, self.pulse, self.shown)
+        self.inspector = Inspector(viewer, self.panes, self.refresh_timer, self.shown)
         self._redraws = Redraws(self.panes, self.inspector)
         self._veil = Veil(viewer, self.panes)
         self.close_up = CloseUp(viewer, self.panes)
-        self.link = Link(pipeline, self.pulse.wake)
-        self._op_check = OpCheck(self.panes, self.link, self._follow_values, self.pulse.nudge)
+        self.link = Link(pipeline, self.refresh_timer.wake)
+        self._op_check = OpCheck(
+            self.panes, self.link, self._follow_values, self.refresh_timer.nudge
+        )
         camera = viewer.scene.camera.events
         self._connections = [
             (viewer.layers.events.inserted, self._on_layer_inserted),
@@ -184,7 +186,7 @@ class View(Public):
         """Whether every chunk on screen is exact, is marked as failed, or awaits `confirm`."""
         is_drawn = all(each.layer.loaded for each in self.inspector.companions)
         is_shown = all(each.is_done for each in self.panes.all) and not self.inspector.is_behind
-        return self.is_closed or (is_shown and is_drawn and not self.pulse.is_awake)
+        return self.is_closed or (is_shown and is_drawn and not self.refresh_timer.is_awake)
 
     @property
     def overlay(self) -> bool:
@@ -250,7 +252,7 @@ class View(Public):
             each.screen.prefetches = is_on
 
     def _new_screen(self) -> Screen:
-        screen = Screen(self.pulse.wake, self.pulse.nudge)
+        screen = Screen(self.refresh_timer.wake, self.refresh_timer.nudge)
         screen.prefetches = self._prefetches
         return screen
 
@@ -278,7 +280,7 @@ class View(Public):
         inspector.set_overlay(has_overlay)
         inspector.set_vectors(has_vectors)
         try:
-            self.close_up.follow(pipeline, inspector.wish.region)
+            self.close_up.follow(pipeline, inspector.plan_options.region)
         except InputError as error:
             self.reporter.tell(self.live, f"the 3D view has ended. {error}")
 
@@ -333,19 +335,19 @@ class View(Public):
             each.is_done or (is_paused and each.is_up_to_date) for each in self.panes.all
         )
 
-    def _start_survey(self, deliver: Callable[[Any], None]) -> None:
-        self.inspector.start_survey(deliver)
+    def _start_snapshot(self, deliver: Callable[[Any], None]) -> None:
+        self.inspector.start_snapshot(deliver)
 
     def _on_camera_moved(self) -> None:
         self._redraws.camera_moved()
-        self.pulse.wake()
+        self.refresh_timer.wake()
 
     def _on_axes_changed(self) -> None:
         self.inspector.wipe()
         if self.close_up.is_on and self.viewer.dims.ndisplay == 2:
             # napari is still going through its layers.
             QTimer.singleShot(0, self._end_close_up)
-        self.pulse.wake()
+        self.refresh_timer.wake()
 
     def _end_close_up(self) -> None:
         """Unless another has begun since."""
@@ -358,7 +360,7 @@ class View(Public):
             companion.follow_image()
         self.panes.move_close_ups(self.shown)
         self._veil.redraw()
-        self.pulse.nudge()
+        self.refresh_timer.nudge()
         self.signals.moved.emit()
 
     def _on_layer_renamed(self) -> None:
@@ -400,11 +402,11 @@ class View(Public):
             self._close()
         elif self.close_up.is_on:
             QTimer.singleShot(0, self._end_close_up)
-        self.pulse.wake()
+        self.refresh_timer.wake()
 
     def _close(self) -> None:
         self.is_closed = True
-        self.pulse.stop()
+        self.refresh_timer.stop()
         for event, handler in self._connections:
             event.disconnect(handler)
         _views.remove(self)

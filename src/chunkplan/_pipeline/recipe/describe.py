@@ -161,7 +161,7 @@ class _Trimmer:
 def _meant(name: str, owner: Pipeline | None) -> Pipeline:
     if (names := latest_with(name) if owner is None else owner.engine.datasets) is None:
         raise InputError(f"no engine has a pipeline named {name!r}")
-    if owner is not None and owner._is_frozen and (names, name) in owner.last_bound.names:
+    if owner is not None and owner.is_frozen and (names, name) in owner.last_bound.names:
         return owner.last_bound.names[names, name].pipeline
     return names[name]
 

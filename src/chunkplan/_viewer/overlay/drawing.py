@@ -34,7 +34,7 @@ from chunkplan._viewer.overlay.colouring import (
 )
 
 if TYPE_CHECKING:
-    from chunkplan._viewer.survey import Wish
+    from chunkplan._viewer.snapshot import PlanOptions
 
 # --- Draw marked chunks: tinted rectangles in 2D, boxes in 3D.
 #
@@ -217,7 +217,7 @@ class Painter:
         view: Box,
         level: ArrayInfo,
         shown: tuple[Stage, StagePlan] | None,
-        wish: Wish,
+        plan_options: PlanOptions,
         reads: Sequence[StagePlan],
     ) -> tuple[Painted | None, Drawing]:
         """`view` is what is on screen, in level-0 voxels. `reads` are the selection's."""
@@ -226,29 +226,31 @@ class Painter:
         corners = np.array([view.start, view.stop])
         marks: list[Marks] = []
         painted = None
-        if wish.colouring is Colouring.COVERAGE:
+        if plan_options.colouring is Colouring.COVERAGE:
             output = pipeline.node
-            named = (n for n in output.upstream if output.names[n.lineage] == wish.stage_name)
+            named = (
+                n for n in output.upstream if output.names[n.lineage] == plan_options.stage_name
+            )
             marks += coverage(next(named, output), finest, view, canvas.axes, backend)
         elif shown is not None:
             stage, plan = shown
             lattice = Lattice.of(stage.info, plan.chunks, level, finest)
             painted = Painted(stage, plan, lattice, view)
-            colour = self._calls.of if wish.colouring is Colouring.CALL else by_state
+            colour = self._calls.of if plan_options.colouring is Colouring.CALL else by_state
             marks.append(Marks(lattice, colour(stage, plan, backend)))
-        if (pick := wish.selected) is not None:
+        if (pick := plan_options.selected) is not None:
             # Choosing a stage further up shows what the chunk takes of that one.
-            keys = {each._key for each in reads if each.name == wish.stage_name}
+            keys = {each.key for each in reads if each.name == plan_options.stage_name}
             keys = keys or {each.key for each in pick.stage.inputs}
-            for each in (each for each in reads if each._key in keys):
-                lattice = Lattice.of(each._info, each.chunks, level, finest)
+            for each in (each for each in reads if each.key in keys):
+                lattice = Lattice.of(each.info, each.chunks, level, finest)
                 marks.append(Marks(lattice, ((colouring.READ, each.asked),)))
             own = ChunkSet.of_indices([pick.index])
             marks.append(Marks(pick.lattice, ((colouring.SELECTED, own),)))
         sheet = _sheet(canvas, finest, corners[:, canvas.axes])
         if self._last is not None and self._last.scene.sheet.serves(sheet, corners[:, canvas.axes]):
             sheet = self._last.scene.sheet
-        scene = Scene(sheet, tuple(marks), wish.region.box if wish.region else None)
+        scene = Scene(sheet, tuple(marks), plan_options.region.box if plan_options.region else None)
         if self._last is None or self._last.scene != scene:
             self._last = draw(scene)
         return painted, self._last

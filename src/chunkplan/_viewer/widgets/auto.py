@@ -306,7 +306,7 @@ def on_screen(pipeline: Pipeline, plan: Plan | None) -> tuple[int, Box]:
         raise InputError("nothing of the result is on screen")
     level = min(plan.level, pipeline.num_levels - 1)
     own = pipeline.info(level)
-    shown = plan.stages[-1]._info
+    shown = plan.stages[-1].info
     start = [0] * len(own.shape)
     stop = list(own.shape)
     for axis, (letter, length) in enumerate(zip(own.axes, own.shape, strict=True)):

@@ -35,7 +35,7 @@ from chunkplan._pipeline.backend import (
 )
 from chunkplan._viewer.background import in_background
 from chunkplan._viewer.napari_private import Viewer, unwrapped
-from chunkplan._viewer.survey import Survey
+from chunkplan._viewer.snapshot import PlanSnapshot
 from chunkplan._viewer.widgets.parts import (
     ElidedLabel,
     ask_where_to_save,
@@ -159,10 +159,10 @@ def throughput(stats: StageStats, stages: Iterable[StageStats]) -> tuple[float, 
     It ends at the latest work of any of `stages`, so their plots line up, and stand still
     while the engine rests.
     """
-    done = stats._blocks_by_interval
+    done = stats.blocks_by_interval
     if not done:
         return ()
-    last = max(max(each._blocks_by_interval) for each in stages if each._blocks_by_interval)
+    last = max(max(each.blocks_by_interval) for each in stages if each.blocks_by_interval)
     first = max(min(done), last + 1 - INTERVALS_KEPT)
     return tuple(done.get(number, 0.0) / INTERVAL_SECONDS for number in range(first, last + 1))
 
@@ -174,14 +174,14 @@ def interval_edges(count: int) -> list[float]:
 
 def call_costs(stats: StageStats) -> CallCosts | None:
     cost = None if stats.cost is None else Cost(*stats.cost)
-    return CallCosts(stats._recent_calls, cost, stats._is_cost_declared) if stats.calls else None
+    return CallCosts(stats.recent_calls, cost, stats.is_cost_declared) if stats.calls else None
 
 
 def cache_use(stats: EngineStats) -> CacheUse:
     return CacheUse(stats.held_bytes, stats.peak_bytes, stats.budget_bytes)
 
 
-# --- A survey's statistics as a tidy table: one value to a row, each with its unit.
+# --- A snapshot's statistics as a tidy table: one value to a row, each with its unit.
 
 COLUMNS = ("stage", "plot", "quantity", "batch_size", "time_s", "value", "unit")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -474,9 +474,9 @@ class BatchesPanel(QWidget):
         self.save_button.clicked.connect(self._ask_for_path)
         self._viewer.events.theme.connect(self._on_theme)
 
-    def set_survey(self, survey: Survey | None, chosen: str | None = None) -> None:
+    def set_snapshot(self, snapshot: PlanSnapshot | None, chosen: str | None = None) -> None:
         """`chosen` is the stage to plot; None for the output."""
-        stages, engine = (survey.stats, survey.engine) if survey else ({}, None)
+        stages, engine = (snapshot.stats, snapshot.engine) if snapshot else ({}, None)
         if chosen is None or chosen not in stages:
             chosen = next(reversed(stages), "")
         is_other = (chosen, list(stages)) != (self._chosen, list(self._stages))

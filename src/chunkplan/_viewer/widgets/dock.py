@@ -11,7 +11,7 @@ from chunkplan._devices import CPU
 from chunkplan._kernels.cache import is_compiling
 from chunkplan._pipeline.engine import Engine
 from chunkplan._viewer.napari_private import Layer, Viewer, unwrapped
-from chunkplan._viewer.survey import Survey
+from chunkplan._viewer.snapshot import PlanSnapshot
 from chunkplan._viewer.view import View, every_view
 from chunkplan._viewer.widgets.batches_tab import BatchesPanel
 from chunkplan._viewer.widgets.engine_tab import EnginePanel
@@ -24,12 +24,12 @@ from chunkplan._wording import count_text, duration_text
 # --- The line at the foot of the dock.
 
 
-def status_of(view: View | None, survey: Survey | None, engine: Engine) -> str:
+def status_of(view: View | None, snapshot: PlanSnapshot | None, engine: Engine) -> str:
     """What the machine is doing, and where."""
     device = "CPU" if engine.backend.resources.device.so_far is CPU else "GPU"
-    if view is None or survey is None:
+    if view is None or snapshot is None:
         return f"{'Paused' if engine.backend.settings.is_paused else 'No result chosen'} · {device}"
-    plan = survey.on_screen
+    plan = snapshot.on_screen
     run = view.inspector.run
     screens = [p.screen for p in view.panes.all]
     if plan is None:
@@ -130,11 +130,11 @@ class ChunkplanWidget(QWidget):
         if self.view is not None:
             # As Python exits, Qt's objects go in any order.
             with contextlib.suppress(RuntimeError):
-                self.view.pulse.surveyed.disconnect(self._refresh)
+                self.view.refresh_timer.surveyed.disconnect(self._refresh)
                 self.view.signals.changed.disconnect(self._refresh)
         self.view = self.editor.view
         if self.view is not None:
-            self.view.pulse.surveyed.connect(self._refresh)
+            self.view.refresh_timer.surveyed.connect(self._refresh)
             self.view.signals.changed.connect(self._refresh)
         self.plan_panel.set_view(self.view)
         self._on_layer_chosen()
@@ -146,22 +146,24 @@ class ChunkplanWidget(QWidget):
     def _refresh(self) -> None:
         """Only the tab that is showing."""
         view = self.view
-        survey = view.inspector.survey if view else None
+        snapshot = view.inspector.snapshot if view else None
         panel = list(self._panels.values())[self.tabs.currentIndex()]
         if panel is self.plan_panel:
             self.plan_panel.refresh()
         elif panel is self.batches:
-            self.batches.set_survey(survey, view.inspector.wish.stage_name if view else None)
+            self.batches.set_snapshot(
+                snapshot, view.inspector.plan_options.stage_name if view else None
+            )
         elif panel is self.engine_panel:
             self.engine_panel.set_engine(self._engine)
-            self.engine_panel.set_survey(survey)
+            self.engine_panel.set_snapshot(snapshot)
         show_message(self.question, (view and view.question) or "")
         self.confirm_button.setVisible(bool(view and view.question))
         notices = (
             () if panel is self.engine_panel else self._engine.backend.resources.device.notices
         )
         show_message(self.notices, "\n".join(notices))
-        self.status.setText(status_of(view, survey, self._engine))
+        self.status.setText(status_of(view, snapshot, self._engine))
 
     def _poll(self) -> None:
         engine = self._engine
@@ -172,7 +174,7 @@ class ChunkplanWidget(QWidget):
             is_compiling(),
         )
         if polled != self._polled and self.isVisible():
-            self._refresh() if self.view is None else self.view.pulse.nudge()
+            self._refresh() if self.view is None else self.view.refresh_timer.nudge()
 
     def _reveal_what_if(self) -> None:
         if isinstance(area := self.tabs.currentWidget(), QScrollArea):

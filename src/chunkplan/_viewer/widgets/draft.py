@@ -32,7 +32,7 @@ from chunkplan._viewer.background import in_background
 from chunkplan._viewer.files import file_of
 from chunkplan._viewer.inputs import Input, chained, engine_of, input_of
 from chunkplan._viewer.napari_private import Layer, Viewer
-from chunkplan._viewer.survey import Read
+from chunkplan._viewer.snapshot import Read
 from chunkplan._viewer.view import View, checked_to_show, open_view, view_of
 from chunkplan._viewer.widgets.auto import (
     USUAL_PERCENTILES,

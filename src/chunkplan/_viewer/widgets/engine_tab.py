@@ -18,7 +18,7 @@ from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.memory import memory_limit, parse_bytes
 from chunkplan._viewer import preferences
 from chunkplan._viewer.background import in_background
-from chunkplan._viewer.survey import Survey
+from chunkplan._viewer.snapshot import PlanSnapshot
 from chunkplan._viewer.widgets.parts import (
     changing_label,
     column_in,
@@ -75,12 +75,12 @@ class EnginePanel(QWidget):
             self._watch(engine)
         self._show_engine()
 
-    def set_survey(self, survey: Survey | None) -> None:
+    def set_snapshot(self, snapshot: PlanSnapshot | None) -> None:
         usage = ""
-        if survey is not None:
-            usage = f"Held now: {size_text(survey.engine.held_bytes)}"
-            if survey.engine.device_bytes:
-                usage += f"; on the GPU: {size_text(survey.engine.device_bytes)}"
+        if snapshot is not None:
+            usage = f"Held now: {size_text(snapshot.engine.held_bytes)}"
+            if snapshot.engine.device_bytes:
+                usage += f"; on the GPU: {size_text(snapshot.engine.device_bytes)}"
         show_message(self.usage, usage)
         self._show_engine()
 
@@ -137,7 +137,7 @@ class EnginePanel(QWidget):
         return self.device_chooser.findData(device)
 
     def _watch(self, engine: Engine) -> None:
-        """No survey announces that an engine at rest has settled on its device."""
+        """No snapshot announces that an engine at rest has settled on its device."""
         was_changing = preferences.is_taking_preferences(engine)
 
         def wait() -> None:

@@ -48,7 +48,7 @@ from chunkplan._viewer.export import (
 from chunkplan._viewer.layers import outline_of
 from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.reader import show_target
-from chunkplan._viewer.survey import Region
+from chunkplan._viewer.snapshot import Region
 from chunkplan._viewer.view import View, view_of
 from chunkplan._viewer.widgets.parts import (
     Card,
@@ -222,7 +222,7 @@ class RegionForm(Card):
         self._view = view
         self._shape = shape
         self.view_button.setEnabled(view is not None)
-        self.what_if_button.setEnabled(bool(view and view.inspector.wish.region))
+        self.what_if_button.setEnabled(bool(view and view.inspector.plan_options.region))
         self._show()
 
     def _show(self) -> None:
@@ -249,7 +249,10 @@ class RegionForm(Card):
             show_message(self.error, NOTHING_THERE)
 
     def _take_what_if(self) -> None:
-        if self._view is not None and (region := self._view.inspector.wish.region) is not None:
+        if (
+            self._view is not None
+            and (region := self._view.inspector.plan_options.region) is not None
+        ):
             self._choose(region)
 
     def _on_level(self, level: int) -> None:

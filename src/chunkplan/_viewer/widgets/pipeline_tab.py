@@ -199,7 +199,7 @@ class Toolbar(QWidget):
         super().__init__()
         self._tuner = tuner
         self._path = "recipe.yaml"
-        self.errand: object = None
+        self.task: object = None
         """The file work under way. An earlier one's outcome is ignored."""
         self._told_of = tuner.draft
         self.undo_button = IconButton("undo", "Undo (Ctrl+Z)")
@@ -323,9 +323,9 @@ class Toolbar(QWidget):
 
     def _run(self, work: Callable[[], Any], on_done: Callable[[Any], None]) -> None:
         def finish(outcome: Any) -> None:
-            if self.errand is not work:
+            if self.task is not work:
                 return
-            self.errand = None
+            self.task = None
             try:
                 if isinstance(outcome, Exception):
                     raise outcome
@@ -336,7 +336,7 @@ class Toolbar(QWidget):
                     self._tuner.complain(step, reason)
                 self._tell(error=describe(error))
 
-        self.errand = work
+        self.task = work
         self._tell("Working…")
         in_background(self, work, finish)
 
@@ -383,7 +383,7 @@ class Editor(QWidget):
     @property
     def is_busy(self) -> bool:
         """Whether an edit, a measurement or a recipe is still on its way."""
-        return self._tuner.is_busy or self._finder.is_busy or self.toolbar.errand is not None
+        return self._tuner.is_busy or self._finder.is_busy or self.toolbar.task is not None
 
     def choose(self, layer: Layer) -> None:
         self.header.choose(layer)

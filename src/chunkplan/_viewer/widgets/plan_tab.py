@@ -29,7 +29,7 @@ from chunkplan._viewer.napari_private import Viewer
 from chunkplan._viewer.overlay import colouring as looks
 from chunkplan._viewer.overlay.colouring import HELD, STATES, TO_COMPUTE, Colouring, Pick
 from chunkplan._viewer.preferences import viewer_engine
-from chunkplan._viewer.survey import Run, Survey, Wish
+from chunkplan._viewer.snapshot import PlanOptions, PlanSnapshot, Run
 from chunkplan._viewer.view import View, views_in, views_on
 from chunkplan._viewer.widgets.parts import (
     Card,
@@ -143,12 +143,12 @@ class StageGraph(QWidget):
         self._column = QVBoxLayout(self)
         self._column.setSpacing(4)
 
-    def set_survey(self, survey: Survey | None) -> None:
-        if survey is None:
+    def set_snapshot(self, snapshot: PlanSnapshot | None) -> None:
+        if snapshot is None:
             self._set_stages([], [])
             return
-        output = survey.pipeline.node
-        plan = survey.plan
+        output = snapshot.pipeline.node
+        plan = snapshot.plan
         names = output.names
         nodes = output.upstream
         edges = [(names[i.lineage], names[node.lineage]) for node in nodes for i in node.inputs]
@@ -161,12 +161,12 @@ class StageGraph(QWidget):
                 edges.append((own, pooled))
         self._set_stages(cards, edges)
         sources = {names[n.lineage]: n.source.name for n in nodes if isinstance(n, SourceNode)}
-        chosen = survey.wish.stage_name or cards[-1]
+        chosen = snapshot.plan_options.stage_name or cards[-1]
         for name, card in self.cards.items():
             is_known = plan is not None and not plan.stops
-            card.set_plan(plans.get(name), survey.counts.get(name, ()), is_known=is_known)
-            groups = enumerate(survey.explanation.groups, 1)
-            reports = "\n".join(g._report(n) for n, g in groups if g.stage == name)
+            card.set_plan(plans.get(name), snapshot.counts.get(name, ()), is_known=is_known)
+            groups = enumerate(snapshot.explanation.groups, 1)
+            reports = "\n".join(g.report(n) for n, g in groups if g.stage == name)
             show_message(
                 card.dispatches, sources.get(name, reports) if len(sources) > 1 else reports
             )
@@ -273,18 +273,22 @@ class PlanPanel(QWidget):
 
     def refresh(self) -> None:
         view = self._view
-        survey, wish = (view.inspector.survey, view.inspector.wish) if view else (None, Wish())
+        snapshot, plan_options = (
+            (view.inspector.snapshot, view.inspector.plan_options)
+            if view
+            else (None, PlanOptions())
+        )
         for widget in (self.overlay_box, self.colouring, self.what_if):
             widget.setEnabled(view is not None)
         self.overlay_box.setChecked(view is not None and view.overlay)
         self.vectors_box.setVisible(view is not None and view.has_field)
         self.vectors_box.setChecked(view is not None and view.vectors)
-        self.colouring.setCurrentIndex(list(Colouring).index(wish.colouring))
-        self.legend.setText(_legend(wish))
+        self.colouring.setCurrentIndex(list(Colouring).index(plan_options.colouring))
+        self.legend.setText(_legend(plan_options))
         self.pause_button.setChecked(self._pauses.holds(self.engine))
-        plan = survey.plan if survey else None
-        self.graph.set_survey(survey)
-        show_message(self.selection, "\n".join(survey.selection) if survey else "")
+        plan = snapshot.plan if snapshot else None
+        self.graph.set_snapshot(snapshot)
+        show_message(self.selection, "\n".join(snapshot.selection) if snapshot else "")
         show_message(
             self.stops, f"The plan stops short: {plan.stops}" if plan and plan.stops else ""
         )
@@ -339,7 +343,9 @@ class PlanPanel(QWidget):
 
     def _on_chunk_clicked(self, pick: Pick | None) -> None:
         if self._view is not None and self._view.overlay and self.isVisible():
-            self._look(selected=None if pick == self._view.inspector.wish.selected else pick)
+            self._look(
+                selected=None if pick == self._view.inspector.plan_options.selected else pick
+            )
 
     def _on_pause(self, is_paused: bool) -> None:
         self._pauses.set(self.engine, is_paused)
@@ -379,7 +385,7 @@ class _Pauses:
         with self._lock:
             engine.backend.pause(self._wanted[engine])
         for view in views_on(engine):
-            view.pulse.wake()
+            view.refresh_timer.wake()
 
     def _resume_all(self, *_: object) -> None:
         for engine in self.engines():
@@ -402,14 +408,14 @@ def _has_ended_in_failures(run: Run | None) -> bool:
     return run is not None and run.stopped is None and run.failed > 0
 
 
-def _legend(wish: Wish) -> str:
+def _legend(plan_options: PlanOptions) -> str:
     shown = {
         Colouring.STATE: list(range(len(looks.STATES))),
         Colouring.CALL: [looks.NO_CALL],
         Colouring.COVERAGE: [looks.COVERED, looks.ELSEWHERE],
-    }[wish.colouring] + [looks.READ] * (wish.selected is not None)
+    }[plan_options.colouring] + [looks.READ] * (plan_options.selected is not None)
     entries = [(_swatches([look]), looks.LOOKS[look].label) for look in shown]
-    if wish.colouring is Colouring.CALL:
+    if plan_options.colouring is Colouring.CALL:
         entries.insert(0, (_swatches(looks.CALLS[:4]), "a colour for each call"))
     return "&nbsp; ".join(swatch + f" {label}".replace(" ", "&nbsp;") for swatch, label in entries)
 

@@ -29,7 +29,7 @@ from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer.background import in_background
 from chunkplan._viewer.napari_private import Viewer, canvas_widget
 from chunkplan._viewer.overlay.colouring import Pick, facts_about
-from chunkplan._viewer.survey import Read, Region, Run, Survey, drawn_box
+from chunkplan._viewer.snapshot import PlanSnapshot, Read, Region, Run, drawn_box
 from chunkplan._viewer.view import View
 from chunkplan._viewer.widgets.parts import (
     Card,
@@ -148,13 +148,13 @@ class Pointer(QObject):
 
     def _pick(self, position: Any, direction: Any) -> Pick | None:
         view = self.view
-        survey = view.inspector.survey if view is not None and view.overlay else None
-        if view is None or survey is None or survey.painted is None:
+        snapshot = view.inspector.snapshot if view is not None and view.overlay else None
+        if view is None or snapshot is None or snapshot.painted is None:
             return None
         point = _voxel(view, position)
         if len(point) < 3 or direction is None:
-            return survey.painted.pick([point])
-        return survey.painted.pick_along(point, _voxel(view, np.add(position, direction)))
+            return snapshot.painted.pick([point])
+        return snapshot.painted.pick_along(point, _voxel(view, np.add(position, direction)))
 
 
 def _pixel(event: Any) -> QPoint:
@@ -302,7 +302,9 @@ class WhatIf(Card):
 
     def refresh(self) -> None:
         view = self._view
-        region, run = (view.inspector.wish.region, view.inspector.run) if view else (None, None)
+        region, run = (
+            (view.inspector.plan_options.region, view.inspector.run) if view else (None, None)
+        )
         is_running = run is not None and run.is_under_way
         for widget in (self.done_button, self.box, self.level, self.cost, self.close_up_button):
             widget.setVisible(region is not None)
@@ -324,9 +326,13 @@ class WhatIf(Card):
             return
         self.close_up_button.setChecked(view.close_up.is_on)
         self._show_region(view, region)
-        survey = view.inspector.survey
-        if survey is not None and survey.plan is not None and survey.wish.region == region:
-            self.cost.setText(_cost(survey.plan, survey))
+        snapshot = view.inspector.snapshot
+        if (
+            snapshot is not None
+            and snapshot.plan is not None
+            and snapshot.plan_options.region == region
+        ):
+            self.cost.setText(_cost(snapshot.plan, snapshot))
 
     def _lay_out(self) -> None:
         self.progress.setRange(0, _PROGRESS_STEPS)
@@ -350,7 +356,7 @@ class WhatIf(Card):
 
     def _take(self, box: Box) -> None:
         if (view := self._view) is not None:
-            old = view.inspector.wish.region
+            old = view.inspector.plan_options.region
             self._ask(view, Region(box, 0 if old is None else old.level))
 
     def _ask(self, view: View, region: Region | None) -> None:
@@ -384,7 +390,10 @@ class WhatIf(Card):
             self._take(box)
 
     def _on_level(self, level: int) -> None:
-        if self._view is not None and (region := self._view.inspector.wish.region) is not None:
+        if (
+            self._view is not None
+            and (region := self._view.inspector.plan_options.region) is not None
+        ):
             self._ask(self._view, replace(region, level=level))
 
     def _on_done(self) -> None:
@@ -402,7 +411,7 @@ class WhatIf(Card):
             self.refresh()
 
     def _on_close_up(self, is_wanted: bool) -> None:
-        if (view := self._view) is None or (region := view.inspector.wish.region) is None:
+        if (view := self._view) is None or (region := view.inspector.plan_options.region) is None:
             return
         try:
             show_message(self.error, "")
@@ -412,7 +421,7 @@ class WhatIf(Card):
         self.refresh()
 
 
-def _cost(plan: Plan, survey: Survey) -> str:
+def _cost(plan: Plan, snapshot: PlanSnapshot) -> str:
     output = plan.stages[-1]
     if not output.compute:
         return f"All held: {count_text(len(output.asked), 'chunk')}."
@@ -425,9 +434,9 @@ def _cost(plan: Plan, survey: Survey) -> str:
         f"({size_text(output.compute_bytes)}), reading {at_least}{size_text(plan.read_bytes)}. "
         f"{takes}"
     )
-    if output.compute_bytes > survey.engine.budget_bytes:
+    if output.compute_bytes > snapshot.engine.budget_bytes:
         text += (
-            f" The budget is {size_text(survey.engine.budget_bytes)}, so only a part stays held."
+            f" The budget is {size_text(snapshot.engine.budget_bytes)}, so only a part stays held."
         )
     return text
 

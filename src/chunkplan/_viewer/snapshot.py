@@ -137,7 +137,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Wish:
+class PlanOptions:
     """What the user has asked to see."""
 
     stage_name: str | None = None
@@ -149,16 +149,16 @@ class Wish:
 
 
 @dataclass(frozen=True)
-class Survey:
+class PlanSnapshot:
     pipeline: Pipeline
     plan: Plan | None
-    """Of the wish's region, or else of what is on screen."""
+    """Of the plan_options's region, or else of what is on screen."""
     stats: dict[str, StageStats]
     engine: EngineStats
     drawing: Drawing | None
     explanation: Explanation
     quiver: Quiver | None
-    wish: Wish = field(default_factory=Wish)
+    plan_options: PlanOptions = field(default_factory=PlanOptions)
     counts: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """For each stage of the plan, how many chunks are in each of `looks.STATES`."""
     painted: Painted | None = None
@@ -208,17 +208,17 @@ class Read:
         )
 
     def stage_of(self, plan: StagePlan) -> Stage:
-        return next(stage for stage in self.stage.upstream if stage.key == plan._key)
+        return next(stage for stage in self.stage.upstream if stage.key == plan.key)
 
 
-def take_survey(
+def take_snapshot(
     screens: Sequence[Screen],
     pipeline: Pipeline,
-    wish: Wish,
+    plan_options: PlanOptions,
     depths: Mapping[int, int],
     canvas: Canvas | None,
     painter: Painter,
-) -> Survey:
+) -> PlanSnapshot:
     """There is a drawing only with a `canvas`. `depths` are the view's on its hidden axes."""
     backend = pipeline.engine.backend
     read = Read.on(screens)
@@ -227,10 +227,10 @@ def take_survey(
     counts = {}
     drawing = None
     painted = None
-    if wish.region is not None:
-        box = wish.region.at_level(pipeline)
-        read = Read(pipeline, wish.region.stage(pipeline, depths), [box], is_large=True)
-    selection, reads = _selection(wish.selected, pipeline)
+    if plan_options.region is not None:
+        box = plan_options.region.at_level(pipeline)
+        read = Read(pipeline, plan_options.region.stage(pipeline, depths), [box], is_large=True)
+    selection, reads = _selection(plan_options.selected, pipeline)
     if read is not None:
         plan = read.plan()
         for each in plan.stages:
@@ -238,18 +238,18 @@ def take_survey(
                 len(s) for _, s in by_state(read.stage_of(each), each, backend)
             )
         if canvas is not None and on_screen is not None:
-            shown = _shown(read, plan, wish.stage_name)
+            shown = _shown(read, plan, plan_options.stage_name)
             painted, drawing = painter.paint(
                 canvas,
                 pipeline,
                 on_screen.finest_box,
                 read.stage.info,
                 (read.stage_of(shown), shown) if shown else None,
-                wish,
+                plan_options,
                 reads,
             )
     arrows = next((screen.arrows for screen in screens if screen.arrows is not None), None)
-    return Survey(
+    return PlanSnapshot(
         pipeline,
         plan,
         pipeline.stats(),
@@ -257,7 +257,7 @@ def take_survey(
         drawing,
         pipeline.explain(0 if plan is None else min(plan.level, pipeline.num_levels - 1)),
         None if arrows is None else arrows.quiver(),
-        wish,
+        plan_options,
         counts,
         painted,
         selection,
