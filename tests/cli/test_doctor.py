@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from chunkplan._cli import doctor
+from chunkplan._cli import checkup
 from chunkplan._devices import cuda_device
 from chunkplan._errors import DeviceError
 
@@ -10,8 +10,8 @@ from chunkplan._errors import DeviceError
 @pytest.fixture
 def machine(monkeypatch):
     def make(driver, cupies):
-        monkeypatch.setattr(doctor, "driver_version", lambda: driver)
-        monkeypatch.setattr(doctor, "installed_cupies", lambda: cupies)
+        monkeypatch.setattr(checkup, "driver_version", lambda: driver)
+        monkeypatch.setattr(checkup, "installed_cupies", lambda: cupies)
         monkeypatch.setattr(sys, "platform", "linux")
 
     return make
@@ -64,5 +64,5 @@ def test_a_gpu_that_computes_wrongly_fails_the_self_test(run, emulated_gpu, monk
 )
 def test_the_remedy_suits_the_machine(monkeypatch, driver, cupies, error, advice):
     monkeypatch.setattr(sys, "platform", "linux")
-    remedy = doctor.remedy(driver, cupies, DeviceError(error))
+    remedy = checkup.remedy(driver, cupies, DeviceError(error))
     assert all(part in remedy for part in advice)

@@ -88,7 +88,7 @@ def test_another_process_agrees(of, tmp_path):
     zarr.create_array(path, data=np.ones((2, 8, 8)))
     ending = f"""
 import dask.array as da, dataclasses, json
-from chunkplan._export.provenance.fingerprint import fingerprint
+from chunkplan._export.provenance import fingerprint
 engine = cp.Engine("cpu", memory="100MB")
 steps.append(cp.ops.Add(da.from_zarr({str(path)!r})[::-1]))
 pipeline = cp.Pipeline("a.zarr", steps, name="named", engine=engine)

@@ -49,7 +49,7 @@ SPECS = [
 def specs(draw):
     name, cls = draw(st.sampled_from(list(all_ops().items())))
     given = [
-        f"{key}={draw(st.just(CELLS) | VALUES if key in cls._inputs else VALUES)}"
+        f"{key}={draw(st.just(CELLS) | VALUES if key in cls.op_inputs else VALUES)}"
         for key, field in cls.model_fields.items()
         if field.is_required() or draw(st.integers(0, 2)) == 2
     ]

@@ -70,7 +70,7 @@ IMAGES = st.deferred(
 @st.composite
 def entries(draw):
     name, cls = draw(st.sampled_from(list(all_ops().items())))
-    values = {key: IMAGES if key in cls._inputs else VALUES for key in cls.model_fields}
+    values = {key: IMAGES if key in cls.op_inputs else VALUES for key in cls.model_fields}
     required = {key: values.pop(key) for key in list(values) if cls.model_fields[key].is_required()}
     return draw(mapping({name: mapping(required, values)}, {"enabled": st.just("no")}))
 

@@ -3,8 +3,7 @@ import threading
 import numpy as np
 
 import chunkplan as cp
-from chunkplan._pipeline.backend import Mosaic
-from chunkplan._pipeline.engine import _Assembly
+from chunkplan._pipeline.backend import Mosaic, _Assembly
 from tests.support.probes import TIMEOUT, wait_until
 from tests.support.reference import noise
 

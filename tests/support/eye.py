@@ -5,7 +5,8 @@ import threading
 import numpy as np
 
 from chunkplan._grid.box import points
-from chunkplan._pipeline.dask_array import Window, display_slicer
+from chunkplan._pipeline.dask_array import display_slicer
+from chunkplan._pipeline.window import Window
 from chunkplan._viewer.screen import Screen
 from tests.support.probes import TIMEOUT, wait_until
 

@@ -235,7 +235,7 @@ def test_a_stream_of_surveys_starves_no_plot_and_ends_on_the_latest(tab, timed):
     for count in range(1, 8):
         newer = changed(timed, calls=count, queued=count, batch_sizes={count: 1}, cost=(count, 1))
         tab.panel.set_snapshot(newer, None)
-        tab.panel.pacer.op_step()
+        tab.panel.pacer._step()
     assert tab.plots["call_time"].formula.text().endswith(" 1 s per block")
     tab.wait()
     assert tab.plots["call_time"].formula.text() == "7 s overhead + 1 s per block"
@@ -383,7 +383,7 @@ import sys
 from types import SimpleNamespace as Fake
 import qtpy
 from qtpy.QtWidgets import QApplication
-from chunkplan._viewer.widgets.batches.panel import BatchesPanel
+from chunkplan._viewer.widgets.batches_tab import BatchesPanel
 
 app = QApplication([])
 panel = BatchesPanel(Fake(theme="dark", events=Fake(theme=Fake(connect=id))))

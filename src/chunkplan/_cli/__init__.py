@@ -10,8 +10,8 @@ import typer
 
 from chunkplan._cli import commands
 from chunkplan._cli.arguments import Device, switch
+from chunkplan._cli.checkup import examine
 from chunkplan._cli.commands import demo, export, info, plan, verify, view
-from chunkplan._cli.doctor import examine
 from chunkplan._errors import ChunkplanError
 from chunkplan._wording import printable
 

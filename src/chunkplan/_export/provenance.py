@@ -48,9 +48,9 @@ from chunkplan._graph.op_node import BlocksNode, OpNode
 from chunkplan._graph.source import Files, Selection, Source
 from chunkplan._graph.warp import WarpNode
 from chunkplan._grid import ArrayInfo
-from chunkplan._pipeline.dask_array import Window
 from chunkplan._pipeline.open import Derived
 from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.window import Window
 from chunkplan._secrets import redacted
 from chunkplan.ops import Model
 

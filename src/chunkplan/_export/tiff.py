@@ -27,7 +27,7 @@ from chunkplan._export.layout import Layout, Level
 from chunkplan._export.options import Options, spec_unit
 from chunkplan._formats.metadata import RGB
 from chunkplan._formats.place import local_path
-from chunkplan._formats.tiff.file import tag_for
+from chunkplan._formats.tiff.exported import tag_for
 from chunkplan._graph.kernel_op import length_ratio, short_unit
 from chunkplan._graph.limits import checked_sides
 from chunkplan._graph.node import SourceNode

@@ -8,7 +8,6 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,102 +18,16 @@ from dask.blockwise import blockwise
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.layers import ArraySliceDep
 from dask.task_spec import TaskRef
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from chunkplan._digest import digest
-from chunkplan._grid import Box, Shape
-from chunkplan._grid.box import spelled_out
+from chunkplan._grid import Shape
 from chunkplan._grid.info import spatial_axes
+from chunkplan._pipeline.window import Window, split_key
 from chunkplan._pipeline.worker import Payload, key_of, make_room_for_dask
 
 if TYPE_CHECKING:
     from chunkplan._pipeline.pipeline import Pipeline
-
-# --- A box of a pipeline's result that is indexed like an array, and read only when converted.
-
-
-@dataclass(frozen=True, eq=False)
-class Window:
-    pipeline: Pipeline
-    level: int
-    dtype: np.dtype[Any]
-    """The pipeline's own, or uint8 for bool."""
-    picks: tuple[range | int, ...]
-    """Per axis of the volume. An int drops its axis."""
-
-    @property
-    def shape(self) -> Shape:
-        return tuple(len(pick) for pick in self.picks if isinstance(pick, range))
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def box(self) -> Box:
-        spans = [pick if isinstance(pick, range) else range(pick, pick + 1) for pick in self.picks]
-        return Box([span.start for span in spans], [span.start + len(span) for span in spans])
-
-    def narrowed(self, key: Any) -> Window | None:
-        """The window that `key` picks, or None unless `key` is ints and slices with no step."""
-        items = list(key) if isinstance(key, tuple) else [key]
-        named = spelled_out(items, 0)
-        if len(named) > self.ndim or not all(map(_is_basic, named)):
-            return None
-        remaining = iter(spelled_out(items, self.ndim - len(named)))
-        try:
-            picks = tuple(p[next(remaining)] if isinstance(p, range) else p for p in self.picks)
-        except IndexError:
-            raise IndexError(f"the index {key!r} is outside the shape {self.shape}") from None
-        return Window(self.pipeline, self.level, self.dtype, picks)
-
-    def __getitem__(self, key: Any) -> Any:
-        return np.asarray(self)[key] if (window := self.narrowed(key)) is None else window
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        # Unlike `read` it keeps to one version of the sources, as an array's blocks must.
-        array = self.pipeline.fresh().start_read(self.level, self.box).wait().reshape(self.shape)
-        return np.asarray(array.view(self.dtype), dtype)
-
-
-def split_key(key: Any, shape: Shape) -> tuple[tuple[slice, ...] | None, Any]:
-    """Slices with no step that keep every axis, and the key that then gives what `key` would."""
-    items = list(key) if isinstance(key, tuple) else [key]
-    if not all(item is None or item is ... or _takes_one_axis(item) for item in items):
-        return None, key
-    unnamed = len(shape) - sum(map(_takes_one_axis, items))
-    items = spelled_out(items, unnamed)
-    if unnamed < 0 or any(item is Ellipsis for item in items):
-        return None, key
-    basic: list[slice] = []
-    for i, item in enumerate(items):
-        if item is None:
-            continue
-        length = shape[len(basic)]
-        if isinstance(item, slice) and (picks := range(length)[item]):
-            basic.append(slice(min(picks[0], picks[-1]), max(picks[0], picks[-1]) + 1))
-            items[i] = slice(None, None, item.step)
-        elif _is_basic(item) and not isinstance(item, slice) and -length <= item < length:
-            basic.append(slice(item % length, item % length + 1))
-            items[i] = 0
-        else:
-            basic.append(slice(None))
-    return tuple(basic), tuple(items)
-
-
-def _takes_one_axis(item: Any) -> bool:
-    if isinstance(item, slice):
-        return all(end is None or _is_basic(end) for end in (item.start, item.stop, item.step))
-    return _is_basic(item) or (isinstance(item, list | np.ndarray) and np.ndim(item) == 1)
-
-
-def _is_basic(item: Any) -> bool:
-    if isinstance(item, slice):
-        return item.step in (None, 1) and all(
-            end is None or _is_basic(end) for end in (item.start, item.stop)
-        )
-    return isinstance(item, int | np.integer) and not isinstance(item, bool)
-
 
 # --- A pipeline's level as a dask array.
 

@@ -20,8 +20,8 @@ from chunkplan._grid.box import intersect, points, slices_within
 from chunkplan._pipeline.backend import (
     Outcome,
 )
-from chunkplan._pipeline.dask_array import Window
 from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.window import Window
 
 # --- Memory for frames that has been touched before.
 #

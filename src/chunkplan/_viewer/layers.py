@@ -17,10 +17,11 @@ from chunkplan._formats.overrides import Overrides
 from chunkplan._graph.source import Channel, Source
 from chunkplan._grid import ArrayInfo, Box
 from chunkplan._grid.info import channel_count, known_channels, spatial_axes
-from chunkplan._pipeline.dask_array import LazyArray, Window, grown_blocks, lazy_array
+from chunkplan._pipeline.dask_array import LazyArray, grown_blocks, lazy_array
 from chunkplan._pipeline.display import is_rgb, styled_channels
 from chunkplan._pipeline.open import open_with
 from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.window import Window
 from chunkplan._secrets import redacted
 from chunkplan._viewer import napari_private
 from chunkplan._viewer.frame import Frame

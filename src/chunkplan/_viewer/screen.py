@@ -22,7 +22,8 @@ from chunkplan._pipeline.backend import (
     Backend,
     Claim,
 )
-from chunkplan._pipeline.dask_array import Window, display_slicer
+from chunkplan._pipeline.dask_array import display_slicer
+from chunkplan._pipeline.window import Window
 from chunkplan._viewer.frame import (
     Frame,
     StandIn,

@@ -174,7 +174,7 @@ class Model(_Unsettled):
     def _aligned(self, batch: Any, starts: Any, lengths: Shape) -> Any:
         """As a run on the whole volume would: on its pooling's grid, and with its own borders."""
         network = self.op_network
-        halo, stride, period = map(np.array, (*vars(self)["op_sizes"], network.field.period))
+        halo, stride, period = map(np.array, (*vars(self)["_sizes"], network.field.period))
         sides = batch.shape[2:] - 2 * halo
         result = np.zeros((len(batch), self._channel_count, *sides // stride), network.gives.dtype)
         # Each has a row for each block. The window is what the network gets of it.
@@ -201,7 +201,7 @@ class Model(_Unsettled):
     def _run_windows(self, windows: list[Any], exact: Shape) -> Any:
         """They pool evenly. What lies past the volume is left off, if the network can take that."""
         network = self.op_network
-        stride = vars(self)["op_sizes"][1]
+        stride = vars(self)["_sizes"][1]
         batch = np.stack(windows + windows[-1:] * (-len(windows) % (network.takes.shape[0] or 1)))
 
         def fits(result: Any, shape: Shape) -> bool:
@@ -226,7 +226,7 @@ class Model(_Unsettled):
 
     def _cropped(self, result: Any, given: Shape) -> Any:
         """It may have left out any part of the halo."""
-        halo, stride = vars(self)["op_sizes"]
+        halo, stride = vars(self)["_sizes"]
         inner = [(n - 2 * h) // s for n, h, s in zip(given, halo, stride, strict=True)]
         spare = [side - n for side, n in zip(result.shape[2:], inner, strict=True)]
         if any(

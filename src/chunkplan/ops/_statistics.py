@@ -159,6 +159,6 @@ def otsu(values: Values) -> float:
 
 
 def values_in(pipeline: Pipeline, level: int, box: BoxLike) -> Values:
-    if not hasattr(pipeline, "_reducer"):
+    if not hasattr(pipeline, "reducer"):
         raise InputError(f"statistics come from a Pipeline, not from a {type(pipeline).__name__}")
     return pipeline.reducer(level, box).for_statistics()

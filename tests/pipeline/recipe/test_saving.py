@@ -159,7 +159,7 @@ def test_any_pipeline_comes_back_in_another_engine_and_from_python(seed, file, m
 def test_every_built_in_op_comes_back(file, engine, tmp_path):
     source, steps = cp.open(CELLS), []
     for cls in all_ops().values():
-        values = dict.fromkeys(cls._inputs, source)
+        values = dict.fromkeys(cls.op_inputs, source)
         for name, field in cls.model_fields.items():
             if field.is_required() and name not in values:
                 values[name] = tmp_path / "a, b.onnx" if name == "path" else field.examples[0]

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-import json
 import re
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -31,13 +29,13 @@ from chunkplan._formats.metadata import (
     text_of,
 )
 from chunkplan._formats.stored import Level, StoredSource
+from chunkplan._formats.tiff.exported import restored
 from chunkplan._formats.tiff.makers import Facts, Scan, facts_of, is_scanimage, length, scan_of
 from chunkplan._formats.tiff.opening import Run, files_named_by, opened
 from chunkplan._formats.tiff.pages import Layout, is_transposed, upright, voxels_of
 from chunkplan._formats.voxels import Picked, Voxels
 from chunkplan._graph.kernel_op import short_unit
 from chunkplan._graph.source import Channel, Files, Member
-from chunkplan._grid import ArrayInfo
 from chunkplan._grid.info import Kind
 
 # --- Voxel sizes and channels: from OME-XML, then the maker's tags, then the general ones.
@@ -183,66 +181,6 @@ def _imagej_channels(metadata: Mapping[str, Any]) -> list[Channel]:
     if not (isinstance(labels, list) and len(labels) == count > 1):
         labels = [None] * count
     return list(map(channel, labels, colours))
-
-
-# --- What a TIFF export says of itself that OME-XML cannot: its axes' order, its kind, its record.
-#
-# It is JSON in a private tag. Programs that save an image again carry its OME-XML over, but not
-# that.
-
-_TAG = 65111
-_VERSION = 1
-_FIELDS = ("axes", "voxel_size", "offset", "units", "kind")
-
-
-def tag_for(description: bytes, info: ArrayInfo, record: dict[str, Any]) -> tuple[Any, ...]:
-    """For tifffile's `extratags`."""
-    note = {
-        "version": _VERSION,
-        "description": zlib.crc32(description),
-        "image": {name: getattr(info, name) for name in _FIELDS},
-        "record": record,
-    }
-    return _TAG, "s", 0, json.dumps(note, allow_nan=False), True
-
-
-def _note_in(tif: Any) -> dict[str, Any]:
-    """Empty unless it is an export whose OME-XML has not been edited since."""
-    page = tif.pages.first
-    try:
-        note = json.loads(page.tags.valueof(_TAG))
-        is_current = note["description"] == zlib.crc32(page.description.encode())
-        return dict(note) if is_current and note["version"] == _VERSION else {}
-    except (TypeError, ValueError, LookupError):
-        return {}
-
-
-def restored(image: Any, tif: Any) -> Any:
-    """The file's `TiffImage` as it was exported, if it was."""
-    if (noted := _note_in(tif).get("image")) is None:
-        return image
-    axes, sizes, offsets, units, kind = (noted[name] for name in _FIELDS)
-    order = [image.axes.index(letter) if letter in image.axes else None for letter in axes]
-    return image._replace(
-        arrays=[Picked(each, order) for each in image.arrays],
-        axes=tuple(axes),
-        calibration=dict(zip(axes, map(Axis, sizes, offsets, units), strict=True)),
-        kind=kind,
-    )
-
-
-def record_in(file: Path) -> Any:
-    """None unless it is an export."""
-    with file.open("rb") as stream:
-        if stream.read(4) != b"II+\0":
-            return None
-    import tifffile
-
-    try:
-        with tifffile.TiffFile(file, is_ome=False) as tif:
-            return _note_in(tif).get("record")
-    except Exception:  # tifffile has many for a damaged file.
-        return None
 
 
 # --- Which of a TIFF file's series are images, which their levels, and which only extras.

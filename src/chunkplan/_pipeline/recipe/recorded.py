@@ -8,7 +8,7 @@ from typing import Any
 from chunkplan._errors import ChunkplanError, InputError
 from chunkplan._files import names_tiff
 from chunkplan._formats.place import OnDisk
-from chunkplan._formats.tiff import file
+from chunkplan._formats.tiff import exported
 from chunkplan._formats.zarr import node_at
 
 KEY = "chunkplan"
@@ -19,7 +19,7 @@ def record_in(path: Path) -> dict[str, Any] | None:
     """None unless the path is an export."""
     try:
         if names_tiff(path.name) and path.is_file():
-            record = file.record_in(path)
+            record = exported.record_in(path)
         else:
             node = node_at(OnDisk(path))
             record = None if node is None else node.attributes.get(KEY)

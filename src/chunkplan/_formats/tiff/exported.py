@@ -1,0 +1,72 @@
+"""The private tag in which an exported TIFF keeps its record and its exact calibration."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+from chunkplan._formats.metadata import (
+    Axis,
+)
+from chunkplan._formats.voxels import Picked
+from chunkplan._grid import ArrayInfo
+
+#
+# It is JSON in a private tag. Programs that save an image again carry its OME-XML over, but not
+# that.
+
+_TAG = 65111
+_VERSION = 1
+_FIELDS = ("axes", "voxel_size", "offset", "units", "kind")
+
+
+def tag_for(description: bytes, info: ArrayInfo, record: dict[str, Any]) -> tuple[Any, ...]:
+    """For tifffile's `extratags`."""
+    note = {
+        "version": _VERSION,
+        "description": zlib.crc32(description),
+        "image": {name: getattr(info, name) for name in _FIELDS},
+        "record": record,
+    }
+    return _TAG, "s", 0, json.dumps(note, allow_nan=False), True
+
+
+def _note_in(tif: Any) -> dict[str, Any]:
+    """Empty unless it is an export whose OME-XML has not been edited since."""
+    page = tif.pages.first
+    try:
+        note = json.loads(page.tags.valueof(_TAG))
+        is_current = note["description"] == zlib.crc32(page.description.encode())
+        return dict(note) if is_current and note["version"] == _VERSION else {}
+    except (TypeError, ValueError, LookupError):
+        return {}
+
+
+def restored(image: Any, tif: Any) -> Any:
+    """The file's `TiffImage` as it was exported, if it was."""
+    if (noted := _note_in(tif).get("image")) is None:
+        return image
+    axes, sizes, offsets, units, kind = (noted[name] for name in _FIELDS)
+    order = [image.axes.index(letter) if letter in image.axes else None for letter in axes]
+    return image._replace(
+        arrays=[Picked(each, order) for each in image.arrays],
+        axes=tuple(axes),
+        calibration=dict(zip(axes, map(Axis, sizes, offsets, units), strict=True)),
+        kind=kind,
+    )
+
+
+def record_in(file: Path) -> Any:
+    """None unless it is an export."""
+    with file.open("rb") as stream:
+        if stream.read(4) != b"II+\0":
+            return None
+    import tifffile
+
+    try:
+        with tifffile.TiffFile(file, is_ome=False) as tif:
+            return _note_in(tif).get("record")
+    except Exception:  # tifffile has many for a damaged file.
+        return None
