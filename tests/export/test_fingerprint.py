@@ -20,7 +20,6 @@ from scipy import ndimage
 import chunkplan as cp
 from chunkplan import ops
 from chunkplan._export.provenance import fingerprint
-from chunkplan._formats.overrides import selected
 from chunkplan._graph.op_stage import tuning
 from tests.formats.writers import write_ome
 from tests.support.networks import convolutions
@@ -142,7 +141,7 @@ def test_each_thing_that_decides_the_result_is_in_the_recipe(of, engine):
 
 def test_how_a_pipeline_is_put_together_does_not_count(of, engine, tmp_path):
     channels = cp.open(write_ome(tmp_path / "a.zarr", "0.5"))
-    source = cp.open(selected(channels, 1), voxel_size=0.3)
+    source = cp.open(cp.open(channels, channel=1), voxel_size=0.3)
     steps = [ops.Gaussian(2), ops.Scale(2, 1), ops.Add(source), ops.Threshold(low=3)]
     expected = of(*steps, source=source)
     with tuning(steps[1]):

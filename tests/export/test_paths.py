@@ -53,9 +53,8 @@ def test_nor_do_its_reasons_or_an_unfinished_one(engine, tmp_path, image, monkey
             assert not holds(tmp_path / "out.zarr.partial", tmp_path)
             return block
 
-    for module in ("write", "check"):
-        monkeypatch.setattr(f"chunkplan._pipeline.recipe.{module}.all_ops", lambda: {"n": Noted})
-    monkeypatch.setattr("chunkplan._pipeline.recipe.check.found_op", lambda _: Noted)
+    monkeypatch.setattr("chunkplan._pipeline.catalogue.all_ops", lambda: {"n": Noted})
+    monkeypatch.setattr("chunkplan._pipeline.catalogue.found_op", lambda _: Noted)
     p = cp.Pipeline(image, [Noted(str(image))], engine=engine)
     out = cp.export(p, tmp_path / "out.zarr")
     assert not holds(out, tmp_path)

@@ -23,7 +23,6 @@ import zarr
 import chunkplan as cp
 from chunkplan import ops
 from chunkplan._export import cluster
-from chunkplan._formats.overrides import selected
 from chunkplan._pipeline import dask_array, worker
 from chunkplan._pipeline.engine import latest_with
 from chunkplan._pipeline.memory import memory_limit
@@ -71,7 +70,7 @@ def test_the_whole_graph_comes_along_as_it_was_frozen(engine, again):
     pipeline(stored("a.zarr"), [maximum(1)], padding="zero", name="travelling")
     inner = pipeline("dataset://travelling", [Less(stored("b.zarr", OTHER))])
     named = cp.open("dataset://travelling")
-    channel = selected(cp.open(np.stack([DATA, OTHER]), "czyx"), channel=1)
+    channel = cp.open(cp.open(np.stack([DATA, OTHER]), "czyx"), channel=1)
     steps = [Less(pipeline(DATA, [maximum(2)])), Less(OTHER), Less(named), Less(channel)]
     frozen = pipeline(inner, steps, chunks=(2, 20, 25), name="result").frozen()
     replacement = pipeline(OTHER, name="travelling")
@@ -102,7 +101,7 @@ def test_a_worker_refuses_a_number_that_only_the_client_s_module_has(engine, mon
 def test_overrides_and_selections_of_a_warp_come_along(engine, again):
     shift = "affine=1,0,0,0,0,1,0,0,0,0,1,2"
     source = cp.open(f"warp://{stored('a.zarr')}?{shift}", voxel_size=(3, 1, 1), kind="label")
-    original = cp.Pipeline(selected(source, order="tzxy", repeat={"t": 2}), engine=engine)
+    original = cp.Pipeline(cp.open(source, order="tzxy", repeat={"t": 2}), engine=engine)
     twin = again(original)
     assert twin.info() == original.info()
     expected = DATA[..., np.minimum(np.arange(50) + 2, 49)].swapaxes(1, 2)

@@ -15,7 +15,7 @@ from pylibCZIrw import czi
 
 import chunkplan as cp
 from chunkplan._formats.makers import planes
-from chunkplan._pipeline.packing import packed, unpacked
+from chunkplan._pipeline.worker import packed, unpacked
 from tests.formats import maker_writers as writers
 from tests.formats.maker_writers import lif_image, nd2_loop, write_lif, write_nd2
 from tests.support.reference import CORPUS, noise

@@ -77,7 +77,6 @@ def test_a_source_comes_back_after_its_folder_has_moved(kind, project, engine, m
     expected, script = pipeline.read(), {}
     exec(recipe.as_python(pipeline), script)
     np.testing.assert_array_equal(cp.Pipeline(script["pipeline"], engine=engine).read(), expected)
-    # The script may choose a channel with an op, so it is later ops that get the same chunks.
     copied, original = (cp.Pipeline(each, [Batched()]) for each in (script["pipeline"], pipeline))
     assert all(copied.info(level) == original.info(level) for level in range(original.num_levels))
     shutil.copytree(project, "moved")

@@ -9,7 +9,8 @@ from qtpy.QtWidgets import QApplication
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._pipeline import binding, recipe
+from chunkplan._pipeline import pipeline as pipeline_module
+from chunkplan._pipeline import recipe
 from chunkplan._viewer.reader import read_layers
 from chunkplan._viewer.view import views_in
 from tests.support.canvas import shown
@@ -114,7 +115,7 @@ def test_a_recipe_opens_its_own_source(viewer, user, image, tmp_path, monkeypatc
     assert [view.pipeline.ops for view in views_in(viewer)] == [STEPS[:1]] * 3
     np.testing.assert_array_equal(shown(user.widget.view)[0], DATA >= 50)
 
-    threads = spy_on_threads(monkeypatch, binding, "open_source")
+    threads = spy_on_threads(monkeypatch, pipeline_module, "open_source")
     user.click(user.cards[0].enable_box)
     assert len(user.ops) == 2
     assert len(threads) == 1

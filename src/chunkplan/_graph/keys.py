@@ -1,4 +1,8 @@
-"""Hash all that decides an op's result: its fields, its code, and what that code reads."""
+"""Hash all that decides an op's result: its fields, its code, and what that code reads.
+
+What the code only writes to, such as a count of its calls or a log, is left out. What it writes and
+reads back counts, so such an op may be computed again where it need not be, but is never stale.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,7 @@ import contextlib
 import dis
 import enum
 import functools
+import itertools
 import os
 import re
 import sys
@@ -36,150 +41,12 @@ from chunkplan._graph.op import Op
 from chunkplan._graph.source import Source
 from chunkplan._kernels.language import Definition
 
-# --- What a function's code does and which names it uses, and whose code it is.
-
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 # How a call is compiled depends on what else is compiled with it, as in a notebook's cell.
 _IDLE = ("PUSH_NULL", "PRECALL", "EXTENDED_ARG", "NOP", "RESUME")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _ITEM_STORES = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
 _ADDING_METHODS = ("add", "append", "appendleft", "clear", "extend", "insert", "update")
-
-
-class CodeUse(NamedTuple):
-    """Names are those of variables and of attributes alike."""
-
-    digest: str
-    """Of what it does, without its name, its place, its comments or its annotations."""
-    globals: tuple[str, ...]
-    imports: tuple[str, ...]
-    texts: tuple[str, ...]
-    reads: frozenset[str]
-    """But for the reads that are part of a change, as in ``calls += 1``."""
-    stores: frozenset[str]
-    changes: frozenset[str]
-    """In place, as in ``calls.append(box)`` or ``seen[key] = 1``."""
-
-
-@functools.lru_cache(maxsize=4096)
-def use_of(code: CodeType) -> CodeUse:
-    listings = [
-        [step for step in dis.get_instructions(each) if step.opname not in _IDLE]
-        for each in _codes_in(code)
-    ]
-    steps = [step for listing in listings for step in listing]
-    outside = {*code.co_freevars, *code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]}
-    stores = set[str]()
-    changes = set[str]()
-    targets = set[int]()
-    # All steps of ``a.b[c]`` start where it does, and the last that loads a name is for ``b``.
-    latest: dict[object, int] = {}
-    for at, step in enumerate(steps):
-        place = step.positions
-        start = at if place is None or place.col_offset is None else (place[0], place[2])
-        load = latest.get(start)
-        is_adding = step.opname in _ATTRIBUTE_LOADS and step.argval in _ADDING_METHODS
-        if step.opname in ("STORE_GLOBAL", "STORE_ATTR") or (
-            step.opname == "STORE_DEREF" and step.argval in code.co_freevars
-        ):
-            stores.add(step.argval)
-            if load is not None and steps[load].positions == place:
-                targets.add(load)
-        elif (is_adding or step.opname in _ITEM_STORES) and load is not None:
-            is_local = "FAST" in steps[load].opname or "DEREF" in steps[load].opname
-            if not is_local or steps[load].argval in outside:
-                changes.add(steps[load].argval)
-                targets.add(load)
-        if _names_loaded(step):
-            latest[start] = at
-    reads = {n for at, step in enumerate(steps) if at not in targets for n in _names_loaded(step)}
-    texts = _arguments(steps, "LOAD_CONST")
-    return CodeUse(
-        digest(code.co_varnames, list(map(_form, _codes_in(code), listings))),
-        _arguments(steps, "LOAD_GLOBAL", "LOAD_NAME"),
-        _arguments(steps, "IMPORT_NAME"),
-        texts,
-        frozenset(reads.union(texts)),
-        frozenset(stores),
-        frozenset(changes),
-    )
-
-
-def _codes_in(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield from _codes_in(each)
-
-
-def _names_loaded(step: dis.Instruction) -> tuple[str, ...]:
-    if not ("LOAD_" in step.opname or step.opname == "IMPORT_FROM") or step.opcode in dis.hasconst:
-        return ()
-    names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
-    return tuple(each for each in names if isinstance(each, str))
-
-
-def _arguments(steps: list[dis.Instruction], *kinds: str) -> tuple[str, ...]:
-    found = (step.argval for step in steps if step.opname in kinds)
-    return tuple(dict.fromkeys(each for each in found if isinstance(each, str)))
-
-
-def _form(code: CodeType, steps: list[dis.Instruction]) -> list[object]:
-    form: list[object] = []
-    for step in steps:
-        argument = step.argval
-        if step.opcode in dis.hasjrel:
-            argument = sum(each.offset < step.argval for each in steps)
-        elif step.opcode in dis.hasconst:
-            argument = code.co_consts[step.arg or 0]
-        if isinstance(argument, frozenset):
-            argument = sorted(map(repr, argument))
-        name = "LOAD_ATTR" if step.opname in _ATTRIBUTE_LOADS else step.opname
-        form.append((name, None if isinstance(argument, CodeType) else argument))
-    return form
-
-
-def package_of(thing: Any) -> str:
-    """Of a module, a class or a function."""
-    if isinstance(thing, FunctionType):
-        # A decorator's wrapper claims the module of what it wraps.
-        name = thing.__globals__.get("__name__")
-    else:
-        name = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__
-    return str(name).partition(".")[0]
-
-
-def is_installed(thing: Any) -> bool:
-    """Whether a version number stands for a module's, a class's or a function's code."""
-    if (package := package_of(thing)) == "chunkplan":
-        return True
-    # A script, or a notebook's launcher, may lie anywhere.
-    if package == "__main__" or (module := sys.modules.get(package)) is None:
-        return False
-    if (file := vars(module).get("__file__")) is None:
-        file = next(iter(vars(module).get("__path__", ())), None)
-    return package in sys.stdlib_module_names if file is None else _is_in_library(file)
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_in_library(file: str) -> bool:
-    path = Path(file)
-    is_standard = path.is_relative_to(sysconfig.get_path("stdlib"))
-    return is_standard or not _PACKAGE_FOLDERS.isdisjoint(path.parts)
-
-
-def is_built_in(cls: type) -> bool:
-    """`wrap` and `kernel` make classes too, but no module of ours has those."""
-    module = sys.modules.get(cls.__module__)
-    is_ours = cls.__module__.startswith(("chunkplan.ops.", "chunkplan._graph."))
-    return is_ours and getattr(module, cls.__name__, None) is cls
-
-
-# --- The hash of all that decides an op's result: its fields, its code, and what that code reads.
-#
-# What the code only writes to, such as a count of its calls or a log, is left out. What it writes
-# and reads back counts, so such an op may be computed again where it need not be, but is never
-# stale.
 
 _Parts: TypeAlias = list[object]
 
@@ -198,24 +65,27 @@ _SCHEDULING = ("name", "batch", "slots", "buckets", "cost", "cache")
 _MACHINERY = re.compile(
     r"(_?(thread|threading|queue|io|asyncio)|concurrent|multiprocessing|logging|itertools|weakref"
     r"|unittest|tqdm|rich|PyQt\d|PySide\d|psygnal|vispy|matplotlib|distributed|napari\.utils"
-    r"|napari\._qt|chunkplan\._(pipeline\.(engine|request|datasets)|schedule|viewer))\b"
+    r"|napari\._qt|chunkplan\._(pipeline\.(engine|backend)|schedule|viewer))\b"
 )
 # Their objects hold just what the user put there.
 _TRANSPARENT = ("types", "argparse", "functools", "torch")
 _FILE_NAME = re.compile(r"[^\n]{0,1000}\w\.\w{1,12}")
-# Of libraries' objects. It is a count, so that every process stops at the same place.
+# The limit on libraries' objects is a count, so that every process stops at the same place.
 _MAX_OBJECTS = 5_000
 _MAX_ZLIB_BYTES = 2**16
 
 _tokens: dict[int, str] = {}
+_counters: dict[str, Iterator[int]] = {}
 _holders: weakref.WeakValueDictionary[int, _Holder] = weakref.WeakValueDictionary()
 _retired: collections.deque[str] = collections.deque(maxlen=256)
 _taken: ContextVar[Mapping[int, Content] | None] = ContextVar("taken", default=None)
 
 
 class Content(NamedTuple):
+    """The hashes of all that decides an op's result."""
+
     sure: str
-    """The same in every process of one version of Python. If it differs, so does the op."""
+    """If this differs, so does the op. It is the same in every process of one Python."""
     unsure: str
     """Like `sure`, for what may differ to no effect: versions, files' times, libraries' objects."""
     local: str
@@ -223,11 +93,11 @@ class Content(NamedTuple):
     images: list[Any]
     """The pipelines, sources and stored arrays that it refers to. No voxel of these is read."""
     identities: list[object]
-    """They keep `local` from meaning any later object."""
+    """The objects to keep alive, so that `local` never means a later one."""
 
 
 def content_of(op: Op, without: Collection[str] = ()) -> Content:
-    """`without` are fields that the caller accounts for."""
+    """Hash an op, `without` the fields that the caller accounts for."""
     walk = _Walk()
     try:
         walk.op(op, without, walk.sure)
@@ -243,7 +113,7 @@ def content_of(op: Op, without: Collection[str] = ()) -> Content:
 
 
 def outside_values(op: Op) -> dict[str, Any]:
-    """What its code reads from outside and never writes, by a name that has its module's."""
+    """Return what an op's code reads from outside and never writes, by qualified name."""
     walk = _Walk()
     walk.op(op, op.op_inputs, walk.sure)
     return {
@@ -255,14 +125,14 @@ def outside_values(op: Op) -> dict[str, Any]:
 
 
 def op_key(op: Op, lineages: Mapping[str, str] | None = None) -> str:
-    """`lineages` stand for the fields that are pipelines."""
+    """Return an op's part of a stage's key. `lineages` stand for its fields that are images."""
     taken = _taken.get() or {}
     return digest((taken.get(id(op)) or content_of(op, lineages or ())).local, lineages)
 
 
 @contextlib.contextmanager
 def keyed_by(contents: Mapping[int, Content]) -> Iterator[None]:
-    """Meanwhile the ops of these ids are not hashed again."""
+    """Make `op_key` use these contents, by the id of their op, rather than hash again."""
     token = _taken.set(contents)
     try:
         yield
@@ -271,11 +141,12 @@ def keyed_by(contents: Mapping[int, Content]) -> Iterator[None]:
 
 
 def retire(content: Content) -> None:
-    """Its chunks may have been computed after the change, so a change back must not find them."""
+    """Never give this key out again. Chunks under it may have been computed after a change."""
     _retired.append(content.local)
 
 
 def array_token(array: NDArray[Any]) -> str:
+    """Return a hash of an array's content, with its mask if it has one."""
     if array.dtype.hasobject:
         return fresh_token()
     mask = getattr(array, "mask", None)
@@ -283,29 +154,44 @@ def array_token(array: NDArray[Any]) -> str:
 
 
 def fresh_token() -> str:
+    """Return a random token."""
     return uuid.uuid4().hex
 
 
+def numbered_token(*name: object) -> str:
+    """Return a token that this process has not given out before.
+
+    The first token for a name is the same in every process, and so are the second and the rest.
+    """
+    key = digest(name)
+    return digest(key, next(_counters.setdefault(key, itertools.count())))
+
+
 def identity(thing: object) -> str:
-    """A token for one object. Unlike its `id`, no later object can get the same one."""
+    """Return a token for one object. Unlike its `id`, no later object gets the same one.
+
+    Functions and classes are numbered by name, so two runs of one script agree on them.
+    """
     if id(thing) in _tokens:
         return _tokens[id(thing)]
     try:
         weakref.finalize(thing, _tokens.pop, id(thing), None)
     except TypeError:
         return fresh_token()
+    if isinstance(thing, type | FunctionType):
+        return _tokens.setdefault(id(thing), numbered_token(thing.__module__, thing.__qualname__))
     return _tokens.setdefault(id(thing), fresh_token())
 
 
 class _Holder:
-    """Stands in for an object that takes no weak reference."""
+    """A stand-in for an object that takes no weak reference."""
 
     def __init__(self, thing: object) -> None:
         self.thing = thing
 
 
 class _Walk:
-    """Each method adds to `parts`, which is `sure` or `unsure`."""
+    """Collects the parts of an op's hashes. Each method adds to `parts`: `sure` or `unsure`."""
 
     def __init__(self) -> None:
         self.sure: _Parts = []
@@ -314,7 +200,7 @@ class _Walk:
         self.images: list[Any] = []
         self.identities: list[object] = []
         self.functions: list[FunctionType] = []
-        """The user's."""
+        """The user's functions that were met."""
         self._reads = set(_CALLED)
         self._stores: set[str] = set()
         self._changes: set[str] = set()
@@ -322,7 +208,7 @@ class _Walk:
         """Methods that no code has named so far. What they write is a setting, not a record."""
         self._records: list[tuple[str, object]] = []
         self._seen: dict[tuple[int, int], tuple[int, object]] = {}
-        """With each object, so that its id stays its own."""
+        """Each object is kept with its place, so that no other gets its id."""
         self._objects_left = _MAX_OBJECTS
 
     @property
@@ -337,7 +223,7 @@ class _Walk:
         self._items((getattr(op, "op_definition", None), op.cache_token()), parts)
 
     def finish(self) -> None:
-        """Code that was met later may read what seemed a record."""
+        """Add the values that seemed only written to, but which code that was met later reads."""
         while read := [each for each in self._records if each[0] in self._reads]:
             self._records = [each for each in self._records if each[0] not in self._reads]
             self.value(read, self.unsure)
@@ -417,7 +303,7 @@ class _Walk:
         elif package_of(cls) == "chunkplan" and hasattr(cls, "ops"):
             self.images.append(value)
             self._identify(value)
-            self.value(value.last_bound.outline, self.local)
+            self.value(value.last_bound.spec, self.local)
         else:
             self._state(value, parts)
 
@@ -465,7 +351,7 @@ class _Walk:
             self._library(function, function.__name__, parts)
             # It may have been made for the user, and hold a function of theirs.
             is_ours = package_of(function) == "chunkplan"
-            for name, each in closure_of(function).items():
+            for name, each in _closure_of(function).items():
                 is_given = is_ours or callable(each)
                 self._entries({name: each}, parts if is_given else self.unsure)
             return
@@ -537,7 +423,7 @@ class _Walk:
             parts.append(crc(np.ascontiguousarray(slab).reshape(-1).view(np.uint8)))
 
     def _stamp(self, name: str | PurePath) -> None:
-        """Of a file that an op may read, such as its weights."""
+        """Add the size and time of a file that an op may read, such as its weights."""
         if isinstance(name, PurePath) or _FILE_NAME.fullmatch(name):
             with contextlib.suppress(OSError, RuntimeError, ValueError):
                 if (path := Path(name).expanduser()).is_file():
@@ -552,7 +438,7 @@ class _Walk:
 
 
 def attributes_of(value: object) -> dict[str, Any]:
-    """What it stores, but for what it has cached. No property is run."""
+    """Return what an object stores, but for what it has cached. No property is run."""
     attributes: dict[str, Any] = {}
     with contextlib.suppress(AttributeError, TypeError):
         attributes |= object.__getattribute__(value, "__dict__")
@@ -568,7 +454,7 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 
 def members_of(cls: type) -> dict[str, Any]:
-    """What was written in its body, with methods of any kind as plain functions."""
+    """Return what was written in a class's body, with methods of any kind as plain functions."""
     members = {}
     for name, member in list(vars(cls).items()):
         if name[:2] == "__" and not isinstance(member, FunctionType):
@@ -585,7 +471,7 @@ def members_of(cls: type) -> dict[str, Any]:
     return members
 
 
-def closure_of(function: FunctionType) -> dict[str, Any]:
+def _closure_of(function: FunctionType) -> dict[str, Any]:
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):
@@ -595,12 +481,12 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
 
 
 def outside_of(function: FunctionType) -> dict[str, Any]:
-    """Its defaults, its closure, and the globals and the modules' attributes that it names."""
+    """Return a function's defaults and closure, and the globals and attributes that it names."""
     code = function.__code__
     scope = function.__globals__
     named = reversed(code.co_varnames[: code.co_argcount])
     values = dict(zip(named, reversed(function.__defaults__ or ()), strict=False))
-    values |= (function.__kwdefaults__ or {}) | closure_of(function) | vars(function)
+    values |= (function.__kwdefaults__ or {}) | _closure_of(function) | vars(function)
     if is_installed(function):
         return values
     use = use_of(code)
@@ -609,7 +495,7 @@ def outside_of(function: FunctionType) -> dict[str, Any]:
 
 
 def _members_named(values: Mapping[str, Any], use: CodeUse) -> dict[str, Any]:
-    """Of the user's own modules among `values`."""
+    """Return the attributes that the code names, of the user's own modules among `values`."""
     members = {}
     modules = [each for each in values.values() if isinstance(each, ModuleType)]
     for module in modules:
@@ -618,3 +504,137 @@ def _members_named(values: Mapping[str, Any], use: CodeUse) -> dict[str, Any]:
             if isinstance(member, ModuleType) and member not in modules:
                 modules.append(member)
     return members
+
+
+# What a function's code does, and whose code it is.
+
+
+class CodeUse(NamedTuple):
+    """What a function's code does. Its names are those of variables and of attributes alike."""
+
+    digest: str
+    """The hash of what it does, without its name, its place, its comments or its annotations."""
+    globals: tuple[str, ...]
+    imports: tuple[str, ...]
+    texts: tuple[str, ...]
+    reads: frozenset[str]
+    """The names that it reads, other than as part of a change, as in ``calls += 1``."""
+    stores: frozenset[str]
+    changes: frozenset[str]
+    """The names that it changes in place, as in ``calls.append(box)`` or ``seen[key] = 1``."""
+
+
+@functools.lru_cache(maxsize=4096)
+def use_of(code: CodeType) -> CodeUse:
+    """Return what a function's code does, and which names it uses."""
+    listings = [
+        [step for step in dis.get_instructions(each) if step.opname not in _IDLE]
+        for each in _codes_in(code)
+    ]
+    steps = [step for listing in listings for step in listing]
+    outside = {*code.co_freevars, *code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]}
+    stores = set[str]()
+    changes = set[str]()
+    targets = set[int]()
+    # All steps of ``a.b[c]`` start where it does, and the last that loads a name is for ``b``.
+    latest: dict[object, int] = {}
+    for at, step in enumerate(steps):
+        place = step.positions
+        start = at if place is None or place.col_offset is None else (place[0], place[2])
+        load = latest.get(start)
+        is_adding = step.opname in _ATTRIBUTE_LOADS and step.argval in _ADDING_METHODS
+        if step.opname in ("STORE_GLOBAL", "STORE_ATTR") or (
+            step.opname == "STORE_DEREF" and step.argval in code.co_freevars
+        ):
+            stores.add(step.argval)
+            if load is not None and steps[load].positions == place:
+                targets.add(load)
+        elif (is_adding or step.opname in _ITEM_STORES) and load is not None:
+            is_local = "FAST" in steps[load].opname or "DEREF" in steps[load].opname
+            if not is_local or steps[load].argval in outside:
+                changes.add(steps[load].argval)
+                targets.add(load)
+        if _names_loaded(step):
+            latest[start] = at
+    reads = {n for at, step in enumerate(steps) if at not in targets for n in _names_loaded(step)}
+    texts = _arguments(steps, "LOAD_CONST")
+    return CodeUse(
+        digest(code.co_varnames, list(map(_form, _codes_in(code), listings))),
+        _arguments(steps, "LOAD_GLOBAL", "LOAD_NAME"),
+        _arguments(steps, "IMPORT_NAME"),
+        texts,
+        frozenset(reads.union(texts)),
+        frozenset(stores),
+        frozenset(changes),
+    )
+
+
+def _codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield from _codes_in(each)
+
+
+def _names_loaded(step: dis.Instruction) -> tuple[str, ...]:
+    if not ("LOAD_" in step.opname or step.opname == "IMPORT_FROM") or step.opcode in dis.hasconst:
+        return ()
+    names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+    return tuple(each for each in names if isinstance(each, str))
+
+
+def _arguments(steps: list[dis.Instruction], *kinds: str) -> tuple[str, ...]:
+    found = (step.argval for step in steps if step.opname in kinds)
+    return tuple(dict.fromkeys(each for each in found if isinstance(each, str)))
+
+
+def _form(code: CodeType, steps: list[dis.Instruction]) -> list[object]:
+    """Return the steps in a form that does not depend on where the code lies."""
+    form: list[object] = []
+    for step in steps:
+        argument = step.argval
+        if step.opcode in dis.hasjrel:
+            argument = sum(each.offset < step.argval for each in steps)
+        elif step.opcode in dis.hasconst:
+            argument = code.co_consts[step.arg or 0]
+        if isinstance(argument, frozenset):
+            argument = sorted(map(repr, argument))
+        name = "LOAD_ATTR" if step.opname in _ATTRIBUTE_LOADS else step.opname
+        form.append((name, None if isinstance(argument, CodeType) else argument))
+    return form
+
+
+def package_of(thing: Any) -> str:
+    """Return the top-level package of a module, a class or a function."""
+    if isinstance(thing, FunctionType):
+        # A decorator's wrapper claims the module of what it wraps.
+        name = thing.__globals__.get("__name__")
+    else:
+        name = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__
+    return str(name).partition(".")[0]
+
+
+def is_installed(thing: Any) -> bool:
+    """Whether a version number stands for a module's, a class's or a function's code."""
+    if (package := package_of(thing)) == "chunkplan":
+        return True
+    # A script, or a notebook's launcher, may lie anywhere.
+    if package == "__main__" or (module := sys.modules.get(package)) is None:
+        return False
+    if (file := vars(module).get("__file__")) is None:
+        file = next(iter(vars(module).get("__path__", ())), None)
+    return package in sys.stdlib_module_names if file is None else _is_in_library(file)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_in_library(file: str) -> bool:
+    path = Path(file)
+    is_standard = path.is_relative_to(sysconfig.get_path("stdlib"))
+    return is_standard or not _PACKAGE_FOLDERS.isdisjoint(path.parts)
+
+
+def is_built_in(cls: type) -> bool:
+    """Whether an op's class is one of ours. Those that `wrap` and `kernel` make are not."""
+    module = sys.modules.get(cls.__module__)
+    is_ours = cls.__module__.startswith(("chunkplan.ops.", "chunkplan._graph."))
+    return is_ours and getattr(module, cls.__name__, None) is cls

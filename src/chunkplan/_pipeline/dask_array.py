@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -23,13 +23,9 @@ from numpy.typing import NDArray
 from chunkplan._digest import digest
 from chunkplan._grid import Shape
 from chunkplan._grid.info import spatial_axes
+from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.window import Window, split_key
 from chunkplan._pipeline.worker import Payload, key_of, make_room_for_dask
-
-if TYPE_CHECKING:
-    from chunkplan._pipeline.pipeline import Pipeline
-
-# --- A pipeline's level as a dask array.
 
 _BLOCK_BYTES = 32 * 2**20
 _MAX_BLOCK_BYTES = 256 * 2**20
@@ -48,8 +44,8 @@ class LazyArray(da.Array):
     """
 
     window: Window
-    _blocks: Shape
-    _original_name: str | None = None
+    block_shape: Shape
+    original_name: str | None = None
 
     def __getitem__(self, key: Any) -> Any:
         if not self.is_unchanged:
@@ -61,10 +57,10 @@ class LazyArray(da.Array):
             return da.Array.__getitem__(self if basic is None else self[basic], rest)
         slicer = display_slicer.get()
         stand_in = None if slicer is None else slicer(window)
-        return _over(window, self._blocks) if stand_in is None else stand_in
+        return _over(window, self.block_shape) if stand_in is None else stand_in
 
     def copy(self) -> Any:
-        return _over(self.window, self._blocks) if self.is_unchanged else super().copy()
+        return _over(self.window, self.block_shape) if self.is_unchanged else super().copy()
 
     def compute(self, **kwargs: Any) -> Any:
         if not self.is_unchanged or kwargs.get("scheduler") is not None or _has_cluster():
@@ -73,15 +69,15 @@ class LazyArray(da.Array):
         return array if array.ndim else array[()]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None, **kwargs: Any) -> Any:
-        """A viewer converts what it shows, which must not go to a cluster."""
+        """Read it in this process. A viewer converts what it shows, and must not use a cluster."""
         if not self.is_unchanged:
             return super().__array__(dtype, copy, **kwargs)
         return np.asarray(self.window, dtype)
 
     @property
     def is_unchanged(self) -> bool:
-        """Assigning to a dask array replaces its graph and its name in place."""
-        return bool(self.name == self._original_name)
+        """Whether nothing was assigned to it, which replaces its graph and its name in place."""
+        return bool(self.name == self.original_name)
 
 
 class _Unsent:
@@ -111,19 +107,20 @@ def _has_cluster() -> bool:
 
 
 def lazy_array(pipeline: Pipeline, level: int, blocks: Shape, dtype: np.dtype[Any]) -> LazyArray:
+    """Return a whole level as a dask array, with blocks of the shape `blocks`."""
     picks = tuple(map(range, pipeline.info(level).shape))
     return _over(Window(pipeline, level, dtype, picks), blocks)
 
 
 def batch_blocks(pipeline: Pipeline, level: int) -> Shape:
-    """Blocks of many chunks: dask asks for a block per thread, too few to fill a batch."""
+    """Return a block shape of many chunks. dask asks for one a thread, too few to fill a batch."""
     stage, _ = pipeline.stage_for(level, None)
     axes = spatial_axes(pipeline.info(level).axes)
     return grown_blocks(pipeline, level, stage.grid.chunks, axes)
 
 
 def grown_blocks(pipeline: Pipeline, level: int, start: Shape, axes: Sequence[int]) -> Shape:
-    """`start`, doubled along `axes` until it is worth a task and can fill a batch."""
+    """Double the shape `start` along `axes`, until it is worth a task and can fill a batch."""
     stage, box = pipeline.stage_for(level, None)
     for_batch = stage.dtype.itemsize * max(
         each.work.batch * math.prod(each.grid.chunks)
@@ -166,8 +163,8 @@ def _over(window: Window, blocks: Shape) -> LazyArray:
     graph = HighLevelGraph(layers, {key: set(), name: {key}})
     array = LazyArray(graph, name, chunks, meta=np.empty((0,) * window.ndim, window.dtype))
     array.window = window
-    array._blocks = blocks
-    array._original_name = array.name
+    array.block_shape = blocks
+    array.original_name = array.name
     return array
 
 

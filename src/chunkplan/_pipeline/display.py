@@ -5,12 +5,11 @@ from __future__ import annotations
 from chunkplan import ops
 from chunkplan._formats.metadata import RGB
 from chunkplan._graph.op import Op
-from chunkplan._graph.op_node import OpNode
 from chunkplan._graph.source import Source, StyledChannel
-from chunkplan._graph.warp import WarpNode
 from chunkplan._grid import ArrayInfo
 from chunkplan._grid.info import channel_count, known_channels
 from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.spec import Chain, Image
 
 # After any other op, a window that suited the source may show nothing.
 _KEEPS_VALUES = (
@@ -20,11 +19,12 @@ _KEEPS_VALUES = (
 
 
 def is_rgb(info: ArrayInfo) -> bool:
+    """Whether the last axis is three or four channels."""
     return len(info.shape) > 2 and info.axes[-1] == "c" and info.shape[-1] in (3, 4)
 
 
 def is_colour(source: Source) -> bool:
-    """Interleaved samples. Three classes or dyes stored last have names, or are not bytes."""
+    """Whether a source is a colour image. Three classes or dyes have names, or are not bytes."""
     info = source.info()
     is_unnamed = (
         not source.channels and info.dtype.name == "uint8" and source.format != "ilastik HDF5"
@@ -33,17 +33,17 @@ def is_colour(source: Source) -> bool:
 
 
 def ops_of(pipeline: Pipeline) -> list[Op]:
-    """From the first source on."""
-    node = pipeline.node
+    """Return the ops that a result has been through, from its first source on."""
+    image: Image | None = pipeline.spec
     found = list[Op]()
-    while node.inputs:
-        found[:0] = node.group.ops if isinstance(node, OpNode | WarpNode) else ()
-        node = node.inputs[0]
+    while isinstance(image, Chain):
+        found[:0] = [entry.op for entry in image.entries if entry.op is not None]
+        image = image.source
     return found
 
 
 def styled_channels(pipeline: Pipeline) -> tuple[StyledChannel, ...]:
-    """The first source's, if the ops keep them. Only an image with its values has their style."""
+    """Return the channels of a result. They keep their style only if the ops keep the values."""
     info = pipeline.info()
     root = pipeline.root
     channels = known_channels(info)

@@ -1,4 +1,4 @@
-"""Open a source."""
+"""`open`, the sources that are pipelines, and opening a source again from its origin."""
 
 from __future__ import annotations
 
@@ -8,38 +8,225 @@ import os
 import re
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import ValidationError
 
 from chunkplan._errors import Cancelled, InputError, SourceError, describe
 from chunkplan._formats import detect, metadata, place
 from chunkplan._formats.arrays import ArraySource
 from chunkplan._formats.detect import Unknown, open_place
 from chunkplan._formats.metadata import SeveralImages
-from chunkplan._formats.overrides import Overrides
+from chunkplan._formats.overrides import Overrides, Rearranged, selected
 from chunkplan._formats.synthetic import CellsSource
-from chunkplan._graph.source import Allocator, Channel, Files, Origin, Pace, Source
-from chunkplan._grid import Box, Kind
+from chunkplan._graph.keys import fresh_token, numbered_token
+from chunkplan._graph.source import (
+    Allocator,
+    Channel,
+    Files,
+    Origin,
+    Pace,
+    Selection,
+    Source,
+    Version,
+)
+from chunkplan._grid import ArrayInfo, Box, Kind
 from chunkplan._pipeline.engine import SCHEME, Datasets, Engine, default_engine, latest_with
+from chunkplan._pipeline.spec import WARPED, Stored, options_of
 from chunkplan._secrets import redacted
 from chunkplan.ops import Warp
 
 if TYPE_CHECKING:
     from chunkplan._pipeline.pipeline import Pipeline
 
-# --- Sources that are pipelines: ``dataset://name`` and ``warp://image?field=source``.
-
+SAME_FILES = "workers need the same files at the same paths as the client"
 _WARP = re.compile(r"warp://(.+?)[?&]((?:field|affine)=.*)", re.IGNORECASE | re.DOTALL)
 _MAX_WARPS_IN_A_URL = 8
+_log = logging.getLogger("chunkplan")
+
+
+def open(  # noqa: A001
+    target: Any,
+    axes: str | Sequence[str] | None = None,
+    voxel_size: float | Sequence[float] | None = None,
+    units: str | Sequence[str | None] | None = None,
+    chunks: int | Sequence[int] | None = None,
+    kind: Kind | None = None,
+    *,
+    forbidden_is_empty: bool = False,
+    offset: Sequence[float] | None = None,
+    channel: int | None = None,
+    order: str | None = None,
+    repeat: Mapping[str, int] | None = None,
+) -> Source:
+    """Open a volume, reading only its metadata.
+
+    Parameters
+    ----------
+    target : str, path, array-like or list
+        A path, URL or glob: zarr, OME-Zarr, N5, Neuroglancer precomputed, TIFF, HDF5, Imaris,
+        BigDataViewer, ND2, CZI, LIF, MRC, NIfTI or what an installed bioio reader reads.
+        An image in a container follows a slash, as in ``file.h5/group/name`` or ``file.lif/1``.
+        Also ``"synthetic://cells?shape=4096,16384,16384"``, ``"dataset://name"`` for a named
+        pipeline, ``"warp://image?field=source"``, anything with `shape`, `dtype` and
+        slicing, a pyramid of such arrays, finest first, or a list of TIFF files, or of arrays of
+        one shape, to stack.
+    axes : str, optional
+        Letters from ``t c z y x``. An array that names none ends in ``z y x``, or in ``y x c``
+        if napari would take it for RGB.
+    voxel_size, units, chunks : optional
+        One value, one per spatial axis or one per axis. They override the metadata.
+    kind : {"image", "label", "mask"}, optional
+    forbidden_is_empty : bool, default False
+        Take a chunk for which a server answers 403 as absent, rather than as failed.
+    offset : sequence of float, optional
+        The position of the first voxel, in `units`: a value per spatial axis or per axis.
+    channel : int, optional
+        Keep only this channel, counted from 0, and drop the ``c`` axis. Like `order` and `repeat`,
+        it applies after the options above.
+    order : str, optional
+        The result's axes in the order wanted, such as ``"zyxc"``. The voxels are transposed.
+    repeat : dict, optional
+        New axes and their lengths, such as ``{"t": 5}``. The image repeats along them, and they
+        come first unless `order` says otherwise.
+    """
+    checked = _checked(offset=offset, channel=channel, order=order, repeat=repeat)
+    is_lenient = forbidden_is_empty or None
+    overrides = Overrides(axes, voxel_size, units, chunks, kind, checked.offset, is_lenient)
+    source = open_with(target, overrides)
+    for note in () if isinstance(target, Source) else source.notes:
+        _log.warning("%r: %s", source.name, note)
+    return selected(source, **checked.selection) if checked.selection else source
+
+
+def _checked(**options: Any) -> Stored:
+    if all(value is None for value in options.values()):
+        return Stored.model_construct(target="")
+    try:
+        return Stored(target="", **options)
+    except ValidationError as error:
+        name = str(error.errors()[0]["loc"][0])
+        wanted = options_of(Stored)[name]
+        raise InputError(f"{name} must be {wanted}, not {options[name]!r}") from None
+
+
+def open_with(target: Any, overrides: Overrides) -> Source:
+    """Open a target as `open` does, but log none of its notes."""
+    if (name := name_in(target)) is not None:
+        target = Named(name)
+    elif _is_path(target) or (
+        isinstance(target, list | tuple) and target and all(map(_is_path, target))
+    ):
+        target = _remembering(_opened(target), target, overrides)
+    if isinstance(target, Warped):
+        image = open_with(target.image, overrides)
+        return target if image is target.image else Warped(image, target.field, target.affine)
+    if isinstance(target, Named) and overrides.over(target) is not target:
+        raise SourceError(
+            f"a pipeline cannot be described anew; open the source of {target.name!r} so"
+        )
+    if isinstance(target, Source):
+        return overrides.over(target)
+    return ArraySource(metadata.levels_in(target), overrides)
+
+
+def _is_path(target: object) -> bool:
+    return isinstance(target, str | bytes | os.PathLike)
+
+
+def _names_in(target: Any) -> list[str]:
+    return [os.fsdecode(each) for each in ([target] if _is_path(target) else target)]
+
+
+class _Foreign(NamedTuple):
+    """The result of another package's format, and the files that it was given."""
+
+    opened: Any
+    files: Files
+
+
+def _remembering(opened: Any, target: Any, overrides: Overrides) -> Source:
+    """Return the source with the origin that a recipe would name, and a token made from that."""
+    opened, given = opened if isinstance(opened, _Foreign) else (opened, None)
+    if isinstance(opened, Derived):
+        return opened
+    if isinstance(opened, Source):
+        # Another package's format may give the same one twice.
+        source = copy.copy(opened)
+        infos = opened.infos
+    else:
+        source = ArraySource(metadata.levels_in(opened), overrides)
+        assert source.origin is not None
+        infos = source.origin.infos
+    if given is not None:
+        own = source.files
+        source.files = own._replace(paths=given.paths + own.paths, part=given.part + own.part)
+        source.opened_ns = source.opened_ns or time.time_ns()
+    names = tuple(map(place.anchored, _names_in(target)))
+    source.origin = Origin(names if len(names) > 1 else names[0], infos)
+    if source.version is not None:
+        # Chunks can be rewritten with no trace in the metadata, so no two openings share any.
+        source.token = numbered_token(names, source.infos)
+    return source
+
+
+def _opened(target: Any) -> Any:
+    names = _names_in(target)
+    if max(map(len, names)) > place.MAX_CHARACTERS:
+        raise SourceError(f"cannot open a path or URL of over {place.MAX_CHARACTERS:,} characters")
+    try:
+        return _named(place.cleaned(names[0])) if len(names) == 1 else _stacked(names)
+    except (SeveralImages, Cancelled):
+        raise
+    except Exception as error:  # Broken metadata can make a library raise anything.
+        cause = f"its metadata lacks {error}" if isinstance(error, KeyError) else describe(error)
+        raise SourceError(f"cannot open {redacted(names[0], is_address=True)}: {cause}") from error
+
+
+def _named(text: str) -> Any:
+    scheme = place.scheme_of(text)
+    if scheme == "synthetic":
+        return CellsSource(text)
+    if scheme == "warp":
+        image, field, affine = warp_parts(text)
+        displacements = None if field is None else open(field)
+        return Warped(open(image), displacements, affine)
+    target = str(place.local_path(text) or text)
+    if (opened := detect.first_to_open(target, detect.named_for(text))) is not None:
+        return _Foreign(opened, detect.files_at(target))
+    try:
+        return open_place(*place.located(text))
+    except Unknown:
+        if (opened := detect.any_other(target)) is not None:
+            return _Foreign(opened, detect.files_at(target))
+        if (opened := detect.through_bioio(*place.located(text))) is None:
+            raise
+        return opened
+
+
+def _stacked(names: Sequence[str]) -> Source:
+    from chunkplan._formats.tiff.folder import open_files
+    from chunkplan._formats.tiff.names import in_order
+
+    paths = [path.absolute() for path in map(place.local_path, names) if path is not None]
+    if len(paths) < len(names):
+        raise SourceError("a list of files is read from disk only, so give paths, not URLs")
+    return open_files(paths[0].parent.name, in_order(paths))
+
+
+# Sources that are pipelines: ``dataset://name`` and ``warp://image?field=source``.
 
 
 class Derived(Source):
-    """A pipeline takes over its stages. As a plain source it is read through an engine."""
+    """A source that is a pipeline's result.
+
+    A pipeline that reads it takes over its stages. As a plain source it is read through an engine.
+    """
 
     pace = Pace(slots=None)
 
@@ -55,7 +242,7 @@ class Derived(Source):
 
     @abstractmethod
     def in_engine(self, engine: Engine) -> Pipeline | str:
-        """What it is in an engine: a pipeline, or the name of one."""
+        """Return what it is in an engine: a pipeline, or the name of one."""
 
     def read_regions(
         self, level: int, regions: Sequence[tuple[slice, ...]], empty: Allocator = np.empty
@@ -69,10 +256,12 @@ class Derived(Source):
 
 
 class Named(Derived):
+    """The source ``dataset://name``. Read as a plain source, it is what the name meant at first."""
+
     format = "pipeline"
 
     def __init__(self, name: str, names: Datasets | None = None) -> None:
-        """As a plain source it is what the name means now, by default in any engine."""
+        """Look the name up in `names`, or by default in any engine."""
         self.name = name
         if (names := names or latest_with(name)) is None:
             raise SourceError(f"no engine has a pipeline named {name!r}")
@@ -107,6 +296,8 @@ class Result(Derived):
 
 
 class Warped(Derived):
+    """The source ``warp://image?field=source&affine=numbers``."""
+
     format = "warp"
 
     def __init__(self, image: Source, field: Source | None, affine: Any) -> None:
@@ -120,6 +311,7 @@ class Warped(Derived):
 
     @property
     def engine_of_names(self) -> Engine | None:
+        """The engine in which the names among its parts were found, if it has any."""
         parts = (self.image, self.field)
         engines = [each.reader.engine for each in parts if isinstance(each, Named)]
         inner = [each.engine_of_names for each in parts if isinstance(each, Warped)]
@@ -132,23 +324,17 @@ class Warped(Derived):
     def in_engine(self, engine: Engine) -> Pipeline:
         from chunkplan._pipeline.pipeline import Pipeline
 
-        return Pipeline(self.image, [Warp(self.field, self.affine)], engine=engine)
+        return Pipeline(self.image, [Warp(self.field, self.affine)], engine=engine).named(WARPED)
 
 
 def name_in(target: object) -> str | None:
-    """The name in ``dataset://name``."""
+    """Return the name in ``dataset://name``, or None for any other target."""
     text = target.lstrip() if isinstance(target, str) else ""
     return text[len(SCHEME) :] if text.lower().startswith(SCHEME) else None
 
 
-def open_warp(url: str, opened: Callable[[str], Source]) -> Warped:
-    image, field, affine = warp_parts(url)
-    displacements = None if field is None else opened(field)
-    return Warped(opened(image), displacements, affine)
-
-
 def warp_parts(url: str) -> tuple[str, str | None, list[str] | None]:
-    """Its image, field and affine."""
+    """Return the image, the field and the affine of a ``warp://`` URL."""
     waiting = [url]
     for _ in range(_MAX_WARPS_IN_A_URL):
         inner = (place.cleaned(part) for part in _split(waiting.pop())[:2] if part)
@@ -171,7 +357,7 @@ def _split(url: str) -> tuple[str, str | None, list[str] | None]:
 
 
 def _decoded(part: str) -> str:
-    """A part that was percent-encoded has no slash left, which a URL that is written out has."""
+    """Undo percent-encoding. An encoded part has no slash left, which a plain URL has."""
     return (
         part
         if "://" in part or not re.search(r"%(2F|5C|20)", part, re.IGNORECASE)
@@ -179,142 +365,61 @@ def _decoded(part: str) -> str:
     )
 
 
-# --- Open a source.
-
-_log = logging.getLogger("chunkplan")
+# Opening a source again, here or on a worker.
 
 
-class _Foreign(NamedTuple):
-    """What another package's format gave, and the files that it was given."""
+class Reopener(NamedTuple):
+    """Opens a source's target again, and describes it as the user did."""
 
-    opened: Any
-    files: Files
+    plain_infos: tuple[ArrayInfo, ...]
+    """What the target alone gave."""
+    infos: tuple[ArrayInfo, ...]
+    channels: tuple[Channel, ...]
+    forbidden_is_empty: bool
+    token: str | None
+    """A worker's source gets this token, and must have the old levels. With None it is new."""
 
-
-def open(  # noqa: A001
-    target: Any,
-    axes: str | Sequence[str] | None = None,
-    voxel_size: float | Sequence[float] | None = None,
-    units: str | Sequence[str | None] | None = None,
-    chunks: int | Sequence[int] | None = None,
-    kind: Kind | None = None,
-    *,
-    forbidden_is_empty: bool = False,
-) -> Source:
-    """Open a volume, reading only its metadata.
-
-    Parameters
-    ----------
-    target : str, path, array-like or list
-        A path, URL or glob: zarr, OME-Zarr, N5, Neuroglancer precomputed, TIFF, HDF5, Imaris,
-        BigDataViewer, ND2, CZI, LIF, MRC, NIfTI or what an installed bioio reader reads.
-        An image in a container follows a slash, as in ``file.h5/group/name`` or ``file.lif/1``.
-        Also ``"synthetic://cells?shape=4096,16384,16384"``, ``"dataset://name"`` for a named
-        pipeline, ``"warp://image?field=source"``, anything with `shape`, `dtype` and
-        slicing, a pyramid of such arrays, finest first, or a list of TIFF files, or of arrays of
-        one shape, to stack.
-    axes : str, optional
-        Letters from ``t c z y x``. An array that names none ends in ``z y x``, or in ``y x c``
-        if napari would take it for RGB.
-    voxel_size, units, chunks : optional
-        One value, one per spatial axis or one per axis. They override the metadata.
-    kind : {"image", "label", "mask"}, optional
-    forbidden_is_empty : bool, default False
-        Take a chunk for which a server answers 403 as absent, rather than as failed.
-    """
-    overrides = Overrides(axes, voxel_size, units, chunks, kind, None, forbidden_is_empty or None)
-    source = open_with(target, overrides)
-    for note in () if isinstance(target, Source) else source.notes:
-        _log.warning("%r: %s", source.name, note)
-    return source
-
-
-def open_with(target: Any, overrides: Overrides) -> Source:
-    if (name := name_in(target)) is not None:
-        target = Named(name)
-    elif _is_path(target) or (
-        isinstance(target, list | tuple) and target and all(map(_is_path, target))
-    ):
-        target = _remembering(_opened(target), target, overrides)
-    if isinstance(target, Warped):
-        image = open_with(target.image, overrides)
-        return target if image is target.image else Warped(image, target.field, target.affine)
-    if isinstance(target, Named) and overrides.over(target) is not target:
-        raise SourceError(
-            f"a pipeline cannot be described anew; open the source of {target.name!r} so"
-        )
-    if isinstance(target, Source):
-        return overrides.over(target)
-    return ArraySource(metadata.levels_in(target), overrides)
-
-
-def _is_path(target: object) -> bool:
-    return isinstance(target, str | bytes | os.PathLike)
-
-
-def _names_in(target: Any) -> list[str]:
-    return [os.fsdecode(each) for each in ([target] if _is_path(target) else target)]
-
-
-def _remembering(opened: Any, target: Any, overrides: Overrides) -> Source:
-    """With the target that a recipe would name."""
-    opened, given = opened if isinstance(opened, _Foreign) else (opened, None)
-    if isinstance(opened, Derived):
-        return opened
-    if isinstance(opened, Source):
-        # Another package's format may give the same one twice.
-        source = copy.copy(opened)
-        infos = opened.infos
-    else:
-        source = ArraySource(metadata.levels_in(opened), overrides)
+    @classmethod
+    def of(cls, source: Source, token: str | None = None) -> Reopener:
         assert source.origin is not None
-        infos = source.origin.infos
-    if given is not None:
-        own = source.files
-        source.files = own._replace(paths=given.paths + own.paths, part=given.part + own.part)
-        source.opened_ns = source.opened_ns or time.time_ns()
-    names = tuple(map(place.anchored, _names_in(target)))
-    source.origin = Origin(names if len(names) > 1 else names[0], infos)
+        plain_infos = source.origin.infos
+        return cls(plain_infos, source.infos, source.channels, source.forbidden_is_empty, token)
+
+    def open(self, target: str | tuple[str, ...] | Selection) -> Source:
+        if isinstance(target, Selection):
+            whole, axes, channel = target
+            source: Source = Rearranged(whole, axes, channel or 0, self.plain_infos[0])
+        else:
+            source = self._on_worker(target) if self.token else open_with(target, Overrides())
+        if self.token or source.infos == self.plain_infos:
+            channels = Overrides.channels_left(source.channels, source.info(), self.infos[0])
+            source = copy.copy(source)
+            source.infos = self.infos
+            source.channels = self.channels if self.token else channels
+        else:
+            source = copy.copy(Overrides.between(self.plain_infos, self.infos).over(source))
+        source.forbidden_is_empty = self.forbidden_is_empty
+        source.token = self.token or fresh_token()
+        return source
+
+    def _on_worker(self, target: str | tuple[str, ...]) -> Source:
+        try:
+            source = open_with(target, Overrides())
+        except SourceError as error:
+            raise SourceError(f"on a worker, {error}; {SAME_FILES}") from error
+        if (found := _summary(source.infos)) != (wanted := _summary(self.infos)):
+            name = redacted(_names_in(target)[0], is_address=True)
+            raise SourceError(f"on a worker, {name} is {found}, not {wanted}; {SAME_FILES}")
+        return source
+
+
+def renewed(source: Source) -> Source:
+    """Return a source in memory under a new token, so that it shares no chunk with the old."""
+    source = copy.copy(source)
+    source.token = fresh_token()
+    source.version = source.version and Version()
     return source
 
 
-def _opened(target: Any) -> Any:
-    names = _names_in(target)
-    if max(map(len, names)) > place.MAX_CHARACTERS:
-        raise SourceError(f"cannot open a path or URL of over {place.MAX_CHARACTERS:,} characters")
-    try:
-        return _named(place.cleaned(names[0])) if len(names) == 1 else _stacked(names)
-    except (SeveralImages, Cancelled):
-        raise
-    except Exception as error:  # Broken metadata can make a library raise anything.
-        cause = f"its metadata lacks {error}" if isinstance(error, KeyError) else describe(error)
-        raise SourceError(f"cannot open {redacted(names[0], is_address=True)}: {cause}") from error
-
-
-def _named(text: str) -> Any:
-    scheme = place.scheme_of(text)
-    if scheme == "synthetic":
-        return CellsSource(text)
-    if scheme == "warp":
-        return open_warp(text, open)
-    target = str(place.local_path(text) or text)
-    if (opened := detect.first_to_open(target, detect.named_for(text))) is not None:
-        return _Foreign(opened, detect.files_at(target))
-    try:
-        return open_place(*place.located(text))
-    except Unknown:
-        if (opened := detect.any_other(target)) is not None:
-            return _Foreign(opened, detect.files_at(target))
-        if (opened := detect.through_bioio(*place.located(text))) is None:
-            raise
-        return opened
-
-
-def _stacked(names: Sequence[str]) -> Source:
-    from chunkplan._formats.tiff.folder import open_files
-    from chunkplan._formats.tiff.names import in_order
-
-    paths = [path.absolute() for path in map(place.local_path, names) if path is not None]
-    if len(paths) < len(names):
-        raise SourceError("a list of files is read from disk only, so give paths, not URLs")
-    return open_files(paths[0].parent.name, in_order(paths))
+def _summary(infos: Sequence[ArrayInfo]) -> str:
+    return f"{infos[0].dtype} of shape {', '.join(str(info.shape) for info in infos)}"

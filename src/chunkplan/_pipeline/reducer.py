@@ -8,19 +8,22 @@ import numbers
 import threading
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from chunkplan._devices import Padding
 from chunkplan._errors import InputError, describe
 from chunkplan._graph.geometry import tile_for
 from chunkplan._graph.kernel_op import stored_as
 from chunkplan._graph.limits import check_streamed
-from chunkplan._graph.node import Settings
+from chunkplan._graph.node import Node, Settings
 from chunkplan._graph.op import Detail
 from chunkplan._graph.op_node import ReduceNode
-from chunkplan._grid import Box, Shape
+from chunkplan._graph.plan import Plan
+from chunkplan._graph.stage import Stage
+from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._grid.box import intersect, points
 from chunkplan._kernels.arithmetic import value_from_key
 from chunkplan._kernels.reductions import (
@@ -33,95 +36,41 @@ from chunkplan._kernels.reductions import (
     Sum,
 )
 from chunkplan._pipeline.backend import Request
+from chunkplan._pipeline.engine import Engine
 from chunkplan.ops._statistics import AtHand, Values
-
-if TYPE_CHECKING:
-    from chunkplan._pipeline.pipeline import Pipeline
-
-# --- The voxels that stand for a coarse level in statistics.
-#
-# The level itself may cost all that lies under it. And means narrow a histogram, so a threshold
-# that is found in them is wrong for the finer level at which it runs.
-
-MAX_CHUNKS = 64
-"""For each channel."""
-_MAX_VOXELS = 2**23
-_CHUNKS_AT_ONCE = 8
-# Multiples of these, less their whole parts, cover a box evenly, and never fall in step with it.
-_STEPS = np.sqrt([2, 3, 5, 7, 11])
-
-
-def is_faithful(pipeline: Pipeline, level: int) -> bool:
-    """Whether a level has the histogram of full resolution, and nothing in it is pooled."""
-    if not level:
-        return True
-    has_detail = pipeline.node.detail(level) in (Detail.FULL, Detail.SAMPLED)
-    return has_detail and not pipeline.stage_for(level, None)[0].is_pooled_upstream
-
-
-def _level_to_sample(pipeline: Pipeline, level: int) -> int:
-    """A chunk of a level that is not stored would be read from very many that are."""
-    for each in range(level, 0, -1):
-        root, own = pipeline.node.root_at(each)
-        if own < root.source.num_levels and is_faithful(pipeline, each):
-            return each
-    return 0
-
-
-def read_sample(
-    pipeline: Pipeline,
-    level: int,
-    box: Box,
-    wait: Callable[[Request], NDArray[Any]] = Request.wait,
-) -> NDArray[Any]:
-    """Voxels of some chunks that lie under `box`, in a row. They are the same each time."""
-    finer = _level_to_sample(pipeline, level)
-    info = pipeline.info(finer)
-    under = _rescaled(box, pipeline.info(level).shape, info.shape)
-    stage = pipeline.node.stage(finer, tile_for(info, box.shape), pipeline.engine.backend.resources)
-    parts = [intersect(stage.grid.box(index), under) for index in _spread(stage.covering(under))]
-    step = math.ceil(sum(part.size for part in parts) / _MAX_VOXELS)
-    # It must not keep to some of the columns, or to one colour.
-    while math.gcd(step, math.prod(stage.grid.chunks)) > 1:
-        step += 1
-    voxels = []
-    for first in range(0, len(parts), _CHUNKS_AT_ONCE):
-        requests = [pipeline.request(finer, part) for part in parts[first:][:_CHUNKS_AT_ONCE]]
-        try:
-            voxels += [wait(request).flat[::step] for request in requests]
-        finally:
-            for request in requests:
-                request.cancel()
-    return np.concatenate(voxels)
-
-
-def _rescaled(box: Box, shape: Shape, finer: Shape) -> Box:
-    sides = list(zip(box.start, box.stop, shape, finer, strict=True))
-    return Box(
-        [start * new // old for start, _, old, new in sides],
-        [-(-stop * new // old) for _, stop, old, new in sides],
-    )
-
-
-def _spread(span: Box) -> list[Shape]:
-    if span.size <= MAX_CHUNKS:
-        return list(points(span))
-    shares = (0.5 + np.outer(range(MAX_CHUNKS), _STEPS[: len(span.shape)])) % 1
-    indices = span.start + (shares * span.shape).astype(int)
-    return sorted(set(map(tuple, indices.tolist())))
-
-
-# --- Statistics of a box of a pipeline's result.
 
 _NAMES = ("sum", "min", "max", "mean", "count_nonzero", "histogram")
 _DEFAULT_BINS = 256
 _MAX_BINS = 2**20
 # A result that is gone over again is held meanwhile, if it takes less than this of the budget.
 _HELD_SHARE = 1 / 3
+# These limit the sample of each channel.
+MAX_CHUNKS = 64
+_MAX_VOXELS = 2**23
+_CHUNKS_AT_ONCE = 8
+# Multiples of these, less their whole parts, cover a box evenly, and never fall in step with it.
+_STEPS = np.sqrt([2, 3, 5, 7, 11])
+
+
+class Readable(Protocol):
+    """The part of a `Pipeline` that statistics use."""
+
+    padding: Padding
+
+    @property
+    def node(self) -> Node: ...
+    @property
+    def engine(self) -> Engine: ...
+    def info(self, level: int = 0) -> ArrayInfo: ...
+    def plan(self, level: int, box: Box) -> Plan: ...
+    def request(self, level: int, box: Box) -> Request: ...
+    def stage_for(self, level: int, box: Box | None) -> tuple[Stage, Box]: ...
 
 
 class Reducer:
-    def __init__(self, pipeline: Pipeline, level: int, box: Box) -> None:
+    """Computes statistics of one box of a level, in bounded memory."""
+
+    def __init__(self, pipeline: Readable, level: int, box: Box) -> None:
         check_streamed(box, "reduce")
         self._pipeline = pipeline
         self._level = level
@@ -132,7 +81,7 @@ class Reducer:
             raise InputError(f"a reduction needs real voxels, not {self._dtype}")
 
     def for_statistics(self) -> Values:
-        """Itself, or a sample for a coarse level."""
+        """Return the voxels that stand for the box: all of them, or a sample for a coarse level."""
         pipeline = self._pipeline
         level = self._level
         if not (level and self.box.size):
@@ -143,6 +92,7 @@ class Reducer:
         return Reducer(self._pipeline, self._level, box)
 
     def named(self, name: str, bins: int | None, span: Any) -> Any:
+        """Return the reduction that `Pipeline.reduce` was asked for."""
         if name not in _NAMES:
             raise InputError(f"there is no reduction {name!r}; there are {', '.join(_NAMES)}")
         if name == "histogram":
@@ -178,7 +128,7 @@ class Reducer:
         return self._folded(Histogram(edges.astype(stored_as(edges.dtype))))
 
     def percentiles(self, percents: Sequence[float]) -> list[float]:
-        """Of the finite voxels, exactly, interpolating as `numpy.percentile` does."""
+        """Return exact percentiles of the finite voxels, interpolated as by `numpy.percentile`."""
         self._check_not_empty()
         bits = 8 * self._dtype.itemsize
         top = max(bits - DIGIT_BITS, 0)
@@ -230,10 +180,8 @@ class Reducer:
         level = self._level
         box = self.box
         engine = pipeline.engine
-        fits = (
-            box.size * self.info.dtype.itemsize
-            < _HELD_SHARE * engine.backend.resources.budget_bytes
-        )
+        max_held_bytes = _HELD_SHARE * engine.backend.resources.budget_bytes
+        fits = box.size * self.info.dtype.itemsize < max_held_bytes
         holds = fits and (is_one_of_several or not pipeline.plan(level, box).stages[-1].compute)
         settings = Settings(None, pipeline.padding, engine.backend.settings.fuses)
         joins = not holds and pipeline.node.true_level(level) == level
@@ -243,7 +191,7 @@ class Reducer:
 
 
 class _Fold:
-    """Partial results are integers, so the order in which they arrive does not matter."""
+    """Merges partial results. They are integers, so the order of their arrival does not matter."""
 
     def __init__(self, reduction: Reduction) -> None:
         self._reduction = reduction
@@ -253,3 +201,68 @@ class _Fold:
     def take(self, span: Box, bins: NDArray[Any]) -> None:
         with self._lock:
             self.array = self._reduction.folded(self.array, bins) if self.array.size else bins
+
+
+# A sample stands for a coarse level in statistics. The level itself may cost all that lies under
+# it. And means narrow a histogram, so a threshold that is found in them is wrong for the finer
+# level at which it runs.
+
+
+def read_sample(
+    pipeline: Readable,
+    level: int,
+    box: Box,
+    wait: Callable[[Request], NDArray[Any]] = Request.wait,
+) -> NDArray[Any]:
+    """Return the voxels of some chunks under `box`, in a row. They are the same each time."""
+    finer = _level_to_sample(pipeline, level)
+    info = pipeline.info(finer)
+    under = _rescaled(box, pipeline.info(level).shape, info.shape)
+    stage = pipeline.node.stage(finer, tile_for(info, box.shape), pipeline.engine.backend.resources)
+    parts = [intersect(stage.grid.box(index), under) for index in _spread(stage.covering(under))]
+    step = math.ceil(sum(part.size for part in parts) / _MAX_VOXELS)
+    # It must not keep to some of the columns, or to one colour.
+    while math.gcd(step, math.prod(stage.grid.chunks)) > 1:
+        step += 1
+    voxels = []
+    for first in range(0, len(parts), _CHUNKS_AT_ONCE):
+        requests = [pipeline.request(finer, part) for part in parts[first:][:_CHUNKS_AT_ONCE]]
+        try:
+            voxels += [wait(request).flat[::step] for request in requests]
+        finally:
+            for request in requests:
+                request.cancel()
+    return np.concatenate(voxels)
+
+
+def is_faithful(pipeline: Readable, level: int) -> bool:
+    """Whether a level has the histogram of full resolution, and nothing in it is pooled."""
+    if not level:
+        return True
+    has_detail = pipeline.node.detail(level) in (Detail.FULL, Detail.SAMPLED)
+    return has_detail and not pipeline.stage_for(level, None)[0].is_pooled_upstream
+
+
+def _level_to_sample(pipeline: Readable, level: int) -> int:
+    """Return a faithful level that is stored. Any other is read from very many chunks."""
+    for each in range(level, 0, -1):
+        root, own = pipeline.node.root_at(each)
+        if own < root.source.num_levels and is_faithful(pipeline, each):
+            return each
+    return 0
+
+
+def _rescaled(box: Box, shape: Shape, finer: Shape) -> Box:
+    sides = list(zip(box.start, box.stop, shape, finer, strict=True))
+    return Box(
+        [start * new // old for start, _, old, new in sides],
+        [-(-stop * new // old) for _, stop, old, new in sides],
+    )
+
+
+def _spread(span: Box) -> list[Shape]:
+    if span.size <= MAX_CHUNKS:
+        return list(points(span))
+    shares = (0.5 + np.outer(range(MAX_CHUNKS), _STEPS[: len(span.shape)])) % 1
+    indices = span.start + (shares * span.shape).astype(int)
+    return sorted(set(map(tuple, indices.tolist())))

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from chunkplan._grid import Box, Shape
 from chunkplan._grid.box import spelled_out
-
-if TYPE_CHECKING:
-    from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.pipeline import Pipeline
 
 
 @dataclass(frozen=True, eq=False)
 class Window:
+    """A box of one level of a pipeline. Slicing it is free, and converting it reads it."""
+
     pipeline: Pipeline
     level: int
     dtype: np.dtype[Any]
-    """The pipeline's own, or uint8 for bool."""
+    """The pipeline's dtype, or uint8 for bool."""
     picks: tuple[range | int, ...]
-    """Per axis of the volume. An int drops its axis."""
+    """The positions that it has along each axis of the volume. An int drops its axis."""
 
     @property
     def shape(self) -> Shape:
@@ -38,7 +38,7 @@ class Window:
         return Box([span.start for span in spans], [span.start + len(span) for span in spans])
 
     def narrowed(self, key: Any) -> Window | None:
-        """The window that `key` picks, or None unless `key` is ints and slices with no step."""
+        """Return the window that `key` picks, or None unless that is ints and plain slices."""
         items = list(key) if isinstance(key, tuple) else [key]
         named = spelled_out(items, 0)
         if len(named) > self.ndim or not all(map(_is_basic, named)):
@@ -60,7 +60,7 @@ class Window:
 
 
 def split_key(key: Any, shape: Shape) -> tuple[tuple[slice, ...] | None, Any]:
-    """Slices with no step that keep every axis, and the key that then gives what `key` would."""
+    """Split an index into plain slices that keep every axis, and the index to apply after."""
     items = list(key) if isinstance(key, tuple) else [key]
     if not all(item is None or item is ... or _takes_one_axis(item) for item in items):
         return None, key

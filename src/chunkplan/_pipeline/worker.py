@@ -1,151 +1,99 @@
-"""Make a pipeline again, in this process or on a worker's shared engine."""
+"""Send a pipeline to a dask worker, and run it there on one engine that all tasks share.
+
+What travels is the pipeline's spec. A stored source goes as its path, and cloudpickle carries what
+a spec cannot say: users' own ops, and arrays in memory. The bytes hold code, and are only for the
+user's own workers.
+"""
 
 from __future__ import annotations
 
-import copy
 import functools
+import io
 import math
+import mmap
 import os
+import pickle
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from functools import partial
+from numbers import Number
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from chunkplan._devices import Padding
+import cloudpickle
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel
+
 from chunkplan._digest import digest
-from chunkplan._errors import SourceError
-from chunkplan._formats.overrides import Overrides, Rearranged
-from chunkplan._graph.keys import fresh_token
+from chunkplan._errors import ChunkplanError, InputError, SourceError, describe
+from chunkplan._graph.keys import array_token, fresh_token, is_built_in, outside_values
 from chunkplan._graph.op import Op
-from chunkplan._graph.source import Channel, Selection, Source, Version
-from chunkplan._grid import ArrayInfo
-from chunkplan._pipeline.binding import Outline
+from chunkplan._graph.source import Source
+from chunkplan._grid import Shape
 from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.memory import memory_limit, resident_bytes, trim
-from chunkplan._pipeline.open import Derived, Result, open_with
-from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._secrets import redacted
+from chunkplan._pipeline.open import SAME_FILES, Derived, Reopener, Result
+from chunkplan._pipeline.pipeline import Builder, Pipeline
+from chunkplan._pipeline.pipeline import reopened as reopened
+from chunkplan._pipeline.spec import Chain, Entry, Image, walk
 
-# --- How to make a pipeline or a source again, from its parts.
-
-Parts: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
-"""A function and its arguments. The images among those are to be made again first."""
-
-SAME_FILES = "workers need the same files at the same paths as the client"
-
-
-class _Said(NamedTuple):
-    """What a source says of itself, the user's overrides included."""
-
-    plain_infos: tuple[ArrayInfo, ...]
-    infos: tuple[ArrayInfo, ...]
-    channels: tuple[Channel, ...]
-    forbidden_is_empty: bool
-    token: str | None
-    """Given if the new source has to stand for the very same voxels."""
-
-
-def parts_of(thing: object, engine: Engine, *, is_twin: bool) -> Parts | None:
-    """None for what is no image, and for a twin of voxels that only this process has.
-
-    A twin keeps each source's token, and fails if the files differ. Otherwise sources are as
-    their files are now, and share no chunk with the old ones.
-    """
-    if isinstance(thing, Pipeline):
-        return _itself, (thing.bound.outline,)
-    if isinstance(thing, Outline):
-        ops = _filled(thing.ops, dict.fromkeys(thing.others))
-        settings = (thing.chunks, thing.padding, thing.name)
-        images = (thing.source, *thing.others.values())
-        return _pipeline, (engine, ops, tuple(thing.others), *settings, *images)
-    if not isinstance(thing, Source):
-        return None
-    if isinstance(thing, Derived):
-        return Result, (thing.reader, thing.name, thing.channels)
-    if (origin := thing.origin) is None or origin.target is None:
-        return None if is_twin else (_renewed, ([thing],))
-    token = thing.token if is_twin else None
-    said = _Said(origin.infos, thing.infos, thing.channels, thing.forbidden_is_empty, token)
-    if isinstance(origin.target, Selection):
-        return _selected, (said, *origin.target)
-    return _stored, (said, origin.target)
-
-
-def _itself(pipeline: Pipeline) -> Pipeline:
-    return pipeline
-
-
-def _filled(ops: Sequence[Op], fields: dict[tuple[int, str], Any]) -> list[Op]:
-    filled = list(ops)
-    for (position, name), value in fields.items():
-        filled[position] = filled[position].model_copy(update={name: value})
-    return filled
-
-
-def _pipeline(
-    engine: Engine,
-    ops: Sequence[Op],
-    fields: Sequence[tuple[int, str]],
-    chunks: int | Sequence[int] | None,
-    padding: Padding,
-    name: str | None,
-    source: Source | Pipeline,
-    *others: Source | Pipeline,
-) -> Pipeline:
-    ops = _filled(ops, dict(zip(fields, others, strict=True)))
-    return Pipeline(source, ops, chunks, padding, engine=engine).named(name)
-
-
-def _renewed(boxed: list[Source]) -> Source:
-    """It comes in a list, so as not to be taken for a part that is made again first."""
-    source = copy.copy(boxed[0])
-    source.token = fresh_token()
-    source.version = source.version and Version()
-    return source
-
-
-def _selected(said: _Said, whole: Source, axes: tuple[str, ...], channel: int | None) -> Source:
-    return _described(Rearranged(whole, axes, channel or 0, said.plain_infos[0]), said)
-
-
-def _stored(said: _Said, target: str | tuple[str, ...]) -> Source:
-    try:
-        source = open_with(target, Overrides())
-    except SourceError as error:
-        if said.token is None:
-            raise
-        raise SourceError(f"on a worker, {error}; {SAME_FILES}") from error
-    found = _summary(source.infos)
-    wanted = _summary(said.infos)
-    if said.token is not None and found != wanted:
-        place = redacted(target if isinstance(target, str) else target[0], is_address=True)
-        raise SourceError(f"on a worker, {place} is {found}, not {wanted}; {SAME_FILES}")
-    return _described(source, said)
-
-
-def _summary(infos: Sequence[ArrayInfo]) -> str:
-    return f"{infos[0].dtype} of shape {', '.join(str(info.shape) for info in infos)}"
-
-
-def _described(source: Source, said: _Said) -> Source:
-    overrides = Overrides.between(said.plain_infos, said.infos)
-    is_as_before = said.token is not None or source.infos == said.plain_infos
-    source = copy.copy(source if is_as_before else overrides.over(source))
-    if is_as_before:
-        channels = Overrides.channels_left(source.channels, source.info(), said.infos[0])
-        source.infos = said.infos
-        source.channels = said.channels if said.token else channels
-    source.forbidden_is_empty = said.forbidden_is_empty
-    source.token = said.token or fresh_token()
-    return source
-
-
-# --- The one engine that all tasks in a worker's process share, and the pipelines open on it.
-
-_PIPELINES_KEPT = 4
+_MAX_PIPELINES = 4
 # dask spills a worker's results from 60% of its limit, pauses it at 80% and kills it at 95%.
 _SHARE_OF_LIMIT = 0.5
 _CROWDED_SHARE = 0.7
+_CLIENT = fresh_token()
+
+_Reduced: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
+"""A function and its arguments, which make an object again as it is unpickled."""
+
+
+class Payload:
+    """A pipeline as it is now, which plain pickle can carry to a worker.
+
+    Making one raises `InputError` if an op or a source cannot travel.
+    """
+
+    __slots__ = ("__weakref__", "_content", "_key", "_wishes")
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        pipeline = pipeline.fresh()
+        self._key = key_of(pipeline)
+        self._wishes = Wishes.of(pipeline.engine)
+        self._content = packed(pipeline)
+
+    def opened(self) -> Pipeline:
+        """Return the pipeline on this process's engine. The latest few are built only once."""
+        with _this_process().lock:
+            engine = worker_engine(self._wishes)
+            kept = _process.pipelines
+            pipeline = kept.pop(self._key, None) or unpacked(self._content, engine)
+            kept[self._key] = pipeline
+            if len(kept) > _MAX_PIPELINES:
+                del kept[next(iter(kept))]
+            return pipeline
+
+    def __dask_tokenize__(self) -> object:
+        return self._key, *self._wishes
+
+    def __sizeof__(self) -> int:
+        """Count the content, since dask goes by size when it weighs moving a payload."""
+        return object.__sizeof__(self) + len(self._content)
+
+
+def key_of(pipeline: Pipeline) -> str:
+    """Return a key for a cluster, which is equal for pipelines that compute the same chunks."""
+    bound = pipeline.bound
+    return _for_cluster(bound.node.lineage, bound.spec.tiling)
+
+
+def _for_cluster(*keys: str) -> str:
+    """Keep clients' keys apart. Two may have opened one file, before and after it changed."""
+    return digest(_CLIENT, os.getpid(), keys)
+
+
+# The engine of a worker's process.
 
 
 class Wishes(NamedTuple):
@@ -163,34 +111,44 @@ class Wishes(NamedTuple):
 
 
 class _Process:
+    """The state that the tasks in a worker's process share."""
+
     def __init__(self) -> None:
         # A pipeline may hold another's dask array, and open that while it is being built.
         self.lock = threading.RLock()
         self.engine: Engine | None = None
         self.pipelines: dict[str, Pipeline] = {}
         """All are on `engine`. The one that was used last comes last."""
+        # These two are as a task last saw them: the engine's own threads cannot ask dask.
         self.threads = 1
         self.limit_bytes = 0
-        """As a task last saw them: the engine's own threads cannot ask dask."""
+        self.pid = os.getpid()
 
 
 _process = _Process()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _Process.__init__(_process))
+
+
+def _this_process() -> _Process:
+    global _process
+    # A forked child, as of dask's "processes" scheduler, has the engine but none of its threads.
+    if _process.pid != os.getpid():
+        _process = _Process()
+    return _process
 
 
 def worker_threads() -> int:
-    """The threads of the dask worker that runs this task; 1 outside one."""
+    """Return the number of threads of the dask worker that runs this task; 1 outside one."""
     worker = _dask_worker()
     return 1 if worker is None else int(worker.state.nthreads)
 
 
 def worker_engine(wishes: Wishes) -> Engine:
-    """Set up as the latest caller wishes, as far as the worker allows."""
-    with _process.lock:
+    """Return the shared engine, set up as the latest caller wishes and the worker allows."""
+    with _this_process().lock:
         if (worker := _dask_worker()) is not None:
             # A cluster of threads has all its workers in one process.
-            live = [w for w in list(worker._instances) if w.status.name in ("running", "paused")]
+            workers = list(worker._instances)  # noqa: SLF001
+            live = [w for w in workers if w.status.name in ("running", "paused")]
             _process.threads = sum(each.state.nthreads for each in {worker, *live})
             _process.limit_bytes = worker.memory_manager.memory_limit or 0
         device, budget_bytes, fuses = wishes
@@ -212,23 +170,13 @@ def worker_engine(wishes: Wishes) -> Engine:
         return engine
 
 
-def kept_pipeline(key: str, wishes: Wishes, build: Callable[[Engine], Pipeline]) -> Pipeline:
-    with _process.lock:
-        engine = worker_engine(wishes)
-        kept = _process.pipelines
-        pipeline = kept[key] = kept.pop(key) if key in kept else build(engine)
-        if len(kept) > _PIPELINES_KEPT:
-            del kept[next(iter(kept))]
-        return pipeline
-
-
 def make_room_for_dask() -> None:
-    """After each task. dask cannot spill held chunks, so a worker that it paused would stay so."""
+    """Free memory after a task. dask cannot spill held chunks, so a paused worker would stay so."""
     engine = _process.engine
-    most_bytes = _CROWDED_SHARE * _process.limit_bytes
-    if engine is not None and 0 < most_bytes < resident_bytes():
+    max_bytes = _CROWDED_SHARE * _process.limit_bytes
+    if engine is not None and 0 < max_bytes < resident_bytes():
         trim()
-        if most_bytes < resident_bytes():
+        if max_bytes < resident_bytes():
             engine.backend.clear()
             trim()
 
@@ -247,62 +195,225 @@ def _dask_worker() -> Any:
         return None
 
 
-# --- Send a pipeline to another process, or open it anew in this one.
+# A pipeline as bytes.
 
 
-class Payload:
-    """A pipeline as it is now, which plain pickle can carry to a worker.
-
-    Raises
-    ------
-    InputError
-        If an op or a source cannot travel.
-    """
-
-    __slots__ = ("__weakref__", "_content", "_key", "_wishes")
-
-    def __init__(self, pipeline: Pipeline) -> None:
-        from chunkplan._pipeline.packing import packed
-
-        pipeline = pipeline.fresh()
-        self._key = key_of(pipeline)
-        self._wishes = Wishes.of(pipeline.engine)
-        self._content = packed(pipeline)
-
-    def opened(self) -> Pipeline:
-        """On this process's worker engine. The latest few are built only once."""
-        from chunkplan._pipeline.packing import unpacked
-
-        return kept_pipeline(self._key, self._wishes, lambda on: unpacked(self._content, on))
-
-    def __dask_tokenize__(self) -> object:
-        return self._key, *self._wishes
-
-    def __sizeof__(self) -> int:
-        """dask goes by it when it weighs moving a payload between workers."""
-        return object.__sizeof__(self) + len(self._content)
+def packed(pipeline: Pipeline) -> bytes:
+    """Pickle a pipeline, and the numbers that the user's ops read from their modules."""
+    packer = _Packer(file := io.BytesIO(), pipeline.engine)
+    try:
+        packer.dump(pipeline)
+        packer.dump([(op, _numbers_read_by(op)) for op in packer.own_ops])
+    except Exception as error:  # An object's own pickling may raise anything.
+        raise InputError(f"{packer.subject} cannot go to a worker: {describe(error)}") from error
+    return file.getvalue()
 
 
-def key_of(pipeline: Pipeline) -> str:
-    """Equal for pipelines that compute the same chunks."""
-    bound = pipeline.bound
-    return digest(bound.node.lineage, bound.outline.tiling)
+def unpacked(content: bytes, engine: Engine) -> Pipeline:
+    """Build a packed pipeline on an engine."""
+    unpacker = _Unpacker(io.BytesIO(content))
+    unpacker.engine = engine
+    try:
+        pipeline: Pipeline = unpacker.load()
+        for op, theirs in unpacker.load():
+            _check_numbers(op, theirs)
+    except ChunkplanError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"a worker cannot rebuild the pipeline: {describe(error)}; workers need the same "
+            "Python and the same packages and modules as the client"
+        ) from error
+    return pipeline
 
 
-def reopened(pipeline: Pipeline) -> Pipeline:
-    """With every source opened anew, so that no held chunk or old metadata is used.
+class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, engine: Engine) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._engine = engine
+        self.subject = "the pipeline"
+        """The op or source that it began on last."""
+        self.own_ops: list[Op] = []
 
-    It keeps its engine, its ops and what its names mean now, and publishes no name.
-    """
-    made: dict[int, tuple[object, Any]] = {}
+    def persistent_id(self, thing: object) -> str | None:
+        return "engine" if isinstance(thing, Engine) else None
 
-    def again(thing: object) -> Any:
-        if id(thing) not in made:
-            if (parts := parts_of(thing, pipeline.engine, is_twin=False)) is None:
-                return thing
-            # With the thing, so that its id stays its own.
-            made[id(thing)] = thing, parts[0](*map(again, parts[1]))
-        return made[id(thing)][1]
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, Op):
+            self.subject = f"the op {thing.name}"
+            self.own_ops += [thing] * (not is_built_in(type(thing)))
+        elif isinstance(thing, Source):
+            self.subject = f"the source {thing.name!r}"
+        parts = _reduced_spec(thing, self._engine) or _reduced_array(thing)
+        reduced: Any = parts or super().reducer_override(thing)
+        if isinstance(thing, type(BaseModel)) and reduced is not NotImplemented:
+            # pydantic keeps every local variable of the function that defined a class.
+            reduced[2][0].pop("__pydantic_parent_namespace__", None)
+        return reduced
 
-    result: Pipeline = again(pipeline)
-    return result
+
+class _Unpacker(pickle.Unpickler):
+    engine: Engine
+
+    def persistent_load(self, name: object) -> Engine:
+        return self.engine
+
+
+def _built(images: list[Image], engine: Engine) -> Pipeline:
+    chain = images[-1]
+    assert isinstance(chain, Chain)
+    return Builder(engine).pipeline(chain)
+
+
+def _reduced_spec(thing: object, engine: Engine) -> _Reduced | None:
+    """Reduce a pipeline or a part of its spec. Return None for all that pickles as it is."""
+    if isinstance(thing, Pipeline):
+        # With each image after those that it reads, pickle need not recurse along the chains.
+        return _built, (list(walk(thing.spec)), engine)
+    if isinstance(thing, Entry):
+        bare = thing.made(dict.fromkeys(thing.inputs))
+        return partial(
+            Entry.model_construct, op_class=thing.op_class, op=bare, inputs=thing.inputs
+        ), ()
+    if isinstance(thing, Derived):
+        return Result, (thing.reader, thing.name, thing.channels)
+    if isinstance(thing, Source) and thing.origin and thing.origin.target is not None:
+        return Reopener.open, (Reopener.of(thing, _for_cluster(thing.token)), thing.origin.target)
+    return None
+
+
+def _numbers_read_by(op: Op) -> dict[str, str]:
+    """Hash the numbers that an op reads. A path or a device may rightly differ between machines."""
+    return {
+        name: array_token(value) if isinstance(value, np.ndarray) else digest(value)
+        for name, value in outside_values(op).items()
+        if _is_numeric(value) or (type(value) is np.ndarray and not value.dtype.hasobject)
+    }
+
+
+def _is_numeric(value: object) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return all(map(_is_numeric, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Number) and not isinstance(value, bool)
+
+
+def _check_numbers(op: Op, theirs: dict[str, str]) -> None:
+    """Refuse other numbers, since a worker imports modules without what the client set in them."""
+    for name, token in _numbers_read_by(op).items():
+        if theirs.get(name, token) != token:
+            raise InputError(
+                f"{op.name} reads {name}, which has another value on a worker than on the client; "
+                "pass it to the op as a parameter"
+            )
+
+
+# Arrays that their own pickling would copy whole, refuse, or bring back empty.
+
+
+def _reduced_array(thing: Any) -> _Reduced | None:
+    """Reduce an array, or return None if it pickles well as it is."""
+    if type(thing) in (np.ndarray, np.memmap):
+        return _reduced_numpy(thing)
+    if _is_a(thing, "h5py", "Dataset"):
+        return _reduced_h5py(thing)
+    if _is_a(thing, "tensorstore", "TensorStore"):
+        return _reduced_tensorstore(thing)
+    if _is_a(thing, "zarr.storage", "LocalStore"):
+        # A folder that is not there would read as all background.
+        return _found, (type(thing), Path(thing.root).absolute())
+    return None
+
+
+def _is_a(thing: object, module: str, name: str) -> bool:
+    return isinstance(thing, getattr(sys.modules.get(module), name, ()))
+
+
+def _found(opener: Callable[..., Any], path: Path, *arguments: Any) -> Any:
+    """Open a file on a worker, or say that workers need the client's files."""
+    try:
+        path.stat()
+        return opener(path, *arguments)
+    except (OSError, KeyError, ValueError) as error:
+        raise SourceError(
+            f"on a worker, cannot open {path}: {describe(error)}; {SAME_FILES}"
+        ) from error
+
+
+def _checked(array: Any, shape: Shape, dtype: Any) -> Any:
+    if (array.shape, array.dtype) != (shape, dtype):
+        raise ValueError(f"it is {array.dtype} of shape {array.shape}, not {dtype} of {shape}")
+    return array
+
+
+def _reduced_numpy(array: NDArray[Any]) -> _Reduced | None:
+    once = tuple(slice(None) if stride else slice(1) for stride in array.strides)
+    if array.ndim and array[once].size < array.size:
+        return np.broadcast_to, (array[once], array.shape)
+    whole: Any = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    if not (array.size and isinstance(whole, np.memmap) and isinstance(whole.base, mmap.mmap)):
+        return None
+    if whole.mode == "c" or not whole.filename or not (path := Path(whole.filename)).is_file():
+        raise InputError(
+            "a memory map travels by its file's path, but this one is copy-on-write or has no "
+            "file; map a file with mode='r', or copy it with numpy.array"
+        )
+    whole.flush()
+    offset = whole.offset + array.ctypes.data - whole.ctypes.data
+    return _found, (_mapped, path, array.shape, array.dtype, offset, array.strides)
+
+
+def _mapped(path: Path, shape: Shape, dtype: Any, offset: int, strides: Shape) -> NDArray[Any]:
+    return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), offset, strides)
+
+
+def _reduced_h5py(dataset: Any) -> _Reduced:
+    file = dataset.file
+    path = Path(file.filename).absolute()
+    is_on_disk = file.driver in ("sec2", "windows", "stdio") and path.is_file()
+    if is_on_disk and file.driver == "sec2":
+        # Its name may be relative to a working folder that has been left since.
+        is_on_disk = os.path.samestat(path.stat(), os.fstat(file.id.get_vfd_handle()))
+    if file.mode != "r" or not is_on_disk or dataset.name is None:
+        raise InputError(
+            "an h5py dataset travels by its file's path, but this file is open for writing or is "
+            "not at that path; close it and give the path, as in file.h5/group/name"
+        )
+    return _found, (_h5py_dataset, path, dataset.name, dataset.shape, dataset.dtype)
+
+
+def _h5py_dataset(path: Path, name: str, shape: Shape, dtype: Any) -> Any:
+    import h5py
+
+    return _checked(h5py.File(path, "r")[name], shape, dtype)
+
+
+def _reduced_tensorstore(store: Any) -> _Reduced | None:
+    try:
+        spec = store.spec().to_json()
+    except ValueError:
+        return None
+    drivers = list(_drivers_in(spec))
+    if any(each["driver"] == "memory" for each in drivers):
+        return np.asarray, (store.read().result(),)
+    files = [each for each in drivers if each["driver"] == "file"]
+    for each in files:
+        # As text, since a closing slash counts.
+        each["path"] = f"{Path.cwd()}/" * (not Path(each["path"]).is_absolute()) + each["path"]
+    if not files:
+        return None
+    return _found, (_tensorstore, Path(files[0]["path"]), spec, store.shape, store.dtype)
+
+
+def _drivers_in(spec: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(spec, dict) and "driver" in spec:
+        yield spec
+    for each in spec.values() if isinstance(spec, dict) else spec if type(spec) is list else ():
+        yield from _drivers_in(each)
+
+
+def _tensorstore(_: Path, spec: dict[str, Any], shape: Shape, dtype: Any) -> Any:
+    import tensorstore
+
+    return _checked(tensorstore.open(spec, read=True).result(), shape, dtype)

@@ -5,7 +5,6 @@ import pytest
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._formats.overrides import selected
 from chunkplan._pipeline import recipe
 from tests.support.reference import noise
 
@@ -44,7 +43,7 @@ def load(engine, tmp_path, monkeypatch):
 )
 def test_each_channel_comes_from_the_new_file(load, engine, text):
     whole = cp.open("new.tif")
-    for data in ("new.tif", cp.open(NEW, "cyx"), cp.Pipeline(whole), selected(whole, 2)):
+    for data in ("new.tif", cp.open(NEW, "cyx"), cp.Pipeline(whole), cp.open(whole, channel=2)):
         np.testing.assert_array_equal(load(text, data).read(), NEW[1] - NEW[0])
     doubled = cp.Pipeline(whole, [ops.Scale(2)], name="doubled", engine=engine)
     for data in (doubled, "dataset://doubled"):

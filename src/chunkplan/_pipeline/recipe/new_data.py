@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from chunkplan._errors import InputError
@@ -22,7 +21,7 @@ from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.open import Derived
 from chunkplan._pipeline.open import open as open_source
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._pipeline.recipe.document import Chain, Document, Image, Reference, Stored
+from chunkplan._pipeline.spec import SOURCE, Chain, Document, Image, Reference, Stored, walk
 from chunkplan.ops import SelectChannel
 
 _CONTAINER = re.compile(
@@ -31,7 +30,10 @@ _CONTAINER = re.compile(
 
 
 class NewData:
-    """If the data `is_chosen`, as a layer is, it is used as it is unless its file is needed."""
+    """Gives the images of a recipe that are from its old file, from other data.
+
+    If the data `is_chosen`, as a layer is, it is used as it is unless its file is needed.
+    """
 
     def __init__(
         self, document: Document, data: Source | Pipeline, engine: Engine, *, is_chosen: bool
@@ -42,20 +44,20 @@ class NewData:
         self._engine = engine
         self._first, self._data_ops = _first_source(data)
         self.is_whole_source = bool(ops) and ops == self._data_ops
-        """It has been through the source's ops already, and must not go through them twice."""
+        """Whether the data has been through the source's ops, which must not run twice."""
         self._file, self._channel = _file_of(self._first)
         self._is_chosen = is_chosen
         self._needs_channels = _needs_channels(document, self._root)
 
     def instead_of(self, image: Reference | Stored) -> Source | Pipeline | None:
-        """None for an image that is not from the old file."""
+        """Return what takes an image's place, or None if the image is not from the old file."""
         root = self._root
         if not (isinstance(image, Stored) and isinstance(root, Stored)):
             names = [each.name for each in (image, root) if isinstance(each, Reference)]
             return self._data if len(names) == 2 and names[0] == names[1] else None
         if _is_same_image(image, root):
             return self._part(image, is_source=_channel_in(image) == _channel_in(root))
-        if not is_same_file(image, root):
+        if not _is_same_file(image, root):
             return None
         target = self._file.origin and self._file.origin.target
         old = str(_target(root))
@@ -88,7 +90,7 @@ class NewData:
             return channel is not None and channel == self._channel
         if channel is None or self._channel is not None:
             return self._is_chosen or self._channel is not None
-        axes = _innermost(image).overrides.axes
+        axes = _innermost(image).axes
         if "c" in _carried(Overrides(axes), self._file, self._file).over(self._file).info().axes:
             return False
         # A file that lacks the channel is more likely the wrong file than the channel alone.
@@ -96,14 +98,17 @@ class NewData:
         return self._is_chosen or not channel or origin is None or origin.target is None
 
 
-def reads_file_of(document: Document, source: Stored) -> bool:
-    return any(
-        isinstance(each, Stored) and is_same_file(each, source) for each in _images_in(document)
+def reads_file_of(document: Document, whole: Document) -> bool:
+    """Whether a recipe reads any image in the file that a whole one's source is made from."""
+    root, _ = _unwound(Reference(name=SOURCE), whole)
+    images = walk(document.chain, *document.inputs.values())
+    return isinstance(root, Stored) and any(
+        isinstance(each, Stored) and _is_same_file(each, root) for each in images
     )
 
 
-def is_same_file(one: Stored, other: Stored) -> bool:
-    """By their names, since the file may have gone."""
+def _is_same_file(one: Stored, other: Stored) -> bool:
+    """Whether two images are in one file. It goes by names, since the file may have gone."""
     targets = [each for each in map(_target, (one, other)) if isinstance(each, str)]
     if _is_same_image(one, other) or len(targets) < 2:
         return _is_same_image(one, other)
@@ -111,27 +116,24 @@ def is_same_file(one: Stored, other: Stored) -> bool:
     return first.query == second.query and first.path[: len(second.file)] == second.file
 
 
-def root_of(image: Image, document: Document) -> Reference | Stored:
-    return _unwound(image, document)[0]
-
-
 def _unwound(image: Image, document: Document) -> tuple[Reference | Stored, list[type[Op]]]:
-    """What an image is made from, and the ops in between."""
+    """Return the image that another is made from, and the ops in between."""
     images = document.images
     ops: list[type[Op]] = []
     while True:
         if isinstance(image, Chain):
             assert image.source is not None
-            ops[:0] = [entry.cls for entry in image.entries if entry.is_enabled]
+            ops[:0] = [entry.op_class for entry in image.entries if entry.is_enabled]
             image = image.source
         elif isinstance(image, Reference) and (name := spelt(image.name, images)) is not None:
             image = images[name]
         else:
+            assert isinstance(image, Reference | Stored)
             return image, ops
 
 
 def _first_source(data: Source | Pipeline) -> tuple[Source, list[type[Op]]]:
-    """As `_unwound`, of what is open."""
+    """Return the source that open data is made from, and the ops in between."""
     ops: list[type[Op]] = []
     while isinstance(data, Pipeline | Derived):
         if isinstance(data, Derived):
@@ -142,7 +144,7 @@ def _first_source(data: Source | Pipeline) -> tuple[Source, list[type[Op]]]:
 
 
 def _file_of(source: Source) -> tuple[Source, int | None]:
-    """The whole that it is a selection from, and which channel of that it is."""
+    """Return the whole that a source is a selection from, and which channel of that it is."""
     channel = None
     while source.origin is not None and isinstance(source.origin.target, Selection):
         source, _, picked = source.origin.target
@@ -150,21 +152,13 @@ def _file_of(source: Source) -> tuple[Source, int | None]:
     return source, channel
 
 
-def _images_in(document: Document) -> Iterator[Image]:
-    waiting: list[object] = [document.chain, *document.inputs.values()]
-    for image in waiting:
-        if isinstance(image, Chain):
-            values = (value for entry in image.entries for value in entry.values.values())
-            waiting += [image.source, *values]
-        if isinstance(image, Image):
-            yield image
-
-
 def _needs_channels(document: Document, root: Reference | Stored) -> bool:
-    """Whether it reads other channels of the file than its source is."""
-    for image in _images_in(document) if isinstance(root, Stored) else ():
+    """Whether a recipe reads other channels of the file than its source is."""
+    if not isinstance(root, Stored):
+        return False
+    for image in walk(document.chain, *document.inputs.values()):
         start, ops = _unwound(image, document)
-        if isinstance(start, Stored) and isinstance(root, Stored) and _is_same_image(start, root):
+        if isinstance(start, Stored) and _is_same_image(start, root):
             channel = _channel_in(start)
             if channel != _channel_in(root) or (channel is None and ops[:1] == [SelectChannel]):
                 return True
@@ -194,6 +188,8 @@ def _is_same_image(one: Stored, other: Stored) -> bool:
 
 
 class _Address(NamedTuple):
+    """A path or a URL, split into the container, the image inside it and the query."""
+
     file: tuple[str, ...]
     inner: tuple[str, ...]
     query: str
@@ -215,7 +211,7 @@ def _split(target: str) -> _Address:
 
 
 def _counterpart(old: _Address, other: _Address, new: _Address) -> str:
-    """What is to `new` as `other` is to `old`, such as the labels of another well."""
+    """Return what is to `new` as `other` is to `old`, such as the labels of another well."""
     inner = other.path[len(old.file) :]
     shared = len(os.path.commonprefix([old.inner, inner]))  # noqa: RUF071
     if len(new.inner) == len(old.inner) or shared == len(old.inner):
@@ -224,23 +220,26 @@ def _counterpart(old: _Address, other: _Address, new: _Address) -> str:
 
 
 def _said_of(source: Source) -> Overrides:
-    """What the user has said, over what its target does."""
+    """Return what the user has said of a source, over what its target says."""
     origin = source.origin
     return Overrides() if origin is None else Overrides.between(origin.infos, source.infos)
 
 
 def _redescribed(image: Stored, file: Source) -> Source:
+    """Apply an image's options to another file, as far as they hold for that."""
     source = _redescribed(image.target, file) if isinstance(image.target, Stored) else file
     source = _carried(image.overrides, file, source).over(source)
     axes = "".join(source.info().axes)
-    repeat = {letter: length for letter, length in image.repeat.items() if letter not in axes}
+    repeat: dict[str, int] = {
+        letter: length for letter, length in (image.repeat or {}).items() if letter not in axes
+    }
     kept = "".join(repeat) + (axes if image.channel is None else axes.replace("c", ""))
     order = image.order if sorted(image.order or "") == sorted(kept) else None
     return selected(source, image.channel, order, repeat)
 
 
 def _carried(overrides: Overrides, file: Source, source: Source) -> Overrides:
-    """Those that hold for `source`, which is `file` or part of it.
+    """Return the overrides that hold for `source`, which is `file` or a part of it.
 
     The file's own calibration comes first, and so does whatever the user has said of it.
     """

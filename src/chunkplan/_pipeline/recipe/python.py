@@ -1,8 +1,7 @@
-"""A pipeline as a script."""
+"""Write a spec as a script that uses only public names."""
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import keyword
 import math
@@ -15,44 +14,41 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._pipeline.recipe import paths
-from chunkplan._pipeline.recipe.describe import described
-from chunkplan._pipeline.recipe.document import (
+from chunkplan._pipeline.recipe.reading import FieldType
+from chunkplan._pipeline.recipe.writing import (
+    SECRET_REASON,
+    is_default,
+    is_public,
+    is_wrapped,
+    may_be_secret,
+    plain,
+)
+from chunkplan._pipeline.spec import (
     SOURCE,
     Chain,
+    Document,
     Entry,
     Image,
     InMemory,
     Reference,
     Stored,
 )
-from chunkplan._pipeline.recipe.parameters import Slot, is_built_in, is_default, plain
 from chunkplan._secrets import redacted
-from chunkplan.ops._wrap import _Wrapped
 
 _WIDTH = 100
-_TAKEN = ("cp", "ops", "pipeline", SOURCE, "float", "Overrides", "selected", "Path", "np")
+_TAKEN = ("cp", "ops", "pipeline", SOURCE, "float", "Path", "np")
 
 
-def as_python(pipeline: Pipeline) -> str:
-    """It sets ``pipeline``. Whatever text cannot hold is a variable, listed at the top."""
-    document = described(pipeline)
+def as_script(document: Document) -> str:
+    """Return code that sets ``pipeline``. What text cannot hold is a variable, listed on top."""
     script = _Script(document.images)
-    chain = document.chain
-    main = script.chain(dataclasses.replace(chain, source=Reference(SOURCE)), document.name)
-    return script.text(f"pipeline = {main}")
-
-
-def _call(function: str, *arguments: str, indent: int = 0, brackets: str = "()") -> str:
-    line = f"{function}{brackets[0]}{', '.join(arguments)}{brackets[1]}"
-    if len(line) + indent <= _WIDTH and "\n" not in line:
-        return line
-    rows = "".join(f"    {each},\n".replace("\n ", "\n     ") for each in arguments)
-    return f"{function}{brackets[0]}\n{re.sub(r'(?m)^(?=[])])', '    ', rows)}{brackets[1]}"
+    chain = document.chain.changed(source=Reference(name=SOURCE))
+    return script.text(f"pipeline = {script.chain(chain, chain.name)}")
 
 
 class _Script:
+    """Collects a script's imports and statements. Its methods return expressions."""
+
     def __init__(self, images: Mapping[str, Image]) -> None:
         self._images = images
         self._imports: set[str] = set()
@@ -67,6 +63,7 @@ class _Script:
         return "\n\n".join(map("\n".join, [*parts, [*self._statements, last]])) + "\n"
 
     def _variable(self, key: object, label: str) -> str:
+        """Return the variable for `key`, named after `label` as far as Python allows."""
         name = re.sub(r"\W+", "_", label, flags=re.ASCII).strip("_")
         name = name if name.isidentifier() and not keyword.iskeyword(name) else f"input_{name}"
         taken = {*_TAKEN, *self._variables.values()}
@@ -74,6 +71,7 @@ class _Script:
         return self._variables.setdefault(key, next(each for each in names if each not in taken))
 
     def _unwritten(self, key: object, label: str, description: str) -> str:
+        """Return a variable that the user must set, and list it."""
         if key not in self._variables:
             self._wanted.append(
                 f"#   {self._variable(key, label)}: {' '.join(redacted(description).split())}"
@@ -94,7 +92,8 @@ class _Script:
             return self.chain(image)
         if isinstance(image, Stored):
             return self._target(image) if image.is_plain else self._opened(image)
-        if (key := Reference(image.name)) not in self._variables:
+        assert isinstance(image, Reference)
+        if (key := Reference(name=image.name)) not in self._variables:
             meant = self._images[image.name]
             value = self._opened(meant) if isinstance(meant, Stored) else self._image(meant)
             if image.name == SOURCE:
@@ -107,54 +106,40 @@ class _Script:
         if isinstance(target, InMemory):
             return self._unwritten(target, "data", f"the {target.description}")
         if isinstance(target, Stored):
-            return self._opened(target, is_source=True)
+            return self._opened(target)
         if isinstance(target, str):
             return self._value(target, "url")
         return _call("", *(self._value(each, "url") for each in target), brackets="[]")
 
-    def _opened(self, image: Stored, *, is_source: bool = False) -> str:
-        """No public call sets offsets or the order of axes. These private imports must stay."""
-        given = image.overrides.given
-        offset = given.pop("offset", None)
-        code = _call("cp.open", self._target(image), *self._keywords(given), indent=12)
-        if offset is not None:
-            self._imports.add("from chunkplan._formats.overrides import Overrides")
-            code = _call(f"Overrides(offset={self._value(offset)}).over", code)
-        if image.selection.keys() == {"channel"} and not is_source:
-            self._imports.add("from chunkplan import ops")
-            return _call("cp.Pipeline", code, f"[ops.SelectChannel({image.channel})]", indent=12)
-        if image.selection:
-            self._imports.add("from chunkplan._formats.overrides import selected")
-            code = _call("selected", code, *self._keywords(image.selection), indent=12)
-        return code
+    def _opened(self, image: Stored) -> str:
+        return _call("cp.open", self._target(image), *self._keywords(image.options), indent=12)
 
     def _op(self, entry: Entry) -> str:
-        cls = entry.cls
+        cls = entry.op_class
         arguments = []
-        for name, value in entry.values.items():
-            slot = Slot(cls, name)
-            if isinstance(value, Reference | Stored | Chain):
-                code = self._image(value)
-                is_pipeline = isinstance(value, Reference) and isinstance(
-                    self._images[value.name], Chain
-                )
-                code = f"cp.Pipeline({code})" if slot.needs_pipeline and not is_pipeline else code
-            elif is_default(cls, name, value):
+        for name in cls.model_fields:
+            field = FieldType(cls, name)
+            if (image := entry.inputs.get(name)) is not None:
+                code = self._image(image)
+                meant = self._images[image.name] if isinstance(image, Reference) else image
+                if field.needs_pipeline and not isinstance(meant, Chain):
+                    code = f"cp.Pipeline({code})"
+            elif is_default(cls, name, value := entry.parameters[name]):
                 continue
             else:
-                code = self._value(plain(value, is_path=True) if slot.is_path else value, name)
+                code = self._value(plain(value, is_path=True) if field.is_path else value, name)
             arguments.append(f"{cls.model_fields[name].alias or name}={code}")
-        if issubclass(cls, _Wrapped):
+        if is_wrapped(cls):
             wrapped = f"the op that ops.wrap made of {cls.name}, with halo={cls.halo!r}"
             label = self._unwritten(cls, f"{cls.name}_op", wrapped)
             return _call(f"type({label})", *arguments, indent=8) if arguments else label
-        if is_built_in(cls):
+        if is_public(cls):
             self._imports.add("from chunkplan import ops")
             return _call(f"ops.{cls.__name__}", *arguments, indent=8)
         return _call(self._named(cls), *arguments, indent=8)
 
     def _named(self, thing: Any) -> str:
-        """A class or a function: imported if it can be."""
+        """Return the name of a class or a function, and import it if that can be done."""
         name = thing.__name__
         module = getattr(thing, "__module__", None) or "__main__"
         if module == "__main__" or getattr(sys.modules.get(module), name, None) is not thing:
@@ -171,8 +156,8 @@ class _Script:
             return f"{self._named(type(value))}[{self._value(value.name)}]"
         value = value.item() if isinstance(value, np.generic) else value
         if isinstance(value, str | PurePath):
-            if paths.may_be_secret(text := str(value)):
-                return self._unwritten(text, label, paths.SECRET_REASON)
+            if may_be_secret(text := str(value)):
+                return self._unwritten(text, label, SECRET_REASON)
             return f'"{repr(text)[1:-1]}"' if '"' not in text else repr(text)
         if isinstance(value, float) and not math.isfinite(value):
             return f'float("{value}")'
@@ -190,3 +175,12 @@ class _Script:
             return self._named(value)
         shape = f" of shape {value.shape}" if isinstance(value, np.ndarray) else ""
         return self._unwritten(id(value), label, f"the {type(value).__name__}{shape}")
+
+
+def _call(function: str, *arguments: str, indent: int = 0, brackets: str = "()") -> str:
+    """Return a call on one line if that fits, and else with a line for each argument."""
+    line = f"{function}{brackets[0]}{', '.join(arguments)}{brackets[1]}"
+    if len(line) + indent <= _WIDTH and "\n" not in line:
+        return line
+    rows = "".join(f"    {each},\n".replace("\n ", "\n     ") for each in arguments)
+    return f"{function}{brackets[0]}\n{re.sub(r'(?m)^(?=[])])', '    ', rows)}{brackets[1]}"

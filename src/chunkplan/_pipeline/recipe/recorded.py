@@ -16,7 +16,7 @@ VERSION = 1
 
 
 def record_in(path: Path) -> dict[str, Any] | None:
-    """None unless the path is an export."""
+    """Return an export's record, or None if the path is not an export."""
     try:
         if names_tiff(path.name) and path.is_file():
             record = exported.record_in(path)
@@ -29,7 +29,7 @@ def record_in(path: Path) -> dict[str, Any] | None:
 
 
 def recipe_in(path: Path) -> str | None:
-    """None unless the path is an export."""
+    """Return the text of an export's recipe, or None if the path is not an export."""
     if (record := record_in(path)) is None:
         return None
     if not isinstance(text := record.get("recipe"), str):

@@ -22,11 +22,10 @@ from chunkplan._graph.op import Op, ParameterError
 from chunkplan._graph.op_stage import tuning
 from chunkplan._grid.info import channel_count, spatial_axes
 from chunkplan._pipeline import recipe
-from chunkplan._pipeline.binding import Inputs
 from chunkplan._pipeline.catalogue import is_path
 from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.open import name_in
-from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.pipeline import Inputs, Pipeline
 from chunkplan._viewer import layers
 from chunkplan._viewer.background import in_background
 from chunkplan._viewer.files import file_of

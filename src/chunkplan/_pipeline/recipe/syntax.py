@@ -1,19 +1,22 @@
-"""YAML as a tree of text with line numbers.
+"""YAML as a tree of text with line numbers, within limits, and errors that name their line.
 
 Only PyYAML's parser is used. It constructs nothing, and does not guess what ``no`` or ``010`` is.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from chunkplan._errors import Cancelled, ChunkplanError, InputError, SourceError, describe
 from chunkplan._formats.place import MAX_CHARACTERS
-from chunkplan._pipeline.recipe.problems import Problem, quoted
+from chunkplan._secrets import redacted
 
+_MAX_QUOTED = 60
 _MAX_DEPTH = 32
 _MAX_VALUES = 20_000
 _MAX_ALIASED_VALUES = 10_000
@@ -27,6 +30,8 @@ _WORDS: dict[str, Any] = {"true": True, "false": False, "none": None, "nan": mat
 _WORDS |= {".nan": math.nan} | {
     sign + word: float(f"{sign}inf") for sign in ("", "+", "-") for word in ("inf", ".inf")
 }
+# As Python and the widget write them. "1,5" is left out: it may be a number.
+_TUPLE = re.compile(r"\((.+)\)|([^,]+(?:, [^,]+)+)", re.DOTALL)
 _HINTS = {
     "mapping values are not allowed": "check the indentation, and quote text that has ': ' in it",
     "escape": "put a Windows path in single quotes",
@@ -39,10 +44,12 @@ _HINTS = {
 
 @dataclass(frozen=True)
 class Node:
+    """A YAML value: text, a list or a mapping."""
+
     line: int
     value: str | list[Node] | dict[str, Item]
     is_plain: bool = False
-    """Text without quotes, which may stand for a number or the like."""
+    """Whether it is text without quotes, which may stand for a number or the like."""
     size: int = 1
     height: int = 0
 
@@ -57,23 +64,16 @@ class Node:
 
 
 class Item(NamedTuple):
+    """The value of a key in a mapping."""
+
     line: int
-    """Of its key."""
+    """The line of its key."""
     node: Node
     has_plain_key: bool = True
 
 
-def meaning(text: str) -> Any:
-    """Of text without quotes. Numbers are decimal, as in Python's `float`."""
-    word = text.lower().replace("\N{MINUS SIGN}", "-")
-    if word in _NULLS:
-        return None
-    if _WHOLE.fullmatch(word):
-        return int(word)
-    return float(word) if _REAL.fullmatch(word) else _WORDS.get(word, text)
-
-
 def parse(text: str) -> Node:
+    """Return the one document in a text, or raise a `Problem`."""
     import yaml
 
     text = _spaced(text)
@@ -96,8 +96,26 @@ def parse(text: str) -> Node:
     return root
 
 
+def meaning(text: str) -> Any:
+    """Return what text without quotes stands for. Numbers are decimal, as in Python's `float`."""
+    word = text.lower().replace("\N{MINUS SIGN}", "-")
+    if word in _NULLS:
+        return None
+    if _WHOLE.fullmatch(word):
+        return int(word)
+    return float(word) if _REAL.fullmatch(word) else _WORDS.get(word, text)
+
+
+def typed(text: str) -> Any:
+    """Like `meaning`, but also read a tuple."""
+    if match := _TUPLE.fullmatch(text):
+        items = (match[1] or match[2]).strip().removesuffix(",").split(",")
+        return tuple(meaning(item.strip().strip("'\"")) for item in items)
+    return meaning(text)
+
+
 def _spaced(text: str) -> str:
-    """PyYAML takes only the plain space between words. How deep a tab indents is unknown."""
+    """Turn gaps into the plain spaces that PyYAML takes. How deep a tab indents is unknown."""
     lines = re.split(r"\r\n?|\n", text.removeprefix("\ufeff"))
     for number, line in enumerate(lines, 1):
         words = line.lstrip()
@@ -118,10 +136,13 @@ def _syntax_problem(error: Any) -> Problem:
 
 
 class _Composer:
+    """Makes nodes of the parser's events, and stops as soon as a limit is passed."""
+
     def __init__(self, events: Iterator[Any]) -> None:
         self._events = events
         self._anchors: dict[str, Node] = {}
-        self._values = self._aliased_values = 0
+        self._values = 0
+        self._aliased_values = 0
 
     def node(self, event: Any, depth: int) -> Node:
         import yaml
@@ -179,6 +200,41 @@ def _paired(parts: list[Node]) -> dict[str, Item]:
             raise twice(key.value, items[key.value].line, key.line)
         items[key.value] = Item(key.line, value, key.is_plain)
     return items
+
+
+class Problem(Exception):
+    """A fault on one line of a recipe. `reported` adds the file's name."""
+
+    def __init__(self, line: int, cause: str) -> None:
+        super().__init__(redacted(cause))
+        self.line = line
+
+
+@contextlib.contextmanager
+def at(line: int) -> Iterator[None]:
+    """Turn an error that is raised inside into a `Problem` on a line."""
+    try:
+        yield
+    except Cancelled:
+        raise
+    except ChunkplanError as error:
+        raise Problem(line, describe(error)) from error
+
+
+@contextlib.contextmanager
+def reported(file: str) -> Iterator[None]:
+    """Turn a `Problem` that is raised inside into an error that names the file and the line."""
+    try:
+        yield
+    except Problem as problem:
+        cause = problem.__cause__
+        kind = SourceError if isinstance(cause, SourceError) else InputError
+        raise kind(f"{file}, line {problem.line}: {problem}") from cause
+
+
+def quoted(text: str) -> str:
+    text = redacted(text, is_address=True)
+    return repr(text if len(text) <= _MAX_QUOTED else f"{text[:_MAX_QUOTED]}...")
 
 
 def twice(name: str, first_line: int, line: int) -> Problem:
