@@ -125,6 +125,10 @@ class Datasets:
         elsewhere = "; another engine has one" * (latest_with(name) is not None)
         raise InputError(f"this engine has no pipeline named {name!r} ({known}){elsewhere}")
 
+    def items(self) -> list[tuple[str, Pipeline]]:
+        with self._lock:
+            return list(self._named.items())
+
     def check(self, name: str, pipeline: Pipeline) -> None:
         """Refuse to give a pipeline a name that it reads."""
         if (path := pipeline.bound.path_to(self, name)) is not None:

@@ -16,7 +16,6 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from functools import partial
 from numbers import Number
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -265,16 +264,21 @@ def _built(images: list[Image], engine: Engine) -> Pipeline:
     return Builder(engine).pipeline(chain)
 
 
+def _chain(source: Image, ops: list[tuple[Op, dict[str, Image]]], fields: dict[str, Any]) -> Chain:
+    entries = tuple(Entry.of(op, inputs).changed(op=op) for op, inputs in ops)
+    return Chain.model_construct(source=source, entries=entries, **fields)
+
+
 def _reduced_spec(thing: object, engine: Engine) -> _Reduced | None:
     """Reduce a pipeline or a part of its spec. Return None for all that pickles as it is."""
     if isinstance(thing, Pipeline):
         # With each image after those that it reads, pickle need not recurse along the chains.
         return _built, (list(walk(thing.spec)), engine)
-    if isinstance(thing, Entry):
-        bare = thing.made(dict.fromkeys(thing.inputs))
-        return partial(
-            Entry.model_construct, op_class=thing.op_class, op=bare, inputs=thing.inputs
-        ), ()
+    if isinstance(thing, Chain):
+        # An op's own fields name its inputs as the user did, so they are emptied.
+        ops = [(each.made(dict.fromkeys(each.inputs)), each.inputs) for each in thing.entries]
+        fields = {"chunks": thing.chunks, "padding": thing.padding, "name": thing.name}
+        return _chain, (thing.source, ops, fields)
     if isinstance(thing, Derived):
         return Result, (thing.reader, thing.name, thing.channels)
     if isinstance(thing, Source) and thing.origin and thing.origin.target is not None:

@@ -101,7 +101,7 @@ def as_text(
     if with_source and (reason := why_source_unsaveable(pipeline)):
         raise InputError(f"{reason}. Save the rest with with_source=False")
     spec = pipeline.spec if steps is None else _with_steps(pipeline, steps)
-    document = document_of(spec, with_source=with_source)
+    document = document_of(spec, pipeline.engine, with_source=with_source)
     folder = folder and folder.resolve()
     text = as_yaml(document, folder, is_shared=is_shared)
     if not with_source and reads_file_of(document, document_of(spec)):
@@ -118,13 +118,13 @@ def as_text(
 
 def as_python(pipeline: Pipeline) -> str:
     """Return a script that sets ``pipeline``."""
-    return as_script(document_of(pipeline.spec))
+    return as_script(document_of(pipeline.spec, pipeline.engine))
 
 
 def why_source_unsaveable(pipeline: Pipeline) -> str | None:
     """Say why no recipe can hold a pipeline's source, with any ops in that, or return None."""
     try:
-        as_yaml(document_of(_with_steps(pipeline, ())))
+        as_yaml(document_of(_with_steps(pipeline, ()), pipeline.engine))
     except InputError as error:
         return str(error)
     return None

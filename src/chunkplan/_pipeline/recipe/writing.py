@@ -22,7 +22,7 @@ from chunkplan._graph.op import Op
 from chunkplan._graph.source import Source
 from chunkplan._pipeline import catalogue
 from chunkplan._pipeline.catalogue import folded
-from chunkplan._pipeline.engine import SCHEME
+from chunkplan._pipeline.engine import SCHEME, Engine
 from chunkplan._pipeline.recipe.reading import VERSION, FieldType, Reader, trial_op
 from chunkplan._pipeline.recipe.syntax import Problem, parse, typed
 from chunkplan._pipeline.spec import (
@@ -48,9 +48,15 @@ _MAX_FILES_ON_A_LINE = 3
 _WIDTH = sys.maxsize
 
 
-def document_of(chain: Chain, *, with_source: bool = True) -> Document:
-    """Name the pipelines that a chain reads, and the files that it reads twice, as its inputs."""
-    namer = _Namer()
+def document_of(
+    chain: Chain, engine: Engine | None = None, *, with_source: bool = True
+) -> Document:
+    """Name the pipelines that a chain reads, and the files that it reads twice, as its inputs.
+
+    A pipeline with no name of its own, such as a layer's, is called what `engine` calls it.
+    """
+    named = [] if engine is None else engine.datasets.items()
+    namer = _Namer({pipeline.last_bound.spec: name for name, pipeline in named})
     if chain.source is not None:
         namer.source = namer.reference(chain.source, "input")
     chain = namer.chain(chain, namer.source if with_source else None)
@@ -67,7 +73,8 @@ def document_of(chain: Chain, *, with_source: bool = True) -> Document:
 class _Namer:
     """Gives each distinct image of a spec a name, and makes the others refer to it by that."""
 
-    def __init__(self) -> None:
+    def __init__(self, labels: Mapping[Chain, str]) -> None:
+        self._labels = labels
         self.images: dict[str, Image] = {}
         """Each comes after those that it reads."""
         self.source: Reference | None = None
@@ -95,7 +102,8 @@ class _Namer:
                 # Every reader of one warp:// has a chain of its own.
                 is_url = image.name == WARPED and [e.op_class for e in chain.entries] == [ops.Warp]
                 key = repr(chain.entries[0].changed(op=None)) + repr(reference) if is_url else image
-                reference = self._references[image] = self._named(key, chain, image.name or label)
+                reference = self._named(key, chain, image.name or self._labels.get(image, label))
+                self._references[image] = reference
         # Branches from the source follow it when the recipe is applied to other data.
         return Reference(name=SOURCE) if reference == self.source else reference
 
