@@ -8,7 +8,7 @@ from pydantic import Field
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._cli import commands
+from chunkplan._cli import reports
 
 SETTINGS = ("halo", "overlap", "slots", "batch", "buckets", "devices")
 
@@ -63,7 +63,7 @@ def test_the_json_lists_every_built_in_op(run):
 
 
 def test_other_packages_ops_show_how_they_batch(run, monkeypatch):
-    monkeypatch.setattr(commands, "all_ops", lambda: {c.name: c for c in (Model, Plain, pair_sum)})
+    monkeypatch.setattr(reports, "all_ops", lambda: {c.name: c for c in (Model, Plain, pair_sum)})
     model, plain, kernel = listed(run).values()
     assert [model[key] for key in SETTINGS] == [[0, 8, 8], 0, 1, 32, [1, 32], ["cpu", "cuda"]]
     assert [each["default"] for each in model["parameters"]] == ["inf", "fast"]
@@ -86,7 +86,7 @@ def test_unusual_defaults_are_listed_and_a_broken_op_is_skipped(run, monkeypatch
         twice: int = Field(default_factory=lambda others: 2 * others["dtype"]().itemsize)
 
     broken = type("Broken", (cp.Op,), {"buckets": 8, "__module__": __name__})
-    monkeypatch.setattr(commands, "all_ops", lambda: {"broken": broken, "unusual": Unusual})
+    monkeypatch.setattr(reports, "all_ops", lambda: {"broken": broken, "unusual": Unusual})
     (unusual,) = listed(run).values()
     assert [each["default"] for each in unusual["parameters"]] == ["float32", "varies"]
     assert unusual["batch"] == 8

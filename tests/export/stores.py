@@ -5,7 +5,7 @@ import pytest
 import zarr
 
 import chunkplan as cp
-from chunkplan._export.store import Arrays
+from chunkplan._export.ome_zarr import OmeZarrWriter
 
 
 def write_source(path, array, chunks):
@@ -73,7 +73,7 @@ def in_napari_ome_zarr(path):
 
 def stopped(monkeypatch, *arguments, **options):
     """An export whose disk fails at its fourth write."""
-    write, turns = Arrays.write, iter(range(3))
+    write, turns = OmeZarrWriter.write, iter(range(3))
 
     def failing(*given):
         if next(turns, None) is None:
@@ -81,6 +81,6 @@ def stopped(monkeypatch, *arguments, **options):
         write(*given)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Arrays, "write", failing)
+        patch.setattr(OmeZarrWriter, "write", failing)
         with pytest.raises(cp.ChunkplanError, match="the disk has gone"):
             cp.export(*arguments, **options)

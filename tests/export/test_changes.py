@@ -4,6 +4,7 @@ import shutil
 import threading
 from fractions import Fraction
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import zarr
 
 import chunkplan as cp
 from chunkplan._errors import Occupied
+from chunkplan._export import job, resume
 from chunkplan._export.workspace import Journal
 from tests.export.stores import assert_holds, files_in, levels_of, noise, pyramid_of, write_source
 from tests.export.test_resuming import VERSION1, partial_of
@@ -123,6 +125,25 @@ def test_it_carries_on_if_its_source_s_files_are_only_touched_by_a_backup(
     midway(back_up)
     export(store)
     assert_is_of(out, DATA)
+
+
+def test_seams_are_looked_for_once_though_a_backup_interrupts(
+    store, out, make_engine, midway, monkeypatch
+):
+    monkeypatch.setattr(job, "check_before_export", check := Mock(wraps=job.check_before_export))
+    monkeypatch.setattr(resume, "decide", decide := Mock(wraps=resume.decide))
+    double = cp.ops.wrap(lambda block: block * 2, 0)
+    p = cp.Pipeline(store, [double], 8, engine=make_engine(memory=8192))
+
+    def back_up():
+        for file in filter(Path.is_file, store.rglob("*")):
+            file.chmod(0o640)
+        # What the check has read is then read again, and seems to have changed.
+        p.engine.backend.clear()
+
+    midway(back_up)
+    cp.export(p, out, **LAYOUT)
+    assert decide.call_count > check.call_count == 1
 
 
 def test_what_was_written_from_a_source_that_then_changed_is_discarded(

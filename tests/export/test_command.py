@@ -6,7 +6,6 @@ import zarr
 from rich.console import Console
 
 import chunkplan as cp
-from chunkplan._export import terminal
 from chunkplan._export.job import Export
 from chunkplan._export.options import Progress, progress_text
 from tests.export.stores import assert_holds, noise, pyramid_of, write_source
@@ -52,7 +51,7 @@ def test_an_interruption_says_how_to_go_on(export, monkeypatch):
     def interrupted(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Export, "_write", interrupted)
+    monkeypatch.setattr(Export, "_write_shards", interrupted)
     status, _, errors = export("in.zarr", "out.zarr")
     assert (status, "same command resumes" in errors) == (130, True)
 
@@ -75,7 +74,7 @@ def test_a_terminal_gets_a_bar_and_a_program_gets_silence(engine, tmp_path, caps
     cp.export(p, tmp_path / "quiet.zarr")
     assert capsys.readouterr() == ("", "")
     console = Console(force_terminal=True, width=100, _environ={"TERM": "xterm"})
-    terminal.run_shown(Export(p, tmp_path / "shown.zarr"), console)
+    Export(p, tmp_path / "shown.zarr").run_shown(console)
     assert re.search("━.*Finished: 768 B of 768 B", capsys.readouterr().out)
 
 

@@ -16,11 +16,11 @@ import zarr
 
 import chunkplan as cp
 from chunkplan._errors import Occupied
-from chunkplan._export import resume, store
+from chunkplan._export import resume
 from chunkplan._export.job import Export
-from chunkplan._export.layout import chosen
+from chunkplan._export.layout import choose_layout
+from chunkplan._export.ome_zarr import OmeZarrWriter
 from chunkplan._export.options import Options
-from chunkplan._export.store import Arrays
 from chunkplan._export.workspace import Workspace
 from tests.export.stores import assert_holds, files_in, noise, pyramid_of, write_source
 from tests.support.probes import TIMEOUT, WatchedArray, probe, wait_until
@@ -151,8 +151,8 @@ def test_a_write_that_the_disk_refuses_is_explained_and_resumed(tmp_path, out, t
     array[:32] = 1
     source = write_source(tmp_path / "source.zarr", array, (8, 8))
     limit = (
-        "import resource; from chunkplan._export.stream import Stream; pour = Stream.pour; "
-        "Stream.pour = lambda *a: (resource.setrlimit(resource.RLIMIT_FSIZE, (400, 400)), pour(*a))"
+        "import resource as r; from chunkplan._export.stream import ShardStream as S; w = S.write; "
+        "S.write = lambda *a: (r.setrlimit(r.RLIMIT_FSIZE, (400, 400)), w(*a))"
     )
     with start(source, out, limit) as process:
         _, errors = process.communicate(timeout=TIMEOUT)
@@ -331,8 +331,8 @@ def test_overwrite_keeps_the_old_export_until_the_new_is_whole(
 def test_a_kill_during_the_last_renames_loses_neither_export(
     source, out, times, array, monkeypatch, renames
 ):
-    def killed(workspace, state):
-        moves = [(out, workspace.folder / "old"), (workspace.image(state), out)]
+    def killed(workspace, finished):
+        moves = [(out, workspace.folder / "old"), (finished, out)]
         for old, new in moves[:renames]:
             old.rename(new)
         raise SystemExit
@@ -369,11 +369,15 @@ def test_a_state_that_cannot_be_read_is_kept_until_overwrite(
 def begin_as_0_1_0(out, monkeypatch):
     def begin(p, change, **options):
         """All of its shards are written, but with no checksums and after `change`."""
-        write = Arrays.write
+        write = OmeZarrWriter.write
         with monkeypatch.context() as patch:
-            patch.setattr(resume, "chosen", lambda *a: replace(chosen(*a), has_checksums=False))
-            patch.setattr(Arrays, "write", lambda s, n, box, v: write(s, n, box, change(box, v)))
-            patch.setattr(store, "write_metadata", lambda *_: sys.exit())
+            patch.setattr(
+                resume, "choose_layout", lambda *a: replace(choose_layout(*a), is_legacy=True)
+            )
+            patch.setattr(
+                OmeZarrWriter, "write", lambda s, n, box, v: write(s, n, box, change(box, v))
+            )
+            patch.setattr(OmeZarrWriter, "finish", lambda *_: sys.exit())
             with pytest.raises(SystemExit):
                 cp.export(p, out, **LAYOUT | options)
         state = json.loads((file := partial_of(out) / "export.json").read_text())

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import chunkplan as cp
+from chunkplan._export.cluster import group_shape
 from chunkplan._export.job import Export
-from chunkplan._export.layout import group_shape, swept
 from chunkplan._export.options import Options
-from chunkplan._export.stream import Feed
+from chunkplan._export.stream import Feed, sweep_order
 from chunkplan._grid.box import points
 from chunkplan._schedule.claims import Tier
 from tests.export.stores import assert_holds, noise, pyramid_of
@@ -187,5 +187,5 @@ def test_a_sweep_takes_each_shard_once(counts, held_bytes):
         return int(np.prod(np.add(shape, 2)))
 
     span = cp.Box([3] * len(counts), np.add(counts, 3).tolist())
-    assert sorted(swept(span, footprint, held_bytes)) == list(points(span))
+    assert sorted(sweep_order(span, footprint, held_bytes)) == list(points(span))
     assert np.prod(group_shape(span.shape, footprint, held_bytes)) <= held_bytes

@@ -15,6 +15,7 @@ import chunkplan as cp
 from chunkplan import ops
 from chunkplan._errors import Occupied
 from chunkplan._export.job import Export
+from chunkplan._export.ome_tiff import OmeTiffWriter
 from chunkplan._export.options import Options
 from chunkplan._export.workspace import Workspace
 from tests.export.stores import halved, noise, write_source
@@ -258,15 +259,15 @@ def test_it_resumes_and_keeps_the_old_file_meanwhile(times, out, monkeypatch):
 
 
 def test_a_shard_that_is_damaged_before_it_is_copied_stops_it(times, out, monkeypatch):
-    assembled = Workspace.assembled
+    finish = OmeTiffWriter.finish
 
-    def damaging(workspace, state):
-        shard = workspace.image(state) / "0/3/1"
+    def damaging(writer, *arguments):
+        shard = writer.place / "0/3/1"
         shard.write_bytes(shard.read_bytes()[:-9] + bytes(9))
-        return assembled(workspace, state)
+        return finish(writer, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Workspace, "assembled", damaging)
+        patch.setattr(OmeTiffWriter, "finish", damaging)
         with pytest.raises(cp.ChunkplanError, match=r"is damaged\. Finished shards are kept"):
             cp.export(times(), out, **LAYOUT)
     assert not out.exists()
@@ -275,13 +276,13 @@ def test_a_shard_that_is_damaged_before_it_is_copied_stops_it(times, out, monkey
 
 
 def test_a_stop_just_after_the_rename_leaves_nothing_behind(times, out, monkeypatch):
-    commit = Workspace.commit_file
+    commit = Workspace.commit
 
     def stopping(*arguments):
         commit(*arguments)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Workspace, "commit_file", stopping)
+    monkeypatch.setattr(Workspace, "commit", stopping)
     with pytest.raises(KeyboardInterrupt):
         cp.export(times(), out, **LAYOUT)
     assert_holds(cp.export(times(), out, **LAYOUT), ARRAY * 2)

@@ -9,8 +9,7 @@ from typer.testing import CliRunner
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._cli import app
-from chunkplan._cli.arguments import parse_box, parse_sides, pipeline_from
+from chunkplan._cli import app, parse_box, parse_sides, pipeline_from
 from chunkplan._export.job import Export
 from chunkplan._export.options import Options
 from chunkplan._formats.overrides import Overrides, parse_overrides

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import chunkplan as cp
-from chunkplan._cli.commands import _engine
+from chunkplan._cli import _engine
 from chunkplan._pipeline import worker
 from chunkplan._schedule import driver
 from chunkplan._viewer.preferences import Preferences, remember

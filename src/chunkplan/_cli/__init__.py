@@ -1,19 +1,98 @@
-"""The command line."""
+"""The command line: its commands, and the pipeline that their arguments describe."""
 
 from __future__ import annotations
 
 import io
+import re
+import signal
 import sys
-from typing import Annotated
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from types import EllipsisType
+from typing import Annotated, Any
 
 import typer
 
-from chunkplan._cli import commands
-from chunkplan._cli.arguments import Device, switch
+from chunkplan._cli import reports
 from chunkplan._cli.checkup import examine
-from chunkplan._cli.commands import demo, export, info, plan, verify, view
-from chunkplan._errors import ChunkplanError
+from chunkplan._cli.reports import note
+from chunkplan._errors import ChunkplanError, DeviceError, InputError, Occupied
+from chunkplan._export.cluster import connected, local_cluster
+from chunkplan._export.job import Export
+from chunkplan._export.options import Options, open_console, print_plan
+from chunkplan._export.seam_check import middle_of
+from chunkplan._export.verify import verify
+from chunkplan._formats import place
+from chunkplan._formats.metadata import SeveralImages
+from chunkplan._formats.overrides import Overrides, parse_overrides
+from chunkplan._graph.source import Source
+from chunkplan._grid import BoxLike
+from chunkplan._grid.box import whole
+from chunkplan._pipeline import recipe
+from chunkplan._pipeline.catalogue import parse_op
+from chunkplan._pipeline.engine import Engine
+from chunkplan._pipeline.memory import budget_for
+from chunkplan._pipeline.open import open_with
+from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._wording import printable
+
+_INTERRUPTED_STATUS = 130
+# What `verify` reads by default. It has room for a new seam in a network's blocks.
+_VERIFIED_SIDES = {"t": 1, "c": 4, "z": 96, "y": 192, "x": 192}
+
+_SOURCE = "A path, URL or glob, or file.h5/name for an image in a container."
+BOX = "Slices in voxels of the level, such as 96,512:1536,: (a plane, some rows, all columns)."
+DEVICE = "auto, cpu, cuda or cuda:N."
+MEMORY = "The memory budget, such as 8GB or 512MiB."
+USUAL_MEMORY = "By default 4GB, or half of the memory if that is less."
+_REMEMBERED = "By default, what was last chosen in the widget."
+
+
+def option(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text)
+
+
+def switch(name: str, text: str) -> Any:
+    """Return an option that is off unless it is given, and has no opposite."""
+    return typer.Option(name, help=text)
+
+
+SourceText = Annotated[str, typer.Argument(metavar="SOURCE", help=_SOURCE)]
+SourceOrRecipe = Annotated[
+    str, typer.Argument(metavar="SOURCE", help=f"{_SOURCE} Or a .yaml recipe that names its data.")
+]
+Ops = Annotated[
+    list[str] | None,
+    option(
+        "OP",
+        "An op, such as gaussian:sigma=2. Repeat it for a chain. `chunkplan ops` lists them.",
+        "--op",
+    ),
+]
+RecipeFile = Annotated[
+    str | None, option("FILE", "A recipe to apply to SOURCE. Any --op comes after its ops.")
+]
+Level = Annotated[int, option("N", "The pyramid level to read; 0 is full resolution.")]
+BoxText = Annotated[str | None, option("SLICES", f"{BOX} By default, everything.")]
+Device = Annotated[str, option("NAME", DEVICE)]
+Memory = Annotated[str | None, option("SIZE", f"{MEMORY} {USUAL_MEMORY}")]
+NoFuse = Annotated[
+    bool, switch("--no-fuse", "Run each op on its own. The result is the same, only slower.")
+]
+Axes = Annotated[str | None, option("LETTERS", "Override the source's axes, such as czyx.")]
+VoxelSize = Annotated[
+    str | None, option("SIZES", "Override the source's voxel size, such as 2,0.5,0.5.")
+]
+Units = Annotated[str | None, option("UNIT", "Override the unit of the voxel size, such as um.")]
+Forbidden = Annotated[
+    bool,
+    switch("--forbidden-is-empty", "Take a chunk for which a server answers 403 as empty."),
+]
+Screenshot = Annotated[
+    Path | None, option("FILE", "Save the window to this PNG file, print statistics and exit.")
+]
 
 app = typer.Typer(
     help="Process huge volumes interactively: only what is on screen is computed.",
@@ -25,25 +104,6 @@ app = typer.Typer(
 )
 
 
-for _command in (view, plan, export, verify, info, demo):
-    app.command()(_command)
-
-
-@app.command()
-def ops(
-    as_json: Annotated[bool, switch("--json", "Print JSON, with each description.")] = False,
-) -> None:
-    """List the ops, with their parameters and how each is batched."""
-    commands.print_ops(as_json=as_json)
-
-
-@app.command()
-def doctor(device: Device = "auto") -> None:
-    """Check this installation and its GPU. The status is 1 if something is wrong."""
-    if not examine(device):
-        raise typer.Exit(1)
-
-
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A terminal may lack the letters of a name, or a unit's micro sign.
@@ -53,3 +113,326 @@ def main() -> None:
     except ChunkplanError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(1)
+
+
+@app.command()
+def view(
+    source: SourceOrRecipe,
+    op: Ops = None,
+    recipe: RecipeFile = None,
+    screenshot: Screenshot = None,
+    device: Annotated[str | None, option("NAME", f"{DEVICE} {_REMEMBERED}")] = None,
+    memory: Annotated[str | None, option("SIZE", f"{MEMORY} {_REMEMBERED}")] = None,
+    no_fuse: NoFuse = False,
+    axes: Axes = None,
+    voxel_size: VoxelSize = None,
+    units: Units = None,
+    forbidden_is_empty: Forbidden = False,
+) -> None:
+    """Open napari on a source, with the ops applied as you pan."""
+    _check_screenshot(screenshot)
+    overrides = parse_overrides(axes, voxel_size, units, forbidden_is_empty)
+    with _engine(device, memory, fuse=not no_fuse) as engine:
+        pipeline = pipeline_from(source, recipe, op or (), overrides, engine)
+        from chunkplan._viewer.app import App
+
+        window = App(pipeline)
+        if screenshot is None:
+            window.run()
+            return
+        window.settle()
+        window.screenshot(screenshot)
+        reports.print_stats(window.view.pipeline, screenshot)
+        if window.view.question:
+            print(window.view.question)
+        window.close()
+
+
+@app.command()
+def plan(
+    source: SourceOrRecipe,
+    op: Ops = None,
+    recipe: RecipeFile = None,
+    level: Level = 0,
+    box: BoxText = None,
+    explain: Annotated[
+        bool, switch("--explain", "Also print which ops are fused, and why the others are not.")
+    ] = False,
+    memory: Memory = None,
+    no_fuse: NoFuse = False,
+    axes: Axes = None,
+    voxel_size: VoxelSize = None,
+    units: Units = None,
+    forbidden_is_empty: Forbidden = False,
+) -> None:
+    """Print the chunks that a read would take, stage by stage. Nothing is read or computed."""
+    overrides = parse_overrides(axes, voxel_size, units, forbidden_is_empty)
+    with Engine("cpu", memory, fuse=not no_fuse) as engine:
+        pipeline = pipeline_from(source, recipe, op or (), overrides, engine)
+        reports.print_plan(pipeline, pipeline.plan(level, parse_box(box)))
+        if explain:
+            print(f"\nDispatches:\n{printable(str(pipeline.explain(level)))}")
+
+
+@app.command()
+def export(
+    source: SourceOrRecipe,
+    destination: Annotated[
+        str,
+        typer.Argument(
+            metavar="DESTINATION",
+            help="result.ome.zarr, result.ome.tif or image.ome.zarr/labels/NAME.",
+        ),
+    ],
+    op: Ops = None,
+    recipe: RecipeFile = None,
+    level: Level = 0,
+    box: BoxText = None,
+    overwrite: Annotated[
+        bool, switch("--overwrite", "Replace an earlier export, once this one is finished.")
+    ] = False,
+    dry_run: Annotated[bool, switch("--dry-run", "Print the plan, and write nothing.")] = False,
+    ome_version: Annotated[
+        str, option("VERSION", "OME-Zarr 0.5, or 0.4, which has no shards.")
+    ] = "0.5",
+    pyramid_levels: Annotated[
+        int | None,
+        option("N", "How many levels to write. By default, until no side is over 256 voxels."),
+    ] = None,
+    chunks: Annotated[
+        str | None, option("SHAPE", "The shape of the stored chunks, such as 64,64,64.")
+    ] = None,
+    shards: Annotated[
+        str | None, option("SHAPE", "The voxels in each file: a multiple of the chunks' shape.")
+    ] = None,
+    verify_chunks: Annotated[
+        int | None, option("N", "Check N chunks for seams; 0 turns the usual check off.")
+    ] = None,
+    workers: Annotated[int | None, option("N", "Run on N local dask worker processes.")] = None,
+    scheduler: Annotated[
+        str | None, option("ADDRESS", "Run on the workers of this dask scheduler.")
+    ] = None,
+    device: Device = "auto",
+    memory: Annotated[
+        str | None,
+        option("SIZE", f"{MEMORY} {USUAL_MEMORY} Each worker has its own."),
+    ] = None,
+    axes: Axes = None,
+    voxel_size: VoxelSize = None,
+    units: Units = None,
+    forbidden_is_empty: Forbidden = False,
+) -> None:
+    """Write the result as OME-Zarr or OME-TIFF. If it is stopped, the same command resumes it."""
+    overrides = parse_overrides(axes, voxel_size, units, forbidden_is_empty)
+    sides = parse_sides(chunks, "--chunks"), parse_sides(shards, "--shards")
+    options = Options(
+        level, parse_box(box), overwrite, ome_version, pyramid_levels, *sides, verify_chunks
+    )
+    cluster = _cluster(workers, scheduler)
+    console = open_console(stderr=False)
+    with Engine(device, memory) as engine:
+        pipeline = pipeline_from(source, recipe, op or (), overrides, engine)
+        with _stopping_cleanly(), cluster as client:
+            job = Export(pipeline, destination, options, client=client)
+            if dry_run:
+                print_plan(job.outline(), console)
+            else:
+                job.run_shown(console)
+
+
+@app.command("verify")
+def verify_command(
+    source: SourceOrRecipe,
+    op: Ops = None,
+    recipe: RecipeFile = None,
+    level: Level = 0,
+    box: Annotated[str | None, option("SLICES", f"{BOX} By default, a box at the centre.")] = None,
+    tolerance: Annotated[float, option("NUMBER", "The largest difference that passes.")] = 0.0,
+    device: Device = "auto",
+    memory: Memory = None,
+    axes: Axes = None,
+    voxel_size: VoxelSize = None,
+    units: Units = None,
+    forbidden_is_empty: Forbidden = False,
+) -> None:
+    """Read a box under two chunkings, to find a missing halo. The status is 1 if they differ."""
+    overrides = parse_overrides(axes, voxel_size, units, forbidden_is_empty)
+    with Engine(device, memory) as engine:
+        pipeline = pipeline_from(source, recipe, op or (), overrides, engine)
+        result = pipeline.info(level)
+        centre = middle_of(
+            whole(result.shape), tuple(map(_VERIFIED_SIDES.__getitem__, result.axes))
+        )
+        region = centre if box is None else parse_box(box)
+        verification = verify(pipeline, level, region, tolerance=tolerance)
+    print(printable(str(verification)))
+    if not verification:
+        raise typer.Exit(1)
+
+
+@app.command()
+def info(
+    source: SourceText,
+    axes: Axes = None,
+    voxel_size: VoxelSize = None,
+    units: Units = None,
+    forbidden_is_empty: Forbidden = False,
+) -> None:
+    """Print what a source's metadata says, or the images in a container."""
+    try:
+        opened = open_with(source, parse_overrides(axes, voxel_size, units, forbidden_is_empty))
+    except SeveralImages as error:
+        reports.print_members(error.members)
+        raise InputError(f"it holds {len(error.members):,} images; give one of them") from None
+    reports.print_source(opened)
+
+
+@app.command()
+def demo(screenshot: Screenshot = None) -> None:
+    """Open napari on a terabyte of synthetic nuclei. With --screenshot, it pans by itself first."""
+    _check_screenshot(screenshot)
+    from chunkplan._viewer.app import check_display, open_demo, tour
+
+    check_display()
+    window = open_demo()
+    if screenshot is None:
+        window.run()
+        return
+    tour(window, screenshot)
+    reports.print_stats(window.view.pipeline, screenshot)
+    window.close()
+
+
+@app.command()
+def ops(
+    as_json: Annotated[bool, switch("--json", "Print JSON, with each description.")] = False,
+) -> None:
+    """List the ops, with their parameters and how each is batched."""
+    reports.print_ops(as_json=as_json)
+
+
+@app.command()
+def doctor(device: Device = "auto") -> None:
+    """Check this installation and its GPU. The status is 1 if something is wrong."""
+    if not examine(device):
+        raise typer.Exit(1)
+
+
+def pipeline_from(
+    source: str, recipe_file: str | None, ops: Sequence[str], overrides: Overrides, engine: Engine
+) -> Pipeline:
+    """Return the pipeline of a source or a recipe, with any `--op` after its own ops."""
+    added = [parse_op(text) for text in ops]
+    is_recipe = place.cleaned(source).lower().endswith(recipe.SUFFIXES)
+    if is_recipe and recipe_file is not None:
+        raise InputError(f"with --recipe, SOURCE is the data, but {source!r} is a recipe too")
+    if not is_recipe and recipe_file is None:
+        return Pipeline(_opened(source, overrides), added, engine=engine)
+    saved = recipe.read(source if recipe_file is None else recipe_file)
+    if is_recipe:
+        pipeline = saved.pipeline(engine, _own_source(saved, overrides, engine), "own")
+    else:
+        pipeline = saved.pipeline(engine, _opened(source, overrides))
+    if added:
+        return pipeline.with_ops([*pipeline.ops, *added])
+    # With no ops, the window would show the file beneath the source, and not the source.
+    while not pipeline.ops and isinstance(pipeline.source, Pipeline):
+        pipeline = pipeline.source
+    return pipeline
+
+
+def _own_source(saved: recipe.Recipe, overrides: Overrides, engine: Engine) -> Source | Pipeline:
+    """Open the source that a recipe names, with the command's overrides."""
+    # A flag that is absent does not undo what the recipe says.
+    overrides = replace(overrides, forbidden_is_empty=overrides.forbidden_is_empty or None)
+    if isinstance(source := saved.open_source(engine), Source):
+        return open_with(source, overrides)
+    if overrides.given:
+        raise InputError("the recipe's source is a pipeline; override its file in the recipe")
+    return source
+
+
+def _opened(target: str, overrides: Overrides) -> Source:
+    opened = open_with(target, overrides)
+    for each in opened.notes:
+        note(each)
+    return opened
+
+
+def parse_box(text: str | None) -> BoxLike:
+    """Read a box in NumPy's index syntax, such as ``96,512:1536,:``."""
+    if text is None:
+        return None
+    try:
+        return tuple(map(_item, text.strip().strip("[]()").split(",")))
+    except (ValueError, TypeError):
+        raise InputError(f"cannot read the box {text!r}; write it like 96,512:1536,:") from None
+
+
+def _item(text: str) -> int | slice | EllipsisType:
+    if text.strip() == "...":
+        return ...
+    if ":" not in text:
+        return int(text)
+    return slice(*(int(end) if end.strip() else None for end in text.split(":")))
+
+
+def parse_sides(text: str | None, what: str) -> int | tuple[int, ...] | None:
+    """Read a shape, such as ``64`` or ``1,512,512``."""
+    if text is None:
+        return None
+    try:
+        sides = tuple(map(int, re.split("[,x×]", text.strip().strip("[]()"))))
+    except ValueError:
+        raise InputError(f"cannot read {what} {text!r}; write it like 64,128,128") from None
+    return sides if len(sides) > 1 else sides[0]
+
+
+def _engine(device: str | None, memory: str | None, *, fuse: bool) -> Engine:
+    """Return an engine for the viewer. What is not given is what the widget remembers."""
+    from chunkplan._viewer.preferences import remembered
+
+    usual = remembered()
+    budget: str | int | None = memory
+    if memory is None:
+        try:
+            budget = budget_for(usual.memory)
+        except InputError as error:
+            note(f"the remembered memory cannot be used: {error}")
+    try:
+        return Engine(usual.device if device is None else device, budget, fuse=fuse)
+    except DeviceError as error:
+        if device is not None:
+            raise
+        note(f"the remembered device, {usual.device}, cannot be used: {error}")
+        return Engine("auto", budget, fuse=fuse)
+
+
+def _cluster(workers: int | None, scheduler: str | None) -> AbstractContextManager[Any]:
+    if workers is not None and scheduler is not None:
+        raise InputError("give --workers or --scheduler, not both")
+    if scheduler is not None:
+        return connected(scheduler)
+    return nullcontext() if workers is None else local_cluster(workers)
+
+
+@contextmanager
+def _stopping_cleanly() -> Iterator[None]:
+    """Treat SIGTERM, which a batch system sends when time is up, as Ctrl-C. Say how to go on."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("Stopped. The same command resumes the export.", file=sys.stderr)
+        raise typer.Exit(_INTERRUPTED_STATUS) from None
+    except Occupied as error:
+        raise Occupied(str(error).replace("overwrite to ", "add --overwrite to ")) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _check_screenshot(path: Path | None) -> None:
+    if path is not None and path.suffix.lower() != ".png":
+        raise InputError(f"a screenshot's name must end in .png, unlike {path}")
+    if path is not None and not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: there is no folder {path.parent}")

@@ -24,8 +24,9 @@ from chunkplan._pipeline.open import open as open_source
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._wording import printable
 
-# --- Check the kernels on this machine: the CPU's against SciPy, and a GPU's against the CPU's.
-
+_PACKAGES = ("napari-chunkplan", "numpy", "numba", "scipy", "tensorstore", "napari", "dask")
+_OLDEST_CUDA = 12
+_NEWEST_CUDA = 13
 # Sides that no chunk divides, so that edges and borders are tested too.
 _SHAPE = (13, 30, 37)
 _STORED = 9
@@ -33,8 +34,37 @@ _CHUNKS = 8
 _TOLERANCE = 1e-5
 
 
+def examine(device: str) -> bool:
+    """Print the findings, and return whether all is well. Merely having no GPU is no fault."""
+    driver = driver_version()
+    cupies = installed_cupies()
+    _say("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    _say("Packages", ", ".join(f"{name} {_version(name)}" for name in _PACKAGES))
+    _say("CuPy", ", ".join(f"{name} {_version(name)}" for name in cupies) or "not installed")
+    _say("Driver", "none found" if driver is None else "NVIDIA, for CUDA {}.{}".format(*driver))
+    with ExitStack() as engines:
+        cpu = engines.enter_context(Engine("cpu"))
+        gpu = None
+        is_well = True
+        try:
+            chosen = engines.enter_context(Engine("cuda" if device.lower() == "auto" else device))
+        except DeviceError as error:
+            _say("Device", f"CPU, because {error}")
+            _say("For a GPU", remedy(driver, cupies, error))
+            is_well = driver is None and device.lower() == "auto"
+        else:
+            choice = chosen.backend.resources.device
+            free = f", {choice.gpu.cuda.free_bytes() / 1e9:,.1f} GB free" if choice.gpu else ""
+            _say("Device", choice.summary + free)
+            gpu = chosen if choice.gpu else None
+        for name, problem in self_test(cpu, gpu):
+            _say("Self-test", f"{name}: {'ok' if problem is None else f'FAILED: {problem}'}")
+            is_well &= problem is None
+    return is_well
+
+
 def self_test(cpu: Engine, gpu: Engine | None) -> Iterator[tuple[str, str | None]]:
-    """Each check's name, and what is wrong or None."""
+    """Check the CPU against SciPy, and a GPU against the CPU. Yield each name, with any fault."""
     from scipy import ndimage
 
     data = np.random.default_rng(0).integers(0, 4096, _SHAPE).astype(np.uint16)
@@ -67,6 +97,7 @@ def self_test(cpu: Engine, gpu: Engine | None) -> Iterator[tuple[str, str | None
 def _checked(
     compute: Callable[[Engine], Any], engine: Engine, expected: NDArray[Any]
 ) -> tuple[Any, str | None]:
+    """Return what an engine computes, and what is wrong with that, if anything."""
     try:
         result = np.asarray(compute(engine))
     except Exception as error:
@@ -78,43 +109,8 @@ def _checked(
     return result, f"{wrong:,} of {result.size:,} values differ" if wrong else None
 
 
-# --- What `chunkplan doctor` finds out about this machine.
-
-_PACKAGES = ("napari-chunkplan", "numpy", "numba", "scipy", "tensorstore", "napari", "dask")
-_OLDEST_CUDA = 12
-_NEWEST_CUDA = 13
-
-
-def examine(device: str) -> bool:
-    """Print the findings. False if something is wrong, which merely having no GPU is not."""
-    driver = driver_version()
-    cupies = installed_cupies()
-    _say("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
-    _say("Packages", ", ".join(f"{name} {_version(name)}" for name in _PACKAGES))
-    _say("CuPy", ", ".join(f"{name} {_version(name)}" for name in cupies) or "not installed")
-    _say("Driver", "none found" if driver is None else "NVIDIA, for CUDA {}.{}".format(*driver))
-    with ExitStack() as engines:
-        cpu = engines.enter_context(Engine("cpu"))
-        gpu = None
-        is_well = True
-        try:
-            chosen = engines.enter_context(Engine("cuda" if device.lower() == "auto" else device))
-        except DeviceError as error:
-            _say("Device", f"CPU, because {error}")
-            _say("For a GPU", remedy(driver, cupies, error))
-            is_well = driver is None and device.lower() == "auto"
-        else:
-            choice = chosen.backend.resources.device
-            free = f", {choice.gpu.cuda.free_bytes() / 1e9:,.1f} GB free" if choice.gpu else ""
-            _say("Device", choice.summary + free)
-            gpu = chosen if choice.gpu else None
-        for name, problem in self_test(cpu, gpu):
-            _say("Self-test", f"{name}: {'ok' if problem is None else f'FAILED: {problem}'}")
-            is_well &= problem is None
-    return is_well
-
-
 def remedy(driver: tuple[int, int] | None, cupies: list[str], error: DeviceError) -> str:
+    """Say what the user should do to get a GPU that works."""
     major = _NEWEST_CUDA if driver is None else max(_OLDEST_CUDA, min(driver[0], _NEWEST_CUDA))
     install = _pip("install", f"napari-chunkplan[cuda{major}]")
     if sys.platform == "darwin":
@@ -131,7 +127,7 @@ def remedy(driver: tuple[int, int] | None, cupies: list[str], error: DeviceError
 
 
 def driver_version() -> tuple[int, int] | None:
-    """The newest CUDA that the NVIDIA driver supports. It needs no CuPy."""
+    """Return the newest CUDA that the NVIDIA driver supports. It needs no CuPy."""
     version = ctypes.c_int()
     try:
         driver = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")

@@ -1,22 +1,32 @@
-"""What is asked of an export, and what it reports."""
+"""What is asked of an export, and what it reports: its plan and its progress."""
 
 from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from chunkplan._formats.overrides import Overrides
-from chunkplan._graph.kernel_op import spelt_unit
 from chunkplan._grid import ArrayInfo, BoxLike
-from chunkplan._wording import duration_text, size_text
+from chunkplan._wording import duration_text, printable, size_text
 
-# --- What is asked of an export, and what it reports.
+if TYPE_CHECKING:
+    from rich.console import Console, RenderableType
 
 TIFF = "tiff"
-"""In place of a version of OME-Zarr."""
+"""The format OME-TIFF, where the other formats are the versions of OME-Zarr."""
+LITTER = r"\.DS_Store|\._.*|\.AppleDouble|(?i:Thumbs\.db|desktop\.ini)|\.directory|@eaDir"
+"""The names of what file managers and network drives leave in a folder, which is nobody's work."""
+
+# The rate is that of the last one to two such spans.
+_RATE_SPAN_SECONDS = 20.0
+_MIN_RATE_SECONDS = 0.5
+_BAR_COLUMNS = 20
+_LOG_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -41,7 +51,7 @@ class Options:
 
 @dataclass(frozen=True)
 class Outline:
-    """What an export would do."""
+    """The plan of an export, in words."""
 
     path: Path
     rows: tuple[tuple[str, str], ...]
@@ -49,12 +59,12 @@ class Outline:
     warnings: tuple[str, ...]
     is_resumed: bool
     is_done: bool = False
-    """This same export is there, finished."""
+    """Whether this same export is there already, finished."""
 
 
 @dataclass(frozen=True)
 class Progress:
-    """Bytes are those of the voxels of all levels, before they are compressed."""
+    """How far an export is, in bytes of the voxels of all levels before they are compressed."""
 
     step: str = "Checking"
     """Such as "Exporting" or "Pyramid"."""
@@ -73,26 +83,9 @@ class Progress:
         return (self.total_bytes - self.done_bytes) / rate if rate else None
 
 
-def progress_text(progress: Progress) -> str:
-    if not progress.total_bytes:
-        return progress.step
-    parts = [f"{size_text(progress.done_bytes)} of {size_text(progress.total_bytes)}"]
-    if progress.bytes_per_second and (left := progress.seconds_left):
-        parts += [
-            f"{size_text(progress.bytes_per_second)}/s",
-            f"{duration_text(max(left, 1))} left",
-        ]
-    return f"{progress.step}: {', '.join(parts)}"
+class ProgressMeter:
+    """Keeps an export's `Progress`. Any thread adds to it, and reading it takes no lock."""
 
-
-# --- Progress and its rate. Any thread adds to it, and reading it takes no lock.
-
-# The rate is that of the last one to two such spans.
-_SPAN_SECONDS = 20.0
-_MIN_SECONDS = 0.5
-
-
-class Meter:
     def __init__(self) -> None:
         self._latest = Progress()
         self._lock = threading.Lock()
@@ -103,7 +96,7 @@ class Meter:
     def progress(self) -> Progress:
         latest = self._latest
         marks = self._marks
-        if not marks or (seconds := time.monotonic() - marks[0][0]) < _MIN_SECONDS:
+        if not marks or (seconds := time.monotonic() - marks[0][0]) < _MIN_RATE_SECONDS:
             return latest
         return replace(latest, bytes_per_second=max(latest.done_bytes - marks[0][1], 0) / seconds)
 
@@ -122,95 +115,63 @@ class Meter:
             self._latest = replace(self._latest, done_bytes=done)
             now = time.monotonic()
             # The first mark comes after the wait for a compile, which says nothing of the rest.
-            if not self._marks or now - self._marks[-1][0] > _SPAN_SECONDS:
+            if not self._marks or now - self._marks[-1][0] > _RATE_SPAN_SECONDS:
                 self._marks = (*self._marks[-1:], (now, done))
 
 
-# --- What file managers and network drives leave in a folder that they have shown.
-
-LITTER = r"\.DS_Store|\._.*|\.AppleDouble|(?i:Thumbs\.db|desktop\.ini)|\.directory|@eaDir"
-"""A pattern for a whole name. It is nobody's work, and goes with an export that is replaced."""
-
-
-# --- Units as OME-Zarr spells them. Readers such as Neuroglancer refuse an image with any other.
-
-_PREFIXES = {
-    "y": "yocto",
-    "z": "zepto",
-    "a": "atto",
-    "f": "femto",
-    "p": "pico",
-    "n": "nano",
-    "u": "micro",
-    "µ": "micro",
-    "\N{GREEK SMALL LETTER MU}": "micro",
-    "m": "milli",
-    "c": "centi",
-    "d": "deci",
-    "": "",
-    "h": "hecto",
-    "k": "kilo",
-    "M": "mega",
-    "G": "giga",
-    "T": "tera",
-    "P": "peta",
-    "E": "exa",
-    "Z": "zetta",
-    "Y": "yotta",
-}
+def progress_text(progress: Progress) -> str:
+    if not progress.total_bytes:
+        return progress.step
+    parts = [f"{size_text(progress.done_bytes)} of {size_text(progress.total_bytes)}"]
+    if progress.bytes_per_second and (left := progress.seconds_left):
+        parts += [
+            f"{size_text(progress.bytes_per_second)}/s",
+            f"{duration_text(max(left, 1))} left",
+        ]
+    return f"{progress.step}: {', '.join(parts)}"
 
 
-def _table(
-    symbol: str, base: str, others: dict[str, tuple[str, float]]
-) -> dict[str, tuple[str, float]]:
-    """For each spelling, the spec's unit and how many of those it is."""
-    table = {name: unit for names, unit in others.items() for name in names.split()}
-    for short, long in _PREFIXES.items():
-        table[short + symbol] = table[long + base] = (long + base, 1.0)
-    return table
+def open_console(*, stderr: bool) -> Console:
+    from rich.console import Console
+
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-_LENGTHS = _table(
-    "m",
-    "meter",
-    {
-        "foot feet ft": ("foot", 1),
-        "inches": ("inch", 1),
-        "yard yd": ("yard", 1),
-        "mile mi": ("mile", 1),
-        "parsec pc": ("parsec", 1),
-        "decameter dam": ("meter", 10),
-        "thou mil": ("micrometer", 25.4),
-        "point pt": ("millimeter", 25.4 / 72),
-        "line li": ("millimeter", 25.4 / 12),
-    },
-)
-_TIMES = _table(
-    "s",
-    "second",
-    {
-        "sec": ("second", 1),
-        "msec": ("millisecond", 1),
-        "usec µsec": ("microsecond", 1),
-        "nsec": ("nanosecond", 1),
-        "minute min": ("minute", 1),
-        "hour h hr": ("hour", 1),
-        "day d": ("day", 1),
-        "decasecond das": ("second", 10),
-        "week wk": ("day", 7),
-        "year yr": ("day", 365.25),
-    },
-)
+def print_plan(plan: Outline, console: Console) -> None:
+    console.print(printable(f"{'Resume' if plan.is_resumed else 'Export to'} {plan.path}"))
+    width = max(len(label) for label, _ in plan.rows)
+    for label, text in plan.rows:
+        console.print(f"  {label:<{width}}  {text}")
+    for warning in plan.warnings:
+        console.print(printable(warning), style="yellow")
 
 
-def spec_unit(letter: str, unit: str | None) -> tuple[str | None, float]:
-    """An axis's unit, or None if the spec has none like it, and the factor for its numbers."""
-    if unit is None or letter == "c":
-        return None, 1.0
-    if letter != "t" and (spelt := spelt_unit(unit)):
-        return spelt, 1.0
-    table = _TIMES if letter == "t" else _LENGTHS
-    # As for lengths, "MS" and "Ms" are milliseconds.
-    name = unit.strip().lower().replace("metre", "meter")
-    singular = name.removesuffix("s") if len(name) > 2 else name
-    return table.get(name) or table.get(singular) or (None, 1.0)
+@contextmanager
+def showing_progress(meter: ProgressMeter, console: Console) -> Iterator[None]:
+    """Show a bar in a terminal or a notebook. A log gets a line now and then instead."""
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+    from rich.text import Text
+
+    def bar() -> RenderableType:
+        progress = meter.progress
+        row = Table.grid(padding=(0, 1))
+        share = ProgressBar(1 if progress.total_bytes else None, progress.share, _BAR_COLUMNS)
+        row.add_row(share, Text(progress_text(progress)))
+        return row
+
+    def log() -> None:
+        while not ended.wait(_LOG_SECONDS):
+            console.print(progress_text(meter.progress))
+
+    if console.is_terminal or console.is_jupyter:
+        with Live(console=console, get_renderable=bar, transient=True):
+            yield
+        return
+    ended = threading.Event()
+    threading.Thread(target=log, name="chunkplan-progress", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()

@@ -1,4 +1,7 @@
-"""Compute shards on an engine and write them, a few at a time, each by one writer."""
+"""Compute an export's shards on an engine, pool their coarser levels, and write them.
+
+Memory is bounded: a few shards are open at a time, in the order in which least input is read twice.
+"""
 
 from __future__ import annotations
 
@@ -9,96 +12,270 @@ import operator
 import tempfile
 import threading
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan._export.layout import Footprint, Layout, swept
-from chunkplan._export.receipts import Receipts
-from chunkplan._export.store import PooledSource, Pooling, bytes_on_disk, store_at
+from chunkplan._devices import Borders, Gathering, Piece, Report, Retry, Session, gpus_have, on_host
+from chunkplan._export.layout import Layout, Level, Round, Writer
+from chunkplan._export.ome_tiff import OmeTiffWriter
+from chunkplan._export.ome_zarr import OmeZarrWriter
+from chunkplan._export.options import TIFF
+from chunkplan._export.workspace import Journal, ReadLog, Token
+from chunkplan._graph.geometry import Regrid
+from chunkplan._graph.kernel_op import stored_as
+from chunkplan._graph.keys import fresh_token
 from chunkplan._graph.plan import Plan, ancestry, ancestry_bytes
-from chunkplan._graph.source import Allocator
-from chunkplan._graph.stage import Stage
+from chunkplan._graph.source import Allocator, Pace, Source
+from chunkplan._graph.stage import Resources, Stage
 from chunkplan._grid import Box, BoxLike, ChunkGrid, Index, Shape
 from chunkplan._grid.box import contains, intersect, points, slices_within, whole
-from chunkplan._pipeline.backend import (
-    Request,
-    Tier,
-)
+from chunkplan._kernels.filters import pooled_alike
+from chunkplan._kernels.program import Image, Program
+from chunkplan._pipeline.backend import Request, Tier
 from chunkplan._pipeline.memory import Trimmer
 from chunkplan._pipeline.pipeline import Pipeline
 
-# --- A box of a pipeline's level, asked for in an export's own coordinates.
+_T = TypeVar("_T")
+Footprint: TypeAlias = Callable[[Shape], int]
+"""Gives the bytes of input that so many shards on each axis are made from."""
 
 POLL_SECONDS = 0.1
+# A shard's voxels, their compressed copy and the level that is pooled from them.
+_COPIES = 2.5
+_BUFFER_SHARE = 1 / 4
+# What is left beside the buffers also holds running calls, and keeps dear chunks longer.
+_INPUT_SHARE = 0.7
+# Beside those that are being computed, one is written and one waits for its input.
+_SPARE_OPEN = 2
+_MAX_OPEN = 64
+_MAX_CACHED_RANGES = 4096
+_SLAB_NARROWING = 0.8
+_MIN_SHARDS_HELD = 1.1
+# Making a region of a level reads eight times as much of the one before.
+_MAX_REGION_BYTES = 2 * 2**20
+_REGIONS_PER_BUDGET = 256
+# The kernels sum eight voxels in a float64.
+_MAX_EXACT_VALUE = 2**50
+
+
+def open_writer(
+    place: Path | None, layout: Layout, threads: int = 1, *, writes: bool = False
+) -> Writer:
+    """Return the writer of a layout's format. Unless it `writes`, it touches no file."""
+    writer = OmeTiffWriter if layout.format == TIFF else OmeZarrWriter
+    return writer(place, layout, threads, writes)
+
+
+class LocalRunner:
+    """Does an export's computing in this process. `ClusterRunner` does it on dask's workers."""
+
+    def __init__(self, reader: Feed) -> None:
+        self.reader = reader
+
+    def engine_count(self) -> int:
+        return 1
+
+    def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        """Call a function where the engine is, with a reader of the result before `arguments`."""
+        return function(self.reader, *arguments)
+
+    def write_shards(
+        self, round_: Round, journal: Journal, token: Token, on_voxels: Callable[[int], None]
+    ) -> None:
+        """Write the shards that are not finished, and enter them in the journal."""
+        stream = ShardStream(self.reader, journal.writer.place, journal.writer.layout, round_)
+        is_finished = partial(journal.is_finished, round_)
+        stream.write(round_.span, is_finished, partial(journal.finish, round_), on_voxels)
+
+
+class ShardStream:
+    """Computes and writes shards of one round. `sharers` streams may use the engine at once."""
+
+    def __init__(
+        self, result: Feed, folder: Path, layout: Layout, round_: Round, sharers: int = 1
+    ) -> None:
+        self.writer = open_writer(folder, layout, max(1, result.threads // sharers), writes=True)
+        self._round = round_
+        self._shards = round_.levels[0].shard_grid
+        self._read_log = ReadLog(result.pipeline, folder)
+        self._pooling = Pooling(result.backend.resources, round_.levels[0].info.dtype)
+        self._reader = result
+        if number := round_.numbers[0]:
+            source = PooledSource(self.writer, number, self._pooling)
+            pipeline = Pipeline(source, engine=result.pipeline.engine)
+            self._reader = Feed(pipeline, 0, None, result.tier, result.check_cancelled)
+        self.footprint = self._reader.footprint(self._shards)
+        stage = self._reader.stage
+        settings = result.backend.settings
+        shard = self._shards.box((0,) * len(stage.axes))
+        shard_bytes = int(_COPIES * shard.size * stage.dtype.itemsize)
+        # Enough chunks to fill every batch, and to keep every core compressing.
+        for_batches = 2 * stage.most_declared_batch / stage.covering(shard).size
+        wanted = _SPARE_OPEN + math.ceil(max(for_batches, settings.workers) / sharers)
+        budget_bytes = settings.budget_bytes / sharers
+        buffer_bytes = int(budget_bytes * _BUFFER_SHARE)
+        self._max_open = max(1, min(wanted, _MAX_OPEN, buffer_bytes // shard_bytes))
+        self._lent_bytes = min(self._max_open * shard_bytes, buffer_bytes)
+        self._held_bytes = _INPUT_SHARE * (budget_bytes - self._lent_bytes)
+
+    def write(
+        self,
+        span: Box,
+        is_finished: Callable[[Index], bool],
+        on_written: Callable[[Index, int], None],
+        on_voxels: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        """Write the unfinished shards of a span.
+
+        `on_written` gets each shard and its bytes on disk, on this thread, even while it stops.
+        """
+
+        def report(shard: Index, size_bytes: int) -> None:
+            self._read_log.save()
+            on_written(shard, size_bytes)
+
+        reader = self._reader
+        with reader.backend.lending(self._lent_bytes):
+            if depth := _layer_depth(reader, self._shards, self._held_bytes):
+                for boxes in _slabs(reader.stage, self._shards, span, is_finished):
+                    slab = _through_file(reader, boxes, depth, self.writer.place, on_voxels)
+                    for shard, voxels in slab:
+                        report(shard, self._store(shard, voxels))
+            else:
+                self._sweep(span, is_finished, report, on_voxels)
+
+    def _sweep(
+        self,
+        span: Box,
+        is_finished: Callable[[Index], bool],
+        on_written: Callable[[Index, int], None],
+        on_voxels: Callable[[int], None],
+    ) -> None:
+        """Keep a few shards open, each with a thread. After a failure, finish those that are."""
+        reader = self._reader
+        order = sweep_order(span, self.footprint, self._held_bytes)
+        shards = itertools.filterfalse(is_finished, order)
+        options = {
+            "keeps": not reader.is_aligned(self._shards.chunks),
+            "is_shard": True,
+            "stays": len(self._round.levels) > 1,
+        }
+        # On a worker, `is_finished` hears of a shard only a little later.
+        latest: deque[Index] = deque(maxlen=_MAX_OPEN)
+        evictor = _InputEvictor(reader, self._shards, lambda s: s in latest or is_finished(s))
+        trimmer = Trimmer()
+        under_way: dict[Future[int], tuple[Index, Request]] = {}
+        failure = None
+        threads = ThreadPoolExecutor(self._max_open, "chunkplan-writer")
+        try:
+            while True:
+                reader.check_cancelled()
+                trimmer.trim_if_grown()
+                self._read_log.save()
+                has_room = failure is None and len(under_way) < self._max_open
+                if has_room and (shard := next(shards, None)) is not None:
+                    request = reader.request(self._round.box(shard), on_voxels, **options)
+                    under_way[threads.submit(self._store_result, shard, request)] = shard, request
+                    # It would keep the shard's voxels after they are written.
+                    del request
+                    continue
+                if not under_way:
+                    break
+                for future in wait(under_way, POLL_SECONDS, FIRST_COMPLETED).done:
+                    shard = under_way[future][0]
+                    if future.exception() is None:
+                        on_written(shard, future.result())
+                        latest.appendleft(shard)
+                        # A viewer may come back to those chunks.
+                        if not reader.tier.is_idle:
+                            evictor.evict_around(shard)
+                    failure = failure or future.exception()
+                    del under_way[future]
+        finally:
+            for _, request in under_way.values():
+                request.cancel()
+            threads.shutdown()
+            for future, (shard, _) in under_way.items():
+                if future.exception() is None:
+                    on_written(shard, future.result())
+        if failure is not None:
+            raise failure
+
+    def _store_result(self, shard: Index, request: Request) -> int:
+        return self._store(shard, _storable(request.result()))
+
+    def _store(self, shard: Index, voxels: NDArray[Any]) -> int:
+        """Write a shard at each level of the round, and return its bytes on disk."""
+        levels = self._round.levels
+        # All are pooled before the first is written, while a GPU still has the shard.
+        arrays = list(itertools.accumulate(levels[1:], self._pooling.pooled, initial=voxels))
+        for number, level, array in zip(self._round.numbers, levels, arrays, strict=True):
+            box = level.shard_grid.box(shard)
+            # Labels follow their image, whose levels may leave out an odd last row.
+            self.writer.write(number, box, array[whole(box.shape).slices])
+        return self.writer.bytes_on_disk(self._round, shard)
 
 
 class Feed:
+    """Reads parts of a box of a pipeline's level, in voxels from the box's corner.
+
+    `check_cancelled` raises once the work is not wanted.
+    """
+
     def __init__(
         self,
         pipeline: Pipeline,
         level: int,
         box: BoxLike,
         tier: Tier,
-        check_stopped: Callable[[], None],
+        check_cancelled: Callable[[], None],
     ) -> None:
-        """`check_stopped` raises once the work is no longer wanted."""
         self.pipeline = pipeline
         self.level = level
         self.tier = tier
         self.stage, self.box = pipeline.stage_for(level, box)
         self.backend = pipeline.engine.backend
-        self.check_stopped = check_stopped
+        self.check_cancelled = check_cancelled
 
     @property
     def threads(self) -> int:
-        """For compressing. The scheduler cannot hold that back, so the screen keeps some cores."""
+        """How many may compress. The scheduler cannot hold that back, so the screen keeps cores."""
         return max(1, self.backend.settings.workers // (2 if self.tier.is_idle else 1))
 
     def plan(self) -> Plan:
         return self.backend.plan(self.stage, self.box, self.pipeline.node.names)
 
     def placed(self, part: Box) -> Box:
-        """In the pipeline's voxels."""
-        return Box(
-            *(list(map(operator.add, end, self.box.start)) for end in (part.start, part.stop))
-        )
+        """Return a part in the voxels of the pipeline's level."""
+        return shifted(part, self.box.start)
 
     def request(
         self, part: Box, on_voxels: Callable[[int], None] = lambda _: None, **options: Any
     ) -> Request:
-        """Its result is only to be read. `options` are fields of the `Claim`."""
+        """Start to read a part, which must not be changed. `options` are fields of `Claim`."""
         box = self.placed(part)
-        device = self.pipeline.engine.backend.resources.device
-        collector = _Part(self.stage, box, device.empty, on_voxels)
+        collector = _ShardCollector(self.stage, box, self.backend.resources.device.empty, on_voxels)
         return self.backend.read(self.stage, box, collector, self.tier, **options)
 
     def read(self, part: Box) -> NDArray[Any]:
-        request = self.request(part)
-        try:
-            while True:
-                self.check_stopped()
-                try:
-                    return storable(request.result(POLL_SECONDS))
-                except TimeoutError:
-                    continue
-        finally:
-            request.cancel()
+        return _storable(wait_for(self.request(part), self.check_cancelled))
 
     def stored_spans(self, part: Box) -> dict[Stage, Box]:
-        """The span of each source that a part is made from."""
+        """Return the span of each source that a part is made from."""
         spans = ancestry(self.stage, self.stage.covering(self.placed(part)))
         return {stage: span for stage, span in spans if not stage.inputs}
 
     def is_aligned(self, shards: Shape) -> bool:
-        """Whether each of the stage's chunks lies in one shard."""
+        """Return whether each of the stage's chunks lies in one shard."""
         sides = zip(self.box.start, self.box.shape, shards, self.stage.grid.chunks, strict=True)
         return all(n <= side or not (at % chunk or side % chunk) for at, n, side, chunk in sides)
 
@@ -119,12 +296,19 @@ class Feed:
         return of
 
 
-def storable(voxels: NDArray[Any]) -> NDArray[Any]:
-    return voxels.view(np.uint8) if voxels.dtype.kind == "b" else voxels
+def wait_for(request: Request, check_cancelled: Callable[[], None]) -> NDArray[Any]:
+    """Return a request's result, or cancel it if `check_cancelled` raises meanwhile."""
+    try:
+        while True:
+            check_cancelled()
+            with suppress(TimeoutError):
+                return request.result(POLL_SECONDS)
+    finally:
+        request.cancel()
 
 
-class _Part:
-    """A region that has all of the box is used as it is. Smaller ones are put together."""
+class _ShardCollector:
+    """Puts a box together from regions. One that has all of the box is used with no copy."""
 
     def __init__(
         self, stage: Stage, box: Box, empty: Allocator, on_voxels: Callable[[int], None]
@@ -153,24 +337,177 @@ class _Part:
         self._on_voxels(part.size)
 
 
-# --- Drop stored regions once every shard that is made from them has been written.
-
-_REMEMBERED = 4096
+# The pyramid
 
 
-class SpentInput:
-    """Its memory is then used again, which is quicker than the system's giving more."""
+class Pooling:
+    """Makes a level from the one before on the engine's device: by the mean, or by a sample."""
 
-    def __init__(self, feed: Feed, shards: ChunkGrid, is_written: Callable[[Index], bool]) -> None:
-        self._feed = feed
+    def __init__(self, resources: Resources, dtype: np.dtype[Any]) -> None:
+        self.budget_bytes = resources.budget_bytes
+        self._placement = resources.placements.of(
+            f"pyramid {dtype}", "the export's pyramid", can_use_gpu=gpus_have(dtype)
+        )
+
+    def pooled(self, voxels: NDArray[Any], level: Level) -> NDArray[Any]:
+        """Pool voxels of the level before. At an odd end only those that exist count."""
+        if level.sampled_at is not None:
+            return _sample(voxels, level.factors, level.sampled_at)
+        if voxels.dtype.kind == "c":
+            parts = [self.pooled(part.copy(), level) for part in (voxels.real, voxels.imag)]
+            return np.stack(parts, -1).view(voxels.dtype)[..., 0]
+        is_wide = voxels.dtype.kind in "iu" and voxels.itemsize == 8 and level.info.kind == "image"
+        if is_wide and max(int(voxels.max()), -int(voxels.min())) > _MAX_EXACT_VALUE:
+            return _wide_mean(voxels, level.factors)
+        program = _pooling_program(
+            stored_as(voxels.dtype), level.factors, level.info.kind != "image"
+        )
+        shape = tuple(-(-side // f) for side, f in zip(voxels.shape, level.factors, strict=True))
+        block = Regrid(level.factors).input_box(whole(shape))
+        pieces = [Piece(whole(voxels.shape), np.ascontiguousarray(voxels))]
+        gathering = Gathering(
+            [block], voxels.shape, lambda _: pieces, "edge", (1, *block.shape), voxels.dtype
+        )
+
+        def work(session: Session) -> NDArray[Any]:
+            session.device.prepare(program)
+            blocks = session.run(program, gathering, Borders([whole(shape)], shape, "edge"))
+            (chunk,) = session.split(blocks, [shape], is_ours=True, to_host=True, stays=False)
+            return np.asarray(on_host(chunk), voxels.dtype)
+
+        while True:
+            # It is raised only once the pooling has moved to the CPU.
+            with suppress(Retry):
+                return self._placement.run(work, Report(), None, is_alone=True)
+
+
+class PooledSource(Source):
+    """A level that is still to be written. As a source it takes its turn in the scheduler."""
+
+    format = "export"
+
+    def __init__(self, writer: Writer, number: int, pooling: Pooling) -> None:
+        region_bytes = min(_MAX_REGION_BYTES, pooling.budget_bytes // _REGIONS_PER_BUDGET)
+        self.pace = Pace(slots=None, region_bytes=region_bytes)
+        self.name = f"level {number - 1} of the export"
+        self.token = fresh_token()
+        self._pooling = pooling
+        self._read_finer = partial(writer.read, number - 1)
+        self._finer_box = whole(writer.layout.levels[number - 1].info.shape)
+        self._level = writer.layout.levels[number]
+        self.infos = (self._level.info,)
+        self.storage = (None,)
+
+    def read_regions(
+        self, level: int, regions: Sequence[tuple[slice, ...]], empty: Allocator = np.empty
+    ) -> list[NDArray[Any]]:
+        boxes = (Box([a.start for a in each], [a.stop for a in each]) for each in regions)
+        return list(map(self.pooled, boxes))
+
+    def pooled(self, box: Box) -> NDArray[Any]:
+        finer = intersect(Regrid(self._level.factors).input_box(box), self._finer_box)
+        return self._pooling.pooled(self._read_finer(finer), self._level)
+
+
+def _sample(voxels: NDArray[Any], factors: Shape, taken: Shape) -> NDArray[Any]:
+    for axis, (factor, first) in enumerate(zip(factors, taken, strict=True)):
+        if factor > 1:
+            voxels = voxels.take(
+                np.arange(0, voxels.shape[axis], factor) + first, axis, mode="clip"
+            )
+    return voxels
+
+
+def _wide_mean(voxels: NDArray[Any], factors: Shape) -> NDArray[Any]:
+    """Average integers exactly, rounded to even. Quotients and remainders are summed apart."""
+    ends = [(0, -side % factor) for side, factor in zip(voxels.shape, factors, strict=True)]
+    padded = np.pad(voxels, ends, "edge")
+    boxes = padded.reshape(
+        [n for s, f in zip(padded.shape, factors, strict=True) for n in (s // f, f)]
+    )
+    inner = tuple(range(1, boxes.ndim, 2))
+    count = math.prod(factors)
+    carry, rest = np.divmod((boxes % count).sum(inner), count)
+    floor = (boxes // count).sum(inner) + carry
+    return np.asarray(floor + (2 * rest + floor % 2 > count))
+
+
+@functools.lru_cache(maxsize=32)
+def _pooling_program(dtype: np.dtype[Any], factors: Shape, by_mode: bool) -> Program:
+    source = Image(dtype)
+    return Program(source, pooled_alike(source, factors, by_mode=by_mode), factors)
+
+
+# The order of shards, and their input
+
+
+def sweep_order(span: Box, footprint: Footprint, held_bytes: float) -> Iterator[Index]:
+    """Yield a span's shards column by column, and slab by slab along each.
+
+    A slab is one shard deep, and as wide as fits in `held_bytes`. So only the halos between columns
+    are read twice.
+    """
+    counts = span.shape
+    # What one shard needs is read anyway, and whole planes then serve all the shards beside it.
+    held_bytes = max(held_bytes, _MIN_SHARDS_HELD * footprint((1,) * len(counts)))
+    slabs = [_slab(counts, axis, footprint, held_bytes) for axis in range(len(counts))]
+
+    def cost(axis: int) -> tuple[float, int]:
+        return bytes_per_shard(with_axis(slabs[axis], axis, counts[axis]), footprint), footprint(
+            slabs[axis]
+        )
+
+    axis = min(range(len(counts)), key=cost)
+    columns = ChunkGrid(counts, with_axis(slabs[axis], axis, counts[axis]))
+    for column in map(columns.box, points(columns.covering(whole(counts)))):
+        for step in range(counts[axis]):
+            slab = Box(with_axis(column.start, axis, step), with_axis(column.stop, axis, step + 1))
+            for index in points(slab):
+                yield tuple(map(operator.add, index, span.start))
+
+
+def _slab(counts: Shape, along: int, footprint: Footprint, held_bytes: float) -> Shape:
+    """Return the shape of a slab across an axis, narrowed until its input fits."""
+
+    def cost(slab: Shape) -> float:
+        return bytes_per_shard(with_axis(slab, along, counts[along]), footprint)
+
+    def narrower(axis: int) -> Shape:
+        columns = -(-counts[axis] // int(_SLAB_NARROWING * slab[axis]))
+        return with_axis(slab, axis, -(-counts[axis] // columns))
+
+    def price(cut: Shape) -> float:
+        """Return how much more is read, for the memory that is saved."""
+        return (cost(cut) - cost(slab)) / (math.log(footprint(slab) / footprint(cut)) + 1e-9)
+
+    slab = with_axis(counts, along, 1)
+    while footprint(slab) > held_bytes:
+        slab = min((narrower(axis) for axis, side in enumerate(slab) if side > 1), key=price)
+    return slab
+
+
+def bytes_per_shard(shape: Shape, footprint: Footprint) -> float:
+    return footprint(shape) / math.prod(shape)
+
+
+class _InputEvictor:
+    """Drops a source's regions from the cache once every shard made from them is written.
+
+    Their memory is then used again, which is quicker than getting more from the system.
+    """
+
+    def __init__(
+        self, reader: Feed, shards: ChunkGrid, is_written: Callable[[Index], bool]
+    ) -> None:
+        self._reader = reader
         self._shards = shards
         self._is_written = is_written
         self._counts = shards.covering(whole(shards.shape)).stop
         self._ranges: dict[tuple[str, int, int, int], range] = {}
 
-    def drop_around(self, shard: Index) -> None:
-        for source, span in self._feed.stored_spans(self._shards.box(shard)).items():
-            self._feed.backend.forget(source.key, span, functools.partial(self._is_spent, source))
+    def evict_around(self, shard: Index) -> None:
+        for source, span in self._reader.stored_spans(self._shards.box(shard)).items():
+            self._reader.backend.forget(source.key, span, functools.partial(self._is_spent, source))
 
     def _is_spent(self, source: Stage, span: Box) -> bool:
         # The last of them first, as that is seldom written yet.
@@ -178,20 +515,20 @@ class SpentInput:
         return all(map(self._is_written, product(*readers)))
 
     def _readers(self, source: Stage, span: Box, axis: int) -> range:
-        """The shards along an axis that are made from a span."""
+        """Return the shards along an axis that are made from a span."""
         every = range(self._counts[axis])
-        letter = self._feed.stage.axes[axis]
+        letter = self._reader.stage.axes[axis]
         if letter not in source.axes:
             return every
         own = source.axes.index(letter)
         key = source.key, axis, span.start[own], span.stop[own]
         if key not in self._ranges:
-            if len(self._ranges) >= _REMEMBERED:
+            if len(self._ranges) >= _MAX_CACHED_RANGES:
                 self._ranges.clear()
 
             def read_by(position: int) -> Box:
                 shard = tuple(position * (each == axis) for each in range(len(self._counts)))
-                return self._feed.stored_spans(self._shards.box(shard))[source]
+                return self._reader.stored_spans(self._shards.box(shard))[source]
 
             first = bisect_right(every, span.start[own], key=lambda i: read_by(i).stop[own])
             stop = bisect_left(every, span.stop[own], key=lambda i: read_by(i).start[own])
@@ -199,20 +536,17 @@ class SpentInput:
         return self._ranges[key]
 
 
-# --- Make deep shards from planes so large that the memory budget cannot hold one shard's worth.
-#
-# Each shard would read all of its planes again. So a slab of shards is computed a few planes at a
-# time into a temporary file, from which its shards are then taken one by one.
+def _layer_depth(reader: Feed, shards: ChunkGrid, held_bytes: float) -> int | None:
+    """Return how many planes to compute at a time, or None if whole shards are no worse.
 
-
-def layer_depth(feed: Feed, shards: ChunkGrid, held_bytes: float) -> int | None:
-    """How many planes to compute at a time; None if whole shards are no worse."""
-    axes = feed.stage.axes
+    Where the budget cannot hold the planes of one shard, each shard would read all of them again.
+    """
+    axes = reader.stage.axes
     one = (1,) * len(shards.shape)
     if "z" not in axes:
         return None
     z = axes.index("z")
-    footprint = feed.footprint(shards)
+    footprint = reader.footprint(shards)
     counts = shards.covering(whole(shards.shape)).stop
     neighbours = tuple(
         min(n, 2) if letter in "yx" else 1 for letter, n in zip(axes, counts, strict=True)
@@ -220,43 +554,40 @@ def layer_depth(feed: Feed, shards: ChunkGrid, held_bytes: float) -> int | None:
     shares_input = neighbours != one and footprint(neighbours) < 1.5 * footprint(one)
     if footprint(one) <= held_bytes or not shares_input:
         return None
-    depth = feed.stage.grid.chunks[z]
+    depth = reader.stage.grid.chunks[z]
 
     def needs(planes: int) -> int:
-        return feed.footprint(ChunkGrid(shards.shape, _with(shards.chunks, z, planes)))(one)
+        return reader.footprint(ChunkGrid(shards.shape, with_axis(shards.chunks, z, planes)))(one)
 
     while 2 * depth < shards.chunks[z] and needs(2 * depth) <= held_bytes / 2:
         depth *= 2
     return depth if depth < shards.chunks[z] and needs(depth) < footprint(one) else None
 
 
-def spooled(
-    feed: Feed,
-    shards: ChunkGrid,
-    span: Box,
-    depth: int,
-    folder: Path,
-    is_finished: Callable[[Index], bool],
-    on_voxels: Callable[[int], None],
-) -> Iterator[tuple[Index, NDArray[Any]]]:
-    """The shards of `span` that are not finished, each with its voxels."""
-    axes = feed.stage.axes
+def _slabs(
+    stage: Stage, shards: ChunkGrid, span: Box, is_finished: Callable[[Index], bool]
+) -> Iterator[dict[Index, Box]]:
+    """Yield the unfinished shards of a span, with their boxes, in groups that share planes."""
     # Colours that are stored together are read together.
     sides = [
         stop if letter in "yx" or (letter == "c" and tile > 1) else 1
-        for letter, stop, tile in zip(axes, span.stop, feed.stage.grid.chunks, strict=True)
+        for letter, stop, tile in zip(stage.axes, span.stop, stage.grid.chunks, strict=True)
     ]
     slabs = ChunkGrid(span.stop, tuple(sides))
     for slab in map(slabs.box, points(slabs.covering(span))):
-        boxes = {s: shards.box(s) for s in points(intersect(slab, span)) if not is_finished(s)}
-        if boxes:
-            yield from _through_file(feed, boxes, depth, folder, on_voxels)
+        if boxes := {s: shards.box(s) for s in points(intersect(slab, span)) if not is_finished(s)}:
+            yield boxes
 
 
 def _through_file(
-    feed: Feed, boxes: dict[Index, Box], depth: int, folder: Path, on_voxels: Callable[[int], None]
+    reader: Feed,
+    boxes: dict[Index, Box],
+    depth: int,
+    folder: Path,
+    on_voxels: Callable[[int], None],
 ) -> Iterator[tuple[Index, NDArray[Any]]]:
-    z = feed.stage.axes.index("z")
+    """Compute a slab a few planes at a time into a temporary file, and then yield its shards."""
+    z = reader.stage.axes.index("z")
     first = next(iter(boxes.values()))
     cuts = [*range(first.start[z], first.stop[z], depth), first.stop[z]]
     parts: dict[Index, list[tuple[Box, int]]] = {shard: [] for shard in boxes}
@@ -264,13 +595,13 @@ def _through_file(
         for (start, stop), (shard, box) in itertools.product(
             itertools.pairwise(cuts), boxes.items()
         ):
-            part = Box(_with(box.start, z, start), _with(box.stop, z, stop))
-            voxels = np.ascontiguousarray(feed.read(part))
+            part = Box(with_axis(box.start, z, start), with_axis(box.stop, z, stop))
+            voxels = np.ascontiguousarray(reader.read(part))
             parts[shard].append((part, file.tell()))
             file.write(voxels.data)
             on_voxels(part.size)
         for shard, box in boxes.items():
-            feed.check_stopped()
+            reader.check_cancelled()
             array = np.empty(box.shape, voxels.dtype)
             for part, position in parts[shard]:
                 file.seek(position)
@@ -279,182 +610,13 @@ def _through_file(
             yield shard, array
 
 
-def _with(values: Index, axis: int, value: int) -> Index:
+def _storable(voxels: NDArray[Any]) -> NDArray[Any]:
+    return voxels.view(np.uint8) if voxels.dtype.kind == "b" else voxels
+
+
+def shifted(box: Box, by: Sequence[int]) -> Box:
+    return Box(*(list(map(operator.add, end, by)) for end in (box.start, box.stop)))
+
+
+def with_axis(values: Index, axis: int, value: int) -> Index:
     return (*values[:axis], value, *values[axis + 1 :])
-
-
-# --- Compute shards on an engine and write them, a few at a time, each by one writer.
-
-# A shard's voxels, their compressed copy and the level that is pooled from them.
-_COPIES = 2.5
-_BUFFER_SHARE = 1 / 4
-# What is left beside the buffers also holds running calls, and keeps dear chunks longer.
-_INPUT_SHARE = 0.7
-# Beside those that are being computed, one is written and one waits for its input.
-_SPARE_OPEN = 2
-_MAX_OPEN = 64
-
-
-@dataclass(frozen=True)
-class Round:
-    """Levels of an export that are written together. It can be pickled."""
-
-    folder: Path
-    layout: Layout
-    levels: range
-
-    @property
-    def span(self) -> Box:
-        """Of all its shards."""
-        return whole(self.layout.levels[self.levels[0]].counts)
-
-    @property
-    def bytes_per_voxel(self) -> float:
-        """Of all its levels, per voxel of the first."""
-        levels = [self.layout.levels[number] for number in self.levels]
-        return sum(level.nbytes for level in levels) / math.prod(levels[0].info.shape)
-
-    def box(self, shard: Index) -> Box:
-        return self.layout.levels[self.levels[0]].grid.box(shard)
-
-    def bytes_on_disk(self, shard: Index) -> int:
-        return bytes_on_disk(self.folder, self.layout, self.levels, shard)
-
-
-class Stream:
-    def __init__(self, result: Feed, round_: Round, sharers: int = 1) -> None:
-        """`sharers` is how many streams may use the engine at once."""
-        self._round = round_
-        self._level = round_.layout.levels[number := round_.levels[0]]
-        self._arrays = store_at(round_.folder, round_.layout, max(1, result.threads // sharers))
-        self.feed = result
-        self._save_receipts = partial(Receipts(result.pipeline).save, round_.folder)
-        self._pooling = Pooling(result.pipeline.engine.backend.resources, self._level.info.dtype)
-        if number:
-            source = PooledSource(self._arrays, round_.layout, number, self._pooling)
-            pipeline = Pipeline(source, engine=result.pipeline.engine)
-            self.feed = Feed(pipeline, 0, None, result.tier, result.check_stopped)
-        self.footprint = self.feed.footprint(self._level.grid)
-        stage = self.feed.stage
-        backend = self.feed.backend
-        shard = self._level.grid.box((0,) * len(stage.axes))
-        shard_bytes = int(_COPIES * shard.size * stage.dtype.itemsize)
-        # Enough chunks to fill every batch, and to keep every core compressing.
-        for_batches = 2 * stage.most_declared_batch / stage.covering(shard).size
-        wanted = _SPARE_OPEN + math.ceil(max(for_batches, backend.settings.workers) / sharers)
-        budget = backend.settings.budget_bytes / sharers
-        self._window = max(1, min(wanted, _MAX_OPEN, int(budget * _BUFFER_SHARE / shard_bytes)))
-        self._lent_bytes = min(self._window * shard_bytes, int(budget * _BUFFER_SHARE))
-        self._held_bytes = _INPUT_SHARE * (budget - self._lent_bytes)
-
-    def pour(
-        self,
-        span: Box,
-        is_finished: Callable[[Index], bool],
-        on_written: Callable[[Index, int], None],
-        on_voxels: Callable[[int], None] = lambda _: None,
-    ) -> None:
-        """`on_written` gets a shard and its bytes on disk, on this thread, even as it stops."""
-        if depth := layer_depth(self.feed, self._level.grid, self._held_bytes):
-            self._pour_spooled(span, depth, is_finished, on_written, on_voxels)
-            return
-        order = swept(span, self.footprint, self._held_bytes)
-        under_way: dict[Future[int], tuple[Index, Request]] = {}
-        # On a worker, `is_finished` hears of a shard only a little later.
-        lately: dict[Index, None] = {}
-        spent = SpentInput(self.feed, self._level.grid, lambda s: s in lately or is_finished(s))
-
-        def on_next_written(shard: Index, size_bytes: int) -> None:
-            self._save_receipts()
-            on_written(shard, size_bytes)
-            lately[shard] = None
-            if len(lately) > _MAX_OPEN:
-                del lately[next(iter(lately))]
-            # A viewer may come back to those chunks.
-            if not self.feed.tier.is_idle:
-                spent.drop_around(shard)
-
-        shards = (shard for shard in order if not is_finished(shard))
-        try:
-            with (
-                self.feed.backend.lending(self._lent_bytes),
-                ThreadPoolExecutor(self._window, "chunkplan-writer") as writers,
-            ):
-                try:
-                    self._keep_busy(shards, writers, under_way, on_next_written, on_voxels)
-                finally:
-                    for _, request in under_way.values():
-                        request.cancel()
-        finally:
-            for future, (shard, _) in under_way.items():
-                if future.done() and future.exception() is None:
-                    self._save_receipts()
-                    on_written(shard, future.result())
-
-    def _pour_spooled(
-        self,
-        span: Box,
-        depth: int,
-        is_finished: Callable[[Index], bool],
-        on_written: Callable[[Index, int], None],
-        on_voxels: Callable[[int], None],
-    ) -> None:
-        grid = self._level.grid
-        folder = self._round.folder
-        with self.feed.backend.lending(self._lent_bytes):
-            for shard, voxels in spooled(
-                self.feed, grid, span, depth, folder, is_finished, on_voxels
-            ):
-                self._save_receipts()
-                on_written(shard, self._store(shard, voxels))
-
-    def _keep_busy(
-        self,
-        shards: Iterator[Index],
-        writers: ThreadPoolExecutor,
-        under_way: dict[Future[int], tuple[Index, Request]],
-        on_written: Callable[[Index, int], None],
-        on_voxels: Callable[[int], None],
-    ) -> None:
-        """After a failure it starts no shard, but finishes those that are open."""
-        keeps = not self.feed.is_aligned(self._level.shards)
-        failure = None
-        trimmer = Trimmer()
-        is_pooled = len(self._round.levels) > 1
-        while True:
-            self.feed.check_stopped()
-            trimmer.trim_if_grown()
-            self._save_receipts()
-            has_room = failure is None and len(under_way) < self._window
-            if has_room and (shard := next(shards, None)) is not None:
-                request = self.feed.request(
-                    self._round.box(shard), on_voxels, keeps=keeps, is_shard=True, stays=is_pooled
-                )
-                under_way[writers.submit(self._write, shard, request)] = shard, request
-                del request
-                continue
-            if not under_way:
-                break
-            for future in wait(under_way, POLL_SECONDS, FIRST_COMPLETED).done:
-                if future.exception() is None:
-                    on_written(under_way[future][0], future.result())
-                failure = failure or future.exception()
-                del under_way[future]
-        if failure is not None:
-            raise failure
-
-    def _write(self, shard: Index, request: Request) -> int:
-        return self._store(shard, storable(request.result()))
-
-    def _store(self, shard: Index, voxels: NDArray[Any]) -> int:
-        numbers = self._round.levels
-        levels = self._round.layout.levels
-        # All are pooled before the first is written, while a GPU still has the shard.
-        arrays = [voxels]
-        for number in numbers[1:]:
-            arrays.append(self._pooling.pooled(arrays[-1], levels[number]))
-        for number, array in zip(numbers, arrays, strict=True):
-            box = levels[number].grid.box(shard)
-            # Labels follow their image, whose levels may leave out an odd last row.
-            self._arrays.write(number, box, array[whole(box.shape).slices])
-        return self._round.bytes_on_disk(shard)

@@ -1,7 +1,19 @@
-"""The folder that holds an export until it is finished, and its journal of finished shards."""
+"""The folder NAME.partial, which holds an export until it is finished, and the commit.
+
+export.json        what is being exported, and in which layout
+image-ID/          the arrays, which become the destination; or a TIFF's tiles, and then its file
+image-ID.journal   the finished shards
+image-ID.receipts  what servers sent for them
+lock               held by the one run that may change any of this
+run                that run's token, by which workers know that they are still wanted. It is
+                   touched every second, by which other runs know of it where locks do not work
+old/               for a moment, the export that is being replaced
+"""
 
 from __future__ import annotations
 
+import base64
+import functools
 import itertools
 import json
 import os
@@ -12,116 +24,32 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Protocol, Self, TypeVar
+from typing import IO, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from chunkplan._digest import digest
 from chunkplan._errors import ExportError, Occupied
-from chunkplan._export import receipts
-from chunkplan._export.layout import Layout
+from chunkplan._export.layout import Layout, Round, Writer
 from chunkplan._export.options import LITTER
-from chunkplan._export.store import files_of
-from chunkplan._export.stream import Feed, Round, Stream
+from chunkplan._export.provenance import hashed
 from chunkplan._files import has_locks, replace_file, take_lock
+from chunkplan._formats.server import Server, lasting_parameters
+from chunkplan._formats.tensor import Receipt, tag_of
+from chunkplan._formats.voxels import REMOTE
+from chunkplan._graph.node import SourceNode
 from chunkplan._grid import Index
+from chunkplan._pipeline.pipeline import Pipeline
 
-# --- Which shards are finished. An absent file cannot tell, as a shard of zeros has none.
+_T = TypeVar("_T")
+_R = TypeVar("_R")
 
-_WORD = np.dtype("<u8")
-_WORDS_PER_READ = 2**14
-
-
-class Journal:
-    """A word for each shard, round by round in C order: 0, or one more than its bytes on disk.
-
-    A word is written after its shard is on the disk, so losing one only repeats work.
-    """
-
-    def __init__(self, file: Path, folder: Path, layout: Layout, *, writes: bool = False) -> None:
-        self.rounds = [Round(folder, layout, levels) for levels in layout.rounds]
-        self.file = file
-        self._file = file.open("r+b" if writes else "rb", buffering=0)
-        firsts = itertools.accumulate((each.span.size for each in self.rounds), initial=0)
-        self._firsts = dict(zip(layout.rounds, firsts, strict=False))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._file.close()
-
-    def is_finished(self, round_: Round, shard: Index) -> bool:
-        self._seek(round_, shard)
-        return any(self._file.read(_WORD.itemsize))
-
-    def finish(self, round_: Round, shard: Index, size_bytes: int) -> None:
-        self._put(round_, shard, size_bytes + 1)
-
-    def finished(self, round_: Round) -> Iterator[tuple[Index, int]]:
-        """Each shard, and its bytes on disk."""
-        for first in range(0, round_.span.size, _WORDS_PER_READ):
-            self._file.seek((self._firsts[round_.levels] + first) * _WORD.itemsize)
-            count = min(_WORDS_PER_READ, round_.span.size - first)
-            if not (content := self._file.read(count * _WORD.itemsize)):
-                return
-            words = np.frombuffer(content, _WORD, len(content) // _WORD.itemsize)
-            for at in np.flatnonzero(words).tolist():
-                shard = np.unravel_index(first + at, round_.span.shape)
-                yield tuple(map(int, shard)), int(words[at]) - 1
-
-    def finished_bytes(self) -> int:
-        """Of voxels, before they are compressed."""
-        sizes = (
-            round_.box(shard).size * round_.bytes_per_voxel
-            for round_ in self.rounds
-            for shard, _ in self.finished(round_)
-        )
-        return round(sum(sizes))
-
-    def is_complete(self, round_: Round) -> bool:
-        return sum(1 for _ in self.finished(round_)) == round_.span.size
-
-    def forget_damaged(
-        self, is_readable: Callable[[range, Index], bool] = lambda levels, shard: True
-    ) -> int:
-        """Count and forget shards that have gone, changed size or do not read, and coarser ones."""
-        damaged = 0
-        is_tainted = False
-        for round_ in self.rounds:
-            for shard, size_bytes in self.finished(round_):
-                is_whole = not is_tainted and round_.bytes_on_disk(shard) == size_bytes
-                if not (is_whole and is_readable(round_.levels, shard)):
-                    damaged += 1
-                    for file in files_of(round_.folder, round_.layout, round_.levels, shard):
-                        file.unlink(missing_ok=True)
-                    self._put(round_, shard, 0)
-            is_tainted = is_tainted or not self.is_complete(round_)
-        return damaged
-
-    def _put(self, round_: Round, shard: Index, word: int) -> None:
-        self._seek(round_, shard)
-        self._file.write(word.to_bytes(_WORD.itemsize, "little"))
-
-    def _seek(self, round_: Round, shard: Index) -> None:
-        number = int(np.ravel_multi_index(shard, round_.span.shape))
-        self._file.seek((self._firsts[round_.levels] + number) * _WORD.itemsize)
-
-
-# --- The folder beside an export's destination that holds it until it is finished.
-#
-# export.json       what is being exported, and in which layout image-ID/         the arrays, which
-# become the destination; or a TIFF's tiles, and at last its file image-ID.journal  the finished
-# shards image-ID.receipts what servers sent for them lock              held by the one run that may
-# change any of this run               that run's token, by which workers know that they are still
-# wanted. It is touched                   every second, by which other runs know of this one where
-# locks do not work old/              for a moment, the export that is being replaced
-
-SUFFIX = ".partial"
 _VERSION = 2
 _TOUCH_SECONDS = 1.0
 # Some drives keep times to within 2 s.
@@ -130,20 +58,30 @@ _IMAGE = r"image-[0-9a-f]{32}"
 _OURS = re.compile(
     rf"export\.json|{_IMAGE}(\.journal|\.receipts)?|lock|run|old|\.[0-9a-f]{{32}}\.tmp|{LITTER}"
 )
+_WORD = np.dtype("<u8")
+_WORDS_PER_READ = 2**14
+_LOG_VERSION = 1
+_MAX_KEYS_RECORDED = 2**16
+_REQUESTS_PER_BATCH = 256
+_log_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Unfinished:
+    """The content of export.json."""
+
     key: dict[str, Any]
     surroundings: str
     layout: list[dict[str, Any]]
     image: str
     """Each has a folder of its own, so a worker that outlives its export cannot spoil the next."""
     version: int = _VERSION
-    """1 is that of 0.1.0, whose chunks have no checksums."""
+    """1 is that of 0.1.0."""
 
 
 class Token(NamedTuple):
+    """Tells a run and its workers whether it is still the one that may write."""
+
     file: Path
     text: str
 
@@ -156,9 +94,11 @@ class Token(NamedTuple):
 
 
 class Workspace:
+    """The folder beside a destination in which its export is built."""
+
     def __init__(self, destination: Path) -> None:
         self.destination = destination
-        self.folder = destination.with_name(destination.name + SUFFIX)
+        self.folder = destination.with_name(f"{destination.name}.partial")
         self._state = self.folder / "export.json"
         self._old = self.folder / "old"
 
@@ -175,7 +115,7 @@ class Workspace:
             )
 
     def unfinished(self) -> Unfinished | None:
-        """It raises `Occupied` for one that cannot be read."""
+        """Return the export that is here, if any. One that cannot be read raises `Occupied`."""
         try:
             saved = json.loads(self._state.read_bytes())
             if saved["version"] > _VERSION:
@@ -193,7 +133,7 @@ class Workspace:
         return state
 
     def has_shards(self, state: Unfinished) -> bool:
-        """False once it has become the destination."""
+        """Return whether its shards and journal are here, which they are not after the commit."""
         return all(each.exists() for each in (self.image(state), self.journal_file(state)))
 
     def image(self, state: Unfinished) -> Path:
@@ -202,12 +142,9 @@ class Workspace:
     def journal_file(self, state: Unfinished) -> Path:
         return self.folder / f"{state.image}.journal"
 
-    def journal(self, state: Unfinished, layout: Layout, *, writes: bool = False) -> Journal:
-        return Journal(self.journal_file(state), self.image(state), layout, writes=writes)
-
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system lets go of the lock however its process ends."""
+        """Keep other runs out, and undo half a commit. The lock never outlives its process."""
         made = [each for each in self.folder.parents if not each.exists()]
         self.folder.mkdir(parents=True, exist_ok=True)
         lock = self.folder / "lock"
@@ -230,8 +167,81 @@ class Workspace:
                     for folder in (self.folder, *made):
                         folder.rmdir()
 
+    @contextmanager
+    def running(self) -> Iterator[Token]:
+        """Write this run's token, and keep touching it."""
+        token = Token(self.folder / "run", _machine() + uuid.uuid4().hex)
+        replace_file(token.file, token.text.encode())
+        ended = threading.Event()
+
+        def touch() -> None:
+            while not ended.wait(_TOUCH_SECONDS):
+                with suppress(OSError):
+                    os.utime(token.file)
+
+        toucher = threading.Thread(target=touch, name="chunkplan-token", daemon=True)
+        toucher.start()
+        try:
+            yield token
+        finally:
+            ended.set()
+            toucher.join()
+            if token.is_current:
+                token.file.unlink()
+
+    def begin(self, key: dict[str, Any], surroundings: str, layout: Layout) -> Unfinished:
+        """Discard what is here, and start an export with no shards."""
+        self.clear()
+        state = Unfinished(key, surroundings, layout.choices(), f"image-{uuid.uuid4().hex}")
+        self.image(state).mkdir()
+        _read_log_folder(self.image(state)).mkdir()
+        self.journal_file(state).touch()
+        replace_file(self._state, json.dumps(asdict(state)).encode())
+        return state
+
+    def commit(self, finished: Path) -> None:
+        """Rename a finished file or folder to the destination."""
+        if finished.is_dir():
+            self._swap_in(finished)
+        else:
+            # There may be no earlier file, and some network drives have no modes.
+            with suppress(OSError):
+                shutil.copymode(self.destination, finished)
+            finished.replace(self.destination)
+        _flush(self.destination.parent)
+
+    def clear(self) -> None:
+        """Delete all but the lock: the journal before the shards it vouches for, the state last."""
+        own = [each for each in self.folder.glob("*") if _OURS.fullmatch(each.name)]
+        own.sort(key=lambda each: (each == self._state, each.suffix != ".journal", each.name))
+        for entry in own:
+            if entry.name != "lock":
+                _remove(entry)
+
+    def _swap_in(self, image: Path) -> None:
+        """Take two renames. If a run is killed between them, the next puts the old export back."""
+        _remove(self._old)
+        if not has_locks(self.folder):
+            # There each write has a temporary file of its own, which a killed run leaves behind.
+            for temporary in image.rglob("*.__lock"):
+                temporary.unlink()
+        if replaces := self.destination.exists():
+            self.destination.rename(self._old)
+        try:
+            image.rename(self.destination)
+        except BaseException:
+            if replaces and not self.destination.exists():
+                self._old.rename(self.destination)
+            raise
+
+    def _is_mid_swap(self) -> bool:
+        """Return whether `old` is whole, and not the rest of an export that was being deleted."""
+        with suppress(Occupied):
+            return (state := self.unfinished()) is not None and self.has_shards(state)
+        return False
+
     def _check_alone(self, lock: IO[bytes]) -> None:
-        """A lock may be missing, or reach only this machine. A token that is left is then watched.
+        """Take the lock. As it may be missing, or reach only this machine, watch any token too.
 
         If two runs still start together, the one whose token is replaced fails.
         """
@@ -254,133 +264,213 @@ class Workspace:
             return file.read(), os.fstat(file.fileno()).st_mtime_ns
         return None
 
-    @contextmanager
-    def running(self) -> Iterator[Token]:
-        token = Token(self.folder / "run", _machine() + uuid.uuid4().hex)
-        replace_file(token.file, token.text.encode())
-        ended = threading.Event()
 
-        def touch() -> None:
-            while not ended.wait(_TOUCH_SECONDS):
-                with suppress(OSError):
-                    os.utime(token.file)
+class Journal:
+    """Records which shards are finished. An absent file cannot tell, as a shard of zeros has none.
 
-        toucher = threading.Thread(target=touch, name="chunkplan-token", daemon=True)
-        toucher.start()
-        try:
-            yield token
-        finally:
-            ended.set()
-            toucher.join()
-            if token.is_current:
-                token.file.unlink()
+    It has a word for each shard, round by round in C order: 0, or one more than its bytes on disk.
+    A word is written after its shard is on the disk, so losing one only repeats work.
+    """
 
-    def begin(self, key: dict[str, Any], surroundings: str, layout: Layout) -> Unfinished:
-        self.clear()
-        state = Unfinished(key, surroundings, layout.choices(), f"image-{uuid.uuid4().hex}")
-        self.image(state).mkdir()
-        receipts.folder_of(self.image(state)).mkdir()
-        self.journal_file(state).touch()
-        replace_file(self._state, json.dumps(asdict(state)).encode())
-        return state
+    def __init__(self, file: Path, writer: Writer, *, writes: bool = False) -> None:
+        self.file = file
+        self.writer = writer
+        self.rounds = writer.layout.rounds
+        self._stream = file.open("r+b" if writes else "rb", buffering=0)
+        firsts = itertools.accumulate((each.span.size for each in self.rounds), initial=0)
+        self._first_words = {each.numbers: next(firsts) for each in self.rounds}
 
-    def commit(self, state: Unfinished) -> None:
-        """If it is killed between the two renames, the next run puts the old export back."""
-        self._remove(self._old)
-        if not has_locks(self.folder):
-            # There each write has a temporary file of its own, which a killed run leaves behind.
-            for temporary in self.image(state).rglob("*.__lock"):
-                temporary.unlink()
-        if replaces := self.destination.exists():
-            self.destination.rename(self._old)
-        try:
-            self.image(state).rename(self.destination)
-        except BaseException:
-            if replaces and not self.destination.exists():
-                self._old.rename(self.destination)
-            raise
-        _flush(self.destination.parent)
+    def __enter__(self) -> Self:
+        return self
 
-    def assembled(self, state: Unfinished) -> Path:
-        """Where a TIFF is put together."""
-        return self.image(state) / "assembled"
+    def __exit__(self, *_: object) -> None:
+        self._stream.close()
 
-    def commit_file(self, state: Unfinished) -> None:
-        # There may be no earlier file, and some network drives have no modes.
-        with suppress(OSError):
-            shutil.copymode(self.destination, self.assembled(state))
-        self.assembled(state).replace(self.destination)
-        _flush(self.destination.parent)
+    def is_finished(self, round_: Round, shard: Index) -> bool:
+        self._seek(round_, shard)
+        return any(self._stream.read(_WORD.itemsize))
 
-    def clear(self) -> None:
-        """The journal goes before the shards that it vouches for, and the state last."""
-        own = [each for each in self.folder.glob("*") if _OURS.fullmatch(each.name)]
-        own.sort(key=lambda each: (each == self._state, each.suffix != ".journal", each.name))
-        for entry in own:
-            if entry.name != "lock":
-                self._remove(entry)
+    def finish(self, round_: Round, shard: Index, size_bytes: int) -> None:
+        self._put(round_, shard, size_bytes + 1)
 
-    def _is_mid_swap(self) -> bool:
-        """Otherwise `old` is what is left of an export that was being deleted."""
-        with suppress(Occupied):
-            return (state := self.unfinished()) is not None and self.has_shards(state)
-        return False
+    def finished(self, round_: Round) -> Iterator[tuple[Index, int]]:
+        """Yield each finished shard, with the bytes on disk that it had."""
+        for first in range(0, round_.span.size, _WORDS_PER_READ):
+            self._stream.seek((self._first_words[round_.numbers] + first) * _WORD.itemsize)
+            count = min(_WORDS_PER_READ, round_.span.size - first)
+            if not (content := self._stream.read(count * _WORD.itemsize)):
+                return
+            words = np.frombuffer(content, _WORD, len(content) // _WORD.itemsize)
+            for at in np.flatnonzero(words).tolist():
+                shard = np.unravel_index(first + at, round_.span.shape)
+                yield tuple(map(int, shard)), int(words[at]) - 1
 
-    @staticmethod
-    def _remove(entry: Path) -> None:
-        if entry.is_dir() and not entry.is_symlink():
-            shutil.rmtree(entry)
-        else:
-            entry.unlink(missing_ok=True)
+    def finished_bytes(self) -> int:
+        """Return the size of the finished shards' voxels, before they are compressed."""
+        sizes = (
+            round_.box(shard).size * round_.bytes_per_voxel
+            for round_ in self.rounds
+            for shard, _ in self.finished(round_)
+        )
+        return round(sum(sizes))
+
+    def is_complete(self, round_: Round) -> bool:
+        return sum(1 for _ in self.finished(round_)) == round_.span.size
+
+    def forget_damaged(self, check_cancelled: Callable[[], None], *, reads_back: bool) -> None:
+        """Delete shards that changed size or do not read back, and all that are pooled later."""
+        is_tainted = False
+        for round_ in self.rounds:
+            for shard, size_bytes in self.finished(round_):
+                check_cancelled()
+                is_whole = not is_tainted and self.writer.bytes_on_disk(round_, shard) == size_bytes
+                if is_whole and (not reads_back or self.writer.is_readable(round_, shard)):
+                    continue
+                for number in round_.numbers:
+                    for file in self.writer.files_of(number, shard):
+                        file.unlink(missing_ok=True)
+                self._put(round_, shard, 0)
+            is_tainted = is_tainted or not self.is_complete(round_)
+
+    def _put(self, round_: Round, shard: Index, word: int) -> None:
+        self._seek(round_, shard)
+        self._stream.write(word.to_bytes(_WORD.itemsize, "little"))
+
+    def _seek(self, round_: Round, shard: Index) -> None:
+        number = int(np.ravel_multi_index(shard, round_.span.shape))
+        self._stream.seek((self._first_words[round_.numbers] + number) * _WORD.itemsize)
+
+
+class ReadLog:
+    """Records what servers sent for an export's shards, to tell if they would still send the same.
+
+    Each writer of shards appends to a file of its own. A line is JSON: the format's version, a
+    server's hash, a key, a range of bytes, an ETag and a checksum.
+    """
+
+    def __init__(self, pipeline: Pipeline, image: Path) -> None:
+        sources = (each.source for each in pipeline.node.upstream if isinstance(each, SourceNode))
+        self.sources = [each for each in sources if each.server is not None]
+        self._servers = {_server_hash(each.server): each.server for each in self.sources}
+        self._folder = _read_log_folder(image)
+        self._file = self._folder / f"{uuid.uuid4().hex}.jsonl"
+        # Its presence says that some lines were lost.
+        self._incomplete = self._folder / "incomplete"
+
+    def save(self) -> None:
+        """Put all that this process has read so far on the disk."""
+        if not self.sources:
+            return
+        with _log_lock:
+            lines = []
+            for source in self.sources:
+                assert source.version is not None
+                waiting = source.version.receipts
+                name = _server_hash(source.server)
+                if len(waiting) == waiting.maxlen:
+                    self._incomplete.touch()
+                for _ in range(len(waiting)):
+                    lines.append(json.dumps([_LOG_VERSION, name, *waiting.popleft()[1:]]) + "\n")
+            if lines:
+                with self._file.open("a", encoding="ascii") as file:
+                    file.writelines(dict.fromkeys(lines))
+                    file.flush()
+                    os.fsync(file.fileno())
+
+    def is_complete(self) -> bool:
+        return not self.sources or (self._folder.is_dir() and not self._incomplete.exists())
+
+    def first_changed(
+        self, check_cancelled: Callable[[], None], max_lines: int | None = None
+    ) -> str | None:
+        """Return the key of a file on a server that is not what was read, if there is one."""
+        tag_now = functools.lru_cache(_REQUESTS_PER_BATCH)(tag_of)
+
+        def changed(line: list[Any]) -> str | None:
+            name, key, *rest = line
+            server = self._servers.get(name)
+            is_same = server and Receipt(server, key, *rest).is_current(tag_now)
+            return None if is_same else key
+
+        lines = itertools.islice(self._lines(), max_lines)
+        return next(filter(None, _map_in_threads(changed, lines, check_cancelled)), None)
+
+    def summary(self) -> dict[str, str] | None:
+        """Return the keys and one hash of their ETags, or None if those cannot show a change."""
+        if not self.is_complete():
+            return None
+        tags: dict[tuple[str, str], str] = {}
+        for name, key, _, _, tag, _ in self._lines():
+            is_sure = tag is not None and tags.setdefault((name, key), tag) == tag
+            if not is_sure or len(tags) > _MAX_KEYS_RECORDED:
+                return None
+        keys = sorted(tags)
+        packed = base64.b64encode(zlib.compress(json.dumps(keys).encode())).decode()
+        return {"keys": packed if keys else "", "tags": hashed([tags[each] for each in keys])}
+
+    def matches(self, summary: dict[str, str], check_cancelled: Callable[[], None]) -> bool:
+        """Return whether the servers still give the ETags of a finished export's `summary`."""
+        packed = base64.b64decode(summary["keys"])
+        keys = json.loads(zlib.decompress(packed)) if packed else []
+        if any(name not in self._servers for name, _ in keys):
+            return False
+        tags = _map_in_threads(
+            lambda at: tag_of(self._servers[at[0]], at[1]), keys, check_cancelled
+        )
+        return hashed(list(tags)) == summary["tags"]
+
+    def _lines(self) -> Iterator[list[Any]]:
+        for path in sorted(self._folder.glob("*.jsonl")):
+            with path.open("rb") as file:
+                # A run that was killed may have left half a line, of chunks that it never used.
+                for line in filter(lambda each: each.endswith(b"\n"), file):
+                    try:
+                        version, name, key, start, stop, tag, checksum = json.loads(line)
+                    except (ValueError, TypeError):
+                        version = None
+                    if version == _LOG_VERSION:
+                        yield [name, key, start, stop, tag, checksum]
+                    else:
+                        # No server has this name, so it counts as a change.
+                        yield ["", path.name, None, None, None, ""]
+
+
+def _read_log_folder(image: Path) -> Path:
+    return image.with_suffix(".receipts")
+
+
+def _server_hash(server: Server) -> str:
+    host = server.host.rpartition("@")[2]
+    return hashed([server.scheme, host, lasting_parameters(server.query)])[:8]
+
+
+def _map_in_threads(
+    work: Callable[[_T], _R], items: Iterable[_T], check_cancelled: Callable[[], None]
+) -> Iterator[_R]:
+    remaining = iter(items)
+    with ThreadPoolExecutor(REMOTE.slots, "chunkplan-checker") as pool:
+        while batch := list(itertools.islice(remaining, _REQUESTS_PER_BATCH)):
+            for result in pool.map(work, batch):
+                check_cancelled()
+                yield result
 
 
 def _machine() -> str:
     return digest(socket.gethostname())[:8]
 
 
+def _remove(entry: Path) -> None:
+    if entry.is_dir() and not entry.is_symlink():
+        shutil.rmtree(entry)
+    else:
+        entry.unlink(missing_ok=True)
+
+
 def _flush(folder: Path) -> None:
-    """So that a rename outlasts a power cut. Windows cannot open a folder."""
+    """Make a rename in a folder outlast a power cut. Windows cannot open a folder."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-# --- Where an export's work is done.
-
-_T = TypeVar("_T")
-
-
-class Runner(Protocol):
-    @property
-    def engines(self) -> int: ...
-
-    def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        """With the feed of the result before `arguments`."""
-
-    def pour(
-        self, round_: Round, journal: Journal, token: Token, on_voxels: Callable[[int], None]
-    ) -> None:
-        """Write the shards that are not finished, and enter them in the journal."""
-
-
-class OnThisMachine:
-    engines = 1
-
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
-
-    def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
-        return function(self._feed, *arguments)
-
-    def pour(
-        self, round_: Round, journal: Journal, token: Token, on_voxels: Callable[[int], None]
-    ) -> None:
-        Stream(self._feed, round_).pour(
-            round_.span,
-            lambda shard: journal.is_finished(round_, shard),
-            lambda shard, size_bytes: journal.finish(round_, shard, size_bytes),
-            on_voxels,
-        )
