@@ -10,6 +10,7 @@ from tests.support.probes import Gate, assert_reads_as_planned, maximum, probe
 from tests.support.reference import assert_close, gaussian, noise
 
 SIDE = 1024
+LOOKS_RIGHT = False
 
 
 def means(data, factor):
@@ -113,6 +114,20 @@ def test_a_flat_file_s_levels_are_samples_and_so_need_no_more_of_a_pointwise_op(
     p = cp.Pipeline(data, [ops.Erode(3)], engine=engine)
     assert_close(p.read(2), means(p.read(), 4))
     assert p.info(2).offset == (1.5, 1.5)
+
+
+def test_a_kernel_that_comes_to_read_neighbours_leaves_the_coarse_levels(make_engine, monkeypatch):
+    @cp.kernel
+    def shifted(x):
+        if LOOKS_RIGHT:
+            return x[0, 1] + 1
+        return x + 1
+
+    data = noise((2048, 16), np.float32)
+    p = cp.Pipeline(data, [shifted()], engine=make_engine())
+    np.testing.assert_array_equal(p.read(1), data[::2, ::2] + 1)
+    monkeypatch.setitem(globals(), "LOOKS_RIGHT", True)
+    assert_close(p.read(1), means(p.read(), 2))
 
 
 @pytest.mark.parametrize("shapes", [[(45, 50), (22, 25), (11, 12)], [(45, 60), (30, 40), (20, 27)]])

@@ -271,7 +271,6 @@ def test_a_file_that_is_no_model_is_named(path, content):
 
 def test_the_extra_is_named_if_it_is_missing(path, monkeypatch):
     convolutions(path)
-    _network._library.cache_clear()
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     with pytest.raises(cp.ChunkplanError, match="extra 'onnx'"):
         cp.Pipeline(DATA, [ops.Model(path)])

@@ -16,6 +16,7 @@ FLOATS = BYTES / np.float32(255)
 SMOOTH = ops.Gaussian(1)
 UNIT = ops.Normalize(0, 4095)
 SHIFT = ops.Warp(None, [[1, 0, 0.5], [0, 1, 0]])
+MASK = BYTES > 99
 OPAQUE = ops.wrap(np.sqrt, 0, dtype="float32")
 
 
@@ -57,6 +58,8 @@ def test_the_range_reaches_other_pipelines_and_every_level(make_engine):
             )
         ),
         (BYTES, [SHIFT], 255),
+        (BYTES, [ops.Multiply(MASK)], 255),
+        (MASK, [ops.Multiply(BYTES)], 255),
         (BYTES, [ops.Cast("float64")], 255),
         (BYTES, [ops.Scale(2)], 510),
         (BYTES, [ops.Scale(1 / 255)], 1),
@@ -102,6 +105,7 @@ def test_invert_does_not_guess(data, op):
         (WORDS, [UNIT], "Scale(255)"),
         (WORDS, [UNIT, SMOOTH, ops.Gamma(0.5), ops.Invert(), SHIFT], "Scale(255)"),
         (WORDS, [UNIT, ops.GradientMagnitude(1)], "Scale(255)"),
+        (WORDS, [UNIT, ops.Multiply(MASK)], "Scale(255)"),
         (BYTES, [ops.Scale(1 / 255)], "Scale(255)"),
         (FLOATS, [ops.Clip(0, 1)], "Scale(255)"),
         (BYTES, [ops.Scale(-1)], "Normalize(-255, 0) and Scale(255)"),
@@ -116,9 +120,18 @@ def test_a_cast_that_would_flatten_the_image_is_refused(data, chain, fix):
         cp.Pipeline(data, [*chain, ops.Cast("uint8")])
 
 
+@pytest.mark.parametrize("chain", [[ops.Threshold(99)], [UNIT]], ids=["mask", "normalised"])
+def test_a_product_with_a_normalised_image_is_not_flattened_either(chain):
+    product = ops.Multiply(cp.Pipeline(WORDS, [UNIT]))
+    with pytest.raises(cp.ChunkplanError, match=re.escape("Scale(255)")):
+        cp.Pipeline(WORDS, [*chain, product, ops.Cast("uint8")])
+
+
 @pytest.mark.parametrize(
     ("data", "chain"),
     [
+        (WORDS, [UNIT, ops.Multiply(MASK), ops.Scale(255)]),
+        (MASK, [ops.Multiply(MASK)]),
         (WORDS, [SMOOTH]),
         (WORDS, [UNIT, ops.Scale(255)]),
         (WORDS, [UNIT, ops.Scale(9999), ops.Clip(0, 255)]),

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from chunkplan._devices import Device
+from chunkplan._graph.kernel_op import FormulaOp
 from chunkplan._graph.node import Node
 from chunkplan._graph.op_node import OpNode
 from chunkplan._graph.steps import Chain, Link
@@ -41,7 +42,7 @@ class Dispatch(Public):
     """How each helper that holds a loop and is called more than once is emitted."""
 
     def report(self, number: int) -> str:
-        passes = f" ({self.passes} passes)" * ((self.passes or 0) > 1)
+        passes = f" ({self.passes} passes)" if (self.passes or 0) > 1 else ""
         notes = (note for note in (self.why, *self._shared_calls) if note)
         return "\n   ".join([f"{number}. {' + '.join(self.ops)}{passes}", *notes])
 
@@ -69,6 +70,7 @@ class Explanation:
 
 
 def explain(output: Node, level: int, device: Device) -> Explanation:
+    """List the dispatches that compute a level of `output` on `device`."""
     groups: list[Dispatch] = []
     dropped: list[str] = []
     level = output.true_level(level)
@@ -94,6 +96,7 @@ def explain(output: Node, level: int, device: Device) -> Explanation:
 
 
 def _fused_runs(links: list[Link], fuses: bool) -> Iterator[list[Link]]:
+    """Cut a chain's links into those of each dispatch."""
     start = 0
     for i, link in enumerate(links):
         if i and (link.reads_neighbours or not fuses):
@@ -104,13 +107,16 @@ def _fused_runs(links: list[Link], fuses: bool) -> Iterator[list[Link]]:
 
 
 def _why(link: Link, before: Dispatch, stage: str) -> str:
+    """Say why an op starts a dispatch, and does not join the one `before`."""
     name = link.op.name
     last = before.ops[-1]
     if link.op.op_changes_grid and link.reads_neighbours:
         return f"{name} changes the grid"
     if link.reads_neighbours:
-        place = link.op.op_neighbour_read(link.takes)
-        return f"{name} reads neighbours of what {last} computes" + f", at {place}" * bool(place)
+        why = f"{name} reads neighbours of what {last} computes"
+        if isinstance(link.op, FormulaOp):
+            why += f", at {link.op.op_formula(link.takes.dtype).neighbour_read}"
+        return why
     if before.passes is None:
         return f"{name} follows {last}, which is opaque"
     if before.stage != stage:

@@ -12,17 +12,26 @@ from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._grid.box import grow, intersect, whole
 from chunkplan._grid.info import channel_count, known_channels, spatial_axes
 
-# --- A stage's geometry: for each input, the box of it that a box of the result is made from.
-#
-# `Regrid` is the mapping of a shrink or a projection. A warp's is in `warp`.
+_PER_AXIS = ("shape", "chunks", "axes", "voxel_size", "offset", "units")
+# One chunk's block and inputs may take this share of the budget, so that several run at once.
+TILE_SHARE = 1 / 3
+_PLANE_SIDE = 256
+_VOLUME_TILE = (64, 128, 128)
+# A box up to this deep is a slab, and its tiles are about as thin as it is.
+_SLAB_DEPTH = 16
+_MIN_SIDE = 8
 
 
-class Mapping(Protocol):
+class BoxMapping(Protocol):
+    """The geometry of one input of a stage: which part of it a box of the result is made from."""
+
     def input_box(self, box: Box) -> Box:
-        """Either box may overhang its volume. A larger box never reads less."""
+        """Map a box of the result. Either box may overhang, and a larger one never reads less."""
 
 
 class Halo(NamedTuple):
+    """A mapping that reads a margin on every side."""
+
     margin: Shape
 
     def input_box(self, box: Box) -> Box:
@@ -30,7 +39,7 @@ class Halo(NamedTuple):
 
 
 class Within(NamedTuple):
-    """Only this part of the result is computed."""
+    """A mapping that computes only one part of the result."""
 
     part: Box
 
@@ -39,21 +48,19 @@ class Within(NamedTuple):
 
 
 class Chained(NamedTuple):
-    outer: Mapping
-    """The one that is nearer the result."""
-    inner: Mapping
+    """Two mappings in a row. `outer` is the one that is nearer the result."""
+
+    outer: BoxMapping
+    inner: BoxMapping
 
     def input_box(self, box: Box) -> Box:
         return self.inner.input_box(self.outer.input_box(box))
 
 
-# --- How a box of an op's result maps to the box of an input that it is made from.
-
-PER_AXIS = ("shape", "chunks", "axes", "voxel_size", "offset", "units")
-
-
 @dataclass(frozen=True)
 class Regrid:
+    """The mapping of an op that may shrink the grid, and drop or add the channel axis."""
+
     factors: Shape
     """The input's voxels per voxel of the result, on each axis of the result."""
     dropped: tuple[int, range] | None = None
@@ -61,7 +68,7 @@ class Regrid:
     added: int | None = None
     """An axis of the result that the input lacks. Each chunk has all of it."""
     margins: tuple[Shape, Shape] | None = None
-    """What is read besides, before and after, on each axis of the input."""
+    """The margins that are read too, before and after, on each axis of the input."""
 
     @property
     def changes_grid(self) -> bool:
@@ -73,7 +80,7 @@ class Regrid:
 
     @property
     def result_axes(self) -> list[int | None]:
-        """The one that each axis of the input runs along."""
+        """The result's axis for each axis of the input; None for the dropped one."""
         axes: list[int | None] = [i for i in range(len(self.factors)) if i != self.added]
         if self.dropped is not None:
             axes.insert(self.dropped[0], None)
@@ -83,7 +90,7 @@ class Regrid:
         return replace(self, margins=(before, after))
 
     def input_box(self, box: Box) -> Box:
-        """The part of the input that `box` of the result is made from; it may overhang."""
+        """Return the part of the input that `box` of the result is made from. It may overhang."""
         if self.is_identity:
             return box
         start, stop = (list(map(int.__mul__, end, self.factors)) for end in (box.start, box.stop))
@@ -102,17 +109,17 @@ class Regrid:
         return self.input_box(whole(shape)).shape
 
     def source_tile(self, tile: Shape, within: Shape | None = None) -> Shape:
-        """What a tile covers of the input, with no margins."""
+        """Return the input's shape under a tile, with no margins and no larger than `within`."""
         sides = (self if self.margins is None else replace(self, margins=None)).source_shape(tile)
         return tuple(map(min, sides, within or sides))
 
     def spanning(self, chunks: Shape, shape: Shape) -> Shape:
-        """These chunks of the result, but whole on the added axis."""
+        """Widen chunks of a result of this `shape`, so that they span the added axis."""
         return tuple(shape[i] if i == self.added else side for i, side in enumerate(chunks))
 
     def result_info(self, info: ArrayInfo, channels: int = 1) -> ArrayInfo:
-        """`channels` is the length of the added axis."""
-        fields = {name: list(getattr(info, name)) for name in PER_AXIS}
+        """Describe the result, given the input. `channels` is the length of the added axis."""
+        fields = {name: list(getattr(info, name)) for name in _PER_AXIS}
         for values, new in zip(fields.values(), (channels, channels, "c", 1, 0, None), strict=True):
             if self.dropped is not None:
                 del values[self.dropped[0]]
@@ -125,23 +132,20 @@ class Regrid:
         kept = known_channels(info)
         if self.dropped is not None:
             kept = tuple(kept[i] for i in self.dropped[1] if kept and self.added is None)
-        return replace(info, _channels=kept, **fields)  # type: ignore[arg-type]
+        return replace(info, source_channels=kept, **fields)  # type: ignore[arg-type]
 
 
-def channel_place(axes: tuple[str, ...]) -> int:
-    """Where it is, or else first: napari lines layers up by their last axes."""
-    return axes.index("c") if "c" in axes else 0
+def channel_regrid(info: ArrayInfo, count: int | None, factors: Shape | None = None) -> Regrid:
+    """Return the mapping of an op that turns all of its input's channels into `count` others.
 
-
-def with_channels(info: ArrayInfo, count: int | None, factors: Shape | None = None) -> Regrid:
-    """All of the input's channels make `count`, or with None a result that has no such axis.
-
-    `factors` has one for each axis of the input.
+    With None, the result has no channel axis. `factors` has a number for each axis of the input.
     """
     kept = list(factors or (1,) * len(info.axes))
     dropped = None
-    axis = channel_place(info.axes)
+    # A new channel axis goes first, because napari lines layers up by their last axes.
+    axis = 0
     if "c" in info.axes:
+        axis = info.axes.index("c")
         dropped = (axis, range(info.shape[axis]))
         del kept[axis]
     if count is None:
@@ -149,15 +153,13 @@ def with_channels(info: ArrayInfo, count: int | None, factors: Shape | None = No
     return Regrid((*kept[:axis], 1, *kept[axis:]), dropped, axis)
 
 
-# --- The change of grid that an op declares in its `output_info`.
-
-
 def declared_factors(
     name: str, finest: tuple[ArrayInfo, ArrayInfo], level: tuple[ArrayInfo, ArrayInfo]
 ) -> dict[str, int]:
-    """The input's voxels per voxel of the result, by the letter of each axis but c.
+    """Work out from an op's `output_info` how much it shrinks each axis but c, by its letter.
 
-    Each pair is what the op takes and gives. A coarse level's few voxels may fit several factors.
+    `finest` and `level` are what the op takes and gives at level 0 and at this level. Both are
+    needed, because a coarse level's few voxels may fit several factors.
     """
     takes, gives = level
     letters = [letter for letter in takes.axes if letter != "c"]
@@ -210,7 +212,10 @@ def _fits(length: int, factor: int, result: int) -> bool:
 def declared_grid(
     takes: ArrayInfo, gives: ArrayInfo, factors: dict[str, int], *, mixes_channels: bool
 ) -> tuple[Regrid, ArrayInfo]:
-    """With `gives`. Unless the op says otherwise, a voxel fills its box and is centred in it."""
+    """Return the mapping of an op that has declared `gives`, and `gives` with its gaps filled.
+
+    Unless the op says otherwise, a voxel of the result fills its box and is centred in it.
+    """
     places = ["".join(info.axes).find("c") for info in (takes, gives)]
     dropped = added = None
     if mixes_channels or places[0] != places[1] or channel_count(takes) != channel_count(gives):
@@ -232,23 +237,12 @@ def declared_grid(
         chunks=tuple(chunks.get(letter, 1) for letter in gives.axes),
         voxel_size=tuple(sizes),
         offset=tuple(offsets),
-        _channels=known_channels(takes),
+        source_channels=known_channels(takes),
     )
 
 
-# --- Choose chunk shapes.
-
-# One chunk's block and inputs may take this share of the budget, so that several run at once.
-TILE_SHARE = 1 / 3
-_PLANE_SIDE = 256
-_VOLUME_TILE = (64, 128, 128)
-# A box up to this deep is a slab, and its tiles are about as thin as it is.
-_SLAB_DEPTH = 16
-_MIN_SIDE = 8
-
-
 def tile_for(info: ArrayInfo, box_shape: Shape) -> Shape:
-    """The tile that suits a request. Few tilings exist, so that requests share chunks."""
+    """Return the chunk shape that suits a request. Few exist, so that requests share chunks."""
     spatial = spatial_axes(info.axes)
     sides = dict.fromkeys(spatial, _PLANE_SIDE)
     if len(spatial) == len(_VOLUME_TILE):
@@ -263,7 +257,7 @@ def tile_for(info: ArrayInfo, box_shape: Shape) -> Shape:
 
 
 def with_spatial_sides(info: ArrayInfo, sides: dict[int, int]) -> Shape:
-    """One time point and one channel per chunk, but colours stored last stay together."""
+    """Return chunks with these sides, of one time point and channel unless colours come last."""
     last = len(info.shape) - 1
     return tuple(
         min(length, sides.get(axis, length if axis == last and letter == "c" else 1))
@@ -272,12 +266,13 @@ def with_spatial_sides(info: ArrayInfo, sides: dict[int, int]) -> Shape:
 
 
 def like_storage(info: ArrayInfo, stored_axes: tuple[str, ...], storage: Shape) -> Shape:
+    """Return chunks with the spatial sides of the source's `storage` chunks."""
     sides = dict(zip(stored_axes, storage, strict=True))
     return with_spatial_sides(info, {i: sides[info.axes[i]] for i in spatial_axes(info.axes)})
 
 
 def coarsened(tile: Shape, factors: Shape) -> Shape:
-    """The tile that is made from about one `tile` of input, if voxels grow by `factors`."""
+    """Return the tile that is made from about one `tile` of input, if voxels grow by `factors`."""
     return tuple(max(side // factor, 1) for side, factor in zip(tile, factors, strict=True))
 
 
@@ -294,16 +289,16 @@ def shrunk(
 ) -> Shape:
     """Halve a tile's sides until what it needs fits, or until halving stops helping."""
     best = tile
-    least = coarsened((_MIN_SIDE,) * len(tile), factors or (1,) * len(tile))
-    while needs_bytes(best) > limit_bytes and any(map(int.__gt__, tile, least)):
+    smallest = coarsened((_MIN_SIDE,) * len(tile), factors or (1,) * len(tile))
+    while needs_bytes(best) > limit_bytes and any(map(int.__gt__, tile, smallest)):
         halves = [
             (*tile[:axis], -(-tile[axis] // 2), *tile[axis + 1 :])
             for axis in sorted(range(len(tile)), key=tile.__getitem__, reverse=True)
-            if tile[axis] > least[axis]
+            if tile[axis] > smallest[axis]
         ]
         # The longest side, unless another saves clearly more, as z does over stored planes.
-        least_bytes = min(map(needs_bytes, halves))
-        tile = next(half for half in halves if needs_bytes(half) <= 1.15 * least_bytes)
+        min_bytes = min(map(needs_bytes, halves))
+        tile = next(half for half in halves if needs_bytes(half) <= 1.15 * min_bytes)
         if needs_bytes(tile) < 0.75 * needs_bytes(best):
             best = tile
     return best

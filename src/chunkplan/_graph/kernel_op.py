@@ -1,7 +1,13 @@
-"""Ops that the compiler can see inside: the built-in ones, and those made by `kernel`."""
+"""Ops that the compiler can see inside: the built-in ones, and those that `kernel` makes.
+
+Such an op describes its result as an `Image` of the kernel compiler, in `op_image`. Its numbers may
+be given per channel. It is then traced once for each channel, and the numbers become tables, which
+the kernel looks up by a further input that holds each voxel's channel. So it still fuses.
+"""
 
 from __future__ import annotations
 
+import enum
 import functools
 import inspect
 import math
@@ -9,16 +15,26 @@ import numbers
 import re
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeAlias, TypeVar, get_args
+from dataclasses import replace
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    ClassVar,
+    Self,
+    TypeAlias,
+    TypeGuard,
+    TypeVar,
+    get_args,
+)
 
 import numpy as np
 from pydantic import Discriminator, Field, PlainValidator, Tag, create_model
 
-from chunkplan._devices import CPU, Array, Padding, Session, device_of
+from chunkplan._devices import CPU, Array, Session, device_of
 from chunkplan._errors import InputError, describe
 from chunkplan._graph.geometry import Regrid
-from chunkplan._graph.op import Detail, Op, check_real, detail_after
+from chunkplan._graph.op import Detail, Op, Site, check_real, detail_after, with_state
 from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._grid.info import (
     UNIT,
@@ -35,7 +51,6 @@ from chunkplan._grid.info import (
     unchecked_replace,
     value_range,
 )
-from chunkplan._grid.info import Kind as ArrayKind
 from chunkplan._kernels import ir
 from chunkplan._kernels.ir import FLOAT32, FLOAT64, INT32, INT64, UINT8, DType, Node
 from chunkplan._kernels.language import Definition, KernelError, ValueKind, holds
@@ -50,355 +65,12 @@ from chunkplan._kernels.program import (
 )
 from chunkplan._kernels.tracer import Formula, Given, formula_of
 
-# --- Parameters with a number for each channel.
-#
-# Such an op is traced once for each channel. Its numbers then become tables, which the kernel looks
-# up by a further input that holds each voxel's channel. So it fuses, whatever a block spans.
-
 _T = TypeVar("_T")
-_Op = TypeVar("_Op", bound=Op)
+
 _MAX_LISTED = 20
-
 CHANNEL = Image(INT32)
-"""The input that holds each voxel's channel."""
-
-
-def _checked_key(key: Any) -> int | str:
-    if isinstance(key, str) and key:
-        return str(key)
-    if isinstance(key, numbers.Integral) and not isinstance(key, bool) and int(key) >= 0:
-        return int(key)
-    raise ValueError("a channel is a name, or a whole number counted from 0")
-
-
-_KEY_CHECK = PlainValidator(_checked_key)
-
-if TYPE_CHECKING:
-    # An op is traced with the numbers of one channel.
-    PerChannel: TypeAlias = Annotated[_T, "or a dict of them"]
-else:
-    PerChannel = Annotated[
-        Annotated[_T, Tag("one")]
-        | Annotated[dict[Annotated[int | str, _KEY_CHECK], _T], Tag("each")],
-        Discriminator(lambda value: "each" if isinstance(value, Mapping) else "one"),
-    ]
-
-
-def is_per_channel(cls: type[Op], name: str) -> bool:
-    """Whether the field may be given per channel."""
-
-    def has_keys(annotation: Any) -> bool:
-        return annotation is _KEY_CHECK or any(map(has_keys, get_args(annotation)))
-
-    return name in cls.model_fields and has_keys(cls.model_fields[name].annotation)
-
-
-def given_per_channel(op: Op) -> dict[str, dict[int | str, Any]]:
-    if dict not in map(type, vars(op).values()):
-        return {}
-    return {k: v for k, v in vars(op).items() if type(v) is dict and is_per_channel(type(op), k)}
-
-
-def channel_keys(info: ArrayInfo) -> list[int | str]:
-    """The names if they tell all channels apart, and else the indices."""
-    names = [name for name in channel_names(info) if name]
-    return list(names if len(set(names)) == channel_count(info) else range(channel_count(info)))
-
-
-def channel_index(key: int | str, info: ArrayInfo) -> int:
-    """Typed text does not tell the name "488" from an index, so either may stand for the other."""
-    count = channel_count(info)
-    names = channel_names(info)
-    text = str(key)
-    if isinstance(key, int) and key < count:
-        return key
-    named = [i for i, name in enumerate(names) if name == text] or [
-        i for i, name in enumerate(names) if name and name.casefold() == text.casefold()
-    ]
-    if len(named) == 1:
-        return named[0]
-    if not named and text in map(str, range(count)):
-        return int(text)
-    cause = f"several channels are named {key!r}" if named else f"there is no channel {key!r}"
-    raise InputError(f"{cause}; {_listed(info)}")
-
-
-def channel_text(index: int, info: ArrayInfo) -> str:
-    name = channel_names(info)[index]
-    return f"{index} ({name!r})" if name else str(index)
-
-
-def _listed(info: ArrayInfo) -> str:
-    count = channel_count(info)
-    if count == 1:
-        return f"the only channel is {channel_text(0, info)}"
-    if not any(channel_names(info)):
-        return f"they are 0 to {count - 1}"
-    texts = [channel_text(i, info) for i in range(min(count, _MAX_LISTED))]
-    return f"they are {', '.join(texts)}" + f" and so on to {count - 1}" * (count > _MAX_LISTED)
-
-
-def in_channel_order(given: Mapping[int | str, _T], info: ArrayInfo) -> list[_T]:
-    values: dict[int, _T] = {}
-    for key, value in given.items():
-        if (index := channel_index(key, info)) in values:
-            raise InputError(f"channel {channel_text(index, info)} is given twice")
-        values[index] = value
-    for index in range(channel_count(info)):
-        if index not in values:
-            raise InputError(f"channel {channel_text(index, info)} has no value; {_listed(info)}")
-    return [values[index] for index in range(len(values))]
-
-
-def channel_ops(op: _Op, info: ArrayInfo) -> list[_Op]:
-    """The op with each channel's numbers; none if all channels share them."""
-    values = {}
-    for name, given in given_per_channel(op).items():
-        try:
-            values[name] = in_channel_order(given, info)
-        except InputError as error:
-            raise InputError(f"{op.name}'s {name}: {error}") from None
-    ops = []
-    for index in range(channel_count(info) if values else 0):
-        own = {name: each[index] for name, each in values.items()}
-        try:
-            ops.append(type(op)(**(dict(op) | own)))
-        except InputError as error:
-            raise InputError(f"{error}, in channel {channel_text(index, info)}") from None
-    return ops
-
-
-def merged(results: Sequence[Image], source: Image) -> Image:
-    """One image of those that an op makes of `source` for each channel.
-
-    They may differ only in the values of pointwise passes. Equal values get a table too, so that
-    no edit changes a template.
-    """
-    if len(results) == 1:
-        return results[0]
-    new: dict[Image, Image] = {}
-    for twins in zip(*(images_behind(each, source) for each in results), strict=True):
-        image = twins[0]
-        if image is source or (template := image.template) is None:
-            new[image] = image
-            continue
-        reads = tuple(read._replace(image=new[read.image]) for read in image.reads)
-        values = image.values
-        if values and not any(read.axes for read in reads):
-            columns = zip(template.slots, *(each.values for each in twins), strict=True)
-            with np.errstate(over="ignore"):
-                values = tuple(
-                    np.array(column, slot.dtype) if slot.dtype.kind != "b" else column[0]
-                    for slot, *column in columns
-                )
-            template = _with_tables(template, len(results))
-            reads = (*reads, Read(CHANNEL))
-        new[image] = Image(image.dtype, template, reads, values)
-    return new[results[0]]
-
-
-@functools.lru_cache(TEMPLATES_KEPT)
-def _with_tables(template: Template, count: int) -> Template:
-    """Switches stay as they are, since they are the same for all channels."""
-    slots = tuple(slot._replace(is_table=slot.dtype.kind != "b") for slot in template.slots)
-    channel = ir.load(len(template.operands), CHANNEL.dtype)
-    # A block may overhang the volume, and a vector its row.
-    channel = ir.apply("min", ir.apply("max", channel, 0), count - 1)
-    channel = ir.cast(channel, INT64)
-
-    def looked_up(node: Node) -> Node:
-        is_table = node.op == "parameter" and slots[node.detail].is_table
-        return ir.table(node.detail, node.dtype, channel) if is_table else node
-
-    operands = (*template.operands, Operand(CHANNEL.dtype))
-    return Template(ir.rewrite(template.root, looked_up), operands, slots)
-
-
-def channel_blocks(boxes: Sequence[Box], info: ArrayInfo, session: Session) -> Array:
-    """The blocks of `CHANNEL`."""
-    axis = info.axes.index("c")
-    shape = boxes[0].shape
-    indices = np.array([range(box.start[axis], box.stop[axis]) for box in boxes], CHANNEL.dtype)
-    sides = [side if i == axis else 1 for i, side in enumerate(shape)]
-    indices = indices.reshape(len(boxes), *sides)
-    if session.device is CPU:
-        # Its kernels need only a row to be in memory, which runs on across interleaved colours.
-        row = -2 if axis == len(shape) - 1 else -1
-        rows = np.broadcast_to(indices, (len(boxes), *sides[:row], *shape[row:])).copy()
-        return np.broadcast_to(rows, (len(boxes), *shape))
-    blocks = session.device.xp.empty((len(boxes), *shape), CHANNEL.dtype)
-    blocks[...] = session.table(indices)
-    return blocks
-
-
-# --- Ops that the compiler can see inside: the built-in ones, and those made by `kernel`.
-
+"""The input of a program that holds each voxel's channel."""
 _CONTRACT = ("apply", "apply_at", "apply_batch", "output_info", "halo")
-
-
-@dataclass(frozen=True)
-class Site:
-    """Where an op is applied: its input at this level and at level 0, and the padding."""
-
-    info: ArrayInfo
-    finest: ArrayInfo
-    padding: Padding
-    others: tuple[Image, ...] = ()
-    """The op's further inputs, if it is being compiled."""
-
-
-class KernelOp(Op):
-    name = "op"
-    device = "any"
-    _chooses_voxels: ClassVar[bool] = False
-    """Its results are voxels of its input, so they keep their dtype and their kind."""
-    op_keeps_range: ClassVar[bool] = False
-    """Black and white stay the values that they were, as under smoothing."""
-    _is_difference: ClassVar[bool] = False
-    """Its results are differences of voxels, which may be small and of either sign."""
-    op_changes_grid: ClassVar[bool] = False
-    _takes_complex: ClassVar[bool] = False
-    op_pools: ClassVar[bool] = False
-    """Each voxel of its result is made from many, so a halo on that result would be dear."""
-    op_is_pointwise: ClassVar[bool] = False
-    """Whatever its parameters are."""
-    _is_linear: ClassVar[bool] = False
-    """Its result on averaged voxels is about the average of its result."""
-    _reach: ClassVar[Shape | None] = None
-    """Its halo on the last axes, if no parameter changes that."""
-
-    def op_image(self, source: Image, site: Site) -> Image:
-        raise NotImplementedError
-
-    def op_kind(self, site: Site) -> Kind:
-        return site.info.kind if self._chooses_voxels else "image"
-
-    def op_keeps_dtype(self, site: Site) -> bool:
-        """Even one that kernels lack. It must hold each value, or fusion would skip a rounding."""
-        return self._chooses_voxels
-
-    def op_compiles_for(self, kind: Kind) -> bool:
-        """If not, it has a `_step` for such an input."""
-        return True
-
-    def op_range(self, given: ValueRange, dtype: DType) -> ValueRange:
-        """That of its result, which has `dtype`."""
-        if self._is_difference and (self.op_keeps_range or given[:2] == (0, 1)):
-            return given.at_most(Basis.WIDTH)
-        if self._chooses_voxels or self.op_keeps_range:
-            return given
-        return given.after_any_code if dtype.kind == "f" else stored_range(dtype)
-
-    def op_misfits(self, source: Image, site: Site) -> tuple[Image, str] | None:
-        """A mask of the voxels for which it must fail, and the message."""
-        return None
-
-    def op_detail(self, given: Detail, site: Site) -> Detail | None:
-        """That of its result at a coarse level, or None if it needs a finer one."""
-        return detail_after(
-            given,
-            is_pointwise=self.op_is_pointwise,
-            is_linear=self._is_linear,
-            any_level=self.any_level,
-        )
-
-    def op_regrid(self, site: Site) -> Regrid:
-        return Regrid((1,) * len(site.info.shape))
-
-    def op_neighbour_read(self, source: Image) -> str | None:
-        """The file and line of the read, if a user wrote it."""
-        return None
-
-    def op_applied(self, source: Image, site: Site) -> tuple[Image, ArrayInfo]:
-        info = site.info
-        if not self._takes_complex:
-            check_real(info, self.name)
-        if self.op_inputs and not site.others:
-            site = replace(site, others=(source,) * len(self.op_inputs))
-        ops = channel_ops(self, info)
-        image = (
-            merged([op.op_image(source, site) for op in ops], source)
-            if ops
-            else self.op_image(source, site)
-        )
-        kind = self.op_kind(site)
-        if self.op_changes_grid:
-            info = self.op_regrid(site).result_info(info)
-        dtype = info.dtype if self.op_keeps_dtype(site) else image.dtype
-        given = value_range(site.info)
-        own = UNIT if kind == "mask" else (ops[0] if ops else self).op_range(given, dtype)
-        if ops and kind != "mask" and any(op.op_range(given, dtype) != own for op in ops):
-            own = UNKNOWN
-        if (dtype, kind, own) != (info.dtype, info.kind, info._range):
-            info = unchecked_replace(info, dtype=dtype, kind=kind, _range=own)
-        return image, info
-
-    # The engine compiles the op, and needs the rest only for a subclass that overrides some of it.
-
-    @property
-    def halo(self) -> int | Shape:
-        # No channel's number changes it.
-        one = {name: next(iter(each.values()), 0) for name, each in given_per_channel(self).items()}
-        op = self.model_copy(update=one)
-        halo = op.op_alone(self._site_for(FLOAT32, self.op_usual_ndim()))[0].halo
-        return halo[0] if len(set(halo)) == 1 and "_site" not in vars(self) else halo
-
-    def apply(self, block: Array, *_: Any, **others: Any) -> Array:
-        """The result for one block, less the halo."""
-        if given_per_channel(self):
-            raise InputError(f"{self.name} cannot tell a block's channels; use a Pipeline")
-        program, info = self.op_alone(self._site_for(block.dtype, block.ndim))
-        if self.op_changes_grid or self.op_inputs or min(program.result_shape(block.shape)) < 1:
-            raise InputError(f"{self.name} cannot take this block alone; use a Pipeline")
-        return device_of(block).run(program, block[None])[0].astype(info.dtype, copy=False)
-
-    def output_info(self, info: ArrayInfo) -> ArrayInfo:
-        return self.op_applied(Image(stored_as(info.dtype)), Site(info, info, "edge"))[1]
-
-    def op_at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
-        placed = self.model_copy()
-        vars(placed)["_site"] = Site(info, finest, padding)
-        return placed
-
-    def op_usual_ndim(self) -> int:
-        return max((len(value) for _, value in self if isinstance(value, tuple)), default=3)
-
-    def _site_for(self, dtype: DType, ndim: int) -> Site:
-        site: Site | None = vars(self).get("_site")
-        if site is not None:
-            return replace(site, info=replace(site.info, dtype=dtype, kind="image"))
-        # With no bounds, so that no axis is taken for too short to filter.
-        ones = (1,) * ndim
-        zeros = (0.0,) * ndim
-        axes = default_axes(ndim)
-        units = (None,) * ndim
-        info = ArrayInfo((2**40,) * ndim, dtype, ones, axes, ones, zeros, units)
-        return Site(info, info, "edge")
-
-    def op_alone(self, site: Site) -> tuple[Program, ArrayInfo]:
-        source = Image(stored_as(site.info.dtype))
-        if self.op_changes_grid:
-            return Program(source, source, (1,) * len(site.info.shape)), site.info
-        image, info = self.op_applied(source, site)
-        return Program(source, image, (1,) * len(info.shape)), info
-
-
-def is_compiled(op: Any) -> bool:
-    """False for a subclass that has changed what the op does."""
-    if not isinstance(op, KernelOp):
-        return False
-    return all(getattr(type(op), name) is getattr(KernelOp, name) for name in _CONTRACT)
-
-
-def stored_as(dtype: DType) -> DType:
-    """Kernels have no bool, half or extended voxels."""
-    if dtype.kind == "f" and dtype.itemsize not in (4, 8):
-        return FLOAT32 if dtype.itemsize < 4 else FLOAT64
-    return UINT8 if dtype.kind == "b" else np.dtype(dtype).newbyteorder("=")
-
-
-# --- Sizes as users give them: in level-0 voxels or physical, for all axes or for each.
-
 _NANOMETRES = {
     name: length
     for length, names in {
@@ -415,151 +87,180 @@ _NANOMETRES = {
 }
 _MAX_VOXELS = 2**20
 _PHYSICAL = re.compile(r"\s*((?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\W\d]+)\s*")
-
-
-class UnknownUnit(InputError):
-    """A physical size met an axis whose unit is no length that we know."""
-
-    unit = ""
-
-
-def unknown_unit(unit: str) -> str:
-    return f"the unit {unit!r} is not a known length: pm, angstrom, nm, um, mm, cm, m or inch"
-
-
-def _nanometres_per(unit: str | None) -> float | None:
-    name = (unit or "").lower().replace("metre", "meter")
-    return _NANOMETRES.get(name.removesuffix("s") if len(name) > 3 else name)
-
-
-def length_ratio(unit: str | None, to_unit: str | None) -> float:
-    """1 unless both are known lengths."""
-    given = _nanometres_per(unit)
-    wanted = _nanometres_per(to_unit)
-    return given / wanted if given and wanted else 1.0
-
-
-def short_unit(unit: str | None) -> str | None:
-    """Such as "um"; None unless it is a length."""
-    length = _nanometres_per(unit)
-    return next((name for name, each in _NANOMETRES.items() if each == length), None)
-
-
-def spelt_unit(unit: str | None) -> str | None:
-    """Such as "micrometer", as OME-Zarr has it; None unless it is a length."""
-    length = _nanometres_per(unit)
-    return next((name for name, each in reversed(_NANOMETRES.items()) if each == length), None)
-
-
-def split_length(text: str) -> tuple[float, str] | None:
-    """The number and the unit of a length such as "0.5 um"."""
-    match = _PHYSICAL.fullmatch(text)
-    return (float(match[1]), match[2]) if match and _nanometres_per(match[2]) else None
-
-
-def _nanometres(text: str) -> float:
-    if (length := split_length(text)) is None:
-        raise ValueError("a size is a number of voxels, or a length such as '0.5 um'")
-    return length[0] * length_ratio(length[1], "nm")
-
-
-def _checked_length(value: Any) -> float | str:
-    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
-        raise ValueError("a size is a number of voxels, or a length such as '0.5 um'")
-    try:
-        amount = float(value)
-        length: float | str = amount
-    except OverflowError:
-        amount = length = math.inf
-    except ValueError:
-        amount = _nanometres(str(value))
-        length = str(value).strip()
-    if not 0 <= amount < math.inf:
-        raise ValueError("a size must be finite and not negative")
-    return length
-
-
-def _checked_size(value: Any) -> float | str | tuple[float | str, ...]:
-    value = value.tolist() if isinstance(value, np.ndarray) else value
-    if isinstance(value, tuple | list) and value:
-        return tuple(map(_checked_length, value))
-    return _checked_length(value)
-
-
-Size: TypeAlias = Annotated[float | str | tuple[float | str, ...], PlainValidator(_checked_size)]
-
-
-def _checked_box(value: Any) -> int | str | tuple[int | str, ...]:
-    size = _checked_size(value)
-    lengths = size if isinstance(size, tuple) else (size,)
-    if any(isinstance(each, float) and (each < 1 or each % 1) for each in lengths):
-        raise ValueError("in voxels it must be whole and at least 1")
-    whole = tuple(each if isinstance(each, str) else int(each) for each in lengths)
-    return whole if isinstance(size, tuple) else whole[0]
-
-
-BoxSize: TypeAlias = Annotated[int | str | tuple[int | str, ...], PlainValidator(_checked_box)]
-
-
-def in_voxels(
-    size: Size, site: Site, what: str, *, per_plane: bool, untouched: float = 0.0
-) -> tuple[float, ...]:
-    """The size on every axis of the site's level; `untouched` on the axes that it leaves alone."""
-    info = site.info
-    finest = site.finest
-    voxels = []
-    if per_plane and isinstance(size, tuple) and len(size) == 2 and set("zyx") <= set(info.axes):
-        sides = iter(size)
-        size = tuple(next(sides) if letter in "yx" else untouched for letter in info.axes)
-    for axis, length in enumerate(per_axis(size, info.axes, untouched, what)):
-        letter = info.axes[axis]
-        if letter in "tc" and length != untouched:
-            raise InputError(
-                f"{what} must be {untouched:g} on the {letter} axis, which is not spatial"
-            )
-        if letter in "tc" or (letter == "z" and per_plane):
-            voxels.append(untouched)
-        elif not isinstance(length, str):
-            voxels.append(length * (finest.voxel_size[axis] / info.voxel_size[axis]))
-        elif (unit := _nanometres_per(info.units[axis])) is None:
-            if (name := info.units[axis] or "pixel") not in ("pixel", "pixels", "px"):
-                error = UnknownUnit(f"{what} is {length!r}, but on {letter} {unknown_unit(name)}")
-                error.unit = name
-                raise error
-            raise InputError(
-                f"{what} is {length!r}, but the {letter} axis has no unit of length: "
-                "give the size in voxels, or open the source with voxel_size and units"
-            )
-        else:
-            voxels.append(_nanometres(length) / (info.voxel_size[axis] * unit))
-    if max(voxels) > _MAX_VOXELS:
-        raise InputError(f"{what} is over {_MAX_VOXELS:,} voxels")
-    # Metadata is decimal: a ratio that is off in its last bits must not change a radius.
-    return tuple(float(f"{value:.13g}") for value in voxels)
-
-
-# --- `kernel`: a per-voxel function as an op.
-
 _KINDS = {bool: ValueKind.BOOL, int: ValueKind.INT, float: ValueKind.FLOAT}
+
 _Int64 = Field(ge=-(2**63), lt=2**63)
+_definition_of = functools.cache(Definition.of)
+
+
+class Gives(enum.Enum):
+    """How the values of an op's result relate to those of its input."""
+
+    VOXELS = enum.auto()
+    """They are voxels of the input, and so keep its dtype, its kind and its range."""
+    MEANS = enum.auto()
+    """They are smoothed or sharpened. Black and white stay the values that they were."""
+    RESIDUES = enum.auto()
+    """They are what is left after taking away an image of the same range."""
+    DERIVATIVES = enum.auto()
+    """They are differences of nearby voxels, which may be far smaller than the range."""
+    ANYTHING = enum.auto()
+
+
+class KernelOp(Op):
+    """An op that is compiled, and fused with its neighbours."""
+
+    device = "any"
+    op_gives: ClassVar[Gives] = Gives.ANYTHING
+    op_changes_grid: ClassVar[bool] = False
+    """Whether `op_regrid` may give another grid. Such an op starts a stage."""
+    _takes_complex: ClassVar[bool] = False
+    op_pools: ClassVar[bool] = False
+    """Whether each voxel is made from many, so that a halo on the result would be dear."""
+    op_is_pointwise: ClassVar[bool] = False
+    """Whether it reads only the voxel that it writes, whatever its parameters are."""
+    _is_linear: ClassVar[bool] = False
+    """Whether its result on averaged voxels is about the average of its result."""
+    _reach: ClassVar[Shape | None] = None
+    """Its halo on the last axes, if no parameter changes that."""
+    _site: ClassVar[Site | None] = None
+    """Where it is applied, in the copy that `op_at` makes."""
+
+    def op_image(self, source: Image, site: Site) -> Image:
+        """Describe the result to the compiler, with the numbers of one channel."""
+        raise NotImplementedError
+
+    def op_range(self, site: Site, dtype: DType) -> ValueRange:
+        """Return the range of the result, which has `dtype`."""
+        given = value_range(site.info)
+        gives = self.op_gives
+        if gives is Gives.VOXELS or gives is Gives.MEANS:
+            return given
+        if gives is Gives.RESIDUES or (gives is Gives.DERIVATIVES and given[:2] == (0, 1)):
+            return given.at_most(Basis.WIDTH)
+        return given.after_any_code if dtype.kind == "f" else stored_range(dtype)
+
+    def op_misfits(self, source: Image, site: Site) -> tuple[Image, str] | None:
+        """Return a mask of the voxels for which the op must fail, and the message, if any can."""
+        return None
+
+    def op_detail(self, given: Detail, site: Site) -> Detail | None:
+        """Return the detail of the result at a coarse level, or None if it needs a finer one."""
+        return detail_after(
+            given,
+            is_pointwise=self.op_is_pointwise,
+            is_linear=self._is_linear,
+            any_level=self.any_level,
+        )
+
+    def op_regrid(self, site: Site) -> Regrid:
+        return Regrid((1,) * len(site.info.shape))
+
+    def op_applied(self, source: Image, site: Site) -> tuple[Image, ArrayInfo]:
+        """Trace the op for all channels, and return its result with a description of that."""
+        info = site.info
+        if not self._takes_complex:
+            check_real(info, self.name)
+        if self.op_inputs and not site.others:
+            count = len(self.op_inputs)
+            site = site._replace(others=(source,) * count, other_infos=(info,) * count)
+        ops = _channel_ops(self, info) or [self]
+        image = _merged([op.op_image(source, site) for op in ops], source)
+        kind = self._kind(site)
+        if self.op_changes_grid:
+            info = self.op_regrid(site).result_info(info)
+        dtype = info.dtype if self._keeps_dtype(site) else image.dtype
+        ranges = {UNIT} if kind == "mask" else {op.op_range(site, dtype) for op in ops}
+        own = ranges.pop() if len(ranges) == 1 else UNKNOWN
+        if (dtype, kind, own) != (info.dtype, info.kind, info.tracked_range):
+            info = unchecked_replace(info, dtype=dtype, kind=kind, tracked_range=own)
+        return image, info
+
+    def _kind(self, site: Site) -> Kind:
+        return site.info.kind if self.op_gives is Gives.VOXELS else "image"
+
+    def _keeps_dtype(self, site: Site) -> bool:
+        """Return whether the result has the input's dtype, even one that kernels lack.
+
+        That dtype must hold each value, or fusion would skip a rounding.
+        """
+        return self.op_gives is Gives.VOXELS
+
+    # The engine compiles the op, and needs the rest only for a subclass that overrides some of it.
+
+    @property
+    def halo(self) -> int | Shape:
+        # No channel's number changes it.
+        one = {name: next(iter(each.values()), 0) for name, each in given_per_channel(self).items()}
+        site = self._site_for(FLOAT32, self._usual_ndim())
+        halo = _program_alone(self.model_copy(update=one), site)[0].halo
+        return halo[0] if len(set(halo)) == 1 and self._site is None else halo
+
+    def apply(self, block: Array, *_: Any, **others: Any) -> Array:
+        """Return the result for one block, less the halo."""
+        if given_per_channel(self):
+            raise InputError(f"{self.name} cannot tell a block's channels; use a Pipeline")
+        program, info = _program_alone(self, self._site_for(block.dtype, block.ndim))
+        if self.op_changes_grid or self.op_inputs or min(program.result_shape(block.shape)) < 1:
+            raise InputError(f"{self.name} cannot take this block alone; use a Pipeline")
+        return device_of(block).run(program, block[None])[0].astype(info.dtype, copy=False)
+
+    def output_info(self, info: ArrayInfo) -> ArrayInfo:
+        return self.op_applied(Image(stored_as(info.dtype)), Site(info, info, "edge"))[1]
+
+    def op_at(self, site: Site) -> Self:
+        return with_state(self, _site=site)
+
+    def _usual_ndim(self) -> int:
+        return max((len(value) for _, value in self if isinstance(value, tuple)), default=3)
+
+    def _site_for(self, dtype: DType, ndim: int) -> Site:
+        if (site := self._site) is not None:
+            return site._replace(info=replace(site.info, dtype=dtype, kind="image"))
+        # The volume has no bounds, so that no axis is taken for too short to filter.
+        ones = (1,) * ndim
+        zeros = (0.0,) * ndim
+        units = (None,) * ndim
+        info = ArrayInfo((2**40,) * ndim, dtype, ones, default_axes(ndim), ones, zeros, units)
+        return Site(info, info, "edge")
+
+
+def is_compiled(op: Op) -> TypeGuard[KernelOp]:
+    """Return whether it is a `KernelOp`, and not a subclass that has changed what the op does."""
+    if not isinstance(op, KernelOp):
+        return False
+    return all(getattr(type(op), name) is getattr(KernelOp, name) for name in _CONTRACT)
+
+
+def _program_alone(op: KernelOp, site: Site) -> tuple[Program, ArrayInfo]:
+    source = Image(stored_as(site.info.dtype))
+    if op.op_changes_grid:
+        return Program(source, source, (1,) * len(site.info.shape)), site.info
+    image, info = op.op_applied(source, site)
+    return Program(source, image, (1,) * len(info.shape)), info
+
+
+def stored_as(dtype: DType) -> DType:
+    """Return the dtype that kernels hold such voxels in: they have no bool, half or long double."""
+    if dtype.kind == "f" and dtype.itemsize not in (4, 8):
+        return FLOAT32 if dtype.itemsize < 4 else FLOAT64
+    return UINT8 if dtype.kind == "b" else np.dtype(dtype).newbyteorder("=")
 
 
 class FormulaOp(KernelOp):
-    name = "op"
+    """The base of the ops that `kernel` makes of a function."""
+
     op_definition: ClassVar[Definition]
 
     def _values(self) -> list[Any]:
         return [getattr(self, each.name) for each in self.op_definition.parameters]
 
     def op_as_now(self) -> Self:
-        """With what the outside names in its code mean now."""
+        """Return this op with the values that the outside names in its code have now."""
         if (definition := type(self).op_definition.as_now()) is self.op_definition:
             return self
-        now = self.model_copy()
-        vars(now)["op_definition"] = definition
-        reach = now.op_formula(FLOAT32).reach
-        vars(now).update(_is_pointwise=not reach, _reach=reach[::-1])
-        return now
+        reach = formula_of(definition, FLOAT32, _given(self._values(), FLOAT32)).reach
+        return with_state(self, op_definition=definition, op_is_pointwise=not reach)
 
     def op_formula(self, voxel: DType) -> Formula:
         return formula_of(self.op_definition, voxel, _given(self._values(), voxel))
@@ -576,20 +277,13 @@ class FormulaOp(KernelOp):
         order = sorted(range(len(axes)), key=spatial_axes(axes).__contains__)
         return formula.image(source, order[len(axes) - len(formula.reach) :], self._values())
 
-    def op_kind(self, site: Site) -> ArrayKind:
+    def _kind(self, site: Site) -> Kind:
         kind = self.op_formula(stored_as(site.info.dtype)).kind
-        return (
-            "mask"
-            if kind is ValueKind.BOOL
-            else site.info.kind
-            if kind is ValueKind.VOXEL
-            else "image"
-        )
+        if kind is ValueKind.BOOL:
+            return "mask"
+        return site.info.kind if kind is ValueKind.VOXEL else "image"
 
-    def op_neighbour_read(self, source: Image) -> str | None:
-        return self.op_formula(source.dtype).neighbour_read
-
-    def op_usual_ndim(self) -> int:
+    def _usual_ndim(self) -> int:
         return len(self.op_formula(FLOAT32).reach) or 1
 
 
@@ -649,9 +343,6 @@ def _given(values: Sequence[Any], voxel: DType) -> tuple[Given, ...]:
     )
 
 
-_definition_of = functools.cache(Definition.of)
-
-
 def _annotations(function: Callable[..., Any], definition: Definition) -> dict[str, Any]:
     annotations = {}
     for parameter in definition.parameters:
@@ -672,7 +363,7 @@ def _annotations(function: Callable[..., Any], definition: Definition) -> dict[s
 
 
 def _may_be_float(definition: Definition, kinds: tuple[ValueKind, ...], position: int) -> bool:
-    """With no annotation, ``gain=2`` takes 2.5 as well, unless the body needs it to be whole."""
+    """Return whether an unannotated ``gain=2`` may take 2.5 too, or the body needs it whole."""
     try:
         trial = (*kinds[:position], ValueKind.FLOAT, *kinds[position + 1 :])
         formula_of(definition, FLOAT32, tuple(map(Given, trial)))
@@ -698,3 +389,301 @@ def _declared_kind(
         reason = f"the default of {parameter.name} must fit in 64 bits; write it as a float"
         raise definition.refusal(definition.tree, reason)
     return kind
+
+
+def _checked_key(key: Any) -> int | str:
+    if isinstance(key, str) and key:
+        return str(key)
+    if isinstance(key, numbers.Integral) and not isinstance(key, bool) and int(key) >= 0:
+        return int(key)
+    raise ValueError("a channel is a name, or a whole number counted from 0")
+
+
+_KEY_CHECK = PlainValidator(_checked_key)
+
+
+if TYPE_CHECKING:
+    # An op is traced with the numbers of one channel.
+    PerChannel: TypeAlias = Annotated[_T, "or a dict of them"]
+else:
+    PerChannel = Annotated[
+        Annotated[_T, Tag("one")]
+        | Annotated[dict[Annotated[int | str, _KEY_CHECK], _T], Tag("each")],
+        Discriminator(lambda value: "each" if isinstance(value, Mapping) else "one"),
+    ]
+
+
+def is_per_channel(cls: type[Op], name: str) -> bool:
+    """Return whether a field may be given per channel."""
+
+    def has_keys(annotation: Any) -> bool:
+        return annotation is _KEY_CHECK or any(map(has_keys, get_args(annotation)))
+
+    return name in cls.model_fields and has_keys(cls.model_fields[name].annotation)
+
+
+def given_per_channel(op: Op) -> dict[str, dict[int | str, Any]]:
+    """Return the fields that this op has been given per channel."""
+    if dict not in map(type, vars(op).values()):
+        return {}
+    return {k: v for k, v in vars(op).items() if type(v) is dict and is_per_channel(type(op), k)}
+
+
+def channel_keys(info: ArrayInfo) -> list[int | str]:
+    """Return the channels' names if they tell all of them apart, and else their indices."""
+    names = [name for name in channel_names(info) if name]
+    return list(names if len(set(names)) == channel_count(info) else range(channel_count(info)))
+
+
+def channel_index(key: int | str, info: ArrayInfo) -> int:
+    """Find a channel. Typed text does not tell the name "488" from an index, so either will do."""
+    count = channel_count(info)
+    names = channel_names(info)
+    text = str(key)
+    if isinstance(key, int) and key < count:
+        return key
+    named = [i for i, name in enumerate(names) if name == text] or [
+        i for i, name in enumerate(names) if name and name.casefold() == text.casefold()
+    ]
+    if len(named) == 1:
+        return named[0]
+    if not named and text in map(str, range(count)):
+        return int(text)
+    cause = f"several channels are named {key!r}" if named else f"there is no channel {key!r}"
+    raise InputError(f"{cause}; {_listed(info)}")
+
+
+def _channel_text(index: int, info: ArrayInfo) -> str:
+    name = channel_names(info)[index]
+    return f"{index} ({name!r})" if name else str(index)
+
+
+def _listed(info: ArrayInfo) -> str:
+    count = channel_count(info)
+    if count == 1:
+        return f"the only channel is {_channel_text(0, info)}"
+    if not any(channel_names(info)):
+        return f"they are 0 to {count - 1}"
+    texts = [_channel_text(i, info) for i in range(min(count, _MAX_LISTED))]
+    rest = f" and so on to {count - 1}" if count > _MAX_LISTED else ""
+    return f"they are {', '.join(texts)}{rest}"
+
+
+def in_channel_order(given: Mapping[int | str, _T], info: ArrayInfo) -> list[_T]:
+    """List values that are given by name or index. Each channel must have exactly one."""
+    values: dict[int, _T] = {}
+    for key, value in given.items():
+        if (index := channel_index(key, info)) in values:
+            raise InputError(f"channel {_channel_text(index, info)} is given twice")
+        values[index] = value
+    for index in range(channel_count(info)):
+        if index not in values:
+            raise InputError(f"channel {_channel_text(index, info)} has no value; {_listed(info)}")
+    return [values[index] for index in range(len(values))]
+
+
+def _channel_ops(op: KernelOp, info: ArrayInfo) -> list[KernelOp]:
+    """Return the op with each channel's numbers in turn, or nothing if all channels share them."""
+    values = {}
+    for name, given in given_per_channel(op).items():
+        try:
+            values[name] = in_channel_order(given, info)
+        except InputError as error:
+            raise InputError(f"{op.name}'s {name}: {error}") from None
+    ops: list[KernelOp] = []
+    for index in range(channel_count(info) if values else 0):
+        own = {name: each[index] for name, each in values.items()}
+        try:
+            ops.append(type(op)(**(dict(op) | own)))
+        except InputError as error:
+            raise InputError(f"{error}, in channel {_channel_text(index, info)}") from None
+    return ops
+
+
+def _merged(results: Sequence[Image], source: Image) -> Image:
+    """Merge the images that an op makes of `source` for each channel into one.
+
+    They may differ only in the values of pointwise passes. Equal values get a table too, so that no
+    edit changes a template.
+    """
+    if len(results) == 1:
+        return results[0]
+    new: dict[Image, Image] = {}
+    for twins in zip(*(images_behind(each, source) for each in results), strict=True):
+        image = twins[0]
+        if image is source or (template := image.template) is None:
+            new[image] = image
+            continue
+        reads = tuple(read._replace(image=new[read.image]) for read in image.reads)
+        values = image.values
+        if values and not any(read.axes for read in reads):
+            columns = zip(template.slots, *(each.values for each in twins), strict=True)
+            with np.errstate(over="ignore"):
+                values = tuple(
+                    np.array(column, slot.dtype) if slot.dtype.kind != "b" else column[0]
+                    for slot, *column in columns
+                )
+            template = _with_tables(template, len(results))
+            reads = (*reads, Read(CHANNEL))
+        new[image] = Image(image.dtype, template, reads, values)
+    return new[results[0]]
+
+
+@functools.lru_cache(TEMPLATES_KEPT)
+def _with_tables(template: Template, count: int) -> Template:
+    """Turn a template's numbers into tables. Switches are the same for all channels, and stay."""
+    slots = tuple(slot._replace(is_table=slot.dtype.kind != "b") for slot in template.slots)
+    channel = ir.load(len(template.operands), CHANNEL.dtype)
+    # A block may overhang the volume, and a vector its row.
+    channel = ir.apply("min", ir.apply("max", channel, 0), count - 1)
+    channel = ir.cast(channel, INT64)
+
+    def looked_up(node: Node) -> Node:
+        is_table = node.op == "parameter" and slots[node.detail].is_table
+        return ir.table(node.detail, node.dtype, channel) if is_table else node
+
+    operands = (*template.operands, Operand(CHANNEL.dtype))
+    return Template(ir.rewrite(template.root, looked_up), operands, slots)
+
+
+def channel_blocks(boxes: Sequence[Box], info: ArrayInfo, session: Session) -> Array:
+    """Return the blocks of `CHANNEL` for these boxes."""
+    axis = info.axes.index("c")
+    shape = boxes[0].shape
+    indices = np.array([range(box.start[axis], box.stop[axis]) for box in boxes], CHANNEL.dtype)
+    sides = [side if i == axis else 1 for i, side in enumerate(shape)]
+    indices = indices.reshape(len(boxes), *sides)
+    if session.device is CPU:
+        # Its kernels need only a row to be in memory, which runs on across interleaved colours.
+        row = -2 if axis == len(shape) - 1 else -1
+        rows = np.broadcast_to(indices, (len(boxes), *sides[:row], *shape[row:])).copy()
+        return np.broadcast_to(rows, (len(boxes), *shape))
+    blocks = session.device.xp.empty((len(boxes), *shape), CHANNEL.dtype)
+    blocks[...] = session.table(indices)
+    return blocks
+
+
+class UnknownUnit(InputError):
+    """A physical size met an axis whose unit is no length that we know."""
+
+    unit = ""
+
+
+def unknown_unit(unit: str) -> str:
+    """Say that a unit is not known, for an error message."""
+    return f"the unit {unit!r} is not a known length: pm, angstrom, nm, um, mm, cm, m or inch"
+
+
+def nanometres_per(unit: str | None) -> float | None:
+    """Return the length of a unit in nanometres, or None if it is no length that is known."""
+    name = (unit or "").lower().replace("metre", "meter")
+    return _NANOMETRES.get(name.removesuffix("s") if len(name) > 3 else name)
+
+
+def length_ratio(unit: str | None, to_unit: str | None) -> float:
+    """Return how many of `to_unit` make one `unit`, or 1 unless both are known lengths."""
+    given = nanometres_per(unit)
+    wanted = nanometres_per(to_unit)
+    return given / wanted if given and wanted else 1.0
+
+
+def short_unit(unit: str | None) -> str | None:
+    """Return a unit's short name, such as "um", or None unless it is a length."""
+    length = nanometres_per(unit)
+    return next((name for name, each in _NANOMETRES.items() if each == length), None)
+
+
+def spelt_unit(unit: str | None) -> str | None:
+    """Return a unit's name in OME-Zarr, such as "micrometer", or None unless it is a length."""
+    length = nanometres_per(unit)
+    return next((name for name, each in reversed(_NANOMETRES.items()) if each == length), None)
+
+
+def split_length(text: str) -> tuple[float, str] | None:
+    """Return the number and the unit of a length such as "0.5 um", or None if it is none."""
+    match = _PHYSICAL.fullmatch(text)
+    return (float(match[1]), match[2]) if match and nanometres_per(match[2]) else None
+
+
+def _nanometres(text: str) -> float:
+    if (length := split_length(text)) is None:
+        raise ValueError("a size is a number of voxels, or a length such as '0.5 um'")
+    return length[0] * length_ratio(length[1], "nm")
+
+
+def _checked_length(value: Any) -> float | str:
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        raise ValueError("a size is a number of voxels, or a length such as '0.5 um'")
+    try:
+        amount = float(value)
+        length: float | str = amount
+    except OverflowError:
+        raise ValueError("a size must be finite and not negative") from None
+    except ValueError:
+        amount = _nanometres(str(value))
+        length = str(value).strip()
+    if not 0 <= amount < math.inf:
+        raise ValueError("a size must be finite and not negative")
+    return length
+
+
+def _checked_size(value: Any) -> float | str | tuple[float | str, ...]:
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    if isinstance(value, tuple | list) and value:
+        return tuple(map(_checked_length, value))
+    return _checked_length(value)
+
+
+Size: TypeAlias = Annotated[float | str | tuple[float | str, ...], PlainValidator(_checked_size)]
+
+
+def _checked_box(value: Any) -> int | str | tuple[int | str, ...]:
+    size = _checked_size(value)
+    lengths = size if isinstance(size, tuple) else (size,)
+    if any(isinstance(each, float) and (each < 1 or each % 1) for each in lengths):
+        raise ValueError("in voxels it must be whole and at least 1")
+    whole = tuple(each if isinstance(each, str) else int(each) for each in lengths)
+    return whole if isinstance(size, tuple) else whole[0]
+
+
+BoxSize: TypeAlias = Annotated[int | str | tuple[int | str, ...], PlainValidator(_checked_box)]
+
+
+def in_voxels(
+    size: Size, site: Site, what: str, *, per_plane: bool, untouched: float = 0.0
+) -> tuple[float, ...]:
+    """Convert a size to voxels on every axis of the site's level.
+
+    The axes that the op leaves alone get `untouched`. `what` names the size in errors.
+    """
+    info = site.info
+    finest = site.finest
+    voxels = []
+    if per_plane and isinstance(size, tuple) and len(size) == 2 and set("zyx") <= set(info.axes):
+        sides = iter(size)
+        size = tuple(next(sides) if letter in "yx" else untouched for letter in info.axes)
+    for axis, length in enumerate(per_axis(size, info.axes, untouched, what)):
+        letter = info.axes[axis]
+        if letter in "tc" and length != untouched:
+            raise InputError(
+                f"{what} must be {untouched:g} on the {letter} axis, which is not spatial"
+            )
+        if letter in "tc" or (letter == "z" and per_plane):
+            voxels.append(untouched)
+        elif not isinstance(length, str):
+            voxels.append(length * (finest.voxel_size[axis] / info.voxel_size[axis]))
+        elif (unit := nanometres_per(info.units[axis])) is None:
+            if (name := info.units[axis] or "pixel") not in ("pixel", "pixels", "px"):
+                error = UnknownUnit(f"{what} is {length!r}, but on {letter} {unknown_unit(name)}")
+                error.unit = name
+                raise error
+            raise InputError(
+                f"{what} is {length!r}, but the {letter} axis has no unit of length: "
+                "give the size in voxels, or open the source with voxel_size and units"
+            )
+        else:
+            voxels.append(_nanometres(length) / (info.voxel_size[axis] * unit))
+    if max(voxels) > _MAX_VOXELS:
+        raise InputError(f"{what} is over {_MAX_VOXELS:,} voxels")
+    # Metadata is decimal: a ratio that is off in its last bits must not change a radius.
+    return tuple(float(f"{value:.13g}") for value in voxels)

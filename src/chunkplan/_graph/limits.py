@@ -24,7 +24,7 @@ _MAX_VOXELS = 2**53
 
 
 def ceiling_bytes(budget_bytes: int) -> int:
-    """The most that one indivisible piece of work may take."""
+    """Return the most memory that one indivisible piece of work may take."""
     return max(budget_bytes, MAX_BYTES_OVER_BUDGET)
 
 
@@ -34,7 +34,7 @@ def check_halo(halo: Shape, name: str, what: str = "halo") -> None:
 
 
 def checked_sides(given: Any, axes: tuple[str, ...], what: str) -> Shape:
-    """The shape of a block, a chunk or a shard, which may reach past the volume."""
+    """Check the shape of a block, a chunk or a shard, and spread it over all axes."""
     sides = whole_per_axis(given, axes, 1, what)
     if max(sides) > _MAX_CHUNK_SIDE:
         raise InputError(f"a side of {what} is over {_MAX_CHUNK_SIDE:,} voxels")
@@ -47,6 +47,7 @@ def check_volume(shape: Shape) -> None:
 
 
 def check_streamed(box: Box, verb: str) -> None:
+    """Refuse a box that is too large to go through even piece by piece."""
     if box.size > _MAX_VOXELS:
         raise InputError(
             f"the box {box} has over 2^53 voxels; {verb} a smaller box or a coarser level"

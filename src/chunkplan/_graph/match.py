@@ -10,41 +10,43 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan._devices import Array, Device, Gathering, Session, gpus_have
+from chunkplan._devices import Array, Session, gpus_have
 from chunkplan._devices.routines import Matching
-from chunkplan._graph.geometry import with_channels
-from chunkplan._graph.kernel_op import Site
+from chunkplan._graph.geometry import channel_regrid
 from chunkplan._graph.node import Node
-from chunkplan._graph.op import Op, Other, Step, cancelled
-from chunkplan._graph.steps import level_on_grid, shrinks
+from chunkplan._graph.op import Op, Site, cancelled
+from chunkplan._graph.steps import Other, Step, level_on_grid, shrinks
 from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._grid.box import whole
 from chunkplan._grid.info import UNKNOWN, spatial_axes
-from chunkplan._kernels.matching import FOUND_WORDS, Field
+from chunkplan._kernels import matching
 
-# A chunk's side in voxels of the input, and at most in nodes.
+# A chunk of a field spans about this many voxels of the input, and at most this many nodes.
 _CHUNK_VOXELS = 128
 _MAX_NODES = 32
 
 
 class MatchStep(Step):
+    """The step of `BlockMatch`. Its result is a lattice of nodes, with a displacement at each."""
+
     def __init__(
         self, op: Op, site: Site, fixed: Node, sizes: tuple[Shape, Shape, Shape], min_score: float
     ) -> None:
         """`sizes` are the window, the search and the stride, on each of the input's axes."""
         info = site.info
-        (window, search, stride) = sizes
+        window, search, stride = sizes
         self.op = op
         self._min_score = min_score
         self._spatial = spatial_axes(info.axes)
         self._matching = Matching(self._zyx(window, 1), self._zyx(search, 0), self._zyx(stride, 1))
+        self.routines = [self._matching]
         self._voxel = np.array(list(shrinks(info, site.finest).values()))
-        """In level-0 voxels, which a field counts at every level."""
-        level, steps = level_on_grid(fixed, site)
+        """The size of a voxel in level-0 voxels, which a field counts at every level."""
+        level, ratios = level_on_grid(fixed, site)
         skew = _origin(info, site.finest) - _origin(fixed.info(level), fixed.info(0))
-        self._skew = np.array([0, 0, *skew / self._voxel * (steps is None)][-3:])
-        """Two pyramids may place a level's voxels apart: one pooled, say, and one subsampled."""
-        regrid = with_channels(info, len(self._spatial), stride)
+        self._skew = np.array([0, 0, *skew / self._voxel * (ratios is None)][-3:])
+        """The shift between the two levels' voxels, as when one is pooled and one subsampled."""
+        regrid = channel_regrid(info, len(self._spatial), stride)
         # A window is centred on its cell, or half a voxel on where the two differ by an odd number.
         before = tuple((w - s) // 2 for w, s in zip(window, stride, strict=True))
         after = tuple(w - s - b for b, w, s in zip(before, window, stride, strict=True))
@@ -53,7 +55,9 @@ class MatchStep(Step):
         self.regrid = regrid.with_margins(
             *(tuple(map(int.__add__, each, margins)) for each in (before, after))
         )
-        gives = regrid.result_info(replace(info, kind="image", _range=UNKNOWN), len(self._spatial))
+        gives = regrid.result_info(
+            replace(info, kind="image", tracked_range=UNKNOWN), len(self._spatial)
+        )
         offset = list(gives.offset)
         shape = list(gives.shape)
         chunks = list(gives.shape)
@@ -75,6 +79,7 @@ class MatchStep(Step):
         self.can_use_gpu = all(map(gpus_have, self._dtypes))
 
     def _zyx(self, values: Sequence[int], others: int) -> Shape:
+        """Pick the values of the spatial axes, and fill them up to three with `others`."""
         return (*[others] * (3 - len(self._spatial)), *(values[axis] for axis in self._spatial))
 
     def work_bytes(self, result: Shape) -> int:
@@ -84,40 +89,28 @@ class MatchStep(Step):
             for regrid, dtype in zip(regrids, self._dtypes, strict=True)
         )
         # What is found, and then in float64 with the terms of its fit.
-        found = math.prod(result) // len(self._spatial) * FOUND_WORDS * 20
+        found = math.prod(result) // len(self._spatial) * matching.FOUND_WORDS * 20
         return blocks + found + self._matching.scratch_bytes
 
-    def prepare(self, device: Device) -> None:
-        self._matching.kernels(device)
-
-    def is_ready(self, device: Device) -> bool:
-        return self._matching.is_ready(device)
-
-    def claim_compile_seconds(self, device: Device) -> float:
-        return self._matching.claim_compile_seconds(device)
-
     def run(
-        self,
-        blocks: Array | Gathering,
-        boxes: Sequence[Box],
-        session: Session,
-        others: Sequence[Gathering],
+        self, blocks: Array, boxes: Sequence[Box], session: Session, others: Sequence[Array]
     ) -> Array:
         shape = list(boxes[0].shape)
         component = self.regrid.added
         assert component is not None
         nodes = (1, 1, *(shape[axis] for axis in spatial_axes(self.gives.axes)))[-3:]
         fixed, moving = (self._as_zyx(session.read(b)) for b in (others[0], blocks))
-        field = Field(self._min_score, self._skew, self._voxel, math.prod(shape[component + 1 :]))
+        inner = math.prod(shape[component + 1 :])
+        field = matching.Field(self._min_score, self._skew, self._voxel, inner)
         shifts = self._matching.run(session, fixed, moving, nodes, field, cancelled)
         return shifts.reshape(len(boxes), *shape)
 
     def _as_zyx(self, blocks: Array) -> Array:
-        """As ``(n, z, y, x)``, with time points as further blocks."""
+        """Reshape blocks to ``(n, z, y, x)``, with time points as further blocks."""
         return blocks.reshape(-1, *self._zyx(blocks.shape[1:], 1))
 
 
 def _origin(info: ArrayInfo, finest: ArrayInfo) -> NDArray[Any]:
-    """Of a level, in level-0 voxels along the spatial axes."""
+    """Return where a level's first voxel lies, in level-0 voxels along the spatial axes."""
     places = np.subtract(info.offset, finest.offset) / finest.voxel_size
     return np.take(places, spatial_axes(info.axes))

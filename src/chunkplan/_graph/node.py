@@ -1,4 +1,8 @@
-"""A pipeline's graph. A node is a stage before its level and tiling are chosen."""
+"""A pipeline's graph. A node is a stage before its level and chunk shape are chosen.
+
+`Node.stage` chooses them for a reader. A `Builder` then has the node build its `Stage`, for which
+the node asks the builder for the stages of its inputs, and so on back to the sources.
+"""
 
 from __future__ import annotations
 
@@ -7,24 +11,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
 
 from chunkplan._devices import Padding
+from chunkplan._digest import digest
 from chunkplan._errors import InputError
 from chunkplan._graph import geometry
 from chunkplan._graph.limits import MAX_INPUT_CHUNKS, ceiling_bytes, check_volume
-from chunkplan._graph.op import Detail
-from chunkplan._graph.op_stage import pyramid_info, pyramid_lineage, pyramid_name, pyramid_stage
+from chunkplan._graph.op import Detail, Op
 from chunkplan._graph.source import Source, Version, levels_of
 from chunkplan._graph.source_stage import SOURCE_NAME, source_stage
-from chunkplan._graph.stage import Resources, Stage
+from chunkplan._graph.stage import POOLED_PREFIX, Resources, Stage
 from chunkplan._grid import ArrayInfo, Shape
 from chunkplan._grid.box import at
 from chunkplan._grid.info import unchecked_replace, value_range
 from chunkplan._wording import count_text, size_text
-
-if TYPE_CHECKING:
-    from chunkplan._graph.op import Op
 
 # A storage chunk past either limit is held in parts.
 _MAX_SOURCE_CHUNK_BYTES = 64 * 2**20
@@ -32,31 +32,14 @@ _MAX_SOURCE_CHUNK_SHARE = 1 / 8
 _MAX_BLOCK_SHARE = 0.9
 
 
-@dataclass(frozen=True)
-class Settings:
-    """What a pipeline says of all its stages."""
-
-    chunks: Mapping[str, int] | None
-    """By the axis's letter."""
-    padding: Padding
-    fuses: bool
-    others: Mapping[int, Mapping[str, Node]] = field(default_factory=dict)
-    """The fields that are pipelines, by the id of their op and their name."""
-
-    def others_of(self, op: Op) -> Mapping[str, Node]:
-        return self.others.get(id(op), {})
-
-    def chunks_for(self, info: ArrayInfo) -> Shape | None:
-        if self.chunks is None:
-            return None
-        return tuple(map(min, (self.chunks.get(letter, 1) for letter in info.axes), info.shape))
-
-
 class Node(ABC):
+    """An image in a pipeline's graph, with all its levels: a source, or the result of ops."""
+
     name: str
     lineage: str
+    """A key that is equal only for nodes with equal results."""
     inputs: tuple[Node, ...] = ()
-    """The first is the one that the op is applied to."""
+    """The nodes that it reads. The first is the one that the op is applied to."""
     num_levels: int
 
     def __init__(self) -> None:
@@ -64,14 +47,15 @@ class Node(ABC):
         self._details: dict[int, Detail | None] = {0: Detail.FULL}
 
     @abstractmethod
-    def info(self, level: int) -> ArrayInfo: ...
+    def info(self, level: int) -> ArrayInfo:
+        """Describe the result of running the node's ops at a level."""
 
     @abstractmethod
     def build(self, level: int, tile: Shape, builder: Builder) -> Stage:
-        """For `Builder`, through which it gets its inputs."""
+        """Make the stage for `stage`, with inputs that come from `builder`."""
 
     def detail(self, level: int) -> Detail | None:
-        """What its ops give at this level; None if they, or ops before them, do not resolve it."""
+        """Return the detail of the result at a level; None if an op up to here cannot run there."""
         if level not in self._details:
             self._details[level] = self._detail(level)
         return self._details[level]
@@ -80,7 +64,7 @@ class Node(ABC):
         return self.inputs[0].detail(level)
 
     def true_level(self, level: int) -> int:
-        """The level at which its ops run to give this one.
+        """Return the level at which the node's ops run to give this one.
 
         All that follows an op runs at that op's level too, and only the end is pooled. So the
         result does not depend on how the ops are cut into stages.
@@ -88,13 +72,11 @@ class Node(ABC):
         return next(each for each in range(level, -1, -1) if self.detail(each) is not None)
 
     def result_info(self, level: int) -> ArrayInfo:
-        """Like `info`, given that the level may be pooled."""
-        if self.detail(level) is not None:
-            return self.info(level)
-        return pyramid_info(self.result_info(level - 1), self.info(level))
+        """Describe a level as it is read, which differs from `info` if it has to be pooled."""
+        return self.info(level)
 
     def stage(self, level: int, tile: Shape, resources: Resources) -> Stage:
-        """This node's stage for a reader that would like chunks of shape `tile`."""
+        """Return the node's stage for a reader that would like chunks of shape `tile`."""
         key = (level, tile, resources)
         if key not in self._stages:
             self._stages[key] = Builder(resources).stage(self, level, tile)
@@ -106,7 +88,7 @@ class Node(ABC):
         return max((level for level, _, _ in list(self._stages)), default=0)
 
     def root_at(self, level: int) -> tuple[SourceNode, int]:
-        """The first source, and the level of it that this level is made from."""
+        """Return the first source, and the level of it that this level is made from."""
         return self.inputs[0].root_at(level)
 
     @property
@@ -131,7 +113,7 @@ class Node(ABC):
 
     @cached_property
     def names(self) -> dict[str, str]:
-        """What plans and statistics call each node up to this one, by its lineage."""
+        """The name in plans and statistics of each node up to this one, by its lineage."""
         names: dict[str, str] = {}
         for node in self.upstream:
             name = node.name
@@ -144,12 +126,32 @@ class Node(ABC):
 
     @cached_property
     def pyramid_names(self) -> dict[str, str]:
-        """Like `names`, for the stages that pool their results."""
-        return {pyramid_lineage(key): pyramid_name(name) for key, name in self.names.items()}
+        """The names of the stages that pool those nodes' results, by their lineage."""
+        return {pooled_lineage(key): POOLED_PREFIX + name for key, name in self.names.items()}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a pipeline says of all its stages."""
+
+    chunks: Mapping[str, int] | None
+    """The side of a chunk by the axis's letter, if the user has fixed that."""
+    padding: Padding
+    fuses: bool
+    others: Mapping[int, Mapping[str, Node]] = field(default_factory=dict)
+    """The fields that are pipelines, by the id of their op and their name."""
+
+    def others_of(self, op: Op) -> Mapping[str, Node]:
+        return self.others.get(id(op), {})
+
+    def chunks_for(self, info: ArrayInfo) -> Shape | None:
+        if self.chunks is None:
+            return None
+        return tuple(map(min, (self.chunks.get(letter, 1) for letter in info.axes), info.shape))
 
 
 class Builder:
-    """Makes the stages of one read. Branches that share a node get the same stage of it."""
+    """A `Builder` makes the stages of one read. Branches that share a node get one stage of it."""
 
     def __init__(self, resources: Resources) -> None:
         self.resources = resources
@@ -163,12 +165,10 @@ class Builder:
         return self._built[node.lineage, level]
 
     def build(self, node: Node, level: int, tile: Shape) -> Stage:
-        if node.detail(level) is None:
-            return pyramid_stage(node, level, tile, self, Settings(None, "edge", fuses=True))
         return node.build(level, tile, self)
 
     def fitted(self, node: Node, stage: Stage, needs_bytes: Callable[[Stage], int]) -> Stage:
-        """Hold storage chunks in parts if those that one block reads would not fit whole."""
+        """Return a source's stage in smaller chunks, if those of one block would not fit whole."""
         limit = int(self.resources.budget_bytes * _MAX_BLOCK_SHARE)
         if not isinstance(node, SourceNode) or needs_bytes(stage) <= limit:
             return stage
@@ -182,7 +182,8 @@ class Builder:
 
 
 def _check_inputs(stage: Stage, budget_bytes: int) -> None:
-    """A chunk's inputs are all held at once. One in the middle has its whole halo."""
+    """Refuse a stage if one chunk's inputs, which are all held at once, would be too much."""
+    # A chunk in the middle has its whole halo.
     sides = zip(stage.grid.shape, stage.grid.chunks, strict=True)
     middle = tuple((length - 1) // side // 2 for length, side in sides)
     for source, span in stage.needs(at(middle)):
@@ -200,6 +201,8 @@ def _check_inputs(stage: Stage, budget_bytes: int) -> None:
 
 
 class SourceNode(Node):
+    """The node of a source, with its stored levels and then subsampled ones."""
+
     name = SOURCE_NAME
 
     def __init__(self, source: Source) -> None:
@@ -209,8 +212,13 @@ class SourceNode(Node):
         self._levels = levels_of(source)
         self.lineage = source.token
         self.num_levels = len(self._levels)
-        facts = {"_channels": source.channels, "_range": value_range(source.info(0))}
-        self._infos = [unchecked_replace(each.info, **facts) for each in self._levels]
+        black_to_white = value_range(source.info(0))
+        self._infos = [
+            unchecked_replace(
+                each.info, source_channels=source.channels, tracked_range=black_to_white
+            )
+            for each in self._levels
+        ]
 
     def info(self, level: int) -> ArrayInfo:
         return self._infos[level]
@@ -225,9 +233,11 @@ class SourceNode(Node):
         return self, level
 
     def held_in(self, level: int, resources: Resources, chunks: Shape) -> Stage:
+        """Return the stage that holds a level in these chunks."""
         return source_stage(self.source, level, self._levels[level], chunks, resources)
 
     def chunks_at(self, level: int, resources: Resources) -> Shape:
+        """Return the storage's chunks at a level, or parts of them if they are very large."""
         info = self.info(level)
         limit = min(_MAX_SOURCE_CHUNK_BYTES, resources.budget_bytes * _MAX_SOURCE_CHUNK_SHARE)
         return geometry.shrunk(
@@ -238,3 +248,7 @@ class SourceNode(Node):
 
     def build(self, level: int, tile: Shape, builder: Builder) -> Stage:
         return self.held_in(level, builder.resources, self.chunks_at(level, builder.resources))
+
+
+def pooled_lineage(lineage: str) -> str:
+    return digest(lineage, "pyramid")

@@ -1,184 +1,32 @@
-"""The contract that every op follows."""
+"""The contract that every op follows, and the checks of an op's parameters and settings."""
 
 from __future__ import annotations
 
 import enum
-import functools
 import inspect
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from numbers import Real
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from chunkplan._devices import Array, Device, Gathering, Padding, Session, device_of
+from chunkplan._devices import Padding, device_of
 from chunkplan._errors import InputError
-from chunkplan._graph.geometry import Regrid
 from chunkplan._graph.limits import MAX_BLOCKS_PER_CALL
-from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Shape
-from chunkplan._grid.box import grow, whole
+from chunkplan._grid import ArrayInfo, Box, Shape
+from chunkplan._kernels.program import Image
 from chunkplan._secrets import redacted
 
-if TYPE_CHECKING:
-    from chunkplan._graph.kernel_op import Site
-    from chunkplan._graph.node import Node, Settings
-
-# --- How a running op learns that nobody wants its result.
-
 cancel_check: ContextVar[Callable[[], bool] | None] = ContextVar("cancel_check", default=None)
+"""The function that `cancelled` asks. Whoever runs a call sets it."""
 
-
-def cancelled() -> bool:
-    """Whether none of the running call's blocks is wanted any more.
-
-    A long op polls this and raises `Cancelled`. Outside a call it is always false.
-    """
-    check = cancel_check.get()
-    return check is not None and check()
-
-
-# --- What a coarse level still says about full resolution, which decides whether an op may run on
-# it.
-#
-# A threshold of averaged voxels loses every small object, but a threshold of sampled ones, or of an
-# image with no small objects, is right. An op that cannot use what a level has runs at a finer one.
-
-
-class Detail(enum.Enum):
-    FULL = enum.auto()
-    """The image is so smooth that the level has lost nothing."""
-    AVERAGED = enum.auto()
-    """Each voxel is the mean of those that it covers."""
-    SAMPLED = enum.auto()
-    """Each voxel is one of those that it covers."""
-    ROUGH = enum.auto()
-    """A fair picture, but nothing to compute on."""
-
-    def shared_with(self, other: Detail) -> Detail:
-        """What holds of two images."""
-        if self is other or other is Detail.FULL:
-            return self
-        return other if self is Detail.FULL else Detail.ROUGH
-
-
-def detail_after(
-    given: Detail, *, is_pointwise: bool, is_linear: bool, any_level: bool
-) -> Detail | None:
-    """That of an op's result, or None if the op needs a finer level."""
-    if is_pointwise and given in (Detail.FULL, Detail.SAMPLED):
-        return given if is_linear else Detail.SAMPLED
-    if is_linear and given in (Detail.FULL, Detail.AVERAGED):
-        return Detail.AVERAGED
-    return Detail.ROUGH if is_linear or any_level else None
-
-
-# --- A step: the part of a stage that is one opaque op, or a chain of compiled ones.
-
-
-class Other(NamedTuple):
-    """A further input of a step."""
-
-    node: Node
-    site: Site
-    """Its `info` is the grid that the voxels are wanted on."""
-    regrid: Regrid
-    """What a box of the step's result reads of it."""
-
-
-class Step(ABC):
-    op: Op
-    """Its last, with the settings that it has at this site."""
-    halo: Shape
-    """In voxels of the result."""
-    regrid: Regrid
-    """Only a stage's first step may change the grid."""
-    gives: ArrayInfo
-    can_use_gpu: bool
-    others: Sequence[Other] = ()
-    usual_chunks: Shape | None = None
-    """Its stage's grid, unless the op's `block` or the pipeline says otherwise."""
-    is_opaque = False
-    """Whether it runs code that is not ours."""
-
-    @abstractmethod
-    def work_bytes(self, result: Shape) -> int:
-        """The memory that one block needs, its inputs included."""
-
-    @abstractmethod
-    def run(
-        self,
-        blocks: Array | Gathering,
-        boxes: Sequence[Box],
-        session: Session,
-        others: Sequence[Gathering],
-    ) -> Array:
-        """The result for each of `boxes`. `blocks` have the halo, and are padded."""
-
-    def detail(self, given: Detail, detail_of: Callable[[Node, Site], Detail]) -> Detail | None:
-        """That of its result, or None if it needs a finer level."""
-        others = (detail_of(each.node, each.site) for each in self.others)
-        # With no halo, an op that has no seams can look only at the voxel that it writes.
-        margins = self.regrid.margins or ()
-        looks_around = np.any(self.halo) or np.any(margins) or np.any(self.op.overlap)
-        return detail_after(
-            functools.reduce(Detail.shared_with, others, given),
-            is_pointwise=not looks_around and max(self.regrid.factors) == 1,
-            is_linear=False,
-            any_level=self.op.any_level,
-        )
-
-    def prepare(self, device: Device) -> None:
-        """Compile or load its kernels."""
-        return
-
-    def is_ready(self, device: Device) -> bool:
-        """Whether `prepare` has nothing to do. It never waits."""
-        return True
-
-    def claim_compile_seconds(self, device: Device) -> float:
-        return 0.0
-
-
-def check_real(info: ArrayInfo, name: str) -> None:
-    if info.dtype.kind == "c":
-        raise InputError(f"{name} needs real voxels, not {info.dtype}")
-
-
-def total_halo(steps: Sequence[Step]) -> Shape:
-    return tuple(map(sum, zip(*(step.halo for step in steps), strict=True)))
-
-
-def block_work_bytes(steps: Sequence[Step], chunks: Shape) -> int:
-    most = 0
-    for step in reversed(steps):
-        most = max(most, step.work_bytes(chunks))
-        chunks = grow(whole(chunks), step.halo).shape
-    return most
-
-
-def most_input_chunks(steps: Sequence[Step], chunks: Shape, grid: ChunkGrid) -> int:
-    """How many chunks of the first input's `grid` one block can touch, wherever it lies."""
-    block = grow(whole(chunks), total_halo(steps))
-    return grid.most_touched(steps[0].regrid.source_shape(block.shape))
-
-
-# --- The contract that every op follows.
-
-# How many arguments each has of its own, with self.
+# The number of parameters that each method has before any further inputs, counting self.
 _APPLY_METHODS = {"apply": 2, "apply_at": 3, "apply_batch": 3}
 
-
-class ParameterError(InputError):
-    problems: Mapping[object, str]
-    """By field; under None, what is wrong with them together."""
-
-
-class _Verbatim(str):
-    __repr__ = str.__str__
+_Op = TypeVar("_Op", bound="Op")
 
 
 class Op(BaseModel):
@@ -235,10 +83,11 @@ class Op(BaseModel):
     cache: ClassVar[bool] = False
     device: ClassVar[str] = "cpu"
     op_declares_dtype: ClassVar[str] = "in output_info"
+    """Where a user declares the result's dtype, for an error message."""
     op_inputs: ClassVar[tuple[str, ...]] = ()
     """The fields that are further inputs."""
     op_uses_all_workers: ClassVar[bool] = False
-    """Although it sets `batch`."""
+    """Whether it may have a call on every worker, although it sets `batch`."""
 
     def __init__(self, /, *values: Any, **parameters: Any) -> None:
         cls = type(self)
@@ -259,7 +108,9 @@ class Op(BaseModel):
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         super().__pydantic_init_subclass__(**kwargs)
-        if "name" not in cls.model_fields and cls.name == Op.name and "name" not in vars(cls):
+        has_name = "name" in cls.model_fields or cls.name != Op.name or "name" in vars(cls)
+        # Our own unnamed classes are bases, whose subclasses must not inherit a name.
+        if not has_name and not cls.__module__.startswith("chunkplan."):
             cls.name = cls.__name__.lower()
         taken = [
             each.name
@@ -319,25 +170,102 @@ class Op(BaseModel):
         """Whatever else decides the result, such as the checksum of a file of weights."""
         return None
 
-    def op_at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
-        """This op with its sizes in voxels of the level that `info` describes."""
+    # The graph calls the members that start with `op_`. The prefix keeps them from users' fields.
+
+    def op_at(self, site: Site) -> Self:
+        """Return this op with its sizes in voxels of the site's level."""
         return self
 
     def op_usual_block(self, gives: ArrayInfo) -> Shape | None:
-        """Its grid, unless `block` or the pipeline says otherwise."""
+        """Return the op's own chunk shape. `block` and the pipeline's `chunks` overrule it."""
         return None
 
     def op_loaded(self, device: str) -> Self:
-        """This op with its files as they are now, for an engine that was asked for `device`."""
+        """Return this op with its files as they are now, for an engine asked for `device`."""
         return self
 
-    def op_step(self, site: Site, others: Mapping[str, Node]) -> Step | None:
-        """For a built-in op with kernels of its own."""
-        return None
 
-    def op_node(self, before: Node, settings: Settings) -> Node | None:
-        """For a built-in op that is no step of an ordinary stage."""
-        return None
+class Site(NamedTuple):
+    """Where an op is applied: its input at this level and at level 0, and the padding."""
+
+    info: ArrayInfo
+    finest: ArrayInfo
+    padding: Padding
+    others: tuple[Image, ...] = ()
+    """The op's further inputs, while it is being compiled."""
+    other_infos: tuple[ArrayInfo, ...] = ()
+    """The descriptions of those at level 0."""
+
+    @property
+    def at_finest(self) -> Site:
+        return Site(self.finest, self.finest, self.padding)
+
+
+class Detail(enum.Enum):
+    """What a coarse level still says about full resolution, which decides what may run on it.
+
+    A threshold of averaged voxels loses every small object, but a threshold of sampled ones, or of
+    an image with no small objects, is right. An op that cannot use what a level has runs at a finer
+    one.
+    """
+
+    FULL = enum.auto()
+    """The image is so smooth that the level has lost nothing."""
+    AVERAGED = enum.auto()
+    """Each voxel is the mean of those that it covers."""
+    SAMPLED = enum.auto()
+    """Each voxel is one of those that it covers."""
+    ROUGH = enum.auto()
+    """The level is a fair picture, but nothing to compute on."""
+
+    def shared_with(self, other: Detail) -> Detail:
+        """Return the detail that holds of two images together."""
+        if self is other or other is Detail.FULL:
+            return self
+        return other if self is Detail.FULL else Detail.ROUGH
+
+
+def detail_after(
+    given: Detail, *, is_pointwise: bool, is_linear: bool, any_level: bool
+) -> Detail | None:
+    """Return the detail of an op's result, or None if the op needs a finer level."""
+    if is_pointwise and given in (Detail.FULL, Detail.SAMPLED):
+        return given if is_linear else Detail.SAMPLED
+    if is_linear and given in (Detail.FULL, Detail.AVERAGED):
+        return Detail.AVERAGED
+    return Detail.ROUGH if is_linear or any_level else None
+
+
+def cancelled() -> bool:
+    """Return whether none of the running call's blocks is wanted any more.
+
+    A long op polls this and raises `Cancelled`. Outside a call it is always false.
+    """
+    check = cancel_check.get()
+    return check is not None and check()
+
+
+class ParameterError(InputError):
+    """An op was given parameters that it does not accept."""
+
+    problems: Mapping[object, str]
+    """The message for each field; under None, what is wrong with the fields together."""
+
+
+def check_real(info: ArrayInfo, name: str) -> None:
+    if info.dtype.kind == "c":
+        raise InputError(f"{name} needs real voxels, not {info.dtype}")
+
+
+def total_halo(steps: Sequence[Any]) -> Shape:
+    """Return the halo that a stage's steps need together."""
+    return tuple(map(sum, zip(*(step.halo for step in steps), strict=True)))
+
+
+class _Verbatim(str):
+    """Text whose repr has no quotes."""
+
+    __repr__ = str.__str__
 
 
 def _label(cls: type[Op]) -> str:
@@ -350,7 +278,7 @@ def _takes(cls: type[Op]) -> str:
 
 def _named_only(cls: type[Op]) -> str:
     names = [name for name, field in cls.model_fields.items() if field.kw_only]
-    return f", and {', '.join(names)} only by name" * bool(names)
+    return f", and {', '.join(names)} only by name" if names else ""
 
 
 def _explained(cls: type[Op], error: ValidationError) -> ParameterError:
@@ -372,9 +300,6 @@ def _explained(cls: type[Op], error: ValidationError) -> ParameterError:
     return explained
 
 
-# --- Check an op's settings when a pipeline is made.
-
-
 def check_is_op(op: object) -> None:
     if not isinstance(op, Op):
         is_class = isinstance(op, type) and issubclass(op, Op)
@@ -383,13 +308,14 @@ def check_is_op(op: object) -> None:
 
 
 def check_settings(op: Op) -> None:
+    """Check an op's class-level settings, when a pipeline is made."""
     if not isinstance(op.name, str):
         raise InputError(f"{type(op).__name__}'s name must be text, not {op.name!r}")
     if not isinstance(op.buckets, tuple | list):
         raise InputError(f"{op.name}'s buckets must be a tuple, not {op.buckets!r}")
     limits = [(name, n) for name, n in (("batch", op.batch), ("slots", op.slots)) if n is not None]
     for setting, count in (*limits, *(("buckets", size) for size in op.buckets)):
-        if not _is_whole(count, least=1):
+        if not _is_whole(count, minimum=1):
             raise InputError(f"{op.name}'s {setting} must be at least 1 and whole, not {count!r}")
         if setting != "slots" and count > MAX_BLOCKS_PER_CALL:
             raise InputError(f"{op.name}'s {setting} must be at most {MAX_BLOCKS_PER_CALL:,}")
@@ -400,15 +326,22 @@ def check_settings(op: Op) -> None:
             f"{op.name}'s cost must be (overhead, per_block) in seconds, not {op.cost!r}"
         )
     level = op.pinned_level
-    if level is not None and (isinstance(level, bool) or not _is_whole(level, least=0)):
+    if level is not None and (isinstance(level, bool) or not _is_whole(level, minimum=0)):
         raise InputError(f"{op.name}'s pinned_level must be a level's number, not {level!r}")
 
 
-def _is_whole(number: object, least: int) -> bool:
-    return isinstance(number, int | np.integer) and bool(number >= least)
+def _is_whole(number: object, minimum: int) -> bool:
+    return isinstance(number, int | np.integer) and bool(number >= minimum)
 
 
 def _is_pair_of_seconds(pair: object) -> bool:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         return False
     return all(isinstance(each, Real) and 0 <= float(each) < math.inf for each in pair)
+
+
+def with_state(op: _Op, **state: object) -> _Op:
+    """Copy a frozen op, and give the copy attributes that are not fields."""
+    copy = op.model_copy()
+    vars(copy).update(state)
+    return copy

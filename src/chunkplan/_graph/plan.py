@@ -1,4 +1,7 @@
-"""The walk from a box back through the stages. The scheduler's jobs come from it too."""
+"""The plan of a read: the walk from a box back through the stages.
+
+The scheduler makes its jobs with the same step, `Stage.needs`, so the plan is the schedule.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +14,7 @@ from typing import NamedTuple, Protocol
 from chunkplan._devices import Piece, Retry
 from chunkplan._errors import ChunkError, InputError
 from chunkplan._graph.limits import MAX_CHUNKS_PLANNED
-from chunkplan._graph.op_stage import pyramid_name
-from chunkplan._graph.stage import GuidedInput, Stage
+from chunkplan._graph.stage import POOLED_PREFIX, GuidedInput, Stage
 from chunkplan._grid import ArrayInfo, Box, ChunkSet, Index, Shape
 from chunkplan._grid.box import at, hull
 from chunkplan._public import Public
@@ -98,12 +100,14 @@ class Plan:
 
 
 class Forecast(NamedTuple):
+    """How long one stage's share of a read would take."""
+
     seconds: float
-    """Until its last call would end, were its inputs held."""
+    """The time until its last call would end, were its inputs held."""
     core_seconds: float
-    """Its calls' time, shared among all the workers."""
+    """The time of its calls, shared among all the workers."""
     call_seconds: float
-    """Of its smallest call."""
+    """The time of its smallest call."""
 
 
 class Progress(Protocol):
@@ -116,20 +120,6 @@ class Progress(Protocol):
     def forecast(self, stage: Stage, chunks: int, waits: bool) -> Forecast | None: ...
 
 
-def ancestry(stage: Stage, span: Box) -> Iterator[tuple[Stage, Box]]:
-    """A span, and a span of each stage around all that it is made from, but for guided inputs."""
-    spans = {stage.key: span}
-    for each in reversed(stage.upstream):
-        if (own := spans.get(each.key)) is not None:
-            yield each, own
-            for source, needed in each.needs(own):
-                spans[source.key] = hull(needed, spans.get(source.key, needed))
-
-
-def ancestry_bytes(stage: Stage, span: Box) -> int:
-    return sum(each.reserved_bytes(own) for each, own in ancestry(stage, span))
-
-
 def plan_read(
     output: Stage,
     box: Box,
@@ -138,10 +128,9 @@ def plan_read(
     back_to: str | None = None,
     parts: Sequence[Box] = (),
 ) -> Plan:
-    """`names` are those of the stages, by their lineage.
+    """Plan the read of `box`, or only of its `parts`. `names` has each stage's name by lineage.
 
-    With `back_to`, it is as if the stages after the one of that name held nothing.
-    With `parts`, only those of `box` are read.
+    With `back_to`, the plan is made as if the stages after the one of that name held nothing.
     """
     first = {lineage for lineage, name in names.items() if name == back_to}
     later = (s for s in output.upstream if any(each.lineage in first for each in s.upstream[:-1]))
@@ -149,7 +138,8 @@ def plan_read(
     walked, stops = _walk(output, parts or [box], progress, names, as_empty)
     stages: list[StagePlan] = []
     forecasts: list[Forecast | None] = []
-    read_bytes = hold_bytes = 0
+    read_bytes = 0
+    hold_bytes = 0
     for stage, plan in reversed(walked):
         if plan.compute:
             waits = any(before.compute for before in stages)
@@ -172,10 +162,24 @@ def plan_read(
 def made_from(
     stage: Stage, chunk: Index, progress: Progress, names: Mapping[str, str]
 ) -> list[StagePlan]:
-    """All that one chunk is made from, held or not, first stage first."""
+    """Return all that one chunk is made from, held or not, first stage first."""
     every = {each.key for each in stage.upstream}
     walked, _ = _walk(stage, [stage.grid.box(chunk)], progress, names, every)
     return [plan for _, plan in reversed(walked[1:])]
+
+
+def ancestry(stage: Stage, span: Box) -> Iterator[tuple[Stage, Box]]:
+    """Yield each stage with a span around all that `span` is made from, except guided inputs."""
+    spans = {stage.key: span}
+    for each in reversed(stage.upstream):
+        if (own := spans.get(each.key)) is not None:
+            yield each, own
+            for source, needed in each.needs(own):
+                spans[source.key] = hull(needed, spans.get(source.key, needed))
+
+
+def ancestry_bytes(stage: Stage, span: Box) -> int:
+    return sum(each.reserved_bytes(own) for each, own in ancestry(stage, span))
 
 
 def _walk(
@@ -185,6 +189,10 @@ def _walk(
     names: Mapping[str, str],
     as_empty: Set[str],
 ) -> tuple[list[tuple[Stage, StagePlan]], list[str]]:
+    """Walk from the output to the sources. Return each stage's plan, and why the walk stopped.
+
+    Stages whose keys are in `as_empty` count as holding nothing.
+    """
     spans: dict[str, list[Box]] = defaultdict(list, {output.key: [*map(output.covering, boxes)]})
     found: dict[str, tuple[Stage, StagePlan]] = {}
     stops = []
@@ -213,18 +221,19 @@ def _walk(
             reached, why = _follow(stage, stage.guided, compute, progress)
             if reached:
                 spans[stage.guided.stage.key] += reached
-            stops += [f"what {name} reads {why}"] * bool(why)
+            if why:
+                stops.append(f"what {name} reads {why}")
     return list(found.values()), stops
 
 
 def _name(stage: Stage, names: Mapping[str, str]) -> str:
     if stage.work.is_pooled:
-        return pyramid_name(_name(stage.inputs[0], names).removeprefix(pyramid_name("")))
+        return POOLED_PREFIX + _name(stage.inputs[0], names).removeprefix(POOLED_PREFIX)
     return names.get(stage.lineage, stage.name)
 
 
 def _unused(name: str, level: int, taken: Set[str]) -> str:
-    """One node has several stages in a plan if several of its levels are read."""
+    """Make a name unique. A node has several stages in a plan if several levels are read."""
     if name in taken:
         name += f" at level {level}"
     while name in taken:
@@ -235,10 +244,10 @@ def _unused(name: str, level: int, taken: Set[str]) -> str:
 def _follow(
     stage: Stage, guided: GuidedInput, chunks: ChunkSet, progress: Progress
 ) -> tuple[set[Box], str]:
-    """The spans that `chunks` read of the guided input, and why there may be more."""
+    """Return the spans that `chunks` read of the guided input, and why there may be more."""
     if len(chunks) > _MAX_CHUNKS_FOLLOWED:
-        most = f"{_MAX_CHUNKS_FOLLOWED:,}"
-        return set(), f"depends on its field, and is followed for at most {most} chunks at once"
+        limit = f"{_MAX_CHUNKS_FOLLOWED:,}"
+        return set(), f"depends on its field, and is followed for at most {limit} chunks at once"
     reached = set()
     unknown = 0
     refusal = ""
@@ -263,7 +272,10 @@ def _bytes(stage: Stage, chunks: ChunkSet) -> int:
 
 
 def _total(forecasts: list[Forecast | None]) -> float | None:
-    """Stages overlap: the slowest, after a call of each other one, unless workers are short."""
+    """Estimate a read's time. Stages overlap, so it is the slowest after one call of each other.
+
+    It is longer if there are too few workers for that.
+    """
     known = [each for each in forecasts if each is not None]
     if len(known) < len(forecasts):
         return None

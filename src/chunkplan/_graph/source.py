@@ -1,4 +1,9 @@
-"""The contract that every source follows, its levels, and the version of it that is read."""
+"""The contract that every source follows, its levels, and the version of it that is read.
+
+What is read of a source is kept to one version of it. A reader that notices a change raises
+`Changed`, which ends the version. Nothing more is read for it, and the source has to be opened
+again, under a new token.
+"""
 
 from __future__ import annotations
 
@@ -25,175 +30,22 @@ from chunkplan._grid.box import hull
 from chunkplan._grid.info import spatial_axes, unchecked_replace
 from chunkplan._public import Public
 
-# --- Keep what is read of a source to one version of it.
-#
-# A reader that notices a change raises `Changed`, which ends the version: nothing more is read for
-# it, and the source has to be opened again, under a new token.
-
 _T = TypeVar("_T")
-MAX_REMEMBERED = 2**14
-"""Of each kind of thing that a version remembers. The oldest go first."""
+
+_MAX_REMEMBERED = 2**14
+"""A version remembers this many things of each kind. The oldest go first."""
 _MAX_INDEX_BYTES = 32 * 2**20
 _ENTRY_BYTES = 1024
 
-
-@dataclass(eq=False)
-class Evidence:
-    """How to tell whether what one call read is still so. A check raises if it is not."""
-
-    version: Version
-    files: dict[Hashable, Callable[[], None]] = field(default_factory=dict)
-    """Checks that are quick."""
-    requests: dict[Hashable, Callable[[], None]] = field(default_factory=dict)
-    """Checks that ask a server."""
-
-    def cached(self, key: Hashable, load: Callable[[], _T]) -> _T:
-        """Load a shard's index once for a version, however many threads want it."""
-        entry = self.version.index_entry(key)
-        with entry.lock:
-            if entry.evidence is None:
-                with collecting(self.version) as own:
-                    entry.value = load()
-                entry.evidence = own
-                self.version.count_index(entry)
-        self.files |= entry.evidence.files
-        self.requests |= entry.evidence.requests
-        value: _T = entry.value
-        return value
-
-
-@dataclass
-class _IndexEntry:
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    value: Any = None
-    evidence: Evidence | None = None
-    nbytes: int = 0
-
-
-class _Log:
-    """A record for each of a stage's latest calls, in a ring. A repeated call keeps its first."""
-
-    def __init__(self, ndim: int) -> None:
-        self._bounds = np.empty((MAX_REMEMBERED, 2, ndim), np.int64)
-        self._records: dict[int, Any] = {}
-        self._slots: OrderedDict[Hashable, int] = OrderedDict()
-
-    def add(self, spans: Sequence[Box], record: Any) -> None:
-        if (key := tuple((each.start, each.stop) for each in spans)) in self._slots:
-            return
-        is_full = len(self._slots) == MAX_REMEMBERED
-        slot = self._slots.popitem(last=False)[1] if is_full else len(self._slots)
-        around = functools.reduce(hull, spans)
-        self._slots[key] = slot
-        self._bounds[slot] = around.start, around.stop
-        self._records[slot] = record
-
-    def under(self, span: Box) -> list[Any]:
-        bounds = self._bounds[: len(self._slots)]
-        overlap = ((bounds[:, 0] < span.stop) & (bounds[:, 1] > span.start)).all(1)
-        return [self._records[slot] for slot in np.flatnonzero(overlap).tolist()]
-
-
-class Version:
-    """A source as it has been since it was opened. Sources that show the same voxels share one."""
-
-    def __init__(self) -> None:
-        self.since_ns = time.time_ns()
-        self.ending: str | None = None
-        """What proved that it is over."""
-        self.doubted_at = 0.0
-        """When a read last began. A server's metadata is asked for again then."""
-        self.receipts: deque[Any] = deque(maxlen=MAX_REMEMBERED)
-        """For what servers have sent. An export takes them out."""
-        self._lock = threading.Lock()
-        self._firsts: OrderedDict[Hashable, Any] = OrderedDict()
-        self._indexes: OrderedDict[Hashable, _IndexEntry] = OrderedDict()
-        self._index_bytes = 0
-        self._logs: dict[str, _Log] = {}
-
-    def __reduce__(self) -> tuple[type[Version], tuple[()]]:
-        """Another process holds none of its chunks."""
-        return Version, ()
-
-    @contextmanager
-    def guarding(self) -> Iterator[None]:
-        """It raises if the version has ended, and ends it if a change is noticed inside."""
-        if self.ending is not None:
-            raise Changed(self.ending)
-        try:
-            yield
-        except Changed as error:
-            self.ending = self.ending or str(error)
-            raise
-
-    def first_seen(self, key: Hashable, value: _T) -> _T:
-        with self._lock:
-            first: _T = self._firsts.setdefault(key, value)
-            if len(self._firsts) > MAX_REMEMBERED:
-                self._firsts.popitem(last=False)
-        return first
-
-    def remember(self, stage_key: str, spans: Sequence[Box], record: Any) -> None:
-        with self._lock:
-            if stage_key not in self._logs:
-                self._logs[stage_key] = _Log(len(spans[0].start))
-            self._logs[stage_key].add(spans, record)
-
-    def records_under(self, stage_key: str, span: Box) -> list[Any]:
-        with self._lock:
-            return self._logs[stage_key].under(span) if stage_key in self._logs else []
-
-    def index_entry(self, key: Hashable) -> _IndexEntry:
-        with self._lock:
-            entry = self._indexes.setdefault(key, _IndexEntry())
-            self._indexes.move_to_end(key)
-        return entry
-
-    def count_index(self, entry: _IndexEntry) -> None:
-        with self._lock:
-            entry.nbytes = getattr(entry.value, "nbytes", 0) + _ENTRY_BYTES
-            self._index_bytes += entry.nbytes
-            while self._index_bytes > _MAX_INDEX_BYTES and len(self._indexes) > 1:
-                self._index_bytes -= self._indexes.popitem(last=False)[1].nbytes
-
-
 _evidence: ContextVar[Evidence | None] = ContextVar("evidence", default=None)
+Allocator: TypeAlias = Callable[[Shape, np.dtype[Any]], NDArray[Any]]
+"""A function like `numpy.empty`."""
 
-
-@contextmanager
-def collecting(version: Version) -> Iterator[Evidence]:
-    """Readers that run inside add their checks to it."""
-    token = _evidence.set(evidence := Evidence(version))
-    try:
-        yield evidence
-    finally:
-        _evidence.reset(token)
-
-
-def current_evidence() -> Evidence:
-    """What is read while a source is opened is not held, so nobody keeps that evidence."""
-    return _evidence.get() or Evidence(Version())
-
-
-def is_collecting() -> bool:
-    return _evidence.get() is not None
-
-
-def checksum(content: Any) -> int:
-    # It is several times as fast as zlib's.
-    from imagecodecs import deflate_crc32
-
-    return int(deflate_crc32(content))
-
-
-def spread(items: Sequence[_T], count: int) -> Sequence[_T]:
-    """At most `count` of them, evenly, with the first and the last."""
-    if len(items) <= count:
-        return items
-    return [items[step * (len(items) - 1) // (count - 1)] for step in range(count)]
-
-
-# --- The contract that every source follows.
+# napari shows the coarsest level whole, as a plane or as a volume.
+_SMALL_SIDE = 512
+_SMALL_VOLUME = 2**25
+# A subsampled chunk is at least this wide in y and x, or a plane would be a job per voxel.
+_MIN_CHUNK_SIDE = 64
 
 
 class Channel(NamedTuple):
@@ -235,7 +87,7 @@ class Member(NamedTuple):
 
     name: str
     target: str
-    """What `open` takes for it."""
+    """The text that `open` takes for it."""
     detail: str = ""
 
 
@@ -251,7 +103,7 @@ class Origin(NamedTuple):
     """How a source can be made again."""
 
     target: str | tuple[str, ...] | Selection | None
-    """Paths are absolute. None for voxels that only this process has."""
+    """What was opened, with absolute paths; None for voxels that only this process has."""
     infos: tuple[ArrayInfo, ...]
     """What the target alone gives. Wherever the source differs, the user has said so."""
 
@@ -262,11 +114,11 @@ class Files(NamedTuple):
     paths: tuple[Path, ...] = ()
     """Files, and folders that count with all that is in them. Their order matters."""
     part: str = ""
-    """Which of the images in them. Unfinished exports keep it, so its spelling must stay."""
+    """Which image in the files is meant. Unfinished exports keep this, so its spelling stays."""
     around: tuple[Path, ...] = ()
     """The store that holds them. It must not be written over, but may gain other things."""
     linked: Callable[[], Iterable[Path]] | None = None
-    """Finds further files that these refer to, which takes opening them."""
+    """A function that finds further files which these refer to. It has to open them."""
 
 
 class Pace(NamedTuple):
@@ -282,10 +134,6 @@ class Pace(NamedTuple):
     """The most bytes in any region. With none, each chunk is asked for on its own."""
 
 
-Allocator: TypeAlias = Callable[[Shape, np.dtype[Any]], NDArray[Any]]
-"""Like `numpy.empty`."""
-
-
 class Source(Public, ABC):
     """A stored volume and its pyramid, as `open` returns it. It is not for subclassing."""
 
@@ -293,11 +141,11 @@ class Source(Public, ABC):
 
     name: str
     token: str
-    """Equal only for sources with equal voxels."""
+    """A key that is equal only for sources with equal voxels."""
     infos: tuple[ArrayInfo, ...]
     pace = Pace()
     storage: tuple[Shape | None, ...]
-    """Per level, what is decoded whole to touch one voxel of it; None where nothing is."""
+    """For each level, the shape that is decoded whole to touch one voxel; None if there is none."""
     format: str
     channels: tuple[Channel, ...] = ()
     """The `name` and `color` of each channel; empty if the file gives neither."""
@@ -313,11 +161,11 @@ class Source(Public, ABC):
     origin: Origin | None = None
     files = Files()
     opened_ns = 0
-    """By the wall clock. Files that changed later may differ from what is held of them."""
+    """The wall-clock time of opening. Files that changed later may differ from held chunks."""
     version: Version | None = None
-    """None if its voxels cannot change."""
+    """The version that is read; None if the voxels cannot change."""
     is_in_memory = False
-    """Then nothing but its voxels shows a change."""
+    """Whether it is an array in memory, where nothing but the voxels shows a change."""
 
     @property
     def num_levels(self) -> int:
@@ -334,7 +182,7 @@ class Source(Public, ABC):
     ) -> list[NDArray[Any]]:
         """Read each region, which may be strided, into an array that shares no memory.
 
-        It takes that from `empty`, unless that would cost a copy.
+        The arrays come from `empty`, unless that would cost a copy.
         """
 
     def __repr__(self) -> str:
@@ -353,18 +201,9 @@ def checked_level(level: int, count: int) -> int:
     return number
 
 
-# --- A source's levels: the stored ones, then subsampled ones until the volume is small.
-
-# napari shows the coarsest level whole, as a plane or as a volume.
-_SMALL_SIDE = 512
-_SMALL_VOLUME = 2**25
-# A subsampled chunk is at least this wide in y and x, or a plane would be a job per voxel.
-_MIN_CHUNK_SIDE = 64
-
-
 @dataclass(frozen=True)
 class Level:
-    """Every `steps`-th voxel of the stored level `stored`."""
+    """A level of a source: every `steps`-th voxel of the stored level `stored`."""
 
     info: ArrayInfo
     stored: int
@@ -372,6 +211,7 @@ class Level:
 
 
 def levels_of(source: Source) -> tuple[Level, ...]:
+    """Return the stored levels, and then subsampled ones until the volume is small."""
     coarsest = source.info(source.num_levels - 1)
     steps = (1,) * len(coarsest.shape)
     levels = [Level(source.info(i), i, steps) for i in range(source.num_levels)]
@@ -400,3 +240,159 @@ def _subsampled(stored: ArrayInfo, steps: Shape) -> ArrayInfo:
     )
     sizes = tuple(size * step for size, step in zip(stored.voxel_size, steps, strict=True))
     return unchecked_replace(stored, shape=shape, chunks=chunks, voxel_size=sizes)
+
+
+class Version:
+    """A source as it has been since it was opened. Sources that show the same voxels share one."""
+
+    def __init__(self) -> None:
+        self.since_ns = time.time_ns()
+        self.ending: str | None = None
+        """The message of the change that ended the version; None while it lasts."""
+        self.doubted_at = 0.0
+        """The monotonic time when a read last began, which has a server's metadata checked."""
+        self.receipts: deque[Any] = deque(maxlen=_MAX_REMEMBERED)
+        """The receipts for what servers have sent. An export takes them out."""
+        self._lock = threading.Lock()
+        self._firsts: OrderedDict[Hashable, Any] = OrderedDict()
+        self._indexes: OrderedDict[Hashable, _IndexEntry] = OrderedDict()
+        self._index_bytes = 0
+        self._logs: dict[str, _CallLog] = {}
+
+    def __reduce__(self) -> tuple[type[Version], tuple[()]]:
+        """Start afresh in another process, which holds none of this version's chunks."""
+        return Version, ()
+
+    @contextmanager
+    def guarding(self) -> Iterator[None]:
+        """Raise if the version has ended, and end it if a change is noticed inside."""
+        if self.ending is not None:
+            raise Changed(self.ending)
+        try:
+            yield
+        except Changed as error:
+            self.ending = self.ending or str(error)
+            raise
+
+    def first_seen(self, key: Hashable, value: _T) -> _T:
+        """Return the first value that was given for `key`, which may be this one."""
+        with self._lock:
+            first: _T = self._firsts.setdefault(key, value)
+            if len(self._firsts) > _MAX_REMEMBERED:
+                self._firsts.popitem(last=False)
+        return first
+
+    def remember(self, stage_key: str, spans: Sequence[Box], record: Any) -> None:
+        """Keep the record of a call that has read these spans."""
+        with self._lock:
+            if stage_key not in self._logs:
+                self._logs[stage_key] = _CallLog(len(spans[0].start))
+            self._logs[stage_key].add(spans, record)
+
+    def records_under(self, stage_key: str, span: Box) -> list[Any]:
+        """Return the records of the calls that have read part of `span`."""
+        with self._lock:
+            return self._logs[stage_key].under(span) if stage_key in self._logs else []
+
+    def index_entry(self, key: Hashable) -> _IndexEntry:
+        with self._lock:
+            entry = self._indexes.setdefault(key, _IndexEntry())
+            self._indexes.move_to_end(key)
+        return entry
+
+    def count_index(self, entry: _IndexEntry) -> None:
+        with self._lock:
+            entry.nbytes = getattr(entry.value, "nbytes", 0) + _ENTRY_BYTES
+            self._index_bytes += entry.nbytes
+            while self._index_bytes > _MAX_INDEX_BYTES and len(self._indexes) > 1:
+                self._index_bytes -= self._indexes.popitem(last=False)[1].nbytes
+
+
+@dataclass(eq=False)
+class Evidence:
+    """The checks that tell whether what one call read is still so. A check raises if it is not."""
+
+    version: Version
+    files: dict[Hashable, Callable[[], None]] = field(default_factory=dict)
+    """The quick checks, of files."""
+    requests: dict[Hashable, Callable[[], None]] = field(default_factory=dict)
+    """The checks that ask a server."""
+
+    def cached(self, key: Hashable, load: Callable[[], _T]) -> _T:
+        """Load a shard's index once for a version, however many threads want it."""
+        entry = self.version.index_entry(key)
+        with entry.lock:
+            if entry.evidence is None:
+                with collecting(self.version) as own:
+                    entry.value = load()
+                entry.evidence = own
+                self.version.count_index(entry)
+        self.files |= entry.evidence.files
+        self.requests |= entry.evidence.requests
+        value: _T = entry.value
+        return value
+
+
+@dataclass
+class _IndexEntry:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    value: Any = None
+    evidence: Evidence | None = None
+    nbytes: int = 0
+
+
+class _CallLog:
+    """A ring with a record for each of a stage's latest calls. A repeated call keeps its first."""
+
+    def __init__(self, ndim: int) -> None:
+        self._bounds = np.empty((_MAX_REMEMBERED, 2, ndim), np.int64)
+        self._records: dict[int, Any] = {}
+        self._slots: OrderedDict[Hashable, int] = OrderedDict()
+
+    def add(self, spans: Sequence[Box], record: Any) -> None:
+        if (key := tuple((each.start, each.stop) for each in spans)) in self._slots:
+            return
+        is_full = len(self._slots) == _MAX_REMEMBERED
+        slot = self._slots.popitem(last=False)[1] if is_full else len(self._slots)
+        around = functools.reduce(hull, spans)
+        self._slots[key] = slot
+        self._bounds[slot] = around.start, around.stop
+        self._records[slot] = record
+
+    def under(self, span: Box) -> list[Any]:
+        bounds = self._bounds[: len(self._slots)]
+        overlap = ((bounds[:, 0] < span.stop) & (bounds[:, 1] > span.start)).all(1)
+        return [self._records[slot] for slot in np.flatnonzero(overlap).tolist()]
+
+
+@contextmanager
+def collecting(version: Version) -> Iterator[Evidence]:
+    """Collect the checks of the readers that run inside."""
+    token = _evidence.set(evidence := Evidence(version))
+    try:
+        yield evidence
+    finally:
+        _evidence.reset(token)
+
+
+def current_evidence() -> Evidence:
+    """Return the evidence being collected. Outside a read it is one that nobody keeps."""
+    return _evidence.get() or Evidence(Version())
+
+
+def is_collecting() -> bool:
+    return _evidence.get() is not None
+
+
+def checksum(content: Any) -> int:
+    # It is several times as fast as zlib's.
+    from imagecodecs import deflate_crc32
+
+    return int(deflate_crc32(content))
+
+
+def spread(items: Sequence[_T], count: int) -> Sequence[_T]:
+    """Pick at most `count` of the items, evenly, with the first and the last."""
+    if len(items) <= count:
+        return items
+    return [items[step * (len(items) - 1) // (count - 1)] for step in range(count)]

@@ -1,4 +1,4 @@
-"""The first stage, which holds decoded storage chunks."""
+"""The first stage of every pipeline, which reads a source and holds its decoded chunks."""
 
 from __future__ import annotations
 
@@ -33,20 +33,20 @@ _MAX_PARTS_PER_CALL = 64
 _SLAB_BYTES = 2 * 2**20
 # Of the chunks that are held from a server, a read asks about this many, in one round trip.
 _MAX_REQUESTS = 32
-
 SOURCE_NAME = "source"
 
-Region: TypeAlias = tuple[slice, ...]
+_Region: TypeAlias = tuple[slice, ...]
 _Checksum: TypeAlias = tuple[Index, Index, int]
-"""Of the voxels from a start to a stop."""
+"""The start and the stop of some voxels, and their checksum."""
 _Checks: TypeAlias = dict[Hashable, Callable[[], None]]
 _Record: TypeAlias = tuple[_Checks, _Checks, tuple[_Checksum, ...]]
-"""Of one call: its checks of files and of servers, and the checksums of an array in memory."""
+"""One call's checks of files and of servers, and its checksums of an array in memory."""
 
 
 def source_stage(
     source: Source, number: int, level: Level, chunks: Shape, resources: Resources
 ) -> Stage:
+    """Make the stage that holds level `number` of a source in `chunks`."""
     grid = ChunkGrid(level.info.shape, chunks)
     key = digest(source.token, level.stored, level.steps, chunks)
     work = _SourceWork(source, key, level, grid, resources)
@@ -54,7 +54,7 @@ def source_stage(
 
 
 def source_checks(stage: Stage, box: Box, *, asks_servers: bool) -> list[Callable[[], None]]:
-    """Each raises `Changed` if a source is no longer what has been read so far under the box."""
+    """Return checks that raise `Changed` if a source under `box` differs from what was read."""
     if not box.size:
         return []
     spans = dict(ancestry(stage, stage.covering(box)))
@@ -67,6 +67,8 @@ def source_checks(stage: Stage, box: Box, *, asks_servers: bool) -> list[Callabl
 
 
 class _SourceWork(Work):
+    """Reads chunks from a source, and records how to tell later whether they are still so."""
+
     def __init__(
         self, source: Source, key: str, level: Level, grid: ChunkGrid, resources: Resources
     ) -> None:
@@ -121,7 +123,7 @@ class _SourceWork(Work):
         return self._decoding_bytes
 
     def region_bytes(self, span: Box) -> int:
-        """Some readers have it twice for a moment, to convert it or to copy it."""
+        """Count the region once more: some readers hold it twice, to convert it or to copy it."""
         return span.size * self._chunk_bytes
 
     def run(self, batch: Batch) -> list[NDArray[Any]]:
@@ -173,8 +175,8 @@ class _SourceWork(Work):
             return self._read_by_tract(boxes, self._tract)
         return self._read(boxes, self._empty)
 
-    def _region(self, box: Box) -> Region:
-        """The box in the stored level."""
+    def _region(self, box: Box) -> _Region:
+        """Return the slices of the stored level that hold `box`."""
         return tuple(map(_stored, box.start, box.stop, self._level.steps))
 
     def _read(self, boxes: Sequence[Box], empty: Allocator) -> list[NDArray[Any]]:
@@ -217,7 +219,7 @@ class _SourceWork(Work):
 
 
 def _checksums(array: NDArray[Any], box: Box) -> Iterator[_Checksum]:
-    """Slab by slab, so that a small read has little to check."""
+    """Yield a checksum for each slab of the array, so that a small read has little to check."""
     axis = next((axis for axis, side in enumerate(box.shape) if side > 1), 0)
     rows = array.reshape(box.shape[axis], -1)
     count = max(1, _SLAB_BYTES // rows[0].nbytes)

@@ -12,8 +12,6 @@ from typing import Any, TypeAlias
 
 from chunkplan._errors import InputError
 
-# --- Axis-aligned boxes, and the ways in which a user may write one.
-
 Shape: TypeAlias = tuple[int, ...]
 Index: TypeAlias = tuple[int, ...]
 
@@ -62,7 +60,7 @@ def intersect(a: Box, b: Box) -> Box:
 
 
 def overlaps(a: Box, b: Box) -> bool:
-    """Of boxes that are not empty."""
+    """Return whether two boxes share a voxel. Neither may be empty."""
     return all(map(operator.lt, a.start, b.stop)) and all(map(operator.lt, b.start, a.stop))
 
 
@@ -73,12 +71,12 @@ def contains(outer: Box, inner: Box) -> bool:
 
 
 def at(index: Index) -> Box:
-    """The box of one voxel, or the span of one chunk."""
+    """Return the box of one voxel, or the span of one chunk."""
     return Box(index, [i + 1 for i in index])
 
 
 def halves(box: Box, weights: Sequence[float]) -> tuple[Box, Box]:
-    """Cut across the axis on which its length, times that axis's weight, is greatest."""
+    """Cut a box in two across the axis whose length, times its weight, is greatest."""
     shape = box.shape
     lengths = [(side > 1) * side * weight for side, weight in zip(shape, weights, strict=True)]
     axis = lengths.index(max(lengths))
@@ -90,7 +88,7 @@ def halves(box: Box, weights: Sequence[float]) -> tuple[Box, Box]:
 
 
 def in_halves(box: Box, weights: Sequence[float], max_size: int) -> Iterator[Box]:
-    """Its parts, half by half, so that each lies beside those just before it."""
+    """Halve a box until no part is over `max_size`, and yield the parts, neighbours together."""
     pending = [box] if box.size else []
     while pending:
         if (part := pending.pop()).size <= max_size:
@@ -100,6 +98,7 @@ def in_halves(box: Box, weights: Sequence[float], max_size: int) -> Iterator[Box
 
 
 def hull(a: Box, b: Box) -> Box:
+    """Return the smallest box that holds both."""
     return Box(tuple(map(min, a.start, b.start)), tuple(map(max, a.stop, b.stop)))
 
 
@@ -114,7 +113,7 @@ def grow_all(boxes: Sequence[Box], margin: Shape) -> Sequence[Box]:
 
 
 def slices_within(inner: Box, outer: Box) -> tuple[slice, ...]:
-    """The index that picks `inner` out of an array which holds `outer`."""
+    """Return the index that picks `inner` out of an array which holds `outer`."""
     return tuple(
         slice(a - origin, b - origin)
         for a, b, origin in zip(inner.start, inner.stop, outer.start, strict=True)
@@ -122,6 +121,7 @@ def slices_within(inner: Box, outer: Box) -> tuple[slice, ...]:
 
 
 def points(box: Box) -> Iterator[Index]:
+    """Yield every index in a box, in C order."""
     return itertools.product(*map(range, box.start, box.stop))
 
 
@@ -153,7 +153,7 @@ def _checked(box: Box) -> Box:
 
 
 def spelled_out(items: list[Any], unnamed: int) -> list[Any]:
-    """An index with `unnamed` full slices in place of its first ellipsis, or at its end."""
+    """Put `unnamed` full slices in place of an index's first ellipsis, or at its end."""
     at = next((i for i, item in enumerate(items) if item is Ellipsis), len(items))
     return [*items[:at], *[slice(None)] * unnamed, *items[at + 1 :]]
 
@@ -184,15 +184,13 @@ def _span(item: Any, length: int) -> tuple[int, int]:
     return position(item.start, 0), position(item.stop, length)
 
 
-# --- Slices that have a start, a stop and perhaps a step.
-
-
 def positions(axis: slice) -> range:
+    """Return the positions that a slice picks. The slice must have a start and a stop."""
     return range(axis.start, axis.stop, axis.step or 1)
 
 
 def cut_slice(axis: slice, side: int) -> Iterator[tuple[int, slice, slice]]:
-    """Each chunk that a slice touches, with the slice's place in it and in the result."""
+    """Yield each chunk that a slice touches, with the slice's place in it and in the result."""
     wanted = positions(axis)
     done = 0
     while done < len(wanted):

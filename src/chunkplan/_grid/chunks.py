@@ -13,42 +13,52 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 from chunkplan._grid.box import Box, Index, Shape, overlaps, points
 
-# --- A regular grid of chunks over an array.
+# Sorted, disjoint (start, stop, the runs of the remaining axes); None when no axis remains.
+# Touching runs always differ in their remainder, so equal sets have equal runs.
+_Runs: TypeAlias = tuple[tuple[int, int, "_Runs"], ...] | None
+
+# Testing an item takes about as long as looking in this many cells.
+_CELLS_PER_ITEM = 8
 
 
 @dataclass(frozen=True, slots=True)
 class ChunkGrid:
-    """A *span* is a box of chunk indices; every other box is in voxels."""
+    """A regular grid of chunks over an array.
+
+    A *span* is a box of chunk indices. Every other box is in voxels.
+    """
 
     shape: Shape
     chunks: Shape
 
     def box(self, index: Index) -> Box:
+        """Return the voxels of one chunk, clipped to the array."""
         start = tuple(map(operator.mul, index, self.chunks))
         return Box(start, tuple(map(min, map(operator.add, start, self.chunks), self.shape)))
 
     def cells(self, span: Box) -> Box:
-        """The chunks at their full size, which may reach past the array."""
+        """Return the voxels of a span with its chunks at full size, even past the array's end."""
         return Box(
             tuple(map(operator.mul, span.start, self.chunks)),
             tuple(map(operator.mul, span.stop, self.chunks)),
         )
 
     def span_box(self, span: Box) -> Box:
+        """Return the voxels of a span, clipped to the array."""
         return Box(
             tuple(map(operator.mul, span.start, self.chunks)),
             tuple(map(min, map(operator.mul, span.stop, self.chunks), self.shape)),
         )
 
     def covering(self, box: Box) -> Box:
-        """The span of the chunks that `box` touches."""
+        """Return the span of the chunks that `box` touches."""
         first = tuple(map(operator.floordiv, box.start, self.chunks))
         if any(map(operator.ge, box.start, box.stop)):
             return Box(first, first)
         return Box(first, [-(-b // c) for b, c in zip(box.stop, self.chunks, strict=True)])
 
     def most_touched(self, extent: Shape) -> int:
-        """How many chunks a box of this shape can touch, wherever it lies."""
+        """Return how many chunks a box of this shape can touch, wherever it lies."""
         return math.prod(
             min((side + chunk - 2) // chunk + 1, -(-length // chunk))
             for side, chunk, length in zip(extent, self.chunks, self.shape, strict=True)
@@ -57,7 +67,7 @@ class ChunkGrid:
     def pieces(
         self, box: Box, within: Box
     ) -> Iterator[tuple[Index, tuple[slice, ...], tuple[slice, ...]]]:
-        """Each chunk under `box`, its part of `box`, and that part's place in `within`."""
+        """Yield each chunk under `box`, its part of `box`, and that part's place in `within`."""
         indices = []
         parts = []
         places = []
@@ -72,15 +82,11 @@ class ChunkGrid:
         return zip(product(*indices), product(*parts), product(*places), strict=True)
 
 
-# --- Sets of chunk indices that cost what their outline costs, whatever their size.
-
-# Sorted, disjoint (start, stop, the runs of the remaining axes); None when no axis remains.
-# Touching runs always differ in their remainder, so equal sets have equal runs.
-_Runs: TypeAlias = tuple[tuple[int, int, "_Runs"], ...] | None
-
-
 class ChunkSet(Set[Index]):
-    """An immutable set of chunk indices, which iterates in C order."""
+    """An immutable set of chunk indices, which iterates in C order.
+
+    It stores runs of indices, so time and memory follow its outline and not its size.
+    """
 
     __slots__ = ("_runs",)
 
@@ -115,13 +121,13 @@ class ChunkSet(Set[Index]):
         return ChunkSet(_combine(self._runs, other._runs, operator.and_))
 
     def among(self, indices: Set[Index]) -> ChunkSet:
-        """The members that are in `indices`, at the cost of the smaller of the two."""
+        """Return the members that are in `indices`, at the cost of the smaller of the two sets."""
         if len(self) <= len(indices):
             return ChunkSet.of_indices(filter(indices.__contains__, self))
         return ChunkSet.of_indices(filter(self.__contains__, indices))
 
     def spans(self) -> Iterator[Box]:
-        """Disjoint boxes of indices that make up the set."""
+        """Yield disjoint boxes of indices that make up the set."""
         return (Box(start, stop) for start, stop in _spans(self._runs))
 
     def __len__(self) -> int:
@@ -182,6 +188,7 @@ def _append(runs: list[tuple[int, int, _Runs]], start: int, stop: int, rest: _Ru
 
 
 def _combine(a: _Runs, b: _Runs, keeps: Callable[[bool, bool], bool]) -> _Runs:
+    """Return the runs of the indices for which ``keeps(is in a, is in b)`` holds."""
     if a is None or b is None:
         return None if keeps(a is None, b is None) else ()
     if not a or not b:
@@ -224,12 +231,6 @@ def _spans(runs: _Runs) -> Iterator[tuple[Index, Index]]:
             yield (start, *starts), (stop, *stops)
 
 
-# --- Find what lies on a span of chunks, at a cost that follows the regions and not their chunks.
-
-# Testing an item takes about as long as looking in this many cells.
-_CELLS_PER_ITEM = 8
-
-
 class Spanning(Protocol):
     @property
     def span(self) -> Box: ...
@@ -239,15 +240,16 @@ _T = TypeVar("_T", bound=Spanning)
 
 
 class SpanMap(Mapping[Index, _T]):
-    """Items whose spans are disjoint. As a mapping, it gives the item that has a chunk.
+    """A spatial index of items whose spans are disjoint, which maps a chunk to its item.
 
-    One thread may change it while others call `get` or `overlapping`.
+    Its cost follows the number of items, and not of their chunks. One thread may change it while
+    others call `get` or `overlapping`.
     """
 
     def __init__(self, items: Iterable[_T] = ()) -> None:
         self._count = 0
         self._tables: dict[int, _Table[_T]] = {}
-        """By the shift that turns a chunk's index into a cell's. Larger spans have larger cells."""
+        """The key shifts a chunk's index into a cell's. Larger spans have larger cells."""
         for item in items:
             self.add(item)
 
@@ -273,10 +275,11 @@ class SpanMap(Mapping[Index, _T]):
                 table.cells[cell] = tuple(each for each in there if each is not item)
 
     def regions(self) -> list[_T]:
-        """Each item once."""
+        """Return each item once."""
         return [item for table in self._tables.values() for item in table.items]
 
     def overlapping(self, span: Box) -> list[_T]:
+        """Return the items that share a chunk with `span`."""
         found: list[_T] = []
         for shift, table in self._tables.items():
             if not table.items:
@@ -291,7 +294,7 @@ class SpanMap(Mapping[Index, _T]):
         return found
 
     def among(self, chunks: ChunkSet) -> ChunkSet:
-        """Those of them that have an item."""
+        """Return those of `chunks` that belong to an item."""
         found = {item for span in chunks.spans() for item in self.overlapping(span)}
         return chunks.within(ChunkSet.of_spans(item.span for item in found))
 
@@ -313,6 +316,8 @@ class SpanMap(Mapping[Index, _T]):
 
 
 class _Table(Generic[_T]):
+    """The items of one size class, listed under each cell of chunks that they touch."""
+
     def __init__(self) -> None:
         self.items: dict[_T, None] = {}
         self.cells: dict[Index, tuple[_T, ...]] = {}

@@ -1,4 +1,4 @@
-"""What is known about an array without reading it."""
+"""What is known about an array without reading it: its grid, its channels and its range."""
 
 from __future__ import annotations
 
@@ -14,8 +14,12 @@ import numpy as np
 
 from chunkplan._errors import InputError
 from chunkplan._grid.box import Shape
+from chunkplan._public import Public
 
-# --- The values that stand for black and white in an image, found without reading it.
+Kind: TypeAlias = Literal["image", "label", "mask"]
+_T = TypeVar("_T")
+
+_AXES = ("t", "c", "z", "y", "x")
 
 
 class Basis(enum.IntEnum):
@@ -23,31 +27,35 @@ class Basis(enum.IntEnum):
 
     UNKNOWN = enum.auto()
     ASSUMED = enum.auto()
-    """By custom, as 0 to 1 is for stored floats. The voxels may lie anywhere."""
+    """The range is a custom, as 0 to 1 is for stored floats. The voxels may lie anywhere."""
     WIDTH = enum.auto()
-    """The voxels are differences: no larger than it is wide, but of either sign."""
+    """The voxels are differences: no larger than the range is wide, but of either sign."""
     LIMIT = enum.auto()
-    """The voxels may use only a little of it, as 12 bits do of uint16."""
+    """The voxels may use only a little of the range, as 12 bits do of uint16."""
     FILLED = enum.auto()
-    """An op has spread the voxels over it, or moved the background to its far end."""
+    """An op has spread the voxels over the range, or moved the background to its far end."""
 
 
 class ValueRange(NamedTuple):
+    """The values that stand for black and white in an image."""
+
     low: float
     high: float
     basis: Basis
 
     def moved(self, one_end: float, other_end: float) -> ValueRange:
+        """Return the range with new ends, given in either order. An unknown range stays unknown."""
         if self.basis is Basis.UNKNOWN or not math.isfinite(other_end - one_end):
             return UNKNOWN
         return ValueRange(min(one_end, other_end), max(one_end, other_end), self.basis)
 
     def at_most(self, basis: Basis) -> ValueRange:
+        """Return the range with a basis that says no more than `basis`."""
         return ValueRange(self.low, self.high, min(self.basis, basis))
 
     @property
     def after_any_code(self) -> ValueRange:
-        """A custom holds whatever has been computed, and nothing else does."""
+        """The range after arbitrary code: only the custom of 0 to 1 is taken to survive it."""
         return self if self == UNIT else UNKNOWN
 
 
@@ -55,23 +63,8 @@ UNKNOWN = ValueRange(-math.inf, math.inf, Basis.UNKNOWN)
 UNIT = ValueRange(0, 1, Basis.ASSUMED)
 
 
-@functools.cache
-def stored_range(dtype: np.dtype[Any]) -> ValueRange:
-    if dtype.kind not in "iu":
-        return UNIT
-    limits = np.iinfo(dtype)
-    return ValueRange(limits.min, limits.max, Basis.LIMIT)
-
-
-# --- What is known about an array without reading it.
-
-Kind: TypeAlias = Literal["image", "label", "mask"]
-_T = TypeVar("_T")
-_AXES = ("t", "c", "z", "y", "x")
-
-
 @dataclass(frozen=True)
-class ArrayInfo:
+class ArrayInfo(Public):
     """One level of a volume. Make a changed copy with `dataclasses.replace`.
 
     Attributes
@@ -89,6 +82,8 @@ class ArrayInfo:
     kind : {"image", "label", "mask"}
     """
 
+    __all__ = ("axes", "chunks", "dtype", "kind", "offset", "shape", "units", "voxel_size")
+
     shape: Shape
     dtype: np.dtype[Any]
     chunks: Shape
@@ -97,12 +92,12 @@ class ArrayInfo:
     offset: tuple[float, ...]
     units: tuple[str | None, ...]
     kind: Kind = "image"
-    _channels: tuple[tuple[str | None, str | None], ...] = field(
+    source_channels: tuple[tuple[str | None, str | None], ...] = field(
         default=(), compare=False, repr=False
     )
-    """The name and colour of each. Read it through `known_channels`."""
-    _range: ValueRange | None = field(default=None, compare=False, repr=False)
-    """None is that of stored voxels. Read it through `value_range`."""
+    """The name and colour of each of the source's channels. Read it through `known_channels`."""
+    tracked_range: ValueRange | None = field(default=None, compare=False, repr=False)
+    """The range that ops have handed on; None for stored voxels. Read it through `value_range`."""
 
     def __post_init__(self) -> None:
         converters: dict[str, Callable[[Any], object]] = {
@@ -144,8 +139,17 @@ class ArrayInfo:
             raise InputError(f"a {self.kind} must have an integer dtype, not {self.dtype}")
 
 
+@functools.cache
+def stored_range(dtype: np.dtype[Any]) -> ValueRange:
+    """Return the range of voxels that come from a file: an integer's limits, or else 0 to 1."""
+    if dtype.kind not in "iu":
+        return UNIT
+    limits = np.iinfo(dtype)
+    return ValueRange(limits.min, limits.max, Basis.LIMIT)
+
+
 def unchecked_replace(info: ArrayInfo, **changes: Any) -> ArrayInfo:
-    """For changes that are valid by construction, on the path of every edit."""
+    """Copy `info` with changes that are known to be valid. Checks would slow every edit."""
     copy = object.__new__(ArrayInfo)
     vars(copy).update(vars(info), **changes)
     return copy
@@ -166,8 +170,8 @@ def channel_count(info: ArrayInfo) -> int:
 
 
 def known_channels(info: ArrayInfo) -> tuple[tuple[str | None, str | None], ...]:
-    """The source's names and colours, or none after an op that has changed their number."""
-    return info._channels if len(info._channels) == channel_count(info) else ()
+    """Return each channel's name and colour, or nothing if an op has changed their number."""
+    return info.source_channels if len(info.source_channels) == channel_count(info) else ()
 
 
 def channel_names(info: ArrayInfo) -> list[str | None]:
@@ -175,13 +179,13 @@ def channel_names(info: ArrayInfo) -> list[str | None]:
 
 
 def value_range(info: ArrayInfo) -> ValueRange:
-    return UNIT if info.kind == "mask" else info._range or stored_range(info.dtype)
+    return UNIT if info.kind == "mask" else info.tracked_range or stored_range(info.dtype)
 
 
 def with_range(info: ArrayInfo, floats: ValueRange) -> ArrayInfo:
-    """For an op's result. Integers have their dtype's range."""
+    """Give an op's result the range `floats`, or its dtype's range if it holds integers."""
     own = floats if info.dtype.kind == "f" else stored_range(info.dtype)
-    return unchecked_replace(info, _range=own)
+    return unchecked_replace(info, tracked_range=own)
 
 
 def per_axis(value: Any, axes: tuple[str, ...], others: _T, what: str) -> tuple[Any | _T, ...]:
@@ -202,7 +206,7 @@ def per_axis(value: Any, axes: tuple[str, ...], others: _T, what: str) -> tuple[
 
 
 def whole_per_axis(value: Any, axes: tuple[str, ...], least: int, what: str) -> Shape:
-    """`per_axis` for whole numbers; time and channel axes get `least` unless given."""
+    """Spread whole numbers like `per_axis`. Time and channel axes get `least` unless given."""
     values = per_axis(value, axes, least, what)
     if not all(isinstance(v, int | np.integer) and v >= least for v in values):
         raise InputError(f"{what} must be whole numbers of at least {least}, not {value!r}")

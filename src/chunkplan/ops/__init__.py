@@ -1,14 +1,21 @@
 """The built-in ops."""
 
-from chunkplan.ops._geometry import BlockMatch, Downsample, SelectChannel, Warp
-from chunkplan.ops._linear import (
+from chunkplan.ops._filters import (
+    Close,
     DifferenceOfGaussians,
+    Dilate,
+    Erode,
     Gaussian,
     GradientMagnitude,
     LaplacianOfGaussian,
+    LocalMaxima,
     Mean,
+    Median,
+    Open,
+    TopHat,
     UnsharpMask,
 )
+from chunkplan.ops._geometry import BlockMatch, Downsample, SelectChannel, Warp
 from chunkplan.ops._model import Model
 from chunkplan.ops._pointwise import (
     Add,
@@ -24,7 +31,6 @@ from chunkplan.ops._pointwise import (
     Subtract,
     Threshold,
 )
-from chunkplan.ops._rank import Close, Dilate, Erode, LocalMaxima, Median, Open, TopHat
 from chunkplan.ops._wrap import wrap
 
 # In the order of the widget's list.

@@ -11,11 +11,12 @@ from pydantic import Field, PlainValidator
 
 from chunkplan._errors import InputError
 from chunkplan._graph.geometry import Regrid
-from chunkplan._graph.kernel_op import BoxSize, KernelOp, Site, Size, channel_index, in_voxels
+from chunkplan._graph.kernel_op import BoxSize, Gives, KernelOp, Size, channel_index, in_voxels
 from chunkplan._graph.match import MatchStep
 from chunkplan._graph.node import Node, Settings
-from chunkplan._graph.op import Detail, Op, Step, check_real
-from chunkplan._graph.steps import check_same_grid
+from chunkplan._graph.op import Detail, Op, Site, check_real
+from chunkplan._graph.op_stage import MakesNode
+from chunkplan._graph.steps import MakesStep, Step, check_same_grid
 from chunkplan._graph.warp import WarpNode
 from chunkplan._grid import Shape
 from chunkplan._grid.info import Kind, channel_count, spatial_axes
@@ -25,14 +26,17 @@ from chunkplan._kernels.ir import cast
 from chunkplan._kernels.program import Image, combined
 from chunkplan.ops._fields import Hint, Input, Level, PerPlane, Usual, unshrunk_sides
 
-# --- Ops that change the grid. Each starts a stage.
+# One window is matched without a look at whether it is still wanted. This is some seconds.
+_MAX_PRODUCTS_PER_WINDOW = 2**36
 
 
 class SelectChannel(KernelOp):
     """One channel, by name or index, with the channel axis dropped. The others are not read."""
 
     name = "select_channel"
-    _chooses_voxels = op_changes_grid = _takes_complex = True
+    op_gives = Gives.VOXELS
+    op_changes_grid = True
+    _takes_complex = True
 
     channel: Annotated[Annotated[int, Field(ge=0)] | str, Hint.CHANNEL] = Field(
         examples=[0], kw_only=False, description="Its name, or its index counted from 0"
@@ -69,7 +73,9 @@ class Downsample(KernelOp):
     """
 
     name = "downsample"
-    op_changes_grid = op_pools = op_keeps_range = True
+    op_gives = Gives.MEANS
+    op_changes_grid = True
+    op_pools = True
     _is_linear = True
 
     factor: Annotated[BoxSize, Usual(1, 16)] = Field(
@@ -89,10 +95,10 @@ class Downsample(KernelOp):
     def op_detail(self, given: Detail, site: Site) -> Detail | None:
         return super().op_detail(given, site) if site.info.kind == "image" else None
 
-    def op_kind(self, site: Site) -> Kind:
+    def _kind(self, site: Site) -> Kind:
         return site.info.kind
 
-    def op_keeps_dtype(self, site: Site) -> bool:
+    def _keeps_dtype(self, site: Site) -> bool:
         return site.info.kind != "image"
 
     def op_regrid(self, site: Site) -> Regrid:
@@ -100,22 +106,14 @@ class Downsample(KernelOp):
         return Regrid(unshrunk_sides(self.factor, site, what, per_plane=self.per_plane))
 
 
-# --- Find a displacement field, and resample along one.
-
-# One window is matched without a look at whether it is still wanted. This is some seconds.
-_MAX_PRODUCTS_PER_WINDOW = 2**36
-
-
 class _InPipelines(Op):
     """A built-in op that has no meaning for a block alone."""
-
-    name = "op"
 
     def apply(self, block: Any, *_: Any, **others: Any) -> Any:
         raise InputError(f"{self.name} cannot take this block alone; use a Pipeline")
 
 
-class BlockMatch(_InPipelines):
+class BlockMatch(_InPipelines, MakesStep):
     """The displacements ``d`` at which ``input(x + d(x))`` best matches ``fixed(x)``.
 
     Each node of a lattice gets the peak of a normalised cross-correlation, between voxels. The
@@ -192,12 +190,12 @@ class BlockMatch(_InPipelines):
         return MatchStep(self, site, fixed, (window, search, stride), self.min_score)
 
     def _sides(self, name: str, size: BoxSize, site: Site) -> Shape:
-        """They do not shrink with the level: a window of a few voxels would match anything."""
+        # They do not shrink with the level: a window of a few voxels would match anything.
         return unshrunk_sides(size, site, f"{self.name}'s {name}", per_plane=self.per_plane)
 
 
 def _checked_affine(value: Any) -> tuple[tuple[float, ...], ...] | None:
-    """As n rows of n + 1."""
+    """Check an affine for n axes, and return it as n rows of n + 1."""
     if value is None:
         return None
     try:
@@ -217,7 +215,7 @@ def _checked_affine(value: Any) -> tuple[tuple[float, ...], ...] | None:
     return tuple(map(tuple, matrix.tolist()))
 
 
-class Warp(_InPipelines):
+class Warp(_InPipelines, MakesNode):
     """Resample the input at ``x + d(x)``: linearly for an image, and nearest for labels.
 
     Parameters
@@ -242,6 +240,5 @@ class Warp(_InPipelines):
     def op_node(self, before: Node, settings: Settings) -> Node:
         if self.field is None and self.affine is None:
             raise InputError(f"{self.name} needs a field, an affine or both")
-        return WarpNode(
-            before, self, None if self.affine is None else np.array(self.affine), settings
-        )
+        affine = None if self.affine is None else np.array(self.affine)
+        return WarpNode(before, self, affine, settings)

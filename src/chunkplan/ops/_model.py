@@ -1,4 +1,4 @@
-"""A neural network from an ONNX file."""
+"""A neural network from an ONNX file as an op: the shape of its blocks, and how they are run."""
 
 from __future__ import annotations
 
@@ -8,15 +8,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, NoReturn, Self
 
 import numpy as np
 from pydantic import Field
 
-from chunkplan._devices import Padding
 from chunkplan._errors import InputError
-from chunkplan._graph.geometry import channel_place, with_channels
-from chunkplan._graph.op import Op, check_real
+from chunkplan._graph.geometry import channel_regrid
+from chunkplan._graph.op import Op, Site, check_real, with_state
 from chunkplan._grid import ArrayInfo, Box, Kind, Shape
 from chunkplan._grid.info import channel_count, per_axis, spatial_axes
 from chunkplan._wording import size_text
@@ -26,37 +25,50 @@ from chunkplan.ops._network import Network, load
 _Margin = Annotated[int, Field(ge=0), Usual(0, 64)]
 _Count = Annotated[int, Field(ge=1), Usual(1, 32)]
 _Side = Annotated[int, Field(ge=1), Usual(16, 512, is_log=True)]
-# By the number of axes that the network takes.
+
+# The side of a block, by the number of axes that the network takes.
 _USUAL_SIDE = {1: 4096, 2: 256, 3: 64}
-# Of the input, in one run of blocks whose halo was found. Its activations take many times that.
+# The most input voxels in one run of aligned blocks. Its activations take many times that.
 _MAX_RUN_VOXELS = 2**22
 # A float32, and as much again for what is kept for later layers.
 _BYTES_PER_NUMBER = 8
-# Of a fixed size. A halo that would leave less for the block is cut to this share as well.
+# The block keeps this share of a fixed size. A halo that would leave less is cut to it as well.
 _MIN_BLOCK_SHARE = 1 / 4
 _KINDS: dict[str, Kind] = {"b": "mask", "i": "label", "u": "label"}
 
 
 class _Absent:
+    """A descriptor that makes an inherited attribute seem not to exist."""
+
     def __get__(self, *_: object) -> NoReturn:
         raise AttributeError
 
 
 class _Unsettled(Op):
-    """Hides some of `Op`'s settings, so that pydantic lets a subclass make fields of them."""
+    """A base that hides some of `Op`'s settings, so that pydantic lets them become fields."""
 
-    name = "op"
     if not TYPE_CHECKING:
         halo = block = overlap = batch = _Absent()
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
-        """Such fields would come first, where `Op` has them, and not where they are written."""
+        """Put such fields where they are written. They would come first, where `Op` has them."""
         super().__pydantic_init_subclass__(**kwargs)
         own = cls.__mro__[: cls.__mro__.index(_Unsettled)][::-1]
         written = (name for each in own for name in inspect.get_annotations(each))
         for name in filter(cls.model_fields.__contains__, dict.fromkeys(written)):
             cls.model_fields[name] = cls.model_fields.pop(name)
+
+
+class _Layout(NamedTuple):
+    """How a model meets its input at one level. The sizes are for the network's own axes."""
+
+    axes: tuple[str, ...]
+    """All axes of the input."""
+    halo: Shape
+    stride: Shape
+    lengths: Shape | None
+    """The volume's lengths, if blocks are aligned to the network's pooling."""
 
 
 class Model(_Unsettled):
@@ -88,7 +100,11 @@ class Model(_Unsettled):
 
     name = "model"
     mixes_channels = True
-
+    any_level = True
+    # `op_loaded` and `op_at` set these in the copies that they make.
+    _kept: ClassVar[Network | None] = None
+    _device: ClassVar[str] = "auto"
+    _layout: ClassVar[_Layout | None] = None
     path: Path = Field(kw_only=False, description="An .onnx file")
     halo: _Margin | tuple[_Margin, ...] | None = Field(  # type: ignore[misc]
         default=None, kw_only=False, description="The context on each side; empty to find it"
@@ -115,8 +131,6 @@ class Model(_Unsettled):
         default=0, kw_only=True, description="The level that it was trained for; empty for all"
     )
 
-    any_level = True
-
     @property
     def pinned_level(self) -> int | None:
         return self.level
@@ -132,37 +146,37 @@ class Model(_Unsettled):
         dtype = self.op_network.gives.dtype
         count = self._channel_count
         strides = (1,) * (len(spatial_axes(info.axes)) - self.op_network.ndim)
-        strides += self._own("stride", self.stride, len(strides), 1)
+        strides += self._on_own_axes("stride", self.stride, len(strides), 1)
         factors = per_axis(strides, info.axes, 1, f"{self.name}'s stride")
-        gives = with_channels(info, count if count > 1 else None, factors).result_info(info, count)
+        gives = channel_regrid(info, count if count > 1 else None, factors).result_info(info, count)
         return replace(gives, dtype=dtype, kind=self.kind or _KINDS.get(dtype.kind, "image"))
 
     def apply_batch(self, blocks: Any, boxes: Sequence[Box], *_: Any, **others: Any) -> Any:
-        network = self.op_network
         count = self._channel_count
-        if (axes := vars(self).get("_axes")) is None:
+        if (layout := self._layout) is None:
             raise InputError(f"{self.name} cannot take these blocks alone; use a Pipeline")
         # The network's axes go last, after c. All that is before them makes up its batch.
-        space = [letter for letter in axes if letter in "zyx"][-network.ndim :]
+        axes = layout.axes
+        space = [letter for letter in axes if letter in "zyx"][-self.op_network.ndim :]
         if "c" not in axes:
-            axes = (*axes[: (at := channel_place(axes))], "c", *axes[at:])
-            blocks = np.expand_dims(blocks, 1 + at)
+            axes = ("c", *axes)
+            blocks = np.expand_dims(blocks, 1)
         own = [1 + axes.index(each) for each in ("c", *space)]
         last = range(-1 - len(space), 0)
         moved = np.moveaxis(blocks, own, last)
         outer = moved.shape[: last.start]
         batch = moved.reshape(math.prod(outer), *moved.shape[last.start :])
-        if (lengths := vars(self)["_lengths"]) is None:
-            result = self._cropped(self._run(batch), batch.shape[2:])
+        if layout.lengths is None:
+            result = _cropped(self._run(batch), batch.shape[2:], layout)
         else:
-            at_space = [vars(self)["_axes"].index(each) for each in space]
-            starts = [[box.start[axis] for axis in at_space] for box in boxes]
-            result = self._aligned(batch, np.repeat(starts, len(batch) // len(boxes), 0), lengths)
+            corners = [[box.start[layout.axes.index(each)] for each in space] for box in boxes]
+            starts = np.repeat(corners, len(batch) // len(boxes), 0)
+            result = self._run_aligned(batch, starts, layout, layout.lengths)
         result = np.moveaxis(result.reshape(outer + result.shape[1:]), last, own)
         return result if count > 1 else result.squeeze(own[0])
 
     def _run(self, batch: Any) -> Any:
-        result = self.op_network.run(batch, vars(self)["_device"])
+        result = self.op_network.run(batch, self._device)
         count = self._channel_count
         if result.shape[:2] != (len(batch), count) or result.ndim != batch.ndim:
             raise InputError(
@@ -171,10 +185,12 @@ class Model(_Unsettled):
             )
         return result
 
-    def _aligned(self, batch: Any, starts: Any, lengths: Shape) -> Any:
-        """As a run on the whole volume would: on its pooling's grid, and with its own borders."""
+    def _run_aligned(self, batch: Any, starts: Any, layout: _Layout, lengths: Shape) -> Any:
+        """Give what one run on the whole volume would: on its pooling's grid, with its borders."""
         network = self.op_network
-        halo, stride, period = map(np.array, (*vars(self)["_sizes"], network.field.period))
+        halo = np.array(layout.halo)
+        stride = np.array(layout.stride)
+        period = np.array(network.field.period)
         sides = batch.shape[2:] - 2 * halo
         result = np.zeros((len(batch), self._channel_count, *sides // stride), network.gives.dtype)
         # Each has a row for each block. The window is what the network gets of it.
@@ -191,17 +207,17 @@ class Model(_Unsettled):
             count = max(_MAX_RUN_VOXELS // math.prod(even), 1)
             for some in (rows[at : at + count] for at in range(0, len(rows), count)):
                 windows = [batch[r, :, *_slices(begins[r] - starts[r], even)] for r in some]
-                for row, given in zip(some, self._run_windows(windows, exact), strict=False):
+                results = self._run_windows(windows, exact, layout.stride)
+                for row, given in zip(some, results, strict=False):
                     shape = -((first[row] - last[row]) // stride)
                     part = given[:, *_slices((first[row] - begins[row]) // stride, shape)]
                     place = _slices((first[row] - origins[row]) // stride, shape)
                     result[row][:, *place] = part
         return result
 
-    def _run_windows(self, windows: list[Any], exact: Shape) -> Any:
-        """They pool evenly. What lies past the volume is left off, if the network can take that."""
+    def _run_windows(self, windows: list[Any], exact: Shape, stride: Shape) -> Any:
+        """Run windows that pool evenly, cut to `exact` at the volume's end if the network can."""
         network = self.op_network
-        stride = vars(self)["_sizes"][1]
         batch = np.stack(windows + windows[-1:] * (-len(windows) % (network.takes.shape[0] or 1)))
 
         def fits(result: Any, shape: Shape) -> bool:
@@ -224,30 +240,9 @@ class Model(_Unsettled):
             )
         return result
 
-    def _cropped(self, result: Any, given: Shape) -> Any:
-        """It may have left out any part of the halo."""
-        halo, stride = vars(self)["_sizes"]
-        inner = [(n - 2 * h) // s for n, h, s in zip(given, halo, stride, strict=True)]
-        spare = [side - n for side, n in zip(result.shape[2:], inner, strict=True)]
-        if any(
-            each < 0 or each % 2 or each * s > 2 * h
-            for each, h, s in zip(spare, halo, stride, strict=True)
-        ):
-            lost = tuple(
-                (n - m * s + 1) // 2
-                for n, m, s in zip(given, result.shape[2:], stride, strict=True)
-            )
-            raise InputError(
-                f"the network turns {given} voxels into {result.shape[2:]}, which does not fit a "
-                f"halo of {halo} and a stride of {stride}; with that stride, try halo={lost}"
-            )
-        return result[
-            ..., *(slice(each // 2, each // 2 + n) for each, n in zip(spare, inner, strict=True))
-        ]
-
     @property
     def op_network(self) -> Network:
-        return vars(self).get("_kept") or load(self.path)
+        return self._kept or load(self.path)
 
     @property
     def _channel_count(self) -> int:
@@ -259,11 +254,11 @@ class Model(_Unsettled):
     def op_loaded(self, device: str) -> Self:
         network = self.op_network
         loaded = self.model_copy(update={"batch": network.takes.shape[0] or self.batch})
-        vars(loaded).update(_kept=network, _device=device)
-        return loaded
+        return with_state(loaded, _kept=network, _device=device)
 
-    def op_at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
-        """With its sizes spelled out for each spatial axis of the volume."""
+    def op_at(self, site: Site) -> Self:
+        """Return the model with its sizes spelled out for each spatial axis of the volume."""
+        info = site.info
         network = self.op_network
         if network.takes.dtype.kind != "c":
             check_real(info, self.name)
@@ -273,13 +268,13 @@ class Model(_Unsettled):
                 f"{self.path} takes {network.takes} as (batch, channel, *space), but its input "
                 f"is {''.join(info.axes)} {info.shape}"
             )
-        stride = self._own("stride", self.stride, planes, 1)
-        overlap = self._own("overlap", self.overlap, planes, 0)
+        stride = self._on_own_axes("stride", self.stride, planes, 1)
+        overlap = self._on_own_axes("overlap", self.overlap, planes, 0)
         lengths = tuple(info.shape[axis] for axis in spatial_axes(info.axes)[planes:])
         field = network.field
         is_aligned = False
         if self.halo is not None:
-            halo = self._own("halo", self.halo, planes, 0)
+            halo = self._on_own_axes("halo", self.halo, planes, 0)
         elif any(network.takes.shape[2:]) and not field.takes_any_size:
             halo = self._halo_within_fixed_sizes(stride, overlap, lengths)
         elif not field.pads and any(field.halo):
@@ -290,19 +285,22 @@ class Model(_Unsettled):
             slack = np.subtract(field.period, 1) * is_aligned
             halo = tuple((_up(field.halo, field.period) + slack).tolist())
         if is_aligned:
-            block = None if self.block is None else self._own("block", self.block, planes, 1)
+            block = (
+                None if self.block is None else self._on_own_axes("block", self.block, planes, 1)
+            )
+            self._check_memory(block or (_USUAL_SIDE[network.ndim],) * network.ndim, lengths)
         else:
             block = self._block(halo, overlap, stride, planes)
-        sizes = {"halo": (0,) * planes + halo, "overlap": (0,) * planes + overlap}
-        placed = self.model_copy(update=sizes | {"block": block and (1,) * planes + block})
-        vars(placed).update(_axes=info.axes, _sizes=(halo, stride))
-        vars(placed)["_lengths"] = lengths if is_aligned else None
-        if is_aligned:
-            self._check_memory(block or (_USUAL_SIDE[network.ndim],) * network.ndim, lengths)
-        return placed
+        return with_state(
+            self,
+            halo=(0,) * planes + halo,
+            overlap=(0,) * planes + overlap,
+            block=block and (1,) * planes + block,
+            _layout=_Layout(info.axes, halo, stride, lengths if is_aligned else None),
+        )
 
     def _check_memory(self, block: Shape, lengths: Shape) -> None:
-        """The system would end the process, with no word of why."""
+        """Refuse a block too large for the machine, which would end the process with no word."""
         import psutil
 
         field = self.op_network.field
@@ -316,6 +314,7 @@ class Model(_Unsettled):
             )
 
     def _halo_within_fixed_sizes(self, stride: Shape, overlap: Shape, lengths: Shape) -> Shape:
+        """Return as much of the halo that the network needs as its fixed size has room for."""
         field = self.op_network.field
         halo = list(self._left_out(stride))
         if self.block is not None or not field.pads:
@@ -332,6 +331,7 @@ class Model(_Unsettled):
         return tuple(halo)
 
     def _left_out(self, stride: Shape) -> Shape:
+        """Return the margin that a network of fixed size leaves out of its result."""
         pairs = [
             (a, b * s) if a and b else (1, 1)
             for (a, b), s in zip(self.op_network.sides, stride, strict=True)
@@ -344,6 +344,7 @@ class Model(_Unsettled):
         return tuple(max(a - b, 0) // 2 for a, b in pairs)
 
     def _block(self, halo: Shape, overlap: Shape, stride: Shape, planes: int) -> Shape | None:
+        """Return the block that is given or that a fixed size leaves, and check that they agree."""
         network = self.op_network
         sides = network.takes.shape[2:]
         fixed = [
@@ -351,7 +352,7 @@ class Model(_Unsettled):
             for n, h, o, s in zip(sides, halo, overlap, stride, strict=True)
         ]
         if self.block is not None:
-            block = self._own("block", self.block, planes, 1)
+            block = self._on_own_axes("block", self.block, planes, 1)
         elif any(sides):
             block = tuple(_USUAL_SIDE[network.ndim] if n is None else int(n) for n in fixed)
         else:
@@ -363,8 +364,8 @@ class Model(_Unsettled):
             )
         return block
 
-    def _own(self, name: str, size: int | Shape, planes: int, on_planes: int) -> Shape:
-        """For the network's axes. A size for all of the volume's may stand for that."""
+    def _on_own_axes(self, name: str, size: int | Shape, planes: int, on_planes: int) -> Shape:
+        """Return a size for the network's axes. It may be given for all of the volume's."""
         ndim = self.op_network.ndim
         sides = (size,) * ndim if isinstance(size, int) else size
         if len(sides) < ndim or sides[:-ndim] not in ((), (on_planes,) * planes):
@@ -374,19 +375,36 @@ class Model(_Unsettled):
     def op_usual_block(self, gives: ArrayInfo) -> Shape:
         own = spatial_axes(gives.axes)[-self.op_network.ndim :]
         field = self.op_network.field
+        is_aligned = self._layout is not None and self._layout.lengths is not None
         sides = [1] * len(gives.axes)
         for at, axis in enumerate(own):
             sides[axis] = int(_up(_USUAL_SIDE[len(own)], field.period[at]))
             # Several blocks would each take in nearly all of this axis.
-            if vars(self).get("_lengths") and gives.shape[axis] <= sides[axis] + 2 * field.halo[at]:
+            if is_aligned and gives.shape[axis] <= sides[axis] + 2 * field.halo[at]:
                 sides[axis] = int(_up(gives.shape[axis], field.period[at]))
         return tuple(sides)
 
 
 def _up(sizes: Any, period: Any) -> Any:
-    """To whole periods."""
+    """Round sizes up to whole periods."""
     return -(np.negative(sizes) // period) * period
 
 
 def _slices(start: Sequence[int], shape: Sequence[int]) -> list[slice]:
     return [slice(a, a + side) for a, side in zip(start, shape, strict=True)]
+
+
+def _cropped(result: Any, given: Shape, layout: _Layout) -> Any:
+    """Cut off what a network has returned of the halo of blocks of the shape `given`."""
+    halo = layout.halo
+    stride = layout.stride
+    sides = result.shape[2:]
+    inner = (np.array(given) - np.multiply(2, halo)) // stride
+    spare = sides - inner
+    if ((spare < 0) | (spare % 2 == 1) | (spare * stride > np.multiply(2, halo))).any():
+        lost = tuple((n - m * s + 1) // 2 for n, m, s in zip(given, sides, stride, strict=True))
+        raise InputError(
+            f"the network turns {given} voxels into {sides}, which does not fit a "
+            f"halo of {halo} and a stride of {stride}; with that stride, try halo={lost}"
+        )
+    return result[..., *_slices(spare // 2, inner)]

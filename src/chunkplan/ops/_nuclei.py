@@ -13,14 +13,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from chunkplan._devices import Padding, device_of
-from chunkplan._graph.op import Op
+from chunkplan._devices import device_of
+from chunkplan._graph.op import Op, Site, with_state
 from chunkplan._grid import ArrayInfo, Box
 from chunkplan.ops._fields import Usual
 
@@ -45,6 +45,7 @@ class FindNuclei(Op):
     device = "any"
     # It was trained on every level, and gives the nuclei's share where they are under a voxel.
     any_level = True
+    _level: ClassVar[int] = 0
 
     sensitivity: Annotated[float, Usual(-4, 4)] = Field(
         default=0, ge=-8, le=8, description="Added to the log odds; more finds fainter nuclei"
@@ -66,21 +67,19 @@ class FindNuclei(Op):
     def apply_batch(self, blocks: Any, boxes: Sequence[Box], *_: Any, **others: Any) -> Any:
         xp = device_of(blocks).xp
         grid = _into_patches(_as_activations(xp.nan_to_num(blocks.astype(np.float32)), xp))
-        for kernel, bias in _layers_at(vars(self).get("_level", 0)):
+        for kernel, bias in _layers_at(self._level):
             grid = _as_activations(_convolved(grid, xp.asarray(kernel)) + xp.asarray(bias), xp)
         chances = np.rint(255 / (1 + np.exp(-_LOG_ODDS - self.sensitivity))).astype(np.uint8)
         return xp.asarray(chances).take(_from_patches(grid.astype(np.uint8)))
 
-    def op_at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
-        level = round(math.log2(info.voxel_size[-1] / finest.voxel_size[-1]))
-        placed = self.model_copy()
-        vars(placed)["_level"] = min(level, LEVELS - 1)
-        return placed
+    def op_at(self, site: Site) -> Self:
+        level = round(math.log2(site.info.voxel_size[-1] / site.finest.voxel_size[-1]))
+        return with_state(self, _level=min(level, LEVELS - 1))
 
 
 @functools.cache
 def _layers_at(level: int) -> list[tuple[NDArray[np.float32], NDArray[np.float32]]]:
-    """Each layer's ``(3, 3, in, out)`` kernel and its bias."""
+    """Return each layer's ``(3, 3, in, out)`` kernel and its bias."""
     with np.load(WEIGHTS_FILE) as stored:
         return [
             (kernel.astype(np.float32) * np.float32(WEIGHT_UNIT), bias.astype(np.float32))
@@ -94,7 +93,7 @@ def _checksum() -> str:
 
 
 def _convolved(grid: Any, kernel: Any) -> Any:
-    """``(n, y, x, in)`` to ``(n, y - 2, x - 2, out)``, as a matrix product for each tap."""
+    """Convolve ``(n, y, x, in)`` to ``(n, y - 2, x - 2, out)``, with a matrix product per tap."""
     total = grid[:, :-2, :-2] @ kernel[0, 0]
     _, height, width, _ = total.shape
     for y, x in list(np.ndindex(3, 3))[1:]:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 import sys
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, model_validator
 
 from chunkplan._errors import InputError
-from chunkplan._graph.kernel_op import KernelOp, PerChannel, Site, by_formula
-from chunkplan._graph.op import Detail
+from chunkplan._graph.kernel_op import Gives, KernelOp, PerChannel, by_formula
+from chunkplan._graph.op import Detail, Site
 from chunkplan._grid import BoxLike
 from chunkplan._grid.info import UNIT, UNKNOWN, Basis, Kind, ValueRange, stored_range, value_range
 from chunkplan._kernels.arithmetic import exact_real_for, real_for
@@ -20,6 +20,7 @@ from chunkplan._kernels.ir import UINT8, DType, Node, apply, cast, const, satura
 from chunkplan._kernels.program import Image, combined
 from chunkplan.ops._fields import Bound, Finite, Input, Intensity, Usual
 from chunkplan.ops._statistics import (
+    Reducible,
     check_percentiles,
     for_each_channel,
     otsu,
@@ -27,19 +28,17 @@ from chunkplan.ops._statistics import (
     values_in,
 )
 
-if TYPE_CHECKING:
-    from chunkplan._pipeline.pipeline import Pipeline
-
-# --- Ops that read only the voxel that they write. Their formulas are kernels like a user's.
-
 # Dividing by one of these brings a camera's values to 0..1, whatever dtype holds them.
 _CAMERA_MAXIMA = (1023, 4095, 16383)
 # A cast must keep this share of a range that the voxels fill.
 _MIN_KEPT_SHARE = 1 / 4
 
+_DTypeName = Literal[
+    "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float32", "float64"
+]
+
 
 class _Pointwise(KernelOp):
-    name = "op"
     op_is_pointwise = True
 
 
@@ -63,13 +62,16 @@ class Scale(_Pointwise):
     def op_image(self, source: Image, site: Site) -> Image:
         return by_formula(_scale, source, self.gain, self.offset)
 
-    def op_range(self, given: ValueRange, dtype: DType) -> ValueRange:
+    def op_range(self, site: Site, dtype: DType) -> ValueRange:
+        given = value_range(site.info)
         gain = self.gain
         offset = self.offset
         scaled = given.moved(given.low * gain + offset, given.high * gain + offset)
         if given == UNIT:
             # Floats that are scaled down are being brought to 0..1, from wherever they were.
-            return UNIT if scaled.low >= 0 and scaled.high <= 1 else UNKNOWN if offset else scaled
+            if scaled.low >= 0 and scaled.high <= 1:
+                return UNIT
+            return UNKNOWN if offset else scaled
         is_camera = any(math.isclose(gain * each, 1, rel_tol=1e-4) for each in _CAMERA_MAXIMA)
         if is_camera and not offset and given.basis is not Basis.FILLED and scaled.high > 1:
             return given.moved(0, 1)
@@ -102,8 +104,9 @@ class Clip(_Pointwise):
             high = math.inf if high >= np.iinfo(source.dtype).max else high
         return by_formula(_clip, source, low, high)
 
-    def op_range(self, given: ValueRange, dtype: DType) -> ValueRange:
-        """Its bounds tell the range only where nothing else has."""
+    def op_range(self, site: Site, dtype: DType) -> ValueRange:
+        given = value_range(site.info)
+        # The bounds tell the range only where nothing else has.
         if self.low is None or self.high is None or given.basis > Basis.ASSUMED:
             return given if self.high is None else given.at_most(Basis.LIMIT)
         known = given._replace(basis=Basis.LIMIT)
@@ -130,7 +133,8 @@ class Gamma(_Pointwise):
     def op_image(self, source: Image, site: Site) -> Image:
         return by_formula(_gamma, source, self.gamma)
 
-    def op_range(self, given: ValueRange, dtype: DType) -> ValueRange:
+    def op_range(self, site: Site, dtype: DType) -> ValueRange:
+        given = value_range(site.info)
         try:
             return given.moved(_gamma(given.low, self.gamma), _gamma(given.high, self.gamma))
         except OverflowError:
@@ -165,7 +169,7 @@ class Invert(_Pointwise):
     )
 
     def op_image(self, source: Image, site: Site) -> Image:
-        if self.op_kind(site) == "mask":
+        if self._kind(site) == "mask":
             return by_formula(_is_zero, source)
         if self.maximum is not None:
             return by_formula(_subtracted_from, source, self.maximum)
@@ -182,7 +186,8 @@ class Invert(_Pointwise):
             )
         return by_formula(_subtracted_from, source, float(low + high))
 
-    def op_range(self, given: ValueRange, dtype: DType) -> ValueRange:
+    def op_range(self, site: Site, dtype: DType) -> ValueRange:
+        given = value_range(site.info)
         if self.maximum is None:
             return given._replace(basis=Basis.FILLED) if given.basis is Basis.LIMIT else given
         if self.maximum == 1 and given[:2] != (0, 1):
@@ -191,11 +196,11 @@ class Invert(_Pointwise):
         basis = Basis.ASSUMED if given == UNIT and self.maximum == 1 else Basis.FILLED
         return ValueRange(0, self.maximum, basis) if self.maximum > 0 else UNKNOWN
 
-    def op_kind(self, site: Site) -> Kind:
+    def _kind(self, site: Site) -> Kind:
         is_mask = site.info.kind == "mask" or site.info.dtype.kind == "b"
         return "mask" if is_mask and self.maximum is None else "image"
 
-    def op_keeps_dtype(self, site: Site) -> bool:
+    def _keeps_dtype(self, site: Site) -> bool:
         return self.maximum is None and site.info.dtype.kind != "f"
 
 
@@ -206,11 +211,6 @@ def _dtype_name(value: Any) -> Any:
         return np.dtype(value.lower() if isinstance(value, str) else value).name
     except (TypeError, ValueError):
         return value
-
-
-_DTypeName = Literal[
-    "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float32", "float64"
-]
 
 
 def _is_lost(x: Node, dtype: DType) -> Node:
@@ -237,6 +237,7 @@ class Cast(_Pointwise):
         return combined(saturate, source, dtype)
 
     def _check_fits(self, given: ValueRange, room: ValueRange) -> None:
+        """Refuse an input whose range the dtype's range, `room`, would flatten."""
         low, high, basis = given
         kept = high - low if basis is Basis.WIDTH else min(high, room.high) - max(low, room.low)
         top = min(room.high, 2**16 - 1)
@@ -256,18 +257,18 @@ class Cast(_Pointwise):
             f"{self.name}'s input ranges from {low:g} to {high:g}, and {self.dtype} would {harm}"
         )
 
-    def op_range(self, given: ValueRange, dtype: DType) -> ValueRange:
-        return given if dtype.kind == "f" else stored_range(dtype)
+    def op_range(self, site: Site, dtype: DType) -> ValueRange:
+        return value_range(site.info) if dtype.kind == "f" else stored_range(dtype)
 
     def op_misfits(self, source: Image, site: Site) -> tuple[Image, str] | None:
-        if self.op_kind(site) != "label" or np.can_cast(source.dtype, self.dtype):
+        if self._kind(site) != "label" or np.can_cast(source.dtype, self.dtype):
             return None
         return combined(_is_lost, source, np.dtype(self.dtype)), (
             f"{self.name}: {self.dtype} cannot hold every label's ID, and objects would merge; "
             "choose a wider dtype"
         )
 
-    def op_kind(self, site: Site) -> Kind:
+    def _kind(self, site: Site) -> Kind:
         return "image" if self.dtype.startswith("float") else site.info.kind
 
 
@@ -297,7 +298,7 @@ class Threshold(_Pointwise):
     )
 
     @classmethod
-    def otsu(cls, pipeline: Pipeline, *, level: int = 0, box: BoxLike = None) -> Self:
+    def otsu(cls, pipeline: Reducible, *, level: int = 0, box: BoxLike = None) -> Self:
         """The threshold of each channel in `box` of a result, by Otsu's method. It reads now.
 
         A coarse `level` takes a bounded sample of the chunks under `box`.
@@ -313,11 +314,11 @@ class Threshold(_Pointwise):
         bounds = self._bounds(site.info.dtype).astype(source.dtype)
         return by_formula(_in_range, source, *bounds)
 
-    def op_kind(self, site: Site) -> Kind:
+    def _kind(self, site: Site) -> Kind:
         return "mask"
 
     def _bounds(self, dtype: DType) -> NDArray[Any]:
-        """The range in the voxels' own type, comparing as NumPy would."""
+        """Return the bounds in the voxels' own type, so that they compare as in NumPy."""
         low = self.low
         high = math.inf if self.high is None else self.high
         if dtype.kind == "f":
@@ -352,7 +353,7 @@ class Normalize(_Pointwise):
     @classmethod
     def from_percentiles(
         cls,
-        pipeline: Pipeline,
+        pipeline: Reducible,
         low: float = 1.0,
         high: float = 99.0,
         *,
@@ -385,12 +386,12 @@ class Normalize(_Pointwise):
     def op_image(self, source: Image, site: Site) -> Image:
         return by_formula(_normalize, source, self.low, self.high, self.clip)
 
-    def op_range(self, given: ValueRange, dtype: DType) -> ValueRange:
+    def op_range(self, site: Site, dtype: DType) -> ValueRange:
         return ValueRange(0, 1, Basis.FILLED)
 
 
 def _are_numbers(*values: object) -> bool:
-    """Values per channel are checked once the channels are known."""
+    """Return whether none is given per channel. Those are checked once the channels are known."""
     return all(isinstance(each, int | float) for each in values)
 
 
@@ -399,12 +400,9 @@ def _check_order(low: float | None, high: float | None) -> None:
         raise ValueError(f"high ({high:g}) is below low ({low:g})")
 
 
-# --- Ops that combine each voxel with that of another pipeline. They fuse like any pointwise op.
+class _Arithmetic(_Pointwise):
+    """An op that combines each voxel with that of another image. It fuses like the rest."""
 
-
-class _Arithmetic(KernelOp):
-    name = "op"
-    op_is_pointwise = True
     op_inputs = ("other",)
     _instruction: ClassVar[str]
 
@@ -412,10 +410,10 @@ class _Arithmetic(KernelOp):
 
     def op_image(self, source: Image, site: Site) -> Image:
         (other,) = site.others
-        return combined(self.op_formula, source, other)
+        return combined(self._formula, source, other)
 
     @classmethod
-    def op_formula(cls, x: Node, other: Node) -> Node:
+    def _formula(cls, x: Node, other: Node) -> Node:
         exact = np.promote_types(exact_real_for(x.dtype), exact_real_for(other.dtype))
         real = np.promote_types(real_for(x.dtype), real_for(other.dtype))
         return cast(apply(cls._instruction, cast(x, exact), cast(other, exact)), real)
@@ -434,7 +432,7 @@ class Subtract(_Arithmetic):
 
     name = "subtract"
     _instruction = "sub"
-    op_keeps_range = _is_difference = True
+    op_gives = Gives.RESIDUES
     _is_linear = True
 
 
@@ -444,6 +442,18 @@ class Multiply(_Arithmetic):
     name = "multiply"
     _instruction = "mul"
     any_level = True
+
+    def op_range(self, site: Site, dtype: DType) -> ValueRange:
+        (other,) = site.other_infos
+        # A mask only blanks voxels, as in `Mask`.
+        if other.kind == "mask":
+            return value_range(site.info)
+        if site.info.kind == "mask":
+            return value_range(other)
+        factors = (value_range(site.info), value_range(other))
+        if all(each.basis >= Basis.LIMIT and each.low >= 0 and each.high <= 1 for each in factors):
+            return ValueRange(0, factors[0].high * factors[1].high, Basis.LIMIT)
+        return super().op_range(site, dtype)
 
 
 class Divide(_Arithmetic):
@@ -468,12 +478,12 @@ def _masked(x: Node, mask: Node, fill: Node) -> Node:
     return select(apply("eq", mask, 0), fill, x)
 
 
-class Mask(KernelOp):
+class Mask(_Pointwise):
     """Keep the voxels where `mask` is not zero, and give the rest the value `fill`."""
 
     name = "mask"
     any_level = True
-    op_is_pointwise = _chooses_voxels = True
+    op_gives = Gives.VOXELS
     op_inputs = ("mask",)
 
     mask: Input = Field(kw_only=False, description="A mask or labels on the same grid")

@@ -1,4 +1,4 @@
-"""Parameter values that are found in the data, once."""
+"""Parameter values that are found in the data, once: Otsu's threshold, and percentiles."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import functools
 import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +16,8 @@ from chunkplan._graph.kernel_op import channel_keys, stored_as
 from chunkplan._grid import ArrayInfo, Box, BoxLike
 from chunkplan._grid.info import channel_names, value_range
 
-if TYPE_CHECKING:
-    from chunkplan._pipeline.pipeline import Pipeline
-
 _T = TypeVar("_T")
+
 # Enough that a few hot voxels do not squeeze the rest into one bin.
 _OTSU_BINS = 2**16
 
@@ -34,6 +32,24 @@ class Values(Protocol):
     def finite_range(self) -> tuple[Any, Any]: ...
     def counts_between(self, edges: NDArray[Any]) -> NDArray[Any]: ...
     def percentiles(self, percents: Sequence[float]) -> list[float]: ...
+
+
+@runtime_checkable
+class Reducible(Protocol):
+    """A `Pipeline`, as far as statistics need one. Ops lie below pipelines, and cannot name it."""
+
+    def reducer(self, level: int, box: BoxLike) -> _Reducer: ...
+
+
+class _Reducer(Protocol):
+    def for_statistics(self) -> Values: ...
+
+
+def values_in(pipeline: Reducible, level: int, box: BoxLike) -> Values:
+    """Return the voxels of a box of a pipeline, or a sample of them at a coarse level."""
+    if not isinstance(pipeline, Reducible):
+        raise InputError(f"statistics come from a Pipeline, not from a {type(pipeline).__name__}")
+    return pipeline.reducer(level, box).for_statistics()
 
 
 class AtHand:
@@ -68,7 +84,7 @@ class AtHand:
 def channels_in(
     values: Values, *, joins_colours: bool = False
 ) -> Iterator[tuple[int | str, Values]]:
-    """Each channel of the box, under the key that a parameter has for it."""
+    """Yield each channel of the box, under the key that a parameter has for it."""
     info = values.info
     box = values.box
     if "c" not in info.axes or not box.size:
@@ -86,12 +102,13 @@ def channels_in(
 
 
 def with_channels(box: Box, info: ArrayInfo, first: int, stop: int) -> Box:
+    """Return `box` with only the channels from `first` to `stop`."""
     ends = zip(info.axes, box.start, box.stop, strict=True)
     return Box(*zip(*((first, stop) if a == "c" else (i, j) for a, i, j in ends), strict=True))
 
 
 def _is_colour(info: ArrayInfo) -> bool:
-    """Interleaved samples. Three dyes stored last have other names, or were not bytes."""
+    """Tell interleaved colours from three dyes stored last, which have names or were not bytes."""
     names = channel_names(info)
     are_bytes = not any(names) and len(names) in (3, 4) and value_range(info)[:2] == (0, 255)
     return info.axes[-1] == "c" and (are_bytes or names[:3] == ["red", "green", "blue"])
@@ -100,7 +117,7 @@ def _is_colour(info: ArrayInfo) -> bool:
 def for_each_channel(
     find: Callable[[Values], Sequence[float]], values: Values, *, joins_colours: bool = False
 ) -> list[Any]:
-    """The parameters that `find` gives: each a number for one channel, and a dict for several."""
+    """Return the parameters that `find` gives: numbers for one channel, and dicts for several."""
     found = {}
     for key, channel in channels_in(values, joins_colours=joins_colours):
         try:
@@ -127,23 +144,25 @@ def check_percentiles(low: Any, high: Any) -> None:
 
 
 def percentile_range(values: Values, low: float, high: float) -> tuple[float, float]:
-    least, most = values.finite_range() if high - low == 100 else values.percentiles((low, high))
-    if least == most:
-        raise InputError(f"the percentiles {low:g} and {high:g} are both {least:g}")
-    return least, most
+    minimum, maximum = (
+        values.finite_range() if high - low == 100 else values.percentiles((low, high))
+    )
+    if minimum == maximum:
+        raise InputError(f"the percentiles {low:g} and {high:g} are both {minimum:g}")
+    return minimum, maximum
 
 
 def otsu(values: Values) -> float:
-    """The least value of the bright class."""
-    least, most = values.finite_range()
-    if least == most:
-        raise InputError(f"every voxel is {least:g}, so no threshold divides them")
-    if isinstance(least, int) and most - least < _OTSU_BINS:
-        edges = np.arange(most - least + 2, dtype=float) + least
+    """Return the least value of the bright class, by Otsu's method."""
+    minimum, maximum = values.finite_range()
+    if minimum == maximum:
+        raise InputError(f"every voxel is {minimum:g}, so no threshold divides them")
+    if isinstance(minimum, int) and maximum - minimum < _OTSU_BINS:
+        edges = np.arange(maximum - minimum + 2, dtype=float) + minimum
     else:
         # In halves, since the whole range may be more than a float holds.
-        steps = (most / 2 - least / 2) / math.ulp(max(abs(least), abs(most))) / 2
-        edges = 2 * np.linspace(least / 2, most / 2, int(np.clip(steps, 2, _OTSU_BINS)) + 1)
+        steps = (maximum / 2 - minimum / 2) / math.ulp(max(abs(minimum), abs(maximum))) / 2
+        edges = 2 * np.linspace(minimum / 2, maximum / 2, int(np.clip(steps, 2, _OTSU_BINS)) + 1)
     counts = values.counts_between(edges).astype(float)
     # Bins are even, so their numbers serve as their values.
     dark = np.cumsum(counts)
@@ -156,9 +175,3 @@ def otsu(values: Values) -> float:
     if dtype.kind == "f" and float(dtype.type(edge)) < edge:
         return float(np.nextafter(dtype.type(edge), dtype.type(math.inf)))
     return edge
-
-
-def values_in(pipeline: Pipeline, level: int, box: BoxLike) -> Values:
-    if not hasattr(pipeline, "reducer"):
-        raise InputError(f"statistics come from a Pipeline, not from a {type(pipeline).__name__}")
-    return pipeline.reducer(level, box).for_statistics()

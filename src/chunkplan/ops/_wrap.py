@@ -4,40 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from chunkplan._devices import Padding
 from chunkplan._errors import InputError
-from chunkplan._graph.op import Op
+from chunkplan._graph.op import Op, Site, with_state
 from chunkplan._grid import ArrayInfo
 from chunkplan._grid.info import Kind, whole_per_axis
-
-
-class _Wrapped(Op):
-    name = "op"
-    op_declares_dtype = "with wrap(..., dtype=)"
-
-    def _call(self, block: Any) -> Any:
-        raise NotImplementedError
-
-    def op_at_level(self, info: ArrayInfo, finest: ArrayInfo, padding: Padding) -> Self:
-        # How many channels or times a block has depends on the chunks, so the function sees one.
-        halo = whole_per_axis(self.halo, info.axes, 0, f"{self.name}'s halo")
-        placed = self.model_copy()
-        vars(placed)["_apart"] = [i for i, a in enumerate(info.axes) if a in "tc" and not halo[i]]
-        return placed
-
-    def apply(self, block: Any) -> Any:
-        apart = vars(self).get("_apart")
-        if not apart or len(apart) == block.ndim:
-            return self._call(block)
-        front = np.moveaxis(block, apart, range(len(apart)))
-        counts = front.shape[: len(apart)]
-        results = np.array([np.array(self._call(front[at])) for at in np.ndindex(counts)])
-        return np.moveaxis(results.reshape(counts + results.shape[1:]), range(len(apart)), apart)
 
 
 def wrap(
@@ -103,3 +78,34 @@ def wrap(
     }
     cls: type[Op] = type(name, (_Wrapped,), members | parameters)
     return cls(**parameters)
+
+
+class _Wrapped(Op):
+    """The base of the ops that `wrap` makes. Unfinished exports have hashed its name."""
+
+    op_declares_dtype = "with wrap(..., dtype=)"
+    _apart: ClassVar[Sequence[int]] = ()
+    """The time and channel axes that the function does not see, in the copy that `op_at` makes."""
+
+    def _call(self, block: Any) -> Any:
+        raise NotImplementedError
+
+    def op_at(self, site: Site) -> Self:
+        # How many channels or times a block has depends on the chunks, so the function sees one.
+        axes = site.info.axes
+        halo = whole_per_axis(self.halo, axes, 0, f"{self.name}'s halo")
+        return with_state(self, _apart=[i for i, a in enumerate(axes) if a in "tc" and not halo[i]])
+
+    def apply(self, block: Any) -> Any:
+        apart = self._apart
+        if not apart or len(apart) == block.ndim:
+            return self._call(block)
+        front = np.moveaxis(block, apart, range(len(apart)))
+        counts = front.shape[: len(apart)]
+        results = np.array([np.array(self._call(front[at])) for at in np.ndindex(counts)])
+        return np.moveaxis(results.reshape(counts + results.shape[1:]), range(len(apart)), apart)
+
+
+def is_wrapped(cls: type[Op]) -> bool:
+    """Return whether `wrap` has made this class."""
+    return issubclass(cls, _Wrapped)
