@@ -211,7 +211,7 @@ def test_an_unchanged_store_is_read_once(path, target, engine):
     p = cp.Pipeline(target, [cp.ops.Scale(2)], 8, engine=engine)
     for _ in range(3):
         p.read()
-    assert p._latest() is p
+    assert p.current() is p
     assert p.stats()["scale"].blocks == 16
 
 
