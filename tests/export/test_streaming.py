@@ -13,7 +13,7 @@ from chunkplan._export.job import Export
 from chunkplan._export.options import Options
 from chunkplan._export.stream import Feed, sweep_order
 from chunkplan._grid.box import points
-from chunkplan._schedule.claims import Tier
+from chunkplan._pipeline.backend import Tier
 from tests.export.stores import assert_holds, noise, pyramid_of
 from tests.support.probes import (
     Gate,

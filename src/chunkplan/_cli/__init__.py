@@ -42,56 +42,59 @@ _INTERRUPTED_STATUS = 130
 # What `verify` reads by default. It has room for a new seam in a network's blocks.
 _VERIFIED_SIDES = {"t": 1, "c": 4, "z": 96, "y": 192, "x": 192}
 
-_SOURCE = "A path, URL or glob, or file.h5/name for an image in a container."
-BOX = "Slices in voxels of the level, such as 96,512:1536,: (a plane, some rows, all columns)."
-DEVICE = "auto, cpu, cuda or cuda:N."
-MEMORY = "The memory budget, such as 8GB or 512MiB."
-USUAL_MEMORY = "By default 4GB, or half of the memory if that is less."
-_REMEMBERED = "By default, what was last chosen in the widget."
+_SOURCE_HELP = "A path, URL or glob, or file.h5/name for an image in a container."
+_BOX_HELP = (
+    "Slices in voxels of the level, such as 96,512:1536,: (a plane, some rows, all columns)."
+)
+_DEVICE_HELP = "auto, cpu, cuda or cuda:N."
+_MEMORY_HELP = "The memory budget, such as 8GB or 512MiB."
+_USUAL_MEMORY_HELP = "By default 4GB, or half of the memory if that is less."
+_REMEMBERED_HELP = "By default, what was last chosen in the widget."
 
 
-def option(metavar: str, text: str, *names: str) -> Any:
+def _option(metavar: str, text: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=text)
 
 
-def switch(name: str, text: str) -> Any:
+def _switch(name: str, text: str) -> Any:
     """Return an option that is off unless it is given, and has no opposite."""
     return typer.Option(name, help=text)
 
 
-SourceText = Annotated[str, typer.Argument(metavar="SOURCE", help=_SOURCE)]
+SourceText = Annotated[str, typer.Argument(metavar="SOURCE", help=_SOURCE_HELP)]
 SourceOrRecipe = Annotated[
-    str, typer.Argument(metavar="SOURCE", help=f"{_SOURCE} Or a .yaml recipe that names its data.")
+    str,
+    typer.Argument(metavar="SOURCE", help=f"{_SOURCE_HELP} Or a .yaml recipe that names its data."),
 ]
 Ops = Annotated[
     list[str] | None,
-    option(
+    _option(
         "OP",
         "An op, such as gaussian:sigma=2. Repeat it for a chain. `chunkplan ops` lists them.",
         "--op",
     ),
 ]
 RecipeFile = Annotated[
-    str | None, option("FILE", "A recipe to apply to SOURCE. Any --op comes after its ops.")
+    str | None, _option("FILE", "A recipe to apply to SOURCE. Any --op comes after its ops.")
 ]
-Level = Annotated[int, option("N", "The pyramid level to read; 0 is full resolution.")]
-BoxText = Annotated[str | None, option("SLICES", f"{BOX} By default, everything.")]
-Device = Annotated[str, option("NAME", DEVICE)]
-Memory = Annotated[str | None, option("SIZE", f"{MEMORY} {USUAL_MEMORY}")]
+Level = Annotated[int, _option("N", "The pyramid level to read; 0 is full resolution.")]
+BoxText = Annotated[str | None, _option("SLICES", f"{_BOX_HELP} By default, everything.")]
+Device = Annotated[str, _option("NAME", _DEVICE_HELP)]
+Memory = Annotated[str | None, _option("SIZE", f"{_MEMORY_HELP} {_USUAL_MEMORY_HELP}")]
 NoFuse = Annotated[
-    bool, switch("--no-fuse", "Run each op on its own. The result is the same, only slower.")
+    bool, _switch("--no-fuse", "Run each op on its own. The result is the same, only slower.")
 ]
-Axes = Annotated[str | None, option("LETTERS", "Override the source's axes, such as czyx.")]
+Axes = Annotated[str | None, _option("LETTERS", "Override the source's axes, such as czyx.")]
 VoxelSize = Annotated[
-    str | None, option("SIZES", "Override the source's voxel size, such as 2,0.5,0.5.")
+    str | None, _option("SIZES", "Override the source's voxel size, such as 2,0.5,0.5.")
 ]
-Units = Annotated[str | None, option("UNIT", "Override the unit of the voxel size, such as um.")]
+Units = Annotated[str | None, _option("UNIT", "Override the unit of the voxel size, such as um.")]
 Forbidden = Annotated[
     bool,
-    switch("--forbidden-is-empty", "Take a chunk for which a server answers 403 as empty."),
+    _switch("--forbidden-is-empty", "Take a chunk for which a server answers 403 as empty."),
 ]
 Screenshot = Annotated[
-    Path | None, option("FILE", "Save the window to this PNG file, print statistics and exit.")
+    Path | None, _option("FILE", "Save the window to this PNG file, print statistics and exit.")
 ]
 
 app = typer.Typer(
@@ -121,8 +124,8 @@ def view(
     op: Ops = None,
     recipe: RecipeFile = None,
     screenshot: Screenshot = None,
-    device: Annotated[str | None, option("NAME", f"{DEVICE} {_REMEMBERED}")] = None,
-    memory: Annotated[str | None, option("SIZE", f"{MEMORY} {_REMEMBERED}")] = None,
+    device: Annotated[str | None, _option("NAME", f"{_DEVICE_HELP} {_REMEMBERED_HELP}")] = None,
+    memory: Annotated[str | None, _option("SIZE", f"{_MEMORY_HELP} {_REMEMBERED_HELP}")] = None,
     no_fuse: NoFuse = False,
     axes: Axes = None,
     voxel_size: VoxelSize = None,
@@ -156,7 +159,7 @@ def plan(
     level: Level = 0,
     box: BoxText = None,
     explain: Annotated[
-        bool, switch("--explain", "Also print which ops are fused, and why the others are not.")
+        bool, _switch("--explain", "Also print which ops are fused, and why the others are not.")
     ] = False,
     memory: Memory = None,
     no_fuse: NoFuse = False,
@@ -189,33 +192,33 @@ def export(
     level: Level = 0,
     box: BoxText = None,
     overwrite: Annotated[
-        bool, switch("--overwrite", "Replace an earlier export, once this one is finished.")
+        bool, _switch("--overwrite", "Replace an earlier export, once this one is finished.")
     ] = False,
-    dry_run: Annotated[bool, switch("--dry-run", "Print the plan, and write nothing.")] = False,
+    dry_run: Annotated[bool, _switch("--dry-run", "Print the plan, and write nothing.")] = False,
     ome_version: Annotated[
-        str, option("VERSION", "OME-Zarr 0.5, or 0.4, which has no shards.")
+        str, _option("VERSION", "OME-Zarr 0.5, or 0.4, which has no shards.")
     ] = "0.5",
     pyramid_levels: Annotated[
         int | None,
-        option("N", "How many levels to write. By default, until no side is over 256 voxels."),
+        _option("N", "How many levels to write. By default, until no side is over 256 voxels."),
     ] = None,
     chunks: Annotated[
-        str | None, option("SHAPE", "The shape of the stored chunks, such as 64,64,64.")
+        str | None, _option("SHAPE", "The shape of the stored chunks, such as 64,64,64.")
     ] = None,
     shards: Annotated[
-        str | None, option("SHAPE", "The voxels in each file: a multiple of the chunks' shape.")
+        str | None, _option("SHAPE", "The voxels in each file: a multiple of the chunks' shape.")
     ] = None,
     verify_chunks: Annotated[
-        int | None, option("N", "Check N chunks for seams; 0 turns the usual check off.")
+        int | None, _option("N", "Check N chunks for seams; 0 turns the usual check off.")
     ] = None,
-    workers: Annotated[int | None, option("N", "Run on N local dask worker processes.")] = None,
+    workers: Annotated[int | None, _option("N", "Run on N local dask worker processes.")] = None,
     scheduler: Annotated[
-        str | None, option("ADDRESS", "Run on the workers of this dask scheduler.")
+        str | None, _option("ADDRESS", "Run on the workers of this dask scheduler.")
     ] = None,
     device: Device = "auto",
     memory: Annotated[
         str | None,
-        option("SIZE", f"{MEMORY} {USUAL_MEMORY} Each worker has its own."),
+        _option("SIZE", f"{_MEMORY_HELP} {_USUAL_MEMORY_HELP} Each worker has its own."),
     ] = None,
     axes: Axes = None,
     voxel_size: VoxelSize = None,
@@ -246,8 +249,10 @@ def verify_command(
     op: Ops = None,
     recipe: RecipeFile = None,
     level: Level = 0,
-    box: Annotated[str | None, option("SLICES", f"{BOX} By default, a box at the centre.")] = None,
-    tolerance: Annotated[float, option("NUMBER", "The largest difference that passes.")] = 0.0,
+    box: Annotated[
+        str | None, _option("SLICES", f"{_BOX_HELP} By default, a box at the centre.")
+    ] = None,
+    tolerance: Annotated[float, _option("NUMBER", "The largest difference that passes.")] = 0.0,
     device: Device = "auto",
     memory: Memory = None,
     axes: Axes = None,
@@ -260,10 +265,8 @@ def verify_command(
     with Engine(device, memory) as engine:
         pipeline = pipeline_from(source, recipe, op or (), overrides, engine)
         result = pipeline.info(level)
-        centre = middle_of(
-            whole(result.shape), tuple(map(_VERIFIED_SIDES.__getitem__, result.axes))
-        )
-        region = centre if box is None else parse_box(box)
+        sides = tuple(_VERIFIED_SIDES[letter] for letter in result.axes)
+        region = middle_of(whole(result.shape), sides) if box is None else parse_box(box)
         verification = verify(pipeline, level, region, tolerance=tolerance)
     print(printable(str(verification)))
     if not verification:
@@ -305,7 +308,7 @@ def demo(screenshot: Screenshot = None) -> None:
 
 @app.command()
 def ops(
-    as_json: Annotated[bool, switch("--json", "Print JSON, with each description.")] = False,
+    as_json: Annotated[bool, _switch("--json", "Print JSON, with each description.")] = False,
 ) -> None:
     """List the ops, with their parameters and how each is batched."""
     reports.print_ops(as_json=as_json)

@@ -30,7 +30,6 @@ from chunkplan._export.stream import (
     Footprint,
     LocalRunner,
     ShardStream,
-    bytes_per_shard,
     with_axis,
 )
 from chunkplan._export.workspace import Journal, Token
@@ -39,7 +38,8 @@ from chunkplan._grid.box import in_halves, points
 from chunkplan._pipeline.backend import Tier
 from chunkplan._pipeline.engine import usable_cores
 from chunkplan._pipeline.memory import memory_limit
-from chunkplan._pipeline.worker import Payload, make_room_for_dask, reopened, worker_threads
+from chunkplan._pipeline.pipeline import reopened
+from chunkplan._pipeline.worker import Payload, make_room_for_dask, worker_threads
 
 if TYPE_CHECKING:
     from distributed import Client, Future
@@ -212,7 +212,7 @@ def group_shape(counts: Shape, footprint: Footprint, max_shards: int) -> Shape:
         larger = [each for each in doubled if each != shape and math.prod(each) <= max_shards]
         if not larger:
             return shape
-        shape = min(larger, key=lambda each: bytes_per_shard(each, footprint))
+        shape = min(larger, key=lambda each: footprint(each) / math.prod(each))
 
 
 def _itself(payload: Payload) -> Payload:

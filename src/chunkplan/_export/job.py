@@ -54,8 +54,7 @@ from chunkplan._files import names_tiff
 from chunkplan._grid import Box, BoxLike
 from chunkplan._grid.box import intersect, whole
 from chunkplan._pipeline.backend import Tier
-from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._pipeline.worker import reopened
+from chunkplan._pipeline.pipeline import Pipeline, reopened
 from chunkplan._wording import count_text, duration_text, printable, shape_text, size_text
 
 if TYPE_CHECKING:

@@ -246,9 +246,9 @@ def choose_layout(info: ArrayInfo, options: Options, tile: Shape, budget_bytes: 
         raise InputError(f"shards {shards} must be a multiple of chunks {chunks} on every axis")
     levels = [_fitted_level(each, factors, chunks, shards) for each, factors in pyramid]
     if len(levels) > 1 and not options.shards:
-        smaller = _fitted_level(
-            *pyramid[1], chunks, tuple(map(operator.floordiv, shards, first_factors))
-        )
+        # With shards that are smaller by its factors, level 1 can share the first round.
+        halved = tuple(map(operator.floordiv, shards, first_factors))
+        smaller = _fitted_level(*pyramid[1], chunks, halved)
         levels[1] = smaller if _are_paired(levels[0], smaller) else levels[1]
     _check_size(levels[0], budget_bytes)
     return Layout(options.version, _with_sampling(levels))

@@ -47,9 +47,8 @@ from chunkplan._grid.box import points, whole
 from chunkplan._grid.info import whole_per_axis
 from chunkplan._pipeline import recipe
 from chunkplan._pipeline.display import ops_of, styled_channels
-from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.pipeline import Pipeline, reopened
 from chunkplan._pipeline.recipe import recorded
-from chunkplan._pipeline.worker import reopened
 from chunkplan._secrets import redacted
 
 _REASONS = {

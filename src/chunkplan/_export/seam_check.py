@@ -32,7 +32,7 @@ from chunkplan._pipeline.backend import Backend, Tier
 from chunkplan.ops import Model
 from chunkplan.ops._nuclei import FindNuclei
 
-Read: TypeAlias = Callable[[Stage, Box], NDArray[Any]]
+_Read: TypeAlias = Callable[[Stage, Box], NDArray[Any]]
 
 OVERRIDE = (
     'To export it as it is, set verify_chunks=0 (--verify-chunks 0), or untick "Check for seams" '
@@ -42,7 +42,7 @@ _PLACES = 2
 # Each round tries the most varied of a few chunks. A flat input or result shows nothing.
 _CHUNKS_A_ROUND = 6
 _MAX_ROUNDS = 8
-# Of what is looked at in one chunk, by the number of its axes that are not thin.
+# The largest side of what is looked at in one chunk, by the number of its axes that are not thin.
 _MAX_SIDE = {0: 1, 1: 4096, 2: 1024}
 _MAX_CUBE_SIDE = 128
 _COMPARED_RADIUS = 32
@@ -50,7 +50,7 @@ _COMPARED_RADIUS = 32
 _TIPPED_SHARE = 1e-4
 # Sums in another order differ by up to about this many steps of their largest value.
 _ROUNDING_STEPS = 64
-# Of the values' range. A network's floats depend on the size of its block and its batch.
+# This share of the values' range may differ, as a network's floats depend on its block and batch.
 _ALLOWED_SHARE = 1e-4
 # Over a smaller range, a step of one is no rounding.
 _MIN_ROUNDED_RANGE = 16
@@ -81,6 +81,7 @@ def check_before_export(reader: Feed, count: int | None) -> list[str]:
 
 
 def has_doubtful_ops(output: Stage) -> bool:
+    """Return whether a stage is made by any op that we cannot vouch for."""
     return any(map(_doubtful_parts, output.upstream))
 
 
@@ -381,7 +382,7 @@ def recut_stage(setup: OpSetup, cut: Cut | None = None) -> Stage:
     return Stage(blocks.name, key, lineage, blocks.level, blocks.info, grid, unshift, [read])
 
 
-def stage_reader(read: Read) -> Read:
+def stage_reader(read: _Read) -> _Read:
     """Wrap `read` so that, of a recut stage, it computes only the blocks that a box touches."""
 
     def read_blocks(stage: Stage, box: Box) -> NDArray[Any]:
@@ -463,7 +464,7 @@ class _ShiftedWork(OpWork):
 # The voxels that a box is made from
 
 
-def regions_behind(output: Stage, box: Box, read: Read, *, with_halo: bool) -> dict[str, Box]:
+def regions_behind(output: Stage, box: Box, read: _Read, *, with_halo: bool) -> dict[str, Box]:
     """Return the box of each stage that a box of the output comes from, by the stage's key."""
     regions = {output.key: box}
     for stage in reversed(output.upstream):
@@ -473,7 +474,7 @@ def regions_behind(output: Stage, box: Box, read: Read, *, with_halo: bool) -> d
     return regions
 
 
-def _made_from(stage: Stage, box: Box, read: Read, *, with_halo: bool) -> list[tuple[Stage, Box]]:
+def _made_from(stage: Stage, box: Box, read: _Read, *, with_halo: bool) -> list[tuple[Stage, Box]]:
     if not with_halo and isinstance(stage.work, OpWork):
         operands = stage.work.operands
         return [

@@ -17,7 +17,6 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
@@ -58,6 +57,7 @@ _INPUT_SHARE = 0.7
 _SPARE_OPEN = 2
 _MAX_OPEN = 64
 _MAX_CACHED_RANGES = 4096
+# A slab whose input does not fit is narrowed by this factor at a time.
 _SLAB_NARROWING = 0.8
 _MIN_SHARDS_HELD = 1.1
 # Making a region of a level reads eight times as much of the one before.
@@ -171,7 +171,7 @@ class ShardStream:
         }
         # On a worker, `is_finished` hears of a shard only a little later.
         latest: deque[Index] = deque(maxlen=_MAX_OPEN)
-        evictor = _InputEvictor(reader, self._shards, lambda s: s in latest or is_finished(s))
+        evict_input = _input_evictor(reader, self._shards, lambda s: s in latest or is_finished(s))
         trimmer = Trimmer()
         under_way: dict[Future[int], tuple[Index, Request]] = {}
         failure = None
@@ -197,7 +197,7 @@ class ShardStream:
                         latest.appendleft(shard)
                         # A viewer may come back to those chunks.
                         if not reader.tier.is_idle:
-                            evictor.evict_around(shard)
+                            evict_input(shard)
                     failure = failure or future.exception()
                     del under_way[future]
         finally:
@@ -280,6 +280,7 @@ class Feed:
         return all(n <= side or not (at % chunk or side % chunk) for at, n, side, chunk in sides)
 
     def footprint(self, shards: ChunkGrid) -> Footprint:
+        """Return a function that gives the bytes held while a box of such shards is computed."""
         counts = shards.covering(whole(shards.shape)).stop
         is_aligned = self.is_aligned(shards.chunks)
 
@@ -359,9 +360,8 @@ class Pooling:
         is_wide = voxels.dtype.kind in "iu" and voxels.itemsize == 8 and level.info.kind == "image"
         if is_wide and max(int(voxels.max()), -int(voxels.min())) > _MAX_EXACT_VALUE:
             return _wide_mean(voxels, level.factors)
-        program = _pooling_program(
-            stored_as(voxels.dtype), level.factors, level.info.kind != "image"
-        )
+        by_mode = level.info.kind != "image"
+        program = _pooling_program(stored_as(voxels.dtype), level.factors, by_mode)
         shape = tuple(-(-side // f) for side, f in zip(voxels.shape, level.factors, strict=True))
         block = Regrid(level.factors).input_box(whole(shape))
         pieces = [Piece(whole(voxels.shape), np.ascontiguousarray(voxels))]
@@ -409,12 +409,11 @@ class PooledSource(Source):
         return self._pooling.pooled(self._read_finer(finer), self._level)
 
 
-def _sample(voxels: NDArray[Any], factors: Shape, taken: Shape) -> NDArray[Any]:
-    for axis, (factor, first) in enumerate(zip(factors, taken, strict=True)):
+def _sample(voxels: NDArray[Any], factors: Shape, sampled_at: Shape) -> NDArray[Any]:
+    for axis, (factor, first) in enumerate(zip(factors, sampled_at, strict=True)):
         if factor > 1:
-            voxels = voxels.take(
-                np.arange(0, voxels.shape[axis], factor) + first, axis, mode="clip"
-            )
+            positions = np.arange(0, voxels.shape[axis], factor) + first
+            voxels = voxels.take(positions, axis, mode="clip")
     return voxels
 
 
@@ -451,26 +450,21 @@ def sweep_order(span: Box, footprint: Footprint, held_bytes: float) -> Iterator[
     # What one shard needs is read anyway, and whole planes then serve all the shards beside it.
     held_bytes = max(held_bytes, _MIN_SHARDS_HELD * footprint((1,) * len(counts)))
     slabs = [_slab(counts, axis, footprint, held_bytes) for axis in range(len(counts))]
-
-    def cost(axis: int) -> tuple[float, int]:
-        return bytes_per_shard(with_axis(slabs[axis], axis, counts[axis]), footprint), footprint(
-            slabs[axis]
-        )
-
-    axis = min(range(len(counts)), key=cost)
+    costs = [
+        (_bytes_per_shard(slab, axis, counts, footprint), footprint(slab))
+        for axis, slab in enumerate(slabs)
+    ]
+    axis = costs.index(min(costs))
     columns = ChunkGrid(counts, with_axis(slabs[axis], axis, counts[axis]))
     for column in map(columns.box, points(columns.covering(whole(counts)))):
         for step in range(counts[axis]):
             slab = Box(with_axis(column.start, axis, step), with_axis(column.stop, axis, step + 1))
-            for index in points(slab):
-                yield tuple(map(operator.add, index, span.start))
+            yield from points(shifted(slab, span.start))
 
 
 def _slab(counts: Shape, along: int, footprint: Footprint, held_bytes: float) -> Shape:
     """Return the shape of a slab across an axis, narrowed until its input fits."""
-
-    def cost(slab: Shape) -> float:
-        return bytes_per_shard(with_axis(slab, along, counts[along]), footprint)
+    cost = partial(_bytes_per_shard, along=along, counts=counts, footprint=footprint)
 
     def narrower(axis: int) -> Shape:
         columns = -(-counts[axis] // int(_SLAB_NARROWING * slab[axis]))
@@ -486,54 +480,47 @@ def _slab(counts: Shape, along: int, footprint: Footprint, held_bytes: float) ->
     return slab
 
 
-def bytes_per_shard(shape: Shape, footprint: Footprint) -> float:
-    return footprint(shape) / math.prod(shape)
+def _bytes_per_shard(slab: Shape, along: int, counts: Shape, footprint: Footprint) -> float:
+    """Return the input that is read for each shard of a column of such slabs."""
+    column = with_axis(slab, along, counts[along])
+    return footprint(column) / math.prod(column)
 
 
-class _InputEvictor:
-    """Drops a source's regions from the cache once every shard made from them is written.
+def _input_evictor(
+    reader: Feed, shards: ChunkGrid, is_written: Callable[[Index], bool]
+) -> Callable[[Index], None]:
+    """Return a function that drops a shard's input from the cache, once no other shard needs it.
 
-    Their memory is then used again, which is quicker than getting more from the system.
+    That memory is then used again, which is quicker than getting more from the system.
     """
+    counts = shards.covering(whole(shards.shape)).stop
 
-    def __init__(
-        self, reader: Feed, shards: ChunkGrid, is_written: Callable[[Index], bool]
-    ) -> None:
-        self._reader = reader
-        self._shards = shards
-        self._is_written = is_written
-        self._counts = shards.covering(whole(shards.shape)).stop
-        self._ranges: dict[tuple[str, int, int, int], range] = {}
+    @functools.lru_cache(_MAX_CACHED_RANGES)
+    def users_along(source: Stage, axis: int, own: int, start: int, stop: int) -> range:
+        """Return the shards along an axis that need these chunks along the source's `own` axis."""
 
-    def evict_around(self, shard: Index) -> None:
-        for source, span in self._reader.stored_spans(self._shards.box(shard)).items():
-            self._reader.backend.forget(source.key, span, functools.partial(self._is_spent, source))
+        def read_by(position: int) -> Box:
+            shard = with_axis((0,) * len(counts), axis, position)
+            return reader.stored_spans(shards.box(shard))[source]
 
-    def _is_spent(self, source: Stage, span: Box) -> bool:
+        every = range(counts[axis])
+        first = bisect_right(every, start, key=lambda i: read_by(i).stop[own])
+        return range(first, bisect_left(every, stop, key=lambda i: read_by(i).start[own]))
+
+    def is_spent(source: Stage, span: Box) -> bool:
+        users = [range(count) for count in counts]
+        for axis, letter in enumerate(reader.stage.axes):
+            if letter in source.axes:
+                own = source.axes.index(letter)
+                users[axis] = users_along(source, axis, own, span.start[own], span.stop[own])
         # The last of them first, as that is seldom written yet.
-        readers = (self._readers(source, span, axis)[::-1] for axis in range(len(self._counts)))
-        return all(map(self._is_written, product(*readers)))
+        return all(map(is_written, itertools.product(*map(reversed, users))))
 
-    def _readers(self, source: Stage, span: Box, axis: int) -> range:
-        """Return the shards along an axis that are made from a span."""
-        every = range(self._counts[axis])
-        letter = self._reader.stage.axes[axis]
-        if letter not in source.axes:
-            return every
-        own = source.axes.index(letter)
-        key = source.key, axis, span.start[own], span.stop[own]
-        if key not in self._ranges:
-            if len(self._ranges) >= _MAX_CACHED_RANGES:
-                self._ranges.clear()
+    def evict_input(shard: Index) -> None:
+        for source, span in reader.stored_spans(shards.box(shard)).items():
+            reader.backend.forget(source.key, span, partial(is_spent, source))
 
-            def read_by(position: int) -> Box:
-                shard = tuple(position * (each == axis) for each in range(len(self._counts)))
-                return self._reader.stored_spans(self._shards.box(shard))[source]
-
-            first = bisect_right(every, span.start[own], key=lambda i: read_by(i).stop[own])
-            stop = bisect_left(every, span.stop[own], key=lambda i: read_by(i).start[own])
-            self._ranges[key] = range(first, stop)
-        return self._ranges[key]
+    return evict_input
 
 
 def _layer_depth(reader: Feed, shards: ChunkGrid, held_bytes: float) -> int | None:

@@ -86,12 +86,17 @@ def verify(
     `block` is one voxel or the whole volume, one on which the box is too thin for such a shift,
     and a box whose result is flat.
     """
-    chunkings = _Chunkings(pipeline, level, box, tolerance, is_tiled_for_box=True)
+    if not isinstance(pipeline, Pipeline):
+        raise InputError(f"verify takes a Pipeline, not {type(pipeline).__name__}")
+    if not isinstance(tolerance, Real) or not 0 <= float(tolerance) < math.inf:
+        raise InputError(f"tolerance must be a finite number of at least 0, not {tolerance!r}")
+    chunkings = _Chunkings(pipeline, level, box, is_tiled_for_box=True)
     found = chunkings.compare(chunkings.own, chunkings.others, chunkings.box, float(tolerance))
     notes = []
     if found.is_flat and not found.count and chunkings.suspects and chunkings.box.size > 1:
         notes.append("seams in other data, since the result has one value all over this box")
-    return chunkings.report(found, "; the source may give other voxels on each read.", notes)
+    otherwise = "No op was found at fault; the source may give other voxels on each read."
+    return chunkings.report(found, otherwise, notes)
 
 
 @dataclass(frozen=True)
@@ -169,7 +174,7 @@ def verify_written(reader: Feed, place: Path, layout: Layout, count: int) -> lis
 
 def recheck(pipeline: Pipeline, level: int, box: BoxLike, written: NDArray[Any]) -> Verification:
     """Verify what was stored of a box, from a read of the whole level."""
-    chunkings = _Chunkings(pipeline, level, box, 0, is_tiled_for_box=False)
+    chunkings = _Chunkings(pipeline, level, box, is_tiled_for_box=False)
     found = chunkings.compare(
         lambda piece: written[slices_within(piece, chunkings.box)],
         chunkings.others,
@@ -177,8 +182,8 @@ def recheck(pipeline: Pipeline, level: int, box: BoxLike, written: NDArray[Any])
         allowance(written, chunkings.own.info.kind),
     )
     otherwise = (
-        ". What is stored may be damaged, or come from another device or another version of the "
-        "source."
+        "No op was found at fault. What is stored may be damaged, or come from another device or "
+        "another version of the source."
     )
     return chunkings.report(found, otherwise, [])
 
@@ -230,18 +235,8 @@ class _Chunkings:
     """A pipeline's `own` stage for a box, and the `others` that compute it from other blocks."""
 
     def __init__(
-        self,
-        pipeline: object,
-        level: int,
-        box: BoxLike,
-        tolerance: object,
-        *,
-        is_tiled_for_box: bool,
+        self, pipeline: Pipeline, level: int, box: BoxLike, *, is_tiled_for_box: bool
     ) -> None:
-        if not isinstance(pipeline, Pipeline):
-            raise InputError(f"verify takes a Pipeline, not {type(pipeline).__name__}")
-        if not isinstance(tolerance, Real) or not 0 <= float(tolerance) < math.inf:
-            raise InputError(f"tolerance must be a finite number of at least 0, not {tolerance!r}")
         frozen = pipeline.fresh()
         self._level = checked_level(level, frozen.num_levels)
         self.box = as_box(box, frozen.info(self._level).shape)
@@ -292,7 +287,7 @@ class _Chunkings:
         return differences
 
     def report(self, found: _Differences, otherwise: str, notes: list[str]) -> Verification:
-        """Find the op behind any differences. `otherwise` ends the advice if there is none."""
+        """Find the op behind any differences. `otherwise` is the advice if there is none."""
         fault = None
         advice = ""
         if found.count and found.worst is not None:
@@ -301,7 +296,7 @@ class _Chunkings:
             around = intersect(grow(found.worst, margins), self.box)
             fault = self._first_fault(around) or self._first_fault(found.worst)
             if fault is None:
-                advice = f"No op was found at fault{otherwise}"
+                advice = otherwise
             elif fault.is_rounding:
                 advice = (
                     f"The result of {fault.op.name} depends on its blocks by no more than "
