@@ -27,9 +27,9 @@ from benchmarks.harness.figure import Figure
 from benchmarks.stopwatch import Heartbeat, Stopwatch
 from chunkplan._pipeline.dask_array import LazyArray
 from chunkplan._viewer import app
-from chunkplan._viewer.frame import StandIn
 from chunkplan._viewer.inspector import RefreshTimer
 from chunkplan._viewer.panes import LiveLayer
+from chunkplan._viewer.screen import StandIn
 from chunkplan._viewer.view import View
 from chunkplan._viewer.widgets.batches_tab import Pacer
 from chunkplan._viewer.widgets.dock import ChunkplanWidget

@@ -8,10 +8,10 @@ contributions:
       python_name: chunkplan._viewer.widgets.dock:ChunkplanWidget
     - id: napari-chunkplan.demo
       title: Open the terabyte demo
-      python_name: chunkplan._viewer.app:open_sample
+      python_name: chunkplan._viewer.reader:open_sample
     - id: napari-chunkplan.registration
       title: Open the registration demo
-      python_name: chunkplan._viewer.app:open_registration_sample
+      python_name: chunkplan._viewer.reader:open_registration_sample
     - id: napari-chunkplan.reader
       title: Open a volume lazily
       python_name: chunkplan._viewer.reader:get_reader

@@ -12,10 +12,10 @@ from qtpy.QtCore import QEvent
 from qtpy.QtWidgets import QApplication
 
 from chunkplan._pipeline.memory import resident_bytes, trim
-from chunkplan._viewer import frame
+from chunkplan._viewer.frame import spare_buffers
 
 # The engine starts these as it needs them, and they leave by themselves.
-_PASSING = ("chunkplan-worker", "chunkplan-compiler", "chunkplan-rest", "chunkplan-widget")
+_PASSING = ("chunkplan-worker", "chunkplan-compiler", "chunkplan-timer", "chunkplan-widget")
 # Statistics, undo steps and kernels are kept on purpose, each up to a limit of its own.
 _REMEMBERED = (
     "chunkplan._schedule.stats.",
@@ -73,7 +73,7 @@ def take_census(qtbot):
         QApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
         gc.collect()
     # Its two buffers come in two sizes, which would only add noise.
-    frame._spares.clear()
+    spare_buffers.clear()
     trim()
     threads = (each for each in threading.enumerate() if each.name not in _PASSING)
     return Census(

@@ -42,11 +42,11 @@ def test_seams_are_told_once_and_noted_until_they_are_mended(
     assert all(each in notice for each in ("normalised leaves seams", "halo", "verify_chunks=0"))
     notices.clear()
     view.pipeline = showing(type(op)(by=2))
-    until(lambda: view._op_check.with_seams)
+    until(lambda: view._op_check.ops_with_seams)
     assert threading.main_thread() not in threads
 
     view.pipeline = showing(maximum(1))
-    until(lambda: view._op_check._watch._settled)
+    until(lambda: view._op_check._check._settled)
     settle(view)
     assert not badge_of(viewer).isVisible()
 
@@ -76,6 +76,6 @@ def test_a_view_follows_a_changed_value_but_not_an_op_that_changes_itself(
     calls = []
     op = ops.wrap(lambda block: calls.append(1) or block + 0 * len(calls), 0)
     view.pipeline = cp.Pipeline(DATA, [op], 32, engine=engine)
-    until(lambda: not view._op_check._watch.is_followed)
+    until(lambda: not view._op_check._check.follows_values)
     settle(view)
     np.testing.assert_array_equal(shown(view)[0], DATA)

@@ -32,3 +32,10 @@ def test_the_demo_pans_and_batches(tmp_path):
     assert int(blocks) > 4 * int(calls) > 0
     assert "against one block a call" in done.stdout.splitlines()[-1]
     assert (tmp_path / "demo.png").stat().st_size > 50_000
+
+
+def test_with_no_qt_the_error_says_what_to_install():
+    code = "import sys; sys.modules['qtpy'] = None; from chunkplan._cli import main; main()"
+    done = subprocess.run([sys.executable, "-c", code, "demo"], capture_output=True, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (1, False), done.stderr
+    assert "with its extra 'qt'" in done.stderr

@@ -9,7 +9,6 @@ import time
 import numpy as np
 import pytest
 
-from chunkplan._viewer import target
 from chunkplan._viewer.frame import Frame
 from chunkplan._viewer.screen import TaskQueue
 from chunkplan._viewer.widgets.cards import OpCard
@@ -27,7 +26,7 @@ def test_random_use_shows_right_pixels_in_flat_memory(
     viewer, qtbot, until, settle, make_engine, monkeypatch
 ):
     # On a busy machine, a zoomed-out view would stop and ask.
-    monkeypatch.setattr(target, "UNASKED_SECONDS", 3600)
+    monkeypatch.setattr("chunkplan._viewer.screen.ASK_AFTER_SECONDS", 3600)
     # Software GL takes its time over each pixel.
     viewer.window.resize(1000, 600)
     user, engine = User(viewer, qtbot, until, settle), make_engine(memory="32MB", workers=2)

@@ -6,7 +6,7 @@ from scipy import ndimage
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._viewer import target
+from chunkplan._viewer import frame, screen
 from chunkplan._viewer.notices import badge_of
 from tests.support.canvas import assert_shows_exact_values, look_at, shown
 from tests.support.probes import maximum, virtual
@@ -14,6 +14,15 @@ from tests.support.reference import noise
 from tests.viewer.mouse import open_tab
 
 pytestmark = pytest.mark.usefixtures("no_prefetch")
+
+
+@pytest.fixture
+def ask_after(monkeypatch):
+    def set_seconds(seconds):
+        for module in (frame, screen):
+            monkeypatch.setattr(module, "ASK_AFTER_SECONDS", seconds)
+
+    return set_seconds
 
 
 def on_canvas(viewer, point):
@@ -25,9 +34,9 @@ def on_canvas(viewer, point):
 
 
 def test_a_costly_view_shows_the_source_dimmed_and_stops_until_it_is_confirmed(
-    viewer, user, settle, until, engine, gate, notices, monkeypatch
+    viewer, user, settle, until, engine, gate, notices, ask_after
 ):
-    monkeypatch.setattr(target, "UNASKED_SECONDS", 0.3)
+    ask_after(0.3)
     data = np.zeros((2048, 2048), np.uint8)
     data[:, 1024:] = 100
     source = cp.open([data, data[::2, ::2], data[::4, ::4]], chunks=256)
@@ -61,14 +70,14 @@ def test_a_costly_view_shows_the_source_dimmed_and_stops_until_it_is_confirmed(
     assert (len(gate.calls), bool(view.question)) == (1, True)
 
     zoom = viewer.scene.camera.zoom
-    monkeypatch.setattr(target, "UNASKED_SECONDS", 60)
+    ask_after(60)
     look_at(viewer, (100, 100), 4)
     user.wait()
     assert (view.question, len(gate.calls), len(viewer.layers)) == (None, 2, 1)
     assert_shows_exact_values(view)
 
     gate.shut()
-    monkeypatch.setattr(target, "UNASKED_SECONDS", 0.3)
+    ask_after(0.3)
     look_at(viewer, (1024, 1024), zoom)
     user.wait()
     assert view.question
@@ -81,10 +90,10 @@ def test_a_costly_view_shows_the_source_dimmed_and_stops_until_it_is_confirmed(
     np.testing.assert_array_equal(pixels, expected[box])
 
 
-def test_the_veil_covers_only_what_is_not_computed_and_goes_with_its_view(
-    viewer, until, engine, gate, monkeypatch
+def test_the_dimmed_layer_covers_only_what_is_not_computed_and_goes_with_its_view(
+    viewer, until, engine, gate, ask_after
 ):
-    monkeypatch.setattr(target, "UNASKED_SECONDS", 60)
+    ask_after(60)
     source = cp.open(virtual((3, 2048, 2048), (1, 512, 512)), voxel_size=(3, 0.5, 0.5))
     p = cp.Pipeline(source, [maximum(1, gate, slots=1, block=(1, 512, 512))], engine=engine)
     view = cp.show(p, viewer)
@@ -92,10 +101,10 @@ def test_the_veil_covers_only_what_is_not_computed_and_goes_with_its_view(
     gate.wait_for_calls(1)
     gate.let_one_through()
     until(lambda: len(viewer.layers) == 2 and not viewer.layers[1].data.all())
-    veil = viewer.layers[1]
+    dimmed = viewer.layers[1]
     _, y, x = np.add(gate.starts[0], 1)
-    clear = np.argwhere(veil.data == 0)
-    corners = [veil.data_to_world(each)[1:] for each in (clear.min(0), clear.max(0))]
+    clear = np.argwhere(dimmed.data == 0)
+    corners = [dimmed.data_to_world(each)[1:] for each in (clear.min(0), clear.max(0))]
     np.testing.assert_allclose(corners, np.array([(y, x), (y + 511, x + 511)]) / 2, atol=2)
     np.testing.assert_allclose(viewer.layers.extent.world, extent)
     viewer.layers.remove(view.layers[0])

@@ -1,4 +1,8 @@
-"""The picture on screen, painted as chunks arrive. Only here do placeholders exist."""
+"""The pixels that a layer shows, painted as chunks arrive, and the limits on what it may show.
+
+A frame is made at once from what is at hand: held chunks, the previous picture and coarser levels.
+The last two are placeholders, which exist nowhere else, so they reach only the screen.
+"""
 
 from __future__ import annotations
 
@@ -6,180 +10,117 @@ import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from chunkplan._errors import InputError
+from chunkplan._graph.plan import Plan, StagePlan
 from chunkplan._grid import Box, Index, Shape
 from chunkplan._grid.box import intersect, points, slices_within
-from chunkplan._pipeline.backend import (
-    Outcome,
-)
+from chunkplan._pipeline.backend import Outcome
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.window import Window
+from chunkplan._wording import duration_text
 
-# --- Memory for frames that has been touched before.
-#
-# The first write to each page of a new array is a fault, and those of one frame can cost the GUI
-# thread 20 ms: ten times the copy itself.
-
-_MIN_BYTES = 2**20
-_MAX_BYTES = 24 * 2**20
-# The next frame of a zoom can have this many times the voxels.
-_GROWTH = 4
-
-# With no lock, since a finalizer may run anywhere.
-_spares: deque[NDArray[np.uint8]] = deque(maxlen=2)
-
-
-def zeros(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
-    count = math.prod(shape)
-    spare = _take(count * dtype.itemsize) if count * dtype.itemsize >= _MIN_BYTES else None
-    if spare is None:
-        return np.zeros(shape, dtype)
-    # Every view of the result keeps this array alive, because its own base is not an array.
-    flat = np.frombuffer(spare.data, dtype, count)
-    weakref.finalize(flat, _spares.append, spare).atexit = False
-    flat.fill(0)
-    return flat.reshape(shape)
-
-
-def prepare_for_next(frame_bytes: int) -> None:
-    """Off the GUI thread."""
-    # In two sizes only, so that most spares suit most frames.
-    wanted = _MAX_BYTES // (_GROWTH if _GROWTH**2 * frame_bytes <= _MAX_BYTES else 1)
-    is_pooled = _GROWTH * frame_bytes >= _MIN_BYTES and frame_bytes <= _MAX_BYTES
-    if is_pooled and not any(spare.nbytes >= wanted for spare in _spares.copy()):
-        _spares.append(np.ones(wanted, np.uint8))
-
-
-def _take(nbytes: int) -> NDArray[np.uint8] | None:
-    with suppress(IndexError):
-        for _ in range(len(_spares)):
-            if (spare := _spares.popleft()).nbytes >= nbytes:
-                return spare
-            _spares.append(spare)
-    return None
-
-
-# --- The picture on screen, painted as chunks arrive. Only here do placeholders exist.
-
-_SAMPLES_PER_CHUNK = 2048
 MAX_COLOURS = 4
+MAX_TEXTURE_SIDE_3D = 2048
+ASK_AFTER_SECONDS = 5.0
+"""How long a zoomed-out view fills in before it stops to ask, if as much again is left."""
+# The same limit for a stage that has not been timed yet.
+_MAX_UNTIMED_VOXELS = 2**24
+_MAX_PLANE_BYTES = 512 * 2**20
+_MAX_VOLUME_BYTES = 256 * 2**20
+_ALWAYS_SHOWN_BYTES = 32 * 2**20
+_MAX_BYTES_SCANNED_FOR_3D = 8 * 10**9
+# Copying more than this is left to the workers.
+_MAX_BYTES_PAINTED_AT_ONCE = 48 * 2**20
+_MAX_CHUNKS_PAINTED_AT_ONCE = 512
+_SAMPLES_PER_CHUNK = 2048
 _STRIPE_VOXELS = 8
+_MIN_POOLED_BYTES = 2**20
+_MAX_POOLED_BYTES = 24 * 2**20
+# The next frame of a zoom can have this many times the voxels.
+_ZOOM_GROWTH = 4
+
+# The first write to each page of a new array is a fault, and those of one frame can cost the GUI
+# thread 20 ms: ten times the copy itself. So frames reuse buffers that have been written to.
+# There is no lock, since a finalizer may run anywhere.
+spare_buffers: deque[NDArray[np.uint8]] = deque(maxlen=2)
 
 
 class Frame:
-    """One box of one level. It owns its pixels, so it can be larger than the cache."""
+    """The pixels of one box of one level. It owns them, so it can be larger than the cache."""
 
     def __init__(self, window: Window, pixels: NDArray[Any] | None = None) -> None:
         self.window = window
+        self.pipeline = window.pipeline
         self.level = window.level
         self.box = window.box
-        self.backend = window.pipeline.engine.backend
-        self.stage, _ = window.pipeline.stage_for(self.level, self.box)
-        self.pixels = zeros(self.box.shape, window.dtype) if pixels is None else pixels
+        self.backend = self.pipeline.engine.backend
+        self.stage, _ = self.pipeline.stage_for(self.level, self.box)
+        self.level_shape = self.stage.grid.shape
+        self.pixels = pooled_zeros(self.box.shape, window.dtype) if pixels is None else pixels
+        self.version = 0
+        """Counts the changes to `pixels`."""
         self.pending = set(points(self.stage.covering(self.box)))
         """The chunks that are neither exact nor marked as failed."""
-        self.bare = set(self.pending)
-        """The pending chunks with no better picture than a coarse preview would be."""
+        self.needs_preview = set(self.pending)
+        """The pending chunks whose picture is no better than a coarser level would be."""
         self.blank = set(self.pending) if pixels is None else set()
-        """The bare chunks with no picture at all."""
-        self.version = 0
-        """Counts changes to `pixels`."""
+        """The chunks of `needs_preview` that have no picture at all."""
         self.failed: set[Index] = set()
-        self.revision = 0
-        """Counts the times that settled chunks have become pending again."""
+        self.failure: BaseException | None = None
+        """The error of the first chunk that failed."""
+        self.retries = 0
         self.samples: dict[Index, NDArray[Any]] = {}
         """A few values of each exact chunk, for setting the contrast."""
-        self.failure: BaseException | None = None
         self.lock = threading.Lock()
         self._is_retired = False
 
     def shows(self, window: Window) -> bool:
         is_in_place = (self.level, self.box) == (window.level, window.box)
-        return is_in_place and self.window.pipeline is window.pipeline
+        return is_in_place and self.pipeline is window.pipeline
 
-    def retire(self) -> None:
-        """Stop painting, so that another frame can take over the pixels."""
-        with self.lock:
-            self._is_retired = True
+    def part(self, index: Index) -> Box:
+        """Return the voxels of a chunk that lie in the frame."""
+        return intersect(self.stage.grid.box(index), self.box)
 
-    def paint(self, index: Index, outcome: Outcome, stripes: tuple[float, float]) -> None:
-        """Paint a chunk, or `stripes` of two values if it failed."""
+    def bounds(self, chunks: Iterable[Index]) -> Box:
+        """Return the part of the frame that holds all of `chunks`, which must not be empty."""
+        along = list(zip(*chunks, strict=True))
+        span = Box([min(each) for each in along], [max(each) + 1 for each in along])
+        return intersect(self.stage.grid.span_box(span), self.box)
+
+    def paint(self, index: Index, outcome: Outcome, stripes: tuple[float, float] = (0, 0)) -> None:
+        """Paint a chunk, or stripes of two values if it failed."""
         chunk = self.stage.grid.box(index)
         part = intersect(chunk, self.box)
         with self.lock:
             if self._is_retired or index not in self.pending:
                 return
-            target = self.pixels[slices_within(part, self.box)]
+            pixels = self.pixels[slices_within(part, self.box)]
             if isinstance(outcome, BaseException):
-                target[...] = _striped(part, stripes, target.dtype)
+                pixels[...] = _striped(part, stripes, pixels.dtype)
                 self.failure = self.failure or outcome
                 self.failed.add(index)
             else:
-                target[...] = outcome[slices_within(part, chunk)]
-                self.samples[index] = _sample(target)
+                pixels[...] = outcome[slices_within(part, chunk)]
+                self.samples[index] = _sample(pixels)
             self._settle([index])
 
-    def forget_failures(self) -> None:
-        """Their stripes stay until the chunks come."""
-        with self.lock:
-            self.pending |= self.failed
-            self.revision += bool(self.failed)
-            self.failed = set()
-            self.failure = None
-
-    def blank_pending(self) -> None:
-        """With no work under way, a placeholder would pass for the result."""
-        with self.lock:
-            if self._is_retired:
-                return
-            for index in self.pending:
-                part = intersect(self.stage.grid.box(index), self.box)
-                self.pixels[slices_within(part, self.box)] = 0
-            self.bare = set(self.pending)
-            self.blank = set(self.pending)
-            self.version += 1
-
-    def continue_from(self, previous: Frame) -> None:
-        """After a pan, take over what a retired frame of the same stage and plane shows."""
-        both = intersect(self.box, previous.box)
-        self.pixels[slices_within(both, self.box)] = previous.pixels[
-            slices_within(both, previous.box)
-        ]
-        # A chunk that the old frame cut short, and this one does not, is not whole.
-        start = []
-        stop = []
-        for axis, side in enumerate(self.stage.grid.chunks):
-            first = both.start[axis]
-            last = both.stop[axis]
-            start.append(first // side if first == self.box.start[axis] else -(-first // side))
-            stop.append(-(-last // side) if last == self.box.stop[axis] else last // side)
-        whole = set(points(Box(start, stop))) if both.size else set()
-        self.samples = {index: previous.samples[index] for index in whole & previous.samples.keys()}
-        self.bare -= whole - previous.bare
-        self.blank -= whole - previous.blank
-        self._settle(self.samples.keys())
-
-    def _settle(self, chunks: Collection[Index]) -> None:
-        for unsettled in (self.pending, self.bare, self.blank):
-            unsettled.difference_update(chunks)
-        self.version += 1
-
-    def underlay(
+    def paint_preview(
         self, picture: NDArray[Any], box: Box, shape: Shape, among: set[Index] | None = None
     ) -> None:
-        """Stand in for bare chunks with `picture`, which is `box` of a level of `shape`."""
+        """Fill the chunks that need a preview from `picture`, the `box` of a level of `shape`."""
         nearest = [
             _positions(np.arange(start, stop), ours, theirs) - origin
             for start, stop, ours, theirs, origin in zip(
-                self.box.start, self.box.stop, self.stage.grid.shape, shape, box.start, strict=True
+                self.box.start, self.box.stop, self.level_shape, shape, box.start, strict=True
             )
         ]
         ends = [
@@ -190,24 +131,274 @@ class Frame:
         with self.lock:
             if self._is_retired:
                 return
-            wanted = self.bare if among is None else self.bare & among
+            wanted = self.needs_preview if among is None else self.needs_preview & among
             for index, _, place in self.stage.grid.pieces(covered, self.box):
                 if index in wanted:
-                    picks = [
-                        positions[part] for positions, part in zip(nearest, place, strict=True)
-                    ]
+                    picks = [each[part] for each, part in zip(nearest, place, strict=True)]
                     self.pixels[place] = _resampled(picture, picks)
                     self.version += 1
 
-    def bounds(self, chunks: Iterable[Index]) -> Box:
-        """The part of the frame that holds all of `chunks`, of which there is at least one."""
-        along = list(zip(*chunks, strict=True))
-        span = Box([min(each) for each in along], [max(each) + 1 for each in along])
-        return intersect(self.stage.grid.span_box(span), self.box)
+    def fill_from_coarser_levels(self, chunks: Iterable[Index]) -> None:
+        """Give each of `chunks` that is blank the finest coarser level that holds all of it."""
+        node = self.pipeline.node
+        unfilled = self.blank & set(chunks)
+        for level in range(self.level + 1, self.pipeline.num_levels):
+            # An edit must not wait for pyramids to be laid out that nothing has asked for.
+            if not unfilled or (level > node.coarsest_asked and node.true_level(level) < level):
+                return
+            shape = self.pipeline.info(level).shape
+            box = rescaled(self.bounds(unfilled), self.level_shape, shape)
+            stage, _ = self.pipeline.stage_for(level, rescaled(self.box, self.level_shape, shape))
+            held = {
+                index: chunk
+                for index in points(stage.covering(box))
+                if (chunk := self.backend.peek(stage, index)) is not None
+            }
+            if not held:
+                continue
+            filled = set()
+            for index in unfilled:
+                under = stage.covering(rescaled(self.part(index), self.level_shape, shape))
+                if held.keys() >= set(points(under)):
+                    filled.add(index)
+            for index, chunk in held.items():
+                self.paint_preview(chunk, stage.grid.box(index), shape, filled)
+            unfilled -= filled
+            self.blank -= filled
+
+    def continue_from(self, previous: Frame) -> None:
+        """After a pan, take over what a retired frame of the same stage and plane shows."""
+        both = intersect(self.box, previous.box)
+        shared = previous.pixels[slices_within(both, previous.box)]
+        self.pixels[slices_within(both, self.box)] = shared
+        # A chunk that the old frame cut short, and this one does not, is not whole.
+        start = []
+        stop = []
+        for axis, side in enumerate(self.stage.grid.chunks):
+            first = both.start[axis]
+            last = both.stop[axis]
+            start.append(first // side if first == self.box.start[axis] else -(-first // side))
+            stop.append(-(-last // side) if last == self.box.stop[axis] else last // side)
+        whole = set(points(Box(start, stop)))
+        self.samples = {index: previous.samples[index] for index in whole & previous.samples.keys()}
+        self.needs_preview -= whole - previous.needs_preview
+        self.blank -= whole - previous.blank
+        self._settle(self.samples.keys())
+
+    def restarted(self) -> Frame:
+        """Retire this frame, and return one with its picture in which every chunk is pending."""
+        frame = Frame(self.window, self.pixels)
+        self.retire()
+        if frame.stage.grid == self.stage.grid:
+            frame.needs_preview = set(self.needs_preview)
+            frame.blank = set(self.blank)
+        else:
+            frame.needs_preview.clear()
+        return frame
+
+    def retry(self) -> None:
+        """Make the failed chunks pending again. Their stripes stay until they are painted."""
+        with self.lock:
+            self.pending |= self.failed
+            self.retries += bool(self.failed)
+            self.failed = set()
+            self.failure = None
+
+    def erase_placeholders(self) -> None:
+        """Blank the pending chunks: with no work under way, they would pass for the result."""
+        with self.lock:
+            if self._is_retired:
+                return
+            for index in self.pending:
+                self.pixels[slices_within(self.part(index), self.box)] = 0
+            self.needs_preview = set(self.pending)
+            self.blank = set(self.pending)
+            self.version += 1
+
+    def retire(self) -> None:
+        """Stop painting, so that another frame can take over the pixels."""
+        with self.lock:
+            self._is_retired = True
+
+    def _settle(self, chunks: Collection[Index]) -> None:
+        for unsettled in (self.pending, self.needs_preview, self.blank):
+            unsettled.difference_update(chunks)
+        self.version += 1
+
+
+@dataclass(frozen=True)
+class Viewport:
+    """A frame, and the box of it that the canvas shows."""
+
+    frame: Frame
+    box: Box
+
+    @property
+    def span(self) -> Box:
+        """The indices of the chunks that the box touches."""
+        return self.frame.stage.covering(self.box)
+
+    @property
+    def lineage(self) -> str:
+        return self.frame.pipeline.node.lineage
+
+    @property
+    def is_computed(self) -> bool:
+        """Whether each of its chunks is exact, or is marked as failed."""
+        return self.frame.pending.isdisjoint(points(self.span))
+
+    @property
+    def waits_for_finer_level(self) -> bool:
+        return self.frame.stage.is_pooled_upstream and not self.is_computed
+
+    def plan(self) -> Plan:
+        return self.frame.backend.plan(self.frame.stage, self.box, self.frame.pipeline.node.names)
+
+
+# Starting a frame
+
+
+def next_frame(window: Window, previous: Frame | None, axes: tuple[int, ...]) -> Frame:
+    """Return a frame with the held chunks painted, over the previous picture or a coarser level.
+
+    It waits for nothing. `previous` displays the same `axes` of a volume of the same shape.
+    """
+    pixels = previous.pixels if previous and _has_same_outline(previous, window, axes) else None
+    frame = Frame(window, pixels)
+    if previous is not None:
+        previous.retire()
+    is_large = frame.pixels.nbytes > _MAX_BYTES_PAINTED_AT_ONCE
+    if is_large or len(frame.pending) > _MAX_CHUNKS_PAINTED_AT_ONCE:
+        return frame
+    is_pan = previous is not None and _is_pan(previous, frame, axes)
+    if previous is not None and is_pan:
+        frame.continue_from(previous)
+    for index in list(frame.pending):
+        if (chunk := frame.backend.peek(frame.stage, index)) is not None:
+            frame.paint(index, chunk)
+    # What a pan uncovers is mostly off screen still, and can wait for the screen's own thread.
+    if not is_pan:
+        if previous is not None and frame.pending and _can_stand_in(previous, frame, axes):
+            _carry_over(previous, frame)
+        frame.fill_from_coarser_levels(frame.blank)
+    return frame
+
+
+def _has_same_outline(frame: Frame, window: Window, axes: tuple[int, ...]) -> bool:
+    return (
+        (frame.level, frame.box.shape) == (window.level, window.box.shape)
+        and frame.pixels.dtype == window.dtype
+        and all(frame.window.picks[axis] == window.picks[axis] for axis in axes)
+    )
+
+
+def _is_pan(previous: Frame, frame: Frame, axes: tuple[int, ...]) -> bool:
+    picks = enumerate(zip(previous.window.picks, frame.window.picks, strict=True))
+    return (
+        previous.stage is frame.stage
+        and intersect(previous.box, frame.box).size > 0
+        and all(axis in axes or old == new for axis, (old, new) in picks)
+    )
+
+
+def _can_stand_in(previous: Frame, frame: Frame, axes: tuple[int, ...]) -> bool:
+    """Return whether `previous` shows the same plane, in values that the new frame can hold."""
+    if not np.can_cast(previous.pixels.dtype, frame.pixels.dtype, "same_kind"):
+        return False
+    there = rescaled(frame.box, frame.level_shape, previous.level_shape)
+    # Levels round a plane's position differently.
+    slack = 2 ** abs(previous.level - frame.level) - 1
+    return all(
+        axis in axes or abs(ours - theirs) <= slack
+        for axis, (ours, theirs) in enumerate(zip(there.start, previous.box.start, strict=True))
+    )
+
+
+def _carry_over(previous: Frame, frame: Frame) -> None:
+    """Keep the old picture where it is better than a preview, after a zoom or an edit."""
+    ours = frame.level_shape
+    theirs = previous.level_shape
+    here = rescaled(frame.box, ours, theirs)
+    shift = [
+        new - old if length == 1 else 0
+        for new, old, length in zip(here.start, previous.box.start, previous.box.shape, strict=True)
+    ]
+    shown = shifted(previous.box, shift)
+    if frame.pixels is not previous.pixels:
+        frame.paint_preview(previous.pixels, shown, theirs)
+    for index in list(frame.needs_preview):
+        under = rescaled(frame.part(index), ours, theirs)
+        old = previous.stage.covering(shifted(under, [-step for step in shift]))
+        if intersect(under, shown) == under and previous.blank.isdisjoint(points(old)):
+            frame.blank.discard(index)
+            if previous.level <= frame.level + 1 and previous.needs_preview.isdisjoint(points(old)):
+                frame.needs_preview.remove(index)
+
+
+# Limits
+
+
+def check_size(window: Window, *, is_3d: bool) -> None:
+    """Refuse a window that is too large to show, before anything is allocated for it."""
+    pipeline = window.pipeline
+    box = window.box
+    size_bytes = box.size * window.dtype.itemsize
+    max_bytes = max_volume_bytes(pipeline) if is_3d else _MAX_PLANE_BYTES
+    if size_bytes > max_bytes or (is_3d and max(box.shape) > MAX_TEXTURE_SIDE_3D):
+        raise InputError(
+            f"level {window.level} is too large to show at once "
+            f"({' × '.join(map(str, window.shape))} voxels, {size_bytes / 1e6:,.0f} MB); "
+            "choose a coarser resolution, or automatic resolution in 2D"
+        )
+    source = pipeline.root
+    if is_3d and window.level >= source.num_levels and source.storage[-1]:
+        stored = source.info(source.num_levels - 1)
+        share = box.size / math.prod(pipeline.info(window.level).shape)
+        scanned_bytes = share * math.prod(stored.shape) * stored.dtype.itemsize
+        if scanned_bytes > _MAX_BYTES_SCANNED_FOR_3D:
+            raise InputError(
+                f"a 3D view would read {scanned_bytes / 1e9:,.0f} GB, because the source stores no "
+                "coarse level; view it in 2D, or store it as a pyramid"
+            )
+
+
+def max_volume_bytes(pipeline: Pipeline) -> int:
+    """Return the most that a 3D view may take."""
+    half_budget = pipeline.engine.backend.resources.budget_bytes // 2
+    return min(_MAX_VOLUME_BYTES, max(_ALWAYS_SHOWN_BYTES, half_budget))
+
+
+def question_for(plan: Plan) -> str | None:
+    """Return what to ask the user, if a level that is made from a finer one costs too much."""
+    costly = [stage for stage in plan.stages if _is_costly(stage)]
+    if not costly:
+        return None
+    op_stages = [each for each in costly if not each.name.startswith(("source", "pyramid:"))]
+    stage = max(op_stages or costly, key=lambda each: (each.seconds or 0, _voxels(each)))
+    seconds = max(plan.seconds or 0, *(each.seconds or 0 for each in costly))
+    duration = duration_text(seconds) if seconds >= 120 else f"{seconds:.0f} seconds"
+    takes = f", which takes about {duration}" if seconds > ASK_AFTER_SECONDS else ""
+    return (
+        "The dimmed part is not computed. Zoom in, or press Compute: it is made from "
+        f"{len(stage.compute):,} chunks of {stage.name} at a finer level{takes}."
+    )
+
+
+def _is_costly(stage: StagePlan) -> bool:
+    if stage.seconds is None:
+        return _voxels(stage) > _MAX_UNTIMED_VOXELS
+    return stage.seconds > ASK_AFTER_SECONDS
+
+
+def _voxels(stage: StagePlan) -> int:
+    return stage.compute_bytes // stage.info.dtype.itemsize
+
+
+# Boxes and pixels
 
 
 def rescaled(box: Box, shape: Shape, to_shape: Shape) -> Box:
-    """The voxels of a level of `to_shape` that stand in for a non-empty `box`."""
+    """Return the voxels of a level of `to_shape` that stand in for a non-empty `box`."""
     sides = list(zip(box.start, box.stop, shape, to_shape, strict=True))
     return Box(
         [_positions(start, ours, theirs) for start, _, ours, theirs in sides],
@@ -232,11 +423,16 @@ def _resampled(picture: NDArray[Any], picks: list[NDArray[Any]]) -> NDArray[Any]
     return picture
 
 
-def _sample(values: NDArray[Any]) -> NDArray[Any]:
-    wide = [side > MAX_COLOURS for side in values.shape]
-    step = max(1, int((values.size / _SAMPLES_PER_CHUNK) ** (1 / max(sum(wide), 1))))
-    picks = tuple(slice(None, None, step if is_wide else 1) for is_wide in wide)
-    return np.array(values[picks].flat)
+def strided(pixels: NDArray[Any], step: int) -> NDArray[Any]:
+    """Return every `step`-th pixel along each axis, with all of its colours."""
+    steps = (step if side > MAX_COLOURS else 1 for side in pixels.shape)
+    return pixels[tuple(slice(None, None, each) for each in steps)]
+
+
+def _sample(pixels: NDArray[Any]) -> NDArray[Any]:
+    wide_axes = max(sum(side > MAX_COLOURS for side in pixels.shape), 1)
+    step = max(1, int((pixels.size / _SAMPLES_PER_CHUNK) ** (1 / wide_axes)))
+    return strided(pixels, step).flatten()
 
 
 def _striped(box: Box, values: tuple[float, float], dtype: np.dtype[Any]) -> NDArray[Any]:
@@ -249,208 +445,27 @@ def _striped(box: Box, values: tuple[float, float], dtype: np.dtype[Any]) -> NDA
     return stripes
 
 
-# --- What napari is handed while it slices, in place of dask arrays.
-
-_THUMBNAIL_SIDE = 64
-
-
-@dataclass(frozen=True)
-class StandIn:
-    """Takes the place of a dask array while napari indexes it, to spare building a graph."""
-
-    window: Window
-    read: Callable[[Window], NDArray[Any]]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.window.shape
-
-    def __getitem__(self, key: Any) -> Any:
-        window = self.window.narrowed(key)
-        return np.asarray(self)[key] if window is None else StandIn(window, self.read)
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
-        return np.asarray(self.read(self.window), dtype)
+def pooled_zeros(shape: Shape, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Return zeros in a spare buffer if one fits. The buffer goes back once no view is left."""
+    count = math.prod(shape)
+    size_bytes = count * dtype.itemsize
+    with suppress(IndexError):
+        for _ in range(len(spare_buffers) if size_bytes >= _MIN_POOLED_BYTES else 0):
+            if (spare := spare_buffers.popleft()).nbytes >= size_bytes:
+                # Every view of the result keeps this array alive, as its own base is not an array.
+                flat = np.frombuffer(spare.data, dtype, count)
+                weakref.finalize(flat, spare_buffers.append, spare).atexit = False
+                flat.fill(0)
+                return flat.reshape(shape)
+            spare_buffers.append(spare)
+    return np.zeros(shape, dtype)
 
 
-def blank(window: Window) -> NDArray[Any]:
-    """napari takes a slice of any size, if it has the right axes and colours."""
-    return np.zeros(
-        [max(1, side) if side <= MAX_COLOURS else 1 for side in window.shape], window.dtype
-    )
-
-
-def thumbnail(image: NDArray[Any]) -> NDArray[Any]:
-    """The view itself in miniature, so that a thumbnail starts no work."""
-    step = max(1, max(image.shape) // _THUMBNAIL_SIDE)
-    return image[
-        tuple(slice(None, None, step if side > MAX_COLOURS else 1) for side in image.shape)
-    ]
-
-
-# --- Start a frame from what is at hand, without waiting for anything.
-
-_MAX_PLANE_BYTES = 512 * 2**20
-_MAX_VOLUME_BYTES = 256 * 2**20
-_ALWAYS_SHOWN_BYTES = 32 * 2**20
-MAX_TEXTURE_SIDE_3D = 2048
-_MAX_BYTES_SCANNED_FOR_3D = 8 * 10**9
-# Copying more than this is left to the workers.
-_MAX_BYTES_PAINTED_AT_ONCE = 48 * 2**20
-_MAX_CHUNKS_PAINTED_AT_ONCE = 512
-
-
-def most_volume_bytes(pipeline: Pipeline) -> int:
-    half_budget = pipeline.engine.backend.resources.budget_bytes // 2
-    return min(_MAX_VOLUME_BYTES, max(_ALWAYS_SHOWN_BYTES, half_budget))
-
-
-def check_size(window: Window, is_3d: bool) -> None:
-    """Refuse a view before anything is allocated for it."""
-    pipeline = window.pipeline
-    shape = window.box.shape
-    size = math.prod(shape) * window.dtype.itemsize
-    most = _MAX_PLANE_BYTES
-    if is_3d:
-        most = most_volume_bytes(pipeline)
-    if size > most or (is_3d and max(shape) > MAX_TEXTURE_SIDE_3D):
-        raise InputError(
-            f"level {window.level} is too large to show at once "
-            f"({' × '.join(map(str, window.shape))} voxels, {size / 1e6:,.0f} MB); "
-            "choose a coarser resolution, or automatic resolution in 2D"
-        )
-    source = pipeline.root
-    if is_3d and window.level >= source.num_levels and source.storage[-1]:
-        stored = source.info(source.num_levels - 1)
-        shown = pipeline.info(window.level)
-        share = math.prod(shape) / math.prod(shown.shape)
-        scanned = share * math.prod(stored.shape) * stored.dtype.itemsize
-        if scanned > _MAX_BYTES_SCANNED_FOR_3D:
-            raise InputError(
-                f"a 3D view would read {scanned / 1e9:,.0f} GB, because the source stores no "
-                "coarse level; view it in 2D, or store it as a pyramid"
-            )
-
-
-def next_frame(window: Window, previous: Frame | None, axes: tuple[int, ...]) -> Frame:
-    """A frame with the held chunks painted, over the previous picture or a coarser level.
-
-    `previous` shows the same `axes` of a volume of the same shape.
-    """
-    keeps_pixels = previous is not None and _has_same_outline(previous, window, axes)
-    frame = Frame(window, previous.pixels if previous is not None and keeps_pixels else None)
-    if previous is not None:
-        previous.retire()
-    is_quick = (
-        frame.pixels.nbytes <= _MAX_BYTES_PAINTED_AT_ONCE
-        and len(frame.pending) <= _MAX_CHUNKS_PAINTED_AT_ONCE
-    )
-    if not is_quick:
-        return frame
-    is_pan = previous is not None and _is_pan(previous, frame, axes)
-    if previous is not None and is_pan:
-        frame.continue_from(previous)
-    for index in list(frame.pending):
-        if (chunk := frame.backend.peek(frame.stage, index)) is not None:
-            frame.paint(index, chunk, (0, 0))
-    if not is_pan:
-        # What a pan uncovers is mostly off screen still, and can wait for `Screen`'s task.
-        if previous is not None and frame.pending and _can_stand_in(previous, frame, axes):
-            _carry_over(previous, frame)
-        fill_from_coarser_levels(frame, frame.blank)
-    return frame
-
-
-def frame_afresh(previous: Frame) -> Frame:
-    """A frame of the same window and picture, in which every chunk is pending."""
-    frame = Frame(previous.window, previous.pixels)
-    previous.retire()
-    if frame.stage.grid == previous.stage.grid:
-        frame.bare = set(previous.bare)
-        frame.blank = set(previous.blank)
-    else:
-        frame.bare.clear()
-    return frame
-
-
-def _is_pan(previous: Frame, frame: Frame, axes: tuple[int, ...]) -> bool:
-    picks = enumerate(zip(previous.window.picks, frame.window.picks, strict=True))
-    return (
-        previous.stage is frame.stage
-        and intersect(previous.box, frame.box).size > 0
-        and all(axis in axes or old == new for axis, (old, new) in picks)
-    )
-
-
-def _has_same_outline(frame: Frame, window: Window, axes: tuple[int, ...]) -> bool:
-    return (
-        (frame.level, frame.box.shape) == (window.level, window.box.shape)
-        and frame.pixels.dtype == window.dtype
-        and all(frame.window.picks[axis] == window.picks[axis] for axis in axes)
-    )
-
-
-def _can_stand_in(previous: Frame, frame: Frame, axes: tuple[int, ...]) -> bool:
-    """Whether it shows the same plane, in values that the new frame can hold."""
-    if not np.can_cast(previous.pixels.dtype, frame.pixels.dtype, "same_kind"):
-        return False
-    there = rescaled(frame.box, frame.stage.grid.shape, previous.stage.grid.shape)
-    # Levels round a plane's position differently.
-    slack = 2 ** abs(previous.level - frame.level) - 1
-    return all(
-        axis in axes or abs(ours - theirs) <= slack
-        for axis, (ours, theirs) in enumerate(zip(there.start, previous.box.start, strict=True))
-    )
-
-
-def _carry_over(previous: Frame, frame: Frame) -> None:
-    """Keep the old picture where it is better than a preview: after a zoom, a pan or an edit."""
-    ours = frame.stage.grid.shape
-    theirs = previous.stage.grid.shape
-    here = rescaled(frame.box, ours, theirs)
-    shift = [
-        new - old if length == 1 else 0
-        for new, old, length in zip(here.start, previous.box.start, previous.box.shape, strict=True)
-    ]
-    shown = shifted(previous.box, shift)
-    if frame.pixels is not previous.pixels:
-        frame.underlay(previous.pixels, shown, theirs)
-    for index in list(frame.bare):
-        under = rescaled(intersect(frame.stage.grid.box(index), frame.box), ours, theirs)
-        old = previous.stage.covering(shifted(under, [-step for step in shift]))
-        if intersect(under, shown) == under and previous.blank.isdisjoint(points(old)):
-            frame.blank.discard(index)
-            if previous.level <= frame.level + 1 and previous.bare.isdisjoint(points(old)):
-                frame.bare.remove(index)
-
-
-def fill_from_coarser_levels(frame: Frame, chunks: Iterable[Index]) -> None:
-    """Give each of `chunks` that is blank the finest coarser level that holds all of it."""
-    pipeline = frame.window.pipeline
-    grid = frame.stage.grid
-    node = pipeline.node
-    unfilled = frame.blank & set(chunks)
-    for level in range(frame.level + 1, pipeline.num_levels):
-        # An edit must not wait for pyramids to be laid out that nothing has asked for.
-        if not unfilled or (level > node.coarsest_asked and node.true_level(level) < level):
-            return
-        shape = pipeline.info(level).shape
-        box = rescaled(frame.bounds(unfilled), grid.shape, shape)
-        stage, _ = pipeline.stage_for(level, rescaled(frame.box, grid.shape, shape))
-        held = {
-            index: chunk
-            for index in points(stage.covering(box))
-            if (chunk := frame.backend.peek(stage, index)) is not None
-        }
-        if not held:
-            continue
-        filled = {
-            index
-            for index in unfilled
-            if held.keys()
-            >= set(points(stage.covering(rescaled(frame.bounds([index]), grid.shape, shape))))
-        }
-        for index, chunk in held.items():
-            frame.underlay(chunk, stage.grid.box(index), shape, filled)
-        unfilled -= filled
-        frame.blank -= filled
+def prepare_spare_buffer(frame_bytes: int) -> None:
+    """Touch the memory for the frame after one of this size. Call it off the GUI thread."""
+    # There are two sizes only, so that most buffers suit most frames.
+    is_small = _ZOOM_GROWTH**2 * frame_bytes <= _MAX_POOLED_BYTES
+    wanted_bytes = _MAX_POOLED_BYTES // _ZOOM_GROWTH if is_small else _MAX_POOLED_BYTES
+    is_pooled = _MIN_POOLED_BYTES / _ZOOM_GROWTH <= frame_bytes <= _MAX_POOLED_BYTES
+    if is_pooled and not any(spare.nbytes >= wanted_bytes for spare in spare_buffers.copy()):
+        spare_buffers.append(np.ones(wanted_bytes, np.uint8))

@@ -1,17 +1,19 @@
-"""Every private part of napari that we rely on. Each has a test."""
+"""Every private part of napari that we rely on, and what is done if one has gone."""
+
+# ruff: noqa: SLF001
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import napari
 import numpy as np
 from numpy.typing import NDArray
 from qtpy.QtCore import Qt, QTimer
@@ -20,12 +22,8 @@ from qtpy.QtWidgets import QComboBox, QDockWidget, QMainWindow
 from chunkplan._errors import ExportError
 from chunkplan._files import names_tiff
 
-# --- Every private part of napari that we rely on. Each has a test.
-
 Layer: TypeAlias = Any
 Viewer: TypeAlias = Any
-DrawHook: TypeAlias = Callable[[NDArray[Any], NDArray[Any], Sequence[int]], None]
-"""Takes the corners of the canvas in level-0 voxels, its size in pixels and the axes shown."""
 
 LAYER_ATTRIBUTES = (
     "dask_optimized_slicing",
@@ -35,84 +33,27 @@ LAYER_ATTRIBUTES = (
     "_reset_data_level",
     "_reset_thumbnail_level_data",
 )
+_PLUGIN = "napari-chunkplan"
+_MAX_COMBO_LETTERS = 22
+_MIN_COMBO_PIXELS = 100
+_SCROLL_BAR_PIXELS = 24
+_LAYOUT_MILLISECONDS = 10
 
 
-def unwrapped(viewer: Viewer) -> Viewer:
-    """The viewer behind the proxy that a plugin's widget is given."""
-    return getattr(viewer, "__wrapped__", viewer)
-
-
-def all_viewers() -> list[Viewer]:
-    """A reader is not told which viewer it reads for."""
-    import napari
-
-    # The set keeps those whose windows the user has closed.
-    if (current := napari.current_viewer()) is None:
-        return []
-    return list(getattr(napari.Viewer, "_instances", [current]))
-
-
-def make_canvas_current(viewer: Viewer) -> None:
-    """Call before a layer is removed.
-
-    napari then frees GL buffers in whichever context is current. If that is Qt's own, and two
-    layers go one after the other, the next draw can crash.
-    """
-    with contextlib.suppress(AttributeError, RuntimeError):
-        viewer.window._qt_viewer.canvas._scene_canvas.set_current()
-
-
-def as_pyramid(levels: Sequence[Any]) -> Any:
-    """Labels takes a plain list of one level for a single-scale image."""
-    try:
-        from napari.layers._multiscale_data import MultiScaleData
-    except ImportError:
-        return list(levels)
-    return MultiScaleData(levels)
-
-
-def hook_pyramid_arrays(level_of: Callable[[Sequence[Any]], int]) -> None:
-    """`level_of` a pyramid is what it becomes as an array. napari would take the coarsest.
-
-    A subclass would not last: napari wraps the levels anew in a Labels layer, and at each edit.
-    """
-    with contextlib.suppress(ImportError):
-        from napari.layers._multiscale_data import MultiScaleData
-
-        def as_array(levels: Any, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-            return np.asarray(levels[level_of(levels)], dtype, copy=copy or None)
-
-        MultiScaleData.__array__ = as_array
-
-
-def hook_saving(choose: Callable[[Sequence[Layer], str, Any, list[Any]], Any]) -> None:
-    """`choose` gets the layers, the path, napari's writer and all that take those layers, before
-    any file is opened. It gives another writer, or None."""
-    with contextlib.suppress(ImportError, AttributeError):
-        from napari.plugins import _npe2
-
-        write = _npe2.write_layers
-        plugins = _npe2.pm.instance
-
-        @functools.wraps(write)
-        def checked(path: Any, layers: Any, plugin_name: Any = None, writer: Any = None) -> Any:
-            kinds = [layer._type_string for layer in layers]
-            chosen = writer or plugins().get_writer(os.fspath(path), kinds, plugin_name)[0]
-            if chosen is not None:
-                every = list(plugins().iter_compatible_writers(kinds))
-                writer = choose(layers, os.fspath(path), chosen, every) or writer
-            return write(path, layers, plugin_name, writer)
-
-        _npe2.write_layers = checked
+# Slicing and drawing layers
 
 
 def install_hooks(
     layer: Layer,
     around_slice: Callable[[], AbstractContextManager[object]],
-    around_draw: Callable[[], AbstractContextManager[object]],
-    on_draw: DrawHook,
+    on_draw: Callable[[NDArray[Any], NDArray[Any], Sequence[int]], None],
+    draw_lock: AbstractContextManager[object],
 ) -> bool:
-    """Hook a layer's display slices and draws. False if this napari has no place for that."""
+    """Hook a layer's slices and draws. Return False if this napari has no place for that.
+
+    `on_draw` gets the canvas's corners in level-0 voxels, its size in pixels and the axes shown.
+    `draw_lock` is held over that call and the slice that the draw may bring.
+    """
     if not all(hasattr(layer, name) for name in LAYER_ATTRIBUTES):
         return False
     if not hasattr(layer._slicing_state, "dask_optimized_slicing"):
@@ -120,15 +61,26 @@ def install_hooks(
     choose_level = layer._update_level_and_corners
 
     def draw(corners: NDArray[Any], pixels: NDArray[Any], axes: Sequence[int]) -> None:
-        with around_draw():
+        with draw_lock:
             on_draw(corners, pixels, axes)
             choose_level(corners, pixels, axes)
 
-    layer.dask_optimized_slicing = layer._slicing_state.dask_optimized_slicing = around_slice
+    layer.dask_optimized_slicing = around_slice
+    layer._slicing_state.dask_optimized_slicing = around_slice
     layer._update_level_and_corners = draw
     # A 2D layer would read its coarsest level once, outside the hook, and keep it for ever.
     layer._level_materializer = None
     return True
+
+
+def as_pyramid(levels: Sequence[Any]) -> Sequence[Any]:
+    """Wrap a layer's levels, since Labels takes a plain list of one for a single-scale image."""
+    try:
+        from napari.layers._multiscale_data import MultiScaleData
+    except ImportError:
+        return list(levels)
+    pyramid: Sequence[Any] = MultiScaleData(levels)
+    return pyramid
 
 
 def swap_data(layer: Layer, data: Any) -> None:
@@ -144,14 +96,36 @@ def swap_data(layer: Layer, data: Any) -> None:
 
 
 def without_refresh(layer: Layer) -> AbstractContextManager[object]:
-    """Setting a scale or a translation slices the layer again, which takes milliseconds."""
+    """Keep a new scale or translation from slicing the layer again, which takes milliseconds."""
     block: Callable[[], AbstractContextManager[object]]
-    block = getattr(layer, "_block_refresh", contextlib.nullcontext)
+    block = getattr(layer, "_block_refresh", nullcontext)
     return block()
 
 
+def repaint(viewer: Viewer, layer: Layer) -> None:
+    """Show a 2D image that was changed in place. A refresh would slice it all again."""
+    with suppress(AttributeError, KeyError):
+        shown = layer._data_view
+        node = viewer.window._qt_viewer.canvas.layer_to_visual[layer].node
+        if layer.loaded and viewer.dims.ndisplay == 2 and np.may_share_memory(shown, layer.data):
+            node.set_data(shown)
+            node.update()
+            return
+    layer.refresh(extent=False, thumbnail=False)
+
+
+def shows_nothing(layer: Layer) -> bool:
+    """Return whether the latest slice is outside the layer. An async one then skips the hook."""
+    return bool(layer.loaded and getattr(getattr(layer, "_slice", None), "empty", False))
+
+
+def history_position(layer: Layer) -> tuple[int, ...]:
+    """Return a value that changes on undo and redo, which a Labels layer does not announce."""
+    return tuple(len(getattr(layer, name, ())) for name in ("_undo_history", "_redo_history"))
+
+
 class IgnoresSliders:
-    """Mixed into a layer that looks the same wherever the sliders are."""
+    """A mixin for a layer that looks the same wherever the sliders are."""
 
     _sliced_for: object = None
 
@@ -163,26 +137,14 @@ class IgnoresSliders:
 
 
 class HasNoThumbnail:
-    """Mixed into a layer that changes several times a second."""
+    """A mixin for a layer that changes several times a second."""
 
     def _update_thumbnail(self) -> None:
         pass
 
 
-def repaint(viewer: Viewer, layer: Layer) -> None:
-    """Show a 2D image that was changed in place. A refresh would slice it all again."""
-    with contextlib.suppress(AttributeError, KeyError):
-        shown = layer._data_view
-        node = viewer.window._qt_viewer.canvas.layer_to_visual[layer].node
-        if layer.loaded and viewer.dims.ndisplay == 2 and np.may_share_memory(shown, layer.data):
-            node.set_data(shown)
-            node.update()
-            return
-    layer.refresh(extent=False, thumbnail=False)
-
-
 class PermutesVertices:
-    """Mixed into a Surface. With no axis hidden, napari forgets to put them in displayed order."""
+    """A mixin for a Surface, whose vertices napari leaves in stored order if no axis is hidden."""
 
     vertices: NDArray[Any]
     _slice_input: Any
@@ -193,83 +155,151 @@ class PermutesVertices:
         return sliced[:, list(self._slice_input.displayed)] if sliced is self.vertices else sliced
 
 
-def shows_nothing(layer: Layer) -> bool:
-    """Whether the latest slice is outside the layer. An async one then skips the hook."""
-    return bool(layer.loaded and getattr(getattr(layer, "_slice", None), "empty", False))
+# Viewers and their windows
 
 
-def history_position(layer: Layer) -> tuple[int, ...]:
-    """Changes on undo and redo, which a Labels layer does not announce."""
-    return tuple(len(getattr(layer, name, ())) for name in ("_undo_history", "_redo_history"))
+def unwrapped(viewer: Viewer) -> Viewer:
+    """Return the viewer behind the proxy that a plugin's widget is given."""
+    return getattr(viewer, "__wrapped__", viewer)
+
+
+def all_viewers() -> list[Viewer]:
+    """Return every viewer, since a reader is not told which one it reads for."""
+    # The set keeps those whose windows the user has closed.
+    if (current := napari.current_viewer()) is None:
+        return []
+    return list(getattr(napari.Viewer, "_instances", [current]))
 
 
 def qt_window(viewer: Viewer) -> Any:
     return getattr(getattr(viewer, "window", None), "_qt_window", None)
 
 
-def register_task(viewer: Viewer, doing: str, on_close: Callable[[], None]) -> Callable[[], None]:
-    """napari names it when it asks whether to close the window. Returns what says it has ended.
-
-    `on_close` is a method. napari keeps its tasks, which must not keep its object.
-    """
-    method = weakref.WeakMethod(on_close)
-
-    def closing() -> None:
-        if (alive := method()) is not None:
-            alive()
-
-    with contextlib.suppress(ImportError, AttributeError):
-        from napari.utils.task_status import Status
-
-        tasks = viewer.window._task_status_manager
-        key = tasks.register_task_status("Chunkplan", Status.BUSY, doing, closing)
-        return functools.partial(tasks.update_task_status, key, Status.COMPLETED)
-    return lambda: None
-
-
-def is_in_save_dialog() -> bool:
-    """Whether File > Save has called a writer itself. Save to Folder moves what is written."""
-    callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
-    return "_save_layers_dialog" in callers and "write_layer_data_with_plugins" not in callers
-
-
 def canvas_widget(viewer: Viewer) -> Any:
-    """None once the window has gone."""
-    with contextlib.suppress(AttributeError, RuntimeError):
+    """Return the canvas's Qt widget, or None once the window has gone."""
+    with suppress(AttributeError, RuntimeError):
         return viewer.window._qt_viewer.canvas.native
     return None
 
 
+def make_canvas_current(viewer: Viewer) -> None:
+    """Make the canvas's GL context current. Call it before a layer is removed.
+
+    napari then frees GL buffers in whichever context is current. If that is Qt's own, and two
+    layers go one after the other, the next draw can crash.
+    """
+    with suppress(AttributeError, RuntimeError):
+        viewer.window._qt_viewer.canvas._scene_canvas.set_current()
+
+
+def register_task(viewer: Viewer, doing: str, on_close: Callable[[], None]) -> Callable[[], None]:
+    """Have napari name a task before it closes the window, and call the method `on_close` if so.
+
+    Return the function that says that the task has ended.
+    """
+    with suppress(ImportError, AttributeError):
+        from napari.utils.task_status import Status
+
+        tasks = viewer.window._task_status_manager
+        key = tasks.register_task_status("Chunkplan", Status.BUSY, doing, weakly(on_close))
+        return functools.partial(tasks.update_task_status, key, Status.COMPLETED)
+    return lambda: None
+
+
+def weakly(method: Callable[..., None], *arguments: object) -> Callable[..., None]:
+    """Return a callback that does not keep a method's object alive. napari keeps them for ever."""
+    reference = weakref.WeakMethod(method)
+
+    def call(*_: object) -> None:
+        if (alive := reference()) is not None:
+            alive(*arguments)
+
+    return call
+
+
 def layer_controls(viewer: Viewer, layer: Layer) -> Any:
-    with contextlib.suppress(AttributeError, KeyError, RuntimeError):
+    with suppress(AttributeError, KeyError, RuntimeError):
         return viewer.window._qt_viewer.controls.widgets[layer]
     return None
 
 
-# --- Keep napari from handing on a coarse level of our layers as if it were the image.
+def slim_controls(viewer: Viewer, layer: Layer) -> None:
+    """Keep a layer's controls narrow, though the levels of a huge volume have long names."""
+    controls = layer_controls(viewer, layer)
+    for combo in () if controls is None else controls.findChildren(QComboBox):
+        if all(len(combo.itemText(at)) <= _MAX_COMBO_LETTERS for at in range(combo.count())):
+            continue
+        dock = combo.parentWidget()
+        while dock is not None and not isinstance(dock, QDockWidget):
+            dock = dock.parentWidget()
+        # If the dock is any wider than it must be, that was the user's choice.
+        if dock is not None and dock.width() <= dock.minimumSizeHint().width():
+            QTimer.singleShot(_LAYOUT_MILLISECONDS, functools.partial(_narrow, weakref.ref(dock)))
+        combo.view().setMinimumWidth(combo.view().sizeHintForColumn(0) + _SCROLL_BAR_PIXELS)
+        combo.setMinimumWidth(_MIN_COMBO_PIXELS)
 
-_PLUGIN = "napari-chunkplan"
+
+def _narrow(reference: weakref.ref[QDockWidget]) -> None:
+    # The reference is weak, since Qt crashes if a window's last one goes at the wrong moment.
+    with suppress(RuntimeError):
+        if (dock := reference()) and isinstance(window := dock.parentWidget(), QMainWindow):
+            window.resizeDocks([dock], [1], Qt.Orientation.Horizontal)
+
+
+# Saving and converting layers
+
+
+def is_in_save_dialog() -> bool:
+    """Return whether File > Save has called a writer itself. Save to Folder moves the files."""
+    callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
+    return "_save_layers_dialog" in callers and "write_layer_data_with_plugins" not in callers
 
 
 @functools.cache
 def install_guards() -> None:
-    """Other layers stay as napari has them."""
-    hook_pyramid_arrays(lambda levels: 0 if _is_ours(levels) else -1)
-    hook_saving(_writer_for)
+    """Keep napari from handing on a coarse level of our layers as the image. Others stay as is."""
+    with suppress(ImportError):
+        from napari.layers._multiscale_data import MultiScaleData
+
+        # A subclass would not last: napari wraps the levels anew in Labels, and at each edit.
+        MultiScaleData.__array__ = _pyramid_as_array
+    with suppress(ImportError, AttributeError):
+        from napari.plugins import _npe2
+
+        write = _npe2.write_layers
+        plugins = _npe2.pm.instance
+
+        @functools.wraps(write)
+        def checked(path: Any, layers: Any, plugin_name: Any = None, writer: Any = None) -> Any:
+            kinds = [layer._type_string for layer in layers]
+            chosen = writer or plugins().get_writer(os.fspath(path), kinds, plugin_name)[0]
+            if chosen is not None:
+                every = list(plugins().iter_compatible_writers(kinds))
+                writer = _our_writer(layers, os.fspath(path), chosen, every) or writer
+            return write(path, layers, plugin_name, writer)
+
+        _npe2.write_layers = checked
+
+
+def _pyramid_as_array(levels: Any, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+    return np.asarray(levels[0 if _is_ours(levels) else -1], dtype, copy=copy or None)
 
 
 def _is_ours(levels: Sequence[Any]) -> bool:
-    """Also if napari has derived them from ours, as by a projection."""
+    # This also holds if napari has derived the levels from ours, as by a projection.
     graph = getattr(levels[-1], "dask", None)
     return any(str(name).startswith("chunkplan-") for name in getattr(graph, "layers", ()))
 
 
-def _writer_for(layers: Sequence[Layer], path: str, writer: Any, writers: Sequence[Any]) -> Any:
-    """Ours, in place of another's for TIFF. Others write the coarsest level, or empty the file."""
+def _our_writer(layers: Sequence[Layer], path: str, chosen: Any, writers: Sequence[Any]) -> Any:
+    """Return our TIFF writer in place of another's, None if the chosen one will do, or raise.
+
+    Given one of our layers, other writers save the coarsest level, or empty the file.
+    """
     ours = [each for each in layers if getattr(each, "multiscale", False) and _is_ours(each.data)]
-    if not ours or writer.plugin_name == _PLUGIN:
+    if not ours or chosen.plugin_name == _PLUGIN:
         return None
-    endings = writer.filename_extensions
+    endings = chosen.filename_extensions
     # A name with no ending gets the writer's first.
     name = path if Path(path).suffix else next(iter(endings), "")
     if len(layers) == 1 and names_tiff(name) and any(map(names_tiff, endings)):
@@ -281,39 +311,3 @@ def _writer_for(layers: Sequence[Layer], path: str, writer: Any, writers: Sequen
         "are written from it at full resolution. Save it alone, as a .tif or a .zarr of the file "
         f"type Chunkplan OME-TIFF or Chunkplan OME-Zarr (plugin={_PLUGIN!r})."
     )
-
-
-# --- Keep napari's controls for our layers from taking the image's room.
-
-_MAX_LETTERS = 22
-_MIN_PIXELS = 100
-_SCROLL_BAR_PIXELS = 24
-_LAYOUT_MILLISECONDS = 10
-
-
-def slim_controls(viewer: Viewer, layer: Layer) -> None:
-    """A list is as wide as its longest entry, and the levels of a huge volume have long names."""
-    controls = layer_controls(viewer, layer)
-    for combo in () if controls is None else controls.findChildren(QComboBox):
-        if any(len(combo.itemText(at)) > _MAX_LETTERS for at in range(combo.count())):
-            _slim(combo)
-
-
-def _slim(combo: QComboBox) -> None:
-    dock = combo.parentWidget()
-    while dock is not None and not isinstance(dock, QDockWidget):
-        dock = dock.parentWidget()
-    # Any wider, and that was the user's choice.
-    was_pushed = dock is not None and dock.width() <= dock.minimumSizeHint().width()
-    if (popup := combo.view()) is not None:
-        popup.setMinimumWidth(popup.sizeHintForColumn(0) + _SCROLL_BAR_PIXELS)
-    combo.setMinimumWidth(_MIN_PIXELS)
-    if isinstance(dock, QDockWidget) and was_pushed:
-        QTimer.singleShot(_LAYOUT_MILLISECONDS, functools.partial(_narrow, weakref.ref(dock)))
-
-
-def _narrow(reference: weakref.ref[QDockWidget]) -> None:
-    """The reference is weak, since Qt crashes if a window's last one goes at the wrong moment."""
-    with contextlib.suppress(RuntimeError):
-        if (dock := reference()) and isinstance(window := dock.parentWidget(), QMainWindow):
-            window.resizeDocks([dock], [1], Qt.Orientation.Horizontal)

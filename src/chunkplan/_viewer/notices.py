@@ -1,17 +1,20 @@
-"""Notifications, and the note in a corner of the canvas."""
+"""Notifications, and the note in a corner of the canvas.
+
+Both quote names from files, which Qt must not take for markup.
+"""
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from napari.utils import notifications
 from qtpy.QtCore import Qt
 from qtpy.QtWidgets import QLabel, QWidget
 
-from chunkplan._viewer.napari_private import Viewer, canvas_widget
+from chunkplan._viewer.napari_private import Viewer, canvas_widget, weakly
 
-# --- Notifications. They quote names from files, which Qt must not take for markup.
+_BADGE_STYLE = "background: #3a3a20; color: #f0e442; padding: 2px 6px; border-radius: 3px;"
+_BADGE_MARGIN_PIXELS = 6
 
 
 def show_error(message: str) -> None:
@@ -27,41 +30,26 @@ def show_info(message: str) -> None:
 
 
 def ask(message: str, answer: str, on_answer: Callable[..., None], *arguments: object) -> None:
-    """`on_answer` is a method. napari keeps its notifications, which must not keep its object."""
-    method = weakref.WeakMethod(on_answer)
-
-    def answered(_: object) -> None:
-        if (alive := method()) is not None:
-            alive(*arguments)
-
-    actions = [(answer, answered)]
+    """Show a warning with one button, which calls a method if the method's object still lives."""
+    actions = [(answer, weakly(on_answer, *arguments))]
     notice = notifications.Notification(plain(message), "warning", actions)
     notifications.notification_manager.dispatch(notice)
 
 
 def plain(text: str) -> str:
-    """For a widget of napari's, which guesses the format. No tag starts with a joiner."""
+    """Escape text for a widget of napari's that guesses the format. No tag starts with a joiner."""
     return text.replace("<", "<\N{WORD JOINER}").replace("&lt;", "&\N{WORD JOINER}lt;")
 
 
-# --- A note in a corner of the canvas, for when the picture is not the finished result.
-
-_STYLE = "background: #3a3a20; color: #f0e442; padding: 2px 6px; border-radius: 3px;"
-_MARGIN = 6
-_PREVIEW = "Preview at a coarser level"
-_VEILED = "Dimmed: not computed"
-_PAUSED = "Paused"
-
-
 class Badge(QLabel):
-    """One for each canvas, shared by its views."""
+    """The notes in the corner of a canvas, from all of its views."""
 
     def __init__(self, canvas: QWidget) -> None:
         super().__init__(canvas)
         self._notes: dict[int, list[str]] = {}
-        self.setStyleSheet(_STYLE)
+        self.setStyleSheet(_BADGE_STYLE)
         self.setAttribute(Qt.WidgetAttribute.WA_TransparentForMouseEvents)
-        self.move(_MARGIN, _MARGIN)
+        self.move(_BADGE_MARGIN_PIXELS, _BADGE_MARGIN_PIXELS)
 
     def set_notes(self, owner: object, notes: list[str]) -> None:
         self._notes[id(owner)] = notes
@@ -71,33 +59,8 @@ class Badge(QLabel):
         self.setVisible(bool(self._notes))
 
 
-class Notes:
-    """One view's part of the badge."""
-
-    def __init__(self, viewer: Viewer) -> None:
-        self._viewer = viewer
-        self._shown = list[str]()
-
-    def show(
-        self,
-        *,
-        is_preview: bool = False,
-        is_veiled: bool = False,
-        is_paused: bool = False,
-        with_seams: Sequence[str] = (),
-    ) -> None:
-        notes = [_PREVIEW] * is_preview + [_VEILED] * is_veiled + [_PAUSED] * is_paused
-        notes += (f"Seams: {name} depends on where its blocks meet" for name in with_seams)
-        if notes != self._shown and (badge := badge_of(self._viewer)) is not None:
-            self._shown = notes
-            badge.set_notes(self, notes)
-
-    def forget(self) -> None:
-        """The window has gone."""
-        self._shown = []
-
-
 def badge_of(viewer: Viewer) -> Badge | None:
+    """Return the viewer's badge, or None once its window has gone."""
     if (canvas := canvas_widget(viewer)) is None:
         return None
     return canvas.findChild(Badge) or Badge(canvas)

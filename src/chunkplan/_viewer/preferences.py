@@ -21,8 +21,8 @@ from chunkplan._pipeline.engine import Engine, default_engine
 MIN_BYTES = 1_000_000
 MAX_BYTES = 10**15
 _VERSION = 1
-# Enough for a budget or the CPU to take effect before the first read. A GPU takes seconds.
-_PATIENCE_SECONDS = 0.05
+# This is enough for a budget or the CPU to take effect before the first read. A GPU takes seconds.
+_SETUP_WAIT_SECONDS = 0.05
 _CHECKS: dict[str, Callable[[Any], object]] = {
     "device": lambda value: type(value) is str and re.fullmatch(r"auto|cpu|cuda(:\d+)?", value),
     "memory": lambda value: type(value) is int and MIN_BYTES <= value <= MAX_BYTES,
@@ -32,6 +32,8 @@ _CHECKS: dict[str, Callable[[Any], object]] = {
 
 @dataclass(frozen=True)
 class Preferences:
+    """The settings of the Engine tab."""
+
     device: str = "auto"
     memory: int | None = None
     """The budget in bytes, or None for the engine's default."""
@@ -39,13 +41,14 @@ class Preferences:
 
 
 _unsaved: dict[Path, Preferences] = {}
-"""Those that could not be written hold until the process ends."""
-_applying: weakref.WeakKeyDictionary[Engine, threading.Event] = weakref.WeakKeyDictionary()
-_applying_lock = threading.Lock()
+"""Preferences that could not be written hold until the process ends."""
+_setups: weakref.WeakKeyDictionary[Engine, threading.Thread] = weakref.WeakKeyDictionary()
+"""The thread that gives each engine the preferences, or has done so."""
+_setups_lock = threading.Lock()
 
 
 def remembered() -> Preferences:
-    """Whatever is missing or not understood has its default."""
+    """Return the stored preferences. Whatever is missing or not understood has its default."""
     if (path := _path()) in _unsaved:
         return _unsaved[path]
     stored = _read(path)
@@ -57,7 +60,7 @@ def remembered() -> Preferences:
 
 
 def remember(preferences: Preferences) -> str | None:
-    """Returns why they will not outlast the process, if they will not."""
+    """Store the preferences. Return why they will not outlast the process, if they will not."""
     path = _path()
     _unsaved[path] = preferences
     version = _read(path).get("version")
@@ -79,41 +82,39 @@ def remember(preferences: Preferences) -> str | None:
 
 
 def viewer_engine() -> Engine:
-    """The shared engine. The first call starts giving it the remembered device and budget."""
+    """Return the shared engine. The first call starts to set its remembered device and budget."""
     engine = default_engine()
-    with _applying_lock:
-        if engine in _applying:
+    with _setups_lock:
+        if engine in _setups:
             return engine
-        applied = _applying[engine] = threading.Event()
-    arguments = (engine, remembered(), applied)
-    threading.Thread(target=_apply, args=arguments, name="chunkplan-setup", daemon=True).start()
-    applied.wait(_PATIENCE_SECONDS)
+        arguments = (engine, remembered())
+        setup = threading.Thread(target=_apply, args=arguments, name="chunkplan-setup", daemon=True)
+        setup.start()
+        _setups[engine] = setup
+    setup.join(_SETUP_WAIT_SECONDS)
     return engine
 
 
 def is_taking_preferences(engine: Engine) -> bool:
-    return engine in _applying and not _applying[engine].is_set()
+    return engine in _setups and _setups[engine].is_alive()
 
 
 def wait_for_preferences(engine: Engine) -> None:
-    """Not on the GUI thread."""
-    if (applied := _applying.get(engine)) is not None:
-        applied.wait()
+    """Wait until an engine has taken the preferences. Do not call it on the GUI thread."""
+    if engine in _setups:
+        _setups[engine].join()
 
 
-def _apply(engine: Engine, wanted: Preferences, applied: threading.Event) -> None:
-    # One at a time, so that the budget neither waits for a GPU nor is lost with it.
+def _apply(engine: Engine, wanted: Preferences) -> None:
+    # They go one at a time, so that the budget neither waits for a GPU nor is lost with it.
     changes: dict[str, Any] = {"memory": wanted.memory, "device": wanted.device}
-    try:
-        for name, value in changes.items():
-            try:
-                if value != getattr(Preferences, name):
-                    engine.backend.configure(**{name: value})
-            except ChunkplanError as error:
-                notice = f"The remembered {name}, {value}, cannot be used: {error}"
-                engine.backend.resources.device.notify(f"remembered {name}", notice)
-    finally:
-        applied.set()
+    for name, value in changes.items():
+        try:
+            if value != getattr(Preferences, name):
+                engine.backend.configure(**{name: value})
+        except ChunkplanError as error:
+            notice = f"The remembered {name}, {value}, cannot be used: {error}"
+            engine.backend.resources.device.notify(f"remembered {name}", notice)
 
 
 def _path() -> Path:

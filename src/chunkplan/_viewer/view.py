@@ -1,114 +1,57 @@
-"""A pipeline in a viewer: what `show` returns."""
+"""A pipeline in a viewer, which is what `show` returns.
+
+A `View` owns the layers (`panes.py`), the overlay and its snapshots (`inspector.py`) and what is
+said about them (`status.py`). A timer brings them all up to date, in `View._tick`, whenever a
+screen has news. `screen.py` tells how a pan becomes work for the engine.
+"""
 
 from __future__ import annotations
 
 import functools
-import math
-import time
-import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import napari
 from qtpy.QtCore import QObject, QTimer, Signal
 from qtpy.QtWidgets import QApplication
 
-from chunkplan._errors import ChunkplanError, InputError, describe
+from chunkplan._errors import ChunkplanError, InputError
 from chunkplan._graph.plan import Plan
-from chunkplan._graph.source import Version
 from chunkplan._kernels.cache import spares_interpreter
 from chunkplan._pipeline.display import styled_channels
-from chunkplan._pipeline.engine import Engine
+from chunkplan._pipeline.engine import SCHEME, Datasets, Engine, listeners
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.worker import reopened
 from chunkplan._public import Public
-from chunkplan._viewer import layers
-from chunkplan._viewer.close_up import CloseUp
+from chunkplan._viewer import layers, napari_private
 from chunkplan._viewer.inspector import Inspector, Redraws, RefreshTimer
-from chunkplan._viewer.layers import is_active, layer_channels
-from chunkplan._viewer.napari_private import (
-    Layer,
-    Viewer,
-    make_canvas_current,
-    qt_window,
-    unwrapped,
-)
-from chunkplan._viewer.notices import Notes, ask, show_error
-from chunkplan._viewer.op_check import Link, OpCheck
+from chunkplan._viewer.napari_private import Layer, Viewer
+from chunkplan._viewer.op_check import OpCheck
 from chunkplan._viewer.overlay.layers import remove
-from chunkplan._viewer.panes import LiveLayer, Panes, new_layer
+from chunkplan._viewer.panes import CloseUp, LiveLayer, Panes
 from chunkplan._viewer.preferences import remembered
 from chunkplan._viewer.screen import Screen
 from chunkplan._viewer.snapshot import Read
+from chunkplan._viewer.status import Status
 from chunkplan._viewer.target import field_in, is_matched
-from chunkplan._viewer.veil import Veil
 
-# --- The notifications about one pipeline in one view. Each is given once.
-
-# A new layer starts zoomed out until its first draw, and that is nothing to ask about.
-_ASK_AFTER_SECONDS = 0.25
-# A notification fades, and takes its button with it.
-_OFFER_AGAIN_SECONDS = 30
-_offered_at: weakref.WeakKeyDictionary[Version, float] = weakref.WeakKeyDictionary()
-"""The views of a file's channels and results share a version, and so one offer."""
-
-
-class Reporter:
-    def __init__(self) -> None:
-        self._told: set[str] = set()
-        self._asked_level = -1
-        self._asking_since: dict[int | None, float] = {}
-
-    def catch_up(
-        self, live: LiveLayer, pipeline: Pipeline, confirm: Callable[[str, int], None]
-    ) -> bool:
-        """False if it has something that it is too soon to say."""
-        screen = live.screen
-        target = live.screen.target
-        # With async slicing, the frame may still be that of the pipeline before an edit.
-        failure = target and target.frame.window.pipeline is pipeline and target.frame.failure
-        if failure and pipeline.node.ended is None:
-            self.tell(live, describe(failure), "chunks")
-        if (problem := screen.problem) is not None:
-            self.tell(live, describe(problem))
-        question = screen.question
-        if question is None or target is None or target.frame.level <= self._asked_level:
-            self._asking_since.pop(live.channel, None)
-            return True
-        since = self._asking_since.setdefault(live.channel, time.monotonic())
-        if time.monotonic() - since < _ASK_AFTER_SECONDS:
-            return False
-        self._asked_level = level = target.frame.level
-        ask(f"{live.layer.name}: {question}", "Compute", confirm, target.lineage, level)
-        return True
-
-    def offer_reload(self, live: LiveLayer, pipeline: Pipeline, reload: Callable[[], None]) -> None:
-        if (version := pipeline.node.ended) is None:
-            return
-        if time.monotonic() > _offered_at.get(version, -math.inf) + _OFFER_AGAIN_SECONDS:
-            _offered_at[version] = time.monotonic()
-            ask(f"Changed since it was opened: the source of {live.layer.name}", "Reload", reload)
-
-    def tell(self, live: LiveLayer, message: str, subject: str | None = None) -> None:
-        if (subject or message) not in self._told:
-            self._told.add(subject or message)
-            show_error(f"{live.layer.name}: {message}")
-
-
-# --- A pipeline in a viewer: what `show` returns.
+LayerData: TypeAlias = tuple[Any, dict[str, Any], str]
+"""What napari makes a layer from: its data, its arguments and its type."""
 
 _views: list[View] = []
 
 
 class Signals(QObject):
-    window_closed = Signal()
+    """The Qt signals of a view."""
+
+    changed = Signal()
+    """Its pipeline, its layers or its overlay is another, or it has closed."""
     moved = Signal()
     names_changed = Signal()
-    """Before the view follows them."""
+    """A ``dataset://`` name that it reads means something else, and it is about to follow."""
     reloading = Signal()
-    """Before the view opens a source again, which the file that it shows may do for it."""
-    changed = Signal()
-    """The view's pipeline, layer or overlay is another, or it has closed."""
+    """It is about to open its source again, which the file that it shows may do for it."""
+    window_closed = Signal()
 
 
 class View(Public):
@@ -121,46 +64,42 @@ class View(Public):
     ) -> None:
         spares_interpreter.set()
         self.shown = pipeline.frozen()
+        """The pipeline on screen, frozen. `pipeline` may have moved on from it."""
         self.viewer = viewer
-        """What is on screen, which the link's pipeline may have moved on from."""
-        self.reporter = Reporter()
-        self._notes = Notes(viewer)
-        self.is_closed = False
-        self._prefetches = remembered().prefetch
-        self.signals, self.refresh_timer = Signals(), RefreshTimer(self._tick, self._start_snapshot)
+        self.signals = Signals()
+        self.refresh_timer = RefreshTimer(self._tick, self._start_snapshot)
         self.panes = Panes(
             viewer, splits, self._new_screen, self._on_layer_moved, self._on_layer_renamed
         )
         self.inspector = Inspector(viewer, self.panes, self.refresh_timer, self.shown)
-        self._redraws = Redraws(self.panes, self.inspector)
-        self._veil = Veil(viewer, self.panes)
         self.close_up = CloseUp(viewer, self.panes)
-        self.link = Link(pipeline, self.refresh_timer.wake)
-        self._op_check = OpCheck(
-            self.panes, self.link, self._follow_values, self.refresh_timer.nudge
-        )
-        camera = viewer.scene.camera.events
+        self.link = DatasetLink(pipeline, self.refresh_timer.wake)
+        self._is_closed = False
+        self._prefetches = remembered().prefetch
+        self._redraws = Redraws(self.panes, self.inspector)
+        self._status = Status(viewer, self.panes)
+        self._op_check = OpCheck(pipeline, self.panes, self._follow, self.refresh_timer.nudge)
         self._connections = [
             (viewer.layers.events.inserted, self._on_layer_inserted),
             (viewer.layers.events.removing, self._on_layer_removing),
             (viewer.layers.events.removed, self._on_layer_removed),
             (viewer.dims.events.ndisplay, self._on_axes_changed),
             (viewer.dims.events.order, self._on_axes_changed),
-            (camera.center, self._on_camera_moved),
-            (camera.zoom, self._on_camera_moved),
+            (viewer.scene.camera.events.center, self._on_camera_moved),
+            (viewer.scene.camera.events.zoom, self._on_camera_moved),
         ]
         for event, handler in self._connections:
             event.connect(handler)
         _views.append(self)
         self.panes.adopt(shown, len(viewer.layers))
-        if (window := qt_window(viewer)) is not None:
+        if (window := napari_private.qt_window(viewer)) is not None:
             window.destroyed.connect(self.signals.window_closed)
         self.signals.window_closed.connect(self._on_window_closed)
 
     @property
     def layers(self) -> list[Layer]:
         """A layer for each channel of the result. Their data are exact dask arrays, by level."""
-        return [] if self.is_closed else [each.layer for each in self.panes.all]
+        return [] if self._is_closed else [each.layer for each in self.panes.all]
 
     @property
     def pipeline(self) -> Pipeline:
@@ -172,6 +111,7 @@ class View(Public):
         self._check_open()
         self.link.check(checked_to_show(pipeline))
         self._show(pipeline.frozen())
+        self._op_check.follow(pipeline, self.shown)
         self.link.set(pipeline)
         self.signals.changed.emit()
 
@@ -186,7 +126,7 @@ class View(Public):
         """Whether every chunk on screen is exact, is marked as failed, or awaits `confirm`."""
         is_drawn = all(each.layer.loaded for each in self.inspector.companions)
         is_shown = all(each.is_done for each in self.panes.all) and not self.inspector.is_behind
-        return self.is_closed or (is_shown and is_drawn and not self.refresh_timer.is_awake)
+        return self._is_closed or (is_shown and is_drawn and not self.refresh_timer.is_awake)
 
     @property
     def overlay(self) -> bool:
@@ -199,7 +139,7 @@ class View(Public):
             return
         if is_shown:
             self._check_open()
-            self._veil.lift()
+            self._status.dimming.remove()
         self.inspector.set_overlay(bool(is_shown))
         self.signals.changed.emit()
 
@@ -227,15 +167,12 @@ class View(Public):
     def confirm(self) -> None:
         """Compute this level and finer ones whatever they cost, until the pipeline changes."""
         asking = (each.screen.target for each in self.panes.shown if each.screen.question)
-        if (target := next(asking, None)) is not None:
-            self._confirm(target.lineage, target.frame.level)
-
-    def _confirm(self, lineage: str, level: int) -> None:
-        for each in self.panes.all:
-            each.screen.confirm(lineage, level)
+        if (viewport := next(asking, None)) is not None:
+            self.panes.confirm(viewport.lineage, viewport.frame.level)
 
     @property
     def live(self) -> LiveLayer:
+        """The first layer that is shown."""
         return self.panes.shown[0]
 
     @property
@@ -243,26 +180,40 @@ class View(Public):
         return field_in(self.shown.node) is not None
 
     def input_channel(self, layer: Layer) -> int | None:
-        """What one of its layers stands for as an input. A field's components stay together."""
-        return None if is_matched(self.shown.node) else self.panes.channel_of(layer)
+        """Return the channel that a layer stands for as an input. A field stays whole: None."""
+        return None if is_matched(self.shown.node) else self.panes.live_of(layer).channel
 
     def set_prefetching(self, is_on: bool) -> None:
         self._prefetches = is_on
         for each in self.panes.all:
             each.screen.prefetches = is_on
 
-    def _new_screen(self) -> Screen:
-        screen = Screen(self.refresh_timer.wake, self.refresh_timer.nudge)
-        screen.prefetches = self._prefetches
-        return screen
+    def follow_names(self) -> None:
+        """Show the pipeline with what its ``dataset://`` names mean now."""
+        self._follow(None)
+
+    def _tick(self) -> bool:
+        """Put what is new on the canvas. Return True if the timer can rest until it is woken."""
+        if self.link.take_news():
+            self.signals.names_changed.emit()
+            self.follow_names()
+        self._redraws.catch_up(self.shown)
+        is_told = self._status.catch_up(self.shown, self._op_check.ops_with_seams)
+        self._status.offer_reload(self.shown, self._reload_every_view)
+        # Nothing moves in a pause, and resuming wakes the view.
+        is_paused = self.shown.engine.backend.settings.is_paused
+        is_done = all(each.is_done or (is_paused and each.is_up_to_date) for each in self.panes.all)
+        return is_done and is_told and not self.inspector.is_behind
 
     def _show(self, pipeline: Pipeline) -> None:
+        """Put a frozen pipeline on screen, in the same layers if it fits them."""
         old = self.shown
         inspector = self.inspector
         has_overlay = self.overlay
         has_vectors = self.vectors and field_in(pipeline.node) is not None
-        if layers.outline(pipeline) == layers.outline(old):
-            is_edit = pipeline.root is old.root and _kinds(pipeline) == _kinds(old)
+        if layers.fits_same_layers(old, pipeline):
+            has_same_ops = list(map(type, pipeline.ops)) == list(map(type, old.ops))
+            is_edit = pipeline.root is old.root and has_same_ops
             for each in self.panes.all:
                 each.swap(pipeline, resets_contrast=not is_edit)
         else:
@@ -270,70 +221,48 @@ class View(Public):
             layers.layer_data(pipeline)
             inspector.set_vectors(False)
             inspector.set_overlay(False)
-            self._veil.lift()
+            self._status.dimming.remove()
             self.shown = pipeline
             self.panes.replace(old, pipeline)
         self.shown = pipeline
-        self.reporter = Reporter()
-        self._op_check.follow(pipeline)
+        self._status.reset()
         inspector.follow(pipeline)
         inspector.set_overlay(has_overlay)
         inspector.set_vectors(has_vectors)
         try:
             self.close_up.follow(pipeline, inspector.plan_options.region)
         except InputError as error:
-            self.reporter.tell(self.live, f"the 3D view has ended. {error}")
+            self._status.tell(f"the 3D view has ended. {error}")
 
-    def follow_names(self) -> None:
+    def _follow(self, fresh: Pipeline | None) -> None:
+        """Show the same pipeline as it is now, or `fresh` if that has been worked out already."""
         try:
-            if (pipeline := self.link.pipeline.frozen()) is not self.shown:
+            if (pipeline := fresh or self.pipeline.frozen()) is not self.shown:
                 self._show(checked_to_show(pipeline))
+                self._op_check.follow(self.pipeline, pipeline)
                 self.signals.changed.emit()
         except ChunkplanError as error:
-            self.reporter.tell(self.live, f"it keeps its last result, because now {error}")
+            self._status.tell(f"it keeps its last result, because now {error}")
 
-    def _follow_values(self, pipeline: Pipeline) -> None:
-        try:
-            self._show(checked_to_show(pipeline))
-            self.signals.changed.emit()
-        except ChunkplanError as error:
-            self.reporter.tell(self.live, f"it keeps its last result, because now {error}")
-
-    def _reload(self) -> None:
-        """Every view whose source has changed. The earlier ones feed the later."""
+    def _reload_every_view(self) -> None:
+        # The earlier views feed the later.
         for view in every_view():
-            try:
-                if not view.is_closed and view.pipeline.node.ended is not None:
-                    view.signals.reloading.emit()
-                if not view.is_closed and view.pipeline.node.ended is not None:
-                    view.pipeline = reopened(view.pipeline)
-            except ChunkplanError as error:
-                view.reporter.tell(view.live, f"it cannot be reloaded: {error}")
+            view.reload()
 
-    def _tick(self) -> bool:
-        if self.link.take_news():
-            self.signals.names_changed.emit()
-            self.follow_names()
-        self._redraws.catch_up(self.shown)
-        lead = self.live
-        has_told = True
-        for each in self.panes.all:
-            has_told &= self.reporter.catch_up(each, self.shown, self._confirm)
-        self.reporter.offer_reload(lead, self.shown, self._reload)
-        has_told &= self._veil.catch_up(self.panes.title(self.shown))
-        is_preview = lead.layer.visible and lead.is_coarse and bool(self.shown.ops)
-        is_paused = self.shown.engine.backend.settings.is_paused
-        self._notes.show(
-            is_preview=is_preview,
-            is_veiled=self._veil.is_shown,
-            is_paused=is_paused,
-            with_seams=self._op_check.with_seams,
-        )
-        # Nothing moves in a pause, and resuming wakes the view.
-        is_drawn = has_told and not self.inspector.is_behind
-        return is_drawn and all(
-            each.is_done or (is_paused and each.is_up_to_date) for each in self.panes.all
-        )
+    def reload(self) -> None:
+        """Open the source again, if it has changed since it was opened."""
+        try:
+            if not self._is_closed and self.pipeline.node.ended is not None:
+                self.signals.reloading.emit()
+            if not self._is_closed and self.pipeline.node.ended is not None:
+                self.pipeline = reopened(self.pipeline)
+        except ChunkplanError as error:
+            self._status.tell(f"it cannot be reloaded: {error}")
+
+    def _new_screen(self) -> Screen:
+        screen = Screen(self.refresh_timer.wake, self.refresh_timer.nudge)
+        screen.prefetches = self._prefetches
+        return screen
 
     def _start_snapshot(self, deliver: Callable[[Any], None]) -> None:
         self.inspector.start_snapshot(deliver)
@@ -346,12 +275,11 @@ class View(Public):
         self.inspector.wipe()
         if self.close_up.is_on and self.viewer.dims.ndisplay == 2:
             # napari is still going through its layers.
-            QTimer.singleShot(0, self._end_close_up)
+            QTimer.singleShot(0, self._end_abandoned_close_up)
         self.refresh_timer.wake()
 
-    def _end_close_up(self) -> None:
-        """Unless another has begun since."""
-        if self.close_up.is_left:
+    def _end_abandoned_close_up(self) -> None:
+        if self.close_up.is_abandoned:
             self.close_up.end()
             self.signals.changed.emit()
 
@@ -359,7 +287,7 @@ class View(Public):
         for companion in self.inspector.companions:
             companion.follow_image()
         self.panes.move_close_ups(self.shown)
-        self._veil.redraw()
+        self._status.dimming.redraw()
         self.refresh_timer.nudge()
         self.signals.moved.emit()
 
@@ -367,8 +295,8 @@ class View(Public):
         self.inspector.follow_name()
 
     def _on_layer_inserted(self, event: Any) -> None:
-        """A duplicate of a layer would block the window, so it gets a view of its own."""
-        if any(event.value in view.layers for view in _views):
+        # A duplicate of a layer would block the window, so it gets a view of its own.
+        if view_of(event.value) is not None:
             return
         shown = layers.outline_of(event.value)
         for each in self.panes.all:
@@ -378,18 +306,8 @@ class View(Public):
                 event.value.refresh()
                 return
 
-    def _on_window_closed(self) -> None:
-        if not self.is_closed:
-            self.inspector.overlay = self.inspector.vectors = None
-            self.close_up.forget()
-            self._veil.forget()
-            self._notes.forget()
-            self.panes.whole = self.panes.all
-            self.panes.close_ups = []
-            self._close()
-
     def _on_layer_removing(self) -> None:
-        make_canvas_current(self.viewer)
+        napari_private.make_canvas_current(self.viewer)
 
     def _on_layer_removed(self, event: Any) -> None:
         layer = event.value
@@ -399,62 +317,172 @@ class View(Public):
         elif inspector.vectors is not None and layer is inspector.vectors.layer:
             self.vectors = False
         elif layer in self.layers and not self.panes.let_go(layer):
-            self._close()
+            self._close(has_window=True)
         elif self.close_up.is_on:
-            QTimer.singleShot(0, self._end_close_up)
+            QTimer.singleShot(0, self._end_abandoned_close_up)
         self.refresh_timer.wake()
 
-    def _close(self) -> None:
-        self.is_closed = True
+    def _on_window_closed(self) -> None:
+        if not self._is_closed:
+            self.close_up.forget()
+            self._close(has_window=False)
+
+    def _close(self, *, has_window: bool) -> None:
+        self._is_closed = True
         self.refresh_timer.stop()
         for event, handler in self._connections:
             event.disconnect(handler)
         _views.remove(self)
         self.link.close()
         self._op_check.close()
-        self._notes.show()
         for live in self.panes.all:
             live.close()
-        extras = [each.layer for each in (*self.inspector.companions, *self.panes.close_ups)]
-        for layer in filter(None, (*extras, self._veil.forget())):
-            # The list may be in the middle of removing several layers, this one among them.
-            layer.visible = False
-            QTimer.singleShot(0, functools.partial(remove, self.viewer, layer))
+        if has_window:
+            self._status.show_notes([])
+            extras = [each.layer for each in (*self.inspector.companions, *self.panes.close_ups)]
+            for layer in filter(None, (*extras, self._status.dimming.layer)):
+                # The list may be in the middle of removing several layers, this one among them.
+                layer.visible = False
+                QTimer.singleShot(0, functools.partial(remove, self.viewer, layer))
+        self.panes.close_ups = []
         if self.close_up.is_on:
-            self.panes.close_ups = []
             QTimer.singleShot(0, functools.partial(CloseUp.end, self.close_up))
         self.inspector.close()
         self.signals.changed.emit()
 
     def _check_open(self) -> None:
-        if self.is_closed:
+        if self._is_closed:
             raise ChunkplanError("this view is closed, because its layer was removed")
+
+
+class DatasetLink:
+    """A view's part in ``dataset://`` names: it follows those it reads, and may be read by one."""
+
+    def __init__(self, pipeline: Pipeline, wake: Callable[[], None]) -> None:
+        """`wake` is called, from any thread, when `take_news` has some."""
+        self.pipeline = pipeline
+        self._wake = wake
+        self._names: dict[Datasets, str] = {}
+        """The name by which each engine's pipelines read whatever the view shows."""
+        self._has_news = False
+        listeners.append(self._on_replaced)
+
+    def url_in(self, engine: Engine, title: str) -> str:
+        """Publish the pipeline under its own name or else one like `title`, and return the URL."""
+        names = engine.datasets
+        if names not in self._names:
+            self._names[names] = self._own_name(names) or names.unused(title)
+            names.publish(self._names[names], self.pipeline)
+        return SCHEME + self._names[names]
+
+    def is_read_as(self, name: str) -> bool:
+        return name in self._names.values() or name == self._own_name(self.pipeline.engine.datasets)
+
+    def check(self, pipeline: Pipeline) -> None:
+        """Raise if `pipeline` could not take over the view's names."""
+        for names, name in self._names_for(pipeline):
+            names.check(name, pipeline)
+
+    def set(self, pipeline: Pipeline) -> None:
+        published = self._names_for(pipeline)
+        self.pipeline = pipeline
+        for names, name in published:
+            names.publish(name, pipeline)
+
+    def take_news(self) -> bool:
+        """Return whether a name that it reads may mean something else since it was last asked."""
+        has_news = self._has_news
+        self._has_news = False
+        return has_news
+
+    def close(self) -> None:
+        listeners.remove(self._on_replaced)
+        for names in {self.pipeline.engine.datasets, *self._names}:
+            names.let_go(self.pipeline)
+
+    def _own_name(self, names: Datasets) -> str | None:
+        name = self.pipeline.name
+        return name if name and names.get(name) is self.pipeline else None
+
+    def _names_for(self, pipeline: Pipeline) -> list[tuple[Datasets, str]]:
+        names = self.pipeline.engine.datasets
+        # An edit of a named pipeline takes its name.
+        is_edit = pipeline.name and pipeline.name == self._own_name(names)
+        return list({*self._names.items(), *([(names, str(pipeline.name))] if is_edit else ())})
+
+    def _on_replaced(self) -> None:
+        if self.pipeline.last_bound.names:
+            self._has_news = True
+            self._wake()
 
 
 def open_view(
     pipeline: Pipeline, viewer: Viewer | None, *, splits: bool = True, **changes: Any
 ) -> View:
-    """`changes` override the layer's arguments."""
+    """Add a pipeline's layers to a viewer. `changes` override the layers' arguments."""
     checked_to_show(pipeline)
-    viewer = unwrapped(viewer) if viewer is not None else napari.current_viewer() or napari.Viewer()
+    if viewer is None:
+        viewer = napari.current_viewer() or napari.Viewer()
     if QApplication.instance() is None:
         raise InputError("show needs a napari.Viewer with a window, not a bare ViewerModel")
-    channels = layer_channels(pipeline.info(), splits)
-    view = View(
-        pipeline, viewer, *(new_layer(pipeline, c, changes) for c in channels), splits=splits
-    )
-    for layer, channel in zip(view.layers, channels, strict=True):
-        layer.visible = is_active(styled_channels(pipeline), channel)
-    viewer.layers.selection.active = view.layers[0]
+    channels = layers.layer_channels(pipeline.info(), splits)
+    made = [layers.new_layer(pipeline, channel, changes) for channel in channels]
+    view = View(pipeline, napari_private.unwrapped(viewer), *made, splits=splits)
+    for layer, channel in zip(made, channels, strict=True):
+        layer.visible = changes.get("visible", layers.is_active(styled_channels(pipeline), channel))
+    view.viewer.layers.selection.active = made[0]
     return view
 
 
-def views_in(viewer: Viewer) -> list[View]:
-    return [view for view in _views if view.viewer is viewer]
+def layers_for_napari(
+    changes: Mapping[Pipeline, dict[str, Any]],
+    viewers: Sequence[Viewer],
+    on_view: Callable[[View], None] = lambda view: None,
+) -> list[LayerData]:
+    """Return what a reader or a sample gives napari, which builds the layers itself.
+
+    Each pipeline gets one layer, with its `changes` to the arguments. A view takes the layer over
+    when it is added to one of `viewers`. With no viewer there is no window to keep moving, and the
+    layers are ordinary dask layers.
+    """
+    waiting = {pipeline.frozen(): pipeline for pipeline in changes}
+    handlers: list[tuple[Any, Callable[[Any], None]]] = []
+
+    def take_over(viewer: Viewer, event: Any) -> None:
+        if (frozen := layers.pipeline_of(event.value)) is not None and frozen in waiting:
+            pipeline = waiting.pop(frozen)
+            on_view(View(pipeline, viewer, event.value))
+            event.value.visible = changes[pipeline].get("visible", True)
+        while handlers and not waiting:
+            inserted, handler = handlers.pop()
+            inserted.disconnect(handler)
+
+    for viewer in viewers:
+        handlers.append((viewer.layers.events.inserted, functools.partial(take_over, viewer)))
+        viewer.layers.events.inserted.connect(handlers[-1][1], position="last")
+    made = []
+    for pipeline, own in changes.items():
+        arguments = layers.layer_arguments(pipeline) | own
+        arguments["visible"] = own.get("visible", True) and not viewers
+        made.append((layers.layer_data(pipeline), arguments, layers.layer_type(pipeline.info())))
+    return made
+
+
+def checked_to_show(pipeline: Pipeline) -> Pipeline:
+    """Return the pipeline, or raise what would otherwise be a notification later."""
+    if not isinstance(pipeline, Pipeline):
+        raise InputError(f"only a Pipeline can be shown, not a {type(pipeline).__name__}")
+    # This refuses a halo that is too large.
+    pipeline.stage_for(0, (0,) * max(len(pipeline.info().shape) - 2, 0))
+    return pipeline
 
 
 def every_view() -> list[View]:
     return list(_views)
+
+
+def views_in(viewer: Viewer) -> list[View]:
+    return [view for view in _views if view.viewer is viewer]
 
 
 def views_on(engine: Engine) -> list[View]:
@@ -463,15 +491,3 @@ def views_on(engine: Engine) -> list[View]:
 
 def view_of(layer: Layer | None) -> View | None:
     return next((view for view in _views if layer in view.layers), None)
-
-
-def checked_to_show(pipeline: Pipeline) -> Pipeline:
-    if not isinstance(pipeline, Pipeline):
-        raise InputError(f"only a Pipeline can be shown, not a {type(pipeline).__name__}")
-    # A halo that is too large is the caller's error, not a notification later.
-    pipeline.stage_for(0, (0,) * max(len(pipeline.info().shape) - 2, 0))
-    return pipeline
-
-
-def _kinds(pipeline: Pipeline) -> list[type]:
-    return [type(op) for op in pipeline.ops]
