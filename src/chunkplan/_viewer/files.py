@@ -17,8 +17,7 @@ from chunkplan._grid.info import channel_count
 from chunkplan._pipeline.display import is_colour
 from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.open import Named, open_with
-from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._pipeline.worker import reopened
+from chunkplan._pipeline.pipeline import Pipeline, reopened
 from chunkplan._viewer import layers
 from chunkplan._viewer.inputs import input_of, inputs_fed_by
 from chunkplan._viewer.napari_private import Layer, Viewer

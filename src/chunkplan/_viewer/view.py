@@ -20,8 +20,7 @@ from chunkplan._graph.plan import Plan
 from chunkplan._kernels.cache import spares_interpreter
 from chunkplan._pipeline.display import styled_channels
 from chunkplan._pipeline.engine import SCHEME, Datasets, Engine, listeners
-from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._pipeline.worker import reopened
+from chunkplan._pipeline.pipeline import Pipeline, reopened
 from chunkplan._public import Public
 from chunkplan._viewer import layers, napari_private
 from chunkplan._viewer.inspector import Inspector, Redraws, RefreshTimer
