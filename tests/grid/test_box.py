@@ -2,7 +2,10 @@ import numpy as np
 import pytest
 
 import chunkplan as cp
-from chunkplan._grid import as_box
+
+
+def planned(box):
+    return cp.Pipeline(np.zeros((4, 5, 6))).plan(0, box).box
 
 
 @pytest.mark.parametrize(
@@ -16,7 +19,7 @@ from chunkplan._grid import as_box
     ],
 )
 def test_a_box_may_be_written_in_several_ways(given, start, stop):
-    assert as_box(given, (4, 5, 6)) == cp.Box(start, stop)
+    assert planned(given) == cp.Box(start, stop)
 
 
 @pytest.mark.parametrize(
@@ -39,4 +42,4 @@ def test_a_box_may_be_written_in_several_ways(given, start, stop):
 )
 def test_a_bad_box_names_its_cause(given, cause):
     with pytest.raises(cp.ChunkplanError, match=cause):
-        as_box(given, (4, 5, 6))
+        planned(given)

@@ -248,7 +248,7 @@ def stored_as(dtype: DType) -> DType:
 
 
 class FormulaOp(KernelOp):
-    """The base of the ops that `kernel` makes of a function."""
+    """The base of the ops that `kernel` makes. Unfinished exports have hashed its name."""
 
     op_definition: ClassVar[Definition]
 

@@ -119,11 +119,8 @@ def _first_to_regrid(before: Node, ops: Sequence[Op], settings: Settings) -> int
     """
     for position, op in enumerate(ops if len(ops) > 1 else ()):
         may_regrid = op.mixes_channels or type(op).output_info is not Op.output_info
-        if (
-            may_regrid
-            and not is_compiled(op)
-            and OpNode(before, ops[: position + 1], settings).changes_grid_last
-        ):
+        may_regrid = may_regrid and not is_compiled(op)
+        if may_regrid and OpNode(before, ops[: position + 1], settings).changes_grid_last:
             return position
     return None
 
@@ -174,11 +171,11 @@ class OpNode(ComputedNode):
         """Whether a further op would join it."""
         return self.group.is_open and not self.changes_grid_last
 
-    def input_level(self, level: int) -> int:
+    def _input_level(self, level: int) -> int:
         return level if self.group.pinned_level is None else self.group.pinned_level
 
     def root_at(self, level: int) -> tuple[SourceNode, int]:
-        return self.inputs[0].root_at(self.input_level(level))
+        return self.inputs[0].root_at(self._input_level(level))
 
     def info(self, level: int) -> ArrayInfo:
         if level not in self._infos:
@@ -208,15 +205,18 @@ class OpNode(ComputedNode):
         return unchecked_replace(info, chunks=tuple(map(min, thin, info.shape)))
 
     def _detail(self, level: int) -> Detail | None:
-        detail = self.inputs[0].detail(level) if self.group.pinned_level is None else None
-        for step in () if detail is None else self.steps_at(level):
+        if self.group.pinned_level is not None or not (detail := self.inputs[0].detail(level)):
+            return None
+        for step in self.steps_at(level):
             detail = detail and step.detail(detail)
         return detail
 
     def steps_at(self, level: int) -> list[Step]:
         if level not in self._steps:
             before = self.inputs[0]
-            site = Site(before.info(self.input_level(level)), before.info(0), self.settings.padding)
+            site = Site(
+                before.info(self._input_level(level)), before.info(0), self.settings.padding
+            )
             finest = self.info(0) if level else None
             self._steps[level] = steps_for(self.group.ops, site, finest, self.settings)
         return self._steps[level]
@@ -248,7 +248,7 @@ class OpNode(ComputedNode):
             tile = self._like_storage(level, resources)
         tile = regrid.spanning(chunks or geometry.coarsened(tile, regrid.factors), shape)
         before = self.inputs[0]
-        at = self.input_level(level)
+        at = self._input_level(level)
         upstream = builder.stage(before, at, regrid.source_tile(tile, before.info(at).shape))
         others = [
             aligned(other, other.regrid.source_tile(tile, other.site.info.shape), builder)
@@ -320,9 +320,9 @@ class BlocksNode(OpNode):
                 f"{self.group.name} sets overlap, but gives a {kind}, and labels cannot be "
                 "blended; drop the overlap, or declare an image and threshold it afterwards"
             )
-        self.overlap_at(0)
+        self._overlap_at(0)
 
-    def overlap_at(self, level: int) -> Shape:
+    def _overlap_at(self, level: int) -> Shape:
         step = self.steps_at(level)[-1]
         overlap = whole_per_axis(step.op.overlap, step.gives.axes, 0, f"{step.op.name}'s overlap")
         check_halo(overlap, step.op.name, "overlap")
@@ -335,11 +335,11 @@ class BlocksNode(OpNode):
         steps = self.steps_at(level)
         storage = tuple(min(side, _MAX_SIDE) for side in self._like_storage(level))
         sides = geometry.coarsened(storage, steps[0].regrid.factors)
-        sides = tuple(map(max, sides, (2 * each for each in self.overlap_at(level))))
+        sides = tuple(map(max, sides, (2 * each for each in self._overlap_at(level))))
         return tuple(map(min, sides, steps[-1].gives.shape))
 
     def _stage(self, setup: OpSetup) -> Stage:
-        overlap = self.overlap_at(setup.level)
+        overlap = self._overlap_at(setup.level)
         return replace(_BlocksWork(setup, None, overlap).stage(), name=self.name, overlap=overlap)
 
 
@@ -388,6 +388,8 @@ class _BlendNode(ComputedNode):
 
 
 class BlendWork(DeviceWork):
+    """The work that blends the held blocks around each chunk."""
+
     chooses_batch = True
 
     def __init__(
@@ -445,6 +447,8 @@ class ReduceNode(OpNode):
 
 
 class _ReduceWork(OpWork):
+    """The work of a reduction, whose result for each span is its bins."""
+
     def __init__(self, setup: OpSetup, box: Box) -> None:
         # No two requests share a job: one could want only part of the other's region.
         super().__init__(setup, fresh_token())

@@ -294,13 +294,21 @@ class Version:
         with self._lock:
             return self._logs[stage_key].under(span) if stage_key in self._logs else []
 
-    def index_entry(self, key: Hashable) -> _IndexEntry:
+    def shard_index(self, key: Hashable, load: Callable[[], _T]) -> tuple[_T, Evidence]:
+        """Return what `load` gives and its evidence. It runs once, however many threads ask."""
         with self._lock:
             entry = self._indexes.setdefault(key, _IndexEntry())
             self._indexes.move_to_end(key)
-        return entry
+        with entry.lock:
+            if entry.evidence is None:
+                with collecting(self) as evidence:
+                    entry.value = load()
+                entry.evidence = evidence
+                self._count(entry)
+        return entry.value, entry.evidence
 
-    def count_index(self, entry: _IndexEntry) -> None:
+    def _count(self, entry: _IndexEntry) -> None:
+        """Count a new index's memory, and drop the least recently used ones past the limit."""
         with self._lock:
             entry.nbytes = getattr(entry.value, "nbytes", 0) + _ENTRY_BYTES
             self._index_bytes += entry.nbytes
@@ -319,17 +327,10 @@ class Evidence:
     """The checks that ask a server."""
 
     def cached(self, key: Hashable, load: Callable[[], _T]) -> _T:
-        """Load a shard's index once for a version, however many threads want it."""
-        entry = self.version.index_entry(key)
-        with entry.lock:
-            if entry.evidence is None:
-                with collecting(self.version) as own:
-                    entry.value = load()
-                entry.evidence = own
-                self.version.count_index(entry)
-        self.files |= entry.evidence.files
-        self.requests |= entry.evidence.requests
-        value: _T = entry.value
+        """Load a shard's index once for a version, and add the checks of that to this evidence."""
+        value, evidence = self.version.shard_index(key, load)
+        self.files |= evidence.files
+        self.requests |= evidence.requests
         return value
 
 

@@ -67,7 +67,7 @@ def source_checks(stage: Stage, box: Box, *, asks_servers: bool) -> list[Callabl
 
 
 class _SourceWork(Work):
-    """Reads chunks from a source, and records how to tell later whether they are still so."""
+    """The work that reads chunks, and records how to tell later whether they are still so."""
 
     def __init__(
         self, source: Source, key: str, level: Level, grid: ChunkGrid, resources: Resources

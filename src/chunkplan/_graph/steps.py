@@ -127,7 +127,7 @@ def steps_for(
         chained = [] if step else _chainable(ops, site)
         if chained:
             step = Chain(chained, site, finest_result, settings)
-        step = step or OpaqueStep(op, site, others)
+        step = step or _OpaqueStep(op, site, others)
         steps.append(step)
         site = Site(step.gives, finest_result or step.gives, site.padding)
         ops = ops[len(chained) or 1 :]
@@ -359,7 +359,7 @@ def _changes_nothing(link: Link, source: Image) -> bool:
     return is_view_with(widening(template, 0, source.dtype), link.gives.values)
 
 
-class OpaqueStep(Step):
+class _OpaqueStep(Step):
     """An op that the compiler cannot see inside. The step holds it to its contract."""
 
     is_opaque = True
