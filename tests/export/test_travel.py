@@ -26,7 +26,8 @@ from chunkplan._export import cluster
 from chunkplan._pipeline import dask_array, worker
 from chunkplan._pipeline.engine import latest_with
 from chunkplan._pipeline.memory import memory_limit
-from chunkplan._pipeline.worker import Payload, reopened
+from chunkplan._pipeline.pipeline import reopened
+from chunkplan._pipeline.worker import Payload
 from tests.support import networks
 from tests.support.probes import Apply, Gate, maximum, maximum_reference, probe, wait_until
 from tests.support.reference import noise

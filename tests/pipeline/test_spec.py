@@ -90,3 +90,12 @@ def test_open_sets_offsets_and_axes_and_a_script_needs_no_other_name(engine):
 def test_open_names_what_is_wrong_with_a_selection(options, cause):
     with pytest.raises(cp.ChunkplanError, match=cause):
         cp.open(DATA, "cyx", **options)
+
+
+def test_a_forked_child_makes_an_engine_of_its_own(engine, monkeypatch):
+    """It has none of the threads of its parent's engine, and would wait for them for ever."""
+    payload = worker.Payload(cp.Pipeline(DATA, engine=engine))
+    parents = payload.opened().engine
+    child = os.getpid() + 1
+    monkeypatch.setattr(os, "getpid", lambda: child)
+    assert payload.opened().engine is not parents

@@ -415,7 +415,7 @@ class Pipeline(Public):
         others = [_further_inputs(op, self.inputs) for op in self._loaded_ops]
         settings = Settings(sides, self.padding, engine.backend.settings.fuses)
         entries = tuple(
-            Entry.of(op, {name: each.spec for name, each in inputs.items()}).changed(op=loaded)
+            Entry.of(op, {name: each.spec for name, each in inputs.items()}, op=loaded)
             for op, loaded, inputs in zip(self._ops, self._loaded_ops, others, strict=True)
         )
         spec = Chain.model_construct(

@@ -126,7 +126,7 @@ class Entry(_Model):
     """In a pipeline's spec, the grid of the blocks that are blended, if its stage has overlap."""
 
     @classmethod
-    def of(cls, op: Op, inputs: Mapping[str, Image], **fields: Any) -> Entry:
+    def of(cls, op: Op, /, inputs: Mapping[str, Image], **fields: Any) -> Entry:
         """Describe an op, given the images that its further inputs stand for."""
         parameters = {n: getattr(op, n) for n in type(op).model_fields if n not in inputs}
         return cls.model_construct(

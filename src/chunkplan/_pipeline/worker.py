@@ -265,7 +265,7 @@ def _built(images: list[Image], engine: Engine) -> Pipeline:
 
 
 def _chain(source: Image, ops: list[tuple[Op, dict[str, Image]]], fields: dict[str, Any]) -> Chain:
-    entries = tuple(Entry.of(op, inputs).changed(op=op) for op, inputs in ops)
+    entries = tuple(Entry.of(op, inputs, op=op) for op, inputs in ops)
     return Chain.model_construct(source=source, entries=entries, **fields)
 
 
