@@ -35,7 +35,6 @@ from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.memory import memory_limit, resident_bytes, trim
 from chunkplan._pipeline.open import SAME_FILES, Derived, Reopener, Result
 from chunkplan._pipeline.pipeline import Builder, Pipeline
-from chunkplan._pipeline.pipeline import reopened as reopened
 from chunkplan._pipeline.spec import Chain, Entry, Image, walk
 
 _MAX_PIPELINES = 4
