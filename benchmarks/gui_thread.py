@@ -31,7 +31,7 @@ from chunkplan._viewer.inspector import RefreshTimer
 from chunkplan._viewer.panes import LiveLayer
 from chunkplan._viewer.screen import StandIn
 from chunkplan._viewer.view import View
-from chunkplan._viewer.widgets.batches_tab import Pacer
+from chunkplan._viewer.widgets.batches_tab import BatchesTab
 from chunkplan._viewer.widgets.dock import ChunkplanWidget
 from chunkplan._viewer.widgets.parts import ElidedLabel
 from chunkplan._viewer.widgets.plan_tab import StageGraph, StateBar
@@ -44,7 +44,7 @@ PAN_PIXELS, FRAMES_PER_PLANE, PLANES = 12, 4, 40
 # A scroll is steady once it has a direction.
 FIRST_STEPS = 3
 OURS = [
-    (RefreshTimer, "_beat"),
+    (RefreshTimer, "_on_tick"),
     (RefreshTimer, "_on_delivery"),
     (View, "_on_camera_moved"),
     (LiveLayer, "_on_draw"),
@@ -54,7 +54,7 @@ OURS = [
     (StandIn, "__getitem__"),
     (StandIn, "__array__"),
     (ChunkplanWidget, "_poll"),
-    (Pacer, "_step"),
+    (BatchesTab, "_draw_next"),
     *((cls, "paintEvent") for cls in (GraphicsView, ElidedLabel, StageGraph, StateBar)),
 ]
 
@@ -114,7 +114,8 @@ def our_share(image, tab):
         watch, laps, held = Stopwatch(OURS, patches), [], []
         window = patches.enter_context(our_window(image))
         screen = window.view.live.screen
-        window.widget.tabs.setCurrentIndex(list(window.widget._panels).index(tab))
+        tabs = window.widget.tabs
+        tabs.setCurrentIndex([tabs.tabText(at) for at in range(tabs.count())].index(tab))
         window.settle()
         watch.lap_milliseconds()
 

@@ -90,17 +90,15 @@ def in_a_window():
 
     from chunkplan._export.options import Options
     from chunkplan._viewer.app import add_widget, wait_until
-    from chunkplan._viewer.export import Order, Task
+    from chunkplan._viewer.export import ExportRequest, ExportTask
     from chunkplan._viewer.napari_private import qt_window
 
     viewer = napari.Viewer()
     add_widget(viewer)
     for work in works:
         if work == "export":
-            Task(
-                Order(pipeline_for(work), Path(folder, "out.ome.zarr"), Options(verify_chunks=0)),
-                viewer,
-            )
+            out = Path(folder, "out.ome.zarr")
+            ExportTask(ExportRequest(pipeline_for(work), out, Options(verify_chunks=0)), viewer)
         else:
             cp.show(pipeline_for(work), viewer).overlay = True
         wait_until(partial(has_begun, work))

@@ -10,7 +10,8 @@ from qtpy.QtWidgets import QPushButton
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._viewer.export import default_name, folder_beside, tasks_in
+from chunkplan._viewer.export import tasks_in
+from chunkplan._viewer.widgets.export_tab import default_name, folder_beside
 from tests.support.canvas import look_at
 from tests.support.probes import probe, wait_until
 from tests.support.reference import assert_close, gaussian, noise
@@ -77,7 +78,7 @@ def test_a_result_is_planned_exported_replaced_and_opened(
     result.rotate = 30
     until(tab.plan.error.isVisible)
     result.rotate, result.scale = 0, (4, 2, 2)
-    user.enter(tab.region.box.ends["y"][1], "49")
+    user.enter(tab.region.ends["y"][1], "49")
     user.choose(tab.destination.format, tab.destination.format.itemText(1))
     card = start("Replace")
     until(card.open_button.isVisible)
@@ -136,7 +137,7 @@ def test_an_export_yields_to_the_screen_and_is_resumed_after_cancel(
     until(lambda: cancel_buttons_in_the_activity_dock(viewer))
     cancel_buttons_in_the_activity_dock(viewer)[0].click()
     until(lambda: card.note.text() == "Cancelled.")
-    assert not card.task.order.path.exists()
+    assert not card.task.request.path.exists()
     gate.open()
     until(tab.plan.start_button.isEnabled)
     gate.shut()
@@ -145,9 +146,9 @@ def test_an_export_yields_to_the_screen_and_is_resumed_after_cancel(
     viewer.window.remove_dock_widget(user.widget)
     viewer.layers.clear()
     gate.open()
-    until(lambda: task.outcome)
-    np.testing.assert_array_equal(exported(task.order.path), array + 1)
-    assert [each.split()[-1] for each in notices] == ["cancelled.", str(task.order.path)]
+    until(lambda: task.status.outcome)
+    np.testing.assert_array_equal(exported(task.request.path), array + 1)
+    assert [each.split()[-1] for each in notices] == ["cancelled.", str(task.request.path)]
     notices.clear()
 
 
@@ -159,12 +160,12 @@ def test_an_ordinary_layer_is_exported_as_it_is_painted_now(
     user.enter(tab.destination.folder, str(tmp_path))
     open_tab(user, "Export")
     until(tab.plan.start_button.isEnabled)
-    assert "…" in tab.title.shown
-    assert tab.title.shown.endswith("mask")
+    assert "…" in tab.heading.shown
+    assert tab.heading.shown.endswith("mask")
     labels.paint((20, 20), 3)
     card = start("Export")
     until(card.open_button.isVisible)
-    np.testing.assert_array_equal(exported(card.task.order.path), labels.data)
+    np.testing.assert_array_equal(exported(card.task.request.path), labels.data)
     notices.clear()
 
 

@@ -58,7 +58,7 @@ def test_the_graph_shows_each_stage_and_a_click_puts_it_in_the_overlay(
     until(lambda: view.overlay and painted(view) and painted(view).name == "probe")
     qtbot.keyClick(cards()["source"], Qt.Key.Key_Space)
     until(lambda: painted(view).name == "source")
-    assert [each.is_chosen for each in cards().values()] == [True, False, False]
+    assert tab.graph.chosen == "source"
     gate.open()
     user.wait()
     assert (cards()["subtract"].counts.text(), card.counts.text()) == (
@@ -70,11 +70,11 @@ def test_the_graph_shows_each_stage_and_a_click_puts_it_in_the_overlay(
     assert len(viewer.layers) == 1
 
 
-def test_the_graph_says_why_each_dispatch_starts(viewer, engine, user, tab):
+def test_the_graph_says_why_each_dispatch_starts(viewer, engine, tab, until):
     chain = [ops.Gaussian(2), ops.Gamma(0.5), ops.Erode(3)]
     engine.backend.pause(True)
     cp.show(cp.Pipeline(noise((6, 90, 100)), chain, engine=engine), viewer)
-    user._until(lambda: len(tab.graph.cards) == 2)
+    until(lambda: len(tab.graph.cards) == 2)
     assert [*tab.graph.cards.values()][1].dispatches.text().splitlines() == [
         "1. gaussian + gamma (3 passes)",
         "2. erode (3 passes)",
@@ -247,9 +247,10 @@ def test_the_batches_tab_and_the_overlay_show_the_same_stage(viewer, engine, use
     user.wait()
     user.click(tab.graph.cards["source"])
     open_tab(user, "Batches")
-    assert user.widget.batches._chosen == "source"
-    user.widget.batches.stage_chosen.emit("probe")
-    until(lambda: painted(view).name == "probe" == user.widget.batches._chosen)
+    assert user.widget.batches.chosen == "source"
+    until(lambda: user.widget.batches.table.currentRow() == 0)
+    user.widget.batches.table.selectRow(1)
+    until(lambda: painted(view).name == "probe" == user.widget.batches.chosen)
 
 
 def test_a_new_budget_and_the_loss_of_a_gpu_leave_the_view_exact(
@@ -267,7 +268,7 @@ def test_a_new_budget_and_the_loss_of_a_gpu_leave_the_view_exact(
     assert user.widget.status.text().endswith("CPU")
     open_tab(user, "Engine")
     user.enter(user.widget.engine_panel.memory_field, "20 MB")
-    until(lambda: not user.widget.engine_panel.is_applying)
+    until(lambda: not user.widget.engine_panel.changes)
     user.wait()
     assert p.engine.stats().budget_bytes == 20e6
     assert_shows_exact_values(view)

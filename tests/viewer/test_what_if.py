@@ -27,8 +27,8 @@ def region(view):
 
 def type_box(user, card, **ends):
     for letter, (first, last) in ends.items():
-        user.enter(card.box.ends[letter][1], str(last))
-        user.enter(card.box.ends[letter][0], str(first))
+        user.enter(card.ends[letter][1], str(last))
+        user.enter(card.ends[letter][0], str(first))
 
 
 def test_a_drawn_box_is_planned_then_computed_for_scrolling_through(

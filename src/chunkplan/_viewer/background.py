@@ -1,4 +1,4 @@
-"""Work that would keep the GUI thread waiting."""
+"""Run work on a thread of its own, so that the GUI thread does not wait for it."""
 
 from __future__ import annotations
 
@@ -10,24 +10,13 @@ from typing import Any
 from qtpy.QtCore import QObject, Qt, Signal
 
 
-class _Courier(QObject):
-    arrived = Signal(object)
-
-    def __init__(self, owner: QObject, on_done: Callable[[Any], None]) -> None:
-        super().__init__(owner)
-        self._on_done = [on_done]
-        self.arrived.connect(self._hand_over, Qt.ConnectionType.QueuedConnection)
-
-    def _hand_over(self, outcome: object) -> None:
-        # It may hold the last reference to the owner, which must not go while this is deleted.
-        on_done = self._on_done.pop()
-        self.deleteLater()
-        on_done(outcome)
-
-
 def in_background(owner: QObject, work: Callable[[], Any], on_done: Callable[[Any], None]) -> None:
-    """`on_done` gets the result or the exception, on the GUI thread, if `owner` still lives."""
-    courier = _Courier(owner, on_done)
+    """Call `work` on a new thread, and `on_done` on the GUI thread with its result or exception.
+
+    `on_done` is not called if Qt has deleted `owner`. The thread is a daemon, unlike those of Qt's
+    pool, so a read that hangs does not keep the process from exiting.
+    """
+    callback = _Callback(owner, on_done)
 
     def run() -> None:
         try:
@@ -35,6 +24,21 @@ def in_background(owner: QObject, work: Callable[[], Any], on_done: Callable[[An
         except Exception as error:
             outcome = error
         with contextlib.suppress(RuntimeError):
-            courier.arrived.emit(outcome)
+            callback.finished.emit(outcome)
 
     threading.Thread(target=run, name="chunkplan-widget", daemon=True).start()
+
+
+class _Callback(QObject):
+    finished = Signal(object)
+
+    def __init__(self, owner: QObject, on_done: Callable[[Any], None]) -> None:
+        super().__init__(owner)
+        self._on_done = [on_done]
+        self.finished.connect(self._call, Qt.ConnectionType.QueuedConnection)
+
+    def _call(self, outcome: object) -> None:
+        # It may hold the last reference to the owner, which must not go while this is deleted.
+        on_done = self._on_done.pop()
+        self.deleteLater()
+        on_done(outcome)

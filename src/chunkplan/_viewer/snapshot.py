@@ -1,175 +1,200 @@
-"""A snapshot of a view's plan and statistics, taken off the GUI thread."""
+"""Ask the engine about a view's plan, chunks and statistics, for the overlay and the tabs.
+
+Whatever takes the scheduler's lock here runs off the GUI thread, which sees only a `PlanSnapshot`.
+"""
 
 from __future__ import annotations
 
+import enum
 import functools
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from chunkplan._errors import describe
+import numpy as np
+
 from chunkplan._graph.explain import Explanation
 from chunkplan._graph.plan import Plan, StagePlan
 from chunkplan._graph.stage import Stage
-from chunkplan._grid import ArrayInfo, Box, ChunkSet, Shape
-from chunkplan._grid.box import hull
-from chunkplan._pipeline.backend import (
-    Backend,
-    Claim,
-    EngineStats,
-    Outcome,
-    StageStats,
-    Tier,
-    claim_on_box,
-)
+from chunkplan._grid import ArrayInfo, Box, ChunkSet, Index, Shape
+from chunkplan._grid.box import at, hull, intersect
+from chunkplan._pipeline.backend import Backend, EngineStats, StageStats
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._viewer.overlay.colouring import Colouring, Painted, Pick, by_state, facts_about
-from chunkplan._viewer.overlay.drawing import Canvas, Drawing, Painter
+from chunkplan._viewer.overlay import colouring
+from chunkplan._viewer.overlay.colouring import Area, Canvas, Drawing, Lattice, Marks, Scene
 from chunkplan._viewer.screen import Screen
 from chunkplan._viewer.target import Quiver
-from chunkplan._wording import count_text
+from chunkplan._wording import count_text, duration_text, shape_text, size_text
 
-# --- A part of the volume that the user asks about, and may have computed in the background.
-
-
-@dataclass(frozen=True)
-class Region:
-    box: Box
-    """In voxels of the finest level."""
-    level: int = 0
-
-    def at_level(self, pipeline: Pipeline) -> Box:
-        return scaled(self.box, pipeline.info().shape, pipeline.info(self.level).shape)
-
-    def stage(self, pipeline: Pipeline, depths: Mapping[int, int]) -> Stage:
-        """Tiled for a view with these `depths` on its hidden axes, so that it can use them."""
-        shape = pipeline.info(self.level).shape
-        is_plane = len(shape) - len(depths) <= 2
-        like = [min(depths.get(axis, side), side) for axis, side in enumerate(shape)]
-        box = Box([0] * len(shape), like) if is_plane else self.at_level(pipeline)
-        return pipeline.stage_for(self.level, box)[0]
+_MAX_CALLS_REMEMBERED = 4096
+_RAY_POINTS = 200
 
 
-def scaled(box: Box, shape: Shape, to_shape: Shape) -> Box:
-    """All that `box` touches of a level of `to_shape`."""
-    sides = list(zip(box.start, box.stop, shape, to_shape, strict=True))
-    return Box(
-        [start * new // old for start, _, old, new in sides],
-        [-(-stop * new // old) for _, stop, old, new in sides],
-    )
+class Colouring(enum.Enum):
+    STATE = "by state"
+    CALL = "by call"
+    COVERAGE = "coverage"
 
 
-def drawn_box(
-    info: ArrayInfo, view: Box, axes: Sequence[int], bounds: Mapping[int, tuple[float, float]]
-) -> Box:
-    """The `view`, or `bounds` on its displayed `axes`, made as deep as it is wide."""
-    start = list(view.start)
-    stop = list(view.stop)
-    for axis, (low, high) in bounds.items():
-        start[axis], stop[axis] = max(round(low), 0), min(round(high) + 1, info.shape[axis])
-    width = min((stop[axis] - start[axis]) * info.voxel_size[axis] for axis in axes)
-    for axis, (letter, side) in enumerate(zip(info.axes, info.shape, strict=True)):
-        if letter in "zyx" and axis not in axes:
-            depth = min(max(round(width / info.voxel_size[axis]), 1), side)
-            start[axis] = min(max((start[axis] + stop[axis] - depth) // 2, 0), side - depth)
-            stop[axis] = start[axis] + depth
-    return Box(start, list(map(max, start, stop)))
-
-
-class Run:
-    """Computes a box into the cache, behind all that is on screen."""
-
-    def __init__(
-        self, backend: Backend, stage: Stage, box: Box, on_progress: Callable[[], None]
-    ) -> None:
-        self.total = stage.covering(box).size
-        self.finished = 0
-        self.failed = 0
-        self.error: str | None = None
-        """Of the first chunk that failed."""
-        self.stopped: str | None = None
-        """Why it ended early."""
-        self._backend = backend
-        self._stage = stage
-        self._box = box
-        self._on_progress = on_progress
-        self._lock = threading.Lock()
-        self._claims: list[Claim] = []
-
-    @property
-    def is_under_way(self) -> bool:
-        return self.stopped is None and self.finished < self.total
-
-    def stop(self, why: str) -> None:
-        """Follow it with `catch_up`."""
-        if self.is_under_way:
-            self.stopped = why
-
-    def catch_up(self) -> None:
-        """Claim or release, as it now should. It takes the scheduler's lock."""
-        if self.is_under_way and not self._claims:
-            self._claims = [claim_on_box(self._stage, self._box, Tier.BACKGROUND, self)]
-            try:
-                self._backend.claim(self._claims)
-            except Exception as error:
-                self.abort(error)
-        elif not self.is_under_way:
-            claims = self._claims
-            self._claims = []
-            self._backend.release(claims)
-        self._on_progress()
-
-    def receive(self, span: Box, outcome: Outcome) -> None:
-        with self._lock:
-            if isinstance(outcome, BaseException):
-                self.failed += span.size
-                self.error = self.error or describe(outcome)
-            self.finished += span.size
-        self._on_progress()
-
-    def abort(self, error: BaseException) -> None:
-        self._claims = []
-        self.stop(describe(error))
-        self._on_progress()
-
-
-# --- A snapshot of a view's plan and statistics, taken off the GUI thread.
-
-
-@dataclass(frozen=True)
-class PlanOptions:
-    """What the user has asked to see."""
+class PlanOptions(NamedTuple):
+    """What the user has asked to see of the plan."""
 
     stage_name: str | None = None
-    """None for the output."""
+    """The stage in the overlay and the plots, or None for the output."""
     colouring: Colouring = Colouring.STATE
     region: Region | None = None
-    """To be planned in place of what is on screen."""
+    """A region to plan in place of what is on screen."""
     selected: Pick | None = None
 
 
-@dataclass(frozen=True)
-class PlanSnapshot:
+class PlanSnapshot(NamedTuple):
+    """A view's plan and statistics at one moment."""
+
     pipeline: Pipeline
+    options: PlanOptions
     plan: Plan | None
-    """Of the plan_options's region, or else of what is on screen."""
+    """The plan of the options' region, or else of what is on screen."""
+    on_screen: Plan | None
+    counts: Mapping[str, tuple[int, ...]]
+    """For each stage of `plan`, the number of chunks in each of `colouring.STATES`."""
+    selection: Sequence[str]
+    """Lines of text about the selected chunk."""
     stats: dict[str, StageStats]
     engine: EngineStats
-    drawing: Drawing | None
     explanation: Explanation
     quiver: Quiver | None
-    plan_options: PlanOptions = field(default_factory=PlanOptions)
-    counts: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """For each stage of the plan, how many chunks are in each of `looks.STATES`."""
-    painted: Painted | None = None
-    selection: Sequence[str] = ()
-    """What is known of the selected chunk."""
-    on_screen: Plan | None = None
+    drawing: Drawing | None
+    painted: Painted | None
 
 
-@dataclass(frozen=True)
-class Read:
-    """Boxes of one stage."""
+class Sampler:
+    """Takes one view's snapshots, on one thread. It remembers its drawing and its calls' styles."""
+
+    def __init__(self) -> None:
+        self._drawing: Drawing | None = None
+        self._call_styles: dict[int, int] = {}
+        self._next_styles = itertools.cycle(colouring.CALLS)
+
+    def snapshot(
+        self,
+        screens: Sequence[Screen],
+        pipeline: Pipeline,
+        options: PlanOptions,
+        depths: Mapping[int, int],
+        canvas: Canvas | None,
+    ) -> PlanSnapshot:
+        """Take a snapshot, which has a drawing if there is a `canvas` to draw on."""
+        backend = pipeline.engine.backend
+        on_screen = Read.on(screens)
+        read = on_screen if options.region is None else options.region.read(pipeline, depths)
+        selection: list[str] = []
+        sources: list[StagePlan] = []
+        if (pick := options.selected) is not None:
+            sources = backend.made_from(pick.stage, pick.chunk, pipeline.node.names)
+            selection = pick.describe(backend)
+            for each in reversed(sources):
+                selection.append(f"Reads {count_text(len(each.asked), 'chunk')} of {each.name}")
+        plan = None
+        counts = {}
+        drawing = None
+        painted = None
+        if read is not None:
+            plan = read.plan()
+            for each in plan.stages:
+                counts[each.name] = tuple(map(len, _by_state(read.stage_of(each), each, backend)))
+            if canvas is not None and on_screen is not None:
+                view = on_screen.finest_box
+                painted, marks = self._stage_marks(read, plan, options, view, canvas)
+                if pick is not None:
+                    marks += _selection_marks(pick, sources, options.stage_name, read)
+                drawing = self._draw(marks, options.region, view, canvas, pipeline.info())
+        arrows = next((screen.arrows for screen in screens if screen.arrows is not None), None)
+        return PlanSnapshot(
+            pipeline,
+            options,
+            plan,
+            plan if read is on_screen else on_screen.plan() if on_screen else None,
+            counts,
+            selection,
+            pipeline.stats(),
+            pipeline.engine.stats(),
+            pipeline.explain(0 if plan is None else min(plan.level, pipeline.num_levels - 1)),
+            None if arrows is None else arrows.quiver(),
+            drawing,
+            painted,
+        )
+
+    def _draw(
+        self, marks: list[Marks], region: Region | None, view: Box, canvas: Canvas, info: ArrayInfo
+    ) -> Drawing:
+        """Return the same drawing as last time if nothing has changed, so it is not shown again."""
+        last = self._drawing
+        area = Area.around(view, canvas, info, last.scene.area if last else None)
+        scene = Scene(area, marks, region.box if region else None)
+        self._drawing = last if last and last.scene == scene else colouring.draw(scene)
+        return self._drawing
+
+    def _stage_marks(
+        self, read: Read, plan: Plan, options: PlanOptions, view: Box, canvas: Canvas
+    ) -> tuple[Painted | None, list[Marks]]:
+        backend = read.pipeline.engine.backend
+        if options.colouring is Colouring.COVERAGE:
+            return None, _coverage(read.pipeline, options.stage_name, view, canvas.axes)
+        if (shown := _stage_to_show(read, plan, options.stage_name)) is None:
+            return None, []
+        painted = Painted(read.stage_of(shown), shown, read.lattice(shown), view)
+        if options.colouring is Colouring.CALL:
+            chunks = self._by_call(painted.stage, shown, backend)
+        else:
+            chunks = list(enumerate(_by_state(painted.stage, shown, backend)))
+        return painted, [Marks(painted.lattice, chunks)]
+
+    def _by_call(
+        self, stage: Stage, plan: StagePlan, backend: Backend
+    ) -> list[tuple[int, ChunkSet]]:
+        calls: dict[int, list[Box]] = defaultdict(list)
+        for call in backend.running(stage):
+            if chunks := call.chunks.within(plan.running):
+                calls[call.number] += chunks.spans()
+        for span, made in backend.held(stage, plan.held.spans()).items():
+            calls[made.call].append(span)
+        # A call keeps its colour, and calls that are first seen together get different ones.
+        styles = self._call_styles
+        if len(styles) > _MAX_CALLS_REMEMBERED:
+            styles = self._call_styles = {n: styles[n] for n in styles.keys() & calls.keys()}
+        spans: dict[int, list[Box]] = defaultdict(list)
+        for number in sorted(calls):
+            if number not in styles:
+                styles[number] = next(self._next_styles)
+            spans[styles[number]] += calls[number]
+        shown = ChunkSet.of_spans([*plan.held.spans(), *plan.running.spans()])
+        called = [(style, shown.within(ChunkSet.of_spans(spans[style]))) for style in sorted(spans)]
+        return [(colouring.NO_CALL, plan.compute), *called]
+
+
+class Region(NamedTuple):
+    """A box, in level-0 voxels, and the level at which the user wants it."""
+
+    box: Box
+    level: int = 0
+
+    def at_level(self, pipeline: Pipeline) -> Box:
+        return _scaled(self.box, pipeline.info().shape, pipeline.info(self.level).shape)
+
+    def read(self, pipeline: Pipeline, depths: Mapping[int, int]) -> Read:
+        """Return its read, in the chunks of a view that has these `depths` on its hidden axes."""
+        shape = pipeline.info(self.level).shape
+        box = self.at_level(pipeline)
+        view = Box([0] * len(shape), [min(depths.get(a, n), n) for a, n in enumerate(shape)])
+        is_plane = len(shape) - len(depths) <= 2
+        stage, _ = pipeline.stage_for(self.level, view if is_plane else box)
+        return Read(pipeline, stage, [box], is_large=True)
+
+
+class Read(NamedTuple):
+    """Boxes of a pipeline's last stage, which can be planned."""
 
     pipeline: Pipeline
     stage: Stage
@@ -178,95 +203,122 @@ class Read:
 
     @classmethod
     def on(cls, screens: Sequence[Screen]) -> Read | None:
-        """Channels at another level than the first are left out."""
+        """Return what is on screen, but for channels that are at another level than the first."""
         targets = [t for each in screens if (t := each.target) is not None and not each.is_paused]
         if not targets:
             return None
         frame = targets[0].frame
         parts = [each.box for each in targets if each.frame.stage.key == frame.stage.key]
-        return cls(frame.window.pipeline, frame.stage, parts)
+        return cls(frame.pipeline, frame.stage, parts)
 
     @property
     def box(self) -> Box:
         return functools.reduce(hull, self.parts)
 
     @property
-    def solid(self) -> Read:
-        """With no hidden channel between its parts."""
-        is_solid = sum(part.size for part in self.parts) >= self.box.size
-        return self if is_solid else replace(self, parts=self.parts[:1])
+    def finest_box(self) -> Box:
+        return _scaled(self.box, self.stage.grid.shape, self.pipeline.info().shape)
 
     @property
-    def finest_box(self) -> Box:
-        return scaled(self.box, self.stage.grid.shape, self.pipeline.info().shape)
+    def solid(self) -> Read:
+        """The same read, or its first part if a hidden channel lies between its parts."""
+        is_solid = sum(part.size for part in self.parts) >= self.box.size
+        return self if is_solid else self._replace(parts=self.parts[:1])
 
     def plan(self, back_to: str | None = None) -> Plan:
         names = self.pipeline.node.names
-        backend = self.pipeline.engine.backend
-        return backend.plan(
+        return self.pipeline.engine.backend.plan(
             self.stage, self.box, names, back_to, self.parts, is_large=self.is_large
         )
 
     def stage_of(self, plan: StagePlan) -> Stage:
         return next(stage for stage in self.stage.upstream if stage.key == plan.key)
 
-
-def take_snapshot(
-    screens: Sequence[Screen],
-    pipeline: Pipeline,
-    plan_options: PlanOptions,
-    depths: Mapping[int, int],
-    canvas: Canvas | None,
-    painter: Painter,
-) -> PlanSnapshot:
-    """There is a drawing only with a `canvas`. `depths` are the view's on its hidden axes."""
-    backend = pipeline.engine.backend
-    read = Read.on(screens)
-    on_screen = read
-    plan = None
-    counts = {}
-    drawing = None
-    painted = None
-    if plan_options.region is not None:
-        box = plan_options.region.at_level(pipeline)
-        read = Read(pipeline, plan_options.region.stage(pipeline, depths), [box], is_large=True)
-    selection, reads = _selection(plan_options.selected, pipeline)
-    if read is not None:
-        plan = read.plan()
-        for each in plan.stages:
-            counts[each.name] = tuple(
-                len(s) for _, s in by_state(read.stage_of(each), each, backend)
-            )
-        if canvas is not None and on_screen is not None:
-            shown = _shown(read, plan, plan_options.stage_name)
-            painted, drawing = painter.paint(
-                canvas,
-                pipeline,
-                on_screen.finest_box,
-                read.stage.info,
-                (read.stage_of(shown), shown) if shown else None,
-                plan_options,
-                reads,
-            )
-    arrows = next((screen.arrows for screen in screens if screen.arrows is not None), None)
-    return PlanSnapshot(
-        pipeline,
-        plan,
-        pipeline.stats(),
-        pipeline.engine.stats(),
-        drawing,
-        pipeline.explain(0 if plan is None else min(plan.level, pipeline.num_levels - 1)),
-        None if arrows is None else arrows.quiver(),
-        plan_options,
-        counts,
-        painted,
-        selection,
-        plan if read is on_screen else on_screen.plan() if on_screen else None,
-    )
+    def lattice(self, plan: StagePlan) -> Lattice:
+        return Lattice.of(plan.info, plan.chunks, self.stage.info, self.pipeline.info())
 
 
-def _shown(read: Read, plan: Plan, name: str | None) -> StagePlan | None:
-    """With all that it holds under the view, even where later stages no longer ask for that."""
+class Painted(NamedTuple):
+    """The stage that the overlay shows, and what is on screen, in level-0 voxels."""
+
+    stage: Stage
+    plan: StagePlan
+    lattice: Lattice
+    view: Box
+
+    def pick_along(self, start: Mapping[int, float], ahead: Mapping[int, float]) -> Pick | None:
+        """Return the chunk that shows in 3D, on the line through two points."""
+        axes = list(start)
+        origin = np.array([*start.values()])
+        step = np.array([ahead[axis] for axis in axes]) - origin
+        sides = np.take([self.view.start, self.view.stop], axes, axis=1) - 0.5
+        crossings = np.sort((sides - origin) / np.where(step == 0, 1e-30, step), axis=0)
+        near = crossings[0].max()
+        far = crossings[1].min()
+        along = np.linspace(near, far, _RAY_POINTS)[1:-1] if near < far else ()
+        return self.pick([dict(zip(axes, origin + each * step, strict=True)) for each in along])
+
+    def pick(self, ray: Sequence[Mapping[int, float]]) -> Pick | None:
+        """Return the chunk that shows on a `ray` of points on the displayed axes, nearest first."""
+        plan = self.plan
+        columns = dict.fromkeys(map(self._column, ray))
+        centre = (np.add(self.view.start, self.view.stop) - 1) / 2
+        middle = self._column(dict(enumerate(centre))).start
+        for chunks in (plan.failed, plan.running, plan.compute, plan.held):
+            for column in columns:
+                if spans := [s for span in chunks.spans() if (s := intersect(span, column)).size]:
+                    indices = [np.clip(middle, s.start, np.subtract(s.stop, 1)) for s in spans]
+                    nearest = min(indices, key=lambda index: abs(index - middle).sum())
+                    return Pick(plan.name, self.stage, tuple(nearest.tolist()), self.lattice)
+        return None
+
+    def _column(self, point: Mapping[int, float]) -> Box:
+        """Return the span of all the chunks behind a point."""
+        start = [0] * len(self.plan.chunks)
+        stop = list(self.stage.grid.shape)
+        for axis, position in point.items():
+            if (own := self.lattice.stage_axes[axis]) is not None:
+                start[own] = int((position + 0.5) // self.lattice.sides[axis])
+                stop[own] = start[own] + 1
+        return Box(start, stop)
+
+
+class Pick(NamedTuple):
+    """A chunk that the user has pointed at."""
+
+    stage_name: str
+    stage: Stage
+    chunk: Index
+    lattice: Lattice
+
+    def describe(self, backend: Backend) -> list[str]:
+        """Return lines of text about the chunk's size, state and cost."""
+        name, stage, chunk, _ = self
+        made, call, error, is_queued, forecast = backend.chunk_status(stage, chunk)
+        lines = [
+            f"Chunk {chunk} of {name}, level {stage.level}",
+            f"{shape_text(stage.grid.box(chunk).shape)} voxels, "
+            f"{size_text(stage.span_bytes(at(chunk)))}",
+        ]
+        if made is not None:
+            whole = f"{duration_text(made.seconds)} on {made.device}"
+            return [
+                *lines,
+                "State: held" + ", prefetched" * made.is_prefetch,
+                f"Cost: {duration_text(made.seconds / made.batch_size)}",
+                f"Batch: {made.batch_size} in call {made.call:,} ({whole})",
+            ]
+        cost = f"about {duration_text(forecast.seconds)}" if forecast else "not measured yet"
+        if call is not None:
+            batch = f"Batch: {call.batch_size} in call {call.number:,}"
+            return [*lines, "State: running", f"Cost: {cost}", batch]
+        if error is not None:
+            return [*lines, "State: failed", f"Error: {error}"]
+        return [*lines, "State: to compute" + ", queued" * is_queued, f"Cost: {cost}"]
+
+
+def _stage_to_show(read: Read, plan: Plan, name: str | None) -> StagePlan | None:
+    """Return a stage's plan, with all that it holds in view, even if no later stage needs that."""
     if name in (None, plan.stages[-1].name):
         return plan.stages[-1]
     stage = next((each for each in plan.stages if each.name == name), None)
@@ -278,11 +330,55 @@ def _shown(read: Read, plan: Plan, name: str | None) -> StagePlan | None:
     return replace(stage, held=whole.held.without(stage.compute))
 
 
-def _selection(pick: Pick | None, pipeline: Pipeline) -> tuple[list[str], list[StagePlan]]:
-    """What is known of a chunk, and all that it is made from."""
-    if pick is None:
-        return [], []
-    backend = pipeline.engine.backend
-    reads = backend.made_from(pick.stage, pick.index, pipeline.node.names)
-    lines = [f"Reads {count_text(len(each.asked), 'chunk')} of {each.name}" for each in reads]
-    return [*facts_about(pick, backend), *lines[::-1]], reads
+def _by_state(stage: Stage, plan: StagePlan, backend: Backend) -> list[ChunkSet]:
+    """Return the chunks in each of `colouring.STATES`. No two sets overlap."""
+    regions = backend.held(stage, plan.held.spans())
+    spans = (span for span, made in regions.items() if made.is_prefetch)
+    prefetched = plan.held.within(ChunkSet.of_spans(spans))
+    waiting = plan.compute.without(plan.running).without(plan.failed)
+    return [plan.held.without(prefetched), prefetched, waiting, plan.running, plan.failed]
+
+
+def _coverage(pipeline: Pipeline, name: str | None, view: Box, axes: Sequence[int]) -> list[Marks]:
+    """Mark where a stage holds level-0 chunks of any shape: in the plane of `view`, or another."""
+    output = pipeline.node
+    node = next((each for each in output.upstream if output.names[each.lineage] == name), output)
+    finest = pipeline.info()
+    elsewhere = []
+    here = []
+    for chunks, spans in pipeline.engine.backend.coverage(node.lineage):
+        lattice = Lattice.of(node.info(0), chunks, finest, finest)
+        ends = np.array([(span.start, span.stop) for span in spans])
+        is_here = np.ones(len(ends), bool)
+        for axis, (own, side) in enumerate(zip(lattice.stage_axes, lattice.sides, strict=True)):
+            if own is not None and axis not in axes:
+                starts, stops = ends[:, :, own].T * side
+                is_here &= (starts < view.stop[axis]) & (stops > view.start[axis])
+                ends[:, :, own] = 0, 1
+        near, every = (
+            ChunkSet.of_spans(itertools.starmap(Box, np.unique(each, axis=0).tolist()))
+            for each in (ends[is_here], ends)
+        )
+        elsewhere.append(Marks(lattice, [(colouring.ELSEWHERE, every.without(near))]))
+        here.append(Marks(lattice, [(colouring.COVERED, near)]))
+    return [*elsewhere, *here]
+
+
+def _selection_marks(
+    pick: Pick, sources: Sequence[StagePlan], name: str | None, read: Read
+) -> list[Marks]:
+    """Mark a chunk, and what it reads of the stage `name`, or else of its own inputs."""
+    inputs = {each.key for each in pick.stage.inputs}
+    shown = [each for each in sources if each.name == name]
+    shown = shown or [each for each in sources if each.key in inputs]
+    marks = [Marks(read.lattice(each), [(colouring.READ, each.asked)]) for each in shown]
+    return [*marks, Marks(pick.lattice, [(colouring.SELECTED, ChunkSet.of_indices([pick.chunk]))])]
+
+
+def _scaled(box: Box, shape: Shape, to_shape: Shape) -> Box:
+    """Return all that a box of a level of `shape` touches in a level of `to_shape`."""
+    sides = list(zip(box.start, box.stop, shape, to_shape, strict=True))
+    return Box(
+        [start * new // old for start, _, old, new in sides],
+        [-(-stop * new // old) for _, stop, old, new in sides],
+    )

@@ -1,95 +1,57 @@
-"""The plots of the Batches tab."""
+"""The plots of the Batches tab. Each takes its values from a snapshot, and draws or lists them.
+
+pyqtgraph is slow to import, and takes the Qt binding that is loaded already. So the tab imports
+this module only when it is first shown.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyqtgraph as pg
+from napari.utils.theme import get_theme
 from qtpy.QtCore import Qt
 from qtpy.QtGui import QFontInfo
-from qtpy.QtWidgets import QGraphicsGridLayout, QHBoxLayout, QSizePolicy, QWidget
+from qtpy.QtWidgets import QGraphicsGridLayout, QSizePolicy, QWidget
 
-from chunkplan._pipeline.backend import INTERVAL_SECONDS, Times
-from chunkplan._viewer.widgets.batches_tab import (
-    CacheUse,
-    CallCosts,
-    Colours,
+from chunkplan._pipeline.backend import INTERVAL_SECONDS, INTERVALS_KEPT, Cost, TimedCall, Times
+from chunkplan._viewer.snapshot import PlanSnapshot
+from chunkplan._viewer.widgets.parts import (
+    add,
     brief_duration,
-    interval_edges,
+    changing_label,
+    column_in,
+    plain_label,
+    row,
 )
-from chunkplan._viewer.widgets.parts import changing_label, column_in, plain_label
 from chunkplan._wording import size_text
 
-# --- Axes that end on round numbers. They seldom change, and so are seldom laid out again.
-
-
-class Scale(NamedTuple):
-    low: float
-    high: float
-    ticks: tuple[tuple[float, str], ...] = ()
-
-
-def from_zero(
-    most: float, text: Callable[[float], str], *, steps: int = 3, least_step: float = 1.0
-) -> Scale:
-    """It reaches `most` in at most `steps` steps of 1, 2 or 5 times a power of ten."""
-    wanted = max(most / steps, least_step)
-    power = 10.0 ** math.floor(math.log10(wanted))
-    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= wanted)
-    values = [step * number for number in range(max(math.ceil(most / step), 1) + 1)]
-    return Scale(0, values[-1], tuple((value, text(value) if value else "0") for value in values))
-
-
-def batch_sizes(largest: int) -> Scale:
-    """Marked at powers of two, which is what batches tend to be."""
-    top = 1 << max(largest - 1, 3).bit_length()
-    marks = sorted({1, *range(max(top // 8, 1), top + 1, max(top // 8, 1))})
-    marks = marks if top < 128 else marks[::2]
-    return Scale(0, top + max(0.6, top / 40), tuple((mark, str(mark)) for mark in marks))
-
-
-def recent_seconds(seconds: float) -> Scale:
-    span = next((each for each in (15, 30) if each >= seconds), 60)
-    marks = [(mark, f"\N{MINUS SIGN}{-mark} s") for mark in range(-span, 0, span // 3)]
-    return Scale(-span, 0, (*marks, (0, "latest")))
-
-
-def short_count(count: float) -> str:
-    for suffix, size in (("M", 1e6), ("k", 1e3)):
-        if count >= size:
-            return f"{count / size:g}{suffix}"
-    return f"{count:g}"
-
-
-def short_time(seconds: float) -> str:
-    for unit, size in (("s", 1.0), ("ms", 1e-3)):
-        if seconds >= 0.999 * size:
-            return f"{seconds / size:g} {unit}"
-    return f"{seconds * 1e6:g} µs"
-
-
-# --- A small pyqtgraph plot under a heading. It takes no input, so the tab scrolls over it.
-
-# pyqtgraph takes the binding that is loaded already, so only the panel may import this module.
-
-
 _TICK_FONT_SHARE = 0.87
-_SIDE_EMS = {"left": 5.6, "right": 7.0}
-_CELLS = {"left": (0, 0), "right": (0, 2), "bottom": (1, 1)}
+_AXIS_WIDTH_EMS = {"left": 5.6, "right": 7.0}
+_AXIS_CELLS = {"left": (0, 0), "right": (0, 2), "bottom": (1, 1)}
+# Okabe and Ito's blues and oranges, whichever stand out more from the theme's background.
+_DARK_THEME_COLOURS = ("#56B4E9", "#E69F00")
+_LIGHT_THEME_COLOURS = ("#0072B2", "#D55E00")
+
+# A quantity, a batch size, a time in seconds, a value and its unit.
+CsvRow = tuple[str, int | None, float | None, float, str]
 
 
 class Plot(QWidget):
-    """Built from a ViewBox and axes, since a PlotItem brings menus that take long to make."""
+    """A small bar plot under a heading. It takes no input, so the tab scrolls over it.
 
+    It is built from a ViewBox and axes, since a PlotItem brings menus that take long to make.
+    """
+
+    name: ClassVar[str]
+    """Its name in the CSV file."""
     title: ClassVar[str]
     meaning: ClassVar[str]
-    lines: ClassVar[float]
-    """Its height, in lines of tick labels."""
+    height_lines: ClassVar[float] = 4.6
     sides: ClassVar[tuple[str, ...]] = ("left", "bottom")
-    empty_text: ClassVar[str] = "no calls yet"
 
     def __init__(self) -> None:
         super().__init__()
@@ -110,46 +72,72 @@ class Plot(QWidget):
         self._grid.addItem(self.box, 0, 1)
         for side, axis in self.axes.items():
             axis.setStyle(hideOverlappingLabels=False, tickAlpha=255, autoExpandTextSpace=False)
-            axis.setTicks([])
-            self._grid.addItem(axis, *_CELLS[side])
-        heading = QHBoxLayout()
-        heading.addWidget(plain_label(self.title, bold=True))
-        heading.addWidget(self.caption, stretch=1)
+            self._grid.addItem(axis, *_AXIS_CELLS[side])
         self.column = column_in(self, spacing=0)
-        self.column.addLayout(heading)
-        self.column.addWidget(self.view)
-        self._shown: tuple[Any] | None = None
-        self._style: tuple[Colours, int] | None = None
+        add(
+            self.column, row(plain_label(self.title, bold=True), self.caption, stretch=1), self.view
+        )
+        self._add_items()
+        self.draw(None)
 
-    def catch_up(self, values: Any, colours: Colours) -> bool:
-        """False if it shows these already."""
-        style = (colours, QFontInfo(self.font()).pixelSize())
-        if (values,) == self._shown and style == self._style:
-            return False
-        if style != self._style:
-            self._restyle(*style)
-        if (values,) != self._shown:
-            for item in self.box.addedItems:
-                item.setVisible(bool(values))
-            self.caption.setText(self._draw(values) if values else self._clear())
-        self._shown = (values,)
-        self._style = style
-        return True
+    def values_of(self, snapshot: PlanSnapshot, stage: str) -> Any:
+        """Return what to plot, as a value that is false before the first call.
 
-    def _draw(self, values: Any) -> str:
-        """Returns the caption."""
+        It touches no widget, and nor does `csv_rows`, so any thread may call them.
+        """
         raise NotImplementedError
 
-    def _recolour(self, colours: Colours) -> None:
+    def csv_rows(self, values: Any) -> Iterable[CsvRow]:
+        return ()
+
+    def draw(self, values: Any) -> None:
+        for item in self.box.addedItems:
+            item.setVisible(bool(values))
+        self.caption.setText(self._draw(values) if values else self._clear())
+
+    def restyle(self, theme_id: str) -> None:
+        """Follow one of napari's themes, and the widget's font."""
+        self.ensurePolished()
+        theme = get_theme(theme_id)
+        colours = (theme.background, theme.foreground, theme.secondary, theme.text)
+        background, track, line, text = (each.as_hex(format="long") for each in colours)
+        font = self.font()
+        em = round(_TICK_FONT_SHARE * QFontInfo(font).pixelSize())
+        font.setPixelSize(em)
+        line_pixels = round(1.3 * em)
+        self.view.setFixedHeight(round(self.height_lines * line_pixels))
+        self.view.setBackground(background)
+        # Labels at the ends of an axis overhang it.
+        top, right = (line_pixels // 2, 2 * em) if "bottom" in self.axes else (1, 0)
+        self._grid.setContentsMargins(0 if "left" in self.axes else em // 2, top, right, 0)
+        for side, axis in self.axes.items():
+            # The right side only names values.
+            pen = pg.mkPen(None if side == "right" else line)
+            axis.setPen(pen)
+            axis.setTickPen(pen)
+            axis.setTextPen(text)
+            axis.setTickFont(font)
+            if side == "bottom":
+                axis.setHeight(line_pixels + 5)
+            else:
+                axis.setWidth(_AXIS_WIDTH_EMS[side] * em)
+        data, accent = _DARK_THEME_COLOURS if theme.type == "dark" else _LIGHT_THEME_COLOURS
+        self._recolour(data, accent, track)
+
+    def _add_items(self) -> None:
+        self.bars = pg.BarGraphItem(x0=[0], height=[0], width=1, pen=pg.mkPen(None))
+        self.box.addItem(self.bars)
+
+    def _recolour(self, data: str, accent: str, track: str) -> None:
+        self.bars.setOpts(brush=data)
+
+    def _draw(self, values: Any) -> str:
+        """Plot the values, and return the caption."""
         raise NotImplementedError
 
     def _clear(self) -> str:
         self._set_scales(**dict.fromkeys(self.sides, Scale(0, 1)))
-        return self.empty_text
-
-    def _add(self, item: Any) -> Any:
-        self.box.addItem(item)
-        return item
+        return "no calls yet"
 
     def _set_scales(self, **scales: Scale) -> None:
         ranges = {}
@@ -165,56 +153,31 @@ class Plot(QWidget):
         if ranges:
             self.box.setRange(**ranges, padding=0)
 
-    def _restyle(self, colours: Colours, font_pixels: int) -> None:
-        font = self.font()
-        em = round(_TICK_FONT_SHARE * font_pixels)
-        font.setPixelSize(em)
-        line = round(1.3 * em)
-        self.view.setFixedHeight(round(self.lines * line))
-        self.view.setBackground(colours.background)
-        # Labels at the ends of an axis overhang it.
-        top, right = (line // 2, 2 * em) if "bottom" in self.axes else (1, 0)
-        self._grid.setContentsMargins(0 if "left" in self.axes else em // 2, top, right, 0)
-        for side, axis in self.axes.items():
-            # The right side only names values.
-            pen = pg.mkPen(None if side == "right" else colours.axis)
-            axis.setPen(pen)
-            axis.setTickPen(pen)
-            axis.setTextPen(colours.text)
-            axis.setTickFont(font)
-            if side == "bottom":
-                axis.setHeight(line + 5)
-            else:
-                axis.setWidth(_SIDE_EMS[side] * em)
-        self._recolour(colours)
-
-
-# --- The five plots.
-
 
 class SizesPlot(Plot):
+    name = "batch_sizes"
     title = "Calls by batch size"
     meaning = "How many calls (up) had each number of blocks (across)"
-    lines = 4.6
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.bars = self._add(pg.BarGraphItem(x=[0], height=[0], width=1, pen=pg.mkPen(None)))
+    def values_of(self, snapshot: PlanSnapshot, stage: str) -> dict[int, int]:
+        return snapshot.stats[stage].batch_sizes
+
+    def csv_rows(self, values: dict[int, int]) -> Iterable[CsvRow]:
+        return [("calls", size, None, calls, "calls") for size, calls in values.items()]
 
     def _draw(self, values: dict[int, int]) -> str:
-        across = batch_sizes(max(values))
-        up = from_zero(max(values.values()), short_count, steps=2)
+        across = _batch_size_scale(max(values))
+        up = scale_from_zero(max(values.values()), _count_text, steps=2)
         self._set_scales(bottom=across, left=up)
         # A rare size among thousands of calls must still show.
         heights = np.maximum(list(values.values()), up.high / 30)
-        self.bars.setOpts(x=list(values), height=heights, width=max(0.8, across.high / 100))
+        width = max(0.8, across.high / 100)
+        self.bars.setOpts(x0=np.subtract(list(values), width / 2), height=heights, width=width)
         return f"mode {max(values, key=values.__getitem__)}"
-
-    def _recolour(self, colours: Colours) -> None:
-        self.bars.setOpts(brush=colours.data)
 
 
 class SplitPlot(Plot):
+    name = "time_split"
     title = "Time of an average call"
     meaning = (
         "Queue: ready, and waiting for its turn or for a compile\n"
@@ -222,81 +185,114 @@ class SplitPlot(Plot):
         "Compute: the ops themselves\n"
         "Output: downloading, and cutting into chunks"
     )
-    lines = 4.2
+    height_lines = 4.2
     sides = ("left", "right")
     _ROWS = (3, 2, 1, 0)
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.bars = self._add(
-            pg.BarGraphItem(x0=0, y=self._ROWS, width=[0] * 4, height=0.7, pen=pg.mkPen(None))
-        )
+    def values_of(self, snapshot: PlanSnapshot, stage: str) -> Times | None:
+        stats = snapshot.stats[stage]
+        return Times(*(total / stats.calls for total in stats.times)) if stats.calls else None
+
+    def csv_rows(self, values: Times) -> Iterable[CsvRow]:
+        return [(phase, None, None, each, "s/call") for phase, each in values._asdict().items()]
 
     def _draw(self, values: Times) -> str:
         self._label([brief_duration(seconds) for seconds in values])
-        self.bars.setOpts(width=np.divide(values, max(*values, 1e-12)))
+        widths = np.divide(values, max(*values, 1e-12))
+        self.bars.setOpts(x0=0, y=self._ROWS, width=widths, height=0.7)
         return ""
 
     def _clear(self) -> str:
         self._label([""] * len(self._ROWS))
-        return self.empty_text
+        return "no calls yet"
 
     def _label(self, times: list[str]) -> None:
-        left, right = (
-            Scale(-0.5, 3.5, tuple(zip(self._ROWS, texts, strict=True)))
-            for texts in (Times._fields, times)
-        )
+        left = Scale(-0.5, 3.5, tuple(zip(self._ROWS, Times._fields, strict=True)))
+        right = Scale(-0.5, 3.5, tuple(zip(self._ROWS, times, strict=True)))
         self._set_scales(left=left, right=right, bottom=Scale(0, 1))
 
-    def _recolour(self, colours: Colours) -> None:
+    def _recolour(self, data: str, accent: str, track: str) -> None:
         # Waiting is not work.
-        self.bars.setOpts(brushes=[colours.accent, *[colours.data] * 3])
+        self.bars.setOpts(brushes=[accent, data, data, data])
 
 
 class ThroughputPlot(Plot):
+    name = "throughput"
     title = "Blocks per second"
     meaning = "Throughput in each half second, up to the pipeline's latest call"
-    lines = 4.6
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.bars = self._add(pg.BarGraphItem(x0=[0], height=[0], width=1, pen=pg.mkPen(None)))
+    def values_of(self, snapshot: PlanSnapshot, stage: str) -> dict[float, float]:
+        """Return blocks per second, by the start of each interval in seconds.
 
-    def _draw(self, values: tuple[float, ...]) -> str:
-        edges = interval_edges(len(values))
-        peak = max(values)
-        up = from_zero(peak, short_count, steps=2, least_step=0.01)
-        self._set_scales(bottom=recent_seconds(-edges[0]), left=up)
-        self.bars.setOpts(x0=edges[:-1], height=values, width=INTERVAL_SECONDS)
+        Time 0 is the latest work of any stage, so the stages line up and stand still at rest.
+        """
+        if not (blocks := snapshot.stats[stage].blocks_by_interval):
+            return {}
+        stages = snapshot.stats.values()
+        end = 1 + max(max(each.blocks_by_interval) for each in stages if each.blocks_by_interval)
+        return {
+            (number - end) * INTERVAL_SECONDS: blocks.get(number, 0.0) / INTERVAL_SECONDS
+            for number in range(max(min(blocks), end - INTERVALS_KEPT), end)
+        }
+
+    def csv_rows(self, values: dict[float, float]) -> Iterable[CsvRow]:
+        return [("rate", None, start, rate, "blocks/s") for start, rate in values.items()]
+
+    def _draw(self, values: dict[float, float]) -> str:
+        peak = max(values.values())
+        span = next((seconds for seconds in (15, 30) if seconds >= -min(values)), 60)
+        ticks = [(tick, f"\N{MINUS SIGN}{-tick} s") for tick in range(-span, 0, span // 3)]
+        up = scale_from_zero(peak, _count_text, steps=2, min_step=0.01)
+        self._set_scales(bottom=Scale(-span, 0, (*ticks, (0, "latest"))), left=up)
+        self.bars.setOpts(x0=list(values), height=list(values.values()), width=INTERVAL_SECONDS)
         return f"peak {peak:,.0f}" if peak >= 10 else f"peak {peak:.2g}"
 
-    def _recolour(self, colours: Colours) -> None:
-        self.bars.setOpts(brush=colours.data)
+
+class _CallTimes(NamedTuple):
+    calls: tuple[TimedCall, ...]
+    cost: Cost | None
+    origin: str
+    """Whether the cost is "declared" or "fitted"."""
 
 
 class CostPlot(Plot):
+    name = "call_time"
     title = "Call time by batch size"
     meaning = (
         "Each dot is a recent call, on the latest call's device and shape of block.\n"
         "The line starts at the overhead, which a call pays once however many blocks it has."
     )
-    lines = 5.4
+    height_lines = 5.4
 
-    def __init__(self) -> None:
-        super().__init__()
+    def values_of(self, snapshot: PlanSnapshot, stage: str) -> _CallTimes | None:
+        stats = snapshot.stats[stage]
+        cost = None if stats.cost is None else Cost(*stats.cost)
+        origin = "declared" if stats.is_cost_declared else "fitted"
+        return _CallTimes(stats.recent_calls, cost, origin) if stats.calls else None
+
+    def csv_rows(self, values: _CallTimes) -> Iterator[CsvRow]:
+        for call in values.calls:
+            yield "call", call.size, None, call.seconds, "s"
+        if values.cost is not None:
+            yield f"{values.origin}_overhead", None, None, values.cost.overhead, "s/call"
+            yield f"{values.origin}_per_block", None, None, values.cost.per_block, "s/block"
+
+    def _add_items(self) -> None:
         # Each dot is a line of no length with round ends, far quicker to update than a scatter.
-        self.dots = self._add(pg.PlotCurveItem(connect="pairs", antialias=True))
-        self.line = self._add(pg.PlotCurveItem(antialias=True))
+        self.dots = pg.PlotCurveItem(connect="pairs", antialias=True)
+        self.line = pg.PlotCurveItem(antialias=True)
+        self.box.addItem(self.dots)
+        self.box.addItem(self.line)
         self.formula = changing_label()
         self.column.addWidget(self.formula)
 
-    def _draw(self, values: CallCosts) -> str:
+    def _draw(self, values: _CallTimes) -> str:
         sizes, seconds = np.reshape(values.calls, (-1, 2)).T
-        across = batch_sizes(int(sizes.max(initial=1)))
+        across = _batch_size_scale(int(sizes.max(initial=1)))
         ends = [0.0, sizes.max(initial=1)] if values.cost else []
         fitted = [values.cost.of(size) for size in ends] if values.cost else []
-        most = max([seconds.max(initial=0), *fitted])
-        up = from_zero(1.04 * most, short_time, least_step=1e-6)
+        longest = max([seconds.max(initial=0), *fitted])
+        up = scale_from_zero(1.04 * longest, _time_text, min_step=1e-6)
         self._set_scales(bottom=across, left=up)
         nudges = np.tile([0, across.high / 1e4], len(sizes))
         self.dots.setData(sizes.repeat(2) + nudges, seconds.repeat(2), connect="pairs")
@@ -306,41 +302,82 @@ class CostPlot(Plot):
             return ""
         overhead, per_block = map(brief_duration, values.cost)
         self.formula.setText(f"{overhead} overhead + {per_block} per block")
-        return "declared" if values.is_declared else "fitted"
+        return values.origin
 
     def _clear(self) -> str:
         self.formula.setText("")
         return super()._clear()
 
-    def _recolour(self, colours: Colours) -> None:
-        pen = pg.mkPen(f"{colours.data}B0", width=5)
+    def _recolour(self, data: str, accent: str, track: str) -> None:
+        pen = pg.mkPen(f"{data}B0", width=5)
         pen.setCapStyle(Qt.PenCapStyle.RoundCap)
         self.dots.setPen(pen)
-        self.line.setPen(colours.accent, width=1.5)
+        self.line.setPen(accent, width=1.5)
 
 
 class CachePlot(Plot):
+    name = "cache"
     title = "Cache"
     meaning = (
         "The chunks held for all layers, against the memory budget.\n"
         "The paler part reaches the peak, which counts running calls too."
     )
-    lines = 1.2
+    height_lines = 1.2
     sides = ("right",)
-    empty_text = ""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.bars = self._add(
-            pg.BarGraphItem(x0=0, y0=0, width=[0] * 3, height=1, pen=pg.mkPen(None))
-        )
+    def values_of(self, snapshot: PlanSnapshot, stage: str) -> tuple[int, int, int]:
+        return snapshot.engine.held_bytes, snapshot.engine.peak_bytes, snapshot.engine.budget_bytes
 
-    def _draw(self, values: CacheUse) -> str:
+    def _draw(self, values: tuple[int, int, int]) -> str:
         held, peak, budget = values
-        mark = (0.5, f"peak {min(peak / budget, 9.99):.0%}")
-        self._set_scales(bottom=Scale(0, 1), right=Scale(0, 1, (mark,)))
-        self.bars.setOpts(width=[1, min(peak / budget, 1), min(held / budget, 1)])
+        tick = (0.5, f"peak {min(peak / budget, 9.99):.0%}")
+        self._set_scales(bottom=Scale(0, 1), right=Scale(0, 1, (tick,)))
+        self.bars.setOpts(x0=0, height=1, width=[1, min(peak / budget, 1), min(held / budget, 1)])
         return f"{size_text(held)} of {size_text(budget)} held"
 
-    def _recolour(self, colours: Colours) -> None:
-        self.bars.setOpts(brushes=[colours.track, f"{colours.data}55", colours.data])
+    def _recolour(self, data: str, accent: str, track: str) -> None:
+        self.bars.setOpts(brushes=[track, f"{data}55", data])
+
+
+PLOTS = (SizesPlot, SplitPlot, ThroughputPlot, CostPlot, CachePlot)
+
+
+class Scale(NamedTuple):
+    """An axis. It ends on round numbers, so that it seldom changes and is seldom laid out again."""
+
+    low: float
+    high: float
+    ticks: tuple[tuple[float, str], ...] = ()
+
+
+def scale_from_zero(
+    largest: float, text: Callable[[float], str], *, steps: int = 3, min_step: float = 1.0
+) -> Scale:
+    """Reach `largest` in at most `steps` steps of 1, 2 or 5 times a power of ten."""
+    wanted = max(largest / steps, min_step)
+    power = 10.0 ** math.floor(math.log10(wanted))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= wanted)
+    values = [step * number for number in range(max(math.ceil(largest / step), 1) + 1)]
+    return Scale(0, values[-1], tuple((value, text(value) if value else "0") for value in values))
+
+
+def _batch_size_scale(largest: int) -> Scale:
+    """Return an axis that ends at a power of two, which is what batches tend to be."""
+    top = 1 << max(largest - 1, 3).bit_length()
+    ticks = sorted({1, *range(max(top // 8, 1), top + 1, max(top // 8, 1))})
+    ticks = ticks if top < 128 else ticks[::2]
+    return Scale(0, top + max(0.6, top / 40), tuple((tick, str(tick)) for tick in ticks))
+
+
+def _count_text(count: float) -> str:
+    for suffix, size in (("M", 1e6), ("k", 1e3)):
+        if count >= size:
+            return f"{count / size:g}{suffix}"
+    return f"{count:g}"
+
+
+def _time_text(seconds: float) -> str:
+    for unit, size in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= 0.999 * size:
+            return f"{seconds / size:g} {unit}"
+    return f"{seconds * 1e6:g} µs"

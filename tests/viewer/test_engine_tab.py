@@ -11,21 +11,23 @@ from qtpy.QtWidgets import QLabel
 import chunkplan as cp
 from chunkplan._devices.cuda_session import Gpu
 from chunkplan._viewer.preferences import Preferences, remember, remembered, viewer_engine
-from chunkplan._viewer.widgets.engine_tab import EnginePanel
+from chunkplan._viewer.widgets import engine_tab
+from chunkplan._viewer.widgets.parts import DockState
 
 
 class Tab:
     def __init__(self, engine, qtbot, until):
-        self.panel, self._qtbot, self._until = EnginePanel(), qtbot, until
-        self.reconfigured = []
-        self.panel.reconfigured.connect(self.reconfigured.append)
-        self.panel.set_engine(engine)
+        self.panel, self._qtbot, self._until = engine_tab.EngineTab(), qtbot, until
         self.panel.resize(264, 540)
         qtbot.addWidget(self.panel)
         self.panel.show()
+        self.panel.set_state(DockState(engine))
+
+    def send_snapshot(self, engine):
+        self.panel.set_state(DockState(engine, snapshot=SimpleNamespace(engine=engine.stats())))
 
     def wait(self):
-        self._until(lambda: not self.panel.is_applying)
+        self._until(lambda: not self.panel.changes)
 
     def type(self, text):
         self.panel.memory_field.selectAll()
@@ -53,6 +55,14 @@ class Tab:
 
 
 @pytest.fixture
+def recomputed(monkeypatch):
+    """The engines whose views have been told to start again."""
+    engines = []
+    monkeypatch.setattr(engine_tab, "recompute", engines.append)
+    return engines
+
+
+@pytest.fixture
 def open_tab(qtbot, until, machine):
     # They live until Qt deletes them, as they would in a dock.
     tabs = []
@@ -68,21 +78,21 @@ def test_it_shows_the_engine_as_it_is_and_remembers_nothing_unasked(
     assert "In use: CPU" in tab.text()
     assert "16 GB of RAM" in tab.text()
     qtbot.keyClick(tab.panel.memory_field, Qt.Key.Key_Return)
-    assert not tab.panel.is_applying
+    assert not tab.panel.changes
     assert not config_folder.exists()
 
 
-def test_a_smaller_budget_frees_memory_and_is_remembered(open_tab, engine):
+def test_a_smaller_budget_frees_memory_and_is_remembered(open_tab, engine, recomputed):
     data = np.ones((10, 1000, 1000), np.uint8)
     p = cp.Pipeline(cp.open(data, chunks=(1, 1000, 1000)), [], engine=engine)
     p.read()
     tab = open_tab(engine)
-    tab.panel.set_snapshot(SimpleNamespace(engine=engine.stats()))
+    tab.send_snapshot(engine)
     assert "Held now: 10 MB" in tab.text()
     tab.enter("3mb")
     tab.wait()
     assert engine.stats().held_bytes <= engine.stats().budget_bytes == 3_000_000
-    assert (tab.panel.memory_field.text(), tab.reconfigured) == ("3 MB", [engine])
+    assert (tab.panel.memory_field.text(), recomputed) == ("3 MB", [engine])
     assert remembered() == Preferences(memory=3_000_000)
     assert np.array_equal(p.read(), data)
 
@@ -96,7 +106,7 @@ def test_a_budget_above_the_ram_is_refused(open_tab, engine):
         assert ("more than the 16 GB that this machine has" in tab.text()) == (gigabytes == 17)
 
 
-def test_a_bad_budget_is_explained_and_changes_nothing(open_tab, engine):
+def test_a_bad_budget_is_explained_and_changes_nothing(open_tab, engine, recomputed):
     tab = open_tab(engine)
     width = tab.panel.minimumSizeHint().width()
     advice = dict.fromkeys(("lots", "8", "-1 GB", "1,5 GB", " "), "with its unit")
@@ -106,7 +116,7 @@ def test_a_bad_budget_is_explained_and_changes_nothing(open_tab, engine):
         assert words in tab.text()
         assert "stays at 4 GB" in tab.text()
         assert tab.panel.memory_field.text() == text
-    assert (engine.stats().budget_bytes, tab.reconfigured) == (4 * 10**9, [])
+    assert (engine.stats().budget_bytes, recomputed) == (4 * 10**9, [])
     assert (remembered(), tab.panel.minimumSizeHint().width()) == (Preferences(), width)
     tab.enter("4 GB")
     tab.wait()
@@ -116,10 +126,9 @@ def test_a_bad_budget_is_explained_and_changes_nothing(open_tab, engine):
 def test_a_snapshot_leaves_typing_alone_and_another_engine_does_not(open_tab, engine, make_engine):
     tab = open_tab(engine)
     tab.type("12")
-    tab.panel.set_engine(engine)
-    tab.panel.set_snapshot(SimpleNamespace(engine=engine.stats()))
+    tab.send_snapshot(engine)
     assert tab.panel.memory_field.text() == "12"
-    tab.panel.set_engine(make_engine(memory="500MB"))
+    tab.send_snapshot(make_engine(memory="500MB"))
     assert tab.panel.memory_field.text() == "500 MB"
 
 
@@ -164,7 +173,7 @@ def test_gpus_are_listed_off_the_gui_thread_and_can_be_chosen(
 
 
 def test_a_gpu_that_does_not_work_is_explained_and_not_remembered(
-    open_tab, emulated_gpu, engine, until, monkeypatch
+    open_tab, recomputed, emulated_gpu, engine, until, monkeypatch
 ):
     monkeypatch.setattr(Gpu, "probe", lambda gpu: 1 / 0)
     tab = open_tab(engine)
@@ -173,7 +182,7 @@ def test_a_gpu_that_does_not_work_is_explained_and_not_remembered(
     tab.wait()
     assert "Not changed: CUDA does not work" in tab.text()
     assert (tab.panel.device_chooser.currentText(), engine.device) == ("CPU", "cpu")
-    assert (remembered(), tab.reconfigured) == (Preferences(), [])
+    assert (remembered(), recomputed) == (Preferences(), [])
 
 
 def test_the_end_of_a_search_for_a_gpu_shows_with_no_snapshot(
@@ -188,7 +197,7 @@ def test_the_end_of_a_search_for_a_gpu_shows_with_no_snapshot(
 
 
 def test_remembered_settings_show_once_they_have_been_applied(
-    open_tab, engine, gate, until, monkeypatch
+    open_tab, recomputed, engine, gate, until, monkeypatch
 ):
     configure = engine.backend.configure
     monkeypatch.setattr(
@@ -198,13 +207,14 @@ def test_remembered_settings_show_once_they_have_been_applied(
     remember(Preferences(memory=7 * 10**9))
     tab = open_tab(viewer_engine())
     gate.open()
-    until(lambda: tab.reconfigured)
+    until(lambda: recomputed)
     assert tab.panel.memory_field.text() == "7 GB"
 
 
-def test_prefetch_is_announced_and_remembered(open_tab, engine):
+def test_prefetch_is_announced_and_remembered(open_tab, engine, monkeypatch):
     tab, announced = open_tab(engine), []
-    tab.panel.prefetch_changed.connect(announced.append)
+    view = SimpleNamespace(set_prefetching=announced.append)
+    monkeypatch.setattr(engine_tab, "every_view", lambda: [view])
     tab.click_prefetch()
     assert (announced, remembered()) == ([False], Preferences(prefetch=False))
     assert not open_tab(engine).panel.prefetch_box.isChecked()

@@ -15,21 +15,35 @@ from qtpy.QtGui import QWheelEvent
 from qtpy.QtWidgets import QApplication, QFileDialog, QLabel, QLineEdit, QScrollArea
 
 import chunkplan as cp
-from chunkplan._schedule.stats import TimedCall, Times
+from chunkplan._pipeline.backend import TimedCall, Times
+from chunkplan._viewer.snapshot import PlanOptions
 from chunkplan._viewer.widgets import batches_tab, plots
-from chunkplan._viewer.widgets.batches_tab import BatchesPanel
+from chunkplan._viewer.widgets.batches_tab import BatchesTab
+from chunkplan._viewer.widgets.parts import DockState
 from tests.support.probes import Gate, probe
 
 # The dock's, less a scroll bar.
 WIDTH = 264
 
 
+class Inspector:
+    """Stands in for a view's, and records the stages that the user chooses."""
+
+    def __init__(self):
+        self.plan_options, self.chosen = PlanOptions(), []
+
+    def look(self, stage_name):
+        self.plan_options = PlanOptions(stage_name)
+        self.chosen.append(stage_name)
+
+
 class Tab:
     def __init__(self, qtbot, until):
         self.viewer, self.area = ViewerModel(), QScrollArea()
-        self.viewer.theme = "dark"
-        self.panel, self._qtbot, self._until = BatchesPanel(self.viewer), qtbot, until
-        self.area.setStyleSheet(get_stylesheet("dark"))
+        self.inspector = Inspector()
+        self.panel, self._qtbot, self._until = BatchesTab(self.viewer), qtbot, until
+        self.set_theme("dark")
+        self.send(None)
         self.area.setWidgetResizable(True)
         self.area.setWidget(self.panel)
         self.area.resize(WIDTH + 40, 400)
@@ -37,19 +51,29 @@ class Tab:
         self.area.show()
         self.plots = self.panel.plots
 
+    def set_theme(self, theme):
+        """As napari's window does."""
+        self.viewer.theme = theme
+        self.area.setStyleSheet(get_stylesheet(theme))
+
+    def send(self, snapshot, chosen=None):
+        self.inspector.plan_options = PlanOptions(chosen)
+        view = SimpleNamespace(inspector=self.inspector)
+        self.panel.set_state(DockState(None, None, view, snapshot))
+
     def show(self, snapshot, chosen=None):
-        self.panel.set_snapshot(snapshot, chosen)
+        self.send(snapshot, chosen)
         self.wait()
 
     def wait(self):
-        self._until(lambda: self.panel.pacer.is_idle)
+        self._until(lambda: not self.panel.timer.isActive())
 
     def rows(self):
         table = self.panel.table
         return [[table.item(r, c).text() for c in range(4)] for r in range(table.rowCount())]
 
     def details(self):
-        return {name: label.text() for name, label in self.panel.details.values.items()}
+        return {name: label.text() for name, label in self.panel.details.labels.items()}
 
     def bars(self, plot):
         left, bottom, right, top = self.plots[plot].bars._getNormalizedCoords()
@@ -171,23 +195,22 @@ def test_the_time_saved_is_shown_only_where_it_is_known(tab, snapshot, source, o
     assert (tab.panel.savings.total.shown, tab.panel.savings.own.shown) == texts
 
 
-def test_throughput_of_all_stages_ends_at_the_latest_work_and_spans_a_minute(timed):
-    source, output = timed.stats.values()
-    assert batches_tab.throughput(source, [source, output]) == (2, 0, 0, 0)
-    later = replace(output, blocks_by_interval={100: 1.0, 1000: 4.0})
-    assert batches_tab.throughput(later, [source, later]) == (0,) * 119 + (8,)
+def test_throughput_of_all_stages_ends_at_the_latest_work_and_spans_a_minute(tab, timed):
+    tab.show(timed, "source")
+    assert tab.bars("throughput")[:, 2].tolist() == [2, 0, 0, 0]
+    tab.show(changed(timed, blocks_by_interval={100: 1.0, 1000: 4.0}))
+    assert tab.bars("throughput")[:, 2].tolist() == [0] * 119 + [8]
 
 
 @pytest.mark.parametrize("most", [0, 0.3, 1, 2.9999, 3, 7, 1000, 1001, 4e9])
 def test_an_axis_reaches_its_largest_value_in_few_steps(most):
-    scale = plots.from_zero(most, plots.short_count)
+    scale = plots.scale_from_zero(most, str)
     assert most <= scale.high <= max(2 * most, 1)
     assert 2 <= len(scale.ticks) <= 4
 
 
 def test_a_stage_is_chosen_by_click_or_key_and_a_snapshot_chooses_silently(tab, snapshot, qtbot):
-    table, chosen = tab.panel.table, []
-    tab.panel.stage_chosen.connect(chosen.append)
+    table, chosen = tab.panel.table, tab.inspector.chosen
     tab.show(snapshot)
     assert table.currentRow() == 1
     cell = table.visualItemRect(table.item(0, 2)).center()
@@ -219,23 +242,23 @@ def test_one_part_is_drawn_at_a_time_and_only_if_it_changed(tab, timed, monkeypa
     tab.show(timed)
     events = []
     for name, plot in tab.plots.items():
-        monkeypatch.setattr(plot, "_draw", lambda values, name=name: events.append(name) or "")
-    tab.panel.pacer._timer.timeout.connect(lambda: events.append("pause"))
-    tab.panel.set_snapshot(changed(timed), None)
-    assert tab.panel.pacer.is_idle
-    tab.panel.set_snapshot(changed(timed, batch_sizes={2: 1}, cost=None), None)
+        monkeypatch.setattr(plot, "draw", lambda values, name=name: events.append(name))
+    tab.show(changed(timed))
+    assert not events
+    tab.panel.timer.timeout.connect(lambda: events.append("pause"))
+    tab.send(changed(timed, batch_sizes={2: 1}, cost=None))
     assert not events
     tab.wait()
     assert set(events) == {"batch_sizes", "call_time", "pause"}
     assert abs(events.index("batch_sizes") - events.index("call_time")) > 1
 
 
-def test_a_stream_of_surveys_starves_no_plot_and_ends_on_the_latest(tab, timed):
+def test_a_stream_of_snapshots_starves_no_plot_and_ends_on_the_latest(tab, timed):
     tab.show(timed)
     for count in range(1, 8):
         newer = changed(timed, calls=count, queued=count, batch_sizes={count: 1}, cost=(count, 1))
-        tab.panel.set_snapshot(newer, None)
-        tab.panel.pacer._step()
+        tab.send(newer)
+        tab.panel.timer.timeout.emit()
     assert tab.plots["call_time"].formula.text().endswith(" 1 s per block")
     tab.wait()
     assert tab.plots["call_time"].formula.text() == "7 s overhead + 1 s per block"
@@ -247,11 +270,11 @@ def test_a_stream_of_surveys_starves_no_plot_and_ends_on_the_latest(tab, timed):
 
 
 def test_a_hidden_tab_rests_and_catches_up_when_shown(tab, snapshot):
-    tab.panel.set_snapshot(changed(snapshot, dropped=1), None)
+    tab.send(changed(snapshot, dropped=1))
     tab.area.hide()
-    assert tab.panel.pacer.is_idle
-    tab.panel.set_snapshot(changed(snapshot, dropped=1234), None)
-    assert tab.panel.pacer.is_idle
+    assert not tab.panel.timer.isActive()
+    tab.send(changed(snapshot, dropped=1234))
+    assert not tab.panel.timer.isActive()
     tab.area.show()
     tab.wait()
     assert tab.details()["Dropped"] == "1,234"
@@ -264,7 +287,7 @@ def test_the_plots_follow_the_theme(tab, timed):
 
     tab.show(timed)
     assert colours(tab.plots["batch_sizes"]) >= {"#23242b", "#56b4e9"}
-    tab.viewer.theme = "light"
+    tab.set_theme("light")
     tab.wait()
     assert colours(tab.plots["batch_sizes"]) >= {"#ebe7e6", "#0072b2"}
     for plot in tab.plots.values():
@@ -274,11 +297,10 @@ def test_the_plots_follow_the_theme(tab, timed):
 
 def test_a_theme_change_after_the_dock_has_closed_is_harmless(tab, snapshot):
     tab.show(snapshot)
-    listeners = len(tab.viewer.events.theme.callbacks)
     tab.panel.deleteLater()
     QApplication.sendPostedEvents(None, QEvent.Type.DeferredDelete)
-    tab.viewer.theme = "light"
-    assert len(tab.viewer.events.theme.callbacks) == listeners - 1
+    tab.set_theme("light")
+    assert len(tab.viewer.events.theme.callbacks) == len(ViewerModel().events.theme.callbacks)
 
 
 def test_the_mouse_passes_through_the_plots_to_the_scroll_area(tab, timed):
@@ -383,10 +405,12 @@ import sys
 from types import SimpleNamespace as Fake
 import qtpy
 from qtpy.QtWidgets import QApplication
-from chunkplan._viewer.widgets.batches_tab import BatchesPanel
+from chunkplan._viewer.widgets.batches_tab import BatchesTab
+from chunkplan._viewer.widgets.parts import DockState
 
 app = QApplication([])
-panel = BatchesPanel(Fake(theme="dark", events=Fake(theme=Fake(connect=id))))
+panel = BatchesTab(Fake(theme="dark"))
+panel.set_state(DockState(None))
 assert "pyqtgraph" not in sys.modules
 panel.show()
 app.processEvents()
