@@ -98,8 +98,8 @@ def helpers(data, side):
     with cp.Engine("cuda") as engine:
         p = loaded(engine, data, side, [branching()])
         p.read()
-        (only,) = p.node.steps_at(0)[0].program.passes
-        timed = cache.ready(engine.backend.resources.device.so_far._key(only.template)).milliseconds
+        (key,) = engine.backend.resources.device.so_far.kernel_keys(p.node.steps_at(0)[0].program)
+        timed = cache.ready(key).milliseconds
     what = "A helper with a loop, faster shared than inlined"
     yield Figure(what, [timed["inline"] / timed["shared"]], "×")
 

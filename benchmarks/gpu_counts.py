@@ -10,11 +10,8 @@ import chunkplan as cp
 from benchmarks.gpu_targets import CHAIN, stored, tiled
 from benchmarks.harness.figure import Figure, MeasurementError
 from benchmarks.harness.paired import seconds_of
-from chunkplan._devices import Gathering
-from chunkplan._devices import cuda_device as stream
-from chunkplan._devices.cuda_device import cuda_device
-from chunkplan._pipeline.backend import Mosaic
-from chunkplan._schedule.claims import Tier
+from chunkplan._devices import Gathering, cuda_device
+from chunkplan._pipeline.backend import Mosaic, Tier
 from tests.support import emulated_cupy
 from tests.support.emulated_cupy import gpu
 from tests.support.probes import wait_until
@@ -32,11 +29,11 @@ def emulating():
     """Not `patch.dict`, which would also forget every module that is imported meanwhile."""
     real = sys.modules.get("cupy")
     sys.modules["cupy"] = emulated_cupy
-    cuda_device.cache_clear()
+    cuda_device.cuda_device.cache_clear()
     try:
         yield
     finally:
-        cuda_device.cache_clear()
+        cuda_device.cuda_device.cache_clear()
         del sys.modules["cupy"]
         if real is not None:
             sys.modules["cupy"] = real
@@ -96,9 +93,9 @@ def host_copies(source):
     with idle_engine() as engine, ExitStack() as stack:
         for watch in (
             (source, "read_regions", lambda arrays, *_: known.extend(arrays)),
-            (stream, "pack", note_staged),
+            (cuda_device, "pack", note_staged),
             (Gathering, "on_host", lambda blocks, *_: gathered.append(blocks)),
-            (stream, "cut_out", lambda chunks, *_: cut.extend(chunks)),
+            (cuda_device, "cut_out", lambda chunks, *_: cut.extend(chunks)),
             (Mosaic, "take", lambda *given: collected.append(given[-1])),
         ):
             stack.enter_context(watching(*watch))

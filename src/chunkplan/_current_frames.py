@@ -23,7 +23,7 @@ def guard_current_frames() -> None:
     """Replace `sys._current_frames` with one that collects no garbage, if this Python needs it."""
     if sys.version_info >= _FIXED_IN:
         return
-    unguarded = sys._current_frames
+    unguarded = sys._current_frames  # noqa: SLF001
 
     @functools.wraps(unguarded)
     def guarded() -> dict[int, FrameType]:
@@ -36,7 +36,7 @@ def guard_current_frames() -> None:
                 gc.enable()
         # This frame must not be in the result, which is one of its own locals.
         frames: dict[int, FrameType] = results[-1]
-        frames[threading.get_ident()] = sys._getframe(1)
+        frames[threading.get_ident()] = sys._getframe(1)  # noqa: SLF001
         return frames
 
-    sys._current_frames = guarded
+    sys._current_frames = guarded  # noqa: SLF001

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import chunkplan as cp
-from chunkplan._schedule.claims import Tier
+from chunkplan._pipeline.backend import Tier
 from tests.support.probes import TIMEOUT, wait_until
 from tests.support.row import ROW, Inbox, held
 

@@ -1,11 +1,14 @@
+import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._devices import CPU
+from chunkplan._devices.cuda_device import cuda_device
+from chunkplan._kernels import cache
 from chunkplan._kernels.cuda import arguments
 from tests.support.reference import assert_close, gaussian, noise
 
@@ -61,4 +64,55 @@ def test_an_op_for_any_device_gets_that_device_s_arrays(device, make_engine):
     data = noise((9, 9))
     result = cp.Pipeline(data, [Anywhere()], 5, engine=make_engine(device)).read()
     np.testing.assert_array_equal(result, data + 1)
-    assert seen == {"numpy" if device == CPU.name else "cupy"}
+    assert seen == {"numpy" if device == "cpu" else "cupy"}
+
+
+@pytest.fixture
+def folder_at_import(tmp_path, monkeypatch):
+    """A function that gives the cache folder that CuPy would find as an engine imports it."""
+    (tmp_path / "cupy.py").write_text("import os\nraise ImportError(os.environ['CUPY_CACHE_DIR'])")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "cupy", raising=False)
+    cuda_device.cache_clear()
+
+    def folder():
+        before = dict(os.environ)
+        with pytest.raises(cp.ChunkplanError, match="ImportError") as raised:
+            cp.Engine("cuda")
+        assert dict(os.environ) == before
+        return Path(str(raised.value.__cause__))
+
+    return folder
+
+
+def test_cupy_shares_our_cache_unless_the_user_chose_another(
+    folder_at_import, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("CUPY_CACHE_DIR", raising=False)
+    assert folder_at_import() == cache.private_folder()
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "own"))
+    assert folder_at_import() == tmp_path / "own"
+
+
+def test_cupy_is_given_a_folder_that_exists_if_its_own_cannot(
+    folder_at_import, tmp_path, monkeypatch
+):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    assert folder_at_import().is_dir()
+
+
+def test_a_cupy_cache_that_cannot_be_written_leaves_no_variable_set(
+    emulated_gpu, make_engine, monkeypatch
+):
+    real = emulated_gpu.RawKernel.compile
+
+    def saving(kernel):
+        if "CUPY_CACHE_IN_MEMORY" not in os.environ:
+            raise PermissionError("read-only")
+        real(kernel)
+
+    monkeypatch.delenv("CUPY_CACHE_IN_MEMORY", raising=False)
+    monkeypatch.setattr(emulated_gpu.RawKernel, "compile", saving)
+    assert make_engine("cuda").device == "cuda:0"
+    assert "CUPY_CACHE_IN_MEMORY" not in os.environ

@@ -10,7 +10,7 @@ import pytest
 import chunkplan as cp
 from chunkplan import ops
 from chunkplan._devices.cuda_device import cuda_device
-from chunkplan._schedule.claims import Backlog, Claim, Tier
+from chunkplan._pipeline.backend import Tier, claim_on_box
 from tests.support.probes import TIMEOUT, Smooth, maximum, maximum_reference, wait_until
 from tests.support.reference import assert_close, gaussian, noise
 from tests.support.row import held
@@ -50,7 +50,7 @@ def test_batches_shrink_and_then_the_cpu_takes_over(cupy, make_engine, notices):
     assert notices() == [notice]
 
 
-def test_what_the_tier_holds_is_evicted_first(cupy, make_engine):
+def test_what_the_gpu_s_cache_holds_is_evicted_first(cupy, make_engine):
     cupy.get_default_memory_pool().set_limit(9_000_000)
     engine, calls = make_engine("cuda"), []
     cp.Pipeline(cp.open(noise((2000, 1000)), chunks=256), [ops.Threshold(3)], engine=engine).read()
@@ -227,9 +227,7 @@ def test_a_stage_that_runs_alone_is_alone_and_is_not_starved(cupy, make_engine, 
     behind = mixed.request()
     gate.wait_for_calls(2)
     receiver = SimpleNamespace(receive=lambda *_: None, abort=lambda *_: None)
-    engine.backend._driver.replace(
-        [], [Claim(stage, Backlog.of_box(stage, box), Tier.SCREEN, receiver)]
-    )
+    engine.backend.claim([claim_on_box(stage, box, Tier.SCREEN, receiver)])
     gate.let_one_through()
     wait_until(lambda: mixed.stats()["dilate+max"].calls == 1)
     assert (mixed.stats()["dilate+max"].running, hungry.stats()["hungry"].queued) == (1, 1)

@@ -152,7 +152,7 @@ def test_only_the_halo_of_a_large_neighbour_crosses_the_bus(cupy, monkeypatch, p
     gathered = call(choice, lambda gpu: gpu.to_host(gpu.take(blocks)))
     np.testing.assert_array_equal(gathered[0], padded(data, box))
     assert is_pinned(neighbour.chunk) == pins
-    assert (choice.gpu.bus.uploaded_bytes, choice.gpu.held_bytes) == (64 * 64 * 66, 64**3)
+    assert (choice.gpu.bus.uploaded_bytes, choice.gpu.cache.held_bytes) == (64 * 64 * 66, 64**3)
 
 
 def test_sizeable_blocks_each_land_in_a_pinned_buffer_of_their_own(cupy):
@@ -201,5 +201,5 @@ def test_a_slab_is_dropped_once_all_its_chunks_have_died(cupy):
     while pieces:
         pieces.pop()
         choice.trim()
-        held.append(choice.gpu.held_bytes)
+        held.append(choice.gpu.cache.held_bytes)
     assert held == [data.nbytes, 0]

@@ -3,7 +3,6 @@
 import gc
 import os
 import stat
-import sys
 import weakref
 from collections import OrderedDict
 
@@ -11,7 +10,6 @@ import numpy as np
 import pytest
 
 import chunkplan as cp
-from chunkplan._devices.cuda_device import choose_cupy_cache
 from chunkplan._digest import digest
 from chunkplan._kernels import cache
 from tests.support.kernels import kernels_in
@@ -82,11 +80,3 @@ def test_another_user_s_folder_is_neither_read_nor_written(folder, monkeypatch):
     cache.store("b", b"code")
     assert cache.load("a") is None
     assert [path.name for path in folder.iterdir()] == [digest("a")]
-
-
-@pytest.mark.parametrize("is_chosen", [False, True])
-def test_cupy_shares_the_folder_unless_the_user_chose_another(folder, monkeypatch, is_chosen):
-    monkeypatch.delitem(sys.modules, "cupy", raising=False)
-    monkeypatch.setenv("CUPY_CACHE_DIR", str(folder.parent) if is_chosen else "")
-    choose_cupy_cache()
-    assert os.environ["CUPY_CACHE_DIR"] == str(folder.parent if is_chosen else folder)

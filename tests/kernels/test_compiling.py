@@ -4,14 +4,12 @@ import os
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import chunkplan as cp
 from chunkplan._devices import cpu
-from chunkplan._devices.cuda_device import choose_cupy_cache
 from chunkplan._kernels.cpu import build as child
 from tests.support.kernels import kernels_in
 from tests.support.probes import TIMEOUT, probe
@@ -119,26 +117,3 @@ sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
 def test_a_process_forked_in_mid_compile_can_compile(tmp_path, monkeypatch):
     monkeypatch.setenv("CHUNKPLAN_CACHE_DIR", str(tmp_path))
     assert subprocess.run([sys.executable, "-c", FORK]).returncode == 6
-
-
-def test_cupy_is_given_a_folder_that_exists_if_its_own_cannot(tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.delitem(sys.modules, "cupy", raising=False)
-    monkeypatch.setenv("CUPY_CACHE_DIR", str(tmp_path / "file" / "cache"))
-    monkeypatch.setenv("CUPY_CACHE_IN_MEMORY", "0")
-    choose_cupy_cache()
-    assert Path(os.environ["CUPY_CACHE_DIR"]).is_dir()
-    assert os.environ["CUPY_CACHE_IN_MEMORY"] == "1"
-
-
-def test_a_read_only_cupy_cache_costs_only_a_compile(emulated_gpu, make_engine, monkeypatch):
-    real = emulated_gpu.RawKernel.compile
-
-    def saving(kernel):
-        if os.environ["CUPY_CACHE_IN_MEMORY"] == "0":
-            raise PermissionError("read-only")
-        real(kernel)
-
-    monkeypatch.setenv("CUPY_CACHE_IN_MEMORY", "0")
-    monkeypatch.setattr(emulated_gpu.RawKernel, "compile", saving)
-    assert make_engine("cuda").device == "cuda:0"

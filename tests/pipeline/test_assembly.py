@@ -3,19 +3,19 @@ import threading
 import numpy as np
 
 import chunkplan as cp
-from chunkplan._pipeline.backend import Mosaic, _Assembly
+from chunkplan._pipeline.backend import Mosaic, Request
 from tests.support.probes import TIMEOUT, wait_until
 from tests.support.reference import noise
 
 
 def test_the_thread_that_waits_copies_a_large_chunk_and_a_worker_the_next(make_engine, monkeypatch):
     voxels, engine = noise((3, 1024, 1024)).astype("u1"), make_engine(workers=1)
-    takers, others_done, take, receive = {}, threading.Event(), Mosaic.take, _Assembly.receive
+    takers, others_done, take, receive = {}, threading.Event(), Mosaic.take, Request.receive
     caller = threading.current_thread()
 
-    def received(assembly, index, chunk):
-        wait_until(lambda: takers or assembly._has_free_hand)
-        receive(assembly, index, chunk)
+    def received(request, index, chunk):
+        wait_until(lambda: takers or request._is_waiter_free)
+        receive(request, index, chunk)
 
     def taken(mosaic, index, chunk):
         takers[index] = threading.current_thread()
@@ -25,7 +25,7 @@ def test_the_thread_that_waits_copies_a_large_chunk_and_a_worker_the_next(make_e
         if len(takers) == 3:
             others_done.set()
 
-    monkeypatch.setattr(_Assembly, "receive", received)
+    monkeypatch.setattr(Request, "receive", received)
     monkeypatch.setattr(Mosaic, "take", taken)
     p = cp.Pipeline(voxels, [cp.ops.Clip(0, 255)], (1, 1024, 1024), engine=engine)
     np.testing.assert_array_equal(p.read(), voxels)

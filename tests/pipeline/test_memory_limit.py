@@ -147,8 +147,8 @@ def test_dropped_engines_free_their_chunks_and_threads(monkeypatch, use, max_lef
             engine = cp.Engine("cpu", workers=2)
             use(engine)
             assert engine.stats().held_bytes
-            caches.add(engine.backend._driver._state.cache)
-            wait_until(lambda threads=engine.backend._driver._threads: not threads._unfinished)
+            caches.add(engine.backend._driver.state.cache)
+            wait_until(lambda threads=engine.backend._driver._threads: not threads.unfinished_tasks)
             del engine
         assert len(caches) <= max_left
     finally:

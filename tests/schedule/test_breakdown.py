@@ -7,7 +7,7 @@ import pytest
 
 import chunkplan as cp
 from chunkplan._graph.geometry import Halo
-from chunkplan._pipeline.backend import Mosaic, Request
+from chunkplan._pipeline.backend import Mosaic
 from chunkplan._schedule.costs import Costs
 from tests.support.probes import TIMEOUT
 from tests.support.reference import noise
@@ -41,4 +41,4 @@ def test_a_call_that_reads_what_was_not_asked_for_fails_rather_than_spins(engine
     stage, box = p.stage_for(0, np.s_[:4, :4])
     stage = replace(stage, reads=[stage.reads[0]._replace(mapping=Halo((0, 0)))])
     with pytest.raises(cp.ChunkplanError, match="is not held"):
-        Request(engine.backend._driver, stage, box, Mosaic(stage, box)).result(TIMEOUT)
+        engine.backend.read(stage, box).result(TIMEOUT)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import chunkplan as cp
-from chunkplan._schedule.costs import Cost, cut
+from chunkplan._schedule.costs import Cost, cheapest_calls
 from tests.support.probes import Gate, probe
 from tests.support.reference import noise
 from tests.support.row import loaded
@@ -38,7 +38,7 @@ def brute_force(count, sizes, cost):
 @given(st.integers(1, 200), bucket_sets, st.integers(1, 14), costs)
 def test_the_cut_costs_what_brute_force_finds(count, buckets, most, cost):
     sizes = [size for size in buckets if size <= most]
-    calls = cut(count, most, buckets, cost)
+    calls = cheapest_calls(count, most, buckets, cost)
     assert set(calls) <= set(sizes or buckets[:1])
     if sizes:
         assert 0 <= sum(calls.elements()) - count < min(calls)
@@ -79,7 +79,7 @@ def test_a_block_too_large_for_the_memory_gets_a_call_of_its_own(make_engine):
 
 
 def test_a_billion_blocks_are_cut_without_going_over_them():
-    assert cut(10**9 + 1, 64, (1, 32, 64), Cost(0.1, 1.0)) == {64: 10**9 // 64, 1: 1}
+    assert cheapest_calls(10**9 + 1, 64, (1, 32, 64), Cost(0.1, 1.0)) == {64: 10**9 // 64, 1: 1}
     source = cp.open(np.broadcast_to(np.uint8(0), (1, 10**9 + 1)), chunks=(1, 10**6))
     op = probe(Gate(), buckets=tuple(range(8, 1025, 8)), cost=(0.0, 1.0))
     assert cp.Pipeline(source, [op], 1).plan().stages[-1].seconds == 10**9 + 8

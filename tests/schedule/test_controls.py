@@ -8,7 +8,7 @@ import pytest
 
 import chunkplan as cp
 from chunkplan._errors import DeviceError, InputError
-from chunkplan._schedule.claims import Tier
+from chunkplan._pipeline.backend import Tier
 from tests.support.probes import TIMEOUT, Apply, Gate, WatchedArray, probe, wait_until
 from tests.support.reference import noise
 from tests.support.row import ROW, Inbox, cells, held, loaded
@@ -64,30 +64,27 @@ def test_clear_drops_failures_and_all_that_no_job_will_read(engine, gate):
     np.testing.assert_array_equal(request.result(TIMEOUT), ROW[cells(9)] + 1)
 
 
-def test_the_state_tells_which_call_makes_a_chunk_and_why_one_failed(engine, gate):
+def test_the_engine_tells_which_call_makes_a_chunk_and_why_one_failed(engine, gate):
     p = loaded(engine, probe(gate, batch=3, bad=[(0, 60)]))
-    stage, _ = p.stage_for(0, None)
+    stage, box = p.stage_for(0, None)
     request = p.request(0, cells(0, 2))
     inbox = Inbox(p, Tier.PREFETCH, cells(2, 4))
-    with engine.backend._driver.inspect() as state:
-        ((call, chunks),) = state.running_calls(stage).items()
-        assert (call.is_prefetch, chunks) == (False, {(0, 0), (0, 1), (0, 2)})
-        assert not state.held(stage)
+    everything = [stage.covering(box)]
+    (call,) = engine.backend.running(stage)
+    assert (call.batch_size, call.chunks) == (3, {(0, 0), (0, 1), (0, 2)})
+    assert not engine.backend.held(stage, everything)
     gate.open()
     request.result(TIMEOUT)
     wait_until(lambda: len(inbox.chunks) == 3)
     with pytest.raises(cp.ChunkplanError) as raised:
         p.read(0, cells(15))
-    with engine.backend._driver.inspect() as state:
-        made = {index: each.made for index, each in state.held(stage).items()}
-        assert made[0, 0] is made[0, 2]
-        assert made[0, 0]._replace(seconds=0) == (call.number, 3, 0, "cpu", False)
-        assert made[0, 3]._replace(seconds=0) == (call.number + 1, 2, 0, "cpu", True)
-        assert made[0, 3].seconds > 0
-        assert (state.error(stage, (0, 15)), state.error(stage, (0, 0))) == (
-            str(raised.value),
-            None,
-        )
+    made = {span.start: each for span, each in engine.backend.held(stage, everything).items()}
+    assert made[0, 0] is made[0, 2]
+    assert made[0, 0]._replace(seconds=0) == (call.number, 3, 0, "cpu", False)
+    assert made[0, 3]._replace(seconds=0) == (call.number + 1, 2, 0, "cpu", True)
+    assert made[0, 3].seconds > 0
+    assert engine.backend.chunk_status(stage, (0, 15)).error == str(raised.value)
+    assert engine.backend.chunk_status(stage, (0, 0)).error is None
 
 
 def test_the_tilings_that_are_held_outlive_their_pipeline_without_keeping_it(engine):
@@ -97,11 +94,15 @@ def test_the_tilings_that_are_held_outlive_their_pipeline_without_keeping_it(eng
     lineage = p.node.lineage
     del p, array
     wait_until(lambda: alive() is None or (gc.collect() and False))
-    with engine.backend._driver.inspect() as state:
-        tilings = state.stages_held(lineage, 0)
-        assert [each.grid.chunks for each in tilings] == [(1, 40, 40), (40, 40, 40)]
-        assert set(state.held(tilings[0])) == {(3, 0, 0)}
-        assert not state.stages_held(lineage, 1)
+    (plane, spans), (volume, _) = engine.backend.coverage(lineage)
+    assert (plane, volume) == ((1, 40, 40), (40, 40, 40))
+    assert spans == (cp.Box((3, 0, 0), (4, 1, 1)),)
+
+
+def test_coverage_leaves_out_coarser_levels(engine):
+    p = cp.Pipeline([ROW, ROW[::2, ::2]], engine=engine)
+    p.read(1)
+    assert not engine.backend.coverage(p.node.lineage)
 
 
 def test_a_smaller_budget_takes_effect_while_a_read_is_under_way(engine, gate):

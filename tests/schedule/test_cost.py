@@ -8,7 +8,7 @@ import pytest
 import chunkplan as cp
 from chunkplan import ops
 from chunkplan._schedule import costs
-from chunkplan._schedule.costs import Line
+from chunkplan._schedule.costs import LinearFit
 from tests.support.probes import Gate, probe
 from tests.support.simulation import Simulation
 
@@ -43,14 +43,14 @@ def linear(overhead, per_block):
 
 @pytest.mark.parametrize("noise", [0, 0.1])
 def test_the_fit_finds_the_overhead_and_the_cost_per_block(noise):
-    line, rng = Line(), np.random.default_rng(0)
+    line, rng = LinearFit(), np.random.default_rng(0)
     for size in [1, 8, 32] * 10:
         line.add(size, (0.02 + 0.001 * size) * (1 + noise * rng.uniform(-1, 1)))
     assert line.cost == pytest.approx((0.02, 0.001), rel=2 * noise + 1e-9)
 
 
 def test_a_long_run_of_one_size_keeps_the_overhead_and_follows_a_slowdown():
-    line = Line()
+    line = LinearFit()
     for size in [1, 8] + [32] * 500:
         line.add(size, 0.02 + 0.001 * size)
     for _ in range(200):
@@ -59,7 +59,7 @@ def test_a_long_run_of_one_size_keeps_the_overhead_and_follows_a_slowdown():
 
 
 def test_a_stall_hardly_moves_the_fit_but_a_lasting_change_does():
-    line = Line()
+    line = LinearFit()
     for seconds in [0.01] * 40 + [1.0] * 2:
         line.add(4, seconds)
     assert line.cost.of(4) < 0.013
@@ -70,7 +70,7 @@ def test_a_stall_hardly_moves_the_fit_but_a_lasting_change_does():
 
 @pytest.mark.parametrize("seconds", [(0.5, 0.1), (0.001, 1.0), (0.0, 0.0)])
 def test_noise_never_makes_a_cost_negative(seconds):
-    line = Line()
+    line = LinearFit()
     line.add(4, seconds[0]), line.add(8, seconds[1])
     assert min(line.cost) >= 0 < max(line.cost)
 
@@ -103,7 +103,7 @@ def test_each_block_shape_and_device_has_a_cost_of_its_own():
     assert simulation.plan(pipeline(op)).seconds > 0
     assert simulation.plan(pipeline(op, 64)).seconds is None
     stage, _ = pipeline(op).stage_for(0, None)
-    assert simulation.state.costs.fit(stage, "cuda:0").line is None
+    assert simulation.state.costs.timings(stage, "cuda:0").cold.largest == 0
 
 
 def test_an_edit_keeps_a_built_in_op_s_cost_unless_it_changes_the_work():

@@ -4,30 +4,30 @@ import numpy as np
 import pytest
 
 import chunkplan as cp
-from chunkplan._schedule.stats import CALLS_KEPT, INTERVALS_KEPT, History
+from chunkplan._schedule.stats import CALLS_KEPT, INTERVALS_KEPT, Throughput
 from tests.support.probes import Gate, probe, wait_until
 
 
 def test_a_call_is_spread_over_the_intervals_that_it_spans():
-    history = History()
-    history.add_blocks(8, 10.25, 11.25)
-    history.add_blocks(3, 11.3, 11.4)
-    history.add_blocks(1, 20.0, 20.0)
-    assert history.blocks_by_interval == pytest.approx({20: 2, 21: 4, 22: 2 + 3, 40: 1})
+    throughput = Throughput()
+    throughput.add(8, 10.25, 11.25)
+    throughput.add(3, 11.3, 11.4)
+    throughput.add(1, 20.0, 20.0)
+    assert throughput.blocks_by_interval == pytest.approx({20: 2, 21: 4, 22: 2 + 3, 40: 1})
 
 
 def test_old_intervals_are_forgotten_and_the_latest_kept():
-    history = History()
+    throughput = Throughput()
     for second in range(1000):
-        history.add_blocks(2, second, second + 1)
-        assert len(history.blocks_by_interval) <= 2 * INTERVALS_KEPT
-    assert all(history.blocks_by_interval[n] == 1 for n in range(2000 - INTERVALS_KEPT, 2000))
+        throughput.add(2, second, second + 1)
+        assert len(throughput.blocks_by_interval) <= 2 * INTERVALS_KEPT
+    assert all(throughput.blocks_by_interval[n] == 1 for n in range(2000 - INTERVALS_KEPT, 2000))
 
 
 def test_a_call_of_years_fills_only_the_latest_intervals():
-    history = History()
-    history.add_blocks(2 * 10**9, 0, 10**9)
-    assert list(history.blocks_by_interval.values()) == pytest.approx([1] * INTERVALS_KEPT)
+    throughput = Throughput()
+    throughput.add(2 * 10**9, 0, 10**9)
+    assert list(throughput.blocks_by_interval.values()) == pytest.approx([1] * INTERVALS_KEPT)
 
 
 def test_only_the_latest_calls_are_kept_and_a_snapshot_stays_as_it_was(engine):

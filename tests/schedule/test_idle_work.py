@@ -5,7 +5,7 @@ import pytest
 
 import chunkplan as cp
 from chunkplan._grid.box import whole
-from chunkplan._schedule.claims import Tier
+from chunkplan._pipeline.backend import Tier
 from tests.support.probes import TIMEOUT, Gate, WatchedArray, maximum, probe, virtual, wait_until
 from tests.support.row import ROW, Inbox, cells, loaded
 
@@ -56,7 +56,7 @@ def test_a_volume_of_a_billion_chunks_streams_past_what_is_on_screen(make_engine
     assert engine.stats().jobs < 400
     p.request(0, np.s_[-1:, -8:, -8:]).result(TIMEOUT)
     assert not p.plan(0, view).stages[-1].compute
-    engine.backend._driver.replace([everything.claim], [])
+    engine.backend.release([everything.claim])
     assert engine.stats().evictions > 400
     assert engine.stats().peak_bytes <= 200_000
 

@@ -81,7 +81,7 @@ def _no_reads():
 @pytest.fixture(autouse=True)
 def _quick_guesses(monkeypatch):
     monkeypatch.setattr(driver, "_SLEEP_SECONDS", 0.01)
-    monkeypatch.setattr(driver, "_MAX_SLEEPING_CPU_SHARE", 99)
+    monkeypatch.setattr(driver, "_MAX_SLEEPING_CPU_FRACTION", 99)
 
 
 def reading(number, engine):
@@ -120,11 +120,11 @@ def test_a_read_may_come_back_through_another_engine(make_engine):
 
 
 def test_an_op_that_reads_ever_new_pipelines_fails(engine, monkeypatch):
-    monkeypatch.setattr(driver, "_MAX_DEPTH", 6)
+    monkeypatch.setattr(driver, "_MAX_NESTING_DEPTH", 6)
     READS.update({n: lambda n=n: reading(n + 1, engine).read() for n in range(99)})
     with pytest.raises(cp.ChunkplanError, match="over 6 ops that each read"):
         reading(0, engine).request().result(TIMEOUT)
-    wait_until(lambda: not engine.backend._driver._state.slots.calls)
+    wait_until(lambda: not engine.stats().jobs)
 
 
 def test_an_op_that_reduces_its_own_pipeline_fails_without_trying_every_path(engine):
@@ -135,7 +135,7 @@ def test_an_op_that_reduces_its_own_pipeline_fails_without_trying_every_path(eng
     READS[0] = lambda: (next(calls), np.array([p.reduce()]))[1]
     with pytest.raises(cp.ChunkplanError, match="read"):
         p.request().result(TIMEOUT)
-    wait_until(lambda: not engine.backend._driver._state.slots.calls)
+    wait_until(lambda: not engine.stats().jobs)
     assert next(calls) < 1000
 
 
@@ -170,7 +170,7 @@ def test_a_slow_op_is_not_run_twice_at_once_for_a_thread_that_waits(make_engine,
     gate.wait_for_calls(1)
     with ThreadPoolExecutor(1) as pool:
         second = pool.submit(p.read, 0, np.s_[8:])
-        wait_until(lambda: engine.backend._driver._state.slots.blocked_calls)
+        wait_until(lambda: engine.backend._driver.state.slots.blocked_calls)
         assert p.stats()["probe"].running == 1
         gate.open()
     np.testing.assert_array_equal([*first.result(TIMEOUT), *second.result()], DATA + 1)
@@ -179,8 +179,10 @@ def test_a_slow_op_is_not_run_twice_at_once_for_a_thread_that_waits(make_engine,
 
 def test_an_op_may_wait_on_a_queue_that_its_reader_also_has(engine, monkeypatch):
     """Such as a pool of models."""
-    looks, note = [], driver.Waiters.note
-    monkeypatch.setattr(driver.Waiters, "note", lambda self: (note(self), looks.append(self)))
+    looks, note = [], driver.NestedRead.find_waiters
+    monkeypatch.setattr(
+        driver.NestedRead, "find_waiters", lambda self: (note(self), looks.append(self))
+    )
     models = queue.Queue()
     READS[0] = lambda: models.get(timeout=TIMEOUT)
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import chunkplan as cp
-from chunkplan._schedule.claims import Backlog, Claim, Tier
+from chunkplan._pipeline.backend import Tier, claim_on_box
 from tests.support.probes import (
     TIMEOUT,
     Apply,
@@ -105,10 +105,7 @@ def test_order_is_tier_then_level_then_claim_then_centre(engine, gate):
     p = loaded(engine, probe(gate, slots=1, any_level=True), [ROW, ROW[::2, ::2]])
 
     def claim(tier, level, box):
-        stage, box = p.stage_for(level, box)
-        engine.backend._driver.replace(
-            [], [Claim(stage, Backlog.of_box(stage, box), tier, Ignore())]
-        )
+        engine.backend.claim([claim_on_box(*p.stage_for(level, box), tier, Ignore())])
 
     claim(Tier.SCREEN, 0, cells(0))
     claim(Tier.BACKGROUND, 0, cells(15))

@@ -104,7 +104,7 @@ class Scheduling(RuleBasedStateMachine):
     def set_budget(self, budget):
         # Calls that began under a larger budget are allowed to finish.
         self.is_draining |= budget < self.state.cache.budget_bytes
-        self.state.set_budget(budget)
+        self.state.configure(budget, epoch=0)
         self.computed.clear()
         self.advance()
 
@@ -182,11 +182,11 @@ class Scheduling(RuleBasedStateMachine):
     def check_it_was_first_in_line(self, call):
         left = [job for job in call.jobs[0].lane.jobs.regions() if job.phase is Phase.READY]
         # Once the last job of a turn has started, the next turn's are admitted.
-        turn_of = self.state.admission.turns.of
+        turn_of = self.state.turns.get
         turn = min(turn_of(claim.tier) for claim in call.jobs[0].claims)
         left = [job for job in left if any(turn_of(claim.tier) is turn for claim in job.claims)]
         assert all(job.priority >= call.jobs[-1].priority for job in left)
-        is_retry = any(job.most_in_call for job in [*call.jobs, *left])
+        is_retry = any(job.max_jobs_in_call for job in [*call.jobs, *left])
         work = call.stage.work
         is_per_chunk = work.max_region(is_view=False) == 1
         if left and self.state.cache.budget_bytes == ROOMY and is_per_chunk and not is_retry:

@@ -1,5 +1,7 @@
 """Where each op's time went. A clock that only the test moves makes the figures exact."""
 
+import json
+import pickle
 import time
 
 import numpy as np
@@ -7,7 +9,6 @@ import pytest
 
 import chunkplan as cp
 from chunkplan._devices import cpu, device
-from chunkplan._devices import cpu as host
 from chunkplan._schedule.stats import Saving
 from tests.support.probes import TIMEOUT, Apply, Gate, WatchedArray, maximum, probe, wait_until
 from tests.support.reference import noise
@@ -37,7 +38,7 @@ def test_time_is_split_into_queue_input_compute_and_output(engine, clock, monkey
     p = loaded(engine, probe(gate, batch=4))
     gate.enter = clock.slowed(gate.enter, 20)
     monkeypatch.setattr(device.Gathering, "on_host", clock.slowed(device.Gathering.on_host, 3))
-    monkeypatch.setattr(host, "cut_out", clock.slowed(host.cut_out, 1))
+    monkeypatch.setattr(cpu, "cut_out", clock.slowed(cpu.cut_out, 1))
     p.read(0, cells(0, 8))
     stats = p.stats()["probe"]
     assert stats.times_by_size == {1: (48, 3, 20, 1), 4: (0 + 24, 6, 40, 2)}
@@ -45,6 +46,19 @@ def test_time_is_split_into_queue_input_compute_and_output(engine, clock, monkey
     assert (times.queue, times.input, times.compute, times.output) == (72, 9, 60, 3)
     assert (stats.seconds, stats.device) == (72, "cpu")
     assert stats.cost == pytest.approx((24, 0), abs=1e-6)
+
+
+def test_statistics_cannot_be_changed_but_print_and_travel_as_plain_values(engine):
+    p = loaded(engine, probe(Gate(), batch=16))
+    p.read()
+    stats = p.stats()["probe"]
+    for table in (stats.batch_sizes, stats.times_by_size, stats.blocks_by_interval):
+        with pytest.raises(TypeError, match="cannot be changed"):
+            table[1] = 1
+        with pytest.raises(TypeError, match="cannot be changed"):
+            table.clear()
+    assert (repr(stats.batch_sizes), json.dumps(stats.batch_sizes)) == ("{16: 1}", '{"16": 1}')
+    assert pickle.loads(pickle.dumps(stats)) == stats
 
 
 def test_reading_storage_is_input(engine, clock):

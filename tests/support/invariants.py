@@ -5,8 +5,9 @@ from collections import Counter
 
 from chunkplan._graph.stage import GpuUse
 from chunkplan._grid.box import contains, intersect, overlaps, points
-from chunkplan._schedule.admission import Turn
-from chunkplan._schedule.claims import Backlog, Claim, Phase, Tier
+from chunkplan._pipeline.backend import Tier, claim_on_box
+from chunkplan._schedule.claims import Phase
+from chunkplan._schedule.state import Turn
 
 
 def check(state):
@@ -20,15 +21,14 @@ def check(state):
         assert claim.jobs.keys() == {job for job in jobs if claim in job.claims}
         owing = [job for job in claim.jobs if claim in job.owed]
         owed = [index for job in owing for part in job.owed[claim] for index in points(part)]
-        assert claim.outstanding == len(owed) == len(set(owed))
-        assert claim.regions == len(owing)
+        assert claim.owed_chunks == len(owed) == len(set(owed))
+        assert claim.owing_jobs == len(owing)
         assert owing == [job for job in claim.jobs if job.lane.stage.key == claim.stage.key]
-    feeding = state.admission.feeding
-    assert all(claim.backlog for claim in feeding)
-    assert [claim.order for claim in feeding] == sorted(claim.order for claim in feeding)
+    pending = state.pending
+    assert all(claim.backlog for claim in pending)
+    assert [claim.order for claim in pending] == sorted(claim.order for claim in pending)
     assert all(lane.jobs for lane in state.jobs.lanes.values())
-    by_lineage = Counter(job.lane.stage.lineage for job in jobs for _ in range(job.size))
-    assert by_lineage == Counter({key: c.jobs for key, c in state.jobs.counters.items()})
+    assert all(lane.stage.lineage in state.jobs.counters for lane in state.jobs.lanes.values())
 
 
 def check_engine(engine):
@@ -49,7 +49,7 @@ def check_at_rest(engine):
 def bytes_in_use(engine):
     """Counted from the arrays and the calls, not the cache's totals. A view keeps its base."""
     with engine.backend._driver.inspect() as state:
-        arrays = (held.chunk for held in state.cache)
+        arrays = (held.piece.chunk for held in state.cache)
         owners = {id(owner): owner for owner in map(_owner, arrays)}
         return sum(owner.nbytes for owner in owners.values()) + sum(
             _working_bytes(call) + sum(map(call.stage.span_bytes, call.batch.spans))
@@ -87,14 +87,12 @@ class Watcher:
     def __init__(self, pipeline, level, box, tier, instead_of=()):
         stage, box = pipeline.stage_for(level, box)
         self.received, self.error, self.ended = [], None, threading.Event()
-        self._driver, self._grid, self._span = (
-            pipeline.engine.backend._driver,
-            stage.grid,
-            stage.covering(box),
-        )
-        shown = self._span if tier == "SCREEN" else None
-        self._claim = Claim(stage, Backlog.of_box(stage, box), Tier[tier], self, shown=shown)
-        self._driver.replace([each._claim for each in instead_of], [self._claim])
+        self._backend = pipeline.engine.backend
+        self._grid = stage.grid
+        self._span = stage.covering(box)
+        self.claim = claim_on_box(stage, box, Tier[tier], self)
+        self.claim.shown = self._span if tier == "SCREEN" else None
+        self._backend.claim([self.claim], replacing=[each.claim for each in instead_of])
 
     def receive(self, span, outcome):
         box = self._grid.span_box(span)
@@ -109,27 +107,28 @@ class Watcher:
         self.ended.set()
 
     def release(self):
-        self._driver.replace([self._claim], [])
+        self._backend.release([self.claim])
 
 
 def _check_turns(state, jobs):
-    turns = state.admission.turns
+    turns = state.turns
     listed = [(tier, claim) for tier, claims in state.jobs.claims.items() for claim in claims]
     assert set(listed) == {(claim.tier, claim) for job in jobs for claim in job.claims}
-    waiting = {turns.of(c.tier) for j in jobs if j.phase is not Phase.RUNNING for c in j.claims}
-    feeding = {turns.of(claim.tier) for claim in state.admission.feeding}
-    assert waiting <= {min(waiting | feeding, default=None)}, "jobs wait out of turn"
+    waiting = {turns[c.tier] for j in jobs if j.phase is not Phase.RUNNING for c in j.claims}
+    pending = {turns[claim.tier] for claim in state.pending}
+    assert waiting <= {min(waiting | pending, default=None)}, "jobs wait out of turn"
     if not state.slots.calls:
         assert waiting <= {Turn.PAUSED}, "jobs are stuck"
-        assert feeding <= {Turn.PAUSED}, "claims are stuck"
+        assert pending <= {Turn.PAUSED}, "claims are stuck"
 
 
 def _check_memory(state, jobs):
     cache = state.cache
     held = list(cache)
-    for key, chunks in cache.stages.items():
-        _check_map(chunks)
-        assert cache.stage_bytes[key] == sum(each.nbytes for each in chunks.regions())
+    for stage in cache.stages.values():
+        _check_map(stage.regions)
+        assert stage.regions
+        assert stage.nbytes == sum(each.nbytes for each in stage.regions.regions())
     pins = Counter(each for job in jobs for each in job.pinned)
     assert pins == Counter({each: each.pins for each in held})
     queues = {None: cache.recent} | cache.aged
@@ -138,19 +137,18 @@ def _check_memory(state, jobs):
     assert Counter(queued) == Counter((each, each.worth) for each in held if not each.pins)
     assert all(cache.aged.values())
     assert cache.recent_bytes == sum(each.nbytes for each in cache.recent)
-    assert cache.seconds_per_byte.keys() == cache.tilings.keys() == cache.stages.keys()
     assert all(cache.screens.values())
     spans = [(key, span) for key, spans in cache.screens.items() for span in spans.values()]
     counts = [Counter(cache.get(key, index) for index in points(span)) for key, span in spans]
     shown = {each for own in counts for each, n in own.items() if each and 4 * n >= each.span.size}
     assert cache.shown.keys() == {each for each in shown if not each.pins}
     assert cache.shown_bytes == sum(each.nbytes for each in cache.shown)
-    assert cache.held_bytes == sum(each.chunk.nbytes for each in held)
-    assert cache.pinned_bytes == sum(each.chunk.nbytes for each in held if each.pins)
-    assert cache.reserved_bytes == sum(job.result_bytes + job.promised_bytes for job in jobs)
+    assert cache.held_bytes == sum(each.piece.chunk.nbytes for each in held)
+    assert cache.pinned_bytes == sum(each.piece.chunk.nbytes for each in held if each.pins)
+    assert cache.reserved_bytes == sum(job.result_bytes + job.guided_bytes for job in jobs)
     assert cache.working_bytes == sum(call.working_bytes for call in state.slots.calls)
-    assert cache.landing_bytes == sum(j.result_bytes for j in jobs if j.phase is Phase.RUNNING)
-    arrays = [getattr(each.chunk, "host", each.chunk) for each in held]
+    assert cache.running_bytes == sum(j.result_bytes for j in jobs if j.phase is Phase.RUNNING)
+    arrays = [getattr(each.piece.chunk, "host", each.piece.chunk) for each in held]
     assert not any(each.flags.writeable for each in arrays if each is not None)
 
 
@@ -176,8 +174,12 @@ def _check_calls(state, jobs):
     assert dict(state.slots.on_gpu) == Counter(use for use in uses if use is not GpuUse.NONE)
     for lane in state.jobs.lanes.values():
         _check_map(lane.jobs)
-        assert lane.ready == sum(j.size for j in lane.jobs.regions() if j.phase is Phase.READY)
-        assert lane.running == sum(j.size for j in lane.jobs.regions() if j.phase is Phase.RUNNING)
+        assert lane.ready_chunks == sum(
+            j.size for j in lane.jobs.regions() if j.phase is Phase.READY
+        )
+        assert lane.running_chunks == sum(
+            j.size for j in lane.jobs.regions() if j.phase is Phase.RUNNING
+        )
     for call in state.slots.calls:
         work = call.stage.work
         assert {job.lane.stage.key for job in call.jobs} == {call.stage.key}

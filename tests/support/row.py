@@ -4,7 +4,7 @@ import numpy as np
 
 import chunkplan as cp
 from chunkplan._grid.box import points
-from chunkplan._schedule.claims import Backlog, Claim, Tier
+from chunkplan._pipeline.backend import Tier, claim_on_box
 from tests.support.reference import noise
 
 ROW = noise((4, 64))
@@ -16,9 +16,9 @@ class Inbox:
     def __init__(self, pipeline, tier, box=None):
         self.chunks, self.error = [], None
         stage, box = pipeline.stage_for(0, box)
-        shown = stage.covering(box) if tier is Tier.SCREEN else None
-        self.claim = Claim(stage, Backlog.of_box(stage, box), tier, self, shown)
-        pipeline.engine.backend._driver.replace([], [self.claim])
+        self.claim = claim_on_box(stage, box, tier, self)
+        self.claim.shown = stage.covering(box) if tier is Tier.SCREEN else None
+        pipeline.engine.backend.claim([self.claim])
 
     def receive(self, span, outcome):
         self.chunks += points(span)

@@ -5,7 +5,7 @@ import numpy as np
 from chunkplan._devices import Piece
 from chunkplan._graph.plan import plan_read
 from chunkplan._grid.box import at, points, whole
-from chunkplan._schedule.cache import Made
+from chunkplan._schedule.cache import FinishedCall
 from chunkplan._schedule.claims import Backlog, Claim, Tier
 from chunkplan._schedule.state import State
 from tests.support import invariants
@@ -26,7 +26,7 @@ class Simulation:
         return self.run()
 
     def hold_inputs_and_queue(self, stage, line):
-        (source,), made = stage.inputs, Made(0, 1, 0.0, "cpu", False)
+        (source,), made = stage.inputs, FinishedCall(0, 1, 0.0, "cpu", False)
         for span in map(at, points(source.covering(whole(source.grid.shape)))):
             piece = Piece(source.held_box(span), _blank(source, span))
             self.state.cache.add(source, span, piece, 0.0, made)

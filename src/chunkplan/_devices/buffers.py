@@ -36,7 +36,7 @@ _SPARE_SHARE = 8
 _MAX_LEASES = 8192
 
 Pin: TypeAlias = Callable[[int], NDArray[np.uint8] | None]
-"""Allocates that many pinned bytes, or gives None if it cannot."""
+"""A function that allocates that many pinned bytes, or returns None if it cannot."""
 
 
 class _Memory(NamedTuple):
@@ -45,8 +45,9 @@ class _Memory(NamedTuple):
 
 
 class BufferPool:
-    """It takes no lock, since a buffer can come back on any thread, inside a garbage collection.
+    """Hands out large arrays, and keeps their buffers for the next when they die.
 
+    It takes no lock, since a buffer can come back on any thread, inside a garbage collection.
     Whoever pops a buffer from `_idle`, which is atomic, owns it.
     """
 
@@ -54,7 +55,7 @@ class BufferPool:
         self.pin: Pin | None = None
         self._pid = os.getpid()
         self._idle: dict[int, tuple[_Memory, float]] = {}
-        """By id, with the time when each came back. The longest idle is first."""
+        """Each idle buffer and the time when it came back, by id. The longest idle is first."""
         self._leased: dict[int, int] = {}
         """The bytes of each buffer that is in use, by id."""
         self.set_budget(budget_bytes)
@@ -64,13 +65,13 @@ class BufferPool:
         return sum(memory.data.nbytes for memory, _ in self._idle.copy().values())
 
     def empty(self, shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
-        """Like `numpy.empty`. The buffer is reused once the last view of it has died."""
+        """Return an array as `numpy.empty` does. Its buffer is reused once no view has it."""
         dtype = np.dtype(dtype)
         size = math.prod(shape) * dtype.itemsize
         # malloc reuses warm pages by itself for what is under a huge page.
         smallest = _HUGE_PAGE_BYTES if self.pin is None else MIN_PINNED_BYTES
         is_full = len(self._leased) >= _MAX_LEASES
-        if size < smallest or is_full or dtype.hasobject or self._has_a_parent_s_pins():
+        if size < smallest or is_full or dtype.hasobject or self._is_pinned_by_parent():
             return np.empty(shape, dtype)
         memory = self._pinned(size) or self._reused(size, is_pinned=False)
         memory = memory or _Memory(_ordinary(size), is_pinned=False)
@@ -79,7 +80,7 @@ class BufferPool:
 
     def give_back(self, memory: _Memory) -> None:
         del self._leased[id(memory)]
-        if self.max_idle_bytes or self._has_a_parent_s_pins():
+        if self.max_idle_bytes or self._is_pinned_by_parent():
             self._idle[id(memory)] = (memory, time.monotonic())
             # Unpinning waits for the GPU, which a thread that merely drops an array must not do.
             if self.pin is None:
@@ -99,11 +100,11 @@ class BufferPool:
         self._free_down_to(min(idle_bytes, self.max_idle_bytes))
 
     def expire(self) -> None:
-        """Like `shrink`, but spare those that have only just come back."""
+        """Free the idle buffers over the pool's limit, except those that have just come back."""
         self._free_down_to(self.max_idle_bytes, time.monotonic() - _GRACE_SECONDS)
 
     def _free_down_to(self, idle_bytes: int, idle_since: float = math.inf) -> None:
-        if self._has_a_parent_s_pins():
+        if self._is_pinned_by_parent():
             return
         excess = self.idle_bytes - idle_bytes
         for key, (memory, since) in self._idle.copy().items():
@@ -124,7 +125,7 @@ class BufferPool:
         return None if data is None else _Memory(data, is_pinned=True)
 
     def _reused(self, size: int, *, is_pinned: bool) -> _Memory | None:
-        """The one that was used last, whose pages are the warmest."""
+        """Take the fitting idle buffer that was used last, whose pages are the warmest."""
         largest = size + size // _SPARE_SHARE
         for key, (memory, _) in reversed(self._idle.copy().items()):
             fits = memory.is_pinned == is_pinned and size <= memory.data.nbytes <= largest
@@ -132,8 +133,8 @@ class BufferPool:
                 return memory
         return None
 
-    def _has_a_parent_s_pins(self) -> bool:
-        """A forked child can neither use pinned memory nor free it."""
+    def _is_pinned_by_parent(self) -> bool:
+        """Return whether this is a forked child, which can neither use nor free pinned memory."""
         return self.pin is not None and os.getpid() != self._pid
 
 
@@ -151,7 +152,7 @@ class _Lease:
 
 
 def is_pinned(array: NDArray[Any]) -> bool:
-    """Whether it is a contiguous part of one of a pool's pinned buffers."""
+    """Return whether an array is a contiguous part of one of a pool's pinned buffers."""
     base: object = array
     while isinstance(base, np.ndarray):
         base = base.base
@@ -159,7 +160,7 @@ def is_pinned(array: NDArray[Any]) -> bool:
 
 
 def _ordinary(size: int) -> NDArray[np.uint8]:
-    """NumPy asks for huge pages too, but its arrays start and end in the middle of one."""
+    """Allocate unpinned bytes in whole huge pages. NumPy's start and end in the middle of one."""
     if sys.platform == "linux" and size >= _HUGE_PAGE_BYTES:
         with suppress(OSError):
             pages = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)

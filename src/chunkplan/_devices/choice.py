@@ -24,13 +24,12 @@ from chunkplan._devices.device import Array, Device, Report, Retry, Session, is_
 from chunkplan._errors import ChunkplanError, DeviceError, InputError, describe
 from chunkplan._grid import Shape
 
-# --- Choose the device that an engine computes on.
-
 _log = logging.getLogger("chunkplan")
+_T = TypeVar("_T")
 
 
 class DeviceChoice:
-    """The device for "auto", "cpu", "cuda" or "cuda:N".
+    """An engine's device and buffer pool, chosen by "auto", "cpu", "cuda" or "cuda:N".
 
     Probing a GPU takes seconds, so "auto" does it on a thread, and only `wait` blocks.
     """
@@ -41,7 +40,7 @@ class DeviceChoice:
         self._summary = "looking for a GPU"
         self.buffers = BufferPool(budget_bytes)
         self.gpu: Gpu | None = None
-        """It stays set after the device is lost."""
+        """The engine's share of a GPU. It stays set after that GPU is lost."""
         self.notices: tuple[str, ...] = ()
         self._noticed: dict[str, object] = {}
         match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", str(wanted).lower())
@@ -59,7 +58,7 @@ class DeviceChoice:
 
     @property
     def so_far(self) -> Device:
-        """The CPU until the probe has finished, and again once the GPU is lost."""
+        """The device, with no wait: the CPU until the probe ends, and once the GPU is lost."""
         gpu = self.gpu
         return CPU if gpu is None or gpu.cuda.loss is not None else gpu.cuda
 
@@ -77,7 +76,7 @@ class DeviceChoice:
         return self.so_far
 
     def empty(self, shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
-        """An array to decode into, from which a GPU can upload with no copy. It never waits."""
+        """Return an array to decode into, which a GPU can upload with no copy. It never waits."""
         return self.buffers.empty(shape, dtype)
 
     def notify(self, subject: str, notice: str) -> None:
@@ -98,14 +97,14 @@ class DeviceChoice:
         """Free what an idle engine has no use for. Unpinning waits for the GPU's kernels."""
         self.buffers.trim()
         if self.gpu is not None:
-            self.gpu.tier.drop_dead()
+            self.gpu.cache.drop_dead()
 
     def free(self) -> None:
         """Give back idle buffers and the GPU's memory. Held chunks move to the host."""
         if self.gpu is not None:
             # A lost GPU's chunks are computed again when they are next needed.
             with suppress(Retry):
-                self.gpu.evict_all()
+                self.gpu.cache.evict_down_to(0)
             self.gpu.cuda.give_back()
         self.buffers.shrink(0)
 
@@ -147,13 +146,11 @@ def _has_cupy() -> bool:
     return sys.modules.get("cupy") is not None or importlib.util.find_spec("cupy") is not None
 
 
-# --- Where a stage's calls run, and what changes when they fail on a GPU.
-
-_T = TypeVar("_T")
-
-
 class Placement:
-    """Out of memory, a stage evicts, halves its batch, runs alone, and then leaves the GPU."""
+    """Where one stage's calls run, and what changes when they fail on a GPU.
+
+    Out of memory, a stage evicts, halves its batch, runs alone, and then leaves the GPU.
+    """
 
     def __init__(self, choice: DeviceChoice, name: str, *, can_use_gpu: bool) -> None:
         self._choice = choice
@@ -164,7 +161,7 @@ class Placement:
 
     @property
     def device(self) -> Device:
-        """As far as is known. It never waits."""
+        """Where the stage's next call would run, as far as is known. It never waits."""
         return CPU if self._stays_on_cpu else self._choice.so_far
 
     @property
@@ -175,14 +172,17 @@ class Placement:
         return CPU if self._stays_on_cpu else self._choice.wait()
 
     def most_at(self, work_bytes: int) -> int:
-        """The largest batch of blocks of this size that the GPU should be given."""
+        """Return the largest batch of blocks of this size that the GPU should be given."""
         gpu = self._choice.gpu
-        return 1 if gpu is None else max(1, gpu.call_bytes // work_bytes)
+        return 1 if gpu is None else max(1, gpu.max_call_bytes // work_bytes)
 
     def run(
         self, work: Callable[[Session], _T], report: Report, halved: int | None, *, is_alone: bool
     ) -> _T:
-        """`halved` is the batch size to try next, or None if there is no smaller one."""
+        """Run a call's work in a session. After a fault of the GPU, adapt and raise `Retry`.
+
+        `halved` is the batch size to try next, or None if there is no smaller one.
+        """
         start = time.perf_counter()
         device = self.wait()
         gpu = self._choice.gpu
@@ -197,15 +197,16 @@ class Placement:
             except Retry:
                 raise
             except Exception as error:
-                is_short = is_out_of_memory(error)
+                is_out = is_out_of_memory(error)
                 cause = describe(error)
-                if not (is_short or self._moves_after(error, gpu)):
+                if not (is_out or self._moves_after(error, gpu)):
                     raise
-                _let_go_of_frames(error)
-            if not is_short:
+                _clear_frames(error)
+            if not is_out:
                 raise Retry
-            if has_evicted or not gpu.evict_all():
+            if has_evicted or not gpu.cache.held_bytes:
                 break
+            gpu.cache.evict_down_to(0)
         if halved is not None:
             self.most_blocks = min(halved, self.most_blocks or halved)
         elif not is_alone:
@@ -215,6 +216,7 @@ class Placement:
         raise Retry
 
     def _moves_after(self, error: Exception, gpu: Gpu) -> bool:
+        """Move to the CPU if an error calls for that, and return whether it did."""
         if gpu.cuda.is_lost_after(error):
             self._mention_loss()
             gpu.close()
@@ -237,7 +239,7 @@ class Placement:
 
 
 class Placements:
-    """Equal stages of different pipelines share their jobs, and so must share a placement."""
+    """One `Placement` for each stage key, since equal stages of any pipelines share their jobs."""
 
     def __init__(self, choice: DeviceChoice) -> None:
         self._choice = choice
@@ -248,8 +250,8 @@ class Placements:
         return self._known.setdefault(stage_key, new)
 
 
-def _let_go_of_frames(error: BaseException | None) -> None:
-    """They hold the failed call's arrays, whose memory the next try needs."""
+def _clear_frames(error: BaseException | None) -> None:
+    """Free a failed call's arrays, which its frames hold and whose memory the next try needs."""
     for _ in range(8):
         if error is not None:
             traceback.clear_frames(error.__traceback__)

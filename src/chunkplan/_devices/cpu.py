@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -34,34 +34,15 @@ from chunkplan._kernels.program import Program, Template
 if TYPE_CHECKING:
     from chunkplan._kernels.cpu.machine import Kernel
 
-# --- The CPU. Its kernels release the GIL, so the engine's workers use every core.
-
-
-class _Launch(NamedTuple):
-    """What is worked out once for a batch's shape and its arrays' strides."""
-
-    plan: NDArray[np.int64]
-    offsets: Sequence[int]
-    """Of each buffer in scratch memory, and of the end of the last."""
-    overreads: bool
-    slots: Sequence[NDArray[np.int64]]
-    kernels: Sequence[Kernel]
-    """The plan holds the addresses of both."""
-
-
-@dataclass
-class _Memo:
-    """What is worked out once for a program."""
-
-    slots: Sequence[NDArray[np.int64]]
-    voxels_to_shortcut: float
-    """Until one is looked for. It is infinite afterwards, and if there can be none."""
-    shortcut: Program | None = None
-
 
 class Cpu(Device):
+    """Runs all of a program's passes over a batch in one native call."""
+
     name = "cpu"
     xp = np
+
+    def kernel_keys(self, program: Program) -> Iterator[Hashable]:
+        return ((self, each.template.key) for each in program.passes)
 
     def prepare(self, program: Program) -> None:
         sweep()
@@ -72,7 +53,7 @@ class Cpu(Device):
         return "inline, as always on the CPU"
 
     def work_bytes(self, program: Program, result: Shape) -> int:
-        """The most that `run` takes for one block, besides its inputs and its result.
+        """Return the most that `run` takes for one block, besides its inputs and its result.
 
         The inputs must have the program's dtypes and adjacent columns, or they are copied too.
         """
@@ -91,13 +72,13 @@ class Cpu(Device):
         others: Sequence[Array] = (),
         out: NDArray[Any] | None = None,
     ) -> Array:
-        """Blocks may be of any size, and views. `out` must not overlap them."""
-        memo = _memo(program)
-        if memo.voxels_to_shortcut <= 0:
-            memo.voxels_to_shortcut = math.inf
-            memo.shortcut = shortcuts.shortcut(program, self._run)
-        memo.voxels_to_shortcut -= blocks.size
-        return self._run(memo.shortcut or program, blocks, borders, others, out)
+        """Run a program on blocks of any size, which may be views. `out` must not overlap them."""
+        layout = _program_layout(program)
+        if layout.voxels_to_shortcut <= 0:
+            layout.voxels_to_shortcut = math.inf
+            layout.shortcut = shortcuts.shortcut(program, self._run)
+        layout.voxels_to_shortcut -= blocks.size
+        return self._run(layout.shortcut or program, blocks, borders, others, out)
 
     def _run(
         self,
@@ -135,84 +116,30 @@ class Cpu(Device):
 
     def _launch(
         self, program: Program, result: Shape, inputs: Sequence[NDArray[Any]], out: NDArray[Any]
-    ) -> _Launch:
+    ) -> _BatchLayout:
         strides = [each.strides for each in inputs]
         target = (out.strides[0], *[0] * (len(result) - 1)) if program.bins else out.strides
 
-        def work_out() -> _Launch:
+        def work_out() -> _BatchLayout:
             kernels = [self._kernel(each.template) for each in program.passes]
             entries = [kernel.address for kernel in kernels]
-            slots = _memo(program).slots
+            slots = _program_layout(program).slots
             tiling = Tiling(program, result)
             plan, overreads = tiling.plan(strides, target, entries, list(map(address, slots)))
-            return _Launch(plan, tiling.offsets, overreads, slots, kernels)
+            return _BatchLayout(plan, tiling.offsets, overreads, slots, kernels)
 
-        return self._laid_out(program, sum(strides, (*result, *target)), work_out)
+        return self._layout(program, sum(strides, (*result, *target)), work_out)
 
     def _kernel(self, template: Template) -> Kernel:
-        return cache.kernel_for(self._key(template), lambda: build(template))
+        return cache.kernel_for((self, template.key), lambda: build(template))
 
 
 CPU = Cpu()
 
 
-def address(array: Array) -> int:
-    return int(array.ctypes.data)
-
-
-def _memo(program: Program) -> _Memo:
-    memo: _Memo | None = program.launches.get(CPU)
-    if memo is None:
-        wait = shortcuts.MIN_VOXELS if shortcuts.is_pointwise(program) else math.inf
-        memo = program.launches[CPU] = _Memo(list(map(packed_slots, program.passes)), wait)
-    return memo
-
-
-def _has_adjacent_columns(array: NDArray[Any]) -> bool:
-    return array.strides[-1] == array.itemsize or array.shape[-1] == 1 or not array.size
-
-
-def _readable(given: Array, dtype: DType) -> NDArray[Any]:
-    array = np.asarray(given)
-    if array.dtype == dtype and _has_adjacent_columns(array):
-        return array
-    return np.ascontiguousarray(array, dtype)
-
-
-def _target(program: Program, result: Shape, out: NDArray[Any] | None) -> NDArray[Any]:
-    shape = (result[0], program.bins) if program.bins else result
-    dtype = program.dtypes[-1]
-    if out is None:
-        return np.empty(shape, dtype)
-    if (out.shape, out.dtype) != (shape, dtype):
-        raise ValueError(f"the result is {dtype} {shape}, but out is {out.dtype} {out.shape}")
-    if not (out.flags.writeable and _has_adjacent_columns(out)):
-        raise ValueError("out must be writable, with adjacent columns")
-    return out
-
-
-def _table(borders: Borders) -> NDArray[np.int64]:
-    words = [borders.padding == "zero", 1, *borders.volume]
-    for box in borders.boxes:
-        words += [0, *box.start]
-    return np.array(words, np.int64)
-
-
-def _slack(program: Program) -> int:
-    """A vector that is longer than its row reads up to this many voxels past it."""
-    return MAX_LANES * program.factors[-1]
-
-
-def _with_slack(array: NDArray[Any], slack: int) -> NDArray[Any]:
-    copy = np.empty(array.size + slack, array.dtype)[: array.size].reshape(array.shape)
-    copy[...] = array
-    return copy
-
-
-# --- One call on the CPU.
-
-
 class HostSession(Session):
+    """One call on the CPU."""
+
     device = CPU
 
     def __init__(self, report: Report, buffers: BufferPool | None = None) -> None:
@@ -268,6 +195,83 @@ class HostSession(Session):
         return chunks
 
 
+class _BatchLayout(NamedTuple):
+    """What is worked out once for a batch's shape and its arrays' strides."""
+
+    plan: NDArray[np.int64]
+    offsets: Sequence[int]
+    """Where each buffer starts in scratch layoutry, and where the last one ends."""
+    overreads: bool
+    slots: Sequence[NDArray[np.int64]]
+    kernels: Sequence[Kernel]
+    """These and the slots are kept alive here, since the plan holds their addresses."""
+
+
+@dataclass
+class _ProgramLayout:
+    """What is worked out once for a program."""
+
+    slots: Sequence[NDArray[np.int64]]
+    voxels_to_shortcut: float
+    """The voxels to run before a shortcut is sought. It is infinite if none will be."""
+    shortcut: Program | None = None
+
+
+def address(array: Array) -> int:
+    return int(array.ctypes.data)
+
+
+def _program_layout(program: Program) -> _ProgramLayout:
+    layout: _ProgramLayout | None = program.launches.get(CPU)
+    if layout is None:
+        wait = shortcuts.MIN_VOXELS if shortcuts.is_pointwise(program) else math.inf
+        layout = program.launches[CPU] = _ProgramLayout(
+            list(map(packed_slots, program.passes)), wait
+        )
+    return layout
+
+
+def _has_adjacent_columns(array: NDArray[Any]) -> bool:
+    return array.strides[-1] == array.itemsize or array.shape[-1] == 1 or not array.size
+
+
+def _readable(given: Array, dtype: DType) -> NDArray[Any]:
+    array = np.asarray(given)
+    if array.dtype == dtype and _has_adjacent_columns(array):
+        return array
+    return np.ascontiguousarray(array, dtype)
+
+
+def _target(program: Program, result: Shape, out: NDArray[Any] | None) -> NDArray[Any]:
+    shape = (result[0], program.bins) if program.bins else result
+    dtype = program.dtypes[-1]
+    if out is None:
+        return np.empty(shape, dtype)
+    if (out.shape, out.dtype) != (shape, dtype):
+        raise ValueError(f"the result is {dtype} {shape}, but out is {out.dtype} {out.shape}")
+    if not (out.flags.writeable and _has_adjacent_columns(out)):
+        raise ValueError("out must be writable, with adjacent columns")
+    return out
+
+
+def _table(borders: Borders) -> NDArray[np.int64]:
+    words = [borders.padding == "zero", 1, *borders.volume]
+    for box in borders.boxes:
+        words += [0, *box.start]
+    return np.array(words, np.int64)
+
+
+def _slack(program: Program) -> int:
+    """Return how many voxels a vector that is longer than its row may read past that row."""
+    return MAX_LANES * program.factors[-1]
+
+
+def _with_slack(array: NDArray[Any], slack: int) -> NDArray[Any]:
+    copy = np.empty(array.size + slack, array.dtype)[: array.size].reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
 def _is_all_of_its_base(array: NDArray[Any]) -> bool:
-    """Whether holding it holds no other memory."""
+    """Return whether holding an array holds no other layoutry."""
     return array.base is None or getattr(array.base, "nbytes", None) == array.nbytes

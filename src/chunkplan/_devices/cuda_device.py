@@ -1,44 +1,36 @@
-"""A GPU as the whole process has it: its kernels, streams and launches."""
+"""A GPU as the whole process has it: its kernels, its streams, and the launches of a batch."""
 
 from __future__ import annotations
 
+import atexit
 import functools
 import json
 import math
 import os
+import shutil
 import sys
 import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._devices.buffers import MIN_PINNED_BYTES, BufferPool, is_pinned
-from chunkplan._devices.device import (
-    Array,
-    Borders,
-    Buffer,
-    Device,
-    Gathering,
-    Piece,
-    Report,
-    cut_out,
-)
+from chunkplan._devices.device import Array, Borders, Device, Gathering, Piece, Report, cut_out
 from chunkplan._errors import DeviceError, describe
 from chunkplan._grid import Box, Index, Shape
 from chunkplan._grid.box import intersect, whole
 from chunkplan._kernels import cache
 from chunkplan._kernels.cuda import ENTRY, OPTIONS, cuda_source
-from chunkplan._kernels.cuda.arguments import Launch, launch_of
-from chunkplan._kernels.cuda.arguments import launch_geometry as launch_geometry
+from chunkplan._kernels.cuda.arguments import Launch, launch_geometry, launch_of
 from chunkplan._kernels.cuda.blocks import (
     GATHER_THREADS,
     MAX_MOVE_BYTES,
@@ -51,29 +43,263 @@ from chunkplan._kernels.cuda.groups import WARP, Group, Variant, groups_of
 from chunkplan._kernels.ir import DType
 from chunkplan._kernels.program import Program, Template
 
-# --- Compile CUDA source, and time variants against each other.
-
+# The widest voxel, and the widest load.
+ALIGNMENT = 16
+_SCRATCH_BYTES = 2**20
 _TIMED_RUNS = 3
+# A buffer of this size needs 64-bit indices.
+_MAX_NARROW_BYTES = 2**31
+_THREADS = 256
+# Enough to fill any GPU several times. Threads stride over the rest.
+_MAX_THREAD_BLOCKS = 8192
+
+Words: TypeAlias = NDArray[np.int64]
+"""A table that tells a kernel where its data lies."""
+_Parts: TypeAlias = Sequence[tuple[int, NDArray[Any]]]
+"""Arrays, each after its offset in bytes."""
 
 
-def choose_cupy_cache() -> None:
-    """Ours, which is bounded, unless the user has chosen one.
+@functools.cache
+def cuda_device(number: int) -> Cuda:
+    """Return the process's one `Cuda` for a GPU's number."""
+    return Cuda(number)
 
-    CuPy makes its cache's folder as it is imported, and raises if it cannot.
-    """
-    if "cupy" in sys.modules:
-        return
-    try:
-        if folder := os.environ.get("CUPY_CACHE_DIR"):
-            Path(folder).mkdir(parents=True, exist_ok=True)
-        else:
-            os.environ["CUPY_CACHE_DIR"] = str(cache.private_folder())
-    except (OSError, RuntimeError):
-        os.environ.update(CUPY_CACHE_DIR=tempfile.gettempdir(), CUPY_CACHE_IN_MEMORY="1")
+
+class Cuda(Device):
+    """One NVIDIA GPU, through CuPy: its compiled kernels, its idle streams and its health."""
+
+    def __init__(self, number: int) -> None:
+        cupy = _import_cupy()
+        count = cupy.cuda.runtime.getDeviceCount()
+        self.xp = cupy
+        self.name = f"cuda:{number}"
+        self._number = number
+        if number >= count:
+            raise DeviceError(f"there is no {self.name}; this machine has {count} CUDA device(s)")
+        self.model = str(cupy.cuda.runtime.getDeviceProperties(number)["name"].decode())
+        self.loss: str | None = None
+        """Why it stopped working. CUDA offers no way back within a process."""
+        self._newest: WeakValueDictionary[str, CudaKernel] = WeakValueDictionary()
+        """The latest kernel that ends in each template, by the template's key."""
+        # CuPy pools memory per stream, so streams are reused rather than tied to threads.
+        self._idle: deque[Stream] = deque()
+
+    @contextmanager
+    def stream(
+        self, buffers: BufferPool, max_staging_bytes: int, report: Report
+    ) -> Iterator[Stream]:
+        """Make a stream the thread's current one, inside a ``with``, and wait for it at the end."""
+        with self.xp.cuda.Device(self._number):
+            try:
+                stream = self._idle.pop()
+            except IndexError:
+                stream = Stream(self.xp)
+            stream.buffers = buffers
+            stream.max_staging_bytes = max_staging_bytes
+            stream.report = report
+            try:
+                with stream.raw:
+                    yield stream
+            finally:
+                stream.wait()
+                stream.buffers = BufferPool(0)
+                self._idle.append(stream)
+
+    def pinned(self, size: int) -> NDArray[np.uint8] | None:
+        """Allocate pinned bytes, or return None if no more can be pinned or the GPU is lost."""
+        if self.loss is None:
+            with suppress(self.xp.cuda.runtime.CUDARuntimeError), self.xp.cuda.Device(self._number):
+                return _pinned(self.xp, size)
+        return None
+
+    def free_bytes(self) -> int:
+        """Return what could be allocated now, were there no limit on CuPy's pool."""
+        with self.xp.cuda.Device(self._number):
+            pooled = self.xp.get_default_memory_pool().free_bytes()
+            return int(self.xp.cuda.runtime.memGetInfo()[0] + pooled)
+
+    def give_back(self) -> None:
+        """Return to the system the memory that nothing is using."""
+        with suppress(Exception), self.xp.cuda.Device(self._number):
+            idle = []
+            with suppress(IndexError):
+                while True:
+                    idle.append(self._idle.popleft())
+            for stream in idle:
+                stream.unpin()
+            self._idle.extend(idle)
+            self.xp.get_default_memory_pool().free_all_blocks()
+
+    def is_lost_after(self, error: BaseException) -> bool:
+        """Return whether an error ruined the GPU, in which case every later call to it raises."""
+        if self.loss is None:
+            try:
+                self.free_bytes()
+                with self.stream(BufferPool(0), 0, Report()):
+                    pass
+            except Exception as again:
+                if not is_out_of_memory(again):
+                    self.loss = describe(error)
+        return self.loss is not None
+
+    def kernel_keys(self, program: Program) -> Iterator[Hashable]:
+        return ((self, group.variant.key) for group in _groups(program))
+
+    def prepare(self, program: Program) -> None:
+        # Only a buffer too large for 32-bit indices needs more, which its call compiles.
+        for group in _groups(program):
+            self._kernel(group.variant)
+
+    def shared_calls(self, template: Template) -> str:
+        kernel = self._newest.get(template.key)
+        if kernel is None or kernel.milliseconds is None:
+            return "shared or inline, whichever is faster at the first launch"
+        times = ", ".join(f"{name} {time:.3g} ms" for name, time in kernel.milliseconds.items())
+        return f"{kernel.winner} (timed: {times})"
+
+    def run(self, program: Program, blocks: Array) -> Array:
+        script = Script(self.xp)
+        with self.xp.cuda.Device(self._number):
+            script.add_array(self.xp.ascontiguousarray(blocks, program.dtypes[0]))
+            self.add_passes(script, program, None)
+            return script.run(self.xp.asarray)
+
+    def add_passes(self, script: Script, program: Program, borders: Borders | None) -> None:
+        """Add a program's launches to a script whose buffers so far are the program's inputs."""
+        shape = script.buffers[0].shape
+        groups = _groups(program)
+        launches = self._layout(
+            program, shape, lambda: [launch_of(program, group, shape) for group in groups]
+        )
+        # A buffer that stays in shared memory has no place in the script.
+        numbers = {buffer: buffer for buffer in range(program.inputs)}
+        for group, launch in zip(groups, launches, strict=True):
+            target = launch.buffers[0]
+            numbers[target] = len(script.buffers)
+            script.add_buffer(launch.shape, program.dtypes[target], group.passes[-1].fill)
+            kernel = partial(self._kernel(launch.variant).launch, launch)
+            script.add_launch(kernel, launch.words, [numbers[each] for each in launch.buffers])
+            if borders is not None and target in program.padded:
+                padding = "zero" if program.padded[target] else borders.padding
+                self.add_padding(script, Borders(borders.boxes, borders.volume, padding))
+
+    def add_padding(self, script: Script, borders: Borders) -> None:
+        """Add a launch that pads the script's newest buffer, if any of it is outside the volume."""
+        shape, dtype, _ = script.buffers[-1]
+        starts = _words([box.start for box in borders.boxes]) - borders.margin(shape[1:])
+        low = -starts
+        high = _words(borders.volume) - 1 - starts
+        if (low <= 0).all() and (high + 1 >= shape[1:]).all():
+            return
+        opening = header(shape, dtype, borders.padding == "zero", 2 * starts.shape[1])
+        words = np.concatenate([opening, np.hstack([low, high]).reshape(-1)])
+        # One warp takes a whole row, since finding the row is most of the work.
+        geometry = launch_geometry(shape[0], math.prod(shape[1:-1]), min(shape[-1], WARP))
+        kernel = partial(self.hand_written(PAD), *geometry)
+        script.add_launch(kernel, words, [len(script.buffers) - 1])
+
+    def hand_written(self, name: str, source: str = SOURCE) -> Callable[..., None]:
+        """Return a function that launches a kernel, given a grid, a thread block and arrays."""
+
+        def build() -> Callable[..., None]:
+            with self.xp.cuda.Device(self._number):
+                kernel = _compile(self.xp, source, name)
+            return lambda grid, block, *arrays: kernel(grid, block, arrays)
+
+        return cache.kernel_for((self, name, source), build)
+
+    def _kernel(self, variant: Variant) -> CudaKernel:
+        def build() -> CudaKernel:
+            with self.xp.cuda.Device(self._number):
+                kernel = CudaKernel(self.xp, self.model, variant)
+            self._newest[variant.last.template.key] = kernel
+            return kernel
+
+        return cache.kernel_for((self, variant.key), build)
+
+
+def _groups(program: Program) -> list[Group]:
+    groups: list[Group] | None = program.launches.get(Group)
+    if groups is None:
+        groups = program.launches[Group] = groups_of(program)
+    return groups
+
+
+def gpus_have(dtype: DType) -> bool:
+    """Return whether GPUs have a dtype. They have no extended precision."""
+    return dtype.kind in "biufc" and dtype.itemsize <= (16 if dtype.kind == "c" else 8)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Tell a full GPU by the error's name, so that PyTorch's counts as well as CuPy's."""
+    for _ in range(8):
+        name = type(error).__name__
+        # 2 is the status that both the runtime and the driver give for it.
+        if name == "OutOfMemoryError" or ("CUDA" in name and getattr(error, "status", 0) == 2):
+            return True
+        error = error and error.__cause__
+    return False
+
+
+class _Buffer(NamedTuple):
+    shape: Shape
+    dtype: DType
+    fill: int | None
+
+
+class Script:
+    """The launches that turn a batch into its result. Their tables go up in one upload."""
+
+    def __init__(self, cupy: Any) -> None:
+        self.buffers: list[_Buffer] = []
+        """The arrays that launches use, by their number. The last is the result."""
+        self._cupy = cupy
+        self._arrays: dict[int, Array] = {}
+        self._launches: list[tuple[Callable[..., None], Words, Sequence[int]]] = []
+
+    def add_buffer(self, shape: Shape, dtype: DType, fill: int | None = None) -> None:
+        """Add a buffer that lives only from its first launch to its last."""
+        self.buffers.append(_Buffer(shape, dtype, fill))
+
+    def add_array(self, array: Array) -> None:
+        """Add a buffer that exists already."""
+        self._arrays[len(self.buffers)] = array
+        self.add_buffer(array.shape, array.dtype)
+
+    def add_launch(self, kernel: Callable[..., None], words: Words, buffers: Sequence[int]) -> None:
+        """Add a call of `kernel`, whose arguments are its words and then its buffers."""
+        self._launches.append((kernel, words, buffers))
+
+    def run(self, upload: Callable[[Words], Array]) -> Array:
+        """Queue the launches on the current stream, and return the result."""
+        tables = [words for _, words, _ in self._launches if len(words)]
+        table = upload(np.concatenate(tables)) if tables else self._cupy.empty(0, np.int64)
+        arrays = self._arrays
+        result = len(self.buffers) - 1
+        last_uses = {number: i for i, launch in enumerate(self._launches) for number in launch[2]}
+        start = 0
+        for i, (kernel, words, numbers) in enumerate(self._launches):
+            for number in numbers:
+                if number not in arrays:
+                    arrays[number] = self._allocate(*self.buffers[number])
+            kernel(table[start : start + len(words)], *map(arrays.get, numbers))
+            start += len(words)
+            for number in numbers:
+                if last_uses[number] == i and number != result:
+                    arrays.pop(number, None)
+        return arrays[result]
+
+    def _allocate(self, shape: Shape, dtype: DType, fill: int | None) -> Array:
+        if fill is None:
+            return self._cupy.empty(shape, dtype)
+        return self._cupy.full(shape, fill, dtype)
 
 
 class CudaKernel:
-    """Sharing a helper can be far faster or far slower, and only timing both tells which."""
+    """A generated kernel. If it has helpers, it times them shared and inlined, and keeps the best.
+
+    Sharing a helper can be far faster or far slower, and only timing both tells which.
+    """
 
     def __init__(self, cupy: Any, model: str, variant: Variant) -> None:
         self._cupy = cupy
@@ -87,7 +313,7 @@ class CudaKernel:
         if len(sources) > 1 and (stored := cache.load(self._key)) is not None:
             self.milliseconds = json.loads(stored)
             sources = {self.winner: sources[self.winner]}
-        self._variants = {name: _compiled(cupy, source, ENTRY) for name, source in sources.items()}
+        self._variants = {name: _compile(cupy, source, ENTRY) for name, source in sources.items()}
 
     @property
     def winner(self) -> str:
@@ -106,91 +332,81 @@ class CudaKernel:
         arguments = (launch.arguments, *arrays)
         self._variants[name](launch.grid, launch.block, arguments, shared_mem=launch.shared_bytes)
 
-    def _choose(self, *launch: Any) -> None:
+    def _choose(self, *arguments: Any) -> None:
         with self._choosing:
-            if self.milliseconds is None:
-                runs = {name: partial(self._run, name, *launch) for name in self._variants}
-                self.milliseconds = race(self._cupy, runs)
-                cache.store(self._key, json.dumps(self.milliseconds).encode())
+            if self.milliseconds is not None:
+                return
+            best = dict.fromkeys(self._variants, math.inf)
+            for name in [*self._variants] * _TIMED_RUNS:
+                best[name] = min(best[name], self._milliseconds_of(name, *arguments))
+            self.milliseconds = best
+            cache.store(self._key, json.dumps(best).encode())
+
+    def _milliseconds_of(self, *arguments: Any) -> float:
+        cuda = self._cupy.cuda
+        stream = cuda.get_current_stream()
+        start = cuda.Event()
+        end = cuda.Event()
+        # Launches that queue up behind earlier work would show no gaps.
+        stream.synchronize()
+        start.record(stream)
+        self._run(*arguments)
+        end.record(stream)
+        end.synchronize()
+        return float(cuda.get_elapsed_time(start, end))
 
 
-class Bound(NamedTuple):
-    """A generated kernel with its arguments, as a script launches it."""
-
-    kernel: CudaKernel
-    laid_out: Launch
-
-    def launch(self, grid: Any, block: Any, words: Any, *buffers: Any) -> None:
-        self.kernel.launch(self.laid_out, words, *buffers)
-
-
-class HandWritten:
-    def __init__(self, cupy: Any, source: str, name: str) -> None:
-        self._kernel = _compiled(cupy, source, name)
-
-    def launch(self, grid: Any, block: Any, words: Any, *buffers: Any) -> None:
-        self._kernel(grid, block, (words, *buffers))
-
-
-def race(cupy: Any, runs: Mapping[str, Callable[[], object]]) -> dict[str, float]:
-    """The best time of each, in milliseconds. They take turns."""
-    rounds = [[milliseconds_of(cupy, run) for run in runs.values()] for _ in range(_TIMED_RUNS)]
-    return dict(zip(runs, map(min, zip(*rounds, strict=True)), strict=True))
-
-
-def milliseconds_of(cupy: Any, run: Callable[[], object]) -> float:
-    """On the current stream, the gaps between launches included."""
-    stream = cupy.cuda.get_current_stream()
-    start = cupy.cuda.Event()
-    end = cupy.cuda.Event()
-    # Launches that queue up behind earlier work would show no gaps.
-    stream.synchronize()
-    start.record(stream)
-    run()
-    end.record(stream)
-    end.synchronize()
-    return float(cupy.cuda.get_elapsed_time(start, end))
-
-
-def _compiled(cupy: Any, source: str, name: str) -> Any:
+def _compile(cupy: Any, source: str, name: str) -> Any:
     kernel = cupy.RawKernel(source, name, options=OPTIONS)
     with cache.compiling():
         try:
             kernel.compile()
         except OSError:
             # CuPy checks its own cache for damage, but raises if it cannot write to it.
-            os.environ["CUPY_CACHE_IN_MEMORY"] = "1"
-            kernel.compile()
+            with _environment("CUPY_CACHE_IN_MEMORY", "1"):
+                kernel.compile()
     return kernel
 
 
-# --- A CUDA stream, and its copies to and from the host.
-
-_Parts: TypeAlias = Sequence[tuple[int, NDArray[Any]]]
-"""Arrays, each after its offset in bytes."""
-
-_SCRATCH_BYTES = 2**20
-# The widest voxel, and the widest load.
-ALIGNMENT = 16
+def _import_cupy() -> Any:
+    """Import CuPy, which at that moment chooses its cache's folder, and raises if it cannot."""
+    is_first = "cupy" not in sys.modules
+    with _environment("CUPY_CACHE_DIR", _cupy_cache_folder()) if is_first else nullcontext():
+        import cupy
+    return cupy
 
 
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+def _cupy_cache_folder() -> str:
+    """Return the user's choice, or else our bounded cache. Failing those, it is temporary."""
+    with suppress(OSError, RuntimeError):
+        folder = os.environ.get("CUPY_CACHE_DIR") or str(cache.private_folder())
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder
+    folder = tempfile.mkdtemp(prefix="chunkplan-cupy-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
-def pinned(cupy: Any, size: int) -> NDArray[np.uint8] | None:
-    """None if the system will pin no more."""
-    cuda = cupy.cuda
+@contextmanager
+def _environment(name: str, value: str) -> Iterator[None]:
+    """Set an environment variable inside a ``with``, since CuPy has no other way to be told."""
+    if (before := os.environ.get(name)) == value:
+        # Another thread may have set it, and will then be the one to remove it.
+        yield
+        return
+    os.environ[name] = value
     try:
-        # Not from CuPy's pool, which rounds up to a power of two and keeps every buffer.
-        memory = cuda.PinnedMemoryPointer(cuda.PinnedMemory(size), 0)
-    except cuda.runtime.CUDARuntimeError:
-        return None
-    return np.frombuffer(memory, np.uint8)
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = before
 
 
 class Stream:
-    """One thread has it at a time. It is handed on only when it is idle.
+    """A CUDA stream, and its copies to and from the host. One thread has it at a time.
 
     Arrays in pinned buffers cross the bus as they are. Others are staged in pinned memory.
     """
@@ -199,12 +415,12 @@ class Stream:
         self._cupy = cupy
         self.raw = cupy.cuda.Stream(non_blocking=True)
         self.buffers = BufferPool(0)
+        """Like `max_staging_bytes` and `report`, it belongs to the call that has the stream."""
         self.max_staging_bytes = 0
         """Larger copies go straight from and to ordinary memory, which is slower."""
         self.report = Report()
-        """These three are of the call that has the stream."""
         self._scratch: NDArray[np.uint8] | None = None
-        """Stages tables and small copies, one after another, so that none waits for the last."""
+        """It stages tables and small copies side by side, so that none waits for the last."""
         self._scratch_used = 0
         self._staged_bytes = 0
         self._in_use: list[object] = []
@@ -228,7 +444,7 @@ class Stream:
                 (target.data + offset).copy_from_host_async(part.ctypes.data, part.nbytes, self.raw)
 
     def download(self, blocks: Array, shapes: Sequence[Shape]) -> list[NDArray[Any]]:
-        """The corner of each of the first blocks of a contiguous batch, as an array of its own."""
+        """Return the corners of the first blocks of a contiguous batch, each as its own array."""
         full = blocks.shape[1:]
         block_bytes = math.prod(full) * blocks.dtype.itemsize
         if block_bytes < MIN_PINNED_BYTES:
@@ -249,6 +465,7 @@ class Stream:
         return chunks
 
     def wait(self) -> None:
+        """Wait for all that is queued, and add the time of its copies to the report."""
         self.raw.synchronize()
         for number, is_upload in enumerate(self._timed):
             began, ended = self._events[2 * number : 2 * number + 2]
@@ -274,7 +491,7 @@ class Stream:
 
     @contextmanager
     def _timing(self, size: int, *, is_upload: bool) -> Iterator[None]:
-        """Timing a small copy would take longer than the copy."""
+        """Put events around a copy, unless it is so small that they would take longer."""
         if size < MIN_PINNED_BYTES:
             yield
             return
@@ -287,7 +504,7 @@ class Stream:
         self._timed.append(is_upload)
 
     def _staging(self, size: int) -> NDArray[np.uint8] | None:
-        """Pinned bytes that nothing else uses until the stream is next waited for."""
+        """Return pinned bytes that nothing else uses until the stream is next waited for."""
         if size <= _SCRATCH_BYTES:
             return self._from_scratch(size)
         if size > self.max_staging_bytes:
@@ -302,7 +519,7 @@ class Stream:
 
     def _from_scratch(self, size: int) -> NDArray[np.uint8] | None:
         if self._scratch is None:
-            self._scratch = pinned(self._cupy, _SCRATCH_BYTES)
+            self._scratch = _pinned(self._cupy, _SCRATCH_BYTES)
         if self._scratch is None:
             return None
         if self._scratch_used + size > _SCRATCH_BYTES:
@@ -317,20 +534,18 @@ def pack(staging: NDArray[np.uint8], parts: _Parts) -> None:
         np.ndarray(part.shape, part.dtype, staging, offset)[...] = part
 
 
-# --- The tables that tell the gather and pad kernels where a batch lies.
-
-Words: TypeAlias = NDArray[np.int64]
-
-_MAX_NARROW_BYTES = 2**31
-_THREADS = 256
-# Enough to fill any GPU several times. Threads stride over the rest.
-_MAX_THREAD_BLOCKS = 8192
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def flat_geometry(threads: int, blocks: int = 1) -> tuple[Shape, Shape]:
-    """The grid and the thread block for `threads` along x, for each of `blocks` along z."""
-    across = min(-(-threads // _THREADS), _MAX_THREAD_BLOCKS)
-    return (across, 1, min(blocks, _MAX_THREAD_BLOCKS // across)), (_THREADS, 1, 1)
+def _pinned(cupy: Any, size: int) -> NDArray[np.uint8] | None:
+    cuda = cupy.cuda
+    try:
+        # Not from CuPy's pool, which rounds up to a power of two and keeps every buffer.
+        memory = cuda.PinnedMemoryPointer(cuda.PinnedMemory(size), 0)
+    except cuda.runtime.CUDARuntimeError:
+        return None
+    return np.frombuffer(memory, np.uint8)
 
 
 class Place(NamedTuple):
@@ -347,7 +562,7 @@ class GatherTable:
     def __init__(self, gathering: Gathering) -> None:
         self._gathering = gathering
         self.pieces: list[Piece] = []
-        """Those that the batch reads, once each."""
+        """The pieces that the batch reads, once each."""
         numbers: dict[tuple[int, Index], int] = {}
         volume = whole(gathering.volume)
         needed = [intersect(box, volume) for box in gathering.needed or gathering.boxes]
@@ -370,7 +585,7 @@ class GatherTable:
         self._extents = np.maximum(np.minimum(held[:, 1], wanted[:, 1]) - self._starts, 0)
 
     def read_boxes(self) -> list[Box]:
-        """For each piece, the box around all that the batch reads of it."""
+        """Return, for each piece, the box around all that the batch reads of it."""
         starts = _words([box.stop for box, _ in self.pieces])
         stops = _words([box.start for box, _ in self.pieces])
         np.minimum.at(starts, self._sources, self._starts)
@@ -378,7 +593,7 @@ class GatherTable:
         return list(map(Box, starts.tolist(), stops.tolist()))
 
     def launch(self, places: Sequence[Place]) -> tuple[Words, tuple[Shape, Shape]]:
-        """The gather kernel's words, grid and thread block, given where each piece is."""
+        """Return the gather kernel's words, grid and thread block, given where each piece is."""
         gathering = self._gathering
         voxel_bytes = gathering.dtype.itemsize
         block = gathering.boxes[0].shape
@@ -442,7 +657,7 @@ def _with_padding(
 
 
 def _widest_moves(copies: Words, steps: Sequence[int]) -> Words:
-    """In bytes, for each copy: what its addresses and its rows are all multiples of."""
+    """Return, for each copy, the bytes that its addresses and its rows are all multiples of."""
     extents, strides = np.hsplit(copies[:, 2:], 2)
     voxel_bytes = steps[-1]
     between_rows = np.where(extents > 1, strides | _words(steps), 0)[:, :-1]
@@ -453,7 +668,7 @@ def _widest_moves(copies: Words, steps: Sequence[int]) -> Words:
 
 
 def strides_of(shapes: Words, voxel_bytes: int) -> Words:
-    """In bytes, of C-ordered arrays."""
+    """Return the strides in bytes of C-ordered arrays of these shapes."""
     strides = np.full(shapes.shape, voxel_bytes, np.int64)
     strides[:, :-1] *= shapes[:, :0:-1].cumprod(axis=1)[:, ::-1]
     return strides
@@ -463,255 +678,7 @@ def _words(values: object) -> Words:
     return np.array(values, np.int64)
 
 
-def pad_table(borders: Borders, shape: Shape, dtype: DType) -> Words | None:
-    """For a batch of this shape. None if it is all inside the volume."""
-    starts = np.array([box.start for box in borders.boxes], np.int64) - borders.margin(shape[1:])
-    low = -starts
-    high = np.array(borders.volume, np.int64) - 1 - starts
-    if (low <= 0).all() and (high + 1 >= shape[1:]).all():
-        return None
-    opening = header(shape, dtype, borders.padding == "zero", 2 * starts.shape[1])
-    return np.concatenate([opening, np.hstack([low, high]).reshape(-1)])
-
-
-# --- The launches that turn a batch into its result, as a value.
-
-
-class Kernel(Protocol):
-    def launch(self, grid: Shape, block: Shape, words: Array, *buffers: Array) -> None: ...
-
-
-class _Launch(NamedTuple):
-    kernel: Kernel
-    grid: Shape
-    block: Shape
-    words: range
-    buffers: tuple[int, ...]
-
-
-class Script:
-    """Its words are the tables of all of its launches, which go to the device in one upload."""
-
-    def __init__(self, given: Buffer) -> None:
-        self.buffers = [given]
-        """The last is the result."""
-        self.bound: dict[int, Array] = {}
-        """The buffers that exist already."""
-        self.launches: list[_Launch] = []
-        self._words: list[Words] = []
-        self.size = 0
-        """How many words it has."""
-
-    def bind(self, array: Array) -> None:
-        self.bound[len(self.buffers)] = array
-        self.buffers.append(Buffer(array.shape, array.dtype))
-
-    def add_by_rows(self, kernel: Kernel, table: Words, shape: Shape, buffer: int) -> None:
-        """One warp takes a whole row, since finding the row is most of the work."""
-        geometry = launch_geometry(shape[0], math.prod(shape[1:-1]), min(shape[-1], WARP))
-        self.add(kernel, geometry, table, (buffer,))
-
-    def all_words(self) -> Words:
-        return np.concatenate([np.zeros(0, np.int64), *self._words])
-
-    def play(self, xp: Any, words: Array, given: dict[int, Array]) -> Array:
-        """Launch it on the current stream. Buffers that are not given live only while needed."""
-        arrays = self.bound | given
-        if not self.size:
-            words = xp.empty(0, np.int64)
-        last_uses = {buffer: launch for launch in self.launches for buffer in launch.buffers}
-        for launch in self.launches:
-            for number in launch.buffers:
-                if number not in arrays:
-                    arrays[number] = self.buffers[number].allocate(xp)
-            own = words[launch.words.start : launch.words.stop]
-            launch.kernel.launch(launch.grid, launch.block, own, *map(arrays.get, launch.buffers))
-            for number in launch.buffers:
-                if last_uses[number] is launch and number + 1 < len(self.buffers):
-                    arrays.pop(number, None)
-        return arrays[len(self.buffers) - 1]
-
-    def add(
-        self, kernel: Kernel, geometry: tuple[Shape, Shape], words: Words, buffers: tuple[int, ...]
-    ) -> None:
-        place = range(self.size, self.size + len(words))
-        self.launches.append(_Launch(kernel, *geometry, place, buffers))
-        self._words.append(words)
-        self.size = place.stop
-
-
-# --- A GPU as the whole process has it: its kernels, its streams and its health.
-
-
-class Cuda(Device):
-    def __init__(self, number: int) -> None:
-        choose_cupy_cache()
-        import cupy
-
-        count = cupy.cuda.runtime.getDeviceCount()
-        self.xp = cupy
-        self.name = f"cuda:{number}"
-        self._number = number
-        if number >= count:
-            raise DeviceError(f"there is no {self.name}; this machine has {count} CUDA device(s)")
-        self.model = str(cupy.cuda.runtime.getDeviceProperties(number)["name"].decode())
-        self.loss: str | None = None
-        """Why it stopped working. CUDA offers no way back within a process."""
-        self._newest: WeakValueDictionary[str, CudaKernel] = WeakValueDictionary()
-        """By the key of its last template."""
-        # CuPy pools memory per stream, so streams are reused rather than tied to threads.
-        self._idle: deque[Stream] = deque()
-
-    @contextmanager
-    def stream(
-        self, buffers: BufferPool, max_staging_bytes: int, report: Report
-    ) -> Iterator[Stream]:
-        """It is the thread's current one, and is waited for at the end."""
-        with self.xp.cuda.Device(self._number):
-            try:
-                stream = self._idle.pop()
-            except IndexError:
-                stream = Stream(self.xp)
-            stream.buffers = buffers
-            stream.max_staging_bytes = max_staging_bytes
-            stream.report = report
-            try:
-                with stream.raw:
-                    yield stream
-            finally:
-                stream.wait()
-                stream.buffers = BufferPool(0)
-                self._idle.append(stream)
-
-    def pinned(self, size: int) -> NDArray[np.uint8] | None:
-        """None if the system will pin no more, or if the device is lost."""
-        if self.loss is None:
-            with suppress(self.xp.cuda.runtime.CUDARuntimeError), self.xp.cuda.Device(self._number):
-                return pinned(self.xp, size)
-        return None
-
-    def free_bytes(self) -> int:
-        """What could be allocated now, were there no limit on CuPy's pool."""
-        with self.xp.cuda.Device(self._number):
-            pooled = self.xp.get_default_memory_pool().free_bytes()
-            return int(self.xp.cuda.runtime.memGetInfo()[0] + pooled)
-
-    def give_back(self) -> None:
-        """Return to the system the memory that nothing is using."""
-        with suppress(Exception), self.xp.cuda.Device(self._number):
-            idle = []
-            with suppress(IndexError):
-                while True:
-                    idle.append(self._idle.popleft())
-            for stream in idle:
-                stream.unpin()
-            self._idle.extend(idle)
-            self.xp.get_default_memory_pool().free_all_blocks()
-
-    def is_lost_after(self, error: BaseException) -> bool:
-        """An error that ruins a device comes back from every later call to it."""
-        if self.loss is None:
-            try:
-                self.free_bytes()
-                with self.stream(BufferPool(0), 0, Report()):
-                    pass
-            except Exception as again:
-                if not is_out_of_memory(again):
-                    self.loss = describe(error)
-        return self.loss is not None
-
-    def is_ready(self, program: Program) -> bool:
-        return all(cache.ready((self, group.variant.key)) for group in _groups(program))
-
-    def claim_compile_seconds(self, program: Program) -> float:
-        return sum(cache.claim_seconds((self, group.variant.key)) for group in _groups(program))
-
-    def prepare(self, program: Program) -> None:
-        """Only a buffer too large for 32-bit indices needs more, which its call compiles."""
-        for group in _groups(program):
-            self._kernel(group.variant)
-
-    def shared_calls(self, template: Template) -> str:
-        kernel = self._newest.get(template.key)
-        if kernel is None or kernel.milliseconds is None:
-            return "shared or inline, whichever is faster at the first launch"
-        times = ", ".join(f"{name} {time:.3g} ms" for name, time in kernel.milliseconds.items())
-        return f"{kernel.winner} (timed: {times})"
-
-    def run(self, program: Program, blocks: Array) -> Array:
-        script = Script(Buffer(blocks.shape, program.dtypes[0]))
-        with self.xp.cuda.Device(self._number):
-            self.add_passes(script, program, None)
-            words = self.xp.asarray(script.all_words())
-            given = self.xp.ascontiguousarray(blocks, program.dtypes[0])
-            return script.play(self.xp, words, {0: given})
-
-    def add_passes(self, script: Script, program: Program, borders: Borders | None) -> None:
-        given = script.buffers[0].shape
-        groups = _groups(program)
-        launches = self._laid_out(
-            program, given, lambda: [launch_of(program, group, given) for group in groups]
-        )
-        # A buffer that stays in shared memory has no place in the script.
-        numbers = {buffer: buffer for buffer in range(program.inputs)}
-        for group, launch in zip(groups, launches, strict=True):
-            target = launch.buffers[0]
-            numbers[target] = len(script.buffers)
-            fill = group.passes[-1].fill
-            script.buffers.append(Buffer(launch.shape, program.dtypes[target], fill))
-            kernel = Bound(self._kernel(launch.variant), launch)
-            buffers = tuple(numbers[buffer] for buffer in launch.buffers)
-            script.add(kernel, (launch.grid, launch.block), launch.words, buffers)
-            if borders is not None and target in program.padded:
-                padding = "zero" if program.padded[target] else borders.padding
-                self.add_padding(script, Borders(borders.boxes, borders.volume, padding))
-
-    def add_padding(self, script: Script, borders: Borders) -> None:
-        """Of the script's newest buffer."""
-        shape, dtype, _ = script.buffers[-1]
-        if (table := pad_table(borders, shape, dtype)) is not None:
-            script.add_by_rows(self.hand_written(PAD), table, shape, len(script.buffers) - 1)
-
-    def hand_written(self, name: str, source: str = SOURCE) -> HandWritten:
-        def build() -> HandWritten:
-            with self.xp.cuda.Device(self._number):
-                return HandWritten(self.xp, source, name)
-
-        return cache.kernel_for((self, name, source), build)
-
-    def _kernel(self, variant: Variant) -> CudaKernel:
-        def build() -> CudaKernel:
-            with self.xp.cuda.Device(self._number):
-                kernel = CudaKernel(self.xp, self.model, variant)
-            self._newest[variant.last.template.key] = kernel
-            return kernel
-
-        return cache.kernel_for((self, variant.key), build)
-
-
-def _groups(program: Program) -> list[Group]:
-    groups: list[Group] | None = program.launches.get(Group)
-    if groups is None:
-        groups = program.launches[Group] = groups_of(program)
-    return groups
-
-
-@functools.cache
-def cuda_device(number: int) -> Cuda:
-    return Cuda(number)
-
-
-def gpus_have(dtype: DType) -> bool:
-    """They have no extended precision."""
-    return dtype.kind in "biufc" and dtype.itemsize <= (16 if dtype.kind == "c" else 8)
-
-
-def is_out_of_memory(error: BaseException | None) -> bool:
-    """By name, so that PyTorch's error in a user's op counts as well as CuPy's."""
-    for _ in range(8):
-        name = type(error).__name__
-        # 2 is the status that both the runtime and the driver give for it.
-        if name == "OutOfMemoryError" or ("CUDA" in name and getattr(error, "status", 0) == 2):
-            return True
-        error = error and error.__cause__
-    return False
+def flat_geometry(threads: int, blocks: int = 1) -> tuple[Shape, Shape]:
+    """Return a grid and a thread block with `threads` along x for each of `blocks` along z."""
+    across = min(-(-threads // _THREADS), _MAX_THREAD_BLOCKS)
+    return (across, 1, min(blocks, _MAX_THREAD_BLOCKS // across)), (_THREADS, 1, 1)

@@ -1,10 +1,15 @@
-"""What every device does, and how blocks are assembled from chunks."""
+"""What every device offers, and the batches of blocks that a device is given.
+
+A `Device` compiles kernels. A `Session` is one call's use of it. A call hands its session a
+`Gathering`, a batch that is still to be assembled from held pieces, so that a GPU can assemble it
+from the pieces that it has already.
+"""
 
 from __future__ import annotations
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
@@ -15,15 +20,132 @@ from chunkplan._devices.buffers import BufferPool
 from chunkplan._grid import Box, Shape
 from chunkplan._grid.box import grow_all, intersect, slices_within, whole
 from chunkplan._kernels import cache
-from chunkplan._kernels.ir import DType
 from chunkplan._kernels.program import Program, Template
 
-# --- Assemble blocks from chunks, and pad them past the volume's borders, on the host.
+_MAX_LAYOUTS_PER_PROGRAM = 64
 
 Array: TypeAlias = Any
 """A NumPy array on the CPU, a CuPy array on a GPU."""
 Padding: TypeAlias = Literal["edge", "zero"]
 _Empty: TypeAlias = Callable[[Shape, np.dtype[Any]], NDArray[Any]]
+_T = TypeVar("_T")
+
+
+class Retry(Exception):
+    """A call failed through no fault of its blocks, and something has changed so that it won't."""
+
+
+@dataclass(slots=True)
+class Report:
+    """Where a call ran and how long its parts took. It is filled in as the call runs."""
+
+    device: str = "cpu"
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    """The time for which the call's own thread had a core."""
+    input_seconds: float = 0.0
+    output_seconds: float = 0.0
+    setup_seconds: float = 0.0
+    """The wait for a device or a compile, which is no part of the call's cost."""
+    compile_seconds: float = 0.0
+    """What its kernels took to build, on whichever thread. Only their first call reports it."""
+
+
+class Device(ABC):
+    """The CPU or one GPU, which all the engines of a process share."""
+
+    name: str
+    xp: Any
+    """The array module: numpy or cupy."""
+
+    def is_ready(self, program: Program) -> bool:
+        """Return whether running a program would compile or load nothing. It never waits."""
+        return all(map(cache.ready, self.kernel_keys(program)))
+
+    def claim_compile_seconds(self, program: Program) -> float:
+        """Return the time that a program's kernels took to build, to the first caller only."""
+        return sum(map(cache.claim_seconds, self.kernel_keys(program)))
+
+    @abstractmethod
+    def kernel_keys(self, program: Program) -> Iterable[Hashable]:
+        """Return the keys of a program's kernels in the kernel cache."""
+
+    @abstractmethod
+    def prepare(self, program: Program) -> None:
+        """Compile or load a program's kernels."""
+
+    @abstractmethod
+    def shared_calls(self, template: Template) -> str:
+        """Describe how a template's shareable helpers are emitted here. It never waits."""
+
+    @abstractmethod
+    def run(self, program: Program, blocks: Array) -> Array:
+        """Return the result, less the halo, for a batch of blocks that lie inside the volume."""
+
+    def _layout(self, program: Program, shape: Shape, work_out: Callable[[], _T]) -> _T:
+        """Return what this device works out once for each shape of a program's batches."""
+        known: _T | None = program.launches.get((self, shape))
+        if known is None:
+            if len(program.launches) >= _MAX_LAYOUTS_PER_PROGRAM:
+                program.launches.clear()
+            known = program.launches[self, shape] = work_out()
+        return known
+
+
+class Session(ABC):
+    """One call's use of a device, on the thread that runs the call."""
+
+    device: Device
+    report: Report
+    buffers: BufferPool
+
+    @property
+    @abstractmethod
+    def host(self) -> Session:
+        """The same call's session on the CPU, for a step that runs there."""
+
+    def empty(self, shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
+        """Return an array on the host, from the engine's pool."""
+        return self.buffers.empty(shape, dtype)
+
+    @abstractmethod
+    def take(self, blocks: Array | Gathering) -> Array:
+        """Return the blocks on this device, copied only if they are elsewhere."""
+
+    @abstractmethod
+    def read(self, blocks: Array | Gathering) -> Array:
+        """Do as `take`, or return a view of a held piece, which must not be written to."""
+
+    @abstractmethod
+    def table(self, words: NDArray[Any]) -> Array:
+        """Return a kernel's small table on this device."""
+
+    @abstractmethod
+    def to_host(self, blocks: Array | Gathering) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def run(
+        self,
+        program: Program,
+        blocks: Array | Gathering,
+        borders: Borders,
+        others: Sequence[Gathering] = (),
+    ) -> Array:
+        """Return the result for the boxes of `borders`, from blocks that have their margins."""
+
+    @abstractmethod
+    def split(
+        self, blocks: Array, shapes: Sequence[Shape], *, is_ours: bool, to_host: bool, stays: bool
+    ) -> Sequence[Chunk]:
+        """Return the first blocks, cropped to `shapes`, as chunks.
+
+        `is_ours` says that no op may still own `blocks`. `stays` says that the next stage will
+        want them on this device, and `to_host` that something will want them on the host.
+        """
+
+    @abstractmethod
+    def pad(self, blocks: Array, borders: Borders) -> None:
+        """Overwrite the part of each contiguous block that is outside the volume."""
 
 
 class Remote(ABC):
@@ -31,7 +153,7 @@ class Remote(ABC):
 
     nbytes: int
     host: NDArray[Any] | None
-    """None until something has needed it on the host."""
+    """Its voxels on the host, or None until something has needed them there."""
 
     @property
     @abstractmethod
@@ -39,7 +161,7 @@ class Remote(ABC):
 
     @abstractmethod
     def fetch(self) -> NDArray[Any]:
-        """Wait for it on the host. Raises `Retry` if it is lost."""
+        """Wait for its voxels on the host. Raises `Retry` if its GPU is lost."""
 
 
 Chunk: TypeAlias = NDArray[Any] | Remote
@@ -54,15 +176,14 @@ def is_on_gpu(array: Array) -> bool:
 
 
 class Piece(NamedTuple):
-    """Held voxels. A GPU knows its copy of them by the identity of `chunk`."""
+    """The held voxels of a box. A GPU knows its copy of them by the identity of `chunk`."""
 
     box: Box
     chunk: Chunk
-    """Exactly of the box's shape."""
 
 
 Pieces: TypeAlias = Callable[[Box], Sequence[Piece]]
-"""For a box inside the volume, disjoint pieces that cover it. They may overhang it."""
+"""Gives disjoint pieces that cover a box inside the volume. They may overhang the box."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +195,7 @@ class Borders:
     padding: Padding
 
     def margin(self, shape: Shape) -> Shape:
-        """What blocks of this shape, centred on the boxes, have on each side of them."""
+        """Return what blocks of this shape, centred on the boxes, have on each side of them."""
         return tuple((a - b) // 2 for a, b in zip(shape, self.boxes[0].shape, strict=True))
 
     def pad(self, blocks: NDArray[Any]) -> None:
@@ -86,17 +207,17 @@ class Borders:
 
 @dataclass(frozen=True)
 class Gathering:
-    """A batch that is still to be assembled, so that a GPU can do it from the pieces it has."""
+    """A batch of blocks, one for each box, that is still to be assembled from pieces."""
 
     boxes: Sequence[Box]
     volume: Shape
     pieces: Pieces
     padding: Padding
     shape: Shape
-    """Of the batch. It may leave out an axis on which the boxes have one voxel."""
+    """The shape of the batch. It may leave out an axis on which the boxes have one voxel."""
     dtype: np.dtype[Any]
     needed: Sequence[Box] | None = None
-    """If only a corner of each box is. The rest of its block then holds anything."""
+    """The corner of each box that is read, if not all of it is. The rest holds anything."""
 
     @classmethod
     def of_corners(
@@ -108,7 +229,7 @@ class Gathering:
         dtype: np.dtype[Any],
         spare: Shape,
     ) -> Gathering:
-        """Boxes of any shapes, each in the corner of a block that has room to `spare` for any."""
+        """Put boxes of any shapes in the corners of blocks that exceed them all by `spare`."""
         largest = map(max, zip(*(box.shape for box in needed), strict=True))
         shape = tuple(map(int.__add__, largest, spare))
         boxes = [Box(box.start, list(map(int.__add__, box.start, shape))) for box in needed]
@@ -118,7 +239,7 @@ class Gathering:
         return replace(self, shape=shape)
 
     def lone_piece(self) -> Piece | None:
-        """The piece that holds the whole batch, if that is one block and there is one."""
+        """Return the piece that holds the whole batch, if that is one block and one does."""
         box = self.boxes[0]
         if len(self.boxes) > 1 or intersect(box, whole(self.volume)) != box:
             return None
@@ -128,7 +249,7 @@ class Gathering:
         return pieces[0] if len(pieces) == 1 else None
 
     def view(self) -> NDArray[Any] | None:
-        """The batch with no copy, read-only and with contiguous rows, if one piece holds it."""
+        """Return the batch as a read-only view with contiguous rows, if one piece holds it."""
         if (piece := self.lone_piece()) is None:
             return None
         view = on_host(piece.chunk)[slices_within(self.boxes[0], piece.box)].reshape(self.shape)
@@ -137,6 +258,7 @@ class Gathering:
         return view if is_plain and view.strides[-1] == view.itemsize else None
 
     def on_host(self, empty: _Empty = np.empty) -> NDArray[Any]:
+        """Assemble and pad the batch on the host, in an array from `empty`."""
         blocks = empty((len(self.boxes), *self.boxes[0].shape), self.dtype)
         volume = whole(self.volume)
         for block, box, needed in zip(blocks, self.boxes, self.needed or self.boxes, strict=True):
@@ -155,7 +277,7 @@ class Gathering:
 def cut_out(
     blocks: NDArray[Any], shapes: Sequence[Shape], empty: _Empty = np.empty
 ) -> list[NDArray[Any]]:
-    """The corner of each block that is its chunk, as an array of its own."""
+    """Copy the corner of each block that is its chunk into an array of its own."""
     chunks = [empty(shape, blocks.dtype) for shape in shapes]
     for chunk, block in zip(chunks, blocks, strict=False):
         chunk[...] = block if chunk.shape == block.shape else block[tuple(map(slice, chunk.shape))]
@@ -175,133 +297,3 @@ def _pad(block: NDArray[Any], box: Box, shape: Shape, padding: Padding) -> None:
         if stop > length:
             edge = block[(*before, slice(last, last + 1))]
             block[(*before, slice(last + 1, None))] = edge if padding == "edge" else 0
-
-
-# --- What every device does.
-
-_T = TypeVar("_T")
-_MAX_SHAPES_KEPT = 64
-
-
-class Retry(Exception):
-    """A call failed through no fault of its blocks, and something has changed so that it won't."""
-
-
-class Buffer(NamedTuple):
-    shape: Shape
-    dtype: DType
-    fill: int | None = None
-
-    def allocate(self, xp: Any) -> Array:
-        if self.fill is None:
-            return xp.empty(self.shape, self.dtype)
-        return xp.full(self.shape, self.fill, self.dtype)
-
-
-@dataclass(slots=True)
-class Report:
-    """What a call says of itself, filled in as it runs."""
-
-    device: str = "cpu"
-    seconds: float = 0.0
-    cpu_seconds: float = 0.0
-    """Those for which its own thread had a core."""
-    input_seconds: float = 0.0
-    output_seconds: float = 0.0
-    setup_seconds: float = 0.0
-    """Waiting for a device or a compile, or timing alternatives: no part of the call's cost."""
-    compile_seconds: float = 0.0
-    """What its kernels took to build, on whichever thread. Only their first call reports it."""
-
-
-class Device(ABC):
-    name: str
-    xp: Any
-    """The array module: numpy or cupy."""
-
-    def is_ready(self, program: Program) -> bool:
-        """Whether running it would compile or load nothing. It never waits."""
-        return all(cache.ready(self._key(each.template)) for each in program.passes)
-
-    def claim_compile_seconds(self, program: Program) -> float:
-        return sum(cache.claim_seconds(self._key(each.template)) for each in program.passes)
-
-    @abstractmethod
-    def prepare(self, program: Program) -> None:
-        """Compile or load its kernels."""
-
-    @abstractmethod
-    def shared_calls(self, template: Template) -> str:
-        """How a template's shareable helpers are emitted here. It never waits."""
-
-    @abstractmethod
-    def run(self, program: Program, blocks: Array) -> Array:
-        """The result for a batch of blocks that lie inside the volume, less the halo."""
-
-    def _key(self, template: Template) -> Hashable:
-        return self, template.key
-
-    def _laid_out(self, program: Program, given: Shape, work_out: Callable[[], _T]) -> _T:
-        """What this device has to work out once for each shape of batch."""
-        known: _T | None = program.launches.get((self, given))
-        if known is None:
-            if len(program.launches) >= _MAX_SHAPES_KEPT:
-                program.launches.clear()
-            known = program.launches[self, given] = work_out()
-        return known
-
-
-class Session(ABC):
-    """One call's use of a device, on the thread that runs the call."""
-
-    device: Device
-    report: Report
-    buffers: BufferPool
-
-    @property
-    @abstractmethod
-    def host(self) -> Session:
-        """The same call, for a step that runs on the CPU."""
-
-    def empty(self, shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
-        """An array on the host, from the engine's pool."""
-        return self.buffers.empty(shape, dtype)
-
-    @abstractmethod
-    def take(self, blocks: Array | Gathering) -> Array:
-        """The blocks on this device, copied only if they are elsewhere."""
-
-    @abstractmethod
-    def read(self, blocks: Array | Gathering) -> Array:
-        """Like `take`, but it may be a view of a held piece, which must not be written to."""
-
-    @abstractmethod
-    def table(self, words: NDArray[Any]) -> Array:
-        """A kernel's small table on this device."""
-
-    @abstractmethod
-    def to_host(self, blocks: Array | Gathering) -> NDArray[Any]: ...
-
-    @abstractmethod
-    def run(
-        self,
-        program: Program,
-        blocks: Array | Gathering,
-        borders: Borders,
-        others: Sequence[Gathering] = (),
-    ) -> Array:
-        """The result for the boxes of `borders`, from blocks that have their margins."""
-
-    @abstractmethod
-    def pad(self, blocks: Array, borders: Borders) -> None:
-        """Overwrite the part of each contiguous block that is outside the volume."""
-
-    @abstractmethod
-    def split(
-        self, blocks: Array, shapes: Sequence[Shape], *, is_ours: bool, to_host: bool, stays: bool
-    ) -> Sequence[Chunk]:
-        """The first blocks, cropped to `shapes`, as chunks.
-
-        `is_ours` says that no op may still own `blocks`. `stays` says that the next stage will
-        want them on this device, and `to_host` that something will want them on the host.
-        """

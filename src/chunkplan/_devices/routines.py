@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._devices.cpu import CPU, address
-from chunkplan._devices.cuda_device import Cuda, flat_geometry, launch_geometry, strides_of
+from chunkplan._devices.cuda_device import Cuda, flat_geometry, strides_of
 from chunkplan._devices.cuda_session import CudaSession
 from chunkplan._devices.device import Array, Chunk, Device, Piece, Session, on_host
 from chunkplan._errors import Cancelled
@@ -19,19 +19,26 @@ from chunkplan._grid import Box, ChunkGrid, Index, Shape
 from chunkplan._grid.box import grow, hull, intersect, points, slices_within, whole
 from chunkplan._kernels import cache, matching, warping
 from chunkplan._kernels.cpu.build import hand_written
+from chunkplan._kernels.cuda.arguments import launch_geometry
 from chunkplan._kernels.cuda.blocks import cuda_source, result_dtype, whole_range
 from chunkplan._kernels.ir import DType
 from chunkplan._kernels.matching import FOUND_WORDS, SHIFTS_PER_THREAD, Field, displacements
 
-# --- Work that has hand-written kernels on each device.
+# Multiplications between two looks at whether a match is still wanted: some milliseconds.
+_CPU_PORTION = 2 * 10**8
+_GPU_PORTION = 5 * 10**10
+# The CPU's matching kernel reads whole vectors, and so up to this many values past a row.
+_SLACK = 16
 
 
 class Routine(ABC):
+    """Work that does not fit the IR, and so has kernels of its own for each device."""
+
     variant: Hashable
     """All that its kernels depend on, besides its class."""
 
     def kernels(self, device: Device) -> Any:
-        """They are compiled or loaded the first time."""
+        """Return the routine's kernels for a device, compiled or loaded the first time."""
         if isinstance(device, Cuda):
             return cache.kernel_for(self._key(device), lambda: self._cuda_kernels(device))
         return cache.kernel_for(self._key(device), self._cpu_kernels)
@@ -52,12 +59,10 @@ class Routine(ABC):
         return device, type(self), self.variant
 
 
-# --- Blend overlapping blocks into chunks, on either device.
-
-
 class Blending(Routine):
-    """A block's weight falls to zero across twice the overlap, and the weights add up to one.
+    """Blends overlapping blocks into chunks.
 
+    A block's weight falls to zero across twice the overlap, and the weights add up to one.
     Blocks are added in C order, so that sums round alike whatever the batch or the device.
     """
 
@@ -76,7 +81,7 @@ class Blending(Routine):
         to_host: bool,
         stays: bool,
     ) -> Sequence[Chunk]:
-        """A block is a chunk grown by the overlap. It need not have what is outside the volume."""
+        """Blend chunks from their blocks, each a chunk grown by the overlap within the volume."""
         boxes = list(map(self._grid.box, chunks))
         volume = whole(self._grid.shape)
         # A block reaches a chunk if that chunk, grown as blocks are, reaches the block's cell.
@@ -108,7 +113,7 @@ class Blending(Routine):
         return total.astype(self._dtype)
 
     def _shares(self, axis: int, box: Box, span: Box) -> dict[int, NDArray[Any]]:
-        """Each block's weights along `box`."""
+        """Return each block's weights along one axis of `box`."""
         side = self._grid.chunks[axis]
         overlap = self._overlap[axis]
         blocks = np.arange(span.start[axis], span.stop[axis])
@@ -124,7 +129,7 @@ class Blending(Routine):
         spans: Sequence[Box],
         blocks: Mapping[Index, Piece],
     ) -> Array:
-        """A batch, with each chunk in the corner of its block."""
+        """Return a batch with each blended chunk in the corner of its block."""
 
         def read_boxes() -> list[Box]:
             read: dict[Index, Box] = {}
@@ -159,28 +164,19 @@ class Blending(Routine):
         )
         results = session.device.xp.empty((len(boxes), *full), result_dtype(self._dtype))
         geometry = flat_geometry(math.prod(full), len(boxes))
-        self.kernels(session.device).launch(*geometry, session.table(table), results)
+        self.kernels(session.device)(*geometry, session.table(table), results)
         return results.astype(self._dtype, copy=False)
 
     def _cpu_kernels(self) -> Any:
-        """NumPy does the work there."""
+        # NumPy does the work there.
         return np
 
     def _cuda_kernels(self, cuda: Cuda) -> Any:
         return cuda.hand_written("blend", cuda_source(self._dtype, len(self._overlap)))
 
 
-# --- Match the windows of a batch of blocks, on either device.
-
-# Multiplications between two looks at whether the result is still wanted: some milliseconds.
-_CPU_PORTION = 2 * 10**8
-_GPU_PORTION = 5 * 10**10
-# The CPU's kernel reads whole vectors, and so up to this many values past a row.
-_SLACK = 16
-
-
 class Matching(Routine):
-    """Its shapes are z, y and x."""
+    """Matches windows of one batch of blocks in another. Its shapes are z, y and x."""
 
     variant = ()
 
@@ -189,7 +185,7 @@ class Matching(Routine):
         self.search = search
         self.stride = stride
         self.margin = tuple(radius + (radius > 0) for radius in search)
-        """A peak at the end of the search needs a neighbour beyond it."""
+        """The search and one voxel more, since a peak at its end needs a neighbour beyond it."""
         self._shifts = [2 * radius + 1 for radius in search]
 
     @property
@@ -205,7 +201,7 @@ class Matching(Routine):
         field: Field,
         stops: Callable[[], bool],
     ) -> Array:
-        """The displacement of each window, as ``(-1, components, field.run)``. It polls `stops`."""
+        """Return each window's displacement, as ``(-1, components, field.run)``. Poll `stops`."""
         shapes = (self.window, self.search, self.margin, self.stride, nodes)
         table = np.array([*shapes, fixed.shape[1:], moving.shape[1:]], np.int64).reshape(-1)
         count = fixed.shape[0] * math.prod(nodes)
@@ -269,16 +265,16 @@ class Matching(Routine):
             scalings = xp.empty(4 * count, np.float32)
             best = xp.full(count, 0, np.int64)
             found = xp.full((count, FOUND_WORDS), 0, np.float32)
-            describe.launch(*flat_geometry(2 * count), words, scalings, *blocks)
-            search.launch(*flat_geometry(searchers * count), words, best, scalings, *blocks)
-            refine.launch(*flat_geometry(18 * count), words, found, best, scalings, *blocks)
-            fit.launch(*flat_geometry(count), words, results, found, settings)
+            describe(*flat_geometry(2 * count), words, scalings, *blocks)
+            search(*flat_geometry(searchers * count), words, best, scalings, *blocks)
+            refine(*flat_geometry(18 * count), words, found, best, scalings, *blocks)
+            fit(*flat_geometry(count), words, results, found, settings)
             if windows.stop * len(field.voxel) < results.size:
                 # Or every portion would be queued before anyone could stop it.
                 xp.cuda.get_current_stream().synchronize()
 
     def _scratch_sizes(self) -> list[int]:
-        """In bytes: nine vectors, the template, the region, the sums by shift, and a slab's."""
+        """Return the bytes of nine vectors, the template, the region, and two tables of sums."""
         depth, height, width = self.window
         region = [side + 2 * margin for side, margin in zip(self.window, self.margin, strict=True)]
         pitch = region[2] + 8
@@ -307,24 +303,22 @@ def _as_float32(blocks: NDArray[Any]) -> NDArray[Any]:
 
 
 def _aligned_zeros(size: int) -> NDArray[Any]:
-    """A vector that straddles two cache lines loads at half the speed."""
+    # A vector that straddles two cache lines loads at half the speed.
     memory = np.zeros(size + 64, np.uint8)
     return memory[-address(memory) % 64 :]
 
 
-# --- Resample a batch of blocks, on either device.
-
-
 class Warping(Routine):
+    """Resamples a batch of blocks through a field. A plain warp has no affine.
+
+    The dtypes are those of the image, the field and the result, as kernels have them.
+    """
+
     variant: tuple[str, str, str, bool, bool]
 
     def __init__(
         self, voxel: DType, node: DType, result: DType, *, nearest: bool, is_plain: bool
     ) -> None:
-        """The dtypes are those of the image, the field and the result, as kernels have them.
-
-        A plain warp has no affine.
-        """
         self.voxel = voxel
         self.node = node
         self.result = result
@@ -332,7 +326,7 @@ class Warping(Routine):
         self.variant = (voxel.name, node.name, result.name, nearest, is_plain)
 
     def run(self, session: Session, table: NDArray[Any], images: Array, fields: Array) -> Array:
-        """A ``(n, z, y, x)`` batch, from arrays of its dtypes. `_kernels.warping` has the table."""
+        """Return a warped ``(n, z, y, x)`` batch. `_kernels.warping` describes the table."""
         xp = session.device.xp
         kernel = self.kernels(session.device)
         count = images.shape[0]
@@ -341,7 +335,7 @@ class Warping(Routine):
         arrays = [results, images, fields]
         if session.device is not CPU:
             geometry = launch_geometry(count, depth * height, width)
-            kernel.launch(*geometry, session.table(table), *arrays)
+            kernel(*geometry, session.table(table), *arrays)
             return results
         addresses = np.array([address(each) for each in arrays])
         scratch = np.zeros(13 * (width + 8))

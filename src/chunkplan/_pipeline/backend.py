@@ -10,38 +10,36 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import AbstractContextManager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan._devices import DeviceChoice, Piece, Placements
+from chunkplan._devices import DeviceChoice, Piece, Placements, Remote
 from chunkplan._errors import Cancelled, ChunkplanError, InputError
 from chunkplan._graph.plan import Forecast, Plan, StagePlan, made_from, plan_read
 from chunkplan._graph.stage import Resources, Stage
 from chunkplan._grid import Box, ChunkSet, Index, Shape
-from chunkplan._grid.box import intersect, slices_within
+from chunkplan._grid.box import at, intersect, slices_within
 from chunkplan._kernels.cache import compile_count
 from chunkplan._pipeline.memory import budget_for, memory_limit
 from chunkplan._public import Public
-from chunkplan._schedule.cache import Made
-from chunkplan._schedule.claims import Backlog, Call, Claim, Outcome, Receiver, Tier
+from chunkplan._schedule.cache import FinishedCall
+from chunkplan._schedule.claims import Backlog, Claim, Outcome, Receiver, Tier
 from chunkplan._schedule.costs import Cost
-from chunkplan._schedule.driver import Driver, Waiters, free_dropped_engines
+from chunkplan._schedule.driver import Driver, NestedRead, collect_dropped_engines, part_of
+from chunkplan._schedule.state import State
 from chunkplan._schedule.stats import (
     INTERVAL_SECONDS,
     INTERVALS_KEPT,
     EngineStats,
+    FrozenDict,
     StageStats,
     TimedCall,
     Times,
 )
-
-if TYPE_CHECKING:
-    pass
-
 
 __all__ = [
     "INTERVALS_KEPT",
@@ -53,6 +51,7 @@ __all__ = [
     "Cost",
     "EngineSettings",
     "EngineStats",
+    "FinishedCall",
     "Outcome",
     "Request",
     "StageStats",
@@ -63,12 +62,24 @@ __all__ = [
     "claim_on_chunks",
 ]
 
+# A read finishes its good chunks, so that a retry has only the bad ones to compute.
+# Past this many bad ones it gives up.
+_MAX_FAILED_CHUNKS = 256
+# Waking the thread that waits for a read costs more than copying a smaller chunk.
+_MIN_HANDED_BYTES = 2**20
+# A Ctrl-C that comes just before a wait, or to another thread, does not end that wait.
+_POLL_SECONDS = 0.2
+# A call that waits for this thread is found only between waits, so the first are short.
+_FIRST_POLL_SECONDS = 0.01
+# Finding the limit reads several files, which a small read would notice.
+_MAX_UNCHECKED_BYTES = 2**27
+
 
 class EngineSettings(NamedTuple):
     """How an engine is set."""
 
     wanted_device: str
-    """As it was asked for: "auto", "cpu", "cuda" or "cuda:N"."""
+    """The device as it was asked for: "auto", "cpu", "cuda" or "cuda:N"."""
     budget_bytes: int
     workers: int
     fuses: bool
@@ -87,7 +98,7 @@ class RunningCall(NamedTuple):
 class ChunkStatus(NamedTuple):
     """What an engine knows of one chunk."""
 
-    made: Made | None
+    made: FinishedCall | None
     """The call that computed it, if it is held."""
     running: RunningCall | None
     error: str | None
@@ -112,7 +123,8 @@ def claim_on_chunks(
 
     The span `shown` counts as on screen until the claim is released.
     """
-    return Claim(stage, Backlog.of_chunks(stage, chunks, towards), tier, receiver, shown)
+    backlog = Backlog(stage, ChunkSet.of_indices(chunks).spans(), towards)
+    return Claim(stage, backlog, tier, receiver, shown)
 
 
 class Backend:
@@ -123,7 +135,7 @@ class Backend:
     """
 
     def __init__(self, device: str, budget_bytes: int, workers: int, *, fuses: bool) -> None:
-        free_dropped_engines()
+        collect_dropped_engines()
         choice = DeviceChoice(device, budget_bytes)
         self.resources = Resources(budget_bytes, choice, Placements(choice))
         """What stages are built with. `configure` replaces it."""
@@ -133,7 +145,7 @@ class Backend:
         self._driver = Driver(budget_bytes, workers, choice)
         self._configuring = threading.Lock()
 
-    # --- Work
+    # Work
 
     def claim(self, claims: Sequence[Claim], replacing: Sequence[Claim] = ()) -> None:
         """Start on the claims. Jobs that they share with those they replace carry on."""
@@ -156,9 +168,13 @@ class Backend:
 
     def peek(self, stage: Stage, index: Index) -> NDArray[Any] | None:
         """Return a chunk if it is held on the host."""
-        return self._driver.peek(stage, index)
+        if (held := self._driver.state.cache.get(stage.key, index)) is None:
+            return None
+        box, chunk = held.piece
+        array = chunk.host if isinstance(chunk, Remote) else chunk
+        return None if array is None else part_of(array, box, stage.held_box(at(index)))
 
-    # --- Plans and chunks
+    # Plans and chunks
 
     def plan(
         self,
@@ -180,43 +196,48 @@ class Backend:
         """Return all that one chunk is made from, held or not, first stage first."""
         return made_from(stage, index, _StagewiseProgress(self._driver), names)
 
-    def held(self, stage: Stage, among: Iterable[Box]) -> dict[Box, Made]:
+    def held(self, stage: Stage, among: Iterable[Box]) -> dict[Box, FinishedCall]:
         """Return the held regions that overlap some spans, and the call that made each."""
         with self._driver.inspect() as state:
             regions = state.held(stage)
-        return {each.span: each.made for span in among for each in regions.overlapping(span)}
+        found = (each for span in among for each in regions.overlapping(span))
+        return FrozenDict((each.span, each.made) for each in found)
 
-    def running(self, stage: Stage) -> list[RunningCall]:
+    def running(self, stage: Stage) -> tuple[RunningCall, ...]:
         """Return a stage's calls that are under way."""
         with self._driver.inspect() as state:
-            return _running(state.running_calls(stage))
+            return _running_calls(state, stage)
 
     def chunk_status(self, stage: Stage, index: Index) -> ChunkStatus:
         """Return what is known of one chunk."""
         with self._driver.inspect() as state:
             held = state.held(stage).get(index)
-            calls = _running(state.running_calls(stage))
+            lane = state.jobs.lanes.get(stage.key)
+            calls = _running_calls(state, stage)
             return ChunkStatus(
                 made=None if held is None else held.made,
                 running=next((call for call in calls if index in call.chunks), None),
-                error=state.error(stage, index),
-                is_queued=state.is_queued(stage, index),
+                error=state.jobs.failures.get(stage.key, {}).get(index),
+                is_queued=lane is not None and index in lane.jobs,
                 forecast=state.forecast(stage, 1, False),
             )
 
-    def coverage(self, lineage: str) -> list[tuple[Shape, list[Box]]]:
+    def coverage(self, lineage: str) -> tuple[tuple[Shape, tuple[Box, ...]], ...]:
         """Return a node's held spans at level 0, for each shape of chunk that has any."""
         with self._driver.inspect() as state:
-            tilings = state.stages_held(lineage, 0)
-            held = [(tiling.grid.chunks, state.held(tiling).regions()) for tiling in tilings]
-        return [(chunks, [each.span for each in regions]) for chunks, regions in held]
+            held = [
+                (stage.chunk_shape, stage.regions.regions())
+                for stage in state.cache.stages.values()
+                if stage.lineage == lineage and stage.level == 0 and not state.is_stale(stage)
+            ]
+        return tuple((chunks, tuple(each.span for each in regions)) for chunks, regions in held)
 
-    # --- Statistics
+    # Statistics
 
     @property
     def last_event_at(self) -> float:
         """The `time.perf_counter` at which anything last happened in the scheduler."""
-        return self._driver.stirred_at
+        return self._driver.state.now
 
     def screen_count(self) -> int:
         """Return how many claims have chunks on screen."""
@@ -234,7 +255,7 @@ class Backend:
                 evictions=state.cache.evictions,
                 jobs=sum(len(lane.jobs) for lane in state.jobs.lanes.values()),
                 compiles=compile_count() - self._compiles_before,
-                device_bytes=gpu.held_bytes if gpu else 0,
+                device_bytes=gpu.cache.held_bytes if gpu else 0,
                 uploaded_bytes=gpu.bus.uploaded_bytes if gpu else 0,
                 downloaded_bytes=gpu.bus.downloaded_bytes if gpu else 0,
                 notices=self.resources.device.notices,
@@ -245,7 +266,7 @@ class Backend:
         with self._driver.inspect() as state:
             return {name: state.stats(lineage) for lineage, name in names.items()}
 
-    # --- Settings and memory
+    # Settings and memory
 
     @property
     def settings(self) -> EngineSettings:
@@ -253,9 +274,9 @@ class Backend:
         return EngineSettings(
             self._wanted_device,
             self.resources.budget_bytes,
-            self._driver.workers,
+            self._driver.state.slots.workers,
             self._fuses,
-            self._driver.is_paused,
+            self._driver.state.is_paused,
             self._driver.is_closed,
         )
 
@@ -280,38 +301,48 @@ class Backend:
                 new = Resources(budget_bytes, choice, Placements(choice), old.epoch + has_moved)
             self.resources = new
             self._wanted_device = wanted
-            self._driver.configure(budget_bytes, new.device, new.epoch)
+            self._driver.device = new.device
+            self._driver.send(lambda state: state.configure(budget_bytes, new.epoch))
             new.device.set_budget(budget_bytes)
             if new.device is not old.device:
                 old.device.close()
 
     def pause(self, is_paused: bool) -> None:
         """Start no call while paused, except for reads that a program waits for."""
-        self._driver.pause(is_paused)
+        self._driver.send(lambda state: state.pause(is_paused))
 
     def clear(self) -> None:
         """Forget failures, and every held chunk that no job is about to read."""
-        self._driver.clear()
+        self._driver.send(State.clear)
+        self.resources.device.free()
 
     def forget(self, stage_key: str, span: Box, is_spent: Callable[[Box], bool]) -> None:
         """Drop the held regions in a span that the caller will not need again."""
-        self._driver.forget(stage_key, span, is_spent)
+        with self._driver.inspect() as state:
+            state.forget(stage_key, span, is_spent)
 
-    def lending(self, size_bytes: int) -> AbstractContextManager[None]:
+    @contextmanager
+    def lending(self, size_bytes: int) -> Iterator[None]:
         """Leave part of the budget to the caller's own buffers, inside a ``with``."""
-        return self._driver.lending(size_bytes)
+        try:
+            self._driver.send(lambda state: state.lend(size_bytes))
+            yield
+        finally:
+            self._driver.send(lambda state: state.lend(-size_bytes))
 
     def close(self) -> None:
         """Fail pending reads, wait briefly for running calls and free the cache."""
-        self._driver.close()
+        self._driver.stop()
+        self._driver.join()
         self.resources.device.close()
 
 
-def _running(calls: Mapping[Call, ChunkSet]) -> list[RunningCall]:
-    return [
-        RunningCall(call.number, call.blocks // call.op_calls, chunks)
-        for call, chunks in calls.items()
-    ]
+def _running_calls(state: State, stage: Stage) -> tuple[RunningCall, ...]:
+    return tuple(
+        RunningCall(call.number, call.blocks // call.op_calls, ChunkSet.of_spans(call.batch.spans))
+        for call in state.slots.calls
+        if call.stage.key == stage.key
+    )
 
 
 class _StagewiseProgress:
@@ -320,8 +351,6 @@ class _StagewiseProgress:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._held: dict[str, ChunkSet] = {}
-        with driver.inspect() as state:
-            self._lookup = state.lookup
 
     def held_among(self, stage: Stage, chunks: ChunkSet) -> ChunkSet:
         if stage.key not in self._held:
@@ -339,48 +368,11 @@ class _StagewiseProgress:
             return set(state.failed(stage))
 
     def lookup(self, stage_key: str, span: Box) -> Sequence[Piece]:
-        return self._lookup(stage_key, span)
+        return self._driver.state.lookup(stage_key, span)
 
     def forecast(self, stage: Stage, chunks: int, waits: bool) -> Forecast | None:
         with self._driver.inspect() as state:
             return state.forecast(stage, chunks, waits)
-
-
-# --- A read in progress.
-
-# A read finishes its good chunks, so that a retry has only the bad ones to compute.
-# Past this many bad ones it gives up.
-_MAX_FAILED_CHUNKS = 256
-# Waking the thread that waits for a read costs more than copying a smaller chunk.
-_MIN_HANDED_BYTES = 2**20
-# A Ctrl-C that comes just before a wait, or to another thread, does not end that wait.
-_POLL_SECONDS = 0.2
-# A call that waits for this thread is found only between waits, so the first are short.
-_FIRST_POLL_SECONDS = 0.01
-# Finding the limit reads several files, which a small read would notice.
-_MAX_UNCHECKED_BYTES = 2**27
-
-
-class Collector(Protocol):
-    """Takes regions as they arrive, on any thread, so that none has to stay held."""
-
-    array: NDArray[Any]
-
-    def take(self, span: Box, voxels: NDArray[Any]) -> None: ...
-
-
-class Mosaic:
-    """Copies each region to its place."""
-
-    def __init__(self, stage: Stage, box: Box) -> None:
-        self.array = _allocate(box, stage.dtype)
-        self._grid = stage.grid
-        self._box = box
-
-    def take(self, span: Box, voxels: NDArray[Any]) -> None:
-        given = self._grid.span_box(span)
-        part = intersect(given, self._box)
-        self.array[slices_within(part, self._box)] = voxels[slices_within(part, given)]
 
 
 class Request(Public):
@@ -397,10 +389,28 @@ class Request(Public):
         tier: Tier = Tier.READ,
         **options: Any,
     ) -> None:
+        self._driver = driver
         self._collector = collector
-        self._assembly = assembly = _Assembly(driver, stage.covering(box).size, collector)
-        backlog = Backlog.of_box(stage, box, driver.budget_bytes)
-        assembly.begin(Claim(stage, backlog, tier, assembly, **options))
+        self._lock = threading.Lock()
+        self._ended = threading.Event()
+        self._error: BaseException | None = None
+        self._failures: list[BaseException] = []
+        self._handed: queue.SimpleQueue[tuple[Box, Outcome] | None] = queue.SimpleQueue()
+        """Regions for the thread in `wait` to copy. None tells it that the read has ended."""
+        self._is_waiter_free = False
+        """True only while `_handed` is empty, so at most one region waits outside the cache."""
+        backlog = Backlog.of_box(stage, box, driver.state.cache.budget_bytes)
+        self._missing_chunks = backlog.total
+        claim = Claim(stage, backlog, tier, self, **options)
+        self._claim: Claim | None = claim
+        self._nesting = NestedRead(driver, claim)
+        try:
+            driver.replace([], [claim])
+        except BaseException:
+            self._nesting.end()
+            raise
+        if not backlog.total:
+            self._end(None)
 
     def result(self, timeout: float | None = None) -> NDArray[Any]:
         """Wait for the array.
@@ -417,134 +427,123 @@ class Request(Public):
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         polls = _polls()
         while not self.done():
-            has_ended = self._assembly.ended.wait(min(deadline - time.monotonic(), next(polls)))
+            has_ended = self._ended.wait(min(deadline - time.monotonic(), next(polls)))
             if not has_ended and time.monotonic() >= deadline:
                 raise TimeoutError(f"the read did not finish within {timeout} s")
-        if self._assembly.error is not None:
-            raise self._assembly.error
+        if self._error is not None:
+            raise self._error
         return self._collector.array
 
+    def done(self) -> bool:
+        """Return whether the request has finished, failed or been cancelled."""
+        try:
+            self._nesting.find_waiters()
+        except InputError as error:
+            self._end(error)
+        return self._ended.is_set()
+
+    def cancel(self) -> bool:
+        """Drop the work that nothing else wants. Return False if the request was done already."""
+        return self._end(Cancelled("the request was cancelled"))
+
     def wait(self) -> NDArray[Any]:
-        """For a caller that alone has the request, so that Ctrl-C stops its work."""
+        """Return the array of a request that nobody else has. Ctrl-C stops its work.
+
+        Meanwhile this thread copies large regions, so that workers can start their next calls.
+        """
         try:
             if not self.done():
-                self._assembly.lend_a_hand()
+                while (handed := self._next_handed()) is not None:
+                    self._collect(*handed)
+                    del handed
             return self.result()
         finally:
             self.cancel()
             # Its traceback has this request, and the cycle would keep the engine's chunks.
-            self._assembly.error = None
-
-    def done(self) -> bool:
-        """Whether it has finished, failed or been cancelled."""
-        self._assembly.note_waiters()
-        return self._assembly.ended.is_set()
-
-    def cancel(self) -> bool:
-        """Drop the work that nothing else wants. False if the request was done already."""
-        return self._assembly.end(Cancelled("the request was cancelled"))
-
-
-class _Assembly:
-    def __init__(self, driver: Driver, count: int, collector: Collector) -> None:
-        self.error: BaseException | None = None
-        self.ended = threading.Event()
-        self._driver = driver
-        self._collector = collector
-        self._lock = threading.Lock()
-        self._missing = count
-        self._failures: list[BaseException] = []
-        self._waiters = Waiters(driver)
-        self._claims: list[Claim] | None = None
-        self._handed: queue.SimpleQueue[tuple[Box, Outcome] | None] = queue.SimpleQueue()
-        self._has_free_hand = False
-        """Then `_handed` is empty. So at most one region waits outside the cache."""
-
-    def begin(self, claim: Claim) -> None:
-        self._claims = [claim]
-        is_empty = not self._missing
-        self._waiters.begin(claim)
-        try:
-            self._driver.replace([], [claim])
-        except BaseException:
-            self._waiters.end()
-            raise
-        if is_empty:
-            self.end(None)
-
-    def note_waiters(self) -> None:
-        """By a thread that waits for the read, or polls it."""
-        try:
-            self._waiters.note()
-        except InputError as error:
-            self.end(error)
-
-    def lend_a_hand(self) -> None:
-        """Until the end, copy chunks on this thread, so that workers can start their next calls."""
-        while True:
-            with self._lock:
-                self._has_free_hand = True
-            if (handed := self._next_handed()) is None:
-                return
-            self._take(*handed)
-            del handed
-
-    def _next_handed(self) -> tuple[Box, Outcome] | None:
-        polls = _polls()
-        while True:
-            with suppress(queue.Empty):
-                return self._handed.get(timeout=next(polls))
-            self.note_waiters()
+            self._error = None
 
     def receive(self, span: Box, outcome: Outcome) -> None:
         if isinstance(outcome, np.ndarray) and outcome.nbytes >= _MIN_HANDED_BYTES:
             with self._lock:
-                is_free = self._has_free_hand
-                self._has_free_hand = False
+                is_free = self._is_waiter_free
+                self._is_waiter_free = False
             if is_free:
                 self._handed.put((span, outcome))
                 return
-        self._take(span, outcome)
+        self._collect(span, outcome)
 
-    def _take(self, span: Box, outcome: Outcome) -> None:
+    def abort(self, error: BaseException) -> None:
+        self._end(error)
+
+    def _next_handed(self) -> tuple[Box, Outcome] | None:
+        with self._lock:
+            self._is_waiter_free = True
+        polls = _polls()
+        while True:
+            with suppress(queue.Empty):
+                return self._handed.get(timeout=next(polls))
+            # It looks for a call that waits for this thread.
+            self.done()
+
+    def _collect(self, span: Box, outcome: Outcome) -> None:
         if not isinstance(outcome, BaseException):
             self._collector.take(span, outcome)
         with self._lock:
-            self._missing -= span.size
+            self._missing_chunks -= span.size
             if isinstance(outcome, BaseException):
                 self._failures.append(outcome)
             # An op that reads in a circle would otherwise fail once for every path.
-            most = 1 if self._waiters.has_call else _MAX_FAILED_CHUNKS
-            is_over = not self._missing or len(self._failures) >= most
+            max_failures = 1 if self._nesting.is_awaited else _MAX_FAILED_CHUNKS
+            is_over = not self._missing_chunks or len(self._failures) >= max_failures
             error = self._failures[0] if self._failures else None
         if is_over:
-            self.end(error)
+            self._end(error)
 
-    def abort(self, error: BaseException) -> None:
-        self.end(error)
-
-    def end(self, error: BaseException | None) -> bool:
+    def _end(self, error: BaseException | None) -> bool:
         with self._lock:
             # Letting go of the claim also breaks the cycle that would keep the array alive.
-            claims = self._claims
-            self._claims = None
+            claim = self._claim
+            self._claim = None
             self._failures = []
-        if claims is None:
+        if claim is None:
             return False
-        self.error = error
+        self._error = error
         if error is not None:
-            self._driver.replace(claims, [])
-        self._waiters.end()
-        self.ended.set()
+            self._driver.replace([claim], [])
+        self._nesting.end()
+        self._ended.set()
         self._handed.put(None)
         return True
 
 
 def _polls() -> Iterator[float]:
+    """Yield the length in seconds of each wait in turn."""
     seconds = _FIRST_POLL_SECONDS
     while True:
         yield seconds
         seconds = min(2 * seconds, _POLL_SECONDS)
+
+
+class Collector(Protocol):
+    """Takes regions as they arrive, on any thread, so that none has to stay held."""
+
+    array: NDArray[Any]
+
+    def take(self, span: Box, voxels: NDArray[Any]) -> None: ...
+
+
+class Mosaic:
+    """The usual collector, which copies each region to its place in a new array."""
+
+    def __init__(self, stage: Stage, box: Box) -> None:
+        self.array = _allocate(box, stage.dtype)
+        self._grid = stage.grid
+        self._box = box
+
+    def take(self, span: Box, voxels: NDArray[Any]) -> None:
+        given = self._grid.span_box(span)
+        part = intersect(given, self._box)
+        self.array[slices_within(part, self._box)] = voxels[slices_within(part, given)]
 
 
 def _allocate(box: Box, dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -12,14 +12,10 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from chunkplan._errors import InputError
 from chunkplan._wording import size_text
-
-if TYPE_CHECKING:
-    pass
-
 
 _USUAL_BUDGET_BYTES = 4 * 10**9
 _MIN_DEFAULT_BYTES = 32 * 10**6
@@ -33,6 +29,8 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 class Limit(NamedTuple):
+    """A limit on memory, and the words that say where it comes from."""
+
     bytes: int
     origin: str
 
@@ -41,7 +39,7 @@ class Limit(NamedTuple):
 
 
 def memory_limit() -> Limit:
-    """The least of the machine's, the container's, the batch job's and the process's."""
+    """Return the least of the limits of the machine, container, batch job and process."""
     import psutil
 
     machine = Limit(psutil.virtual_memory().total, "this machine has")
@@ -49,7 +47,7 @@ def memory_limit() -> Limit:
 
 
 def budget_for(memory: object) -> int:
-    """The bytes of an engine's `memory`, which must be within the limit."""
+    """Return the bytes of an engine's `memory`, or its default for None, within the limit."""
     limit = memory_limit()
     if memory is None:
         # The other half is for Python, its libraries, and the arrays that reads return.
@@ -63,6 +61,7 @@ def budget_for(memory: object) -> int:
 
 
 def parse_bytes(memory: object) -> int:
+    """Return the bytes of a number, or of text such as "4GB" or "512MiB"."""
     count: Any = math.nan
     if isinstance(memory, str) and (match := _SIZE.fullmatch(memory.strip().lower())):
         power = " kmgt".index(match[2] or " ")
@@ -77,7 +76,7 @@ def parse_bytes(memory: object) -> int:
 
 
 def _cgroup_limits() -> Iterator[Limit]:
-    """A group's ancestors limit it too. In a container, the root is the container's own group."""
+    """Yield the limits of our control groups and their ancestors, up to a container's own."""
     try:
         lines = _OWN_CGROUPS.read_text(errors="replace").splitlines()
     except OSError:
@@ -101,7 +100,7 @@ def _cgroup_limits() -> Iterator[Limit]:
 
 
 def _slurm_limits() -> Iterator[Limit]:
-    """A site may enforce them with no cgroup. They are in MiB, and 0 is all of the node."""
+    """Yield a SLURM job's limit, which may have no cgroup. It is in MiB, and 0 means none."""
     per_node, per_cpu, cpus = (
         int(text) if (text := os.environ.get(f"SLURM_{name}", "")).isdecimal() else 0
         for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
@@ -111,7 +110,7 @@ def _slurm_limits() -> Iterator[Limit]:
 
 
 def _process_limits() -> Iterator[Limit]:
-    """Only Linux holds allocations to them."""
+    """Yield the limits of `ulimit`, which only Linux enforces."""
     if sys.platform == "linux":
         import resource
 
@@ -121,7 +120,7 @@ def _process_limits() -> Iterator[Limit]:
 
 
 def _unmapped_bytes() -> int:
-    """A ulimit also counts what libraries and threads have reserved and never touched."""
+    """Return what a ulimit leaves. It also counts address space that is never touched."""
     import psutil
 
     if not (limits := [limit.bytes for limit in _process_limits()]):

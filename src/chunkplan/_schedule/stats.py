@@ -1,84 +1,25 @@
-"""Batch statistics."""
+"""Statistics: the snapshots that users see, and the counters that they are taken from."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from chunkplan._public import Public
 from chunkplan._schedule.claims import Call
-from chunkplan._schedule.costs import Line
-
-# --- The time that batching saved, against one block a call.
-
-# A call that had a core for this share of its time waited for nothing.
-_BUSY_SHARE = 0.9
-
-
-class Saving:
-    """Of the calls of one kind, which share a cost.
-
-    Beside a window, most of a call can be waits for the GIL or a core, which would pass for
-    overhead. So work that is seen to compute on its own thread is timed by that thread's clock.
-    """
-
-    def __init__(self, declared: tuple[float, float] | None) -> None:
-        self._declared = declared
-        self._wall = _Timings()
-        self._cpu = _Timings()
-        self._blocks = 0
-        self._is_cpu_bound = False
-
-    @property
-    def seconds(self) -> float | None:
-        if self._declared is not None:
-            return self._blocks * sum(self._declared) - self._wall.batched_seconds
-        return (self._cpu if self._is_cpu_bound else self._wall).saved(self._blocks)
-
-    def add(
-        self, size: int, blocks: int, seconds: float, cpu_seconds: float, *, is_warm: bool
-    ) -> None:
-        """A call of `size` with its padding, and of `blocks` without."""
-        self._blocks += blocks * (size > 1)
-        self._is_cpu_bound |= is_warm and cpu_seconds > _BUSY_SHARE * seconds
-        self._wall.add(size, seconds, is_warm=is_warm)
-        self._cpu.add(size, cpu_seconds, is_warm=is_warm)
-
-
-class _Timings:
-    """By one clock."""
-
-    def __init__(self) -> None:
-        # The scheduler's fit follows the latest calls, and so swings too far to price all blocks.
-        self._line = Line(counts_all=True)
-        self.batched_seconds = 0.0
-        self._fastest_call = math.inf
-        self._fastest_block = math.inf
-
-    def add(self, size: int, seconds: float, *, is_warm: bool) -> None:
-        self.batched_seconds += seconds * (size > 1)
-        if is_warm:
-            self._line.add(size, seconds)
-            self._fastest_call = min(self._fastest_call, max(seconds, 1e-9))
-            self._fastest_block = min(self._fastest_block, max(seconds, 1e-9) / size)
-
-    def saved(self, blocks: int) -> float | None:
-        if not self._line.is_resolved:
-            return None
-        # The calls that waited least bound the gain, since a call of one block takes no longer
-        # than the fastest of any size.
-        at_most = self.batched_seconds * self._fastest_call / self._fastest_block
-        return min(blocks * self._line.cost.of(1), at_most) - self.batched_seconds
-
-
-# --- Batch statistics.
+from chunkplan._schedule.costs import LinearFit
 
 INTERVAL_SECONDS = 0.5
 INTERVALS_KEPT = 120
 CALLS_KEPT = 100
+# A call that had a core for this fraction of its time waited for nothing.
+_BUSY_FRACTION = 0.9
+
+_K = TypeVar("_K")
+_V = TypeVar("_V")
 
 
 class Times(NamedTuple):
@@ -104,10 +45,10 @@ class Times(NamedTuple):
 
 
 class TimedCall(NamedTuple):
+    """A call's size, with any padding, and its seconds of input, compute and output."""
+
     size: int
-    """With any padding, as the cost counts it."""
     seconds: float
-    """Input, compute and output together."""
 
 
 @dataclass(frozen=True)
@@ -119,7 +60,7 @@ class StageStats(Public):
     calls, blocks : int
         Finished calls and the blocks in them, calls that raised included and padding not.
     batch_sizes : dict
-        The number of calls of each size.
+        The number of calls of each size. Like every dict here, it is read-only.
     queued, running : int
         Chunks now waiting, for input or for a slot, and chunks now in a call.
     dropped : int
@@ -172,13 +113,13 @@ class StageStats(Public):
 
     calls: int
     blocks: int
-    batch_sizes: dict[int, int]
+    batch_sizes: Mapping[int, int]
     queued: int
     running: int
     dropped: int
     failed: int
     times: Times
-    times_by_size: dict[int, Times]
+    times_by_size: Mapping[int, Times]
     compile_seconds: float
     padded_blocks: int
     halo_overhead: float
@@ -189,9 +130,9 @@ class StageStats(Public):
     saved_seconds: float | None
     is_cost_declared: bool = field(repr=False)
     recent_calls: tuple[TimedCall, ...] = field(repr=False)
-    """Oldest first, and only those of the device and shape of block that `cost` is for."""
-    blocks_by_interval: dict[int, float] = field(repr=False)
-    """By the interval's number on the scheduler's clock. Those with no work are left out."""
+    """The latest calls on the device and shape of block that `cost` is for, oldest first."""
+    blocks_by_interval: Mapping[int, float] = field(repr=False)
+    """The blocks done in each interval that had any, by its number on the scheduler's clock."""
 
     @property
     def mean_batch(self) -> float:
@@ -244,22 +185,123 @@ class EngineStats:
     notices: tuple[str, ...]
 
 
-class History:
-    """A stage's latest calls, and the work that it did in each of the latest intervals."""
+class FrozenDict(dict[_K, _V]):
+    """A dict that cannot be changed. Unlike a `MappingProxyType`, it prints and pickles as one."""
+
+    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise TypeError("a snapshot cannot be changed; copy it with dict()")
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[type, tuple[dict[_K, _V]]]:
+        return FrozenDict, (dict(self),)
+
+
+class Counters:
+    """Running totals for one stage, over all levels and tilings. `StageStats` explains them."""
+
+    def __init__(self) -> None:
+        self.dropped = 0
+        self.failed = 0
+        self._batch_sizes: Counter[int] = Counter()
+        self._times_by_size: dict[int, Times] = {}
+        self._compile_seconds = 0.0
+        self._padded_blocks = 0
+        self._halo_voxels = 0.0
+        self._result_voxels = 0
+        self._unwanted_blocks = 0
+        self._unwanted_seconds = 0.0
+        self._device: str | None = None
+        self._cost: tuple[float, float] | None = None
+        self._is_cost_declared = False
+        self._kind = 0
+        """The kind of the latest call. Calls of one kind share a cost."""
+        self._calls: deque[tuple[int, TimedCall]] = deque(maxlen=CALLS_KEPT)
+        self._savings: dict[int, Saving] = {}
+        self._throughput = Throughput()
+
+    def record(self, call: Call, cost: tuple[float, float] | None) -> None:
+        """Count a call that has ended, in whatever way."""
+        stage = call.stage
+        report = call.batch.report
+        blocks = call.blocks
+        seconds = report.seconds - report.setup_seconds
+        calls = call.op_calls
+        size = blocks // calls
+        queue = call.started_at - sum(job.ready_at for job in call.jobs) / len(call.jobs)
+        times = Times(
+            queue=calls * max(queue, 0.0) + report.setup_seconds,
+            input=report.input_seconds,
+            compute=max(seconds - report.input_seconds - report.output_seconds, 0.0),
+            output=report.output_seconds,
+        )
+        self._batch_sizes[size] += calls
+        self._times_by_size[size] = _total([times, self._times_by_size.get(size, Times())])
+        self._compile_seconds += report.compile_seconds
+        self._padded_blocks += call.padded_size * calls - blocks
+        voxels = blocks * math.prod(stage.grid.chunks)
+        self._halo_voxels += voxels * stage.work.halo_share(call.jobs[0].span)
+        self._result_voxels += voxels
+        unwanted = min(sum(job.size for job in call.jobs if not job.claims), blocks)
+        self._unwanted_blocks += unwanted
+        self._unwanted_seconds += seconds * unwanted / blocks
+        self._device = report.device
+        self._cost = cost
+        self._is_cost_declared = stage.work.cost is not None
+        self._kind = kind = hash((stage.cost_key, report.device))
+        ended_at = call.started_at + report.seconds
+        self._throughput.add(blocks, ended_at - seconds, ended_at)
+        if call.was_told_to_stop:
+            return
+        timed = TimedCall(call.padded_size, seconds / calls)
+        self._calls.append((kind, timed))
+        if not call.has_raised:
+            if kind not in self._savings:
+                self._savings[kind] = Saving(cost if self._is_cost_declared else None)
+            is_warm = call.is_warm and not report.compile_seconds
+            cpu_seconds = min(report.cpu_seconds / calls, timed.seconds)
+            self._savings[kind].add(timed.size, blocks, timed.seconds, cpu_seconds, is_warm=is_warm)
+
+    def snapshot(self, queued: int, running: int) -> StageStats:
+        """Return the totals, with the given numbers of chunks that wait and that run."""
+        saved = [each.seconds for each in self._savings.values() if each.seconds is not None]
+        return StageStats(
+            calls=self._batch_sizes.total(),
+            blocks=sum(size * calls for size, calls in self._batch_sizes.items()),
+            batch_sizes=FrozenDict(sorted(self._batch_sizes.items())),
+            queued=queued,
+            running=running,
+            dropped=self.dropped,
+            failed=self.failed,
+            times=_total(self._times_by_size.values()),
+            times_by_size=FrozenDict(sorted(self._times_by_size.items())),
+            compile_seconds=self._compile_seconds,
+            padded_blocks=self._padded_blocks,
+            halo_overhead=self._halo_voxels / max(self._result_voxels, 1),
+            unwanted_blocks=self._unwanted_blocks,
+            unwanted_seconds=self._unwanted_seconds,
+            device=self._device,
+            cost=self._cost,
+            saved_seconds=sum(saved) if saved else None,
+            is_cost_declared=self._is_cost_declared,
+            recent_calls=tuple(call for kind, call in self._calls if kind == self._kind),
+            blocks_by_interval=FrozenDict(self._throughput.blocks_by_interval),
+        )
+
+
+def _total(times: Iterable[Times]) -> Times:
+    return Times(*map(sum, zip(*times, strict=True)))
+
+
+class Throughput:
+    """The blocks that a stage finished in each of the latest intervals."""
 
     def __init__(self) -> None:
         self.blocks_by_interval: dict[int, float] = {}
-        self._calls: deque[tuple[int, TimedCall]] = deque(maxlen=CALLS_KEPT)
-        self._kind = 0
 
-    def add_call(self, kind: int, call: TimedCall | None) -> None:
-        """Calls of one `kind` share a cost. None stands for one whose time tells nothing."""
-        self._kind = kind
-        if call is not None:
-            self._calls.append((kind, call))
-
-    def add_blocks(self, count: int, started_at: float, ended_at: float) -> None:
-        """They are spread over the call's time, or a slow op would show as spikes."""
+    def add(self, count: int, started_at: float, ended_at: float) -> None:
+        """Spread a call's blocks over its time, or a slow op would show as spikes."""
         done = self.blocks_by_interval
         start = started_at / INTERVAL_SECONDS
         end = ended_at / INTERVAL_SECONDS
@@ -275,95 +317,56 @@ class History:
             oldest = max(done) + 1 - INTERVALS_KEPT
             self.blocks_by_interval = {n: blocks for n, blocks in done.items() if n >= oldest}
 
-    def recent_calls(self) -> tuple[TimedCall, ...]:
-        return tuple(call for kind, call in self._calls if kind == self._kind)
+
+class Saving:
+    """The time that batching saved against one block a call, for calls that share a cost.
+
+    Beside a window, most of a call can be waits for the GIL or a core, which would pass for
+    overhead. So work that is seen to compute on its own thread is timed by that thread's clock.
+    """
+
+    def __init__(self, declared: tuple[float, float] | None) -> None:
+        self._declared = declared
+        self._wall = _SavingByClock()
+        self._cpu = _SavingByClock()
+        self._batched_blocks = 0
+        self._is_cpu_bound = False
+
+    @property
+    def seconds(self) -> float | None:
+        if self._declared is not None:
+            return self._batched_blocks * sum(self._declared) - self._wall.batched_seconds
+        return (self._cpu if self._is_cpu_bound else self._wall).saved(self._batched_blocks)
+
+    def add(
+        self, size: int, blocks: int, seconds: float, cpu_seconds: float, *, is_warm: bool
+    ) -> None:
+        """Count a call of `size` blocks with its padding, and of `blocks` without."""
+        self._batched_blocks += blocks * (size > 1)
+        self._is_cpu_bound |= is_warm and cpu_seconds > _BUSY_FRACTION * seconds
+        self._wall.add(size, seconds, is_warm=is_warm)
+        self._cpu.add(size, cpu_seconds, is_warm=is_warm)
 
 
-@dataclass(slots=True)
-class Counters:
-    batch_sizes: Counter[int] = field(default_factory=Counter)
-    times_by_size: dict[int, Times] = field(default_factory=dict)
-    jobs: int = 0
-    running: int = 0
-    dropped: int = 0
-    failed: int = 0
-    compile_seconds: float = 0.0
-    padded_blocks: int = 0
-    halo_voxels: float = 0
-    result_voxels: int = 0
-    unwanted_blocks: int = 0
-    unwanted_seconds: float = 0.0
-    device: str | None = None
-    cost: tuple[float, float] | None = None
-    is_cost_declared: bool = False
-    history: History = field(default_factory=History)
-    savings: dict[int, Saving] = field(default_factory=dict)
+class _SavingByClock:
+    def __init__(self) -> None:
+        # The scheduler's fit follows the latest calls, and so swings too far to price all blocks.
+        self._fit = LinearFit(counts_all=True)
+        self.batched_seconds = 0.0
+        self._fastest_call = math.inf
+        self._fastest_block = math.inf
 
-    def record(self, call: Call, cost: tuple[float, float] | None) -> None:
-        """A call that has ended, in whatever way."""
-        stage = call.stage
-        report = call.batch.report
-        count = call.blocks
-        seconds = report.seconds - report.setup_seconds
-        calls = call.op_calls
-        size = count // calls
-        queue = call.started_at - sum(job.ready_at for job in call.jobs) / len(call.jobs)
-        times = Times(
-            queue=calls * max(queue, 0.0) + report.setup_seconds,
-            input=report.input_seconds,
-            compute=max(seconds - report.input_seconds - report.output_seconds, 0.0),
-            output=report.output_seconds,
-        )
-        self.batch_sizes[size] += calls
-        self.times_by_size[size] = _total([times, self.times_by_size.get(size, Times())])
-        self.compile_seconds += report.compile_seconds
-        self.padded_blocks += call.padded_size * calls - count
-        voxels = count * math.prod(stage.grid.chunks)
-        self.halo_voxels += voxels * stage.work.halo_share(call.jobs[0].span)
-        self.result_voxels += voxels
-        unwanted = min(sum(job.size for job in call.jobs if not job.claims), count)
-        self.unwanted_blocks += unwanted
-        self.unwanted_seconds += seconds * unwanted / count
-        self.device = report.device
-        self.cost = cost
-        self.is_cost_declared = stage.work.cost is not None
-        timed = TimedCall(call.padded_size, seconds / calls)
-        kind = hash((stage.cost_key, report.device))
-        self.history.add_call(kind, None if call.was_told_to_stop else timed)
-        if not (call.was_told_to_stop or call.has_raised):
-            if kind not in self.savings:
-                self.savings[kind] = Saving(cost if self.is_cost_declared else None)
-            is_warm = call.is_warm and not report.compile_seconds
-            cpu_seconds = min(report.cpu_seconds / calls, timed.seconds)
-            self.savings[kind].add(timed.size, count, timed.seconds, cpu_seconds, is_warm=is_warm)
-        ended_at = call.started_at + report.seconds
-        self.history.add_blocks(count, ended_at - seconds, ended_at)
+    def add(self, size: int, seconds: float, *, is_warm: bool) -> None:
+        self.batched_seconds += seconds * (size > 1)
+        if is_warm:
+            self._fit.add(size, seconds)
+            self._fastest_call = min(self._fastest_call, max(seconds, 1e-9))
+            self._fastest_block = min(self._fastest_block, max(seconds, 1e-9) / size)
 
-    def snapshot(self) -> StageStats:
-        saved = [each.seconds for each in self.savings.values() if each.seconds is not None]
-        return StageStats(
-            calls=self.batch_sizes.total(),
-            blocks=sum(size * calls for size, calls in self.batch_sizes.items()),
-            batch_sizes=dict(sorted(self.batch_sizes.items())),
-            queued=self.jobs - self.running,
-            running=self.running,
-            dropped=self.dropped,
-            failed=self.failed,
-            times=_total(self.times_by_size.values()),
-            times_by_size=dict(sorted(self.times_by_size.items())),
-            compile_seconds=self.compile_seconds,
-            padded_blocks=self.padded_blocks,
-            halo_overhead=self.halo_voxels / max(self.result_voxels, 1),
-            unwanted_blocks=self.unwanted_blocks,
-            unwanted_seconds=self.unwanted_seconds,
-            device=self.device,
-            cost=self.cost,
-            saved_seconds=sum(saved) if saved else None,
-            is_cost_declared=self.is_cost_declared,
-            recent_calls=self.history.recent_calls(),
-            blocks_by_interval=dict(self.history.blocks_by_interval),
-        )
-
-
-def _total(times: Iterable[Times]) -> Times:
-    return Times(*map(sum, zip(*times, strict=True)))
+    def saved(self, blocks: int) -> float | None:
+        if not self._fit.is_resolved:
+            return None
+        # The calls that waited least bound the gain, since a call of one block takes no longer
+        # than the fastest of any size.
+        at_most = self.batched_seconds * self._fastest_call / self._fastest_block
+        return min(blocks * self._fit.cost.of(1), at_most) - self.batched_seconds

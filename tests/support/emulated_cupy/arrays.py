@@ -16,6 +16,8 @@ class _Allocation:
     def __init__(self, size):
         self._stream = streams.current()
         gpu.check()
+        if size < 0:
+            raise ValueError("negative dimensions are not allowed")
         gpu.charge(size)
         self.bytes = gpu.allocate(size)
         gpu.live[self.bytes.ctypes.data] = self.bytes.ctypes.data + size
