@@ -17,9 +17,12 @@ from benchmarks.workloads import RADIUS, SIGMA, TRUNCATE
 from chunkplan import ops
 from chunkplan._kernels import cache
 
-SIDES, BLOCKS = (32, 64), 15
+SIDES = (32, 64)
+BLOCKS = 15
 GRID = (4, 4, 6)
-GAIN, OFFSET, LOW = 2, 1, 200
+GAIN = 2
+OFFSET = 1
+LOW = 200
 CHAIN = [ops.Gaussian(SIGMA, TRUNCATE), ops.Scale(GAIN, OFFSET), ops.Threshold(LOW)]
 
 
@@ -52,7 +55,8 @@ def ours(engine, data, side, most_blocks=None):
 
 def chunk_loop(cupy, data, side):
     ndimage = importlib.import_module("cupyx.scipy.ndimage")
-    padded, inner = np.pad(data, RADIUS, "edge"), (slice(RADIUS, -RADIUS),) * 3
+    padded = np.pad(data, RADIUS, "edge")
+    inner = (slice(RADIUS, -RADIUS),) * 3
 
     def run():
         mask = np.empty(data.shape, np.uint8)
@@ -79,7 +83,8 @@ def compared(cupy, data, side):
         np.testing.assert_array_equal(copied, data)
 
     with cp.Engine("cuda") as engine, cp.Engine("cuda") as one, cp.Engine("cuda", fuse=False) as un:
-        own, loop = partial(ours, engine, data, side), partial(chunk_loop, cupy, data, side)
+        own = partial(ours, engine, data, side)
+        loop = partial(chunk_loop, cupy, data, side)
         what = f"96 chunks of {side}³"
         yield compare(f"{what}, faster than the loop", loop, own, check_loop, BLOCKS, at_least=5)
         copying = ready(gpu_targets.bus(cupy, data))
@@ -125,7 +130,8 @@ def registering():
             return p.read
 
         with cp.Engine("cuda") as engine, cp.Engine("cuda") as one:
-            unbatched, own = partial(set_up, one, 1), partial(set_up, engine, None)
+            unbatched = partial(set_up, one, 1)
+            own = partial(set_up, engine, None)
             yield compare(f"{what}, faster than unbatched", unbatched, own, check, BLOCKS)
             assert not engine.stats().notices + one.stats().notices
 

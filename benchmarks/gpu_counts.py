@@ -79,7 +79,11 @@ def host_copies(source):
     start in an array of the reader or of those copies, and so must all that the result is made
     from, unless a download ended there. The arrays are kept, so that no address is used twice.
     """
-    known, staged, gathered, cut, collected = [], [], [], [], []
+    known = []
+    staged = []
+    gathered = []
+    cut = []
+    collected = []
 
     def note_staged(_, staging, parts):
         staged.append(staging)

@@ -15,7 +15,8 @@ def telling(engine, gate):
     """Its result is 1 where it was computed on a GPU, and 0 elsewhere."""
 
     class Tells(cp.Op):
-        device, slots = "any", 1
+        device = "any"
+        slots = 1
 
         def apply(self, block):
             gate.enter(None)
@@ -28,7 +29,8 @@ def telling(engine, gate):
 def test_no_read_mixes_two_devices_and_the_old_one_is_freed(cupy, make_engine, gate, old, new):
     engine = make_engine(old)
     p = telling(engine, gate)
-    before, background = p.request(), Inbox(p, Tier.BACKGROUND)
+    before = p.request()
+    background = Inbox(p, Tier.BACKGROUND)
     gate.let_one_through()
     gate.wait_for_calls(2)
     engine.backend.configure(new)

@@ -32,7 +32,8 @@ def test_without_cupy_auto_is_the_cpu_and_cuda_names_the_extra(monkeypatch, make
 
 
 def test_each_launch_takes_a_whole_batch(emulated_gpu, make_engine):
-    engine, source = make_engine("cuda"), cp.open(noise((20, 30, 30)))
+    engine = make_engine("cuda")
+    source = cp.open(noise((20, 30, 30)))
     cp.Pipeline(source, engine=engine).read()
     emulated_gpu.launches.clear()
     p = cp.Pipeline(source, [ops.Gaussian(1), ops.Threshold(60)], 8, engine=engine)

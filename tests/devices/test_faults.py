@@ -52,7 +52,8 @@ def test_batches_shrink_and_then_the_cpu_takes_over(cupy, make_engine, notices):
 
 def test_what_the_gpu_s_cache_holds_is_evicted_first(cupy, make_engine):
     cupy.get_default_memory_pool().set_limit(9_000_000)
-    engine, calls = make_engine("cuda"), []
+    engine = make_engine("cuda")
+    calls = []
     cp.Pipeline(cp.open(noise((2000, 1000)), chunks=256), [ops.Threshold(3)], engine=engine).read()
     assert engine.stats().device_bytes > 1_500_000
     p = cp.Pipeline(held(engine, DATA), [needing(cupy, 500_000, calls, batch=16)], engine=engine)
@@ -67,7 +68,8 @@ def test_what_the_gpu_s_cache_holds_is_evicted_first(cupy, make_engine):
 )
 def test_the_batch_is_halved_and_stays_so(cupy, make_engine, settings, sizes):
     cupy.get_default_memory_pool().set_limit(5_000_000)
-    engine, calls = make_engine("cuda"), []
+    engine = make_engine("cuda")
+    calls = []
     p = cp.Pipeline(
         held(engine, DATA), [needing(cupy, 1_000_000, calls, **settings)], engine=engine
     )
@@ -98,7 +100,8 @@ def test_blocks_that_fit_only_one_at_a_time_stay_on_the_gpu(cupy, make_engine, g
 
 def test_only_the_stage_that_does_not_fit_moves(cupy, make_engine, notices):
     cupy.get_default_memory_pool().set_limit(5_000_000)
-    engine, calls = make_engine("cuda"), []
+    engine = make_engine("cuda")
+    calls = []
     chain = [ops.Dilate(3), needing(cupy, 10**7, calls, batch=4), ops.Threshold(119)]
     p = cp.Pipeline(held(engine, DATA), chain, engine=engine)
     np.testing.assert_array_equal(p.read(), maximum_reference(DATA, 1) >= 119)
@@ -218,7 +221,8 @@ with cp.Engine("cuda") as engine:
 
 
 def test_a_stage_that_runs_alone_is_alone_and_is_not_starved(cupy, make_engine, gate):
-    engine, calls = make_engine("cuda", workers=2), []
+    engine = make_engine("cuda", workers=2)
+    calls = []
     source = held(engine, DATA)
     hungry = cp.Pipeline(source, [needing(cupy, 1, calls)], 8, engine=engine)
     stage, box = hungry.stage_for(0, np.s_[:, :8, :8])

@@ -33,7 +33,8 @@ class AddOne(cp.Op):
 
 
 def test_a_batch_is_an_upload_of_voxels_one_of_tables_and_one_download(emulated_gpu, make_engine):
-    engine, gpu = make_engine("cuda"), emulated_gpu.gpu
+    engine = make_engine("cuda")
+    gpu = emulated_gpu.gpu
     source = held(engine, DATA)
     gpu.log.clear()
     chain = [ops.Gaussian(1), ops.Scale(2), ops.Erode(3), ops.Threshold(110)]
@@ -47,7 +48,8 @@ def test_a_batch_is_an_upload_of_voxels_one_of_tables_and_one_download(emulated_
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "uint16", "float16", "float64"])
 def test_voxels_cross_once_in_their_own_dtype_and_without_halos(cupy, make_engine, dtype):
-    engine, data = make_engine("cuda"), DATA.astype(dtype)
+    engine = make_engine("cuda")
+    data = DATA.astype(dtype)
     p = cp.Pipeline(held(engine, data), [ops.Gaussian(1), ops.Threshold(0.5)], 8, engine=engine)
     assert p.read().all()
     assert traffic(engine) == (data.nbytes, data.size)
@@ -63,7 +65,8 @@ def test_a_batch_of_built_in_ops_is_not_padded(cupy, make_engine):
 
 def test_scrolling_and_editing_over_held_chunks_upload_no_voxels(cupy, make_engine):
     engine = make_engine("cuda")
-    source, expected = held(engine, DATA, chunks=16), gaussian(DATA, 1)
+    source = held(engine, DATA, chunks=16)
+    expected = gaussian(DATA, 1)
     p = cp.Pipeline(source, [ops.Gaussian(1)], engine=engine)
     for z in range(16):
         assert_close(p.read(0, np.s_[z]), expected[z : z + 1])
@@ -116,7 +119,8 @@ def test_calls_that_start_together_leave_one_copy_on_the_device(cupy, make_engin
 
 
 def test_memory_that_lies_idle_in_the_pool_is_given_back(emulated_gpu, make_engine, monkeypatch):
-    engine, freed = make_engine("cuda"), []
+    engine = make_engine("cuda")
+    freed = []
     monkeypatch.setattr(emulated_gpu.gpu, "free_all_blocks", lambda: freed.append(idle))
     for idle in (2**20, 2**32):
         monkeypatch.setattr(emulated_gpu.gpu, "free_bytes", lambda idle=idle: idle)
@@ -146,7 +150,8 @@ def test_with_no_pinned_memory_copies_are_only_slower(emulated_gpu, make_engine,
 
 
 def test_chunks_between_gpu_stages_never_reach_the_host(cupy, make_engine):
-    engine, data = make_engine("cuda"), noise((13, 30, 21))
+    engine = make_engine("cuda")
+    data = noise((13, 30, 21))
     chain = [Smooth(1), AddOne(), ops.Dilate(3), ops.Threshold(70)]
     p = cp.Pipeline(held(engine, data), chain, 8, engine=engine)
     on_cpu = cp.Pipeline(data, chain, engine=make_engine())
@@ -183,7 +188,8 @@ def test_the_window_s_thread_never_downloads(cupy, make_engine):
 
 def test_the_device_tier_is_bounded_and_spills_to_the_host(cupy, make_engine):
     cupy.get_default_memory_pool().set_limit(6_000_000)
-    engine, data = make_engine("cuda"), noise((30, 300, 300))
+    engine = make_engine("cuda")
+    data = noise((30, 300, 300))
     first = cp.Pipeline(held(engine, data, (1, 300, 300)), [AddOne()], engine=engine)
     p = cp.Pipeline(first, [ops.Threshold(50)], (1, 300, 300))
     for z in range(30):
@@ -195,7 +201,8 @@ def test_the_device_tier_is_bounded_and_spills_to_the_host(cupy, make_engine):
 
 
 def test_a_copy_on_the_device_cannot_go_stale(cupy, make_engine):
-    engine, data = make_engine("cuda", memory=20_000), np.zeros((40, 32, 32), np.uint8)
+    engine = make_engine("cuda", memory=20_000)
+    data = np.zeros((40, 32, 32), np.uint8)
     p = cp.Pipeline(cp.open(data, chunks=(1, 32, 32)), [AddOne()], engine=engine)
     for turn in range(3):
         data[...] = turn
@@ -292,7 +299,8 @@ sides = st.integers(1, 7)
 )
 def test_blocks_gathered_on_the_device_are_what_numpy_pads(cupy, axes, dtype, padding):
     shape, stored, chunks, halo_sides = zip(*axes, strict=True)
-    data, seen = noise(shape, dtype), []
+    data = noise(shape, dtype)
+    seen = []
 
     class Looks(cp.Op):
         device = "any"
@@ -314,7 +322,9 @@ def test_blocks_gathered_on_the_device_are_what_numpy_pads(cupy, axes, dtype, pa
 
 
 def test_closing_gives_the_device_s_memory_back(cupy):
-    pool, levels, kept = cupy.get_default_memory_pool(), [], []
+    pool = cupy.get_default_memory_pool()
+    levels = []
+    kept = []
     gc.disable()
     try:
         for cycle in range(20):
@@ -332,7 +342,8 @@ def test_closing_gives_the_device_s_memory_back(cupy):
 
 def test_a_call_that_ends_after_closing_leaves_nothing_on_the_device(cupy, monkeypatch):
     monkeypatch.setattr("chunkplan._schedule.driver._CLOSE_SECONDS", 0)
-    gate, pool = Gate(is_open=False), cupy.get_default_memory_pool()
+    gate = Gate(is_open=False)
+    pool = cupy.get_default_memory_pool()
     with cp.Engine("cuda") as engine:
         before = pool.used_bytes()
         cp.Pipeline(DATA, [ops.Dilate(3), maximum(0, gate)], engine=engine).request()

@@ -9,8 +9,12 @@ from tests.support.reference import noise
 
 
 def test_the_thread_that_waits_copies_a_large_chunk_and_a_worker_the_next(make_engine, monkeypatch):
-    voxels, engine = noise((3, 1024, 1024)).astype("u1"), make_engine(workers=1)
-    takers, others_done, take, receive = {}, threading.Event(), Mosaic.take, Request.receive
+    voxels = noise((3, 1024, 1024)).astype("u1")
+    engine = make_engine(workers=1)
+    takers = {}
+    others_done = threading.Event()
+    take = Mosaic.take
+    receive = Request.receive
     caller = threading.current_thread()
 
     def received(request, index, chunk):

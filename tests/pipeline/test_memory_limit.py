@@ -140,7 +140,8 @@ def name(engine):
 def test_dropped_engines_free_their_chunks_and_threads(monkeypatch, use, max_left):
     """One that is in a cycle, as with a named pipeline, lasts until the next is made."""
     monkeypatch.setattr(driver, "_MAX_UNCOLLECTED_BYTES", -1 if max_left else 2**60)
-    before, caches = set(threading.enumerate()), weakref.WeakSet()
+    before = set(threading.enumerate())
+    caches = weakref.WeakSet()
     gc.disable()
     try:
         for _ in range(4 if max_left else 12):

@@ -10,7 +10,8 @@ from chunkplan._schedule.claims import Backlog
 
 def spans_of(box, most):
     stage, box = cp.Pipeline(cp.open(np.zeros((200, 90)), chunks=(7, 4))).stage_for(0, box)
-    backlog, spans = Backlog.of_box(stage, box), []
+    backlog = Backlog.of_box(stage, box)
+    spans = []
     while backlog:
         spans.append(backlog.peek(most))
         backlog.pop()

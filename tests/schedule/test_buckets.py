@@ -52,7 +52,8 @@ def test_the_cut_costs_what_brute_force_finds(count, buckets, most, cost):
 def test_the_scheduler_runs_each_block_once_in_line_order_at_the_least_cost(
     count, buckets, cost, room
 ):
-    gate, engine = Gate(), cp.Engine("cpu")
+    gate = Gate()
+    engine = cp.Engine("cpu")
     op = probe(gate, buckets=buckets, cost=cost, halo=(0, 1000))
     p = cp.Pipeline(cp.open(noise((1, count)), chunks=count), [op], 1, engine=engine)
     stage, _ = p.stage_for(0, None)
@@ -72,7 +73,8 @@ def test_the_scheduler_runs_each_block_once_in_line_order_at_the_least_cost(
 
 
 def test_a_block_too_large_for_the_memory_gets_a_call_of_its_own(make_engine):
-    gate, data = Gate(), noise((16, 48))
+    gate = Gate()
+    data = noise((16, 48))
     p = cp.Pipeline(data, [probe(gate, buckets=(2, 4))], 16, engine=make_engine(memory=500))
     np.testing.assert_array_equal(p.read(), data + 1)
     assert p.stats()["probe"].batch_sizes == {1: 3}
@@ -96,7 +98,8 @@ def test_a_billion_blocks_are_cut_without_going_over_them():
     ],
 )
 def test_padding_is_added_where_it_pays_and_then_discarded(engine, count, cost, sizes, padding):
-    gate, data = Gate(), noise((4, 4 * count))
+    gate = Gate()
+    data = noise((4, 4 * count))
     p = loaded(engine, probe(gate, buckets=(64, 1, 32), cost=cost), data)
     np.testing.assert_array_equal(p.read(), data + 1)
     assert gate.sizes == sizes
@@ -120,7 +123,8 @@ def test_a_measured_cost_decides_the_cut(overhead, sizes):
     simulation = Simulation(seconds=lambda call: overhead + 0.01 * call.batch.size)
     for start in range(0, 330, 33):
         simulation.read(p, np.s_[:, start : start + 33])
-    simulation.read(p, np.s_[:, 330:331]), simulation.read(p, np.s_[:, 331:332])
+    simulation.read(p, np.s_[:, 330:331])
+    simulation.read(p, np.s_[:, 331:332])
     assert [call.batch.size for call in simulation.read(p, np.s_[:, 365:])] == sizes
 
 

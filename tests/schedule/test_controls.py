@@ -89,8 +89,10 @@ def test_the_engine_tells_which_call_makes_a_chunk_and_why_one_failed(engine, ga
 
 def test_the_tilings_that_are_held_outlive_their_pipeline_without_keeping_it(engine):
     array = WatchedArray(noise((40, 40, 40)), (20, 20, 20))
-    p, alive = cp.Pipeline(array, [probe(Gate())], engine=engine), weakref.ref(array)
-    p.read(0, 3), p.read()
+    p = cp.Pipeline(array, [probe(Gate())], engine=engine)
+    alive = weakref.ref(array)
+    p.read(0, 3)
+    p.read()
     lineage = p.node.lineage
     del p, array
     wait_until(lambda: alive() is None or (gc.collect() and False))

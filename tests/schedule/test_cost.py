@@ -43,7 +43,8 @@ def linear(overhead, per_block):
 
 @pytest.mark.parametrize("noise", [0, 0.1])
 def test_the_fit_finds_the_overhead_and_the_cost_per_block(noise):
-    line, rng = LinearFit(), np.random.default_rng(0)
+    line = LinearFit()
+    rng = np.random.default_rng(0)
     for size in [1, 8, 32] * 10:
         line.add(size, (0.02 + 0.001 * size) * (1 + noise * rng.uniform(-1, 1)))
     assert line.cost == pytest.approx((0.02, 0.001), rel=2 * noise + 1e-9)
@@ -71,7 +72,8 @@ def test_a_stall_hardly_moves_the_fit_but_a_lasting_change_does():
 @pytest.mark.parametrize("seconds", [(0.5, 0.1), (0.001, 1.0), (0.0, 0.0)])
 def test_noise_never_makes_a_cost_negative(seconds):
     line = LinearFit()
-    line.add(4, seconds[0]), line.add(8, seconds[1])
+    line.add(4, seconds[0])
+    line.add(8, seconds[1])
     assert min(line.cost) >= 0 < max(line.cost)
 
 
@@ -80,8 +82,10 @@ def test_warm_up_is_left_out_for_each_bucket_and_for_calls_that_start_together()
         first = seen.setdefault(call.batch.size, call.started_at)
         return linear(0.02, 0.001)(call) + 5 * (call.started_at == first)
 
-    seen, p = {}, pipeline(probe(Gate(), buckets=(1, 16), slots=2))
-    simulation, boxes = Simulation(workers=2, seconds=seconds), views(33)
+    seen = {}
+    p = pipeline(probe(Gate(), buckets=(1, 16), slots=2))
+    simulation = Simulation(workers=2, seconds=seconds)
+    boxes = views(33)
     for box in itertools.islice(boxes, 4):
         simulation.read(p, box)
     assert simulation.state.stats(p.node.lineage).cost == pytest.approx((0.02, 0.001))
@@ -92,13 +96,16 @@ def test_waiting_for_a_compile_is_left_out():
         call.batch.report.setup_seconds = 3.0
         return 3.01
 
-    p, simulation, boxes = pipeline(probe(Gate())), Simulation(seconds=seconds), views(5)
+    p = pipeline(probe(Gate()))
+    simulation = Simulation(seconds=seconds)
+    boxes = views(5)
     simulation.read(p, next(boxes))
     assert simulation.plan(p, next(boxes)).seconds == pytest.approx(0.05)
 
 
 def test_each_block_shape_and_device_has_a_cost_of_its_own():
-    op, simulation = probe(Gate()), Simulation()
+    op = probe(Gate())
+    simulation = Simulation()
     simulation.read(pipeline(op), next(views(3)))
     assert simulation.plan(pipeline(op)).seconds > 0
     assert simulation.plan(pipeline(op, 64)).seconds is None
@@ -146,7 +153,8 @@ def test_a_built_in_op_s_batch_fits_the_memory(lone_chunks):
 
 
 def test_a_view_is_shared_among_the_workers():
-    simulation, boxes = Simulation(workers=4, seconds=linear(0.001, 0.001)), views(16)
+    simulation = Simulation(workers=4, seconds=linear(0.001, 0.001))
+    boxes = views(16)
     p = pipeline(ops.Scale(2))
     for box in itertools.islice(boxes, 8):
         start = simulation.state.now
@@ -159,11 +167,13 @@ def test_a_view_is_shared_among_the_workers():
     "op", [ops.Scale(2), probe(Gate()), probe(Gate(), batch=32), probe(Gate(), buckets=(4, 32))]
 )
 def test_a_plan_foresees_the_time_of_a_larger_read(op, workers):
-    p, simulation = pipeline(op), Simulation(workers=workers, seconds=linear(0.02, 0.002))
+    p = pipeline(op)
+    simulation = Simulation(workers=workers, seconds=linear(0.02, 0.002))
     for box in itertools.islice(views(36), 3):
         simulation.read(p, box)
     box = np.s_[:, 128 * 1000 : 128 * 1300]
-    foreseen, start = simulation.plan(p, box).seconds, simulation.state.now
+    foreseen = simulation.plan(p, box).seconds
+    start = simulation.state.now
     simulation.read(p, box)
     assert foreseen == pytest.approx(simulation.state.now - start, rel=0.15)
 
@@ -185,6 +195,7 @@ def test_a_plan_foresees_how_its_calls_overlap(chain, workers, warm, count):
     for box in itertools.islice(views(warm), 3):
         simulation.read(p, box)
     box = np.s_[:, 128 * 1000 : 128 * (1000 + count)]
-    foreseen, start = simulation.plan(p, box).seconds, simulation.state.now
+    foreseen = simulation.plan(p, box).seconds
+    start = simulation.state.now
     simulation.read(p, box)
     assert foreseen == pytest.approx(simulation.state.now - start, rel=0.1)

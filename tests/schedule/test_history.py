@@ -42,7 +42,8 @@ def test_only_the_latest_calls_are_kept_and_a_snapshot_stays_as_it_was(engine):
 
 
 def test_recent_calls_are_those_that_the_cost_is_for(engine):
-    source, op = cp.open(np.zeros((8, 8))), probe(Gate(), batch=1)
+    source = cp.open(np.zeros((8, 8)))
+    op = probe(Gate(), batch=1)
     for side, calls, recent in ((4, 4, 4), (8, 5, 1)):
         p = cp.Pipeline(source, [op], chunks=(side, side), engine=engine)
         p.read()

@@ -17,7 +17,8 @@ def test_it_does_not_start_while_awaited_work_waits_for_its_input(engine, gate, 
     calls = Gate()
     slow = cp.Pipeline(WatchedArray(ROW, (4, 4), gate), [probe(calls)], 4, engine=engine)
     p = loaded(engine, probe(Gate()))
-    request, inbox = slow.request(0, cells(0)), Inbox(p, tier)
+    request = slow.request(0, cells(0))
+    inbox = Inbox(p, tier)
     assert engine.stats().jobs == 2
     gate.open()
     request.result(TIMEOUT)

@@ -13,7 +13,8 @@ from tests.support.reference import assert_close, gaussian, noise
 
 @pytest.mark.parametrize("chunks", [None, 16])
 def test_a_request_larger_than_the_budget_streams_through_it(make_engine, chunks):
-    engine, data = make_engine(memory="2MB"), noise((96, 128, 128))
+    engine = make_engine(memory="2MB")
+    data = noise((96, 128, 128))
     p = cp.Pipeline(cp.open(data, chunks=32), [ops.Gaussian(1)], chunks, engine=engine)
     assert_close(p.read(), gaussian(data, 1))
     stats = engine.stats()
@@ -38,7 +39,8 @@ def test_the_budget_bounds_what_is_really_allocated(make_engine):
 
 
 def test_a_chunk_whose_ancestry_is_larger_than_the_budget_stays_inside_it(make_engine):
-    engine, data = make_engine(memory=11_000), noise((200, 200))
+    engine = make_engine(memory=11_000)
+    data = noise((200, 200))
     p = cp.Pipeline(
         cp.open(data, chunks=16), [maximum(1, slots=1) for _ in range(3)], 16, engine=engine
     )
@@ -50,7 +52,8 @@ def test_a_chunk_whose_ancestry_is_larger_than_the_budget_stays_inside_it(make_e
 
 
 def test_a_block_larger_than_the_budget_runs_alone(make_engine):
-    gate, data = Gate(), noise((64, 64))
+    gate = Gate()
+    data = noise((64, 64))
     p = cp.Pipeline(data, [maximum(1, gate, batch=4, slots=2)], 32, engine=make_engine(memory=500))
     np.testing.assert_array_equal(p.read(), maximum_reference(data, 1))
     assert (gate.sizes, gate.most_inside) == ([1] * 4, 1)
@@ -68,7 +71,8 @@ def costly(seconds):
 
 
 def test_model_output_outlives_thresholded_tiles(make_engine):
-    engine, source = make_engine(memory="1MB"), cp.open(noise((640, 640)), chunks=64)
+    engine = make_engine(memory="1MB")
+    source = cp.open(noise((640, 640)), chunks=64)
     model = cp.Pipeline(source, [costly(0.5)], engine=engine)
     model.read()
     for low in range(10):
@@ -79,7 +83,8 @@ def test_model_output_outlives_thresholded_tiles(make_engine):
 
 
 def test_model_output_that_has_overflowed_the_cache_still_outlives_them(make_engine):
-    engine, source = make_engine(memory="1MB"), cp.open(noise((1280, 1280)), chunks=64)
+    engine = make_engine(memory="1MB")
+    source = cp.open(noise((1280, 1280)), chunks=64)
     model = cp.Pipeline(source, [costly(50.0)], engine=engine)
     for y in range(0, 1280, 64):
         model.read(0, np.s_[y])
@@ -94,17 +99,20 @@ def test_of_two_chunks_that_cost_the_same_the_larger_goes_first(make_engine):
         cp.Pipeline(cp.open(noise((side, side * 40)), chunks=side), [costly(0.5)], engine=engine)
         for side in (8, 64)
     )
-    small.read(), large.read()
+    small.read()
+    large.read()
     assert len(small.plan().stages[-1].held) == 40 > len(large.plan().stages[-1].held)
 
 
 def test_old_model_output_leaves_room_for_the_view_and_goes_in_the_end(make_engine):
-    engine, source = make_engine(memory=40_000), cp.open(noise((20, 4000)), chunks=20)
+    engine = make_engine(memory=40_000)
+    source = cp.open(noise((20, 4000)), chunks=20)
     old = cp.Pipeline(source, [costly(50.0)], engine=engine)
     for x in range(0, 4000, 20):
         old.read(0, np.s_[:, x])
     assert len(old.plan().stages[-1].held) > 70
-    view, box = cp.Pipeline(source, [costly(10.0)], engine=engine), np.s_[:, :100]
+    view = cp.Pipeline(source, [costly(10.0)], engine=engine)
+    box = np.s_[:, :100]
     view.read(0, box)
     assert not view.plan(0, box).stages[-1].compute
     assert len(old.plan().stages[-1].held) > 50
@@ -155,8 +163,10 @@ def test_an_absurd_halo_is_refused(engine):
 
 @pytest.mark.parametrize(("sigma", "memory", "most_reads"), [(2, "16MB", 2), (4, "8MB", 8)])
 def test_whole_stored_planes_stream_inside_the_budget(make_engine, sigma, memory, most_reads):
-    engine, array = make_engine(memory=memory), virtual((100, 512, 512), (1, 512, 512), np.uint16)
-    p, box = cp.Pipeline(array, [ops.Gaussian(sigma)], engine=engine), np.s_[20:84, :96, :96]
+    engine = make_engine(memory=memory)
+    array = virtual((100, 512, 512), (1, 512, 512), np.uint16)
+    p = cp.Pipeline(array, [ops.Gaussian(sigma)], engine=engine)
+    box = np.s_[20:84, :96, :96]
     planned = len(p.plan(0, box).stages[0].compute)
     assert (p.read(0, box) == 7).all()
     assert engine.stats().peak_bytes <= engine.stats().budget_bytes

@@ -114,7 +114,8 @@ def test_ops_that_read_each_other_fail(make_engine, engines):
 
 
 def test_a_read_may_come_back_through_another_engine(make_engine):
-    first, second = make_engine(workers=1), make_engine(workers=1)
+    first = make_engine(workers=1)
+    second = make_engine(workers=1)
     READS.update({0: lambda: reading(1, second).read(), 1: lambda: reading(2, first).read()})
     np.testing.assert_array_equal(reading(0, first).request().result(TIMEOUT), DATA + 1)
 
@@ -179,7 +180,8 @@ def test_a_slow_op_is_not_run_twice_at_once_for_a_thread_that_waits(make_engine,
 
 def test_an_op_may_wait_on_a_queue_that_its_reader_also_has(engine, monkeypatch):
     """Such as a pool of models."""
-    looks, note = [], driver.NestedRead.find_waiters
+    looks = []
+    note = driver.NestedRead.find_waiters
     monkeypatch.setattr(
         driver.NestedRead, "find_waiters", lambda self: (note(self), looks.append(self))
     )

@@ -60,7 +60,8 @@ def test_a_result_never_aliases_the_cache_or_the_source(engine, chain):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_reads_that_overlap_compute_just_what_is_missing(engine, seed):
-    random, expected = np.random.default_rng(seed), dilated(DATA)
+    random = np.random.default_rng(seed)
+    expected = dilated(DATA)
     p = cp.Pipeline(cp.open(DATA, chunks=(5, 7, 9)), [ops.Dilate(3)], (4, 16, 8), engine=engine)
     for _ in range(8):
         start = random.integers(0, DATA.shape)
@@ -83,7 +84,8 @@ def test_a_bad_chunk_fails_only_those_that_are_made_from_it(engine):
 
 
 def test_a_source_that_fails_everywhere_is_given_up_early(engine):
-    source, calls = cp.open(np.zeros((600, 600), "u1"), chunks=2), []
+    source = cp.open(np.zeros((600, 600), "u1"), chunks=2)
+    calls = []
     source.read_regions = lambda *_: calls.append(1) or 1 / 0
     with pytest.raises(cp.ChunkplanError, match="ZeroDivisionError"):
         cp.Pipeline(source, engine=engine).read()
@@ -91,7 +93,8 @@ def test_a_source_that_fails_everywhere_is_given_up_early(engine):
 
 
 def test_regions_from_a_larger_budget_are_given_up_for_a_smaller_one(make_engine):
-    engine, source = make_engine(workers=1), cp.open(DATA, chunks=8)
+    engine = make_engine(workers=1)
+    source = cp.open(DATA, chunks=8)
     cp.Pipeline(source, engine=engine).read()
     engine.backend.configure(memory=300_000)
     p = cp.Pipeline(source, [maximum(1)], 24, engine=engine)
@@ -116,7 +119,8 @@ def test_beside_a_window_a_read_takes_storage_in_a_view_s_regions(engine):
     # Of an array that has been read before, the check for edits would be counted too.
     source = cp.open(DATA.copy(), chunks=8)
     source.pace = source.pace._replace(call_bytes=16 * 8**3 * DATA.itemsize)
-    regions, p = watched(source), cp.Pipeline(source, engine=engine)
+    regions = watched(source)
+    p = cp.Pipeline(source, engine=engine)
     invariants.Watcher(p, 0, np.s_[:1, :1, :1], "SCREEN")
     np.testing.assert_array_equal(p.read(), DATA)
     assert 8 * 8**3 < max(DATA[region].size for region in regions) <= 16 * 8**3
@@ -124,7 +128,8 @@ def test_beside_a_window_a_read_takes_storage_in_a_view_s_regions(engine):
 
 def test_a_plane_on_screen_does_not_spare_all_the_regions_that_it_cuts(make_engine):
     data = noise((64, 128, 128), np.uint8)
-    engine, source = make_engine(workers=1), cp.open(data, chunks=(2, 32, 32))
+    engine = make_engine(workers=1)
+    source = cp.open(data, chunks=(2, 32, 32))
     raw = cp.Pipeline(source, engine=engine)
     raw.read()
     assert invariants.Watcher(raw, 0, np.s_[31:33], "SCREEN").ended.wait(TIMEOUT)
@@ -167,7 +172,8 @@ def test_a_long_read_through_a_batched_op_takes_its_inputs_in_regions(engine):
 
 
 def test_a_reduction_goes_by_regions_and_counts_each_voxel_once(device, make_engine):
-    source, box = cp.open(DATA, chunks=4), np.s_[3:30, 11:149, 2:]
+    source = cp.open(DATA, chunks=4)
+    box = np.s_[3:30, 11:149, 2:]
     regions = watched(source)
     p = cp.Pipeline(source, [ops.Dilate(3)], 8, engine=make_engine(device, workers=2))
     assert p.reduce(0, box, "sum") == dilated(DATA)[box].sum()
@@ -192,7 +198,8 @@ def negated(engine, seen, bad=None):
 @pytest.fixture(params=[60, 0], ids=["whole", "overdue"])
 def region_sizes(request, monkeypatch):
     """With every op taken to be quick, whatever the machine is doing."""
-    sizes, run = [], op_stage.OpWork.run
+    sizes = []
+    run = op_stage.OpWork.run
     monkeypatch.setattr(op_stage.OpWork, "run", lambda w, b: sizes.append(b.size) or run(w, b))
     monkeypatch.setattr(costs, "_QUICK_SECONDS", 60)
     monkeypatch.setattr(costs, "_BLOCKWISE_SECONDS", 600)

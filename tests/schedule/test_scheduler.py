@@ -39,7 +39,8 @@ def test_blocks_that_arrive_during_a_call_form_the_next_batches(engine, gate):
 
 
 def test_blocks_at_the_edge_batch_with_the_rest(engine):
-    gate, data = Gate(), noise((10, 11))
+    gate = Gate()
+    data = noise((10, 11))
     result = loaded(engine, maximum(1, gate, batch=16), data).read()
     np.testing.assert_array_equal(result, maximum_reference(data, 1))
     assert gate.sizes == [9]
@@ -88,7 +89,8 @@ def test_slots_and_workers_limit_calls_at_once(make_engine, gate, settings, at_o
 
 def test_slots_are_shared_between_levels(engine, gate):
     p = loaded(engine, probe(gate, slots=1, any_level=True), [ROW, ROW[::2, ::2]])
-    p.request(0, cells(0)), p.request(1, cells(0))
+    p.request(0, cells(0))
+    p.request(1, cells(0))
     stats = p.stats()["probe"]
     assert (stats.running, stats.queued) == (1, 1)
 
@@ -168,7 +170,8 @@ def stop(blocks):
 def test_cancelled_is_true_only_once_no_block_is_wanted(engine, gate):
     seen = []
     p = loaded(engine, polling(gate, seen, stop))
-    both, one = p.request(0, cells(0, 1)), p.request(0, cells(1))
+    both = p.request(0, cells(0, 1))
+    one = p.request(0, cells(1))
     both.cancel()
     gate.let_one_through()
     gate.wait_for_calls(2)
@@ -209,7 +212,8 @@ class Faults:
 
 
 def test_one_bad_block_fails_alone_and_is_retried_by_the_next_read(engine):
-    gate, bad = Gate(), {(0, 20)}
+    gate = Gate()
+    bad = {(0, 20)}
     p = loaded(engine, probe(gate, bad=Faults(bad), batch=16))
     with pytest.raises(
         cp.ChunkplanError, match=r"probe raised RuntimeError: bad block.*\(0, 5\)"
@@ -290,7 +294,8 @@ def test_closing_fails_what_is_pending_and_ends_the_threads(gate):
 
 
 def test_many_threads_under_a_small_budget_get_exact_results(make_engine):
-    engine, data = make_engine(memory="20kB", workers=3), noise((200, 200))
+    engine = make_engine(memory="20kB", workers=3)
+    data = noise((200, 200))
     p = cp.Pipeline(cp.open(data, chunks=12), [maximum(2, batch=5), maximum(1)], 10, engine=engine)
     expected = maximum_reference(maximum_reference(data, 2), 1)
 

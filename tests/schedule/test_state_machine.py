@@ -35,7 +35,8 @@ def _large_regions(monkeypatch):
 
 class Inbox:
     def __init__(self, stage, box, expected):
-        self.grid, self.expected = stage.grid, expected
+        self.grid = stage.grid
+        self.expected = expected
         self.missing = set(points(stage.covering(box)))
 
     def receive(self, span, given):
@@ -50,10 +51,16 @@ class Inbox:
 class Scheduling(RuleBasedStateMachine):
     @initialize(budget=budgets, workers=st.integers(1, 3))
     def start(self, budget, workers):
-        self.state, self.claims, self.calls = State(budget, workers), [], []
-        self.computed, self.is_paused, self.is_draining = Counter(), False, False
-        self.idle_calls, self.was_all_idle = set(), True
-        source, engine = cp.open(DATA, chunks=(5, 4)), cp.Engine("cpu")
+        self.state = State(budget, workers)
+        self.claims = []
+        self.calls = []
+        self.computed = Counter()
+        self.is_paused = False
+        self.is_draining = False
+        self.idle_calls = set()
+        self.was_all_idle = True
+        source = cp.open(DATA, chunks=(5, 4))
+        engine = cp.Engine("cpu")
         first = maximum(1, batch=3)
         once = maximum_reference(DATA, 1)
         chains = [
@@ -76,7 +83,8 @@ class Scheduling(RuleBasedStateMachine):
     def submit(self, which, box, tier):
         pipeline, expected = self.pipelines[which]
         stage, box = pipeline.stage_for(0, box)
-        inbox, shown = Inbox(stage, box, expected), stage.covering(box)
+        inbox = Inbox(stage, box, expected)
+        shown = stage.covering(box)
         backlog = Backlog.of_box(stage, box)
         self.claims.append(
             Claim(stage, backlog, tier, inbox, shown if tier is Tier.SCREEN else None)
@@ -144,8 +152,10 @@ class Scheduling(RuleBasedStateMachine):
         has_more = True
         self.state.now += 0.001
         if not self.calls and self.is_draining:
-            self.is_draining, self.state.cache.peak_bytes = False, 0
-        cache, shown = self.state.cache, list(self.state.cache.shown)
+            self.is_draining = False
+            self.state.cache.peak_bytes = 0
+        cache = self.state.cache
+        shown = list(self.state.cache.shown)
         is_all_idle = all(claim.tier.is_idle for claim in self.state.claims)
         is_all_idle &= all(call in self.idle_calls for call in self.calls)
         is_settled = is_all_idle and cache.held_bytes <= cache.budget_bytes and self.was_all_idle

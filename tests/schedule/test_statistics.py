@@ -78,7 +78,8 @@ def test_halo_overhead_is_the_context_read_per_voxel_of_result(engine):
 
 def test_work_that_ends_after_it_left_the_view_is_counted(engine, gate, clock):
     p = loaded(engine, probe(gate, batch=4))
-    view, still_wanted = p.request(0, cells(0, 3)), p.request(0, cells(3))
+    view = p.request(0, cells(0, 3))
+    still_wanted = p.request(0, cells(3))
     gate.wait_for_calls(1)
     view.cancel()
     clock.now += 8
@@ -159,7 +160,8 @@ def test_one_slow_early_call_does_not_inflate_the_time_saved_for_good(make_engin
 
 
 def test_work_that_computes_is_priced_by_its_thread_s_clock_however_long_it_waits():
-    saving, random = Saving(None), np.random.default_rng(0)
+    saving = Saving(None)
+    random = np.random.default_rng(0)
     sizes = [6, 8, 16, 20, 64, 64] * 10
     for turn, size in enumerate(sizes):
         cpu = 0.0015 + 0.0005 * size

@@ -20,7 +20,8 @@ from tests.support.probes import wait_until
 from tests.support.storm import Recipe, expected
 
 IS_LONG = os.environ.get("CHUNKPLAN_LONG_TESTS") == "1"
-THREADS, ACTIONS_PER_ROUND = 8, 50
+THREADS = 8
+ACTIONS_PER_ROUND = 50
 # Requests made, claims given up before they ended, edits, and faults that struck.
 EVENTS = 100_000 if IS_LONG else 1000
 # One stage's result is 16,800 bytes, and dozens of stages are in use at once.
@@ -62,9 +63,13 @@ class User:
     """One thread's part. Each name in `WEIGHTS` is a method."""
 
     def __init__(self, world, named, seed):
-        self.world, self.engine, self.named = world, world.engine, named
-        self.random, self.seen = random.Random(seed), Counter()
-        self.requests, self.watchers = [], []
+        self.world = world
+        self.engine = world.engine
+        self.named = named
+        self.random = random.Random(seed)
+        self.seen = Counter()
+        self.requests = []
+        self.watchers = []
         self.recipe = world.latest
         self.pipeline = world.pipeline(self.recipe)
 
@@ -113,9 +118,11 @@ class User:
             self._judge_watcher(watcher, *asked)
 
     def edit(self):
-        steps, pick = self.world.latest.steps, self.random.choice
+        steps = self.world.latest.steps
+        pick = self.random.choice
         while True:
-            at, step = self.random.randint(0, len(steps)), (pick(self.world.kinds), pick([1, 2]))
+            at = self.random.randint(0, len(steps))
+            step = (pick(self.world.kinds), pick([1, 2]))
             new = (*steps[:at], *[step] * pick([0, 1]), *steps[at + pick([0, 1, 1]) :])
             built_in = "".join("b" if kind in storm.BUILT_IN else "-" for kind, _ in new)
             if len(new) <= 3 and "bb" not in built_in:
@@ -266,7 +273,8 @@ def test_a_storm_leaves_no_wrong_voxel_and_nothing_behind(make_engine, monkeypat
         lambda: "chunkplan-worker" not in {t.name for t in {*threading.enumerate()} - others}
     )
 
-    (seen, events), struck = tally(users, world.weather), world.weather.struck
+    seen, events = tally(users, world.weather)
+    struck = world.weather.struck
     print(f"{events.total():,} events: {events}\n{seen}\n{stats}")
     # The storm did reach what it is meant to.
     outcomes = {"exact", "failed", "cancelled", "held", "sum", "PREVIEW", "SCREEN", "BACKGROUND"}

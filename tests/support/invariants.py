@@ -58,7 +58,8 @@ def bytes_in_use(engine):
 
 
 def _working_bytes(call):
-    work, spans = call.stage.work, call.batch.spans
+    work = call.stage.work
+    spans = call.batch.spans
     return work.region_bytes(spans[0]) if call.batch.is_region else work.call_bytes(len(spans))
 
 
@@ -86,7 +87,9 @@ class Watcher:
 
     def __init__(self, pipeline, level, box, tier, instead_of=()):
         stage, box = pipeline.stage_for(level, box)
-        self.received, self.error, self.ended = [], None, threading.Event()
+        self.received = []
+        self.error = None
+        self.ended = threading.Event()
         self._backend = pipeline.engine.backend
         self._grid = stage.grid
         self._span = stage.covering(box)

@@ -14,7 +14,9 @@ from tests.support import invariants
 class Simulation:
     def __init__(self, budget_bytes=10**10, workers=1, seconds=lambda call: 0.001):
         """`seconds` gives the length of an op's call. Sources take no time."""
-        self.state, self.seconds, self._ends = State(budget_bytes, workers), seconds, {}
+        self.state = State(budget_bytes, workers)
+        self.seconds = seconds
+        self._ends = {}
 
     def plan(self, pipeline, box=None):
         return plan_read(*pipeline.stage_for(0, box), self.state, pipeline.node.names)
@@ -26,7 +28,8 @@ class Simulation:
         return self.run()
 
     def hold_inputs_and_queue(self, stage, line):
-        (source,), made = stage.inputs, FinishedCall(0, 1, 0.0, "cpu", False)
+        (source,) = stage.inputs
+        made = FinishedCall(0, 1, 0.0, "cpu", False)
         for span in map(at, points(source.covering(whole(source.grid.shape)))):
             piece = Piece(source.held_box(span), _blank(source, span))
             self.state.cache.add(source, span, piece, 0.0, made)

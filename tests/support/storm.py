@@ -20,7 +20,8 @@ FIELD = noise((2, 60, 70), np.float32, seed=2) % 7 - 3
 PLACES = ("source", "field", "plain", "batched", "bucketed", "overlap", "pair")
 FAULTS = ("raise", "exit", "short", "cancelled")
 # The side of the cells of `Rotten`, and a voxel of the one that always fails.
-CELL, ROTTEN_VOXEL = 16, (20, 20)
+CELL = 16
+ROTTEN_VOXEL = (20, 20)
 GARBAGE = -1000
 
 
@@ -29,7 +30,8 @@ class Weather:
 
     def __init__(self):
         self._armed = {place: deque() for place in PLACES}
-        self._lock, self.struck = threading.Lock(), Counter()
+        self._lock = threading.Lock()
+        self.struck = Counter()
 
     def arm(self, place, faults):
         self._armed[place].extend(faults)
@@ -63,8 +65,11 @@ def is_injected(error):
 
 class Unreliable:
     def __init__(self, array, chunks, place, weather):
-        self.shape, self.dtype, self.chunks = array.shape, array.dtype, chunks
-        self._array, self._spoil = array, functools.partial(weather.spoil, place)
+        self.shape = array.shape
+        self.dtype = array.dtype
+        self.chunks = chunks
+        self._array = array
+        self._spoil = functools.partial(weather.spoil, place)
 
     def __getitem__(self, key):
         return self._spoil(self._array[key].copy())
@@ -85,15 +90,21 @@ class Plain(cp.Op):
 
 
 class Batched(Plain):
-    name, batch, slots = "batched", 4, 2
+    name = "batched"
+    batch = 4
+    slots = 2
 
 
 class Bucketed(Plain):
-    name, buckets = "bucketed", (2, 4)
+    name = "bucketed"
+    buckets = (2, 4)
 
 
 class Overlap(Plain):
-    name, overlap, batch, block = "overlap", 2, 2, 16
+    name = "overlap"
+    overlap = 2
+    batch = 2
+    block = 16
 
 
 class Erode(ops.Erode):
@@ -123,7 +134,8 @@ class Nested(cp.Op):
 
 
 class Rotten(cp.Op):
-    batch, block = 4, CELL
+    batch = 4
+    block = CELL
     any_level = True
 
     def apply_at(self, block, box):
@@ -151,7 +163,9 @@ KINDS = (*BUILT_IN, *_MAXIMA, "pair", "warp")
 
 class World:
     def __init__(self, engine):
-        self.engine, self.weather, self.kinds = engine, Weather(), KINDS
+        self.engine = engine
+        self.weather = Weather()
+        self.kinds = KINDS
         levels = [Unreliable(each, (16, 20), "source", self.weather) for each in LEVELS]
         self._source = cp.open(levels)
         self._field = cp.open(Unreliable(FIELD, (2, 16, 16), "field", self.weather))
@@ -180,7 +194,8 @@ class World:
 def expected(steps, level):
     if not steps:
         return LEVELS[level]
-    x, (kind, value) = expected(steps[:-1], level), steps[-1]
+    x = expected(steps[:-1], level)
+    kind, value = steps[-1]
     if kind in _MAXIMA:
         return ndimage.maximum_filter(x, 3, mode="nearest") - value
     side = functools.partial(expected, (("batched", 1),))

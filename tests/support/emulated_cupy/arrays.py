@@ -41,7 +41,8 @@ class _Allocation:
 
 class _Pointer:
     def __init__(self, ptr, allocation):
-        self.ptr, self._allocation = ptr, allocation
+        self.ptr = ptr
+        self._allocation = allocation
 
     def __add__(self, offset):
         return _Pointer(self.ptr + offset, self._allocation)
@@ -67,9 +68,13 @@ class ndarray:
     device = SimpleNamespace(id=0)
 
     def __init__(self, host, allocation):
-        self._host, self._allocation = host, allocation
-        self.shape, self.dtype, self.ndim = host.shape, host.dtype, host.ndim
-        self.size, self.nbytes = host.size, host.nbytes
+        self._host = host
+        self._allocation = allocation
+        self.shape = host.shape
+        self.dtype = host.dtype
+        self.ndim = host.ndim
+        self.size = host.size
+        self.nbytes = host.nbytes
 
     @property
     def data(self):
@@ -83,7 +88,8 @@ class ndarray:
         return ndarray(self._host[key], self._allocation)
 
     def __setitem__(self, key, value):
-        host, given = self._host, value if np.isscalar(value) else value._host
+        host = self._host
+        given = value if np.isscalar(value) else value._host
         streams.current().add(lambda: host.__setitem__(key, given))
 
     def __add__(self, number):
@@ -117,7 +123,8 @@ class ndarray:
 
 
 def empty(shape, dtype):
-    dtype, shape = np.dtype(dtype), (shape,) if np.isscalar(shape) else shape
+    dtype = np.dtype(dtype)
+    shape = (shape,) if np.isscalar(shape) else shape
     if dtype.char not in "?bhilqBHILQefdFD":
         raise ValueError(f"Unsupported dtype {dtype}")
     allocation = _Allocation(math.prod(shape) * dtype.itemsize)
@@ -126,7 +133,8 @@ def empty(shape, dtype):
 
 def computed(shape, dtype, function, *operands):
     result = empty(shape, dtype)
-    target, hosts = result._host, [each._host for each in operands]
+    target = result._host
+    hosts = [each._host for each in operands]
 
     def work():
         with np.errstate(all="ignore"):

@@ -49,7 +49,8 @@ class _Launch(ctypes.Structure):
 @functools.cache
 def _runtime():
     with tempfile.TemporaryDirectory() as folder:
-        code, library = HEADER.with_name("grid.cpp"), Path(folder, "grid.so")
+        code = HEADER.with_name("grid.cpp")
+        library = Path(folder, "grid.so")
         subprocess.run([*LIBRARY, "-O2", "-fcf-protection=none", code, "-o", library], check=True)
         return ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
@@ -61,7 +62,8 @@ def _built(source, name, options):
     shared = r"extern __shared__ (.+) (\w+)\[\];", r"\1* \2 = (\1*)shared_memory;"
     entry = f'extern "C" bool launch(Launch* it) {{ return run_kernel<{name}>(it, {name}); }}'
     with tempfile.TemporaryDirectory() as folder:
-        code, library = Path(folder, "kernel.cpp"), Path(folder, "kernel.so")
+        code = Path(folder, "kernel.cpp")
+        library = Path(folder, "kernel.so")
         code.write_text(f"{re.sub(*shared, source)}\n{entry}\n")
         contraction = "off" if "--fmad=false" in options else "fast"
         command = [*LIBRARY, *FLAGS, f"-ffp-contract={contraction}", code, "-o", library, "-lm"]
@@ -81,7 +83,9 @@ class RawKernel:
     """Whether a launch's first thread block takes its last thread first. The next does not."""
 
     def __init__(self, source, name, options=()):
-        self.source, self._name, self._options = source, name, options
+        self.source = source
+        self._name = name
+        self._options = options
         self._has_barriers = "__syncthreads" in source
 
     def compile(self):
@@ -93,7 +97,9 @@ class RawKernel:
         assert 0 < math.prod(block) <= 1024
         assert block[2] <= 64
         assert shared_mem <= 48 * 1024
-        arrays, widths, owners = [], [], []
+        arrays = []
+        widths = []
+        owners = []
         for each in arguments:
             if isinstance(each, np.ndarray):
                 assert each.size == 1, "an array on the host can only be passed by value"

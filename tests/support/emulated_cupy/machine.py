@@ -30,7 +30,8 @@ class Gpu:
         """The end of each allocation that kernels may still use, by its start."""
         self.pinned = {}
         """Likewise for the host's pinned memory, which is also in `live`."""
-        self._used, self._counting = 0, threading.RLock()
+        self._used = 0
+        self._counting = threading.RLock()
         self.reset()
 
     def reset(self):
@@ -40,7 +41,8 @@ class Gpu:
         self.host_ends = []
         """Each copy: its kind, its address on the host, and its bytes."""
         self.pinned_allocations = 0
-        self.is_lost, self._limit = False, 0
+        self.is_lost = False
+        self._limit = 0
         self.does_work = True
         """If not, launches and copies are only logged, so that what is left is the host's time."""
 

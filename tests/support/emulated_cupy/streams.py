@@ -45,7 +45,8 @@ def current():
 
 class Event:
     def record(self, stream):
-        self._stream, self.reached = stream, []
+        self._stream = stream
+        self.reached = []
         reached = self.reached
         stream.add(lambda: reached.append(time.perf_counter()), is_event=True)
 
