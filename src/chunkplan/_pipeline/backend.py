@@ -192,9 +192,11 @@ class Backend:
         with self._driver.inspect() as state:
             return plan_read(stage, box, state, names, back_to, parts)
 
-    def made_from(self, stage: Stage, index: Index, names: Mapping[str, str]) -> list[StagePlan]:
+    def made_from(
+        self, stage: Stage, index: Index, names: Mapping[str, str]
+    ) -> tuple[StagePlan, ...]:
         """Return all that one chunk is made from, held or not, first stage first."""
-        return made_from(stage, index, _StagewiseProgress(self._driver), names)
+        return tuple(made_from(stage, index, _StagewiseProgress(self._driver), names))
 
     def held(self, stage: Stage, among: Iterable[Box]) -> dict[Box, FinishedCall]:
         """Return the held regions that overlap some spans, and the call that made each."""
@@ -264,7 +266,7 @@ class Backend:
     def stage_stats(self, names: Mapping[str, str]) -> dict[str, StageStats]:
         """Return batch statistics by stage name. `names` are by lineage."""
         with self._driver.inspect() as state:
-            return {name: state.stats(lineage) for lineage, name in names.items()}
+            return FrozenDict((name, state.stats(lineage)) for lineage, name in names.items())
 
     # Settings and memory
 
