@@ -192,11 +192,9 @@ class Backend:
         with self._driver.inspect() as state:
             return plan_read(stage, box, state, names, back_to, parts)
 
-    def made_from(
-        self, stage: Stage, index: Index, names: Mapping[str, str]
-    ) -> tuple[StagePlan, ...]:
+    def made_from(self, stage: Stage, index: Index, names: Mapping[str, str]) -> list[StagePlan]:
         """Return all that one chunk is made from, held or not, first stage first."""
-        return tuple(made_from(stage, index, _StagewiseProgress(self._driver), names))
+        return made_from(stage, index, _StagewiseProgress(self._driver), names)
 
     def held(self, stage: Stage, among: Iterable[Box]) -> dict[Box, FinishedCall]:
         """Return the held regions that overlap some spans, and the call that made each."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -113,13 +113,13 @@ class StageStats(Public):
 
     calls: int
     blocks: int
-    batch_sizes: Mapping[int, int]
+    batch_sizes: FrozenDict[int, int]
     queued: int
     running: int
     dropped: int
     failed: int
     times: Times
-    times_by_size: Mapping[int, Times]
+    times_by_size: FrozenDict[int, Times]
     compile_seconds: float
     padded_blocks: int
     halo_overhead: float
@@ -131,7 +131,7 @@ class StageStats(Public):
     is_cost_declared: bool = field(repr=False)
     recent_calls: tuple[TimedCall, ...] = field(repr=False)
     """The latest calls on the device and shape of block that `cost` is for, oldest first."""
-    blocks_by_interval: Mapping[int, float] = field(repr=False)
+    blocks_by_interval: FrozenDict[int, float] = field(repr=False)
     """The blocks done in each interval that had any, by its number on the scheduler's clock."""
 
     @property
