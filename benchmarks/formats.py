@@ -24,7 +24,8 @@ from benchmarks.harness.paired import FEW_BLOCKS, check_outputs, compare, ready,
 from tests.formats import maker_writers as makers
 from tests.support.server import Server
 
-SHAPE, PLANE = (32, 2048, 2048), 17
+SHAPE = (32, 2048, 2048)
+PLANE = 17
 BOX = np.s_[PLANE : PLANE + 1]
 HUGE = (12_000, 2048, 2048)
 OPENINGS = 7

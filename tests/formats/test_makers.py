@@ -14,7 +14,7 @@ import pytest
 from pylibCZIrw import czi
 
 import chunkplan as cp
-from chunkplan._formats.makers import planes
+from chunkplan._formats import raw
 from chunkplan._pipeline.worker import packed, unpacked
 from tests.formats import maker_writers as writers
 from tests.formats.maker_writers import lif_image, nd2_loop, write_lif, write_nd2
@@ -288,15 +288,15 @@ def test_nifti_colours_and_mirroring(tmp_path, read):
 
 
 def test_a_gzipped_file_is_not_decompressed_from_its_start_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(planes, "_MIN_SPACING_BYTES", 1000)
-    monkeypatch.setattr(planes, "_OUTPUT_BYTES", 500)
+    monkeypatch.setattr(raw, "_MIN_SPACING_BYTES", 1000)
+    monkeypatch.setattr(raw, "_OUTPUT_BYTES", 500)
     content = write_nifti(tmp_path / "a.nii").read_bytes()
     path = tmp_path / "members.nii.gz"
     path.write_bytes(gzip.compress(content[:5000]) + gzip.compress(content[5000:]))
     source = cp.open(path)
     equal(source.read_regions(0, [np.s_[0:5, 0:40, 0:36]])[0], STACK)
     steps = []
-    monkeypatch.setattr(planes, "cancelled", lambda: steps.append(1))
+    monkeypatch.setattr(raw, "cancelled", lambda: steps.append(1))
     equal(source.read_regions(0, [np.s_[3:4, 0:1, 0:36]])[0], STACK[3:4, :1])
     assert len(steps) <= 4
 

@@ -10,6 +10,7 @@ import time
 import numpy as np
 import pytest
 import zarr
+from zarr.codecs import ShardingCodec
 
 import chunkplan as cp
 from chunkplan import ops
@@ -269,3 +270,19 @@ def test_requests_to_another_endpoint_are_signed_for_the_region(server, monkeypa
     cp.open("s3://bucket/project/a b.zarr")
     signatures = {each.authorization for each in server.log} - {None}
     assert {each.split("/")[2] for each in signatures} == {"lab-2"}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"chunks": (40, 12), "zarr_format": 2},
+        {"chunks": (40, 12)},
+        {"chunks": (40, 12), "shards": (80, 24)},
+        {"chunks": (16, 16), "shards": (32, 32), "serializer": ShardingCodec(chunk_shape=(4, 4))},
+    ],
+    ids=["v2", "v3", "sharded", "shards in shards"],
+)
+@pytest.mark.filterwarnings("ignore:Combining a `sharding_indexed`")
+def test_chunks_that_overhang_the_array_or_nest_are_decoded(tmp_path, server, read, options):
+    zarr.create_array(tmp_path, data=PLANE, compressors=None, **options)
+    np.testing.assert_array_equal(read(server.url), PLANE)

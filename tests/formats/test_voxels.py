@@ -1,8 +1,6 @@
 """Any region of any arrangement, and huge chunks in bounded memory."""
 
 import tracemalloc
-from functools import partial
-from io import FileIO
 
 import h5py
 import numpy as np
@@ -12,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import chunkplan as cp
-from chunkplan._formats.raw import RawVoxels
+from chunkplan._formats.raw import DataFile, RawVoxels
 from chunkplan._formats.voxels import Picked, Stack, Voxels
 from tests.support.probes import WatchedArray
 from tests.support.reference import noise
@@ -35,7 +33,7 @@ class InChunks(Voxels):
         self.data, self.shape, self.dtype, self.chunks = data, data.shape, data.dtype, (2, 4, 300)
 
     def read(self, regions, empty=np.empty):
-        return self.gathered(regions, lambda chunk: self.data[self.region_of(chunk)], empty)
+        return self.gather(regions, lambda chunk: self.data[self.region_of(chunk)], empty)
 
 
 @given(st.data())
@@ -50,7 +48,7 @@ def test_stacked_and_rearranged_chunks_are_read_as_numpy_slices(data):
 
 def test_raw_voxels_are_read_as_numpy_slices(tmp_path):
     (tmp_path / "a").write_bytes(b"header" + DATA.astype(">u4").tobytes())
-    raw = RawVoxels(partial(FileIO, tmp_path / "a"), 6, DATA.shape, np.dtype(">u4"), "a")
+    raw = RawVoxels(DataFile(tmp_path / "a"), 6, DATA.shape, np.dtype(">u4"), "a")
 
     @given(regions(DATA.shape))
     def check(wanted):

@@ -8,7 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
 
-HANG, CUT = "hang", "cut"
+HANG = "hang"
+CUT = "cut"
 
 
 class Served(NamedTuple):
@@ -24,8 +25,12 @@ class Server(ThreadingHTTPServer):
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
-        self.absent, self.honours_range, self.is_private, self.latency_seconds = 404, True, False, 0
+        self.folder = folder
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.absent = 404
+        self.honours_range = True
+        self.is_private = False
+        self.latency_seconds = 0
         self.faults = {}
         """By key: an iterator of statuses, (status, headers), HANG or CUT, before it is served."""
         self.has_tags = True
@@ -33,7 +38,8 @@ class Server(ThreadingHTTPServer):
         self.moved = None
         """A status, and the prefix of keys that it redirects to another."""
         self.before_answer = lambda key: None
-        self.log, self.released = [], threading.Event()
+        self.log = []
+        self.released = threading.Event()
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -59,13 +65,15 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        server, url = self.server, urlsplit(self.path)
+        server = self.server
+        url = urlsplit(self.path)
         # Google's JSON interface.
         self.key = re.sub(r"^storage/v1/b/([^/]+)/o/", r"\1/", unquote(url.path).lstrip("/"))
         self.query = url.query
         time.sleep(server.latency_seconds)
         server.before_answer(self.key)
-        fault, path = next(server.faults.get(self.key, iter(())), None), server.folder / self.key
+        fault = next(server.faults.get(self.key, iter(())), None)
+        path = server.folder / self.key
         if fault == HANG:
             server.released.wait()
             self.close_connection = True
@@ -86,7 +94,8 @@ class Handler(BaseHTTPRequestHandler):
             self.send_file(path.read_bytes(), is_cut=fault == CUT)
 
     def do_HEAD(self):
-        self.key, self.query = self.path.lstrip("/"), ""
+        self.key = self.path.lstrip("/")
+        self.query = ""
         self.answer(200, headers={"x-amz-bucket-region": "us-east-1"})
 
     def list_folders(self, bucket, query, is_cut):

@@ -1,4 +1,4 @@
-"""What the user says about a source, over what its metadata says."""
+"""What the user says of a source over its metadata, and the choice of a channel or an order."""
 
 from __future__ import annotations
 
@@ -17,18 +17,20 @@ from chunkplan._formats.metadata import plain_info
 from chunkplan._formats.voxels import Picked, Region, Voxels
 from chunkplan._graph.geometry import with_spatial_sides
 from chunkplan._graph.source import Allocator, Channel, Origin, Selection, Source
-from chunkplan._grid import ArrayInfo, Kind, Shape
-from chunkplan._grid.info import channel_count, per_axis, spatial_axes, whole_per_axis
-
-# --- What the user says about a source, over what its metadata says.
+from chunkplan._grid import ArrayInfo, Shape
+from chunkplan._grid.info import Kind, channel_count, per_axis, spatial_axes, whole_per_axis
 
 _SEPARATORS = re.compile(r"[,;x×\s]+")
 _PLANE_CHUNKS = (512, 512)
 _VOLUME_CHUNKS = (32, 128, 128)
+# The fields that have a value per axis, each with its value where nothing is known.
+_PER_AXIS = {"voxel_size": 1.0, "offset": 0.0, "units": None}
 
 
 @dataclass(frozen=True)
 class Overrides:
+    """The options of `open` that correct a source's description. None leaves a field alone."""
+
     axes: str | Sequence[str] | None = None
     voxel_size: float | Sequence[float] | None = None
     units: str | Sequence[str | None] | None = None
@@ -38,13 +40,9 @@ class Overrides:
     forbidden_is_empty: bool | None = None
 
     def over(self, source: Source) -> Source:
-        """The same voxels under another description, with nothing opened again."""
+        """Return a source with the same voxels under this description, opening nothing again."""
         infos = self.applied(source.infos, has_chunks=True)
-        is_lenient = (
-            source.forbidden_is_empty
-            if self.forbidden_is_empty is None
-            else self.forbidden_is_empty
-        )
+        is_lenient = self.given.get("forbidden_is_empty", source.forbidden_is_empty)
         if (infos, is_lenient) == (source.infos, source.forbidden_is_empty):
             return source
         changed = copy.copy(source)
@@ -56,7 +54,7 @@ class Overrides:
 
     @classmethod
     def between(cls, old: Sequence[ArrayInfo], new: Sequence[ArrayInfo]) -> Overrides:
-        """The fewest that turn one pyramid's description into the other's."""
+        """Return the fewest overrides that turn one pyramid's description into the other's."""
         finest = new[0]
         axes = None if old[0].axes == finest.axes else "".join(finest.axes)
         renamed = cls(axes).applied(old[:1], has_chunks=True)[0]
@@ -77,11 +75,11 @@ class Overrides:
     def channels_left(
         channels: tuple[Channel, ...], old: ArrayInfo, new: ArrayInfo
     ) -> tuple[Channel, ...]:
-        """They go when their axis is called something else."""
+        """Return the channels, or none if their axis has been given another letter."""
         return channels if "".join(old.axes).find("c") == "".join(new.axes).find("c") else ()
 
     def applied(self, infos: Sequence[ArrayInfo], *, has_chunks: bool) -> tuple[ArrayInfo, ...]:
-        """`has_chunks` is false where the chunks in `infos` mean nothing."""
+        """Return the levels as corrected. Unless `has_chunks`, their own chunks mean nothing."""
         finest = infos[0] if self.axes is None else replace(infos[0], axes=_letters(self.axes))
         changes: dict[str, Any] = {"axes": finest.axes, "kind": self.kind or finest.kind}
         # Planes that turn out to be time points are not micrometres apart.
@@ -107,11 +105,10 @@ class Overrides:
 def parse_overrides(
     axes: str | None, voxel_size: str | None, units: str | None, forbidden_is_empty: bool
 ) -> Overrides:
-    """As they are typed: "czyx", "2, 0.5, 0.5" and "um". A dash is no unit."""
+    """Parse overrides as they are typed: "czyx", "2, 0.5, 0.5" and "um". A dash is no unit."""
+    words = _SEPARATORS.split((voxel_size or "").strip("()[] "))
     try:
-        sizes = [
-            float(each) for each in _SEPARATORS.split((voxel_size or "").strip("()[] ")) if each
-        ]
+        sizes = [float(each) for each in words if each]
     except ValueError:
         raise InputError(
             f"cannot read the voxel size {voxel_size!r}; write numbers such as 2, 0.5, 0.5, "
@@ -139,7 +136,7 @@ def _merged(given: Any, known: Sequence[Any], axes: tuple[str, ...], what: str) 
 
 
 def _rescaled(info: ArrayInfo, old: ArrayInfo, new: ArrayInfo) -> ArrayInfo:
-    """A level, kept in its place in the pyramid when level 0 goes from `old` to `new`."""
+    """Keep a level in its place in the pyramid when level 0 goes from `old` to `new`."""
     if (old.voxel_size, old.offset) == (new.voxel_size, new.offset):
         return info
     sizes = []
@@ -157,23 +154,34 @@ def _default_chunks(info: ArrayInfo) -> Shape:
     return with_spatial_sides(info, dict(zip(spatial, sides, strict=False)))
 
 
-# --- One channel of a source, with its axes as a viewer expects them.
+def selected(
+    source: Source,
+    channel: int | None = None,
+    order: str | None = None,
+    repeat: Mapping[str, int] | None = None,
+) -> Source:
+    """Return one channel of a source, or its axes in another order.
 
-# With what an axis has when nothing is known of it.
-_PER_AXIS = {"voxel_size": 1.0, "offset": 0.0, "units": None}
-
-
-class _LevelOf(Voxels):
-    def __init__(self, source: Source, level: int) -> None:
-        info = source.info(level)
-        self._source = source
-        self._level = level
-        self.shape = info.shape
-        self.dtype = info.dtype
-        self.chunks = info.chunks
-
-    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
-        return self._source.read_regions(self._level, regions, empty)
+    `repeat` gives the lengths of new axes, which come first by default.
+    """
+    info = source.info()
+    repeat = repeat or {}
+    own = "".join(info.axes)
+    if channel is not None and "c" not in own:
+        raise InputError(f"there is no channel to choose: the axes are {own}")
+    if channel is not None and not 0 <= channel < (count := channel_count(info)):
+        raise InputError(f"there is no channel {channel}; they are 0 to {count - 1}")
+    if present := [letter for letter in repeat if letter in own]:
+        raise InputError(f"only a new axis can be repeated, but {present[0]} is among {own}")
+    needed = "".join(repeat) + (own if channel is None else own.replace("c", ""))
+    axes = tuple(needed if order is None else order)
+    if sorted(axes) != sorted(needed):
+        raise InputError(f"order must have each of the axes {needed} once, not {order!r}")
+    if axes == info.axes:
+        return source
+    lengths = dict(zip(info.axes, info.shape, strict=True)) | dict(repeat)
+    shape = tuple(lengths[letter] for letter in axes)
+    return Rearranged(source, axes, channel or 0, plain_info(shape, info.dtype, shape, axes))
 
 
 class Rearranged(Source):
@@ -201,30 +209,22 @@ class Rearranged(Source):
             Picked(_LevelOf(source, level), picks, held, repeats)
             for level in range(source.num_levels)
         ]
-        self.infos = tuple(
-            replace(
-                info,
-                shape=voxels.shape,
-                chunks=voxels.chunks,
-                axes=tuple(axes),
-                **{name: per_axis(getattr(info, name), getattr(model, name)) for name in _PER_AXIS},
-            )
-            for info, voxels in zip(source.infos, self._voxels, strict=True)
-        )
-        self.storage = tuple(
-            each and per_axis(each, (1,) * len(model.axes)) for each in source.storage
-        )
-        plain = tuple(
-            replace(
-                info,
-                **{
-                    name: per_axis(getattr(before, name), (value,) * len(model.axes))
-                    for name, value in _PER_AXIS.items()
-                },
-            )
-            for info, before in zip(self.infos, source.infos, strict=True)
-        )
-        self.origin = Origin(Selection(source, tuple(axes), channel if held else None), plain)
+        infos = []
+        uncalibrated = []
+        for info, voxels in zip(source.infos, self._voxels, strict=True):
+            arranged = {"shape": voxels.shape, "chunks": voxels.chunks, "axes": tuple(axes)}
+            fields: dict[str, Any] = dict(arranged)
+            plain: dict[str, Any] = dict(arranged)
+            for name, unknown in _PER_AXIS.items():
+                fields[name] = per_axis(getattr(info, name), getattr(model, name))
+                plain[name] = per_axis(getattr(info, name), (unknown,) * len(model.axes))
+            infos.append(replace(info, **fields))
+            uncalibrated.append(replace(info, **plain))
+        self.infos = tuple(infos)
+        ones = (1,) * len(model.axes)
+        self.storage = tuple(each and per_axis(each, ones) for each in source.storage)
+        selection = Selection(source, tuple(axes), channel if held else None)
+        self.origin = Origin(selection, tuple(uncalibrated))
         self.token = digest(source.token, held, self.infos)
         self.channels = source.channels[channel : channel + 1] if held else source.channels
         for name in ("name", "format", "notes", "pace", "version", "is_in_memory", "server"):
@@ -236,28 +236,16 @@ class Rearranged(Source):
         return self._voxels[level].read(regions, empty)
 
 
-def selected(
-    source: Source,
-    channel: int | None = None,
-    order: str | None = None,
-    repeat: Mapping[str, int] | None = None,
-) -> Source:
-    """`repeat` gives the lengths of new axes. By default they come first."""
-    info = source.info()
-    repeat = repeat or {}
-    own = "".join(info.axes)
-    if channel is not None and "c" not in own:
-        raise InputError(f"there is no channel to choose: the axes are {own}")
-    if channel is not None and not 0 <= channel < (count := channel_count(info)):
-        raise InputError(f"there is no channel {channel}; they are 0 to {count - 1}")
-    if present := [letter for letter in repeat if letter in own]:
-        raise InputError(f"only a new axis can be repeated, but {present[0]} is among {own}")
-    needed = "".join(repeat) + (own if channel is None else own.replace("c", ""))
-    axes = tuple(needed if order is None else order)
-    if sorted(axes) != sorted(needed):
-        raise InputError(f"order must have each of the axes {needed} once, not {order!r}")
-    if axes == info.axes:
-        return source
-    lengths = dict(zip(info.axes, info.shape, strict=True)) | dict(repeat)
-    shape = tuple(lengths[letter] for letter in axes)
-    return Rearranged(source, axes, channel or 0, plain_info(shape, info.dtype, shape, axes))
+class _LevelOf(Voxels):
+    """One level of any source, as `Voxels`."""
+
+    def __init__(self, source: Source, level: int) -> None:
+        info = source.info(level)
+        self._source = source
+        self._level = level
+        self.shape = info.shape
+        self.dtype = info.dtype
+        self.chunks = info.chunks
+
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
+        return self._source.read_regions(self._level, regions, empty)

@@ -1,4 +1,4 @@
-"""A file or a folder on disk, in a zip file or on a server, and how people type one."""
+"""A `Place` is a file or a folder on disk, in a zip file or on a server. `located` finds one."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,25 +24,37 @@ from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 from chunkplan._errors import ChunkError, SourceError, describe
 from chunkplan._files import expanded
-from chunkplan._formats.metadata import check_size, parsed_json
+from chunkplan._formats.metadata import check_size, parse_json
 from chunkplan._formats.raw import DataFile
 from chunkplan._formats.server import SCHEMES, Download, Forbidden, Server, Unauthorized
-from chunkplan._formats.voxels import DECODED_IN_CALL, REMOTE
+from chunkplan._formats.voxels import DECODING_PACE, REMOTE
 from chunkplan._graph.source import is_collecting
-
-# --- A file or a folder, on disk or on a server.
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
+MAX_CHARACTERS = 8192
+"""The longest path or URL. Neither file systems nor servers take more."""
 STORE_SUFFIXES = (".zarr", ".n5")
 _NOT_A_FILE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _PROBES_PER_ROUND = 8
 _SLOW_METADATA_SECONDS = 1
+_SCHEME = re.compile(r"([a-z][\w+.-]+)://", re.IGNORECASE)
+# How Neuroglancer says what a URL holds. We find that out for ourselves.
+_FORMAT_HINT = re.compile(
+    r"^(?:precomputed|zarr[23]?|n5)://|\|(?:zarr[23]?|n5|neuroglancer-precomputed):$"
+)
+_METADATA_FILE = re.compile(r"zarr\.json|\.z(array|attrs|group|metadata)|attributes\.json|info")
+# Before each zip entry: a signature, and the lengths of its name and of its extra fields.
+_ZIP_HEADER = struct.Struct("<4s22xHH")
+ZIP_START = b"PK\3\4"
+_ENCRYPTED = 1
 
 
 class Place(ABC):
-    pace = DECODED_IN_CALL
-    """For chunks that are fetched and decoded one by one."""
+    """A file or a folder, which need not exist. `place / name` is another."""
+
+    pace = DECODING_PACE
+    """The pace for chunks here that are fetched and decoded one by one."""
 
     @abstractmethod
     def __truediv__(self, name: str) -> Place: ...
@@ -52,44 +65,48 @@ class Place(ABC):
 
     @abstractmethod
     def metadata(self) -> bytes | None:
-        """A small file's content, or None if there is no such file."""
+        """Return a small file's content, or None if there is no such file."""
+
+    @abstractmethod
+    def fetch(self, span: slice = slice(None)) -> bytes | None:
+        """Return a span of a file, or None if it is absent. The start may be negative."""
 
     @abstractmethod
     def folders(self) -> list[str]:
-        """The names of the folders inside, as far as they can be listed."""
+        """Return the names of the folders inside, as far as they can be listed."""
 
-    def expect(self, *names: str) -> None:  # noqa: B027
+    def prefetch(self, *names: str) -> None:  # noqa: B027
         """Ask early for metadata that may be needed, so that the answers come side by side."""
 
     def each(self, work: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
-        """Do work that reads metadata, side by side where that helps."""
+        """Call a function that reads metadata on each item, side by side where that helps."""
         return list(map(work, items))
 
     @property
     def name(self) -> str:
         return self.parts[-1]
 
-    def ancestors(self, most: int) -> Iterator[tuple[Place, str]]:
-        """The folders above, nearest first, each with the path from it to here."""
-        for depth in range(1, min(most, len(self.parts) - 1) + 1):
+    def ancestors(self, max_count: int) -> Iterator[tuple[Place, str]]:
+        """Yield the folders above, nearest first, each with the path from it to here."""
+        for depth in range(1, min(max_count, len(self.parts) - 1) + 1):
             yield self / "/".join([".."] * depth), "/".join(self.parts[-depth:])
 
     def json(self, name: str) -> dict[str, Any] | None:
         content = (self / name).metadata()
-        return None if content is None else parsed_json(content, self / name)
+        return None if content is None else parse_json(content, self / name)
 
-    def numbered(self, pattern: str, most: int) -> range:
-        """The numbers from 0 for which a metadata file exists. A server cannot be listed."""
-        for count in range(most + 2):
+    def numbered(self, pattern: str, max_count: int) -> range:
+        """Return the numbers from 0 for which a metadata file exists, with no listing."""
+        for count in range(max_count + 2):
             if count % _PROBES_PER_ROUND == 0:
-                self.expect(*map(pattern.format, range(count, count + _PROBES_PER_ROUND)))
+                self.prefetch(*map(pattern.format, range(count, count + _PROBES_PER_ROUND)))
             if (self / pattern.format(count)).metadata() is None:
                 break
         return range(count)
 
     @property
     def title(self) -> str:
-        """Members are often just numbered, so it starts at the store's own name."""
+        """The name for a layer. It starts at the store's, as members are often just numbers."""
         stores = [i for i, part in enumerate(self.parts) if part.lower().endswith(STORE_SUFFIXES)]
         named = [i for i, part in enumerate(self.parts) if len(part) > 2 and not part.isdigit()]
         return "/".join(self.parts[(stores or named or [-1])[-1] :])
@@ -97,6 +114,8 @@ class Place(ABC):
 
 @dataclass(frozen=True)
 class OnDisk(Place):
+    """A place in the file system."""
+
     path: Path
 
     def __truediv__(self, name: str) -> OnDisk:
@@ -117,7 +136,6 @@ class OnDisk(Place):
         return self.path.read_bytes()
 
     def fetch(self, span: slice = slice(None)) -> bytes | None:
-        """None if it is absent. A negative start counts from the end."""
         try:
             with self.path.open("rb") as file:
                 start, stop, _ = span.indices(os.fstat(file.fileno()).st_size)
@@ -138,6 +156,8 @@ class OnDisk(Place):
 
 @dataclass(frozen=True)
 class OnServer(Place):
+    """A key on a web server or in a bucket."""
+
     server: Server
     key: str
     pace = REMOTE
@@ -152,14 +172,14 @@ class OnServer(Place):
     def parts(self) -> tuple[str, ...]:
         return (self.server.host.rpartition("@")[2], *filter(None, self.key.split("/")))
 
-    def expect(self, *names: str) -> None:
+    def prefetch(self, *names: str) -> None:
         for name in names:
             (self / name).first_download()
 
     def first_download(self) -> Download:
-        """Of a metadata file, for this opening."""
+        """Return the download of this metadata file, which is made once for an opening."""
         if (download := self.server.metadata.get(self.key)) is None:
-            download = self.server.metadata[self.key] = self.server.download(self.key)
+            download = self.server.metadata[self.key] = Download(self.server, self.key)
         return download
 
     def metadata(self) -> bytes | None:
@@ -181,6 +201,9 @@ class OnServer(Place):
         check_size(len(content or b""), self)
         return content
 
+    def fetch(self, span: slice = slice(None)) -> bytes | None:
+        return Download(self.server, self.key, span).result().content
+
     def folders(self) -> list[str]:
         return self.server.folders_in(self.key)
 
@@ -193,27 +216,102 @@ class OnServer(Place):
             pool.shutdown(cancel_futures=True)
 
 
+@dataclass(frozen=True)
+class InZip(Place):
+    """A place in a zip file, such as OME-Zarr's .ozx, which is read without unpacking it."""
+
+    archive: Archive
+    key: str = ""
+
+    def __truediv__(self, name: str) -> InZip:
+        return InZip(self.archive, posixpath.normpath(f"/{self.key}/{name}").lstrip("/"))
+
+    def __str__(self) -> str:
+        return str(self.archive.path / self.key)
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return (self.archive.path.name, *filter(None, self.key.split("/")))
+
+    def metadata(self) -> bytes | None:
+        if (entry := self.archive.entries.get(self.key)) is None:
+            return None
+        check_size(entry.file_size, self)
+        return self.fetch()
+
+    def fetch(self, span: slice = slice(None)) -> bytes | None:
+        return self.archive.read(self.key, span)
+
+    def folders(self) -> list[str]:
+        return list(self.archive.folders.get(self.key, ()))
+
+
+class Archive:
+    """A zip file. Its list of entries is read once, and it is open only during a read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file = DataFile(path)
+        try:
+            with zipfile.ZipFile(path) as archive:
+                listed = archive.infolist()
+        except zipfile.BadZipFile:
+            raise SourceError("it is a zip file that is cut short or damaged") from None
+        # Of entries with one name, the last is the newest.
+        self.entries = {
+            each.filename.replace("\\", "/").removeprefix("./"): each for each in listed
+        }
+
+    @cached_property
+    def folders(self) -> dict[str, set[str]]:
+        """The names of the folders in each folder."""
+        folders = defaultdict(set)
+        for path in {name.rpartition("/")[0] for name in self.entries}:
+            while path:
+                path, _, name = path.rpartition("/")
+                if not name.startswith((".", "__MACOSX")):
+                    folders[path].add(name)
+        return dict(folders)
+
+    def read(self, key: str, span: slice) -> bytes | None:
+        with self._file.open() as file:
+            if (entry := self.entries.get(key)) is None:
+                return None
+            if entry.flag_bits & _ENCRYPTED:
+                raise ChunkError(f"{self.path}/{key} is encrypted; unpack the zip file first")
+            start, stop, _ = span.indices(entry.file_size)
+            try:
+                file.seek(entry.header_offset)
+                signature, *lengths = _ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))
+                if signature != ZIP_START:
+                    raise zipfile.BadZipFile("its header is not there")
+                file.seek(sum(lengths), os.SEEK_CUR)
+                if entry.compress_type == zipfile.ZIP_STORED and stop - start < entry.file_size:
+                    # For a part of a shard, zipfile would read all that lies before it.
+                    file.seek(start, os.SEEK_CUR)
+                    return file.read(max(stop - start, 0))
+                with zipfile.ZipExtFile(file, "r", entry) as content:
+                    content.seek(start)
+                    return content.read(max(stop - start, 0))
+            except Exception as error:  # Each compression has errors of its own.
+                raise ChunkError(f"{self.path}/{key} is not readable: {describe(error)}") from error
+
+
 def paths_of(places: Iterable[Place]) -> tuple[Path, ...]:
-    """Of those that are on disk."""
+    """Return the paths of those places that are on disk."""
     return tuple(place.path for place in places if isinstance(place, OnDisk))
 
 
-def on_disk(place: Place, what: str) -> Path:
-    if not isinstance(place, OnDisk):
-        raise SourceError(f"{what} is read from disk only; download it, or mount its folder")
-    return place.path
-
-
-# --- What people type or drop, as a place and a path inside it.
-
-MAX_CHARACTERS = 8192
-"""Of a path or a URL. Neither file systems nor servers take more."""
-_SCHEME = re.compile(r"([a-z][\w+.-]+)://", re.IGNORECASE)
-# How Neuroglancer says what a URL holds. We find that out for ourselves.
-_FORMAT_HINT = re.compile(
-    r"^(?:precomputed|zarr[23]?|n5)://|\|(?:zarr[23]?|n5|neuroglancer-precomputed):$"
-)
-_METADATA_FILE = re.compile(r"zarr\.json|\.z(array|attrs|group|metadata)|attributes\.json|info")
+def located(text: str) -> tuple[Place, str]:
+    """Return the last place on a path that exists, and the rest: a member or a pattern."""
+    if not text:
+        raise SourceError("the path is empty")
+    scheme = {"gcs": "gs"}.get(scheme_of(text), scheme_of(text))
+    if scheme in SCHEMES:
+        return _on_server(scheme, text)
+    if (path := local_path(text)) is None:
+        raise SourceError(f"{scheme}:// is not supported")
+    return _on_disk(path.absolute())
 
 
 def scheme_of(text: str) -> str:
@@ -229,7 +327,7 @@ def url_parts(text: str) -> SplitResult:
 
 
 def cleaned(text: str) -> str:
-    """Without what copying a path may have put around it."""
+    """Strip the quotes, spaces and format hints that copying may have put around a path."""
     bare = text.strip().strip("\"'")
     if bare != text and _exists(Path(text)):
         return text
@@ -237,20 +335,8 @@ def cleaned(text: str) -> str:
     return re.sub(r"^file:/(?!/)", "file:///", _FORMAT_HINT.sub("", bare))
 
 
-def located(text: str) -> tuple[Place, str]:
-    """The last place on the path that exists, and the rest: a member of a file, or a pattern."""
-    if not text:
-        raise SourceError("the path is empty")
-    scheme = {"gcs": "gs"}.get(scheme_of(text), scheme_of(text))
-    if scheme in SCHEMES:
-        return _on_server(scheme, text)
-    if (path := local_path(text)) is None:
-        raise SourceError(f"{scheme}:// is not supported")
-    return _on_disk(path.absolute())
-
-
 def local_path(text: str) -> Path | None:
-    """The path that was typed, pasted or dropped. None for a URL that is not a file's."""
+    """Return the path that was typed, pasted or dropped, or None for a URL that is no file's."""
     text = cleaned(text)
     if scheme_of(text) == "file":
         from urllib.request import url2pathname
@@ -259,24 +345,17 @@ def local_path(text: str) -> Path | None:
         text = url2pathname(f"{'' if host in ('', 'localhost') else '//' + host}{slash}{path}")
     elif scheme_of(text):
         return None
-    _check_nameable(text)
-    return expanded(text)
+    with suppress(UnicodeError):
+        if b"\0" not in os.fsencode(text):
+            return expanded(text)
+    raise SourceError("the path has a character that no file's name can have")
 
 
 def anchored(text: str) -> str:
-    """What means the same from any working folder."""
+    """Return the spelling of a path or URL that means the same from any working folder."""
     if (path := local_path(text)) is None:
         return cleaned(text)
     return str(path.resolve() if ".." in path.parts else path.absolute())
-
-
-def _check_nameable(path: str) -> None:
-    try:
-        is_valid = b"\0" not in os.fsencode(path)
-    except UnicodeError:
-        is_valid = False
-    if not is_valid:
-        raise SourceError("the path has a character that no file's name can have")
 
 
 def _on_server(scheme: str, text: str) -> tuple[Place, str]:
@@ -312,94 +391,9 @@ def _exists(path: Path) -> bool:
 
 
 def _holder(place: Place) -> Place:
-    """A metadata file stands for what it describes."""
+    """Return the array or group that a metadata file describes, or else the place itself."""
     if _METADATA_FILE.fullmatch(place.name):
         place = place / ".."
     if place.parts[-2:] == ("OME", "METADATA.ome.xml"):
         return place / "../.."
     return place / ".." if place.name == "OME" and place.json(".zgroup") is not None else place
-
-
-# --- A store in a zip file, such as OME-Zarr's .ozx, read where it lies.
-
-# Before each entry: a signature, and the lengths of its name and of its extra fields.
-_HEADER = struct.Struct("<4s22xHH")
-START = b"PK\3\4"
-_ENCRYPTED = 1
-
-
-class Archive:
-    """The list of entries is read once. The file is open only while one of them is read."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._file = DataFile(path)
-        try:
-            with zipfile.ZipFile(path) as archive:
-                listed = archive.infolist()
-        except zipfile.BadZipFile:
-            raise SourceError("it is a zip file that is cut short or damaged") from None
-        # Of entries with one name, the last is the newest.
-        self.entries = {
-            each.filename.replace("\\", "/").removeprefix("./"): each for each in listed
-        }
-
-    @cached_property
-    def folders(self) -> dict[str, set[str]]:
-        """The folders in each folder."""
-        folders = defaultdict(set)
-        for path in {name.rpartition("/")[0] for name in self.entries}:
-            while path:
-                path, _, name = path.rpartition("/")
-                if not name.startswith((".", "__MACOSX")):
-                    folders[path].add(name)
-        return dict(folders)
-
-    def read(self, key: str, span: slice = slice(None)) -> bytes | None:
-        """None if it is absent. A negative start counts from the end."""
-        with self._file.open() as file:
-            if (entry := self.entries.get(key)) is None:
-                return None
-            if entry.flag_bits & _ENCRYPTED:
-                raise ChunkError(f"{self.path}/{key} is encrypted; unpack the zip file first")
-            start, stop, _ = span.indices(entry.file_size)
-            try:
-                file.seek(entry.header_offset)
-                signature, *lengths = _HEADER.unpack(file.read(_HEADER.size))
-                if signature != START:
-                    raise zipfile.BadZipFile("its header is not there")
-                file.seek(sum(lengths), os.SEEK_CUR)
-                if entry.compress_type == zipfile.ZIP_STORED and stop - start < entry.file_size:
-                    # For a part of a shard, zipfile would read all that lies before it.
-                    file.seek(start, os.SEEK_CUR)
-                    return file.read(max(stop - start, 0))
-                with zipfile.ZipExtFile(file, "r", entry) as content:
-                    content.seek(start)
-                    return content.read(max(stop - start, 0))
-            except Exception as error:  # Each compression has errors of its own.
-                raise ChunkError(f"{self.path}/{key} is not readable: {describe(error)}") from error
-
-
-@dataclass(frozen=True)
-class InZip(Place):
-    archive: Archive
-    key: str = ""
-
-    def __truediv__(self, name: str) -> InZip:
-        return InZip(self.archive, posixpath.normpath(f"/{self.key}/{name}").lstrip("/"))
-
-    def __str__(self) -> str:
-        return str(self.archive.path / self.key)
-
-    @property
-    def parts(self) -> tuple[str, ...]:
-        return (self.archive.path.name, *filter(None, self.key.split("/")))
-
-    def metadata(self) -> bytes | None:
-        if (entry := self.archive.entries.get(self.key)) is None:
-            return None
-        check_size(entry.file_size, self)
-        return self.archive.read(self.key)
-
-    def folders(self) -> list[str]:
-        return list(self.archive.folders.get(self.key, ()))

@@ -1,4 +1,8 @@
-"""The source that every reader of files gives, and the attributes of plain arrays."""
+"""`StoredSource`, which every reader of files returns, and the attributes of plain arrays.
+
+A plain zarr, HDF5 or N5 array has no standard for its calibration, so `plain_level` knows how
+xarray, COSEM, Fiji and ilastik spell it.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,6 @@ import math
 import re
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,18 +17,7 @@ from numpy.typing import NDArray
 
 from chunkplan._errors import SourceError
 from chunkplan._formats import metadata
-from chunkplan._formats.metadata import (
-    RGB,
-    Axis,
-    axes_named,
-    calibration_of,
-    channel,
-    colour_axes,
-    described,
-    number,
-    shrink_factors,
-    text_of,
-)
+from chunkplan._formats.metadata import RGB, Axis, array_info, channel, number, text_of
 from chunkplan._formats.server import Forbidden
 from chunkplan._formats.voxels import REMOTE, Region, Voxels
 from chunkplan._graph.keys import fresh_token
@@ -34,7 +26,16 @@ from chunkplan._grid import ArrayInfo, Index
 from chunkplan._grid.info import channel_count
 from chunkplan._secrets import redacted
 
-# --- The source that every reader of files gives.
+_FIJI_COUNTS = {"t": "numFrames", "z": "numSlices", "c": "numChannels"}
+ATTRIBUTES = frozenset(
+    {"_ARRAY_DIMENSIONS", "axis_names", "axes", "voxel_size", "resolution", "offset"}
+    | {"units", "unit", "element_size_um"}
+    | {"pixelWidth", "pixelHeight", "pixelDepth", "pixelUnit", "xUnit", "frameInterval"}
+    | {"xOrigin", "yOrigin", "zOrigin", *_FIJI_COUNTS.values()}
+    | {"axistags", "axis_units", "display_mode", "channel_names", "drange"}
+)
+"""The names of the attributes that are read here."""
+_ILASTIK_LABELS = ("random-colortable", "binary-mask")
 
 
 class Level(NamedTuple):
@@ -43,6 +44,8 @@ class Level(NamedTuple):
 
 
 class StoredSource(Source):
+    """A source whose levels are `Voxels`, finest first."""
+
     def __init__(
         self,
         name: str,
@@ -58,20 +61,21 @@ class StoredSource(Source):
         self.name = text_of(name)
         self.format = format_name
         self.notes = tuple(map(redacted, notes))
-        self._voxels, self.infos = zip(*self._usable(levels), strict=True)
-        self.storage = tuple(each.chunks if each.is_chunked else None for each in self._voxels)
-        self.channels = fitting(channels, self.infos[0])
+        self.voxels, self.infos = zip(*self._usable(levels), strict=True)
+        self.storage = tuple(each.chunks if each.is_chunked else None for each in self.voxels)
+        self.channels = matching_channels(channels, self.infos[0])
         # Chunks can be rewritten with no trace in the metadata, so no two openings share any.
         self.token = fresh_token()
         self.version = Version()
-        self.pace = self._voxels[0].pace
-        self.is_remote = self._voxels[0].pace == REMOTE
+        self.pace = self.voxels[0].pace
+        self.is_remote = self.voxels[0].pace == REMOTE
 
     def _usable(self, levels: Sequence[Level]) -> Sequence[Level]:
+        """Refuse a pyramid that is past a limit, and cut it where its dtype changes."""
         metadata.check_levels(len(levels))
         finest = levels[0].info
         for depth, (voxels, info) in enumerate(levels):
-            shrink_factors(finest.shape, info.shape)
+            metadata.shrink_factors(finest.shape, info.shape)
             decoded = math.prod(voxels.chunks) * info.dtype.itemsize
             if voxels.is_chunked and decoded > metadata.MAX_DECODED_BYTES:
                 raise SourceError(
@@ -86,7 +90,7 @@ class StoredSource(Source):
     def read_regions(
         self, level: int, regions: Sequence[Region], empty: Allocator = np.empty
     ) -> list[NDArray[Any]]:
-        voxels: Voxels = self._voxels[level]
+        voxels: Voxels = self.voxels[level]
 
         def unless_forbidden(chunk: Index) -> NDArray[Any] | None:
             try:
@@ -103,33 +107,55 @@ class StoredSource(Source):
                     "you may read all of this store, open it with forbidden_is_empty=True "
                     "(--forbidden-is-empty, or the box under Source in the widget)"
                 ) from error
-        return voxels.gathered(regions, unless_forbidden, empty)
+        return voxels.gather(regions, unless_forbidden, empty)
 
 
-def fitting(channels: Sequence[Channel], info: ArrayInfo) -> tuple[Channel, ...]:
-    """One for each of the array's channels, or none if they say nothing or are another's."""
+def matching_channels(channels: Sequence[Channel], info: ArrayInfo) -> tuple[Channel, ...]:
+    """Return the channels if they say anything and the array has as many, or else none."""
     count = channel_count(info)
     says_anything = any(any(each) or getattr(each, "window", None) for each in channels)
     return tuple(channels) if len(channels) == count and says_anything else ()
 
 
-def missing_levels(paths: Sequence[str]) -> list[str]:
-    """A note, as after a download of only some."""
+def missing_levels_note(paths: Sequence[str]) -> list[str]:
+    """Return a note on levels that are listed but absent, as after a partial download."""
     return [f"Its levels {', '.join(paths)} are listed, but are not there."] * bool(paths)
 
 
-# --- What the attributes of a plain zarr, HDF5 or N5 array say, as common writers spell it.
-
-_FIJI_COUNTS = {"t": "numFrames", "z": "numSlices", "c": "numChannels"}
-NAMES = frozenset(
-    {"_ARRAY_DIMENSIONS", "axis_names", "axes", "voxel_size", "resolution", "offset"}
-    | {"units", "unit", "element_size_um"}
-    | {"pixelWidth", "pixelHeight", "pixelDepth", "pixelUnit", "xUnit", "frameInterval"}
-    | {"xOrigin", "yOrigin", "zOrigin", *_FIJI_COUNTS.values()}
-    | {"axistags", "axis_units", "display_mode", "channel_names", "drange"}
-)
-"""All that are read here."""
-_ILASTIK_LABELS = ("random-colortable", "binary-mask")
+def plain_level(
+    voxels: Voxels, attributes: Mapping[str, Any], names: Any, notes: list[str]
+) -> Level:
+    """Describe an array by its attributes. `names` are its axes', if the format stores them."""
+    ndim = len(voxels.shape)
+    if (transform := cosem_transform(attributes, ndim)) is not None:
+        return Level(voxels, array_info(voxels, *transform))
+    if "pixelWidth" in attributes and (fiji := fiji_axes(attributes, ndim)):
+        return Level(voxels, array_info(voxels, fiji, fiji_calibration(attributes)))
+    if names is None or not any(names):
+        names = first_of(attributes, "_ARRAY_DIMENSIONS", "axis_names", "axes")
+    if isinstance(names, str):
+        names = re.findall(r"\w+" if re.search(r"\W", names) else r"\w", names)
+    # One number alone is as likely a camera's baseline, or its bit depth.
+    sizes = attributes.get("voxel_size") or _list_of(attributes, "resolution")
+    units = first_of(attributes, "units", "unit") if sizes else None
+    if (tags := _ilastik_tags(attributes, ndim, notes)) is not None:
+        names, sizes, units = tags
+    element_size = _list_of(attributes, "element_size_um")
+    if names is None and element_size:
+        if ndim > len(element_size) and voxels.shape[-1] <= len(RGB):
+            names = "tzyxc"[-ndim:]
+    elif names is None and not (isinstance(sizes, list) and len(sizes) == ndim):
+        names = metadata.colour_axes(voxels.shape, voxels.dtype)
+    axes = metadata.axes_named(names if isinstance(names, list | tuple | str) else None, ndim)
+    calibration = metadata.calibration_of(axes, sizes, _list_of(attributes, "offset"), units)
+    if "pixelWidth" in attributes:
+        calibration |= fiji_calibration(attributes)
+    if element_size:
+        # Fiji's HDF5 plugin writes z, y and x, whatever axes the array has.
+        spatial = "zyx"[-len(element_size) :]
+        calibration |= metadata.calibration_of(spatial, element_size, None, "um")
+    is_label = attributes.get("display_mode") in _ILASTIK_LABELS
+    return Level(voxels, metadata.as_labels(array_info(voxels, axes, calibration), is_label))
 
 
 def first_of(attributes: Mapping[str, Any], *names: str) -> Any:
@@ -141,42 +167,23 @@ def _list_of(attributes: Mapping[str, Any], name: str) -> list[Any] | None:
     return value if isinstance(value, list) else None
 
 
-def plain_level(
-    voxels: Voxels, attributes: Mapping[str, Any], names: Any, notes: list[str]
-) -> Level:
-    """`names` are the axes' own, if the format has a place for them."""
-    ndim = len(voxels.shape)
-    if (transform := cosem_transform(attributes, ndim)) is not None:
-        return Level(voxels, described(voxels, *transform))
-    if "pixelWidth" in attributes and (fiji := fiji_axes(attributes, ndim)):
-        return Level(voxels, described(voxels, fiji, fiji_calibration(attributes)))
-    if names is None or not any(names):
-        names = first_of(attributes, "_ARRAY_DIMENSIONS", "axis_names", "axes")
-    if isinstance(names, str):
-        names = re.findall(r"\w+" if re.search(r"\W", names) else r"\w", names)
-    # One number alone is as likely a camera's baseline, or its bit depth.
-    sizes = attributes.get("voxel_size") or _list_of(attributes, "resolution")
-    units = first_of(attributes, "units", "unit") if sizes else None
-    if (tags := ilastik_tags(attributes, ndim, notes)) is not None:
-        names, sizes, units = tags
-    element_size = _list_of(attributes, "element_size_um")
-    if names is None and element_size:
-        if ndim > len(element_size) and voxels.shape[-1] <= len(RGB):
-            names = "tzyxc"[-ndim:]
-    elif names is None and not (isinstance(sizes, list) and len(sizes) == ndim):
-        names = colour_axes(voxels.shape, voxels.dtype)
-    axes = axes_named(names if isinstance(names, list | tuple | str) else None, ndim)
-    calibration = calibration_of(axes, sizes, _list_of(attributes, "offset"), units)
-    if "pixelWidth" in attributes:
-        calibration |= fiji_calibration(attributes)
-    if element_size:
-        # Fiji's HDF5 plugin writes z, y and x, whatever axes the array has.
-        calibration |= calibration_of("zyx"[-len(element_size) :], element_size, None, "um")
-    return Level(voxels, as_displayed(described(voxels, axes, calibration), attributes))
+def cosem_transform(
+    attributes: Mapping[str, Any], ndim: int
+) -> tuple[Sequence[str], dict[str, Axis]] | None:
+    """Return the axes in C order and their calibration, if there is a COSEM `transform`."""
+    transform = attributes.get("transform")
+    if not isinstance(transform, dict) or len(transform.get("scale") or ()) != ndim:
+        return None
+    named = metadata.axes_named(transform.get("axes"), ndim)
+    sizes, offsets, units = map(transform.get, ("scale", "translate", "units"))
+    calibration = metadata.calibration_of(named, sizes, offsets, units)
+    # Writers list x first or last, and often do not say which. The array has it last.
+    is_x_first = transform.get("ordering", transform.get("order")) == "F" or named[0] == "x"
+    return named[::-1] if is_x_first else named, calibration
 
 
 def fiji_axes(attributes: Mapping[str, Any], ndim: int) -> tuple[str, ...] | None:
-    """Fiji leaves out those of t, z and c that have one position. None if its counts do not fit."""
+    """Return the axes, or None if Fiji's counts do not fit. It may leave out those of 1."""
     counts = {letter: number(attributes.get(key), 1) for letter, key in _FIJI_COUNTS.items()}
     keeps_all = ndim == len(counts) + 2
     axes = (*(letter for letter, count in counts.items() if count > 1 or keeps_all), "y", "x")
@@ -189,13 +196,13 @@ def fiji_calibration(attributes: Mapping[str, Any]) -> dict[str, Axis]:
     origins = [number(attributes.get(f"{letter}Origin"), 0) for letter in "zyx"]
     offsets = [0.0 - origin * size for origin, size in zip(origins, sizes, strict=True)]
     interval = Axis(number(attributes.get("frameInterval"), 0), 0.0, "s")
-    return calibration_of("zyx", sizes, offsets, unit) | {"t": interval}
+    return metadata.calibration_of("zyx", sizes, offsets, unit) | {"t": interval}
 
 
-def ilastik_tags(
+def _ilastik_tags(
     attributes: Mapping[str, Any], ndim: int, notes: list[str]
 ) -> tuple[list[Any], list[Any], list[Any]] | None:
-    """Each axis's name, size and unit, in C order."""
+    """Return the axes' names, sizes and units in C order, if there are usable `axistags`."""
     if "axistags" not in attributes:
         return None
     try:
@@ -215,17 +222,10 @@ def ilastik_tags(
 
 def _document(value: Any) -> dict[str, Any]:
     value = value[0] if isinstance(value, list) else value
-    return value if isinstance(value, dict) else metadata.parsed_json(value, "their text")
+    return value if isinstance(value, dict) else metadata.parse_json(value, "their text")
 
 
-def as_displayed(info: ArrayInfo, attributes: Mapping[str, Any]) -> ArrayInfo:
-    """Whole numbers that ilastik shows as objects are labels."""
-    is_label = attributes.get("display_mode") in _ILASTIK_LABELS and info.dtype.kind in "iu"
-    return replace(info, kind="label") if is_label else info
-
-
-def channels_of(attributes: Mapping[str, Any], info: ArrayInfo) -> Sequence[Channel]:
-    """As ilastik gives them."""
+def ilastik_channels(attributes: Mapping[str, Any], info: ArrayInfo) -> Sequence[Channel]:
     if not attributes.keys() & {"display_mode", "channel_names", "drange"}:
         return ()
     count = channel_count(info)
@@ -238,17 +238,3 @@ def channels_of(attributes: Mapping[str, Any], info: ArrayInfo) -> Sequence[Chan
     if len(ends) != 2 or ends[0] >= ends[1] or ends == (0, 255):
         return channels
     return [StyledChannel(each.name, each.color, ends) for each in channels]
-
-
-def cosem_transform(
-    attributes: Mapping[str, Any], ndim: int
-) -> tuple[Sequence[str], dict[str, Axis]] | None:
-    """The axes in C order, and their calibration."""
-    transform = attributes.get("transform")
-    if not isinstance(transform, dict) or len(transform.get("scale") or ()) != ndim:
-        return None
-    named = axes_named(transform.get("axes"), ndim)
-    calibration = calibration_of(named, *map(transform.get, ("scale", "translate", "units")))
-    # Writers list x first or last, and often do not say which. The array has it last.
-    is_x_first = transform.get("ordering", transform.get("order")) == "F" or named[0] == "x"
-    return named[::-1] if is_x_first else named, calibration

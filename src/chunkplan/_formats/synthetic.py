@@ -20,10 +20,12 @@ _DEFAULTS = {"shape": "4096,16384,16384", "seed": "0"}
 _VOXEL_MICROMETRES = 0.5
 _CHUNKS = (8, 256, 256)
 _COARSEST_SIDE = 256
-_LONGEST_SIDE = 2**31 - 1
+_MAX_SIDE = 2**31 - 1
 
 
 class CellsSource(Source):
+    """A pyramid of nuclei, of the shape and with the seed that its URL gives."""
+
     name = "cells"
     pace = Pace(batch=4, call_bytes=2 * 2**20, slots=None, region_bytes=16 * 2**20)
     format = "synthetic"
@@ -64,8 +66,8 @@ def _parsed(url: str) -> tuple[Shape, int]:
         seed = int(options["seed"])
     except ValueError:
         raise SourceError(f"shape and seed must be whole numbers in {url}") from None
-    if len(shape) not in (2, 3) or not all(1 <= side <= _LONGEST_SIDE for side in shape):
-        raise SourceError(f"shape must be 2 or 3 sizes from 1 to {_LONGEST_SIDE} in {url}")
+    if len(shape) not in (2, 3) or not all(1 <= side <= _MAX_SIDE for side in shape):
+        raise SourceError(f"shape must be 2 or 3 sizes from 1 to {_MAX_SIDE} in {url}")
     return shape, seed % 2**31
 
 

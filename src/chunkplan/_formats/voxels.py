@@ -1,4 +1,4 @@
-"""The interface for reading regions of a stored array, and arrays that are made of others."""
+"""`Voxels`, the interface for reading one stored array, and arrays that are made of others."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,37 +20,35 @@ from chunkplan._graph.source import Allocator, Pace
 from chunkplan._grid import Index, Shape
 from chunkplan._grid.box import cut_slice, positions
 
-# --- The interface for reading regions of one stored array.
-
 Region: TypeAlias = tuple[slice, ...]
-"""Inside the array, not empty, and with a start and a stop on every axis. It may be strided."""
+"""A region lies inside its array, is not empty, and has every start and stop. It may be strided."""
 Fetch: TypeAlias = Callable[[Index], NDArray[Any] | None]
-"""Gives a chunk, which may overhang the array, or None if it is absent."""
-
+"""A function that returns a chunk, which may overhang the array, or None if it is absent."""
 
 # Each call decodes on its own thread, so small calls share a read between the cores.
-DECODED_IN_CALL = Pace(32, 2**20, min(max(4, os.cpu_count() or 1), 16), 8 * 2**20)
+DECODING_PACE = Pace(32, 2**20, min(max(4, os.cpu_count() or 1), 16), 8 * 2**20)
 # With nothing to decode, opening the file is much of a call.
-COPIED = DECODED_IN_CALL._replace(call_bytes=4 * 2**20, region_bytes=64 * 2**20)
+UNCOMPRESSED_PACE = DECODING_PACE._replace(call_bytes=4 * 2**20, region_bytes=64 * 2**20)
 # One chunk per call: a slow or failing one holds up no other.
 REMOTE = Pace(1, 2**20, 32)
 
 
 class Voxels(ABC):
+    """`Voxels` reads regions of one stored array, in C order and native byte order."""
+
     shape: Shape
     dtype: np.dtype[Any]
-    """In native byte order."""
     chunks: Shape
     is_chunked = True
     """Whether touching a voxel costs as much as reading its whole chunk."""
     fill: Any = 0
-    pace = DECODED_IN_CALL
+    pace = DECODING_PACE
 
     @abstractmethod
     def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
-        """Each region, as a C-ordered array that shares no memory. See `Source._read`."""
+        """Return each region as an array that shares no memory, from `empty` if that is free."""
 
-    def resemble(self, other: Voxels) -> None:
+    def copy_layout(self, other: Voxels) -> None:
         self.shape = other.shape
         self.dtype = other.dtype
         self.chunks = other.chunks
@@ -63,10 +62,10 @@ class Voxels(ABC):
             for i, side, length in zip(chunk, self.chunks, self.shape, strict=True)
         )
 
-    def gathered(
+    def gather(
         self, regions: Sequence[Region], fetch: Fetch, empty: Allocator, chunks: Shape | None = None
     ) -> list[NDArray[Any]]:
-        """Put regions together from whole chunks, fetching each once and holding one at a time."""
+        """Assemble regions from whole chunks, fetching each once and holding one at a time."""
         shapes = [shape_of(region) for region in regions]
         uses: dict[Index, list[tuple[int, Region, Region]]] = defaultdict(list)
         for number, region in enumerate(regions):
@@ -91,29 +90,28 @@ class Voxels(ABC):
         return [arrays[number] for number in range(len(regions))]
 
 
-def shape_of(region: Region) -> Shape:
-    return tuple(len(positions(axis)) for axis in region)
+@dataclass(eq=False)
+class FetchedVoxels(Voxels):
+    """An array whose chunks a function fetches and decodes, one by one."""
 
+    shape: Shape
+    dtype: np.dtype[Any]
+    chunks: Shape
+    fetch: Fetch
+    pace: Pace = DECODING_PACE
+    fill: Any = 0
 
-def decoded_as(data: Any, dtype: Any, shape: Shape, what: object) -> NDArray[Any]:
-    """Bytes as voxels, if there are just as many as there should be."""
-    size = memoryview(data).nbytes
-    expected = math.prod(shape) * np.dtype(dtype).itemsize
-    if size != expected:
-        raise ChunkError(f"{what} is corrupt: it holds {size:,} bytes of voxels, not {expected:,}")
-    return np.frombuffer(data, dtype).reshape(shape)
-
-
-# --- Arrays that are made of others: stacked, or with their axes changed.
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
+        return self.gather(regions, self.fetch, empty)
 
 
 class Stack(Voxels):
-    """Arrays like `first` along new leading axes. Each is opened when it is read."""
+    """Arrays like `first` along new leading axes. `part_at` opens each when it is read."""
 
     def __init__(
         self, counts: Shape, first: Voxels, part_at: Callable[[Index], Voxels | None]
     ) -> None:
-        self.resemble(first)
+        self.copy_layout(first)
         self.shape = (*counts, *first.shape)
         self.chunks = (*[1] * len(counts), *first.chunks)
         self._depth = len(counts)
@@ -124,9 +122,8 @@ class Stack(Voxels):
         uses: dict[Index, list[tuple[int, Index]]] = defaultdict(list)
         for number, region in enumerate(regions):
             for steps in itertools.product(*(enumerate(positions(a)) for a in region[:depth])):
-                uses[tuple(step[1] for step in steps)].append(
-                    (number, tuple(step[0] for step in steps))
-                )
+                place = tuple(step[0] for step in steps)
+                uses[tuple(step[1] for step in steps)].append((number, place))
         arrays: dict[int, NDArray[Any]] = {}
         is_one_part = sum(map(len, uses.values())) == len(regions)
         for index, places in uses.items():
@@ -146,14 +143,6 @@ class Stack(Voxels):
         return [arrays[number] for number in range(len(regions))]
 
 
-def checked_like(part: Voxels, first: Voxels, what: object) -> Voxels:
-    if (part.shape, part.dtype) != (first.shape, first.dtype):
-        raise ChunkError(
-            f"{what} is {part.shape} {part.dtype}, but the first is {first.shape} {first.dtype}"
-        )
-    return part
-
-
 class Picked(Voxels):
     """An array with its axes in another order, some of them held still and some added.
 
@@ -168,7 +157,7 @@ class Picked(Voxels):
         held: Mapping[int, int] | None = None,
         repeats: Mapping[int, int] | None = None,
     ) -> None:
-        self.resemble(inner)
+        self.copy_layout(inner)
         self._inner = inner
         self._axes = tuple(axes)
         held = held or {}
@@ -201,16 +190,11 @@ class Picked(Voxels):
         return np.ascontiguousarray(array)
 
 
-def slab(voxels: Voxels, index: int) -> Voxels:
-    """What lies at `index` along the first axis."""
-    return Picked(voxels, range(1, len(voxels.shape)), {0: index})
-
-
 class Flipped(Voxels):
     """An array with some axes reversed."""
 
     def __init__(self, inner: Voxels, axes: Sequence[int]) -> None:
-        self.resemble(inner)
+        self.copy_layout(inner)
         self._inner = inner
         self._axes = tuple(axes)
 
@@ -225,3 +209,43 @@ class Flipped(Voxels):
             end = self.shape[axis]
             inner[axis] = slice(end - 1 - wanted[-1], end - wanted[0], wanted.step)
         return tuple(inner)
+
+
+class Converted(Voxels):
+    """An array whose values go through a function, which returns them as `dtype`."""
+
+    def __init__(self, inner: Voxels, convert: Callable[[Any], Any], dtype: np.dtype[Any]) -> None:
+        self.copy_layout(inner)
+        self.dtype = dtype
+        self._inner = inner
+        self._convert = convert
+
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
+        return list(map(self._convert, self._inner.read(regions)))
+
+
+def shape_of(region: Region) -> Shape:
+    return tuple(len(positions(axis)) for axis in region)
+
+
+def slab(voxels: Voxels, index: int) -> Voxels:
+    """Return what lies at `index` along the first axis."""
+    return Picked(voxels, range(1, len(voxels.shape)), {0: index})
+
+
+def check_like(part: Voxels, first: Voxels, what: object) -> Voxels:
+    """Return `part`, or raise if its shape or dtype is not that of `first`."""
+    if (part.shape, part.dtype) != (first.shape, first.dtype):
+        raise ChunkError(
+            f"{what} is {part.shape} {part.dtype}, but the first is {first.shape} {first.dtype}"
+        )
+    return part
+
+
+def array_from_bytes(data: Any, dtype: Any, shape: Shape, what: object) -> NDArray[Any]:
+    """View bytes as voxels, or raise if there are too many or too few."""
+    size = memoryview(data).nbytes
+    expected = math.prod(shape) * np.dtype(dtype).itemsize
+    if size != expected:
+        raise ChunkError(f"{what} is corrupt: it holds {size:,} bytes of voxels, not {expected:,}")
+    return np.frombuffer(data, dtype).reshape(shape)

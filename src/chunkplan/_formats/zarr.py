@@ -1,4 +1,4 @@
-"""Zarr arrays, and OME-Zarr images up to version 0.6."""
+"""Zarr arrays of versions 2 and 3, and OME-Zarr images and collections up to version 0.6."""
 
 from __future__ import annotations
 
@@ -7,75 +7,78 @@ import functools
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element
 
+from numpy.typing import NDArray
+
 from chunkplan._errors import ChunkError, SourceError
-from chunkplan._formats import metadata as ome_xml
-from chunkplan._formats.metadata import (
-    MAX_SEARCHED,
-    Axis,
-    along,
-    axes_of,
-    calibrated,
-    calibration_of,
-    channel,
-    check_levels,
-    composed,
-    described,
-    downsampled,
-    letters_of,
-    number,
-    parsed_xml,
-    shrink_factors,
-    text_of,
-)
+from chunkplan._formats import metadata
+from chunkplan._formats.metadata import Axis, array_info, channel, number, text_of
 from chunkplan._formats.place import OnDisk, Place, paths_of
-from chunkplan._formats.stored import Level, StoredSource, channels_of, missing_levels, plain_level
+from chunkplan._formats.stored import (
+    Level,
+    StoredSource,
+    ilastik_channels,
+    missing_levels_note,
+    plain_level,
+)
 from chunkplan._formats.tensor import (
     ChunkStore,
     Decoder,
     DiskStore,
-    Keys,
-    ServedVoxels,
+    Fetched,
+    KeyEncoding,
     TensorVoxels,
     Unsupported,
     chunk_store,
+    fetched_voxels,
 )
 from chunkplan._formats.voxels import Voxels
-from chunkplan._graph.source import Channel, Files, Member, StyledChannel
+from chunkplan._graph.source import Channel, Files, Member, StyledChannel, current_evidence
 from chunkplan._grid import ArrayInfo, Index
 
-# --- A zarr array's or group's metadata, in either version.
-
 FILES = ("zarr.json", ".zarray", ".zattrs", ".zgroup")
+_NO_CHUNK = 2**64 - 1
+_SHARD_INDEX = {"zarr_format": 3, "node_type": "array", "data_type": "uint64", "fill_value": 0}
+_V2_FIELDS = ("zarr_format", "shape", "chunks", "dtype", "order", "fill_value")
+_V3_EXTRAS = ("attributes", "dimension_names", "consolidated_metadata")
+_APPLIED_TRANSFORMS = {"identity", "scale", "translation"}
+_OME_XML = "../OME/METADATA.ome.xml"
+# How far above an array its image may be.
+_MAX_LEVEL_DEPTH = 3
+_MAX_COORDINATES = 2**20
+# What Bio-Formats calls the pictures that a scanner stores beside a slide.
+_BESIDE_A_SLIDE = re.compile(r"(label|macro|macro mask|overview|thumbnail)( image)?", re.IGNORECASE)
+_BAD_METADATA = (SourceError, ChunkError, LookupError, TypeError, ValueError, AttributeError)
 
 
 @dataclass(frozen=True)
 class Node:
+    """The metadata of a zarr array or group."""
+
     place: Place
     version: int
     array: dict[str, Any] | None
-    """None for a group."""
+    """It is None for a group."""
     attributes: dict[str, Any]
 
     @property
     def ome(self) -> dict[str, Any]:
-        """From 0.5 on these have a key of their own, though not every writer uses it for all."""
+        """The OME attributes. From 0.5 on they have a key, which not every writer uses for all."""
         own = self.attributes.get("ome")
         return self.attributes | own if isinstance(own, dict) else self.attributes
 
 
 def node_at(place: Place, version: int | None = None) -> Node | None:
-    """With the `version` of the group above, fewer files are asked for."""
-    place.expect(*{3: FILES[:1], 2: FILES[1:], None: FILES}[version])
-    if version != 2 and (metadata := place.json("zarr.json")) is not None:
-        array = metadata if metadata.get("node_type") == "array" else None
-        return Node(place, 3, array, dict(metadata.get("attributes") or {}))
+    """Return the array or group at a place. With its group's `version`, less is asked for."""
+    place.prefetch(*{3: FILES[:1], 2: FILES[1:], None: FILES}[version])
+    if version != 2 and (content := place.json("zarr.json")) is not None:
+        array = content if content.get("node_type") == "array" else None
+        return Node(place, 3, array, dict(content.get("attributes") or {}))
     array = place.json(".zarray")
     attributes = place.json(".zattrs")
     if array is None and attributes is None and place.json(".zgroup") is None:
@@ -84,7 +87,7 @@ def node_at(place: Place, version: int | None = None) -> Node | None:
 
 
 def consolidated_paths(group: Node) -> list[str]:
-    """Every path below a group that keeps a list of them."""
+    """Return every path below a group, if it keeps a list of them."""
     if group.version == 3:
         listing = (group.place.json("zarr.json") or {}).get("consolidated_metadata") or {}
         return list(listing.get("metadata", ()))
@@ -92,153 +95,143 @@ def consolidated_paths(group: Node) -> list[str]:
     return sorted({key.rpartition("/")[0] for key in keys} - {""})
 
 
-# --- The voxels of a zarr array.
-
-_NO_CHUNK = 2**64 - 1
-_V2_FIELDS = ("zarr_format", "shape", "chunks", "dtype", "order", "fill_value")
-_V3_EXTRAS = ("attributes", "dimension_names", "consolidated_metadata")
+def is_image(group: Node) -> bool:
+    return group.array is None and bool(group.ome.get("multiscales"))
 
 
-def voxels_of(place: Place, version: int, metadata: dict[str, Any]) -> Voxels:
-    store = chunk_store(place, place / (".zarray" if version == 2 else "zarr.json"))
-    separators = _separators(place, metadata) if version == 2 else ""
-    # zarr-python says what is wrong with metadata that is not valid.
-    with contextlib.suppress(Unsupported, LookupError, TypeError, AttributeError):
-        if not isinstance(store, DiskStore):
-            return (
-                _served_v2(store, metadata, separators) if separators else _served(store, metadata)
-            )
-        # tensorstore takes a link whose file is not there for an absent chunk.
-        if not _holds_links(store.place.path):
-            if separators:
-                return TensorVoxels(store, _v2_spec(metadata, separators), Keys("", separators))
-            return TensorVoxels(store, _v3_spec(metadata), keys_of(metadata))
-    from chunkplan._formats.zarr_codecs import ZarrPythonVoxels
-
-    return ZarrPythonVoxels(store, metadata, separators)
-
-
-def keys_of(metadata: dict[str, Any]) -> Keys:
-    """Of a v3 array."""
-    encoding = metadata.get("chunk_key_encoding") or {}
-    is_v2 = encoding.get("name") == "v2"
-    separator = (encoding.get("configuration") or {}).get("separator", "." if is_v2 else "/")
-    return Keys("" if is_v2 else f"c{separator}", separator)
-
-
-def _v3_spec(metadata: dict[str, Any]) -> dict[str, Any]:
-    fields = {key: value for key, value in metadata.items() if key not in _V3_EXTRAS}
-    return {"driver": "zarr3", "metadata": fields}
-
-
-def _v3_decoder(metadata: dict[str, Any], chunks: Sequence[int], codecs: Any) -> Decoder:
-    grid = {"name": "regular", "configuration": {"chunk_shape": chunks}}
-    own = metadata | {"shape": chunks, "chunk_grid": grid, "codecs": codecs}
-    return Decoder(_v3_spec(own), keys_of(metadata).of([0] * len(chunks)))
-
-
-def _served(store: ChunkStore, metadata: dict[str, Any]) -> Voxels:
-    keys = keys_of(metadata)
-    outer = metadata["chunk_grid"]["configuration"]["chunk_shape"]
-    # It checks the metadata.
-    shape = Decoder(_v3_spec(metadata), "").array.shape
-    names = [each["name"] for each in metadata["codecs"]]
-    if "sharding_indexed" not in names:
-        decoder = _v3_decoder(metadata, outer, metadata["codecs"])
-        return ServedVoxels(store, shape, decoder, lambda chunk: store.fetch([keys.of(chunk)]))
-    if len(names) > 1:
-        raise Unsupported("its shards are inside other codecs")
-    sharding = metadata["codecs"][0]["configuration"]
-    decoder = _v3_decoder(metadata, sharding["chunk_shape"], sharding["codecs"])
-    counts = [side // inner for side, inner in zip(outer, sharding["chunk_shape"], strict=True)]
-    table = {"zarr_format": 3, "node_type": "array", "data_type": "uint64", "fill_value": 0}
-    index_decoder = _v3_decoder(table, [*counts, 2], sharding["index_codecs"])
-    checksums = sum(each["name"] == "crc32c" for each in sharding["index_codecs"])
-    size = 16 * math.prod(counts) + 4 * checksums
-    span = slice(0, size) if sharding.get("index_location") == "start" else slice(-size, None)
-
-    def fetch(chunk: Index) -> tuple[str, bytes] | None:
-        shard, inside = zip(*map(divmod, chunk, counts), strict=True)
-        key = keys.of(shard)
-        what = f"the index of {store.place / key}"
-        index = store.index(key, span, partial(index_decoder.decoded, what=what))
-        if index is None or index[inside][0] == _NO_CHUNK:
-            return None
-        return key, store.part(key, *index[inside].tolist())
-
-    return ServedVoxels(store, shape, decoder, fetch)
+def open_image(group: Node, pyramid: int = 0, first_level: int = 0) -> StoredSource:
+    """Open one of a group's pyramids as an OME-Zarr image, from `first_level` on."""
+    image = group.ome["multiscales"][pyramid]
+    version = text_of(group.ome.get("version") or image.get("version"))
+    if not (datasets := image["datasets"]):
+        raise SourceError("its multiscales list no datasets")
+    metadata.check_levels(len(datasets))
+    group.place.prefetch("labels/zarr.json" if group.version == 3 else "labels/.zattrs")
+    paths = [str(dataset["path"]) for dataset in datasets]
+    arrays = group.place.each(lambda path: _array(group, path), paths)
+    if arrays[first_level] is None:
+        raise SourceError(f"there is no zarr array at {group.place / paths[first_level]}")
+    present = {level: voxels for level, voxels in enumerate(arrays) if voxels is not None}
+    absent = [path for i, path in enumerate(paths) if i > first_level and i not in present]
+    notes = missing_levels_note(absent)
+    if image.get("coordinateSystems"):
+        image = _as_version_05(image, notes)
+    levels = _levels(group, image, present, notes)
+    channels = _channels(group)
+    places = [group.place / ("zarr.json" if group.version == 3 else ".zattrs")]
+    places += [group.place / paths[level].lstrip("/") for level in present if level >= first_level]
+    if "coordinateTransformations" not in datasets[0] and (pixels := _pixels(group)) is not None:
+        places.append(group.place / _OME_XML)
+        calibration = metadata.ome_xml_calibration(pixels)
+        finest = array_info(levels[0].voxels, levels[0].info.axes, calibration)
+        levels = [Level(voxels, metadata.downsampled(finest, voxels)) for voxels, _ in levels]
+        channels = channels or metadata.ome_xml_channels(pixels)
+    if others := len(group.ome["multiscales"]) - 1:
+        notes.append(f"It has {others} more pyramid(s); open one by the path of its finest array.")
+    labels = _labels(group, notes)
+    title = (group.place / paths[first_level] if first_level else group.place).title
+    levels = levels[list(present).index(first_level) :]
+    files = Files(paths_of(places), around=paths_of([group.place]))
+    format_name = f"OME-Zarr {version}".strip()
+    source = StoredSource(title, format_name, levels, channels, notes, files=files)
+    source.labels = labels
+    return source
 
 
-def _served_v2(store: ChunkStore, metadata: dict[str, Any], separators: str) -> Voxels:
-    """A server cannot be listed, so each separator is tried until one has found a chunk."""
-    shape = Decoder(_v2_spec(metadata, "."), "").array.shape
-    spec = _v2_spec(metadata | {"shape": metadata["chunks"]}, ".")
-    decoder = Decoder(spec, ".".join("0" * len(shape)))
-
-    def fetch(chunk: Index) -> tuple[str, bytes] | None:
-        nonlocal separators
-        spellings = {Keys("", each).of(chunk): each for each in separators}
-        if (found := store.fetch(list(spellings))) is not None:
-            separators = spellings[found.key]
-        return found
-
-    return ServedVoxels(store, shape, decoder, fetch)
-
-
-def _holds_links(folder: Path) -> bool:
-    """As git-annex leaves them. The first chunk stands for all."""
-    entry = _first_key(folder)
-    if entry is None or entry.is_dir(follow_symlinks=False):
-        return entry is not None and _holds_links(Path(entry.path))
-    return entry.is_symlink() and not entry.is_dir()
-
-
-def _first_key(folder: Path) -> os.DirEntry[str] | None:
-    with os.scandir(folder) as entries:
-        return next((each for each in entries if re.fullmatch(r"(c|\d+)(\.\d+)*", each.name)), None)
-
-
-def _v2_spec(metadata: dict[str, Any], separator: str) -> dict[str, Any]:
-    compressor = metadata.get("compressor")
-    fields = {key: metadata[key] for key in _V2_FIELDS if key in metadata} | {
-        # Decoding needs none of the settings, some of which tensorstore rejects.
-        "compressor": compressor and {"id": compressor["id"]},
-        "filters": metadata.get("filters") or None,
-        "dimension_separator": separator,
-    }
-    return {"driver": "zarr", "metadata": fields}
+def open_array(node: Node) -> StoredSource:
+    """Open an array. One that is a level of an image brings its calibration and coarser levels."""
+    assert node.array is not None
+    notes: list[str] = []
+    file = "zarr.json" if node.version == 3 else ".zattrs"
+    above = list(node.place.ancestors(_MAX_LEVEL_DEPTH))
+    for place, _ in above:
+        place.prefetch(file)
+    for place, path in above:
+        try:
+            group = node_at(place, node.version) if (place / file).metadata() else None
+            if group and is_image(group) and (found := _level_of(group, path)):
+                return open_image(group, *found)
+        except _BAD_METADATA as error:
+            notes.append(f"The metadata of {place.name} is left out: {error}.")
+    voxels = _voxels(node)
+    names = node.array.get("dimension_names") or node.attributes.get("_ARRAY_DIMENSIONS") or ()
+    info = plain_level(voxels, node.attributes, names, notes).info
+    places = [node.place]
+    if len(names) == len(info.axes) and info.voxel_size == (1,) * len(names):
+        info = metadata.calibrated(info, found_axes := _coordinates(node, names, info, notes))
+        places += [node.place / ".." / names[info.axes.index(letter)] for letter in found_axes]
+    levels = [Level(voxels, info)]
+    files = Files(paths_of(places))
+    channels = ilastik_channels(node.attributes, info)
+    format_name = f"zarr v{node.version}"
+    return StoredSource(node.place.title, format_name, levels, channels, notes, files=files)
 
 
-def _separators(place: Place, metadata: dict[str, Any]) -> str:
-    """Those that the keys may have. Old writers nested chunks without saying so."""
-    declared = metadata.get("dimension_separator")
-    if not isinstance(place, OnDisk):
-        return "/" if declared == "/" else "./"
-    if (entry := _first_key(place.path)) is None:
-        return str(declared or ".")
-    return "/" if entry.is_dir() else "."
+def _level_of(group: Node, path: str) -> tuple[int, int] | None:
+    """Return which of a group's pyramids has an array at `path`, and as which level."""
+    for pyramid, image in enumerate(group.ome["multiscales"]):
+        for level, dataset in enumerate(image["datasets"]):
+            if group.place / str(dataset["path"]) == group.place / path:
+                return pyramid, level
+    return None
 
 
-# --- The coordinate systems of OME-Zarr 0.6.
+def _levels(
+    group: Node, image: dict[str, Any], arrays: dict[int, Voxels], notes: list[str]
+) -> list[Level]:
+    shape = next(iter(arrays.values())).shape
+    axes = metadata.ngff_axes(image)
+    if axes and len(axes) != len(shape):
+        raise SourceError(f"its metadata names {len(axes)} axes, but its shape is {shape}")
+    letters = metadata.ngff_letters(axes, len(shape))
+    units = [axis.get("unit") for axis in axes]
+    is_label = (
+        "image-label" in group.ome
+        or group.place.parts[-2:-1] == ("labels",)
+        or _export_record(group).get("kind") in ("label", "mask")
+    )
 
-_APPLIED = {"identity", "scale", "translation"}
+    def load(path: str) -> Any:
+        stored = _array(group, path)
+        whole = (slice(0, len(shape)),)
+        return stored.read([whole])[0] if stored and stored.shape == (len(shape),) else ()
+
+    levels = []
+    is_mirrored = False
+    for level, voxels in arrays.items():
+        dataset = image["datasets"][level]
+        factors = metadata.shrink_factors(shape, voxels.shape)
+        # Before 0.4 there were no transformations, but COSEM had one of its own.
+        older = dataset.get("transform") or {}
+        own = dataset.get("coordinateTransformations") or [
+            {"type": "scale", "scale": older.get("scale", factors)},
+            {"type": "translation", "translation": older.get("translate", [0] * len(shape))},
+        ]
+        transforms = [*own, *(image.get("coordinateTransformations") or ())]
+        size, offset = metadata.ngff_scale_and_offset(transforms, len(shape), load)
+        is_mirrored |= min(size) < 0
+        calibration = metadata.calibration_of(letters, size, offset, units or older.get("units"))
+        info = array_info(voxels, letters, calibration)
+        levels.append(Level(voxels, metadata.as_labels(info, is_label)))
+    notes += ["A scale is negative; the image is not mirrored for it."] * is_mirrored
+    return levels
 
 
-def without_systems(image: dict[str, Any], notes: list[str]) -> dict[str, Any]:
-    """A pyramid's metadata as 0.5 has it: one list of axes, and plain lists of transformations.
+def _as_version_05(image: dict[str, Any], notes: list[str]) -> dict[str, Any]:
+    """Rewrite a 0.6 pyramid as 0.5 has it: one list of axes, and plain transformations.
 
     The levels lead to one system. If the only way on from there scales or shifts, it is taken.
     """
     systems = {each["name"]: each["axes"] for each in image["coordinateSystems"]}
-    name = _name(image["datasets"][0]["coordinateTransformations"][-1]["output"])
+    name = _system_name(image["datasets"][0]["coordinateTransformations"][-1]["output"])
     if name not in systems:
         raise SourceError(f"its levels lead to the coordinate system {name!r}, which it lacks")
     others = list(image.get("coordinateTransformations") or ())
     shared: list[dict[str, Any]] = []
-    while len(onward := [each for each in others if _name(each.get("input")) == name]) == 1:
+    while len(onward := [each for each in others if _system_name(each.get("input")) == name]) == 1:
         steps = list(_steps(onward))
-        target = _name(onward[0].get("output"))
-        if target not in systems or not {step["type"] for step in steps} <= _APPLIED:
+        target = _system_name(onward[0].get("output"))
+        if target not in systems or not {step["type"] for step in steps} <= _APPLIED_TRANSFORMS:
             break
         others.remove(onward[0])
         shared += steps
@@ -252,8 +245,8 @@ def without_systems(image: dict[str, Any], notes: list[str]) -> dict[str, Any]:
     return {"axes": systems[name], "datasets": datasets, "coordinateTransformations": shared}
 
 
-def _name(end: Any) -> Any:
-    """Of a transformation's input or output; None if that is another image's. Drafts had text."""
+def _system_name(end: Any) -> Any:
+    """Return the system at one end, or None if it is in another image. Drafts had plain text."""
     if isinstance(end, dict):
         return None if end.get("path") else end.get("name")
     return end
@@ -264,70 +257,14 @@ def _steps(transforms: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         yield from _steps(each["transformations"]) if each["type"] == "sequence" else [each]
 
 
-# --- An OME-Zarr image, up to version 0.6.
-
-_OME_XML = "../OME/METADATA.ome.xml"
-
-
-def is_image(group: Node) -> bool:
-    return group.array is None and bool(group.ome.get("multiscales"))
-
-
-def level_of(group: Node, path: str) -> tuple[int, int] | None:
-    """Which of the group's pyramids has an array at `path`, and as which level."""
-    for pyramid, image in enumerate(group.ome["multiscales"]):
-        for level, dataset in enumerate(image["datasets"]):
-            if group.place / str(dataset["path"]) == group.place / path:
-                return pyramid, level
-    return None
-
-
-def open_image(group: Node, pyramid: int = 0, first_level: int = 0) -> StoredSource:
-    image = group.ome["multiscales"][pyramid]
-    version = text_of(group.ome.get("version") or image.get("version"))
-    if not (datasets := image["datasets"]):
-        raise SourceError("its multiscales list no datasets")
-    check_levels(len(datasets))
-    group.place.expect("labels/zarr.json" if group.version == 3 else "labels/.zattrs")
-    paths = [str(dataset["path"]) for dataset in datasets]
-    arrays = group.place.each(lambda path: _array(group, path), paths)
-    if arrays[first_level] is None:
-        raise SourceError(f"there is no zarr array at {group.place / paths[first_level]}")
-    present = {level: voxels for level, voxels in enumerate(arrays) if voxels is not None}
-    notes = missing_levels([p for i, p in enumerate(paths) if i > first_level and i not in present])
-    if image.get("coordinateSystems"):
-        image = without_systems(image, notes)
-    levels = _described(group, image, present, notes)
-    channels = _channels(group)
-    places = [group.place / ("zarr.json" if group.version == 3 else ".zattrs")]
-    places += [group.place / paths[level].lstrip("/") for level in present if level >= first_level]
-    if "coordinateTransformations" not in datasets[0] and (pixels := _pixels(group)) is not None:
-        places.append(group.place / _OME_XML)
-        finest = described(
-            levels[0].voxels, levels[0].info.axes, ome_xml.ome_xml_calibration_of(pixels)
-        )
-        levels = [Level(voxels, downsampled(finest, voxels)) for voxels, _ in levels]
-        channels = channels or ome_xml.channels_of(pixels)
-    if others := len(group.ome["multiscales"]) - 1:
-        notes.append(f"It has {others} more pyramid(s); open one by the path of its finest array.")
-    labels = _labels(group, notes)
-    title = (group.place / paths[first_level] if first_level else group.place).title
-    levels = levels[list(present).index(first_level) :]
-    files = Files(paths_of(places), around=paths_of([group.place]))
-    format_name = f"OME-Zarr {version}".strip()
-    source = StoredSource(title, format_name, levels, channels, notes, files=files)
-    source.labels = labels
-    return source
-
-
-def _exported(group: Node) -> dict[str, Any]:
-    """What it records if it is an export of ours."""
+def _export_record(group: Node) -> dict[str, Any]:
+    """Return what an export of ours records in its group, or nothing."""
     record = group.attributes.get("chunkplan")
     return record if isinstance(record, dict) else {}
 
 
 def _channels(group: Node) -> list[Channel]:
-    record = _exported(group)
+    record = _export_record(group)
     # An export has to give other readers some window, but the screen can find a better one.
     has_windows = not record or record.get("keeps_windows")
     channels: list[Channel] = []
@@ -342,9 +279,7 @@ def _channels(group: Node) -> list[Channel]:
 
 def _array(group: Node, path: str) -> Voxels | None:
     node = node_at(group.place / path.lstrip("/"), group.version)
-    if node is None or node.array is None:
-        return None
-    return voxels_of(node.place, node.version, node.array)
+    return None if node is None or node.array is None else _voxels(node)
 
 
 def _labels(group: Node, notes: list[str]) -> tuple[Member, ...]:
@@ -360,108 +295,17 @@ def _labels(group: Node, notes: list[str]) -> tuple[Member, ...]:
 
 
 def _pixels(group: Node) -> Element | None:
-    """Before 0.4, bioformats2raw kept the calibration only in its OME-XML."""
+    """Find an image in the OME-XML, where bioformats2raw kept the calibration before 0.4."""
     place = group.place / _OME_XML
     if not group.place.name.isdecimal() or (content := place.metadata()) is None:
         return None
-    return parsed_xml(content, place).find(f"Image[{int(group.place.name) + 1}]/Pixels")
-
-
-def _described(
-    group: Node, image: dict[str, Any], arrays: dict[int, Voxels], notes: list[str]
-) -> list[Level]:
-    shape = next(iter(arrays.values())).shape
-    axes = axes_of(image)
-    if axes and len(axes) != len(shape):
-        raise SourceError(f"its metadata names {len(axes)} axes, but its shape is {shape}")
-    letters = letters_of(axes, len(shape))
-    units = [axis.get("unit") for axis in axes]
-    is_label = (
-        "image-label" in group.ome
-        or group.place.parts[-2:-1] == ("labels",)
-        or _exported(group).get("kind") in ("label", "mask")
-    )
-
-    def load(path: str) -> Any:
-        stored = _array(group, path)
-        return (
-            stored.read([(slice(0, len(shape)),)])[0]
-            if stored and stored.shape == (len(shape),)
-            else ()
-        )
-
-    levels = []
-    is_mirrored = False
-    for level, voxels in arrays.items():
-        dataset = image["datasets"][level]
-        factors = shrink_factors(shape, voxels.shape)
-        # Before 0.4 there were no transformations, but COSEM had one of its own.
-        older = dataset.get("transform") or {}
-        own = dataset.get("coordinateTransformations") or [
-            {"type": "scale", "scale": older.get("scale", factors)},
-            {"type": "translation", "translation": older.get("translate", [0] * len(shape))},
-        ]
-        transforms = [*own, *(image.get("coordinateTransformations") or ())]
-        size, offset = composed(transforms, len(shape), load)
-        is_mirrored |= min(size) < 0
-        calibration = calibration_of(letters, size, offset, units or older.get("units"))
-        info = described(voxels, letters, calibration)
-        if is_label and info.dtype.kind in "iu":
-            info = replace(info, kind="label")
-        levels.append(Level(voxels, info))
-    notes += ["A scale is negative; the image is not mirrored for it."] * is_mirrored
-    return levels
-
-
-# --- What a place in a zarr store stands for: an image, one of its levels or a collection.
-
-# How far above an array its image may be.
-_MAX_LEVEL_DEPTH = 3
-_MAX_COORDINATES = 2**20
-# What Bio-Formats calls the pictures that a scanner stores beside a slide.
-_BESIDE_A_SLIDE = re.compile(r"(label|macro|macro mask|overview|thumbnail)( image)?", re.IGNORECASE)
-
-
-def open_array(node: Node) -> StoredSource:
-    """An array that is one level of an image brings its calibration and the coarser levels."""
-    assert node.array is not None
-    notes: list[str] = []
-    file = "zarr.json" if node.version == 3 else ".zattrs"
-    above = list(node.place.ancestors(_MAX_LEVEL_DEPTH))
-    for place, _ in above:
-        place.expect(file)
-    for place, path in above:
-        try:
-            group = node_at(place, node.version) if (place / file).metadata() else None
-            if group and is_image(group) and (found := level_of(group, path)):
-                return open_image(group, *found)
-        except (
-            SourceError,
-            ChunkError,
-            LookupError,
-            TypeError,
-            ValueError,
-            AttributeError,
-        ) as error:
-            notes.append(f"The metadata of {place.name} is left out: {error}.")
-    voxels = voxels_of(node.place, node.version, node.array)
-    names = node.array.get("dimension_names") or node.attributes.get("_ARRAY_DIMENSIONS") or ()
-    info = plain_level(voxels, node.attributes, names, notes).info
-    places = [node.place]
-    if len(names) == len(info.axes) and info.voxel_size == (1,) * len(names):
-        info = calibrated(info, found_axes := _coordinates(node, names, info, notes))
-        places += [node.place / ".." / names[info.axes.index(letter)] for letter in found_axes]
-    levels = [Level(voxels, info)]
-    files = Files(paths_of(places))
-    channels = channels_of(node.attributes, info)
-    format_name = f"zarr v{node.version}"
-    return StoredSource(node.place.title, format_name, levels, channels, notes, files=files)
+    return metadata.parse_xml(content, place).find(f"Image[{int(group.place.name) + 1}]/Pixels")
 
 
 def _coordinates(
     array: Node, names: Sequence[str], info: ArrayInfo, notes: list[str]
 ) -> dict[str, Axis]:
-    """xarray keeps them beside the array, each under its dimension's name."""
+    """Read the coordinates that xarray keeps beside an array, under its dimensions' names."""
     calibration: dict[str, Axis] = {}
     for name, letter, length in zip(names, info.axes, info.shape, strict=True):
         if letter == "c" or not name or length > _MAX_COORDINATES:
@@ -470,21 +314,26 @@ def _coordinates(
             node = node_at(array.place / ".." / name, array.version)
             if node is None or node.array is None or node.array["shape"] != [length]:
                 continue
-            values = voxels_of(node.place, node.version, node.array).read([(slice(0, length),)])[0]
+            values = _voxels(node).read([(slice(0, length),)])[0]
         except (SourceError, ChunkError) as error:
             notes.append(f"The coordinates of {name} are left out: {error}.")
             continue
-        calibration |= along(letter, name, values, node.attributes, notes)
+        calibration |= metadata.axis_from_coordinates(letter, name, values, node.attributes, notes)
     return calibration
 
 
+# Collections
+
+
 def declared_members(group: Node) -> list[Member] | None:
-    """The images of a plate, a well, a scene, a labels group or a bioformats2raw root."""
+    """List the images of a plate, well, scene, labels group or bioformats2raw root, or None."""
     attributes = group.ome
     if "plate" in attributes:
         wells = [str(well["path"]) for well in attributes["plate"]["wells"]]
-        if len(wells) > MAX_SEARCHED:
-            raise SourceError(f"it has {len(wells):,} wells; the limit is {MAX_SEARCHED:,}")
+        if len(wells) > metadata.MAX_SEARCHED:
+            raise SourceError(
+                f"it has {len(wells):,} wells; the limit is {metadata.MAX_SEARCHED:,}"
+            )
         fields = group.place.each(lambda well: _fields(group, well), wells)
         paths = [path for each in fields for path in each]
     elif "well" in attributes:
@@ -501,11 +350,8 @@ def declared_members(group: Node) -> list[Member] | None:
         return None
     from natsort import natsorted
 
-    return [
-        Member(path, str(group.place / path))
-        for path in natsorted(paths)
-        if _may_exist(group.place / path)
-    ]
+    places = {path: group.place / path for path in natsorted(paths)}
+    return [Member(path, str(place)) for path, place in places.items() if _may_exist(place)]
 
 
 def _may_exist(place: Place) -> bool:
@@ -519,12 +365,12 @@ def _fields(plate: Node, well: str) -> list[str]:
 
 
 def _series(root: Node) -> list[Member]:
-    """Those that `OME` lists, or else those numbered from 0 with no gap; of a slide, the scans."""
+    """List the series that `OME` names, or else those numbered from 0; of a slide, the scans."""
 
     @functools.cache
     def xml_names() -> dict[str, str]:
         place = root.place / "OME/METADATA.ome.xml"
-        images = parsed_xml(place.metadata() or "<OME/>", place).iterfind("Image")
+        images = metadata.parse_xml(place.metadata() or "<OME/>", place).iterfind("Image")
         return {str(number): text_of(each.get("Name")) for number, each in enumerate(images)}
 
     def member(path: str) -> Member | None:
@@ -539,6 +385,131 @@ def _series(root: Node) -> list[Member]:
     listing = node_at(root.place / "OME", root.version)
     if not (paths := listing.ome.get("series", ()) if listing else ()):
         pattern = "{}/zarr.json" if root.version == 3 else "{}/.zattrs"
-        paths = root.place.numbered(pattern, MAX_SEARCHED)
-    series = list(filter(None, root.place.each(member, map(str, paths[:MAX_SEARCHED]))))
+        paths = root.place.numbered(pattern, metadata.MAX_SEARCHED)
+    series = list(filter(None, root.place.each(member, map(str, paths[: metadata.MAX_SEARCHED]))))
     return [each for each in series if not _BESIDE_A_SLIDE.fullmatch(each.detail)] or series
+
+
+# Voxels
+
+
+def _voxels(node: Node) -> Voxels:
+    """Return an array's voxels, through tensorstore if it can and else through zarr-python."""
+    assert node.array is not None
+    array = node.array
+    store = chunk_store(node.place, node.place / (".zarray" if node.version == 2 else "zarr.json"))
+    separators = _separators(node.place, array) if node.version == 2 else ""
+    # zarr-python says what is wrong with metadata that is not valid.
+    with contextlib.suppress(Unsupported, LookupError, TypeError, AttributeError):
+        keys = KeyEncoding("", separators[0]) if separators else v3_keys(array)
+        spec = _v2_spec(array, keys.separator) if separators else _v3_spec(array)
+        if not isinstance(store, DiskStore):
+            decoder = Decoder(spec, keys)
+            if any(each["name"] == "sharding_indexed" for each in array.get("codecs", ())):
+                return _fetched_from_shards(store, array)
+            return fetched_voxels(store, decoder, _fetcher(store, keys, separators))
+        # tensorstore takes a link whose file is not there for an absent chunk.
+        if not _holds_links(store.place.path):
+            return TensorVoxels(store, spec, keys)
+    from chunkplan._formats.zarr_codecs import ZarrPythonVoxels
+
+    return ZarrPythonVoxels(store, array, separators)
+
+
+def v3_keys(array: dict[str, Any]) -> KeyEncoding:
+    encoding = array.get("chunk_key_encoding") or {}
+    is_v2 = encoding.get("name") == "v2"
+    separator = (encoding.get("configuration") or {}).get("separator", "." if is_v2 else "/")
+    return KeyEncoding("" if is_v2 else f"c{separator}", separator)
+
+
+def _v3_spec(array: dict[str, Any]) -> dict[str, Any]:
+    fields = {key: value for key, value in array.items() if key not in _V3_EXTRAS}
+    return {"driver": "zarr3", "metadata": fields}
+
+
+def _v2_spec(array: dict[str, Any], separator: str) -> dict[str, Any]:
+    compressor = array.get("compressor")
+    fields = {key: array[key] for key in _V2_FIELDS if key in array} | {
+        # Decoding needs none of the settings, some of which tensorstore rejects.
+        "compressor": compressor and {"id": compressor["id"]},
+        "filters": array.get("filters") or None,
+        "dimension_separator": separator,
+    }
+    return {"driver": "zarr", "metadata": fields}
+
+
+def _fetcher(
+    store: ChunkStore, keys: KeyEncoding, separators: str
+) -> Callable[[Index], Fetched | None]:
+    """Fetch chunks, trying each v2 separator until one has worked, as a server cannot be listed."""
+    encodings = [keys._replace(separator=each) for each in separators] or [keys]
+
+    def fetch(chunk: Index) -> Fetched | None:
+        nonlocal encodings
+        spellings = {each.of(chunk): each for each in encodings}
+        if (found := store.fetch(list(spellings))) is not None:
+            encodings = [spellings[found.key]]
+        return found
+
+    return fetch
+
+
+def _fetched_from_shards(store: ChunkStore, array: dict[str, Any]) -> Voxels:
+    """Return a sharded array of which only the indexes and the chunks wanted are fetched."""
+    if len(array["codecs"]) > 1:
+        raise Unsupported("its shards are inside other codecs")
+    keys = v3_keys(array)
+    sharding = array["codecs"][0]["configuration"]
+    outer = array["chunk_grid"]["configuration"]["chunk_shape"]
+    counts = [side // inner for side, inner in zip(outer, sharding["chunk_shape"], strict=True)]
+
+    def decoder(fields: dict[str, Any], chunks: list[int], codecs: Any) -> Decoder:
+        grid = {"name": "regular", "configuration": {"chunk_shape": chunks}}
+        spec = _v3_spec(fields | {"chunk_grid": grid, "codecs": codecs})
+        return Decoder(spec, v3_keys(fields))
+
+    table = _SHARD_INDEX | {"shape": [*counts, 2]}
+    index_decoder = decoder(table, [*counts, 2], sharding["index_codecs"])
+    checksums = sum(each["name"] == "crc32c" for each in sharding["index_codecs"])
+    size = 16 * math.prod(counts) + 4 * checksums
+    span = slice(0, size) if sharding.get("index_location") == "start" else slice(-size, None)
+
+    def load_index(key: str) -> NDArray[Any] | None:
+        if (found := store.fetch([key], span)) is None:
+            return None
+        return index_decoder.decode(found.content, f"the index of {store.place / key}")
+
+    def fetch(chunk: Index) -> Fetched | None:
+        shard, inside = zip(*map(divmod, chunk, counts), strict=True)
+        key = keys.of(shard)
+        # It would otherwise travel again with every chunk.
+        index = current_evidence().cached((store.place, key), lambda: load_index(key))
+        if index is None or index[inside][0] == _NO_CHUNK:
+            return None
+        return Fetched(key, store.part(key, *index[inside].tolist()))
+
+    return fetched_voxels(store, decoder(array, sharding["chunk_shape"], sharding["codecs"]), fetch)
+
+
+def _separators(place: Place, array: dict[str, Any]) -> str:
+    """Return the separators that v2 keys may have. Old writers nested chunks without saying so."""
+    declared = array.get("dimension_separator")
+    if not isinstance(place, OnDisk):
+        return "/" if declared == "/" else "./"
+    if (entry := _first_key(place.path)) is None:
+        return str(declared or ".")
+    return "/" if entry.is_dir() else "."
+
+
+def _holds_links(folder: Path) -> bool:
+    """Say whether the first chunk is a link, as git-annex leaves them all."""
+    entry = _first_key(folder)
+    if entry is None or entry.is_dir(follow_symlinks=False):
+        return entry is not None and _holds_links(Path(entry.path))
+    return entry.is_symlink() and not entry.is_dir()
+
+
+def _first_key(folder: Path) -> os.DirEntry[str] | None:
+    with os.scandir(folder) as entries:
+        return next((each for each in entries if re.fullmatch(r"(c|\d+)(\.\d+)*", each.name)), None)

@@ -1,4 +1,4 @@
-"""Arrays whose codecs tensorstore lacks, decoded by zarr-python."""
+"""Zarr arrays whose codecs tensorstore lacks. Only this module imports zarr-python."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ from chunkplan._grid import Index
 
 
 class ZarrPythonVoxels(Voxels):
+    """An array that zarr-python decodes. `separators` are those that v2 keys may have."""
+
     def __init__(self, store: ChunkStore, metadata: dict[str, Any], separators: str) -> None:
         place = store.place
         metadata = {key: value for key, value in metadata.items() if key != "attributes"}
-        codecs = metadata.get("codecs") or [
-            *(metadata.get("filters") or ()),
-            metadata.get("compressor"),
-        ]
+        v2_codecs = [*(metadata.get("filters") or ()), metadata.get("compressor")]
+        codecs = metadata.get("codecs") or v2_codecs
         outermost = next((each.get("id") or each.get("name") for each in codecs[::-1] if each), "")
         _prepare_codecs(json.dumps([metadata.get(k) for k in ("compressor", "filters", "codecs")]))
         if separators:
@@ -39,7 +39,7 @@ class ZarrPythonVoxels(Voxels):
             with warnings.catch_warnings():
                 # They tell writers what other readers may lack.
                 warnings.simplefilter("ignore")
-                self._array = AsyncArray(metadata, StorePath(_Keys(store, separators, outermost)))
+                self._array = AsyncArray(metadata, StorePath(_Store(store, separators, outermost)))
         except Exception as error:
             raise SourceError(
                 f"the zarr array at {place} is not readable: {describe(error)}"
@@ -64,7 +64,7 @@ class ZarrPythonVoxels(Voxels):
             with ThreadPoolExecutor(1, "chunkplan-reader") as pool:
                 return pool.submit(copy_context().run, self.read, regions, empty).result()
         with asyncio.Runner() as runner:
-            return self.gathered(regions, lambda chunk: runner.run(self._fetch(chunk)), empty)
+            return self.gather(regions, lambda chunk: runner.run(self._fetch(chunk)), empty)
 
     async def _fetch(self, chunk: Index) -> NDArray[Any]:
         region = self.region_of(chunk)
@@ -75,27 +75,12 @@ class ZarrPythonVoxels(Voxels):
         except Exception as error:
             sides = self._array.shards or self.chunks
             stored = tuple(axis.start // side for axis, side in zip(region, sides, strict=True))
-            key = _spelt(self._array.metadata.encode_chunk_key(stored), self._separators)[0]
+            key = _spellings(self._array.metadata.encode_chunk_key(stored), self._separators)[0]
             raise ChunkError(f"{self._place / key} is corrupt: {describe(error)}") from error
 
 
-def _prepare_codecs(codecs: str) -> None:
-    if "pickle" in codecs:
-        raise SourceError(
-            "its chunks are pickles, and reading one would run whatever code it holds"
-        )
-    if "imagecodecs_" in codecs:
-        from imagecodecs.numcodecs import register_codecs
-
-        register_codecs(verbose=False)
-
-
-def _spelt(key: str, separators: str) -> list[str]:
-    return [key.replace(".", separator) for separator in separators] or [key]
-
-
-class _Keys(MemoryStore):  # type: ignore[misc]
-    """Fetches as every other format does. It may block: each read has its own event loop."""
+class _Store(MemoryStore):  # type: ignore[misc]
+    """A `ChunkStore` as zarr-python takes it. It may block: each read has its own event loop."""
 
     def __init__(self, store: ChunkStore, separators: str, codec: str) -> None:
         super().__init__(read_only=True)
@@ -110,16 +95,31 @@ class _Keys(MemoryStore):  # type: ignore[misc]
             span = slice(-byte_range.suffix, None)
         else:
             span = slice(byte_range and byte_range.offset, None)
-        found = self._chunks.fetch(_spelt(key, self._separators), span)
+        found = self._chunks.fetch(_spellings(key, self._separators), span)
         if found is None:
             return None
-        if _is_cut_short(found[1], self._codec):
-            raise ChunkError(f"{self._chunks.place / found[0]} is cut short")
-        return prototype.buffer.from_bytes(found[1])
+        if _is_cut_short(found.content, self._codec):
+            raise ChunkError(f"{self._chunks.place / found.key} is cut short")
+        return prototype.buffer.from_bytes(found.content)
+
+
+def _prepare_codecs(codecs: str) -> None:
+    if "pickle" in codecs:
+        raise SourceError(
+            "its chunks are pickles, and reading one would run whatever code it holds"
+        )
+    if "imagecodecs_" in codecs:
+        from imagecodecs.numcodecs import register_codecs
+
+        register_codecs(verbose=False)
+
+
+def _spellings(key: str, separators: str) -> list[str]:
+    return [key.replace(".", separator) for separator in separators] or [key]
 
 
 def _is_cut_short(content: bytes, codec: str) -> bool:
-    """These two decoders would make up the rest."""
+    """Check a chunk for the two decoders that would make up what is missing."""
     if codec.endswith("blosc"):
         return len(content) < max(int.from_bytes(content[12:16], "little"), 16)
     return codec.endswith("jpeg") and b"\xff\xd9" not in content

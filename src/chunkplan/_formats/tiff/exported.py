@@ -1,4 +1,7 @@
-"""The private tag in which an exported TIFF keeps its record and its exact calibration."""
+"""The private tag in which an exported TIFF keeps its record and its exact calibration, as JSON.
+
+Programs that save an image again carry its OME-XML over, but not this tag.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +10,9 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from chunkplan._formats.metadata import (
-    Axis,
-)
+from chunkplan._formats.metadata import Axis
 from chunkplan._formats.voxels import Picked
 from chunkplan._grid import ArrayInfo
-
-#
-# It is JSON in a private tag. Programs that save an image again carry its OME-XML over, but not
-# that.
 
 _TAG = 65111
 _VERSION = 1
@@ -23,7 +20,7 @@ _FIELDS = ("axes", "voxel_size", "offset", "units", "kind")
 
 
 def tag_for(description: bytes, info: ArrayInfo, record: dict[str, Any]) -> tuple[Any, ...]:
-    """For tifffile's `extratags`."""
+    """Return the tag as an item of tifffile's `extratags`."""
     note = {
         "version": _VERSION,
         "description": zlib.crc32(description),
@@ -33,19 +30,22 @@ def tag_for(description: bytes, info: ArrayInfo, record: dict[str, Any]) -> tupl
     return _TAG, "s", 0, json.dumps(note, allow_nan=False), True
 
 
-def _note_in(tif: Any) -> dict[str, Any]:
-    """Empty unless it is an export whose OME-XML has not been edited since."""
-    page = tif.pages.first
+def record_in(file: Path) -> Any:
+    """Return the record of an exported file, or None if it is no export."""
+    with file.open("rb") as stream:
+        if stream.read(4) != b"II+\0":
+            return None
+    import tifffile
+
     try:
-        note = json.loads(page.tags.valueof(_TAG))
-        is_current = note["description"] == zlib.crc32(page.description.encode())
-        return dict(note) if is_current and note["version"] == _VERSION else {}
-    except (TypeError, ValueError, LookupError):
-        return {}
+        with tifffile.TiffFile(file, is_ome=False) as tif:
+            return _note_in(tif).get("record")
+    except Exception:  # tifffile has many for a damaged file.
+        return None
 
 
 def restored(image: Any, tif: Any) -> Any:
-    """The file's `TiffImage` as it was exported, if it was."""
+    """Return a file's `TiffImage` with the axes and calibration that it was exported with."""
     if (noted := _note_in(tif).get("image")) is None:
         return image
     axes, sizes, offsets, units, kind = (noted[name] for name in _FIELDS)
@@ -58,15 +58,12 @@ def restored(image: Any, tif: Any) -> Any:
     )
 
 
-def record_in(file: Path) -> Any:
-    """None unless it is an export."""
-    with file.open("rb") as stream:
-        if stream.read(4) != b"II+\0":
-            return None
-    import tifffile
-
+def _note_in(tif: Any) -> dict[str, Any]:
+    """Return the tag's content, or nothing if it is absent or the OME-XML has been edited."""
+    page = tif.pages.first
     try:
-        with tifffile.TiffFile(file, is_ome=False) as tif:
-            return _note_in(tif).get("record")
-    except Exception:  # tifffile has many for a damaged file.
-        return None
+        note = json.loads(page.tags.valueof(_TAG))
+        is_current = note["description"] == zlib.crc32(page.description.encode())
+        return dict(note) if is_current and note["version"] == _VERSION else {}
+    except (TypeError, ValueError, LookupError):
+        return {}

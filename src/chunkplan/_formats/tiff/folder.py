@@ -12,35 +12,35 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from chunkplan._errors import ChunkError, SourceError, describe
-from chunkplan._formats.metadata import SeveralImages, only
+from chunkplan._formats.metadata import SeveralImages, only_member
 from chunkplan._formats.stored import StoredSource
 from chunkplan._formats.tiff import names
 from chunkplan._formats.tiff.file import TiffImage, read_image
 from chunkplan._formats.tiff.names import BY_NUMBERS, FileSet, matching
 from chunkplan._formats.tiff.opening import files_with
-from chunkplan._formats.voxels import Picked, Stack, Voxels, checked_like, slab
+from chunkplan._formats.voxels import Picked, Stack, Voxels, check_like, slab
 from chunkplan._graph.source import Channel, Files, Member
 from chunkplan._grid import Index, Shape
 
-_FILES_KEPT = 256
+_MAX_FILES_CACHED = 256
 
 
 def open_folder(folder: Path, paths: Sequence[Path], *, by_numbers: bool = False) -> StoredSource:
-    """Whatever does not plainly belong together is offered apart."""
+    """Open a folder's files as one image, or offer them apart unless they plainly are one."""
     paths = names.naturally(paths)
     if len(paths) == 1 or len(_files_with(paths[0])) > 1:
         return _single(_chosen(list(_first_of_each_set(paths)), folder))
     sets = names.sets_by_numbers(paths, folder) if by_numbers else _sets(paths, folder)
-    planes = _Planes(_only_set(sets, folder))
+    stack = _FileStack(_only_set(sets, folder))
     try:
-        is_one_image = planes.is_split(is_chosen=False) or planes.ends_agree()
+        is_one_image = stack.is_split(is_chosen=False) or stack.ends_agree()
     except SeveralImages:
         is_one_image = False
-    return planes.as_source(folder.name) if is_one_image else _single(_chosen(paths, folder))
+    return stack.as_source(folder.name) if is_one_image else _single(_chosen(paths, folder))
 
 
 def open_subfolders(folder: Path) -> StoredSource | None:
-    """One for each channel or time point. Any others are offered apart."""
+    """Open subfolders that are each a channel or a time point. Offer any others apart."""
     found = {
         each: [path for path in each.iterdir() if names.is_plane(path)]
         for each in names.naturally(list(folder.iterdir()))
@@ -80,18 +80,18 @@ def open_matching(folder: Path, pattern: str) -> StoredSource:
 
 
 def open_files(name: str, files: FileSet, notes: Sequence[str] = ()) -> StoredSource:
-    """The user has chosen them, so they are stacked whatever they are."""
+    """Open files that the user has chosen, which are stacked whatever they are."""
     paths = list(files.paths.values())
     own = _files_with(paths[0])
     if own == {path.resolve() for path in paths}:
         return _single(paths[0])
-    planes = _Planes(files)
+    stack = _FileStack(files)
     notes = list(notes)
-    if len(own) > 1 and planes.first.guessed:
+    if len(own) > 1 and stack.first.guessed:
         notes.append("These are not the files of one OME set, so its axes are left out.")
-    if not (planes.is_split(is_chosen=True) or planes.ends_agree()):
+    if not (stack.is_split(is_chosen=True) or stack.ends_agree()):
         notes.append(f"{paths[-1].name} is not like {paths[0].name} in shape or voxel size.")
-    return planes.as_source(name, notes)
+    return stack.as_source(name, notes)
 
 
 def _sets(paths: Sequence[Path], folder: Path, pattern: str = "") -> list[FileSet]:
@@ -103,11 +103,11 @@ def _sets(paths: Sequence[Path], folder: Path, pattern: str = "") -> list[FileSe
 
 
 def _only_set(sets: Sequence[FileSet], folder: Path) -> FileSet:
-    counts = (f"{len(each.paths):,} files" * (len(each.paths) > 1) for each in sets)
-    only(
-        [Member(s.pattern, str(folder / s.pattern), n) for s, n in zip(sets, counts, strict=True)],
-        folder,
-    )
+    members = []
+    for each in sets:
+        count = f"{len(each.paths):,} files" if len(each.paths) > 1 else ""
+        members.append(Member(each.pattern, str(folder / each.pattern), count))
+    only_member(members, folder)
     return sets[0]
 
 
@@ -116,7 +116,7 @@ def _single(path: Path) -> StoredSource:
 
 
 def _chosen(paths: Sequence[Path], folder: Path) -> Path:
-    return Path(only([Member(path.name, str(path)) for path in paths], folder).target)
+    return Path(only_member([Member(path.name, str(path)) for path in paths], folder).target)
 
 
 def _first_of_each_set(paths: Sequence[Path]) -> Iterator[Path]:
@@ -129,22 +129,33 @@ def _first_of_each_set(paths: Sequence[Path]) -> Iterator[Path]:
 
 
 def _files_with(path: Path) -> set[Path]:
-    try:
+    with _naming(path):
         return files_with(path)
-    except Exception as error:  # tifffile has errors of many types.
-        raise SourceError(f"{path} is not readable: {describe(error)}") from error
 
 
-class _Planes:
-    """Few files are opened: the first, the last and one of each channel.
+@contextlib.contextmanager
+def _naming(path: Path, error_type: type[Exception] = SourceError) -> Iterator[None]:
+    """Name the file in whatever tifffile raises, which has errors of many types."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, SeveralImages) and error_type is SourceError:
+            raise
+        raise error_type(f"{path} is not readable: {describe(error)}") from error
 
-    The others are checked as they are read.
+
+class _FileStack:
+    """A set of files as one image.
+
+    Few are opened: the first, the last and one of each channel. The rest are checked when read.
     """
 
     def __init__(self, files: FileSet) -> None:
         self._files = files
         self._paths = list(files.paths.values())
-        self._kept = functools.lru_cache(_FILES_KEPT)(lambda path, _: read_image(path, alone=True))
+        self._cached = functools.lru_cache(_MAX_FILES_CACHED)(
+            lambda path, _: read_image(path, alone=True)
+        )
         self._lengths: list[int] = []
         """The frames in each file of a recording that was split."""
 
@@ -161,7 +172,7 @@ class _Planes:
         return first.arrays[0].shape == last.arrays[0].shape and _pixel(first) == _pixel(last)
 
     def is_split(self, *, is_chosen: bool) -> bool:
-        """Whether each file goes on where the one before it ends. If so, they will be joined.
+        """Say whether each file goes on where the last one ends. If so, they will be joined.
 
         Recording software fills each file but the last. Chosen files may have any lengths.
         """
@@ -224,11 +235,8 @@ class _Planes:
         is_recording = bool(first.scan and self._pages_in(self._paths[-1]).scan.before)  # type: ignore[union-attr]
         guess = ""
         if "" in files.letters and files.pattern and not is_recording:
-            how = (
-                f"Joining them along {own[0]}"
-                if self._lengths
-                else f"Stacking them as {letters[-1]}"
-            )
+            is_joined = bool(self._lengths)
+            how = f"Joining them along {own[0]}" if is_joined else f"Stacking them as {letters[-1]}"
             guess = (
                 f"{how} is a guess: the names {files.pattern} do not say that these "
                 f"{len(self._paths):,} files are one image. If they are separate samples, open "
@@ -239,23 +247,19 @@ class _Planes:
         return source
 
     def _pages_in(self, path: Path) -> TiffImage:
-        try:
+        with _naming(path):
             return self._read(path)
-        except SeveralImages:
-            raise
-        except Exception as error:  # tifffile has errors of many types.
-            raise SourceError(f"{path} is not readable: {describe(error)}") from error
 
     def _read(self, path: Path) -> TiffImage:
         status = path.stat()
-        return self._kept(path, (status.st_size, status.st_mtime_ns))
+        return self._cached(path, (status.st_size, status.st_mtime_ns))
 
     def _image_in(self, path: Path) -> TiffImage:
         image = self._pages_in(path)
         return image._replace(scan=None) if self._files.by_numbers else image.unfolded()
 
     def _channels(self, axis: int) -> list[Channel]:
-        """What each channel's own file says, or else its name."""
+        """Name each channel as its own file does, or else as that file's name does."""
         paths = {at[axis]: path for at, path in reversed(self._files.paths.items())}
         channels = []
         for number, at in enumerate(sorted(paths)):
@@ -264,9 +268,8 @@ class _Planes:
             if len(self.first.channels) == 1 and any(self.first.channels[0]):
                 with contextlib.suppress(Exception):
                     (own,) = self._image_in(paths[at]).channels
-            channels.append(
-                Channel(own.name or (*self._files.channels[number:], None)[0], own.color)
-            )
+            named = self._files.channels[number] if number < len(self._files.channels) else None
+            channels.append(Channel(own.name or named, own.color))
         return channels
 
     def _stack(self, level: int, first: Voxels) -> Voxels:
@@ -278,33 +281,29 @@ class _Planes:
         def file_at(index: Index) -> tuple[TiffImage, Path]:
             numbers = tuple(each[i] for each, i in zip(positions, index, strict=True))
             if (path := files.paths.get(numbers)) is None:
-                raise ChunkError(
-                    f"there is no file {files.pattern} for {', '.join(map(str, numbers))}"
-                )
-            try:
+                which = ", ".join(map(str, numbers))
+                raise ChunkError(f"there is no file {files.pattern} for {which}")
+            with _naming(path, ChunkError):
                 image = self._read(path)
                 return image if is_flat else image.unfolded(), path
-            except Exception as error:
-                raise ChunkError(f"{path} is not readable: {describe(error)}") from error
 
         def part_at(index: Index) -> Voxels:
             image, path = file_at(index)
-            return checked_like(_level(image, level, path), first, path)
+            return check_like(_level(image, level, path), first, path)
 
         def frame_at(index: Index) -> Voxels:
             number = bisect.bisect(starts, index[-1]) - 1
             image, path = file_at((*index[:-1], number))
             frames = _frames(_level(image, level, path), first.shape[1:])
-            is_long = frames.shape[0] > self._lengths[number] and not image.scan
-            if frames.shape[0] < self._lengths[number] or is_long:
-                raise ChunkError(
-                    f"{path} has {frames.shape[0]} frames, not {self._lengths[number]}"
-                )
+            count = frames.shape[0]
+            expected = self._lengths[number]
+            if count < expected or (count > expected and not image.scan):
+                raise ChunkError(f"{path} has {count} frames, not {expected}")
             if (scan := image.scan) and (opening := self._pages_in(self._paths[0]).scan):
                 due = opening.before + starts[number] // len(scan.channels)
                 if (scan.before - due) % scan.volume_frames:
                     raise ChunkError(f"{path} does not go on where the file before it ends")
-            return checked_like(slab(frames, index[-1] - starts[number]), slab(first, 0), path)
+            return check_like(slab(frames, index[-1] - starts[number]), slab(first, 0), path)
 
         counts = tuple(map(len, positions))
         if self._lengths:
@@ -319,7 +318,7 @@ def _level(image: TiffImage, level: int, path: Path) -> Voxels:
 
 
 def _frames(voxels: Voxels, frame: Shape) -> Voxels:
-    """A file of one frame has no axis for it."""
+    """Give a file of one frame an axis of frames."""
     return Picked(voxels, [None, *range(len(frame))]) if voxels.shape == frame else voxels
 
 
@@ -338,7 +337,7 @@ def _missing(files: FileSet) -> int:
 def _letters(
     named: Sequence[str], first: TiffImage, notes: list[str]
 ) -> tuple[list[str], list[str]]:
-    """For the names' numbers, and for each file's own axes. What was only guessed gives way."""
+    """Return letters for the names' numbers and for a file's own axes. Guesses give way."""
     own = ["" if letter in named and letter in first.guessed else letter for letter in first.axes]
     letters = ["" if letter in own else letter for letter in named]
     spare = [letter for letter in "ztc" if letter not in (*own, *letters)]

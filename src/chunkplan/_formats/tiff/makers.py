@@ -1,4 +1,4 @@
-"""What each maker's own tags say of axes, voxel size and channels."""
+"""What each instrument maker's own TIFF tags say of axes, voxel size and channels."""
 
 from __future__ import annotations
 
@@ -16,14 +16,11 @@ import tifffile
 from tifffile.tifffile import metaseries_description_metadata
 
 from chunkplan._errors import SourceError, describe
-from chunkplan._formats import metadata
-from chunkplan._formats.metadata import Axis, channel, number, text_of
+from chunkplan._formats.metadata import COLOURS, Axis, channel, number, parse_xml, text_of
 from chunkplan._formats.voxels import Picked, Stack, Voxels, slab
 from chunkplan._graph.kernel_op import length_ratio, short_unit
 from chunkplan._graph.source import Channel
 from chunkplan._grid import Index
-
-# --- What each maker's own tags say of axes, voxel size and channels.
 
 _UNKNOWN = Axis(0.0)
 # Stages report their positions with some jitter.
@@ -36,9 +33,18 @@ _HARMONY_TAG = 65500
 _FLEX_TAG = 65200
 _GATAN_TAGS = {"x": (65009, 65003), "y": (65010, 65004), "z": (65011, 65005)}
 _NDPI_DEPTH_TAG = 65424
+_SCANIMAGE_PREFIX = re.compile(r"^(state\.acq|(scanimage\.)?SI\d?)\.")
+_FRAME_NUMBER = [
+    re.compile(rf"^{name}\s*=\s*(\d+)", re.MULTILINE)
+    for name in ("frameNumberAcquisition", "(?:frameNumbers|Frame Number|Frame Tag)")
+]
+# Micrometres per degree, until someone has measured the objective.
+_DEFAULT_OBJECTIVE = 15
 
 
-class Facts(NamedTuple):
+class MakerTags(NamedTuple):
+    """What a maker's tags say of one series."""
+
     calibration: dict[str, Axis]
     """A size of zero says that it is unknown, whatever the general tags claim."""
     channels: Sequence[Channel] = ()
@@ -47,26 +53,20 @@ class Facts(NamedTuple):
     notes: Sequence[str] = ()
 
 
-def facts_of(tif: Any, series: Any) -> Facts:
-    for maker, read in _MAKERS.items():
+def read_tags(tif: Any, series: Any) -> MakerTags:
+    """Return what the tags of the first maker that knows the file say."""
+    for maker, (flag, read) in _MAKERS.items():
         try:
-            if (facts := read(tif, series)) is not None:
-                return facts
+            if (not flag or getattr(tif, flag)) and (tags := read(tif, series)) is not None:
+                return tags
         except Exception as error:  # The voxels are good without it.
             note = f"Its {maker} metadata is unreadable, so it has no pixel size: {describe(error)}"
-            return Facts(_plane(0, 0, None), notes=[note])
-    return Facts({})
-
-
-def even_step(places: Sequence[float]) -> float:
-    """Zero unless they are evenly spaced."""
-    steps = np.diff(places)
-    is_even = len(steps) and np.allclose(steps, steps.mean(), _STEP_TOLERANCE, 0)
-    return abs(float(steps.mean())) if is_even else 0.0
+            return MakerTags(_plane(0, 0, None), notes=[note])
+    return MakerTags({})
 
 
 def length(size: Any, unit: Any, to_unit: str | None = None) -> Axis:
-    """Unknown unless `unit` is one of length, as "pixel" and "1/nm" are not."""
+    """Return an axis of this size, which is unknown if `unit` is no length, such as "1/nm"."""
     unit = text_of(unit)
     if short_unit(unit) is None:
         return _UNKNOWN
@@ -78,8 +78,15 @@ def _plane(height: Any, width: Any, unit: Any, to_unit: str | None = None) -> di
     return {"y": length(height, unit, to_unit), "x": length(width, unit, to_unit)}
 
 
-def _micro_manager(tif: Any, series: Any) -> Facts | None:
-    """Its stacks, NDTiff, and its separate image files."""
+def _even_step(places: Sequence[float]) -> float:
+    """Return the step between positions, or 0 unless they are evenly spaced."""
+    steps = np.diff(places)
+    is_even = len(steps) and np.allclose(steps, steps.mean(), _STEP_TOLERANCE, 0)
+    return abs(float(steps.mean())) if is_even else 0.0
+
+
+def _micro_manager(tif: Any, series: Any) -> MakerTags | None:
+    """Read Micro-Manager's stacks, NDTiff, and its separate image files."""
     imagej = tif.imagej_metadata or {}
     info = imagej.get("Info", "")
     if tif.is_micromanager:
@@ -95,9 +102,8 @@ def _micro_manager(tif: Any, series: Any) -> Facts | None:
     calibration = {} if size is None else _plane(size, size, "um")
     if "z-step_um" in summary:
         calibration["z"] = length(summary["z-step_um"], "um")
-    if (interval := number(summary.get("Interval_ms"), 0)) and not summary.get(
-        "CustomIntervals_ms"
-    ):
+    interval = number(summary.get("Interval_ms"), 0)
+    if interval and not summary.get("CustomIntervals_ms"):
         calibration["t"] = Axis(interval / 1000, 0.0, "s")
     if not tif.is_micromanager:
         # Fiji keeps this text as it was when an image is resized, resliced or calibrated anew.
@@ -116,21 +122,21 @@ def _micro_manager(tif: Any, series: Any) -> Facts | None:
         names = [name for name in found if isinstance(name, str)] or names
     elif "C" not in series.axes and plane.get("Channel"):
         names = [plane["Channel"]]
-    return Facts(calibration, [channel(name, colours.get(name)) for name in names])
+    return MakerTags(calibration, [channel(name, colours.get(name)) for name in names])
 
 
 def _listed(value: Any) -> list[Any]:
-    """Some versions write a list as text."""
+    """Return a list, which some versions write as text."""
     return list(json.loads(value) if isinstance(value, str) else value or ())
 
 
 def _packed(colour: Any) -> str:
-    """Java's: alpha, red, green and blue in a signed integer."""
+    """Return as hexadecimal a Java colour: alpha, red, green and blue in a signed integer."""
     return f"{int(colour) % 2**24:06x}"
 
 
 def _display_colours(settings: Any) -> dict[str, Any]:
-    """Version 1.4 keeps a list, and version 2 a tree of typed values."""
+    """Return colours by channel. Version 1.4 keeps a list, and 2 a tree of typed values."""
     try:
         if isinstance(settings, list):
             return {each["Name"]: _packed(each["Color"]) for each in settings}
@@ -142,98 +148,71 @@ def _display_colours(settings: Any) -> dict[str, Any]:
         return {}
 
 
-def _metaseries(tif: Any, series: Any) -> Facts | None:
-    if not tif.is_metaseries:
-        return None
+def _metaseries(tif: Any, series: Any) -> MakerTags | None:
     count = series.size // series.keyframe.size
     pages = (tif.pages.get(number % count) for number in (0, 1, -1))
-    first, second, last = (
-        metaseries_description_metadata(page.description or series.keyframe.description)[
-            "PlaneInfo"
-        ]
-        for page in pages
-    )
+    texts = (page.description or series.keyframe.description for page in pages)
+    first, second, last = (metaseries_description_metadata(text)["PlaneInfo"] for text in texts)
     unit = first.get("spatial-calibration-state") and first.get("spatial-calibration-units")
     calibration = {k: length(first.get(f"spatial-calibration-{k}"), unit) for k in "yx"}
     start, following, end = (number(each.get("z-position"), 0) for each in (first, second, last))
     name = first.get("_IllumSetting_")
     if name != second.get("_IllumSetting_"):
-        return Facts(calibration)
+        return MakerTags(calibration)
     if start != following:
         step = (end - start) / (count - 1)
-        is_even = even_step([start, following, following + step])
+        is_even = _even_step([start, following, following + step])
         calibration["z"] = length(abs(step) if is_even else 0, "um")
     is_still = "z-position" in first and start == following == end
-    return Facts(calibration, [channel(name)], "t" * is_still)
+    return MakerTags(calibration, [channel(name)], "t" * is_still)
 
 
-def _stk(tif: Any, series: Any) -> Facts | None:
-    if not (tif.is_stk and (stk := tif.stk_metadata).get("SpatialCalibration")):
+def _stk(tif: Any, series: Any) -> MakerTags | None:
+    if not (stk := tif.stk_metadata).get("SpatialCalibration"):
         return None
     sides = {"z": "ZDistance", "y": "YCalibration", "x": "XCalibration"}
     unit = stk.get("CalibrationUnits")
-    return Facts({k: length(np.ravel(stk.get(key, 0))[0], unit) for k, key in sides.items()})
+    return MakerTags({k: length(np.ravel(stk.get(key, 0))[0], unit) for k, key in sides.items()})
 
 
-def _lsm(tif: Any, series: Any) -> Facts | None:
-    if not (lsm := tif.lsm_metadata):
-        return None
+def _lsm(tif: Any, series: Any) -> MakerTags | None:
+    lsm = tif.lsm_metadata
     sizes = {k: length(lsm.get(f"VoxelSize{k.upper()}"), "m", "um") for k in "zyx"}
     looks = lsm.get("ChannelColors", {})
     colours = [np.divide(each, 255).tolist() for each in looks.get("Colors", ())]
-    return Facts(
+    return MakerTags(
         sizes | {"t": Axis(number(lsm.get("TimeIntervall"), 0), 0.0, "s")},
         list(map(channel, looks.get("ColorNames") or [None] * len(colours), colours)),
     )
 
 
-def _fluoview(tif: Any, series: Any) -> Facts | None:
-    """Andor's iQ writes it too."""
-    if not (header := tif.fluoview_metadata):
-        return None
+def _fluoview(tif: Any, series: Any) -> MakerTags | None:
+    """Read FluoView's header, which Andor's iQ writes too."""
     calibration = {}
-    for name, _, _, step, unit in header["Dimensions"]:
+    for name, _, _, step, unit in tif.fluoview_metadata["Dimensions"]:
         letter = tifffile.TIFF.MM_DIMENSIONS.get(name.upper(), "Q").lower()
         if letter in "zyx":
             calibration[letter] = length(step, unit)
         elif letter == "t" and unit in ("s", "ms"):
             calibration[letter] = Axis(number(step, 0), 0.0, unit)
-    return Facts(calibration)
+    return MakerTags(calibration)
 
 
-def _olympus_sis(tif: Any, series: Any) -> Facts | None:
-    if not (tif.is_sis and (sis := tif.sis_metadata)):
-        return None
-    # With no calibration it writes 1, in metres.
-    height, width = (sis.get(f"pixelsize{k}", 0) % 1 for k in "yx")
-    return Facts(
-        _plane(height, width, "m", "um") if "pixelsizex" in sis else {},
-        [
-            channel(band.get("Name"), (band["LUT"][-1:] / 255).ravel().tolist())
-            for band in sis.get("Band", ())
-        ],
-    )
-
-
-def _nih(tif: Any, series: Any) -> Facts | None:
-    if not (nih := tif.nih_metadata):
-        return None
+def _nih(tif: Any, series: Any) -> MakerTags | None:
+    nih = tif.nih_metadata
     width = nih["XScale"] and 1 / nih["XScale"]
-    return Facts(_plane(width * (nih["PixelAspectRatio"] or 1), width, nih["XUnit"]))
+    return MakerTags(_plane(width * (nih["PixelAspectRatio"] or 1), width, nih["XUnit"]))
 
 
-def _fei(tif: Any, series: Any) -> Facts | None:
-    if not tif.is_fei:
-        return None
+def _fei(tif: Any, series: Any) -> MakerTags | None:
     sections = (tif.fei_metadata.get(name, {}) for name in ("Scan", "EScan", "IScan"))
     scan: dict[str, Any] = next((each for each in sections if "PixelWidth" in each), {})
     width = scan.get("PixelWidth")
-    return Facts(_plane(scan.get("PixelHeight", width), width, "m", "nm"))
+    return MakerTags(_plane(scan.get("PixelHeight", width), width, "m", "nm"))
 
 
-def _zeiss_sem(tif: Any, series: Any) -> Facts | None:
-    if (sem := tif.sem_metadata) is None:
-        return None
+def _zeiss_sem(tif: Any, series: Any) -> MakerTags | None:
+    sem = tif.sem_metadata
     shrink = _ZEISS_WIDTH / tif.pages.first.imagewidth
     if len(named := sem.get("ap_image_pixel_size", ())) == 3:
         _, size, unit = named
@@ -243,123 +222,120 @@ def _zeiss_sem(tif: Any, series: Any) -> Facts | None:
     elif len(named := sem.get("ap_pixel_size", ())) == 3 and shrink == 1:
         _, size, unit = named
     else:
-        return Facts(_plane(0, 0, None))
-    return Facts(_plane(size, size, unit, "nm"))
+        return MakerTags(_plane(0, 0, None))
+    return MakerTags(_plane(size, size, unit, "nm"))
 
 
-def _tvips(tif: Any, series: Any) -> Facts | None:
-    if (header := tif.tvips_metadata) is None:
+def _tvips(tif: Any, series: Any) -> MakerTags | None:
+    header = tif.tvips_metadata
+    return MakerTags(_plane(header.get("PixelSizeY"), header.get("PixelSizeX"), "nm"))
+
+
+def _olympus_sis(tif: Any, series: Any) -> MakerTags | None:
+    if not (sis := tif.sis_metadata):
         return None
-    return Facts(_plane(header.get("PixelSizeY"), header.get("PixelSizeX"), "nm"))
+    # With no calibration it writes 1, in metres.
+    height, width = (sis.get(f"pixelsize{k}", 0) % 1 for k in "yx")
+    bands = sis.get("Band", ())
+    channels = [channel(b.get("Name"), (b["LUT"][-1:] / 255).ravel().tolist()) for b in bands]
+    return MakerTags(_plane(height, width, "m", "um") if "pixelsizex" in sis else {}, channels)
 
 
-def _eer(tif: Any, series: Any) -> Facts | None:
-    if (eer := tif.eer_metadata) is None:
-        return None
+def _eer(tif: Any, series: Any) -> MakerTags | None:
+    eer = tif.eer_metadata
     sizes = [number(eer.get(f"sensorPixelSize.{side}"), 0) for side in ("height", "width")]
     # Micrometres are the sensor's own pitch, with no magnification.
     unit = eer.get("sensorPixelSize.width.unit") if max(sizes) < 1e-6 else None
-    return Facts(_plane(sizes[0], sizes[1], unit, "nm"), pages_along="t")
+    return MakerTags(_plane(sizes[0], sizes[1], unit, "nm"), pages_along="t")
 
 
-def _gatan(tif: Any, series: Any) -> Facts | None:
-    """Other makers use the same private tags, for values of other types."""
+def _gatan(tif: Any, series: Any) -> MakerTags | None:
+    """Read Gatan's private tags, which other makers use for values of other types."""
     tags = tif.pages.first.tags
     found = {k: tuple(map(tags.valueof, codes)) for k, codes in _GATAN_TAGS.items()}
     size, unit = found["x"]
     if not (isinstance(size, float) and isinstance(unit, str)) or tif.is_epics or tif.is_nuvu:
         return None
-    return Facts({k: length(*pair) for k, pair in found.items() if k != "z" or pair[0]})
+    return MakerTags({k: length(*pair) for k, pair in found.items() if k != "z" or pair[0]})
 
 
-def _pilatus(tif: Any, series: Any) -> Facts | None:
-    if (header := tif.pilatus_metadata) is None:
-        return None
-    width, height = header.get("Pixel_size", (0, 0))
-    return Facts(_plane(height, width, "m", "um"))
+def _pilatus(tif: Any, series: Any) -> MakerTags | None:
+    width, height = tif.pilatus_metadata.get("Pixel_size", (0, 0))
+    return MakerTags(_plane(height, width, "m", "um"))
 
 
-def _streak(tif: Any, series: Any) -> Facts | None:
-    """Its axes are time and wavelength."""
-    is_streak = tif.is_streak and "[Scaling]" in tif.pages.first.description
-    return Facts(_plane(0, 0, None)) if is_streak else None
+def _streak(tif: Any, series: Any) -> MakerTags | None:
+    """Give a streak camera no pixel size, as its axes are time and wavelength."""
+    return MakerTags(_plane(0, 0, None)) if "[Scaling]" in tif.pages.first.description else None
 
 
-def _aperio(tif: Any, series: Any) -> Facts | None:
-    """Other scanners copy its description without its name, and then tifffile does not parse it."""
+def _aperio(tif: Any, series: Any) -> MakerTags | None:
+    """Read Aperio's description, which other scanners copy in a form that tifffile misses."""
     if not (match := re.search(r"\bMPP\s*=\s*(\d+(?:[.,]\d+)?)", series.keyframe.description)):
         return None
     size = match[1].replace(",", ".")
-    return Facts(_plane(size, size, "um"))
+    return MakerTags(_plane(size, size, "um"))
 
 
-def _philips(tif: Any, series: Any) -> Facts | None:
-    if not tif.is_philips:
-        return None
-    root = metadata.parsed_xml(tif.philips_metadata, "its description")
+def _philips(tif: Any, series: Any) -> MakerTags | None:
+    root = parse_xml(tif.philips_metadata, "its description")
     spacing = "Attribute[@Name='DICOM_PIXEL_SPACING']"
     finest = root.findtext(f".//DataObject[@ObjectType='PixelDataRepresentation']/{spacing}")
     height, width = (finest or root.findtext(f".//{spacing}", "0 0")).replace('"', "").split()
     is_slide = series.keyframe.offset == tif.pages.first.offset
-    return Facts(_plane(height, width, "mm" * is_slide, "um"))
+    return MakerTags(_plane(height, width, "mm" * is_slide, "um"))
 
 
-def _leica_scn(tif: Any, series: Any) -> Facts | None:
-    if not tif.is_scn:
-        return None
+def _leica_scn(tif: Any, series: Any) -> MakerTags | None:
     page = series.keyframe
-    for image in metadata.parsed_xml(tif.scn_metadata, "its description").iter("image"):
+    for image in parse_xml(tif.scn_metadata, "its description").iter("image"):
         view = image.find("view")
         if view is not None and image.find(f"pixels/dimension[@ifd='{page.index}']") is not None:
             height = number(view.get("sizeY"), 0) / page.imagelength
             width = number(view.get("sizeX"), 0) / page.imagewidth
-            return Facts(
+            return MakerTags(
                 _plane(height, width, "nm", "um") | {"z": length(view.get("spacingZ"), "nm", "um")},
                 [channel(each.get("name"), each.get("rgb")) for each in image.iter("channel")],
             )
     return None
 
 
-def _ventana(tif: Any, series: Any) -> Facts | None:
-    if not (tif.is_bif and series.name == "Baseline"):
+def _ventana(tif: Any, series: Any) -> MakerTags | None:
+    if series.name != "Baseline":
         return None
     texts = (str(page.tags.valueof("XMP")) for page in (series.keyframe, tif.pages.first))
     match = re.search(r'ScanRes="([\d.]+)"', "".join(texts))
-    return Facts(_plane(match[1], match[1], "um")) if match else None
+    return MakerTags(_plane(match[1], match[1], "um")) if match else None
 
 
-def _hamamatsu(tif: Any, series: Any) -> Facts | None:
-    if not tif.is_ndpi:
-        return None
+def _hamamatsu(tif: Any, series: Any) -> MakerTags | None:
     depths = [page.aspage().tags.valueof(_NDPI_DEPTH_TAG, 0) for page in series]
-    return Facts({"z": length(even_step(depths), "nm", "um")})
+    return MakerTags({"z": length(_even_step(depths), "nm", "um")})
 
 
-def _qptiff(tif: Any, series: Any) -> Facts | None:
-    """Its specification puts the pixel size in the resolution tags."""
+def _qptiff(tif: Any, series: Any) -> MakerTags | None:
+    """Read QPTIFF's channels. Its pixel size is in the resolution tags."""
     if series.kind != "qpi" or not series.keyframe.description:
         return None
     channels = []
     for page in series:
-        root = metadata.parsed_xml(page.aspage().description, "its description")
+        root = parse_xml(page.aspage().description, "its description")
         marker = root.findtext("Biomarker/Name") or root.findtext("Biomarker", "").strip()
         colour = [number(each, 0) / 255 for each in root.findtext("Color", "").split(",")]
         channels.append(channel(marker or root.findtext("Name"), colour))
-    return Facts({}, channels)
+    return MakerTags({}, channels)
 
 
-def _indica(tif: Any, series: Any) -> Facts | None:
-    if not tif.is_indica:
-        return None
-    found = metadata.parsed_xml(tif.indica_metadata, "its description").iter("channel")
+def _indica(tif: Any, series: Any) -> MakerTags | None:
+    found = parse_xml(tif.indica_metadata, "its description").iter("channel")
     channels = [
         channel(each.get("name"), each.get("rgb") and _packed(each.get("rgb"))) for each in found
     ]
-    return Facts({}, channels, "c" * (len(channels) == series.shape[0]))
+    return MakerTags({}, channels, "c" * (len(channels) == series.shape[0]))
 
 
-def _harmony(tif: Any, series: Any) -> Facts | None:
-    """Operetta and Opera: an index beside the planes, or the same XML in a tag."""
+def _harmony(tif: Any, series: Any) -> MakerTags | None:
+    """Read Operetta's and Opera's index beside the planes, or the same XML in a tag."""
     tags = tif.pages.first.tags
     named = _HARMONY_NAME.match(tif.filename)
     paths = (Path(tif.filehandle.dirname) / name for name in _HARMONY_INDEXES)
@@ -371,7 +347,7 @@ def _harmony(tif: Any, series: Any) -> Facts | None:
         if not (isinstance(content, bytes) and b"ImageResolutionX" in content):
             return None
         calibration, names = _harmony_xml(io.BytesIO(content.rstrip(b"\0")))
-    return Facts(calibration, [channel(names.get(named[1]))] if named else ())
+    return MakerTags(calibration, [channel(names.get(named[1]))] if named else ())
 
 
 @functools.lru_cache(4)
@@ -381,7 +357,7 @@ def _harmony_index(path: Path, _modified_ns: int) -> tuple[dict[str, Axis], dict
 
 
 def _harmony_xml(file: IO[bytes]) -> tuple[dict[str, Axis], dict[str, str]]:
-    """Only as far as the first well, since an index lists every plane of a plate."""
+    """Return the calibration and channel names, reading only as far as a plate's first well."""
     calibration: dict[str, Axis] = {}
     names: dict[str, str] = {}
     depths: dict[int, float] = {}
@@ -396,60 +372,53 @@ def _harmony_xml(file: IO[bytes]) -> tuple[dict[str, Axis], dict[str, str]]:
         elif tag in ("Image", "Entry") and len(element):
             fields = {each.tag.rpartition("}")[2]: each.text or "" for each in element}
             if "ChannelName" in fields:
-                names[fields.get("ChannelID") or element.get("ChannelID", "")] = fields[
-                    "ChannelName"
-                ]
+                key = fields.get("ChannelID") or element.get("ChannelID", "")
+                names[key] = fields["ChannelName"]
             if "PlaneID" in fields:
                 wells.add((fields.get("Row"), fields.get("Col")))
                 if len(wells) > 1:
                     break
                 depths.setdefault(int(fields["PlaneID"]), number(fields.get("PositionZ"), 0))
             element.clear()
-    step = even_step([depths[plane] for plane in sorted(depths)])
+    step = _even_step([depths[plane] for plane in sorted(depths)])
     return calibration | {"z": length(step, "m", "um")}, names
 
 
-# MetaSeries files carry one of STK's tags too, so the order matters.
-_MAKERS: dict[str, Callable[[Any, Any], Facts | None]] = {
-    "Micro-Manager": _micro_manager,
-    "MetaMorph": _metaseries,
-    "STK": _stk,
-    "LSM": _lsm,
-    "FluoView": _fluoview,
-    "NIH Image": _nih,
-    "FEI": _fei,
-    "Zeiss SEM": _zeiss_sem,
-    "TVIPS": _tvips,
-    "Olympus SIS": _olympus_sis,
-    "EER": _eer,
-    "Gatan": _gatan,
-    "Pilatus": _pilatus,
-    "streak camera": _streak,
-    "Aperio": _aperio,
-    "Philips": _philips,
-    "Leica SCN": _leica_scn,
-    "Ventana": _ventana,
-    "Hamamatsu": _hamamatsu,
-    "QPTIFF": _qptiff,
-    "Indica Labs": _indica,
-    "Harmony": _harmony,
+# Each maker has the attribute of `TiffFile` that is true for its files, if there is one, and a
+# reader, which may decline. MetaSeries files carry one of STK's tags too, so the order matters.
+_MAKERS: dict[str, tuple[str, Callable[[Any, Any], MakerTags | None]]] = {
+    "Micro-Manager": ("", _micro_manager),
+    "MetaMorph": ("is_metaseries", _metaseries),
+    "STK": ("is_stk", _stk),
+    "LSM": ("lsm_metadata", _lsm),
+    "FluoView": ("fluoview_metadata", _fluoview),
+    "NIH Image": ("nih_metadata", _nih),
+    "FEI": ("is_fei", _fei),
+    "Zeiss SEM": ("is_sem", _zeiss_sem),
+    "TVIPS": ("is_tvips", _tvips),
+    "Olympus SIS": ("is_sis", _olympus_sis),
+    "EER": ("is_eer", _eer),
+    "Gatan": ("", _gatan),
+    "Pilatus": ("is_pilatus", _pilatus),
+    "streak camera": ("is_streak", _streak),
+    "Aperio": ("", _aperio),
+    "Philips": ("is_philips", _philips),
+    "Leica SCN": ("is_scn", _leica_scn),
+    "Ventana": ("is_bif", _ventana),
+    "Hamamatsu": ("is_ndpi", _hamamatsu),
+    "QPTIFF": ("", _qptiff),
+    "Indica Labs": ("is_indica", _indica),
+    "Harmony": ("", _harmony),
 }
 
-
-# --- Which frame, slice and channel each page of a ScanImage file is, in every version.
-
-_PREFIX = re.compile(r"^(state\.acq|(scanimage\.)?SI\d?)\.")
-_FRAME_NUMBER = [
-    re.compile(rf"^{name}\s*=\s*(\d+)", re.MULTILINE)
-    for name in ("frameNumberAcquisition", "(?:frameNumbers|Frame Number|Frame Tag)")
-]
-_COLOURS = {"red": "ff0000", "green": "00ff00", "blue": "0000ff", "gray": "ffffff"}
-# Micrometres per degree, until someone has measured the objective.
-_DEFAULT_OBJECTIVE = 15
+# ScanImage, in every version
 
 
 class Scan(NamedTuple):
-    """Pages go by channel, then repeat, then slice. Flyback frames end each volume."""
+    """The order of a ScanImage file's pages: by channel, then repeat, then slice.
+
+    Flyback frames end each volume.
+    """
 
     channels: list[Channel]
     slices: int
@@ -465,7 +434,7 @@ class Scan(NamedTuple):
         return self.slices * self.repeats + self.flyback
 
     def unfolded(self, pages: Voxels) -> tuple[Voxels, tuple[str, ...], list[str]]:
-        """With its axes and notes. `pages` has one axis before y and x."""
+        """Split the first axis of `pages` into t, z and c. Return it, its axes and notes."""
         count = len(self.channels)
         frames = pages.shape[0] // count
         skipped = -self.before % self.volume_frames
@@ -501,7 +470,7 @@ def is_scanimage(page: Any) -> bool:
 
 def scan_of(tif: Any) -> Scan:
     page = tif.pages.first
-    header = _header(tif)
+    header = _scanimage_header(tif)
 
     def count(*keys: str) -> int:
         return max(int(number(_first(header, *keys), 1)), 1)
@@ -510,12 +479,8 @@ def scan_of(tif: Any) -> Scan:
     taken = count("hStackManager.framesPerSlice", "acqNumFrames", "numberOfFrames")
     if header.get("averaging") and "numAvgFramesSave" not in header:
         averaged = taken
-    slices = count(
-        "hStackManager.actualNumSlices",
-        "hStackManager.numSlices",
-        "stackNumSlices",
-        "numberOfZSlices",
-    )
+    keys = ("hStackManager.actualNumSlices", "hStackManager.numSlices")
+    slices = count(*keys, "stackNumSlices", "numberOfZSlices")
     is_fast = bool(_first(header, "hFastZ.enable", "fastZEnable"))
     if "hStackManager.stackMode" in header:
         is_fast = header["hStackManager.stackMode"] == "fast"
@@ -544,31 +509,33 @@ def scan_of(tif: Any) -> Scan:
     period = number(_first(header, "hRoiManager.scanFramePeriod", "scanFramePeriod"), 0)
     if rate := number(header.get("frameRate"), 0):
         period = 1 / rate
-    calibration = _pixel_size(header, page) | {"z": Axis(_z_step(header), 0.0, "um")}
+    calibration = _scanimage_pixel_size(header, page) | {
+        "z": Axis(_scanimage_z_step(header), 0.0, "um")
+    }
     # A motor's moves take a time that is not recorded.
     if slices == 1 or (is_fast and repeats == 1):
         calibration["t"] = Axis(period * averaged * (slices + flyback), 0.0, "s")
     found = (each.search(page.description) for each in _FRAME_NUMBER)
     first_frame = next((int(match[1]) for match in found if match), 1)
     before = max(first_frame - 1, 0) // averaged
-    return Scan(_channels(header), slices, repeats, flyback, before, calibration, notes)
+    return Scan(_scanimage_channels(header), slices, repeats, flyback, before, calibration, notes)
 
 
-def _header(tif: Any) -> dict[str, Any]:
-    """Without the prefix that tells the versions apart."""
+def _scanimage_header(tif: Any) -> dict[str, Any]:
+    """Return ScanImage's settings, without the prefix that tells the versions apart."""
     page = tif.pages.first
     try:
         settings = tifffile.read_scanimage_metadata(tif.filehandle)[0]
     except (TypeError, ValueError):
         settings = tifffile.matlabstr2py(f"{page.description}\n{page.software}")
-    return {_PREFIX.sub("", key): value for key, value in settings.items()}
+    return {_SCANIMAGE_PREFIX.sub("", key): value for key, value in settings.items()}
 
 
 def _first(header: Mapping[str, Any], *keys: str) -> Any:
     return next((header[key] for key in keys if header.get(key, []) != []), None)
 
 
-def _channels(header: Mapping[str, Any]) -> list[Channel]:
+def _scanimage_channels(header: Mapping[str, Any]) -> list[Channel]:
     listed = _first(header, "hChannels.channelSave", "channelsSave")
     saved = [n for n in range(1, 5) if header.get(f"savingChannel{n}")]
     if listed is not None:
@@ -578,22 +545,21 @@ def _channels(header: Mapping[str, Any]) -> list[Channel]:
     names = dict(enumerate(np.ravel(header.get("hChannels.channelName", [])), 1))
     merged = _first(header, "hChannels.channelMergeColor", "channelsMergeColor")
     colours = dict(enumerate(np.ravel(merged), 1))
-    return [channel(names.get(n, f"Channel {n}"), _COLOURS.get(colours.get(n, ""))) for n in saved]
+    return [channel(names.get(n, f"Channel {n}"), COLOURS.get(colours.get(n, ""))) for n in saved]
 
 
-def _z_step(header: Mapping[str, Any]) -> float:
-    """Zero if it is unknown or uneven."""
+def _scanimage_z_step(header: Mapping[str, Any]) -> float:
+    """Return the z step in micrometres, or 0 if it is unknown or uneven."""
     depths = np.ravel(header.get("hStackManager.zs", [])).tolist()
     if len(places := list(dict.fromkeys(depths))) > 1:
-        return even_step(places)
+        return _even_step(places)
     steps = ("hStackManager.actualStackZStepSize", "hStackManager.stackZStepSize")
     return number(_first(header, *steps, "stackZStepSize", "zStepSize"), 0)
 
 
-def _pixel_size(header: Mapping[str, Any], page: Any) -> dict[str, Axis]:
-    if header.get("hRoiManager.mroiEnable") or (
-        header.get("objectiveResolution") == _DEFAULT_OBJECTIVE
-    ):
+def _scanimage_pixel_size(header: Mapping[str, Any], page: Any) -> dict[str, Axis]:
+    is_unmeasured = header.get("objectiveResolution") == _DEFAULT_OBJECTIVE
+    if is_unmeasured or header.get("hRoiManager.mroiEnable"):
         return dict.fromkeys("yx", Axis(0))
     corners = header.get("hRoiManager.imagingFovUm", [])
     if np.shape(corners) != (4, 2):

@@ -1,4 +1,4 @@
-"""Which plane each file of a folder is, going by its name."""
+"""Work out from their names which TIFF files make one image, and which plane each is."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ from chunkplan._errors import SourceError
 from chunkplan._formats.metadata import letter_for
 from chunkplan._formats.place import local_path
 
-# --- Which plane each file of a folder is, going by its name.
-
-SUFFIXES = (".tif", ".tiff", ".tf2", ".tf8", ".btf")
+_SUFFIXES = (".tif", ".tiff", ".tf2", ".tf8", ".btf")
+BY_NUMBERS = "#numbers"
+"""After a folder or a pattern, it asks for the stack that 0.1.0 made of them."""
+_WILDCARDS = {"#": r"(?:\d+(?:\.\d+)?|#)", "*": ".*", "?": "."}
 _WHOLE = re.compile(r"(\d+)")
 _DECIMAL = re.compile(r"(\d+(?:\.\d+)?)")
 _LETTERS = {"tp": "t", "tm": "t", "sk": "t", "w": "c", "chn": "c", "s": ""}
@@ -40,19 +41,18 @@ _DYES = (
     r"dic|phase|(?:far-?)?red|green|blue|cyan|magenta|yellow|nuclei|nucleus|membrane|actin|tubulin|"
     rf"(?<!\d)(?:{_LASERS})(?:[ _]?nm|(?=/))|ex_?\d{{3}}(?:_?em_?\d{{3}})?"
 )
-# No file's name has it.
+# It stands in for a dye's name, as no file's name has it.
 _BLANK = "\0"
-
 Numbers: TypeAlias = tuple[Decimal, ...]
 
 
 class FileSet(NamedTuple):
-    """Files that make one image."""
+    """The files that make one image, by their numbers along its axes."""
 
     pattern: str
     """Their name, with # for each number that counts along an axis."""
     letters: tuple[str, ...]
-    """One per axis; empty where the name does not say."""
+    """There is one for each axis. It is empty where the names do not say."""
     paths: dict[Numbers, Path]
     notes: tuple[str, ...] = ()
     channels: tuple[str, ...] = ()
@@ -66,21 +66,8 @@ class FileSet(NamedTuple):
         return [sorted(set(column)) for column in zip(*self.paths, strict=True)]
 
 
-def is_plane(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
-
-
-def naturally(paths: Sequence[Path]) -> list[Path]:
-    return natsorted(paths, alg=ns.PATH | ns.IGNORECASE)
-
-
-def in_order(paths: Sequence[Path], pattern: str = "", notes: tuple[str, ...] = ()) -> FileSet:
-    """One axis, whatever the names. With no pattern, the user has listed them."""
-    return FileSet(pattern, ("",), {(Decimal(i),): path for i, path in enumerate(paths)}, notes)
-
-
 def sets_of(paths: Sequence[Path], root: Path, pattern: str = "") -> list[FileSet]:
-    """The words between a `pattern`'s braces are channels, and its C# is no well."""
+    """Group files into images. A `pattern`'s {a,b} are channels, and its C# is no well."""
     names = _names(paths, root)
     has_wells = not re.search(r"(?<![A-Za-z])[A-P]#", pattern) and _has_wells(list(names.values()))
     dyes = _Dyes(names, pattern)
@@ -94,7 +81,7 @@ def sets_by_numbers(paths: Sequence[Path], root: Path) -> list[FileSet]:
 
 
 def acquisitions_of(paths: Sequence[Path], root: Path) -> list[FileSet] | None:
-    """ScanImage ends a name in the acquisition's number and the file's."""
+    """Group ScanImage's files, whose names end in the acquisition's and the file's number."""
     groups = defaultdict(list)
     for path, name in _names(paths, root).items():
         if not (match := re.fullmatch(r"(.*_\d{3,}_)\d{3,}(\.\w+)", name)):
@@ -104,8 +91,21 @@ def acquisitions_of(paths: Sequence[Path], root: Path) -> list[FileSet] | None:
     return [in_order(each, pattern) for pattern, each in groups.items()] if is_split else None
 
 
-def stem_of(name: str) -> str:
-    return name.rpartition(".")[0] if name.lower().endswith(SUFFIXES) else name
+def in_order(paths: Sequence[Path], pattern: str = "", notes: tuple[str, ...] = ()) -> FileSet:
+    """Stack files along one axis, whatever their names. With no pattern, the user listed them."""
+    return FileSet(pattern, ("",), {(Decimal(i),): path for i, path in enumerate(paths)}, notes)
+
+
+def is_plane(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES and not path.name.startswith(".")
+
+
+def naturally(paths: Sequence[Path]) -> list[Path]:
+    return natsorted(paths, alg=ns.PATH | ns.IGNORECASE)
+
+
+def _stem(name: str) -> str:
+    return name.rpartition(".")[0] if name.lower().endswith(_SUFFIXES) else name
 
 
 def _names(paths: Sequence[Path], root: Path) -> dict[Path, str]:
@@ -113,7 +113,7 @@ def _names(paths: Sequence[Path], root: Path) -> dict[Path, str]:
 
 
 def _has_wells(names: Sequence[str]) -> bool:
-    """C01 and C02 are channels, unless something else speaks of a plate."""
+    """Say whether names have wells. C01 and C02 are channels unless a plate is implied."""
     if not (wells := list(filter(None, map(_WELL.search, names)))):
         return False
     rows = {well[1] for well in wells}
@@ -126,16 +126,12 @@ def _has_wells(names: Sequence[str]) -> bool:
 
 
 class _Dyes:
-    """Names that differ only in a word such as DAPI or GFP, given a channel's number instead."""
+    """A `_Dyes` gives a channel's number to names that differ only in a word such as DAPI."""
 
     def __init__(self, names: dict[Path, str], pattern: str) -> None:
         given = ",".join(re.findall(r"\{([^{}]*,[^{}]*)\}", pattern)).split(",")
-        words = (
-            "".join(
-                f"{re.escape(word)}|" for word in sorted(filter(None, given), key=len, reverse=True)
-            )
-            + _DYES
-        )
+        longest_first = sorted(filter(None, given), key=len, reverse=True)
+        words = "|".join([*map(re.escape, longest_first), _DYES])
         dye = re.compile(rf"(?i)(?<![a-z])(?:(?:w|ch)\d+[ _-]?)?(?:{words})(?![a-z])")
         self._found = {path: tuple(dye.findall(name)) for path, name in names.items()}
         blanked = {path: dye.sub(_BLANK, name) for path, name in names.items()}
@@ -152,7 +148,7 @@ class _Dyes:
         }
 
     def restored(self, files: FileSet) -> FileSet:
-        """With the words back in its pattern, and as the names of its channels."""
+        """Put the words back in a set's pattern, and name its channels by them."""
         found = list(dict.fromkeys(self._found[path] for path in files.paths.values()))
         columns = [list(dict.fromkeys(column)) for column in zip(*found, strict=False)]
         pattern = re.sub(rf"^{_BLANK}ch[\d#]+{_BLANK}_", "", files.pattern)
@@ -170,7 +166,7 @@ class _Dyes:
 
 
 def _evenest(names: dict[Path, str], *, has_wells: bool, signs: Sequence[bool]) -> list[FileSet]:
-    """A dot is a decimal point, and a dash a minus, only if the numbers then come out even."""
+    """Take a dot for a decimal point, and a dash for a minus, if the steps are then even."""
     has_dots = any(re.search(r"\d\.\d", name) for name in names.values())
     has_dashes = any(re.search(r"-\d", name) for name in names.values())
     for is_signed in signs if has_dashes else [False]:
@@ -184,10 +180,10 @@ def _evenest(names: dict[Path, str], *, has_wells: bool, signs: Sequence[bool]) 
 def _sets(
     names: dict[Path, str], number: re.Pattern[str], *, has_wells: bool, is_signed: bool
 ) -> list[FileSet]:
-    """Names that differ in more than their numbers belong to different images."""
+    """Group the names that differ only in their numbers, and lay out each group's images."""
     alike: dict[tuple[str, ...], dict[Path, list[str]]] = defaultdict(dict)
     for path, name in names.items():
-        parts = number.split(stem_of(name).lower())
+        parts = number.split(_stem(name).lower())
         alike[tuple(re.sub(r"[-+]$", "", t) if is_signed else t for t in parts[::2])][path] = parts
     sets = []
     for split in alike.values():
@@ -216,9 +212,8 @@ def _sets(
         for found in images.values():
             pattern = _pattern(number, names[next(iter(found.values()))], wild, signed)
             files = _laid_out(pattern, tuple(fields.letters.values()), found)
-            sets.append(
-                files._replace(is_well=place in fields.apart or bool(well and len(alike) > 1))
-            )
+            is_well = place in fields.apart or bool(well and len(alike) > 1)
+            sets.append(files._replace(is_well=is_well))
     return sets
 
 
@@ -230,7 +225,7 @@ def _numbers(parts: Sequence[str], signed: Sequence[int]) -> Numbers:
 
 
 class _Fields:
-    """What each number that varies is for. One after z, t or ch is an axis, and so is one other."""
+    """The role of each number that varies. One after z, t or ch is an axis, as is one other."""
 
     def __init__(self, texts: Sequence[str], names: list[Numbers], well: int | None) -> None:
         self._names = names
@@ -244,7 +239,7 @@ class _Fields:
             words[well] = "well"
         places = _PLACES + _LIKELY_PLACES * (len(self.varying) > 1)
         self.apart = [field for field in self.varying if words[field] in places]
-        """Those that tell images apart."""
+        """The fields that tell images apart."""
         named = {_letter(words[field]): field for field in self.varying if field not in self.apart}
         named.pop("", None)
         if {"t", "z"} <= named.keys() and self._is_told_by(named["t"], [named["z"]]):
@@ -258,7 +253,7 @@ class _Fields:
         self.apart += others
 
     def _needed(self, fields: list[int]) -> list[int]:
-        """Without those that follow from the rest, as time stamps and running counters do."""
+        """Drop the fields that follow from the rest, as time stamps and running counters do."""
 
         def dispensability(field: int) -> tuple[bool, int, int]:
             column = sorted({numbers[field] for numbers in self._names})
@@ -283,7 +278,7 @@ class _Fields:
 
 
 def _laid_out(pattern: str, letters: tuple[str, ...], paths: dict[Numbers, Path]) -> FileSet:
-    """Files are counted if an unnamed number runs on across the other axes, or starts again."""
+    """Make a set. An unnamed number that runs on across other axes, or restarts, is a rank."""
     files = FileSet(pattern, letters, paths)
     runs = defaultdict(list)
     lines = files.positions
@@ -303,6 +298,7 @@ def _laid_out(pattern: str, letters: tuple[str, ...], paths: dict[Numbers, Path]
 
 
 def _gap(numbers: Sequence[Decimal]) -> str:
+    """Return a note if the numbers are not evenly spaced."""
     steps = {(a, b): b - a for a, b in itertools.pairwise(numbers)}
     usual = statistics.median_low(steps.values()) if steps else 0
     for (before, after), step in steps.items():
@@ -332,14 +328,11 @@ def _pattern(
     return "".join(parts)
 
 
-# --- Globs, in which # is a number and {a,b} is either word.
-
-BY_NUMBERS = "#numbers"
-"""After a folder or a pattern, it asks for the stack that 0.1.0 made of them."""
-_WILDCARDS = {"#": r"(?:\d+(?:\.\d+)?|#)", "*": ".*", "?": "."}
+# Globs, in which # is a number and {a,b} is either word
 
 
 def stacked_by_numbers(target: object) -> str:
+    """Return the target that stacks a folder or a pattern as release 0.1.0 did."""
     path = local_path(target) if isinstance(target, str) else None
     if path is None or not (os.path.isdir(path) or set(str(path)) & set("*?[#")):  # noqa: PTH112
         raise SourceError("it is no folder or pattern")
@@ -347,7 +340,7 @@ def stacked_by_numbers(target: object) -> str:
 
 
 def matching(folder: Path, pattern: str) -> list[Path]:
-    """Braces stand for themselves if they then match."""
+    """Return the TIFF files that match a pattern. Braces that match as they are stay so."""
     paths = _globbed(folder, pattern)
     if paths or not (match := re.fullmatch(r"(.*?)\{([^{}]*,[^{}]*)\}(.*)", pattern)):
         return paths
@@ -356,8 +349,8 @@ def matching(folder: Path, pattern: str) -> list[Path]:
 
 
 def _globbed(folder: Path, pattern: str) -> list[Path]:
-    """Brackets that match nothing as a class stand for themselves."""
-    stem = stem_of(pattern)
+    """Glob, taking brackets as they are if they match nothing as a class."""
+    stem = _stem(pattern)
     # Windows programs write it in capitals.
     suffix = re.sub(r"[a-z]", lambda m: f"[{m[0]}{m[0].upper()}]", pattern[len(stem) :].lower())
     numbered = re.compile("".join(_WILDCARDS.get(each, re.escape(each)) for each in stem))
@@ -365,7 +358,7 @@ def _globbed(folder: Path, pattern: str) -> list[Path]:
         paths = [
             path
             for path in filter(is_plane, folder.glob(re.sub(r"\*?#[#*]*", "*", spelt) + suffix))
-            if "#" not in stem or numbered.fullmatch(stem_of(path.relative_to(folder).as_posix()))
+            if "#" not in stem or numbered.fullmatch(_stem(path.relative_to(folder).as_posix()))
         ]
         if paths:
             return paths

@@ -1,4 +1,4 @@
-"""The voxels of TIFF pages and series. tifffile parses, and only the bytes needed are read."""
+"""The voxels of TIFF series and pages, of which only the bytes that are needed are read."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Container, Iterator, Sequence
+from functools import partial
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -16,115 +17,154 @@ from numpy.typing import NDArray
 
 from chunkplan._errors import ChunkError, SourceError, describe
 from chunkplan._formats.raw import BAND_BYTES, DataFile, RawVoxels
-from chunkplan._formats.tiff.opening import Run
-from chunkplan._formats.voxels import Flipped, Picked, Region, Stack, Voxels
+from chunkplan._formats.tiff.opening import LazySeries
+from chunkplan._formats.voxels import Converted, Flipped, Picked, Region, Stack, Voxels
 from chunkplan._graph.source import Allocator
 from chunkplan._grid import Index, Shape
 
-# --- Turn stored pixels into the picture that their tags describe.
-
-# The stored axes that run backwards. From 5 on, rows and columns then change places.
-_BACKWARDS = {2: "x", 3: "yx", 4: "y", 5: "", 6: "y", 7: "yx", 8: "x"}
-_LUMA = (0.299, 0.587, 0.114)
-
-
-def is_transposed(keyframe: Any) -> bool:
-    return keyframe.tags.valueof("Orientation") in (5, 6, 7, 8)
-
-
-def upright(voxels: Voxels, axes: Sequence[str], keyframe: Any) -> Voxels:
-    if backwards := _BACKWARDS.get(keyframe.tags.valueof("Orientation")):
-        voxels = Flipped(voxels, [axes.index(letter) for letter in backwards if letter in axes])
-    if is_transposed(keyframe) and {"y", "x"} <= set(axes):
-        voxels = Picked(voxels, [axes.index({"y": "x", "x": "y"}.get(k, k)) for k in axes])
-    return voxels
-
-
-def check_colours(keyframe: Any) -> None:
-    """While the file is open."""
-    if _needs_rgb(keyframe) and (keyframe.is_subsampled or keyframe.dtype != np.uint8):
-        raise SourceError("YCbCr that is subsampled or not 8-bit is supported only in JPEG")
-    if _needs_rgb(keyframe):
-        # tifffile loads a long tag's value when it is first asked for.
-        keyframe.tags.valueof("YCbCrCoefficients")
-        keyframe.tags.valueof("ReferenceBlackWhite")
-
-
-def coloured(page: Voxels, keyframe: Any) -> Voxels:
-    """`page` has tifffile's five axes."""
-    if _needs_rgb(keyframe):
-        return _Rgb(page, keyframe)
-    # tifffile marks every boolean array so, and means it as it is stored.
-    is_array = keyframe.parent.is_shaped or keyframe.parent.is_ome
-    is_inverted = keyframe.photometric == tifffile.PHOTOMETRIC.MINISWHITE and not is_array
-    return _Inverted(page) if is_inverted and page.dtype.kind == "b" else page
-
-
-def _needs_rgb(keyframe: Any) -> bool:
-    """A codec for pictures gives RGB itself, if it has all three samples."""
-    is_decoded = (
-        keyframe.compression in tifffile.TIFF.IMAGE_COMPRESSIONS and keyframe.shaped[0] == 1
-    )
-    is_ycbcr = keyframe.photometric == tifffile.PHOTOMETRIC.YCBCR and keyframe.samplesperpixel == 3
-    return bool(is_ycbcr and not is_decoded)
-
-
-class _Inverted(Voxels):
-    def __init__(self, inner: Voxels) -> None:
-        self.resemble(inner)
-        self._inner = inner
-
-    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
-        return [~array for array in self._inner.read(regions)]
-
-
-class _Rgb(Voxels):
-    """By section 21 of TIFF 6.0."""
-
-    def __init__(self, inner: Voxels, keyframe: Any) -> None:
-        self.resemble(inner)
-        self._inner = inner
-        self._axis = 0 if inner.shape[0] == 3 else 4
-        self._luma = _fractions(keyframe, "YCbCrCoefficients", _LUMA)
-        ends = _fractions(keyframe, "ReferenceBlackWhite", (0, 255, 128, 255, 128, 255))
-        self._black = ends[::2]
-        self._gain = np.divide((255, 127, 127), ends[1::2] - ends[::2])
-
-    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
-        axis = self._axis
-        whole = [(*region[:axis], slice(0, 3), *region[axis + 1 :]) for region in regions]
-        return [
-            np.ascontiguousarray(np.moveaxis(self._converted(array)[..., region[axis]], -1, axis))
-            for array, region in zip(self._inner.read(whole), regions, strict=True)
-        ]
-
-    def _converted(self, array: NDArray[Any]) -> NDArray[Any]:
-        scaled = (np.moveaxis(array, self._axis, -1) - self._black) * self._gain
-        luma, blueness, redness = np.moveaxis(scaled, -1, 0)
-        of_red, of_green, of_blue = self._luma
-        red = luma + redness * (2 - 2 * of_red)
-        blue = luma + blueness * (2 - 2 * of_blue)
-        green = (luma - of_red * red - of_blue * blue) / of_green
-        return np.stack([red, green, blue], -1).round().clip(0, 255).astype(np.uint8)
-
-
-def _fractions(keyframe: Any, tag: str, default: Sequence[float]) -> NDArray[Any]:
-    pairs = keyframe.tags.valueof(tag)
-    return np.array(default) if pairs is None else np.divide(pairs[::2], pairs[1::2])
-
-
-# --- The voxels of a TIFF page. tifffile parses and decodes, and only the bytes needed are read.
-
+# tifffile's codes, each with the letters that it may take. The rest tell images apart.
+_LETTERS = {"X": "x", "Y": "y", "Z": "z", "T": "t", "C": "c", "S": "c"}
+_LESSER_LETTERS = {"E": "ct", "H": "tc", "I": "zct", "Q": "zct"}
 _JPEG = (7, 34892, 33007)
 _END_OF_JPEG = b"\xff\xd9"
 _UNCOMPRESSED = 1
 _DIFFERENCES = 2
 # Strips can be one row high, so several make a chunk.
 _STRIPS_BYTES = BAND_BYTES // 4
+# The stored axes that run backwards. From 5 on, rows and columns then change places.
+_BACKWARDS = {2: "x", 3: "yx", 4: "y", 5: "", 6: "y", 7: "yx", 8: "x"}
+_LUMA = (0.299, 0.587, 0.114)
 
 
-def check_decodable(keyframe: Any) -> None:
-    """While the file is open, as the decoder may have tags to load."""
+class Layout:
+    """A `Layout` says which of a series' axes are ours, and which tell its images apart."""
+
+    def __init__(self, series: Any) -> None:
+        self.codes = series.axes.upper()
+        self.shape = series.shape
+        if not _ends_in_its_page(self.codes, self.shape, series.keyframe):
+            count = math.prod(self.shape) // series.keyframe.size
+            self.codes = "I" * (count > 1) + series.keyframe.axes
+            self.shape = (count,) * (count > 1) + series.keyframe.shape
+        self.letters: dict[int, str] = {}
+        for choices in (_LETTERS, _LESSER_LETTERS):
+            for axis, code in reversed(list(enumerate(self.codes))):
+                wanted = choices.get(code, "")
+                if code == "Q" and "X" in self.codes[:axis]:
+                    wanted = wanted and "czt"
+                if free := [each for each in wanted if each not in self.letters.values()]:
+                    self.letters[axis] = free[0]
+        self.samples: int | None = None
+        """The axis of colour samples, if there is one of channels too. The two become one."""
+        if "C" in self.codes and "S" in self.codes:
+            self.samples = self.codes.index("S")
+            self.letters.pop(self.samples, None)
+            self.letters[self.codes.index("C")] = "c"
+        self.letters = dict(sorted(self.letters.items()))
+        self._apart = sorted(set(range(len(self.shape))) - {*self.letters, self.samples})
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return tuple(self.letters.values())
+
+    @property
+    def guessed(self) -> list[str]:
+        """The letters of the axes that the file does not name."""
+        return [letter for axis, letter in self.letters.items() if self.codes[axis] in "IQ"]
+
+    def images(self) -> Iterator[dict[int, int]]:
+        """Yield each image, as its index along the axes that are not ours."""
+        for index in itertools.product(*(range(self.shape[axis]) for axis in self._apart)):
+            yield dict(zip(self._apart, index, strict=True))
+
+
+def _ends_in_its_page(codes: str, shape: Shape, keyframe: Any) -> bool:
+    """Say whether a series' last axes are its page's, rather than reshaped or misnamed."""
+    page = [side for side in keyframe.shaped if side > 1]
+    sides = [side for side in shape if side > 1]
+    return sides[len(sides) - len(page) :] == page and "X" in codes
+
+
+def voxels_of(series: Any, held: dict[int, int], left_out: Container[int] = ()) -> Voxels:
+    """Return one of `Layout.images` as voxels. Call it while the file is open.
+
+    The planes in `left_out` were never stored, and are the fill value.
+    """
+    layout = Layout(series)
+    whole = _whole(series, layout, left_out)
+    if (samples := layout.samples) is None:
+        return Picked(whole, list(layout.letters), held)
+    channels = layout.codes.index("C")
+    count = layout.shape[samples]
+    rest = [axis for axis in layout.letters if axis != channels]
+
+    def colour_at(index: Index) -> Voxels:
+        channel, sample = divmod(index[0], count)
+        return Picked(whole, rest, held | {channels: channel, samples: sample})
+
+    merged = Stack((layout.shape[channels] * count,), colour_at((0,)), colour_at)
+    return Picked(merged, [[channels, *rest].index(axis) for axis in layout.letters])
+
+
+def _whole(series: Any, layout: Layout, left_out: Container[int]) -> Voxels:
+    keyframe = series.keyframe
+    shape = layout.shape
+    depth = next(n for n in range(len(shape) + 1) if math.prod(shape[n:]) == keyframe.size)
+    own = iter(axis for axis, side in enumerate(keyframe.shaped) if side > 1)
+    axes = [next(own) if side > 1 else None for side in shape[depth:]]
+    page_at = _pages(series)
+
+    def part_at(index: Index) -> Voxels | None:
+        number = int(np.ravel_multi_index(index, shape[:depth])) if index else 0
+        return None if number in left_out else Picked(page_at(number), axes)
+
+    first = Picked(_page_voxels(_file_of(keyframe), keyframe, 0), axes)
+    return Stack(shape[:depth], first, part_at)
+
+
+def _pages(series: Any) -> Callable[[int], Voxels]:
+    """Return a function from a plane's number to its voxels."""
+    keyframe = series.keyframe
+    _check_decodable(keyframe)
+    if start := series.dataoffset:
+        file = _file_of(keyframe)
+        return lambda number: _page_voxels(file, keyframe, number, start + number * keyframe.nbytes)
+    if isinstance(series, LazySeries):
+        file = _file_of(keyframe)
+
+        def parsed_at(number: int) -> Voxels:
+            file.check()
+            return _page_voxels(file, series.page_at(number), number)
+
+        return parsed_at
+    pages: list[Any] = []
+    # The planes that a file cut short still has can be read.
+    with contextlib.suppress(IndexError):
+        pages.extend(series)
+    present = [page for page in pages if page is not None]
+    files = {each: _file_of(page) for each, page in {page.parent: page for page in present}.items()}
+    for other in {id(page.keyframe): page.keyframe for page in present}.values():
+        if (other.shaped, other.dtype) != (keyframe.shaped, keyframe.dtype):
+            raise SourceError(f"{other.parent.filename} has pages of another shape or dtype")
+        _check_decodable(other)
+
+    def page_at(number: int) -> Voxels:
+        if number >= len(pages) or (page := pages[number]) is None:
+            raise ChunkError(
+                f"plane {number} is missing from {keyframe.parent.filehandle.path}: "
+                "its file is cut short, or is not there"
+            )
+        return _page_voxels(files[page.parent], page, number)
+
+    return page_at
+
+
+def _file_of(page: Any) -> DataFile:
+    return DataFile(Path(page.parent.filehandle.path))
+
+
+def _check_decodable(keyframe: Any) -> None:
+    """Refuse pages that cannot be decoded, and load the tags needed while the file is open."""
     if not keyframe.dataoffsets:
         raise SourceError("it is cut short or corrupt: a page does not say where its pixels are")
     if keyframe.dtype is None:
@@ -133,12 +173,17 @@ def check_decodable(keyframe: Any) -> None:
         tifffile.TIFF.DECOMPRESSORS[keyframe.compression]
     except KeyError as error:
         raise SourceError(f"its compression is not supported: {error.args[0]}") from None
-    check_colours(keyframe)
+    if _needs_rgb(keyframe):
+        if keyframe.is_subsampled or keyframe.dtype != np.uint8:
+            raise SourceError("YCbCr that is subsampled or not 8-bit is supported only in JPEG")
+        # tifffile loads a long tag's value when it is first asked for.
+        keyframe.tags.valueof("YCbCrCoefficients")
+        keyframe.tags.valueof("ReferenceBlackWhite")
     keyframe.init_decode()
 
 
-def page_voxels(file: DataFile, page: Any, number: int, offset: int | None = None) -> Voxels:
-    """With tifffile's five axes: separate samples, depth, y, x and interleaved samples.
+def _page_voxels(file: DataFile, page: Any, number: int, offset: int | None = None) -> Voxels:
+    """Return a page with tifffile's axes: separate samples, depth, y, x, interleaved samples.
 
     `offset` places a plane that is laid out like `page`, but has no page of its own.
     """
@@ -150,14 +195,14 @@ def page_voxels(file: DataFile, page: Any, number: int, offset: int | None = Non
         is_whole = len(starts) == 1 or starts[-1] + counts[-1] == starts[0] + keyframe.nbytes
         offset = starts[0] if is_whole else None
     if offset is None:
-        return coloured(_Segments(file, page, what), keyframe)
+        return _coloured(_Segments(file, page, what), keyframe)
     stored = keyframe.dtype.newbyteorder(keyframe.parent.byteorder)
-    raw = RawVoxels(file.open, offset, keyframe.shaped, stored, what, interleaved=True)
-    return coloured(raw, keyframe)
+    raw = RawVoxels(file, offset, keyframe.shaped, stored, what, interleaved=True)
+    return _coloured(raw, keyframe)
 
 
 class _Segments(Voxels):
-    """Tiles or strips, each decoded on its own."""
+    """A page in tiles or strips, each decoded on its own."""
 
     def __init__(self, file: DataFile, page: Any, what: str) -> None:
         keyframe = self._keyframe = page.keyframe
@@ -169,13 +214,8 @@ class _Segments(Voxels):
         self.fill = keyframe.nodata
         *_, rows, columns, samples = self.shape
         if keyframe.is_tiled:
-            self._segment = (
-                1,
-                keyframe.tiledepth,
-                keyframe.tilelength,
-                keyframe.tilewidth,
-                samples,
-            )
+            tile = keyframe.tiledepth, keyframe.tilelength, keyframe.tilewidth
+            self._segment = (1, *tile, samples)
             self.chunks = self._segment
         else:
             height = min(keyframe.rowsperstrip, rows)
@@ -186,9 +226,7 @@ class _Segments(Voxels):
 
     def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
         with self._file.open() as file:
-            return self.gathered(
-                regions, lambda index: self._fetch(file, index), empty, self._segment
-            )
+            return self.gather(regions, partial(self._fetch, file), empty, self._segment)
 
     def _fetch(self, file: FileIO, index: Index) -> NDArray[Any] | None:
         page = self._page
@@ -221,23 +259,18 @@ class _Segments(Voxels):
         return segment
 
     def _is_whole(self, data: bytes, segment: NDArray[Any], index: Index) -> bool:
-        """libjpeg pads a segment that stops early, and so do newer versions of tifffile."""
+        """Say whether a segment has all its pixels. libjpeg and newer tifffile pad it."""
         keyframe = self._keyframe
         if keyframe.compression in _JPEG:
             return keyframe.jpegheader is not None or data.rfind(_END_OF_JPEG) >= 0
         is_bytes = keyframe.compression not in tifffile.TIFF.IMAGE_COMPRESSIONS
-        if (
-            not is_bytes
-            or keyframe.bitspersample != 8 * self.dtype.itemsize
-            or keyframe.fillorder != 1
-        ):
+        is_packed = keyframe.bitspersample != 8 * self.dtype.itemsize or keyframe.fillorder != 1
+        if not is_bytes or is_packed:
             return True
         # Padding shows as the fill value, or through a predictor as a repeated one.
         *before, last = segment[0, -1, -1, -2:, -1]
-        if keyframe.predictor <= _DIFFERENCES and last not in (
-            self.fill,
-            *before * (keyframe.predictor - 1),
-        ):
+        padding = (self.fill, *before * (keyframe.predictor - 1))
+        if keyframe.predictor <= _DIFFERENCES and last not in padding:
             return True
         if keyframe.compression != _UNCOMPRESSED:
             full = math.prod(self._segment) * self.dtype.itemsize
@@ -246,135 +279,70 @@ class _Segments(Voxels):
         return bool(memoryview(data).nbytes >= segment.nbytes // segment.shape[2] * rows)
 
 
-# --- One of tifffile's series as voxels with our axes.
-
-# tifffile's codes, each with the letters that it may take. The rest tell images apart.
-_LETTERS = {"X": "x", "Y": "y", "Z": "z", "T": "t", "C": "c", "S": "c"}
-_LESSER_LETTERS = {"E": "ct", "H": "tc", "I": "zct", "Q": "zct"}
+# From stored pixels to the picture that their tags describe
 
 
-class Layout:
-    """Which of a series' axes are ours, and which tell its images apart, as stage positions do."""
+def is_transposed(keyframe: Any) -> bool:
+    return keyframe.tags.valueof("Orientation") in (5, 6, 7, 8)
 
-    def __init__(self, series: Any) -> None:
-        self.codes = series.axes.upper()
-        self.shape = series.shape
-        if not _ends_in_its_page(self.codes, self.shape, series.keyframe):
-            count = math.prod(self.shape) // series.keyframe.size
-            self.codes = "I" * (count > 1) + series.keyframe.axes
-            self.shape = (count,) * (count > 1) + series.keyframe.shape
-        self.letters: dict[int, str] = {}
-        for choices in (_LETTERS, _LESSER_LETTERS):
-            for axis, code in reversed(list(enumerate(self.codes))):
-                wanted = choices.get(code, "")
-                if code == "Q" and "X" in self.codes[:axis]:
-                    wanted = wanted and "czt"
-                if free := [each for each in wanted if each not in self.letters.values()]:
-                    self.letters[axis] = free[0]
-        self.samples: int | None = None
-        """The axis of colour samples, if there is one of channels too. The two become one."""
-        if "C" in self.codes and "S" in self.codes:
-            self.samples = self.codes.index("S")
-            self.letters.pop(self.samples, None)
-            self.letters[self.codes.index("C")] = "c"
-        self.letters = dict(sorted(self.letters.items()))
-        self._apart = [
-            a for a in range(len(self.shape)) if a not in self.letters and a != self.samples
+
+def upright(voxels: Voxels, axes: Sequence[str], keyframe: Any) -> Voxels:
+    """Apply a page's `Orientation`."""
+    if backwards := _BACKWARDS.get(keyframe.tags.valueof("Orientation")):
+        voxels = Flipped(voxels, [axes.index(letter) for letter in backwards if letter in axes])
+    if is_transposed(keyframe) and {"y", "x"} <= set(axes):
+        voxels = Picked(voxels, [axes.index({"y": "x", "x": "y"}.get(k, k)) for k in axes])
+    return voxels
+
+
+def _coloured(page: Voxels, keyframe: Any) -> Voxels:
+    """Turn YCbCr into RGB, and invert a 1-bit page whose 0 is white."""
+    if _needs_rgb(keyframe):
+        return _Rgb(page, keyframe)
+    # tifffile marks every boolean array so, and means it as it is stored.
+    is_array = keyframe.parent.is_shaped or keyframe.parent.is_ome
+    is_inverted = keyframe.photometric == tifffile.PHOTOMETRIC.MINISWHITE and not is_array
+    return Converted(page, np.invert, page.dtype) if is_inverted and page.dtype == bool else page
+
+
+def _needs_rgb(keyframe: Any) -> bool:
+    if keyframe.photometric != tifffile.PHOTOMETRIC.YCBCR or keyframe.samplesperpixel != 3:
+        return False
+    # A codec for pictures gives RGB itself, if it has all three samples.
+    is_picture = keyframe.compression in tifffile.TIFF.IMAGE_COMPRESSIONS
+    return not (is_picture and keyframe.shaped[0] == 1)
+
+
+class _Rgb(Voxels):
+    """A YCbCr page as RGB, by section 21 of TIFF 6.0."""
+
+    def __init__(self, inner: Voxels, keyframe: Any) -> None:
+        self.copy_layout(inner)
+        self._inner = inner
+        self._axis = 0 if inner.shape[0] == 3 else 4
+        self._luma = _fractions(keyframe, "YCbCrCoefficients", _LUMA)
+        ends = _fractions(keyframe, "ReferenceBlackWhite", (0, 255, 128, 255, 128, 255))
+        self._black = ends[::2]
+        self._gain = np.divide((255, 127, 127), ends[1::2] - ends[::2])
+
+    def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
+        axis = self._axis
+        whole = [(*region[:axis], slice(0, 3), *region[axis + 1 :]) for region in regions]
+        return [
+            np.ascontiguousarray(np.moveaxis(self._converted(array)[..., region[axis]], -1, axis))
+            for array, region in zip(self._inner.read(whole), regions, strict=True)
         ]
 
-    @property
-    def axes(self) -> tuple[str, ...]:
-        return tuple(self.letters.values())
-
-    @property
-    def guessed(self) -> list[str]:
-        return [letter for axis, letter in self.letters.items() if self.codes[axis] in "IQ"]
-
-    def images(self) -> Iterator[dict[int, int]]:
-        for index in itertools.product(*(range(self.shape[axis]) for axis in self._apart)):
-            yield dict(zip(self._apart, index, strict=True))
+    def _converted(self, array: NDArray[Any]) -> NDArray[Any]:
+        scaled = (np.moveaxis(array, self._axis, -1) - self._black) * self._gain
+        luma, blueness, redness = np.moveaxis(scaled, -1, 0)
+        of_red, of_green, of_blue = self._luma
+        red = luma + redness * (2 - 2 * of_red)
+        blue = luma + blueness * (2 - 2 * of_blue)
+        green = (luma - of_red * red - of_blue * blue) / of_green
+        return np.stack([red, green, blue], -1).round().clip(0, 255).astype(np.uint8)
 
 
-def _ends_in_its_page(codes: str, shape: Shape, keyframe: Any) -> bool:
-    """Not if it was reshaped across its pages, or its axes have names that tell nothing."""
-    page = [side for side in keyframe.shaped if side > 1]
-    sides = [side for side in shape if side > 1]
-    return sides[len(sides) - len(page) :] == page and "X" in codes
-
-
-def voxels_of(series: Any, held: dict[int, int], left_out: Container[int] = ()) -> Voxels:
-    """While the file is open. `held` is one of its layout's images.
-
-    The planes in `left_out` were never stored, and are the fill value.
-    """
-    layout = Layout(series)
-    whole = _whole(series, layout, left_out)
-    if (samples := layout.samples) is None:
-        return Picked(whole, list(layout.letters), held)
-    channels = layout.codes.index("C")
-    count = layout.shape[samples]
-    rest = [axis for axis in layout.letters if axis != channels]
-
-    def colour_at(index: Index) -> Voxels:
-        return Picked(
-            whole, rest, held | dict(zip((channels, samples), divmod(index[0], count), strict=True))
-        )
-
-    merged = Stack((layout.shape[channels] * count,), colour_at((0,)), colour_at)
-    return Picked(merged, [[channels, *rest].index(axis) for axis in layout.letters])
-
-
-def _whole(series: Any, layout: Layout, left_out: Container[int]) -> Voxels:
-    keyframe = series.keyframe
-    shape = layout.shape
-    depth = next(n for n in range(len(shape) + 1) if math.prod(shape[n:]) == keyframe.size)
-    own = iter(axis for axis, side in enumerate(keyframe.shaped) if side > 1)
-    axes = [next(own) if side > 1 else None for side in shape[depth:]]
-    page_at = _pages(series)
-
-    def part_at(index: Index) -> Voxels | None:
-        number = int(np.ravel_multi_index(index, shape[:depth])) if index else 0
-        return None if number in left_out else Picked(page_at(number), axes)
-
-    first = Picked(page_voxels(_file_of(keyframe), keyframe, 0), axes)
-    return Stack(shape[:depth], first, part_at)
-
-
-def _pages(series: Any) -> Callable[[int], Voxels]:
-    keyframe = series.keyframe
-    check_decodable(keyframe)
-    if start := series.dataoffset:
-        file = _file_of(keyframe)
-        return lambda number: page_voxels(file, keyframe, number, start + number * keyframe.nbytes)
-    if isinstance(series, Run):
-        file = _file_of(keyframe)
-
-        def parsed_at(number: int) -> Voxels:
-            file.check()
-            return page_voxels(file, series.page_at(number), number)
-
-        return parsed_at
-    pages: list[Any] = []
-    # The planes that a file cut short still has can be read.
-    with contextlib.suppress(IndexError):
-        pages.extend(series)
-    present = [page for page in pages if page is not None]
-    files = {each: _file_of(page) for each, page in {page.parent: page for page in present}.items()}
-    for other in {id(page.keyframe): page.keyframe for page in present}.values():
-        if (other.shaped, other.dtype) != (keyframe.shaped, keyframe.dtype):
-            raise SourceError(f"{other.parent.filename} has pages of another shape or dtype")
-        check_decodable(other)
-
-    def page_at(number: int) -> Voxels:
-        if number >= len(pages) or (page := pages[number]) is None:
-            raise ChunkError(
-                f"plane {number} is missing from {keyframe.parent.filehandle.path}: "
-                "its file is cut short, or is not there"
-            )
-        return page_voxels(files[page.parent], page, number)
-
-    return page_at
-
-
-def _file_of(page: Any) -> DataFile:
-    return DataFile(Path(page.parent.filehandle.path))
+def _fractions(keyframe: Any, tag: str, default: Sequence[float]) -> NDArray[Any]:
+    pairs = keyframe.tags.valueof(tag)
+    return np.array(default) if pairs is None else np.divide(pairs[::2], pairs[1::2])

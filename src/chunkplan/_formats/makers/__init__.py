@@ -1,1 +1,0 @@
-"""Adapters to the libraries that read instrument makers' formats."""
