@@ -4,13 +4,14 @@ import os
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import chunkplan as cp
 from chunkplan._devices import cpu
-from chunkplan._kernels.cpu import build as child
+from chunkplan._kernels.cpu import build
 from tests.support.kernels import kernels_in
 from tests.support.probes import TIMEOUT, probe
 
@@ -68,20 +69,56 @@ def test_another_process_compiles_even_with_a_cache_that_cannot_be_written(
     assert outcome(start(tmp_path / "file" / "cache", mode, "numba", **variables)) == (1, False)
 
 
-def test_a_compiler_process_that_has_gone_is_replaced():
-    source = "def run(a, b, c, d):\n    pass\n"
-    assert child.compile_in_child(source)
-    child._child.kill()
-    assert child.compile_in_child(source)
-    assert child.compile_in_child("not Python") is None
+@pytest.fixture
+def tiny(tmp_path, monkeypatch):
+    """A request that is quick to compile, and a compiler process that can import its module."""
+    (tmp_path / "tiny.py").write_text("def run(a, b, c, d):\n    pass\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    build._stop()
+    yield "tiny", ()
+    build._stop()
+
+
+def test_a_compiler_process_that_has_gone_is_replaced(tiny):
+    assert build.compile_in_child(tiny)
+    build._child.kill()
+    assert build.compile_in_child(tiny)
+    assert build.compile_in_child(("no_such_module", ())) is None
+
+
+FORK_WITH_CHILD = """
+import os
+from chunkplan._kernels.cpu import build
+
+assert build.compile_in_child(("tiny", ()))
+parents = build._child.pid
+if os.fork() == 0:
+    os._exit(not build.compile_in_child(("tiny", ())) or build._child.pid == parents)
+assert os.wait()[1] == 0
+assert build.compile_in_child(("tiny", ()))
+assert build._child.pid == parents
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+def test_a_forked_process_starts_a_compiler_process_of_its_own(tiny, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(FORK_WITH_CHILD)
+    assert subprocess.run([sys.executable, script]).returncode == 0
+
+
+def test_a_change_to_a_table_s_layout_makes_stored_kernels_stale(monkeypatch):
+    before, read = build._toolchain(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda p: read(p) + b"#" * (p.name == "warping.py"))
+    assert build._toolchain.__wrapped__() != before
 
 
 def test_compiling_starts_while_inputs_are_still_loading(engine, gate, monkeypatch):
-    compiled, threads, build = threading.Event(), [], cpu.build
+    compiled, threads = threading.Event(), []
 
     def watched(source):
         threads.append(threading.current_thread())
-        kernel = build(source)
+        kernel = build.build(source)
         compiled.set()
         return kernel
 
@@ -104,7 +141,7 @@ import numpy as np
 import chunkplan as cp
 
 request = cp.Pipeline("synthetic://cells?shape=9,9", engine=cp.Engine("cpu")).request()
-while "chunkplan._kernels.cpu.intrinsics" not in sys.modules:
+while "chunkplan._kernels.cpu.jit" not in sys.modules:
     time.sleep(0.001)
 if os.fork() == 0:
     signal.alarm(60)

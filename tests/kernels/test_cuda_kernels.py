@@ -15,7 +15,7 @@ from chunkplan._kernels.cuda import arguments, cuda_source, groups
 from chunkplan._kernels.cuda.groups import MAX_FUSED_REACH, MAX_SHARED_BYTES, Variant, groups_of
 from chunkplan._kernels.program import Image, Program
 from tests.support import nvrtc
-from tests.support.kernels import interpreted, kernels_in
+from tests.support.kernels import interpreted, kernels_in, program_of
 from tests.support.reference import assert_close, gaussian, noise
 
 TEXT = """
@@ -54,12 +54,6 @@ needs_nvrtc = pytest.mark.skipif(nvrtc.library() is None, reason="NVRTC is not i
 def gpu(request):
     request.getfixturevalue(request.param)
     return cuda_device(0)
-
-
-def program_of(chain, data, axes=None):
-    (step,) = cp.Pipeline(cp.open(data, axes), chain).node.steps_at(0)
-    step.program.launches.clear()
-    return step.program
 
 
 def kinds(program):

@@ -9,6 +9,7 @@ from chunkplan import ops
 from chunkplan._kernels import ir
 from chunkplan._kernels.cuda import cuda_source
 from chunkplan._kernels.cuda.groups import Variant, groups_of
+from tests.support.kernels import program_of
 from tests.support.probes import Gate, maximum, probe
 from tests.support.reference import noise
 
@@ -128,9 +129,8 @@ def test_each_dispatch_says_why_it_starts(make_engine):
     assert [(g.why, g.passes) for g in unfused.groups] == [(None, 1), ("fusion is turned off", 1)]
 
 
-def templates(chain, engine=None):
-    (step,) = cp.Pipeline(DATA, chain, engine=engine).node.steps_at(0)
-    return [each.template for each in step.program.passes]
+def templates(chain):
+    return [each.template for each in program_of(chain, DATA).passes]
 
 
 def edited(value):
@@ -182,3 +182,8 @@ def test_fusing_and_lowering_leave_a_template_as_it_was():
 def test_a_very_long_chain_needs_no_recursion():
     (template,) = templates([ops.Scale(1.5, 1)] * 600)
     assert cuda_source(Variant.direct(template)).count(" * v") == 600
+
+
+def test_a_node_is_never_taken_for_a_truth_value():
+    with pytest.raises(TypeError, match="use select"):
+        max(ir.load(0, ir.UINT8), ir.const(3, ir.UINT8))

@@ -17,12 +17,8 @@ from chunkplan._kernels.cpu import tiling
 from chunkplan._kernels.filters import pooled_alike
 from chunkplan._kernels.program import Image, Program
 from chunkplan._kernels.reductions import Histogram, Sum
+from tests.support.kernels import program_of
 from tests.support.reference import assert_close, gaussian, noise
-
-
-def program_of(chain, data, axes=None, padding="edge"):
-    (step,) = cp.Pipeline(cp.open(data, axes), chain, padding=padding).node.steps_at(0)
-    return step.program
 
 
 @pytest.fixture
@@ -45,7 +41,8 @@ def test_any_box_of_a_chain_of_filters_equals_scipy(small_tiles, axes, longest, 
         expected = ndimage.maximum_filter(data, sizes, mode=mode)
         expected = ndimage.minimum_filter(expected, [min(size, 3) for size in sizes], mode=mode)
         expected = gaussian(expected, [0.6 * (size > 1) for size in sizes], mode=mode)
-        program = program_of([ops.Dilate(5), ops.Erode(3), ops.Gaussian(0.6)], data, axes, padding)
+        chain = [ops.Dilate(5), ops.Erode(3), ops.Gaussian(0.6)]
+        program = program_of(chain, data, axes, padding=padding)
         # Boxes pass the volume's borders where a later step has a halo.
         before, after = random.choice([0, 0, 1, 7, 10, 13], (2, data.ndim)) * (np.array(sizes) > 1)
         ends = np.transpose([before + program.halo, after + program.halo])
@@ -102,6 +99,22 @@ def test_views_go_in_and_come_out(view):
     out = room[None, 1:-1, 1:-1, 1:-1]
     assert CPU.run(program, block[None], out=out) is out
     np.testing.assert_array_equal(room, np.pad(expected, 1, constant_values=7))
+
+
+@cp.kernel
+def row_and_below(x):
+    total = x[1, 0]
+    for i in range(-1, 2):
+        total += x[i]
+    return total
+
+
+def test_a_sliding_window_leaves_other_neighbours_where_they_are():
+    # In a view of some of many channels, the kernel's rows lie along x, and so a window slides.
+    block = noise((12, 14, 140)).astype(np.float32)[..., :70]
+    result = CPU.run(program_of([row_and_below()], block, "yxc"), block[None])[0]
+    row = block[1:-1, :-2] + block[1:-1, 1:-1] + block[1:-1, 2:]
+    np.testing.assert_array_equal(result, row + block[2:, 1:-1])
 
 
 def test_an_out_that_does_not_fit_is_refused():

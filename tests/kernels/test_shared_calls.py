@@ -8,7 +8,7 @@ from chunkplan._devices.cuda_device import cuda_device
 from chunkplan._kernels.cuda import cuda_source
 from chunkplan._kernels.cuda.groups import groups_of
 from tests.support import nvrtc
-from tests.support.kernels import interpreted, kernels_in
+from tests.support.kernels import interpreted, kernels_in, program_of
 from tests.support.reference import noise
 
 TEXT = """
@@ -44,8 +44,7 @@ KERNELS, DATA = kernels_in(TEXT), noise((4, 50), float)
 
 
 def variant_of(name):
-    (step,) = cp.Pipeline(DATA, [KERNELS[name]()]).node.steps_at(0)
-    return groups_of(step.program)[0].variant
+    return groups_of(program_of([KERNELS[name]()], DATA))[0].variant
 
 
 @pytest.mark.skipif(nvrtc.library() is None, reason="NVRTC is not installed")
@@ -65,7 +64,7 @@ def test_a_kernel_with_no_such_helper_has_one_variant(emulated_gpu, make_engine)
     emulated_gpu.launches.clear()
     p.read()
     assert (engine.stats().compiles - compiles, len(emulated_gpu.launches)) == (1, 1)
-    assert p.explain().groups[0]._shared_calls == ()
+    assert "calls to" not in str(p.explain())
 
 
 @pytest.mark.parametrize("winner", ["shared", "inline"])
@@ -109,5 +108,6 @@ def test_calls_that_differ_in_an_unused_argument_share_a_helper(on_device):
 
 
 def test_on_the_cpu_helpers_stay_inline(engine):
-    (group,) = cp.Pipeline(DATA, [KERNELS["twice"]()], engine=engine).explain().groups
-    assert group._shared_calls == ("calls to halvings: inline, as always on the CPU",)
+    report = str(cp.Pipeline(DATA, [KERNELS["twice"]()], engine=engine).explain())
+    assert report.count("calls to") == 1
+    assert "calls to halvings: inline, as always on the CPU" in report

@@ -9,6 +9,7 @@ import chunkplan as cp
 from chunkplan import ops
 from chunkplan._devices import CPU
 from chunkplan._kernels.cpu import shortcuts
+from tests.support.kernels import program_of
 
 
 @cp.kernel
@@ -19,11 +20,6 @@ def root(x):
 @cp.kernel
 def distance(x, centre=50):
     return abs(x - centre)
-
-
-def program_of(chain, dtype):
-    (step,) = cp.Pipeline(np.zeros(9, dtype), chain).node.steps_at(0)
-    return step.program
 
 
 def values_for(dtype, program):
@@ -59,14 +55,12 @@ def values_for(dtype, program):
     ],
 )
 def test_a_shortcut_changes_no_bit(monkeypatch, dtype, chain, kind):
-    plain = program_of(chain, dtype)
-    plain.launches.clear()
+    plain = program_of(chain, np.zeros(9, dtype))
     values = values_for(dtype, plain)
     expected = CPU.run(plain, values[None])
     assert plain.launches[CPU].shortcut is None
     monkeypatch.setattr(shortcuts, "MIN_VOXELS", 1)
-    program = program_of(chain, dtype)
-    program.launches.clear()
+    program = program_of(chain, np.zeros(9, dtype))
     for _ in range(2):
         assert CPU.run(program, values[None]).tobytes() == expected.tobytes()
     found = program.launches[CPU].shortcut

@@ -1,4 +1,4 @@
-"""Kernels from text, and the same text run as plain Python."""
+"""Kernels from text, the same text run as plain Python, and the program of a chain of ops."""
 
 import itertools
 import linecache
@@ -22,6 +22,13 @@ def _executed(text, decorator):
 
 def kernels_in(text):
     return _executed(text, cp.kernel)
+
+
+def program_of(chain, data, axes=None, **options):
+    """Return the one program of a chain, with nothing that a device has worked out for it."""
+    (step,) = cp.Pipeline(cp.open(data, axes), chain, **options).node.steps_at(0)
+    step.program.launches.clear()
+    return step.program
 
 
 class Voxel(float):

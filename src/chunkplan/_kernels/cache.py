@@ -30,10 +30,10 @@ _COMPILES_PER_PRUNING = 64
 _ENTRY_NAME = re.compile(r"[0-9a-f]{32}(\.part)?|\w+\.cubin")
 
 spares_interpreter = threading.Event()
-"""Set once a window is open. From then on numba compiles in a child process."""
+"""Set when a window opens. From then on numba compiles in a child process, and spares the GIL."""
 
 _ready: OrderedDict[Hashable, Any] = OrderedDict()
-"""The least recently used is first."""
+"""The kernels in memory, the least recently used first."""
 _building: dict[Hashable, threading.Lock] = {}
 _unclaimed_seconds: dict[Hashable, float] = {}
 _compiling = threading.Lock()
@@ -63,7 +63,7 @@ def kernel_for(key: Hashable, build: Callable[[], _T]) -> _T:
 
 
 def ready(key: Hashable) -> Any:
-    """The kernel, or None if it has not been built. It never waits."""
+    """Return the kernel, or None if it has not been built. It never waits."""
     try:
         _ready.move_to_end(key)
     except KeyError:
@@ -72,13 +72,13 @@ def ready(key: Hashable) -> Any:
 
 
 def claim_seconds(key: Hashable) -> float:
-    """How long the kernel took to compile or load. Only the first to ask is told."""
+    """Return how long the kernel took to compile or load, to the first who asks, and then 0."""
     return _unclaimed_seconds.pop(key, 0.0)
 
 
 @contextlib.contextmanager
 def compiling() -> Iterator[None]:
-    """Around each compile. They take turns, while kernels that are on disk load regardless."""
+    """Wrap each compile. Compiles take turns, while kernels that are on disk load regardless."""
     global _compiles
     with _compiling:
         if _compiles % _COMPILES_PER_PRUNING == 0:
@@ -96,7 +96,7 @@ def compile_count() -> int:
 
 
 def load(key: object) -> bytes | None:
-    """None if the entry is missing, damaged or open to other users: it may be run as code."""
+    """Return an entry, or None if it is missing, damaged or open to others: it is run as code."""
     path = _folder() / digest(key)
     try:
         with path.open("rb") as file:
@@ -112,7 +112,7 @@ def load(key: object) -> bytes | None:
 
 
 def store(key: object, content: bytes) -> None:
-    """Other processes see all of the entry or none. Failing to write it is no error."""
+    """Write an entry, of which other processes see all or none. Failing to write is no error."""
     partial = _folder() / f"{uuid.uuid4().hex}.part"
     try:
         private_folder()
@@ -125,7 +125,7 @@ def store(key: object, content: bytes) -> None:
 
 
 def private_folder() -> Path:
-    """It is made if need be, and closed to other users. Raises `OSError` if it cannot be."""
+    """Make the cache's folder and close it to other users, or raise `OSError`."""
     folder = _folder()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not _is_private(folder.stat()):
@@ -174,7 +174,8 @@ def _start_afresh() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    # A child that is forked in mid-compile would find numba's own lock held for ever.
+    # A process forked in mid-compile, as by multiprocessing, would hang at its first kernel: this
+    # lock and numba's would be held for ever. So a fork waits for the compile to end.
     os.register_at_fork(
         before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_start_afresh
     )

@@ -1,4 +1,8 @@
-"""The language of `kernel` functions: their syntax trees, types, operators and functions."""
+"""The language of `kernel` functions: its values, operators and functions.
+
+A `Definition` is a kernel as it was written. `tracer.py` steps through its syntax tree, and asks
+`Numbers` and `FUNCTIONS` here what each operator and each call gives.
+"""
 
 from __future__ import annotations
 
@@ -12,30 +16,28 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from chunkplan._errors import InputError
-from chunkplan._kernels import arithmetic
-from chunkplan._kernels.ir import (
-    BOOL,
-    C_FUNCTIONS,
-    FLOAT64,
-    INT64,
-    DType,
-    Node,
-    apply,
-    cast,
-    const,
-    negation,
-    saturate,
-    select,
-)
-
-# --- A kernel as it was written: its syntax tree, its parameters and the names that it uses.
+from chunkplan._kernels import arithmetic, ir
+from chunkplan._kernels.ir import BOOL, FLOAT64, INT64, DType, Node, apply, cast, const, select
 
 UNDEFINED = inspect.Parameter.empty
+
+_BITWISE = {ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor"}
+_SHIFTS = {ast.LShift: "shl", ast.RShift: "shr"}
+_PLAIN = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
+_GROWING: dict[type, Callable[[int, int], int]] = {
+    ast.Add: int.__add__,
+    ast.Sub: int.__sub__,
+    ast.Mult: int.__mul__,
+    ast.Pow: pow,
+    ast.LShift: int.__lshift__,
+}
+_RELATIONS = {ast.Lt: "lt", ast.LtE: "le", ast.Eq: "eq", ast.NotEq: "ne"}
+_RELATIONS |= {ast.Gt: "lt", ast.GtE: "le"}  # With the two sides swapped.
 
 
 class KernelError(InputError):
@@ -44,6 +46,8 @@ class KernelError(InputError):
 
 @dataclass(frozen=True, eq=False)
 class Definition:
+    """A kernel as it was written: its syntax tree, its parameters and the names that it uses."""
+
     function: FunctionType
     name: str
     file: str
@@ -86,11 +90,14 @@ class Definition:
         outside = _outside_names(function, tree)
         known = (function, function.__name__, code.co_filename, tree, signature, outside)
         definition = cls(*known, _syntax_of(tree, outside))
-        definition._check_signature()
+        if tree.args.vararg or tree.args.kwarg:
+            raise definition.refusal(tree, "*args and **kwargs are not allowed")
+        if not (tree.args.posonlyargs or tree.args.args):
+            raise definition.refusal(tree, "the first parameter must be the voxel")
         return definition
 
     def as_now(self, callers: tuple[FunctionType, ...] = ()) -> Definition:
-        """With what its outside names mean now. One that is gone, or leads back here, stays."""
+        """Look the outside names up again. One that is gone, or leads back here, stays as it is."""
         outside = _meanings(self.function, self.outside)
         callers += (self.function,)
         for name, value in outside.items():
@@ -107,7 +114,7 @@ class Definition:
 
     @property
     def parameters(self) -> list[inspect.Parameter]:
-        """All but the voxel."""
+        """The parameters after the voxel."""
         return list(self.signature.parameters.values())[1:]
 
     def place(self, node: ast.AST) -> str:
@@ -115,13 +122,6 @@ class Definition:
 
     def refusal(self, node: ast.AST, reason: str) -> KernelError:
         return KernelError(f"{self.place(node)}: in the kernel {self.name}, {reason}")
-
-    def _check_signature(self) -> None:
-        given = self.tree.args
-        if given.vararg or given.kwarg:
-            raise self.refusal(self.tree, "*args and **kwargs are not allowed")
-        if not (given.posonlyargs or given.args):
-            raise self.refusal(self.tree, "the first parameter must be the voxel")
 
 
 def dotted_name(node: ast.AST) -> str | None:
@@ -148,6 +148,7 @@ def _outside_names(function: FunctionType, tree: ast.FunctionDef) -> dict[str, A
 
 
 def _meanings(function: FunctionType, names: Iterable[str]) -> dict[str, Any]:
+    """Return what each name means in the function's closure, its module or the builtins."""
     code = function.__code__
     cells = {}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -167,15 +168,12 @@ def _meanings(function: FunctionType, names: Iterable[str]) -> dict[str, Any]:
     return found
 
 
-# --- The types of a kernel's values, and what its operators do with them.
-
-
 class Unsupported(Exception):
-    """The tracer adds the file and the line."""
+    """A construct is outside the subset. The tracer adds the file and the line."""
 
 
 class ValueKind(enum.IntEnum):
-    """Mixing two gives the greater, but for `Numbers.common`'s exceptions."""
+    """The type of a value. Mixing two gives the greater, but see `Numbers.common`."""
 
     BOOL = enum.auto()
     INT = enum.auto()
@@ -188,12 +186,14 @@ class ValueKind(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Value:
+    """The value of an expression in a kernel."""
+
     node: Node
     kind: ValueKind
     offsets: tuple[Node, ...] | None = None
     """Where it lies, last axis first, if it is a voxel of the input as it was read."""
     fits_voxel: bool = False
-    """For an int that is not a constant: whether the voxels' dtype surely holds it."""
+    """Whether it is an int, not a constant, that the voxels' dtype surely holds."""
 
 
 def truth_value(node: Node) -> Value:
@@ -213,24 +213,11 @@ def literal(number: Any) -> Value:
     return Value(const(int(number)), ValueKind.INT)
 
 
-_BITWISE = {ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor"}
-_SHIFTS = {ast.LShift: "shl", ast.RShift: "shr"}
-_PLAIN = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
-_GROWING: dict[type, Callable[[int, int], int]] = {
-    ast.Add: int.__add__,
-    ast.Sub: int.__sub__,
-    ast.Mult: int.__mul__,
-    ast.Pow: pow,
-    ast.LShift: int.__lshift__,
-}
-_RELATIONS = {ast.Lt: "lt", ast.LtE: "le", ast.Eq: "eq", ast.NotEq: "ne"}
-_MIRRORED = {ast.Gt: "lt", ast.GtE: "le"}
-
-
 class Numbers:
-    """Arithmetic for voxels of one dtype."""
+    """The arithmetic of a kernel whose voxels have one dtype."""
 
     def __init__(self, voxel: DType) -> None:
+        self._voxel = voxel
         real = arithmetic.exact_real_for(voxel)
         self.dtypes = dict(zip(ValueKind, (BOOL, INT64, FLOAT64, voxel, real), strict=True))
 
@@ -238,12 +225,13 @@ class Numbers:
         return cast(value.node, self.dtypes[kind])
 
     def made(self, node: Node, kind: ValueKind) -> Value:
+        """Return a node as a value. A FLOAT that turns out to vary is a REAL."""
         if kind is ValueKind.FLOAT and node.varies:
             return Value(cast(node, self.dtypes[ValueKind.REAL]), ValueKind.REAL)
         return Value(node, kind)
 
     def common(self, *values: Value) -> ValueKind:
-        """The kind that holds each of them as it is."""
+        """Return the kind that holds each of the values as it is."""
         kind = max(value.kind for value in values)
         if kind is ValueKind.VOXEL and not all(map(self._fits_voxel, values)):
             return ValueKind.REAL
@@ -257,19 +245,20 @@ class Numbers:
         return self.chosen(select(condition, self.node(a, kind), self.node(b, kind)), kind, a, b)
 
     def chosen(self, node: Node, kind: ValueKind, *among: Value) -> Value:
+        """Return the value of a node that always equals one of the values `among`."""
         if kind is not ValueKind.INT:
             return self.made(node, kind)
         return Value(node, kind, None, all(map(self._fits_voxel, among)))
 
     def unary(self, operator: ast.unaryop, a: Value) -> Value:
         if isinstance(operator, ast.Not):
-            return truth_value(negation(cast(a.node, BOOL)))
+            return truth_value(~cast(a.node, BOOL))
         if isinstance(operator, ast.Invert):
             if a.kind is ValueKind.BOOL:
-                return truth_value(negation(a.node))
-            return Value(apply("xor", self._whole(a), -1), ValueKind.INT)
+                return truth_value(~a.node)
+            return Value(~self._whole(a), ValueKind.INT)
         kind, (node,) = self.promoted(a)
-        return Value(apply("neg", node) if isinstance(operator, ast.USub) else node, kind)
+        return Value(-node if isinstance(operator, ast.USub) else node, kind)
 
     def binary(self, operator: ast.operator, a: Value, b: Value) -> Value:
         sign = type(operator)
@@ -279,14 +268,12 @@ class Numbers:
         if sign in _BITWISE:
             return Value(apply(_BITWISE[sign], self._whole(a), self._whole(b)), ValueKind.INT)
         if sign in _SHIFTS:
-            return Value(
-                arithmetic.shifted(_SHIFTS[sign], *map(self._whole, (a, b))), ValueKind.INT
-            )
+            node = arithmetic.shifted(_SHIFTS[sign], self._whole(a), self._whole(b))
+            return Value(node, ValueKind.INT)
         if sign is ast.Pow:
             return self.power(a, b)
-        kind, nodes = self.promoted(
-            a, b, least=ValueKind.FLOAT if sign is ast.Div else ValueKind.INT
-        )
+        least = ValueKind.FLOAT if sign is ast.Div else ValueKind.INT
+        kind, nodes = self.promoted(a, b, least=least)
         if sign in (ast.FloorDiv, ast.Mod):
             return self.made(arithmetic.floor_and_remainder(*nodes)[sign is ast.Mod], kind)
         if sign not in _PLAIN:
@@ -300,10 +287,9 @@ class Numbers:
         return self.of_reals(arithmetic.power, a, b)
 
     def compare(self, operator: ast.cmpop, a: Value, b: Value) -> Node:
-        if type(operator) in _MIRRORED:
-            relation, a, b = _MIRRORED[type(operator)], b, a
-        else:
-            relation = _RELATIONS[type(operator)]
+        relation = _RELATIONS[type(operator)]
+        if isinstance(operator, ast.Gt | ast.GtE):
+            a, b = b, a
         kind = max(self.common(a, b), ValueKind.INT)
         if kind is ValueKind.REAL and a.node.dtype.kind in "biu" and b.node.dtype.kind in "biu":
             return _compare_integers(relation, a.node, b.node)
@@ -312,7 +298,7 @@ class Numbers:
     def promoted(
         self, *values: Value, least: ValueKind = ValueKind.INT
     ) -> tuple[ValueKind, list[Node]]:
-        """Arithmetic on a voxel is real, so that it neither wraps nor truncates."""
+        """Cast for arithmetic, which on a voxel is real so that it neither wraps nor truncates."""
         kind = max(least, *(value.kind for value in values))
         kind = ValueKind.REAL if kind is ValueKind.VOXEL else kind
         return kind, [self.node(value, kind) for value in values]
@@ -331,11 +317,11 @@ class Numbers:
     def absolute(self, a: Value) -> Value:
         kind, (node,) = self.promoted(a)
         if kind is ValueKind.INT:
-            return Value(apply("max", node, apply("neg", node)), kind)
+            return Value(node.at_least(-node), kind)
         return Value(apply("fabs", node), kind)
 
     def rounded(self, op: str, a: Value) -> Value:
-        """Still a float if it was one, so that NaN stays NaN."""
+        """Round to a whole number. A float stays a float, so that NaN stays NaN."""
         kind, (node,) = self.promoted(a)
         return Value(node if kind is ValueKind.INT else apply(op, node), kind)
 
@@ -343,7 +329,7 @@ class Numbers:
         node = apply("trunc", a.node) if a.node.dtype.kind == "f" else a.node
         if node.op == "const" and abs(node.detail) < 2**63:
             return Value(cast(node, INT64), ValueKind.INT)
-        return Value(saturate(node, INT64), ValueKind.INT)
+        return Value(ir.saturate(node, INT64), ValueKind.INT)
 
     def _whole(self, value: Value) -> Node:
         if value.kind > ValueKind.INT:
@@ -351,19 +337,14 @@ class Numbers:
         return self.node(value, ValueKind.INT)
 
     def _fits_voxel(self, value: Value) -> bool:
-        if self.dtypes[ValueKind.VOXEL].kind == "f" or value.kind in (
-            ValueKind.BOOL,
-            ValueKind.VOXEL,
-        ):
+        if self._voxel.kind == "f" or value.kind in (ValueKind.BOOL, ValueKind.VOXEL):
             return True
         is_literal = value.kind is ValueKind.INT and value.node.op == "const"
-        return value.fits_voxel or (
-            is_literal and holds(self.dtypes[ValueKind.VOXEL], value.node.detail)
-        )
+        return value.fits_voxel or (is_literal and holds(self._voxel, value.node.detail))
 
 
 def _check_fits(sign: type, a: Value, b: Value) -> None:
-    """Ints wrap, but nobody writes ``2**64`` to mean 0."""
+    """Refuse constants that overflow: ints wrap, but nobody writes ``2**64`` to mean 0."""
     if sign in _GROWING and all(v.kind is ValueKind.INT and v.node.op == "const" for v in (a, b)):
         is_exponent = sign in (ast.Pow, ast.LShift)
         count = max(min(b.node.detail, 64), 0) if is_exponent else b.node.detail
@@ -375,73 +356,63 @@ def holds(dtype: DType, number: int) -> bool:
 
 
 def _compare_integers(relation: str, a: Node, b: Node) -> Node:
-    """Exactly, as labels need. A uint64 that is negative as an int64 is above every int64."""
+    """Compare exactly, as labels need. A uint64 that is a negative int64 is above every int64."""
     left = cast(a, INT64)
     right = cast(b, INT64)
     result = apply(relation, left, right)
     for given, signed, answer in ((a, left, relation == "ne"), (b, right, relation != "eq")):
         if given.dtype == np.uint64:
-            result = select(apply("lt", signed, 0), const(answer, BOOL), result)
+            result = select(signed < 0, const(answer, BOOL), result)
     return result
 
 
-# --- The functions of Python and of `math` that a kernel may call.
+class Function(NamedTuple):
+    """A function of Python or of `math` that a kernel may call."""
 
-
-@dataclass(frozen=True)
-class Function:
-    least: int
-    most: float
     evaluate: Callable[..., Value]
     """It takes the `Numbers` and the arguments."""
+    min_arguments: int = 1
+    max_arguments: float = 1
 
 
-def _real(arity: int, function: Callable[..., Node], most: int = 0) -> Function:
-    return Function(
-        arity, most or arity, lambda numbers, *given: numbers.of_reals(function, *given)
-    )
-
-
-def _op(name: str, arity: int = 1) -> Function:
-    return _real(arity, functools.partial(apply, name))
+def _real(function: Callable[..., Node], least: int = 1, most: int = 0) -> Function:
+    return Function(lambda numbers, *xs: numbers.of_reals(function, *xs), least, most or least)
 
 
 def _rounding(op: str) -> Function:
-    return Function(1, 1, lambda numbers, a: numbers.rounded(op, a))
+    return Function(lambda numbers, a: numbers.rounded(op, a))
 
 
 def _logarithm(a: Node, base: Node | None = None) -> Node:
-    return apply("log", a) if base is None else apply("div", apply("log", a), apply("log", base))
+    return apply("log", a) if base is None else apply("log", a) / apply("log", base)
+
+
+def _hypot(*sides: Node) -> Node:
+    return functools.reduce(functools.partial(apply, "hypot"), sides)
 
 
 FUNCTIONS: dict[object, Function] = {
     **{
-        getattr(math, name.replace("tgamma", "gamma")): _op(name, n)
-        for name, n in C_FUNCTIONS.items()
+        getattr(math, op.replace("tgamma", "gamma")): _real(functools.partial(apply, op), arity)
+        for op, arity in (ir.C_FUNCTIONS | {"sqrt": 1, "fabs": 1, "fmod": 2, "copysign": 2}).items()
     },
-    math.sqrt: _op("sqrt"),
-    math.fabs: _op("fabs"),
-    math.fmod: _op("fmod", 2),
-    math.copysign: _op("copysign", 2),
-    math.log: _real(1, _logarithm, most=2),
-    math.pow: _real(2, arithmetic.power),
-    math.hypot: _real(
-        2, lambda *all_: functools.reduce(functools.partial(apply, "hypot"), all_), 5
-    ),
-    math.degrees: _real(1, lambda a: apply("mul", a, 180 / math.pi)),
-    math.radians: _real(1, lambda a: apply("mul", a, math.pi / 180)),
-    math.isnan: _real(1, arithmetic.is_nan),
-    math.isfinite: _real(1, arithmetic.is_finite),
-    math.isinf: _real(1, lambda a: apply("eq", apply("fabs", a), math.inf)),
+    math.log: _real(_logarithm, 1, 2),
+    math.pow: _real(arithmetic.power, 2),
+    math.hypot: _real(_hypot, 2, 5),
+    math.degrees: _real(lambda a: a * (180 / math.pi)),
+    math.radians: _real(lambda a: a * (math.pi / 180)),
+    math.isnan: _real(arithmetic.is_nan),
+    math.isfinite: _real(arithmetic.is_finite),
+    math.isinf: _real(lambda a: apply("fabs", a).eq(math.inf)),
     math.floor: _rounding("floor"),
     math.ceil: _rounding("ceil"),
     math.trunc: _rounding("trunc"),
     round: _rounding("rint"),
-    abs: Function(1, 1, Numbers.absolute),
-    pow: Function(2, 2, Numbers.power),
-    min: Function(2, math.inf, lambda numbers, *given: numbers.extreme("min", *given)),
-    max: Function(2, math.inf, lambda numbers, *given: numbers.extreme("max", *given)),
-    int: Function(1, 1, Numbers.integer),
-    float: _real(1, lambda a: a),
-    bool: Function(1, 1, lambda numbers, a: truth_value(cast(a.node, BOOL))),
+    abs: Function(Numbers.absolute),
+    pow: Function(Numbers.power, 2, 2),
+    min: Function(lambda numbers, *given: numbers.extreme("min", *given), 2, math.inf),
+    max: Function(lambda numbers, *given: numbers.extreme("max", *given), 2, math.inf),
+    int: Function(Numbers.integer),
+    float: _real(lambda a: a),
+    bool: Function(lambda numbers, a: truth_value(cast(a.node, BOOL))),
 }

@@ -1,4 +1,13 @@
-"""Block matching: the kernels' table, their CUDA source, and the peak between voxels."""
+"""Block matching: the kernels' table, their CUDA source, and the peak between voxels.
+
+`cpu/match.py` is the CPU's kernel. Blocks are float32 ``(n, z, y, x)``. A window of the fixed block
+starts at every stride, and the moving block has `MARGIN` more on each side.
+
+Each window gives `FOUND_WORDS` float32: its best whole shift; the correlation at the 27 shifts
+around that one; and the same of the moving window at that shift with itself. All are zero if
+nothing correlates. `displacements` then places the peak between voxels, and on a GPU the kernel
+``fit`` does, with the same arithmetic.
+"""
 
 from __future__ import annotations
 
@@ -10,15 +19,6 @@ from numpy.typing import NDArray
 
 from chunkplan._grid import Shape
 from chunkplan._kernels.cuda.blocks import prelude
-
-# --- The table that the block matching kernels take, what they give, and the CUDA kernels.
-#
-# `cpu/match.py` is the CPU's. Blocks are float32 ``(n, z, y, x)``. A window of the fixed block
-# starts at every stride, and the moving block has `MARGIN` more on each side.
-#
-# Each window gives `FOUND_WORDS` float32: its best whole shift; the correlation at the 27 shifts
-# around that one; and the same of the moving window at that shift with itself. All are zero if
-# nothing correlates.
 
 WINDOW, SEARCH, MARGIN, STRIDE, NODES, FIXED_SHAPE, MOVING_SHAPE, TABLE_WORDS = range(0, 24, 3)
 """The table is int64, with three values for each."""
@@ -35,8 +35,76 @@ FLAT_FLOOR = 1e-15
 or under this floor. Values are centred, and scaled to a range of 1."""
 MIN_RANGE = 1e-30
 SHIFTS_PER_THREAD = 4
+# Added to each curvature, so that rounding does not decide a direction with no features.
+DAMPING = 1e-4
+# If its cross terms leave less than this share, a peak is a ridge, and is fitted axis by axis.
+MIN_DETERMINANT = 0.02
 
-CUDA_SOURCE = prelude(vars())
+_PRELUDE = prelude(vars())
+
+
+class Field(NamedTuple):
+    """The settings by which matches become a field."""
+
+    min_score: float
+    skew: NDArray[Any]
+    """Added to each match, on z, y and x."""
+    voxel: NDArray[Any]
+    """The unit of each component. A plane's field has none for z."""
+    run: int
+    """How many windows lie side by side within each component."""
+
+    def words(self) -> NDArray[Any]:
+        """Return the settings as the kernel ``fit`` takes them."""
+        return np.array([self.min_score, self.run, len(self.voxel), *self.skew, *self.voxel], float)
+
+
+def displacements(found: NDArray[Any], search: Shape, field: Field) -> NDArray[Any]:
+    """Return ``(components, windows)``: the top of a quadratic through each window's scores."""
+    words = found.T.astype(np.float64)
+    around, own = (words[at : at + 27].reshape(3, 3, 3, -1) for at in (AROUND, OWN))
+    peak = around[1, 1, 1]
+    moves = [radius > 0 for radius in search]
+    slopes = np.zeros((3, len(found)))
+    curves = np.zeros((3, 3, len(found)))
+    for a in range(3):
+        curves[a, a] = DAMPING
+        if moves[a]:
+            # A window is not quite symmetric with itself, and that slope is no displacement.
+            slopes[a] = (_at(around, {a: 1}) - _at(around, {a: -1})) / 2
+            slopes[a] -= peak * (_at(own, {a: 1}) - _at(own, {a: -1})) / 2
+            curves[a, a] += np.maximum(2 * peak - _at(around, {a: 1}) - _at(around, {a: -1}), 0)
+    for a, b in itertools.combinations(np.flatnonzero(moves).tolist(), 2):
+        corners = (i * j * _at(around, {a: i, b: j}) for i in (-1, 1) for j in (-1, 1))
+        curves[a, b] = curves[b, a] = -sum(corners) / 4
+    shifts = words[SHIFT : SHIFT + 3] + np.clip(_solved(curves, slopes), -1, 1)
+    radii = np.array(search)[:, None]
+    shifts = np.clip(shifts, -radii, radii) + field.skew[:, None]
+    shifts = np.where(peak > field.min_score, shifts, 0)
+    return np.asarray(shifts[-len(field.voxel) :] * field.voxel[:, None])
+
+
+def _at(values: NDArray[Any], steps: dict[int, int]) -> NDArray[Any]:
+    picked: NDArray[Any] = values[tuple(1 + steps.get(axis, 0) for axis in range(3))]
+    return picked
+
+
+def _solved(curves: NDArray[Any], slopes: NDArray[Any]) -> NDArray[Any]:
+    """Solve by Cramer's rule, element by element, so that no result depends on its batch."""
+    (a, d, e), (_, b, f), (_, _, c) = curves
+    adjugate = [
+        [b * c - f * f, e * f - d * c, d * f - e * b],
+        [e * f - d * c, a * c - e * e, d * e - a * f],
+        [d * f - e * b, d * e - a * f, a * b - d * d],
+    ]
+    determinant = a * adjugate[0][0] + d * adjugate[0][1] + e * adjugate[0][2]
+    is_peak = (determinant > MIN_DETERMINANT * a * b * c) & (adjugate[2][2] > 0)
+    jointly = [x * slopes[0] + y * slopes[1] + z * slopes[2] for x, y, z in adjugate]
+    together = jointly / np.where(is_peak, determinant, 1)
+    return np.asarray(np.where(is_peak, together, slopes / [a, b, c]))
+
+
+CUDA_SOURCE = _PRELUDE
 CUDA_SOURCE += r"""
 #define UP_TO(name, count) for (int name = 0; name < (count); ++name)
 
@@ -225,82 +293,7 @@ extern "C" __global__ void refine(const Word* __restrict__ table, float* __restr
 """
 
 
-# --- Place a correlation peak between voxels, from what the block matching kernels found.
-#
-# NumPy does it for the CPU, and a kernel with the same arithmetic for a GPU.
-
-# Added to each curvature, so that rounding does not decide a direction with no features.
-_DAMPING = 1e-4
-# If its cross terms leave less than this share, a peak is a ridge, and is fitted axis by axis.
-_MIN_DETERMINANT = 0.02
-
-
-class Field(NamedTuple):
-    """How matches become a field."""
-
-    min_score: float
-    skew: NDArray[Any]
-    """Added to each match, on z, y and x."""
-    voxel: NDArray[Any]
-    """The unit of each component. A plane's field has none for z."""
-    run: int
-    """How many windows lie side by side within each component."""
-
-    def words(self) -> NDArray[Any]:
-        """For the kernel."""
-        return np.array([self.min_score, self.run, len(self.voxel), *self.skew, *self.voxel], float)
-
-
-def displacements(found: NDArray[Any], search: Shape, field: Field) -> NDArray[Any]:
-    """``(components, windows)``: the top of a quadratic through the scores around the best."""
-    words = found.T.astype(np.float64)
-    around, own = (words[at : at + 27].reshape(3, 3, 3, -1) for at in (AROUND, OWN))
-    peak = around[1, 1, 1]
-    moves = [radius > 0 for radius in search]
-    slopes = np.zeros((3, len(found)))
-    curves = np.zeros((3, 3, len(found)))
-    for a in range(3):
-        curves[a, a] = _DAMPING
-        if moves[a]:
-            # A window is not quite symmetric with itself, and that slope is no displacement.
-            slopes[a] = (_at(around, {a: 1}) - _at(around, {a: -1})) / 2
-            slopes[a] -= peak * (_at(own, {a: 1}) - _at(own, {a: -1})) / 2
-            curves[a, a] += np.maximum(2 * peak - _at(around, {a: 1}) - _at(around, {a: -1}), 0)
-    for a, b in itertools.combinations(np.flatnonzero(moves).tolist(), 2):
-        corners = (i * j * _at(around, {a: i, b: j}) for i in (-1, 1) for j in (-1, 1))
-        curves[a, b] = curves[b, a] = -sum(corners) / 4
-    shifts = words[SHIFT : SHIFT + 3] + np.clip(_solved(curves, slopes), -1, 1)
-    radii = np.array(search)[:, None]
-    shifts = np.clip(shifts, -radii, radii) + field.skew[:, None]
-    shifts = np.where(peak > field.min_score, shifts, 0)
-    return np.asarray(shifts[-len(field.voxel) :] * field.voxel[:, None])
-
-
-def _at(values: NDArray[Any], steps: dict[int, int]) -> NDArray[Any]:
-    picked: NDArray[Any] = values[tuple(1 + steps.get(axis, 0) for axis in range(3))]
-    return picked
-
-
-def _solved(curves: NDArray[Any], slopes: NDArray[Any]) -> NDArray[Any]:
-    """By Cramer's rule, element by element, so that no result depends on its batch."""
-    (a, d, e), (_, b, f), (_, _, c) = curves
-    adjugate = [
-        [b * c - f * f, e * f - d * c, d * f - e * b],
-        [e * f - d * c, a * c - e * e, d * e - a * f],
-        [d * f - e * b, d * e - a * f, a * b - d * d],
-    ]
-    determinant = a * adjugate[0][0] + d * adjugate[0][1] + e * adjugate[0][2]
-    is_peak = (determinant > _MIN_DETERMINANT * a * b * c) & (adjugate[2][2] > 0)
-    jointly = [x * slopes[0] + y * slopes[1] + z * slopes[2] for x, y, z in adjugate]
-    together = jointly / np.where(is_peak, determinant, 1)
-    return np.asarray(np.where(is_peak, together, slopes / [a, b, c]))
-
-
-_NAMES = ("SEARCH", "TABLE_WORDS", "SHIFT", "AROUND", "OWN", "FOUND_WORDS")
-PEAKS_CUDA_SOURCE = prelude(
-    {name: globals()[name] for name in _NAMES}
-    | {"DAMPING": _DAMPING, "MIN_DETERMINANT": _MIN_DETERMINANT}
-)
+PEAKS_CUDA_SOURCE = _PRELUDE
 PEAKS_CUDA_SOURCE += r"""
 #define EACH_AXIS(name, first) _Pragma("unroll") for (int name = first; name < 3; ++name)
 

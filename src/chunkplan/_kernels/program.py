@@ -1,4 +1,9 @@
-"""Templates, the images that ops make of them, and their fusion into a program of passes."""
+"""Templates, the images that ops make of them, and their fusion into a program of passes.
+
+A `Template` is the code of one pass over memory. An `Image` binds a template to inputs and values,
+and an op turns one image into another. A `Program` fuses a graph of images into as few passes as
+it can, which a device then compiles and runs.
+"""
 
 from __future__ import annotations
 
@@ -10,22 +15,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from chunkplan._grid import Shape
 from chunkplan._kernels import ir
-from chunkplan._kernels.ir import (
-    UINT8,
-    DType,
-    Node,
-    const,
-    load,
-    make,
-    parameter,
-    sources_first,
-    walk,
-)
-
-# --- A template: the code of one pass over memory, with no parameter values in it.
+from chunkplan._kernels.ir import DType, Node, load, make, parameter, walk
 
 TEMPLATES_KEPT = 4096
 # Where an op can turn out to do nothing.
@@ -33,6 +27,8 @@ _NEUTRAL_VALUES = (0, 1, float("inf"), float("-inf"))
 
 
 class Operand(NamedTuple):
+    """An input of a template."""
+
     dtype: DType
     directions: int = 0
     """How many offsets its loads take. A launch says which axes they run along."""
@@ -43,13 +39,18 @@ class Operand(NamedTuple):
 
 
 class Slot(NamedTuple):
+    """A launch argument of a template: one value, or a table of them."""
+
     dtype: DType
     is_table: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Template:
-    """Built once and shared. It compares by identity, so looking it up never touches its IR."""
+    """The code of one pass over memory, with no parameter values in it.
+
+    It is built once and shared, and compares by identity, so looking it up never touches its IR.
+    """
 
     root: Node
     operands: tuple[Operand, ...]
@@ -65,6 +66,10 @@ class Template:
         object.__setattr__(self, "key", f"{self.root.digest.hex()} {shapes}; {slots}")
 
     @property
+    def is_reduction(self) -> bool:
+        return self.root.op == "accumulate"
+
+    @property
     def is_view(self) -> bool:
         """Whether it hands its input on unchanged, but perhaps in a wider dtype."""
         node = ir.before_widening(self.root)
@@ -78,74 +83,8 @@ class Template:
         return {call.sources[0]: call.detail for call in calls if counts[call.sources[0]] > 1}
 
 
-@functools.lru_cache(TEMPLATES_KEPT)
-def fused(producer: Template, consumer: Template, operand: int) -> Template:
-    """`consumer`, with `producer` computed in place of an operand that it reads at the centre.
-
-    The producer's operands and slots come first, so a chain rebuilds only its newest link.
-    """
-    kept = [i for i in range(len(consumer.operands)) if i != operand]
-    moved = {old: new for new, old in enumerate(kept, len(producer.operands))}
-
-    def replace(node: Node) -> Node:
-        if node.op == "load" and node.detail == operand:
-            return make("hole", node.dtype)
-        if node.op == "load":
-            return make("load", node.dtype, node.sources, moved[node.detail])
-        if node.op in ("parameter", "table"):
-            return make(node.op, node.dtype, node.sources, node.detail + len(producer.slots))
-        return node
-
-    # In two steps, or a node that simplifies into the producer would be renumbered too.
-    renumbered = ir.rewrite(consumer.root, replace)
-    root = ir.rewrite(renumbered, lambda node: producer.root if node.op == "hole" else node)
-    operands = (*producer.operands, *(consumer.operands[i] for i in kept))
-    return Template(root, operands, producer.slots + consumer.slots)
-
-
-@functools.lru_cache(TEMPLATES_KEPT)
-def widening(consumer: Template, operand: int, stored: DType) -> Template:
-    """`consumer`, reading an operand that is stored in a narrower dtype."""
-    wide = consumer.operands[operand]
-    if wide.dtype == stored:
-        return consumer
-
-    def replace(node: Node) -> Node:
-        if node.op == "load" and node.detail == operand:
-            return ir.cast(make("load", stored, node.sources, operand), wide.dtype)
-        return node
-
-    operands = list(consumer.operands)
-    operands[operand] = wide._replace(dtype=stored)
-    return Template(ir.rewrite(consumer.root, replace), tuple(operands), consumer.slots)
-
-
-def is_view_with(template: Template, values: tuple[object, ...]) -> bool:
-    """Whether these values make it a view, as a gain of 1 and an offset of 0 do."""
-    if any(slot.is_table for slot in template.slots):
-        return False
-    neutral = tuple(value if value in _NEUTRAL_VALUES else None for value in values)
-    return _with_values(template, neutral).is_view
-
-
-@functools.lru_cache(TEMPLATES_KEPT)
-def _with_values(template: Template, values: tuple[object, ...]) -> Template:
-    def replace(node: Node) -> Node:
-        if node.op == "parameter" and values[node.detail] is not None:
-            return ir.const(values[node.detail], node.dtype)
-        if node.op == "add" and ir.equals(node.sources[1], 0):
-            # It would change only the sign of a zero.
-            return node.sources[0]
-        return node
-
-    return Template(ir.rewrite(template.root, replace), template.operands)
-
-
-# --- What ops are made of: images, each defined voxel by voxel from others.
-
-
 class Read(NamedTuple):
-    """Binds an operand of a template to an image."""
+    """A binding of a template's operand to an image."""
 
     image: Image
     axes: tuple[int, ...] = ()
@@ -160,6 +99,8 @@ class Read(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Image:
+    """An array that a template defines voxel by voxel from other images."""
+
     dtype: DType
     template: Template | None = None
     """None for the block that a program is given."""
@@ -171,6 +112,7 @@ class Image:
 
 
 def computed(template: Template, reads: tuple[Read, ...], values: tuple[Any, ...] = ()) -> Image:
+    """Return the image that a template computes, or its input if it only hands that on."""
     if template.is_view and template.root.op == "load":
         return reads[0].image
     return Image(template.root.dtype, template, reads, values)
@@ -193,15 +135,6 @@ def combined(formula: Callable[..., Node], *given: Image | Any) -> Image:
     return computed(template, tuple(map(Read, images)), values)
 
 
-def inside(image: Image, axes: tuple[int, ...], reach: tuple[int, ...]) -> Read:
-    """A read of uint8 voxels that are 1 in the volume of `image`, and 0 past its borders."""
-    return Read(combined(_one, image), axes, reach, sees_zeros=True)
-
-
-def _one(_: Node) -> Node:
-    return const(1, UINT8)
-
-
 @functools.lru_cache(TEMPLATES_KEPT)
 def _template_of(
     formula: Callable[..., Node],
@@ -217,32 +150,37 @@ def _template_of(
     return Template(root, tuple(map(Operand, voxels)), tuple(map(Slot, scalars)))
 
 
-# --- Fuse a graph of images into the passes that compute it.
-
-
 @dataclass(frozen=True)
 class Pass:
-    """One launch. The program's inputs are its first buffers, and each pass writes the next."""
+    """A pass over memory. A program's inputs are its first buffers, and each pass adds one."""
 
     template: Template
     buffers: tuple[int, ...]
     reads: tuple[Read, ...]
-    """These two have an entry for each operand."""
+    """`buffers` and `reads` have an entry for each operand."""
     values: tuple[Any, ...]
     origin: Image
     """The earliest of the images that were fused into it."""
 
     @property
     def fill(self) -> int | None:
-        """What its target must hold at the start, if it folds into it."""
-        root = self.template.root
-        if root.op != "accumulate":
+        """The value that a reduction's bins start from, or None for any other pass."""
+        if not self.template.is_reduction:
             return None
-        return 0 if root.detail == "add" else -(2**63)
+        return 0 if self.template.root.detail == "add" else -(2**63)
+
+    def words_of(self, slot: int) -> NDArray[np.int64]:
+        """Return the bytes of a slot's value or table, padded with zeros to whole words."""
+        with np.errstate(over="ignore"):
+            raw = np.asarray(self.values[slot], self.template.slots[slot].dtype).tobytes()
+        return np.frombuffer(raw + bytes(-len(raw) % 8), np.int64)
 
 
 class Program:
-    """Shapes here have no batch axis. A margin is what a buffer has beyond the result's box."""
+    """The passes that compute `result` from `source`, and the buffers between them.
+
+    Shapes here have no batch axis. A margin is what a buffer has beyond the result's box.
+    """
 
     def __init__(
         self,
@@ -252,7 +190,7 @@ class Program:
         kept_apart: Collection[Image] = (),
         others: Sequence[Image] = (),
     ) -> None:
-        """`others` are further inputs, on the grid of the result."""
+        """Fuse all but the images `kept_apart`. `others` are inputs on the grid of the result."""
         self.factors = factors
         """The first input's voxels per voxel of every other buffer, on each axis."""
         self.bins = result.bins
@@ -285,7 +223,7 @@ class Program:
         return tuple(shape if buffer else map(int.__mul__, shape, self.factors))
 
     def peak_bytes(self, result: Shape) -> int:
-        """The most that the buffers of one block take at once; the caller keeps the inputs."""
+        """Return the most that one block's buffers take at once. The inputs last throughout."""
         sizes = [
             math.prod(self.shape_of(buffer, result)) * dtype.itemsize
             for buffer, dtype in enumerate(self.dtypes)
@@ -312,12 +250,12 @@ class Program:
 
 
 def images_behind(result: Image, stop: Image | None = None) -> list[Image]:
-    """Each image that `result` is made from, after its inputs, going no further than `stop`."""
+    """List the images that `result` is made from, inputs first, going no further than `stop`."""
 
     def inputs(image: Image) -> list[Image]:
         return [] if image is stop else [read.image for read in image.reads]
 
-    return list(sources_first([result], inputs))
+    return list(walk([result], inputs))
 
 
 def _passes(
@@ -348,7 +286,7 @@ def _merged(
     readers: Counter[Image],
     kept_apart: Collection[Image],
 ) -> tuple[Image, list[Image]]:
-    """`image` with each input that needs no buffer computed in place, and those inputs."""
+    """Return `image` with each input that needs no buffer computed in place, and those inputs."""
     values = image.values
     taken = []
     reads: list[Read] = []
@@ -363,8 +301,71 @@ def _merged(
         elif read.axes or readers[read.image] > 1:
             reads.append(read._replace(image=producer))
         else:
-            template = fused(producer.template, template, len(reads))
+            template = _fused(producer.template, template, len(reads))
             reads = [*producer.reads, *reads]
             values = producer.values + values
             taken.append(producer)
     return computed(template, tuple(reads), values), taken
+
+
+@functools.lru_cache(TEMPLATES_KEPT)
+def _fused(producer: Template, consumer: Template, operand: int) -> Template:
+    """Return `consumer`, computing `producer` in place of an operand that it reads at the centre.
+
+    The producer's operands and slots come first, so a chain rebuilds only its newest link.
+    """
+    kept = [i for i in range(len(consumer.operands)) if i != operand]
+    moved = {old: new for new, old in enumerate(kept, len(producer.operands))}
+
+    def replace(node: Node) -> Node:
+        if node.op == "load" and node.detail == operand:
+            return make("hole", node.dtype)
+        if node.op == "load":
+            return make("load", node.dtype, node.sources, moved[node.detail])
+        if node.op in ("parameter", "table"):
+            return make(node.op, node.dtype, node.sources, node.detail + len(producer.slots))
+        return node
+
+    # In two steps, or a node that simplifies into the producer would be renumbered too.
+    renumbered = ir.rewrite(consumer.root, replace)
+    root = ir.rewrite(renumbered, lambda node: producer.root if node.op == "hole" else node)
+    operands = (*producer.operands, *(consumer.operands[i] for i in kept))
+    return Template(root, operands, producer.slots + consumer.slots)
+
+
+@functools.lru_cache(TEMPLATES_KEPT)
+def widening(consumer: Template, operand: int, stored: DType) -> Template:
+    """Return `consumer`, changed to read an operand that is stored in a narrower dtype."""
+    wide = consumer.operands[operand]
+    if wide.dtype == stored:
+        return consumer
+
+    def replace(node: Node) -> Node:
+        if node.op == "load" and node.detail == operand:
+            return ir.cast(make("load", stored, node.sources, operand), wide.dtype)
+        return node
+
+    operands = list(consumer.operands)
+    operands[operand] = wide._replace(dtype=stored)
+    return Template(ir.rewrite(consumer.root, replace), tuple(operands), consumer.slots)
+
+
+def is_view_with(template: Template, values: tuple[object, ...]) -> bool:
+    """Say whether these values make a template a view, as a gain of 1 and an offset of 0 do."""
+    if any(slot.is_table for slot in template.slots):
+        return False
+    neutral = tuple(value if value in _NEUTRAL_VALUES else None for value in values)
+    return _with_values(template, neutral).is_view
+
+
+@functools.lru_cache(TEMPLATES_KEPT)
+def _with_values(template: Template, values: tuple[object, ...]) -> Template:
+    def replace(node: Node) -> Node:
+        if node.op == "parameter" and values[node.detail] is not None:
+            return ir.const(values[node.detail], node.dtype)
+        if node.op == "add" and ir.equals(node.sources[1], 0):
+            # It would change only the sign of a zero.
+            return node.sources[0]
+        return node
+
+    return Template(ir.rewrite(template.root, replace), template.operands)

@@ -12,23 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from chunkplan._kernels import ir
 from chunkplan._kernels.arithmetic import is_finite, is_nan, order_key, signed_like, value_from_key
-from chunkplan._kernels.ir import (
-    FLOAT64,
-    INT32,
-    INT64,
-    DType,
-    Node,
-    apply,
-    bitcast,
-    cast,
-    const,
-    load,
-    make,
-    parameter,
-    select,
-    table,
-)
+from chunkplan._kernels.ir import FLOAT64, INT32, INT64, DType, Node, apply, cast, const, select
 from chunkplan._kernels.program import Image, Operand, Read, Slot, Template, combined
 
 # A float's exponents share a bin in groups of this many, and its mantissa is added in limbs of
@@ -39,21 +25,23 @@ DIGIT_BITS = 16
 
 
 class Reduction(ABC):
+    """A way to fold a block's voxels into int64 bins, and to fold the bins of blocks together."""
+
     @abstractmethod
     def image(self, voxels: Image) -> Image:
-        """An image whose template accumulates."""
+        """Return an image whose template accumulates `voxels`."""
 
     def folded(self, so_far: NDArray[Any], bins: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(so_far + bins)
 
 
 def _accumulate(fold: str, *bins_and_values: Node) -> Node:
-    return make("accumulate", INT64, bins_and_values, fold)
+    return ir.make("accumulate", INT64, bins_and_values, fold)
 
 
 @dataclass(frozen=True)
 class Sum(Reduction):
-    """Exact, floats included."""
+    """The exact sum, even of floats."""
 
     def image(self, voxels: Image) -> Image:
         if voxels.dtype.kind != "f":
@@ -66,7 +54,7 @@ class Sum(Reduction):
 
     @staticmethod
     def total(bins: NDArray[Any], dtype: DType) -> int | Fraction | float:
-        """A float only if it is not finite."""
+        """Return the sum that the bins hold. It is a float only if it is not finite."""
         if dtype.kind != "f":
             return int(bins[0]) + (int(bins[1]) << 32)
         *finite, nans, above, below = map(int, bins)
@@ -80,8 +68,8 @@ class Sum(Reduction):
 def _integer_sum(x: Node) -> Node:
     if x.dtype.itemsize < 8:
         return _accumulate("add", const(0), cast(x, INT32 if x.dtype.itemsize < 4 else INT64))
-    low = apply("and", x, 2**32 - 1)
-    high = apply("shr", x, 32)
+    low = x & (2**32 - 1)
+    high = x >> 32
     return _accumulate("add", const(0), cast(low, INT64), const(1), cast(high, INT64))
 
 
@@ -91,24 +79,22 @@ def _float_bins(dtype: DType) -> int:
 
 
 def _float_sum(x: Node) -> Node:
-    """Bin *i* counts units of 2^(8 i) halves of the least float. Then come NaN, inf and -inf."""
+    """Count units of 2^(8 i) halves of the least float in bin *i*, and then NaN, inf and -inf."""
     limits = np.finfo(x.dtype)
-    bits = bitcast(x, signed_like(x.dtype))
-    exponent = apply("and", apply("shr", bits, limits.nmant), 2**limits.nexp - 1)
-    fraction = apply("and", bits, 2**limits.nmant - 1)
-    mantissa = select(apply("eq", exponent, 0), fraction, apply("or", fraction, 2**limits.nmant))
-    exponent = apply("max", exponent, 1)
-    is_negative = apply("lt", bits, 0)
+    bits = ir.bitcast(x, signed_like(x.dtype))
+    exponent = (bits >> limits.nmant) & (2**limits.nexp - 1)
+    fraction = bits & (2**limits.nmant - 1)
+    mantissa = select(exponent.eq(0), fraction, fraction | 2**limits.nmant)
+    exponent = exponent.at_least(1)
     first = _float_bins(x.dtype)
-    special = select(is_nan(x), first, select(is_negative, first + 2, const(first + 1, bits.dtype)))
+    special = select(is_nan(x), first, select(bits < 0, first + 2, const(first + 1, bits.dtype)))
     pairs = []
     for shift in range(0, limits.nmant + 1, _LIMB_BITS):
-        limb = apply("and", apply("shr", mantissa, shift), 2**_LIMB_BITS - 1)
-        amount = apply("shl", limb, apply("and", exponent, _EXPONENTS_PER_BIN - 1))
-        place = apply("quotient", apply("add", exponent, shift), _EXPONENTS_PER_BIN)
+        limb = (mantissa >> shift) & (2**_LIMB_BITS - 1)
+        amount = limb << (exponent & (_EXPONENTS_PER_BIN - 1))
+        place = apply("quotient", exponent + shift, _EXPONENTS_PER_BIN)
         pairs.append(cast(select(is_finite(x), place, special), INT64))
-        signed = select(is_negative, apply("neg", amount), amount)
-        pairs.append(cast(select(is_finite(x), signed, 1), INT64))
+        pairs.append(cast(select(is_finite(x), select(bits < 0, -amount, amount), 1), INT64))
     return _accumulate("add", *pairs)
 
 
@@ -119,7 +105,7 @@ class CountNonzero(Reduction):
 
 
 def _count_nonzero(x: Node) -> Node:
-    return _accumulate("add", const(0), cast(apply("ne", x, 0), np.dtype(np.int8)))
+    return _accumulate("add", const(0), cast(x.ne(0), np.dtype(np.int8)))
 
 
 @dataclass(frozen=True)
@@ -137,7 +123,7 @@ class Extremes(Reduction):
 
     @staticmethod
     def both(bins: NDArray[Any], dtype: DType) -> tuple[Any, Any]:
-        """NaN also where `only_finite` has left nothing."""
+        """Return the least and the greatest voxel, or NaN where `only_finite` has left none."""
         least = value_from_key(~int(bins[0]), dtype)
         most = value_from_key(int(bins[1]), dtype)
         return most if math.isnan(most) else least, most
@@ -145,19 +131,19 @@ class Extremes(Reduction):
 
 def _extremes(x: Node) -> Node:
     key = order_key(x)
-    return _accumulate("max", const(0), apply("xor", key, -1), const(1), key)
+    return _accumulate("max", const(0), ~key, const(1), key)
 
 
 def _finite_extremes(x: Node) -> Node:
     key = order_key(x)
     lowest = np.iinfo(key.dtype).min
-    least, most = (select(is_finite(x), each, lowest) for each in (apply("xor", key, -1), key))
+    least, most = (select(is_finite(x), each, lowest) for each in (~key, key))
     return _accumulate("max", const(0), least, const(1), most)
 
 
 @dataclass(frozen=True)
 class Histogram(Reduction):
-    """Counts between even `edges`, the last bin closed, as `numpy.histogram` does."""
+    """The counts between even `edges`, with the last bin closed, as in `numpy.histogram`."""
 
     edges: NDArray[Any]
     """Voxels are compared with them in their dtype."""
@@ -168,36 +154,31 @@ class Histogram(Reduction):
         high = float(self.edges[-1])
         # In halves, since the whole range may be more than a float holds.
         values = (self.edges, count, count / max(high / 2 - low / 2, math.ulp(0)))
-        return Image(
-            INT64, _histogram(voxels.dtype, self.edges.dtype), (Read(voxels),), values, count
-        )
+        template = _histogram(voxels.dtype, self.edges.dtype)
+        return Image(INT64, template, (Read(voxels),), values, count)
 
 
 @functools.cache
 def _histogram(voxel: DType, real: DType) -> Template:
-    x = cast(load(0, voxel), real)
-    count = parameter(1, INT64)
-    low = table(0, real, const(0))
-    high = table(0, real, count)
-    is_inside = apply("and", apply("le", low, x), apply("le", x, high))
+    x = cast(ir.load(0, voxel), real)
+    count = ir.parameter(1, INT64)
+    low = ir.table(0, real, const(0))
+    high = ir.table(0, real, count)
+    is_inside = (low <= x) & (x <= high)
     x = select(is_inside, x, low)
-    last = cast(apply("sub", count, 1), INT32)
-    along = apply("sub", *(apply("mul", cast(each, FLOAT64), 0.5) for each in (x, low)))
-    guess = apply("mul", along, parameter(2, FLOAT64))
-    guess = select(apply("lt", guess, cast(last, FLOAT64)), guess, cast(last, FLOAT64))
+    last = cast(count - 1, INT32)
+    guess = (cast(x, FLOAT64) * 0.5 - cast(low, FLOAT64) * 0.5) * ir.parameter(2, FLOAT64)
+    place = cast(select(guess < cast(last, FLOAT64), guess, cast(last, FLOAT64)), INT32)
     # Rounding may have put it one bin off.
-    place = cast(guess, INT32)
-    is_before = apply("lt", x, table(0, real, cast(place, INT64)))
-    place = apply("sub", place, cast(is_before, INT32))
-    is_after = apply("le", table(0, real, cast(apply("add", place, 1), INT64)), x)
-    place = apply("min", apply("add", place, cast(is_after, INT32)), last)
-    root = _accumulate("add", cast(place, INT64), cast(is_inside, INT32))
+    place -= cast(x < ir.table(0, real, cast(place, INT64)), INT32)
+    place += cast(x >= ir.table(0, real, cast(place + 1, INT64)), INT32)
+    root = _accumulate("add", cast(place.at_most(last), INT64), cast(is_inside, INT32))
     return Template(root, (Operand(voxel),), (Slot(real, True), Slot(INT64), Slot(FLOAT64)))
 
 
 @dataclass(frozen=True)
 class Digits(Reduction):
-    """Counts one digit of the order keys of the finite voxels that have the given higher digits.
+    """The counts of one digit of the order keys of the finite voxels with these higher digits.
 
     Keys count up from 0 here. Taking digit after digit finds the voxel of any rank exactly.
     """
@@ -213,11 +194,10 @@ class Digits(Reduction):
 
 def _digits(x: Node, shift: Node, higher: Node) -> Node:
     signed = order_key(x)
-    key = apply("shr", cast(apply("xor", signed, np.iinfo(signed.dtype).min), shift.dtype), shift)
+    key = cast(signed ^ np.iinfo(signed.dtype).min, shift.dtype) >> shift
     if x.dtype.itemsize * 8 <= DIGIT_BITS:
         return _accumulate("add", cast(key, INT64), const(1, INT32))
-    counts = apply("eq", apply("shr", key, DIGIT_BITS), higher)
+    counts = (key >> DIGIT_BITS).eq(higher)
     if x.dtype.kind == "f":
-        counts = apply("and", counts, is_finite(x))
-    digit = apply("and", key, 2**DIGIT_BITS - 1)
-    return _accumulate("add", cast(digit, INT64), cast(counts, INT32))
+        counts &= is_finite(x)
+    return _accumulate("add", cast(key & (2**DIGIT_BITS - 1), INT64), cast(counts, INT32))

@@ -7,27 +7,16 @@ corner, so a voxel's arithmetic is the same in every block.
 
 from __future__ import annotations
 
-from chunkplan._kernels.cuda import c_type
 from chunkplan._kernels.cuda.blocks import prelude
+from chunkplan._kernels.cuda.source import c_type
 from chunkplan._kernels.ir import DType
 
 COUNT, FIELD_BLOCK = range(2)
 """How many blocks there are, and the values in each block of the field."""
-(
-    RESULT_SHAPE,
-    IMAGE_SHAPE,
-    COMPONENTS,
-    FIELD_STRIDES,
-    NODES_PER_VOXEL,
-    FIRST_NODE,
-    LAST_NODE,
-    GAINS,
-    MATRIX,
-    _,
-    _,
-    SHIFT,
-    HEADER_WORDS,
-) = range(2, 41, 3)
+RESULT_SHAPE, IMAGE_SHAPE, COMPONENTS, FIELD_STRIDES = range(2, 14, 3)
+NODES_PER_VOXEL, FIRST_NODE, LAST_NODE, GAINS, MATRIX = range(14, 29, 3)
+SHIFT = MATRIX + 9
+HEADER_WORDS = SHIFT + 3
 """A voxel ``x`` lies at the node ``x * NODES_PER_VOXEL + FIRST_NODE`` of the field, which gives
 ``d``. Its value is at ``MATRIX @ (x + d * GAINS) + SHIFT``, kept inside the image's block.
 `COMPONENTS` are offsets into a block of the field."""

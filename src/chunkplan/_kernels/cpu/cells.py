@@ -1,8 +1,7 @@
 """The kernel that draws ``synthetic://cells``, for numba.
 
 Space is laid with bricks, each of which may hold the centre of one nucleus, and a slow wave sets
-how many do.
-Every voxel is a function of its position alone, so chunks agree wherever they are cut.
+how many do. Every voxel is a function of its position alone, so chunks agree wherever they are cut.
 """
 
 from __future__ import annotations
@@ -10,9 +9,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from numba import float32, int32, njit, uint8, uint32
+from numba import float32, int32, int64, njit, uint8, uint32
 
-from chunkplan._kernels.cpu.intrinsics import pointer, word
+from chunkplan._kernels.cpu.jit import pointer
 
 _BRICK_Z = 30
 _BRICK_Y = 36
@@ -90,12 +89,13 @@ def _draw_nucleus(plane: Any, z: Any, window: Any, factor: Any, corner: Any, bit
 
 def run(voxels: int, place: int, factor: int, seed: int) -> None:
     """Fill a box of the level `factor` times coarser. At `place` are its shape and its start."""
-    depth = word(place, 0)
-    height = word(place, 1)
-    width = word(place, 2)
-    z0 = word(place, 3)
-    y0 = word(place, 4)
-    x0 = word(place, 5)
+    box = pointer(place, int64)
+    depth = box[0]
+    height = box[1]
+    width = box[2]
+    z0 = box[3]
+    y0 = box[4]
+    x0 = box[5]
     for k in range(depth):
         first = voxels + k * height * width
         z = (z0 + k) * factor

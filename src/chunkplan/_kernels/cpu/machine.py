@@ -1,4 +1,7 @@
-"""Make and load machine code for this processor, with llvmlite but without numba."""
+"""LLVM for this processor: write the IR's ops as instructions, compile them and load the result.
+
+It needs llvmlite, but not numba. An op takes scalars and vectors alike.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,6 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import llvmlite.binding as llvm
@@ -15,88 +17,14 @@ from llvmlite import ir
 from chunkplan._errors import DeviceError
 from chunkplan._kernels.ir import C_FUNCTIONS, FLOAT32, FLOAT64, DType
 
-# --- This processor, and making and loading machine code for it. It needs llvmlite, but not numba.
+Value: TypeAlias = Any
+I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 
 ENTRY = "chunkplan_kernel"
 # By numba's convention, places for a result and for an exception come first. We use neither.
+PROTOTYPE = ir.FunctionType(I32, [I8.as_pointer()] * 2 + [I64] * 4)
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 4)
 _UNUSED = ctypes.pointer(ctypes.c_void_p())
-
-
-@functools.cache
-def processor() -> tuple[str, str, str]:
-    """The triple, the model and the features."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    features = ""
-    with contextlib.suppress(RuntimeError):
-        features = llvm.get_host_cpu_features().flatten()
-    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
-
-
-def register_bytes() -> int:
-    return 64 if "+avx512f" in processor()[2].split(",") else 32
-
-
-@functools.cache
-def missing_functions() -> frozenset[str]:
-    """Those of the C library that a kernel may want, and that this process does not have."""
-    # LLVM looks among the process's own symbols only once it has an engine.
-    llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine()).close()
-    names = (name + suffix for name in (*C_FUNCTIONS, "fmod") for suffix in ("", "f"))
-    return frozenset(name for name in names if not llvm.address_of_symbol(name))
-
-
-def target_machine() -> Any:
-    triple, model, features = processor()
-    target = llvm.Target.from_triple(triple)
-    return target.create_target_machine(model, features, opt=3, codemodel="jitdefault", jit=True)
-
-
-def assembled(source: str) -> bytes:
-    """The object file for LLVM IR. LLVM works with the GIL released."""
-    machine = target_machine()
-    with llvm.parse_assembly(source, llvm.create_context()) as module:
-        module.triple = machine.triple
-        module.data_layout = str(machine.target_data)
-        module.verify()
-        options = llvm.create_pipeline_tuning_options(speed_level=2)
-        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-        passes = llvm.create_pass_builder(machine, options)
-        manager = passes.getModulePassManager()
-        manager.run(module, passes)
-        _free(manager)
-        return bytes(machine.emit_object(module))
-
-
-def _free(manager: Any) -> None:
-    """In llvmlite the method that would is hidden behind an empty one, which leaks 60 kB."""
-    if dispose := getattr(super(llvm.ffi.ObjectRef, manager), "_dispose", None):
-        dispose()
-        manager.detach()
-
-
-class Kernel:
-    """Machine code that takes four integers. Calling it releases the GIL."""
-
-    def __init__(self, object_code: bytes) -> None:
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
-        self._engine.finalize_object()
-        self.address: int = self._engine.get_function_address(ENTRY)
-        self._entry = _Entry(self.address)
-
-    def run(self, *words: int) -> None:
-        """A method, so that the code, which goes with this object, outlasts the call."""
-        self._entry(_UNUSED, _UNUSED, *words)
-
-
-# --- The IR's ops as LLVM instructions, on scalars and vectors alike. It needs no numba.
-
-Value: TypeAlias = Any
-I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
-PROTOTYPE = ir.FunctionType(I32, [I8.as_pointer()] * 2 + [I64] * 4)
-"""Of every kernel, as `machine.py` calls it."""
 
 # For floats, signed integers and unsigned ones.
 _ARITHMETIC = {
@@ -115,26 +43,110 @@ _ARITHMETIC = {
 _RELATIONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 
 
+@functools.cache
+def processor() -> tuple[str, str, str]:
+    """Return the triple, the model and the features."""
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    features = ""
+    with contextlib.suppress(RuntimeError):
+        features = llvm.get_host_cpu_features().flatten()
+    return llvm.get_process_triple(), llvm.get_host_cpu_name(), features
+
+
+def register_bytes() -> int:
+    return 64 if "+avx512f" in processor()[2].split(",") else 32
+
+
+@functools.cache
+def missing_functions() -> frozenset[str]:
+    """Return the C library's functions that a kernel may want and this process does not have."""
+    # LLVM looks among the process's own symbols only once it has an engine.
+    llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine()).close()
+    names = (name + suffix for name in (*C_FUNCTIONS, "fmod") for suffix in ("", "f"))
+    return frozenset(name for name in names if not llvm.address_of_symbol(name))
+
+
+def target_machine() -> Any:
+    triple, model, features = processor()
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(model, features, opt=3, codemodel="jitdefault", jit=True)
+
+
+def assembled(source: str) -> bytes:
+    """Compile LLVM IR to an object file. LLVM works with the GIL released."""
+    machine = target_machine()
+    with llvm.parse_assembly(source, llvm.create_context()) as module:
+        module.triple = machine.triple
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+        passes = llvm.create_pass_builder(machine, options)
+        manager = passes.getModulePassManager()
+        manager.run(module, passes)
+        _free(manager)
+        return bytes(machine.emit_object(module))
+
+
+def _free(manager: Any) -> None:
+    """Free a pass manager. llvmlite hides the method behind an empty one, which leaks 60 kB."""
+    if dispose := getattr(super(llvm.ffi.ObjectRef, manager), "_dispose", None):
+        dispose()
+        manager.detach()
+
+
+class Kernel:
+    """Loaded machine code that takes four integers."""
+
+    def __init__(self, object_code: bytes) -> None:
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
+        self._engine.finalize_object()
+        self.address: int = self._engine.get_function_address(ENTRY)
+        self._entry = _Entry(self.address)
+
+    def run(self, *words: int) -> None:
+        """Call the code with the GIL released. The code lives only as long as this object."""
+        self._entry(_UNUSED, _UNUSED, *words)
+
+
+def new_kernel() -> Any:
+    """Return a builder at the start of a new module's entry. Its integers are `args[2:]`."""
+    return ir.IRBuilder(ir.Function(ir.Module(), PROTOTYPE, ENTRY).append_basic_block())
+
+
 def scalar_type(dtype: DType) -> Any:
     if dtype.kind == "f":
         return ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
     return I1 if dtype.kind == "b" else ir.IntType(8 * dtype.itemsize)
 
 
-def lanes_of(value: Value) -> int | None:
+def lane_count(value: Value) -> int | None:
     return value.type.count if isinstance(value.type, ir.VectorType) else None
 
 
 def shaped_like(value: Value, scalar: Any) -> Any:
-    lanes = lanes_of(value)
-    return ir.VectorType(scalar, lanes) if lanes else scalar
+    count = lane_count(value)
+    return ir.VectorType(scalar, count) if count else scalar
 
 
-def splat(builder: Any, value: Value, lanes: int | None) -> Value:
-    if lanes is None or lanes_of(value):
+def splat(builder: Any, value: Value, count: int | None) -> Value:
+    if count is None or lane_count(value):
         return value
-    first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, I32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(I32, lanes)(None))
+    first = builder.insert_element(ir.VectorType(value.type, count)(ir.Undefined), value, I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(I32, count)(None))
+
+
+def lanes(builder: Any, vector: Value) -> Iterator[Value]:
+    return (builder.extract_element(vector, I32(lane)) for lane in range(vector.type.count))
+
+
+def vector_of(builder: Any, scalars: Sequence[Value]) -> Value:
+    vector = ir.VectorType(scalars[0].type, len(scalars))(ir.Undefined)
+    for lane, value in enumerate(scalars):
+        vector = builder.insert_element(vector, value, I32(lane))
+    return vector
 
 
 def shuffle(builder: Any, a: Value, b: Value, picks: Sequence[int]) -> Value:
@@ -142,7 +154,7 @@ def shuffle(builder: Any, a: Value, b: Value, picks: Sequence[int]) -> Value:
 
 
 def joined(builder: Any, vectors: Sequence[Value]) -> Value:
-    """A power of two of vectors, end to end."""
+    """Join a power of two of vectors, end to end."""
     while len(vectors) > 1:
         picks = range(2 * vectors[0].type.count)
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
@@ -150,11 +162,11 @@ def joined(builder: Any, vectors: Sequence[Value]) -> Value:
     return vectors[0]
 
 
-def lanes_between(builder: Any, first: Value, last: Value, lanes: int) -> Value:
-    """A mask of the lanes from `first` up to `last`."""
-    numbers = ir.VectorType(I8, lanes)(list(range(lanes)))
+def lanes_between(builder: Any, first: Value, last: Value, count: int) -> Value:
+    """Return a mask of the lanes from `first` up to `last`."""
+    numbers = ir.VectorType(I8, count)(list(range(count)))
     low, high = (
-        splat(builder, builder.trunc(call_llvm(builder, "smin", end, I64(lanes)), I8), lanes)
+        splat(builder, builder.trunc(call_llvm(builder, "smin", end, I64(count)), I8), count)
         for end in (first, last)
     )
     is_after = builder.icmp_signed(">=", numbers, low)
@@ -183,7 +195,7 @@ def repeat(
     goes_on: Callable[[Sequence[Value]], Value],
     step: Callable[[Sequence[Value]], Sequence[Value]],
 ) -> Sequence[Value]:
-    """``while goes_on(state): state = step(state)``. It returns the last state."""
+    """Write ``while goes_on(state): state = step(state)``, and return the last state."""
     before = builder.block
     head, body, after = (builder.append_basic_block() for _ in range(3))
     builder.branch(head)
@@ -199,9 +211,9 @@ def repeat(
     return state
 
 
-@contextmanager
+@contextlib.contextmanager
 def counting(builder: Any, stop: Value, step: int = 1) -> Iterator[Value]:
-    """``for index in range(0, stop, step)``."""
+    """Write ``for index in range(0, stop, step)``."""
     before = builder.block
     head, body, after = (builder.append_basic_block() for _ in range(3))
     builder.branch(head)
@@ -216,8 +228,8 @@ def counting(builder: Any, stop: Value, step: int = 1) -> Iterator[Value]:
     builder.position_at_end(after)
 
 
-def spilled(builder: Any, vector: Value) -> Value:
-    """A pointer to the first lane of a copy on the stack."""
+def _spilled(builder: Any, vector: Value) -> Value:
+    """Copy a vector to the stack, and return a pointer to its first lane."""
     block = builder.block
     builder.position_at_start(builder.function.entry_basic_block)
     place = builder.alloca(vector.type)
@@ -233,12 +245,11 @@ def store_up_to(builder: Any, vector: Value, pointer: Value, count: Value) -> No
         with whole:
             builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
         with part:
-            ends = [
-                builder.bitcast(p, I8.as_pointer()) for p in (pointer, spilled(builder, vector))
-            ]
+            ends = (pointer, _spilled(builder, vector))
+            target, source = (builder.bitcast(each, I8.as_pointer()) for each in ends)
             size = builder.mul(count, I64(int(vector.type.element.intrinsic_name[1:]) // 8))
-            copy = builder.module.declare_intrinsic("llvm.memcpy", [ends[0].type] * 2 + [I64])
-            builder.call(copy, [*ends, size, I1(0)])
+            copy = builder.module.declare_intrinsic("llvm.memcpy", [target.type] * 2 + [I64])
+            builder.call(copy, [target, source, size, I1(0)])
 
 
 def cast(builder: Any, value: Value, source: DType, target: DType) -> Value:
@@ -255,9 +266,9 @@ def cast(builder: Any, value: Value, source: DType, target: DType) -> Value:
 
 
 def apply(builder: Any, op: str, dtype: DType, given: Sequence[Value]) -> Value:
-    """`dtype` is that of the last value. Scalars are spread over the lanes of any vector."""
-    lanes = next(filter(None, map(lanes_of, given)), None)
-    values = [splat(builder, value, lanes) for value in given]
+    """Write an op whose last value has `dtype`. Scalars spread over the lanes of any vector."""
+    count = next(filter(None, map(lane_count, given)), None)
+    values = [splat(builder, value, count) for value in given]
     name = op + "f" * (dtype == FLOAT32)
     if dtype.kind == "f" and name in missing_functions():
         # A call to it would crash the process, and LLVM would narrow a wide fmod again.
@@ -292,11 +303,11 @@ def _compare(builder: Any, relation: str, dtype: DType, a: Value, b: Value) -> V
 
 
 def _from_library(builder: Any, name: str, values: Sequence[Value]) -> Value:
-    """A real loop over the lanes: a copy of the call for each would only slow the compiler down."""
+    """Call a C function in a loop over the lanes: a call for each would slow the compiler down."""
     kind = values[0].type
-    if not lanes_of(values[0]):
+    if not lane_count(values[0]):
         return call_named(builder, name, kind, values)
-    copies = [spilled(builder, value) for value in values]
+    copies = [_spilled(builder, value) for value in values]
     with counting(builder, I64(kind.count)) as lane:
         places = [builder.gep(copy, [lane]) for copy in copies]
         numbers = [builder.load(place) for place in places]

@@ -14,21 +14,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan._kernels.ir import (
-    C_FUNCTIONS,
-    FLOAT32,
-    INT64,
-    UINT8,
-    DType,
-    Node,
-    apply,
-    cast,
-    const,
-    load,
-    rewrite,
-    table,
-    walk,
-)
+from chunkplan._kernels import ir
+from chunkplan._kernels.ir import FLOAT32, UINT8, DType, Node, cast
 from chunkplan._kernels.program import Image, Operand, Pass, Program, Read, Slot, Template, combined
 
 MIN_VOXELS = 2**22
@@ -48,13 +35,13 @@ def is_pointwise(program: Program) -> bool:
 def shortcut(
     program: Program, run: Callable[[Program, NDArray[Any]], NDArray[Any]]
 ) -> Program | None:
-    """`program` is pointwise, and `run` takes it through a batch."""
+    """Return a cheaper twin of a pointwise program, or None. `run` takes it through a batch."""
     (only,) = program.passes
     source = Image(program.dtypes[0])
-    ops = [node.op for node in walk([only.template.root]) if node.varies]
-    is_dear = not C_FUNCTIONS.keys().isdisjoint(ops)
+    ops = [node.op for node in ir.walk([only.template.root]) if node.varies]
+    is_costly = not ir.C_FUNCTIONS.keys().isdisjoint(ops)
     # A loop might take for ever over a value that the image does not hold.
-    if "loop" in ops or not (is_dear or len(ops) > _NODES_OF_A_RANGE):
+    if "loop" in ops or not (is_costly or len(ops) > _NODES_OF_A_RANGE):
         return None
 
     def evaluate(values: NDArray[Any]) -> NDArray[Any]:
@@ -62,19 +49,19 @@ def shortcut(
 
     result = None
     if source.dtype.itemsize <= 2:
-        result = _from_every_value(source, evaluate, is_dear=is_dear)
+        result = _from_every_value(source, evaluate, is_costly=is_costly)
     elif source.dtype == FLOAT32 and _is_surely_a_range(only):
         result = _from_samples(source, evaluate)
     return None if result is None else Program(source, result, program.factors)
 
 
-def _from_every_value(source: Image, evaluate: _Evaluate, *, is_dear: bool) -> Image | None:
+def _from_every_value(source: Image, evaluate: _Evaluate, *, is_costly: bool) -> Image | None:
     limits = np.iinfo(source.dtype)
     values = np.arange(limits.min, limits.max + 1, dtype=source.dtype)
     results = evaluate(values)
     if (ends := _run_of_ones(results)) is not None:
         return combined(_within, source, values[ends[0]], values[ends[1]])
-    if not is_dear:
+    if not is_costly:
         # A table is read one voxel at a time, which a few vector instructions beat.
         return None
     return Image(results.dtype, _look_up(source.dtype, results.dtype), (Read(source),), (results,))
@@ -87,21 +74,20 @@ def _from_samples(source: Image, evaluate: _Evaluate) -> Image | None:
         return None
     outwards = np.arange(_SAMPLES)
     # The first and last samples are NaN, which is in no range, so these keys stay in 32 bits.
-    low = _floats(keys[ends[0]] - outwards)
-    high = _floats(keys[ends[1]] + outwards)
-    return combined(
-        _within, source, *(end[np.count_nonzero(evaluate(end)) - 1] for end in (low, high))
-    )
+    below = _floats(keys[ends[0]] - outwards)
+    above = _floats(keys[ends[1]] + outwards)
+    low, high = (end[np.count_nonzero(evaluate(end)) - 1] for end in (below, above))
+    return combined(_within, source, low, high)
 
 
 def _floats(keys: NDArray[Any]) -> NDArray[Any]:
-    """Rising keys give rising floats, with NaN at both ends."""
+    """Turn rising keys into rising floats, with NaN at both ends."""
     bits = keys.astype(np.int32)
     return np.asarray(bits ^ (bits >> 31 & 2**31 - 1)).view(FLOAT32)
 
 
 def _run_of_ones(results: NDArray[Any]) -> tuple[int, int] | None:
-    """Its first and last index, if the results are a mask with one run."""
+    """Return the first and the last index of the ones, if the results are a mask with one run."""
     if results.dtype != UINT8 or results.max() != 1:
         return None
     first = int(results.argmax())
@@ -110,15 +96,15 @@ def _run_of_ones(results: NDArray[Any]) -> tuple[int, int] | None:
 
 
 def _is_surely_a_range(only: Pass) -> bool:
-    """Whether it tests the range of a chain whose steps each keep or reverse the floats' order.
+    """Say whether a pass tests the range of a chain whose steps keep or reverse floats' order.
 
     Such a step may give NaN, and hands NaN on. But it has no NaN between two numbers.
     """
 
     def with_value(node: Node) -> Node:
-        return const(only.values[node.detail], node.dtype) if node.op == "parameter" else node
+        return ir.const(only.values[node.detail], node.dtype) if node.op == "parameter" else node
 
-    root = rewrite(only.template.root, with_value)
+    root = ir.rewrite(only.template.root, with_value)
     if root.op != "cast" or (both := root.sources[0]).op != "and":
         return False
     if any(each.op != "le" for each in both.sources):
@@ -146,10 +132,10 @@ def _is_monotone(node: Node) -> bool:
 
 
 def _within(x: Node, low: Node, high: Node) -> Node:
-    return cast(apply("and", apply("le", low, x), apply("le", x, high)), UINT8)
+    return cast((low <= x) & (x <= high), UINT8)
 
 
 @functools.cache
 def _look_up(voxel: DType, result: DType) -> Template:
-    index = apply("sub", cast(load(0, voxel), INT64), np.iinfo(voxel).min)
-    return Template(table(0, result, index), (Operand(voxel),), (Slot(result, True),))
+    index = cast(ir.load(0, voxel), ir.INT64) - np.iinfo(voxel).min
+    return Template(ir.table(0, result, index), (Operand(voxel),), (Slot(result, True),))

@@ -16,26 +16,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._grid import Shape
-from chunkplan._kernels.cuda.groups import (
-    COLUMNS,
-    DEPTH,
-    MAX_RUN,
-    MAX_SHARED_BYTES,
-    PACK_BYTES,
-    ROWS,
-    WARP,
-    Group,
-    Needs,
-    Variant,
-    is_in_words,
-    least_sides,
-    rounded_up,
-    run_length,
-    tables_of,
-    tiles_of,
-)
+from chunkplan._kernels.cuda import groups
+from chunkplan._kernels.cuda.groups import COLUMNS, DEPTH, ROWS, WARP, Group, Needs, Variant
 from chunkplan._kernels.ir import INT32, INT64, DType, walk
 from chunkplan._kernels.program import TEMPLATES_KEPT, Program, Template
+from chunkplan._kernels.render import rounded_up
 
 MAX_THREADS = 256
 # The batch's axis and five others, less a direct kernel's rows and columns.
@@ -57,6 +42,8 @@ _MAX_PACKED_NODES = 200
 
 
 class Launch(NamedTuple):
+    """All that a kernel is launched with, but for its arrays."""
+
     variant: Variant
     grid: Shape
     block: Shape
@@ -67,18 +54,18 @@ class Launch(NamedTuple):
     buffers: Shape
     """The program's buffers that it takes, the target first."""
     shape: Shape
-    """Of the target."""
+    """The shape of the target."""
 
 
 class _Axis(NamedTuple):
     extent: int
     strides: Shape
-    """In each stored array."""
+    """Its stride in each stored array, in voxels."""
 
 
 @functools.lru_cache(TEMPLATES_KEPT)
 def pack_length(template: Template) -> int:
-    """How many adjacent voxels a thread of a direct kernel loads and stores at once."""
+    """Return how many adjacent voxels a thread of a direct kernel loads and stores at once."""
     nodes = list(walk([template.root]))
     is_plain = not any(node.op in ("loop", "call") for node in nodes)
     if not is_plain or len(nodes) > _MAX_PACKED_NODES:
@@ -86,14 +73,14 @@ def pack_length(template: Template) -> int:
     if any(operand.directions or operand.is_strided for operand in template.operands):
         return 1
     sizes = [operand.dtype.itemsize for operand in template.operands]
-    if template.root.op != "accumulate":
+    if not template.is_reduction:
         sizes.append(template.root.dtype.itemsize)
-    return PACK_BYTES // max(sizes, default=1)
+    return groups.PACK_BYTES // max(sizes, default=1)
 
 
 @functools.lru_cache(TEMPLATES_KEPT)
 def arguments_dtype(variant: Variant) -> DType:
-    """The struct. A name that ends in a number is of that array, and `slot1_2` is of phase 1."""
+    """Return the struct. A number that ends a name is an array's, and `slot1_2` is phase 1's."""
     index = INT64 if variant.is_wide else INT32
     fields: list[Any] = [("extent", index, 3), ("outer", index, MAX_OUTER_AXES)]
     fields += [("outer_axes", INT32), ("words", INT32), ("bins", INT32)]
@@ -112,13 +99,13 @@ def arguments_dtype(variant: Variant) -> DType:
         fields += [(f"step{i}", index, (o.directions,)) for i, o in operands if o.directions]
     for number, phase in enumerate(variant.phases):
         for i, slot in enumerate(phase.template.slots):
-            dtype = INT32 if is_in_words(phase.template, i) else slot.dtype
+            dtype = INT32 if groups.is_in_words(phase.template, i) else slot.dtype
             fields.append((f"slot{number}_{i}", dtype))
     return np.dtype(fields, align=True)
 
 
 def launch_of(program: Program, group: Group, given: Shape) -> Launch:
-    """`given` is the first input's shape. Here the batch axis comes first in every shape."""
+    """Lay a group out for a first input of shape `given`. Every shape here has a batch axis."""
     result = program.result_shape(given[1:])
     variant = group.variant
     buffers = tuple(group.buffers[array] for array in variant.stored)
@@ -164,7 +151,7 @@ def launch_of(program: Program, group: Group, given: Shape) -> Launch:
     words = [np.zeros(0, np.int64)]
     for number, each in enumerate(group.passes):
         values |= {f"slot{number}_{i}": value for i, value in enumerate(each.values)}
-        for i, table in tables_of(each).items():
+        for i, table in groups.tables_of(each).items():
             values[f"slot{number}_{i}"] = sum(map(len, words))
             words.append(table)
     dtype = arguments_dtype(variant)
@@ -175,7 +162,7 @@ def launch_of(program: Program, group: Group, given: Shape) -> Launch:
 
 
 def _dimensions(group: Group, axes: Sequence[_Axis]) -> tuple[list[_Axis], list[_Axis]]:
-    """The three dimensions, and the outer axes from the innermost outwards."""
+    """Return the three dimensions, and the outer axes from the innermost outwards."""
     inner = {dimension: axes[axis + 1] for dimension, axis in group.axes.items()}
     # A thread block has one set of bins, so it keeps to one block of the batch.
     first = int(group.variant.is_reduction)
@@ -198,7 +185,7 @@ def _dimensions(group: Group, axes: Sequence[_Axis]) -> tuple[list[_Axis], list[
 def launch_geometry(
     planes: int, rows: int, columns: int, max_blocks: int | None = None
 ) -> tuple[Shape, Shape]:
-    """The grid and the thread block of a kernel whose threads stride over what is left."""
+    """Return the grid and the thread block of a kernel whose threads stride over what is left."""
     max_blocks = min(max_blocks or MAX_THREAD_BLOCKS, MAX_THREAD_BLOCKS)
     wide = min(MAX_THREADS, rounded_up(columns, WARP))
     tall = min(MAX_THREADS // wide, rows)
@@ -215,9 +202,9 @@ def _direct_geometry(variant: Variant, planes: int, extent: Shape) -> tuple[Shap
 
 @functools.lru_cache(256)
 def _tiling(needs: Needs, extent: Shape, planes: int) -> tuple[Shape, Shape, int, dict[str, Any]]:
-    """The grid, the thread block, the bytes of shared memory, and the tiles' arguments."""
+    """Return the grid, the thread block, the bytes of shared memory, and the tiles' arguments."""
     sides = _sides(needs, extent, planes)
-    tiles, shared_bytes = tiles_of(needs, sides)
+    tiles, shared_bytes = groups.tiles_of(needs, sides)
     counts = _counts(extent, sides)
     values: dict[str, Any] = {"side": sides, "tiles": list(map(_divisor, counts))}
     for array, tile in tiles.items():
@@ -226,15 +213,16 @@ def _tiling(needs: Needs, extent: Shape, planes: int) -> tuple[Shape, Shape, int
         values[f"centre{array}"] = sum(map(int.__mul__, needs.reaches[array], (*tile.steps, 1)))
     for array in needs.variant.packed:
         packs = list(map(int.__add__, sides, values[f"halo{array}"]))
-        packs[COLUMNS] = max(packs[COLUMNS] * needs.variant.dtypes[array].itemsize // PACK_BYTES, 1)
+        row_bytes = packs[COLUMNS] * needs.variant.dtypes[array].itemsize
+        packs[COLUMNS] = max(row_bytes // groups.PACK_BYTES, 1)
         values[f"packs{array}"] = list(map(_divisor, packs))
     for number, phase in enumerate(needs.variant.phases):
         runs = list(map(int.__add__, sides, values[f"halo{phase.target}"]))
-        runs[phase.along] = -(-runs[phase.along] // run_length(phase.template))
+        runs[phase.along] = -(-runs[phase.along] // groups.run_length(phase.template))
         values[f"runs{number}"] = list(map(_divisor, runs))
     # The thread block has the shape that copies the largest tile best.
     staged = [side + 2 * max(t.halo[d] for t in tiles.values()) for d, side in enumerate(sides)]
-    threads = min(max(_power_of_two(math.prod(staged)) // MAX_RUN, WARP), MAX_THREADS)
+    threads = min(max(_power_of_two(math.prod(staged)) // groups.MAX_RUN, WARP), MAX_THREADS)
     wide = min(_power_of_two(staged[COLUMNS]), WARP)
     tall = min(_power_of_two(staged[ROWS]), threads // wide)
     deep = min(_power_of_two(staged[DEPTH]), threads // (wide * tall), 64)
@@ -244,9 +232,10 @@ def _tiling(needs: Needs, extent: Shape, planes: int) -> tuple[Shape, Shape, int
 
 def _sides(needs: Needs, extent: Shape, planes: int) -> Shape:
     """Double the tile where that saves the most halo, while there are enough to fill a GPU."""
-    sides = tuple(map(min, least_sides(needs), extent))
-    tiles, least_bytes = tiles_of(needs, sides)
-    max_bytes = MAX_SHARED_BYTES if 2 * least_bytes > _USUAL_SHARED_BYTES else _USUAL_SHARED_BYTES
+    sides = tuple(map(min, groups.least_sides(needs), extent))
+    tiles, least_bytes = groups.tiles_of(needs, sides)
+    is_large = 2 * least_bytes > _USUAL_SHARED_BYTES
+    max_bytes = groups.MAX_SHARED_BYTES if is_large else _USUAL_SHARED_BYTES
     halo = [max(tile.halo[dimension] for tile in tiles.values()) for dimension in range(3)]
     growing = {DEPTH, ROWS, COLUMNS}
     while growing:
@@ -254,18 +243,19 @@ def _sides(needs: Needs, extent: Shape, planes: int) -> Shape:
         grown = tuple(min(side << (d == chosen), extent[d]) for d, side in enumerate(sides))
         is_enough = planes * math.prod(_counts(extent, grown)) >= _MIN_TILES
         max_voxels = _MAX_TILE_VOXELS if is_enough else _MIN_TILE_VOXELS
-        if grown == sides or math.prod(grown) > max_voxels or tiles_of(needs, grown)[1] > max_bytes:
+        is_over = math.prod(grown) > max_voxels or groups.tiles_of(needs, grown)[1] > max_bytes
+        if grown == sides or is_over:
             growing.remove(chosen)
         else:
             sides = grown
     # As many tiles, but as even as whole runs and warps allow.
-    steps = (MAX_RUN, MAX_RUN, WARP)
+    steps = (groups.MAX_RUN, groups.MAX_RUN, WARP)
     even = zip(sides, extent, _counts(extent, sides), steps, strict=True)
     return tuple(min(side, rounded_up(-(-whole // n), step)) for side, whole, n, step in even)
 
 
 def _divisor(count: int) -> Shape:
-    """With a reciprocal and a shift that divide anything below 2^31 by it exactly."""
+    """Return `count` with a reciprocal and a shift that divide anything below 2^31 exactly."""
     shift = 31 + (count - 1).bit_length()
     return count, -(-(1 << shift) // count), shift
 

@@ -1,17 +1,24 @@
-"""The hand-written CUDA kernels that gather, pad and blend blocks."""
+"""The hand-written CUDA kernels that gather, pad and blend blocks, and what all such start with.
+
+Each kernel takes a table of int64 words, which the comment above it describes, and the batch.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from chunkplan._grid import Shape
+from chunkplan._kernels.cuda.source import c_type
 from chunkplan._kernels.ir import FLOAT64, DType
 
-# --- What the hand-written CUDA kernels start with.
+GATHER = "gather"
+PAD = "pad"
+GATHER_THREADS = 256
+MOVES_PER_THREAD = 8
+MAX_MOVE_BYTES = 16
 
 _SHARED = r"""
 typedef long long Word;
@@ -23,47 +30,19 @@ typedef long long Word;
 
 
 def prelude(namespace: Mapping[str, object]) -> str:
-    """With a module's public constants, so that Python and CUDA agree on a table's layout."""
+    """Return the start of a source, with a macro for each public constant in `namespace`."""
     names = (name for name in namespace if name.isupper() and not name.startswith("_"))
     return "".join(f"#define {name} {namespace[name]!r}\n" for name in names) + _SHARED
 
 
-# --- The CUDA kernels that move voxels: one gathers a batch from pieces, one pads its borders.
-#
-# Each takes a table of int64 words and the batch.
-
-GATHER = "gather"
-PAD = "pad"
-GATHER_THREADS = 256
-MOVES_PER_THREAD = 8
-MAX_MOVE_BYTES = 16
-
-
-def header(shape: Shape, dtype: np.dtype[Any], pads_zeros: bool, record_words: int) -> list[int]:
-    """What a table of padding starts with. `shape` is the batch's."""
+def header(shape: Shape, dtype: DType, pads_zeros: bool, record_words: int) -> list[int]:
+    """Return the start of the pad kernel's table, for a batch of this shape."""
     return [dtype.itemsize, pads_zeros, record_words, len(shape) - 1, *shape]
 
 
 SOURCE = prelude({"GATHER_THREADS": GATHER_THREADS, "MOVES_PER_THREAD": MOVES_PER_THREAD})
 SOURCE += r"""
 struct alignas(16) Sixteen { Word low, high; };
-
-#define READ_HEADER                                                           \
-    const bool pads_zeros = table[1];                                         \
-    const Word record_words = table[2], axes = table[3], count = table[4];    \
-    const Word *shape = table + 5, last = axes - 1;                           \
-    Word rows = 1;                                                            \
-    for (Word axis = 0; axis < last; ++axis) rows *= shape[axis];
-
-// Voxels are only moved, so their width is all that matters.
-#define BY_WIDTH(work)                                                        \
-    switch (table[0]) {                                                       \
-        case 1: work(table, (unsigned char*)batch); break;                    \
-        case 2: work(table, (unsigned short*)batch); break;                   \
-        case 4: work(table, (unsigned int*)batch); break;                     \
-        case 8: work(table, (Word*)batch); break;                             \
-        default: work(table, (Sixteen*)batch);                                \
-    }
 
 __device__ inline Word least(Word a, Word b) { return a < b ? a : b; }
 __device__ inline Word clamped(Word at, Word low, Word high) {
@@ -129,7 +108,11 @@ __device__ void copy_boxes(const Word* __restrict__ table, char* batch) {
 // inside are read and only those outside are written, so threads cannot race.
 template <class Voxel>
 __device__ void pad_voxels(const Word* table, Voxel* batch) {
-    READ_HEADER
+    const bool pads_zeros = table[1];
+    const Word record_words = table[2], axes = table[3], count = table[4];
+    const Word *shape = table + 5, last = axes - 1;
+    Word rows = 1;
+    for (Word axis = 0; axis < last; ++axis) rows *= shape[axis];
     STRIDED(block, z, count) {
         const Word *low = shape + axes + block * record_words, *high = low + axes;
         bool overhangs = false;
@@ -165,46 +148,25 @@ extern "C" __global__ void gather(const Word* __restrict__ table, void* batch) {
 }
 
 extern "C" __global__ void pad(const Word* __restrict__ table, void* batch) {
-    BY_WIDTH(pad_voxels)
+    // Voxels are only moved, so their width is all that matters.
+    switch (table[0]) {
+        case 1: pad_voxels(table, (unsigned char*)batch); break;
+        case 2: pad_voxels(table, (unsigned short*)batch); break;
+        case 4: pad_voxels(table, (unsigned int*)batch); break;
+        case 8: pad_voxels(table, (Word*)batch); break;
+        default: pad_voxels(table, (Sixteen*)batch);
+    }
 }
 """
 
 
-# --- The CUDA kernel that blends overlapping blocks. It adds as its NumPy twin does, in float64.
-#
-# Its table is int64. It starts with the number of chunks, and then has for each axis the shape of a
-# block of the result, the grid's side and the overlap. A record for each chunk follows, and then
-# one for each block that reaches each chunk, in C order.
-#
-# Positions count from the cell of the first block that reaches the chunk. A chunk's record has its
-# start, its shape and its number of blocks on each axis, and the number of its first block's
-# record. A block's has the address that position 0 would have, and its strides in bytes.
-
-_TYPES = {
-    "b1": "unsigned char",
-    "u1": "unsigned char",
-    "u2": "unsigned short",
-    "u4": "unsigned int",
-    "u8": "unsigned long long",
-    "i1": "signed char",
-    "i2": "short",
-    "i4": "int",
-    "i8": "long long",
-    "f2": "Half",
-    "f4": "float",
-    "f8": "double",
-    "c8": "float",
-    "c16": "double",
-}
-
-
 def result_dtype(dtype: DType) -> DType:
-    """The kernel reads halves, but leaves the rounding to them to its caller."""
+    """Return what the blend kernel writes. It reads halves, but its caller rounds to them."""
     return FLOAT64 if dtype == np.float16 else dtype
 
 
 def whole_range(dtype: DType) -> tuple[float, float]:
-    """As a float, the greatest 64-bit integer rounds up to one that would wrap."""
+    """Return an integer dtype's limits as floats. The greatest int64 would round up, and wrap."""
     if dtype.kind == "b":
         return 0.0, 1.0
     limits = np.iinfo(dtype)
@@ -212,15 +174,22 @@ def whole_range(dtype: DType) -> tuple[float, float]:
 
 
 def cuda_source(dtype: DType, axes: int) -> str:
+    """Return the source of the blend kernel."""
     constants: dict[str, object] = {"AXES": axes, "PARTS": 2 if dtype.kind == "c" else 1}
     if dtype.kind in "biu":
         constants["LOWEST"], constants["HIGHEST"] = whole_range(dtype)
-    types = f"#define Voxel {_TYPES[dtype.str[1:]]}\n"
-    types += f"#define Result {_TYPES[result_dtype(dtype).str[1:]]}\n"
-    return prelude(constants) + types + _SOURCE
+    types = f"#define Voxel {_part_type(dtype)}\n#define Result {_part_type(result_dtype(dtype))}\n"
+    return prelude(constants) + types + _BLEND
 
 
-_SOURCE = r"""
+def _part_type(dtype: DType) -> str:
+    """Return the C type of a voxel, or of each part of a complex one."""
+    if dtype.kind == "c":
+        return c_type(np.finfo(dtype).dtype)
+    return {"bool": "unsigned char", "float16": "Half"}.get(dtype.name) or c_type(dtype)
+
+
+_BLEND = r"""
 #define EACH_AXIS _Pragma("unroll") for (int axis = 0; axis < AXES; ++axis)
 #define EACH_AXIS_BACK _Pragma("unroll") for (int axis = AXES - 1; axis >= 0; --axis)
 
@@ -243,6 +212,15 @@ __device__ inline int weight(int at, int block, int side, int overlap) {
     return depth < most ? depth : most;
 }
 
+// Blends overlapping blocks. It adds as its NumPy twin does, in float64.
+//
+// The table has the number of chunks, and then for each axis the shape of a block of the result,
+// the grid's side and the overlap. A record for each chunk follows, and then one for each block
+// that reaches each chunk, in C order.
+//
+// Positions count from the cell of the first block that reaches the chunk. A chunk's record has its
+// start, its shape and its number of blocks on each axis, and the number of its first block's
+// record. A block's has the address that position 0 would have, and its strides in bytes.
 extern "C" __global__ void blend(const Word* __restrict__ table, void* results) {
     const Word count = table[0], *full = table + 1, *sides = full + AXES, *overlaps = sides + AXES;
     const Word *chunks = overlaps + AXES, *blocks = chunks + count * (3 * AXES + 1);

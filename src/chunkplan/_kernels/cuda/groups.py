@@ -1,13 +1,23 @@
-"""Decide which passes share a launch, and give each thread a run of adjacent voxels."""
+"""Decide which passes share a launch, and what each thread computes. No shape has a say in it.
+
+A pass that reads neighbours goes tile by tile, with its inputs in shared memory. The passes of a
+separable filter that come just before it can be computed into those tiles too. Any other pass,
+and one that reaches too far for a tile, reads global memory directly.
+
+In a tile a thread computes a *run* of adjacent voxels, which share their loops. What a loop reads
+moves by one voxel each turn, so it is kept in registers as a window, and a turn loads one voxel for
+the whole run. Each voxel still takes the IR's operations in the IR's order, except in folds whose
+grouping can change no bit.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate, chain
 from typing import NamedTuple, TypeAlias
 
@@ -15,230 +25,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._grid import Shape
-from chunkplan._kernels.arithmetic import carried, extreme, fold
-from chunkplan._kernels.ir import TRUE, DType, Loop, Node, apply, const, make, rewrite, walk
+from chunkplan._kernels import render
+from chunkplan._kernels.arithmetic import extreme
+from chunkplan._kernels.ir import DType, Loop, Node, carried, const, fold, make, rewrite, walk
 from chunkplan._kernels.program import TEMPLATES_KEPT, Pass, Program, Template
-
-# --- Rewrite the IR of one voxel into that of a *run*: adjacent voxels that one thread computes.
-#
-# The voxels of a run share their loops. What a loop reads moves by one voxel each turn, so it is
-# kept in registers as a window, and a turn loads one voxel for the whole run. Each voxel still
-# takes the IR's operations in the IR's order, except in folds whose grouping can change no bit.
-
-MAX_RUN = 8
-# These two keep a run in registers, and quick to compile.
-_MAX_RUN_NODES = 1200
-_MAX_WINDOWS = 4
-
-_Combine: TypeAlias = Callable[[Node, Node], Node]
-
-
-class RunningFold(NamedTuple):
-    """A minimum, a maximum or a sum of integers, over adjacent voxels."""
-
-    loop: Node
-    combine: _Combine
-    first: Node
-    """The first of the voxels. Each of the loop's turns takes one more."""
-
-    @property
-    def turns(self) -> Node:
-        return Loop.of(self.loop).turns
-
-
-@functools.lru_cache(TEMPLATES_KEPT)
-def run_length(template: Template) -> int:
-    """It is 1 where voxels could take different paths."""
-    nodes = list(walk([template.root]))
-    if any(node.op == "call" or (node.op == "loop" and _diverges(node)) for node in nodes):
-        return 1
-    length = MAX_RUN
-    while length > 1 and length * len(nodes) > _MAX_RUN_NODES:
-        length //= 2
-    return length
-
-
-def _diverges(node: Node) -> bool:
-    loop = Loop.of(node)
-    return loop.turns.varies or loop.gate is not TRUE or loop.go_on is not TRUE
-
-
-def in_tile(root: Node, dimensions: Sequence[Shape]) -> Node:
-    """A new expression, in which each load has an offset for each of a tile's three dimensions.
-
-    `dimensions` has that of each direction of each operand.
-    """
-
-    def replace(node: Node) -> Node:
-        if node.op != "load":
-            return node
-        offsets = dict(zip(dimensions[node.detail], node.sources, strict=False))
-        sources = tuple(offsets.get(dimension, const(0)) for dimension in range(3))
-        return make("load", node.dtype, sources, node.detail)
-
-    return rewrite(root, replace)
-
-
-def running_folds(root: Node, along: int) -> list[RunningFold]:
-    found = []
-    for node in walk([root]):
-        if node.op != "loop" or node.depths or len((loop := Loop.of(node)).firsts) != 1:
-            continue
-        (first,) = loop.firsts
-        state = carried(node.detail, 0, loop.firsts[0].dtype)
-        combines: list[_Combine] = [functools.partial(extreme, op) for op in ("min", "max")]
-        if first.dtype.kind in "iu":
-            combines.append(functools.partial(apply, "add"))
-        for value in _windows(node, along):
-            if first.dtype.kind in "iuf" and _follows(value, first, node.detail, along):
-                matching = (each for each in combines if each(state, value) is loop.nexts[0])
-                found += [RunningFold(node, combine, first) for combine in matching]
-    return found
-
-
-def run_of(
-    root: Node, length: int, along: int, folds: Sequence[RunningFold] = ()
-) -> Sequence[Node]:
-    """The root of each voxel. `folds` must take at least `length - 1` turns."""
-    if length == 1:
-        return [root]
-    shared = {each.loop: _running(each, length, along) for each in folds}
-    lanes: dict[Node, Sequence[Node]] = {}
-    for node in walk([root]):
-        if node in shared:
-            lanes[node] = shared[node]
-        elif node.op == "load":
-            lanes[node] = [_moved(node, along, const(lane)) for lane in range(length)]
-        elif node.op == "carried":
-            depth, position = node.detail
-            lanes[node] = [carried(depth, position * length + i, node.dtype) for i in range(length)]
-        elif node.op == "loop":
-            lanes[node] = [_shared_loop(node, lanes, along)]
-        elif node.op == "result" and node.sources[0] in shared:
-            lanes[node] = shared[node.sources[0]]
-        elif node.op == "result":
-            loop = tuple(lanes[node.sources[0]])
-            start = node.detail * length
-            lanes[node] = [make("result", node.dtype, loop, start + i) for i in range(length)]
-        else:
-            lanes[node] = [
-                make(node.op, node.dtype, tuple(lanes[s][lane] for s in node.sources), node.detail)
-                for lane in range(length)
-            ]
-    return lanes[root]
-
-
-def _shared_loop(node: Node, lanes: dict[Node, Sequence[Node]], along: int) -> Node:
-    loop = Loop.of(node)
-    depth = node.detail
-    firsts = list(chain.from_iterable(lanes[each] for each in loop.firsts))
-    shifts: list[Node] = []
-    held: dict[Node, Node] = {}
-    for value, slope in list(_windows(node, along).items())[:_MAX_WINDOWS]:
-        *behind, newest = lanes[value][::slope]
-        window = [carried(depth, len(firsts) + i, value.dtype) for i in range(len(behind))]
-        firsts += [_at_first_turn(each, depth) for each in behind]
-        shifts += [*window[1:], newest]
-        held.update(zip(behind, window, strict=True))
-    nexts = _replaced([each for old in loop.nexts for each in lanes[old]], depth, held)
-    return loop._replace(firsts=tuple(firsts), nexts=(*nexts, *shifts)).at(depth)
-
-
-def _running(folded: RunningFold, length: int, along: int) -> list[Node]:
-    """Van Herk's method: the voxels that every box has are folded once, and then both ends."""
-    combine = folded.combine
-    turns = folded.turns
-
-    def voxel(*steps: Node) -> Node:
-        return _moved(folded.first, along, *steps)
-
-    def take(so_far: Node, turn: Node) -> Node:
-        return combine(so_far, voxel(const(length), turn))
-
-    middle = fold(0, apply("sub", turns, length - 1), voxel(const(length - 1)), take)
-    before = (voxel(const(i)) for i in reversed(range(length - 1)))
-    *suffixes, whole = accumulate(before, lambda later, v: combine(v, later), initial=middle)
-    prefixes = accumulate((voxel(turns, const(i)) for i in range(1, length)), combine)
-    return [whole, *map(combine, reversed(suffixes), prefixes)]
-
-
-def _windows(node: Node, along: int) -> dict[Node, int]:
-    """The voxels that a loop reads one further on each turn, with 1, or one further back, -1."""
-    depth = node.detail
-    found = {}
-
-    def inside(each: Node) -> Sequence[Node]:
-        return each.sources if depth in each.depths and _load_of(each) is None else ()
-
-    for each in walk(Loop.of(node).nexts, inside):
-        if (load := _load_of(each)) is None or max(load.depths, default=-1) != depth:
-            continue
-        moving = {t: n for t, n in _terms(load.sources[along]).items() if depth in t.depths}
-        is_straight = sum(depth in offset.depths for offset in load.sources) == 1
-        if is_straight and [(t.op, abs(n)) for t, n in moving.items()] == [("index", 1)]:
-            (found[each],) = moving.values()
-    return found
-
-
-def _follows(value: Node, first: Node, depth: int, along: int) -> bool:
-    """Whether the voxels that a loop reads as `value` come after `first`, one by one."""
-    load = _load_of(value)
-    start = _load_of(first)
-    if load is None or start is None or (load.detail, value.dtype) != (start.detail, first.dtype):
-        return False
-    turn = next(each for each in walk([load]) if each.op == "index" and depth in each.depths)
-    expected = _moved(start, along, const(1), turn)
-    return list(map(_terms, load.sources)) == list(map(_terms, expected.sources))
-
-
-def _load_of(node: Node) -> Node | None:
-    """A window holds its voxels converted, if they are to be."""
-    node = node.sources[0] if node.op == "cast" else node
-    return node if node.op == "load" else None
-
-
-def _terms(offset: Node) -> dict[Node, int]:
-    """An offset as a sum: the factor of each term, where a constant is a factor of 1."""
-    terms: dict[Node, int] = {}
-    signs = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
-    factors = {offset: 1}
-    for node in reversed(list(walk([offset], lambda n: n.sources if n.op in signs else ()))):
-        if node.op in signs:
-            for source, sign in zip(node.sources, signs[node.op], strict=True):
-                factors[source] = factors.get(source, 0) + sign * factors[node]
-        else:
-            term, times = (const(1), node.detail) if node.op == "const" else (node, 1)
-            terms[term] = terms.get(term, 0) + times * factors[node]
-    return {term: factor for term, factor in terms.items() if factor}
-
-
-def _moved(voxel: Node, along: int, *steps: Node) -> Node:
-    if voxel.op == "cast":
-        return make("cast", voxel.dtype, (_moved(voxel.sources[0], along, *steps),))
-    offsets = list(voxel.sources)
-    offsets[along] = functools.reduce(functools.partial(apply, "add"), steps, offsets[along])
-    return make("load", voxel.dtype, tuple(offsets), voxel.detail)
-
-
-def _at_first_turn(voxel: Node, depth: int) -> Node:
-    return rewrite(voxel, lambda n: const(0) if n.op == "index" and depth in n.depths else n)
-
-
-def _replaced(roots: Sequence[Node], depth: int, new: dict[Node, Node]) -> list[Node]:
-    """It stays inside one loop, since another at that depth may have the same nodes."""
-    new = dict(new)
-    for node in walk(roots, lambda n: n.sources if depth in n.depths and n not in new else ()):
-        if node not in new and depth in node.depths:
-            sources = tuple(new.get(each, each) for each in node.sources)
-            new[node] = make(node.op, node.dtype, sources, node.detail)
-    return [new.get(root, root) for root in roots]
-
-
-# --- Decide which passes share a launch, and which kernel runs them. No shape has a say in it.
-#
-# A pass that reads neighbours goes tile by tile, with its inputs in shared memory. The passes of a
-# separable filter that come just before it can be computed into those tiles too. Any other pass,
-# and one that reaches too far for a tile, reads global memory directly.
+from chunkplan._kernels.render import rounded_up
 
 DEPTH, ROWS, COLUMNS = range(3)
 """The dimensions of a tile. Its columns are adjacent in global memory."""
@@ -253,6 +44,12 @@ MAX_ARGUMENT_SLOTS = 128
 PACK_BYTES = 16
 WARP = 32
 _BANK_BYTES = 4
+MAX_RUN = 8
+# These two keep a run in registers, and quick to compile.
+_MAX_RUN_NODES = 1200
+_MAX_WINDOWS = 4
+
+_Combine: TypeAlias = Callable[[Node, Node], Node]
 
 
 class Phase(NamedTuple):
@@ -275,7 +72,7 @@ class Phase(NamedTuple):
         return self.along == COLUMNS and run_length(self.template) > 1
 
     def in_whole_runs(self, shape: Sequence[int]) -> Shape:
-        """What it computes to cover a box. The voxels past the box's end are never used."""
+        """Return what it computes to cover a box. The voxels past the box's end are never used."""
         length = run_length(self.template)
         return tuple(rounded_up(n, length) if d == self.along else n for d, n in enumerate(shape))
 
@@ -303,35 +100,35 @@ class Variant:
 
     @property
     def is_reduction(self) -> bool:
-        return self.last.template.root.op == "accumulate"
+        return self.last.template.is_reduction
 
     @property
     def transposes(self) -> bool:
         """Whether the result goes through a tile, so that it is stored along its rows."""
         return self.is_tiled and self.last.goes_down_columns and not self.is_reduction
 
-    @cached_property
+    @functools.cached_property
     def key(self) -> str:
-        """Equal in every process for variants that have the same source."""
+        """A name that is equal, in every process, for variants that have the same source."""
         places = [each[1:] for each in self.phases] if self.is_tiled else ""
         return f"{'; '.join(p.template.key for p in self.phases)}{places}{' wide' * self.is_wide}"
 
-    @cached_property
+    @functools.cached_property
     def dtypes(self) -> dict[int, DType]:
-        """Of each array."""
+        """The dtype of each array."""
         return {0: self.last.template.root.dtype} | {
             array: operand.dtype
             for phase in self.phases
             for array, operand in zip(phase.operands, phase.template.operands, strict=True)
         }
 
-    @cached_property
+    @functools.cached_property
     def packed(self) -> list[int]:
         """The arrays whose tiles are filled 16 bytes at a time, where their rows are aligned."""
         phases = (each for each in self.phases if not each.goes_down_columns)
         return [array for each in phases for array in each.operands if array in self.stored]
 
-    @cached_property
+    @functools.cached_property
     def stored(self) -> list[int]:
         """The arrays that are in global memory."""
         return sorted(self.dtypes.keys() - {each.target for each in self.phases[:-1]})
@@ -344,21 +141,23 @@ class Needs(NamedTuple):
     reaches: tuple[Shape, ...]
     """How far each array is read from a voxel that is written, in each dimension."""
     words: int
-    """Of the tables."""
+    """The length of the tables."""
     bins: int
 
 
 class Tile(NamedTuple):
+    """An array's part of a thread block's shared memory."""
+
     start: int
-    """In bytes of shared memory."""
+    """Where it starts, in bytes of shared memory."""
     halo: Shape
     """What it holds on each side of the result's tile."""
     steps: Shape
-    """In voxels, from plane to plane and from row to row."""
+    """The voxels from plane to plane and from row to row."""
 
 
 class Group(NamedTuple):
-    """One launch."""
+    """The passes that share one launch."""
 
     needs: Needs
     passes: tuple[Pass, ...]
@@ -373,6 +172,7 @@ class Group(NamedTuple):
 
 
 def groups_of(program: Program) -> list[Group]:
+    """Split a program into its launches, in order."""
     readers = Counter(buffer for each in program.passes for buffer in each.buffers)
     groups = []
     taken = set()
@@ -399,7 +199,7 @@ def _direct(program: Program, target: int) -> Group:
 
 
 def _tiled(program: Program, target: int, inner: Sequence[int]) -> Group | None:
-    """With the passes that write the buffers `inner`. None if they do not suit a tile."""
+    """Group a pass with those that write the buffers `inner`, if they suit a tile."""
     passes = tuple(program.passes[buffer - program.inputs] for buffer in (*inner, target))
     axes = sorted({axis for each in passes for read in each.reads for axis in read.axes})
     # The columns are kept for the last axis, whether or not it is read along.
@@ -436,23 +236,17 @@ def is_in_words(template: Template, slot: int) -> bool:
 
 
 def tables_of(each: Pass) -> dict[int, NDArray[np.int64]]:
-    """The words of each slot that is no launch argument."""
-    tables = {}
-    for number, (slot, value) in enumerate(zip(each.template.slots, each.values, strict=True)):
-        if is_in_words(each.template, number):
-            with np.errstate(over="ignore"):
-                raw = np.asarray(value, slot.dtype).tobytes()
-            tables[number] = np.frombuffer(raw.ljust(rounded_up(len(raw), 8), b"\0"), np.int64)
-    return tables
+    """Return the words of each slot that is no launch argument."""
+    return {i: each.words_of(i) for i in range(len(each.values)) if is_in_words(each.template, i)}
 
 
 def least_sides(needs: Needs) -> Shape:
-    """The smallest tile that keeps a thread block busy."""
+    """Return the smallest tile that keeps a thread block busy."""
     return (4, 8, 32) if any(reach[DEPTH] for reach in needs.reaches) else (1, 32, 32)
 
 
 def tiles_of(needs: Needs, sides: Shape) -> tuple[dict[int, Tile], int]:
-    """Each array's tile, and the bytes of shared memory. The tables and the bins come first."""
+    """Return each array's tile, and the bytes of shared memory. Tables and bins come first."""
     variant = needs.variant
     tiles = {0: Tile(0, (0, 0, 0), (0, 0))}
     writers = {phase.target: phase for phase in variant.phases}
@@ -486,5 +280,157 @@ def tiles_of(needs: Needs, sides: Shape) -> tuple[dict[int, Tile], int]:
     return tiles, max(ends)
 
 
-def rounded_up(count: int, step: int) -> int:
-    return -(-count // step) * step
+# Runs
+
+
+class RunningFold(NamedTuple):
+    """A minimum, a maximum or a sum of integers, over adjacent voxels."""
+
+    loop: Node
+    combine: _Combine
+    first: Node
+    """The first of the voxels. Each of the loop's turns takes one more."""
+
+    @property
+    def turns(self) -> Node:
+        return Loop.of(self.loop).turns
+
+
+@functools.lru_cache(TEMPLATES_KEPT)
+def run_length(template: Template) -> int:
+    """Return the number of voxels in a run, which is 1 where they could take different paths."""
+    nodes = list(walk([template.root]))
+    if any(node.op == "call" or (node.op == "loop" and Loop.of(node).diverges) for node in nodes):
+        return 1
+    length = MAX_RUN
+    while length > 1 and length * len(nodes) > _MAX_RUN_NODES:
+        length //= 2
+    return length
+
+
+def in_tile(root: Node, dimensions: Sequence[Shape]) -> Node:
+    """Rewrite an expression so that each load has an offset for each of a tile's dimensions.
+
+    `dimensions` has that of each direction of each operand.
+    """
+
+    def replace(node: Node) -> Node:
+        if node.op != "load":
+            return node
+        offsets = dict(zip(dimensions[node.detail], node.sources, strict=False))
+        sources = tuple(offsets.get(dimension, const(0)) for dimension in range(3))
+        return make("load", node.dtype, sources, node.detail)
+
+    return rewrite(root, replace)
+
+
+def running_folds(root: Node, along: int) -> list[RunningFold]:
+    found = []
+    for node in walk([root]):
+        if node.op != "loop" or node.depths or len((loop := Loop.of(node)).firsts) != 1:
+            continue
+        (first,) = loop.firsts
+        state = carried(node.detail, 0, loop.firsts[0].dtype)
+        combines: list[_Combine] = [functools.partial(extreme, op) for op in ("min", "max")]
+        if first.dtype.kind in "iu":
+            combines.append(operator.add)
+        for value in render.sliding_voxels(loop, along):
+            if first.dtype.kind in "iuf" and _follows(value, first, node.detail, along):
+                matching = (each for each in combines if each(state, value) is loop.nexts[0])
+                found += [RunningFold(node, combine, first) for combine in matching]
+    return found
+
+
+def run_of(
+    root: Node, length: int, along: int, folds: Sequence[RunningFold] = ()
+) -> Sequence[Node]:
+    """Return the root of each voxel of a run. `folds` must take at least `length - 1` turns."""
+    if length == 1:
+        return [root]
+    shared = {each.loop: _running(each, length, along) for each in folds}
+    lanes: dict[Node, Sequence[Node]] = {}
+    for node in walk([root]):
+        if node in shared:
+            lanes[node] = shared[node]
+        elif node.op == "load":
+            lanes[node] = [_moved(node, along, const(lane)) for lane in range(length)]
+        elif node.op == "carried":
+            depth, position = node.detail
+            lanes[node] = [carried(depth, position * length + i, node.dtype) for i in range(length)]
+        elif node.op == "loop":
+            lanes[node] = [_shared_loop(node, lanes, along)]
+        elif node.op == "result" and node.sources[0] in shared:
+            lanes[node] = shared[node.sources[0]]
+        elif node.op == "result":
+            loop = tuple(lanes[node.sources[0]])
+            start = node.detail * length
+            lanes[node] = [make("result", node.dtype, loop, start + i) for i in range(length)]
+        else:
+            lanes[node] = [
+                make(node.op, node.dtype, tuple(lanes[s][lane] for s in node.sources), node.detail)
+                for lane in range(length)
+            ]
+    return lanes[root]
+
+
+def _shared_loop(node: Node, lanes: dict[Node, Sequence[Node]], along: int) -> Node:
+    loop = Loop.of(node)
+    depth = node.detail
+    firsts = list(chain.from_iterable(lanes[each] for each in loop.firsts))
+    shifts: list[Node] = []
+    held: dict[Node, Node] = {}
+    for value, slope in list(render.sliding_voxels(loop, along).items())[:_MAX_WINDOWS]:
+        *behind, newest = lanes[value][::slope]
+        window = [carried(depth, len(firsts) + i, value.dtype) for i in range(len(behind))]
+        firsts += [render.at_first_turn(each, depth) for each in behind]
+        shifts += [*window[1:], newest]
+        held.update(zip(behind, window, strict=True))
+    nexts = _replaced([each for old in loop.nexts for each in lanes[old]], depth, held)
+    return loop._replace(firsts=tuple(firsts), nexts=(*nexts, *shifts)).node()
+
+
+def _running(folded: RunningFold, length: int, along: int) -> list[Node]:
+    """Use van Herk's method: fold the voxels that every box has once, and then both ends."""
+    combine = folded.combine
+    turns = folded.turns
+
+    def voxel(*steps: Node) -> Node:
+        return _moved(folded.first, along, *steps)
+
+    def take(so_far: Node, turn: Node) -> Node:
+        return combine(so_far, voxel(const(length), turn))
+
+    middle = fold(0, turns - (length - 1), voxel(const(length - 1)), take)
+    before = (voxel(const(i)) for i in reversed(range(length - 1)))
+    *suffixes, whole = accumulate(before, lambda later, v: combine(v, later), initial=middle)
+    prefixes = accumulate((voxel(turns, const(i)) for i in range(1, length)), combine)
+    return [whole, *map(combine, reversed(suffixes), prefixes)]
+
+
+def _follows(value: Node, first: Node, depth: int, along: int) -> bool:
+    """Say whether the voxels that a loop reads as `value` come after `first`, one by one."""
+    load = render.load_of(value)
+    start = render.load_of(first)
+    if start.op != "load" or (load.detail, value.dtype) != (start.detail, first.dtype):
+        return False
+    turn = next(each for each in walk([load]) if each.op == "index" and depth in each.depths)
+    expected = _moved(start, along, const(1), turn)
+    return list(map(render.terms, load.sources)) == list(map(render.terms, expected.sources))
+
+
+def _moved(voxel: Node, along: int, *steps: Node) -> Node:
+    if voxel.op == "cast":
+        return make("cast", voxel.dtype, (_moved(voxel.sources[0], along, *steps),))
+    offsets = list(voxel.sources)
+    offsets[along] = sum(steps, offsets[along])
+    return make("load", voxel.dtype, tuple(offsets), voxel.detail)
+
+
+def _replaced(roots: Sequence[Node], depth: int, new: dict[Node, Node]) -> list[Node]:
+    """Replace nodes inside one loop only, since another at that depth may have the same nodes."""
+    new = dict(new)
+    for node in walk(roots, lambda n: n.sources if depth in n.depths and n not in new else ()):
+        if node not in new and depth in node.depths:
+            sources = tuple(new.get(each, each) for each in node.sources)
+            new[node] = make(node.op, node.dtype, sources, node.detail)
+    return [new.get(root, root) for root in roots]

@@ -2,33 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from chunkplan._kernels.arithmetic import carried
-from chunkplan._kernels.cuda.arguments import (
-    MAX_OUTER_AXES,
-    arguments_dtype,
-    pack_length,
-)
-from chunkplan._kernels.cuda.groups import (
-    COLUMNS,
-    DEPTH,
-    ROWS,
-    Variant,
-    in_tile,
-    is_in_words,
-    run_length,
-    run_of,
-    running_folds,
-)
-from chunkplan._kernels.ir import DType, Loop, Node, outer_sources, walk
+from chunkplan._kernels.cuda import groups
+from chunkplan._kernels.cuda.arguments import MAX_OUTER_AXES, arguments_dtype, pack_length
+from chunkplan._kernels.cuda.groups import COLUMNS, DEPTH, ROWS, Variant
+from chunkplan._kernels.ir import DType, Loop, Node, carried, walk
 from chunkplan._kernels.program import Template
-from chunkplan._kernels.render import Renderer, lowered, used_arguments
+from chunkplan._kernels.render import Renderer, arguments_of, lowered
 
-# --- Write the IR as statements of CUDA C++.
+ENTRY = "run"
+OPTIONS = ("--fmad=false",)
+"""Left to itself the compiler would contract across fused ops, and so change their bits."""
 
 _TYPES = {
     "bool": "bool",
@@ -69,145 +58,7 @@ _BITCASTS = {
     "int64": "__double_as_longlong",
 }
 _FETCHES = ("load", "parameter", "table")
-
-
-def c_type(dtype: DType) -> str:
-    return _TYPES[dtype.name]
-
-
-def _literal(value: float, dtype: DType) -> str:
-    if dtype.kind != "f":
-        return f"({c_type(dtype)}){int(value) % 2**64}ULL" if value < 0 else f"{int(value)}ULL"
-    if math.isfinite(value):
-        return float(value).hex() + "f" * (dtype.itemsize == 4)
-    # Bare NVRTC has no INFINITY or NAN.
-    bits = "0x7fc00000" if math.isnan(value) else "0x7f800000"
-    return f"{'-' * (value < 0)}__int_as_float({bits})"
-
-
-class Statements(Renderer):
-    """A kernel says how voxels and slots are reached."""
-
-    def __init__(self, template: Template, root: Node) -> None:
-        super().__init__(template, root)
-        self._functions: dict[Node, str] = {}
-
-    @abstractmethod
-    def fetch(self, node: Node, sources: list[str]) -> str:
-        """The expression for a load, a parameter or an entry of a table."""
-
-    @abstractmethod
-    def variables_of(self, node: Node) -> dict[str, str]:
-        """The type of each of the kernel's variables that such an expression uses."""
-
-    def write_functions(self) -> None:
-        """Make each shareable helper one function that is never inlined."""
-        shareable = Template(self.root, ()).shareable
-        # A walk meets a helper's own helpers before it.
-        for call in walk([self.root]):
-            if call.op == "call" and (body := call.sources[0]) in shareable:
-                if body in self._functions:
-                    continue
-                name = f"helper{len(self._functions)}"
-                names = [f"given{i}" for i in range(len(call.sources) - 1)]
-                parameters = [
-                    *(
-                        f"{c_type(call.sources[i + 1].dtype)} {names[i]}"
-                        for i in used_arguments(body)
-                    ),
-                    *(f"{kind} {each}" for each, kind in self._context(body).items()),
-                ]
-                opening = f"{c_type(body.dtype)} {name}({', '.join(parameters)}) {{"
-                with self.block(f"__device__ __noinline__ {opening}", "}"):
-                    self.line(f"return {self.body_of(body, names)};")
-                self._functions[body] = name
-
-    def _context(self, body: Node) -> dict[str, str]:
-        """What a helper is passed besides its arguments."""
-        fetched = (node for node in walk([body]) if node.op in _FETCHES)
-        return {name: kind for node in fetched for name, kind in self.variables_of(node).items()}
-
-    def write_call(self, name: str, node: Node) -> str:
-        body = node.sources[0]
-        if body not in self._functions:
-            return super().write_call(name, node)
-        given = [
-            *(self.names[node.sources[i + 1]] for i in used_arguments(body)),
-            *self._context(body),
-        ]
-        self._declare(name, node.dtype, f"{self._functions[body]}({', '.join(given)})")
-        return name
-
-    def write_loop(self, name: str, node: Node) -> None:
-        loop = Loop.of(node)
-        turn = f"{name}_turn"
-        alive = f"{name}_alive"
-        self.line(f"bool {alive} = {self.names[loop.gate]};")
-        for i, first in enumerate(loop.firsts):
-            self.line(f"{c_type(first.dtype)} {name}_{i} = {self.names[first]};")
-        counter = "int" if _is_short(node) else "long long"
-        turns = self.names[loop.turns]
-        self.line(f"const {counter} {name}_turns = {turns} > 0 ? {turns} : 0;")
-        test = f"{alive} && {turn} < {name}_turns"
-        if _shifts_a_window(node):
-            # Unrolled, a window's voxels seldom have to move from register to register.
-            self.line("#pragma unroll 4")
-        with self.block(f"for ({counter} {turn} = 0; {test}; ++{turn}) {{", "}"):
-            go_on, *nexts = self.turn_of(name, node, f"(long long){turn}")
-            self.line(f"{alive} = {go_on};")
-            # All at once, since one may be another's old value.
-            for i, (value, each) in enumerate(zip(nexts, loop.nexts, strict=True)):
-                self._declare(f"{name}_next{i}", each.dtype, value)
-            for i in range(len(nexts)):
-                self.line(f"{name}_{i} = {name}_next{i};")
-
-    def assign(self, name: str, node: Node, sources: list[str]) -> None:
-        self._declare(name, node.dtype, self._expression(node, sources))
-
-    def _declare(self, name: str, dtype: DType, value: str) -> None:
-        self.line(f"const {c_type(dtype)} {name} = ({c_type(dtype)})({value});")
-
-    def _expression(self, node: Node, sources: list[str]) -> str:
-        if node.op == "const":
-            return _literal(node.detail, node.dtype)
-        if node.op in _FETCHES:
-            return self.fetch(node, sources)
-        if node.op == "bitcast":
-            return f"{_BITCASTS[node.dtype.name]}({sources[0]})"
-        if node.dtype.kind in "iu" and (node.op in _WRAPPING or node.op == "neg"):
-            # Signed overflow is undefined in C.
-            unsigned = "unsigned long long" if node.dtype.itemsize == 8 else "unsigned int"
-            sources = [f"({unsigned}){each}" for each in sources]
-        if node.op in _FORMATS:
-            return _FORMATS[node.op].format(*sources)
-        if node.dtype.kind != "f":
-            return f"{sources[0]} % {sources[1]}"
-        return f"{node.op}{'f' * (node.dtype.itemsize == 4)}({', '.join(sources)})"
-
-
-def _is_short(node: Node) -> bool:
-    """Whether a loop's turns fit in 32 bits, as they do if they count voxels of a halo."""
-    loop = Loop.of(node)
-    depth = node.detail
-    inside = list(walk(loop.nexts, lambda n: outer_sources(n) if depth in n.depths else ()))
-    for each in inside:
-        if each.op == "index" and depth in each.depths and each.detail[1] is not None:
-            return bool(each.detail[1] < 2**31)
-    return any(each.op == "load" and depth in each.depths for each in inside)
-
-
-def _shifts_a_window(node: Node) -> bool:
-    """A loop of a constant length does not count, since the compiler unrolls it."""
-    loop = Loop.of(node)
-    shifts = (each is carried(node.detail, i, each.dtype) for i, each in enumerate(loop.nexts, 1))
-    return loop.turns.op != "const" and any(shifts)
-
-
-# --- The source of a kernel, which is ``run(arguments, tables, target, inputs...)``.
-
-ENTRY = "run"
-OPTIONS = ("--fmad=false",)
-"""Left to itself the compiler would contract across fused ops, and so change their bits."""
+_NAMES = {DEPTH: "z", ROWS: "y", COLUMNS: "x"}
 
 _PACKS = r"""
 template <int BYTES> struct Unit;
@@ -326,18 +177,28 @@ struct Total {
     }
 };
 """
-_NAMES = {DEPTH: "z", ROWS: "y", COLUMNS: "x"}
 
 
 def cuda_source(variant: Variant, *, shares_calls: bool = False) -> str:
-    """With `shares_calls`, each shareable helper is one function that is never inlined."""
+    """Return the source. With `shares_calls`, a shareable helper is one function, never inlined."""
     return (_Tiled if variant.is_tiled else _Direct)(variant).source(shares_calls)
 
 
-class _Kernel(Statements):
+def c_type(dtype: DType) -> str:
+    return _TYPES[dtype.name]
+
+
+class _Kernel(Renderer[str]):
+    """A writer of a kernel. `_Direct` and `_Tiled` add their loops over voxels."""
+
     def __init__(self, variant: Variant) -> None:
-        super().__init__(variant.last.template, variant.last.template.root)
+        super().__init__(variant.last.template.root)
+        self.lines: list[str] = []
+        self._indent = 0
+        self._names = (f"v{number}" for number in itertools.count())
+        self._functions: dict[Node, str] = {}
         self.variant = variant
+        self._offset_type = "int" if variant.is_tiled else "Index"
         self.types = {array: c_type(dtype) for array, dtype in variant.dtypes.items()}
         self.enter(len(variant.phases) - 1)
 
@@ -347,14 +208,14 @@ class _Kernel(Statements):
         self.phase = self.variant.phases[number]
         self.root = lowered(self.phase.template.root)
         if self.variant.is_tiled:
-            self.root = in_tile(self.root, self.phase.dimensions)
+            self.root = groups.in_tile(self.root, self.phase.dimensions)
 
     def source(self, shares_calls: bool) -> str:
         index = "long long" if self.variant.is_wide else "int"
         self.line(f"typedef {index} Index;")
         # The compiler would widen each term of a signed sum, and add them in 64 bits.
         self.line(f"typedef unsigned {index} Offset;")
-        with self.block("struct Arguments {", "};"):
+        with self.block("struct Arguments", "};"):
             for name, (dtype, *_) in (arguments_dtype(self.variant).fields or {}).items():
                 self.line(f"{c_type(dtype.base)} {name}{''.join(f'[{n}]' for n in dtype.shape)};")
         self.line(_TILES if self.variant.is_tiled else _PACKS)
@@ -368,7 +229,7 @@ class _Kernel(Statements):
         )
         leading = ("const Arguments a", "const long long* __restrict__ tables")
         parameters = ", ".join([*leading, *pointers])
-        with self.block(f'extern "C" __global__ void {ENTRY}({parameters}) {{', "}"):
+        with self.block(f'extern "C" __global__ void {ENTRY}({parameters})'):
             if self.variant.is_tiled or self.variant.is_reduction:
                 self.line("extern __shared__ uint4 memory[];")
                 self.line("long long* shared = (long long*)memory;")
@@ -377,18 +238,19 @@ class _Kernel(Statements):
                     "const int thread = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x"
                     " + threadIdx.x;"
                 )
-            self.write_body()
+            self.write_kernel()
         return "\n".join(self.lines) + "\n"
 
     @abstractmethod
-    def write_body(self) -> None: ...
+    def write_kernel(self) -> None: ...
 
     def step_names(self, array: int) -> list[str]:
-        """The variables that the offsets of its loads are multiplied by, from the first."""
+        """Name the variables that an array's offsets are multiplied by, from the first."""
         count = 2 if self.variant.is_tiled else self.phase.template.operands[array - 1].directions
         return [f"step{array}_{i}" for i in range(count)]
 
     def fetch(self, node: Node, sources: list[str]) -> str:
+        """Return the expression for a load, a parameter or an entry of a table."""
         if node.op != "load":
             return f"slot{node.detail}" + "".join(f"[{each}]" for each in sources)
         array = self.phase.operands[node.detail]
@@ -396,23 +258,12 @@ class _Kernel(Statements):
         steps = zip(sources, [*self.step_names(array), "1"], strict=False)
         return f"at{array}[{' + '.join(f'({index}){name} * {step}' for name, step in steps) or 0}]"
 
-    def variables_of(self, node: Node) -> dict[str, str]:
-        if node.op != "load":
-            return {f"slot{node.detail}": f"const {c_type(node.dtype)}{'*' * (node.op == 'table')}"}
-        array = self.phase.operands[node.detail]
-        steps = dict.fromkeys(self.step_names(array), f"const {self._offset_type}")
-        return {f"at{array}": f"const {self.types[array]}*"} | steps
-
-    @property
-    def _offset_type(self) -> str:
-        return "int" if self.variant.is_tiled else "Index"
-
     def write_uniforms(self, words: str) -> None:
         """Write what is the same for every voxel of the phase. The tables are at `words`."""
         for i, slot in enumerate(self.phase.template.slots):
             kind = f"const {c_type(slot.dtype)}"
             value = f"a.slot{self.number}_{i}"
-            if is_in_words(self.phase.template, i):
+            if groups.is_in_words(self.phase.template, i):
                 value = f"{'*' * (not slot.is_table)}({kind}*)({words} + {value})"
             self.line(f"{kind}{'*' * slot.is_table} slot{i} = {value};")
         for array in self.phase.operands:
@@ -421,11 +272,11 @@ class _Kernel(Statements):
         self.write_constants()
 
     def write_origins(self) -> None:
-        """Where each stored array starts, for the place `rest` on the outer axes."""
+        """Write where each stored array starts, for the place `rest` on the outer axes."""
         for array in self.variant.stored:
             self.line(f"Offset origin{array} = a.origin{array};")
         for axis in range(MAX_OUTER_AXES):
-            with self.block(f"if (a.outer_axes > {axis}) {{", "}"):
+            with self.block(f"if (a.outer_axes > {axis})"):
                 self.line(f"const Index along = rest % a.outer[{axis}];")
                 self.line(f"rest /= a.outer[{axis}];")
                 for array in self.variant.stored:
@@ -433,7 +284,7 @@ class _Kernel(Statements):
 
     @contextmanager
     def reducing(self) -> Iterator[None]:
-        """Around the voxels that a thread block takes from one block of the batch."""
+        """Wrap the voxels that a thread block takes from one block of the batch."""
         if not self.variant.is_reduction:
             yield
             return
@@ -452,7 +303,7 @@ class _Kernel(Statements):
         self.share_out("a.bins", flush)
 
     def share_out(self, count: str, statement: str) -> None:
-        """The thread block runs a statement for each `i` below `count`."""
+        """Have the thread block run a statement for each `i` below `count`."""
         self.line("#pragma unroll 1")
         self.line(f"for (int i = thread; i < {count}; i += threads) {statement}")
 
@@ -464,20 +315,126 @@ class _Kernel(Statements):
         pairs = enumerate(zip(names[::2], names[1::2], strict=True))
         return ", ".join(f"total{i}.take(bins, {to}, {value})" for i, (to, value) in pairs) + ";"
 
+    # Statements
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self._indent + text)
+
+    @contextmanager
+    def block(self, opening: str = "", closing: str = "}") -> Iterator[None]:
+        self.line(f"{opening} {{".lstrip())
+        self._indent += 1
+        with self.scope():
+            yield
+        self._indent -= 1
+        self.line(closing)
+
+    def write_functions(self) -> None:
+        """Make each shareable helper one function that is never inlined."""
+        shareable = Template(self.root, ()).shareable
+        # A walk meets a helper's own helpers before it.
+        for call in walk([self.root]):
+            if call.op != "call" or (body := call.sources[0]) not in shareable:
+                continue
+            if body not in self._functions:
+                self._functions[body] = self._write_function(call)
+
+    def _write_function(self, call: Node) -> str:
+        body, *given = call.sources
+        name = f"helper{len(self._functions)}"
+        names = [f"given{i}" for i in range(len(given))]
+        types = {names[i]: c_type(given[i].dtype) for i in _used_arguments(body)}
+        types |= self._context(body)
+        parameters = ", ".join(f"{kind} {each}" for each, kind in types.items())
+        with self.block(f"__device__ __noinline__ {c_type(body.dtype)} {name}({parameters})"):
+            self.line(f"return {self.write_body(body, names)};")
+        return name
+
+    def _context(self, body: Node) -> dict[str, str]:
+        """Return the type of each variable that a helper is passed besides its arguments."""
+        types = {}
+        for node in walk([body]):
+            if node.op == "load":
+                array = self.phase.operands[node.detail]
+                types[f"at{array}"] = f"const {self.types[array]}*"
+                types |= dict.fromkeys(self.step_names(array), f"const {self._offset_type}")
+            elif node.op in _FETCHES:
+                star = "*" if node.op == "table" else ""
+                types[f"slot{node.detail}"] = f"const {c_type(node.dtype)}{star}"
+        return types
+
+    def write_call(self, node: Node) -> str:
+        body, *given = node.sources
+        if body not in self._functions:
+            return super().write_call(node)
+        arguments = [*(self.values[given[i]] for i in _used_arguments(body)), *self._context(body)]
+        return self._declare(node.dtype, f"{self._functions[body]}({', '.join(arguments)})")
+
+    def write_loop(self, node: Node) -> list[str]:
+        loop = Loop.of(node)
+        name = next(self._names)
+        turn = f"{name}_turn"
+        alive = f"{name}_alive"
+        state = [f"{name}_{i}" for i in range(len(loop.firsts))]
+        self.line(f"bool {alive} = {self.values[loop.gate]};")
+        for variable, first in zip(state, loop.firsts, strict=True):
+            self.line(f"{c_type(first.dtype)} {variable} = {self.values[first]};")
+        counter = "int" if _is_short(loop) else "long long"
+        turns = self.values[loop.turns]
+        self.line(f"const {counter} {name}_turns = {turns} > 0 ? {turns} : 0;")
+        if _shifts_a_window(loop):
+            # Unrolled, a window's voxels seldom have to move from register to register.
+            self.line("#pragma unroll 4")
+        opening = f"for ({counter} {turn} = 0; {alive} && {turn} < {name}_turns; ++{turn})"
+        with self.block(opening), self.turn(loop, f"(long long){turn}", state):
+            go_on, *nexts = self.write(loop.go_on, *loop.nexts)
+            self.line(f"{alive} = {go_on};")
+            # All at once, since one may be another's old value.
+            for i, (value, each) in enumerate(zip(nexts, loop.nexts, strict=True)):
+                self._declare(each.dtype, value, f"{name}_next{i}")
+            for i, variable in enumerate(state):
+                self.line(f"{variable} = {name}_next{i};")
+        return state
+
+    def write_node(self, node: Node, sources: list[str]) -> str:
+        return self._declare(node.dtype, self._expression(node, sources))
+
+    def _declare(self, dtype: DType, value: str, name: str = "") -> str:
+        name = name or next(self._names)
+        self.line(f"const {c_type(dtype)} {name} = ({c_type(dtype)})({value});")
+        return name
+
+    def _expression(self, node: Node, sources: list[str]) -> str:
+        if node.op == "const":
+            return _literal(node.detail, node.dtype)
+        if node.op in _FETCHES:
+            return self.fetch(node, sources)
+        if node.op == "bitcast":
+            return f"{_BITCASTS[node.dtype.name]}({sources[0]})"
+        if node.dtype.kind in "iu" and (node.op in _WRAPPING or node.op == "neg"):
+            # Signed overflow is undefined in C.
+            unsigned = "unsigned long long" if node.dtype.itemsize == 8 else "unsigned int"
+            sources = [f"({unsigned}){each}" for each in sources]
+        if node.op in _FORMATS:
+            return _FORMATS[node.op].format(*sources)
+        if node.dtype.kind != "f":
+            return f"{sources[0]} % {sources[1]}"
+        return f"{node.op}{'f' * (node.dtype.itemsize == 4)}({', '.join(sources)})"
+
 
 class _Direct(_Kernel):
-    """Neighbouring threads take adjacent packs of voxels, and stride over the rest."""
+    """A kernel whose neighbouring threads take adjacent packs, and stride over the rest."""
 
     def __init__(self, variant: Variant) -> None:
         super().__init__(variant)
         self._length = pack_length(variant.last.template)
 
-    def write_body(self) -> None:
+    def write_kernel(self) -> None:
         self.write_uniforms("tables")
         self.line("Index planes = 1;")
         for axis in range(MAX_OUTER_AXES):
             self.line(f"if (a.outer_axes > {axis}) planes *= a.outer[{axis}];")
-        with self.block("for (Index z = blockIdx.z; z < planes; z += gridDim.z) {", "}"):
+        with self.block("for (Index z = blockIdx.z; z < planes; z += gridDim.z)"):
             self.line("Index rest = z;")
             self.write_origins()
             with self.reducing(), self._along(ROWS, 1), self._along(COLUMNS, self._length):
@@ -490,7 +447,7 @@ class _Direct(_Kernel):
         step = f"gridDim.{name} * blockDim.{name} * {length}"
         opening = f"for (Index {name} = {first}; {name} < a.extent[{dimension}]; {name} += {step})"
         self.line("#pragma unroll 1")
-        with self.block(f"{opening} {{", "}"):
+        with self.block(opening):
             yield
 
     def _write_voxels(self) -> None:
@@ -510,7 +467,7 @@ class _Direct(_Kernel):
         for array in read:
             self.line(f"pack{array}.load(at{array}, left);")
         self.line("#pragma unroll")
-        with self.block(f"for (int lane = 0; lane < {self._length}; ++lane) {{", "}"):
+        with self.block(f"for (int lane = 0; lane < {self._length}; ++lane)"):
             statement = self.result_statement(self.root, "pack0.at[lane]")
             self.line(statement if stores else f"if (lane < left) {statement}")
         if stores:
@@ -523,9 +480,9 @@ class _Direct(_Kernel):
 
 
 class _Tiled(_Kernel):
-    """A thread block takes one tile: it copies its inputs in, and then runs each phase."""
+    """A kernel whose thread blocks each take a tile, copy its inputs in, and run each phase."""
 
-    def write_body(self) -> None:
+    def write_kernel(self) -> None:
         *earlier, last = self.variant.phases
         self._write_places()
         self.share_out("a.words", "shared[i] = tables[i];")
@@ -568,32 +525,32 @@ class _Tiled(_Kernel):
 
     def _write_phase(self, number: int) -> None:
         self.enter(number)
-        length = run_length(self.phase.template)
+        length = groups.run_length(self.phase.template)
         along = self.phase.along
-        with self.block("{", "}"):
+        with self.block():
             self.write_uniforms("shared")
-            folds = running_folds(self.root, along) if length > 1 else []
+            folds = groups.running_folds(self.root, along) if length > 1 else []
             turns = self.write(*(each.turns for each in folds))
             with self._runs(length):
                 if not folds:
-                    self._write_run(run_of(self.root, length, along))
+                    self._write_run(groups.run_of(self.root, length, along))
                     return
                 is_long = " && ".join(f"{each} >= {length - 1}" for each in turns)
-                with self.block(f"if ({is_long}) {{", "}"):
-                    self._write_run(run_of(self.root, length, along, folds))
-                with self.block("else {", "}"):
-                    self._write_run(run_of(self.root, length, along))
+                with self.block(f"if ({is_long})"):
+                    self._write_run(groups.run_of(self.root, length, along, folds))
+                with self.block("else"):
+                    self._write_run(groups.run_of(self.root, length, along))
 
     @contextmanager
     def _runs(self, length: int) -> Iterator[None]:
-        """Threads share out the runs of the phase's target, those side by side across the runs."""
+        """Share out the runs of the phase's target. Adjacent threads lie across the runs."""
         along = self.phase.along
         runs = f"a.runs{self.number}"
         for name, size in zip("zyx", _sizes(self.phase.target), strict=True):
             self.line(f"const int size_{name} = {size};")
         count = " * ".join(f"{runs}[{d}][0]" for d in _NAMES)
         self.line("#pragma unroll 1")
-        with self.block(f"for (unsigned run = thread; run < {count}; run += threads) {{", "}"):
+        with self.block(f"for (unsigned run = thread; run < {count}; run += threads)"):
             self.line("unsigned rest = run;")
             for d in (ROWS, COLUMNS) if self.phase.goes_down_columns else (COLUMNS, ROWS):
                 self.line(f"int {_NAMES[d]} = split(rest, {runs}[{d}]);")
@@ -647,3 +604,33 @@ def _in_global(array: int) -> str:
 def _offset(place: Sequence[str], steps: str) -> str:
     z, y, x = place
     return f"{z} * {steps}[{DEPTH}] + {y} * {steps}[{ROWS}] + {x}"
+
+
+def _literal(value: float, dtype: DType) -> str:
+    if dtype.kind != "f":
+        return f"({c_type(dtype)}){int(value) % 2**64}ULL" if value < 0 else f"{int(value)}ULL"
+    if math.isfinite(value):
+        return float(value).hex() + "f" * (dtype.itemsize == 4)
+    # Bare NVRTC has no INFINITY or NAN.
+    bits = "0x7fc00000" if math.isnan(value) else "0x7f800000"
+    return f"{'-' * (value < 0)}__int_as_float({bits})"
+
+
+def _used_arguments(body: Node) -> list[int]:
+    """Return their positions. Calls that differ only in the others may have the same body."""
+    return sorted({node.detail[0] for node in arguments_of(body)})
+
+
+def _is_short(loop: Loop) -> bool:
+    """Say whether a loop's turns fit in 32 bits, as they do if they count voxels of a halo."""
+    inside = [node for node in walk(loop.nexts, loop.sources_inside) if loop.depth in node.depths]
+    for node in inside:
+        if node.op == "index" and node.detail[1] is not None:
+            return bool(node.detail[1] < 2**31)
+    return any(node.op == "load" for node in inside)
+
+
+def _shifts_a_window(loop: Loop) -> bool:
+    # A loop of a constant length does not count, since the compiler unrolls it.
+    shifts = (each is carried(loop.depth, i, each.dtype) for i, each in enumerate(loop.nexts, 1))
+    return loop.turns.op != "const" and any(shifts)
