@@ -157,6 +157,8 @@ def test_an_ordinary_layer_is_exported_as_it_is_painted_now(
 ):
     labels = viewer.add_labels(np.zeros((40, 50), np.uint8), name="a long name " * 6 + "mask")
     user.wait()
+    user.enter(tab.destination.folder, "<b>cells</b>")
+    assert "&lt;b&gt;cells" in tab.destination.folder.toolTip()
     user.enter(tab.destination.folder, str(tmp_path))
     open_tab(user, "Export")
     until(tab.plan.start_button.isEnabled)
