@@ -61,6 +61,20 @@ def test_statistics_cannot_be_changed_but_print_and_travel_as_plain_values(engin
     assert pickle.loads(pickle.dumps(stats)) == stats
 
 
+def test_old_statistics_are_forgotten_but_not_those_of_a_stage_at_work(engine, gate, monkeypatch):
+    monkeypatch.setattr("chunkplan._schedule.jobs._MAX_STAGES_REMEMBERED", 3)
+    busy = loaded(engine, probe(gate, slots=1))
+    request = busy.request()
+    gate.wait_for_calls(1)
+    others = [cp.Pipeline(ROW + number, engine=engine) for number in range(1, 6)]
+    for other in others:
+        other.read()
+    gate.open()
+    request.result(TIMEOUT)
+    assert busy.stats()["probe"].blocks == 16
+    assert [other.stats()["source"].calls for other in others] == [0, 0, 0, 1, 1]
+
+
 def test_reading_storage_is_input(engine, clock):
     array = WatchedArray(ROW, ROW.shape)
     array.gate.enter = clock.slowed(array.gate.enter, 2)
