@@ -170,7 +170,7 @@ class Soak:
     def add_result(self):
         self._choose(self.input)
         open_tab(self.user, "Pipeline")
-        self._click(self.user.editor.input_button)
+        self._click(self.user.editor.header.input_button)
         self._enter(self.user.editor.op_palette.search, "lift")
         self.until(lambda: self.view not in (None, self.input, *self.steps))
         self.steps[self.view] = [("lift", 1)]

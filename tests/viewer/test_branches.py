@@ -62,18 +62,18 @@ def test_a_result_as_the_widget_s_input_is_chained_and_followed(viewer, user, se
     viewer.add_image(DATA, name="raw", scale=(2, 2))
     user.add("gaussian")
     smooth = user.widget.view
-    user.choose(user.editor.layer_chooser, "raw result")
-    user.click(user.editor.input_button)
+    user.choose(user.editor.header.chooser, "raw result")
+    user.click(user.editor.header.input_button)
     assert not user.cards
     user.add("threshold")
     user.fill(0, "low", "60")
     mask = user.widget.view
     assert (mask is not smooth, isinstance(mask.layers[0], Labels)) == (True, True)
-    assert user.editor.layer_chooser.currentText() == "raw result result"
+    assert user.editor.header.chooser.currentText() == "raw result result"
     assert [*mask.pipeline.stats()] == ["source", "gaussian", "threshold"]
     assert mask.pipeline.stats()["gaussian"].blocks == 1
 
-    user.choose(user.editor.layer_chooser, "raw result")
+    user.choose(user.editor.header.chooser, "raw result")
     user.fill(0, "sigma", "0.5")
     settle(mask)
     np.testing.assert_array_equal(shown(mask)[0], smooth.pipeline.read() >= 60)
@@ -96,9 +96,9 @@ def test_a_result_as_the_widget_s_input_is_chained_and_followed(viewer, user, se
 def test_a_layer_is_picked_as_a_further_input_and_followed(viewer, user):
     viewer.add_image(DATA, name="raw")
     labels = viewer.add_labels(np.zeros(DATA.shape, np.uint8), name="painted")
-    user.choose(user.editor.layer_chooser, "raw")
+    user.choose(user.editor.header.chooser, "raw")
     user.add("mask")
-    assert user.control(0, "mask").currentText() == "choose a layer "
+    assert user.control(0, "mask").currentText() == "choose a layer"
     assert "choose an image" in user.field(0, "mask").error.text()
     user.pick(0, "mask", "painted")
     assert not shown(user.widget.view)[0].any()
@@ -115,7 +115,7 @@ def test_a_layer_is_picked_as_a_further_input_and_followed(viewer, user):
 
 def test_a_result_follows_its_inputs_once_they_agree_again(viewer, user, until, notices):
     a, b = viewer.add_image(DATA, name="a"), viewer.add_image(DATA[1:], name="b")
-    user.choose(user.editor.layer_chooser, "a")
+    user.choose(user.editor.header.chooser, "a")
     user.add("subtract")
     user.pick(0, "other", "a")
     view = user.widget.view
@@ -140,11 +140,11 @@ def test_a_movie_is_registered_from_the_widget_alone(viewer, user):
     movie = np.array([np.roll(fixed, t, 1) for t in range(3)])
     viewer.add_image(fixed, name="fixed")
     viewer.add_image(movie, name="moving", axis_labels=tuple("tyx"))
-    user.choose(user.editor.layer_chooser, "moving")
+    user.choose(user.editor.header.chooser, "moving")
     user.add("block_match")
     user.pick(0, "fixed", "fixed")
     assert (len(user.widget.view.layers), viewer.dims.nsteps[0]) == (2, 3)
-    user.click(user.editor.input_button)
+    user.click(user.editor.header.input_button)
     user.add("warp")
     user.pick(0, "field", "y shift of moving result")
     assert len(views_in(viewer)) == 2
@@ -160,10 +160,13 @@ def test_a_model_is_chosen_by_its_path(viewer, user, tmp_path, monkeypatch):
     monkeypatch.setattr(
         _model, "load", lambda p: threads.append(threading.current_thread()) or load(p)
     )
-    user.enter(user.field(0, "path").widget.line_edit.native, str(path))
+    user.fill(0, "path", str(path))
     assert threads[0] is not threading.main_thread()
     pixels, _, box = shown(user.widget.view)
     assert_close(pixels, run_whole(convolutions(path, ndim=2), DATA[None], 2)[box])
+    other = convolutions(tmp_path / "other.onnx", ndim=2, side=36)
+    user.answer(user.field(0, "path").browse_button, other)
+    assert user.ops[0].path == other
 
 
 def test_the_overlay_shows_the_blocks_that_a_finished_view_was_blended_from(viewer, settle, engine):

@@ -79,11 +79,11 @@ def test_files_and_folders_are_opened_by_mouse_and_come_into_view(viewer, user, 
     until(panel.error.isVisible)
     assert "notes.txt" in panel.error.text().replace("\N{ZERO WIDTH SPACE}", "")
     user.answer(panel.file_button, tmp_path / "deep.tif")
-    until(lambda: user.editor.layer_chooser.currentText() == "deep.tif")
+    until(lambda: user.editor.header.chooser.currentText() == "deep.tif")
     assert not panel.error.isVisible()
     assert viewer.dims.point[0] > len(shallow)
     user.answer(panel.folder_button, tmp_path / "shallow.zarr")
-    until(lambda: user.editor.layer_chooser.currentText() == "shallow.zarr")
+    until(lambda: user.editor.header.chooser.currentText() == "shallow.zarr")
     user.add("invert")
     np.testing.assert_array_equal(shown(user.widget.view)[0].squeeze(), ~shallow[2])
 

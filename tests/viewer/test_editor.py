@@ -13,7 +13,7 @@ import chunkplan as cp
 from chunkplan import ops
 from chunkplan._graph.kernel_op import Size
 from chunkplan._viewer.app import add_widget
-from chunkplan._viewer.widgets import draft
+from chunkplan._viewer.widgets import auto, controller
 from chunkplan._viewer.widgets.parts import scroll_area_of
 from tests.support.canvas import look_at, shown
 from tests.support.probes import Gate, probe
@@ -72,15 +72,15 @@ def test_steps_are_added_moved_skipped_viewed_and_undone(viewer, engine, user, q
     user.click(user.cards[1].view_button)
     np.testing.assert_array_equal(shown(view)[0], DATA + 1)
 
-    user.choose(user.editor.layer_chooser, "other")
+    user.choose(user.editor.header.chooser, "other")
     assert (user.cards, toolbar.undo_button.isEnabled()) == ([], False)
-    user.choose(user.editor.layer_chooser, view.layers[0].name)
+    user.choose(user.editor.header.chooser, view.layers[0].name)
     # A closed widget may live on, and still hear of the view.
     viewer.window.remove_dock_widget(closed := user.widget)
     qtbot.addWidget(closed)
     user.widget = add_widget(viewer)
     assert user.widget is not closed
-    user.choose(user.editor.layer_chooser, view.layers[0].name)
+    user.choose(user.editor.header.chooser, view.layers[0].name)
     assert [card.enable_box.isChecked() for card in user.cards] == [False, True, True]
     assert [card.view_button.isChecked() for card in user.cards] == [False, True, False]
     user.click(user.cards[1].view_button)
@@ -107,7 +107,7 @@ def test_a_drag_lands_as_it_goes_and_computes_only_from_its_op_on(
             gate.enter(self.amount)
             return block + self.amount
 
-    monkeypatch.setattr(draft, "_REST_MILLISECONDS", 10**6)
+    monkeypatch.setattr(controller, "_REST_MILLISECONDS", 10**6)
     gate.open()
     view = cp.show(cp.Pipeline(DATA, [probe(before := Gate()), Gated()], engine=engine), viewer)
     user.wait()
@@ -139,7 +139,7 @@ def test_a_drag_lands_as_it_goes_and_computes_only_from_its_op_on(
         assert user.ops[1].amount == amount
     assert not user.editor.toolbar.undo_button.isEnabled()
 
-    monkeypatch.setattr(draft, "_REST_MILLISECONDS", 1)
+    monkeypatch.setattr(controller, "_REST_MILLISECONDS", 1)
     gate.shut()
     with user.holding(1, "amount", 0.3) as move:
         until(lambda: gate.inside)
@@ -179,9 +179,9 @@ def test_auto_and_the_slider_go_by_the_op_s_input_on_screen(viewer, user, monkey
     data = noise((600, 600)) // 4
     data[:, ::2] += 60
     data[:256, :256] += 100
-    threads, read = set(), draft.read_values
+    threads, read = set(), auto.read_values
     monkeypatch.setattr(
-        draft,
+        auto,
         "read_values",
         lambda *a, **k: threads.add(threading.current_thread()) or read(*a, **k),
     )
@@ -288,9 +288,9 @@ def test_every_card_fits_and_tab_goes_from_top_to_bottom(viewer, engine, user, q
 
     amount = user.field(1, "amount")
     user.widget.activateWindow()
-    amount.widget.native.setFocus()
-    until(amount.widget.native.hasFocus)
-    qtbot.keyClick(amount.widget.native, Key.Key_Tab)
+    amount.widget.setFocus()
+    until(amount.widget.hasFocus)
+    qtbot.keyClick(amount.widget, Key.Key_Tab)
     assert amount.slider.hasFocus()
     qtbot.keyClick(amount.slider, Key.Key_Tab)
     assert user.cards[2].enable_box.hasFocus()

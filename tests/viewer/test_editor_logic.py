@@ -1,5 +1,7 @@
 """The parts of the Pipeline tab that need no window."""
 
+import subprocess
+import sys
 import threading
 from typing import Any
 
@@ -11,9 +13,9 @@ import chunkplan as cp
 from chunkplan import ops
 from chunkplan._graph.op_stage import tuning
 from chunkplan._pipeline.catalogue import _built_in_ops
-from chunkplan._viewer.widgets import auto, cards
-from chunkplan._viewer.widgets.auto import Amount, Span, Traits, stops_for
-from chunkplan._viewer.widgets.draft import Step
+from chunkplan._viewer.widgets import auto
+from chunkplan._viewer.widgets.auto import Amount, Parameter, ValueRange, slider_stops
+from chunkplan._viewer.widgets.draft import Draft, EditState, Step, op_families, search_ops
 from tests.support.probes import Gate, maximum, probe, virtual
 from tests.support.reference import noise
 
@@ -21,12 +23,30 @@ BUILT_IN = list(_built_in_ops().values())
 
 
 def stops(cls, name, value, info=None, span=None):
-    return stops_for(Traits.of(cls, name, value), Amount.of(value), info, span)
+    return slider_stops(Parameter(cls, name, value), Amount.of(value), info, span)
 
 
 def values_of(array, engine):
     p = cp.Pipeline(array, engine=engine)
     return auto.read_values(p, 0, cp.Box((0, 0), array.shape), threading.Event())
+
+
+def test_the_logic_needs_no_qt():
+    code = (
+        "import sys; from chunkplan._viewer.widgets import auto, draft;"
+        "assert not {'qtpy', 'napari'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_gesture_is_undone_as_one():
+    step = Step.of(ops.Gaussian(1))
+    state = EditState(Draft((step,)))
+    for sigma, gesture in [(2, "drag"), (3, "drag"), (4, None)]:
+        state.commit(state.draft.replacing(step.with_values({"sigma": sigma})), gesture)
+    for move, sigma in [(state.undo, 3), (state.undo, 1), (state.undo, 1), (state.redo, 3)]:
+        move()
+        assert state.draft.steps[0].op == ops.Gaussian(sigma)
 
 
 @pytest.mark.parametrize(
@@ -43,17 +63,17 @@ def values_of(array, engine):
     ],
 )
 def test_search_goes_by_name_then_synonym_then_summary(text, first):
-    found = cards.search(cards.entries(BUILT_IN), text)
-    assert [entry.cls.name for entry in found[: len(first)]] == first
+    found = search_ops(op_families(BUILT_IN), text)
+    assert [cls.name for cls in found[: len(first)]] == first
 
 
 def test_every_op_has_a_family_and_another_package_is_one():
     theirs = create_model("Spots", __base__=cp.Op, __module__="spotkit.ops")
-    family = {entry.cls: entry.family for entry in cards.entries([theirs, *BUILT_IN])}
+    family = op_families([theirs, *BUILT_IN])
     assert family.pop(theirs) == "spotkit"
     assert set(family) == set(BUILT_IN)
     assert "chunkplan" not in family.values()
-    assert not cards.search(cards.entries(BUILT_IN), "xyzzy")
+    assert not search_ops(op_families(BUILT_IN), "xyzzy")
 
 
 def test_every_slider_of_a_built_in_op_gives_valid_values_around_its_first():
@@ -61,12 +81,12 @@ def test_every_slider_of_a_built_in_op_gives_valid_values_around_its_first():
         missing = {name: "x" for name in (*step.cls.op_inputs, "path") if name in step.values}
         step = step.with_values(missing)
         for name, value in step.values.items():
-            traits = Traits.of(step.cls, name, value)
-            if traits.is_number and not traits.is_intensity:
+            parameter = Parameter(step.cls, name, value)
+            if parameter.is_number and not parameter.is_intensity:
                 own = stops(step.cls, name, value)
                 assert value is None or own[0] <= value <= own[-1], (step.cls, name)
                 for stop in (own[0], own[len(own) // 2], own[-1]):
-                    slid = Amount.of(1).led_by(stop, traits)
+                    slid = Amount.of(1).scaled_to(stop, parameter)
                     assert step.with_values({name: slid}).op is not None
 
 
@@ -92,10 +112,10 @@ def test_sizes_slide_on_a_log_scale_and_keep_their_ratios():
     assert 2 < widths[len(widths) // 2] < 4
     assert sides[len(sides) // 2] < sides[-1] / 3
     assert all(side % 2 for side in sides)
-    box = Traits.of(ops.Erode, "size", 3)
-    assert Amount.of((1, 5, 5)).led_by(21, box) == (1, 21, 21)
-    assert Amount.of((3, 9, 9)).led_by(25, box) == (9, 25, 25)
-    assert Amount.of((0, "1 um", "2 um")).led_by(3, Traits.of(ops.Gaussian, "sigma", 2)) == (
+    box = Parameter(ops.Erode, "size", 3)
+    assert Amount.of((1, 5, 5)).scaled_to(21, box) == (1, 21, 21)
+    assert Amount.of((3, 9, 9)).scaled_to(25, box) == (9, 25, 25)
+    assert Amount.of((0, "1 um", "2 um")).scaled_to(3, Parameter(ops.Gaussian, "sigma", 2)) == (
         0,
         "1.5 um",
         "3 um",
@@ -105,11 +125,11 @@ def test_sizes_slide_on_a_log_scale_and_keep_their_ratios():
 def test_a_slider_spans_the_channels_or_the_values_but_not_a_hot_voxel(engine):
     info = cp.open(np.zeros((3, 8, 8)), axes="cyx").info()
     assert stops(ops.SelectChannel, "channel", 0, info) == [0, 1, 2]
-    faint = stops(ops.Clip, "low", None, span=Span(1e-6, 3e-6, False))
+    faint = stops(ops.Clip, "low", None, span=ValueRange(1e-6, 3e-6, False))
     assert (faint[0], faint[-1], len(faint) > 90) == (1e-6, 3e-6, True)
     data = noise((90, 100)).astype(np.float32)
     data[0, :3] = 1e9, np.nan, -np.inf
-    span = auto.span_of(values_of(data, engine))
+    span = auto.range_of(values_of(data, engine))
     assert span.low == np.min(data[1:])
     assert np.max(data[1:]) <= span.high < 2 * np.max(data[1:])
 
@@ -118,9 +138,8 @@ def test_auto_s_short_numbers_still_divide_the_classes(engine):
     data = np.array([[1000.001, 1000.002], [0, 1], [-3e-9, -1e-9]])
     for dark, bright in data:
         values = values_of(np.array([[dark, bright]] * 2), engine)
-        assert (
-            dark < auto.found_values(ops.Threshold, {"high": None}, values, None)["low"] <= bright
-        )
+        found, _ = auto.auto_values(ops.Threshold, {"high": None}, values, None)
+        assert dark < found["low"] <= bright
 
 
 def test_what_is_on_screen_is_found_on_the_grid_of_an_op_s_input(engine):
@@ -133,9 +152,9 @@ def test_a_blank_channel_keeps_its_values_and_auto_says_so(engine):
     data = np.array([[[0, 100]], [[7, 7]]], np.uint16)
     p = cp.Pipeline(cp.open(data, "cyx"), engine=engine)
     values = auto.read_values(p, 0, cp.Box((0, 0, 0), data.shape), threading.Event())
-    found = auto.found_values(ops.Clip, {"low": {1: 3, 0: 2}, "high": None}, values, (0, 100))
+    found, note = auto.auto_values(ops.Clip, {"low": {1: 3, 0: 2}, "high": None}, values, (0, 100))
     assert found == {"low": {0: 0, 1: 3}, "high": {0: 100, 1: np.inf}}
-    assert found.note == "channel 1 is not set, as the percentiles 0 and 100 are both 7"
+    assert note == "channel 1 is not set, as the percentiles 0 and 100 are both 7"
 
 
 def test_auto_samples_a_pooled_level(engine):

@@ -18,7 +18,7 @@ import chunkplan as cp
 from chunkplan._viewer import notices as notifying
 from chunkplan._viewer.reader import Chooser
 from chunkplan._viewer.view import views_in
-from chunkplan._viewer.widgets.source_panel import SourcePanel
+from chunkplan._viewer.widgets.pipeline_tab import SourcePanel
 from tests.formats.writers import DATA, write_group, write_ome
 from tests.support.canvas import assert_shows_exact_values, screenshot
 from tests.support.probes import TIMEOUT

@@ -13,6 +13,7 @@ from chunkplan._pipeline import pipeline as pipeline_module
 from chunkplan._pipeline import recipe
 from chunkplan._viewer.reader import read_layers
 from chunkplan._viewer.view import views_in
+from chunkplan._viewer.widgets.draft import load_recipe
 from tests.support.canvas import shown
 from tests.support.probes import Gate, probe
 from tests.support.reference import noise
@@ -58,7 +59,7 @@ def test_every_step_is_saved_and_loads_onto_another_layer(
     assert script["pipeline"].ops == STEPS[::2]
 
     viewer.add_image(DATA[::-1], name="other")
-    user.choose(user.editor.layer_chooser, "other")
+    user.choose(user.editor.header.chooser, "other")
     user.answer(toolbar.load_button, tmp_path / "mine.yaml")
     view = user.widget.view
     assert [card.enable_box.isChecked() for card in user.cards] == [True, False, True]
@@ -68,7 +69,7 @@ def test_every_step_is_saved_and_loads_onto_another_layer(
     np.testing.assert_array_equal(shown(user.widget.view)[0], DATA >= 50)
     assert len(user.cards) == len(views_in(viewer)) == 3
 
-    user.choose(user.editor.layer_chooser, "other")
+    user.choose(user.editor.header.chooser, "other")
     user.answer(toolbar.save_button, tmp_path / "bare.yaml")
     assert "without its source" in text(toolbar.note)
     assert not recipe.from_text((tmp_path / "bare.yaml").read_text(), tmp_path).has_source
@@ -133,11 +134,9 @@ def test_with_no_window_a_recipe_is_a_dask_layer(image, tmp_path):
     ("chunks", "kept"), [([1, 2, 4, 4], (1, 2, 4, 4)), ([2, 4, 4], (2, 4, 4)), ([4, 4], None)]
 )
 def test_a_recipe_s_chunks_are_kept_if_they_suit_the_axes(engine, tmp_path, chunks, kept):
-    from chunkplan._viewer.widgets.draft import load
-
     (path := tmp_path / "steps.yaml").write_text(f"version: 1\nchunks: {chunks}\n")
     bare = cp.Pipeline(cp.open(np.zeros((2, 4, 8, 8)), "tzyx"), engine=engine)
-    assert load(str(path), bare).draft.layout.chunks == kept
+    assert load_recipe(str(path), bare).draft.chunks == kept
 
 
 def test_a_recipe_on_the_next_file_reads_the_same_channels_of_that(viewer, user, tmp_path):
@@ -152,7 +151,7 @@ def test_a_recipe_on_the_next_file_reads_the_same_channels_of_that(viewer, user,
         (1, unmixing, new[1] - new[0]),
     ]:
         path.write_text(f"{source}ops: {steps}")
-        user.choose(user.editor.layer_chooser, names[chosen])
+        user.choose(user.editor.header.chooser, names[chosen])
         user.answer(user.editor.toolbar.load_button, path)
         np.testing.assert_array_equal(user.widget.view.layers[0].data[0], expected)
         assert len(user.cards) == 1

@@ -40,7 +40,7 @@ def test_adding_warp_to_a_match_registers_the_unfiltered_image_and_follows_the_m
     assert not any(layer.visible for layer in field.layers)
     assert not user.editor.warp_button.isVisible()
 
-    user.choose(user.editor.layer_chooser, "y shift of moving result")
+    user.choose(user.editor.header.chooser, "y shift of moving result")
     user.fill(0, "gain", "1")
     user.pick(1, "fixed", "moving")
     assert error_of(registered, MOVING) < 0.1
@@ -54,8 +54,8 @@ def test_a_result_is_registered_after_the_steps_that_moved_it_for_the_match(view
     viewer.add_image(np.roll(-MOVING, 10, 0), name="moving")
     user.add("scale")
     user.fill(0, "gain", "-1")
-    user.choose(user.editor.layer_chooser, "moving result")
-    user.click(user.editor.input_button)
+    user.choose(user.editor.header.chooser, "moving result")
+    user.click(user.editor.header.input_button)
     user.add("warp")
     user.fill(0, "affine", "1, 0, 10, 0, 1, 0")
     user.add("block_match")

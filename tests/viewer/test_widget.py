@@ -23,7 +23,7 @@ def test_pick_a_layer_add_ops_and_edit_them(slicing, viewer, user):
     assert not user.editor.op_palette.isEnabled()
     viewer.add_image(DATA, name="raw", scale=(2, 0.5, 0.5), units=["um"] * 3, colormap="green")
     viewer.add_image(DATA[:, :9], name="other", units=["um"] * 3)
-    user.choose(user.editor.layer_chooser, "raw")
+    user.choose(user.editor.header.chooser, "raw")
     user.add("gaussian")
     view = user.widget.view
     assert (view.layers[0].name, view.layers[0].colormap.name) == ("raw result", "green")
@@ -41,7 +41,7 @@ def test_pick_a_layer_add_ops_and_edit_them(slicing, viewer, user):
     user.click(user.cards[0].remove_button)
     np.testing.assert_array_equal(shown(view)[0], (DATA >= 60)[shown(view)[2]])
     assert views_in(viewer) == [view]
-    assert user.editor.layer_chooser.currentText() == "raw"
+    assert user.editor.header.chooser.currentText() == "raw"
 
 
 def test_the_fields_of_one_s_own_op_become_controls(viewer, engine, user):

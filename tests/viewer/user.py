@@ -65,7 +65,7 @@ class User:
         return self.cards[number].controls[name]
 
     def control(self, number, name):
-        return self.field(number, name).widget.native
+        return self.field(number, name).widget
 
     def type(self, number, name, text):
         self.control(number, name).selectAll()

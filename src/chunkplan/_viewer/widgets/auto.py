@@ -1,4 +1,8 @@
-"""Find the values and the slider ranges that suit an op's input."""
+"""What suits an op's parameters: their kind of control, their sliders' stops and Auto's values.
+
+Nothing here needs Qt. The functions from `on_screen` down read voxels, so the GUI thread must not
+call them.
+"""
 
 from __future__ import annotations
 
@@ -46,35 +50,28 @@ from chunkplan.ops._statistics import (
     values_in,
 )
 
-# --- What an op's field says about the control that suits it.
-
+DEFAULT_PERCENTILES = (1, 99)
+# Optional parameters past this many are shown only under More.
 _MAX_UNFOLDED = 4
 # A bound past this is a dtype's, and says nothing of usual values.
 _MAX_BOUND = 1e9
+_STOPS = 200
+# With more, every whole number would be a stop, and the scale no longer logarithmic.
+_WHOLE_LOG_STOPS = 40
+_USUAL_SIZE = Usual(0.3, 30, is_log=True)
+_USUAL_BOX = Usual(1, 101, is_log=True, is_odd=True)
+# More are reduced by the engine, in bounded memory, at the price of a compile.
+_MAX_VOXELS_AT_HAND = 2**23
+_POLL_SECONDS = 0.05
 
 
-@dataclass(frozen=True)
-class Traits:
-    is_number: bool = False
-    """Or one for each axis."""
-    is_whole: bool = False
-    is_size: bool = False
-    is_per_channel: bool = False
-    is_optional: bool = False
-    is_folded: bool = False
-    hints: frozenset[Hint] = frozenset()
-    usual: Usual | None = None
-    least: float = -math.inf
-    most: float = math.inf
-    excluded: tuple[float, ...] = ()
-    """The bounds that are not themselves valid."""
-    multiple_of: float | None = None
+class Parameter:
+    """What the type and the constraints of an op's field say about the control that suits it."""
 
-    @classmethod
-    def of(cls, op_class: type[Op], name: str, value: Any) -> Self:
-        """`value` tells only where the field has no type."""
+    def __init__(self, op_class: type[Op], name: str, value: Any) -> None:
+        """`value` stands in for the type of a field that has none."""
         field = op_class.model_fields[name]
-        parts = list(_parts(field))
+        parts = list(_annotation_parts(field))
         if field.annotation is Any and value is not None:
             parts += map(type, value if isinstance(value, tuple) else [value])
 
@@ -85,47 +82,38 @@ class Traits:
             given = (getattr(part, each, None) for part in parts for each in names)
             return [float(b) for b in given if isinstance(b, Real) and abs(float(b)) < _MAX_BOUND]
 
-        hints = frozenset(part for part in parts if isinstance(part, Hint))
         is_late = list(op_class.model_fields).index(name) >= _MAX_UNFOLDED
-        return cls(
-            is_number=has(int) or has(float),
-            is_whole=has(int) and not has(float),
-            is_size=any(has(get_args(each)[1]) for each in (Size, BoxSize)),
-            is_per_channel=is_per_channel(op_class, name),
-            is_optional=has(NoneType),
-            is_folded=Hint.RARE in hints or (is_late and not field.is_required()),
-            hints=hints,
-            usual=next((part for part in parts if isinstance(part, Usual)), None),
-            least=max(bounds("ge", "gt"), default=-math.inf),
-            most=min(bounds("le", "lt"), default=math.inf),
-            excluded=tuple(bounds("gt", "lt")),
-            multiple_of=next(iter(bounds("multiple_of")), None),
-        )
-
-    @property
-    def is_intensity(self) -> bool:
-        return Hint.INTENSITY in self.hints
+        self.name = name
+        self.field = field
+        self.is_image = name in op_class.op_inputs
+        self.is_number = has(int) or has(float)
+        self.is_whole = has(int) and not has(float)
+        self.is_size = any(has(get_args(each)[1]) for each in (Size, BoxSize))
+        self.is_intensity = has(Hint.INTENSITY)
+        self.is_channel = has(Hint.CHANNEL)
+        self.is_per_channel = is_per_channel(op_class, name)
+        self.is_optional = has(NoneType)
+        self.is_folded = has(Hint.RARE) or (is_late and not field.is_required())
+        self.usual = next((part for part in parts if isinstance(part, Usual)), None)
+        self.min_value = max(bounds("ge", "gt"), default=-math.inf)
+        self.max_value = min(bounds("le", "lt"), default=math.inf)
+        self.excluded_bounds = bounds("gt", "lt")
+        self.multiple_of = next(iter(bounds("multiple_of")), None)
 
 
-def _parts(annotation: Any) -> Iterator[Any]:
-    """Every type and every piece of metadata in it, however deep."""
+def _annotation_parts(annotation: Any) -> Iterator[Any]:
+    """Yield every type and every piece of metadata in an annotation, however deep."""
     yield annotation
     is_field = isinstance(annotation, FieldInfo)
     for part in (annotation.annotation, *annotation.metadata) if is_field else get_args(annotation):
-        yield from _parts(part)
+        yield from _annotation_parts(part)
 
 
-# --- The round numbers that a slider stops at, and the values that they stand for.
-
-_STOPS = 200
-# With more, every whole number would be one, and the scale no longer logarithmic.
-_WHOLE_LOG_STOPS = 40
-_USUAL_SIZE = Usual(0.3, 30, is_log=True)
-_USUAL_BOX = Usual(1, 101, is_log=True, is_odd=True)
+# Sliders
 
 
-class Span(NamedTuple):
-    """Of the voxels that reach an op."""
+class ValueRange(NamedTuple):
+    """The range of the voxels that reach an op."""
 
     low: float
     high: float
@@ -137,16 +125,17 @@ class Amount:
     """A number or a length, or one for each axis or channel."""
 
     parts: tuple[tuple[float, str], ...]
-    """Each with its unit, which is empty for voxels."""
+    """The numbers, each with its unit. The unit of voxels is empty."""
     is_per_axis: bool
     channels: tuple[int | str, ...] = ()
 
     @classmethod
     def of(cls, value: Any) -> Self | None:
+        """Read a parameter's value, or return None if it is not made of numbers and lengths."""
         is_per_axis = isinstance(value, tuple | list)
         channels = tuple(value) if isinstance(value, dict) else ()
         given = value.values() if channels else value if is_per_axis else [value]
-        parts = [_part(each) for each in given]
+        parts = [_number_and_unit(each) for each in given]
         known = tuple(part for part in parts if part is not None)
         return cls(known, is_per_axis, channels) if known and len(known) == len(parts) else None
 
@@ -155,28 +144,28 @@ class Amount:
         return self.parts[-1][1]
 
     @property
-    def lead(self) -> float:
-        """The number that the slider shows."""
+    def largest(self) -> float:
+        """The largest number, which is the one that a slider shows."""
         return max((number for number, unit in self.parts if unit == self.unit), key=abs)
 
-    def led_by(self, lead: float, traits: Traits) -> Any:
-        """The value with the same ratios. An axis that is left alone stays so."""
-        is_box = traits.is_size and traits.is_whole
+    def scaled_to(self, largest: float, parameter: Parameter) -> Any:
+        """Return the value with this largest number and the same ratios. A side of 1 stays 1."""
+        is_box = parameter.is_size and parameter.is_whole
         values = []
         for number, unit in self.parts:
-            if number == self.lead and unit == self.unit:
-                number = lead
-            elif self.lead and not (is_box and (number, unit) == (1, "")):
-                scaled = _significant(number * lead / self.lead, 3)
-                is_odd = is_box and not unit and number % 2 and lead % 2
+            if number == self.largest and unit == self.unit:
+                number = largest
+            elif self.largest and not (is_box and (number, unit) == (1, "")):
+                scaled = _significant(number * largest / self.largest, 3)
+                is_odd = is_box and not unit and number % 2 and largest % 2
                 number = 2 * (scaled // 2) + 1 if is_odd else scaled
-            values.append(_value(number, unit, traits))
+            values.append(_as_value(number, unit, parameter))
         if self.channels:
             return dict(zip(self.channels, values, strict=True))
         return tuple(values) if self.is_per_axis else values[0]
 
-    def converted(self, info: ArrayInfo, traits: Traits) -> Any:
-        """Voxels as a length, which is the same on every axis if they are; or the reverse."""
+    def converted(self, info: ArrayInfo, parameter: Parameter) -> Any:
+        """Return a size in voxels as a length, or the reverse. One number of voxels is x's."""
         if (length := length_unit(info)) is None:
             raise InputError("the image has no unit of length; set its voxel size under Source")
         target = "" if self.unit else length
@@ -185,63 +174,66 @@ class Amount:
         parts = per_axis(given, info.axes, (0.0, ""), "the size")
         values = []
         for axis in spatial if self.is_per_axis or self.unit else spatial[-1:]:
-            (number, unit), side = parts[axis], info.voxel_size[axis]
+            number, unit = parts[axis]
+            side = info.voxel_size[axis]
             if unit:
                 number *= length_ratio(unit, info.units[axis]) / side
             if target:
                 number *= side * length_ratio(info.units[axis], target)
-            values.append(_value(_significant(number, 3), target, traits))
+            values.append(_as_value(_significant(number, 3), target, parameter))
         return values[0] if len(set(values)) == 1 else tuple(values)
 
 
 def length_unit(info: ArrayInfo | None) -> str | None:
-    """None unless every spatial axis is in a unit of length."""
+    """Return the unit of x, or None unless every spatial axis has a unit of length."""
     units = [short_unit(info.units[axis]) for axis in spatial_axes(info.axes)] if info else []
     return units[-1] if units and all(units) else None
 
 
-def stops_for(
-    traits: Traits, amount: Amount | None, info: ArrayInfo | None, span: Span | None
+def slider_stops(
+    parameter: Parameter, amount: Amount | None, info: ArrayInfo | None, values: ValueRange | None
 ) -> list[float]:
-    """Rising. `amount` is the value as it was last typed, and `info` describes the image."""
-    is_whole = traits.is_whole
-    usual = traits.usual
-    if traits.is_size:
+    """Return the rising, round numbers that a slider stops at, given the value last typed."""
+    is_whole = parameter.is_whole
+    usual = parameter.usual
+    if parameter.is_size:
         usual = usual or (_USUAL_BOX if is_whole else _USUAL_SIZE)
         if amount is not None and amount.unit:
-            side = amount.lead / math.sqrt(usual.low * usual.high) or 1
+            side = amount.largest / math.sqrt(usual.low * usual.high) or 1
             if info is not None and length_unit(info):
                 axis = spatial_axes(info.axes)[-1]
                 side = info.voxel_size[axis] * length_ratio(info.units[axis], amount.unit)
             usual = Usual(usual.low * side, usual.high * side, is_log=True)
             is_whole = False
-    elif traits.is_intensity and span is not None:
-        usual = Usual(span.low, span.high)
-        is_whole = span.is_whole
-    elif Hint.CHANNEL in traits.hints and info is not None:
+    elif parameter.is_intensity and values is not None:
+        usual = Usual(values.low, values.high)
+        is_whole = values.is_whole
+    elif parameter.is_channel and info is not None:
         usual = Usual(0, channel_count(info) - 1)
-    stops = _spread(usual or _guess(traits, amount.lead if amount else 0), is_whole)
-    if step := traits.multiple_of:
+    stops = _stops_across(
+        usual or _guessed_range(parameter, amount.largest if amount else 0), is_whole
+    )
+    if step := parameter.multiple_of:
         stops = [_significant(round(each / step) * step, 12) for each in stops]
-    valid = {each for each in stops if traits.least <= each <= traits.most}
-    return sorted(valid.difference(traits.excluded))
+    valid = {each for each in stops if parameter.min_value <= each <= parameter.max_value}
+    return sorted(valid.difference(parameter.excluded_bounds))
 
 
-def _guess(traits: Traits, number: float) -> Usual:
-    """From the field's bounds, and where it has none from the value's order of magnitude."""
-    least = traits.least
-    most = traits.most
-    largest = max(abs(each) for each in (number, least, most) if math.isfinite(each))
-    reach = 10.0 ** math.ceil(math.log10(2 * min(largest, 1e300))) if largest else 1.0
-    reach = max(reach, 10) if traits.is_whole else reach
+def _guessed_range(parameter: Parameter, number: float) -> Usual:
+    """Guess a range from the field's bounds, or else from the value's order of magnitude."""
+    least = parameter.min_value
+    most = parameter.max_value
+    magnitude = max(abs(each) for each in (number, least, most) if math.isfinite(each))
+    reach = 10.0 ** math.ceil(math.log10(2 * min(magnitude, 1e300))) if magnitude else 1.0
+    reach = max(reach, 10) if parameter.is_whole else reach
     high = most if math.isfinite(most) else reach
-    if least == 0 and 0 in traits.excluded and not math.isfinite(most):
+    if least == 0 and 0 in parameter.excluded_bounds and not math.isfinite(most):
         return Usual(high / 1000, high, is_log=True)
     low = least if math.isfinite(least) else -reach if min(number, most) <= 0 else 0
     return Usual(low, high, is_log=low > 0 and high >= 100 * low)
 
 
-def _spread(usual: Usual, is_whole: bool) -> list[float]:
+def _stops_across(usual: Usual, is_whole: bool) -> list[float]:
     low = usual.low
     high = usual.high
     if not (rough := high / _STOPS - low / _STOPS) > 1e-300:
@@ -260,7 +252,7 @@ def _spread(usual: Usual, is_whole: bool) -> list[float]:
     return [round(each) for each in stops] if is_whole else stops
 
 
-def _part(value: Any) -> tuple[float, str] | None:
+def _number_and_unit(value: Any) -> tuple[float, str] | None:
     if isinstance(value, str):
         part = split_length(value)
     else:
@@ -268,11 +260,11 @@ def _part(value: Any) -> tuple[float, str] | None:
     return part if part is not None and abs(part[0]) < 1e300 else None
 
 
-def _value(number: float, unit: str, traits: Traits) -> Any:
+def _as_value(number: float, unit: str, parameter: Parameter) -> Any:
     if unit:
         return f"{number:.6g} {unit}"
-    if traits.is_whole:
-        return max(round(number), 1) if traits.is_size else round(number)
+    if parameter.is_whole:
+        return max(round(number), 1) if parameter.is_size else round(number)
     return float(number)
 
 
@@ -280,16 +272,7 @@ def _significant(number: float, digits: int) -> float:
     return float(f"{number:.{digits}g}")
 
 
-# --- Values found in an op's input, over what is on screen. All of it may wait.
-
-USUAL_PERCENTILES = (1, 99)
-# More are reduced by the engine, in bounded memory, at the price of a compile.
-_MAX_VOXELS_AT_HAND = 2**23
-_POLL_SECONDS = 0.05
-
-
-def uses_otsu(cls: type[Op]) -> bool:
-    return issubclass(cls, ops.Threshold | ops.LocalMaxima)
+# Values from the voxels on screen
 
 
 def uses_percentiles(cls: type[Op]) -> bool:
@@ -297,11 +280,11 @@ def uses_percentiles(cls: type[Op]) -> bool:
 
 
 def has_auto(cls: type[Op]) -> bool:
-    return uses_otsu(cls) or uses_percentiles(cls)
+    return uses_percentiles(cls) or issubclass(cls, ops.Threshold | ops.LocalMaxima)
 
 
 def on_screen(pipeline: Pipeline, plan: Plan | None) -> tuple[int, Box]:
-    """The level and the box of `pipeline` that lie under a plan, which may be on another grid."""
+    """Return the level and the box of `pipeline` under a plan, which may be on another grid."""
     if plan is None or not plan.box.size:
         raise InputError("nothing of the result is on screen")
     level = min(plan.level, pipeline.num_levels - 1)
@@ -322,18 +305,21 @@ def read_values(
     pipeline: Pipeline,
     level: int,
     box: Box,
-    is_unwanted: threading.Event,
+    cancelled: threading.Event,
     *,
     any_level: bool = False,
 ) -> Values:
-    """With `any_level`, the level's own voxels will do even if they are means."""
+    """Return the values of a box, or of a sample if it is large or its level hides detail.
+
+    With `any_level`, the level's own voxels will do even if they are means.
+    """
     is_large = box.size > _MAX_VOXELS_AT_HAND
     samples = is_large or not (any_level or is_faithful(pipeline, level))
     if (is_large and not level) or pipeline.info().dtype.kind == "c":
         return values_in(pipeline, level, box)
 
     def wait(request: Request) -> NDArray[Any]:
-        while not is_unwanted.is_set():
+        while not cancelled.is_set():
             with contextlib.suppress(TimeoutError):
                 return request.result(_POLL_SECONDS)
         request.cancel()
@@ -347,27 +333,23 @@ def read_values(
     return AtHand(pipeline.info(level), box, read)
 
 
-def span_of(values: Values) -> Span:
-    """A few hot voxels do not get most of the slider."""
+def range_of(values: Values) -> ValueRange:
+    """Return the range for a slider, cut short so that a few hot voxels do not get most of it."""
     least, most = values.finite_range()
     low, high = values.percentiles((0.1, 99.9))
     if slack := high / 2 - low / 2:
         least = max(least, low - slack)
         most = min(most, high + slack)
-    return Span(least, most, values.info.dtype.kind != "f")
+    return ValueRange(least, most, values.info.dtype.kind != "f")
 
 
-class Found(dict[str, Any]):
-    """The fields that Auto sets."""
-
-    note = ""
-    """Of channels that have kept their values."""
-
-
-def found_values(
+def auto_values(
     cls: type[Op], present: Mapping[str, Any], values: Values, percentiles: Any
-) -> Found:
-    """A channel that is blank on screen keeps what it has, so that it does not block the rest."""
+) -> tuple[dict[str, Any], str]:
+    """Return the parameters that Auto sets, and a note on any channels that it could not set.
+
+    A channel that is blank on screen keeps its `present` values, so it does not block the rest.
+    """
     if uses_percentiles(cls):
         if not isinstance(percentiles, tuple) or len(percentiles) != 2:
             raise InputError("give two percentiles, such as 1, 99")
@@ -382,7 +364,7 @@ def found_values(
             failures[key] = error
     if len(failures) == len(channels):
         raise next(iter(failures.values()))
-    found = Found()
+    found = {}
     for name in changes:
         column = {key: each[name] for key, each in channels.items()}
         if all(each == present.get(name) for each in column.values()):
@@ -390,12 +372,11 @@ def found_values(
         no_limit = math.inf if name == "high" else -math.inf
         limits = {key: no_limit if each is None else each for key, each in column.items()}
         found[name] = None if set(column.values()) == {None} else plain_if_one(limits)
-    found.note = "; ".join(f"channel {k!r} is not set, as {e}" for k, e in failures.items())
-    return found
+    return found, "; ".join(f"channel {k!r} is not set, as {e}" for k, e in failures.items())
 
 
 def _of_channel(value: Any, index: int, info: ArrayInfo) -> Any:
-    """None for values per channel that do not suit the image."""
+    """Return one channel's value, or None if the values per channel do not suit the image."""
     try:
         return in_channel_order(value, info)[index] if isinstance(value, dict) else value
     except InputError:
@@ -405,21 +386,25 @@ def _of_channel(value: Any, index: int, info: ArrayInfo) -> Any:
 def _channel_values(
     cls: type[Op], present: Mapping[str, Any], values: Values, percentiles: Any
 ) -> dict[str, Any]:
-    """With no more digits than matter."""
+    """Return the parameters that Auto sets for one channel."""
     if uses_percentiles(cls):
         low, high = percentile_range(values, *percentiles)
         span = high - low
-        return {"low": _short(low, span, ROUND_FLOOR), "high": _short(high, span, ROUND_CEILING)}
+        return {
+            "low": _rounded(low, span, ROUND_FLOOR),
+            "high": _rounded(high, span, ROUND_CEILING),
+        }
     least, most = values.finite_range()
     # Upwards, since the dark class may end just below.
-    low = _short(otsu(values), most - least, ROUND_CEILING)
+    low = _rounded(otsu(values), most - least, ROUND_CEILING)
     if issubclass(cls, ops.LocalMaxima):
         return {"threshold": low - (values.info.dtype.kind != "f")}
     is_in_the_way = isinstance(present["high"], int | float) and present["high"] < low
     return {"low": low, "high": None if is_in_the_way else present["high"]}
 
 
-def _short(number: float, span: float, rounding: str) -> float:
+def _rounded(number: float, span: float, rounding: str) -> float:
+    """Round a number to the digits that matter among values that are `span` apart."""
     if number % 1 == 0:
         return number
     last_digit = math.floor(math.log10(min(abs(number), span))) - 3

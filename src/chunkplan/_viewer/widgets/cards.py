@@ -1,632 +1,706 @@
-"""The list of ops to add, and the cards of the steps."""
+"""The cards of the Pipeline tab: one for each step, with a control for each of its parameters."""
 
 from __future__ import annotations
 
-import difflib
-import functools
-import inspect
+import enum
 import itertools
+import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
 
-from napari.layers import Layer as AnyLayer
-from qtpy.QtCore import QEvent, QObject, QSize, Qt, Signal
-from qtpy.QtGui import QColor, QFont, QFontMetrics, QKeyEvent, QPalette
+from qtpy.QtCore import QEvent, QObject, QPointF, QSignalBlocker, Qt, Signal
+from qtpy.QtGui import QKeyEvent, QPainter, QPainterPath, QPaintEvent, QPalette, QPen
 from qtpy.QtWidgets import (
     QApplication,
     QCheckBox,
-    QHBoxLayout,
+    QComboBox,
     QLayout,
     QLineEdit,
-    QListWidget,
-    QListWidgetItem,
     QPushButton,
     QSizePolicy,
+    QSlider,
     QStyle,
-    QStyledItemDelegate,
-    QVBoxLayout,
     QWidget,
 )
 
-from chunkplan import ops
-from chunkplan._errors import ChunkplanError
-from chunkplan._graph.op import Op
+from chunkplan._graph.source import Source
 from chunkplan._grid import ArrayInfo
-from chunkplan._pipeline.catalogue import all_ops, format_value, parse_value
-from chunkplan._viewer.inputs import url_of
+from chunkplan._pipeline.catalogue import format_value, parse_channels, parse_value
+from chunkplan._pipeline.open import name_in
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer.inputs import layer_named
 from chunkplan._viewer.napari_private import Layer
-from chunkplan._viewer.widgets.auto import (
-    USUAL_PERCENTILES,
-    Amount,
-    Span,
-    Traits,
-    has_auto,
-    uses_percentiles,
-)
-from chunkplan._viewer.widgets.controls import (
-    FLAT,
-    Control,
-    IconButton,
-    Number,
-    Picker,
-    is_typeable,
-    leave_history_to_tab,
-    plain_control,
-)
-from chunkplan._viewer.widgets.draft import Finder, Pace, Problem, Step, Tuner, ops_of
+from chunkplan._viewer.widgets import auto
+from chunkplan._viewer.widgets.auto import Amount, Parameter, ValueRange
+from chunkplan._viewer.widgets.controller import Controller, EditKind
+from chunkplan._viewer.widgets.draft import Problem, Step, summary_of, title_of
 from chunkplan._viewer.widgets.parts import (
+    ERROR_COLOUR,
     Card,
     ElidedLabel,
+    add,
+    ask_for_file,
+    button,
     changing_label,
     column_in,
     error_label,
+    give_manners,
     plain_label,
     restyle,
+    row,
     show_message,
     tip,
 )
 
-# --- Ops by family, and the words that find them.
-
-_OWN = "Your own"
-# With what people may call each, besides its name and its summary.
-_FAMILIES: dict[str, dict[type[Op], str]] = {
-    "Smooth": {
-        ops.Gaussian: "blur denoise noise low pass filter",
-        ops.Median: "denoise noise despeckle salt pepper hot pixels blur rank filter",
-        ops.Mean: "blur denoise average uniform filter",
-    },
-    "Enhance": {
-        ops.TopHat: "background subtraction rolling ball flatten illumination tophat",
-        ops.DifferenceOfGaussians: "dog band pass bandpass background blobs spots filter",
-        ops.LaplacianOfGaussian: "log blobs spots mexican hat filter",
-        ops.GradientMagnitude: "sobel outline border membrane filter",
-        ops.UnsharpMask: "deblur crisp high pass filter",
-    },
-    "Segment": {
-        ops.Threshold: "otsu binarize binarise binary cutoff foreground",
-        ops.LocalMaxima: "peaks puncta beads detect find maximum points",
-        ops.Model: "deep learning neural unet cnn ai predict inference",
-    },
-    "Morphology": {
-        ops.Erode: "erosion shrink minimum thin",
-        ops.Dilate: "dilation grow expand maximum",
-        ops.Open: "opening clean specks",
-        ops.Close: "closing holes gaps",
-    },
-    "Intensity": {
-        ops.Normalize: "normalise contrast stretch rescale percentiles brightness",
-        ops.Clip: "clamp limit saturate percentiles outliers",
-        ops.Scale: "linear brightness contrast constant",
-        ops.Gamma: "power contrast brightness",
-        ops.Invert: "negative inverse",
-        ops.Cast: "type bit depth 8-bit 16-bit 32-bit uint8 uint16 float",
-    },
-    "Combine": {
-        ops.Add: "sum plus arithmetic",
-        ops.Subtract: "minus difference background dark frame arithmetic",
-        ops.Multiply: "product times arithmetic",
-        ops.Divide: "ratio flat field flatfield shading arithmetic",
-        ops.Mask: "apply region roi",
-    },
-    "Channels and size": {
-        ops.SelectChannel: "split extract colour color",
-        ops.Downsample: "binning resize shrink resample subsample reduce",
-    },
-    "Register": {
-        ops.BlockMatch: "registration alignment drift motion optical flow correlation",
-        ops.Warp: "registration alignment transform affine deform shift rotate",
-    },
+_AUTO_PIXELS = 52
+_PERCENTILES_PIXELS = 70
+_UNIT_PIXELS = 32
+_HANDLE_PIXELS = 16
+_ICON_BUTTON_PIXELS = 22
+_GLYPH_PIXELS = 16
+# Strokes in a square of _GLYPH_PIXELS. Two numbers are a line's end, and six a cubic curve.
+_GLYPHS: dict[str, list[list[tuple[float, ...]]]] = {
+    "up": [[(4, 10), (8, 6), (12, 10)]],
+    "down": [[(4, 6), (8, 10), (12, 6)]],
+    "cross": [[(4.5, 4.5), (11.5, 11.5)], [(11.5, 4.5), (4.5, 11.5)]],
+    "eye": [
+        [(1.5, 8), (5, 2.5, 11, 2.5, 14.5, 8), (11, 13.5, 5, 13.5, 1.5, 8)],
+        [(6.5, 8), (6.5, 6, 9.5, 6, 9.5, 8), (9.5, 10, 6.5, 10, 6.5, 8)],
+    ],
+    "undo": [[(6, 3), (3, 6), (6, 9)], [(3, 6), (9, 6), (14.5, 6, 14.5, 13, 9, 13), (6, 13)]],
+    "redo": [[(10, 3), (13, 6), (10, 9)], [(13, 6), (7, 6), (1.5, 6, 1.5, 13, 7, 13), (10, 13)]],
 }
-_BUILT_IN = {cls: (name, words) for name, own in _FAMILIES.items() for cls, words in own.items()}
-
-
-@dataclass(frozen=True)
-class Entry:
-    cls: type[Op]
-    family: str
-    synonyms: str = ""
-
-    def rank(self, query: Sequence[str]) -> int | None:
-        """Lower is better; None unless each word of `query` starts one of its own."""
-        name = _words(title_of(self.cls))
-        if "".join(query) == "".join(name):
-            return 0
-        known: list[str] = []
-        for rank, text in enumerate(self._texts, 1):
-            known += _words(text)
-            if all(any(each.startswith(word) for each in known) for word in query):
-                return rank
-        return None
-
-    @property
-    def _texts(self) -> tuple[str, ...]:
-        return title_of(self.cls), f"{self.synonyms} {self.family}", summary_of(self.cls)
-
-
-def entries(installed: Iterable[type[Op]], seen: Iterable[type[Op]] = ()) -> list[Entry]:
-    """Family by family. Another package's ops are a family, and so are those of scripts."""
-    found = {cls: Entry(cls, *words) for cls, words in _BUILT_IN.items()}
-    for cls in sorted(installed, key=_package):
-        found.setdefault(cls, Entry(cls, _package(cls)))
-    for cls in seen:
-        found.setdefault(cls, Entry(cls, _OWN))
-    return list(found.values())
-
-
-def search(among: Sequence[Entry], text: str) -> list[Entry]:
-    """Best first. If nothing matches, it is taken for a misspelling."""
-    if not (query := _words(text)):
-        return list(among)
-    if found := _ranked(among, query):
-        return found
-    known = {word for entry in among for each in entry._texts[:2] for word in _words(each)}
-    return _ranked(among, [(difflib.get_close_matches(w, known, 1, 0.8) or [w])[0] for w in query])
-
-
-def name_of(cls: type[Op]) -> str:
-    return str(getattr(cls, "name", cls.__name__))
-
-
-def title_of(cls: type[Op]) -> str:
-    name = name_of(cls).replace("_", " ").strip()
-    return name[:1].upper() + name[1:]
-
-
-def summary_of(cls: type[Op]) -> str:
-    """For someone who reads no Python."""
-    first = inspect.cleandoc(cls.__doc__ or "").partition("\n")[0]
-    return re.sub(r", like `scipy[\w.]+`|`", "", first)
-
-
-def _ranked(among: Sequence[Entry], query: Sequence[str]) -> list[Entry]:
-    ranks = {entry: rank for entry in among if (rank := entry.rank(query)) is not None}
-    return sorted(ranks, key=ranks.__getitem__)
-
-
-def _package(cls: type[Op]) -> str:
-    return cls.__module__.partition(".")[0]
-
-
-def _words(text: str) -> list[str]:
-    return re.findall(r"[^\W_]+", text.lower())
-
-
-# --- The list of ops to add, by family, with a line to search it.
-
-_MIN_HEIGHT = 130
-_INDENT = 10
-_GAP = 8
-_ASIDE = Qt.ItemDataRole.UserRole
-_CURRENT = QColor(128, 128, 128, 90)
-
-
-class Palette(QWidget):
-    chosen = Signal(object)
-    """With the op's class."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._seen: list[type[Op]] = []
-        self._entries = entries(all_ops().values())
-        self._rows: list[Entry | None] = []
-        """None for a heading."""
-        self.search = QLineEdit()
-        self.list = QListWidget()
-        self.search.setPlaceholderText("Add an op: search, or click below")
-        self.search.setToolTip("By name or purpose, such as blur or background. Enter adds it")
-        leave_history_to_tab(self.search)
-        self.search.installEventFilter(self)
-        self.list.setItemDelegate(_Rows(self.list))
-        self.list.setMouseTracking(True)
-        self.list.setFocusPolicy(Qt.FocusPolicy.NoFocus)
-        self.list.setHorizontalScrollBarPolicy(Qt.ScrollBarPolicy.ScrollBarAlwaysOff)
-        self.list.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Ignored)
-        self.list.setMinimumHeight(_MIN_HEIGHT)
-        self.list.setStyleSheet("QListView { background: rgba(128, 128, 128, 30); }")
-        column = column_in(self, spacing=2)
-        column.addWidget(self.search)
-        column.addWidget(self.list)
-        self.search.textChanged.connect(self._list_ops)
-        self.list.itemClicked.connect(self._on_click)
-        if (viewport := self.list.viewport()) is not None:
-            viewport.installEventFilter(self)
-        self._list_ops()
-
-    def offer(self, classes: Iterable[type[Op]]) -> None:
-        """Ops from a script can be added again, once a pipeline has shown them."""
-        known = {entry.cls for entry in self._entries}
-        if new := [cls for cls in classes if cls not in known]:
-            self._seen += new
-            self._entries = entries(all_ops().values(), self._seen)
-            self._list_ops()
-
-    def eventFilter(self, part: QObject | None, event: QEvent | None) -> bool:
-        if event is not None and event.type() == QEvent.Type.MouseButtonDblClick:
-            # The first click has added the op, and its card has pushed the list down.
-            return part is not self.search
-        if not isinstance(event, QKeyEvent) or event.type() != QEvent.Type.KeyPress:
-            return False
-        row = self.list.currentRow()
-        key = event.key()
-        if key in (Qt.Key.Key_Return, Qt.Key.Key_Enter):
-            self._add(row)
-        elif key == Qt.Key.Key_Escape:
-            self.search.clear()
-        elif key in (Qt.Key.Key_Down, Qt.Key.Key_Up):
-            rows = range(row + 1, len(self._rows)) if key == Qt.Key.Key_Down else range(row)[::-1]
-            self.list.setCurrentRow(next((each for each in rows if self._rows[each]), row))
-        else:
-            return False
-        return True
-
-    def _list_ops(self) -> None:
-        text = self.search.text().strip()
-        family = None
-        self.list.clear()
-        self._rows = []
-        for entry in search(self._entries, text):
-            if not text and entry.family != family:
-                self._append(family := entry.family, None)
-            self._append(title_of(entry.cls), entry)
-        if not self._rows:
-            self._append("No op matches", None)
-        elif text:
-            self.list.setCurrentRow(0)
-
-    def _append(self, title: str, entry: Entry | None) -> None:
-        item = QListWidgetItem(title, self.list)
-        self._rows.append(entry)
-        if entry is None:
-            item.setFlags(Qt.ItemFlag.NoItemFlags)
-        else:
-            item.setData(_ASIDE, summary_of(entry.cls))
-            item.setToolTip(tip(f"{title} ({entry.family})", summary_of(entry.cls)))
-
-    def _on_click(self, item: QListWidgetItem) -> None:
-        self._add(self.list.row(item))
-
-    def _add(self, row: int) -> None:
-        if row >= 0 and (entry := self._rows[row]) is not None:
-            self.search.clear()
-            self.list.setCurrentRow(-1)
-            self.chosen.emit(entry.cls)
-
-
-class _Rows(QStyledItemDelegate):
-    """A name, and as much of its summary as fits."""
-
-    def sizeHint(self, option: Any, index: Any) -> QSize:
-        return QSize(0, option.fontMetrics.height() + 5)
-
-    def paint(self, painter: Any, option: Any, index: Any) -> None:
-        is_op = bool(index.flags() & Qt.ItemFlag.ItemIsEnabled)
-        states = QStyle.StateFlag.State_Selected | QStyle.StateFlag.State_MouseOver
-        if is_op and option.state & states:
-            painter.fillRect(option.rect, _CURRENT)
-        font = QFont(option.font)
-        font.setBold(not is_op)
-        metrics = QFontMetrics(font)
-        room = option.rect.adjusted(3 + _INDENT * is_op, 0, -3, 0)
-        colour = option.palette.color(QPalette.ColorGroup.Active, QPalette.ColorRole.Text)
-        painter.save()
-        painter.setFont(font)
-        for text, opacity in ((index.data(), 1.0), (index.data(_ASIDE) or "", 0.55)):
-            shown = metrics.elidedText(text, Qt.TextElideMode.ElideRight, room.width())
-            colour.setAlphaF(opacity if option.widget.isEnabled() else opacity / 2)
-            painter.setPen(colour)
-            painter.drawText(room, Qt.AlignmentFlag.AlignVCenter, shown)
-            room.setLeft(room.left() + metrics.horizontalAdvance(shown) + _GAP)
-        painter.restore()
-
-
-# --- The card of one step.
-
+_FLAT = "QPushButton:!hover:!checked, QPushButton:disabled { background: transparent; border: 0; }"
 _DIM = "color: rgb(128, 128, 128);"
-_AUTO_WIDTH = 52
-_PERCENTILES_WIDTH = 70
+_MARKED = f"QLineEdit, QComboBox {{ border: 1px solid {ERROR_COLOUR}; }}"
+_UNSET_SLIDER = """
+QSlider::handle:horizontal { background: rgba(128, 128, 128, 110); }
+QSlider::sub-page:horizontal { background: transparent; }
+"""
+# Values for several channels get this many times the width of their label.
+_CHANNELS_STRETCH = 5
+_NUMBER = re.compile(r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 
 
-@dataclass(frozen=True)
-class Standing:
-    """What the rest of the tab knows of a step."""
+class OpList(QWidget):
+    """The column of cards. An edit updates them, and builds none again."""
 
-    number: int
-    is_last: bool
-    is_viewed: bool
-    is_on_screen: bool
-    is_finding: bool
-    problem: Problem | None
-    complaint: str
-    """Of the step as a whole, though it runs."""
-    info: ArrayInfo | None
-    span: Span | None
+    def __init__(self, controller: Controller) -> None:
+        super().__init__()
+        self.cards: list[OpCard] = []
+        self._controller = controller
+        self._layers: Sequence[Layer] = []
+        self._column = column_in(self, spacing=4)
+        controller.changed.connect(self._refresh)
+        application: Any = QApplication.instance()
+        application.focusChanged.connect(self._on_focus)
+
+    def set_layers(self, layers: Sequence[Layer]) -> None:
+        """Set the layers that can be chosen as further inputs."""
+        self._layers = layers
+        for control in self.findChildren(LayerControl):
+            control.set_layers(layers)
+
+    def _refresh(self) -> None:
+        known = {card.step.key: card for card in self.cards}
+        cards = [
+            known.get(step.key) or OpCard(self._controller, step, self._layers)
+            for step in self._controller.draft.steps
+        ]
+        for card in set(self.cards) - set(cards):
+            if card.isAncestorOf(QApplication.focusWidget()) and (tab := self.parentWidget()):
+                tab.setFocus()
+            self._column.removeWidget(card)
+            card.hide()
+            card.deleteLater()
+        for index, card in enumerate(cards):
+            if self._column.indexOf(card) != index:
+                self._column.removeWidget(card)
+                self._column.insertWidget(index, card)
+                card.show()
+        if cards != self.cards:
+            self.cards = cards
+            self._order_tab_stops()
+        for index, card in enumerate(cards):
+            card.refresh(index)
+
+    def _order_tab_stops(self) -> None:
+        """Make Tab go from top to bottom, and not in the order that the cards were made."""
+        tab = self.parentWidget()
+        widgets = _widgets_in(tab.layout() if tab else None)
+        stops = [each for each in widgets if each.focusPolicy() & Qt.FocusPolicy.TabFocus]
+        for first, second in itertools.pairwise(stops):
+            QWidget.setTabOrder(first, second)
+
+    def _on_focus(self, _: QWidget | None, focused: QWidget | None) -> None:
+        for card in self.cards:
+            if card.isAncestorOf(focused):
+                self._controller.sampler.measure_range(card.step)
+
+
+def _widgets_in(layout: QLayout | None) -> Iterator[QWidget]:
+    for item in filter(None, map(layout.itemAt, range(layout.count()))) if layout else ():
+        if (widget := item.widget()) is not None:
+            yield widget
+        yield from _widgets_in(widget.layout() if widget else item.layout())
 
 
 class OpCard(Card):
-    approached = Signal()
-    """The pointer or the focus has come to it."""
+    """Shows one step, and passes its edits to the controller."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, controller: Controller, step: Step, layers: Sequence[Layer]) -> None:
         super().__init__()
-        self.step = step
-        self._standing: Standing | None = None
-        self.enable_box = QCheckBox()
-        self.title = ElidedLabel(bold=True)
-        self.view_button = IconButton("eye", "View the result after this step")
-        self.up_button = IconButton("up", "Move it earlier")
-        self.down_button = IconButton("down", "Move it later")
-        self.remove_button = IconButton("cross", "Remove it")
-        self.more_button = QPushButton()
+        self._controller = controller
+        self._first_step = step
+        self._add_title()
+        self.controls = {
+            name: _control_for(Parameter(step.cls, name, value), value, layers)
+            for name, value in step.values.items()
+        }
         self._folded = QWidget()
-        self.auto_button = QPushButton("Auto")
-        self.percentiles = QLineEdit()
-        self.note = changing_label(wraps=True)
+        self._folded.setObjectName("clear")
+        folded = column_in(self._folded, spacing=2)
+        for control in self.controls.values():
+            (folded if control.parameter.is_folded else self.body).addWidget(control)
+            control.edited.connect(self._set_value)
+            control.finished.connect(controller.end_gesture)
+            if isinstance(control, NumberControl):
+                control.unit_switched.connect(self._switch_unit)
+        self._add_footer(has_more=folded.count() > 0)
         self.error = error_label()
-        self._traits = {name: Traits.of(step.cls, name, v) for name, v in step.values.items()}
-        self.controls = {name: self._control(name) for name in step.values}
-        self._lay_out_title()
-        self._lay_out_controls()
-        self.more_button.clicked.connect(self._on_more)
-        self._unfold(any(self._is_unusual(name) for name in self.controls))
+        self.note = changing_label(wraps=True)
+        add(self.body, self._folded, self.error, self.note)
+        self._unfold(any(map(self._is_folded_but_set, self.controls.values())))
 
-    def show_step(self, step: Step, standing: Standing) -> None:
-        if step is self.step and standing == self._standing:
-            return
-        self.step = step
-        self._standing = standing
-        problem = standing.problem or Problem("")
-        self.title.setText(f"{standing.number}. {title_of(step.cls)}")
-        self.title.setToolTip(tip(title_of(step.cls), summary_of(step.cls)))
-        restyle(self.title, self._title_style + _DIM * (not standing.is_on_screen))
+    @property
+    def step(self) -> Step:
+        """The step as it is now, which may be ahead of what the card shows."""
+        return self._controller.draft.find(self._first_step.key) or self._first_step
+
+    def refresh(self, index: int) -> None:
+        controller = self._controller
+        step = self.step
+        is_last = index == len(controller.draft.steps) - 1
+        is_viewed = step.key is controller.state.viewed_key
+        is_sampling = controller.sampler.is_auto_running(step)
+        self.title.setText(f"{index + 1}. {title_of(step.cls)}")
+        self.title.setToolTip(self._title_tip)
+        restyle(self.title, self._title_style + _DIM * (step not in controller.state.active_steps))
         self.enable_box.setChecked(step.is_enabled)
-        self.view_button.setChecked(standing.is_viewed)
-        self.up_button.setEnabled(standing.number > 1)
-        self.down_button.setEnabled(not standing.is_last)
-        self.auto_button.setText("…" if standing.is_finding else "Auto")
+        self.view_button.setChecked(is_viewed)
+        self.up_button.setEnabled(index > 0)
+        self.down_button.setEnabled(not is_last)
+        self.auto_button.setText("…" if is_sampling else "Auto")
+
+        fault = controller.fault
+        problem = step.problem or (fault if fault and fault.step_key is step.key else Problem(""))
+        info = controller.view.shown.root.info() if controller.view else None
         for name, control in self.controls.items():
             control.show_value(step.values[name])
             control.mark(problem.text if name == problem.field else "")
-            if isinstance(control, Number):
-                control.set_surroundings(standing.info, standing.span)
-        if problem.field in self._traits and self._traits[problem.field].is_folded:
-            self._unfold(True)
-        show_message(
-            self.error, (problem.text if problem.field is None else "") or standing.complaint
-        )
-        show_message(self.note, _note(step, standing))
-
-    def set_layers(self, layers: Sequence[Layer]) -> None:
-        for control in self.controls.values():
-            if isinstance(control, Picker):
-                control.set_layers(layers)
+            if name == problem.field and control.parameter.is_folded:
+                self._unfold(True)
+            if isinstance(control, NumberControl):
+                control.set_input(info, controller.sampler.ranges.get(step.key))
+        general_problem = problem.text if problem.field is None else ""
+        show_message(self.error, general_problem or controller.warning_for(step))
+        if step.is_starting and is_sampling:
+            show_message(self.note, "Finding first values in the image…")
+        else:
+            show_message(self.note, "Shown up to here" if is_viewed and not is_last else "")
 
     def enterEvent(self, event: QEvent | None) -> None:
-        self.approached.emit()
+        self._controller.sampler.measure_range(self.step)
 
-    def _control(self, name: str) -> Control:
-        cls = self.step.cls
-        value = self.step.values[name]
-        traits = self._traits[name]
-        field = cls.model_fields[name]
-        if name in cls.op_inputs:
-            control: Control = Picker(name, field, traits.is_optional)
-        elif traits.is_per_channel or (traits.is_number and is_typeable(value)):
-            control = Number(name, field, traits)
-        else:
-            control = plain_control(name, field, value, traits.is_optional)
-        control.show_value(value)
-        return control
-
-    def _lay_out_title(self) -> None:
-        self._title_style = self.title.styleSheet()
+    def _add_title(self) -> None:
+        self.enable_box = QCheckBox()
         self.enable_box.setToolTip("Untick to skip this step")
         self.enable_box.setAccessibleName("Enabled")
+        self.enable_box.clicked.connect(self._set_enabled)
+        self.title = ElidedLabel(bold=True)
+        self._title_style = self.title.styleSheet()
+        self._title_tip = tip(title_of(self.step.cls), summary_of(self.step.cls))
+        self.view_button = IconButton("eye", "View the result after this step", self._view)
         self.view_button.setCheckable(True)
-        line = QHBoxLayout()
+        self.up_button = IconButton("up", "Move it earlier", self._move_up)
+        self.down_button = IconButton("down", "Move it later", self._move_down)
+        self.remove_button = IconButton("cross", "Remove it", self._remove)
+        buttons = (self.view_button, self.up_button, self.down_button, self.remove_button)
+        line = row(self.enable_box, self.title, *buttons, stretch=1)
         line.setSpacing(0)
-        line.addWidget(self.enable_box)
-        line.addWidget(self.title, stretch=1)
-        for each in (self.view_button, self.up_button, self.down_button, self.remove_button):
-            line.addWidget(each)
         self.body.addLayout(line)
 
-    def _lay_out_controls(self) -> None:
-        self._folded.setObjectName("clear")
-        folded = QVBoxLayout(self._folded)
-        footer = QHBoxLayout()
-        folded.setContentsMargins(0, 0, 0, 0)
-        folded.setSpacing(2)
-        for name, control in self.controls.items():
-            (folded if self._traits[name].is_folded else self.body).addWidget(control)
-        self.more_button.setStyleSheet(FLAT + "QPushButton { padding: 1px 2px; }")
+    def _add_footer(self, *, has_more: bool) -> None:
+        self.more_button = button("", "", self._toggle_folded)
+        self.more_button.setStyleSheet(_FLAT + "QPushButton { padding: 1px 2px; }")
         self.more_button.setFocusPolicy(Qt.FocusPolicy.TabFocus)
-        self.percentiles.setText(format_value(USUAL_PERCENTILES))
+        self.percentiles = QLineEdit(format_value(auto.DEFAULT_PERCENTILES))
         self.percentiles.setToolTip("The percentiles that Auto takes for low and high")
-        self.percentiles.setFixedWidth(_PERCENTILES_WIDTH)
-        leave_history_to_tab(self.percentiles)
-        takes_percentiles = uses_percentiles(self.step.cls)
+        self.percentiles.setFixedWidth(_PERCENTILES_PIXELS)
+        self.percentiles.returnPressed.connect(self._start_auto)
+        pass_on_undo_keys(self.percentiles)
         sign = plain_label("%")
-        how = "from these percentiles of" if takes_percentiles else "by Otsu's method, from"
-        self.auto_button.setToolTip(f"Set it {how} each channel of this step's input on screen")
-        self.auto_button.setFixedWidth(_AUTO_WIDTH)
-        self.body.addLayout(footer)
-        footer.addWidget(self.more_button)
-        footer.addStretch()
-        for each in (self.percentiles, sign, self.auto_button):
-            footer.addWidget(each)
-            each.setVisible(
-                has_auto(self.step.cls) if each is self.auto_button else takes_percentiles
-            )
-        self.more_button.setVisible(folded.count() > 0)
-        for widget in (self._folded, self.error, self.note):
-            self.body.addWidget(widget)
-        self.note.hide()
+        uses_percentiles = auto.uses_percentiles(self.step.cls)
+        how = "from these percentiles of" if uses_percentiles else "by Otsu's method, from"
+        hint = f"Set it {how} each channel of this step's input on screen"
+        self.auto_button = button("Auto", hint, self._start_auto)
+        self.auto_button.setFixedWidth(_AUTO_PIXELS)
+        line = row(self.more_button, self.percentiles, sign, self.auto_button)
+        line.insertStretch(1)
+        self.body.addLayout(line)
+        self.more_button.setVisible(has_more)
+        self.percentiles.setVisible(uses_percentiles)
+        sign.setVisible(uses_percentiles)
+        self.auto_button.setVisible(auto.has_auto(self.step.cls))
 
-    def _is_unusual(self, name: str) -> bool:
-        value = self.step.values[name]
-        field = self.step.cls.model_fields[name]
-        return self._traits[name].is_folded and is_typeable(value) and value != field.default
+    def _is_folded_but_set(self, control: Control) -> bool:
+        parameter = control.parameter
+        value = self.step.values[parameter.name]
+        return parameter.is_folded and _is_typeable(value) and value != parameter.field.default
 
-    def _on_more(self) -> None:
+    def _toggle_folded(self) -> None:
         self._unfold(self._folded.isHidden())
 
     def _unfold(self, is_open: bool) -> None:
         self._folded.setVisible(is_open)
         self.more_button.setText("▾ More" if is_open else "▸ More")
 
+    def _set_enabled(self) -> None:
+        step = replace(self.step, is_enabled=self.enable_box.isChecked())
+        self._controller.commit(self._controller.draft.replacing(step))
 
-def _note(step: Step, standing: Standing) -> str:
-    if step.is_starting and standing.is_finding:
-        return "Finding first values in the image…"
-    return "Shown up to here" if standing.is_viewed and not standing.is_last else ""
+    def _view(self) -> None:
+        self._controller.toggle_viewed(self.step)
+
+    def _move_up(self) -> None:
+        self._controller.commit(self._controller.draft.moving(self.step, -1))
+
+    def _move_down(self) -> None:
+        self._controller.commit(self._controller.draft.moving(self.step, 1))
+
+    def _remove(self) -> None:
+        self._controller.commit(self._controller.draft.without(self.step))
+
+    def _start_auto(self) -> None:
+        percentiles = parse_value(self.percentiles.text().replace("%", ""))
+        self._controller.sampler.start_auto(self.step, percentiles)
+
+    def _set_value(self, name: str, value: Any, kind: EditKind) -> None:
+        self._controller.set_value(self.step, name, value, kind)
+
+    def _switch_unit(self, name: str) -> None:
+        self._controller.switch_unit(self.step, name)
 
 
-# --- The cards of the steps. An edit updates them, and builds none again.
+# Controls
 
 
-class OpList(QWidget):
-    def __init__(self, tuner: Tuner, finder: Finder) -> None:
+def _control_for(parameter: Parameter, value: Any, layers: Sequence[Layer]) -> Control:
+    annotation = parameter.field.annotation
+    if parameter.is_image:
+        return LayerControl(parameter, layers)
+    if parameter.is_per_channel or (parameter.is_number and _is_typeable(value)):
+        return NumberControl(parameter)
+    if annotation is bool and value is not None:
+        return CheckControl(parameter)
+    if options := _options(annotation):
+        return ChoiceControl(parameter, [(_option_title(each), each) for each in options])
+    if Path in (annotation, *get_args(annotation)):
+        return FileControl(parameter)
+    return TextControl(parameter) if _is_typeable(value) else Control(parameter, plain_label())
+
+
+class Control(QWidget):
+    """A parameter's name, its `widget` and its error. This base class only names a value's type."""
+
+    edited = Signal(str, object, object)
+    """With the parameter's name, the value and the `EditKind`."""
+    finished = Signal()
+    """A drag or a run of typing is over."""
+
+    def __init__(self, parameter: Parameter, widget: Any, stretch: int = 1) -> None:
+        """`widget` is `stretch` times as wide as the name, or with 0 as wide as it needs."""
         super().__init__()
-        self._tuner = tuner
-        self._finder = finder
-        self.cards: list[OpCard] = []
-        self._layers: Sequence[Layer] = []
-        self._column = column_in(self, spacing=4)
-        tuner.changed.connect(self._show_steps)
-        finder.changed.connect(self._show_steps)
-        application: Any = QApplication.instance()
-        application.focusChanged.connect(self._on_focus)
+        self.parameter = parameter
+        self.widget = widget
+        self.error = error_label()
+        # No value is this object, so the first is always shown.
+        self._value: Any = object()
+        self.setObjectName("clear")
+        title = parameter.field.title or parameter.name.replace("_", " ")
+        label = ElidedLabel()
+        label.setText(title)
+        for each in (self, label):
+            each.setToolTip(tip(title, parameter.field.description))
+        widget.setAccessibleName(title)
+        if stretch:
+            widget.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
+        give_manners(widget)
+        pass_on_undo_keys(widget)
+        self._line = row(label, widget, stretch=0)
+        self._line.setStretch(1, stretch)
+        self._line.setSpacing(3)
+        self._column = column_in(self, spacing=1)
+        add(self._column, self._line, self.error)
+
+    def show_value(self, value: Any) -> None:
+        """Show a value. One that the control has just sent stays as the user typed it."""
+        if value is not self._value:
+            self._value = value
+            with QSignalBlocker(self.widget):
+                self._show()
+
+    def mark(self, problem: str) -> None:
+        restyle(self.widget, _MARKED if problem else "")
+        show_message(self.error, problem)
+
+    def _show(self) -> None:
+        self.widget.setText(f"<{type(self._value).__name__}>")
+
+    def _send(self, value: Any, kind: EditKind = EditKind.CLICK) -> None:
+        self._value = value
+        self.edited.emit(self.parameter.name, value, kind)
+
+
+class CheckControl(Control):
+    def __init__(self, parameter: Parameter) -> None:
+        super().__init__(parameter, QCheckBox(), stretch=0)
+        self.widget.toggled.connect(self._on_toggled)
+
+    def _show(self) -> None:
+        self.widget.setChecked(bool(self._value))
+
+    def _on_toggled(self, is_checked: bool) -> None:
+        self._send(is_checked)
+
+
+class ChoiceControl(Control):
+    """A list of `choices`, each a title and a value."""
+
+    def __init__(
+        self, parameter: Parameter, choices: list[tuple[str, Any]], stretch: int = 1
+    ) -> None:
+        super().__init__(parameter, QComboBox(), stretch)
+        self._choices = choices
+        self.widget.addItems([title for title, _ in choices])
+        self.widget.currentIndexChanged.connect(self._on_chosen)
+
+    def _show(self) -> None:
+        values = [value for _, value in self._choices]
+        self.widget.setCurrentIndex(values.index(self._value) if self._value in values else -1)
+
+    def _on_chosen(self, index: int) -> None:
+        self._send(self._choices[index][1])
+
+
+class LayerControl(ChoiceControl):
+    """A list of layers for a further input. A value that is no layer has an entry of its own."""
+
+    def __init__(self, parameter: Parameter, layers: Sequence[Layer]) -> None:
+        super().__init__(parameter, [], stretch=3)
+        self._layers = layers
 
     def set_layers(self, layers: Sequence[Layer]) -> None:
         self._layers = layers
-        for card in self.cards:
-            card.set_layers(layers)
+        with QSignalBlocker(self.widget):
+            self._show()
 
-    def _show_steps(self) -> None:
-        tuner = self._tuner
-        steps = self._tuner.draft.steps
-        known = {card.step.key: card for card in self.cards}
-        cards = [known.pop(s.key) if s.key in known else self._new_card(s) for s in steps]
-        for card in known.values():
-            if card.isAncestorOf(QApplication.focusWidget()) and (tab := self.parentWidget()):
-                tab.setFocus()
-            self._column.removeWidget(card)
-            card.hide()
-            card.deleteLater()
-        for number, card in enumerate(cards):
-            if self._column.indexOf(card) != number:
-                self._column.removeWidget(card)
-                self._column.insertWidget(number, card)
-                card.show()
-        if cards != self.cards:
-            self.cards = cards
-            _chain_tab_stops(self.parentWidget())
-        view = tuner.outlet.view
-        active = tuner.session.active
-        info = view.shown.root.info() if view else None
-        for number, (card, step) in enumerate(zip(cards, steps, strict=True), 1):
-            fault = tuner.fault[1] if tuner.fault and tuner.fault[0] is step.key else None
-            standing = Standing(
-                number=number,
-                is_last=number == len(steps),
-                is_viewed=step.key is tuner.session.viewed,
-                is_on_screen=step in active,
-                is_finding=self._finder.is_finding(step),
-                problem=step.problem or fault,
-                complaint=tuner.complaint_about(step),
-                info=info,
-                span=self._finder.spans.get(step.key),
-            )
-            card.show_step(step, standing)
+    def _show(self) -> None:
+        name = name_in(self._value)
+        layer = layer_named(name, self._layers) if name else None
+        others: list[tuple[str, Any]] = []
+        if self._value is None or self.parameter.is_optional:
+            others.append(("none" if self.parameter.is_optional else "choose a layer", None))
+        if self._value is not None and layer is None:
+            others.append((_input_title(self._value), self._value))
+        old_titles = [title for title, _ in self._choices]
+        self._choices = [*others, *((each.name, each) for each in self._layers)]
+        if (titles := [title for title, _ in self._choices]) != old_titles:
+            self.widget.clear()
+            self.widget.addItems(titles)
+        index = len(others) + (-1 if layer is None else self._layers.index(layer))
+        self.widget.setCurrentIndex(index)
+        self.widget.setToolTip(tip(titles[index]))
 
-    def _new_card(self, step: Step) -> OpCard:
-        card = OpCard(step)
-        tuner = self._tuner
-        card.set_layers(self._layers)
-        actions: list[tuple[Any, Callable[[Step], object]]] = [
-            (card.remove_button.clicked, tuner.remove),
-            (card.up_button.clicked, lambda s: tuner.commit(tuner.draft.moving(s, -1))),
-            (card.down_button.clicked, lambda s: tuner.commit(tuner.draft.moving(s, 1))),
-            (card.enable_box.clicked, self._toggle),
-            (card.view_button.clicked, self._view_after),
-            (card.auto_button.clicked, self._find_values),
-            (card.percentiles.returnPressed, self._find_values),
-            (card.approached, self._finder.find_span),
-        ]
-        for signal, action in actions:
-            signal.connect(functools.partial(self._act, action, step.key, 0))
-        for control in card.controls.values():
-            control.edited.connect(functools.partial(self._act, self._set_value, step.key, 3))
-            control.finished.connect(tuner.end_gesture)
-            if isinstance(control, Number):
-                switch = functools.partial(self._act, self._switch_unit, step.key, 1)
-                control.unit_switched.connect(switch)
-        return card
 
-    def _act(self, action: Callable[..., object], key: object, count: int, *sent: Any) -> None:
-        """On the step as it is now, with the first `count` things that the signal sent."""
-        if (step := self._tuner.draft.find(key)) is not None:
-            action(step, *sent[:count])
+class TextControl(Control):
+    """A line of text, which unlike a spin box also takes "1, 2, 2", "0.5 um" and 1e-5."""
 
-    def _toggle(self, step: Step) -> None:
-        tuner = self._tuner
-        tuner.commit(tuner.draft.replacing(replace(step, is_enabled=not step.is_enabled)))
+    def __init__(self, parameter: Parameter, stretch: int = 1) -> None:
+        super().__init__(parameter, QLineEdit(), stretch)
+        self.widget.setPlaceholderText("none" if parameter.is_optional else "")
+        self.widget.textChanged.connect(self._on_typed)
+        self.widget.editingFinished.connect(self.finished)
 
-    def _view_after(self, step: Step) -> None:
-        self._tuner.view_after(None if step.key is self._tuner.session.viewed else step)
+    def _show(self) -> None:
+        self.widget.setText(format_value(self._value))
+        self.widget.setCursorPosition(0)
 
-    def _find_values(self, step: Step) -> None:
-        card = next(card for card in self.cards if card.step.key is step.key)
-        self._finder.find_values(step, parse_value(card.percentiles.text().replace("%", "")))
+    def _on_typed(self, text: str) -> None:
+        self._send(self._parse(text), EditKind.TYPING)
 
-    def _set_value(self, step: Step, name: str, value: Any, pace: Pace) -> None:
-        outlet = self._tuner.outlet
-        try:
-            if isinstance(value, AnyLayer):
-                value = url_of(value, outlet.viewer, outlet.engine)
-        except ChunkplanError as error:
-            self._tuner.complain(step, str(error))
-        else:
-            self._tuner.set_value(step, name, value, pace)
+    def _parse(self, text: str) -> Any:
+        annotation = self.parameter.field.annotation
+        if set(get_args(annotation) or [annotation]) <= {str, type(None)}:
+            return text or (None if self.parameter.is_optional else "")
+        return parse_channels(text) if self.parameter.is_per_channel else parse_value(text)
 
-    def _switch_unit(self, step: Step, name: str) -> None:
-        tuner = self._tuner
-        value = step.values[name]
-        ops = ops_of(tuner.session.before(step))
-        amount = Amount.of(value)
-        if ops is None or amount is None:
+
+class FileControl(TextControl):
+    def __init__(self, parameter: Parameter) -> None:
+        super().__init__(parameter, stretch=4)
+        self.browse_button = button(" … ", "Choose a file", self._browse)
+        self._line.addWidget(self.browse_button)
+
+    def _parse(self, text: str) -> Path | None:
+        return Path(text) if text else None
+
+    def _browse(self) -> None:
+        folder = str(Path(self.widget.text()).parent)
+        ask_for_file(self, "Choose a file", folder, "", self._on_chosen)
+
+    def _on_chosen(self, path: str) -> None:
+        self.widget.setText(path)
+
+
+class NumberControl(TextControl):
+    """A line for a number or a size, over a slider whose positions stand for `stops`."""
+
+    unit_switched = Signal(str)
+    """With the parameter's name."""
+
+    def __init__(self, parameter: Parameter) -> None:
+        super().__init__(parameter)
+        self.stops: list[float] = []
+        self._typed: Amount | None = None
+        """The value as it was last typed. Sliding keeps its ratios, which rounding would wear."""
+        self._input: tuple[ArrayInfo | None, ValueRange | None] = (None, None)
+        self.unit_button = button("", "", self._on_unit)
+        self.unit_button.setFixedWidth(_UNIT_PIXELS)
+        self.unit_button.setFocusPolicy(Qt.FocusPolicy.TabFocus)
+        self._line.addWidget(self.unit_button)
+        self.unit_button.setVisible(parameter.is_size)
+        self.slider = _Slider(Qt.Orientation.Horizontal)
+        self.slider.setAccessibleName(self.widget.accessibleName())
+        self.slider.valueChanged.connect(self._on_slide)
+        self.slider.gesture_ended.connect(self.finished)
+        self.slider.gesture_ended.connect(self._update_slider)
+        give_manners(self.slider)
+        self._column.insertWidget(1, self.slider)
+        self.widget.installEventFilter(self)
+
+    def set_input(self, info: ArrayInfo | None, values: ValueRange | None) -> None:
+        """Fit the slider to the image, and to the range of the values that reach the op."""
+        if (info, values) != self._input:
+            self._input = (info, values)
+            self._update_slider()
+
+    def eventFilter(self, line: QObject | None, event: QEvent | None) -> bool:
+        if not isinstance(event, QKeyEvent) or event.type() != QEvent.Type.KeyPress:
+            return False
+        if direction := (event.key() == Qt.Key.Key_Up) - (event.key() == Qt.Key.Key_Down):
+            self._step(direction)
+        return bool(direction)
+
+    def _show(self) -> None:
+        super()._show()
+        self._take_as_typed()
+
+    def _on_typed(self, text: str) -> None:
+        super()._on_typed(text)
+        self._take_as_typed()
+
+    def _take_as_typed(self) -> None:
+        self._typed = Amount.of(self._value)
+        is_long = isinstance(self._value, dict)
+        self._line.setStretch(1, _CHANNELS_STRETCH if is_long else 1)
+        self.widget.setToolTip(tip(format_value(self._value)) if is_long else "")
+        self._update_slider()
+
+    def _update_slider(self) -> None:
+        # The stops must not shift under the pointer.
+        if self.slider.is_held:
             return
-        try:
-            # An earlier step may have made the voxels larger.
-            info = tuner.outlet.pipeline_with(ops).info()
-            value = amount.converted(info, Traits.of(step.cls, name, value))
-        except ChunkplanError as error:
-            tuner.complain(step, str(error))
+        info, values = self._input
+        stops = self.stops = auto.slider_stops(self.parameter, self._typed, info, values)
+        amount = Amount.of(self._value)
+        unit = self._typed.unit if self._typed else ""
+        if amount is not None and stops:
+            number = min(max(amount.largest, stops[0]), stops[-1])
+            position = stops.index(min(stops, key=lambda stop: abs(stop - number)))
         else:
-            tuner.set_value(step, name, value, Pace.NOW)
+            position = len(stops) - 1 if self.parameter.name == "high" else 0
+        with QSignalBlocker(self.slider):
+            self.slider.setMaximum(max(len(stops) - 1, 0))
+            self.slider.setValue(position)
+        self.slider.setEnabled(len(stops) > 1)
+        self.slider.setPageStep(max(len(stops) // 10, 1))
+        restyle(self.slider, _UNSET_SLIDER if amount is None else "")
+        if stops:
+            ends = f"From {stops[0]:g} to {stops[-1]:g} {unit}".strip()
+            self.slider.setToolTip(tip(f"{ends}. Type a value to go beyond."))
+        other = "voxels" if unit else auto.length_unit(info)
+        self.unit_button.setText(unit.replace("um", "µm")[:3] or "px")
+        self.unit_button.setEnabled(other is not None and amount is not None)
+        self.unit_button.setToolTip(
+            f"Give it in {other}" if other else "In voxels. For lengths, set the units under Source"
+        )
 
-    def _on_focus(self, _: QWidget | None, focused: QWidget | None) -> None:
-        for card in self.cards:
-            if card.isAncestorOf(focused):
-                card.approached.emit()
+    def _on_slide(self, position: int) -> None:
+        number = self.stops[position]
+        typed = self._typed or Amount(((number, ""),), is_per_axis=False)
+        restyle(self.slider, "")
+        self._show_and_send(typed.scaled_to(number, self.parameter))
+
+    def _step(self, direction: int) -> None:
+        """Step every number in the line up (1) or down (-1), as a spin box does."""
+        text = self.widget.text()
+        if isinstance(self._value, dict):
+            value = {k: _stepped(format_value(v), direction, 0) for k, v in self._value.items()}
+        elif _NUMBER.search(text) and not (
+            self.parameter.is_channel and isinstance(self._value, str)
+        ):
+            # A size with a unit is a length, even where one in voxels must be whole.
+            is_whole = self.parameter.is_whole and not any(map(str.isalpha, text))
+            value = _stepped(text, direction, min_step=int(is_whole))
+        else:
+            return
+        self._show_and_send(value)
+        self._take_as_typed()
+
+    def _show_and_send(self, value: Any) -> None:
+        with QSignalBlocker(self.widget):
+            self.widget.setText(format_value(value))
+        self.widget.setCursorPosition(0)
+        self._send(value, EditKind.DRAG)
+
+    def _on_unit(self) -> None:
+        self.unit_switched.emit(self.parameter.name)
 
 
-def _chain_tab_stops(tab: QWidget | None) -> None:
-    """Tab goes from top to bottom, not in the order that the cards were made."""
-    stops = [
-        each
-        for each in _in_order(tab.layout() if tab else None)
-        if each.focusPolicy() & Qt.FocusPolicy.TabFocus
-    ]
-    for first, second in itertools.pairwise(stops):
-        QWidget.setTabOrder(first, second)
+class _Slider(QSlider):
+    """A slider whose handle jumps to a press beside it, and so is dragged from there."""
+
+    gesture_ended = Signal()
+    is_held = False
+
+    def mousePressEvent(self, event: Any) -> None:
+        if event.button() == Qt.MouseButton.LeftButton:
+            self.gesture_ended.emit()
+            self.is_held = True
+            length = self.width() - _HANDLE_PIXELS
+            x = round(event.position().x()) - _HANDLE_PIXELS // 2
+            handle = QStyle.sliderPositionFromValue(0, self.maximum(), self.value(), length)
+            if abs(x - handle) >= _HANDLE_PIXELS // 2 - 1:
+                self.setValue(QStyle.sliderValueFromPosition(0, self.maximum(), x, length))
+        super().mousePressEvent(event)
+
+    def mouseReleaseEvent(self, event: Any) -> None:
+        super().mouseReleaseEvent(event)
+        if not self.isSliderDown():
+            self.is_held = False
+            self.gesture_ended.emit()
+
+    def focusOutEvent(self, event: Any) -> None:
+        super().focusOutEvent(event)
+        self.gesture_ended.emit()
 
 
-def _in_order(layout: QLayout | None) -> Iterator[QWidget]:
-    for item in filter(None, map(layout.itemAt, range(layout.count()))) if layout else ():
-        if (widget := item.widget()) is not None:
-            yield widget
-        yield from _in_order(widget.layout() if widget else item.layout())
+def _stepped(text: str, direction: int, min_step: int) -> Any:
+    """Return the value of a text with each number changed by a round step, of about a tenth."""
+
+    def step_one(match: re.Match[str]) -> str:
+        if not math.isfinite(number := float(match[0])):
+            return str(number)
+        step = 10 ** math.floor(math.log10(abs(number) / 2) - 0.5) if number else 0.1
+        return f"{number + direction * max(step, min_step):.10g}"
+
+    return parse_value(_NUMBER.sub(step_one, text))
+
+
+def _is_typeable(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(map(_is_typeable, value))
+    return value is None or isinstance(value, int | float | str)
+
+
+def _options(annotation: Any) -> list[Any]:
+    """Return the values that a type allows if they are few, and else an empty list."""
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    if isinstance(annotation, enum.EnumType):
+        return list(annotation)
+    if annotation is bool:
+        return [False, True]
+    others = [each for each in get_args(annotation) if each is not type(None)]
+    is_optional = len(others) == 1 < len(get_args(annotation))
+    return [None, *rest] if is_optional and (rest := _options(others[0])) else []
+
+
+def _option_title(option: Any) -> str:
+    return option.name if isinstance(option, enum.Enum) else format_value(option) or "none"
+
+
+def _input_title(value: Any) -> str:
+    if (name := name_in(value)) is not None:
+        return f"{name} (not a layer)"
+    title = value.name if isinstance(value, Source | Pipeline) else value
+    return title if isinstance(title, str) and title else f"<{type(value).__name__}>"
+
+
+# What the rest of the tab uses too
+
+
+class IconButton(QPushButton):
+    """A small button whose glyph is drawn in the colour of text, and so follows the theme."""
+
+    def __init__(self, glyph: str, hint: str, on_click: Callable[[], None]) -> None:
+        super().__init__()
+        self._path = QPainterPath()
+        for (x, y), *rest in _GLYPHS[glyph]:
+            self._path.moveTo(x, y)
+            for each in rest:
+                (self._path.lineTo if len(each) == 2 else self._path.cubicTo)(*each)
+        self.setFixedSize(_ICON_BUTTON_PIXELS, _ICON_BUTTON_PIXELS)
+        self.setStyleSheet(_FLAT)
+        self.setToolTip(hint)
+        self.setAccessibleName(hint)
+        # A click leaves the focus with the tab, which then still hears Ctrl+Z if the card goes.
+        self.setFocusPolicy(Qt.FocusPolicy.TabFocus)
+        self.clicked.connect(on_click)
+
+    def paintEvent(self, event: QPaintEvent | None) -> None:
+        super().paintEvent(event)
+        painter = QPainter(self)
+        painter.setRenderHint(QPainter.RenderHint.Antialiasing)
+        colour = self.palette().color(QPalette.ColorGroup.Active, QPalette.ColorRole.ButtonText)
+        colour.setAlphaF(0.9 if self.isEnabled() else 0.25)
+        painter.setPen(QPen(colour, 1.4, Qt.PenStyle.SolidLine, Qt.PenCapStyle.RoundCap))
+        if self.hasFocus():
+            painter.drawRoundedRect(self.rect().adjusted(1, 1, -1, -1), 3, 3)
+        painter.translate(QPointF(1, 1) * ((_ICON_BUTTON_PIXELS - _GLYPH_PIXELS) / 2))
+        painter.drawPath(self._path)
+
+
+def undo_direction(event: QEvent | None) -> int:
+    """Return -1 for Ctrl+Z, 1 for Ctrl+Shift+Z and else 0. Ctrl+Y is napari's, for 3D."""
+    if not isinstance(event, QKeyEvent) or event.key() != Qt.Key.Key_Z:
+        return 0
+    control = Qt.KeyboardModifier.ControlModifier
+    return {control: -1, control | Qt.KeyboardModifier.ShiftModifier: 1}.get(event.modifiers(), 0)
+
+
+def pass_on_undo_keys(widget: QWidget) -> None:
+    """Leave the undo keys to the tab. A line of text would take them for an undo of its own."""
+    widget.installEventFilter(_UndoKeyFilter(widget))
+
+
+class _UndoKeyFilter(QObject):
+    def eventFilter(self, widget: QObject | None, event: QEvent | None) -> bool:
+        if event is not None and undo_direction(event):
+            event.ignore()
+            return True
+        return False
