@@ -47,9 +47,9 @@ def loaded(engine, data, side, chain=CHAIN):
     return cp.Pipeline(source, chain, side, engine=engine)
 
 
-def ours(engine, data, side, most_blocks=None):
+def ours(engine, data, side, max_blocks=None):
     p = loaded(engine, data, side)
-    p.stage_for(0, None)[0].work._placement.most_blocks = most_blocks
+    p.stage_for(0, None)[0].work._placement.max_blocks = max_blocks
     return p.read
 
 
@@ -90,7 +90,7 @@ def compared(cupy, data, side):
         copying = ready(gpu_targets.bus(cupy, data))
         yield compare(f"{what}, over the bus's time", own, copying, check_bus, BLOCKS, under=2)
         for name, other in [
-            ("unbatched", partial(ours, one, data, side, most_blocks=1)),
+            ("unbatched", partial(ours, one, data, side, max_blocks=1)),
             ("unfused", partial(ours, un, data, side)),
         ]:
             yield compare(f"{what}, faster than {name}", other, own, blocks=BLOCKS)
@@ -122,11 +122,11 @@ def registering():
         def check(*results, expected=expected):
             assert all(np.median(abs(result - expected)) < 1e-3 for result in results)
 
-        def set_up(engine, most_blocks, make=make):
+        def set_up(engine, max_blocks, make=make):
             p = make(engine)
             for node in p.node.upstream[:-1]:
                 cp.Pipeline(node.source, engine=engine).read()
-            p.stage_for(0, None)[0].work._placement.most_blocks = most_blocks
+            p.stage_for(0, None)[0].work._placement.max_blocks = max_blocks
             return p.read
 
         with cp.Engine("cuda") as engine, cp.Engine("cuda") as one:

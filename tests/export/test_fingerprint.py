@@ -20,7 +20,7 @@ from scipy import ndimage
 import chunkplan as cp
 from chunkplan import ops
 from chunkplan._export.provenance import fingerprint
-from chunkplan._graph.op_stage import tuning
+from chunkplan._graph.op_node import tuning
 from tests.formats.writers import write_ome
 from tests.support.networks import convolutions
 from tests.support.probes import Apply, Gate, Smooth, maximum, probe, virtual, wait_until

@@ -152,7 +152,7 @@ def test_they_resume_and_are_replaced_and_are_never_seen_in_part(nuclei, image, 
     write_group(image / "labels", "0.5", {"labels": []})
     stopped(monkeypatch, nuclei(image), path, **SHARDS)
     assert (cp.open(image).labels, len(in_napari_ome_zarr(image))) == ((), 2)
-    assert Export(nuclei(image), path, Options(**SHARDS)).outline().is_resumed
+    assert Export(nuclei(image), path, Options(**SHARDS)).dry_run().is_resumed
     cp.export(nuclei(image), path, **SHARDS)
     with pytest.raises(cp.ChunkplanError, match="overwrite to replace"):
         cp.export(nuclei(image, 9), path, **SHARDS)
@@ -181,9 +181,9 @@ def test_they_are_no_change_to_their_image(engine, nuclei, image, tmp_path, monk
     assert p.plan().read_bytes == 0
     np.testing.assert_array_equal(lazy.compute(), MASK)
     for each in (p, nuclei(own)):
-        assert Export(each, tmp_path / "begun.zarr", Options(**SHARDS)).outline().is_resumed
-        assert Export(each, done).outline().is_done
-    assert Export(copy, own).outline().is_done
+        assert Export(each, tmp_path / "begun.zarr", Options(**SHARDS)).dry_run().is_resumed
+        assert Export(each, done).dry_run().is_done
+    assert Export(copy, own).dry_run().is_done
     with pytest.raises(cp.ChunkplanError, match="holds labels"):
         cp.export(copy, own, overwrite=True)
 

@@ -239,7 +239,7 @@ def test_a_damaged_shard_is_not_taken_for_a_changed_source(out, times, array, in
 def test_a_source_that_cannot_be_checked_leaves_no_stale_shard(out, times, array, interrupt, shard):
     interrupt(times(WatchedArray(array, (8, 8))))
     job = Export(times(WatchedArray(array, (8, 8))), out, Options(**LAYOUT))
-    assert "computed again, as changes to WatchedArray" in job.outline().warnings[0]
+    assert "computed again, as changes to WatchedArray" in job.dry_run().warnings[0]
     array[8 * shard] += 1
     try:
         job.run()
@@ -269,7 +269,7 @@ def test_an_own_op_that_an_earlier_release_began_is_finished_if_its_shards_match
     with pytest.raises(Occupied, match="not what the pipeline gives now"):
         cp.export(times(source, 3), out, **LAYOUT)
     job = Export(times(source), out, Options(**LAYOUT))
-    assert "computed again, as the code" in job.outline().warnings[0]
+    assert "computed again, as the code" in job.dry_run().warnings[0]
     job.run()
     assert_holds(out, pyramid_of(array * 2, 3))
 
@@ -443,5 +443,5 @@ def test_version_1_of_an_image_with_consolidated_metadata_resumes(tmp_path, engi
     state["key"] |= {"sources": then.sources, "recipe": then.recipe}
     file.write_text(json.dumps(state))
     export = Export(p, tmp_path / "unfinished.ome.zarr", Options(chunks=16, shards=32, levels=2))
-    assert export.outline().is_resumed
+    assert export.dry_run().is_resumed
     np.testing.assert_array_equal(zarr.open_array(export.run() / "0")[...], p.read())

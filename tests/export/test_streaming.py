@@ -11,7 +11,7 @@ import chunkplan as cp
 from chunkplan._export.cluster import group_shape
 from chunkplan._export.job import Export
 from chunkplan._export.options import Options
-from chunkplan._export.stream import Feed, sweep_order
+from chunkplan._export.stream import ResultReader, sweep_order
 from chunkplan._grid.box import points
 from chunkplan._pipeline.backend import Tier
 from tests.export.stores import assert_holds, noise, pyramid_of
@@ -120,7 +120,7 @@ def test_an_image_s_pyramid_is_pooled_from_the_shard_where_it_lies(
 def test_large_storage_chunks_never_make_its_tiles_smaller(make_engine):
     source, engine = virtual((256, 512, 1024), (256,) * 3), make_engine(memory="256MB", workers=2)
     p = cp.Pipeline(source, [cp.ops.Gaussian(2)], engine=engine)
-    assert len(Feed(p, 0, None, Tier.READ, None).plan().stages[-1].asked) <= 128
+    assert len(ResultReader(p, 0, None, Tier.READ, None).plan().stages[-1].asked) <= 128
 
 
 def test_stored_chunks_are_dropped_once_no_shard_needs_them(engine, tmp_path):
@@ -148,7 +148,7 @@ def test_batches_fill_across_shards(engine, tmp_path, gate):
 
 def test_the_plan_of_a_petabyte_comes_from_a_few_chunks_and_writes_nothing(engine, tmp_path):
     source = virtual((100_000,) * 3, (64,) * 3)
-    outline = Export(cp.Pipeline(source, [Copy()], engine=engine), tmp_path / "out.zarr").outline()
+    outline = Export(cp.Pipeline(source, [Copy()], engine=engine), tmp_path / "out.zarr").dry_run()
     rows = dict(outline.rows)
     assert rows["Chunks"] == f"{1563 * 782 * 782:,} to compute"
     assert rows["Reads"] == "1 PB"

@@ -7,7 +7,6 @@ import sys
 
 import numpy as np
 import pytest
-import zarr
 
 import chunkplan as cp
 from chunkplan import ops
@@ -32,7 +31,7 @@ print(*(each.key for each in stage.upstream))
 
 
 def test_stage_keys_are_the_same_in_every_process(tmp_path):
-    zarr.create_array(tmp_path / "a.zarr", data=DATA)
+    pytest.importorskip("zarr").create_array(tmp_path / "a.zarr", data=DATA)
 
     def keys(seed):
         environment = os.environ | {"PYTHONHASHSEED": seed}
@@ -45,7 +44,7 @@ def test_stage_keys_are_the_same_in_every_process(tmp_path):
 
 
 def test_a_second_opening_shares_no_chunk_with_the_first(tmp_path, engine):
-    stored = zarr.create_array(path := tmp_path / "a.zarr", data=DATA)
+    stored = pytest.importorskip("zarr").create_array(path := tmp_path / "a.zarr", data=DATA)
     cp.Pipeline(path, engine=engine).read()
     stored[:] = 7
     again = cp.Pipeline(path, engine=engine)
@@ -55,7 +54,7 @@ def test_a_second_opening_shares_no_chunk_with_the_first(tmp_path, engine):
 
 def test_a_worker_shares_no_chunk_between_clients(tmp_path, engine, monkeypatch):
     """The same key may mean a file before a change in one client, and after it in another."""
-    stored = zarr.create_array(path := tmp_path / "a.zarr", data=DATA)
+    stored = pytest.importorskip("zarr").create_array(path := tmp_path / "a.zarr", data=DATA)
     pipeline = cp.Pipeline(path, engine=engine)
     np.testing.assert_array_equal(worker.Payload(pipeline).opened().read(), DATA)
     stored[:] = 7

@@ -10,8 +10,7 @@ from pydantic import BaseModel
 import chunkplan as cp
 from chunkplan import ops
 from chunkplan._export.verify import Verification
-from chunkplan._graph.explain import Dispatch, Explanation
-from chunkplan._graph.plan import Plan, StagePlan
+from chunkplan._graph.plan import Dispatch, Explanation, Plan, StagePlan
 from chunkplan._graph.source import Channel
 from chunkplan._pipeline.backend import Request
 from chunkplan._schedule.stats import EngineStats, StageStats, Times

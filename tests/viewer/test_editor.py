@@ -11,10 +11,10 @@ from skimage.filters import threshold_otsu
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._graph.kernel_op import Size
 from chunkplan._viewer.app import add_widget
 from chunkplan._viewer.widgets import auto, controller
 from chunkplan._viewer.widgets.parts import scroll_area_of
+from chunkplan.ops._fields import Size
 from tests.support.canvas import look_at, shown
 from tests.support.probes import Gate, probe
 from tests.support.reference import noise

@@ -11,7 +11,7 @@ from pydantic import Field, create_model
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._graph.op_stage import tuning
+from chunkplan._graph.op_node import tuning
 from chunkplan._pipeline.catalogue import _built_in_ops
 from chunkplan._viewer.widgets import auto
 from chunkplan._viewer.widgets.auto import Amount, Parameter, ValueRange, slider_stops

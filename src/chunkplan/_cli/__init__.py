@@ -238,7 +238,7 @@ def export(
         with _stopping_cleanly(), cluster as client:
             job = Export(pipeline, destination, options, client=client)
             if dry_run:
-                print_plan(job.outline(), console)
+                print_plan(job.dry_run(), console)
             else:
                 job.run_shown(console)
 

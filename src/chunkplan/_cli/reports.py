@@ -221,7 +221,7 @@ def _halo(cls: type[Op]) -> Any:
         return _setting(cls, "halo")
     if cls.op_is_pointwise or cls.op_changes_grid:
         return 0
-    return _VARIES if cls._reach is None else list(cls._reach)
+    return _VARIES if cls.op_reach is None else list(cls.op_reach)
 
 
 def _parameter(name: str, field: FieldInfo) -> dict[str, Any]:

@@ -156,7 +156,7 @@ class Placement:
         self._choice = choice
         self._name = name
         self._stays_on_cpu = not can_use_gpu
-        self.most_blocks: int | None = None
+        self.max_blocks: int | None = None
         self.runs_alone = False
 
     @property
@@ -171,7 +171,7 @@ class Placement:
     def wait(self) -> Device:
         return CPU if self._stays_on_cpu else self._choice.wait()
 
-    def most_at(self, work_bytes: int) -> int:
+    def max_batch(self, work_bytes: int) -> int:
         """Return the largest batch of blocks of this size that the GPU should be given."""
         gpu = self._choice.gpu
         return 1 if gpu is None else max(1, gpu.max_call_bytes // work_bytes)
@@ -208,7 +208,7 @@ class Placement:
                 break
             gpu.cache.evict_down_to(0)
         if halved is not None:
-            self.most_blocks = min(halved, self.most_blocks or halved)
+            self.max_blocks = min(halved, self.max_blocks or halved)
         elif not is_alone:
             self.runs_alone = True
         else:
@@ -233,7 +233,7 @@ class Placement:
 
     def _move_to_cpu(self, why: str) -> None:
         self._stays_on_cpu = True
-        self.most_blocks = None
+        self.max_blocks = None
         self.runs_alone = False
         self._choice.notify(f"stage {self._name}", f"{self._name} now runs on the CPU: {why}")
 

@@ -26,9 +26,9 @@ from chunkplan._errors import ChunkplanError, ExportError, InputError, describe
 from chunkplan._export.layout import Layout, Round
 from chunkplan._export.stream import (
     POLL_SECONDS,
-    Feed,
     Footprint,
     LocalRunner,
+    ResultReader,
     ShardStream,
     with_axis,
 )
@@ -88,7 +88,7 @@ _PATIENCE = {"distributed.deploy.lost-worker-timeout": "365d"}
 class ClusterRunner(LocalRunner):
     """Does an export's computing on the workers of a dask client."""
 
-    def __init__(self, reader: Feed, client: Client) -> None:
+    def __init__(self, reader: ResultReader, client: Client) -> None:
         super().__init__(reader)
         self._client = client
         # Or workers would use chunks that they hold from an earlier export.
@@ -246,13 +246,21 @@ def _run_task(
 
     try:
         check_token()
-        return function(Feed(payload.opened(), level, box, Tier.READ, check_token), *arguments)
+        return function(
+            ResultReader(payload.opened(), level, box, Tier.READ, check_token), *arguments
+        )
     finally:
         make_room_for_dask()
 
 
 def _write_group(
-    reader: Feed, span: Box, folder: Path, layout: Layout, round_: Round, file: Path, topic: str
+    reader: ResultReader,
+    span: Box,
+    folder: Path,
+    layout: Layout,
+    round_: Round,
+    file: Path,
+    topic: str,
 ) -> None:
     """Write a span of shards on a worker, and report each as an event. `file` is the journal."""
     from distributed import get_worker

@@ -22,7 +22,7 @@ from chunkplan import ops
 from chunkplan._errors import ExportError, InputError, SourceError
 from chunkplan._export.options import LITTER, Options
 from chunkplan._files import names_tiff, promised_format, replace_file
-from chunkplan._formats import zarr
+from chunkplan._formats import recorded, zarr
 from chunkplan._formats.overrides import Overrides
 from chunkplan._formats.place import OnDisk, cleaned, local_path
 from chunkplan._formats.zarr import FILES, Node, node_at
@@ -31,7 +31,6 @@ from chunkplan._graph.source import Selection
 from chunkplan._grid import ArrayInfo, Box, as_box
 from chunkplan._grid.box import whole
 from chunkplan._pipeline.pipeline import Pipeline
-from chunkplan._pipeline.recipe import recorded
 from chunkplan._secrets import redacted
 from chunkplan._wording import count_text, shape_text
 

@@ -36,8 +36,8 @@ from chunkplan._export.layout import Layout, Metadata, Round
 from chunkplan._export.ome_tiff import tile_shape
 from chunkplan._export.options import (
     TIFF,
+    ExportPlan,
     Options,
-    Outline,
     Progress,
     ProgressMeter,
     open_console,
@@ -47,7 +47,7 @@ from chunkplan._export.options import (
 from chunkplan._export.provenance import fingerprint, input_paths
 from chunkplan._export.resume import Decision
 from chunkplan._export.seam_check import check_before_export, has_doubtful_ops
-from chunkplan._export.stream import Feed, LocalRunner, open_writer
+from chunkplan._export.stream import LocalRunner, ResultReader, open_writer
 from chunkplan._export.verify import verify_written
 from chunkplan._export.workspace import Journal, ReadLog, Token, Workspace
 from chunkplan._files import names_tiff
@@ -162,13 +162,13 @@ class Export:
     def cancel(self) -> None:
         self._is_cancelled.set()
 
-    def outline(self) -> Outline:
+    def dry_run(self) -> ExportPlan:
         """Return the plan. It computes a few chunks, and writes nothing."""
         with _os_errors_explained():
             workspace = self._check_destination()
             return _plan_of(workspace, self._decide(workspace, is_thorough=False))
 
-    def run(self, on_plan: Callable[[Outline], None] | None = None) -> Path:
+    def run(self, on_plan: Callable[[ExportPlan], None] | None = None) -> Path:
         """Export, and return the finished folder or file."""
         with _os_errors_explained():
             workspace = self._check_destination()
@@ -229,7 +229,9 @@ class Export:
 
     def _make_runner(self, pipeline: Pipeline) -> LocalRunner:
         options = self._options
-        reader = Feed(pipeline, options.level, options.box, self._tier, self._check_cancelled)
+        reader = ResultReader(
+            pipeline, options.level, options.box, self._tier, self._check_cancelled
+        )
         if self._client is None:
             return LocalRunner(reader)
         from chunkplan._export.cluster import ClusterRunner
@@ -368,12 +370,12 @@ class _FalseAlarm(ChunkError):
     """A source seemed to change, as by a backup's hard link, but its files are as they were."""
 
 
-def _plan_of(workspace: Workspace, decision: Decision) -> Outline:
+def _plan_of(workspace: Workspace, decision: Decision) -> ExportPlan:
     """Work out the figures that an export shows before it starts."""
     path = workspace.destination
     if decision.is_done:
         row = "Result", "This same export is there, finished."
-        return Outline(path, (row,), (), is_resumed=False, is_done=True)
+        return ExportPlan(path, (row,), (), is_resumed=False, is_done=True)
     layout = decision.layout
     plan = decision.runner.reader.plan()
     done_share = 0.0
@@ -405,7 +407,7 @@ def _plan_of(workspace: Workspace, decision: Decision) -> Outline:
         "Free disk": size_text(free_bytes),
     }
     shown = tuple((label, text) for label, text in rows.items() if text)
-    return Outline(path, shown, decision.warnings, is_resumed=state is not None)
+    return ExportPlan(path, shown, decision.warnings, is_resumed=state is not None)
 
 
 def _layout_rows(layout: Layout) -> dict[str, str]:
@@ -424,7 +426,7 @@ def _layout_rows(layout: Layout) -> dict[str, str]:
     return rows | {"Shards": f"{shards}, in chunks of {shape_text(info.chunks)}"}
 
 
-def _estimate(reader: Feed, layout: Layout) -> tuple[float | None, float]:
+def _estimate(reader: ResultReader, layout: Layout) -> tuple[float | None, float]:
     """Return an export's seconds on one engine, if known, and its bytes on disk.
 
     They come from a few chunks at the centre, which stay held for the export to use.

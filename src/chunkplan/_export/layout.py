@@ -20,13 +20,11 @@ from numpy.typing import NDArray
 
 from chunkplan._errors import ExportError, InputError
 from chunkplan._export.options import TIFF, Options
-from chunkplan._graph.geometry import Regrid
-from chunkplan._graph.kernel_op import length_ratio
-from chunkplan._graph.limits import ceiling_bytes, checked_sides
+from chunkplan._graph.geometry import Regrid, ceiling_bytes, checked_sides
 from chunkplan._graph.source import StyledChannel
 from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Index, Shape
 from chunkplan._grid.box import whole
-from chunkplan._grid.info import spatial_axes
+from chunkplan._grid.info import length_ratio, spatial_axes
 from chunkplan._wording import size_text
 
 _CHUNK_DEPTH = 64

@@ -29,12 +29,12 @@ from chunkplan._export.layout import Layout, Metadata, Writer, rounded_up
 from chunkplan._export.ome_zarr import ome_unit
 from chunkplan._export.options import Options
 from chunkplan._formats.metadata import RGB
-from chunkplan._formats.tiff.exported import tag_for
-from chunkplan._graph.kernel_op import length_ratio, short_unit
-from chunkplan._graph.limits import checked_sides
+from chunkplan._formats.recorded import tag_for
+from chunkplan._graph.geometry import checked_sides
 from chunkplan._graph.source import Channel, Source, checksum
 from chunkplan._grid import ArrayInfo, Box, Index, Shape
 from chunkplan._grid.box import whole
+from chunkplan._grid.info import length_ratio, short_unit
 from chunkplan._pipeline.display import is_colour, is_rgb
 from chunkplan._secrets import redacted
 

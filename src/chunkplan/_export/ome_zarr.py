@@ -16,15 +16,14 @@ from numpy.typing import NDArray
 from chunkplan._errors import ExportError
 from chunkplan._export.layout import Layout, Metadata, Writer
 from chunkplan._files import has_locks, replace_file
+from chunkplan._formats import recorded
 from chunkplan._formats.metadata import RGB
 from chunkplan._formats.server import cause, load_tensorstore
 from chunkplan._graph.geometry import Regrid
-from chunkplan._graph.kernel_op import spelt_unit
 from chunkplan._graph.source import StyledChannel
 from chunkplan._grid import ArrayInfo, Box, Index
 from chunkplan._grid.box import points
-from chunkplan._grid.info import channel_count
-from chunkplan._pipeline.recipe import recorded
+from chunkplan._grid.info import channel_count, spelt_unit
 from chunkplan._secrets import redacted
 
 _T = TypeVar("_T")

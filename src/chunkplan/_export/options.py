@@ -50,7 +50,7 @@ class Options:
 
 
 @dataclass(frozen=True)
-class Outline:
+class ExportPlan:
     """The plan of an export, in words."""
 
     path: Path
@@ -137,7 +137,7 @@ def open_console(*, stderr: bool) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
-def print_plan(plan: Outline, console: Console) -> None:
+def print_plan(plan: ExportPlan, console: Console) -> None:
     console.print(printable(f"{'Resume' if plan.is_resumed else 'Export to'} {plan.path}"))
     width = max(len(label) for label, _ in plan.rows)
     for label, text in plan.rows:

@@ -36,9 +36,10 @@ from chunkplan._export.provenance import (
     our_version,
     sources_as_version_1,
 )
-from chunkplan._export.stream import Feed, LocalRunner, PooledSource, Pooling, open_writer
+from chunkplan._export.stream import LocalRunner, PooledSource, Pooling, ResultReader, open_writer
 from chunkplan._export.verify import is_flat
 from chunkplan._export.workspace import Journal, ReadLog, Unfinished, Workspace
+from chunkplan._formats import recorded
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_node import OpNode
 from chunkplan._graph.source import Source, StyledChannel
@@ -48,7 +49,6 @@ from chunkplan._grid.info import whole_per_axis
 from chunkplan._pipeline import recipe
 from chunkplan._pipeline.display import ops_of, styled_channels
 from chunkplan._pipeline.pipeline import Pipeline, reopened
-from chunkplan._pipeline.recipe import recorded
 from chunkplan._secrets import redacted
 
 _REASONS = {
@@ -297,7 +297,7 @@ def _sample_of(journal: Journal) -> list[Index]:
     return [shard for shard in sample if journal.writer.is_readable(first, shard)]
 
 
-def _is_corrected(reader: Feed) -> bool:
+def _is_corrected(reader: ResultReader) -> bool:
     """Return whether 0.1.0 may have given another result."""
     nodes = (each for each in reader.pipeline.node.upstream if isinstance(each, OpNode))
     if any(isinstance(op, _CORRECTED) for each in nodes for op in each.group.ops):
@@ -321,7 +321,9 @@ def _with_flat_chunks(journal: Journal, check_cancelled: Callable[[], None]) -> 
                 yield shard
 
 
-def _are_reproduced(reader: Feed, place: Path, layout: Layout, shards: Iterable[Index]) -> bool:
+def _are_reproduced(
+    reader: ResultReader, place: Path, layout: Layout, shards: Iterable[Index]
+) -> bool:
     """Compute shards of level 0 again, and compare them with what is written."""
     writer = open_writer(place, layout, reader.threads)
     for box in map(layout.levels[0].shard_grid.box, shards):
@@ -390,7 +392,7 @@ def _finished_layout(path: Path, contents: dict[str, Any], usual: Layout) -> Lay
     return usual.restored(choices, is_legacy=True)
 
 
-def _is_all_reproduced(reader: Feed, path: Path, layout: Layout) -> bool:
+def _is_all_reproduced(reader: ResultReader, path: Path, layout: Layout) -> bool:
     """Compute every level again, and compare it with what is written."""
     if not _are_reproduced(reader, path, layout, points(layout.rounds[0].span)):
         return False

@@ -18,13 +18,14 @@ from numpy.typing import NDArray
 from chunkplan._devices import Chunk, Session
 from chunkplan._digest import digest
 from chunkplan._errors import ChunkError, ExportError, InputError
-from chunkplan._export.stream import Feed, shifted, wait_for, with_axis
+from chunkplan._export.stream import ResultReader, shifted, wait_for, with_axis
 from chunkplan._graph import geometry
 from chunkplan._graph.geometry import TILE_SHARE
-from chunkplan._graph.op import Op, total_halo
+from chunkplan._graph.op import Op
 from chunkplan._graph.op_node import BlendWork, bytes_to_compute
 from chunkplan._graph.op_stage import OpSetup, OpWork, setup_of
 from chunkplan._graph.stage import Batch, Input, Stage, Work
+from chunkplan._graph.steps import total_halo
 from chunkplan._graph.warp import WarpedImage
 from chunkplan._grid import Box, ChunkGrid, Kind, Shape
 from chunkplan._grid.box import at, grow, hull, intersect, slices_within, whole
@@ -71,7 +72,7 @@ class Finding(NamedTuple):
     is_fault: bool = False
 
 
-def check_before_export(reader: Feed, count: int | None) -> list[str]:
+def check_before_export(reader: ResultReader, count: int | None) -> list[str]:
     """Raise if an op leaves seams, and return what else the user should know."""
     check = QuickCheck(reader.backend, reader.tier, reader.check_cancelled, count or _PLACES)
     findings = list(check.findings(reader.stage, reader.box, set()))

@@ -32,9 +32,9 @@ from chunkplan._export.workspace import Journal, ReadLog, Token
 from chunkplan._graph.geometry import Regrid
 from chunkplan._graph.kernel_op import stored_as
 from chunkplan._graph.keys import fresh_token
-from chunkplan._graph.plan import Plan, ancestry, ancestry_bytes
+from chunkplan._graph.plan import Plan
 from chunkplan._graph.source import Allocator, Pace, Source
-from chunkplan._graph.stage import Resources, Stage
+from chunkplan._graph.stage import Resources, Stage, ancestry, ancestry_bytes
 from chunkplan._grid import Box, BoxLike, ChunkGrid, Index, Shape
 from chunkplan._grid.box import contains, intersect, points, slices_within, whole
 from chunkplan._kernels.filters import pooled_alike
@@ -78,7 +78,7 @@ def open_writer(
 class LocalRunner:
     """Does an export's computing in this process. `ClusterRunner` does it on dask's workers."""
 
-    def __init__(self, reader: Feed) -> None:
+    def __init__(self, reader: ResultReader) -> None:
         self.reader = reader
 
     def engine_count(self) -> int:
@@ -101,7 +101,7 @@ class ShardStream:
     """Computes and writes shards of one round. `sharers` streams may use the engine at once."""
 
     def __init__(
-        self, result: Feed, folder: Path, layout: Layout, round_: Round, sharers: int = 1
+        self, result: ResultReader, folder: Path, layout: Layout, round_: Round, sharers: int = 1
     ) -> None:
         self.writer = open_writer(folder, layout, max(1, result.threads // sharers), writes=True)
         self._round = round_
@@ -112,14 +112,14 @@ class ShardStream:
         if number := round_.numbers[0]:
             source = PooledSource(self.writer, number, self._pooling)
             pipeline = Pipeline(source, engine=result.pipeline.engine)
-            self._reader = Feed(pipeline, 0, None, result.tier, result.check_cancelled)
+            self._reader = ResultReader(pipeline, 0, None, result.tier, result.check_cancelled)
         self.footprint = self._reader.footprint(self._shards)
         stage = self._reader.stage
         settings = result.backend.settings
         shard = self._shards.box((0,) * len(stage.axes))
         shard_bytes = int(_COPIES * shard.size * stage.dtype.itemsize)
         # Enough chunks to fill every batch, and to keep every core compressing.
-        for_batches = 2 * stage.most_declared_batch / stage.covering(shard).size
+        for_batches = 2 * stage.max_declared_batch / stage.covering(shard).size
         wanted = _SPARE_OPEN + math.ceil(max(for_batches, settings.workers) / sharers)
         budget_bytes = settings.budget_bytes / sharers
         buffer_bytes = int(budget_bytes * _BUFFER_SHARE)
@@ -225,7 +225,7 @@ class ShardStream:
         return self.writer.bytes_on_disk(self._round, shard)
 
 
-class Feed:
+class ResultReader:
     """Reads parts of a box of a pipeline's level, in voxels from the box's corner.
 
     `check_cancelled` raises once the work is not wanted.
@@ -487,7 +487,7 @@ def _bytes_per_shard(slab: Shape, along: int, counts: Shape, footprint: Footprin
 
 
 def _input_evictor(
-    reader: Feed, shards: ChunkGrid, is_written: Callable[[Index], bool]
+    reader: ResultReader, shards: ChunkGrid, is_written: Callable[[Index], bool]
 ) -> Callable[[Index], None]:
     """Return a function that drops a shard's input from the cache, once no other shard needs it.
 
@@ -523,7 +523,7 @@ def _input_evictor(
     return evict_input
 
 
-def _layer_depth(reader: Feed, shards: ChunkGrid, held_bytes: float) -> int | None:
+def _layer_depth(reader: ResultReader, shards: ChunkGrid, held_bytes: float) -> int | None:
     """Return how many planes to compute at a time, or None if whole shards are no worse.
 
     Where the budget cannot hold the planes of one shard, each shard would read all of them again.
@@ -567,7 +567,7 @@ def _slabs(
 
 
 def _through_file(
-    reader: Feed,
+    reader: ResultReader,
     boxes: dict[Index, Box],
     depth: int,
     folder: Path,

@@ -30,14 +30,15 @@ from chunkplan._export.seam_check import (
     stage_reader,
     up_to_each_op,
 )
-from chunkplan._export.stream import Feed, open_writer
-from chunkplan._graph.limits import check_streamed
+from chunkplan._export.stream import ResultReader, open_writer
+from chunkplan._graph.geometry import check_streamed
 from chunkplan._graph.node import Builder, Node
-from chunkplan._graph.op import Op, total_halo
+from chunkplan._graph.op import Op
 from chunkplan._graph.op_node import BlocksNode, OpNode
 from chunkplan._graph.op_stage import OpWork, setup_of
 from chunkplan._graph.source import checked_level
 from chunkplan._graph.stage import Resources, Stage
+from chunkplan._graph.steps import total_halo
 from chunkplan._graph.warp import WarpNode
 from chunkplan._grid import Box, BoxLike, ChunkGrid, Shape, as_box
 from chunkplan._grid.box import grow, hull, in_halves, intersect, slices_within, whole
@@ -148,7 +149,7 @@ class Verification:
         return "\n".join(filter(None, (finding, self.advice, *notes)))
 
 
-def verify_written(reader: Feed, place: Path, layout: Layout, count: int) -> list[str]:
+def verify_written(reader: ResultReader, place: Path, layout: Layout, count: int) -> list[str]:
     """Compute some chunks of an export under another chunking, and raise if one differs.
 
     Return what could not be checked.

@@ -42,7 +42,7 @@ from chunkplan._export.provenance import hashed
 from chunkplan._files import has_locks, replace_file, take_lock
 from chunkplan._formats.server import Server, lasting_parameters
 from chunkplan._formats.tensor import Receipt, tag_of
-from chunkplan._formats.voxels import REMOTE
+from chunkplan._formats.voxels import REMOTE_PACE
 from chunkplan._graph.node import SourceNode
 from chunkplan._grid import Index
 from chunkplan._pipeline.pipeline import Pipeline
@@ -448,7 +448,7 @@ def _map_in_threads(
     work: Callable[[_T], _R], items: Iterable[_T], check_cancelled: Callable[[], None]
 ) -> Iterator[_R]:
     remaining = iter(items)
-    with ThreadPoolExecutor(REMOTE.slots, "chunkplan-checker") as pool:
+    with ThreadPoolExecutor(REMOTE_PACE.slots, "chunkplan-checker") as pool:
         while batch := list(itertools.islice(remaining, _REQUESTS_PER_BATCH)):
             for result in pool.map(work, batch):
                 check_cancelled()

@@ -294,7 +294,7 @@ def installed() -> tuple[EntryPoint, ...]:
     return tuple(entry_points(group=_ENTRY_POINTS))
 
 
-def named_for(text: str) -> list[EntryPoint]:
+def plugins_named_for(text: str) -> list[EntryPoint]:
     """Return the formats whose name is the target's scheme or suffix, importing none."""
     name = text.lower().rstrip("/\\")
     return [
@@ -304,7 +304,7 @@ def named_for(text: str) -> list[EntryPoint]:
     ]
 
 
-def first_to_open(text: str, entries: Iterable[EntryPoint]) -> Any:
+def open_with_plugins(text: str, entries: Iterable[EntryPoint]) -> Any:
     """Return the array, list of arrays or source of the first format that does not decline."""
     for entry in entries:
         try:
@@ -319,17 +319,17 @@ def first_to_open(text: str, entries: Iterable[EntryPoint]) -> Any:
     return None
 
 
-def any_other(text: str) -> Any:
+def open_with_other_plugins(text: str) -> Any:
     """Offer a target to the formats that are not named for it. One that fails declines."""
-    named = named_for(text)
+    named = plugins_named_for(text)
     for entry in installed():
         with contextlib.suppress(ChunkplanError):
-            if entry not in named and (opened := first_to_open(text, [entry])) is not None:
+            if entry not in named and (opened := open_with_plugins(text, [entry])) is not None:
                 return opened
     return None
 
 
-def through_bioio(place: Place, inner: str) -> Source | None:
+def open_with_bioio(place: Place, inner: str) -> Source | None:
     """Offer a file to bioio, which is slow to import and reads nothing without a reader."""
     is_file = isinstance(place, OnDisk) and place.path.is_file()
     if not (is_file and find_spec("bioio") and entry_points(group="bioio.readers")):

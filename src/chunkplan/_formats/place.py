@@ -27,7 +27,7 @@ from chunkplan._files import expanded
 from chunkplan._formats.metadata import check_size, parse_json
 from chunkplan._formats.raw import DataFile
 from chunkplan._formats.server import SCHEMES, Download, Forbidden, Server, Unauthorized
-from chunkplan._formats.voxels import DECODING_PACE, REMOTE
+from chunkplan._formats.voxels import DECODING_PACE, REMOTE_PACE
 from chunkplan._graph.source import is_collecting
 
 _T = TypeVar("_T")
@@ -160,7 +160,7 @@ class OnServer(Place):
 
     server: Server
     key: str
-    pace = REMOTE
+    pace = REMOTE_PACE
 
     def __truediv__(self, name: str) -> OnServer:
         return OnServer(self.server, posixpath.normpath(f"/{self.key}/{name}").lstrip("/"))
@@ -208,7 +208,7 @@ class OnServer(Place):
         return self.server.folders_in(self.key)
 
     def each(self, work: Callable[[_T], _R], items: Iterable[_T]) -> list[_R]:
-        pool = ThreadPoolExecutor(REMOTE.slots, "chunkplan-opener")
+        pool = ThreadPoolExecutor(REMOTE_PACE.slots, "chunkplan-opener")
         try:
             futures = [pool.submit(copy_context().run, work, item) for item in items]
             return [future.result() for future in futures]

@@ -22,7 +22,7 @@ from urllib.parse import quote, unquote, urlencode, urljoin, urlsplit
 
 from chunkplan._errors import Cancelled, ChunkError, InputError, SourceError, describe
 from chunkplan._formats.metadata import MAX_METADATA_BYTES, parse_xml
-from chunkplan._formats.voxels import REMOTE
+from chunkplan._formats.voxels import REMOTE_PACE
 from chunkplan._graph.op import cancelled
 from chunkplan._secrets import redacted
 
@@ -126,7 +126,7 @@ class Server:
         options: dict[str, Any] = {}
         for driver in ("http", "s3", "gcs"):
             options[f"{driver}_request_retries"] = {"max_retries": 0}
-            options[f"{driver}_request_concurrency"] = {"limit": REMOTE.slots}
+            options[f"{driver}_request_concurrency"] = {"limit": REMOTE_PACE.slots}
         context = tensorstore.Context(options)
         try:
             self.kvstore = tensorstore.KvStore.open(self._spec(), context=context).result()
@@ -411,7 +411,7 @@ def _pool(scheme: str, host: str) -> Any:
 
     import urllib3
 
-    options: dict[str, Any] = {"maxsize": REMOTE.slots}
+    options: dict[str, Any] = {"maxsize": REMOTE_PACE.slots}
     if scheme == "https":
         import ssl
 

@@ -19,7 +19,7 @@ from chunkplan._errors import SourceError
 from chunkplan._formats import metadata
 from chunkplan._formats.metadata import RGB, Axis, array_info, channel, number, text_of
 from chunkplan._formats.server import Forbidden
-from chunkplan._formats.voxels import REMOTE, Region, Voxels
+from chunkplan._formats.voxels import REMOTE_PACE, Region, Voxels
 from chunkplan._graph.keys import fresh_token
 from chunkplan._graph.source import Allocator, Channel, Files, Source, StyledChannel, Version
 from chunkplan._grid import ArrayInfo, Index
@@ -68,7 +68,7 @@ class StoredSource(Source):
         self.token = fresh_token()
         self.version = Version()
         self.pace = self.voxels[0].pace
-        self.is_remote = self.voxels[0].pace == REMOTE
+        self.is_remote = self.voxels[0].pace == REMOTE_PACE
 
     def _usable(self, levels: Sequence[Level]) -> Sequence[Level]:
         """Refuse a pyramid that is past a limit, and cut it where its dtype changes."""

@@ -30,7 +30,7 @@ DECODING_PACE = Pace(32, 2**20, min(max(4, os.cpu_count() or 1), 16), 8 * 2**20)
 # With nothing to decode, opening the file is much of a call.
 UNCOMPRESSED_PACE = DECODING_PACE._replace(call_bytes=4 * 2**20, region_bytes=64 * 2**20)
 # One chunk per call: a slow or failing one holds up no other.
-REMOTE = Pace(1, 2**20, 32)
+REMOTE_PACE = Pace(1, 2**20, 32)
 
 
 class Voxels(ABC):

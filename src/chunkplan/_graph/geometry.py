@@ -1,16 +1,19 @@
-"""A stage's geometry: its chunk shape, and the box of each input that a box of it is made from."""
+"""A stage's geometry: the box of each input that a box of it is made from, and its chunk shape.
+
+The limits on what can be asked are here too. Each is checked before anything is read or allocated.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from chunkplan._errors import InputError
 from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._grid.box import grow, intersect, whole
-from chunkplan._grid.info import channel_count, known_channels, spatial_axes
+from chunkplan._grid.info import channel_count, known_channels, spatial_axes, whole_per_axis
 
 _PER_AXIS = ("shape", "chunks", "axes", "voxel_size", "offset", "units")
 # One chunk's block and inputs may take this share of the budget, so that several run at once.
@@ -20,6 +23,19 @@ _VOLUME_TILE = (64, 128, 128)
 # A box up to this deep is a slab, and its tiles are about as thin as it is.
 _SLAB_DEPTH = 16
 _MIN_SIDE = 8
+# Work that outgrows the budget runs alone, but past this size it is refused.
+MAX_BYTES_OVER_BUDGET = 2**30
+# They all become jobs in one event, and a job is about a kilobyte of Python's objects.
+MAX_INPUT_CHUNKS = 2**18
+MAX_BLOCKS_PER_CALL = 2**16
+# Stages are built, and their jobs made, by recursion.
+MAX_STAGES_IN_A_ROW = 100
+# `len` gives no more than a machine word.
+MAX_CHUNKS_PLANNED = 2**62
+_MAX_HALO = 2**20
+_MAX_CHUNK_SIDE = 2**31
+# Positions and counts pass through floats, which are exact up to here.
+_MAX_VOXELS = 2**53
 
 
 class BoxMapping(Protocol):
@@ -306,3 +322,34 @@ def shrunk(
 
 def _power_of_two_from(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()
+
+
+def ceiling_bytes(budget_bytes: int) -> int:
+    """Return the most memory that one indivisible piece of work may take."""
+    return max(budget_bytes, MAX_BYTES_OVER_BUDGET)
+
+
+def check_halo(halo: Shape, name: str, what: str = "halo") -> None:
+    if max(halo) > _MAX_HALO:
+        raise InputError(f"{name}'s {what} is over {_MAX_HALO:,} voxels")
+
+
+def checked_sides(given: Any, axes: tuple[str, ...], what: str) -> Shape:
+    """Check the shape of a block, a chunk or a shard, and spread it over all axes."""
+    sides = whole_per_axis(given, axes, 1, what)
+    if max(sides) > _MAX_CHUNK_SIDE:
+        raise InputError(f"a side of {what} is over {_MAX_CHUNK_SIDE:,} voxels")
+    return sides
+
+
+def check_volume(shape: Shape) -> None:
+    if max(shape) > _MAX_VOXELS:
+        raise InputError("a side of the volume is over 2^53 voxels")
+
+
+def check_streamed(box: Box, verb: str) -> None:
+    """Refuse a box that is too large to go through even piece by piece."""
+    if box.size > _MAX_VOXELS:
+        raise InputError(
+            f"the box {box} has over 2^53 voxels; {verb} a smaller box or a coarser level"
+        )

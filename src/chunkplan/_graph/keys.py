@@ -58,7 +58,7 @@ _CALLED = frozenset({*vars(Op), "__call__", "__getitem__", "forward"})
 # What abc, pydantic and we keep in a class.
 _BOOKKEEPING = frozenset(
     {"_abc_impl", "model_config", "model_fields", "model_computed_fields"}
-    | {"op_inputs", "op_definition", "_reach", "op_is_pointwise"}
+    | {"op_inputs", "op_definition", "op_reach", "op_is_pointwise"}
 )
 _SCHEDULING = ("name", "batch", "slots", "buckets", "cost", "cache")
 # Their objects are locks, threads, loggers and windows, which lead to all that a process has.

@@ -16,10 +16,9 @@ from chunkplan._devices import Padding
 from chunkplan._digest import digest
 from chunkplan._errors import InputError
 from chunkplan._graph import geometry
-from chunkplan._graph.limits import MAX_INPUT_CHUNKS, ceiling_bytes, check_volume
+from chunkplan._graph.geometry import MAX_INPUT_CHUNKS, ceiling_bytes, check_volume
 from chunkplan._graph.op import Detail, Op
-from chunkplan._graph.source import Source, Version, levels_of
-from chunkplan._graph.source_stage import SOURCE_NAME, source_stage
+from chunkplan._graph.source import SOURCE_NAME, Source, Version, levels_of, source_stage
 from chunkplan._graph.stage import POOLED_PREFIX, Resources, Stage
 from chunkplan._grid import ArrayInfo, Shape
 from chunkplan._grid.box import at

@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from chunkplan._devices import Padding, device_of
 from chunkplan._errors import InputError
-from chunkplan._graph.limits import MAX_BLOCKS_PER_CALL
+from chunkplan._graph.geometry import MAX_BLOCKS_PER_CALL
 from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._kernels.program import Image
 from chunkplan._secrets import redacted
@@ -255,11 +255,6 @@ class ParameterError(InputError):
 def check_real(info: ArrayInfo, name: str) -> None:
     if info.dtype.kind == "c":
         raise InputError(f"{name} needs real voxels, not {info.dtype}")
-
-
-def total_halo(steps: Sequence[Any]) -> Shape:
-    """Return the halo that a stage's steps need together."""
-    return tuple(map(sum, zip(*(step.halo for step in steps), strict=True)))
 
 
 class _Verbatim(str):

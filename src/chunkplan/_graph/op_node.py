@@ -9,6 +9,8 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 
 import numpy as np
@@ -18,24 +20,23 @@ from chunkplan._devices.routines import Blending
 from chunkplan._digest import digest
 from chunkplan._errors import InputError
 from chunkplan._graph import geometry
-from chunkplan._graph.geometry import Halo, Regrid, Within
+from chunkplan._graph.geometry import (
+    MAX_STAGES_IN_A_ROW,
+    Halo,
+    Regrid,
+    Within,
+    ceiling_bytes,
+    check_halo,
+    checked_sides,
+)
 from chunkplan._graph.kernel_op import KernelOp, is_compiled
 from chunkplan._graph.keys import fresh_token
-from chunkplan._graph.limits import MAX_STAGES_IN_A_ROW, ceiling_bytes, check_halo, checked_sides
 from chunkplan._graph.node import Builder, Node, Settings, SourceNode
-from chunkplan._graph.op import Detail, Op, Site, total_halo
-from chunkplan._graph.op_stage import (
-    MakesNode,
-    OpGroup,
-    OpSetup,
-    OpWork,
-    has_overlap,
-    is_tuned,
-    stands_alone,
-)
+from chunkplan._graph.op import Detail, Op, Site
+from chunkplan._graph.op_stage import MakesNode, OpGroup, OpSetup, OpWork, has_overlap, stands_alone
 from chunkplan._graph.resample import ComputedNode, aligned
 from chunkplan._graph.stage import Batch, DeviceWork, Input, Part, Resources, Stage
-from chunkplan._graph.steps import Chain, Step, block_work_bytes, steps_for
+from chunkplan._graph.steps import Chain, Step, block_work_bytes, steps_for, total_halo
 from chunkplan._grid import ArrayInfo, Box, Index, Shape
 from chunkplan._grid.box import at, grow, intersect, slices_within, whole
 from chunkplan._grid.info import unchecked_replace, whole_per_axis
@@ -45,6 +46,8 @@ from chunkplan._wording import size_text
 
 # The longest side of a blended block that takes its shape from storage, which may keep planes.
 _MAX_SIDE = 256
+
+_tuned: ContextVar[Op | None] = ContextVar("tuned", default=None)
 
 
 def extended(node: Node, ops: Sequence[Op], settings: Settings) -> Node:
@@ -74,7 +77,7 @@ def _groups(ops: Sequence[Op]) -> Iterator[list[Op]]:
     """Cut a list of ops into the groups that become stages."""
     group: list[Op] = []
     for op in ops:
-        if group and (stands_alone(op) or is_tuned(op) or _needs_new_stage(op, group[0])):
+        if group and (stands_alone(op) or _is_tuned(op) or _needs_new_stage(op, group[0])):
             yield group
             group = []
         group.append(op)
@@ -100,7 +103,7 @@ def _can_join(node: OpNode, op: Op) -> bool:
     if not (node.is_open and is_compiled(op) and op.op_changes_grid):
         return False
     first, *rest = node.steps_at(0)
-    if stands_alone(op) or is_tuned(op) or first.regrid.changes_grid:
+    if stands_alone(op) or _is_tuned(op) or first.regrid.changes_grid:
         return False
     if not op.op_regrid(Site(node.info(0), node.info(0), node.group.padding)).changes_grid:
         return True
@@ -132,6 +135,23 @@ def _node_for(before: Node, ops: Sequence[Op], settings: Settings) -> Node:
     if has_overlap(last):
         return _BlendNode(BlocksNode(before, ops, settings))
     return OpNode(before, ops, settings)
+
+
+@contextmanager
+def tuning(op: Op | None) -> Iterator[None]:
+    """Start a stage at `op` in pipelines made meanwhile, so its next values find its input held.
+
+    Unlike `cache`, this fixes no grid: a plane on screen would then cost a whole slab.
+    """
+    token = _tuned.set(op)
+    try:
+        yield
+    finally:
+        _tuned.reset(token)
+
+
+def _is_tuned(op: Op) -> bool:
+    return op is _tuned.get()
 
 
 class OpNode(ComputedNode):
@@ -278,7 +298,7 @@ class OpNode(ComputedNode):
 def bytes_to_compute(steps: Sequence[Step], chunks: Shape, upstream: Stage) -> int:
     """Return the memory for one block and the chunks of `upstream` that it may touch."""
     block = grow(whole(chunks), total_halo(steps))
-    inputs = upstream.grid.most_touched(steps[0].regrid.source_shape(block.shape))
+    inputs = upstream.grid.max_touched(steps[0].regrid.source_shape(block.shape))
     return block_work_bytes(steps, chunks) + inputs * upstream.full_chunk_bytes
 
 

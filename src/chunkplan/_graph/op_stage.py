@@ -6,8 +6,6 @@ import math
 import sys
 import time
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -21,9 +19,8 @@ from chunkplan._graph.geometry import BoxMapping, Chained, Regrid
 from chunkplan._graph.kernel_op import FormulaOp
 from chunkplan._graph.keys import identity, op_key
 from chunkplan._graph.node import Node, Settings
-from chunkplan._graph.op import Op, total_halo
+from chunkplan._graph.op import Op
 from chunkplan._graph.stage import (
-    POOLED_PREFIX,
     Batch,
     DeviceWork,
     Input,
@@ -33,11 +30,9 @@ from chunkplan._graph.stage import (
     Stage,
     device_key,
 )
-from chunkplan._graph.steps import Chain, Step, block_work_bytes
+from chunkplan._graph.steps import Chain, Step, block_work_bytes, total_halo
 from chunkplan._grid import Box, ChunkGrid, Shape
 from chunkplan._grid.box import grow, grow_all, slices_within, whole
-
-_tuned: ContextVar[Op | None] = ContextVar("tuned", default=None)
 
 # On the CPU a view is painted in regions of this size, as their inputs arrive.
 _VIEW_REGION_VOXELS = 512 * 512
@@ -147,8 +142,8 @@ class OpWork(DeviceWork):
         if self.is_blockwise:
             return sys.maxsize if self.device is CPU else 1
         if self.device is not CPU:
-            limit = self._placement.most_at(self.block_bytes)
-            return min(limit, self._placement.most_blocks or limit)
+            limit = self._placement.max_batch(self.block_bytes)
+            return min(limit, self._placement.max_blocks or limit)
         return _VIEW_REGION_VOXELS // math.prod(self.grid.chunks) if is_view else sys.maxsize
 
     def region_bytes(self, span: Box) -> int:
@@ -293,23 +288,6 @@ class OpGroup:
         self.is_open = not (self.has_fixed_grid or stands_alone(last))
 
 
-@contextmanager
-def tuning(op: Op | None) -> Iterator[None]:
-    """Start a stage at `op` in pipelines made meanwhile, so its next values find its input held.
-
-    Unlike `cache`, this fixes no grid: a plane on screen would then cost a whole slab.
-    """
-    token = _tuned.set(op)
-    try:
-        yield
-    finally:
-        _tuned.reset(token)
-
-
-def is_tuned(op: Op) -> bool:
-    return op is _tuned.get()
-
-
 def has_overlap(op: Op) -> bool:
     return op.overlap is not Op.overlap and bool(np.any(op.overlap))
 
@@ -330,7 +308,3 @@ class MakesNode:
 def batch_limit(batch: int | None, buckets: Sequence[int]) -> int | None:
     """Return the most blocks in a call: the largest bucket within `batch`, or else `batch`."""
     return max((size for size in buckets if size <= (batch or size)), default=batch)
-
-
-def pyramid_name(name: str) -> str:
-    return POOLED_PREFIX + name

@@ -83,7 +83,7 @@ def _pooled_stage(node: Node, level: int, tile: Shape, builder: Builder) -> Stag
 
     def needs_bytes(chunks: Shape) -> int:
         block = tuple(math.ceil(side * ratio) for side, ratio in zip(chunks, ratios, strict=True))
-        inputs = finer.grid.most_touched(block) * finer.full_chunk_bytes
+        inputs = finer.grid.max_touched(block) * finer.full_chunk_bytes
         return inputs + 2 * math.prod(block) * info.dtype.itemsize
 
     # While a chunk is made, every coarser level holds the inputs of one of its own.

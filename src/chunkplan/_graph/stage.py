@@ -10,7 +10,7 @@ import enum
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -172,12 +172,12 @@ class Stage:
         return any(stage.work.is_pooled for stage in self.upstream)
 
     @cached_property
-    def least_call_bytes(self) -> int:
+    def min_call_bytes(self) -> int:
         """The most memory that a call of one block needs, in this stage or any before it."""
         return max(stage.work.call_bytes(1) for stage in self.upstream)
 
     @property
-    def most_declared_batch(self) -> int:
+    def max_declared_batch(self) -> int:
         """The largest batch that an op up to this one asks for."""
         works = (stage.work for stage in self.upstream if stage.inputs)
         return max((work.batch for work in works if not work.chooses_batch), default=1)
@@ -218,6 +218,20 @@ class Reach(NamedTuple):
     """The box with any padding beyond the volume."""
     extra_bytes: int
     """Working memory beyond the stage's usual. A job that needs any has a call to itself."""
+
+
+def ancestry(stage: Stage, span: Box) -> Iterator[tuple[Stage, Box]]:
+    """Yield each stage with a span around all that `span` is made from, except guided inputs."""
+    spans = {stage.key: span}
+    for each in reversed(stage.upstream):
+        if (own := spans.get(each.key)) is not None:
+            yield each, own
+            for source, needed in each.needs(own):
+                spans[source.key] = hull(needed, spans.get(source.key, needed))
+
+
+def ancestry_bytes(stage: Stage, span: Box) -> int:
+    return sum(each.reserved_bytes(own) for each, own in ancestry(stage, span))
 
 
 @dataclass(frozen=True)
@@ -389,8 +403,8 @@ class DeviceWork(Work):
                 return 1
             limit = max(1, min(_MAX_CPU_CALL_BYTES // self.block_bytes, _MAX_BLOCKS))
         elif self.chooses_batch:
-            limit = min(self._placement.most_at(self.block_bytes), _MAX_BLOCKS)
-        return min(limit, self._placement.most_blocks or limit)
+            limit = min(self._placement.max_batch(self.block_bytes), _MAX_BLOCKS)
+        return min(limit, self._placement.max_blocks or limit)
 
     @property
     def first_batch(self) -> int:
@@ -485,3 +499,7 @@ def _overlapping_length(first: int, stop: int, side: int, overlap: int, length: 
 def device_key(key: str, resources: Resources) -> str:
     """Tie a key to the engine's device. Devices round differently, so they share no chunks."""
     return digest(key, resources.epoch) if resources.epoch else key
+
+
+def pyramid_name(name: str) -> str:
+    return POOLED_PREFIX + name

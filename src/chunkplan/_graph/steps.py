@@ -16,23 +16,27 @@ import numpy as np
 
 from chunkplan._devices import CPU, Array, Borders, Device, Session, gpus_have
 from chunkplan._errors import Cancelled, ChunkError, ChunkplanError, InputError, describe
-from chunkplan._graph.geometry import Regrid, declared_factors, declared_grid
+from chunkplan._graph.geometry import Regrid, check_halo, declared_factors, declared_grid
 from chunkplan._graph.kernel_op import (
     CHANNEL,
     KernelOp,
     channel_blocks,
     given_per_channel,
     is_compiled,
-    length_ratio,
     stored_as,
 )
-from chunkplan._graph.limits import check_halo
 from chunkplan._graph.node import Node, Settings
 from chunkplan._graph.op import Detail, Op, Site, check_real, detail_after
 from chunkplan._graph.stage import Part
 from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._grid.box import grow, grow_all, whole
-from chunkplan._grid.info import channel_count, value_range, whole_per_axis, with_range
+from chunkplan._grid.info import (
+    channel_count,
+    length_ratio,
+    value_range,
+    whole_per_axis,
+    with_range,
+)
 from chunkplan._kernels.ir import cast
 from chunkplan._kernels.program import (
     Image,
@@ -144,6 +148,11 @@ def _chainable(ops: Sequence[Op], site: Site) -> list[KernelOp]:
             break
         chained.append(op)
     return chained
+
+
+def total_halo(steps: Sequence[Step]) -> Shape:
+    """Return the halo that a stage's steps need together."""
+    return tuple(map(sum, zip(*(step.halo for step in steps), strict=True)))
 
 
 def block_work_bytes(steps: Sequence[Step], chunks: Shape) -> int:

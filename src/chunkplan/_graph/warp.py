@@ -28,8 +28,8 @@ from chunkplan._devices.routines import Warping
 from chunkplan._digest import digest
 from chunkplan._errors import ChunkError, InputError, describe
 from chunkplan._graph import geometry
-from chunkplan._graph.kernel_op import length_ratio, stored_as
-from chunkplan._graph.limits import MAX_BYTES_OVER_BUDGET, checked_sides
+from chunkplan._graph.geometry import MAX_BYTES_OVER_BUDGET, checked_sides
+from chunkplan._graph.kernel_op import stored_as
 from chunkplan._graph.node import Builder, Node, Settings
 from chunkplan._graph.op import Detail, Op, check_real
 from chunkplan._graph.op_stage import OpGroup, has_overlap
@@ -49,7 +49,7 @@ from chunkplan._graph.stage import (
 from chunkplan._graph.steps import grid_text, level_for, shrinks
 from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Index, Shape
 from chunkplan._grid.box import intersect, slices_within, whole
-from chunkplan._grid.info import spatial_axes, unchecked_replace
+from chunkplan._grid.info import length_ratio, spatial_axes, unchecked_replace
 from chunkplan._kernels import warping
 from chunkplan._kernels.arithmetic import real_for
 from chunkplan._kernels.ir import FLOAT32, FLOAT64, DType
@@ -210,7 +210,7 @@ class WarpWork(DeviceWork):
             nodes = moves.field_extent(chunks)
             node_bytes = field.dtype.itemsize + self._routine.node.itemsize
             self.block_bytes += math.prod(nodes) * node_bytes
-            self.usual_bytes += field.grid.most_touched(nodes) * field.full_chunk_bytes
+            self.usual_bytes += field.grid.max_touched(nodes) * field.full_chunk_bytes
         self.usual_bytes += self.block_bytes
         limit = min(_MAX_READ_BYTES, int(resources.budget_bytes * _MAX_READ_SHARE))
         # The CPU's kernel counts a block's voxels in 32 bits.
@@ -291,7 +291,7 @@ class WarpedImage(GuidedInput):
         self.is_nearest = image.info.kind != "image"
         self.spare = tuple(int(letter in "zyx") for letter in image.axes)
         self.usual = moves.image_extent(grid.chunks, _USUAL_SPREAD * (field is not None))
-        self.usual_bytes = image.grid.most_touched(self.usual) * image.full_chunk_bytes
+        self.usual_bytes = image.grid.max_touched(self.usual) * image.full_chunk_bytes
         self.max_bytes = _MAX_READ_BYTES
         self._reaches: dict[Index, Reach] = {}
 

@@ -57,7 +57,7 @@ class ChunkGrid:
             return Box(first, first)
         return Box(first, [-(-b // c) for b, c in zip(box.stop, self.chunks, strict=True)])
 
-    def most_touched(self, extent: Shape) -> int:
+    def max_touched(self, extent: Shape) -> int:
         """Return how many chunks a box of this shape can touch, wherever it lies."""
         return math.prod(
             min((side + chunk - 2) // chunk + 1, -(-length // chunk))

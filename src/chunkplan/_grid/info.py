@@ -1,4 +1,4 @@
-"""What is known about an array without reading it: its grid, its channels and its range."""
+"""What is known about an array without reading it: its grid, units, channels and range."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import enum
 import functools
 import math
 import operator
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, get_args
@@ -20,6 +21,21 @@ Kind: TypeAlias = Literal["image", "label", "mask"]
 _T = TypeVar("_T")
 
 _AXES = ("t", "c", "z", "y", "x")
+_NANOMETRES = {
+    name: length
+    for length, names in {
+        1e-3: "pm picometer",
+        0.1: "å angstrom",
+        1.0: "nm nanometer",
+        1e3: "um µm μm micron micrometer",
+        1e6: "mm millimeter",
+        1e7: "cm centimeter",
+        2.54e7: "in inch",
+        1e9: "m meter",
+    }.items()
+    for name in names.split()
+}
+_PHYSICAL = re.compile(r"\s*((?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?)\s*([^\W\d]+)\s*")
 
 
 class Basis(enum.IntEnum):
@@ -211,3 +227,39 @@ def whole_per_axis(value: Any, axes: tuple[str, ...], least: int, what: str) -> 
     if not all(isinstance(v, int | np.integer) and v >= least for v in values):
         raise InputError(f"{what} must be whole numbers of at least {least}, not {value!r}")
     return tuple(map(int, values))
+
+
+def unknown_unit(unit: str) -> str:
+    """Say that a unit is not known, for an error message."""
+    return f"the unit {unit!r} is not a known length: pm, angstrom, nm, um, mm, cm, m or inch"
+
+
+def nanometres_per(unit: str | None) -> float | None:
+    """Return the length of a unit in nanometres, or None if it is no length that is known."""
+    name = (unit or "").lower().replace("metre", "meter")
+    return _NANOMETRES.get(name.removesuffix("s") if len(name) > 3 else name)
+
+
+def length_ratio(unit: str | None, to_unit: str | None) -> float:
+    """Return how many of `to_unit` make one `unit`, or 1 unless both are known lengths."""
+    given = nanometres_per(unit)
+    wanted = nanometres_per(to_unit)
+    return given / wanted if given and wanted else 1.0
+
+
+def short_unit(unit: str | None) -> str | None:
+    """Return a unit's short name, such as "um", or None unless it is a length."""
+    length = nanometres_per(unit)
+    return next((name for name, each in _NANOMETRES.items() if each == length), None)
+
+
+def spelt_unit(unit: str | None) -> str | None:
+    """Return a unit's name in OME-Zarr, such as "micrometer", or None unless it is a length."""
+    length = nanometres_per(unit)
+    return next((name for name, each in reversed(_NANOMETRES.items()) if each == length), None)
+
+
+def split_length(text: str) -> tuple[float, str] | None:
+    """Return the number and the unit of a length such as "0.5 um", or None if it is none."""
+    match = _PHYSICAL.fullmatch(text)
+    return (float(match[1]), match[2]) if match and nanometres_per(match[2]) else None

@@ -197,14 +197,14 @@ def _named(text: str) -> Any:
         displacements = None if field is None else open(field)
         return Warped(open(image), displacements, affine)
     target = str(place.local_path(text) or text)
-    if (opened := detect.first_to_open(target, detect.named_for(text))) is not None:
+    if (opened := detect.open_with_plugins(target, detect.plugins_named_for(text))) is not None:
         return _Foreign(opened, detect.files_at(target))
     try:
         return open_place(*place.located(text))
     except Unknown:
-        if (opened := detect.any_other(target)) is not None:
+        if (opened := detect.open_with_other_plugins(target)) is not None:
             return _Foreign(opened, detect.files_at(target))
-        if (opened := detect.through_bioio(*place.located(text))) is None:
+        if (opened := detect.open_with_bioio(*place.located(text))) is None:
             raise
         return opened
 

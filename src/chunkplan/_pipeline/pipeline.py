@@ -12,16 +12,14 @@ from numpy.typing import NDArray
 
 from chunkplan._devices import Padding
 from chunkplan._errors import Changed, ChunkError, ChunkplanError, InputError
-from chunkplan._graph.explain import Explanation, explain
 from chunkplan._graph.geometry import tile_for
 from chunkplan._graph.kernel_op import FormulaOp
 from chunkplan._graph.keys import Content, content_of, is_built_in, keyed_by, retire
 from chunkplan._graph.node import Node, Settings, SourceNode
 from chunkplan._graph.op import Op, check_is_op, check_settings
 from chunkplan._graph.op_node import BlocksNode, OpNode, extended
-from chunkplan._graph.plan import Plan
-from chunkplan._graph.source import Selection, Source, checked_level
-from chunkplan._graph.source_stage import source_checks
+from chunkplan._graph.plan import Explanation, Plan, explain
+from chunkplan._graph.source import Selection, Source, checked_level, source_checks
 from chunkplan._graph.stage import Stage
 from chunkplan._graph.warp import WarpNode
 from chunkplan._grid import ArrayInfo, Box, BoxLike, Shape, as_box

@@ -14,9 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import InputError, describe
-from chunkplan._graph.geometry import tile_for
+from chunkplan._graph.geometry import check_streamed, tile_for
 from chunkplan._graph.kernel_op import stored_as
-from chunkplan._graph.limits import check_streamed
 from chunkplan._graph.node import Settings
 from chunkplan._graph.op import Detail
 from chunkplan._graph.op_node import ReduceNode

@@ -19,8 +19,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from numpy.typing import NDArray
 
 from chunkplan._devices import Piece
-from chunkplan._graph.plan import ancestry_bytes
-from chunkplan._graph.stage import Batch, Reach, Stage
+from chunkplan._graph.stage import Batch, Reach, Stage, ancestry_bytes
 from chunkplan._grid import Box, Index, SpanMap
 from chunkplan._grid.box import halves
 from chunkplan._schedule.cache import HeldRegion

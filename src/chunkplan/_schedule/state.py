@@ -344,7 +344,7 @@ class State:
             is_low = claim.owed_chunks <= window - window // _WINDOW_BATCHES
             return window * is_low, at_once + _REGIONS_AHEAD
         window = min(_IDLE_WINDOW_CHUNKS, _IDLE_WINDOW_VOXELS // math.prod(stage.grid.chunks))
-        window = max(window, _WINDOW_BATCHES * max(stage.most_declared_batch, at_once))
+        window = max(window, _WINDOW_BATCHES * max(stage.max_declared_batch, at_once))
         others = (each for each in self.jobs.claims[claim.tier] if each is not claim)
         return window - sum(each.owed_chunks for each in others), 0
 
@@ -427,8 +427,8 @@ class State:
         for_calls = max(
             cache.budget_bytes // _WORKING_SHARE,
             cache.working_bytes,
-            stage.least_call_bytes,
-            *[lane.stage.least_call_bytes for lane in self.jobs.lanes.values()],
+            stage.min_call_bytes,
+            *[lane.stage.min_call_bytes for lane in self.jobs.lanes.values()],
         )
         return (cache.idle_bytes if is_idle else cache.free_bytes) + cache.working_bytes - for_calls
 

@@ -22,7 +22,7 @@ from chunkplan import ops
 from chunkplan._errors import Cancelled, ExportError, Occupied, describe
 from chunkplan._export.destination import check_format, is_in_zarr
 from chunkplan._export.job import Export
-from chunkplan._export.options import Options, Outline, Progress, progress_text
+from chunkplan._export.options import ExportPlan, Options, Progress, progress_text
 from chunkplan._files import names_tiff
 from chunkplan._formats.overrides import Overrides
 from chunkplan._formats.place import local_path
@@ -103,7 +103,7 @@ class ExportTask(QObject):
         self._export = request.new_export(is_background=not is_awaited)
         self._activity: _Activity | None = None
         # The thread leaves these for the timer.
-        self._outlines: list[Outline] = []
+        self._outlines: list[ExportPlan] = []
         self._result: Path | Exception = Cancelled()
         self.worker = threading.Thread(
             target=self._work, args=(tells_plan,), name="chunkplan-export", daemon=True
@@ -208,7 +208,7 @@ def _stop_all() -> None:
 getattr(threading, "_register_atexit", atexit.register)(_stop_all)
 
 
-def _notify_plan(outline: Outline) -> None:
+def _notify_plan(outline: ExportPlan) -> None:
     # A notification shows only its first line until it is unfolded.
     warnings = outline.warnings
     takes = dict(outline.rows).get("Time")

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from chunkplan._errors import InputError
 from chunkplan._graph.plan import Plan, StagePlan
+from chunkplan._graph.stage import POOLED_PREFIX
 from chunkplan._grid import Box, Index, Shape
 from chunkplan._grid.box import intersect, points, slices_within
 from chunkplan._pipeline.backend import Outcome
@@ -373,7 +374,7 @@ def question_for(plan: Plan) -> str | None:
     costly = [stage for stage in plan.stages if _is_costly(stage)]
     if not costly:
         return None
-    op_stages = [each for each in costly if not each.name.startswith(("source", "pyramid:"))]
+    op_stages = [each for each in costly if not each.name.startswith(("source", POOLED_PREFIX))]
     stage = max(op_stages or costly, key=lambda each: (each.seconds or 0, _voxels(each)))
     seconds = max(plan.seconds or 0, *(each.seconds or 0 for each in costly))
     duration = duration_text(seconds) if seconds >= 120 else f"{seconds:.0f} seconds"

@@ -15,8 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chunkplan._graph.explain import Explanation
-from chunkplan._graph.plan import Plan, StagePlan
+from chunkplan._graph.plan import Explanation, Plan, StagePlan
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import ArrayInfo, Box, ChunkSet, Index, Shape
 from chunkplan._grid.box import at, hull, intersect

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from chunkplan._graph.geometry import tile_for
-from chunkplan._graph.match import MatchStep
 from chunkplan._graph.node import Node
 from chunkplan._graph.op_node import OpNode
 from chunkplan._graph.stage import Stage
@@ -22,6 +21,7 @@ from chunkplan._grid.box import points
 from chunkplan._grid.info import channel_count, spatial_axes
 from chunkplan._pipeline.backend import Claim, Outcome, Tier, claim_on_box
 from chunkplan._viewer.frame import Frame, Viewport
+from chunkplan.ops._geometry import MatchStep
 
 # Both limits hold along each displayed axis, and go by the number of those.
 _MAX_ARROWS = {2: 40, 3: 12}

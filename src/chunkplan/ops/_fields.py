@@ -1,4 +1,7 @@
-"""The types of fields that several families of ops share, and the marks that the widget reads."""
+"""The types of fields that several families of ops share, and the marks that the widget reads.
+
+A size is given in level-0 voxels or as a length, for all axes or for each.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +9,20 @@ import enum
 import math
 import numbers
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
+import numpy as np
 from pydantic import Field, PlainValidator, ValidatorFunctionWrapHandler, WrapValidator
 
-from chunkplan._graph.kernel_op import BoxSize, PerChannel, in_voxels
+from chunkplan._errors import InputError
+from chunkplan._graph.kernel_op import PerChannel
 from chunkplan._graph.op import Site
 from chunkplan._grid import Shape
+from chunkplan._grid.info import length_ratio, nanometres_per, per_axis, split_length, unknown_unit
 
 Finite = Annotated[float, Field(allow_inf_nan=False)]
+
+_MAX_VOXELS = 2**20
 
 
 class Hint(enum.Enum):
@@ -66,6 +74,96 @@ def _checked_input(value: Any) -> Any:
 Input = Annotated[Any, PlainValidator(_checked_input)]
 """A further input: a pipeline, or anything that `open` takes."""
 Level = Annotated[Annotated[int, Field(ge=0)] | None, Hint.RARE]
+
+
+def _nanometres(text: str) -> float:
+    if (length := split_length(text)) is None:
+        raise ValueError("a size is a number of voxels, or a length such as '0.5 um'")
+    return length[0] * length_ratio(length[1], "nm")
+
+
+def _checked_length(value: Any) -> float | str:
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        raise ValueError("a size is a number of voxels, or a length such as '0.5 um'")
+    try:
+        amount = float(value)
+        length: float | str = amount
+    except OverflowError:
+        raise ValueError("a size must be finite and not negative") from None
+    except ValueError:
+        amount = _nanometres(str(value))
+        length = str(value).strip()
+    if not 0 <= amount < math.inf:
+        raise ValueError("a size must be finite and not negative")
+    return length
+
+
+def _checked_size(value: Any) -> float | str | tuple[float | str, ...]:
+    value = value.tolist() if isinstance(value, np.ndarray) else value
+    if isinstance(value, tuple | list) and value:
+        return tuple(map(_checked_length, value))
+    return _checked_length(value)
+
+
+Size: TypeAlias = Annotated[float | str | tuple[float | str, ...], PlainValidator(_checked_size)]
+
+
+def _checked_box(value: Any) -> int | str | tuple[int | str, ...]:
+    size = _checked_size(value)
+    lengths = size if isinstance(size, tuple) else (size,)
+    if any(isinstance(each, float) and (each < 1 or each % 1) for each in lengths):
+        raise ValueError("in voxels it must be whole and at least 1")
+    whole = tuple(each if isinstance(each, str) else int(each) for each in lengths)
+    return whole if isinstance(size, tuple) else whole[0]
+
+
+BoxSize: TypeAlias = Annotated[int | str | tuple[int | str, ...], PlainValidator(_checked_box)]
+
+
+def in_voxels(
+    size: Size, site: Site, what: str, *, per_plane: bool, untouched: float = 0.0
+) -> tuple[float, ...]:
+    """Convert a size to voxels on every axis of the site's level.
+
+    The axes that the op leaves alone get `untouched`. `what` names the size in errors.
+    """
+    info = site.info
+    finest = site.finest
+    voxels = []
+    if per_plane and isinstance(size, tuple) and len(size) == 2 and set("zyx") <= set(info.axes):
+        sides = iter(size)
+        size = tuple(next(sides) if letter in "yx" else untouched for letter in info.axes)
+    for axis, length in enumerate(per_axis(size, info.axes, untouched, what)):
+        letter = info.axes[axis]
+        if letter in "tc" and length != untouched:
+            raise InputError(
+                f"{what} must be {untouched:g} on the {letter} axis, which is not spatial"
+            )
+        if letter in "tc" or (letter == "z" and per_plane):
+            voxels.append(untouched)
+        elif not isinstance(length, str):
+            voxels.append(length * (finest.voxel_size[axis] / info.voxel_size[axis]))
+        elif (unit := nanometres_per(info.units[axis])) is None:
+            if (name := info.units[axis] or "pixel") not in ("pixel", "pixels", "px"):
+                error = UnknownUnit(f"{what} is {length!r}, but on {letter} {unknown_unit(name)}")
+                error.unit = name
+                raise error
+            raise InputError(
+                f"{what} is {length!r}, but the {letter} axis has no unit of length: "
+                "give the size in voxels, or open the source with voxel_size and units"
+            )
+        else:
+            voxels.append(_nanometres(length) / (info.voxel_size[axis] * unit))
+    if max(voxels) > _MAX_VOXELS:
+        raise InputError(f"{what} is over {_MAX_VOXELS:,} voxels")
+    # Metadata is decimal: a ratio that is off in its last bits must not change a radius.
+    return tuple(float(f"{value:.13g}") for value in voxels)
+
+
+class UnknownUnit(InputError):
+    """A physical size met an axis whose unit is no length that we know."""
+
+    unit = ""
 
 
 def unshrunk_sides(size: BoxSize, site: Site, what: str, *, per_plane: bool) -> Shape:

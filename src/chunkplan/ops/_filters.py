@@ -13,24 +13,13 @@ from pydantic import Field
 
 from chunkplan._devices import Array, Session
 from chunkplan._errors import InputError
-from chunkplan._graph.geometry import Regrid
-from chunkplan._graph.kernel_op import (
-    BoxSize,
-    Gives,
-    KernelOp,
-    PerChannel,
-    Size,
-    in_voxels,
-    is_compiled,
-    length_ratio,
-    short_unit,
-)
-from chunkplan._graph.limits import check_halo
+from chunkplan._graph.geometry import Regrid, check_halo
+from chunkplan._graph.kernel_op import Gives, KernelOp, PerChannel, is_compiled
 from chunkplan._graph.op import Detail, Op, Site
 from chunkplan._graph.steps import MakesStep, Step, shrinks
 from chunkplan._grid import Box, Shape
 from chunkplan._grid.box import grow, intersect, slices_within, whole
-from chunkplan._grid.info import Kind
+from chunkplan._grid.info import Kind, length_ratio, short_unit
 from chunkplan._kernels import filters
 from chunkplan._kernels.arithmetic import is_nan, real_for
 from chunkplan._kernels.filters import (
@@ -47,7 +36,7 @@ from chunkplan._kernels.filters import (
 )
 from chunkplan._kernels.ir import FLOAT64, Node, apply, cast, const, select
 from chunkplan._kernels.program import Image, combined
-from chunkplan.ops._fields import Bound, Finite, Hint, PerPlane, Usual
+from chunkplan.ops._fields import Bound, BoxSize, Finite, Hint, PerPlane, Size, Usual, in_voxels
 from chunkplan.ops._pointwise import Threshold
 
 # At this many voxels of a level, averaging lowers even a point's peak by only a few percent.

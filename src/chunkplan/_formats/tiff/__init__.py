@@ -1,5 +1,5 @@
-"""TIFF, through tifffile. Importing this package or `exported` does not import tifffile.
+"""TIFF, through tifffile. Importing this package does not import tifffile.
 
-`file` opens one file and `folder` many, which `names` arranges. `opening` gets tifffile's series,
-`pages` reads their voxels, and `makers` knows each instrument maker's tags.
+`file` opens one file and `folder` many, which `names` arranges. `pages` gets tifffile's series
+and reads their voxels, and `makers` knows each instrument maker's tags.
 """

@@ -16,13 +16,22 @@ import numpy as np
 from chunkplan._errors import SourceError
 from chunkplan._formats import metadata
 from chunkplan._formats.metadata import RGB, Axis, array_info, channel, number, text_of
+from chunkplan._formats.recorded import restored
 from chunkplan._formats.stored import Level, StoredSource
-from chunkplan._formats.tiff import exported, makers, opening
-from chunkplan._formats.tiff.pages import Layout, is_transposed, upright, voxels_of
+from chunkplan._formats.tiff import makers
+from chunkplan._formats.tiff.pages import (
+    Layout,
+    LazySeries,
+    files_named_by,
+    first_file_of,
+    is_transposed,
+    open_tiff,
+    upright,
+    voxels_of,
+)
 from chunkplan._formats.voxels import Picked, Voxels
-from chunkplan._graph.kernel_op import short_unit
 from chunkplan._graph.source import Channel, Files
-from chunkplan._grid.info import Kind
+from chunkplan._grid.info import Kind, short_unit
 
 _FORMATS = {"ome": "OME-TIFF", "imagej": "ImageJ TIFF", "svs": "Aperio TIFF", "lsm": "Zeiss LSM"}
 _BY_PAGES = ("generic", "uniform", "shaped", "svs")
@@ -52,7 +61,7 @@ def open_file(path: Path, inner: str) -> StoredSource:
 
 def open_companion(path: Path, inner: str) -> StoredSource:
     """Open the image that an OME-XML file describes."""
-    image = read_image(opening.first_file_of(path), inner)
+    image = read_image(first_file_of(path), inner)
     return image.as_source(f"{path.name}/{inner}".rstrip("/"))
 
 
@@ -102,7 +111,7 @@ class TiffImage(NamedTuple):
 
 def read_image(path: Path, inner: str = "", *, alone: bool = False) -> TiffImage:
     """Parse the image whose number is `inner`. If `alone`, leave out other files it names."""
-    with opening.open_tiff(path, alone=alone) as (tif, ome):
+    with open_tiff(path, alone=alone) as (tif, ome):
         _check_complete(tif)
         number, (levels, pixels, _), held = _chosen(path, _pyramids_in(tif, ome), inner)
         metadata.check_levels(len(levels))
@@ -130,7 +139,7 @@ def read_image(path: Path, inner: str = "", *, alone: bool = False) -> TiffImage
             _channels_of(tif, keyframe, pixels, own),
             layout.guessed,
             notes,
-            Files((path,), str(number), linked=functools.partial(opening.files_named_by, path)),
+            Files((path,), str(number), linked=functools.partial(files_named_by, path)),
         )
         is_flat = layout.axes == (*layout.guessed[:1], "y", "x")
         if is_flat and makers.is_scanimage(keyframe) and (layout.guessed or not tif.is_shaped):
@@ -139,7 +148,7 @@ def read_image(path: Path, inner: str = "", *, alone: bool = False) -> TiffImage
             return image._replace(format="ScanImage TIFF", scan=makers.scan_of(tif))
         if own.pages_along and is_flat and layout.guessed:
             return image._replace(axes=(own.pages_along, "y", "x"), guessed=())
-        return image if alone else exported.restored(image, tif)
+        return image if alone else restored(image, tif)
 
 
 def _chosen(
@@ -160,7 +169,7 @@ def _detail(pyramid: _Pyramid, held: dict[int, int]) -> str:
 
 def _left_out(series: Any, pixels: Element | None) -> set[int]:
     """Return the planes that a sparse OME-TIFF does not list. One listed but absent is a fault."""
-    if series.kind != "ome" or pixels is None or isinstance(series, opening.LazySeries):
+    if series.kind != "ome" or pixels is None or isinstance(series, LazySeries):
         return set()
     absent = {number for number, page in enumerate(series) if page is None}
     for _, planes in metadata.ome_xml_planes(pixels) if absent else ():
@@ -187,7 +196,7 @@ def _notes(tif: Any, series: Any, pixels: Element | None) -> Iterator[str]:
 def _check_complete(tif: Any) -> None:
     """Refuse a file that is cut short, which tifffile takes for one with fewer planes."""
     series = tif.series[0] if tif.series else None
-    if series is None or series.kind not in _BY_PAGES or isinstance(series, opening.LazySeries):
+    if series is None or series.kind not in _BY_PAGES or isinstance(series, LazySeries):
         return
     count = len(tif.pages)
     handle = tif.filehandle

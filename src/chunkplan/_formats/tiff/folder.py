@@ -17,7 +17,7 @@ from chunkplan._formats.stored import StoredSource
 from chunkplan._formats.tiff import names
 from chunkplan._formats.tiff.file import TiffImage, read_image
 from chunkplan._formats.tiff.names import BY_NUMBERS, FileSet, matching
-from chunkplan._formats.tiff.opening import files_with
+from chunkplan._formats.tiff.pages import files_with
 from chunkplan._formats.voxels import Picked, Stack, Voxels, check_like, slab
 from chunkplan._graph.source import Channel, Files, Member
 from chunkplan._grid import Index, Shape

@@ -18,9 +18,9 @@ from tifffile.tifffile import metaseries_description_metadata
 from chunkplan._errors import SourceError, describe
 from chunkplan._formats.metadata import COLOURS, Axis, channel, number, parse_xml, text_of
 from chunkplan._formats.voxels import Picked, Stack, Voxels, slab
-from chunkplan._graph.kernel_op import length_ratio, short_unit
 from chunkplan._graph.source import Channel
 from chunkplan._grid import Index
+from chunkplan._grid.info import length_ratio, short_unit
 
 _UNKNOWN = Axis(0.0)
 # Stages report their positions with some jitter.

@@ -19,10 +19,11 @@ from chunkplan._errors import Cancelled, ChunkplanError, InputError
 from chunkplan._files import promised_format, replace_file
 from chunkplan._formats import place
 from chunkplan._formats.overrides import selected
-from chunkplan._graph.kernel_op import UnknownUnit, unknown_unit
+from chunkplan._formats.recorded import recipe_in
 from chunkplan._graph.keys import identity
 from chunkplan._graph.op import Op
 from chunkplan._graph.source import Source
+from chunkplan._grid.info import unknown_unit
 from chunkplan._pipeline.catalogue import folded, spelt, suggestion
 from chunkplan._pipeline.engine import Engine, default_engine, latest_with
 from chunkplan._pipeline.open import Named, Warped, name_in, warp_parts
@@ -31,7 +32,6 @@ from chunkplan._pipeline.pipeline import Builder, Inputs, Pipeline
 from chunkplan._pipeline.recipe.new_data import NewData, reads_file_of
 from chunkplan._pipeline.recipe.python import as_script
 from chunkplan._pipeline.recipe.reading import FieldType, read_document
-from chunkplan._pipeline.recipe.recorded import recipe_in
 from chunkplan._pipeline.recipe.syntax import Problem, at, reported
 from chunkplan._pipeline.recipe.writing import as_yaml, document_of
 from chunkplan._pipeline.spec import (
@@ -47,6 +47,7 @@ from chunkplan._pipeline.spec import (
 )
 from chunkplan._secrets import redacted
 from chunkplan.ops import Warp
+from chunkplan.ops._fields import UnknownUnit
 
 SUFFIXES = (".yaml", ".yml")
 # PyYAML scans about a megabyte a second, and the other limits show only as it goes.

@@ -19,7 +19,6 @@ from chunkplan._pipeline.recipe.writing import (
     SECRET_REASON,
     is_default,
     is_public,
-    is_wrapped,
     may_be_secret,
     plain,
 )
@@ -34,6 +33,7 @@ from chunkplan._pipeline.spec import (
     Stored,
 )
 from chunkplan._secrets import redacted
+from chunkplan.ops._wrap import is_wrapped
 
 _WIDTH = 100
 _TAKEN = ("cp", "ops", "pipeline", SOURCE, "float", "Path", "np")

@@ -38,7 +38,7 @@ from chunkplan._pipeline.spec import (
     stored,
 )
 from chunkplan._secrets import redacted
-from chunkplan.ops._wrap import _Wrapped
+from chunkplan.ops._wrap import is_wrapped
 
 SECRET_REASON = "a URL with a password, a query or a fragment, which may be a secret"
 # Data that lies further off is not likely to be moved along with the recipe.
@@ -370,11 +370,6 @@ def is_default(cls: type[Op], name: str, value: Any) -> bool:
 def is_public(cls: type[Op]) -> bool:
     """Whether the class is one of those in `chunkplan.ops`."""
     return getattr(ops, cls.__name__, None) is cls
-
-
-def is_wrapped(cls: type[Op]) -> bool:
-    """Whether `ops.wrap` made the class."""
-    return issubclass(cls, _Wrapped)
 
 
 # Paths.

@@ -22,23 +22,22 @@ from pydantic.fields import FieldInfo
 
 from chunkplan import ops
 from chunkplan._errors import Cancelled, InputError
-from chunkplan._graph.kernel_op import (
-    BoxSize,
-    Size,
-    in_channel_order,
-    is_per_channel,
-    length_ratio,
-    short_unit,
-    split_length,
-)
+from chunkplan._graph.kernel_op import in_channel_order, is_per_channel
 from chunkplan._graph.op import Op
 from chunkplan._graph.plan import Plan
 from chunkplan._grid import ArrayInfo, Box
-from chunkplan._grid.info import channel_count, per_axis, spatial_axes
+from chunkplan._grid.info import (
+    channel_count,
+    length_ratio,
+    per_axis,
+    short_unit,
+    spatial_axes,
+    split_length,
+)
 from chunkplan._pipeline.backend import Request
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.reducer import is_faithful, read_sample
-from chunkplan.ops._fields import Hint, Usual
+from chunkplan.ops._fields import BoxSize, Hint, Size, Usual
 from chunkplan.ops._statistics import (
     AtHand,
     Values,

@@ -20,7 +20,7 @@ from qtpy.QtCore import QObject, QTimer, Signal
 
 from chunkplan._errors import ChunkplanError, InputError, describe
 from chunkplan._graph.op import Op
-from chunkplan._graph.op_stage import tuning
+from chunkplan._graph.op_node import tuning
 from chunkplan._grid.info import channel_count
 from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.open import name_in

@@ -16,7 +16,7 @@ from qtpy.QtWidgets import QCheckBox, QFormLayout, QLineEdit, QProgressBar, QVBo
 from chunkplan._errors import Cancelled, ChunkplanError, Occupied, describe
 from chunkplan._export.destination import FOLDER
 from chunkplan._export.job import Export
-from chunkplan._export.options import Options, Outline, progress_text
+from chunkplan._export.options import ExportPlan, Options, progress_text
 from chunkplan._files import names_tiff
 from chunkplan._formats.place import local_path
 from chunkplan._graph.source import Selection, Source
@@ -452,10 +452,10 @@ class PlanCard(Card):
         except Exception as error:
             self.tell(error=error)
         else:
-            in_background(self, export.outline, partial(self._on_planned, request, export))
+            in_background(self, export.dry_run, partial(self._on_planned, request, export))
 
     def _on_planned(
-        self, request: ExportRequest, export: Export, outline: Outline | Exception
+        self, request: ExportRequest, export: Export, outline: ExportPlan | Exception
     ) -> None:
         if export is not self._export:
             return
@@ -468,7 +468,7 @@ class PlanCard(Card):
         else:
             self._offer(request, outline)
 
-    def _offer(self, request: ExportRequest, outline: Outline) -> None:
+    def _offer(self, request: ExportRequest, outline: ExportPlan) -> None:
         self.offered = request
         self._pending = None
         cells = (

@@ -15,8 +15,8 @@ from qtpy.QtWidgets import QCheckBox, QProgressBar, QRubberBand, QToolTip, QWidg
 
 from chunkplan._errors import ChunkplanError
 from chunkplan._graph.node import SourceNode
-from chunkplan._graph.op_stage import pyramid_name
 from chunkplan._graph.plan import Plan, StagePlan
+from chunkplan._graph.stage import pyramid_name
 from chunkplan._pipeline.engine import Engine
 from chunkplan._viewer.background import in_background
 from chunkplan._viewer.inspector import RunProgress
