@@ -71,6 +71,26 @@ def test_bad_input_is_one_line_that_names_the_cause(run, arguments, cause):
     assert cause in error
 
 
+@pytest.mark.parametrize(
+    ("op", "cause"),
+    [
+        ("gausian", "did you mean 'gaussian'"),
+        ("gaussian(sigma=2)", "write it like gaussian:sigma=2"),
+        ("blur", "no op 'blur'; the ops are gaussian, mean, "),
+        ("gaussian:sigma=1,sigma=2", "given twice"),
+        ("gaussian:self=1", "no parameter 'self'"),
+        ("gaussian:sigma=", "sigma cannot be None"),
+        ("threshold:low=DAPI:1,DAPI:2", "low cannot be"),
+        ("threshold:low=DAPI:1,2", "low cannot be"),
+        ("threshold:low=DAPI:", "low cannot be"),
+    ],
+)
+def test_a_mistyped_op_is_one_line_that_names_the_cause(run, op, cause):
+    code, _, error = run("plan", "synthetic://cells", "--op", op)
+    assert (code, error.count("\n")) == (1, 1)
+    assert cause in error
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can lack a display")
 def test_with_no_display_it_says_what_to_do(run, monkeypatch):
     for name in ("DISPLAY", "WAYLAND_DISPLAY", "QT_QPA_PLATFORM"):

@@ -8,7 +8,7 @@ from pydantic import Field
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._cli import reports
+from tests.support.packages import installed
 
 SETTINGS = ("halo", "overlap", "slots", "batch", "buckets", "devices")
 
@@ -17,7 +17,7 @@ class Mode(enum.Enum):
     FAST = "fast"
 
 
-class Model(cp.Op):
+class Segmenter(cp.Op):
     """Segment nuclei.
 
     More than the summary.
@@ -43,6 +43,21 @@ def pair_sum(x):
     return x + x[1, -2]
 
 
+class Unusual(cp.Op):
+    batch = 20
+    buckets = (1, 8, 32)
+    dtype: object = np.float32
+    twice: int = Field(default_factory=lambda others: 2 * others["dtype"]().itemsize)
+
+
+class Broken(cp.Op):
+    buckets = 8
+
+
+def installed_ops(folder, *names):
+    return installed(folder, "chunkplan.ops", {name: f"{__name__}:{name}" for name in names})
+
+
 def refuse(constant):
     pytest.fail(f"{constant} is not JSON")
 
@@ -62,15 +77,16 @@ def test_the_json_lists_every_built_in_op(run):
     assert parameters[:2] == [("sigma", True, None), ("truncate", False, 4.0)]
 
 
-def test_other_packages_ops_show_how_they_batch(run, monkeypatch):
-    monkeypatch.setattr(reports, "all_ops", lambda: {c.name: c for c in (Model, Plain, pair_sum)})
-    model, plain, kernel = listed(run).values()
+def test_other_packages_ops_show_how_they_batch(run, tmp_path):
+    with installed_ops(tmp_path, "Plain", "pair_sum", "Segmenter"):
+        *_, plain, kernel, model = listed(run).values()
+        table = run("ops")[1]
     assert [model[key] for key in SETTINGS] == [[0, 8, 8], 0, 1, 32, [1, 32], ["cpu", "cuda"]]
     assert [each["default"] for each in model["parameters"]] == ["inf", "fast"]
     assert model["summary"] == "Segment nuclei."
     assert [plain[key] for key in SETTINGS] == ["varies", 0, None, 1, [], ["cpu"]]
     assert kernel["halo"] == list(pair_sum().halo) == [1, 2]
-    assert "most=inf, mode=fast" in run("ops")[1]
+    assert "most=inf, mode=fast" in table
 
 
 def test_the_table_has_a_row_per_op(run):
@@ -79,17 +95,12 @@ def test_the_table_has_a_row_per_op(run):
     assert "threshold low, high=none 0 0 auto auto - cpu, cuda" in rows
 
 
-def test_unusual_defaults_are_listed_and_a_broken_op_is_skipped(run, monkeypatch):
-    class Unusual(cp.Op):
-        batch, buckets = 20, (1, 8, 32)
-        dtype: object = np.float32
-        twice: int = Field(default_factory=lambda others: 2 * others["dtype"]().itemsize)
-
-    broken = type("Broken", (cp.Op,), {"buckets": 8, "__module__": __name__})
-    monkeypatch.setattr(reports, "all_ops", lambda: {"broken": broken, "unusual": Unusual})
-    (unusual,) = listed(run).values()
+def test_unusual_defaults_are_listed_and_a_broken_op_is_skipped(run, tmp_path):
+    built_in = listed(run)
+    with installed_ops(tmp_path, "Broken", "Unusual"):
+        (unusual,) = (op for name, op in listed(run).items() if name not in built_in)
+        _, out, error = run("ops")
     assert [each["default"] for each in unusual["parameters"]] == ["float32", "varies"]
     assert unusual["batch"] == 8
-    _, out, error = run("ops")
     assert out.split()[-1] == "cpu"
     assert error == "skipped the op 'broken': its buckets must be a tuple, not 8\n"

@@ -1,10 +1,10 @@
+import json
 import sys
 from types import SimpleNamespace
 
 import pytest
 
 from chunkplan import ops
-from chunkplan._viewer.preferences import Preferences, remember
 
 CELLS = "synthetic://cells?shape=8,32,32"
 
@@ -37,6 +37,15 @@ def viewed(run, monkeypatch):
     return view
 
 
+@pytest.fixture
+def remember(config_folder):
+    def write(**preferences):
+        config_folder.mkdir(parents=True, exist_ok=True)
+        (config_folder / "preferences.json").write_text(json.dumps({"version": 1} | preferences))
+
+    return write
+
+
 def test_plan_takes_a_recipe_as_its_source_or_for_other_data(run, saved):
     file = saved(f"source: {CELLS}\nchunks: 4\nops: [gaussian: 1]")
     out = run("plan", file, "--op", "threshold:3", "--axes", "tyx")[1]
@@ -66,15 +75,27 @@ def test_view_shows_a_recipe(viewed, saved):
     assert viewed(file, "--device", "cpu")[0].ops == (ops.Scale(3),)
 
 
-def test_view_takes_what_is_not_given_from_the_preferences(viewed, run):
-    remember(Preferences(device="cpu", memory=7_000_000))
+def test_view_takes_what_is_not_given_from_the_preferences(viewed, run, remember):
+    remember(device="cpu", memory=7_000_000)
     engine = viewed(CELLS)[0].engine
-    assert (engine.backend.settings.wanted_device, engine.backend.resources.budget_bytes) == (
+    assert (engine.backend.settings.wanted_device, engine.stats().budget_bytes) == (
         "cpu",
         7_000_000,
     )
-    assert viewed(CELLS, "--memory", "9MB")[0].engine.backend.resources.budget_bytes == 9_000_000
-    remember(Preferences(device="cuda:99"))
+    assert viewed(CELLS, "--memory", "9MB")[0].engine.stats().budget_bytes == 9_000_000
+    remember(device="cuda:99")
     assert "the remembered device, cuda:99, cannot be used" in viewed(CELLS)[1]
     assert viewed(CELLS, "--device", "cpu")[1] == ""
     assert run("view", CELLS, "--device", "cuda:99")[0] == 1
+
+
+def test_view_falls_back_from_too_large_a_budget_only_if_it_was_remembered(
+    viewed, run, remember, machine, monkeypatch
+):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "2048")
+    remember(memory=8 * 10**9)
+    pipeline, error = viewed(CELLS, "--device", "cpu")
+    assert pipeline.engine.stats().budget_bytes == 2**30
+    assert "remembered memory cannot be used" in error
+    code, _, error = run("view", CELLS, "--device", "cpu", "--memory", "8GB")
+    assert (code, "more than the" in error) == (1, True)

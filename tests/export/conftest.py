@@ -1,6 +1,7 @@
 import dask
 import pytest
 
+import chunkplan as cp
 from chunkplan._export.cluster import local_cluster
 
 
@@ -24,3 +25,15 @@ def address(client):
     }
     with dask.config.set(settings):
         yield client.scheduler.address
+
+
+@pytest.fixture
+def report(capsys):
+    """It exports with `progress=True`, and returns what that printed."""
+
+    def export(*arguments, **options):
+        capsys.readouterr()
+        cp.export(*arguments, progress=True, **options)
+        return capsys.readouterr().err
+
+    return export

@@ -3,7 +3,6 @@ import re
 import numpy as np
 import pytest
 import zarr
-from rich.console import Console
 
 import chunkplan as cp
 from chunkplan._export.job import Export
@@ -69,13 +68,15 @@ def test_bad_options_are_named(export, arguments, message):
     assert (status, message in errors) == (1, True)
 
 
-def test_a_terminal_gets_a_bar_and_a_program_gets_silence(engine, tmp_path, capsys):
+def test_a_terminal_gets_a_bar_and_a_program_gets_silence(engine, tmp_path, capsys, monkeypatch):
     p = cp.Pipeline(ARRAY, engine=engine)
     cp.export(p, tmp_path / "quiet.zarr")
     assert capsys.readouterr() == ("", "")
-    console = Console(force_terminal=True, width=100, _environ={"TERM": "xterm"})
-    Export(p, tmp_path / "shown.zarr").run_shown(console)
-    assert re.search("━.*Finished: 768 B of 768 B", capsys.readouterr().out)
+    for name, value in {"TTY_COMPATIBLE": "1", "FORCE_COLOR": "1", "TERM": "xterm"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    cp.export(p, tmp_path / "shown.zarr")
+    assert re.search("━.*Finished: 768 B of 768 B", capsys.readouterr().err)
 
 
 def test_progress_is_worded_with_rate_and_time_left():

@@ -3,7 +3,6 @@
 import json
 import os
 import time
-from importlib.metadata import EntryPoint
 
 import dask.array as da
 import h5py
@@ -18,10 +17,9 @@ import zarr
 import chunkplan as cp
 from chunkplan import ops
 from chunkplan._export.provenance import fingerprint, input_paths
-from chunkplan._formats import detect
-from chunkplan._formats.overrides import selected
 from tests.formats.writers import write_ome
 from tests.support.networks import convolutions
+from tests.support.packages import installed
 from tests.support.probes import WatchedArray
 from tests.support.reference import noise
 
@@ -223,7 +221,7 @@ def test_parts_of_one_file_are_other_sources(tmp_path, engine):
     targets = [
         *(path / "a", path / "b", tmp_path / "two.tif/0", tmp_path / "two.tif/1"),
         *(names, names[::-1], array[0], array[1], array[0].T, lazy[0], lazy[1]),
-        *(store[0], store[1], selected(channels, 0), selected(channels, 1)),
+        *(store[0], store[1], cp.open(channels, channel=0), cp.open(channels, channel=1)),
     ]
     prints = [fingerprint(cp.Pipeline(each, engine=engine)) for each in targets]
     # One of dask's hashes in 16 looks like a random name, and then counts among the surroundings.
@@ -234,11 +232,10 @@ def test_parts_of_one_file_are_other_sources(tmp_path, engine):
     assert len(keys) == len(targets)
 
 
-def test_another_packages_format_reads_the_path_that_it_is_given(tmp_path, engine, monkeypatch):
-    entry = EntryPoint("npy", "numpy:load", "chunkplan.formats")
-    monkeypatch.setattr(detect, "installed", lambda: (entry,))
+def test_another_packages_format_reads_the_path_that_it_is_given(tmp_path, engine):
     np.save(tmp_path / "a.npy", DATA)
-    assert input_paths(cp.Pipeline(tmp_path / "a.npy", engine=engine)) == [tmp_path / "a.npy"]
+    with installed(tmp_path, "chunkplan.formats", {"npy": "numpy:load"}):
+        assert input_paths(cp.Pipeline(tmp_path / "a.npy", engine=engine)) == [tmp_path / "a.npy"]
 
 
 def test_every_branch_and_whatever_an_op_holds_is_an_input(tmp_path, engine):

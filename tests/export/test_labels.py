@@ -8,8 +8,6 @@ import zarr
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._export.job import Export
-from chunkplan._export.options import Options
 from tests.export.stores import files_in, in_napari_ome_zarr, levels_of, noise, ome_of, stopped
 from tests.formats.writers import AXES, DATA, transforms, write_group, write_ome
 
@@ -147,13 +145,14 @@ def test_other_labels_stay_registered(nuclei, tmp_path, version):
         cp.export(nuclei(image), image / "labels/theirs", overwrite=True)
 
 
-def test_they_resume_and_are_replaced_and_are_never_seen_in_part(nuclei, image, monkeypatch):
+def test_they_resume_and_are_replaced_and_are_never_seen_in_part(
+    nuclei, image, report, monkeypatch
+):
     path = image / "labels/nuclei"
     write_group(image / "labels", "0.5", {"labels": []})
     stopped(monkeypatch, nuclei(image), path, **SHARDS)
     assert (cp.open(image).labels, len(in_napari_ome_zarr(image))) == ((), 2)
-    assert Export(nuclei(image), path, Options(**SHARDS)).dry_run().is_resumed
-    cp.export(nuclei(image), path, **SHARDS)
+    assert report(nuclei(image), path, **SHARDS).startswith("Resume")
     with pytest.raises(cp.ChunkplanError, match="overwrite to replace"):
         cp.export(nuclei(image, 9), path, **SHARDS)
     stopped(monkeypatch, nuclei(image, 9), path, overwrite=True, **SHARDS)
@@ -163,27 +162,29 @@ def test_they_resume_and_are_replaced_and_are_never_seen_in_part(nuclei, image, 
     assert names_in(image) == ["nuclei"]
 
 
-def test_labels_that_were_finished_but_not_yet_listed_are_listed_next_time(nuclei, image):
+def test_labels_that_were_finished_but_not_yet_listed_are_listed_next_time(nuclei, image, report):
     path = cp.export(nuclei(image), image / "labels/nuclei")
     (image / "labels/zarr.json").unlink()
-    (again := Export(nuclei(image), path)).run()
-    assert (again.was_done, names_in(image)) == (True, ["nuclei"])
+    assert "Nothing to do" in report(nuclei(image), path)
+    assert names_in(image) == ["nuclei"]
 
 
-def test_they_are_no_change_to_their_image(engine, nuclei, image, tmp_path, monkeypatch):
+def test_they_are_no_change_to_their_image(engine, nuclei, image, report, tmp_path, monkeypatch):
     own = cp.export(copy := cp.Pipeline(image, engine=engine), tmp_path / "own.zarr")
     p = nuclei(own)
     done = cp.export(p, tmp_path / "done.zarr")
-    stopped(monkeypatch, p, tmp_path / "begun.zarr", **SHARDS)
+    begun = [tmp_path / "first.zarr", tmp_path / "second.zarr"]
+    for path in begun:
+        stopped(monkeypatch, p, path, **SHARDS)
     lazy = p.to_dask()
     p.read()
     cp.export(p, own / "labels/nuclei")
     assert p.plan().read_bytes == 0
     np.testing.assert_array_equal(lazy.compute(), MASK)
-    for each in (p, nuclei(own)):
-        assert Export(each, tmp_path / "begun.zarr", Options(**SHARDS)).dry_run().is_resumed
-        assert Export(each, done).dry_run().is_done
-    assert Export(copy, own).dry_run().is_done
+    for each, path in zip((p, nuclei(own)), begun, strict=True):
+        assert report(each, path, **SHARDS).startswith("Resume")
+        assert "Nothing to do" in report(each, done)
+    assert "Nothing to do" in report(copy, own)
     with pytest.raises(cp.ChunkplanError, match="holds labels"):
         cp.export(copy, own, overwrite=True)
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,8 +13,21 @@ import chunkplan as cp
 from chunkplan import ops
 from tests.export.stores import files_in, noise
 from tests.support.networks import convolutions
+from tests.support.packages import installed
 
 ARRAY = noise((8, 8))
+
+
+class Noted(cp.Op):
+    """It holds the path of `image` as text, and looks into the export that it is part of."""
+
+    note: str
+
+    def apply(self, block):
+        root = Path(self.note).parents[2]
+        assert (root / "out.zarr.partial").is_dir()
+        assert not holds(root / "out.zarr.partial", root)
+        return block
 
 
 @pytest.fixture
@@ -45,17 +59,9 @@ def test_outside_the_home_folder_it_does_not_name_the_user(engine, tmp_path, ima
     np.testing.assert_array_equal(cp.Pipeline.load(out, engine).read(), ARRAY)
 
 
-def test_nor_do_its_reasons_or_an_unfinished_one(engine, tmp_path, image, monkeypatch):
-    class Noted(cp.Op):
-        note: str
-
-        def apply(self, block):
-            assert not holds(tmp_path / "out.zarr.partial", tmp_path)
-            return block
-
-    monkeypatch.setattr("chunkplan._pipeline.catalogue.all_ops", lambda: {"n": Noted})
-    monkeypatch.setattr("chunkplan._pipeline.catalogue.found_op", lambda _: Noted)
-    p = cp.Pipeline(image, [Noted(str(image))], engine=engine)
-    out = cp.export(p, tmp_path / "out.zarr")
+def test_neither_a_reason_nor_an_unfinished_export_holds_a_path(engine, tmp_path, image):
+    with installed(tmp_path, "chunkplan.ops", {"noted": f"{__name__}:Noted"}):
+        p = cp.Pipeline(image, [Noted(str(image))], engine=engine)
+        out = cp.export(p, tmp_path / "out.zarr")
     assert not holds(out, tmp_path)
     assert "an absolute path held as text" in zarr.open_group(out).attrs["chunkplan"]["left_out"]

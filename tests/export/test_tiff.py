@@ -13,7 +13,6 @@ import tifffile
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._errors import Occupied
 from chunkplan._export.job import Export
 from chunkplan._export.ome_tiff import OmeTiffWriter
 from chunkplan._export.options import Options
@@ -120,7 +119,7 @@ def test_a_calibrated_series_with_channels(engine, tmp_path, out):
         ("yx", (20, 33), "bool", "uint8"),
     ],
 )
-def test_it_opens_as_it_was(engine, out, axes, shape, dtype, stored):
+def test_it_opens_as_it_was(engine, out, report, axes, shape, dtype, stored):
     array = (noise(shape, int) - 125).astype(dtype)
     p = cp.Pipeline(cp.open(array, axes=axes, voxel_size=0.3), engine=engine)
     again = cp.Pipeline(cp.export(p, out, **LAYOUT), engine=engine)
@@ -128,8 +127,7 @@ def test_it_opens_as_it_was(engine, out, axes, shape, dtype, stored):
     assert (described(again.info()), again.num_levels) == (described(p.info()), 3)
     # A size with no unit would be taken for micrometres.
     assert "PhysicalSizeX" not in pixels_of(out)
-    job = Export(p, out, Options(**LAYOUT))
-    assert (job.run(), job.was_done) == (out, True)
+    assert "Nothing to do" in report(p, out, **LAYOUT)
 
 
 @pytest.mark.parametrize("samples", [3, 4])
@@ -232,10 +230,10 @@ def test_a_finished_one_is_checked(times, out, damage):
     whole = cp.export(times(), out, **LAYOUT).read_bytes()
     cp.export(p := times(), out, **LAYOUT)
     assert computed(p) == 0
-    with pytest.raises(Occupied, match="its recipe is another"):
+    with pytest.raises(cp.ChunkplanError, match=r"its recipe is another.*; overwrite to replace"):
         cp.export(times(3), out, **LAYOUT)
     out.write_bytes(whole[:-9] + (b"" if damage == "cut" else bytes(9)))
-    with pytest.raises(Occupied, match="it is damaged"):
+    with pytest.raises(cp.ChunkplanError, match=r"it is damaged.*; overwrite to replace"):
         cp.export(times(), out, **LAYOUT)
     assert cp.export(times(), out, overwrite=True, **LAYOUT).read_bytes() == whole
 

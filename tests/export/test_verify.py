@@ -6,7 +6,7 @@ from scipy import ndimage
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._export.verify import errors_between, recheck, verify
+from chunkplan._export.verify import errors_between, recheck
 from tests.support.networks import convolutions
 from tests.support.reference import noise
 
@@ -46,7 +46,7 @@ class Plus(cp.Op):
 def test_a_missing_halo_shows_on_any_grid(engine, chunks, settings):
     def verified(halo):
         chain = [looking(2, axis=0, halo=halo, **settings)]
-        return verify(cp.Pipeline(DATA, chain, chunks, engine=engine), box=np.s_[2:15, 3:9, 20:])
+        return cp.verify(cp.Pipeline(DATA, chain, chunks, engine=engine), box=np.s_[2:15, 3:9, 20:])
 
     right, wrong = verified(2), verified(1)
     assert (bool(right), right.max_error, right.where, right.unchecked) == (True, 0, None, ())
@@ -59,7 +59,7 @@ def test_a_missing_halo_shows_on_any_grid(engine, chunks, settings):
 @pytest.mark.parametrize("plane", [7, 8, 11])
 def test_one_plane_is_enough_whichever_way_an_op_looks(engine, chunks, step, plane):
     pipeline = cp.Pipeline(DATA, [looking(step, axis=0)], chunks, engine=engine)
-    assert verify(pipeline, box=plane).where == cp.Box((plane, 0, 0), (plane + 1, 24, 28))
+    assert cp.verify(pipeline, box=plane).where == cp.Box((plane, 0, 0), (plane + 1, 24, 28))
 
 
 @pytest.mark.parametrize(
@@ -67,8 +67,8 @@ def test_one_plane_is_enough_whichever_way_an_op_looks(engine, chunks, step, pla
 )
 def test_looking_along_time_or_channels_shows(engine, axis, cure):
     source = cp.open(noise((5, 2, 6, 7), np.float32), axes="tcyx")
-    assert not verify(cp.Pipeline(source, [looking(axis=axis)], engine=engine), box=2)
-    assert verify(cp.Pipeline(source, [looking(axis=axis, **cure)], engine=engine))
+    assert not cp.verify(cp.Pipeline(source, [looking(axis=axis)], engine=engine), box=2)
+    assert cp.verify(cp.Pipeline(source, [looking(axis=axis, **cure)], engine=engine))
 
 
 def test_a_batched_op_meets_no_time_point_that_is_padding(engine):
@@ -79,7 +79,7 @@ def test_a_batched_op_meets_no_time_point_that_is_padding(engine):
             return block * np.arange(5, dtype=np.float32)[box.slices[0], None, None]
 
     source = cp.open(noise((5, 6, 7), np.float32), axes="tyx")
-    assert verify(cp.Pipeline(source, [Bleach()], engine=engine))
+    assert cp.verify(cp.Pipeline(source, [Bleach()], engine=engine))
 
 
 def test_block_statistics_and_misused_positions_show(engine):
@@ -88,7 +88,7 @@ def test_block_statistics_and_misused_positions_show(engine):
             return block + np.arange(box.shape[-1], dtype=np.float32)
 
     for each in (op(lambda block: block / block.mean(), halo=4), Ramp()):
-        assert verify(cp.Pipeline(DATA, [each], engine=engine)).fault == each.name
+        assert cp.verify(cp.Pipeline(DATA, [each], engine=engine)).fault == each.name
 
 
 def test_ops_are_checked_wherever_they_are_in_the_graph(engine):
@@ -102,7 +102,7 @@ def test_ops_are_checked_wherever_they_are_in_the_graph(engine):
         (inner, [op(lambda block: block - block.mean(), overlap=2, block=8)]),
     ]:
         pipeline = cp.Pipeline(source, chain, engine=engine)
-        assert verify(pipeline, box=np.s_[4:9, 4:9, 4:9]).fault == "looking"
+        assert cp.verify(pipeline, box=np.s_[4:9, 4:9, 4:9]).fault == "looking"
     assert engine.datasets["inner"] is inner
     assert not any(stage.compute for stage in inner.plan().stages)
     assert (inner.read() == before).all()
@@ -119,7 +119,7 @@ def test_seams_follow_a_box_through_changes_of_grid(engine):
     moved = ops.Warp(None, [[1, 0, 0, 0], [0, 1, 0, 14], [0, 0, 1, 0]])
     for halo in (0, 1):
         chain = [looking(axis=1, halo=halo), moved, Coarser()]
-        found = verify(cp.Pipeline(DATA, chain, engine=engine), box=np.s_[3:6, 2:6, 4:9])
+        found = cp.verify(cp.Pipeline(DATA, chain, engine=engine), box=np.s_[3:6, 2:6, 4:9])
         assert found.fault == (None if halo else "looking")
 
 
@@ -127,14 +127,14 @@ def test_built_in_ops_are_computed_again_and_agree_exactly(engine):
     pipeline = cp.Pipeline(DATA, [ops.Gaussian(1)], chunks=12, engine=engine)
     pipeline.read()
     blocks = pipeline.stats()["gaussian"].blocks
-    found = verify(pipeline)
+    found = cp.verify(pipeline)
     assert (found.ok, found.max_error, found.unchecked) == (True, 0, ())
     assert pipeline.stats()["gaussian"].blocks > blocks
 
 
 def test_what_could_not_be_checked_is_named(engine):
     def unchecked(each, box=None, data=DATA):
-        found = verify(cp.Pipeline(data, [each], engine=engine), box=box)
+        found = cp.verify(cp.Pipeline(data, [each], engine=engine), box=box)
         assert found.ok
         return str(found).partition("Not checked: ")[2]
 
@@ -151,21 +151,21 @@ def test_a_fixed_block_is_shifted_by_whole_pooled_voxels(engine):
         assert block.shape == (16, 16)
         return np.kron(block.reshape(4, 4, 4, 4).max((1, 3)), np.ones((4, 4), np.float32))
 
-    found = verify(cp.Pipeline(DATA[0], [op(pooled, block=16)], engine=engine))
+    found = cp.verify(cp.Pipeline(DATA[0], [op(pooled, block=16)], engine=engine))
     assert (found.ok, found.unchecked) == (True, ())
 
 
 def test_a_network_of_fixed_size_is_checked(engine, tmp_path):
     path = convolutions(tmp_path / "net.onnx", ndim=2, side=12, pads=1)
     for halo in (0, 2):
-        found = verify(cp.Pipeline(DATA[:2], [ops.Model(path, halo)], engine=engine))
+        found = cp.verify(cp.Pipeline(DATA[:2], [ops.Model(path, halo)], engine=engine))
         assert (found.fault, found.unchecked) == (None if halo else "model", ())
 
 
 def test_an_op_that_fails_only_on_other_blocks_says_so(engine):
     picky = op(lambda block: block.reshape(DATA.shape))
     with pytest.raises(cp.ChunkplanError, match=r"second chunking.*must set block"):
-        verify(cp.Pipeline(DATA, [picky], engine=engine))
+        cp.verify(cp.Pipeline(DATA, [picky], engine=engine))
 
 
 def test_rounding_is_told_apart_and_can_be_tolerated(engine):
@@ -173,16 +173,16 @@ def test_rounding_is_told_apart_and_can_be_tolerated(engine):
         return block + block.mean() - block.mean()
 
     pipeline = cp.Pipeline(ndimage.uniform_filter(DATA), [op(through_mean)], engine=engine)
-    strict = verify(pipeline)
+    strict = cp.verify(pipeline)
     assert "set a tolerance" in strict.advice
-    loose = verify(pipeline, tolerance=strict.max_error)
+    loose = cp.verify(pipeline, tolerance=strict.max_error)
     assert (loose.ok, loose.differing, loose.max_error) == (True, 0, strict.max_error)
 
 
 def test_a_box_larger_than_the_budget_streams(make_engine):
     engine = make_engine(memory="200kB", workers=2)
     data = np.arange(256 * 512, dtype=np.float32).reshape(256, 512)
-    found = verify(cp.Pipeline(cp.open(data, chunks=32), [looking(axis=0)], 64, engine=engine))
+    found = cp.verify(cp.Pipeline(cp.open(data, chunks=32), [looking(axis=0)], 64, engine=engine))
     assert (found.where.shape[1], found.max_error) == (512, 512)
     assert found.where.shape[0] > 192
     assert found.differing % 512 == 0
@@ -228,4 +228,4 @@ def test_recheck_compares_what_was_stored(engine):
 )
 def test_bad_arguments_name_their_cause(engine, arguments, cause):
     with pytest.raises(cp.ChunkplanError, match=cause):
-        verify(**{"pipeline": cp.Pipeline(DATA, engine=engine)} | arguments)
+        cp.verify(**{"pipeline": cp.Pipeline(DATA, engine=engine)} | arguments)

@@ -8,8 +8,19 @@ import pytest
 import tifffile
 
 import chunkplan as cp
-from chunkplan._formats import detect
 from tests.formats.writers import DATA, write_group, write_ome
+from tests.support.packages import installed
+
+NPY_FORMAT = r"""
+import pathlib, numpy, chunkplan
+
+def open_npy(target):
+    if pathlib.Path(target).read_bytes().startswith(b"\x93NUMPY"):
+        return chunkplan.open(numpy.load(target), voxel_size=2, units="um")
+
+def ones(target):
+    return [numpy.ones((8, 8)), numpy.ones((4, 4))] if "://" in target else None
+"""
 
 
 @pytest.mark.parametrize(
@@ -75,25 +86,15 @@ def test_what_is_not_an_image_is_named(tmp_path, name, content, cause):
 
 
 @pytest.fixture
-def with_plugins(tmp_path, monkeypatch):
-    (tmp_path / "npy_format.py").write_text(
-        "import pathlib, numpy, chunkplan\n"
-        "def open_npy(target):\n"
-        "    if pathlib.Path(target).read_bytes().startswith(b'\\x93NUMPY'):\n"
-        "        return chunkplan.open(numpy.load(target), voxel_size=2, units='um')\n"
-        "def ones(target):\n"
-        "    return [numpy.ones((8, 8)), numpy.ones((4, 4))] if '://' in target else None\n"
-    )
-    (tmp_path / "formats-1.dist-info").mkdir()
-    (tmp_path / "formats-1.dist-info/METADATA").write_text("Name: formats\nVersion: 1\n")
-    (tmp_path / "formats-1.dist-info/entry_points.txt").write_text(
-        "[chunkplan.formats]\nbroken = absent_module:open\nnpy = npy_format:open_npy\n"
-        "ones = npy_format:ones\ntif = npy_format:open_npy\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    detect.installed.cache_clear()
-    yield
-    detect.installed.cache_clear()
+def with_plugins(tmp_path):
+    entry_points = {
+        "broken": "absent_module:open",
+        "npy": "npy_format:open_npy",
+        "ones": "npy_format:ones",
+        "tif": "npy_format:open_npy",
+    }
+    with installed(tmp_path, "chunkplan.formats", entry_points, npy_format=NPY_FORMAT):
+        yield
 
 
 @pytest.mark.usefixtures("with_plugins")

@@ -133,7 +133,7 @@ each_library = pytest.mark.parametrize(
 
 
 @each_library
-def test_so_is_one_behind_another_library_s_array(path, engine, wrap):
+def test_a_store_that_has_gone_behind_another_library_s_array_is_an_error(path, engine, wrap):
     zarr.create_group(path.parent)
     in_zarr(path, OLD, dimension_names=["y", "x"])
     p = opened(wrap(path), engine)
@@ -144,7 +144,7 @@ def test_so_is_one_behind_another_library_s_array(path, engine, wrap):
     np.testing.assert_array_equal(p.read(), OLD)
 
 
-def test_so_is_one_that_tensorstore_reads_from_a_server(path, server, engine):
+def test_a_store_that_has_gone_from_tensorstore_s_server_is_an_error(path, server, engine):
     in_zarr(path, OLD)
     store = tensorstore.open({"driver": "zarr3", "kvstore": f"{server.url}/a/"}).result()
     p = opened(store, engine)
@@ -186,7 +186,7 @@ def test_a_store_that_is_written_again_is_read_as_it_is_now(path, target, engine
 
 @pytest.mark.parametrize("side", [8, 4], ids=["rewritten", "rechunked"])
 @pytest.mark.parametrize("kind", FILES)
-def test_so_is_a_file(path, engine, kind, side):
+def test_a_file_that_is_written_again_is_read_as_it_is_now(path, engine, kind, side):
     FILES[kind](path, OLD)
     p = cp.Pipeline(cp.open(path, chunks=8), [cp.ops.Scale(2)], 8, engine=engine)
     p.read(0, TOP)
@@ -283,7 +283,7 @@ def test_an_array_that_is_edited_in_place_is_read_as_it_is_now(engine, height):
             np.testing.assert_array_equal(p.read(0, np.s_[:32]), array[:32] * 2)
 
 
-def test_so_is_one_inside_an_xarray(engine):
+def test_an_array_that_is_edited_inside_an_xarray_is_read_as_it_is_now(engine):
     array = OLD.copy()
     p = opened(xr.DataArray(array, dims=["y", "x"]), engine)
     p.read(0, TOP)

@@ -10,7 +10,7 @@ import tifffile
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._formats.overrides import Overrides, Rearranged
+from chunkplan._formats.overrides import Rearranged
 from chunkplan._pipeline import recipe
 from tests.formats.writers import DATA, write_ome
 from tests.support.networks import convolutions
@@ -56,15 +56,13 @@ SOURCES = {
     ),
     "overrides in turn": lambda: cp.open(cp.open(ome(axes="tzyx"), axes="zcyx"), voxel_size=2),
     "no units": lambda: ome(units=(None, None, None)),
-    "a channel": lambda: Rearranged(ome(voxel_size=2), "zyx", 1),
-    "colours last": lambda: Rearranged(ome(), "zyxc"),
-    "a moved layer": lambda: Overrides("zyx", (1, 2, 4), ("mm", None, "m"), offset=(5, 6, 7)).over(
-        Rearranged(ome(), "zyx", 1)
+    "a channel": lambda: ome(voxel_size=2, channel=1),
+    "colours last": lambda: ome(order="zyxc"),
+    "a moved layer": lambda: cp.open(
+        ome(channel=1), "zyx", (1, 2, 4), ("mm", None, "m"), offset=(5, 6, 7)
     ),
-    "a renamed layer": lambda: Overrides("cyx").over(Rearranged(ome(), "zyx", 1)),
-    "a channel of that": lambda: Rearranged(
-        Overrides("cyx").over(Rearranged(ome(), "zyx", 1)), "yx", 3
-    ),
+    "a renamed layer": lambda: cp.open(ome(channel=1), "cyx"),
+    "a channel of that": lambda: cp.open(ome(channel=1), "cyx", channel=3),
     "labels over time": labels_over_time,
 }
 
@@ -114,9 +112,14 @@ def test_far_data_has_an_absolute_path_and_links_do_not_matter(project, engine, 
     (far := tmp_path / "a/b/c").mkdir(parents=True)
     (tmp_path / "link").symlink_to(project)
     pipeline = cp.Pipeline(tmp_path / "link/data/a.tif", engine=engine)
-    assert f"source: {tmp_path.as_posix()}/link/data/a.tif" in recipe.as_text(pipeline, folder=far)
+
+    def saved_in(folder):
+        pipeline.save(folder / "r.yaml")
+        return (folder / "r.yaml").read_text("utf-8")
+
+    assert f"source: {tmp_path.as_posix()}/link/data/a.tif" in saved_in(far)
     for folder in (project, tmp_path / "link"):
-        assert "source: data/a.tif" in recipe.as_text(pipeline, folder=folder)
+        assert "source: data/a.tif" in saved_in(folder)
 
 
 @pytest.mark.parametrize("name", ["~a.tif", " a.tif", "'a.tif'", "a: #b.tif", "010", "é[1].tif"])
@@ -133,7 +136,8 @@ def test_a_path_as_people_type_it(path, project, engine, monkeypatch):
     for name in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(name, str(project / "data"))
     monkeypatch.chdir(project.parent)
-    loaded = recipe.from_text(f"version: 1\nsource: {path}", project).pipeline(engine)
+    (project / "r.yaml").write_text(f"version: 1\nsource: {path}")
+    loaded = cp.Pipeline.load(project / "r.yaml", engine)
     np.testing.assert_array_equal(loaded.read(), DATA[0, 0])
 
 

@@ -28,7 +28,6 @@ from pylibCZIrw import czi
 
 import chunkplan as cp
 from chunkplan import _formats
-from chunkplan._formats.overrides import selected
 from chunkplan._formats.stored import StoredSource
 from chunkplan._formats.voxels import Voxels
 from tests.formats import maker_writers as makers
@@ -121,7 +120,7 @@ def in_ycbcr(path, data):
     """Grey, so that red is the luma."""
     samples = np.stack(np.broadcast_arrays(data, 128, 128), -1).astype("u1")
     write = in_tiff(photometric="ycbcr", metadata={"axes": "ZYXS"})
-    return selected(cp.open(write(path, samples)), 0)
+    return cp.open(write(path, samples), channel=0)
 
 
 def in_planes(path, data):
@@ -220,7 +219,7 @@ def in_open_hdf5(path, data):
 
 
 def transposed(data):
-    return selected(cp.open(data.T, axes="xyz"), order="zyx")
+    return cp.open(data.T, axes="xyz", order="zyx")
 
 
 def in_memory(wrap):

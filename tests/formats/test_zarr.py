@@ -106,13 +106,6 @@ def test_a_corrupt_chunk_fails_alone_and_names_its_file(tmp_path, engine):
     assert p.plan().stages[0].compute == {(1, 2)}
 
 
-def test_a_store_that_is_rewritten_is_fresh_once_reopened(tmp_path, engine):
-    array = zarr.create_array(tmp_path, data=DATA[0, 0])
-    cp.Pipeline(tmp_path, engine=engine).read()
-    array[:] = 5
-    assert (cp.Pipeline(tmp_path, engine=engine).read() == 5).all()
-
-
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [

@@ -2,9 +2,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from chunkplan._errors import SourceError
+import chunkplan as cp
 from chunkplan._formats import place
-from chunkplan._formats import place as address
 
 
 @pytest.fixture(autouse=True)
@@ -17,9 +16,9 @@ def located(monkeypatch):
 
     def open_place(*where):
         places.append(where)
-        raise SourceError("nothing is there")
+        raise cp.ChunkplanError("nothing is there")
 
-    monkeypatch.setattr(address, "Server", server)
+    monkeypatch.setattr(place, "Server", server)
     monkeypatch.setattr(place.Place, "json", lambda *_: None)
     monkeypatch.setattr("chunkplan._pipeline.open.open_place", open_place)
     monkeypatch.setattr("chunkplan._pipeline.open._stacked", open_place)

@@ -9,9 +9,7 @@ from typer.testing import CliRunner
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._cli import app, parse_box, parse_sides, pipeline_from
-from chunkplan._export.job import Export
-from chunkplan._export.options import Options
+from chunkplan._cli import app, parse_box, pipeline_from
 from chunkplan._formats.overrides import Overrides, parse_overrides
 from chunkplan._grid import as_box
 from chunkplan._pipeline.catalogue import all_ops
@@ -68,6 +66,11 @@ def test_op_specs(engine, chain):
         plan_all(pipeline_from("synthetic://cells?shape=8,32,32", None, chain, Overrides(), engine))
 
 
+def dry_run(folder, flags):
+    command = ["export", CELLS, str(folder / "a.zarr"), "--dry-run", "--device=cpu", *flags]
+    return CliRunner().invoke(app, command, catch_exceptions=False)
+
+
 ENDS = st.just("") | numbers
 BOXES = joined(numbers | st.just("...") | joined(ENDS, 2, 3, ":"))
 
@@ -86,11 +89,11 @@ SIDES = st.none() | near(small_numbers | joined(numbers, 3, 3) | st.just("4x16x1
 
 @examples(20)
 @given(chunks=SIDES, shards=SIDES, levels=st.none() | st.integers())
-def test_an_export_s_shapes(engine, tmp_path, chunks, shards, levels):
+def test_an_export_s_shapes(tmp_path, chunks, shards, levels):
+    values = {"--chunks": chunks, "--shards": shards, "--pyramid-levels": levels}
     with result_or_refusal():
-        sides = parse_sides(chunks, "--chunks"), parse_sides(shards, "--shards")
-        options = Options(levels=levels, chunks=sides[0], shards=sides[1])
-        assert Export(cp.Pipeline(CELLS, engine=engine), tmp_path / "a.zarr", options).outline()
+        ran = dry_run(tmp_path, [f"{flag}={v}" for flag, v in values.items() if v is not None])
+        assert (ran.exit_code, "Export to" in ran.output) == (0, True)
 
 
 @examples(40)
@@ -134,8 +137,7 @@ FLAG = st.one_of([near(values).map(f"{flag}={{}}".format) for flag, values in FL
 @examples(30)
 @given(flags=st.lists(FLAG, max_size=2))
 def test_the_flags_of_a_dry_run(tmp_path, flags):
-    command = ["export", CELLS, str(tmp_path / "a.zarr"), "--dry-run", "--device=cpu", *flags]
     with result_or_refusal():
-        ran = CliRunner().invoke(app, command, catch_exceptions=False)
+        ran = dry_run(tmp_path, flags)
         assert "Export to" in ran.output if ran.exit_code == 0 else "Invalid value" in ran.output
     assert not list(tmp_path.iterdir())

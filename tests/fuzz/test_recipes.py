@@ -95,7 +95,8 @@ def check(content, folder, engine):
         assert loaded.plan(0, 0).stages
         pipeline = loaded
     if pipeline is not None:
-        again = recipe.from_text(recipe.as_text(pipeline), folder).pipeline(engine)
+        pipeline.save(file)
+        again = cp.Pipeline.load(file, engine)
         assert again.info() == pipeline.info()
         assert [op.name for op in again.ops] == [op.name for op in pipeline.ops]
         compile(recipe.as_python(pipeline), "script", "exec")

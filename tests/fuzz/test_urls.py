@@ -17,7 +17,7 @@ NAMED = st.sampled_from(["dataset://image", "dataset://field", "DATASET://absent
 AFFINES = st.just("1,0,0,0,0,1,0,2,0,0,1,0") | st.builds(
     "{},0,0,0,0,1,{},2,0,0,1,{}".format, numbers, numbers, numbers
 )
-REMOTE_PACE = st.builds(
+REMOTE = st.builds(
     "{}{}://{}/{}{}".format,
     st.sampled_from(["", "", "zarr://", "precomputed://", " '"]),
     st.sampled_from(["http", "HTTPS", "s3", "gs", "gcs", "ftp", "file"]),
@@ -52,7 +52,7 @@ def test_urls_of_our_own(named, url):
 
 
 @examples(80)
-@given(url=near(REMOTE_PACE))
+@given(url=near(REMOTE))
 def test_urls_of_servers_and_files(located, url):
     located.clear()
     with result_or_refusal():

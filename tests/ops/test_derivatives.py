@@ -23,7 +23,7 @@ def test_a_flat_image_has_no_laplacian(make_engine, sigma):
     assert not p.read().any()
 
 
-def test_nor_has_it_under_a_narrow_bell_in_square_voxels(make_engine):
+def test_a_flat_image_has_no_laplacian_under_a_narrow_gaussian_in_square_voxels(make_engine):
     flat = np.full((6, 8, 8), 1000, np.uint16)
     assert not cp.Pipeline(flat, [ops.LaplacianOfGaussian((0.4, 1, 1))]).read().any()
 
@@ -55,7 +55,7 @@ def test_a_derivative_has_one_size_at_every_level(make_engine):
 
 
 @pytest.mark.parametrize(("padding", "mode"), [("edge", "nearest"), ("zero", "constant")])
-def test_a_bell_far_wider_than_the_volume_is_cut_to_it(engine, padding, mode):
+def test_a_gaussian_far_wider_than_the_volume_is_cut_to_it(engine, padding, mode):
     data = noise((4, 16, 16), np.float32)
     for op, function in [
         (ops.Gaussian(200), ndimage.gaussian_filter),

@@ -278,7 +278,6 @@ def test_a_filter_states_its_halo_and_can_be_applied_to_a_block():
         (lambda: ops.Gaussian(10**400), "must be finite"),
         (lambda: ops.Mean(np.array(0.5)), "must be whole"),
         (lambda: ops.Erode(0), "must be whole and at least 1"),
-        (lambda: ops.Median(41), "over 65,535 voxels"),
         (lambda: ops.Mean(10**9), "size is over 1,048,576 voxels"),
         (lambda: ops.Gaussian(10**6), "halo is over 1,048,576 voxels"),
         (lambda: ops.Mean((3, 3, 3, 3)), "must be 1 on the c axis"),

@@ -8,8 +8,6 @@ from skimage.filters import threshold_otsu
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._pipeline import recipe
-from chunkplan._pipeline.catalogue import format_value, parse_channels, parse_op
 
 RANDOM = np.random.default_rng(0)
 DATA = np.uint16([RANDOM.integers(20, 81, (9, 37)), RANDOM.integers(3000, 12001, (9, 37))])
@@ -124,22 +122,9 @@ def test_a_colour_image_keeps_its_hues(make_engine):
     assert ops.Threshold.otsu(p, box=np.s_[..., :3]).low.keys() == {0, 1, 2}
 
 
-def test_recipes_and_scripts_tell_an_index_from_a_name(make_engine, tmp_path):
+def test_a_recipe_tells_an_index_from_a_name(make_engine, tmp_path):
     chain = (ops.Scale({0: 2, 1: 3}), ops.Clip({"1": 5, "0": 6}), ops.SelectChannel("0"))
     p = cp.Pipeline(named(tmp_path, ("1", "0")), chain, engine=make_engine())
     np.testing.assert_array_equal(p.read(), 3 * DATA[1])
     p.save(tmp_path / "recipe.yaml")
-    exec(recipe.as_python(p), script := {})
-    assert cp.Pipeline.load(tmp_path / "recipe.yaml").ops == script["pipeline"].ops == chain
-
-
-def test_they_can_be_typed():
-    expected = ops.Threshold({"DAPI": 100, 1: 3e3}, 5000)
-    assert parse_op("threshold:low=DAPI:100,1:3e3,high=5000") == expected
-    assert parse_op("threshold:{'DAPI': 100, 1: 3000},high=5000") == expected
-    assert parse_op("select_channel:GFP") == ops.SelectChannel("GFP")
-    odd = {0: 1, "0": 2.5, "Ch 1": -3, 'a, "b": c': 4, "Channel:0:1": np.inf, " µ": 6}
-    assert parse_channels(format_value(odd)) == odd
-    for text in ("DAPI:1,DAPI:2", "DAPI:1,2", "DAPI:"):
-        with pytest.raises(cp.ChunkplanError, match="low cannot be"):
-            parse_op(f"threshold:low={text}")
+    assert cp.Pipeline.load(tmp_path / "recipe.yaml").ops == chain

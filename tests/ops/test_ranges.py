@@ -8,7 +8,6 @@ from scipy import ndimage
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._grid.info import value_range
 
 BYTES = np.random.default_rng(0).integers(0, 256, (20, 30), np.uint8)
 WORDS = BYTES.astype(np.uint16) * 16
@@ -79,9 +78,11 @@ def test_the_range_reaches_other_pipelines_and_every_level(make_engine):
         (FLOATS, [ops.Scale(255)], 255),
     ],
 )
-def test_each_op_hands_on_its_range(data, chain, white):
-    low, high, _ = value_range(cp.Pipeline(data, [*chain, ops.Invert()]).info())
-    assert low + high == pytest.approx(white)
+def test_invert_mirrors_within_the_range_that_each_op_hands_on(make_engine, data, chain, white):
+    # Unfused, the cases share most of their kernels.
+    before = cp.Pipeline(data, chain, engine=make_engine(fuse=False))
+    expected = white - before.read()
+    np.testing.assert_array_equal(cp.Pipeline(before, [ops.Invert()]).read(), expected, strict=True)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import pytest
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._pipeline.catalogue import format_value, parse_op, parse_value
 from tests.support.reference import noise
 
 DATA = noise((2, 4, 8, 8))
@@ -27,7 +26,6 @@ DATA = noise((2, 4, 8, 8))
         (lambda: cp.Pipeline(DATA, engine="cpu"), "must be an Engine"),
         (lambda: cp.Pipeline(DATA, [ops.Gaussian("1 um")]), "z axis has no unit"),
         (lambda: cp.Pipeline(DATA, [ops.Gaussian((1, 1, 1, 1))]), "0 on the c axis"),
-        (lambda: cp.Pipeline(DATA * 1j, [ops.Gaussian(1)]), "real voxels"),
         (lambda: cp.Engine("tpu"), "device must be"),
         (lambda: cp.Engine(memory="lots"), "memory must be"),
         (lambda: cp.Engine(memory=0), "memory must be"),
@@ -36,13 +34,7 @@ DATA = noise((2, 4, 8, 8))
         (lambda: cp.Engine("cuda:" + "9" * 5000), "device must be"),
         (lambda: cp.open("a\0.tif"), "a character that no file's name can have"),
         (lambda: cp.open("synthetic://[cells"), "not a valid name or address"),
-        (lambda: parse_op("gausian"), "did you mean 'gaussian'"),
-        (lambda: parse_op("gaussian(sigma=2)"), "write it like gaussian:sigma=2"),
         (lambda: cp.Engine(workers=0), "workers must be"),
-        (lambda: parse_op("blur"), "no op 'blur'; the ops are gaussian, mean, "),
-        (lambda: parse_op("gaussian:sigma=1,sigma=2"), "given twice"),
-        (lambda: parse_op("gaussian:self=1"), "no parameter 'self'"),
-        (lambda: parse_op("gaussian:sigma="), "sigma cannot be None"),
     ],
 )
 def test_bad_input_names_its_cause(act, cause):
@@ -55,26 +47,6 @@ def test_bad_input_names_its_cause(act, cause):
 )
 def test_memory_takes_decimal_and_binary_units(make_engine, text, size):
     assert make_engine(memory=text).stats().budget_bytes == size
-
-
-@pytest.mark.parametrize(
-    ("text", "op"),
-    [
-        ("gaussian:sigma=2", ops.Gaussian(2)),
-        ("Gaussian: 2", ops.Gaussian(2)),
-        ("TopHat:3,Per-Plane=true", ops.TopHat(3, per_plane=True)),
-        ("gaussian:sigma=1,2,2,truncate=3", ops.Gaussian((1, 2, 2), 3)),
-        ("gaussian:truncate=3, sigma=(0, 0.5 um, 1e0)", ops.Gaussian((0, "0.5 um", 1), 3)),
-        ("threshold:low=-3,high=none", ops.Threshold(-3)),
-    ],
-)
-def test_ops_are_read_as_typed(text, op):
-    assert parse_op(text) == op
-
-
-@pytest.mark.parametrize("value", [None, 2.0, 1e-7, "0.5 um", (1.0,), (0.0, "2 nm", 0.1)])
-def test_values_survive_a_trip_through_text(value):
-    assert parse_value(format_value(value)) == value
 
 
 def test_the_default_engine_is_shared_and_replaced_once_closed():

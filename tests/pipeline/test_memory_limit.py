@@ -10,10 +10,8 @@ import numpy as np
 import pytest
 
 import chunkplan as cp
-from chunkplan._cli import _engine
 from chunkplan._pipeline import worker
 from chunkplan._schedule import driver
-from chunkplan._viewer.preferences import Preferences, remember
 from tests.support.probes import Gate, probe, virtual, wait_until
 
 GIB = 2**30
@@ -100,16 +98,6 @@ def test_the_impossible_is_refused_and_changes_nothing(machine, make_engine):
         with pytest.raises(cp.ChunkplanError, match="more than the 16 GB that this machine has"):
             set_budget(memory="1000TB")
     assert engine.stats().budget_bytes == 4 * 10**9
-
-
-def test_the_view_command_falls_back_from_a_remembered_budget_only(limit_to_2_gib, capsys):
-    limit_to_2_gib()
-    remember(Preferences(memory=8 * 10**9))
-    with _engine("cpu", None, fuse=True) as engine:
-        assert engine.stats().budget_bytes == GIB
-    assert "remembered memory cannot be used" in capsys.readouterr().err
-    with pytest.raises(cp.ChunkplanError, match="more than the"):
-        _engine("cpu", "8GB", fuse=True)
 
 
 def test_a_worker_keeps_to_its_own_limit(limit_to_2_gib, monkeypatch):

@@ -5,7 +5,6 @@ import pytest
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._pipeline import recipe
 from tests.support.reference import noise
 
 tifffile = pytest.importorskip("tifffile")
@@ -112,4 +111,4 @@ def test_what_was_said_of_the_old_file_only_fills_gaps(load):
 
 def test_it_is_not_saved_without_a_source_that_an_input_must_follow(load):
     with pytest.raises(cp.ChunkplanError, match="same file as the source"):
-        recipe.as_text(load(UNMIXING), with_source=False)
+        load(UNMIXING).save("again.yaml", with_source=False)

@@ -5,7 +5,6 @@ import pytest
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._pipeline import recipe
 
 CELLS = "synthetic://cells?shape=8,32,32"
 HEAD = f"version: 1\nsource: {CELLS}\n"
@@ -158,16 +157,17 @@ def test_nothing_is_imported_or_run_from_a_recipe(load, tmp_path, monkeypatch, t
     assert "bait" not in sys.modules
 
 
-def test_reading_opens_nothing_and_a_disabled_step_needs_no_file(engine, tmp_path):
+def test_neither_a_replaced_source_nor_a_disabled_step_needs_its_file(engine, tmp_path):
     text = "version: 1\nsource: absent.zarr\nops:\n- add: absent.tif\n  enabled: false"
-    read = recipe.from_text(text, tmp_path)
-    assert read.steps(engine) == [(ops.Add(str(tmp_path / "absent.tif")), False)]
-    assert (read.has_source, read.pipeline(engine, CELLS).ops) == (True, ())
+    (tmp_path / "r.yaml").write_text(text)
+    assert cp.Pipeline.load(tmp_path / "r.yaml", engine, source=CELLS).ops == ()
 
 
 def test_a_name_that_the_recipe_does_not_define_is_the_engine_s(load, engine):
-    named = cp.Pipeline(CELLS, [ops.Scale(2)], name="twice", engine=engine)
-    assert load("version: 1\nsource: dataset://twice").node.lineage == named.node.lineage
+    expected = cp.Pipeline(CELLS, [ops.Scale(2)], name="twice", engine=engine).read()
+    loaded = load("version: 1\nsource: dataset://twice")
+    assert not any(stage.compute for stage in loaded.plan().stages)
+    assert (loaded.read() == expected).all()
 
 
 def test_a_file_that_cannot_be_read_says_why(tmp_path):

@@ -1,7 +1,6 @@
 import math
 import os
 import random
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +11,12 @@ from chunkplan import ops
 from chunkplan._pipeline import recipe
 from chunkplan._pipeline.catalogue import all_ops
 from chunkplan._pipeline.recipe import Step
+from tests.support.packages import installed
 from tests.support.reference import noise
 
 CELLS = "synthetic://cells?shape=8,32,32"
 AWKWARD = ["no", "010", "1e3", "1:30", "~", "a: b", " a #b", "1, 2", "µ\x85\xa0\t\n", "'\"\\", "*"]
-PACKAGE = {
-    "lab_ops.py": """
+LAB_OPS = """
 import enum, pathlib, typing, numpy, pydantic, chunkplan as cp
 
 class Mode(enum.Enum):
@@ -47,10 +46,11 @@ class Minus(cp.Op):
 @cp.kernel
 def twice(x, Plus=0):
     return 2 * x + Plus
-""",
-    "lab-1.dist-info/METADATA": "Name: lab\nVersion: 1",
-    "lab-1.dist-info/entry_points.txt": "[chunkplan.ops]\n"
-    "any-thing = lab_ops:Anything\nminus = lab_ops:Minus\ndouble = lab_ops:twice",
+"""
+ENTRY_POINTS = {
+    "any-thing": "lab_ops:Anything",
+    "minus": "lab_ops:Minus",
+    "double": "lab_ops:twice",
 }
 
 
@@ -62,15 +62,9 @@ class Local(cp.Op):
 
 
 @pytest.fixture
-def lab(tmp_path, monkeypatch):
-    for name, text in PACKAGE.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(text)
-    monkeypatch.syspath_prepend(tmp_path)
-    all_ops.cache_clear()
-    yield __import__("lab_ops")
-    all_ops.cache_clear()
-    del sys.modules["lab_ops"]
+def lab(tmp_path):
+    with installed(tmp_path, "chunkplan.ops", ENTRY_POINTS, lab_ops=LAB_OPS):
+        yield __import__("lab_ops")
 
 
 @pytest.fixture
@@ -153,7 +147,8 @@ def test_any_pipeline_comes_back_in_another_engine_and_from_python(seed, file, m
     for again in (loaded, run(pipeline)):
         assert same(again, pipeline)
         assert again.name == pipeline.name
-    assert recipe.as_text(loaded) == file.read_text("utf-8")
+    loaded.save(second := file.with_name("again.yaml"))
+    assert second.read_bytes() == file.read_bytes()
 
 
 def test_every_built_in_op_comes_back(file, engine, tmp_path):
@@ -168,6 +163,13 @@ def test_every_built_in_op_comes_back(file, engine, tmp_path):
     recipe.save(file, cp.Pipeline(source, engine=engine), steps)
     assert recipe.read(file).steps(engine, source) == steps
     assert "path: 'a, b.onnx'" in file.read_text()
+
+
+def test_a_disabled_step_is_read_back_although_no_file_is_there(engine, tmp_path):
+    text = "version: 1\nsource: absent.zarr\nops:\n- add: absent.tif\n  enabled: false"
+    read = recipe.from_text(text, tmp_path)
+    assert read.has_source
+    assert read.steps(engine) == [(ops.Add(str(tmp_path / "absent.tif")), False)]
 
 
 def test_a_shared_input_is_written_and_opened_once_and_takes_no_name(file, make_engine):
@@ -261,6 +263,13 @@ def test_python_lists_what_it_cannot_hold_as_variables(engine):
     marked = [line.split()[1] for line in code.splitlines() if line.startswith("#  ")]
     assert marked == ["data:", "weights:", "Inner:", "roll_op:"]
     assert same(run(pipeline, data=data, weights=weights, Inner=Inner, roll_op=wrapped), pipeline)
+
+
+def test_python_tells_a_channel_s_index_from_its_name(engine):
+    xarray = pytest.importorskip("xarray")
+    data = xarray.DataArray(noise((2, 4, 4)), {"c": ["1", "0"]}, tuple("cyx"))
+    chain = (ops.Scale({0: 2, 1: 3}), ops.Clip({"1": 5, "0": 6}), ops.SelectChannel("0"))
+    assert run(cp.Pipeline(data, chain, engine=engine), data=data).ops == chain
 
 
 def test_a_failed_save_leaves_the_old_file_whole(file, engine, monkeypatch):
