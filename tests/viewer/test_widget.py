@@ -128,7 +128,7 @@ def test_the_sample_opens_the_demo(viewer, until, settle):
     widget = add_widget(viewer)
     widget.editor.demo_button.click()
     cells, nuclei = viewer.layers
-    until(lambda: views_in(viewer))
+    until(lambda: widget.view and widget.view.overlay)
     view = widget.view
     assert not widget.editor.demo_button.isVisible()
     for each in views_in(viewer):
