@@ -16,7 +16,8 @@ import zarr
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._export.provenance import fingerprint, input_paths
+from chunkplan._export.inputs import input_paths
+from chunkplan._export.provenance import fingerprint
 from tests.formats.writers import write_ome
 from tests.support.networks import convolutions
 from tests.support.packages import installed

@@ -427,16 +427,14 @@ def test_exports_of_format_version_1_resume_open_and_are_replaced(tmp_path, engi
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
-def test_version_1_of_an_image_with_consolidated_metadata_resumes(tmp_path, engine, monkeypatch):
+def test_version_1_of_an_image_with_consolidated_metadata_resumes_or_is_done(tmp_path, engine):
     shutil.copytree(VERSION1, tmp_path, dirs_exist_ok=True)
     loaded = cp.Pipeline.load(tmp_path / "finished.ome.zarr", engine)
     image = cp.export(cp.Pipeline(loaded.source, engine=engine), tmp_path / "image.ome.zarr")
     zarr.consolidate_metadata(image)
     p = cp.Pipeline(image, loaded.ops, engine=engine)
     # Version 1 knew that metadata by its size and time.
-    with monkeypatch.context() as patch:
-        patch.setattr("chunkplan._export.provenance._consolidated_form", lambda _: None)
-        then = resume.fingerprint(p)
+    then = resume.fingerprint(p, as_version_1=True)
     assert then.sources != resume.fingerprint(p).sources
     file = tmp_path / "unfinished.ome.zarr.partial/export.json"
     state = json.loads(file.read_text())
@@ -445,3 +443,8 @@ def test_version_1_of_an_image_with_consolidated_metadata_resumes(tmp_path, engi
     export = Export(p, tmp_path / "unfinished.ome.zarr", Options(chunks=16, shards=32, levels=2))
     assert export.dry_run().is_resumed
     np.testing.assert_array_equal(zarr.open_array(export.run() / "0")[...], p.read())
+    group = json.loads((file := tmp_path / "finished.ome.zarr/zarr.json").read_text())
+    group["attributes"]["chunkplan"]["key"] = state["key"]
+    file.write_text(json.dumps(group))
+    before = files_in(file.parent)
+    assert files_in(cp.export(p, file.parent, chunks=16, shards=32, levels=2)) == before

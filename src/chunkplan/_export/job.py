@@ -32,6 +32,7 @@ from chunkplan._errors import (
     SourceError,
 )
 from chunkplan._export import destination, resume
+from chunkplan._export.inputs import input_paths
 from chunkplan._export.layout import Layout, Metadata, Round
 from chunkplan._export.ome_tiff import tile_shape
 from chunkplan._export.options import (
@@ -44,7 +45,7 @@ from chunkplan._export.options import (
     print_plan,
     showing_progress,
 )
-from chunkplan._export.provenance import fingerprint, input_paths
+from chunkplan._export.provenance import fingerprint
 from chunkplan._export.resume import Decision
 from chunkplan._export.seam_check import check_before_export, has_doubtful_ops
 from chunkplan._export.stream import LocalRunner, ResultReader, open_writer
@@ -324,7 +325,7 @@ class Export:
     def _check_unchanged(self, decision: Decision, log: ReadLog) -> None:
         """Raise if a source is not what it was when the export began."""
         pipeline = decision.runner.reader.pipeline
-        sources = fingerprint(pipeline, self._check_cancelled).sources
+        sources = fingerprint(pipeline, self._check_cancelled, decision.spans).sources
         is_same = sources == decision.fingerprint.sources
         if is_same and log.first_changed(self._check_cancelled) is None:
             return

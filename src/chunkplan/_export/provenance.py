@@ -1,4 +1,4 @@
-"""Tell whether a pipeline is the one that an export was begun with, and which files it reads.
+"""Tell whether a pipeline is the one that an export was begun with.
 
 The fingerprint is a hash of the pipeline's spec, and of the files or arrays behind its sources.
 Exports keep these hashes for good, so nothing that goes into them may be spelled another way.
@@ -9,25 +9,32 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import os
 import re
 import stat
 import sys
 import time
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from importlib import metadata
-from itertools import islice
 from pathlib import Path, PurePath
-from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from chunkplan import ops
 from chunkplan._digest import array_summary
+from chunkplan._export.inputs import (
+    FolderSpan,
+    has_dask_layers,
+    name_of,
+    only_wraps,
+    paths_in,
+    reached_from,
+    real_path,
+)
 from chunkplan._export.options import LITTER
 from chunkplan._formats.arrays import ArraySource, backing_of
 from chunkplan._formats.place import scheme_of
@@ -36,13 +43,8 @@ from chunkplan._formats.stored import StoredSource
 from chunkplan._formats.synthetic import CellsSource
 from chunkplan._graph.kernel_op import FormulaOp
 from chunkplan._graph.keys import (
-    attributes_of,
     content_of,
     is_built_in,
-    is_installed,
-    members_of,
-    outside_of,
-    package_of,
 )
 from chunkplan._graph.op import Op
 from chunkplan._graph.source import Files, Selection, Source
@@ -65,12 +67,9 @@ _IDLE_MODEL_FIELDS = ("path", "batch")
 # Besides litter, what editors and writers keep. It is no part of a source, but is never deleted.
 _IGNORED = re.compile(rf"{LITTER}|\.ipynb_checkpoints|\.nfs[0-9a-f]+|.*\.__lock|.*\.partial")
 _ENTRIES_PER_CHECK = 256
+_METADATA_FILES = ("zarr.json", ".zarray", ".zattrs", "attributes.json")
 # How dask names a task that it has not hashed.
 _RANDOM_NAME = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{12}4[0-9a-f]{19}")
-_MAX_OBJECTS = 200_000
-_LEAVES = (str, bytes, int, float, slice, type(None), type, ModuleType, np.generic, np.dtype)
-# Other libraries' objects lead to all that a process has, such as every layer of a viewer.
-_WRAPPING_PACKAGES = ("dask", "xarray", "types")
 
 
 @dataclass(frozen=True)
@@ -96,9 +95,18 @@ class Fingerprint:
         return key
 
 
-def fingerprint(pipeline: Pipeline, check_cancelled: Check = lambda: None) -> Fingerprint:
-    """Hash a pipeline. This lists every file of every source, and reads every NumPy array."""
-    hasher = _SpecHasher(check_cancelled)
+def fingerprint(
+    pipeline: Pipeline,
+    check_cancelled: Check = lambda: None,
+    spans: Mapping[Path, FolderSpan] | None = None,
+    *,
+    as_version_1: bool = False,
+) -> Fingerprint:
+    """Hash a pipeline. This reads every NumPy array, and lists every folder that has no span.
+
+    With `as_version_1` a consolidated `zarr.json` counts by its size and time, as in 0.1.0.
+    """
+    hasher = _SpecHasher(_FileHasher(check_cancelled, spans or {}, as_version_1), check_cancelled)
     recipe = hasher.image(pipeline)
     sources = list(hasher.voxels)
     forms: list[Form] = [our_version(), *hasher.found_halos]
@@ -109,9 +117,7 @@ def fingerprint(pipeline: Pipeline, check_cancelled: Check = lambda: None) -> Fi
         elif (backing := backing_of(image)) is not None:
             forms.append(hasher.files.form(backing.files))
         else:
-            hasher.referred_to += (
-                each for each in _reached_from(image).images if each is not image
-            )
+            hasher.referred_to += (each for each in reached_from(image).images if each is not image)
     # An image that an op's code merely refers to is part of its surroundings.
     referred_to = list(hasher.voxels)[len(sources) :]
     return Fingerprint(
@@ -122,14 +128,6 @@ def fingerprint(pipeline: Pipeline, check_cancelled: Check = lambda: None) -> Fi
         hasher.files.is_stale or hasher.may_be_edited,
         bool(hasher.unsure),
     )
-
-
-def sources_as_version_1(pipeline: Pipeline, check_cancelled: Check) -> str:
-    """Return what an unfinished export of version 1 has stored as its fingerprint's `sources`."""
-    hasher = _SpecHasher(check_cancelled)
-    hasher.files.as_version_1 = True
-    hasher.image(pipeline)
-    return hashed(list(hasher.voxels))
 
 
 @functools.cache
@@ -143,8 +141,8 @@ def our_version() -> str | None:
 class _SpecHasher:
     """Hashes a spec op by op, so that it does not matter how ops are cut into pipelines."""
 
-    def __init__(self, check: Check) -> None:
-        self.files = _FileHasher(check)
+    def __init__(self, files: _FileHasher, check: Check) -> None:
+        self.files = files
         self.voxels: dict[str, int] = {}
         """The hash of each distinct source, and its number in the recipe."""
         self.unchecked: dict[str, None] = {}
@@ -248,7 +246,7 @@ class _SpecHasher:
         if (backing := backing_of(array)) is not None:
             form = {"files": self.files.form(backing.files, opened_ns)}
             return form, backing.is_sure
-        if _name_of(type(array)) == "chunkplan.LazyArray" and array.is_unchanged:
+        if name_of(type(array)) == "chunkplan.LazyArray" and array.is_unchanged:
             array = array.window
         if isinstance(array, Window):
             picks = list(map(_value, array.picks))
@@ -263,13 +261,13 @@ class _SpecHasher:
         if isinstance(array, np.ndarray):
             return {"array": array_summary(array, self._check)}, True
         dtype = np.dtype(getattr(array.dtype, "numpy_dtype", array.dtype))
-        form = {"type": _name_of(type(array)), "shape": list(map(int, array.shape))}
+        form = {"type": name_of(type(array)), "shape": list(map(int, array.shape))}
         form["dtype"] = dtype.name
-        is_dask = hasattr(array, "__dask_layers__") and array.__dask_graph__() is not None
+        is_dask = has_dask_layers(array)
         if not is_dask and form["type"] != "xarray.Variable":
             return form, False
-        images, is_complete = _reached_from(array)
-        if is_dask and len(images) == 1 and _only_wraps(array, images[0]):
+        images, is_complete = reached_from(array)
+        if is_dask and len(images) == 1 and only_wraps(array, images[0]):
             return self._array(images[0], opened_ns)
         held = [self._array(each, opened_ns)[0] for each in images]
         if is_complete:
@@ -315,15 +313,6 @@ def _without_secrets(url: str) -> str:
     return re.sub(r"(?<=://)[^/]*@", "", re.split("[?#]", url)[0]).rstrip("/")
 
 
-def _only_wraps(array: Any, image: Any) -> bool:
-    """Whether a dask array only slices an image, as one from `from_array` or `from_zarr` does."""
-    layers = array.__dask_graph__().layers
-    if set(layers) != {array.name, f"original-{array.name}"} or array.shape != image.shape:
-        return False
-    task = getattr(layers[array.name], "task", None)
-    return _name_of(getattr(task, "func", None)).startswith("dask.")
-
-
 def _has_lasting_name(array: Any, images: list[Any]) -> bool:
     """Whether the same steps would give a dask array the same name in another process."""
     from dask.tokenize import tokenize
@@ -356,13 +345,6 @@ def _text(form: Form) -> str:
     return json.dumps(form, sort_keys=True, separators=(",", ":"))
 
 
-def _name_of(thing: Any) -> str:
-    """Name a class or a function by its package, since libraries move their private modules."""
-    package = str(getattr(thing, "__module__", None) or "").partition(".")[0]
-    name = getattr(thing, "__name__", type(thing).__name__)
-    return f"{package}.{name}".lstrip(".")
-
-
 def _value(value: Any) -> Form:
     """Return the form of a built-in op's parameter. To such an op, 2.0 is 2."""
     if isinstance(value, np.generic):
@@ -376,7 +358,7 @@ def _value(value: Any) -> Form:
     if isinstance(value, float):
         return {"float": value.hex()}
     if isinstance(value, PurePath):
-        return {"path": str(_real_path(value))}
+        return {"path": str(real_path(value))}
     if isinstance(value, range):
         return {"range": [value.start, value.stop, value.step]}
     if isinstance(value, np.ndarray):
@@ -390,19 +372,19 @@ def _value(value: Any) -> Form:
 
 
 class _FileHasher:
-    """Hashes the names, sizes and times of files. It lists each folder once."""
+    """Hashes the names, sizes and times of files. It goes over each folder once."""
 
-    def __init__(self, check: Check) -> None:
+    def __init__(self, check: Check, spans: Mapping[Path, FolderSpan], as_version_1: bool) -> None:
         self._check = check
+        self._spans = spans
+        self._as_version_1 = as_version_1
         self._stamps: dict[Path, _Stamp] = {}
         self.is_stale = False
-        self.as_version_1 = False
-        """Whether a consolidated `zarr.json` counts by its size and time, as other files do."""
 
     def form(self, files: Files, opened_ns: int = 0) -> Form:
         """Return the form of some files, and note if any has changed since `opened_ns`."""
-        paths = _paths_in(files)
-        stamps = [self._stamp(_real_path(path)) for path in paths]
+        paths = paths_in(files)
+        stamps = [self._stamp(real_path(path)) for path in paths]
         changes = [_replaced_ns(files, paths), *(each.changed_ns for each in stamps)]
         self.is_stale |= 0 < opened_ns < max(changes)
         return [hashed([each.form for each in stamps]), files.part]
@@ -411,11 +393,16 @@ class _FileHasher:
         if path not in self._stamps:
             self._check()
             walk = _Walk(self._check)
-            walk.add([path], "")
+            # To look for most of a folder's files by name costs more than to list them.
+            if (read := self._spans.get(path)) and read.share <= 1 / 2:
+                names = read.folder.names_under(read.span)
+                walk.add_named(path, itertools.chain(_METADATA_FILES, names))
+            else:
+                walk.add([path], "")
             if not path.exists():
                 with contextlib.suppress(OSError):
                     walk.changed_ns = _changed_ns(path.parent.stat())
-            content = None if self.as_version_1 else _consolidated_form(path)
+            content = None if self._as_version_1 else _consolidated_form(path)
             form = [str(path), content or f"{walk.total:x}"]
             self._stamps[path] = _Stamp(form, walk.changed_ns)
         return self._stamps[path]
@@ -458,9 +445,21 @@ class _Walk:
         self._count_in(lines)
         self.changed_ns = max(self.changed_ns, _latest_ns(times))
 
+    def add_named(self, root: Path, names: Iterable[str]) -> None:
+        """Count in the files of these names below a folder, whether or not they are there."""
+        folders: set[str] = set()
+        for name in names:
+            self._check()
+            self.add([root / name], f"{name}\0")
+            folders.add(name.rpartition("/")[0])
+        # Only a folder's time shows that a chunk was deleted, or moved here with its folder.
+        for folder in {each for name in folders for each in (Path(name), *Path(name).parents)}:
+            with contextlib.suppress(OSError):
+                self.changed_ns = max(self.changed_ns, _changed_ns((root / folder).stat()))
+
     def _add_folder(self, path: str, name: str, status: os.stat_result, *, is_link: bool) -> None:
         if is_link:
-            path = str(_real_path(Path(path)))
+            path = str(real_path(Path(path)))
             # A link upwards would go in circles, or take in all that lies beside the store.
             if any(Path(each).is_relative_to(path) for each in self._inside):
                 return
@@ -472,7 +471,7 @@ class _Walk:
             self._count_in([f"{name}\0unreadable"])
         else:
             with listing:
-                while entries := list(islice(listing, _ENTRIES_PER_CHECK)):
+                while entries := list(itertools.islice(listing, _ENTRIES_PER_CHECK)):
                     self._check()
                     # Most names are a chunk's number, which is quicker to tell.
                     litter = [
@@ -525,136 +524,3 @@ def _replaced_ns(files: Files, paths: list[Path]) -> int:
             if is_moved or stat.S_ISLNK(status.st_mode):
                 latest = max(latest, _changed_ns(status))
     return latest
-
-
-def _paths_in(files: Files) -> list[Path]:
-    """Return the paths as they were named, in an order that is the same in every process."""
-    linked: set[Path] = set()
-    # A file that has gone, or is broken, shows in its stamp and fails when it is read.
-    with contextlib.suppress(Exception):
-        linked = set(map(_real_path, files.linked() if files.linked else ()))
-    return [*files.paths, *sorted(linked and linked - set(map(_real_path, files.paths)))]
-
-
-def _real_path(path: str | PurePath) -> Path:
-    """Resolve a path, whether or not there is, or could be, such a file."""
-    try:
-        return Path(path).expanduser().resolve()
-    except (OSError, RuntimeError, ValueError):
-        return Path(path).absolute()
-
-
-# The files and folders that a pipeline reads, which an export must leave alone.
-
-
-def input_paths(pipeline: Pipeline, but: Path | None = None) -> list[Path]:
-    """Return the real paths that a pipeline reads. None lies in another, and none is listed.
-
-    `but` is an image that is to gain labels. Only what is read of it counts, not its folder.
-    """
-    paths: set[Path] = set()
-    waiting: list[Any] = [pipeline]
-    seen = {id(pipeline)}
-    for reader in waiting:
-        for each in _read_by(reader):
-            if isinstance(each, Files):
-                paths.update(map(_real_path, (*_paths_in(each), *each.around)))
-            elif id(each) not in seen:
-                seen.add(id(each))
-                waiting.append(each)
-    if but is not None:
-        paths = {each for each in paths if not (each.is_dir() and each.samefile(but))}
-    return sorted(path for path in paths if paths.isdisjoint(path.parents))
-
-
-def _read_by(reader: Any) -> Iterator[Any]:
-    """Yield the `Files` that something reads, and the other things through which it reads."""
-    if isinstance(reader, Pipeline):
-        yield reader.spec
-    elif isinstance(reader, Window):
-        yield reader.pipeline
-    elif isinstance(reader, Chain):
-        yield from reader.images
-        yield from (entry.op for entry in reader.entries)
-    elif isinstance(reader, Op):
-        yield Files(tuple(_paths_of(reader)))
-        yield from _reached_from(reader).images
-    elif isinstance(reader, Source):
-        yield reader.files
-        if isinstance(reader, Derived):
-            yield reader.reader
-        elif isinstance(reader, ArraySource):
-            for array in reader.arrays:
-                yield from _reached_from(array).images
-        elif reader.origin is not None and isinstance(reader.origin.target, Selection):
-            yield reader.origin.target.source
-    elif (backing := backing_of(reader)) is not None:
-        yield backing.files
-
-
-def _paths_of(op: Op) -> Iterator[Path]:
-    """Yield the files that an op's parameters name.
-
-    Text counts too, if it names a file or a zarr. A plain folder may share a word's spelling.
-    """
-    values: list[Any] = [value for _, value in op]
-    for each in values:
-        if isinstance(each, tuple | list | dict):
-            values += each.values() if isinstance(each, dict) else each
-        elif isinstance(each, PurePath) and os.path.lexists(path := _real_path(each)):
-            yield path
-        elif isinstance(each, str) and each and not is_built_in(type(op)):
-            path = _real_path(each)
-            if any(map(os.path.isfile, (path, path / "zarr.json", path / ".zattrs"))):
-                yield path
-
-
-class _Reached(NamedTuple):
-    images: list[Any]
-    """Pipelines, their windows, sources, and arrays that have a `Backing`."""
-    is_complete: bool
-
-
-def _reached_from(root: object) -> _Reached:
-    """Find the images that a dask graph, a wrapper or an op holds.
-
-    The nearest come first, so a graph's stored arrays are found even if it is too large to search.
-    """
-    images = []
-    waiting = deque([root])
-    seen = {id(root): root}
-    while waiting:
-        value = waiting.popleft()
-        is_ours = isinstance(value, Pipeline | Source | Window)
-        if is_ours or (hasattr(type(value), "shape") and backing_of(value)):
-            images.append(value)
-            continue
-        with contextlib.suppress(Exception):  # A user's object can raise anything.
-            for each in islice(_inside(value), max(_MAX_OBJECTS - len(seen), 0)):
-                if not isinstance(each, _LEAVES) and id(each) not in seen:
-                    seen[id(each)] = each
-                    waiting.append(each)
-    return _Reached(images, len(seen) < _MAX_OBJECTS)
-
-
-def _inside(value: Any) -> Iterable[Any]:
-    if isinstance(value, dict):
-        return value.values()
-    if isinstance(value, tuple | list):
-        return value
-    if isinstance(value, functools.partial):
-        return value.func, value.args, value.keywords
-    if isinstance(value, MethodType):
-        return value.__func__, value.__self__
-    if isinstance(value, FunctionType):
-        return outside_of(value).values()
-    if type(value).__module__ == "chunkplan._pipeline.dask_array":
-        return attributes_of(value).values()
-    if isinstance(value, Op):
-        own = (cls for cls in type(value).__mro__ if cls not in Op.__mro__)
-        members = (each for cls in own for each in members_of(cls).values())
-        return [*attributes_of(value).values(), *members]
-    is_array = hasattr(type(value), "__getitem__") and hasattr(type(value), "shape")
-    if is_array or package_of(type(value)) in _WRAPPING_PACKAGES or not is_installed(type(value)):
-        return attributes_of(value).values()
-    return ()

@@ -2,6 +2,9 @@
 
 An export has a *key*, and only shards of one key may be mixed. Where a key cannot show every
 change, shards are computed again and compared.
+
+Of a folder of chunks, a key covers only the span that the box is made from. That span depends on
+the memory budget too, so the key records it, and is later compared over the very same files.
 """
 
 from __future__ import annotations
@@ -26,6 +29,7 @@ from numpy.typing import NDArray
 from chunkplan import ops
 from chunkplan._errors import ExportError, InputError, Occupied
 from chunkplan._export import destination
+from chunkplan._export.inputs import FolderSpan, folder_spans
 from chunkplan._export.layout import Layout, Writer, choose_layout, stored_info
 from chunkplan._export.ome_tiff import with_tiles
 from chunkplan._export.ome_zarr import stored_sides
@@ -33,8 +37,8 @@ from chunkplan._export.options import TIFF, Options
 from chunkplan._export.provenance import (
     Fingerprint,
     fingerprint,
+    hashed,
     our_version,
-    sources_as_version_1,
 )
 from chunkplan._export.stream import LocalRunner, PooledSource, Pooling, ResultReader, open_writer
 from chunkplan._export.verify import is_flat
@@ -66,6 +70,7 @@ _REASONS = {
 _NOT_REPRODUCED = "its shards are not what the pipeline gives now: the source or an op has changed"
 _DAMAGED = "it is damaged or incomplete"
 _CONTENTS_VERSION = 1
+_FOLDER_ID_DIGITS = 16
 # A plan asks servers about only this many of the chunks that they sent.
 _MAX_READS_SAMPLED = 32
 _MAX_SHARDS_SAMPLED = 4
@@ -87,6 +92,8 @@ class Decision:
 
     runner: LocalRunner
     fingerprint: Fingerprint
+    spans: dict[Path, FolderSpan]
+    """The chunk files that the fingerprint covers."""
     key: dict[str, Any]
     layout: Layout
     resumed: Unfinished | None = None
@@ -119,8 +126,8 @@ def decide(
     state = None
     with suppress(Occupied) if options.overwrite else nullcontext():
         state = workspace.unfinished()
-    pipeline, now = _up_to_date(pipeline, earlier, state, check_cancelled)
-    fresh = _fresh_start(pipeline, now, options, make_runner)
+    pipeline, now, spans = _up_to_date(pipeline, options, earlier, state, check_cancelled)
+    fresh = _fresh_start(pipeline, now, spans, options, make_runner)
     # A run may have been killed after its export had become the destination.
     was_committed = state is not None and not workspace.image(state).exists()
     if state is not None and not workspace.has_shards(state):
@@ -130,7 +137,9 @@ def decide(
         why = _fault_in_finished(path, earlier, fresh, is_thorough)
         if why is None:
             # A TIFF's shards outlive its commit for a moment.
-            is_ours = state is None or (options.version == TIFF and state.key == fresh.key)
+            is_ours = state is None or (
+                options.version == TIFF and not _difference(state.key, fresh)
+            )
             return replace(fresh, is_done=True, keeps_workspace=not is_ours)
         if not options.overwrite:
             destination.check_has_no_labels(path)
@@ -150,12 +159,14 @@ def decide(
 
 def _up_to_date(
     pipeline: Pipeline,
+    options: Options,
     earlier: dict[str, Any] | None,
     state: Unfinished | None,
     check_cancelled: Callable[[], None],
-) -> tuple[Pipeline, Fingerprint]:
+) -> tuple[Pipeline, Fingerprint, dict[Path, FolderSpan]]:
     """Open the sources again if held chunks may be of an older version, or are in no read log."""
-    now = fingerprint(pipeline, check_cancelled)
+    spans = folder_spans(pipeline, options.level, options.box)
+    now = fingerprint(pipeline, check_cancelled, spans)
     keys = [each for each in (earlier and earlier.get("key"), state and state.key) if each]
     if (
         now.is_stale
@@ -165,30 +176,35 @@ def _up_to_date(
         or any(each.get("sources") != now.sources for each in keys)
     ):
         pipeline = reopened(pipeline)
-        now = fingerprint(pipeline, check_cancelled) if now.is_stale else now
-    return pipeline, now
+        if now.is_stale:
+            spans = folder_spans(pipeline, options.level, options.box)
+            now = fingerprint(pipeline, check_cancelled, spans)
+    return pipeline, now, spans
 
 
 def _fresh_start(
     pipeline: Pipeline,
     now: Fingerprint,
+    spans: dict[Path, FolderSpan],
     options: Options,
     make_runner: Callable[[Pipeline], LocalRunner],
 ) -> Decision:
     box = as_box(options.box, pipeline.info(options.level).shape)
     infos = (pipeline.info(), pipeline.info(options.level))
     info = stored_info(options.calibration.applied(infos, has_chunks=True)[1], box)
-    key = _key_of(pipeline, now, options, box)
+    key = _key_of(pipeline, now, spans, options, box)
     if options.version == TIFF:
         options = with_tiles(options, info, channels_of(pipeline, box), pipeline.root)
     runner = make_runner(pipeline)
     budget_bytes = runner.reader.backend.settings.budget_bytes
     layout = choose_layout(info, options, runner.reader.stage.grid.chunks, budget_bytes)
-    return Decision(runner, now, key, layout)
+    return Decision(runner, now, spans, key, layout)
 
 
-def _key_of(pipeline: Pipeline, now: Fingerprint, options: Options, box: Box) -> dict[str, Any]:
-    """Return JSON that is equal only for exports whose shards may be mixed."""
+def _key_of(
+    pipeline: Pipeline, now: Fingerprint, spans: dict[Path, FolderSpan], options: Options, box: Box
+) -> dict[str, Any]:
+    """Return the JSON by which `_difference` tells whether two exports' shards may be mixed."""
     axes = pipeline.info(options.level).axes
     key: dict[str, Any] = {
         "sources": now.sources,
@@ -200,6 +216,8 @@ def _key_of(pipeline: Pipeline, now: Fingerprint, options: Options, box: Box) ->
     }
     for name, sides in (("chunks", options.chunks), ("shards", options.shards)):
         key[name] = None if sides is None else whole_per_axis(sides, axes, 1, name)
+    if spans:
+        key["spans"] = {_folder_id(path): [s.start, s.stop] for path, (_, s) in spans.items()}
     if options.calibration.given:
         key["calibration"] = options.calibration.given
     if options.image_levels:
@@ -207,10 +225,44 @@ def _key_of(pipeline: Pipeline, now: Fingerprint, options: Options, box: Box) ->
     return dict(json.loads(json.dumps(key)))
 
 
-def _difference(earlier: Any, key: dict[str, Any]) -> str | None:
-    """Say in words how a stored key differs from this one, if it does."""
-    earlier = earlier if isinstance(earlier, dict) else {}
-    return next((why for name, why in _REASONS.items() if earlier.get(name) != key.get(name)), None)
+def _folder_id(path: Path) -> str:
+    """Name a folder in a key. Exports are passed on, so they hold no absolute path."""
+    return hashed(str(path))[:_FOLDER_ID_DIGITS]
+
+
+def _difference(stored: Any, fresh: Decision, *, is_version_1: bool = False) -> str | None:
+    """Say in words how a stored key differs from this export's, if it does."""
+    stored = stored if isinstance(stored, dict) else {}
+    differing = [name for name in _REASONS if stored.get(name) != fresh.key.get(name)]
+    spans = _stored_spans(stored, fresh.spans)
+    if "sources" in differing and spans is not None and (is_version_1 or spans != fresh.spans):
+        # Its hash is of other files. They may be many, so they are looked at only if that decides.
+        if differing == ["sources"]:
+            reader = fresh.runner.reader
+            check = reader.check_cancelled
+            again = fingerprint(reader.pipeline, check, spans, as_version_1=is_version_1)
+            return None if again.sources == stored.get("sources") else _REASONS["sources"]
+        differing.remove("sources")
+    return _REASONS[differing[0]] if differing else None
+
+
+def _stored_spans(
+    key: dict[str, Any], spans: dict[Path, FolderSpan]
+) -> dict[Path, FolderSpan] | None:
+    """Return the spans that a stored key covers, or None if they are not of these folders.
+
+    A key of 0.1.0 has none, and so covers every file.
+    """
+    paths = {_folder_id(path): path for path in spans}
+    stored = {}
+    try:
+        for name, (start, stop) in key.get("spans", {}).items():
+            folder = spans[paths[name]].folder
+            counts = folder.grid.covering(whole(folder.grid.shape)).stop
+            stored[paths[name]] = FolderSpan(folder, as_box(Box(start, stop), counts))
+    except (AttributeError, InputError, LookupError, TypeError, ValueError):
+        return None
+    return stored
 
 
 def _doubt(decision: Decision, logged: Iterable[Source], *, is_same_code: bool) -> str | None:
@@ -227,17 +279,9 @@ def _doubt(decision: Decision, logged: Iterable[Source], *, is_same_code: bool) 
 def _resume_or_restart(
     workspace: Workspace, state: Unfinished, fresh: Decision, overwrite: bool, is_thorough: bool
 ) -> Decision:
-    now = fresh.fingerprint
-    reader = fresh.runner.reader
     is_legacy = state.version == 1
-    stored = now.comparable(state.key, state.surroundings)
-    if (
-        is_legacy
-        and stored.get("sources") != now.sources
-        and stored.get("sources") == sources_as_version_1(reader.pipeline, reader.check_cancelled)
-    ):
-        stored = stored | {"sources": now.sources}
-    why = _difference(stored, fresh.key)
+    stored = fresh.fingerprint.comparable(state.key, state.surroundings)
+    why = _difference(stored, fresh, is_version_1=is_legacy)
     if why is None:
         layout = fresh.layout.restored(state.layout, is_legacy=is_legacy)
         resumed = replace(fresh, layout=layout, resumed=state)
@@ -357,7 +401,8 @@ def _fault_in_finished(
         contents = {}
     now = fresh.fingerprint
     surroundings = contents.get("surroundings", "")
-    if why := _difference(now.comparable(record.get("key") or {}, surroundings), fresh.key):
+    stored = now.comparable(record.get("key") or {}, surroundings)
+    if why := _difference(stored, fresh, is_version_1=not contents):
         return why
     reader = fresh.runner.reader
     layout = _finished_layout(path, contents, fresh.layout)

@@ -28,7 +28,7 @@ from chunkplan._formats.raw import gone_error, watch_file
 from chunkplan._formats.server import load_tensorstore, wait_for
 from chunkplan._formats.stored import matching_channels
 from chunkplan._formats.tensor import KeyEncoding, watch_region
-from chunkplan._formats.voxels import Region, shape_of
+from chunkplan._formats.voxels import ChunkFolder, Region, shape_of
 from chunkplan._graph.keys import array_token, fresh_token, identity
 from chunkplan._graph.source import (
     Allocator,
@@ -40,7 +40,7 @@ from chunkplan._graph.source import (
     Version,
     current_evidence,
 )
-from chunkplan._grid import ArrayInfo, Shape
+from chunkplan._grid import ArrayInfo, ChunkGrid, Shape
 from chunkplan._grid.box import positions
 from chunkplan._secrets import redacted
 
@@ -289,6 +289,18 @@ def backing_of(array: Any) -> Backing | None:
             path = Path(array.encoding["source"]).absolute()
             return Backing(Files((path,)), is_sure=False) if path.is_file() else None
     return None
+
+
+def chunk_folder_of(array: Any) -> ChunkFolder | None:
+    """Return the folder of a zarr array that zarr-python or tensorstore shows as it is stored."""
+    if (backing := backing_of(array)) is None:
+        return None
+    path = backing.files.paths[0]
+    # tensorstore shows N5 with x first, so its spans would not be those of our own reader.
+    is_zarr = any((path / name).is_file() for name in ("zarr.json", ".zarray"))
+    if not is_zarr or (layout := _layout_of(array)) is None or not layout.is_whole:
+        return None
+    return ChunkFolder(path, ChunkGrid(layout.shape, layout.file_shape), layout.keys.names_under)
 
 
 def _kinds_of(thing: object) -> set[str]:

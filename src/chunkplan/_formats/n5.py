@@ -129,6 +129,7 @@ def _files(datasets: Sequence[Place], around: Place) -> Files:
 def _stacked(channels: Sequence[Level]) -> Level:
     first, info = channels[0]
     voxels = Stack((len(channels),), first, lambda index: channels[index[0]].voxels)
+    voxels.folders = tuple(folder for each in channels for folder in each.voxels.folders)
     axes = map(Axis, info.voxel_size, info.offset, info.units)
     calibration = dict(zip(info.axes, axes, strict=True))
     return Level(voxels, array_info(voxels, ("c", *info.axes), calibration))
@@ -282,7 +283,9 @@ def _lz4_voxels(store: ChunkStore, attributes: Mapping[str, Any]) -> Voxels:
             raise ChunkError(f"{place} is corrupt: {describe(error)}") from error
         return array_from_bytes(data, dtype.newbyteorder(">"), shape, place)
 
-    return FetchedVoxels(full, dtype, chunks, fetch, store.place.pace)
+    voxels = FetchedVoxels(full, dtype, chunks, fetch, store.place.pace)
+    voxels.folders = store.folders(full, chunks, _KEYS.names_under)
+    return voxels
 
 
 def _lz4_decoded(content: bytes, size: int) -> bytes:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,8 @@ from chunkplan._formats.stored import Level, StoredSource
 from chunkplan._formats.tensor import ChunkStore, Decoder, Fetched, KeyEncoding, chunk_store
 from chunkplan._formats.voxels import Region, Voxels, array_from_bytes, shape_of
 from chunkplan._graph.source import Allocator, Files, current_evidence
-from chunkplan._grid import Index, Shape
+from chunkplan._grid import Box, Index, Shape
+from chunkplan._grid.box import points
 
 FILE = "info"
 _DRIVER = "neuroglancer_precomputed"
@@ -109,6 +110,7 @@ class _ScaleVoxels(Voxels):
         if sharding := scale.get("sharding"):
             counts = [-(-n // side) for n, side in zip(self.shape, self.chunks, strict=True)]
             self._shards = _Shards(store, sharding, counts[:0:-1])
+        self.folders = store.folders(self.shape, self.chunks, self._names_under)
 
     def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
         return self.gather(regions, self._fetch, empty)
@@ -126,10 +128,19 @@ class _ScaleVoxels(Voxels):
             self._decoders[shape] = self._decoder(shape)
         return self._decoders[shape].decode(found.content, place)
 
-    def _fetch_file(self, region: Region) -> Fetched | None:
+    def _names_under(self, span: Box) -> Iterable[str]:
+        if self._shards:
+            return {self._shards.locate(chunk[:0:-1])[0] for chunk in points(span)}
+        return (key for chunk in points(span) for key in self._keys_of(self.region_of(chunk)))
+
+    def _keys_of(self, region: Region) -> dict[str, tuple[str, str]]:
+        """Return each name that a chunk's file may have, with its spelling."""
         axes = zip(region[:0:-1], self._scale.get("voxel_offset", [0] * 3), strict=True)
         ranges = [f"{axis.start + origin}-{axis.stop + origin}" for axis, origin in axes]
-        keys = {joint.join(ranges) + suffix: (joint, suffix) for joint, suffix in self._spellings}
+        return {joint.join(ranges) + suffix: (joint, suffix) for joint, suffix in self._spellings}
+
+    def _fetch_file(self, region: Region) -> Fetched | None:
+        keys = self._keys_of(region)
         if (found := self._store.fetch(list(keys))) is None:
             return None
         key, content = found
@@ -176,12 +187,17 @@ class _Shards:
         self._data_codec = _CODECS[sharding.get("data_encoding", "raw")]
         self._bits = [(count - 1).bit_length() for count in counts]
 
-    def fetch(self, chunk: Index) -> Fetched | None:
+    def locate(self, chunk: Index) -> tuple[str, int, int]:
+        """Return the name of a chunk's shard file, its minishard and its own number."""
         number = self._morton_code(chunk)
         hashed = number >> self._preshift_bits
         hashed = _murmur(hashed) if self._is_hashed else hashed
         shard, minishard = divmod(hashed, 2**self._minishard_bits)
         key = f"{shard % 2**self._shard_bits:0{-(-self._shard_bits // 4)}x}.shard"
+        return key, minishard, number
+
+    def fetch(self, chunk: Index) -> Fetched | None:
+        key, minishard, number = self.locate(chunk)
         name = self._store.place, key, minishard
         index = current_evidence().cached(name, lambda: self._minishard(key, minishard))
         if index is None or not (found := np.flatnonzero(index[0] == number)).size:

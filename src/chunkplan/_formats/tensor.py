@@ -12,7 +12,7 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache, partial
 from http import HTTPStatus
 from typing import Any, NamedTuple, TypeVar
@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import ChunkError, SourceError
-from chunkplan._formats.place import InZip, OnDisk, OnServer, Place
+from chunkplan._formats.place import InZip, OnDisk, OnServer, Place, paths_of
 from chunkplan._formats.raw import changed_error, gone_error, watch_chunk_files, watch_file
 from chunkplan._formats.server import (
     Download,
@@ -34,10 +34,10 @@ from chunkplan._formats.server import (
     load_tensorstore,
     wait_for,
 )
-from chunkplan._formats.voxels import FetchedVoxels, Region, Voxels, shape_of
+from chunkplan._formats.voxels import ChunkFolder, FetchedVoxels, Region, Voxels, shape_of
 from chunkplan._graph.source import Allocator, Evidence, Pace, checksum, current_evidence, spread
-from chunkplan._grid import Index, Shape
-from chunkplan._grid.box import positions
+from chunkplan._grid import Box, ChunkGrid, Index, Shape
+from chunkplan._grid.box import points, positions
 from chunkplan._secrets import redacted
 
 _T = TypeVar("_T")
@@ -71,6 +71,9 @@ class KeyEncoding(NamedTuple):
     def of(self, index: Sequence[object]) -> str:
         return self.prefix + self.separator.join(map(str, index[:: -1 if self.is_x_first else 1]))
 
+    def names_under(self, span: Box) -> Iterator[str]:
+        return map(self.of, points(span))
+
 
 class Fetched(NamedTuple):
     key: str
@@ -99,6 +102,7 @@ class TensorVoxels(Voxels):
         self.dtype = array.dtype.numpy_dtype
         self.chunks = array.chunk_layout.read_chunk.shape
         self.fill = 0 if array.fill_value is None else array.fill_value
+        self.folders = store.folders(self.shape, self._file_shape, keys.names_under)
 
     def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
         self._store.watch()
@@ -241,6 +245,13 @@ class ChunkStore:
         if len(found.content) != size:
             raise ChunkError(f"{self.place / key} is cut short")
         return found.content
+
+    def folders(
+        self, shape: Shape, file_shape: Shape, names_under: Callable[[Box], Iterable[str]]
+    ) -> tuple[ChunkFolder, ...]:
+        """Return the `Voxels.folders` of an array in this store: one on disk, and else none."""
+        grid = ChunkGrid(shape, file_shape)
+        return tuple(ChunkFolder(path, grid, names_under) for path in paths_of([self.place]))
 
 
 def chunk_store(place: Place, metadata: Place) -> ChunkStore:

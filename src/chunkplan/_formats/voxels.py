@@ -7,9 +7,10 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 from chunkplan._errors import Cancelled, ChunkError
 from chunkplan._graph.op import cancelled
 from chunkplan._graph.source import Allocator, Pace
-from chunkplan._grid import Index, Shape
+from chunkplan._grid import Box, ChunkGrid, Index, Shape
 from chunkplan._grid.box import cut_slice, positions
 
 Region: TypeAlias = tuple[slice, ...]
@@ -33,6 +34,15 @@ UNCOMPRESSED_PACE = DECODING_PACE._replace(call_bytes=4 * 2**20, region_bytes=64
 REMOTE_PACE = Pace(1, 2**20, 32)
 
 
+class ChunkFolder(NamedTuple):
+    """A folder on disk with one array's metadata, and a file for each of its chunks or shards."""
+
+    path: Path
+    grid: ChunkGrid
+    names_under: Callable[[Box], Iterable[str]]
+    """A function that gives every name under which a file of a span of the grid may be stored."""
+
+
 class Voxels(ABC):
     """`Voxels` reads regions of one stored array, in C order and native byte order."""
 
@@ -43,6 +53,8 @@ class Voxels(ABC):
     """Whether touching a voxel costs as much as reading its whole chunk."""
     fill: Any = 0
     pace = DECODING_PACE
+    folders: tuple[ChunkFolder, ...] = ()
+    """The folders that hold all of it, if that is known. Their axes are its last ones."""
 
     @abstractmethod
     def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:

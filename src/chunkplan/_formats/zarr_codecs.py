@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import Any
@@ -20,7 +20,8 @@ from chunkplan._errors import ChunkError, ChunkplanError, SourceError, describe
 from chunkplan._formats.tensor import ChunkStore
 from chunkplan._formats.voxels import Region, Voxels
 from chunkplan._graph.source import Allocator
-from chunkplan._grid import Index
+from chunkplan._grid import Box, Index
+from chunkplan._grid.box import points
 
 
 class ZarrPythonVoxels(Voxels):
@@ -53,6 +54,8 @@ class ZarrPythonVoxels(Voxels):
         # NumPy's strings of any length have no byte order to set.
         self.dtype = stored if stored.isnative else stored.newbyteorder("=")
         self.fill = self._array.metadata.fill_value or 0
+        self._file_shape = self._array.shards or self.chunks
+        self.folders = store.folders(self.shape, self._file_shape, self._names_under)
 
     def read(self, regions: Sequence[Region], empty: Allocator = np.empty) -> list[NDArray[Any]]:
         try:
@@ -73,10 +76,14 @@ class ZarrPythonVoxels(Voxels):
         except ChunkplanError:
             raise
         except Exception as error:
-            sides = self._array.shards or self.chunks
+            sides = self._file_shape
             stored = tuple(axis.start // side for axis, side in zip(region, sides, strict=True))
             key = _spellings(self._array.metadata.encode_chunk_key(stored), self._separators)[0]
             raise ChunkError(f"{self._place / key} is corrupt: {describe(error)}") from error
+
+    def _names_under(self, span: Box) -> Iterator[str]:
+        for index in points(span):
+            yield from _spellings(self._array.metadata.encode_chunk_key(index), self._separators)
 
 
 class _Store(MemoryStore):  # type: ignore[misc]
