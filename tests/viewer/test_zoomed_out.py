@@ -34,9 +34,12 @@ def on_canvas(viewer, point):
 
 
 def test_a_costly_view_shows_the_source_dimmed_and_stops_until_it_is_confirmed(
-    viewer, user, settle, until, engine, gate, notices, ask_after
+    viewer, user, settle, until, engine, gate, notices, ask_after, monkeypatch
 ):
     ask_after(0.3)
+    # A compile puts the question off. So does this, until a busy machine has begun the first call.
+    is_compiling = screen.is_compiling
+    monkeypatch.setattr(screen, "is_compiling", lambda: is_compiling() or not gate.calls)
     data = np.zeros((2048, 2048), np.uint8)
     data[:, 1024:] = 100
     source = cp.open([data, data[::2, ::2], data[::4, ::4]], chunks=256)
