@@ -27,15 +27,15 @@ def show_and_watch(window, show=napari.window.Window.show, **options):
 
     def on_sliced():
         nonlocal has_exact_chunk
-        target = the_view().live.screen.target
-        has_exact_chunk = bool(target and target.frame.level == 0 and target.frame.samples)
+        viewport = the_view().live.screen.viewport
+        has_exact_chunk = bool(viewport and viewport.frame.level == 0 and viewport.frame.samples)
 
     def on_painted():
         if not has_exact_chunk:
             return
         seconds, view = time.perf_counter() - shown_at, the_view()
         found.setdefault("first_seconds", seconds)
-        if view.overlay and view.live.is_done and not view.live.screen.target.frame.failed:
+        if view.overlay and view.live.is_done and not view.live.screen.viewport.frame.failed:
             found.setdefault("complete_seconds", seconds)
             QTimer.singleShot(0, app.quit)
 

@@ -28,7 +28,7 @@ from benchmarks.stopwatch import Heartbeat, Stopwatch
 from chunkplan._pipeline.dask_array import LazyArray
 from chunkplan._viewer import app
 from chunkplan._viewer.inspector import RefreshTimer
-from chunkplan._viewer.panes import LiveLayer
+from chunkplan._viewer.live_layers import LiveLayer
 from chunkplan._viewer.screen import StandIn
 from chunkplan._viewer.view import View
 from chunkplan._viewer.widgets.batches_tab import BatchesTab
@@ -122,7 +122,7 @@ def our_share(image, tab):
         def after_each(step):
             laps.append(watch.lap_milliseconds())
             if step is not None and step >= FIRST_STEPS:
-                assert screen.target.frame.box.start[0] == window.viewer.dims.current_step[0]
+                assert screen.viewport.frame.box.start[0] == window.viewer.dims.current_step[0]
                 held.append(screen.is_complete)
 
         freeze = play(window.viewer, after_each)

@@ -7,9 +7,9 @@ from chunkplan._viewer.overlay.colouring import STATES
 
 def shown(view, number=0):
     """The part of a layer's current slice that is on screen, its level and its box."""
-    live = view.panes.all[number]
-    layer, target = live.layer, live.screen.target
-    level, box = target.frame.level, target.box
+    live = view.live_layers.all[number]
+    layer, viewport = live.layer, live.screen.viewport
+    level, box = viewport.frame.level, viewport.box
     assert live.part is not None or level == layer.data_level
     image = layer._slice.image.raw
     origin = np.zeros(len(box.start), int) if live.part is None else np.array(live.part[1].start)

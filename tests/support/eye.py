@@ -53,4 +53,4 @@ class Eye:
 
     @property
     def pixels(self):
-        return self.screen.target.frame.pixels
+        return self.screen.viewport.frame.pixels

@@ -187,7 +187,7 @@ class Soak:
     def toggle_overlay(self):
         open_tab(self.user, "Plan")
         was_shown = self.view.overlay
-        self._click(self.user.widget.plan_panel.overlay_box)
+        self._click(self.user.widget.plan_tab.overlay_box)
         assert self.view.overlay is not was_shown
 
     def toggle_3d(self):
@@ -239,7 +239,7 @@ class Soak:
         for title in self._tabs:
             open_tab(self.user, title)
             self.user.wait()
-        self.until(self.user.widget.export_panel.plan.start_button.isEnabled)
+        self.until(self.user.widget.export_tab.plan.start_button.isEnabled)
         self.until(lambda: not self.lasting.live.screen.is_prefetching)
         self.engine.backend.clear()
 

@@ -174,7 +174,7 @@ def test_the_overlay_shows_the_blocks_that_a_finished_view_was_blended_from(view
         cp.Pipeline(0 * DATA, [probe(Gate(), overlap=2), ops.Scale(0)], 32, engine=engine), viewer
     )
     view.overlay = True
-    view.inspector.look(stage_name="blocks:probe")
+    view.inspector.set_options(stage_name="blocks:probe")
     settle(view)
     assert (painted(view).name, len(painted(view).held)) == (
         "blocks:probe",
@@ -200,7 +200,7 @@ def test_a_field_is_shown_as_vectors(slicing, viewer, user, engine, is_warped):
     user.wait()
     steps, before = viewer.dims.nsteps[:-2], screenshot(viewer)
     user.widget.tabs.setCurrentIndex(1)
-    user.click(user.widget.plan_panel.vectors_box)
+    user.click(user.widget.plan_tab.vectors_box)
     (arrows,) = (layer for layer in viewer.layers if isinstance(layer, Vectors))
     data = arrows.data[arrows.data[:, 1].any(axis=1)]
     starts, ends = (
@@ -221,7 +221,7 @@ def test_a_field_is_shown_as_vectors(slicing, viewer, user, engine, is_warped):
     view.pipeline = cp.Pipeline(moving, engine=engine)
     user.wait()
     assert (view.vectors, arrows in viewer.layers) == (False, False)
-    assert not user.widget.plan_panel.vectors_box.isVisible()
+    assert not user.widget.plan_tab.vectors_box.isVisible()
     with pytest.raises(cp.ChunkplanError, match="no field to show"):
         view.vectors = True
 

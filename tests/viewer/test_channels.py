@@ -7,7 +7,7 @@ from qtpy.QtCore import Qt
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._viewer.inputs import Input
+from chunkplan._viewer.inputs import LayerInput
 from chunkplan._viewer.notices import badge_of
 from chunkplan._viewer.view import views_in
 from tests.support.canvas import assert_shows_exact_values, look_at, painted, shown
@@ -64,7 +64,7 @@ def test_channels_follow_edits_removals_and_duplicates(viewer, engine, settle):
 
 def test_a_result_keeps_the_slider_that_its_input_has(viewer, settle):
     data = DATA[0] * np.reshape([1, 50, 1], (3, 1, 1, 1))
-    view = Input(viewer, viewer.add_image(data), [probe(Gate())]).view
+    view = LayerInput(viewer, viewer.add_image(data), [probe(Gate())]).view
     settle(view)
     assert [layer.ndim for layer in view.layers] == [4]
     assert_shows_exact_values(view)

@@ -37,7 +37,7 @@ def test_the_wheel_scrolls_each_tab_and_changes_no_value_even_in_focus(viewer, e
     view = cp.show(cp.Pipeline(noise((3, 40, 1100)), chain, engine=engine), viewer)
     user.wait()
     open_tab(user, "Plan")
-    user.click(user.widget.plan_panel.what_if.whole_button)
+    user.click(user.widget.plan_tab.what_if.whole_button)
     user.widget.activateWindow()
     tried = set()
     for title in ("Pipeline", "Plan", "Engine", "Export"):

@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("no_prefetch")
 
 @pytest.fixture
 def tab(user):
-    return user.widget.export_panel
+    return user.widget.export_tab
 
 
 @pytest.fixture

@@ -29,7 +29,7 @@ def test_an_open_image_has_its_windows_and_gains_labels(
     view.pipeline = cp.Pipeline(source.pipeline, [ops.Threshold(100)])
     user.wait()
     open_tab(user, "Export")
-    tab = user.widget.export_panel
+    tab = user.widget.export_tab
     until(tab.destination.as_labels.isVisible)
     user.click(tab.destination.as_labels)
     user.enter(tab.destination.name, "nuclei")

@@ -133,7 +133,7 @@ def test_a_stage_on_another_grid_is_drawn_where_its_chunks_lie(viewer, engine, g
     chain = [probe(gate), ops.SelectChannel(1), ops.Downsample(4)]
     view = cp.show(cp.Pipeline(source, chain, engine=engine), viewer)
     view.overlay = True
-    view.inspector.look(stage_name="source")
+    view.inspector.set_options(stage_name="source")
     until(lambda: painted(view) and len(painted(view).held) == 6)
     assert sorted(low for low, _ in looks_drawn(view)[colouring.HELD]) == [
         [y, x] for y in (0, 49.5) for x in (0, 49.5, 99.5)

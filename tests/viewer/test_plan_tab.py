@@ -24,7 +24,7 @@ from tests.viewer.mouse import LEFT, Mouse, open_tab
 @pytest.fixture
 def tab(user):
     open_tab(user, "Plan")
-    return user.widget.plan_panel
+    return user.widget.plan_tab
 
 
 def starts(view, look):
@@ -236,7 +236,7 @@ def test_prefetched_chunks_have_their_own_colour(viewer, engine, user, tab, unti
     assert "prefetched" in tab.graph.cards["probe"].counts.text()
 
     open_tab(user, "Engine")
-    user.click(user.widget.engine_panel.prefetch_box)
+    user.click(user.widget.engine_tab.prefetch_box)
     assert not view.live.screen.prefetches
 
 
@@ -247,10 +247,10 @@ def test_the_batches_tab_and_the_overlay_show_the_same_stage(viewer, engine, use
     user.wait()
     user.click(tab.graph.cards["source"])
     open_tab(user, "Batches")
-    assert user.widget.batches.chosen == "source"
-    until(lambda: user.widget.batches.table.currentRow() == 0)
-    user.widget.batches.table.selectRow(1)
-    until(lambda: painted(view).name == "probe" == user.widget.batches.chosen)
+    assert user.widget.batches_tab.chosen == "source"
+    until(lambda: user.widget.batches_tab.table.currentRow() == 0)
+    user.widget.batches_tab.table.selectRow(1)
+    until(lambda: painted(view).name == "probe" == user.widget.batches_tab.chosen)
 
 
 def test_a_new_budget_and_the_loss_of_a_gpu_leave_the_view_exact(
@@ -267,8 +267,8 @@ def test_a_new_budget_and_the_loss_of_a_gpu_leave_the_view_exact(
     until(lambda: "cudaErrorLaunchFailure" in user.widget.notices.text())
     assert user.widget.status.text().endswith("CPU")
     open_tab(user, "Engine")
-    user.enter(user.widget.engine_panel.memory_field, "20 MB")
-    until(lambda: not user.widget.engine_panel.changes)
+    user.enter(user.widget.engine_tab.memory_field, "20 MB")
+    until(lambda: not user.widget.engine_tab.changes)
     user.wait()
     assert p.engine.stats().budget_bytes == 20e6
     assert_shows_exact_values(view)

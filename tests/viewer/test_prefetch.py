@@ -228,11 +228,11 @@ def test_a_failure_ends_it_quietly_and_is_not_tried_again(watch, calls, engine):
     eye = watch(stack(), probe(calls, bad=[(7, 0, 0)], slots=1))
     for z in range(7):
         eye.visit(z)
-        assert eye.screen.target.frame.failure is None
+        assert eye.screen.viewport.frame.failure is None
         wait_until(lambda: not jobs(engine))
     assert planes(calls).count(7) == 1
     eye.visit(7)
-    assert "bad block" in str(eye.screen.target.frame.failure)
+    assert "bad block" in str(eye.screen.viewport.frame.failure)
 
 
 def test_what_lies_beyond_a_failure_is_given_up(watch, calls, engine):
@@ -252,8 +252,8 @@ def test_it_keeps_to_a_share_of_the_budget_and_spares_every_view(watch, make_eng
     still.visit(90, slice(16, 48), slice(16, 48))
     for z in range(30):
         moving.visit(z, slice(16, 32), slice(16, 32))
-        assert not still.screen.target.plan().stages[-1].compute
-        assert not moving.screen.target.plan().stages[-1].compute
+        assert not still.screen.viewport.plan().stages[-1].compute
+        assert not moving.screen.viewport.plan().stages[-1].compute
     ahead = {z for z in planes(calls) if 30 <= z < 90}
     # A plane takes a chunk of each stage, and each screen has an eighth of the budget.
     assert len(ahead) == memory // 8 // 512

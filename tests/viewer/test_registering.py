@@ -7,7 +7,7 @@ import pytest
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._viewer.target import field_in, is_matched
+from chunkplan._viewer.sampling import field_in, is_matched
 from chunkplan._viewer.view import views_in
 from tests.support.reference import texture
 

@@ -38,11 +38,11 @@ def test_retry_computes_the_failed_chunks_and_no_others(watch, engine):
     array, calls = Flaky(DATA, (32, 32)), Gate()
     eye = watch(cp.Pipeline(array, [probe(calls)], 16, engine=engine))
     for is_broken in (True, False):
-        assert "the disk is away" in str(eye.screen.target.frame.failure)
+        assert "the disk is away" in str(eye.screen.viewport.frame.failure)
         array.is_broken = is_broken
         eye.screen.retry()
         eye.rest()
-    assert eye.screen.target.frame.failure is None
+    assert eye.screen.viewport.frame.failure is None
     np.testing.assert_array_equal(eye.pixels, DATA + 1)
     assert len(calls.starts) == 16
 
@@ -68,5 +68,5 @@ def test_recompute_takes_the_chunks_that_suit_a_new_budget(watch, engine):
     engine.backend.configure(memory=10_000)
     eye.screen.recompute()
     eye.rest()
-    assert eye.screen.target.span.size > 1
+    assert eye.screen.viewport.span.size > 1
     np.testing.assert_array_equal(eye.pixels, DATA + 1)

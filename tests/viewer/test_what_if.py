@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("no_prefetch")
 @pytest.fixture
 def card(user):
     open_tab(user, "Plan")
-    return user.widget.plan_panel.what_if
+    return user.widget.plan_tab.what_if
 
 
 def region(view):
@@ -48,7 +48,7 @@ def test_a_drawn_box_is_planned_then_computed_for_scrolling_through(
 
     type_box(user, card, z=(16, 25))
     assert card.cost.text().startswith("18 of 20 chunks to compute (1.2 MB)")
-    assert user.widget.plan_panel.graph.cards["probe"].counts.text() == "2 held, 18 to compute"
+    assert user.widget.plan_tab.graph.cards["probe"].counts.text() == "2 held, 18 to compute"
     assert len(gate.calls) == calls
     user.click(card.compute_button)
     until(lambda: card.outcome.text() == "20 of 20 chunks done")
@@ -116,7 +116,7 @@ def test_failures_of_a_run_are_told_and_can_be_retried(viewer, engine, user, car
     until(lambda: card.outcome.text().startswith("4 of 5 chunks done; 1 failed"))
     assert "bad block" in card.outcome.text()
     bad.clear()
-    user.click(user.widget.plan_panel.retry_button)
+    user.click(user.widget.plan_tab.retry_button)
     until(lambda: card.outcome.text() == "5 of 5 chunks done")
 
 

@@ -163,7 +163,7 @@ def test_a_result_is_saved_with_its_corrected_calibration(viewer, engine, tmp_pa
     layer.scale, layer.translate = (3, 2, 2), (0, 10, 20)
     for each in view.layers:
         each.units = "nm"
-    view.panes.add_close_up(view.panes.whole[1], p, 0, Box((1, 1, 5, 0), (2, 3, 9, 8)))
+    view.live_layers.add_close_up(view.live_layers.whole[1], p, 0, Box((1, 1, 5, 0), (2, 3, 9, 8)))
     for each, offset in ((layer, (0, 10, 20)), (view.layers[2], (3, 20, 20))):
         info = cp.open(*each.save(tmp_path / f"{offset[0]}.zarr")).info()
         assert (info.voxel_size[1:], info.offset[1:]) == ((3, 2, 2), offset)

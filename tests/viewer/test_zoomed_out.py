@@ -54,7 +54,7 @@ def test_a_costly_view_shows_the_source_dimmed_and_stops_until_it_is_confirmed(
     assert view.question in notices.pop()
     until(user.widget.confirm_button.isVisible)
     open_tab(user, "Plan")
-    graph = user.widget.plan_panel.graph
+    graph = user.widget.plan_tab.graph
     until(lambda: [*graph.cards] == ["source", "max", "threshold", "pyramid:threshold"])
 
     assert not shown(view)[0].any()

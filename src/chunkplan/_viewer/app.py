@@ -97,9 +97,10 @@ class App:
 
     def close(self) -> None:
         """Close the window, and raise if what it showed had failed."""
-        screens = [each.screen for view in self._views for each in view.panes.all]
+        screens = [each.screen for view in self._views for each in view.live_layers.all]
         failures = [
-            each.problem or (each.target.frame.failure if each.target else None) for each in screens
+            each.problem or (each.viewport.frame.failure if each.viewport else None)
+            for each in screens
         ]
         self.viewer.close()
         for failure in filter(None, failures):

@@ -203,7 +203,7 @@ def _like(labels: Source, old: ArrayInfo, image: Source) -> Source:
     return Overrides(axes, sizes, units, forbidden_is_empty=image.forbidden_is_empty).over(labels)
 
 
-class Subject(NamedTuple):
+class CalibrationSource(NamedTuple):
     """Whatever gives a layer its axes and voxel size: a file, a pipeline's source or a layer."""
 
     get_source: Callable[[], Source]
@@ -214,19 +214,21 @@ class Subject(NamedTuple):
         return self.get_source()
 
 
-def subject_of(layer: Layer, viewer: Viewer) -> Subject:
+def calibration_source_of(layer: Layer, viewer: Viewer) -> CalibrationSource:
     """Return what to correct so that a layer, and all that is made from the same voxels, follow."""
     if (file := file_of(layer)) is not None:
-        return Subject(lambda: file.source, file.override)
+        return CalibrationSource(lambda: file.source, file.override)
     if (view := view_of(layer)) is None:
-        return Subject(lambda: layers.source_of(layer), functools.partial(_override_layer, layer))
+        return CalibrationSource(
+            lambda: layers.source_of(layer), functools.partial(_override_layer, layer)
+        )
     if isinstance(source := view.pipeline.source, Named):
         for parent in views_in(viewer):
             if parent.link.is_read_as(source.name):
-                return subject_of(parent.layers[0], viewer)
+                return calibration_source_of(parent.layers[0], viewer)
     if (feed := input_of(view)) is not None:
-        return subject_of(feed.layer, viewer)
-    return Subject(lambda: view.pipeline.root, functools.partial(_override_view, view))
+        return calibration_source_of(feed.layer, viewer)
+    return CalibrationSource(lambda: view.pipeline.root, functools.partial(_override_view, view))
 
 
 def _override_view(view: View, overrides: Overrides) -> None:

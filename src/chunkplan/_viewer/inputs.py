@@ -30,11 +30,11 @@ _MIN_REST_SECONDS = 0.5
 # Hashing an array takes at most this share of one core.
 _MAX_HASHING_SHARE = 0.02
 
-_inputs: dict[View, Input] = {}
+_inputs: dict[View, LayerInput] = {}
 _named: dict[tuple[Layer, Engine], _NamedLayer] = {}
 
 
-class Input:
+class LayerInput:
     """Feeds a new view from a layer that is no result, for as long as the view reads that layer."""
 
     def __init__(self, viewer: Viewer, layer: Layer, ops: Sequence[Op]) -> None:
@@ -69,7 +69,7 @@ class Input:
         self._is_behind = True
         if self._catch_up() is not None:
             # A further input may be the same layer, and be about to follow it too.
-            QTimer.singleShot(_RETRY_MILLISECONDS, functools.partial(Input._retry, self))
+            QTimer.singleShot(_RETRY_MILLISECONDS, functools.partial(LayerInput._retry, self))
 
     def _retry(self) -> None:
         if (error := self._catch_up()) is not None:
@@ -96,7 +96,7 @@ class Input:
             self._source = old.source
             raise
         self._is_behind = False
-        self.view.panes.place(self._placement_for(pipeline))
+        self.view.live_layers.place(self._placement_for(pipeline))
 
     def _placement_for(self, pipeline: Pipeline) -> Placement:
         shown = layer_info(pipeline.info(), self._splits)
@@ -108,11 +108,11 @@ class Input:
             self._watcher.stop()
 
 
-def input_of(view: View) -> Input | None:
+def input_of(view: View) -> LayerInput | None:
     return _inputs.get(view)
 
 
-def inputs_fed_by(layer: Layer) -> list[Input]:
+def inputs_fed_by(layer: Layer) -> list[LayerInput]:
     return [each for each in _inputs.values() if each.layer is layer]
 
 
@@ -125,19 +125,19 @@ def engine_of(layer: Layer | None) -> Engine:
 def chained(parent: View, layer: Layer, ops: Sequence[Op]) -> View:
     """Show a result that reads another's layer by name, follows it, and lies where it does."""
     engine = parent.pipeline.engine
-    channel = parent.panes.live_of(layer).channel
-    splits = parent.panes.splits
+    channel = parent.live_layers.live_of(layer).channel
+    splits = parent.live_layers.splits
     pipeline = Pipeline(url_of(layer, parent.viewer, engine), ops, engine=engine)
 
     def placement(own: Pipeline) -> Placement:
         infos = (layer_info(each.info(), splits) for each in (parent.shown, own))
-        return regridded(placement_of(parent.panes.whole_of(channel).layer), *infos)
+        return regridded(placement_of(parent.live_layers.whole_of(channel).layer), *infos)
 
     view = _view_over(layer, pipeline, placement(pipeline), parent.viewer, splits)
     placed = view.layers
 
     def follow() -> None:
-        view.panes.place(placement(view.shown))
+        view.live_layers.place(placement(view.shown))
 
     def on_change() -> None:
         nonlocal placed
@@ -206,7 +206,7 @@ class _NamedLayer:
         view = view_of(layer)
         if view is None or (channel := view.input_channel(layer)) is None:
             return Pipeline(layers.source_of(layer), name=self.name, engine=engine)
-        whole = view.link.url_in(engine, view.panes.title(view.pipeline))
+        whole = view.link.url_in(engine, view.live_layers.title(view.pipeline))
         return Pipeline(whole, [SelectChannel(channel=channel)], name=self.name, engine=engine)
 
     def _reopen(self) -> None:

@@ -18,12 +18,12 @@ from chunkplan._errors import describe
 from chunkplan._grid import Box
 from chunkplan._pipeline.backend import Claim, Outcome, Tier, claim_on_box
 from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer.live_layers import LiveLayers
 from chunkplan._viewer.napari_private import Viewer
 from chunkplan._viewer.overlay.colouring import Canvas
 from chunkplan._viewer.overlay.layers import Overlay, VectorOverlay, remove
-from chunkplan._viewer.panes import Panes
 from chunkplan._viewer.screen import TaskQueue
-from chunkplan._viewer.snapshot import PlanOptions, PlanSnapshot, Read, Sampler
+from chunkplan._viewer.snapshot import PlanOptions, PlanSnapshot, Sampler, StageBoxes
 
 _TICK_MILLISECONDS = 20
 _SNAPSHOT_SECONDS = 0.15
@@ -43,14 +43,18 @@ class Inspector:
     """What one view shows of its plan: the user's options, the latest snapshot and the overlays."""
 
     def __init__(
-        self, viewer: Viewer, panes: Panes, refresh_timer: RefreshTimer, pipeline: Pipeline
+        self,
+        viewer: Viewer,
+        live_layers: LiveLayers,
+        refresh_timer: RefreshTimer,
+        pipeline: Pipeline,
     ) -> None:
         self.plan_options = PlanOptions()
         self.snapshot: PlanSnapshot | None = None
         self.overlay: Overlay | None = None
         self.vectors: VectorOverlay | None = None
         self._viewer = viewer
-        self._panes = panes
+        self._live_layers = live_layers
         self._refresh_timer = refresh_timer
         self._pipeline = pipeline
         self._sampler = Sampler()
@@ -60,7 +64,7 @@ class Inspector:
         self._tasks = TaskQueue("chunkplan-snapshot")
         refresh_timer.snapshot_taken.connect(self._on_snapshot)
 
-    def look(self, **changes: Any) -> None:
+    def set_options(self, **changes: Any) -> None:
         """Change fields of `plan_options`, and take a snapshot soon."""
         old = self.plan_options
         self.plan_options = old._replace(**changes)
@@ -84,7 +88,7 @@ class Inspector:
             if (run := self.run) is not None and run.stopped is None:
                 self._run = None
         self._forget_drawing()
-        self.look(stage_name=name, region=region, selected=None)
+        self.set_options(stage_name=name, region=region, selected=None)
 
     def close(self) -> None:
         self.stop_run("")
@@ -96,7 +100,7 @@ class Inspector:
 
     def start_snapshot(self, deliver: _Deliver) -> None:
         """Take a snapshot on another thread, and call `deliver` there with it, or with None."""
-        shown = self._panes.shown
+        shown = self._live_layers.shown
         canvas = None
         if self.overlay is not None and shown[0].layer.visible:
             canvas = Canvas(shown[0].axes, shown[0].voxels_per_pixel)
@@ -118,16 +122,16 @@ class Inspector:
 
     def _depths(self) -> dict[int, int]:
         """Return the view's depth, in voxels, on each axis that is not displayed."""
-        live = self._panes.shown[0]
+        live = self._live_layers.shown[0]
         count = len(self._pipeline.info().shape)
-        shape = (1,) * count if (target := live.screen.target) is None else target.frame.box.shape
+        shape = (1,) * count if (target := live.screen.viewport) is None else target.frame.box.shape
         return {axis: side for axis, side in enumerate(shape) if axis not in live.axes}
 
     def _on_snapshot(self, snapshot: PlanSnapshot) -> None:
         if snapshot.pipeline is not self._pipeline:
             return
         self.snapshot = snapshot
-        live = self._panes.shown[0]
+        live = self._live_layers.shown[0]
         if self.vectors is not None:
             fits = snapshot.quiver is not None and snapshot.quiver.axes == live.axes
             self.vectors.draw(snapshot.quiver if fits and live.layer.visible else None)
@@ -164,7 +168,7 @@ class Inspector:
         if self.overlay is None or self.snapshot is None:
             return False
         drawing = self.snapshot.drawing
-        fits = drawing is None or drawing.scene.area.axes == self._panes.shown[0].axes
+        fits = drawing is None or drawing.scene.area.axes == self._live_layers.shown[0].axes
         return fits and drawing is not self.overlay.drawing
 
     def set_overlay(self, is_shown: bool) -> None:
@@ -193,13 +197,13 @@ class Inspector:
 
     def follow_anchor(self) -> None:
         for each in self.companions:
-            if each.image is not (layer := self._panes.anchor.layer):
+            if each.image is not (layer := self._live_layers.anchor.layer):
                 each.image = layer
                 each.follow_image()
 
     def follow_name(self) -> None:
         for each in self.companions:
-            each.retitle(self._panes.title(self._pipeline))
+            each.retitle(self._live_layers.title(self._pipeline))
 
     def _toggle(self, cls: type[_Companion], old: _Companion | None) -> _Companion | None:
         """Remove the `old` layer, or else add one in front of all of the view's channels.
@@ -210,10 +214,15 @@ class Inspector:
         if old is not None:
             remove(self._viewer, old.layer)
             return None
-        anchor = self._panes.anchor
-        new = cls(self._viewer, anchor.layer, anchor.kept, self._panes.title(self._pipeline))
+        anchor = self._live_layers.anchor
+        new = cls(
+            self._viewer,
+            anchor.layer,
+            anchor.pipeline_axes,
+            self._live_layers.title(self._pipeline),
+        )
         listed = self._viewer.layers
-        top = max(listed.index(each.layer) for each in self._panes.all)
+        top = max(listed.index(each.layer) for each in self._live_layers.all)
         if top > listed.index(new.layer):
             listed.move(listed.index(new.layer), top + 1)
         return new
@@ -252,7 +261,7 @@ class _Run:
     `claim` and `release` take the scheduler's lock, so the GUI thread leaves them to another.
     """
 
-    def __init__(self, read: Read, on_progress: Callable[[], None]) -> None:
+    def __init__(self, read: StageBoxes, on_progress: Callable[[], None]) -> None:
         self.progress = RunProgress(read.stage.covering(read.box).size)
         self._read = read
         self._on_progress = on_progress
@@ -391,8 +400,8 @@ class RefreshTimer(QObject):
 class Redraws:
     """Gives a view's layers and its overlay their turns to be redrawn, one in a frame."""
 
-    def __init__(self, panes: Panes, inspector: Inspector) -> None:
-        self._panes = panes
+    def __init__(self, live_layers: LiveLayers, inspector: Inspector) -> None:
+        self._live_layers = live_layers
         self._inspector = inspector
         self._moved_at = 0.0
         self._redrawn_at = 0.0
@@ -400,16 +409,16 @@ class Redraws:
 
     def camera_moved(self) -> None:
         self._moved_at = time.monotonic()
-        for each in self._panes.all:
+        for each in self._live_layers.all:
             each.has_moved = True
 
     def catch_up(self, pipeline: Pipeline) -> None:
-        panes = self._panes
+        live_layers = self._live_layers
         inspector = self._inspector
         inspector.follow_anchor()
-        lead = panes.shown[0]
+        lead = live_layers.shown[0]
         now = time.monotonic()
-        busy_at = max(self._redrawn_at, *(each.screen.sliced_at for each in panes.all))
+        busy_at = max(self._redrawn_at, *(each.screen.sliced_at for each in live_layers.all))
         is_calm = now - busy_at > _FRAME_SECONDS
         if not inspector.is_behind:
             self._up_to_date_at = now
@@ -417,7 +426,7 @@ class Redraws:
             inspector.draw_overlay()
             self._redrawn_at = time.monotonic()
             is_calm = False
-        for each in panes.all:
+        for each in live_layers.all:
             if now - self._moved_at > _DRAW_SECONDS:
                 each.has_moved = False
             each.screen.want_arrows(inspector.vectors is not None and each is lead)

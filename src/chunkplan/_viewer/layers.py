@@ -26,7 +26,7 @@ from chunkplan._secrets import redacted
 from chunkplan._viewer.frame import Frame
 from chunkplan._viewer.napari_private import Layer, as_pyramid, install_guards
 from chunkplan._viewer.notices import plain
-from chunkplan._viewer.target import is_matched
+from chunkplan._viewer.sampling import is_matched
 
 Placement: TypeAlias = dict[str, Any]
 """The arguments that say where a layer lies in the viewer's world."""

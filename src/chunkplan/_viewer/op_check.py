@@ -17,8 +17,8 @@ from chunkplan._grid.box import at
 from chunkplan._pipeline.backend import Tier
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer.frame import Viewport
+from chunkplan._viewer.live_layers import LiveLayers
 from chunkplan._viewer.notices import show_info, show_warning
-from chunkplan._viewer.panes import Panes
 
 INTERVAL_MILLISECONDS = 500
 # Hashing a large network's weights takes at most this share of one core.
@@ -31,13 +31,13 @@ class OpCheck:
     def __init__(
         self,
         pipeline: Pipeline,
-        panes: Panes,
+        live_layers: LiveLayers,
         on_change: Callable[[Pipeline], None],
         on_seams: Callable[[], None],
     ) -> None:
         """`on_change` gets the pipeline with its ops' present values, when those are others."""
         self.ops_with_seams: list[str] = []
-        self._panes = panes
+        self._live_layers = live_layers
         self._on_change = on_change
         self._on_seams = on_seams
         self._check = _Check(pipeline, pipeline.frozen(), is_after_a_change=False)
@@ -73,8 +73,8 @@ class OpCheck:
             check.fresh = None
             check.follows_values = False
             return
-        live = self._panes.shown[0]
-        viewport = live.screen.target if live.is_done else None
+        live = self._live_layers.shown[0]
+        viewport = live.screen.viewport if live.is_done else None
         if viewport is not None and viewport.frame.pipeline is not check.shown:
             viewport = None
         has_own_code = check.shown.bound.parts.has_own_code

@@ -258,7 +258,7 @@ def _sample(
     def present() -> None:
         if len(views) == len(looks) and (view := views[-1]).layers:
             add_widget(view.viewer).choose(view.layers[0])
-            view.inspector.look(stage_name=stage_name)
+            view.inspector.set_options(stage_name=stage_name)
             view.overlay = True
             view.vectors = view.has_field
             view.viewer.scene.camera.zoom = magnification / view.pipeline.info().voxel_size[-1]

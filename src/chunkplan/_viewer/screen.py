@@ -43,7 +43,7 @@ from chunkplan._viewer.frame import (
     strided,
 )
 from chunkplan._viewer.prefetch import Motion, Prefetcher
-from chunkplan._viewer.target import Arrows, Backdrop
+from chunkplan._viewer.sampling import Arrows, Backdrop
 
 _THUMBNAIL_SIDE = 64
 # A preview is cheap if it is at most this share of the chunks that it stands in for.
@@ -59,7 +59,7 @@ class Screen:
     """
 
     def __init__(self, on_change: Callable[[], None], on_prefetch: Callable[[], None]) -> None:
-        self.target: Viewport | None = None
+        self.viewport: Viewport | None = None
         """What the layer shows, which the claims follow. None if it shows nothing."""
         self.problem: BaseException | None = None
         """Why the last slice shows nothing."""
@@ -121,8 +121,8 @@ class Screen:
         with self.lock:
             before = self._visible
             self._visible = visible
-            if self.target is not None:
-                self._show(self.target.frame)
+            if self.viewport is not None:
+                self._show(self.viewport.frame)
             if visible.keys() != before.keys():
                 # They say whether to prefetch a ring, even if the same box is on screen.
                 self._tasks.run(self._update_claims)
@@ -136,7 +136,7 @@ class Screen:
             self.clear()
             return _blank(window)
         with self.lock:
-            frame = self.target.frame if self.target and axes == self._axes else None
+            frame = self.viewport.frame if self.viewport and axes == self._axes else None
             if frame is None or not frame.shows(window):
                 try:
                     check_size(window, is_3d=len(axes) > 2)
@@ -156,9 +156,9 @@ class Screen:
 
     def _show(self, frame: Frame | None) -> None:
         with self.lock:
-            before = self.target
+            before = self.viewport
             after = None if frame is None else Viewport(frame, self._box_on_canvas(frame))
-            self.target = after
+            self.viewport = after
             self._motion = self._motion.after(before, after, self._axes)
         if after != before:
             self._tasks.run(self._update_claims)
@@ -182,7 +182,7 @@ class Screen:
     def _update_claims(self) -> None:
         """Replace the claims with those of the newest viewport, however many came between."""
         with self.lock:
-            viewport = None if self.is_paused else self.target
+            viewport = None if self.is_paused else self.viewport
             motion = self._motion
             axes = self._axes
             ring_axes = tuple(axis for axis in axes if axis in self._visible)
@@ -309,13 +309,13 @@ class Screen:
     @property
     def has_news(self) -> bool:
         """Whether the frame has been painted on since napari took it."""
-        viewport = self.target
+        viewport = self.viewport
         return viewport is not None and self._sliced != (viewport.frame, viewport.frame.version)
 
     @property
     def is_complete(self) -> bool:
         """Whether nothing more will be painted until the user acts."""
-        viewport = self.target
+        viewport = self.viewport
         if viewport is None or self.is_paused or self.problem is not None:
             return True
         if self.question:
@@ -325,7 +325,7 @@ class Screen:
     @property
     def question(self) -> str | None:
         """Why a costly zoomed-out viewport has stopped, and waits for `confirm`."""
-        viewport = self.target
+        viewport = self.viewport
         if viewport is None or (asked := self._asked) is None:
             return None
         about, question = asked
@@ -334,7 +334,7 @@ class Screen:
     @property
     def is_prefetching(self) -> bool:
         """Whether prefetch has work under way, or has yet to choose some since a move."""
-        viewport = self.target if self._prefetches and not self.is_paused else None
+        viewport = self.viewport if self._prefetches and not self.is_paused else None
         return viewport != self._prefetched_from or self._prefetcher.is_busy
 
     @property
@@ -359,7 +359,7 @@ class Screen:
     def confirm(self, lineage: str, level: int) -> None:
         """Compute a lineage at this level and finer ones, whatever they cost."""
         # An answer may come late, when the view has gone on to something costlier.
-        if (viewport := self.target) is None or viewport.lineage != lineage:
+        if (viewport := self.viewport) is None or viewport.lineage != lineage:
             return
         before = self._confirmed[1] if self._confirmed[0] == lineage else 0
         self._confirmed = (lineage, max(level, before))
@@ -370,7 +370,7 @@ class Screen:
 
     def retry(self) -> None:
         """Compute the failed chunks on screen again."""
-        if (viewport := self.target) is not None:
+        if (viewport := self.viewport) is not None:
             viewport.frame.retry()
             self._tasks.run(self._update_claims)
             self.notify()
@@ -378,12 +378,12 @@ class Screen:
     def recompute(self) -> None:
         """Ask again for all that is on screen, after the engine was cleared or configured."""
         with self.lock:
-            if self.target is None:
+            if self.viewport is None:
                 return
             self.problem = None
             self._motion = Motion()
             try:
-                self._show(self.target.frame.restarted())
+                self._show(self.viewport.frame.restarted())
             except ChunkplanError as error:
                 self.clear()
                 self.fail(error)

@@ -23,8 +23,8 @@ from chunkplan._pipeline.backend import Backend, EngineStats, StageStats
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer.overlay import colouring
 from chunkplan._viewer.overlay.colouring import Area, Canvas, Drawing, Lattice, Marks, Scene
+from chunkplan._viewer.sampling import Quiver
 from chunkplan._viewer.screen import Screen
-from chunkplan._viewer.target import Quiver
 from chunkplan._wording import count_text, duration_text, shape_text, size_text
 
 _MAX_CALLS_REMEMBERED = 4096
@@ -86,7 +86,7 @@ class Sampler:
     ) -> PlanSnapshot:
         """Take a snapshot, which has a drawing if there is a `canvas` to draw on."""
         backend = pipeline.engine.backend
-        on_screen = Read.on(screens)
+        on_screen = StageBoxes.on_screens(screens)
         read = on_screen if options.region is None else options.region.read(pipeline, depths)
         selection: list[str] = []
         sources: list[StagePlan] = []
@@ -136,7 +136,7 @@ class Sampler:
         return self._drawing
 
     def _stage_marks(
-        self, read: Read, plan: Plan, options: PlanOptions, view: Box, canvas: Canvas
+        self, read: StageBoxes, plan: Plan, options: PlanOptions, view: Box, canvas: Canvas
     ) -> tuple[Painted | None, list[Marks]]:
         backend = read.pipeline.engine.backend
         if options.colouring is Colouring.COVERAGE:
@@ -182,17 +182,17 @@ class Region(NamedTuple):
     def at_level(self, pipeline: Pipeline) -> Box:
         return _scaled(self.box, pipeline.info().shape, pipeline.info(self.level).shape)
 
-    def read(self, pipeline: Pipeline, depths: Mapping[int, int]) -> Read:
+    def read(self, pipeline: Pipeline, depths: Mapping[int, int]) -> StageBoxes:
         """Return its read, in the chunks of a view that has these `depths` on its hidden axes."""
         shape = pipeline.info(self.level).shape
         box = self.at_level(pipeline)
         view = Box([0] * len(shape), [min(depths.get(a, n), n) for a, n in enumerate(shape)])
         is_plane = len(shape) - len(depths) <= 2
         stage, _ = pipeline.stage_for(self.level, view if is_plane else box)
-        return Read(pipeline, stage, [box], is_large=True)
+        return StageBoxes(pipeline, stage, [box], is_large=True)
 
 
-class Read(NamedTuple):
+class StageBoxes(NamedTuple):
     """Boxes of a pipeline's last stage, which can be planned."""
 
     pipeline: Pipeline
@@ -201,13 +201,15 @@ class Read(NamedTuple):
     is_large: bool = False
 
     @classmethod
-    def on(cls, screens: Sequence[Screen]) -> Read | None:
+    def on_screens(cls, screens: Sequence[Screen]) -> StageBoxes | None:
         """Return what is on screen, but for channels that are at another level than the first."""
-        targets = [t for each in screens if (t := each.target) is not None and not each.is_paused]
-        if not targets:
+        viewports = [
+            t for each in screens if (t := each.viewport) is not None and not each.is_paused
+        ]
+        if not viewports:
             return None
-        frame = targets[0].frame
-        parts = [each.box for each in targets if each.frame.stage.key == frame.stage.key]
+        frame = viewports[0].frame
+        parts = [each.box for each in viewports if each.frame.stage.key == frame.stage.key]
         return cls(frame.pipeline, frame.stage, parts)
 
     @property
@@ -219,7 +221,7 @@ class Read(NamedTuple):
         return _scaled(self.box, self.stage.grid.shape, self.pipeline.info().shape)
 
     @property
-    def solid(self) -> Read:
+    def solid(self) -> StageBoxes:
         """The same read, or its first part if a hidden channel lies between its parts."""
         is_solid = sum(part.size for part in self.parts) >= self.box.size
         return self if is_solid else self._replace(parts=self.parts[:1])
@@ -316,7 +318,7 @@ class Pick(NamedTuple):
         return [*lines, "State: to compute" + ", queued" * is_queued, f"Cost: {cost}"]
 
 
-def _stage_to_show(read: Read, plan: Plan, name: str | None) -> StagePlan | None:
+def _stage_to_show(read: StageBoxes, plan: Plan, name: str | None) -> StagePlan | None:
     """Return a stage's plan, with all that it holds in view, even if no later stage needs that."""
     if name in (None, plan.stages[-1].name):
         return plan.stages[-1]
@@ -364,7 +366,7 @@ def _coverage(pipeline: Pipeline, name: str | None, view: Box, axes: Sequence[in
 
 
 def _selection_marks(
-    pick: Pick, sources: Sequence[StagePlan], name: str | None, read: Read
+    pick: Pick, sources: Sequence[StagePlan], name: str | None, read: StageBoxes
 ) -> list[Marks]:
     """Mark a chunk, and what it reads of the stage `name`, or else of its own inputs."""
     inputs = {each.key for each in pick.stage.inputs}

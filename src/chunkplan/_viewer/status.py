@@ -20,11 +20,11 @@ from chunkplan._errors import describe
 from chunkplan._graph.source import Version
 from chunkplan._grid import Index
 from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer.live_layers import LiveLayer, LiveLayers
 from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.notices import ask, badge_of, show_error
 from chunkplan._viewer.overlay.layers import Image, insert_above, move, remove, spanning
-from chunkplan._viewer.panes import LiveLayer, Panes
-from chunkplan._viewer.target import Backdrop
+from chunkplan._viewer.sampling import Backdrop
 
 # A new layer starts zoomed out until its first draw, and that is nothing to ask about.
 _QUESTION_DELAY_SECONDS = 0.25
@@ -49,10 +49,10 @@ _offered_at: weakref.WeakKeyDictionary[Version, float] = weakref.WeakKeyDictiona
 class Status:
     """What one view tells the user. Each notification is given once for a pipeline."""
 
-    def __init__(self, viewer: Viewer, panes: Panes) -> None:
-        self.dimming = Dimming(viewer, panes)
+    def __init__(self, viewer: Viewer, live_layers: LiveLayers) -> None:
+        self.dimming = Dimming(viewer, live_layers)
         self._viewer = viewer
-        self._panes = panes
+        self._live_layers = live_layers
         self._notes: list[str] = []
         self.reset()
 
@@ -65,11 +65,11 @@ class Status:
     def catch_up(self, pipeline: Pipeline, ops_with_seams: Sequence[str]) -> bool:
         """Say what is new. Return False if something is left that it is too soon to say."""
         is_told = True
-        for live in self._panes.all:
+        for live in self._live_layers.all:
             self._tell_errors(live, pipeline)
             is_told &= self._ask_to_compute(live)
-        is_told &= self.dimming.catch_up(self._panes.title(pipeline))
-        lead = self._panes.shown[0]
+        is_told &= self.dimming.catch_up(self._live_layers.title(pipeline))
+        lead = self._live_layers.shown[0]
         notes = [f"Seams: {name} depends on where its blocks meet" for name in ops_with_seams]
         if lead.layer.visible and lead.is_coarse and pipeline.ops:
             notes.append("Preview at a coarser level")
@@ -89,7 +89,7 @@ class Status:
         """Show an error about a layer, unless the same one or one on that `topic` has been."""
         if (topic or message) not in self._told:
             self._told.add(topic or message)
-            show_error(f"{(live or self._panes.shown[0]).layer.name}: {message}")
+            show_error(f"{(live or self._live_layers.shown[0]).layer.name}: {message}")
 
     def offer_reload(self, pipeline: Pipeline, reload: Callable[[], None]) -> None:
         """Offer to open the pipeline's source again, if that has changed."""
@@ -97,11 +97,11 @@ class Status:
             return
         if time.monotonic() > _offered_at.get(version, -math.inf) + _OFFER_AGAIN_SECONDS:
             _offered_at[version] = time.monotonic()
-            name = self._panes.shown[0].layer.name
+            name = self._live_layers.shown[0].layer.name
             ask(f"Changed since it was opened: the source of {name}", "Reload", reload)
 
     def _tell_errors(self, live: LiveLayer, pipeline: Pipeline) -> None:
-        viewport = live.screen.target
+        viewport = live.screen.viewport
         # With async slicing, the frame may still be that of the pipeline before an edit.
         failure = viewport and viewport.frame.pipeline is pipeline and viewport.frame.failure
         if failure and pipeline.node.ended is None:
@@ -111,7 +111,7 @@ class Status:
 
     def _ask_to_compute(self, live: LiveLayer) -> bool:
         """Put a screen's question to the user. Return False if it is too soon."""
-        viewport = live.screen.target
+        viewport = live.screen.viewport
         question = live.screen.question
         if question is None or viewport is None or viewport.frame.level <= self._asked_level:
             self._asking_since.pop(live.channel, None)
@@ -121,17 +121,17 @@ class Status:
             return False
         self._asked_level = viewport.frame.level
         message = f"{live.layer.name}: {question}"
-        ask(message, "Compute", self._panes.confirm, viewport.lineage, self._asked_level)
+        ask(message, "Compute", self._live_layers.confirm, viewport.lineage, self._asked_level)
         return True
 
 
 class Dimming:
     """A layer over the chunks that a zoomed-out view lacks: the source, dimmed and hatched."""
 
-    def __init__(self, viewer: Viewer, panes: Panes) -> None:
+    def __init__(self, viewer: Viewer, live_layers: LiveLayers) -> None:
         self.layer: Layer | None = None
         self._viewer = viewer
-        self._panes = panes
+        self._live_layers = live_layers
         self._waits_since: float | None = None
         self._lineage = ""
         self._drawn: object = None
@@ -144,7 +144,7 @@ class Dimming:
 
     def catch_up(self, title: str) -> bool:
         """Add, redraw or remove the layer. Return False if there is more to draw later."""
-        backdrops = list(filter(None, map(_backdrop_of, self._panes.shown)))
+        backdrops = list(filter(None, map(_backdrop_of, self._live_layers.shown)))
         if not backdrops:
             self._waits_since = None
             self.remove()
@@ -190,9 +190,9 @@ class Dimming:
 
     def _draw(self, backdrop: Backdrop, picture: NDArray[Any], title: str) -> None:
         frame = backdrop.frame
-        anchor = self._panes.anchor
+        anchor = self._live_layers.anchor
         shown = list(backdrop.axes)
-        axes = [anchor.kept.index(axis) for axis in shown]
+        axes = [anchor.pipeline_axes.index(axis) for axis in shown]
         ratio = np.divide(frame.pipeline.info().shape, frame.level_shape)[shown]
         step = np.take(frame.box.shape, shown) * ratio / picture.shape
         origin = np.take(frame.box.start, shown) * ratio + (step - 1) / 2
@@ -218,13 +218,13 @@ class Dimming:
             projection_mode="none",
             **placement,
         )
-        top = max((each.layer for each in self._panes.all), key=self._viewer.layers.index)
+        top = max((each.layer for each in self._live_layers.all), key=self._viewer.layers.index)
         insert_above(self._viewer, self.layer, top)
 
 
 def _backdrop_of(live: LiveLayer) -> Backdrop | None:
     """Return a layer's backdrop, if it has chunks on screen that are not computed."""
-    viewport = live.screen.target
+    viewport = live.screen.viewport
     backdrop = live.screen.backdrop
     if backdrop is None or viewport is None or viewport.is_computed or not live.layer.visible:
         return None

@@ -1,7 +1,7 @@
 """A pipeline in a viewer, which is what `show` returns.
 
-A `View` owns the layers (`panes.py`), the overlay and its snapshots (`inspector.py`) and what is
-said about them (`status.py`). A timer brings them all up to date, in `View._tick`, whenever a
+A `View` owns the layers (`live_layers.py`), the overlay and its snapshots (`inspector.py`) and what
+is said about them (`status.py`). A timer brings them all up to date, in `View._tick`, whenever a
 screen has news. `screen.py` tells how a pan becomes work for the engine.
 """
 
@@ -24,15 +24,15 @@ from chunkplan._pipeline.pipeline import Pipeline, reopened
 from chunkplan._public import Public
 from chunkplan._viewer import layers, napari_private
 from chunkplan._viewer.inspector import Inspector, Redraws, RefreshTimer
+from chunkplan._viewer.live_layers import CloseUp, LiveLayer, LiveLayers
 from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.op_check import OpCheck
 from chunkplan._viewer.overlay.layers import remove
-from chunkplan._viewer.panes import CloseUp, LiveLayer, Panes
 from chunkplan._viewer.preferences import remembered
+from chunkplan._viewer.sampling import field_in, is_matched
 from chunkplan._viewer.screen import Screen
-from chunkplan._viewer.snapshot import Read
+from chunkplan._viewer.snapshot import StageBoxes
 from chunkplan._viewer.status import Status
-from chunkplan._viewer.target import field_in, is_matched
 
 LayerData: TypeAlias = tuple[Any, dict[str, Any], str]
 """What napari makes a layer from: its data, its arguments and its type."""
@@ -67,17 +67,17 @@ class View(Public):
         self.viewer = viewer
         self.signals = Signals()
         self.refresh_timer = RefreshTimer(self._tick, self._start_snapshot)
-        self.panes = Panes(
+        self.live_layers = LiveLayers(
             viewer, splits, self._new_screen, self._on_layer_moved, self._on_layer_renamed
         )
-        self.inspector = Inspector(viewer, self.panes, self.refresh_timer, self.shown)
-        self.close_up = CloseUp(viewer, self.panes)
+        self.inspector = Inspector(viewer, self.live_layers, self.refresh_timer, self.shown)
+        self.close_up = CloseUp(viewer, self.live_layers)
         self.link = DatasetLink(pipeline, self.refresh_timer.wake)
         self._is_closed = False
         self._prefetches = remembered().prefetch
-        self._redraws = Redraws(self.panes, self.inspector)
-        self._status = Status(viewer, self.panes)
-        self._op_check = OpCheck(pipeline, self.panes, self._follow, self.refresh_timer.nudge)
+        self._redraws = Redraws(self.live_layers, self.inspector)
+        self._status = Status(viewer, self.live_layers)
+        self._op_check = OpCheck(pipeline, self.live_layers, self._follow, self.refresh_timer.nudge)
         self._connections = [
             (viewer.layers.events.inserted, self._on_layer_inserted),
             (viewer.layers.events.removing, self._on_layer_removing),
@@ -90,7 +90,7 @@ class View(Public):
         for event, handler in self._connections:
             event.connect(handler)
         _views.append(self)
-        self.panes.adopt(shown, len(viewer.layers))
+        self.live_layers.adopt(shown, len(viewer.layers))
         if (window := napari_private.qt_window(viewer)) is not None:
             window.destroyed.connect(self.signals.window_closed)
         self.signals.window_closed.connect(self._on_window_closed)
@@ -98,7 +98,7 @@ class View(Public):
     @property
     def layers(self) -> list[Layer]:
         """A layer for each channel of the result. Their data are exact dask arrays, by level."""
-        return [] if self._is_closed else [each.layer for each in self.panes.all]
+        return [] if self._is_closed else [each.layer for each in self.live_layers.all]
 
     @property
     def pipeline(self) -> Pipeline:
@@ -117,14 +117,16 @@ class View(Public):
     @property
     def plan(self) -> Plan | None:
         """The plan of what is on screen, as of now; None if nothing is."""
-        read = Read.on([each.screen for each in self.panes.shown])
+        read = StageBoxes.on_screens([each.screen for each in self.live_layers.shown])
         return None if read is None else read.plan()
 
     @property
     def done(self) -> bool:
         """Whether every chunk on screen is exact, is marked as failed, or awaits `confirm`."""
         is_drawn = all(each.layer.loaded for each in self.inspector.companions)
-        is_shown = all(each.is_done for each in self.panes.all) and not self.inspector.is_behind
+        is_shown = (
+            all(each.is_done for each in self.live_layers.all) and not self.inspector.is_behind
+        )
         return self._is_closed or (is_shown and is_drawn and not self.refresh_timer.is_awake)
 
     @property
@@ -161,18 +163,18 @@ class View(Public):
     @property
     def question(self) -> str | None:
         """Why a costly zoomed-out view has stopped and waits for `confirm`; else None."""
-        return next(filter(None, (each.screen.question for each in self.panes.shown)), None)
+        return next(filter(None, (each.screen.question for each in self.live_layers.shown)), None)
 
     def confirm(self) -> None:
         """Compute this level and finer ones whatever they cost, until the pipeline changes."""
-        asking = (each.screen.target for each in self.panes.shown if each.screen.question)
+        asking = (each.screen.viewport for each in self.live_layers.shown if each.screen.question)
         if (viewport := next(asking, None)) is not None:
-            self.panes.confirm(viewport.lineage, viewport.frame.level)
+            self.live_layers.confirm(viewport.lineage, viewport.frame.level)
 
     @property
     def live(self) -> LiveLayer:
         """The first layer that is shown."""
-        return self.panes.shown[0]
+        return self.live_layers.shown[0]
 
     @property
     def has_field(self) -> bool:
@@ -180,11 +182,11 @@ class View(Public):
 
     def input_channel(self, layer: Layer) -> int | None:
         """Return the channel that a layer stands for as an input. A field stays whole: None."""
-        return None if is_matched(self.shown.node) else self.panes.live_of(layer).channel
+        return None if is_matched(self.shown.node) else self.live_layers.live_of(layer).channel
 
     def set_prefetching(self, is_on: bool) -> None:
         self._prefetches = is_on
-        for each in self.panes.all:
+        for each in self.live_layers.all:
             each.screen.prefetches = is_on
 
     def follow_names(self) -> None:
@@ -201,7 +203,9 @@ class View(Public):
         self._status.offer_reload(self.shown, self._reload_every_view)
         # Nothing moves in a pause, and resuming wakes the view.
         is_paused = self.shown.engine.backend.settings.is_paused
-        is_done = all(each.is_done or (is_paused and each.is_up_to_date) for each in self.panes.all)
+        is_done = all(
+            each.is_done or (is_paused and each.is_up_to_date) for each in self.live_layers.all
+        )
         return is_done and is_told and not self.inspector.is_behind
 
     def _show(self, pipeline: Pipeline) -> None:
@@ -213,7 +217,7 @@ class View(Public):
         if layers.fits_same_layers(old, pipeline):
             has_same_ops = list(map(type, pipeline.ops)) == list(map(type, old.ops))
             is_edit = pipeline.root is old.root and has_same_ops
-            for each in self.panes.all:
+            for each in self.live_layers.all:
                 each.swap(pipeline, resets_contrast=not is_edit)
         else:
             # What napari cannot show is refused before any layer is changed.
@@ -222,7 +226,7 @@ class View(Public):
             inspector.set_overlay(False)
             self._status.dimming.remove()
             self.shown = pipeline
-            self.panes.replace(old, pipeline)
+            self.live_layers.replace(old, pipeline)
         self.shown = pipeline
         self._status.reset()
         inspector.follow(pipeline)
@@ -285,7 +289,7 @@ class View(Public):
     def _on_layer_moved(self) -> None:
         for companion in self.inspector.companions:
             companion.follow_image()
-        self.panes.move_close_ups(self.shown)
+        self.live_layers.move_close_ups(self.shown)
         self._status.dimming.redraw()
         self.refresh_timer.nudge()
         self.signals.moved.emit()
@@ -298,9 +302,9 @@ class View(Public):
         if view_of(event.value) is not None:
             return
         shown = layers.outline_of(event.value)
-        for each in self.panes.all:
+        for each in self.live_layers.all:
             if layers.outline_of(each.layer) == shown:
-                twin = View(self.pipeline, self.viewer, event.value, splits=self.panes.splits)
+                twin = View(self.pipeline, self.viewer, event.value, splits=self.live_layers.splits)
                 twin.live.part = each.part
                 event.value.refresh()
                 return
@@ -315,7 +319,7 @@ class View(Public):
             self.overlay = False
         elif inspector.vectors is not None and layer is inspector.vectors.layer:
             self.vectors = False
-        elif layer in self.layers and not self.panes.let_go(layer):
+        elif layer in self.layers and not self.live_layers.let_go(layer):
             self._close(has_window=True)
         elif self.close_up.is_on:
             QTimer.singleShot(0, self._end_abandoned_close_up)
@@ -334,16 +338,18 @@ class View(Public):
         _views.remove(self)
         self.link.close()
         self._op_check.close()
-        for live in self.panes.all:
+        for live in self.live_layers.all:
             live.close()
         if has_window:
             self._status.show_notes([])
-            extras = [each.layer for each in (*self.inspector.companions, *self.panes.close_ups)]
+            extras = [
+                each.layer for each in (*self.inspector.companions, *self.live_layers.close_ups)
+            ]
             for layer in filter(None, (*extras, self._status.dimming.layer)):
                 # The list may be in the middle of removing several layers, this one among them.
                 layer.visible = False
                 QTimer.singleShot(0, functools.partial(remove, self.viewer, layer))
-        self.panes.close_ups = []
+        self.live_layers.close_ups = []
         if self.close_up.is_on:
             QTimer.singleShot(0, functools.partial(CloseUp.end, self.close_up))
         self.inspector.close()

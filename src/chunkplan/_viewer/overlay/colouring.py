@@ -38,7 +38,7 @@ STATES = (
 )
 # Mostly Paul Tol's colours, ordered so that those of successive calls differ most.
 _CALL_COLOURS = "4477AA EE6677 228833 CCBB44 AA3377 66CCEE EE7733 44AA99 7766DD BBCC33 FFAABB"
-LOOKS = (
+STYLES = (
     *STATES,
     Style("held in this plane", "#009E73", 0.45, 0.9),
     Style("in other planes", "#9999AA", 0.25, 0.6),
@@ -50,12 +50,12 @@ LOOKS = (
 )
 # A style is passed around as its index.
 HELD, PREFETCHED, TO_COMPUTE, RUNNING, FAILED = range(len(STATES))
-COVERED, ELSEWHERE, NO_CALL, READ, SELECTED, REGION, *CALLS = range(len(STATES), len(LOOKS))
+COVERED, ELSEWHERE, NO_CALL, READ, SELECTED, REGION, *CALLS = range(len(STATES), len(STYLES))
 
 # A drawing holds shades: one for each part of each style, and one that is clear.
 FILL, LINE, FACE = range(3)
 CLEAR = 1
-SHADE_LIMITS = (0, 2 * (1 + 3 * len(LOOKS)))
+SHADE_LIMITS = (0, 2 * (1 + 3 * len(STYLES)))
 # In 3D one looks through many faces at once, so each has this share of the fill's opacity.
 _FACE_OPACITY = 1 / 8
 
@@ -79,7 +79,7 @@ def shade(style: int, part: int) -> int:
 def colour_table() -> NDArray[Any]:
     """Return RGBA colours for equal bands of `SHADE_LIMITS`."""
     table = [[0.0] * 4]
-    for style in LOOKS:
+    for style in STYLES:
         colour = [byte / 255 for byte in bytes.fromhex(style.colour[1:])]
         opacities = (style.fill_opacity, style.line_opacity, style.fill_opacity * _FACE_OPACITY)
         table += [[*colour, opacity] for opacity in opacities]
@@ -262,7 +262,7 @@ def _raster(scene: Scene) -> NDArray[Any]:
     raster = np.full(area.size, CLEAR, np.uint8)
     first = np.divide(area.origin, area.step) - 0.5
     for style, low, high in scene.patches():
-        width = LOOKS[style].line_width
+        width = STYLES[style].line_width
         line = shade(style, LINE)
         fill = shade(style, FILL)
         start = np.rint(low / area.step - first)
@@ -274,7 +274,7 @@ def _raster(scene: Scene) -> NDArray[Any]:
             inside = np.s_[
                 top + width : max(bottom - width, 0), left + width : max(right - width, 0)
             ]
-            under = fill if LOOKS[style].fill_opacity else raster[inside].copy()
+            under = fill if STYLES[style].fill_opacity else raster[inside].copy()
             raster[max(top, 0) : bottom, max(left, 0) : right] = line
             raster[inside] = under
     return raster
@@ -284,12 +284,12 @@ def _mesh(scene: Scene) -> tuple[NDArray[Any], ...]:
     parts = [(CLEAR, np.zeros((1, 4, 3)))]
     line = _LINE_PIXELS * np.array(scene.area.voxels_per_pixel)
     for style, low, high in scene.patches():
-        width = np.minimum(line * LOOKS[style].line_width, (high - low) / 2)
+        width = np.minimum(line * STYLES[style].line_width, (high - low) / 2)
         for a, b, across in ((0, 1, 2), (0, 2, 1), (1, 2, 0)):
             for side in (low, high):
                 start = low.copy()
                 start[:, across] = side[:, across]
-                if LOOKS[style].fill_opacity:
+                if STYLES[style].fill_opacity:
                     parts.append((shade(style, FACE), _rectangles(start, high, a, b)))
                 # A thin strip lies inside each edge, so that neighbours' outlines do not overlap.
                 for is_thin in np.eye(3, dtype=bool)[[a, b]]:

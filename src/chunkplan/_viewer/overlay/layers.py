@@ -22,7 +22,7 @@ from chunkplan._viewer.napari_private import (
     without_refresh,
 )
 from chunkplan._viewer.overlay.colouring import CLEAR, SHADE_LIMITS, Drawing, colour_table
-from chunkplan._viewer.target import Quiver
+from chunkplan._viewer.sampling import Quiver
 
 _ARROW_WIDTH_PER_SPACING = 0.07
 

@@ -211,7 +211,7 @@ class BatchesTab(Tab):
 
     def _on_row_chosen(self, name: str) -> None:
         if (view := self.state.view) is not None:
-            view.inspector.look(stage_name=name)
+            view.inspector.set_options(stage_name=name)
             self._drawn.pop(self.table, None)
             self.refresh()
 

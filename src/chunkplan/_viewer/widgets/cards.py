@@ -47,7 +47,7 @@ from chunkplan._viewer.widgets.parts import (
     changing_label,
     column_in,
     error_label,
-    give_manners,
+    ignore_wheel,
     plain_label,
     restyle,
     row,
@@ -338,7 +338,7 @@ class Control(QWidget):
         widget.setAccessibleName(title)
         if stretch:
             widget.setSizePolicy(QSizePolicy.Policy.Ignored, QSizePolicy.Policy.Fixed)
-        give_manners(widget)
+        ignore_wheel(widget)
         pass_on_undo_keys(widget)
         self._line = row(label, widget, stretch=0)
         self._line.setStretch(1, stretch)
@@ -488,7 +488,7 @@ class NumberControl(TextControl):
         self.slider.valueChanged.connect(self._on_slide)
         self.slider.gesture_ended.connect(self.finished)
         self.slider.gesture_ended.connect(self._update_slider)
-        give_manners(self.slider)
+        ignore_wheel(self.slider)
         self._column.insertWidget(1, self.slider)
         self.widget.installEventFilter(self)
 

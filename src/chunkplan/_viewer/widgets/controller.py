@@ -28,9 +28,9 @@ from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers
 from chunkplan._viewer.background import in_background
 from chunkplan._viewer.files import file_of
-from chunkplan._viewer.inputs import Input, chained, engine_of, input_of, url_of
+from chunkplan._viewer.inputs import LayerInput, chained, engine_of, input_of, url_of
 from chunkplan._viewer.napari_private import Layer, Viewer
-from chunkplan._viewer.snapshot import Read
+from chunkplan._viewer.snapshot import StageBoxes
 from chunkplan._viewer.view import View, checked_to_show, view_of
 from chunkplan._viewer.widgets import auto
 from chunkplan._viewer.widgets.auto import Amount, Parameter, ValueRange
@@ -220,7 +220,7 @@ class Controller(QObject):
 
     def _load_if_view_is_done(self) -> None:
         # `View.done` would wait for the overlay too.
-        if self.view is None or all(each.is_done for each in self.view.panes.all):
+        if self.view is None or all(each.is_done for each in self.view.live_layers.all):
             self._load()
 
     def _retry(self) -> None:
@@ -293,7 +293,7 @@ class Controller(QObject):
         if self.view is None:
             first = [] if has_new_layout else ops
             if (upstream := self._upstream) is None:
-                self.view = Input(self.viewer, self.layer, first).view
+                self.view = LayerInput(self.viewer, self.layer, first).view
             else:
                 self.view = chained(upstream, self.layer, first)
             self.view.overlay = True
@@ -376,7 +376,7 @@ class _SampleTask:
         if not are_same(pipeline.ops, self.ops_before):
             pipeline = pipeline.with_ops(self.ops_before)
         pipeline = pipeline.frozen()
-        read = Read.on([each.screen for each in self.view.panes.shown])
+        read = StageBoxes.on_screens([each.screen for each in self.view.live_layers.shown])
         level, box = auto.on_screen(pipeline, read.solid.plan() if read else None)
         if self.is_auto:
             # Hidden channels need values too.

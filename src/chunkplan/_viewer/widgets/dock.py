@@ -26,7 +26,7 @@ from chunkplan._viewer.widgets.parts import (
     error_label,
     show_message,
 )
-from chunkplan._viewer.widgets.pipeline_tab import Editor
+from chunkplan._viewer.widgets.pipeline_tab import PipelineTab
 from chunkplan._viewer.widgets.plan_tab import PlanTab
 from chunkplan._wording import count_text, duration_text
 
@@ -43,12 +43,12 @@ class ChunkplanWidget(QWidget):
         self.view: View | None = None
         self._viewer = viewer = unwrapped(napari_viewer)
         self._polled: object = None
-        self.editor = Editor(viewer)
-        self.plan_panel = PlanTab(viewer)
-        self.batches = BatchesTab(viewer)
-        self.engine_panel = EngineTab()
-        self.export_panel = ExportTab(viewer)
-        self._tabs = [self.plan_panel, self.batches, self.engine_panel, self.export_panel]
+        self.editor = PipelineTab(viewer)
+        self.plan_tab = PlanTab(viewer)
+        self.batches_tab = BatchesTab(viewer)
+        self.engine_tab = EngineTab()
+        self.export_tab = ExportTab(viewer)
+        self._tabs = [self.plan_tab, self.batches_tab, self.engine_tab, self.export_tab]
 
         self.tabs = QTabWidget()
         self.tabs.setUsesScrollButtons(False)
@@ -90,7 +90,7 @@ class ChunkplanWidget(QWidget):
         if self.view is not None:
             return self.view.pipeline.engine
         shown = [view.pipeline.engine for view in views_in(self._viewer)]
-        return next(iter(self.plan_panel.pauses.engines() + shown), None) or viewer_engine()
+        return next(iter(self.plan_tab.pauses.engines() + shown), None) or viewer_engine()
 
     @property
     def _state(self) -> DockState:
@@ -122,7 +122,7 @@ class ChunkplanWidget(QWidget):
         self.confirm_button.setVisible(bool(question))
         # The Engine tab shows them itself.
         notices = state.engine.backend.resources.device.notices
-        show_message(self.notices, "" if self.engine_panel.isVisible() else "\n".join(notices))
+        show_message(self.notices, "" if self.engine_tab.isVisible() else "\n".join(notices))
         self.status.setText(_status(state))
 
     def _poll(self) -> None:
@@ -147,7 +147,7 @@ def _status(state: DockState) -> str:
     if (plan := snapshot.on_screen) is None:
         return f"Nothing in view · {device}"
     output = plan.stages[-1]
-    screens = [each.screen for each in view.panes.all]
+    screens = [each.screen for each in view.live_layers.all]
     if is_paused:
         doing = "paused"
     elif view.question:

@@ -126,7 +126,7 @@ class ExportTab(Tab):
         _, layer, view, _ = self.state
         if view is None:
             return [layer] if layer in self._viewer.layers else []
-        return [each.layer for each in view.panes.whole] if view.layers else []
+        return [each.layer for each in view.live_layers.whole] if view.layers else []
 
     def _on_poll(self) -> None:
         tasks = tasks_in(self._viewer)
@@ -158,7 +158,7 @@ class ExportTab(Tab):
         for widget in self._form:
             widget.setVisible(self._pipeline is not None)
         if (pipeline := self._pipeline) is not None and layer is not None:
-            title = layer.name if view is None else view.panes.title(pipeline)
+            title = layer.name if view is None else view.live_layers.title(pipeline)
             self.heading.setText(f"Export {title}")
             self.region.set_pipeline(pipeline, view or view_of(layer))
             self.destination.suggest(title, pipeline)

@@ -38,7 +38,7 @@ from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer.napari_private import Layer, qt_window
 from chunkplan._viewer.overlay.colouring import FAILED, STATES
-from chunkplan._viewer.snapshot import PlanSnapshot, Read, Region
+from chunkplan._viewer.snapshot import PlanSnapshot, Region, StageBoxes
 from chunkplan._viewer.view import View, views_on
 from chunkplan._wording import duration_text, shape_text
 
@@ -86,12 +86,12 @@ def recompute(engine: Engine) -> None:
     """Have every view of an engine start again, once its chunks are gone or its settings differ."""
     for view in views_on(engine):
         view.follow_names()
-        for each in view.panes.all:
+        for each in view.live_layers.all:
             each.screen.recompute()
             if each.screen.problem is not None:
                 # What was too large to show may fit now.
                 each.layer.refresh()
-        view.inspector.look(selected=None)
+        view.inspector.set_options(selected=None)
 
 
 # Layout
@@ -241,7 +241,7 @@ def button(
 def combo_box(tip: str = "") -> QComboBox:
     combo = QComboBox()
     combo.setToolTip(tip)
-    give_manners(combo)
+    ignore_wheel(combo)
     return combo
 
 
@@ -254,7 +254,7 @@ def debouncer(owner: QObject, milliseconds: int, then: Callable[[], None]) -> QT
     return timer
 
 
-def give_manners(control: QWidget) -> None:
+def ignore_wheel(control: QWidget) -> None:
     """Have the wheel scroll the tab and not change the control, and elide a list's long entry."""
     control.setFocusPolicy(Qt.FocusPolicy.StrongFocus)
     control.installEventFilter(_ControlFilter(control))
@@ -396,12 +396,12 @@ class RegionCard(Card):
         spin.setKeyboardTracking(False)
         spin.setToolTip(f"The {end} voxel, at full resolution")
         spin.valueChanged.connect(self._on_typed)
-        give_manners(spin)
+        ignore_wheel(spin)
         return spin
 
 
 def _box_in_view(view: View, bounds: Mapping[int, tuple[float, float]]) -> Box | None:
-    if (read := Read.on([each.screen for each in view.panes.shown])) is None:
+    if (read := StageBoxes.on_screens([each.screen for each in view.live_layers.shown])) is None:
         return None
     info = view.shown.info()
     on_screen = read.solid.finest_box

@@ -36,13 +36,13 @@ from chunkplan._pipeline import recipe
 from chunkplan._pipeline.catalogue import all_ops
 from chunkplan._pipeline.open import Named
 from chunkplan._viewer.background import in_background
-from chunkplan._viewer.files import Subject, file_of, subject_of
+from chunkplan._viewer.files import CalibrationSource, calibration_source_of, file_of
 from chunkplan._viewer.inputs import input_of, layer_named, url_of
 from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.overlay.layers import is_picture
 from chunkplan._viewer.preferences import viewer_engine
 from chunkplan._viewer.reader import show_singly, show_target
-from chunkplan._viewer.target import is_matched
+from chunkplan._viewer.sampling import is_matched
 from chunkplan._viewer.view import View, view_of, views_in
 from chunkplan._viewer.widgets import draft
 from chunkplan._viewer.widgets.cards import IconButton, OpList, pass_on_undo_keys, undo_direction
@@ -79,7 +79,7 @@ _SUMMARY_ROLE = Qt.ItemDataRole.UserRole
 _HIGHLIGHT = QColor(128, 128, 128, 90)
 
 
-class Editor(QWidget):
+class PipelineTab(QWidget):
     """The Pipeline tab. The dock puts its `header` above all the tabs."""
 
     view_changed = Signal()
@@ -377,8 +377,12 @@ class SourcePanel(Card):
         self.set_layer(self._layer)
 
     @property
-    def _subject(self) -> Subject | None:
-        return subject_of(self._layer, self._viewer) if self._layer in self._viewer.layers else None
+    def _subject(self) -> CalibrationSource | None:
+        return (
+            calibration_source_of(self._layer, self._viewer)
+            if self._layer in self._viewer.layers
+            else None
+        )
 
     def _guessed_stack(self) -> Source | None:
         if self._layer is None or view_of(self._layer) is None:

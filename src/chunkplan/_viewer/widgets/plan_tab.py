@@ -22,7 +22,7 @@ from chunkplan._viewer.background import in_background
 from chunkplan._viewer.inspector import RunProgress
 from chunkplan._viewer.napari_private import Viewer, canvas_widget
 from chunkplan._viewer.overlay import colouring
-from chunkplan._viewer.overlay.colouring import HELD, LOOKS, STATES, TO_COMPUTE
+from chunkplan._viewer.overlay.colouring import HELD, STATES, STYLES, TO_COMPUTE
 from chunkplan._viewer.screen import TaskQueue
 from chunkplan._viewer.snapshot import Colouring, Pick, PlanOptions, PlanSnapshot, Region
 from chunkplan._viewer.view import View, views_on
@@ -113,8 +113,10 @@ class PlanTab(Tab):
         options = view.inspector.plan_options if view else PlanOptions()
         # It is read once, so that Retry is enabled whenever the what-if card tells of failures.
         run = view.inspector.run if view else None
-        targets = (pane.screen.target for each in views_on(engine) for pane in each.panes.all)
-        has_failed = any(target is not None and target.frame.failed for target in targets)
+        viewports = (
+            pane.screen.viewport for each in views_on(engine) for pane in each.live_layers.all
+        )
+        has_failed = any(viewport is not None and viewport.frame.failed for viewport in viewports)
         self.retry_button.setEnabled(has_failed or (run is not None and run.can_be_retried))
         self.pause_button.setChecked(self.pauses.is_paused(engine))
         for widget in (self.overlay_box, self.colouring, self.what_if):
@@ -132,7 +134,7 @@ class PlanTab(Tab):
 
     def _show_in_overlay(self, **options: object) -> None:
         if (view := self.state.view) is not None:
-            view.inspector.look(**options)
+            view.inspector.set_options(**options)
             view.overlay = True
             self.refresh()
 
@@ -149,7 +151,7 @@ class PlanTab(Tab):
 
     def _on_overlay_clicked(self, is_checked: bool) -> None:
         if (view := self.state.view) is not None:
-            view.inspector.look(selected=None)
+            view.inspector.set_options(selected=None)
             view.overlay = is_checked
 
     def _on_vectors_clicked(self, is_checked: bool) -> None:
@@ -161,7 +163,7 @@ class PlanTab(Tab):
 
     def _retry(self) -> None:
         for each in views_on(self.state.engine):
-            for pane in each.panes.all:
+            for pane in each.live_layers.all:
                 pane.screen.retry()
         if (view := self.state.view) and (run := view.inspector.run) and run.can_be_retried:
             view.inspector.start_run()
@@ -179,11 +181,11 @@ def _legend(options: PlanOptions) -> str:
     }[options.colouring]
     if options.selected is not None:
         styles.append(colouring.READ)
-    entries = {LOOKS[style].label: [style] for style in styles}
+    entries = {STYLES[style].label: [style] for style in styles}
     if options.colouring is Colouring.CALL:
         entries = {"a colour for each call": colouring.CALLS[:4], **entries}
     return "&nbsp; ".join(
-        "".join(f'<font color="{LOOKS[style].colour}">■</font>' for style in swatches)
+        "".join(f'<font color="{STYLES[style].colour}">■</font>' for style in swatches)
         + f" {label}".replace(" ", "&nbsp;")
         for label, swatches in entries.items()
     )
@@ -450,7 +452,7 @@ class WhatIf(RegionCard):
         if (view := self.view) is None:
             return
         self.draw_button.setChecked(False)
-        view.inspector.look(region=region, selected=None)
+        view.inspector.set_options(region=region, selected=None)
         if region is not None:
             view.overlay = True
             self._reveal.start()
@@ -621,6 +623,6 @@ def _pixel(event: Any) -> QPoint:
 
 def _voxel(view: View, position: Any) -> dict[int, float]:
     """Return a position of the world in level-0 voxels, on each displayed axis of the pipeline."""
-    pane = view.panes.anchor
+    pane = view.live_layers.anchor
     voxel = pane.layer.world_to_data(position)
-    return {axis: float(voxel[pane.kept.index(axis)]) for axis in pane.axes}
+    return {axis: float(voxel[pane.pipeline_axes.index(axis)]) for axis in pane.axes}

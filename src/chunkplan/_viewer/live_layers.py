@@ -1,7 +1,7 @@
 """The napari layers of one view, which show a pipeline without ever waiting for it.
 
-A `LiveLayer` joins one layer to its `Screen`. `Panes` holds those of a view, one for each channel,
-and a `CloseUp` adds layers that show a box of them in 3D.
+A `LiveLayer` joins one layer to its `Screen`. `LiveLayers` holds those of a view, one for each
+channel, and a `CloseUp` adds layers that show a box of them in 3D.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class LiveLayer:
         """What a close-up's layer shows."""
         picks = layers.windows_of(layer)[0].picks
         self.channel = next((pick for pick in picks if isinstance(pick, int)), None)
-        self.kept = [axis for axis, pick in enumerate(picks) if isinstance(pick, range)]
+        self.pipeline_axes = [axis for axis, pick in enumerate(picks) if isinstance(pick, range)]
         """The pipeline's axis for each of the layer's."""
         self.voxels_per_pixel: dict[int, float] = {}
         self.has_moved = False
@@ -76,11 +76,11 @@ class LiveLayer:
         # napari lines layers up with the viewer by their last axes.
         extra = self._dims.ndim - self.layer.ndim
         order = [axis - extra for axis in self._dims.order if axis >= extra]
-        return tuple(self.kept[axis] for axis in sorted(order[-self._dims.ndisplay :]))
+        return tuple(self.pipeline_axes[axis] for axis in sorted(order[-self._dims.ndisplay :]))
 
     @property
     def is_coarse(self) -> bool:
-        return (viewport := self.screen.target) is not None and viewport.frame.level > 0
+        return (viewport := self.screen.viewport) is not None and viewport.frame.level > 0
 
     @property
     def is_up_to_date(self) -> bool:
@@ -94,7 +94,7 @@ class LiveLayer:
     def catch_up(self, pipeline: Pipeline, *, is_calm: bool) -> None:
         """Put what has been painted on the canvas, if the GUI thread `is_calm` enough for that."""
         screen = self.screen
-        if (viewport := screen.target) is None or not self.layer.visible:
+        if (viewport := screen.viewport) is None or not self.layer.visible:
             return
         is_complete = screen.is_complete
         # With async slicing, the frame may still be that of the pipeline before an edit.
@@ -105,9 +105,6 @@ class LiveLayer:
         is_due = is_complete or time.monotonic() - screen.sliced_at >= _REFRESH_SECONDS
         if screen.has_news and is_due and is_calm:
             self.layer.refresh(extent=False, thumbnail=is_complete)
-
-    def want_arrows(self, is_wanted: bool) -> None:
-        self.screen.want_arrows(is_wanted)
 
     def swap(self, pipeline: Pipeline, *, resets_contrast: bool) -> None:
         """Show another pipeline that fits the same layer, over the old picture."""
@@ -126,7 +123,7 @@ class LiveLayer:
 
     def placement_of_part(self, pipeline: Pipeline, part: Crop) -> Placement:
         """Return the placement of a layer that shows `part` of this one."""
-        axes = self.kept[: self.layer.ndim]
+        axes = self.pipeline_axes[: self.layer.ndim]
         step = np.divide(pipeline.info().shape, pipeline.info(part.level).shape)[axes]
         origin = np.take(part.box.start, axes) * step + (step - 1) / 2
         return layers.resampled(placement_of(self.layer), origin, step)
@@ -145,10 +142,10 @@ class LiveLayer:
         is_whole = self.part is not None or self.layer.locked_data_level is not None
         if len(axes) == 2 and self._dims.ndisplay == 2 and not is_whole:
             for axis, first, last, length in zip(axes, *corners, pixels, strict=True):
-                visible[self.kept[axis]] = (int(first), int(last))
+                visible[self.pipeline_axes[axis]] = (int(first), int(last))
                 # Coarse steps, so that a pan or a small zoom does not move the overlay's raster.
                 octaves = math.log2(max(last - first, 1) / max(length, 1))
-                scales[self.kept[axis]] = 2 ** math.ceil(octaves - _SLACK_OCTAVES)
+                scales[self.pipeline_axes[axis]] = 2 ** math.ceil(octaves - _SLACK_OCTAVES)
         is_news = self.has_moved or scales != self.voxels_per_pixel
         self.has_moved = False
         self.voxels_per_pixel = scales
@@ -157,7 +154,7 @@ class LiveLayer:
             self.screen.notify()
 
     def _on_sliced(self) -> None:
-        if self.screen.target is not None and napari_private.shows_nothing(self.layer):
+        if self.screen.viewport is not None and napari_private.shows_nothing(self.layer):
             self.screen.clear()
 
     def _on_visible(self) -> None:
@@ -169,7 +166,7 @@ class LiveLayer:
         self.screen.stripes = (low, high)
 
 
-class Panes:
+class LiveLayers:
     """The live layers of one view."""
 
     def __init__(
@@ -322,9 +319,9 @@ class _SavedState(NamedTuple):
 class CloseUp:
     """Shows a region in 3D at its own level, in place of the whole volume at its coarsest."""
 
-    def __init__(self, viewer: Viewer, panes: Panes) -> None:
+    def __init__(self, viewer: Viewer, live_layers: LiveLayers) -> None:
         self._viewer = viewer
-        self._panes = panes
+        self._live_layers = live_layers
         self._saved: _SavedState | None = None
 
     @property
@@ -334,38 +331,38 @@ class CloseUp:
     @property
     def is_abandoned(self) -> bool:
         """Whether the user has removed its layers, or gone back to 2D."""
-        return self.is_on and not (self._panes.close_ups and self._viewer.dims.ndisplay == 3)
+        return self.is_on and not (self._live_layers.close_ups and self._viewer.dims.ndisplay == 3)
 
     def show(self, pipeline: Pipeline, region: Region, *, moves_camera: bool = True) -> None:
         """Show the visible channels of a region. Nothing changes if it raises."""
-        panes = self._panes
+        live_layers = self._live_layers
         box = region.at_level(pipeline)
         info = pipeline.info()
-        visible = {each.channel for each in panes.whole if each.layer.visible}
+        visible = {each.channel for each in live_layers.whole if each.layer.visible}
         visible = visible if self._saved is None else self._saved.channels
-        in_box = [each for each in panes.whole if _has_channel(box, info.axes, each.channel)]
-        wanted = [each for each in in_box or panes.whole if each.channel in visible]
-        wanted = wanted or in_box or panes.whole
+        in_box = [each for each in live_layers.whole if _has_channel(box, info.axes, each.channel)]
+        wanted = [each for each in in_box or live_layers.whole if each.channel in visible]
+        wanted = wanted or in_box or live_layers.whole
         if is_rgb(info):
             box = Box((*box.start[:-1], 0), (*box.stop[:-1], info.shape[-1]))
         _check_close_up(pipeline, box, info.shape[-1] if is_rgb(info) else len(wanted))
-        panes.drop_close_ups()
+        live_layers.drop_close_ups()
         self._saved = self._saved or self._hide_images(visible)
         for each in wanted:
-            panes.add_close_up(each, pipeline, region.level, box)
+            live_layers.add_close_up(each, pipeline, region.level, box)
         if moves_camera:
             self._move_camera(pipeline)
-        for each in panes.close_ups:
+        for each in live_layers.close_ups:
             each.layer.visible = True
 
     def follow(self, pipeline: Pipeline, region: Region | None) -> None:
         """Bring back the layers that a new pipeline has taken away. It has ended if it raises."""
-        if self.is_on and not self._panes.close_ups:
+        if self.is_on and not self._live_layers.close_ups:
             try:
                 if region is not None:
                     self.show(pipeline, region, moves_camera=False)
             finally:
-                if not self._panes.close_ups:
+                if not self._live_layers.close_ups:
                     self.end()
 
     def end(self) -> None:
@@ -373,9 +370,9 @@ class CloseUp:
         if (saved := self._saved) is None:
             return
         viewer = self._viewer
-        whole = self._panes.whole
+        whole = self._live_layers.whole
         self._saved = None
-        self._panes.drop_close_ups()
+        self._live_layers.drop_close_ups()
         viewer.dims.ndisplay = 2
         if len(saved.dims["point"]) == viewer.dims.ndim:
             _set_all(viewer.dims, saved.dims)
@@ -395,7 +392,7 @@ class CloseUp:
         # In 3D napari would read all of every image, on the GUI thread if it is not ours.
         dims = self._viewer.dims
         camera = self._viewer.scene.camera
-        own = [each.layer for each in self._panes.whole]
+        own = [each.layer for each in self._live_layers.whole]
         images = [layer for layer in self._viewer.layers if layer.visible and is_picture(layer)]
         for layer in images:
             layer.visible = False
@@ -408,13 +405,15 @@ class CloseUp:
 
     def _move_camera(self, pipeline: Pipeline) -> None:
         viewer = self._viewer
-        live = self._panes.close_ups[0]
+        live = self._live_layers.close_ups[0]
         dims = viewer.dims
         layer = live.layer
         extra = dims.ndim - layer.ndim
         corners = itertools.product(*((0, side - 1) for side in layer.data[0].shape[: layer.ndim]))
         world = np.array([layer.data_to_world(corner) for corner in corners])
-        shown = [extra + live.kept.index(axis) for axis in spatial_axes(pipeline.info().axes)]
+        shown = [
+            extra + live.pipeline_axes.index(axis) for axis in spatial_axes(pipeline.info().axes)
+        ]
         dims.order = sorted(dims.order, key=shown.__contains__)
         for axis in set(range(extra, dims.ndim)) - set(shown):
             along = world[:, axis - extra]
