@@ -9,6 +9,7 @@ import sys
 import tomllib
 from contextlib import nullcontext
 from itertools import pairwise
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -141,3 +142,17 @@ def test_the_readme_links_to_every_page_and_to_nothing_that_is_missing():
     targets = set(re.findall(r"\]\((?!https?:)([^)#]+)", PAGES["README.md"]))
     assert {f"docs/{name}" for name in PAGES if name != "README.md"} <= targets
     assert not [each for each in targets if not (manual.ROOT / each).exists()]
+
+
+def test_the_architecture_names_files_and_members_that_exist():
+    root = Path(cp.__file__).parent
+    texts = {path: path.read_text("utf-8") for path in root.rglob("*.py")}
+    quoted = set(re.findall(r"`([\w./]+)`", PAGES["architecture.md"]))
+    files = {each for each in quoted if re.fullmatch(r"(_|ops/)[\w/]+\.py|\w+\.py", each)}
+    assert files
+    assert not {each for each in files if not any(path.match(each) for path in texts)}
+    members = [each.split(".") for each in quoted if re.fullmatch(r"[A-Z][a-z]\w+\.\w+", each)]
+    assert members
+    for cls, name in members:
+        pattern = re.compile(rf"^class {cls}\b.*?^    def {name}\(", re.MULTILINE | re.DOTALL)
+        assert any(map(pattern.search, texts.values())), f"{cls}.{name}"
