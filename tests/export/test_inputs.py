@@ -260,3 +260,11 @@ def test_every_branch_and_whatever_an_op_holds_is_an_input(tmp_path, engine):
         "warp://dataset://first?affine=1,0,0,0,0,1,0,0,0,0,1,0", steps, engine=engine
     )
     assert input_paths(pipeline) == [tmp_path / name for name in names]
+
+
+def test_a_rearranged_warp_names_the_file_under_it(tmp_path, engine):
+    stored(path := tmp_path / "a.zarr")
+    source = cp.open(f"warp://{path}?affine=1,0,0,0,0,1,0,0,0,0,1,0", order="yxz")
+    pipeline = cp.Pipeline(source, engine=engine)
+    assert input_paths(pipeline) == [path.resolve()]
+    assert fingerprint(pipeline) == fingerprint(pipeline)

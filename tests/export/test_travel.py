@@ -24,7 +24,7 @@ import chunkplan as cp
 from chunkplan import ops
 from chunkplan._export import cluster
 from chunkplan._pipeline import dask_array, worker
-from chunkplan._pipeline.engine import latest_with
+from chunkplan._pipeline.binding import latest_with
 from chunkplan._pipeline.memory import memory_limit
 from chunkplan._pipeline.pipeline import reopened
 from chunkplan._pipeline.worker import Payload

@@ -86,7 +86,7 @@ def test_a_source_comes_back_after_its_folder_has_moved(kind, project, engine, m
 
 
 def test_the_files_of_version_1(project, engine, read):
-    loaded = recipe.read(shutil.copy(SAMPLES / "files.yaml", project))
+    loaded = recipe.read(shutil.copy(SAMPLES / "files.yaml", project), cp.Pipeline)
     source, (add, mask) = loaded.open_source(engine), (step.op for step in loaded.steps(engine))
     info = source.info()
     assert (info.voxel_size, info.offset, info.units) == ((2, 0.5, 0.5), (10, 0, 0), ("µm",) * 3)

@@ -9,7 +9,7 @@ from qtpy.QtWidgets import QApplication
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._pipeline import pipeline as pipeline_module
+from chunkplan._pipeline import open as open_module
 from chunkplan._pipeline import recipe
 from chunkplan._viewer.reader import read_layers
 from chunkplan._viewer.view import views_in
@@ -72,7 +72,9 @@ def test_every_step_is_saved_and_loads_onto_another_layer(
     user.choose(user.editor.header.chooser, "other")
     user.answer(toolbar.save_button, tmp_path / "bare.yaml")
     assert "without its source" in text(toolbar.note)
-    assert not recipe.from_text((tmp_path / "bare.yaml").read_text(), tmp_path).has_source
+    assert not recipe.from_text(
+        (tmp_path / "bare.yaml").read_text(), tmp_path, cp.Pipeline
+    ).has_source
     user.click(toolbar.undo_button)
     assert (user.ops, view.pipeline.padding, toolbar.note.isVisible()) == ((), "edge", False)
     assert all(threads and threading.main_thread() not in threads for threads in spies)
@@ -116,7 +118,7 @@ def test_a_recipe_opens_its_own_source(viewer, user, image, tmp_path, monkeypatc
     assert [view.pipeline.ops for view in views_in(viewer)] == [STEPS[:1]] * 3
     np.testing.assert_array_equal(shown(user.widget.view)[0], DATA >= 50)
 
-    threads = spy_on_threads(monkeypatch, pipeline_module, "open_source")
+    threads = spy_on_threads(monkeypatch, open_module, "open_with")
     user.click(user.cards[0].enable_box)
     assert len(user.ops) == 2
     assert len(threads) == 1

@@ -331,7 +331,7 @@ def pipeline_from(
         raise InputError(f"with --recipe, SOURCE is the data, but {source!r} is a recipe too")
     if not is_recipe and recipe_file is None:
         return Pipeline(_opened(source, overrides), added, engine=engine)
-    saved = recipe.read(source if recipe_file is None else recipe_file)
+    saved = recipe.read(source if recipe_file is None else recipe_file, Pipeline)
     if is_recipe:
         pipeline = saved.pipeline(engine, _own_source(saved, overrides, engine), "own")
     else:
@@ -344,7 +344,9 @@ def pipeline_from(
     return pipeline
 
 
-def _own_source(saved: recipe.Recipe, overrides: Overrides, engine: Engine) -> Source | Pipeline:
+def _own_source(
+    saved: recipe.Recipe[Pipeline], overrides: Overrides, engine: Engine
+) -> Source | Pipeline:
     """Open the source that a recipe names, with the command's overrides."""
     # A flag that is absent does not undo what the recipe says.
     overrides = replace(overrides, forbidden_is_empty=overrides.forbidden_is_empty or None)

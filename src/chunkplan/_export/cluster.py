@@ -38,7 +38,7 @@ from chunkplan._grid.box import in_halves, points
 from chunkplan._pipeline.backend import Tier
 from chunkplan._pipeline.engine import usable_cores
 from chunkplan._pipeline.memory import memory_limit
-from chunkplan._pipeline.pipeline import reopened
+from chunkplan._pipeline.pipeline import Pipeline, reopened
 from chunkplan._pipeline.worker import Payload, make_room_for_dask, worker_threads
 
 if TYPE_CHECKING:
@@ -215,7 +215,7 @@ def group_shape(counts: Shape, footprint: Footprint, max_shards: int) -> Shape:
         shape = min(larger, key=lambda each: footprint(each) / math.prod(each))
 
 
-def _itself(payload: Payload) -> Payload:
+def _itself(payload: Payload[Pipeline]) -> Payload[Pipeline]:
     return payload
 
 
@@ -225,7 +225,7 @@ def _run_task(
     level: int,
     box: Box,
     token: Token | None,
-    payload: Payload,
+    payload: Payload[Pipeline],
 ) -> _T:
     """Call a function on a worker, for as long as `token`, if given, is current."""
     from distributed import get_worker

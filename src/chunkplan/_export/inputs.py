@@ -31,7 +31,7 @@ from chunkplan._graph.source import Files, Selection, Source, levels_of
 from chunkplan._graph.stage import Stage, ancestry
 from chunkplan._grid import Box, BoxLike
 from chunkplan._grid.box import hull, whole
-from chunkplan._pipeline.open import Derived
+from chunkplan._pipeline.binding import BasePipeline, Derived
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.spec import Chain
 from chunkplan._pipeline.window import Window
@@ -171,7 +171,7 @@ def _all_read_by(readers: list[Any]) -> list[Any]:
 
 def _read_by(reader: Any) -> Iterator[Any]:
     """Yield the `Files` that something reads, and the other things through which it reads."""
-    if isinstance(reader, Pipeline):
+    if isinstance(reader, BasePipeline):
         yield reader.spec
     elif isinstance(reader, Window):
         yield reader.pipeline

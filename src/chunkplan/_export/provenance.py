@@ -49,7 +49,7 @@ from chunkplan._graph.keys import (
 from chunkplan._graph.op import Op
 from chunkplan._graph.source import Files, Selection, Source
 from chunkplan._grid import ArrayInfo
-from chunkplan._pipeline.open import Derived
+from chunkplan._pipeline.binding import BasePipeline, Derived
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.spec import Chain, Image
 from chunkplan._pipeline.window import Window
@@ -160,8 +160,8 @@ class _SpecHasher:
         self._arrays: dict[int, tuple[object, Form, bool]] = {}
         """By id: the array, so that the id stays its own, its form, and whether that is sure."""
 
-    def image(self, image: Pipeline | Image | None) -> str:
-        if isinstance(image, Pipeline):
+    def image(self, image: BasePipeline | Image | None) -> str:
+        if isinstance(image, BasePipeline):
             image = image.spec
         assert isinstance(image, Chain | Source)
         if image not in self._hashes:

@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from chunkplan._digest import digest
 from chunkplan._grid import Shape
 from chunkplan._grid.info import spatial_axes
-from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.binding import BasePipeline
 from chunkplan._pipeline.window import Window, split_key
 from chunkplan._pipeline.worker import Payload, key_of, make_room_for_dask
 
@@ -32,9 +32,11 @@ _MAX_BLOCK_BYTES = 256 * 2**20
 # dask lists the size of every block along each axis.
 _MAX_BLOCKS_PER_AXIS = 2**16
 
-display_slicer: ContextVar[Callable[[Window], Any] | None] = ContextVar("slicer", default=None)
+display_slicer: ContextVar[Callable[[Window[Any]], Any] | None] = ContextVar("slicer", default=None)
 """Set while a viewer slices for display. It gives a stand-in for a window, or None."""
-_payloads: weakref.WeakKeyDictionary[Pipeline, weakref.ref[Payload]] = weakref.WeakKeyDictionary()
+_payloads: weakref.WeakKeyDictionary[BasePipeline, weakref.ref[Payload[BasePipeline]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 class LazyArray(da.Array):
@@ -43,7 +45,7 @@ class LazyArray(da.Array):
     Everything else is ordinary dask, over blocks that are each one request.
     """
 
-    window: Window
+    window: Window[Any]
     block_shape: Shape
     original_name: str | None = None
 
@@ -83,10 +85,10 @@ class LazyArray(da.Array):
 class _Unsent:
     """A pipeline in a graph. It becomes a `Payload` only if the graph leaves this process."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: BasePipeline) -> None:
         self._pipeline = pipeline
 
-    def opened(self) -> Pipeline:
+    def opened(self) -> BasePipeline:
         return self._pipeline
 
     def __dask_tokenize__(self) -> object:
@@ -106,20 +108,22 @@ def _has_cluster() -> bool:
     return client is not None and isinstance(getattr(get_scheduler(), "__self__", None), client)
 
 
-def lazy_array(pipeline: Pipeline, level: int, blocks: Shape, dtype: np.dtype[Any]) -> LazyArray:
+def lazy_array(
+    pipeline: BasePipeline, level: int, blocks: Shape, dtype: np.dtype[Any]
+) -> LazyArray:
     """Return a whole level as a dask array, with blocks of the shape `blocks`."""
     picks = tuple(map(range, pipeline.info(level).shape))
     return _over(Window(pipeline, level, dtype, picks), blocks)
 
 
-def batch_blocks(pipeline: Pipeline, level: int) -> Shape:
+def batch_blocks(pipeline: BasePipeline, level: int) -> Shape:
     """Return a block shape of many chunks. dask asks for one a thread, too few to fill a batch."""
     stage, _ = pipeline.stage_for(level, None)
     axes = spatial_axes(pipeline.info(level).axes)
     return grown_blocks(pipeline, level, stage.grid.chunks, axes)
 
 
-def grown_blocks(pipeline: Pipeline, level: int, start: Shape, axes: Sequence[int]) -> Shape:
+def grown_blocks(pipeline: BasePipeline, level: int, start: Shape, axes: Sequence[int]) -> Shape:
     """Double the shape `start` along `axes`, until it is worth a task and can fill a batch."""
     stage, box = pipeline.stage_for(level, None)
     for_batch = stage.dtype.itemsize * max(
@@ -137,7 +141,7 @@ def grown_blocks(pipeline: Pipeline, level: int, start: Shape, axes: Sequence[in
     return tuple(blocks)
 
 
-def _over(window: Window, blocks: Shape) -> LazyArray:
+def _over(window: Window[Any], blocks: Shape) -> LazyArray:
     pipeline = window.pipeline
     chunks = tuple(
         _block_sizes(pick, side)
@@ -172,7 +176,7 @@ def _read(
     level: int,
     dtype: np.dtype[Any],
     picks: tuple[range | int, ...],
-    pipeline: _Unsent | Payload,
+    pipeline: _Unsent | Payload[BasePipeline],
     key: tuple[slice, ...],
 ) -> NDArray[Any]:
     try:

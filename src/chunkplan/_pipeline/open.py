@@ -7,14 +7,11 @@ import logging
 import os
 import re
 import time
-from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from chunkplan._errors import Cancelled, InputError, SourceError, describe
@@ -26,23 +23,19 @@ from chunkplan._formats.overrides import Overrides, Rearranged, selected
 from chunkplan._formats.synthetic import CellsSource
 from chunkplan._graph.keys import fresh_token, numbered_token
 from chunkplan._graph.source import (
-    Allocator,
     Channel,
     Files,
     Origin,
-    Pace,
     Selection,
     Source,
     Version,
 )
-from chunkplan._grid import ArrayInfo, Box, Kind
-from chunkplan._pipeline.engine import SCHEME, Datasets, Engine, default_engine, latest_with
+from chunkplan._grid import ArrayInfo, Kind
+from chunkplan._pipeline.binding import BasePipeline, Derived, EngineLike, Inputs, Named, name_in
+from chunkplan._pipeline.engine import Engine, default_engine
 from chunkplan._pipeline.spec import WARPED, Stored, options_of
 from chunkplan._secrets import redacted
 from chunkplan.ops import Warp
-
-if TYPE_CHECKING:
-    from chunkplan._pipeline.pipeline import Pipeline
 
 SAME_FILES = "workers need the same files at the same paths as the client"
 _WARP = re.compile(r"warp://(.+?)[?&]((?:field|affine)=.*)", re.IGNORECASE | re.DOTALL)
@@ -219,61 +212,7 @@ def _stacked(names: Sequence[str]) -> Source:
     return open_files(paths[0].parent.name, in_order(paths))
 
 
-# Sources that are pipelines: ``dataset://name`` and ``warp://image?field=source``.
-
-
-class Derived(Source):
-    """A source that is a pipeline's result.
-
-    A pipeline that reads it takes over its stages. As a plain source it is read through an engine.
-    """
-
-    pace = Pace(slots=None)
-
-    def _describe(self, pipeline: Pipeline) -> None:
-        levels = range(min(pipeline.root.num_levels, pipeline.num_levels))
-        self.infos = tuple(map(pipeline.info, levels))
-        self.storage = (None,) * len(levels)
-        self.token = f"{self.format} {pipeline.node.lineage}"
-
-    @property
-    @abstractmethod
-    def reader(self) -> Pipeline: ...
-
-    @abstractmethod
-    def in_engine(self, engine: Engine) -> Pipeline | str:
-        """Return what it is in an engine: a pipeline, or the name of one."""
-
-    def read_regions(
-        self, level: int, regions: Sequence[tuple[slice, ...]], empty: Allocator = np.empty
-    ) -> list[NDArray[Any]]:
-        arrays = []
-        for region in regions:
-            box = Box([axis.start for axis in region], [axis.stop for axis in region])
-            steps = tuple(slice(None, None, axis.step) for axis in region)
-            arrays.append(self.reader.fresh().start_read(level, box).wait()[steps].copy())
-        return arrays
-
-
-class Named(Derived):
-    """The source ``dataset://name``. Read as a plain source, it is what the name meant at first."""
-
-    format = "pipeline"
-
-    def __init__(self, name: str, names: Datasets | None = None) -> None:
-        """Look the name up in `names`, or by default in any engine."""
-        self.name = name
-        if (names := names or latest_with(name)) is None:
-            raise SourceError(f"no engine has a pipeline named {name!r}")
-        self._pipeline = names[name].frozen()
-        self._describe(self._pipeline)
-
-    @property
-    def reader(self) -> Pipeline:
-        return self._pipeline
-
-    def in_engine(self, engine: Engine) -> str:
-        return self.name
+# Sources that are pipelines with no name.
 
 
 class Result(Derived):
@@ -281,18 +220,14 @@ class Result(Derived):
 
     format = "pipeline"
 
-    def __init__(self, pipeline: Pipeline, name: str, channels: tuple[Channel, ...]) -> None:
-        self._pipeline = pipeline
+    def __init__(self, pipeline: BasePipeline, name: str, channels: tuple[Channel, ...]) -> None:
+        self.reader = pipeline
         self.name = name
         self.channels = channels
         self._describe(pipeline)
 
-    @property
-    def reader(self) -> Pipeline:
-        return self._pipeline
-
-    def in_engine(self, engine: Engine) -> Pipeline:
-        return self._pipeline
+    def in_engine(self, engine: EngineLike) -> BasePipeline:
+        return self.reader
 
 
 class Warped(Derived):
@@ -310,7 +245,11 @@ class Warped(Derived):
         self._describe(self.in_engine(self.engine_of_names or Engine("cpu")))
 
     @property
-    def engine_of_names(self) -> Engine | None:
+    def warp(self) -> Warp:
+        return Warp(self.field, self.affine)
+
+    @property
+    def engine_of_names(self) -> EngineLike | None:
         """The engine in which the names among its parts were found, if it has any."""
         parts = (self.image, self.field)
         engines = [each.reader.engine for each in parts if isinstance(each, Named)]
@@ -318,19 +257,11 @@ class Warped(Derived):
         return next(filter(None, engines + inner), None)
 
     @cached_property
-    def reader(self) -> Pipeline:
+    def reader(self) -> BasePipeline:  # type: ignore[override]  # It can be assigned.
         return self.in_engine(self.engine_of_names or default_engine()).frozen()
 
-    def in_engine(self, engine: Engine) -> Pipeline:
-        from chunkplan._pipeline.pipeline import Pipeline
-
-        return Pipeline(self.image, [Warp(self.field, self.affine)], engine=engine).named(WARPED)
-
-
-def name_in(target: object) -> str | None:
-    """Return the name in ``dataset://name``, or None for any other target."""
-    text = target.lstrip() if isinstance(target, str) else ""
-    return text[len(SCHEME) :] if text.lower().startswith(SCHEME) else None
+    def in_engine(self, engine: EngineLike) -> BasePipeline:
+        return BasePipeline(self.image, [self.warp], Inputs(engine, open), name=WARPED)
 
 
 def warp_parts(url: str) -> tuple[str, str | None, list[str] | None]:

@@ -8,18 +8,21 @@ import numbers
 import threading
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from chunkplan._devices import Padding
 from chunkplan._errors import InputError, describe
 from chunkplan._graph.geometry import check_streamed, tile_for
 from chunkplan._graph.kernel_op import stored_as
-from chunkplan._graph.node import Settings
+from chunkplan._graph.node import Node, Settings
 from chunkplan._graph.op import Detail
 from chunkplan._graph.op_node import ReduceNode
-from chunkplan._grid import Box, Shape
+from chunkplan._graph.plan import Plan
+from chunkplan._graph.stage import Stage
+from chunkplan._grid import ArrayInfo, Box, BoxLike, Shape
 from chunkplan._grid.box import intersect, points
 from chunkplan._kernels.arithmetic import value_from_key
 from chunkplan._kernels.reductions import (
@@ -32,10 +35,8 @@ from chunkplan._kernels.reductions import (
     Sum,
 )
 from chunkplan._pipeline.backend import Request
+from chunkplan._pipeline.binding import EngineLike
 from chunkplan.ops._statistics import AtHand, Values
-
-if TYPE_CHECKING:
-    from chunkplan._pipeline.pipeline import Pipeline
 
 _NAMES = ("sum", "min", "max", "mean", "count_nonzero", "histogram")
 _DEFAULT_BINS = 256
@@ -50,10 +51,25 @@ _CHUNKS_AT_ONCE = 8
 _STEPS = np.sqrt([2, 3, 5, 7, 11])
 
 
+class Readable(Protocol):
+    """What statistics need of a `Pipeline`."""
+
+    padding: Padding
+
+    @property
+    def engine(self) -> EngineLike: ...
+    @property
+    def node(self) -> Node: ...
+    def info(self, level: int) -> ArrayInfo: ...
+    def plan(self, level: int, box: BoxLike) -> Plan: ...
+    def request(self, level: int, box: BoxLike) -> Request: ...
+    def stage_for(self, level: int, box: BoxLike) -> tuple[Stage, Box]: ...
+
+
 class Reducer:
     """Computes statistics of one box of a level, in bounded memory."""
 
-    def __init__(self, pipeline: Pipeline, level: int, box: Box) -> None:
+    def __init__(self, pipeline: Readable, level: int, box: Box) -> None:
         check_streamed(box, "reduce")
         self._pipeline = pipeline
         self._level = level
@@ -192,7 +208,7 @@ class _Fold:
 
 
 def read_sample(
-    pipeline: Pipeline,
+    pipeline: Readable,
     level: int,
     box: Box,
     wait: Callable[[Request], NDArray[Any]] = Request.wait,
@@ -218,7 +234,7 @@ def read_sample(
     return np.concatenate(voxels)
 
 
-def is_faithful(pipeline: Pipeline, level: int) -> bool:
+def is_faithful(pipeline: Readable, level: int) -> bool:
     """Whether a level has the histogram of full resolution, and nothing in it is pooled."""
     if not level:
         return True
@@ -226,7 +242,7 @@ def is_faithful(pipeline: Pipeline, level: int) -> bool:
     return has_detail and not pipeline.stage_for(level, None)[0].is_pooled_upstream
 
 
-def _level_to_sample(pipeline: Pipeline, level: int) -> int:
+def _level_to_sample(pipeline: Readable, level: int) -> int:
     """Return a faithful level that is stored. Any other is read from very many chunks."""
     for each in range(level, 0, -1):
         root, own = pipeline.node.root_at(each)

@@ -1,6 +1,6 @@
 """The spec: the one description of a pipeline, as a tree of frozen models.
 
-Every `Pipeline` has one, a `Chain` whose leaves are open sources. `pipeline.Builder` makes a
+Every `Pipeline` has one, a `Chain` whose leaves are open sources. `binding.Builder` makes a
 pipeline of it again, here or on a worker, and an export's fingerprint is its hash. A `Document` is
 the same tree with each source as `Stored` text and each shared branch under a name, as a recipe or
 a script has it.

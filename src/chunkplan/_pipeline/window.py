@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from chunkplan._grid import Box, Shape
 from chunkplan._grid.box import spelled_out
-from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.binding import P
 
 
 @dataclass(frozen=True, eq=False)
-class Window:
+class Window(Generic[P]):
     """A box of one level of a pipeline. Slicing it is free, and converting it reads it."""
 
-    pipeline: Pipeline
+    pipeline: P
     level: int
     dtype: np.dtype[Any]
     """The pipeline's dtype, or uint8 for bool."""
@@ -37,7 +37,7 @@ class Window:
         spans = [pick if isinstance(pick, range) else range(pick, pick + 1) for pick in self.picks]
         return Box([span.start for span in spans], [span.start + len(span) for span in spans])
 
-    def narrowed(self, key: Any) -> Window | None:
+    def narrowed(self, key: Any) -> Window[P] | None:
         """Return the window that `key` picks, or None unless that is ints and plain slices."""
         items = list(key) if isinstance(key, tuple) else [key]
         named = spelled_out(items, 0)

@@ -18,7 +18,7 @@ import threading
 from collections.abc import Callable, Iterator
 from numbers import Number
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Generic, NamedTuple, TypeAlias, cast
 
 import cloudpickle
 import numpy as np
@@ -31,10 +31,10 @@ from chunkplan._graph.keys import array_token, fresh_token, is_built_in, outside
 from chunkplan._graph.op import Op
 from chunkplan._graph.source import Source
 from chunkplan._grid import Shape
+from chunkplan._pipeline.binding import BasePipeline, Builder, Derived, EngineLike, P
 from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.memory import memory_limit, resident_bytes, trim
-from chunkplan._pipeline.open import SAME_FILES, Derived, Reopener, Result
-from chunkplan._pipeline.pipeline import Builder, Pipeline
+from chunkplan._pipeline.open import SAME_FILES, Reopener, Result
 from chunkplan._pipeline.spec import Chain, Entry, Image, walk
 
 _MAX_PIPELINES = 4
@@ -47,7 +47,7 @@ _Reduced: TypeAlias = tuple[Callable[..., Any], tuple[Any, ...]]
 """A function and its arguments, which make an object again as it is unpickled."""
 
 
-class Payload:
+class Payload(Generic[P]):
     """A pipeline as it is now, which plain pickle can carry to a worker.
 
     Making one raises `InputError` if an op or a source cannot travel.
@@ -55,13 +55,13 @@ class Payload:
 
     __slots__ = ("__weakref__", "_content", "_key", "_wishes")
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: P) -> None:
         pipeline = pipeline.fresh()
         self._key = key_of(pipeline)
         self._wishes = Wishes.of(pipeline.engine)
         self._content = packed(pipeline)
 
-    def opened(self) -> Pipeline:
+    def opened(self) -> P:
         """Return the pipeline on this process's engine. The latest few are built only once."""
         with _this_process().lock:
             engine = worker_engine(self._wishes)
@@ -70,7 +70,7 @@ class Payload:
             kept[self._key] = pipeline
             if len(kept) > _MAX_PIPELINES:
                 del kept[next(iter(kept))]
-            return pipeline
+            return cast(P, pipeline)
 
     def __dask_tokenize__(self) -> object:
         return self._key, *self._wishes
@@ -80,7 +80,7 @@ class Payload:
         return object.__sizeof__(self) + len(self._content)
 
 
-def key_of(pipeline: Pipeline) -> str:
+def key_of(pipeline: BasePipeline) -> str:
     """Return a key for a cluster, which is equal for pipelines that compute the same chunks."""
     bound = pipeline.bound
     return _for_cluster(bound.node.lineage, bound.spec.tiling)
@@ -102,7 +102,7 @@ class Wishes(NamedTuple):
     fuses: bool
 
     @classmethod
-    def of(cls, engine: Engine) -> Wishes:
+    def of(cls, engine: EngineLike) -> Wishes:
         # dask-cuda makes each worker's own GPU its first.
         device = engine.backend.settings.wanted_device.partition(":")[0]
         return cls(device, engine.backend.resources.budget_bytes, engine.backend.settings.fuses)
@@ -115,7 +115,7 @@ class _Process:
         # A pipeline may hold another's dask array, and open that while it is being built.
         self.lock = threading.RLock()
         self.engine: Engine | None = None
-        self.pipelines: dict[str, Pipeline] = {}
+        self.pipelines: dict[str, BasePipeline] = {}
         """All are on `engine`. The one that was used last comes last."""
         # These two are as a task last saw them: the engine's own threads cannot ask dask.
         self.threads = 1
@@ -196,9 +196,9 @@ def _dask_worker() -> Any:
 # A pipeline as bytes.
 
 
-def packed(pipeline: Pipeline) -> bytes:
+def packed(pipeline: BasePipeline) -> bytes:
     """Pickle a pipeline, and the numbers that the user's ops read from their modules."""
-    packer = _Packer(file := io.BytesIO(), pipeline.engine)
+    packer = _Packer(file := io.BytesIO(), pipeline)
     try:
         packer.dump(pipeline)
         packer.dump([(op, _numbers_read_by(op)) for op in packer.own_ops])
@@ -207,12 +207,12 @@ def packed(pipeline: Pipeline) -> bytes:
     return file.getvalue()
 
 
-def unpacked(content: bytes, engine: Engine) -> Pipeline:
+def unpacked(content: bytes, engine: Engine) -> BasePipeline:
     """Build a packed pipeline on an engine."""
     unpacker = _Unpacker(io.BytesIO(content))
     unpacker.engine = engine
     try:
-        pipeline: Pipeline = unpacker.load()
+        pipeline: BasePipeline = unpacker.load()
         for op, theirs in unpacker.load():
             _check_numbers(op, theirs)
     except ChunkplanError:
@@ -226,9 +226,9 @@ def unpacked(content: bytes, engine: Engine) -> Pipeline:
 
 
 class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, engine: Engine) -> None:
+    def __init__(self, file: io.BytesIO, pipeline: BasePipeline) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self._engine = engine
+        self._pipeline = pipeline
         self.subject = "the pipeline"
         """The op or source that it began on last."""
         self.own_ops: list[Op] = []
@@ -242,7 +242,7 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
             self.own_ops += [thing] * (not is_built_in(type(thing)))
         elif isinstance(thing, Source):
             self.subject = f"the source {thing.name!r}"
-        parts = _reduced_spec(thing, self._engine) or _reduced_array(thing)
+        parts = _reduced_spec(thing, self._pipeline) or _reduced_array(thing)
         reduced: Any = parts or super().reducer_override(thing)
         if isinstance(thing, type(BaseModel)) and reduced is not NotImplemented:
             # pydantic keeps every local variable of the function that defined a class.
@@ -257,10 +257,10 @@ class _Unpacker(pickle.Unpickler):
         return self.engine
 
 
-def _built(images: list[Image], engine: Engine) -> Pipeline:
+def _built(images: list[Image], make: Callable[..., BasePipeline], engine: Engine) -> BasePipeline:
     chain = images[-1]
     assert isinstance(chain, Chain)
-    return Builder(engine).pipeline(chain)
+    return Builder(make, engine).pipeline(chain)
 
 
 def _chain(source: Image, ops: list[tuple[Op, dict[str, Image]]], fields: dict[str, Any]) -> Chain:
@@ -268,11 +268,11 @@ def _chain(source: Image, ops: list[tuple[Op, dict[str, Image]]], fields: dict[s
     return Chain.model_construct(source=source, entries=entries, **fields)
 
 
-def _reduced_spec(thing: object, engine: Engine) -> _Reduced | None:
+def _reduced_spec(thing: object, outermost: BasePipeline) -> _Reduced | None:
     """Reduce a pipeline or a part of its spec. Return None for all that pickles as it is."""
-    if isinstance(thing, Pipeline):
+    if isinstance(thing, BasePipeline):
         # With each image after those that it reads, pickle need not recurse along the chains.
-        return _built, (list(walk(thing.spec)), engine)
+        return _built, (list(walk(thing.spec)), type(outermost), outermost.engine)
     if isinstance(thing, Chain):
         # An op's own fields name its inputs as the user did, so they are emptied.
         ops = [(each.made(dict.fromkeys(each.inputs)), each.inputs) for each in thing.entries]

@@ -14,9 +14,10 @@ from chunkplan._formats.overrides import Overrides, Rearranged
 from chunkplan._graph.source import Channel, Source
 from chunkplan._grid import ArrayInfo
 from chunkplan._grid.info import channel_count
+from chunkplan._pipeline.binding import Named
 from chunkplan._pipeline.display import is_colour
 from chunkplan._pipeline.engine import Engine
-from chunkplan._pipeline.open import Named, open_with
+from chunkplan._pipeline.open import open_with
 from chunkplan._pipeline.pipeline import Pipeline, reopened
 from chunkplan._viewer import layers
 from chunkplan._viewer.inputs import input_of, inputs_fed_by

@@ -57,7 +57,7 @@ spare_buffers: deque[NDArray[np.uint8]] = deque(maxlen=2)
 class Frame:
     """The pixels of one box of one level. It owns them, so it can be larger than the cache."""
 
-    def __init__(self, window: Window, pixels: NDArray[Any] | None = None) -> None:
+    def __init__(self, window: Window[Pipeline], pixels: NDArray[Any] | None = None) -> None:
         self.window = window
         self.pipeline = window.pipeline
         self.level = window.level
@@ -83,7 +83,7 @@ class Frame:
         self.lock = threading.Lock()
         self._is_retired = False
 
-    def shows(self, window: Window) -> bool:
+    def shows(self, window: Window[Pipeline]) -> bool:
         is_in_place = (self.level, self.box) == (window.level, window.box)
         return is_in_place and self.pipeline is window.pipeline
 
@@ -259,7 +259,7 @@ class Viewport:
 # Starting a frame
 
 
-def next_frame(window: Window, previous: Frame | None, axes: tuple[int, ...]) -> Frame:
+def next_frame(window: Window[Pipeline], previous: Frame | None, axes: tuple[int, ...]) -> Frame:
     """Return a frame with the held chunks painted, over the previous picture or a coarser level.
 
     It waits for nothing. `previous` displays the same `axes` of a volume of the same shape.
@@ -285,7 +285,7 @@ def next_frame(window: Window, previous: Frame | None, axes: tuple[int, ...]) ->
     return frame
 
 
-def _has_same_outline(frame: Frame, window: Window, axes: tuple[int, ...]) -> bool:
+def _has_same_outline(frame: Frame, window: Window[Pipeline], axes: tuple[int, ...]) -> bool:
     return (
         (frame.level, frame.box.shape) == (window.level, window.box.shape)
         and frame.pixels.dtype == window.dtype
@@ -339,7 +339,7 @@ def _carry_over(previous: Frame, frame: Frame) -> None:
 # Limits
 
 
-def check_size(window: Window, *, is_3d: bool) -> None:
+def check_size(window: Window[Pipeline], *, is_3d: bool) -> None:
     """Refuse a window that is too large to show, before anything is allocated for it."""
     pipeline = window.pipeline
     box = window.box

@@ -14,7 +14,8 @@ from qtpy.QtCore import QTimer
 from chunkplan._digest import array_summary
 from chunkplan._errors import ChunkplanError
 from chunkplan._graph.op import Op
-from chunkplan._pipeline.engine import SCHEME, Engine
+from chunkplan._pipeline.binding import SCHEME
+from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers
 from chunkplan._viewer.background import in_background

@@ -142,7 +142,7 @@ def fits_same_layers(a: Pipeline, b: Pipeline) -> bool:
 # From a layer to a pipeline
 
 
-def windows_of(layer: Layer) -> list[Window]:
+def windows_of(layer: Layer) -> list[Window[Pipeline]]:
     """Return what each level of a layer shows of a pipeline. An ordinary layer has none."""
     levels = list(layer.data) if getattr(layer, "multiscale", False) else []
     is_ours = all(isinstance(level, LazyArray) and level.is_unchanged for level in levels)

@@ -29,6 +29,7 @@ from chunkplan._grid.box import intersect, points
 from chunkplan._kernels.cache import compile_count, is_compiling
 from chunkplan._pipeline.backend import Backend, Claim, Outcome, Tier, claim_on_box, claim_on_chunks
 from chunkplan._pipeline.dask_array import display_slicer
+from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.window import Window
 from chunkplan._viewer.frame import (
     ASK_AFTER_SECONDS,
@@ -101,7 +102,7 @@ class Screen:
         """
         reads: list[NDArray[Any]] = []
 
-        def read(window: Window) -> NDArray[Any]:
+        def read(window: Window[Pipeline]) -> NDArray[Any]:
             if len(reads) > 1:
                 return np.asarray(window)
             reads.append(_thumbnail(reads[0]) if reads else self._pixels_for(window, axes))
@@ -131,7 +132,7 @@ class Screen:
         """Show nothing, as when the sliders are outside the volume."""
         self._show(None)
 
-    def _pixels_for(self, window: Window, axes: tuple[int, ...]) -> NDArray[Any]:
+    def _pixels_for(self, window: Window[Pipeline], axes: tuple[int, ...]) -> NDArray[Any]:
         if not window.box.size:
             self.clear()
             return _blank(window)
@@ -433,8 +434,8 @@ class _Painter:
 class StandIn:
     """Takes the place of a dask array while napari indexes it, to spare building a graph."""
 
-    window: Window
-    read: Callable[[Window], NDArray[Any]]
+    window: Window[Pipeline]
+    read: Callable[[Window[Pipeline]], NDArray[Any]]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -485,7 +486,7 @@ class TaskQueue:
             on_error(error)
 
 
-def _blank(window: Window) -> NDArray[Any]:
+def _blank(window: Window[Pipeline]) -> NDArray[Any]:
     # napari takes a slice of any size, if it has the right axes and colours.
     shape = [max(1, side) if side <= MAX_COLOURS else 1 for side in window.shape]
     return np.zeros(shape, window.dtype)

@@ -18,8 +18,9 @@ from qtpy.QtWidgets import QApplication
 from chunkplan._errors import ChunkplanError, InputError
 from chunkplan._graph.plan import Plan
 from chunkplan._kernels.cache import spares_interpreter
+from chunkplan._pipeline.binding import SCHEME, Datasets, listeners
 from chunkplan._pipeline.display import styled_channels
-from chunkplan._pipeline.engine import SCHEME, Datasets, Engine, listeners
+from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.pipeline import Pipeline, reopened
 from chunkplan._public import Public
 from chunkplan._viewer import layers, napari_private

@@ -161,13 +161,13 @@ def test_every_built_in_op_comes_back(file, engine, tmp_path):
         steps.append(Step(cls(**values), len(steps) % 3 > 0))
         assert recipe.why_unsaveable(steps[-1].op) is None
     recipe.save(file, cp.Pipeline(source, engine=engine), steps)
-    assert recipe.read(file).steps(engine, source) == steps
+    assert recipe.read(file, cp.Pipeline).steps(engine, source) == steps
     assert "path: 'a, b.onnx'" in file.read_text()
 
 
 def test_a_disabled_step_is_read_back_although_no_file_is_there(engine, tmp_path):
     text = "version: 1\nsource: absent.zarr\nops:\n- add: absent.tif\n  enabled: false"
-    read = recipe.from_text(text, tmp_path)
+    read = recipe.from_text(text, tmp_path, cp.Pipeline)
     assert read.has_source
     assert read.steps(engine) == [(ops.Add(str(tmp_path / "absent.tif")), False)]
 

@@ -19,7 +19,10 @@ def test_a_chain(engine):
     assert (loaded.ops, loaded.name, loaded.engine) == (chain, "nuclei", engine)
     expected = cp.Pipeline(CELLS, chain, (8, 32, 32), "zero", engine=engine)
     assert loaded.node.lineage == expected.node.lineage
-    assert recipe.read(FOLDER / "chain.yaml").steps(engine)[1] == (ops.Median((1, 3, 3)), False)
+    assert recipe.read(FOLDER / "chain.yaml", cp.Pipeline).steps(engine)[1] == (
+        ops.Median((1, 3, 3)),
+        False,
+    )
 
 
 def test_branches_from_a_source_that_is_given(engine):
@@ -34,7 +37,7 @@ def test_branches_from_a_source_that_is_given(engine):
 
 def test_every_op_keeps_its_name_and_parameters(engine):
     source, flat = cp.open(CELLS), {"per_plane": True}
-    steps = recipe.read(FOLDER / "every_op.yaml").steps(engine, source)
+    steps = recipe.read(FOLDER / "every_op.yaml", cp.Pipeline).steps(engine, source)
     boxes = (ops.Erode, ops.Dilate, ops.Open, ops.Close)
     assert [step.op for step in steps] == [
         ops.Gaussian((1, 2, 2), 3, **flat),

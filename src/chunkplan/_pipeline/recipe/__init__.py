@@ -1,7 +1,8 @@
 """Recipes: save a pipeline's spec as YAML or as Python, and build a pipeline from a recipe.
 
 `writing` and `python` turn a spec into text. The other way, `syntax` and `reading` make a spec of
-text, and `new_data` says what other data replaces in it.
+text, and `new_data` says what other data replaces in it. `Pipeline.load` lies above this package,
+so whoever reads a recipe passes the class `Pipeline` as `make`.
 """
 
 from __future__ import annotations
@@ -9,10 +10,11 @@ from __future__ import annotations
 import bisect
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias
 
 from chunkplan._devices import Padding
 from chunkplan._errors import Cancelled, ChunkplanError, InputError
@@ -24,11 +26,20 @@ from chunkplan._graph.keys import identity
 from chunkplan._graph.op import Op
 from chunkplan._graph.source import Source
 from chunkplan._grid.info import unknown_unit
+from chunkplan._pipeline.binding import (
+    BasePipeline,
+    Builder,
+    EngineLike,
+    Inputs,
+    Named,
+    P,
+    latest_with,
+    name_in,
+)
 from chunkplan._pipeline.catalogue import folded, spelt, suggestion
-from chunkplan._pipeline.engine import Engine, default_engine, latest_with
-from chunkplan._pipeline.open import Named, Warped, name_in, warp_parts
+from chunkplan._pipeline.engine import Engine, default_engine
+from chunkplan._pipeline.open import Warped, warp_parts
 from chunkplan._pipeline.open import open as open_source
-from chunkplan._pipeline.pipeline import Builder, Inputs, Pipeline
 from chunkplan._pipeline.recipe.new_data import NewData, reads_file_of
 from chunkplan._pipeline.recipe.python import as_script
 from chunkplan._pipeline.recipe.reading import FieldType, read_document
@@ -66,7 +77,7 @@ class Step(NamedTuple):
 
 def save(
     path: str | os.PathLike[str],
-    pipeline: Pipeline,
+    pipeline: BasePipeline,
     steps: Sequence[Step] | None = None,
     *,
     with_source: bool = True,
@@ -88,7 +99,7 @@ def save(
 
 
 def as_text(
-    pipeline: Pipeline,
+    pipeline: BasePipeline,
     steps: Sequence[Step] | None = None,
     *,
     with_source: bool = True,
@@ -117,12 +128,12 @@ def as_text(
     return text
 
 
-def as_python(pipeline: Pipeline) -> str:
+def as_python(pipeline: BasePipeline) -> str:
     """Return a script that sets ``pipeline``."""
     return as_script(document_of(pipeline.spec, pipeline.engine))
 
 
-def why_source_unsaveable(pipeline: Pipeline) -> str | None:
+def why_source_unsaveable(pipeline: BasePipeline) -> str | None:
     """Say why no recipe can hold a pipeline's source, with any ops in that, or return None."""
     try:
         as_yaml(document_of(_with_steps(pipeline, ()), pipeline.engine))
@@ -140,14 +151,14 @@ def why_unsaveable(op: Op) -> str | None:
     return None
 
 
-def _with_steps(pipeline: Pipeline, steps: Sequence[Step]) -> Chain:
+def _with_steps(pipeline: BasePipeline, steps: Sequence[Step]) -> Chain:
     """Return a pipeline's spec with other steps, which need not suit its source or be enabled."""
     source = pipeline.spec.source if pipeline.is_frozen else _image(pipeline.source, pipeline)
     entries = tuple(_entry(step, pipeline) for step in steps)
     return pipeline.last_bound.spec.changed(source=source, entries=entries)
 
 
-def _entry(step: Step, owner: Pipeline | None) -> Entry:
+def _entry(step: Step, owner: BasePipeline | None) -> Entry:
     op, is_enabled = step
     inputs = {}
     for name in type(op).model_fields:
@@ -159,14 +170,14 @@ def _entry(step: Step, owner: Pipeline | None) -> Entry:
     return Entry.of(op, inputs, is_enabled=is_enabled)
 
 
-def _image(value: Any, owner: Pipeline | None) -> Image:
+def _image(value: Any, owner: BasePipeline | None) -> Image:
     """Describe what a step reads without opening it. With no `owner`, any engine's names count."""
     value = (owner and owner.inputs.known(value)) or value
     if (name := value.name if isinstance(value, Named) else name_in(value)) is not None:
         if (names := latest_with(name) if owner is None else owner.engine.datasets) is None:
             raise InputError(f"no engine has a pipeline named {name!r}")
         return names[name].spec
-    if isinstance(value, Pipeline):
+    if isinstance(value, BasePipeline):
         return value.spec
     if isinstance(value, Warped):
         return _warp(value.image, value.field, value.affine, owner=owner)
@@ -181,7 +192,7 @@ def _image(value: Any, owner: Pipeline | None) -> Image:
     return Stored(target=anchored if len(anchored) > 1 else anchored[0])
 
 
-def _warp(image: Any, field: Any, affine: Any, *, owner: Pipeline | None) -> Chain:
+def _warp(image: Any, field: Any, affine: Any, *, owner: BasePipeline | None) -> Chain:
     entry = _entry(Step(Warp(field, affine)), owner)
     return Chain(source=_image(image, owner), entries=(entry,), name=WARPED)
 
@@ -189,11 +200,11 @@ def _warp(image: Any, field: Any, affine: Any, *, owner: Pipeline | None) -> Cha
 # Loading.
 
 
-def read(path: str | os.PathLike[str]) -> Recipe:
+def read(path: str | os.PathLike[str], make: Callable[..., P]) -> Recipe[P]:
     """Parse and check a file, or the recipe of an export. Nothing that it names is opened."""
     name, file = _located(path)
     if (recorded := recipe_in(file)) is not None:
-        return from_text(recorded, file.parent, f"the recipe of {name}")
+        return from_text(recorded, file.parent, make, f"the recipe of {name}")
     try:
         with file.open("rb") as stream:
             content = stream.read(_MAX_BYTES + 1)
@@ -202,14 +213,16 @@ def read(path: str | os.PathLike[str]) -> Recipe:
     _check_size(len(content), name)
     with reported(name):
         text = _decoded(content)
-    return from_text(text, file.parent, name)
+    return from_text(text, file.parent, make, name)
 
 
-def from_text(text: str, folder: Path, name: str = "the recipe") -> Recipe:
+def from_text(
+    text: str, folder: Path, make: Callable[..., P], name: str = "the recipe"
+) -> Recipe[P]:
     """Parse and check a recipe. Relative paths start from `folder`, and errors with `name`."""
     _check_size(len(text), name)
     with reported(name):
-        return Recipe(read_document(text, folder.resolve()), name)
+        return Recipe(read_document(text, folder.resolve()), make, name)
 
 
 def _check_size(size: int, name: str) -> None:
@@ -238,10 +251,11 @@ def _decoded(content: bytes) -> str:
         raise Problem(line, "it is not UTF-8 text; save the file as UTF-8") from None
 
 
-class Recipe:
+class Recipe(Generic[P]):
     """A recipe that has been checked, and can be opened. Its errors name `file` and a line."""
 
-    def __init__(self, document: Document, file: str) -> None:
+    def __init__(self, document: Document, make: Callable[..., P], file: str) -> None:
+        self._make = make
         self._document = document
         self._file = file
 
@@ -261,7 +275,7 @@ class Recipe:
     def padding(self) -> Padding:
         return self._document.chain.padding
 
-    def open_source(self, engine: Engine | None, data: Any = None) -> Source | Pipeline:
+    def open_source(self, engine: Engine | None, data: Any = None) -> Source | P:
         """Open what its steps are applied to. That may be `data`, which is taken as chosen."""
         builder = self._builder(engine, data, "chosen")
         if data is None:
@@ -279,7 +293,7 @@ class Recipe:
                 for entry in self._document.chain.entries
             ]
 
-    def pipeline(self, engine: Engine | None, source: Any = None, role: Role = "file") -> Pipeline:
+    def pipeline(self, engine: Engine | None, source: Any = None, role: Role = "file") -> P:
         """Return the pipeline of the enabled steps, and give its name to the engine."""
         builder = self._builder(engine, source, role)
         if source is None:
@@ -299,31 +313,38 @@ class Recipe:
                 "as SOURCE --recipe FILE"
             )
 
-    def _builder(self, engine: Engine | None, source: Any, role: Role) -> _RecipeBuilder:
+    def _builder(self, engine: Engine | None, source: Any, role: Role) -> _RecipeBuilder[P]:
         if engine is not None and not isinstance(engine, Engine):
             raise InputError(f"engine must be an Engine, not {engine!r}")
-        engine = engine or (source.engine if isinstance(source, Pipeline) else default_engine())
-        opened = None if source is None else Inputs(engine).open(source)
-        return _RecipeBuilder(self._document, engine, opened, role)
+        chosen = engine or (source.engine if isinstance(source, BasePipeline) else default_engine())
+        if source is not None:
+            source = Inputs(chosen, open_source).open(source)
+        return _RecipeBuilder(self._document, self._make, chosen, source, role)
 
 
-class _RecipeBuilder(Builder):
+class _RecipeBuilder(Builder[P]):
     """Opens only the images that something reads, and raises a `Problem` for each fault."""
 
     def __init__(
-        self, document: Document, engine: Engine, source: Source | Pipeline | None, role: Role
+        self,
+        document: Document,
+        make: Callable[..., P],
+        engine: EngineLike,
+        source: Source | P | None,
+        role: Role,
     ) -> None:
-        super().__init__(engine)
+        super().__init__(make, engine)
         self._images = document.images
         self._unit_lines = document.unit_lines
         self._given = {} if source is None else {SOURCE: source}
-        self._new_data: NewData | None = None
+        self._new_data: NewData[P] | None = None
         if source is not None and role != "own" and SOURCE in self._images:
-            self._new_data = NewData(document, source, engine, is_chosen=role == "chosen")
+            on_engine = partial(make, engine=engine)
+            self._new_data = NewData(document, source, on_engine, is_chosen=role == "chosen")
             if not self._new_data.is_whole_source:
                 self._given = {}
 
-    def named(self, name: str) -> Source | Pipeline:
+    def named(self, name: str) -> Source | P:
         return self._given.get(name) or self.image(self._images[name])
 
     def op(self, entry: Entry, *, keeps_paths: bool = True) -> Op:
@@ -332,8 +353,8 @@ class _RecipeBuilder(Builder):
         for name, image in entry.inputs.items():
             if FieldType(entry.op_class, name).needs_pipeline:
                 opened = self.image(image)
-                is_ready = isinstance(opened, Pipeline)
-                inputs[name] = opened if is_ready else Pipeline(opened, engine=self.engine)
+                is_ready = isinstance(opened, BasePipeline)
+                inputs[name] = opened if is_ready else self.make(opened, engine=self.engine)
             elif keeps_paths and isinstance(image, Stored) and image.is_plain:
                 inputs[name] = self._replacement(image) or image.target
             else:
@@ -341,7 +362,7 @@ class _RecipeBuilder(Builder):
         with at(entry.line):
             return entry.made(inputs)
 
-    def _new(self, image: Image) -> Source | Pipeline:
+    def _new(self, image: Image) -> Source | P:
         if isinstance(image, Stored):
             return self._replacement(image) or _open_as_saved(image)
         if not isinstance(image, Reference):
@@ -360,11 +381,11 @@ class _RecipeBuilder(Builder):
         with at(image.line):
             return Named(image.name, self.engine.datasets)
 
-    def _replacement(self, image: Reference | Stored) -> Source | Pipeline | None:
+    def _replacement(self, image: Reference | Stored) -> Source | P | None:
         with at(image.line):
             return None if self._new_data is None else self._new_data.instead_of(image)
 
-    def _joined(self, chain: Chain, source: Source | Pipeline, ops: Sequence[Op]) -> Pipeline:
+    def _joined(self, chain: Chain, source: Source | P, ops: Sequence[Op]) -> P:
         """Make the pipeline. If that fails, blame the line of the first op with which it does."""
         join = super()._joined
 

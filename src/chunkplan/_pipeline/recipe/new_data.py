@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import os
 import re
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Generic, NamedTuple
 
 from chunkplan._errors import InputError
 from chunkplan._formats import place
@@ -16,11 +17,9 @@ from chunkplan._formats.overrides import Overrides, selected
 from chunkplan._graph.op import Op
 from chunkplan._graph.source import Selection, Source
 from chunkplan._grid.info import spatial_axes
+from chunkplan._pipeline.binding import BasePipeline, Derived, P
 from chunkplan._pipeline.catalogue import spelt
-from chunkplan._pipeline.engine import Engine
-from chunkplan._pipeline.open import Derived
 from chunkplan._pipeline.open import open as open_source
-from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.spec import SOURCE, Chain, Document, Image, Reference, Stored, walk
 from chunkplan.ops import SelectChannel
 
@@ -29,19 +28,20 @@ _CONTAINER = re.compile(
 )
 
 
-class NewData:
+class NewData(Generic[P]):
     """Gives the images of a recipe that are from its old file, from other data.
 
     If the data `is_chosen`, as a layer is, it is used as it is unless its file is needed.
+    `make` returns the pipeline of a source and some ops.
     """
 
     def __init__(
-        self, document: Document, data: Source | Pipeline, engine: Engine, *, is_chosen: bool
+        self, document: Document, data: Source | P, make: Callable[..., P], *, is_chosen: bool
     ) -> None:
         assert document.chain.source is not None
         self._root, ops = _unwound(document.chain.source, document)
         self._data = data
-        self._engine = engine
+        self._make = make
         self._first, self._data_ops = _first_source(data)
         self.is_whole_source = bool(ops) and ops == self._data_ops
         """Whether the data has been through the source's ops, which must not run twice."""
@@ -49,7 +49,7 @@ class NewData:
         self._is_chosen = is_chosen
         self._needs_channels = _needs_channels(document, self._root)
 
-    def instead_of(self, image: Reference | Stored) -> Source | Pipeline | None:
+    def instead_of(self, image: Reference | Stored) -> Source | P | None:
         """Return what takes an image's place, or None if the image is not from the old file."""
         root = self._root
         if not (isinstance(image, Stored) and isinstance(root, Stored)):
@@ -67,12 +67,12 @@ class NewData:
             raise InputError(f"{name} is in the source's file, so give the new data as a file too")
         return _redescribed(image, open_source(_counterpart(_split(old), other, _split(target))))
 
-    def _part(self, image: Stored, *, is_source: bool) -> Source | Pipeline:
+    def _part(self, image: Stored, *, is_source: bool) -> Source | P:
         data = self._data
         channel = _channel_in(image)
         if self._data_ops and not self.is_whole_source:
             if channel is not None and "c" in data.info().axes:
-                return Pipeline(data, [SelectChannel(channel=channel)], engine=self._engine)
+                return self._make(data, [SelectChannel(channel=channel)])
             if is_source:
                 return data
         if is_source and self._stands_for(image):
@@ -132,10 +132,10 @@ def _unwound(image: Image, document: Document) -> tuple[Reference | Stored, list
             return image, ops
 
 
-def _first_source(data: Source | Pipeline) -> tuple[Source, list[type[Op]]]:
+def _first_source(data: Source | BasePipeline) -> tuple[Source, list[type[Op]]]:
     """Return the source that open data is made from, and the ops in between."""
     ops: list[type[Op]] = []
-    while isinstance(data, Pipeline | Derived):
+    while isinstance(data, BasePipeline | Derived):
         if isinstance(data, Derived):
             data = data.reader
         ops[:0] = map(type, data.ops)

@@ -19,9 +19,9 @@ from chunkplan._formats import place
 from chunkplan._graph.kernel_op import is_per_channel
 from chunkplan._graph.op import Op, ParameterError
 from chunkplan._pipeline import catalogue
+from chunkplan._pipeline.binding import BasePipeline, name_in
 from chunkplan._pipeline.catalogue import folded, spelt, suggestion
-from chunkplan._pipeline.open import name_in, warp_parts
-from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.open import warp_parts
 from chunkplan._pipeline.recipe.syntax import (
     Item,
     Node,
@@ -274,8 +274,9 @@ class FieldType:
         types = {each for each in leaves if isinstance(each, type)} - {NoneType}
         is_typed = all(isinstance(each, type) for each in leaves)
         paths = {each for each in types if issubclass(each, os.PathLike)}
-        self.is_image = name in cls.op_inputs or Pipeline in types
-        self.needs_pipeline = types == {Pipeline}
+        pipelines = {each for each in types if issubclass(each, BasePipeline)}
+        self.is_image = name in cls.op_inputs or bool(pipelines)
+        self.needs_pipeline = bool(pipelines) and types == pipelines
         self.is_path = is_typed and bool(paths) and types - paths <= {str} and not self.is_image
         self.is_text = is_typed and types == {str}
         self.takes_bool = not types or not types <= {int, float, str}

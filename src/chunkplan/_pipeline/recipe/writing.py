@@ -21,8 +21,8 @@ from chunkplan._formats import place
 from chunkplan._graph.op import Op
 from chunkplan._graph.source import Source
 from chunkplan._pipeline import catalogue
+from chunkplan._pipeline.binding import SCHEME, EngineLike
 from chunkplan._pipeline.catalogue import folded
-from chunkplan._pipeline.engine import SCHEME, Engine
 from chunkplan._pipeline.recipe.reading import VERSION, FieldType, Reader, trial_op
 from chunkplan._pipeline.recipe.syntax import Problem, parse, typed
 from chunkplan._pipeline.spec import (
@@ -49,7 +49,7 @@ _WIDTH = sys.maxsize
 
 
 def document_of(
-    chain: Chain, engine: Engine | None = None, *, with_source: bool = True
+    chain: Chain, engine: EngineLike | None = None, *, with_source: bool = True
 ) -> Document:
     """Name the pipelines that a chain reads, and the files that it reads twice, as its inputs.
 

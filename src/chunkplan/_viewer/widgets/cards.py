@@ -28,8 +28,8 @@ from qtpy.QtWidgets import (
 
 from chunkplan._graph.source import Source
 from chunkplan._grid import ArrayInfo
+from chunkplan._pipeline.binding import name_in
 from chunkplan._pipeline.catalogue import format_value, parse_channels, parse_value
-from chunkplan._pipeline.open import name_in
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer.inputs import layer_named
 from chunkplan._viewer.napari_private import Layer

@@ -22,8 +22,8 @@ from chunkplan._errors import ChunkplanError, InputError, describe
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_node import tuning
 from chunkplan._grid.info import channel_count
+from chunkplan._pipeline.binding import name_in
 from chunkplan._pipeline.engine import Engine
-from chunkplan._pipeline.open import name_in
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer import layers
 from chunkplan._viewer.background import in_background

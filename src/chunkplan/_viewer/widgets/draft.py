@@ -300,7 +300,7 @@ def load_recipe(path: str, bare: Pipeline) -> RecipeSteps | RecipeResult:
 
     If it needs another channel of that file, or ops before its steps, it is a result of its own.
     """
-    saved = recipe.read(path)
+    saved = recipe.read(path, Pipeline)
     if saved.open_source(bare.engine, bare.source) is not bare.source:
         return _result_of(saved, path, bare.engine, bare.source)
     steps = tuple(Step.of(*each) for each in saved.steps(bare.engine, bare.source, "chosen"))
@@ -314,12 +314,14 @@ def load_recipe(path: str, bare: Pipeline) -> RecipeSteps | RecipeResult:
 
 def open_recipe(path: str, engine: Engine) -> RecipeResult:
     """Read a recipe, and open its own source."""
-    if not (saved := recipe.read(path)).has_source:
+    if not (saved := recipe.read(path, Pipeline)).has_source:
         raise InputError(f"{Path(path).name} names no source; choose a layer, then press Load")
     return _result_of(saved, path, engine, None)
 
 
-def _result_of(saved: recipe.Recipe, path: str, engine: Engine, data: object) -> RecipeResult:
+def _result_of(
+    saved: recipe.Recipe[Pipeline], path: str, engine: Engine, data: object
+) -> RecipeResult:
     pipeline = saved.pipeline(engine, data, "chosen")
     pipeline.named(pipeline.name or Path(path).stem)
     running = iter(pipeline.ops)

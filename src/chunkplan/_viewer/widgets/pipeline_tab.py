@@ -33,8 +33,8 @@ from chunkplan._formats.overrides import parse_overrides
 from chunkplan._graph.op import Op
 from chunkplan._graph.source import Source
 from chunkplan._pipeline import recipe
+from chunkplan._pipeline.binding import Named
 from chunkplan._pipeline.catalogue import all_ops
-from chunkplan._pipeline.open import Named
 from chunkplan._viewer.background import in_background
 from chunkplan._viewer.files import CalibrationSource, calibration_source_of, file_of
 from chunkplan._viewer.inputs import input_of, layer_named, url_of
