@@ -13,9 +13,9 @@ def shown(view, number=0):
     assert live.part is not None or level == layer.data_level
     image = layer._slice.image.raw
     origin = np.zeros(len(box.start), int) if live.part is None else np.array(live.part[1].start)
-    origin[live.kept[: layer.ndim]] += layer.corner_pixels[0]
+    origin[live.pipeline_axes[: layer.ndim]] += layer.corner_pixels[0]
     displayed = list(layer._slice_input.displayed)
-    axes = [live.kept[axis] for axis in displayed]
+    axes = [live.pipeline_axes[axis] for axis in displayed]
     part = image[tuple(slice(box.start[a] - origin[a], box.stop[a] - origin[a]) for a in axes)]
     order = [*np.argsort(displayed), *range(len(displayed), image.ndim)]
     return part.transpose(order).reshape(box.shape), level, box.slices
