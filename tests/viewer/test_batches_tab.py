@@ -32,7 +32,7 @@ class Inspector:
     def __init__(self):
         self.plan_options, self.chosen = PlanOptions(), []
 
-    def look(self, stage_name):
+    def set_options(self, stage_name):
         self.plan_options = PlanOptions(stage_name)
         self.chosen.append(stage_name)
 
