@@ -240,7 +240,7 @@ class Export:
         return ClusterRunner(reader, self._client)
 
     def _build_with_retries(self, workspace: Workspace, decision: Decision) -> None:
-        """Check for seams and build. Go on after a source has only seemed to change."""
+        """Check for seams and write the export. After a `_FalseAlarm`, decide again and resume."""
         checked_recipe = None
         for alarms in range(_MAX_FALSE_ALARMS + 1):
             recipe = decision.fingerprint.recipe, decision.fingerprint.surroundings

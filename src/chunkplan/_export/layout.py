@@ -42,12 +42,12 @@ _ZARR_DTYPES = {"u": (1, 2, 4, 8), "i": (1, 2, 4, 8), "f": (2, 4, 8), "c": (8, 1
 
 
 @dataclass(frozen=True)
-class Level:
-    """One array of the pyramid."""
+class ExportLevel:
+    """One level of an export's pyramid, as it is written."""
 
     info: ArrayInfo
     shards: Shape
-    """What is written, and resumed, as one. Version 0.4 keeps each of its chunks in a file."""
+    """The shape of a shard, the unit of writing and resuming. In 0.4 it is a file per chunk."""
     factors: Shape
     """The voxels of the level before, per voxel of this one."""
     sampled_at: Shape | None = None
@@ -76,7 +76,8 @@ class Round:
     """One pass over the volume, which writes the same shard of each of its levels together."""
 
     numbers: range
-    levels: tuple[Level, ...]
+    """The positions of `levels` in the pyramid, where 0 is the finest."""
+    levels: tuple[ExportLevel, ...]
 
     @property
     def span(self) -> Box:
@@ -99,7 +100,7 @@ class Layout:
 
     format: str
     """A version of OME-Zarr, "0.5" or "0.4", or `TIFF`."""
-    levels: tuple[Level, ...]
+    levels: tuple[ExportLevel, ...]
     is_legacy: bool = False
     """Whether 0.1.0 began it. Then chunks have no checksums, and labels are pooled by the mode."""
 
@@ -139,7 +140,7 @@ class Layout:
             factors = tuple(each["factors"])
             info = Regrid(factors).result_info(info)
             info = replace(info, shape=each.get("shape", info.shape), chunks=each["chunks"])
-            levels.append(Level(info, tuple(each["shards"]), factors))
+            levels.append(ExportLevel(info, tuple(each["shards"]), factors))
         return Layout(
             self.format, tuple(levels) if is_legacy else _with_sampling(levels), is_legacy
         )
@@ -160,7 +161,7 @@ class Writer(ABC):
     """Writes an export's levels in one format, and reads them back. Any thread may use it.
 
     `place` is the folder of an unfinished export, or a finished export. With None, what is written
-    is only measured. At most `threads` compress at once.
+    is only measured. At most `threads` compress at once. A `number` is that of a level, from 0.
     """
 
     def __init__(self, place: Path | None, layout: Layout, threads: int, writes: bool) -> None:
@@ -298,7 +299,7 @@ def _shrunk(side: int, wanted: int, ratio: float) -> tuple[int, int]:
     return near, -(-side // near)
 
 
-def _with_sampling(levels: Sequence[Level]) -> tuple[Level, ...]:
+def _with_sampling(levels: Sequence[ExportLevel]) -> tuple[ExportLevel, ...]:
     """Make the levels of labels and masks sample, since the mode would lose thin things.
 
     Halvings take the first and second voxel in turn, so a sample stays near the middle of its box.
@@ -359,23 +360,23 @@ def doubled_up_to(
     return tuple(grown)
 
 
-def _fitted_level(info: ArrayInfo, factors: Shape, chunks: Shape, shards: Shape) -> Level:
+def _fitted_level(info: ArrayInfo, factors: Shape, chunks: Shape, shards: Shape) -> ExportLevel:
     """Return a level whose chunks and shards reach no further past the array than they must."""
     chunks = tuple(map(min, chunks, info.shape))
     shards = tuple(
         rounded_up(min(max(side, 1), length), chunk)
         for side, chunk, length in zip(shards, chunks, info.shape, strict=True)
     )
-    return Level(replace(info, chunks=chunks), shards, factors)
+    return ExportLevel(replace(info, chunks=chunks), shards, factors)
 
 
-def _are_paired(finer: Level, coarser: Level) -> bool:
+def _are_paired(finer: ExportLevel, coarser: ExportLevel) -> bool:
     """Return whether each shard of one level is made from the same shard of the one before."""
     sides = zip(finer.shards, coarser.shards, coarser.factors, finer.counts, strict=True)
     return finer.counts == coarser.counts and all(a == b * f or n == 1 for a, b, f, n in sides)
 
 
-def _check_size(level: Level, budget_bytes: int) -> None:
+def _check_size(level: ExportLevel, budget_bytes: int) -> None:
     voxels = math.prod(level.shards)
     shard = f"a shard of {level.shards} voxels"
     if (size := voxels * level.info.dtype.itemsize) > ceiling_bytes(budget_bytes):

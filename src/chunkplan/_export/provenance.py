@@ -74,14 +74,17 @@ _RANDOM_NAME = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|[0-9a-f]{1
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """The hashes of a pipeline. All are the same in every process, and two in every release."""
+    """The hashes by which an export tells whether a pipeline is the one that it began with.
+
+    All are the same in every process. `recipe` and `sources` are also the same in every release.
+    """
 
     recipe: str
-    """If it differs, this is surely another computation."""
+    """The hash of the ops. If it differs, this is surely another computation."""
     sources: str
-    """If it differs, these are surely other voxels or files, or they have changed."""
+    """The hash of the sources' voxels or files. If it differs, they are others or have changed."""
     surroundings: str
-    """If it differs, this may be another computation."""
+    """The hash of what only may matter, such as our version and images that an op refers to."""
     unchecked: tuple[str, ...]
     """The names of the sources whose voxels could change with no trace in `sources`."""
     is_stale: bool

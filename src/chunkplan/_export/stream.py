@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._devices import Borders, Gathering, Piece, Report, Retry, Session, gpus_have, on_host
-from chunkplan._export.layout import Layout, Level, Round, Writer
+from chunkplan._export.layout import ExportLevel, Layout, Round, Writer
 from chunkplan._export.ome_tiff import OmeTiffWriter
 from chunkplan._export.ome_zarr import OmeZarrWriter
 from chunkplan._export.options import TIFF
@@ -70,13 +70,13 @@ _MAX_EXACT_VALUE = 2**50
 def open_writer(
     place: Path | None, layout: Layout, threads: int = 1, *, writes: bool = False
 ) -> Writer:
-    """Return the writer of a layout's format. Unless it `writes`, it touches no file."""
+    """Return the writer of a layout's format. Set `writes` if it is to be given shards."""
     writer = OmeTiffWriter if layout.format == TIFF else OmeZarrWriter
     return writer(place, layout, threads, writes)
 
 
 class LocalRunner:
-    """Does an export's computing in this process. `ClusterRunner` does it on dask's workers."""
+    """A runner does an export's computing: here, or on dask's workers if a `ClusterRunner`."""
 
     def __init__(self, reader: ResultReader) -> None:
         self.reader = reader
@@ -98,7 +98,11 @@ class LocalRunner:
 
 
 class ShardStream:
-    """Computes and writes shards of one round. `sharers` streams may use the engine at once."""
+    """A `ShardStream` computes and writes the shards of one round.
+
+    The first round reads `result`. A later one reads a `PooledSource` over the level before.
+    `sharers` is how many streams use the engine at once, and so divide its budget and its workers.
+    """
 
     def __init__(
         self, result: ResultReader, folder: Path, layout: Layout, round_: Round, sharers: int = 1
@@ -145,8 +149,8 @@ class ShardStream:
 
         reader = self._reader
         with reader.backend.lending(self._lent_bytes):
-            if depth := _layer_depth(reader, self._shards, self._held_bytes):
-                for boxes in _slabs(reader.stage, self._shards, span, is_finished):
+            if depth := _planes_per_read(reader, self._shards, self._held_bytes):
+                for boxes in _shards_sharing_planes(reader.stage, self._shards, span, is_finished):
                     slab = _through_file(reader, boxes, depth, self.writer.place, on_voxels)
                     for shard, voxels in slab:
                         report(shard, self._store(shard, voxels))
@@ -160,7 +164,10 @@ class ShardStream:
         on_written: Callable[[Index, int], None],
         on_voxels: Callable[[int], None],
     ) -> None:
-        """Keep a few shards open, each with a thread. After a failure, finish those that are."""
+        """Request a few shards at a time, each with a thread that waits for it and writes it.
+
+        After a failure it requests no more, lets those under way finish, and then raises.
+        """
         reader = self._reader
         order = sweep_order(span, self.footprint, self._held_bytes)
         shards = itertools.filterfalse(is_finished, order)
@@ -261,7 +268,10 @@ class ResultReader:
     def request(
         self, part: Box, on_voxels: Callable[[int], None] = lambda _: None, **options: Any
     ) -> Request:
-        """Start to read a part, which must not be changed. `options` are fields of `Claim`."""
+        """Start to read a part. Its array may be the cache's own, so do not write to it.
+
+        `options` are fields of `Claim`.
+        """
         box = self.placed(part)
         collector = _ShardCollector(self.stage, box, self.backend.resources.device.empty, on_voxels)
         return self.backend.read(self.stage, box, collector, self.tier, **options)
@@ -309,7 +319,7 @@ def wait_for(request: Request, check_cancelled: Callable[[], None]) -> NDArray[A
 
 
 class _ShardCollector:
-    """Puts a box together from regions. One that has all of the box is used with no copy."""
+    """A collector that assembles a box from regions, with no copy if one region covers it."""
 
     def __init__(
         self, stage: Stage, box: Box, empty: Allocator, on_voxels: Callable[[int], None]
@@ -350,7 +360,7 @@ class Pooling:
             f"pyramid {dtype}", "the export's pyramid", can_use_gpu=gpus_have(dtype)
         )
 
-    def pooled(self, voxels: NDArray[Any], level: Level) -> NDArray[Any]:
+    def pooled(self, voxels: NDArray[Any], level: ExportLevel) -> NDArray[Any]:
         """Pool voxels of the level before. At an odd end only those that exist count."""
         if level.sampled_at is not None:
             return _sample(voxels, level.factors, level.sampled_at)
@@ -449,7 +459,7 @@ def sweep_order(span: Box, footprint: Footprint, held_bytes: float) -> Iterator[
     counts = span.shape
     # What one shard needs is read anyway, and whole planes then serve all the shards beside it.
     held_bytes = max(held_bytes, _MIN_SHARDS_HELD * footprint((1,) * len(counts)))
-    slabs = [_slab(counts, axis, footprint, held_bytes) for axis in range(len(counts))]
+    slabs = [_slab_shape(counts, axis, footprint, held_bytes) for axis in range(len(counts))]
     costs = [
         (_bytes_per_shard(slab, axis, counts, footprint), footprint(slab))
         for axis, slab in enumerate(slabs)
@@ -462,7 +472,7 @@ def sweep_order(span: Box, footprint: Footprint, held_bytes: float) -> Iterator[
             yield from points(shifted(slab, span.start))
 
 
-def _slab(counts: Shape, along: int, footprint: Footprint, held_bytes: float) -> Shape:
+def _slab_shape(counts: Shape, along: int, footprint: Footprint, held_bytes: float) -> Shape:
     """Return the shape of a slab across an axis, narrowed until its input fits."""
     cost = partial(_bytes_per_shard, along=along, counts=counts, footprint=footprint)
 
@@ -523,7 +533,7 @@ def _input_evictor(
     return evict_input
 
 
-def _layer_depth(reader: ResultReader, shards: ChunkGrid, held_bytes: float) -> int | None:
+def _planes_per_read(reader: ResultReader, shards: ChunkGrid, held_bytes: float) -> int | None:
     """Return how many planes to compute at a time, or None if whole shards are no worse.
 
     Where the budget cannot hold the planes of one shard, each shard would read all of them again.
@@ -551,7 +561,7 @@ def _layer_depth(reader: ResultReader, shards: ChunkGrid, held_bytes: float) -> 
     return depth if depth < shards.chunks[z] and needs(depth) < footprint(one) else None
 
 
-def _slabs(
+def _shards_sharing_planes(
     stage: Stage, shards: ChunkGrid, span: Box, is_finished: Callable[[Index], bool]
 ) -> Iterator[dict[Index, Box]]:
     """Yield the unfinished shards of a span, with their boxes, in groups that share planes."""
@@ -573,7 +583,7 @@ def _through_file(
     folder: Path,
     on_voxels: Callable[[int], None],
 ) -> Iterator[tuple[Index, NDArray[Any]]]:
-    """Compute a slab a few planes at a time into a temporary file, and then yield its shards."""
+    """Compute shards `depth` planes at a time into a temporary file, and then yield each."""
     z = reader.stage.axes.index("z")
     first = next(iter(boxes.values()))
     cuts = [*range(first.start[z], first.stop[z], depth), first.stop[z]]

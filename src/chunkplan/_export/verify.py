@@ -32,7 +32,7 @@ from chunkplan._export.seam_check import (
 )
 from chunkplan._export.stream import ResultReader, open_writer
 from chunkplan._graph.geometry import check_streamed
-from chunkplan._graph.node import Builder, Node
+from chunkplan._graph.node import Node, StageBuilder
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_node import BlocksNode, OpNode
 from chunkplan._graph.op_stage import OpWork, setup_of
@@ -386,7 +386,7 @@ class _Chunkings:
                 )
 
 
-class _Recutter(Builder):
+class _Recutter(StageBuilder):
     """Builds a pipeline's stages again. `cuts` has one for each suspect, by lineage and level."""
 
     def __init__(self, resources: Resources, cuts: Mapping[tuple[str, int], Cut]) -> None:

@@ -68,15 +68,17 @@ _log_lock = threading.Lock()
 
 @dataclass(frozen=True)
 class Unfinished:
-    """The content of export.json."""
+    """An unfinished export, as export.json describes it."""
 
     key: dict[str, Any]
+    """What is being exported. Only shards of equal keys may be mixed."""
     surroundings: str
+    """The `Fingerprint.surroundings` that it began with."""
     layout: list[dict[str, Any]]
     image: str
-    """Each has a folder of its own, so a worker that outlives its export cannot spoil the next."""
+    """The name of its folder. It is unique, so a worker of an earlier export cannot write there."""
     version: int = _VERSION
-    """1 is that of 0.1.0."""
+    """The version of export.json. Release 0.1.0 wrote version 1."""
 
 
 class Token(NamedTuple):

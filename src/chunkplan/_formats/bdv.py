@@ -23,7 +23,7 @@ from chunkplan._formats import metadata, n5, zarr
 from chunkplan._formats.metadata import Axis, array_info, channel, only_member, text_of
 from chunkplan._formats.place import OnDisk, OnServer, Place, located, paths_of, scheme_of
 from chunkplan._formats.server import SCHEMES
-from chunkplan._formats.stored import Level, StoredSource
+from chunkplan._formats.stored import StoredLevel, StoredSource
 from chunkplan._formats.voxels import Picked, Stack, Voxels, check_like
 from chunkplan._graph.source import Files, Member
 from chunkplan._grid import Index
@@ -195,14 +195,14 @@ class _Views(NamedTuple):
         arrays = {(view.shape, view.dtype) for view in (self._first(each, 0) for each in setups)}
         return len(arrays) == 1 and factors.count(factors[0]) == len(factors)
 
-    def levels(self) -> list[Level]:
+    def levels(self) -> list[StoredLevel]:
         factors = self.container.factors(self.setups[0].number)
         metadata.check_levels(len(factors))
         axes = "t" * (len(self.times) > 1) + "c" * (len(self.setups) > 1) + "zyx"
         arrays = [self._stack(level, axes) for level in range(len(factors))]
         full = array_info(arrays[0], axes, self.setups[0].calibration(self.times)[0])
         return [
-            Level(voxels, metadata.downsampled(full, voxels, own[::-1]))
+            StoredLevel(voxels, metadata.downsampled(full, voxels, own[::-1]))
             for voxels, own in zip(arrays, factors, strict=True)
         ]
 

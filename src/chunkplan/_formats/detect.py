@@ -56,7 +56,7 @@ class _FileFormat(NamedTuple):
     """A format that is one file, and how to recognise it."""
 
     reader: str
-    """The name of a function of a path and the rest after it, which is imported when needed."""
+    """A ``module:function`` of this package. It takes the file's path and a member's name."""
     start: bytes = b""
     """A regular expression for the file's first bytes."""
     suffixes: tuple[str, ...] = ("",)

@@ -23,7 +23,13 @@ from chunkplan._errors import ChunkError, SourceError, describe
 from chunkplan._formats import metadata
 from chunkplan._formats.metadata import Axis, array_info, channel, number, only_member, text_of
 from chunkplan._formats.raw import DataFile, RawVoxels, band_chunks, watch_file
-from chunkplan._formats.stored import ATTRIBUTES, Level, StoredSource, ilastik_channels, plain_level
+from chunkplan._formats.stored import (
+    ATTRIBUTES,
+    StoredLevel,
+    StoredSource,
+    ilastik_channels,
+    plain_level,
+)
 from chunkplan._formats.voxels import (
     UNCOMPRESSED_PACE,
     FetchedVoxels,
@@ -407,7 +413,7 @@ def open_imaris(path: Path, file: Any, inner: str) -> StoredSource:
     levels = []
     for voxels in arrays[int(match["level"] or 0) :]:
         factors = np.divide(finest.shape, voxels.shape).tolist()
-        levels.append(Level(voxels, metadata.downsampled(finest, voxels, factors)))
+        levels.append(StoredLevel(voxels, metadata.downsampled(finest, voxels, factors)))
     looks = [_channel(info.get(f"Channel {c}")) for c in channels]
     files = Files((path,), chosen, linked=partial(linked_files, path))
     return StoredSource(f"{path.name}/{inner}".rstrip("/"), "Imaris", levels, looks, files=files)

@@ -29,7 +29,7 @@ from chunkplan._formats import metadata
 from chunkplan._formats.metadata import Axis, channel, number
 from chunkplan._formats.raw import DataFile, band_chunks, start_of
 from chunkplan._formats.series import (
-    Image,
+    ChosenImage,
     Planes,
     Position,
     RawPlane,
@@ -523,7 +523,12 @@ class _CziLevel(Planes):
     """A scene at one `factor` of its pyramid."""
 
     def __init__(
-        self, reader: _CziReader, image: Image, index: int | None, scene: _CziScene, factor: int
+        self,
+        reader: _CziReader,
+        image: ChosenImage,
+        index: int | None,
+        scene: _CziScene,
+        factor: int,
     ) -> None:
         self._reader = reader
         self._scene = index

@@ -18,7 +18,7 @@ from chunkplan._formats import metadata
 from chunkplan._formats.metadata import Axis, array_info, number
 from chunkplan._formats.place import OnDisk, Place, paths_of
 from chunkplan._formats.stored import (
-    Level,
+    StoredLevel,
     StoredSource,
     cosem_transform,
     fiji_axes,
@@ -126,13 +126,13 @@ def _files(datasets: Sequence[Place], around: Place) -> Files:
     return Files((*paths_of(datasets), *filter(Path.is_file, above)), around=paths_of([around]))
 
 
-def _stacked(channels: Sequence[Level]) -> Level:
+def _stacked(channels: Sequence[StoredLevel]) -> StoredLevel:
     first, info = channels[0]
     voxels = Stack((len(channels),), first, lambda index: channels[index[0]].voxels)
     voxels.folders = tuple(folder for each in channels for folder in each.voxels.folders)
     axes = map(Axis, info.voxel_size, info.offset, info.units)
     calibration = dict(zip(info.axes, axes, strict=True))
-    return Level(voxels, array_info(voxels, ("c", *info.axes), calibration))
+    return StoredLevel(voxels, array_info(voxels, ("c", *info.axes), calibration))
 
 
 def _datasets(place: Place) -> dict[Place, dict[str, Any]]:
@@ -180,7 +180,7 @@ def _cosem_entry(image: dict[str, Any], entry: dict[str, Any]) -> Any:
     return {"axes": names, "scale": scale, "translate": translate, "units": units}
 
 
-def _levels(datasets: dict[Place, dict[str, Any]]) -> list[Level]:
+def _levels(datasets: dict[Place, dict[str, Any]]) -> list[StoredLevel]:
     arrays = [voxels_of(place, own) for place, own in datasets.items()]
     attributes = list(datasets.values())
     ndim = len(arrays[0].shape)
@@ -205,7 +205,7 @@ def _levels(datasets: dict[Place, dict[str, Any]]) -> list[Level]:
             if factors and not is_scaled:
                 info = metadata.downsampled(info, voxels, factors)
         infos.append(info)
-    return list(map(Level, arrays, infos))
+    return list(map(StoredLevel, arrays, infos))
 
 
 def _sizes(calibration: Mapping[str, Axis]) -> list[float]:

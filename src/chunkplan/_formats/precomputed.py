@@ -12,7 +12,7 @@ from chunkplan._errors import ChunkError, SourceError, describe
 from chunkplan._formats import metadata
 from chunkplan._formats.metadata import array_info
 from chunkplan._formats.place import OnDisk, Place, paths_of
-from chunkplan._formats.stored import Level, StoredSource
+from chunkplan._formats.stored import StoredLevel, StoredSource
 from chunkplan._formats.tensor import ChunkStore, Decoder, Fetched, KeyEncoding, chunk_store
 from chunkplan._formats.voxels import Region, Voxels, array_from_bytes, shape_of
 from chunkplan._graph.source import Allocator, Files, current_evidence
@@ -60,7 +60,7 @@ def open_volume(place: Place, first_level: int | None = None) -> StoredSource:
         raise SourceError(f"its info is not that of a precomputed volume, but has {kind}")
     metadata.check_levels(len(scales))
     notes = []
-    levels: list[Level] = []
+    levels: list[StoredLevel] = []
     places = [place / FILE]
     shown = [
         scale
@@ -81,7 +81,9 @@ def open_volume(place: Place, first_level: int | None = None) -> StoredSource:
         # `voxel_offset` is that of the first voxel's corner.
         offset = size * scale.get("voxel_offset", [0, 0, 0])[::-1] + size / 2
         info = array_info(voxels, "czyx", metadata.calibration_of("zyx", size, offset, "nm"))
-        levels.append(Level(voxels, metadata.as_labels(info, volume.get("type") == "segmentation")))
+        levels.append(
+            StoredLevel(voxels, metadata.as_labels(info, volume.get("type") == "segmentation"))
+        )
         places.append(place / scale["key"])
     title = f"{place.title}/{scales[first_level]['key']}" if first_level else place.title
     files = Files(paths_of(places), around=paths_of([place]))

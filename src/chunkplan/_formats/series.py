@@ -15,7 +15,7 @@ from chunkplan._errors import Cancelled, SourceError
 from chunkplan._formats import metadata
 from chunkplan._formats.metadata import RGB, Calibration, array_info, text_of
 from chunkplan._formats.raw import DataFile, Gzipped, RawVoxels, band_chunks
-from chunkplan._formats.stored import Level, StoredSource
+from chunkplan._formats.stored import StoredLevel, StoredSource
 from chunkplan._formats.voxels import UNCOMPRESSED_PACE, Picked, Region, Voxels, shape_of
 from chunkplan._graph.op import cancelled
 from chunkplan._graph.source import Allocator, Channel, Files
@@ -53,8 +53,8 @@ class Series(NamedTuple):
         return sizes | ({"c": self.colours} if self.colours > 1 else {})
 
 
-class Image(NamedTuple):
-    """The image of a file that was asked for."""
+class ChosenImage(NamedTuple):
+    """The one image that was asked for, among those that a file holds."""
 
     path: Path
     inner: str
@@ -81,7 +81,10 @@ class Image(NamedTuple):
         notes: Sequence[str] = (),
         factors: Sequence[int] = (),
     ) -> StoredSource:
-        """Describe it. `factors` say how coarse each level is in y and x, if shapes may not."""
+        """Return the image as a source, given the voxels of each level, finest first.
+
+        `factors` say how much each level has shrunk in y and x, where its shape may not tell.
+        """
         axes = tuple(self.series.shown)
         finest = array_info(levels[0], axes, calibration)
         infos = [finest]
@@ -91,14 +94,14 @@ class Image(NamedTuple):
         return StoredSource(
             f"{self.path.name}/{self.inner}".rstrip("/"),
             format_name,
-            list(map(Level, levels, infos)),
+            list(map(StoredLevel, levels, infos)),
             RGB[: self.series.colours] if self.series.colours > 1 else channels,
             notes,
             files=Files((self.path,), str(self.number)),
         )
 
 
-def choose_image(path: Path, inner: str, every: Sequence[Series]) -> Image:
+def choose_image(path: Path, inner: str, every: Sequence[Series]) -> ChosenImage:
     """Return the image whose number is `inner`. A file with one image needs none."""
     places = (
         (number, dict(zip(series.apart, index, strict=True)))
@@ -112,7 +115,7 @@ def choose_image(path: Path, inner: str, every: Sequence[Series]) -> Image:
     series = every[which]
     if min(series.sizes.values()) < 1:
         raise SourceError(f"it is damaged or empty: its sizes are {series.sizes}")
-    return Image(path, inner, index, which, series, dict.fromkeys(series.sizes, 0) | held)
+    return ChosenImage(path, inner, index, which, series, dict.fromkeys(series.sizes, 0) | held)
 
 
 def _detail(series: Series, held: Position) -> str:
@@ -124,7 +127,9 @@ def _detail(series: Series, held: Position) -> str:
 class Planes(Voxels):
     """An image that a function reads a plane at a time."""
 
-    def __init__(self, image: Image, read_plane: ReadPlane, tile: Shape | None = None) -> None:
+    def __init__(
+        self, image: ChosenImage, read_plane: ReadPlane, tile: Shape | None = None
+    ) -> None:
         """Take as `tile` the rows and columns that are decoded together, if any are."""
         sizes = image.series.shown
         is_rgb = image.series.colours > 1
@@ -184,7 +189,7 @@ class RawPlane(NamedTuple):
         return array.reshape(len(array), -1, self.samples)[:, :: columns.step]
 
 
-def contiguous_voxels(image: Image, file: DataFile, offset: int, is_gzipped: bool) -> Voxels:
+def contiguous_voxels(image: ChosenImage, file: DataFile, offset: int, is_gzipped: bool) -> Voxels:
     """Return an image of a file that is a header and then all of its voxels, in C order."""
     series = image.series
     is_rgb = series.colours > 1

@@ -38,7 +38,9 @@ ATTRIBUTES = frozenset(
 _ILASTIK_LABELS = ("random-colortable", "binary-mask")
 
 
-class Level(NamedTuple):
+class StoredLevel(NamedTuple):
+    """One level of a stored pyramid: how to read its voxels, and their description."""
+
     voxels: Voxels
     info: ArrayInfo
 
@@ -50,7 +52,7 @@ class StoredSource(Source):
         self,
         name: str,
         format_name: str,
-        levels: Sequence[Level],
+        levels: Sequence[StoredLevel],
         channels: Sequence[Channel] = (),
         notes: Sequence[str] = (),
         *,
@@ -70,7 +72,7 @@ class StoredSource(Source):
         self.pace = self.voxels[0].pace
         self.is_remote = self.voxels[0].pace == REMOTE_PACE
 
-    def _usable(self, levels: Sequence[Level]) -> Sequence[Level]:
+    def _usable(self, levels: Sequence[StoredLevel]) -> Sequence[StoredLevel]:
         """Refuse a pyramid that is past a limit, and cut it where its dtype changes."""
         metadata.check_levels(len(levels))
         finest = levels[0].info
@@ -124,13 +126,13 @@ def missing_levels_note(paths: Sequence[str]) -> list[str]:
 
 def plain_level(
     voxels: Voxels, attributes: Mapping[str, Any], names: Any, notes: list[str]
-) -> Level:
+) -> StoredLevel:
     """Describe an array by its attributes. `names` are its axes', if the format stores them."""
     ndim = len(voxels.shape)
     if (transform := cosem_transform(attributes, ndim)) is not None:
-        return Level(voxels, array_info(voxels, *transform))
+        return StoredLevel(voxels, array_info(voxels, *transform))
     if "pixelWidth" in attributes and (fiji := fiji_axes(attributes, ndim)):
-        return Level(voxels, array_info(voxels, fiji, fiji_calibration(attributes)))
+        return StoredLevel(voxels, array_info(voxels, fiji, fiji_calibration(attributes)))
     if names is None or not any(names):
         names = first_of(attributes, "_ARRAY_DIMENSIONS", "axis_names", "axes")
     if isinstance(names, str):
@@ -155,7 +157,7 @@ def plain_level(
         spatial = "zyx"[-len(element_size) :]
         calibration |= metadata.calibration_of(spatial, element_size, None, "um")
     is_label = attributes.get("display_mode") in _ILASTIK_LABELS
-    return Level(voxels, metadata.as_labels(array_info(voxels, axes, calibration), is_label))
+    return StoredLevel(voxels, metadata.as_labels(array_info(voxels, axes, calibration), is_label))
 
 
 def first_of(attributes: Mapping[str, Any], *names: str) -> Any:

@@ -22,7 +22,10 @@ from chunkplan._grid import Box, ChunkGrid, Index, Shape
 from chunkplan._grid.box import cut_slice, positions
 
 Region: TypeAlias = tuple[slice, ...]
-"""A region lies inside its array, is not empty, and has every start and stop. It may be strided."""
+"""Slices of a stored array, in voxels, unlike the scheduler's regions, which are boxes of chunks.
+
+They lie inside the array, are not empty, and have every start and stop. They may be strided.
+"""
 Fetch: TypeAlias = Callable[[Index], NDArray[Any] | None]
 """A function that returns a chunk, which may overhang the array, or None if it is absent."""
 

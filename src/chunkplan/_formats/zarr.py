@@ -20,7 +20,7 @@ from chunkplan._formats import metadata
 from chunkplan._formats.metadata import Axis, array_info, channel, number, text_of
 from chunkplan._formats.place import OnDisk, Place, paths_of
 from chunkplan._formats.stored import (
-    Level,
+    StoredLevel,
     StoredSource,
     ilastik_channels,
     missing_levels_note,
@@ -124,7 +124,7 @@ def open_image(group: Node, pyramid: int = 0, first_level: int = 0) -> StoredSou
         places.append(group.place / _OME_XML)
         calibration = metadata.ome_xml_calibration(pixels)
         finest = array_info(levels[0].voxels, levels[0].info.axes, calibration)
-        levels = [Level(voxels, metadata.downsampled(finest, voxels)) for voxels, _ in levels]
+        levels = [StoredLevel(voxels, metadata.downsampled(finest, voxels)) for voxels, _ in levels]
         channels = channels or metadata.ome_xml_channels(pixels)
     if others := len(group.ome["multiscales"]) - 1:
         notes.append(f"It has {others} more pyramid(s); open one by the path of its finest array.")
@@ -160,7 +160,7 @@ def open_array(node: Node) -> StoredSource:
     if len(names) == len(info.axes) and info.voxel_size == (1,) * len(names):
         info = metadata.calibrated(info, found_axes := _coordinates(node, names, info, notes))
         places += [node.place / ".." / names[info.axes.index(letter)] for letter in found_axes]
-    levels = [Level(voxels, info)]
+    levels = [StoredLevel(voxels, info)]
     files = Files(paths_of(places))
     channels = ilastik_channels(node.attributes, info)
     format_name = f"zarr v{node.version}"
@@ -178,7 +178,7 @@ def _level_of(group: Node, path: str) -> tuple[int, int] | None:
 
 def _levels(
     group: Node, image: dict[str, Any], arrays: dict[int, Voxels], notes: list[str]
-) -> list[Level]:
+) -> list[StoredLevel]:
     shape = next(iter(arrays.values())).shape
     axes = metadata.ngff_axes(image)
     if axes and len(axes) != len(shape):
@@ -212,7 +212,7 @@ def _levels(
         is_mirrored |= min(size) < 0
         calibration = metadata.calibration_of(letters, size, offset, units or older.get("units"))
         info = array_info(voxels, letters, calibration)
-        levels.append(Level(voxels, metadata.as_labels(info, is_label)))
+        levels.append(StoredLevel(voxels, metadata.as_labels(info, is_label)))
     notes += ["A scale is negative; the image is not mirrored for it."] * is_mirrored
     return levels
 

@@ -1,7 +1,7 @@
 """A pipeline's graph. A node is a stage before its level and chunk shape are chosen.
 
-`Node.stage` chooses them for a reader. A `Builder` then has the node build its `Stage`, for which
-the node asks the builder for the stages of its inputs, and so on back to the sources.
+`Node.stage` chooses them for a read. A `StageBuilder` then has the node build its `Stage`, for
+which the node asks the builder for the stages of its inputs, and so on back to the sources.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ class Node(ABC):
         """Describe the result of running the node's ops at a level."""
 
     @abstractmethod
-    def build(self, level: int, tile: Shape, builder: Builder) -> Stage:
+    def build(self, level: int, tile: Shape, builder: StageBuilder) -> Stage:
         """Make the stage for `stage`, with inputs that come from `builder`."""
 
     def detail(self, level: int) -> Detail | None:
@@ -75,10 +75,10 @@ class Node(ABC):
         return self.info(level)
 
     def stage(self, level: int, tile: Shape, resources: Resources) -> Stage:
-        """Return the node's stage for a reader that would like chunks of shape `tile`."""
+        """Return the node's stage, which is built once. `tile` is the chunk shape to prefer."""
         key = (level, tile, resources)
         if key not in self._stages:
-            self._stages[key] = Builder(resources).stage(self, level, tile)
+            self._stages[key] = StageBuilder(resources).stage(self, level, tile)
         return self._stages[key]
 
     @property
@@ -149,8 +149,8 @@ class Settings:
         return tuple(map(min, (self.chunks.get(letter, 1) for letter in info.axes), info.shape))
 
 
-class Builder:
-    """A `Builder` makes the stages of one read. Branches that share a node get one stage of it."""
+class StageBuilder:
+    """A `StageBuilder` makes the stages of one read, one for each node and level."""
 
     def __init__(self, resources: Resources) -> None:
         self.resources = resources
@@ -245,7 +245,7 @@ class SourceNode(Node):
             int(limit),
         )
 
-    def build(self, level: int, tile: Shape, builder: Builder) -> Stage:
+    def build(self, level: int, tile: Shape, builder: StageBuilder) -> Stage:
         return self.held_in(level, builder.resources, self.chunks_at(level, builder.resources))
 
 

@@ -31,12 +31,12 @@ from chunkplan._graph.geometry import (
 )
 from chunkplan._graph.kernel_op import KernelOp, is_compiled
 from chunkplan._graph.keys import fresh_token
-from chunkplan._graph.node import Builder, Node, Settings, SourceNode
+from chunkplan._graph.node import Node, Settings, SourceNode, StageBuilder
 from chunkplan._graph.op import Detail, Op, Site
 from chunkplan._graph.op_stage import MakesNode, OpGroup, OpSetup, OpWork, has_overlap, stands_alone
 from chunkplan._graph.resample import ComputedNode, aligned
 from chunkplan._graph.stage import Batch, DeviceWork, Input, Part, Resources, Stage
-from chunkplan._graph.steps import Chain, Step, block_work_bytes, steps_for, total_halo
+from chunkplan._graph.steps import CompiledStep, Step, block_work_bytes, steps_for, total_halo
 from chunkplan._grid import ArrayInfo, Box, Index, Shape
 from chunkplan._grid.box import at, grow, intersect, slices_within, whole
 from chunkplan._grid.info import unchecked_replace, whole_per_axis
@@ -108,7 +108,7 @@ def _can_join(node: OpNode, op: Op) -> bool:
     if not op.op_regrid(Site(node.info(0), node.info(0), node.group.padding)).changes_grid:
         return True
     return (
-        isinstance(first, Chain)
+        isinstance(first, CompiledStep)
         and not rest
         and first.is_unchanged
         and all(link.op.op_is_pointwise for link in first.links)
@@ -255,7 +255,7 @@ class OpNode(ComputedNode):
         storage = info.chunks if resources is None else root.chunks_at(stored, resources)
         return geometry.like_storage(self.steps_at(level)[-1].gives, info.axes, storage)
 
-    def _build(self, level: int, tile: Shape, builder: Builder) -> Stage:
+    def _build(self, level: int, tile: Shape, builder: StageBuilder) -> Stage:
         steps = self.steps_at(level)
         shape = steps[-1].gives.shape
         regrid = steps[0].regrid
@@ -397,7 +397,7 @@ class _BlendNode(ComputedNode):
     def info(self, level: int) -> ArrayInfo:
         return self.inputs[0].info(level)
 
-    def _build(self, level: int, tile: Shape, builder: Builder) -> Stage:
+    def _build(self, level: int, tile: Shape, builder: StageBuilder) -> Stage:
         blocks = builder.stage(self.inputs[0], level, tile)
         assert blocks.overlap is not None
         # A block reaches a chunk if that chunk, grown as blocks are, reaches the block's cell.
@@ -473,7 +473,7 @@ class _ReduceWork(OpWork):
         # No two requests share a job: one could want only part of the other's region.
         super().__init__(setup, fresh_token())
         last = setup.steps[-1]
-        assert isinstance(last, Chain)
+        assert isinstance(last, CompiledStep)
         self._box = box
         self.chunk_bytes = last.program.bins * self.info.dtype.itemsize
         self.summary_bytes = self.chunk_bytes

@@ -30,7 +30,7 @@ from chunkplan._graph.stage import (
     Stage,
     device_key,
 )
-from chunkplan._graph.steps import Chain, Step, block_work_bytes, total_halo
+from chunkplan._graph.steps import CompiledStep, Step, block_work_bytes, total_halo
 from chunkplan._grid import Box, ChunkGrid, Shape
 from chunkplan._grid.box import grow, grow_all, slices_within, whole
 
@@ -65,7 +65,10 @@ class Operand(NamedTuple):
 
 
 class OpWork(DeviceWork):
-    """The work of consecutive ops that share one padded read."""
+    """The work of consecutive ops that share one padded read.
+
+    A call enters at `DeviceWork.run`, which picks the device and then calls `_chunks`.
+    """
 
     def __init__(
         self, setup: OpSetup, variant: object = None, overlap: Shape | None = None
@@ -79,7 +82,7 @@ class OpWork(DeviceWork):
         self.grid = ChunkGrid(self.info.shape, chunks)
         self._overlap = overlap or (0,) * len(chunks)
         self._halo = tuple(map(int.__add__, total_halo(steps), self._overlap))
-        self._chains = [step for step in steps if isinstance(step, Chain)]
+        self._chains = [step for step in steps if isinstance(step, CompiledStep)]
         self._is_built_in = len(self._chains) == len(steps)
         self.operands = self._operands()
         self.chooses_batch = self._is_built_in and group.batch is None

@@ -19,7 +19,7 @@ from chunkplan._graph.kernel_op import FormulaOp
 from chunkplan._graph.node import Node
 from chunkplan._graph.op_node import OpNode
 from chunkplan._graph.stage import POOLED_PREFIX, GuidedInput, Stage
-from chunkplan._graph.steps import Chain, Link
+from chunkplan._graph.steps import CompiledStep, Link
 from chunkplan._graph.warp import WarpNode
 from chunkplan._grid import ArrayInfo, Box, ChunkSet, Index, Shape
 from chunkplan._grid.box import at
@@ -342,7 +342,7 @@ def explain(output: Node, level: int, device: Device) -> Explanation:
         if isinstance(node, WarpNode):
             groups.append(Dispatch((node.name,), f"{node.name} has a kernel of its own", stage, 1))
         for step in node.steps_at(own_level) if isinstance(node, OpNode) else ():
-            if not isinstance(step, Chain):
+            if not isinstance(step, CompiledStep):
                 why = (
                     "is opaque: it is not a kernel" if step.is_opaque else "has kernels of its own"
                 )
@@ -386,7 +386,9 @@ def _why(link: Link, before: Dispatch, stage: str) -> str:
     return "fusion is turned off"
 
 
-def _dispatch(links: list[Link], why: str, stage: str, chain: Chain, device: Device) -> Dispatch:
+def _dispatch(
+    links: list[Link], why: str, stage: str, chain: CompiledStep, device: Device
+) -> Dispatch:
     images = {image for link in links for image in link.images}
     templates = [each.template for each in chain.program.passes if each.origin in images]
     shared = tuple(

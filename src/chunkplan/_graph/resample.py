@@ -21,11 +21,11 @@ from chunkplan._digest import digest
 from chunkplan._graph import geometry
 from chunkplan._graph.geometry import Regrid
 from chunkplan._graph.kernel_op import Gives, KernelOp
-from chunkplan._graph.node import Builder, Node, Settings, pooled_lineage
+from chunkplan._graph.node import Node, Settings, StageBuilder, pooled_lineage
 from chunkplan._graph.op import Site
 from chunkplan._graph.op_stage import OpGroup, OpSetup, OpWork
 from chunkplan._graph.stage import POOLED_PREFIX, Batch, Input, Resources, Stage, Work
-from chunkplan._graph.steps import Chain, Other, level_on_grid
+from chunkplan._graph.steps import CompiledStep, Other, level_on_grid
 from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Shape
 from chunkplan._grid.info import unchecked_replace
 from chunkplan._kernels.filters import pooled_alike
@@ -51,17 +51,17 @@ class ComputedNode(Node):
         # A mean lies in the middle of its box, even where the source's own level is subsampled.
         return unchecked_replace(info, offset=Regrid(factors).result_info(finer).offset)
 
-    def build(self, level: int, tile: Shape, builder: Builder) -> Stage:
+    def build(self, level: int, tile: Shape, builder: StageBuilder) -> Stage:
         if self.detail(level) is None:
             return _pooled_stage(self, level, tile, builder)
         return self._build(level, tile, builder)
 
     @abstractmethod
-    def _build(self, level: int, tile: Shape, builder: Builder) -> Stage:
+    def _build(self, level: int, tile: Shape, builder: StageBuilder) -> Stage:
         """Make the stage that runs the ops, at a level that they resolve."""
 
 
-def _pooled_stage(node: Node, level: int, tile: Shape, builder: Builder) -> Stage:
+def _pooled_stage(node: Node, level: int, tile: Shape, builder: StageBuilder) -> Stage:
     info = node.result_info(level)
     before = node.result_info(level - 1)
     ratios = _ratios(before, info)
@@ -124,7 +124,7 @@ def _averaged(
     finer: Stage, info: ArrayInfo, factors: Shape, chunks: Shape, resources: Resources
 ) -> Stage:
     op = _Pool(factors=factors)
-    chain = Chain([op], Site(finer.info, finer.info, "edge"), None, _POOL_SETTINGS)
+    chain = CompiledStep([op], Site(finer.info, finer.info, "edge"), None, _POOL_SETTINGS)
     # The source's levels may round their shapes down.
     chain.gives = info
     group = OpGroup([op], _POOL_SETTINGS, finer.lineage)
@@ -166,7 +166,7 @@ def _sampled(finer: Stage, info: ArrayInfo, ratios: tuple[float, ...], chunks: S
     return _nearest_stage(finer, unchecked_replace(info, offset=offset), mapping, chunks)
 
 
-def aligned(other: Other, tile: Shape, builder: Builder) -> Stage:
+def aligned(other: Other, tile: Shape, builder: StageBuilder) -> Stage:
     """Return a further input's stage on the grid of the op's first input."""
     node = other.node
     wanted = other.site.info

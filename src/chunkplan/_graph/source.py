@@ -225,7 +225,7 @@ def checked_level(level: int, count: int) -> int:
 
 
 @dataclass(frozen=True)
-class Level:
+class SourceLevel:
     """A level of a source: every `steps`-th voxel of the stored level `stored`."""
 
     info: ArrayInfo
@@ -233,14 +233,14 @@ class Level:
     steps: Shape
 
 
-def levels_of(source: Source) -> tuple[Level, ...]:
+def levels_of(source: Source) -> tuple[SourceLevel, ...]:
     """Return the stored levels, and then subsampled ones until the volume is small."""
     coarsest = source.info(source.num_levels - 1)
     steps = (1,) * len(coarsest.shape)
-    levels = [Level(source.info(i), i, steps) for i in range(source.num_levels)]
+    levels = [SourceLevel(source.info(i), i, steps) for i in range(source.num_levels)]
     while halved := _axes_to_halve(levels[-1].info):
         steps = tuple(step * 2 if axis in halved else step for axis, step in enumerate(steps))
-        levels.append(Level(_subsampled(coarsest, steps), source.num_levels - 1, steps))
+        levels.append(SourceLevel(_subsampled(coarsest, steps), source.num_levels - 1, steps))
     return tuple(levels)
 
 
@@ -266,7 +266,7 @@ def _subsampled(stored: ArrayInfo, steps: Shape) -> ArrayInfo:
 
 
 def source_stage(
-    source: Source, number: int, level: Level, chunks: Shape, resources: Resources
+    source: Source, number: int, level: SourceLevel, chunks: Shape, resources: Resources
 ) -> Stage:
     """Make the stage that holds level `number` of a source in `chunks`."""
     grid = ChunkGrid(level.info.shape, chunks)
@@ -292,7 +292,7 @@ class _SourceWork(Work):
     """The work that reads chunks, and records how to tell later whether they are still so."""
 
     def __init__(
-        self, source: Source, key: str, level: Level, grid: ChunkGrid, resources: Resources
+        self, source: Source, key: str, level: SourceLevel, grid: ChunkGrid, resources: Resources
     ) -> None:
         self._source = source
         self._version = source.version

@@ -130,7 +130,7 @@ def steps_for(
         step = op.op_step(site, others) if isinstance(op, MakesStep) else None
         chained = [] if step else _chainable(ops, site)
         if chained:
-            step = Chain(chained, site, finest_result, settings)
+            step = CompiledStep(chained, site, finest_result, settings)
         step = step or _OpaqueStep(op, site, others)
         steps.append(step)
         site = Site(step.gives, finest_result or step.gives, site.padding)
@@ -164,8 +164,8 @@ def block_work_bytes(steps: Sequence[Step], chunks: Shape) -> int:
     return peak
 
 
-class Chain(Step):
-    """Consecutive compiled ops, as one program."""
+class CompiledStep(Step):
+    """A step that runs a chain of consecutive compiled ops as one program."""
 
     def __init__(
         self,

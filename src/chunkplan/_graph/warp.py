@@ -30,7 +30,7 @@ from chunkplan._errors import ChunkError, InputError, describe
 from chunkplan._graph import geometry
 from chunkplan._graph.geometry import MAX_BYTES_OVER_BUDGET, checked_sides
 from chunkplan._graph.kernel_op import stored_as
-from chunkplan._graph.node import Builder, Node, Settings
+from chunkplan._graph.node import Node, Settings, StageBuilder
 from chunkplan._graph.op import Detail, Op, check_real
 from chunkplan._graph.op_stage import OpGroup, has_overlap
 from chunkplan._graph.resample import ComputedNode, aligned_stage
@@ -118,7 +118,7 @@ class WarpNode(ComputedNode):
         tile = fixed or self.settings.chunks_for(info) or tile
         return tuple(side if a in "zyx" else 1 for a, side in zip(info.axes, tile, strict=True))
 
-    def _build(self, level: int, tile: Shape, builder: Builder) -> Stage:
+    def _build(self, level: int, tile: Shape, builder: StageBuilder) -> Stage:
         image = self.inputs[0]
         info = image.info(level)
         resources = builder.resources

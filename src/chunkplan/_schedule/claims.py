@@ -71,10 +71,11 @@ class Receiver(Protocol):
 
 @dataclass(slots=True, eq=False, repr=False)
 class Claim:
-    """Wants chunks of one stage, in order, and through them the chunks that they are made from."""
+    """A request for chunks of one stage, and through them for all that they are made from."""
 
     stage: Stage
     backlog: Backlog
+    """The chunks that have not been admitted yet, in the order in which they are wanted."""
     tier: Tier
     receiver: Receiver
     shown: Box | None = None
@@ -82,7 +83,7 @@ class Claim:
     keeps: bool = True
     """False if its chunks are used once, so that holding them would only push out their inputs."""
     is_shard: bool = False
-    """Whether it is one of many at once, and so is not cut up to be shared among the workers."""
+    """Whether it is an export's shard. Many run at once, so it is not cut up among the workers."""
     stays: bool = False
     """Whether its receiver goes on with its chunks on the GPU."""
     order: tuple[Tier, int, int] = (Tier.READ, 0, 0)
@@ -129,7 +130,7 @@ DEFERRED, WAITING, READY, RUNNING, GONE = Phase
 
 @dataclass(slots=True, eq=False, repr=False)
 class Job:
-    """Computes one region: a span of one or more chunks of one stage."""
+    """A `Job` computes one region: a span of one or more chunks of one stage."""
 
     lane: Lane
     span: Box
@@ -182,7 +183,7 @@ class Job:
 
 @dataclass(slots=True, eq=False, repr=False)
 class Call:
-    """Runs a batch of jobs of one stage."""
+    """A `Call` runs a batch of one stage's jobs, on a worker thread."""
 
     stage: Stage
     jobs: list[Job]

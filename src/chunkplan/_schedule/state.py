@@ -159,6 +159,7 @@ class State:
     # Events: calls
 
     def call_finished(self, call: Call, chunks: Sequence[Chunk]) -> None:
+        """End a call and finish its jobs. `chunks` has one array for each job's whole region."""
         if call.was_told_to_stop:
             # An op that was told to stop may have returned half a result.
             self._end(call)

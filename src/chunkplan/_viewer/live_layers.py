@@ -92,7 +92,10 @@ class LiveLayer:
         return not self.layer.visible or (self.screen.is_complete and self.is_up_to_date)
 
     def catch_up(self, pipeline: Pipeline, *, is_calm: bool) -> None:
-        """Put what has been painted on the canvas, if the GUI thread `is_calm` enough for that."""
+        """Have napari slice again, if new chunks have been painted.
+
+        That waits until `is_calm`, which says that nothing was redrawn within the last frame.
+        """
         screen = self.screen
         if (viewport := screen.viewport) is None or not self.layer.visible:
             return

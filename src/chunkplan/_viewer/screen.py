@@ -4,7 +4,7 @@ This is the path of a pan:
 
 1. napari slices the layer inside `Screen.slicing`, and gets the pixels of a `Frame` at once.
 2. The screen's own thread claims the frame's pending chunks from the engine, in `Screen._claim`.
-3. Workers hand each chunk to a `_Painter`, which paints it and calls `Screen.notify`.
+3. Workers hand each region to a `_Painter`, which paints its chunks and calls `Screen.notify`.
 4. That wakes the view's timer, which has napari slice again, in `LiveLayer.catch_up`.
 """
 
@@ -52,7 +52,7 @@ _MAX_PREVIEW_SHARE = 1 / 4
 
 
 class Screen:
-    """What one layer has on screen, and the claims that compute it.
+    """A `Screen` holds what one layer shows, and the claims that compute it.
 
     No method waits: whatever takes the scheduler's lock runs on the screen's own thread.
     `on_change` is called, from any thread, when there is something new to show, and `on_prefetch`
@@ -125,7 +125,7 @@ class Screen:
             if self.viewport is not None:
                 self._show(self.viewport.frame)
             if visible.keys() != before.keys():
-                # They say whether to prefetch a ring, even if the same box is on screen.
+                # The visible axes decide the ring to prefetch, even if the box is the same.
                 self._tasks.run(self._update_claims)
 
     def clear(self) -> None:
@@ -205,6 +205,8 @@ class Screen:
                 self._prefetcher.on_change()
 
     def _claim(self, viewport: Viewport | None) -> None:
+        """Claim the chunks that a viewport lacks, and release the claims of the one before."""
+        # While it asks the user about a costly view, only the backdrop is computed.
         is_asking = self.question is not None
         wanted = viewport and (
             viewport.frame,

@@ -17,7 +17,7 @@ from chunkplan._errors import SourceError
 from chunkplan._formats import metadata
 from chunkplan._formats.metadata import RGB, Axis, array_info, channel, number, text_of
 from chunkplan._formats.recorded import restored
-from chunkplan._formats.stored import Level, StoredSource
+from chunkplan._formats.stored import StoredLevel, StoredSource
 from chunkplan._formats.tiff import makers
 from chunkplan._formats.tiff.pages import (
     Layout,
@@ -104,7 +104,7 @@ class TiffImage(NamedTuple):
             calibration = _in_micrometres(calibration)
         finest = array_info(image.arrays[0], image.axes, calibration)
         finest = replace(finest, kind=image.kind or finest.kind)
-        levels = [Level(each, metadata.downsampled(finest, each)) for each in image.arrays]
+        levels = [StoredLevel(each, metadata.downsampled(finest, each)) for each in image.arrays]
         notes = [*image.notes, *notes]
         return StoredSource(name, image.format, levels, image.channels, notes, files=image.files)
 
