@@ -8,8 +8,9 @@ import pytest
 import chunkplan as cp
 from chunkplan._graph.geometry import Halo
 from chunkplan._pipeline.backend import Mosaic
+from chunkplan._schedule.cache import Cache
 from chunkplan._schedule.costs import Costs
-from tests.support.probes import TIMEOUT
+from tests.support.probes import TIMEOUT, probe
 from tests.support.reference import noise
 
 
@@ -34,6 +35,17 @@ def test_a_fault_in_the_scheduler_ends_this_read_and_refuses_the_next(monkeypatc
         for _ in range(2):
             with pytest.raises(cp.ChunkplanError, match=r"engine has stopped.*MemoryError"):
                 p.request(0).result(TIMEOUT)
+
+
+def test_a_fault_on_the_thread_of_one_read_ends_another_that_waits(gate, monkeypatch):
+    with cp.Engine("cpu") as engine:
+        waiting = cp.Pipeline(noise((8, 8)), [probe(gate)], engine=engine).request()
+        gate.wait_for_calls(1)
+        monkeypatch.setattr(Cache, "make_room", lambda *_, **__: out_of_memory())
+        for read in (cp.Pipeline(noise((4, 4)), engine=engine).read, lambda: waiting.result(0)):
+            with pytest.raises(cp.ChunkplanError, match=r"engine has stopped.*MemoryError"):
+                read()
+        gate.open()
 
 
 def test_a_call_that_reads_what_was_not_asked_for_fails_rather_than_spins(engine):

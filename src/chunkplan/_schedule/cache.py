@@ -23,10 +23,12 @@ _PROTECTED_SHARE = 2
 _PROTECTED_COST_RATIO = 8
 # Room is made ahead for waiting jobs up to this share, which also covers their own objects.
 _AHEAD_SHARE = 8
-# Python's own objects get room too, up to a share: the scheduler's, and each held region's.
-_BASE_OBJECT_BYTES = 2**19
+# Python's own objects for each held region get room too, up to a share.
 _OBJECT_BYTES = 1024
-_OBJECTS_SHARE = 16
+_OBJECTS_SHARE = 32
+# The scheduler's own take about this much however little is held. A tiny budget cannot spare it.
+_MIN_OBJECTS_BYTES = 2**19
+_TINY_BUDGET_BYTES = 2**22
 _MIN_SECONDS_PER_BYTE = 1e-12
 # A region is on screen if this share of it is. A plane through a large one would spare it all.
 _SHOWN_SHARE = 4
@@ -232,8 +234,10 @@ class Cache:
         """
         in_calls = self.running_bytes + self.working_bytes + self.lent_bytes
         ahead = min(self.reserved_bytes - self.running_bytes, self.budget_bytes // _AHEAD_SHARE)
-        objects = _BASE_OBJECT_BYTES + _OBJECT_BYTES * self._region_count
-        spare = max(ahead, self.pooled_bytes) + min(objects, self.budget_bytes // _OBJECTS_SHARE)
+        objects = min(_OBJECT_BYTES * self._region_count, self.budget_bytes // _OBJECTS_SHARE)
+        if self.budget_bytes > _TINY_BUDGET_BYTES:
+            objects = max(objects, _MIN_OBJECTS_BYTES)
+        spare = max(ahead, self.pooled_bytes) + objects
         limit = self.budget_bytes - in_calls
         if self.held_bytes > limit - spare:
             self._evict(limit - spare, keeps_shown=not is_awaited)

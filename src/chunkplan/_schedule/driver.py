@@ -31,7 +31,7 @@ from chunkplan._grid import Box
 from chunkplan._grid.box import slices_within
 from chunkplan._kernels.cpu import build
 from chunkplan._schedule.claims import Call, Claim, Delivery, Outcome, Tier
-from chunkplan._schedule.state import State
+from chunkplan._schedule.state import Instructions, State
 
 # Threads beside the workers: for storage reads, which take no core, and for a compile.
 _SPARE_THREADS = 5
@@ -131,7 +131,10 @@ class Driver:
                 pool = self.device.buffers
                 # Evicting makes more of them idle, so only those that will stay count.
                 state.cache.pooled_bytes = min(pool.idle_bytes, pool.max_idle_bytes)
-                calls, deliveries, aborts, has_more = state.advance()
+                try:
+                    calls, deliveries, aborts, has_more = state.advance()
+                except Exception as error:
+                    calls, deliveries, aborts, has_more = self._break_down(error)
                 if self.is_closed:
                     state.clear()
                 kept = calls.pop(0) if keeps_one and calls and not has_more else None
@@ -168,15 +171,20 @@ class Driver:
             while call is not None:
                 call = self.send(_run(self, call), keeps_one=True)
         except Exception as error:
-            # The state may be half changed, so all that waits is told, rather than left to hang.
-            fault = f"the engine has stopped, and a new one is needed: {describe(error)}"
             with self._lock:
-                self._fault = fault
-                claims = {*self.state.claims, *(each.claim for each in self.state.jobs.deliveries)}
-            for claim in claims:
-                stopped = ChunkplanError(fault)
-                stopped.__cause__ = error
+                aborts = self._break_down(error).aborts
+            for claim, stopped in aborts:
                 claim.receiver.abort(stopped)
+
+    def _break_down(self, error: Exception) -> Instructions:
+        """Abort all that waits, since the state may be half changed. The lock must be held."""
+        self._fault = f"the engine has stopped, and a new one is needed: {describe(error)}"
+        aborts = []
+        for claim in {*self.state.claims, *(each.claim for each in self.state.jobs.deliveries)}:
+            stopped = ChunkplanError(self._fault)
+            stopped.__cause__ = error
+            aborts.append((claim, stopped))
+        return Instructions([], [], aborts, has_more=False)
 
 
 def _run(driver: Driver, call: Call) -> Event:
