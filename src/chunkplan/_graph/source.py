@@ -52,10 +52,10 @@ _SMALL_SIDE = 512
 _SMALL_VOLUME = 2**25
 # A subsampled chunk is at least this wide in y and x, or a plane would be a job per voxel.
 _MIN_CHUNK_SIDE = 64
-# Where chunks are smaller than what is decoded for them, they are read a tract at a time.
-# A tract is a box of storage chunks, within these limits unless it is only one.
-_MAX_CHUNKS_PER_TRACT_SIDE = 8
-_MAX_TRACT_BYTES = 16 * 2**20
+# Where chunks are smaller than what is decoded for them, several are read together.
+# Such a read is a box of storage chunks, within these limits unless it is only one.
+_MAX_CHUNKS_PER_READ_SIDE = 8
+_MAX_READ_BYTES = 16 * 2**20
 # The parts of a large storage chunk come in one call, so that it is decoded once for all.
 _MAX_PARTS_PER_CALL = 64
 _SLAB_BYTES = 2 * 2**20
@@ -306,21 +306,21 @@ class _SourceWork(Work):
         self.slot_key = source.token
         self.slots = source.pace.slots
         self.needs_core = self.slots is None
-        self._tract: Shape | None = None
+        self._read_shape: Shape | None = None
         self._decoding_bytes = 0
         if (storage := source.storage[level.stored]) is not None:
-            self._plan_tracts(storage, source.info(level.stored).shape)
+            self._choose_read_shape(storage, source.info(level.stored).shape)
 
-    def _plan_tracts(self, storage: Shape, shape: Shape) -> None:
+    def _choose_read_shape(self, storage: Shape, shape: Shape) -> None:
         stored_bytes = math.prod(map(min, storage, shape)) * self._dtype.itemsize
         self.stored_per_voxel = math.prod(map(min, self._level.steps, storage))
-        if stored_bytes > max(_MAX_TRACT_BYTES, self._chunk_bytes):
+        if stored_bytes > max(_MAX_READ_BYTES, self._chunk_bytes):
             # As it was read, and as it is decoded.
-            self._tract = storage
+            self._read_shape = storage
             self._decoding_bytes = 2 * stored_bytes
         elif max(self._level.steps) > 1:
-            count = min(math.isqrt(_MAX_TRACT_BYTES // stored_bytes), _MAX_CHUNKS_PER_TRACT_SIDE)
-            self._tract = tuple(
+            count = min(math.isqrt(_MAX_READ_BYTES // stored_bytes), _MAX_CHUNKS_PER_READ_SIDE)
+            self._read_shape = tuple(
                 max(side, step) * (max(count, 1) if letter in "yx" else 1)
                 for side, step, letter in zip(
                     storage, self._level.steps, self._level.info.axes, strict=True
@@ -329,14 +329,14 @@ class _SourceWork(Work):
 
     @property
     def batch(self) -> int:
-        if self._tract is not None:
+        if self._read_shape is not None:
             return _MAX_PARTS_PER_CALL if self._decoding_bytes else 1
         pace = self._source.pace
         return max(1, min(pace.batch, pace.call_bytes // self._chunk_bytes))
 
     def max_region(self, *, is_view: bool) -> int:
         pace = self._source.pace
-        if self._tract is not None:
+        if self._read_shape is not None:
             return 1
         size = min(pace.call_bytes, pace.region_bytes) if is_view else pace.region_bytes
         return size // self._chunk_bytes
@@ -393,8 +393,8 @@ class _SourceWork(Work):
 
     def _read_spans(self, spans: Sequence[Box]) -> list[NDArray[Any]]:
         boxes = list(map(self._grid.span_box, spans))
-        if self._tract is not None:
-            return self._read_by_tract(boxes, self._tract)
+        if self._read_shape is not None:
+            return self._read_in_parts(boxes, self._read_shape)
         return self._read(boxes, self._empty)
 
     def _region(self, box: Box) -> _Region:
@@ -421,12 +421,12 @@ class _SourceWork(Work):
             return [array.view(np.uint8) != 0 for array in arrays]
         return arrays
 
-    def _read_by_tract(self, boxes: Sequence[Box], tract: Shape) -> list[NDArray[Any]]:
+    def _read_in_parts(self, boxes: Sequence[Box], read_shape: Shape) -> list[NDArray[Any]]:
         """Bound what is decoded at once, and stop early when the view moves on."""
         arrays = [np.empty(box.shape, self._dtype) for box in boxes]
         pieces: dict[Index, dict[Box, NDArray[Any]]] = defaultdict(dict)
         for box, array in zip(boxes, arrays, strict=True):
-            for cuts in itertools.product(*map(cut_slice, self._region(box), tract)):
+            for cuts in itertools.product(*map(cut_slice, self._region(box), read_shape)):
                 index, _, place = zip(*cuts, strict=True)
                 start = [corner + axis.start for corner, axis in zip(box.start, place, strict=True)]
                 stop = [corner + axis.stop for corner, axis in zip(box.start, place, strict=True)]

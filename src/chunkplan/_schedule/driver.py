@@ -141,8 +141,8 @@ class Driver:
                 for call in calls:
                     self._threads.submit(partial(self._work, call))
             lost = [each for each in deliveries if not _deliver(each)]
-            for claim, error in aborts:
-                claim.receiver.abort(error)
+            for claim, reason in aborts:
+                claim.receiver.abort(reason)
             if lost:
                 self.send(partial(State.deliveries_lost, deliveries=lost))
             if not has_more:
