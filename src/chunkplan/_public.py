@@ -6,8 +6,8 @@ from typing import ClassVar
 class Public:
     """A class that users see. As for a module, `__all__` lists its public members.
 
-    `dir`, and so completion and `help`, show only those. An underscore marks what is private to
-    the object itself.
+    `dir` of an instance, and so completion, shows only those; `help` and `dir` of the class show
+    all. An underscore marks what is private to the object itself.
     """
 
     __all__: ClassVar[tuple[str, ...]]
