@@ -200,7 +200,7 @@ class _BatchLayout(NamedTuple):
 
     plan: NDArray[np.int64]
     offsets: Sequence[int]
-    """Where each buffer starts in scratch layoutry, and where the last one ends."""
+    """Where each buffer starts in scratch memory, and where the last one ends."""
     overreads: bool
     slots: Sequence[NDArray[np.int64]]
     kernels: Sequence[Kernel]
@@ -273,5 +273,5 @@ def _with_slack(array: NDArray[Any], slack: int) -> NDArray[Any]:
 
 
 def _is_all_of_its_base(array: NDArray[Any]) -> bool:
-    """Return whether holding an array holds no other layoutry."""
+    """Return whether holding an array holds no other memory."""
     return array.base is None or getattr(array.base, "nbytes", None) == array.nbytes
