@@ -86,9 +86,9 @@ def nd2_loop(letter, count, **changes):
 
 
 def write_nd2(
-    path, frames, loops, *, shape=None, rgb=False, lossless=False, pad=0, calibrated=True
+    path, frames, loops, *, shape=None, rgb=False, lossless=False, pad=0, calibrated=True, room=4072
 ):
-    """Frames are uint16, by y, x and component."""
+    """Frames are uint16, by y, x and component. A chunk's name is padded to `room` bytes."""
     height, width, samples = shape or frames[0].shape
     row_bytes = 2 * (width * samples + pad)
     plane = {"uiColor": 0x0080FF, "uiCompCount": 3 if rgb else 1}
@@ -108,7 +108,7 @@ def write_nd2(
     found = []
     with path.open("wb") as file:
 
-        def chunk(name, content, size, room=4072):
+        def chunk(name, content, size, room=room):
             found.append(name + struct.pack("<QQ", file.tell(), size))
             file.write(struct.pack("<IIQ", 0x0ABECEDA, room, size) + name.ljust(room, b"\0"))
             _put(file, content, size)
@@ -167,6 +167,15 @@ def write_czi(path, tiles):
         file.seek(0)
         file.write(segment(b"ZISRAWFILE", 512) + struct.pack("<ii44xqq", 1, 0, directory, metadata))
     return path
+
+
+def czi_entries(content):
+    """The offset of each entry in the directory, and of the end of the last."""
+    (directory,) = struct.unpack_from("<q", content, 84)
+    offsets = [directory + 160]
+    for _ in range(struct.unpack_from("<i", content, directory + 32)[0]):
+        offsets.append(offsets[-1] + 32 + 20 * content[offsets[-1] + 28])
+    return offsets
 
 
 _BIOIO_READER = """

@@ -1,6 +1,7 @@
 """ND2, CZI, LIF, MRC, NIfTI and bioio, against what their libraries read."""
 
 import gzip
+import itertools
 import os
 import struct
 
@@ -14,7 +15,8 @@ import pytest
 from pylibCZIrw import czi
 
 import chunkplan as cp
-from chunkplan._formats import raw
+from chunkplan._errors import Cancelled
+from chunkplan._formats import czi_directory, raw
 from chunkplan._pipeline.worker import packed, unpacked
 from tests.formats import maker_writers as writers
 from tests.formats.maker_writers import lif_image, nd2_loop, write_lif, write_nd2
@@ -203,6 +205,202 @@ def test_a_czi_pyramid_is_read_from_its_own_tiles(tmp_path, read, factor):
     for number, level in enumerate(levels):
         equal(read(source, number), level)
         assert source.info(number).voxel_size == (factor**number,) * 2
+
+
+def write_mosaic(path, without=()):
+    """Return 3 planes of 3 by 3 tiles, less some, and what they show."""
+    voxels = noise((3, 12, 15), np.uint16) | 1
+    tiles = []
+    for number, (z, y, x) in enumerate(itertools.product(range(3), (0, 4, 8), (0, 5, 10))):
+        pixels = voxels[z, y : y + 4, x : x + 5]
+        if number in without:
+            pixels[...] = 0
+        else:
+            tiles.append((pixels, y, x, 1, {"C": 0, "Z": z, "S": 0, "M": number % 9}))
+    return writers.write_czi(path, tiles), voxels
+
+
+def damage_entry(path, number, field, change):
+    """Add to an integer of a directory entry, given by its offset, or that in a dimension."""
+    content = bytearray(path.read_bytes())
+    at = writers.czi_entries(content)[number]
+    letter, offset = field if isinstance(field, tuple) else (None, field)
+    at = offset + (content.index(letter + bytes(3), at + 32) if letter else at)
+    struct.pack_into("<i", content, at, struct.unpack_from("<i", content, at)[0] + change)
+    path.write_bytes(content)
+
+
+DAMAGE = {
+    "moved onto a neighbour": ((b"X", 4), 5),
+    "moved a pixel": ((b"Y", 4), -1),
+    "moved far away": ((b"X", 4), 2**30),
+    "narrower": ((b"X", 8), -1),
+    "stored narrower": ((b"X", 16), -1),
+    "in another plane": ((b"Z", 4), -1),
+    "in a new plane": ((b"Z", 4), 4),
+    "in a new channel": ((b"C", 4), 1),
+    "in a new scene": ((b"S", 4), 1),
+    "in another dimension": ((b"Z", 0), ord("T") - ord("Z")),
+    "of another type": (2, -1),
+    "of another schema": (0, 1),
+    "pointing at another tile": (6, -(32 + 256 + 40)),
+    "pointing at nothing": (6, 8),
+}
+
+
+@pytest.mark.parametrize("number", [13, 26])
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_czi_entry_never_shows_as_zeros(tmp_path, read, damage, number):
+    path, _ = write_mosaic(tmp_path / "a.czi")
+    damage_entry(path, number, *DAMAGE[damage])
+    z, y, x = np.unravel_index(number, (3, 3, 3))
+    with pytest.raises(cp.ChunkplanError, match=r"a\.czi.*damaged"):
+        read(path)
+    # Its last row and first column, which are all that a small move leaves.
+    top = 4 * y + 3
+    corner = np.s_[z : z + 1, top : top + 1, 5 * x : 5 * x + 1]
+    with pytest.raises(cp.ChunkplanError, match="damaged"):
+        cp.open(path).read_regions(0, [corner])
+
+
+def test_a_moved_czi_tile_is_named_and_the_others_are_read(tmp_path):
+    path, voxels = write_mosaic(tmp_path / "a.czi")
+    damage_entry(path, 13, (b"X", 4), -2)
+    source = cp.open(path)
+    for _ in range(2):
+        with pytest.raises(cp.ChunkplanError, match=r"X of tile 13 is 3 in its directory, but 5"):
+            source.read_regions(0, [np.s_[1:2, 4:8, 8:10]])
+    equal(source.read_regions(0, [np.s_[0:3:2, 0:12, 0:15]])[0], voxels[::2])
+
+
+@pytest.mark.parametrize("how", ["counted out", "overwritten", "taken out"])
+def test_a_czi_tile_that_its_directory_omits_never_shows_as_zeros(tmp_path, read, how):
+    path, _ = write_mosaic(tmp_path / "a.czi")
+    content = bytearray(path.read_bytes())
+    at = writers.czi_entries(content)
+    if how == "overwritten":
+        content[at[13] : at[14]] = content[at[12] : at[13]]
+    elif how == "taken out":
+        content[at[13] : at[-1]] = content[at[14] : at[-1]].ljust(at[-1] - at[13], b"\0")
+    content[at[0] - 128] = {"counted out": 18, "overwritten": 27, "taken out": 26}[how]
+    path.write_bytes(content)
+    with pytest.raises(cp.ChunkplanError, match=r"a\.czi.*damaged: its directory omits the tile"):
+        read(path)
+
+
+def test_a_moved_tile_of_a_czi_pyramid_never_shows_as_zeros(tmp_path, read):
+    fine = noise((140, 640), np.uint16)
+    tiles = [(fine[::2, x : x + 160 : 2], 0, x, 2, {"C": 0}) for x in range(0, 640, 160)]
+    path = writers.write_czi(tmp_path / "a.czi", [*tiles, (fine, 0, 0, 1, {"C": 0})])
+    damage_entry(path, 1, (b"Y", 4), 1000)
+    equal(read(path), fine)
+    with pytest.raises(cp.ChunkplanError, match=r"a\.czi.*damaged: the Y of tile 1"):
+        read(path, 1)
+
+
+def test_a_czi_files_tiles_are_all_checked_only_at_a_gap_and_once(tmp_path, monkeypatch):
+    path, voxels = write_mosaic(tmp_path / "a.czi", without=[13, 14])
+    checked = []
+    # Each tile's check asks whether to go on. The tenth is told not to.
+    monkeypatch.setattr(czi_directory, "cancelled", lambda: checked.append(1) or len(checked) == 10)
+    source = cp.open(path)
+    for region in (np.s_[0:3:2, 0:12, 0:15], np.s_[1:2, 0:12, 0:5], np.s_[1:2, 8:12, 0:15]):
+        equal(source.read_regions(0, [region])[0], voxels[region])
+    assert not checked
+    whole = np.s_[0:3, 0:12, 0:15]
+    with pytest.raises(Cancelled):
+        source.read_regions(0, [whole])
+    for _ in range(2):
+        equal(source.read_regions(0, [whole])[0], voxels)
+    assert len(checked) == 25 + 1
+
+
+def test_a_deleted_czi_tile_and_a_copy_that_differs_in_no_coordinate_are_no_damage(tmp_path, read):
+    path, voxels = write_mosaic(tmp_path / "a.czi")
+    content = bytearray(path.read_bytes())
+    at = writers.czi_entries(content)
+    last = content.rindex(b"ZISRAWSUBBLOCK")
+    content[last : last + 16] = b"DELETED".ljust(16, b"\0")
+    content[at[0] - 128] = 26
+    content[544 + 48 + 6 : 544 + 48 + 14] = bytes(8)
+    path.write_bytes(content)
+    voxels[2, 8:, 10:] = 0
+    equal(read(path), voxels)
+
+
+def test_a_gap_between_tiles_is_found_wherever_it_is():
+    random = np.random.default_rng(0)
+    answers = set()
+    for count in [0, 1, 2, 6, 12] * 100:
+        starts = random.integers(0, 8, (count + 1, 2))
+        box, *tiles = np.hstack([starts, starts + random.integers(1, 8, starts.shape)]).tolist()
+        bare = np.ones((16, 16), bool)
+        for top, left, bottom, right in tiles:
+            bare[top:bottom, left:right] = False
+        answers.add(expected := bare[box[0] : box[2], box[1] : box[3]].any())
+        assert czi_directory.has_gap(np.ravel(tiles), *box) == expected
+    assert answers == {True, False}
+
+
+@needs_makers
+@pytest.mark.parametrize(
+    ("number", "field", "change"),
+    [(1, (b"X", 4), 200), (1, (b"X", 4), -832), (0, (b"Y", 4), 9), (0, (b"Z", 4), 1)],
+)
+def test_a_real_czi_file_with_a_damaged_entry_is_refused(tmp_path, number, field, change):
+    (path := tmp_path / "a.czi").write_bytes((MAKERS / "mosaic_test.czi").read_bytes())
+    damage_entry(path, number, field, change)
+    with pytest.raises(cp.ChunkplanError, match=rf"a\.czi.*damaged: the . of tile {number}"):
+        cp.open(path)
+
+
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=needs_makers)])
+@pytest.mark.parametrize("damage", ["omitted", "moved", "swapped", "past the end", "short header"])
+def test_a_damaged_nd2_offset_never_shows_as_zeros(tmp_path, read, damage, is_real):
+    path = WRITERS["a.nd2"](tmp_path / "a.nd2", STACK)
+    content = bytearray((MAKERS / "cluster.nd2" if is_real else path).read_bytes())
+    name = b"ImageDataSeq|2!"
+    start = content.index(name) - 16
+    other = content.index(b"ImageDataSeq|3!") - 16
+    listed = content.rindex(name) + len(name)
+    at, value = {
+        "omitted": (listed - 2, b"_"),
+        "moved": (listed, struct.pack("<Q", start + 64)),
+        "swapped": (listed, struct.pack("<Q", other)),
+        "past the end": (listed, struct.pack("<Q", 2**63 + start)),
+        "short header": (start + 4, struct.pack("<I", 4072 - 512)),
+    }[damage]
+    content[at : at + len(value)] = value
+    path.write_bytes(content)
+    with pytest.raises(cp.ChunkplanError, match=r"a\.nd2.*frame 2 is (damaged|missing)"):
+        read(path)
+
+
+def test_an_nd2_frame_may_have_a_short_header(tmp_path, read):
+    equal(read(write_nd2(tmp_path / "a.nd2", STACK[..., None], [nd2_loop("z", 5)], room=40)), STACK)
+
+
+@pytest.mark.parametrize(
+    "damage", ["unknown", "shared", "smaller", "huge", "long name", "after larger"]
+)
+def test_a_damaged_lif_block_never_shows_as_zeros_or_as_another(tmp_path, read, damage):
+    sizes = [(1, 36, 2, 0, "m"), (2, 40, 72, 0, "m")]
+    images = [lif_image(f"b{n}", sizes, [(0, 0, "", "")], STACK[n]) for n in range(3)]
+    content = bytearray((path := write_lif(tmp_path / "a.lif", *images)).read_bytes())
+    named = content.index('ID="b1'.encode("utf-16-le")) + 10
+    first, second = (content.index(b"*\2\0\0\0b\0%d\0" % n) + 5 for n in range(2))
+    at, change = {
+        "unknown": (named, 5),
+        "shared": (named, 1),
+        "smaller": (second - 13, -2),
+        "huge": (second - 6, 255),
+        "long name": (second - 4, 1),
+        "after larger": (first - 13, 2),
+    }[damage]
+    content[at] += change
+    path.write_bytes(content)
+    with pytest.raises(cp.ChunkplanError, match=r"a\.lif.*damaged"):
+        read(path / "1")
 
 
 def test_the_series_and_tiles_of_a_lif_file_are_a_choice(tmp_path, read):

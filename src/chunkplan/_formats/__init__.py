@@ -7,5 +7,6 @@ A reader is a function from a path or a `Place` to a `StoredSource`, which holds
 Readers: `zarr`, `n5`, `precomputed`, `bdv`, `hdf5`, `tiff`, `makers`, `arrays` and `synthetic`.
 What they share: `place` and `server` say where bytes are; `raw` and `tensor` read and decode them;
 `voxels` and `series` arrange arrays; `metadata` and `stored` describe them, and `overrides`
-corrects the description. `recorded` reads what an export says of itself.
+corrects the description. `recorded` reads what an export says of itself, and `czi_directory`
+tells a CZI mosaic's gaps from damage.
 """

@@ -12,12 +12,13 @@ import math
 import struct
 import threading
 import zlib
+from array import array as typed_array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, ParseError
 
@@ -26,6 +27,7 @@ from numpy.typing import NDArray
 
 from chunkplan._errors import ChunkError, SourceError, describe
 from chunkplan._formats import metadata
+from chunkplan._formats.czi_directory import Directory, has_gap
 from chunkplan._formats.metadata import Axis, channel, number
 from chunkplan._formats.raw import DataFile, band_chunks, start_of
 from chunkplan._formats.series import (
@@ -185,6 +187,8 @@ def _nifti_calibration(header: Any) -> tuple[dict[str, Axis], list[str]]:
 
 _ND2_LOOPS = {"TimeLoop": "t", "NETimeLoop": "t", "ZStackLoop": "z", "XYPosLoop": "position"}
 _ND2_CHUNK_HEADER = struct.Struct("<4xIQ")
+_ND2_MAGIC = b"\xda\xce\xbe\x0a"
+_ND2_PAGE_BYTES = 4096
 _ND2_TIME_STAMP_BYTES = 8
 _MAX_JITTER = 0.1
 """If time steps differ by more than this share, there is no one step."""
@@ -279,12 +283,18 @@ def _nd2_frame_span(file: DataFile, chunks: dict[bytes, Any], number: int) -> tu
     if name not in chunks:
         raise ChunkError(f"frame {number} is missing from the file")
     with file.open() as stream:
-        stream.seek(start := chunks[name][0])
+        stream.seek(start := min(chunks[name][0], file.size))
         header = stream.read(_ND2_CHUNK_HEADER.size + len(name))
-    if header[_ND2_CHUNK_HEADER.size :] != name:
-        raise ChunkError(f"frame {number} is damaged: it is not where the file says")
-    name_bytes, size = _ND2_CHUNK_HEADER.unpack_from(header)
-    offset = start + _ND2_CHUNK_HEADER.size + name_bytes + _ND2_TIME_STAMP_BYTES
+        if header[_ND2_CHUNK_HEADER.size :] != name:
+            raise ChunkError(f"frame {number} is damaged: it is not where the file says")
+        name_bytes, size = _ND2_CHUNK_HEADER.unpack_from(header)
+        offset = start + _ND2_CHUNK_HEADER.size + name_bytes + _ND2_TIME_STAMP_BYTES
+        # The name is padded with zeros to a page, and a wrong length would make pixels of those.
+        # Any other length must be borne out by the next chunk's start.
+        if offset - start not in (_ND2_PAGE_BYTES, -start % _ND2_PAGE_BYTES):
+            stream.seek(min(offset - _ND2_TIME_STAMP_BYTES + size, file.size))
+            if name_bytes >= _ND2_PAGE_BYTES or stream.read(len(_ND2_MAGIC)) != _ND2_MAGIC:
+                raise ChunkError(f"frame {number} is damaged: its header has a wrong length")
     return offset, min(size - _ND2_TIME_STAMP_BYTES, file.size)
 
 
@@ -329,7 +339,7 @@ def open_lif(path: Path, inner: str) -> StoredSource:
         with liffile.LifFile(path) as library:
             # It cannot decode the photon counts of FLIM.
             images = [each for each in library.images if not each.is_flim]
-    except (liffile.LifFileError, ParseError, UnicodeError) as error:
+    except (liffile.LifFileError, ParseError, ValueError) as error:
         raise SourceError(f"it is cut short or damaged: {error}") from error
     layouts = list(map(_lif_layout, images))
     image = choose_image(path, inner, [each.series for each in layouts])
@@ -338,6 +348,8 @@ def open_lif(path: Path, inner: str) -> StoredSource:
         block = images[image.series_number].memory_block
     except KeyError:
         raise SourceError("it is cut short or damaged: the image's voxels are not in it") from None
+    if sum(_lif_block_name(each) == block.id for each in images) > 1:
+        raise SourceError("it is damaged: two of its images name the same block of voxels")
     check_length(file, block.offset + block.size)
     last = max(starts) + sum((series.sizes[name] - 1) * step for name, step in strides.items())
     itemsize = series.dtype.itemsize
@@ -392,6 +404,11 @@ def _lif_layout(image: Any) -> _LifLayout:
     return _LifLayout(series, strides, starts, calibration, list(map(_lif_channel, channels)))
 
 
+def _lif_block_name(image: Any) -> str | None:
+    memory = image.xml_element.find("Memory")
+    return None if memory is None else str(memory.get("MemoryBlockID"))
+
+
 def _stride(element: Element) -> int:
     return int(element.attrib["BytesInc"])
 
@@ -416,15 +433,17 @@ _CZI_NAMES |= {"T": "t", "C": "c", "Z": "z"}
 _CZI_DIMENSIONS = "Metadata/Information/Image/Dimensions"
 # A pyramid's tile that is thinner than this is rounded too much to show its level.
 _CZI_MIN_SIDE = 64
+_CZI_MAX_CHECKED_SCENES = 8
+_CziPlane: TypeAlias = tuple[tuple[str, int], ...]
 
 
 def open_czi(path: Path, inner: str) -> StoredSource:
     reader = _CziReader(path)
     scenes: dict[tuple[int | None, str], _CziScene] = defaultdict(_CziScene)
 
-    def note(_: int, tile: Any) -> bool:
+    def note(number: int, tile: Any) -> bool:
         coordinates = tile.coordinate.to_dict()
-        scenes[coordinates.pop("S", None), tile.pixelType.name].add(coordinates, tile)
+        scenes[coordinates.pop("S", None), tile.pixelType.name].add(number, coordinates, tile)
         return True
 
     try:
@@ -434,16 +453,22 @@ def open_czi(path: Path, inner: str) -> StoredSource:
         root = ElementTree.fromstring(text)
     except (RuntimeError, ParseError) as error:
         raise SourceError(f"it is cut short or damaged: {error}") from error
+    directory = Directory(reader.file)
+    # A tile whose scene or type of pixel is damaged makes a scene of its own.
+    smallest = sorted(scenes.values(), key=lambda each: each.count)[:_CZI_MAX_CHECKED_SCENES]
+    directory.check_some(number for each in smallest for number in each.outermost())
     keys = sorted((key for key in scenes if scenes[key].boxes), key=lambda key: key[0] or 0)
     if scenes and not keys:
         raise SourceError("none of its tiles is stored at the image's scale, as in PALM")
     image = choose_image(path, inner, [_czi_series(root, *key, scenes[key]) for key in keys])
     index, _ = key = keys[image.series_number]
+    if scenes[key] not in smallest:
+        directory.check_some(scenes[key].outermost())
     factors = sorted(scenes[key].factors)
     blank = math.prod(map(len, scenes[key].indices().values())) - len(scenes[key].planes)
     return image.as_source(
         "Zeiss CZI",
-        [_CziLevel(reader, image, index, scenes[key], factor) for factor in factors],
+        [_CziLevel(reader, directory, image, index, scenes[key], factor) for factor in factors],
         _czi_calibration(root),
         [_czi_channel(root, each) for each in scenes[key].indices().get("C", [0])],
         [f"{blank:,} of its planes were not recorded, and are 0."] * (blank > 0),
@@ -484,20 +509,51 @@ class _CziScene:
     """The tiles of one scene that have one type of pixel."""
 
     def __init__(self) -> None:
-        self.planes: set[tuple[tuple[str, int], ...]] = set()
-        self.boxes: set[tuple[int, int, int, int]] = set()
-        self.factors = {1}
+        self.count = 0
+        self.planes: dict[_CziPlane, int] = {}
+        """The number of a tile in each plane."""
+        self.boxes: dict[tuple[int, int, int, int], int] = {}
+        """The number of a tile at each top, left, bottom and right, at the image's scale."""
+        self.factors = {1: 0}
+        """The number of a tile at each factor. The file's first stands for factor 1."""
+        self.edges: dict[tuple[int, _CziPlane], typed_array[int]] = {}
+        """The four edges of every tile, by factor and plane."""
         self.is_compressed = False
 
-    def add(self, coordinates: dict[str, int], tile: Any) -> None:
+    def add(self, number: int, coordinates: dict[str, int], tile: Any) -> None:
+        self.count += 1
         self.is_compressed |= tile.compressionModeRaw != 0
+        plane = tuple(sorted(coordinates.items()))
         box = tile.logicalRect
+        top = box.y
+        left = box.x
+        height = box.h
+        width = box.w
+        edges = (top, left, top + height, left + width)
         stored = tile.physicalSize
-        if box.w == stored.w and box.h == stored.h:
-            self.planes.add(tuple(coordinates.items()))
-            self.boxes.add((box.y, box.x, box.h, box.w))
-        elif (side := max(stored.w, stored.h)) >= _CZI_MIN_SIDE:
-            self.factors.add(_nearest_factor(max(box.w, box.h) / side))
+        if width == stored.w and height == stored.h:
+            factor = 1
+            self.planes[plane] = number
+            self.boxes[edges] = number
+        elif (side := max(stored.w, stored.h)) >= _CZI_MIN_SIDE and (
+            factor := _nearest_factor(max(width, height) / side)
+        ) > 1:
+            self.factors[factor] = number
+        else:
+            return
+        self.edges.setdefault((factor, plane), typed_array("q")).extend(edges)
+
+    def outermost(self) -> set[int]:
+        """Return the numbers of a few tiles that give the scene its shape and its levels."""
+        numbers = set(self.factors.values())
+        along = defaultdict(list)
+        for plane, tile in self.planes.items():
+            for key, index in plane:
+                along[key].append((index, tile))
+        for box, tile in self.boxes.items():
+            for key, index in zip("yxyx", box, strict=True):
+                along[key].append((index, tile))
+        return numbers | {end(each)[1] for each in along.values() for end in (min, max)}
 
     def indices(self) -> dict[str, list[int]]:
         """Return the indices along each of the library's dimensions. They may start past 0."""
@@ -514,8 +570,8 @@ class _CziScene:
         """Return the top, left, height and width of the box around its tiles."""
         top = min(box[0] for box in self.boxes)
         left = min(box[1] for box in self.boxes)
-        bottom = max(y + height for y, _, height, _ in self.boxes)
-        right = max(x + width for _, x, _, width in self.boxes)
+        bottom = max(box[2] for box in self.boxes)
+        right = max(box[3] for box in self.boxes)
         return top, left, bottom - top, right - left
 
 
@@ -525,19 +581,22 @@ class _CziLevel(Planes):
     def __init__(
         self,
         reader: _CziReader,
+        directory: Directory,
         image: ChosenImage,
         index: int | None,
         scene: _CziScene,
         factor: int,
     ) -> None:
         self._reader = reader
+        self._directory = directory
+        self._edges = scene.edges
         self._scene = index
         self._indices = scene.indices()
         self._factor = factor
         self._top, self._left, height, width = scene.bounds()
         sizes = {"y": max(height // factor, 1), "x": max(width // factor, 1)}
         series = image.series._replace(sizes=image.series.sizes | sizes)
-        tile = max(box[2:] for box in scene.boxes)
+        tile = max((bottom - top, right - left) for top, left, bottom, right in scene.boxes)
         super().__init__(image._replace(series=series), self._plane, tile)
         if not scene.is_compressed:
             self.pace = UNCOMPRESSED_PACE
@@ -555,12 +614,18 @@ class _CziLevel(Planes):
 
     def _plane(self, position: Position, rows: slice, columns: slice, _: Allocator) -> NDArray[Any]:
         factor = self._factor
-        y, x = (factor * axis.start for axis in (rows, columns))
+        top = self._top + factor * rows.start
+        left = self._left + factor * columns.start
         height, width = (factor * (axis.stop - axis.start) for axis in (rows, columns))
+        plane = {key: each[position[_CZI_NAMES[key]]] for key, each in self._indices.items()}
+        if not self._directory.is_sound:
+            edges = self._edges.get((factor, tuple(sorted(plane.items()))), ())
+            if has_gap(edges, top, left, top + height, left + width):
+                self._directory.check_all()
         with self._reader.opened() as library:
             pixels: NDArray[Any] = library.read(
-                (self._left + x, self._top + y, width, height),
-                {key: each[position[_CZI_NAMES[key]]] for key, each in self._indices.items()},
+                (left, top, width, height),
+                plane,
                 self._scene,
                 # It rounds the size down, in single precision.
                 min((1 + 1e-6) / factor, 1),
