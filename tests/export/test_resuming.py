@@ -269,7 +269,7 @@ def test_an_own_op_that_an_earlier_release_began_is_finished_if_its_shards_match
     with pytest.raises(Occupied, match="not what the pipeline gives now"):
         cp.export(times(source, 3), out, **LAYOUT)
     job = Export(times(source), out, Options(**LAYOUT))
-    assert "computed again, as the code" in job.dry_run().warnings[0]
+    assert "again, as another version of Python" in job.dry_run().warnings[0]
     job.run()
     assert_holds(out, pyramid_of(array * 2, 3))
 

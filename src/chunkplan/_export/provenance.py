@@ -16,7 +16,7 @@ import re
 import stat
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path, PurePath
@@ -93,9 +93,18 @@ class Fingerprint:
 
     def comparable(self, key: dict[str, Any], surroundings: str) -> dict[str, Any]:
         """Return a stored key for comparing. Where its recipe's hash says nothing, shards tell."""
-        if self.has_own_ops and not str(surroundings).startswith(_SCHEME):
-            return key | {"recipe": self.recipe}
-        return key
+        return key if self._is_hashed_alike(surroundings) else key | {"recipe": self.recipe}
+
+    def doubt(self, surroundings: str) -> str | None:
+        """Say what may have changed since an export stored these `surroundings`."""
+        if surroundings == self.surroundings:
+            return None
+        if self._is_hashed_alike(surroundings):
+            return "the code of its ops, or what that refers to, has changed"
+        return "another version of Python or Chunkplan began it, and hashed its code otherwise"
+
+    def _is_hashed_alike(self, surroundings: str) -> bool:
+        return not self.has_own_ops or str(surroundings).startswith(_SCHEME)
 
 
 def fingerprint(
@@ -109,7 +118,7 @@ def fingerprint(
 
     With `as_version_1` a consolidated `zarr.json` counts by its size and time, as in 0.1.0.
     """
-    hasher = _SpecHasher(_FileHasher(check_cancelled, spans or {}, as_version_1), check_cancelled)
+    hasher = SpecHasher(FileHasher(check_cancelled, spans or {}, as_version_1), check_cancelled)
     recipe = hasher.image(pipeline)
     sources = list(hasher.voxels)
     forms: list[Form] = [our_version(), *hasher.found_halos]
@@ -141,10 +150,10 @@ def our_version() -> str | None:
         return None
 
 
-class _SpecHasher:
+class SpecHasher:
     """Hashes a spec op by op, so that it does not matter how ops are cut into pipelines."""
 
-    def __init__(self, files: _FileHasher, check: Check) -> None:
+    def __init__(self, files: FileHasher, check: Check) -> None:
         self.files = files
         self.voxels: dict[str, int] = {}
         """The hash of each distinct source, and its number in the recipe."""
@@ -171,9 +180,12 @@ class _SpecHasher:
             if isinstance(image, Chain):
                 self._hashes[image] = self._chain(image)
             else:
-                levels = list(map(_level_form, image.infos))
+                levels = list(map(_level_form, self._infos(image)))
                 self._hashes[image] = hashed({"levels": levels, **self._voxels_of(image)})
         return self._hashes[image]
+
+    def _infos(self, source: Source) -> Sequence[ArrayInfo]:
+        return source.infos
 
     def _chain(self, chain: Chain) -> str:
         so_far = self.image(chain.source)
@@ -252,7 +264,7 @@ class _SpecHasher:
         if name_of(type(array)) == "chunkplan.LazyArray" and array.is_unchanged:
             array = array.window
         if isinstance(array, Window):
-            picks = list(map(_value, array.picks))
+            picks = list(map(parameter_form, array.picks))
             return {"window": [self.image(array.pipeline), array.level, picks]}, True
         if isinstance(array, Pipeline | Source):
             return {"image": self.image(array)}, True
@@ -274,7 +286,7 @@ class _SpecHasher:
             return self._array(images[0], opened_ns)
         held = [self._array(each, opened_ns)[0] for each in images]
         if is_complete:
-            form["holds"] = _unordered(held)
+            form["holds"] = unordered(held)
         if is_dask and images and _has_lasting_name(array, images):
             form["name"] = array.name
         elif is_dask:
@@ -304,10 +316,11 @@ def _built_in_form(op: Op, inputs: Collection[str]) -> Form:
     for name, field in type(op).model_fields.items():
         if name not in idle:
             # A later release may add a field, whose default then does what was done before.
-            form = _value(getattr(op, name))
-            if field.is_required() or form != _value(field.get_default(call_default_factory=True)):
+            form = parameter_form(getattr(op, name))
+            default = field.get_default(call_default_factory=True)
+            if field.is_required() or form != parameter_form(default):
                 parameters[name] = form
-    entries = {"name": op.name, "parameters": parameters, "token": _value(op.cache_token())}
+    entries = {"name": op.name, "parameters": parameters, "token": parameter_form(op.cache_token())}
     return {key: value for key, value in entries.items() if value not in (None, {})}
 
 
@@ -340,7 +353,7 @@ def hashed(form: Form) -> str:
     return hashlib.sha256(_text(form).encode()).hexdigest()
 
 
-def _unordered(forms: Iterable[Form]) -> list[Form]:
+def unordered(forms: Iterable[Form]) -> list[Form]:
     return sorted(forms, key=_text)
 
 
@@ -348,7 +361,7 @@ def _text(form: Form) -> str:
     return json.dumps(form, sort_keys=True, separators=(",", ":"))
 
 
-def _value(value: Any) -> Form:
+def parameter_form(value: Any) -> Form:
     """Return the form of a built-in op's parameter. To such an op, 2.0 is 2."""
     if isinstance(value, np.generic):
         value = value.item()
@@ -367,14 +380,14 @@ def _value(value: Any) -> Form:
     if isinstance(value, np.ndarray):
         return {"array": array_summary(value)}
     if isinstance(value, dict):
-        return {"dict": _unordered(map(_value, value.items()))}
-    return list(map(_value, value))
+        return {"dict": unordered(map(parameter_form, value.items()))}
+    return list(map(parameter_form, value))
 
 
 # The names, sizes and times of the files that a source reads.
 
 
-class _FileHasher:
+class FileHasher:
     """Hashes the names, sizes and times of files. It goes over each folder once."""
 
     def __init__(self, check: Check, spans: Mapping[Path, FolderSpan], as_version_1: bool) -> None:

@@ -26,9 +26,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan import ops
 from chunkplan._errors import ExportError, InputError, Occupied
-from chunkplan._export import destination
+from chunkplan._export import destination, version1
 from chunkplan._export.inputs import FolderSpan, folder_spans
 from chunkplan._export.layout import Layout, Writer, choose_layout, stored_info
 from chunkplan._export.ome_tiff import with_tiles
@@ -45,7 +44,6 @@ from chunkplan._export.verify import is_flat
 from chunkplan._export.workspace import Journal, ReadLog, Unfinished, Workspace
 from chunkplan._formats import recorded
 from chunkplan._graph.op import Op
-from chunkplan._graph.op_node import OpNode
 from chunkplan._graph.source import Source, StyledChannel
 from chunkplan._grid import Box, Index, as_box
 from chunkplan._grid.box import points, whole
@@ -77,11 +75,6 @@ _MAX_SHARDS_SAMPLED = 4
 _SHARDS_PER_SAMPLE = 4
 # A network's floats may depend this much on the size of its batch.
 _ROUNDING = 1e-5
-# Ops for which 0.1.0 may have given other results.
-_CORRECTED = (
-    *(ops.LaplacianOfGaussian, ops.GradientMagnitude, ops.Invert, ops.LocalMaxima, ops.Model),
-    *(ops.Median, ops.Erode, ops.Dilate, ops.Open, ops.Close, ops.TopHat),
-)
 # The folders of an absolute path in a sentence.
 _FOLDERS = re.compile(r"""(?<![^\s'"(=])(?:[A-Za-z]:)?[/\\](?:[^'"\n]*[/\\])""")
 
@@ -265,12 +258,12 @@ def _stored_spans(
     return stored
 
 
-def _doubt(decision: Decision, logged: Iterable[Source], *, is_same_code: bool) -> str | None:
+def _doubt(decision: Decision, logged: Iterable[Source], code_doubt: str | None) -> str | None:
     """Say what may have changed with no trace in the key. A read log vouches for `logged`."""
     vouched = {redacted(source.name) for source in logged}
     if unchecked := [name for name in decision.fingerprint.unchecked if name not in vouched]:
         return f"changes to {', '.join(unchecked)} cannot be ruled out"
-    return None if is_same_code else "the code of its ops, or what that refers to, has changed"
+    return code_doubt
 
 
 # An unfinished export
@@ -280,12 +273,17 @@ def _resume_or_restart(
     workspace: Workspace, state: Unfinished, fresh: Decision, overwrite: bool, is_thorough: bool
 ) -> Decision:
     is_legacy = state.version == 1
-    stored = fresh.fingerprint.comparable(state.key, state.surroundings)
+    now = fresh.fingerprint
+    if is_legacy:
+        stored, code_doubt = version1.migrated(state, fresh.runner.reader, now, fresh.spans)
+    else:
+        stored = now.comparable(state.key, state.surroundings)
+        code_doubt = now.doubt(state.surroundings)
     why = _difference(stored, fresh, is_version_1=is_legacy)
     if why is None:
         layout = fresh.layout.restored(state.layout, is_legacy=is_legacy)
         resumed = replace(fresh, layout=layout, resumed=state)
-        why, doubt = _check_shards(workspace, state, resumed, is_thorough)
+        why, doubt = _check_shards(workspace, state, resumed, code_doubt, is_thorough)
         if doubt is not None:
             return fresh.with_warning(f"Its finished shards are computed again, as {doubt}.")
         if why is None:
@@ -298,7 +296,11 @@ def _resume_or_restart(
 
 
 def _check_shards(
-    workspace: Workspace, state: Unfinished, decision: Decision, is_thorough: bool
+    workspace: Workspace,
+    state: Unfinished,
+    decision: Decision,
+    code_doubt: str | None,
+    is_thorough: bool,
 ) -> tuple[str | None, str | None]:
     """Say what proves the shards to be of something else, or else what leaves them in doubt."""
     reader = decision.runner.reader
@@ -307,20 +309,21 @@ def _check_shards(
     max_lines = None if is_thorough else _MAX_READS_SAMPLED
     if (key := log.first_changed(reader.check_cancelled, max_lines)) is not None:
         return f"{key} has changed on the server", None
-    is_upgrade = decision.layout.is_legacy and not decision.fingerprint.has_own_ops
-    is_same_code = is_upgrade or state.surroundings == decision.fingerprint.surroundings
-    doubt = _doubt(decision, log.sources if log.is_complete() else (), is_same_code=is_same_code)
-    if doubt is None and not is_upgrade:
-        return None, None
-    if is_upgrade and (doubt is not None or _is_corrected(reader)):
-        return None, doubt or "0.1.0 began it, and its results have been corrected since"
+    is_upgrade = decision.layout.is_legacy
+    doubt = _doubt(decision, log.sources if log.is_complete() else (), code_doubt)
+    # A sample can prove only today's shards to be of something else, and must vouch for 0.1.0's.
+    needs_sample = doubt is None if is_upgrade else doubt is not None
+    if not needs_sample:
+        return None, doubt
     with Journal(workspace.journal_file(state), open_writer(image, decision.layout)) as journal:
         shards = _sample_of(journal)
         if is_upgrade and is_thorough:
             shards += _with_flat_chunks(journal, reader.check_cancelled)
     if decision.runner.call(_are_reproduced, image, decision.layout, list(dict.fromkeys(shards))):
         return None, doubt
-    return (None, "0.1.0 wrote some of them wrongly") if is_upgrade else (_NOT_REPRODUCED, None)
+    if is_upgrade:
+        return None, "some that 0.1.0 wrote are not what the pipeline gives now"
+    return _NOT_REPRODUCED, None
 
 
 def _sample_of(journal: Journal) -> list[Index]:
@@ -339,16 +342,6 @@ def _sample_of(journal: Journal) -> list[Index]:
     sample = dict.fromkeys([shard for _, shard in (*fullest, *drawn)][:count])
     # A damaged shard says nothing of the pipeline.
     return [shard for shard in sample if journal.writer.is_readable(first, shard)]
-
-
-def _is_corrected(reader: ResultReader) -> bool:
-    """Return whether 0.1.0 may have given another result."""
-    nodes = (each for each in reader.pipeline.node.upstream if isinstance(each, OpNode))
-    if any(isinstance(op, _CORRECTED) for each in nodes for op in each.group.ops):
-        return True
-    info = reader.stage.info
-    has_wide_means = info.kind == "image" and info.dtype.name in ("int64", "uint64")
-    return has_wide_means or any(each.level for each in reader.stage.upstream)
 
 
 def _with_flat_chunks(journal: Journal, check_cancelled: Callable[[], None]) -> Iterator[Index]:
@@ -422,7 +415,7 @@ def _fault_in_finished(
             reader.check_cancelled()
             if not writer.is_readable(round_, shard):
                 return _DAMAGED
-    doubt = _doubt(fresh, logged, is_same_code=surroundings == now.surroundings)
+    doubt = _doubt(fresh, logged, now.doubt(surroundings))
     if doubt is None and not layout.is_legacy:
         return None
     return None if fresh.runner.call(_is_all_reproduced, path, layout) else _NOT_REPRODUCED
