@@ -15,7 +15,7 @@ from dev import ROOT
 SAMPLE_WHILE_THREADS_START = """
 import faulthandler, gc, sys, threading
 {first}
-faulthandler.dump_traceback_later(2, exit=True)
+faulthandler.dump_traceback_later({seconds}, exit=True)
 
 class Garbage:
     def __del__(self):
@@ -50,9 +50,9 @@ def stuck():
     yield
     hold_the_gil()
 
-@pytest.mark.timeout(60)
+@pytest.mark.timeout(100)
 def test_slow():
-    time.sleep(1.4)
+    time.sleep(2.7)
 
 def test_hangs():
     hold_the_gil()
@@ -69,9 +69,9 @@ def python(*arguments, **options):
 
 @pytest.mark.skipif(sys.version_info >= (3, 11, 9), reason="this Python has no such deadlock")
 def test_importing_chunkplan_keeps_a_profiler_from_deadlocking_the_process():
-    without = python("-c", SAMPLE_WHILE_THREADS_START.format(first=""))
+    without = python("-c", SAMPLE_WHILE_THREADS_START.format(first="", seconds=2))
     assert (without.returncode, "in sample" in without.stderr) == (1, True)
-    guarded = python("-c", SAMPLE_WHILE_THREADS_START.format(first="import chunkplan"))
+    guarded = python("-c", SAMPLE_WHILE_THREADS_START.format(first="import chunkplan", seconds=100))
     assert (guarded.returncode, guarded.stderr) == (0, "")
 
 
@@ -106,7 +106,7 @@ def test_a_python_without_the_deadlock_is_left_alone(monkeypatch):
 )
 def test_a_test_that_holds_the_gil_fails_the_run_with_its_stack(tmp_path, options, caller):
     (tmp_path / "test_it.py").write_text(HANGING_TESTS)
-    plugins = ["-p", "pytest_timeout", "-p", "tests.support.watchdog", "--timeout=1"]
+    plugins = ["-p", "pytest_timeout", "-p", "tests.support.watchdog", "--timeout=2", "--tb=no"]
     environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": str(ROOT)}
     ran = python("-m", "pytest", *plugins, *options, cwd=tmp_path, env=environment)
     assert ran.returncode == 1

@@ -15,6 +15,8 @@ from tests.support.probes import TIMEOUT, Smooth, maximum, maximum_reference, wa
 from tests.support.reference import assert_close, gaussian, noise
 from tests.support.row import held
 
+pytestmark = pytest.mark.usefixtures("no_stalls")
+
 DATA = noise((8, 16, 64))
 
 

@@ -15,6 +15,8 @@ from tests.support.probes import TIMEOUT, Gate, Smooth, maximum, maximum_referen
 from tests.support.reference import assert_close, gaussian, noise
 from tests.support.row import held
 
+pytestmark = pytest.mark.usefixtures("no_stalls")
+
 DATA = noise((16, 32, 48))
 
 

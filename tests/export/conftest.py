@@ -5,9 +5,12 @@ import chunkplan as cp
 from chunkplan._export.cluster import local_cluster
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def client(_kernel_cache):
-    """Of two worker processes with a thread each. One that is killed is started again."""
+    """Of two worker processes with a thread each. One that is killed is started again.
+
+    Its scheduler is never idle, so it must not outlast the tests that use it.
+    """
     # As on a machine so busy that a restart takes longer than dask would wait for it.
     impatient = dask.config.set({"distributed.deploy.lost-worker-timeout": "1ms"})
     with impatient, local_cluster(2, 1) as started:

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import time
-import tracemalloc
 import types
 from typing import Any
 
@@ -22,6 +21,7 @@ from chunkplan import ops
 from chunkplan._export.provenance import fingerprint
 from chunkplan._graph.op_node import tuning
 from tests.formats.writers import write_ome
+from tests.support.allocations import traced
 from tests.support.networks import convolutions
 from tests.support.probes import Apply, Gate, Smooth, maximum, probe, virtual, wait_until
 
@@ -234,15 +234,19 @@ def test_a_file_that_an_op_names_is_among_its_surroundings(of, tmp_path):
     assert of(op).surroundings != before.surroundings
 
 
-def test_an_array_counts_by_its_content_and_is_not_copied(of):
+def share_copied_to_fingerprint(shape):
+    array = np.zeros(shape, np.uint8)[:, :, ::-1]
+    with cp.Engine("cpu") as engine:
+        before = fingerprint(cp.Pipeline(array, engine=engine))
+        again, peak = traced(lambda: fingerprint(cp.Pipeline(array, engine=engine)))
+    assert again == before
+    return peak / array.nbytes
+
+
+def test_an_array_counts_by_its_content_and_is_not_copied(of, alone):
     array = np.zeros((3, 2048, 4096), np.uint8)[:, :, ::-1]
+    assert alone(share_copied_to_fingerprint, array.shape) < 1 / 2
     before = of(source=array)
-    tracemalloc.start()
-    try:
-        assert of(source=array) == before
-        assert tracemalloc.get_traced_memory()[1] < array.nbytes / 2
-    finally:
-        tracemalloc.stop()
     array[-1, -1, -1] = 1
     assert of(source=array).sources != before.sources
     small = np.arange(12, dtype="u2").reshape(3, 4)

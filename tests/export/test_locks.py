@@ -60,7 +60,8 @@ def useless_locks(request, monkeypatch):
 
 
 @pytest.mark.usefixtures("useless_locks")
-def test_a_run_that_is_under_way_is_still_noticed(engine, gate, tmp_path):
+def test_a_run_that_is_under_way_is_still_noticed(engine, gate, tmp_path, monkeypatch):
+    monkeypatch.setattr(workspace, "_WATCH_SECONDS", TIMEOUT)
     p, out = cp.Pipeline(ARRAY, [probe(gate)], engine=engine), tmp_path / "out.zarr"
     with ThreadPoolExecutor() as pool:
         first = pool.submit(cp.export, p, out, verify_chunks=0)

@@ -1,4 +1,3 @@
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,6 +14,7 @@ from chunkplan._export.stream import ResultReader, sweep_order
 from chunkplan._grid.box import points
 from chunkplan._pipeline.backend import Tier
 from tests.export.stores import assert_holds, noise, pyramid_of
+from tests.support.allocations import traced
 from tests.support.probes import (
     Gate,
     WatchedArray,
@@ -37,6 +37,7 @@ class Copy(cp.Op):
 @pytest.mark.parametrize(
     ("chunks", "tile"), [((16, 16, 32), (16, 64, 64)), ((1, 256, 256), (4, 128, 128))]
 )
+@pytest.mark.usefixtures("no_stalls")
 def test_a_volume_far_over_the_budget_is_read_little_more_than_once(
     make_engine, tmp_path, chunks, tile
 ):
@@ -48,6 +49,7 @@ def test_a_volume_far_over_the_budget_is_read_little_more_than_once(
     assert engine.stats().peak_bytes <= 4e6
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_planes_that_barely_fit_are_read_once(make_engine, tmp_path):
     source = virtual((16, 512, 512), (1, 512, 512))
     p = cp.Pipeline(source, [Copy()], (4, 64, 64), engine=make_engine(memory="3.3MB", workers=1))
@@ -55,18 +57,17 @@ def test_planes_that_barely_fit_are_read_once(make_engine, tmp_path):
     assert len(source.gate.calls) <= 1.3 * 16
 
 
-def test_shards_are_let_go_as_they_are_written(make_engine, tmp_path):
+def peak_of_an_export(folder, memory):
     source = virtual((256, 512, 512), (32, 128, 128))
-    p = cp.Pipeline(source, [Copy()], (32, 128, 128), engine=make_engine(memory="16MB"))
-    # Imports are not to be counted.
-    cp.export(p, tmp_path / "first.zarr", box=np.s_[:1, :1, :1])
-    tracemalloc.start()
-    try:
-        cp.export(p, tmp_path / "out.zarr", levels=1, verify_chunks=0)
-        _, peak_bytes = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak_bytes < 16e6 + 2e6
+    with cp.Engine("cpu", memory) as engine:
+        p = cp.Pipeline(source, [Copy()], (32, 128, 128), engine=engine)
+        # Imports are not to be counted.
+        cp.export(p, folder / "first.zarr", box=np.s_[:1, :1, :1])
+        return traced(lambda: cp.export(p, folder / "out.zarr", levels=1, verify_chunks=0))[1]
+
+
+def test_shards_are_let_go_as_they_are_written(alone, tmp_path):
+    assert alone(peak_of_an_export, tmp_path, "16MB") < 16e6 + 2e6
 
 
 def test_chunks_that_straddle_shards_are_computed_once(engine, tmp_path):
@@ -88,6 +89,7 @@ def test_held_chunks_are_used_and_its_own_are_not_kept(engine, tmp_path):
     assert len(p.plan().stages[-1].held) == 4
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_a_shard_is_one_read_and_one_call(device, make_engine, tmp_path, monkeypatch):
     monkeypatch.setattr("chunkplan._export.layout._SHARD_BYTES", 32 * 64 * 64)
     engine, data = make_engine(device, workers=2), noise((64, 256, 256), np.uint8)
@@ -107,6 +109,7 @@ def test_a_shard_is_one_read_and_one_call(device, make_engine, tmp_path, monkeyp
         assert stats.downloaded_bytes == 2 * data.size
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_an_image_s_pyramid_is_pooled_from_the_shard_where_it_lies(
     emulated_gpu, make_engine, tmp_path
 ):
@@ -123,6 +126,7 @@ def test_large_storage_chunks_never_make_its_tiles_smaller(make_engine):
     assert len(ResultReader(p, 0, None, Tier.READ, None).plan().stages[-1].asked) <= 128
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_stored_chunks_are_dropped_once_no_shard_needs_them(engine, tmp_path):
     source = WatchedArray(noise((256, 32)), (8, 8))
     p, held = cp.Pipeline(source, [Copy()], 8, engine=engine), []

@@ -29,7 +29,7 @@ from chunkplan._pipeline.memory import memory_limit
 from chunkplan._pipeline.pipeline import reopened
 from chunkplan._pipeline.worker import Payload
 from tests.support import networks
-from tests.support.probes import Apply, Gate, maximum, maximum_reference, probe, wait_until
+from tests.support.probes import TIMEOUT, Apply, Gate, maximum, maximum_reference, probe, wait_until
 from tests.support.reference import noise
 
 DATA, OTHER = noise((6, 40, 50)), noise((6, 40, 50))[::-1].copy()
@@ -309,7 +309,7 @@ def test_workers_end_with_a_client_that_is_killed():
         child = psutil.Process(int(parent.stdout.readline()))
         parent.kill()
         # The pipes close only when every process that inherited them has ended.
-        parent.communicate(timeout=30)
+        parent.communicate(timeout=TIMEOUT)
     wait_until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE)
 
 

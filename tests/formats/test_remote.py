@@ -14,6 +14,8 @@ from zarr.codecs import ShardingCodec
 
 import chunkplan as cp
 from chunkplan import ops
+from chunkplan._formats import place
+from chunkplan._formats.server import Server
 from tests.formats.writers import DATA, members_of, sum_in_another_process, write_ome
 from tests.support.probes import TIMEOUT
 from tests.support.reference import assert_close, gaussian, noise
@@ -117,17 +119,23 @@ def test_chunks_are_fetched_side_by_side_and_take_no_worker(server, plane, make_
 
 
 def test_a_server_that_never_answers_times_out(server, plane, engine, monkeypatch):
-    cp.open(plane)
-    monkeypatch.setenv("CHUNKPLAN_TIMEOUT", "1")
+    opened = []
+    monkeypatch.setattr(place, "Server", lambda *a: opened.append(Server(*a)) or opened[-1])
     p = cp.Pipeline(plane, engine=engine)
+    # Only what hangs is given so little time, which a busy machine would exceed for any chunk.
+    for box in (np.s_[:16], np.s_[24:], np.s_[:, :8], np.s_[:, 16:]):
+        p.read(0, box)
     server.faults["a/c/2/1"] = iter([HANG])
-    with pytest.raises(
-        cp.ChunkplanError, match=r"chunk \(2, 1\) of .*/a did not arrive within 1 s"
-    ):
-        p.read()
-    server.faults["a/zarr.json"] = iter([HANG])
-    with pytest.raises(cp.ChunkplanError, match=r"zarr\.json did not arrive"):
-        cp.open(plane)
+    with monkeypatch.context() as patch:
+        patch.setattr(*opened, "timeout_seconds", 1)
+        with pytest.raises(
+            cp.ChunkplanError, match=r"chunk \(2, 1\) of .*/a did not arrive within 1 s"
+        ):
+            p.read()
+        patch.setenv("CHUNKPLAN_TIMEOUT", "1")
+        server.faults["a/zarr.json"] = iter([HANG])
+        with pytest.raises(cp.ChunkplanError, match=r"zarr\.json did not arrive within 1 s"):
+            cp.open(plane)
     server.released.set()
     np.testing.assert_array_equal(p.read(), PLANE)
 
@@ -136,8 +144,9 @@ def test_a_stalled_connection_is_tried_again(server, plane, monkeypatch):
     server.faults["a/c/0/0"] = iter([HANG])
     for name in [name for name in os.environ if name.startswith("TENSORSTORE_CURL")]:
         monkeypatch.delenv(name)
-    monkeypatch.setenv("CHUNKPLAN_TIMEOUT", "8")
-    assert sum_in_another_process(plane) == PLANE.sum()
+    monkeypatch.setenv("CHUNKPLAN_TIMEOUT", "100")
+    after_a_second = "from chunkplan._formats import server; server._STALL_SHARE = 1 / 128"
+    assert sum_in_another_process(plane, after_a_second) == PLANE.sum()
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """Any region of any arrangement, and huge chunks in bounded memory."""
 
-import tracemalloc
-
 import h5py
 import numpy as np
 import pytest
@@ -12,6 +10,7 @@ from hypothesis import strategies as st
 import chunkplan as cp
 from chunkplan._formats.raw import DataFile, RawVoxels
 from chunkplan._formats.voxels import Picked, Stack, Voxels
+from tests.support.allocations import traced
 from tests.support.probes import WatchedArray
 from tests.support.reference import noise
 
@@ -58,19 +57,15 @@ def test_raw_voxels_are_read_as_numpy_slices(tmp_path):
     check()
 
 
-def peak_bytes(work):
-    tracemalloc.start()
-    try:
-        return work(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+def pan_and_zoom(path, box):
+    with cp.Engine("cpu", "8MB") as engine:
+        p = cp.Pipeline(path, engine=engine)
+        return traced(lambda: (p.read(0, box), p.read(p.num_levels - 1)))
 
 
 @pytest.mark.parametrize("suffix", ["tif", "h5"])
 @pytest.mark.parametrize("is_compressed", [False, True])
-def test_a_chunk_larger_than_the_budget_pans_and_zooms(
-    tmp_path, make_engine, suffix, is_compressed
-):
+def test_a_chunk_larger_than_the_budget_pans_and_zooms(tmp_path, alone, suffix, is_compressed):
     data, path = np.tile(noise((100, 6000)), (60, 1)), tmp_path / f"a.{suffix}"
     if suffix == "tif":
         tifffile.imwrite(
@@ -80,9 +75,8 @@ def test_a_chunk_larger_than_the_budget_pans_and_zooms(
         options = {"chunks": data.shape, "compression": "gzip", "compression_opts": 0}
         with h5py.File(path, "w") as file:
             file.create_dataset("a", data=data, **options if is_compressed else {})
-    p = cp.Pipeline(path, engine=make_engine(memory="8MB"))
     box = np.s_[2900:3100, 2900:3100]
-    (near, far), peak = peak_bytes(lambda: (p.read(0, box), p.read(p.num_levels - 1)))
+    (near, far), peak = alone(pan_and_zoom, path, box)
     np.testing.assert_array_equal(near, data[box])
     np.testing.assert_array_equal(far, data[::16, ::16])
     # One at a time is decoded, and an uncompressed one never is.

@@ -1,11 +1,10 @@
-import tracemalloc
-
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import chunkplan as cp
 from chunkplan import ops
+from tests.support.allocations import traced
 from tests.support.probes import (
     Gate,
     WatchedArray,
@@ -138,18 +137,26 @@ def test_seconds_are_known_once_measured(engine):
     )
 
 
-def test_nothing_costs_memory_per_chunk_of_the_volume(engine):
+def cost_of_a_petabyte():
+    """The source's chunks that are asked for and held, and the peak of bytes."""
     array = virtual((10**5,) * 3, (64,) * 3)
     view = np.s_[50_000, 50_000:50_064, 50_000:50_064]
-    cp.Pipeline(array, [ops.Gaussian(1), ops.Threshold(3)], engine=engine).to_dask()[view].compute()
-    tracemalloc.start()
-    try:
-        p = cp.Pipeline(array, [ops.Gaussian(1), ops.Threshold(3)], engine=engine)
+    chain = [ops.Gaussian(1), ops.Threshold(3)]
+
+    def look():
+        p = cp.Pipeline(array, chain, engine=engine)
         assert p.to_dask()[view].compute().all()
-        source = p.plan().stages[0]
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert len(source.asked) == 1563**3
-    assert 0 < len(source.held) <= 72
+        return p.plan().stages[0]
+
+    with cp.Engine("cpu", workers=2) as engine:
+        # Imports and compiles are not to be counted.
+        cp.Pipeline(array, chain, engine=engine).to_dask()[view].compute()
+        source, peak = traced(look)
+    return len(source.asked), len(source.held), peak
+
+
+def test_nothing_costs_memory_per_chunk_of_the_volume(alone):
+    asked, held, peak = alone(cost_of_a_petabyte)
+    assert asked == 1563**3
+    assert 0 < held <= 72
     assert peak < 30e6

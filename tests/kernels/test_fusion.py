@@ -1,12 +1,13 @@
 import dataclasses
 import inspect
+from collections import OrderedDict
 
 import numpy as np
 import pytest
 
 import chunkplan as cp
 from chunkplan import ops
-from chunkplan._kernels import ir
+from chunkplan._kernels import cache, ir
 from chunkplan._kernels.cuda import cuda_source
 from chunkplan._kernels.cuda.groups import Variant, groups_of
 from tests.support.kernels import program_of
@@ -141,7 +142,12 @@ def edited(value):
     ]
 
 
-def test_dragging_any_slider_compiles_nothing_and_builds_no_ir(make_engine, device, monkeypatch):
+def test_dragging_any_slider_compiles_nothing_and_builds_no_ir(
+    make_engine, device, monkeypatch, tmp_path
+):
+    # Kernels that an earlier test or run has compiled would hide a new variant.
+    monkeypatch.setenv("CHUNKPLAN_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(cache, "_ready", OrderedDict())
     engine, first = make_engine(device), templates(edited(0.6))
     cp.Pipeline(DATA[:2, :3], edited(0.6), engine=engine).read()
     compiles = engine.stats().compiles

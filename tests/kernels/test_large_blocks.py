@@ -3,7 +3,6 @@
 import ctypes
 import mmap
 import sys
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -17,6 +16,7 @@ from chunkplan._kernels.cpu import tiling
 from chunkplan._kernels.filters import pooled_alike
 from chunkplan._kernels.program import Image, Program
 from chunkplan._kernels.reductions import Histogram, Sum
+from tests.support.allocations import traced
 from tests.support.kernels import program_of
 from tests.support.reference import assert_close, gaussian, noise
 
@@ -126,13 +126,12 @@ def test_an_out_that_does_not_fit_is_refused():
             CPU.run(program, data, out=out)
 
 
-def traced_peak(work):
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+def peak_and_work_bytes(chain, shape):
+    block = np.zeros(np.add(shape, 3), np.uint8)[tuple(map(slice, shape))][None]
+    program = program_of(chain, block[0])
+    out = CPU.run(program, block)
+    _, peak = traced(lambda: CPU.run(program, block, out=out))
+    return peak, CPU.work_bytes(program, out.shape[1:])
 
 
 @pytest.mark.parametrize(
@@ -145,15 +144,12 @@ def traced_peak(work):
         ([ops.Gaussian(1)], (60, 600, 20), 1.6),
     ],
 )
-def test_work_bytes_bounds_what_a_run_takes_and_a_view_is_not_copied(chain, shape, max_share):
-    block = np.zeros(np.add(shape, 3), np.uint8)[tuple(map(slice, shape))][None]
-    program = program_of(chain, block[0])
-    out = CPU.run(program, block)
-    # Other threads' allocations are traced too, and can only add to a peak.
-    peak = min(traced_peak(lambda: CPU.run(program, block, out=out)) for _ in range(5))
-    bound = CPU.work_bytes(program, out.shape[1:])
+def test_work_bytes_bounds_what_a_run_takes_and_a_view_is_not_copied(
+    alone, chain, shape, max_share
+):
+    peak, bound = alone(peak_and_work_bytes, chain, shape)
     python_objects = 8192
-    assert peak - python_objects <= bound <= max_share * block.nbytes
+    assert peak - python_objects <= bound <= max_share * np.prod(shape)
 
 
 def test_reductions_count_each_voxel_of_each_tile_once(small_tiles):

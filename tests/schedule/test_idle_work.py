@@ -45,6 +45,7 @@ def test_it_gives_up_its_memory_and_its_place_in_batches(make_engine, gate, tier
     assert not p.stats()["probe"].dropped
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_a_volume_of_a_billion_chunks_streams_past_what_is_on_screen(make_engine):
     engine = make_engine(memory=200_000, workers=2)
     p = cp.Pipeline(virtual((8000,) * 3, (8,) * 3), [maximum(1)], 8, engine=engine)

@@ -1,5 +1,4 @@
 import gc
-import tracemalloc
 import weakref
 
 import numpy as np
@@ -7,6 +6,7 @@ import pytest
 
 import chunkplan as cp
 from chunkplan import ops
+from tests.support.allocations import traced
 from tests.support.probes import Apply, Gate, maximum, maximum_reference, probe, virtual, wait_until
 from tests.support.reference import assert_close, gaussian, noise
 
@@ -22,20 +22,19 @@ def test_a_request_larger_than_the_budget_streams_through_it(make_engine, chunks
     assert stats.evictions > 0
 
 
-def test_the_budget_bounds_what_is_really_allocated(make_engine):
-    engine = make_engine(memory="8MB")
+def peak_beside_the_result(budget_bytes):
     chain = [ops.Gaussian(2, truncate=2), maximum(1, batch=8), ops.Threshold(3)]
     sevens = np.broadcast_to(np.uint8(7), (128, 128, 256))
-    p = cp.Pipeline(cp.open(sevens, chunks=32), chain, engine=engine)
-    p.read(0, np.s_[:32, :32, :32])
-    tracemalloc.start()
-    try:
-        result = p.read()
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
+    with cp.Engine("cpu", budget_bytes) as engine:
+        p = cp.Pipeline(cp.open(sevens, chunks=32), chain, engine=engine)
+        p.read(0, np.s_[:32, :32, :32])
+        result, peak = traced(p.read)
     assert result.all()
-    assert peak - result.nbytes <= 8_000_000
+    return peak - result.nbytes
+
+
+def test_the_budget_bounds_what_is_really_allocated(alone):
+    assert alone(peak_beside_the_result, 8_000_000) <= 8_000_000
 
 
 def test_a_chunk_whose_ancestry_is_larger_than_the_budget_stays_inside_it(make_engine):
@@ -70,6 +69,7 @@ def costly(seconds):
     return probe(Gate(), batch=4, cost=(0.0, seconds))
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_model_output_outlives_thresholded_tiles(make_engine):
     engine = make_engine(memory="1MB")
     source = cp.open(noise((640, 640)), chunks=64)
@@ -82,6 +82,7 @@ def test_model_output_outlives_thresholded_tiles(make_engine):
     assert model.stats()["probe"].blocks == len(model.plan().stages[-1].held) == 100
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_model_output_that_has_overflowed_the_cache_still_outlives_them(make_engine):
     engine = make_engine(memory="1MB")
     source = cp.open(noise((1280, 1280)), chunks=64)
@@ -93,6 +94,7 @@ def test_model_output_that_has_overflowed_the_cache_still_outlives_them(make_eng
     assert len(model.plan().stages[-1].held) * 64 * 64 > 450_000
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_of_two_chunks_that_cost_the_same_the_larger_goes_first(make_engine):
     engine = make_engine(memory=100_000)
     small, large = (
@@ -104,6 +106,7 @@ def test_of_two_chunks_that_cost_the_same_the_larger_goes_first(make_engine):
     assert len(small.plan().stages[-1].held) == 40 > len(large.plan().stages[-1].held)
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_old_model_output_leaves_room_for_the_view_and_goes_in_the_end(make_engine):
     engine = make_engine(memory=40_000)
     source = cp.open(noise((20, 4000)), chunks=20)
@@ -162,6 +165,7 @@ def test_an_absurd_halo_is_refused(engine):
 
 
 @pytest.mark.parametrize(("sigma", "memory", "most_reads"), [(2, "16MB", 2), (4, "8MB", 8)])
+@pytest.mark.usefixtures("no_stalls")
 def test_whole_stored_planes_stream_inside_the_budget(make_engine, sigma, memory, most_reads):
     engine = make_engine(memory=memory)
     array = virtual((100, 512, 512), (1, 512, 512), np.uint16)

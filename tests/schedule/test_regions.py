@@ -34,6 +34,7 @@ def dilated(array):
     return ndimage.maximum_filter(array, 3, mode="nearest")
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_small_chunks_take_few_reads_and_calls_and_stay_held(device, make_engine):
     source = cp.open(DATA.copy(), chunks=4)
     regions = watched(source)
@@ -69,6 +70,7 @@ def test_reads_that_overlap_compute_just_what_is_missing(engine, seed):
         np.testing.assert_array_equal(assert_reads_as_planned(p, 0, box), expected[box])
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_a_bad_chunk_fails_only_those_that_are_made_from_it(engine):
     source = cp.open(DATA[0], chunks=5)
     regions = watched(source, bad=(52, 77))
@@ -83,6 +85,7 @@ def test_a_bad_chunk_fails_only_those_that_are_made_from_it(engine):
     np.testing.assert_array_equal(assert_reads_as_planned(p), dilated(DATA[0]))
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_a_source_that_fails_everywhere_is_given_up_early(engine):
     source = cp.open(np.zeros((600, 600), "u1"), chunks=2)
     calls = []
@@ -115,6 +118,7 @@ def test_a_region_is_halved_until_its_call_is_short(engine, tier, longest, per_b
     assert max(seconds) > min(longest / 4, 100 * per_block)
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_beside_a_window_a_read_takes_storage_in_a_view_s_regions(engine):
     # Of an array that has been read before, the check for edits would be counted too.
     source = cp.open(DATA.copy(), chunks=8)
@@ -153,6 +157,7 @@ def test_a_fragmented_cache_is_admitted_a_window_at_a_time(engine):
     assert 0 < len(list(simulation.state.jobs)) < 400
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_a_batched_op_still_gets_single_blocks_between_regions(engine):
     gate = Gate()
     chain = [ops.Dilate(3), probe(gate, batch=8), ops.Dilate(3)]
@@ -162,6 +167,7 @@ def test_a_batched_op_still_gets_single_blocks_between_regions(engine):
     assert max(gate.sizes) == 8
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_a_long_read_through_a_batched_op_takes_its_inputs_in_regions(engine):
     source = cp.open(DATA[0], chunks=5)
     regions = watched(source)
@@ -171,6 +177,7 @@ def test_a_long_read_through_a_batched_op_takes_its_inputs_in_regions(engine):
     assert p.stats()["max"].mean_batch > 7
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_a_reduction_goes_by_regions_and_counts_each_voxel_once(device, make_engine):
     source = cp.open(DATA, chunks=4)
     box = np.s_[3:30, 11:149, 2:]

@@ -276,7 +276,8 @@ def test_an_op_may_read_from_its_own_engine(make_engine, memory):
     np.testing.assert_array_equal(result, ROW + maximum_reference(ROW, 1))
 
 
-def test_closing_fails_what_is_pending_and_ends_the_threads(gate):
+def test_closing_fails_what_is_pending_and_ends_the_threads(gate, monkeypatch):
+    monkeypatch.setattr("chunkplan._schedule.driver._CLOSE_SECONDS", TIMEOUT)
     engine = cp.Engine("cpu")
     p = loaded(engine, probe(gate, slots=1))
     request = p.request()
@@ -348,12 +349,13 @@ import os, numpy as np, chunkplan as cp
 p = cp.Pipeline(cp.open(np.ones((8, 8)), chunks=4))
 p.read(0, np.s_[:4])
 if os.fork() == 0:
-    os._exit(int(p.request().result(20).sum()))
+    os._exit(int(p.request().result(120).sum()))
 print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "64\n"
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_a_long_read_keeps_its_source_calls_large_behind_an_op_that_takes_one_block():
     class Copy(cp.Op):
         def apply(self, block):

@@ -240,7 +240,7 @@ def tally(users, weather):
     return seen, events
 
 
-@pytest.mark.timeout(7200 if IS_LONG else 180)
+@pytest.mark.timeout(7200 if IS_LONG else 600)
 def test_a_storm_leaves_no_wrong_voxel_and_nothing_behind(make_engine, monkeypatch):
     # Its budget and requests are too small for regions, and under load no call would seem quick.
     monkeypatch.setattr(costs, "_REGION_SHARE", 12)

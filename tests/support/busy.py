@@ -67,7 +67,7 @@ def has_begun(work):
 def announce():
     while not all(map(has_begun, works)):
         time.sleep(0.005)
-    faulthandler.dump_traceback_later(_HUNG_SECONDS / 4, exit=True)
+    faulthandler.dump_traceback_later(_HUNG_SECONDS, exit=True)
     print("busy", flush=True)
 
 

@@ -9,7 +9,8 @@ from scipy import ndimage
 
 import chunkplan as cp
 
-TIMEOUT = 30
+# It only guards against a hang, so it must outlast any stall of a busy machine.
+TIMEOUT = 120
 
 
 class Gate:

@@ -2,8 +2,10 @@
 
 import hashlib
 import re
+import socket
 import threading
 import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -40,6 +42,7 @@ class Server(ThreadingHTTPServer):
         self.before_answer = lambda key: None
         self.log = []
         self.released = threading.Event()
+        self._connections = set()
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -49,6 +52,18 @@ class Server(ThreadingHTTPServer):
         self.released.set()
         self.shutdown()
         self.server_close()
+        # Clients keep connections open, and each would hold a thread for the rest of the run.
+        for connection in list(self._connections):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def process_request(self, request, address):
+        self._connections.add(request)
+        super().process_request(request, address)
+
+    def close_request(self, request):
+        self._connections.discard(request)
+        super().close_request(request)
 
     def handle_error(self, *_):
         """Clients hang up when they cancel."""

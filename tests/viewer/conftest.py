@@ -81,9 +81,15 @@ def _no_op_check(monkeypatch):
     monkeypatch.setattr("chunkplan._viewer.op_check.INTERVAL_MILLISECONDS", 10**9)
 
 
+@pytest.fixture(autouse=True)
+def _no_question(monkeypatch):
+    """On a busy machine, any zoomed-out view would stop and ask."""
+    monkeypatch.setattr("chunkplan._viewer.screen.ASK_AFTER_SECONDS", 3600)
+
+
 @pytest.fixture
 def until(qtbot):
-    return lambda condition: qtbot.waitUntil(lambda: bool(condition()), timeout=2000 * TIMEOUT)
+    return lambda condition: qtbot.waitUntil(lambda: bool(condition()), timeout=1000 * TIMEOUT)
 
 
 @pytest.fixture

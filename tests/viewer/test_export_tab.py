@@ -125,7 +125,7 @@ def test_an_export_yields_to_the_screen_and_is_resumed_after_cancel(
     gate.shut()
     calls = len(gate.calls)
     card = start("Export")
-    gate.wait_for_calls(calls + 1)
+    until(lambda: len(gate.calls) > calls)
     plane = max(set(range(24)) - {each[0] for each in gate.starts})
     viewer.dims.set_current_step(0, plane)
     until(lambda: view.live.screen._claims and not view.done and not view.refresh_timer.is_awake)

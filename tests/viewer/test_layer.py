@@ -42,7 +42,7 @@ def test_panning_zooming_and_scrolling_end_in_exact_values(slicing, viewer, engi
 
 @pytest.mark.parametrize("shape", [(900, 900), (4, 900, 900)])
 def test_the_window_never_waits_for_a_read_or_an_op(
-    slicing, viewer, engine, gate, qtbot, settle, shape
+    slicing, viewer, engine, gate, qtbot, until, settle, shape
 ):
     calls = Gate()
     array = WatchedArray(noise(shape), (2, 128, 128)[-len(shape) :], gate)
@@ -53,7 +53,7 @@ def test_the_window_never_waits_for_a_read_or_an_op(
         viewer.dims.set_current_step(0, 1)
         view.pipeline = cp.Pipeline(view.pipeline.source, [probe(calls)], engine=engine)
         qtbot.wait(60)
-    gate.wait_for_calls(1)
+    until(lambda: gate.calls)
     assert not view.done
     gate.open()
     settle(view)

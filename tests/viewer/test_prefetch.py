@@ -12,6 +12,8 @@ from tests.support.eye import Eye
 from tests.support.probes import Gate, WatchedArray, maximum, probe, virtual, wait_until
 from tests.support.reference import noise
 
+pytestmark = pytest.mark.usefixtures("no_stalls")
+
 MIDDLE = slice(64, 128)
 
 

@@ -21,12 +21,10 @@ SEED = int(os.environ.get("CHUNKPLAN_SOAK_SEED", 0))
 SECONDS, CHECKS_PER_ROUND, ACTIONS_PER_CHECK = (600, 5, 20) if IS_LONG else (0, 1, 16)
 
 
-@pytest.mark.timeout(3600 if IS_LONG else 180)
+@pytest.mark.timeout(3600 if IS_LONG else 600)
 def test_random_use_shows_right_pixels_in_flat_memory(
     viewer, qtbot, until, settle, make_engine, monkeypatch
 ):
-    # On a busy machine, a zoomed-out view would stop and ask.
-    monkeypatch.setattr("chunkplan._viewer.screen.ASK_AFTER_SECONDS", 3600)
     # Software GL takes its time over each pixel.
     viewer.window.resize(1000, 600)
     user, engine = User(viewer, qtbot, until, settle), make_engine(memory="32MB", workers=2)

@@ -84,7 +84,7 @@ def test_a_whole_petabyte_is_planned_at_any_level_and_its_run_can_be_cancelled(
 
     gate.shut()
     user.click(card.compute_button)
-    gate.wait_for_calls(calls + 1)
+    until(lambda: len(gate.calls) > calls)
     gate.let_one_through()
     until(lambda: card.outcome.text().startswith("1 of "))
     assert (card.progress.isVisible(), card.whole_button.isEnabled(), view.done) == (

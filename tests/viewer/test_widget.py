@@ -4,11 +4,13 @@ import enum
 from typing import Literal
 
 import numpy as np
+import pytest
 from napari.layers import Labels
 from qtpy.QtCore import Qt
 
 import chunkplan as cp
 from chunkplan import ops
+from chunkplan._viewer import frame, screen
 from chunkplan._viewer.app import add_widget
 from chunkplan._viewer.view import views_in
 from chunkplan.ops._nuclei import FindNuclei
@@ -124,7 +126,9 @@ def test_a_view_outlives_the_widget(viewer, qtbot, settle, user):
     assert add_widget(viewer).view is view
 
 
-def test_the_sample_opens_the_demo(viewer, until, settle):
+@pytest.mark.usefixtures("no_stalls")
+def test_the_sample_opens_the_demo(viewer, until, settle, monkeypatch):
+    monkeypatch.setattr(screen, "ASK_AFTER_SECONDS", frame.ASK_AFTER_SECONDS)
     widget = add_widget(viewer)
     widget.editor.demo_button.click()
     cells, nuclei = viewer.layers

@@ -73,7 +73,7 @@ def test_a_costly_view_shows_the_source_dimmed_and_stops_until_it_is_confirmed(
     assert (len(gate.calls), bool(view.question)) == (1, True)
 
     zoom = viewer.scene.camera.zoom
-    ask_after(60)
+    ask_after(3600)
     look_at(viewer, (100, 100), 4)
     user.wait()
     assert (view.question, len(gate.calls), len(viewer.layers)) == (None, 2, 1)
@@ -94,14 +94,13 @@ def test_a_costly_view_shows_the_source_dimmed_and_stops_until_it_is_confirmed(
 
 
 def test_the_dimmed_layer_covers_only_what_is_not_computed_and_goes_with_its_view(
-    viewer, until, engine, gate, ask_after
+    viewer, until, engine, gate
 ):
-    ask_after(60)
     source = cp.open(virtual((3, 2048, 2048), (1, 512, 512)), voxel_size=(3, 0.5, 0.5))
     p = cp.Pipeline(source, [maximum(1, gate, slots=1, block=(1, 512, 512))], engine=engine)
     view = cp.show(p, viewer)
     extent = viewer.layers.extent.world.copy()
-    gate.wait_for_calls(1)
+    until(lambda: gate.calls)
     gate.let_one_through()
     until(lambda: len(viewer.layers) == 2 and not viewer.layers[1].data.all())
     dimmed = viewer.layers[1]
@@ -115,7 +114,11 @@ def test_the_dimmed_layer_covers_only_what_is_not_computed_and_goes_with_its_vie
     gate.open()
 
 
-def test_a_cheap_view_does_not_ask_and_shows_the_share_of_full_resolution(viewer, settle, engine):
+@pytest.mark.usefixtures("no_stalls")
+def test_a_cheap_view_does_not_ask_and_shows_the_share_of_full_resolution(
+    viewer, settle, engine, ask_after
+):
+    ask_after(frame.ASK_AFTER_SECONDS)
     data = noise((2048, 2048))
     p = cp.Pipeline(data, [ops.TopHat(5), ops.Threshold(150)], engine=engine)
     settle(view := cp.show(p, viewer))
