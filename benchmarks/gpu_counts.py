@@ -11,7 +11,8 @@ from benchmarks.gpu_targets import CHAIN, stored, tiled
 from benchmarks.harness.figure import Figure, MeasurementError
 from benchmarks.harness.paired import seconds_of
 from chunkplan._devices import Gathering, cuda_device
-from chunkplan._pipeline.backend import Mosaic, Tier
+from chunkplan._pipeline.backend import Tier
+from chunkplan._pipeline.request import Mosaic
 from tests.support import emulated_cupy
 from tests.support.emulated_cupy import gpu
 from tests.support.probes import wait_until

@@ -8,6 +8,7 @@ from chunkplan import ops
 from chunkplan._current_frames import guard_current_frames
 from chunkplan._errors import Cancelled, ChunkplanError
 from chunkplan._export.job import export
+from chunkplan._export.table import measure
 from chunkplan._export.verify import verify
 from chunkplan._graph.kernel_op import kernel
 from chunkplan._graph.op import Op, cancelled
@@ -34,6 +35,7 @@ __all__ = [
     "cancelled",
     "export",
     "kernel",
+    "measure",
     "open",
     "ops",
     "show",

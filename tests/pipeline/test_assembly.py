@@ -3,7 +3,7 @@ import threading
 import numpy as np
 
 import chunkplan as cp
-from chunkplan._pipeline.backend import Mosaic, Request
+from chunkplan._pipeline.request import Mosaic, Request
 from tests.support.probes import TIMEOUT, wait_until
 from tests.support.reference import noise
 

@@ -7,7 +7,7 @@ import pytest
 
 import chunkplan as cp
 from chunkplan._graph.geometry import Halo
-from chunkplan._pipeline.backend import Mosaic
+from chunkplan._pipeline.request import Mosaic
 from chunkplan._schedule.cache import Cache
 from chunkplan._schedule.costs import Costs
 from tests.support.probes import TIMEOUT, probe

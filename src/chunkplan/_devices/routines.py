@@ -59,6 +59,19 @@ class Routine(ABC):
         return device, type(self), self.variant
 
 
+class CpuRoutine(Routine):
+    """The kernel of a module in `_kernels/cpu`, for work that never runs on a GPU."""
+
+    def __init__(self, module: str) -> None:
+        self.variant = module
+
+    def _cpu_kernels(self) -> Any:
+        return hand_written(str(self.variant))
+
+    def _cuda_kernels(self, cuda: Cuda) -> Any:
+        raise AssertionError(f"{self.variant} has no kernel for a GPU")
+
+
 class Blending(Routine):
     """Blends overlapping blocks into chunks.
 

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from chunkplan._errors import InputError
-from chunkplan._grid import ArrayInfo, Box, Shape
+from chunkplan._grid import ArrayInfo, Box, ChunkSet, Shape
 from chunkplan._grid.box import grow, intersect, whole
 from chunkplan._grid.info import channel_count, known_channels, spatial_axes, whole_per_axis
 
@@ -32,6 +32,8 @@ MAX_BLOCKS_PER_CALL = 2**16
 MAX_STAGES_IN_A_ROW = 100
 # `len` gives no more than a machine word.
 MAX_CHUNKS_PLANNED = 2**62
+# A pass keeps about a kilobyte for each. In the usual tiles they are 7 * 10^13 voxels.
+_MAX_CHUNKS_IN_A_PASS = 2**24
 _MAX_HALO = 2**20
 _MAX_CHUNK_SIDE = 2**31
 # Positions and counts pass through floats, which are exact up to here.
@@ -352,4 +354,12 @@ def check_streamed(box: Box, verb: str) -> None:
     if box.size > _MAX_VOXELS:
         raise InputError(
             f"the box {box} has over 2^53 voxels; {verb} a smaller box or a coarser level"
+        )
+
+
+def check_pass(chunks: ChunkSet, name: str) -> None:
+    if sum(span.size for span in chunks.spans()) > _MAX_CHUNKS_IN_A_PASS:
+        raise InputError(
+            f"{name} would go over more than {_MAX_CHUNKS_IN_A_PASS:,} chunks; put Downsample "
+            "before it, or export a box and work on that"
         )

@@ -29,6 +29,8 @@ from chunkplan._wording import count_text, size_text
 _MAX_SOURCE_CHUNK_BYTES = 64 * 2**20
 _MAX_SOURCE_CHUNK_SHARE = 1 / 8
 _MAX_BLOCK_SHARE = 0.9
+PASS_PREFIX = "pass:"
+"""It starts the name of a stage that goes over the volume for a summary."""
 
 
 class Node(ABC):
@@ -39,6 +41,8 @@ class Node(ABC):
     """A key that is equal only for nodes with equal results."""
     inputs: tuple[Node, ...] = ()
     """The nodes that it reads. The first is the one that the op is applied to."""
+    ops: tuple[Op, ...] = ()
+    """Those of a pipeline's ops that it stands for. A node that only helps another has none."""
     num_levels: int
 
     def __init__(self) -> None:
@@ -124,9 +128,14 @@ class Node(ABC):
         return names
 
     @cached_property
-    def pyramid_names(self) -> dict[str, str]:
-        """The names of the stages that pool those nodes' results, by their lineage."""
-        return {pooled_lineage(key): POOLED_PREFIX + name for key, name in self.names.items()}
+    def side_names(self) -> dict[str, str]:
+        """The names of those nodes' passes, and of the stages that pool them, by their lineage."""
+        sides = ((pass_lineage, PASS_PREFIX), (pooled_lineage, POOLED_PREFIX))
+        return {
+            lineage(key): prefix + name
+            for lineage, prefix in sides
+            for key, name in self.names.items()
+        }
 
 
 @dataclass(frozen=True)
@@ -251,3 +260,7 @@ class SourceNode(Node):
 
 def pooled_lineage(lineage: str) -> str:
     return digest(lineage, "pyramid")
+
+
+def pass_lineage(lineage: str) -> str:
+    return digest(lineage, "pass")

@@ -161,6 +161,7 @@ class OpNode(ComputedNode):
         super().__init__()
         group = OpGroup(ops, settings, upstream.lineage)
         self.group = group
+        self.ops = group.ops
         self.name = group.name
         self.lineage = group.lineage
         self.settings = settings

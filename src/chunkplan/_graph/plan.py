@@ -20,7 +20,6 @@ from chunkplan._graph.node import Node
 from chunkplan._graph.op_node import OpNode
 from chunkplan._graph.stage import POOLED_PREFIX, GuidedInput, Stage
 from chunkplan._graph.steps import CompiledStep, Link
-from chunkplan._graph.warp import WarpNode
 from chunkplan._grid import ArrayInfo, Box, ChunkSet, Index, Shape
 from chunkplan._grid.box import at
 from chunkplan._kernels.program import images_behind
@@ -171,7 +170,7 @@ def made_from(
 ) -> list[StagePlan]:
     """Return all that one chunk is made from, held or not, first stage first."""
     every = {each.key for each in stage.upstream}
-    walked, _ = _walk(stage, [stage.grid.box(chunk)], progress, names, every)
+    walked, _ = _walk(stage, [stage.grid.box(chunk)], progress, names, every, with_passes=False)
     return [plan for _, plan in reversed(walked[1:])]
 
 
@@ -181,15 +180,21 @@ def _walk(
     progress: Progress,
     names: Mapping[str, str],
     as_empty: Set[str],
+    *,
+    with_passes: bool = True,
 ) -> tuple[list[tuple[Stage, StagePlan]], list[str]]:
     """Walk from the output to the sources. Return each stage's plan, and why the walk stopped.
 
-    Stages whose keys are in `as_empty` count as holding nothing.
+    Stages whose keys are in `as_empty` count as holding nothing. A pass holds the chunks that it
+    has been over.
     """
     spans: dict[str, list[Box]] = defaultdict(list, {output.key: [*map(output.covering, boxes)]})
     found: dict[str, tuple[Stage, StagePlan]] = {}
+    for stage in output.pending_passes if with_passes else ():
+        assert stage.work.summary is not None
+        spans[stage.key] += stage.work.summary.chunks.spans()
     stops = []
-    for stage in reversed(output.upstream):
+    for stage in reversed(output.with_passes):
         if stage.key not in spans:
             continue
         if sum(span.size for span in spans[stage.key]) > MAX_CHUNKS_PLANNED:
@@ -198,7 +203,10 @@ def _walk(
                 "level"
             )
         asked = ChunkSet.of_spans(spans[stage.key])
-        held = ChunkSet() if stage.key in as_empty else progress.held_among(stage, asked)
+        if stage.work.summary is not None:
+            held = asked.without(stage.work.summary.missing())
+        else:
+            held = ChunkSet() if stage.key in as_empty else progress.held_among(stage, asked)
         compute = asked.without(held)
         running = compute.within(progress.running(stage))
         failed = compute.among(progress.failed(stage))
@@ -339,7 +347,7 @@ def explain(output: Node, level: int, device: Device) -> Explanation:
     for node in output.upstream:
         stage = output.names[node.lineage]
         own_level = node.true_level(min(level, node.num_levels - 1))
-        if isinstance(node, WarpNode):
+        if node.ops and not isinstance(node, OpNode):
             groups.append(Dispatch((node.name,), f"{node.name} has a kernel of its own", stage, 1))
         for step in node.steps_at(own_level) if isinstance(node, OpNode) else ():
             if not isinstance(step, CompiledStep):

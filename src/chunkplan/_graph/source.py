@@ -276,14 +276,17 @@ def source_stage(
 
 
 def source_checks(stage: Stage, box: Box, *, asks_servers: bool) -> list[Callable[[], None]]:
-    """Return checks that raise `Changed` if a source under `box` differs from what was read."""
+    """Return checks that raise `Changed` if a source under `box` differs from what was read.
+
+    With `asks_servers`, they take in all that a summary was made from.
+    """
     if not box.size:
         return []
-    spans = dict(ancestry(stage, stage.covering(box)))
+    spans = {} if asks_servers and stage.passes else dict(ancestry(stage, stage.covering(box)))
     return [
         # Where a warp reads is not known yet.
         each.work.check_of(spans.get(each) or each.covering(whole(each.grid.shape)), asks_servers)
-        for each in stage.upstream
+        for each in stage.with_passes
         if isinstance(each.work, _SourceWork)
     ]
 

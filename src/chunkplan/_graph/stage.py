@@ -32,6 +32,7 @@ from chunkplan._devices import (
 )
 from chunkplan._digest import digest
 from chunkplan._graph.geometry import BoxMapping
+from chunkplan._graph.summaries import Summaries, Summary
 from chunkplan._grid import ArrayInfo, Box, ChunkGrid, Index, Shape
 from chunkplan._grid.box import grow, hull, intersect, whole
 
@@ -70,6 +71,8 @@ class Stage:
     guided: GuidedInput | None = None
     overlap: Shape | None = None
     """If its chunks are to be blended, how far each reaches into its neighbours."""
+    own_passes: Sequence[Stage] = ()
+    """The passes whose summaries its work reads. The engine finishes them first."""
 
     @property
     def axes(self) -> tuple[str, ...]:
@@ -143,6 +146,25 @@ class Stage:
         return (*self._ancestors, self)
 
     @property
+    def with_passes(self) -> tuple[Stage, ...]:
+        """`upstream`, with the passes that those stages need and all that feeds these."""
+        return (*self._needed, self)
+
+    @cached_property
+    def passes(self) -> tuple[Stage, ...]:
+        """All the passes that it needs, each after those that it needs in turn."""
+        return tuple(each for each in self._needed if each.work.summary is not None)
+
+    @property
+    def pending_passes(self) -> list[Stage]:
+        return [each for each in self.passes if each.is_pending]
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether it is a pass that has not been finished."""
+        return self.work.summary is not None and not self.work.summary.is_ready
+
+    @property
     def guided_bytes(self) -> int:
         return 0 if self.guided is None else self.guided.usual_bytes
 
@@ -185,6 +207,11 @@ class Stage:
     @cached_property
     def _ancestors(self) -> tuple[Stage, ...]:
         return tuple({s.key: s for each in self.inputs for s in each.upstream}.values())
+
+    @cached_property
+    def _needed(self) -> tuple[Stage, ...]:
+        before = (*self.inputs, *self.own_passes)
+        return tuple({s.key: s for each in before for s in each.with_passes}.values())
 
     @cached_property
     def volume(self) -> Box:
@@ -241,6 +268,7 @@ class Resources:
     budget_bytes: int
     device: DeviceChoice
     placements: Placements
+    summaries: Summaries
     epoch: int = 0
     """How often the engine's device has been changed."""
 
@@ -298,6 +326,8 @@ class Work(ABC):
     """The memory that a call needs for each block, besides its inputs and its result."""
     summary_bytes: int | None = None
     """If a job gives a summary in place of voxels, its size. That is delivered, and never held."""
+    summary: Summary | None = None
+    """What its jobs add to, if its stage is a pass."""
     cost: tuple[float, float] | None = None
     """The seconds per call and per block, if the op declares them."""
     chooses_batch = False

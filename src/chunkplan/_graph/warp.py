@@ -78,6 +78,7 @@ class WarpNode(ComputedNode):
     ) -> None:
         super().__init__()
         self.group = OpGroup([op], settings, image.lineage)
+        self.ops = (op,)
         self.settings = settings
         self.name = op.name
         self.lineage = self.group.lineage

@@ -5,31 +5,37 @@ Work goes in as claims and reads. What comes back is a snapshot, which never cha
 
 from __future__ import annotations
 
-import math
-import queue
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._devices import DeviceChoice, Piece, Placements, Remote
-from chunkplan._errors import Cancelled, ChunkplanError, InputError
+from chunkplan._errors import Cancelled, ChunkplanError
 from chunkplan._graph.plan import Forecast, Plan, StagePlan, made_from, plan_read
 from chunkplan._graph.stage import Resources, Stage
+from chunkplan._graph.summaries import Summaries
 from chunkplan._grid import Box, ChunkSet, Index, Shape
-from chunkplan._grid.box import at, intersect, slices_within
+from chunkplan._grid.box import at
 from chunkplan._kernels.cache import compile_count
-from chunkplan._pipeline.memory import budget_for, memory_limit
-from chunkplan._public import Public
+from chunkplan._pipeline.memory import budget_for
+from chunkplan._pipeline.request import (
+    Check,
+    Collector,
+    DeferredRequest,
+    Mosaic,
+    Request,
+    finish_pass,
+    in_thread,
+)
 from chunkplan._schedule.cache import FinishedCall
 from chunkplan._schedule.claims import Backlog, Claim, Outcome, Receiver, Tier
 from chunkplan._schedule.costs import Cost
-from chunkplan._schedule.driver import Driver, NestedRead, collect_dropped_engines, part_of
+from chunkplan._schedule.driver import Driver, collect_dropped_engines, part_of
 from chunkplan._schedule.state import State
 from chunkplan._schedule.stats import (
     INTERVAL_SECONDS,
@@ -61,18 +67,6 @@ __all__ = [
     "claim_on_box",
     "claim_on_chunks",
 ]
-
-# A read finishes its good chunks, so that a retry has only the bad ones to compute.
-# Past this many bad ones it gives up.
-_MAX_FAILED_CHUNKS = 256
-# Waking the thread that waits for a read costs more than copying a smaller chunk.
-_MIN_HANDED_BYTES = 2**20
-# A Ctrl-C that comes just before a wait, or to another thread, does not end that wait.
-_POLL_SECONDS = 0.2
-# A call that waits for this thread is found only between waits, so the first are short.
-_FIRST_POLL_SECONDS = 0.01
-# Finding the limit reads several files, which a small read would notice.
-_MAX_UNCHECKED_BYTES = 2**27
 
 
 class EngineSettings(NamedTuple):
@@ -137,7 +131,7 @@ class Backend:
     def __init__(self, device: str, budget_bytes: int, workers: int, *, fuses: bool) -> None:
         collect_dropped_engines()
         choice = DeviceChoice(device, budget_bytes)
-        self.resources = Resources(budget_bytes, choice, Placements(choice))
+        self.resources = Resources(budget_bytes, choice, Placements(choice), Summaries())
         """What stages are built with. `configure` replaces it."""
         self._wanted_device = str(device).lower()
         self._fuses = fuses
@@ -148,8 +142,26 @@ class Backend:
     # Work
 
     def claim(self, claims: Sequence[Claim], replacing: Sequence[Claim] = ()) -> None:
-        """Start on the claims. Jobs that they share with those they replace carry on."""
-        self._driver.replace(replacing, claims)
+        """Start on the claims. Jobs that they share with those they replace carry on.
+
+        A claim whose stage needs a pass starts that, at its own tier, and then waits for it.
+        """
+        waiting = [each for each in claims if each.stage.pending_passes]
+        self._driver.replace(replacing, [each for each in claims if each not in waiting])
+        for claim in waiting:
+            in_thread(partial(self._claim_after_passes, claim))
+
+    def _claim_after_passes(self, claim: Claim) -> None:
+        def check_wanted() -> None:
+            if claim.is_released:
+                raise Cancelled("the claim was released")
+
+        try:
+            self.summarise(claim.stage.passes, claim.tier, check_wanted)
+            self._driver.replace([], [claim])
+        except Exception as error:
+            if not claim.is_released:
+                claim.receiver.abort(error)
 
     def release(self, claims: Sequence[Claim]) -> None:
         """Drop the work that only these claims want."""
@@ -164,7 +176,21 @@ class Backend:
         **options: Any,
     ) -> Request:
         """Start to read a box, by default into a new array. `options` are fields of `Claim`."""
-        return Request(self._driver, stage, box, collector or Mosaic(stage, box), tier, **options)
+        taker = collector or Mosaic(stage, box)
+
+        def start() -> Request:
+            backlog = Backlog.of_box(stage, box, self._driver.state.cache.budget_bytes)
+            return Request(self._driver, stage, backlog, taker, tier, **options)
+
+        if not (box.size and (passes := stage.pending_passes)):
+            return start()
+        return DeferredRequest(partial(self.summarise, passes, tier), start)
+
+    def summarise(self, passes: Sequence[Stage], tier: Tier, check_cancelled: Check) -> None:
+        """Finish passes in turn, and wait for them. Their summaries tell how far they are."""
+        for stage in passes:
+            if stage.is_pending:
+                finish_pass(self._driver, stage, tier, check_cancelled)
 
     def peek(self, stage: Stage, index: Index) -> NDArray[Any] | None:
         """Return a chunk if it is held on the host."""
@@ -298,7 +324,8 @@ class Backend:
                 choice.wait()
                 old.device.wait()
                 has_moved = choice.gpu is not None or old.device.gpu is not None
-                new = Resources(budget_bytes, choice, Placements(choice), old.epoch + has_moved)
+                epoch = old.epoch + has_moved
+                new = Resources(budget_bytes, choice, Placements(choice), old.summaries, epoch)
             self.resources = new
             self._wanted_device = wanted
             self._driver.device = new.device
@@ -314,6 +341,7 @@ class Backend:
     def clear(self) -> None:
         """Forget failures, and every held chunk that no job is about to read."""
         self._driver.send(State.clear)
+        self.resources.summaries.clear()
         self.resources.device.free()
 
     def forget(self, stage_key: str, span: Box, is_spent: Callable[[Box], bool]) -> None:
@@ -373,185 +401,3 @@ class _StagewiseProgress:
     def forecast(self, stage: Stage, chunks: int, waits: bool) -> Forecast | None:
         with self._driver.inspect() as state:
             return state.forecast(stage, chunks, waits)
-
-
-class Request(Public):
-    """What `Pipeline.request` returns. Any thread may use it."""
-
-    __all__ = ("cancel", "done", "result")
-
-    def __init__(
-        self,
-        driver: Driver,
-        stage: Stage,
-        box: Box,
-        collector: Collector,
-        tier: Tier = Tier.READ,
-        **options: Any,
-    ) -> None:
-        self._driver = driver
-        self._collector = collector
-        self._lock = threading.Lock()
-        self._ended = threading.Event()
-        self._error: BaseException | None = None
-        self._failures: list[BaseException] = []
-        self._handed: queue.SimpleQueue[tuple[Box, Outcome] | None] = queue.SimpleQueue()
-        """Regions for the thread in `wait` to copy. None tells it that the read has ended."""
-        self._is_waiter_free = False
-        """True only while `_handed` is empty, so at most one region waits outside the cache."""
-        backlog = Backlog.of_box(stage, box, driver.state.cache.budget_bytes)
-        self._missing_chunks = backlog.total
-        claim = Claim(stage, backlog, tier, self, **options)
-        self._claim: Claim | None = claim
-        self._nesting = NestedRead(driver, claim)
-        try:
-            driver.replace([], [claim])
-        except BaseException:
-            self._nesting.end()
-            raise
-        if not backlog.total:
-            self._end(None)
-
-    def result(self, timeout: float | None = None) -> NDArray[Any]:
-        """Wait for the array.
-
-        Raises
-        ------
-        TimeoutError
-            After `timeout` seconds. The request carries on.
-        Cancelled
-            If it was cancelled.
-        ChunkplanError
-            If a chunk failed.
-        """
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        polls = _polls()
-        while not self.done():
-            has_ended = self._ended.wait(min(deadline - time.monotonic(), next(polls)))
-            if not has_ended and time.monotonic() >= deadline:
-                raise TimeoutError(f"the read did not finish within {timeout} s")
-        if self._error is not None:
-            raise self._error
-        return self._collector.array
-
-    def done(self) -> bool:
-        """Return whether the request has finished, failed or been cancelled."""
-        try:
-            self._nesting.find_waiters()
-        except InputError as error:
-            self._end(error)
-        return self._ended.is_set()
-
-    def cancel(self) -> bool:
-        """Drop the work that nothing else wants. Return False if the request was done already."""
-        return self._end(Cancelled("the request was cancelled"))
-
-    def wait(self) -> NDArray[Any]:
-        """Return the array of a request that nobody else has. Ctrl-C stops its work.
-
-        Meanwhile this thread copies large regions, so that workers can start their next calls.
-        """
-        try:
-            if not self.done():
-                while (handed := self._next_handed()) is not None:
-                    self._collect(*handed)
-                    del handed
-            return self.result()
-        finally:
-            self.cancel()
-            # Its traceback has this request, and the cycle would keep the engine's chunks.
-            self._error = None
-
-    def receive(self, span: Box, outcome: Outcome) -> None:
-        if isinstance(outcome, np.ndarray) and outcome.nbytes >= _MIN_HANDED_BYTES:
-            with self._lock:
-                is_free = self._is_waiter_free
-                self._is_waiter_free = False
-            if is_free:
-                self._handed.put((span, outcome))
-                return
-        self._collect(span, outcome)
-
-    def abort(self, error: BaseException) -> None:
-        self._end(error)
-
-    def _next_handed(self) -> tuple[Box, Outcome] | None:
-        with self._lock:
-            self._is_waiter_free = True
-        polls = _polls()
-        while True:
-            with suppress(queue.Empty):
-                return self._handed.get(timeout=next(polls))
-            # It looks for a call that waits for this thread.
-            self.done()
-
-    def _collect(self, span: Box, outcome: Outcome) -> None:
-        if not isinstance(outcome, BaseException):
-            self._collector.take(span, outcome)
-        with self._lock:
-            self._missing_chunks -= span.size
-            if isinstance(outcome, BaseException):
-                self._failures.append(outcome)
-            # An op that reads in a circle would otherwise fail once for every path.
-            max_failures = 1 if self._nesting.is_awaited else _MAX_FAILED_CHUNKS
-            is_over = not self._missing_chunks or len(self._failures) >= max_failures
-            error = self._failures[0] if self._failures else None
-        if is_over:
-            self._end(error)
-
-    def _end(self, error: BaseException | None) -> bool:
-        with self._lock:
-            # Letting go of the claim also breaks the cycle that would keep the array alive.
-            claim = self._claim
-            self._claim = None
-            self._failures = []
-        if claim is None:
-            return False
-        self._error = error
-        if error is not None:
-            self._driver.replace([claim], [])
-        self._nesting.end()
-        self._ended.set()
-        self._handed.put(None)
-        return True
-
-
-def _polls() -> Iterator[float]:
-    """Yield the length in seconds of each wait in turn."""
-    seconds = _FIRST_POLL_SECONDS
-    while True:
-        yield seconds
-        seconds = min(2 * seconds, _POLL_SECONDS)
-
-
-class Collector(Protocol):
-    """Takes regions as they arrive, on any thread, so that none has to stay held."""
-
-    array: NDArray[Any]
-
-    def take(self, span: Box, voxels: NDArray[Any]) -> None: ...
-
-
-class Mosaic:
-    """The usual collector, which copies each region to its place in a new array."""
-
-    def __init__(self, stage: Stage, box: Box) -> None:
-        self.array = _allocate(box, stage.dtype)
-        self._grid = stage.grid
-        self._box = box
-
-    def take(self, span: Box, voxels: NDArray[Any]) -> None:
-        given = self._grid.span_box(span)
-        part = intersect(given, self._box)
-        self.array[slices_within(part, self._box)] = voxels[slices_within(part, given)]
-
-
-def _allocate(box: Box, dtype: np.dtype[Any]) -> NDArray[Any]:
-    size = box.size * dtype.itemsize
-    if size <= _MAX_UNCHECKED_BYTES or size <= memory_limit().bytes:
-        with suppress(MemoryError):
-            return np.empty(box.shape, dtype)
-    raise InputError(
-        f"the box {box} is {size / 1e9:,.1f} GB, more than this machine's memory can take "
-        f"(of {memory_limit()}); read a smaller box or a coarser level, or use to_dask"
-    )

@@ -26,10 +26,9 @@ from chunkplan._graph.kernel_op import FormulaOp
 from chunkplan._graph.keys import Content, content_of, is_built_in, keyed_by, retire
 from chunkplan._graph.node import Node, Settings, SourceNode
 from chunkplan._graph.op import Op, check_is_op, check_settings
-from chunkplan._graph.op_node import BlocksNode, OpNode, extended
+from chunkplan._graph.op_node import BlocksNode, extended
 from chunkplan._graph.source import Allocator, Pace, Source, checked_level, source_checks
 from chunkplan._graph.stage import Stage
-from chunkplan._graph.warp import WarpNode
 from chunkplan._grid import ArrayInfo, Box, BoxLike, Shape, as_box
 from chunkplan._grid.info import whole_per_axis
 from chunkplan._pipeline.backend import Backend, Request
@@ -446,9 +445,8 @@ def _blended_grids(first: Node, last: Node) -> list[Shape | None]:
     """Return, for each op between two nodes, the grid of its stage if that blends its blocks."""
     grids: list[Shape | None] = []
     while last is not first:
-        if isinstance(last, OpNode | WarpNode):
-            grid = last.info(0).chunks if isinstance(last, BlocksNode) else None
-            grids[:0] = [grid] * len(last.group.ops)
+        grid = last.info(0).chunks if isinstance(last, BlocksNode) else None
+        grids[:0] = [grid] * len(last.ops)
         last = last.inputs[0]
     return grids
 

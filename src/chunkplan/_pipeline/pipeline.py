@@ -188,8 +188,8 @@ class Pipeline(BasePipeline, Public):
         """Return batch statistics by stage name, first to output."""
         node = self.node
         own = self._engine.backend.stage_stats(node.names)
-        pooled = self._engine.backend.stage_stats(node.pyramid_names)
-        return own | {name: stats for name, stats in pooled.items() if stats.blocks}
+        others = self._engine.backend.stage_stats(node.side_names)
+        return own | {name: stats for name, stats in others.items() if stats.blocks}
 
     def save(self, path: str | os.PathLike[str], *, with_source: bool = True) -> None:
         """Write it as a YAML recipe. If that fails, an earlier file of that name is left whole.

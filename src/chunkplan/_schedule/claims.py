@@ -304,8 +304,13 @@ class Backlog:
         """Order a box's chunks centre first, unless rings of them would outgrow the cache."""
         span = stage.covering(box)
         if budget_bytes is not None and span.size and ancestry_bytes(stage, span) > budget_bytes:
-            return cls(stage, [span], weights=_lengths_in_storage(stage))
+            return cls.streamed(stage, [span])
         return cls(stage, [span], box if span.size <= _MAX_CHUNKS_CENTRE_FIRST else None)
+
+    @classmethod
+    def streamed(cls, stage: Stage, spans: Iterable[Box]) -> Backlog:
+        """Order spans half by half, so that storage chunks and halos are soon finished with."""
+        return cls(stage, spans, weights=_lengths_in_storage(stage))
 
     def __bool__(self) -> bool:
         return bool(self._next or self._heap)

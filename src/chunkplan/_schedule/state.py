@@ -121,6 +121,9 @@ class State:
 
     def submit(self, claim: Claim) -> None:
         """Start on a claim. `advance` admits its chunks as memory allows."""
+        if claim.is_released:
+            # It was given up while it waited for a pass.
+            return
         self._protect_costlier_chunks(claim)
         if claim.shown is not None:
             self.cache.show(claim.stage.key, claim, claim.shown)

@@ -17,6 +17,16 @@ from chunkplan.ops._filters import (
 )
 from chunkplan.ops._geometry import BlockMatch, Downsample, SelectChannel, Warp
 from chunkplan.ops._model import Model
+from chunkplan.ops._objects import (
+    ClearBorder,
+    Distance,
+    ExpandLabels,
+    FillHoles,
+    Hysteresis,
+    Label,
+    SizeFilter,
+    SplitTouching,
+)
 from chunkplan.ops._pointwise import (
     Add,
     Cast,
@@ -49,6 +59,14 @@ __all__ = [  # noqa: RUF022
     "TopHat",
     "LocalMaxima",
     "Threshold",
+    "Label",
+    "SizeFilter",
+    "FillHoles",
+    "ClearBorder",
+    "Hysteresis",
+    "SplitTouching",
+    "Distance",
+    "ExpandLabels",
     "Scale",
     "Clip",
     "Gamma",

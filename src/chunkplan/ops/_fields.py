@@ -16,13 +16,20 @@ from pydantic import Field, PlainValidator, ValidatorFunctionWrapHandler, WrapVa
 
 from chunkplan._errors import InputError
 from chunkplan._graph.kernel_op import PerChannel
-from chunkplan._graph.op import Site
+from chunkplan._graph.op import Op, Site
 from chunkplan._grid import Shape
 from chunkplan._grid.info import length_ratio, nanometres_per, per_axis, split_length, unknown_unit
 
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 
 _MAX_VOXELS = 2**20
+
+
+class InPipelines(Op):
+    """A built-in op that has no meaning for a block alone."""
+
+    def apply(self, block: Any, *_: Any, **others: Any) -> Any:
+        raise InputError(f"{self.name} cannot take this block alone; use a Pipeline")
 
 
 class Hint(enum.Enum):
@@ -96,6 +103,9 @@ def _checked_length(value: Any) -> float | str:
     if not 0 <= amount < math.inf:
         raise ValueError("a size must be finite and not negative")
     return length
+
+
+Length: TypeAlias = Annotated[float | str, PlainValidator(_checked_length)]
 
 
 def _checked_size(value: Any) -> float | str | tuple[float | str, ...]:

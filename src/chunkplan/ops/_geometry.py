@@ -32,6 +32,7 @@ from chunkplan._kernels.program import Image, combined
 from chunkplan.ops._fields import (
     BoxSize,
     Hint,
+    InPipelines,
     Input,
     Level,
     PerPlane,
@@ -124,14 +125,7 @@ class Downsample(KernelOp):
         return Regrid(unshrunk_sides(self.factor, site, what, per_plane=self.per_plane))
 
 
-class _InPipelines(Op):
-    """A built-in op that has no meaning for a block alone."""
-
-    def apply(self, block: Any, *_: Any, **others: Any) -> Any:
-        raise InputError(f"{self.name} cannot take this block alone; use a Pipeline")
-
-
-class BlockMatch(_InPipelines, MakesStep):
+class BlockMatch(InPipelines, MakesStep):
     """The displacements ``d`` at which ``input(x + d(x))`` best matches ``fixed(x)``.
 
     Each node of a lattice gets the peak of a normalised cross-correlation, between voxels. The
@@ -218,7 +212,7 @@ def _checked_affine(value: Any) -> tuple[tuple[float, ...], ...] | None:
         return None
     try:
         matrix = np.array(value, float)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise ValueError("an affine is a matrix of numbers") from None
     if matrix.ndim == 1 and matrix.size in (2, 4, 6, 9, 12, 16):
         matrix = matrix.reshape(math.isqrt(matrix.size), -1)
@@ -233,7 +227,7 @@ def _checked_affine(value: Any) -> tuple[tuple[float, ...], ...] | None:
     return tuple(map(tuple, matrix.tolist()))
 
 
-class Warp(_InPipelines, MakesNode):
+class Warp(InPipelines, MakesNode):
     """Resample the input at ``x + d(x)``: linearly for an image, and nearest for labels.
 
     Parameters

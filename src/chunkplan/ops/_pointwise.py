@@ -92,7 +92,7 @@ class Clip(_Pointwise):
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
-        _check_order(self.low, self.high)
+        check_order(self.low, self.high)
         return self
 
     def op_image(self, source: Image, site: Site) -> Image:
@@ -307,7 +307,7 @@ class Threshold(_Pointwise):
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
-        _check_order(self.low, self.high)
+        check_order(self.low, self.high)
         return self
 
     def op_image(self, source: Image, site: Site) -> Image:
@@ -330,6 +330,23 @@ class Threshold(_Pointwise):
         if low > high:
             return np.array([1, 0], limits.dtype)
         return np.array([math.ceil(low), math.floor(high)], limits.dtype)
+
+
+class Grades(Threshold):
+    """The first step of `Hysteresis`: 1 from `low` on, and 2 from `high` on."""
+
+    name = "hysteresis"
+
+    def op_image(self, source: Image, site: Site) -> Image:
+        weak, strong = (
+            Threshold.model_construct(low=each, high=None).op_image(source, site)
+            for each in (self.low, self.high)
+        )
+        return combined(_graded, weak, strong)
+
+
+def _graded(weak: Node, strong: Node) -> Node:
+    return select(apply("eq", weak, 0), weak, apply("add", weak, strong))
 
 
 def _normalize(x: float, low: float, high: float, clips: bool) -> float:
@@ -395,7 +412,7 @@ def _are_numbers(*values: object) -> bool:
     return all(isinstance(each, int | float) for each in values)
 
 
-def _check_order(low: float | None, high: float | None) -> None:
+def check_order(low: float | None, high: float | None) -> None:
     if low is not None and high is not None and _are_numbers(low, high) and high < low:
         raise ValueError(f"high ({high:g}) is below low ({low:g})")
 

@@ -48,8 +48,18 @@ _FAMILIES: dict[str, dict[type[Op], str]] = {
     },
     "Segment": {
         ops.Threshold: "otsu binarize binarise binary cutoff foreground",
+        ops.Hysteresis: "double threshold dim bright connected seeds",
         ops.LocalMaxima: "peaks puncta beads detect find maximum points",
         ops.Model: "deep learning neural unet cnn ai predict inference",
+    },
+    "Objects": {
+        ops.Label: "connected components count number cells nuclei particles instances",
+        ops.SplitTouching: "watershed separate declump clumps nuclei cells",
+        ops.SizeFilter: "remove small large debris area volume particles",
+        ops.FillHoles: "close cavities solid",
+        ops.ClearBorder: "exclude remove edges cut",
+        ops.ExpandLabels: "grow cytoplasm voronoi territory",
+        ops.Distance: "map transform edt euclidean thickness",
     },
     "Morphology": {
         ops.Erode: "erosion shrink minimum thin",

@@ -1,0 +1,130 @@
+"""A block as runs along its rows, from which its pieces are found and its result is painted.
+
+Objects are smooth, so runs are far fewer than voxels. The kernels release the GIL, which
+connected-components-3d and edt do not: with those, one core would work and the window would wait.
+"""
+
+from __future__ import annotations
+
+import math
+import zlib
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from chunkplan._devices import CPU
+from chunkplan._devices.cpu import address
+from chunkplan._devices.routines import CpuRoutine
+from chunkplan._grid import Shape
+
+Integers: TypeAlias = NDArray[np.int64]
+
+RUNS = CpuRoutine("runs")
+
+
+class Pieces(NamedTuple):
+    """The connected parts of a block, numbered from 0 in the order of their first voxels."""
+
+    of_runs: Integers
+    first_runs: Integers
+
+
+class Runs(NamedTuple):
+    """The stretches of one value along the rows of a 3D block, in C order."""
+
+    shape: Shape
+    starts: Integers
+    """The index in the block of each run's first voxel."""
+    lengths: Integers
+    values: NDArray[Any]
+
+    @classmethod
+    def of(cls, block: NDArray[Any], *, with_zeros: bool = False) -> Runs:
+        voxels = block.reshape(-1)
+        is_edge = np.empty(voxels.size + 1, bool)
+        np.not_equal(voxels[1:], voxels[:-1], out=is_edge[1:-1])
+        is_edge[:: block.shape[-1]] = True
+        edges = np.flatnonzero(is_edge)
+        values = voxels[edges[:-1]]
+        kept = np.arange(len(values)) if with_zeros else np.flatnonzero(values)
+        starts = edges[kept]
+        return cls(block.shape, starts, edges[kept + 1] - starts, values[kept])
+
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(self.lengths.data, zlib.crc32(self.starts.data))
+
+    def corners(self) -> Integers:
+        """Return the position in the block of each run's first voxel, a row for each axis."""
+        return np.array(np.unravel_index(self.starts, self.shape))
+
+    def at(self, voxels: Integers) -> Integers:
+        """Return the run of each of these voxels, which must lie in one."""
+        return np.searchsorted(self.starts, voxels, "right") - 1
+
+    def pieces(self, connectivity: int) -> Pieces:
+        """Join the runs of equal value whose voxels are up to `connectivity` steps apart."""
+        count = len(self.starts)
+        of_runs = np.empty(count, np.int64)
+        first_runs = np.empty(count, np.int64)
+        rows = np.empty(math.prod(self.shape[:-1]) + 1, np.int64)
+        arrays = (
+            self.starts,
+            self.lengths,
+            self.values.astype(np.int64),
+            of_runs,
+            first_runs,
+            rows,
+        )
+        words = np.array([*map(address, arrays), *self.shape, connectivity, 0], np.int64)
+        RUNS.kernels(CPU).run(address(words), count, 0, 0)
+        return Pieces(of_runs, first_runs[: words[-1]])
+
+    def paint(self, values: NDArray[Any], out: NDArray[Any]) -> NDArray[Any]:
+        """Fill a contiguous array of the block's size with each run's value, and zero between."""
+        arrays = (self.starts, self.lengths, values.astype(np.int64), out)
+        words = np.array([*map(address, arrays), out.size], np.int64)
+        RUNS.kernels(CPU).run(address(words), len(self.starts), out.itemsize, 0)
+        return out
+
+    def bounds(self, groups: Integers, count: int) -> tuple[Integers, Integers]:
+        """Return where each group of runs starts and stops in the block, a row for each axis."""
+        starts = self.corners()
+        stops = starts + 1
+        stops[-1] = starts[-1] + self.lengths
+        return least(starts, groups, count), greatest(stops, groups, count)
+
+
+def totals(values: NDArray[Any], groups: Integers, count: int) -> NDArray[Any]:
+    """Add up the values of each of `count` groups, in order. The last axis is the groups'."""
+    return _folded(np.add, values, groups, np.zeros((*values.shape[:-1], count), values.dtype))
+
+
+def least(values: NDArray[Any], groups: Integers, count: int) -> NDArray[Any]:
+    return _folded(np.minimum, values, groups, any_of(values, groups, count))
+
+
+def greatest(values: NDArray[Any], groups: Integers, count: int) -> NDArray[Any]:
+    return _folded(np.maximum, values, groups, any_of(values, groups, count))
+
+
+def all_bits(values: NDArray[Any], groups: Integers, count: int) -> NDArray[Any]:
+    return _folded(np.bitwise_or, values, groups, np.zeros(count, values.dtype))
+
+
+def any_of(values: NDArray[Any], groups: Integers, count: int) -> NDArray[Any]:
+    """Return one value of each group. None may be empty."""
+    chosen = np.empty(count, np.int64)
+    chosen[groups] = np.arange(len(groups))
+    return values.take(chosen, axis=-1)
+
+
+def _folded(
+    fold: np.ufunc, values: NDArray[Any], groups: Integers, out: NDArray[Any]
+) -> NDArray[Any]:
+    # `at` is quick only on one axis.
+    with np.errstate(invalid="ignore", over="ignore"):
+        for row, result in zip(np.atleast_2d(values), np.atleast_2d(out), strict=True):
+            fold.at(result, groups, row)
+    return out
