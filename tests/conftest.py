@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 import chunkplan as cp
 from chunkplan._cli import main
@@ -43,6 +44,9 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# Hypothesis would mix in the constants of whatever is imported, so that any edit, or another choice
+# of tests, gave other examples. It has no setting for this.
+providers.is_local_module_file = lambda path: False
 
 
 def pytest_addoption(parser):

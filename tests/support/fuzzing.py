@@ -32,7 +32,10 @@ small_numbers = st.sampled_from(["1", "2", "3", "4", "0.5", "8"])
 numbers = small_numbers | st.sampled_from(_ODD_NUMBERS) | st.integers(-40, 40).map(str)
 units = st.sampled_from(["um", " um", " µm", "nm", " metres", " s", " px", " um**2", " 9**9**9"])
 lengths = numbers | st.tuples(numbers, units).map("".join)
-_pieces = st.sampled_from(_MARKS) | st.sampled_from(_ODD_NUMBERS) | st.text(max_size=2)
+# `st.text` first spends seconds on tables of all of Unicode.
+_CODE_POINTS = st.integers(0, 0x7F) | st.integers(0x80, 0xD7FF) | st.integers(0xE000, 0x10FFFF)
+_any_text = st.lists(_CODE_POINTS.map(chr), max_size=2).map("".join)
+_pieces = st.sampled_from(_MARKS) | st.sampled_from(_ODD_NUMBERS) | _any_text
 
 
 def examples(count):
