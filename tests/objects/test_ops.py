@@ -251,3 +251,13 @@ def test_a_mistake_is_explained_when_the_pipeline_is_made(engine, op, options, m
     source = cp.open(np.zeros((4, 5), np.uint8), **{"kind": "mask"} | options)
     with pytest.raises(cp.ChunkplanError, match=message):
         cp.Pipeline(source, [op], engine=engine)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "int16", "uint32", "int64"])
+def test_any_nonzero_value_is_foreground_in_long_rows_and_interleaved_channels(engine, dtype):
+    random = np.random.default_rng(7)
+    mask = blobs((20, 300, 2), random, 0.5, (2, 25, 0))
+    data = (mask * random.choice([1, 1, 1, 1, 1, 1, 1, 1, 1, 255, -1], mask.shape)).astype(dtype)
+    for axes, voxels in [("yxc", data), ("cyx", np.moveaxis(data, 2, 0).copy())]:
+        labels = np.moveaxis(result(engine, voxels, [ops.Label()], axes=axes), axes.index("c"), 0)
+        np.testing.assert_array_equal(labels, [labelled(mask[..., c]) for c in range(2)])

@@ -36,6 +36,7 @@ from chunkplan._graph.objects.tiling import Tiling
 from chunkplan._graph.summary import Survey
 from chunkplan._grid import Box, Index
 from chunkplan._grid.box import intersect, slices_within, whole
+from chunkplan._kernels.runs import BACKGROUND, EVERYTHING, FOREGROUND, LABELS
 
 _P = TypeVar("_P")
 
@@ -183,6 +184,9 @@ class Finds(enum.Enum):
     """Equal labels, and background. An object's value is its label, or that which encloses it."""
 
 
+_WANTED = {Finds.BACKGROUND: BACKGROUND, Finds.LABEL_CLUMPS: LABELS, Finds.LABEL_HOLES: EVERYTHING}
+
+
 class _Pieces(NamedTuple):
     """The pieces of one tile."""
 
@@ -210,9 +214,7 @@ class PieceSurvey(CensusSurvey[_Pieces]):
         self.mapping = Regrid((1,) * ndim, margins=(before, (0,) * ndim))
 
     def runs(self, block: NDArray[Any]) -> Runs:
-        if self.finds in (Finds.LABEL_CLUMPS, Finds.LABEL_HOLES):
-            return Runs.of(block, with_zeros=self.finds is Finds.LABEL_HOLES)
-        return Runs.of(block == 0 if self.finds is Finds.BACKGROUND else block != 0)
+        return Runs.of(block, _WANTED.get(self.finds, FOREGROUND))
 
     def part(self, chunk: Index, blocks: Sequence[NDArray[Any]]) -> _Pieces:
         tiling = self.tiling

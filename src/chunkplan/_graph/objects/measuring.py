@@ -16,7 +16,7 @@ from chunkplan._digest import digest
 from chunkplan._graph.geometry import Chained, Within
 from chunkplan._graph.kernel_op import channel_keys
 from chunkplan._graph.objects.census import joined, rows_by_id
-from chunkplan._graph.objects.runs import Integers, Runs, any_of, greatest, least, totals
+from chunkplan._graph.objects.runs import RUNS, Integers, Runs, any_of, greatest, least, totals
 from chunkplan._graph.objects.tiling import Tiling, common_voxel_size
 from chunkplan._graph.stage import Input, Resources, Stage
 from chunkplan._graph.summary import Survey, pass_stage
@@ -69,6 +69,8 @@ class _AllChannels(NamedTuple):
 class MeasureSurvey(Survey[Measures, Measures]):
     """Measures the objects in a box of labels. What lies outside the box does not count."""
 
+    routines = (RUNS,)
+
     def __init__(self, key: str, labels: ArrayInfo, image: ArrayInfo | None, box: Box) -> None:
         self.key = key
         self._labels = labels
@@ -101,11 +103,9 @@ class MeasureSurvey(Survey[Measures, Measures]):
         channels = self._channels(image, labels.shape)
         sums, lows, highs = np.empty((3, len(channels), count), self._dtype)
         scatters = np.empty((len(channels), count))
-        is_inside = labels != 0 if len(channels) and count else None
         firsts = np.cumsum(runs.lengths) - runs.lengths
         for i, channel in enumerate(channels if count else ()):
-            # They come run by run.
-            values = channel[is_inside].astype(self._dtype)
+            values = runs.read(channel).astype(self._dtype)
             with np.errstate(invalid="ignore", over="ignore"):
                 sums[i] = totals(np.add.reduceat(values, firsts), rows, count)
                 lows[i] = least(np.minimum.reduceat(values, firsts), rows, count)
@@ -131,6 +131,8 @@ class MeasureSurvey(Survey[Measures, Measures]):
             return np.empty((0, *shape))
         if "c" in self._image.axes:
             block = np.moveaxis(block, self._image.axes.index("c"), 0)
+        if block.itemsize > 8:
+            block = block.astype(np.float64)
         return block.reshape(-1, *shape)
 
     def merge(self, parts: Mapping[Index, Measures]) -> Measures:

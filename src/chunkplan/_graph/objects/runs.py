@@ -17,10 +17,13 @@ from chunkplan._devices import CPU
 from chunkplan._devices.cpu import address
 from chunkplan._devices.routines import CpuRoutine
 from chunkplan._grid import Shape
+from chunkplan._kernels.runs import BACKGROUND, FIND, FOREGROUND, JOIN, LABELS, PAINT, READ
 
 Integers: TypeAlias = NDArray[np.int64]
 
 RUNS = CpuRoutine("runs")
+# A block with more runs is gone over twice.
+_USUAL_VOXELS_PER_RUN = 32
 
 
 class Pieces(NamedTuple):
@@ -40,16 +43,19 @@ class Runs(NamedTuple):
     values: NDArray[Any]
 
     @classmethod
-    def of(cls, block: NDArray[Any], *, with_zeros: bool = False) -> Runs:
-        voxels = block.reshape(-1)
-        is_edge = np.empty(voxels.size + 1, bool)
-        np.not_equal(voxels[1:], voxels[:-1], out=is_edge[1:-1])
-        is_edge[:: block.shape[-1]] = True
-        edges = np.flatnonzero(is_edge)
-        values = voxels[edges[:-1]]
-        kept = np.arange(len(values)) if with_zeros else np.flatnonzero(values)
-        starts = edges[kept]
-        return cls(block.shape, starts, edges[kept + 1] - starts, values[kept])
+    def of(cls, block: NDArray[Any], wanted: int = LABELS) -> Runs:
+        """Find the runs of a block of integers, which may be a view."""
+        count = block.size // _USUAL_VOXELS_PER_RUN + 1
+        room = 0
+        while count > room:
+            room = count
+            found = np.empty((3, room), np.int64)
+            words = np.array([*map(address, found), *_layout(block), wanted, 0], np.int64)
+            RUNS.kernels(CPU).run(address(words), FIND, room, block.itemsize)
+            count = int(words[-1])
+        starts, lengths, values = found[:, :count]
+        is_binary = wanted in (FOREGROUND, BACKGROUND)
+        return cls(block.shape, starts, lengths, values.astype(bool if is_binary else block.dtype))
 
     @property
     def checksum(self) -> int:
@@ -78,14 +84,23 @@ class Runs(NamedTuple):
             rows,
         )
         words = np.array([*map(address, arrays), *self.shape, connectivity, 0], np.int64)
-        RUNS.kernels(CPU).run(address(words), count, 0, 0)
+        RUNS.kernels(CPU).run(address(words), JOIN, count, 0)
         return Pieces(of_runs, first_runs[: words[-1]])
 
     def paint(self, values: NDArray[Any], out: NDArray[Any]) -> NDArray[Any]:
         """Fill a contiguous array of the block's size with each run's value, and zero between."""
         arrays = (self.starts, self.lengths, values.astype(np.int64), out)
         words = np.array([*map(address, arrays), out.size], np.int64)
-        RUNS.kernels(CPU).run(address(words), len(self.starts), out.itemsize, 0)
+        RUNS.kernels(CPU).run(address(words), PAINT, len(self.starts), out.itemsize)
+        return out
+
+    def read(self, block: NDArray[Any]) -> NDArray[Any]:
+        """Return the voxels under the runs, in a row, of another block of the same shape."""
+        out = np.empty(self.lengths.sum(), block.dtype)
+        words = np.array(
+            [*map(address, (self.starts, self.lengths, out)), *_layout(block)], np.int64
+        )
+        RUNS.kernels(CPU).run(address(words), READ, len(self.starts), out.itemsize)
         return out
 
     def bounds(self, groups: Integers, count: int) -> tuple[Integers, Integers]:
@@ -94,6 +109,10 @@ class Runs(NamedTuple):
         stops = starts + 1
         stops[-1] = starts[-1] + self.lengths
         return least(starts, groups, count), greatest(stops, groups, count)
+
+
+def _layout(block: NDArray[Any]) -> tuple[int, ...]:
+    return address(block), *block.shape, *block.strides
 
 
 def totals(values: NDArray[Any], groups: Integers, count: int) -> NDArray[Any]:

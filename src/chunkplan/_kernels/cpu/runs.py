@@ -1,4 +1,4 @@
-"""The kernel that joins a block's runs into pieces, and paints runs, for numba.
+"""The kernel that finds a block's runs, joins them, paints them and reads under them, for numba.
 
 A run is a stretch of a row. It is given by its first voxel's index in the block, and its length.
 """
@@ -10,6 +10,95 @@ from typing import Any
 from numba import int64, njit, uint8, uint16, uint32, uint64
 
 from chunkplan._kernels.cpu.jit import pointer
+from chunkplan._kernels.runs import BACKGROUND, EVERYTHING, FIND, FOREGROUND, JOIN, PAINT
+
+
+@njit(inline="always")
+def _bits(address: Any, itemsize: Any) -> Any:
+    if itemsize == 1:
+        return uint64(pointer(address, uint8)[0])
+    if itemsize == 2:
+        return uint64(pointer(address, uint16)[0])
+    if itemsize == 4:
+        return uint64(pointer(address, uint32)[0])
+    return pointer(address, uint64)[0]
+
+
+@njit(inline="always")
+def _past_equal_words(at: Any, end: Any, word: Any) -> Any:
+    while at + 32 <= end:
+        four = pointer(at, uint64)
+        if (four[0] ^ word) | (four[1] ^ word) | (four[2] ^ word) | (four[3] ^ word):
+            break
+        at += 32
+    while at + 8 <= end and pointer(at, uint64)[0] == word:
+        at += 8
+    return at
+
+
+@njit
+def _find(words: Any, room: Any, itemsize: Any) -> Any:
+    """List as many of a block's runs as there is `room` for, and count all."""
+    starts = pointer(words[0], int64)
+    lengths = pointer(words[1], int64)
+    values = pointer(words[2], uint64)
+    height = words[5]
+    width = words[6]
+    step = words[9]
+    wanted = words[10]
+    is_binary = (wanted == FOREGROUND) | (wanted == BACKGROUND)
+    # Times this, a voxel fills a word.
+    spread = uint64(0)
+    for place in range(0, 64, 8 * itemsize):
+        spread |= uint64(1) << uint64(place)
+    shift = (itemsize > 1) + (itemsize > 2) + (itemsize > 4)
+    count = 0
+    for row in range(words[4] * height):
+        first = words[3] + row // height * words[7] + row % height * words[8]
+        x = 0
+        last_stop = -1
+        while x < width:
+            start = x
+            value = _bits(first + x * step, itemsize)
+            x += 1
+            if step == itemsize:
+                at = _past_equal_words(first + x * step, first + width * step, value * spread)
+                x = (at - first) >> shift
+            while x < width and _bits(first + x * step, itemsize) == value:
+                x += 1
+            if wanted != EVERYTHING and (value == 0) != (wanted == BACKGROUND):
+                continue
+            if is_binary and start == last_stop:
+                count -= 1
+            elif count < room:
+                starts[count] = row * width + start
+                values[count] = uint64(1) if is_binary else value
+            if count < room:
+                lengths[count] = row * width + x - starts[count]
+            count += 1
+            last_stop = x
+    words[11] = count
+
+
+@njit(inline="always")
+def _read_as(out: Any, words: Any, count: Any, scalar: Any) -> Any:
+    """Copy the voxels under runs into one row."""
+    starts = pointer(words[0], int64)
+    lengths = pointer(words[1], int64)
+    height = words[5]
+    width = words[6]
+    done = 0
+    row = 0
+    z = 0
+    for run in range(count):
+        while starts[run] >= (row + 1) * width:
+            row += 1
+            z += row >= (z + 1) * height
+        first = words[3] + z * words[7] + (row - z * height) * words[8]
+        first += (starts[run] - row * width) * words[9]
+        for x in range(lengths[run]):
+            out[done + x] = pointer(first + x * words[9], scalar)[0]
+        done += lengths[run]
 
 
 @njit(inline="always")
@@ -98,16 +187,25 @@ def _paint_as(out: Any, words: Any, count: Any) -> Any:
         out[voxel] = 0
 
 
-def run(table: Any, count: Any, itemsize: Any, _: Any) -> Any:
-    """Paint runs into voxels of `itemsize` bytes or, if that is 0, join them."""
+@njit(inline="always")
+def _copy_as(words: Any, count: Any, task: Any, scalar: Any) -> Any:
+    if task == PAINT:
+        _paint_as(pointer(words[3], scalar), words, count)
+    else:
+        _read_as(pointer(words[2], scalar), words, count, scalar)
+
+
+def run(table: Any, task: Any, count: Any, itemsize: Any) -> Any:
     words = pointer(table, int64)
-    if itemsize == 0:
+    if task == FIND:
+        _find(words, count, itemsize)
+    elif task == JOIN:
         _join(words, count)
     elif itemsize == 1:
-        _paint_as(pointer(words[3], uint8), words, count)
+        _copy_as(words, count, task, uint8)
     elif itemsize == 2:
-        _paint_as(pointer(words[3], uint16), words, count)
+        _copy_as(words, count, task, uint16)
     elif itemsize == 4:
-        _paint_as(pointer(words[3], uint32), words, count)
+        _copy_as(words, count, task, uint32)
     else:
-        _paint_as(pointer(words[3], uint64), words, count)
+        _copy_as(words, count, task, uint64)
