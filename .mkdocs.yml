@@ -15,6 +15,7 @@ validation:
   anchors: warn
 nav:
   - index.md
+  - objects.md
   - widget.md
   - plans.md
   - batching.md

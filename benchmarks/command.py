@@ -31,6 +31,7 @@ NAMES = (
     "plan",
     "forecast",
     "registration",
+    "objects",
     "compiling",
     "gui_thread",
     "export",

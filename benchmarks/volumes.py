@@ -11,6 +11,15 @@ def nuclei(shape):
         return cells.read(0, tuple(slice(2000, 2000 + side) for side in shape))
 
 
+def balls():
+    """A 256 x 512 x 512 mask of 5,000 balls of radius 7, of which many touch."""
+    mask = np.zeros((256, 512, 512), np.uint8)
+    ball = sum(along**2 for along in np.ogrid[-7:8, -7:8, -7:8]) <= 7**2
+    for z, y, x in np.random.default_rng(0).integers(0, np.subtract(mask.shape, 14), (5000, 3)):
+        mask[z : z + 15, y : y + 15, x : x + 15] |= ball
+    return mask
+
+
 def create(path, shape, side=64, shard_side=None):
     """uint8 in blosc-zstd chunks, which are cubes."""
     import zarr
