@@ -14,10 +14,10 @@ from hypothesis.internal.conjecture import providers
 import chunkplan as cp
 from chunkplan._cli import main
 from chunkplan._devices.cuda_device import cuda_device
-from chunkplan._schedule.costs import Costs
 from tests.support import emulated_cupy, invariants
 from tests.support.probes import Gate
 from tests.support.server import Server
+from tests.support.stalls import hide_stalls
 
 pytest_plugins = ["tests.support.watchdog"]
 
@@ -90,24 +90,14 @@ def _kernel_cache(tmp_path_factory):
 def alone(_kernel_cache):
     """Calls a module's function in a process where no test has left a thread or an object."""
     with multiprocessing.get_context("spawn").Pool(1, warnings.simplefilter, ["error"]) as pool:
+        pool.apply(hide_stalls)
         yield lambda function, *arguments: pool.apply(function, arguments)
 
 
 @pytest.fixture
 def no_stalls(monkeypatch):
-    """Engines find each call quick and no pause long, whatever the machine is doing.
-
-    The sizes of regions and batches follow from measured times, and buffers are freed at rest.
-    """
-
-    def measure(costs, call, now):
-        timings = costs.timings(call.stage, call.batch.report.device)
-        timings.warmed.add(call.bucket)
-        timings.warm.add(call.padded_size, 200e-6 + 20e-6 * call.padded_size)
-
-    monkeypatch.setattr(Costs, "measure", measure)
-    monkeypatch.setattr("chunkplan._graph.op_stage._OVERDUE_SECONDS", 3600)
-    monkeypatch.setattr("chunkplan._schedule.driver._IDLE_SECONDS", 3600)
+    """For counting regions, batches, reads or buffers."""
+    hide_stalls(monkeypatch.setattr)
 
 
 @pytest.fixture
