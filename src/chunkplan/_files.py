@@ -9,6 +9,7 @@ import shutil
 import sys
 import tempfile
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -66,12 +67,19 @@ def has_locks(folder: Path) -> bool:
 
 def replace_file(file: Path, content: bytes) -> None:
     """A crash leaves either the old file or the new."""
+    with replacing(file) as stream:
+        stream.write(content)
+
+
+@contextlib.contextmanager
+def replacing(file: Path) -> Iterator[IO[bytes]]:
+    """Give a stream whose content takes the file's place, once all of it has been written."""
     if file.exists() and not (file.is_file() and os.access(file, os.W_OK)):
         raise OSError("it is read-only" if file.is_file() else "it is not a file")
     temporary = file.parent / f".{uuid.uuid4().hex}.tmp"
     try:
         with temporary.open("xb") as stream:
-            stream.write(content)
+            yield stream
             stream.flush()
             os.fsync(stream.fileno())
         # There may be no earlier file, and some network drives have no modes.

@@ -1,7 +1,7 @@
-"""Run an export on dask.distributed, and start or join a cluster for it.
+"""Run passes and exports on dask.distributed, and start or join a cluster for that.
 
-A task is a group of shards, and a bounded number are submitted at a time. Workers read and write
-the stores themselves. Only the client writes the journal.
+A task is a span of a pass or a group of shards, and a bounded number are submitted at a time.
+Workers read and write the stores themselves. Only the client merges parts, and writes the journal.
 """
 
 from __future__ import annotations
@@ -12,34 +12,45 @@ import math
 import os
 import queue
 import signal
+import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from multiprocessing import resource_tracker
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from chunkplan._errors import ChunkplanError, ExportError, InputError, describe
+from chunkplan._errors import Cancelled, ChunkplanError, ExportError, InputError, describe
 from chunkplan._export.layout import Layout, Round
+from chunkplan._export.options import ProgressMeter
+from chunkplan._export.passes import make_passes, pending_of
+from chunkplan._export.provenance import Check
 from chunkplan._export.stream import (
     POLL_SECONDS,
     Footprint,
     LocalRunner,
     ResultReader,
     ShardStream,
+    wait_for,
     with_axis,
 )
-from chunkplan._export.workspace import Journal, Token
-from chunkplan._grid import Box, ChunkGrid, Shape
+from chunkplan._export.workspace import Journal, ReadLog, Token
+from chunkplan._graph.stage import Stage
+from chunkplan._graph.summaries import Summaries
+from chunkplan._graph.summary import PassWork, pass_work
+from chunkplan._grid import Box, ChunkGrid, Index, Shape
 from chunkplan._grid.box import in_halves, points
 from chunkplan._pipeline.backend import Tier
 from chunkplan._pipeline.engine import usable_cores
 from chunkplan._pipeline.memory import memory_limit
-from chunkplan._pipeline.pipeline import Pipeline, reopened
-from chunkplan._pipeline.worker import Payload, make_room_for_dask, worker_threads
+from chunkplan._pipeline.pipeline import Pipeline, reopened_together
+from chunkplan._pipeline.request import NoVoxels
+from chunkplan._pipeline.worker import Found, Payload, Place, make_room_for_dask, worker_threads
 
 if TYPE_CHECKING:
     from distributed import Client, Future
@@ -48,6 +59,7 @@ _T = TypeVar("_T")
 _log = logging.getLogger("chunkplan")
 # Larger groups share more halos, and smaller ones leave workers idle for less at the end.
 _MAX_SHARDS_PER_TASK = 64
+_MAX_CHUNKS_PER_TASK = 32
 _TASKS_PER_THREAD = 4
 # Workers may still be joining, so there are this many tasks unless each would be tiny.
 _MIN_TASKS = 256
@@ -85,38 +97,164 @@ _CONFIG: dict[str, Any] = {
 _PATIENCE = {"distributed.deploy.lost-worker-timeout": "365d"}
 
 
-class ClusterRunner(LocalRunner):
-    """Does an export's computing on the workers of a dask client."""
+def check_is_client(client: object) -> None:
+    if client is not None and not hasattr(client, "subscribe_topic"):
+        raise InputError(f"client must be a dask.distributed Client, not {client!r}")
 
-    def __init__(self, reader: ResultReader, client: Client) -> None:
-        super().__init__(reader)
+
+class Task(NamedTuple):
+    """What a function is given on a worker."""
+
+    pipelines: list[Pipeline]
+    stage: Stage
+    """It has every summary that the client had when it submitted the task."""
+    check_cancelled: Check
+
+
+class Workers:
+    """The workers of a dask client, for one stage of some pipelines.
+
+    `build` makes that stage from the pipelines on a worker. Each summary that is ready goes to the
+    workers once, and later tasks wait for it, so no worker makes a pass by itself.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        pipelines: Sequence[Pipeline],
+        stage: Stage,
+        build: Callable[..., Stage],
+    ) -> None:
         self._client = client
-        # Or workers would use chunks that they hold from an earlier export.
-        self._payload = Payload(reopened(reader.pipeline))
-        self._sent: Future | None = None
+        # Or workers would use chunks that they hold from an earlier run.
+        self._payloads = [Payload(each) for each in reopened_together(pipelines)]
+        self._places = Place.all_of(stage)
+        self._build = build
+        self._sent: dict[Payload[Pipeline] | Place, Future] = {}
         self._counted_at = -math.inf
         self._counted = [1]
         self._idle_counts = 0
 
-    def engine_count(self) -> int:
-        return len(self._threads())
+    @property
+    def window(self) -> int:
+        """The most tasks to have under way."""
+        return max(_MIN_WINDOW, _WINDOW_PER_THREAD * sum(self.threads()))
 
-    def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
+    def submit(self, function: Callable[[Task], Any], token: Token | None = None) -> Future:
+        """Have a worker call a function, for as long as `token`, if given, is current."""
+        for payload in self._payloads:
+            if payload not in self._sent:
+                self._sent[payload] = self._send(payload)
+        for place, stage in self._places.items():
+            if place not in self._sent and not stage.is_pending:
+                self._sent[place] = self._send(Found.of(place, stage))
+        # A partial keeps arguments from dask, which would take tuples and lists apart.
+        task = partial(_run_task, function, self._build, token)
+        key = f"chunkplan-export-{uuid.uuid4().hex}"
+        return self._client.submit(task, *self._sent.values(), key=key)
+
+    def results(
+        self, functions: Iterator[Callable[[Task], _T]], poll: Check, token: Token | None = None
+    ) -> Iterator[_T]:
+        """Yield what each function returns on a worker, in any order. `poll` raises to stop."""
+        under_way: set[Future] = set()
+        has_news = threading.Event()
         with _explained():
-            future = self._submit(function, arguments)
             try:
                 while True:
-                    self.reader.check_cancelled()
-                    self._threads()
-                    if future.status in _FAILURES:
-                        future.result()
-                    # Its worker may die between finishing and being asked for the result.
-                    with suppress(TimeoutError):
-                        if future.status == "finished":
-                            return cast(_T, future.result(_GATHER_SECONDS))
-                    time.sleep(POLL_SECONDS / 4)
+                    poll()
+                    window = self.window
+                    while len(under_way) < window and (function := next(functions, None)):
+                        under_way.add(future := self.submit(function, token))
+                        future.add_done_callback(lambda _: has_news.set())
+                    if not under_way:
+                        return
+                    has_news.wait(POLL_SECONDS)
+                    has_news.clear()
+                    for future in [each for each in under_way if each.status in _ENDS]:
+                        if future.status in _FAILURES:
+                            future.result()
+                        # Its worker may die between finishing and being asked for the result.
+                        with suppress(TimeoutError):
+                            yield future.result(_GATHER_SECONDS)
+                            future.release()
+                            under_way.remove(future)
             finally:
-                future.release()
+                for future in under_way:
+                    future.release()
+
+    def gather(
+        self, stage: Stage, poll: Check, image: Path | None = None, token: Token | None = None
+    ) -> None:
+        """Add its missing parts to a pass. What workers read joins the read log of `image`."""
+        place = next(place for place, each in self._places.items() if each is stage)
+        summary = pass_work(stage).summary
+        missing = summary.missing()
+        even_share = len(missing) // (_TASKS_PER_THREAD * sum(self.threads()))
+        max_chunks = min(max(even_share, 1), _MAX_CHUNKS_PER_TASK)
+        spans = (
+            s for each in missing.spans() for s in in_halves(each, stage.cut_weights, max_chunks)
+        )
+        for parts in self.results(
+            (partial(_parts_of, place, s, image) for s in spans), poll, token
+        ):
+            for chunk, part in parts.items():
+                summary.add(chunk, part)
+
+    def threads(self) -> list[int]:
+        """Return the threads of each worker. Workers come and go, and it warns when none works."""
+        if time.monotonic() - self._counted_at > _COUNT_SECONDS:
+            with _explained():
+                self._counted = list(self._client.nthreads().values()) or [1]
+                workers = self._client.scheduler_info()["workers"].values()
+            self._counted_at = time.monotonic()
+            is_idle = not any(each.get("status") == "running" for each in workers)
+            self._idle_counts = (self._idle_counts + 1) * is_idle
+            if self._idle_counts % _IDLE_COUNTS_RETOLD == _IDLE_COUNTS_TOLD:
+                why = "are paused, as they are short of memory" if workers else "have not started"
+                _log.warning(
+                    "it is waiting for dask's workers, which %s. An export can be stopped, and "
+                    "resumed later",
+                    why,
+                )
+        return self._counted
+
+    def _send(self, thing: object) -> Future:
+        """Send something as a task's result, which unlike scattered data outlives its worker."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            return self._client.submit(_itself, thing, pure=False)
+
+
+class ClusterRunner(LocalRunner):
+    """Does an export's computing on the workers of a dask client."""
+
+    def __init__(self, reader: ResultReader, meter: ProgressMeter, client: Client) -> None:
+        super().__init__(reader, meter)
+        self._client = client
+        build = partial(_result_stage, reader.level, reader.box)
+        self._workers = Workers(client, [reader.pipeline], reader.stage, build)
+
+    @property
+    def held_bytes(self) -> int:
+        # Another worker may get the same chunks next time.
+        return 0
+
+    def engine_count(self) -> int:
+        return len(self._workers.threads())
+
+    def call(self, function: Callable[..., _T], *arguments: Any) -> _T:
+        tasks = iter([self._with_reader(function, *arguments)])
+        (result,) = self._workers.results(tasks, self.reader.check_cancelled)
+        return result
+
+    def make_passes(self, image: Path | None = None, token: Token | None = None) -> None:
+        reader = self.reader
+        gather = partial(self._workers.gather, image=image, token=token)
+        pending = pending_of(reader.stage)
+        make_passes(
+            pending, reader.backend, reader.tier, self._meter, reader.check_cancelled, gather
+        )
 
     def write_shards(
         self, round_: Round, journal: Journal, token: Token, on_voxels: Callable[[int], None]
@@ -142,9 +280,10 @@ class ClusterRunner(LocalRunner):
             try:
                 while True:
                     self.reader.check_cancelled()
-                    window = max(_MIN_WINDOW, _WINDOW_PER_THREAD * sum(self._threads()))
+                    window = self._workers.window
                     while len(under_way) < window and (span := next(groups, None)):
-                        under_way.add(future := self._submit(_write_group, (span, *shared), token))
+                        write = self._with_reader(_write_group, span, *shared)
+                        under_way.add(future := self._workers.submit(write, token))
                         future.add_done_callback(lambda _: events.put(None))
                     if not under_way:
                         return
@@ -167,7 +306,7 @@ class ClusterRunner(LocalRunner):
         stream = ShardStream(self.reader, journal.writer.place, journal.writer.layout, round_)
         max_shards = min(
             _MAX_SHARDS_PER_TASK,
-            span.size // (_TASKS_PER_THREAD * sum(self._threads())),
+            span.size // (_TASKS_PER_THREAD * sum(self._workers.threads())),
             max(span.size // _MIN_TASKS, _SMALL_TASK),
         )
         grid = ChunkGrid(span.shape, group_shape(span.shape, stream.footprint, max_shards))
@@ -175,33 +314,8 @@ class ClusterRunner(LocalRunner):
             if not all(journal.is_finished(round_, shard) for shard in points(group)):
                 yield group
 
-    def _submit(
-        self, function: Callable[..., Any], arguments: tuple[Any, ...], token: Token | None = None
-    ) -> Future:
-        if self._sent is None:
-            # As a task's result, which unlike scattered data outlives the worker that holds it.
-            self._sent = self._client.submit(_itself, self._payload, pure=False)
-        # A partial keeps arguments from dask, which would take tuples and lists apart.
-        task = partial(_run_task, function, arguments, self.reader.level, self.reader.box, token)
-        return self._client.submit(task, self._sent, key=f"chunkplan-export-{uuid.uuid4().hex}")
-
-    def _threads(self) -> list[int]:
-        """Return the threads of each worker. Workers come and go, and it warns when none works."""
-        if time.monotonic() - self._counted_at > _COUNT_SECONDS:
-            with _explained():
-                self._counted = list(self._client.nthreads().values()) or [1]
-                workers = self._client.scheduler_info()["workers"].values()
-            self._counted_at = time.monotonic()
-            is_idle = not any(each.get("status") == "running" for each in workers)
-            self._idle_counts = (self._idle_counts + 1) * is_idle
-            if self._idle_counts % _IDLE_COUNTS_RETOLD == _IDLE_COUNTS_TOLD:
-                why = "are paused, as they are short of memory" if workers else "have not started"
-                _log.warning(
-                    "the export is waiting for dask's workers, which %s. It can be stopped, "
-                    "and resumed later",
-                    why,
-                )
-        return self._counted
+    def _with_reader(self, function: Callable[..., _T], *arguments: Any) -> Callable[[Task], _T]:
+        return partial(_call_with_reader, function, arguments, self.reader.level, self.reader.box)
 
 
 def group_shape(counts: Shape, footprint: Footprint, max_shards: int) -> Shape:
@@ -215,42 +329,75 @@ def group_shape(counts: Shape, footprint: Footprint, max_shards: int) -> Shape:
         shape = min(larger, key=lambda each: footprint(each) / math.prod(each))
 
 
-def _itself(payload: Payload[Pipeline]) -> Payload[Pipeline]:
-    return payload
+def _itself(thing: _T) -> _T:
+    return thing
 
 
 def _run_task(
-    function: Callable[..., _T],
-    arguments: tuple[Any, ...],
-    level: int,
-    box: Box,
+    function: Callable[[Task], _T],
+    build: Callable[..., Stage],
     token: Token | None,
-    payload: Payload[Pipeline],
+    *sent: Payload[Pipeline] | Found,
 ) -> _T:
-    """Call a function on a worker, for as long as `token`, if given, is current."""
+    """Call a function on a worker, while it is wanted and `token`, if given, is current."""
     from distributed import get_worker
 
-    address = get_worker().address
+    worker = get_worker()
+    key = worker.get_current_task()
     checked_at = -math.inf
 
-    def check_token() -> None:
+    def check_cancelled() -> None:
         nonlocal checked_at
-        if token is None or time.monotonic() - checked_at < _TOKEN_SECONDS:
+        if token is None:
+            # dask cannot stop a task that has started.
+            if getattr(worker.state.tasks.get(key), "state", None) == "cancelled":
+                raise Cancelled("the task was cancelled")
+            return
+        if time.monotonic() - checked_at < _TOKEN_SECONDS:
             return
         if not token.is_current:
             raise ExportError(
-                f"the worker {address} does not see this run in {token.file.parent}; "
+                f"the worker {worker.address} does not see this run in {token.file.parent}; "
                 "workers need the same file system as the client"
             )
         checked_at = time.monotonic()
 
     try:
-        check_token()
-        return function(
-            ResultReader(payload.opened(), level, box, Tier.READ, check_token), *arguments
-        )
+        check_cancelled()
+        pipelines = [each.opened() for each in sent if isinstance(each, Payload)]
+        stage = build(*pipelines)
+        for each in sent:
+            if isinstance(each, Found):
+                each.give_to(stage)
+        return function(Task(pipelines, stage, check_cancelled))
     finally:
         make_room_for_dask()
+
+
+def _result_stage(level: int, box: Box, pipeline: Pipeline) -> Stage:
+    return pipeline.stage_for(level, box)[0]
+
+
+def _call_with_reader(
+    function: Callable[..., _T], arguments: tuple[Any, ...], level: int, box: Box, task: Task
+) -> _T:
+    reader = ResultReader(task.pipelines[0], level, box, Tier.READ, task.check_cancelled)
+    return function(reader, *arguments)
+
+
+def _parts_of(place: Place, span: Box, image: Path | None, task: Task) -> dict[Index, Any]:
+    """Go over a span of a pass on a worker, and return the parts. The worker keeps none."""
+    pipeline = task.pipelines[0]
+    backend = pipeline.engine.backend
+    shared = place.among(task.stage)
+    resources = replace(backend.resources, summaries=Summaries())
+    work = PassWork(pass_work(shared).survey, shared.name, shared.reads, resources)
+    stage = replace(shared, key=work.key, work=work)
+    request = backend.read(stage, stage.grid.span_box(span), NoVoxels())
+    wait_for(request, task.check_cancelled)
+    if image is not None:
+        ReadLog(pipeline, image).save()
+    return work.summary.parts()
 
 
 def _write_group(
@@ -282,7 +429,7 @@ def _explained() -> Iterator[None]:
         yield
     except KilledWorker as error:
         raise ExportError(
-            "workers died again and again on the same shards, perhaps for want of memory"
+            "workers died again and again on the same chunks, perhaps for want of memory"
         ) from error
     except ChunkplanError:
         raise

@@ -29,6 +29,7 @@ from chunkplan._graph.node import SourceNode
 from chunkplan._graph.op import Op
 from chunkplan._graph.source import Files, Selection, Source, levels_of
 from chunkplan._graph.stage import Stage, ancestry
+from chunkplan._graph.summary import pass_work
 from chunkplan._grid import Box, BoxLike
 from chunkplan._grid.box import hull, whole
 from chunkplan._pipeline.binding import BasePipeline, Derived
@@ -67,7 +68,7 @@ class FolderSpan(NamedTuple):
 
 
 def folder_spans(pipeline: Pipeline, level: int, box: BoxLike) -> dict[Path, FolderSpan]:
-    """Return what a box is made from, halos included, by the real path of each folder of chunks.
+    """Return what a box is made from, with its halos and passes, by each folder's real path.
 
     A folder is left out if its layout is unknown, or if something else may read any part of it.
     """
@@ -93,8 +94,11 @@ def folder_spans(pipeline: Pipeline, level: int, box: BoxLike) -> dict[Path, Fol
 def _source_boxes(output: Stage, box: Box) -> dict[str, list[tuple[int, Box]]]:
     """Return the levels and boxes of each source that a box is made from, by the source's token."""
     spans = list(ancestry(output, output.covering(box))) if box.size else []
+    for taken in output.passes:
+        for span in pass_work(taken).summary.chunks.spans():
+            spans += ancestry(taken, span)
     # Where a warp reads depends on its field's values.
-    for guided in (each.guided.stage for each in output.upstream if each.guided):
+    for guided in (each.guided.stage for each in output.with_passes if each.guided):
         spans += ((each, each.covering(each.volume)) for each in guided.upstream)
     boxes = defaultdict(list)
     for stage, span in spans:

@@ -2,18 +2,17 @@
 
 1. Check the destination (destination.py), and lock the workspace beside it (workspace.py).
 2. Decide whether to start, resume or refuse (resume.py), and in which layout (layout.py).
-3. Check the user's own ops for seams (seam_check.py).
-4. Stream the shards of level 0, and then pool each coarser level (stream.py, or cluster.py).
-5. Let the format's writer finish the image (ome_zarr.py or ome_tiff.py), and commit it.
+3. Check the user's own ops for seams (seam_check.py). Those that need a pass follow the next step.
+4. Make the passes over the volume that the ops need (passes.py).
+5. Stream the shards of level 0, and then pool each coarser level (stream.py, or cluster.py).
+6. Let the format's writer finish the image (ome_zarr.py or ome_tiff.py), and commit it.
 """
 
 from __future__ import annotations
 
 import logging
-import math
 import numbers
 import os
-import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -31,32 +30,35 @@ from chunkplan._errors import (
     InputError,
     SourceError,
 )
-from chunkplan._export import destination, resume
+from chunkplan._export import destination, passes, resume
+from chunkplan._export.cluster import ClusterRunner, check_is_client
+from chunkplan._export.estimate import plan_of
 from chunkplan._export.inputs import input_paths
-from chunkplan._export.layout import Layout, Metadata, Round
-from chunkplan._export.ome_tiff import tile_shape
+from chunkplan._export.layout import Metadata, Round
 from chunkplan._export.options import (
     TIFF,
     ExportPlan,
     Options,
     Progress,
     ProgressMeter,
+    is_watched,
     open_console,
     print_plan,
     showing_progress,
 )
+from chunkplan._export.passes import KeptSummaries
 from chunkplan._export.provenance import fingerprint
 from chunkplan._export.resume import Decision
 from chunkplan._export.seam_check import check_before_export, has_doubtful_ops
 from chunkplan._export.stream import LocalRunner, ResultReader, open_writer
 from chunkplan._export.verify import verify_written
-from chunkplan._export.workspace import Journal, ReadLog, Token, Workspace
+from chunkplan._export.workspace import Journal, LogLine, ReadLog, Token, Workspace
 from chunkplan._files import names_tiff
-from chunkplan._grid import Box, BoxLike
-from chunkplan._grid.box import intersect, whole
+from chunkplan._grid import BoxLike
 from chunkplan._pipeline.backend import Tier
 from chunkplan._pipeline.pipeline import Pipeline, reopened
-from chunkplan._wording import count_text, duration_text, printable, shape_text, size_text
+from chunkplan._pipeline.worker import passes_of
+from chunkplan._wording import duration_text, printable
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -64,8 +66,6 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("chunkplan")
 _MAX_FALSE_ALARMS = 20
-# The cost model leaves out a stage's first calls, so each try computes a few chunks more.
-_MAX_ESTIMATE_TRIES = 4
 
 
 def export(
@@ -126,7 +126,7 @@ def export(
     job = Export(pipeline, path, options, client=client)
     console = open_console(stderr=True)
     if progress is None:
-        progress = console.is_terminal or console.is_jupyter
+        progress = is_watched(console)
     return job.run_shown(console) if progress else job.run()
 
 
@@ -144,8 +144,7 @@ class Export:
     ) -> None:
         if not isinstance(pipeline, Pipeline):
             raise InputError(f"export takes a Pipeline, not {type(pipeline).__name__}")
-        if client is not None and not hasattr(client, "subscribe_topic"):
-            raise InputError(f"client must be a dask.distributed Client, not {client!r}")
+        check_is_client(client)
         self._pipeline = pipeline.frozen()
         self._path = path
         self._client = client
@@ -153,6 +152,11 @@ class Export:
         self._tier = Tier.BACKGROUND if is_background else Tier.READ
         self._is_cancelled = threading.Event()
         self._meter = ProgressMeter()
+        self._kept: KeptSummaries | None = None
+        self._kept_lines: list[LogLine] = []
+        """What servers sent for the summaries that came from an earlier run."""
+        self._checked: set[tuple[str, str, bool]] = set()
+        """The recipes that have been checked for seams, before or after their passes."""
         self.was_done = False
         """Whether `run` found this same export finished, and so had nothing to do."""
 
@@ -164,10 +168,10 @@ class Export:
         self._is_cancelled.set()
 
     def dry_run(self) -> ExportPlan:
-        """Return the plan. It computes a few chunks, and writes nothing."""
+        """Return the plan. It computes a few chunks, but starts no pass and writes nothing."""
         with _os_errors_explained():
             workspace = self._check_destination()
-            return _plan_of(workspace, self._decide(workspace, is_thorough=False))
+            return plan_of(workspace, self._decide(workspace, is_thorough=False))
 
     def run(self, on_plan: Callable[[ExportPlan], None] | None = None) -> Path:
         """Export, and return the finished folder or file."""
@@ -177,7 +181,7 @@ class Export:
                 decision = self._decide(workspace, is_thorough=True)
                 self.was_done = decision.is_done
                 if on_plan is not None:
-                    on_plan(_plan_of(workspace, decision))
+                    on_plan(plan_of(workspace, decision))
                 if not decision.is_done:
                     self._build_with_retries(workspace, decision)
                 destination.register_labels(workspace.destination)
@@ -187,11 +191,13 @@ class Export:
         self._meter.announce("Finished")
         return workspace.destination
 
-    def run_shown(self, console: Console) -> Path:
-        """Run with the plan and a progress bar, in a terminal or a notebook."""
+    def run_shown(
+        self, console: Console, on_plan: Callable[[ExportPlan], None] | None = None
+    ) -> Path:
+        """Run with a progress bar, in a terminal or a notebook. By default it prints the plan."""
         began = time.monotonic()
         with showing_progress(self._meter, console):
-            path = self.run(partial(print_plan, console=console))
+            path = self.run(on_plan or partial(print_plan, console=console))
         wrote = f"Wrote {path} in {duration_text(time.monotonic() - began)}."
         console.print("Nothing to do." if self.was_done else printable(wrote))
         return path
@@ -219,14 +225,28 @@ class Export:
         return workspace
 
     def _decide(self, workspace: Workspace, *, is_thorough: bool) -> Decision:
-        return resume.decide(
-            self._pipeline.fresh(),
+        pipeline = self._pipeline.fresh()
+        given = pipeline.stage_for(self._options.level, self._options.box)[0]
+        if self._client is not None and given.pending_passes and passes.is_in_memory(pipeline):
+            pipeline = reopened(pipeline)
+        decision = resume.decide(
+            pipeline,
             workspace,
             self._options,
             self._make_runner,
             self._check_cancelled,
             is_thorough=is_thorough,
         )
+        reader = decision.runner.reader
+        self._kept = KeptSummaries(given, decision.fingerprint, reader.backend)
+        if not decision.is_done and resume.can_vouch(decision):
+            self._kept_lines = self._kept.give_to(
+                reader.pipeline,
+                reader.stage,
+                self._check_cancelled,
+                None if is_thorough else resume.MAX_READS_SAMPLED,
+            )
+        return decision
 
     def _make_runner(self, pipeline: Pipeline) -> LocalRunner:
         options = self._options
@@ -234,38 +254,66 @@ class Export:
             pipeline, options.level, options.box, self._tier, self._check_cancelled
         )
         if self._client is None:
-            return LocalRunner(reader)
-        from chunkplan._export.cluster import ClusterRunner
-
-        return ClusterRunner(reader, self._client)
+            return LocalRunner(reader, self._meter)
+        return ClusterRunner(reader, self._meter, self._client)
 
     def _build_with_retries(self, workspace: Workspace, decision: Decision) -> None:
         """Check for seams and write the export. After a `_FalseAlarm`, decide again and resume."""
-        checked_recipe = None
+        passes.check_sizes(passes.pending_of(decision.runner.reader.stage))
         for alarms in range(_MAX_FALSE_ALARMS + 1):
-            recipe = decision.fingerprint.recipe, decision.fingerprint.surroundings
-            if recipe != checked_recipe:
-                self._check_seams(decision.runner)
-                # An alarm cuts the check short, which then shows nothing.
-                checked_recipe = (
-                    recipe if decision.runner.reader.pipeline.node.ended is None else None
-                )
+            self._check_seams(decision, after_passes=False)
             try:
-                self._build(workspace, decision)
+                self._build(workspace, self._with_passes(workspace, decision))
                 return
             except _SourceChanged:
                 workspace.clear()
                 raise
-            except ExportError as error:
-                if alarms == _MAX_FALSE_ALARMS or not isinstance(error.__cause__, _FalseAlarm):
+            except (ExportError, _FalseAlarm) as error:
+                is_alarm = any(isinstance(each, _FalseAlarm) for each in (error, error.__cause__))
+                if alarms == _MAX_FALSE_ALARMS or not is_alarm:
                     raise
             decision = self._decide(workspace, is_thorough=True)
 
-    def _check_seams(self, runner: LocalRunner) -> None:
+    def _check_seams(self, decision: Decision, *, after_passes: bool) -> None:
+        reader = decision.runner.reader
         count = self._options.verify_chunks
-        if count != 0 and has_doubtful_ops(runner.reader.stage):
-            for note in runner.call(check_before_export, count):
+        subject = decision.fingerprint.recipe, decision.fingerprint.surroundings, after_passes
+        if subject in self._checked or count == 0:
+            return
+        if has_doubtful_ops(reader.stage, after_passes):
+            for note in decision.runner.call(check_before_export, count, after_passes):
                 _log.warning("%s", note)
+        # An alarm cuts the check short, which then shows nothing.
+        if reader.pipeline.node.ended is None:
+            self._checked.add(subject)
+
+    def _with_passes(self, workspace: Workspace, decision: Decision) -> Decision:
+        """Make the passes, and return the decision to carry on with shards that agree with them."""
+        reader = decision.runner.reader
+        if not reader.stage.passes:
+            return decision
+        surroundings = decision.fingerprint.surroundings
+        state = decision.resumed or workspace.begin(decision.key, surroundings, decision.layout)
+        try:
+            log = ReadLog(reader.pipeline, workspace.image(state))
+            log.add(self._kept_lines)
+            with workspace.running() as token, self._watching_sources(decision, log):
+                decision.runner.make_passes(workspace.image(state), token)
+            self._check_seams(decision, after_passes=True)
+        except BaseException:
+            # With no shard to resume from, it would only be in the way of another recipe.
+            if decision.resumed is None:
+                workspace.clear()
+            raise
+        found = passes.hash_of(passes_of(reader.stage))
+        if not workspace.agrees_on_passes(state, found):
+            _log.warning(
+                "the finished shards are computed again, as a pass has found something else now "
+                "than when they were written"
+            )
+            state = workspace.restart(state)
+            workspace.agrees_on_passes(state, found)
+        return replace(decision, resumed=state)
 
     def _build(self, workspace: Workspace, decision: Decision) -> None:
         """Write the shards that the workspace lacks, and commit."""
@@ -283,13 +331,8 @@ class Export:
             workspace.running() as token,
             _saying_it_resumes(workspace),
         ):
-            try:
+            with self._watching_sources(decision, log):
                 self._write_shards(decision.runner, journal, token)
-            except ChunkError as error:
-                if reader.pipeline.node.ended is None:
-                    raise
-                self._check_unchanged(decision, log)
-                raise _FalseAlarm(str(error)) from error
 
             self._meter.announce("Finishing")
             name = reader.pipeline.name or workspace.destination.name.partition(".")[0]
@@ -299,6 +342,8 @@ class Export:
             if not all(map(journal.is_complete, journal.rounds)):
                 raise ExportError("some shards went missing after they were written")
             self._check_unchanged(decision, log)
+            if self._kept is not None and log.is_complete():
+                self._kept.take_from(reader.stage, log.lines())
             record["contents"] = resume.contents_of(writer, surroundings, log)
             if layout.format == TIFF:
                 self._meter.announce("Assembling")
@@ -321,6 +366,17 @@ class Export:
                 self._meter.announce("Verifying")
                 for note in runner.call(verify_written, writer.place, writer.layout, count):
                     _log.warning("not checked: %s", note)
+
+    @contextmanager
+    def _watching_sources(self, decision: Decision, log: ReadLog) -> Iterator[None]:
+        """If a read notices a change, find out whether there was one."""
+        try:
+            yield
+        except ChunkError as error:
+            if decision.runner.reader.pipeline.node.ended is None:
+                raise
+            self._check_unchanged(decision, log)
+            raise _FalseAlarm(str(error)) from error
 
     def _check_unchanged(self, decision: Decision, log: ReadLog) -> None:
         """Raise if a source is not what it was when the export began."""
@@ -369,91 +425,6 @@ class _SourceChanged(ExportError):
 
 class _FalseAlarm(ChunkError):
     """A source seemed to change, as by a backup's hard link, but its files are as they were."""
-
-
-def _plan_of(workspace: Workspace, decision: Decision) -> ExportPlan:
-    """Work out the figures that an export shows before it starts."""
-    path = workspace.destination
-    if decision.is_done:
-        row = "Result", "This same export is there, finished."
-        return ExportPlan(path, (row,), (), is_resumed=False, is_done=True)
-    layout = decision.layout
-    plan = decision.runner.reader.plan()
-    done_share = 0.0
-    if (state := decision.resumed) is not None:
-        writer = open_writer(workspace.image(state), layout)
-        with Journal(workspace.journal_file(state), writer) as journal:
-            done_share = journal.finished_bytes() / layout.nbytes
-    left_share = 1 - done_share
-    seconds, stored_bytes = decision.runner.call(_estimate, layout)
-    if seconds is not None:
-        seconds = max(seconds * left_share / decision.runner.engine_count(), 1)
-    free_bytes = shutil.disk_usage(next(each for each in path.parents if each.is_dir())).free
-    copies = 2 if layout.format == TIFF else 1
-    if (needed_bytes := stored_bytes * (copies - done_share)) > free_bytes:
-        decision = decision.with_warning(
-            f"It may not fit: it needs about {size_text(needed_bytes)} more. If the disk fills, "
-            "make room and run it again."
-        )
-    output = plan.stages[-1]
-    about = "about " if done_share else ""
-    held = f", {len(output.held):,} held" if output.held else ""
-    rows = _layout_rows(layout) | {
-        "Chunks": f"{about}{math.ceil(left_share * len(output.compute)):,} to compute{held}",
-        "Reads": about + size_text(left_share * plan.read_bytes) + " or more" * bool(plan.stops),
-        "Writes": f"{size_text(layout.nbytes)}, about {size_text(stored_bytes)} compressed",
-        "Needs": "Twice that, until the file is put together" if copies > 1 else "",
-        "Finished": f"{math.floor(100 * done_share)}%, by an earlier run" if done_share else "",
-        "Time": "not known yet" if seconds is None else f"about {duration_text(seconds)}",
-        "Free disk": size_text(free_bytes),
-    }
-    shown = tuple((label, text) for label, text in rows.items() if text)
-    return ExportPlan(path, shown, decision.warnings, is_resumed=state is not None)
-
-
-def _layout_rows(layout: Layout) -> dict[str, str]:
-    finest = layout.levels[0]
-    info = finest.info
-    name = "OME-TIFF" if layout.format == TIFF else f"OME-Zarr {layout.format}"
-    rows = {
-        "Result": f"{shape_text(info.shape)} ({''.join(info.axes)}), {info.dtype} {info.kind}",
-        "Format": f"{name}, {count_text(len(layout.levels), 'level')}",
-    }
-    if layout.format == TIFF:
-        return rows | {"Tiles": shape_text(tile_shape(info))}
-    if layout.format == "0.4":
-        return rows | {"Files": f"Chunks of {shape_text(info.chunks)}"}
-    shards = f"{math.prod(finest.counts):,} of {shape_text(finest.shards)}"
-    return rows | {"Shards": f"{shards}, in chunks of {shape_text(info.chunks)}"}
-
-
-def _estimate(reader: ResultReader, layout: Layout) -> tuple[float | None, float]:
-    """Return an export's seconds on one engine, if known, and its bytes on disk.
-
-    They come from a few chunks at the centre, which stay held for the export to use.
-    """
-    tile = reader.stage.grid.chunks
-    box = reader.box
-    longest = max(range(len(tile)), key=lambda axis: box.shape[axis] / tile[axis])
-    start = [
-        (origin + length // 2) // side * side - origin
-        for origin, length, side in zip(box.start, box.shape, tile, strict=True)
-    ]
-    stop = [first + side for first, side in zip(start, tile, strict=True)]
-    for attempt in range(_MAX_ESTIMATE_TRIES):
-        voxels = reader.read(intersect(Box(start, stop), whole(box.shape)))
-        if (seconds := reader.plan().seconds) is not None and attempt:
-            break
-        start[longest] -= tile[longest] << attempt
-        stop[longest] += tile[longest] << attempt
-    finest = layout.levels[0]
-    writer = open_writer(None, Layout(layout.format, (replace(finest, shards=finest.info.chunks),)))
-    began = time.perf_counter()
-    writer.write(0, whole(voxels.shape), voxels)
-    samples = layout.nbytes / voxels.nbytes
-    if seconds is not None:
-        seconds += (time.perf_counter() - began) * samples / reader.backend.settings.workers
-    return seconds, min(writer.measured_bytes() * samples, layout.nbytes)
 
 
 def _checked(options: Options) -> Options:

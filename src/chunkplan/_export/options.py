@@ -55,7 +55,7 @@ class ExportPlan:
 
     path: Path
     rows: tuple[tuple[str, str], ...]
-    """Labels and their texts: the result, chunks, bytes, time and free disk."""
+    """Labels and their texts: the result, passes, chunks, bytes, time and free disk."""
     warnings: tuple[str, ...]
     is_resumed: bool
     is_done: bool = False
@@ -64,7 +64,10 @@ class ExportPlan:
 
 @dataclass(frozen=True)
 class Progress:
-    """How far an export is, in bytes of the voxels of all levels before they are compressed."""
+    """How far an export is, in bytes of the voxels of all levels before they are compressed.
+
+    A pass has a progress of its own, in the bytes that it is made from.
+    """
 
     step: str = "Checking"
     """Such as "Exporting" or "Pyramid"."""
@@ -137,12 +140,23 @@ def open_console(*, stderr: bool) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def is_watched(console: Console) -> bool:
+    return console.is_terminal or console.is_jupyter
+
+
 def print_plan(plan: ExportPlan, console: Console) -> None:
-    console.print(printable(f"{'Resume' if plan.is_resumed else 'Export to'} {plan.path}"))
-    width = max(len(label) for label, _ in plan.rows)
-    for label, text in plan.rows:
-        console.print(f"  {label:<{width}}  {text}")
-    for warning in plan.warnings:
+    title = f"{'Resume' if plan.is_resumed else 'Export to'} {plan.path}"
+    print_rows(title, plan.rows, plan.warnings, console)
+
+
+def print_rows(
+    title: str, rows: Sequence[tuple[str, str]], warnings: Sequence[str], console: Console
+) -> None:
+    console.print(printable(title))
+    width = max(len(label) for label, _ in rows)
+    for label, text in rows:
+        console.print(printable(f"  {label:<{width}}  {text}"))
+    for warning in warnings:
         console.print(printable(warning), style="yellow")
 
 
@@ -165,7 +179,7 @@ def showing_progress(meter: ProgressMeter, console: Console) -> Iterator[None]:
         while not ended.wait(_LOG_SECONDS):
             console.print(progress_text(meter.progress))
 
-    if console.is_terminal or console.is_jupyter:
+    if is_watched(console):
         with Live(console=console, get_renderable=bar, transient=True):
             yield
         return

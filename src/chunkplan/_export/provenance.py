@@ -89,6 +89,8 @@ class Fingerprint:
     """The names of the sources whose voxels could change with no trace in `sources`."""
     is_stale: bool
     """Whether a file or an array may have changed since it was opened."""
+    has_newer_files: bool
+    """Whether that is so of a file."""
     has_own_ops: bool
 
     def comparable(self, key: dict[str, Any], surroundings: str) -> dict[str, Any]:
@@ -138,6 +140,7 @@ def fingerprint(
         _SCHEME + hashed([forms + hasher.unsure + hasher.task_names, referred_to]),
         tuple(hasher.unchecked),
         hasher.files.is_stale or hasher.may_be_edited,
+        hasher.files.is_stale,
         bool(hasher.unsure),
     )
 

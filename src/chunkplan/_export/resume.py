@@ -3,8 +3,9 @@
 An export has a *key*, and only shards of one key may be mixed. Where a key cannot show every
 change, shards are computed again and compared.
 
-Of a folder of chunks, a key covers only the span that the box is made from. That span depends on
-the memory budget too, so the key records it, and is later compared over the very same files.
+Of a folder of chunks, a key covers only the span that the box and its passes are made from. That
+span depends on the memory budget too, so the key records it, and is later compared over the very
+same files.
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ from chunkplan._export.provenance import (
 )
 from chunkplan._export.stream import LocalRunner, PooledSource, Pooling, ResultReader, open_writer
 from chunkplan._export.verify import is_flat
-from chunkplan._export.workspace import Journal, ReadLog, Unfinished, Workspace
+from chunkplan._export.workspace import Journal, ReadLog, Unfinished, Workspace, served_sources
 from chunkplan._formats import recorded
 from chunkplan._graph.op import Op
 from chunkplan._graph.source import Source, StyledChannel
@@ -69,8 +70,8 @@ _NOT_REPRODUCED = "its shards are not what the pipeline gives now: the source or
 _DAMAGED = "it is damaged or incomplete"
 _CONTENTS_VERSION = 1
 _FOLDER_ID_DIGITS = 16
-# A plan asks servers about only this many of the chunks that they sent.
-_MAX_READS_SAMPLED = 32
+MAX_READS_SAMPLED = 32
+"""A plan asks servers about only this many of the chunks that they sent."""
 _MAX_SHARDS_SAMPLED = 4
 _SHARDS_PER_SAMPLE = 4
 # A network's floats may depend this much on the size of its batch.
@@ -258,6 +259,11 @@ def _stored_spans(
     return stored
 
 
+def can_vouch(decision: Decision) -> bool:
+    """Return whether the key and a read log would show every change of the sources."""
+    return _doubt(decision, served_sources(decision.runner.reader.pipeline), None) is None
+
+
 def _doubt(decision: Decision, logged: Iterable[Source], code_doubt: str | None) -> str | None:
     """Say what may have changed with no trace in the key. A read log vouches for `logged`."""
     vouched = {redacted(source.name) for source in logged}
@@ -306,14 +312,15 @@ def _check_shards(
     reader = decision.runner.reader
     image = workspace.image(state)
     log = ReadLog(reader.pipeline, image)
-    max_lines = None if is_thorough else _MAX_READS_SAMPLED
+    max_lines = None if is_thorough else MAX_READS_SAMPLED
     if (key := log.first_changed(reader.check_cancelled, max_lines)) is not None:
         return f"{key} has changed on the server", None
     is_upgrade = decision.layout.is_legacy
     doubt = _doubt(decision, log.sources if log.is_complete() else (), code_doubt)
     # A sample can prove only today's shards to be of something else, and must vouch for 0.1.0's.
     needs_sample = doubt is None if is_upgrade else doubt is not None
-    if not needs_sample:
+    # The shards go either way, and a plan must not take a pass to say why.
+    if not needs_sample or reader.stage.pending_passes:
         return None, doubt
     with Journal(workspace.journal_file(state), open_writer(image, decision.layout)) as journal:
         shards = _sample_of(journal)
@@ -418,6 +425,7 @@ def _fault_in_finished(
     doubt = _doubt(fresh, logged, now.doubt(surroundings))
     if doubt is None and not layout.is_legacy:
         return None
+    fresh.runner.make_passes()
     return None if fresh.runner.call(_is_all_reproduced, path, layout) else _NOT_REPRODUCED
 
 

@@ -72,18 +72,23 @@ class Finding(NamedTuple):
     is_fault: bool = False
 
 
-def check_before_export(reader: ResultReader, count: int | None) -> list[str]:
-    """Raise if an op leaves seams, and return what else the user should know."""
+def check_before_export(reader: ResultReader, count: int | None, after_passes: bool) -> list[str]:
+    """Raise if an op leaves seams, and return what else the user should know.
+
+    It checks the ops that need no pass, or else the others.
+    """
     check = QuickCheck(reader.backend, reader.tier, reader.check_cancelled, count or _PLACES)
-    findings = list(check.findings(reader.stage, reader.box, set()))
+    others = {each.lineage for each in reader.stage.upstream if bool(each.passes) != after_passes}
+    findings = list(check.findings(reader.stage, reader.box, others))
     if fault := next((each for each in findings if each.is_fault), None):
         raise ExportError(f"{fault.text} {OVERRIDE}")
     return [each.text for each in findings]
 
 
-def has_doubtful_ops(output: Stage) -> bool:
-    """Return whether a stage is made by any op that we cannot vouch for."""
-    return any(map(_doubtful_parts, output.upstream))
+def has_doubtful_ops(output: Stage, after_passes: bool | None = None) -> bool:
+    """Return whether a stage is made by any op that we cannot vouch for, before or after passes."""
+    stages = (each for each in output.upstream if after_passes in (None, bool(each.passes)))
+    return any(map(_doubtful_parts, stages))
 
 
 class QuickCheck:
@@ -102,16 +107,22 @@ class QuickCheck:
         self._places = places
 
     def findings(self, output: Stage, box: Box, settled: set[str]) -> Iterator[Finding]:
-        """Check the ops that `box` is made from. `settled` gains the lineages that need no more."""
+        """Check the ops that `box` is made from. `settled` gains the lineages that need no more.
+
+        It starts no pass, and so leaves out the ops that wait for one.
+        """
         regions = {each.key: whole(each.info.shape) for each in output.upstream}
-        if box != whole(output.info.shape):
+        has_no_field = any(each.guided and each.pending_passes for each in output.upstream)
+        if box != whole(output.info.shape) and not has_no_field:
             try:
                 regions = regions_behind(output, box, self._read, with_halo=False)
             except ChunkError:
                 return
+        # A seam anywhere may change what a pass finds.
+        regions |= {each.key: each.volume for taken in output.passes for each in taken.upstream}
         for stage in output.upstream:
             blocks = stage.inputs[0] if isinstance(stage.work, BlendWork) else stage
-            if stage.overlap is None and stage.lineage not in settled:
+            if stage.overlap is None and stage.lineage not in settled and not stage.pending_passes:
                 for part in _doubtful_parts(blocks):
                     yield from self._of_op(stage, blocks, part, regions[stage.key], settled)
 

@@ -27,7 +27,8 @@ from chunkplan._devices import Borders, Gathering, Piece, Report, Retry, Session
 from chunkplan._export.layout import ExportLevel, Layout, Round, Writer
 from chunkplan._export.ome_tiff import OmeTiffWriter
 from chunkplan._export.ome_zarr import OmeZarrWriter
-from chunkplan._export.options import TIFF
+from chunkplan._export.options import TIFF, ProgressMeter
+from chunkplan._export.passes import make_passes, pending_of
 from chunkplan._export.workspace import Journal, ReadLog, Token
 from chunkplan._graph.geometry import Regrid
 from chunkplan._graph.kernel_op import stored_as
@@ -78,8 +79,26 @@ def open_writer(
 class LocalRunner:
     """A runner does an export's computing: here, or on dask's workers if a `ClusterRunner`."""
 
-    def __init__(self, reader: ResultReader) -> None:
+    def __init__(self, reader: ResultReader, meter: ProgressMeter) -> None:
         self.reader = reader
+        self._meter = meter
+
+    @property
+    def held_bytes(self) -> int:
+        """How much of what one pass reads can be held for the next."""
+        return self.reader.backend.settings.budget_bytes
+
+    def make_passes(self, image: Path | None = None, token: Token | None = None) -> None:
+        """Make the passes that the result needs. What they read joins the read log of `image`."""
+        reader = self.reader
+        log = None if image is None else ReadLog(reader.pipeline, image)
+
+        def poll() -> None:
+            reader.check_cancelled()
+            if log is not None:
+                log.save()
+
+        make_passes(pending_of(reader.stage), reader.backend, reader.tier, self._meter, poll)
 
     def engine_count(self) -> int:
         return 1

@@ -3,6 +3,7 @@
 export.json        what is being exported, and in which layout
 image-ID/          the arrays, which become the destination; or a TIFF's tiles, and then its file
 image-ID.journal   the finished shards
+image-ID.passes    the hash of what the passes found that those were made with
 image-ID.receipts  what servers sent for them
 lock               held by the one run that may change any of this
 run                that run's token, by which workers know that they are still wanted. It is
@@ -25,12 +26,12 @@ import threading
 import time
 import uuid
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Self, TypeVar
+from typing import IO, Any, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -44,11 +45,14 @@ from chunkplan._formats.server import Server, lasting_parameters
 from chunkplan._formats.tensor import Receipt, tag_of
 from chunkplan._formats.voxels import REMOTE_PACE
 from chunkplan._graph.node import SourceNode
+from chunkplan._graph.source import Source
 from chunkplan._grid import Index
 from chunkplan._pipeline.pipeline import Pipeline
 
 _T = TypeVar("_T")
 _R = TypeVar("_R")
+LogLine: TypeAlias = tuple[Any, ...]
+"""A line of a `ReadLog`, without its version."""
 
 _VERSION = 2
 _TOUCH_SECONDS = 1.0
@@ -56,11 +60,13 @@ _TOUCH_SECONDS = 1.0
 _WATCH_SECONDS = 5.0
 _IMAGE = r"image-[0-9a-f]{32}"
 _OURS = re.compile(
-    rf"export\.json|{_IMAGE}(\.journal|\.receipts)?|lock|run|old|\.[0-9a-f]{{32}}\.tmp|{LITTER}"
+    rf"export\.json|{_IMAGE}(\.journal|\.passes|\.receipts)?|lock|run|old"
+    rf"|\.[0-9a-f]{{32}}\.tmp|{LITTER}"
 )
 _WORD = np.dtype("<u8")
 _WORDS_PER_READ = 2**14
 _LOG_VERSION = 1
+_PASSES_VERSION = 1
 _MAX_KEYS_RECORDED = 2**16
 _REQUESTS_PER_BATCH = 256
 _log_lock = threading.Lock()
@@ -200,6 +206,25 @@ class Workspace:
         self.journal_file(state).touch()
         replace_file(self._state, json.dumps(asdict(state)).encode())
         return state
+
+    def restart(self, state: Unfinished) -> Unfinished:
+        """Discard an export's shards, but keep its read log."""
+        new = replace(state, image=f"image-{uuid.uuid4().hex}")
+        self.journal_file(state).unlink()
+        _read_log_folder(self.image(state)).rename(_read_log_folder(self.image(new)))
+        self.image(new).mkdir()
+        self.journal_file(new).touch()
+        replace_file(self._state, json.dumps(asdict(new)).encode())
+        _remove(self.image(state))
+        return new
+
+    def agrees_on_passes(self, state: Unfinished, found: str) -> bool:
+        """Return whether its shards are made with summaries of this hash. The first is recorded."""
+        file = self.folder / f"{state.image}.passes"
+        content = json.dumps({"version": _PASSES_VERSION, "hash": found}).encode()
+        if not file.exists():
+            replace_file(file, content)
+        return file.read_bytes() == content
 
     def commit(self, finished: Path) -> None:
         """Rename a finished file or folder to the destination."""
@@ -351,8 +376,8 @@ class ReadLog:
     """
 
     def __init__(self, pipeline: Pipeline, image: Path) -> None:
-        sources = (each.source for each in pipeline.node.upstream if isinstance(each, SourceNode))
-        self.sources = [each for each in sources if each.server is not None]
+        self._pipeline = pipeline
+        self.sources = served_sources(pipeline)
         self._servers = {_server_hash(each.server): each.server for each in self.sources}
         self._folder = _read_log_folder(image)
         self._file = self._folder / f"{uuid.uuid4().hex}.jsonl"
@@ -372,12 +397,16 @@ class ReadLog:
                 if len(waiting) == waiting.maxlen:
                     self._incomplete.touch()
                 for _ in range(len(waiting)):
-                    lines.append(json.dumps([_LOG_VERSION, name, *waiting.popleft()[1:]]) + "\n")
-            if lines:
-                with self._file.open("a", encoding="ascii") as file:
-                    file.writelines(dict.fromkeys(lines))
-                    file.flush()
-                    os.fsync(file.fileno())
+                    lines.append((name, *waiting.popleft()[1:]))
+            self.add(lines)
+
+    def add(self, lines: Sequence[LogLine]) -> None:
+        """Record what servers have sent, to this process or for an earlier run's passes."""
+        if lines:
+            with self._file.open("a", encoding="ascii") as file:
+                file.writelines(json.dumps([_LOG_VERSION, *s]) + "\n" for s in dict.fromkeys(lines))
+                file.flush()
+                os.fsync(file.fileno())
 
     def is_complete(self) -> bool:
         return not self.sources or (self._folder.is_dir() and not self._incomplete.exists())
@@ -386,23 +415,15 @@ class ReadLog:
         self, check_cancelled: Callable[[], None], max_lines: int | None = None
     ) -> str | None:
         """Return the key of a file on a server that is not what was read, if there is one."""
-        tag_now = functools.lru_cache(_REQUESTS_PER_BATCH)(tag_of)
-
-        def changed(line: list[Any]) -> str | None:
-            name, key, *rest = line
-            server = self._servers.get(name)
-            is_same = server and Receipt(server, key, *rest).is_current(tag_now)
-            return None if is_same else key
-
-        lines = itertools.islice(self._lines(), max_lines)
-        return next(filter(None, _map_in_threads(changed, lines, check_cancelled)), None)
+        lines = itertools.islice(self.lines(), max_lines)
+        return changed_on_server(self._pipeline, lines, check_cancelled)
 
     def summary(self) -> dict[str, str] | None:
         """Return the keys and one hash of their ETags, or None if those cannot show a change."""
         if not self.is_complete():
             return None
         tags: dict[tuple[str, str], str] = {}
-        for name, key, _, _, tag, _ in self._lines():
+        for name, key, _, _, tag, _ in self.lines():
             is_sure = tag is not None and tags.setdefault((name, key), tag) == tag
             if not is_sure or len(tags) > _MAX_KEYS_RECORDED:
                 return None
@@ -421,7 +442,7 @@ class ReadLog:
         )
         return hashed(list(tags)) == summary["tags"]
 
-    def _lines(self) -> Iterator[list[Any]]:
+    def lines(self) -> Iterator[LogLine]:
         for path in sorted(self._folder.glob("*.jsonl")):
             with path.open("rb") as file:
                 # A run that was killed may have left half a line, of chunks that it never used.
@@ -431,10 +452,44 @@ class ReadLog:
                     except (ValueError, TypeError):
                         version = None
                     if version == _LOG_VERSION:
-                        yield [name, key, start, stop, tag, checksum]
+                        yield name, key, start, stop, tag, checksum
                     else:
                         # No server has this name, so it counts as a change.
-                        yield ["", path.name, None, None, None, ""]
+                        yield "", path.name, None, None, None, ""
+
+
+def unsaved_lines(pipeline: Pipeline) -> list[LogLine] | None:
+    """Return what servers have sent this process and no log has taken, or None if some is lost."""
+    lines: list[LogLine] = []
+    for source in served_sources(pipeline):
+        assert source.version is not None
+        waiting = source.version.receipts.copy()
+        if len(waiting) == waiting.maxlen:
+            return None
+        name = _server_hash(source.server)
+        lines += ((name, *each[1:]) for each in waiting)
+    return lines
+
+
+def changed_on_server(
+    pipeline: Pipeline, lines: Iterable[LogLine], check_cancelled: Callable[[], None]
+) -> str | None:
+    """Return the key of a file on a server that is not what some lines say, if there is one."""
+    servers = {_server_hash(each.server): each.server for each in served_sources(pipeline)}
+    tag_now = functools.lru_cache(_REQUESTS_PER_BATCH)(tag_of)
+
+    def changed(line: LogLine) -> str | None:
+        name, key, *rest = line
+        server = servers.get(name)
+        is_same = server and Receipt(server, key, *rest).is_current(tag_now)
+        return None if is_same else key
+
+    return next(filter(None, _map_in_threads(changed, lines, check_cancelled)), None)
+
+
+def served_sources(pipeline: Pipeline) -> list[Source]:
+    sources = (each.source for each in pipeline.node.upstream if isinstance(each, SourceNode))
+    return [each for each in sources if each.server is not None]
 
 
 def _read_log_folder(image: Path) -> Path:

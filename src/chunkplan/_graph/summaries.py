@@ -55,6 +55,11 @@ class Summary:
                 self._new.append(chunk)
                 self.nbytes += _bytes_of(part)
 
+    def parts(self) -> dict[Index, Any]:
+        """Return the parts that it has so far, for another process to merge."""
+        with self._lock:
+            return dict(self._parts)
+
     def merge(self, merge: Callable[[Mapping[Index, Any]], object]) -> None:
         """Merge the parts, unless that has been done. None may be missing."""
         with self._merging:

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from chunkplan._errors import InputError
 from chunkplan._graph.geometry import channel_regrid, tile_for
-from chunkplan._graph.node import Node, StageBuilder
+from chunkplan._graph.node import Node, SourceNode, StageBuilder
 from chunkplan._graph.objects.measuring import MeasureSurvey, measuring_stage
 from chunkplan._graph.op import check_real
 from chunkplan._graph.plan import Plan
 from chunkplan._graph.source import checked_level, source_checks
 from chunkplan._graph.stage import Stage
 from chunkplan._graph.steps import check_same_grid, level_for, shrinks
+from chunkplan._graph.summaries import Summaries
 from chunkplan._graph.summary import pass_work
-from chunkplan._grid import ArrayInfo, BoxLike, as_box
+from chunkplan._grid import ArrayInfo, Box, BoxLike, as_box
+from chunkplan._grid.box import intersect
 from chunkplan._grid.info import channel_count, spatial_axes
-from chunkplan._pipeline.backend import Backend, Tier
+from chunkplan._pipeline.backend import Backend
+from chunkplan._pipeline.binding import Builder
+from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.worker import passes_of
 from chunkplan.ops._objects import Label, check_has_objects
 
 if TYPE_CHECKING:
@@ -26,14 +32,25 @@ if TYPE_CHECKING:
 
 
 class Measurement:
-    """One table to measure. Making it reads nothing."""
+    """One table to measure. Making it reads nothing.
+
+    Unless it `is_kept`, its own pass shares nothing with any other measurement's.
+    """
 
     def __init__(
-        self, labels: Any, intensity: Any = None, level: int = 0, box: BoxLike = None
+        self,
+        labels: Any,
+        intensity: Any = None,
+        level: int = 0,
+        box: BoxLike = None,
+        *,
+        is_kept: bool = True,
     ) -> None:
         if not isinstance(labels, Pipeline):
             engine = intensity.engine if isinstance(intensity, Pipeline) else None
             labels = Pipeline(labels, engine=engine)
+        self._given: Pipeline = labels.fresh()
+        labels = self._given
         check_has_objects(labels.info(), "measure")
         if (count := channel_count(labels.info())) > 1:
             raise InputError(
@@ -41,50 +58,77 @@ class Measurement:
                 "SelectChannel first, and give the image with all channels as the intensity"
             )
         if labels.info().kind != "label":
-            labels = Pipeline(labels, [Label()])
-        self.labels: Pipeline = labels.fresh().current()
-        self.image: Pipeline | None = None
-        if intensity is not None:
-            is_open = isinstance(intensity, Pipeline)
-            image = intensity if is_open else Pipeline(intensity, engine=labels.engine)
-            self.image = image.fresh().current()
+            labels = Pipeline(labels, [Label()]).fresh()
+        self._given_labels: Pipeline = labels
+        self.labels: Pipeline = labels.current()
+        self.image = None if intensity is None else _on_engine(intensity, self.labels.engine)
         self.level = checked_level(level, self.labels.num_levels)
         info = self.labels.info(self.level)
         self.box = as_box(box, info.shape)
-        self._backend: Backend = self.labels.engine.backend
+        self.backend: Backend = self.labels.engine.backend
+        self._is_kept = is_kept
 
-        builder = StageBuilder(self._backend.resources)
-        own = builder.stage(self.labels.node, self.level, tile_for(info, self.box.shape))
+        resources = self.backend.resources
+        builder = StageBuilder(resources)
+        tile = tile_for(info, self.box.shape)
+        self.labels_stage = builder.stage(self.labels.node, self.level, tile)
         image = None if self.image is None else self._image_stage(self.image.node, builder)
-        self.stage = measuring_stage(own, image, self.box, builder.resources)
+        resources = resources if is_kept else replace(resources, summaries=Summaries())
+        self.stage = measuring_stage(self.labels_stage, image, self.box, resources)
+
+    @property
+    def given(self) -> Stage:
+        """The stage of the labels or the mask, on the sources as the user opened them."""
+        return self._given.stage_for(self.level, self.box)[0]
+
+    @property
+    def given_labels(self) -> Stage:
+        """The same, but a mask is labelled."""
+        return self._given_labels.stage_for(self.level, self.box)[0]
+
+    @property
+    def pipelines(self) -> list[Pipeline]:
+        """The labels, and the image if there is one."""
+        return [each for each in (self.labels, self.image) if each is not None]
+
+    @property
+    def reads(self) -> list[tuple[Pipeline, int, Box]]:
+        """Each of those, with the level and the box that are measured of it."""
+        return [
+            (pipeline, stage.level, intersect(mapping.input_box(self.box), stage.volume))
+            for pipeline, (stage, mapping) in zip(self.pipelines, self.stage.reads, strict=True)
+        ]
 
     @property
     def passes(self) -> list[Stage]:
         """The passes that are still to be made, in order. The last is the one that measures."""
-        return [each for each in (*self.stage.passes, self.stage) if each.is_pending]
+        return [each for each in passes_of(self.stage) if each.is_pending]
 
     @property
     def is_outdated(self) -> bool:
         """Whether a source has proved to have changed. A new measurement opens it again."""
-        return any(each and each.node.ended for each in (self.labels, self.image))
+        return any(each.node.ended for each in self.pipelines)
+
+    @property
+    def is_all_in_memory(self) -> bool:
+        nodes = (node for each in self.pipelines for node in each.node.upstream)
+        return all(each.source.is_in_memory for each in nodes if isinstance(each, SourceNode))
+
+    def again(self, pipelines: Sequence[Pipeline] = ()) -> Measurement:
+        """Return it for sources as they are now, or for other `pipelines`."""
+        labels = pipelines[0] if pipelines else self._given
+        image = pipelines[-1] if pipelines and self.image else self.image
+        return Measurement(labels, image, self.level, self.box, is_kept=self._is_kept)
 
     def plan(self) -> Plan:
         """Return what measuring would take."""
         names = (self.image.node.names if self.image else {}) | self.labels.node.names
-        return self._backend.plan(self.stage, self.box, names, is_large=True)
+        return self.backend.plan(self.stage, self.box, names, is_large=True)
 
     def check_sources(self) -> None:
         """Raise `Changed` if a source is no longer what a kept summary was made from."""
         for check in source_checks(self.stage, self.box, asks_servers=True):
             check()
-
-    def run(
-        self, tier: Tier = Tier.READ, check_cancelled: Callable[[], None] = lambda: None
-    ) -> pandas.DataFrame:
-        """Make the passes on this engine, and return the table."""
-        self.check_sources()
-        self._backend.summarise(self.passes, tier, check_cancelled)
-        return self.table()
 
     def table(self) -> pandas.DataFrame:
         """Return the table, once the passes have been made."""
@@ -114,6 +158,16 @@ class Measurement:
             )
         sides = dict(zip(info.axes, self.box.shape, strict=True))
         return builder.stage(image, level, tile_for(own, tuple(sides.get(a, 1) for a in own.axes)))
+
+
+def _on_engine(image: Any, engine: Engine) -> Pipeline:
+    """Return an image as a frozen pipeline of an engine. Its names keep their own meaning."""
+    if not isinstance(image, Pipeline):
+        image = Pipeline(image, engine=engine)
+    frozen: Pipeline = image.fresh().current()
+    if frozen.engine is engine:
+        return frozen
+    return Builder(Pipeline, engine).pipeline(frozen.spec).fresh()
 
 
 def _one_channel(info: ArrayInfo) -> ArrayInfo:

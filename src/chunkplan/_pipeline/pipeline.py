@@ -282,15 +282,30 @@ def reopened(pipeline: Pipeline) -> Pipeline:
 
     It keeps its engine, its ops and what its names mean now.
     """
-    return _Reopening(Pipeline, pipeline.engine).pipeline(pipeline.spec)
+    return reopened_together([pipeline])[0]
+
+
+def reopened_together(pipelines: Sequence[Pipeline]) -> list[Pipeline]:
+    """Reopen pipelines on the engine of the first. Sources that shared their chunks still do."""
+    builder = _Reopening(pipelines[0].engine)
+    return [builder.pipeline(each.spec) for each in pipelines]
 
 
 class _Reopening(Builder[Pipeline]):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(Pipeline, engine)
+        self._tokens: dict[str, str] = {}
+
     def _new(self, image: Image) -> Source | Pipeline:
         if not isinstance(image, Source):
             return super()._new(image)
         if isinstance(image, Derived):
             return Result(self.pipeline(image.reader.spec), image.name, image.channels)
+        source = self._opened(image)
+        source.token = self._tokens.setdefault(image.token, source.token)
+        return source
+
+    def _opened(self, image: Source) -> Source:
         if (target := image.origin and image.origin.target) is None:
             return renewed(image)
         if isinstance(target, Selection):

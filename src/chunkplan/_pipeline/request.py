@@ -264,7 +264,7 @@ def finish_pass(driver: Driver, stage: Stage, tier: Tier, check_cancelled: Check
     try:
         check_cancelled()
         backlog = Backlog.streamed(stage, summary.missing().spans())
-        request = Request(driver, stage, backlog, _Nothing(), tier)
+        request = Request(driver, stage, backlog, NoVoxels(), tier)
         try:
             # A claim of another tier may finish it first.
             while summary.missing():
@@ -297,7 +297,7 @@ class Collector(Protocol):
     def take(self, span: Box, voxels: NDArray[Any]) -> None: ...
 
 
-class _Nothing:
+class NoVoxels:
     """The collector of a pass, whose jobs give no voxels."""
 
     array: NDArray[Any] = np.empty(0)

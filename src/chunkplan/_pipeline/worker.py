@@ -16,6 +16,7 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from numbers import Number
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeAlias, cast
@@ -30,7 +31,9 @@ from chunkplan._errors import ChunkplanError, InputError, SourceError, describe
 from chunkplan._graph.keys import array_token, fresh_token, is_built_in, outside_values
 from chunkplan._graph.op import Op
 from chunkplan._graph.source import Source
-from chunkplan._grid import Shape
+from chunkplan._graph.stage import Stage
+from chunkplan._graph.summary import pass_work
+from chunkplan._grid import ChunkGrid, Shape
 from chunkplan._pipeline.binding import BasePipeline, Builder, Derived, EngineLike, P
 from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.memory import memory_limit, resident_bytes, trim
@@ -89,6 +92,58 @@ def key_of(pipeline: BasePipeline) -> str:
 def _for_cluster(*keys: str) -> str:
     """Keep clients' keys apart. Two may have opened one file, before and after it changed."""
     return digest(_CLIENT, os.getpid(), keys)
+
+
+# Passes. Their keys differ between processes, so each is known by its place among a stage's.
+
+
+def passes_of(stage: Stage) -> list[Stage]:
+    """Return the passes that a stage needs, and itself if it is one, alike in every process."""
+    passes = [*stage.passes, *[stage] * (stage.work.summary is not None)]
+    # The budget decides whether two ops that share a survey also share its stage.
+    return list({pass_work(each).survey.key: each for each in passes}.values())
+
+
+class Place(NamedTuple):
+    """Which of a stage's passes is meant."""
+
+    number: int
+    name: str
+    grid: ChunkGrid
+
+    @classmethod
+    def all_of(cls, stage: Stage) -> dict[Place, Stage]:
+        return {cls(i, each.name, each.grid): each for i, each in enumerate(passes_of(stage))}
+
+    def among(self, stage: Stage) -> Stage:
+        """Return the pass of this process's stage."""
+        if (found := Place.all_of(stage).get(self)) is None:
+            raise InputError(
+                f"a worker has no {self.name} like the client's; workers need the same packages"
+            )
+        return found
+
+
+@dataclass(frozen=True, eq=False)
+class Found:
+    """What a pass has found, on its way to another process. It is no tuple, which dask opens."""
+
+    place: Place
+    value: Any
+    nbytes: int
+
+    @classmethod
+    def of(cls, place: Place, finished: Stage) -> Found:
+        summary = pass_work(finished).summary
+        return cls(place, summary.value, summary.nbytes)
+
+    def give_to(self, stage: Stage) -> None:
+        """Finish the pass that is in the same place among a stage's."""
+        if (own := self.place.among(stage)).is_pending:
+            pass_work(own).summary.adopt(self.value)
+
+    def __sizeof__(self) -> int:
+        return object.__sizeof__(self) + self.nbytes
 
 
 # The engine of a worker's process.
