@@ -27,6 +27,7 @@ from tests.support.fuzzing import (
 )
 
 WORDS = st.sampled_from(["", "none", "true", "uint8", "float16", "label", "O", "a.onnx", CELLS])
+WORDS |= st.sampled_from(["otsu", "99.8%", "0%", "1e9%", "0:otsu", "50 um^3", "2um²"])
 VALUES = st.one_of(small_numbers, lengths, joined(lengths, 3, 3), joined(numbers, 0, 12), WORDS)
 SPECS = [
     "gaussian:sigma=1,2,2,truncate=3",
@@ -35,6 +36,8 @@ SPECS = [
     "threshold:low=-3,high=none",
     "normalize:low=0,high=255",
     "cast:uint16",
+    "hysteresis:low=otsu,high=99.8%,connectivity=2",
+    "size_filter:min=50 um^3,max=900",
     "downsample:1,2,2",
     f"mask:{CELLS},fill=7",
     f"block_match:{CELLS},window=8,search=2,level=0",

@@ -24,6 +24,7 @@ SAVED = [
     for path in sorted((Path(__file__).parents[1] / "pipeline/recipe/version1").glob("*.yaml"))
 ]
 WORDS = ["~", "yes", "zyx", "cyx", "um", "label", "zero", "uint8", "''", "*a", "&a 1", "&b [*b]"]
+WORDS += ["otsu", "99.8%", "{0: 1%}", "50 um^3"]
 SCALARS = lengths | st.sampled_from([*WORDS, "!!int 1", "<<", '"\\0"', '"\\ud800"', "(1, 2)"])
 
 

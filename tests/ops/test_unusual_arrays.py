@@ -95,6 +95,10 @@ def step_up(x):
     return max(x[0, 1] - x, 0.0)
 
 
+def hysteresis(x):
+    return np.array([ndimage.binary_propagation(each >= 60, mask=each >= 0.5) for each in x])
+
+
 def real(dtype):
     return np.float64 if dtype == np.float64 else np.float32
 
@@ -165,6 +169,7 @@ CASES = {
         ops.LocalMaxima(BOX, 0.5), lambda x: first_maxima(x, (1, *BOX)) & (x > 0.5)
     ),
     "Threshold": masking(ops.Threshold(0.5, 60), lambda x: (x >= 0.5) & (x <= 60)),
+    "Hysteresis": masking(ops.Hysteresis(0.5, 60), hysteresis),
     "Scale": pointwise(ops.Scale(0.5, -3), lambda x: x * 0.5 - 3),
     "Clip": pointwise(ops.Clip(0.5, 60), lambda x: np.clip(x, 0.5, 60)),
     "Gamma": pointwise(ops.Gamma(0.75), lambda x: np.sign(x) * abs(x) ** 0.75),
@@ -195,9 +200,53 @@ CASES = {
 }
 """By the op's name, and then the parameter that makes it another formula."""
 TESTED_APART = {"BlockMatch", "Model"}
+SPACED = {"sampling": (1.0, 1.3, 1.7)}
+"""No two voxels nearby are then equally far from a third, but for mirror images."""
+
+
+def sized(mask):
+    labels = ndimage.label(mask)[0]
+    return mask * (np.bincount(labels.ravel())[labels] >= 3)
+
+
+def cleared(mask):
+    """An axis of one voxel has no faces."""
+    labels = ndimage.label(mask)[0]
+    faces = [labels.take([0, -1], axis).ravel() for axis, n in enumerate(mask.shape) if n > 1]
+    return mask * ~np.isin(labels, np.concatenate([[0], *faces]))
+
+
+def filled(mask):
+    return ndimage.binary_fill_holes(mask.squeeze()).reshape(mask.shape) if mask.size > 1 else mask
+
+
+def distances(mask):
+    """It is the limit where there is no background."""
+    return ndimage.distance_transform_edt(mask, **SPACED).clip(0, 2) if not mask.all() else 2 * mask
+
+
+def expanded(mask):
+    return ndimage.distance_transform_edt(~mask, **SPACED) <= 1.5 if mask.any() else mask
+
+
+def clumps(mask):
+    """At a distance that spans the volume, each clump has one peak."""
+    return ndimage.label(mask)[0]
+
+
+OBJECT_CASES = {
+    "Label": (ops.Label(), clumps, np.uint32),
+    "SplitTouching": (ops.SplitTouching(40), clumps, np.uint32),
+    "SizeFilter": (ops.SizeFilter(3), sized, None),
+    "ClearBorder": (ops.ClearBorder(), cleared, None),
+    "FillHoles": (ops.FillHoles(), filled, None),
+    "Distance": (ops.Distance("2 um"), distances, np.float32),
+    "ExpandLabels": (ops.ExpandLabels("1.5 um"), expanded, None),
+}
+"""Each op, its result for one time point of a mask, and its dtype unless that is kept."""
 USUAL = {
     "b1": ("TopHat", "Invert", "Downsample"),
-    "i4": ("Subtract",),
+    "i4": ("Subtract", "Hysteresis"),
     "f2": ("Gaussian", "Open", "TopHat", "Threshold", "Cast", "SelectChannel", "Mask", "wrap"),
 }
 PAIRS = [(n, t) for t in REAL_DTYPES for n in CASES if IS_LONG or n in USUAL.get(t, ())]
@@ -231,7 +280,33 @@ def assert_is_right(result, name, data, box=...):
 
 
 def test_no_op_is_left_out():
-    assert {name.split()[0] for name in CASES} | TESTED_APART == {*ops.__all__, "kernel"}
+    names = {name.split()[0] for name in (*CASES, *OBJECT_CASES)}
+    assert names | TESTED_APART == {*ops.__all__, "kernel"}
+
+
+@pytest.mark.parametrize("dtype", ["b1", "u1", "i2", "u8"] if IS_LONG else ["b1"])
+@pytest.mark.parametrize("name", OBJECT_CASES)
+def test_an_op_on_objects_takes_any_mask(make_engine, tmp_path, name, dtype):
+    op, reference, gives = OBJECT_CASES[name]
+    engine = make_engine()
+
+    def result(data):
+        source = cp.open(data, "tzyx", voxel_size=SPACED["sampling"], units="um", kind="mask")
+        return cp.Pipeline(source, [op], CHUNKS, engine=engine).read()
+
+    for shape in (*THIN_SHAPES, SHAPE):
+        share = 0.7 if name in ("FillHoles", "Distance") else 0.2
+        mask = np.random.default_rng(0).random(shape) < share
+        expected = np.array([reference(each) for each in mask]).astype(gives or dtype)
+        found = result(mask.astype(dtype))
+        if name == "SplitTouching":
+            # It numbers objects in an order of its own.
+            pairs = {*zip(np.indices(shape)[0].flat, found.flat, expected.flat, strict=True)}
+            assert len(pairs) == len({p[:2] for p in pairs}) == len({p[::2] for p in pairs})
+        else:
+            np.testing.assert_allclose(found, expected, 1e-6, strict=True)
+    for layout, view in layouts(mask.astype(dtype), tmp_path).items():
+        assert result(view).tobytes() == found.tobytes(), layout
 
 
 @on_devices

@@ -88,5 +88,6 @@ def test_every_built_in_op_can_be_typed_and_has_starting_values(tmp_path):
     for name, cls in all_ops().items():
         fields = {key: field for key, field in cls.model_fields.items() if field.is_required()}
         text = ",".join(f"{key}={inputs.get(key) or f.examples[0]}" for key, f in fields.items())
-        cp.Pipeline(cp.open(data, voxel_size=0.5), [parse_op(f"{name}:{text}")])
+        kind = "mask" if cls.__module__ == ops.Label.__module__ else None
+        cp.Pipeline(cp.open(data, voxel_size=0.5, kind=kind), [parse_op(f"{name}:{text}")])
         assert all(field.description for field in cls.model_fields.values())

@@ -3,6 +3,9 @@
 Such an op describes its result as an `Image` of the kernel compiler, in `op_image`. Its numbers may
 be given per channel. It is then traced once for each channel, and the numbers become tables, which
 the kernel looks up by a further input that holds each voxel's channel. So it still fuses.
+
+A word such as "otsu" may stand for a number. The op is then traced with a placeholder for each
+channel, which gives its geometry, and traced again once a sample has given the numbers.
 """
 
 from __future__ import annotations
@@ -27,6 +30,7 @@ from typing import (
 )
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Discriminator, Field, PlainValidator, Tag, create_model
 
 from chunkplan._devices import CPU, Array, Session, device_of
@@ -63,8 +67,11 @@ from chunkplan._kernels.program import (
 from chunkplan._kernels.tracer import Formula, Given, formula_of
 
 _T = TypeVar("_T")
+_KernelOp = TypeVar("_KernelOp", bound="KernelOp")
 
 _MAX_LISTED = 20
+# No op does nothing with this number, as some do with 0 or 1.
+_PLACEHOLDER = 7.0
 CHANNEL = Image(INT32)
 """The input of a program that holds each voxel's channel."""
 _CONTRACT = ("apply", "apply_at", "apply_batch", "output_info", "halo")
@@ -137,16 +144,31 @@ class KernelOp(Op):
     def op_regrid(self, site: Site) -> Regrid:
         return Regrid((1,) * len(site.info.shape))
 
-    def op_applied(self, source: Image, site: Site) -> tuple[Image, ArrayInfo]:
-        """Trace the op for all channels, and return its result with a description of that."""
+    def op_numbers(
+        self, sample: Sequence[NDArray[Any]], info: ArrayInfo, is_whole: bool
+    ) -> dict[str, Any]:
+        """Return the fields that are left to the data, given each channel's sorted voxels."""
+        raise NotImplementedError
+
+    def op_applied(
+        self, source: Image, site: Site, numbers: Mapping[str, Any] | None = None
+    ) -> tuple[Image, ArrayInfo]:
+        """Trace the op for all channels, and return its result with a description of that.
+
+        `numbers` are from `op_numbers`. The description never depends on them.
+        """
         info = site.info
         if not self._takes_complex:
             check_real(info, self.name)
         if self.op_inputs and not site.others:
             count = len(self.op_inputs)
             site = site._replace(others=(source,) * count, other_infos=(info,) * count)
-        ops = _channel_ops(self, info) or [self]
-        image = _merged([op.op_image(source, site) for op in ops], source)
+        ops = traced = channel_ops(self, info)
+        if numbers:
+            traced = channel_ops(self.model_copy(update=numbers), info)
+        elif left_to_data(self):
+            traced = [op.model_copy(update=_placeholders(op)) for op in ops]
+        image = _merged([op.op_image(source, site) for op in traced], source)
         kind = self._kind(site)
         if self.op_changes_grid:
             info = self.op_regrid(site).result_info(info)
@@ -173,12 +195,15 @@ class KernelOp(Op):
     def halo(self) -> int | Shape:
         # No channel's number changes it.
         one = {name: next(iter(each.values()), 0) for name, each in given_per_channel(self).items()}
+        one |= _placeholders(self)
         site = self._site_for(FLOAT32, self._usual_ndim())
         halo = _program_alone(self.model_copy(update=one), site)[0].halo
         return halo[0] if len(set(halo)) == 1 and self._site is None else halo
 
     def apply(self, block: Array, *_: Any, **others: Any) -> Array:
         """Return the result for one block, less the halo."""
+        if left_to_data(self):
+            raise InputError(f"{self.name} cannot find its values in one block; use a Pipeline")
         if given_per_channel(self):
             raise InputError(f"{self.name} cannot tell a block's channels; use a Pipeline")
         program, info = _program_alone(self, self._site_for(block.dtype, block.ndim))
@@ -410,6 +435,25 @@ def given_per_channel(op: Op) -> dict[str, dict[int | str, Any]]:
     return {k: v for k, v in vars(op).items() if type(v) is dict and is_per_channel(type(op), k)}
 
 
+def left_to_data(op: Op) -> list[str]:
+    """Return the fields that have a word, such as "otsu", in place of some channel's number."""
+    return [
+        name
+        for name, value in vars(op).items()
+        if (type(value) is str or (type(value) is dict and str in map(type, value.values())))
+        and is_per_channel(type(op), name)
+    ]
+
+
+def _placeholders(op: Op) -> dict[str, float]:
+    return dict.fromkeys(left_to_data(op), _PLACEHOLDER)
+
+
+def differs_by_channel(op: Op) -> bool:
+    """Return whether each channel may have numbers of its own."""
+    return bool(given_per_channel(op) or left_to_data(op))
+
+
 def channel_keys(info: ArrayInfo) -> list[int | str]:
     """Return the channels' names if they tell all of them apart, and else their indices."""
     names = [name for name in channel_names(info) if name]
@@ -463,16 +507,18 @@ def in_channel_order(given: Mapping[int | str, _T], info: ArrayInfo) -> list[_T]
     return [values[index] for index in range(len(values))]
 
 
-def _channel_ops(op: KernelOp, info: ArrayInfo) -> list[KernelOp]:
-    """Return the op with each channel's numbers in turn, or nothing if all channels share them."""
+def channel_ops(op: _KernelOp, info: ArrayInfo) -> list[_KernelOp]:
+    """Return the op with each channel's values in turn, or just once if all share its numbers."""
+    if not differs_by_channel(op):
+        return [op]
     values = {}
     for name, given in given_per_channel(op).items():
         try:
             values[name] = in_channel_order(given, info)
         except InputError as error:
             raise InputError(f"{op.name}'s {name}: {error}") from None
-    ops: list[KernelOp] = []
-    for index in range(channel_count(info) if values else 0):
+    ops: list[_KernelOp] = []
+    for index in range(channel_count(info)):
         own = {name: each[index] for name, each in values.items()}
         try:
             ops.append(type(op)(**(dict(op) | own)))

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -29,12 +30,13 @@ from chunkplan._graph.geometry import (
     check_halo,
     checked_sides,
 )
-from chunkplan._graph.kernel_op import KernelOp, is_compiled
+from chunkplan._graph.kernel_op import KernelOp, is_compiled, left_to_data
 from chunkplan._graph.keys import fresh_token
 from chunkplan._graph.node import Node, Settings, SourceNode, StageBuilder
 from chunkplan._graph.op import Detail, Op, Site
 from chunkplan._graph.op_stage import MakesNode, OpGroup, OpSetup, OpWork, has_overlap, stands_alone
 from chunkplan._graph.resample import ComputedNode, aligned
+from chunkplan._graph.sample import Finding, Sample
 from chunkplan._graph.stage import Batch, DeviceWork, Input, Part, Resources, Stage
 from chunkplan._graph.steps import CompiledStep, Step, block_work_bytes, steps_for, total_halo
 from chunkplan._grid import ArrayInfo, Box, Index, Shape
@@ -157,7 +159,14 @@ def _is_tuned(op: Op) -> bool:
 class OpNode(ComputedNode):
     """The node of a group of ops, which has their steps at each level and chooses their chunks."""
 
-    def __init__(self, upstream: Node, ops: Sequence[Op], settings: Settings) -> None:
+    def __init__(
+        self,
+        upstream: Node,
+        ops: Sequence[Op],
+        settings: Settings,
+        sampled: Mapping[int, Node] | None = None,
+    ) -> None:
+        """`sampled` spares the node of a group's first ops from making those before it again."""
         super().__init__()
         group = OpGroup(ops, settings, upstream.lineage)
         self.group = group
@@ -180,6 +189,29 @@ class OpNode(ComputedNode):
         if group.pinned_level is not None:
             self._shrinks = _whole_shrinks(upstream, group.pinned_level)
             self.num_levels = 1 + len(self._shrinks)
+        self._sampled = _sampled_inputs(upstream, ops, settings) if sampled is None else sampled
+        self._findings: dict[Resources, list[Finding]] = {}
+
+    @cached_property
+    def uncut_key(self) -> str:
+        """Like `lineage`, but the same wherever the ops up to here are cut into stages."""
+        key = _uncut_key(self.inputs[0])
+        for each in self.group.op_keys:
+            key = digest(key, each, self.group.padding)
+        return key
+
+    def findings(self, resources: Resources) -> list[Finding]:
+        """Return a finding for each of its ops that leaves values to the data, first to last."""
+        if self._sampled and resources not in self._findings:
+            findings = []
+            for position, node in self._sampled.items():
+                op = self.group.ops[position]
+                assert isinstance(op, KernelOp)
+                name = self.name if position == max(self._sampled) else op.name
+                sample = Sample(node, _uncut_key(node))
+                findings.append(Finding(op, sample, name, self.lineage, resources))
+            self._findings[resources] = findings
+        return self._findings.get(resources, [])
 
     @property
     def changes_grid_last(self) -> bool:
@@ -257,10 +289,11 @@ class OpNode(ComputedNode):
         return geometry.like_storage(self.steps_at(level)[-1].gives, info.axes, storage)
 
     def _build(self, level: int, tile: Shape, builder: StageBuilder) -> Stage:
-        steps = self.steps_at(level)
+        resources = builder.resources
+        findings = iter(self.findings(resources))
+        steps = [step.with_findings(findings) for step in self.steps_at(level)]
         shape = steps[-1].gives.shape
         regrid = steps[0].regrid
-        resources = builder.resources
         has_fixed_grid = self.group.has_fixed_grid
 
         # The inputs are asked for in chunks like those that this stage would like.
@@ -294,6 +327,24 @@ class OpNode(ComputedNode):
 
     def _stage(self, setup: OpSetup) -> Stage:
         return OpWork(setup).stage()
+
+
+def _sampled_inputs(upstream: Node, ops: Sequence[Op], settings: Settings) -> dict[int, Node]:
+    """Return the input of each op that leaves values to the data, by its position in a group."""
+    inputs: dict[int, Node] = {}
+    for position, op in enumerate(ops):
+        if fields := left_to_data(op):
+            if not is_compiled(op):
+                raise InputError(f"{op.name} is not compiled, so its {fields[0]} must be a number")
+            before = ops[:position]
+            inputs[position] = (
+                OpNode(upstream, before, settings, {**inputs}) if before else upstream
+            )
+    return inputs
+
+
+def _uncut_key(node: Node) -> str:
+    return node.uncut_key if isinstance(node, OpNode) else node.lineage
 
 
 def bytes_to_compute(steps: Sequence[Step], chunks: Shape, upstream: Stage) -> int:

@@ -106,7 +106,9 @@ class OpWork(DeviceWork):
         ]
         group = self.setup.group
         level = self.setup.level
-        return Stage(group.name, self.key, group.lineage, level, self.info, self.grid, self, reads)
+        passes = [each for step in self.setup.steps for each in step.passes]
+        names = (group.name, self.key, group.lineage)
+        return Stage(*names, level, self.info, self.grid, self, reads, own_passes=passes)
 
     def _operands(self) -> list[Operand]:
         stages = iter(self.setup.sources)
@@ -276,6 +278,7 @@ class OpGroup:
         keys = [op_key(op, {k: n.lineage for k, n in settings.others_of(op).items()}) for op in ops]
         # Blocks that overlap give another result on another grid.
         grid = settings.chunks if has_overlap(last) and last.block is None else None
+        self.op_keys = keys
         self.lineage = digest(upstream_lineage, keys, self.padding, grid)
         # By class: an edit must not start a second call on a model that allows one.
         self.slot_key = f"{identity(type(last))} {last.name}"

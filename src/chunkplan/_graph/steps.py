@@ -5,10 +5,12 @@ A step says what a block needs (its halo, further inputs and memory), and runs a
 
 from __future__ import annotations
 
+import copy
 import functools
+import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,13 +23,15 @@ from chunkplan._graph.kernel_op import (
     CHANNEL,
     KernelOp,
     channel_blocks,
-    given_per_channel,
+    differs_by_channel,
     is_compiled,
+    left_to_data,
     stored_as,
 )
 from chunkplan._graph.node import Node, Settings
 from chunkplan._graph.op import Detail, Op, Site, check_real, detail_after
-from chunkplan._graph.stage import Part
+from chunkplan._graph.sample import Finding
+from chunkplan._graph.stage import Part, Stage
 from chunkplan._grid import ArrayInfo, Box, Shape
 from chunkplan._grid.box import grow, grow_all, whole
 from chunkplan._grid.info import (
@@ -80,6 +84,12 @@ class Step(Part, ABC):
     """The stage's chunk shape, unless the op's `block` or the pipeline says otherwise."""
     is_opaque = False
     """Whether it runs code that is not ours."""
+    passes: Sequence[Stage] = ()
+    """The passes that must finish before it runs."""
+
+    def with_findings(self, findings: Iterator[Finding]) -> Step:
+        """Return the step for one engine. It takes a finding for each op that needs one."""
+        return self
 
     @abstractmethod
     def work_bytes(self, result: Shape) -> int:
@@ -130,7 +140,8 @@ def steps_for(
         step = op.op_step(site, others) if isinstance(op, MakesStep) else None
         chained = [] if step else _chainable(ops, site)
         if chained:
-            step = CompiledStep(chained, site, finest_result, settings)
+            make = _SampledStep if any(map(left_to_data, chained)) else CompiledStep
+            step = make(chained, site, finest_result, settings)
         step = step or _OpaqueStep(op, site, others)
         steps.append(step)
         site = Site(step.gives, finest_result or step.gives, site.padding)
@@ -173,8 +184,12 @@ class CompiledStep(Step):
         site: Site,
         finest_result: ArrayInfo | None,
         settings: Settings,
+        numbers: Sequence[Mapping[str, Any]] = (),
     ) -> None:
-        """`finest_result` is the stage's result at level 0; None if this is level 0."""
+        """`finest_result` is the stage's result at level 0; None if this is level 0.
+
+        `numbers` has, for each op, what was found for the fields that it leaves to the data.
+        """
         changing = next((op for op in ops if op.op_changes_grid), ops[0])
         self.regrid = changing.op_regrid(site)
         self.op = ops[-1]
@@ -192,8 +207,8 @@ class CompiledStep(Step):
         self._region_bytes: dict[Shape, int] = {}
 
         takes = site.info.dtype
-        for op in ops:
-            info = self._link(op, site, settings.others_of(op))
+        for op, found in itertools.zip_longest(ops, numbers):
+            info = self._link(op, site, settings.others_of(op), found)
             finest = (finest_result or info) if op.op_changes_grid else site.finest
             site = Site(info, finest, site.padding)
         self.gives = site.info
@@ -215,25 +230,31 @@ class CompiledStep(Step):
         self._converts = any(each != stored_as(each) for each in dtypes)
         self.can_use_gpu = all(map(gpus_have, dtypes))
 
-    def _link(self, op: KernelOp, site: Site, others: Mapping[str, Node]) -> ArrayInfo:
+    def _link(
+        self,
+        op: KernelOp,
+        site: Site,
+        others: Mapping[str, Node],
+        numbers: Mapping[str, Any] | None,
+    ) -> ArrayInfo:
         """Trace one more op, and describe its result."""
         source = self._source
         takes = self.links[-1].gives if self.links else source
         if op.op_inputs:
             site = self._with_further_inputs(op, site, others)
-        gives, info = op.op_applied(takes, site)
+        gives, info = op.op_applied(takes, site, numbers)
         if (misfits := op.op_misfits(takes, site)) is not None:
             mask, message = misfits
             program = self._program(CountNonzero().image(mask))
             self._guards.append(_Guard(program, len(self._further), message))
-        if given_per_channel(op) and channel_count(info) > 1:
+        if differs_by_channel(op) and channel_count(info) > 1:
             self._channel = [CHANNEL]
         link = Link(op, site, others, takes, gives)
         if self.is_unchanged and takes is not source and link.reads_neighbours:
             # So far the ops do nothing, with these values, and would cost a dispatch for it.
             # Elsewhere they cost none, and stay, so that their next values compile nothing.
             takes = combined(cast, source, takes.dtype)
-            link = Link(op, site, others, takes, op.op_applied(takes, site)[0])
+            link = Link(op, site, others, takes, op.op_applied(takes, site, numbers)[0])
         self.is_unchanged = self.is_unchanged and _changes_nothing(link, source)
         self.links.append(link)
         return info
@@ -308,6 +329,43 @@ class CompiledStep(Step):
             others = [*others, channel_blocks(around, self.gives, session)]
         borders = Borders(boxes, self.gives.shape, self._padding)
         return session.run(program, blocks, borders, others)
+
+
+class _SampledStep(CompiledStep):
+    """A chain with values that are left to the data. Its first run traces it with the numbers.
+
+    They change only the values of pointwise passes, so all else that it says of itself holds.
+    """
+
+    def __init__(
+        self,
+        ops: Sequence[KernelOp],
+        site: Site,
+        finest_result: ArrayInfo | None,
+        settings: Settings,
+    ) -> None:
+        super().__init__(ops, site, finest_result, settings)
+        self._trace = functools.partial(CompiledStep, ops, site, finest_result, settings)
+        self._findings: list[Finding | None] = []
+
+    def with_findings(self, findings: Iterator[Finding]) -> Step:
+        own = [next(findings) if left_to_data(link.op) else None for link in self.links]
+        twin = copy.copy(self)
+        vars(twin).update(_findings=own, passes=[each.stage for each in own if each])
+        return twin
+
+    def run(
+        self, blocks: Array, boxes: Sequence[Box], session: Session, others: Sequence[Array]
+    ) -> Array:
+        return self._with_numbers.run(blocks, boxes, session, others)
+
+    @functools.cached_property
+    def _with_numbers(self) -> CompiledStep:
+        assert self._findings
+        try:
+            return self._trace([each.numbers() if each else {} for each in self._findings])
+        except InputError as error:
+            raise ChunkError(str(error)) from None
 
 
 @dataclass(eq=False)

@@ -19,7 +19,7 @@ from chunkplan._pipeline.binding import BasePipeline, Bound, Builder, Derived, I
 from chunkplan._pipeline.engine import Engine, default_engine
 from chunkplan._pipeline.open import Reopener, Result, Warped, renewed
 from chunkplan._pipeline.open import open as open_source
-from chunkplan._pipeline.reducer import Reducer
+from chunkplan._pipeline.reducer import Reducer, found_ops
 from chunkplan._pipeline.spec import WARPED, Image
 from chunkplan._public import Public
 
@@ -53,6 +53,7 @@ class Pipeline(BasePipeline, Public):
     __all__ = (
         "engine",
         "explain",
+        "found_ops",
         "info",
         "load",
         "name",
@@ -170,6 +171,13 @@ class Pipeline(BasePipeline, Public):
             return now.reducer(level, box).named(reduction, bins, range)
 
         return self._on_one_version(reduced)
+
+    def found_ops(self) -> tuple[Op, ...]:
+        """Return `ops`, with the numbers found in the data in place of "otsu" and percentiles.
+
+        It takes the samples now, unless a read has. Several channels give a dict.
+        """
+        return self._on_one_version(found_ops)
 
     def explain(self, level: int = 0) -> Explanation:
         """Return the dispatches that the ops run as, and why each starts. It compiles nothing."""

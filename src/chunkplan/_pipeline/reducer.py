@@ -1,4 +1,4 @@
-"""Statistics of a box of a pipeline's result."""
+"""Statistics of a box of a pipeline's result, and those that its ops leave to the data."""
 
 from __future__ import annotations
 
@@ -16,14 +16,16 @@ from numpy.typing import NDArray
 from chunkplan._devices import Padding
 from chunkplan._errors import InputError, describe
 from chunkplan._graph.geometry import check_streamed, tile_for
-from chunkplan._graph.kernel_op import stored_as
+from chunkplan._graph.kernel_op import left_to_data, stored_as
 from chunkplan._graph.node import Node, Settings
-from chunkplan._graph.op import Detail
-from chunkplan._graph.op_node import ReduceNode
+from chunkplan._graph.op import Detail, Op
+from chunkplan._graph.op_node import OpNode, ReduceNode
 from chunkplan._graph.plan import Plan
+from chunkplan._graph.sample import Finding, spread
+from chunkplan._graph.source import source_checks
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import ArrayInfo, Box, BoxLike, Shape
-from chunkplan._grid.box import intersect, points
+from chunkplan._grid.box import intersect
 from chunkplan._kernels.arithmetic import value_from_key
 from chunkplan._kernels.reductions import (
     DIGIT_BITS,
@@ -34,8 +36,8 @@ from chunkplan._kernels.reductions import (
     Reduction,
     Sum,
 )
-from chunkplan._pipeline.backend import Request
-from chunkplan._pipeline.binding import EngineLike
+from chunkplan._pipeline.backend import Request, Tier
+from chunkplan._pipeline.binding import BasePipeline, EngineLike
 from chunkplan.ops._statistics import AtHand, Values
 
 _NAMES = ("sum", "min", "max", "mean", "count_nonzero", "histogram")
@@ -43,12 +45,9 @@ _DEFAULT_BINS = 256
 _MAX_BINS = 2**20
 # A result that is gone over again is held meanwhile, if it takes less than this of the budget.
 _HELD_SHARE = 1 / 3
-# These limit the sample of each channel.
-MAX_CHUNKS = 64
+# It limits the sample of each channel.
 _MAX_VOXELS = 2**23
 _CHUNKS_AT_ONCE = 8
-# Multiples of these, less their whole parts, cover a box evenly, and never fall in step with it.
-_STEPS = np.sqrt([2, 3, 5, 7, 11])
 
 
 class Readable(Protocol):
@@ -218,7 +217,7 @@ def read_sample(
     info = pipeline.info(finer)
     under = _rescaled(box, pipeline.info(level).shape, info.shape)
     stage = pipeline.node.stage(finer, tile_for(info, box.shape), pipeline.engine.backend.resources)
-    parts = [intersect(stage.grid.box(index), under) for index in _spread(stage.covering(under))]
+    parts = [intersect(stage.grid.box(index), under) for index in spread(stage.covering(under))]
     step = math.ceil(sum(part.size for part in parts) / _MAX_VOXELS)
     # It must not keep to some of the columns, or to one colour.
     while math.gcd(step, math.prod(stage.grid.chunks)) > 1:
@@ -259,9 +258,28 @@ def _rescaled(box: Box, shape: Shape, finer: Shape) -> Box:
     )
 
 
-def _spread(span: Box) -> list[Shape]:
-    if span.size <= MAX_CHUNKS:
-        return list(points(span))
-    shares = (0.5 + np.outer(range(MAX_CHUNKS), _STEPS[: len(span.shape)])) % 1
-    indices = span.start + (shares * span.shape).astype(int)
-    return sorted(set(map(tuple, indices.tolist())))
+# Values that are left to the data
+
+
+def findings_of(pipeline: BasePipeline) -> dict[int, Finding]:
+    """Return the finding of each op that leaves values to the data, by its position."""
+    positions = [at for at, op in enumerate(pipeline.ops) if left_to_data(op)]
+    findings: list[Finding] = []
+    node = pipeline.node
+    while len(findings) < len(positions):
+        if isinstance(node, OpNode):
+            findings[:0] = node.findings(pipeline.engine.backend.resources)
+        node = node.inputs[0]
+    return dict(zip(positions, findings, strict=True))
+
+
+def found_ops(pipeline: BasePipeline) -> tuple[Op, ...]:
+    """Finish a pipeline's samples, and return its ops with the numbers that those give."""
+    ops = list(pipeline.ops)
+    for position, finding in findings_of(pipeline).items():
+        stage = finding.stage
+        for check in source_checks(stage, stage.volume, asks_servers=True):
+            check()
+        pipeline.engine.backend.summarise([*stage.passes, stage], Tier.READ, lambda: None)
+        ops[position] = ops[position].model_copy(update=finding.numbers())
+    return tuple(ops)

@@ -5,14 +5,23 @@ A size is given in level-0 voxels or as a length, for all axes or for each.
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import math
 import numbers
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeAlias
 
 import numpy as np
-from pydantic import Field, PlainValidator, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import (
+    Field,
+    PlainValidator,
+    SerializerFunctionWrapHandler,
+    ValidatorFunctionWrapHandler,
+    WrapSerializer,
+    WrapValidator,
+)
 
 from chunkplan._errors import InputError
 from chunkplan._graph.kernel_op import PerChannel
@@ -22,7 +31,9 @@ from chunkplan._grid.info import length_ratio, nanometres_per, per_axis, split_l
 
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 
+OTSU = "otsu"
 _MAX_VOXELS = 2**20
+_POWER = re.compile(r"(.*?[^\W\d²³])\s*(?:\^|\*\*)?\s*([23²³])\s*")
 
 
 class InPipelines(Op):
@@ -58,16 +69,48 @@ PerPlane = Annotated[
 ]
 
 
+def percent_in(value: object) -> float | None:
+    """Return the number of a percentile such as "99.8%", or None for any other value."""
+    if isinstance(value, str) and value.endswith("%"):
+        with contextlib.suppress(ValueError):
+            return float(value[:-1])
+    return None
+
+
+def _checked_intensity(value: Any, as_float: ValidatorFunctionWrapHandler) -> Any:
+    """Return a number, or the one spelling of a word that leaves it to the data."""
+    if not isinstance(value, str):
+        return as_float(value)
+    if (text := value.strip().lower()) == OTSU:
+        return OTSU
+    if (percent := percent_in(text)) is not None:
+        if not 0 <= percent <= 100:
+            raise ValueError("a percentile is from 0% to 100%")
+        return repr(abs(percent)).removesuffix(".0") + "%"
+    try:
+        float(text)
+    except ValueError:
+        raise ValueError("give a valid number, 'otsu' or a percentile such as '99.8%'") from None
+    return as_float(value)
+
+
+def _dumped_intensity(value: Any, as_float: SerializerFunctionWrapHandler) -> Any:
+    return value if isinstance(value, str) else as_float(value)
+
+
 def _checked_bound(value: Any, as_float: ValidatorFunctionWrapHandler) -> Any:
-    bound = as_float(value)
-    if math.isnan(bound):
+    bound = _checked_intensity(value, as_float)
+    if isinstance(bound, float) and math.isnan(bound):
         raise ValueError("a bound must be a number")
     # A 64-bit label may be no float at all.
     return int(value) if isinstance(value, numbers.Integral) and int(value) != bound else bound
 
 
-Bound = Annotated[PerChannel[Annotated[float, WrapValidator(_checked_bound)]], Hint.INTENSITY]
-Intensity = Annotated[PerChannel[Finite], Hint.INTENSITY]
+# An op is traced with numbers, so a word is no part of these types.
+_Bound = Annotated[float, WrapValidator(_checked_bound), WrapSerializer(_dumped_intensity)]
+_Intensity = Annotated[Finite, WrapValidator(_checked_intensity), WrapSerializer(_dumped_intensity)]
+Bound = Annotated[PerChannel[_Bound], Hint.INTENSITY]
+Intensity = Annotated[PerChannel[_Intensity], Hint.INTENSITY]
 
 
 def _checked_input(value: Any) -> Any:
@@ -87,6 +130,14 @@ def _nanometres(text: str) -> float:
     if (length := split_length(text)) is None:
         raise ValueError("a size is a number of voxels, or a length such as '0.5 um'")
     return length[0] * length_ratio(length[1], "nm")
+
+
+def split_amount(text: str) -> tuple[float, str, int] | None:
+    """Return the number, the unit and the power of an amount such as "50 um^3", or else None."""
+    match = _POWER.fullmatch(text)
+    if match is None or (length := split_length(match[1])) is None:
+        return None
+    return *length, 2 if match[2] in "2²" else 3
 
 
 def _checked_length(value: Any) -> float | str:

@@ -38,6 +38,7 @@ from chunkplan._kernels.ir import FLOAT64, Node, apply, cast, const, select
 from chunkplan._kernels.program import Image, combined
 from chunkplan.ops._fields import Bound, BoxSize, Finite, Hint, PerPlane, Size, Usual, in_voxels
 from chunkplan.ops._pointwise import Threshold
+from chunkplan.ops._statistics import TakesIntensities
 
 # At this many voxels of a level, averaging lowers even a point's peak by only a few percent.
 _MIN_RESOLVED_SIGMA = 2
@@ -465,7 +466,7 @@ class TopHat(_BoxOp, MakesStep):
         return site.info.dtype.kind != "f"
 
 
-class LocalMaxima(KernelOp):
+class LocalMaxima(TakesIntensities):
     """A uint8 mask of spots: the voxels above `threshold` that none in their box exceeds.
 
     A tie in a box goes to its first voxel, so a saturated spot counts once. NaN is ignored.
@@ -473,6 +474,7 @@ class LocalMaxima(KernelOp):
     """
 
     name = "local_maxima"
+    _dark_ends = ("threshold",)
 
     size: BoxSize = Field(
         description="The box that a spot is the brightest in, in voxels or physical (1 um)",

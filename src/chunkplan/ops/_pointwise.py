@@ -11,16 +11,17 @@ from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, model_validator
 
 from chunkplan._errors import InputError
-from chunkplan._graph.kernel_op import Gives, KernelOp, PerChannel, by_formula
+from chunkplan._graph.kernel_op import Gives, KernelOp, PerChannel, by_formula, given_per_channel
 from chunkplan._graph.op import Detail, Site
 from chunkplan._grid import BoxLike
 from chunkplan._grid.info import UNIT, UNKNOWN, Basis, Kind, ValueRange, stored_range, value_range
 from chunkplan._kernels.arithmetic import exact_real_for, real_for
 from chunkplan._kernels.ir import UINT8, DType, Node, apply, cast, const, saturate, select
 from chunkplan._kernels.program import Image, combined
-from chunkplan.ops._fields import Bound, Finite, Input, Intensity, Usual
+from chunkplan.ops._fields import Bound, Finite, Input, Intensity, Usual, percent_in
 from chunkplan.ops._statistics import (
     Reducible,
+    TakesIntensities,
     check_percentiles,
     for_each_channel,
     otsu,
@@ -82,7 +83,7 @@ def _clip(x: float, low: float, high: float) -> float:
     return min(max(float(x), low), high)
 
 
-class Clip(_Pointwise):
+class Clip(_Pointwise, TakesIntensities):
     """Keep values between `low` and `high`. None is no limit, and NaN stays NaN."""
 
     name = "clip"
@@ -109,6 +110,8 @@ class Clip(_Pointwise):
         # The bounds tell the range only where nothing else has.
         if self.low is None or self.high is None or given.basis > Basis.ASSUMED:
             return given if self.high is None else given.at_most(Basis.LIMIT)
+        if not _are_numbers(self.low, self.high):
+            return UNKNOWN
         known = given._replace(basis=Basis.LIMIT)
         is_inside = (
             given.basis is Basis.ASSUMED and given.low <= self.low <= self.high <= given.high
@@ -153,7 +156,7 @@ def _complement(x: Node) -> Node:
     return apply("xor", x, const(-1, x.dtype))
 
 
-class Invert(_Pointwise):
+class Invert(_Pointwise, TakesIntensities):
     """Swap dark and bright: ``maximum - x``.
 
     With no `maximum`, values are mirrored within the range that they came from: ``255 - x`` for
@@ -190,6 +193,8 @@ class Invert(_Pointwise):
         given = value_range(site.info)
         if self.maximum is None:
             return given._replace(basis=Basis.FILLED) if given.basis is Basis.LIMIT else given
+        if not _are_numbers(self.maximum):
+            return UNKNOWN
         if self.maximum == 1 and given[:2] != (0, 1):
             # It may be a mask that is not marked as one.
             return UNIT
@@ -276,20 +281,24 @@ def _in_range(x: float, low: float, high: float) -> bool:
     return low <= x <= high
 
 
-class Threshold(_Pointwise):
+class Threshold(_Pointwise, TakesIntensities):
     """A uint8 mask of ``low <= x <= high``. NaN is outside every range.
 
     Parameters
     ----------
-    low : float, or a dict of one for each channel's name or index
-    high : float, dict or None, default None
-        None for no upper bound.
+    low : float, "otsu" or a percentile such as "99%", or a dict of one for each channel
+        A word is found for each channel, in a sample of the op's input.
+    high : the same, or None, default None
+        None for no upper bound. "otsu" keeps the dark class.
     """
 
     name = "threshold"
+    _dark_ends: ClassVar[tuple[str, ...]] = ("high",)
 
     low: Bound = Field(
-        description="The lowest value inside the mask", examples=[100.0], kw_only=False
+        description="The lowest value inside the mask: a number, otsu or a percentile (99%)",
+        examples=[100.0],
+        kw_only=False,
     )
     high: Bound | None = Field(
         default=None,
@@ -336,6 +345,7 @@ class Grades(Threshold):
     """The first step of `Hysteresis`: 1 from `low` on, and 2 from `high` on."""
 
     name = "hysteresis"
+    _dark_ends = ()
 
     def op_image(self, source: Image, site: Site) -> Image:
         weak, strong = (
@@ -354,10 +364,11 @@ def _normalize(x: float, low: float, high: float, clips: bool) -> float:
     return min(max(share, 0), 1) if clips else share
 
 
-class Normalize(_Pointwise):
+class Normalize(_Pointwise, TakesIntensities):
     """Map `low` to 0 and `high` to 1. With `clip`, nothing goes outside 0 to 1.
 
-    The values are fixed, so that chunks agree. `from_percentiles` finds them in the data.
+    They are numbers, or percentiles such as "1%" and "99.8%", which are found for each channel in a
+    sample of the op's input. `from_percentiles` finds numbers in a box, to use on any image.
     """
 
     name = "normalize"
@@ -395,7 +406,13 @@ class Normalize(_Pointwise):
     def _check_order(self) -> Self:
         if _are_numbers(self.low, self.high) and self.high <= self.low:
             raise ValueError(f"high ({self.high:g}) must be above low ({self.low:g})")
+        if self.low == self.high and not given_per_channel(self):
+            raise ValueError(f"high ({self.high}) must be above low ({self.low})")
+        check_order(self.low, self.high)
         return self
+
+    def op_least_high(self, low: float) -> float:
+        return low + max(abs(low), 1)
 
     def op_detail(self, given: Detail, site: Site) -> Detail | None:
         return Clip().op_detail(given, site) if self.clip else super().op_detail(given, site)
@@ -408,13 +425,16 @@ class Normalize(_Pointwise):
 
 
 def _are_numbers(*values: object) -> bool:
-    """Return whether none is given per channel. Those are checked once the channels are known."""
+    """Return whether none is a word or given per channel. Those are checked once they are known."""
     return all(isinstance(each, int | float) for each in values)
 
 
 def check_order(low: float | None, high: float | None) -> None:
     if low is not None and high is not None and _are_numbers(low, high) and high < low:
         raise ValueError(f"high ({high:g}) is below low ({low:g})")
+    first, last = map(percent_in, (low, high))
+    if first is not None and last is not None and last < first:
+        raise ValueError(f"high ({high}) is below low ({low})")
 
 
 class _Arithmetic(_Pointwise):

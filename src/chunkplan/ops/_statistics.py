@@ -1,4 +1,7 @@
-"""Parameter values that are found in the data, once: Otsu's threshold, and percentiles."""
+"""Parameter values that are found in the data: Otsu's threshold, and percentiles.
+
+They come from a box that is read at once, or from the sample of an op that has words for them.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +9,17 @@ import functools
 import math
 import numbers
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, ClassVar, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import InputError
-from chunkplan._graph.kernel_op import channel_keys, stored_as
+from chunkplan._graph.kernel_op import KernelOp, channel_keys, channel_ops, left_to_data, stored_as
+from chunkplan._graph.op import ParameterError
 from chunkplan._grid import ArrayInfo, Box, BoxLike
 from chunkplan._grid.info import channel_names, value_range
+from chunkplan.ops._fields import percent_in
 
 _T = TypeVar("_T")
 
@@ -152,7 +157,7 @@ def percentile_range(values: Values, low: float, high: float) -> tuple[float, fl
     return minimum, maximum
 
 
-def otsu(values: Values) -> float:
+def otsu(values: Values | _Sorted) -> float:
     """Return the least value of the bright class, by Otsu's method."""
     minimum, maximum = values.finite_range()
     if minimum == maximum:
@@ -175,3 +180,109 @@ def otsu(values: Values) -> float:
     if dtype.kind == "f" and float(dtype.type(edge)) < edge:
         return float(np.nextafter(dtype.type(edge), dtype.type(math.inf)))
     return edge
+
+
+# Values that are left to the data
+
+
+class TakesIntensities(KernelOp):
+    """An op with fields for which "otsu", or a percentile such as "99.8%", may stand."""
+
+    _dark_ends: ClassVar[tuple[str, ...]] = ()
+    """The fields for which "otsu" is the dark class's last value, not the bright one's first."""
+
+    def op_numbers(
+        self, sample: Sequence[NDArray[Any]], info: ArrayInfo, is_whole: bool
+    ) -> dict[str, Any]:
+        found: dict[str, dict[int | str, float]] = {name: {} for name in left_to_data(self)}
+        for key, op, voxels in zip(
+            channel_keys(info), channel_ops(self, info), sample, strict=True
+        ):
+            try:
+                own = dict(op) | _numbers(op, self._dark_ends, _Sorted(info, voxels), is_whole)
+            except InputError as error:
+                where = f", in channel {key!r}" * (len(sample) > 1)
+                raise InputError(f"{self.name}{where}: {error}") from None
+            for name, column in found.items():
+                column[key] = own[name]
+        return {name: plain_if_one(column) for name, column in found.items()}
+
+    def op_least_high(self, low: float) -> float:
+        """Return a `high` that is in order with `low`, for a blank image."""
+        return low
+
+
+def _numbers(
+    op: TakesIntensities, dark_ends: Sequence[str], values: _Sorted, is_whole: bool
+) -> dict[str, float]:
+    """Return the numbers for the words of an op that has the values of one channel."""
+    if not (words := {name: getattr(op, name) for name in left_to_data(op)}):
+        return {}
+    given = " and ".join(f"{name} {word!r}" for name, word in words.items())
+    source = "image" if is_whole else "sample"
+    if not values.voxels.size:
+        raise InputError(f"the {source} has no finite voxel to find {given} in; give a number")
+    least, most = values.finite_range()
+    # One blank image must not stop a batch. But a flat sample may have missed all that matters.
+    if least == most and not is_whole:
+        raise InputError(
+            f"every voxel of the sample is {least:g}, so it cannot tell {given}; give a number, "
+            "as Auto, Threshold.otsu and Normalize.from_percentiles find in a box with detail"
+        )
+    found = {}
+    for name, word in words.items():
+        if (percent := percent_in(word)) is not None:
+            found[name] = values.percentile(percent)
+        elif least == most:
+            found[name] = float(least) if name in dark_ends else values.beside(least, 1)
+        else:
+            found[name] = values.beside(otsu(values), -1) if name in dark_ends else otsu(values)
+    if least == most and "high" in found and (low := (dict(op) | found)["low"]) is not None:
+        found["high"] = max(found["high"], op.op_least_high(low))
+    try:
+        type(op)(**(dict(op) | found))
+    except ParameterError as error:
+        raise InputError(
+            f"{'; '.join(error.problems.values())}, with {given} found in the {source}; give "
+            "values that lie further apart, or numbers"
+        ) from None
+    return found
+
+
+class _Sorted:
+    """Sorted, finite voxels. Nothing here goes over them, since every edit asks again."""
+
+    def __init__(self, info: ArrayInfo, voxels: NDArray[Any]) -> None:
+        self.info = info
+        self.voxels = voxels
+
+    def finite_range(self) -> tuple[Any, Any]:
+        return self.voxels[0].item(), self.voxels[-1].item()
+
+    def counts_between(self, edges: NDArray[Any]) -> NDArray[Any]:
+        dtype = self.voxels.dtype
+        inner = edges[1:-1]
+        # Rounded up to the voxels' dtype they part them alike, and NumPy need not convert those.
+        if dtype == np.float32:
+            rounded = inner.astype(dtype)
+            inner = np.nextafter(rounded, np.inf, out=rounded, where=rounded < inner)
+        elif dtype.itemsize < inner.itemsize:
+            inner = np.ceil(inner).astype(dtype)
+        return np.diff(np.searchsorted(self.voxels, inner), prepend=0, append=self.voxels.size)
+
+    def percentile(self, percent: float) -> float:
+        """Interpolate as `numpy.percentile` does."""
+        place = percent / 100 * (self.voxels.size - 1)
+        # In halves, since the step between two may be more than a float holds.
+        halves = self.voxels[[math.floor(place), math.ceil(place)]].astype(float) / 2
+        return 2 * float(np.quantile(halves, place % 1))
+
+    def beside(self, value: float, direction: int) -> float:
+        """Return the next value that a voxel can have, above (1) or below (-1) a threshold."""
+        dtype = self.info.dtype
+        if dtype.kind == "f":
+            real = dtype.type if dtype.itemsize < 8 else np.float64
+            with np.errstate(over="ignore"):
+                return float(np.nextafter(real(value), real(direction * math.inf)))
+        # Past 2^53, a step of 1 would be lost in a float.
+        return math.ceil(value) + direction * max(math.ulp(value), 1.0)
