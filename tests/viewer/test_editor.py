@@ -6,6 +6,7 @@ import numpy as np
 from pydantic import Field, create_model
 from qtpy.QtCore import QPoint, QPointF, Qt
 from qtpy.QtGui import QEnterEvent
+from qtpy.QtTest import QTest
 from qtpy.QtWidgets import QApplication, QLabel, QWidget
 from skimage.filters import threshold_otsu
 
@@ -212,6 +213,27 @@ def test_auto_and_the_slider_go_by_the_op_s_input_on_screen(viewer, user, monkey
     assert user.ops == (ops.Normalize(*np.percentile(seen, (10, 90))),)
     assert not user.cards[1].error.isVisible()
     assert threading.main_thread() not in threads
+
+
+def test_a_word_is_typed_or_chosen_and_the_card_shows_its_number(viewer, engine, user, until):
+    view = cp.show(cp.Pipeline(DATA, [ops.Threshold(5)], engine=engine), viewer)
+    user.wait()
+    low, otsu = user.field(0, "low"), threshold_otsu(DATA)
+    user.click(low.word_button)
+    for key in (Key.Key_Down, Key.Key_Return):
+        QTest.keyClick(low.word_menu, key)
+    user.wait()
+    assert user.ops == (ops.Threshold("otsu"),)
+    np.testing.assert_array_equal(shown(view)[0], otsu < DATA)
+    until(lambda: low.found_label.text() == f"Found: {otsu + 1}")
+
+    user.fill(0, "low", "89 %")
+    user.press(0, "low", Key.Key_Up)
+    assert user.ops == (ops.Threshold("90%"),)
+    until(lambda: low.found_label.text() == f"Found: {np.percentile(DATA, 90):.5g}")
+    user.drag(0, "low", 0.3, 0.2)
+    assert isinstance(user.ops[0].low, float)
+    assert not low.found_label.isVisible()
 
 
 def test_a_value_typed_while_auto_is_at_work_wins(viewer, engine, gate, user, qtbot, until):

@@ -122,6 +122,28 @@ def test_sizes_slide_on_a_log_scale_and_keep_their_ratios():
     )
 
 
+def test_sizes_of_objects_and_distances_slide_and_convert_in_calibrated_units():
+    info = cp.open(np.zeros((4, 8, 8)), voxel_size=(2, 0.5, 0.25), units="um").info()
+    voxels, volumes = (stops(ops.SizeFilter, "min", each, info) for each in (None, "50um³"))
+    assert (voxels[:3], voxels[-1], volumes[0], volumes[-1]) == ([1, 2, 3], 1e6, 0.25, 250_000)
+    assert 500 < volumes[len(volumes) // 2] * 4 < 2000
+    size, distance = Parameter(ops.SizeFilter, "min", 1), Parameter(ops.Distance, "limit", 1)
+    assert Amount.of("50 um3").scaled_to(60, size) == "60 um^3"
+    for parameter, per_plane, physical in [
+        (size, False, "50 um^3"),
+        (size, True, "25 um^2"),
+        (distance, False, "50 um"),
+    ]:
+        assert Amount.of(200).converted(info, parameter, per_plane=per_plane) == physical
+        assert Amount.of(physical).converted(info, parameter, per_plane=per_plane) == 200
+
+
+def test_hysteresis_starts_at_otsu_s_threshold_and_halfway_down_to_the_background(engine):
+    values = values_of(np.uint8([[10] * 7 + [29, 200, 200]]), engine)
+    found, _ = auto.auto_values(ops.Hysteresis, {"low": "1%", "high": 1}, values, None)
+    assert found == {"low": 20, "high": 30}
+
+
 def test_a_slider_spans_the_channels_or_the_values_but_not_a_hot_voxel(engine):
     info = cp.open(np.zeros((3, 8, 8)), axes="cyx").info()
     assert stops(ops.SelectChannel, "channel", 0, info) == [0, 1, 2]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import ROUND_CEILING, ROUND_FLOOR, Decimal
 from numbers import Real
@@ -23,6 +23,7 @@ from pydantic.fields import FieldInfo
 from chunkplan import ops
 from chunkplan._errors import Cancelled, InputError
 from chunkplan._graph.kernel_op import in_channel_order, is_per_channel
+from chunkplan._graph.objects.tiling import object_axes
 from chunkplan._graph.op import Op
 from chunkplan._graph.plan import Plan
 from chunkplan._grid import ArrayInfo, Box
@@ -37,7 +38,8 @@ from chunkplan._grid.info import (
 from chunkplan._pipeline.backend import Request
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.reducer import is_faithful, read_sample
-from chunkplan.ops._fields import BoxSize, Hint, Size, Usual
+from chunkplan.ops._fields import OTSU, BoxSize, Hint, Length, Size, Usual, split_amount
+from chunkplan.ops._objects import Amount as ObjectSize
 from chunkplan.ops._statistics import (
     AtHand,
     Values,
@@ -50,6 +52,7 @@ from chunkplan.ops._statistics import (
 )
 
 DEFAULT_PERCENTILES = (1, 99)
+USUAL_WORDS = (OTSU, "0.1%", "1%", "50%", "90%", "99%", "99.8%", "100%")
 # Optional parameters past this many are shown only under More.
 _MAX_UNFOLDED = 4
 # A bound past this is a dtype's, and says nothing of usual values.
@@ -87,7 +90,11 @@ class Parameter:
         self.is_image = name in op_class.op_inputs
         self.is_number = has(int) or has(float)
         self.is_whole = has(int) and not has(float)
-        self.is_size = any(has(get_args(each)[1]) for each in (Size, BoxSize))
+        self.is_distance = has(get_args(Length)[1])
+        """Whether it is one length for all axes. In voxels, it counts their shortest side."""
+        self.is_size = self.is_distance or any(has(get_args(each)[1]) for each in (Size, BoxSize))
+        self.is_object_size = has(get_args(ObjectSize)[1])
+        """Whether it is a number of voxels, an area or a volume."""
         self.is_intensity = has(Hint.INTENSITY)
         self.is_channel = has(Hint.CHANNEL)
         self.is_per_channel = is_per_channel(op_class, name)
@@ -121,7 +128,7 @@ class ValueRange(NamedTuple):
 
 @dataclass(frozen=True)
 class Amount:
-    """A number or a length, or one for each axis or channel."""
+    """A number, a length, an area or a volume, or one for each axis or channel."""
 
     parts: tuple[tuple[float, str], ...]
     """The numbers, each with its unit. The unit of voxels is empty."""
@@ -163,12 +170,20 @@ class Amount:
             return dict(zip(self.channels, values, strict=True))
         return tuple(values) if self.is_per_axis else values[0]
 
-    def converted(self, info: ArrayInfo, parameter: Parameter) -> Any:
+    def converted(self, info: ArrayInfo, parameter: Parameter, *, per_plane: bool = False) -> Any:
         """Return a size in voxels as a length, or the reverse. One number of voxels is x's."""
         if (length := length_unit(info)) is None:
             raise InputError("the image has no unit of length; set its voxel size under Source")
         target = "" if self.unit else length
         spatial = spatial_axes(info.axes)
+        if parameter.is_object_size or parameter.is_distance:
+            axes = object_axes(info, per_plane=per_plane)
+            if parameter.is_object_size and len(axes) < 2:
+                raise InputError("these objects have no area or volume; give the size in voxels")
+            unit = self.unit or (length if parameter.is_distance else f"{length}^{len(axes)}")
+            voxel = _voxel_in(unit, info, axes)
+            number = self.largest / voxel if self.unit else self.largest * voxel
+            return _as_value(_significant(number, 3), target and unit, parameter)
         given = self.parts if self.is_per_axis else self.parts * len(spatial)
         parts = per_axis(given, info.axes, (0.0, ""), "the size")
         values = []
@@ -189,6 +204,15 @@ def length_unit(info: ArrayInfo | None) -> str | None:
     return units[-1] if units and all(units) else None
 
 
+def _voxel_in(unit: str, info: ArrayInfo, axes: Sequence[int]) -> float:
+    """Return a voxel's shortest side on some axes, or its area or volume if the unit is one."""
+    length, _, power = unit.partition("^")
+    if not axes or (power and len(axes) != int(power)):
+        axes = spatial_axes(info.axes)[-int(power or 0) :]
+    sides = [info.voxel_size[axis] * length_ratio(info.units[axis], length) for axis in axes]
+    return math.prod(sides) if power else min(sides)
+
+
 def slider_stops(
     parameter: Parameter, amount: Amount | None, info: ArrayInfo | None, values: ValueRange | None
 ) -> list[float]:
@@ -204,6 +228,12 @@ def slider_stops(
                 side = info.voxel_size[axis] * length_ratio(info.units[axis], amount.unit)
             usual = Usual(usual.low * side, usual.high * side, is_log=True)
             is_whole = False
+    elif parameter.is_object_size and usual is not None:
+        if amount is not None and amount.unit and info is not None and length_unit(info):
+            voxel = _voxel_in(amount.unit, info, object_axes(info, per_plane=False))
+            usual = Usual(usual.low * voxel, usual.high * voxel, is_log=True)
+        else:
+            return sorted(set(map(round, _stops_across(usual, is_whole=False))))
     elif parameter.is_intensity and values is not None:
         usual = Usual(values.low, values.high)
         is_whole = values.is_whole
@@ -254,6 +284,8 @@ def _stops_across(usual: Usual, is_whole: bool) -> list[float]:
 def _number_and_unit(value: Any) -> tuple[float, str] | None:
     if isinstance(value, str):
         part = split_length(value)
+        if amount := split_amount(value):
+            part = amount[0], f"{amount[1]}^{amount[2]}"
     else:
         part = (value, "") if isinstance(value, int | float) else None
     return part if part is not None and abs(part[0]) < 1e300 else None
@@ -279,7 +311,9 @@ def uses_percentiles(cls: type[Op]) -> bool:
 
 
 def has_auto(cls: type[Op]) -> bool:
-    return uses_percentiles(cls) or issubclass(cls, ops.Threshold | ops.LocalMaxima)
+    return uses_percentiles(cls) or issubclass(
+        cls, ops.Threshold | ops.Hysteresis | ops.LocalMaxima
+    )
 
 
 def on_screen(pipeline: Pipeline, plan: Plan | None) -> tuple[int, Box]:
@@ -398,8 +432,20 @@ def _channel_values(
     low = _rounded(otsu(values), most - least, ROUND_CEILING)
     if issubclass(cls, ops.LocalMaxima):
         return {"threshold": low - (values.info.dtype.kind != "f")}
+    if issubclass(cls, ops.Hysteresis):
+        # Objects reach the threshold, and end halfway down to the background.
+        (median,) = values.percentiles([50])
+        halfway = low / 2 + (median if median < low else least) / 2
+        return {"low": min(_rounded(halfway, most - least, ROUND_CEILING), low), "high": low}
     is_in_the_way = isinstance(present["high"], int | float) and present["high"] < low
     return {"low": low, "high": None if is_in_the_way else present["high"]}
+
+
+def briefly(value: Any) -> Any:
+    """Round a number that was found, or one for each channel, to what a card has room for."""
+    if isinstance(value, dict):
+        return {key: briefly(each) for key, each in value.items()}
+    return value if value % 1 == 0 else _significant(value, 5)
 
 
 def _rounded(number: float, span: float, rounding: str) -> float:

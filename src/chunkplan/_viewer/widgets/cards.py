@@ -19,6 +19,7 @@ from qtpy.QtWidgets import (
     QComboBox,
     QLayout,
     QLineEdit,
+    QMenu,
     QPushButton,
     QSizePolicy,
     QSlider,
@@ -26,6 +27,8 @@ from qtpy.QtWidgets import (
     QWidget,
 )
 
+from chunkplan._errors import describe
+from chunkplan._graph.kernel_op import left_to_data
 from chunkplan._graph.source import Source
 from chunkplan._grid import ArrayInfo
 from chunkplan._pipeline.binding import name_in
@@ -54,6 +57,7 @@ from chunkplan._viewer.widgets.parts import (
     show_message,
     tip,
 )
+from chunkplan.ops._fields import OTSU, percent_in
 
 _AUTO_PIXELS = 52
 _PERCENTILES_PIXELS = 70
@@ -82,7 +86,8 @@ QSlider::sub-page:horizontal { background: transparent; }
 """
 # Values for several channels get this many times the width of their label.
 _CHANNELS_STRETCH = 5
-_NUMBER = re.compile(r"-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
+# The power of a unit, as in "um^3", is no number.
+_NUMBER = re.compile(r"(?<![\w^*])-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?")
 
 
 class OpList(QWidget):
@@ -198,6 +203,11 @@ class OpCard(Card):
         fault = controller.fault
         problem = step.problem or (fault if fault and fault.step_key is step.key else Problem(""))
         info = controller.view.shown.root.info() if controller.view else None
+        found = controller.found.of(step)
+        if isinstance(found, Exception):
+            problem = problem if problem.text else Problem(describe(found))
+            found = {}
+        awaited = left_to_data(step.op) if step.op and found is None else ()
         for name, control in self.controls.items():
             control.show_value(step.values[name])
             control.mark(problem.text if name == problem.field else "")
@@ -205,6 +215,7 @@ class OpCard(Card):
                 self._unfold(True)
             if isinstance(control, NumberControl):
                 control.set_input(info, controller.sampler.ranges.get(step.key))
+                control.show_found((found or {}).get(name), is_awaited=name in awaited)
         general_problem = problem.text if problem.field is None else ""
         show_message(self.error, general_problem or controller.warning_for(step))
         if step.is_starting and is_sampling:
@@ -478,11 +489,18 @@ class NumberControl(TextControl):
         self._typed: Amount | None = None
         """The value as it was last typed. Sliding keeps its ratios, which rounding would wear."""
         self._input: tuple[ArrayInfo | None, ValueRange | None] = (None, None)
+        self._found: Any = None
         self.unit_button = button("", "", self._on_unit)
         self.unit_button.setFixedWidth(_UNIT_PIXELS)
         self.unit_button.setFocusPolicy(Qt.FocusPolicy.TabFocus)
         self._line.addWidget(self.unit_button)
-        self.unit_button.setVisible(parameter.is_size)
+        self.unit_button.setVisible(parameter.is_size or parameter.is_object_size)
+        self.found_label = changing_label(wraps=True)
+        self.found_label.setStyleSheet(_DIM)
+        self.found_label.hide()
+        self._column.insertWidget(1, self.found_label)
+        if parameter.is_intensity:
+            self._add_words()
         self.slider = _Slider(Qt.Orientation.Horizontal)
         self.slider.setAccessibleName(self.widget.accessibleName())
         self.slider.valueChanged.connect(self._on_slide)
@@ -497,6 +515,31 @@ class NumberControl(TextControl):
         if (info, values) != self._input:
             self._input = (info, values)
             self._update_slider()
+
+    def show_found(self, value: Any, *, is_awaited: bool) -> None:
+        """Show the number, or each channel's, that was found for a word in the line."""
+        text = "" if value is None else f"Found: {format_value(auto.briefly(value))}"
+        show_message(self.found_label, "Sampling the image…" if is_awaited else text)
+        if value != self._found:
+            self._found = value
+            self._take_as_typed()
+
+    def _add_words(self) -> None:
+        self.word_menu = QMenu(self)
+        for word in auto.USUAL_WORDS:
+            action: Any = self.word_menu.addAction(word)
+            action.triggered.connect(self._on_word)
+        hint = f"Leave it to each image and channel: {OTSU}, or a percentile"
+        self.word_button = IconButton("down", hint, self._show_words)
+        self._line.addWidget(self.word_button)
+
+    def _show_words(self) -> None:
+        self.word_menu.popup(self.word_button.mapToGlobal(self.word_button.rect().bottomLeft()))
+
+    def _on_word(self) -> None:
+        action: Any = self.sender()
+        self._show_and_send(action.text(), EditKind.CLICK)
+        self._take_as_typed()
 
     def eventFilter(self, line: QObject | None, event: QEvent | None) -> bool:
         if not isinstance(event, QKeyEvent) or event.type() != QEvent.Type.KeyPress:
@@ -514,11 +557,15 @@ class NumberControl(TextControl):
         self._take_as_typed()
 
     def _take_as_typed(self) -> None:
-        self._typed = Amount.of(self._value)
+        self._typed = self._amount()
         is_long = isinstance(self._value, dict)
         self._line.setStretch(1, _CHANNELS_STRETCH if is_long else 1)
         self.widget.setToolTip(tip(format_value(self._value)) if is_long else "")
         self._update_slider()
+
+    def _amount(self) -> Amount | None:
+        """Return the value, or else what was found for it, from where a drag goes on."""
+        return Amount.of(self._value) or Amount.of(self._found)
 
     def _update_slider(self) -> None:
         # The stops must not shift under the pointer.
@@ -526,13 +573,13 @@ class NumberControl(TextControl):
             return
         info, values = self._input
         stops = self.stops = auto.slider_stops(self.parameter, self._typed, info, values)
-        amount = Amount.of(self._value)
+        amount = self._amount()
         unit = self._typed.unit if self._typed else ""
         if amount is not None and stops:
             number = min(max(amount.largest, stops[0]), stops[-1])
             position = stops.index(min(stops, key=lambda stop: abs(stop - number)))
         else:
-            position = len(stops) - 1 if self.parameter.name == "high" else 0
+            position = len(stops) - 1 if self.parameter.name in ("high", "max") else 0
         with QSignalBlocker(self.slider):
             self.slider.setMaximum(max(len(stops) - 1, 0))
             self.slider.setValue(position)
@@ -543,7 +590,10 @@ class NumberControl(TextControl):
             ends = f"From {stops[0]:g} to {stops[-1]:g} {unit}".strip()
             self.slider.setToolTip(tip(f"{ends}. Type a value to go beyond."))
         other = "voxels" if unit else auto.length_unit(info)
-        self.unit_button.setText(unit.replace("um", "µm")[:3] or "px")
+        if other and not unit and self.parameter.is_object_size:
+            other = f"square or cubic {other}"
+        label = unit.replace("um", "µm").replace("^2", "²").replace("^3", "³")
+        self.unit_button.setText(label[:3] or "px")
         self.unit_button.setEnabled(other is not None and amount is not None)
         self.unit_button.setToolTip(
             f"Give it in {other}" if other else "In voxels. For lengths, set the units under Source"
@@ -571,11 +621,11 @@ class NumberControl(TextControl):
         self._show_and_send(value)
         self._take_as_typed()
 
-    def _show_and_send(self, value: Any) -> None:
+    def _show_and_send(self, value: Any, kind: EditKind = EditKind.DRAG) -> None:
         with QSignalBlocker(self.widget):
             self.widget.setText(format_value(value))
         self.widget.setCursorPosition(0)
-        self._send(value, EditKind.DRAG)
+        self._send(value, kind)
 
     def _on_unit(self) -> None:
         self.unit_switched.emit(self.parameter.name)
@@ -611,6 +661,9 @@ class _Slider(QSlider):
 
 def _stepped(text: str, direction: int, min_step: int) -> Any:
     """Return the value of a text with each number changed by a round step, of about a tenth."""
+    if (percent := percent_in(text)) is not None:
+        step = 1 if 1 <= min(percent, percent + direction) <= 98 else 0.1
+        return f"{min(max(round(percent + direction * step, 10), 0), 100):.10g}%"
 
     def step_one(match: re.Match[str]) -> str:
         if not math.isfinite(number := float(match[0])):

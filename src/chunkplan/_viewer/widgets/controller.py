@@ -6,12 +6,13 @@ ops need, off the GUI thread, and `Controller._apply` gives the view its new pip
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import os
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -21,10 +22,12 @@ from qtpy.QtCore import QObject, QTimer, Signal
 from chunkplan._errors import ChunkplanError, InputError, describe
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_node import tuning
+from chunkplan._graph.sample import Finding
 from chunkplan._grid.info import channel_count
 from chunkplan._pipeline.binding import name_in
 from chunkplan._pipeline.engine import Engine
 from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._pipeline.reducer import findings_of
 from chunkplan._viewer import layers
 from chunkplan._viewer.background import in_background
 from chunkplan._viewer.files import file_of
@@ -53,6 +56,7 @@ _TYPING_MILLISECONDS = 250
 _REST_MILLISECONDS = 400
 _DRAG_POLL_MILLISECONDS = 10
 _SAMPLE_POLL_MILLISECONDS = 30
+_FOUND_POLL_MILLISECONDS = 100
 _RETRY_MILLISECONDS = 1000
 
 
@@ -80,6 +84,7 @@ class Controller(QObject):
         self.fault: Problem | None = None
         """Why valid steps make no pipeline. With no `step_key`, the input is at fault."""
         self.sampler = Sampler(self)
+        self.found = FoundNumbers(self)
         self._warnings: dict[object, tuple[object, str]] = {}
         """By a step's key, the values that a warning is about, and its text."""
         self._dataset_changes = 0
@@ -183,7 +188,8 @@ class Controller(QObject):
         try:
             # An earlier step may have made the voxels larger.
             info = self.pipeline_with(ops).info()
-            value = amount.converted(info, Parameter(step.cls, name, value))
+            per_plane = step.values.get("per_plane") is True
+            value = amount.converted(info, Parameter(step.cls, name, value), per_plane=per_plane)
         except ChunkplanError as error:
             self.warn(step, str(error))
         else:
@@ -354,6 +360,49 @@ class Controller(QObject):
             self._drag_poll.stop()
             self._delay.start(_TYPING_MILLISECONDS)
         self.changed.emit()
+
+
+class FoundNumbers(QObject):
+    """Learns the numbers that the view's passes find for "otsu" and percentiles. It starts none."""
+
+    def __init__(self, controller: Controller) -> None:
+        super().__init__(controller)
+        self._controller = controller
+        self._outcomes: dict[Finding, Mapping[str, Any] | Exception | None] = {}
+        """None while the numbers are being worked out."""
+        self._findings: dict[int, Finding] = {}
+        """Those of the view's pipeline, by the id of their op."""
+        self._poll = QTimer(self)
+        self._poll.timeout.connect(self._collect)
+        controller.changed.connect(self._follow_view)
+
+    def of(self, step: Step) -> Mapping[str, Any] | Exception | None:
+        """Return a step's numbers by field or why it has none, or None until that is known."""
+        finding = self._findings.get(id(step.op))
+        return {} if finding is None else self._outcomes.get(finding)
+
+    def _follow_view(self) -> None:
+        self._findings = {}
+        if (view := self._controller.view) is not None:
+            # If the ops no longer suit their input, the view says so.
+            with contextlib.suppress(ChunkplanError):
+                findings = findings_of(view.shown).items()
+                self._findings = {id(view.shown.ops[at]): each for at, each in findings}
+        self._outcomes = {k: v for k, v in self._outcomes.items() if k in self._findings.values()}
+        self._collect()
+
+    def _collect(self) -> None:
+        self._poll.stop()
+        for finding in set(self._findings.values()).difference(self._outcomes):
+            if finding.stage.is_pending:
+                self._poll.start(_FOUND_POLL_MILLISECONDS)
+            else:
+                self._outcomes[finding] = None
+                in_background(self, finding.numbers, functools.partial(self._on_done, finding))
+
+    def _on_done(self, finding: Finding, outcome: Any) -> None:
+        self._outcomes[finding] = outcome
+        self._controller.changed.emit()
 
 
 @dataclass(eq=False)
