@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -31,6 +31,10 @@ _MAX_SOURCE_CHUNK_SHARE = 1 / 8
 _MAX_BLOCK_SHARE = 0.9
 PASS_PREFIX = "pass:"
 """It starts the name of a stage that goes over the volume for a summary."""
+OBJECTS_PREFIX = "objects:"
+"""It starts the name of a stage that tells, for a filter, which object each voxel is in."""
+PROVISIONAL_PREFIX = "provisional:"
+"""It starts the name of a stage that stands in on screen for one that awaits a pass."""
 
 
 class Node(ABC):
@@ -46,7 +50,7 @@ class Node(ABC):
     num_levels: int
 
     def __init__(self) -> None:
-        self._stages: dict[tuple[int, Shape, Resources], Stage] = {}
+        self._stages: dict[tuple[int, Shape, Resources, Hashable], Stage] = {}
         self._details: dict[int, Detail | None] = {0: Detail.FULL}
 
     @abstractmethod
@@ -78,17 +82,19 @@ class Node(ABC):
         """Describe a level as it is read, which differs from `info` if it has to be pooled."""
         return self.info(level)
 
-    def stage(self, level: int, tile: Shape, resources: Resources) -> Stage:
+    def stage(
+        self, level: int, tile: Shape, resources: Resources, builder: StageBuilder | None = None
+    ) -> Stage:
         """Return the node's stage, which is built once. `tile` is the chunk shape to prefer."""
-        key = (level, tile, resources)
+        key = (level, tile, resources, builder and builder.variant)
         if key not in self._stages:
-            self._stages[key] = StageBuilder(resources).stage(self, level, tile)
+            self._stages[key] = (builder or StageBuilder(resources)).stage(self, level, tile)
         return self._stages[key]
 
     @property
     def coarsest_asked(self) -> int:
         """The coarsest level that `stage` has been asked for."""
-        return max((level for level, _, _ in list(self._stages)), default=0)
+        return max((level for level, *_ in list(self._stages)), default=0)
 
     def root_at(self, level: int) -> tuple[SourceNode, int]:
         """Return the first source, and the level of it that this level is made from."""
@@ -129,8 +135,13 @@ class Node(ABC):
 
     @cached_property
     def side_names(self) -> dict[str, str]:
-        """The names of those nodes' passes, and of the stages that pool them, by their lineage."""
-        sides = ((pass_lineage, PASS_PREFIX), (pooled_lineage, POOLED_PREFIX))
+        """The names of those nodes' other stages, such as their passes, by their lineage."""
+        sides = (
+            (objects_lineage, OBJECTS_PREFIX),
+            (provisional_lineage, PROVISIONAL_PREFIX),
+            (pass_lineage, PASS_PREFIX),
+            (pooled_lineage, POOLED_PREFIX),
+        )
         return {
             lineage(key): prefix + name
             for lineage, prefix in sides
@@ -160,6 +171,9 @@ class Settings:
 
 class StageBuilder:
     """A `StageBuilder` makes the stages of one read, one for each node and level."""
+
+    variant: Hashable = None
+    """What tells its stages from the exact ones, if it builds others."""
 
     def __init__(self, resources: Resources) -> None:
         self.resources = resources
@@ -264,3 +278,11 @@ def pooled_lineage(lineage: str) -> str:
 
 def pass_lineage(lineage: str) -> str:
     return digest(lineage, "pass")
+
+
+def objects_lineage(lineage: str) -> str:
+    return digest(lineage, "objects")
+
+
+def provisional_lineage(lineage: str) -> str:
+    return digest(lineage, "provisional")

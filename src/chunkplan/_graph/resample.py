@@ -163,7 +163,8 @@ def _sampled(finer: Stage, info: ArrayInfo, ratios: tuple[float, ...], chunks: S
     along = tuple(zip(range(len(ratios)), ratios, own.shape, strict=True))
     # Half a voxel more, since a ratio that comes from voxel sizes may fall just short.
     mapping = _Nearest(info.shape, along, tuple(first + 0.5 for first in firsts))
-    return _nearest_stage(finer, unchecked_replace(info, offset=offset), mapping, chunks)
+    info = unchecked_replace(info, offset=offset, dtype=own.dtype)
+    return _nearest_stage(finer, info, mapping, chunks)
 
 
 def aligned(other: Other, tile: Shape, builder: StageBuilder) -> Stage:

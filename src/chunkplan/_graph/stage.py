@@ -194,6 +194,11 @@ class Stage:
         return any(stage.work.is_pooled for stage in self.upstream)
 
     @cached_property
+    def is_provisional(self) -> bool:
+        """Whether its voxels only stand in, on screen, for those that a pass will give."""
+        return any(stage.work.is_provisional for stage in self.with_passes)
+
+    @cached_property
     def min_call_bytes(self) -> int:
         """The most memory that a call of one block needs, in this stage or any before it."""
         return max(stage.work.call_bytes(1) for stage in self.upstream)
@@ -336,6 +341,8 @@ class Work(ABC):
     """Whether its op is called once for each block, in a region too."""
     is_pooled = False
     """Whether it is made from a finer level, and so costs as much as that."""
+    is_provisional = False
+    """Whether it does without a pass that the exact result needs."""
     stored_per_voxel = 1
     """How many voxels of storage are read for each of its own, if it has no inputs."""
     epoch: int | None = None

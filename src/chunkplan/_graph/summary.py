@@ -120,8 +120,11 @@ class PassWork(BlockWork):
         self, survey: Survey[Any, Any], name: str, reads: Sequence[Input], resources: Resources
     ) -> None:
         self.survey = survey
+        # What is found in provisional voxels must not pass for the exact summary.
+        stand_ins = [each.stage.key for each in reads if each.stage.is_provisional]
+        key = digest(survey.key, stand_ins) if stand_ins else survey.key
         self.summary = resources.summaries.of(
-            device_key(survey.key, resources), survey.chunks, resources.budget_bytes
+            device_key(key, resources), survey.chunks, resources.budget_bytes
         )
         # Jobs with one key are shared, so they must add to one summary.
         key = digest(self.summary.token, [each.stage.key for each in reads])

@@ -7,6 +7,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import os
 import threading
@@ -25,6 +26,7 @@ from chunkplan._graph.geometry import tile_for
 from chunkplan._graph.kernel_op import FormulaOp
 from chunkplan._graph.keys import Content, content_of, is_built_in, keyed_by, retire
 from chunkplan._graph.node import Node, Settings, SourceNode
+from chunkplan._graph.objects.provisional import awaiting_census, provisional_stage
 from chunkplan._graph.op import Op, check_is_op, check_settings
 from chunkplan._graph.op_node import BlocksNode, extended
 from chunkplan._graph.source import Allocator, Pace, Source, checked_level, source_checks
@@ -35,6 +37,8 @@ from chunkplan._pipeline.backend import Backend, Request
 from chunkplan._pipeline.spec import Chain, Entry, Image
 
 SCHEME = "dataset://"
+# The objects of a zoomed-out plane with more voxels at level 0 are not followed into other planes.
+_MAX_DEEP_PLANE_VOXELS = 2**23
 
 listeners: list[Callable[[], None]] = []
 """These are called after a name has been given to a pipeline, on the thread that did it."""
@@ -161,13 +165,29 @@ class BasePipeline:
             raise
         return request
 
-    def stage_for(self, level: int, box: BoxLike) -> tuple[Stage, Box]:
-        """Return the last stage of a read, and the read's box."""
+    def stage_for(
+        self, level: int, box: BoxLike, *, provisional: bool = False
+    ) -> tuple[Stage, Box]:
+        """Return the last stage of a read, and the read's box.
+
+        A `provisional` stage is for the screen. It needs no census that has not been taken.
+        """
         node = self.node
         info = node.info(level := checked_level(level, node.num_levels))
         region = as_box(box, info.shape)
-        stage = node.stage(level, tile_for(info, region.shape), self._engine.backend.resources)
-        return stage, region
+        tile = tile_for(info, region.shape)
+        resources = self._engine.backend.resources
+        if not provisional:
+            return node.stage(level, tile, resources), region
+        sides = zip(region.shape, node.info(0).shape, info.shape, strict=True)
+        voxels = math.prod(side * finest / length for side, finest, length in sides if side > 1)
+        is_deep = not level or voxels <= _MAX_DEEP_PLANE_VOXELS
+        return provisional_stage(node, level, tile, resources, is_deep=is_deep), region
+
+    @property
+    def awaits_census(self) -> bool:
+        """Whether an exact read would first take a pass over the volume, to find its objects."""
+        return bool(awaiting_census(self.node, self._engine.backend.resources))
 
     def with_ops(self, ops: Iterable[Op], source: Source | BasePipeline | None = None) -> Self:
         """Return an edited pipeline. It has the same name, but is not yet read by that name."""

@@ -152,7 +152,10 @@ class SizeFilter(_Filter):
         def keeps(census: Census, rows: Integers) -> NDArray[Any]:
             return (low <= census.size[rows]) & (census.size[rows] <= high)
 
-        return FilterNode(before, self, settings, survey, keeps)
+        def is_final(census: Census, rows: Integers) -> NDArray[Any]:
+            return census.size[rows] >= low if high == math.inf else census.size[rows] > high
+
+        return FilterNode(before, self, settings, survey, keeps, is_final)
 
     def op_range_in_voxels(self, info: ArrayInfo) -> tuple[float, float]:
         low = 0.0 if self.min is None else self._in_voxels(self.min, info, "min")
@@ -201,7 +204,10 @@ class ClearBorder(_Filter):
             is_kept: NDArray[Any] = census.faces[rows] & survey.tiling.face_bits == 0
             return is_kept
 
-        return FilterNode(before, self, settings, survey, keeps)
+        def is_final(census: Census, rows: Integers) -> NDArray[Any]:
+            return ~keeps(census, rows)
+
+        return FilterNode(before, self, settings, survey, keeps, is_final)
 
 
 class FillHoles(_ObjectOp):
