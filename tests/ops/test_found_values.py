@@ -161,6 +161,18 @@ def test_only_an_edit_before_the_op_samples_again(engine):
     assert samples(first[0], ops.Threshold("otsu"))
 
 
+def test_the_screen_samples_provisional_objects_and_no_read_gets_that_value(engine):
+    mask = np.zeros((20, 1500), np.uint8)
+    mask[2:4] = mask[8:18, 8:18] = 1
+    chain = [ops.SizeFilter(max=2000), ops.Distance(9), ops.Threshold("99.9%")]
+    p = cp.Pipeline(cp.open(mask, kind="mask"), chain, engine=engine)
+    stage, box = p.stage_for(0, None, provisional=True)
+    engine.backend.read(stage, box).wait()
+    assert {"pass:size_filter", "pass:distance+threshold"} <= set(to_compute(p.plan()))
+    expected = ndimage.distance_transform_edt(mask * (np.arange(20) > 4)[:, None])
+    np.testing.assert_array_equal(p.read(), expected >= np.percentile(expected, 99.9))
+
+
 def test_an_edit_of_the_array_changes_the_value(engine):
     data = DATA.copy()
     p = cp.Pipeline(data, [ops.Invert("100%")], engine=engine)

@@ -215,7 +215,9 @@ def test_auto_and_the_slider_go_by_the_op_s_input_on_screen(viewer, user, monkey
     assert threading.main_thread() not in threads
 
 
-def test_a_word_is_typed_or_chosen_and_the_card_shows_its_number(viewer, engine, user, until):
+def test_a_word_is_typed_or_chosen_and_the_card_shows_its_number(
+    viewer, engine, user, until, notices
+):
     view = cp.show(cp.Pipeline(DATA, [ops.Threshold(5)], engine=engine), viewer)
     user.wait()
     low, otsu = user.field(0, "low"), threshold_otsu(DATA)
@@ -234,6 +236,11 @@ def test_a_word_is_typed_or_chosen_and_the_card_shows_its_number(viewer, engine,
     user.drag(0, "low", 0.3, 0.2)
     assert isinstance(user.ops[0].low, float)
     assert not low.found_label.isVisible()
+
+    user.fill(0, "high", "0%")
+    until(lambda: "further apart" in user.cards[0].error.text())
+    until(lambda: notices)
+    notices.clear()
 
 
 def test_a_value_typed_while_auto_is_at_work_wins(viewer, engine, gate, user, qtbot, until):

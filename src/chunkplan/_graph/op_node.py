@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -190,7 +190,7 @@ class OpNode(ComputedNode):
             self._shrinks = _whole_shrinks(upstream, group.pinned_level)
             self.num_levels = 1 + len(self._shrinks)
         self._sampled = _sampled_inputs(upstream, ops, settings) if sampled is None else sampled
-        self._findings: dict[Resources, list[Finding]] = {}
+        self._findings: dict[tuple[Resources, Hashable], list[Finding]] = {}
 
     @cached_property
     def uncut_key(self) -> str:
@@ -200,18 +200,19 @@ class OpNode(ComputedNode):
             key = digest(key, each, self.group.padding)
         return key
 
-    def findings(self, resources: Resources) -> list[Finding]:
+    def findings(self, builder: StageBuilder) -> list[Finding]:
         """Return a finding for each of its ops that leaves values to the data, first to last."""
-        if self._sampled and resources not in self._findings:
+        key = (builder.resources, builder.variant)
+        if self._sampled and key not in self._findings:
             findings = []
             for position, node in self._sampled.items():
                 op = self.group.ops[position]
                 assert isinstance(op, KernelOp)
                 name = self.name if position == max(self._sampled) else op.name
                 sample = Sample(node, _uncut_key(node))
-                findings.append(Finding(op, sample, name, self.lineage, resources))
-            self._findings[resources] = findings
-        return self._findings.get(resources, [])
+                findings.append(Finding(op, sample, name, self.lineage, builder))
+            self._findings[key] = findings
+        return self._findings.get(key, [])
 
     @property
     def changes_grid_last(self) -> bool:
@@ -290,7 +291,7 @@ class OpNode(ComputedNode):
 
     def _build(self, level: int, tile: Shape, builder: StageBuilder) -> Stage:
         resources = builder.resources
-        findings = iter(self.findings(resources))
+        findings = iter(self.findings(builder))
         steps = [step.with_findings(findings) for step in self.steps_at(level)]
         shape = steps[-1].gives.shape
         regrid = steps[0].regrid

@@ -6,6 +6,7 @@ would keep unfinished exports from matching their recipes.
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -18,8 +19,8 @@ from chunkplan._digest import digest
 from chunkplan._errors import InputError
 from chunkplan._graph import geometry
 from chunkplan._graph.kernel_op import KernelOp, stored_as
-from chunkplan._graph.node import Node
-from chunkplan._graph.stage import Input, Resources
+from chunkplan._graph.node import Node, StageBuilder
+from chunkplan._graph.stage import Input
 from chunkplan._graph.summary import Survey, pass_stage, pass_work
 from chunkplan._grid import ArrayInfo, Box, ChunkGrid, ChunkSet, Index, Shape
 from chunkplan._grid.box import points, whole
@@ -64,14 +65,15 @@ class Sample(Survey[_Channels, _Channels]):
         """Whether it has every voxel."""
         self.chunks = ChunkSet.of_indices(points(span) if self.is_whole else _cells_in(span))
 
-    def reads(self, resources: Resources) -> list[Input]:
+    def reads(self, builder: StageBuilder) -> list[Input]:
         """Return its input, which has stages of its own: those of a view have other chunks."""
         info = self.info
         sides = {axis: self.grid.chunks[axis] for axis in spatial_axes(info.axes)}
         tile = geometry.with_spatial_sides(info, sides)
         if self.is_whole:
             tile = geometry.tile_for(info, info.shape)
-        return [Input(self.node.stage(0, tile, resources), geometry.Halo((0,) * len(tile)))]
+        stage = self.node.stage(0, tile, builder.resources, _anew(builder))
+        return [Input(stage, geometry.Halo((0,) * len(tile)))]
 
     def part(self, chunk: Index, blocks: Sequence[NDArray[Any]]) -> _Channels:
         (block,) = blocks
@@ -85,6 +87,18 @@ class Sample(Survey[_Channels, _Channels]):
         for each in channels:
             each.sort()
         return channels
+
+
+def _anew(builder: StageBuilder) -> StageBuilder | None:
+    """Return a builder like this one that has built nothing, or None for the exact stages.
+
+    So the screen samples provisional objects, under another key, and waits for no census.
+    """
+    if builder.variant is None:
+        return None
+    twin = copy.copy(builder)
+    StageBuilder.__init__(twin, builder.resources)
+    return twin
 
 
 def _cell_shape(info: ArrayInfo, max_voxels: int) -> Shape:
@@ -112,13 +126,19 @@ class Finding:
     """What one engine finds for the fields that an op leaves to the data."""
 
     def __init__(
-        self, op: KernelOp, sample: Sample, name: str, lineage: str, resources: Resources
+        self, op: KernelOp, sample: Sample, name: str, lineage: str, builder: StageBuilder
     ) -> None:
         self.op = op
         self._sample = sample
-        reads = sample.reads(resources)
-        self.stage = pass_stage(sample, name, lineage, sample.info, reads, resources)
+        reads = sample.reads(builder)
+        self.stage = pass_stage(sample, name, lineage, sample.info, reads, builder.resources)
         """The pass, which must have finished before the numbers are asked for."""
+
+    @property
+    def awaits_census(self) -> bool:
+        """Whether its input needs a pass over the volume that has not been made."""
+        surveys = (pass_work(each).survey for each in self.stage.pending_passes)
+        return not all(isinstance(each, Sample) for each in surveys)
 
     def numbers(self) -> dict[str, Any]:
         """Return those fields with numbers in place of their words, or raise `InputError`."""

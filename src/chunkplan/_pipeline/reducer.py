@@ -17,7 +17,7 @@ from chunkplan._devices import Padding
 from chunkplan._errors import InputError, describe
 from chunkplan._graph.geometry import check_streamed, tile_for
 from chunkplan._graph.kernel_op import left_to_data, stored_as
-from chunkplan._graph.node import Node, Settings
+from chunkplan._graph.node import Node, Settings, StageBuilder
 from chunkplan._graph.op import Detail, Op
 from chunkplan._graph.op_node import OpNode, ReduceNode
 from chunkplan._graph.plan import Plan
@@ -268,7 +268,7 @@ def findings_of(pipeline: BasePipeline) -> dict[int, Finding]:
     node = pipeline.node
     while len(findings) < len(positions):
         if isinstance(node, OpNode):
-            findings[:0] = node.findings(pipeline.engine.backend.resources)
+            findings[:0] = node.findings(StageBuilder(pipeline.engine.backend.resources))
         node = node.inputs[0]
     return dict(zip(positions, findings, strict=True))
 

@@ -28,7 +28,6 @@ from qtpy.QtWidgets import (
 )
 
 from chunkplan._errors import describe
-from chunkplan._graph.kernel_op import left_to_data
 from chunkplan._graph.source import Source
 from chunkplan._grid import ArrayInfo
 from chunkplan._pipeline.binding import name_in
@@ -207,7 +206,6 @@ class OpCard(Card):
         if isinstance(found, Exception):
             problem = problem if problem.text else Problem(describe(found))
             found = {}
-        awaited = left_to_data(step.op) if step.op and found is None else ()
         for name, control in self.controls.items():
             control.show_value(step.values[name])
             control.mark(problem.text if name == problem.field else "")
@@ -215,7 +213,7 @@ class OpCard(Card):
                 self._unfold(True)
             if isinstance(control, NumberControl):
                 control.set_input(info, controller.sampler.ranges.get(step.key))
-                control.show_found((found or {}).get(name), is_awaited=name in awaited)
+                control.show_found(found.get(name))
         general_problem = problem.text if problem.field is None else ""
         show_message(self.error, general_problem or controller.warning_for(step))
         if step.is_starting and is_sampling:
@@ -516,10 +514,11 @@ class NumberControl(TextControl):
             self._input = (info, values)
             self._update_slider()
 
-    def show_found(self, value: Any, *, is_awaited: bool) -> None:
-        """Show the number, or each channel's, that was found for a word in the line."""
-        text = "" if value is None else f"Found: {format_value(auto.briefly(value))}"
-        show_message(self.found_label, "Sampling the image…" if is_awaited else text)
+    def show_found(self, value: Any) -> None:
+        """Show the number, or each channel's, that was found for a word, or text until then."""
+        is_found = not isinstance(value, str | None)
+        text = f"Found: {format_value(auto.briefly(value))}" if is_found else value or ""
+        show_message(self.found_label, text)
         if value != self._found:
             self._found = value
             self._take_as_typed()

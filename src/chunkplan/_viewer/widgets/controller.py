@@ -20,6 +20,7 @@ import napari.layers
 from qtpy.QtCore import QObject, QTimer, Signal
 
 from chunkplan._errors import ChunkplanError, InputError, describe
+from chunkplan._graph.kernel_op import left_to_data
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_node import tuning
 from chunkplan._graph.sample import Finding
@@ -376,10 +377,14 @@ class FoundNumbers(QObject):
         self._poll.timeout.connect(self._collect)
         controller.changed.connect(self._follow_view)
 
-    def of(self, step: Step) -> Mapping[str, Any] | Exception | None:
-        """Return a step's numbers by field or why it has none, or None until that is known."""
-        finding = self._findings.get(id(step.op))
-        return {} if finding is None else self._outcomes.get(finding)
+    def of(self, step: Step) -> Mapping[str, Any] | Exception:
+        """Return a step's numbers by field, why it has none, or text on what they wait for."""
+        if (finding := self._findings.get(id(step.op))) is None:
+            return {}
+        if (outcome := self._outcomes.get(finding)) is not None:
+            return outcome
+        text = "Provisional until the objects are counted" if finding.awaits_census else "Sampling…"
+        return dict.fromkeys(left_to_data(finding.op), text)
 
     def _follow_view(self) -> None:
         self._findings = {}
