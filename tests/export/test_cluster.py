@@ -8,17 +8,21 @@ from pathlib import Path
 
 import distributed
 import numpy as np
+import pandas as pd
 import pytest
 import tifffile
 import zarr
+from scipy import ndimage
 
 import chunkplan as cp
+from chunkplan import ops
 from chunkplan._export import cluster
 from chunkplan._export.job import Export
 from chunkplan._export.options import Options
+from chunkplan._export.table import MeasureJob
 from chunkplan._export.workspace import Token, Workspace
 from chunkplan._pipeline import worker
-from tests.export.stores import assert_holds, files_in, noise, pyramid_of, write_source
+from tests.export.stores import assert_holds, files_in, levels_of, noise, pyramid_of, write_source
 from tests.support.probes import TIMEOUT, maximum, maximum_reference, wait_until
 
 ARRAY = noise((128, 32))
@@ -211,3 +215,136 @@ def test_workers_write_the_tiles_of_a_tiff(client, engine, source, tmp_path):
         for level, expected in zip(tif.series[0].levels, pyramid_of(ARRAY + 1, 3), strict=True):
             np.testing.assert_array_equal(level.asarray(), expected)
     assert str(os.getpid()) not in (tmp_path / "log").read_text().split()
+
+
+# Passes
+
+LABELS = ndimage.label(ARRAY + 1 >= 130)[0]
+
+
+@pytest.fixture
+def cells(p):
+    return cp.Pipeline(p, [ops.Threshold(130), ops.Label()], 8)
+
+
+@pytest.fixture
+def parts(monkeypatch):
+    """The name of the pass, for each part that workers send."""
+    sent, gather = [], cluster.Workers.gather
+
+    def counted(self, stage, *arguments, **options):
+        sent.extend([stage.name] * len(stage.work.summary.missing()))
+        gather(self, stage, *arguments, **options)
+        assert not stage.work.summary.missing()
+
+    monkeypatch.setattr(cluster.Workers, "gather", counted)
+    return sent
+
+
+def passes_on_workers():
+    """Count the calls with which workers' engines went over a pass for themselves."""
+    summaries = worker._process.engine.backend.resources.summaries._live.values()
+    return sum(len(each.turns) for each in summaries)
+
+
+@pytest.mark.parametrize("is_in_memory", [False, True])
+def test_an_export_and_its_table_share_passes_and_equal_the_local_ones(
+    client, source, make_engine, tmp_path, parts, is_in_memory
+):
+    def made():
+        image = cp.Pipeline(ARRAY if is_in_memory else source, engine=make_engine())
+        chain = [ops.Threshold(130), ops.FillHoles(), ops.Label(), ops.SizeFilter(3)]
+        return cp.Pipeline(image, chain, 16), cp.Pipeline(image, [ops.Gaussian(1)])
+
+    cells, image = made()
+    before = client.run(lambda: worker._process.engine and passes_on_workers())
+    path = cp.export(cells, tmp_path / "a/out.zarr", client=client, **LAYOUT)
+    table = cp.measure(cells, image, client=client)
+    assert parts == ["pass:fill_holes"] * 16 + ["pass:label"] * 16 + ["pass:measure"]
+    assert not any(stats.blocks for stats in cells.stats().values())
+    after = client.run(lambda: worker._process.engine and passes_on_workers())
+    assert all((after[each] or 0) <= (before[each] or 0) for each in after)
+
+    labels = ndimage.label(ndimage.binary_fill_holes(ARRAY >= 130))[0]
+    labels[np.bincount(labels.ravel())[labels] < 3] = 0
+    np.testing.assert_array_equal(levels_of(path)[0], labels)
+    pd.testing.assert_frame_equal(table, cp.measure(*made()), check_exact=True)
+
+
+def test_a_table_s_census_serves_the_export_and_sees_a_later_change(
+    client, source, cells, tmp_path, parts
+):
+    assert len(cp.measure(cells, client=client)) == LABELS.max()
+    path = cp.export(cells, tmp_path / "out.zarr", client=client, **LAYOUT)
+    np.testing.assert_array_equal(levels_of(path)[0], LABELS)
+    assert parts.count("pass:label") == 64
+    zarr.open_array(source)[:64] = 0
+    for each in (client, None):
+        assert len(cp.measure(cells, client=each)) == ndimage.label(LABELS[64:])[1]
+
+
+def test_labels_and_an_image_of_other_engines_are_measured_over_many_tiles(client, make_engine):
+    image = np.random.default_rng(0).random((12, 2, 20, 20))
+    mask = cp.Pipeline(cp.open(image[:, 0] > 0.6, "tyx"), name="mask", engine=make_engine())
+    named = cp.Pipeline("dataset://mask", engine=mask.engine)
+    other = cp.Pipeline(cp.open(image, "tcyx"), engine=make_engine(fuse=False))
+    table = cp.measure(named, other, box=np.s_[1:, 3:], client=client)
+    pd.testing.assert_frame_equal(
+        table, cp.measure(mask, other, 0, np.s_[1:, 3:]), check_exact=True
+    )
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+def test_a_worker_that_is_killed_in_a_pass_loses_nothing(client, cells, tmp_path):
+    (tmp_path / "trap").write_text("die")
+    options = {"client": client, "verify_chunks": 0, **LAYOUT}
+    path = cp.export(cells, tmp_path / "out.zarr", box=np.s_[96:], **options)
+    np.testing.assert_array_equal(levels_of(path)[0], LABELS[96:])
+    assert len({pid for pid, box in logged(tmp_path) if box == "72:80,8:16"}) >= 2
+
+    # Workers that have never seen the census get it, and read no more than their box.
+    client.restart(timeout=TIMEOUT)
+    (tmp_path / "log").unlink()
+    path = cp.export(cells, tmp_path / "more.zarr", box=np.s_[:8], **options)
+    np.testing.assert_array_equal(levels_of(path)[0], LABELS[:8])
+    assert {box for _, box in logged(tmp_path)} == {f"0:8,{x}:{x + 8}" for x in range(0, 32, 8)}
+
+
+def test_cancelling_a_pass_frees_the_workers(client, cells, tmp_path):
+    (trap := tmp_path / "trap").write_text("wait")
+    job = MeasureJob(cells, client=client)
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(job.run)
+        try:
+            wait_until(lambda: not trap.exists())
+            assert job.progress.step == "Pass 1 of 2 (label)"
+        finally:
+            job.cancel()
+        with pytest.raises(cp.Cancelled):
+            running.result(TIMEOUT)
+    wait_until(
+        lambda: not any(client.run(lambda dask_worker: len(dask_worker.active_keys)).values())
+    )
+    assert len(cp.measure(cells, client=client)) == LABELS.max()
+
+
+def test_workers_keep_receipts_for_what_a_pass_read(tmp_path, server, client, engine):
+    write_source(tmp_path / "a.zarr", ARRAY[:32, :8], (8, 8))
+    p = cp.Pipeline(f"{server.url}/a.zarr", [ops.Threshold(130), ops.Label()], 8, engine=engine)
+    cp.export(p, tmp_path / "out.ome.zarr", box=np.s_[24:], client=client)
+    zarr.open_array(tmp_path / "a.zarr")[:8] = 0
+    with pytest.raises(cp.ChunkplanError, match="has changed"):
+        cp.export(p, tmp_path / "out.ome.zarr", box=np.s_[24:], client=client)
+
+
+@pytest.mark.parametrize("is_ready", [False, True])
+def test_a_dask_array_takes_one_pass_for_all_workers(
+    client, cells, tmp_path, monkeypatch, is_ready
+):
+    monkeypatch.setattr("chunkplan._pipeline.dask_array._BLOCK_BYTES", 256)
+    if is_ready:
+        cells.read(0, np.s_[:1])
+        (tmp_path / "log").unlink()
+    found = client.compute(cells.to_dask()[96:]).result(TIMEOUT)
+    np.testing.assert_array_equal(found, LABELS[96:])
+    assert sum(box == "0:8,0:8" for _, box in logged(tmp_path)) == (0 if is_ready else 1)

@@ -60,7 +60,7 @@ def test_importing_loads_nothing_heavy_and_the_engine_needs_no_viewer_or_dask():
     script = """
 import sys
 import chunkplan as cp
-heavy = {"napari", "qtpy", "PyQt6", "dask", "numba", "cupy", "tensorstore", "scipy"}
+heavy = {"napari", "qtpy", "PyQt6", "dask", "numba", "cupy", "tensorstore", "scipy", "pandas"}
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
 sys.modules.update(dict.fromkeys(["napari", "qtpy", "dask"]))
 print(cp.Pipeline("synthetic://cells?shape=40,50", [cp.ops.Gaussian(1)]).read().shape)

@@ -11,24 +11,25 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import EllipsisType
-from typing import Annotated, Any
+from typing import Annotated, Any, cast, get_args
 
 import typer
 
 from chunkplan._cli import reports
 from chunkplan._cli.checkup import examine
 from chunkplan._cli.reports import note
+from chunkplan._cli.tables import TableRequest
 from chunkplan._errors import ChunkplanError, DeviceError, InputError, Occupied
 from chunkplan._export.cluster import connected, local_cluster
 from chunkplan._export.job import Export
-from chunkplan._export.options import Options, open_console, print_plan
+from chunkplan._export.options import ExportPlan, Options, open_console, print_plan
 from chunkplan._export.seam_check import middle_of
 from chunkplan._export.verify import verify
 from chunkplan._formats import place
 from chunkplan._formats.metadata import SeveralImages
 from chunkplan._formats.overrides import Overrides, parse_overrides
 from chunkplan._graph.source import Source
-from chunkplan._grid import BoxLike
+from chunkplan._grid import BoxLike, Kind
 from chunkplan._grid.box import whole
 from chunkplan._pipeline import recipe
 from chunkplan._pipeline.catalogue import parse_op
@@ -92,6 +93,15 @@ Units = Annotated[str | None, _option("UNIT", "Override the unit of the voxel si
 Forbidden = Annotated[
     bool,
     _switch("--forbidden-is-empty", "Take a chunk for which a server answers 403 as empty."),
+]
+Workers = Annotated[int | None, _option("N", "Run on N local dask worker processes.")]
+Scheduler = Annotated[str | None, _option("ADDRESS", "Run on the workers of this dask scheduler.")]
+WorkerMemory = Annotated[
+    str | None, _option("SIZE", f"{_MEMORY_HELP} {_USUAL_MEMORY_HELP} Each worker has its own.")
+]
+DryRun = Annotated[bool, _switch("--dry-run", "Print the plan, and write nothing.")]
+Intensity = Annotated[
+    str | None, _option("PATH", "The image to measure the objects in. By default, the source.")
 ]
 Screenshot = Annotated[
     Path | None, _option("FILE", "Save the window to this PNG file, print statistics and exit.")
@@ -194,7 +204,11 @@ def export(
     overwrite: Annotated[
         bool, _switch("--overwrite", "Replace an earlier export, once this one is finished.")
     ] = False,
-    dry_run: Annotated[bool, _switch("--dry-run", "Print the plan, and write nothing.")] = False,
+    dry_run: DryRun = False,
+    table: Annotated[
+        str | None, _option("FILE", "Also measure the objects, into this .csv or .parquet file.")
+    ] = None,
+    intensity: Intensity = None,
     ome_version: Annotated[
         str, _option("VERSION", "OME-Zarr 0.5, or 0.4, which has no shards.")
     ] = "0.5",
@@ -211,15 +225,10 @@ def export(
     verify_chunks: Annotated[
         int | None, _option("N", "Check N chunks for seams; 0 turns the usual check off.")
     ] = None,
-    workers: Annotated[int | None, _option("N", "Run on N local dask worker processes.")] = None,
-    scheduler: Annotated[
-        str | None, _option("ADDRESS", "Run on the workers of this dask scheduler.")
-    ] = None,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
     device: Device = "auto",
-    memory: Annotated[
-        str | None,
-        _option("SIZE", f"{_MEMORY_HELP} {_USUAL_MEMORY_HELP} Each worker has its own."),
-    ] = None,
+    memory: WorkerMemory = None,
     axes: Axes = None,
     voxel_size: VoxelSize = None,
     units: Units = None,
@@ -231,16 +240,80 @@ def export(
     options = Options(
         level, parse_box(box), overwrite, ome_version, pyramid_levels, *sides, verify_chunks
     )
+    if intensity is not None and table is None:
+        raise InputError("--intensity names the image for --table; give that too")
     cluster = _cluster(workers, scheduler)
     console = open_console(stderr=False)
     with Engine(device, memory) as engine:
         pipeline = pipeline_from(source, recipe, op or (), overrides, engine)
-        with _stopping_cleanly(), cluster as client:
-            job = Export(pipeline, destination, options, client=client)
+        request = None
+
+        def show(plan: ExportPlan) -> None:
+            print_plan(plan if request is None else request.added_to(plan), console)
+
+        with _stopping_cleanly("The same command resumes the export."):
+            if table is not None:
+                request = TableRequest(
+                    pipeline, table, intensity, overrides, level, options.box, overwrite=overwrite
+                )
+                request.check_apart_from(destination)
+            with cluster as client:
+                job = Export(pipeline, destination, options, client=client)
+                if dry_run:
+                    show(job.dry_run())
+                    return
+                job.run_shown(console, show)
+                if request is not None:
+                    request.write(client, console)
+
+
+@app.command()
+def measure(
+    source: SourceOrRecipe,
+    table: Annotated[str, typer.Argument(metavar="TABLE", help="cells.csv or cells.parquet.")],
+    op: Ops = None,
+    recipe: RecipeFile = None,
+    intensity: Intensity = None,
+    level: Level = 0,
+    box: BoxText = None,
+    overwrite: Annotated[
+        bool, _switch("--overwrite", "Replace an earlier table, once this one is finished.")
+    ] = False,
+    dry_run: DryRun = False,
+    workers: Workers = None,
+    scheduler: Scheduler = None,
+    device: Device = "auto",
+    memory: WorkerMemory = None,
+    kind: Annotated[
+        str | None, _option("KIND", "Take the source as label or mask, if its file does not say.")
+    ] = None,
+    axes: Axes = None,
+    voxel_size: VoxelSize = None,
+    units: Units = None,
+    forbidden_is_empty: Forbidden = False,
+) -> None:
+    """Measure the objects of labels or a mask, and write a table with a row for each."""
+    overrides = parse_overrides(axes, voxel_size, units, forbidden_is_empty)
+    if kind not in (None, *get_args(Kind)):
+        raise InputError(f"--kind must be image, label or mask, not {kind!r}")
+    overrides = replace(overrides, kind=cast("Kind | None", kind))
+    cluster = _cluster(workers, scheduler)
+    console = open_console(stderr=False)
+    with Engine(device, memory) as engine, _stopping_cleanly("No table was written."):
+        pipeline = pipeline_from(source, recipe, op or (), overrides, engine)
+        if not pipeline.ops and pipeline.info().kind == "image" and pipeline.info().dtype != bool:
+            raise InputError(
+                "measure needs a mask or labels, but the source is an image; add an op such as "
+                "--op threshold:low=120 or, if it is labels or a mask, --kind label or --kind mask"
+            )
+        request = TableRequest(
+            pipeline, table, intensity, overrides, level, parse_box(box), overwrite=overwrite
+        )
+        with cluster as client:
             if dry_run:
-                print_plan(job.dry_run(), console)
+                request.job(client).print_plan(console)
             else:
-                job.run_shown(console)
+                request.write(client, console)
 
 
 @app.command("verify")
@@ -422,13 +495,13 @@ def _cluster(workers: int | None, scheduler: str | None) -> AbstractContextManag
 
 
 @contextmanager
-def _stopping_cleanly() -> Iterator[None]:
+def _stopping_cleanly(advice: str) -> Iterator[None]:
     """Treat SIGTERM, which a batch system sends when time is up, as Ctrl-C. Say how to go on."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
     except KeyboardInterrupt:
-        print("Stopped. The same command resumes the export.", file=sys.stderr)
+        print(f"Stopped. {advice}", file=sys.stderr)
         raise typer.Exit(_INTERRUPTED_STATUS) from None
     except Occupied as error:
         raise Occupied(str(error).replace("overwrite to ", "add --overwrite to ")) from None

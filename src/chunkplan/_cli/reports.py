@@ -18,6 +18,7 @@ from rich.console import Console
 from rich.table import Table
 
 from chunkplan._errors import InputError, describe
+from chunkplan._export import passes
 from chunkplan._graph.kernel_op import KernelOp
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_stage import batch_limit
@@ -116,7 +117,14 @@ def print_plan(pipeline: Pipeline, plan: Plan) -> None:
             for s in plan.stages
         ),
     )
-    read = size_text(plan.read_bytes)
+    stage = pipeline.stage_for(plan.level, plan.box)[0]
+    pending = passes.pending_of(stage) if plan.box.size else []
+    for label, text in passes.pass_rows(pending).items():
+        print(f"{label} comes first: {text}.")
+    own_bytes = passes.source_bytes(stage, [stage.covering(plan.box)]) if pending else 0
+    budget_bytes = pipeline.engine.backend.settings.budget_bytes
+    again = passes.bytes_read_again(plan, pending, own_bytes, budget_bytes)
+    read = "up to " * bool(again) + size_text(plan.read_bytes + again)
     held = size_text(plan.hold_bytes)
     print(f"It reads {read}, and its chunks take {held}.")
     if plan.stops:

@@ -6,10 +6,10 @@ import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,7 @@ from chunkplan._export.seam_check import (
 from chunkplan._export.stream import ResultReader, open_writer
 from chunkplan._graph.geometry import check_streamed
 from chunkplan._graph.node import Node, StageBuilder
+from chunkplan._graph.objects.node import SurveyedNode
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_node import BlocksNode, OpNode
 from chunkplan._graph.op_stage import OpWork, setup_of
@@ -42,6 +43,7 @@ from chunkplan._graph.steps import total_halo
 from chunkplan._graph.warp import WarpNode
 from chunkplan._grid import Box, BoxLike, ChunkGrid, Shape, as_box
 from chunkplan._grid.box import grow, hull, in_halves, intersect, slices_within, whole
+from chunkplan._pipeline.backend import Backend
 from chunkplan._pipeline.pipeline import Pipeline
 
 _Reader: TypeAlias = Callable[[Box], NDArray[Any]]
@@ -86,13 +88,33 @@ def verify(
     Unchecked stay: ops with `overlap`, a pipeline that an op reads for itself, an axis on which a
     `block` is one voxel or the whole volume, one on which the box is too thin for such a shift,
     and a box whose result is flat.
+
+    Ops on objects have no seams, but one in their input may change any ID. So that input is
+    compared in their place, at level 0. Only an op of your own after them takes their pass.
     """
     if not isinstance(pipeline, Pipeline):
         raise InputError(f"verify takes a Pipeline, not {type(pipeline).__name__}")
     if not isinstance(tolerance, Real) or not 0 <= float(tolerance) < math.inf:
         raise InputError(f"tolerance must be a finite number of at least 0, not {tolerance!r}")
-    chunkings = _Chunkings(pipeline, level, box, is_tiled_for_box=True)
-    found = chunkings.compare(chunkings.own, chunkings.others, chunkings.box, float(tolerance))
+    output = _Chunkings.of(pipeline, level, box, is_tiled_for_box=True)
+    reports = []
+    for chunkings in output.between_objects():
+        reports.append(report := _verified(chunkings, float(tolerance)))
+        if not report:
+            return report
+    return Verification(
+        ok=True,
+        max_error=max(each.max_error for each in reports),
+        differing=0,
+        where=None,
+        _box=output.box,
+        _level=output.level,
+        unchecked=tuple(dict.fromkeys(note for each in reports for note in each.unchecked)),
+    )
+
+
+def _verified(chunkings: _Chunkings, tolerance: float) -> Verification:
+    found = chunkings.compare(chunkings.own, chunkings.others, chunkings.box, tolerance)
     notes = []
     if found.is_flat and not found.count and chunkings.suspects and chunkings.box.size > 1:
         notes.append("seams in other data, since the result has one value all over this box")
@@ -175,7 +197,7 @@ def verify_written(reader: ResultReader, place: Path, layout: Layout, count: int
 
 def recheck(pipeline: Pipeline, level: int, box: BoxLike, written: NDArray[Any]) -> Verification:
     """Verify what was stored of a box, from a read of the whole level."""
-    chunkings = _Chunkings(pipeline, level, box, is_tiled_for_box=False)
+    chunkings = _Chunkings.of(pipeline, level, box, is_tiled_for_box=False)
     found = chunkings.compare(
         lambda piece: written[slices_within(piece, chunkings.box)],
         chunkings.others,
@@ -235,20 +257,14 @@ class _Fault(NamedTuple):
 class _Chunkings:
     """A pipeline's `own` stage for a box, and the `others` that compute it from other blocks."""
 
-    def __init__(
-        self, pipeline: Pipeline, level: int, box: BoxLike, *, is_tiled_for_box: bool
-    ) -> None:
-        frozen = pipeline.fresh()
-        self._level = checked_level(level, frozen.num_levels)
-        self.box = as_box(box, frozen.info(self._level).shape)
-        if not self.box.size:
-            raise InputError(f"the box {self.box} has no voxels to compare")
-        check_streamed(self.box, "verify")
-        backend = frozen.engine.backend
-        self._node = frozen.node
+    def __init__(self, backend: Backend, node: Node, level: int, box: Box, own: Stage) -> None:
+        self.level = level
+        self.box = box
+        self.own = own
+        self._backend = backend
+        self._node = node
         self._resources = backend.resources
         self._read = stage_reader(lambda stage, part: backend.read(stage, part).wait())
-        self.own = own = frozen.stage_for(self._level, self.box if is_tiled_for_box else None)[0]
         self.suspects = [stage for stage in own.upstream if _can_be_wrong(stage)]
         """The stages that may leave seams, from the first to the output."""
         regions = (
@@ -266,9 +282,46 @@ class _Chunkings:
         )
         self._cuts = [back] if back == forth else [back, forth]
         self.others = [
-            _Recutter(self._resources, cuts).stage(self._node, self._level, own.grid.chunks)
+            _Recutter(self._resources, cuts).stage(self._node, level, own.grid.chunks)
             for cuts in self._cuts
         ]
+
+    @classmethod
+    def of(cls, pipeline: Pipeline, level: int, box: BoxLike, *, is_tiled_for_box: bool) -> Self:
+        frozen = pipeline.fresh()
+        level = checked_level(level, frozen.num_levels)
+        box = as_box(box, frozen.info(level).shape)
+        if not box.size:
+            raise InputError(f"the box {box} has no voxels to compare")
+        check_streamed(box, "verify")
+        own = frozen.stage_for(level, box if is_tiled_for_box else None)[0]
+        return cls(frozen.engine.backend, frozen.node, level, box, own)
+
+    def between_objects(self) -> Iterator[_Chunkings]:
+        """Yield those of each input of an op on objects, and then these, if worth comparing."""
+        nodes = {each.lineage: each for each in self._node.upstream}
+        surveyed = {key for key, node in nodes.items() if isinstance(node, SurveyedNode)}
+
+        @cache
+        def is_doubtful(stage: Stage) -> bool:
+            """Return whether an op since the last that is on objects may leave seams."""
+            if stage.lineage in surveyed:
+                return False
+            return _can_be_wrong(stage) or any(map(is_doubtful, stage.inputs))
+
+        def is_worth_it(stage: Stage) -> bool:
+            return is_doubtful(stage) or surveyed.isdisjoint(s.lineage for s in stage.upstream)
+
+        regions = (
+            regions_behind(self.own, self.box, self._read, with_halo=False) if surveyed else {}
+        )
+        for stage in self.own.upstream:
+            if stage.lineage in surveyed and stage.own_passes and is_worth_it(stage.inputs[0]):
+                before = stage.inputs[0]
+                node = nodes[stage.lineage].inputs[0]
+                yield _Chunkings(self._backend, node, 0, regions[before.key], before)
+        if is_worth_it(self.own):
+            yield self
 
     def compare(
         self, first: Stage | _Reader, others: Sequence[Stage], box: Box, tolerance: float = 0.0
@@ -311,7 +364,7 @@ class _Chunkings:
             differing=found.count,
             where=found.where,
             _box=self.box,
-            _level=self._level,
+            _level=self.level,
             fault=fault.op.name if fault else None,
             advice=advice,
             unchecked=(*dict.fromkeys(self._unchecked()), *notes),
@@ -394,6 +447,9 @@ class _Recutter(StageBuilder):
         self._cuts = cuts
 
     def stage(self, node: Node, level: int, tile: Shape) -> Stage:
+        if isinstance(node, SurveyedNode):
+            # Its tiles are painted from a census of its own input, which no other may stand in for.
+            return node.stage(level, tile, self.resources)
         if (node.lineage, level) not in self._built:
             tile = _smaller(tile) if isinstance(node, WarpNode) else tile
             stage = self.build(node, level, tile)

@@ -6,7 +6,7 @@ import math
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -17,15 +17,18 @@ from dask.base import get_scheduler
 from dask.blockwise import blockwise
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.layers import ArraySliceDep
-from dask.task_spec import TaskRef
+from dask.task_spec import Task, TaskRef
 from numpy.typing import NDArray
 
 from chunkplan._digest import digest
+from chunkplan._errors import Changed
+from chunkplan._graph.source import source_checks
 from chunkplan._grid import Shape
 from chunkplan._grid.info import spatial_axes
+from chunkplan._pipeline.backend import Tier
 from chunkplan._pipeline.binding import BasePipeline
 from chunkplan._pipeline.window import Window, split_key
-from chunkplan._pipeline.worker import Payload, key_of, make_room_for_dask
+from chunkplan._pipeline.worker import Found, Payload, Place, key_of, make_room_for_dask
 
 _BLOCK_BYTES = 32 * 2**20
 _MAX_BLOCK_BYTES = 256 * 2**20
@@ -102,6 +105,29 @@ class _Unsent:
         return operator.getitem, ((payload,), 0)
 
 
+class _ReadySummaries:
+    """If a graph leaves this process, it becomes a list of the summaries that are ready by then."""
+
+    def __init__(self, pipeline: BasePipeline, level: int) -> None:
+        self._pipeline = pipeline
+        self._level = level
+
+    def __dask_tokenize__(self) -> object:
+        return key_of(self._pipeline), self._level
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        stage, box = self._pipeline.fresh().stage_for(self._level, None)
+        places = Place.all_of(stage).items()
+        ready = [Found.of(place, each) for place, each in places if not each.is_pending]
+        try:
+            for check in source_checks(stage, box, asks_servers=True) if ready else ():
+                check()
+        except Changed:
+            # Workers open the source anew, and these are not of what they will read.
+            ready = []
+        return list, (ready,)
+
+
 def _has_cluster() -> bool:
     """Whether dask would compute through a client of distributed."""
     client = getattr(sys.modules.get("distributed"), "Client", None)
@@ -152,19 +178,18 @@ def _over(window: Window[Any], blocks: Shape) -> LazyArray:
     key = f"pipeline-{key_of(pipeline)}"
     name = f"chunkplan-{digest(key, window.level, window.picks, window.dtype, blocks)}"
     read = partial(_read, window.level, window.dtype, window.picks)
-    axes = range(window.ndim)
-    reads = blockwise(
-        read,
-        name,
-        tuple(axes),
-        TaskRef(key),
-        None,
-        ArraySliceDep(chunks),
-        tuple(axes),
-        numblocks={},
-    )
-    layers = {key: MaterializedLayer({key: _Unsent(pipeline)}), name: reads}
-    graph = HighLevelGraph(layers, {key: set(), name: {key}})
+    axes = tuple(range(window.ndim))
+    shared: dict[str, Any] = {key: _Unsent(pipeline)}
+    if pipeline.stage_for(window.level, None)[0].passes:
+        # One task makes the passes, or each worker would go over the volume for its first block.
+        passes_key = f"passes-{digest(key, window.level)}"
+        ready = _ReadySummaries(pipeline, window.level)
+        shared[passes_key] = Task(passes_key, _summaries, window.level, TaskRef(key), ready)
+    arguments = [each for own in shared for each in (TaskRef(own), None)]
+    reads = blockwise(read, name, axes, ArraySliceDep(chunks), axes, *arguments, numblocks={})
+    layers = {own: MaterializedLayer({own: each}) for own, each in shared.items()}
+    needs = {own: {key} - {own} for own in shared}
+    graph = HighLevelGraph(layers | {name: reads}, needs | {name: set(shared)})
     array = LazyArray(graph, name, chunks, meta=np.empty((0,) * window.ndim, window.dtype))
     array.window = window
     array.block_shape = blocks
@@ -176,13 +201,34 @@ def _read(
     level: int,
     dtype: np.dtype[Any],
     picks: tuple[range | int, ...],
-    pipeline: _Unsent | Payload[BasePipeline],
     key: tuple[slice, ...],
+    pipeline: _Unsent | Payload[BasePipeline],
+    summaries: Sequence[Found] = (),
 ) -> NDArray[Any]:
     try:
-        return np.asarray(Window(pipeline.opened(), level, dtype, picks)[key])
+        opened = pipeline.opened().fresh()
+        for each in summaries:
+            each.give_to(opened.stage_for(level, None)[0])
+        return np.asarray(Window(opened, level, dtype, picks)[key])
     finally:
         make_room_for_dask()
+
+
+def _summaries(
+    level: int, pipeline: _Unsent | Payload[BasePipeline], ready: Iterable[Found]
+) -> list[Found]:
+    """Make the passes that are not ready, and return what all have found, for other processes."""
+    if isinstance(pipeline, _Unsent):
+        return []
+    opened = pipeline.opened().fresh()
+    stage = opened.stage_for(level, None)[0]
+    for each in ready:
+        each.give_to(stage)
+    try:
+        opened.engine.backend.summarise(stage.passes, Tier.READ, lambda: None)
+    finally:
+        make_room_for_dask()
+    return [Found.of(*each) for each in Place.all_of(stage).items()]
 
 
 def _block_sizes(pick: range, side: int) -> Shape:
