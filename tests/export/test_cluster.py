@@ -2,6 +2,7 @@ import http.client
 import os
 import signal
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from pathlib import Path
@@ -253,19 +254,24 @@ def test_an_export_and_its_table_share_passes_and_equal_the_local_ones(
 ):
     def made():
         image = cp.Pipeline(ARRAY if is_in_memory else source, engine=make_engine())
-        chain = [ops.Threshold(130), ops.FillHoles(), ops.Label(), ops.SizeFilter(3)]
+        chain = [ops.Threshold("50%"), ops.FillHoles(), ops.Label(), ops.SizeFilter(3)]
         return cp.Pipeline(image, chain, 16), cp.Pipeline(image, [ops.Gaussian(1)])
 
     cells, image = made()
     before = client.run(lambda: worker._process.engine and passes_on_workers())
     path = cp.export(cells, tmp_path / "a/out.zarr", client=client, **LAYOUT)
     table = cp.measure(cells, image, client=client)
-    assert parts == ["pass:fill_holes"] * 16 + ["pass:label"] * 16 + ["pass:measure"]
+    assert Counter(parts) == {
+        "pass:threshold": 1,
+        "pass:fill_holes": 16,
+        "pass:label": 16,
+        "pass:measure": 1,
+    }
     assert not any(stats.blocks for stats in cells.stats().values())
     after = client.run(lambda: worker._process.engine and passes_on_workers())
     assert all((after[each] or 0) <= (before[each] or 0) for each in after)
 
-    labels = ndimage.label(ndimage.binary_fill_holes(ARRAY >= 130))[0]
+    labels = ndimage.label(ndimage.binary_fill_holes(np.percentile(ARRAY, 50) <= ARRAY))[0]
     labels[np.bincount(labels.ravel())[labels] < 3] = 0
     np.testing.assert_array_equal(levels_of(path)[0], labels)
     pd.testing.assert_frame_equal(table, cp.measure(*made()), check_exact=True)
@@ -302,12 +308,13 @@ def test_a_worker_that_is_killed_in_a_pass_loses_nothing(client, cells, tmp_path
     np.testing.assert_array_equal(levels_of(path)[0], LABELS[96:])
     assert len({pid for pid, box in logged(tmp_path) if box == "72:80,8:16"}) >= 2
 
-    # Workers that have never seen the census get it, and read no more than their box.
-    client.restart(timeout=TIMEOUT)
+    # Another dies later, and whoever takes its place gets the census without a pass.
     (tmp_path / "log").unlink()
-    path = cp.export(cells, tmp_path / "more.zarr", box=np.s_[:8], **options)
-    np.testing.assert_array_equal(levels_of(path)[0], LABELS[:8])
-    assert {box for _, box in logged(tmp_path)} == {f"0:8,{x}:{x + 8}" for x in range(0, 32, 8)}
+    (tmp_path / "trap").write_text("die")
+    path = cp.export(cells, tmp_path / "more.zarr", box=np.s_[72:80], **options)
+    np.testing.assert_array_equal(levels_of(path)[0], LABELS[72:80])
+    assert {box for _, box in logged(tmp_path)} == {f"72:80,{x}:{x + 8}" for x in range(0, 32, 8)}
+    client.wait_for_workers(2, TIMEOUT)
 
 
 def test_cancelling_a_pass_frees_the_workers(client, cells, tmp_path):

@@ -2,6 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -80,7 +81,7 @@ def test_the_plan_lists_each_pass_and_starts_none(source, make_engine, tmp_path,
     assert roomy["Pass 2"] == "label, over 32 chunks, made from 4.1 kB"
     assert roomy["Reads"] == "4.1 kB"
     assert tight["Reads"] == "up to 9.2 kB"
-    assert re.match("at least|not known", roomy["Time"])
+    assert re.match("about .* or more|not known", roomy["Time"])
     assert not surveyed
 
 
@@ -138,12 +139,15 @@ def smeared(block):
 
 def test_seams_are_found_before_the_pass_or_else_after_it(source, engine, tmp_path, surveyed):
     wrong = ops.wrap(smeared, 0)
-    before = cp.Pipeline(source, [wrong, ops.Threshold(230), ops.Label()], 8, engine=engine)
+    before = cp.Pipeline(source, [wrong, ops.Threshold("50%"), ops.Label()], 8, engine=engine)
     with pytest.raises(cp.ChunkplanError, match="smeared leaves seams"):
         cp.export(before, tmp_path / "out.zarr", box=END)
     assert cp.verify(before, box=END).fault == "smeared"
     right = cp.Pipeline(source, [ops.wrap(smeared, 1), *CHAIN], 8, engine=engine)
     assert cp.verify(right, box=END)
+    thin = cp.open(np.stack([ARRAY] * 3), chunks=8)
+    sized = cp.Pipeline(thin, [wrong, ops.Threshold(230), ops.SizeFilter(2)], 8, engine=engine)
+    assert cp.verify(sized, box=1).fault == "smeared"
     assert not surveyed
 
     after = cp.Pipeline(source, [*CHAIN, wrong], 8, engine=engine)
@@ -174,6 +178,21 @@ def test_a_change_far_from_the_box_is_noticed(
         cp.export(cells, path, box=END, **LAYOUT)
     cp.export(cells, path, box=END, overwrite=True, **LAYOUT)
     np.testing.assert_array_equal(levels_of(path)[0], ndimage.label(LABELS[8:])[0][40:])
+
+
+def test_of_a_sample_only_its_own_chunks_count(make_engine, tmp_path, monkeypatch):
+    monkeypatch.setattr("chunkplan._graph.sample._MAX_CHUNKS", 2)
+    monkeypatch.setattr("chunkplan._graph.sample._MAX_VOXELS_PER_CHANNEL", 128)
+    source = write_source(tmp_path / "source.zarr", noise((64, 64)), (8, 8))
+    mask = cp.Pipeline(source, [ops.Threshold("otsu")], 8, engine=make_engine())
+    corner = np.s_[:8, :8]
+    read = mask.plan(0, corner).stages[0].compute
+    sampled = max(read)
+    unread = next(each for each in np.ndindex(sampled) if each not in read)
+    for chunk, is_noticed in [((0, 0), False), (unread, False), (sampled, True)]:
+        zarr.open_array(source).blocks[chunk] = 7
+        with pytest.raises(cp.ChunkplanError, match="changed") if is_noticed else nullcontext():
+            cp.export(mask, tmp_path / "out.zarr", box=corner)
 
 
 def test_it_resumes_on_another_engine_with_the_same_ids(
@@ -221,6 +240,7 @@ def test_an_export_and_its_table_share_one_census(
     assert len(surveyed) == TILES
     np.testing.assert_array_equal(levels_of(path)[0], LABELS)
     np.testing.assert_array_equal(table["num_pixels"], np.bincount(LABELS.ravel())[1:])
+    assert not cells.awaits_census
 
 
 @pytest.mark.parametrize("kind", ["file", "server", "array"])

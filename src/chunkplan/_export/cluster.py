@@ -248,12 +248,23 @@ class ClusterRunner(LocalRunner):
         (result,) = self._workers.results(tasks, self.reader.check_cancelled)
         return result
 
-    def make_passes(self, image: Path | None = None, token: Token | None = None) -> None:
+    def make_passes(
+        self,
+        image: Path | None = None,
+        token: Token | None = None,
+        on_made: Callable[[], None] = lambda: None,
+    ) -> None:
         reader = self.reader
         gather = partial(self._workers.gather, image=image, token=token)
         pending = pending_of(reader.stage)
         make_passes(
-            pending, reader.backend, reader.tier, self._meter, reader.check_cancelled, gather
+            pending,
+            reader.backend,
+            reader.tier,
+            self._meter,
+            reader.check_cancelled,
+            gather,
+            on_made,
         )
 
     def write_shards(

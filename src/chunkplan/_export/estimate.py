@@ -55,7 +55,7 @@ def plan_of(workspace: Workspace, decision: Decision) -> ExportPlan:
         again = passes.bytes_read_again(plan, pending, int(own_bytes), runner.held_bytes)
         reads = "up to " * bool(again) + size_text(plan.read_bytes + again)
         seconds = runner.call(_estimate_without_passes, plan.read_bytes + again)
-        takes = "at least {}; a pass cannot be timed before it starts"
+        takes = "about {} or more, as a pass cannot be timed before it starts"
         writes += " before it is compressed"
     else:
         reads = about + size_text(left_share * plan.read_bytes)
@@ -119,10 +119,8 @@ def _estimate(reader: ResultReader, layout: Layout) -> tuple[float | None, float
 
 
 def _estimate_without_passes(reader: ResultReader, read_bytes: int) -> float | None:
-    """Return the seconds on one engine, if known, of the stages that come before any pass."""
-    stage = reader.stage
-    while stage.pending_passes:
-        stage = next((each for each in stage.inputs if each.pending_passes), stage.inputs[0])
+    """Return the seconds on one engine, if known, that the first pass's input takes in all."""
+    stage = passes.pending_of(reader.stage)[0].reads[0].stage
     seconds, _ = _sample(reader, stage, stage.volume)
     once_bytes = passes.source_bytes(stage, [stage.covering(stage.volume)])
     return seconds and seconds * read_bytes / max(once_bytes, 1)

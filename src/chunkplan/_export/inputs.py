@@ -31,7 +31,7 @@ from chunkplan._graph.source import Files, Selection, Source, levels_of
 from chunkplan._graph.stage import Stage, ancestry
 from chunkplan._graph.summary import pass_work
 from chunkplan._grid import Box, BoxLike
-from chunkplan._grid.box import hull, whole
+from chunkplan._grid.box import contains, hull, whole
 from chunkplan._pipeline.binding import BasePipeline, Derived
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.spec import Chain
@@ -59,12 +59,18 @@ class FolderSpan(NamedTuple):
 
     folder: ChunkFolder
     span: Box
+    surveyed: tuple[Box, ...] = ()
+    """What its passes read besides. A sample's hull would be the whole store."""
+
+    @property
+    def spans(self) -> tuple[Box, ...]:
+        return (self.span, *self.surveyed)
 
     @property
     def share(self) -> float:
-        """The fraction of the folder's grid that the span covers."""
+        """The fraction of the folder's grid that they cover, at most."""
         grid = self.folder.grid
-        return self.span.size / max(grid.covering(whole(grid.shape)).size, 1)
+        return sum(each.size for each in self.spans) / max(grid.covering(whole(grid.shape)).size, 1)
 
 
 def folder_spans(pipeline: Pipeline, level: int, box: BoxLike) -> dict[Path, FolderSpan]:
@@ -72,7 +78,9 @@ def folder_spans(pipeline: Pipeline, level: int, box: BoxLike) -> dict[Path, Fol
 
     A folder is left out if its layout is unknown, or if something else may read any part of it.
     """
-    boxes = _source_boxes(*pipeline.stage_for(level, box))
+    output, region = pipeline.stage_for(level, box)
+    boxes = _source_boxes(output, [output.covering(region)] if region.size else [])
+    surveyed = [_source_boxes(s, pass_work(s).summary.chunks.spans()) for s in output.passes]
     spans: dict[Path, FolderSpan] = {}
     # Besides its inputs, an op's code may read whatever it refers to.
     chains = (each for each in _all_read_by([pipeline]) if isinstance(each, Chain))
@@ -81,24 +89,28 @@ def folder_spans(pipeline: Pipeline, level: int, box: BoxLike) -> dict[Path, Fol
         reads = [_stored_box(source, *each) for each in boxes[source.token]]
         found = _spans_in(source, reads)
         others += [] if found else [source]
-        for folder, span in found:
+        for folder, span, _ in found:
             path = real_path(folder.path)
             if path in spans and (known := spans[path].span).size:
-                spans[path] = FolderSpan(folder, hull(known, span) if span.size else known)
+                spans[path] = spans[path]._replace(span=hull(known, span) if span.size else known)
             else:
-                spans[path] = FolderSpan(folder, span)
+                spans[path] = FolderSpan(
+                    folder, span, spans[path].surveyed if path in spans else ()
+                )
+        reads = [_stored_box(source, *each) for own in surveyed for each in own[source.token]]
+        for folder, span, _ in _spans_in(source, reads) if reads else ():
+            so_far = spans[path := real_path(folder.path)]
+            if span.size and not any(contains(each, span) for each in so_far.spans):
+                spans[path] = so_far._replace(surveyed=(*so_far.surveyed, span))
     unknown = _paths_read_by(others)
     return {p: each for p, each in spans.items() if unknown.isdisjoint([p, *p.parents])}
 
 
-def _source_boxes(output: Stage, box: Box) -> dict[str, list[tuple[int, Box]]]:
-    """Return the levels and boxes of each source that a box is made from, by the source's token."""
-    spans = list(ancestry(output, output.covering(box))) if box.size else []
-    for taken in output.passes:
-        for span in pass_work(taken).summary.chunks.spans():
-            spans += ancestry(taken, span)
+def _source_boxes(output: Stage, own: Iterable[Box]) -> dict[str, list[tuple[int, Box]]]:
+    """Return the levels and boxes of each source that spans are made from, by its token."""
+    spans = [each for span in own for each in ancestry(output, span)]
     # Where a warp reads depends on its field's values.
-    for guided in (each.guided.stage for each in output.with_passes if each.guided):
+    for guided in (each.guided.stage for each in output.upstream if each.guided):
         spans += ((each, each.covering(each.volume)) for each in guided.upstream)
     boxes = defaultdict(list)
     for stage, span in spans:

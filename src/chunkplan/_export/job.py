@@ -2,7 +2,7 @@
 
 1. Check the destination (destination.py), and lock the workspace beside it (workspace.py).
 2. Decide whether to start, resume or refuse (resume.py), and in which layout (layout.py).
-3. Check the user's own ops for seams (seam_check.py). Those that need a pass follow the next step.
+3. Check the user's own ops for seams (seam_check.py). One that needs a pass is checked after it.
 4. Make the passes over the volume that the ops need (passes.py).
 5. Stream the shards of level 0, and then pool each coarser level (stream.py, or cluster.py).
 6. Let the format's writer finish the image (ome_zarr.py or ome_tiff.py), and commit it.
@@ -10,6 +10,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import numbers
 import os
@@ -155,8 +156,8 @@ class Export:
         self._kept: KeptSummaries | None = None
         self._kept_lines: list[LogLine] = []
         """What servers sent for the summaries that came from an earlier run."""
-        self._checked: set[tuple[str, str, bool]] = set()
-        """The recipes that have been checked for seams, before or after their passes."""
+        self._checked: set[tuple[str, str, int]] = set()
+        """The recipes that have been checked for seams, and after how many passes."""
         self.was_done = False
         """Whether `run` found this same export finished, and so had nothing to do."""
 
@@ -261,7 +262,7 @@ class Export:
         """Check for seams and write the export. After a `_FalseAlarm`, decide again and resume."""
         passes.check_sizes(passes.pending_of(decision.runner.reader.stage))
         for alarms in range(_MAX_FALSE_ALARMS + 1):
-            self._check_seams(decision, after_passes=False)
+            self._check_seams(decision, 0)
             try:
                 self._build(workspace, self._with_passes(workspace, decision))
                 return
@@ -274,14 +275,14 @@ class Export:
                     raise
             decision = self._decide(workspace, is_thorough=True)
 
-    def _check_seams(self, decision: Decision, *, after_passes: bool) -> None:
+    def _check_seams(self, decision: Decision, passes_made: int) -> None:
         reader = decision.runner.reader
         count = self._options.verify_chunks
-        subject = decision.fingerprint.recipe, decision.fingerprint.surroundings, after_passes
+        subject = decision.fingerprint.recipe, decision.fingerprint.surroundings, passes_made
         if subject in self._checked or count == 0:
             return
-        if has_doubtful_ops(reader.stage, after_passes):
-            for note in decision.runner.call(check_before_export, count, after_passes):
+        if has_doubtful_ops(reader.stage, passes_made):
+            for note in decision.runner.call(check_before_export, count, passes_made):
                 _log.warning("%s", note)
         # An alarm cuts the check short, which then shows nothing.
         if reader.pipeline.node.ended is None:
@@ -292,19 +293,27 @@ class Export:
         reader = decision.runner.reader
         if not reader.stage.passes:
             return decision
+
+        def check_seams() -> None:
+            made = itertools.takewhile(lambda each: not each.is_pending, passes_of(reader.stage))
+            for count, _ in enumerate(made, 1):
+                self._check_seams(decision, count)
+
         surroundings = decision.fingerprint.surroundings
         state = decision.resumed or workspace.begin(decision.key, surroundings, decision.layout)
         try:
             log = ReadLog(reader.pipeline, workspace.image(state))
             log.add(self._kept_lines)
             with workspace.running() as token, self._watching_sources(decision, log):
-                decision.runner.make_passes(workspace.image(state), token)
-            self._check_seams(decision, after_passes=True)
+                check_seams()
+                decision.runner.make_passes(workspace.image(state), token, check_seams)
         except BaseException:
             # With no shard to resume from, it would only be in the way of another recipe.
             if decision.resumed is None:
                 workspace.clear()
             raise
+        self._meter.announce("Checking")
+        self._meter.begin(0, 0)
         found = passes.hash_of(passes_of(reader.stage))
         if not workspace.agrees_on_passes(state, found):
             _log.warning(

@@ -48,6 +48,7 @@ def make_passes(
     meter: ProgressMeter,
     check_cancelled: Check,
     gather: Callable[[Stage, Check], None] | None = None,
+    on_made: Callable[[], None] = lambda: None,
 ) -> None:
     """Make passes in turn, each with a progress of its own. `gather` gets the parts elsewhere."""
 
@@ -65,6 +66,7 @@ def make_passes(
             gather(stage, partial(poll, summary, total_bytes))
         backend.summarise([stage], tier, partial(poll, summary, total_bytes))
         poll(summary, total_bytes)
+        on_made()
 
 
 def check_sizes(passes: Iterable[Stage]) -> None:

@@ -414,7 +414,7 @@ class FileHasher:
             walk = _Walk(self._check)
             # To look for most of a folder's files by name costs more than to list them.
             if (read := self._spans.get(path)) and read.share <= 1 / 2:
-                names = read.folder.names_under(read.span)
+                names = itertools.chain.from_iterable(map(read.folder.names_under, read.spans))
                 walk.add_named(path, itertools.chain(_METADATA_FILES, names))
             else:
                 walk.add([path], "")

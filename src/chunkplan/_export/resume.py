@@ -44,6 +44,7 @@ from chunkplan._export.stream import LocalRunner, PooledSource, Pooling, ResultR
 from chunkplan._export.verify import is_flat
 from chunkplan._export.workspace import Journal, ReadLog, Unfinished, Workspace, served_sources
 from chunkplan._formats import recorded
+from chunkplan._graph.kernel_op import left_to_data
 from chunkplan._graph.op import Op
 from chunkplan._graph.source import Source, StyledChannel
 from chunkplan._grid import Box, Index, as_box
@@ -211,7 +212,10 @@ def _key_of(
     for name, sides in (("chunks", options.chunks), ("shards", options.shards)):
         key[name] = None if sides is None else whole_per_axis(sides, axes, 1, name)
     if spans:
-        key["spans"] = {_folder_id(path): [s.start, s.stop] for path, (_, s) in spans.items()}
+        key["spans"] = {
+            _folder_id(path): [end for span in each.spans for end in (span.start, span.stop)]
+            for path, each in spans.items()
+        }
     if options.calibration.given:
         key["calibration"] = options.calibration.given
     if options.image_levels:
@@ -250,10 +254,12 @@ def _stored_spans(
     paths = {_folder_id(path): path for path in spans}
     stored = {}
     try:
-        for name, (start, stop) in key.get("spans", {}).items():
+        for name, ends in key.get("spans", {}).items():
             folder = spans[paths[name]].folder
             counts = folder.grid.covering(whole(folder.grid.shape)).stop
-            stored[paths[name]] = FolderSpan(folder, as_box(Box(start, stop), counts))
+            pairs = zip(ends[::2], ends[1::2], strict=True)
+            first, *others = (as_box(Box(start, stop), counts) for start, stop in pairs)
+            stored[paths[name]] = FolderSpan(folder, first, tuple(others))
     except (AttributeError, InputError, LookupError, TypeError, ValueError):
         return None
     return stored
@@ -518,7 +524,8 @@ def channels_of(pipeline: Pipeline, box: Box) -> tuple[StyledChannel, ...]:
 
 def _summary(op: Op) -> str:
     """Describe an op for people, where there is no recipe. Text may be secret, so is left out."""
-    values = (f"{name}={value if _is_numeric(value) else '...'}" for name, value in op)
+    words = {name for name in left_to_data(op) if isinstance(getattr(op, name), str)}
+    values = (f"{k}={each if k in words or _is_numeric(each) else '...'}" for k, each in op)
     return f"{op.name}({', '.join(values)})"
 
 

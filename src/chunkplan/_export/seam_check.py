@@ -26,10 +26,12 @@ from chunkplan._graph.op_node import BlendWork, bytes_to_compute
 from chunkplan._graph.op_stage import OpSetup, OpWork, setup_of
 from chunkplan._graph.stage import Batch, Input, Stage, Work
 from chunkplan._graph.steps import total_halo
+from chunkplan._graph.summary import pass_work
 from chunkplan._graph.warp import WarpedImage
 from chunkplan._grid import Box, ChunkGrid, Kind, Shape
 from chunkplan._grid.box import at, grow, hull, intersect, slices_within, whole
 from chunkplan._pipeline.backend import Backend, Tier
+from chunkplan._pipeline.worker import passes_of
 from chunkplan.ops import Model
 from chunkplan.ops._nuclei import FindNuclei
 
@@ -72,23 +74,33 @@ class Finding(NamedTuple):
     is_fault: bool = False
 
 
-def check_before_export(reader: ResultReader, count: int | None, after_passes: bool) -> list[str]:
+def check_before_export(reader: ResultReader, count: int | None, passes_made: int) -> list[str]:
     """Raise if an op leaves seams, and return what else the user should know.
 
-    It checks the ops that need no pass, or else the others.
+    It checks the ops that can first be computed once so many of the passes have been made.
     """
     check = QuickCheck(reader.backend, reader.tier, reader.check_cancelled, count or _PLACES)
-    others = {each.lineage for each in reader.stage.upstream if bool(each.passes) != after_passes}
+    due = _computable_after(reader.stage, passes_made)
+    others = {each.lineage for each in reader.stage.upstream} - {each.lineage for each in due}
     findings = list(check.findings(reader.stage, reader.box, others))
     if fault := next((each for each in findings if each.is_fault), None):
         raise ExportError(f"{fault.text} {OVERRIDE}")
     return [each.text for each in findings]
 
 
-def has_doubtful_ops(output: Stage, after_passes: bool | None = None) -> bool:
-    """Return whether a stage is made by any op that we cannot vouch for, before or after passes."""
-    stages = (each for each in output.upstream if after_passes in (None, bool(each.passes)))
+def has_doubtful_ops(output: Stage, passes_made: int | None = None) -> bool:
+    """Return whether a stage is made by any op that we cannot vouch for, as of the check above."""
+    stages = output.upstream if passes_made is None else _computable_after(output, passes_made)
     return any(map(_doubtful_parts, stages))
+
+
+def _computable_after(output: Stage, passes_made: int) -> list[Stage]:
+    numbers = {pass_work(each).survey.key: n for n, each in enumerate(passes_of(output), 1)}
+
+    def last_needed(stage: Stage) -> int:
+        return max((numbers[pass_work(each).survey.key] for each in stage.passes), default=0)
+
+    return [each for each in output.upstream if last_needed(each) == passes_made]
 
 
 class QuickCheck:

@@ -88,7 +88,12 @@ class LocalRunner:
         """How much of what one pass reads can be held for the next."""
         return self.reader.backend.settings.budget_bytes
 
-    def make_passes(self, image: Path | None = None, token: Token | None = None) -> None:
+    def make_passes(
+        self,
+        image: Path | None = None,
+        token: Token | None = None,
+        on_made: Callable[[], None] = lambda: None,
+    ) -> None:
         """Make the passes that the result needs. What they read joins the read log of `image`."""
         reader = self.reader
         log = None if image is None else ReadLog(reader.pipeline, image)
@@ -98,7 +103,9 @@ class LocalRunner:
             if log is not None:
                 log.save()
 
-        make_passes(pending_of(reader.stage), reader.backend, reader.tier, self._meter, poll)
+        make_passes(
+            pending_of(reader.stage), reader.backend, reader.tier, self._meter, poll, None, on_made
+        )
 
     def engine_count(self) -> int:
         return 1

@@ -182,7 +182,9 @@ class MeasureJob:
         kept = KeptSummaries(measurement.given_labels, hashes[0], measurement.backend)
         is_on_disk = not any(each.unchecked for each in hashes)
         is_on_disk &= not any(map(passes.is_in_memory, measurement.pipelines))
-        is_from_elsewhere = not is_local or kept.would_help
+        # Reading all of it here gives the user's pipeline the means to notice a later edit.
+        is_whole = measurement.box == measurement.labels_stage.volume
+        is_from_elsewhere = not is_local or (kept.would_help and not is_whole)
         if any(each.has_newer_files for each in hashes) or (is_from_elsewhere and not is_on_disk):
             measurement = measurement.again(reopened_together(measurement.pipelines))
         labels = measurement.labels

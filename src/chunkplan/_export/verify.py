@@ -316,10 +316,10 @@ class _Chunkings:
             regions_behind(self.own, self.box, self._read, with_halo=False) if surveyed else {}
         )
         for stage in self.own.upstream:
-            if stage.lineage in surveyed and stage.own_passes and is_worth_it(stage.inputs[0]):
-                before = stage.inputs[0]
-                node = nodes[stage.lineage].inputs[0]
-                yield _Chunkings(self._backend, node, 0, regions[before.key], before)
+            if isinstance(node := nodes.get(stage.lineage), SurveyedNode) and stage.own_passes:
+                before = node.input_stage(StageBuilder(self._resources))
+                if is_worth_it(before):
+                    yield _Chunkings(self._backend, node.inputs[0], 0, regions[stage.key], before)
         if is_worth_it(self.own):
             yield self
 

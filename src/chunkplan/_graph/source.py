@@ -272,7 +272,8 @@ def source_stage(
     grid = ChunkGrid(level.info.shape, chunks)
     key = digest(source.token, level.stored, level.steps, chunks)
     work = _SourceWork(source, key, level, grid, resources)
-    return Stage(SOURCE_NAME, key, source.token, number, level.info, grid, work)
+    info = unchecked_replace(level.info, source_channels=source.channels)
+    return Stage(SOURCE_NAME, key, source.token, number, info, grid, work)
 
 
 def source_checks(stage: Stage, box: Box, *, asks_servers: bool) -> list[Callable[[], None]]:
