@@ -166,6 +166,17 @@ def test_marks_pass_through_ops_that_pick_voxels_and_reach_no_others(engine):
     assert shown(ops.SizeFilter(min=100), ops.Scale(2))[5, 100] == 2
 
 
+def test_a_value_found_after_provisional_objects_is_not_kept_for_the_final_ones(engine):
+    row = [ops.SizeFilter(max=170), ops.Distance(9), ops.Threshold("100%")]
+    mask = np.zeros((40, 200), np.uint8)
+    mask[2:7, 20:180] = mask[20:23, 50:53] = 1
+    pipeline = cp.Pipeline(cp.open(mask, kind="mask"), row, engine=engine)
+    stage, box = pipeline.stage_for(0, None, provisional=True)
+    engine.backend.read(stage, box).wait()
+    assert pipeline.awaits_census
+    assert np.argwhere(pipeline.read()).tolist() == [[21, 51]]
+
+
 @pytest.mark.parametrize("kind", ["mask", "label"])
 def test_a_final_plane_is_filtered_alone(engine, kind):
     random = np.random.default_rng(0)

@@ -189,6 +189,10 @@ class StageBuilder:
     def build(self, node: Node, level: int, tile: Shape) -> Stage:
         return node.build(level, tile, self)
 
+    def for_sample(self) -> StageBuilder:
+        """Return a builder for the input of a sample, which has stages of its own."""
+        return StageBuilder(self.resources)
+
     def fitted(self, node: Node, stage: Stage, needs_bytes: Callable[[Stage], int]) -> Stage:
         """Return a source's stage in smaller chunks, if those of one block would not fit whole."""
         limit = int(self.resources.budget_bytes * _MAX_BLOCK_SHARE)

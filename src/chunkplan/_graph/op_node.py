@@ -202,7 +202,7 @@ class OpNode(ComputedNode):
 
     def findings(self, builder: StageBuilder) -> list[Finding]:
         """Return a finding for each of its ops that leaves values to the data, first to last."""
-        key = (builder.resources, builder.variant)
+        key = (builder.resources, builder.for_sample().variant)
         if self._sampled and key not in self._findings:
             findings = []
             for position, node in self._sampled.items():

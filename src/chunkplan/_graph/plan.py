@@ -211,7 +211,7 @@ def _walk(
         running = compute.within(progress.running(stage))
         failed = compute.among(progress.failed(stage))
         sets = (asked, held, compute, running, failed)
-        name = _unused(_name(stage, names), stage.level, found.keys())
+        name = _unused(stage_name(stage, names), stage.level, found.keys())
         size = _bytes(stage, compute)
         plan = StagePlan(name, stage.grid.chunks, *sets, size, 0.0, stage.info, stage.key)
         found[name] = stage, plan
@@ -227,9 +227,10 @@ def _walk(
     return list(found.values()), stops
 
 
-def _name(stage: Stage, names: Mapping[str, str]) -> str:
+def stage_name(stage: Stage, names: Mapping[str, str]) -> str:
+    """Return a stage's name in plans. `names` are by lineage."""
     if stage.work.is_pooled:
-        return POOLED_PREFIX + _name(stage.inputs[0], names).removeprefix(POOLED_PREFIX)
+        return POOLED_PREFIX + stage_name(stage.inputs[0], names).removeprefix(POOLED_PREFIX)
     return names.get(stage.lineage, stage.name)
 
 

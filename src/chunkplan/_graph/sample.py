@@ -6,7 +6,6 @@ would keep unfinished exports from matching their recipes.
 
 from __future__ import annotations
 
-import copy
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -72,7 +71,7 @@ class Sample(Survey[_Channels, _Channels]):
         tile = geometry.with_spatial_sides(info, sides)
         if self.is_whole:
             tile = geometry.tile_for(info, info.shape)
-        stage = self.node.stage(0, tile, builder.resources, _anew(builder))
+        stage = self.node.stage(0, tile, builder.resources, builder.for_sample())
         return [Input(stage, geometry.Halo((0,) * len(tile)))]
 
     def part(self, chunk: Index, blocks: Sequence[NDArray[Any]]) -> _Channels:
@@ -87,18 +86,6 @@ class Sample(Survey[_Channels, _Channels]):
         for each in channels:
             each.sort()
         return channels
-
-
-def _anew(builder: StageBuilder) -> StageBuilder | None:
-    """Return a builder like this one that has built nothing, or None for the exact stages.
-
-    So the screen samples provisional objects, under another key, and waits for no census.
-    """
-    if builder.variant is None:
-        return None
-    twin = copy.copy(builder)
-    StageBuilder.__init__(twin, builder.resources)
-    return twin
 
 
 def _cell_shape(info: ArrayInfo, max_voxels: int) -> Shape:

@@ -42,6 +42,8 @@ _MAX_DEEP_PLANE_VOXELS = 2**23
 
 listeners: list[Callable[[], None]] = []
 """These are called after a name has been given to a pipeline, on the thread that did it."""
+read_guards: list[Callable[[BasePipeline], None]] = []
+"""These are called before a read that would first take a census. They may raise, to refuse it."""
 _of_all_engines: weakref.WeakValueDictionary[int, Datasets] = weakref.WeakValueDictionary()
 
 
@@ -153,6 +155,8 @@ class BasePipeline:
 
     def start_read(self, level: int, box: BoxLike, *, asks_servers: bool = False) -> Request:
         """Start a read, which fails if a source is no longer the version that was opened."""
+        for guard in read_guards if self.awaits_census else ():
+            guard(self)
         stage, region = self.stage_for(level, box)
         checks = source_checks(stage, region, asks_servers=asks_servers)
         # The workers need not wait for them.

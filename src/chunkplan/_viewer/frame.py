@@ -1,7 +1,8 @@
 """The pixels that a layer shows, painted as chunks arrive, and the limits on what it may show.
 
 A frame is made at once from what is at hand: held chunks, the previous picture and coarser levels.
-The last two are placeholders, which exist nowhere else, so they reach only the screen.
+The last two are placeholders, which exist nowhere else, so they reach only the screen. So are the
+provisional objects that a frame shows until their census has been taken.
 """
 
 from __future__ import annotations
@@ -19,10 +20,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from chunkplan._errors import InputError
+from chunkplan._graph.geometry import tile_for
+from chunkplan._graph.objects.provisional import has_marks, provisional_stage, slabs_under
 from chunkplan._graph.plan import Plan, StagePlan
-from chunkplan._graph.stage import POOLED_PREFIX
+from chunkplan._graph.stage import POOLED_PREFIX, Stage
 from chunkplan._grid import Box, Index, Shape
-from chunkplan._grid.box import intersect, points, slices_within
+from chunkplan._grid.box import at, intersect, points, slices_within
 from chunkplan._pipeline.backend import Outcome
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.window import Window
@@ -63,7 +66,11 @@ class Frame:
         self.level = window.level
         self.box = window.box
         self.backend = self.pipeline.engine.backend
-        self.stage, _ = self.pipeline.stage_for(self.level, self.box)
+        self.stage, _ = self.pipeline.stage_for(self.level, self.box, provisional=True)
+        self.has_marks = has_marks(self.stage)
+        """Whether the IDs of unknown objects are marked in its chunks."""
+        self.had_marks = False
+        """The same for the frame before, whose picture may still show."""
         self.level_shape = self.stage.grid.shape
         self.pixels = pooled_zeros(self.box.shape, window.dtype) if pixels is None else pixels
         self.version = 0
@@ -74,6 +81,8 @@ class Frame:
         """The pending chunks whose picture is no better than a coarser level would be."""
         self.blank = set(self.pending) if pixels is None else set()
         """The chunks of `needs_preview` that have no picture at all."""
+        self.sketched: set[Index] = set()
+        """The chunks that show their objects as found in this plane alone, or need not."""
         self.failed: set[Index] = set()
         self.failure: BaseException | None = None
         """The error of the first chunk that failed."""
@@ -114,6 +123,35 @@ class Frame:
                 self.samples[index] = _sample(pixels)
             self._settle([index])
 
+    def sketch_stage(self) -> Stage | None:
+        """Return the stage that finds objects in the plane alone, if the frame's takes slabs."""
+        if not self.stage.is_provisional:
+            return None
+        node = self.pipeline.node
+        tile = tile_for(node.info(self.level), self.box.shape)
+        sketch = provisional_stage(node, self.level, tile, self.backend.resources, is_deep=False)
+        is_other = sketch.is_provisional and sketch.key != self.stage.key
+        return sketch if is_other and sketch.grid == self.stage.grid else None
+
+    def lacks_slabs(self, index: Index) -> bool:
+        """Return whether a chunk is made from slabs of objects that are not held."""
+        if (found := slabs_under(self.stage, at(index))) is None:
+            return False
+        return any(self.backend.peek(found[0], each) is None for each in points(found[1]))
+
+    def paint_sketch(self, index: Index, voxels: NDArray[Any] | None) -> None:
+        """Paint a chunk of `sketch_stage`, unless that has failed or the frame's own has come."""
+        chunk = self.stage.grid.box(index)
+        part = intersect(chunk, self.box)
+        with self.lock:
+            self.sketched.add(index)
+            if self._is_retired or voxels is None or index not in self.pending:
+                return
+            self.pixels[slices_within(part, self.box)] = voxels[slices_within(part, chunk)]
+            self.needs_preview.discard(index)
+            self.blank.discard(index)
+            self.version += 1
+
     def paint_preview(
         self, picture: NDArray[Any], box: Box, shape: Shape, among: set[Index] | None = None
     ) -> None:
@@ -149,7 +187,8 @@ class Frame:
                 return
             shape = self.pipeline.info(level).shape
             box = rescaled(self.bounds(unfilled), self.level_shape, shape)
-            stage, _ = self.pipeline.stage_for(level, rescaled(self.box, self.level_shape, shape))
+            there = rescaled(self.box, self.level_shape, shape)
+            stage, _ = self.pipeline.stage_for(level, there, provisional=True)
             held = {
                 index: chunk
                 for index in points(stage.covering(box))
@@ -184,15 +223,18 @@ class Frame:
         self.samples = {index: previous.samples[index] for index in whole & previous.samples.keys()}
         self.needs_preview -= whole - previous.needs_preview
         self.blank -= whole - previous.blank
+        self.sketched = whole & previous.sketched
         self._settle(self.samples.keys())
 
     def restarted(self) -> Frame:
         """Retire this frame, and return one with its picture in which every chunk is pending."""
         frame = Frame(self.window, self.pixels)
         self.retire()
+        frame.had_marks = self.has_marks
         if frame.stage.grid == self.stage.grid:
             frame.needs_preview = set(self.needs_preview)
             frame.blank = set(self.blank)
+            frame.sketched = self.sketched | self.samples.keys()
         else:
             frame.needs_preview.clear()
         return frame
@@ -210,10 +252,10 @@ class Frame:
         with self.lock:
             if self._is_retired:
                 return
-            for index in self.pending:
+            self.blank = self.pending - self.sketched
+            self.needs_preview = set(self.blank)
+            for index in self.blank:
                 self.pixels[slices_within(self.part(index), self.box)] = 0
-            self.needs_preview = set(self.pending)
-            self.blank = set(self.pending)
             self.version += 1
 
     def retire(self) -> None:
@@ -268,6 +310,7 @@ def next_frame(window: Window[Pipeline], previous: Frame | None, axes: tuple[int
     frame = Frame(window, pixels)
     if previous is not None:
         previous.retire()
+        frame.had_marks = previous.has_marks
     is_large = frame.pixels.nbytes > _MAX_BYTES_PAINTED_AT_ONCE
     if is_large or len(frame.pending) > _MAX_CHUNKS_PAINTED_AT_ONCE:
         return frame

@@ -23,7 +23,7 @@ from chunkplan._viewer.napari_private import Viewer
 from chunkplan._viewer.overlay.colouring import Canvas
 from chunkplan._viewer.overlay.layers import Overlay, VectorOverlay, remove
 from chunkplan._viewer.screen import TaskQueue
-from chunkplan._viewer.snapshot import PlanOptions, PlanSnapshot, Sampler, StageBoxes
+from chunkplan._viewer.snapshot import PlanOptions, PlanSnapshot, Sampler, StageBoxes, stage_names
 
 _TICK_MILLISECONDS = 20
 _SNAPSHOT_SECONDS = 0.15
@@ -81,7 +81,7 @@ class Inspector:
         is_resized = old.info().shape != pipeline.info().shape
         if region and (is_resized or region.level >= pipeline.num_levels):
             region = None
-        if name not in pipeline.node.names.values():
+        if name not in stage_names(pipeline).values():
             name = None
         if pipeline.node.lineage != old.node.lineage:
             self.stop_run("the pipeline was edited")

@@ -17,9 +17,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from napari.layers import Image
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from chunkplan._errors import InputError
+from chunkplan._graph.objects.provisional import is_unknown
 from chunkplan._grid import Box
 from chunkplan._grid.info import spatial_axes
 from chunkplan._pipeline.display import is_rgb
@@ -35,6 +37,9 @@ from chunkplan._wording import shape_text, size_text
 
 # Labels gives this one another colour than the 1 of a mask.
 _FAILED_LABEL = 127
+# An unknown object is grey, with a line of its own colour in every so many pixels.
+_HATCH_PERIOD = 8
+_HATCH_WIDTH = 3
 _REFRESH_SECONDS = 0.07
 # A zoom of exactly 1 must not lie on the edge between two steps of `voxels_per_pixel`.
 _SLACK_OCTAVES = 0.2
@@ -66,6 +71,10 @@ class LiveLayer:
                 RuntimeWarning,
                 stacklevel=1,
             )
+        napari_private.spare_data(layer, self._awaits_census)
+        if self._contrast is None:
+            napari_private.recolour_labels(layer, self._grey_pixels)
+            _add_to_status(layer, self._status_note)
         layer.events.visible.connect(self._on_visible)
         layer.events.set_data.connect(self._on_sliced)
         self._choose_stripes()
@@ -155,6 +164,19 @@ class LiveLayer:
         self.screen.look_at(visible)
         if is_news:
             self.screen.notify()
+
+    def _awaits_census(self) -> bool:
+        return any(each.pipeline.awaits_census for each in layers.windows_of(self.layer)[:1])
+
+    def _grey_pixels(self, ids: NDArray[Any]) -> NDArray[np.bool_] | None:
+        if not self.screen.shows_marks or not (is_marked := is_unknown(ids)).any():
+            return None
+        is_gap = np.arange(sum(ids.shape)) % _HATCH_PERIOD >= _HATCH_WIDTH
+        return is_marked & as_strided(is_gap, ids.shape, (1,) * ids.ndim)
+
+    def _status_note(self) -> str:
+        viewport = self.screen.viewport
+        return " (provisional)" if viewport and viewport.frame.stage.is_provisional else ""
 
     def _on_sliced(self) -> None:
         if self.screen.viewport is not None and napari_private.shows_nothing(self.layer):
@@ -426,6 +448,19 @@ class CloseUp:
         diagonal = math.hypot(*np.ptp(world, axis=0)) + max(map(abs, layer.scale))
         viewer.scene.camera.center = tuple(world.mean(axis=0))
         viewer.scene.camera.zoom = _CLOSE_UP_SHARE * min(viewer.canvas.size) / diagonal
+
+
+def _add_to_status(layer: Layer, note: Callable[[], str]) -> None:
+    """Put a note after the value under the pointer, in napari's status bar."""
+    get_status = layer.get_status
+
+    def with_note(*arguments: Any, **options: Any) -> dict[str, str]:
+        status: dict[str, str] = get_status(*arguments, **options)
+        return status | {
+            key: status[key] + note() for key in ("coordinates", "value") if status.get(key)
+        }
+
+    layer.get_status = with_note
 
 
 def _has_channel(box: Box, axes: Sequence[str], channel: int | None) -> bool:

@@ -6,6 +6,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import traceback
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from typing import Any, TypeAlias
 
 import napari
 import numpy as np
+from napari.utils import CyclicLabelColormap
 from numpy.typing import NDArray
 from qtpy.QtCore import Qt, QTimer
 from qtpy.QtWidgets import QComboBox, QDockWidget, QMainWindow
@@ -34,6 +36,7 @@ LAYER_ATTRIBUTES = (
     "_reset_thumbnail_level_data",
 )
 _PLUGIN = "napari-chunkplan"
+_ARRAY_PACKAGES = ("chunkplan", "dask", "numpy")
 _MAX_COMBO_LETTERS = 22
 _MIN_COMBO_PIXELS = 100
 _SCROLL_BAR_PIXELS = 24
@@ -71,6 +74,61 @@ def install_hooks(
     # A 2D layer would read its coarsest level once, outside the hook, and keep it for ever.
     layer._level_materializer = None
     return True
+
+
+def recolour_labels(
+    layer: Layer, which: Callable[[NDArray[Any]], NDArray[np.bool_] | None]
+) -> None:
+    """Have a Labels layer draw some pixels of each slice in its greyest colour. Their IDs stay.
+
+    `which` gets the slice's IDs. If this napari has no place for that, nothing is recoloured.
+    """
+    if not (hasattr(layer, "_raw_to_displayed") and hasattr(layer.colormap, "_data_to_texture")):
+        return
+    to_displayed = layer._raw_to_displayed
+
+    def recoloured(raw: NDArray[Any], data_slice: Any = None) -> Any:
+        shown = to_displayed(raw, data_slice)
+        if data_slice is not None or (is_chosen := which(raw)) is None:
+            return shown
+        grey = 0
+        # Other colormaps have no colour to spare, so there the pixels are left clear.
+        if isinstance(colormap := layer.colormap, CyclicLabelColormap):
+            label = 1 + np.ptp(colormap.colors[1:128, :3], axis=1).argmin()
+            grey = colormap._data_to_texture(np.array([label], raw.dtype))[0]
+        # Contours, and a label that is shown alone, leave pixels clear.
+        return np.where(is_chosen & (shown != 0), shown.dtype.type(grey), shown)
+
+    layer._raw_to_displayed = recoloured
+
+
+def spare_data(layer: Layer, is_costly: Callable[[], bool]) -> None:
+    """While a layer's data are costly, keep Duplicate and the contrast's buttons from reading them.
+
+    A duplicate is then made hidden, and the contrast goes by the slice.
+    """
+    as_tuple = layer.as_layer_data_tuple
+
+    def as_hidden_tuple() -> Any:
+        data, state, kind = as_tuple()
+        is_hidden = is_costly() and "_duplicate_layer" in _callers()
+        return data, state | {"visible": False} if is_hidden else state, kind
+
+    layer.as_layer_data_tuple = as_hidden_tuple
+    if (data_range := getattr(layer, "_calc_data_range", None)) is not None:
+        layer._calc_data_range = lambda mode="data": data_range("slice" if is_costly() else mode)
+
+
+def is_read_by_napari() -> bool:
+    """Return whether the array that this thread reads was asked for by napari's own layers."""
+    frames = traceback.walk_stack(sys._getframe())
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    caller = next((each for each in modules if each.partition(".")[0] not in _ARRAY_PACKAGES), "")
+    return caller.startswith(("napari.layers.", "napari.components."))
+
+
+def _callers() -> set[str]:
+    return {frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())}
 
 
 def as_pyramid(levels: Sequence[Any]) -> Sequence[Any]:
@@ -251,7 +309,7 @@ def _narrow(reference: weakref.ref[QDockWidget]) -> None:
 
 def is_in_save_dialog() -> bool:
     """Return whether File > Save has called a writer itself. Save to Folder moves the files."""
-    callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
+    callers = _callers()
     return "_save_layers_dialog" in callers and "write_layer_data_with_plugins" not in callers
 
 

@@ -12,7 +12,7 @@ from qtpy.QtCore import QTimer
 
 from chunkplan._errors import Cancelled, ChunkplanError
 from chunkplan._export.seam_check import OVERRIDE, Finding, QuickCheck, has_doubtful_ops
-from chunkplan._export.stream import ResultReader
+from chunkplan._export.stream import wait_for
 from chunkplan._grid.box import at
 from chunkplan._pipeline.backend import Tier
 from chunkplan._pipeline.pipeline import Pipeline
@@ -146,8 +146,9 @@ class _Check:
         for _ in range(2):
             before = self.pipeline.fresh()
             voxel = at(tuple(side // 2 for side in before.info().shape))
-            feed = ResultReader(before, 0, voxel, Tier.BACKGROUND, self._raise_if_unwanted)
-            feed.read(at((0,) * len(voxel.shape)))
+            stage, _ = before.stage_for(0, voxel, provisional=True)
+            request = before.engine.backend.read(stage, voxel, tier=Tier.BACKGROUND)
+            wait_for(request, self._raise_if_unwanted)
             if self.pipeline.fresh() is before:
                 return False
         return True

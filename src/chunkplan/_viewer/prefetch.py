@@ -215,7 +215,7 @@ def _planes_ahead(viewport: Viewport, motion: Motion) -> Iterator[_Candidate]:
         shift = [ahead * stride * (each == axis) for each in range(len(volume.stop))]
         # The tiling follows the shape of the box that napari will ask for.
         sliced = intersect(shifted(frame.box, shift), volume)
-        stage, _ = frame.pipeline.stage_for(frame.level, sliced)
+        stage, _ = frame.pipeline.stage_for(frame.level, sliced, provisional=True)
         box = intersect(shifted(viewport.box, shift), volume)
         yield _Candidate(stage, box, box)
 

@@ -1,4 +1,4 @@
-"""Sample a stage under a viewport: a displacement field for arrows, or the source as a backdrop."""
+"""Sample a stage under a viewport: a field for arrows, the source as a backdrop, or its values."""
 
 from __future__ import annotations
 
@@ -12,21 +12,39 @@ from numpy.typing import DTypeLike, NDArray
 
 from chunkplan._graph.geometry import tile_for
 from chunkplan._graph.node import Node
+from chunkplan._graph.objects.provisional import provisional_stage
 from chunkplan._graph.op_node import OpNode
+from chunkplan._graph.sample import spread
 from chunkplan._graph.stage import Stage
 from chunkplan._graph.steps import level_for
 from chunkplan._graph.warp import WarpNode, WarpWork, component_axis, lattice
 from chunkplan._grid import ArrayInfo, Box, Index
-from chunkplan._grid.box import points
+from chunkplan._grid.box import intersect, points
 from chunkplan._grid.info import channel_count, spatial_axes
-from chunkplan._pipeline.backend import Claim, Outcome, Tier, claim_on_box
-from chunkplan._viewer.frame import Frame, Viewport
+from chunkplan._pipeline.backend import Claim, Outcome, Request, Tier, claim_on_box
+from chunkplan._pipeline.pipeline import Pipeline
+from chunkplan._viewer.frame import Frame, Viewport, rescaled
 from chunkplan.ops._geometry import MatchStep
 
 # Both limits hold along each displayed axis, and go by the number of those.
 _MAX_ARROWS = {2: 40, 3: 12}
 _MAX_BACKDROP_SIDE = {2: 768, 3: 96}
 _BAND_ARROWS = 8
+_MAX_VALUES = 2**22
+
+
+def provisional_values(
+    pipeline: Pipeline, level: int, box: Box, wait: Callable[[Request], NDArray[Any]]
+) -> NDArray[Any]:
+    """Return the voxels of some chunks under a box, in a row, and take no census for them."""
+    backend = pipeline.engine.backend
+    info = pipeline.info()
+    under = rescaled(box, pipeline.info(level).shape, info.shape)
+    tile = tile_for(info, under.shape)
+    stage = provisional_stage(pipeline.node, 0, tile, backend.resources, is_deep=False, marks=False)
+    parts = [intersect(stage.grid.box(index), under) for index in spread(stage.covering(under))]
+    step = sum(part.size for part in parts) // _MAX_VALUES | 1
+    return np.concatenate([wait(backend.read(stage, part)).flat[::step] for part in parts])
 
 
 class _Samples:

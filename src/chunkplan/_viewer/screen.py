@@ -10,6 +10,7 @@ This is the path of a pan:
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 import time
@@ -24,7 +25,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from chunkplan._errors import ChunkplanError
 from chunkplan._graph.stage import Stage
-from chunkplan._grid import Box
+from chunkplan._grid import Box, Index
 from chunkplan._grid.box import intersect, points
 from chunkplan._kernels.cache import compile_count, is_compiling
 from chunkplan._pipeline.backend import Backend, Claim, Outcome, Tier, claim_on_box, claim_on_chunks
@@ -49,6 +50,8 @@ from chunkplan._viewer.sampling import Arrows, Backdrop
 _THUMBNAIL_SIDE = 64
 # A preview is cheap if it is at most this share of the chunks that it stands in for.
 _MAX_PREVIEW_SHARE = 1 / 4
+# A drag shows the objects of each plane alone. Their slabs wait until it has rested for this long.
+_SLAB_REST_SECONDS = 0.25
 
 
 class Screen:
@@ -84,6 +87,7 @@ class Screen:
         self._asked: tuple[Viewport, str] | None = None
         self._confirmed = ("", 0)
         """A lineage, and the coarsest costly level of it that the user has agreed to."""
+        self._edited_at = -math.inf
         self._tasks = TaskQueue("chunkplan-view", self.fail)
         # Only tasks change these.
         self._claimed_for: object = None
@@ -91,6 +95,8 @@ class Screen:
         self._prefetcher = Prefetcher(on_prefetch, self._tasks.run_later)
         self._prefetched_from: Viewport | None = None
         self._question_timer: Future[None] | None = None
+        self._defers_slabs = False
+        self._slab_timer: Future[None] | None = None
 
     # What napari tells it
 
@@ -139,6 +145,8 @@ class Screen:
         with self.lock:
             frame = self.viewport.frame if self.viewport and axes == self._axes else None
             if frame is None or not frame.shows(window):
+                if frame is not None and frame.pipeline is not window.pipeline:
+                    self._edited_at = time.monotonic()
                 try:
                     check_size(window, is_3d=len(axes) > 2)
                     frame = next_frame(window, frame, axes)
@@ -195,7 +203,8 @@ class Screen:
             self._claim(viewport)
             if viewport is not None:
                 prepare_spare_buffer(viewport.frame.pixels.nbytes)
-            if ahead_of is None or len(axes) != 2 or self.question or not ahead_of.box.size:
+            is_waiting = self.question or self._defers_slabs
+            if ahead_of is None or len(axes) != 2 or is_waiting or not ahead_of.box.size:
                 self._prefetcher.stop()
             else:
                 self._prefetcher.follow(ahead_of, motion, ring_axes)
@@ -223,6 +232,10 @@ class Screen:
         self._claims = {}
         arrows = None
         backdrop = None
+        self._defers_slabs = False
+        if self._slab_timer is not None:
+            self._slab_timer.cancel()
+            self._slab_timer = None
         try:
             self._restart_question_timer(None if is_asking else viewport)
             if viewport is not None:
@@ -254,21 +267,40 @@ class Screen:
             chunks = [index for index in points(viewport.span) if index in frame.pending]
             unseen = [index for index in chunks if index in frame.needs_preview]
         painter = _Painter(self, frame, frame.stage)
+        sketch = frame.sketch_stage()
+        slow = set(filter(frame.lacks_slabs, chunks)) if sketch else set()
+        unsketched = slow - frame.sketched
+        rest = self._edited_at + _SLAB_REST_SECONDS - time.monotonic()
+        # Slabs would take the storage and the workers that the first picture needs.
+        self._defers_slabs = bool(unsketched or (slow and rest > 0))
+        if self._defers_slabs:
+            chunks = [index for index in chunks if index not in slow]
+            if not unsketched:
+                self._slab_timer = self._tasks.run_later(rest, self._claim_again)
         claim = claim_on_chunks(
             frame.stage, chunks, viewport.box, Tier.SCREEN, painter, viewport.span
         )
+        if sketch and unsketched:
+            then = functools.partial(self._tasks.run, self._claim_again)
+            sketcher = _Sketcher(self, frame, unsketched, then)
+            return [claim_on_chunks(sketch, unsketched, viewport.box, Tier.SCREEN, sketcher), claim]
         stored = range(frame.level + 1, min(pipeline.root.num_levels, pipeline.num_levels))
         for level in (stored[1:] or stored) if unseen else ():
             # A subsampled or a pooled level costs as much as the one that it is made from.
             if pipeline.node.true_level(level) < level:
                 break
             shape = pipeline.info(level).shape
-            stage, _ = pipeline.stage_for(level, rescaled(frame.box, frame.level_shape, shape))
+            there = rescaled(frame.box, frame.level_shape, shape)
+            stage, _ = pipeline.stage_for(level, there, provisional=True)
             box = rescaled(frame.bounds(unseen), frame.level_shape, shape)
             is_small = stage.covering(box).size <= _MAX_PREVIEW_SHARE * len(unseen)
             if is_small and not stage.is_pooled_upstream:
                 return [claim_on_box(stage, box, Tier.PREVIEW, _Painter(self, frame, stage)), claim]
         return [claim]
+
+    def _claim_again(self) -> None:
+        self._claimed_for = object()
+        self._update_claims()
 
     def _arrows_for(self, viewport: Viewport) -> Arrows | None:
         if self._wants_arrows and viewport.box.size:
@@ -324,6 +356,26 @@ class Screen:
         if self.question:
             return self.backdrop is None or self.backdrop.is_complete
         return viewport.is_computed and (self.arrows is None or self.arrows.is_complete)
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether it shows provisional objects, of which a census has been taken since."""
+        if (viewport := self.viewport) is None or not (
+            frame := viewport.frame
+        ).stage.is_provisional:
+            return False
+        try:
+            stage, _ = frame.pipeline.stage_for(frame.level, frame.box, provisional=True)
+        except ChunkplanError:
+            return True
+        return stage.key != frame.stage.key
+
+    @property
+    def shows_marks(self) -> bool:
+        """Whether `is_unknown` applies to its pixels."""
+        if (viewport := self.viewport) is None:
+            return False
+        return viewport.frame.has_marks or (viewport.frame.had_marks and not viewport.is_computed)
 
     @property
     def question(self) -> str | None:
@@ -427,6 +479,29 @@ class _Painter:
         elif not isinstance(outcome, BaseException):
             self.frame.paint_preview(outcome, box, grid.shape)
         self.screen.notify()
+
+    def abort(self, error: BaseException) -> None:
+        self.screen.fail(error)
+
+
+@dataclass(frozen=True)
+class _Sketcher:
+    """Receives the chunks of a frame's `sketch_stage`. The frame's own chunks report failures."""
+
+    screen: Screen
+    frame: Frame
+    chunks: set[Index]
+    on_done: Callable[[], None]
+
+    def receive(self, span: Box, outcome: Outcome) -> None:
+        grid = self.frame.stage.grid
+        box = grid.span_box(span)
+        for index, _, place in grid.pieces(box, box):
+            voxels = None if isinstance(outcome, BaseException) else outcome[place]
+            self.frame.paint_sketch(index, voxels)
+        self.screen.notify()
+        if self.chunks <= self.frame.sketched:
+            self.on_done()
 
     def abort(self, error: BaseException) -> None:
         self.screen.fail(error)

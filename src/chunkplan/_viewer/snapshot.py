@@ -5,6 +5,7 @@ Whatever takes the scheduler's lock here runs off the GUI thread, which sees onl
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import itertools
@@ -15,8 +16,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from chunkplan._graph.plan import Explanation, Plan, StagePlan
-from chunkplan._graph.stage import Stage
+from chunkplan._errors import ChunkplanError
+from chunkplan._graph.node import OBJECTS_PREFIX
+from chunkplan._graph.plan import Explanation, Plan, StagePlan, stage_name
+from chunkplan._graph.stage import Stage, pyramid_name
+from chunkplan._graph.summary import pass_work
 from chunkplan._grid import ArrayInfo, Box, ChunkSet, Index, Shape
 from chunkplan._grid.box import at, hull, intersect
 from chunkplan._pipeline.backend import Backend, EngineStats, StageStats
@@ -66,6 +70,65 @@ class PlanSnapshot(NamedTuple):
     quiver: Quiver | None
     drawing: Drawing | None
     painted: Painted | None
+    graph: Graph
+    passes: Sequence[Plan] = ()
+    """The plan of each pass that the final result awaits, in order. Its last stage is the pass."""
+
+
+class Graph(NamedTuple):
+    """The stages of a plan by name, each after its inputs, whether or not it asks for them."""
+
+    names: list[str]
+    edges: list[tuple[str, str]]
+    """From an input to the stage that reads it."""
+
+    @classmethod
+    def of(cls, pipeline: Pipeline, read: StageBoxes | None, plan: Plan | None) -> Graph:
+        stages = read.stage.upstream if read else ()
+        if any(each.name.startswith(OBJECTS_PREFIX) for each in stages):
+            return cls._of_stages(stages, stage_names(pipeline))
+        names = pipeline.node.names
+        nodes = pipeline.node.upstream
+        edges = [(names[i.lineage], names[node.lineage]) for node in nodes for i in node.inputs]
+        planned = {stage.name for stage in plan.stages} if plan else set()
+        listed = list(names.values())
+        for name in names.values():
+            if (pyramid := pyramid_name(name)) in planned:
+                listed.insert(listed.index(name) + 1, pyramid)
+                edges = [(pyramid if each == name else each, reader) for each, reader in edges]
+                edges.append((name, pyramid))
+        return cls(listed, edges)
+
+    @classmethod
+    def _of_stages(cls, stages: Sequence[Stage], names: Mapping[str, str]) -> Graph:
+        """Return the graph of stages that do not match the pipeline's nodes one to one."""
+        own = {each.key: stage_name(each, names) for each in stages}
+        pairs = ((own[source.key], own[each.key]) for each in stages for source in each.inputs)
+        edges = dict.fromkeys((source, reader) for source, reader in pairs if source != reader)
+        return cls(list(dict.fromkeys(own.values())), list(edges))
+
+
+def stage_names(pipeline: Pipeline) -> dict[str, str]:
+    """Return the name of each stage that a pipeline may have, by its lineage."""
+    return pipeline.node.names | pipeline.node.side_names
+
+
+def pending_passes(pipeline: Pipeline) -> list[Stage]:
+    """Return the passes that an exact read would make first."""
+    return pipeline.stage_for(0, None)[0].pending_passes
+
+
+def pass_plans(pipeline: Pipeline) -> list[Plan]:
+    """Plan each of `pending_passes`, together with those before it that it needs."""
+    names = stage_names(pipeline)
+    plans = []
+    for stage in pending_passes(pipeline):
+        chunks = pass_work(stage).summary.chunks
+        parts = list(map(stage.grid.span_box, chunks.spans()))
+        plans.append(
+            pipeline.engine.backend.plan(stage, stage.volume, names, None, parts, is_large=True)
+        )
+    return plans
 
 
 class Sampler:
@@ -91,23 +154,34 @@ class Sampler:
         selection: list[str] = []
         sources: list[StagePlan] = []
         if (pick := options.selected) is not None:
-            sources = backend.made_from(pick.stage, pick.chunk, pipeline.node.names)
+            sources = backend.made_from(pick.stage, pick.chunk, stage_names(pipeline))
             selection = pick.describe(backend)
             for each in reversed(sources):
                 selection.append(f"Reads {count_text(len(each.asked), 'chunk')} of {each.name}")
-        plan = None
-        counts = {}
+        plan = None if read is None else read.plan()
+        graph = Graph.of(pipeline, read, plan)
+        passes: list[Plan] = []
+        # One that is too large to plan says so when it is run.
+        with contextlib.suppress(ChunkplanError):
+            passes = pass_plans(pipeline) if pipeline.awaits_census else []
+        own_plans = {each.stages[-1].name: each.stages[-1] for each in passes}
+        counts = {name: tuple(map(len, _pass_by_state(each))) for name, each in own_plans.items()}
+        # Provisional stages and passes come and go.
+        name = options.stage_name if options.stage_name in graph.names else None
         drawing = None
         painted = None
-        if read is not None:
-            plan = read.plan()
+        if read is not None and plan is not None:
             for each in plan.stages:
                 counts[each.name] = tuple(map(len, _by_state(read.stage_of(each), each, backend)))
             if canvas is not None and on_screen is not None:
                 view = on_screen.finest_box
-                painted, marks = self._stage_marks(read, plan, options, view, canvas)
+                if options.stage_name in own_plans:
+                    marks = [_pass_marks(own_plans[options.stage_name], view, canvas, pipeline)]
+                else:
+                    shown = options._replace(stage_name=name)
+                    painted, marks = self._stage_marks(read, plan, shown, view, canvas)
                 if pick is not None:
-                    marks += _selection_marks(pick, sources, options.stage_name, read)
+                    marks += _selection_marks(pick, sources, name, read)
                 drawing = self._draw(marks, options.region, view, canvas, pipeline.info())
         arrows = next((screen.arrows for screen in screens if screen.arrows is not None), None)
         return PlanSnapshot(
@@ -123,6 +197,8 @@ class Sampler:
             None if arrows is None else arrows.quiver(),
             drawing,
             painted,
+            graph,
+            passes,
         )
 
     def _draw(
@@ -188,7 +264,7 @@ class Region(NamedTuple):
         box = self.at_level(pipeline)
         view = Box([0] * len(shape), [min(depths.get(a, n), n) for a, n in enumerate(shape)])
         is_plane = len(shape) - len(depths) <= 2
-        stage, _ = pipeline.stage_for(self.level, view if is_plane else box)
+        stage, _ = pipeline.stage_for(self.level, view if is_plane else box, provisional=True)
         return StageBoxes(pipeline, stage, [box], is_large=True)
 
 
@@ -227,13 +303,13 @@ class StageBoxes(NamedTuple):
         return self if is_solid else self._replace(parts=self.parts[:1])
 
     def plan(self, back_to: str | None = None) -> Plan:
-        names = self.pipeline.node.names
+        names = stage_names(self.pipeline)
         return self.pipeline.engine.backend.plan(
             self.stage, self.box, names, back_to, self.parts, is_large=self.is_large
         )
 
     def stage_of(self, plan: StagePlan) -> Stage:
-        return next(stage for stage in self.stage.upstream if stage.key == plan.key)
+        return next(stage for stage in self.stage.with_passes if stage.key == plan.key)
 
     def lattice(self, plan: StagePlan) -> Lattice:
         return Lattice.of(plan.info, plan.chunks, self.stage.info, self.pipeline.info())
@@ -338,6 +414,25 @@ def _by_state(stage: Stage, plan: StagePlan, backend: Backend) -> list[ChunkSet]
     prefetched = plan.held.within(ChunkSet.of_spans(spans))
     waiting = plan.compute.without(plan.running).without(plan.failed)
     return [plan.held.without(prefetched), prefetched, waiting, plan.running, plan.failed]
+
+
+def _pass_by_state(plan: StagePlan) -> list[ChunkSet]:
+    """Return a pass's chunks in each of `colouring.STATES`. It holds those that it has done."""
+    waiting = plan.compute.without(plan.running).without(plan.failed)
+    return [plan.held, ChunkSet(), waiting, plan.running, plan.failed]
+
+
+def _pass_marks(plan: StagePlan, view: Box, canvas: Canvas, pipeline: Pipeline) -> Marks:
+    """Mark a pass's chunks in the plane of `view`. Those behind it would hide its progress."""
+    lattice = Lattice.of(plan.info, plan.chunks, pipeline.info(), pipeline.info())
+    start = [0] * len(plan.chunks)
+    stop = list(plan.info.shape)
+    for axis, (own, side) in enumerate(zip(lattice.stage_axes, lattice.sides, strict=True)):
+        if own is not None and axis not in canvas.axes:
+            start[own] = int(view.start[axis] // side)
+            stop[own] = int((view.stop[axis] - 1) // side) + 1
+    here = ChunkSet.of_spans([Box(start, stop)])
+    return Marks(lattice, list(enumerate(each.within(here) for each in _pass_by_state(plan))))
 
 
 def _coverage(pipeline: Pipeline, name: str | None, view: Box, axes: Sequence[int]) -> list[Marks]:

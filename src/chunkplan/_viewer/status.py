@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from chunkplan._errors import describe
 from chunkplan._graph.source import Version
 from chunkplan._grid import Index
+from chunkplan._grid.box import points
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._viewer.live_layers import LiveLayer, LiveLayers
 from chunkplan._viewer.napari_private import Layer, Viewer
@@ -62,7 +63,9 @@ class Status:
         self._asked_level = -1
         self._asking_since: dict[int | None, float] = {}
 
-    def catch_up(self, pipeline: Pipeline, ops_with_seams: Sequence[str]) -> bool:
+    def catch_up(
+        self, pipeline: Pipeline, ops_with_seams: Sequence[str], objects_note: str | None
+    ) -> bool:
         """Say what is new. Return False if something is left that it is too soon to say."""
         is_told = True
         for live in self._live_layers.all:
@@ -73,6 +76,8 @@ class Status:
         notes = [f"Seams: {name} depends on where its blocks meet" for name in ops_with_seams]
         if lead.layer.visible and lead.is_coarse and pipeline.ops:
             notes.append("Preview at a coarser level")
+        if objects_note is not None:
+            notes.append(objects_note)
         if self.dimming.is_shown:
             notes.append("Dimmed: not computed")
         if pipeline.engine.backend.settings.is_paused:
@@ -168,7 +173,7 @@ class Dimming:
         for each in backdrops:
             if each.frame.stage is frame.stage:
                 with each.frame.lock:
-                    pending |= each.frame.pending
+                    pending |= each.frame.pending - each.frame.sketched
         if self._dimmed is None or self._dimmed[0] != state[:2]:
             self._dimmed = (state[:2], _dimmed(backdrop.pixels))
         self._draw(backdrop, self._dimmed[1] * backdrop.covered_by(pending), title)
@@ -228,7 +233,11 @@ def _backdrop_of(live: LiveLayer) -> Backdrop | None:
     backdrop = live.screen.backdrop
     if backdrop is None or viewport is None or viewport.is_computed or not live.layer.visible:
         return None
-    return backdrop if backdrop.axes == live.axes else None
+    with viewport.frame.lock:
+        is_sketched = (viewport.frame.pending - viewport.frame.sketched).isdisjoint(
+            points(viewport.span)
+        )
+    return backdrop if backdrop.axes == live.axes and not is_sketched else None
 
 
 def _dimmed(pixels: NDArray[np.float32]) -> NDArray[np.uint8]:

@@ -29,6 +29,7 @@ from chunkplan._viewer.live_layers import CloseUp, LiveLayer, LiveLayers
 from chunkplan._viewer.napari_private import Layer, Viewer
 from chunkplan._viewer.op_check import OpCheck
 from chunkplan._viewer.overlay.layers import remove
+from chunkplan._viewer.passes import Passes
 from chunkplan._viewer.preferences import remembered
 from chunkplan._viewer.sampling import field_in, is_matched
 from chunkplan._viewer.screen import Screen
@@ -74,6 +75,7 @@ class View(Public):
         self.inspector = Inspector(viewer, self.live_layers, self.refresh_timer, self.shown)
         self.close_up = CloseUp(viewer, self.live_layers)
         self.link = DatasetLink(pipeline, self.refresh_timer.wake)
+        self.passes = Passes(self.shown, self.live_layers, self.refresh_timer.nudge)
         self._is_closed = False
         self._prefetches = remembered().prefetch
         self._redraws = Redraws(self.live_layers, self.inspector)
@@ -123,12 +125,13 @@ class View(Public):
 
     @property
     def done(self) -> bool:
-        """Whether every chunk on screen is exact, is marked as failed, or awaits `confirm`."""
+        """Whether every chunk on screen is computed, is marked as failed, or awaits `confirm`."""
         is_drawn = all(each.layer.loaded for each in self.inspector.companions)
         is_shown = (
             all(each.is_done for each in self.live_layers.all) and not self.inspector.is_behind
         )
-        return self._is_closed or (is_shown and is_drawn and not self.refresh_timer.is_awake)
+        is_resting = not self.refresh_timer.is_awake and self.passes.is_settled
+        return self._is_closed or (is_shown and is_drawn and is_resting)
 
     @property
     def overlay(self) -> bool:
@@ -200,7 +203,8 @@ class View(Public):
             self.signals.names_changed.emit()
             self.follow_names()
         self._redraws.catch_up(self.shown)
-        is_told = self._status.catch_up(self.shown, self._op_check.ops_with_seams)
+        self.passes.watch()
+        is_told = self._status.catch_up(self.shown, self._op_check.ops_with_seams, self.passes.note)
         self._status.offer_reload(self.shown, self._reload_every_view)
         # Nothing moves in a pause, and resuming wakes the view.
         is_paused = self.shown.engine.backend.settings.is_paused
@@ -230,6 +234,7 @@ class View(Public):
             self.live_layers.replace(old, pipeline)
         self.shown = pipeline
         self._status.reset()
+        self.passes.follow(pipeline)
         inspector.follow(pipeline)
         inspector.set_overlay(has_overlay)
         inspector.set_vectors(has_vectors)
@@ -307,6 +312,9 @@ class View(Public):
             if layers.outline_of(each.layer) == shown:
                 twin = View(self.pipeline, self.viewer, event.value, splits=self.live_layers.splits)
                 twin.live.part = each.part
+                if self.shown.awaits_census:
+                    # It was made hidden, or napari would have read it.
+                    event.value.visible = each.layer.visible
                 event.value.refresh()
                 return
 
@@ -339,6 +347,7 @@ class View(Public):
         _views.remove(self)
         self.link.close()
         self._op_check.close()
+        self.passes.close()
         for live in self.live_layers.all:
             live.close()
         if has_window:

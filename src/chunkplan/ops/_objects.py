@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import numbers
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
@@ -28,10 +27,19 @@ from chunkplan._graph.steps import MakesStep, Step
 from chunkplan._grid import ArrayInfo
 from chunkplan._grid.info import length_ratio, nanometres_per, spatial_axes, split_length
 from chunkplan._kernels.ir import UINT8
-from chunkplan.ops._fields import Bound, Hint, InPipelines, Length, PerPlane, Size, Usual, in_voxels
+from chunkplan.ops._fields import (
+    Bound,
+    Hint,
+    InPipelines,
+    Length,
+    PerPlane,
+    Size,
+    Usual,
+    in_voxels,
+    split_amount,
+)
 from chunkplan.ops._pointwise import Grades, check_order
 
-_POWER = re.compile(r"(.*?[^\W\d²³])\s*(?:\^|\*\*)?\s*([23²³])\s*")
 _AMOUNT = "a size is a number of voxels, a volume such as '50 um^3', or an area such as '20 um^2'"
 
 Connectivity = Annotated[
@@ -89,10 +97,9 @@ class Label(_ObjectOp):
 
 def _split_amount(text: str) -> tuple[float, str, int]:
     """Return the number, the unit and the power of an amount such as "50 um^3"."""
-    match = _POWER.fullmatch(text)
-    if match is None or (length := split_length(match[1])) is None:
+    if (amount := split_amount(text)) is None:
         raise ValueError(_AMOUNT)
-    return *length, 2 if match[2] in "2²" else 3
+    return amount
 
 
 def _checked_amount(value: Any) -> float | str:

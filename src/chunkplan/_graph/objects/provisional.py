@@ -208,6 +208,9 @@ class _Builder(StageBuilder):
         lineage = provisional_lineage(node.lineage)
         return Stage(work.name, work.key, lineage, 0, info, work.grid, work, work.reads)
 
+    def for_sample(self) -> StageBuilder:
+        return _Builder(self.resources, self._awaiting, (), is_deep=False)
+
     def _objects_stage(self, row: _Row, tile: Shape) -> Stage:
         first = row.nodes[0]
         before = first.inputs[0]

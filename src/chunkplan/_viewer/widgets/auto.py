@@ -38,6 +38,7 @@ from chunkplan._grid.info import (
 from chunkplan._pipeline.backend import Request
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.reducer import is_faithful, read_sample
+from chunkplan._viewer.sampling import provisional_values
 from chunkplan.ops._fields import OTSU, BoxSize, Hint, Length, Size, Usual, split_amount
 from chunkplan.ops._objects import Amount as ObjectSize
 from chunkplan.ops._statistics import (
@@ -348,7 +349,8 @@ def read_values(
     """
     is_large = box.size > _MAX_VOXELS_AT_HAND
     samples = is_large or not (any_level or is_faithful(pipeline, level))
-    if (is_large and not level) or pipeline.info().dtype.kind == "c":
+    is_provisional = pipeline.awaits_census
+    if not is_provisional and ((is_large and not level) or pipeline.info().dtype.kind == "c"):
         return values_in(pipeline, level, box)
 
     def wait(request: Request) -> NDArray[Any]:
@@ -359,6 +361,8 @@ def read_values(
         raise Cancelled
 
     def read(part: Box) -> NDArray[Any]:
+        if is_provisional:
+            return provisional_values(pipeline, level, part, wait)
         if samples:
             return read_sample(pipeline, level, part, wait)
         return wait(pipeline.request(level, part))

@@ -1,4 +1,4 @@
-"""The Plan tab: the overlay's and the scheduler's controls, the stages, and the what-if box."""
+"""The Plan tab: the overlay's and the scheduler's controls, stages, passes and a what-if box."""
 
 from __future__ import annotations
 
@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 from qtpy.QtCore import QObject, QPoint, QPointF, QRect, QRectF, Qt, Signal
 from qtpy.QtGui import QColor, QKeyEvent, QPainter, QPainterPath, QPen
-from qtpy.QtWidgets import QCheckBox, QProgressBar, QRubberBand, QToolTip, QWidget
+from qtpy.QtWidgets import QCheckBox, QProgressBar, QRubberBand, QToolTip, QVBoxLayout, QWidget
 
 from chunkplan._errors import ChunkplanError
-from chunkplan._graph.node import SourceNode
+from chunkplan._graph.node import OBJECTS_PREFIX, PROVISIONAL_PREFIX, SourceNode
 from chunkplan._graph.plan import Plan, StagePlan
-from chunkplan._graph.stage import pyramid_name
 from chunkplan._pipeline.engine import Engine
 from chunkplan._viewer.background import in_background
 from chunkplan._viewer.inspector import RunProgress
@@ -37,6 +36,7 @@ from chunkplan._viewer.widgets.parts import (
     column_in,
     combo_box,
     debouncer,
+    error_label,
     plain_label,
     recompute,
     row,
@@ -50,6 +50,10 @@ _COLOURING_TIPS = {
     Colouring.STATE: "Held, to compute, running or failed",
     Colouring.CALL: "Chunks that ran in the same call share a colour",
     Colouring.COVERAGE: "Zoom out to see where full-resolution results are held",
+}
+_STAGE_NOTES = {
+    OBJECTS_PREFIX: "Finds the objects in and around each chunk",
+    PROVISIONAL_PREFIX: "Stands in for the result until the pass",
 }
 _PROGRESS_STEPS = 1000
 # By then the first plan of a region has made its card taller.
@@ -98,13 +102,16 @@ class PlanTab(Tab):
         self.stops = changing_label(wraps=True)
         self.selection = changing_label(wraps=True)
         self.selection.setTextInteractionFlags(Qt.TextInteractionFlag.TextSelectableByMouse)
+        self.passes = PassesCard()
+        self.passes.pass_chosen.connect(self._on_stage_chosen)
+        self.passes.changed.connect(self.refresh)
         self.what_if = WhatIf(self.pointer)
         self.what_if.changed.connect(self.refresh)
 
         column = column_in(self, spacing=4)
         add(column, row(self.pause_button, self.retry_button, self.clear_button))
         add(column, row(self.overlay_box, self.colouring), self.vectors_box, self.legend)
-        add(column, self.graph, self.stops, self.selection, self.what_if)
+        add(column, self.passes, self.graph, self.stops, self.selection, self.what_if)
         column.addStretch()
 
     def refresh(self) -> None:
@@ -130,6 +137,7 @@ class PlanTab(Tab):
         stops = snapshot and snapshot.plan and snapshot.plan.stops
         show_message(self.stops, f"The plan stops short: {stops}" if stops else "")
         show_message(self.selection, "\n".join(snapshot.selection) if snapshot else "")
+        self.passes.refresh(view, snapshot)
         self.what_if.refresh(view, snapshot, run)
 
     def _show_in_overlay(self, **options: object) -> None:
@@ -242,23 +250,20 @@ class StageGraph(QWidget):
         plan = snapshot.plan
         names = snapshot.pipeline.node.names
         nodes = snapshot.pipeline.node.upstream
-        edges = [(names[i.lineage], names[node.lineage]) for node in nodes for i in node.inputs]
         plans = {stage.name: stage for stage in plan.stages} if plan else {}
-        stages = list(names.values())
-        for name in names.values():
-            if (pyramid := pyramid_name(name)) in plans:
-                stages.insert(stages.index(name) + 1, pyramid)
-                edges = [(pyramid if each == name else each, reader) for each, reader in edges]
-                edges.append((name, pyramid))
-        self._set_stages(stages, edges)
+        self._set_stages(*snapshot.graph)
         sources = {names[n.lineage]: n.source.name for n in nodes if isinstance(n, SourceNode)}
         is_complete = plan is not None and not plan.stops
         for name, card in self.cards.items():
             card.set_plan(plans.get(name), snapshot.counts.get(name, ()), is_complete=is_complete)
             groups = enumerate(snapshot.explanation.groups, 1)
             text = "\n".join(group.report(n) for n, group in groups if group.stage == name)
+            text = text or _STAGE_NOTES.get(name.partition(":")[0] + ":", "")
             show_message(card.dispatches, sources.get(name, text) if len(sources) > 1 else text)
-        if (chosen := snapshot.options.stage_name or stages[-1]) != self.chosen:
+        chosen = snapshot.options.stage_name
+        if chosen not in (*self.cards, *(each.stages[-1].name for each in snapshot.passes)):
+            chosen = snapshot.graph.names[-1]
+        if chosen is not None and chosen != self.chosen:
             self.chosen = chosen
             self.update()
 
@@ -347,6 +352,21 @@ class StageCard(Card):
         to_go = f"{size_text(plan.compute_bytes)}{takes} to go"
         self.to_go.setText(to_go if plan.compute else "done")
 
+    def set_pass(self, plan: Plan, counts: Sequence[int], *, is_first: bool) -> None:
+        """Show the plan of a pass, whose time includes the passes before it."""
+        own = plan.stages[-1]
+        self.bar.set_counts(counts)
+        self.dispatches.hide()
+        self.chunks.setText(shape_text(own.chunks))
+        failed = f", {len(own.failed):,} failed" * bool(own.failed)
+        self.counts.setText(
+            f"{len(own.held):,} of {count_text(len(own.asked), 'chunk')} done{failed}"
+        )
+        takes = "time not known yet"
+        if plan.seconds is not None:
+            takes = f"{'about' if is_first else 'done in'} {duration_text(plan.seconds)}"
+        self.to_go.setText(f"reads {size_text(plan.read_bytes)}, {takes}")
+
     def mousePressEvent(self, event: object) -> None:
         self.clicked.emit(self.title.text())
 
@@ -378,6 +398,70 @@ class StateBar(QWidget):
             width = self.width() * count / max(sum(self.counts), 1)
             painter.fillRect(QRectF(left, 0, width, self.height()), QColor(style.colour))
             left += width
+
+
+class PassesCard(Card):
+    """The passes over the volume that the final objects await, and the button that runs them."""
+
+    pass_chosen = Signal(str)
+    changed = Signal()
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.cards: dict[str, StageCard] = {}
+        self.run_button = button("Run pass", "In the background. Views then switch", self._run)
+        self.cancel_button = button("Cancel", "What has been done is kept", self._cancel)
+        self.why = changing_label(
+            "The objects on screen are provisional. The final ones take the whole volume.",
+            wraps=True,
+        )
+        self.progress = QProgressBar()
+        self.progress.setRange(0, _PROGRESS_STEPS)
+        self.error = error_label()
+        self._view: View | None = None
+        self._list = QVBoxLayout()
+        title = plain_label("Objects", bold=True)
+        add(self.body, row(title, self.run_button, self.cancel_button, stretch=0), self.why)
+        add(self.body, self._list, self.progress, self.error)
+        self.hide()
+
+    def refresh(self, view: View | None, snapshot: PlanSnapshot | None) -> None:
+        self._view = view
+        self.setVisible(view is not None and view.shown.awaits_census)
+        if view is None:
+            return
+        passes = view.passes
+        self.run_button.setVisible(not passes.is_running)
+        self.run_button.setText("Run pass" if passes.error is None else "Retry pass")
+        self.cancel_button.setVisible(passes.is_running)
+        self.progress.setVisible(passes.is_running)
+        self.progress.setValue(int(_PROGRESS_STEPS * passes.share_done))
+        show_message(self.error, "" if passes.error is None else f"The pass failed: {passes.error}")
+        if snapshot is None:
+            return
+        self._set_names([each.stages[-1].name for each in snapshot.passes])
+        for plan, (name, card) in zip(snapshot.passes, self.cards.items(), strict=True):
+            card.set_pass(plan, snapshot.counts[name], is_first=plan is snapshot.passes[0])
+
+    def _set_names(self, names: list[str]) -> None:
+        if names != list(self.cards):
+            for card in self.cards.values():
+                card.hide()
+                card.deleteLater()
+            self.cards = {name: StageCard(name) for name in names}
+            for card in self.cards.values():
+                card.clicked.connect(self.pass_chosen)
+                self._list.addWidget(card)
+
+    def _run(self) -> None:
+        if self._view is not None:
+            self._view.passes.start()
+            self.changed.emit()
+
+    def _cancel(self) -> None:
+        if self._view is not None:
+            self._view.passes.cancel()
+            self.changed.emit()
 
 
 class WhatIf(RegionCard):
