@@ -99,7 +99,7 @@ def pinned_members(name):
 def test_the_table_of_ops_has_each_op_with_its_parameters():
     """`per_plane` is explained once, below the table."""
     found = {
-        name + surface.signature(cls).replace(", per_plane=False", "").replace(", *)", ")")
+        name + re.sub(r"(, )?\*\)", ")", surface.signature(cls).replace(", per_plane=False", ""))
         for name in ops.__all__
         if isinstance(cls := getattr(ops, name), type)
     }

@@ -243,6 +243,25 @@ def test_a_word_is_typed_or_chosen_and_the_card_shows_its_number(
     notices.clear()
 
 
+def test_a_size_filter_is_dragged_in_voxels_and_in_the_image_s_unit(viewer, engine, user):
+    mask = np.zeros((40, 40), np.uint8)
+    mask[2:4, 2:4] = mask[10:30, 10:30] = 1
+    source = cp.open(mask, voxel_size=0.5, units="um", kind="mask")
+    view = cp.show(cp.Pipeline(source, engine=engine), viewer)
+    user.add("size_filter")
+    assert not user.control(0, "connectivity").isVisible()
+    user.drag(0, "min", 0.1, 0.3)
+    assert 100 < user.ops[0].min < 400
+    assert np.count_nonzero(shown(view)[0]) == 400
+    user.fill(0, "min", "8")
+    user.click(user.field(0, "min").unit_button)
+    user.press(0, "min", Key.Key_Down)
+    assert (user.ops[0].min, user.field(0, "min").unit_button.text()) == ("1.9 um^2", "µm²")
+    user.drag(0, "min", 0.5, 0)
+    assert user.ops[0].min == "0.25 um^2"
+    assert np.count_nonzero(shown(view)[0]) == 404
+
+
 def test_a_value_typed_while_auto_is_at_work_wins(viewer, engine, gate, user, qtbot, until):
     gate.open()
     view = cp.show(cp.Pipeline(DATA, [probe(gate), ops.Threshold(5)], engine=engine), viewer)
