@@ -34,6 +34,7 @@ NAMES = (
     "objects",
     "compiling",
     "gui_thread",
+    "measure_tab",
     "export",
     "export_tiff",
     "export_panning",

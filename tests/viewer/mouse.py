@@ -20,7 +20,7 @@ class Mouse:
     def pixel(self, voxel):
         camera = self._viewer.scene.camera
         world = np.take(self._layer.data_to_world(voxel), self._viewer.dims.displayed)
-        row, column = (world - camera.center[1:]) * camera.zoom
+        row, column = (world[-2:] - camera.center[1:]) * camera.zoom
         return self.canvas.rect().center() + QPoint(round(column), round(row))
 
     def rest_on(self, voxel):

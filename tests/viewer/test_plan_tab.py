@@ -284,7 +284,7 @@ def test_on_a_small_screen_no_tab_is_clipped_and_the_image_has_most_of_the_width
     look_at(viewer, (5000, 5000), 4)
     user.wait()
     user.click(tab.what_if.whole_button)
-    for title in ("Pipeline", "Plan", "Batches", "Engine", "Export"):
+    for title in ("Pipeline", "Plan", "Batches", "Engine", "Measure", "Export"):
         open_tab(user, title)
         user.wait()
         area = user.widget.tabs.currentWidget()

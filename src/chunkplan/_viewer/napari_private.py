@@ -9,8 +9,8 @@ import os
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -160,6 +160,16 @@ def without_refresh(layer: Layer) -> AbstractContextManager[object]:
     return block()
 
 
+@contextmanager
+def without_point_events(layer: Layer) -> Iterator[None]:
+    """Keep new colours or points from being drawn before the next refresh."""
+    with ExitStack() as quiet:
+        for owner in (layer, getattr(layer, "_border", None), getattr(layer, "_face", None)):
+            if owner is not None:
+                quiet.enter_context(owner.events.blocker_all())
+        yield
+
+
 def repaint(viewer: Viewer, layer: Layer) -> None:
     """Show a 2D image that was changed in place. A refresh would slice it all again."""
     with suppress(AttributeError, KeyError):
@@ -199,6 +209,22 @@ class HasNoThumbnail:
 
     def _update_thumbnail(self) -> None:
         pass
+
+
+class SurvivesFewerPoints:
+    """A mixin for Points, whose latest async slice may have been made of more points."""
+
+    data: NDArray[Any]
+
+    @property
+    def _view_indices(self) -> NDArray[Any]:
+        indices: NDArray[Any] = super()._view_indices  # type: ignore[misc]
+        return indices[indices < len(self.data)] if len(indices) else indices
+
+    @property
+    def _view_size(self) -> NDArray[Any]:
+        sizes: NDArray[Any] = super()._view_size  # type: ignore[misc]
+        return sizes[: len(self._view_indices)]
 
 
 class PermutesVertices:

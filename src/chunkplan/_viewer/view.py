@@ -34,6 +34,7 @@ from chunkplan._viewer.preferences import remembered
 from chunkplan._viewer.sampling import field_in, is_matched
 from chunkplan._viewer.screen import Screen
 from chunkplan._viewer.snapshot import StageBoxes
+from chunkplan._viewer.spots import Spots
 from chunkplan._viewer.status import Status
 
 LayerData: TypeAlias = tuple[Any, dict[str, Any], str]
@@ -74,6 +75,7 @@ class View(Public):
         )
         self.inspector = Inspector(viewer, self.live_layers, self.refresh_timer, self.shown)
         self.close_up = CloseUp(viewer, self.live_layers)
+        self.spots = Spots(viewer, self.live_layers, self.refresh_timer.wake)
         self.link = DatasetLink(pipeline, self.refresh_timer.wake)
         self.passes = Passes(self.shown, self.live_layers, self.refresh_timer.nudge)
         self._is_closed = False
@@ -127,6 +129,7 @@ class View(Public):
     def done(self) -> bool:
         """Whether every chunk on screen is computed, is marked as failed, or awaits `confirm`."""
         is_drawn = all(each.layer.loaded for each in self.inspector.companions)
+        is_drawn &= self.spots.is_done
         is_shown = (
             all(each.is_done for each in self.live_layers.all) and not self.inspector.is_behind
         )
@@ -167,13 +170,16 @@ class View(Public):
     @property
     def question(self) -> str | None:
         """Why a costly zoomed-out view has stopped and waits for `confirm`; else None."""
-        return next(filter(None, (each.screen.question for each in self.live_layers.shown)), None)
+        questions = (each.screen.question for each in self.live_layers.shown)
+        return next(filter(None, questions), self.spots.question)
 
     def confirm(self) -> None:
         """Compute this level and finer ones whatever they cost, until the pipeline changes."""
         asking = (each.screen.viewport for each in self.live_layers.shown if each.screen.question)
         if (viewport := next(asking, None)) is not None:
             self.live_layers.confirm(viewport.lineage, viewport.frame.level)
+        if self.spots.question:
+            self.spots.confirm()
 
     @property
     def live(self) -> LiveLayer:
@@ -205,6 +211,7 @@ class View(Public):
         self._redraws.catch_up(self.shown)
         self.passes.watch()
         is_told = self._status.catch_up(self.shown, self._op_check.ops_with_seams, self.passes.note)
+        is_told &= self.spots.catch_up(self.shown)
         self._status.offer_reload(self.shown, self._reload_every_view)
         # Nothing moves in a pause, and resuming wakes the view.
         is_paused = self.shown.engine.backend.settings.is_paused
@@ -348,6 +355,7 @@ class View(Public):
         self.link.close()
         self._op_check.close()
         self.passes.close()
+        self.spots.close(has_window=has_window)
         for live in self.live_layers.all:
             live.close()
         if has_window:

@@ -17,6 +17,7 @@ from chunkplan._viewer.view import View, views_in
 from chunkplan._viewer.widgets.batches_tab import BatchesTab
 from chunkplan._viewer.widgets.engine_tab import EngineTab
 from chunkplan._viewer.widgets.export_tab import ExportTab
+from chunkplan._viewer.widgets.measure_tab import MeasureTab
 from chunkplan._viewer.widgets.parts import (
     DockState,
     ElidedLabel,
@@ -47,12 +48,19 @@ class ChunkplanWidget(QWidget):
         self.plan_tab = PlanTab(viewer)
         self.batches_tab = BatchesTab(viewer)
         self.engine_tab = EngineTab()
+        self.measure_tab = MeasureTab(viewer)
         self.export_tab = ExportTab(viewer)
-        self._tabs = [self.plan_tab, self.batches_tab, self.engine_tab, self.export_tab]
+        self._tabs = [
+            self.plan_tab,
+            self.batches_tab,
+            self.engine_tab,
+            self.measure_tab,
+            self.export_tab,
+        ]
 
         self.tabs = QTabWidget()
         self.tabs.setUsesScrollButtons(False)
-        self.tabs.setStyleSheet("QTabBar::tab { padding-left: 4px; padding-right: 4px; }")
+        self.tabs.setStyleSheet("QTabBar::tab { padding-left: 2px; padding-right: 2px; }")
         self.tabs.addTab(_scrolling(self.editor), "Pipeline")
         for tab in self._tabs:
             self.tabs.addTab(_scrolling(tab), tab.title)
@@ -163,6 +171,7 @@ def _status(state: DockState) -> str:
     else:
         doing = "prefetching" if any(screen.is_prefetching for screen in screens) else "done"
     level = f"Preview, level {plan.level}" if plan.level else "Full resolution"
+    level = "Provisional objects" if view.shown.awaits_census else level
     return f"{level} · {doing} · {device}"
 
 

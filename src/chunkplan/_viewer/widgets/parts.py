@@ -51,6 +51,7 @@ _CARD_STYLE = """
 }
 """
 _LONG_WORD = re.compile(r"\S{30,}")
+_ENDING = re.compile(r"\*\.(\w+)")
 _MAX_SPIN_VALUE = 2**31 - 1
 
 
@@ -328,6 +329,11 @@ class RegionCard(Card):
                 grid.addWidget(widget, line, column)
                 grid.setColumnStretch(column, column % 2)
 
+    @property
+    def axes(self) -> tuple[str, ...] | None:
+        """The letter of each axis of `region`."""
+        return None if self._info is None else self._info.axes
+
     def show_region(self, region: Region | None, pipeline: Pipeline) -> None:
         """Show a region of a pipeline. If it is the same as before, what is being typed stays."""
         self.region = region
@@ -446,11 +452,16 @@ def ask_for_folder(owner: QWidget, title: str, folder: str, then: Then) -> None:
 def ask_where_to_save(
     owner: QWidget, title: str, suggested: Path, kinds: str, suffix: str, then: Then
 ) -> None:
-    """Ask for a file's name, and add `suffix` to one that has none."""
+    """Ask for a file's name, and add `suffix`, or the chosen kind's, to one that has none."""
     dialog = QFileDialog(owner, title, str(suggested.parent), kinds)
     dialog.setAcceptMode(QFileDialog.AcceptMode.AcceptSave)
     dialog.setDefaultSuffix(suffix)
     dialog.selectFile(suggested.name)
+
+    def on_kind(kind: str) -> None:
+        dialog.setDefaultSuffix(ending[1] if (ending := _ENDING.search(kind)) else suffix)
+
+    dialog.filterSelected.connect(on_kind)
     _open(dialog, then)
 
 

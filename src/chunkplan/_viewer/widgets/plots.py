@@ -1,6 +1,6 @@
-"""The plots of the Batches tab. Each takes its values from a snapshot, and draws or lists them.
+"""The plots of the Batches tab, which take their values from a snapshot, and Measure's histogram.
 
-pyqtgraph is slow to import, and takes the Qt binding that is loaded already. So the tab imports
+pyqtgraph is slow to import, and takes the Qt binding that is loaded already. So a tab imports
 this module only when it is first shown.
 """
 
@@ -18,6 +18,8 @@ from qtpy.QtGui import QFontInfo
 from qtpy.QtWidgets import QGraphicsGridLayout, QSizePolicy, QWidget
 
 from chunkplan._pipeline.backend import INTERVAL_SECONDS, INTERVALS_KEPT, Cost, TimedCall, Times
+from chunkplan._viewer.markers import colours
+from chunkplan._viewer.objects.table import Histogram, number_text
 from chunkplan._viewer.snapshot import PlanSnapshot
 from chunkplan._viewer.widgets.parts import (
     add,
@@ -99,8 +101,8 @@ class Plot(QWidget):
         """Follow one of napari's themes, and the widget's font."""
         self.ensurePolished()
         theme = get_theme(theme_id)
-        colours = (theme.background, theme.foreground, theme.secondary, theme.text)
-        background, track, line, text = (each.as_hex(format="long") for each in colours)
+        wanted = (theme.background, theme.foreground, theme.secondary, theme.text)
+        background, track, line, text = (each.as_hex(format="long") for each in wanted)
         font = self.font()
         em = round(_TICK_FONT_SHARE * QFontInfo(font).pixelSize())
         font.setPixelSize(em)
@@ -342,6 +344,35 @@ class CachePlot(Plot):
 PLOTS = (SizesPlot, SplitPlot, ThroughputPlot, CostPlot, CachePlot)
 
 
+class HistogramPlot(Plot):
+    """It draws a histogram, and whether the objects are coloured. The bars are then the legend."""
+
+    title = "Histogram"
+    meaning = "How many objects (up) have each value (across). Cut and unknown ones do not count"
+    height_lines = 5.6
+    _colour = "#000000"
+
+    def _draw(self, values: tuple[Histogram, bool]) -> str:
+        histogram, is_coloured = values
+        edges = histogram.edges
+        up = scale_from_zero(histogram.counts.max(), _count_text, steps=2)
+        self._set_scales(bottom=_scale_over(edges[0], edges[-1]), left=up)
+        # One giant among thousands of objects must still show.
+        heights = np.where(histogram.counts, np.maximum(histogram.counts, up.high / 30), 0)
+        shades = (255 * colours()[histogram.bin_shades]).round().astype(int).tolist()
+        brushes = [*map(tuple, shades)] if is_coloured else [self._colour] * len(shades)
+        self.bars.setOpts(x0=edges[:-1], width=np.diff(edges), height=heights, brushes=brushes)
+        unit = histogram.table.unit(histogram.column)
+        return f"median {number_text(histogram.median)} {unit}".strip()
+
+    def _clear(self) -> str:
+        super()._clear()
+        return "no whole objects"
+
+    def _recolour(self, data: str, accent: str, track: str) -> None:
+        self._colour = data
+
+
 class Scale(NamedTuple):
     """An axis. It ends on round numbers, so that it seldom changes and is seldom laid out again."""
 
@@ -359,6 +390,14 @@ def scale_from_zero(
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= wanted)
     values = [step * number for number in range(max(math.ceil(largest / step), 1) + 1)]
     return Scale(0, values[-1], tuple((value, text(value) if value else "0") for value in values))
+
+
+def _scale_over(low: float, high: float) -> Scale:
+    """Return an axis between two values, with a few round ones marked."""
+    step = scale_from_zero(high - low, str, steps=4, min_step=0).ticks[1][0]
+    values = [step * number for number in range(math.ceil(low / step), math.floor(high / step) + 1)]
+    is_brief = max(-low, high) < 1000 * step
+    return Scale(low, high, tuple((v, _count_text(v) if is_brief else f"{v:.10g}") for v in values))
 
 
 def _batch_size_scale(largest: int) -> Scale:
