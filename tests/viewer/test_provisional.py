@@ -18,14 +18,13 @@ from chunkplan._viewer.status import badge_of
 from chunkplan._viewer.widgets.auto import read_values
 from chunkplan._viewer.widgets.controller import Sampler
 from tests.support.canvas import assert_shows_exact_values, look_at, looks_drawn, shown
-from tests.support.probes import Gate
+from tests.support.probes import Gate, probe
 from tests.viewer.mouse import open_tab
 
 
 @pytest.fixture
 def costly(monkeypatch):
     """No pass counts as cheap."""
-    monkeypatch.setattr("chunkplan._viewer.passes.SMALL_VOXELS", 0)
     monkeypatch.setattr("chunkplan._viewer.passes.MAX_CHEAP_VOXELS", 0)
 
 
@@ -63,7 +62,7 @@ def test_objects_show_marked_and_switch_when_another_finishes_the_pass(
     assert is_unknown(ids[[21, 45, 105], [21, 255, 100]]).tolist() == [False, False, True]
     assert ids[45, 255] == ids[45, 256] not in (0, ids[21, 21])
     colours = layer._slice.image.view
-    assert len(np.unique(colours[100:110, 10:200])) == 2
+    assert len(np.unique(colours[100:110, 10:200])) == 3
     assert len(np.unique(colours[40:52, 250:262])) == 1
     assert "Run pass" in badge_of(viewer).text()
     assert "provisional" in layer.get_status((21, 21))["coordinates"]
@@ -82,6 +81,16 @@ def test_a_small_image_gets_its_final_objects_unasked(viewer, engine, settle):
     settle(view)
     assert not view.pipeline.awaits_census
     assert_shows_exact_values(view)
+
+
+def test_a_small_image_is_not_gone_over_unasked_if_its_ops_are_slow(
+    viewer, engine, settle, monkeypatch
+):
+    monkeypatch.setattr("chunkplan._viewer.passes.SMALL_VOXELS", 0)
+    row = [probe(Gate(), cost=(0, 100)), ops.Threshold(1), ops.Label()]
+    view = show_corner(viewer, cp.Pipeline(squares(), row, engine=engine), settle)
+    assert share_done(view) == 0
+    assert "Run pass" in badge_of(viewer).text()
 
 
 def test_a_plane_shows_at_once_and_is_then_settled_from_a_slab(

@@ -25,7 +25,7 @@ from chunkplan._graph.objects.provisional import has_marks, provisional_stage, s
 from chunkplan._graph.plan import Plan, StagePlan
 from chunkplan._graph.stage import POOLED_PREFIX, Stage
 from chunkplan._grid import Box, Index, Shape
-from chunkplan._grid.box import at, intersect, points, slices_within
+from chunkplan._grid.box import intersect, points, slices_within
 from chunkplan._pipeline.backend import Outcome
 from chunkplan._pipeline.pipeline import Pipeline
 from chunkplan._pipeline.window import Window
@@ -125,17 +125,15 @@ class Frame:
 
     def sketch_stage(self) -> Stage | None:
         """Return the stage that finds objects in the plane alone, if the frame's takes slabs."""
-        if not self.stage.is_provisional:
-            return None
         node = self.pipeline.node
         tile = tile_for(node.info(self.level), self.box.shape)
         sketch = provisional_stage(node, self.level, tile, self.backend.resources, is_deep=False)
         is_other = sketch.is_provisional and sketch.key != self.stage.key
         return sketch if is_other and sketch.grid == self.stage.grid else None
 
-    def lacks_slabs(self, index: Index) -> bool:
-        """Return whether a chunk is made from slabs of objects that are not held."""
-        if (found := slabs_under(self.stage, at(index))) is None:
+    def lacks_slabs(self, span: Box) -> bool:
+        """Return whether some chunks are made from slabs of objects that are not held."""
+        if not self.stage.is_provisional or (found := slabs_under(self.stage, span)) is None:
             return False
         return any(self.backend.peek(found[0], each) is None for each in points(found[1]))
 

@@ -37,7 +37,7 @@ from chunkplan._wording import shape_text, size_text
 
 # Labels gives this one another colour than the 1 of a mask.
 _FAILED_LABEL = 127
-# An unknown object is grey, with a line of its own colour in every so many pixels.
+# An unknown object is grey, with a line of its own colour and a gap in every so many pixels.
 _HATCH_PERIOD = 8
 _HATCH_WIDTH = 3
 _REFRESH_SECONDS = 0.07
@@ -73,7 +73,7 @@ class LiveLayer:
             )
         napari_private.spare_data(layer, self._awaits_census)
         if self._contrast is None:
-            napari_private.recolour_labels(layer, self._grey_pixels)
+            napari_private.recolour_labels(layer, self._hatched)
             _add_to_status(layer, self._status_note)
         layer.events.visible.connect(self._on_visible)
         layer.events.set_data.connect(self._on_sliced)
@@ -168,11 +168,19 @@ class LiveLayer:
     def _awaits_census(self) -> bool:
         return any(each.pipeline.awaits_census for each in layers.windows_of(self.layer)[:1])
 
-    def _grey_pixels(self, ids: NDArray[Any]) -> NDArray[np.bool_] | None:
+    def _hatched(self, ids: NDArray[Any], colours: NDArray[Any], grey: Any) -> NDArray[Any]:
         if not self.screen.shows_marks or not (is_marked := is_unknown(ids)).any():
-            return None
-        is_gap = np.arange(sum(ids.shape)) % _HATCH_PERIOD >= _HATCH_WIDTH
-        return is_marked & as_strided(is_gap, ids.shape, (1,) * ids.ndim)
+            return colours
+        # Contours, and a label that is shown alone, leave pixels clear.
+        is_marked &= colours != 0
+        phases = (np.arange(sum(ids.shape)) % _HATCH_PERIOD).astype(np.uint8)
+        phases = as_strided(phases, ids.shape, (1,) * ids.ndim)
+        hatched = colours.copy()
+        np.copyto(hatched, grey, "unsafe", is_marked & (phases > _HATCH_WIDTH))
+        # The gap shows on an object that is grey itself. It spares edges, so that no speck goes.
+        is_gap = is_marked[..., 1:] & is_marked[..., :-1] & (phases[..., 1:] == _HATCH_WIDTH)
+        hatched[..., 1:][is_gap] = 0
+        return hatched
 
     def _status_note(self) -> str:
         viewport = self.screen.viewport

@@ -77,11 +77,12 @@ def install_hooks(
 
 
 def recolour_labels(
-    layer: Layer, which: Callable[[NDArray[Any]], NDArray[np.bool_] | None]
+    layer: Layer, recolour: Callable[[NDArray[Any], NDArray[Any], Any], NDArray[Any]]
 ) -> None:
-    """Have a Labels layer draw some pixels of each slice in its greyest colour. Their IDs stay.
+    """Have a function change the colours of a Labels layer's slices. Their IDs stay.
 
-    `which` gets the slice's IDs. If this napari has no place for that, nothing is recoloured.
+    It gets the IDs, their colours' numbers and the number of the greyest colour, and returns other
+    numbers; 0 is clear. If this napari has no place for that, nothing is recoloured.
     """
     if not (hasattr(layer, "_raw_to_displayed") and hasattr(layer.colormap, "_data_to_texture")):
         return
@@ -89,15 +90,14 @@ def recolour_labels(
 
     def recoloured(raw: NDArray[Any], data_slice: Any = None) -> Any:
         shown = to_displayed(raw, data_slice)
-        if data_slice is not None or (is_chosen := which(raw)) is None:
+        if data_slice is not None:
             return shown
+        # Other colormaps have no colour to spare.
         grey = 0
-        # Other colormaps have no colour to spare, so there the pixels are left clear.
         if isinstance(colormap := layer.colormap, CyclicLabelColormap):
             label = 1 + np.ptp(colormap.colors[1:128, :3], axis=1).argmin()
             grey = colormap._data_to_texture(np.array([label], raw.dtype))[0]
-        # Contours, and a label that is shown alone, leave pixels clear.
-        return np.where(is_chosen & (shown != 0), shown.dtype.type(grey), shown)
+        return recolour(raw, shown, grey)
 
     layer._raw_to_displayed = recoloured
 

@@ -7,6 +7,7 @@ watches for passes that others finish, and then has the screens switch to the fi
 from __future__ import annotations
 
 import contextlib
+import math
 import threading
 import time
 import weakref
@@ -151,7 +152,8 @@ class Passes:
     def _may_start(self) -> bool:
         shown = (each for each in self._live_layers.all if each.layer.visible)
         is_seen = any(each.screen.viewport is not None for each in shown)
-        return is_seen and self._pipeline.awaits_census
+        is_huge = math.prod(self._pipeline.info().shape) > MAX_CHEAP_VOXELS
+        return is_seen and not is_huge and self._pipeline.awaits_census
 
     def _poll(self) -> None:
         screens = [each.screen for each in self._live_layers.all]

@@ -26,7 +26,7 @@ from numpy.typing import DTypeLike, NDArray
 from chunkplan._errors import ChunkplanError
 from chunkplan._graph.stage import Stage
 from chunkplan._grid import Box, Index
-from chunkplan._grid.box import intersect, points
+from chunkplan._grid.box import at, intersect, points
 from chunkplan._kernels.cache import compile_count, is_compiling
 from chunkplan._pipeline.backend import Backend, Claim, Outcome, Tier, claim_on_box, claim_on_chunks
 from chunkplan._pipeline.dask_array import display_slicer
@@ -267,8 +267,8 @@ class Screen:
             chunks = [index for index in points(viewport.span) if index in frame.pending]
             unseen = [index for index in chunks if index in frame.needs_preview]
         painter = _Painter(self, frame, frame.stage)
-        sketch = frame.sketch_stage()
-        slow = set(filter(frame.lacks_slabs, chunks)) if sketch else set()
+        sketch = frame.sketch_stage() if chunks and frame.lacks_slabs(viewport.span) else None
+        slow = {index for index in chunks if sketch and frame.lacks_slabs(at(index))}
         unsketched = slow - frame.sketched
         rest = self._edited_at + _SLAB_REST_SECONDS - time.monotonic()
         # Slabs would take the storage and the workers that the first picture needs.

@@ -222,9 +222,12 @@ class _Builder(StageBuilder):
             if _work_bytes(row, chunks, margin) > limit:
                 chunks = tuple(-(-side // 2) for side in chunks)
                 margin = tuple(each // 2 for each in margin)
-        source = self.stage(before, 0, chunks)
+        is_slab = thin is not None and self._is_deep
+        # A slab's margin takes a ring of its input's chunks, so those are narrower.
+        narrow = tuple(min(side, _SIDE // 2) for side in chunks)
+        source = self.stage(before, 0, narrow if is_slab else chunks)
         work = _ObjectsWork(row, source, chunks, margin, self.resources)
-        work.is_slab = thin is not None and self._is_deep
+        work.is_slab = is_slab
         lineage = objects_lineage((row.head[-1] if row.head else before).lineage)
         info = unchecked_replace(info, dtype=_PACKED, kind="label")
         return Stage(work.name, work.key, lineage, 0, info, work.grid, work, work.reads)
