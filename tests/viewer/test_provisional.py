@@ -15,6 +15,7 @@ from chunkplan._grid import Box
 from chunkplan._viewer.overlay.colouring import HELD, TO_COMPUTE
 from chunkplan._viewer.snapshot import pending_passes
 from chunkplan._viewer.status import badge_of
+from chunkplan._viewer.view import view_of
 from chunkplan._viewer.widgets.auto import read_values
 from chunkplan._viewer.widgets.controller import Sampler
 from tests.support.canvas import assert_shows_exact_values, look_at, looks_drawn, shown
@@ -208,6 +209,17 @@ def test_nothing_in_the_viewer_starts_a_pass(viewer, user, engine, settle, until
         viewer.add_image(view.layers[0].data[0], contrast_limits=(0, 1))
     assert share_done(view) == 0
     assert view.pipeline.awaits_census
+
+
+def test_a_conversion_is_refused_and_the_view_comes_back(viewer, engine, settle, until, costly):
+    pipeline = cp.Pipeline(cp.open(squares((130, 600)), kind="mask"), [ops.Label()], engine=engine)
+    settle(cp.show(pipeline, viewer))
+    with pytest.raises(cp.ChunkplanError, match="press Run pass"):
+        _layer_actions._convert_to_image(viewer.layers)
+    until(lambda: viewer.layers)
+    settle(view := view_of(viewer.layers[0]))
+    assert view.pipeline is pipeline
+    assert share_done(view) == 0
 
 
 def test_ids_of_64_bits_show_on_a_huge_volume(viewer, engine, settle):

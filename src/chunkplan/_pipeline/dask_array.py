@@ -24,6 +24,7 @@ from chunkplan._digest import digest
 from chunkplan._errors import Changed
 from chunkplan._graph.source import source_checks
 from chunkplan._grid import Shape
+from chunkplan._grid.box import whole
 from chunkplan._grid.info import spatial_axes
 from chunkplan._pipeline.backend import Tier
 from chunkplan._pipeline.binding import BasePipeline
@@ -151,7 +152,9 @@ def batch_blocks(pipeline: BasePipeline, level: int) -> Shape:
 
 def grown_blocks(pipeline: BasePipeline, level: int, start: Shape, axes: Sequence[int]) -> Shape:
     """Double the shape `start` along `axes`, until it is worth a task and can fill a batch."""
-    stage, box = pipeline.stage_for(level, None)
+    # Pooling fills no batch, and its stages would be laid out for every level at each edit.
+    stage, _ = pipeline.stage_for(pipeline.node.true_level(level), None)
+    box = whole(pipeline.node.info(level).shape)
     for_batch = stage.dtype.itemsize * max(
         each.work.batch * math.prod(each.grid.chunks)
         for each in stage.upstream
@@ -180,7 +183,7 @@ def _over(window: Window[Any], blocks: Shape) -> LazyArray:
     read = partial(_read, window.level, window.dtype, window.picks)
     axes = tuple(range(window.ndim))
     shared: dict[str, Any] = {key: _Unsent(pipeline)}
-    if pipeline.stage_for(window.level, None)[0].passes:
+    if pipeline.stage_for(pipeline.node.true_level(window.level), None)[0].passes:
         # One task makes the passes, or each worker would go over the volume for its first block.
         passes_key = f"passes-{digest(key, window.level)}"
         ready = _ReadySummaries(pipeline, window.level)

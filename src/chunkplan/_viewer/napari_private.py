@@ -127,6 +127,11 @@ def is_read_by_napari() -> bool:
     return caller.startswith(("napari.layers.", "napari.components."))
 
 
+def is_converting() -> bool:
+    """Return whether napari is replacing a layer with one of another type."""
+    return "_convert_to_image" in _callers() or "_convert_to_labels" in _callers()
+
+
 def _callers() -> set[str]:
     return {frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())}
 

@@ -336,6 +336,9 @@ class View(Public):
         elif inspector.vectors is not None and layer is inspector.vectors.layer:
             self.vectors = False
         elif layer in self.layers and not self.live_layers.let_go(layer):
+            if self.shown.awaits_census and napari_private.is_converting():
+                # The new layer's read will be refused, and the pipeline must not be lost for that.
+                QTimer.singleShot(0, functools.partial(open_view, self.pipeline, self.viewer))
             self._close(has_window=True)
         elif self.close_up.is_on:
             QTimer.singleShot(0, self._end_abandoned_close_up)

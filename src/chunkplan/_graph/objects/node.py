@@ -83,6 +83,7 @@ class SurveyedNode(ComputedNode):
         self.num_levels = before.num_levels
         self.survey = survey
         self._changes = {"dtype": dtype, "kind": kind, "tracked_range": stored_range(dtype)}
+        self._infos: dict[int, ArrayInfo] = {}
         self._summaries: dict[object, Summary] = {}
 
     @property
@@ -101,9 +102,11 @@ class SurveyedNode(ComputedNode):
         return self._summaries[key]
 
     def info(self, level: int) -> ArrayInfo:
-        info = self.inputs[0].info(level)
-        chunks = tuple(map(min, self.survey.grid.chunks, info.shape))
-        return unchecked_replace(info, chunks=chunks, **self._changes)
+        if level not in self._infos:
+            info = self.inputs[0].info(level)
+            chunks = tuple(map(min, self.survey.grid.chunks, info.shape))
+            self._infos[level] = unchecked_replace(info, chunks=chunks, **self._changes)
+        return self._infos[level]
 
     def _detail(self, level: int) -> None:
         return None
