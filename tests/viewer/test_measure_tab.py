@@ -328,6 +328,26 @@ def test_ordinary_labels_are_measured_as_they_are_painted_and_picked_in_3d(viewe
     until(lambda: me.tab.count.text() == "Outdated")
 
 
+def test_each_channel_of_a_mask_has_its_own_objects_and_a_closed_dock_takes_its_layers(
+    viewer, engine, me, user, until
+):
+    source = cp.open(
+        np.stack([squares(), squares() - 30 * (squares() > 0).astype("u1")]), axes="cyx"
+    )
+    view = cp.show(cp.Pipeline(source, [ops.Threshold(140)], engine=engine), viewer)
+    me.open()
+    assert me.numbers("num_pixels") == [16, 400, 100]
+    user.widget.choose(view.layers[1])
+    me.wait()
+    assert (me.numbers("num_pixels"), me.numbers("intensity_min-0")) == ([400, 100], [200, 250])
+    me.click(me.tab.points_box)
+    me.click_voxel(view.layers[1], (95, 175))
+    assert me.selected("num_pixels") == [100]
+    assert len(viewer.layers) == 4
+    user.widget.parentWidget().deleteLater()
+    until(lambda: list(viewer.layers) == view.layers)
+
+
 def test_a_files_channels_are_all_measured_and_their_names_stay_text(
     viewer, me, user, until, tmp_path
 ):

@@ -40,6 +40,7 @@ from chunkplan._viewer.view import View
 
 # No signal tells of progress, or of a change in a layer that is no result.
 _POLL_MILLISECONDS = 100
+_IDLE_POLL_MILLISECONDS = 500
 
 
 class Scope(enum.Enum):
@@ -169,6 +170,13 @@ class MeasureController(QObject):
         return self._measuring.error or self._plan.error
 
     @property
+    def error_text(self) -> str:
+        """What has gone wrong last, if anything."""
+        others = (each.error for each in (self._order, self._histogram, *self._marks.jobs))
+        error = self.failure or next(filter(None, others), None)
+        return self.problem if error is None else describe(error)
+
+    @property
     def order(self) -> Order | None:
         order = self._order.value
         return order if order is not None and order.table is self.table else None
@@ -293,12 +301,22 @@ class MeasureController(QObject):
             self._plan.stop()
         self._follow_table()
         self._follow_marks(sight)
-        if self._is_active or any(each.ticket for each in self._tables.values()):
-            if not self._poll.isActive():
-                self._poll.start(_POLL_MILLISECONDS)
+        if self.is_busy:
+            self._poll_every(_POLL_MILLISECONDS)
+        elif self._is_active:
+            self._poll_every(_IDLE_POLL_MILLISECONDS)
         else:
             self._poll.stop()
         self.changed.emit()
+
+    def wake(self) -> None:
+        """Update soon, because the camera has moved."""
+        if self._is_active:
+            self._poll_every(_POLL_MILLISECONDS)
+
+    def _poll_every(self, milliseconds: int) -> None:
+        if not self._poll.isActive() or self._poll.interval() != milliseconds:
+            self._poll.start(milliseconds)
 
     def _on_poll(self) -> None:
         self.update()

@@ -81,6 +81,8 @@ def measure_box(subject: Subject, box: Box, ticket: Ticket) -> ObjectTable:
 
 def measure_whole(subject: Subject, ticket: Ticket) -> ObjectTable:
     labels, image, note = _inputs(subject, None)
+    # The pipeline keeps this stage, and with it the census by which the table's IDs are read.
+    labels.stage_for(0, None)
     job = MeasureJob(labels, image, is_background=True)
     ticket.on_cancel = job.cancel
     ticket.progress = lambda: (progress_text(job.progress), job.progress.share)
@@ -111,11 +113,12 @@ def plan_text(subject: Subject, box: Box | None, ticket: Ticket) -> str:
     again = passes.bytes_read_again(plan, pending, 0, backend.settings.budget_bytes)
     reads = "up to " * bool(again) + size_text(plan.read_bytes + again)
     reads += " or more" * bool(plan.stops)
+    reads = f"reads {reads}" if plan.read_bytes or again or plan.stops else "needs no new reads"
     takes = ""
     if plan.seconds:
         takes = f" That takes {'at least' if again else 'about'} {duration_text(plan.seconds)}."
     count = f"{len(pending)} pass{'es' * (len(pending) > 1)}"
-    return f"It makes {count} over {shape_text(box.shape)} voxels, and reads {reads}.{takes}"
+    return f"It makes {count} over {shape_text(box.shape)} voxels, and {reads}.{takes}"
 
 
 def _inputs(subject: Subject, box: Box | None) -> tuple[Pipeline, Pipeline | None, str]:

@@ -68,7 +68,9 @@ class ObjectTable:
 
     @property
     def is_superseded(self) -> bool:
-        """Whether its IDs were provisional, and are no longer those on screen."""
+        """Whether its IDs are no longer those on screen: a census has come, or has gone."""
+        if not self.skipped_passes:
+            return self.labels.awaits_census
         return not all(each.is_pending for each in self.skipped_passes)
 
     @cached_property

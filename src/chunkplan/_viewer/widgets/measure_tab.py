@@ -14,7 +14,6 @@ from qtpy.QtCore import QEvent, QSignalBlocker
 from qtpy.QtGui import QFontInfo
 from qtpy.QtWidgets import QButtonGroup, QCheckBox, QComboBox, QProgressBar, QVBoxLayout, QWidget
 
-from chunkplan._errors import describe
 from chunkplan._viewer.export import PROGRESS_STEPS, ZARR_ENDING
 from chunkplan._viewer.markers import thinning_note
 from chunkplan._viewer.napari_private import Layer, Viewer
@@ -178,22 +177,16 @@ class MeasureTab(Tab):
         self._show_plot()
         notes = [*self._notes_on(table), thinning_note(controller.dots, "points"), controller.news]
         show_message(self.notes, "\n".join(filter(None, notes)))
-        failure = controller.failure
-        show_message(self.error, controller.problem if failure is None else describe(failure))
+        show_message(self.error, controller.error_text)
 
     def _count_text(self) -> str:
         controller = self.controller
-        progress = controller.progress
-        if controller.is_outdated:
-            return "Outdated" if controller.must_be_asked else "Outdated: measuring again…"
         if (table := controller.table) is None or not controller.is_current:
             if controller.must_be_asked or controller.failure is not None:
-                return (
-                    "Outdated: of another box"
-                    if controller.choices.scope is Scope.BOX
-                    else "Outdated"
-                )
-            return f"Measuring… {progress[1]:.0%}" if progress and progress[1] else "Measuring…"
+                return "Outdated"
+            _, share = controller.progress or ("", 0)
+            doing = "Outdated: measuring again…" if controller.is_outdated else "Measuring…"
+            return f"{doing} {share:.0%}" if share else doing
         place = _PLACES[controller.choices.scope]
         place = "in the earlier view" if controller.is_of_earlier_view else place
         return f"{count_text(len(table), 'object')} {place}"
@@ -201,8 +194,9 @@ class MeasureTab(Tab):
     def _notes_on(self, table: ObjectTable | None) -> Iterator[str]:
         if table is None:
             return
-        if self.controller.is_outdated and self.controller.must_be_asked:
-            yield "The objects or the image have changed since this was measured."
+        if self.controller.must_be_asked and not self.controller.is_current:
+            what = "The objects or the image have" if self.controller.is_outdated else "The box has"
+            yield f"{what} changed since this was measured."
             return
         if count := table.partial_count:
             verb = "is" if count == 1 else "are"
@@ -276,7 +270,9 @@ class MeasureTab(Tab):
         self.region.set_pipeline(objects if view is None else view.shown, view)
         if boxed != self._boxed:
             self._boxed = boxed
-            self.region.take_drawn({}) if view else self._on_region(self.region.region)
+            if view is not None:
+                self.region.take_drawn({})
+            self._on_region(self.region.region)
 
     # From the user
 
@@ -285,20 +281,26 @@ class MeasureTab(Tab):
         # The viewer may have been garbage collected by the time that Qt deletes this.
         on_press = self._viewer.mouse_drag_callbacks
         dims = self._viewer.dims.events
-        events = (dims.point, dims.order, dims.ndisplay)
+        camera = self._viewer.scene.camera.events
+        hooks = [(each, self._on_sliders) for each in (dims.point, dims.order, dims.ndisplay)]
+        hooks += [(each, self._on_camera) for each in (camera.center, camera.zoom)]
         on_press.append(self._on_press)
-        for event in events:
-            event.connect(self._on_sliders)
+        for event, handler in hooks:
+            event.connect(handler)
 
         def unhook() -> None:
             with contextlib.suppress(ValueError):
                 on_press.remove(self._on_press)
-            for event in events:
-                event.disconnect(self._on_sliders)
+            for event, handler in hooks:
+                event.disconnect(handler)
 
         self.destroyed.connect(unhook)
 
+    def _on_camera(self) -> None:
+        self.controller.wake()
+
     def _on_sliders(self) -> None:
+        self.controller.wake()
         # The colours of one plane must not lie over the next.
         if self.controller.layers:
             self._update_soon.start()
