@@ -115,11 +115,13 @@ def test_a_costly_search_stops_says_how_far_it_got_and_goes_on_when_asked(
         view = cp.show(cp.Pipeline(image, chain, engine=engine), viewer)
         until(lambda: notices)
         assert "searched for spots" in notices.pop()
+        # A new window's layout may move the view, which then asks again.
+        until(lambda: view.question)
         assert "searched for spots" in view.question
         assert "% of the view searched" in badge_of(viewer).text()
+        view.confirm()
     finally:
         gate.set()
-    view.confirm()
     settle(view)
     assert shown(view) == np.argwhere(image).tolist()
     assert view.question is None
