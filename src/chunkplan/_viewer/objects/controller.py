@@ -172,7 +172,8 @@ class MeasureController(QObject):
     @property
     def error_text(self) -> str:
         """What has gone wrong last, if anything."""
-        others = (each.error for each in (self._order, self._histogram, *self._marks.jobs))
+        others = [self._order.error, self._histogram.error]
+        others += [each.error for each in self._marks.jobs]
         error = self.failure or next(filter(None, others), None)
         return self.problem if error is None else describe(error)
 
