@@ -17,7 +17,7 @@ def _small_blocks(monkeypatch):
     monkeypatch.setattr(provisional, "_SIDE", 24)
     monkeypatch.setattr(provisional, "_SLAB_DEPTH", 4)
     monkeypatch.setattr(provisional, "_DEPTH_MARGIN", 8)
-    monkeypatch.setattr(provisional, "_MARGINS", {2: 10, 3: 10})
+    monkeypatch.setattr(provisional, "_MARGINS", dict.fromkeys(range(4), 10))
 
 
 def on_screen(pipeline, box=None, level=0):
@@ -80,6 +80,35 @@ def test_settled_objects_equal_the_final_ones(engine, row, shape, box):
     assert is_unknown(shown[rims]).all()
     assert_settled_objects_are_right(shown, np.where(is_hole, 0, exact))
     assert pipeline.stage_for(0, box, provisional=True)[0] is pipeline.stage_for(0, box)[0]
+
+
+@pytest.mark.parametrize("row", ROWS[1::2], ids=lambda row: "+".join(op.name for op in row))
+@pytest.mark.parametrize(
+    ("axes", "shape"),
+    [
+        ("tczyx", (2, 2, 7, 12, 14)),
+        ("yxc", (20, 22, 3)),
+        ("zcyx", (1, 2, 20, 22)),
+        ("zyx", (9, 20, 1)),
+        ("tyx", (3, 1, 22)),
+    ],
+)
+@pytest.mark.parametrize("share", [0, 0.3, 1])
+def test_a_volume_that_fits_one_block_is_all_settled(engine, row, axes, shape, share):
+    mask = np.random.default_rng(0).random(shape) < share
+    pipeline = cp.Pipeline(cp.open(mask, axes=axes, kind="mask"), row, engine=engine)
+    shown = on_screen(pipeline)
+    assert not is_unknown(shown).any()
+    np.testing.assert_array_equal(shown != 0, pipeline.read() != 0)
+
+
+def test_a_coarse_level_is_sampled_from_full_resolution_and_keeps_the_marks(engine):
+    mask = np.zeros((8, 1100), bool)
+    mask[2:6, 20:900] = mask[2:6, 1000:1004] = True
+    pipeline = cp.Pipeline(cp.open(mask, kind="mask"), [ops.SizeFilter(min=500)], engine=engine)
+    assert pipeline.num_levels > 1
+    np.testing.assert_array_equal(on_screen(pipeline, level=1), on_screen(pipeline)[::2, ::2])
+    assert on_screen(pipeline, level=1)[1, [100, 501]].tolist() == [255, 0]
 
 
 def bars(dtype=np.uint8):
