@@ -124,7 +124,7 @@ class LabelSurvey(CensusSurvey[_Labels]):
     def part(self, chunk: Index, blocks: Sequence[NDArray[Any]]) -> _Labels:
         runs = self.runs(self.tiling.as_3d(blocks[0]))
         ids, rows = np.unique(runs.values, return_inverse=True)
-        faces = self.tiling.faces(self.grid.box(chunk), *runs.bounds(rows, len(ids)))
+        faces = self.tiling.faces(self.grid.box(chunk), runs, rows, len(ids))
         return _Labels(ids, totals(runs.lengths, rows, len(ids)), faces, runs.checksum)
 
     def merge(self, parts: Mapping[Index, _Labels]) -> Census:
@@ -224,7 +224,6 @@ class PieceSurvey(CensusSurvey[_Pieces]):
         runs = self.runs(block)
         pieces = runs.pieces(self.connectivity)
         count = len(pieces.first_runs)
-        starts, stops = runs.bounds(pieces.of_runs, count)
         keys = self._first_keys(box, runs, pieces)
 
         value: NDArray[Any] = _NONE
@@ -236,15 +235,13 @@ class PieceSurvey(CensusSurvey[_Pieces]):
             value = runs.values[pieces.first_runs]
         elif self.finds in (Finds.CLUMPS, Finds.LABEL_CLUMPS):
             corner = np.array(tiling.in_3d(box.start, 0))[:, None]
-            bounds = np.concatenate([starts + corner, stops + corner])
+            bounds = np.concatenate([each + corner for each in runs.bounds(pieces.of_runs, count)])
 
         wide = runs if wide_box == box else self.runs(tiling.as_3d(blocks[0]))
         wide_pieces = pieces if wide_box == box else wide.pieces(self.connectivity)
         wide_keys = self._first_keys(wide_box, wide, wide_pieces)
-        run_keys = tiling.keys(wide_box, wide.corners())
-        patches = self._patch_keys(box, wide_box, blocks[0])
-        own = np.concatenate([patches, keys])
-        firsts = wide_keys[wide_pieces.of_runs[np.searchsorted(run_keys, own, "right") - 1]]
+        own = np.concatenate([self._patch_keys(box, wide_box, blocks[0]), keys])
+        firsts = wide_keys[wide_pieces.of_runs[wide.at(tiling.places(wide_box, own))]]
         is_link = firsts != own
         contacts = np.empty((2, 0), np.int64)
         if self.finds is Finds.LABEL_HOLES:
@@ -252,7 +249,7 @@ class PieceSurvey(CensusSurvey[_Pieces]):
         return _Pieces(
             keys,
             totals(runs.lengths, pieces.of_runs, count),
-            tiling.faces(box, starts, stops),
+            tiling.faces(box, runs, pieces.of_runs, count),
             value,
             bounds,
             np.array([firsts[is_link], own[is_link]]),

@@ -63,11 +63,25 @@ class Runs(NamedTuple):
 
     def corners(self) -> Integers:
         """Return the position in the block of each run's first voxel, a row for each axis."""
-        return np.array(np.unravel_index(self.starts, self.shape))
+        # `unravel_index` takes five times as long.
+        _, height, width = self.shape
+        corners = np.empty((3, len(self.starts)), np.int64)
+        rows = self.starts // width
+        np.floor_divide(rows, height, out=corners[0])
+        np.subtract(rows, corners[0] * height, out=corners[1])
+        np.subtract(self.starts, rows * width, out=corners[2])
+        return corners
 
     def at(self, voxels: Integers) -> Integers:
         """Return the run of each of these voxels, which must lie in one."""
         return np.searchsorted(self.starts, voxels, "right") - 1
+
+    def crossing(self, axis: int, at: int) -> NDArray[np.bool_]:
+        """Return which runs have a voxel at a position on an axis."""
+        along = self.starts // math.prod(self.shape[axis + 1 :])
+        along -= along // self.shape[axis] * self.shape[axis]
+        is_last = axis == len(self.shape) - 1
+        return (along <= at) & (at < along + (self.lengths if is_last else 1))
 
     def pieces(self, connectivity: int) -> Pieces:
         """Join the runs of equal value whose voxels are up to `connectivity` steps apart."""

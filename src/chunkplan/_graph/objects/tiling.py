@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from chunkplan._graph.objects.runs import Integers
+from chunkplan._graph.objects.runs import Integers, Runs
 from chunkplan._grid import ArrayInfo, Box, ChunkGrid, ChunkSet, Shape
 from chunkplan._grid.box import whole
 from chunkplan._grid.info import length_ratio, spatial_axes
@@ -76,15 +76,25 @@ class Tiling:
         keys: Integers = self.key_of(box.start) + np.array(self.key_strides) @ corners
         return keys
 
-    def faces(self, box: Box, starts: Integers, stops: Integers) -> NDArray[np.uint8]:
-        """Return, for bounds in a box's 3D block, a bit for each axis whose face they touch."""
-        bits = np.zeros(starts.shape[-1], np.uint8)
+    def places(self, box: Box, keys: Integers) -> Integers:
+        """Return the index in a box's block of the voxels with these keys."""
+        rest = keys - self.key_of(box.start)
+        places = np.zeros_like(keys)
+        for axis in self.axes:
+            along, rest = np.divmod(rest, self._strides[axis])
+            places = places * box.shape[axis] + along
+        return places
+
+    def faces(self, box: Box, runs: Runs, groups: Integers, count: int) -> NDArray[np.uint8]:
+        """Return, for groups of a box's runs, a bit for each axis whose face they touch."""
+        bits = np.zeros(count, np.uint8)
         rows = {axis: row for row, axis in enumerate(self.in_3d(range(len(box.start)), None))}
         for axis in self._faced:
-            first, last = (starts[rows[axis]], stops[rows[axis]]) if axis in rows else (0, 1)
-            at = box.start[axis]
-            touches = (at + first == 0) | (at + last == self.grid.shape[axis])
-            bits |= np.uint8(1 << axis) * touches
+            ends = [0] * (box.start[axis] == 0)
+            ends += [box.shape[axis] - 1] * (box.stop[axis] == self.grid.shape[axis])
+            for at in ends:
+                touching = groups[runs.crossing(rows[axis], at)] if axis in rows else groups
+                bits[touching] |= 1 << axis
         return bits
 
     @property

@@ -179,6 +179,20 @@ def load(context: Any, address: Any, offset: Any, scalar: Any) -> Any:
 
 
 @intrinsic
+def equal_bytes(context: Any, address: Any, word: Any) -> Any:
+    """Count how many of 32 bytes, from the first on, are those of a word that is repeated."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.VectorType(machine.I8, 32)
+        found = builder.load(builder.inttoptr(values[0], kind.as_pointer()), align=1)
+        wanted = builder.bitcast(machine.splat(builder, values[1], 4), kind)
+        differs = builder.bitcast(builder.icmp_unsigned("!=", found, wanted), machine.I32)
+        return builder.zext(builder.cttz(differs, machine.I1(0)), machine.I64)
+
+    return _WORD(_WORD, types.uint64), generate
+
+
+@intrinsic
 def gather(context: Any, address: Any, offsets: Any, scalar: Any) -> Any:
     """Load each lane from its own offset."""
     result = Vector(scalar.instance_type)

@@ -9,7 +9,7 @@ from typing import Any
 
 from numba import int64, njit, uint8, uint16, uint32, uint64
 
-from chunkplan._kernels.cpu.jit import pointer
+from chunkplan._kernels.cpu.jit import equal_bytes, pointer
 from chunkplan._kernels.runs import BACKGROUND, EVERYTHING, FIND, FOREGROUND, JOIN, PAINT
 
 
@@ -25,14 +25,16 @@ def _bits(address: Any, itemsize: Any) -> Any:
 
 
 @njit(inline="always")
-def _past_equal_words(at: Any, end: Any, word: Any) -> Any:
-    while at + 32 <= end:
-        four = pointer(at, uint64)
-        if (four[0] ^ word) | (four[1] ^ word) | (four[2] ^ word) | (four[3] ^ word):
-            break
+def _past_equal_bytes(at: Any, end: Any, word: Any) -> Any:
+    """Return the first address that differs from a repeated word, or one of the last few."""
+    is_long = end - at >= 32
+    while is_long and at < end:
+        # The last step may go over some bytes again.
+        at = min(at, end - 32)
+        equal = equal_bytes(at, word)
+        if equal < 32:
+            return at + equal
         at += 32
-    while at + 8 <= end and pointer(at, uint64)[0] == word:
-        at += 8
     return at
 
 
@@ -62,7 +64,7 @@ def _find(words: Any, room: Any, itemsize: Any) -> Any:
             value = _bits(first + x * step, itemsize)
             x += 1
             if step == itemsize:
-                at = _past_equal_words(first + x * step, first + width * step, value * spread)
+                at = _past_equal_bytes(first + x * step, first + width * step, value * spread)
                 x = (at - first) >> shift
             while x < width and _bits(first + x * step, itemsize) == value:
                 x += 1
