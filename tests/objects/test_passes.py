@@ -157,3 +157,10 @@ def test_a_coarse_level_is_sampled_from_the_final_ids(engine):
     labels = cp.Pipeline(cp.open(mask, kind="mask"), [ops.Label()], engine=engine)
     expected = cp.Pipeline(cp.open(ndimage.label(mask)[0], kind="label"), engine=engine).read(1)
     np.testing.assert_array_equal(labels.read(1), expected)
+
+
+def test_a_large_read_of_labels_holds_their_mask_instead(engine, monkeypatch):
+    monkeypatch.setattr("chunkplan._pipeline.backend._MAX_CHEAP_HELD_BYTES", LABELS.size)
+    labels = labelled(engine)
+    np.testing.assert_array_equal(labels.read(), LABELS)
+    assert to_compute(labels.plan()) == {"source": 0, "label": 20}

@@ -343,6 +343,8 @@ class Work(ABC):
     """Whether it is made from a finer level, and so costs as much as that."""
     is_provisional = False
     """Whether it does without a pass that the exact result needs."""
+    is_cheap = False
+    """Whether it makes a chunk from a smaller input about as fast as the chunk is copied."""
     stored_per_voxel = 1
     """How many voxels of storage are read for each of its own, if it has no inputs."""
     epoch: int | None = None

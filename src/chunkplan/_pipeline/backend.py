@@ -68,6 +68,9 @@ __all__ = [
     "claim_on_chunks",
 ]
 
+# Holding a cheap result fills as much new memory again as its reader gets, to save next to nothing.
+_MAX_CHEAP_HELD_BYTES = 64 * 2**20
+
 
 class EngineSettings(NamedTuple):
     """How an engine is set."""
@@ -177,6 +180,8 @@ class Backend:
     ) -> Request:
         """Start to read a box, by default into a new array. `options` are fields of `Claim`."""
         taker = collector or Mosaic(stage, box)
+        if stage.work.is_cheap and box.size * stage.dtype.itemsize > _MAX_CHEAP_HELD_BYTES:
+            options.setdefault("keeps", False)
 
         def start() -> Request:
             backlog = Backlog.of_box(stage, box, self._driver.state.cache.budget_bytes)

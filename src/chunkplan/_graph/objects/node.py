@@ -317,6 +317,7 @@ class _PaintWork(BlockWork):
         key, name, self._rule, self._dtype = painting or own
         reads = [Input(source, geometry.Halo((0,) * len(source.axes)))]
         super().__init__(key, name, node.survey.grid, reads, [RUNS], resources)
+        self.is_cheap = source.dtype.itemsize < self._dtype.itemsize
         self._node = node
         self._summary = pass_work(taken).summary
 
