@@ -51,7 +51,7 @@ def test_a_mask_opens_visible_and_its_reader_writes_nothing(engine, tmp_path, ve
     assert files_in(tmp_path) == before
     assert {(tuple(each.contrast_limits), each.visible) for each in layers} == {((0, 1), True)}
     np.testing.assert_array_equal(np.squeeze([each.data for each in layers]), p.read())
-    assert cp.open(path).info().kind == "label"
+    assert cp.open(path).info().kind == ("label" if what == "labels" else "mask")
 
 
 def test_windows_and_active_are_kept_where_the_values_are(engine, tmp_path):

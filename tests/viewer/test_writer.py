@@ -13,7 +13,7 @@ from qtpy.QtWidgets import QFileDialog
 import chunkplan as cp
 from chunkplan import ops
 from chunkplan._grid import Box
-from chunkplan._viewer.layers import layer_data
+from chunkplan._viewer.layers import layer_data, source_of
 from tests.support.probes import probe
 from tests.support.reference import noise
 from tests.viewer.test_export_tab import exported
@@ -174,3 +174,9 @@ def test_a_result_is_saved_with_its_corrected_calibration(viewer, engine, tmp_pa
     np.testing.assert_array_equal(exported(tmp_path / "times.zarr")[:, 0], p.read()[1])
     with pytest.raises(cp.ChunkplanError, match="overwrite"):
         layer.save(tmp_path / "0.zarr")
+
+
+def test_a_labels_layer_of_a_mask_stays_a_mask_when_it_is_calibrated(engine):
+    mask = cp.Pipeline(cp.open(np.eye(4, dtype=np.uint8), kind="mask"), engine=engine)
+    layer = Labels(layer_data(mask), multiscale=True, scale=(2, 2))
+    assert cp.measure(cp.Pipeline(source_of(layer), engine=engine))["area"].tolist() == [4] * 4

@@ -112,9 +112,11 @@ def plain_info(shape: Shape, dtype: Any, chunks: Shape, axes: tuple[str, ...]) -
     return ArrayInfo(shape, dtype, chunks, axes, (1.0,) * ndim, (0.0,) * ndim, (None,) * ndim, kind)  # type: ignore[arg-type]
 
 
-def as_labels(info: ArrayInfo, is_label: bool) -> ArrayInfo:
-    """Mark an array as labels if its file says so and its voxels are whole numbers."""
-    return replace(info, kind="label") if is_label and info.dtype.kind in "iu" else info
+def as_labels(info: ArrayInfo, is_label: bool, *, is_mask: bool = False) -> ArrayInfo:
+    """Mark an array as labels, or a mask, if its file says so and its voxels are whole numbers."""
+    if info.dtype.kind not in "iu" or not (is_label or is_mask):
+        return info
+    return replace(info, kind="mask" if is_mask else "label")
 
 
 def shrink_factors(finest: Shape, shape: Shape) -> tuple[float, ...]:

@@ -185,10 +185,9 @@ def _levels(
         raise SourceError(f"its metadata names {len(axes)} axes, but its shape is {shape}")
     letters = metadata.ngff_letters(axes, len(shape))
     units = [axis.get("unit") for axis in axes]
+    kind = _export_record(group).get("kind")
     is_label = (
-        "image-label" in group.ome
-        or group.place.parts[-2:-1] == ("labels",)
-        or _export_record(group).get("kind") in ("label", "mask")
+        "image-label" in group.ome or group.place.parts[-2:-1] == ("labels",) or kind == "label"
     )
 
     def load(path: str) -> Any:
@@ -212,7 +211,9 @@ def _levels(
         is_mirrored |= min(size) < 0
         calibration = metadata.calibration_of(letters, size, offset, units or older.get("units"))
         info = array_info(voxels, letters, calibration)
-        levels.append(StoredLevel(voxels, metadata.as_labels(info, is_label)))
+        # As labels, all objects of a mask would be one.
+        info = metadata.as_labels(info, is_label, is_mask=kind == "mask")
+        levels.append(StoredLevel(voxels, info))
     notes += ["A scale is negative; the image is not mirrored for it."] * is_mirrored
     return levels
 

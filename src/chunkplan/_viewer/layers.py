@@ -179,12 +179,14 @@ def source_of(layer: Layer) -> Source:
     if colours and "c" in axes:
         axes = tuple("t" if letter == "c" else letter for letter in axes)
     units = [None if unit == "pixel" else unit for unit in map(str, layer.units)]
+    # A Labels layer shows masks too, whose objects would all be one label.
+    is_mask = any(window.pipeline.info().kind == "mask" for window in windows_of(layer))
     overrides = Overrides(
         axes=(*axes, *colours),
         voxel_size=(*np.abs(layer.scale), *[1.0] * len(colours)),
         units=(*units, *[None] * len(colours)),
         offset=(*layer.translate, *[0.0] * len(colours)),
-        kind="label" if isinstance(layer, Labels) else "image",
+        kind=("mask" if is_mask else "label") if isinstance(layer, Labels) else "image",
     )
     return open_with(data, overrides)
 
