@@ -1,13 +1,17 @@
 """The stage that splits clumps: a watershed of each one's distance map, from its peaks.
 
 A clump is always split whole, so no chunking changes the result. A pass finds the clumps' bounds,
-and a tile then reads as far as the clumps that it has a piece of.
+and a tile then reads as far as the clumps that it has a piece of. A large one's parts are shared.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +25,7 @@ from chunkplan._errors import ChunkError
 from chunkplan._graph.node import Node, StageBuilder
 from chunkplan._graph.objects.census import Census, Finds, PieceSurvey
 from chunkplan._graph.objects.node import SurveyedNode
-from chunkplan._graph.objects.runs import RUNS, Runs, totals
+from chunkplan._graph.objects.runs import RUNS, Integers, Runs, totals
 from chunkplan._graph.objects.tiling import Tiling, common_voxel_size
 from chunkplan._graph.stage import Input, Resources, Stage
 from chunkplan._graph.summaries import Summary
@@ -33,8 +37,48 @@ from chunkplan._wording import shape_text
 WATERSHED = CpuRoutine("watershed")
 MAX_CLUMP_VOXELS = 2**26
 """The most voxels in the box around a clump."""
-# For each voxel of a clump's box: two maps, the parts, and an entry of the heap.
-_BYTES_PER_VOXEL = 36
+# For each voxel of a clump's box: two maps, the parts, an entry of the heap, and the result.
+_BYTES_PER_VOXEL = 40
+# A clump with a smaller box costs a tile little more than its own voxels do.
+_MIN_SHARED_VOXELS = 2**20
+_SHARED_SHARE = 1 / 16
+
+
+@dataclass
+class _SharedClump:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    parts: Runs | None = None
+    nbytes: int = 0
+
+
+class SharedParts:
+    """The parts of the latest large clumps, so that not each of their tiles splits them again."""
+
+    def __init__(self, max_bytes: float) -> None:
+        self._max_bytes = max_bytes
+        self._clumps: OrderedDict[int, _SharedClump] = OrderedDict()
+        self._nbytes = 0
+        self._lock = threading.Lock()
+
+    def of(self, key: int, split: Callable[[], Runs]) -> Runs:
+        """Return the parts of the clump whose first voxel has this key."""
+        with self._lock:
+            clump = self._clumps.setdefault(key, _SharedClump())
+            self._clumps.move_to_end(key)
+        with clump.lock:
+            if clump.parts is not None:
+                return clump.parts
+            parts = split()
+            # Those are views of an array with room for many more.
+            parts = parts._replace(starts=parts.starts.copy(), lengths=parts.lengths.copy())
+            clump.parts = parts
+        with self._lock:
+            if self._clumps.get(key) is clump:
+                clump.nbytes = parts.starts.nbytes + parts.lengths.nbytes + parts.values.nbytes
+                self._nbytes += clump.nbytes
+            while self._nbytes > self._max_bytes and len(self._clumps) > 1:
+                self._nbytes -= self._clumps.popitem(last=False)[1].nbytes
+        return parts
 
 
 class Splitter(NamedTuple):
@@ -45,7 +89,9 @@ class Splitter(NamedTuple):
     distance: tuple[float, ...]
     """The least distance between peaks, in voxels on each axis."""
 
-    def split(self, runs: Runs, read: Box, box: Box, out: NDArray[Any]) -> None:
+    def split(
+        self, runs: Runs, read: Box, box: Box, out: NDArray[Any], shared: SharedParts | None = None
+    ) -> None:
         """Label `box` in `out`, from the runs of a box `read` that has all of its clumps whole.
 
         A part's ID is the index of its peak among the voxels of its group, plus one.
@@ -63,18 +109,31 @@ class Splitter(NamedTuple):
         out[...] = 0
         if not len(clumps):
             return
+        starts, stops = ((each + shift).T for each in runs.bounds(pieces.of_runs, count))
+        if shared is not None:
+            is_shared = (stops - starts)[clumps].prod(axis=1) >= _MIN_SHARED_VOXELS
+            is_shared &= ((starts < 0) | (stops > tile))[clumps].any(axis=1)
+            for clump in clumps[is_shared]:
+                alone = Runs(runs.shape, *(each[pieces.of_runs == clump] for each in runs[1:]))
+                around = _placed(tiling, box, starts[clump] + origin, stops[clump] + origin)
+                key = int(tiling.keys(box, corners[:, pieces.first_runs[clump]]))
+                parts = shared.of(key, partial(self._parts, alone, read, around, out.dtype))
+                part = _cropped(parts, starts[clump], tiling.in_3d(box.shape))
+                out |= part.paint(part.values, np.empty_like(out))
+            clumps = clumps[~is_shared]
+            if not len(clumps):
+                return
         own = np.flatnonzero(np.isin(pieces.of_runs, clumps))
         own = own[np.argsort(pieces.of_runs[own], kind="stable")]
         first_runs = np.append(np.searchsorted(pieces.of_runs[own], clumps), len(own))
         rim = np.array(tiling.in_3d((1,) * len(box.shape), 0))
-        starts, stops = ((each + shift).T[clumps] for each in runs.bounds(pieces.of_runs, count))
-        shapes = stops - starts + 2 * rim
+        shapes = (stops - starts)[clumps] + 2 * rim
         room = int(shapes.prod(axis=1).max())
         voxels = int(totals(runs.lengths, pieces.of_runs, count)[clumps].max())
         arrays = (
             np.column_stack([*corners[:, own], runs.lengths[own]]),
             first_runs,
-            np.ascontiguousarray(np.hstack([starts - rim, shapes])),
+            np.ascontiguousarray(np.hstack([starts[clumps] - rim, shapes])),
             np.array(tiling.in_3d(self.voxel_size), float),
             np.empty(room),
             np.empty(room),
@@ -99,6 +158,30 @@ class Splitter(NamedTuple):
             np.int64,
         )
         WATERSHED.kernels(CPU).run(address(words), len(clumps), out.itemsize, 0)
+
+    def _parts(self, runs: Runs, read: Box, box: Box, dtype: np.dtype[Any]) -> Runs:
+        out = np.empty(self.tiling.in_3d(box.shape), dtype)
+        self.split(runs, read, box, out)
+        return Runs.of(out)
+
+
+def _cropped(runs: Runs, corner: Integers, shape: Shape) -> Runs:
+    """Return what a block of this shape has of the runs of another, which starts at `corner`."""
+    z, y, x = runs.corners() + corner[:, None]
+    lengths = np.minimum(x + runs.lengths, shape[2]) - np.maximum(x, 0)
+    is_inside = (z >= 0) & (z < shape[0]) & (y >= 0) & (y < shape[1]) & (lengths > 0)
+    starts = (z * shape[1] + y) * shape[2] + np.maximum(x, 0)
+    return Runs(shape, starts[is_inside], lengths[is_inside], runs.values[is_inside])
+
+
+def _placed(tiling: Tiling, box: Box, starts: NDArray[Any], stops: NDArray[Any]) -> Box:
+    """Return `box` with these ends on the objects' axes."""
+    start = list(box.start)
+    stop = list(box.stop)
+    for row, axis in enumerate(tiling.axes[::-1], 1):
+        start[axis] = int(starts[-row])
+        stop[axis] = int(stops[-row])
+    return Box(start, stop)
 
 
 class WatershedNode(SurveyedNode):
@@ -142,7 +225,7 @@ class _AroundClumps:
             rows = survey.rows_in_tile(census, tile)
             bounds = census.bounds[:, rows[self.sizes[rows] <= MAX_CLUMP_VOXELS]]
             if bounds.size:
-                box = hull(box, self._placed(box, bounds[:3].min(1), bounds[3:].max(1)))
+                box = hull(box, _placed(survey.tiling, box, bounds[:3].min(1), bounds[3:].max(1)))
         return box
 
     @property
@@ -155,17 +238,9 @@ class _AroundClumps:
 
     def _grown(self, box: Box, census: Census) -> Box:
         sides = (census.bounds[3:] - census.bounds[:3]).max(axis=1, initial=1) - 1
-        in_3d = self._survey.tiling.in_3d
-        return self._placed(box, in_3d(box.start, 0) - sides, in_3d(box.stop) + sides)
-
-    def _placed(self, box: Box, starts: NDArray[Any], stops: NDArray[Any]) -> Box:
-        """Return `box` with these ends on the objects' axes."""
-        start = list(box.start)
-        stop = list(box.stop)
-        for row, axis in enumerate(self._survey.tiling.axes[::-1], 1):
-            start[axis] = int(starts[-row])
-            stop[axis] = int(stops[-row])
-        return Box(start, stop)
+        tiling = self._survey.tiling
+        starts = tiling.in_3d(box.start, 0) - sides
+        return _placed(tiling, box, starts, tiling.in_3d(box.stop) + sides)
 
 
 class _WatershedWork(BlockWork):
@@ -179,6 +254,7 @@ class _WatershedWork(BlockWork):
         key = node.key_for(source, resources)
         super().__init__(key, node.name, node.survey.grid, reads, [RUNS, WATERSHED], resources)
         self._clump_bytes: int | None = None
+        self._shared = SharedParts(resources.budget_bytes * _SHARED_SHARE)
 
     def call_bytes(self, blocks: int) -> int:
         if self._clump_bytes is None and self._summary.is_ready:
@@ -195,7 +271,8 @@ class _WatershedWork(BlockWork):
         (read,) = self.input_boxes(chunk)
         box = self.grid.box(chunk)
         result = session.empty(box.shape, self._node.info(0).dtype)
-        self._node.splitter.split(survey.runs(survey.tiling.as_3d(blocks[0])), read, box, result)
+        runs = survey.runs(survey.tiling.as_3d(blocks[0]))
+        self._node.splitter.split(runs, read, box, result, self._shared)
         return result
 
     def _check_sizes(self, tile: Index) -> None:
