@@ -100,3 +100,17 @@ def test_mistakes_say_what_to_do(engine):
         cp.measure(mask, image[:, ::2])
     with pytest.raises(cp.ChunkplanError, match="put SelectChannel first"):
         cp.measure(cp.Pipeline(cp.open(labels > 0, "cyx"), engine=engine))
+
+
+@pytest.mark.parametrize("name", ["mask.ome.zarr", "image.ome.zarr/labels/mask", "mask.ome.tif"])
+def test_an_exported_mask_has_the_same_objects(engine, tmp_path, name):
+    labels, _ = volume()
+    image = cp.export(cp.Pipeline(labels, engine=engine), tmp_path / "image.ome.zarr")
+    path = cp.export(cp.Pipeline(image, [ops.Threshold(1)], engine=engine), tmp_path / name)
+    table = cp.measure(cp.Pipeline(path, engine=engine))
+    assert table["num_pixels"].tolist() == np.bincount(labels.ravel())[1:].tolist()
+
+
+def test_labels_in_floats_are_not_sent_to_a_kind_that_refuses_them(engine):
+    with pytest.raises(cp.ChunkplanError, match=r"float32.*save it as integers"):
+        cp.measure(cp.Pipeline(np.ones((3, 4), np.float32), engine=engine))

@@ -7,6 +7,7 @@ from skimage.segmentation import expand_labels
 
 import chunkplan as cp
 from chunkplan import ops
+from chunkplan._graph.objects import splitting
 from tests.support.objects import balls, blobs, spiral, split_by_skimage
 
 SHAPES = [(40,), (23, 31), (9, 14, 17)]
@@ -102,6 +103,35 @@ def test_size_filter_keeps_the_sizes_in_its_range(engine):
             is_kept = (low <= sizes[objects]) & (sizes[objects] <= high)
             kept = result(engine, data, [*chain, ops.SizeFilter(low, high)], chunks, kind)
             np.testing.assert_array_equal(kept, is_kept * (objects if chain else data))
+
+
+@pytest.mark.parametrize("axes", ["tzyx", "yzxt"])
+def test_size_filter_per_plane_goes_by_a_labels_area_in_each_plane(engine, axes):
+    mask = blobs((2, 5, 14, 17), np.random.default_rng(8), 0.3, 0.8)
+    mask = mask.transpose(["tzyx".index(letter) for letter in axes])
+    for data, kind, chain in [
+        (scattered_labels(mask), "label", []),
+        (mask, "mask", [ops.Label()]),
+        (mask, "mask", [ops.Label(per_plane=True)]),
+    ]:
+        labels = result(engine, data, chain, 6, kind, axes=axes)
+        expected = labels.copy()
+        planes = np.moveaxis(expected, [axes.index("t"), axes.index("z")], [0, 1])
+        for plane in (planes[at] for at in np.ndindex(2, 5)):
+            sizes = np.bincount(plane.ravel())[plane]
+            plane[(sizes < 4) | (sizes > 22)] = 0
+        assert 0 < np.count_nonzero(expected) < mask.sum()
+        steps = [*chain, ops.SizeFilter(4, 22, per_plane=True)]
+        np.testing.assert_array_equal(result(engine, data, steps, 6, kind, axes=axes), expected)
+
+
+def test_clear_border_per_plane_drops_a_label_whole(engine):
+    mask = np.zeros((3, 9, 7), np.uint8)
+    mask[:, 2, 2] = mask[:, 6, 2] = mask[1, 6] = 1
+    expected = labelled(mask) == 1
+    for data, kind, chain in [(labelled(mask), "label", []), (mask, "mask", [ops.Label()])]:
+        steps = [*chain, ops.ClearBorder(per_plane=True)]
+        np.testing.assert_array_equal(result(engine, data, steps, 2, kind), expected)
 
 
 def test_labels_keep_any_ids(engine):
@@ -226,6 +256,29 @@ def test_split_touching_loses_no_object_and_joins_no_labels(engine):
         assert np.unique(found[mask != 0]).tolist() == list(range(1, found.max() + 1))
         assert len(set(zip(found[mask != 0], labels[mask != 0], strict=True))) == found.max()
     assert result(engine, np.ones((9, 30), np.uint8), [ops.SplitTouching(2)], 8).max() == 1
+
+
+@pytest.mark.parametrize(("kind", "per_plane"), [("mask", False), ("label", False), ("mask", True)])
+def test_the_tiles_of_a_large_clump_share_one_split(engine, monkeypatch, kind, per_plane):
+    random = np.random.default_rng(9)
+    mask = np.stack([balls((8, 40, 44), 30, (3, 6), random) for _ in range(2)])
+    data = mask * (1 + (np.arange(44, dtype=np.uint8) > 20))
+    chain = [ops.SplitTouching(3, per_plane=per_plane)]
+    whole = result(engine, data, chain, kind=kind, axes="tzyx")
+
+    splits = []
+    parts = splitting.Splitter._parts
+
+    def counted(self, runs, read, box, dtype):
+        splits.append((box, runs.lengths.sum()))
+        return parts(self, runs, read, box, dtype)
+
+    monkeypatch.setattr(splitting, "_MIN_SHARED_VOXELS", 150)
+    monkeypatch.setattr(splitting.Splitter, "_parts", counted)
+    np.testing.assert_array_equal(
+        result(engine, data, chain, (5, 13, 15), kind, axes="tzyx"), whole
+    )
+    assert len(splits) == len(set(splits)) > 1
 
 
 def test_a_clump_past_the_limit_is_named(engine, monkeypatch):

@@ -52,10 +52,12 @@ Connectivity = Annotated[
 def check_has_objects(info: ArrayInfo, what: str) -> None:
     """Refuse an image that is neither a mask nor labels."""
     if info.kind == "image" and info.dtype.kind != "b":
+        fix = "if it is a mask or labels already, open it with kind='mask' or kind='label'"
+        if info.dtype.kind not in "iu":
+            fix = "if it is labels already, save it as integers and open that with kind='label'"
         raise InputError(
             f"{what} needs a mask or labels, but its input is an image of {info.dtype}; put "
-            "Threshold before it or, if it is a mask or labels already, open it with kind='mask' "
-            "or kind='label'"
+            f"Threshold before it or, {fix}"
         )
 
 
@@ -123,10 +125,14 @@ Amount = Annotated[float | str, PlainValidator(_checked_amount), Usual(1, 10**6,
 
 
 class _Filter(_ObjectOp):
-    def _survey(self, before: Node, settings: Settings) -> CensusSurvey[Any]:
-        tiling = self._tiling(before, settings)
-        if before.info(0).kind == "label":
+    def _survey(self, before: Node, settings: Settings, *, cuts_labels: bool) -> CensusSurvey[Any]:
+        """If it `cuts_labels`, what an ID has in each plane is an object of its own."""
+        info = before.info(0)
+        if info.kind == "label":
+            chunks = settings.chunks_for(info)
+            tiling = Tiling(info, chunks, cuts_labels, planes_are_groups=cuts_labels)
             return LabelSurvey(before.lineage, tiling)
+        tiling = self._tiling(before, settings)
         return PieceSurvey(before.lineage, tiling, Finds.FOREGROUND, dict(self)["connectivity"])
 
 
@@ -138,7 +144,8 @@ class SizeFilter(_Filter):
     min, max : float or str, optional
         A number of voxels, a volume such as "50 um^3" or, in 2D, an area such as "20 um^2".
     connectivity, per_plane
-        What makes an object of a mask, as for `Label`. With `per_plane`, sizes are areas.
+        What makes an object of a mask, as for `Label`. With `per_plane`, sizes are areas, and a
+        label is kept or dropped in each plane alone.
     """
 
     name = "size_filter"
@@ -153,7 +160,7 @@ class SizeFilter(_Filter):
     per_plane: PerPlane = False
 
     def op_node(self, before: Node, settings: Settings) -> Node:
-        survey = self._survey(before, settings)
+        survey = self._survey(before, settings, cuts_labels=self.per_plane)
         low, high = self.op_range_in_voxels(before.info(0))
 
         def keeps(census: Census, rows: Integers) -> NDArray[Any]:
@@ -196,7 +203,8 @@ class SizeFilter(_Filter):
 class ClearBorder(_Filter):
     """Drop the objects of a mask or of labels that touch the volume's faces. IDs stay.
 
-    With `per_plane`, the first and last z planes are no faces. `connectivity` is as for `Label`.
+    With `per_plane`, the first and last z planes are no faces. A mask's objects then end at each
+    plane, but a label is still dropped whole. `connectivity` is as for `Label`.
     """
 
     name = "clear_border"
@@ -205,10 +213,11 @@ class ClearBorder(_Filter):
     per_plane: PerPlane = False
 
     def op_node(self, before: Node, settings: Settings) -> Node:
-        survey = self._survey(before, settings)
+        survey = self._survey(before, settings, cuts_labels=False)
+        face_bits = self._tiling(before, settings).face_bits
 
         def keeps(census: Census, rows: Integers) -> NDArray[Any]:
-            is_kept: NDArray[Any] = census.faces[rows] & survey.tiling.face_bits == 0
+            is_kept: NDArray[Any] = census.faces[rows] & face_bits == 0
             return is_kept
 
         def is_final(census: Census, rows: Integers) -> NDArray[Any]:

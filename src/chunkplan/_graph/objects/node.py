@@ -180,7 +180,10 @@ class FilterNode(ObjectNode):
         super().__init__(before, op, settings, survey, rule, (info.dtype, info.kind))
         self.keeps = keeps
         self.is_final = is_final
-        self.numbered_by = before.numbered_by if isinstance(before, ObjectNode) else None
+        numbered_by = before.numbered_by if isinstance(before, ObjectNode) else None
+        # A census of whole objects does not know their parts in each plane.
+        if numbered_by and set(numbered_by.survey.tiling.axes) <= set(survey.tiling.axes):
+            self.numbered_by = numbered_by
 
     @property
     def counted_by(self) -> SurveyedNode:
@@ -195,7 +198,7 @@ class FilterNode(ObjectNode):
         if self.numbered_by is None:
             return super().look_up(counted, tile, block)
         runs = Runs.of(block)
-        own = counted.rows_in(self.survey.tiling.group_of(self.survey.grid.box(tile)))
+        own = counted.rows_in(self.numbered_by.survey.tiling.group_of(self.survey.grid.box(tile)))
         rows = runs.values.astype(np.int64) - census.FIRST_ID + own.start
         return Found(runs, rows, counted, own.start)
 

@@ -36,10 +36,18 @@ class Tiling:
     """A volume's tiles. Each is one voxel thick on the axes that objects do not extend along.
 
     The kernels see a block as 3D, with the objects' axes last. A *group* is one time point of one
-    channel. A voxel's *key* is its index among all, counted group by group and then in C order.
+    channel, or one plane of that. A voxel's *key* is its index among all, counted group by group
+    and then in C order.
     """
 
-    def __init__(self, info: ArrayInfo, chunks: Shape | None = None, per_plane: bool = False):
+    def __init__(
+        self,
+        info: ArrayInfo,
+        chunks: Shape | None = None,
+        per_plane: bool = False,
+        *,
+        planes_are_groups: bool = False,
+    ) -> None:
         self.axes = object_axes(info, per_plane=per_plane)
         usual = dict(zip(self.axes, _TILES[len(self.axes)], strict=True))
         sides = (
@@ -49,8 +57,8 @@ class Tiling:
         self.grid = ChunkGrid(info.shape, tuple(sides))
         self.span = self.grid.covering(whole(info.shape))
         self.tiles = ChunkSet.of_spans([self.span])
-        self.key = (self.axes, self.grid)
-        spatial = spatial_axes(info.axes)
+        spatial = self.axes if planes_are_groups else spatial_axes(info.axes)
+        self.key = (self.axes, self.grid, planes_are_groups)
         self.group_voxels = math.prod(info.shape[axis] for axis in spatial)
         order = sorted(range(len(info.shape)), key=spatial.__contains__)
         strides = {a: math.prod(info.shape[b] for b in order[i + 1 :]) for i, a in enumerate(order)}
