@@ -91,3 +91,8 @@ def test_a_stored_picture_that_names_no_axes_is_rgb(tmp_path, write):
 def test_ilastik_s_range_is_the_window(opened):
     source = opened((8, 6, 2), axistags=axistags(y=0, x=0, c=0), drange=[0, 100])
     assert [each.window for each in source.channels] == [(0, 100)] * 2
+
+
+def test_ilastik_s_binary_mask_is_a_mask_and_not_one_label(opened):
+    source = opened((8, 6), axistags=axistags(y=0, x=0), display_mode="binary-mask")
+    assert source.info().kind == "mask"

@@ -35,7 +35,6 @@ ATTRIBUTES = frozenset(
     | {"axistags", "axis_units", "display_mode", "channel_names", "drange"}
 )
 """The names of the attributes that are read here."""
-_ILASTIK_LABELS = ("random-colortable", "binary-mask")
 
 
 class StoredLevel(NamedTuple):
@@ -156,8 +155,12 @@ def plain_level(
         # Fiji's HDF5 plugin writes z, y and x, whatever axes the array has.
         spatial = "zyx"[-len(element_size) :]
         calibration |= metadata.calibration_of(spatial, element_size, None, "um")
-    is_label = attributes.get("display_mode") in _ILASTIK_LABELS
-    return StoredLevel(voxels, metadata.as_labels(array_info(voxels, axes, calibration), is_label))
+    shown_as = str(attributes.get("display_mode"))
+    info = array_info(voxels, axes, calibration)
+    info = metadata.as_labels(
+        info, shown_as == "random-colortable", is_mask=shown_as == "binary-mask"
+    )
+    return StoredLevel(voxels, info)
 
 
 def first_of(attributes: Mapping[str, Any], *names: str) -> Any:
