@@ -147,3 +147,13 @@ def test_a_precomputed_source_keeps_the_shards_and_gets_its_offset(unfinished, e
     assert_holds(out, [VOXELS[None, None].astype(np.float32) * 2])
     (dataset,) = ome_of(out)["multiscales"][0]["datasets"]
     assert dataset["coordinateTransformations"][1]["translation"] == [0, 140, 2, 2]
+
+
+def test_a_source_that_is_an_exported_mask_keeps_the_shards(unfinished, engine, tmp_path):
+    p = cp.Pipeline(VERSION1 / "mask.ome.zarr", [cp.ops.Cast("uint16")], 16, engine=engine)
+    file = partial_of(out := unfinished("of_mask")) / "export.json"
+    state = json.loads(file.read_text())
+    state["key"]["sources"] = fingerprint(p, as_version_1=True).sources
+    file.write_text(json.dumps(state))
+    assert_keeps_its_shards(p, out, tmp_path)
+    assert_holds(out, [(VOXELS >= 100).astype(np.uint16)])

@@ -124,9 +124,9 @@ def migrated(
     check = reader.check_cancelled
     files = FileHasher(check, spans, as_version_1=True)
     try:
-        # An offset that the user gave has not moved.
-        for moves_offsets in (False, True):
-            hasher = _Hasher(files, check, moves_offsets)
+        # An offset or a kind that the user gave is what it was.
+        for as_opened_then in (False, True):
+            hasher = _Hasher(files, check, as_opened_then)
             if hasher.image(reader.pipeline) == state.key.get("recipe"):
                 break
         else:
@@ -158,11 +158,11 @@ def _is_corrected(reader: ResultReader) -> bool:
 
 
 class _Hasher(SpecHasher):
-    def __init__(self, files: FileHasher, check: Check, moves_offsets: bool) -> None:
+    def __init__(self, files: FileHasher, check: Check, as_opened_then: bool) -> None:
         super().__init__(files, check)
         self.causes: set[str] = set()
         """What else the latest hash depends on, besides what it is meant to cover."""
-        self._moves_offsets = moves_offsets
+        self._as_opened_then = as_opened_then
         self._left_out: list[Any] = []
         """All that may decide a result but is not in that hash, in the order that it was met."""
         self._changed: set[str] = set()
@@ -200,7 +200,11 @@ class _Hasher(SpecHasher):
         whole = source
         while whole.origin and isinstance(whole.origin.target, Selection):
             whole = whole.origin.target.source
-        if not self._moves_offsets or whole.format not in _MOVED_FORMATS:
+        if self._as_opened_then and whole.format.startswith("OME-Zarr"):
+            # An exported mask opened as labels.
+            kinds = {"mask": "label"}
+            return [unchecked_replace(i, kind=kinds.get(i.kind, i.kind)) for i in source.infos]
+        if not self._as_opened_then or whole.format not in _MOVED_FORMATS:
             return source.infos
         # The user may have given other axes and another voxel size than the file's.
         stored = (whole.origin or whole).infos[0]
