@@ -55,7 +55,8 @@ def pytest_addoption(parser):
 
 def pytest_ignore_collect(collection_path, config):
     """These have no GPU tests, and import what a GPU server need not have."""
-    names = ("viewer", "formats", "export", "test_dask_array.py", "test_model.py")
+    files = ("test_dask_array.py", "test_measure.py", "test_model.py")
+    names = ("viewer", "formats", "export", *files)
     return (config.option.markexpr == "gpu" and collection_path.name in names) or None
 
 

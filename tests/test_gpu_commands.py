@@ -20,6 +20,8 @@ ABSENT = [
     "tifffile",
     "imagecodecs",
     "natsort",
+    "pandas",
+    "pyarrow",
     "onnx",
     "onnxruntime",
     "IPython",

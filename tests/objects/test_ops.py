@@ -314,3 +314,11 @@ def test_any_nonzero_value_is_foreground_in_long_rows_and_interleaved_channels(e
     for axes, voxels in [("yxc", data), ("cyx", np.moveaxis(data, 2, 0).copy())]:
         labels = np.moveaxis(result(engine, voxels, [ops.Label()], axes=axes), axes.index("c"), 0)
         np.testing.assert_array_equal(labels, [labelled(mask[..., c]) for c in range(2)])
+
+
+def test_the_ops_around_objects_may_run_on_any_device(make_engine, device):
+    image = blobs((40, 50), np.random.default_rng(8), 0.3, 1.5) * np.uint8(9)
+    chain = [ops.Threshold(5), ops.Label(), ops.Distance(3), ops.Threshold(2)]
+    expected = ndimage.distance_transform_edt(image) >= 2
+    found = result(make_engine(device), image, chain, 16, "image")
+    np.testing.assert_array_equal(found, expected)
