@@ -7,7 +7,7 @@ from scipy import ndimage
 import chunkplan as cp
 from chunkplan import ops
 from chunkplan._graph.objects import blocks, provisional
-from chunkplan._graph.objects.provisional import is_provisional, is_unknown
+from chunkplan._graph.objects.provisional import is_unknown
 from chunkplan._grid import Box
 from tests.support.objects import balls, blobs
 
@@ -22,7 +22,7 @@ def _small_blocks(monkeypatch):
 
 def on_screen(pipeline, box=None, level=0):
     stage, box = pipeline.stage_for(level, box, provisional=True)
-    assert is_provisional(stage)
+    assert stage.is_provisional
     voxels = pipeline.engine.backend.read(stage, box).wait()
     exact, _ = pipeline.stage_for(level, box)
     assert not any(each.work.summary.share_done for each in exact.passes)

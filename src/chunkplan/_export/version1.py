@@ -49,7 +49,14 @@ from chunkplan._export.stream import ResultReader
 from chunkplan._export.workspace import Unfinished
 from chunkplan._formats.arrays import backing_of
 from chunkplan._graph.kernel_op import FormulaOp, is_compiled
-from chunkplan._graph.keys import attributes_of, is_built_in, is_installed, package_of, use_of
+from chunkplan._graph.keys import (
+    attributes_of,
+    closure_of,
+    is_built_in,
+    is_installed,
+    package_of,
+    use_of,
+)
 from chunkplan._graph.op import Op
 from chunkplan._graph.op_node import OpNode
 from chunkplan._graph.source import Selection, Source
@@ -259,7 +266,7 @@ class _Hasher(SpecHasher):
     def _class(self, cls: type) -> Form:
         members = _members_of(cls)
         if is_wrapped(cls) and "_call" in members:
-            given = _closure_of(members["_call"]) | _closure_of(members["output_info"])
+            given = closure_of(members["_call"]) | closure_of(members["output_info"])
             parts = {"wraps": given["function"], "dtype": given["declared"], "kind": given["kind"]}
             return self._entries(parts)
         if isinstance(definition := members.get("_definition"), Definition):
@@ -564,19 +571,10 @@ def _check_recorded(function: FunctionType) -> None:
             raise _Unrecorded(f"the module {module}, which {name} imports,")
 
 
-def _closure_of(function: FunctionType) -> dict[str, Any]:
-    values = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):
-            values[name] = cell.cell_contents
-    values.pop("__class__", None)
-    return values
-
-
 def _outside_of(function: FunctionType) -> dict[str, Any]:
     """Return a function's defaults and closure, and the globals and attributes that it names."""
     values: dict[str, Any] = {"(defaults)": (function.__defaults__, function.__kwdefaults__)}
-    values |= _closure_of(function)
+    values |= closure_of(function)
     if is_installed(function):
         return values
     scope = function.__globals__

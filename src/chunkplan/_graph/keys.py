@@ -351,7 +351,7 @@ class _Walk:
             self._library(function, function.__name__, parts)
             # It may have been made for the user, and hold a function of theirs.
             is_ours = package_of(function) == "chunkplan"
-            for name, each in _closure_of(function).items():
+            for name, each in closure_of(function).items():
                 is_given = is_ours or callable(each)
                 self._entries({name: each}, parts if is_given else self.unsure)
             return
@@ -471,7 +471,8 @@ def members_of(cls: type) -> dict[str, Any]:
     return members
 
 
-def _closure_of(function: FunctionType) -> dict[str, Any]:
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    """Return the values that a function has from the functions around it, by name."""
     values = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):
@@ -486,7 +487,7 @@ def outside_of(function: FunctionType) -> dict[str, Any]:
     scope = function.__globals__
     named = reversed(code.co_varnames[: code.co_argcount])
     values = dict(zip(named, reversed(function.__defaults__ or ()), strict=False))
-    values |= (function.__kwdefaults__ or {}) | _closure_of(function) | vars(function)
+    values |= (function.__kwdefaults__ or {}) | closure_of(function) | vars(function)
     if is_installed(function):
         return values
     use = use_of(code)

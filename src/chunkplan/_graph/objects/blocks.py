@@ -159,7 +159,7 @@ class Block:
         box = self._box
         bits = np.full(len(runs.starts), _CUT_FACE * self._is_flat, np.uint8)
         corners = dict(
-            zip(self._own.in_3d(range(len(box.shape)), None), _corners(runs), strict=True)
+            zip(self._own.in_3d(range(len(box.shape)), None), runs.corners(), strict=True)
         )
         for axis in object_axes(self._info, per_plane=False):
             first = corners.get(axis, 0)
@@ -172,7 +172,7 @@ class Block:
 
     def _keep(self, rows: Integers, is_kept: NDArray[Any], is_doubtful: NDArray[Any]) -> None:
         self._doubtful = self._runs.starts[(is_kept & is_doubtful)[rows]]
-        self._runs = _chosen(self._runs, is_kept[rows])
+        self._runs = self._runs.chosen(is_kept[rows])
 
     def _fill_holes(self) -> None:
         """Fill the holes that the block has whole. Background that leaves it counts as open."""
@@ -206,10 +206,10 @@ class Block:
         is_wanted = np.zeros(len(first_runs), bool)
         is_wanted[rows[self._cropped(runs, wanted)[0]]] = True
         is_apart = clumps.is_cut & (self._box.size > MAX_SPLIT_VOXELS)
-        parts = self._parts(splitter, _chosen(runs, (is_wanted & ~is_apart)[rows]), self._box)
+        parts = self._parts(splitter, runs.chosen((is_wanted & ~is_apart)[rows]), self._box)
         if (is_wanted & is_apart).any():
             near = intersect(grow(self._tile, (_NEAR_VOXELS,) * len(wanted.shape)), self._box)
-            more = self._parts(splitter, _chosen(runs, (is_wanted & is_apart)[rows]), near)
+            more = self._parts(splitter, runs.chosen((is_wanted & is_apart)[rows]), near)
             order = np.argsort(np.concatenate([parts.starts, more.starts]))
             fields = (np.concatenate(pair)[order] for pair in zip(parts[1:], more[1:], strict=True))
             parts = Runs(runs.shape, *fields)
@@ -225,7 +225,7 @@ class Block:
         splitter.split(self._cropped(runs, box)[1], own, own, out)
         parts = Runs.of(out)
         peaks, rows = np.unique(parts.values, return_inverse=True)
-        corners = np.array(_corners(parts)) + self._offset(box)[:, None]
+        corners = parts.corners() + self._offset(box)[:, None]
         starts = np.ravel_multi_index(tuple(corners), runs.shape)
         ids = self._ids_at(peaks.astype(np.int64) - 1, box)
         return Runs(runs.shape, starts, parts.lengths, ids[rows])
@@ -244,17 +244,7 @@ class Block:
         """Return which runs reach into a box, and their parts as the runs of that box."""
         if box == self._box:
             return np.arange(len(runs.starts)), runs
-        shape = self._own.in_3d(box.shape)
-        offset = self._offset(box)
-        planes = (offset[0] + np.array([0, shape[0]])) * runs.shape[1] * runs.shape[2]
-        first, last = np.searchsorted(runs.starts, planes)
-        near = _chosen(runs, slice(first, last))
-        z, y, x = (each - at for each, at in zip(_corners(near), offset, strict=True))
-        stops = np.minimum(x + near.lengths, shape[2])
-        x = np.maximum(x, 0)
-        chosen = np.flatnonzero((y >= 0) & (y < shape[1]) & (x < stops))
-        starts = ((z * shape[1] + y) * shape[2] + x)[chosen]
-        return first + chosen, Runs(shape, starts, (stops - x)[chosen], near.values[chosen])
+        return runs.cropped(self._offset(box), self._own.in_3d(box.shape))
 
     @staticmethod
     def _painted(runs: Runs, values: NDArray[Any], dtype: Any) -> NDArray[Any]:
@@ -274,14 +264,3 @@ def _folded(keys: NDArray[Any]) -> Integers:
     """Return IDs of up to `ID_BITS` bits. A small key gets the number after it."""
     ids: Integers = (keys % keys.dtype.type(_ID_MODULUS)).astype(np.int64) + 1
     return ids
-
-
-def _corners(runs: Runs) -> tuple[Integers, Integers, Integers]:
-    # This is several times as fast as `Runs.corners`.
-    rows = runs.starts // runs.shape[2]
-    planes = rows // runs.shape[1]
-    return planes, rows - planes * runs.shape[1], runs.starts - rows * runs.shape[2]
-
-
-def _chosen(runs: Runs, which: Any) -> Runs:
-    return Runs(runs.shape, runs.starts[which], runs.lengths[which], runs.values[which])

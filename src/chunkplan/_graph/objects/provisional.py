@@ -69,11 +69,6 @@ _MAX_HALVINGS = 4
 _PACKED = np.dtype(np.int64)
 
 
-def is_provisional(stage: Stage) -> bool:
-    """Return whether a stage's voxels come from objects whose census has not been taken."""
-    return stage.is_provisional
-
-
 def has_marks(stage: Stage) -> bool:
     """Return whether `is_unknown` applies to a stage's voxels. Most other ops lose the marks."""
     return any(isinstance(each.work, _FilterWork) and each.work.marks for each in stage.upstream)

@@ -72,6 +72,25 @@ class Runs(NamedTuple):
         np.subtract(self.starts, rows * width, out=corners[2])
         return corners
 
+    def chosen(self, which: Any) -> Runs:
+        """Return the runs that an index picks."""
+        return Runs(self.shape, self.starts[which], self.lengths[which], self.values[which])
+
+    def cropped(self, corner: Integers, shape: Shape) -> tuple[Integers, Runs]:
+        """Return which runs reach into a box, and their parts as the runs of that box.
+
+        `corner` is where the box starts in the block. The box may overhang the block.
+        """
+        planes = (corner[0] + np.array([0, shape[0]])) * self.shape[1] * self.shape[2]
+        first, last = np.searchsorted(self.starts, planes)
+        near = self.chosen(slice(first, last))
+        z, y, x = near.corners() - corner[:, None]
+        stops = np.minimum(x + near.lengths, shape[2])
+        x = np.maximum(x, 0)
+        inside = np.flatnonzero((y >= 0) & (y < shape[1]) & (x < stops))
+        starts = (z * shape[1] + y) * shape[2] + x
+        return first + inside, Runs(shape, starts, stops - x, near.values).chosen(inside)
+
     def at(self, voxels: Integers) -> Integers:
         """Return the run of each of these voxels, which must lie in one."""
         return np.searchsorted(self.starts, voxels, "right") - 1

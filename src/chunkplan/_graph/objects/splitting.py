@@ -25,7 +25,7 @@ from chunkplan._errors import ChunkError
 from chunkplan._graph.node import Node, StageBuilder
 from chunkplan._graph.objects.census import Census, Finds, PieceSurvey
 from chunkplan._graph.objects.node import SurveyedNode
-from chunkplan._graph.objects.runs import RUNS, Integers, Runs, totals
+from chunkplan._graph.objects.runs import RUNS, Runs, totals
 from chunkplan._graph.objects.tiling import Tiling, common_voxel_size
 from chunkplan._graph.stage import Input, Resources, Stage
 from chunkplan._graph.summaries import Summary
@@ -114,11 +114,11 @@ class Splitter(NamedTuple):
             is_shared = (stops - starts)[clumps].prod(axis=1) >= _MIN_SHARED_VOXELS
             is_shared &= ((starts < 0) | (stops > tile))[clumps].any(axis=1)
             for clump in clumps[is_shared]:
-                alone = Runs(runs.shape, *(each[pieces.of_runs == clump] for each in runs[1:]))
+                alone = runs.chosen(pieces.of_runs == clump)
                 around = _placed(tiling, box, starts[clump] + origin, stops[clump] + origin)
                 key = int(tiling.keys(box, corners[:, pieces.first_runs[clump]]))
                 parts = shared.of(key, partial(self._parts, alone, read, around, out.dtype))
-                part = _cropped(parts, starts[clump], tiling.in_3d(box.shape))
+                _, part = parts.cropped(-starts[clump], tiling.in_3d(box.shape))
                 out |= part.paint(part.values, np.empty_like(out))
             clumps = clumps[~is_shared]
             if not len(clumps):
@@ -163,15 +163,6 @@ class Splitter(NamedTuple):
         out = np.empty(self.tiling.in_3d(box.shape), dtype)
         self.split(runs, read, box, out)
         return Runs.of(out)
-
-
-def _cropped(runs: Runs, corner: Integers, shape: Shape) -> Runs:
-    """Return what a block of this shape has of the runs of another, which starts at `corner`."""
-    z, y, x = runs.corners() + corner[:, None]
-    lengths = np.minimum(x + runs.lengths, shape[2]) - np.maximum(x, 0)
-    is_inside = (z >= 0) & (z < shape[0]) & (y >= 0) & (y < shape[1]) & (lengths > 0)
-    starts = (z * shape[1] + y) * shape[2] + np.maximum(x, 0)
-    return Runs(shape, starts[is_inside], lengths[is_inside], runs.values[is_inside])
 
 
 def _placed(tiling: Tiling, box: Box, starts: NDArray[Any], stops: NDArray[Any]) -> Box:

@@ -20,7 +20,7 @@ from chunkplan._export.table import MeasureJob
 from chunkplan._graph.geometry import Chained, Halo, Within
 from chunkplan._graph.objects.census import CensusSurvey
 from chunkplan._graph.objects.measuring import MeasureSurvey, measuring_stage
-from chunkplan._graph.objects.provisional import has_marks, is_provisional, is_unknown
+from chunkplan._graph.objects.provisional import has_marks, is_unknown
 from chunkplan._graph.objects.tiling import Tiling
 from chunkplan._graph.stage import Input, Stage
 from chunkplan._graph.summary import Survey, pass_stage, pass_work
@@ -159,7 +159,7 @@ class _Stages:
         found = work.survey.columns(work.summary.value)
         status = _cut_by(box, self._own.info, found)
         columns = {"label": found["label"], STATUS: status} | found
-        own = self._own if is_provisional(self._own) else None
+        own = self._own if self._own.is_provisional else None
         table = ObjectTable(columns, self._labels, tuple(self._skipped), own)
         if own is None:
             return table
@@ -184,7 +184,7 @@ class _Stages:
         pending = pipeline.stage_for(0, whole(tuple(shape)))[0].pending_passes
         is_large = any(each.volume.size > SMALL_VOXELS for each in pending)
         stage, _ = pipeline.stage_for(0, whole(tuple(shape)), provisional=is_large)
-        if is_provisional(stage):
+        if stage.is_provisional:
             surveys = ((each, pass_work(each).survey) for each in pending)
             self._skipped += [each for each, survey in surveys if isinstance(survey, CensusSurvey)]
         return stage
@@ -192,7 +192,7 @@ class _Stages:
 
 def _keyed(stage: Stage) -> Stage:
     """Return a stage to measure. Tables are kept by lineage, but provisional IDs follow chunks."""
-    return replace(stage, lineage=digest(stage.key)) if is_provisional(stage) else stage
+    return replace(stage, lineage=digest(stage.key)) if stage.is_provisional else stage
 
 
 def _cut_by(box: Box, info: ArrayInfo, columns: dict[str, NDArray[Any]]) -> NDArray[np.uint8]:
