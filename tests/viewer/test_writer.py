@@ -180,3 +180,16 @@ def test_a_labels_layer_of_a_mask_stays_a_mask_when_it_is_calibrated(engine):
     mask = cp.Pipeline(cp.open(np.eye(4, dtype=np.uint8), kind="mask"), engine=engine)
     layer = Labels(layer_data(mask), multiscale=True, scale=(2, 2))
     assert cp.measure(cp.Pipeline(source_of(layer), engine=engine))["area"].tolist() == [4] * 4
+
+
+def test_a_labels_layer_of_booleans_is_a_mask_until_another_id_is_painted(engine):
+    mask = np.zeros((9, 9), bool)
+    mask[1, 1:3] = mask[5, 5] = True
+    layer = Labels(mask)
+
+    def sizes():
+        return cp.measure(cp.Pipeline(source_of(layer), engine=engine))["num_pixels"].tolist()
+
+    assert sizes() == [2, 1]
+    layer.data[1, 1:3] = [2, 3]
+    assert sizes() == [1, 1, 1]

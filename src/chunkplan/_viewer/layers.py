@@ -181,6 +181,7 @@ def source_of(layer: Layer) -> Source:
     units = [None if unit == "pixel" else unit for unit in map(str, layer.units)]
     # A Labels layer shows masks too, whose objects would all be one label.
     is_mask = any(window.pipeline.info().kind == "mask" for window in windows_of(layer))
+    is_mask = is_mask or _has_booleans(layer)
     overrides = Overrides(
         axes=(*axes, *colours),
         voxel_size=(*np.abs(layer.scale), *[1.0] * len(colours)),
@@ -189,6 +190,14 @@ def source_of(layer: Layer) -> Source:
         kind=("mask" if is_mask else "label") if isinstance(layer, Labels) else "image",
     )
     return open_with(data, overrides)
+
+
+def _has_booleans(layer: Layer) -> bool:
+    """Return whether a layer is napari's view of booleans as bytes, with no other ID painted in."""
+    finest = layer.data[0] if layer.multiscale else layer.data
+    base = finest.base if isinstance(finest, np.ndarray) else None
+    is_view = isinstance(layer, Labels) and isinstance(base, np.ndarray) and base.dtype == bool
+    return bool(is_view and finest.max(initial=0) <= 1)
 
 
 # Channels
